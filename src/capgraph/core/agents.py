@@ -1,0 +1,55 @@
+"""What an agent is (its definition), and how it was started (its launch). The role belongs to the launch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.core.diagnostics import Source
+from capgraph.core.graph import ToolGraph
+from capgraph.core.rules import Mode, Rule
+from capgraph.core.settings import Hook, ServerConfig
+
+Role = Literal["main", "subagent", "background", "teammate", "fork"]
+
+
+class AgentDefinition(Struct, frozen=True, kw_only=True):
+    name: str
+    description: str = ""
+    prompt: str = ""
+    source: Source | None = None
+
+    tools: tuple[Rule, ...] | None = None
+    """None is every tool, and empty is none. A rule with an argument shows its tool and confines it."""
+    tools_source: Source | None = None
+    disallowed: tuple[Rule, ...] = ()
+
+    mode: Mode | None = None
+    read_only: bool = False
+    model: str | None = None
+    """None inherits."""
+    max_turns: int | None = None
+    background: bool = False
+    hooks: tuple[Hook, ...] = ()
+
+    required_servers: tuple[str, ...] = ()
+    shared_servers: tuple[str, ...] = ()
+    """Session servers that it declares by name."""
+    inline_servers: tuple[ServerConfig, ...] = ()
+
+
+MAIN = AgentDefinition(name="main")
+"""The plain main thread."""
+
+
+class Launch(Struct, frozen=True):
+    role: Role = "main"
+    mode: Mode = "default"
+    """The mode that it executes under, already no looser than its parent's."""
+    read_only: bool = False
+    """Its own definition or an ancestor's says so."""
+    parent: ToolGraph | None = None
+    """What a fork repeats, and what `confine_children` intersects with."""
+
+    @property
+    def refuses_writes(self) -> bool:
+        return self.read_only or self.mode == "plan"

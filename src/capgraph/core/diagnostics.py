@@ -1,0 +1,60 @@
+"""Where a value came from, and how we tell the user what is wrong with it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+Scope = Literal["managed", "cli", "code", "local", "project", "user", "builtin"]
+Level = Literal["error", "warning", "note"]
+
+
+class Source(Struct, frozen=True):
+    """A place in a file, named as the user would name it: relative to the project, or from `~`.
+
+    The loader assigns the scope. No file can claim one for itself.
+    """
+
+    file: str
+    line: int | None = None
+    scope: Scope = "code"
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
+
+
+class Diagnostic(Struct, frozen=True):
+    level: Level
+    message: str
+    source: Source | None = None
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.source}: " if self.source else ""
+        return f"{place}{self.message}" + (f" ({self.remedy})" if self.remedy else "")
+
+
+class CapgraphError(Exception):
+    """A fault that the user can mend. Its text says how, and it is shown without a traceback."""
+
+
+class ConfigError(CapgraphError):
+    """Configuration too broken to decide anything by."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__("\n".join(map(str, self.diagnostics)))
+
+
+class MissingExtra(CapgraphError):
+    def __init__(self, extra: str, feature: str) -> None:
+        super().__init__(f"{feature} needs the {extra} extra. In a clone of capgraph, run: pip install '.[{extra}]'")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of."""
+    from difflib import get_close_matches
+
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    close = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.75)
+    return by_folded[close[0]] if close else None

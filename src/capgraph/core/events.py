@@ -1,0 +1,81 @@
+"""The one stream that the terminal, `stream-json` and library users all read."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.core.agents import Role
+from capgraph.core.messages import Reply, ToolCall, ToolResult, Usage
+from capgraph.core.rules import Decision, Mode
+
+
+class Event(Struct, frozen=True, tag_field="type"):
+    agent: str
+    """The id of the agent that it happened to."""
+
+
+class AgentStarted(Event, frozen=True, tag="agent_started"):
+    name: str
+    role: Role
+    parent: str | None = None
+    description: str = ""
+
+
+class TextDelta(Event, frozen=True, tag="text_delta"):
+    text: str
+
+
+class Retrying(Event, frozen=True, tag="retrying"):
+    """The request is made again. Text streamed since the last `Replied` is void."""
+
+    cause: str
+    delay: float
+
+
+class Replied(Event, frozen=True, tag="replied"):
+    reply: Reply
+
+
+class CallStarted(Event, frozen=True, tag="call_started"):
+    call: ToolCall
+
+
+class CallProgress(Event, frozen=True, tag="call_progress"):
+    call_id: str
+    message: str | None = None
+    done: float | None = None
+    total: float | None = None
+
+
+class CallFinished(Event, frozen=True, tag="call_finished"):
+    call: ToolCall
+    result: ToolResult
+    decision: Decision | None = None
+    """The last word on it, an approver's included. None when it never came to a decision."""
+
+
+class ModeChanged(Event, frozen=True, tag="mode_changed"):
+    mode: Mode
+
+
+class PrefixBroken(Event, frozen=True, tag="prefix_broken"):
+    """This request cannot reuse the provider's cache of the one before."""
+
+    cause: str
+
+
+class Compacted(Event, frozen=True, tag="compacted"):
+    tokens_before: int
+
+
+class Warned(Event, frozen=True, tag="warned"):
+    message: str
+
+
+class AgentFinished(Event, frozen=True, tag="agent_finished"):
+    outcome: Literal["done", "limit", "error", "cancelled"]
+    text: str
+    turns: int = 0
+    usage: Usage = Usage()
+    """Its own and its descendants'."""
+    refused: tuple[str, ...] = ()

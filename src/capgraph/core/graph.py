@@ -1,0 +1,93 @@
+"""The answer to "which tools may the model see?", with a reason for every candidate."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.core.diagnostics import Source, did_you_mean
+from capgraph.core.settings import Deferral
+from capgraph.core.tools import ServerStatus, ToolInfo
+
+State = Literal["loaded", "deferred", "removed"]
+Stage = Literal["pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral"]
+
+STAGES: tuple[Stage, ...] = ("pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral")
+
+
+class Step(Struct, frozen=True):
+    """What one stage had to say about one tool."""
+
+    stage: Stage
+    reason: str
+    source: Source | None = None
+    rule: str | None = None
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.source})" if self.source else self.reason
+
+
+class Node(Struct, frozen=True):
+    """A candidate and its way through the stages. The last step is what settled its state."""
+
+    name: str
+    state: State
+    trail: tuple[Step, ...]
+    tool: ToolInfo | None = None
+    """None only in the explanation of a name that no tool has."""
+    refused: Step | None = None
+    """Set for a tool that the model sees and can never call."""
+
+    def __str__(self) -> str:
+        if self.refused:
+            return f"{self.state}, always refused: {self.refused}"
+        return f"{self.state}: {self.trail[-1]}"
+
+
+class ToolGraph(Struct, frozen=True, dict=True):
+    nodes: tuple[Node, ...] = ()
+    """Loaded and deferred tools in assembly order, then the removed ones."""
+    resident: tuple[ToolInfo, ...] = ()
+    """The tools that are never deferred, in assembly order: the stable start of `tools[]`."""
+    deferrable: tuple[ToolInfo, ...] = ()
+    """The tools that ToolSearch may find, whether or not it has. The same object until the set changes."""
+    found: tuple[ToolInfo, ...] = ()
+    """Those of `deferrable` that this agent has loaded, in discovery order."""
+    deferral: Deferral = "none"
+    servers: tuple[ServerStatus, ...] = ()
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Node]:
+        return {node.name: node for node in reversed(self.nodes)}
+
+    def state(self, name: str) -> State:
+        node = self.by_name.get(name)
+        return node.state if node else "removed"
+
+    def server_of(self, name: str) -> ServerStatus | None:
+        """The server that a tool of this name would belong to."""
+        owners = [server for server in self.servers if name.startswith(f"mcp__{plain_name(server.name)}__")]
+        return max(owners, key=lambda server: len(server.name), default=None)
+
+    def explain(self, name: str) -> Node:
+        """Why the tool is in its state. A name that no tool has is explained too."""
+        return self.by_name.get(name) or Node(name, "removed", (self._absence(name),))
+
+    def _absence(self, name: str) -> Step:
+        server = self.server_of(name)
+        if server and server.state != "connected":
+            detail = f": {server.detail}" if server.detail else ""
+            reason = f"server {server.name} is {server.state}{detail}"
+            return Step("pool", reason, server.source, remedy=server.remedy)
+        near = did_you_mean(name, self.by_name)
+        remedy = f"did you mean {near}?" if near else "`capgraph show` lists every tool"
+        if server:
+            return Step("pool", f"server {server.name} offers no such tool", server.source, remedy=remedy)
+        return Step("pool", "no such tool", remedy=remedy)
+
+
+def plain_name(name: str) -> str:
+    """The name with each character that providers refuse turned into an underscore."""
+    return "".join(char if char.isascii() and (char.isalnum() or char in "_-") else "_" for char in name)

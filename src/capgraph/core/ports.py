@@ -1,0 +1,183 @@
+"""The interfaces between a tool and the world around its call. Higher layers implement them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from msgspec import Struct, field
+
+from capgraph.core.actions import Action, LeavesSandbox, Sandboxed
+from capgraph.core.agents import Launch
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolResult
+from capgraph.core.rules import Decision, Mode, Rule
+from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.workspace import Workspace
+
+
+class ToolError(CapgraphError):
+    """Raised by a tool to fail its call. The model reads the text."""
+
+
+class ApprovalRequest(Struct, frozen=True, kw_only=True):
+    agent: str
+    agent_id: str
+    call_id: str
+    tool: str
+    arguments: Json
+    decision: Decision
+    suggested: tuple[Rule, ...] = ()
+    """The narrowest rules that would allow this from now on. Empty when none is safe to offer."""
+    preview: str | None = None
+    """A unified diff, for a call that edits a file."""
+
+
+class Approval(Struct, frozen=True):
+    allowed: bool
+    remember: bool = False
+    """Save the suggested rules."""
+    message: str | None = None
+    """Passed on to the model."""
+
+
+Approver = Callable[[ApprovalRequest], Awaitable[Approval]]
+Elicitor = Callable[[Json], Awaitable[Json]]
+"""Takes the parameters of an MCP elicitation and gives its result, both in wire form."""
+
+
+class Question(Struct, frozen=True):
+    text: str
+    options: tuple[tuple[str, str], ...] = ()
+    """Each a label and what it means."""
+    multiple: bool = False
+
+
+class User(Protocol):
+    """The person at the main thread."""
+
+    async def answer(self, question: Question) -> str: ...
+
+    async def review_plan(self, plan: str) -> Approval: ...
+
+
+class Confined(Protocol):
+    """One command, ready to start inside the sandbox."""
+
+    @property
+    def argv(self) -> Sequence[str]: ...
+
+    @property
+    def env(self) -> Mapping[str, str]: ...
+
+    @property
+    def pass_fds(self) -> Sequence[int]: ...
+
+    def finish(self, status: int | None, output: str) -> Sequence[str]:
+        """Call once it has ended. Gives notes on what was blocked or quarantined, each with its remedy.
+
+        Raises `ToolError` when it was the sandbox that failed, and not the command.
+        """
+
+
+class Sandbox(Protocol):
+    """The sandbox, as it confines one agent now."""
+
+    def describe(self, actions: Sequence[Action], *, leave: bool) -> Sandboxed | LeavesSandbox | None:
+        """How a command with these actions would run. None is outside, because the settings exclude it."""
+
+    def confine(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str,
+        env: Mapping[str, str],
+        authorise: Callable[[Action], Awaitable[Decision]] | None = None,
+    ) -> AbstractAsyncContextManager[Confined]:
+        """Prepare a command. `authorise` is asked about hosts that no rule names."""
+
+
+class Desk(Struct):
+    """What one agent's tools remember between calls."""
+
+    cwd: str
+    seen: dict[str, Any] = field(default_factory=dict)
+    """The state of each file when it was last read or written, by real path."""
+    todos: list[Json] = field(default_factory=list)
+
+
+class Context(Protocol):
+    """What a tool may use during one call."""
+
+    @property
+    def call_id(self) -> str: ...
+
+    @property
+    def agent_id(self) -> str: ...
+
+    @property
+    def workspace(self) -> Workspace: ...
+
+    @property
+    def desk(self) -> Desk: ...
+
+    @property
+    def graph(self) -> ToolGraph: ...
+
+    @property
+    def launch(self) -> Launch: ...
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """None when it is off. Raises `ToolError` when it is on and unavailable."""
+
+    @property
+    def user(self) -> User | None: ...
+
+    @property
+    def elicitor(self) -> Elicitor | None: ...
+
+    def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None: ...
+
+    def may_read(self, path: str) -> bool:
+        """False when a rule keeps this path from the agent. For filtering the results of a search."""
+
+    async def authorise(self, action: Action) -> Decision:
+        """Judge an action that came up while running, such as a redirect. The verdict is allow or deny."""
+
+    def switch_mode(self, mode: Mode | None) -> None:
+        """Change this agent's own mode once the call's turn comes. None leaves plan mode."""
+
+    def start_task(self, description: str, work: Callable[[Callable[[str], None]], Awaitable[ToolResult]]) -> str:
+        """Run `work` in the background and give its task id. It is handed a function that takes its output."""
+
+
+class Tool(ABC):
+    """A tool with its behaviour. The executor normalises, validates, authorises, and runs that same value."""
+
+    info: ToolInfo
+
+    @property
+    def schema(self) -> Json:
+        """What input is validated against: the original, where the model was shown a fitted one."""
+        return self.info.spec.input_schema
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        """The canonical form of input that is not yet validated. It never changes its argument."""
+        return arguments
+
+    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+        return ()
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        """Whether this input may run beside other such calls."""
+        return self.info.access == "reads"
+
+    def preview(self, arguments: Json, context: Context) -> str | None:
+        """The change as a unified diff, for whoever approves it."""
+        return None
+
+    @abstractmethod
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        """Cancellation arrives as `asyncio.CancelledError`, and must leave nothing running."""

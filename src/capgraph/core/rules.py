@@ -1,0 +1,71 @@
+"""Permission rules, modes and decisions, as values. `capgraph.policy` parses and applies them."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.core.diagnostics import Source
+
+Verdict = Literal["allow", "ask", "deny"]
+Mode = Literal["plan", "dontAsk", "default", "acceptEdits", "bypassPermissions"]
+
+MODES: tuple[Mode, ...] = ("plan", "dontAsk", "default", "acceptEdits", "bypassPermissions")
+"""Strictest first."""
+
+VERDICTS: tuple[Verdict, ...] = ("deny", "ask", "allow")
+"""Strictest first."""
+
+
+def stricter_mode(*modes: Mode) -> Mode:
+    return min(modes, key=MODES.index)
+
+
+def strictest(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=VERDICTS.index, default="allow")
+
+
+class Rule(Struct, frozen=True):
+    """`Tool` or `Tool(argument)`, from a permission list or from an agent's tool lists."""
+
+    text: str
+    """As its author wrote it."""
+    tool: str
+    """A name, a server (`mcp__git`) or a glob."""
+    argument: str | None = None
+    """None when the rule covers every call, as `Bash` and `Bash(*)` do."""
+    source: Source | None = None
+    base: str | None = None
+    """The folder that a `/path` argument is anchored at. None is the project root."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Reason(Struct, frozen=True):
+    """The verdict on one part of a call."""
+
+    action: str
+    verdict: Verdict
+    why: str
+    rule: Rule | None = None
+
+
+class Decision(Struct, frozen=True):
+    """The strictest verdict among the parts of a call, and each part's own."""
+
+    verdict: Verdict
+    reasons: tuple[Reason, ...] = ()
+
+    @property
+    def deciding(self) -> tuple[Reason, ...]:
+        """The parts that the verdict is due to."""
+        return tuple(reason for reason in self.reasons if reason.verdict == self.verdict)
+
+    def __str__(self) -> str:
+        return f"{self.verdict}: " + "; ".join(map(_describe, self.deciding))
+
+
+def _describe(reason: Reason) -> str:
+    source = reason.rule.source if reason.rule else None
+    return f"{reason.action}: {reason.why}" + (f" ({source})" if source else "")

@@ -1,0 +1,113 @@
+"""What the model sees of a tool, and what assembly sees. Behaviour is in `ports.Tool`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+from capgraph.core.diagnostics import Source
+
+Json = dict[str, Any]
+Origin = Literal["builtin", "mcp", "agent-mcp"]
+Platform = Literal["linux", "macos", "windows"]
+ServerState = Literal["connected", "pending", "needs-auth", "failed", "untrusted", "blocked"]
+
+SEARCH_TOOL = "ToolSearch"
+DISPATCH_TOOL = "CallTool"
+"""Takes `{"name", "arguments"}` and stands for the tool of that name."""
+
+BUILTIN_NAMES = frozenset(
+    {
+        *("Agent", "AskUserQuestion", "Bash", "Edit", "EnterPlanMode", "ExitPlanMode", "Glob", "Grep"),
+        *("NotebookEdit", "PowerShell", "Read", "SendMessage", "TaskCreate", "TaskList", "TaskOutput", "TaskStop"),
+        *("TaskUpdate", "TodoWrite", "WebFetch", "Write", SEARCH_TOOL, DISPATCH_TOOL),
+    }
+)
+"""Reserved: no other tool may take one of these."""
+
+
+def estimate_tokens(encoded: bytes) -> int:
+    """An estimate that needs no tokenizer: four bytes of UTF-8 to a token."""
+    return -(-len(encoded) // 4)
+
+
+class ToolSpec(Struct, frozen=True, dict=True):
+    """All that the model ever sees of a tool. Treat the schema as immutable."""
+
+    name: str
+    description: str
+    input_schema: Json
+
+    @cached_property
+    def content(self) -> bytes:
+        """Equal exactly when the model would see the same thing, so it is the key of every cache."""
+        return json.encode(self)
+
+    @property
+    def tokens(self) -> int:
+        return estimate_tokens(self.content)
+
+
+class ToolInfo(Struct, frozen=True, kw_only=True):
+    """A tool's identity, gates and hints: all that assembly and the policy see."""
+
+    spec: ToolSpec
+    origin: Origin = "builtin"
+    server: str | None = None
+    """The server's name as configured."""
+    raw_name: str | None = None
+    """The name that the server knows it by."""
+
+    platforms: frozenset[Platform] | None = None
+    """None is every platform."""
+    flag: str | None = None
+    internal: bool = False
+    needs_user: bool = False
+    """Of no use in a run that nobody attends."""
+    simple: bool = False
+    """Kept in a simplified run."""
+    background: bool = False
+    """Opts in to the background allowlist."""
+    should_defer: bool = False
+    always_load: bool = False
+    set_aside: str | None = None
+    """Why it can be offered to no model, such as a schema that no provider takes."""
+
+    access: Literal["free", "reads", "actions", "unknown"] = "unknown"
+    """How a call is judged when no rule names it.
+
+    `free` touches only the agent's own state. `reads` is trusted to change nothing. `actions` is fully described
+    by the actions of its input. `unknown` might do anything.
+    """
+    always_ask: bool = False
+    main_field: str | None = None
+    """The input field that plain text stands for, and that `Tool(pattern)` rules match."""
+    passthrough: Mapping[str, Any] | None = None
+    """The rest of an MCP definition (title, annotations, outputSchema). Untrusted, and never sent to a model."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+class ServerStatus(Struct, frozen=True):
+    name: str
+    state: ServerState
+    detail: str | None = None
+    remedy: str | None = None
+    source: Source | None = None
+    purpose: str | None = None
+    """What the server says it is for. Untrusted."""
+    recorded: bool = False
+    """Its tools come from the snapshot, and it is not running. Its state is then `connected`."""
+
+
+class Catalogue(Struct, frozen=True):
+    """Every candidate tool, and the servers that do or do not contribute to them.
+
+    Whoever builds one keeps the same object until something changes, so that `is` detects change.
+    """
+
+    tools: tuple[ToolInfo, ...] = ()
+    servers: tuple[ServerStatus, ...] = ()

@@ -1,0 +1,38 @@
+"""The folders that rules are read against, and the port through which pure code looks at them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+
+class Files(Protocol):
+    """A read-only view of a file system. No method raises: what cannot be seen is absent."""
+
+    def real(self, path: str) -> str:
+        """The path with every link resolved, whether or not it exists."""
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        """What is at the path, following links."""
+
+    def names(self, folder: str) -> Sequence[str]:
+        """The entries of a folder, sorted."""
+
+    def walk(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """Every path below a folder and whether it is a link, without following links."""
+
+
+class Workspace(Struct, frozen=True):
+    root: str
+    home: str
+    files: Files
+    extra: tuple[str, ...] = ()
+    """More working directories."""
+    protected: tuple[str, ...] = ()
+    """Files and folders that hold policy or state, beyond the names that are protected everywhere."""
+    readable: tuple[str, ...] = ()
+    """Folders outside the working directories that need no approval to read: where oversized results go."""
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return (self.root, *self.extra)

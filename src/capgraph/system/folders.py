@@ -1,0 +1,34 @@
+"""Where capgraph keeps its own files: always with the user, never in a project."""
+
+import os
+import sys
+from typing import Literal
+
+from capgraph.core.tools import Platform
+
+_XDG = {"config": ".config", "state": ".local/state", "cache": ".cache"}
+
+
+def this_platform() -> Platform:
+    platforms: dict[str, Platform] = {"darwin": "macos", "win32": "windows"}
+    return platforms.get(sys.platform, "linux")
+
+
+def user_folder(kind: Literal["config", "state", "cache"], *parts: str) -> str:
+    """A path in one of capgraph's folders. The XDG variables move them on every platform."""
+    base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
+    if os.path.isabs(base):
+        return os.path.join(base, "capgraph", *parts)
+    if this_platform() == "linux":  # spares `hook` and `check` an import
+        return os.path.join(os.path.expanduser("~"), _XDG[kind], "capgraph", *parts)
+    import platformdirs
+
+    return os.path.join(getattr(platformdirs, f"user_{kind}_dir")("capgraph", appauthor=False), *parts)
+
+
+def project_folder(root: str, *parts: str) -> str:
+    """A path in the state folder of the project at `root`."""
+    from hashlib import sha256
+
+    key = f"{os.path.basename(root)[:40]}-{sha256(os.fsencode(root)).hexdigest()[:12]}"
+    return user_folder("state", "projects", key, *parts)
