@@ -3,24 +3,61 @@
 Paths are absolute and normalised, with links unresolved: the policy looks at both a link and its target.
 """
 
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
 
 from capgraph.core.rules import Rule
 
+HOLE = "\ufdd0"
+"""Stands for computed text within one word. Like `HOLES`, it is a code point that Unicode keeps for internal use."""
+HOLES = "\ufdd1"
+"""Stands for computed text that the shell may split into any number of words, or none."""
+
 
 class Runs(Struct, frozen=True):
     """One command that a shell would start."""
 
     argv: tuple[str, ...]
+    """For display, as it would run. A computed part of a word shows as `…`. Rules are matched by `CommandRules`."""
     shell: Literal["Bash", "PowerShell"] = "Bash"
     nature: Literal["reads", "edits", "other"] = "other"
     """`reads` is known to change nothing. `edits` only changes the files named by the call's `Writes`."""
     caveat: str | None = None
-    """Why no allow rule with a wildcard may cover it, such as a variable that changes what runs."""
+    """Why only an allow rule that spells it out, or a bare `Bash`, covers it. `CommandRules.allowing` knows."""
     wrapper: bool = False
     """It only starts another listed command. Deny and ask rules see it, and it needs no allow rule itself."""
+    words: tuple[str, ...] = ()
+    """`argv` with `HOLE` or `HOLES` for each computed part. Empty when there is none."""
+    plain: tuple[str, ...] = ()
+    """The words without the program's system folder and its harmless global options, where that differs."""
+    spellings: tuple[tuple[str, ...], ...] = ()
+    """Other ways to write the same command, for deny and ask rules: `npm install` for `npm i`."""
+    assignments: tuple[str, ...] = ()
+    """The `NAME=value` settings behind the caveat, when a rule that starts with them would lift it."""
+
+
+class Filter(Struct, frozen=True):
+    """Which of the paths below a folder a recursive read or write reaches."""
+
+    only: tuple[str, ...] = ()
+    """Globs, one of which a file's name must match. Empty is any name."""
+    skip: tuple[str, ...] = ()
+    """Globs for names of files that are passed over."""
+    prune: tuple[str, ...] = ()
+    """Globs for names of folders that are not entered."""
+    links: bool = False
+    """Links below the folder are followed."""
+
+    def reaches(self, relative: str) -> bool:
+        """Whether the file at this `/`-separated path below the folder is reached."""
+        *folders, name = relative.split("/")
+        return (
+            (not self.only or any(fnmatchcase(name, glob) for glob in self.only))
+            and not any(fnmatchcase(name, glob) for glob in self.skip)
+            and not any(fnmatchcase(folder, glob) for glob in self.prune for folder in folders)
+        )
 
 
 class Reads(Struct, frozen=True):
@@ -29,6 +66,10 @@ class Reads(Struct, frozen=True):
     """The contents of everything below the path may be read, with nobody filtering the results."""
     guess: bool = False
     """An operand of a program that we know nothing about: only a deny or ask rule applies."""
+    filter: Filter | None = None
+    """Narrows a recursive read: `grep -r --include`, or the files that `find` hands to a reader."""
+    by: Runs | None = None
+    """The command that reads it. A rule that allows the command covers a read outside the workspace."""
 
 
 class Writes(Struct, frozen=True):
@@ -37,6 +78,8 @@ class Writes(Struct, frozen=True):
     removes: bool = False
     by: Runs | None = None
     """The command whose purpose this write is. A rule that allows the command covers it inside the workspace."""
+    filter: Filter | None = None
+    """Narrows a recursive write to some files below the path. The folder itself then stays as it is."""
 
 
 class Connects(Struct, frozen=True):
@@ -51,7 +94,11 @@ class Spawns(Struct, frozen=True):
 
 
 class Unknown(Struct, frozen=True):
-    """Something that cannot be known before it runs, so that a deny rule of this kind might apply to it."""
+    """Something that cannot be known before it runs, so that a deny rule of this kind might apply to it.
+
+    `run` might be any command: only a bare `Bash` covers it, and only while no deny or ask rule could apply.
+    `read` is of computed files, and matters only while a Read deny or ask rule exists. `write` is of computed files.
+    """
 
     text: str
     why: str
