@@ -1,0 +1,182 @@
+"""Child processes that cannot outlive their use, or capgraph."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import IO, Any
+
+from capgraph.system import trees
+from capgraph.system.trees import MARK_VARIABLE, Tree
+
+Stream = int | IO[Any] | None
+
+_KILL_WAIT = 2.0
+"""Seconds to wait for the killed. Only a process stuck in the kernel takes them."""
+
+
+class _Protocol(asyncio.subprocess.SubprocessStreamProtocol):
+    def __init__(self) -> None:
+        super().__init__(limit=2**18, loop=asyncio.get_running_loop())
+        self.exited = asyncio.Event()
+
+    def process_exited(self) -> None:
+        super().process_exited()
+        self.exited.set()
+
+
+class Process(asyncio.subprocess.Process):
+    def __init__(self, transport: asyncio.SubprocessTransport, protocol: _Protocol, tree: Tree) -> None:
+        super().__init__(transport, protocol, asyncio.get_running_loop())
+        self._exited = protocol.exited
+        self.tree = tree
+
+    async def wait(self) -> int:
+        """Wait for this process alone. asyncio would also wait for any grandchild that holds one of its pipes."""
+        await self._exited.wait()
+        assert self.returncode is not None
+        return self.returncode
+
+
+@asynccontextmanager
+async def spawn(
+    argv: Sequence[str],
+    *,
+    cwd: str | None,
+    env: Mapping[str, str],
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = subprocess.PIPE,
+    stderr: Stream = subprocess.PIPE,
+    pass_fds: Sequence[int] = (),
+    grace: float = 0.5,
+) -> AsyncIterator[Process]:
+    """Run a command in a session of its own. Raises `OSError` if it cannot start.
+
+    On leaving, whatever is left of it and its descendants gets SIGTERM and, `grace` seconds later, SIGKILL.
+    """
+    tree = Tree(os.urandom(8).hex())
+    # Marks add up, so that a capgraph which another one started keeps its children in the outer tree.
+    marks = f"{os.environ.get(MARK_VARIABLE, '')} {tree.mark}".lstrip()
+    _watchdog.watch(tree)
+    try:
+        try:
+            transport, protocol = await asyncio.get_running_loop().subprocess_exec(
+                _Protocol,
+                *argv,
+                cwd=cwd,
+                env={**env, MARK_VARIABLE: marks},
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        except asyncio.CancelledError:
+            tree.kill()
+            raise
+        process = Process(transport, protocol, tree)
+        try:
+            tree.led_by(process.pid)
+            _watchdog.watch(tree)
+            yield process
+        finally:
+            try:
+                await _end(process, grace)
+            finally:
+                _close(transport)
+    finally:
+        _watchdog.forget(tree)
+
+
+async def _end(process: Process, grace: float) -> None:
+    if asked := process.tree.terminate():
+        try:
+            await _gone(asked, grace)
+        finally:  # a second cancellation only cuts the grace short
+            killed = process.tree.kill()
+        await _gone(killed, _KILL_WAIT)
+    if process.returncode is None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_KILL_WAIT):
+                await process.wait()
+
+
+async def _gone(pids: Collection[int], seconds: float) -> None:
+    """Most of these are not our children, so there is nothing to do but poll."""
+    pause = 0.001
+    while seconds > 0 and any(map(trees.is_running, pids)):
+        await asyncio.sleep(min(pause, seconds))
+        seconds, pause = seconds - pause, min(pause * 2, 0.05)
+
+
+def _close(transport: asyncio.SubprocessTransport) -> None:
+    stdin = transport.get_pipe_transport(0)
+    if isinstance(stdin, asyncio.WriteTransport) and stdin.get_write_buffer_size():
+        stdin.abort()  # closing would wait for a reader that is gone
+    transport.close()
+
+
+class _Watchdog:
+    """A shell that waits on a pipe from us, and ends our trees if that pipe closes: even SIGKILL closes it.
+
+    Each line that it reads is the whole list of live trees. It exists only while there are any.
+    """
+
+    _SCRIPT = 'trap "" HUP INT TERM; while read -r line; do live=$line; done; exec "$0" -I -S "$1" $live'
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._trees: set[Tree] = set()
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def watch(self, tree: Tree) -> None:
+        if sys.platform == "win32":
+            return
+        with self._lock:
+            self._trees.add(tree)
+            self._report()
+
+    def forget(self, tree: Tree) -> None:
+        with self._lock:
+            self._trees.discard(tree)
+            if self._trees:
+                self._report()
+            else:
+                self._dismiss()
+
+    def disown(self) -> None:
+        """In a forked copy of capgraph, which must not hold the pipe open for the original."""
+        if self._shell and self._shell.stdin:
+            self._shell.stdin.close()
+            self._shell.returncode = 0
+        self._lock, self._trees, self._shell = threading.Lock(), set(), None
+
+    def _report(self) -> None:
+        if self._shell is None or self._shell.poll() is not None:
+            self._dismiss()
+            self._shell = subprocess.Popen(
+                ["/bin/sh", "-c", self._SCRIPT, sys.executable, trees.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                cwd="/",
+                start_new_session=True,
+            )
+        assert self._shell.stdin
+        with suppress(BrokenPipeError):
+            self._shell.stdin.write(" ".join(f"{tree.mark}:{tree.leader}" for tree in self._trees).encode() + b"\n")
+
+    def _dismiss(self) -> None:
+        shell, self._shell = self._shell, None
+        if shell:
+            with shell:
+                shell.kill()
+
+
+_watchdog = _Watchdog()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_watchdog.disown)
