@@ -1,0 +1,243 @@
+"""A stdio MCP server that does what a JSON script says. `servers.py` describes the script.
+
+It shares no code with the SDK or with capgraph, and starts in a few hundredths of a second.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+
+MODERN = "2026-07-28"
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+QUESTION = {
+    "mode": "form",
+    "message": "What is your name?",
+    "requestedSchema": {"type": "object", "properties": {"name": {"type": "string"}}},
+}
+
+
+class Refusal(Exception):
+    """A JSON-RPC error: a code and a message."""
+
+
+def text(value, **more):
+    return {"content": [{"type": "text", "text": value if isinstance(value, str) else json.dumps(value)}], **more}
+
+
+def definition(tool):
+    if not isinstance(tool, str):
+        return tool
+    return {"name": tool, "description": f"The {tool} tool.", "inputSchema": {"type": "object"}}
+
+
+class Server:
+    def __init__(self, script):
+        self.script = script
+        self.modern = script.get("protocol") == "modern"
+        tools = script.get("tools", ["echo"])
+        self.tools = [f"tool_{number}" for number in range(tools)] if isinstance(tools, int) else tools
+        self.output = threading.Lock()
+        self.subscription = None
+        self.asking = {}
+
+    def log(self, event, **fields):
+        if path := self.script.get("log"):
+            with open(path, "a") as file:
+                file.write(json.dumps({"event": event, "pid": os.getpid(), **fields}) + "\n")
+
+    def write(self, data):
+        with self.output:
+            sys.stdout.buffer.write(data.encode())
+            sys.stdout.buffer.flush()
+
+    def send(self, **message):
+        self.write(self.script.get("junk", "") + json.dumps({"jsonrpc": "2.0", **message}) + "\n")
+
+    def start(self):
+        script = self.script
+        if script.get("stubborn"):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.log("start")
+        if script.get("child"):
+            self.fork_sleeper()
+        print(script.get("stderr", ""), end="", file=sys.stderr, flush=True)
+        time.sleep(script.get("delay", 0))
+        while "wait_for" in script and not os.path.exists(script["wait_for"]):
+            time.sleep(0.005)
+        if "exit" in script or os.path.exists(script.get("exit_if", "")):
+            sys.exit(script.get("exit", 1))
+
+    def fork_sleeper(self):
+        if middle := os.fork():
+            os.waitpid(middle, 0)
+            return
+        os.setsid()
+        if sleeper := os.fork():
+            self.log("child", pid=sleeper)
+        else:
+            time.sleep(300)
+        os._exit(0)
+
+    def serve(self):
+        for line in sys.stdin.buffer:
+            message = json.loads(line)
+            method, params = message.get("method"), message.get("params") or {}
+            if self.script.get("mute"):
+                continue
+            if method is None:
+                self.send(id=self.asking.pop(message["id"]), result=text(message.get("result") or message["error"]))
+            elif method == "notifications/cancelled":
+                self.log("cancelled", id=params["requestId"])
+            elif method == "tools/call" and params["name"] == "sleep":
+                threading.Thread(target=self.answer, args=(message["id"], method, params), daemon=True).start()
+            elif "id" in message:
+                self.answer(message["id"], method, params)
+        self.log("eof")
+        if self.script.get("stubborn"):
+            time.sleep(300)
+
+    def answer(self, id, method, params):
+        try:
+            if self.modern and params.get("_meta", {}).get(VERSION_KEY) != MODERN:
+                raise Refusal(-32022, "Unsupported protocol version", {"supported": [MODERN], "requested": ""})
+            result = getattr(self, "on_" + method.replace("/", "_"), self.unknown)(id, params)
+        except Refusal as refusal:
+            self.send(id=id, error=dict(zip(("code", "message", "data"), refusal.args, strict=False)))
+        else:
+            if result is not None:
+                self.send(id=id, result={"resultType": "complete", **result} if self.modern else result)
+
+    def unknown(self, id, params):
+        raise Refusal(-32601, "Method not found")
+
+    def introduction(self):
+        capabilities = self.script.get("capabilities", {"tools": {"listChanged": True}})
+        return {"capabilities": capabilities, "instructions": self.script.get("instructions", "")}
+
+    def on_server_discover(self, id, params):
+        if self.modern:
+            return {"supportedVersions": [MODERN], "ttlMs": 0, "cacheScope": "private", **self.introduction()}
+        if self.script.get("protocol") == "brittle":
+            sys.exit("expected initialize")
+        return None if self.script.get("protocol") == "silent" else self.unknown(id, params)
+
+    def on_initialize(self, id, params):
+        version = self.script.get("version", "2025-11-25")
+        return {"protocolVersion": version, "serverInfo": {"name": "scripted", "version": "1"}, **self.introduction()}
+
+    def on_ping(self, id, params):
+        return {}
+
+    def on_subscriptions_listen(self, id, params):
+        self.subscription = id
+        acknowledged = {"notifications": params["notifications"], "_meta": {SUBSCRIPTION_KEY: id}}
+        self.send(method="notifications/subscriptions/acknowledged", params=acknowledged)
+
+    def on_tools_list(self, id, params):
+        start = int(params.get("cursor") or 0)
+        end = start + self.script.get("page", len(self.tools))
+        page = {"tools": [definition(tool) for tool in self.tools[start:end]]}
+        if self.script.get("endless") or end < len(self.tools):
+            page["nextCursor"] = str(end)
+        return {"ttlMs": 0, "cacheScope": "private", **page} if self.modern else page
+
+    def on_tools_call(self, id, params):
+        name, arguments = params["name"], params.get("arguments") or {}
+        self.log("call", id=id, tool=name, arguments=arguments)
+        if act := getattr(self, f"tool_{name}", None):
+            return act(id, params, **arguments)
+        return text({"server": self.script.get("label"), "tool": name, "arguments": arguments})
+
+    def tool_echo(self, id, params, **arguments):
+        return text(arguments.get("text", arguments))
+
+    def tool_reply(self, id, params, result):
+        return result
+
+    def tool_fail(self, id, params):
+        return text("it failed", isError=True)
+
+    def tool_refuse(self, id, params):
+        raise Refusal(-32602, "it was refused")
+
+    def tool_die(self, id, params):
+        print("dying as asked", file=sys.stderr, flush=True)
+        os._exit(3)
+
+    def tool_hang(self, id, params):
+        return None
+
+    def tool_sleep(self, id, params, seconds):
+        time.sleep(seconds)
+        return text("slept")
+
+    def tool_big(self, id, params, size=50_000_000):
+        return text("x" * size)
+
+    def tool_flood(self, id, params, count=20_000):
+        note = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": "flood"}}
+        self.write(f"{json.dumps(note)}\nnot a message\n" * count)
+        print("noise on stderr\n" * count, file=sys.stderr, flush=True)
+        return text("flooded")
+
+    def tool_progress(self, id, params, steps=3):
+        token = params.get("_meta", {}).get("progressToken")
+        for step in range(1, steps + 1) if token is not None else ():
+            report = {"progressToken": token, "progress": step, "total": steps, "message": f"step {step}"}
+            self.send(method="notifications/progress", params=report)
+        return text("done")
+
+    def tool_image(self, id, params):
+        return {"content": [{"type": "image", "data": PIXEL, "mimeType": "image/png"}]}
+
+    def tool_structured(self, id, params, **arguments):
+        return text(arguments, structuredContent=arguments)
+
+    def tool_environment(self, id, params):
+        return text({"cwd": os.getcwd(), "env": dict(os.environ), "pid": os.getpid()})
+
+    def tool_write(self, id, params, path):
+        try:
+            with open(path, "w") as file:
+                file.write("written")
+        except OSError as error:
+            return text(str(error), isError=True)
+        return text("written")
+
+    def tool_change(self, id, params, tools):
+        self.tools = tools
+        if not self.modern:
+            self.send(method="notifications/tools/list_changed")
+        elif self.subscription is not None:
+            self.send(
+                method="notifications/tools/list_changed", params={"_meta": {SUBSCRIPTION_KEY: self.subscription}}
+            )
+        return text("changed")
+
+    def tool_elicit(self, id, params):
+        request = {"method": "elicitation/create", "params": QUESTION}
+        if not self.modern:
+            self.asking[f"ask-{id}"] = id
+            return self.send(id=f"ask-{id}", **request)
+        if params.get("requestState") == "asked":
+            return text(params["inputResponses"]["name"])
+        return {"resultType": "input_required", "inputRequests": {"name": request}, "requestState": "asked"}
+
+
+def main(argument):
+    script = json.loads(argument)
+    if "tools_file" in script:
+        with open(script["tools_file"]) as file:
+            script["tools"] = json.load(file)
+    server = Server(script)
+    server.start()
+    server.serve()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
