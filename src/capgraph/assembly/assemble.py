@@ -1,0 +1,96 @@
+"""The driver. It alone removes tools, and only on a stage's verdict, so no removal can lack a reason."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from capgraph.assembly import deferral
+from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, refusal
+from capgraph.core.agents import MAIN, AgentDefinition, Launch
+from capgraph.core.graph import Node, State, ToolGraph
+from capgraph.core.settings import Environment
+from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.policy.policy import Policy
+
+_AS_MAIN = Launch()
+_NOTHING = Catalogue()
+
+
+def assemble(
+    catalogue: Catalogue,
+    environment: Environment,
+    policy: Policy,
+    agent: AgentDefinition = MAIN,
+    launch: Launch = _AS_MAIN,
+    loaded: Sequence[str] = (),
+    *,
+    own: Catalogue = _NOTHING,
+    deferring: bool = False,
+) -> ToolGraph:
+    """The tools that this agent's next request may show, and why each other candidate is left out.
+
+    `loaded` is what its ToolSearch has found, and `own` what its inline servers offer. `deferring` says that an
+    earlier request was past the `auto` threshold, so that this one does not flip back when a server leaves.
+    """
+    if launch.role == "fork":
+        if launch.parent is None:
+            raise ValueError("a fork repeats its parent's graph, so its launch needs one")
+        return launch.parent
+
+    view = Viewpoint(environment, policy, agent, launch)
+    pool = sorted(catalogue.tools, key=lambda tool: (tool.origin != "builtin", tool.name))
+    nodes = {tool.name: _sift(tool, FOR_POOL, view) for tool in pool}
+    for tool in _declared(agent, pool, own):
+        if tool.name not in nodes or nodes[tool.name].state == "removed":
+            nodes.pop(tool.name, None)  # so that it joins at the end, unsorted (R09)
+            nodes[tool.name] = _append(tool, view)
+
+    graph = _defer(list(nodes.values()), environment, deferring)
+    graph = replace(graph, servers=(*catalogue.servers, *own.servers))
+    return deferral.load(graph, loaded, environment.abilities.max_tools)
+
+
+def _sift(tool: ToolInfo, stages: Sequence[Filter], view: Viewpoint) -> Node:
+    trail = []
+    for stage in stages:
+        verdict = stage(tool, view)
+        trail.append(verdict.step)
+        if not verdict.keep:
+            return Node(tool.name, "removed", tuple(trail), tool)
+    return Node(tool.name, "loaded", tuple(trail), tool)
+
+
+def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) -> Iterator[ToolInfo]:
+    """The tools of the agent's `mcpServers`: the session's that it names, then its inline ones."""
+    for server in agent.shared_servers:
+        yield from (replace(tool, origin="agent-mcp") for tool in pool if tool.server == server)
+    yield from own.tools
+
+
+def _append(tool: ToolInfo, view: Viewpoint) -> Node:
+    node = _sift(tool, FOR_APPENDED, view)
+    return node if node.state == "removed" else replace(node, refused=refusal(tool, view))
+
+
+def _defer(nodes: Sequence[Node], environment: Environment, deferring: bool) -> ToolGraph:
+    passed = [node for node in nodes if node.state != "removed"]
+    tools = _tools(passed, "loaded")
+    strategy = deferral.strategy(tools, environment)
+    states = deferral.settle(tools, environment, strategy, deferring=deferring)
+    settled = [
+        Node(node.name, state, (*node.trail, step), node.tool, node.refused)
+        for node, (state, step) in zip(passed, states, strict=True)
+    ]
+    return ToolGraph(
+        nodes=(
+            *(node for node in settled if node.state != "removed"),
+            *(node for node in (*nodes, *settled) if node.state == "removed"),
+        ),
+        resident=_tools(settled, "loaded"),
+        deferrable=_tools(settled, "deferred"),
+        deferral=strategy,
+    )
+
+
+def _tools(nodes: Sequence[Node], state: State) -> tuple[ToolInfo, ...]:
+    return tuple(node.tool for node in nodes if node.tool and node.state == state)

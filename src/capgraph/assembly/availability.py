@@ -1,0 +1,19 @@
+"""Whether an agent can be started now (R33). Listing and spawning both ask here."""
+
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.tools import Catalogue
+
+
+def unavailable(agent: AgentDefinition, catalogue: Catalogue, own: Catalogue | None = None) -> str | None:
+    """Why not, or None. A required server counts only while it really provides a tool.
+
+    Inline servers run only while their agent does, so they are judged once `own` holds what they offer.
+    """
+    inline = {server.name for server in agent.inline_servers}
+    for name in agent.required_servers:
+        offered = own if name in inline else catalogue
+        if offered is None or any(tool.server == name and not tool.set_aside for tool in offered.tools):
+            continue
+        state = next((server.state for server in offered.servers if server.name == name), "not configured")
+        return f"it requires MCP server {name}, which " + ("offers no tools" if state == "connected" else f"is {state}")
+    return None

@@ -1,0 +1,85 @@
+"""The Agent tool. It describes a spawn and hands it to a port, so no tool imports the loop."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from capgraph.core.actions import Action, Spawns
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Tool
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+
+DEFAULT_TYPE = "general-purpose"
+
+_DESCRIPTION = """\
+Hand a self-contained job to another agent and get its final report. It starts with no knowledge of this \
+conversation, so put all that it needs into the prompt, and say what the report should hold. Calls made in one turn \
+run side by side. The agent types on offer are announced in the conversation."""
+
+
+class Spawn(Struct, frozen=True):
+    description: str
+    prompt: str
+    agent_type: str
+    model: str | None = None
+    background: bool = False
+    name: str | None = None
+
+
+class Spawner(Protocol):
+    async def spawn(self, request: Spawn, context: Context) -> ToolResult: ...
+
+
+class AgentTool(Tool):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "Agent",
+            _DESCRIPTION,
+            {
+                "type": "object",
+                "properties": {
+                    "description": {"type": "string", "description": "The job in a few words, shown to the user."},
+                    "prompt": {"type": "string", "description": "The whole job."},
+                    "subagent_type": {"type": "string", "description": f"Default: {DEFAULT_TYPE}."},
+                    "model": {"type": "string", "description": "Default: the agent's own, or else yours."},
+                    "run_in_background": {
+                        "type": "boolean",
+                        "description": "Return at once, and be told when it ends. It cannot ask for approvals.",
+                    },
+                    "name": {
+                        "type": "string",
+                        "description": "Where teams are enabled, starts a lasting teammate of this name.",
+                    },
+                },
+                "required": ["description", "prompt"],
+            },
+        ),
+        access="actions",
+        main_field="subagent_type",
+    )
+
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        if arguments.keys() == {"subagent_type"}:  # `capgraph check Agent Explore` asks about the type alone
+            arguments = {"description": "", "prompt": "", **arguments}
+        return {**arguments, "subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
+
+    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+        return (Spawns(arguments["subagent_type"]),)
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return True
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        request = Spawn(
+            arguments["description"],
+            arguments["prompt"],
+            arguments["subagent_type"],
+            arguments.get("model"),
+            arguments.get("run_in_background", False),
+            arguments.get("name"),
+        )
+        return await self._spawner.spawn(request, context)

@@ -1,0 +1,92 @@
+"""The tools that teammates coordinate with: mail, and a shared task list."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Tool
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+
+Status = Literal["pending", "in_progress", "completed"]
+
+
+class Member(Protocol):
+    """A team, as one of its members acts on it. Each method gives the text of the result."""
+
+    def send(self, to: str, message: str) -> str: ...
+
+    def create(self, subject: str, description: str) -> str: ...
+
+    def listing(self) -> str: ...
+
+    def update(self, task_id: str, status: Status) -> str: ...
+
+
+def _info(name: str, description: str, required: Json, optional: Json | None = None, *, defer: bool) -> ToolInfo:
+    schema = {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+    return ToolInfo(
+        spec=ToolSpec(name, description, schema),
+        flag="teams",
+        access="free",
+        should_defer=defer,
+        main_field=next(iter(required), None),
+    )
+
+
+class _TeamTool(Tool):
+    def __init__(self, member_of: Callable[[str], Member]) -> None:
+        self._member_of = member_of
+
+
+class SendMessage(_TeamTool):
+    info = _info(
+        "SendMessage",
+        "Send a message to another member of the team. An idle teammate wakes up to read it.",
+        {
+            "to": {"type": "string", "description": 'A teammate\'s name, "lead", or "*" for everyone else.'},
+            "message": {"type": "string"},
+        },
+        defer=False,
+    )
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        return ToolResult.of(self._member_of(context.agent_id).send(arguments["to"], arguments["message"]))
+
+
+class TaskCreate(_TeamTool):
+    info = _info(
+        "TaskCreate",
+        "Add a task to the team's shared list, for any member to claim.",
+        {"subject": {"type": "string", "description": "The task in one line."}},
+        {"description": {"type": "string", "description": "All that its owner needs to know."}},
+        defer=True,
+    )
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        member = self._member_of(context.agent_id)
+        return ToolResult.of(member.create(arguments["subject"], arguments.get("description", "")))
+
+
+class TaskList(_TeamTool):
+    info = _info("TaskList", "Show the team's shared tasks, each with its status and owner.", {}, defer=True)
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        return ToolResult.of(self._member_of(context.agent_id).listing())
+
+
+class TaskUpdate(_TeamTool):
+    info = _info(
+        "TaskUpdate",
+        "Claim a shared task (in_progress), finish it (completed) or give it back (pending). Claiming fails if "
+        "another member holds it.",
+        {"task_id": {"type": "string"}, "status": {"type": "string", "enum": ["pending", "in_progress", "completed"]}},
+        defer=True,
+    )
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        """Models send a numeric id as a number, and some spell the field as other products do."""
+        task_id = arguments.get("task_id", arguments.get("taskId"))
+        return arguments if task_id is None else {**arguments, "task_id": str(task_id)}
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        return ToolResult.of(self._member_of(context.agent_id).update(arguments["task_id"], arguments["status"]))
