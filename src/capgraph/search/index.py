@@ -1,0 +1,95 @@
+"""Finding tools: names first, then a server's tools, then whatever the words match best."""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from capgraph.core.graph import plain_name
+from capgraph.core.tools import ToolInfo
+from capgraph.search.fields import own_name
+from capgraph.search.lexical import Lexicon
+from capgraph.search.query import Query, bare, parse_query
+
+Blend = Callable[[Mapping[int, float]], Mapping[int, float]]
+"""Takes the lexical scores, by each tool's place in the index, and gives the scores to rank by."""
+
+_IDENTIFIER = re.compile(r"\w_|[a-z][A-Z]")
+
+
+class Index:
+    """A search index of a fixed sequence of tools.
+
+    Making one costs nothing. The first search builds it, unless `advance` has done so a little at a time.
+    """
+
+    def __init__(self, tools: Sequence[ToolInfo]) -> None:
+        self.tools = tuple(tools)
+        self._lexicon = Lexicon()
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        self._by_server: dict[str, list[int]] = defaultdict(list)
+
+    def advance(self, count: int) -> bool:
+        """Index up to `count` more tools, and say whether any are left."""
+        done = self._lexicon.size
+        for place, tool in enumerate(self.tools[done : done + count], done):
+            for name in _names(tool):
+                self._by_name[name].append(place)
+            if tool.server:
+                self._by_server[_server_key(tool.server)].append(place)
+            self._lexicon.add(tool)
+        return self._lexicon.size < len(self.tools)
+
+    def search(self, query: str, limit: int = 5, *, blend: Blend | None = None) -> list[ToolInfo]:
+        """The best matches, best first. In a `select:` the limit applies to each name, so none is left out."""
+        self.advance(len(self.tools))
+        parsed = parse_query(query)
+        if parsed.selected:
+            selected = {tool.name: tool for name in parsed.selected for tool in self.named(name)[:limit]}
+            return list(selected.values())
+        return [self.tools[place] for place in self._rank(parsed, limit, blend)]
+
+    def named(self, name: str) -> list[ToolInfo]:
+        """The tools that a name stands for: one for a full name, and perhaps several for one without its prefix."""
+        self.advance(len(self.tools))
+        places = next(filter(None, self._called(name)), ())
+        return [self.tools[place] for place in places]
+
+    def _rank(self, query: Query, limit: int, blend: Blend | None) -> list[int]:
+        lexical = self._lexicon.scores(query.text)
+        scores = blend(lexical) if blend else lexical
+        required = [self._lexicon.having(word) for word in query.required]
+        eligible = set.intersection(*required) if required else None
+        ranked: dict[int, None] = {}
+        for tier in (*self._pinned(query.text), scores):
+            places = tier if eligible is None else sorted(eligible.intersection(tier))
+            ranked.update(dict.fromkeys(heapq.nlargest(limit, places, key=lambda place: scores.get(place, 0))))
+        return list(ranked)[:limit]
+
+    def _pinned(self, text: str) -> Iterator[Collection[int]]:
+        """The groups of tools that go ahead of any score, in order."""
+        yield from self._called(text)
+        yield self._by_server.get(_server_key(text), ())
+        identifiers = [bare(word) for word in re.split(r"[\s,]+", text) if "__" in word]
+        yield [place for word in identifiers for place in self._by_name.get(word.casefold(), ())]
+
+    def _called(self, name: str) -> Iterator[list[int]]:
+        """The tools with this full name, then those with it as their own name, then those with another form of it."""
+        places = self._by_name.get(name.casefold(), [])
+        yield [place for place in places if self.tools[place].name == name]
+        yield [place for place in places if own_name(self.tools[place]) == name]
+        yield places
+
+
+def _names(tool: ToolInfo) -> set[str]:
+    own = own_name(tool)
+    names = {tool.name, tool.name.removeprefix("mcp__"), own, plain_name(own)}
+    if tool.server:
+        names.update(f"{tool.server}{joint}{own}" for joint in ("__", "/", ".", ":"))
+        names.add(f"mcp__{tool.server}__{own}")
+    return {name.casefold() for name in names}
+
+
+def _server_key(name: str) -> str:
+    """The same for `Google Maps`, `google-maps` and `mcp__google_maps__*`."""
+    return re.sub(r"[\W_]+", "", name.casefold().removeprefix("mcp__"))

@@ -1,0 +1,101 @@
+"""ToolSearch, which loads deferred tools, and CallTool, through which `dispatch` deferral calls them."""
+
+from typing import TYPE_CHECKING
+
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.settings import SearchSettings
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json, ToolInfo, ToolSpec
+
+if TYPE_CHECKING:
+    from capgraph.tools.search_indexes import Indexes
+
+DEFAULT_RESULTS = 5
+MAX_RESULTS = 50
+
+_SEARCH = ToolSpec(
+    SEARCH_TOOL,
+    "Find and load deferred tools. You know a deferred tool by name at most, and cannot call it until a search has "
+    "returned it; it then stays available. The query is one of:\n"
+    "- `select:name1,name2` loads exactly these tools. Use it when you know the names.\n"
+    "- A few words on what the tool should do, such as `create calendar event`. Put + before a word that must match, "
+    "as in `+slack send message`.\n"
+    "- The name of a server, for its tools.",
+    {
+        "type": "object",
+        "properties": {
+            "query": {"type": "string", "description": "`select:` and tool names, or words to search for."},
+            "max_results": {
+                "type": "integer",
+                "minimum": 1,
+                "description": f"How many tools to load: {DEFAULT_RESULTS} by default, {MAX_RESULTS} at most.",
+            },
+        },
+        "required": ["query"],
+    },
+)
+
+_DISPATCH = ToolSpec(
+    DISPATCH_TOOL,
+    f"Call a tool that {SEARCH_TOOL} has returned. Call the tools in your own list directly instead.",
+    {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "description": f"The tool's full name, as {SEARCH_TOOL} gave it."},
+            "arguments": {"type": "object", "description": "The tool's input, which must fit its schema."},
+        },
+        "required": ["name"],
+    },
+)
+
+
+class ToolSearch(Tool):
+    """One for a session. It sees no tools but those of the graph that each call brings."""
+
+    info = ToolInfo(spec=_SEARCH, access="free", main_field="query", always_load=True)
+
+    def __init__(self, settings: SearchSettings | None = None) -> None:
+        self._settings = settings or SearchSettings()
+        self._opened: Indexes | None = None
+
+    @property
+    def _indexes(self) -> "Indexes":
+        if self._opened is None:  # `check` needs the definition only, and must not pay for the rest
+            from capgraph.tools.search_indexes import Indexes
+
+            self._opened = Indexes(self._settings)
+        return self._opened
+
+    def warm(self, graph: ToolGraph) -> None:
+        """Have the graph's tools indexed in the background. Returns at once, and is cheap to repeat."""
+        if graph.deferrable:
+            self._indexes.warm(graph.deferrable)
+
+    async def find(self, graph: ToolGraph, query: str, limit: int = DEFAULT_RESULTS) -> list[ToolInfo]:
+        """The deferrable tools that match, best first."""
+        return await self._indexes.search(graph.deferrable, query, limit)
+
+    async def aclose(self) -> None:
+        if self._opened is not None:
+            await self._opened.aclose()
+
+    def is_concurrent(self, arguments: Json, actions: object) -> bool:
+        return True
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        from capgraph.search.answers import answer
+
+        graph, query = context.graph, arguments["query"]
+        limit = min(int(arguments.get("max_results", DEFAULT_RESULTS)), MAX_RESULTS)
+        found = await self.find(graph, query, limit)
+        return answer(graph, await self._indexes.built(graph.deferrable), query, found)
+
+
+class CallTool(Tool):
+    """Only a definition. The executor replaces a call of it by the call inside, and authorises that."""
+
+    info = ToolInfo(spec=_DISPATCH, access="free", main_field="name", always_load=True)
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        raise ToolError(f"{DISPATCH_TOOL} needs the name of a tool that {SEARCH_TOOL} returned, and its arguments.")
