@@ -1,0 +1,276 @@
+"""Fit a tool's JSON Schema to what every provider takes, because one bad tool fails a whole request.
+
+Fitting only ever loosens what the model is shown: calls are still validated against the original. References are
+never expanded, so recursive schemas stay as they are. A sound schema comes back as the very same object.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import json
+
+from capgraph.core.tools import Json
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+
+_TOO_DEEP = f"its schema is nested deeper than the limit of {MAX_DEPTH} levels"
+_PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_UNIONS = ("allOf", "anyOf", "oneOf")
+_NOT_AT_ROOT = frozenset({*_UNIONS, "$ref", "not", "enum", "const"})
+_TYPES = {
+    spelling: name
+    for name, others in {
+        "string": "str text",
+        "integer": "int long",
+        "number": "float double",
+        "boolean": "bool",
+        "array": "list tuple",
+        "object": "dict map",
+        "null": "none",
+    }.items()
+    for spelling in (name, *others.split())
+}
+
+
+class Unfit(Exception):
+    """No provider would take this schema, however it were fitted."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def fit_schema(schema: object) -> Json:
+    """A valid draft 2020-12 schema with a plain object at its root. The argument is never changed."""
+    if schema is None or schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        raise Unfit("its schema is not a JSON object")
+    original = _encoded(schema)
+    fitted = _flat_root(_Walk(schema).schema(schema, 0))
+    if json.encode(fitted) == original:
+        return schema
+    return _Walk(fitted).schema(fitted, 0)  # a reference may have pointed at something that has moved
+
+
+def _encoded(schema: Json) -> bytes:
+    try:
+        encoded = json.encode(schema)
+    except RecursionError:
+        raise Unfit(_TOO_DEEP) from None
+    except (TypeError, ValueError) as error:
+        raise Unfit(f"its schema is not valid JSON ({error})") from None
+    if len(encoded) > MAX_BYTES:
+        raise Unfit("its schema is larger than the limit of 1 MB")
+    return encoded
+
+
+def _resolve(root: Json, reference: object) -> Any:
+    """What a pointer into this same schema points at. None for every other reference: nothing is ever fetched."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    if "%" in reference:
+        from urllib.parse import unquote
+
+        reference = unquote(reference)
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return target if isinstance(target, dict | bool) else None
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value == int(value)
+
+
+def _is_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value) and len(set(value)) == len(value)
+
+
+def _is(kind: type) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, kind)
+
+
+def _matches(pattern: str) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, str) and re.fullmatch(pattern, value) is not None
+
+
+_VALUES: dict[str, Callable[[Any], bool]] = {
+    keyword: check
+    for keywords, check in (
+        ("title description format pattern $comment $schema contentEncoding contentMediaType", _is(str)),
+        ("uniqueItems deprecated readOnly writeOnly", _is(bool)),
+        ("enum examples", _is(list)),
+        ("minimum maximum exclusiveMinimum exclusiveMaximum", _is_number),
+        ("minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties", _is_count),
+        ("multipleOf", lambda value: _is_number(value) and value > 0),
+        ("dependentRequired", lambda value: isinstance(value, dict) and all(map(_is_names, value.values()))),
+        ("$id", _matches(r"[^#]*#?")),
+        ("$anchor $dynamicAnchor", _matches(r"[A-Za-z_][-A-Za-z0-9._]*")),
+        ("$dynamicRef $recursiveRef $recursiveAnchor $vocabulary", lambda _: False),
+    )
+    for keyword in keywords.split()
+}
+"""Keywords that hold plain values, and what the value must be. One that fails is left out."""
+
+_ONE_SCHEMA = frozenset(
+    {"items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"}
+    | {"unevaluatedItems", "unevaluatedProperties", "contentSchema"}
+)
+_SCHEMA_LISTS = frozenset({*_UNIONS, "prefixItems"})
+_SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
+
+
+class _Walk:
+    """Copies a schema, mending or leaving out each keyword that draft 2020-12 would refuse."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+
+    def schema(self, node: Json, depth: int) -> Json:
+        if depth >= MAX_DEPTH:
+            raise Unfit(_TOO_DEEP)
+        fitted: Json = {}
+        for keyword, value in _modern(node).items():
+            mended = self._keyword(keyword, value, depth + 1)
+            if mended is not ...:
+                fitted[keyword] = mended
+        if "array" in _listed(fitted.get("type")):
+            fitted.setdefault("items", {})  # OpenAI refuses an array without it
+        return fitted
+
+    def _keyword(self, keyword: str, value: Any, depth: int) -> Any:
+        """The value that the keyword should have, or `...` to leave it out."""
+        if keyword in _VALUES:
+            return value if _VALUES[keyword](value) else ...
+        if keyword == "type":
+            return _known_types(value)
+        if keyword == "required":
+            return _names(value) if isinstance(value, list) else ...
+        if keyword == "$ref":
+            return ... if _resolve(self._root, value) is None else value
+        if keyword in _ONE_SCHEMA:
+            return self._child(value, depth) if isinstance(value, dict | bool | str) else ...
+        if keyword in _SCHEMA_LISTS:
+            return [self._child(each, depth) for each in value] if value and isinstance(value, list) else ...
+        if keyword not in _SCHEMA_MAPS and keyword != "dependencies":
+            return value
+        if not isinstance(value, dict):
+            return ...
+        lists = keyword == "dependencies"
+        return {name: each if lists and _is_names(each) else self._child(each, depth) for name, each in value.items()}
+
+    def _child(self, node: object, depth: int) -> Json | bool:
+        if isinstance(node, str):  # a shorthand that some servers use
+            node = {"type" if node.lower() in _TYPES else "description": node}
+        return node if isinstance(node, bool) else self.schema(node if isinstance(node, dict) else {}, depth)
+
+
+def _modern(node: Json) -> Json:
+    """The node with the spellings of older drafts brought up to date."""
+    if isinstance(node.get("items"), list):
+        node = {**node, "prefixItems": node["items"], "items": node.get("additionalItems", {})}
+        node.pop("additionalItems", None)
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if node.get(flag) is True and bound in node:
+            node = {keyword: value for keyword, value in node.items() if keyword != bound} | {flag: node[bound]}
+    return node
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _names(values: list[Any]) -> list[str]:
+    return list(dict.fromkeys(value for value in values if isinstance(value, str)))
+
+
+def _known_types(value: object) -> Any:
+    types = [_TYPES.get(str(each).lower()) for each in _listed(value)]
+    if value is None or not types or None in types:
+        return ...
+    return _names(types) if isinstance(value, list) else types[0]
+
+
+def _flat_root(root: Json) -> Json:
+    """The root as a plain object: its unions and references folded into one set of properties."""
+    if "object" not in _listed(root.get("type", "object")):
+        raise Unfit(f"its input is of type {root['type']}, and a model can only send an object")
+    flat = {keyword: value for keyword, value in root.items() if keyword not in _NOT_AT_ROOT}
+    flat["type"] = "object"
+    flat.setdefault("properties", {})
+    if not _NOT_AT_ROOT.isdisjoint(root):
+        fields = _Fields(root)
+        flat["properties"], required = fields.of(root, 0)
+        if required:
+            flat["required"] = required
+        if hint := fields.choice():
+            flat["description"] = f"{flat.get('description', '')} {hint}".lstrip()
+    return _legal_names(flat)
+
+
+class _Fields:
+    """Gathers the properties that an object may have, and those that it must, through unions and references."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._known: dict[int, tuple[Json, list[str]]] = {}
+
+    def of(self, node: object, depth: int) -> tuple[Json, list[str]]:
+        if depth >= MAX_DEPTH:
+            raise Unfit(_TOO_DEEP)
+        if not isinstance(node, dict):
+            return {}, []
+        if id(node) not in self._known:
+            self._known[id(node)] = {}, []  # what a cycle finds
+            self._known[id(node)] = self._gather(_Walk(self._root).schema(node, 0), node, depth + 1)
+        return self._known[id(node)]
+
+    def choice(self) -> str:
+        """In words, what a root union demands and plain properties cannot say."""
+        branches = self._root.get("anyOf") or self._root.get("oneOf") or ()
+        choices = list(dict.fromkeys(" and ".join(self.of(branch, 0)[1]) for branch in branches))
+        return f"Give one of: {'; '.join(choices)}." if len(choices) > 1 and all(choices) else ""
+
+    def _gather(self, sound: Json, node: Json, depth: int) -> tuple[Json, list[str]]:
+        parts = [(sound.get("properties", {}), sound.get("required", []))]
+        parts.append(self.of(_resolve(self._root, node.get("$ref")), depth))
+        for union in _UNIONS:
+            branches = [self.of(branch, depth) for branch in node[union]] if union in sound else []
+            parts += branches if union == "allOf" or not branches else [_either(branches)]
+        properties: Json = {}
+        for more, _ in parts:
+            for name, schema in more.items():
+                properties.setdefault(name, schema)
+        return properties, _names([name for _, required in parts for name in required])
+
+
+def _either(branches: list[tuple[Json, list[str]]]) -> tuple[Json, list[str]]:
+    forms: dict[str, dict[bytes, Any]] = {}
+    for properties, _ in branches:
+        for name, schema in properties.items():
+            forms.setdefault(name, {})[_encoded(schema)] = schema
+    merged = {name: {"anyOf": [*each.values()]} if len(each) > 1 else each.popitem()[1] for name, each in forms.items()}
+    return merged, [name for name in branches[0][1] if all(name in required for _, required in branches)]
+
+
+def _legal_names(root: Json) -> Json:
+    """Anthropic limits the names in the root's `properties`. A pattern that matches one name says the same thing."""
+    odd = {name: schema for name, schema in root["properties"].items() if not _PROPERTY_NAME.fullmatch(str(name))}
+    if not odd:
+        return root
+    patterns = {"^" + re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", str(name)) + "$": each for name, each in odd.items()}
+    return root | {
+        "properties": {name: schema for name, schema in root["properties"].items() if name not in odd},
+        "patternProperties": root.get("patternProperties", {}) | patterns,
+    }
