@@ -1,0 +1,113 @@
+"""Many gitignore patterns as one automaton over the names in a path.
+
+The patterns form a tree with one name on each edge. Matching carries the set of nodes that the path so far can have
+reached, so it takes one step a name, however many patterns there are and however many `**` they hold.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Generic, TypeVar
+
+from capgraph.policy.wildcards import Ends
+
+T = TypeVar("T")
+
+_SPECIAL = re.compile(r"[*?\[\]\\]")
+_TOKEN = re.compile(r"\\.|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
+_MEMBER = re.compile(r"\[:([a-z]+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
+_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+
+
+def is_glob(name: str) -> bool:
+    return _SPECIAL.search(name) is not None
+
+
+def escape(name: str) -> str:
+    """The pattern that matches just this text."""
+    return _SPECIAL.sub(r"\\\g<0>", name)
+
+
+class Node(Generic[T]):
+    """The place after some names of a pattern. `values` belong to the patterns that end here."""
+
+    __slots__ = ("children", "deep", "globs", "repeats", "values")
+
+    def __init__(self, *, repeats: bool = False) -> None:
+        self.repeats = repeats
+        self.children: dict[tuple[str, bool], Node[T]] = {}
+        self.globs: Ends[tuple[str, Node[T]]] | None = None
+        self.deep: Node[T] | None = None
+        self.values: list[T] = []
+
+    def literal(self, name: str) -> "Node[T]":
+        return self.children.get((name, False)) or self.children.setdefault((name, False), Node())
+
+    def pattern(self, name: str) -> "Node[T]":
+        if name == "**":
+            self.deep = self.deep or (None if self.repeats else Node(repeats=True))
+            return self.deep or self
+        if not is_glob(name):
+            return self.literal(name)
+        if (name, True) not in self.children:
+            child = self.children[name, True] = Node()
+            fixed = _SPECIAL.split(name)
+            self.globs = self.globs or Ends()
+            self.globs.add(fixed[0], fixed[-1], (name, child))
+        return self.children[name, True]
+
+
+def start(root: Node[T]) -> Sequence[Node[T]]:
+    return [root, root.deep] if root.deep else [root]
+
+
+def step(nodes: Iterable[Node[T]], name: str) -> Sequence[Node[T]]:
+    """The nodes that one more name leads to."""
+    reached: list[Node[T]] = []
+    for node in nodes:
+        if node.repeats:
+            reached.append(node)
+        if child := node.children.get((name, False)):
+            reached.append(child)
+        if node.globs:
+            # Folders such as `[id]` are common, and a rule that spells one out means it.
+            reached += [to for glob, to in node.globs.candidates(name) if glob == name or _compiled(glob).match(name)]
+    reached += [node.deep for node in reached if node.deep]
+    return list(dict.fromkeys(reached)) if len(reached) > 1 else reached
+
+
+@cache
+def _compiled(glob: str) -> re.Pattern[str]:
+    """The pieces between stars have fixed lengths, so each is taken at its first fit and never reconsidered."""
+    pieces = [""]
+    for token in _TOKEN.findall(glob):
+        if token == "*":
+            pieces.append("")
+        else:
+            pieces[-1] += _one_character(token)
+    middle = "".join(f"(?>.*?{piece})" for piece in pieces[1:-1])
+    tail = f".*{pieces[-1]}" if len(pieces) > 1 else ""
+    return re.compile(rf"{pieces[0]}{middle}{tail}\Z", re.DOTALL)
+
+
+def _one_character(token: str) -> str:
+    if token == "?":
+        return "."
+    if len(token) == 1 or token[0] == "\\":
+        return re.escape(token[-1])
+    negated = token[1] in "!^"
+    members = "".join(
+        _CLASSES.get(named, "") if named else re.escape(low) + (f"-{re.escape(high)}" if high > low else "")
+        for named, low, high in _MEMBER.findall(token[1 + negated : -1])
+    )
+    return f"[{'^' * negated}{members}]" if members else "(?!)"

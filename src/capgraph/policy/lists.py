@@ -1,0 +1,89 @@
+"""One list of rules, indexed by what each is about. An index is built when a call first needs it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
+
+from capgraph.core.rules import Rule
+from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.workspace import Workspace
+from capgraph.policy.domains import DomainRules
+from capgraph.policy.names import ToolNames
+from capgraph.policy.parameters import ParameterRules
+from capgraph.policy.paths import PathRules
+from capgraph.policy.rules import Kind, kind_of, pattern_of
+from capgraph.policy.wildcards import Wildcards
+
+if TYPE_CHECKING:
+    from capgraph.policy.commands import CommandRules
+
+Access = Literal["read", "edit"]
+
+
+class RuleList:
+    def __init__(self, rules: Iterable[Rule], *, granting: bool = False) -> None:
+        self._granting = granting
+        self._kinds: dict[Kind, list[Rule]] = {}
+        for rule in rules:
+            self._kinds.setdefault(kind_of(rule), []).append(rule)
+        self._whole = ToolNames(self.of_kind("whole"), granting=granting)
+        self._bare = {rule.tool: rule for rule in reversed(self.of_kind("whole"))}
+        self._parameter_names = ToolNames(self.of_kind("parameter"), granting=granting)
+        self._parameters: dict[tuple[str | None, ...], ParameterRules] = {}
+        self._commands: dict[str, CommandRules] = {}
+        self._paths: dict[tuple[Access, Workspace], PathRules] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
+
+    def of_kind(self, kind: Kind) -> list[Rule]:
+        return self._kinds.get(kind, [])
+
+    def whole(self, tool: ToolInfo) -> Rule | None:
+        """The rule that covers every call of the tool."""
+        return self._whole.match(tool)
+
+    def every_path(self, access: Access) -> Rule | None:
+        """A bare `Read` or `Edit`, which speaks for every tool that reads or edits."""
+        return self._bare.get(access.title())
+
+    def parameter(self, tool: ToolInfo, arguments: Json) -> Rule | None:
+        rules = self._parameter_names.matching(tool)
+        if not rules:
+            return None
+        key = (tool.name, tool.server, tool.raw_name, tool.main_field)
+        if key not in self._parameters:
+            self._parameters[key] = ParameterRules(rules, tool.main_field, granting=self._granting)
+        return self._parameters[key].match(arguments)
+
+    def commands(self, shell: str) -> "CommandRules":
+        if shell not in self._commands:
+            from capgraph.policy.commands import CommandRules
+
+            rules = [rule for rule in self.of_kind("command") if rule.tool == shell]
+            self._commands[shell] = CommandRules(replace(rule, argument=pattern_of(rule)) for rule in rules)
+        return self._commands[shell]
+
+    def paths(self, access: Access, workspace: Workspace) -> PathRules:
+        """The rules with a path. `every_path` has the one without."""
+        rules = self._paths.get((access, workspace))
+        if rules is None:
+            rules = self._paths[access, workspace] = PathRules(self.of_kind(access), workspace, granting=self._granting)
+        return rules
+
+    @cached_property
+    def domains(self) -> DomainRules:
+        return DomainRules(self.of_kind("domain"))
+
+    def agent(self, agent_type: str) -> Rule | None:
+        return next(self._agents.matching(agent_type.casefold()), None)
+
+    @cached_property
+    def _agents(self) -> Wildcards[Rule]:
+        agents: Wildcards[Rule] = Wildcards()
+        for rule in self.of_kind("agent"):
+            for name in (rule.argument or "").split(","):
+                agents.add(name.strip().casefold(), rule)
+        return agents

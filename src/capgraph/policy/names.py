@@ -1,0 +1,78 @@
+"""Which tools a rule's name reaches. Visibility and calls both go by this one matcher."""
+
+from collections.abc import Iterable, Iterator
+
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Rule
+from capgraph.core.tools import ToolInfo
+from capgraph.policy.wildcards import Wildcards
+
+_LONGEST_WIRE_NAME = 64
+
+
+class ToolNames:
+    """An index of rules by name: a tool's, a server's or a glob. Arguments are ignored.
+
+    A server's tools are known by their identity, never by the shape of their names. Where a name could mean two
+    things, a list that takes away reads it both ways, and a `granting` list only the narrow way.
+    """
+
+    def __init__(self, rules: Iterable[Rule], *, granting: bool = False) -> None:
+        self._granting = granting
+        self._names: Wildcards[tuple[int, Rule]] = Wildcards()
+        self._servers: dict[str, list[tuple[int, Rule]]] = {}
+        self._empty = True
+        self._known: dict[tuple[str, str | None, str | None], tuple[Rule, ...]] = {}
+        for entry in enumerate(rules):
+            name = entry[1].tool
+            self._empty = False
+            self._names.add(name, entry)
+            if name.startswith("mcp__"):
+                self._servers.setdefault(name.removeprefix("mcp__"), []).append(entry)
+
+    def match(self, tool: ToolInfo) -> Rule | None:
+        """The first rule that names the tool."""
+        rules = self.matching(tool)
+        return rules[0] if rules else None
+
+    def matching(self, tool: ToolInfo) -> tuple[Rule, ...]:
+        """Every rule that names the tool, in the order given."""
+        if self._empty:
+            return ()
+        identity = (tool.spec.name, tool.server, tool.raw_name)
+        rules = self._known.get(identity)
+        if rules is None:
+            found = dict(self._search(tool))
+            rules = self._known[identity] = tuple(found[position] for position in sorted(found))
+        return rules
+
+    def _search(self, tool: ToolInfo) -> Iterator[tuple[int, Rule]]:
+        servers = {tool.server, plain_name(tool.server)} if tool.server is not None else set()
+        for spelling in self._spellings(tool, servers):
+            for entry in self._names.matching(spelling):
+                if not (self._granting and _is_for_another_server(entry[1].tool, servers)):
+                    yield entry
+        for server in servers:
+            for name in self._server_names(server):
+                yield from self._servers.get(name, ())
+
+    def _spellings(self, tool: ToolInfo, servers: set[str]) -> set[str]:
+        raw = tool.raw_name or tool.name
+        spellings = {f"mcp__{server}__{name}" for server in servers for name in (raw, plain_name(raw))}
+        plain = plain_name(f"mcp__{tool.server}__{raw}")
+        if self._granting and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME:
+            spellings.discard(plain)  # if it fits and is not this tool's name, it is another's
+        return spellings | {tool.name}
+
+    def _server_names(self, server: str) -> list[str]:
+        """`mcp__a__b` may be a tool of server `a`, so it never grants server `a__b`. Denying `mcp__a` hits both."""
+        parts = server.split("__")
+        if self._granting:
+            return [f"{server}__*", *([server] if len(parts) == 1 else [])]
+        return ["__".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def _is_for_another_server(pattern: str, servers: set[str]) -> bool:
+    fixed, star, _ = pattern.partition("*")
+    names_a_server = bool(star) and fixed.startswith("mcp__") and "__" in fixed[6:]
+    return names_a_server and not any(fixed.startswith(f"mcp__{server}__") for server in servers)

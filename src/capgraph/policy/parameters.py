@@ -1,0 +1,56 @@
+"""`Tool(param:value)` and `Tool(pattern)`: rules on one top-level field of any tool's input."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+
+from capgraph.core.rules import Rule
+from capgraph.core.tools import Json
+from capgraph.policy.rules import parameter_of
+from capgraph.policy.wildcards import Wildcards
+
+
+class ParameterRules:
+    """An index over the parameter rules that name one tool. An omitted field matches nothing."""
+
+    def __init__(self, rules: Iterable[Rule], main_field: str | None, *, granting: bool) -> None:
+        self._granting = granting
+        self._fields: dict[str, Wildcards[Rule]] = {}
+        for rule in rules:
+            field, pattern = parameter_of(rule)
+            field = field or main_field
+            # A bare pattern for a tool with no main field grants nothing, and restricts every field.
+            if field or not granting:
+                self._fields.setdefault(field or "*", Wildcards()).add(pattern, rule)
+
+    def match(self, arguments: Json) -> Rule | None:
+        for field, patterns in self._fields.items():
+            value = list(arguments.values()) if field == "*" else arguments.get(field)
+            for text in _plain_reading(value) if self._granting else _readings(value):
+                for rule in patterns.matching(text):
+                    return rule
+        return None
+
+
+def _plain_reading(value: object) -> Iterator[str]:
+    """`docs/*` must not grant `docs/../.env`."""
+    text = _scalar(value)
+    if text is not None and ".." not in text.replace("\\", "/").split("/"):
+        yield text
+
+
+def _readings(value: object) -> Iterator[str]:
+    """Wrapping a value in a list, padding it or respelling a path does not get it past a deny."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _readings(item)
+    elif (text := _scalar(value)) is not None:
+        yield text
+        yield posixpath.normpath(text.strip()) if "/" in text else text.strip()
+
+
+def _scalar(value: object) -> str | None:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value) if isinstance(value, str | int | float) else None

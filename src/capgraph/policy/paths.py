@@ -1,0 +1,219 @@
+"""The one path matcher: for calls, for filtering results, and for the sandbox."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from capgraph.core.rules import Rule
+from capgraph.core.workspace import Workspace
+from capgraph.policy import globs
+from capgraph.policy.rules import pattern_of
+
+_DRIVE = re.compile(r"([A-Za-z]):[\\/]")
+_MOST_ENTRIES = 500_000
+
+
+class TooManyFiles(Exception):
+    """A folder is too large to search for what the rules cover."""
+
+
+def posix(path: str) -> str:
+    """`C:\\x` as `/c/x`, which is how rules see Windows paths."""
+    drive = _DRIVE.match(path) if path[1:2] == ":" else None
+    return f"/{drive[1].lower()}/" + path[3:].replace("\\", "/") if drive else path
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether the path is the folder or lies below it."""
+    return (posix(path) + "/").startswith(posix(folder).rstrip("/") + "/")
+
+
+def shown(path: str, workspace: Workspace) -> str:
+    """The path as the user would name it."""
+    for folder, prefix in ((workspace.root, ""), (workspace.home, "~/")):
+        if within(path, folder):
+            return prefix + posix(path)[len(posix(folder)) :].lstrip("/") or "."
+    return path
+
+
+class Placed(Struct, frozen=True):
+    """One reading of a path rule: a real folder, and the patterns for the names below it."""
+
+    folder: str
+    names: tuple[str, ...]
+    relative: bool = False
+
+
+def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[Placed]:
+    """Every reading of a rule's anchor. A list that restricts takes the wider ones too."""
+    pattern = pattern_of(rule).removeprefix("!") if rule.argument else "//**"
+    if _DRIVE.match(pattern):
+        pattern = "/" + posix(pattern)
+    names = tuple(name for name in pattern.split("/") if name not in ("", "."))
+    if pattern.startswith("//"):
+        yield Placed("/", names)
+    elif pattern.startswith("/"):
+        yield Placed(rule.base or workspace.root, names)
+        if not granting and names and names[0].strip("*"):  # nobody means the whole disk by `/**`
+            yield Placed("/", names)
+    elif names[:1] == ("~",) and not pattern.startswith("./"):
+        yield Placed(workspace.home, names[1:])
+    else:
+        bare = len(names) == 1 or (not granting and names[1:2] == ("**",))
+        floats = bare and not pattern.startswith("./") and names[0] != ".."
+        names = ("**", *names) if floats else names
+        everywhere = not granting and names[:1] == ("**",)
+        for folder in workspace.folders if everywhere else (workspace.root,):
+            yield Placed(folder, names, relative=True)
+
+
+class _Ending(Struct, frozen=True):
+    """What it means that a path has reached the end of a pattern."""
+
+    rule: Rule
+    position: int
+    exempts: bool
+    relative: bool
+    folders_only: bool
+    emptied: bool = False
+    """The path is the `d` of `d/**`: not matched itself, but with nothing left inside."""
+
+    def is_lifted_by(self, other: "_Ending") -> bool:
+        return other.exempts and self.relative and other.position > self.position and _file(other) == _file(self)
+
+
+def _file(ending: _Ending) -> tuple[str, str] | None:
+    source = ending.rule.source
+    return (source.file, source.scope) if source else None
+
+
+_Nodes = Sequence[globs.Node[_Ending]]
+
+
+class PathRules:
+    """An index over the path rules of one list. A rule with no argument covers every path.
+
+    A `granting` list must match both a link and its target. Any other matches on either.
+    """
+
+    def __init__(self, rules: Iterable[Rule], workspace: Workspace, *, granting: bool) -> None:
+        self.rules = tuple(rules)
+        self._workspace = workspace
+        self._granting = granting
+        self._root: globs.Node[_Ending] = globs.Node()
+        self._exemptions: list[_Ending] = []
+        self._anchors: dict[str, str] = {}
+        self._folds = bool(self.rules) and not granting and _ignores_case(workspace)
+        for position, rule in enumerate(self.rules):
+            for placed in placements(rule, workspace, granting=granting):
+                self._add(rule, position, placed)
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def match(self, path: str, is_dir: bool = False, *, real: str | None = None) -> Rule | None:
+        """The rule that covers the path or a folder above it. Pass `real` if the links are already resolved."""
+        if not self.rules:
+            return None
+        rule = self._follow(path, is_dir)[0]
+        if (rule is None) == self._granting:
+            return rule
+        real = real or self._workspace.files.real(path)
+        return rule if real == path else self._follow(real, is_dir)[0]
+
+    def may_match_below(self, folder: str) -> bool:
+        """False when no path below this one can match, whatever files there are. Links are not followed."""
+        rule, nodes = self._follow(folder, True)
+        return bool(rule or nodes)
+
+    def below(self, folder: str) -> Iterator[tuple[str, Rule]]:
+        """What the rules cover of the files now below a folder, through links too. May raise `TooManyFiles`."""
+        files, budget = self._workspace.files, _MOST_ENTRIES
+        tops = list(dict.fromkeys((folder, files.real(folder)))) if self.rules else []
+        for top in tops:
+            reached = {top.rstrip("/\\"): self._follow(top, True)[1]}
+            for path, is_link in files.walk(top):
+                if (budget := budget - 1) < 0:
+                    raise TooManyFiles(folder)
+                if (is_link or self._may_end_at(path, reached)) and (
+                    rule := self.match(path, files.kind(path) == "folder")
+                ):
+                    yield path, rule
+                elif is_link and files.kind(path) == "folder":
+                    target = files.real(path)
+                    if not any(within(target, seen) for seen in tops):
+                        tops.append(target)
+
+    def _may_end_at(self, path: str, reached: dict[str, _Nodes]) -> bool:
+        """A quick test for `below`: one step from the folder's nodes, in place of the whole path."""
+        folder, _, name = posix(path).rpartition("/")
+        if folder not in reached:
+            reached[folder] = self._follow(folder, True)[1]
+        nodes = reached[folder]
+        return bool(nodes) and any(node.values for node in globs.step(nodes, self._spelt(name)))
+
+    def _follow(self, path: str, is_dir: bool) -> tuple[Rule | None, _Nodes]:
+        nodes = globs.start(self._root)
+        names = self._names(path)
+        for left, name in zip(range(len(names), -1, -1), (None, *names), strict=True):
+            if name is not None and not (nodes := globs.step(nodes, name)):
+                break
+            endings = [ending for node in nodes for ending in node.values]
+            if endings and (rule := self._standing(endings, is_dir=is_dir or left > 0, is_last=not left)):
+                return rule, ()
+        return None, nodes
+
+    def _standing(self, endings: list[_Ending], *, is_dir: bool, is_last: bool) -> Rule | None:
+        """The first rule that ends here and that no `!` lifts."""
+        here = [end for end in endings if (is_dir or not end.folders_only) and (is_last or not end.emptied)]
+        for ending in sorted(here, key=lambda end: end.position):
+            others = self._exemptions if ending.emptied else here
+            if not ending.exempts and not any(ending.is_lifted_by(other) for other in others):
+                return ending.rule
+        return None
+
+    def _add(self, rule: Rule, position: int, placed: Placed) -> None:
+        pattern = pattern_of(rule)
+        exempts = pattern.startswith("!")
+        ending = _Ending(rule, position, exempts, placed.relative, folders_only=pattern.endswith("/"))
+        if exempts:
+            self._exemptions.append(ending)
+        folders, names = self._fixed_part(placed)
+        for folder in folders:
+            node = self._root
+            for name in self._names(folder):
+                node = node.literal(name)
+            for name in names[:-1]:
+                node = node.pattern(self._spelt(name))
+            if names and names[-1] == "**":
+                if not exempts:
+                    node.values.append(_Ending(rule, position, False, placed.relative, True, emptied=True))
+                node = node.pattern("**").pattern("*")
+            elif names:
+                node = node.pattern(self._spelt(names[-1]))
+            node.values.append(ending)
+
+    def _fixed_part(self, placed: Placed) -> tuple[set[str], tuple[str, ...]]:
+        """Each spelling of the path that a pattern starts with, and the rest of the pattern."""
+        count = next((at for at, name in enumerate(placed.names) if globs.is_glob(name)), len(placed.names))
+        if placed.folder not in self._anchors:
+            self._anchors[placed.folder] = self._workspace.files.real(placed.folder)
+        anchors = (placed.folder, self._anchors[placed.folder])
+        folders = {posixpath.normpath(posixpath.join(posix(at), *placed.names[:count])) for at in anchors}
+        # A link that came with the project must not widen a grant.
+        if count and not (self._granting and any(within(at, self._workspace.root) for at in folders)):
+            folders |= {self._workspace.files.real(folder) for folder in folders}
+        return folders, placed.names[count:]
+
+    def _names(self, path: str) -> list[str]:
+        return [name for name in self._spelt(posix(path)).split("/") if name]
+
+    def _spelt(self, text: str) -> str:
+        return text.casefold() if self._folds else text
+
+
+def _ignores_case(workspace: Workspace) -> bool:
+    swapped = workspace.root.swapcase()
+    return swapped != workspace.root and workspace.files.kind(swapped) is not None

@@ -1,0 +1,76 @@
+"""Paths that no allow rule opens: files that decide what runs later, and folders too important to remove."""
+
+import posixpath
+
+from capgraph.core.workspace import Workspace
+from capgraph.policy.paths import posix, within
+
+PROTECTED_FOLDERS = (
+    *(".git", ".config/git", ".vscode", ".idea", ".husky", ".cargo", ".devcontainer", ".yarn", ".mvn"),
+    *(".claude", ".capgraph"),
+)
+"""Protected at any depth, with all that they hold."""
+
+OPEN_FOLDERS = (".claude/worktrees", ".claude/plans", ".claude/memory")
+"""Working space inside a protected folder."""
+
+PROTECTED_FILES = frozenset(
+    {
+        *(".gitconfig", ".gitmodules", ".profile", ".envrc", ".ripgreprc"),
+        *(".bashrc", ".bash_profile", ".bash_login", ".bash_aliases", ".bash_logout"),
+        *(".zshrc", ".zprofile", ".zshenv", ".zlogin", ".zlogout"),
+        *(".npmrc", ".yarnrc", ".yarnrc.yml", ".pnp.cjs", ".pnp.loader.mjs", ".pnpmfile.cjs"),
+        *("bunfig.toml", ".bunfig.toml", ".bazelrc", ".bazelversion", ".bazeliskrc"),
+        *(".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml"),
+        *("gradle-wrapper.properties", "maven-wrapper.properties", ".devcontainer.json", "pyrightconfig.json"),
+        *(".mcp.json", ".claude.json", "capgraph.toml", "capgraph.local.toml", "capgraph.snapshot.json"),
+    }
+)
+"""Protected at any depth."""
+
+
+def is_protected(path: str, workspace: Workspace) -> bool:
+    """Whether the path or its target is protected. Case is ignored, since many file systems ignore it."""
+    spellings = {path, workspace.files.real(path)}
+    if any(_has_protected_name(_from_root(spelling, workspace)) for spelling in spellings):
+        return True
+    return any(within(at.casefold(), kept.casefold()) for kept in _kept(workspace) for at in spellings)
+
+
+def holds_protected(folder: str, workspace: Workspace) -> bool:
+    """Whether a change to all of a folder reaches the project's own protected files, or capgraph's."""
+    real = workspace.files.real(folder)
+    roots = [workspace.files.real(root) for root in (*workspace.folders, workspace.home)]
+    return any(within(kept, real) for kept in (*roots, *_kept(workspace)))
+
+
+def is_critical(path: str, workspace: Workspace) -> bool:
+    """The root and its children, the home folder, and the working directories with their parents."""
+    kept = {at for folder in (*workspace.folders, workspace.home) for at in (folder, workspace.files.real(folder))}
+    return any(
+        posix(at).strip("/").count("/") == 0 or any(within(folder, at) for folder in kept)
+        for at in {path, workspace.files.real(path)}
+    )
+
+
+def _kept(workspace: Workspace) -> set[str]:
+    """The workspace's own list, and wherever a link with a protected name in the project's root leads."""
+    files, root = workspace.files, workspace.files.real(workspace.root)
+    named = {posixpath.join(root, name) for name in files.names(root) if _has_protected_name(name)}
+    targets = set(map(files.real, named)) - named
+    return {*workspace.protected, *map(files.real, workspace.protected), *targets}
+
+
+def _from_root(path: str, workspace: Workspace) -> str:
+    """A project may itself live below a protected name, as a plugin in `~/.claude/plugins` does."""
+    root, path = posix(workspace.root), posix(path)
+    return path[root.rfind("/") :] if within(path, root) else path
+
+
+def _has_protected_name(path: str) -> bool:
+    text = f"/{path.casefold()}/"
+    if text[:-1].rpartition("/")[2] in PROTECTED_FILES:
+        return True
+    for folder in OPEN_FOLDERS:
+        text = text.replace(f"/{folder}/", "/")
+    return any(f"/{folder}/" in text for folder in PROTECTED_FOLDERS)
