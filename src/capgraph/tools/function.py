@@ -1,0 +1,175 @@
+"""`@tool`: a typed Python function as a tool."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+import msgspec
+
+from capgraph.core.actions import Action
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.messages import Image, Text, ToolResult
+from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
+from capgraph.tools.disk import in_thread
+from capgraph.tools.images import as_image
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    schema: Json
+    read_only: bool
+    concurrent: bool
+    defer: bool
+    background: bool
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """What `tool` makes. Calling it calls the function, with no policy in between."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        from capgraph.tools.docstrings import parse_docstring
+        from capgraph.tools.signatures import Parameters
+
+        _check_use(function, options)
+        name = _checked_name(options.get("name", getattr(function, "__name__", "")))
+        summary, notes = parse_docstring(function)
+        self._parameters = None if "schema" in options else Parameters(function, name, notes)
+        schema = self._parameters.schema if self._parameters else _checked_schema(name, options["schema"])
+        read_only = options.get("read_only", False)
+        self._function = function
+        self._concurrent = options.get("concurrent", read_only)
+        self.info = ToolInfo(
+            spec=ToolSpec(name, options.get("description", summary), schema),
+            access="reads" if read_only else "unknown",
+            should_defer=options.get("defer", False),
+            background=options.get("background", False),
+            main_field=_main_field(schema),
+        )
+        update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.info.name}>"
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        # With defaults spelt out, a rule on an argument cannot be passed by leaving the argument out.
+        return self._parameters.defaults | arguments if self._parameters else arguments
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return self._concurrent
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        from inspect import isawaitable, iscoroutinefunction
+
+        function: Callable[..., Any] = self._function
+        try:
+            args, kwargs = self._parameters.bind(arguments) if self._parameters else ([], arguments)
+            call = _guarded(function, args, kwargs)
+            value = call() if iscoroutinefunction(function) else await in_thread(call)
+            return _result(await value if isawaitable(value) else value)
+        except ToolError as error:
+            return ToolResult.error(str(error))
+        except (Exception, SystemExit) as error:
+            return ToolResult.error(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+    """Make a tool of a function, sync or async. Its annotations give the schema, and its docstring the description.
+
+    Args:
+        name: What the model and the rules call it. By default the function's name.
+        description: Used in place of the docstring.
+        schema: A JSON schema, used in place of the annotations. The input arrives unconverted, as keyword arguments.
+        read_only: It changes nothing, so it runs unasked, and in plan mode.
+        concurrent: Calls may run beside others. By default the same as `read_only`.
+        defer: The model sees only its name until it searches for it.
+        background: Background agents and teammates may have it.
+    """
+    if function is None:
+        return lambda function: FunctionTool(function, **options)
+    return FunctionTool(function, **options)
+
+
+def _check_use(function: object, options: Options) -> None:
+    from inspect import isasyncgenfunction, isgeneratorfunction
+
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"tool() has no option {min(unknown)!r}. It takes: {', '.join(Options.__annotations__)}.")
+    if not callable(function):
+        raise TypeError(f"tool() takes a function, not {function!r}. To name a tool, write @tool(name=...).")
+    if isgeneratorfunction(function) or isasyncgenfunction(function):
+        raise CapgraphError(f"{function.__name__} is a generator, and a tool has one result. Return a list.")
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        problem = "is not 1 to 64 ASCII letters, digits, underscores and hyphens"
+    elif name in BUILTIN_NAMES or name == "Task":  # rules read Task as Agent
+        problem = "is reserved for a built-in tool"
+    elif name.startswith("mcp__"):
+        problem = "starts with mcp__, which is reserved for the tools of MCP servers"
+    else:
+        return name
+    raise CapgraphError(f"The tool name {name!r} {problem}. Give another with name=.")
+
+
+def _checked_schema(name: str, schema: Json) -> Json:
+    """A copy, since a caller who makes tools in a loop may go on to change the original."""
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise CapgraphError(f'The schema of tool {name} must be a dict with "type": "object".')
+    try:
+        return {"type": "object", **msgspec.json.decode(msgspec.json.encode(schema))}
+    except (TypeError, RecursionError) as error:
+        raise CapgraphError(f"The schema of tool {name} is not JSON: {error}") from None
+
+
+def _main_field(schema: Json) -> str | None:
+    """The only required field, when that is a string."""
+    match schema:
+        case {"required": [str(name)], "properties": dict(properties)}:
+            field = properties.get(name)
+            return name if isinstance(field, dict) and field.get("type") == "string" else None
+    return None
+
+
+def _guarded(function: Callable[..., Any], args: list[Any], kwargs: Json) -> Callable[[], Any]:
+    def call() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:  # a future cannot carry it, and the call would never end
+            raise ToolError(f"StopIteration: {error}".removesuffix(": ")) from None
+
+    return call
+
+
+def _result(value: object) -> ToolResult:
+    from capgraph.tools.signatures import to_json
+
+    match value:
+        case ToolResult():
+            return value
+        case None:
+            return ToolResult.of("Done.")
+        case str():
+            return ToolResult.of(value)
+        case Image() | Text():
+            return ToolResult((value,))
+        case bytes() if image := as_image(value):
+            return ToolResult((image,))
+        case [*parts] if any(isinstance(part, Image | Text) for part in parts):
+            return ToolResult(tuple(content for part in parts for content in _result(part).content))
+    data = to_json(value)
+    text = data if isinstance(data, str) else msgspec.json.encode(data).decode()
+    return ToolResult((Text(text),), structured=data if isinstance(data, dict) else None)

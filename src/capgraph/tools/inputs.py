@@ -1,0 +1,62 @@
+"""Small builders for input schemas, and the canonical form of a path in a tool's input."""
+
+import os
+
+from capgraph.core.ports import Context
+from capgraph.core.tools import Json
+
+
+def fields(*required: str, **properties: Json) -> Json:
+    """An object schema. Unknown fields pass, because `hook` is sent the input of newer versions of these tools."""
+    return {"type": "object", "properties": properties} | ({"required": list(required)} if required else {})
+
+
+def string(description: str, *, empty: bool = False) -> Json:
+    return {"type": "string", "description": description} | ({} if empty else {"minLength": 1})
+
+
+def integer(description: str, minimum: int = 0) -> Json:
+    return {"type": "integer", "description": description, "minimum": minimum}
+
+
+def boolean(description: str) -> Json:
+    return {"type": "boolean", "description": description}
+
+
+def choice(*values: str) -> Json:
+    return {"type": "string", "enum": list(values)}
+
+
+def array(items: Json, **bounds: int) -> Json:
+    return {"type": "array", "items": items, **bounds}
+
+
+def absolute(path: str, folder: str) -> str:
+    path = os.path.normpath(os.path.join(folder, path))
+    # POSIX lets two leading slashes stand, and no rule would match them.
+    return path[1:] if path.startswith("//") else path
+
+
+def expand_home(path: str, context: Context) -> str:
+    return context.workspace.home + path[1:] if path == "~" or path.startswith(("~/", "~" + os.sep)) else path
+
+
+def with_absolute(arguments: Json, field: str, context: Context) -> Json:
+    """The input with the path in `field` made absolute. What is not a path is left for validation to refuse."""
+    path = arguments.get(field)
+    if not isinstance(path, str) or not path:
+        return arguments
+    return arguments | {field: absolute(expand_home(path, context), context.desk.cwd)}
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def shown(path: str, folder: str) -> str:
+    """A path as results name it: relative when it is below `folder`, and always valid Unicode."""
+    return os.fsencode(path.removeprefix(os.path.join(folder, ""))).decode(errors="replace")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,145 @@
+"""Read: numbered lines of a text file of any size, an image, a notebook's cells or a PDF's text."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import BinaryIO
+
+from capgraph.core.actions import Action, Reads
+from capgraph.core.diagnostics import did_you_mean
+from capgraph.core.messages import Content, Text, ToolResult
+from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools import notebooks
+from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
+from capgraph.tools.encodings import SAMPLE, detect, is_binary
+from capgraph.tools.images import MAX_IMAGE, as_image
+from capgraph.tools.inputs import counted, fields, integer, string, with_absolute
+
+_LINES = 2_000
+_LINE_WIDTH = 2_000
+_BUDGET = 45_000
+"""Characters in one result. It is under the size at which a result goes to a file, which would need reading in turn."""
+_IMAGE_COST = 4_000
+
+
+class Read(Tool):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "Read",
+            f"Read a file. Text comes as numbered lines, up to {_LINES} at a time. "
+            "Also shows images, the cells of a Jupyter notebook and the text of a PDF.",
+            fields(
+                "file_path",
+                file_path=string("Absolute, or relative to the working directory."),
+                offset=integer("The first line (or cell) to show, from 1."),
+                limit=integer("How many to show.", 1),
+                pages=string('The pages of a PDF, such as "3" or "1-5".', empty=True),
+            ),
+        ),
+        simple=True,
+        access="actions",
+        main_field="file_path",
+    )
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        return with_absolute(arguments, "file_path", context)
+
+    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+        return (Reads(arguments["file_path"]),)
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return True
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        path = arguments["file_path"]
+        first, limit = max(int(arguments.get("offset", 1)), 1), int(arguments.get("limit", _LINES))
+        with explained("read", path), await in_thread(_open, path, context) as file:
+            # Closing the file on cancellation also stops the thread that is reading it.
+            head = await in_thread(_note_as_seen, file, context.desk.seen)
+            if not head.startswith(b"%PDF-"):
+                return await in_thread(_show, file, head, first, limit)
+        from capgraph.tools.pdf import pdf_text
+
+        return await pdf_text(path, arguments.get("pages"))
+
+
+def _open(path: str, context: Context) -> BinaryIO:
+    try:
+        return open_regular(path)
+    except FileNotFoundError:
+        folder, name = os.path.split(path)
+        near = did_you_mean(name, context.workspace.files.names(folder)[:5_000])
+        hint = f" Did you mean {near}?" if near and context.may_read(os.path.join(folder, near)) else ""
+        raise ToolError(f"{path} does not exist.{hint}") from None
+
+
+def _note_as_seen(file: BinaryIO, seen: Json) -> bytes:
+    """Record the file's state, and give enough of its start to tell what it is."""
+    editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
+    data = file.read(MAX_WHOLE if editable else MAX_IMAGE + 1)
+    seen[os.path.realpath(file.name)] = fingerprint(data)
+    return data[: max(MAX_IMAGE + 1, SAMPLE)]
+
+
+def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
+    if not head:
+        return ToolResult.of("[The file is empty.]")
+    if image := as_image(head):
+        return ToolResult((image,))
+    if is_binary(head):
+        size = counted(os.fstat(file.fileno()).st_size, "byte")
+        raise ToolError(f"{file.name} is a binary file of {size}, which cannot be shown as text.")
+    if file.name.lower().endswith(".ipynb"):
+        with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
+            return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
+    encoding = detect(head)
+    file.seek(len(encoding.mark))
+    with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
+        return _show_lines(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+
+
+def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
+    """Each line, cut to `width`. No more than that of one is ever in memory."""
+    while piece := text.readline(width + 2):
+        line = piece.removesuffix("\n").removesuffix("\r")
+        length = len(line)
+        while piece and not piece.endswith("\n"):
+            piece = text.readline(SAMPLE)
+            length += len(piece.rstrip("\r\n"))
+        if length > width:
+            remedy = "; limit 1 shows more" * (width < _BUDGET)
+            line = f"{line[:width]} [cut: the line has {length:,} characters{remedy}]"
+        yield line
+
+
+def _show_lines(lines: Iterator[str], first: int, limit: int) -> ToolResult:
+    rows: list[str] = []
+    number = spent = 0
+    for number, line in enumerate(lines, 1):
+        if number < first:
+            continue
+        row = f"{number:6}\t{line}"
+        spent += len(row) + 1
+        if len(rows) == limit or (rows and spent > _BUDGET):
+            rows.append(f"[The file goes on. Continue with offset {number}.]")
+            break
+        rows.append(row)
+    if number and not rows:
+        raise ToolError(f"offset {first} is past the end: the file has {counted(number, 'line')}.")
+    return ToolResult.of("\n".join(rows) or "[The file is empty.]")
+
+
+def _show_cells(cells: list[Json], first: int, limit: int) -> ToolResult:
+    content: list[Content] = []
+    spent = 0
+    for index, cell in islice(enumerate(cells), min(first - 1, len(cells)), None):
+        parts = list(notebooks.render(cell, index))
+        spent += sum(len(part.text) if isinstance(part, Text) else _IMAGE_COST for part in parts)
+        if index + 1 - first == limit or (content and spent > _BUDGET):
+            content.append(Text(f"[The notebook goes on. Continue with offset {index + 1}.]"))
+            break
+        content += parts
+    return ToolResult(tuple(content) or (Text(f"[The notebook has {counted(len(cells), 'cell')}.]"),))

@@ -1,0 +1,176 @@
+"""A function's parameters as a JSON schema, and JSON input as its arguments.
+
+msgspec does both. Pydantic's models and fields are known by their attributes, so Pydantic is never imported.
+"""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.ports import ToolError
+from capgraph.core.tools import Json
+
+_CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
+_ABSENT = inspect.Parameter.empty
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], tool: str, notes: Mapping[str, str]) -> None:
+        self.schema: Json = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+        self.defaults: Json = {}
+        """The defaults that a rule could match: strings, numbers and booleans."""
+        self._types: dict[str, Any] = {}
+        self._definitions: Json = {}
+        self._namespace = _namespace(function)
+        # What `partial` has bound is not the model's to change.
+        bound = function.keywords if isinstance(function, partial) else {}
+        self._parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
+        for parameter in self._parameters:
+            try:
+                self._add(parameter, notes.get(parameter.name))
+            except Exception as error:  # annotations are arbitrary code, and each library has its own errors
+                raise CapgraphError(f"Tool {tool}: parameter {parameter.name} cannot be described: {error}") from None
+        if not self.schema["required"]:
+            del self.schema["required"]
+        if self._definitions:
+            self.schema["$defs"] = self._definitions
+
+    def bind(self, arguments: Json) -> tuple[list[Any], Json]:
+        """The positional and keyword arguments for input that fits the schema."""
+        args, kwargs = [], {}
+        for parameter in self._parameters:
+            name = parameter.name
+            value = self._converted(name, arguments[name]) if name in arguments else _default(parameter)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                args.append(value)
+            else:
+                kwargs[name] = value
+        return args, kwargs
+
+    def _converted(self, name: str, value: Any) -> Any:
+        try:  # not strict, because JSON Schema counts 2.0 as an integer
+            return msgspec.convert(value, self._types[name], strict=False, str_keys=True, dec_hook=_from_json)
+        except msgspec.ValidationError as error:
+            raise ToolError(f"Invalid {name}: {error}") from None
+
+    def _add(self, parameter: inspect.Parameter, note: str | None) -> None:
+        name = parameter.name
+        kind, description = _understood(self._annotation(parameter), parameter.default)
+        self._types[name] = kind
+        schema = self.schema["properties"][name] = self._described(kind)
+        if description or note:
+            schema.setdefault("description", description or note)
+        default = _default(parameter)
+        if default is _ABSENT:
+            self.schema["required"].append(name)
+            return
+        with suppress(TypeError, msgspec.ValidationError):  # a sentinel is the function's own business
+            plain = to_json(default)
+            msgspec.convert(plain, kind, dec_hook=_from_json)
+            if isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain)):
+                schema["default"] = self.defaults[name] = plain
+
+    def _annotation(self, parameter: inspect.Parameter) -> Any:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError("*args and **kwargs have no schema. Name each parameter, or give schema=.")
+        if parameter.annotation is _ABSENT:
+            method = parameter.name in ("self", "cls")
+            raise TypeError("for a method, write tool(instance.method)." if method else "it has no annotation.")
+        # One at a time: the return type need not be importable.
+        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+        try:
+            return get_type_hints(holder, self._namespace, include_extras=True)["it"]
+        except NameError as error:
+            raise TypeError(f"{error}. Define or import it at the top level of the module, before the tool.") from None
+
+    def _described(self, kind: Any) -> Json:
+        (schema,), definitions = msgspec.json.schema_components([kind], schema_hook=self._foreign_schema)
+        self._define(definitions)
+        return dict(schema)
+
+    def _foreign_schema(self, kind: type) -> Json:
+        if issubclass(kind, PurePath):
+            return {"type": "string"}
+        if not hasattr(kind, "model_json_schema"):
+            raise TypeError(f"{kind.__name__} has no JSON form. Use a dataclass, a TypedDict or a model.")
+        schema: Json = kind.model_json_schema()
+        self._define(schema.pop("$defs", {}))
+        return schema
+
+    def _define(self, definitions: Json) -> None:
+        for name, definition in definitions.items():
+            if _shape(self._definitions.setdefault(name, definition)) != _shape(definition):
+                raise TypeError(f"two different types are named {name}. Rename one.")
+
+
+def to_json(value: object) -> Any:
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=_foreign_value)
+
+
+def _foreign_value(value: object) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+
+
+def _from_json(kind: Any, value: Any) -> Any:
+    if issubclass(kind, PurePath):
+        return kind(value)
+    return kind.model_validate_json(msgspec.json.encode(value)) if hasattr(kind, "model_validate_json") else value
+
+
+def _shape(definition: Json) -> tuple[set[str], set[object]]:
+    """Enough to tell two types apart, given that msgspec and Pydantic word the same type differently."""
+    return set(definition.get("properties", ())), set(definition.get("enum", ()))
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(function, "__globals__", vars(module) if module else {})
+
+
+def _is_field(value: object) -> bool:
+    """Whether it is what Pydantic's `Field` returns."""
+    return hasattr(value, "is_required") and hasattr(value, "metadata")
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    default = parameter.default
+    if not _is_field(default):
+        return default
+    return _ABSENT if default.is_required() else default.get_default(call_default_factory=True)
+
+
+def _understood(annotation: Any, default: object) -> tuple[Any, str | None]:
+    """The type with Pydantic's constraints restated for msgspec, and the description that it carries."""
+    extras = [*get_args(annotation)[1:]] if get_origin(annotation) is Annotated else []
+    if _is_field(default):
+        extras.append(default)
+    description, limits = None, {}
+    for extra in extras:
+        if isinstance(extra, msgspec.Meta):
+            continue
+        description = extra if isinstance(extra, str) else getattr(extra, "description", None) or description
+        for part in extra.metadata if _is_field(extra) else [extra]:
+            limits |= {key: getattr(part, key) for key in _CONSTRAINTS if getattr(part, key, None) is not None}
+    if not limits:
+        return annotation, description
+    base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+    meta = msgspec.Meta(**limits)
+    match get_args(base):
+        case (inner, none) | (none, inner) if none is type(None):  # msgspec constrains no union
+            return Annotated[inner, meta] | None, description
+    return Annotated[annotation, meta], description
