@@ -49,6 +49,8 @@ class Reason(Struct, frozen=True):
     verdict: Verdict
     why: str
     rule: Rule | None = None
+    firm: bool = False
+    """An ask that only an approver can answer: no allow rule or hook does."""
 
 
 class Decision(Struct, frozen=True):

@@ -128,39 +128,54 @@ class PathRules:
         rule, nodes = self._follow(folder, True)
         return bool(rule or nodes)
 
-    def below(self, folder: str) -> Iterator[tuple[str, Rule]]:
-        """What the rules cover of the files now below a folder, through links too. May raise `TooManyFiles`."""
-        files, budget = self._workspace.files, _MOST_ENTRIES
+    def below(self, folder: str, *, links: bool = False) -> Iterator[tuple[str, Rule]]:
+        """What the rules cover of the files now below a folder. May raise `TooManyFiles`.
+
+        With `links`, that includes whatever the links below it lead to.
+        """
+        files = self._workspace.files
         tops = list(dict.fromkeys((folder, files.real(folder)))) if self.rules else []
         for top in tops:
-            reached = {top.rstrip("/\\"): self._follow(top, True)[1]}
-            for path, is_link in files.walk(top):
-                if (budget := budget - 1) < 0:
+            reached: dict[str, _Nodes] = {}
+            for count, (path, is_link) in enumerate(files.walk(top) if links else self._entries(top)):
+                if count > _MOST_ENTRIES:
                     raise TooManyFiles(folder)
-                if (is_link or self._may_end_at(path, reached)) and (
-                    rule := self.match(path, files.kind(path) == "folder")
-                ):
+                followed = links and is_link
+                if not (followed or self._may_end_at(path, reached)):
+                    continue
+                is_dir = files.kind(path) == "folder"
+                if rule := self.match(path, is_dir, real=None if followed else path):
                     yield path, rule
-                elif is_link and files.kind(path) == "folder":
-                    target = files.real(path)
-                    if not any(within(target, seen) for seen in tops):
-                        tops.append(target)
+                elif followed and is_dir and not any(within(files.real(path), seen) for seen in tops):
+                    tops.append(files.real(path))
+
+    def _entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """The entries below a folder, less the branches that no pattern leads into."""
+        files, nodes = self._workspace.files, self._follow(folder, True, to_the_end=True)[1]
+        if any(node.repeats for node in nodes):
+            yield from files.walk(folder)
+        elif nodes:
+            for name in files.names(folder):
+                if globs.step(nodes, self._spelt(name)):
+                    yield posixpath.join(folder, name), False
+                    yield from self._entries(posixpath.join(folder, name))
 
     def _may_end_at(self, path: str, reached: dict[str, _Nodes]) -> bool:
         """A quick test for `below`: one step from the folder's nodes, in place of the whole path."""
         folder, _, name = posix(path).rpartition("/")
         if folder not in reached:
-            reached[folder] = self._follow(folder, True)[1]
+            reached[folder] = self._follow(folder, True, to_the_end=True)[1]
         nodes = reached[folder]
         return bool(nodes) and any(node.values for node in globs.step(nodes, self._spelt(name)))
 
-    def _follow(self, path: str, is_dir: bool) -> tuple[Rule | None, _Nodes]:
+    def _follow(self, path: str, is_dir: bool, *, to_the_end: bool = False) -> tuple[Rule | None, _Nodes]:
+        """The first rule met on the way down to a path, or else the nodes at its end."""
         nodes = globs.start(self._root)
         names = self._names(path)
         for left, name in zip(range(len(names), -1, -1), (None, *names), strict=True):
             if name is not None and not (nodes := globs.step(nodes, name)):
                 break
-            endings = [ending for node in nodes for ending in node.values]
+            endings = [] if to_the_end else [ending for node in nodes for ending in node.values]
             if endings and (rule := self._standing(endings, is_dir=is_dir or left > 0, is_last=not left)):
                 return rule, ()
         return None, nodes

@@ -1,0 +1,118 @@
+"""One call before the judge: the rules that bind it, and the steps that every kind of action goes through."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from capgraph.core.actions import Action, Runs, Sandboxed
+from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.rules import Reason, Rule
+from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.workspace import Workspace
+from capgraph.policy.lists import RuleList
+from capgraph.policy.names import ToolNames
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules import Kind
+
+Finder = Callable[[RuleList], Rule | None]
+"""Looks one action up in one list."""
+
+
+class Case:
+    """Each step gives a `Reason` when it settles the action, and None to pass it on. So judges chain them with `or`."""
+
+    def __init__(
+        self,
+        tool: ToolInfo,
+        arguments: Json,
+        actions: Sequence[Action],
+        *,
+        policy: Policy,
+        agent: AgentDefinition,
+        launch: Launch,
+        workspace: Workspace,
+    ) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        self.actions = actions
+        self.policy = policy
+        self.agent = agent
+        self.launch = launch
+        self.workspace = workspace
+        self.mode = "default" if launch.mode == "bypassPermissions" and policy.disable_bypass else launch.mode
+        self.denies = (policy.denying, _indexed(agent.disallowed)) if agent.disallowed else (policy.denying,)
+        self.limits = _limits(agent, tool, arguments)
+        """The arguments that the agent's `tools` confines this tool to."""
+        self.sandbox = box = next((action for action in actions if isinstance(action, Sandboxed)), None)
+        self.auto_allowed = bool(box and box.auto_allow and not box.unenforced)
+        self.blanket = policy.allowing.whole(tool) or policy.allowing.parameter(tool, arguments)
+        """The allow rule that covers the call as a whole."""
+        self.commands: dict[Runs, Reason | None] = {}
+        """The verdicts on commands so far, which those on their files refer to."""
+
+    def under(self, policy: Policy) -> "Case":
+        """The same call, judged afresh by this policy."""
+        agent, launch, workspace = self.agent, self.launch, self.workspace
+        return Case(
+            self.tool, self.arguments, self.actions, policy=policy, agent=agent, launch=launch, workspace=workspace
+        )
+
+    def denied(self, action: str, find: Finder) -> Reason | None:
+        for rules in self.denies:
+            if rule := find(rules):
+                where = "" if rules is self.policy.denying else " in this agent's disallowedTools"
+                return Reason(action, "deny", f"denied by {rule}{where}", rule)
+        return None
+
+    def beyond_limits(self, action: str, kind: Kind, find: Finder) -> Reason | None:
+        rules = self.limits.of_kind(kind) if self.limits else ()
+        if self.limits and rules and not find(self.limits):
+            return Reason(action, "deny", f"this agent is limited to {', '.join(map(str, rules))}", rules[0])
+        return None
+
+    def not_read_only(self, action: str) -> Reason | None:
+        """For an action that may change something."""
+        if not self.launch.refuses_writes:
+            return None
+        who = "this agent is read-only, and" if self.launch.read_only else "plan mode"
+        return Reason(action, "deny", f"{who} refuses what is not known to be read-only")
+
+    def asked(self, action: str, find: Finder) -> Reason | None:
+        rule = find(self.policy.asking)
+        return Reason(action, "ask", f"{rule} asks first", rule, firm=True) if rule else None
+
+    def allowed(self, action: str, rule: Rule | None) -> Reason | None:
+        return Reason(action, "allow", f"allowed by {rule}", rule) if rule else None
+
+    def by_default(self, action: str, why: str = "no rule allows it") -> Reason:
+        """The last step, for what no rule speaks of."""
+        if self.auto_allowed:
+            return Reason(action, "allow", "runs in the sandbox")
+        if self.mode == "bypassPermissions":
+            return Reason(action, "allow", "allowed in bypassPermissions mode")
+        return Reason(action, "ask", why)
+
+    def is_enforced(self, rule: Rule) -> bool:
+        """Whether the sandbox itself keeps the command to this path deny."""
+        return self.sandbox is not None and rule not in self.sandbox.unenforced
+
+    @property
+    def cannot_write(self) -> bool:
+        return self.sandbox is not None and self.sandbox.read_only
+
+
+@lru_cache(maxsize=256)
+def _indexed(rules: tuple[Rule, ...], granting: bool = False) -> RuleList:
+    return RuleList(rules, granting=granting)
+
+
+@lru_cache(maxsize=256)
+def _named(rules: tuple[Rule, ...]) -> ToolNames:
+    return ToolNames(rules, granting=True)
+
+
+def _limits(agent: AgentDefinition, tool: ToolInfo, arguments: Json) -> RuleList | None:
+    entries = _named(agent.tools).matching(tool) if agent.tools else ()
+    if not entries or any(rule.argument is None for rule in entries):
+        return None
+    limits = _indexed(entries, granting=True)
+    return None if limits.parameter(tool, arguments) else limits

@@ -1,0 +1,86 @@
+"""Verdicts on the commands of a shell call, and on the parts of it that cannot be known."""
+
+import shlex
+from collections.abc import Iterator
+
+from capgraph.core.actions import Runs, Unknown
+from capgraph.core.rules import Reason, Rule
+from capgraph.policy.case import Case
+from capgraph.policy.lists import Access, RuleList
+
+# A path that may not be read may not be edited either, and an unknown command might do both.
+_AT_STAKE: dict[str, tuple[Access, ...]] = {"read": ("read",), "write": ("edit", "read"), "run": ("read", "edit")}
+
+
+def judge_run(case: Case, run: Runs) -> Reason | None:
+    """None for a wrapper that no rule objects to."""
+    if run not in case.commands:
+        case.commands[run] = _judge_run(case, run)
+    return case.commands[run]
+
+
+def _judge_run(case: Case, run: Runs) -> Reason | None:
+    action = " ".join(word if "…" in word else shlex.quote(word) for word in run.argv)
+    harmless = run.caveat is None and (run.wrapper or run.nature == "reads")
+    needs_no_rule = run.wrapper and harmless
+
+    def catching(rules: RuleList) -> Rule | None:
+        return rules.commands(run.shell).catching(run)
+
+    def allowing(rules: RuleList) -> Rule | None:
+        return rules.commands(run.shell).allowing(run)
+
+    objection = (
+        case.denied(action, catching)
+        or (None if needs_no_rule else case.beyond_limits(action, "command", allowing))
+        or (None if harmless or case.cannot_write else case.not_read_only(action))
+        or case.asked(action, catching)
+        or _might_be_caught(case, run, action)
+    )
+    if objection or needs_no_rule:
+        return objection
+    if granted := case.allowed(action, allowing(case.policy.allowing) or case.blanket):
+        return granted
+    if harmless:
+        return Reason(action, "allow", "it only reads")
+    if run.nature == "edits" and run.caveat is None and case.mode == "acceptEdits":
+        return Reason(action, "allow", "it only edits files, in acceptEdits mode")
+    return case.by_default(action, run.caveat or "no rule allows it")
+
+
+def _might_be_caught(case: Case, run: Runs, action: str) -> Reason | None:
+    for rules in (*case.denies, case.policy.asking):
+        if rule := rules.commands(run.shell).might_catch(run):
+            return Reason(action, "ask", f"part of it is computed, so {rule} might apply", rule, firm=True)
+    return None
+
+
+def judge_unknown(case: Case, unknown: Unknown) -> Reason:
+    action, reads = unknown.text, unknown.kind == "read"
+    refusal = (case.beyond_limits(action, "command", lambda _: None) if unknown.kind == "run" else None) or (
+        None if reads or case.cannot_write else case.not_read_only(action)
+    )
+    if refusal:
+        return refusal
+    if rule := next(_rules_at_stake(case, unknown), None):
+        return Reason(action, "ask", f"{unknown.why}, so {rule} might apply", rule, firm=True)
+    if _might_leave_bounds(case, unknown):
+        return Reason(action, "ask", f"{unknown.why}, so it might leave the working directories", firm=True)
+    if reads:
+        return Reason(action, "allow", "no rule restricts reading")
+    return case.allowed(action, case.blanket) or case.by_default(action, unknown.why)
+
+
+def _rules_at_stake(case: Case, unknown: Unknown) -> Iterator[Rule]:
+    for rules in (*case.denies, case.policy.asking):
+        if unknown.kind == "run":
+            yield from (rule for rule in rules.of_kind("command") if rule.tool == case.tool.name)
+        for access in _AT_STAKE[unknown.kind]:
+            for rule in filter(None, (rules.every_path(access), *rules.of_kind(access))):
+                if rules is case.policy.asking or not case.is_enforced(rule):
+                    yield rule
+
+
+def _might_leave_bounds(case: Case, unknown: Unknown) -> bool:
+    reads = case.policy.block_reads_outside and unknown.kind != "write"
+    return reads or (case.policy.block_writes_outside and unknown.kind != "read" and case.sandbox is None)

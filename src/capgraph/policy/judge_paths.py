@@ -1,0 +1,183 @@
+"""Verdicts on reading and writing files, whichever tool does it."""
+
+from collections.abc import Iterable
+
+from capgraph.core.actions import Filter, Reads, Runs, Writes
+from capgraph.core.rules import Reason, Rule
+from capgraph.policy.case import Case, Finder
+from capgraph.policy.judge_commands import judge_run
+from capgraph.policy.lists import Access, RuleList
+from capgraph.policy.paths import TooManyFiles, posix, shown, within
+from capgraph.policy.protected import holds_protected, is_critical, is_protected
+
+
+class _Target:
+    """A path, looked at once."""
+
+    def __init__(self, case: Case, verb: str, path: str) -> None:
+        self.case = case
+        self.path = path
+        self.real = case.workspace.files.real(path)
+        self.kind = case.workspace.files.kind(path)
+        self.action = f"{verb} {shown(path, case.workspace)}"
+        if shown(self.real, case.workspace) != shown(path, case.workspace) and not self._root_is_the_link():
+            self.action += f" (a link to {shown(self.real, case.workspace)})"
+
+    def finder(self, *accesses: Access, bare: bool = True) -> Finder:
+        """`bare` counts a `Read` or `Edit` with no path too."""
+
+        def find(rules: RuleList) -> Rule | None:
+            for access in accesses:
+                paths = rules.paths(access, self.case.workspace)
+                rule = paths.match(self.path, self.kind == "folder", real=self.real)
+                if rule := rule or (rules.every_path(access) if bare else None):
+                    return rule
+            return None
+
+        return find
+
+    def is_inside(self, folders: Iterable[str]) -> bool:
+        """Where it really is decides."""
+        files = self.case.workspace.files
+        return any(within(self.real, folder) or within(self.real, files.real(folder)) for folder in folders)
+
+    def _root_is_the_link(self) -> bool:
+        root = self.case.workspace.root
+        return within(self.path, root) and self.real == self.case.workspace.files.real(root) + self.path[len(root) :]
+
+
+def judge_read(case: Case, read: Reads) -> Reason | None:
+    """None for a guess that no rule objects to."""
+    target = _Target(case, "read", read.path)
+    action = target.action
+    restricting = target.finder("read", bare=not read.guess or target.kind is not None)
+    if read.guess:
+        return case.denied(action, restricting) or case.asked(action, restricting) or _reach(case, target, read)
+
+    inside = target.is_inside((*case.workspace.folders, *case.workspace.readable))
+    return (
+        case.denied(action, restricting)
+        or case.beyond_limits(action, "read", restricting)
+        or (_out_of_bounds(action) if case.policy.block_reads_outside and not inside else None)
+        or case.asked(action, restricting)
+        or _reach(case, target, read)
+        or (Reason(action, "allow", "it is in a working directory") if inside else None)
+        or case.allowed(action, restricting(case.policy.allowing) or case.blanket or _rule_allowing(case, read.by))
+        or case.by_default(action, "it is outside the working directories")
+    )
+
+
+def judge_write(case: Case, write: Writes) -> Reason | None:
+    """None when the verdict on the command that writes speaks for the write too."""
+    target = _Target(case, "remove" if write.removes else "write", write.path)
+    action = target.action
+    inside = target.is_inside(case.workspace.folders)
+    editing = target.finder("edit")
+    objection = (
+        case.denied(action, target.finder("edit", "read"))
+        or case.beyond_limits(action, "edit", editing)
+        or case.not_read_only(action)
+        or (_out_of_bounds(action) if case.policy.block_writes_outside and not inside else None)
+        or case.asked(action, editing)
+        or _critical(case, target, write)
+        or _reach(case, target, write)
+        or _protected(case, target, write)
+    )
+    if objection:
+        return objection
+    if inside and write.by and (command := judge_run(case, write.by)) and write.by in case.actions:
+        if command.verdict != "allow":
+            return None
+        if command.rule:
+            return case.allowed(action, command.rule)
+    return (
+        case.allowed(action, editing(case.policy.allowing) or case.blanket)
+        or (Reason(action, "allow", "allowed in acceptEdits mode") if inside and case.mode == "acceptEdits" else None)
+        or case.by_default(action, "no rule allows it" if inside else "it is outside the working directories")
+    )
+
+
+def withholding(case: Case, path: str) -> Reason | None:
+    """Why a search may not show this path."""
+    if not any(rules.of_kind("read") or rules.every_path("read") for rules in (*case.denies, case.policy.asking)):
+        return None
+    target = _Target(case, "read", path)
+    return case.denied(target.action, target.finder("read")) or case.asked(target.action, target.finder("read"))
+
+
+def _rule_allowing(case: Case, run: Runs | None) -> Rule | None:
+    reason = judge_run(case, run) if run else None
+    return reason.rule if reason and reason.verdict == "allow" else None
+
+
+def _out_of_bounds(action: str) -> Reason:
+    return Reason(action, "deny", "the settings block this outside the working directories")
+
+
+def _critical(case: Case, target: _Target, write: Writes) -> Reason | None:
+    if write.removes and not _is_selective(write.filter) and is_critical(write.path, case.workspace):
+        return Reason(target.action, "ask", "it is a critical folder, which no rule or mode may remove", firm=True)
+    return None
+
+
+def _is_selective(narrowing: Filter | None) -> bool:
+    return narrowing is not None and any(glob.strip("*") for glob in narrowing.only)
+
+
+def _protected(case: Case, target: _Target, write: Writes) -> Reason | None:
+    if case.mode == "bypassPermissions":
+        return None
+    if is_protected(write.path, case.workspace):
+        return Reason(target.action, "ask", "it is a protected path, which no allow rule opens", firm=True)
+    guarded = case.sandbox is not None and case.sandbox.guards_protected
+    if write.recursive and not guarded and _reaches_protected(case, write):
+        return Reason(target.action, "ask", "it reaches protected paths, which no allow rule opens", firm=True)
+    return None
+
+
+def _reaches_protected(case: Case, write: Writes) -> bool:
+    """Only a folder that holds the policy's own files counts, or `rm -r node_modules` would ask for an `.npmrc`."""
+    if not holds_protected(write.path, case.workspace):
+        return False
+    if write.filter is None or not _is_selective(write.filter):
+        return True
+    reached = (path for path, _ in case.workspace.files.walk(write.path) if _is_reached(path, write))
+    return any(is_protected(path, case.workspace) for path in reached)
+
+
+def _reach(case: Case, target: _Target, touch: Reads | Writes) -> Reason | None:
+    """Ask about a recursive read or write that comes to a restricted file which the sandbox would not keep from it."""
+    if not touch.recursive or target.kind != "folder":
+        return None
+    accesses: tuple[Access, ...] = ("read",) if isinstance(touch, Reads) else ("edit", "read")
+    links = touch.filter is not None and touch.filter.links
+    for rules in (*case.denies, case.policy.asking):
+        asks = rules is case.policy.asking
+        if not asks and case.sandbox and not case.sandbox.unenforced:
+            continue
+        for access in accesses[:1] if asks else accesses:
+            try:
+                for path, rule in rules.paths(access, case.workspace).below(touch.path, links=links):
+                    if (asks or not case.is_enforced(rule)) and (file := _first_reached(case, path, touch)):
+                        why = f"it reaches {shown(file, case.workspace)}, which {rule} covers"
+                        return Reason(target.action, "ask", why, rule, firm=True)
+            except TooManyFiles:
+                return Reason(target.action, "ask", "it holds too many files to check against the rules", firm=True)
+    return None
+
+
+def _first_reached(case: Case, covered: str, touch: Reads | Writes) -> str | None:
+    """A file at or below a covered path that gets through the filter."""
+    files = case.workspace.files
+    if files.kind(covered) != "folder":
+        return covered if _is_reached(covered, touch) else None
+    below = (path for path, _ in files.walk(covered) if _is_reached(path, touch) and files.kind(path) == "file")
+    return next(below, None)
+
+
+def _is_reached(path: str, touch: Reads | Writes) -> bool:
+    if touch.filter is None:
+        return True
+    # Beyond a link, only the file's own name is known.
+    relative = posix(path)[len(posix(touch.path)) :] if within(path, touch.path) else posix(path).rpartition("/")[2]
+    return touch.filter.reaches(relative.lstrip("/"))
