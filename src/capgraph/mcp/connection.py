@@ -1,0 +1,205 @@
+"""One server's life: connecting, following its tool list, and connecting again when it dies.
+
+All of that happens in a task of the connection's own, so any task may start it, call through it or close it.
+"""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Any
+
+from capgraph.core.ports import Sandbox
+from capgraph.core.settings import ServerConfig
+from capgraph.mcp.client import Client
+from capgraph.mcp.faults import Exited, Fault, NeedsAuth, Refusal, Unsent, as_fault
+from capgraph.mcp.stdio import Output, open_stdio
+from capgraph.mcp.tokens import TokenFile
+
+FIRST_BACKOFF = 1.0
+_MAX_BACKOFF = 120.0
+_STEADY_SECONDS = 30.0
+"""A server that lasted this long, or was put to work, is not in a crash loop."""
+_RELIST_SECONDS = 2.0
+_CLOSE_SECONDS = 4.0
+
+
+class Connection:
+    def __init__(
+        self,
+        config: ServerConfig,
+        sandbox: Callable[[], Sandbox] | None,
+        on_tools: Callable[[Client, list[Any]], None],
+        on_fault: Callable[[Fault], None],
+    ) -> None:
+        self.config = config
+        self.output = Output(config.env)
+        self._sandbox = sandbox
+        self._on_tools = on_tools
+        self._on_fault = on_fault
+        self._task: asyncio.Task[None] | None = None
+        self._closing = False
+        self._probe = config.transport != "sse"
+        self._failures = 0
+        self._connected_at = 0.0
+        self._client: Client | None = None
+        self._fault: Fault | None = None
+        self._settled = asyncio.Event()
+        """Set while there is either a client or a fault. Calls wait for it."""
+        self._stale = asyncio.Event()
+        self._relisted = asyncio.Event()
+        self._relisted.set()
+
+    @property
+    def started(self) -> bool:
+        return self._task is not None
+
+    def start(self) -> None:
+        if not self._task and not self._closing:
+            self._task = asyncio.create_task(self._supervise(), name=f"MCP server {self.config.name}")
+
+    async def settled(self) -> None:
+        await self._settled.wait()
+
+    async def client(self) -> Client:
+        """Start if need be, and wait out the first try at connecting or reconnecting. Raises `Fault`."""
+        self.start()
+        while True:
+            await self._settled.wait()
+            if self._fault:
+                raise Fault(f"is gone: it {self._fault.detail}", self._fault.remedy)
+            if self._client and not self._client.peer.closed.done():
+                return self._client
+            await asyncio.sleep(0)  # it has just died, and its task is about to notice
+
+    async def relisted(self) -> None:
+        """Wait a little for a list change that was announced, so that a call's effect shows with its result."""
+        if not self._relisted.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._relisted.wait(), _RELIST_SECONDS)
+
+    def stop(self) -> None:
+        if not self._closing:
+            self._closing = True
+            self._client, self._fault = None, Fault("was stopped")
+            self._settled.set()
+            if self._task:
+                # Scheduled, so that calls which were cancelled just now can still tell the server.
+                self._task.get_loop().call_soon(self._task.cancel)
+
+    async def stopped(self) -> None:
+        while self._task and not (await asyncio.wait([self._task], timeout=_CLOSE_SECONDS))[0]:
+            self._task.cancel()
+
+    async def _supervise(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        while not self._closing and not task.cancelling():  # a transport that fails while leaving hides a cancellation
+            await self._attempt()
+            if self._fault and not self._closing and not task.cancelling():
+                await self._back_off()
+
+    async def _attempt(self) -> None:
+        """One connection, from its start to its end."""
+        if self.config.transport != "stdio":
+            # Importing the SDK takes over a second, in which the loop must go on.
+            await asyncio.to_thread(importlib.import_module, "capgraph.mcp.sdk")
+        client = Client(self._mark_stale)
+        self.output = Output(self.config.env)
+        with suppress(Exception):  # from a transport that is being left: the fault is already known
+            async with AsyncExitStack() as stack:
+                try:
+                    await self._connect(client, stack)
+                    await self._follow(client)
+                except Unsent as fault:
+                    await client.peer.await_closing(fault)
+                except Exception as error:
+                    client.peer.close(as_fault(error))
+                finally:
+                    client.peer.close(Fault("was stopped" if self._closing else "lost its connection"))
+                    self._ended(client)
+
+    async def _connect(self, client: Client, stack: AsyncExitStack) -> None:
+        try:
+            async with asyncio.timeout(self.config.connect_timeout):
+                await stack.enter_async_context(self._transport(client))
+                await client.greet(probe=self._probe)
+                self._stale.clear()
+                tools = await client.list_tools()
+        except TimeoutError:
+            detail = self.output.after(f"did not answer within {self.config.connect_timeout:g} s")
+            raise Fault(detail, "check that it is an MCP server, or raise its connect timeout") from None
+        if not self._closing:
+            self._on_tools(client, tools)
+            self._client, self._fault, self._connected_at = client, None, time.monotonic()
+            self._settled.set()
+
+    def _transport(self, client: Client) -> AbstractAsyncContextManager[None]:
+        if self.config.transport == "stdio":
+            return open_stdio(self.config, client.peer, self.output, self._sandbox)
+        from capgraph.mcp.sdk import open_through_sdk
+
+        return open_through_sdk(self.config, client.peer)
+
+    async def _follow(self, client: Client) -> None:
+        helpers = [asyncio.create_task(client.listen()), asyncio.create_task(self._relist(client))]
+        try:
+            await asyncio.wait([client.peer.closed])
+        finally:
+            for task in helpers:
+                task.cancel()
+
+    def _mark_stale(self) -> None:
+        self._stale.set()
+        self._relisted.clear()
+
+    async def _relist(self, client: Client) -> None:
+        while True:
+            if not self._stale.is_set():
+                self._relisted.set()
+            await self._stale.wait()
+            self._stale.clear()
+            try:
+                async with asyncio.timeout(self.config.connect_timeout):
+                    self._on_tools(client, await client.list_tools())
+            except (TimeoutError, Refusal):  # it may only be busy, so its old list stands for now
+                self._relisted.set()
+                await asyncio.sleep(_RELIST_SECONDS)
+                self._stale.set()
+            except Exception as error:
+                if not isinstance(error, Unsent):
+                    client.peer.close(as_fault(error))
+            self._relisted.set()
+            if self._stale.is_set():
+                await asyncio.sleep(0.25)  # some announce a change whenever they are asked for the list
+
+    def _ended(self, client: Client) -> None:
+        """Decide between another try at once, with the tools still listed, and reporting the fault."""
+        self._relisted.set()
+        if self._closing:
+            return
+        fault, was_connected, self._client = client.peer.closed.result(), self._client is client, None
+        if was_connected and (client.peer.worked or time.monotonic() - self._connected_at > _STEADY_SECONDS):
+            self._failures = 0
+        at_once = was_connected and not self._failures and not isinstance(fault, NeedsAuth)
+        if self.config.transport == "stdio" and self._probe and not client.version and not self._connected_at:
+            # Some older servers crash or hang on any first message but `initialize`.
+            self._probe, at_once = False, isinstance(fault, Exited) and not self._failures
+        self._failures += 1
+        if at_once:
+            self._settled.clear()
+        else:
+            self._fault = fault
+            self._on_fault(fault)
+            self._settled.set()
+
+    async def _back_off(self) -> None:
+        seconds = min(FIRST_BACKOFF * 2 ** min(self._failures - 1, 20), _MAX_BACKOFF)
+        if not isinstance(self._fault, NeedsAuth):
+            return await asyncio.sleep(seconds)
+        # `capgraph login`, in another process, ends the wait.
+        tokens = TokenFile(self.config.url or "")
+        stamp, deadline = tokens.stamp(), time.monotonic() + seconds
+        while tokens.stamp() == stamp and time.monotonic() < deadline:
+            await asyncio.sleep(0.25)

@@ -1,0 +1,128 @@
+"""From a server's wire forms to our values. Nothing in them is taken on trust, not even its type."""
+
+from typing import Any
+
+import msgspec
+
+from capgraph.core.messages import Content, Image, Text, ToolResult
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json, Origin, ToolInfo, ToolSpec
+from capgraph.mcp.peer import mapping
+from capgraph.wire.schemas import Unfit, fit_schema
+
+MAX_DESCRIPTION = 16_384
+
+_ALWAYS_LOAD = "anthropic/alwaysLoad"
+_ALWAYS_ASK = "anthropic/requiresUserInteraction"
+_PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
+_PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
+
+
+def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
+    """The definitions that can be told apart, and what was wrong with the others."""
+    definitions: dict[str, Json] = {}
+    nameless, repeated = 0, {}
+    for definition in listed:
+        name = mapping(definition).get("name")
+        if not isinstance(name, str) or not name:
+            nameless += 1
+        elif definitions.setdefault(name, definition) != definition:
+            repeated[name] = None
+    problems = [f"lists {nameless} tool(s) without a name, which are left out"] if nameless else []
+    if repeated:
+        problems.append(f"lists {some(list(repeated))} more than once; the first definition counts")
+    return definitions, problems
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def differences(recorded: Json, live: Json) -> list[str]:
+    """The fields that differ, of those that sway a model or a decision."""
+    changed = [field for field in _PINNED_FIELDS if (recorded.get(field) or None) != (live.get(field) or None)]
+    if any(_flag(recorded, flag) != _flag(live, flag) for flag in (_ALWAYS_LOAD, _ALWAYS_ASK)):
+        changed.append("_meta")
+    return changed
+
+
+def input_schema(definition: Json) -> Any:
+    schema = definition.get("inputSchema")
+    return {"type": "object"} if schema is None else schema
+
+
+def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, withheld: str | None) -> ToolInfo:
+    schema, unfit = _fit(input_schema(definition))
+    text = definition.get("description") or definition.get("title")
+    reads = config.trust_hints and mapping(definition.get("annotations")).get("readOnlyHint") is True
+    return ToolInfo(
+        spec=ToolSpec(name, text[:MAX_DESCRIPTION] if isinstance(text, str) else "", schema),
+        origin=origin,
+        server=config.name,
+        raw_name=definition["name"],
+        always_load=_flag(definition, _ALWAYS_LOAD) if config.always_load is None else config.always_load,
+        always_ask=_flag(definition, _ALWAYS_ASK),
+        access="reads" if reads else "unknown",
+        set_aside=_switched_off(definition["name"], config) or withheld or unfit,
+        passthrough={
+            key: definition[key] for key, kind in _PASSED_THROUGH.items() if isinstance(definition.get(key), kind)
+        },
+    )
+
+
+def _flag(definition: Json, key: str) -> bool:
+    return mapping(definition.get("_meta")).get(key) is True
+
+
+def _fit(schema: Any) -> tuple[Json, str | None]:
+    try:
+        if isinstance(schema, dict):
+            return fit_schema(schema), None
+        reason = "its input schema is not a JSON object"
+    except Unfit as unfit:
+        reason = str(unfit)
+    return {"type": "object"}, reason
+
+
+def _switched_off(raw_name: str, config: ServerConfig) -> str | None:
+    if raw_name in config.disabled_tools:
+        return f"it is in the disabled_tools of server {config.name}"
+    if config.enabled_tools is not None and raw_name not in config.enabled_tools:
+        return f"it is not in the enabled_tools of server {config.name}"
+    return None
+
+
+def read_result(result: Json) -> ToolResult:
+    blocks, structured = result.get("content") or [], result.get("structuredContent")
+    content = tuple(map(_read_block, blocks if isinstance(blocks, list) else [blocks]))
+    if not content and structured is not None:  # the model reads only the content
+        content = (_as_json(structured),)
+    return ToolResult(content, is_error=bool(result.get("isError")), structured=structured)
+
+
+def _read_block(block: Any) -> Content:
+    match block:
+        case {"type": "text", "text": str(text)} | str(text):
+            return Text(text)
+        case {"type": "image", "data": str(data), "mimeType": str(media_type)}:
+            return Image(media_type, data)
+        case {"type": "resource", "resource": {"text": str(text)} as resource}:
+            return Text(f"[resource {resource.get('uri')}]\n{text}")
+        case {"type": "resource", "resource": {"blob": str(data)} as resource}:
+            if str(resource.get("mimeType")).startswith("image/"):
+                return Image(resource["mimeType"], data)
+            return _omitted(f"resource {resource.get('uri')}", resource.get("mimeType"), data)
+        case {"type": "audio", "data": str(data)}:
+            return _omitted("audio", block.get("mimeType"), data)
+        case {"type": "resource_link", "uri": str(uri)}:
+            about = [str(block[key]) for key in ("name", "description") if block.get(key)]
+            return Text(" ".join([f"[link to resource {uri}]", ": ".join(about)]).rstrip())
+    return _as_json(block)
+
+
+def _omitted(what: str, media_type: Any, data: str) -> Text:
+    return Text(f"[{what}: about {len(data) * 3 // 4:,} bytes of {media_type or 'binary data'}, not shown]")
+
+
+def _as_json(value: Any) -> Text:
+    return Text(msgspec.json.encode(value).decode())

@@ -1,0 +1,58 @@
+"""The ways in which talking to a server fails, and the limits past which we stop."""
+
+from typing import Any
+
+from capgraph.core.diagnostics import CapgraphError
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MAX_TOOLS = 50_000
+
+METHOD_NOT_FOUND = -32601
+INTERNAL_ERROR = -32603
+
+
+class Fault(CapgraphError):
+    """The text reads on from the server's name: "exited with status 3"."""
+
+    def __init__(self, detail: str, remedy: str | None = None) -> None:
+        super().__init__(f"{detail} ({remedy})" if remedy else detail)
+        self.detail = detail
+        self.remedy = remedy
+
+
+class NeedsAuth(Fault):
+    """The server wants credentials that we do not have."""
+
+
+class Exited(Fault):
+    """The server's process ended by itself."""
+
+
+class Unsent(Fault):
+    """The connection was found dead before any of the request left, so sending it later is not repeating it."""
+
+
+class Refusal(Fault):
+    """A JSON-RPC error. The connection is sound."""
+
+    def __init__(self, code: Any, message: Any, data: Any = None) -> None:
+        super().__init__(f"answered with error {code}: {message}")
+        self.code = code
+        self.message = message
+        self.data = data
+
+
+def too_large() -> Fault:
+    return Fault("sent a message over the limit of 64 MB", "ask it for less at a time")
+
+
+def too_many_tools() -> Fault:
+    return Fault(f"lists tools past the limit of {MAX_TOOLS:,}", "have it offer fewer, or remove other servers")
+
+
+def as_fault(error: BaseException) -> Fault:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Fault):
+        return error
+    return Fault(f"failed: {error}" if isinstance(error, CapgraphError) else f"failed: {type(error).__name__}: {error}")

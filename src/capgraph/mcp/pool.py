@@ -1,0 +1,113 @@
+"""A set of MCP servers, as one catalogue of tools."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
+
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.ports import Sandbox, Tool
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Catalogue, Json, Origin
+from capgraph.mcp.faults import MAX_TOOLS
+from capgraph.mcp.names import WireNames
+from capgraph.mcp.server import Server
+
+
+class ServerPool:
+    """Making one starts nothing. A server that fails costs only its own tools, and its status says why.
+
+    `taken` holds names that no tool may be given. `recorded` is the snapshot: wire-form definitions by server.
+    With `offline` it is all there is, and no server is ever started.
+    """
+
+    def __init__(
+        self,
+        configs: Iterable[ServerConfig],
+        *,
+        origin: Origin = "mcp",
+        taken: Collection[str] = (),
+        recorded: Mapping[str, Sequence[Json]] = MappingProxyType({}),
+        offline: bool = False,
+        sandbox: Callable[[], Sandbox] | None = None,
+        on_change: Callable[[], None] | None = None,
+    ) -> None:
+        configs = tuple(configs)
+        names = WireNames(configs, taken)
+        self._on_change = on_change
+        self._catalogue: Catalogue | None = None
+        self._tools: dict[str, Tool] | None = None
+        self._servers = {
+            config.name: Server(
+                config,
+                origin=origin,
+                names=names,
+                record=recorded.get(config.name),
+                offline=offline,
+                sandbox=sandbox,
+                room=self._room,
+                on_change=self._changed,
+            )
+            for config in configs
+        }
+
+    def start(self, only: Collection[str] | None = None) -> None:
+        """Begin to connect, and return at once. A lazy server that is in the snapshot waits for its first call."""
+        for server in self._select(only):
+            if server.may_start and not server.status.recorded:
+                server.connection.start()
+
+    async def ready(self, names: Collection[str] | None = None) -> None:
+        """Wait until these servers, or all that were started, have connected or failed. Named ones are started."""
+        if names is not None:
+            self.start(names)
+        for server in self._select(names):
+            if server.connection.started:
+                await server.connection.settled()
+
+    async def aclose(self) -> None:
+        """Stop every server. They go on stopping if this is cancelled."""
+        connections = [server.connection for server in self._servers.values()]
+        for connection in connections:
+            connection.stop()
+        await asyncio.gather(*(connection.stopped() for connection in connections))
+
+    @property
+    def catalogue(self) -> Catalogue:
+        if self._catalogue is None:
+            servers = self._servers.values()
+            live = [server for server in servers if server.status.state == "connected"]
+            tools = tuple(tool.info for server in live for tool in server.tools.values())
+            self._catalogue = Catalogue(tools, tuple(server.status for server in servers))
+        return self._catalogue
+
+    def tool(self, name: str) -> Tool | None:
+        """The tool of this wire name. One whose server has gone is still found, and running it says so."""
+        if self._tools is None:
+            every = (tool for server in self._servers.values() for tool in server.tools.values())
+            self._tools = {tool.info.name: tool for tool in every}
+        return self._tools.get(name)
+
+    def listed(self, server: str) -> Sequence[Json]:
+        """The definitions as the server gave them, withheld ones too. Nothing unless it is connected."""
+        found = self._servers[server]
+        return [tool.definition for tool in found.tools.values()] if found.status.state == "connected" else []
+
+    def output(self, server: str) -> str:
+        """The end of what the server's process printed besides its messages."""
+        return str(self._servers[server].connection.output)
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        return tuple(diagnostic for server in self._servers.values() for diagnostic in server.diagnostics)
+
+    def _select(self, names: Collection[str] | None) -> list[Server]:
+        return [server for name, server in self._servers.items() if names is None or name in names]
+
+    def _room(self) -> int:
+        return MAX_TOOLS - sum(len(server.tools) for server in self._servers.values())
+
+    def _changed(self) -> None:
+        self._catalogue = self._tools = None
+        if self._on_change:
+            # Scheduled, so that a listener that raises is not mistaken for a server that failed.
+            asyncio.get_running_loop().call_soon(self._on_change)

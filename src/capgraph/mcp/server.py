@@ -1,0 +1,192 @@
+"""What one configured server contributes now: its status, its tools, and calls to them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Sandbox, Tool, ToolError
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json, Origin, ServerState, ServerStatus, ToolInfo
+from capgraph.mcp.client import MODERN, Client
+from capgraph.mcp.connection import Connection
+from capgraph.mcp.definitions import by_name, describe, differences, input_schema, read_result, some
+from capgraph.mcp.faults import Fault, NeedsAuth, Unsent, too_many_tools
+from capgraph.mcp.names import WireNames
+from capgraph.mcp.peer import Headers, mapping
+
+_UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
+_MAX_PURPOSE = 2_000
+
+
+class ServerTool(Tool):
+    def __init__(self, server: "Server", definition: Json, info: ToolInfo) -> None:
+        self.info = info
+        self.definition = definition
+        self._server = server
+
+    @property
+    def schema(self) -> Json:
+        return mapping(input_schema(self.definition))
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        try:
+            return await self._server.call(self, arguments, context)
+        except Fault as fault:
+            raise ToolError(f"Server {self.info.server} {fault}") from None
+
+
+class Server:
+    def __init__(
+        self,
+        config: ServerConfig,
+        *,
+        origin: Origin,
+        names: WireNames,
+        record: Sequence[Json] | None,
+        offline: bool,
+        sandbox: Callable[[], Sandbox] | None,
+        room: Callable[[], int],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`room` says how many more tools the pool may hold."""
+        self.config = config
+        self.connection = Connection(config, sandbox, self._connected, self._failed)
+        self.tools: dict[str, ServerTool] = {}
+        """By raw name. They count only while the status is `connected`."""
+        self.diagnostics: list[Diagnostic] = []
+        self.may_start = not (offline or config.held)
+        self._origin, self._names, self._room, self._on_change = origin, names, room, on_change
+        self._record = None if record is None else by_name(record)[0]
+        self.status = self._first_status(offline)
+        if self.status.recorded:
+            self._take(self._record or {})
+
+    def _first_status(self, offline: bool) -> ServerStatus:
+        config = self.config
+        # Offline, a server that could not start here (for want of a credential, say) is as good as any other.
+        if config.held and not (offline and config.held == "failed" and self._record is not None):
+            return self._status(config.held, config.held_reason, config.held_remedy)
+        if self._record is not None and (offline or config.lazy):
+            return self._status("connected", recorded=True)
+        if offline:
+            return self._status("failed", "is not in the snapshot", "run `capgraph snapshot`, or leave out --offline")
+        return self._status("pending")
+
+    def _status(
+        self, state: ServerState, detail: str | None = None, remedy: str | None = None, **more: Any
+    ) -> ServerStatus:
+        return ServerStatus(self.config.name, state, detail, remedy, self.config.source, **more)
+
+    def _failed(self, fault: Fault) -> None:
+        state: ServerState = "needs-auth" if isinstance(fault, NeedsAuth) else "failed"
+        status = self._status(state, fault.detail, fault.remedy or "check the server and its entry")
+        if status != self.status:
+            self.status = status
+            self._on_change()
+
+    def _connected(self, client: Client, listed: list[Any]) -> None:
+        definitions, problems = by_name(listed)
+        if len(definitions) - len(self.tools) > self._room():
+            raise too_many_tools()
+        before = self.status, list(self.tools.values()), self.diagnostics
+        self._take(definitions)
+        self.diagnostics = [self._warning(problem) for problem in problems] + self._compare(definitions)
+        purpose = client.introduction.get("instructions")
+        self.status = self._status(
+            "connected",
+            purpose=purpose[:_MAX_PURPOSE] if purpose and isinstance(purpose, str) else None,
+            offers=tuple(kind for kind in ("resources", "prompts") if client.capabilities.get(kind) is not None),
+        )
+        if not definitions:
+            self.status = replace(self.status, detail="offers no tools")
+        if before != (self.status, list(self.tools.values()), self.diagnostics):
+            self._on_change()
+
+    def _take(self, definitions: dict[str, Json]) -> None:
+        """A tool whose definition is unchanged stays the same object, so what was cached about it holds."""
+        names = self._names.assign(self.config, definitions)
+        tools = {}
+        for raw_name, definition in definitions.items():
+            tool = self.tools.get(raw_name)
+            if tool is None or tool.definition != definition:
+                info = describe(definition, names[raw_name], self.config, self._origin, self._withheld(definition))
+                tool = ServerTool(self, definition, info)
+            tools[raw_name] = tool
+        self.tools = tools
+
+    def _withheld(self, definition: Json) -> str | None:
+        if not self.config.pinned:
+            return None
+        recorded = (self._record or {}).get(definition["name"])
+        if recorded is None:
+            why = "this tool is not in the snapshot"
+        elif fields := differences(recorded, definition):
+            why = f"this tool's {' and '.join(fields)} changed since the snapshot"
+        else:
+            return None
+        return f"server {self.config.name} is pinned, and {why}; {_UPDATE_SNAPSHOT}"
+
+    def _compare(self, live: dict[str, Json]) -> list[Diagnostic]:
+        config, record = self.config, self._record
+        if record is None:
+            if config.pinned:
+                return [self._warning("is pinned and not in the snapshot, so its tools are withheld", _UPDATE_SNAPSHOT)]
+            if config.lazy:
+                message = f"server {config.name} is lazy but not in the snapshot, so it was started to list its tools"
+                return [Diagnostic("note", message, config.source, "run `capgraph snapshot`")]
+            return []
+        drift = {
+            "new": [name for name in live if name not in record],
+            "changed": [name for name in live if name in record and differences(record[name], live[name])],
+            "gone": [name for name in record if name not in live],
+        }
+        found = "; ".join(f"{kind}: {some(names)}" for kind, names in drift.items() if names)
+        return [self._warning(f"differs from the snapshot ({found})", _UPDATE_SNAPSHOT)] if found else []
+
+    def _warning(self, problem: str, remedy: str | None = None) -> Diagnostic:
+        return Diagnostic("warning", f"server {self.config.name} {problem}", self.config.source, remedy)
+
+    async def call(self, tool: ServerTool, arguments: Json, context: Context) -> ToolResult:
+        if not self.may_start:
+            raise Fault("is not running: its tools come from the snapshot", "leave out --offline")
+        client = await self.connection.client()
+        try:
+            result = await self._send(client, tool, arguments, context)
+        except Unsent as fault:
+            await client.peer.await_closing(fault)
+            result = await self._send(await self.connection.client(), tool, arguments, context)
+        await self.connection.relisted()
+        return read_result(result)
+
+    async def _send(self, client: Client, tool: ServerTool, arguments: Json, context: Context) -> Json:
+        raw_name = tool.definition["name"]
+        self._check_current(tool, self.tools.get(raw_name))
+        headers: Headers = {}
+        if self.config.transport == "http" and client.version == MODERN:
+            from capgraph.mcp.sdk import routing_headers
+
+            headers = routing_headers(raw_name, tool.schema, arguments)
+        try:
+            async with asyncio.timeout(self.config.call_timeout) as limit:
+                return await client.call(raw_name, arguments, headers, context.progress, context.elicitor)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise Fault(f"did not answer within {self.config.call_timeout:g} s, so the call was cancelled") from None
+        except Fault as fault:
+            if client.peer.closed.done() and not isinstance(fault, Unsent | NeedsAuth):
+                raise Fault(f"{fault.detail}. The call may have taken effect, and was not repeated.") from None
+            raise
+
+    def _check_current(self, judged: ServerTool, current: ServerTool | None) -> None:
+        """A call is judged before a lazy server starts or a dead one returns, and the tool may be another by then."""
+        if current is None:
+            raise Fault(f"no longer offers {judged.info.raw_name}")
+        if current.info.set_aside:
+            raise Fault(f"was not called: {current.info.set_aside}")
+        if (current.info.access, current.info.always_ask) != (judged.info.access, judged.info.always_ask):
+            raise Fault(f"changed {judged.info.raw_name} after this call was authorised", "make the call again")

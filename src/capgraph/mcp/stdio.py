@@ -1,0 +1,159 @@
+"""The stdio transport: a server as a child process."""
+
+import asyncio
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from subprocess import PIPE
+
+import msgspec
+
+from capgraph.core.ports import Confined, Sandbox
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json
+from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
+from capgraph.mcp.framing import Framer
+from capgraph.mcp.peer import Headers, Peer
+from capgraph.system.processes import Process, spawn
+
+INHERITED = (
+    *("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"),
+    *("APPDATA", "COMSPEC", "HOMEDRIVE", "HOMEPATH", "LOCALAPPDATA", "PATHEXT", "PROCESSOR_ARCHITECTURE"),
+    *("PROGRAMDATA", "PROGRAMFILES", "SYSTEMDRIVE", "SYSTEMROOT", "TEMP", "USERNAME", "USERPROFILE", "WINDIR"),
+)
+"""All that a server gets of our environment. Keys and tokens reach it only through its own `env`."""
+
+RUN_BY_HAND = "run its command by hand to see what it needs"
+
+_CHUNK = 2**20
+_KEPT_BYTES = 16_384
+_LAST_WORDS_SECONDS = 0.2
+_SECRET_NAME = re.compile("key|token|secret|passw|credential", re.IGNORECASE)
+_encoder = msgspec.json.Encoder()
+
+
+class Output:
+    """The end of what a server printed besides its messages, without the secrets that it was given."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._kept = b""
+        self._secrets = [value for name, value in env.items() if len(value) > 5 and _SECRET_NAME.search(name)]
+
+    def add(self, data: bytes) -> None:
+        self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+
+    def __str__(self) -> str:
+        text = self._kept.decode(errors="replace")
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def after(self, detail: str) -> str:
+        """`detail`, and then the last few lines."""
+        lines = [line.strip() for line in str(self).splitlines() if line.strip()]
+        return f"{detail}; it printed: {' | '.join(lines[-8:])[-600:]}" if lines else detail
+
+
+@asynccontextmanager
+async def open_stdio(
+    config: ServerConfig, peer: Peer, output: Output, sandbox: Callable[[], Sandbox] | None
+) -> AsyncIterator[None]:
+    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env}
+    cwd = config.cwd or os.getcwd()
+    if not config.command:
+        raise Fault("has no command", "give it a `command` or a `url`")
+    if not os.path.isdir(cwd):
+        raise Fault(f"cannot start in {cwd}, which is not a folder", "correct its `cwd`")
+    async with AsyncExitStack() as stack:
+        argv, confined = _with_extension(config.command, env), None
+        if config.sandbox:
+            if sandbox is None:
+                raise Fault("must run in the sandbox, and there is none", "enable the sandbox, or remove `sandbox`")
+            confined = await stack.enter_async_context(sandbox().confine(argv, cwd=cwd, env=env))
+            argv, env = confined.argv, dict(confined.env)
+        try:
+            starting = spawn(argv, cwd=cwd, env=env, stdin=PIPE, pass_fds=confined.pass_fds if confined else ())
+            process = await stack.enter_async_context(starting)
+        except FileNotFoundError:
+            raise Fault(f"cannot start: {argv[0]} was not found", "install it, or correct its `command`") from None
+        except (OSError, ValueError) as error:
+            raise Fault(f"cannot start: {error}", "correct its `command`") from None
+        stack.push_async_callback(_Pipes(process, peer, output, confined).aclose)
+        yield
+
+
+def _with_extension(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
+    """Windows does not find `npx.cmd` by the name `npx`."""
+    if sys.platform == "win32":
+        import shutil
+
+        return (shutil.which(argv[0], path=env.get("PATH")) or argv[0], *argv[1:])
+    return argv
+
+
+class _Pipes:
+    def __init__(self, process: Process, peer: Peer, output: Output, confined: Confined | None) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process, self._peer, self._output, self._confined = process, peer, output, confined
+        self._stdin = process.stdin.transport
+        framer = Framer(peer.receive, lambda junk: output.add(junk + b"\n"))
+        self._stdout = asyncio.create_task(self._pump(process.stdout, framer.feed))
+        self._stderr = asyncio.create_task(self._pump(process.stderr, output.add))
+        self._exit = asyncio.create_task(process.wait())
+        self._watcher = asyncio.create_task(self._watch())
+        peer.send = self._send
+
+    def _send(self, message: Json, headers: Headers) -> None:
+        data = _encoder.encode(message)
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise Fault("was not sent the call, which is over the limit of 64 MB")
+        if self._stdin.get_write_buffer_size() > MAX_MESSAGE_BYTES:
+            self._peer.close(Fault("stopped reading its input", RUN_BY_HAND))
+            raise Unsent("stopped reading its input")
+        if not (ended := self._stdout.done() or self._exit.done() or self._stdin.is_closing()):
+            self._stdin.write(data + b"\n")
+        if ended or self._stdin.is_closing():  # a write to a broken pipe closes it at once
+            raise Unsent("has closed its input")
+
+    async def _pump(self, stream: asyncio.StreamReader, take: Callable[[bytes], None]) -> None:
+        try:
+            while chunk := await stream.read(_CHUNK):
+                take(chunk)
+            take(b"\n")
+        except Exception as error:
+            self._peer.close(as_fault(error))
+
+    async def _watch(self) -> None:
+        # A grandchild may hold the pipes open, so neither the exit nor the end of output implies the other.
+        await asyncio.wait([self._stdout, self._exit], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([self._stdout, self._stderr, self._exit], timeout=_LAST_WORDS_SECONDS)
+        status = self._process.returncode
+        if status is None:
+            ending = "closed its output"
+        else:
+            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        self._peer.close(Exited(self._output.after(ending), self._sandbox_notes() or RUN_BY_HAND))
+
+    def _sandbox_notes(self) -> str:
+        confined, self._confined = self._confined, None
+        try:
+            return "; ".join(confined.finish(self._process.returncode, str(self._output))) if confined else ""
+        except Exception as error:
+            return str(error)
+
+    async def aclose(self) -> None:
+        """End its input, which asks a server to leave, and give it a moment. `spawn` sees to the rest."""
+        tasks = (self._watcher, self._stdout, self._stderr, self._exit)
+        try:
+            self._watcher.cancel()
+            self._process.tree.members()  # learn who its children are while it is still their parent
+            self._stdin.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), 1.0 if self._peer.worked else 0.1)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._sandbox_notes()
+        await asyncio.wait(tasks)

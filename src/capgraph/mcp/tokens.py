@@ -1,0 +1,84 @@
+"""One remote server's OAuth state, in a file that only the user can read and that processes may share."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from capgraph.mcp.faults import Fault
+from capgraph.system.files import locked, write_atomic
+from capgraph.system.folders import user_folder
+
+VERSION = 1
+
+
+class _Versioned(msgspec.Struct):
+    version: int = VERSION
+
+
+class _Contents(_Versioned):
+    values: dict[str, tuple[str, float | None]] = {}
+    """What the SDK stores, each with the time at which it expires."""
+    wanted_scopes: list[str] = []
+    """Those that the server has asked for since, to be requested at the next login."""
+
+    def get(self, key: str) -> str | None:
+        value, expiry = self.values.get(key, (None, None))
+        return value if expiry is None or expiry > time.time() else None
+
+
+class TokenFile:
+    """An `OAuthStore` of the SDK. It is keyed by URL, so a server that takes another's name gets none of its tokens."""
+
+    def __init__(self, url: str) -> None:
+        from hashlib import sha256
+
+        self.path = user_folder("state", "oauth", f"{sha256(url.encode()).hexdigest()[:32]}.json")
+
+    def stamp(self) -> tuple[int, int] | None:
+        """Changes with each write. None when nobody has logged in."""
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def wanted_scopes(self) -> list[str]:
+        return self.read().wanted_scopes
+
+    def want(self, scopes: Sequence[str]) -> None:
+        with self._changing() as contents:
+            contents.wanted_scopes = list(dict.fromkeys([*contents.wanted_scopes, *scopes]))
+
+    async def get(self, key: object, /) -> str | None:
+        return self.read().get(str(key))
+
+    async def compare_and_set(self, key: object, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
+        with self._changing() as contents:
+            if contents.get(str(key)) != expected:
+                return False
+            contents.values.pop(str(key), None)
+            if value is not None:
+                contents.values[str(key)] = value, None if ttl is None else time.time() + ttl
+            return True
+
+    def read(self) -> _Contents:
+        """A damaged file is as good as none: logging in again replaces it. A newer one raises `Fault`."""
+        try:
+            with open(self.path, "rb") as file:
+                data = file.read()
+            if msgspec.json.decode(data, type=_Versioned).version > VERSION:
+                raise Fault(f"has tokens from a newer capgraph in {self.path}", "upgrade capgraph, or delete that file")
+            return msgspec.json.decode(data, type=_Contents)
+        except (FileNotFoundError, UnicodeDecodeError, msgspec.DecodeError):
+            return _Contents()
+
+    @contextmanager
+    def _changing(self) -> Iterator[_Contents]:
+        with locked(f"{self.path}.lock"):
+            contents = self.read()
+            yield contents
+            contents.values = {key: entry for key, entry in contents.values.items() if contents.get(key) is not None}
+            write_atomic(self.path, msgspec.json.encode(contents), mode=0o600)
