@@ -1,6 +1,7 @@
 """Finding tools: names first, then a server's tools, then whatever the words match best."""
 
 import heapq
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,11 +11,10 @@ from capgraph.core.tools import ToolInfo
 from capgraph.search.fields import own_name
 from capgraph.search.lexical import Lexicon
 from capgraph.search.query import Query, bare, parse_query
+from capgraph.search.terms import spellings
 
 Blend = Callable[[Mapping[int, float]], Mapping[int, float]]
 """Takes the lexical scores, by each tool's place in the index, and gives the scores to rank by."""
-
-_IDENTIFIER = re.compile(r"\w_|[a-z][A-Z]")
 
 
 class Index:
@@ -26,7 +26,8 @@ class Index:
     def __init__(self, tools: Sequence[ToolInfo]) -> None:
         self.tools = tuple(tools)
         self._lexicon = Lexicon()
-        self._by_name: dict[str, list[int]] = defaultdict(list)
+        # Tuples, since this many lists would set off a full garbage collection in the middle of a build.
+        self._by_name: dict[str, tuple[int, ...]] = defaultdict(tuple)
         self._by_server: dict[str, list[int]] = defaultdict(list)
 
     def advance(self, count: int) -> bool:
@@ -34,9 +35,9 @@ class Index:
         done = self._lexicon.size
         for place, tool in enumerate(self.tools[done : done + count], done):
             for name in _names(tool):
-                self._by_name[name].append(place)
-            if tool.server:
-                self._by_server[_server_key(tool.server)].append(place)
+                self._by_name[name] += (place,)
+            if server := _server_key(tool.server or ""):
+                self._by_server[server].append(place)
             self._lexicon.add(tool)
         return self._lexicon.size < len(self.tools)
 
@@ -58,12 +59,13 @@ class Index:
     def _rank(self, query: Query, limit: int, blend: Blend | None) -> list[int]:
         lexical = self._lexicon.scores(query.text)
         scores = blend(lexical) if blend else lexical
-        required = [self._lexicon.having(word) for word in query.required]
+        required = [self._lexicon.having(word) for word in query.required if spellings(word)]
         eligible = set.intersection(*required) if required else None
         ranked: dict[int, None] = {}
         for tier in (*self._pinned(query.text), scores):
-            places = tier if eligible is None else sorted(eligible.intersection(tier))
-            ranked.update(dict.fromkeys(heapq.nlargest(limit, places, key=lambda place: scores.get(place, 0))))
+            places = tier if eligible is None else eligible.intersection(tier)
+            candidates = scores if places is scores else {place: scores.get(place, 0) for place in places}
+            ranked.update(dict.fromkeys(_best(candidates, limit)))
         return list(ranked)[:limit]
 
     def _pinned(self, text: str) -> Iterator[Collection[int]]:
@@ -73,12 +75,19 @@ class Index:
         identifiers = [bare(word) for word in re.split(r"[\s,]+", text) if "__" in word]
         yield [place for word in identifiers for place in self._by_name.get(word.casefold(), ())]
 
-    def _called(self, name: str) -> Iterator[list[int]]:
+    def _called(self, name: str) -> Iterator[Sequence[int]]:
         """The tools with this full name, then those with it as their own name, then those with another form of it."""
-        places = self._by_name.get(name.casefold(), [])
+        places = self._by_name.get(name.casefold(), ())
         yield [place for place in places if self.tools[place].name == name]
         yield [place for place in places if own_name(self.tools[place]) == name]
         yield places
+
+
+def _best(scores: Mapping[int, float], limit: int) -> list[int]:
+    """The places with the highest scores. Between equals, the earlier tool wins."""
+    lowest = min(heapq.nlargest(limit, scores.values()), default=math.inf)
+    leaders = sorted([place for place, score in scores.items() if score >= lowest])
+    return sorted(leaders, key=scores.__getitem__, reverse=True)[:limit]
 
 
 def _names(tool: ToolInfo) -> set[str]:

@@ -1,7 +1,9 @@
 """ToolSearch, which loads deferred tools, and CallTool, through which `dispatch` deferral calls them."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from capgraph.core.actions import Action
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
@@ -72,15 +74,20 @@ class ToolSearch(Tool):
         if graph.deferrable:
             self._indexes.warm(graph.deferrable)
 
+    async def ready(self, graph: ToolGraph) -> None:
+        """Wait for every index of the graph's tools. Raises `CapgraphError` if the embedding model cannot be used."""
+        await self._indexes.ready(graph.deferrable)
+
     async def find(self, graph: ToolGraph, query: str, limit: int = DEFAULT_RESULTS) -> list[ToolInfo]:
         """The deferrable tools that match, best first."""
         return await self._indexes.search(graph.deferrable, query, limit)
 
     async def aclose(self) -> None:
-        if self._opened is not None:
-            await self._opened.aclose()
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            await opened.aclose()
 
-    def is_concurrent(self, arguments: Json, actions: object) -> bool:
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Index
+from capgraph.search.query import parse_query
+from capgraph.tools.semantic import Semantic
 
 _KEPT = 16
-_SLICE = 16
+_SLICE = 8
 """Tools indexed between two turns of the event loop: about a millisecond of work."""
 _HEAD_START = 0.25
 """Seconds that the request in hand has to itself before a background build begins."""
@@ -21,9 +23,12 @@ class Indexes:
     def __init__(self, settings: SearchSettings) -> None:
         self._recent: list[Index] = []
         self._builder: asyncio.Task[None] | None = None
+        self._semantic = Semantic(settings.embedding_model) if settings.semantic else None
 
     def warm(self, tools: Sequence[ToolInfo]) -> None:
         index = self._index_of(tools)
+        if self._semantic:
+            self._semantic.request(index, delay=_HEAD_START)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -38,9 +43,18 @@ class Indexes:
         return index
 
     async def search(self, tools: Sequence[ToolInfo], query: str, limit: int) -> list[ToolInfo]:
-        return (await self.built(tools)).search(query, limit)
+        index, text = await self.built(tools), parse_query(query).text
+        blend = await self._semantic.blend(index, text) if self._semantic and tools and text else None
+        return index.search(query, limit, blend=blend)
+
+    async def ready(self, tools: Sequence[ToolInfo]) -> None:
+        index = await self.built(tools)
+        if self._semantic and tools:
+            await self._semantic.ready(index)
 
     async def aclose(self) -> None:
+        if self._semantic:
+            await asyncio.to_thread(self._semantic.close)
         if self._builder is not None and not self._builder.done():
             self._builder.cancel()
             await asyncio.wait([self._builder])

@@ -1,0 +1,52 @@
+"""Ranking by meaning: the vectors of an index's tools, and their blend with its lexical scores."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from capgraph.core.tools import ToolInfo
+from capgraph.search.index import Blend
+from capgraph.search.query import MAX_QUERY
+from capgraph.search.sentences import in_english, sentence
+from capgraph.tools.semantic_cache import VectorCache
+from capgraph.tools.semantic_model import Embedder, Vector
+
+_LEXICAL_SHARE = 0.15
+_UNRELATED = 0.2
+"""Every text is a little like every other. Below this cosine, a tool needs a matching word to be a result."""
+
+
+class Vectors:
+    def __init__(self, files: tuple[str, str]) -> None:
+        self._embedder = Embedder(*files)
+        self._cache = VectorCache(self._embedder.fingerprint)
+
+    def of_tool(self, tool: ToolInfo) -> bytes:
+        text = self._readable(sentence(tool))
+        vector = self._cache.get(text)
+        if vector is None:
+            vector = self._embedder.embed(text).astype("<f2").tobytes()
+            self._cache.put(text, vector)
+        return vector
+
+    def stack(self, rows: list[bytes]) -> Vector:
+        return np.frombuffer(b"".join(rows), dtype="<f2").reshape(len(rows), -1).astype(np.float32)
+
+    def blend(self, matrix: Vector, query: str) -> Blend:
+        cosines = matrix @ self._embedder.embed(self._readable(query[:MAX_QUERY]))
+
+        def blended(lexical: Mapping[int, float]) -> Mapping[int, float]:
+            words = np.zeros_like(cosines)
+            words[list(lexical)] = list(lexical.values())
+            scores = (1 - _LEXICAL_SHARE) * cosines + _LEXICAL_SHARE * words / (words.max() or 1)
+            places = np.flatnonzero((words > 0) | (cosines > _UNRELATED))
+            return dict(zip(places.tolist(), scores[places].tolist(), strict=True))
+
+        return blended
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _readable(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
+        return text if self._embedder.reads_chinese else in_english(text)
