@@ -49,6 +49,11 @@ def with_absolute(arguments: Json, field: str, context: Context) -> Json:
     return arguments | {field: absolute(expand_home(path, context), context.desk.cwd)}
 
 
+def with_folder(arguments: Json, context: Context) -> Json:
+    """The input of a search, whose `path` is the working directory unless it says otherwise."""
+    return with_absolute(arguments | {"path": arguments.get("path") or "."}, "path", context)
+
+
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
 

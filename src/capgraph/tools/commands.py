@@ -1,0 +1,143 @@
+"""What Bash and PowerShell share: the input, the sandbox, the working directory, and the result."""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack
+
+from msgspec import Struct
+
+from capgraph.core.actions import Action, Reads, Runs, Sandboxed
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Desk, Sandbox, Tool, ToolError
+from capgraph.core.tools import Json
+from capgraph.tools.inputs import boolean, fields, integer, string
+
+_DEFAULT_TIMEOUT = 120_000
+_MAX_TIMEOUT = 600_000
+
+SCHEMA = fields(
+    "command",
+    command=string("The command line."),
+    timeout=integer(f"In milliseconds. Default: {_DEFAULT_TIMEOUT}. At most {_MAX_TIMEOUT}."),
+    description=string("What it does, in a few words, for the user.", empty=True),
+    run_in_background=boolean("Return a task id at once. For servers and long jobs."),
+    dangerouslyDisableSandbox=boolean("Ask the user to let it run outside the sandbox, after that has blocked it."),
+)
+
+_UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0"}
+_MOVES = re.compile(r"(?i)\b(cd|pushd|popd|chdir|sl|(set|push|pop)-location)\b")
+
+
+class Invocation(Struct, frozen=True):
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    final_folder: Callable[[], str]
+    """Where the shell was when it ended. Empty when it did not say."""
+    pass_fds: Sequence[int] = ()
+
+
+class CommandTool(Tool):
+    """A new shell for each command, so that nothing but the working directory can change what the next one means."""
+
+    @abstractmethod
+    def analyse(self, command: str, context: Context) -> Sequence[Action]: ...
+
+    @abstractmethod
+    def invoke(self, command: str) -> AbstractContextManager[Invocation]: ...
+
+    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+        actions = self.analyse(arguments["command"], context)
+        sandbox = context.sandbox
+        where = sandbox and sandbox.describe(actions, leave=arguments.get("dangerouslyDisableSandbox", False))
+        return (*actions, where) if where else actions
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        # `cd` changes no file, but it changes what the calls beside it mean.
+        texts = [arguments["command"], *(" ".join(each.argv[:1]) for each in actions if isinstance(each, Runs))]
+        return all(map(_only_reads, actions)) and not any(map(_MOVES.search, texts))
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        command, background = arguments["command"], arguments.get("run_in_background", False)
+        if "\0" in command:
+            raise ToolError("A command cannot contain a NUL character.")
+        sandbox = context.sandbox
+        if sandbox and not any(isinstance(action, Sandboxed) for action in self.actions(arguments, context)):
+            sandbox = None
+        milliseconds = arguments.get("timeout") or (None if background else _DEFAULT_TIMEOUT)
+        if milliseconds and not background:
+            milliseconds = min(milliseconds, _MAX_TIMEOUT)
+        job = _Job(
+            command, _working_folder(context), min(milliseconds, 2**40) / 1000 if milliseconds else None, sandbox
+        )
+        if not background:
+            return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
+        task = context.start_task(arguments.get("description") or command, lambda sink: self._execute(job, sink, None))
+        return ToolResult.of(f"Started in the background as task {task}.")
+
+    async def _execute(self, job: "_Job", on_output: Callable[[str], None], context: Context | None) -> ToolResult:
+        """A background job outlives its call, so it has no context: it asks nobody, and moves nobody."""
+        from capgraph.tools.capture import Capture, run_captured
+
+        output, confined = Capture(), None
+        async with AsyncExitStack() as stack:
+            shell = stack.enter_context(self.invoke(job.command))
+            argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
+            if job.sandbox:
+                authorise = context.authorise if context else None
+                confined = await stack.enter_async_context(
+                    job.sandbox.confine(argv, cwd=job.cwd, env=env, authorise=authorise)
+                )
+                argv, env, descriptors = confined.argv, dict(confined.env), (*descriptors, *confined.pass_fds)
+            status = await run_captured(
+                argv, output, cwd=job.cwd, env=env, timeout=job.timeout, pass_fds=descriptors, on_output=on_output
+            )
+            text = output.text()
+            notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
+            if context and status is not None:
+                notes += _move(context.desk, job.cwd, shell.final_folder())
+        # The notes go first, because the model is shown only the head of a long result.
+        report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
+        return ToolResult.of(report) if status == 0 else ToolResult.error(report)
+
+
+class _Job(Struct, frozen=True):
+    command: str
+    cwd: str
+    timeout: float | None
+    sandbox: Sandbox | None
+
+
+def _only_reads(action: Action) -> bool:
+    if isinstance(action, Runs):
+        return action.caveat is None and (action.nature == "reads" or action.wrapper)
+    return isinstance(action, Reads | Sandboxed)
+
+
+def _working_folder(context: Context) -> str:
+    """The command was judged in this folder, so it runs there or not at all."""
+    cwd = context.desk.cwd
+    if not os.path.isdir(cwd):
+        context.desk.cwd = context.workspace.root
+        raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.desk.cwd}.")
+    return cwd
+
+
+def _move(desk: Desk, start: str, end: str) -> list[str]:
+    if not os.path.isabs(end) or end in (start, os.path.realpath(start)):
+        return []
+    if not os.path.isdir(end):  # such as one in the sandbox's own temporary folder
+        return [f"[The working directory stays {start}: the one that the command ended in is gone.]"]
+    desk.cwd = os.path.realpath(end)
+    return []
+
+
+def _ending(status: int | None, timeout: float | None) -> list[str]:
+    if status is None:
+        return [f"[Timed out after {timeout:g} s and was killed. Raise timeout, or use run_in_background.]"]
+    return [f"[Killed by signal {-status}]" if status < 0 else f"[Exit code {status}]"] if status else []
+
+
+def _last_line(output: str) -> str:
+    return re.split(r"[\r\n]", output.rstrip()[-200:])[-1]

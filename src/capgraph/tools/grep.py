@@ -1,0 +1,109 @@
+"""Grep: search the content of files.
+
+The files are chosen first and the engine is handed their names, so one that a rule denies is never opened, and
+nothing in a result depends on its content.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+
+from capgraph.core.actions import Action, Reads
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.disk import explained, open_regular
+from capgraph.tools.inputs import boolean, choice, fields, integer, string, with_folder
+
+_TYPES = {
+    "c": "c h",
+    "cpp c++": "cpp cc cxx hpp hh hxx h inl",
+    "cs csharp": "cs",
+    "css": "css scss",
+    "elixir": "ex exs eex heex",
+    "haskell": "hs lhs",
+    "html": "html htm",
+    "js javascript": "js jsx mjs cjs vue",
+    "kotlin": "kt kts",
+    "md markdown": "md markdown mdx",
+    "perl": "pl pm t",
+    "protobuf": "proto",
+    "py python": "py pyi",
+    "ruby": "rb gemspec rake",
+    "rust": "rs",
+    "sh shell bash": "sh bash zsh",
+    "ts typescript": "ts tsx mts cts",
+    "yaml": "yaml yml",
+}
+"""Extensions, by the names of a type. Any other type is its own extension."""
+
+
+class Grep(Tool):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "Grep",
+            "Search file contents with a regular expression. Gives the matching files, or with output_mode content "
+            "the lines, or with count how many in each file. Skips binary files and what git ignores.",
+            fields(
+                "pattern",
+                pattern=string("A regular expression, in ripgrep's syntax."),
+                path=string("A file or folder. Default: the working directory.", empty=True),
+                glob=string("Only files like this, such as *.{ts,tsx}. A leading ! excludes.", empty=True),
+                type=string("Only files of this language, such as py, js or rust.", empty=True),
+                output_mode=choice("files_with_matches", "content", "count"),
+                **{
+                    "-i": boolean("Ignore case."),
+                    "-n": boolean("Number the lines. Default: true."),
+                    "-o": boolean("Show only the matching part of a line."),
+                    "-A": integer("Lines to show after a match."),
+                    "-B": integer("Lines to show before."),
+                    "-C": integer("Lines to show on both sides."),
+                },
+                context=integer("The same as -C."),
+                head_limit=integer("How many entries to show. Default: 250. 0 is all."),
+                offset=integer("How many to skip first."),
+                multiline=boolean("Let a match span lines."),
+            ),
+        ),
+        access="actions",
+        main_field="pattern",
+    )
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        return with_folder(arguments, context)
+
+    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+        return (Reads(arguments["path"]),)
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return True
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        from capgraph.tools.grep_search import search
+
+        files, notes = await _files(arguments, context)
+        return ToolResult.of("\n".join(await search(arguments, files, context.desk.cwd) + notes))
+
+
+async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
+    from capgraph.tools.ignores import floating
+    from capgraph.tools.walk import Walk
+
+    path = arguments["path"]
+    if not os.path.isdir(path):
+        with explained("search", path), open_regular(path):
+            if not context.may_read(path):
+                raise ToolError("The file was withheld: a rule denies it.")
+        return [path], []
+
+    words = re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.get("glob", ""))
+    patterns = ["!" * word.startswith("!") + floating(word.removeprefix("!")) for word in words]
+    if all(word.startswith("!") for word in words):
+        patterns.append("**")
+    walk = Walk(path, patterns, context)
+    files = await walk.files()
+    if kind := arguments.get("type", "").lower():
+        extensions = next((known for names, known in _TYPES.items() if kind in names.split()), kind)
+        endings = tuple(f".{extension}" for extension in extensions.split())
+        files = [file for file in files if file.lower().endswith(endings)]
+    return files, walk.notes

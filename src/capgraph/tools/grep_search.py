@@ -1,0 +1,147 @@
+"""Running Grep's engine, which is ripgrep or our stand-in for it, and paging what it prints."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+
+from capgraph.core.ports import ToolError
+from capgraph.core.tools import Json
+from capgraph.system.processes import spawn
+from capgraph.tools.disk import open_regular
+from capgraph.tools.encodings import is_binary
+from capgraph.tools.inputs import shown
+from capgraph.tools.programs import find_program
+
+TIME_LIMIT = 60.0
+_DEFAULT_ENTRIES = 250
+_MOST_ENTRIES = 50_000
+_WIDTH = 500
+_MOST_CONTEXT = 10_000
+_BATCH = 25_000 if sys.platform == "win32" else 100_000
+"""Bytes of file names on one command line."""
+
+_RIPGREP = (
+    *("--no-config", "--no-messages", "--no-heading", "--no-context-separator", "--color=never", "--engine=auto"),
+    *("--with-filename", "--null", "--line-number", "--text", "--crlf"),
+    "--threads=1",  # keeps the order of the files, so that paging is stable and a full page can end the search
+    *(f"--max-columns={8 * _WIDTH}", "--max-columns-preview"),
+)
+
+
+async def search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
+    """The lines of the result."""
+    offset = int(arguments.get("offset", 0))
+    limit = min(int(arguments.get("head_limit", _DEFAULT_ENTRIES)) or _MOST_ENTRIES, _MOST_ENTRIES)
+    layout, lines, seen = _Layout(arguments, cwd), [], 0
+    try:
+        async with asyncio.timeout(TIME_LIMIT), aclosing(_records(_command(arguments), files)) as records:
+            async for path, rest in records:
+                if seen == offset + limit:
+                    return [*lines, f"[There is more. Continue with offset {seen}.]"]
+                seen += 1
+                if seen > offset:
+                    lines += layout.lines(path, rest)
+    except TimeoutError:
+        note = f"The search was stopped after {TIME_LIMIT:g} s. Simplify the pattern, or narrow the path."
+        raise ToolError("\n".join([note, *lines])) from None
+    return lines or [f"offset {offset} is past the last of {seen} entries." if seen else "No matches."]
+
+
+def _command(arguments: Json) -> list[str]:
+    mode = arguments.get("output_mode", "files_with_matches")
+    before, after = _context(arguments)
+    options = {
+        "--ignore-case": arguments.get("-i"),
+        "--multiline": arguments.get("multiline"),
+        "--multiline-dotall": arguments.get("multiline"),
+        "--only-matching": mode == "content" and arguments.get("-o"),
+        "--count": mode != "content",
+        "--max-count=1": mode == "files_with_matches",
+        f"--before-context={before}": before,
+        f"--after-context={after}": after,
+    }
+    ripgrep = find_program("rg")
+    stand_in = [sys.executable, "-I", "-S", "-Xutf8", os.path.join(os.path.dirname(__file__), "grep_fallback.py")]
+    engine = [ripgrep, *_RIPGREP] if ripgrep else stand_in
+    pattern = arguments["pattern"].replace("\0", r"\x00")
+    return [*engine, *(option for option, wanted in options.items() if wanted), f"--regexp={pattern}", "--"]
+
+
+def _context(arguments: Json) -> tuple[int, int]:
+    if arguments.get("output_mode") != "content" or arguments.get("-o"):
+        return 0, 0
+    both = arguments.get("-C", arguments.get("context", 0))
+    before, after = (min(int(arguments.get(side, both)), _MOST_CONTEXT) for side in ("-B", "-A"))
+    return before, after
+
+
+async def _records(command: list[str], files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
+    """What the engine prints of text files: a path, a NUL, and the rest of a line."""
+    last, skip = "", False
+    for batch in _batches(files):
+        try:
+            async with spawn([*command, *batch], cwd=None, env=os.environ, grace=0) as engine:
+                assert engine.stdout and engine.stderr
+                while name := await _until(engine.stdout, b"\0"):
+                    path, rest = os.fsdecode(name), await _until(engine.stdout, b"\n")
+                    if path != last:
+                        last, skip = path, _is_binary(path)
+                    if not skip:
+                        yield path, rest.decode(errors="replace").removesuffix("\r")
+                complaint = (await engine.stderr.read()).decode(errors="replace").strip()
+                if await engine.wait() not in (0, 1) and complaint:
+                    raise ToolError(f"The search failed: {complaint}")
+        except OSError as error:
+            raise ToolError(f"The search could not start: {error.strerror}.") from None
+
+
+async def _until(stream: asyncio.StreamReader, end: bytes) -> bytes:
+    try:
+        return (await stream.readuntil(end))[:-1]
+    except asyncio.IncompleteReadError:
+        return b""
+
+
+def _batches(files: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for path in files:
+        batch.append(path)
+        size += len(os.fsencode(path)) + 1
+        if size > _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch or not files:
+        yield batch or [os.devnull]  # a bad pattern is reported even when no file is left to search
+
+
+def _is_binary(path: str) -> bool:
+    try:
+        with open_regular(path) as file:
+            return is_binary(file.read(8192))
+    except (OSError, ToolError):
+        return True
+
+
+class _Layout:
+    """Entries as grep prints them, with `--` between runs of lines when there is context."""
+
+    def __init__(self, arguments: Json, cwd: str) -> None:
+        self._mode = arguments.get("output_mode", "files_with_matches")
+        self._numbered = arguments.get("-n", True)
+        self._separated = any(_context(arguments))
+        self._cwd = cwd
+        self._last: tuple[str, int] | None = None
+
+    def lines(self, path: str, rest: str) -> list[str]:
+        name = shown(path, self._cwd)
+        if self._mode != "content":
+            return [f"{name}:{rest}" if self._mode == "count" else name]
+        marked = rest.lstrip("0123456789")
+        number, mark, text = int(rest.removesuffix(marked) or 0), marked[:1], marked[1:]
+        gap = self._separated and self._last not in (None, (path, number - 1))
+        self._last = path, number
+        text = text if len(text) <= _WIDTH else f"{text[:_WIDTH]} [cut]"
+        return ["--"] * gap + [f"{name}{mark}{f'{number}{mark}' * self._numbered}{text}"]

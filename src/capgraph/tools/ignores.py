@@ -1,0 +1,93 @@
+"""What git would ignore, worked out one folder at a time as a walk goes down."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from capgraph.core.ports import ToolError
+from capgraph.core.workspace import Workspace
+from capgraph.policy import globs
+from capgraph.tools.disk import open_regular
+from capgraph.tools.inputs import is_within
+
+_MAX_FILE = 4 << 20
+
+
+class _Line(Struct, frozen=True, order=True):
+    """Of the lines that match, the greatest decides: the last one of the deepest file."""
+
+    rank: int
+    number: int
+    ignores: bool
+    folders_only: bool
+
+
+class Ignores(Struct, frozen=True):
+    """The patterns in force among the entries of one folder."""
+
+    nodes: Sequence[globs.Node[_Line]] = ()
+    files_read: int = 0
+
+    @classmethod
+    def above(cls, folder: str, workspace: Workspace) -> "Ignores":
+        """What a folder inherits from the top of its repository down, or else from the project's root."""
+        top = folder
+        while not _is_repository(top) and top != os.path.dirname(top):
+            top = os.path.dirname(top)
+        if not _is_repository(top):
+            top = workspace.root if is_within(folder, workspace.root) else folder
+        ignores = cls()
+        for name in filter(None, folder.removeprefix(top).split(os.sep)):
+            ignores = ignores.inside(top, workspace.home).past(name)
+            top = os.path.join(top, name)
+        return ignores
+
+    def inside(self, folder: str, home: str) -> "Ignores":
+        """With the folder's own files added. A repository starts afresh."""
+        ignores = self
+        if _is_repository(folder):
+            settings = os.environ.get("XDG_CONFIG_HOME") or os.path.join(home, ".config")
+            ignores = Ignores()._with(settings, "git", "ignore")._with(folder, ".git", "info", "exclude")
+        return ignores._with(folder, ".gitignore")
+
+    def past(self, name: str) -> "Ignores":
+        return Ignores(globs.step(self.nodes, name), self.files_read)
+
+    def ignored(self, *, is_folder: bool) -> bool:
+        """Whether the entry that was just stepped past is ignored."""
+        lines = [line for node in self.nodes for line in node.values if is_folder or not line.folders_only]
+        return bool(lines) and max(lines).ignores
+
+    def _with(self, *path: str) -> "Ignores":
+        try:
+            with open_regular(os.path.join(*path)) as file:
+                text = file.read(_MAX_FILE).decode("utf-8-sig", "surrogateescape")
+        except (OSError, ToolError):
+            return self
+        root: globs.Node[_Line] = globs.Node()
+        for number, line in enumerate(re.split(r"\r?\n", text)):
+            pattern = line.rstrip(" ")
+            pattern += " " * (pattern != line and pattern.endswith("\\"))
+            if pattern.strip("!/") and not pattern.startswith("#"):
+                value = _Line(self.files_read, number, not pattern.startswith("!"), pattern.endswith("/"))
+                end_of(root, floating(pattern.removeprefix("!"))).values.append(value)
+        return Ignores([*self.nodes, *globs.start(root)], self.files_read + 1)
+
+
+def floating(pattern: str) -> str:
+    """A pattern with no slash before its end matches at any depth."""
+    return pattern if "/" in pattern.rstrip("/") else f"**/{pattern}"
+
+
+def end_of(node: globs.Node[globs.T], pattern: str) -> globs.Node[globs.T]:
+    """Add a pattern below `node`. A final `**` is what lies inside a folder, and not the folder."""
+    names = [name for name in pattern.split("/") if name not in ("", ".")]
+    for name in names + ["*"] * (names[-1:] == ["**"]):
+        node = node.pattern(name)
+    return node
+
+
+def _is_repository(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, ".git"))

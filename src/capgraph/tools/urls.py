@@ -1,0 +1,89 @@
+"""A URL read once, so that the host that is authorised is the host that is reached."""
+
+import re
+from contextlib import suppress
+
+from msgspec import Struct
+
+from capgraph.core.actions import Connects
+from capgraph.core.ports import ToolError
+from capgraph.policy.domains import canonical_host
+
+_PORTS = {"http": 80, "https": 443}
+_PATH_CHARACTERS = "%/?:@!$&'()*+,;=[]"
+
+_CARRIERS = {"::ffff:0:0/96": 0, "64:ff9b::/96": 0, "2002::/16": 80}
+"""IPv6 networks whose addresses stand for an IPv4 address, and how many bits from the right that sits."""
+
+_SPECIAL = ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "fec0::/10", "3fff::/20")
+"""Not the public internet, though some versions of Python say so. The single address is Azure's host agent."""
+
+
+class Url(Struct, frozen=True):
+    scheme: str
+    host: str
+    port: int
+    target: str
+    """The path and the query."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Url":
+        from urllib.parse import quote, urlsplit
+
+        try:
+            parts = urlsplit(text.strip())
+            host, port = _plain_host(parts.hostname or ""), parts.port
+            target = quote((parts.path or "/") + "?" * bool(parts.query) + parts.query, _PATH_CHARACTERS)
+        except ValueError as error:
+            raise ToolError(f"{text!r} is not a valid URL: {error}.") from None
+        if parts.scheme not in _PORTS or not host:
+            raise ToolError(f"{text!r} is not an http or https URL.")
+        if "@" in parts.netloc:
+            raise ToolError("A URL with a user name or a password is not fetched.")
+        return cls(parts.scheme, host, _PORTS[parts.scheme] if port is None else port, target)
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+
+    @property
+    def connects(self) -> Connects:
+        """The action, as far as it can be known without a look-up."""
+        return Connects(self.host, self.port, private=is_private(self.host))
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.target}"
+
+
+def is_private(host: str) -> bool:
+    """Whether it is localhost, or an address anywhere but on the public internet."""
+    from ipaddress import IPv4Address, ip_address, ip_network
+
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return f".{host}".endswith(".localhost")
+    for network, shift in _CARRIERS.items():
+        if address in ip_network(network):
+            return is_private(str(IPv4Address(int(address) >> shift & 0xFFFFFFFF)))
+    special = any(address in ip_network(network) for network in _SPECIAL)
+    return special or not address.is_global or address.is_multicast or address.is_reserved
+
+
+def _plain_host(host: str) -> str:
+    """One spelling. Resolvers read `0x7f.1` and `2130706433` as addresses, so rules must see them as such."""
+    host = canonical_host(host)
+    if ":" in host:
+        from ipaddress import IPv6Address
+
+        address = IPv6Address(host)
+        return str(address.ipv4_mapped or address)
+    if host and not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", host):
+        raise ValueError("its host is not a host name")
+    if host[:1].isdigit():
+        import socket
+
+        with suppress(OSError):
+            return socket.inet_ntoa(socket.inet_aton(host))
+    return host

@@ -1,0 +1,108 @@
+"""The files that Glob and Grep look at: those that match, that git does not ignore, and that the agent may read."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from capgraph.core.ports import Context, ToolError
+from capgraph.policy import globs
+from capgraph.tools.disk import explained, in_thread
+from capgraph.tools.ignores import Ignores, end_of
+from capgraph.tools.inputs import is_within
+
+_SKIPPED = frozenset({".git", ".hg", ".svn", ".jj"})
+_MAX_ENTRIES = 1_000_000
+_MAX_PATTERNS = 1_000
+
+_Place = tuple[str, Ignores, Sequence[globs.Node[bool]]]
+
+
+class Walk:
+    """One search below a folder. A pattern that starts with `!` excludes."""
+
+    def __init__(self, root: str, patterns: Iterable[str], context: Context) -> None:
+        self._root = root
+        self._context = context
+        self._patterns: globs.Node[bool] = globs.Node()
+        for pattern in patterns:
+            for plain in _expand_braces(pattern.removeprefix("!")):
+                end_of(self._patterns, plain).values.append(not pattern.startswith("!"))
+        self._bounds = [os.path.realpath(folder) for folder in (root, *context.workspace.folders)]
+        self._withheld = False
+        self._unreadable = 0
+        self._entries = 0
+        self._stopped = False
+
+    async def files(self) -> list[str]:
+        """In the order of their paths."""
+        try:
+            return await in_thread(self._files)
+        finally:
+            self._stopped = True
+
+    @property
+    def notes(self) -> list[str]:
+        notes = {
+            "[Some entries were withheld: a rule denies them, or they link outside the project.]": self._withheld,
+            "[Some folders could not be listed.]": self._unreadable,
+            f"[Stopped after {_MAX_ENTRIES:,} entries. Give a narrower path.]": self._entries > _MAX_ENTRIES,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def _files(self) -> list[str]:
+        with explained("search", self._root):
+            os.scandir(self._root).close()
+        found: list[str] = []
+        places = [(self._root, Ignores.above(self._root, self._context.workspace), globs.start(self._patterns))]
+        while places and not self._stopped and self._entries <= _MAX_ENTRIES:
+            try:
+                places += self._visit(places.pop(), found)
+            except OSError:
+                self._unreadable += 1
+        return sorted(found)
+
+    def _visit(self, place: _Place, found: list[str]) -> Iterator[_Place]:
+        folder, inherited, patterns = place
+        ignores = inherited.inside(folder, self._context.workspace.home)
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                self._entries += 1
+                is_folder = entry.is_dir(follow_symlinks=False)
+                below = ignores.past(entry.name)
+                if entry.name in _SKIPPED or below.ignored(is_folder=is_folder):
+                    continue
+                # Asked before the pattern is, or the note would confirm a guess at a hidden name.
+                if not self._permits(entry):
+                    self._withheld = True
+                    continue
+                nodes = globs.step(patterns, entry.name)
+                verdicts = [verdict for node in nodes for verdict in node.values]
+                if not nodes or not all(verdicts):
+                    continue
+                if is_folder:
+                    yield entry.path, below, nodes
+                elif verdicts and (os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()):
+                    found.append(entry.path)
+
+    def _permits(self, entry: os.DirEntry[str]) -> bool:
+        if not self._context.may_read(entry.path):
+            return False
+        if not entry.is_symlink():
+            return True
+        # Only the root was authorised, so a link may not carry the search to where a Read would have to ask.
+        target = os.path.realpath(entry.path)
+        inside = any(is_within(target, folder) for folder in self._bounds)
+        return self._context.may_read(target) and (inside or not os.path.isfile(target))
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    done, pending = [], [pattern]
+    while pending:
+        if len(done) + len(pending) > _MAX_PATTERNS:
+            raise ToolError(f"The braces of the pattern expand to over {_MAX_PATTERNS:,} alternatives.")
+        text = pending.pop()
+        if group := re.search(r"(?<!\\)\{([^{},]*,[^{}]*)\}", text):
+            pending += [text[: group.start()] + option + text[group.end() :] for option in group[1].split(",")]
+        else:
+            done.append(text)
+    return done
