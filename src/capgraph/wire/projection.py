@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, json, structs
 
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import Deferral, Format
@@ -85,7 +85,11 @@ def encode(value: object) -> bytes:
     except UnicodeEncodeError:
         from json import dumps
 
-        return dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+        return dumps(value, ensure_ascii=False, separators=(",", ":"), default=_fields).encode(errors="replace")
+
+
+def _fields(value: object) -> object:
+    return structs.asdict(value) if isinstance(value, Struct) else str(value)
 
 
 @lru_cache(maxsize=16_384)

@@ -1,0 +1,168 @@
+"""Telling the model which deferred tools exist: once in full, then only what changes.
+
+Names and purposes come from servers, so this text goes into a user turn and never into the system prompt.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2b
+
+from msgspec import Struct
+
+from capgraph.core.graph import ToolGraph
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec, estimate_tokens
+from capgraph.wire.projection import encode
+
+DEFAULT_TOKENS = 2_000
+
+Groups = Mapping[str, tuple[str, ...]]
+"""Tool names by server. Tools of no server are under the empty name."""
+
+_PURPOSE_CHARACTERS = 120
+
+
+class Announced(Struct, frozen=True, tag="announced"):
+    """A transcript entry: a digest of the names announced for each server that changed. Empty is none."""
+
+    servers: Mapping[str, str]
+
+
+def announcement(graph: ToolGraph, tokens: int = DEFAULT_TOKENS) -> str:
+    """What a model is told at first, in about `tokens` at most. Empty when nothing is deferred."""
+    groups = _grouped(graph.deferrable)
+    return _opening(groups, graph, tokens) if groups else ""
+
+
+def definitions_notice(specs: Iterable[ToolSpec]) -> str:
+    """In dispatch, the definitions that no search result in the conversation holds."""
+    lines = (spec.content.decode() for spec in specs)
+    return "\n".join((f"These tools are loaded, with these definitions from now on. Use {DISPATCH_TOOL}.", *lines))
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    return blake2b(b"\n".join(parts), digest_size=8).hexdigest()
+
+
+class Announcer:
+    """What one conversation has been told."""
+
+    def __init__(self, tokens: int = DEFAULT_TOKENS) -> None:
+        self._tokens = tokens
+        self._tools: tuple[ToolInfo, ...] | None = None
+        self._digests: Mapping[str, str] = {}
+        self._groups: Groups = {}
+        """Empty after a resume, when only the digests are known."""
+
+    def update(self, graph: ToolGraph) -> tuple[str, Announced] | None:
+        """The news, if there is any. It then counts as told."""
+        known, self._tools = self._tools, graph.deferrable
+        if known is graph.deferrable or known == graph.deferrable:
+            return None
+        groups = _grouped(graph.deferrable)
+        digests = {server: digest(map(str.encode, sorted(names))) for server, names in groups.items()}
+        servers = {**self._digests, **digests}
+        changed = {each: digests.get(each, "") for each in servers if digests.get(each) != self._digests.get(each)}
+        text = self._delta(changed, groups, graph) if self._digests else _opening(groups, graph, self._tokens)
+        self._groups, self._digests = groups, digests
+        return (text, Announced(changed)) if changed else None
+
+    def replay(self, entry: Announced) -> None:
+        self._digests = {server: each for server, each in {**self._digests, **entry.servers}.items() if each}
+
+    def _delta(self, changed: Iterable[str], groups: Groups, graph: ToolGraph) -> str:
+        if not groups:
+            return "No tools are deferred any more. Only those with a definition in this request can be called."
+        resident = {tool.name for tool in graph.resident}
+        added, gone, relisted = {}, {}, {}
+        for server in changed:
+            now = groups.get(server, ())
+            if server in self._digests and server not in self._groups:
+                relisted[server] = now
+                continue
+            before = self._groups.get(server, ())
+            added[server] = _without(now, set(before))
+            gone[server] = _without(before, resident.union(now))
+        sections = {
+            f"New, and {SEARCH_TOOL} can load them:": {server: names for server, names in added.items() if names},
+            "No longer available:": {server: names for server, names in gone.items() if names},
+            "These lists replace the earlier ones:": relisted,
+        }
+        share = self._tokens // max(1, sum(map(bool, sections.values())))
+        parts = [f"{title}\n{_listing(each, graph, share)}" for title, each in sections.items() if each]
+        return "\n".join(("The deferred tools have changed.", *parts))
+
+
+def _without(names: Sequence[str], others: set[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in others)
+
+
+def _grouped(tools: Iterable[ToolInfo]) -> Groups:
+    groups: dict[str, list[str]] = {}
+    for tool in tools:
+        groups.setdefault(tool.server or "", []).append(tool.spec.name)
+    return {server: tuple(names) for server, names in groups.items()}
+
+
+def _opening(groups: Groups, graph: ToolGraph, tokens: int) -> str:
+    use = f", then call it through {DISPATCH_TOOL}" if graph.deferral == "dispatch" else ""
+    lead = (
+        f"More tools exist, but their definitions are deferred. Before using one, load it with {SEARCH_TOOL}{use}. "
+        'Search by keywords, or by name with "select:NAME". They are listed by server:'
+    )
+    return f"{lead}\n{_listing(groups, graph, tokens - _cost(lead))}"
+
+
+def _listing(groups: Groups, graph: ToolGraph, tokens: int) -> str:
+    """A line for each server, as full as the budget allows: its names, else what it is for, else only a count."""
+    lines = {server: f"- {_label(server)}: {', '.join(names) or 'none'}" for server, names in groups.items()}
+    if sum(map(_cost, lines.values())) <= tokens:
+        return "\n".join(lines.values())
+    purposes = {server.name: server.purpose for server in graph.servers}
+    counts = {server: f"- {_label(server)}: {_tools(len(names))}" for server, names in groups.items()}
+    summaries = {
+        server: f"{line} ({_purpose(purposes.get(server), groups[server])})" for server, line in counts.items()
+    }
+    spare = tokens - sum(map(_cost, counts.values()))
+    if spare < 0:
+        return _first_counts(counts, groups, tokens)
+    chosen = counts
+    for fuller in (summaries, lines):
+        for extra, server in sorted((_cost(fuller[server]) - _cost(chosen[server]), server) for server in groups):
+            if extra <= spare:
+                chosen[server], spare = fuller[server], spare - extra
+    return "\n".join(chosen.values())
+
+
+def _first_counts(counts: Mapping[str, str], groups: Groups, tokens: int) -> str:
+    def rest(servers: Sequence[str]) -> str:
+        return f"- and {len(servers)} more servers, with {_tools(sum(len(groups[each]) for each in servers))}"
+
+    servers, shown = list(counts), 0
+    tokens -= _cost(rest(servers))
+    while (tokens := tokens - _cost(counts[servers[shown]])) >= 0:
+        shown += 1
+    return "\n".join((*(counts[server] for server in servers[:shown]), rest(servers[shown:])))
+
+
+def _purpose(stated: str | None, names: Sequence[str]) -> str:
+    if stated and stated.strip():
+        return f'it says: "{_quoted(stated, _PURPOSE_CHARACTERS)}"'
+    return f"such as {', '.join(names[:: max(1, len(names) // 3)][:3])}"
+
+
+def _label(server: str) -> str:
+    return _quoted(server, 64) or "built in"
+
+
+def _quoted(text: str, limit: int) -> str:
+    """A stranger's text on one line, unable to close a quotation or a tag."""
+    plain = "".join(char if char.isprintable() and char not in '<>"' else " " for char in text[: 4 * limit])
+    line = " ".join(plain.split())
+    return line if len(line) <= limit else f"{line[: limit - 1]}…"
+
+
+def _tools(number: int) -> str:
+    return f"{number} tool{'s' * (number != 1)}"
+
+
+def _cost(line: str) -> int:
+    return estimate_tokens(encode(line))

@@ -1,0 +1,109 @@
+"""A conversation as bytes. Each exchange is encoded once, when the reply that closes it has arrived."""
+
+import re
+from collections.abc import Iterator, Sequence
+from copy import copy
+
+from msgspec import structs
+
+from capgraph.core.messages import Answer, Content, Message, Notice, Opaque, Prompt, Reply, Text, ToolCall, ToolResult
+from capgraph.core.settings import Format
+from capgraph.core.tools import Json
+from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.offer import Offer
+from capgraph.wire.projection import CACHE_MARKER, encode
+from capgraph.wire.turns import Block, result_content, sendable
+
+_LOOKBACK = 20
+"""How many blocks Anthropic looks back from a cache marker."""
+
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_NO_RESULT = ToolResult.error("The call was interrupted, and it is not known whether it took effect.")
+
+
+def notice_text(text: str) -> str:
+    return f"<notice>\n{text}\n</notice>"
+
+
+class History:
+    """It reads the messages of its thread, to which messages are only ever added.
+
+    Replies before `floor` are sent without what only their own model, after their own prefix, would take back.
+    """
+
+    def __init__(self, format: Format, floor: int = 0) -> None:
+        self._format = format
+        self._dialect = DIALECTS[format]
+        self._floor = floor
+        self._closed = bytearray()
+        self._next = 0
+        """The first message that is not in `_closed`."""
+        self._calls: Sequence[tuple[str, ToolCall]] = ()
+        """Those of the last reply: the id that answers use, and the call as it was written."""
+        self._ids: set[str] = set()
+        self._last_turn: tuple[int, int, list[Json], int] | None = None
+        """Where the turn before the last reply lies in `_closed`, that turn, and the blocks of the reply."""
+
+    def fork(self) -> "History":
+        twin = copy(self)
+        twin._closed, twin._ids = self._closed.copy(), self._ids.copy()
+        return twin
+
+    def pieces(self, messages: Sequence[Message], offer: Offer) -> list[bytes | bytearray]:
+        """To be joined at once. Every item in them has a comma after it, but the last."""
+        for at in range(self._next, len(messages)):
+            if isinstance(reply := messages[at], Reply):
+                self._close(messages[self._next : at], reply, offer)
+        tail = self._turn(messages[self._next :], offer)
+        if not tail:
+            return [self._closed[:-1]]
+        return [self._with_far_marker(tail), _items(tail)[:-1]]
+
+    def _close(self, between: Sequence[Message], reply: Reply, offer: Offer) -> None:
+        turn, at = self._turn(between, offer), self._next + len(between)
+        written = structs.replace(reply, content=tuple(self._blocks(reply, at)))
+        start = len(self._closed)
+        self._closed += _items(turn)
+        self._last_turn = start, len(self._closed), turn, len(written.content)
+        self._closed += _items(self._dialect.write_reply(written, offer.loads(at, [call.name for call in reply.calls])))
+        self._calls = [(call.id, sent) for call, sent in zip(reply.calls, written.calls, strict=True)]
+        self._next = at + 1
+
+    def _blocks(self, reply: Reply, at: int) -> Iterator[Block]:
+        for number, block in enumerate(reply.content):
+            if isinstance(block, ToolCall):
+                foreign = (at < self._floor or self._format == "anthropic") and not _PORTABLE_ID.fullmatch(block.id)
+                if foreign or block.id in self._ids:
+                    block = structs.replace(block, id=f"call_{at}_{number}")
+                self._ids.add(block.id)
+            if at >= self._floor or not isinstance(block, Opaque):
+                yield block
+
+    def _turn(self, messages: Sequence[Message], offer: Offer) -> list[Json]:
+        """Exactly one result for each call, whatever a crash or a compaction left; then notices; then prompts."""
+        results = {message.call_id: message.result for message in messages if isinstance(message, Answer)}
+        answered = [(sent, results.pop(id, _NO_RESULT)) for id, sent in self._calls]
+        said: list[Content] = []
+        for orphan in results.values():
+            said += [Text("The result of an earlier tool call:"), *result_content(orphan, label_error=True)]
+        said += [Text(notice_text(message.text)) for message in messages if isinstance(message, Notice)]
+        for message in messages:
+            if isinstance(message, Prompt):
+                said += sendable(message.content) or [Text("(empty)")]
+        found = [name for _, result in answered for name in result.found]
+        return self._dialect.write_turn(answered, said, offer.loads(self._next, found))
+
+    def _with_far_marker(self, tail: list[Json]) -> bytearray:
+        """The closed history, marked where the last request ended if the marker at the end cannot see that far."""
+        if self._format != "anthropic" or self._last_turn is None:
+            return self._closed
+        start, end, turn, blocks = self._last_turn
+        if not turn or blocks + len(tail[0]["content"]) < _LOOKBACK:
+            return self._closed
+        *earlier, last = turn[0]["content"]
+        marked = {**turn[0], "content": [*earlier, {**last, "cache_control": CACHE_MARKER}]}
+        return self._closed[:start] + _items([marked]) + self._closed[end:]
+
+
+def _items(items: Sequence[Json]) -> bytes:
+    return b"".join(encode(item) + b"," for item in items)

@@ -1,0 +1,185 @@
+"""The definitions that one conversation has been offered, and the cheapest safe way to follow its graph.
+
+`tools[]` is the resident tools in assembly order, then the found ones in discovery order. Providers cache by prefix,
+and some bind thinking to it, so a change is one of three kinds:
+
+- free: a search result brings a tool, or a found tool's server leaves (its definition stays, and cannot be called);
+- an append to `tools[]`, which keeps the tools before it cached;
+- a rewrite, when a definition changes or may no longer be shown.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from capgraph.core.graph import ToolGraph
+from capgraph.core.settings import Deferral, Model
+from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.wire.abilities import deferral_in
+from capgraph.wire.announce import digest
+from capgraph.wire.projection import array, found_definition, resident_definitions
+from capgraph.wire.turns import Loads
+
+_NAMED_CAUSES = 3
+
+
+class Slot(Struct, frozen=True, omit_defaults=True):
+    """A found tool, as the provider has it."""
+
+    spec: ToolSpec
+    since: int | None = None
+    """From this message on, search results bring it. None when no result does, as after compaction."""
+
+
+class Offered(Struct, frozen=True, tag="offered", omit_defaults=True):
+    """A transcript entry: one change of the offer. Resident tools are only a digest, as the graph gives them again."""
+
+    resident: str
+    deferral: Deferral
+    put: tuple[Slot, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+
+class Change(Struct, frozen=True):
+    entry: Offered
+    broke: str | None
+    untold: tuple[ToolSpec, ...]
+    """In dispatch, the definitions that the model must be given as text."""
+
+
+class Offer:
+    """Its state is replaced and never changed in place, so a shallow copy is a fork."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._graph: ToolGraph | None = None
+        self._resident: str | None = None
+        self._resident_json = b""
+        self._unmarked_json = b""
+        self._deferral: Deferral = "none"
+        self._slots: Mapping[str, Slot] = {}
+        self._departed: set[str] = set()
+        self._found_json = b""
+        self.tools = b"[]"
+
+    @property
+    def unmarked_tools(self) -> bytes:
+        return array((self._unmarked_json, self._found_json))
+
+    def loads(self, at: int, names: Iterable[str]) -> Loads:
+        """How the message at this position writes the tools of these names."""
+        if self._deferral not in ("reference", "client-search"):
+            return Loads()
+        slots = (self._slots[name] for name in names if name in self._slots)
+        specs = {slot.spec.name: slot.spec for slot in slots if slot.since is not None and slot.since <= at}
+        return Loads(specs, native_search=self._deferral == "client-search")
+
+    def update(self, graph: ToolGraph, fresh: Mapping[str, int]) -> Change | None:
+        """Follow the graph. `fresh` has the names in search results that are not yet sent, with their positions."""
+        last, self._graph = self._graph, graph
+        if last is graph and not fresh:
+            return None
+        deferral = deferral_in(self._model.format, graph.deferral)
+        resident = self._resident
+        if last is None or resident is None or deferral != self._deferral or last.resident != graph.resident:
+            resident = self._project(graph.resident, deferral)
+        elif not fresh and not self._departed and last.found == graph.found:
+            return None
+
+        held = self._slots if deferral == self._deferral else {}
+        slots = self._fitted(self._wanted(graph, held, fresh), graph, fresh)
+        causes = self._rewrites(last, graph, resident, deferral, slots)
+        self._departed = slots.keys() - {tool.name for tool in graph.found}
+        if causes:  # the prefix is lost anyway
+            slots = {name: slot for name, slot in slots.items() if name not in self._departed}
+        put = tuple(slot for name, slot in slots.items() if held.get(name) != slot)
+        entry = Offered(resident, deferral, put, tuple(name for name in held if name not in slots))
+        if (resident, deferral) == (self._resident, self._deferral) and not (entry.put or entry.dropped):
+            if last is None:
+                self._join()
+            return None
+
+        if self._resident is not None and deferral != "dispatch":
+            appended = (slot for slot in put if slot.since is None or deferral == "append")
+            causes += [f"{slot.spec.name} was appended to tools[]" for slot in appended if slot.spec.name not in held]
+        untold = (slot.spec for slot in put if deferral == "dispatch" and slot.spec.name not in fresh)
+        self.replay(entry)
+        self._join()
+        return Change(entry, _summary(causes), tuple(untold))
+
+    def replay(self, entry: Offered) -> None:
+        held = self._slots if entry.deferral == self._deferral else {}
+        kept = {name: slot for name, slot in held.items() if name not in entry.dropped}
+        self._slots = kept | {slot.spec.name: slot for slot in entry.put}
+        self._resident, self._deferral = entry.resident, entry.deferral
+
+    def _project(self, tools: Sequence[ToolInfo], deferral: Deferral) -> str:
+        self._resident_json = b",".join(resident_definitions(tools, self._model.format, deferral))
+        self._unmarked_json = b",".join(resident_definitions(tools, self._model.format, deferral, marker=False))
+        return digest([self._unmarked_json])
+
+    def _join(self) -> None:
+        found = (
+            found_definition(slot.spec, self._model.format, self._deferral, by_result=slot.since is not None)
+            for slot in self._slots.values()
+        )
+        self._found_json = b",".join(filter(None, found))
+        self.tools = array((self._resident_json, self._found_json))
+
+    def _wanted(self, graph: ToolGraph, held: Mapping[str, Slot], fresh: Mapping[str, int]) -> dict[str, Slot]:
+        live = {tool.name: tool.spec for tool in graph.found}
+        slots = {}
+        for name, slot in held.items():
+            if name in live:
+                slots[name] = slot if slot.spec.content == live[name].content else Slot(live[name], slot.since)
+            elif name not in graph.by_name and graph.server_of(name):  # it left; no rule removed it
+                slots[name] = slot
+        return slots | {name: Slot(spec, fresh.get(name)) for name, spec in live.items() if name not in held}
+
+    def _fitted(self, slots: dict[str, Slot], graph: ToolGraph, fresh: Mapping[str, int]) -> dict[str, Slot]:
+        """The slots within the model's limit on tools. The longest loaded go first, and a search brings them back."""
+        limit = self._model.abilities.max_tools
+        if limit is None or graph.deferral in ("dispatch", "client-search"):
+            return slots
+        live = {tool.name for tool in graph.found}
+        ranked = sorted(slots, key=lambda name: (name in live, name in fresh, name in self._slots))
+        evicted = set(ranked[: max(0, len(slots) + len(graph.resident) - limit)])
+        return {name: slot for name, slot in slots.items() if name not in evicted}
+
+    def _rewrites(
+        self, last: ToolGraph | None, graph: ToolGraph, resident: str, deferral: Deferral, slots: Mapping[str, Slot]
+    ) -> list[str]:
+        """Why bytes that were sent must change."""
+        causes: list[str] = []
+        if self._resident not in (None, resident):
+            causes += (last and _resident_changes(last, graph)) or ["the resident tools changed"]
+        if self._deferral == "dispatch":  # whose definitions are only text in results
+            return causes
+        for name, slot in self._slots.items():
+            if deferral != self._deferral or name not in slots:
+                causes.append(_departure(name, graph))
+            elif slots[name] is not slot:
+                causes.append(f"the definition of {name} changed")
+        return causes
+
+
+def _resident_changes(last: ToolGraph, graph: ToolGraph) -> list[str]:
+    before, now = ({tool.name: tool.spec.content for tool in each.resident} for each in (last, graph))
+    return [
+        *(_departure(name, graph) for name in before if name not in now),
+        *(f"the definition of {name} changed" for name in now if before.get(name, now[name]) != now[name]),
+        *(f"{name} joined the resident tools" for name in now if name not in before),
+    ]
+
+
+def _departure(name: str, graph: ToolGraph) -> str:
+    node = graph.by_name.get(name)
+    if node is None:
+        server = graph.server_of(name)
+        return f"{name} is gone" + (f" (server {server.name} is {server.state})" if server else "")
+    return f"{name} was removed ({node.trail[-1]})" if node.state == "removed" else f"{name} moved in or out of tools[]"
+
+
+def _summary(causes: Sequence[str]) -> str | None:
+    more = len(causes) - _NAMED_CAUSES
+    return "; ".join((*causes[:_NAMED_CAUSES], *[f"and {more} more"] * (more > 0))) or None

@@ -1,0 +1,117 @@
+"""The OpenAI Responses format, used without storing anything at the provider."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec import json
+
+from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
+from capgraph.core.settings import Model
+from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
+from capgraph.wire import turns
+from capgraph.wire.projection import deferred_definition, encode
+
+HISTORY = "input"
+
+_WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")
+_EXTRAS = "extras"
+"""The type of an opaque block that holds fields to give back on the item after it."""
+
+
+def head(model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[Json]]:
+    fields: Json = {"store": False, "max_output_tokens": max_tokens, "instructions": system or None}
+    if not model.id.startswith(_WITHOUT_REASONING):
+        fields["include"] = ["reasoning.encrypted_content"]
+    return fields, []
+
+
+def write_reply(reply: Reply, loads: turns.Loads) -> list[Json]:
+    items: list[Json] = []
+    extras: Json = {}
+    for block in reply.content:
+        if isinstance(block, ToolCall):
+            items.append(_call(block, loads, extras.get("namespace")))
+        elif isinstance(block, Text):
+            items += [{"type": "message", "role": "assistant", "content": block.text, **extras}] if block.text else []
+        elif block.format == "openai-responses" and block.block.get("type") == _EXTRAS:
+            extras = block.block["fields"]
+            continue
+        elif block.format == "openai-responses":
+            items.append(block.block)
+        extras = {}
+    while items and items[-1].get("type") == "reasoning":  # a reply cut short; reasoning needs an item after it
+        items.pop()
+    return items
+
+
+def write_turn(answered: Sequence[turns.Answered], said: Sequence[Content], loads: turns.Loads) -> list[Json]:
+    items: list[Json] = []
+    after: list[Content] = []
+    for call, result in answered:
+        parts = turns.result_content(result, label_error=True)
+        if loads.native_search and call.name == SEARCH_TOOL:
+            output = {"type": "tool_search_output", "execution": "client", "call_id": call.id, "status": "completed"}
+            items.append({**output, "tools": found_tools(loads.of(result))})
+            after += turns.beside(call, parts)
+        else:
+            items.append({"type": "function_call_output", "call_id": call.id, "output": _content(parts)})
+    after += said
+    return [*items, {"role": "user", "content": _content(after)}] if after else items
+
+
+def found_tools(specs: Iterable[ToolSpec]) -> list[Json]:
+    return [json.decode(deferred_definition(spec, "openai-responses")) for spec in specs]
+
+
+def read_reply(payload: Json) -> Reply:
+    usage = payload.get("usage")
+    total = Usage(
+        turns.count(usage, "input_tokens"),
+        turns.count(usage, "output_tokens"),
+        turns.count(usage, "input_tokens_details", "cached_tokens"),
+        turns.count(usage, "input_tokens_details", "cache_write_tokens"),
+    )
+    blocks = tuple(block for item in payload["output"] for block in _read_item(item))
+    return turns.settled(Reply(blocks, _stop(payload), total))
+
+
+def _stop(payload: Json) -> Any:
+    if payload.get("status") == "incomplete":
+        return "refusal" if (payload.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
+    messages = (item for item in payload["output"] if item.get("type") == "message")
+    return "refusal" if any(part.get("refusal") for item in messages for part in item["content"]) else "end"
+
+
+def _read_item(item: Json) -> Iterator[turns.Block]:
+    kind = item["type"]
+    if kind in ("message", "function_call"):
+        key = "phase" if kind == "message" else "namespace"
+        if item.get(key):
+            yield Opaque("openai-responses", {"type": _EXTRAS, "fields": {key: item[key]}})
+    if kind == "message":
+        yield Text("".join(part.get("text") or part.get("refusal") or "" for part in item["content"]))
+    elif kind == "function_call":
+        yield turns.read_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+    elif kind == "tool_search_call" and item.get("execution") != "server":
+        yield turns.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
+    elif kind != "reasoning" or item.get("encrypted_content") or item.get("content"):  # a bare id was not stored
+        yield Opaque("openai-responses", item)
+
+
+def _call(call: ToolCall, loads: turns.Loads, namespace: str | None) -> Json:
+    if loads.native_search and call.name == SEARCH_TOOL:
+        return {"type": "tool_search_call", "execution": "client", "call_id": call.id, "arguments": call.arguments}
+    item = {"type": "function_call", "call_id": call.id, "name": turns.legal_name(call)}
+    item["arguments"] = encode(call.arguments).decode()
+    return {**item, "namespace": namespace} if namespace and call.name in loads.specs else item
+
+
+def _content(parts: Sequence[Content]) -> str | list[Json]:
+    if not turns.images_of(parts):
+        return turns.text_of(parts)
+    return [
+        {"type": "input_text", "text": part.text}
+        if isinstance(part, Text)
+        else {"type": "input_image", "image_url": turns.data_url(part), "detail": "auto"}
+        for part in parts
+    ]

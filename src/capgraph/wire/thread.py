@@ -1,0 +1,222 @@
+"""One conversation as its provider sees it: a valid request for any graph, and the same bytes for as long as can be."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from types import MappingProxyType
+from typing import Any
+
+from msgspec import Struct
+
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import Answer, Image, Message, Notice, Prompt, Reply
+from capgraph.core.settings import Model
+from capgraph.core.tools import estimate_tokens
+from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
+from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.history import History
+from capgraph.wire.offer import Offer, Offered
+from capgraph.wire.projection import encode
+
+_IMAGE_TOKENS = 1_600
+
+
+class Based(Struct, frozen=True, tag="based"):
+    """From here on, requests have this model and this system prompt (a digest), and no thinking before `floor`."""
+
+    model: str
+    system: str
+    floor: int = 0
+
+
+class Restarted(Struct, frozen=True, tag="restarted"):
+    """These messages take the place of all before them."""
+
+    messages: tuple[Message, ...]
+    found: tuple[str, ...] = ()
+
+
+Entry = Message | Based | Offered | Announced | Restarted
+"""What a transcript holds. `Thread.restore` takes the entries that `record` was given, in order."""
+
+Recorder = Callable[[Entry], None]
+
+
+class Prepared(Struct, frozen=True):
+    body: bytes
+    headers: Mapping[str, str]
+    broke: str | None = None
+    """Why this request cannot reuse all of the provider's cache of the one before."""
+
+
+class Thread:
+    def __init__(
+        self,
+        model: Model,
+        system: str,
+        *,
+        max_tokens: int | None = None,
+        extra_body: Mapping[str, Any] = MappingProxyType({}),
+        announce_tokens: int = DEFAULT_TOKENS,
+        record: Recorder | None = None,
+    ) -> None:
+        self.model = model
+        self.system = system
+        self._head, self._opening = _head(model, system, max_tokens, extra_body)
+        self._identity = f"{model.format}/{model.id}", digest([encode(system)])
+        self._announce_tokens = announce_tokens
+        self._record = record
+        self._entries: list[Entry] = []
+        """Since the last restart, for a fork's own transcript."""
+        self._found: dict[str, None] = {}
+        self._start()
+
+    @classmethod
+    def restore(cls, model: Model, system: str, entries: Iterable[Entry], **options: Any) -> "Thread":
+        """The thread that recorded these entries. The model, the system prompt and the tools may differ by now."""
+        thread = cls(model, system, **options)
+        for entry in entries:
+            if isinstance(entry, Offered):
+                thread._offer.replay(entry)
+            elif isinstance(entry, Announced):
+                thread._announcer.replay(entry)
+            thread._apply(entry)
+        return thread
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self._messages
+
+    @property
+    def found(self) -> tuple[str, ...]:
+        """The names of the tools that it has loaded, in discovery order, whether or not they are there now."""
+        return tuple(self._found)
+
+    @property
+    def tokens(self) -> int:
+        """An estimate of the context in use: the provider's last count, and a guess for what has come since."""
+        return (self._counted or estimate_tokens(self._head + self._opening + self._offer.tools)) + self._uncounted
+
+    def append(self, message: Message) -> None:
+        self._commit(message)
+
+    def restart(self, messages: Iterable[Message]) -> None:
+        """Put these in the place of the history, as after compaction. What was loaded stays loaded."""
+        self._commit(Restarted(tuple(messages), self.found))
+
+    def fork(self, record: Recorder | None = None) -> "Thread":
+        """A copy whose requests begin with this one's bytes. `record` is first given all that restores it."""
+        twin = copy(self)
+        twin._entries, twin._messages, twin._found = self._entries.copy(), self._messages.copy(), self._found.copy()
+        twin._offer, twin._announcer, twin._history = copy(self._offer), copy(self._announcer), self._history.fork()
+        twin._record = record
+        if record:
+            for entry in self._entries:
+                record(entry)
+        return twin
+
+    def prepare(self, graph: ToolGraph) -> Prepared:
+        """The next request. News of deferred tools is appended first, as a `Notice`."""
+        broke = self._follow(graph)
+        if news := self._announcer.update(graph):
+            self.append(Notice(news[0]))
+            self._commit(news[1])
+        last = self._messages[-1] if self._messages else None
+        if last is None or (isinstance(last, Reply) and not last.calls and last.stop != "pause"):
+            self.append(Notice("Continue."))  # a request must end with the user's turn
+        tools = (b',"tools":', self._offer.tools) if len(self._offer.tools) > len(b"[]") else ()
+        history = self._history.pieces(self._messages, self._offer)
+        return Prepared(b"".join((self._head, *tools, self._opening, *history, b"]}")), {}, broke)
+
+    def _follow(self, graph: ToolGraph) -> str | None:
+        """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
+        based = self._based
+        other_model = based is not None and based.model != self._identity[0]
+        causes = ["the conversation was compacted"] if self._restarted else []
+        if based and (based.model, based.system) != self._identity:
+            causes.append("the model changed" if other_model else "the system prompt changed")
+        change = self._offer.update(graph, self._fresh())
+        if change and change.broke:
+            causes.append(change.broke)
+
+        floor = based.floor if based else 0
+        if other_model or self._restarted or (causes and self.model.abilities.binds_thinking):
+            floor = len(self._messages)
+        # The floor is recorded first, so that a transcript cut between the two still gives a valid request.
+        if causes or based is None:
+            self._commit(Based(*self._identity, floor))
+        if change:
+            self._commit(change.entry)
+        if change and change.untold:
+            self.append(Notice(definitions_notice(change.untold)))
+        return "; ".join(causes) or None
+
+    def _fresh(self) -> dict[str, int]:
+        """What the answers to the last reply found."""
+        answers = (message for message in self._messages[self._tail :] if isinstance(message, Answer))
+        return {name: self._tail for answer in answers if answer.call_id in self._open for name in _loaded_by(answer)}
+
+    def _start(self) -> None:
+        self._messages: list[Message] = []
+        self._tail = 0
+        """Where the messages after the last reply begin."""
+        self._open: frozenset[str] = frozenset()
+        self._based: Based | None = None
+        self._restarted = False
+        self._offer = Offer(self.model)
+        self._announcer = Announcer(self._announce_tokens)
+        self._history = History(self.model.format)
+        self._counted = self._uncounted = 0
+
+    def _commit(self, entry: Entry) -> None:
+        self._apply(entry)
+        if self._record:
+            self._record(entry)
+
+    def _apply(self, entry: Entry) -> None:
+        if isinstance(entry, Restarted):
+            self._start()
+            self._entries, self._restarted = [], True
+            self._found |= dict.fromkeys(entry.found)
+            for message in entry.messages:
+                self._add(message, counted=False)
+        elif isinstance(entry, Based):
+            self._based, self._restarted = entry, False
+            self._history = History(self.model.format, entry.floor)
+        elif isinstance(entry, Offered):
+            self._found |= dict.fromkeys(slot.spec.name for slot in entry.put)
+        elif not isinstance(entry, Announced):
+            self._add(entry, counted=True)
+        self._entries.append(entry)
+
+    def _add(self, message: Message, *, counted: bool) -> None:
+        self._messages.append(message)
+        if isinstance(message, Answer):
+            self._found |= dict.fromkeys(message.result.found)
+        if isinstance(message, Reply):
+            self._tail, self._open = len(self._messages), frozenset(call.id for call in message.calls)
+        if counted and isinstance(message, Reply) and message.usage.input:
+            self._counted, self._uncounted = message.usage.input + message.usage.output, 0
+        else:
+            self._uncounted += _estimate(message)
+
+
+def _loaded_by(answer: Answer) -> tuple[str, ...]:
+    return () if answer.result.is_error else answer.result.found
+
+
+def _head(model: Model, system: str, max_tokens: int | None, extra_body: Mapping[str, Any]) -> tuple[bytes, bytes]:
+    """A body's bytes before the tools, and between the tools and the history. A field that is None is left out."""
+    dialect = DIALECTS[model.format]
+    own, opening = dialect.head(model, system, max_tokens)
+    fields = {"model": model.id, "stream": True, **own, **extra_body, "tools": None, dialect.HISTORY: None}
+    if not fields["stream"]:
+        fields["stream_options"] = None
+    head = encode({name: value for name, value in fields.items() if value is not None})
+    return head[:-1], b',"%b":[%b' % (dialect.HISTORY.encode(), b"".join(encode(item) + b"," for item in opening))
+
+
+def _estimate(message: Message) -> int:
+    if isinstance(message, Notice):
+        return estimate_tokens(encode(message.text))
+    parts = message.content if isinstance(message, Prompt | Reply) else message.result.content
+    return sum(_IMAGE_TOKENS if isinstance(part, Image) else estimate_tokens(encode(part)) for part in parts)

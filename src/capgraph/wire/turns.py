@@ -1,0 +1,129 @@
+"""What the three formats have in common when they write a conversation and read a reply."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from msgspec import DecodeError, Struct, field, json, structs
+
+from capgraph.core.graph import plain_name
+from capgraph.core.messages import Content, Image, Opaque, Reply, Text, ToolCall, ToolResult
+from capgraph.core.settings import Model
+from capgraph.core.tools import Json, ToolSpec
+from capgraph.wire.projection import encode
+
+Block = Text | ToolCall | Opaque
+Answered = tuple[ToolCall, ToolResult]
+
+_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+_IMAGE_CHARACTERS = 5 * 1024 * 1024
+
+
+class Loads(Struct, frozen=True):
+    """How searches are written at one point of a conversation."""
+
+    specs: Mapping[str, ToolSpec] = field(default_factory=dict)
+    """The tools that a search result brings by itself, as a reference or as a definition."""
+    native_search: bool = False
+
+    def of(self, result: ToolResult) -> list[ToolSpec]:
+        return [self.specs[name] for name in dict.fromkeys(result.found) if name in self.specs]
+
+
+class Dialect(Protocol):
+    """One format. The modules `anthropic`, `responses` and `chat` each are one."""
+
+    HISTORY: str
+    """The request field that holds the conversation."""
+
+    def head(self, model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[Json]]:
+        """A request's fixed fields, and the items that open its history."""
+
+    def write_reply(self, reply: Reply, loads: Loads) -> list[Json]: ...
+
+    def write_turn(self, answered: Sequence[Answered], said: Sequence[Content], loads: Loads) -> list[Json]:
+        """All that lies between two replies: the results of the calls, then what was said."""
+
+    def read_reply(self, payload: Json) -> Reply: ...
+
+
+def sendable(content: Iterable[Content]) -> list[Content]:
+    """The content without what a provider would refuse: blank text, and images of a kind or size it cannot take."""
+    parts: list[Content] = []
+    for part in content:
+        if isinstance(part, Image) and not (
+            part.media_type in _IMAGE_TYPES and 0 < len(part.data) <= _IMAGE_CHARACTERS
+        ):
+            parts.append(Text("[An image was left out: only PNG, JPEG, GIF and WebP of up to 5 MB can be shown.]"))
+        elif isinstance(part, Image) or part.text.strip():
+            parts.append(part)
+    return parts
+
+
+def result_content(result: ToolResult, *, label_error: bool = False) -> list[Content]:
+    """Never empty. `label_error` is for the formats that have no error flag."""
+    parts = sendable(result.content)
+    if not parts:
+        parts = [Text("(no output)" if result.structured is None else encode(result.structured).decode())]
+    if result.is_error and label_error:
+        first = parts[0]
+        return [Text(f"Error: {first.text}"), *parts[1:]] if isinstance(first, Text) else [Text("Error"), *parts]
+    return parts
+
+
+def beside(call: ToolCall, parts: Sequence[Content]) -> list[Content]:
+    """The parts of a result that cannot stand inside it, labelled to follow all the results."""
+    return [Text(f"From the result of {legal_name(call)} ({call.id}):"), *parts] if parts else []
+
+
+def text_of(parts: Iterable[Content]) -> str:
+    return "\n\n".join(part.text for part in parts if isinstance(part, Text))
+
+
+def images_of(parts: Iterable[Content]) -> list[Image]:
+    return [part for part in parts if isinstance(part, Image)]
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
+
+
+def legal_name(call: ToolCall) -> str:
+    """A model may call any name, and a provider then refuses the history that holds it."""
+    return plain_name(call.name)[:64] or "_"
+
+
+def read_call(id: str | None, name: str | None, arguments: Any) -> ToolCall:
+    """A call from what a model sent as its arguments, which may be JSON text, a value, or broken."""
+    value = {} if arguments is None else arguments
+    if isinstance(arguments, str):
+        try:
+            value = json.decode(arguments) if arguments.strip() else {}
+        except (DecodeError, RecursionError, UnicodeError):
+            value = None
+    if isinstance(value, dict):
+        return ToolCall(id or "", name or "", value)
+    return ToolCall(id or "", name or "", malformed=arguments if isinstance(arguments, str) else encode(value).decode())
+
+
+def settled(reply: Reply) -> Reply:
+    """The reply with an id of its own on every call, and with a `stop` that agrees with its calls."""
+    blocks, ids = list(reply.content), set[str]()
+    for at, call in enumerate(blocks):
+        if not isinstance(call, ToolCall):
+            continue
+        if not call.id or call.id in ids:
+            call = structs.replace(call, id=f"{call.id or 'call'}_{at}")
+        cut = reply.stop in ("length", "context") and at == len(blocks) - 1 and not call.arguments
+        if (cut or reply.stop == "refusal") and call.malformed is None:
+            call = ToolCall(call.id, call.name, malformed=encode(call.arguments).decode())
+        ids.add(call.id)
+        blocks[at] = call
+    stop = ("calls" if ids else "end") if reply.stop in ("calls", "end") else reply.stop
+    return Reply(tuple(blocks), stop, reply.usage)
+
+
+def count(usage: Any, *path: str) -> int:
+    """A figure from a usage object, any part of which a server may leave out."""
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return usage if isinstance(usage, int) else 0
