@@ -15,7 +15,7 @@ from typing import Any
 from capgraph import __version__
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
-from capgraph.mcp.faults import MAX_TOOLS, METHOD_NOT_FOUND, Fault, Refusal, Unsent, too_many_tools
+from capgraph.mcp.faults import MAX_TOOLS, METHOD_NOT_FOUND, Fault, Refusal, Rejected, Unsent, too_many_tools
 from capgraph.mcp.peer import Headers, Peer, Progress, mapping
 
 MODERN = "2026-07-28"
@@ -50,26 +50,31 @@ class Client:
     async def greet(self, *, probe: bool) -> None:
         """Agree on a version. With `probe`, the newer greeting goes first."""
         discovery = asyncio.create_task(self._discover()) if probe else None
-        handshake = None
         try:
             if discovery:
                 await asyncio.wait([discovery], timeout=_PATIENCE)
-                if discovery.done() and self._adopt_modern(discovery.result()):
-                    return
-            handshake = asyncio.create_task(self._initialize())
+            if not (discovery and discovery.done() and self._adopt_modern(discovery.result())):
+                await self._shake_hands(discovery)
+        finally:
             if discovery:
-                await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
+                discovery.cancel()
+
+    async def _shake_hands(self, discovery: asyncio.Task[Json | Fault] | None) -> None:
+        handshake = asyncio.create_task(self._initialize())
+        try:
+            if discovery:
                 # A slow starter reads both greetings together, and its answer to the handshake says which it took.
+                await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
                 await asyncio.wait([handshake], timeout=_PATIENCE)
                 if not handshake.done() and self._adopt_modern(discovery.result()):
                     return
-            if not isinstance(answer := await handshake, Fault):
-                return self._adopt_legacy(answer)
-            if not (isinstance(answer, Refusal) and self._adopt_modern(await (discovery or self._discover()))):
-                raise answer
+            answer = await handshake
         finally:
-            for task in filter(None, (discovery, handshake)):
-                task.cancel()
+            handshake.cancel()
+        if not isinstance(answer, Fault):
+            self._adopt_legacy(answer)
+        elif not (isinstance(answer, Rejected) and self._adopt_modern(await (discovery or self._discover()))):
+            raise answer
 
     async def list_tools(self) -> list[Any]:
         """Every definition, unchecked."""

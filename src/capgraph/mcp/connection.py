@@ -13,7 +13,7 @@ from typing import Any
 from capgraph.core.ports import Sandbox
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.client import Client
-from capgraph.mcp.faults import Exited, Fault, NeedsAuth, Refusal, Unsent, as_fault
+from capgraph.mcp.faults import Exited, Fault, NeedsAuth, Rejected, Unsent, as_fault
 from capgraph.mcp.stdio import Output, open_stdio
 from capgraph.mcp.tokens import TokenFile
 
@@ -102,9 +102,6 @@ class Connection:
 
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
-        if self.config.transport != "stdio":
-            # Importing the SDK takes over a second, in which the loop must go on.
-            await asyncio.to_thread(importlib.import_module, "capgraph.mcp.sdk")
         client = Client(self._mark_stale)
         self.output = Output(self.config.env)
         with suppress(Exception):  # from a transport that is being left: the fault is already known
@@ -121,6 +118,9 @@ class Connection:
                     self._ended(client)
 
     async def _connect(self, client: Client, stack: AsyncExitStack) -> None:
+        if self.config.transport != "stdio":
+            # Importing the SDK takes over a second, in which the loop must go on.
+            await asyncio.to_thread(importlib.import_module, "capgraph.mcp.sdk")
         try:
             async with asyncio.timeout(self.config.connect_timeout):
                 await stack.enter_async_context(self._transport(client))
@@ -163,7 +163,7 @@ class Connection:
             try:
                 async with asyncio.timeout(self.config.connect_timeout):
                     self._on_tools(client, await client.list_tools())
-            except (TimeoutError, Refusal):  # it may only be busy, so its old list stands for now
+            except (TimeoutError, Rejected):  # it may only be busy, so its old list stands for now
                 self._relisted.set()
                 await asyncio.sleep(_RELIST_SECONDS)
                 self._stale.set()
@@ -197,7 +197,8 @@ class Connection:
     async def _back_off(self) -> None:
         seconds = min(FIRST_BACKOFF * 2 ** min(self._failures - 1, 20), _MAX_BACKOFF)
         if not isinstance(self._fault, NeedsAuth):
-            return await asyncio.sleep(seconds)
+            await asyncio.sleep(seconds)
+            return
         # `capgraph login`, in another process, ends the wait.
         tokens = TokenFile(self.config.url or "")
         stamp, deadline = tokens.stamp(), time.monotonic() + seconds

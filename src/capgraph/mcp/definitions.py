@@ -76,12 +76,9 @@ def _flag(definition: Json, key: str) -> bool:
 
 def _fit(schema: Any) -> tuple[Json, str | None]:
     try:
-        if isinstance(schema, dict):
-            return fit_schema(schema), None
-        reason = "its input schema is not a JSON object"
+        return fit_schema(schema), None
     except Unfit as unfit:
-        reason = str(unfit)
-    return {"type": "object"}, reason
+        return {"type": "object"}, unfit.reason
 
 
 def _switched_off(raw_name: str, config: ServerConfig) -> str | None:

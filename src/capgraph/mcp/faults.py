@@ -32,14 +32,17 @@ class Unsent(Fault):
     """The connection was found dead before any of the request left, so sending it later is not repeating it."""
 
 
-class Refusal(Fault):
-    """A JSON-RPC error. The connection is sound."""
+class Rejected(Fault):
+    """The server would not serve one request. The connection is sound."""
 
-    def __init__(self, code: Any, message: Any, data: Any = None) -> None:
+
+class Refusal(Rejected):
+    """A JSON-RPC error."""
+
+    def __init__(self, code: Any, message: Any) -> None:
         super().__init__(f"answered with error {code}: {message}")
         self.code = code
         self.message = message
-        self.data = data
 
 
 def too_large() -> Fault:
@@ -50,9 +53,14 @@ def too_many_tools() -> Fault:
     return Fault(f"lists tools past the limit of {MAX_TOOLS:,}", "have it offer fewer, or remove other servers")
 
 
-def as_fault(error: BaseException) -> Fault:
+def innermost(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def as_fault(error: BaseException) -> Fault:
+    error = innermost(error)
     if isinstance(error, Fault):
         return error
     return Fault(f"failed: {error}" if isinstance(error, CapgraphError) else f"failed: {type(error).__name__}: {error}")

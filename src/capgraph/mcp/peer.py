@@ -36,6 +36,8 @@ class Peer:
         self._waiting: dict[int, tuple[asyncio.Future[Json | Fault], Progress | None]] = {}
         self._answering: dict[str, asyncio.Task[None]] = {}
         self.closed: asyncio.Future[Fault] = self._loop.create_future()
+        self.heard = False
+        """A message has arrived."""
         self.worked = False
         """A tool was called, so the server may have something to save."""
 
@@ -65,6 +67,7 @@ class Peer:
         self._post({"method": method, "params": params}, headers)
 
     def receive(self, message: Json) -> None:
+        self.heard = True
         method = message.get("method")
         if isinstance(method, str):
             params = mapping(message.get("params"))
@@ -74,7 +77,7 @@ class Peer:
                 self._asked(message["id"], method, params)
         elif (error := message.get("error")) is not None:
             error = mapping(error) or {"message": error}
-            self.settle(message.get("id"), Refusal(error.get("code"), error.get("message"), error.get("data")))
+            self.settle(message.get("id"), Refusal(error.get("code"), error.get("message")))
         elif isinstance(result := message.get("result"), dict):
             self.settle(message.get("id"), result)
         else:

@@ -1,0 +1,98 @@
+"""The transports that the official SDK provides: streamable HTTP, SSE and in-process.
+
+Importing this module imports the SDK.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from mcp.client._memory import InMemoryTransport
+from mcp.shared.exceptions import SessionNotFoundError
+from mcp.shared.inbound import encode_header_value, mcp_param_headers, x_mcp_header_map
+from mcp.shared.message import ClientMessageMetadata, SessionMessage
+from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
+
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json
+from capgraph.mcp.faults import Fault
+from capgraph.mcp.http import explain, is_fatal, open_http
+from capgraph.mcp.peer import Headers, Peer
+
+_FAREWELL_SECONDS = 2.5
+
+# The SDK logs tracebacks for faults that we report ourselves. With no handler at all, Python would print them.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+def routing_headers(name: str, schema: Json, arguments: Json) -> Headers:
+    """What a call over HTTP repeats in its headers, from 2026-07-28."""
+    return {"mcp-name": encode_header_value(name), **mcp_param_headers(x_mcp_header_map(schema), arguments)}
+
+
+@asynccontextmanager
+async def open_through_sdk(config: ServerConfig, peer: Peer) -> AsyncIterator[None]:
+    bridge = _Bridge(config, peer)
+    # A task of its own keeps the SDK's cancel scopes from cancelling ours.
+    task = asyncio.create_task(bridge.run())
+    try:
+        yield
+    finally:
+        bridge.outbox.put_nowait(None)
+        try:
+            await asyncio.wait([task], timeout=_FAREWELL_SECONDS if peer.heard else 0)
+        finally:
+            while task.cancel():
+                await asyncio.wait([task], timeout=0.5)
+
+
+class _Bridge:
+    """Carries messages between a peer and the SDK's pair of streams."""
+
+    def __init__(self, config: ServerConfig, peer: Peer) -> None:
+        self._config, self._peer = config, peer
+        self.outbox: asyncio.Queue[SessionMessage | None] = asyncio.Queue()
+        peer.send = self._send
+
+    async def run(self) -> None:
+        config = self._config
+        try:
+            in_process = config.transport == "in-process"
+            transport = InMemoryTransport(config.instance) if in_process else open_http(config, self._peer)
+            async with transport as (incoming, outgoing), anyio.create_task_group() as group:
+                group.start_soon(self._read, incoming)
+                while message := await self.outbox.get():
+                    await outgoing.send(message)
+                group.cancel_scope.cancel()
+        except Exception as error:
+            self._peer.close(explain(error, config))
+
+    def _send(self, message: Json, headers: Headers) -> None:
+        typed = jsonrpc_message_adapter.validate_python(message)
+        self.outbox.put_nowait(SessionMessage(typed, ClientMessageMetadata(headers=dict(headers))))
+
+    async def _read(self, incoming: Any) -> None:
+        with suppress(anyio.ClosedResourceError):
+            async for item in incoming:
+                if isinstance(item, SessionMessage):  # and not something that it could not parse
+                    self._receive(item)
+        self._peer.close(Fault("closed the connection"))
+
+    def _receive(self, item: SessionMessage) -> None:
+        message = item.message
+        if isinstance(message, JSONRPCResponse):
+            self._peer.receive({"id": message.id, "result": message.result})
+        elif not isinstance(message, JSONRPCError):
+            self._peer.receive(dict(message))
+        # The SDK reports a fault of the transport as an error of its own making, and attaches the cause.
+        elif getattr(item.metadata, "error_type", None) is SessionNotFoundError:
+            self._peer.close(Fault("forgot our session"))
+        elif (cause := getattr(item.metadata, "cause", None)) is None:
+            self._peer.receive({"id": message.id, "error": dict(message.error)})
+        elif is_fatal(cause):
+            self._peer.close(explain(cause, self._config))
+        else:
+            self._peer.settle(message.id, explain(cause, self._config))

@@ -1,0 +1,61 @@
+"""capgraph's upstream side as a client for the official conformance suite, which appends a URL:
+
+conformance client --command "python -m tests.support.conformance_client" --scenario tools_call
+"""
+
+import asyncio
+import json
+import os
+import sys
+
+import httpx2
+
+from capgraph.core.ports import ToolError
+from capgraph.core.settings import OAuthSettings, ServerConfig
+from capgraph.mcp.oauth import SECRET_VARIABLE, login
+from tests.support.pools import context, running, status
+
+LOGINS = 3
+
+
+async def browse(url):
+    async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
+        await browser.get(url)
+
+
+async def accept(params):
+    return {"action": "accept", "content": {}}
+
+
+async def use(config):
+    """Call every tool. False when a login is wanted."""
+    async with running(config) as pool:
+        if status(pool).state == "failed":
+            sys.exit(status(pool).detail)
+        for info in pool.catalogue.tools:
+            arguments = {"a": 1, "b": 2} if info.raw_name == "add_numbers" else {}
+            try:
+                await pool.tool(info.name).run(arguments, context(accept))
+            except ToolError as error:
+                if "capgraph login" in str(error):
+                    return False
+                raise
+        return status(pool).state == "connected"
+
+
+async def main(url):
+    given = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
+    if "client_secret" in given:
+        os.environ[SECRET_VARIABLE] = given["client_secret"]
+    config = ServerConfig(
+        name="suite", transport="http", url=url, oauth=OAuthSettings(client_id=given.get("client_id"))
+    )
+    for _ in range(LOGINS):
+        if await use(config):
+            return
+        await login(config, open_url=browse, timeout=10)
+    sys.exit("the server keeps asking for a login")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[-1]))
