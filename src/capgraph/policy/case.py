@@ -107,7 +107,7 @@ def _indexed(rules: tuple[Rule, ...], granting: bool = False) -> RuleList:
 
 @lru_cache(maxsize=256)
 def _named(rules: tuple[Rule, ...]) -> ToolNames:
-    return ToolNames(rules, granting=True)
+    return ToolNames(rules)  # read as assembly reads it, so that whatever it shows is confined
 
 
 def _limits(agent: AgentDefinition, tool: ToolInfo, arguments: Json) -> RuleList | None:

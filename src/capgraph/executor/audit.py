@@ -1,0 +1,104 @@
+"""The audit log: a JSON line for each decision, written before anything runs, and one more when a run ends."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import DecodeError, json
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.rules import Decision, Reason
+from capgraph.core.tools import Json
+from capgraph.system.files import Journal
+
+if TYPE_CHECKING:
+    from capgraph.executor.caller import Caller
+    from capgraph.executor.secrets import Masker
+
+VERSION = 1
+
+Fate = Literal["allowed", "refused", "unanswered", "rejected", "cancelled", "succeeded", "failed"]
+"""`rejected` never came to a decision: no such tool, or bad input. The last two follow an `allowed` line."""
+
+_MOST_REASONS = 100
+
+
+class AuditLog:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._journal = Journal(path)
+
+    def record(
+        self,
+        outcome: Fate,
+        *,
+        session: str,
+        caller: Caller,
+        call_id: str,
+        tool: str,
+        arguments: object = None,
+        decision: Decision | None = None,
+        detail: str | None = None,
+    ) -> None:
+        """Raises `OSError` when the line cannot be written."""
+        masker = self._masker
+        entry: Json = {
+            "version": VERSION,
+            "time": round(time.time(), 3),
+            "session": session,
+            "agent": caller.definition.name,
+            "agent_id": caller.id,
+            "call": _legible(call_id),
+            "tool": _legible(tool),
+            "outcome": outcome,
+        }
+        if arguments is not None:
+            entry["input"] = masker.mask(arguments)
+        if decision:
+            reasons = decision.reasons if len(decision.reasons) <= _MOST_REASONS else decision.deciding[:_MOST_REASONS]
+            entry |= {"mode": caller.launch.mode, "verdict": decision.verdict, "reasons": [*map(self._reason, reasons)]}
+        if detail:
+            entry["detail"] = masker.text(detail)
+        self._journal.append(json.encode(entry))
+
+    def entries(self) -> Iterator[Json]:
+        """What has been logged, less any line that a crash tore."""
+        try:
+            file = open(self.path, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            return
+        with file:
+            for number, line in enumerate(file, 1):
+                try:
+                    entry = json.decode(line, type=Json)
+                except (DecodeError, UnicodeError):
+                    continue
+                if entry.get("version") != VERSION:
+                    raise CapgraphError(f"{self.path}:{number} was written by a newer capgraph; upgrade to read it")
+                yield entry
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def _reason(self, reason: Reason) -> Json:
+        rule, text = reason.rule, self._masker.text
+        return {
+            "action": text(reason.action),
+            "verdict": reason.verdict,
+            "why": text(reason.why),
+            "rule": text(rule.text) if rule else None,
+            "source": str(rule.source) if rule and rule.source else None,
+        }
+
+    @cached_property
+    def _masker(self) -> Masker:
+        from capgraph.executor.secrets import Masker
+
+        return Masker()
+
+
+def _legible(name: str) -> str:
+    return name[:200].encode(errors="replace").decode()

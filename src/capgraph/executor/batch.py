@@ -1,0 +1,112 @@
+"""The calls of one reply. Neighbours that are safe for their input run together, and any other runs alone (R46).
+
+Calls are admitted one by one, so prompts come in call order and each call is judged by what earlier ones left.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from capgraph.core.events import CallFinished, CallStarted
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolCall
+from capgraph.executor.call import Call, Services
+from capgraph.executor.caller import Caller, Outcome
+from capgraph.executor.context import Attendants
+
+_PATIENCE = 10
+"""Seconds that cancelled tools get to clean up."""
+
+
+class Batch:
+    def __init__(
+        self,
+        services: Services,
+        caller: Caller,
+        graph: ToolGraph,
+        calls: Sequence[ToolCall],
+        attendants: Attendants,
+        on_outcome: Callable[[Outcome], None] | None,
+    ) -> None:
+        self._caller = caller
+        self._on_outcome = on_outcome
+        self._calls = [Call(services, caller, graph, call, attendants) for call in calls]
+        self._running: set[asyncio.Task[None]] = set()
+        self._outcomes: dict[Call, Outcome] = {}
+        self._started = 0
+        self._applied = 0
+
+    async def run(self, parallel: int) -> list[Outcome]:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            for call in self._calls:
+                await self._wait(parallel - 1)
+                await self._start(call)
+                if task.cancelling() > cancellations:  # and a tool swallowed it
+                    raise asyncio.CancelledError
+            await self._wait(0)
+        except BaseException:
+            await self._abandon()
+            raise
+        return [self._outcomes[call] for call in self._calls]
+
+    async def _start(self, call: Call) -> None:
+        call.prepare()
+        if call.outcome is None and not call.concurrent and self._running:
+            await self._wait(0)
+            call.prepare()
+        self._announce(call)
+        if call.outcome is None:
+            await call.admit()
+        if call.outcome is not None:
+            self._report(call)
+        elif call.concurrent and (self._running or call is not self._calls[-1]):
+            self._running.add(asyncio.create_task(self._perform(call)))
+        else:
+            await self._wait(0)  # a hook's rewrite may have made it unsafe
+            await self._perform(call)
+
+    async def _perform(self, call: Call) -> None:
+        await call.perform()
+        self._report(call)
+
+    async def _wait(self, most: int) -> None:
+        """Until no more than this many are running."""
+        while len(self._running) > most:
+            done, self._running = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if not task.cancelled():
+                    task.result()
+            if any(task.cancelled() for task in done):  # by something other than this batch, such as a closing loop
+                raise asyncio.CancelledError
+
+    async def _abandon(self) -> None:
+        for task in self._running:
+            task.cancel()
+        try:
+            if self._running:
+                await asyncio.wait(self._running, timeout=_PATIENCE)
+        finally:
+            for position, call in enumerate(self._calls):
+                if position >= self._started:
+                    self._announce(call)
+                if call.outcome is None:
+                    call.cancel()
+                self._report(call)
+
+    def _announce(self, call: Call) -> None:
+        self._started += 1
+        self._caller.emit(CallStarted(self._caller.id, call.meant))
+
+    def _report(self, call: Call) -> None:
+        if call in self._outcomes:
+            return
+        assert call.outcome
+        self._outcomes[call] = outcome = call.outcome
+        while self._applied < len(self._calls) and (turn := self._calls[self._applied]) in self._outcomes:
+            self._applied += 1
+            turn.apply_effects()
+        if self._on_outcome:
+            self._on_outcome(outcome)
+        self._caller.emit(CallFinished(self._caller.id, call.meant, outcome.result, outcome.decision))

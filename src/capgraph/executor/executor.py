@@ -1,0 +1,106 @@
+"""The one way from a proposed call to its result: normalise, validate, authorise, run that same value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolCall
+from capgraph.core.ports import Approver, Elicitor, Tool, ToolError
+from capgraph.core.rules import Decision, Reason
+from capgraph.core.tools import Json
+from capgraph.executor.caller import Caller, Outcome
+from capgraph.executor.context import Attendants, CallContext
+from capgraph.executor.validation import validate
+from capgraph.policy.decide import undecided, unprompted, weigh
+
+if TYPE_CHECKING:
+    from capgraph.core.events import CallProgress
+    from capgraph.executor.audit import AuditLog
+    from capgraph.executor.call import Services
+
+__all__ = ["Caller", "Executor", "Outcome"]
+
+_NO_GRAPH = ToolGraph()
+
+
+class Executor:
+    """One for a session. `check` loads no event loop, which keeps the commands that only decide quick to start."""
+
+    def __init__(self, *, session_id: str, audit: AuditLog | None, spill_folder: str, parallel: int = 32) -> None:
+        self._session_id = session_id
+        self._audit = audit
+        self._spill_folder = spill_folder
+        self._parallel = parallel
+
+    def check(self, caller: Caller, tool: Tool, arguments: Json) -> Decision:
+        """The policy's verdict. It runs nothing, no hook either, and fields with no bearing on it may be left out."""
+        context = CallContext(caller, tool, _NO_GRAPH, "check")
+        try:
+            context.arguments = arguments = tool.normalise(arguments, context)
+            if not _needs_no_validator(tool, arguments):
+                validate(tool, arguments, partial=True)
+            try:
+                context.actions = tool.actions(arguments, context)
+            except (LookupError, TypeError, AttributeError):
+                validate(tool, arguments)  # says what is wrong, if it is the input
+                raise
+            case = context.case()
+            return unprompted(case, weigh(case))
+        except CapgraphError as error:
+            return Decision("deny", (Reason(tool.info.name, "deny", str(error)),))
+        except Exception as error:
+            return undecided(tool.info.name, error)
+
+    async def run(
+        self,
+        caller: Caller,
+        graph: ToolGraph,
+        calls: Sequence[ToolCall],
+        *,
+        on_outcome: Callable[[Outcome], None] | None = None,
+        approver: Approver | None = None,
+        elicitor: Elicitor | None = None,
+        on_progress: Callable[[CallProgress], None] | None = None,
+    ) -> list[Outcome]:
+        """Run calls that were made against `graph`, and give their outcomes in call order.
+
+        `on_outcome` hears of each call exactly once, as soon as it ends. That holds when this is cancelled too.
+        """
+        from capgraph.executor.batch import Batch
+
+        attendants = Attendants(approver, elicitor, on_progress)
+        return await Batch(self._services, caller, graph, calls, attendants, on_outcome).run(self._parallel)
+
+    def close(self) -> None:
+        if self._audit:
+            self._audit.close()
+
+    @cached_property
+    def _services(self) -> Services:
+        from capgraph.executor.approvals import Prompts
+        from capgraph.executor.call import Services
+
+        return Services(self._session_id, self._audit, self._spill_folder, Prompts())
+
+
+def _needs_no_validator(tool: Tool, arguments: Json) -> bool:
+    """A command or a path, with nothing but other text beside it. Importing the validator is a fifth of `check`."""
+    if not isinstance(arguments, dict):
+        raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
+    fields = tool.schema.get("properties", {})
+    return all(
+        isinstance(value, str) and value and _is_any_text(fields.get(name, {})) for name, value in arguments.items()
+    )
+
+
+def _is_any_text(schema: object) -> bool:
+    return (
+        isinstance(schema, dict)
+        and schema.get("type") == "string"
+        and schema.keys() <= {"type", "description", "minLength"}
+        and schema.get("minLength", 1) <= 1
+    )

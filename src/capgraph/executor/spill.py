@@ -1,0 +1,65 @@
+"""Results too large for a model go to a file that it may read, and it gets their head."""
+
+import asyncio
+import os
+
+from msgspec import json
+from msgspec.structs import replace
+
+from capgraph.core.graph import plain_name
+from capgraph.core.messages import Text, ToolResult
+from capgraph.core.tools import ToolInfo
+
+LIMIT = 50_000
+_HIGHEST_LIMIT = 500_000
+_HEAD = 8_000
+
+
+async def fit_result(result: ToolResult, tool: ToolInfo, folder: str) -> ToolResult:
+    limit = _limit_of(tool)
+    texts = [part.text for part in result.content if isinstance(part, Text)]
+    data = b"" if result.structured is None else json.encode(result.structured)
+    long_text, long_data = sum(map(len, texts)) > limit, len(data) > limit and len(data.decode()) > limit
+    if long_text or long_data:
+        stem = os.path.join(folder, f"{plain_name(tool.name)[:64]}-{os.urandom(6).hex()}")
+        return await asyncio.to_thread(_spill, result, stem, long_text, data if long_data else None)
+    if all(map(str.isascii, texts)):
+        return result
+    return replace(result, content=tuple(Text(_sound(p.text)) if isinstance(p, Text) else p for p in result.content))
+
+
+def _limit_of(tool: ToolInfo) -> int:
+    meta = tool.passthrough.get("_meta") if tool.passthrough else None
+    asked = meta.get("anthropic/maxResultSizeChars") if isinstance(meta, dict) else None
+    return max(LIMIT, min(asked, _HIGHEST_LIMIT)) if isinstance(asked, int) else LIMIT
+
+
+def _spill(result: ToolResult, stem: str, long_text: bool, data: bytes | None) -> ToolResult:
+    text = result.text
+    shown = [text[:_HEAD] if long_text else text] if text else []
+    if long_text:
+        where = _save(f"{stem}.txt", text.encode(errors="replace"))
+        shown.append(f"[That is the first {_HEAD:,} of {len(text):,} characters. {where}]")
+    if data:
+        where = _save(f"{stem}.json", json.format(data, indent=1))  # in lines, so that it can be read in parts
+        shown += [] if text else [data[:_HEAD].decode(errors="ignore")]
+        shown.append(f"[The structured result has {len(data):,} bytes. {where}]")
+    images = (part for part in result.content if not isinstance(part, Text))
+    content = (Text(_sound("\n".join(shown))), *images)
+    return replace(result, content=content, structured=None if data else result.structured)
+
+
+def _save(path: str, data: bytes) -> str:
+    """The sentence that says where the data went. The call has happened, so a failure here must not fail it."""
+    try:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        with open(path, "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
+            file.write(data)
+    except OSError as error:
+        return f"The rest could not be saved: {error.strerror}."
+    return f"Search it, or read it in parts: the whole is in {path} "
+
+
+def _sound(text: str) -> str:
+    """A lone surrogate cannot be sent, and would fail every later request of the conversation."""
+    return text.encode(errors="replace").decode()
