@@ -10,7 +10,9 @@ _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
 _DEEPEST = 16
 
-_NAME = r"(?:passw(?:or)?d|passphrase|secret|token(?!s|iz)|(?:api|access|private|secret)[_-]?key|credential|authorization|cookie)"
+_NAME = (
+    r"(?:pass(?:word|wd|phrase)|secret|token(?!s|iz)|(?:api|access|private)[_-]?key|credential|authorization|cookie)"
+)
 _SECRET_NAME = re.compile(rf"{_NAME}|(?:^|_)(?:key|pass|pwd|auth)$", re.IGNORECASE)
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;,]+)"""
 

@@ -47,8 +47,8 @@ class ToolNames:
         return rules
 
     def _search(self, tool: ToolInfo) -> Iterator[tuple[int, Rule]]:
-        servers = {tool.server, plain_name(tool.server)} if tool.server is not None else set()
-        for spelling in self._spellings(tool, servers):
+        servers, spellings = self._spellings(tool)
+        for spelling in spellings:
             for entry in self._names.matching(spelling):
                 if not (self._granting and _is_for_another_server(entry[1].tool, servers)):
                     yield entry
@@ -56,13 +56,18 @@ class ToolNames:
             for name in self._server_names(server):
                 yield from self._servers.get(name, ())
 
-    def _spellings(self, tool: ToolInfo, servers: set[str]) -> set[str]:
+    def _spellings(self, tool: ToolInfo) -> tuple[set[str], set[str]]:
+        """The ways to write its server, and the tool itself."""
+        if tool.server is None:
+            return set(), {tool.name}
         raw = tool.raw_name or tool.name
-        spellings = {f"mcp__{server}__{name}" for server in servers for name in (raw, plain_name(raw))}
         plain = plain_name(f"mcp__{tool.server}__{raw}")
-        if self._granting and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME:
-            spellings.discard(plain)  # if it fits and is not this tool's name, it is another's
-        return spellings | {tool.name}
+        # A plain name that fits, and that this tool was not given, belongs to another.
+        taken = tool.name != plain and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME
+        if self._granting and taken:
+            return {tool.server}, {tool.name, f"mcp__{tool.server}__{raw}"}
+        servers = {tool.server, plain_name(tool.server)}
+        return servers, {tool.name, *(f"mcp__{at}__{name}" for at in servers for name in (raw, plain_name(raw)))}
 
     def _server_names(self, server: str) -> list[str]:
         """`mcp__a__b` may be a tool of server `a`, so it never grants server `a__b`. Denying `mcp__a` hits both."""
