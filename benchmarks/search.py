@@ -42,8 +42,8 @@ def tool_of(row, copy=0):
 
 def split(queries):
     """The queries that the weights were chosen on, and those that they were not."""
-    if len(queries) > 2_500:
-        return {"tuning": queries[1_000:2_500], "held out": queries[:1_000]}
+    if len(queries) > 5_000:
+        return {"tuning": queries[1_000:5_000], "held out": queries[:1_000] + queries[5_000:], "first": queries[:1_000]}
     return {"tuning": queries[::2], "held out": queries[1::2], "all": queries}
 
 

@@ -14,17 +14,18 @@ _MAX_SUGGESTED = 3
 _MAX_ECHO = 100
 
 
-def answer(graph: ToolGraph, index: Index, query: str, found: Sequence[ToolInfo]) -> ToolResult:
-    """The result of a search of `index`, which holds the graph's deferrable tools."""
+def answer(
+    graph: ToolGraph, query: str, found: Sequence[ToolInfo], *, deferrable: Index, resident: Index
+) -> ToolResult:
+    """The result of a search that found these tools. The two indexes are of the graph's tools of each kind."""
     parsed = parse_query(query)
-    resident = Index(graph.resident)
     present = [tool.name for name in parsed.selected or [parsed.text] for tool in resident.named(name)]
-    unknown = [name for name in parsed.selected if not index.named(name) and not resident.named(name)]
+    unknown = [name for name in parsed.selected if not deferrable.named(name) and not resident.named(name)]
 
     lines = list(_loaded(graph, found))
     if present:
         lines.append(f"Already in your tool list: {_some(present)}.")
-    lines += [_no_such(name, index) for name in unknown[:_MAX_LISTED]]
+    lines += [_no_such(name, deferrable) for name in unknown[:_MAX_LISTED]]
     if not lines:
         lines.append("No tool matches.")
     if not found and not present:

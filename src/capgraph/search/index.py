@@ -4,7 +4,7 @@ import heapq
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 
 from capgraph.core.graph import plain_name
 from capgraph.core.tools import ToolInfo
@@ -41,13 +41,18 @@ class Index:
             self._lexicon.add(tool)
         return self._lexicon.size < len(self.tools)
 
-    def search(self, query: str, limit: int = 5, *, blend: Blend | None = None) -> list[ToolInfo]:
-        """The best matches, best first. In a `select:` the limit applies to each name, so none is left out."""
+    def search(
+        self, query: str, limit: int = 5, *, blend: Blend | None = None, present: Container[str] = ()
+    ) -> list[ToolInfo]:
+        """The best matches, best first. In a `select:` the limit applies to each name, so none is left out.
+
+        `present` names tools that need no finding, so that `select:Read` does not bring some server's `read`.
+        """
         self.advance(len(self.tools))
         parsed = parse_query(query)
         if parsed.selected:
-            selected = {tool.name: tool for name in parsed.selected for tool in self.named(name)[:limit]}
-            return list(selected.values())
+            wanted = [name for name in parsed.selected if name not in present]
+            return list({tool.name: tool for name in wanted for tool in self.named(name)[:limit]}.values())
         return [self.tools[place] for place in self._rank(parsed, limit, blend)]
 
     def named(self, name: str) -> list[ToolInfo]:

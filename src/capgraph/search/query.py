@@ -8,6 +8,7 @@ MAX_QUERY = 2_000
 """Free text past this many characters is not read."""
 
 _SELECT = re.compile(r"select\s*[:：](.*)", re.IGNORECASE | re.DOTALL)
+_SEPARATOR = re.compile(r"[,，、\n]|\s(?=mcp__)")
 _REQUIRED = re.compile(r"(?<!\S)\+([^\W\d]\S*|\d+[^\W\d]\S*)")
 _QUOTES = "\"'`“”‘’"
 
@@ -21,7 +22,7 @@ class Query(Struct, frozen=True):
 def parse_query(query: str) -> Query:
     query = bare(query)
     if selection := _SELECT.match(query):
-        names = map(bare, re.split("[,，、\n]", selection[1].strip().strip("[]")))
+        names = map(bare, _SEPARATOR.split(selection[1].strip().strip("[]")))
         return Query(selected=tuple(dict.fromkeys(filter(None, names))))
     text = query[:MAX_QUERY]
     return Query(text, tuple(_REQUIRED.findall(text)))

@@ -15,7 +15,9 @@ _PLURAL = re.compile(r"(?<=..[^su])(?<!si)s$")
 _INFLECTION = re.compile(r"^(.*[aeiouy].*?)(?:ing|(?<!e)ed)$")
 _DERIVATION = re.compile(r"(?<=....)(?:ment|ness|ful|abl[ey]|(?<=[st])(?:ion|ive|or)|(?<!pp)ly|er|(?<=ic|on)al)$")
 _ENDING = re.compile(r"(?<=.....)(?:at|i[sz]|i[sz]at|icat|ic)e?$|(?<=...)(?:e|(?<=([^aeious]))\1)$")
-_UNSTEMMED = frozenset({"news", "canvas", "alias", "series", "string", "spring", "notion", "docker", "redis", "note"})
+_SILENT_E = re.compile(r"[^aeiou]*[aeiouy][^aeiouwxy]e")
+"""One short syllable, whose e is all that tells state from stat, and must come back in stating."""
+_UNSTEMMED = frozenset({"news", "canvas", "alias", "series", "string", "spring", "notion", "docker", "redis"})
 
 
 def words(text: str) -> list[str]:
@@ -42,10 +44,11 @@ def stem(word: str) -> str:
     """What the forms of a lower-case English word have in common. It need not be a word itself."""
     if word in _UNSTEMMED or not (word.isascii() and word.isalpha()):
         return word
-    word = _PLURAL.sub("", word)
-    if word in _UNSTEMMED:
-        return word
-    if (inflected := _INFLECTION.match(word)) and len(inflected[1]) > 2:
-        word = inflected[1]
-    word = _ENDING.sub("", _DERIVATION.sub("", word))
+    singular = _PLURAL.sub("", word)
+    if singular in _UNSTEMMED:
+        return singular
+    root = _DERIVATION.sub("", _INFLECTION.sub(r"\1", singular))
+    if root != singular and _SILENT_E.fullmatch(f"{root}e"):
+        return f"{root}e"
+    word = root if _SILENT_E.fullmatch(root) else _ENDING.sub("", root)
     return word[:-1] + "i" if len(word) > 3 and word.endswith("y") else word

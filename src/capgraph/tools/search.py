@@ -80,12 +80,15 @@ class ToolSearch(Tool):
 
     async def find(self, graph: ToolGraph, query: str, limit: int = DEFAULT_RESULTS) -> list[ToolInfo]:
         """The deferrable tools that match, best first."""
-        return await self._indexes.search(graph.deferrable, query, limit)
+        return await self._indexes.search(graph, query, limit)
 
     async def aclose(self) -> None:
         opened, self._opened = self._opened, None
         if opened is not None:
             await opened.aclose()
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        return {key: value for key, value in arguments.items() if value is not None}
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True
@@ -96,7 +99,8 @@ class ToolSearch(Tool):
         graph, query = context.graph, arguments["query"]
         limit = min(int(arguments.get("max_results", DEFAULT_RESULTS)), MAX_RESULTS)
         found = await self.find(graph, query, limit)
-        return answer(graph, await self._indexes.built(graph.deferrable), query, found)
+        deferrable, resident = [await self._indexes.built(tools) for tools in (graph.deferrable, graph.resident)]
+        return answer(graph, query, found, deferrable=deferrable, resident=resident)
 
 
 class CallTool(Tool):

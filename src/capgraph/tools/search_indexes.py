@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Index
@@ -42,10 +43,10 @@ class Indexes:
             await asyncio.sleep(0)
         return index
 
-    async def search(self, tools: Sequence[ToolInfo], query: str, limit: int) -> list[ToolInfo]:
-        index, text = await self.built(tools), parse_query(query).text
-        blend = await self._semantic.blend(index, text) if self._semantic and tools and text else None
-        return index.search(query, limit, blend=blend)
+    async def search(self, graph: ToolGraph, query: str, limit: int) -> list[ToolInfo]:
+        index, text = await self.built(graph.deferrable), parse_query(query).text
+        blend = await self._semantic.blend(index, text) if self._semantic and index.tools and text else None
+        return index.search(query, limit, blend=blend, present={tool.name for tool in graph.resident})
 
     async def ready(self, tools: Sequence[ToolInfo]) -> None:
         index = await self.built(tools)

@@ -11,7 +11,9 @@ from capgraph.search.sentences import in_english, sentence
 from capgraph.tools.semantic_cache import VectorCache
 from capgraph.tools.semantic_model import Embedder, Vector
 
-_LEXICAL_SHARE = 0.15
+_LEXICAL_SHARE = 0.3
+_FAIR_MATCH = 4
+"""About the lexical score of two telling words. A best match that is weaker gets less than half of the share."""
 _UNRELATED = 0.2
 """Every text is a little like every other. Below this cosine, a tool needs a matching word to be a result."""
 
@@ -38,7 +40,7 @@ class Vectors:
         def blended(lexical: Mapping[int, float]) -> Mapping[int, float]:
             words = np.zeros_like(cosines)
             words[list(lexical)] = list(lexical.values())
-            scores = (1 - _LEXICAL_SHARE) * cosines + _LEXICAL_SHARE * words / (words.max() or 1)
+            scores = (1 - _LEXICAL_SHARE) * cosines + _LEXICAL_SHARE * words / (words.max() + _FAIR_MATCH)
             places = np.flatnonzero((words > 0) | (cosines > _UNRELATED))
             return dict(zip(places.tolist(), scores[places].tolist(), strict=True))
 
