@@ -1,3 +1,62 @@
-"""The tool layer for LLM agents: which tools the model sees, which calls may happen, and why."""
+"""The tool layer for LLM agents: which tools the model sees, which calls may happen, and why.
+
+The names below, `capgraph.events` and `capgraph.integrations` are the public API. All else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from capgraph.agents.agent import Agent
+    from capgraph.core.diagnostics import CapgraphError, ConfigError
+    from capgraph.core.graph import ToolGraph
+    from capgraph.core.messages import Image, Text, ToolResult
+    from capgraph.core.ports import Approval, ApprovalRequest, ToolError
+    from capgraph.core.rules import Decision
+    from capgraph.executor.approvals import ApprovalQueue
+    from capgraph.policy.policy import Policy
+    from capgraph.session import Server, Session
+    from capgraph.tools.function import tool
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "Approval",
+    "ApprovalQueue",
+    "ApprovalRequest",
+    "CapgraphError",
+    "ConfigError",
+    "Decision",
+    "Image",
+    "Policy",
+    "Server",
+    "Session",
+    "Text",
+    "ToolError",
+    "ToolGraph",
+    "ToolResult",
+    "tool",
+]
+
+_HOMES = {
+    "agents.agent": ("Agent",),
+    "core.diagnostics": ("CapgraphError", "ConfigError"),
+    "core.graph": ("ToolGraph",),
+    "core.messages": ("Image", "Text", "ToolResult"),
+    "core.ports": ("Approval", "ApprovalRequest", "ToolError"),
+    "core.rules": ("Decision",),
+    "executor.approvals": ("ApprovalQueue",),
+    "policy.policy": ("Policy",),
+    "session": ("Server", "Session"),
+    "tools.function": ("tool",),
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name):
+        """Import on first use: a command that needs one layer should not pay for them all."""
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

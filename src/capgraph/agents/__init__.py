@@ -1,1 +1,1 @@
-"""The loop and delegation."""
+"""Agents at run time: their state, the loop, and delegation."""

@@ -8,7 +8,7 @@ from capgraph.core.graph import Node, State, Step, ToolGraph
 from capgraph.core.settings import Deferral, Environment
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo
 
-_RESIDENT = Step("deferral", "not a deferrable tool")
+_RESIDENT = Step("deferral", "resident by default")
 _ALWAYS = Step("deferral", "alwaysLoad keeps it resident")
 _STRANDED = Step("deferral", f"loaded directly, as this agent has no {SEARCH_TOOL}")
 _SMALL = Step("deferral", "loaded directly, as the definitions are under the auto threshold")
@@ -39,7 +39,7 @@ def settle(
 
     def step_of(tool: ToolInfo) -> Step:
         if not _deferrable(tool):
-            return _ALWAYS if tool.always_load else _RESIDENT
+            return _ALWAYS if tool.origin != "builtin" else _RESIDENT
         if deferral == "none":
             return _STRANDED
         return _WAITING if (defers_builtins if tool.origin == "builtin" else defers_mcp) else _SMALL

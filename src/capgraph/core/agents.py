@@ -11,6 +11,8 @@ from capgraph.core.settings import Hook, ServerConfig
 
 Role = Literal["main", "subagent", "background", "teammate", "fork"]
 
+ROLES: tuple[Role, ...] = ("main", "subagent", "background", "teammate", "fork")
+
 
 class AgentDefinition(Struct, frozen=True, kw_only=True):
     name: str

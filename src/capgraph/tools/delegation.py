@@ -1,7 +1,6 @@
 """The Agent tool. It describes a spawn and hands it to a port, so no tool imports the loop."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
@@ -27,8 +26,7 @@ class Spawn(Struct, frozen=True):
     name: str | None = None
 
 
-class Spawner(Protocol):
-    async def spawn(self, request: Spawn, context: Context) -> ToolResult: ...
+Spawner = Callable[[Spawn, Context], Awaitable[ToolResult]]
 
 
 class AgentTool(Tool):
@@ -82,4 +80,4 @@ class AgentTool(Tool):
             arguments.get("run_in_background", False),
             arguments.get("name"),
         )
-        return await self._spawner.spawn(request, context)
+        return await self._spawner(request, context)

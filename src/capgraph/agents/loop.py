@@ -1,0 +1,186 @@
+"""The loop: tell the model what is new, ask it, run its calls, and repeat until it has no more."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal
+
+from capgraph.agents import compaction, roster
+from capgraph.agents.actor import Actor
+from capgraph.agents.budget import LimitReached
+from capgraph.agents.tasks import uninterrupted
+from capgraph.agents.transcript import INTERRUPTED, ModeSet
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.events import (
+    AgentFinished,
+    AgentStarted,
+    Compacted,
+    PrefixBroken,
+    Replied,
+    Retrying,
+    TextDelta,
+    Warned,
+)
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
+from capgraph.core.rules import Mode
+from capgraph.executor.executor import Outcome
+from capgraph.providers.client import ContextFull
+from capgraph.wire.thread import Thread
+
+Ending = Literal["done", "limit", "error", "cancelled"]
+
+_PLAN_ON = "Plan mode is on: whatever might change something is refused. Investigate, then present your plan."
+_PLAN_OFF = "Plan mode is off."
+_CUT_SHORT = {"length": "The reply was cut off at the limit on output tokens.", "refusal": "The model declined."}
+
+
+class Conversation:
+    def __init__(self, actor: Actor, thread: Thread, description: str = "") -> None:
+        self.actor = actor
+        self.thread = actor.thread = thread
+        self._description = description
+        self._turns = 0
+        self._text = ""
+        self._mode: Mode | None = actor.mode if actor.role == "fork" else None
+        self._types: dict[str, str] = {}
+        self._types_as_of: ToolGraph | None = None
+        self._compacted_at = 0
+
+    async def run(self, prompt: str | None, *, max_turns: int | None = None, wait: bool = True) -> AgentFinished:
+        """Work until the model stops. With `wait`, that is not before its background agents have reported."""
+        actor = self.actor
+        parent = actor.parent.id if actor.parent else None
+        actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
+        self._turns, self._text = 0, ""
+        if prompt:
+            self.thread.append(Prompt((Text(prompt),)))
+        try:
+            await actor.require_servers()
+            while await self._turn(max_turns) or await actor.inbox.wait(lambda: wait and actor.tasks.busy()):
+                pass
+        except LimitReached as limit:
+            return self._finish("limit", f"{self._text}\n\n{limit}".lstrip())
+        except CapgraphError as error:
+            return self._finish("error", str(error))
+        except asyncio.CancelledError:
+            await uninterrupted(actor.tasks.stop_all(commands=False))
+            self._finish("cancelled", self._text)
+            raise
+        return self._finish("done", self._text)
+
+    def _finish(self, outcome: Ending, text: str) -> AgentFinished:
+        actor = self.actor
+        finished = AgentFinished(actor.id, outcome, text, self._turns, actor.usage, tuple(actor.refused))
+        actor.refused.clear()
+        actor.emit(finished)
+        return finished
+
+    async def _turn(self, max_turns: int | None) -> bool:
+        """One request and its calls. Says whether the model has more to do."""
+        if max_turns is not None and self._turns >= max_turns:
+            raise LimitReached(f"It was stopped at its limit of {max_turns} turns.")
+        self._turns += 1
+        if self._is_full():
+            await self._compact()
+        try:
+            graph, reply = await self._ask()
+        except ContextFull:
+            await self._compact()
+            graph, reply = await self._ask()
+        self.thread.append(reply)
+        self._text = reply.text or self._text
+        self.actor.emit(Replied(self.actor.id, reply))
+        if reply.stop in _CUT_SHORT:
+            self.actor.emit(Warned(self.actor.id, _CUT_SHORT[reply.stop]))
+        if reply.calls:
+            await self._answer(reply, graph)
+        if reply.stop == "context":
+            await self._compact()
+        return bool(reply.calls) or reply.stop in ("pause", "context")
+
+    async def _ask(self) -> tuple[ToolGraph, Reply]:
+        actor = self.actor
+        graph = actor.graph
+        self._bring_news(graph)
+        reply = await self._complete(self.thread, graph, lambda text: actor.emit(TextDelta(actor.id, text)))
+        return graph, reply
+
+    async def _complete(self, thread: Thread, graph: ToolGraph, on_text: Callable[[str], None]) -> Reply:
+        actor = self.actor
+        actor.tree.budget.take_turn()
+        prepared = thread.prepare(graph)
+        self._require_transcript()
+        if prepared.broke:
+            actor.emit(PrefixBroken(actor.id, prepared.broke))
+        actor.runtime.warm(graph)
+        reply = await actor.tree.provider(actor.model).complete(
+            prepared, on_text=on_text, on_retry=lambda cause, delay: actor.emit(Retrying(actor.id, cause, delay))
+        )
+        actor.tree.budget.spend(reply.usage)
+        for spender in actor.lineage():
+            spender.usage += reply.usage
+        return reply
+
+    def _bring_news(self, graph: ToolGraph) -> None:
+        actor = self.actor
+        if actor.mode != self._mode:
+            actor.record(ModeSet(actor.mode))
+            if "plan" in (actor.mode, self._mode):
+                self._tell(_PLAN_ON if actor.mode == "plan" else _PLAN_OFF)
+            self._mode = actor.mode
+        if graph is not self._types_as_of and actor.role != "fork":
+            types = roster.startable(actor) if graph.state("Agent") != "removed" else {}
+            self._tell(roster.announcement(self._types, types))
+            self._types, self._types_as_of = types, graph
+        actor.inbox.deliver(self._tell)
+
+    def _tell(self, text: str) -> None:
+        if text:
+            self.thread.append(Notice(text))
+
+    async def _answer(self, reply: Reply, graph: ToolGraph) -> None:
+        """Every call gets its answer, even on cancel, so that the conversation can always go on."""
+        actor = self.actor
+        answers: dict[str, Answer] = {}
+
+        def keep(outcome: Outcome) -> None:
+            answer = answers[outcome.call.id] = Answer(outcome.call.id, outcome.result)
+            actor.record(answer)
+            if outcome.decision and outcome.decision.verdict != "allow":
+                for told in actor.lineage():
+                    whose = "" if told is actor else f"{actor.definition.name}: "
+                    told.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
+
+        try:
+            self._require_transcript()
+            await actor.runtime.executor.run(actor, graph, reply.calls, on_outcome=keep)
+        finally:
+            for call in reply.calls:
+                self.thread.append(answers.get(call.id) or Answer(call.id, INTERRUPTED))
+
+    def _require_transcript(self) -> None:
+        if self.actor.transcript:
+            self.actor.transcript.require_sound()
+
+    def _is_full(self) -> bool:
+        """Not when it is mostly tools and system prompt that fill it, which compacting again would not help."""
+        window = self.actor.model.abilities.context_window
+        if self.thread.tokens < window * compaction.FULL_AT or len(self.thread.messages) <= 2:
+            return False
+        return self.thread.tokens > self._compacted_at + window * (1 - compaction.FULL_AT) / 2
+
+    async def _compact(self) -> None:
+        actor, before = self.actor, self.thread.tokens
+
+        async def summarise(record: str) -> str:
+            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.tree.settings.extra_body)
+            aside.append(Prompt((Text(record),)))
+            return (await self._complete(aside, ToolGraph(), lambda _: None)).text
+
+        window = actor.model.abilities.context_window
+        self.thread.restart([await compaction.compacted(self.thread.messages, window, summarise)])
+        if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
+            self._tell(f"Still running in the background: {', '.join(running)}")
+        self._mode, self._types, self._types_as_of = None, {}, None
+        self._compacted_at = self.thread.tokens
+        actor.emit(Compacted(actor.id, before))

@@ -1,0 +1,181 @@
+"""What the agents of one session share: configuration, tools, connections and the executor."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.core.agents import MAIN, AgentDefinition
+from capgraph.core.diagnostics import CapgraphError, Diagnostic, did_you_mean
+from capgraph.core.graph import ToolGraph
+from capgraph.core.ports import Approver, Sandbox, Tool, User
+from capgraph.core.rules import Rule
+from capgraph.core.settings import Environment, Format, ServerConfig
+from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Json, Origin
+from capgraph.policy.policy import Policy
+from capgraph.tools.search import ToolSearch
+
+if TYPE_CHECKING:
+    from capgraph.agents.actor import Actor
+    from capgraph.config.load import Config
+    from capgraph.executor.executor import Executor
+    from capgraph.mcp.pool import ServerPool
+    from capgraph.providers.client import Provider
+    from capgraph.sandbox.host import SandboxHost
+
+NO_TOOLS = Catalogue()
+
+
+class UnknownAgent(CapgraphError):
+    def __init__(self, name: str, known: Collection[str]) -> None:
+        near = did_you_mean(name, known)
+        hint = f" Did you mean {near}?" if near else ""
+        super().__init__(f"There is no agent {name!r}.{hint} The agents are: {', '.join(known) or 'none'}.")
+
+
+class Runtime:
+    """Nothing is started or imported before it is needed, so that `check` and `hook` stay quick."""
+
+    def __init__(
+        self,
+        config: Config,
+        environment: Environment,
+        *,
+        recorded: Mapping[str, Sequence[Json]] | None = None,
+        offline: bool = False,
+    ) -> None:
+        self.id = os.urandom(6).hex()
+        self.config = config
+        self.environment = environment
+        self.approver: Approver | None = None
+        self.background_approver: Approver | None = None
+        self.user: User | None = None
+        self.tools: dict[str, Tool] = {}
+        self.actors: dict[str, Actor] = {}
+        self.watchers: list[Callable[[], None]] = []
+        """Called when a server's state or tools change."""
+        self._recorded = recorded or {}
+        self._offline = offline
+        self._providers: dict[tuple[Format, str | None, str | None], Provider] = {}
+        self._catalogue: tuple[Catalogue, Catalogue] | None = None
+
+    def offer(self, tools: Iterable[Tool]) -> None:
+        for tool in tools:
+            if self.tools.setdefault(tool.info.name, tool) is not tool:
+                raise CapgraphError(f"Two tools are named {tool.info.name}. Rename one with @tool(name=...).")
+        self._catalogue = None
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """The built-ins and what the session's servers offer now (R03)."""
+        served = self.pool.catalogue if self.pool else NO_TOOLS
+        if self._catalogue is None or self._catalogue[0] is not served:
+            tools = (*(tool.info for tool in self.tools.values()), *served.tools)
+            self._catalogue = served, Catalogue(tools, served.servers)
+        return self._catalogue[1]
+
+    @property
+    def definitions(self) -> Mapping[str, AgentDefinition]:
+        return {**BUILTIN_AGENTS, **self.config.agents}
+
+    def definition(self, name: str | None) -> AgentDefinition:
+        if name is None:
+            return MAIN
+        if name not in self.definitions:
+            raise UnknownAgent(name, self.definitions)
+        return self.definitions[name]
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        return (*self.config.diagnostics, *(self.pool.diagnostics if self.pool else ()))
+
+    def remember(self, rules: Sequence[Rule]) -> None:
+        """Allow these from now on, in this session and later ones."""
+        from capgraph.config.approvals import remember
+
+        remember(self.config.workspace.root, rules)
+        self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
+
+    @cached_property
+    def executor(self) -> Executor:
+        from capgraph.executor.audit import AuditLog
+        from capgraph.executor.executor import Executor
+        from capgraph.system.folders import project_folder
+
+        root = self.config.workspace.root
+        audit = AuditLog(project_folder(root, "audit.jsonl")) if self.config.audit else None
+        return Executor(session_id=self.id, audit=audit, spill_folder=project_folder(root, "results"))
+
+    @cached_property
+    def pool(self) -> ServerPool | None:
+        return self.new_pool(self.config.servers, "mcp") if self.config.servers else None
+
+    def new_pool(self, servers: Sequence[ServerConfig], origin: Origin) -> ServerPool:
+        from capgraph.mcp.pool import ServerPool
+
+        shared = [tool.name for tool in self.catalogue.tools] if origin == "agent-mcp" else []
+        return ServerPool(
+            servers,
+            origin=origin,
+            taken={*BUILTIN_NAMES, *self.tools, *shared},
+            recorded=self._recorded,
+            offline=self._offline,
+            sandbox=lambda: self.sandbox(MAIN, read_only=False),
+            on_change=self._changed,
+        )
+
+    def _changed(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
+    @cached_property
+    def _sandbox_host(self) -> SandboxHost:
+        from capgraph.sandbox.host import SandboxHost
+
+        return SandboxHost(self.config.sandbox, self.config.workspace)
+
+    def sandbox(self, agent: AgentDefinition, *, read_only: bool) -> Sandbox:
+        return self._sandbox_host.sandbox(self.config.policy, agent=agent, read_only=read_only)
+
+    def provider(self, format: Format, base_url: str | None, api_key: str | None) -> Provider:
+        from capgraph.providers.client import Provider
+
+        key = format, base_url, api_key
+        if key not in self._providers:
+            self._providers[key] = Provider(
+                format, base_url=base_url, api_key=api_key, api_key_env=self.config.model.api_key_env
+            )
+        return self._providers[key]
+
+    def warm(self, graph: ToolGraph) -> None:
+        """Have the graph's deferred tools indexed while the model thinks."""
+        if isinstance(search := self.tools.get(SEARCH_TOOL), ToolSearch):
+            search.warm(graph)
+
+    def start(self, only: Collection[str] | None = None) -> None:
+        """Begin connecting to the session's servers, and return at once."""
+        if self.pool:
+            self.pool.start(only)
+
+    async def ready(self, names: Collection[str] | None = None) -> None:
+        if self.pool:
+            await self.pool.ready(names)
+
+    async def aclose(self) -> None:
+        """End the agents first and what they use after them. One step's failure skips no other."""
+        from contextlib import AsyncExitStack
+
+        made = vars(self)
+        async with AsyncExitStack() as stack:
+            if "executor" in made:
+                stack.callback(self.executor.close)
+            for part in (made.get("_sandbox_host"), made.get("pool"), *self._providers.values(), *self.tools.values()):
+                if close := getattr(part, "aclose", None):
+                    stack.push_async_callback(close)
+            for actor in self.actors.values():
+                stack.push_async_callback(actor.aclose)

@@ -1,0 +1,155 @@
+"""Background work, of commands and agents alike, and the inbox through which an agent hears of it."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from capgraph.agents.transcript import Delivered, Posted, Record, TaskStarted
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import ToolError
+
+Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
+
+_TAIL = 20_000
+"""Characters of a task's output that are kept while it runs, and that the notice of its end holds."""
+_ENDED_KEPT = 100
+
+
+async def uninterrupted(work: Awaitable[object]) -> None:
+    """Finish a clean-up however often the caller is cancelled meanwhile, then pass the cancellation on."""
+    task = asyncio.ensure_future(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    task.result()
+    if cancelled:
+        raise cancelled
+
+
+class Inbox:
+    """What an agent will be told before its next request."""
+
+    def __init__(self, record: Callable[[Record], None]) -> None:
+        self._record = record
+        self._waiting: list[str] = []
+        self._stirred = asyncio.Event()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def post(self, text: str, *, ended: str | None = None) -> None:
+        self._record(Posted(text, ended))
+        self.put_back(text)
+
+    def put_back(self, text: str) -> None:
+        """Add what is already on record. An empty text only wakes whoever waits."""
+        if text:
+            self._waiting.append(text)
+        self._stirred.set()
+
+    def deliver(self, tell: Callable[[str], None]) -> None:
+        if self._waiting:
+            tell("\n\n".join(self._waiting))
+            self._waiting.clear()
+            self._record(Delivered())
+
+    async def wait(self, worthwhile: Callable[[], bool] = lambda: True) -> bool:
+        """Wait for mail, as long as some may still come. Says whether there is any."""
+        while not self._waiting and worthwhile():
+            self._stirred.clear()
+            await self._stirred.wait()
+        return bool(self._waiting)
+
+
+class Task:
+    def __init__(self, task_id: str, description: str, work: Work, is_busy: Callable[[], bool] | None) -> None:
+        self.id = task_id
+        self.description = description
+        self.is_busy = is_busy
+        """Only an agent has this. Nobody waits for a command, which may be a server that never ends."""
+        self.output = ""
+        self.watchers = 0
+        self.future = asyncio.ensure_future(work(self._write))
+
+    def _write(self, text: str) -> None:
+        self.output = (self.output + text)[-_TAIL:]
+
+    @property
+    def result(self) -> ToolResult:
+        if self.future.cancelled():
+            return ToolResult.error(f"It was stopped.\n{self.output}".rstrip())
+        if error := self.future.exception():
+            return ToolResult.error(str(error) if isinstance(error, CapgraphError) else f"It failed: {error!r}")
+        return self.future.result()
+
+
+class Tasks:
+    """The background tasks of one agent. None outlives it."""
+
+    def __init__(self, inbox: Inbox, record: Callable[[Record], None]) -> None:
+        self._inbox = inbox
+        self._record = record
+        self.running: dict[str, Task] = {}
+        self._ended: deque[Task] = deque(maxlen=_ENDED_KEPT)
+
+    def start(
+        self, description: str, work: Work, *, task_id: str | None = None, is_busy: Callable[[], bool] | None = None
+    ) -> Task:
+        task = Task(task_id or f"task-{os.urandom(4).hex()}", description, work, is_busy)
+        self.running[task.id] = task
+        self._record(TaskStarted(task.id, description))
+        task.future.add_done_callback(lambda _: self._end(task))
+        return task
+
+    def _end(self, task: Task) -> None:
+        self._ended.append(self.running.pop(task.id))
+        result = task.result
+        text = result.text
+        if len(text) > _TAIL:
+            text = f"[TaskOutput gives the whole result. It ends:]\n{text[-_TAIL:]}"
+        notice = f"Background task {task.id} ({task.description}) {'failed' if result.is_error else 'ended'}:\n{text}"
+        self._inbox.post("" if task.watchers else notice, ended=task.id)
+
+    def busy(self) -> bool:
+        return any(task.is_busy() for task in self.running.values() if task.is_busy)
+
+    async def output(self, task_id: str, wait: float) -> ToolResult:
+        task = self._find(task_id)
+        if wait:
+            await self._watch(task, wait)
+        if task.future.done():
+            return task.result
+        return ToolResult.of(f"{task_id} is still running. Its latest output:\n{task.output or '(none yet)'}")
+
+    async def stop(self, task_id: str) -> ToolResult:
+        task = self._find(task_id)
+        if not task.future.cancel():
+            return ToolResult.of(f"{task_id} had already ended.")
+        await self._watch(task, None)
+        return ToolResult.of(f"{task_id} is stopped.")
+
+    async def _watch(self, task: Task, wait: float | None) -> None:
+        """Whoever sees a task end needs no notice of it."""
+        task.watchers += 1
+        try:
+            await asyncio.wait([task.future], timeout=wait)
+        finally:
+            task.watchers -= 1
+
+    def _find(self, task_id: str) -> Task:
+        task = self.running.get(task_id) or next((task for task in self._ended if task.id == task_id), None)
+        if task is None:
+            raise ToolError(f"There is no task {task_id}. Running now: {', '.join(self.running) or 'none'}.")
+        return task
+
+    async def stop_all(self, *, commands: bool = True) -> None:
+        futures = [task.future for task in self.running.values() if commands or task.is_busy]
+        for future in futures:
+            future.cancel()
+        if futures:
+            await asyncio.wait(futures)

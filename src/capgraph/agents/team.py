@@ -1,0 +1,90 @@
+"""A team: who is in it, their mail, and the task list that they share.
+
+All members run on one event loop and nothing here awaits, so two can never hold the same task.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from capgraph.core.ports import ToolError
+from capgraph.tools.team import Status
+
+if TYPE_CHECKING:
+    from capgraph.agents.actor import Actor
+
+LEAD = "lead"
+
+
+class Job(Struct):
+    subject: str
+    description: str
+    status: Status = "pending"
+    owner: str | None = None
+
+
+class Team:
+    def __init__(self) -> None:
+        self.teammates: dict[str, Actor] = {}
+        self.jobs: dict[str, Job] = {}
+
+    @contextmanager
+    def place(self, name: str, actor: Actor) -> Iterator[None]:
+        """Hold a name. The unfinished tasks of a teammate that leaves are free again."""
+        if name == LEAD or name in self.teammates or not re.fullmatch(r"[\w-]{1,64}", name):
+            raise ToolError(f"A teammate cannot be named {name!r}. Choose an unused name of letters, digits, - and _.")
+        self.teammates[name] = actor
+        try:
+            yield
+        finally:
+            del self.teammates[name]
+            for job in self.jobs.values():
+                if job.owner == name and job.status == "in_progress":
+                    job.status, job.owner = "pending", None
+
+
+class Membership:
+    """The team as one agent acts on it. A subagent acts under its own id."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._team = actor.tree.team
+        *_, lead = actor.lineage()
+        self._members = {LEAD: lead, **self._team.teammates}
+        self._name = next((name for name, member in self._members.items() if member is actor), actor.id)
+
+    def send(self, to: str, message: str) -> str:
+        others = [name for name in self._members if name != self._name]
+        if to != "*" and to not in others:
+            raise ToolError(f"There is no other member {to!r}. You can write to: {', '.join(others) or 'nobody'}.")
+        recipients = others if to == "*" else [to]
+        for name in recipients:
+            self._members[name].inbox.post(f"Message from {self._name}:\n{message}")
+        return f"Sent to {', '.join(recipients) or 'nobody'}."
+
+    def create(self, subject: str, description: str) -> str:
+        task_id = str(len(self._team.jobs) + 1)
+        self._team.jobs[task_id] = Job(subject, description)
+        return f"Created task {task_id}."
+
+    def listing(self) -> str:
+        return "\n".join(_describe(task_id, job) for task_id, job in self._team.jobs.items()) or "There are no tasks."
+
+    def update(self, task_id: str, status: Status) -> str:
+        job = self._team.jobs.get(task_id)
+        if job is None:
+            raise ToolError(f"There is no task {task_id}. TaskList shows them.")
+        taken_back = self._name == LEAD and status == "pending"
+        if job.owner not in (None, self._name) and not taken_back:
+            raise ToolError(f"Task {task_id} is held by {job.owner}. Choose another.")
+        job.status, job.owner = status, None if status == "pending" else self._name
+        return _describe(task_id, job)
+
+
+def _describe(task_id: str, job: Job) -> str:
+    state = f"{job.status}, {job.owner}" if job.owner else job.status
+    return f"{task_id} [{state}] {job.subject}" + (f": {job.description}" if job.description else "")

@@ -1,0 +1,106 @@
+"""`capgraph check`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+from msgspec import Struct
+
+from capgraph.agents import calls
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.cli.inputs import read_lines, tool_input
+from capgraph.cli.output import STATUS_OF, coloured, inert, one_line, place, print_json, tell
+from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Decision, Reason
+from capgraph.core.tools import Json
+
+
+class Question(Struct, frozen=True):
+    tool: str
+    input: Json | str = msgspec.field(default_factory=dict)
+
+
+@click.command()
+@click.argument("tool", required=False)
+@click.argument("input", default="")
+@click.option("--batch", metavar="FILE", help='Judge lines of {"tool", "input"}; - is stdin. One JSON line each.')
+@json_option
+@with_viewpoint
+def command(view: Viewpoint, tool: str | None, input: str, batch: str | None, as_json: bool) -> None:
+    """Say whether a call may happen, part by part. INPUT is a JSON object, or plain text for the tool's main field.
+
+    Nothing runs. Exits 0 for allow, 1 for deny and 3 for ask.
+    """
+    if batch is not None and tool is None:
+        for decision in _judge(view, read_lines(batch, Question, '{"tool": "Bash", "input": "ls"}'), lenient=True):
+            print_json(decision_json(decision), indent=False)
+        return
+    if tool is None or batch is not None:
+        raise click.UsageError("Give either TOOL and INPUT, or --batch FILE.")
+    [decision] = _judge(view, [Question(tool, tool_input(input))])
+    if as_json:
+        print_json(decision_json(decision))
+    else:
+        _print(decision)
+    sys.exit(STATUS_OF[decision.verdict])
+
+
+def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = False) -> list[Decision]:
+    runtime = view.runtime()
+
+    def verdict(actor: Actor, question: Question) -> Decision:
+        try:
+            return calls.check(actor, question.tool, question.input)
+        except CapgraphError as error:
+            if not lenient:
+                raise
+            return Decision("deny", (Reason(question.tool, "deny", str(error)),))
+
+    async def with_servers(names: set[str]) -> list[Decision]:
+        async with view.opened(runtime, only=names) as actor:
+            return [verdict(actor, question) for question in questions]
+
+    if any(question.tool.startswith("mcp__") for question in questions):
+        from capgraph.cli.running import run_async
+
+        return run_async(with_servers(servers_of(runtime, (question.tool for question in questions))))
+    runtime.config = msgspec.structs.replace(runtime.config, servers=())  # no server bears on a built-in's verdict
+    tell(*runtime.diagnostics)
+    actor = view.actor(runtime)
+    return [verdict(actor, question) for question in questions]
+
+
+def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
+    """The servers that might offer tools of these names. A long server name is cut short in a tool's."""
+    names = set(tools)
+    return {
+        server.name
+        for server in runtime.config.servers
+        if any(name.startswith(f"mcp__{plain_name(server.name)}__"[:20]) for name in names)
+    }
+
+
+def decision_json(decision: Decision) -> Json:
+    reasons = [
+        {
+            "action": reason.action,
+            "verdict": reason.verdict,
+            "rule": reason.rule.text if reason.rule else None,
+            "source": place(reason.rule.source) if reason.rule else None,
+            "why": reason.why,
+        }
+        for reason in decision.reasons
+    ]
+    return {"verdict": decision.verdict, "reasons": reasons}
+
+
+def _print(decision: Decision) -> None:
+    print(coloured(decision.verdict))
+    for reason in decision.reasons:
+        source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""
+        print(f"  {coloured(reason.verdict.ljust(5))}  {one_line(reason.action)}")
+        print(f"         {inert(reason.why + source)}")

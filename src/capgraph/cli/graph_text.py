@@ -1,0 +1,178 @@
+"""A graph for a person to read. Tools with the same reason stand together, and a long list folds by server."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from rich.cells import cell_len
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from capgraph.cli.output import inert, one_line
+from capgraph.core.graph import Node, State, Step, ToolGraph
+from capgraph.core.tools import ServerStatus
+
+MARKS: Mapping[State, tuple[str, str]] = {
+    "loaded": ("●", "green"),
+    "deferred": ("◐", "cyan"),
+    "removed": ("○", "bright_black"),
+}
+
+FOLD_ABOVE = 60
+"""With more candidates than this, a server's tools are counted and not named."""
+_NAMED_WHEN_FOLDED = 3
+_FOLDED_ROWS = 20
+_INDENT = 4
+
+_COST: Mapping[State, str] = {"loaded": "in every request", "deferred": "saved until they are found"}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tokens(nodes: Iterable[Node]) -> int:
+    return sum(node.tool.spec.tokens for node in nodes if node.tool)
+
+
+def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[RenderableType]:
+    for state, (mark, colour) in MARKS.items():
+        nodes = [node for node in graph.nodes if node.state == state]
+        if not nodes:
+            continue
+        cost = f", ~{tokens(nodes):,} tokens {_COST[state]}" if state in _COST else ""
+        yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {count(len(nodes), 'tool')}{cost}")
+        groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
+        for node in nodes:
+            groups[_heading(node)].append(node)
+        for (reason, source), group in groups.items():
+            style = "yellow" if group[0].refused else "italic"
+            yield Padding(
+                Text.assemble((reason, style), "  " * bool(source), (source, "dim")), (0, 0, 0, 2), expand=False
+            )
+            yield from (_folded if fold else _named)(group, width)
+
+
+def _heading(node: Node) -> tuple[str, str]:
+    step = node.refused or node.trail[-1]
+    reason = f"visible, always refused: {step.reason}" if node.refused else step.reason
+    if node.state != "removed" and not node.refused:
+        # How it got in matters more than that it stays: by the agent's list, or as a server of the agent's own.
+        admitted = node.trail[-2]
+        if admitted.stage == "agent-mcp":
+            step, reason = admitted, f"from the agent's mcpServers; {reason}"
+        elif admitted.rule:
+            step, reason = admitted, admitted.reason if node.state == "loaded" else f"{admitted.reason}; {reason}"
+    return one_line(reason), one_line(step.source or "")
+
+
+def _named(nodes: Sequence[Node], width: int) -> Iterator[Text]:
+    """Names with their token costs, in as many columns as fit."""
+    if not nodes:
+        return
+    cells = [(one_line(node.name), str(tokens([node]))) for node in nodes]
+    cell = max(cell_len(name) + 1 + len(cost) for name, cost in cells) + 3
+    columns = max(1, (width - _INDENT + 3) // cell)
+    for start in range(0, len(cells), columns):
+        line = Text(" " * _INDENT)
+        for name, cost in cells[start : start + columns]:
+            line.append(f"{name} ").append(cost, "dim").append(" " * (cell - cell_len(name) - 1 - len(cost)))
+        line.rstrip()
+        yield line
+
+
+def _folded(nodes: Sequence[Node], width: int) -> Iterator[RenderableType]:
+    by_server: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        by_server[(node.tool and node.tool.server) or ""].append(node)
+    many = len(by_server) > _FOLDED_ROWS
+    yield from _named(by_server.pop("", []), width)
+    folded = {server: group for server, group in by_server.items() if many or len(group) > _NAMED_WHEN_FOLDED}
+    yield from _named([node for server, group in by_server.items() if server not in folded for node in group], width)
+
+    costliest = sorted(folded.items(), key=lambda item: -tokens(item[1]))
+    rows = [(server, group, ", ".join(map(_short_name, group[:12]))) for server, group in costliest[:_FOLDED_ROWS]]
+    if rest := costliest[_FOLDED_ROWS:]:
+        rows.append((f"{len(rest):,} more servers", [node for _, group in rest for node in group], ""))
+    for_names = max((min(cell_len(one_line(server)), 24) for server, _, _ in rows), default=0)
+    for server, group, sample in rows:
+        line = Text(" " * _INDENT + one_line(server))
+        line.truncate(_INDENT + for_names, overflow="ellipsis", pad=True)
+        line.append(f" {count(len(group), 'tool'):>11}").append(f" {tokens(group):>7,}  {one_line(sample)}", "dim")
+        line.truncate(width, overflow="ellipsis")
+        yield line
+
+
+def _short_name(node: Node) -> str:
+    return (node.tool and node.tool.raw_name) or node.name
+
+
+def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
+    if not graph.servers:
+        return
+    offered = Counter(node.tool.server for node in graph.nodes if node.tool)
+    sound = [server for server in graph.servers if server.state == "connected" and offered[server.name]]
+    unnamed = {server.name for server in sound} if fold and len(sound) > _FOLDED_ROWS else set()
+    table = _rows()
+    for server in graph.servers:
+        if server.name not in unnamed:
+            good = server.state == "connected"
+            state = Text("recorded" if server.recorded else server.state, "green" if good else "yellow")
+            table.add_row(one_line(server.name), state, _server_detail(server, offered[server.name]))
+    if unnamed:
+        recorded = all(server.recorded for server in sound)
+        state = Text("recorded" if recorded else "connected", "green")
+        table.add_row(count(len(unnamed), "server"), state, count(sum(offered[name] for name in unnamed), "tool"))
+    yield Text("\nservers", "bold")
+    yield Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _server_detail(server: ServerStatus, tools: int) -> Text:
+    parts = [count(tools, "tool") if tools else None, server.detail and inert(server.detail)]
+    detail = Text("; ".join(filter(None, parts)))
+    return detail.append(f"\n→ {one_line(server.remedy)}", "dim") if server.remedy else detail
+
+
+def agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableType]:
+    available = ", ".join(one_line(name) for name, why in unavailable.items() if why is None)
+    yield Text("\nagents", "bold")
+    yield Padding(Text(available), (0, 0, 0, 2), expand=False)
+    for name, why in unavailable.items():
+        if why:
+            yield Padding(
+                Text.assemble(one_line(name), (f" is unavailable: {one_line(why)}", "yellow")),
+                (0, 0, 0, 2),
+                expand=False,
+            )
+
+
+def explanation(node: Node) -> Iterator[RenderableType]:
+    mark, colour = MARKS[node.state]
+    state = f"{node.state}, always refused" if node.refused else node.state
+    yield Text.assemble((one_line(node.name), "bold"), "  ", (f"{mark} {state}", f"bold {colour}"))
+    if tool := node.tool:
+        origin = f"{tool.raw_name} of server {tool.server}" if tool.server else "built in"
+        yield Text(one_line(f"{origin}, ~{tool.spec.tokens:,} tokens"), "dim")
+    table = _rows()
+    for step in node.trail:
+        removes = node.state == "removed" and step is node.trail[-1]
+        table.add_row(Text("✗", "red") if removes else Text("✓", "green"), step.stage, _step(step))
+    if node.refused:
+        table.add_row(Text("✗", "red"), "call", _step(node.refused))
+    yield Padding(table, (1, 0, 0, 2), expand=False)
+
+
+def _step(step: Step) -> Text:
+    text = Text(inert(step.reason))
+    if step.source:
+        text.append(f"\n{one_line(step.source)}", "dim")
+    return text.append(f"\n→ {one_line(step.remedy)}", "yellow") if step.remedy else text
+
+
+def _rows() -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(max_width=28, overflow="fold")
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    return table

@@ -1,0 +1,44 @@
+"""Input to a command: what is typed for a tool, and files of JSON lines."""
+
+import re
+from json import detect_encoding
+from typing import TypeVar
+
+import click
+import msgspec
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.tools import Json
+
+T = TypeVar("T")
+
+
+def tool_input(text: str) -> Json | str:
+    """A JSON object, or else plain text. `{ ls; }` and `{a,b}.txt` are plain text; `{"a": 1` is a mistake."""
+    if not re.match(r'\s*\{\s*("[^"]*"\s*:|\}\s*$)', text):
+        return text
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise CapgraphError(f"INPUT starts like a JSON object but is not one: {error}. Check its quoting.") from None
+
+
+def read_lines(file: str, kind: type[T], example: str) -> list[T]:
+    """The JSON lines of a file, or of stdin for `-`, however it was saved. Blank lines do not count."""
+    name = "stdin" if file == "-" else file
+    with click.open_file(file, "rb") as stream:
+        data = stream.read()
+    try:
+        text = data.decode(detect_encoding(data)).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CapgraphError(f"{name}:{line}: this is not {error.encoding} text. Save the file as UTF-8.") from None
+    decoder = msgspec.json.Decoder(kind)
+    values = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        try:
+            if line.strip():
+                values.append(decoder.decode(line.strip()))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise CapgraphError(f"{name}:{number}: {error}. Each line should look like {example}") from None
+    return values

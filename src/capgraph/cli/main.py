@@ -1,0 +1,92 @@
+"""The entry point: global options, the table of commands, and errors without tracebacks."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from capgraph import __version__
+from capgraph.cli.output import USAGE, tell
+from capgraph.cli.project import Project
+from capgraph.core.diagnostics import CapgraphError, ConfigError
+
+COMMANDS = {
+    "See": {
+        "show": "Every tool with its state, cost and reason.",
+        "explain": "One tool's way through the stages.",
+        "request": "The tools[] array, exactly as it is sent.",
+        "search": "What ToolSearch would find.",
+        "check": "The verdict on a call. Runs nothing.",
+    },
+    "Act": {
+        "call": "Run one call through the executor.",
+        "run": "Run an agent.",
+        "serve": "Be one MCP server in front of all the configured ones.",
+        "hook": "Answer a Claude Code PreToolUse event.",
+    },
+    "Review": {
+        "lint": "Find faults in the configuration.",
+        "test": "Check a file of policy expectations.",
+        "snapshot": "Record the servers' tools, for use offline.",
+        "diff": "Capability changes since a git ref.",
+        "report": "Write the whole graph as an HTML page.",
+    },
+    "Set up": {
+        "init": "Write a starter capgraph.toml.",
+        "trust": "Approve a project's servers, hooks and allow rules.",
+        "login": "Sign in to a remote MCP server.",
+        "doctor": "Probe the configuration, servers and sandbox.",
+    },
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for group in COMMANDS.values() for name in group]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"capgraph.cli.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), summary) for name, summary in group.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            tell(*error.diagnostics)
+        except CapgraphError as error:
+            tell(f"error: {error}")
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(USAGE)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.option("-C", "root", type=click.Path(exists=True, file_okay=False), default=".", help="The project's folder.")
+@click.option("--trust", is_flag=True, help="Trust the project for this one invocation.")
+@click.version_option(__version__, prog_name="capgraph")
+@click.pass_context
+def capgraph(ctx: click.Context, root: str, trust: bool) -> None:
+    """Which tools an agent may see, which calls may happen, and why.
+
+    Exit status: 0 success or allow; 1 deny, findings or a failed tool; 2 bad usage or configuration; 3 would ask.
+    """
+    ctx.obj = Project(os.path.abspath(root), trust)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")  # a stranger's text may not fit the terminal's encoding
+    capgraph(prog_name="capgraph")

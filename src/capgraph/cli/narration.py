@@ -1,0 +1,36 @@
+"""Events in a line each, for the terminal and for the log of a headless run."""
+
+from capgraph.cli.output import one_line
+from capgraph.core.events import Compacted, Event, ModeChanged, PrefixBroken, Retrying, Warned
+from capgraph.core.messages import ToolCall, Usage
+
+_TELLING_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
+
+
+def call_summary(call: ToolCall, width: int = 120) -> str:
+    """The tool and the part of its input that says most."""
+    arguments = call.arguments
+    telling = next((arguments[field] for field in _TELLING_FIELDS if field in arguments), None)
+    detail = telling or ", ".join(f"{key}={str(value)[:width]}" for key, value in arguments.items())
+    line = one_line(f"{call.name} {detail}"[: width * 4])
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def usage_summary(usage: Usage) -> str:
+    return f"{usage.input:,} tokens in ({usage.cached:,} cached), {usage.output:,} out"
+
+
+def warning_of(event: Event) -> str | None:
+    """What the user should know of an event that is no part of the work itself."""
+    match event:
+        case Retrying(cause=cause, delay=delay):
+            return f"retrying in {delay:.1f} s: {one_line(cause)}"
+        case PrefixBroken(cause=cause):
+            return f"the prompt cache starts over: {one_line(cause)}"
+        case Compacted(tokens_before=before):
+            return f"compacted the conversation from ~{before:,} tokens"
+        case ModeChanged(mode=mode):
+            return f"now in {mode} mode"
+        case Warned(message=message):
+            return one_line(message)
+    return None

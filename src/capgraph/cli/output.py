@@ -1,0 +1,92 @@
+"""Results go to stdout, and diagnostics to stderr. Text from strangers stays text."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from capgraph.core.diagnostics import Diagnostic, Source
+from capgraph.core.rules import Verdict
+from capgraph.core.tools import Json
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+FAILED, USAGE, WOULD_ASK = 1, 2, 3
+STATUS_OF: dict[Verdict, int] = {"allow": 0, "deny": FAILED, "ask": WOULD_ASK}
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = {"allow": 32, "ask": 33, "deny": 31, "error": 31, "warning": 33, "note": 36}
+
+
+def inert(text: object) -> str:
+    """The text with whatever a terminal would obey spelt out: escape sequences, and changes of direction."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def one_line(text: object) -> str:
+    return " ".join(inert(text).split())
+
+
+def has_colour(*, stderr: bool = False) -> bool:
+    return (sys.stderr if stderr else sys.stdout).isatty() and not os.environ.get("NO_COLOR")
+
+
+def coloured(word: str, *, stderr: bool = False) -> str:
+    """A verdict or a level in its colour, for commands that cannot afford to import rich."""
+    return f"\x1b[1;{_COLOURS[word.strip()]}m{word}\x1b[0m" if has_colour(stderr=stderr) else word
+
+
+def console(*, stderr: bool = False) -> Console:
+    """It reads no markup, so pass `rich.text.Text` for style, and pass strangers' text through `inert`."""
+    from rich.console import Console
+
+    terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        force_terminal=terminal,
+        color_system="auto" if has_colour(stderr=stderr) else None,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def tell(*notes: Diagnostic | str) -> None:
+    for note in notes:
+        level = f"{coloured(note.level, stderr=True)}: " if isinstance(note, Diagnostic) else ""
+        print(level + inert(note), file=sys.stderr)
+
+
+def print_json(value: object, *, indent: bool = True) -> None:
+    encoded = msgspec.json.encode(value)
+    print_bytes(msgspec.json.format(encoded) if indent else encoded)
+
+
+def print_bytes(line: bytes) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(line + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def place(source: Source | None) -> str | None:
+    return str(source) if source else None
+
+
+def diagnostic_json(diagnostic: Diagnostic) -> Json:
+    level, message, source, remedy = msgspec.structs.astuple(diagnostic)
+    return {"level": level, "source": place(source), "message": message, "remedy": remedy}
+
+
+def display(parts: Iterable[RenderableType], screen: Console | None = None) -> None:
+    """Print to stdout, without the spaces that rich pads its lines with."""
+    screen = screen or console()
+    with screen.capture() as captured:
+        for part in parts:
+            screen.print(part)
+    print(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE), end="")

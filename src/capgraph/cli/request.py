@@ -1,0 +1,31 @@
+"""`capgraph request`."""
+
+import click
+
+from capgraph.cli.output import print_bytes
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.settings import Format
+from capgraph.wire.abilities import FORMATS
+from capgraph.wire.projection import tools_json
+
+
+@click.command()
+@click.option("--format", type=click.Choice(tuple(FORMATS.values())), help="Default: the configured provider's.")
+@click.option("--load", metavar="TOOL", multiple=True, help="As if ToolSearch had found this tool.")
+@with_viewpoint
+def command(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> None:
+    """Print the tools[] array of a request: exactly the bytes that are sent."""
+    print_bytes(run_async(_tools(view, format, load)))
+
+
+async def _tools(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> bytes:
+    async with view.opened() as actor:
+        source = actor.parent if actor.role == "fork" and actor.parent else actor
+        source.model = source.tree.model(source.model.id, format=format)
+        for name in load:
+            if source.graph.state(name) == "removed":
+                raise CapgraphError(f"Cannot load {name}, which is {source.graph.explain(name)}.")
+        source.load(load)
+        return tools_json(source.graph, source.model.format)

@@ -1,0 +1,83 @@
+"""`capgraph run`."""
+
+import sys
+
+import click
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.agents import starting
+from capgraph.agents.actor import Actor
+from capgraph.agents.agent import Agent
+from capgraph.agents.runtime import Runtime
+from capgraph.cli.headless import OUTPUT_FORMATS, work
+from capgraph.cli.output import tell
+from capgraph.cli.running import connect, run_async
+from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
+from capgraph.wire.abilities import FORMATS
+
+
+class Start(Struct, frozen=True):
+    """How the conversation begins."""
+
+    view: Viewpoint
+    resume: str | None
+    max_turns: int | None
+
+    def agent(self, runtime: Runtime) -> tuple[Actor, Agent]:
+        """Raises `CapgraphError` when there is no model to run it on."""
+        view = self.view
+        if self.resume:
+            actor, past = starting.resume(runtime, self.resume, name=view.agent, mode=view.mode)
+        else:
+            actor, past = view.actor(runtime), None
+        actor.model = actor.tree.model_to_run(view.model or actor.model.id)
+        return actor, Agent(actor, past.entries if past else ())
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--provider", type=click.Choice(tuple(FORMATS)), help="Default: by the model id, or the key that is set.")
+@click.option("--base-url", metavar="URL", help="As that provider's SDK takes it.")
+@click.option("--max-turns", type=click.IntRange(min=1), help="Stop after this many requests to the model.")
+@click.option("--resume", metavar="ID", help="Go on with a stored conversation; `last` is the latest.")
+@click.option("--output-format", type=click.Choice(tuple(OUTPUT_FORMATS)), default="text", help="For a headless run.")
+@with_viewpoint
+def command(
+    view: Viewpoint,
+    prompt: str | None,
+    provider: str | None,
+    base_url: str | None,
+    max_turns: int | None,
+    resume: str | None,
+    output_format: str,
+) -> None:
+    """Run an agent on PROMPT, or talk with it in the terminal.
+
+    With a PROMPT nobody is asked anything: a call that needs approval is refused. Without a terminal, the prompt is
+    read from stdin. Exits 0 when the agent finishes, whatever it was refused on the way.
+    """
+    attended = prompt is None and sys.stdin.isatty() and not view.headless
+    if prompt == "-" or (prompt is None and not attended):
+        prompt = sys.stdin.buffer.read().decode(errors="replace")
+    prompt = prompt and prompt.encode(errors="replace").decode().strip()
+    if not attended and not prompt and not resume:
+        raise click.UsageError("Give a PROMPT, or run in a terminal to talk with the agent.")
+
+    view = replace(view, role="main", headless=not attended)
+    config = view.config()
+    given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
+    runtime = view.runtime(replace(config, model=replace(config.model, **given)))
+    start = Start(view, resume, max_turns)
+    sys.exit(run_async(_headless(runtime, start, prompt, output_format)))
+
+
+async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_format: str) -> int:
+    try:
+        actor, agent = start.agent(runtime)
+        await connect(runtime)
+        await actor.open()
+        tell(*actor.diagnostics)
+        return await work(agent, prompt, start.max_turns, output_format)
+    finally:
+        await runtime.aclose()

@@ -1,0 +1,127 @@
+"""The options that say which agent a command looks through, and in what surroundings."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from functools import wraps
+from typing import Any
+
+import click
+from msgspec import Struct
+
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.viewpoint import actor_for
+from capgraph.cli.output import tell
+from capgraph.cli.project import Project
+from capgraph.config.load import Config, Overrides
+from capgraph.core.agents import ROLES, Role
+from capgraph.core.rules import MODES, Mode
+from capgraph.core.settings import FLAGS
+from capgraph.core.tools import Platform
+from capgraph.session import configure, wire
+
+
+class Viewpoint(Struct, frozen=True):
+    project: Project
+    agent: str | None = None
+    role: Role | None = None
+    mode: Mode | None = None
+    platform: Platform | None = None
+    flags_on: tuple[str, ...] = ()
+    flags_off: tuple[str, ...] = ()
+    headless: bool = False
+    simple: bool = False
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    settings_files: tuple[str, ...] = ()
+    mcp_files: tuple[str, ...] = ()
+    tool_search: str | None = None
+    model: str | None = None
+    offline: bool = False
+
+    @property
+    def overrides(self) -> Overrides:
+        return Overrides(
+            allow=self.allow,
+            deny=self.deny,
+            settings_files=self.settings_files,
+            mcp_files=self.mcp_files,
+            mode=self.mode,
+            flags=dict.fromkeys(self.flags_on, True) | dict.fromkeys(self.flags_off, False),
+            tool_search=self.tool_search,
+            model=self.model,
+        )
+
+    def config(self, *, sound: bool = True) -> Config:
+        return configure(self.project.root, self.overrides, trust=self.project.trust, sound=sound)
+
+    def runtime(self, config: Config | None = None, *, builtins: bool = True) -> Runtime:
+        """Nothing is started yet."""
+        return wire(
+            config or self.config(),
+            builtins=builtins,
+            platform=self.platform,
+            interactive=not self.headless,
+            simple=self.simple,
+            offline=self.offline,
+        )
+
+    def actor(self, runtime: Runtime) -> Actor:
+        return actor_for(runtime, self.agent, self.role, self.mode)
+
+    @asynccontextmanager
+    async def opened(
+        self, runtime: Runtime | None = None, *, only: Collection[str] | None = None, quiet: bool = False
+    ) -> AsyncIterator[Actor]:
+        """The agent, once the servers (or `only` those) have connected or failed. Prints diagnostics unless `quiet`."""
+        from capgraph.cli.running import connect
+
+        runtime = runtime or self.runtime()
+        runtime.definition(self.agent)  # a misspelt name fails before any server starts
+        try:
+            await connect(runtime, only)
+            actor = self.actor(runtime)
+            await actor.open(require=False)
+            if not quiet:
+                tell(*actor.diagnostics)
+            yield actor
+        finally:
+            await runtime.aclose()
+
+
+_FLAG = click.Choice(tuple(FLAGS))
+_OPTIONS = (
+    click.option("--agent", metavar="NAME", help="Default: the plain main thread."),
+    click.option("--as", "role", type=click.Choice(ROLES), help="Default: subagent with --agent, else main."),
+    click.option("--mode", type=click.Choice(MODES), help="The main thread's permission mode."),
+    click.option("--platform", type=click.Choice(("linux", "macos", "windows")), help="Default: this one."),
+    click.option("--flag", "flags_on", type=_FLAG, multiple=True, help="Turn a feature on."),
+    click.option("--no-flag", "flags_off", type=_FLAG, multiple=True, help="Turn a feature off."),
+    click.option("--headless", is_flag=True, help="A run that nobody attends."),
+    click.option("--simple", is_flag=True, help="A simplified run: Bash, Read and Edit."),
+    click.option("--allow", metavar="RULE", multiple=True, help="One more allow rule."),
+    click.option("--deny", metavar="RULE", multiple=True, help="One more deny rule."),
+    click.option("--settings", "settings_files", type=click.Path(), multiple=True, help="One more settings file."),
+    click.option("--mcp-config", "mcp_files", type=click.Path(), multiple=True, help="One more file of MCP servers."),
+    click.option("--tool-search", metavar="on|auto|auto:N|off", help="When tools are deferred. Default: on."),
+    click.option("--model", metavar="ID", help="The model, which decides how tools are deferred."),
+    click.option("--offline", is_flag=True, help="Start no server: use the snapshot."),
+)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def with_viewpoint(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the viewpoint options to a command, which gets them as one first argument."""
+
+    @wraps(command)
+    def invoke(**given: Any) -> Any:
+        ours = {name: given.pop(name) for name in Viewpoint.__struct_fields__[1:]}
+        project = click.get_current_context().find_object(Project)
+        assert project is not None
+        return command(Viewpoint(project, **ours), **given)
+
+    decorated: Callable[..., Any] = invoke
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated

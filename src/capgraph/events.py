@@ -1,0 +1,33 @@
+"""The events that `Agent.run` gives."""
+
+from capgraph.core.events import (
+    AgentFinished,
+    AgentStarted,
+    CallFinished,
+    CallProgress,
+    CallStarted,
+    Compacted,
+    Event,
+    ModeChanged,
+    PrefixBroken,
+    Replied,
+    Retrying,
+    TextDelta,
+    Warned,
+)
+
+__all__ = [
+    "AgentFinished",
+    "AgentStarted",
+    "CallFinished",
+    "CallProgress",
+    "CallStarted",
+    "Compacted",
+    "Event",
+    "ModeChanged",
+    "PrefixBroken",
+    "Replied",
+    "Retrying",
+    "TextDelta",
+    "Warned",
+]
