@@ -1,0 +1,79 @@
+"""Finding agent files, and turning each into the same table that `[agents.NAME]` is."""
+
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from capgraph.config.agents import LIMITS, Draft, field_of, is_agent_key
+from capgraph.config.files import ConfigFile
+from capgraph.config.syntax.frontmatter import Block, Frontmatter, parse_frontmatter
+from capgraph.config.syntax.nodes import MAX_DEPTH, Node
+from capgraph.config.syntax.text import read_text
+from capgraph.core.diagnostics import Level
+
+
+def read_agent_folder(folder: ConfigFile, consulted: list[str]) -> Iterator[Draft]:
+    for path in _markdown_files(folder, folder.path, consulted, set()):
+        consulted.append(path)
+        if draft := _read_agent_file(replace(folder, path=path)):
+            yield draft
+
+
+def _markdown_files(top: ConfigFile, folder: str, consulted: list[str], seen: set[str]) -> Iterator[str]:
+    consulted.append(folder)
+    real = os.path.realpath(folder)
+    if real in seen or folder.count(os.sep) - top.path.count(os.sep) > MAX_DEPTH:
+        return
+    seen.add(real)
+    for path in (os.path.join(folder, name) for name in replace(top, path=folder).list_folder()):
+        if os.path.isdir(path):
+            yield from _markdown_files(top, path, consulted, seen)
+        elif path.lower().endswith(".md"):
+            yield path
+
+
+def _read_agent_file(file: ConfigFile) -> Draft | None:
+    """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
+    stem = os.path.basename(file.path)[: -len(".md")]
+    own = replace(file, diagnostics=[])
+    entries: list[tuple[str, Node]] = []
+    with own.reporting("error"):
+        header = parse_frontmatter(read_text(file.path, legacy="cp1252") or "", is_agent_key)
+        if header is None:
+            level: Level = "note" if stem.isupper() else "warning"  # README.md and the like
+            file.report(level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line")
+            return None
+        for line, repair in header.repairs[:1]:
+            message = f"the frontmatter is not valid YAML ({repair}); its fields were recovered"
+            own.report("warning", message, line, "put long text in quotes, or indent it under `description: |`")
+        entries = [*_entries(header, own), *([("prompt", Node(header.body))] if header.body else [])]
+    return Draft(stem, Node(tuple(entries), 1), file, own.diagnostics)
+
+
+def _entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+    given = {field_of(block.key) for block in header.blocks}
+    for block in header.blocks:
+        if field_of(block.key):
+            yield from _entry(block, file)
+    for block in header.doubtful:
+        key = field_of(block.key, exact=True)
+        if key in given or _owner(block, header) in ("hooks", "mcp_servers", "permission"):
+            continue
+        if key in LIMITS:
+            message = f"`{block.key}` stands inside another value, and is taken as the agent's own to be safe"
+            file.report("warning", message, block.line, "start the line with it, outside any example")
+            yield from _entry(block, file)
+        elif key in ("name", "description") and _owner(block, header) == "meta":
+            yield from _entry(block, file)
+
+
+def _owner(doubtful: Block, header: Frontmatter) -> str:
+    key = next((block.key for block in reversed(header.blocks) if block.line < doubtful.line), "")
+    return field_of(key) or key.removesuffix("data")
+
+
+def _entry(block: Block, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+    harmless = field_of(block.key) in ("name", "description", "prompt", "model", "background")
+    with file.reporting("warning" if harmless else "error", f"`{block.key}`"):
+        yield block.key, block.read()

@@ -1,0 +1,22 @@
+"""What the user answered "always allow" to. It is kept with the user, so no file of the project is rewritten."""
+
+import os
+from collections.abc import Iterable
+
+from capgraph.config.store import Store
+from capgraph.core.rules import Rule
+from capgraph.policy.rules import parse_rule
+
+
+def approvals_store(root: str | os.PathLike[str]) -> Store:
+    return Store(root, "approvals.json", "allow")
+
+
+def remember(root: str | os.PathLike[str], rules: Iterable[Rule | str]) -> None:
+    """Add allow rules for this project: all of them, or none if one does not parse."""
+    approvals_store(root).add([parse_rule(str(rule)).text for rule in rules])
+
+
+def forget(root: str | os.PathLike[str]) -> bool:
+    """Drop every remembered approval of this project, and say whether there were any."""
+    return approvals_store(root).clear()

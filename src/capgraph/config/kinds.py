@@ -1,0 +1,159 @@
+"""The kinds of value that a field can have. Each reads a node, and says what it expected if it cannot."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from capgraph.config.fields import Reader
+from capgraph.config.files import ConfigFile
+from capgraph.config.spelling import fold, near_miss
+from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.core.rules import MODES, Mode
+
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+def mismatch(node: Node, expected: str, remedy: str | None = None) -> Malformed:
+    found = "a table" if node.is_table else "a list" if isinstance(node.value, list) else repr(node.value)
+    return Malformed(f"expected {expected}, found {found}", node.line, remedy or f"write {expected}")
+
+
+def subtree(node: Node, file: ConfigFile) -> Node:
+    """For what is read later, once the files are merged."""
+    return node
+
+
+def text(node: Node, file: ConfigFile) -> str:
+    if isinstance(node.value, bool):
+        return str(node.value).lower()
+    if isinstance(node.value, str | int | float) and "\0" not in str(node.value):
+        return str(node.value)
+    raise mismatch(node, "text")
+
+
+def word(node: Node, file: ConfigFile) -> str | None:
+    return text(node, file).strip() or None
+
+
+def texts(node: Node, file: ConfigFile) -> tuple[str, ...]:
+    return tuple(text(item, file) for item in node.items)
+
+
+def names(node: Node, file: ConfigFile) -> tuple[str, ...]:
+    """A list, or one text with commas in it."""
+    return tuple(name.strip() for item in texts(node, file) for name in item.split(",") if name.strip())
+
+
+def name_set(node: Node, file: ConfigFile) -> frozenset[str]:
+    return frozenset(names(node, file))
+
+
+def table(node: Node, file: ConfigFile) -> dict[str, Any]:
+    if not node.is_table:
+        raise mismatch(node, "a table")
+    return dict(node.plain())
+
+
+def anything(node: Node, file: ConfigFile) -> Any:
+    return node.plain()
+
+
+def path(node: Node, file: ConfigFile) -> str | None:
+    written = word(node, file)
+    return written and file.place.absolute(written)
+
+
+def boolean(node: Node, file: ConfigFile) -> bool:
+    value = _BOOLEANS.get(str(node.value).strip().lower())
+    if value is None:
+        raise mismatch(node, "true or false")
+    return value
+
+
+def negated(node: Node, file: ConfigFile) -> bool:
+    return not boolean(node, file)
+
+
+def seconds(node: Node, file: ConfigFile) -> float:
+    try:
+        if 0 < (number := float(text(node, file))) < 1e15:
+            return number
+    except (ValueError, Malformed):
+        pass
+    raise mismatch(node, "a number above 0")
+
+
+def milliseconds(node: Node, file: ConfigFile) -> float:
+    return seconds(node, file) / 1000
+
+
+def count(node: Node, file: ConfigFile) -> int:
+    digits = str(node.value).strip().removesuffix(".0")
+    if not (digits.isdecimal() and len(digits) < 16):
+        raise mismatch(node, "a whole number")
+    return int(digits)
+
+
+def one_of(*values: str, also: Mapping[str, str] | None = None) -> Reader:
+    by_folded = {fold(spelling): value for spelling, value in ({v: v for v in values} | dict(also or {})).items()}
+
+    def read(node: Node, file: ConfigFile) -> str:
+        given = text(node, file)
+        if fold(given) in by_folded:
+            return by_folded[fold(given)]
+        meant = near_miss(given, values)
+        raise mismatch(node, f"one of {', '.join(values)}", meant and f"did you mean {meant}?")
+
+    return read
+
+
+_mode = one_of(*MODES, also={"manual": "default", "auto": "default"})
+
+
+def mode(node: Node, file: ConfigFile) -> Mode | None:
+    value: Mode = _mode(node, file)
+    if fold(str(node.value)) == "auto":
+        message = "mode `auto` is read as `default`: no model judges calls here"
+        file.report("note", message, node.line, "allow what should run unasked, or turn the sandbox on")
+    if value == "bypassPermissions" and file.needs_trust:
+        message = "a project cannot choose `bypassPermissions`, so this is ignored"
+        file.report("warning", message, node.line, "pass --mode bypassPermissions if you mean it")
+        return None
+    return value
+
+
+# Whether a value allows more than the one in force.
+
+
+def always(value: Any, current: Any) -> bool:
+    return True
+
+
+def changed(value: Any, current: Any) -> bool:
+    return bool(value != current)
+
+
+def turned_on(value: bool, current: bool | None) -> bool:
+    return value and not current
+
+
+def turned_off(value: bool, current: bool | None) -> bool:
+    return not value and bool(current)
+
+
+def raised(value: int, current: int | None) -> bool:
+    return current is not None and value > current
+
+
+def widened(value: Any, current: Any) -> bool:
+    return current is not None and not set(value) <= set(current)
+
+
+def narrowed(value: Any, current: Any) -> bool:
+    return widened(current, value)
+
+
+def looser_mode(value: Mode, current: Mode | None) -> bool:
+    return MODES.index(value) > MODES.index(current or "default")

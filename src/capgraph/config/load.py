@@ -1,0 +1,271 @@
+"""From a project folder to a `Config`: read every scope, hold back what waits for trust, and add up the rest."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from capgraph.config.agents import AgentBuilder
+from capgraph.config.fields import Setting
+from capgraph.config.files import Place
+from capgraph.config.hooks import read_hooks
+from capgraph.config.managed import Locks
+from capgraph.config.mcp_files import session_servers
+from capgraph.config.merge import Merged
+from capgraph.config.schema import CAPGRAPH, DEFAULTS
+from capgraph.config.scopes import MANAGED_FOLDERS, PROJECT_FILE, SNAPSHOT_FILE, Overrides, Scopes
+from capgraph.config.servers import ServerBuilder
+from capgraph.config.syntax.nodes import Node
+from capgraph.config.trust import Gate, Trust, trust_store
+from capgraph.config.variables import referenced
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.diagnostics import ConfigError, Diagnostic
+from capgraph.core.rules import Mode, stricter_mode
+from capgraph.core.settings import (
+    FLAGS,
+    Hook,
+    Limits,
+    ModelSettings,
+    Roles,
+    SandboxSettings,
+    SearchSettings,
+    ServerConfig,
+)
+from capgraph.core.workspace import Workspace
+from capgraph.policy.policy import Policy
+from capgraph.system.files import LocalFiles
+from capgraph.system.folders import project_folder, this_platform, user_folder
+
+__all__ = ["Config", "Overrides", "load_config"]
+
+_POLICY_SWITCHES = ("block_reads_outside", "block_writes_outside", "disable_bypass", "never_prompt")
+_NO_OVERRIDES = Overrides()
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """All that the files say and that is in force."""
+
+    workspace: Workspace
+    trust: Trust
+    policy: Policy = field(default_factory=Policy)
+    mode: Mode = "default"
+    managed_rules_only: bool = False
+    """Managed settings admit no allow rule but their own: none from code, and none remembered."""
+    agents: Mapping[str, AgentDefinition] = field(default_factory=dict)
+    servers: tuple[ServerConfig, ...] = ()
+    sandbox: SandboxSettings = SandboxSettings()
+    hooks: tuple[Hook, ...] = ()
+    search: SearchSettings = SearchSettings()
+    roles: Roles = Roles()
+    flags: frozenset[str] = frozenset(name for name, on in FLAGS.items() if on)
+    """Those that are on."""
+    limits: Limits = Limits()
+    model: ModelSettings = ModelSettings()
+    programs: Mapping[str, Any] = field(default_factory=dict)
+    audit: bool = True
+    gateway: Mapping[str, Any] = field(default_factory=dict)
+    diagnostics: tuple[Diagnostic, ...] = ()
+    files: tuple[str, ...] = ()
+    """Every file and folder that was consulted, present or not. A change to one calls for a new load."""
+
+    @classmethod
+    def empty(cls, root: str | os.PathLike[str]) -> Self:
+        """The defaults, with no file read."""
+        place = _place(root)
+        return cls(workspace=_workspace(place), trust=Trust(place.root))
+
+    def require_sound(self) -> Self:
+        """Raises `ConfigError` if a fault could make a decision more lenient than the files' authors meant."""
+        if errors := [found for found in self.diagnostics if found.level == "error"]:
+            raise ConfigError(errors)
+        return self
+
+
+def load_config(
+    root: str | os.PathLike[str],
+    overrides: Overrides = _NO_OVERRIDES,
+    *,
+    trusted: bool | None = None,
+    project_only: bool = False,
+    managed_folder: str | None = None,
+) -> Config:
+    """Never raises for a bad file: see `Config.diagnostics` and `Config.require_sound`.
+
+    `trusted` is True to trust the project for this load, False to trust nothing of it, and None to go by what the
+    user has approved. `project_only` reads no settings but those inside `root` and the overrides.
+    """
+    place = _place(root)
+    scopes = _read_scopes(place, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
+    gate = Gate(place.root, None if trusted else _approved(scopes) if trusted is None else ())
+    locks = Locks(scopes)
+    settings = Merged(gate, DEFAULTS)
+    settings.add(filter(locks.admits, _relevant(scopes)))
+    builder = ServerBuilder(settings, gate, os.environ)
+    servers = session_servers(scopes.servers, builder, locks.servers)
+    hook_scopes = locks.hook_scopes(settings)
+    hooks = tuple(_hooks(settings, hook_scopes, gate))
+    agents = AgentBuilder(
+        gate=gate,
+        servers=builder,
+        session_servers={server.name for server in servers},
+        mode=_mode_without_trust(settings),
+        servers_barred=locks.agent_servers,
+        hook_scopes=hook_scopes,
+    ).build_all(filter(locks.admits_agent, scopes.agents))
+    mode, programs = _mode(settings), _programs(settings)
+    trust = Trust(place.root, tuple(gate.claims), strict=locks.agent_servers is not None)
+    permissions = settings.section("permissions")
+    return Config(
+        workspace=_workspace(place, permissions.get("additional_directories", ()), _also_protected(scopes)),
+        trust=trust,
+        policy=Policy(
+            allow=permissions.get("allow", ()),
+            ask=permissions.get("ask", ()),
+            deny=permissions.get("deny", ()),
+            mode=mode,
+            **{switch: permissions.get(switch, False) for switch in _POLICY_SWITCHES},
+        ),
+        mode=mode or "default",
+        managed_rules_only=locks.rules is not None,
+        agents=agents,
+        servers=servers,
+        sandbox=_sandbox(settings),
+        hooks=hooks,
+        search=_search(settings),
+        roles=Roles(**settings.section("roles")),
+        flags=frozenset(name for name, on in {**FLAGS, **settings.section("flags")}.items() if on),
+        limits=Limits(**settings.section("limits")),
+        model=ModelSettings(**settings.section("model")),
+        programs=programs,
+        audit=settings.get("audit.enabled"),
+        gateway=settings.get("gateway", {}),
+        diagnostics=tuple(dict.fromkeys([*scopes.diagnostics, *trust.notes()])),
+        files=tuple(dict.fromkeys(scopes.consulted)),
+    )
+
+
+def _place(root: str | os.PathLike[str]) -> Place:
+    return Place(os.path.realpath(root), os.path.realpath(os.path.expanduser("~")))
+
+
+def _read_scopes(place: Place, overrides: Overrides, project_only: bool, managed_folder: str) -> Scopes:
+    scopes = Scopes(place)
+    if not os.path.isdir(place.root):
+        scopes.file(place.root, "cli").report("error", "there is no such folder", None, "check the project's path")
+    if not project_only:
+        scopes.read_user()
+    scopes.read_project(upwards=not project_only)
+    if not project_only:
+        scopes.read_approvals()
+        scopes.read_variables()
+    scopes.read_options(overrides)
+    if not project_only:
+        scopes.read_managed(managed_folder)
+    return scopes
+
+
+def _approved(scopes: Scopes) -> frozenset[str]:
+    store = trust_store(scopes.place.root)
+    scopes.consulted.append(store.path)
+    with scopes.file(store.path, "user").reporting("warning", "nothing in the project is trusted"):
+        return frozenset(store.read())
+    return frozenset()
+
+
+def _relevant(scopes: Scopes) -> Iterator[Setting]:
+    """The settings, less the `env` entries that no server refers to, and with what a project's sandbox implies."""
+    used: set[str] = set()
+    if any(setting.field.key == "env" for setting in scopes.settings):
+        tables = [*(entry.node for entry in scopes.servers), *(draft.table for draft in scopes.agents)]
+        used = referenced(str([table.plain() for table in tables]))
+    yield from _implied_auto_allow(scopes.settings)
+    yield from (setting for setting in scopes.settings if setting.field.key != "env" or setting.name in used)
+
+
+def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
+    """Switching the sandbox on confines commands, but also lets them run unasked. That half needs trust."""
+    enabling = [setting for setting in settings if setting.field.key == "sandbox.enabled" and setting.value]
+    auto_allow = CAPGRAPH.field("sandbox.auto_allow")
+    if auto_allow and enabling and all(setting.file.needs_trust for setting in enabling):
+        line, file = enabling[0].node.line, enabling[0].file
+        yield Setting(auto_allow, False, Node(False, line), file)
+        if not any(setting.field is auto_allow for setting in settings):
+            yield Setting(auto_allow, True, Node(True, line), file)
+
+
+def _hooks(settings: Merged, scopes: frozenset[str], gate: Gate) -> Iterator[Hook]:
+    """A hook that several files give runs once."""
+    seen = set()
+    for setting in settings.all("hooks"):
+        if setting.file.scope in scopes:
+            for hook in read_hooks(setting.name, setting.node, setting.file, gate):
+                identity = (hook.event, hook.matcher, hook.command, str(hook.condition))
+                if identity not in seen:
+                    seen.add(identity)
+                    yield hook
+
+
+def _mode(settings: Merged) -> Mode | None:
+    """The mode that was asked for, if any. `defaultMode` is only a default, so `--mode` beats a managed one too."""
+    asked = sorted(settings.all("permissions.default_mode"), key=lambda setting: setting.file.path == "--mode")
+    barred_at = settings.source("permissions.disable_bypass")
+    for setting in reversed(asked):
+        if setting.value != "bypassPermissions" or not barred_at:
+            mode: Mode = setting.value
+            return mode
+        message = f"bypassPermissions is disabled ({barred_at}), so this is ignored"
+        setting.file.report("warning", message, setting.node.line, "choose another mode")
+    return None
+
+
+def _mode_without_trust(settings: Merged) -> Mode:
+    in_files = [setting.value for setting in settings.all("permissions.default_mode") if setting.file.scope != "cli"]
+    return stricter_mode("default", *in_files[-1:])
+
+
+def _sandbox(settings: Merged) -> SandboxSettings:
+    sandbox = SandboxSettings(**settings.section("sandbox"), source=settings.source("sandbox.enabled"))
+    return replace(sandbox, strict_allowlist=True) if settings.get("managed_domains_only") else sandbox
+
+
+def _search(settings: Merged) -> SearchSettings:
+    given = settings.section("tool_search")
+    mode, threshold = given.pop("mode", ("on", None))
+    if threshold is not None:
+        given["threshold"] = threshold
+    return SearchSettings(mode=mode, source=settings.source("tool_search.mode"), **given)
+
+
+def _programs(settings: Merged) -> dict[str, Any]:
+    """A fault is an error: a program that we misunderstand might slip past a deny."""
+    by_name = {setting.name: setting for setting in settings.all("programs")}
+    programs = {name: setting.value for name, setting in by_name.items()}
+    if programs:
+        from capgraph.shell.programs import check_programs
+
+        for name, problem in check_programs(programs):
+            setting = by_name[name]
+            setting.file.report("error", f"`programs.{name}`: {problem}", setting.node.line, "mend or remove the table")
+            programs.pop(name, None)
+    return programs
+
+
+def _also_protected(scopes: Scopes) -> list[str]:
+    """What is configuration under a name that does not say so: files given by option, and the targets of links."""
+    inside = [path for path in scopes.consulted if os.path.lexists(path)]
+    return [*scopes.named, *(real for path in inside if (real := os.path.realpath(path)) != path)]
+
+
+def _workspace(place: Place, extra: tuple[str, ...] = (), protected: Sequence[str] = ()) -> Workspace:
+    ours = [os.path.join(place.root, name) for name in (PROJECT_FILE, SNAPSHOT_FILE)]
+    folders = [user_folder("config"), user_folder("state"), user_folder("cache")]
+    return Workspace(
+        root=place.root,
+        home=place.home,
+        files=LocalFiles(),
+        extra=extra,
+        protected=tuple(dict.fromkeys([*ours, *protected, *folders])),
+        readable=(project_folder(place.root, "results"),),
+    )

@@ -1,0 +1,68 @@
+"""Locks: what managed settings and strict trust keep the other scopes from saying."""
+
+from typing import get_args
+
+from capgraph.config.agents import Draft
+from capgraph.config.fields import Setting
+from capgraph.config.merge import Merged
+from capgraph.config.scopes import Scopes
+from capgraph.config.servers import Bar
+from capgraph.core.diagnostics import Scope
+
+_ASK_ADMINISTRATOR = "ask your administrator to provide it"
+_CUSTOMIZATION = "strictPluginOnlyCustomization"
+
+
+class Locks:
+    def __init__(self, scopes: Scopes) -> None:
+        self._set = {setting.field.key: setting for setting in scopes.settings if setting.value}
+        self._noted: set[tuple[str, str]] = set()
+        self.rules = self._lock("managed_rules_only")
+        self._domains = self._lock("managed_domains_only")
+        self._hooks = self._lock("managed_hooks_only") or self._customization("hooks")
+        self._agents = self._customization("agents")
+        only_managed = self._customization("mcp")
+        if scopes.managed_servers:
+            only_managed = f"managed settings list the only servers ({scopes.managed_servers.at(None)})"
+        self.servers = Bar(only_managed, _ASK_ADMINISTRATOR) if only_managed else None
+        """What bars every session server but the managed ones."""
+        strict = self._set.get("trust.strict") or self._set.get(_CUSTOMIZATION)
+        self.agent_servers = only_managed or (f"strict trust is on ({strict.source})" if strict else None)
+        """Why an agent that is not managed may bring no server."""
+
+    def admits(self, setting: Setting) -> bool:
+        """Other scopes' deny and ask rules always count: no lock is meant to allow more."""
+        key = setting.field.key
+        grants_domain = key == "sandbox.allowed_domains" or (
+            key == "permissions.allow" and (setting.value.argument or "").startswith("domain:")
+        )
+        reason = {"permissions.allow": self.rules, "hooks": self._hooks}.get(key) or (grants_domain and self._domains)
+        if not reason or setting.file.scope == "managed":
+            return True
+        if (key, setting.file.path) not in self._noted:
+            self._noted.add((key, setting.file.path))
+            setting.file.report("note", f"`{key}` is ignored here: {reason}", setting.node.line, _ASK_ADMINISTRATOR)
+        return False
+
+    def admits_agent(self, draft: Draft) -> bool:
+        if not self._agents or draft.file.scope == "managed":
+            return True
+        message = f"agent `{draft.name}` is not loaded: {self._agents}"
+        draft.file.report("warning", message, draft.table.line, _ASK_ADMINISTRATOR)
+        return False
+
+    def hook_scopes(self, settings: Merged) -> frozenset[str]:
+        """The scopes whose hooks run. Only managed settings can switch managed hooks off."""
+        if settings.get("disable_all_hooks"):
+            return frozenset(() if settings.all("disable_all_hooks")[-1].file.scope == "managed" else {"managed"})
+        return frozenset({"managed"} if self._hooks else get_args(Scope))
+
+    def _lock(self, key: str) -> str | None:
+        return f"managed settings admit only their own ({self._set[key].source})" if key in self._set else None
+
+    def _customization(self, kind: str) -> str | None:
+        return (
+            self._lock(_CUSTOMIZATION)
+            if _CUSTOMIZATION in self._set and kind in self._set[_CUSTOMIZATION].value
+            else None
+        )

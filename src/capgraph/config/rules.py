@@ -1,0 +1,34 @@
+"""Permission rules as the values of fields."""
+
+from capgraph.config import kinds
+from capgraph.config.fields import Reader
+from capgraph.config.files import ConfigFile
+from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.core.rules import Rule, Verdict
+from capgraph.policy.rules import RuleError, parse_rule, rule_notes
+
+
+def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
+    try:
+        return parse_rule(text.strip(), file.at(line), file.base)
+    except RuleError as error:
+        raise Malformed(str(error), line, error.remedy) from None
+
+
+def rule_of(verdict: Verdict) -> Reader:
+    def read(node: Node, file: ConfigFile) -> Rule:
+        if not isinstance(node.value, str):
+            raise kinds.mismatch(node, "a rule", 'write it as text, such as "Bash(git push *)"')
+        rule = read_rule(node.value, node.line, file)
+        file.diagnostics.extend(rule_notes(rule, verdict))
+        return rule
+
+    return read
+
+
+def command_pattern(node: Node, file: ConfigFile) -> Rule:
+    """What goes inside `Bash( )`. A program's bare name stands for every use of it."""
+    pattern = kinds.text(node, file).strip()
+    if not pattern.startswith("Bash("):
+        pattern = f"Bash({pattern})" if " " in pattern or "*" in pattern or not pattern else f"Bash({pattern} *)"
+    return read_rule(pattern, node.line, file)

@@ -1,0 +1,218 @@
+"""Every setting: its spellings, its kind, and whether a project needs trust to change it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import ValidationError, convert
+
+from capgraph.config import kinds
+from capgraph.config.admission import server_patterns
+from capgraph.config.fields import Field, Reader, Schema, Setting, read_field
+from capgraph.config.files import ConfigFile
+from capgraph.config.kinds import always, boolean, changed, count, raised, subtree, turned_off, turned_on, word
+from capgraph.config.rules import command_pattern, rule_of
+from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.core.settings import (
+    FLAGS,
+    Abilities,
+    Limits,
+    Roles,
+    SandboxSettings,
+)
+
+
+def _disable(node: Node, file: ConfigFile) -> bool:
+    return str(node.value).strip().lower() in ("disable", "disabled") or boolean(node, file)
+
+
+def _search_mode(node: Node, file: ConfigFile) -> tuple[str, float | None]:
+    """The mode, and the threshold if it is given as `auto:N`."""
+    mode, colon, percent = kinds.text(node, file).strip().lower().partition(":")
+    if mode == "auto":
+        return mode, _percentage(Node(percent, node.line), file) if colon else None
+    try:
+        return "on" if boolean(node, file) else "off", None
+    except Malformed:
+        raise kinds.mismatch(node, "on, off, auto or auto:N") from None
+
+
+def _percentage(node: Node, file: ConfigFile) -> float:
+    number = kinds.text(node, file).strip().removesuffix("%")
+    if not (number.replace(".", "", 1).isdecimal() and float(number) <= 100):
+        raise kinds.mismatch(node, "a percentage from 0 to 100")
+    return float(number)
+
+
+def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
+    abilities = {setting.field.key: setting.value for setting in _ABILITIES.read(node, file)}
+    try:
+        convert(abilities if node.is_table else node.plain(), Abilities)
+    except ValidationError as error:
+        raise Malformed(str(error), node.line, "see [model] in docs/configuration.md") from None
+    return abilities
+
+
+def _credential(key: str, read: Reader) -> Reader:
+    """`{"path": ..., "mode": ...}` as well as plain text. Masking a credential is done by hiding it."""
+    return lambda node, file: read(node.get(key) or node, file)
+
+
+def _locked_kinds(node: Node, file: ConfigFile) -> tuple[str, ...]:
+    everything = ("skills", "agents", "hooks", "mcp")
+    if isinstance(node.value, list):
+        return tuple(kinds.one_of(*everything)(item, file) for item in node.value)
+    return everything if boolean(node, file) else ()
+
+
+def _not_followed(instead: str) -> Reader:
+    def read(node: Node, file: ConfigFile) -> None:
+        if node.value:
+            raise Malformed("capgraph does not follow this setting", node.line, instead)
+
+    return read
+
+
+def _grant(key: str, read: Reader, also: str = "") -> Field:
+    """A list, each item of which allows more."""
+    return Field(key, read, also, each="item", loosens=always)
+
+
+def _guard(key: str, read: Reader, also: str = "") -> Field:
+    """A list, each item of which allows less."""
+    return Field(key, read, also, each="item", guards=True)
+
+
+def _lock(key: str, also: str = "", *, read: Reader = boolean, managed_only: bool = False) -> Field:
+    """A restriction that any file can switch on, and none off."""
+    return Field(key, read, also, guards=True, sticky=True, managed_only=managed_only)
+
+
+_ABILITIES = Schema((Field(name, kinds.anything) for name in Abilities.__struct_fields__), unknown="warning")
+
+_PERMISSIONS = (
+    _grant("permissions.allow", rule_of("allow")),
+    _guard("permissions.ask", rule_of("ask")),
+    _guard("permissions.deny", rule_of("deny")),
+    Field("permissions.default_mode", kinds.mode, "permissions.mode", guards=True, loosens=kinds.looser_mode),
+    _grant("permissions.additional_directories", kinds.path),
+    _lock("permissions.disable_bypass", "permissions.disableBypassPermissionsMode", read=_disable),
+    _lock("permissions.block_reads_outside", "permissions.blockReadsOutsideWorkingDirectories"),
+    _lock("permissions.block_writes_outside", "permissions.blockWritesOutsideWorkingDirectories"),
+    _lock("permissions.never_prompt", "permissions.denyInsteadOfPrompting"),
+)
+
+_SANDBOX = (
+    Field("sandbox.enabled", boolean, "sandbox", guards=True, loosens=turned_off),
+    Field("sandbox.backend", kinds.one_of("auto", "bubblewrap", "landlock", "seatbelt"), loosens=changed),
+    Field("sandbox.accept_weaker", boolean, "sandbox.enableWeakerNestedSandbox", guards=True, loosens=turned_on),
+    Field("sandbox.auto_allow", boolean, "sandbox.autoAllowBashIfSandboxed", guards=True, loosens=turned_on),
+    Field("sandbox.allow_unsandboxed", boolean, "sandbox.allowUnsandboxedCommands", guards=True, loosens=turned_on),
+    _grant("sandbox.excluded_commands", command_pattern),
+    _grant("sandbox.allow_write", kinds.path, "sandbox.filesystem.allowWrite"),
+    _guard("sandbox.deny_write", kinds.path, "sandbox.filesystem.denyWrite"),
+    _grant("sandbox.allow_read", kinds.path, "sandbox.filesystem.allowRead"),
+    _guard(
+        "sandbox.deny_read", _credential("path", kinds.path), "sandbox.filesystem.denyRead sandbox.credentials.files"
+    ),
+    _grant("sandbox.allowed_domains", word, "sandbox.network.allowedDomains"),
+    _guard("sandbox.denied_domains", word, "sandbox.network.deniedDomains"),
+    _lock("sandbox.strict_allowlist", "sandbox.network.strictAllowlist"),
+    _grant("sandbox.allow_unix_sockets", kinds.path, "sandbox.network.allowUnixSockets"),
+    Field("sandbox.allow_all_unix_sockets", boolean, "sandbox.network.allowAllUnixSockets", loosens=turned_on),
+    Field("sandbox.allow_local_binding", boolean, "sandbox.network.allowLocalBinding", loosens=turned_on),
+    _guard("sandbox.hidden_env", _credential("name", word), "sandbox.credentials.envVars"),
+    Field("sandbox.filesystem.disabled", _not_followed("list the folders in sandbox.allow_write")),
+    Field("sandbox.network.httpProxyPort", _not_followed("list the hosts in sandbox.allowed_domains")),
+    Field("sandbox.network.socksProxyPort", _not_followed("list the hosts in sandbox.allowed_domains")),
+)
+
+_SERVERS_AND_HOOKS = (
+    Field("mcp", subtree, "mcpServers mcp_servers", each="entry"),
+    Field("allowed_mcp_servers", server_patterns, guards=True, loosens=kinds.widened),
+    Field("denied_mcp_servers", server_patterns, guards=True),
+    _guard("disabled_mcp_servers", word, "disabledMcpjsonServers"),
+    Field("hooks", subtree, each="entry", guards=True),
+    Field("disable_all_hooks", boolean, loosens=turned_on),
+    Field("env", kinds.text, each="entry", loosens=always),
+)
+
+_MANAGED = (
+    _lock("managed_rules_only", "allowManagedPermissionRulesOnly", managed_only=True),
+    _lock("managed_hooks_only", "allowManagedHooksOnly", managed_only=True),
+    _lock("managed_servers_only", "allowManagedMcpServersOnly", managed_only=True),
+    _lock("managed_domains_only", "sandbox.network.allowManagedDomainsOnly", managed_only=True),
+    Field("strictPluginOnlyCustomization", _locked_kinds, guards=True, managed_only=True),
+)
+
+_SEARCH_MODE = Field("tool_search.mode", _search_mode, "tool_search")
+
+_OURS = (
+    Field("agents", subtree, each="entry", guards=True),
+    _SEARCH_MODE,
+    Field("tool_search.threshold", _percentage),
+    Field("tool_search.dispatch", boolean),
+    Field("tool_search.announce_tokens", count),
+    Field("tool_search.semantic", boolean),
+    Field("tool_search.embedding_model", word, loosens=changed),
+    Field("roles.subagent_banned", kinds.name_set, guards=True, loosens=kinds.narrowed),
+    Field("roles.background_allowed", kinds.name_set, guards=True, loosens=kinds.widened),
+    Field("roles.teammate_extra", kinds.name_set, guards=True, loosens=kinds.widened),
+    Field("roles.confine_children", boolean, guards=True, loosens=turned_off),
+    Field("roles.filter_agent_mcp", boolean, guards=True, loosens=turned_off),
+    *(Field(f"flags.{name}", boolean) for name in FLAGS),
+    *(
+        Field(f"limits.{name}", count, f"limits.max_{name}", guards=True, loosens=raised)
+        for name in Limits.__struct_fields__
+    ),
+    _lock("trust.strict"),
+    Field("model.provider", kinds.one_of("anthropic", "openai", "openai-chat"), loosens=changed),
+    Field("model.id", word, "model model.name"),
+    Field("model.base_url", word, loosens=changed),
+    Field("model.api_key_env", word, loosens=changed),
+    Field("model.aliases", word, each="entry"),
+    Field("model.abilities", _abilities, each="entry"),
+    Field("model.extra_body", kinds.anything, each="entry", loosens=always),
+    Field("programs", kinds.table, each="entry", guards=True, loosens=always),
+    Field("audit.enabled", boolean, "audit", guards=True, loosens=turned_off),
+    Field("gateway", kinds.anything, each="entry", guards=True, loosens=always),
+)
+
+_CLAUDE_CODE_ONLY = """
+    agent alwaysThinkingEnabled apiKeyHelper attribution autoMemoryEnabled autoMode autoUpdatesChannel availableModels
+    awsAuthRefresh awsCredentialExport cleanupPeriodDays companyAnnouncements disableAutoMode effortLevel
+    enableAllProjectMcpServers enabledMcpjsonServers enabledPlugins extraKnownMarketplaces fileSuggestion
+    forceLoginMethod forceLoginOrgUUID includeCoAuthoredBy includeGitInstructions language model otelHeadersHelper
+    outputStyle plansDirectory respectGitignore showTurnDuration skipDangerousModePermissionPrompt spinnerTipsEnabled
+    spinnerTipsOverride spinnerVerbs statusLine strictKnownMarketplaces teammateMode theme verbose worktree
+    permissions.disableAutoMode sandbox.failIfUnavailable sandbox.ignoreViolations sandbox.ripgrep
+    sandbox.enableWeakerNetworkIsolation sandbox.network.allowMachLookup
+"""
+
+_SHARED = (*_PERMISSIONS, *_SANDBOX, *_SERVERS_AND_HOOKS, *_MANAGED)
+
+CLAUDE_CODE = Schema(_SHARED, foreign=_CLAUDE_CODE_ONLY, strict=True)
+"""A `settings.json`. It lacks our own tables, whose names other products use there for other things."""
+
+CAPGRAPH = Schema((*_SHARED, *_OURS), foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warning")
+
+VARIABLES = {
+    "ENABLE_TOOL_SEARCH": _SEARCH_MODE,
+    "MCP_TIMEOUT": Field("connect_timeout", kinds.milliseconds),
+    "MCP_TOOL_TIMEOUT": Field("call_timeout", kinds.milliseconds),
+}
+"""Environment variables that are settings, in the process's environment and in `env` alike."""
+
+DEFAULTS: dict[str, Any] = {"audit.enabled": True} | {
+    f"{section}.{name}": getattr(values, name)
+    for section, values in (("sandbox", SandboxSettings()), ("roles", Roles()), ("limits", Limits()))
+    for name in values.__struct_fields__
+}
+"""What is in force until a file says otherwise, for the fields where loosening is a matter of comparison."""
+
+
+def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
+    for setting in (CAPGRAPH if file.is_toml else CLAUDE_CODE).read(table, file):
+        if setting.field.key == "env" and setting.name in VARIABLES:
+            yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
+        else:
+            yield setting

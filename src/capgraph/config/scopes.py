@@ -1,0 +1,212 @@
+"""Where configuration lives, and in what order it counts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from capgraph.config.agent_files import read_agent_folder
+from capgraph.config.agents import Draft
+from capgraph.config.approvals import approvals_store
+from capgraph.config.fields import Setting, read_field
+from capgraph.config.files import ConfigFile, Place
+from capgraph.config.mcp_files import read_claude_state, read_mcp_file
+from capgraph.config.schema import CAPGRAPH, VARIABLES, read_settings
+from capgraph.config.servers import Entry, read_entry
+from capgraph.config.syntax.nodes import Node
+from capgraph.core.diagnostics import Diagnostic, Level, Scope
+from capgraph.core.settings import FLAGS
+from capgraph.core.tools import Platform
+from capgraph.policy.rules import split_rules
+from capgraph.system.folders import user_folder
+
+PROJECT_FILE = "capgraph.toml"
+SNAPSHOT_FILE = "capgraph.snapshot.json"
+
+MANAGED_FOLDERS: Mapping[Platform, str] = {
+    "linux": "/etc/claude-code",
+    "macos": "/Library/Application Support/ClaudeCode",
+    "windows": r"C:\Program Files\ClaudeCode",
+}
+"""Fixed, since a variable that moved them would let any user drop the policy."""
+
+_POLICY_FILES = (PROJECT_FILE, os.path.join(".claude", "settings.json"))
+
+
+class Overrides(Struct, frozen=True, kw_only=True):
+    """What the command line adds. Relative paths are from the project, or else from the working directory."""
+
+    allow: Sequence[str] = ()
+    deny: Sequence[str] = ()
+    settings_files: Sequence[str] = ()
+    mcp_files: Sequence[str] = ()
+    mode: str | None = None
+    flags: Mapping[str, bool] = field(default_factory=dict)
+    tool_search: str | None = None
+    model: str | None = None
+
+
+class Scopes:
+    """Reads one scope after another. What it gathers is in that order, so lowest precedence first."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.settings: list[Setting] = []
+        self.servers: list[Entry] = []
+        self.agents: list[Draft] = []
+        self.diagnostics: list[Diagnostic] = []
+        self.consulted: list[str] = []
+        self.named: list[str] = []
+        """Files and folders that an option or a variable made part of the configuration."""
+        self.managed_servers: ConfigFile | None = None
+        """`managed-mcp.json` if it exists, since it then excludes all other servers."""
+        self._users: set[str] = set()
+        self._local_servers: list[Entry] = []
+
+    def read_user(self) -> None:
+        moved = os.environ.get("CLAUDE_CONFIG_DIR")
+        claude = os.path.abspath(os.path.expanduser(moved)) if moved else os.path.join(self.place.home, ".claude")
+        self.named += [claude] if moved else []
+        state = self.file(os.path.join(claude if moved else self.place.home, ".claude.json"), "user")
+        self.consulted.append(state.path)
+        servers, self._local_servers, switches = read_claude_state(state)
+        self.servers += servers
+        self.settings += switches
+        self._read_settings(self.file(os.path.join(claude, "settings.json"), "user", base=claude))
+        self._read_agents(self.file(os.path.join(claude, "agents"), "user"))
+        self._read_settings(self.file(user_folder("config", PROJECT_FILE), "user", base=user_folder("config")))
+        self._users = set(map(os.path.realpath, self.consulted))
+
+    def read_project(self, *, upwards: bool) -> None:
+        """`upwards` also reads what Claude Code takes from the folders above, up to the top of the repository."""
+        root = self.place.root
+        above = _folders_above(root, self.place.home) if upwards else []
+        self._read_settings(self._project_file("project", root, ".claude", "settings.json"))
+        self._read_servers(self._project_file("project", root, ".mcp.json"), "warning")
+        for folder in (*above, root):
+            self._read_agents(self._project_file("project", folder, ".claude", "agents"))
+        self._read_settings(self._project_file("project", root, PROJECT_FILE))
+        for folder in (*above[:1], root):
+            self._read_settings(self._project_file("local", folder, ".claude", "settings.local.json"))
+        self.servers += self._local_servers
+        self._report_policy_above(above)
+
+    def read_approvals(self) -> None:
+        store = approvals_store(self.place.root)
+        file = self.file(store.path, "local")
+        self.consulted.append(store.path)
+        with file.reporting("warning", "remembered approvals are ignored"):
+            store.read()  # checks the format, before the file is read again for its lines
+            if rules := (file.parse("warning") or Node(())).get("allow"):
+                self._set(file, "permissions.allow", rules)
+
+    def read_variables(self) -> None:
+        for name, known in VARIABLES.items():
+            if value := os.environ.get(name, "").strip():
+                self.settings += read_field(known, name, Node(value), self.file(f"${name}", "cli"))
+
+    def read_options(self, overrides: Overrides) -> None:
+        for file in self._named_files(overrides.settings_files):
+            self._read_settings(replace(file, base=os.path.dirname(file.path)))
+        for file in self._named_files(overrides.mcp_files):
+            self._read_servers(file, "error")
+        for option, key, value in (
+            ("--allow", "permissions.allow", _rules(overrides.allow)),
+            ("--deny", "permissions.deny", _rules(overrides.deny)),
+            ("--mode", "permissions.default_mode", overrides.mode),
+            ("--tool-search", "tool_search.mode", overrides.tool_search),
+            ("--model", "model.id", overrides.model),
+            *(("--flag" if on else "--no-flag", f"flags.{name}", on) for name, on in overrides.flags.items()),
+        ):
+            if value is not None:
+                self._set(self.file(option, "cli"), key, Node(value))
+
+    def read_managed(self, folder: str) -> None:
+        drop_ins = os.path.join(folder, "managed-settings.d")
+        self.consulted.append(drop_ins)
+        self._read_settings(self.file(os.path.join(folder, "managed-settings.json"), "managed"))
+        for name in self.file(drop_ins, "managed").list_folder():
+            if name.endswith(".json"):
+                self._read_settings(self.file(os.path.join(drop_ins, name), "managed"))
+        self._read_agents(self.file(os.path.join(folder, ".claude", "agents"), "managed"))
+        self._read_settings(self.file(os.path.join(folder, PROJECT_FILE), "managed"))
+        servers = self.file(os.path.join(folder, "managed-mcp.json"), "managed")
+        self._read_servers(servers, "error")
+        self.managed_servers = servers if os.path.lexists(servers.path) else None
+
+    def file(self, path: str, scope: Scope, base: str | None = None) -> ConfigFile:
+        return ConfigFile(path=path, scope=scope, place=self.place, diagnostics=self.diagnostics, base=base)
+
+    def _project_file(self, scope: Scope, *parts: str) -> ConfigFile:
+        return replace(self.file(os.path.join(*parts), scope), needs_trust=True)
+
+    def _named_files(self, paths: Iterable[str]) -> Iterator[ConfigFile]:
+        for given in map(os.fspath, paths):
+            candidates = (self.place.absolute(given), os.path.abspath(given))
+            file = self.file(next(filter(os.path.lexists, candidates), candidates[0]), "cli")
+            self.named.append(file.path)
+            if not os.path.lexists(file.path):
+                file.report("error", "there is no such file", None, "check the path given on the command line")
+            yield file
+
+    def _is_new(self, file: ConfigFile) -> bool:
+        """In the home folder the project's files are the user's, and have been read as such."""
+        return not (file.needs_trust and os.path.realpath(file.path) in self._users)
+
+    def _read_settings(self, file: ConfigFile) -> None:
+        self.consulted.append(file.path)
+        table = file.parse() if self._is_new(file) else None
+        for setting in read_settings(table, file) if table else ():
+            if setting.field.key == "mcp":
+                self.servers.append(read_entry(setting.name, setting.node, file))
+            elif setting.field.key == "agents":
+                self.agents.append(Draft(setting.name, setting.node, file))
+            else:
+                self.settings.append(setting)
+
+    def _read_servers(self, file: ConfigFile, level: Level) -> None:
+        self.consulted.append(file.path)
+        self.servers += read_mcp_file(file, level)
+
+    def _read_agents(self, folder: ConfigFile) -> None:
+        if self._is_new(folder):
+            self.agents += read_agent_folder(folder, self.consulted)
+
+    def _set(self, file: ConfigFile, key: str, node: Node) -> None:
+        """A value that was not in a settings file. One on the command line that cannot be read is an error."""
+        if (known := CAPGRAPH.field(key)) is None:
+            file.report("error", f"unknown flag `{key.partition('.')[2]}`", None, f"the flags are {', '.join(FLAGS)}")
+        else:
+            self.settings += read_field(known if known.each else replace(known, guards=True), key, node, file)
+
+    def _report_policy_above(self, above: list[str]) -> None:
+        """Starting in a subfolder must not shed the repository's denies in silence."""
+        if above and not any(os.path.lexists(os.path.join(self.place.root, name)) for name in _POLICY_FILES):
+            paths = [(folder, os.path.join(folder, name)) for folder in reversed(above) for name in _POLICY_FILES]
+            for folder, path in [(folder, path) for folder, path in paths if os.path.exists(path)][:1]:
+                message = f"this file is above the project {self.place.root}, so it does not apply"
+                self.file(path, "project").report("warning", message, None, f"pass -C {folder}")
+
+
+def find_root(start: str | os.PathLike[str]) -> str:
+    """The nearest folder with a policy file, from `start` up to the top of its repository. Else `start` itself."""
+    start = os.path.realpath(start)
+    folders = (start, *reversed(_folders_above(start, os.path.realpath(os.path.expanduser("~")))))
+    found = (folder for folder in folders for name in _POLICY_FILES if os.path.lexists(os.path.join(folder, name)))
+    return next(found, start)
+
+
+def _folders_above(root: str, home: str) -> list[str]:
+    """From the top of the git repository down to the parent of `root`. None outside a repository."""
+    folders = [root]
+    while not os.path.exists(os.path.join(folders[0], ".git")):
+        parent = os.path.dirname(folders[0])
+        if parent in (folders[0], home):
+            return []
+        folders.insert(0, parent)
+    return folders[:-1]
+
+
+def _rules(options: Iterable[str]) -> list[Node]:
+    return [Node(text) for option in options for text in split_rules(option) or [option]]

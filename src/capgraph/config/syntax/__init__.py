@@ -1,0 +1,1 @@
+"""File formats, each read into one tree whose values know their lines."""

@@ -1,0 +1,255 @@
+"""The header of an agent file, which is often not quite YAML.
+
+The header is cut into one block for each top-level key, and each block is read by itself. So a description that no
+YAML parser accepts cannot take the `tools` line down with it, and ordinary headers need no YAML parser at all.
+
+Cutting can go wrong in two ways: prose may look like a key, and a key may look like prose. A key in a doubtful
+place is therefore reported apart from the rest, for the caller to honour only where that takes something away.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+
+from msgspec import DecodeError, Struct, json
+
+from capgraph.config.syntax.nodes import Malformed, Node
+
+MAX_LINES = 5_000
+
+_OPENING = re.compile(r"\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n", re.DOTALL)
+_FENCE = re.compile(r"(?:-{3,}+|\.\.\.)\s*+(?:#.*)?")
+_KEY = re.compile(r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[:：=](?!//)\s*+(.*)""")
+_QUOTED = re.compile(r"""("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)""", re.DOTALL)
+_BLOCK_SCALAR = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
+_FLOW_ITEM = re.compile(r"""\s*+("[^"\\]*+"|'[^']*+'|(?:[^\s,\[\]{}"'#&(]|\([^()]*+\)| (?!#))++)\s*+(?:,|\Z)""")
+_COMMENT = re.compile(r"(?:^|\s)#.*")
+_NESTED = re.compile(r"""[\[{&!]|-\s|["']?[\w.-]++["']?:(?:\s|$)""")
+_NOT_PLAIN = re.compile(r"""^[*@`%"'\[{]|:(?:\s|$)""")
+_WHOLE_DOCUMENT = re.compile(r"\A\s*+\{|^(?:<<|\?)[\s:]|[:-] ++[&*]\w", re.MULTILINE)
+_SPEAKERS = frozenset({"user", "assistant", "context", "commentary", "example", "examples"})
+_PROSE_KEY = "description"
+
+
+class Block(Struct):
+    """A top-level key and the lines that belong to it, the first being what follows the colon."""
+
+    key: str
+    line: int
+    lines: list[str]
+    parsed: Node | None = None
+
+    def read(self) -> Node:
+        """The value. Raises `Malformed`."""
+        if self.parsed is not None:
+            return self.parsed
+        first, text = self.lines[0], "\n".join(self.lines).strip()
+        if style := _BLOCK_SCALAR.fullmatch(first):
+            return Node(_block_scalar(self.lines[1:], folded=style[1] == ">"), self.line)
+        if _QUOTED.fullmatch(text) or self.key == _PROSE_KEY:
+            return Node(_unquote(text), self.line)
+        rows = [(row, number) for number, line in enumerate(self.lines, self.line) if (row := _uncommented(line))]
+        if not rows:
+            return Node(None, self.line)
+        if not _NESTED.match(rows[0][0]):
+            plain = " ".join(row for row, _ in rows)
+            return Node(None if plain in ("~", "null") else plain, self.line)
+        items = _dash_list(rows) or _flow_list(rows)
+        return self._read_nested() if items is None else Node(items, self.line)
+
+    def _read_nested(self) -> Node:
+        from capgraph.config.syntax.yaml import parse_yaml
+
+        spaced = [re.sub(r"^\s+", lambda indent: " " * len(indent[0].expandtabs(2)), line) for line in self.lines]
+        return Node(parse_yaml("value: " + "\n".join(spaced), self.line).entries[0][1].value, self.line)
+
+
+class Frontmatter(Struct):
+    blocks: list[Block]
+    doubtful: list[Block]
+    """What looks like a key inside an example, a quotation or another value."""
+    body: str
+    repairs: list[tuple[int, str]]
+    """The line and the nature of each thing that a YAML parser would refuse or misread."""
+
+
+def parse_frontmatter(text: str, is_key: Callable[[str], bool]) -> Frontmatter | None:
+    """None if the text has no header. `is_key` knows the keys that must not be mistaken for prose."""
+    opening = _OPENING.match(text)
+    if not opening:
+        return None
+    first_line = opening[0].count("\n") + 1
+    lines = text[opening.end() :].split("\n")
+    found = Frontmatter([], [], "", [])
+    end = _closing_fence(lines[:MAX_LINES], is_key)
+    if end is None:
+        if len(lines) > MAX_LINES:
+            raise Malformed(f"the frontmatter does not end within {MAX_LINES:,} lines", 1, "close it with ---")
+        found.repairs.append((first_line - 1, "it has no closing ---"))
+        last = max((index for index, line in enumerate(lines) if _starts_key(line, is_key)), default=0)
+        end = next((index for index in range(last, len(lines)) if not lines[index].strip()), len(lines))
+    found.body = "\n".join(line.rstrip() for line in lines[end + 1 :]).strip()
+    header = _dedent(lines[:end])
+    found.blocks = _as_one_document(header, first_line)
+    if not found.blocks:
+        _cut(header, first_line, is_key, found)
+        found.repairs += _unquoted_values(found.blocks)
+    return found
+
+
+def _starts_key(line: str, is_key: Callable[[str], bool]) -> str | None:
+    key = _KEY.fullmatch(line)
+    return key[2] if key and not key[1] and is_key(key[2]) else None
+
+
+def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | None:
+    """The first fence, unless it is a rule drawn in the description and more keys follow it."""
+    fences = [index for index, line in enumerate(lines) if _FENCE.fullmatch(line)]
+    if not fences:
+        return next((index for index, line in enumerate(lines) if _FENCE.fullmatch(line.strip())), None)
+    end = fences[0]
+    seen = {_starts_key(line, is_key) for line in lines[:end]} - {None}
+    for previous, fence in pairwise(fences):
+        between = lines[previous + 1 : fence]
+        keys = {key for line in between if (key := _starts_key(line, is_key)) and key[0].islower()}
+        if keys & seen or any(line.startswith(("```", "~~~", "#")) for line in between):
+            break  # this is the prompt, which may well quote a header
+        if keys:
+            end = fence
+    return end
+
+
+def _as_one_document(header: list[str], first_line: int) -> list[Block]:
+    """Anchors and flow tables tie keys together, so such a header cannot be read block by block."""
+    text = "\n".join(header)
+    if not _WHOLE_DOCUMENT.search(text):
+        return []
+    from capgraph.config.syntax.yaml import parse_yaml
+
+    try:
+        return [Block(key, node.line or first_line, [], node) for key, node in parse_yaml(text, first_line).entries]
+    except Malformed:
+        if re.search(r"\A\s*\{|^(?:<<|\?)[\s:]", text, re.MULTILINE):
+            raise  # these could hide any key
+        return []
+
+
+def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], found: Frontmatter) -> None:
+    quoted = set(_quoted_lines(header))
+    prose: Block | None = None
+    block = Block("", first_line, [""])
+    for index, line in enumerate(header):
+        number, key = first_line + index, _KEY.fullmatch(line)
+        if key and not key[1] and index not in quoted and (is_key(key[2]) or not (prose and _is_speech(key[2]))):
+            block = Block(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
+            prose = block if block.key == _PROSE_KEY else prose
+            found.blocks.append(block)
+            continue
+        if line.startswith("#") and index not in quoted:
+            block.lines.append("")
+            continue
+        if key and is_key(key[2]) and not _inside_block_scalar(block, len(key[1])):
+            found.doubtful.append(Block(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
+        if line[:1].strip() and not (line[0] in "-]}" and block is not prose):
+            block = prose or Block("", number, [""])
+            if not found.repairs and not block.lines[0].startswith(('"', "'")):
+                found.repairs.append((number, "this line of text is not indented"))
+        block.lines.append(line)
+
+
+def _is_speech(key: str) -> bool:
+    return key.lower() in _SPEAKERS or not key[0].islower() or " " in key
+
+
+def _quoted_lines(header: list[str]) -> Iterator[int]:
+    """The lines that lie inside a closed `<example>`, or inside a quoted description of several lines."""
+    opened = None
+    for index, line in enumerate(header):
+        if opened is not None and "</example>" in line and "<example>" not in line.partition("</example>")[0]:
+            yield from range(opened + 1, index + 1)
+        if "example>" in line:
+            opened = index if line.rfind("<example>") > line.rfind("</example>") else None
+    start = next((index for index, line in enumerate(header) if line.startswith(f"{_PROSE_KEY}:")), len(header))
+    if quotation := _QUOTED.match("\n".join(header[start:]).partition(":")[2].lstrip(" \t")):
+        yield from range(start + 1, start + 1 + quotation[0].count("\n"))
+
+
+def _inside_block_scalar(block: Block, indent: int) -> bool:
+    if not indent or not _BLOCK_SCALAR.fullmatch(block.lines[0]):
+        return False
+    return indent >= next((_indent(line) for line in block.lines[1:] if line), 0)
+
+
+def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
+    for line in header[index + 1 :]:
+        if _KEY.fullmatch(line) or (_indent(line) <= indent and not line.lstrip().startswith(("-", "]"))):
+            return
+        yield line
+
+
+def _unquoted_values(blocks: list[Block]) -> Iterator[tuple[int, str]]:
+    for block in blocks:
+        text = "\n".join(block.lines).strip()
+        is_plain = block.lines[0] and not _QUOTED.fullmatch(text) and not _BLOCK_SCALAR.fullmatch(block.lines[0])
+        if is_plain and _NOT_PLAIN.search(text if block.key == _PROSE_KEY else text[:1].strip("[{")):
+            yield block.line, f"the value of `{block.key}` needs quotes"
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _dedent(lines: list[str]) -> list[str]:
+    margin = min((_indent(line) for line in lines if line.strip()), default=0)
+    return [line[margin:].rstrip() for line in lines]
+
+
+def _block_scalar(lines: list[str], *, folded: bool) -> str:
+    text = "\n".join(_dedent(lines)).strip()
+    return _fold(text) if folded else text
+
+
+def _fold(text: str) -> str:
+    return "\n".join(" ".join(line.strip() for line in paragraph.split("\n")) for paragraph in text.split("\n\n"))
+
+
+def _uncommented(line: str) -> str:
+    quoted = _QUOTED.search(line) if "#" in line and len(line) < 1_000 else None
+    return (line[: quoted.end(1)] if quoted and "#" not in line[: quoted.start()] else _COMMENT.sub("", line)).strip()
+
+
+def _unquote(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    if not quoted:
+        return text if "<example>" in text else _fold(text)
+    inner = _fold(quoted[1][1:-1])
+    if text[0] == "'":
+        return inner.replace("''", "'")
+    with suppress(DecodeError):  # else it has an escape that JSON lacks, such as the one in a Windows path
+        return json.decode('"' + inner.replace("\n", "\\n").replace("\t", "\\t") + '"', type=str)
+    return inner
+
+
+def _dash_list(rows: list[tuple[str, int]]) -> list[Node] | None:
+    """A list of scalars, one to a line. None if the rows are anything else."""
+    items = [(row[1:].strip(), number) for row, number in rows if row[:2] in ("- ", "-\t")]
+    if len(items) < len(rows) or any(_NESTED.match(item) for item, _ in items):
+        return None
+    return [Node(_unquote(item), number) for item, number in items]
+
+
+def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
+    """A list of scalars in brackets. None if the rows are anything else."""
+    if not (rows[0][0].startswith("[") and rows[-1][0].endswith("]")):
+        return None
+    items = []
+    for index, (row, number) in enumerate(rows):
+        inside, at = row[index == 0 : -1 if index == len(rows) - 1 else None].rstrip(), 0
+        while at < len(inside):
+            item = _FLOW_ITEM.match(inside, at)
+            if not item or _NESTED.match(item[1]):
+                return None
+            items.append(Node(_unquote(item[1].strip()), number))
+            at = item.end()
+    return items

@@ -1,0 +1,114 @@
+"""Trust in what a project's own files would run or allow.
+
+Each such thing is a claim, approved by a hash of its content. So a pull that changes one server's command holds
+that server back and nothing else, and an edit that only tightens needs no new approval.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from hashlib import file_digest, sha256
+from typing import Any
+
+from msgspec import Struct, json
+
+from capgraph.config.files import printable
+from capgraph.config.store import Store
+from capgraph.config.syntax.text import MAX_BYTES
+from capgraph.core.diagnostics import Diagnostic, Source
+
+REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
+
+_SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd")
+_ROOT_VARIABLE = r"""["']?\$\{?(?:CLAUDE_PROJECT_DIR|workspaceFolder)\}?["']?"""
+_SECRET_NAME = r"(?i)(?:key|token|secret|password|authorization|credential)s?$"
+
+
+class Claim(Struct, frozen=True):
+    """One thing that a project asks for."""
+
+    what: str
+    """The setting, such as `mcp.git` or `permissions.allow`."""
+    content: Any
+    """Its value as written, with variables unexpanded."""
+    source: Source
+    scripts: tuple[str, ...]
+    """The project's scripts that it names. Their content is part of the digest."""
+    digest: str
+    granted: bool
+
+    def __str__(self) -> str:
+        """In full, safe to print, and without the secrets that are written into it."""
+        shown = f"{self.what} = {json.format(json.encode(_masked(self.what, self.content)), indent=0).decode()}"
+        return printable(shown + (f", with {', '.join(self.scripts)}" if self.scripts else ""), MAX_BYTES)
+
+
+class Trust(Struct, frozen=True):
+    root: str
+    claims: tuple[Claim, ...] = ()
+    strict: bool = False
+    """No agent that a user or a project defines may bring a server of its own."""
+
+    @property
+    def pending(self) -> tuple[Claim, ...]:
+        return tuple(claim for claim in self.claims if not claim.granted)
+
+    def grant(self) -> None:
+        """Approve these claims as they were when loaded, whatever the files say by now."""
+        trust_store(self.root).add(claim.digest for claim in self.claims)
+
+    def revoke(self) -> bool:
+        """Withdraw all trust in the project, and say whether it had any."""
+        return trust_store(self.root).clear()
+
+    def notes(self) -> list[Diagnostic]:
+        """One note for all that is waiting."""
+        counts: dict[str, int] = {}
+        for claim in self.pending:
+            counts[claim.what] = counts.get(claim.what, 0) + 1
+        if not counts:
+            return []
+        parts = [what if count == 1 else f"{what} ({count})" for what, count in counts.items()]
+        listed = ", ".join(parts[:8]) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
+        return [Diagnostic("note", printable(f"waiting for trust: {listed}"), self.pending[0].source, REMEDY)]
+
+
+def trust_store(root: str) -> Store:
+    return Store(root, "trust.json", "approved")
+
+
+class Gate:
+    """Answers whether a claim is approved, and keeps the list of those made. `approved=None` approves all."""
+
+    def __init__(self, root: str, approved: Collection[str] | None) -> None:
+        self._root = root
+        self._approved = approved
+        self.claims: list[Claim] = []
+
+    def admits(self, what: str, content: Any, source: Source, words: Sequence[str] = (), cwd: str = "") -> bool:
+        """`words` are those of the command that it would run in `cwd`, if any."""
+        scripts = dict(self._scripts(words, cwd)) if words else {}
+        digest = sha256(json.encode([what, content, list(scripts.values())], order="sorted")).hexdigest()
+        granted = self._approved is None or digest in self._approved
+        self.claims.append(Claim(what, content, source, tuple(scripts), digest, granted))
+        return granted
+
+    def _scripts(self, words: Sequence[str], cwd: str) -> Iterable[tuple[str, str]]:
+        for word in (*words, *re.split(r"[\s;&|()=]+", " ".join(words))):
+            if not word.rstrip("\"'").endswith(_SCRIPTS):
+                continue
+            path = os.path.normpath(os.path.join(self._root, self._resolved(cwd), self._resolved(word)))
+            if path.startswith(os.path.join(self._root, "")) and os.path.isfile(path):
+                with suppress(OSError), open(path, "rb") as file:
+                    yield os.path.relpath(path, self._root), file_digest(file, "sha256").hexdigest()
+
+    def _resolved(self, word: str) -> str:
+        return re.sub(_ROOT_VARIABLE, lambda _: self._root, word).strip("\"'")
+
+
+def _masked(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked(name, item) for name, item in value.items()}
+    is_secret = isinstance(value, str) and value and "${" not in value and re.search(_SECRET_NAME, key)
+    return "***" if is_secret else value
