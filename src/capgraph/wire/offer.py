@@ -66,6 +66,9 @@ class Offer:
     def unmarked_tools(self) -> bytes:
         return array((self._unmarked_json, self._found_json))
 
+    def holds(self, name: str) -> bool:
+        return name in self._slots
+
     def loads(self, at: int, names: Iterable[str]) -> Loads:
         """How the message at this position writes the tools of these names."""
         if self._deferral not in ("reference", "client-search"):

@@ -1,0 +1,115 @@
+"""Reading and revising a history that its owner keeps in a provider's own form.
+
+The three forms do not overlap, so each item says which it is in. Nothing here changes its argument.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from capgraph.core.tools import SEARCH_TOOL, Json
+from capgraph.wire.anthropic import THINKING
+from capgraph.wire.projection import encode
+from capgraph.wire.responses import found_tools
+from capgraph.wire.turns import Loads
+
+_RECEIPT = re.compile(r"\[Loaded: ([\w, -]+)\]")
+_RESULT_IDS = ("tool_use_id", "tool_call_id", "call_id")
+
+
+def plain(value: Any) -> Any:
+    """A deep copy, with each SDK object turned into the JSON that it came from."""
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if hasattr(value, "model_dump"):
+        local = {"parsed", "parsed_output", "parsed_arguments"}  # added by the SDKs' helpers, and refused by the APIs
+        return _without(value.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False), local)
+    return value
+
+
+def receipt(names: Sequence[str]) -> str:
+    """Opens a search result that has no other way to say what it loaded."""
+    return f"[Loaded: {', '.join(names)}]"
+
+
+def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
+    """Each tool that a search result loads, with the position of its item."""
+    searches = set()
+    for at, item in enumerate(items):
+        for part in (item, *_blocks(item), *(item.get("tool_calls") or ())):
+            answers = next((part[key] for key in _RESULT_IDS if key in part), None)
+            if (part.get("function") or part).get("name") == SEARCH_TOOL and answers not in searches:
+                searches.add(part.get("call_id") or part.get("id"))
+            elif part.get("type") == "tool_search_output":
+                yield from ((at, tool["name"]) for tool in part["tools"] if tool.get("type") == "function")
+            elif references := _references(part):
+                yield from ((at, name) for name in references)
+            elif answers in searches and (match := _RECEIPT.match(_first_text(part))):
+                yield from ((at, name) for name in match[1].split(", "))
+
+
+def revised(item: Json, loads: Loads, *, thinking: bool) -> Json | None:
+    """The item without any tool that is no longer offered there. None when nothing is left of it."""
+    kind = item.get("type")
+    if kind in ("tool_search_call", "tool_search_output") and item.get("execution") != "server":
+        return _search_item(item, loads)
+    if kind == "function_call" and item.get("namespace") == item["name"] and item["name"] not in loads.specs:
+        return {key: value for key, value in item.items() if key != "namespace"}
+    if not _blocks(item):
+        return item
+    blocks = [_result(block, loads) for block in _blocks(item) if thinking or block.get("type") not in THINKING]
+    return {**item, "content": blocks} if blocks else None
+
+
+def unmarked(item: Json) -> Json:
+    """The item without its owner's cache markers, which may move from turn to turn."""
+    if not any("cache_control" in block for block in _blocks(item)):
+        return item
+    return {**item, "content": _without(item["content"], {"cache_control"})}
+
+
+def _search_item(item: Json, loads: Loads) -> Json:
+    is_call = item["type"] == "tool_search_call"
+    if not loads.native_search:
+        if is_call:
+            arguments = encode(item["arguments"]).decode()
+            return {"type": "function_call", "call_id": item["call_id"], "name": SEARCH_TOOL, "arguments": arguments}
+        return {"type": "function_call_output", "call_id": item["call_id"], "output": "(no output)"}
+    if is_call:
+        return item
+    names = (tool.get("name") for tool in item["tools"])
+    return {**item, "tools": found_tools(loads.specs[name] for name in names if name in loads.specs)}
+
+
+def _result(block: Json, loads: Loads) -> Json:
+    if not _references(block):
+        return block
+    kept = [part for part in block["content"] if part.get("tool_name") in loads.specs]
+    return {**block, "content": kept or "The search ran. Only the tools defined in this request can be called."}
+
+
+def _blocks(item: Json) -> list[Json]:
+    content = item.get("content")
+    return content if isinstance(content, list) else []
+
+
+def _references(block: Json) -> list[str]:
+    if block.get("type") != "tool_result":
+        return []
+    return [part["tool_name"] for part in _blocks(block) if part.get("type") == "tool_reference"]
+
+
+def _first_text(result: Json) -> str:
+    content = result.get("content", result.get("output"))
+    return str(content[0].get("text") if content and isinstance(content, list) else content)
+
+
+def _without(value: Any, keys: set[str]) -> Any:
+    if isinstance(value, list):
+        return [_without(each, keys) for each in value]
+    if not isinstance(value, dict):
+        return value
+    own = ("input", "arguments")  # the model's data, whatever its keys are called
+    return {key: each if key in own else _without(each, keys) for key, each in value.items() if key not in keys}

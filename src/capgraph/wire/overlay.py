@@ -1,0 +1,148 @@
+"""Deferral for a loop of the caller's own, which keeps its messages in the provider's form and sends them by its SDK.
+
+The caller's messages are never changed. Each request lays announcements and revisions over a copy of them, at the same
+places every time, so the provider sees a history that only grows.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import json, structs
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import Answer, Text, ToolCall, ToolResult
+from capgraph.core.settings import Format, Model
+from capgraph.core.tools import SEARCH_TOOL, Json
+from capgraph.wire import native
+from capgraph.wire.abilities import deferral_in
+from capgraph.wire.announce import DEFAULT_TOKENS, Announcer, definitions_notice
+from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.history import notice_text
+from capgraph.wire.offer import Offer
+from capgraph.wire.projection import CACHE_MARKER
+from capgraph.wire.turns import Loads
+
+_FIELDS: dict[str, Format] = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic"}
+_OPERATOR_ROLES = ("system", "developer")
+
+
+def format_of(reply: object) -> Format:
+    """The format of a reply, which is an SDK's object or its JSON."""
+    for name, format in _FIELDS.items():
+        if isinstance(reply.get(name) if isinstance(reply, dict) else getattr(reply, name, None), list):
+            return format
+    raise CapgraphError(
+        f"a {type(reply).__name__} is not a model's reply: pass all that messages.create, responses.create or "
+        "chat.completions.create returned, or the final message of a stream"
+    )
+
+
+class Overlay:
+    """One conversation. Without `cache`, Anthropic's cache markers are left to the caller."""
+
+    def __init__(self, model: Model, *, announce_tokens: int = DEFAULT_TOKENS, cache: bool = True) -> None:
+        self.model = model
+        self.broke: str | None = None
+        """Why the last request could not reuse all of the provider's cache of the one before."""
+        self._dialect = DIALECTS[model.format]
+        self._announce_tokens = announce_tokens
+        self._cache = cache
+        self._calls: dict[str, ToolCall] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._seen: list[Json] = []
+        self._offer = Offer(self.model)
+        self._announcer = Announcer(self._announce_tokens)
+        self._notices: dict[int, list[str]] = {}
+        """By the position of the item that they go before."""
+        self._floor = 0
+
+    def request(self, graph: ToolGraph, messages: Iterable[Any] | str) -> Json:
+        """Keyword arguments for the SDK's `create`: the tools and the history."""
+        items = _items(messages)
+        unmarked = [native.unmarked(item) for item in items]
+        edited = unmarked[: len(self._seen)] != self._seen  # or cut short, or another conversation
+        if edited:
+            self._start()
+        mentions = list(native.mentions(items))
+        self._follow(graph, items, mentions, edited=edited)
+        self._seen = unmarked
+
+        history = self._history(items, [name for _, name in mentions])
+        marked = self._cache and self.model.format == "anthropic" and unmarked == items
+        arguments: Json = {self._dialect.HISTORY: native.plain(history)}
+        if tools := json.decode(self._offer.tools if marked else self._offer.unmarked_tools):
+            arguments["tools"] = tools
+        return {**arguments, "cache_control": dict(CACHE_MARKER)} if marked else arguments
+
+    def calls(self, reply: object) -> list[ToolCall]:
+        """The calls in a reply, which is an SDK's object or its JSON."""
+        try:
+            calls = self._dialect.read_reply(native.plain(reply)).calls
+        except (LookupError, TypeError, AttributeError):
+            raise CapgraphError(f"this is not a whole reply in the {self.model.format} format") from None
+        self._calls |= {call.id: call for call in calls}
+        return list(calls)
+
+    def results(self, graph: ToolGraph, answers: Iterable[Answer]) -> list[Json]:
+        """The messages or items that go after the reply. `answers` has one for each of its `calls`."""
+        deferral = deferral_in(self.model.format, graph.deferral)
+        answered = [(self._call_of(answer), answer.result) for answer in answers]
+        if deferral not in ("reference", "client-search"):
+            return self._dialect.write_turn([(call, _receipted(result)) for call, result in answered], (), Loads())
+        nodes = (graph.by_name.get(name) for _, result in answered for name in result.found)
+        specs = {node.name: node.tool.spec for node in nodes if node and node.tool and node.state != "removed"}
+        return self._dialect.write_turn(answered, (), Loads(specs, native_search=deferral == "client-search"))
+
+    def found_in(self, messages: Iterable[Any] | str) -> list[str]:
+        """The tools that the searches in these messages loaded, in discovery order."""
+        return list(dict.fromkeys(name for _, name in native.mentions(_items(messages))))
+
+    def _follow(
+        self, graph: ToolGraph, items: Sequence[Json], mentions: Sequence[tuple[int, str]], *, edited: bool
+    ) -> None:
+        first = not self._seen
+        change = self._offer.update(graph, {name: at for at, name in reversed(mentions) if at >= len(self._seen)})
+        self.broke = "the messages were edited" if edited else change.broke if change else None
+        if first and not self.broke and not all(self._offer.holds(name) for _, name in mentions):
+            self.broke = "a tool that these messages loaded is no longer offered"
+        if self.broke and self.model.abilities.binds_thinking:
+            self._floor = len(items)
+        news = self._announcer.update(graph)
+        texts = [news[0]] if news else []
+        if change and change.untold:
+            texts.append(definitions_notice(change.untold))
+        opening = next((at for at, item in enumerate(items) if item.get("role") not in _OPERATOR_ROLES), len(items))
+        self._notices.setdefault(opening if first else len(items), []).extend(texts)
+
+    def _history(self, items: Sequence[Json], found: Sequence[str]) -> list[Json]:
+        history: list[Json] = []
+        for at in range(len(items) + 1):
+            if texts := self._notices.get(at):
+                history.append({"role": "user", "content": "\n\n".join(map(notice_text, texts))})
+            if at < len(items):
+                item = native.revised(items[at], self._offer.loads(at, found), thinking=at >= self._floor)
+                history += [item] if item else []
+        return history
+
+    def _call_of(self, answer: Answer) -> ToolCall:
+        return self._calls.pop(
+            answer.call_id, ToolCall(answer.call_id, SEARCH_TOOL if answer.result.found else "a tool")
+        )
+
+
+def _items(messages: Iterable[Any] | str) -> list[Json]:
+    items = [{"role": "user", "content": messages}] if isinstance(messages, str) else native.plain(list(messages))
+    for at, item in enumerate(items):
+        content = item.get("content") if isinstance(item, dict) else [item]
+        if isinstance(content, list) and not all(isinstance(block, dict) for block in content):
+            raise CapgraphError(f"messages[{at}] is not a message in the provider's form (add lists with extend)")
+    return items
+
+
+def _receipted(result: ToolResult) -> ToolResult:
+    if not result.found:
+        return result
+    return structs.replace(result, content=(Text(native.receipt(result.found)), *result.content))
