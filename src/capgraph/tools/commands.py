@@ -65,12 +65,7 @@ class CommandTool(Tool):
         sandbox = context.sandbox
         if sandbox and not any(isinstance(action, Sandboxed) for action in self.actions(arguments, context)):
             sandbox = None
-        milliseconds = arguments.get("timeout") or (None if background else _DEFAULT_TIMEOUT)
-        if milliseconds and not background:
-            milliseconds = min(milliseconds, _MAX_TIMEOUT)
-        job = _Job(
-            command, _working_folder(context), min(milliseconds, 2**40) / 1000 if milliseconds else None, sandbox
-        )
+        job = _Job(command, _working_folder(context), _seconds(arguments.get("timeout"), background), sandbox)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
         task = context.start_task(arguments.get("description") or command, lambda sink: self._execute(job, sink, None))
@@ -113,6 +108,12 @@ def _only_reads(action: Action) -> bool:
     if isinstance(action, Runs):
         return action.caveat is None and (action.nature == "reads" or action.wrapper)
     return isinstance(action, Reads | Sandboxed)
+
+
+def _seconds(milliseconds: float | None, background: bool) -> float | None:
+    if background:
+        return milliseconds / 1000 if milliseconds else None
+    return min(milliseconds or _DEFAULT_TIMEOUT, _MAX_TIMEOUT) / 1000
 
 
 def _working_folder(context: Context) -> str:

@@ -102,7 +102,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     return FunctionTool(function, **options)
 
 
-def _check_use(function: object, options: Options) -> None:
+def _check_use(function: Any, options: Options) -> None:
     from inspect import isasyncgenfunction, isgeneratorfunction
 
     if unknown := options.keys() - Options.__optional_keys__:

@@ -34,7 +34,8 @@ async def search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
     """The lines of the result."""
     offset = int(arguments.get("offset", 0))
     limit = min(int(arguments.get("head_limit", _DEFAULT_ENTRIES)) or _MOST_ENTRIES, _MOST_ENTRIES)
-    layout, lines, seen = _Layout(arguments, cwd), [], 0
+    layout, seen = _Layout(arguments, cwd), 0
+    lines: list[str] = []
     try:
         async with asyncio.timeout(TIME_LIMIT), aclosing(_records(_command(arguments), files)) as records:
             async for path, rest in records:
@@ -72,7 +73,7 @@ def _command(arguments: Json) -> list[str]:
 def _context(arguments: Json) -> tuple[int, int]:
     if arguments.get("output_mode") != "content" or arguments.get("-o"):
         return 0, 0
-    both = arguments.get("-C", arguments.get("context", 0))
+    both: int = arguments.get("-C", arguments.get("context", 0))
     before, after = (min(int(arguments.get(side, both)), _MOST_CONTEXT) for side in ("-B", "-A"))
     return before, after
 

@@ -56,8 +56,8 @@ def _decoded(page: Page) -> str:
 def to_markdown(html: str, base: str) -> str:
     writer = _Writer(base)
     # The parser is never closed: on unfinished tags some versions take quadratic time. The last `<` flushes the text.
-    with suppress(AssertionError):  # how it refuses an unknown `<![section`
-        writer.feed(html + " <")
+    # It gives up on an unknown `<![section`, which browsers read as a comment, as both do `<?`.
+    writer.feed(html.replace("<![", "<?[") + " <")
     return "".join(writer.parts).strip()
 
 

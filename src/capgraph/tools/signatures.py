@@ -97,7 +97,7 @@ class Parameters:
         self._define(definitions)
         return dict(schema)
 
-    def _foreign_schema(self, kind: type) -> Json:
+    def _foreign_schema(self, kind: Any) -> Json:
         if issubclass(kind, PurePath):
             return {"type": "string"}
         if not hasattr(kind, "model_json_schema"):
@@ -108,7 +108,8 @@ class Parameters:
 
     def _define(self, definitions: Json) -> None:
         for name, definition in definitions.items():
-            if _shape(self._definitions.setdefault(name, definition)) != _shape(definition):
+            self._definitions.setdefault(name, definition)
+            if _shape(self._definitions[name]) != _shape(definition):
                 raise TypeError(f"two different types are named {name}. Rename one.")
 
 
@@ -159,7 +160,8 @@ def _understood(annotation: Any, default: object) -> tuple[Any, str | None]:
     extras = [*get_args(annotation)[1:]] if get_origin(annotation) is Annotated else []
     if _is_field(default):
         extras.append(default)
-    description, limits = None, {}
+    description = None
+    limits: Json = {}
     for extra in extras:
         if isinstance(extra, msgspec.Meta):
             continue

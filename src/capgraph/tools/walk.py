@@ -96,7 +96,8 @@ class Walk:
 
 
 def _expand_braces(pattern: str) -> list[str]:
-    done, pending = [], [pattern]
+    done: list[str] = []
+    pending = [pattern]
     while pending:
         if len(done) + len(pending) > _MAX_PATTERNS:
             raise ToolError(f"The braces of the pattern expand to over {_MAX_PATTERNS:,} alternatives.")

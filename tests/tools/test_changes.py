@@ -1,0 +1,180 @@
+import asyncio
+import json
+import os
+import random
+import subprocess
+
+import pytest
+
+from tests.support.components import need
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
+
+
+async def edit(bench, old, new, **more):
+    return await bench.call("Edit", file_path="a.txt", old_string=old, new_string=new, **more)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk"])
+async def test_encoding_line_ends_and_mode_are_kept(bench, project, encoding, end):
+    path = project.write("a.txt", f"你好{end}世界{end}".encode(encoding))
+    path.chmod(0o751)
+    await edit(bench, "好\n世", "们\n新的\n世")
+    assert path.read_bytes() == f"你们{end}新的{end}世界{end}".encode(encoding)
+    await bench.text("Write", file_path="a.txt", content="再见\n")
+    assert path.read_bytes() == f"再见{end}".encode(encoding)
+    assert path.stat().st_mode & 0o7777 == 0o751
+    assert os.listdir(project) == ["a.txt"]
+
+
+async def test_no_byte_outside_the_match_changes(bench, project):
+    pieces = [
+        b"a",
+        b"\n",
+        b"\r\n",
+        b"\r",
+        b"\xe9",
+        b"\x81",
+        "é".encode(),
+        "世界".encode(),
+        "世界".encode("gbk"),
+        b"\x87\x90",
+    ]
+    for seed in range(ROUNDS):
+        chooser = random.Random(seed)
+        before, after = (b"".join(chooser.choices(pieces, k=chooser.randrange(8))) for _ in range(2))
+        path = project.write("a.txt", before + b" OLD " + after)
+        bench.desk.seen.clear()
+        result = await edit(bench, "OLD", "NEW")
+        assert path.read_bytes() == before + b" NEW " + after, (seed, result)
+
+
+async def test_mixed_line_ends_follow_the_edited_line(bench, project):
+    path = project.write("a.txt", b"x\r\ny\nx\n")
+    await edit(bench, "x", "1\n\\1", replace_all=True)
+    assert path.read_bytes() == b"1\r\n\\1\r\ny\n1\n\\1\n"
+    await edit(bench, "\r\n", "\n", replace_all=True)
+    assert b"\r" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "old", "new", "expected"),
+    [
+        (b"a\nb\na\n", "a", "c", "2 times, first at lines 1 and 3"),
+        (b"aaa", "aa", "b", "2 times"),
+        (b"x\n\tif a:\n", "    if a:", "b", "line 2 differs from it only in whitespace"),
+        (b"abc", "     1\tabc", "b", "line number"),
+        (b"abc", "z", "b", "not in the file"),
+        (b"abc", "a", "a", "the same"),
+        (b"abc", "", "b", "the file is not"),
+        (b"a\0", "a", "b", "binary"),
+        (b"caf\xe9", "caf", "世", "cp1252, has no"),
+        (b"\xff\xfea\0b", "a", "b", "not valid utf-16-le"),
+    ],
+)
+async def test_a_refused_edit_leaves_the_file(bench, project, content, old, new, expected):
+    path = project.write("a.txt", content)
+    result = await edit(bench, old, new)
+    assert result.is_error and expected in result.text
+    assert path.read_bytes() == content
+
+
+async def test_a_file_that_changed_since_it_was_read_is_refused(bench, project):
+    path = project.write("a.txt", "one two")
+    await bench.text("Read", file_path="a.txt")
+    times = path.stat()
+    path.write_text("one TWO")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "changed since" in (await edit(bench, "one", "1")).text
+    assert "changed since" in await bench.error("Write", file_path="a.txt", content="")
+    await bench.text("Read", file_path="a.txt", limit=1)
+    path.touch()
+    await edit(bench, "one", "1")
+    await edit(bench, "TWO", "2")
+    assert path.read_text() == "1 2"
+
+
+async def test_writing_creates_folders_and_says_what_it_replaced(bench, project):
+    assert await bench.text("Write", file_path="x/y.txt", content="a\nb\n") == "x/y.txt: created with 2 lines."
+    bench.desk.seen.clear()
+    assert await bench.text("Write", file_path="x/y.txt", content="c") == "x/y.txt: replaced 2 lines with 1 line."
+    assert "does not exist" in (await edit(bench, "a", "b")).text
+    await edit(bench, "", "new")
+    assert (project.root / "a.txt").read_text() == "new"
+
+
+async def test_only_a_regular_writable_file_is_replaced(bench, project):
+    target = project.write("target", "kept")
+    (project.root / "link").symlink_to(target)
+    (project.root / "dangling").symlink_to("absent")
+    os.mkfifo(project.root / "fifo")
+    target.chmod(0o444)
+    cases = {
+        "link": "symbolic link",
+        "dangling": "symbolic link",
+        "fifo": "a pipe",
+        ".": "a folder",
+        "target": "read-only",
+    }
+    for name, expected in cases.items():
+        assert expected in await bench.error("Write", file_path=name, content="x")
+    assert target.read_text() == "kept" and not (project.root / "absent").exists()
+
+
+async def test_a_failed_write_loses_nothing(bench, project, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = project.write("a.txt", "kept")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in await bench.error("Write", file_path="a.txt", content="x")
+    assert path.read_text() == "kept" and os.listdir(project) == ["a.txt"]
+
+
+async def test_simultaneous_edits_all_land(bench, project):
+    path = project.write("a.txt", "".join(f"<{number}>" for number in range(20)))
+    await asyncio.gather(*(edit(bench, f"<{number}>", "x") for number in range(20)))
+    assert path.read_text() == "x" * 20
+
+
+def test_git_applies_every_preview(bench, project):
+    git = need("git")
+    for seed in range(ROUNDS):
+        chooser = random.Random(seed)
+        old = [chooser.choice("abcdef") for _ in range(chooser.randrange(30))]
+        new = [*old]
+        for _ in range(chooser.randint(1, 3)):
+            at = chooser.randint(0, len(new))
+            new[at : at + chooser.randrange(3)] = chooser.choices("xyz", k=chooser.randrange(3))
+        before, after = ("\n".join(lines) + chooser.choice(["", "\n"]) for lines in (old, [*new]))
+        if before != after:
+            path = project.write("a.txt", before.encode())
+            diff = bench.preview("Write", file_path="a.txt", content=after)
+            assert path.read_text() == before
+            subprocess.run([git, "apply", "--unidiff-zero", "-"], input=diff, text=True, cwd=project, check=True)
+            assert path.read_text() == after, seed
+
+
+def test_previews_of_a_new_file_and_of_a_failing_edit(bench):
+    assert bench.preview("Write", file_path="n", content="x\n") == "--- /dev/null\n+++ b/n\n@@ -0,0 +1,1 @@\n+x\n"
+    assert bench.preview("Edit", file_path="n", old_string="a", new_string="b") is None
+
+
+async def test_notebook_cells(bench, project):
+    def saved(*cells):
+        return json.dumps({"cells": cells, "metadata": {"作者": 1}, "nbformat_minor": 5}, indent=1, ensure_ascii=False)
+
+    async def change(**arguments):
+        return await bench.call("NotebookEdit", notebook_path="n.ipynb", **{"new_source": ""} | arguments)
+
+    code = {"cell_type": "code", "execution_count": 3, "id": "a", "metadata": {}, "outputs": [{}], "source": []}
+    path = project.write("n.ipynb", (saved(code) + "\n").encode())
+    await change(cell_id="a", new_source="x\ny")
+    assert path.read_text() == saved(code | {"execution_count": None, "outputs": [], "source": ["x\n", "y"]}) + "\n"
+    await change(cell_id="cell-0", edit_mode="insert", cell_type="markdown", new_source="# 题")
+    assert "The cells are: a, " in (await change(cell_id="nope")).text
+    assert "Give a cell_id" in (await change()).text
+    await change(cell_id="a", edit_mode="delete")
+    (cell,) = json.loads(path.read_text())["cells"]
+    assert cell.pop("id") and cell == {"cell_type": "markdown", "metadata": {}, "source": ["# 题"]}
