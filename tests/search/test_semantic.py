@@ -72,7 +72,7 @@ async def test_only_changed_tools_are_embedded_again(folder, embedded):
         search = searcher(folder)
         await search.ready(graph_of(tools))
         await search.aclose()
-    assert embedded == ["git log: Now says otherwise."]
+    assert embedded == ["git log: Now says otherwise.", "Now says otherwise.", "git log"]
 
 
 @pytest.mark.parametrize("files", [(), ("tokenizer.json",), ("tokenizer.json", "model.onnx")])

@@ -10,11 +10,14 @@ from capgraph.search.words import is_unspaced, parts, words
 _CHINESE = re.compile("[\u3400-\u9fff]+")
 
 
-def sentence(tool: ToolInfo) -> str:
-    """The server is left to the lexical score: its name would draw all of its tools together."""
+def sentences(tool: ToolInfo) -> list[tuple[str, float]]:
+    """Texts with weights. Their mean vector ranks better than that of any one of them.
+
+    The server is left to the lexical score: its name would draw all of its tools together.
+    """
     fields = fields_of(tool)
     name = " ".join(part for word in words(fields.name) for part in ([word] if is_unspaced(word) else parts(word)))
-    return f"{name}: {fields.description or fields.server}"
+    return [(f"{name}: {fields.description or fields.server}", 1), (fields.description or name, 1), (name, 0.5)]
 
 
 def in_english(text: str) -> str:

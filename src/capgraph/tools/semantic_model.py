@@ -38,11 +38,14 @@ class Embedder:
         ids = np.array([self._tokenizer.encode(text).ids], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         output = self._session.run(None, {name: feed[name] for name in self._inputs})[0][0]
-        pooled: Vector = np.atleast_2d(output).mean(axis=0, dtype=np.float32)
-        return pooled / (np.linalg.norm(pooled) or np.float32(1))
+        return unit(np.atleast_2d(output).mean(axis=0, dtype=np.float32))
 
     def _knows(self, text: str) -> bool:
         return "".join(self._tokenizer.decode(self._tokenizer.encode(text).ids).split()) == text
+
+
+def unit(vector: Vector) -> Vector:
+    return vector / np.float32(np.linalg.norm(vector) or 1)
 
 
 def locate(model: str) -> tuple[str, str]:

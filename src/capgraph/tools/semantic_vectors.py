@@ -1,5 +1,6 @@
 """Ranking by meaning: the vectors of an index's tools, and their blend with its lexical scores."""
 
+import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Blend
 from capgraph.search.query import MAX_QUERY
-from capgraph.search.sentences import in_english, sentence
+from capgraph.search.sentences import in_english, sentences
 from capgraph.tools.semantic_cache import VectorCache
-from capgraph.tools.semantic_model import Embedder, Vector
+from capgraph.tools.semantic_model import Embedder, Vector, unit
 
 _LEXICAL_SHARE = 0.3
 _FAIR_MATCH = 4
@@ -24,11 +25,13 @@ class Vectors:
         self._cache = VectorCache(self._embedder.fingerprint)
 
     def of_tool(self, tool: ToolInfo) -> bytes:
-        text = self._readable(sentence(tool))
-        vector = self._cache.get(text)
+        texts = [(self._readable(text), weight) for text, weight in sentences(tool)]
+        content = json.dumps(texts)
+        vector = self._cache.get(content)
         if vector is None:
-            vector = self._embedder.embed(text).astype("<f2").tobytes()
-            self._cache.put(text, vector)
+            total = np.sum([weight * self._embedder.embed(text) for text, weight in texts], axis=0)
+            vector = unit(total).astype("<f2").tobytes()
+            self._cache.put(content, vector)
         return vector
 
     def stack(self, rows: list[bytes]) -> Vector:

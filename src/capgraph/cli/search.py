@@ -1,0 +1,140 @@
+"""`capgraph search`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import aclosing, nullcontext
+from typing import Annotated
+
+import click
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from capgraph.cli.inputs import read_lines
+from capgraph.cli.output import console, one_line, print_json, tell
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
+from capgraph.core.graph import ToolGraph
+from capgraph.core.settings import SearchSettings, ServerConfig
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.mcp.names import WireNames
+from capgraph.search.fields import own_name
+from capgraph.tools.search import DEFAULT_RESULTS, ToolSearch
+
+_MAX_TOOLS = 50_000
+_SUMMARY = 72
+_TOOL_EXAMPLE = '{"server": "git", "name": "git_log", "description": "...", "inputSchema": {}}'
+
+
+class Question(Struct, frozen=True):
+    query: str
+
+
+class Listed(Struct, frozen=True):
+    name: Annotated[str, Meta(min_length=1)]
+    server: str | None = None
+    description: str | None = None
+    schema: Json | None = field(default=None, name="inputSchema")
+
+
+@click.command()
+@click.argument("words", metavar="QUERY", nargs=-1)
+@click.option("-n", "limit", type=click.IntRange(min=1), default=DEFAULT_RESULTS, metavar="K", help="Default: 5.")
+@click.option("--catalog", metavar="FILE", help='Search lines of {"server", "name", "description", "inputSchema"}.')
+@click.option("--batch", metavar="FILE", help='Answer lines of {"query"}; - is stdin. One JSON line each.')
+@click.option("--semantic", is_flag=True, help="Rank by meaning too, and wait until that index is built.")
+@json_option
+@with_viewpoint
+def command(
+    view: Viewpoint,
+    words: tuple[str, ...],
+    limit: int,
+    catalog: str | None,
+    batch: str | None,
+    semantic: bool,
+    as_json: bool,
+) -> None:
+    """Print what ToolSearch would find, best first.
+
+    QUERY is a tool's name, a server's name, select:NAME,NAME, or free text in which +WORD must match.
+    """
+    if bool(words) == (batch is not None):
+        raise click.UsageError("Give either QUERY or --batch FILE.")
+    if catalog == batch == "-":
+        raise click.UsageError("Only one of --catalog and --batch can read stdin.")
+    questions = read_lines(batch, Question, '{"query": "send a message"}') if batch is not None else None
+
+    async def answer() -> None:
+        graph, settings = await _searched(view, catalog)
+        async with aclosing(ToolSearch(replace(settings, semantic=semantic or settings.semantic))) as search:
+            await _wait_for(search, graph, required=semantic)
+            for question in questions if questions is not None else [Question(" ".join(words))]:
+                found = await search.find(graph, question.query, limit)
+                if as_json or batch:
+                    print_json({"results": [_result(tool) for tool in found]}, indent=not batch)
+                else:
+                    _print(found, graph)
+
+    run_async(answer())
+
+
+async def _searched(view: Viewpoint, catalog: str | None) -> tuple[ToolGraph, SearchSettings]:
+    if catalog is not None:
+        if view != Viewpoint(view.project):
+            tell(Diagnostic("note", "--catalog is searched whole: no agent, rule or mode applies to it"))
+        return ToolGraph(deferrable=_read_catalog(catalog)), view.config(sound=False).search
+    async with view.opened() as actor:
+        if not actor.graph.deferrable:
+            tell(Diagnostic("note", "this agent has no deferred tools to find", remedy="`capgraph show` says why"))
+        return actor.graph, actor.runtime.environment.search
+
+
+def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
+    """The tools of a file, under the names that they would have in a session."""
+    rows = read_lines(file, Listed, _TOOL_EXAMPLE)
+    if len(rows) > _MAX_TOOLS:
+        raise CapgraphError(f"{file} has {len(rows):,} tools, and the limit is {_MAX_TOOLS:,}. Split it.")
+    servers: dict[str, dict[str, Listed]] = defaultdict(dict)
+    for row in rows:
+        if servers[row.server or ""].setdefault(row.name, row) != row:
+            tell(Diagnostic("warning", f"{file} defines {row.name} twice for one server; the first definition counts"))
+
+    configs = [ServerConfig(name=server, prefix=bool(server)) for server in servers]
+    names = WireNames(configs, taken=())
+    tools = []
+    for config in configs:
+        for raw_name, name in names.assign(config, servers[config.name]).items():
+            row = servers[config.name][raw_name]
+            spec = ToolSpec(name, row.description or "", row.schema or {})
+            tools.append(ToolInfo(spec=spec, origin="mcp", server=row.server, raw_name=raw_name))
+    return tuple(tools)
+
+
+async def _wait_for(search: ToolSearch, graph: ToolGraph, *, required: bool) -> None:
+    """Where only the settings ask for the model, its failure leaves the lexical results, as it would for an agent."""
+    status = f"indexing {len(graph.deferrable):,} tools"
+    try:
+        with console(stderr=True).status(status) if sys.stderr.isatty() else nullcontext():
+            await search.ready(graph)
+    except CapgraphError as error:
+        if required or isinstance(error, MissingExtra):
+            raise
+        tell(Diagnostic("warning", f"{error} These results match words only."))
+
+
+def _result(tool: ToolInfo) -> Json:
+    return {"server": tool.server, "tool": own_name(tool), "name": tool.name}
+
+
+def _print(found: Sequence[ToolInfo], graph: ToolGraph) -> None:
+    if not found:
+        tell(f"No match among {len(graph.deferrable):,} deferred tools.")
+    width = max((len(tool.name) for tool in found), default=0)
+    for tool in found:
+        print(f"{tool.name:{width}}  {_summary(tool)}".rstrip())
+
+
+def _summary(tool: ToolInfo) -> str:
+    text = one_line(tool.spec.description)
+    return text if len(text) <= _SUMMARY else f"{text[: _SUMMARY - 3]}..."
