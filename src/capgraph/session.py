@@ -20,6 +20,7 @@ from capgraph.core.rules import Mode
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import Platform
 from capgraph.policy.policy import Policy
+from capgraph.sandbox.quarantine import sweep
 from capgraph.system.folders import this_platform
 from capgraph.tools.builtins import builtin_tools
 from capgraph.tools.delegation import AgentTool, Spawn
@@ -140,10 +141,10 @@ class Session:
 
 def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
     """A project's configuration. With `sound`, one that is too broken to decide by raises `ConfigError`."""
+    quarantined = sweep()  # first, so that no file that a sandboxed command planted is ever read
     config = load_config(root, overrides, trusted=trust or None)
-    if sound:
-        config.require_sound()
-    return config
+    config = replace(config, diagnostics=(*quarantined, *config.diagnostics))
+    return config.require_sound() if sound else config
 
 
 def wire(
@@ -202,7 +203,11 @@ def _extended(config: Config, policy: Policy | None, servers: Iterable[Server]) 
     """What code gives takes the place of a configured server of the same name."""
     by_name = {server.name: server for server in (*config.servers, *map(_server_config, servers))}
     config = replace(config, servers=tuple(by_name.values()))
-    return replace(config, policy=config.policy | policy, mode=policy.mode or config.mode) if policy else config
+    if policy is None:
+        return config
+    if policy.allow and config.managed_rules_only:
+        raise CapgraphError("The managed settings admit no allow rules but their own. Leave `allow` out of the Policy.")
+    return replace(config, policy=config.policy | policy, mode=policy.mode or config.mode)
 
 
 def _server_config(server: Server) -> ServerConfig:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from capgraph.sandbox.host import SandboxHost
 
 NO_TOOLS = Catalogue()
+_PARALLEL_CALLS = 32
 
 
 class UnknownAgent(CapgraphError):
@@ -98,6 +99,8 @@ class Runtime:
         """Allow these from now on, in this session and later ones."""
         from capgraph.config.approvals import remember
 
+        if self.config.managed_rules_only:
+            raise CapgraphError("The managed settings admit no allow rules but their own.")
         remember(self.config.workspace.root, rules)
         self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
 
@@ -109,7 +112,10 @@ class Runtime:
 
         root = self.config.workspace.root
         audit = AuditLog(project_folder(root, "audit.jsonl")) if self.config.audit else None
-        return Executor(session_id=self.id, audit=audit, spill_folder=project_folder(root, "results"))
+        parallel = max(_PARALLEL_CALLS, self.config.limits.live_agents)  # each foreground agent is one call
+        return Executor(
+            session_id=self.id, audit=audit, spill_folder=project_folder(root, "results"), parallel=parallel
+        )
 
     @cached_property
     def pool(self) -> ServerPool | None:

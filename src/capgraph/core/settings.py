@@ -93,9 +93,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Bounds on one tree of agents."""
 
     depth: int = 3
-    live_agents: int = 32
-    spawns: int = 500
-    turns: int = 5_000
+    live_agents: int = 256
+    spawns: int = 2_500
+    turns: int = 20_000
     tokens: int | None = None
 
 

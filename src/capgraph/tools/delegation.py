@@ -61,8 +61,6 @@ class AgentTool(Tool):
         self._spawner = spawner
 
     def normalise(self, arguments: Json, context: Context) -> Json:
-        if arguments.keys() == {"subagent_type"}:  # `capgraph check Agent Explore` asks about the type alone
-            arguments = {"description": "", "prompt": "", **arguments}
         return {**arguments, "subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
