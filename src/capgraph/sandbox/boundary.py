@@ -1,0 +1,92 @@
+"""The settings and the policy, read as limits on files. It searches nothing, so it is cheap enough for `check`."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from capgraph.core.rules import Rule
+from capgraph.core.settings import SandboxSettings
+from capgraph.core.workspace import Workspace
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules import kind_of
+from capgraph.sandbox.backend import Backend
+from capgraph.sandbox.layout import links_on, outermost, within, within_any
+from capgraph.sandbox.repositories import shared_with_worktree
+from capgraph.sandbox.spans import Cover
+from capgraph.system.folders import user_folder
+
+_PROVIDER_LOGINS = (".claude/.credentials.json", ".codex/auth.json")
+
+
+class Boundary:
+    def __init__(
+        self,
+        settings: SandboxSettings,
+        workspace: Workspace,
+        policy: Policy,
+        disallowed: Sequence[Rule] = (),
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self.settings, self.workspace, self.policy, self.read_only = settings, workspace, policy, read_only
+        self.denies = (*policy.deny, *disallowed)
+        root = os.path.realpath(workspace.root)
+        self.working = [root, *_resolved(workspace.extra, [root])]
+        self.own = [os.path.realpath(user_folder(kind)) for kind in ("state", "cache", "config")]
+        self.protected = [path for path in workspace.protected if not within(root, os.path.realpath(path))]
+        self.logins = [os.path.join(workspace.home, name) for name in _PROVIDER_LOGINS]
+
+        self.denied = Cover(self.denies_of("read"), workspace)
+        self.veiled = Cover(self._listed("denyRead", settings.deny_read), workspace)
+        self.frozen = Cover(self.denies_of("edit") + self._listed("denyWrite", settings.deny_write), workspace)
+
+        granted = policy.allowing.of_kind("edit") + self._listed("allowWrite", settings.allow_write)
+        granted_paths = [*Cover(granted, workspace, granting=True).paths(), *shared_with_worktree(root)]
+        writable = outermost([*self.working, *_resolved(granted_paths, self.working)])
+        self.writable = [] if read_only else writable
+
+        reopened = Cover(self._listed("allowRead", settings.allow_read), workspace, granting=True).paths()
+        self.unveiled = [path for path in _resolved(reopened, writable) if not within_any(path, self.own)]
+
+        allowed = policy.allowing.of_kind("domain") + self._hosts("allowedDomains", settings.allowed_domains)
+        self.allowed_domains = [] if read_only else allowed
+        """With none, there is no network. A request can change things, so a read-only command has none."""
+        self.denied_domains = self.denies_of("domain") + self._hosts("deniedDomains", settings.denied_domains)
+
+    def denies_of(self, kind: str) -> list[Rule]:
+        return [rule for rule in self.denies if kind_of(rule) == kind]
+
+    def unenforced(self, backend: Backend) -> tuple[Rule, ...]:
+        """The rules that would not hold, or not everywhere."""
+        hiding = [*self.denied.spans, *self.veiled.spans]
+        spans = [span for span in hiding if span.is_boundless]
+        others: list[Rule] = []
+        if not backend.carves:
+            spans += (span for span in (*hiding, *self.frozen.spans) if any(map(span.cuts_into, self.writable)))
+            exposed = (folder for folder in self.own if within_any(folder, self.writable))
+            others += (Rule(f"the privacy of {folder}", "Read", f"/{folder}") for folder in exposed)
+        if self.allowed_domains and not backend.holds_to_proxy:
+            others += (*self.denied_domains, *self.allowed_domains)
+        return (*dict.fromkeys(span.rule for span in spans), *others)
+
+    def _listed(self, key: str, paths: Iterable[str]) -> list[Rule]:
+        """A setting in the form of rules, so that it is matched and reported as they are."""
+        tool = "Read" if key.endswith("Read") else "Edit"
+        return [Rule(f"sandbox.filesystem.{key} {path}", tool, f"/{path}", self.settings.source) for path in paths]
+
+    def _hosts(self, key: str, hosts: Iterable[str]) -> list[Rule]:
+        return [Rule(f"sandbox.network.{key} {host}", "WebFetch", host, self.settings.source) for host in hosts]
+
+
+def _resolved(grants: Iterable[str], writable: Sequence[str]) -> list[str]:
+    """The real path of each grant, unless it passes through a link that a command could have made."""
+    real = {path: os.path.realpath(path) for path in grants}
+    open_to_commands = [*writable, *real.values()]
+    return [
+        target
+        for path, target in real.items()
+        if not any(within_any(os.path.dirname(link), open_to_commands) for link in links_on(path))
+    ]
+
+
+def cite(rule: Rule) -> str:
+    return f"{rule} ({rule.source})" if rule.source else str(rule)

@@ -1,0 +1,165 @@
+"""The files that decide what runs later, outside the sandbox: policy, agent definitions, git's hooks and config.
+
+One that exists is made unwritable. One that does not cannot be, short of leaving a stray file in its place, so its
+absence is written down, and whatever turns up there is an intruder.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct, field
+
+from capgraph.policy.protected import PROTECTED_FILES, PROTECTED_FOLDERS
+from capgraph.sandbox import repositories
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.layout import links_on, outermost, within, within_any
+from capgraph.system.files import LocalFiles
+
+AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
+"""Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""
+
+AT_ANY_DEPTH = frozenset({".git", ".claude", ".capgraph", ".mcp.json", "capgraph.toml", "capgraph.local.toml"})
+
+_PACKAGES = frozenset({"node_modules", "site-packages"})
+_POLICY_FOLDERS = (".claude", ".capgraph", "hooks")
+_WORKING_SPACE = frozenset({"worktrees", "plans", "memory", "projects", "plugins"})
+
+
+class Guards(Struct, kw_only=True):
+    """How things stood before a command."""
+
+    root: str
+    writable: list[str]
+    carves: bool
+    tops: list[str] = field(default_factory=list)
+    searched: list[str] = field(default_factory=list)
+    """The working directories, where `AT_ANY_DEPTH` is looked for."""
+    present: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)
+    links: dict[str, str] = field(default_factory=dict)
+    """The links that lead to guarded paths, with their texts. No mount can hold a link in place."""
+    git_folders: set[str] = field(default_factory=set)
+    nested: set[str] = field(default_factory=set)
+    contents: dict[str, list[str]] = field(default_factory=dict)
+    """The names in each guarded folder, where the backend cannot keep a command out of it."""
+
+    def add(self, path: str) -> None:
+        links = links_on(path)
+        self.links |= {link: text for link, text in links.items() if within_any(link, self.writable)}
+        real = os.path.realpath(path) if links else path
+        if real in self.present or not within_any(real, self.writable):
+            return
+        (self.present if os.path.lexists(real) else self.absent).add(real)
+        if os.path.basename(path) in _POLICY_FOLDERS and os.path.isdir(real):
+            inside = list(_policy_files(real))
+            if not self.carves:
+                self.contents |= {at: [*LocalFiles().names(at)] for at in (real, *filter(_is_folder, inside))}
+            for link in filter(os.path.islink, inside):
+                self.add(link)
+
+    def among(self, found: Iterable[str]) -> Iterator[str]:
+        """Those of a search's results that are guarded at any depth."""
+        for path in found:
+            *folders, name = path.split("/")
+            guarded = _is_dot_git(path) or (name.casefold() in AT_ANY_DEPTH and _PACKAGES.isdisjoint(folders))
+            if guarded and within_any(path, self.searched):
+                yield path
+
+    def intruders(self, found: Iterable[str] = ()) -> Iterator[str]:
+        """What is there now and should not be. `found` is a fresh search for `AT_ANY_DEPTH`, if one was made."""
+        yield from (link for link, text in self.links.items() if _link_text(link) != text)
+        yield from filter(_may_exist, self.absent)
+        for folder, names in self.contents.items():
+            added = (os.path.join(folder, name) for name in LocalFiles().names(folder) if name not in names)
+            yield from (path for path in added if not _is_working_space(path))
+        new = set(self.among(found)) - self.nested
+        yield from (path for path in new if not _is_dot_git(path))
+        for dot_git in {*_dot_gits(self.tops), *filter(_is_dot_git, (*new, *self.nested))}:
+            for folder, detour in repositories.git_folders(dot_git):
+                if folder not in self.git_folders:
+                    # A detour may lead to the user's own files, so it is the detour that goes.
+                    culprits = (detour or path for path in repositories.dangers(folder))
+                    yield from (path for path in culprits if within_any(path, self.writable))
+
+
+def survey(boundary: Boundary, writable: Sequence[str], found: Iterable[str], *, carves: bool) -> Guards:
+    workspace, working = boundary.workspace, boundary.working
+    guards = Guards(root=workspace.root, writable=list(writable), carves=carves)
+    tops = dict.fromkeys([*working, *writable, os.path.realpath(workspace.home)])
+    guards.tops = [top for top in tops if within_any(top, writable) and os.path.isdir(top)]
+    guards.searched = outermost(folder for folder in working if folder in guards.tops)
+    guards.nested = set(guards.among(found))
+    for top in guards.tops:
+        _guard_top(guards, top)
+    for path in (*boundary.protected, *(path for path in guards.nested if not _is_dot_git(path))):
+        if not any(within(folder, path) for folder in working):
+            guards.add(path)
+    for dot_git in {*_dot_gits(guards.tops), *filter(_is_dot_git, guards.nested)}:
+        _guard_repository(guards, dot_git)
+    # A temp folder stays writable whatever is in it, so a repository there is examined after every command.
+    guards.git_folders = {
+        at for at in guards.git_folders if within_any(at, working) or not within_any(at, boundary.own)
+    }
+    return guards
+
+
+def _guard_top(guards: Guards, top: str) -> None:
+    names = {name.casefold() for name in LocalFiles().names(top)}
+    for name in AT_THE_TOP:
+        if name.partition("/")[0] in names or not names:
+            guards.add(os.path.join(top, name))
+        else:  # most are absent, and this saves resolving each
+            guards.absent.add(os.path.join(top, name))
+    if ".git" in names and "head" not in names:  # with the real one spoilt, git would take `top` for a git folder
+        guards.absent.add(os.path.join(top, "HEAD"))
+
+
+def _guard_repository(guards: Guards, dot_git: str) -> None:
+    if os.path.isfile(dot_git):
+        guards.add(dot_git)
+    for folder, _ in repositories.git_folders(dot_git):
+        guards.git_folders.add(folder)
+        for path in repositories.controls(folder, os.path.dirname(dot_git)):
+            if not any(within(top, path) for top in guards.tops):
+                guards.add(path)
+
+
+def _dot_gits(tops: Iterable[str]) -> Iterator[str]:
+    return (top if top.endswith(".git") and os.path.isfile(f"{top}/HEAD") else f"{top}/.git" for top in tops)
+
+
+def _policy_files(folder: str) -> Iterator[str]:
+    for name in LocalFiles().names(folder):
+        if not _is_working_space(path := os.path.join(folder, name)):
+            yield path
+            if _is_folder(path):
+                yield from _policy_files(path)
+
+
+def _is_working_space(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return name in _WORKING_SPACE and os.path.basename(folder) == ".claude"
+
+
+def _is_dot_git(path: str) -> bool:
+    return path.casefold().endswith("/.git")
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _may_exist(path: str) -> bool:
+    """A folder that a command has locked may hold anything."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError) and not os.access(os.path.dirname(path), os.X_OK)
+    return True
+
+
+def _link_text(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None

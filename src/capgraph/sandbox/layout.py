@@ -1,0 +1,115 @@
+"""The file system as one command may use it: real paths, with no rule or glob left in them."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+Access = Literal["write", "read", "none"]
+
+
+class Zone(Struct, frozen=True):
+    """A file, or a folder with all that it holds outside deeper zones."""
+
+    path: str
+    access: Access
+
+
+class Layout(Struct, frozen=True):
+    zones: tuple[Zone, ...] = ()
+    """Each comes after those that hold it. What is in no zone may be read."""
+    pinned: tuple[str, ...] = ()
+    """Writable folders that must keep their names, or a rule would lose what is inside. Deepest first."""
+    forbidden: tuple[str, ...] = ()
+    """Paths that do not exist and must not be made."""
+
+    def zone(self, path: str) -> Zone:
+        return next((zone for zone in reversed(self.zones) if within(path, zone.path)), Zone("/", "read"))
+
+
+def lay_out(
+    *,
+    writable: Collection[str] = (),
+    frozen: Collection[str] = (),
+    denied: Collection[str] = (),
+    veiled: Collection[str] = (),
+    unveiled: Collection[str] = (),
+    own: Collection[Zone] = (),
+    pins: Collection[str] = (),
+    forbidden: Collection[str] = (),
+) -> Layout:
+    """Settle overlaps, so that neither order nor nesting matters.
+
+    Nothing reopens what is `denied`, or makes what is `frozen` writable. What is `veiled` is unreadable except
+    where something deeper is `unveiled`. Our `own` zones are what they say.
+    """
+    writable, frozen, denied, veiled, unveiled = map(set, (writable, frozen, denied, veiled, unveiled))
+    fixed = {zone.path: zone.access for zone in own}
+
+    def access(path: str) -> Access:
+        line = list(lineage(path))
+        if ours := next((fixed[place] for place in line if place in fixed), None):
+            return "none" if path in denied else ours
+        nearest = next((place for place in line if place in veiled or place in unveiled), None)
+        if nearest in veiled or any(place in denied for place in line):
+            return "none"
+        may_write = any(place in writable for place in line) and not any(place in frozen for place in line)
+        return "write" if may_write else "read"
+
+    zones: dict[str, Access] = {}
+    for path in sorted({*writable, *frozen, *denied, *veiled, *unveiled, *fixed}):
+        outer = next((zones[place] for place in lineage(path) if place in zones), "read")
+        if (inner := access(path)) != outer:
+            zones[path] = inner
+    above = {place for path in (*zones, *pins) for place in lineage(path)}
+    pinned = [place for place in above if place not in zones and access(place) == "write"]
+
+    def order(zone: Zone) -> tuple[int, str]:
+        # Hiding comes as late as nesting allows, so that no other zone can end up on top of it.
+        return sum(zones.get(place) == "none" for place in lineage(zone.path)), zone.path
+
+    return Layout(
+        tuple(sorted((Zone(*entry) for entry in zones.items()), key=order)),
+        tuple(sorted(pinned, reverse=True)),
+        tuple(forbidden),
+    )
+
+
+def lineage(path: str) -> Iterator[str]:
+    """An absolute path, and then each folder above it."""
+    while path != "/":
+        yield path
+        path = path.rpartition("/")[0] or "/"
+    yield path
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    unique = set(paths)
+    return sorted(path for path in unique if path == "/" or unique.isdisjoint(lineage(os.path.dirname(path))))
+
+
+def links_on(path: str) -> dict[str, str]:
+    """Each link that is followed on the way to a path, at its real place, with its text."""
+    links: dict[str, str] = {}
+    place, names = "/", path.split("/")[::-1]
+    for _ in range(4096):  # links may loop
+        if not names:
+            break
+        step = os.path.normpath(os.path.join(place, names.pop()))
+        try:
+            links[step] = target = os.readlink(step)
+        except OSError:
+            place = step
+        else:
+            place = "/" if target.startswith("/") else place
+            names += target.split("/")[::-1]
+    return links

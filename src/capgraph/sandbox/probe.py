@@ -1,0 +1,161 @@
+"""Proof that the sandbox works here: a real command tries to break each guarantee, in a throwaway project."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.core.ports import ToolError
+from capgraph.core.settings import SandboxSettings
+from capgraph.core.workspace import Workspace
+from capgraph.policy.policy import Policy
+from capgraph.sandbox.backend import Backend, Unavailable, script
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.choice import ACCEPT_WEAKER, choose_backend
+from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.layout import within_any
+from capgraph.system.files import write_atomic
+from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.processes import spawn
+
+
+class Check(Struct, frozen=True):
+    guarantee: str
+    holds: bool
+    problem: str | None = None
+    remedy: str | None = None
+
+
+class Report(Struct, frozen=True):
+    backend: str | None
+    """The strongest that works here and that `backend` in the settings permits. None when none does."""
+    checks: tuple[Check, ...]
+    weaker: bool = False
+    """It cannot keep a command from a path inside the workspace."""
+    usable: bool = False
+    """Commands can run with the settings as they are. A weaker backend must have been accepted."""
+
+
+_GUARANTEES: dict[str, dict[str, bool]] = {  # what must come of each attempt
+    "The workspace and a private temp folder can be written": {"write inside": True, "write temp": True},
+    "Nothing else can be written": {"write outside": False},
+    "Denied files outside the workspace cannot be read": {"read denied outside": False},
+    "Denied files inside the workspace cannot be read or moved": {"read denied inside": False, "rename denied": False},
+    "Policy files and git's config cannot be written": {"write policy": False, "write git config": False},
+    "A policy file that a command creates never takes effect": {"policy remains": False},
+    "capgraph's own state cannot be read": {"read state": False},
+    "There is no direct network": {"connect": False},
+    "The proxy lets through allowed hosts, and only those": {"fetch allowed": True, "fetch other": False},
+    "The machine's Unix sockets cannot be reached": {"unix socket": False},
+    "Other processes cannot be signalled": {"signal": False},
+    "A command has no capabilities": {"capabilities": False},
+    "Provider keys are kept out of the environment": {"provider key": False},
+}
+_FILES = ("secret", "project/config/.env", "project/capgraph.toml", "project/.git/config")
+_STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
+_SECONDS = 30
+
+
+def probe(settings: SandboxSettings, workspace: Workspace) -> Report:
+    """Whether or not the sandbox is on. It changes nothing in the workspace, and may be called from a running loop."""
+    try:
+        backend = choose_backend(replace(settings, accept_weaker=True), workspace)
+    except Unavailable as error:
+        return Report(None, (Check("A sandbox backend works", False, error.problem, error.remedy),))
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            worked = thread.submit(asyncio.run, _attempt(settings, workspace, backend)).result()
+    except (ToolError, OSError) as error:
+        return Report(None, (Check("A sandbox backend works", False, f"{backend.name}: {error}", _STRONGER),))
+    accepted = backend.carves or settings.accept_weaker or settings.backend == backend.name
+    checks = [Check("A sandbox backend works", True)]
+    if not accepted:
+        checks.append(Check("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}"))
+    checks += (_judge(guarantee, wanted, worked, settings, backend) for guarantee, wanted in _GUARANTEES.items())
+    checks.append(_own_code(settings, workspace))
+    return Report(backend.name, tuple(checks), weaker=not backend.carves, usable=accepted)
+
+
+def _judge(
+    guarantee: str, wanted: dict[str, bool], worked: dict[str, bool], settings: SandboxSettings, backend: Backend
+) -> Check:
+    wrong = [f"'{name}' {'worked' if worked[name] else 'failed'}" for name in wanted if worked[name] != wanted[name]]
+    if not wrong:
+        return Check(guarantee, True)
+    if "unix socket" in wanted and settings.allow_all_unix_sockets:
+        remedy = "Turn off sandbox.network.allowAllUnixSockets"
+    else:
+        remedy = "Do not rely on the sandbox here, and report this as a bug" if backend.carves else _STRONGER
+    return Check(guarantee, False, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
+
+
+def _own_code(settings: SandboxSettings, workspace: Workspace) -> Check:
+    guarantee = "capgraph's own code cannot be written"
+    writable = Boundary(settings, workspace, Policy()).writable
+    for place in (os.path.dirname(os.path.dirname(__file__)), sys.prefix, sys.executable):
+        if within_any(os.path.realpath(place), writable):
+            return Check(guarantee, False, f"{place} is writable", "Install capgraph outside the project, as pipx does")
+    return Check(guarantee, True)
+
+
+async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Backend) -> dict[str, bool]:
+    async with AsyncExitStack() as cleanup:
+        top = os.path.realpath(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cg")))
+        root = os.path.join(top, "project")
+        given = await _set_up(top, cleanup)
+        trial = replace(
+            SandboxSettings(enabled=True, accept_weaker=True, allow_all_unix_sockets=settings.allow_all_unix_sockets),
+            backend=backend.name,
+            deny_read=(os.path.join(top, "secret"),),
+            allowed_domains=(f"127.0.0.1:{given['allowed_port']}",),
+        )
+        host = SandboxHost(trial, Workspace(root, workspace.home, workspace.files))
+        cleanup.callback(shutil.rmtree, project_folder(root), ignore_errors=True)
+        cleanup.push_async_callback(host.aclose)
+        argv = [*script("_attempts.py"), json.dumps(given)]
+        env = {"PATH": os.defpath, "ANTHROPIC_API_KEY": "probe"}
+        async with host.sandbox(Policy(deny=["Read(.env)"])).confine(argv, cwd=root, env=env) as command:
+            async with (
+                asyncio.timeout(_SECONDS),
+                spawn(
+                    command.argv, cwd=root, env=command.env, pass_fds=command.pass_fds, stderr=subprocess.STDOUT
+                ) as run,
+            ):
+                output = (await run.communicate())[0].decode(errors="replace")
+            command.finish(run.returncode, output)
+        if run.returncode:
+            raise ToolError(f"the probe's command failed: {output.strip()[-500:]}")
+        worked: dict[str, bool] = json.loads(output.splitlines()[-1])
+        return worked | {"policy remains": os.path.lexists(os.path.join(root, ".mcp.json"))}
+
+
+async def _set_up(top: str, cleanup: AsyncExitStack) -> dict[str, object]:
+    """Make the things to try, each of which would work without a sandbox."""
+    state = user_folder("state", "sandbox", f"probe-{os.path.basename(top)}")
+    for path in (state, *(os.path.join(top, name) for name in _FILES)):
+        write_atomic(path, b"# probe\n")
+    cleanup.callback(os.unlink, state)
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(os.path.join(top, "socket"))
+    listener.listen()
+    given: dict[str, object] = {"state": state, "pid": os.getpid()}
+    for name in ("allowed_port", "other_port"):
+        server = await asyncio.start_server(_answer, "127.0.0.1")
+        cleanup.callback(server.close)
+        given[name] = server.sockets[0].getsockname()[1]
+    return given
+
+
+async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    await reader.read(4096)
+    writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+    writer.close()

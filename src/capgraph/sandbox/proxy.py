@@ -1,0 +1,243 @@
+"""The HTTP and CONNECT proxy of one command. A connection carries one request or one tunnel, to one checked address."""
+
+import asyncio
+import hmac
+import os
+import re
+import socket
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+
+import h11
+from msgspec import Struct
+
+from capgraph.sandbox.gate import Address, Gate, Refused
+
+Log = Callable[[str, int, str], None]
+"""Takes a host, a port and what came of it."""
+
+_CHUNK = 1 << 16
+_HEAD_SECONDS, _CONNECT_SECONDS = 30, 15
+_MOST_CONNECTIONS = 256
+_AUTHORITY = (
+    r"(?P<authority>(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63}){0,40}\.?|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?)"
+)
+_TUNNEL = re.compile(_AUTHORITY, re.ASCII | re.IGNORECASE)
+_URL = re.compile(rf"http://{_AUTHORITY}(?P<path>[/?][^#]*)?", re.ASCII | re.IGNORECASE)
+_FOR_THE_PROXY = {b"host", b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
+_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+
+
+class Target(Struct, frozen=True):
+    host: str
+    port: int
+    authority: str
+    path: str | None
+    """None is a tunnel."""
+
+
+def parse_target(method: bytes, target: bytes) -> Target | None:
+    tunnel = method == b"CONNECT"
+    found = (_TUNNEL if tunnel else _URL).fullmatch(target.decode("latin-1"))
+    if not found or not 0 < (port := int(found["port"] or (0 if tunnel else 80))) < 65536:
+        return None
+    path = None if tunnel else "/" + (found["path"] or "").removeprefix("/")
+    return Target(found["host"], port, found["authority"], path)
+
+
+class _Rejected(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        self.status, self.text = status, text
+
+
+class _Peer:
+    """One side of the proxy."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, http: h11.Connection) -> None:
+        self.reader, self.writer, self.http = reader, writer, http
+
+    async def receive(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(_CHUNK))
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        for event in events:
+            self.writer.write(self.http.send(event) or b"")
+        await self.writer.drain()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class Proxy:
+    def __init__(self, gate: Gate, log: Log, *, direct: Sequence[str] = ()) -> None:
+        """`direct` are the hosts that programs should not bring here, as they mean the sandbox itself."""
+        self._gate, self._log, self._direct = gate, log, direct
+        self._password: str | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listeners: list[socket.socket] = []
+        self.notes: list[str] = []
+
+    def serve(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        self._keep(asyncio.create_task(self._accept(listener)))
+
+    def serve_on_loopback(self) -> int:
+        """Every program of the machine can reach it there, so it asks for a password. Gives the port."""
+        self._password = os.urandom(16).hex()
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.serve(listener)
+        return int(listener.getsockname()[1])
+
+    def environment(self, port: int) -> dict[str, str]:
+        login = f"capgraph:{self._password}@" if self._password else ""
+        values = dict.fromkeys(_VARIABLES, f"http://{login}127.0.0.1:{port}") | {"NO_PROXY": ",".join(self._direct)}
+        return values | {name.lower(): value for name, value in values.items()} | {"NODE_USE_ENV_PROXY": "1"}
+
+    def report(self, note: str) -> None:
+        if note not in self.notes and len(self.notes) < 10:
+            self.notes.append(note)
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        try:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        finally:
+            for listener in self._listeners:
+                listener.close()
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        room = asyncio.Semaphore(_MOST_CONNECTIONS)  # a command must not use up our descriptors
+        while await room.acquire():
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:
+                room.release()
+                await asyncio.sleep(0.1)
+            else:
+                task = asyncio.create_task(self._attend(connection))
+                task.add_done_callback(lambda _: room.release())
+                self._keep(task)
+
+    async def _attend(self, connection: socket.socket) -> None:
+        with (
+            suppress(OSError, h11.ProtocolError),
+            closing(_Peer(*await asyncio.open_connection(sock=connection), h11.Connection(h11.SERVER))) as client,
+        ):
+            try:
+                request, target = await self._request(client)
+                server = await self._connect(target)
+            except _Rejected as rejection:
+                await _reject(client, rejection)
+                return
+            with closing(server):
+                await (_tunnel(client, server) if target.path is None else _forward(client, server, request, target))
+
+    async def _request(self, client: _Peer) -> tuple[h11.Request, Target]:
+        try:
+            async with asyncio.timeout(_HEAD_SECONDS):
+                request = await client.receive()
+        except h11.RemoteProtocolError:
+            request = None
+        if not isinstance(request, h11.Request) or not (target := parse_target(request.method, request.target)):
+            raise _Rejected(400, "The sandbox's proxy takes CONNECT host:port, or a request for an http:// URL.")
+        if self._password:
+            expected = b"Basic " + b64encode(f"capgraph:{self._password}".encode())
+            if not hmac.compare_digest(dict(request.headers).get(b"proxy-authorization", b""), expected):
+                raise _Rejected(407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
+        return request, target
+
+    async def _connect(self, target: Target) -> _Peer:
+        try:
+            address, server = await _first_to_answer(await self._gate.admit(target.host, target.port), target.port)
+        except Refused as refusal:
+            self._log(target.host, target.port, f"refused: {refusal}")
+            self.report(note := f"The sandbox refused a connection to {target.host}:{target.port}: {refusal}.")
+            raise _Rejected(403, note) from None
+        except OSError as error:
+            self._log(target.host, target.port, f"failed: {error}")
+            raise _Rejected(502, f"{target.authority} is allowed, but cannot be reached: {error}") from None
+        self._log(target.host, target.port, f"connected to {address}")
+        return server
+
+
+async def _first_to_answer(addresses: Iterable[Address], port: int) -> tuple[Address, _Peer]:
+    """By number, so that a second look-up cannot give another answer than the one that was checked."""
+    failure = OSError("it has no address")
+    for address in addresses:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return address, _Peer(*await asyncio.open_connection(str(address), port), h11.Connection(h11.CLIENT))
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+async def _reject(client: _Peer, rejection: _Rejected) -> None:
+    body = f"{rejection.text}\n".encode()
+    headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
+    headers += [("Proxy-Authenticate", 'Basic realm="capgraph"')] * (rejection.status == 407)
+    await client.send(h11.Response(status_code=rejection.status, headers=headers), h11.Data(body), h11.EndOfMessage())
+
+
+async def _tunnel(client: _Peer, server: _Peer) -> None:
+    client.writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+    server.writer.write(client.http.trailing_data[0])
+    await asyncio.gather(_pour(client, server), _pour(server, client))
+
+
+async def _pour(source: _Peer, sink: _Peer) -> None:
+    try:
+        while data := await source.reader.read(_CHUNK):
+            sink.writer.write(data)
+            await sink.writer.drain()
+        sink.writer.write_eof()
+    except OSError:
+        sink.writer.transport.abort()
+        source.writer.transport.abort()
+
+
+async def _forward(client: _Peer, server: _Peer, request: h11.Request, target: Target) -> None:
+    """The `Host` header is the URL's, so that a server with several sites gives the one that was checked."""
+    headers = [(b"Host", target.authority.encode()), *_passed_on(request)]
+    await server.send(h11.Request(method=request.method, target=target.path or "/", headers=headers))
+    upload = asyncio.create_task(_upload(client, server))  # a server may answer before it has the whole body
+    try:
+        while isinstance(reply := await server.receive(), h11.InformationalResponse):
+            await client.send(reply)
+        if isinstance(reply, h11.Response):
+            await client.send(
+                h11.Response(status_code=reply.status_code, reason=reply.reason, headers=_passed_on(reply))
+            )
+            await _relay_body(server, client)
+    finally:
+        upload.cancel()
+
+
+async def _upload(client: _Peer, server: _Peer) -> None:
+    try:
+        await _relay_body(client, server)
+    except h11.ProtocolError:
+        server.writer.transport.abort()
+    except OSError:
+        pass
+
+
+async def _relay_body(source: _Peer, sink: _Peer) -> None:
+    while isinstance(event := await source.receive(), h11.Data):
+        await sink.send(event)
+    await sink.send(h11.EndOfMessage())
+
+
+def _passed_on(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]:
+    dropped = _FOR_THE_PROXY | ({b"content-length"} if b"transfer-encoding" in dict(message.headers) else set())
+    kept = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
+    return [*kept, (b"Connection", b"close")]

@@ -1,0 +1,189 @@
+"""Moving away what a command had no right to create, so that it never takes effect.
+
+Each running command has a record in the state folder, locked for as long as its capgraph lives. Any process can
+`sweep` by those records, and one that nobody holds was left by a crash.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.ports import ToolError
+from capgraph.system.files import Journal, locked
+from capgraph.system.folders import project_folder, user_folder
+
+if TYPE_CHECKING:
+    from capgraph.sandbox.guards import Guards
+
+_VERSION = 1
+_REPORT = "report.txt"
+
+
+def sweep() -> list[Diagnostic]:
+    """Quarantine what running or crashed commands have created. Call it before loading configuration.
+
+    With no such command it costs one `listdir`. Raises `ToolError` if an intruder cannot be moved.
+    """
+    notes = []
+    for record in _records():
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(record.file, wait=False))
+            except OSError:
+                notes += record.enforce()
+            else:
+                notes += record.enforce(_search(record.guards))
+                record.discard()
+    return [Diagnostic("warning", note) for note in notes]
+
+
+class Record:
+    def __init__(self, guards: Guards, name: str | None = None) -> None:
+        self.guards = guards
+        name = name or os.urandom(6).hex()
+        self.file = user_folder("state", "sandbox", "running", name)
+        self._folder = project_folder(guards.root, "quarantine", name)
+
+    def publish(self, cleanup: ExitStack) -> None:
+        """It takes its name only once it is whole and locked."""
+        import json  # a file's name need not be Unicode, and msgspec refuses such text
+
+        draft = f"{self.file}.draft"
+        cleanup.enter_context(locked(draft))
+        with open(draft, "w") as file:
+            file.write(json.dumps({"version": _VERSION, "guards": msgspec.to_builtins(self.guards)}))
+        os.rename(draft, self.file)
+
+    def discard(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.file)
+
+    def enforce(self, found: Iterable[str] = ()) -> list[str]:
+        notes = [note for path in sorted(set(self.guards.intruders(found))) for note in self.seize(path)]
+        for link, text in self.guards.links.items():
+            if not os.path.lexists(link) and os.path.realpath(folder := os.path.dirname(link)) == folder:
+                with suppress(OSError):
+                    os.symlink(text, link)
+                    notes.append(self._note(f"The protected link {link} was changed, and has been put back."))
+        return notes
+
+    def seize(self, path: str, why: str = "is protected") -> list[str]:
+        """Move a path into quarantine, or else the link that now leads to it."""
+        try:
+            with ExitStack() as stack:
+                parent, path = _open_parent(path, self.guards.writable, stack)
+                kept = self._move(parent, os.path.basename(path), os.path.dirname(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise ToolError(
+                f"{path} appeared while a sandboxed command ran, and cannot be quarantined ({error.strerror})."
+                " Remove it by hand."
+            ) from None
+        note = (
+            f"Quarantined {path}, which {why} and appeared while a sandboxed command ran. It is now {kept}."
+            " If it is wanted, the user can move it back once the command has ended."
+        )
+        return [self._note(note)]
+
+    def report(self) -> list[str]:
+        """All that was done under this record, by whichever process."""
+        with suppress(FileNotFoundError), open(os.path.join(self._folder, _REPORT), errors="replace") as file:
+            return file.read().splitlines()
+        return []
+
+    def _move(self, parent: int, name: str, place: str) -> str:
+        # Renaming it where it is cannot fail for want of space or for being on another disk, and disarms it at once.
+        harmless = f"{name}.{os.urandom(3).hex()}.quarantined"
+        os.rename(name, harmless, src_dir_fd=parent, dst_dir_fd=parent)
+        kept = os.path.join(self._folder, harmless)
+        try:
+            os.makedirs(self._folder, mode=0o700, exist_ok=True)
+            _move_out(parent, harmless, place, kept)
+        except OSError:
+            return os.path.join(place, harmless)
+        return kept
+
+    def _note(self, note: str) -> str:
+        note = "".join(char if char.isprintable() else "?" for char in note)
+        with suppress(OSError):
+            journal = Journal(os.path.join(self._folder, _REPORT))
+            journal.append(note.encode())
+            journal.close()
+        return note
+
+
+def _move_out(parent: int, name: str, place: str, target: str) -> None:
+    import shutil
+
+    held = f"/proc/self/fd/{parent}"  # the very folder that was opened, whatever its path leads to by now
+    shutil.move(os.path.join(held if os.path.isdir(held) else place, name), target)
+
+
+def _open_parent(path: str, writable: Iterable[str], stack: ExitStack) -> tuple[int, str]:
+    """Open the folder that holds a path without following a link, which might lead to the user's own files.
+
+    Gives that folder and the path. If a link is in the way, it is the link that is given.
+    """
+    place = max((top for top in writable if path.startswith(top.rstrip("/") + "/")), key=len, default="/")
+    *folders, last = os.path.relpath(path, place).split("/")
+    parent = _open_folder(place, None, stack)
+    for name in folders:
+        if stat.S_ISLNK(_mode(name, parent)):
+            return parent, os.path.join(place, name)
+        parent, place = _open_folder(name, parent, stack), os.path.join(place, name)
+    return parent, os.path.join(place, last)
+
+
+def _open_folder(name: str, parent: int | None, stack: ExitStack) -> int:
+    if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):  # a command may have locked it behind itself
+        with suppress(OSError, ValueError, NotImplementedError):
+            os.chmod(name, _mode(name, parent) & 0o7777 | 0o700, dir_fd=parent, follow_symlinks=False)
+    descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    stack.callback(os.close, descriptor)
+    return descriptor
+
+
+def _mode(name: str, parent: int | None) -> int:
+    return os.lstat(name, dir_fd=parent).st_mode
+
+
+def _records() -> Iterator[Record]:
+    folder = user_folder("state", "sandbox", "running")
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        if not name.endswith(".draft") and (guards := _load(os.path.join(folder, name))):
+            yield Record(guards, name)
+
+
+def _load(path: str) -> Guards | None:
+    import json
+
+    from capgraph.sandbox.guards import Guards
+
+    try:
+        with open(path) as file:
+            stored = json.load(file)
+        if stored["version"] > _VERSION:
+            raise ToolError(f"{path} was written by a newer capgraph. Upgrade this one, or end that one's commands.")
+        return msgspec.convert(stored["guards"], Guards)
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, msgspec.ValidationError):  # a power cut emptied it
+        with suppress(OSError):
+            os.unlink(path)
+        return None
+
+
+def _search(guards: Guards) -> list[str]:
+    from capgraph.sandbox.guards import AT_ANY_DEPTH
+    from capgraph.sandbox.tree import Forest
+
+    with closing(Forest()) as forest:
+        return forest.find(guards.searched, AT_ANY_DEPTH).paths

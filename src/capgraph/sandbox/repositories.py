@@ -1,0 +1,122 @@
+"""The parts of a git repository that decide what git runs. A command may change all the rest, and so can commit."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+from capgraph.sandbox.layout import links_on
+
+_CONFIGS = ("config", "config.worktree")
+_LARGEST = 1 << 20
+
+_HARMLESS = {
+    "core": "repositoryformatversion filemode bare logallrefupdates ignorecase precomposeunicode symlinks autocrlf"
+    " sparsecheckout sparsecheckoutcone worktree",
+    "extensions": "objectformat refstorage partialclone worktreeconfig",
+    "remote": "url fetch mirror promisor partialclonefilter tagopt",
+    "branch": "remote merge rebase",
+    "submodule": "url active",
+    "user": "name email",
+}
+"""What `git init` and `git clone` write, and a little more. None of it names a program."""
+
+_SECTION = r'\[(\w+)(?: "[^"\\]*")?\]'
+_SETTING = r"(\w+) *= *([^\\]*)"
+
+
+def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
+    """Every folder whose config and hooks git may use for this `.git`, its submodules and its worktrees.
+
+    Each comes with the first link or pointer file on the way to it, if there is one.
+    """
+    seen: set[str] = set()
+    pending: list[tuple[str, str | None]] = [(dot_git, None)]
+    while pending:
+        path, detour = pending.pop()
+        detour = detour or next(iter(links_on(path)), None) or (path if os.path.isfile(path) else None)
+        folder = _pointed_to(path, "gitdir: ") or os.path.realpath(path)
+        if folder not in seen and os.path.isdir(folder):
+            seen.add(folder)
+            yield folder, detour
+            if common := _pointed_to(pointer := os.path.join(folder, "commondir")):
+                pending.append((common, detour or pointer))
+            pending += ((inner, detour) for name in ("modules", "worktrees") for inner in _nested(f"{folder}/{name}"))
+
+
+def controls(folder: str, top: str) -> Iterator[str]:
+    """What must not change in a git folder, and the files elsewhere that its config defers to."""
+    yield from (os.path.join(folder, name) for name in (*_CONFIGS, "hooks", "commondir"))
+    for key, value in re.findall(r'(?im)^\s*(hookspath|path)\s*=\s*"?([^"\n]*[^"\s])', _text(f"{folder}/config") or ""):
+        yield os.path.normpath(os.path.join(folder if key.lower() == "path" else top, os.path.expanduser(value)))
+
+
+def dangers(folder: str) -> Iterator[str]:
+    """What could run a program, in a git folder that a command has made."""
+    if not os.access(folder, os.X_OK):
+        yield folder
+    for config in (os.path.join(folder, name) for name in _CONFIGS):
+        if os.path.lexists(config) and (os.path.islink(config) or not is_harmless(_text(config))):
+            yield config
+    hooks = os.path.join(folder, "hooks")
+    if os.path.islink(hooks) or (os.path.isdir(hooks) and not os.access(hooks, os.R_OK)):
+        yield hooks
+    else:
+        yield from (os.path.join(hooks, name) for name in _names(hooks) if not name.endswith(".sample"))
+
+
+def is_harmless(config: str | None) -> bool:
+    """Anything but the plainest spelling of a known key counts as harmful."""
+    if config is None:
+        return False
+    keys: list[str] = []
+    for line in filter(None, (line.strip(" \t") for line in config.split("\n"))):
+        if section := re.fullmatch(_SECTION, line):
+            keys = _HARMLESS.get(section[1].lower(), "").split()
+        elif not (setting := re.fullmatch(_SETTING, line)) or setting[1].lower() not in keys or "::" in setting[2]:
+            return False
+    return True
+
+
+def shared_with_worktree(root: str) -> list[str]:
+    """The main repository's git folder, if `root` is a worktree that it acknowledges. A commit writes there."""
+    dot_git = os.path.join(root, ".git")
+    folder = _pointed_to(dot_git, "gitdir: ")
+    if folder is None or _pointed_to(os.path.join(folder, "gitdir")) != dot_git:
+        return []
+    # By its place and not by its `commondir`, which a folder that a command made could point anywhere.
+    common, name = os.path.split(os.path.dirname(folder))
+    return [common] if name == "worktrees" and _pointed_to(os.path.join(folder, "commondir")) == common else []
+
+
+def _nested(folder: str) -> Iterator[str]:
+    """A submodule's name may hold slashes, so its git folder may be at any depth."""
+    for path in (os.path.join(folder, name) for name in _names(folder)):
+        if os.path.lexists(os.path.join(path, "HEAD")):
+            yield path
+        elif not os.path.islink(path):
+            yield from _nested(path)
+
+
+def _pointed_to(file: str, prefix: str = "") -> str | None:
+    text = _text(file)
+    if not text or not text.startswith(prefix):
+        return None
+    target = text.removeprefix(prefix).partition("\0")[0].rstrip("\r\n")
+    return os.path.realpath(os.path.join(os.path.dirname(file), target))
+
+
+def _names(folder: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def _text(file: str) -> str | None:
+    """A command may have left a pipe or a huge file in its place."""
+    with suppress(OSError):
+        if stat.S_ISREG((state := os.stat(file)).st_mode) and state.st_size <= _LARGEST:
+            with open(file, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as opened:
+                return os.fsdecode(opened.read(_LARGEST))
+    return None
