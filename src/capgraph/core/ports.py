@@ -129,6 +129,10 @@ class Context(Protocol):
     def launch(self) -> Launch: ...
 
     @property
+    def actions(self) -> Sequence[Action]:
+        """What was authorised. Only `run` may rely on it."""
+
+    @property
     def sandbox(self) -> Sandbox | None:
         """None when it is off. Raises `ToolError` when it is on and unavailable."""
 
