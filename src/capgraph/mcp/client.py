@@ -80,7 +80,7 @@ class Client:
         """Every definition, unchecked."""
         tools: list[Any] = []
         params: Json = {}
-        cursors = set()
+        cursors: set[str] = set()
         while True:
             try:
                 page = await self._request("tools/list", params)

@@ -21,7 +21,8 @@ _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "ico
 def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
     """The definitions that can be told apart, and what was wrong with the others."""
     definitions: dict[str, Json] = {}
-    nameless, repeated = 0, {}
+    repeated: dict[str, None] = {}
+    nameless = 0
     for definition in listed:
         name = mapping(definition).get("name")
         if not isinstance(name, str) or not name:

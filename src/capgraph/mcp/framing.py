@@ -46,10 +46,8 @@ class Framer:
     def _read(self, line: bytes) -> None:
         try:
             message = _strict.decode(line)
-        except (ValueError, msgspec.DecodeError):
+        except (ValueError, msgspec.DecodeError, RecursionError):
             message = None
-        except RecursionError:
-            message, line = None, _prune(line.decode(errors="replace")).encode()
         messages = [message] if _is_message(message) else list(_salvage(line))
         for message in messages:
             self._on_message(message)
@@ -72,7 +70,9 @@ def _salvage(line: bytes) -> Iterator[Json]:
             value, position = _lenient.raw_decode(text, start.start())
             if _is_message(value):
                 yield json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-        except (ValueError, RecursionError):
+        except RecursionError:
+            text, position, false_starts = _prune(text[start.start() :]), 0, false_starts + 1
+        except ValueError:
             position, false_starts = start.end(), false_starts + 1
 
 

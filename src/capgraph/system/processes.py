@@ -28,11 +28,15 @@ class _Protocol(asyncio.subprocess.SubprocessStreamProtocol):
         self.exited.set()
 
 
+_Started = tuple[asyncio.SubprocessTransport, _Protocol]
+
+
 class Process(asyncio.subprocess.Process):
     def __init__(self, transport: asyncio.SubprocessTransport, protocol: _Protocol, tree: Tree) -> None:
         super().__init__(transport, protocol, asyncio.get_running_loop())
         self._exited = protocol.exited
         self.tree = tree
+        tree.led_by(self.pid)
 
     async def wait(self) -> int:
         """Wait for this process alone. asyncio would also wait for any grandchild that holds one of its pipes."""
@@ -62,24 +66,20 @@ async def spawn(
     marks = f"{os.environ.get(MARK_VARIABLE, '')} {tree.mark}".lstrip()
     _watchdog.watch(tree)
     try:
-        try:
-            transport, protocol = await asyncio.get_running_loop().subprocess_exec(
-                _Protocol,
-                *argv,
-                cwd=cwd,
-                env={**env, MARK_VARIABLE: marks},
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-        except asyncio.CancelledError:
-            tree.kill()
-            raise
+        starting = asyncio.get_running_loop().subprocess_exec(
+            _Protocol,
+            *argv,
+            cwd=cwd,
+            env={**env, MARK_VARIABLE: marks},
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+        transport, protocol = await _started(asyncio.create_task(starting), tree)
         process = Process(transport, protocol, tree)
         try:
-            tree.led_by(process.pid)
             _watchdog.watch(tree)
             yield process
         finally:
@@ -89,6 +89,23 @@ async def spawn(
                 _close(transport)
     finally:
         _watchdog.forget(tree)
+
+
+async def _started(starting: asyncio.Task[_Started], tree: Tree) -> _Started:
+    """Cancelled at this point, asyncio would kill only the leader and then wait for ever on its children's pipes."""
+    try:
+        await asyncio.wait([starting])
+    except asyncio.CancelledError:
+        try:
+            await asyncio.wait([starting], timeout=_KILL_WAIT)
+            if starting.done() and not starting.cancelled() and not starting.exception():
+                await _end(Process(*starting.result(), tree), 0)
+        finally:
+            tree.kill()
+            if not starting.cancel() and not starting.cancelled() and not starting.exception():
+                _close(starting.result()[0])
+        raise
+    return starting.result()
 
 
 async def _end(process: Process, grace: float) -> None:

@@ -66,7 +66,7 @@ class Tree:
         # A number can be given to a stranger once the leader's session is empty.
         session = self.leader if self.leader and _birth(self.leader) in (0, self._born) else None
         mark = self.mark.encode()
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for pid in _every_pid():
             state, parent, its_session, born = _status(pid)
             if state not in b"ZX" and born >= self._born:
                 known = its_session == session or (pid, born) in self._seen
@@ -91,17 +91,33 @@ def is_running(pid: int) -> bool:
     return True
 
 
-def _status(pid: int) -> tuple[bytes, int, int, int]:
-    """State, parent, session and time of birth."""
+def _every_pid() -> Iterator[int]:
+    """Listed again for newcomers, because a daemon's parent may fork and exit while we read."""
+    seen: set[str] = set()
+    for _ in range(3):
+        fresh = set(os.listdir("/proc")) - seen
+        yield from map(int, filter(str.isdigit, fresh))
+        if not fresh:
+            return
+        seen |= fresh
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields of proc_pid_stat(5) from the third on. None at all once the process is gone."""
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            fields = os.read(descriptor, 1024).rpartition(b")")[2].split(None, 20)
+            return os.read(descriptor, 2048).rpartition(b")")[2].split()
         finally:
             os.close(descriptor)
-        return fields[0], int(fields[1]), int(fields[3]), int(fields[19])
-    except (OSError, IndexError):
-        return b"X", 0, 0, 0
+    except OSError:
+        return []
+
+
+def _status(pid: int) -> tuple[bytes, int, int, int]:
+    """State, parent, session and time of birth."""
+    fields = _stat(pid)
+    return (fields[0], int(fields[1]), int(fields[3]), int(fields[19])) if fields else (b"X", 0, 0, 0)
 
 
 def _birth(pid: int) -> int:
@@ -109,11 +125,20 @@ def _birth(pid: int) -> int:
 
 
 def _environment(pid: int) -> bytes:
-    try:
-        with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
+    """It reads as empty for a moment during `exec`, which is just where a new daemon is when its parent exits."""
+    for _ in range(50):
+        between_programs = (fields := _stat(pid))[48:49] == [b"0"] and fields[0] in b"RD" and fields[3] != b"0"
+        try:
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                if environment := file.read():
+                    return environment
+        except OSError:
+            break
+        if between_programs:
+            time.sleep(0.001)
+        elif _stat(pid)[47:49] == fields[47:49]:
+            break
+    return b""
 
 
 def _output_of(*argv: str) -> str:
