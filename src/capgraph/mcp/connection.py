@@ -42,6 +42,8 @@ class Connection:
         self._closing = False
         self._probe = config.transport != "sse"
         self._failures = 0
+        self._hurried = False
+        """This connection was opened straight after the last one died."""
         self._connected_at = 0.0
         self._client: Client | None = None
         self._fault: Fault | None = None
@@ -133,7 +135,6 @@ class Connection:
         if not self._closing:
             self._on_tools(client, tools)
             self._client, self._fault, self._connected_at = client, None, time.monotonic()
-            self._settled.set()
 
     def _transport(self, client: Client) -> AbstractAsyncContextManager[None]:
         if self.config.transport == "stdio":
@@ -145,6 +146,7 @@ class Connection:
     async def _follow(self, client: Client) -> None:
         helpers = [asyncio.create_task(client.listen()), asyncio.create_task(self._relist(client))]
         try:
+            self._settled.set()  # only now, so that the subscription goes out before any call
             await asyncio.wait([client.peer.closed])
         finally:
             for task in helpers:
@@ -181,8 +183,8 @@ class Connection:
             return
         fault, was_connected, self._client = client.peer.closed.result(), self._client is client, None
         if was_connected and (client.peer.worked or time.monotonic() - self._connected_at > _STEADY_SECONDS):
-            self._failures = 0
-        at_once = was_connected and not self._failures and not isinstance(fault, NeedsAuth)
+            self._failures, self._hurried = 0, False
+        at_once = self._hurried = was_connected and not self._hurried and not isinstance(fault, NeedsAuth)
         if self.config.transport == "stdio" and self._probe and not client.version and not self._connected_at:
             # Some older servers crash or hang on any first message but `initialize`.
             self._probe, at_once = False, isinstance(fault, Exited) and not self._failures
