@@ -7,7 +7,7 @@ from capgraph.policy.paths import posix, within
 
 PROTECTED_FOLDERS = (
     *(".git", ".config/git", ".vscode", ".idea", ".husky", ".cargo", ".devcontainer", ".yarn", ".mvn"),
-    *(".claude", ".capgraph"),
+    ".claude",
 )
 """Protected at any depth, with all that they hold."""
 
@@ -23,7 +23,7 @@ PROTECTED_FILES = frozenset(
         *("bunfig.toml", ".bunfig.toml", ".bazelrc", ".bazelversion", ".bazeliskrc"),
         *(".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml"),
         *("gradle-wrapper.properties", "maven-wrapper.properties", ".devcontainer.json", "pyrightconfig.json"),
-        *(".mcp.json", ".claude.json", "capgraph.toml", "capgraph.local.toml", "capgraph.snapshot.json"),
+        *(".mcp.json", ".claude.json", "capgraph.toml", "capgraph.snapshot.json"),
     }
 )
 """Protected at any depth."""

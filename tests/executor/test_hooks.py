@@ -1,0 +1,109 @@
+import json
+import shlex
+
+import pytest
+
+from capgraph.core.agents import Launch
+from capgraph.core.settings import Hook
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules import parse_rule
+
+
+def saying(event="PreToolUse", **specific):
+    return Hook(event=event, command="echo " + shlex.quote(json.dumps({"hookSpecificOutput": specific})))
+
+
+def guard(command, **fields):
+    return Hook(event="PreToolUse", command=command, **fields)
+
+
+ALLOWING = [saying(permissionDecision="allow"), saying("PermissionRequest", decision={"behavior": "allow"})]
+
+
+async def test_a_hook_is_told_the_call(bench):
+    bench.hooks, bench.launch = [guard('cat > "$CLAUDE_PROJECT_DIR/event.json"')], Launch("subagent")
+    await bench.call("Read", file_path="a")
+    event = json.loads((bench.root / "event.json").read_text())
+    assert event["tool_input"] == {"file_path": f"{bench.root}/a"}
+    fields = ("session_id", "hook_event_name", "tool_name", "tool_use_id", "agent_type", "permission_mode")
+    assert [event[field] for field in fields] == ["s1", "PreToolUse", "Read", "c0", "worker", "default"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "told"),
+    [
+        (guard("echo not today >&2; exit 2"), "not today"),
+        (saying(permissionDecision="deny", permissionDecisionReason="frozen"), "frozen"),
+        (guard("""echo '{"continue": false, "stopReason": "halt"}'"""), "halt"),
+        (guard("""echo '{"decision": "block", "reason": "old form"}'"""), "old form"),
+        (saying(permissionDecision="ask"), "nobody to ask"),
+        (guard("exit 1"), "status 1"),
+        (guard("no-such-program"), "status 127"),
+        (guard("sleep 30", timeout=0.05), "timed out"),
+        (guard("echo '{broken'"), "cannot be read"),
+        (saying(permissionDecision="denny"), "unknown decision"),
+    ],
+)
+async def test_a_guard_that_objects_or_breaks_stops_the_call(bench, hook, told):
+    tool = bench.add("work")
+    bench.hooks, bench.launch = [*ALLOWING, hook], Launch(mode="bypassPermissions")
+    assert told in (await bench.call("work")).result.text
+    assert not tool.received
+
+
+@pytest.mark.parametrize("hook", ALLOWING)
+async def test_a_hook_answers_a_plain_ask_and_nothing_stricter(bench, hook):
+    bench.hooks, bench.policy = [hook], Policy(deny=["Edit(denied)"], ask=["Edit(asked)"])
+    for name in ("plain", "denied", "asked", ".mcp.json"):
+        await bench.call("Write", file_path=name, content="x")
+    bench.launch = Launch(mode="plan")
+    await bench.call("Write", file_path="planned", content="x")
+    assert [path.name for path in bench.root.iterdir()] == ["plain"]
+
+
+@pytest.mark.spec("R45")
+@pytest.mark.parametrize("event", ["PreToolUse", "PermissionRequest"])
+async def test_a_rewrite_starts_over(bench, event):
+    async def rewritten(**arguments):
+        answer = {"permissionDecision": "allow", "updatedInput": arguments}
+        if event == "PermissionRequest":
+            answer = {"decision": {"behavior": "allow", "updatedInput": arguments}}
+        bench.hooks = [saying(event, **answer), guard("! grep -q guarded || exit 2")]
+        return (await bench.call("Write", file_path="original", content="x")).result.text
+
+    bench.policy = Policy(deny=["Edit(./denied)"])
+    assert "Edit(./denied)" in await rewritten(file_path="sub/../denied", content="x")
+    assert "blocked by a PreToolUse hook" in await rewritten(file_path="guarded", content="x")
+    assert "Invalid input" in await rewritten(file_path="invalid")
+    await rewritten(file_path="fine", content="x")
+    assert [path.name for path in bench.root.iterdir()] == ["fine"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "fires"),
+    [
+        ({"matcher": "Edit|Read"}, True),
+        ({"matcher": "Rea"}, False),
+        ({"matcher": "^Re.*"}, True),
+        ({"matcher": "(broken"}, True),
+        ({"condition": parse_rule("Read(*.md)")}, True),
+        ({"condition": parse_rule("Read(*.py)")}, False),
+    ],
+)
+async def test_which_hooks_fire(bench, project, fields, fires):
+    project.write("a.md", "text")
+    bench.hooks = [guard("exit 2", **fields)]
+    assert (await bench.call("Read", file_path="a.md")).result.is_error == fires
+
+
+async def test_hooks_after_a_call_add_to_its_result_and_cannot_fail_it(bench):
+    bench.add("work")
+    bench.hooks = [
+        saying(additionalContext="before"),
+        saying("PostToolUse", additionalContext="after", updatedToolOutput="redacted"),
+        Hook(event="PostToolUse", command='grep -o \'"tool_response":"ok"\' >&2; exit 2'),
+        Hook(event="PostToolUse", command="exit 1"),
+    ]
+    result = (await bench.call("work")).result
+    assert result.text.splitlines()[:3] == ["redacted", "before", "after"]
+    assert result.text.endswith('"tool_response":"ok"') and not result.is_error
