@@ -19,6 +19,7 @@ TOOLS = {tool.info.name: tool for tool in builtin_tools()}
 class Bench:
     """The `Context` of a call, which records what the tool asks of it."""
 
+    actions = ()
     sandbox = None
     user = None
 
@@ -44,7 +45,7 @@ class Bench:
         self.tasks.append(asyncio.ensure_future(work(self.reports.put_nowait)))
         return f"task{len(self.tasks)}"
 
-    def actions(self, name, /, **arguments):
+    def describe(self, name, /, **arguments):
         return TOOLS[name].actions(TOOLS[name].normalise(arguments, self), self)
 
     def preview(self, name, /, **arguments):

@@ -100,7 +100,7 @@ async def test_no_descriptor_leaks(bench):
     [("ls | wc -l", True), ("cat a", True), ("ls > a", False), ("make", False), ("cd src", False), ("$X", False)],
 )
 def test_concurrency_depends_on_the_command(bench, command, concurrent):
-    assert TOOLS["Bash"].is_concurrent({"command": command}, bench.actions("Bash", command=command)) == concurrent
+    assert TOOLS["Bash"].is_concurrent({"command": command}, bench.describe("Bash", command=command)) == concurrent
 
 
 async def test_powershell(bench, project):

@@ -71,6 +71,8 @@ def taking(annotation):
         (Tree, {"children": [{"children": []}]}, Tree([Tree([])]), {"children": [1]}),
         (Order | None, {"size": "s", "count": 1}, Order(size=Size.SMALL, count=1), {"size": "s", "count": 0}),
         (list[Order], [{"size": "s", "count": 1}], [Order(size=Size.SMALL, count=1)], [{"size": "x", "count": 1}]),
+        (Order | Point, {"x": 1}, Point(1), {"y": 1}),
+        (Annotated[list[Order], pydantic.Field(max_length=0)], [], [], [{"size": "s", "count": 1}]),
         (Path, "a/b", Path("a/b"), 1),
         (datetime.date, "2030-01-02", datetime.date(2030, 1, 2), 1),
         (Annotated[int, msgspec.Meta(le=3)], 3, 3, 4),
@@ -169,6 +171,18 @@ async def test_a_blocking_function_leaves_the_loop_free(bench):
         opened.set()
 
     assert await asyncio.gather(bench.text(wait), bench.text(release)) == ["true", "Done."]
+
+
+async def test_string_annotations_may_name_local_types(bench):
+    class Even(pydantic.BaseModel):
+        number: Annotated[int, pydantic.AfterValidator(lambda number: int("odd") if number % 2 else number)]
+
+    @tool
+    def half(even: "Even", size: Size = Size.SMALL) -> "Unknown":  # noqa: F821
+        return even.number // 2
+
+    assert await bench.text(half, even={"number": 4}) == "2"
+    assert (await bench.error(half, even={"number": 3})).startswith("Invalid even")
 
 
 async def test_methods_and_partials(bench):

@@ -48,9 +48,9 @@ async def test_glob_lists_the_newest_first_and_says_when_it_stops(bench, project
 
 @pytest.mark.spec("R45")
 def test_the_folder_that_a_pattern_leads_to_is_what_is_authorised(bench, project, home):
-    assert bench.actions("Glob", pattern="../other/*.py") == (Reads(str(project.root.parent / "other")),)
-    assert bench.actions("Glob", pattern="/srv/**", path="src") == (Reads("/srv"),)
-    assert bench.actions("Glob", pattern="~/notes/*") == (Reads(str(home / "notes")),)
+    assert bench.describe("Glob", pattern="../other/*.py") == (Reads(str(project.root.parent / "other")),)
+    assert bench.describe("Glob", pattern="/srv/**", path="src") == (Reads("/srv"),)
+    assert bench.describe("Glob", pattern="~/notes/*") == (Reads(str(home / "notes")),)
 
 
 async def test_ignored_files_agree_with_git(bench, project):

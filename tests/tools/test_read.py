@@ -133,4 +133,4 @@ async def test_a_pdf_is_read_by_pages(bench, project):
 def test_a_path_has_one_form(bench, project, home):
     bench.desk.cwd = str(project.root / "src")
     for written, meant in {"../a/./b": f"{project.root}/a/b", "~/x": f"{home}/x", "//srv//x": "/srv/x"}.items():
-        assert bench.actions("Read", file_path=written) == (Reads(meant),)
+        assert bench.describe("Read", file_path=written) == (Reads(meant),)

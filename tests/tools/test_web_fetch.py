@@ -49,33 +49,13 @@ def lookups(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize(
-    "host",
-    [
-        "localhost",
-        "a.localhost",
-        "127.8.8.8",
-        "0.0.0.0",
-        "10.1.2.3",
-        "172.31.0.1",
-        "192.168.0.1",
-        "169.254.7.7",
-        "100.64.0.1",
-        "224.0.0.1",
-        "240.0.0.1",
-        "192.0.0.200",
-        "::",
-        "::1",
-        "fe80::1",
-        "fd12::1",
-        "fec0::1",
-        "ff0e::1",
-        "::ffff:10.0.0.1",
-        "::10.0.0.1",
-        "64:ff9b::a00:1",
-        "2002:a00:1::",
-    ],
-)
+PRIVATE = """
+    localhost a.localhost 127.8.8.8 0.0.0.0 10.1.2.3 172.31.0.1 192.168.0.1 169.254.7.7 100.64.0.1 224.0.0.1 240.0.0.1
+    192.0.0.200 :: ::1 fe80::1 fd12::1 fec0::1 ff0e::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::
+"""
+
+
+@pytest.mark.parametrize("host", PRIVATE.split())
 def test_private_addresses(host):
     assert is_private(host)
 
@@ -99,7 +79,7 @@ def test_public_addresses(host):
     ],
 )
 def test_a_host_has_one_spelling_and_is_not_looked_up(bench, lookups, url, action):
-    assert bench.actions("WebFetch", url=url) == (action,) and not lookups
+    assert bench.describe("WebFetch", url=url) == (action,) and not lookups
 
 
 @pytest.mark.parametrize(
@@ -107,7 +87,7 @@ def test_a_host_has_one_spelling_and_is_not_looked_up(bench, lookups, url, actio
 )
 def test_urls_that_are_not_fetched(bench, url):
     with pytest.raises(ToolError):
-        bench.actions("WebFetch", url=url)
+        bench.describe("WebFetch", url=url)
 
 
 async def test_a_name_that_resolves_to_a_private_address_is_judged_as_such(bench, lookups):

@@ -3,8 +3,8 @@
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 
 from msgspec import Struct
 
@@ -62,9 +62,7 @@ class CommandTool(Tool):
         command, background = arguments["command"], arguments.get("run_in_background", False)
         if "\0" in command:
             raise ToolError("A command cannot contain a NUL character.")
-        sandbox = context.sandbox
-        if sandbox and not any(isinstance(action, Sandboxed) for action in self.actions(arguments, context)):
-            sandbox = None
+        sandbox = _sandbox_for(context)
         job = _Job(command, _working_folder(context), _seconds(arguments.get("timeout"), background), sandbox)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
@@ -81,9 +79,9 @@ class CommandTool(Tool):
             argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
             if job.sandbox:
                 authorise = context.authorise if context else None
-                confined = await stack.enter_async_context(
-                    job.sandbox.confine(argv, cwd=job.cwd, env=env, authorise=authorise)
-                )
+                prepared = job.sandbox.confine(argv, cwd=job.cwd, env=env, authorise=authorise)
+                with _returning_to_root(context):
+                    confined = await stack.enter_async_context(prepared)
                 argv, env, descriptors = confined.argv, dict(confined.env), (*descriptors, *confined.pass_fds)
             status = await run_captured(
                 argv, output, cwd=job.cwd, env=env, timeout=job.timeout, pass_fds=descriptors, on_output=on_output
@@ -116,6 +114,15 @@ def _seconds(milliseconds: float | None, background: bool) -> float | None:
     return min(milliseconds or _DEFAULT_TIMEOUT, _MAX_TIMEOUT) / 1000
 
 
+def _sandbox_for(context: Context) -> Sandbox | None:
+    """It goes by what was authorised: analysing again could give another answer, and lift the sandbox unasked."""
+    if not any(isinstance(action, Sandboxed) for action in context.actions):
+        return None
+    if context.sandbox is None:
+        raise ToolError("Not run: it was allowed inside the sandbox, which has since been turned off. Try again.")
+    return context.sandbox
+
+
 def _working_folder(context: Context) -> str:
     """The command was judged in this folder, so it runs there or not at all."""
     cwd = context.desk.cwd
@@ -123,6 +130,18 @@ def _working_folder(context: Context) -> str:
         context.desk.cwd = context.workspace.root
         raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.desk.cwd}.")
     return cwd
+
+
+@contextmanager
+def _returning_to_root(context: Context | None) -> Iterator[None]:
+    """In a folder that the sandbox refuses, no command could run, not even the `cd` that would leave it."""
+    try:
+        yield
+    except ToolError as error:
+        if context is None or context.desk.cwd == context.workspace.root:
+            raise
+        context.desk.cwd = context.workspace.root
+        raise ToolError(f"{error} The working directory is now {context.desk.cwd}.") from None
 
 
 def _move(desk: Desk, start: str, end: str) -> list[str]:

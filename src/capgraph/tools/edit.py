@@ -47,7 +47,8 @@ class Edit(FileChanger):
 
         # A model is shown no carriage returns, so a newline stands for either line end, unless it spells one out.
         literal = "\r" in old
-        pattern = re.compile(re.escape(old) if literal else r"\r?\n".join(map(re.escape, old.split("\n"))))
+        newline = "\n" if literal or "\r" not in text else r"\r?\n"  # plain text is found in linear time
+        pattern = re.compile(newline.join(map(re.escape, old.split("\n"))))
         first = pattern.search(text)
         if not first:
             raise ToolError(f"old_string is not in the file. {_hint(text, old)}")
@@ -84,7 +85,9 @@ def _line(text: str, offset: int) -> int:
 def _hint(text: str, old: str) -> str:
     if re.match(r" *\d+\t", old):
         return "It seems to start with a line number, which is not part of the file."
-    loose = re.search(r"\s+".join(map(re.escape, old.split())), text) if old.strip() else None
+    words = old.split()
+    nearly = words and " ".join(words) in " ".join(text.split())
+    loose = re.search(r"\s+".join(map(re.escape, words)), text) if nearly else None
     if loose:
         return f"The text at line {_line(text, loose.start())} differs from it only in whitespace."
     return "Read the file again, and copy the text exactly."

@@ -24,6 +24,7 @@ _BREAKS = {
     **dict.fromkeys(("ul", "ol", "dl", "main", "aside", "form"), 1),
 }
 _AROUND = {"code": "`", "strong": "**", "b": "**", "em": "*"}
+_MOST_MARKS = 64
 _WIDER = {"gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "shift_jis": "cp932"}
 """What browsers take these labels to mean."""
 
@@ -130,11 +131,11 @@ class _Writer(HTMLParser):
             case "a" if (href := attributes.get("href")) and not href.startswith(("#", "javascript:", "data:")):
                 with suppress(ValueError):
                     self._link = urljoin(self._base, href.strip())
-                    self._opening += "["
+                    self._mark("[")
             case "img" if alt := attributes.get("alt"):
                 self.handle_data(f"(image: {alt})")
             case _:
-                self._opening += _AROUND.get(tag, "")
+                self._mark(_AROUND.get(tag, ""))
 
     def _close(self, tag: str) -> None:
         if tag == "a" and self._link:
@@ -146,6 +147,9 @@ class _Writer(HTMLParser):
             del self._lists[-1:]
         elif tag == "li" or re.fullmatch("h[1-6]", tag):
             self._opening = ""
+
+    def _mark(self, opening: str) -> None:
+        self._opening = self._opening[-_MOST_MARKS:] + opening
 
     def _finish(self, opening: str, closing: str) -> None:
         if self._opening.endswith(opening):

@@ -1,6 +1,7 @@
 """A function's parameters as a JSON schema, and JSON input as its arguments.
 
-msgspec does both. Pydantic's models and fields are known by their attributes, so Pydantic is never imported.
+msgspec does both, except for a parameter that names a Pydantic model. Models and fields are known by their attributes,
+so Pydantic is imported only once the user has done so.
 """
 
 import inspect
@@ -19,6 +20,8 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
 
+Converter = Callable[[Any], Any]
+
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
 _ABSENT = inspect.Parameter.empty
 
@@ -28,9 +31,9 @@ class Parameters:
         self.schema: Json = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
         self.defaults: Json = {}
         """The defaults that a rule could match: strings, numbers and booleans."""
-        self._types: dict[str, Any] = {}
+        self._converters: dict[str, Converter] = {}
         self._definitions: Json = {}
-        self._namespace = _namespace(function)
+        self._scopes = _scopes(function)
         # What `partial` has bound is not the model's to change.
         bound = function.keywords if isinstance(function, partial) else {}
         self._parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
@@ -57,26 +60,29 @@ class Parameters:
         return args, kwargs
 
     def _converted(self, name: str, value: Any) -> Any:
-        try:  # not strict, because JSON Schema counts 2.0 as an integer
-            return msgspec.convert(value, self._types[name], strict=False, str_keys=True, dec_hook=_from_json)
-        except msgspec.ValidationError as error:
+        try:
+            return self._converters[name](value)
+        except (msgspec.ValidationError, ValueError) as error:
             raise ToolError(f"Invalid {name}: {error}") from None
 
     def _add(self, parameter: inspect.Parameter, note: str | None) -> None:
-        name = parameter.name
-        kind, description = _understood(self._annotation(parameter), parameter.default)
-        self._types[name] = kind
-        schema = self.schema["properties"][name] = self._described(kind)
-        if description or note:
-            schema.setdefault("description", description or note)
+        name, annotation = parameter.name, self._annotation(parameter)
+        read = self._by_pydantic if _has_model(annotation) else self._by_msgspec
+        extras = [*get_args(annotation)[1:]] if get_origin(annotation) is Annotated else []
+        extras += [parameter.default] if _is_field(parameter.default) else []
+        schema, self._converters[name] = read(annotation, extras)
+        self.schema["properties"][name] = schema
+        for said in (*reversed(extras), note):
+            if description := said if isinstance(said, str) else getattr(said, "description", None):
+                schema.setdefault("description", description)
         default = _default(parameter)
         if default is _ABSENT:
             self.schema["required"].append(name)
             return
-        with suppress(TypeError, msgspec.ValidationError):  # a sentinel is the function's own business
+        with suppress(TypeError, ToolError):  # a sentinel is the function's own business
             plain = to_json(default)
-            msgspec.convert(plain, kind, dec_hook=_from_json)
-            if isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain)):
+            scalar = isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain))
+            if scalar and self._converted(name, plain) == default:
                 schema["default"] = self.defaults[name] = plain
 
     def _annotation(self, parameter: inspect.Parameter) -> Any:
@@ -88,14 +94,24 @@ class Parameters:
         # One at a time: the return type need not be importable.
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
-            return get_type_hints(holder, self._namespace, include_extras=True)["it"]
+            return get_type_hints(holder, *self._scopes, include_extras=True)["it"]
         except NameError as error:
-            raise TypeError(f"{error}. Define or import it at the top level of the module, before the tool.") from None
+            raise TypeError(f"{error}. Define or import it before the tool, and not only for type checking.") from None
 
-    def _described(self, kind: Any) -> Json:
+    def _by_msgspec(self, annotation: Any, extras: list[Any]) -> tuple[Json, Converter]:
+        kind = _constrained(annotation, extras)
         (schema,), definitions = msgspec.json.schema_components([kind], schema_hook=self._foreign_schema)
         self._define(definitions)
-        return dict(schema)
+        # Not strict, because JSON Schema counts 2.0 as an integer.
+        return dict(schema), partial(msgspec.convert, type=kind, strict=False, str_keys=True, dec_hook=_from_json)
+
+    def _by_pydantic(self, annotation: Any, extras: list[Any]) -> tuple[Json, Converter]:
+        from pydantic import TypeAdapter
+
+        adapter = TypeAdapter(Annotated[annotation, extras[-1]] if extras else annotation)
+        schema = adapter.json_schema()
+        self._define(schema.pop("$defs", {}))
+        return schema, lambda value: adapter.validate_json(msgspec.json.encode(value))
 
     def _foreign_schema(self, kind: Any) -> Json:
         if issubclass(kind, PurePath):
@@ -136,11 +152,21 @@ def _shape(definition: Json) -> tuple[set[str], set[object]]:
     return set(definition.get("properties", ())), set(definition.get("enum", ()))
 
 
-def _namespace(function: Any) -> dict[str, Any]:
+def _scopes(function: Any) -> tuple[Json, Json]:
+    """The globals and locals that its annotations were written among. The locals last only while their scope runs."""
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     module = sys.modules.get(getattr(function, "__module__", ""))
-    return getattr(function, "__globals__", vars(module) if module else {})
+    outer = getattr(function, "__globals__", vars(module) if module else {})
+    parent = getattr(function, "__qualname__", "").rpartition(".<locals>")[0]
+    frame = inspect.currentframe() if parent else None
+    while frame and not (frame.f_code.co_qualname == parent and frame.f_globals is outer):
+        frame = frame.f_back
+    return outer, dict(frame.f_locals) if frame else {}
+
+
+def _has_model(annotation: Any) -> bool:
+    return hasattr(annotation, "model_json_schema") or any(map(_has_model, get_args(annotation)))
 
 
 def _is_field(value: object) -> bool:
@@ -155,24 +181,20 @@ def _default(parameter: inspect.Parameter) -> Any:
     return _ABSENT if default.is_required() else default.get_default(call_default_factory=True)
 
 
-def _understood(annotation: Any, default: object) -> tuple[Any, str | None]:
-    """The type with Pydantic's constraints restated for msgspec, and the description that it carries."""
-    extras = [*get_args(annotation)[1:]] if get_origin(annotation) is Annotated else []
-    if _is_field(default):
-        extras.append(default)
-    description = None
-    limits: Json = {}
-    for extra in extras:
-        if isinstance(extra, msgspec.Meta):
-            continue
-        description = extra if isinstance(extra, str) else getattr(extra, "description", None) or description
-        for part in extra.metadata if _is_field(extra) else [extra]:
-            limits |= {key: getattr(part, key) for key in _CONSTRAINTS if getattr(part, key, None) is not None}
+def _constrained(annotation: Any, extras: list[Any]) -> Any:
+    """The type, with the constraints of Pydantic's fields restated for msgspec."""
+    parts = [part for extra in extras for part in (extra.metadata if _is_field(extra) else [extra])]
+    limits: Json = {
+        key: getattr(part, key)
+        for part in parts
+        for key in _CONSTRAINTS
+        if not isinstance(part, msgspec.Meta) and getattr(part, key, None) is not None
+    }
     if not limits:
-        return annotation, description
+        return annotation
     base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
     meta = msgspec.Meta(**limits)
     match get_args(base):
         case (inner, none) | (none, inner) if none is type(None):  # msgspec constrains no union
-            return Annotated[inner, meta] | None, description
-    return Annotated[annotation, meta], description
+            return Annotated[inner, meta] | None
+    return Annotated[annotation, meta]
