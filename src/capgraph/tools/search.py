@@ -96,6 +96,8 @@ class ToolSearch(Tool):
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         from capgraph.search.answers import answer
 
+        if context.launch.role == "fork":  # R22
+            raise ToolError("A fork cannot load tools: it keeps exactly those that it started with.")
         graph, query = context.graph, arguments["query"]
         limit = min(int(arguments.get("max_results", DEFAULT_RESULTS)), MAX_RESULTS)
         found = await self.find(graph, query, limit)
