@@ -9,10 +9,11 @@ from capgraph.agents.definitions import FORK
 from capgraph.agents.loop import Conversation
 from capgraph.agents.runtime import UnknownAgent
 from capgraph.core.agents import AgentDefinition, Role
-from capgraph.core.events import AgentFinished, CallStarted, Event, Replied
+from capgraph.core.events import AgentFinished, CallStarted, Event, Replied, Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import ToolError
+from capgraph.core.tools import ServerStatus
 from capgraph.tools.delegation import Spawn
 
 _MAX_TURNS = 200
@@ -101,6 +102,9 @@ class Job:
     async def run(self, write: Callable[[str], None] | None = None) -> ToolResult:
         actor = self._actor
         conversation = self._conversation or await self.open()
+        absent = [_absence(server) for server in actor.own.servers if server.state != "connected"]
+        for note in absent:  # R34: never dropped silently
+            actor.emit(Warned(actor.id, note))
         if write:
             actor.listeners.append(lambda event: write(_activity(event)))
         own_limit = None if actor.role == "fork" else actor.definition.max_turns
@@ -113,7 +117,7 @@ class Job:
             while actor.role == "teammate" and finished.outcome == "done":
                 await self._rest(finished)
                 finished = await work(None)
-            return _report(finished)
+            return _report(finished, *absent)
         finally:
             await actor.aclose()
 
@@ -126,8 +130,15 @@ class Job:
         self._idle = False
 
 
-def _report(finished: AgentFinished) -> ToolResult:
-    parts = [finished.text or "It ended without a report."]
+def _absence(server: ServerStatus) -> str:
+    detail = ": ".join(filter(None, (server.state, server.detail)))
+    return f"It ran without its server {server.name}, which is {detail}" + (
+        f" ({server.remedy})" if server.remedy else ""
+    )
+
+
+def _report(finished: AgentFinished, *notes: str) -> ToolResult:
+    parts = [finished.text or "It ended without a report.", *notes]
     if finished.refused:
         parts.append("\n- ".join(["These calls were refused:", *finished.refused]))
     return ToolResult((Text("\n\n".join(parts)),), is_error=finished.outcome != "done")

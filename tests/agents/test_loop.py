@@ -1,0 +1,144 @@
+import asyncio
+
+import pytest
+
+from capgraph import CapgraphError, Policy, Server, Session, events, tool
+from tests.support.models import FORMATS, Cut, Fault, Say, call
+from tests.support.runs import running
+from tests.support.servers import ServerLog, command, entry, until
+
+spec = pytest.mark.spec
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_a_call_runs_and_the_conversation_goes_on(project, format):
+    project.write("a.txt", "hello there")
+    project.write("AGENTS.md", "Always be terse.")
+    async with running(project, [call("Read", file_path="a.txt"), "It greets.", "Welcome."], format=format) as run:
+        finished = await run()
+        assert (finished.outcome, finished.text, finished.turns) == ("done", "It greets.", 2)
+        assert "".join(event.text for event in run.of(events.TextDelta)) == "It greets."
+        assert (await run("Thanks.")).usage.cached > 0
+    assert "hello there" in run.model.requests[1].result.text
+    assert "Always be terse." in run.model.requests[0].system
+    assert run.model.requests[2].prompts == ["Start.", "Thanks."]
+    assert not run.of(events.PrefixBroken)
+
+
+async def test_instructions_that_link_to_a_denied_file_are_not_read(project):
+    (project.root / "CLAUDE.md").symlink_to(project.write(".env", "KEY=hunter2"))
+    async with running(project, ["Hi."], policy=Policy(deny=["Read(.env)"])) as run:
+        await run()
+    assert "hunter2" not in run.model.requests[0].text
+
+
+@spec("R01", "R14")
+async def test_a_guessed_name_does_not_run_and_looks_like_an_unknown_one(project):
+    script = [[call("Write", file_path="x", content=""), call("Wrote")], "Oh."]
+    async with running(project, script, policy=Policy(deny=["Write"]), mode="bypassPermissions") as run:
+        await run()
+    removed, unknown = run.results()
+    assert removed.text.replace("Write", "Wrote", 1) == unknown.text
+    assert not (project.root / "x").exists()
+
+
+@spec("R41", "R42")
+@pytest.mark.parametrize("format", FORMATS)
+async def test_a_deferred_tool_is_announced_then_found_then_called(project, format):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["find", "purge"])}})
+    find = call("mcp__wiki__find")
+    script = [find, call("ToolSearch", query="select:mcp__wiki__find"), find, "Found."]
+    async with running(project, script, format=format, policy=Policy(allow=["mcp__wiki"])) as run:
+        await run()
+        other = await run.session.agent()
+        assert (run.agent.graph.state(find.name), other.graph.state(find.name)) == ("loaded", "deferred")
+    first, _, loaded, _ = run.model.requests
+    assert "purge" in "".join(first.notices)
+    assert [find.name in request.schemas for request in (first, loaded)] == [False, True]
+    assert [result.is_error for result in run.results()] == [True, False, False]
+
+
+@spec("R02", "R03")
+async def test_the_graph_follows_a_server_that_changes_its_tools(project):
+    server = Server("wiki", command(["change"]), always_load=True)
+    async with running(
+        project, ["One.", "Two."], format="openai-chat", servers=[server], mode="bypassPermissions"
+    ) as run:
+        await run()
+        await run.agent.call("mcp__wiki__change", {"tools": ["change", "novel"]})
+        await until(lambda: run.agent.graph.state("mcp__wiki__novel") == "loaded")
+        await run("Again.")
+    assert ["mcp__wiki__novel" in request.tools for request in run.model.requests] == [False, True]
+
+
+@spec("R30")
+async def test_a_disallowed_tool_is_not_listed_found_or_called(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["find", "purge"], log=log)}})
+    project.agent("reader", disallowedTools="mcp__wiki__purge")
+    script = [call("ToolSearch", query="purge wiki"), call("mcp__wiki__purge"), "No."]
+    async with running(project, script, agent="reader", mode="bypassPermissions") as run:
+        await run()
+    assert "purge" not in run.model.requests[0].text
+    search, refused = run.results()
+    assert ("mcp__wiki__purge" in search.found, refused.is_error, log.calls) == (False, True, [])
+
+
+async def test_faults_are_retried_and_a_refusal_ends_the_run(project):
+    async with running(project, [Fault(529), Cut(), "Whole.", Fault(401)]) as run:
+        assert (await run()).text == "Whole."
+        assert len(run.of(events.Retrying)) == 2
+        failed = await run("More.")
+    assert failed.outcome == "error"
+    assert "ANTHROPIC_API_KEY" in failed.text
+
+
+async def test_the_turn_limit_stops_a_model_that_never_does(project):
+    async with running(project, lambda _: call("Glob", pattern="*")) as run:
+        finished = await run(max_turns=3)
+    assert (finished.outcome, len(run.model.requests)) == ("limit", 3)
+
+
+@spec("R46")
+async def test_a_cancelled_turn_answers_every_call_and_can_go_on(project):
+    entered = asyncio.Event()
+
+    @tool(read_only=True)
+    async def block() -> str:
+        """Never ends."""
+        entered.set()
+        await asyncio.Event().wait()
+
+    async with running(project, [[call("block"), call("TodoWrite", todos=[])], "Back."], tools=[block]) as run:
+        turn = asyncio.ensure_future(run())
+        await entered.wait()
+        with pytest.raises(CapgraphError, match="already running"):
+            await run()
+        turn.cancel()
+        await asyncio.wait([turn])
+        assert (await run("Go on.")).text == "Back."
+    assert ["cancelled" in result.text for result in run.results("Go on.")] == [True, True]
+
+
+@spec("R42")
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("told_by", ["usage", "error"])
+async def test_a_full_context_is_compacted_and_keeps_its_tools(project, format, told_by):
+    search = call("ToolSearch", query="select:WebFetch")
+    full = [Say(calls=[search], input_tokens=195_000)]
+    if told_by == "error":
+        full = [search, Fault(400, "prompt is too long: 210000 tokens > 200000 maximum")]
+    script = {"": [*full, "Done."], "no longer fits": ["NOTES"]}
+    async with running(project, script, format=format) as run:
+        assert (await run("Fetch the page.")).text == "Done."
+    last = run.model.requests[-1]
+    assert (last.turn, "WebFetch" in last.schemas or "WebFetch" in last.text) == (0, True)
+    assert all(text in last.text for text in ("NOTES", "Fetch the page.", "Explore"))
+    assert run.agent.graph.state("WebFetch") == "loaded"
+    assert len(run.of(events.Compacted)) == 1
+
+
+async def test_without_a_model_it_says_how_to_set_one(project):
+    async with Session(project) as session:
+        with pytest.raises(CapgraphError, match="--base-url"):
+            await anext((await session.agent()).run("Hello"))

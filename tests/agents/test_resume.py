@@ -1,0 +1,101 @@
+"""Transcripts, and going on after the process was killed."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from capgraph import CapgraphError, Session
+from tests.support.models import FORMATS, MockModel, call
+from tests.support.runs import Run, delegate, running, then_idle
+from tests.support.servers import until
+
+spec = pytest.mark.spec
+
+
+def transcripts(home):
+    return {path.name: path for path in home.glob(".local/state/capgraph/projects/*/conversations/*/*.jsonl")}
+
+
+async def resumed(project, conversation, script, format="anthropic", prompt="Go on."):
+    with MockModel(script) as model:
+        async with Session.from_project(project, trust=True) as session:
+            run = Run(session, await session.resume(conversation), model, format)
+            assert (await run(prompt)).outcome == "done"
+    return run
+
+
+@spec("R42")
+@pytest.mark.parametrize("format", FORMATS)
+async def test_a_resumed_agent_keeps_its_definition_its_tools_and_its_bytes(project, home, format):
+    project.agent("lead", disallowedTools="Write")
+    script = {"": [call("ToolSearch", query="select:WebFetch"), delegate("Look."), "Over."], "Look.": ["Seen."]}
+    async with running(project, script, format=format, agent="lead") as first:
+        await first()
+    again = await resumed(project, first.agent.conversation_id, ["Again."], format)
+    before, after = first.model.requests[-1], again.model.requests[0]
+    assert after.body["tools"] == before.body["tools"]
+    assert [key for key, *_ in after.prefixes[: len(before.prefixes)]] == [key for key, *_ in before.prefixes]
+    assert again.agent.graph.state("WebFetch") == "loaded"
+    headers = [json.loads(path.read_text().splitlines()[0]) for path in transcripts(home).values()]
+    assert {(header["version"], header["parent"]) for header in headers} == {(1, None), (1, first.agent.id)}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_a_transcript_cut_anywhere_gives_a_valid_request_and_repeats_no_call(project, home, format):
+    project.permissions(allow=["Bash", "Edit"])
+    script = [[call("Bash", command="echo x >> count"), call("ToolSearch", query="select:WebFetch")], "Over."]
+    async with running(project, script, format=format) as first:
+        await first()
+    path = transcripts(home)["main.jsonl"]
+    whole = path.read_bytes()
+    ends = [at + 1 for at, byte in enumerate(whole) if byte == ord("\n")]
+    for cut in [*ends, *(end - 7 for end in ends[1::2])]:
+        path.write_bytes(whole[:cut])
+        await resumed(project, "last", ["Back."], format)
+        assert path.read_bytes().startswith(whole[:cut])
+    await resumed(project, "last", ["Once more."], format)
+    assert (project.root / "count").read_text() == "x\n"
+
+
+async def test_kill_9_keeps_finished_calls_and_reports_the_rest(project):
+    calls = [
+        delegate("Wait.", run_in_background=True),
+        call("Bash", command="echo once >> count; echo counted"),
+        call("Bash", command="touch begun; sleep 600"),
+    ]
+    script = {"": [calls], "Wait.": [call("Bash", command="sleep 600")]}
+    with MockModel(script) as model:
+        process = subprocess.Popen(project.command("run", "Start.", "--mode", "bypassPermissions", *model.options()))
+        await until((project.root / "begun").exists)
+        with pytest.raises(CapgraphError, match="Another capgraph process"):
+            await resumed(project, "last", [])
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+    with MockModel(then_idle("Back.")) as model:
+        done = project.cli("run", "Go on.", "--resume", "last", *model.options())
+    request = model.requests[0]
+    assert (done.returncode, done.stdout, (project.root / "count").read_text()) == (0, "Back.\n", "once\n")
+    assert "counted" in request.results[1].text
+    assert "not run again" in request.results[2].text
+    assert "was lost" in "".join(request.notices)
+
+
+async def test_plan_mode_survives_a_resume(project):
+    project.permissions(allow=["Edit"])
+    async with running(project, ["Thinking."], mode="plan") as first:
+        await first()
+    await resumed(project, "last", [call("Write", file_path="out.txt", content=""), "Refused."])
+    assert not (project.root / "out.txt").exists()
+
+
+async def test_a_newer_format_and_an_unknown_id_are_refused_by_name(project, home):
+    async with running(project, ["Hello."]) as first:
+        await first()
+    with pytest.raises(CapgraphError, match=first.agent.conversation_id):
+        await resumed(project, "../elsewhere", [])
+    path = transcripts(home)["main.jsonl"]
+    path.write_text(path.read_text().replace('"version":1', '"version":2'))
+    with pytest.raises(CapgraphError, match=r"main\.jsonl:1: format version 2"):
+        await resumed(project, "last", [])
