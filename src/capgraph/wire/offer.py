@@ -90,9 +90,12 @@ class Offer:
             return None
 
         held = self._slots if deferral == self._deferral else {}
-        slots = self._fitted(self._wanted(graph, held, fresh), graph, fresh)
+        slots = self._wanted(graph, held, fresh)
         causes = self._rewrites(last, graph, resident, deferral, slots)
         self._departed = slots.keys() - {tool.name for tool in graph.found}
+        limit = self._model.abilities.max_tools
+        if self._departed and limit and deferral != "dispatch" and len(graph.resident) + len(slots) > limit:
+            causes.append(f"tools that are gone made way, at this model's limit of {limit}")
         if causes:  # the prefix is lost anyway
             slots = {name: slot for name, slot in slots.items() if name not in self._departed}
         put = tuple(slot for name, slot in slots.items() if held.get(name) != slot)
@@ -138,16 +141,6 @@ class Offer:
             elif name not in graph.by_name and graph.server_of(name):  # it left; no rule removed it
                 slots[name] = slot
         return slots | {name: Slot(spec, fresh.get(name)) for name, spec in live.items() if name not in held}
-
-    def _fitted(self, slots: dict[str, Slot], graph: ToolGraph, fresh: Mapping[str, int]) -> dict[str, Slot]:
-        """The slots within the model's limit on tools. The longest loaded go first, and a search brings them back."""
-        limit = self._model.abilities.max_tools
-        if limit is None or graph.deferral in ("dispatch", "client-search"):
-            return slots
-        live = {tool.name for tool in graph.found}
-        ranked = sorted(slots, key=lambda name: (name in live, name in fresh, name in self._slots))
-        evicted = set(ranked[: max(0, len(slots) + len(graph.resident) - limit)])
-        return {name: slot for name, slot in slots.items() if name not in evicted}
 
     def _rewrites(
         self, last: ToolGraph | None, graph: ToolGraph, resident: str, deferral: Deferral, slots: Mapping[str, Slot]

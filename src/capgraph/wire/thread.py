@@ -80,6 +80,8 @@ class Thread:
             elif isinstance(entry, Announced):
                 thread._announcer.replay(entry)
             thread._apply(entry)
+        if thread._based is None and thread._tail:  # bare messages, so any model may have written the replies
+            thread._based = Based("", "")
         return thread
 
     @property
