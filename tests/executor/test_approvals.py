@@ -131,3 +131,11 @@ async def test_a_queue_denies_at_its_timeout(bench):
     bench.approver = ApprovalQueue(timeout=0.01)
     assert "timed out" in (await bench.call("deploy")).result.text
     assert not bench.approver.pending
+
+
+async def test_an_approved_search_shows_what_it_was_asked_about(bench, project):
+    project.write("hr/pay.csv", "needle")
+    project.write("hr/id.pem", "needle")
+    bench.policy, bench.approver = Policy(ask=["Read(hr/**)", "Read(*.pem)"]), Approver(Approval(True))
+    text = (await bench.call("Grep", pattern="needle", path="hr")).result.text
+    assert "pay.csv" in text and "id.pem" not in text

@@ -107,3 +107,13 @@ async def test_hooks_after_a_call_add_to_its_result_and_cannot_fail_it(bench):
     result = (await bench.call("work")).result
     assert result.text.splitlines()[:3] == ["redacted", "before", "after"]
     assert result.text.endswith('"tool_response":"ok"') and not result.is_error
+
+
+async def test_a_guard_that_rewrote_still_sees_a_later_rewrite(bench):
+    tool = bench.add("work")
+    first = saying(updatedInput={"step": "one"}).command
+    bench.hooks = [guard(f"grep -q forbidden && exit 2; {first}"), saying(updatedInput={"step": "forbidden"})]
+    assert "blocked by" in (await bench.call("work")).result.text
+    bench.hooks[1] = saying(updatedInput={"step": "two"})
+    await bench.call("work")
+    assert tool.received == [{"step": "two"}]

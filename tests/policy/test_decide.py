@@ -6,7 +6,7 @@ import pytest
 
 from capgraph.core.actions import Connects, Filter, LeavesSandbox, Reads, Sandboxed, Spawns, Unknown, Writes
 from capgraph.core.rules import MODES, VERDICTS
-from tests.support.judging import ROUNDS, Judge, info, mcp_info
+from tests.support.judging import ROUNDS, Judge, info, mcp_info, rules
 
 QUERY = mcp_info("db", "query")
 
@@ -220,3 +220,26 @@ def test_a_deny_never_loosens_and_an_allow_never_tightens(judge, project):
             for more in ({}, {"deny": [*lists["deny"], rule]}, {"allow": [*lists["allow"], rule]})
         )
         assert denying <= before <= allowing, (lists, call, mode, rule)
+
+
+def test_a_bare_name_in_disallowed_tools_is_only_that_tool(judge):
+    j = judge(mode="acceptEdits", disallowed=["Edit", "Read"])
+    assert [j.write("a", "Edit"), j.write("a", "Write"), j.read("a", "Grep")] == ["deny", "allow", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "settings", "verdict"),
+    [
+        (Sandboxed(True), {}, "allow"),
+        (Sandboxed(False), {}, "ask"),
+        (Sandboxed(True), {"ask": ["Bash"], "deny": ["Read(./a)"]}, "allow"),
+        (Sandboxed(True), {"ask": ["Read(./a)"]}, "ask"),
+        (Sandboxed(True), {"deny": ["Bash(rm *)"]}, "ask"),
+        (Sandboxed(True), {"deny": ["Edit"]}, "ask"),
+        (Sandboxed(True, unenforced=rules("Edit(a)")), {}, "ask"),
+        (Sandboxed(True), {"mode": "plan"}, "deny"),
+        (Sandboxed(True, read_only=True), {"mode": "plan", "deny": ["Edit"]}, "allow"),
+    ],
+)
+def test_auto_allow_goes_only_as_far_as_the_sandbox_enforces(judge, sandbox, settings, verdict):
+    assert judge(**settings)("Bash", Unknown("$X", "computed"), sandbox).verdict == verdict

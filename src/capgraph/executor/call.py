@@ -152,7 +152,7 @@ class Call:
 
     def _reject(self, error: Exception) -> None:
         text = self._failure(error).text.encode(errors="replace").decode()
-        self._try_to_record("rejected", detail=text)
+        self._try_to_record("rejected", detail=text.partition(":")[0])  # what follows may quote a secret
         self._end(ToolResult.error(text))
 
     def _end(self, result: ToolResult) -> None:

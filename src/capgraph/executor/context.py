@@ -1,6 +1,7 @@
 """One call as its tool sees it."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -13,8 +14,8 @@ from capgraph.core.rules import Decision, Mode, Reason
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
 from capgraph.executor.caller import Caller, Work
+from capgraph.executor.screen import Screen
 from capgraph.policy.case import Case
-from capgraph.policy.judge_paths import withholding
 
 
 class Attendants(Struct, frozen=True):
@@ -45,7 +46,6 @@ class CallContext:
         self.modes: list[Mode | None] = []
         """Switches that wait for the call's turn."""
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
-        self._searching: Case | None = None
 
     def case(self) -> Case:
         """The call under the rules and the mode of this moment."""
@@ -95,12 +95,11 @@ class CallContext:
             self.attendants.on_progress(event)
 
     def may_read(self, path: str) -> bool:
-        self._searching = self._searching or self.case()
-        objection = withholding(self._searching, path)
-        if objection is None or objection.verdict == "deny":
-            return objection is None
-        # An ask rule withholds too, unless this very call was asked about under it and approved.
-        return self.decision is not None and any(reason.rule == objection.rule for reason in self.decision.reasons)
+        return self._screen.passes(path)
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return Screen(self.case(), self.decision)
 
     async def authorise(self, action: Action) -> Decision:
         if self.authoriser is None:

@@ -36,7 +36,6 @@ class Gate:
         self._prompts = prompts
         self._objections: list[Reason] = []
         self._vouching: str | None = None
-        self._rewriters: list[Hook] = []
 
     def accept(self, arguments: Json) -> None:
         """Raises `ToolError` for input that the tool does not take."""
@@ -91,16 +90,18 @@ class Gate:
         return decision
 
     async def _consult_guards(self) -> None:
-        """After a rewrite the other hooks see the new input. Each may rewrite once, so this ends."""
+        """After a rewrite, every other hook sees the new input. Each may rewrite only once, so this ends."""
+        rewriters: list[Hook] = []
         while True:
-            heard = await self.hear("PreToolUse", skip=self._rewriters)
-            rewriter = next(filter(self._rewrites, heard), None)
-            refused = any(said.fault or said.verdict == "deny" for said in heard)
-            if refused or rewriter is None:
-                for said in heard:
-                    self._heed(said)
-                return
+            heard = await self.hear("PreToolUse", skip=rewriters[-1:])
+            rewriter = next((said for said in heard if self._rewrites(said) and said.hook not in rewriters), None)
+            if rewriter is None or any(said.fault or said.verdict == "deny" for said in heard):
+                break
+            rewriters.append(rewriter.hook)
             self._start_over(rewriter)
+        for said in heard:
+            if said.verdict != "allow" or not self._rewrites(said):  # or its allow is for input that will not run
+                self._heed(said)
 
     async def _consult_permission_hooks(self) -> None:
         rules = [{"toolName": rule.tool, "ruleContent": rule.argument} for rule in self._suggest(None)]
@@ -113,14 +114,12 @@ class Gate:
             rewriter := next(filter(self._rewrites, answers), None)
         ):
             self._start_over(rewriter)
-            self._rewriters.clear()
             await self._consult_guards()
 
     def _rewrites(self, said: Said) -> bool:
         return said.rewrite is not None and said.rewrite != self.context.arguments
 
     def _start_over(self, rewriter: Said) -> None:
-        self._rewriters.append(rewriter.hook)
         self._vouching = None  # that was for other input
         self._heed(rewriter)
         try:

@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
+from capgraph.core.actions import Sandboxed
 from capgraph.core.agents import MAIN, Launch
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.settings import Hook
@@ -114,9 +115,8 @@ def _applies(hook: Hook, context: CallContext) -> bool:
         return True
     # Read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`.
     policy, workspace = _asking(hook.condition), context.workspace
-    verdict = decide(
-        tool, context.arguments, context.actions, policy=policy, agent=MAIN, launch=Launch(), workspace=workspace
-    )
+    actions = [action for action in context.actions if not isinstance(action, Sandboxed)]
+    verdict = decide(tool, context.arguments, actions, policy=policy, agent=MAIN, launch=Launch(), workspace=workspace)
     return verdict.verdict == "deny" or any(reason.rule for reason in verdict.reasons)
 
 

@@ -39,11 +39,11 @@ class Case:
         self.launch = launch
         self.workspace = workspace
         self.mode = "default" if launch.mode == "bypassPermissions" and policy.disable_bypass else launch.mode
-        self.denies = (policy.denying, _indexed(agent.disallowed)) if agent.disallowed else (policy.denying,)
+        self.denies = (policy.denying, _disallowing(agent.disallowed)) if agent.disallowed else (policy.denying,)
         self.limits = _limits(agent, tool, arguments)
         """The arguments that the agent's `tools` confines this tool to."""
         self.sandbox = box = next((action for action in actions if isinstance(action, Sandboxed)), None)
-        self.auto_allowed = bool(box and box.auto_allow and not box.unenforced)
+        self.auto_allowed = bool(box and box.auto_allow and not box.unenforced and not self._denies_every_path())
         self.blanket = policy.allowing.whole(tool) or policy.allowing.parameter(tool, arguments)
         """The allow rule that covers the call as a whole."""
         self.commands: dict[Runs, Reason | None] = {}
@@ -92,17 +92,30 @@ class Case:
         return Reason(action, "ask", why)
 
     def is_enforced(self, rule: Rule) -> bool:
-        """Whether the sandbox itself keeps the command to this path deny."""
-        return self.sandbox is not None and rule not in self.sandbox.unenforced
+        """Whether the sandbox itself keeps the command to this path deny. It could not run under a bare `Read`."""
+        if self.sandbox is None:
+            return False
+        if rule.argument is None:
+            return rule.tool == "Edit" and self.sandbox.read_only
+        return rule not in self.sandbox.unenforced
 
     @property
     def cannot_write(self) -> bool:
         return self.sandbox is not None and self.sandbox.read_only
 
+    def _denies_every_path(self) -> bool:
+        bare = (self.policy.denying.every_path("read"), self.policy.denying.every_path("edit"))
+        return any(rule and not self.is_enforced(rule) for rule in bare)
+
 
 @lru_cache(maxsize=256)
-def _indexed(rules: tuple[Rule, ...], granting: bool = False) -> RuleList:
-    return RuleList(rules, granting=granting)
+def _disallowing(rules: tuple[Rule, ...]) -> RuleList:
+    return RuleList(rules, of_agent=True)
+
+
+@lru_cache(maxsize=256)
+def _confining(rules: tuple[Rule, ...]) -> RuleList:
+    return RuleList(rules, granting=True, of_agent=True)
 
 
 @lru_cache(maxsize=256)
@@ -114,5 +127,5 @@ def _limits(agent: AgentDefinition, tool: ToolInfo, arguments: Json) -> RuleList
     entries = _named(agent.tools).matching(tool) if agent.tools else ()
     if not entries or any(rule.argument is None for rule in entries):
         return None
-    limits = _indexed(entries, granting=True)
+    limits = _confining(entries)
     return None if limits.parameter(tool, arguments) else limits

@@ -124,8 +124,10 @@ def _judge_connect(case: Case, connect: Connects) -> Reason:
         return refusal
     if connect.private and not any(r.domains.naming(host, port) for r in (case.policy.allowing, case.policy.asking)):
         return Reason(action, "deny", f"it is a private address, which only WebFetch(domain:{host}) would allow")
-    # Allowing a command does not open the sandbox's network to it.
-    blanket = None if case.tool.name in _SHELLS else case.blanket
+    by_command = case.tool.name in _SHELLS
+    if by_command and (refusal := case.not_read_only(action)):  # unlike WebFetch, it might send anything
+        return refusal
+    blanket = None if by_command else case.blanket  # allowing a command does not open the sandbox's network to it
     if settled := case.asked(action, find) or case.allowed(action, find(case.policy.allowing) or blanket):
         return settled
     return Reason(action, "ask", "no rule allows it") if case.mode != "bypassPermissions" else case.by_default(action)

@@ -97,14 +97,6 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
     )
 
 
-def withholding(case: Case, path: str) -> Reason | None:
-    """Why a search may not show this path."""
-    if not any(rules.of_kind("read") or rules.every_path("read") for rules in (*case.denies, case.policy.asking)):
-        return None
-    target = _Target(case, "read", path)
-    return case.denied(target.action, target.finder("read")) or case.asked(target.action, target.finder("read"))
-
-
 def _rule_allowing(case: Case, run: Runs | None) -> Rule | None:
     reason = judge_run(case, run) if run else None
     return reason.rule if reason and reason.verdict == "allow" else None

@@ -23,13 +23,14 @@ Access = Literal["read", "edit"]
 
 
 class RuleList:
-    def __init__(self, rules: Iterable[Rule], *, granting: bool = False) -> None:
+    def __init__(self, rules: Iterable[Rule], *, granting: bool = False, of_agent: bool = False) -> None:
+        """In the lists `of_agent`, a bare `Read` or `Edit` is just the tool of that name."""
         self._granting = granting
         self._kinds: dict[Kind, list[Rule]] = {}
         for rule in rules:
             self._kinds.setdefault(kind_of(rule), []).append(rule)
         self._whole = ToolNames(self.of_kind("whole"), granting=granting)
-        self._bare = {rule.tool: rule for rule in reversed(self.of_kind("whole"))}
+        self._bare = {} if of_agent else {rule.tool: rule for rule in reversed(self.of_kind("whole"))}
         self._parameter_names = ToolNames(self.of_kind("parameter"), granting=granting)
         self._parameters: dict[tuple[str | None, ...], ParameterRules] = {}
         self._commands: dict[str, CommandRules] = {}

@@ -13,6 +13,7 @@ from capgraph.policy.rules import pattern_of
 
 _DRIVE = re.compile(r"([A-Za-z]):[\\/]")
 _MOST_ENTRIES = 500_000
+_FOLDERS_KEPT = 4_096
 
 
 class TooManyFiles(Exception):
@@ -105,6 +106,7 @@ class PathRules:
         self._root: globs.Node[_Ending] = globs.Node()
         self._exemptions: list[_Ending] = []
         self._anchors: dict[str, str] = {}
+        self._entered: dict[str, tuple[Rule | None, _Nodes]] = {}
         self._folds = bool(self.rules) and not granting and _ignores_case(workspace)
         for position, rule in enumerate(self.rules):
             for placed in placements(rule, workspace, granting=granting):
@@ -117,15 +119,15 @@ class PathRules:
         """The rule that covers the path or a folder above it. Pass `real` if the links are already resolved."""
         if not self.rules:
             return None
-        rule = self._follow(path, is_dir)[0]
+        rule = self._covering(path, is_dir)
         if (rule is None) == self._granting:
             return rule
         real = real or self._workspace.files.real(path)
-        return rule if real == path else self._follow(real, is_dir)[0]
+        return rule if real == path else self._covering(real, is_dir)
 
     def may_match_below(self, folder: str) -> bool:
         """False when no path below this one can match, whatever files there are. Links are not followed."""
-        rule, nodes = self._follow(folder, True)
+        rule, nodes = self._enter(folder)
         return bool(rule or nodes)
 
     def below(self, folder: str, *, links: bool = False) -> Iterator[tuple[str, Rule]]:
@@ -136,12 +138,11 @@ class PathRules:
         files = self._workspace.files
         tops = list(dict.fromkeys((folder, files.real(folder)))) if self.rules else []
         for top in tops:
-            reached: dict[str, _Nodes] = {}
             for count, (path, is_link) in enumerate(files.walk(top) if links else self._entries(top)):
                 if count > _MOST_ENTRIES:
                     raise TooManyFiles(folder)
                 followed = links and is_link
-                if not (followed or self._may_end_at(path, reached)):
+                if not (followed or self._may_end_at(path)):
                     continue
                 is_dir = files.kind(path) == "folder"
                 if rule := self.match(path, is_dir, real=None if followed else path):
@@ -151,7 +152,7 @@ class PathRules:
 
     def _entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         """The entries below a folder, less the branches that no pattern leads into."""
-        files, nodes = self._workspace.files, self._follow(folder, True, to_the_end=True)[1]
+        files, nodes = self._workspace.files, self._enter(folder)[1]
         if any(node.repeats for node in nodes):
             yield from files.walk(folder)
         elif nodes:
@@ -160,30 +161,35 @@ class PathRules:
                     yield posixpath.join(folder, name), False
                     yield from self._entries(posixpath.join(folder, name))
 
-    def _may_end_at(self, path: str, reached: dict[str, _Nodes]) -> bool:
-        """A quick test for `below`: one step from the folder's nodes, in place of the whole path."""
+    def _may_end_at(self, path: str) -> bool:
+        """Spares `below` a look at the disk for nearly every entry."""
         folder, _, name = posix(path).rpartition("/")
-        if folder not in reached:
-            reached[folder] = self._follow(folder, True, to_the_end=True)[1]
-        nodes = reached[folder]
-        return bool(nodes) and any(node.values for node in globs.step(nodes, self._spelt(name)))
+        return any(node.values for node in globs.step(self._enter(folder)[1], self._spelt(name)))
 
-    def _follow(self, path: str, is_dir: bool, *, to_the_end: bool = False) -> tuple[Rule | None, _Nodes]:
-        """The first rule met on the way down to a path, or else the nodes at its end."""
-        nodes = globs.start(self._root)
-        names = self._names(path)
-        for left, name in zip(range(len(names), -1, -1), (None, *names), strict=True):
-            if name is not None and not (nodes := globs.step(nodes, name)):
-                break
-            endings = [] if to_the_end else [ending for node in nodes for ending in node.values]
-            if endings and (rule := self._standing(endings, is_dir=is_dir or left > 0, is_last=not left)):
-                return rule, ()
-        return None, nodes
+    def _covering(self, path: str, is_dir: bool) -> Rule | None:
+        folder, _, name = posix(path).rstrip("/").rpartition("/")
+        rule, nodes = self._enter(folder)
+        return rule or self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir, is_last=True)
 
-    def _standing(self, endings: list[_Ending], *, is_dir: bool, is_last: bool) -> Rule | None:
-        """The first rule that ends here and that no `!` lifts."""
+    def _enter(self, folder: str) -> tuple[Rule | None, _Nodes]:
+        """The first rule met on the way into a folder, and the nodes there. A search asks for the same one often."""
+        entered = self._entered.get(folder)
+        if entered is None:
+            nodes = globs.start(self._root)
+            rule = self._standing(nodes, True, is_last=False)
+            for name in self._names(folder):
+                nodes = globs.step(nodes, name)
+                rule = rule or self._standing(nodes, True, is_last=False)
+            if len(self._entered) >= _FOLDERS_KEPT:
+                self._entered.clear()
+            entered = self._entered[folder] = (rule, nodes)
+        return entered
+
+    def _standing(self, nodes: _Nodes, is_dir: bool, *, is_last: bool) -> Rule | None:
+        """The first rule that ends at these nodes and that no `!` lifts."""
+        endings = (end for node in nodes for end in node.values)
         here = [end for end in endings if (is_dir or not end.folders_only) and (is_last or not end.emptied)]
-        for ending in sorted(here, key=lambda end: end.position):
+        for ending in sorted(here, key=lambda end: end.position) if len(here) > 1 else here:
             others = self._exemptions if ending.emptied else here
             if not ending.exempts and not any(ending.is_lifted_by(other) for other in others):
                 return ending.rule

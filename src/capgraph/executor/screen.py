@@ -1,0 +1,41 @@
+"""Keeping what Read rules cover out of the results of a search."""
+
+import os
+import stat
+
+from capgraph.core.rules import Decision
+from capgraph.policy.case import Case
+from capgraph.policy.lists import RuleList
+
+
+class Screen:
+    """Which paths a search may show. It is asked about every file, so it looks at the disk just once for each."""
+
+    def __init__(self, case: Case, decision: Decision | None) -> None:
+        # An ask rule withholds too, unless this very call was asked about under it, and approved.
+        approved = {reason.rule for reason in decision.reasons} if decision else set()
+        asking = case.policy.asking
+        if approved.intersection(case.policy.ask):
+            asking = RuleList(rule for rule in case.policy.ask if rule not in approved)
+        lists = (*case.denies, asking)
+        self._shut = any(rules.every_path("read") for rules in lists)
+        self._matchers = [paths for rules in lists if (paths := rules.paths("read", case.workspace))]
+        self._real_folders: dict[str, str] = {}
+
+    def passes(self, path: str) -> bool:
+        if self._shut or not self._matchers:
+            return not self._shut
+        real, is_dir = self._look(path)
+        return not any(paths.match(path, is_dir, real=real) for paths in self._matchers)
+
+    def _look(self, path: str) -> tuple[str, bool]:
+        try:
+            mode = os.lstat(path).st_mode
+        except OSError:
+            mode = 0
+        if stat.S_ISLNK(mode):
+            return os.path.realpath(path), os.path.isdir(path)
+        folder, name = os.path.split(path)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return os.path.join(self._real_folders[folder], name), stat.S_ISDIR(mode)
