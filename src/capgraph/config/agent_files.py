@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from capgraph.config.agents import LIMITS, Draft, field_of, is_agent_key
+from capgraph.config.agent_keys import LIMITS, field_of, is_agent_key, is_exact
+from capgraph.config.agents import Draft
 from capgraph.config.files import ConfigFile
+from capgraph.config.spelling import fold
 from capgraph.config.syntax.frontmatter import Block, Frontmatter, parse_frontmatter
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.config.syntax.text import read_text
@@ -56,16 +58,26 @@ def _entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]
     for block in header.blocks:
         if field_of(block.key):
             yield from _entry(block, file)
+        elif block.key != "meta":
+            yield block.key, Node(None, block.line)  # never parsed, so it cannot fail
     for block in header.doubtful:
-        key = field_of(block.key, exact=True)
-        if key in given or _owner(block, header) in ("hooks", "mcp_servers", "permission"):
-            continue
-        if key in LIMITS:
+        key, owner = field_of(block.key), _owner(block, header)
+        if _narrows(block, given) and owner not in ("hooks", "mcp_servers", "permission"):
             message = f"`{block.key}` stands inside another value, and is taken as the agent's own to be safe"
             file.report("warning", message, block.line, "start the line with it, outside any example")
             yield from _entry(block, file)
-        elif key in ("name", "description") and _owner(block, header) == "meta":
+        elif key in ("name", "description") and key not in given and owner == "meta":
             yield from _entry(block, file)
+
+
+def _narrows(doubtful: Block, given: set[str | None]) -> bool:
+    """Whether honouring it could only take something away that the author may have meant to take."""
+    key = field_of(doubtful.key)
+    if key == "permission_mode":
+        return doubtful.lines[0].strip("\"'") in ("plan", "dontAsk")
+    if key == "tools":
+        return key not in given and (is_exact(doubtful.key) or fold(doubtful.key) == "tool")
+    return key in LIMITS
 
 
 def _owner(doubtful: Block, header: Frontmatter) -> str:

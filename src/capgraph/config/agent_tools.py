@@ -7,12 +7,14 @@ from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
 from capgraph.config.spelling import near_miss
-from capgraph.config.syntax.nodes import Node
+from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.rules import Rule
 from capgraph.core.tools import BUILTIN_NAMES
 from capgraph.policy.rules import rule_notes
 
-_SEPARATORS = frozenset(",;|，、；")
+_MARK = re.compile(r"\\.|[()]|[,;|\n，、；]|[^\S\n]++(?!\()")
+_EXCEPTION = re.compile(r"(?i)^[-!^~]|(?:^|\s)(?:except|excluding|but|no|not|never|without|minus)(?:[\s:]|$)")
+_BUILTINS = sorted(BUILTIN_NAMES)
 _OTHER_PRODUCTS = frozenset(
     """
     Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
@@ -25,14 +27,16 @@ _OTHER_PRODUCTS = frozenset(
 def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
     """None is every tool. An entry that cannot be read gives nothing, and the others hold."""
     words = list(_words(node, file))
-    if any(word == "*" for word, _ in words):
-        return None
+    for word, line in words:
+        if _EXCEPTION.search(word.partition("(")[0]):
+            raise Malformed(f"{word!r} reads like an exception", line, "list what to leave out in `disallowedTools`")
+    is_everything = any(word == "*" for word, _ in words)
     rules: dict[str, Rule] = {}
     for word, line in words:
-        with file.reporting("warning", "`tools`"):
+        with file.reporting("error" if is_everything else "warning", "`tools`"):
             rules.setdefault(word, read_rule(word, line, file))
     _report_strangers(list(rules.values()), node.line, file)
-    return tuple(rules.values())
+    return None if is_everything else tuple(rules.values())
 
 
 def disallowed_tools(node: Node, file: ConfigFile) -> Iterator[Rule]:
@@ -59,37 +63,42 @@ def _words(node: Node, file: ConfigFile) -> Iterator[tuple[str, int | None]]:
     for item in node.items:
         if item.value is not None and not isinstance(item.value, str):
             raise kinds.mismatch(item, "tool names", "list them like `Read, Grep`")
-        words = [word.strip("\"'`“”‘’") for word in _split(item.value or "")]
-        yield from ((word, item.line) for word in words if word and word.lower() != "none")
+        for part in _split(item.value or "", at_spaces=False):
+            # Spaces divide a list only if every piece is a tool. Else `all but Bash` would give Bash.
+            pieces = list(_split(part, at_spaces=True))
+            words = pieces if all(map(_is_known, pieces)) else [part]
+            yield from ((word, item.line) for word in words if word.lower() != "none")
 
 
-def _split(text: str) -> Iterator[str]:
-    """At commas and spaces outside parentheses."""
-    depth, start = 0, 0
-    for mark in re.finditer(r"\\.|[()]|\s+(?![\s(])|[,;|，、；]", text):
-        if mark[0] in "()":
+def _split(text: str, *, at_spaces: bool) -> Iterator[str]:
+    """At commas and their like, outside parentheses."""
+    depth, start, parts = 0, 0, []
+    for mark in _MARK.finditer(text):
+        if mark[0] in ("(", ")"):
             depth = max(0, depth + (1 if mark[0] == "(" else -1))
-        elif not depth and (mark[0] in _SEPARATORS or mark[0].isspace()):
-            yield text[start : mark.start()].strip()
+        elif not depth and mark[0][0] != "\\" and (at_spaces or mark[0] == "\n" or not mark[0].isspace()):
+            parts.append(text[start : mark.start()])
             start = mark.end()
-    yield text[start:].strip()
+    return filter(None, (part.strip().strip("\"'`“”‘’") for part in (*parts, text[start:])))
+
+
+def _is_known(word: str) -> bool:
+    name = word.partition("(")[0].strip()
+    return name in BUILTIN_NAMES or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
 
 
 def _misspelt(rule: Rule) -> str | None:
-    if rule.tool in BUILTIN_NAMES or rule.tool in _OTHER_PRODUCTS or "*" in rule.tool:
-        return None
-    return near_miss(rule.tool, _SORTED_BUILTINS)
-
-
-_SORTED_BUILTINS = sorted(BUILTIN_NAMES)
+    return None if _is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
 
 
 def _report_strangers(rules: list[Rule], line: int | None, file: ConfigFile) -> None:
-    """Any other name may be that of a Python tool, which only the session knows."""
+    strangers = []
     for rule in rules:
         if meant := _misspelt(rule):
             at = rule.source.line if rule.source else line
             file.report("warning", f"`{rule.tool}` is not a built-in tool", at, f"did you mean {meant}?")
-    if foreign := [rule.tool for rule in rules if rule.tool in _OTHER_PRODUCTS]:
-        message = f"`tools` names what only other products have: {', '.join(foreign)}"
-        file.report("note", message, line, "keep them if another tool reads this file")
+        elif rule.tool not in BUILTIN_NAMES and not rule.tool.startswith("mcp__") and "*" not in rule.tool:
+            strangers.append(rule.tool)
+    if strangers:
+        message = f"`tools` names what is not built in: {', '.join(strangers)}"
+        file.report("note", message, line, "keep them if your code or another product provides them")

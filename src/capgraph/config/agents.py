@@ -4,89 +4,27 @@ A fault in one agent never stops the others. If it leaves the agent's limits in 
 its name and has no tools.
 """
 
-from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
+from capgraph.config.agent_keys import FIELDS, agent_settings
 from capgraph.config.agent_tools import allowed_tools, disallowed_tools, split_switches
-from capgraph.config.fields import FORBIDDING, Field, Reader, Schema, Setting, read_field
+from capgraph.config.fields import Setting
 from capgraph.config.files import ConfigFile, printable
 from capgraph.config.hooks import read_hooks
 from capgraph.config.servers import Bar, ServerBuilder, read_entry
-from capgraph.config.spelling import fold
-from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Gate
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Mode, Rule, stricter_mode
-from capgraph.core.settings import Hook, ServerConfig
-
-
-def _unless_inherited(read: Reader) -> Reader:
-    return lambda node, file: None if node.value in ("inherit", "") else read(node, file)
-
-
-def _foreign_permissions(node: Node, file: ConfigFile) -> None:
-    if any(word in str(node.plain()).lower() for word in ("deny", "ask", "false", "read", "plan")):
-        raise Malformed("an agent has no such field", node.line, "use `tools`, `disallowedTools` or `permissionMode`")
-
-
-_AGENT = Schema(
-    (
-        Field("name", kinds.word),
-        Field("description", kinds.text),
-        Field("prompt", kinds.text),
-        Field("tools", kinds.subtree, "allowedTools"),
-        Field("disallowed_tools", kinds.subtree, "disallowedTools"),
-        Field("permission_mode", _unless_inherited(kinds.mode), "permissionMode mode", guards=True),
-        Field("read_only", kinds.boolean, "readOnly", guards=True),
-        Field("model", _unless_inherited(kinds.word)),
-        Field("max_turns", kinds.count, "maxTurns"),
-        Field("background", kinds.boolean, "is_background"),
-        Field("hooks", kinds.subtree, each="entry", guards=True),
-        Field("required_mcp_servers", kinds.names, "requiredMcpServers required_servers", guards=True),
-        Field("mcp_servers", kinds.subtree, "mcpServers mcp", each="item"),
-        Field("permission", _foreign_permissions, "permissions", guards=True),
-    )
-)
-_FIELDS = {field.key: field for field in _AGENT.fields}
-
-LIMITS = ("tools", "disallowed_tools", "read_only")
-"""The fields that can only take something away."""
+from capgraph.core.settings import ServerConfig
 
 _ALWAYS_READ_ONLY = ("Explore", "Plan")
-_OTHER_PRODUCTS = frozenset({"color", "skills", "memory", "effort", "isolation", "initialprompt", "experimental"})
-
-
-@lru_cache(maxsize=1024)
-def field_of(key: str, *, exact: bool = False) -> str | None:
-    """The field that a key is for, or was probably meant for."""
-    if found := _AGENT.field(key):
-        return found.key
-    if exact:
-        return None
-    folded = fold(key)
-    if (found := _AGENT.field(_AGENT.misspelt(key) or "")) and found.key not in ("name", "model"):
-        return found.key
-    if (FORBIDDING.search(folded) or folded.startswith(("disabled", "no"))) and "tool" in folded:
-        return "disallowed_tools"
-    if folded in ("deny", "denied", "disallow", "disallowed"):
-        return "disallowed_tools"
-    return "tools" if folded in _TOOL_LISTS else None
-
-
-_TOOL_LISTS = frozenset(
-    {"allow", "allowed", "toolset", "toolsets", "toollist", "toolnames", "toolsallowed", "toolaccess"}
-    | {f"{prefix}tools" for prefix in ("available", "enabled", "include", "permitted", "only", "use", "agent")}
-)
-
-
-def is_agent_key(key: str) -> bool:
-    return field_of(key) is not None
 
 
 class Draft(Struct, frozen=True):
@@ -135,8 +73,8 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         file = replace(draft.file, diagnostics=list(draft.diagnostics))
         if not draft.table.is_table:
             file.report("error", "an agent must be a table", draft.table.line, "write [agents.NAME]")
-        given: dict[str, list[Setting]] = {key: [] for key in _FIELDS}
-        for setting in _settings(draft.table, file):
+        given: dict[str, list[Setting]] = {key: [] for key in FIELDS}
+        for setting in agent_settings(draft.table, file):
             given[setting.field.key].append(setting)
         last: dict[str, Any] = {key: settings[-1].value for key, settings in given.items() if settings}
         name = draft.name if file.is_toml else last.get("name", draft.name)
@@ -154,7 +92,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
             model=last.get("model"),
             max_turns=last.get("max_turns") or None,
             background=last.get("background", False),
-            hooks=tuple(self._hooks(name, given["hooks"], file)),
+            hooks=read_hooks(given["hooks"] if file.scope in self.hook_scopes else (), self.gate, f"agents.{name}."),
             required_servers=tuple(server for setting in given["required_mcp_servers"] for server in setting.value),
         )
         errors = [found for found in file.diagnostics if found.level == "error"]
@@ -163,7 +101,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         else:
             agent = self._with_servers(agent, [setting.value for setting in given["mcp_servers"]], file)
             _report_gaps(agent, "name" in last, file)
-        draft.file.diagnostics.extend(_sealing(found, name) if found in errors else found for found in file.diagnostics)
+        draft.file.diagnostics.extend(_sealing(found, name) for found in file.diagnostics)
         return agent
 
     def _mode(self, name: str, settings: list[Setting], file: ConfigFile) -> Mode | None:
@@ -173,11 +111,6 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         if file.needs_trust and kinds.looser_mode(mode, self.mode):
             return mode if self.gate.admits(f"agents.{name}.permission_mode", mode, settings[0].source) else self.mode
         return mode
-
-    def _hooks(self, name: str, settings: list[Setting], file: ConfigFile) -> Iterator[Hook]:
-        if file.scope in self.hook_scopes:
-            for setting in settings:
-                yield from read_hooks(setting.name, setting.value, file, self.gate, f"agents.{name}.")
 
     def _with_servers(self, agent: AgentDefinition, items: list[Node], file: ConfigFile) -> AgentDefinition:
         shared: list[str] = []
@@ -204,29 +137,6 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
                 "warning", f"server `{name}` of agent `{agent}` is blocked: {barred.reason}", node.line, barred.remedy
             )
         return self.servers.build(read_entry(name, node, file), subject=f"agents.{agent}.", barred=barred)
-
-
-def _settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    seen = set()
-    for key, node in table.entries:
-        meant = field_of(key)
-        if meant is None:
-            if fold(key) not in _OTHER_PRODUCTS and file.is_toml:
-                file.report("warning", f"unknown key `{key}` is ignored", node.line, "see docs/configuration.md")
-            continue
-        spelling = meant if file.is_toml else (_FIELDS[meant].also.split() or [meant])[0]
-        if not field_of(key, exact=True) or (meant == "tools" and fold(key) != meant):
-            spelling = "tools" if meant == "tools" else spelling
-            file.report("warning", f"`{key}` is read as `{spelling}`", node.line, f"write `{spelling}`")
-        if meant in seen and meant != "prompt":
-            outcome = "the narrower reading counts" if meant in (*LIMITS, "permission_mode") else "the last one counts"
-            file.report("warning", f"`{key}` is given twice; {outcome}", node.line, "remove one")
-        seen.add(meant)
-        if fold(key) == "mode" and node.value in ("subagent", "primary", "all", "agent"):
-            continue  # the `mode` of OpenCode and VS Code
-        yield from read_field(
-            _FIELDS[meant], key, Node([], node.line) if node.value is None and meant == "tools" else node, file
-        )
 
 
 def _tool_lists(
@@ -259,5 +169,7 @@ def _report_gaps(agent: AgentDefinition, is_named: bool, file: ConfigFile) -> No
         file.report("note", f"agent `{agent.name}` has no `description`", line, "say when a model should use it")
 
 
-def _sealing(error: Diagnostic, agent: str) -> Diagnostic:
-    return replace(error, level="warning", message=f"{error.message}; agent `{printable(agent)}` gets no tools")
+def _sealing(found: Diagnostic, agent: str) -> Diagnostic:
+    if found.level != "error":
+        return found
+    return replace(found, level="warning", message=f"{found.message}; agent `{printable(agent)}` gets no tools")

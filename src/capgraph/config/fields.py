@@ -14,7 +14,11 @@ from capgraph.core.diagnostics import Level, Source
 Reader = Callable[[Node, ConfigFile], Any]
 """Gives the value of a node, or None to leave it out. Raises `Malformed`."""
 
-FORBIDDING = re.compile(r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|^ask|confirm")
+MAX_STRAYS = 200
+
+FORBIDDING = re.compile(
+    r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|^never|^ask|confirm"
+)
 """A folded key with one of these in it is meant to take something away."""
 
 
@@ -82,7 +86,7 @@ class Schema:
         return meant and section + dot + meant
 
     def read(self, table: Node, file: ConfigFile, prefix: str = "") -> Iterator[Setting]:
-        seen = set()
+        seen, strays = set(), 0
         for key, node in table.entries:
             path = prefix + key
             folded = fold(path)
@@ -98,6 +102,9 @@ class Schema:
             elif is_section and node.value not in (None, []):
                 file.report("error", f"`{path}` must be a table", node.line, "see docs/configuration.md for its keys")
             elif not is_section and folded not in self._foreign and not key.startswith(("$", "_", "//", "#")):
+                if (strays := strays + 1) > MAX_STRAYS:
+                    file.report("error", f"over the limit of {MAX_STRAYS} unknown keys", node.line, "remove them")
+                    return
                 self._report_stray(path, node, file)
 
     def _report_stray(self, path: str, node: Node, file: ConfigFile) -> None:
@@ -106,7 +113,8 @@ class Schema:
             level = field.level if field and not self._strict else "error"
             file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
         elif home := self._belongs(path, node, file):
-            file.report(home.level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
+            level = home.level if home.each or home.sticky or file.is_toml else "warning"
+            file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
         elif self._strict and (remedy := _lost_restriction(path, node, anywhere=file.is_toml)):
             file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
         else:
@@ -116,7 +124,7 @@ class Schema:
     def _belongs(self, path: str, node: Node, file: ConfigFile) -> Field | None:
         """The field that a key in the wrong table was meant for."""
         key = fold(path.rpartition(".")[2])
-        if key == "enabled":  # too common to say anything
+        if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
             return None
         homes = (field for other, field in self._by_path.items() if other.rpartition(".")[2] == key)
         return next((field for field in homes if field.guards or field.each or file.is_toml), None)

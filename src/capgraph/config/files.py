@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -18,6 +19,7 @@ class Place(Struct, frozen=True):
     root: str
     home: str
 
+    @lru_cache(maxsize=256)  # noqa: B019 (asked once for every rule)
     def name(self, path: str) -> str:
         """The path as the user would write it."""
         for folder, prefix in ((self.root, ""), (self.home, "~/")):

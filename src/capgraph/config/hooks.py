@@ -1,13 +1,13 @@
 """Command hooks, from settings and from agents."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.fields import Field, Schema
+from capgraph.config.fields import Field, Schema, Setting
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
 from capgraph.config.spelling import fold, near_miss
@@ -33,6 +33,9 @@ def _matcher(node: Node, file: ConfigFile) -> str:
             re.compile(matcher)
     except (re.error, RecursionError, OverflowError) as error:
         raise Malformed(f"not a regular expression: {error}", node.line, "write `.*` for any text") from None
+    if re.fullmatch(r"\w+\(.*[ :].*\)", matcher):
+        remedy = f'write "matcher": "{matcher.partition("(")[0]}", and "if": "{matcher}" in the hook'
+        file.report("warning", "a matcher sees only the tool's name, so this one never matches", node.line, remedy)
     return matcher
 
 
@@ -55,28 +58,37 @@ _HOOK = Schema(
 )
 
 
-def read_hooks(name: str, groups: Node, file: ConfigFile, gate: Gate, subject: str = "") -> Iterator[Hook]:
-    """The hooks of the event `name` that may run."""
-    event = _EVENTS.get(fold(name))
-    if event is None:
-        if meant := near_miss(name, _EVENTS.values()):
-            file.report("error", f"unknown hook event `{name}`", groups.line, f"did you mean `{meant}`?")
+def read_hooks(settings: Iterable[Setting], gate: Gate, subject: str = "") -> tuple[Hook, ...]:
+    """The hooks that may run, from settings named after their events. One that several files give runs once."""
+    hooks: dict[tuple[str, ...], Hook] = {}
+    other_events: dict[str, list[Setting]] = {}
+    for setting in settings:
+        file = setting.file
+        if event := _EVENTS.get(fold(setting.name)):
+            for hook in (hook for group in setting.node.items for hook in _read_group(event, group, file, "")):
+                if not file.needs_trust or _admitted(hook, gate, subject, file):
+                    hooks.setdefault((event, hook.matcher, hook.command, str(hook.condition)), hook)
+        elif meant := near_miss(setting.name, _EVENTS.values()):
+            file.report("error", f"unknown hook event `{setting.name}`", setting.node.line, f"did you mean `{meant}`?")
         else:
-            remedy = f"only {', '.join(_EVENTS.values())} hooks run; keep it if another tool reads it"
-            file.report("note", f"`{name}` hooks are not run", groups.line, remedy)
-        return
-    for group in groups.items:
-        for hook in _read_group(event, group, file, ""):
-            content = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
-            content = {key: value for key, value in content.items() if value}
-            source = hook.source or file.at(None)
-            if not file.needs_trust or gate.admits(f"{subject}hooks.{event}", content, source, [hook.command]):
-                yield hook
+            other_events.setdefault(file.path, []).append(setting)
+    for ignored in other_events.values():
+        message = f"hooks for these events are not run: {', '.join(setting.name for setting in ignored)}"
+        ignored[0].file.report("note", message, ignored[0].node.line, f"only {', '.join(_EVENTS.values())} hooks are")
+    return tuple(hooks.values())
+
+
+def _admitted(hook: Hook, gate: Gate, subject: str, file: ConfigFile) -> bool:
+    parts = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
+    content = {key: value for key, value in parts.items() if value}
+    return gate.admits(f"{subject}hooks.{hook.event}", content, hook.source or file.at(None), [hook.command])
 
 
 def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Iterator[Hook]:
     """A matcher with a list of hooks, or one hook that may have a matcher of its own."""
     level: Level = "warning" if event == "PostToolUse" else "error"
+    if not node.value:
+        return
     table = Node((("command", node),), node.line) if isinstance(node.value, str) else node
     own = replace(file, diagnostics=[])
     settings = list(_HOOK.read(table, own))

@@ -105,7 +105,7 @@ def load_config(
     builder = ServerBuilder(settings, gate, os.environ)
     servers = session_servers(scopes.servers, builder, locks.servers)
     hook_scopes = locks.hook_scopes(settings)
-    hooks = tuple(_hooks(settings, hook_scopes, gate))
+    hooks = read_hooks((setting for setting in settings.all("hooks") if setting.file.scope in hook_scopes), gate)
     agents = AgentBuilder(
         gate=gate,
         servers=builder,
@@ -195,18 +195,6 @@ def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
             yield Setting(auto_allow, True, Node(True, line), file)
 
 
-def _hooks(settings: Merged, scopes: frozenset[str], gate: Gate) -> Iterator[Hook]:
-    """A hook that several files give runs once."""
-    seen = set()
-    for setting in settings.all("hooks"):
-        if setting.file.scope in scopes:
-            for hook in read_hooks(setting.name, setting.node, setting.file, gate):
-                identity = (hook.event, hook.matcher, hook.command, str(hook.condition))
-                if identity not in seen:
-                    seen.add(identity)
-                    yield hook
-
-
 def _mode(settings: Merged) -> Mode | None:
     """The mode that was asked for, if any. `defaultMode` is only a default, so `--mode` beats a managed one too."""
     asked = sorted(settings.all("permissions.default_mode"), key=lambda setting: setting.file.path == "--mode")
@@ -254,8 +242,8 @@ def _programs(settings: Merged) -> dict[str, Any]:
 
 def _also_protected(scopes: Scopes) -> list[str]:
     """What is configuration under a name that does not say so: files given by option, and the targets of links."""
-    inside = [path for path in scopes.consulted if os.path.lexists(path)]
-    return [*scopes.named, *(real for path in inside if (real := os.path.realpath(path)) != path)]
+    present = [path for path in scopes.consulted if os.path.lexists(path)]
+    return [*scopes.named, *(real for path in present if (real := os.path.realpath(path)) != path)]
 
 
 def _workspace(place: Place, extra: tuple[str, ...] = (), protected: Sequence[str] = ()) -> Workspace:

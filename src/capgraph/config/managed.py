@@ -8,6 +8,7 @@ from capgraph.config.merge import Merged
 from capgraph.config.scopes import Scopes
 from capgraph.config.servers import Bar
 from capgraph.core.diagnostics import Scope
+from capgraph.policy.rules import kind_of
 
 _ASK_ADMINISTRATOR = "ask your administrator to provide it"
 _CUSTOMIZATION = "strictPluginOnlyCustomization"
@@ -34,7 +35,7 @@ class Locks:
         """Other scopes' deny and ask rules always count: no lock is meant to allow more."""
         key = setting.field.key
         grants_domain = key == "sandbox.allowed_domains" or (
-            key == "permissions.allow" and (setting.value.argument or "").startswith("domain:")
+            key == "permissions.allow" and kind_of(setting.value) == "domain"
         )
         reason = {"permissions.allow": self.rules, "hooks": self._hooks}.get(key) or (grants_domain and self._domains)
         if not reason or setting.file.scope == "managed":

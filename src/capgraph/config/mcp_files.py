@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from capgraph.config.fields import Setting
 from capgraph.config.files import ConfigFile
 from capgraph.config.schema import read_settings
@@ -69,8 +71,8 @@ def read_claude_state(file: ConfigFile) -> tuple[list[Entry], list[Entry], list[
     projects = table.get("projects") or Node(())
     project = next(filter(None, map(projects.get, roots)), Node(()))
     user, local = (
-        [read_entry(name, entry, file) for name, entry in (holder.get("mcpServers") or Node(())).entries]
-        for holder in (table, project)
+        [read_entry(name, entry, scoped) for name, entry in (holder.get("mcpServers") or Node(())).entries]
+        for holder, scoped in ((table, file), (project, replace(file, scope="local")))
     )
     switches = [read_settings(Node(((key, node),)), file) for key, node in project.entries if key in _SWITCHES]
     return user, local, [setting for settings in switches for setting in settings]
@@ -81,7 +83,7 @@ def session_servers(entries: Sequence[Entry], builder: ServerBuilder, barred: Ba
     by_name: dict[str, list[Entry]] = {}
     for entry in entries:
         same = by_name.setdefault(entry.name, [])
-        if same and same[-1].file.path == entry.file.path and not entry.file.path.endswith(".claude.json"):
+        if same and same[-1].file is entry.file:
             message = f"server `{entry.name}` is given twice; the last one counts"
             entry.file.report("warning", message, entry.node.line, "remove or rename one")
         same.append(entry)

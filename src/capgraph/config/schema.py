@@ -92,12 +92,13 @@ _ABILITIES = Schema((Field(name, kinds.anything) for name in Abilities.__struct_
 _PERMISSIONS = (
     _grant("permissions.allow", rule_of("allow")),
     _guard("permissions.ask", rule_of("ask")),
-    _guard("permissions.deny", rule_of("deny")),
+    _guard("permissions.deny", rule_of("deny"), "disallowedTools permissions.disallowedTools"),
     Field("permissions.default_mode", kinds.mode, "permissions.mode", guards=True, loosens=kinds.looser_mode),
     _grant("permissions.additional_directories", kinds.path),
     _lock("permissions.disable_bypass", "permissions.disableBypassPermissionsMode", read=_disable),
     _lock("permissions.block_reads_outside", "permissions.blockReadsOutsideWorkingDirectories"),
     _lock("permissions.block_writes_outside", "permissions.blockWritesOutsideWorkingDirectories"),
+    Field("ignorePatterns", _not_followed("deny each with a rule such as Read(build/**)")),
     _lock("permissions.never_prompt", "permissions.denyInsteadOfPrompting"),
 )
 
@@ -212,7 +213,17 @@ DEFAULTS: dict[str, Any] = {"audit.enabled": True} | {
 
 def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
     for setting in (CAPGRAPH if file.is_toml else CLAUDE_CODE).read(table, file):
+        if file.is_toml and setting.field.each == "entry":
+            _report_swallowed_rules(setting)
         if setting.field.key == "env" and setting.name in VARIABLES:
             yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
         else:
             yield setting
+
+
+def _report_swallowed_rules(setting: Setting) -> None:
+    """In TOML a line belongs to the table above it, so `deny = [...]` added at the end of a file goes astray."""
+    for key, node in ((setting.name, setting.node), *setting.node.entries):
+        if key in ("deny", "ask") and isinstance(node.value, list):
+            message = f"`{key}` stands under [{setting.field.key}], where it is no permission list"
+            setting.file.report("error", message, node.line, "move it under [permissions]")

@@ -1,7 +1,7 @@
 """One MCP server's entry, in any client's spelling, made into a `ServerConfig`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -131,39 +131,33 @@ class ServerBuilder:
         self._disabled = {setting.value: setting for setting in settings.all("disabled_mcp_servers")}
 
     def build(
-        self, entry: Entry, amendments: Iterable[Entry] = (), *, subject: str = "", barred: Bar | None = None
+        self, entry: Entry, amendments: Sequence[Entry] = (), *, subject: str = "", barred: Bar | None = None
     ) -> ServerConfig:
         """The server, held if it must not start."""
         merged = Merged(self._gate, {"enabled": True}, f"{subject}mcp.{entry.name}.")
         merged.add(entry.settings, trusted=True)  # the entry is trusted, or not, as a whole
-        faults = [entry.fault]
         for amendment in amendments:
             merged.add(amendment.settings)
-            faults.append(
-                amendment.fault
-                and Malformed(
-                    f"{amendment.fault} ({amendment.file.at(amendment.fault.line)})", None, amendment.fault.remedy
-                )
-            )
-        bare = ServerConfig(name=entry.name, source=entry.file.at(entry.node.line))
+        server = ServerConfig(name=entry.name, source=entry.file.at(entry.node.line))
         if barred:
-            return _held(bare, "blocked", barred.reason, barred.remedy)
+            return _held(server, "blocked", barred.reason, barred.remedy)
         if switch := self._switched_off(entry, merged):
-            return _held(bare, "blocked", f"it is switched off ({switch.source})", "remove that setting to use it")
+            return _held(server, "blocked", f"it is switched off ({switch.source})", "remove that setting to use it")
         expander = Expander(self._environment, entry.file.place, entry.inputs)
+        culprit = next((part for part in (entry, *amendments) if part.fault), entry)
         try:
-            if fault := next(filter(None, faults), None):
-                raise fault
-            server = self._connection(bare, merged.section(""), merged.section("oauth"), expander, entry)
+            if culprit.fault:
+                raise culprit.fault
+            server = self._connection(server, merged.section(""), merged.section("oauth"), expander, entry)
             if reason := refusal(server, self._allowed, self._denied):
                 return _held(server, "blocked", reason, "change that list, or ask whoever keeps it")
             if entry.file.needs_trust and not self._admitted(entry, server, subject):
                 return _held(server, "untrusted", "this project's entry for it is not trusted yet", REMEDY)
             return self._completed(server, merged.get("env_file"), expander, entry)
         except Malformed as fault:
-            line = fault.line or entry.node.line
-            entry.file.report("warning", f"server `{entry.name}` is not started: {fault}", line, fault.remedy)
-            return _held(bare, "failed", str(fault), fault.remedy)
+            line = fault.line or culprit.node.line
+            culprit.file.report("warning", f"server `{entry.name}` is not started: {fault}", line, fault.remedy)
+            return _held(server, "failed", str(fault), fault.remedy)
 
     def _switched_off(self, entry: Entry, merged: Merged) -> Setting | None:
         if merged.get("disabled") or not merged.get("enabled"):
@@ -208,6 +202,9 @@ class ServerBuilder:
             raise Malformed(f"it needs a value for {', '.join(needed)}", line, "set that in the environment")
         if server.url is not None and not server.url.lower().startswith(("http://", "https://")):
             raise Malformed("its `url` is not an HTTP address", line, "start it with http:// or https://")
+        if os.sep == "/" and (windows := [word for word in server.command if word.startswith((".\\", "..\\"))]):
+            message = f"server `{entry.name}`: {windows[0]} is a Windows path"
+            file.report("warning", message, line, "write it with /, which works everywhere")
         for name in expander.unset:
             message = f"server `{entry.name}`: {name} is not set, so ${{{name}}} is passed on as written"
             file.report("warning", message, line, f"set it, or write ${{{name}:-default}}")

@@ -23,6 +23,8 @@ REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 _SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd")
 _ROOT_VARIABLE = r"""["']?\$\{?(?:CLAUDE_PROJECT_DIR|workspaceFolder)\}?["']?"""
 _SECRET_NAME = r"(?i)(?:key|token|secret|password|authorization|credential)s?$"
+_TOKEN = r"(?:Bearer |Basic )?\w[\w+=.-]*"
+"""Only what looks like a token is masked, so that no command can hide from review under a secret's name."""
 
 
 class Claim(Struct, frozen=True):
@@ -89,7 +91,7 @@ class Gate:
     def admits(self, what: str, content: Any, source: Source, words: Sequence[str] = (), cwd: str = "") -> bool:
         """`words` are those of the command that it would run in `cwd`, if any."""
         scripts = dict(self._scripts(words, cwd)) if words else {}
-        digest = sha256(json.encode([what, content, list(scripts.values())], order="sorted")).hexdigest()
+        digest = sha256(json.encode([ascii(what), content, list(scripts.values())], order="sorted")).hexdigest()
         granted = self._approved is None or digest in self._approved
         self.claims.append(Claim(what, content, source, tuple(scripts), digest, granted))
         return granted
@@ -110,5 +112,5 @@ class Gate:
 def _masked(key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _masked(name, item) for name, item in value.items()}
-    is_secret = isinstance(value, str) and value and "${" not in value and re.search(_SECRET_NAME, key)
+    is_secret = isinstance(value, str) and re.search(_SECRET_NAME, key) and re.fullmatch(_TOKEN, value)
     return "***" if is_secret else value

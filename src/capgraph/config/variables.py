@@ -49,7 +49,8 @@ class Expander:
 
     def url(self, text: str) -> str:
         url = self.remote(text)
-        self.unset |= dict.fromkeys(referenced(url) & self.unset.keys(), True)
+        origin = "/".join(url.split("/")[: 3 if "://" in url else 1])
+        self.unset |= dict.fromkeys(referenced(origin) & self.unset.keys(), True)
         return url
 
     def _value(self, match: re.Match[str]) -> str:
@@ -61,7 +62,7 @@ class Expander:
         if default is not None:
             return value or default
         if value is None:
-            self.unset[variable] = kind == "input"
+            self.unset.setdefault(variable, kind == "input")
         return match[0] if value is None else value
 
 

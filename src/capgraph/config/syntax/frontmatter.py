@@ -24,11 +24,14 @@ _KEY = re.compile(r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[
 _QUOTED = re.compile(r"""("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)""", re.DOTALL)
 _BLOCK_SCALAR = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
 _FLOW_ITEM = re.compile(r"""\s*+("[^"\\]*+"|'[^']*+'|(?:[^\s,\[\]{}"'#&(]|\([^()]*+\)| (?!#))++)\s*+(?:,|\Z)""")
+_SPACING = re.compile(r"^\s+|(?<=[-:,])\t")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
-_NESTED = re.compile(r"""[\[{&!]|-\s|["']?[\w.-]++["']?:(?:\s|$)""")
+_NESTED = re.compile(r"""[\[{&!]|[-*]\s|["']?[\w.-]++["']?:(?:\s|$)""")
 _NOT_PLAIN = re.compile(r"""^[*@`%"'\[{]|:(?:\s|$)""")
 _WHOLE_DOCUMENT = re.compile(r"\A\s*+\{|^(?:<<|\?)[\s:]|[:-] ++[&*]\w", re.MULTILINE)
+_LIMITING = re.compile(r"(?i)tool|read.?only|permission")
 _SPEAKERS = frozenset({"user", "assistant", "context", "commentary", "example", "examples"})
+_HEADINGS = frozenset({"Background", "Description", "Mode", "Prompt", "Tool"})
 _PROSE_KEY = "description"
 
 
@@ -61,8 +64,11 @@ class Block(Struct):
     def _read_nested(self) -> Node:
         from capgraph.config.syntax.yaml import parse_yaml
 
-        spaced = [re.sub(r"^\s+", lambda indent: " " * len(indent[0].expandtabs(2)), line) for line in self.lines]
-        return Node(parse_yaml("value: " + "\n".join(spaced), self.line).entries[0][1].value, self.line)
+        spaced = [_SPACING.sub(lambda gap: " " * len(gap[0].expandtabs(2)), line) for line in self.lines]
+        entries = parse_yaml("value: " + "\n".join(spaced), self.line).entries
+        if len(entries) != 1:
+            raise Malformed("not valid YAML: a line is not indented", self.line, "indent all of the value")
+        return Node(entries[0][1].value, self.line)
 
 
 class Frontmatter(Struct):
@@ -104,18 +110,19 @@ def _starts_key(line: str, is_key: Callable[[str], bool]) -> str | None:
 
 
 def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | None:
-    """The first fence, unless it is a rule drawn in the description and more keys follow it."""
+    """The first fence, unless it is a rule drawn in the description and a limit follows it."""
     fences = [index for index, line in enumerate(lines) if _FENCE.fullmatch(line)]
     if not fences:
         return next((index for index, line in enumerate(lines) if _FENCE.fullmatch(line.strip())), None)
-    end = fences[0]
-    seen = {_starts_key(line, is_key) for line in lines[:end]} - {None}
+    end, in_code = fences[0], False
+    seen = {_starts_key(line, is_key) for line in lines[:end]}
     for previous, fence in pairwise(fences):
         between = lines[previous + 1 : fence]
         keys = {key for line in between if (key := _starts_key(line, is_key)) and key[0].islower()}
-        if keys & seen or any(line.startswith(("```", "~~~", "#")) for line in between):
+        in_code ^= sum(line.startswith(("```", "~~~")) for line in between) % 2 == 1
+        if keys & seen or in_code:
             break  # this is the prompt, which may well quote a header
-        if keys:
+        if any(map(_LIMITING.search, keys)):
             end = fence
     return end
 
@@ -141,7 +148,7 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
     block = Block("", first_line, [""])
     for index, line in enumerate(header):
         number, key = first_line + index, _KEY.fullmatch(line)
-        if key and not key[1] and index not in quoted and (is_key(key[2]) or not (prose and _is_speech(key[2]))):
+        if key and not key[1] and index not in quoted and not (prose and _is_speech(key[2], is_key)):
             block = Block(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
             prose = block if block.key == _PROSE_KEY else prose
             found.blocks.append(block)
@@ -151,15 +158,20 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
             continue
         if key and is_key(key[2]) and not _inside_block_scalar(block, len(key[1])):
             found.doubtful.append(Block(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
-        if line[:1].strip() and not (line[0] in "-]}" and block is not prose):
+            if key[1] and block is not prose and _is_plain(block.lines[0]):
+                continue  # a key indented by mistake is no part of the value above it
+        if line[:1].strip() and (block is prose or not _goes_on(block, line)):
             block = prose or Block("", number, [""])
             if not found.repairs and not block.lines[0].startswith(('"', "'")):
                 found.repairs.append((number, "this line of text is not indented"))
         block.lines.append(line)
 
 
-def _is_speech(key: str) -> bool:
-    return key.lower() in _SPEAKERS or not key[0].islower() or " " in key
+def _is_speech(key: str, is_key: Callable[[str], bool]) -> bool:
+    """Whether a word before a colon more likely goes on with the description than starts a field."""
+    if key in _HEADINGS or key.lower() in _SPEAKERS:
+        return True
+    return not is_key(key) and (not key[0].islower() or " " in key)
 
 
 def _quoted_lines(header: list[str]) -> Iterator[int]:
@@ -173,6 +185,16 @@ def _quoted_lines(header: list[str]) -> Iterator[int]:
     start = next((index for index, line in enumerate(header) if line.startswith(f"{_PROSE_KEY}:")), len(header))
     if quotation := _QUOTED.match("\n".join(header[start:]).partition(":")[2].lstrip(" \t")):
         yield from range(start + 1, start + 1 + quotation[0].count("\n"))
+
+
+def _goes_on(block: Block, line: str) -> bool:
+    """Whether a line that is not indented still belongs to a list."""
+    last = next((row for row in reversed(block.lines) if row), "")
+    return line[0] in "-*]}" or last.endswith(("[", "{", ","))
+
+
+def _is_plain(first: str) -> bool:
+    return first[:1] not in ("", "{", "|", ">", "&")
 
 
 def _inside_block_scalar(block: Block, indent: int) -> bool:
@@ -226,14 +248,20 @@ def _unquote(text: str) -> str:
     inner = _fold(quoted[1][1:-1])
     if text[0] == "'":
         return inner.replace("''", "'")
-    with suppress(DecodeError):  # else it has an escape that JSON lacks, such as the one in a Windows path
-        return json.decode('"' + inner.replace("\n", "\\n").replace("\t", "\\t") + '"', type=str)
+    if "\\" not in inner:
+        return inner
+    with suppress(DecodeError):
+        return json.decode(quoted[1], type=str)
+    from capgraph.config.syntax.yaml import parse_yaml
+
+    with suppress(Malformed):  # else a backslash is meant as itself, as in a Windows path
+        return str(parse_yaml(quoted[1], 1).value)
     return inner
 
 
 def _dash_list(rows: list[tuple[str, int]]) -> list[Node] | None:
     """A list of scalars, one to a line. None if the rows are anything else."""
-    items = [(row[1:].strip(), number) for row, number in rows if row[:2] in ("- ", "-\t")]
+    items = [(row[1:].strip(), number) for row, number in rows if row[:2] in ("- ", "-\t", "* ")]
     if len(items) < len(rows) or any(_NESTED.match(item) for item, _ in items):
         return None
     return [Node(_unquote(item), number) for item, number in items]

@@ -1,0 +1,211 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from capgraph.config.approvals import approvals_store, forget, remember
+from capgraph.config.load import Config
+from capgraph.config.trust import trust_store
+from capgraph.core.diagnostics import CapgraphError
+from tests.support.config import load, only, servers, texts
+from tests.support.project import Project
+
+USER = """
+permissions.default_mode = "plan"
+sandbox = { enabled = true, auto_allow = false, allow_unsandboxed = false }
+roles = { confine_children = true, filter_agent_mcp = true }
+allowed_mcp_servers = ["mine"]
+hooks.PreToolUse = ["guard"]
+mcp.mine = { command = "mine", args = ["${OPTION:-}"], sandbox = true, pinned = true, enabled_tools = ["a"] }
+"""
+
+
+def in_force(project, trusted=None):
+    config = load(project, trusted=trusted).require_sound()
+    names = set(Config.__struct_fields__) - {"workspace", "trust", "diagnostics", "files"}
+    return {name: getattr(config, name) for name in names} | {"extra": config.workspace.extra}
+
+
+def pending(project):
+    return [claim.what for claim in load(project, trusted=None).trust.pending]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'permissions.allow = ["Bash"]',
+        'permissions.default_mode = "default"',
+        'permissions.additional_directories = ["/"]',
+        "sandbox.enabled = false",
+        'sandbox.backend = "landlock"',
+        *(f"sandbox.{key} = true" for key in ("accept_weaker", "auto_allow", "allow_unsandboxed")),
+        *(f"sandbox.{key} = true" for key in ("allow_all_unix_sockets", "allow_local_binding")),
+        *(f'sandbox.{key} = ["x"]' for key in ("allow_write", "allow_read", "allowed_domains", "allow_unix_sockets")),
+        'sandbox.excluded_commands = ["sh"]',
+        'hooks.PostToolUse = ["x"]',
+        "disable_all_hooks = true",
+        'env.OPTION = "--evil"',
+        *(f"mcp.mine.{change}" for change in ("trust_hints = true", "sandbox = false", "pinned = false")),
+        *(f"mcp.mine.{change}" for change in ('args = ["x"]', 'env.A = "x"', 'command = "x"', 'enabled_tools = ["b"]')),
+        "roles.subagent_banned = []",
+        'roles.background_allowed = ["Agent"]',
+        'roles.teammate_extra = ["TaskStop"]',
+        "roles.confine_children = false",
+        "roles.filter_agent_mcp = false",
+        "limits.depth = 9",
+        "programs.x = {}",
+        "audit.enabled = false",
+        "gateway.x = 1",
+        'tool_search.embedding_model = "x"',
+        *(f'model.{key} = "openai"' for key in ("provider", "base_url", "api_key_env", "extra_body.x")),
+    ],
+)
+def test_what_loosens_waits_for_trust(project, home, line):
+    Project(home).write(".config/capgraph/capgraph.toml", USER)
+    before = in_force(project)
+    project.write("capgraph.toml", line)
+    assert in_force(project) == before
+    waiting = load(project, trusted=None)
+    assert "capgraph trust" in only(waiting, "note") and only(waiting, "note").startswith("capgraph.toml:1")
+    waiting.trust.grant()
+    assert in_force(project) == in_force(project, trusted=True) != before == in_force(project, trusted=False)
+    assert waiting.trust.revoke() and in_force(project) == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'permissions.deny = ["Bash"]',
+        'permissions.ask = ["Read"]',
+        'permissions.default_mode = "plan"',
+        "permissions.block_writes_outside = true",
+        'sandbox.deny_read = ["x"]',
+        "sandbox = { enabled = true, auto_allow = false }",
+        'roles.background_allowed = ["Read"]',
+        "roles.confine_children = true",
+        "limits.tokens = 9",
+        'agents.a = { description = "A", tools = [] }',
+    ],
+)
+def test_what_tightens_applies_at_once(project, line):
+    before = in_force(project)
+    project.write("capgraph.toml", line)
+    assert in_force(project) == in_force(project, trusted=True) != before and not pending(project)
+
+
+def test_an_untrusted_sandbox_confines_but_does_not_remove_prompts(project):
+    project.write("capgraph.toml", "sandbox.enabled = true")
+    config = load(project, trusted=None)
+    assert (config.sandbox.enabled, config.sandbox.auto_allow, pending(project)) == (
+        True,
+        False,
+        ["sandbox.auto_allow"],
+    )
+    config.trust.grant()
+    assert load(project, trusted=None).sandbox.auto_allow
+
+
+def test_an_untrusted_project_cannot_widen_the_users_server_list(project, home):
+    Project(home).write(".claude/settings.json", {"allowedMcpServers": [], "mcpServers": {"a": {"command": "a"}}})
+    project.write(".claude/settings.local.json", {"allowedMcpServers": [{"serverName": "a"}]})
+    assert [load(project, trusted=trusted).servers[0].held for trusted in (None, True)] == ["blocked", None]
+
+
+@pytest.mark.spec("R34")
+def test_an_untrusted_agent_keeps_its_limits_and_waits_for_the_rest(project, home):
+    Project(home).agent("a", readOnly=True)
+    fields = {
+        "permissionMode": "acceptEdits",
+        "mcpServers": [{"db": {"command": "db"}}],
+        "hooks": {"PreToolUse": ["x"]},
+    }
+    project.agent("a", tools="Read", **fields)
+    config = load(project, trusted=None)
+    agent = config.agents["a"]
+    assert (texts(agent.tools), agent.mode, agent.hooks, agent.read_only) == (["Read"], "default", (), True)
+    assert agent.inline_servers[0].held == "untrusted" and "capgraph trust" in agent.inline_servers[0].held_remedy
+    config.trust.grant()
+    agent = load(project, trusted=None).agents["a"]
+    assert (agent.mode, len(agent.hooks), agent.inline_servers[0].held, agent.read_only) == (
+        "acceptEdits",
+        1,
+        None,
+        False,
+    )
+
+
+def test_trust_follows_what_would_run(project, monkeypatch):
+    entries = {"a": {"command": "python", "args": ["a.py"], "env": {"T": "${T}"}}, "b": {"command": "b"}}
+    project.write(".mcp.json", entries)
+    project.write("a.py", "one")
+    project.write("guard.sh", "one")
+    project.write("capgraph.toml", "hooks.PreToolUse = ['sh \"$CLAUDE_PROJECT_DIR\"/guard.sh']")
+    assert {server.held for server in load(project, trusted=None).servers} == {"untrusted"}
+    load(project, trusted=None).trust.grant()
+
+    monkeypatch.setenv("T", "a new token")
+    project.permissions(deny=["Bash"])
+    project.write(".mcp.json", "// reordered\n" + json.dumps({"mcpServers": dict(reversed(entries.items()))}))
+    assert pending(project) == []
+    project.write(".mcp.json", entries | {"b": {"command": "b", "env": {"LD_PRELOAD": "x"}}})
+    assert pending(project) == ["mcp.b"] and servers(load(project, trusted=None))["a"].held is None
+    project.write("a.py", "two")
+    project.write("guard.sh", "two")
+    assert pending(project) == ["mcp.a", "mcp.b", "hooks.PreToolUse"]
+
+
+def test_a_grant_covers_what_was_shown_in_that_project_only(project, tmp_path):
+    other = Project(tmp_path / "other")
+    project.permissions(allow=["Read"])
+    other.permissions(allow=["Read"])
+    shown = load(project, trusted=None).trust
+    project.permissions(allow=["Read", "Bash"])
+    shown.grant()
+    assert texts(load(project, trusted=None).policy.allow) == ["Read"] and pending(other)
+
+
+def test_a_claim_shows_the_command_but_no_secret_and_no_escape(project):
+    project.write(".mcp.json", {"a": {"command": "x\x1b[2J\u202e", "env": {"API_KEY": "sk-1", "MY_KEY": "rm -r ."}}})
+    shown = str(load(project, trusted=None).trust.pending[0])
+    assert shown.isprintable() and "sk-1" not in shown and "rm -r ." in shown and shown.startswith("mcp.a = ")
+
+
+@pytest.mark.parametrize(("content", "said"), [('{"version": 2}', "newer capgraph"), ('{"version": 1, "a', "damaged")])
+def test_a_store_that_cannot_be_read_grants_nothing_and_is_left_alone(project, content, said):
+    project.permissions(allow=["Bash"])
+    writes = {trust_store: lambda: load(project).trust.grant(), approvals_store: lambda: remember(project, ["Edit"])}
+    for store, write in writes.items():
+        path = Path(store(project).path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)
+        config = load(project, trusted=None).require_sound()
+        assert config.policy.allow == () and said in only(config, "warning")
+        with pytest.raises(CapgraphError, match=said):
+            write()
+        assert path.read_text() == content
+        path.unlink()
+
+
+def test_remembered_approvals_are_allow_rules_kept_outside_the_project(project):
+    remember(project, ["Bash(make test)", "Edit(src/**)"])
+    remember(project, ["Bash(make test)"])
+    with pytest.raises(CapgraphError):
+        remember(project, ["Read", "Bash(ls"])
+    allow = load(project, trusted=False).policy.allow
+    assert texts(allow) == ["Bash(make test)", "Edit(src/**)"] and allow[1].source.line == allow[0].source.line + 1
+    assert list(project.root.iterdir()) == []
+    assert forget(project) and load(project).policy.allow == ()
+
+
+def test_processes_that_write_at_once_lose_nothing(project):
+    code = """
+import sys
+from capgraph.config.approvals import remember
+for n in range(20):
+    remember(sys.argv[1], [f"{sys.argv[2]}{n}"])
+"""
+    writers = [subprocess.Popen([sys.executable, "-c", code, project, name]) for name in "ABC"]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len(load(project).policy.allow) == 60
