@@ -1,0 +1,31 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test lint test-live bench
+
+demo: .venv/demo
+	@sh examples/demo.sh
+
+test: .venv/dev
+	.venv/bin/pytest --quiet --numprocesses 3 --dist worksteal
+
+lint: .venv/dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-live: .venv/dev
+	.venv/bin/python scripts/local-model/serve.py -- .venv/bin/pytest --quiet -m live tests/live
+
+bench: .venv/dev
+	.venv/bin/python benchmarks/run.py
+
+.venv/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "capgraph needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/demo .venv/dev: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) '.[$(@F)]'
+	@touch $@

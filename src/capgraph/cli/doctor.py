@@ -1,0 +1,140 @@
+"""`capgraph doctor`."""
+
+import os
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Literal
+
+import click
+from msgspec import Struct
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from capgraph.cli.graph_text import count
+from capgraph.cli.output import FAILED, display, inert, print_json
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.config.load import Config
+from capgraph.core.diagnostics import Level
+from capgraph.providers.settings import ENDPOINTS, with_environment
+from capgraph.sandbox.probe import probe
+from capgraph.system.folders import project_folder
+from capgraph.wire.abilities import resolve_model
+
+_MARKS = {"ok": ("✓", "green"), "note": ("·", "cyan"), "warning": ("!", "yellow"), "error": ("✗", "red")}
+_STDERR_LINES = 10
+
+
+class Finding(Struct, frozen=True):
+    area: str
+    level: Level | Literal["ok"]
+    message: str
+    remedy: str | None = None
+
+
+@click.command()
+@json_option
+@with_viewpoint
+def command(view: Viewpoint, as_json: bool) -> None:
+    """Read the configuration, start each server, and try to break each of the sandbox's guarantees.
+
+    Exits 1 if something that the configuration asks for does not work.
+    """
+    config = view.config(sound=False)
+    findings = [*_configuration(config)]
+    if all(finding.level != "error" for finding in findings):  # nothing is started on a broken policy
+        findings += run_async(_servers(view, config))
+    findings += [*_sandbox(config), *_model(config), *_machine(config)]
+    if as_json:
+        print_json({"findings": findings})
+    else:
+        display(_page(findings))
+    sys.exit(FAILED if any(finding.level == "error" for finding in findings) else 0)
+
+
+def _configuration(config: Config) -> Iterator[Finding]:
+    policy = config.policy
+    rules = f"{len(policy.allow)} allow, {len(policy.ask)} ask and {len(policy.deny)} deny rules"
+    yield Finding("config", "ok", f"{rules}, {count(len(config.agents), 'agent')}, {count(len(config.hooks), 'hook')}")
+    for found in config.diagnostics:
+        place = f"{found.source}: " if found.source else ""
+        yield Finding("config", found.level, place + found.message, found.remedy)
+
+
+async def _servers(view: Viewpoint, config: Config) -> list[Finding]:
+    async with view.opened(view.runtime(config), quiet=True) as actor:
+        pool, graph = actor.runtime.pool, actor.graph
+        offered = Counter(node.tool.server for node in graph.nodes if node.tool)
+        findings = []
+        for server in graph.servers:
+            if server.state == "connected":
+                state = "recorded" if server.recorded else "connected"
+                findings.append(
+                    Finding("servers", "ok", f"{server.name}: {state}, {count(offered[server.name], 'tool')}")
+                )
+                continue
+            said = pool.output(server.name).splitlines()[-_STDERR_LINES:] if pool else []
+            more = [line for line in said if line not in (server.detail or "")]
+            message = "\n".join([f"{server.name}: {server.state}: {server.detail}", *more])
+            findings.append(
+                Finding("servers", "error" if server.state == "failed" else "warning", message, server.remedy)
+            )
+        noticed = (found for found in actor.diagnostics if found not in config.diagnostics)
+        return findings + [Finding("servers", found.level, found.message, found.remedy) for found in noticed]
+
+
+def _sandbox(config: Config) -> Iterator[Finding]:
+    report, on = probe(config.sandbox, config.workspace), config.sandbox.enabled
+    state = f"{'on' if on else 'off'}; backend: {report.backend or 'none'}"
+    yield Finding("sandbox", "ok" if on else "note", state, None if on else "set enabled = true under [sandbox]")
+    failure: Level = "error" if on and not report.usable else "warning"
+    for check in report.checks:
+        if check.holds:
+            yield Finding("sandbox", "ok", check.guarantee)
+        else:
+            yield Finding("sandbox", failure, f"Not so: {check.guarantee} ({check.problem})", check.remedy)
+
+
+def _model(config: Config) -> Iterator[Finding]:
+    settings = with_environment(config.model)
+    if not settings.id:
+        yield Finding("model", "note", "none is set; only `run` needs one", "pass --model, or set id under [model]")
+        return
+    model = resolve_model(settings, config.search)
+    yield Finding("model", "ok", f"{model.id} through {model.format}; deferral: {model.abilities.deferral}")
+    variable = settings.api_key_env or ENDPOINTS[model.format].key_variable
+    if not settings.base_url and not os.environ.get(variable):
+        yield Finding("model", "warning", f"{variable} is not set", f"export {variable}, or set base_url under [model]")
+
+
+def _machine(config: Config) -> Iterator[Finding]:
+    folder = project_folder(config.workspace.root)
+    existing = folder
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if os.access(existing, os.W_OK):
+        yield Finding("machine", "ok", f"trust, transcripts and the audit log go to {folder}")
+    else:
+        yield Finding("machine", "error", f"{existing} cannot be written", "set XDG_STATE_HOME to a folder that can")
+    if not shutil.which("rg"):
+        yield Finding("machine", "note", "Grep is slower without ripgrep", "install ripgrep")
+
+
+def _page(findings: list[Finding]) -> Iterator[RenderableType]:
+    for area, group in groupby(findings, lambda finding: finding.area):
+        table = Table.grid(padding=(0, 1))
+        table.add_column(no_wrap=True)
+        table.add_column(overflow="fold")
+        for finding in group:
+            mark, colour = _MARKS[finding.level]
+            text = Text(inert(finding.message))
+            table.add_row(
+                Text(f"  {mark}", colour),
+                text.append(f"\n→ {inert(finding.remedy)}", "dim") if finding.remedy else text,
+            )
+        yield Text(area, "bold")
+        yield table

@@ -1,0 +1,37 @@
+"""`capgraph login`."""
+
+import webbrowser
+
+import click
+
+from capgraph.cli.output import inert, tell
+from capgraph.cli.project import Project, pass_project
+from capgraph.cli.running import run_async
+from capgraph.config.load import Overrides
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.session import configure
+
+
+@click.command()
+@click.argument("server")
+@click.option("--no-browser", is_flag=True, help="Only print the address to open.")
+@click.option("--mcp-config", "mcp_files", type=click.Path(), multiple=True, help="One more file of MCP servers.")
+@pass_project
+def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[str, ...]) -> None:
+    """Sign in to a remote MCP server with OAuth. The tokens are kept private to you, and are refreshed."""
+    from capgraph.mcp.oauth import login
+
+    config = configure(project.root, Overrides(mcp_files=mcp_files), trust=project.trust)
+    inline = (own for agent in config.agents.values() for own in agent.inline_servers)
+    known = {each.name: each for each in (*inline, *config.servers)}
+    if server not in known:
+        remote = ", ".join(name for name, each in known.items() if each.url) or "none"
+        raise CapgraphError(f"There is no server {server!r}. The remote ones are: {remote}.")
+
+    def open_url(url: str) -> None:
+        tell(f"To sign in, open: {url}")
+        if not no_browser:
+            webbrowser.open(url)
+
+    run_async(login(known[server], open_url=open_url))
+    print(f"Signed in to {inert(server)}.")
