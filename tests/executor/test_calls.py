@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import random
 import re
 import subprocess
@@ -244,3 +245,15 @@ async def test_searches_withhold_what_a_read_rule_covers(bench, project, listed)
     for outcome in await bench.run(("Glob", {"pattern": "**/*.csv"}), ("Grep", {"pattern": "needle"})):
         assert "q1.csv" in outcome.result.text and "withheld" in outcome.result.text
         assert "pay" not in outcome.result.text
+
+
+async def test_old_result_files_are_removed(bench):
+    bench.add("dump", lambda arguments, context: "x" * 60_000)
+
+    async def saved():
+        return Path(re.search(r"/\S+\.txt", (await bench.call("dump")).result.text)[0])
+
+    old, recent = await saved(), await saved()
+    os.utime(old, (0, 0))
+    await saved()
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -243,3 +243,24 @@ def test_a_bare_name_in_disallowed_tools_is_only_that_tool(judge):
 )
 def test_auto_allow_goes_only_as_far_as_the_sandbox_enforces(judge, sandbox, settings, verdict):
     assert judge(**settings)("Bash", Unknown("$X", "computed"), sandbox).verdict == verdict
+
+
+def test_a_denied_folder_cannot_be_moved_into_place(judge):
+    j = judge(allow=["Bash"], deny=["Edit(deploy/**)"])
+    assert j("Bash", Writes(j.path("deploy"), recursive=True)).verdict == "deny"
+
+
+def test_a_path_that_depends_on_the_process_is_unknown(judge):
+    through_proc = Reads("/proc/self/cwd/.env")
+    assert [judge(allow=["Bash"], deny=deny)("Bash", through_proc).verdict for deny in ([], ["Read(./.env)"])] == [
+        "allow",
+        "ask",
+    ]
+
+
+def test_a_pattern_for_the_main_field_may_hold_a_colon(judge):
+    task = info("task", "reads", main_field="name")
+    assert [judge(deny=["task(db:drop*)"])(task, name=name).verdict for name in ("db:drop", "db:seed")] == [
+        "deny",
+        "allow",
+    ]

@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import re
+import time
+from contextlib import suppress
 
 from msgspec import json
 from msgspec.structs import replace
@@ -13,6 +16,8 @@ from capgraph.core.tools import ToolInfo
 LIMIT = 50_000
 _HIGHEST_LIMIT = 500_000
 _HEAD = 8_000
+_KEPT_SECONDS = 30 * 24 * 3600
+_SAVED = re.compile(r"-[0-9a-f]{12}\.(txt|json)$")
 
 
 async def fit_result(result: ToolResult, tool: ToolInfo, folder: str) -> ToolResult:
@@ -35,6 +40,7 @@ def _limit_of(tool: ToolInfo) -> int:
 
 
 def _spill(result: ToolResult, stem: str, long_text: bool, data: bytes | None) -> ToolResult:
+    _remove_old(os.path.dirname(stem))
     text = result.text
     shown = [text[:_HEAD] if long_text else text] if text else []
     if long_text:
@@ -57,7 +63,14 @@ def _save(path: str, data: bytes) -> str:
             file.write(data)
     except OSError as error:
         return f"The rest could not be saved: {error.strerror}."
-    return f"Search it, or read it in parts: the whole is in {path} "
+    return f"The whole is in {path} to search or to read in parts."
+
+
+def _remove_old(folder: str) -> None:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if _SAVED.search(entry.name) and entry.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                os.unlink(entry.path)
 
 
 def _sound(text: str) -> str:

@@ -1,11 +1,12 @@
 """Verdicts on reading and writing files, whichever tool does it."""
 
 from collections.abc import Iterable
+from typing import Literal
 
-from capgraph.core.actions import Filter, Reads, Runs, Writes
+from capgraph.core.actions import Filter, Reads, Runs, Unknown, Writes
 from capgraph.core.rules import Reason, Rule
 from capgraph.policy.case import Case, Finder
-from capgraph.policy.judge_commands import judge_run
+from capgraph.policy.judge_commands import judge_run, judge_unknown
 from capgraph.policy.lists import Access, RuleList
 from capgraph.policy.paths import TooManyFiles, posix, shown, within
 from capgraph.policy.protected import holds_protected, is_critical, is_protected
@@ -14,11 +15,12 @@ from capgraph.policy.protected import holds_protected, is_critical, is_protected
 class _Target:
     """A path, looked at once."""
 
-    def __init__(self, case: Case, verb: str, path: str) -> None:
+    def __init__(self, case: Case, verb: str, touch: Reads | Writes) -> None:
         self.case = case
-        self.path = path
+        self.path = path = touch.path
         self.real = case.workspace.files.real(path)
         self.kind = case.workspace.files.kind(path)
+        self._is_dir = self.kind == "folder" or (self.kind is None and touch.recursive)  # or it may become one
         self.action = f"{verb} {shown(path, case.workspace)}"
         if shown(self.real, case.workspace) != shown(path, case.workspace) and not self._root_is_the_link():
             self.action += f" (a link to {shown(self.real, case.workspace)})"
@@ -29,7 +31,7 @@ class _Target:
         def find(rules: RuleList) -> Rule | None:
             for access in accesses:
                 paths = rules.paths(access, self.case.workspace)
-                rule = paths.match(self.path, self.kind == "folder", real=self.real)
+                rule = paths.match(self.path, self._is_dir, real=self.real)
                 if rule := rule or (rules.every_path(access) if bare else None):
                     return rule
             return None
@@ -48,11 +50,12 @@ class _Target:
 
 def judge_read(case: Case, read: Reads) -> Reason | None:
     """None for a guess that no rule objects to."""
-    target = _Target(case, "read", read.path)
+    target = _Target(case, "read", read)
     action = target.action
     restricting = target.finder("read", bare=not read.guess or target.kind is not None)
     if read.guess:
-        return case.denied(action, restricting) or case.asked(action, restricting) or _reach(case, target, read)
+        objection = case.denied(action, restricting) or case.asked(action, restricting)
+        return objection or _reach(case, target, read) or _elusive(case, target, "read")
 
     inside = target.is_inside((*case.workspace.folders, *case.workspace.readable))
     return (
@@ -61,6 +64,7 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
         or (_out_of_bounds(action) if case.policy.block_reads_outside and not inside else None)
         or case.asked(action, restricting)
         or _reach(case, target, read)
+        or _elusive(case, target, "read")
         or (Reason(action, "allow", "it is in a working directory") if inside else None)
         or case.allowed(action, restricting(case.policy.allowing) or case.blanket or _rule_allowing(case, read.by))
         or case.by_default(action, "it is outside the working directories")
@@ -69,7 +73,7 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
 
 def judge_write(case: Case, write: Writes) -> Reason | None:
     """None when the verdict on the command that writes speaks for the write too."""
-    target = _Target(case, "remove" if write.removes else "write", write.path)
+    target = _Target(case, "remove" if write.removes else "write", write)
     action = target.action
     inside = target.is_inside(case.workspace.folders)
     editing = target.finder("edit")
@@ -81,6 +85,7 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
         or case.asked(action, editing)
         or _critical(case, target, write)
         or _reach(case, target, write)
+        or _elusive(case, target, "write")
         or _protected(case, target, write)
     )
     if objection:
@@ -104,6 +109,14 @@ def _rule_allowing(case: Case, run: Runs | None) -> Rule | None:
 
 def _out_of_bounds(action: str) -> Reason:
     return Reason(action, "deny", "the settings block this outside the working directories")
+
+
+def _elusive(case: Case, target: _Target, kind: Literal["read", "write"]) -> Reason | None:
+    """`/proc/self/cwd` leads to one place for us and to another for the command."""
+    if not (target.path.startswith("/proc/") and "/cwd/" in f"{target.path}/"):
+        return None
+    reason = judge_unknown(case, Unknown(target.action, "where it leads depends on the process", kind))
+    return None if reason.verdict == "allow" else reason
 
 
 def _critical(case: Case, target: _Target, write: Writes) -> Reason | None:

@@ -17,10 +17,15 @@ class ParameterRules:
         self._fields: dict[str, Wildcards[Rule]] = {}
         for rule in rules:
             field, pattern = parameter_of(rule)
-            field = field or main_field
-            # A bare pattern for a tool with no main field grants nothing, and restricts every field.
-            if field or not granting:
-                self._fields.setdefault(field or "*", Wildcards()).add(pattern, rule)
+            if field:
+                self._add(field, pattern, rule)
+            if main_field and not (field and granting):  # `npm:build` may be a value with a colon in it
+                self._add(main_field, rule.argument or "*", rule)
+            elif not field and not granting:  # with no main field, a bare pattern restricts every field
+                self._add("*", pattern, rule)
+
+    def _add(self, field: str, pattern: str, rule: Rule) -> None:
+        self._fields.setdefault(field, Wildcards()).add(pattern, rule)
 
     def match(self, arguments: Json) -> Rule | None:
         for field, patterns in self._fields.items():
