@@ -93,6 +93,8 @@ async def _searched(view: Viewpoint, catalog: str | None) -> tuple[ToolGraph, Se
 def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
     """The tools of a file, under the names that they would have in a session."""
     rows = read_lines(file, Listed, _TOOL_EXAMPLE)
+    if not rows:
+        tell(Diagnostic("warning", f"{file} has no tools", remedy=f"each line should look like {_TOOL_EXAMPLE}"))
     if len(rows) > _MAX_TOOLS:
         raise CapgraphError(f"{file} has {len(rows):,} tools, and the limit is {_MAX_TOOLS:,}. Split it.")
     servers: dict[str, dict[str, Listed]] = defaultdict(dict)
