@@ -49,8 +49,6 @@ async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:
 
 
 def _definition(parent: Actor, request: Spawn) -> AgentDefinition:
-    if parent.role == "fork":  # R23
-        raise ToolError("A fork cannot start agents. Do the work yourself.")
     if request.agent_type == FORK:
         other_model = parent.tree.model(request.model, parent=parent.model).id != parent.model.id
         if why := roster.cannot_fork(parent) or (other_model and "a fork must use its parent's model"):

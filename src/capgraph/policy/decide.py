@@ -139,6 +139,8 @@ def _judge_spawn(case: Case, spawn: Spawns) -> Reason:
     def find(rules: RuleList) -> Rule | None:
         return rules.agent(spawn.agent_type)
 
+    if case.launch.role == "fork":  # R23: the tool stays in its array
+        return Reason(action, "deny", "a fork cannot start agents")
     return (
         case.denied(action, find)
         or case.beyond_limits(action, "agent", find)
