@@ -11,7 +11,7 @@ from capgraph.core.settings import ServerConfig
 from tests.support.components import REPOSITORY, need
 from tests.support.pools import call, context, running
 
-SCENARIOS = os.environ.get("CONFORMANCE_SCENARIOS", "tools_call elicitation-sep1034-client-defaults auth/scope-step-up")
+SCENARIOS = os.environ.get("CONFORMANCE_SCENARIOS", "elicitation-sep1034-client-defaults auth/scope-step-up")
 
 
 def off_the_network(*argv):

@@ -8,19 +8,13 @@ import json
 import os
 import sys
 
-import httpx2
-
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import OAuthSettings, ServerConfig
 from capgraph.mcp.oauth import SECRET_VARIABLE, login
+from tests.support.http_servers import browse
 from tests.support.pools import context, running, status
 
 LOGINS = 3
-
-
-async def browse(url):
-    async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
-        await browser.get(url)
 
 
 async def accept(params):

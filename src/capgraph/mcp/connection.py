@@ -5,8 +5,9 @@ All of that happens in a task of the connection's own, so any task may start it,
 
 import asyncio
 import importlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
@@ -22,6 +23,7 @@ _MAX_BACKOFF = 120.0
 _STEADY_SECONDS = 30.0
 """A server that lasted this long, or was put to work, is not in a crash loop."""
 _RELIST_SECONDS = 2.0
+_LOGIN_POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 4.0
 
 
@@ -30,7 +32,7 @@ class Connection:
         self,
         config: ServerConfig,
         sandbox: Callable[[], Sandbox] | None,
-        on_tools: Callable[[Client, list[Any]], None],
+        on_tools: Callable[[Client, list[Any]], Awaitable[None]],
         on_fault: Callable[[Fault], None],
     ) -> None:
         self.config = config
@@ -97,10 +99,12 @@ class Connection:
     async def _supervise(self) -> None:
         task = asyncio.current_task()
         assert task
+        tokens = TokenFile(self.config.url) if self.config.url else None
         while not self._closing and not task.cancelling():  # a transport that fails while leaving hides a cancellation
+            stamp = tokens and tokens.stamp()
             await self._attempt()
             if self._fault and not self._closing and not task.cancelling():
-                await self._back_off()
+                await self._back_off(tokens, stamp)
 
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
@@ -132,8 +136,8 @@ class Connection:
         except TimeoutError:
             detail = self.output.after(f"did not answer within {self.config.connect_timeout:g} s")
             raise Fault(detail, "check that it is an MCP server, or raise its connect timeout") from None
+        await self._on_tools(client, tools)
         if not self._closing:
-            self._on_tools(client, tools)
             self._client, self._fault, self._connected_at = client, None, time.monotonic()
 
     def _transport(self, client: Client) -> AbstractAsyncContextManager[None]:
@@ -164,7 +168,7 @@ class Connection:
             self._stale.clear()
             try:
                 async with asyncio.timeout(self.config.connect_timeout):
-                    self._on_tools(client, await client.list_tools())
+                    await self._on_tools(client, await client.list_tools())
             except (TimeoutError, Rejected):  # it may only be busy, so its old list stands for now
                 self._relisted.set()
                 await asyncio.sleep(_RELIST_SECONDS)
@@ -196,13 +200,12 @@ class Connection:
             self._on_fault(fault)
             self._settled.set()
 
-    async def _back_off(self) -> None:
+    async def _back_off(self, tokens: TokenFile | None, stamp: object) -> None:
         seconds = min(FIRST_BACKOFF * 2 ** min(self._failures - 1, 20), _MAX_BACKOFF)
-        if not isinstance(self._fault, NeedsAuth):
+        if not (tokens and isinstance(self._fault, NeedsAuth)):
             await asyncio.sleep(seconds)
             return
-        # `capgraph login`, in another process, ends the wait.
-        tokens = TokenFile(self.config.url or "")
-        stamp, deadline = tokens.stamp(), time.monotonic() + seconds
-        while tokens.stamp() == stamp and time.monotonic() < deadline:
-            await asyncio.sleep(0.25)
+        for _ in range(math.ceil(seconds / _LOGIN_POLL_SECONDS)):
+            await asyncio.sleep(_LOGIN_POLL_SECONDS)
+            if tokens.stamp() != stamp:  # somebody ran `capgraph login`
+                return

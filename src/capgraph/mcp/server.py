@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +21,8 @@ from capgraph.mcp.peer import Headers, mapping
 
 _UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
 _MAX_PURPOSE = 2_000
+_MANY_TOOLS = 500
+"""Fitting the schemas of more than these would hold up the event loop."""
 
 
 class ServerTool(Tool):
@@ -62,8 +65,8 @@ class Server:
         self._origin, self._names, self._room, self._on_change = origin, names, room, on_change
         self._record = None if record is None else by_name(record)[0]
         self.status = self._first_status(offline)
-        if self.status.recorded:
-            self._take(self._record or {})
+        if self.status.recorded and self._record:
+            self.tools = self._build(self._record, names.assign(config, self._record))
 
     def _first_status(self, offline: bool) -> ServerStatus:
         config = self.config
@@ -88,12 +91,14 @@ class Server:
             self.status = status
             self._on_change()
 
-    def _connected(self, client: Client, listed: list[Any]) -> None:
+    async def _connected(self, client: Client, listed: list[Any]) -> None:
         definitions, problems = by_name(listed)
-        if len(definitions) - len(self.tools) > self._room():
+        build = partial(self._build, definitions, self._names.assign(self.config, definitions))
+        tools = await asyncio.to_thread(build) if len(definitions) > _MANY_TOOLS else build()
+        if len(tools) - len(self.tools) > self._room():
             raise too_many_tools()
         before = self.status, list(self.tools.values()), self.diagnostics
-        self._take(definitions)
+        self.tools = tools
         self.diagnostics = [self._warning(problem) for problem in problems] + self._compare(definitions)
         purpose = client.introduction.get("instructions")
         self.status = self._status(
@@ -106,9 +111,8 @@ class Server:
         if before != (self.status, list(self.tools.values()), self.diagnostics):
             self._on_change()
 
-    def _take(self, definitions: dict[str, Json]) -> None:
+    def _build(self, definitions: dict[str, Json], names: dict[str, str]) -> dict[str, ServerTool]:
         """A tool whose definition is unchanged stays the same object, so what was cached about it holds."""
-        names = self._names.assign(self.config, definitions)
         tools = {}
         for raw_name, definition in definitions.items():
             tool = self.tools.get(raw_name)
@@ -116,7 +120,7 @@ class Server:
                 info = describe(definition, names[raw_name], self.config, self._origin, self._withheld(definition))
                 tool = ServerTool(self, definition, info)
             tools[raw_name] = tool
-        self.tools = tools
+        return tools
 
     def _withheld(self, definition: Json) -> str | None:
         if not self.config.pinned:
