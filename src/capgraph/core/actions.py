@@ -34,8 +34,12 @@ class Runs(Struct, frozen=True):
     """The words without the program's system folder and its harmless global options, where that differs."""
     spellings: tuple[tuple[str, ...], ...] = ()
     """Other ways to write the same command, for deny and ask rules: `npm install` for `npm i`."""
-    assignments: tuple[str, ...] = ()
-    """The `NAME=value` settings behind the caveat, when a rule that starts with them would lift it."""
+    written: tuple[str, ...] = ()
+    """The words with `~`, variables and globs as they were typed, where that differs."""
+    prefix: tuple[str, ...] = ()
+    """The wrappers and `NAME=value` settings ahead of it, which a rule may spell out."""
+    exact: bool = False
+    """The caveat is due to an option, so a rule with a wildcard does not lift it."""
 
 
 class Filter(Struct, frozen=True):

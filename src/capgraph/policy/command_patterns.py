@@ -1,0 +1,190 @@
+"""Comparing one command rule with one command."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from capgraph.core.actions import HOLES
+from capgraph.core.rules import Rule
+from capgraph.policy.wildcards import wildcard_matches
+from capgraph.shell.programs import program_name
+from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option
+
+GAP = "\0"
+"""Joins words. No word can hold it, so `npm "run x"` is not `npm run x`."""
+
+
+class Operand(Struct, frozen=True):
+    text: str
+    option: str = ""
+    """The option just ahead of it. It may be that option's value, and then it is no operand."""
+    attached: bool = False
+
+
+class Command:
+    """A command's words, sorted into options and operands without knowing the program."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.program = program_name(words[0])
+        self.words = (self.program, *words[1:])
+        self.options: set[str] = set()
+        self.operands: list[Operand] = []
+        self.trailing_options = False
+        self.hides_options = False
+        last, ended = "", False
+        for word in words[1:]:
+            if word == "--" and not ended:
+                ended = not last  # after an option, it may be that option's value
+            elif _is_option(word) and not ended:
+                last = self._add_option(word)
+                self.hides_options |= may_be_option(word)
+            else:
+                hides = may_be_option(word) and not ended
+                self.hides_options |= hides
+                self.operands.append(Operand(word, last or "-" * hides))
+                last = "-" * hides
+        self.keys = [*words[1:], *(operand.text for operand in self.operands)]
+
+    def has(self, option: str) -> bool:
+        """Whether an option is given: as it stands, cut short, or letter by letter in any order."""
+        if option in self.options:
+            return True
+        if "*" in option:
+            return any(wildcard_matches(option, given) for given in self.options)
+        if option.startswith("--"):
+            return any(len(given) > 3 and option.startswith(given) for given in self.options)
+        letters = option[1:]
+        return len(set(letters)) == len(letters) <= 4 and all(f"-{letter}" in self.options for letter in letters)
+
+    def _add_option(self, word: str) -> str:
+        """Gives the option if the next word may be its value."""
+        self.trailing_options |= any(not operand.option for operand in self.operands)
+        name, equals, value = word.partition("=")
+        self.options.add(name)
+        if not word.startswith("--"):
+            letters = re.split(r"[^a-zA-Z0-9]", name[1:])[0]
+            self.options.update(f"-{letter}" for letter in letters)
+            if len(name) > 2:
+                self.operands.append(Operand(word[2:], word[:2], attached=True))
+        if value:
+            self.operands.append(Operand(value, name, attached=True))
+        return "" if equals else name
+
+
+class Pattern:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        argument = (rule.argument or "*").strip()
+        argument = argument[:-2] + " *" if argument.endswith(":*") else argument
+        self.words = _split(argument.lower() if rule.tool == "PowerShell" else argument, rule.tool)
+        self.is_exact = "*" not in argument
+        self.program = program_name(self.words[0]) if self.words and "*" not in self.words[0] else ""
+        self.key = next((word for word in self.words[1:] if "*" not in word and not word.startswith("-")), "")
+
+    @cached_property
+    def fixed(self) -> int:
+        """How many words come before the first wildcard."""
+        return next((at for at, word in enumerate(self.words) if "*" in word), len(self.words))
+
+    @cached_property
+    def _texts(self) -> tuple[str, ...]:
+        """`ls *` matches a bare `ls` too, when that `*` is the only one."""
+        text = GAP.join(self.words)
+        return (text, text[:-2]) if self.words[-1] == "*" and text.count("*") == 1 and len(text) > 1 else (text,)
+
+    @cached_property
+    def _meaning(self) -> Command:
+        return Command(self.words)
+
+    def matches(self, words: Sequence[str]) -> bool:
+        text = GAP.join(words)
+        # `npm run test:*` is also meant for `npm run test:unit`.
+        colon = (self.rule.argument or "").endswith(":*") and len(self.words) > 2 and self.fixed == len(self.words) - 1
+        return any(wildcard_matches(each, text) for each in self._texts) or (
+            colon and text.startswith(self._texts[-1] + ":")
+        )
+
+    def catches(self, command: Command) -> bool:
+        spaced = " ".join((self.program or self.words[0], *self.words[1:]))
+        text = " ".join(command.words)
+        in_text = self.matches(command.words) or (not self.program and wildcard_matches(spaced, text))
+        return in_text or self._means(command, guessing=False)
+
+    def might_catch(self, command: Command) -> bool:
+        if self._means(command, guessing=True):
+            return True
+        head = MARKER.split(GAP.join(command.words).replace(NUMBER, "0"))
+        if len(head) == 1 or self.is_exact or (self.program and self.fixed == len(self.words) - 1):
+            return False
+        wanted = GAP.join((self.program or self.words[0], *self.words[1:])).split("*")
+        starts = head[0].startswith(wanted[0]) or wanted[0].startswith(head[0])
+        ends = head[-1].endswith(wanted[-1]) or wanted[-1].endswith(head[-1])
+        return starts and ends and not self._meaning.options
+
+    def _means(self, command: Command, *, guessing: bool) -> bool:
+        meaning = self._meaning
+        if not (self.program or wildcard_matches(self.words[0], command.program)):
+            return False
+        options = [word.partition("=")[0] for word in self.words[1:] if _is_option(word) and word != "--"]
+        if not (guessing and command.hides_options) and not all(map(command.has, options)):
+            return False
+        wanted = [each for each in meaning.operands if not each.attached or f"{each.option}={each.text}" in self.words]
+        is_open = self.words[-1].endswith("*")
+        if not is_open and not options and (command.trailing_options or (command.options and not wanted)):
+            return False
+        readings = [(wanted, command.operands)]
+        if bound := [each for each in wanted if any(_binds(each, given) for given in command.operands)]:
+            others = [given for given in command.operands if not any(_binds(each, given) for each in bound)]
+            readings.append(([each for each in wanted if each not in bound], others))
+        return any(_in_order([each.text for each in some], given, is_open, guessing) for some, given in readings)
+
+
+def _binds(wanted: Operand, given: Operand) -> bool:
+    """`-n prod` means the same wherever it stands."""
+    return bool(wanted.option) and wanted.option == given.option and wanted.text == given.text
+
+
+def _in_order(wanted: list[str], operands: Sequence[Operand], is_open: bool, guessing: bool) -> bool:
+    """Whether the operands start with the wanted ones, passing over any that may be the value of an option."""
+    reached = {0}
+    for operand in operands:
+        reached |= {at + 1 for at in reached if wanted[at : at + 1] == ["*"]}
+        if is_open and len(wanted) in reached:
+            return True
+        after = {at for at in reached if operand.option or wanted[at : at + 1] == ["*"]}
+        if guessing and (HOLES in operand.text or operand.text == NAME) and reached:
+            after.update(
+                at for at in range(min(reached), len(wanted) + 1) if at == min(reached) or HOLES in operand.text
+            )
+        after.update(at + 1 for at in reached if at < len(wanted) and _fits(wanted[at], operand.text, guessing))
+        reached = after
+    return any(all(word == "*" for word in wanted[at:]) for at in reached)
+
+
+def _fits(wanted: str, word: str, guessing: bool) -> bool:
+    if wildcard_matches(wanted, word):
+        return True
+    if not guessing or known(word):
+        return False
+    if known(word.replace(NUMBER, "")):
+        return wildcard_matches(word.replace(NUMBER, "*"), wanted) and any(map(str.isdigit, wanted))
+    head, fixed = MARKER.split(word)[0], wanted.partition("*")[0]
+    return wildcard_matches(MARKER.sub("*", word), wanted) or (
+        "*" in wanted and head[: len(fixed)] == fixed[: len(head)]
+    )
+
+
+def _is_option(word: str) -> bool:
+    return len(word) > 1 and word[0] == "-"
+
+
+def _split(argument: str, shell: str) -> list[str]:
+    """A rule's words. A quote that is never closed, as in `git commit -m ' *`, is dropped."""
+    if not any(char in argument for char in "'\"\\"):
+        return argument.split()
+    escape = r"\\(.)" if shell == "Bash" else r"`(.)"
+    piece = rf"""'([^']*)'|"([^"]*)"|{escape}|['"]"""
+    words = re.findall(rf"""(?:'[^']*'|"[^"]*"|{escape.replace("(.)", ".")}|\S)+""", argument)
+    return [re.sub(piece, r"\1\2\3", word) for word in words if word not in ("'", '"')]

@@ -1,0 +1,151 @@
+"""Rules on commands, such as `Bash(git push *)`, read in two ways.
+
+To allow, a rule must match the command word for word. To deny or ask, it need only mean the same: the program by any
+path, options anywhere and in any order, and global options ahead of the subcommand.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from capgraph.core.actions import Runs
+from capgraph.core.rules import Rule
+from capgraph.policy.command_patterns import Command, Pattern
+from capgraph.shell.programs import UNFAMILIAR, Program, Programs, program_name
+from capgraph.shell.values import known
+
+INTERPRETERS = frozenset(
+    """python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
+    mawk tclsh expect pwsh powershell cmd eval exec source . command builtin trap ssh iex invoke-expression
+    start-process invoke-command""".split()
+)
+"""With the table's wrappers and runners, these run whatever their arguments say."""
+CODE_OPTIONS = frozenset("-c -e -E -m -p -r -lc --eval --print -command eval run exec".split())
+DESTRUCTIVE = frozenset("rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item".split())
+SCRIPT_RUNNERS = frozenset({"run", "run-script", "compose"})
+
+
+class CommandRules:
+    """The argument rules of one list for one shell, filed by program and by the first fixed word after it."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._filed: dict[str, dict[str, list[Pattern]]] = {}
+        for rule in rules:
+            pattern = Pattern(rule)
+            if pattern.words:
+                self._filed.setdefault(pattern.program, {}).setdefault(pattern.key, []).append(pattern)
+
+    def allowing(self, run: Runs) -> Rule | None:
+        forms = _forms(run, run.words or run.argv, run.plain, run.written)
+        for words in forms if run.caveat is None or not run.prefix else ():
+            for pattern in self._candidates(words[0], words):
+                if pattern.matches(words) and (run.caveat is None or pattern.is_exact):
+                    return pattern.rule
+        for words in forms if run.prefix else ():
+            words = (*run.prefix, *words)
+            for pattern in self._candidates(words[0], words):
+                spelt_out = pattern.is_exact or (pattern.fixed > len(run.prefix) and not run.exact)
+                if spelt_out and pattern.matches(words):
+                    return pattern.rule
+        return None
+
+    def catching(self, run: Runs) -> Rule | None:
+        if not self._filed:
+            return None
+        words = run.words or run.argv
+        literal = _forms(run, words, run.written, (*run.prefix, *words) if run.prefix else ())
+        for form in literal:
+            for pattern in self._candidates(form[0], form):
+                if pattern.matches(form):
+                    return pattern.rule
+        for command in self._commands(run):
+            for pattern in self._candidates(command.program, command.keys):
+                if pattern.catches(command):
+                    return pattern.rule
+        return None
+
+    def might_catch(self, run: Runs) -> Rule | None:
+        """A rule that catches the command for some value of its computed words."""
+        for command in self._commands(run) if run.words else ():
+            for program in (command.program, ""):
+                for patterns in self._filed.get(program, {}).values():
+                    for pattern in patterns:
+                        if pattern.might_catch(command):
+                            return pattern.rule
+        return None
+
+    def _commands(self, run: Runs) -> Iterator[Command]:
+        written = run.written if not run.plain or run.plain[1:2] == run.written[1:2] else ()
+        for words in _forms(run, run.plain or run.words or run.argv, written, *run.spellings):
+            if "" in self._filed or program_name(words[0]) in self._filed:
+                yield Command(words)
+
+    def _candidates(self, program: str, words: Iterable[str]) -> Iterator[Pattern]:
+        for shelf in filter(None, (self._filed.get(program_name(program)), self._filed.get(""))):
+            for word in dict.fromkeys((*words, "")):
+                yield from shelf.get(word, ())
+
+
+def _forms(run: Runs, *forms: tuple[str, ...]) -> list[tuple[str, ...]]:
+    if run.shell == "PowerShell":
+        return [tuple(word.lower() for word in form) for form in forms if form]
+    return [form for form in forms if form]
+
+
+def suggest_command_rule(run: Runs) -> str | None:
+    """The narrowest rule that is likely to serve again: a subcommand with any arguments, or else the exact command."""
+    words = run.plain or run.words or run.argv
+    prefix = run.prefix if run.caveat else ()
+    stem = (*prefix, *_stem(words)) if not run.exact and _stem(words) else ()
+    for fixed, tail in ((stem, " *"), ((*prefix, *words), "")):
+        if fixed and all(known(word) and "*" not in word and word.isprintable() for word in fixed):
+            argument = " ".join(map(_quoted, fixed)) + tail
+            rule = Rule(f"{run.shell}({argument})", run.shell, argument)
+            if not is_everything(rule) and CommandRules([rule]).allowing(run):
+                return rule.text
+    return None
+
+
+def _stem(words: Sequence[str]) -> Sequence[str]:
+    """The words that say what the command is, as against what it is applied to."""
+    name = program_name(words[0])
+    if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
+        return words[:3] if words[1:2] == ("-m",) and len(words) > 2 and words[2].isidentifier() else ()
+    program, count = Programs({}).get(name), 1
+    while count < min(len(words), 4) and re.fullmatch(r"[a-z][a-z0-9:_-]*", words[count]):
+        leads_on = program.commands or program.nature == "runner" or words[count - 1] in SCRIPT_RUNNERS
+        if not leads_on and not (program is UNFAMILIAR and count < 3 and not Programs({}).get(name).commands):
+            break
+        program = program.commands.get(words[count], UNFAMILIAR if count == 1 else Program())
+        count += 1
+    names_an_action = count > 1 or not (program.commands or program.nature in ("runner", "wrapper"))
+    return words[:count] if names_an_action and program_name(words[count - 1]) not in DESTRUCTIVE else ()
+
+
+def _quoted(word: str) -> str:
+    return word if re.fullmatch(r"[\w@%+=:,./~^-]+", word) else "'" + word.replace("'", "'\"'\"'") + "'"
+
+
+def is_everything(rule: Rule) -> bool:
+    """Whether an allow rule with an argument lets any code run, as `Bash(python *)` does."""
+    pattern = Pattern(rule)
+    if pattern.is_exact or not pattern.words:
+        return False
+    fixed, open_word = pattern.words[: pattern.fixed], pattern.words[pattern.fixed]
+    if not fixed:
+        return len(pattern.words) == 1 and (not open_word.strip("*") or _runs_anything([open_word.rstrip("*")]))
+    return not open_word.strip("*") and _runs_anything(fixed)
+
+
+def _runs_anything(words: Sequence[str]) -> bool:
+    words = [word for word in words if not re.match(r"\w+=", word)] or ["env"]
+    name, rest = program_name(words[0]), words[1:]
+    programs = Programs({})
+    if name in INTERPRETERS or name.rstrip("0123456789.") in INTERPRETERS or programs.family(name) == "bash":
+        return all(word in CODE_OPTIONS or re.fullmatch("-[a-zA-Z]{1,2}", word) for word in rest) and "-n" not in rest
+    program = programs.get(name)
+    while rest and rest[0] in program.commands:
+        program, rest = program.commands[rest[0]], rest[1:]
+    if program.nature not in ("wrapper", "runner"):
+        return False
+    inner = [word for word in rest if not re.match(r"-|\d", word)]
+    return _runs_anything(inner) if inner else True

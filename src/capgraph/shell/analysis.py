@@ -1,0 +1,44 @@
+"""What a bash command would run, read and write."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from capgraph.core.actions import Action
+from capgraph.core.workspace import Workspace
+from capgraph.shell.launch import Context
+from capgraph.shell.ledger import Ledger
+from capgraph.shell.programs import Programs
+from capgraph.shell.state import State
+from capgraph.shell.syntax import NotUnderstood
+from capgraph.shell.values import defused
+from capgraph.shell.walk import Walker
+
+MAX_LENGTH = 100_000
+
+
+def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[str, Any] = {}) -> tuple[Action, ...]:
+    """Never raises: whatever is not understood comes back as an `Unknown`, beside all that could be made out.
+
+    `programs` holds the user's `[programs.NAME]` tables.
+    """
+    ledger = Ledger(workspace)
+    try:
+        follow(command, cwd, ledger, Programs(programs))
+    except Exception as error:
+        ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})")
+    return tuple(ledger.actions)
+
+
+def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
+    if len(command) > MAX_LENGTH or len(command.encode(errors="replace")) > MAX_LENGTH:
+        ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB")
+        return
+    source = defused(command).replace("\0", "")
+    if source != command:
+        ledger.unknown(source, "it holds characters that have no place in text")
+    try:
+        Walker(ledger, programs).whole(source, State(cwd))
+    except NotUnderstood as error:
+        ledger.unknown(source, str(error))
+        ledger.renew()
+        Walker(ledger, programs).glimpse(source, [State(cwd)], Context())

@@ -1,0 +1,269 @@
+"""The builtins that change the shell's state or evaluate their arguments. The others are in the table of programs."""
+
+import re
+from collections.abc import Callable
+from posixpath import join, normpath
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell.calls import Call
+from capgraph.shell.expansion import Expander
+from capgraph.shell.launch import Context, describe
+from capgraph.shell.options import Arguments
+from capgraph.shell.programs import Program
+from capgraph.shell.state import ANYTHING, Flow, Value, union
+from capgraph.shell.values import NUMBER, Listed, known, may_be_option, single
+
+if TYPE_CHECKING:
+    from capgraph.shell.walk import Walker
+
+PLAIN_SETTINGS = "pipefail errexit nounset xtrace verbose noclobber errtrace functrace monitor notify allexport".split()
+GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
+IDLE_SETTINGS = ("failglob", "inherit_errexit", "nocasematch", "checkwinsize", "histappend")
+NO_OPTIONS = Program()
+READ = Program(text="-a -d -i -n -N -p -t -u")
+MAPFILE = Program(text="-d -n -O -s -u -c", script="-C")
+
+
+class Builtin:
+    """One call of a builtin. A method gives a flow only if the outcome is not simply the expander's state."""
+
+    def __init__(self, walker: "Walker", scope: Expander, call: Call, context: Context, declared: dict[int, Value]):
+        self.walker = walker
+        self.scope = scope
+        self.call = call
+        self.context = context
+        self.declared = declared
+        """The values of the arguments that are assignments, by position."""
+        self.name, *self.words = call.words
+
+    def cd(self) -> Flow:
+        self.call.nature = "reads"
+        state, arguments = self.scope.state, Arguments(NO_OPTIONS, self.words, ordered=True)
+        target = single((arguments.operands or self.scope.lookup("HOME"))[0])
+        stack = state.folders
+        if self.name == "popd":
+            target, stack = (stack[-1] or HOLE, stack[:-1] or (None,) * (not stack[-1])) if stack else (".", ())
+        elif target == "-":
+            target = single(self.scope.lookup("OLDPWD")[0])
+        if self.name == "pushd":
+            stack = (*stack, state.cwd)
+        if self.name != "cd" and (arguments.options or target[:1] == "+" or len(self.words) != (self.name == "pushd")):
+            target, stack = HOLE, (None,)
+        self.call.read(target)
+        ledger = self.walker.ledger
+        places: list[str | None] = [*ledger.resolve(target or ".", state.cwd)[:1]] or [None]
+        if places[0] and arguments.has("-P"):
+            places = [ledger.workspace.files.real(places[0])]
+        elif places[0] and ".." in target:  # bash tries the path as text first
+            places.append(normpath(join(state.cwd or "/", target)))
+        variables = {name: value for name, value in state.variables.items() if name != "PWD"}
+        variables["OLDPWD"] = self.scope.lookup("PWD")
+        moved = union([replace(state, cwd=place, variables=variables, folders=stack) for place in places])
+        plain = len(arguments.operands) < 2 and arguments.only("-L -P") and not ledger.disturbed
+        sure = plain and known(target) and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
+        return Flow(moved, () if sure else [state])
+
+    def declare(self) -> None:
+        letters = "".join(word for word in self.words if word.startswith(("-", "+")))
+        names = [(at, word) for at, word in enumerate(self.words, 1) if not word.startswith(("-", "+"))]
+        if not names or "p" in letters:
+            self.call.nature = "other"  # it prints the environment
+        elif "f" in letters.lower():
+            self.scope.state = replace(self.scope.state, options=self.scope.state.options | {"exported"})
+            return
+        if letters.strip("-xraAgp"):
+            self.call.unknown("it gives a variable an attribute that changes what assigning to it does")
+        for at, word in names:
+            self._declare(word, self.declared.get(at), letters)
+
+    def _declare(self, word: str, value: Value | None, letters: str) -> None:
+        name, equals, text = word.partition("=")
+        if HOLES in word or not self.scope.check_name(name):
+            self.call.unknown("it sets variables whose names are computed")
+            return
+        if (value is None or len(value) == 1) and (text[:1] == "(" or (text[:1] == HOLE and "a" in letters.lower())):
+            self.scope.distrust(text, "it may read a value as a list and expand that")
+        whole = re.split(r"[\[+]", name)[0]
+        local = self.name not in ("export", "readonly") and bool(self.walker.locals) and "g" not in letters
+        if local:
+            self.walker.locals[-1].add(whole)
+        if whole != name or (local and not equals) or (self.name == "local" and not local):
+            value = ANYTHING
+        exports = self.name == "export" or "x" in letters
+        if equals or value or whole in self.scope.state.variables:
+            self.scope.assign(whole, value or ((text,) if equals else self.scope.lookup(whole)), export=exports)
+        state = self.scope.state
+        readonly = state.readonly | {whole} if self.name == "readonly" or "r" in letters else state.readonly
+        self.scope.state = replace(state, readonly=readonly, exported=state.exported | ({whole} if exports else set()))
+
+    def unset(self) -> Flow:
+        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        for word in arguments.operands if not arguments.has("-f") else ():
+            if word in ("PATH", "IFS", "HOME") or word in self.scope.state.variables or not word.isidentifier():
+                self.scope.assign_named(word, ANYTHING if self.walker.locals or word == "IFS" else ("",))
+        state = self.scope.state
+        kept = {name: body for name, body in state.functions.items() if name not in arguments.operands}
+        if not all(map(known, self.words)):
+            self.call.unknown("what it unsets is computed")
+        return Flow.either(union([state, replace(state, functions=kept)]))
+
+    def set(self) -> None:
+        words = list(self.words)
+        self.call.nature = "wrapper" if words else "other"
+        while words and words[0].startswith(("-", "+")) and words[0] not in ("-", "--"):
+            option = words.pop(0)
+            setting = words.pop(0) if option.endswith("o") and words else "errexit"
+            if not re.fullmatch(r"[-+][euxvCETmba]*o?", option) or setting not in PLAIN_SETTINGS:
+                self.call.unknown("it changes how the shell reads commands")
+            if "a" in option or setting == "allexport":
+                self._switch("allexport", on=option[0] == "-")
+        if words and may_be_option(words[0]):
+            self.call.unknown("a computed word may change how the shell reads commands")
+        if words and words != ["-"]:
+            self.scope.state = self.scope.state.having("@", tuple(words[words[0] in ("-", "--") :]))
+
+    def shopt(self) -> None:
+        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        for name in arguments.operands if arguments.has("-s", "-u") or arguments.computed else ():
+            if name in GLOB_SETTINGS and arguments.only("-s -u") and len(arguments.options) == 1:
+                self._switch(name, on=arguments.has("-s"))
+            elif name not in IDLE_SETTINGS:
+                self.call.unknown("it changes how the shell reads commands")
+
+    def _switch(self, option: str, *, on: bool) -> None:
+        options = self.scope.state.options
+        self.scope.state = replace(self.scope.state, options=options | {option} if on else options - {option})
+
+    def shift(self) -> None:
+        values, count = self.scope.lookup("@"), " ".join(self.words) or "1"
+        sure = re.fullmatch("[0-9]", count) and int(count) <= len(values) and HOLES not in "".join(values)
+        self.scope.state = self.scope.state.having("@", values[int(count) :] if sure else ANYTHING)
+
+    def read(self) -> None:
+        arguments = Arguments(READ, self.words, ordered=True)
+        whole_lines = arguments.only("-r -d") and arguments.values("-d") in ([], [""]) and len(arguments.operands) == 1
+        trims_blanks = self.scope.lookup("IFS") in (("",), (" \t\n",), ("\n",))
+        listed = isinstance(self.call.stdin, Listed) and whole_lines and trims_blanks
+        for name in arguments.operands:
+            self.scope.assign_named(name, (single(self.call.stdin or HOLE) if listed else HOLE,))
+        for name in arguments.values("-a") + [HOLE] * arguments.computed:
+            self.scope.assign_named(name, ANYTHING)
+
+    def mapfile(self) -> None:
+        arguments = Arguments(MAPFILE, self.words, ordered=True)
+        for script in arguments.values("script"):
+            self.scope.glimpse(script, as_script=True)
+            self.call.unknown("it runs a command on what it reads")
+        for name in arguments.operands + [HOLE] * arguments.computed:
+            self.scope.assign_named(name, ANYTHING)
+
+    def getopts(self) -> None:
+        for name in self.words[1:2] if known("".join(self.words[:1])) else [HOLE]:
+            self.scope.assign_named(name, (HOLE,))
+
+    def printf(self) -> None:
+        self.call.nature = "reads"
+        arguments = Arguments(Program(text="-v"), self.words, ordered=True)
+        names = arguments.values("-v") + [HOLE] * (
+            arguments.computed and (len(self.words) > 1 or HOLES in self.words[0])
+        )
+        if arguments.operands and re.search(r"%[-+ #0-9.]*n", arguments.operands[0]):
+            names += arguments.operands[1:]
+        for name in names:
+            self.scope.assign_named(name, (HOLE,))
+        if not names:
+            describe(self.call)
+
+    def wait(self) -> None:
+        for name in Arguments(Program(text="-p"), self.words, ordered=True).values("-p"):
+            self.scope.assign_named(name, (NUMBER,))
+
+    def let(self) -> None:
+        for word in self.words:
+            self.scope.calculate(word)
+
+    def test(self) -> None:
+        """`-v` evaluates a subscript in the next word."""
+        for before, word in zip(self.call.words, self.words, strict=False):
+            if before == "-v" or (before == HOLE and "[" in word) or (before == HOLE == word[:1]):
+                self.scope.check_name(word)
+            elif HOLES in word and not isinstance(word, Listed):
+                self.call.unknown("an unquoted computed word may make it evaluate a subscript")
+
+    def eval(self) -> Flow:
+        words = self.words[self.words[:1] == ["--"] :]
+        with self.walker.deeper():
+            return self.walker.script(" ".join(words), [self.scope.state], replace(self.context, prefix=()))
+
+    def source(self) -> None:
+        from capgraph.shell.special.wrappers import script_file
+
+        if words := self.words[self.words[:1] == ["--"] :]:
+            script_file(self.call, words)
+        state = self.scope.state
+        self.scope.state = state.forgetting(state.variables.keys() - {"IFS"})
+
+    def trap(self) -> None:
+        script, *signals = self.words[self.words[:1] == ["--"] :] or [""]
+        if script.startswith("-") or not (signals or HOLES in script):
+            return
+        context, state = Context(cover=self.context.cover), self.scope.state
+        self.walker.traps.append((script, context))
+        self.walker.since_trap = union(self.walker.since_trap, [state])
+        with self.walker.deeper():
+            after = self.walker.script(script, [state], context).states
+        if any(signal not in ("EXIT", "0") for signal in signals) and any(each != state for each in after):
+            self.call.unknown("its trap may change the shell's state between any two commands")
+
+    def alias(self) -> None:
+        for word in self.words:
+            if "=" in word or not known(word):
+                self.scope.glimpse(f"{word.partition('=')[2]} {HOLES}", as_script=True)
+                self.call.unknown("an alias changes what a name runs")
+
+    def rebind(self) -> None:
+        """Builtins that are harmless when they only list things."""
+        harmless = "-r -l -t -a -c -b" if self.name in ("hash", "jobs", "compgen") else ""
+        arguments = Arguments(NO_OPTIONS, self.words)
+        if not arguments.only(harmless + " -p" * (self.name == "jobs")) or self.name in ("fc", "enable"):
+            self.call.start(arguments.operands, covered=True)
+            self.call.unknown(f"{self.name} can run commands or change what a name runs")
+
+    def command(self) -> None:
+        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        if arguments.has("-v", "-V"):
+            self.call.nature = "reads"
+        else:
+            self.call.rest = arguments.operands
+
+    def exec(self) -> None:
+        arguments = Arguments(Program(text="-a"), self.words, ordered=True)
+        self.call.start(arguments.operands)
+        self.walker.rewired |= not arguments.operands and self.call.stdin is not None
+        if arguments.options:
+            self.call.unknown("it starts a program under another name or environment")
+
+    def jump(self) -> None:
+        self.walker.jumps.append(self.scope.state)
+
+    def exit(self) -> Flow | None:
+        return Flow.either(()) if re.fullmatch("[0-9]*", " ".join(self.words)) else None
+
+
+BUILTINS: dict[str, Callable[[Builtin], Flow | None]] = {
+    **dict.fromkeys(("cd", "pushd", "popd"), Builtin.cd),
+    **dict.fromkeys(("export", "declare", "typeset", "local", "readonly"), Builtin.declare),
+    **dict.fromkeys(("mapfile", "readarray"), Builtin.mapfile),
+    **dict.fromkeys(("test", "["), Builtin.test),
+    **dict.fromkeys(("source", "."), Builtin.source),
+    **dict.fromkeys(("hash", "enable", "fc", "bind", "complete", "compgen", "jobs", "history"), Builtin.rebind),
+    **dict.fromkeys(("command", "builtin"), Builtin.command),
+    **dict.fromkeys(("break", "continue", "return"), Builtin.jump),
+    **{
+        name: getattr(Builtin, name)
+        for name in "unset set shopt shift read getopts printf wait let eval trap alias exec exit".split()
+    },
+}

@@ -1,0 +1,211 @@
+"""Word expansion, as far as it can be done before the command runs."""
+
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell import syntax
+from capgraph.shell.braces import expand_braces
+from capgraph.shell.globs import escaped, expand_glob, is_pattern
+from capgraph.shell.scope import Scope
+from capgraph.shell.state import ANYTHING, Value
+from capgraph.shell.syntax import Assignment, Parameter, Part, Quoted, Word
+from capgraph.shell.values import NUMBER, Listed, Pipe, known, several, single
+
+LIVE = re.compile(r"[{~*?\[]")
+Piece = tuple[str, bool]
+"""Some of a field's text, and whether it is quoted."""
+TRIMS: dict[str, Callable[[str], Iterable[tuple[str, str]]]] = {
+    "#": lambda text: ((text[:cut], text[cut:]) for cut in range(len(text) + 1)),
+    "##": lambda text: ((text[:cut], text[cut:]) for cut in range(len(text), -1, -1)),
+    "%": lambda text: ((text[cut:], text[:cut]) for cut in range(len(text), -1, -1)),
+    "%%": lambda text: ((text[cut:], text[:cut]) for cut in range(len(text) + 1)),
+}
+"""For each operator, what it might remove and what would remain, in the order that it tries."""
+
+
+class Expander(Scope):
+    """Expands the words of one command. Expansion can assign, so `state` may change along the way."""
+
+    def fields(self, words: Iterable[Word]) -> list[str]:
+        fields: list[str] = []
+        for word in words:
+            if len(word) == 1 and isinstance(word[0], str) and not LIVE.search(word[0]):
+                fields.append(word[0])
+                continue
+            has_braces = any(isinstance(part, str) and "{" in part for part in word)
+            for choice in expand_braces(word) if has_braces else (word,):
+                for pieces in self._split(self._tilde(choice)):
+                    self.ledger.spend(1)
+                    fields += self._glob(pieces)
+        return fields
+
+    def text(self, word: Word) -> str:
+        """A word where the shell neither splits nor globs."""
+        texts = [_one(self._values(part)) for part in word]
+        self.ledger.spend(sum(map(len, texts)) // 256)
+        return texts[0] if len(texts) == 1 else "".join(texts)
+
+    def path(self, word: Word) -> str:
+        return self.text(self._tilde(word))
+
+    def assignment(self, assignment: Assignment) -> Value:
+        """The value that the variable will have."""
+        old = self.state.variables.get(assignment.name, ANYTHING if assignment.appends else ())
+        if assignment.items is not None:
+            keyed = [item for item in assignment.items if isinstance(item[0], str) and item[0].startswith("[")]
+            for item in keyed:
+                self.calculate(self.text(item).rpartition("]=")[0])
+            items = tuple(self.fields(assignment.items))
+            return ANYTHING if keyed else old + items if assignment.appends else items
+        text = self.path(assignment.value)
+        if assignment.index is not None:
+            self.calculate(self.text(assignment.index))
+            return ANYTHING
+        if any(isinstance(part, str) and ":~" in part for part in assignment.value):
+            text = HOLE
+        if old and HOLES in old[0]:
+            return (HOLE if assignment.appends else text, HOLES)
+        return (old[0] + text if assignment.appends and old else text, *old[1:])
+
+    def _tilde(self, word: Word) -> Word:
+        first = word[0] if word else None
+        if not isinstance(first, str) or "~" not in first:
+            return word
+        found = re.fullmatch(r"(?s)(\w+=)?~([^/:]*)(.*)", first)
+        if not found or (not found[3] and len(word) > 1):
+            return word
+        name = {"": "HOME", "+": "PWD", "-": "OLDPWD"}.get(found[2])
+        return (found[1] or "", Quoted(_one(self.lookup(name)[:1]) if name else HOLE), found[3], *word[1:])
+
+    def _split(self, word: Word) -> list[list[Piece]]:
+        fields: list[list[Piece]] = [[]]
+        for part in word:
+            splits = isinstance(part, Parameter | syntax.Substitution) and not part.quoted
+            for position, value in enumerate(self._values(part)):
+                self.ledger.spend(len(value) // 256)
+                if position:
+                    fields.append([])
+                if not splits:
+                    fields[-1].append((value, not isinstance(part, str)))
+                    continue
+                for count, chunk in enumerate(self._chunks(value)):
+                    if count:
+                        fields.append([])
+                    if chunk:
+                        fields[-1].append((chunk, False))
+        return [pieces for pieces in fields if pieces]
+
+    def _chunks(self, value: str) -> list[str]:
+        if value and "IFS" in self.state.variables and self.state.variables["IFS"] not in ((" \t\n",), ("\n",)):
+            return [HOLES]
+        if isinstance(value, Listed):
+            return [several(value)]
+        if "\\" in value and is_pattern(value):
+            return [HOLES]
+        return re.split(f"[{self.lookup('IFS')[0]}]+", several(value))
+
+    def _glob(self, pieces: list[Piece]) -> list[str]:
+        text = pieces[0][0] if len(pieces) == 1 else "".join(text for text, _ in pieces)
+        live = "".join(text for text, quoted in pieces if not quoted)
+        if not is_pattern(live):
+            return [text]
+        if not known(text) or (
+            "[" in live and any(quoted and re.search(r"[][*?!^-]", text) for text, quoted in pieces)
+        ):
+            return [re.split(r"[*?\[]", text)[0] + HOLES]
+        pattern = "".join(escaped(text) if quoted else text for text, quoted in pieces)
+        matches = expand_glob(pattern, self.state.cwd, self.ledger, self.state.options)
+        return matches or ([] if "nullglob" in self.state.options else [text])
+
+    def _values(self, part: Part) -> Value:
+        match part:
+            case str():
+                return (part,)
+            case Quoted():
+                return (part.text,)
+            case Parameter():
+                return self._parameter(part)
+            case syntax.Arithmetic():
+                self.calculate(self.text(part.expression))
+                return (NUMBER,)
+            case syntax.Process():
+                return (Pipe(self.substitute(part.body, self.state)),)
+        output = self.substitute(part.body, self.state)
+        return (output if isinstance(output, Listed) else output.rstrip("\n"),)
+
+    def _parameter(self, parameter: Parameter) -> Value:
+        name, operator = parameter.name, parameter.operator
+        index = None if parameter.index is None else self.text(parameter.index)
+        selector = name if name in ("@", "*") else index
+        values = self._select(name, selector)
+        operand = self.text(parameter.operand)
+        if operator == ":":
+            self.calculate(operand)
+        if parameter.prefix == "#":
+            return (NUMBER,)
+        if (parameter.prefix == "!" and index not in ("@", "*")) or (operator, operand) == ("@", "P"):
+            self.distrust(_one(values), f"${{{parameter.prefix}{name}}} evaluates a variable's value")
+        if operator in ("=", ":=") and not (known(_one(values)) and _one(values)):
+            self.assign(name, ANYTHING)
+        if parameter.prefix or operator:
+            plain = not parameter.prefix and selector not in ("@", "*")
+            if plain and known(values[0]) and known(operand) and len(values[0]) < 512:
+                return (_operate(parameter, values[0], operand),)
+            return ANYTHING if selector == "@" or _spreads(parameter.operand) else (HOLE,)
+        if selector == "*" and parameter.quoted:
+            return (HOLE if "IFS" in self.state.variables else _one(values),)
+        return values
+
+    def _select(self, name: str, selector: str | None) -> Value:
+        if selector in ("@", "*"):
+            return self.lookup("@" if name == "*" else name)
+        if name.isdigit() and int(name[:9]):
+            name, selector = "@", str(int(name[:9]) - 1)
+        if selector is not None and not re.fullmatch(r"0|[1-9][0-9]{0,8}", selector):
+            self.calculate(selector)
+            return (HOLE,)
+        position = int(selector or 0)
+        values = self.lookup(name)[: position + 1]
+        if any(HOLES in value for value in values):
+            return (single(values[0]) if len(self.lookup(name)) == 1 and isinstance(values[0], Listed) else HOLE,)
+        return values[position:] or ("",)
+
+
+def as_written(word: Word) -> str:
+    """The word without its quotes, and with nothing expanded."""
+    return "".join(map(_written, word))
+
+
+def _written(part: Part) -> str:
+    if isinstance(part, Parameter) and not (part.prefix or part.operator or part.index):
+        return f"${{{part.name}}}" if part.braced else f"${part.name}"
+    return part if isinstance(part, str) else part.text if isinstance(part, Quoted) else HOLES
+
+
+def _one(values: Value) -> str:
+    return single(values[0] if len(values) == 1 else " ".join(values))
+
+
+def _spreads(word: Word) -> bool:
+    """Whether a quoted word might still become several, as `"${x:-$@}"` does."""
+    return any(isinstance(part, Parameter) and (part.name == "@" or part.braced) for part in word)
+
+
+def _operate(parameter: Parameter, value: str, operand: str) -> str:
+    """`${name OPERATOR operand}` where both are known."""
+    operator = parameter.operator
+    if operator in (":-", "-", ":=", "=", ":?", "?") and value:
+        return value
+    if _spreads(parameter.operand):
+        return HOLES
+    if not re.fullmatch(r"[\w./*?:@+=,-]*", operand):
+        return HOLE
+    if is_pattern(operand) and not parameter.bare:
+        return HOLE
+    if operator in (":-", ":+"):
+        return operand if bool(value) == (operator == ":+") else ""
+    if operator in TRIMS:
+        return next((rest for cut, rest in TRIMS[operator](value) if fnmatchcase(cut, operand)), value)
+    return HOLE

@@ -1,0 +1,215 @@
+"""Reading a call's words by its program's entry in the table."""
+
+from collections.abc import Sequence
+
+from capgraph.core.actions import HOLE, HOLES, Filter
+from capgraph.shell.calls import Call
+from capgraph.shell.globs import portable
+from capgraph.shell.options import Arguments
+from capgraph.shell.programs import UNFAMILIAR, Program
+from capgraph.shell.values import known
+
+MAX_STARTS = 8
+
+
+def interpret(call: Call) -> Arguments:
+    program, words = call.program, call.words[1:]
+    path: tuple[str, ...] = ()
+    while program.commands:
+        arguments = Arguments(program, words, ordered=True)
+        if not arguments.operands:
+            break
+        program, path, words = enter_subcommand(call, program, arguments, path)
+    return apply(call, program, words, path)
+
+
+def enter_subcommand(
+    call: Call, program: Program, arguments: Arguments, path: tuple[str, ...]
+) -> tuple[Program, tuple[str, ...], tuple[str, ...]]:
+    """Deal with the options ahead of a subcommand. Gives its entry, the words up to it, and those after it."""
+    name, *rest = arguments.operands
+    harmless = apply_options(call, program, arguments) and call.caveat is None
+    if arguments.unlisted and program.aliases.get(name, name) not in program.commands:
+        # The word may be the value of an option, so the subcommand may be a later one.
+        later = Arguments(program, rest, ordered=True)
+        if later.operands and program.aliases.get(later.operands[0], later.operands[0]) in program.commands:
+            call.guess(name)
+            apply_options(call, program, later)
+            name, *rest = later.operands
+    if not known(name) and any(each.nature == "runner" for each in program.commands.values()):
+        call.unknown("its subcommand is computed")
+    full = program.aliases.get(name, name)
+    if full != name or not harmless:
+        call.spellings.append((call.name, *path, *full.split(), *rest))
+    subcommand = program.commands.get(full, UNFAMILIAR)
+    if subcommand is UNFAMILIAR:
+        call.guess(name)
+    call.nature = subcommand.nature if harmless or subcommand.nature == "runner" else "other"
+    ahead = call.plain[len(path) : len(call.plain) - len(rest) - 1]
+    path = (*path, name) if harmless else (*path, *ahead, name)
+    call.plain = (*path, *rest)
+    return subcommand, path, tuple(rest)
+
+
+def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, ...] = ()) -> Arguments:
+    starts_another = program.operands.endswith(("command", "script")) or bool(program.command)
+    arguments = Arguments(program, words, ordered=starts_another)
+    call.plain = (*path, *arguments.words)
+    apply_options(call, program, arguments)
+    if program.strict and arguments.unlisted:
+        call.nature = "other"
+    if command := arguments.values("command"):
+        call.start([*command, *arguments.operands])
+    else:
+        apply_operands(call, program, arguments)
+    if starts_another and arguments.unlisted and not program.command:
+        try_every_start(call, arguments.operands)
+    if call.nature == "wrapper" and not call.inners:
+        call.nature = "other"
+    return arguments
+
+
+def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
+    """Whether the options are all harmless: listed, plain, and going to no folder outside the workspace."""
+    for folder in arguments.values("folder"):
+        call.enter(folder)
+    for option in arguments.options:
+        if "risky" in option.roles:
+            call.distrust(option.name)
+        if option.value is None:
+            continue
+        if not option.roles:
+            call.guess(option.value)
+        if "read" in option.roles:
+            call.read(option.value)
+        if "write" in option.roles and option.value != "-":
+            call.write(option.value)
+        if "script" in option.roles:
+            call.start_script(option.value)
+        if "listing" in option.roles:
+            call.read(option.value)
+            call.unknown(f"{option.name} takes the names of files from elsewhere", "read")
+    if program is UNFAMILIAR or call.nature in ("other", "runner"):
+        for word in arguments.words:
+            if len(word) > 3 and word[0] == "-" != word[1] and not word[1:].isalnum():
+                call.guess(word)
+    if arguments.computed:
+        _suppose_any_option(call, program)
+    _add_synonyms(call, program, arguments)
+    plain = all(option.roles and option.roles <= {"switches", "folder", "attached"} for option in arguments.options)
+    return plain and not arguments.computed and (not arguments.has("folder") or call.ledger.is_inside(call.cwd))
+
+
+def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
+    roles = program.operands.split()[1 if arguments.has("instead") else 0 :]
+    operands = arguments.operands
+    if roles and roles[-1] in ("command", "script"):
+        operands, rest = operands[: len(roles) - 1], operands[len(roles) - 1 :]
+        _start(call, program, roles.pop(), rest)
+        if any(HOLES in word for word in operands):
+            call.unknown("where the command that it starts begins is computed")
+    recursive = arguments.has("recursive")
+    assigned = _assign(roles, operands)
+    if len(operands) > len(roles) and "*" not in program.operands and call.nature != "runner":
+        call.nature = "other"
+    if program.implied and roles and (recursive or roles[-1] != "read*"):
+        last = roles[-1].rstrip("*")
+        if all(HOLES in word for role, word in assigned if role == last):
+            assigned.append((last, program.implied))
+    in_place, narrowing = arguments.has("in_place"), filter_of(arguments)
+    for role, word in assigned:
+        _touch(call, role, word, recursive, narrowing)
+        if in_place and role in ("read", "tree", "path"):
+            call.write(word, recursive=recursive or role == "tree")
+
+
+def filter_of(arguments: Arguments) -> Filter | None:
+    if not arguments.has("only", "skip", "prune", "follow"):
+        return None
+    only, skip, prune = ([name_glob(value) for value in arguments.values(key)] for key in ("only", "skip", "prune"))
+    # Where both kinds are given, their order decides, so neither can be relied on.
+    mixed = arguments.computed or bool(only and skip)
+    return Filter(
+        only=() if mixed or not all(only) else tuple(only),
+        skip=() if mixed else tuple(filter(None, skip)),
+        prune=tuple(filter(None, prune)),
+        links=arguments.has("follow"),
+    )
+
+
+def name_glob(pattern: str) -> str:
+    """A program's own glob as a `Filter` spells it, or nothing if it is about more than a name."""
+    return (portable(pattern) or "") if known(pattern) and not any(char in pattern for char in "/\\{") else ""
+
+
+def try_every_start(call: Call, operands: Sequence[str]) -> None:
+    """An unlisted option may take a value, so the inner command may start at any of the first few words."""
+    if call.nature == "wrapper":
+        call.unknown("it has an option that is not known, so the command that it starts is not either")
+    for at, word in enumerate(operands[:MAX_STARTS]):
+        if not word.startswith("-") and known(word):
+            call.start(operands[at:], covered=True)
+            if call.programs.get(word) is not UNFAMILIAR:
+                break
+
+
+def _start(call: Call, program: Program, role: str, words: Sequence[str]) -> None:
+    words = words[1:] if words and words[0] == "--" else words
+    if len(words) > 1 and "script" in program.options.get(words[0], ()):
+        call.start_script(words[1])
+    elif role == "command":
+        call.start(words)
+    elif words:
+        call.start_script(" ".join(words))
+
+
+def _assign(roles: list[str], operands: Sequence[str]) -> list[tuple[str, str]]:
+    """Each operand with its role. One that may be any number of words has every role, and shifts its neighbours."""
+    names = [role.rstrip("*") for role in roles]
+    star = next((at for at, role in enumerate(roles) if role.endswith("*")), None)
+    spare = len(operands) - len(roles) + 1
+    if star is None:
+        spread = names + ["path"] * spare
+    else:
+        spread = names[:star] + [names[star]] * spare + names[star + 1 :]
+    assigned = list(zip(spread, operands, strict=False))
+    for at, word in enumerate(operands):
+        if HOLES in word:
+            assigned += [(role, word) for role in names[min(at, len(names) if star is None else star) :]]
+    return assigned
+
+
+def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter | None) -> None:
+    match role:
+        case "path":
+            call.guess(word)
+        case "script":
+            call.start_script(word)
+        case "list":
+            call.look(word)
+        case "read" | "tree":
+            call.read(word, recursive=recursive or role == "tree", filter=narrowing)
+        case "write" | "edit" | "remove":
+            call.write(word, recursive=recursive, removes=role == "remove")
+    if role == "edit":
+        call.read(word)
+
+
+def _suppose_any_option(call: Call, program: Program) -> None:
+    """Programs that need a rule anyway get the benefit of the doubt: the rule's `*` stands for these words too."""
+    why = "a computed word may be an option that makes it "
+    if call.nature == "wrapper" or (call.nature == "reads" and (program.script or program.risky)):
+        call.unknown(why + "run something")
+    elif call.nature == "reads" and (program.write or program.in_place):
+        call.unknown(why + "write", "write")
+    elif call.nature == "reads" and (program.read or program.listing):
+        call.read(HOLE)
+
+
+def _add_synonyms(call: Call, program: Program, arguments: Arguments) -> None:
+    if not program.synonyms:
+        return
+    given = {option.name for option in arguments.options}
+    groups = (group.split("=") for group in program.synonyms.split())
+    if others := [name for group in groups if not given.isdisjoint(group) for name in group if name not in given]:
+        call.spellings.append((call.name, *(f"{name}=" for name in others), *call.plain))

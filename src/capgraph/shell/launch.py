@@ -1,0 +1,102 @@
+"""From the words of one external command to its actions, and to those of the commands that it starts."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.core.actions import HOLE, Runs, Writes
+from capgraph.shell.calls import Call
+from capgraph.shell.interpret import interpret
+from capgraph.shell.outputs import output_of
+from capgraph.shell.values import NAME, Listed, shown
+
+SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin", "/usr/local/bin", "/opt/homebrew/bin")
+SPECIAL = {
+    "env": "wrappers.env", "sudo": "wrappers.env", "xargs": "wrappers.xargs", "bash": "wrappers.shell",
+    "find": "find.find", "sed": "editors.sed", "awk": "editors.awk", "git": "git.git", "grep": "files.grep",
+    "rg": "files.ripgrep", "tar": "files.tar", "dd": "files.dd", "cp": "files.copy", "mv": "files.copy",
+    "ln": "files.copy", "install": "files.copy", "rsync": "files.copy",
+}  # fmt: skip
+"""Each is imported when its program first comes up, which keeps start-up short."""
+
+
+class Context(Struct, frozen=True):
+    """What a command takes over from the constructs and programs around it."""
+
+    stdin: str | None = None
+    piped: bool = False
+    prefix: tuple[str, ...] = ()
+    cover: Runs | None = None
+    """The outer command whose allow rule covers this one."""
+
+
+def describe(call: Call) -> None:
+    if call.family in SPECIAL:
+        module, _, function = SPECIAL[call.family].partition(".")
+        getattr(import_module(f"capgraph.shell.special.{module}"), function)(call)
+    else:
+        call.output = output_of(call, interpret(call))
+
+
+def record(call: Call, context: Context, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
+    """Enter a described call in the ledger. Gives the command whose rule covers what it does."""
+    folder, slash, name = call.words[0].rpartition("/")
+    # A program elsewhere may be anything. What its name suggests counts against it, and never for it.
+    genuine = (not slash or folder in SYSTEM_FOLDERS) and name == call.name
+    if not genuine:
+        call.nature, call.output = "other", HOLE
+    if slash and not genuine:
+        call.guess(call.words[0])
+    run = _runs(call, context, settings, written, (name if genuine else call.words[0], *call.plain))
+    call.ledger.add(run)
+    call.ledger.disturbed |= call.nature not in ("reads", "wrapper", "edits")
+    responsible = context.cover or run
+    for access, cwd, purposeful in call.touches:
+        call.ledger.touch(replace(access, by=responsible) if purposeful else access, cwd)
+    for path, target in call.links:
+        call.ledger.link(path, target)
+    return responsible
+
+
+def _runs(
+    call: Call, context: Context, settings: Sequence[str], written: tuple[str, ...], plain: tuple[str, ...]
+) -> Runs:
+    words, argv = _matchable(call.words), tuple(map(shown, call.words))
+    plain = _matchable(plain)
+    spellings = [*call.spellings, *([(call.family, *plain[1:])] if _is_versioned(call) else [])]
+    if call.name.startswith("git-"):
+        spellings.append(("git", call.name.removeprefix("git-"), *words[1:]))
+    run = Runs(
+        argv,
+        wrapper=call.nature == "wrapper" or context.cover is not None,
+        words=words if words != argv else (),
+        plain=plain if plain != words else (),
+        spellings=tuple(map(_matchable, spellings)),
+        written=written if written != words else (),
+        prefix=(*(setting for setting in settings if setting not in context.prefix), *context.prefix),
+    )
+    if context.cover:
+        return run
+    # These settings mean nothing to the programs that only read, git aside. The others are unknown actions too.
+    steered = settings and (call.nature in ("other", "runner") or (call.family == "git" and "GIT_" in str(settings)))
+    if call.caveat or steered:
+        caveat = call.caveat or f"{settings[0].partition('=')[0]} may change what it runs"
+        return replace(run, caveat=caveat, exact=call.caveat is not None, wrapper=False)
+    if call.nature == "edits" or (call.nature == "reads" and _writes(call)):
+        return replace(run, nature="edits")
+    return replace(run, nature="reads") if call.nature == "reads" else run
+
+
+def _writes(call: Call) -> bool:
+    return any(isinstance(access, Writes) and not access.path.startswith("/dev/") for access, _, _ in call.touches)
+
+
+def _is_versioned(call: Call) -> bool:
+    return call.name != call.family and call.name.rstrip("0123456789.") == call.family
+
+
+def _matchable(words: Sequence[str]) -> tuple[str, ...]:
+    """Plain strings, in which a listed path is marked as being no option."""
+    return tuple(word if type(word) is str else NAME if isinstance(word, Listed) else str(word) for word in words)

@@ -1,0 +1,187 @@
+"""The actions found so far, and what the command's earlier steps did to the file system."""
+
+import re
+from collections.abc import Sequence
+from posixpath import basename, dirname, join, normpath, split
+from typing import Literal
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import Action, Connects, Filter, Reads, Unknown, Writes
+from capgraph.core.workspace import Workspace
+from capgraph.shell.syntax import NotUnderstood
+from capgraph.shell.values import NUMBER, Listed, Pipe, Tree, known, shown
+
+SINKS = frozenset(f"/dev/{name}" for name in ("null", "stdout", "stderr", "tty", "fd/1", "fd/2"))
+SOURCES = SINKS | {f"/dev/{name}" for name in ("stdin", "zero", "random", "urandom", "fd/0")}
+PROCESS_VIEW = r"/(?:proc/[^/]+(?:/task/[^/]+)?/(cwd|root|fd)|dev/fd)(?:/(.*))?"
+MAX_STEPS = 20_000
+MAX_WALKED = 100_000
+
+
+class Ledger:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.actions: dict[Action, None] = {}
+        self.disturbed = False
+        """Whether something has run that may have removed a folder."""
+        self._made: dict[str, set[str]] = {}
+        self._links: dict[str, set[str]] = {}
+        self._steps = 0
+
+    def add(self, action: Action) -> None:
+        self.actions[action] = None
+
+    def unknown(self, text: str, why: str, kind: Literal["run", "read", "write"] = "run") -> None:
+        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind))
+
+    def spend(self, steps: int) -> None:
+        """Count work, so that loops, functions and expansions cannot multiply it without bound."""
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise NotUnderstood(f"following it takes more than the limit of {MAX_STEPS:,} steps")
+
+    def renew(self) -> None:
+        """Allow a little more work, for a last look at a command that went past the limit."""
+        self._steps = MAX_STEPS * 3 // 4
+
+    def touch(self, access: Reads | Writes, cwd: str | None) -> None:
+        """Record an access whose `path` is still a word: relative, computed or a device."""
+        word = access.path
+        if isinstance(word, Listed):
+            for tree in word.trees:
+                self._touch_tree(access, tree, cwd)
+            return
+        if not word or isinstance(word, Pipe) or word in (SOURCES if isinstance(access, Reads) else SINKS):
+            return
+        if NUMBER in word and known(basename(word).replace(NUMBER, "")) and known(dirname(word)):
+            only = Filter(only=(basename(word).replace(NUMBER, "*"),), prune=("*",))
+            self.touch(replace(access, path=dirname(word) or ".", recursive=True, filter=only), cwd)
+            word = word.replace(NUMBER, "0")
+        paths = self.resolve(word, cwd)
+        for path in paths:
+            self._record(replace(access, path=path))
+        if not paths or self._is_opaque(word, cwd):
+            self._touch_unknown(access)
+
+    def redirect(self, access: Reads | Writes, cwd: str | None) -> None:
+        """As `touch`, for a file that bash itself opens."""
+        if access.path.startswith(("/dev/tcp/", "/dev/udp/")):
+            host, _, port = access.path[len("/dev/tcp/") :].partition("/")
+            self.add(Connects(shown(host), int(port) if re.fullmatch(r"[0-9]{1,5}", port) else None))
+            self.unknown(access.path, "it opens a network connection")
+        else:
+            self.touch(access, cwd)
+
+    def resolve(self, word: str, cwd: str | None) -> list[str]:
+        """The absolute paths that a word may mean: more than one by way of a link made earlier; none if computed."""
+        if not known(word) or (cwd is None and not word.startswith("/")):
+            return []
+        path = join(cwd or "/", word)
+        if "proc/" in path and (view := re.fullmatch(PROCESS_VIEW, _normal(path))) and view[1] in ("cwd", "root"):
+            path = join(cwd or "/" if view[1] == "cwd" else "/", view[2] or "")
+        return list(dict.fromkeys(map(self._physical, self._through_links(path))))
+
+    def link(self, path: str, target: str) -> None:
+        self._links.setdefault(self._in_real_folder(path), set()).add(target)
+
+    def names(self, folder: str) -> Sequence[str]:
+        names: set[str] = set()
+        for path in self.resolve(folder, "/"):
+            names.update(self.workspace.files.names(path), self._made.get(path, ()))
+        return sorted(names)
+
+    def exists(self, path: str) -> bool:
+        if path.endswith("/"):
+            return self.is_folder(path, "/")
+        return any(self.workspace.files.kind(place) or self.was_written(place) for place in self.resolve(path, "/"))
+
+    def was_written(self, path: str) -> bool:
+        folder, name = split(_normal(path))
+        return name in self._made.get(folder, ())
+
+    def is_folder(self, word: str, cwd: str | None) -> bool:
+        return any(self.workspace.files.kind(path) == "folder" for path in self.resolve(word, cwd))
+
+    def is_inside(self, path: str | None) -> bool:
+        real = self.workspace.files.real
+        return path is not None and any(
+            join(real(path), "").startswith(join(real(folder), "")) for folder in self.workspace.folders
+        )
+
+    def _record(self, access: Reads | Writes) -> None:
+        self.spend(1)
+        if access.recursive and isinstance(access, Reads) and self.workspace.files.kind(access.path) == "file":
+            access = replace(access, recursive=False, filter=None)
+        self.add(access)
+        if isinstance(access, Writes):
+            self.disturbed |= access.removes or self.workspace.files.kind(access.path) == "folder"
+            self._made.setdefault(dirname(access.path), set()).add(basename(access.path))
+
+    def _touch_tree(self, access: Reads | Writes, tree: Tree, cwd: str | None) -> None:
+        """A program that descends reaches everything below each folder that it is handed, whatever the filter."""
+        narrowing = tree.filter or Filter()
+        if access.recursive and not tree.files_only:
+            folders = self._folders_named(narrowing, tree.root, cwd)
+            for folder in folders:
+                self.touch(replace(access, path=folder), cwd)
+            if tree.root in folders:
+                return
+        self.touch(replace(access, path=tree.root, recursive=True, filter=narrowing), cwd)
+
+    def _folders_named(self, narrowing: Filter, root: str, cwd: str | None) -> list[str]:
+        """The folders whose names the filter lets through. Where that is hard to say, the root."""
+        names, paths = Filter(only=narrowing.only), self.resolve(root, cwd)
+        if narrowing.links or len(paths) != 1 or names.reaches(basename(root.rstrip("/"))):
+            return [root]
+        folders = []
+        for count, (path, _) in enumerate(self.workspace.files.walk(paths[0])):
+            if names.reaches(basename(path)) and self.workspace.files.kind(path) == "folder":
+                folders.append(path)
+            if count > MAX_WALKED or len(folders) > MAX_STEPS // 20:
+                return [root]
+            self.spend(count % 50 == 0)
+        return folders
+
+    def _touch_unknown(self, access: Reads | Writes) -> None:
+        text = " ".join(access.by.argv) if access.by else access.path
+        if isinstance(access, Writes):
+            self.disturbed = True
+            self.unknown(text, "it writes to a path that is only known when it runs", "write")
+        elif not access.guess:
+            self.unknown(text, "it reads a path that is only known when it runs", "read")
+
+    def _is_opaque(self, word: str, cwd: str | None) -> bool:
+        """Whether the path goes by way of a process's own folders or open files."""
+        path = join(cwd or "/", word)
+        if "proc" not in path and "dev" not in path:
+            return False
+        steps = path.split("/")[:64]
+        places = [_normal("/".join(steps[: count + 1])) for count in range(1, len(steps))]
+        return any(place == "/dev/stdin" or re.fullmatch(PROCESS_VIEW, place) for place in places)
+
+    def _physical(self, path: str) -> str:
+        """`link/..` is the parent of the link's target, not the folder that holds the link."""
+        normal = _normal(path)
+        if "/.." not in path:
+            return normal
+        real = self.workspace.files.real
+        return normal if real(normal) == real(path) else real(path)
+
+    def _in_real_folder(self, path: str) -> str:
+        return join(self.workspace.files.real(dirname(path)), basename(path))
+
+    def _through_links(self, path: str) -> list[str]:
+        paths = [path]
+        for current in paths if self._links else ():
+            steps = current.split("/")
+            self.spend(len(steps) // 2)
+            for count in range(2, len(steps) + 1):
+                for target in self._links.get(self._in_real_folder("/".join(steps[:count])), ()):
+                    if (reached := "/".join([target, *steps[count:]])) not in paths:
+                        paths.append(reached)
+        return paths
+
+
+def _normal(path: str) -> str:
+    return normpath("/" + path.lstrip("/"))

@@ -1,0 +1,103 @@
+"""Telling a program's options from its operands, the way getopt does."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell.programs import VALUE_ROLES, Program
+from capgraph.shell.values import NAME, Listed, may_be_option
+
+NO_ROLES: frozenset[str] = frozenset()
+
+
+class Option(Struct, frozen=True):
+    name: str
+    roles: frozenset[str]
+    """The keys of the program's entry that list it."""
+    value: str | None = None
+
+
+class Arguments:
+    """With `ordered`, options end at the first operand, as they do ahead of a subcommand or another command."""
+
+    def __init__(self, program: Program, words: Sequence[str], *, ordered: bool = False) -> None:
+        self.options: list[Option] = []
+        self.operands: list[str] = []
+        self.words = list(words)
+        """As given, except that a computed value of an option is marked as being no option itself."""
+        self.computed = False
+        """Whether a computed word might hold options that cannot be seen."""
+        self._known = program.options
+        self._at = 0
+        while (word := self._next()) is not None:
+            if word == "--":
+                break
+            if len(word) > 1 and word[0] == "-":
+                self.computed |= may_be_option(word)
+                self._option(word)
+                if self.options[-1].roles & {"command"}:
+                    break
+                continue
+            self.operands.append(word)
+            self.computed |= may_be_option(word)
+            if ordered:
+                break
+        self.operands += self.words[self._at :]
+
+    def values(self, key: str) -> list[str]:
+        """The values of an option, or of those that a key lists."""
+        return [each.value for each in self.options if each.value is not None and key in (each.name, *each.roles)]
+
+    def has(self, *keys: str) -> bool:
+        return any(option.name in keys or not option.roles.isdisjoint(keys) for option in self.options)
+
+    def only(self, names: str) -> bool:
+        return not self.computed and {option.name for option in self.options}.issubset(names.split())
+
+    @property
+    def unlisted(self) -> bool:
+        return any(not option.roles for option in self.options)
+
+    def _next(self) -> str | None:
+        self._at += 1
+        return self.words[self._at - 1] if self._at <= len(self.words) else None
+
+    def _option(self, word: str) -> None:
+        name, equals, value = word.partition("=")
+        if name in self._known and (len(name) > 2 or not equals):
+            self._add(name, value if equals else None)
+        elif word.startswith("--"):
+            self._abbreviation(name, value if equals else None)
+        elif word[1:].isdigit():
+            self.options.append(Option("-N", self._known.get("-#", NO_ROLES), word[1:]))
+        else:
+            self._cluster(word)
+
+    def _abbreviation(self, name: str, value: str | None) -> None:
+        """It may be short for a listed option or be one of its own, so the next word is read in both ways."""
+        following = self.words[self._at] if value is None and self._at < len(self.words) else value
+        self.options.append(Option(name, NO_ROLES, value))
+        for full, roles in self._known.items():
+            if full.startswith(name) and not roles & {"only", "skip", "prune", "switches", "command"}:
+                self.options.append(Option(full, roles, value if roles.isdisjoint(VALUE_ROLES) else following))
+
+    def _cluster(self, word: str) -> None:
+        for at, letter in enumerate(word[1:], 2):
+            roles = self._known.get("-" + letter, NO_ROLES)
+            if "attached" in roles or not roles.isdisjoint(VALUE_ROLES):
+                self._add("-" + letter, word[at:] or None)
+                return
+            self.computed |= letter in (HOLE, NAME)
+            self.options.append(Option("-" + letter, roles))
+
+    def _add(self, name: str, value: str | None) -> None:
+        roles = self._known[name]
+        if value is None and "attached" not in roles and not roles.isdisjoint(VALUE_ROLES):
+            value = self._next()
+            if value and HOLES in value:  # the words after its first are no part of the value
+                self.computed |= not isinstance(value, Listed)
+                self.operands += [value] * isinstance(value, Listed)
+            elif value and value[0] == HOLE:
+                self.words[self._at - 1] = NAME + value[1:]
+        self.options.append(Option(name, roles, value))

@@ -1,0 +1,65 @@
+"""PowerShell fails closed: only a single plain command is understood."""
+
+import re
+
+from capgraph.core.actions import Action, Reads, Runs, Writes
+from capgraph.core.workspace import Workspace
+from capgraph.shell.analysis import MAX_LENGTH
+from capgraph.shell.globs import expand_glob, is_pattern
+from capgraph.shell.ledger import Ledger
+from capgraph.shell.syntax import NotUnderstood
+
+WORD = r"""[\w./\\:*?=+~-]+|'[ -&(-~]*'|"[ !#%-_a-~]*["]"""
+"""PowerShell also takes typographic quotes for quotes, so only ASCII counts as plain inside them."""
+PLAIN = rf"[ \t]*[\w./\\:-]+(?:[ \t]+(?:{WORD}))*[ \t\r\n]*"
+NAMES = (
+    "Remove-Item rm del erase rd ri rmdir", "Get-Content cat gc type", "Set-Content sc", "Add-Content ac",
+    "Clear-Content clc", "Copy-Item cp copy cpi", "Move-Item mv move mi", "Rename-Item ren rni", "New-Item ni",
+    "Get-ChildItem ls dir gci", "Invoke-WebRequest iwr curl wget", "Invoke-RestMethod irm", "Invoke-Expression iex",
+    "Invoke-Command icm", "Start-Process start saps", "Stop-Process kill spps", "Set-Location cd sl chdir",
+    "Write-Output echo write", "Select-String sls", "Out-File", "Tee-Object tee",
+)  # fmt: skip
+EVALUATORS = "invoke-expression invoke-command start-process start-job powershell pwsh cmd bash sh wsl .".split()
+WRITERS = "remove-item set-content add-content clear-content move-item rename-item new-item out-file tee-object".split()
+
+
+def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple[Action, ...]:
+    """Anything but one command with literal words is `Unknown`, beside whatever in it looks like a command."""
+    ledger = Ledger(workspace)
+    try:
+        if len(command) > MAX_LENGTH:
+            raise NotUnderstood(f"it is longer than the limit of {MAX_LENGTH // 1000} KB")
+        plain = re.fullmatch(PLAIN, command, re.ASCII) is not None
+        words = [word[1:-1] if word[0] in "'\"" else word for word in re.findall(WORD, command)] if plain else []
+        if plain:
+            _command(words, cwd, ledger, glimpsed=False)
+        if not plain or _names(words[0])[0] in EVALUATORS:
+            ledger.unknown(command, "only a single plain PowerShell command can be understood")
+            for piece in re.split(r"[;|&(){}\r\n='\"]|\s[-/][cC]\w*\s", command.replace("`", "")):
+                if words := piece.split():
+                    _command(words[words[0] == "." and len(words) > 1 :], cwd, ledger, glimpsed=True)
+    except NotUnderstood as error:
+        ledger.unknown(command, str(error))
+    return tuple(ledger.actions)
+
+
+def _command(words: list[str], cwd: str, ledger: Ledger, *, glimpsed: bool) -> None:
+    ledger.spend(10)
+    names = _names(words[0])
+    spellings = tuple((name, *words[1:]) for name in names)
+    run = Runs(tuple(words), "PowerShell", wrapper=glimpsed, spellings=spellings)
+    ledger.add(run)
+    operands = [re.sub(r"^-\w+:", "", word).replace("\\", "/") for word in words[1:]]
+    operands = [re.sub(r"^~(?=/|$)", lambda _: ledger.workspace.home, word) for word in operands if word[:1] != "-"]
+    for at, word in enumerate(operands):
+        for path in (expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else None) or [word]:
+            ledger.touch(Reads(path, guess=True), cwd)
+            if names[0] in WRITERS or (names[0] == "copy-item" and at):
+                removes = names[0] == "remove-item"
+                ledger.touch(Writes(path, recursive=removes, removes=removes, by=run), cwd)
+
+
+def _names(word: str) -> list[str]:
+    """A command's full name and its aliases, in lower case."""
+    name = re.split(r"[/\\]", word.lower())[-1].removesuffix(".exe")
+    return next((names for group in NAMES if name in (names := group.lower().split())), [name])

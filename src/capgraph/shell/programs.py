@@ -1,0 +1,145 @@
+"""What is known about a program: the shape of one entry, shared by the built-in table and `[programs.NAME]`."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from capgraph.shell.table import TABLE
+
+OPERAND_ROLES = ("text", "path", "list", "read", "tree", "write", "edit", "remove", "command", "script")
+VALUE_ROLES = ("text", "read", "write", "folder", "script", "command", "listing", "only", "skip", "prune")
+EFFECTS = ("instead", "recursive", "follow", "in_place", "risky")
+OPTION_KEYS = (*VALUE_ROLES, *EFFECTS, "switches", "attached", "synonyms")
+
+
+class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
+    """Each key that lists options is a string of them, separated by blanks. docs/shell.md explains every key."""
+
+    nature: Literal["reads", "edits", "other", "wrapper", "runner"] = "other"
+    operands: str = "path*"
+    implied: str = ""
+    strict: bool = False
+    like: str = ""
+    commands: dict[str, "Program"] = {}
+    aliases: dict[str, str] = {}
+    # Options that take a value, by what the value is.
+    text: str = ""
+    read: str = ""
+    write: str = ""
+    folder: str = ""
+    script: str = ""
+    command: str = ""
+    listing: str = ""
+    only: str = ""
+    skip: str = ""
+    prune: str = ""
+    # Options by what they do. They take no value unless they are listed above too.
+    instead: str = ""
+    recursive: str = ""
+    follow: str = ""
+    in_place: str = ""
+    risky: str = ""
+    switches: str = ""
+    attached: str = ""
+    synonyms: str = ""
+
+    @cached_property
+    def options(self) -> dict[str, frozenset[str]]:
+        """Each option, and the keys that list it."""
+        options: dict[str, frozenset[str]] = {}
+        for key in OPTION_KEYS[:-1]:
+            for option in getattr(self, key).split():
+                options[option] = options.get(option, frozenset()) | {key}
+        return options
+
+
+UNFAMILIAR = Program()
+_built: dict[str, Program] = {}
+
+
+class Programs:
+    """The built-in table under the user's entries. Entries are built on first use, as a command needs few."""
+
+    def __init__(self, custom: Mapping[str, Any]) -> None:
+        self._custom = custom
+        self._built = {} if custom else _built
+
+    def family(self, name: str) -> str:
+        """The name under which the table knows a program: `python` for `python3.12`, `grep` for `egrep`."""
+        if name not in self._custom and name not in TABLE:
+            name = name.rstrip("0123456789.")
+        like = {**TABLE.get(name, {}), **self._entry(name)}.get("like")
+        return like or name
+
+    def get(self, name: str) -> Program:
+        if name not in self._built:
+            family = self.family(name)
+            names = dict.fromkeys((family, name))
+            entries = [entry for each in names for entry in (TABLE.get(each), self._entry(each)) if entry]
+            if not entries:
+                return UNFAMILIAR
+            self._built[name] = msgspec.convert(_combined(entries), Program)
+        return self._built[name]
+
+    def _entry(self, name: str) -> Mapping[str, Any]:
+        """A faulty entry counts for nothing here. Configuration reports it."""
+        entry = self._custom.get(name)
+        return entry if entry and not _problem(entry, self._custom) else {}
+
+
+def program_name(word: str) -> str:
+    """What is left of a program's path on a system that ignores case, less `.exe` or a package's `@version`."""
+    name = word.rpartition("/")[2].lower().removesuffix(".exe")
+    return name[:1] + name[1:].partition("@")[0]
+
+
+def check_programs(raw: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each faulty `[programs.NAME]` table's name, and what is wrong with it."""
+    problems = {
+        name: _problem(entry, raw) if name == program_name(name) else f"name it `{program_name(name)}`"
+        for name, entry in raw.items()
+    }
+    return [(name, problem) for name, problem in problems.items() if problem]
+
+
+def _problem(entry: Any, custom: Mapping[str, Any]) -> str | None:
+    try:
+        program = msgspec.convert(entry, Program)
+    except msgspec.ValidationError as error:
+        known_keys = f"; the keys are {', '.join(Program.__struct_fields__)}" if "unknown field" in str(error) else ""
+        return f"{error}{known_keys}"
+    if program.like and (program.like not in TABLE or "like" in TABLE[program.like]) and program.like not in custom:
+        return f"`like` names `{program.like}`, which has no entry of its own"
+    return _misuse(program)
+
+
+def _misuse(program: Program) -> str | None:
+    for role in program.operands.split():
+        if role.removesuffix("*") not in OPERAND_ROLES:
+            return f"`{role}` is no operand role; the roles are {', '.join(OPERAND_ROLES)}"
+    if program.operands.count("*") > 1:
+        return "only one operand role may end in `*`"
+    for option in program.options:
+        if not re.fullmatch(r"[-+][^=]+", option):
+            return f"`{option}` is no option; write each as `-o` or `--output`, separated by blanks"
+    return next(filter(None, map(_misuse, program.commands.values())), None)
+
+
+def _combined(entries: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Later entries add to lists of options and to subcommands, and replace the rest."""
+    combined: dict[str, Any] = {}
+    for entry in entries:
+        for key, value in entry.items():
+            old = combined.get(key)
+            if old and key == "commands":
+                value = {name: _combined([old.get(name, {}), value.get(name, {})]) for name in {**old, **value}}
+            elif old and key == "aliases":
+                value = {**old, **value}
+            elif old and key in OPTION_KEYS:
+                value = f"{old} {value}"
+            combined[key] = value
+    return combined

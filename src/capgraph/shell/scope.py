@@ -1,0 +1,92 @@
+"""Reading and setting variables, and the places where bash evaluates their values as code."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell.ledger import Ledger
+from capgraph.shell.parser import Parser, parse
+from capgraph.shell.state import ANYTHING, State, Value
+from capgraph.shell.syntax import Case, Node, NotUnderstood
+from capgraph.shell.values import NAME, NUMBER, known, numeric
+from capgraph.shell.variables import COMMANDS, risk_of
+
+NUMBERS = frozenset(
+    "? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS OPTIND".split()
+)
+"""The shell keeps a number in these. What is assigned to one is evaluated as arithmetic."""
+VOLATILE = frozenset("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD".split())
+"""The shell puts text of the script's choosing in these, or ignores assignments to them."""
+IDENTIFIER = r"(?<![\w#])[A-Za-z_]\w*"
+
+
+class Scope:
+    def __init__(self, state: State, ledger: Ledger, substitute: Callable[[Node, State], str]) -> None:
+        self.state = state
+        self.ledger = ledger
+        self.substitute = substitute
+        """Walks a script in a subshell, and gives what it prints."""
+
+    def lookup(self, name: str) -> Value:
+        if name in NUMBERS:
+            return (NUMBER,)
+        if name in self.state.variables and (name not in VOLATILE or name in ("PWD", "OLDPWD")):
+            return self.state.variables[name]
+        given = {"HOME": self.ledger.workspace.home, "PWD": self.state.cwd, "IFS": " \t\n", "USER": NAME}.get(name)
+        return ANYTHING if given is None else (given,)
+
+    def assign(self, name: str, value: Value, *, export: bool = False) -> None:
+        self.ledger.spend(len(value) // 16 + len(self.state.variables) // 64)
+        text = value[0] if value else ""
+        if name in NUMBERS or name == "HISTCMD":
+            self.calculate(text)
+        risk = risk_of(name, text)
+        if risk == "hijacks" or name == "DIRSTACK":
+            self.glimpse(text, as_script=name in COMMANDS)
+            self.ledger.unknown(f"{name}={text}", f"{name} changes what commands run")
+        self.state = self.state.having(name, ANYTHING if name in self.state.readonly else value)
+        if export or "allexport" in self.state.options:
+            self.state = replace(self.state, exported=self.state.exported | {name})
+        if risk and (risk != "may steer" or name in self.state.exported):
+            others = (setting for setting in self.state.settings if not setting.startswith(f"{name}="))
+            self.state = replace(self.state, settings=(*others, f"{name}={text}"))
+
+    def assign_named(self, word: str, value: Value) -> None:
+        """Assign to the variable that an argument names, as `read` does."""
+        if self.check_name(word):
+            self.assign(word.partition("[")[0], ANYTHING if "[" in word else value)
+
+    def check_name(self, word: str) -> bool:
+        """An argument that names a variable may have a subscript, and bash evaluates that."""
+        if not known(word):
+            self.distrust(word, "the name of a variable is computed")
+        elif "[" in word:
+            self.calculate(word.partition("[")[2])
+        return known(word)
+
+    def calculate(self, expression: str) -> None:
+        """Arithmetic evaluates each variable's value in turn, and a subscript in one can hold a command."""
+        names = re.findall(IDENTIFIER, expression)
+        values = [value for name in names for value in self.state.variables.get(name, ())]
+        if re.search(rf"[$`{HOLE}{HOLES}{NAME}]|[A-Za-z_]{NUMBER}", expression):
+            self.distrust(expression, "arithmetic on computed text can run commands")
+        elif not all(map(numeric, values)) or any(name in VOLATILE or name.startswith("BASH_") for name in names):
+            self.glimpse(" ".join(values))
+            self.ledger.unknown(expression, "arithmetic on a variable that may not be a number can run commands")
+        if re.search(r"(?<![=!<>])=(?!=)|<<=|>>=|\+\+|--", expression):
+            for name in set(names) - NUMBERS:
+                self.assign(name, (NUMBER,) if len(self.state.variables.get(name, "_")) == 1 else ANYTHING)
+
+    def distrust(self, text: str, why: str) -> None:
+        self.glimpse(text)
+        self.ledger.unknown(text, why)
+
+    def glimpse(self, text: str, *, as_script: bool = False) -> None:
+        """Walk the commands in text that bash may evaluate later, so that deny rules see them."""
+        if as_script or "$(" in text or "`" in text:
+            self.ledger.spend(len(text) // 16)
+            with suppress(NotUnderstood):
+                self.substitute(parse(text) if as_script else Case(Parser(text).text(), ()), State(self.state.cwd))

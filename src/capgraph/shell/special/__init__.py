@@ -1,0 +1,1 @@
+"""Programs whose words take more than a table to read."""

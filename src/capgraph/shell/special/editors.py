@@ -1,0 +1,116 @@
+"""`sed` and `awk`, whose little languages can read, write and run."""
+
+import re
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell.calls import Call
+from capgraph.shell.interpret import apply
+from capgraph.shell.options import Arguments
+from capgraph.shell.values import NAME, NUMBER, known
+
+BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|[^\]\n])*+\]"
+SED_ADDRESS = (
+    rf"(?:\d+(?:~\d+)?|\$|[+~]\d+|/(?:{BRACKETS}|\\.|[^/\\\n\[])*+/[IM]*|\\([|#%,@])(?:(?!\1)[^\\\n\[]|\\.)*+\1)"
+)
+SED_COMMAND = (
+    rf"[\s;]*+(?:{SED_ADDRESS}(?:\s*,\s*{SED_ADDRESS.replace('1', '2')})?)?[\s!]*+"
+    r"(?:(?P<line>[rRwWe])[ \t]*(?P<rest>.*)|(?P<change>[sy])(?P<mark>[^\\\n\[])|#.*|[aic](?:\\[\s\S]|.)*+"
+    r"|[:btT][ \t]*[\w-]*|[lqQ][ \t]*\d*|[{}=dDgGhHnNpPxzF]|\Z)"
+)
+AWK_TOKEN = r'"(?:\\.|[^"\\\n])*+"|#.*|[\w.]+|\|\||\+\+|--|>>|\\\n|\S|\n'
+AWK_STRING = r'\s*\(?\s*"((?:[^"\\\n]|\\")*+)"\s*'
+
+
+def sed(call: Call) -> None:
+    words = list(call.words[1:])
+    for at in range(len(words) - 1):  # BSD takes the backup's suffix as a word of its own
+        if words[at : at + 2] == ["-i", ""]:
+            del words[at + 1]
+    arguments = apply(call, call.program, words)
+    call.plain = call.words[1:]
+    scripts = arguments.values("-e") + arguments.values("--expression")
+    if arguments.has("read"):
+        call.nature = "other"
+    elif not scripts:
+        scripts = arguments.operands[:1]
+    for suffix in arguments.values("in_place"):
+        for word in arguments.operands[0 if arguments.has("instead") else 1 :]:
+            call.write(HOLE if "*" in suffix or "/" in suffix else word + suffix)
+    script = "\n".join(scripts).replace(NUMBER, "1")
+    if not (_read_sed(call, script) and known(script)):
+        call.unknown("its script is computed or not understood, and sed can write files and run commands")
+
+
+def _read_sed(call: Call, script: str) -> bool:
+    at = 0
+    while at < len(script):
+        if not (command := re.compile(SED_COMMAND).match(script, at)):
+            return False
+        at, letter, rest = command.end(), command["line"], command["rest"]
+        if command["change"]:
+            if not (change := re.compile(_change(command["mark"])).match(script, at)):
+                return False
+            at, letter, rest = change.end(), "w" if change["file"] else None, change["file"]
+            if "e" in change["flags"]:
+                return False
+        if letter == "e":
+            call.start_script(rest or HOLES)
+        elif letter:
+            (call.read if letter in "rR" else call.write)(rest)
+    return True
+
+
+def _change(mark: str) -> str:
+    """The rest of `s/a/b/flags`. Versions of sed differ on a delimiter inside brackets, so that does not match."""
+    mark = re.escape(mark)
+    pattern = rf"(?:(?=\[[^\]{mark}]*\]){BRACKETS}|\\[\s\S]|[^{mark}\\\n\[])*+"
+    return rf"{pattern}{mark}(?:\\[\s\S]|[^{mark}\\])*+{mark}(?P<flags>[gpiImMe\d \t]*)(?:w[ \t]*(?P<file>.+))?"
+
+
+def awk(call: Call) -> None:
+    """A program that only prints needs no rule. Any other does, and shows the files and commands that it spells out."""
+    arguments: Arguments = apply(call, call.program, call.words[1:])
+    sources = arguments.values("-e") + arguments.values("--source")
+    source = "\n".join(sources if arguments.has("instead") else arguments.operands[:1])
+    if arguments.has("read") or not known(source.replace(NUMBER, "")):
+        call.nature = "other"
+    if "inplace" in arguments.values("read"):
+        for word in arguments.operands[0 if arguments.has("instead") else 1 :]:
+            call.write(word, incidental=True)
+    code = _without_literals(source)
+    redirects = re.search(r"\bprintf?\b[^;{}]*[>|]", re.sub(r"\([^()]*\)", "", code)) or "|" in code
+    if not redirects and not re.search(r"system|getline|ARGV|SYMTAB|@", code):
+        return
+    call.nature = "other"
+    runs = len(re.findall(r"system|\|", code))
+    commands = [
+        *re.findall(rf"(?:system|\|&?){AWK_STRING}([^\s);}}]?)", source),
+        *re.findall(rf"{AWK_STRING}()\|&?\s*getline", source),
+    ]
+    for command, more in commands if runs else ():
+        call.start_script(command.replace('\\"', '"') + (HOLES if more else ""))
+    if runs > len(commands):
+        call.unknown("its program computes a command")
+    for path in re.findall(rf"getline[^<;]*<{AWK_STRING}", source):
+        call.read(path)
+    targets = re.findall(rf">{AWK_STRING}([^\s);}}]?)", source) if redirects and ">" in code else []
+    for path, more in targets or [(HOLE, "")] * bool(redirects and not runs):
+        call.write(path + (NAME if more else ""), incidental=True)
+
+
+def _without_literals(source: str) -> str:
+    """The program less its strings, patterns, comments and `||`. Where a `/` is ambiguous, all of it."""
+    code: list[str] = []
+    at, last = 0, ""
+    while token := re.compile(AWK_TOKEN).search(source, at):
+        text, at = token[0], token.end()
+        if text == "/":
+            pattern = re.compile(rf"(?:{BRACKETS}|\\.|[^/\\\n\[])*+/").match(source, at)
+            unclear = last in (")", "++", "--", "$") or re.fullmatch(r"print|printf|return|else|do|in|case", last)
+            if pattern and (unclear or "/" in pattern[0][:-1].replace("\\/", "")) and re.search('["#]', pattern[0]):
+                return source
+            if pattern and not unclear and not re.match(r'[\w."\]]', last):
+                text, at = '""', pattern.end()
+        last = text
+        code.append("" if text[0] in '"#' or text == "||" else ";" if text == "\n" and code[-1:] != [","] else text)
+    return " ".join(code)

@@ -1,0 +1,149 @@
+"""`find`: which paths each of its actions gets, and what it does to them."""
+
+import re
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.core.actions import HOLE, HOLES, Filter
+from capgraph.shell.calls import Call, Inner
+from capgraph.shell.interpret import name_glob
+from capgraph.shell.special.wrappers import filled
+from capgraph.shell.values import Listed, Tree, known, may_be_option
+
+VALUED = frozenset(
+    """-name -iname -path -ipath -wholename -iwholename -regex -iregex -regextype -lname -ilname -type -xtype -size -perm
+    -user -group -uid -gid -links -inum -fstype -mtime -mmin -atime -amin -ctime -cmin -used -newer -anewer -cnewer
+    -samefile -maxdepth -mindepth -printf -context -D""".split()
+)
+WRITING = ("-fprint", "-fprint0", "-fprintf", "-fls")
+RUNNING = ("-exec", "-ok", "-execdir", "-okdir")
+
+
+class Passed(Struct, frozen=True):
+    """What is sure of a path that has passed the tests so far."""
+
+    filter: Filter = Filter()
+    files_only: bool = False
+
+
+def find(call: Call) -> None:
+    _Find(call).read()
+
+
+class _Find:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.words = list(reversed(call.words[1:]))
+        self.roots: list[str] = []
+        self.links = "-L" in call.words or "-follow" in call.words
+        self.depths = [value for name, value in zip(call.words, call.words[1:], strict=False) if name == "-maxdepth"]
+        self.printed: list[Passed] = []
+        self.prints_more = False
+
+    def read(self) -> None:
+        while self.words and re.fullmatch(r"-[HLPEXdsx]|-O\d|--", self.words[-1]):
+            self.words.pop()
+        while self.words and not self.words[-1].startswith("-") and self.words[-1] not in ("(", "!"):
+            self.roots.append(self._take())
+        self.roots = self.roots or [HOLE if "-files0-from" in self.words else "."]
+        for root in self.roots:
+            self.call.look(root)
+        passed = self._alternatives(Passed(), 0)
+        while self.words:
+            self._alternatives(Passed(), 0)
+            self.prints_more = True
+        if not self.prints_more:
+            self.call.output = self._paths(*self.printed or [passed])
+
+    def _take(self, *, value: bool = False) -> str:
+        word = self.words.pop() if self.words else ""
+        if may_be_option(word) and (HOLES in word or not value):
+            self.call.unknown("a computed word may be an action such as -exec or -delete")
+        return word
+
+    def _alternatives(self, given: Passed, depth: int) -> Passed:
+        """Read up to a closing parenthesis. Gives what is sure when the whole is true."""
+        branches, passed, negated = [], given, False
+        while self.words and (word := self._take()) != ")":
+            if word in ("!", "-not"):
+                negated = not negated
+                continue
+            if word in ("-o", "-or", ","):
+                branches.append(passed)
+                passed = given
+            elif word == "(" and depth < 16:
+                inside = self._alternatives(passed, depth + 1)
+                passed = passed if negated else inside
+            elif word == "(":
+                self.call.unknown("its expression nests too deeply")
+            else:
+                passed = self._primary(word, passed, negated)
+            negated = False
+        if not branches:
+            return passed
+        branches.append(passed)
+        names = [glob for branch in branches for glob in branch.filter.only]
+        only = tuple(dict.fromkeys(names)) if all(branch.filter.only for branch in branches) else ()
+        return Passed(replace(given.filter, only=only), all(branch.files_only for branch in branches))
+
+    def _primary(self, word: str, passed: Passed, negated: bool) -> Passed:
+        if word in VALUED or word.startswith("-newer"):
+            self.prints_more |= word == "-printf"
+            return _narrowed(passed, word, self._take(value=True), negated)
+        if word in ("-print", "-print0"):
+            self.printed.append(passed)
+        elif word == "-delete":
+            self.call.write(self._paths(passed), removes=True)
+        elif word in WRITING:
+            self.call.write(self._take(value=True))
+            if word == "-fprintf":
+                self._take(value=True)
+        elif word == "-files0-from":
+            self.call.read(self._take(value=True))
+        elif word in RUNNING:
+            self._command(passed, here=not word.endswith("dir"))
+        self.prints_more |= word == "-ls" or word in RUNNING
+        return passed
+
+    def _command(self, passed: Passed, *, here: bool) -> None:
+        words: list[str] = []
+        word = ""
+        while self.words and (word := self._take(value=True)) != ";" and (word, words[-1:]) != ("+", ["{}"]):
+            if word == HOLE and any(later.startswith("-") for later in self.words):
+                self.call.unknown("a computed word may end the command and leave the rest to find")
+            words.append(word)
+        paths = self._paths(passed, absolute=not here)
+        if word == "+":
+            paths = Listed(paths.trees, HOLES) if isinstance(paths, Listed) else HOLES
+        if words:
+            command = tuple(filled(word, "{}", paths) for word in words)
+            self.call.inners.append(Inner(command, self.call.cwd if here else None))
+
+    def _paths(self, *passes: Passed, absolute: bool = False) -> str:
+        roots = self.roots
+        if absolute:
+            roots = [path for root in roots for path in self.call.ledger.resolve(root, self.call.cwd) or [HOLE]]
+        if not all(map(known, roots)):
+            return HOLE
+        shallow = ("*",) if self.depths == ["1"] else ()
+        return Listed(
+            Tree(root, replace(each.filter, links=self.links, prune=each.filter.prune + shallow), each.files_only)
+            for root in roots
+            for each in passes
+        )
+
+
+def _narrowed(passed: Passed, test: str, value: str, negated: bool) -> Passed:
+    narrowing = passed.filter
+    if test == "-type" and not negated:
+        return replace(passed, files_only=passed.files_only or value == "f")
+    if test == "-path" and negated and (folder := re.fullmatch(r"\*/([\w.-]+)/\*", value)):
+        return replace(passed, filter=replace(narrowing, prune=(*narrowing.prune, folder[1])))
+    if test not in ("-name", "-iname") or not (glob := name_glob(value)) or (test == "-iname" and "[" in glob):
+        return passed
+    if test == "-iname":
+        glob = re.sub(r"[a-zA-Z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", glob)
+    if negated:
+        return replace(passed, filter=replace(narrowing, skip=(*narrowing.skip, glob)))
+    return replace(passed, filter=replace(narrowing, only=narrowing.only or (glob,)))

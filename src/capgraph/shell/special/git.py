@@ -1,0 +1,171 @@
+"""`git`: its settings and aliases, the files that its revisions name, and what it prints."""
+
+import re
+from posixpath import basename, dirname, join, relpath
+
+from capgraph.core.actions import HOLE, Filter, Reads
+from capgraph.shell.calls import Call
+from capgraph.shell.globs import is_pattern
+from capgraph.shell.interpret import apply, enter_subcommand, name_glob
+from capgraph.shell.options import Arguments
+from capgraph.shell.special.files import transfer
+from capgraph.shell.values import NAME, Listed, Tree, known
+from capgraph.shell.variables import IDLE_COMMANDS
+
+HARMLESS_SETTING = (
+    r"(?:color|advice|column|status|log|format|i18n|grep|blame|gc|pull|rebase|init\.defaultbranch|user\.(?:name|email)"
+    r"|(?:commit|tag)\.gpgsign|push\.(?:default|autosetupremote)|merge\.(?:ff|conflictstyle)"
+    r"|diff\.(?:renames|algorithm|noprefix|context|mnemonicprefix)"
+    r"|core\.(?:quotepath|autocrlf|safecrlf|eol|filemode|abbrev|longpaths|ignorecase|whitespace))(?:\..*)?"
+)
+COMMAND_SETTING = r"pager\..*|.*(?:pager|editor|command|cmd|external|fsmonitor|textconv|clean|smudge|helper|program)"
+SHOWS_CONTENT = ("show", "diff", "log", "cat-file", "blame", "grep", "archive", "whatchanged", "diff-tree")
+REWRITES = ("checkout", "restore", "clean")
+
+
+def git(call: Call) -> None:
+    arguments = Arguments(call.program, call.words[1:], ordered=True)
+    if not arguments.operands:
+        apply(call, call.program, call.words[1:])
+        return
+    for setting in arguments.values("-c"):
+        key, _, value = setting.partition("=")
+        if not _is_harmless(call, key, value, arguments.operands):
+            call.distrust(f"-c {key}")
+    arguments.options = [option for option in arguments.options if option.name != "-c"]
+    program, path, words = enter_subcommand(call, call.program, arguments, ())
+    name = call.program.aliases.get(path[-1], path[-1])
+    while program.commands and (arguments := Arguments(program, words, ordered=True)).operands:
+        program, path, words = enter_subcommand(call, program, arguments, path)
+    arguments = apply(call, program, words, path)
+    if name in SHOWS_CONTENT:
+        _content(call, name, arguments)
+    elif name in REWRITES and not arguments.has("-n", "--dry-run", "-b", "-B"):
+        _rewrites(call, name, arguments)
+    elif name == "mv":
+        transfer(call, name, arguments)
+    elif name == "config":
+        _config(call, arguments)
+    elif name == "push":
+        _push(call, arguments)
+    elif name in ("branch", "tag") and arguments.operands and not arguments.has("-l", "--list"):
+        call.nature = "other"
+    call.output = _output(call, name, arguments)
+
+
+def _is_harmless(call: Call, key: str, value: str, command: list[str]) -> bool:
+    """Lets deny rules see a command that the setting holds, too."""
+    key = key.lower()
+    if key.startswith("alias."):
+        arguments = command[1:] if command and command[0].lower() == key[len("alias.") :] else []
+        if value.startswith("!"):
+            call.start_script(value[1:] + ' "$@"', ["git", *arguments], covered=True)
+        else:
+            call.start(["git", *value.split(), *arguments], covered=True)
+    elif re.fullmatch(COMMAND_SETTING, key):
+        if value in IDLE_COMMANDS and known(key):
+            return True
+        call.start_script(value.removeprefix("!"), covered=True)
+    return known(key) and re.fullmatch(HARMLESS_SETTING, key) is not None
+
+
+def _config(call: Call, arguments: Arguments) -> None:
+    operands = arguments.operands
+    verb = operands[0] if operands and operands[0] in ("get", "list", "set", "unset", "edit") else ""
+    key, value, *_ = [*operands[bool(verb) :], "", ""]
+    asks = verb in ("get", "list") or arguments.has("--get", "--get-all", "--get-regexp", "-l", "--list")
+    if (asks or (len(operands) == 1 and not verb)) and not arguments.unlisted and not arguments.computed:
+        call.nature = "reads"
+        return
+    for path in arguments.values("read"):
+        call.write(path)
+    if not _is_harmless(call, key, value, []) and not arguments.has("read"):
+        personal = join(call.ledger.workspace.home, ".gitconfig")
+        call.write(personal if arguments.has("--global") else join(_top(call) or HOLE, ".git/config"))
+
+
+def _push(call: Call, arguments: Arguments) -> None:
+    """`+branch` forces and `:branch` deletes."""
+    for mark, options in (("+", ("--force=", "-f=")), (":", ("--delete=", "-d="))):
+        if any(word.startswith(mark) for word in arguments.operands):
+            call.spellings.append(("git", *options, *(word.removeprefix(mark) for word in call.plain)))
+
+
+def _content(call: Call, name: str, arguments: Arguments) -> None:
+    """A committed copy of a file counts as the file."""
+    operands = arguments.operands[name == "grep" and not arguments.has("instead") :]
+    ranges = [word.rpartition(":")[2] for word in arguments.values("-L")]
+    for word in (*operands, *ranges):
+        found = re.fullmatch(r"(?s)(?::\d:|:/|:\(top\)|(?:[^:{]|\{[^}]*\})*:)([^!^(].*)", word)
+        if found:
+            call.read(found[1] if found[1].startswith(("./", "../")) else join(_top(call) or HOLE, found[1]))
+        elif is_pattern(word) and known(word) and not word.startswith(":"):
+            tree = _pathspec(word)
+            call.touches.append((Reads(tree.root, True, True, tree.filter), call.cwd, True))
+        elif name != "grep":
+            call.guess(re.sub(r"^:\((?!.*exclude)[^)]*\)", "", word) if known(word) else word)
+    if name in ("grep", "archive") or arguments.has("--no-index") or (name == "diff" and _outside(call, operands)):
+        paths = [word for word in operands if is_pattern(word) or call.ledger.exists(join(call.cwd or "/", word))]
+        unclear = not all(map(known, operands)) or any(word.startswith(":") for word in operands)
+        for tree in map(_pathspec, paths if paths and not unclear else [*paths, "."]):
+            call.read(tree.root, recursive=True, filter=tree.filter)
+
+
+def _outside(call: Call, operands: list[str]) -> bool:
+    """Given a path outside the repository, `git diff` compares plain files."""
+    paths = (path for word in operands if word.startswith(("/", "../")) for path in call.ledger.resolve(word, call.cwd))
+    return not all(map(call.ledger.is_inside, paths))
+
+
+def _rewrites(call: Call, name: str, arguments: Arguments) -> None:
+    if name == "restore" and arguments.has("--staged", "-S") and not arguments.has("--worktree", "-W"):
+        return
+    after_dashes = call.words[call.words.index("--") :] if "--" in call.words else ()
+    for word in arguments.operands or ["."] * (name == "clean"):
+        if known(word) and is_pattern(word):
+            call.write(Listed([_pathspec(word)]))
+        elif name != "checkout" or word in after_dashes or call.ledger.exists(join(call.cwd or "/", word)):
+            call.write(word, recursive=True)
+
+
+def _pathspec(word: str) -> Tree:
+    """In a pathspec `*` crosses folders, so only the text after the last one is sure to be part of a file's name."""
+    if not is_pattern(word):
+        return Tree(word, files_only=True)
+    root = dirname(re.split(r"[*?\[]", word)[0]) or "."
+    ending = basename(word).rpartition("*")[2]
+    return Tree(root, Filter(only=("*" + ending,) if name_glob(ending) and not is_pattern(ending) else ()), True)
+
+
+def _top(call: Call) -> str | None:
+    """The root of the repository, or the workspace's where there is none."""
+    folder = call.cwd
+    while folder and not call.ledger.workspace.files.kind(join(folder, ".git")):
+        if folder == dirname(folder):
+            return call.ledger.workspace.root
+        folder = dirname(folder)
+    return folder
+
+
+def _output(call: Call, name: str, arguments: Arguments) -> str:
+    operands = arguments.operands
+    if not all(map(known, operands)) or any(word.startswith((":", "-")) for word in operands):
+        return HOLE
+    if name == "ls-files" and arguments.only("-z -m -o -c --others --modified --cached --exclude-standard"):
+        return Listed(map(_pathspec, operands or ["."]))
+    if name == "diff" and arguments.has("--name-only") and call.cwd and relpath(call.cwd, _top(call) or "/") == ".":
+        patterns = call.words[call.words.index("--") + 1 :] if "--" in call.words else ()
+        if arguments.only("--name-only --cached --staged --diff-filter -z"):
+            return Listed(map(_pathspec, patterns or ["."]))
+    if name == "rev-parse" and arguments.words == ["--show-toplevel"]:
+        return _top(call) or HOLE
+    naming = {
+        "rev-parse": "--short --verify --abbrev-ref -q --quiet",
+        "merge-base": "--fork-point",
+        "describe": "--tags --abbrev --always",
+        "rev-list": "--count -n -N --max-count --max-parents",
+        "symbolic-ref": "--short -q",
+    }
+    if (name in naming and arguments.only(naming[name]) and "--" not in call.words) or arguments.has("--show-current"):
+        return NAME
+    return HOLE

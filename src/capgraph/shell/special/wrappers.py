@@ -1,0 +1,132 @@
+"""`env`, `sudo`, `xargs` and the shells."""
+
+import re
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import HOLE, HOLES
+from capgraph.shell.calls import Call
+from capgraph.shell.interpret import apply_options, try_every_start
+from capgraph.shell.options import Arguments
+from capgraph.shell.values import Listed, known, may_be_option, several, single
+
+PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
+PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
+BASH_ONLY = r"\$['\"]|\[\[|(?<!\$)\(\(|&>|\+=|\bfunction\b"
+"""A plain `sh` reads these as something else."""
+MAX_ITEMS = 64
+
+
+def env(call: Call) -> None:
+    """Also `sudo`, which takes `NAME=value` in the same place."""
+    arguments = Arguments(call.program, call.words[1:], ordered=True)
+    arguments.computed &= not (arguments.operands and re.match(r"\w+=[^" + HOLES + "]*$", arguments.operands[0]))
+    apply_options(call, call.program, arguments)
+    operands = arguments.operands[arguments.operands[:1] == ["-"] :]
+    count = next((at for at, word in enumerate(operands) if "=" not in word or HOLES in word), len(operands))
+    command = operands[count:]
+    if split := arguments.values("-S") + arguments.values("--split-string"):
+        call.start_script(" ".join(["env", *split, *operands]), covered=True)
+    elif arguments.has("-e", "--edit") and call.family == "sudo":
+        for word in command:
+            call.write(word)
+    elif command:
+        call.start(command)
+        same = call.nature == "wrapper" and len(operands) == len(call.words) - 1
+        call.inners[-1] = replace(call.inners[-1], assignments=tuple(operands[:count]), same_environment=same)
+    elif arguments.has("-s", "-i") and call.family == "sudo":
+        _script_from_input(call, ())
+    if arguments.unlisted:
+        try_every_start(call, command)
+    if not call.inners:
+        call.nature = "other"
+
+
+def xargs(call: Call) -> None:
+    arguments = Arguments(call.program, call.words[1:], ordered=True)
+    apply_options(call, call.program, arguments)
+    command = arguments.operands or ["echo"]
+    source = HOLE if call.stdin is None or arguments.has("read", "-d", "--delimiter") else call.stdin
+    call.stdin = HOLE if arguments.has("read") else None
+    items = _items(source)
+    marks = [option.value or "{}" for option in arguments.options if option.name in ("-I", "-i", "--replace", "-J")]
+    if arguments.unlisted or not all(map(known, marks)):
+        try_every_start(call, command)
+    if marks:
+        whole_lines = known(source) and " " not in source and "\t" not in source and not arguments.has("-0", "--null")
+        for item in items if whole_lines else [single(source) if isinstance(source, Listed) else HOLE]:
+            call.start([filled(word, marks[-1], item) for word in command])
+        if arguments.has("-n", "-L", "-l", "--max-args", "--max-lines"):  # a later one cancels the replacing
+            call.start([*command, *items], covered=True)
+    elif arguments.only("-r -t -P --no-run-if-empty") or not known(source):
+        call.start([*command, *items])
+    else:  # how the items are dealt out depends on the options
+        call.start([*command, HOLES])
+        for words in (items, *([item] for item in items)):
+            call.start([*command, *words], covered=True)
+
+
+def filled(word: str, mark: str, item: str) -> str:
+    return item if word == mark else word.replace(mark, item)
+
+
+def _items(source: str) -> list[str]:
+    if isinstance(source, Listed):
+        return [several(source)]
+    items = source.split()
+    return items if known(source) and len(items) <= MAX_ITEMS and not re.search(r"""['"\\]""", source) else [HOLES]
+
+
+def shell(call: Call) -> None:
+    words, letters = list(call.words[1:]), ""
+    while words and words[0].startswith(("-", "+")):
+        option = words.pop(0)
+        if option in ("-", "--"):
+            break
+        if option in ("--version", "--help"):
+            call.nature = "reads"
+            return
+        letters += "" if option.startswith("--") else option
+        takes_value = option in ("--rcfile", "--init-file") or (option[1] != "-" and "o" in option.lower())
+        setting = words.pop(0) if takes_value and words else PLAIN_SETTINGS[0]
+        if not re.fullmatch(PLAIN_SHELL_OPTION, option) or setting not in PLAIN_SETTINGS:
+            call.guess(setting)
+            call.unknown(f"{option} changes how the shell reads its script")
+    if "c" in letters and words:
+        _script(call, words[0], words[1:])
+    elif words and "s" not in letters and words[0] not in ("/dev/stdin", "/dev/fd/0"):
+        script_file(call, words)
+    else:
+        _script_from_input(call, words if "s" in letters else words[1:])
+
+
+def script_file(call: Call, words: list[str]) -> None:
+    """What a file holds is beyond the analysis, but text that is fed in through a pipe is no file."""
+    call.nature = "other"
+    call.read(words[0])
+    paths = call.ledger.resolve(words[0], call.cwd)
+    if may_be_option(words[0]) or any(path.startswith(("/dev/", "/proc/")) for path in paths):
+        call.unknown("its script comes from a pipe, or its name is computed")
+        call.start_script(getattr(words[0], "output", None) or call.stdin or "", covered=True)
+    elif known(words[0]):
+        call.start([words[0] if "/" in words[0] else f"./{words[0]}", *words[1:]], covered=True)
+
+
+def _script_from_input(call: Call, arguments: list[str] | tuple[()]) -> None:
+    if call.stdin is None:
+        call.nature = "other"
+        call.unknown("it starts a shell that takes its commands from its input")
+        return
+    _script(call, call.stdin, [call.name, *arguments])
+    if call.piped:
+        call.unknown("its script comes from a pipe")
+    elif re.search(r"(?m)(?:^|[;&(])\s*(?:read|mapfile|readarray|head|dd)\b[^<\n]*\n.*\S", call.stdin):
+        call.unknown("its script may read its own next lines as data")
+
+
+def _script(call: Call, script: str, arguments: list[str]) -> None:
+    call.start_script(script, arguments)
+    if call.name not in ("bash", "sh", "dash", "ash") and call.family == "bash":
+        call.unknown(f"{call.name} has a syntax of its own")
+    elif call.name != "bash" and re.search(BASH_ONLY, script):
+        call.unknown(f"{call.name} may read this script differently from bash")

@@ -1,0 +1,378 @@
+"""What is known about programs, in the shape of `[programs.NAME]`. `programs.Program` lists the keys.
+
+An option that is left out is read as taking no value, which errs towards seeing more paths. So list an option under
+`text` only if it always takes a value, and never leave out one that reads, writes or runs something.
+This is Python, not TOML, so that it loads from bytecode.
+"""
+
+from typing import Any
+
+Entry = dict[str, Any]
+
+
+def _each(names: str, entry: Entry) -> dict[str, Entry]:
+    return dict.fromkeys(names.split(), entry)
+
+
+def _reader(operands: str = "read*", **keys: Any) -> Entry:
+    return {"nature": "reads", "operands": operands, **keys}
+
+
+def _editor(operands: str = "write*", **keys: Any) -> Entry:
+    return {"nature": "edits", "operands": operands, **keys}
+
+
+def _wrapper(operands: str = "command", **keys: Any) -> Entry:
+    return {"nature": "wrapper", "operands": operands, **keys}
+
+
+def _runner(operands: str = "command", **keys: Any) -> Entry:
+    return {"nature": "runner", "operands": operands, **keys}
+
+
+_NAMES: Entry = {"operands": "text*"}
+_RECURSIVE = "-r -R --recursive"
+_FORCE = "-f=--force"
+
+_READERS = {
+    **_each(
+        ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty groups"
+        " uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink",
+        _reader("text*"),
+    ),
+    **_each(
+        "cat tac nl rev strings od hexdump fold fmt expand unexpand paste join comm cmp column pr zcat bzcat xzcat",
+        _reader(),
+    ),
+    **_each("md5sum sha1sum sha256sum sha512sum shasum b2sum cksum", _reader(strict=True, switches="-b -t --tag", text="-a")),
+    **_each("head tail", _reader(text="-n -c --lines --bytes")),
+    **_each("egrep fgrep rgrep zgrep", {"like": "grep"}),
+    **_each("gawk mawk nawk", {"like": "awk"}),
+    "gsed": {"like": "sed"},
+    "ls": _reader("list*", implied=".", text="-I -w --ignore --width"),
+    "stat": _reader("list*", text="-c --format --printf"),
+    "du": _reader("list*", implied=".", text="-d --max-depth --exclude -t -B", read="-X --exclude-from --files0-from"),
+    "tree": _reader("list*", implied=".", text="-L -I -P", write="-o", risky="-R --fromfile"),
+    "file": _reader(read="-m --magic-file", listing="-f --files-from", risky="-C --compile"),
+    "wc": _reader(listing="--files0-from"),
+    "cut": _reader(text="-d -f -c -b --delimiter --fields --characters --bytes"),
+    "base64": _reader(text="-w --wrap", write="-o --output"),
+    "xxd": _reader("read write", text="-l -s -c -g -len -cols -seek"),
+    "uniq": _reader("read write*", text="-f -s -w"),
+    "shuf": _reader(text="-n -i", read="--random-source", write="-o --output"),
+    "iconv": _reader(text="-f -t", write="-o --output"),
+    "date": _reader("text*", text="-d --date", read="-f --file", attached="-I", risky="-s --set"),
+    "hostname": _reader("", strict=True, switches="-f -s -i -I"),
+    "ps": {"operands": "text*"},
+    "sort": _reader(
+        text="-k -t -S --key --field-separator",
+        read="--random-source",
+        write="-o --output -T --temporary-directory",
+        script="--compress-program",
+        listing="--files0-from",
+    ),
+    "diff": _reader(
+        "tree*",
+        text="-I -L -F -W -U -C --label",
+        read="-X --exclude-from",
+        listing="--from-file --to-file",
+        skip="-x --exclude",
+        prune="-x --exclude",
+    ),
+    "grep": _reader(
+        "text read*",
+        implied=".",
+        text="-e --regexp -m --max-count -A -B -C -d -D --after-context --before-context --context --label",
+        read="-f --file --exclude-from",
+        instead="-e --regexp -f --file",
+        recursive=f"{_RECURSIVE} --dereference-recursive",
+        follow="-R --dereference-recursive",
+        only="--include",
+        skip="--exclude",
+        prune="--exclude-dir",
+    ),
+    "rg": _reader(
+        text="-e --regexp -g --glob --iglob -t --type -T --type-not --type-add -m --max-count -A -B -C --context -r"
+        " --replace -M --max-columns -j --threads -d --max-depth --color --sort -E --encoding --max-filesize",
+        read="-f --file --ignore-file",
+        instead="-e --regexp -f --file --files",
+        script="--pre --hostname-bin",
+        risky="--pre",
+        follow="-L --follow",
+    ),
+    **_each("ag ack", {"operands": "text tree*", "implied": ".", "script": "--pager"}),
+    **_each("fd fdfind", _reader("text list*", text="-e -t -d -E --extension --type --exclude", command="-x -X --exec --exec-batch", risky="-x -X --exec --exec-batch")),
+    "jq": _reader("text read*", text="--indent", read="-f --from-file -L", instead="-f --from-file"),
+    "yq": {"operands": "path*", "in_place": "-i --inplace --in-place"},
+    "find": _reader(),
+    "sed": _reader(
+        "text read*",
+        text="-e --expression -l",
+        read="-f --file",
+        instead="-e --expression -f --file",
+        in_place="-i -I --in-place",
+        attached="-i -I --in-place",
+    ),
+    "awk": _reader(
+        "text read*",
+        strict=True,
+        text="-F -v -e --field-separator --assign --source",
+        read="-f --file -i --include -E",
+        instead="-f --file -e --source -E",
+    ),
+    **_each("less more bat", {"operands": "read*"}),
+}  # fmt: skip
+
+_WRITERS = {
+    "rm": _editor("remove*", recursive=_RECURSIVE, synonyms=f"-r=-R=--recursive {_FORCE}"),
+    **_each("rmdir unlink", _editor("remove*")),
+    "mkdir": _editor(text="-m --mode"),
+    "touch": _editor(text="-d -t -r --date --reference"),
+    "tee": _editor(),
+    "cp": _editor(
+        text="-t --target-directory -S --suffix",
+        recursive=f"{_RECURSIVE} -a --archive",
+        follow="-L --dereference",
+        switches="--symbolic-link --link --parents --no-target-directory",
+        synonyms="-r=-R=--recursive",
+    ),
+    "mv": _editor(text="-t --target-directory -S --suffix"),
+    "ln": {"text": "-t --target-directory -S --suffix"},
+    "install": {"text": "-t --target-directory -S --suffix -m --mode -o -g", "script": "--strip-program"},
+    "rsync": {
+        "text": "--exclude --include --filter -f",
+        "recursive": "-r -a --recursive --archive",
+        "follow": "-L --copy-links",
+        "script": "-e --rsh --rsync-path",
+        "listing": "--files-from",
+        "write": "--log-file",
+    },
+    "scp": {"operands": "read* path", "text": "-P -i -o -F -J", "recursive": "-r", "script": "-S"},
+    "dd": {},
+    "tar": {
+        "text": "-f --file -C --directory --exclude --strip-components --checkpoint-action -b",
+        "read": "-X --exclude-from",
+        "write": "--index-file -g --listed-incremental",
+        "listing": "-T --files-from",
+        "script": "-I --use-compress-program --to-command -F --info-script --new-volume-script --rsh-command",
+        "follow": "-h --dereference",
+    },
+    "zip": {"operands": "write read*", "recursive": "-r -R --recurse-paths", "text": "-x -P", "script": "-TT"},
+    "unzip": {"operands": "read path*", "write": "-d"},
+    **_each("gzip gunzip bzip2 bunzip2 xz unxz zstd", {"operands": "edit*", "recursive": "-r --recursive"}),
+    **_each("shred trash", {"operands": "remove*", "text": "-n -s"}),
+    "truncate": {"operands": "write*", "text": "-s --size -r --reference"},
+    "chmod": {"operands": "write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"},
+    **_each("chown chgrp", {"operands": "text write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"}),
+    **_each("sponge mkfifo dos2unix unix2dos ed ex vi vim nvim nano emacs", {"operands": "write*", "text": "-c"}),
+    **_each("split csplit", {"operands": "read text*", "text": "-l -b -n -a", "script": "--filter"}),
+    "patch": {"operands": "edit read", "read": "-i --input", "write": "-o --output", "text": "-p", "folder": "-d"},
+    "mktemp": _NAMES,
+    "curl": {
+        "text": "-X --request -A -u --user -m --max-time -w",
+        "read": "-T --upload-file -K --config",
+        "write": "-o --output -D --dump-header -c --cookie-jar --trace --trace-ascii --stderr",
+        "synonyms": "-X=--request -d=--data -k=--insecure",
+    },
+    "wget": {"read": "-i --input-file --post-file --body-file", "write": "-O --output-document -o --output-file -a"},
+    **_each("perl ruby", {"operands": "text path*", "text": "-e -E -I -M", "instead": "-e -E", "in_place": "-i", "attached": "-i"}),
+    **_each("prettier eslint", {"in_place": "--write -w --fix", "text": "-c --config"}),
+    **_each("gofmt goimports shfmt", {"in_place": "-w"}),
+    "clang-format": {"in_place": "-i"},
+    **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o"}),
+}  # fmt: skip
+
+_WRAPPERS = {
+    **_each("sh dash ash zsh ksh mksh fish csh tcsh rbash", {"like": "bash"}),
+    **_each("nohup noglob unbuffer chronic", _wrapper()),
+    **_each("busybox toybox", _wrapper()),
+    "bash": _wrapper(),
+    "env": _wrapper(
+        text="-u --unset -S --split-string",
+        folder="-C --chdir",
+        switches="-i --ignore-environment -0 -v",
+        risky="-S --split-string",
+    ),
+    "timeout": _wrapper(
+        "text command", text="-k -s --kill-after --signal", switches="-v --verbose --foreground --preserve-status"
+    ),
+    "gtimeout": {"like": "timeout"},
+    "time": _wrapper(text="-f --format", write="-o --output", switches="-p -v -l -a --verbose --portability"),
+    "nice": _wrapper(text="-n --adjustment", switches="-#"),
+    "ionice": _wrapper(text="-c -n --class --classdata", switches="-t"),
+    "stdbuf": _wrapper(text="-i -o -e --input --output --error"),
+    "setsid": _wrapper(switches="-f -w -c --fork --wait"),
+    "caffeinate": _wrapper(text="-t", switches="-d -i -m -s -u"),
+    "taskset": _wrapper("text command", switches="-c -a --cpu-list"),
+    "chrt": _wrapper("text command", switches="-b -f -i -o -r"),
+    "flock": _wrapper("write command", text="-w -E --timeout", script="-c --command", switches="-n -s -x -e -u -o"),
+    "watch": _wrapper("script", text="-n --interval", switches="-d -t -b -e -g -c -p --differences --color"),
+    "xargs": _wrapper(
+        text="-I -J -n -L -P -s -d -E --max-args --max-procs --max-chars --delimiter",
+        read="-a --arg-file",
+        attached="-i -l -e --replace --max-lines --eof",
+        switches="-0 -r -t -x --null --no-run-if-empty --verbose",
+    ),
+}
+
+_RUN_NODE = _runner(text="-p --package -w --workspace --filter", script="-c --call", switches="-y --yes --no -q")
+_RUNNERS = {
+    "sudo": _runner(text="-u -g -p -C -T -U -r -t --user --group", folder="-D --chdir", switches="-E -H -n -S -i -s -k -e"),
+    "doas": {"like": "sudo"},
+    **_each("su runuser sg script", _runner("text*", script="-c --command")),
+    **_each("pkexec fakeroot unshare nsenter setpriv prlimit numactl systemd-run firejail bwrap proxychains torsocks", _runner()),
+    **_each("valgrind xvfb-run entr dotenv cross-env ccache sshpass rlwrap", _runner()),
+    **_each("strace ltrace", _runner(text="-e -p -s", write="-o", switches="-f -c -t")),
+    **_each("chroot faketime gosu setarch", _runner("text command")),
+    **_each("npx bunx pnpx", _RUN_NODE),
+    "uvx": _runner(text="--from --with --python -p"),
+    "parallel": _runner("script", text="-j --jobs -n -I", switches="-0 -k"),
+    **_each("hyperfine concurrently", _runner("script*", text="-w -r --warmup --runs -n", script="-p --prepare --setup")),
+    "nix-shell": _runner("text*", script="--run --command"),
+    "python": _runner("path*", text="-c -W -X", command="-m"),
+    "ssh": {"operands": "text*", "read": "-F"},
+    **_each("poetry pipenv pdm hatch rye pixi pipx", {"folder": "-C --directory", "commands": {"run": _runner()}}),
+    **_each("conda mamba micromamba", {"commands": {"run": _runner(text="-n -p --name --prefix")}}),
+    **_each("bundle rbenv pyenv asdf", {"commands": {"exec": _runner()}}),
+    **_each("direnv mise", {"commands": {"exec": _runner("text command")}}),
+    "coverage": {"commands": {"run": _runner("path*", command="-m")}},
+    "uv": {
+        "folder": "--directory --project",
+        "switches": "-q --quiet -v --verbose --offline --no-cache",
+        "commands": {
+            "run": _runner(
+                text="--with --python -p --extra --group --package",
+                read="--env-file",
+                folder="--directory",
+                switches="-q -m --frozen --locked --no-sync --all-extras --dev --no-project",
+            ),
+            "tool": {"commands": {"run": _runner(text="--from --with")}},
+        },
+    },
+}  # fmt: skip
+
+_SCRIPTS: Entry = {"operands": "text path*"}
+_NODE_ALIASES = {"i": "install", "rm": "remove", "x": "exec", "t": "test"}
+_BUILDERS = {
+    "npm": {
+        "folder": "--prefix -C",
+        "text": "-w --workspace --registry --loglevel",
+        "switches": "-s --silent -q --quiet",
+        "risky": "--script-shell --node-options --userconfig",
+        "aliases": {
+            **dict.fromkeys(("i", "in", "ins", "inst", "insta", "instal", "isnt", "isntall", "add"), "install"),
+            **dict.fromkeys(("un", "unlink", "remove", "rm", "r"), "uninstall"),
+            **dict.fromkeys(("pu", "pub", "publ", "publi", "publis"), "publish"),
+            **dict.fromkeys(("run-script", "rum", "urn"), "run"),
+            **{"t": "test", "tst": "test", "x": "exec", "up": "update", "clean-install": "ci"},
+        },
+        "commands": {
+            **_each("run test start", {**_SCRIPTS, "risky": "--script-shell --node-options --userconfig"}),
+            **_each("install uninstall", {"synonyms": "-g=--global"}),
+            "exec": _RUN_NODE,
+        },
+    },
+    **_each(
+        "pnpm yarn bun",
+        {
+            "folder": "-C --dir --cwd",
+            "text": "--filter -F",
+            "switches": "-s --silent",
+            "aliases": _NODE_ALIASES,
+            "commands": {"run": _SCRIPTS, **_each("exec dlx", _RUN_NODE)},
+        },
+    ),
+    "make": {"folder": "-C --directory", "read": "-f --file --makefile", "text": "-E --eval", "risky": "-E --eval"},
+    "cargo": {"switches": "-q --quiet -v --offline --locked", "text": "--config", "risky": "--config", "commands": _each("build test check run clippy", {"text": "--config", "risky": "--config"})},
+    "go": {"folder": "-C", "commands": _each("build test run vet install", {"script": "-exec -toolexec -vettool", "write": "-o"})},
+    "pip": {"text": "--python", "commands": {"install": {"read": "-r --requirement", "synonyms": "-U=--upgrade"}}},
+    "pytest": {"text": "-k -m"},
+    "docker": {"text": "-H --host --context", "commands": {"container": {"commands": {"ls": _NAMES}}, "ps": _NAMES}},
+    "kubectl": {"text": "-n --namespace --context", "commands": _each("get describe logs delete", _NAMES)},
+}  # fmt: skip
+
+_DIFFS = {
+    "text": "-n --max-count --grep --author --committer --since --until --after --before -S -G -L --skip",
+    "read": "-O",
+    "write": "--output",
+    "attached": "-U -M -C -B -l",
+    "switches": "--text",
+}
+_REMOTE = {"operands": "text*", "script": "--upload-pack --receive-pack --exec"}
+_LISTS = "-l --list --contains --no-contains --merged --no-merged --points-at --sort --format --color --no-color"
+_GIT = {
+    "folder": "-C",
+    "text": "-c --git-dir --work-tree --namespace --config-env --super-prefix --attr-source",
+    "risky": "--exec-path --config-env --git-dir --work-tree",
+    "switches": "--no-pager -P --no-optional-locks --literal-pathspecs --no-replace-objects --version",
+    "aliases": {"stage": "add", "annotate": "blame"},
+    "commands": {
+        **_each("diff log show whatchanged shortlog diff-tree diff-index rev-list range-diff", _reader("text*", **_DIFFS)),
+        **_each(
+            "status rev-parse ls-tree cat-file describe merge-base name-rev for-each-ref show-ref show-branch cherry"
+            " count-objects check-ignore check-attr version var",
+            _reader("text*"),
+        ),
+        "ls-files": _reader("text*", read="-X --exclude-from"),
+        "blame": _reader("text*", text="-L", read="--contents -S --ignore-revs-file"),
+        "grep": _reader(
+            "text*",
+            text="-e -A -B -C -m",
+            read="-f",
+            instead="-e -f",
+            script="-O --open-files-in-pager",
+            risky="-O --open-files-in-pager",
+            attached="-O --open-files-in-pager",
+        ),
+        "branch": _reader(
+            "text*",
+            strict=True,
+            switches=f"{_LISTS} -a --all -r --remotes -v --verbose --show-current",
+            synonyms=f"-d=--delete -m=--move {_FORCE}",
+        ),
+        "tag": _reader("text*", strict=True, switches=_LISTS, attached="-n", synonyms=f"-d=--delete {_FORCE}"),
+        "symbolic-ref": _reader("text", strict=True, switches="--short -q"),
+        "remote": _reader("", strict=True, switches="-v --verbose", commands={"get-url": _reader("text*")}),
+        "reflog": _reader("", **_DIFFS, commands={"show": _reader("text*", **_DIFFS)}),
+        "stash": {"text": "-m", "commands": {**_each("list show", _reader("text*", **_DIFFS)), "push": {"text": "-m"}}},
+        "worktree": {"commands": {"list": _reader(""), "add": {"operands": "write text", "text": "-b -B"}}},
+        "submodule": {"switches": "-q --quiet", "commands": {"status": _reader("text*"), "foreach": {"operands": "script", "switches": "--recursive -q"}}},
+        "bisect": {"commands": {"run": {"operands": "command"}}},
+        "config": {
+            "operands": "text*",
+            "read": "-f --file",
+            "switches": "--get --get-all --get-regexp -l --list --global --local --system --show-origin --bool",
+        },
+        "commit": {
+            "text": "-m --message -C -c --author --date --trailer",
+            "read": "-F --file -t --template",
+            "attached": "-S -u",
+            "synonyms": "-n=--no-verify -a=--all",
+        },
+        "add": {"synonyms": f"-A=--all {_FORCE}"},
+        "push": {**_REMOTE, "text": "-o --push-option", "synonyms": f"{_FORCE} -d=--delete -u=--set-upstream"},
+        **_each("fetch pull ls-remote", _REMOTE),
+        "clone": {
+            "operands": "path write",
+            "text": "-b --branch --depth -o -j -c --config --filter --template",
+            "script": "-u --upload-pack",
+            "risky": "-c --config --template",
+        },
+        **_each("merge revert cherry-pick notes", {"operands": "text*", "text": "-m", "read": "-F --file"}),
+        "rebase": {"operands": "text*", "script": "-x --exec", "synonyms": "-i=--interactive"},
+        **_each("reset switch", _NAMES),
+        "checkout": {"operands": "text*", "text": "-b -B", "synonyms": _FORCE},
+        "restore": {"operands": "text*", "text": "-s --source"},
+        "clean": {"operands": "text*", "text": "-e --exclude", "synonyms": _FORCE},
+        "rm": {"operands": "remove*", "recursive": "-r"},
+        "mv": _NAMES,
+        "archive": {**_REMOTE, "write": "-o --output", "read": "--add-file"},
+        "format-patch": {"operands": "text*", "write": "-o --output-directory --output"},
+        **_each("difftool mergetool", {"script": "-x --extcmd"}),
+        "filter-branch": {
+            "script": "--tree-filter --index-filter --env-filter --msg-filter --commit-filter --parent-filter --setup"
+        },
+    },
+}  # fmt: skip
+
+TABLE: dict[str, Entry] = {**_READERS, **_WRITERS, **_WRAPPERS, **_RUNNERS, **_BUILDERS, "git": _GIT}

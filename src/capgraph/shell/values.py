@@ -1,0 +1,93 @@
+"""Words whose text is only partly known.
+
+A word is a `str` in which one marker character stands for each computed part, so joining and slicing words keeps
+what is known about them.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec import Struct
+
+from capgraph.core.actions import HOLE, HOLES, Filter
+
+NAME = "\ufdd2"
+"""Computed text without blanks that does not start with `-`, such as a branch."""
+NUMBER = "\ufdd3"
+"""Digits, or a date: it names no folder, option or variable."""
+MARKER = re.compile(f"[{HOLE}-{NUMBER}]")
+
+
+def defused(text: str) -> str:
+    """Text from outside, in which whatever looks like a marker is taken for the least that can be known."""
+    return text if text.isascii() else MARKER.sub(HOLES, text)
+
+
+class Tree(Struct, frozen=True):
+    """Some paths at or below a root, which is spelt as its producer would print it."""
+
+    root: str
+    filter: Filter | None = None
+    files_only: bool = False
+
+
+class Listed(str):
+    """A word that is wholly computed, but known to be a path from these trees. Any change to it forgets that."""
+
+    trees: tuple[Tree, ...]
+
+    def __new__(cls, trees: Iterable[Tree], marker: str = HOLE) -> Self:
+        word = super().__new__(cls, marker)
+        word.trees = tuple(trees)
+        return word
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listed) and self.trees == other.trees and str(self) == str(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+class Pipe(str):
+    """The path that a process substitution turns into."""
+
+    output: str
+
+    def __new__(cls, output: str) -> Self:
+        path = super().__new__(cls, "/dev/fd/63")
+        path.output = output
+        return path
+
+
+def known(word: str) -> bool:
+    return word.isascii() or not MARKER.search(word)
+
+
+def numeric(word: str) -> bool:
+    return not word.strip(f"0123456789 \n+-{NUMBER}")
+
+
+def may_be_option(word: str) -> bool:
+    """Whether a computed word could turn out to be, or to hold, an option that cannot be seen."""
+    if word.isascii() or isinstance(word, Listed):
+        return False
+    if word.startswith("--"):
+        return HOLES in word or not known(word.partition("=")[0])
+    return HOLES in word or word.startswith((HOLE, "-" + HOLE, "-" + NAME))
+
+
+def single(word: str) -> str:
+    """The word where the shell will not split it."""
+    return Listed(word.trees) if isinstance(word, Listed) else word.replace(HOLES, HOLE) if HOLES in word else word
+
+
+def several(word: str) -> str:
+    """The word where the shell will split its computed parts."""
+    return Listed(word.trees, HOLES) if isinstance(word, Listed) else word.replace(HOLE, HOLES)
+
+
+def shown(word: str) -> str:
+    return word if word.isascii() else MARKER.sub("…", word)
