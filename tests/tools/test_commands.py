@@ -42,6 +42,12 @@ async def test_only_the_working_directory_carries_over(bench, project):
     assert bench.desk.cwd == str(project.root) and not os.listdir(project)
 
 
+async def test_children_killed_at_birth_do_not_report_a_folder(bench, project):
+    project.write("sub/file")
+    await bench.text("Bash", command="set -e; for i in {1..40}; do sleep 1 & kill $!; done; cd sub")
+    assert bench.desk.cwd == str(project.root / "sub")
+
+
 async def test_the_environment_cannot_change_what_a_command_means(bench, project, home, monkeypatch):
     for name in (".bashrc", ".bash_profile", "env.sh"):
         (home / name).write_text("echo startup")

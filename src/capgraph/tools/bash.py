@@ -18,7 +18,11 @@ _CHANGES_MEANING = frozenset(
 """Inherited, these would run other code or make bash read the command differently from our analysis."""
 
 # The command comes as an argument, so that no text in it can join up with ours, and its line numbers are its own.
-_SCRIPT = """trap '{{ builtin pwd -P >&{report}; }} 2>/dev/null' EXIT; __command=$1; shift; eval -- "$__command" """
+# A child that is killed just after its fork still runs the trap, hence the test of who is speaking.
+_SCRIPT = (
+    "trap '{{ [[ ${{BASHPID:-$$}} != $$ ]] || builtin pwd -P >&{report}; }} 2>/dev/null' EXIT; "
+    '__command=$1; shift; eval -- "$__command"'
+)
 
 _FIRST_FREE = 100
 """Scripts use low descriptors for their own ends."""

@@ -12,7 +12,6 @@ from urllib.parse import urljoin
 import httpx2
 from msgspec import Struct, structs
 
-from capgraph import __version__
 from capgraph.core.actions import Connects
 from capgraph.core.ports import Context, ToolError
 from capgraph.tools.urls import Url, is_private
@@ -24,7 +23,7 @@ TIME_LIMIT = 60.0
 _CONNECT_LIMIT = 10.0
 _MAX_REDIRECTS = 10
 _HEADERS = {
-    "User-Agent": f"capgraph/{__version__}",
+    "User-Agent": "capgraph",
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
     "Accept-Encoding": "gzip",
 }

@@ -73,8 +73,8 @@ def _command(arguments: Json) -> list[str]:
 def _context(arguments: Json) -> tuple[int, int]:
     if arguments.get("output_mode") != "content" or arguments.get("-o"):
         return 0, 0
-    both = arguments["-C"] if "-C" in arguments else arguments.get("context", 0)
-    before, after = (min(int(arguments.get(side, both)), _MOST_CONTEXT) for side in ("-B", "-A"))
+    wanted: Json = dict.fromkeys(("-B", "-A"), arguments.get("-C", arguments.get("context", 0))) | arguments
+    before, after = (min(int(wanted[side]), _MOST_CONTEXT) for side in ("-B", "-A"))
     return before, after
 
 
