@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from capgraph.core.agents import Launch
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.tools import ToolInfo, ToolSpec
 
@@ -36,8 +37,8 @@ def graph_of(tools=TOOLS, **fields):
     return ToolGraph(deferrable=tuple(tools), **{"deferral": "append", **fields})
 
 
-def context_of(tools=TOOLS, **fields):
-    return SimpleNamespace(graph=graph_of(tools, **fields))
+def context_of(tools=TOOLS, role="main", **fields):
+    return SimpleNamespace(graph=graph_of(tools, **fields), launch=Launch(role))
 
 
 def ids(tools):

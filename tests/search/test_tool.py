@@ -121,6 +121,12 @@ def test_warming_needs_no_event_loop():
     assert asyncio.run(search.find(graph_of(), "git_log", 1)) == [TOOLS[0]]
 
 
+@pytest.mark.spec("R22")
+async def test_a_fork_loads_nothing():
+    with pytest.raises(ToolError, match="fork"):
+        await run("git_log", context_of(role="fork"))
+
+
 async def test_call_tool_runs_nothing_itself():
     with pytest.raises(ToolError, match="ToolSearch"):
         await CallTool().run({"name": "mcp__git__git_log"}, context_of())
