@@ -12,9 +12,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from capgraph import __version__
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
+from capgraph.core.version import __version__
 from capgraph.mcp.faults import MAX_TOOLS, METHOD_NOT_FOUND, Fault, Refusal, Rejected, Unsent, too_many_tools
 from capgraph.mcp.peer import Headers, Peer, Progress, mapping
 

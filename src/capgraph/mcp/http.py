@@ -15,8 +15,8 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from capgraph import __version__
 from capgraph.core.settings import ServerConfig
+from capgraph.core.version import __version__
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Fault, NeedsAuth, Rejected, as_fault, innermost, too_large
 from capgraph.mcp.oauth import login_remedy, stored_auth
 from capgraph.mcp.peer import Peer, mapping
