@@ -31,7 +31,7 @@ class Bubblewrap:
     def __init__(self, settings: SandboxSettings, writable: Sequence[str]) -> None:
         self._program = _find(writable)
         self._bans = seccomp.ALWAYS + (() if settings.allow_all_unix_sockets else seccomp.UNIX_SOCKETS)
-        if complaint := trial([self._program, *_ISOLATION, *mounts(Layout()), "true"]):
+        if complaint := trial([self._program, *_ISOLATION, *mounts(Layout()), "/bin/sh", "-c", ":"]):
             raise Unavailable(
                 f"bubblewrap cannot set up a sandbox here ({complaint})",
                 "Allow unprivileged user namespaces (on Ubuntu, by an AppArmor profile for bwrap)",

@@ -15,6 +15,7 @@ from capgraph.policy.rules import host_of
 from capgraph.sandbox import quarantine
 from capgraph.sandbox.backend import Backend, Job, Wrapped
 from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.guards import search_unlocking
 from capgraph.sandbox.layout import within_any
 from capgraph.sandbox.notes import explain
 from capgraph.sandbox.planner import Plan, Planner
@@ -130,7 +131,7 @@ class _Watch:
         """Raises `ToolError`, and leaves the record for the next sweep, if an intruder cannot be moved."""
         if not self._plan.guards.tops:
             return []
-        found = self._planner.search()
+        found = search_unlocking(self._planner.search, self._plan.guards)
         self._record.enforce(found.paths)
         notes = [
             f"The protected file {path} changed while the command ran. Unless the user changed it, check it."

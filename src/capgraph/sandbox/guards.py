@@ -5,14 +5,16 @@ absence is written down, and whatever turns up there is an intruder.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct, field
 
 from capgraph.policy.protected import PROTECTED_FILES, PROTECTED_FOLDERS
 from capgraph.sandbox import repositories
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.layout import links_on, outermost, within, within_any
+from capgraph.sandbox.layout import lineage, links_on, outermost, within, within_any
+from capgraph.sandbox.tree import Found
 from capgraph.system.files import LocalFiles
 
 AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
@@ -40,6 +42,7 @@ class Guards(Struct, kw_only=True):
     """The links that lead to guarded paths, with their texts. No mount can hold a link in place."""
     git_folders: set[str] = field(default_factory=set)
     nested: set[str] = field(default_factory=set)
+    unreadable: set[str] = field(default_factory=set)
     contents: dict[str, list[str]] = field(default_factory=dict)
     """The names in each guarded folder, where the backend cannot keep a command out of it."""
 
@@ -78,17 +81,17 @@ class Guards(Struct, kw_only=True):
             for folder, detour in repositories.git_folders(dot_git):
                 if folder not in self.git_folders:
                     # A detour may lead to the user's own files, so it is the detour that goes.
-                    culprits = (detour or path for path in repositories.dangers(folder))
+                    culprits = (detour or path for path in repositories.dangers(folder, os.path.dirname(dot_git)))
                     yield from (path for path in culprits if within_any(path, self.writable))
 
 
-def survey(boundary: Boundary, writable: Sequence[str], found: Iterable[str], *, carves: bool) -> Guards:
+def survey(boundary: Boundary, writable: Sequence[str], found: Found, *, carves: bool) -> Guards:
     workspace, working = boundary.workspace, boundary.working
     guards = Guards(root=workspace.root, writable=list(writable), carves=carves)
     tops = dict.fromkeys([*working, *writable, os.path.realpath(workspace.home)])
     guards.tops = [top for top in tops if within_any(top, writable) and os.path.isdir(top)]
     guards.searched = outermost(folder for folder in working if folder in guards.tops)
-    guards.nested = set(guards.among(found))
+    guards.nested, guards.unreadable = set(guards.among(found.paths)), set(found.unreadable)
     for top in guards.tops:
         _guard_top(guards, top)
     for path in (*boundary.protected, *(path for path in guards.nested if not _is_dot_git(path))):
@@ -101,6 +104,21 @@ def survey(boundary: Boundary, writable: Sequence[str], found: Iterable[str], *,
         at for at in guards.git_folders if within_any(at, working) or not within_any(at, boundary.own)
     }
     return guards
+
+
+def search_unlocking(search: Callable[[], Found], guards: Guards) -> Found:
+    """Search after a command, opening each folder that it has locked: it may hold an intruder."""
+    tried = set(guards.unreadable)
+    found = search()
+    while locked := set(found.unreadable) - tried:
+        tried |= locked
+        for folder in locked:
+            for place in (os.path.dirname(folder), folder):
+                with suppress(OSError, NotImplementedError):
+                    if within_any(place, guards.searched) and not os.access(place, os.R_OK | os.X_OK):
+                        os.chmod(place, os.lstat(place).st_mode & 0o7777 | 0o500, follow_symlinks=False)
+        found = search()
+    return found
 
 
 def _guard_top(guards: Guards, top: str) -> None:
@@ -129,11 +147,12 @@ def _dot_gits(tops: Iterable[str]) -> Iterator[str]:
 
 
 def _policy_files(folder: str) -> Iterator[str]:
-    for name in LocalFiles().names(folder):
-        if not _is_working_space(path := os.path.join(folder, name)):
-            yield path
-            if _is_folder(path):
-                yield from _policy_files(path)
+    pending = [folder]
+    while pending:
+        folder = pending.pop()
+        paths = [os.path.join(folder, name) for name in LocalFiles().names(folder)]
+        yield from (paths := [path for path in paths if not _is_working_space(path)])
+        pending += filter(_is_folder, paths)
 
 
 def _is_working_space(path: str) -> bool:
@@ -153,8 +172,10 @@ def _may_exist(path: str) -> bool:
     """A folder that a command has locked may hold anything."""
     try:
         os.lstat(path)
-    except OSError as error:
-        return isinstance(error, PermissionError) and not os.access(os.path.dirname(path), os.X_OK)
+    except PermissionError:
+        return os.lstat(next(filter(os.path.lexists, lineage(path)))).st_uid == os.getuid()
+    except OSError:
+        return False
     return True
 
 

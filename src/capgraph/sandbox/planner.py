@@ -37,7 +37,7 @@ class Planner:
     def plan(self) -> Plan:
         boundary, found = self._boundary, self.search()
         writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
-        guards = survey(boundary, writable, found.paths, carves=self._carves)
+        guards = survey(boundary, writable, found, carves=self._carves)
         by_rule = self.frozen(found)
         frozen = {*guards.present, *_reachable(by_rule), *_reachable(boundary.protected)}
         denied = self._denied(found)

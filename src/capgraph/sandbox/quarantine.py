@@ -66,12 +66,19 @@ class Record:
             os.unlink(self.file)
 
     def enforce(self, found: Iterable[str] = ()) -> list[str]:
-        notes = [note for path in sorted(set(self.guards.intruders(found))) for note in self.seize(path)]
+        notes, failures = [], []
+        for path in sorted(set(self.guards.intruders(found))):
+            try:
+                notes += self.seize(path)
+            except ToolError as failure:  # one that is stuck must not shield the others
+                failures.append(failure)
         for link, text in self.guards.links.items():
             if not os.path.lexists(link) and os.path.realpath(folder := os.path.dirname(link)) == folder:
                 with suppress(OSError):
                     os.symlink(text, link)
                     notes.append(self._note(f"The protected link {link} was changed, and has been put back."))
+        if failures:
+            raise failures[0]
         return notes
 
     def seize(self, path: str, why: str = "is protected") -> list[str]:
@@ -107,7 +114,7 @@ class Record:
         try:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             _move_out(parent, harmless, place, kept)
-        except OSError:
+        except (OSError, RecursionError):
             return os.path.join(place, harmless)
         return kept
 
@@ -123,6 +130,8 @@ class Record:
 def _move_out(parent: int, name: str, place: str, target: str) -> None:
     import shutil
 
+    if stat.S_ISDIR(_mode(name, parent)):  # moving a folder writes to it
+        _unlock(name, parent)
     held = f"/proc/self/fd/{parent}"  # the very folder that was opened, whatever its path leads to by now
     shutil.move(os.path.join(held if os.path.isdir(held) else place, name), target)
 
@@ -143,12 +152,17 @@ def _open_parent(path: str, writable: Iterable[str], stack: ExitStack) -> tuple[
 
 
 def _open_folder(name: str, parent: int | None, stack: ExitStack) -> int:
-    if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):  # a command may have locked it behind itself
-        with suppress(OSError, ValueError, NotImplementedError):
-            os.chmod(name, _mode(name, parent) & 0o7777 | 0o700, dir_fd=parent, follow_symlinks=False)
+    _unlock(name, parent)
     descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     stack.callback(os.close, descriptor)
     return descriptor
+
+
+def _unlock(name: str, parent: int | None) -> None:
+    """A command may have locked a folder behind itself."""
+    if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+        with suppress(OSError, ValueError, NotImplementedError):
+            os.chmod(name, _mode(name, parent) & 0o7777 | 0o700, dir_fd=parent, follow_symlinks=False)
 
 
 def _mode(name: str, parent: int | None) -> int:
@@ -182,8 +196,8 @@ def _load(path: str) -> Guards | None:
 
 
 def _search(guards: Guards) -> list[str]:
-    from capgraph.sandbox.guards import AT_ANY_DEPTH
+    from capgraph.sandbox.guards import AT_ANY_DEPTH, search_unlocking
     from capgraph.sandbox.tree import Forest
 
     with closing(Forest()) as forest:
-        return forest.find(guards.searched, AT_ANY_DEPTH).paths
+        return search_unlocking(lambda: forest.find(guards.searched, AT_ANY_DEPTH), guards).paths

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from capgraph.sandbox.layout import links_on
+from capgraph.sandbox.layout import links_on, within
 
 _CONFIGS = ("config", "config.worktree")
 _LARGEST = 1 << 20
@@ -48,16 +48,21 @@ def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
 def controls(folder: str, top: str) -> Iterator[str]:
     """What must not change in a git folder, and the files elsewhere that its config defers to."""
     yield from (os.path.join(folder, name) for name in (*_CONFIGS, "hooks", "commondir"))
-    for key, value in re.findall(r'(?im)^\s*(hookspath|path)\s*=\s*"?([^"\n]*[^"\s])', _text(f"{folder}/config") or ""):
-        yield os.path.normpath(os.path.join(folder if key.lower() == "path" else top, os.path.expanduser(value)))
+    config = _text(os.path.join(folder, "config"))
+    yield from (*_paths(config, "path", folder), *_paths(config, "hooksPath", top))
 
 
-def dangers(folder: str) -> Iterator[str]:
-    """What could run a program, in a git folder that a command has made."""
+def dangers(folder: str, top: str) -> Iterator[str]:
+    """What could run a program, or check files out beyond `top`, in a git folder that a command has made."""
     if not os.access(folder, os.X_OK):
         yield folder
-    for config in (os.path.join(folder, name) for name in _CONFIGS):
-        if os.path.lexists(config) and (os.path.islink(config) or not is_harmless(_text(config))):
+    if os.path.lexists(pointer := os.path.join(folder, "commondir")) and not _pointed_to(pointer):
+        yield pointer
+    for config in filter(os.path.lexists, (os.path.join(folder, name) for name in _CONFIGS)):
+        text = None if os.path.islink(config) else _text(config)
+        if not is_harmless(text) or not all(
+            within(os.path.realpath(tree), top) for tree in _paths(text, "worktree", folder)
+        ):
             yield config
     hooks = os.path.join(folder, "hooks")
     if os.path.islink(hooks) or (os.path.isdir(hooks) and not os.access(hooks, os.R_OK)):
@@ -90,13 +95,21 @@ def shared_with_worktree(root: str) -> list[str]:
     return [common] if name == "worktrees" and _pointed_to(os.path.join(folder, "commondir")) == common else []
 
 
+def _paths(config: str | None, key: str, base: str) -> Iterator[str]:
+    for value in re.findall(rf"(?im)^[ \t]*{key}[ \t]*=([^\n\0#;]*)", config or ""):
+        yield os.path.normpath(os.path.join(base, os.path.expanduser(value.replace('"', "").strip())))
+
+
 def _nested(folder: str) -> Iterator[str]:
     """A submodule's name may hold slashes, so its git folder may be at any depth."""
-    for path in (os.path.join(folder, name) for name in _names(folder)):
-        if os.path.lexists(os.path.join(path, "HEAD")):
-            yield path
-        elif not os.path.islink(path):
-            yield from _nested(path)
+    pending = [folder]
+    while pending:
+        folder = pending.pop()
+        for path in (os.path.join(folder, name) for name in _names(folder)):
+            if os.path.lexists(os.path.join(path, "HEAD")):
+                yield path
+            elif not os.path.islink(path):
+                pending.append(path)
 
 
 def _pointed_to(file: str, prefix: str = "") -> str | None:

@@ -1,0 +1,76 @@
+"""The sandbox as a user meets it: through configuration and the command line."""
+
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.spec("R48")
+
+SERVER = """
+import json, sys
+
+ABOUT = {"name": "s", "version": "1"}
+
+def attempt(path):
+    try:
+        open(path, "w").close()
+    except OSError:
+        pass
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if request.get("method") == "tools/call":
+        attempt("inside"), attempt("../outside")
+    results = {
+        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": ABOUT},
+        "tools/list": {"tools": [{"name": "write", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": []},
+    }
+    if "id" in request:
+        result = results.get(request["method"])
+        reply = {"result": result} if result else {"error": {"code": -32601, "message": "unknown"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
+
+
+def configure(project, enabled=True, **permissions):
+    project.write(".claude/settings.json", {"sandbox": {"enabled": enabled}, "permissions": permissions})
+
+
+def test_a_recursive_grep_runs_with_the_denied_file_hidden(strong, project):
+    project.write("vault.txt", "fixme SECRET"), project.write("a.txt", "fixme open")
+    rules = {"allow": ["Bash(grep:*)"], "deny": ["Read(./vault.txt)"]}
+    configure(project, **rules)
+    shown = project.cli("call", "Bash", "grep -r fixme .").stdout
+    assert "fixme open" in shown and "SECRET" not in shown and "Read(./vault.txt) (.claude/settings.json" in shown
+    configure(project, enabled=False, **rules)
+    asked = project.cli("check", "Bash", "grep -r fixme .")
+    assert asked.returncode == 3 and "vault.txt" in asked.stdout
+
+
+def test_an_allow_rule_never_lifts_the_sandbox(strong, project, tmp_path):
+    configure(project, allow=["Bash"])
+    project.write("build.sh", "touch made ../escaped")
+    assert "allowWrite" in project.cli("call", "Bash", "sh build.sh").stdout
+    assert (project.root / "made").exists() and not (tmp_path / "escaped").exists()
+
+
+def test_what_is_confined_needs_no_prompt_but_denies_hold_and_leaving_asks(strong, project):
+    configure(project, allow=["Bash(make *)"], deny=["Bash(git push *)"])
+    calls = [
+        {"command": "python x.py"},
+        {"command": "git push"},
+        {"command": "make", "dangerouslyDisableSandbox": True},
+    ]
+    batch = "\n".join(json.dumps({"tool": "Bash", "input": call}) for call in calls)
+    lines = project.cli("check", "--batch", "-", stdin=batch).stdout.splitlines()
+    assert [json.loads(line)["verdict"] for line in lines] == ["allow", "deny", "ask"]
+
+
+def test_a_server_is_confined_by_one_key(strong, project, tmp_path):
+    arguments = json.dumps([str(project.write("server.py", SERVER))])
+    project.write("capgraph.toml", f'[mcp.s]\ncommand = "{sys.executable}"\nargs = {arguments}\nsandbox = true\n')
+    done = project.cli("call", "--allow", "mcp__s", "mcp__s__write", "{}")
+    assert done.returncode == 0, done.stderr
+    assert (project.root / "inside").exists() and not (tmp_path / "outside").exists()

@@ -1,0 +1,164 @@
+"""Choosing a backend, describing a call, and probing."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from capgraph.core.actions import LeavesSandbox, Sandboxed
+from capgraph.core.ports import ToolError
+from capgraph.core.settings import SandboxSettings
+from capgraph.core.workspace import Workspace
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules import parse_rule
+from capgraph.sandbox import bubblewrap
+from capgraph.sandbox.backend import Wrapped
+from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.probe import probe
+from capgraph.shell.analysis import analyse
+from capgraph.system.files import LocalFiles
+from tests.support.components import REPOSITORY, need
+
+pytestmark = pytest.mark.spec("R48")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="about Linux")
+
+
+def describe(box, command, leave=False):
+    return box.sandbox.describe(analyse(command, cwd=str(box.root), workspace=box.workspace), leave=leave)
+
+
+def host_of(project, home, **settings):
+    return SandboxHost(SandboxSettings(enabled=True, **settings), Workspace(str(project.root), str(home), LocalFiles()))
+
+
+def fake_bwrap(folder, script):
+    folder.mkdir()
+    (folder / "bwrap").write_text(f"#!/bin/sh\n{script}\n"), (folder / "bwrap").chmod(0o755)
+    return str(folder)
+
+
+@linux
+def test_with_no_usable_backend_it_refuses_and_names_what_is_missing(project, home, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setattr("capgraph.sandbox.landlock.version", lambda: -1)
+    host = host_of(project, home, accept_weaker=True)
+    with pytest.raises(ToolError, match=r"bubblewrap is not installed.*no usable Landlock.*apt install bubblewrap"):
+        host.sandbox(Policy())
+    report = probe(host.settings, host.workspace)
+    assert (report.backend, report.usable, report.checks[0].holds) == (None, False, False)
+
+
+def test_a_backend_that_fails_at_set_up_is_probed_once(weak, project, home, tmp_path, monkeypatch):
+    script = f"echo >> {tmp_path}/runs; echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"
+    monkeypatch.setenv("PATH", fake_bwrap(tmp_path / "bin", script))
+    host = host_of(project, home)
+    for _ in range(3):
+        with pytest.raises(ToolError, match=r"uid map.*user namespaces.*accept_weaker"):
+            host.sandbox(Policy())
+    assert (tmp_path / "runs").read_text() == "\n"
+    assert host_of(project, home, accept_weaker=True).backend.name == "landlock"
+    report = probe(host.settings, host.workspace)
+    assert (report.backend, report.weaker, report.usable) == ("landlock", True, False)
+
+
+async def test_a_bwrap_that_a_command_could_have_written_is_passed_over(strong, monkeypatch):
+    monkeypatch.setenv("PATH", f"{fake_bwrap(strong.root / 'bin', 'echo fake')}:{os.environ['PATH']}")
+    assert (await strong.configure().run("echo real")).output == "real\n"
+
+
+def test_windows_is_told_what_to_use(project, home, monkeypatch):
+    monkeypatch.setattr("capgraph.sandbox.choice.this_platform", lambda: "windows")
+    with pytest.raises(ToolError, match="WSL"):
+        host_of(project, home).sandbox(Policy())
+
+
+def test_leaving_and_exclusion(strong):
+    assert describe(strong, "make") == Sandboxed(auto_allow=True)
+    assert describe(strong, "make", leave=True) == LeavesSandbox()
+    excluded = (parse_rule("Bash(docker *)"),)
+    strong.configure(excluded_commands=excluded, allow_unsandboxed=False, auto_allow=False)
+    assert describe(strong, "make", leave=True) == LeavesSandbox(permitted=False)
+    assert describe(strong, "docker ps && docker images") is None
+    for command in ("docker ps; make", "docker $(make)", "PATH=. docker ps", "$X ps"):
+        assert describe(strong, command) == Sandboxed(auto_allow=False), command
+    strong.configure(excluded_commands=excluded, read_only=True)
+    assert describe(strong, "docker ps").read_only
+    assert describe(strong, "make", leave=True) == LeavesSandbox(permitted=False)
+
+
+def test_landlock_names_exactly_what_it_does_not_enforce(weak):
+    rules = ["Read(.env)", "Read(~/.ssh/**)", "Edit(./b.txt)", "Edit(~/x)", "Bash(rm *)", "WebFetch(domain:b.test)"]
+    described = describe(weak.configure(deny=rules), "make")
+    assert [*map(str, described.unenforced)] == ["Read(.env)", "Edit(./b.txt)"]
+    assert not described.auto_allow and not described.guards_protected
+    assert describe(weak.configure(deny=rules, read_only=True), "make").unenforced == ()
+    assert describe(weak.configure(deny=["Read(~/.ssh/**)"]), "make").auto_allow
+    online = describe(weak.configure(deny=rules[-1:], allowed_domains=("a.test",)), "make")
+    assert [*map(str, online.unenforced)] == ["WebFetch(domain:b.test)", "sandbox.network.allowedDomains a.test"]
+
+
+async def test_a_rule_for_every_disk_holds_in_the_workspace_and_is_named_as_unenforced(strong, project):
+    project.write("deep/.env", "SECRET")
+    assert describe(strong.configure(deny=["Read(//**/.env)"]), "make").unenforced == strong.policy.deny
+    assert "SECRET" not in (await strong.run("cat deep/.env")).output
+
+
+def test_the_probe_reports_each_guarantee(box):
+    report = probe(box.settings, box.workspace)
+    failed = [check for check in report.checks if not check.holds]
+    assert report.backend == box.backend and report.usable and len(report.checks) > 10
+    assert (len(failed) >= 2) if report.weaker else not failed
+    assert all("bubblewrap" in check.remedy for check in failed) and os.listdir(box.root) == []
+
+
+@linux
+def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
+    async def wrap(self, job, cleanup):
+        return Wrapped(argv=job.argv, env={**job.env, "ANTHROPIC_API_KEY": "x"}, failure=lambda *_: None)
+
+    monkeypatch.setattr(bubblewrap.Bubblewrap, "wrap", wrap)
+    assert sum(not check.holds for check in probe(strong.settings, strong.workspace).checks) >= 10
+
+
+def test_describing_imports_nothing_heavy(strong):
+    code = (
+        "import sys; from capgraph.sandbox.host import *; from capgraph.system.files import LocalFiles;"
+        "host = SandboxHost(SandboxSettings(), Workspace('/a', '/b', LocalFiles()));"
+        "host.sandbox(Policy()).describe((), leave=False);"
+        "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@linux
+def test_it_all_holds_for_an_ordinary_user(strong):
+    """Root runs this folder's behavioural tests again as nobody. Anyone else has just run them as one."""
+    if os.geteuid():
+        pytest.skip("the other tests are running as an ordinary user")
+    needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, REPOSITORY)]
+    closed = {folder for path in needed for folder in path.parents if not folder.stat().st_mode & 0o001}
+    view = ["--dev-bind", "/", "/", "--perms", "1777", "--tmpfs", "/tmp"]  # private, so that no real mode changes
+    view += [word for folder in sorted(closed) for word in ("--tmpfs", folder)]
+    for path in needed:
+        view += [*(word for folder in reversed(path.parents) for word in ("--dir", folder)), "--ro-bind", path, path]
+    nobody = [need("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
+    files = [f"tests/sandbox/test_{name}.py" for name in ("files", "guards", "network", "processes")]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not pip and not crash",
+        *files,
+    ]
+    env = {"PATH": os.defpath, "HOME": "/tmp", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [shutil.which("bwrap"), *view, *nobody, *tests]
+    done = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,118 @@
+"""Finding denied files without reading the tree for each command, checked against reading it."""
+
+import os
+import random
+import shutil
+import sys
+
+import pytest
+
+from capgraph.core.settings import SandboxSettings
+from capgraph.core.workspace import Workspace
+from capgraph.policy.paths import PathRules
+from capgraph.policy.policy import Policy
+from capgraph.sandbox import tree
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.planner import Planner
+from capgraph.sandbox.tree import Forest, Tree
+from capgraph.system.files import LocalFiles
+
+pytestmark = pytest.mark.spec("R48")
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 80))
+NAMES = ("a", "b", "c", "k.pem", ".env")
+
+
+def everything(root):
+    return sorted(path for path, _ in LocalFiles().walk(root))
+
+
+def change(root, chance):
+    paths = everything(root)
+    folder = chance.choice([root, *(path for path in paths if os.path.isdir(path) and not os.path.islink(path))])
+    new, old = os.path.join(folder, chance.choice(NAMES)), chance.choice(paths or [f"{root}/a"])
+    steps = (
+        *[lambda: os.makedirs(os.path.join(new, chance.choice(NAMES)))] * 3,
+        *[lambda: os.close(os.open(new, os.O_CREAT | os.O_EXCL))] * 3,
+        *[lambda: os.rename(old, new)] * 3,
+        lambda: os.unlink(old),
+        lambda: (shutil.rmtree(old), os.mkdir(old)),
+    )
+    try:
+        chance.choice(steps)()
+    except OSError:
+        change(root, chance)
+
+
+def no_inotify():
+    raise OSError
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_the_index_keeps_up_with_any_change(project, monkeypatch, watched):
+    if not watched:
+        monkeypatch.setattr(tree, "Watcher", no_inotify)
+    monkeypatch.setattr(tree, "_WORTH_SAVING", 0)
+    root, chance = str(project.root), random.Random(48)
+    index = Tree(root)
+    for _ in range(ROUNDS):
+        for _ in range(chance.randrange(6)):
+            change(root, chance)
+        if chance.random() < 0.03:  # a new process, with the index from the cache
+            index.close()
+            index = Tree(root)
+            change(root, chance)
+        assert sorted(index.find(["*.pem", ".env"]).paths) == [
+            p for p in everything(root) if p.endswith(("pem", "env"))
+        ]
+    index.close()
+
+
+def test_only_folders_that_changed_are_read_again(project, monkeypatch):
+    for number in range(60):
+        project.write(f"{number}/file")
+    monkeypatch.setattr(tree, "_has_settled", lambda changed: True)
+    first = Tree(str(project.root))
+    first.find([".env"]), first.close()
+    read, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: read.append(folder) or scandir(folder))
+    index = Tree(str(project.root))
+    assert [index.find([".env"]).paths for _ in range(4)] == [[]] * 4 and read == []
+    secret = project.write("7/.env")
+    assert index.find([".env"]).paths == [str(secret)] and read == [str(secret.parent)]
+    index.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="about inotify")
+def test_more_changes_than_inotify_can_queue(project):
+    moving = project.write("busy/a")
+    project.write("quiet/file")
+    index = Tree(str(project.root))
+    for _ in range(4):
+        index.find([".env"])
+    with open("/proc/sys/fs/inotify/max_queued_events") as limit:
+        for _ in range(min(int(limit.read()), 100_000) // 4 + 1):
+            os.rename(moving, f"{moving}2"), os.rename(f"{moving}2", moving)
+    secret = project.write("quiet/.env")
+    assert index.find([".env"]).paths == [str(secret)]
+    index.close()
+
+
+def test_the_sandbox_hides_exactly_the_files_that_the_policy_denies(project, home, tmp_path):
+    root, chance = str(project.root), random.Random(48)
+    for _ in range(120):
+        change(root, chance)
+    files = [path for path in everything(root) if os.path.isfile(path)]
+    workspace, forest, hidden = Workspace(root, str(home), LocalFiles()), Forest(), 0
+    for _ in range(ROUNDS):
+        parts = (*NAMES, "*", "**", "*.pem", "[ab]", "?")
+        patterns = ("/".join(chance.choices(parts, k=chance.randint(1, 3))) for _ in range(chance.randint(1, 3)))
+        texts = [chance.choice(("", "", "./", "!")) + pattern + chance.choice(("", "", "/")) for pattern in patterns]
+        policy = Policy(deny=[f"Read({text})" for text in texts if text != "*"])
+        boundary = Boundary(SandboxSettings(), workspace, policy)
+        layout = Planner(boundary, forest, str(tmp_path / "temp"), carves=True).plan().layout
+        denied = [path for path in files if PathRules(policy.deny, workspace, granting=False).match(path)]
+        assert [path for path in files if layout.zone(path).access == "none"] == denied, policy
+        hidden += len(denied)
+    forest.close()
+    assert hidden
