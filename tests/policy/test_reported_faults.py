@@ -77,7 +77,7 @@ def test_a_projects_deny_beats_a_users_allow_and_is_cited(project, home):
 def test_a_command_pattern_in_an_agents_lists(project):
     def verdicts(**settings):
         judge = Judge(project.root, **settings)
-        return [judge.bash(command).verdict for command in ("git fetch", "git fetch; make", "$COMMAND")]
+        return [judge.bash(command).verdict for command in ("cd . && git fetch", "git fetch; make", "$COMMAND")]
 
     assert verdicts(tools=["Bash(git *)"]) == ["ask", "deny", "deny"]
     assert verdicts(tools=["Bash(git *)"], allow=["Bash"]) == ["allow", "deny", "deny"]

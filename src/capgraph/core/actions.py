@@ -107,6 +107,8 @@ class Unknown(Struct, frozen=True):
     text: str
     why: str
     kind: Literal["run", "read", "write"] = "run"
+    firm: bool = False
+    """It asks whatever the rules and the mode: a command past the limits of the analysis, or `rm -r "$DIR"/*`."""
 
 
 class Sandboxed(Struct, frozen=True):

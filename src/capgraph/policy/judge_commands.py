@@ -23,6 +23,7 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
     action = " ".join(word if "…" in word else shlex.quote(word) for word in run.argv)
     harmless = run.caveat is None and (run.wrapper or run.nature == "reads")
     needs_no_rule = run.wrapper and harmless
+    unconfined = needs_no_rule or (harmless and run.argv[:1] == ("cd",))  # it only says where the others run
 
     def catching(rules: RuleList) -> Rule | None:
         return rules.commands(run.shell).catching(run)
@@ -32,7 +33,7 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
 
     objection = (
         case.denied(action, catching)
-        or (None if needs_no_rule else case.beyond_limits(action, "command", allowing))
+        or (None if unconfined else case.beyond_limits(action, "command", allowing))
         or (None if harmless or case.cannot_write else case.not_read_only(action))
         or case.asked(action, catching)
         or _might_be_caught(case, run, action)
@@ -62,6 +63,8 @@ def judge_unknown(case: Case, unknown: Unknown) -> Reason:
     )
     if refusal:
         return refusal
+    if unknown.firm:
+        return Reason(action, "ask", unknown.why, firm=True)
     if rule := next(_rules_at_stake(case, unknown), None):
         return Reason(action, "ask", f"{unknown.why}, so {rule} might apply", rule, firm=True)
     if _might_leave_bounds(case, unknown):
