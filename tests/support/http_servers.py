@@ -6,6 +6,7 @@ import hashlib
 import json
 import secrets
 import socket
+import sys
 import threading
 from contextlib import asynccontextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,6 +51,10 @@ class GuardedServer(ThreadingHTTPServer):
         self.access, self.refresh, self.codes = {}, {}, {}
         self.sessions, self.grants, self.calls = set(), [], []
         self.registers, self.consents, self.trouble = True, True, None
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client may hang up in the middle of a reply
+            super().handle_error(request, address)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
