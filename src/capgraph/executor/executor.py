@@ -88,7 +88,7 @@ class Executor:
 
 
 def _needs_no_validator(tool: Tool, arguments: Json) -> bool:
-    """A command or a path, with nothing but other text beside it. Importing the validator is a fifth of `check`."""
+    """A command or a path, with nothing but other text beside it. It spares `check` a slow import."""
     if not isinstance(arguments, dict):
         raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
     fields = tool.schema.get("properties", {})

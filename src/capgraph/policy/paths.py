@@ -125,11 +125,6 @@ class PathRules:
         real = real or self._workspace.files.real(path)
         return rule if real == path else self._covering(real, is_dir)
 
-    def may_match_below(self, folder: str) -> bool:
-        """False when no path below this one can match, whatever files there are. Links are not followed."""
-        rule, nodes = self._enter(folder)
-        return bool(rule or nodes)
-
     def below(self, folder: str, *, links: bool = False) -> Iterator[tuple[str, Rule]]:
         """What the rules cover of the files now below a folder. May raise `TooManyFiles`.
 
