@@ -129,7 +129,8 @@ async def test_forks_repeat_their_parent_byte_for_byte(project, format):
     assert a.raw.rpartition(b"Half A")[0] == b.raw.rpartition(b"Half B")[0]
     assert a.body["tools"] == a_again.body["tools"] == parent.body["tools"]
     assert "Agent" in a.tools
-    assert ["fork cannot" in result.text for result in a_again.results] == [True] * 3
+    assert ["fork cannot" in result.text for result in a_again.results[:2]] == [True, True]
+    assert "fork cannot load" in a_again.text
     assert "mcp__wiki__late" in run.requests()[2].text
 
 

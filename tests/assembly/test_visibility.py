@@ -124,6 +124,22 @@ def test_a_server_without_tools_still_has_a_reason():
     assert "exit status 3" in str(node)
 
 
+@spec("R14")
+@pytest.mark.parametrize(
+    ("deny", "agent", "hidden"),
+    [
+        ([], MAIN, False),
+        (["mcp__cal"], MAIN, True),
+        (["mcp__cal__add"], definition(["mcp__cal__list"]), False),
+        ([], definition(["Read"]), True),
+        ([], definition(None, ["mcp__*"]), True),
+    ],
+)
+def test_a_server_that_is_out_of_reach_is_not_spoken_of(deny, agent, hidden):
+    catalogue = Catalogue(BUILTINS, (ServerStatus("cal", "pending"),))
+    assert assemble(catalogue, Environment(), Policy(deny=deny), agent).servers[0].hidden == hidden
+
+
 @spec("R14", "R15")
 def test_only_a_blanket_deny_hides():
     seen = graph(served("git", "x"), served("github", "x"), deny=["mcp__git", "Write", "Bash(rm *)", "Read(./.env)"])

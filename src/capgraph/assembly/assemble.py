@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from capgraph.assembly import deferral
-from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, refusal
+from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, out_of_reach, refusal
 from capgraph.core.agents import MAIN, AgentDefinition, Launch
 from capgraph.core.graph import Node, State, ToolGraph
 from capgraph.core.settings import Environment
@@ -46,7 +46,8 @@ def assemble(
             nodes[tool.name] = _append(tool, view)
 
     graph = _defer(list(nodes.values()), environment, deferring)
-    graph = replace(graph, servers=(*catalogue.servers, *own.servers))
+    servers = (replace(server, hidden=out_of_reach(server.name, view)) for server in catalogue.servers)
+    graph = replace(graph, servers=(*servers, *own.servers))
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 

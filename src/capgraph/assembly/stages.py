@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.diagnostics import Source
-from capgraph.core.graph import Stage, Step
+from capgraph.core.graph import Stage, Step, plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
-from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
 
@@ -146,6 +146,18 @@ def refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
     if rule := view.disallowed.match(tool):
         return Step("agent-mcp", "in disallowedTools", rule.source, rule.text, f"remove {rule} from disallowedTools")
     return None
+
+
+def out_of_reach(server: str, view: Viewpoint) -> bool:
+    """Whether the agent could see no tool of a session server, whatever that server turns out to offer (R14)."""
+    if server in view.agent.shared_servers:
+        return False
+    prefix = f"mcp__{plain_name(server)}__"
+    any_tool = ToolInfo(spec=ToolSpec(prefix, "", {}), origin="mcp", server=server, raw_name="")
+    if any(not stage(any_tool, view).keep for stage in (environment, deny)) or view.disallowed.match(any_tool):
+        return True
+    names_one = any(plain_name(rule.tool).startswith(prefix) for rule in view.agent.tools or ())
+    return not (names_one or agent(any_tool, view).keep)
 
 
 Filter = Callable[[ToolInfo, Viewpoint], Verdict]

@@ -101,6 +101,8 @@ class ServerStatus(Struct, frozen=True):
     """What the server says it is for. Untrusted."""
     recorded: bool = False
     """Its tools come from the snapshot, and it is not running. Its state is then `connected`."""
+    hidden: bool = False
+    """In a graph: the agent would see none of its tools, so the model is not told that it is missing either."""
     offers: tuple[str, ...] = ()
     """What it has besides tools, and capgraph does not use: `resources`, `prompts`."""
 

@@ -43,6 +43,8 @@ def find_tool(name: str, graph: ToolGraph, caller: Caller) -> Tool:
 
 def _absence(name: str, graph: ToolGraph) -> str:
     server = graph.server_of(name)
+    if server and server.hidden:
+        server = None
     if server and server.state == "pending":
         return f"{name} is not available yet: its server, {server.name}, is still connecting."
     if server and server.state in ("failed", "needs-auth"):

@@ -30,7 +30,7 @@ def answer(
         lines.append("No tool matches.")
     if not found and not present:
         lines.append(_overview(graph.deferrable))
-    if connecting := [server.name for server in graph.servers if server.state == "pending"]:
+    if connecting := [server.name for server in graph.servers if server.state == "pending" and not server.hidden]:
         lines.append(f"Still connecting, so search again shortly for their tools: {_some(connecting)}.")
     return ToolResult((Text("\n".join(lines)),), found=tuple(tool.name for tool in found))
 
