@@ -236,6 +236,12 @@ def test_a_bad_allow_rule_is_reported_and_the_others_hold(project):
     assert only(config, "warning").startswith(f"{SETTINGS}:4: ")
 
 
+def test_an_invisible_character_does_not_disarm_a_deny(project):
+    project.permissions(deny=["Bash(git\xa0push *)", "\u200bEdit"])
+    config = load(project)
+    assert texts(config.policy.deny) == ["Bash(git push *)", "Edit"] and len(reported(config, "warning")) == 2
+
+
 def test_keys_of_other_products_are_tolerated(project):
     foreign = {"$schema": "x", "model": "opus", "agents": 3, "files": ["a"], "blockedMarketplaces": ["m"]}
     project.write(SETTINGS, foreign | {"permissions": {"newThing": ["a"]}, "hooks": {"Stop": [], "Setup": []}})

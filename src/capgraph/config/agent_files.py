@@ -1,4 +1,4 @@
-"""Finding agent files, and turning each into the same table that `[agents.NAME]` is."""
+"""An agent file, turned into the same table that `[agents.NAME]` is."""
 
 import os
 from collections.abc import Iterator
@@ -10,32 +10,12 @@ from capgraph.config.agents import Draft
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold
 from capgraph.config.syntax.frontmatter import Block, Frontmatter, parse_frontmatter
-from capgraph.config.syntax.nodes import MAX_DEPTH, Node
+from capgraph.config.syntax.nodes import Node
 from capgraph.config.syntax.text import read_text
 from capgraph.core.diagnostics import Level
 
 
-def read_agent_folder(folder: ConfigFile, consulted: list[str]) -> Iterator[Draft]:
-    for path in _markdown_files(folder, folder.path, consulted, set()):
-        consulted.append(path)
-        if draft := _read_agent_file(replace(folder, path=path)):
-            yield draft
-
-
-def _markdown_files(top: ConfigFile, folder: str, consulted: list[str], seen: set[str]) -> Iterator[str]:
-    consulted.append(folder)
-    real = os.path.realpath(folder)
-    if real in seen or folder.count(os.sep) - top.path.count(os.sep) > MAX_DEPTH:
-        return
-    seen.add(real)
-    for path in (os.path.join(folder, name) for name in replace(top, path=folder).list_folder()):
-        if os.path.isdir(path):
-            yield from _markdown_files(top, path, consulted, seen)
-        elif path.lower().endswith(".md"):
-            yield path
-
-
-def _read_agent_file(file: ConfigFile) -> Draft | None:
+def read_agent_file(file: ConfigFile) -> Draft | None:
     """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
     stem = os.path.basename(file.path)[: -len(".md")]
     own = replace(file, diagnostics=[])

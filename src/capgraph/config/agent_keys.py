@@ -8,6 +8,7 @@ from capgraph.config.fields import FORBIDDING, Field, Reader, Schema, Setting, r
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold
 from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.core.diagnostics import Level
 
 
 def _unless_inherited(read: Reader) -> Reader:
@@ -87,9 +88,8 @@ def agent_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
             yield from read_field(FIELDS[meant], key, Node([], node.line) if is_blank_list else node, file)
     if unknown:
         message = f"unknown keys are ignored: {', '.join(key for key, _ in unknown)}"
-        file.report(
-            "warning" if file.is_toml else "note", message, unknown[0][1], "remove them, unless another tool reads them"
-        )
+        level: Level = "warning" if file.is_toml else "note"
+        file.report(level, message, unknown[0][1], "remove them, unless another tool reads them")
 
 
 def _report_spelling(key: str, field: Field, line: int | None, file: ConfigFile, *, repeated: bool) -> None:

@@ -7,12 +7,12 @@ from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
 from capgraph.config.spelling import near_miss
-from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.core.rules import Rule
 from capgraph.core.tools import BUILTIN_NAMES
 from capgraph.policy.rules import rule_notes
 
-_MARK = re.compile(r"\\.|[()]|[,;|\n，、；]|[^\S\n]++(?!\()")
+_MARK = re.compile(r"\\.|[()]|[,;|\n，、；]|(?<!\s)[^\S\n]++(?!\()")
 _EXCEPTION = re.compile(r"(?i)^[-!^~]|(?:^|\s)(?:except|excluding|but|no|not|never|without|minus)(?:[\s:]|$)")
 _BUILTINS = sorted(BUILTIN_NAMES)
 _OTHER_PRODUCTS = frozenset(
@@ -63,6 +63,7 @@ def _words(node: Node, file: ConfigFile) -> Iterator[tuple[str, int | None]]:
     for item in node.items:
         if item.value is not None and not isinstance(item.value, str):
             raise kinds.mismatch(item, "tool names", "list them like `Read, Grep`")
+        check_length(item.value or "", item.line)
         for part in _split(item.value or "", at_spaces=False):
             # Spaces divide a list only if every piece is a tool. Else `all but Bash` would give Bash.
             pieces = list(_split(part, at_spaces=True))

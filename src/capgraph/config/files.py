@@ -66,6 +66,8 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
             text = read_text(self.path)
             if text is None:
                 return None
+            if not text.strip():
+                self.report("note", "the file is empty", 1, "restore its content, or remove it")
             node = self._parser()(text)
             if not node.is_table:
                 raise Malformed("the file must hold one JSON object", node.line, "put the settings inside { }")

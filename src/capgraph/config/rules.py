@@ -5,12 +5,21 @@ from capgraph.config.fields import Reader
 from capgraph.config.files import ConfigFile
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.rules import Rule, Verdict
-from capgraph.policy.rules import RuleError, parse_rule, rule_notes
+from capgraph.policy.rules import RuleError, kind_of, parse_rule, rule_notes
+
+_PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
+"""What comes along, unseen, with text copied from a web page."""
 
 
 def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
+    visible = text.translate(_PASTED).strip()
     try:
-        return parse_rule(text.strip(), file.at(line), file.base)
+        rule = parse_rule(visible, file.at(line), file.base)
+        if visible == text.strip():
+            return rule
+        file.report("warning", f"rule {text!r} holds an invisible character", line, f"type it again as {visible}")
+        is_path = kind_of(rule) in ("read", "edit") and visible.partition("(")[0] == text.partition("(")[0]
+        return parse_rule(text, file.at(line), file.base) if is_path else rule  # a file's name may really have one
     except RuleError as error:
         raise Malformed(str(error), line, error.remedy) from None
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.config.agent_files import read_agent_folder
 from capgraph.config.agents import Draft
 from capgraph.config.approvals import approvals_store
 from capgraph.config.fields import Setting, read_field
@@ -14,7 +13,7 @@ from capgraph.config.files import ConfigFile, Place
 from capgraph.config.mcp_files import read_claude_state, read_mcp_file
 from capgraph.config.schema import CAPGRAPH, VARIABLES, read_settings
 from capgraph.config.servers import Entry, read_entry
-from capgraph.config.syntax.nodes import Node
+from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
@@ -170,8 +169,24 @@ class Scopes:
         self.servers += read_mcp_file(file, level)
 
     def _read_agents(self, folder: ConfigFile) -> None:
-        if self._is_new(folder):
-            self.agents += read_agent_folder(folder, self.consulted)
+        for file in self._markdown_files(folder, set()) if self._is_new(folder) else ():
+            from capgraph.config.agent_files import read_agent_file  # its patterns are slow to compile
+
+            self.consulted.append(file.path)
+            self.agents += filter(None, [read_agent_file(file)])
+
+    def _markdown_files(self, folder: ConfigFile, seen: set[str], depth: int = 0) -> Iterator[ConfigFile]:
+        self.consulted.append(folder.path)
+        real = os.path.realpath(folder.path)
+        if real in seen or depth > MAX_DEPTH:
+            return
+        seen.add(real)
+        for name in folder.list_folder():
+            below = replace(folder, path=os.path.join(folder.path, name))
+            if os.path.isdir(below.path):
+                yield from self._markdown_files(below, seen, depth + 1)
+            elif name.lower().endswith(".md"):
+                yield below
 
     def _set(self, file: ConfigFile, key: str, node: Node) -> None:
         """A value that was not in a settings file. One on the command line that cannot be read is an error."""

@@ -13,7 +13,7 @@ from capgraph.config.fields import Field, Schema, Setting
 from capgraph.config.files import ConfigFile, printable
 from capgraph.config.kinds import always, boolean, seconds, text, turned_off, turned_on, word
 from capgraph.config.merge import Merged
-from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, Gate
 from capgraph.config.variables import Expander, read_env_file
 from capgraph.core.settings import OAuthSettings, ServerConfig
@@ -248,6 +248,7 @@ def _split(command: str) -> list[str]:
     """A whole command line given as `command`, which Cursor accepts."""
     import shlex
 
+    check_length(command, None)
     try:
         return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
     except ValueError:

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from msgspec import DecodeError, Struct, json
 
-from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.syntax.nodes import Malformed, Node, check_length
 
 MAX_LINES = 5_000
 
@@ -25,6 +25,8 @@ _QUOTED = re.compile(r"""("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^
 _BLOCK_SCALAR = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
 _FLOW_ITEM = re.compile(r"""\s*+("[^"\\]*+"|'[^']*+'|(?:[^\s,\[\]{}"'#&(]|\([^()]*+\)| (?!#))++)\s*+(?:,|\Z)""")
 _SPACING = re.compile(r"^\s+|(?<=[-:,])\t")
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*+m|[\u200b\u2060\ufeff]")
+_MARKED_UP = re.compile(r"(?:[-*] )?[*`]*+(\w++)[*`]*+:[*`]*+ (.*)")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _NESTED = re.compile(r"""[\[{&!]|[-*]\s|["']?[\w.-]++["']?:(?:\s|$)""")
 _NOT_PLAIN = re.compile(r"""^[*@`%"'\[{]|:(?:\s|$)""")
@@ -48,6 +50,7 @@ class Block(Struct):
         if self.parsed is not None:
             return self.parsed
         first, text = self.lines[0], "\n".join(self.lines).strip()
+        check_length(text, self.line)
         if style := _BLOCK_SCALAR.fullmatch(first):
             return Node(_block_scalar(self.lines[1:], folded=style[1] == ">"), self.line)
         if _QUOTED.fullmatch(text) or self.key == _PROSE_KEY:
@@ -96,7 +99,7 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool]) -> Frontmatter |
         last = max((index for index, line in enumerate(lines) if _starts_key(line, is_key)), default=0)
         end = next((index for index in range(last, len(lines)) if not lines[index].strip()), len(lines))
     found.body = "\n".join(line.rstrip() for line in lines[end + 1 :]).strip()
-    header = _dedent(lines[:end])
+    header = _dedent([_INVISIBLE.sub("", line) for line in lines[:end]])
     found.blocks = _as_one_document(header, first_line)
     if not found.blocks:
         _cut(header, first_line, is_key, found)
@@ -156,6 +159,8 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
         if line.startswith("#") and index not in quoted:
             block.lines.append("")
             continue
+        if not key and (marked := _MARKED_UP.fullmatch(line)) and is_key(marked[1]):
+            found.doubtful.append(Block(marked[1], number, [marked[2]]))
         if key and is_key(key[2]) and not _inside_block_scalar(block, len(key[1])):
             found.doubtful.append(Block(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
             if key[1] and block is not prose and _is_plain(block.lines[0]):

@@ -16,6 +16,7 @@ _REMEDIES = {
     **dict.fromkeys("'“”‘’", 'use straight double quotes: "'),
     "#": "start a comment with //",
     "/": "close the comment with */",
+    "`": "remove the Markdown fence",
     "<": "finish resolving the merge conflict",
     "": "the file may be cut short; close every bracket",
 }

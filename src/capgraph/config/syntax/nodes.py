@@ -7,6 +7,7 @@ from msgspec import Struct
 from capgraph.core.diagnostics import CapgraphError
 
 MAX_DEPTH = 64
+MAX_FIELD = 100_000
 
 
 class Malformed(CapgraphError):
@@ -59,3 +60,9 @@ class Node(Struct, frozen=True):
 def check_depth(depth: int, line: int | None) -> None:
     if depth > MAX_DEPTH:
         raise Malformed(f"nested deeper than the limit of {MAX_DEPTH} levels", line, "flatten it")
+
+
+def check_length(text: str, line: int | None) -> None:
+    """For one value that a slow parser is about to take apart."""
+    if len(text) > MAX_FIELD:
+        raise Malformed(f"the value is over the limit of {MAX_FIELD:,} characters", line, "shorten it")

@@ -23,6 +23,9 @@ _TOKEN = re.compile(
 )
 _PLACE = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
 _REMEDIES = {
+    "\xa0": "this line has a no-break space; type an ordinary one",
+    "```": "remove the Markdown fence",
+    "<<<<<<<": "finish resolving the merge conflict",
     "overwrite": "a key may be given once; join the two",
     "twice": "a table may be given once; join the two",
     "Unescaped": "write \\ as \\\\, or use single quotes",
@@ -38,7 +41,8 @@ def parse_toml(text: str) -> Node:
         place = _PLACE.search(str(error))
         line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
         problem = _PLACE.sub("", str(error))
-        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in problem)
+        clues = problem + "".join(text.split("\n")[line - 1 : line])
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in clues)
         raise Malformed(f"not valid TOML: {problem}", line, next(remedies, "check the quotes and brackets")) from None
     return _node(values, (), lines, 1)
 

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 import yaml
 
-from capgraph.config.syntax.nodes import Malformed, Node, check_depth
+from capgraph.config.syntax.nodes import Malformed, Node, check_depth, check_length
 
-MAX_CHARACTERS = 100_000
 MAX_VALUES = 10_000
 
 
 def parse_yaml(text: str, first_line: int) -> Node:
-    if len(text) > MAX_CHARACTERS:
-        raise Malformed(f"nested YAML is over the limit of {MAX_CHARACTERS:,} characters", first_line, "shorten it")
+    check_length(text, first_line)
     builder = _Builder(yaml.parse(text, yaml.SafeLoader), first_line)
     try:
         first = next((event for event in builder.events if isinstance(event, yaml.NodeEvent)), None)
