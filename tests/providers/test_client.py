@@ -206,6 +206,25 @@ async def test_a_cancelled_request_leaves_the_client_usable():
             assert (await provider.complete(prepared)).text == "Next."
 
 
+async def test_a_stream_under_another_content_type_is_still_read():
+    body = stream({"choices": [{"delta": {"content": "Hi."}}]}).body + b"data: [DONE]"
+    assert (await complete("openai-chat", Raw(body, "text/plain")))[0].text == "Hi."
+
+
+async def test_a_whole_reply_does_not_wait_for_a_server_that_never_hangs_up(monkeypatch):
+    async def serve(reader, writer):
+        body = stream({"choices": [{"delta": {"content": "Hi."}, "finish_reason": "stop"}]}).body
+        await reader.readuntil(b"]}")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n" + body)
+        await reader.read()
+        writer.close()
+
+    monkeypatch.setattr(client, "_LINGER", 0)
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        provider = Provider("openai-chat", base_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        assert (await provider.complete(started("openai-chat").prepare(ToolGraph()))).text == "Hi."
+
+
 async def test_the_habits_of_other_chat_servers_are_understood():
     def delta(finish=None, **fields):
         return {"choices": [{"delta": fields, "finish_reason": finish}]}

@@ -48,9 +48,7 @@ def test_a_server_never_moves_a_byte_of_the_builtins(kind):
 @pytest.mark.spec("R44")
 def test_the_cache_goes_by_content_and_keeps_no_marker():
     def projected(tool, **where):
-        return json.loads(tools_json(ToolGraph(**{key: (tool,) for key in where}, deferral="reference"), "anthropic"))[
-            0
-        ]
+        return json.loads(tools_json(ToolGraph(**dict.fromkeys(where, (tool,)), deferral="reference"), "anthropic"))[0]
 
     tool = ToolInfo(spec=spec("same"))
     assert "cache_control" in projected(tool, resident=True)

@@ -99,7 +99,7 @@ def test_a_property_name_that_a_provider_refuses_keeps_its_meaning():
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        (lambda: [], "not a JSON object"),
+        (list, "not a JSON object"),
         (lambda: STRING, "of type string"),
         (lambda: with_field({"description": "x" * (1 << 20)}), "1 MB"),
         (lambda: nested(65), "64 levels"),
@@ -112,14 +112,23 @@ def test_what_cannot_be_fitted_has_a_reason(schema, reason):
         fit_schema(schema())
 
 
+def test_a_root_of_unions_that_double_at_each_level_is_refused():
+    def level(n):
+        return [{"$ref": f"#/$defs/{side}{n}"} for side in "AB"]
+
+    defs = {f"{side}{n}": {"anyOf": level(n + 1)[::step]} for n in range(30) for side, step in (("A", 1), ("B", -1))}
+    defs |= {f"{side}30": {"properties": {f"p{n}": {"const": side} for n in range(300)}} for side in "AB"}
+    with pytest.raises(Unfit, match="1 MB"):
+        fit_schema({"anyOf": level(0), "$defs": defs})
+
+
 def test_the_deepest_schema_allowed_is_taken():
     assert fit_schema(nested(64)) == nested(64)
 
 
-KEYS = (
-    "type properties required items anyOf oneOf allOf not $ref $defs enum minimum exclusiveMinimum multipleOf "
-    "additionalProperties dependencies prefixItems patternProperties description minItems $id a $b"
-).split()
+KEYS = ["type", "properties", "required", "items", "anyOf", "oneOf", "allOf", "not", "$ref", "$defs", "enum", "minimum"]
+KEYS += ["exclusiveMinimum", "multipleOf", "additionalProperties", "dependencies", "prefixItems", "patternProperties"]
+KEYS += ["description", "minItems", "$id", "a", "$b"]
 ATOMS = ["object", "array", "x", "#", "#/$defs/a", "#/anyOf/0", "#/properties/a", None, True, False, -1, 2, 0.5]
 
 

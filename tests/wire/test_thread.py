@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_a_deferred_tool_is_a_name_until_a_search_returns_it(kind):
 def test_earlier_bytes_never_move(kind):
     talk, field = talking(kind), "input" if kind == "client-search" else "messages"
     requests = [talk.search(ZETA), talk.search(ALPHA), talk.chat()]
-    for before, after in zip(requests, requests[1:], strict=False):
+    for before, after in pairwise(requests):
         for key in ("tools", field):
             assert json.dumps(after.body[key]).startswith(json.dumps(before.body[key])[:-1])
         assert extends(before, after) == (kind != "append")

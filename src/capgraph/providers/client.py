@@ -4,19 +4,14 @@ import asyncio
 import os
 import random
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from msgspec import DecodeError, json
+from typing import TYPE_CHECKING
 
 from capgraph.core.messages import Reply
 from capgraph.core.settings import Format
 from capgraph.providers.connections import Connections
 from capgraph.providers.errors import ContextFull, ProviderError, refusal
+from capgraph.providers.reading import Reading, decoded
 from capgraph.providers.settings import ENDPOINTS, TOKEN_VARIABLE
-from capgraph.providers.streams import STREAMS, ServerSentEvents, error_in
-from capgraph.wire.dialects import DIALECTS
-from capgraph.wire.projection import encode
 from capgraph.wire.thread import Prepared
 
 if TYPE_CHECKING:
@@ -24,10 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = ["ContextFull", "Provider", "ProviderError"]
 
-_T = TypeVar("_T")
-
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 300.0
+_LINGER = 5.0
 _CONNECT_RETRIES = 2
 """Fewer, because an address that nothing answers at is more often wrong than busy."""
 
@@ -67,8 +61,9 @@ class Provider:
         headers = {**self._headers(), **prepared.headers}
         attempt = 0
         while True:
+            reading = Reading(self.format, self._connections.address, self._key_variable, on_text)
             try:
-                return await self._attempt(prepared.body, headers, on_text or _ignore, attempt)
+                return await self._attempt(prepared.body, headers, reading, attempt)
             except ProviderError as error:
                 delay = _backoff(attempt) if error.retry_after is None else error.retry_after
                 if not error.retry or attempt >= self._retries:
@@ -93,81 +88,40 @@ class Provider:
         version = {"anthropic-version": "2023-06-01"} if self.format == "anthropic" else {}
         return {"content-type": "application/json", "user-agent": "capgraph", **version, **self._credentials}
 
-    async def _attempt(
-        self, body: bytes, headers: dict[str, str], on_text: Callable[[str], None], number: int
-    ) -> Reply:
+    async def _attempt(self, body: bytes, headers: dict[str, str], reading: Reading, number: int) -> Reply:
         import httpx2
 
         try:
             async with self._connections.post(body, headers) as response:
-                if response.status_code == 200 and "event-stream" in response.headers.get("content-type", ""):
-                    return await self._streamed(response, on_text)
-                return self._whole(response, await response.aread(), on_text)
+                if response.status_code != 200:
+                    raise self._refusal(response, await response.aread())
+                if "event-stream" not in response.headers.get("content-type", ""):
+                    return reading.whole(await response.aread())
+                await _drain(response, reading)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             remedy = "check --base-url, and that the server is running"
             message = f"cannot reach {self._connections.address}: {_cause(error)} ({remedy})"
             raise ProviderError(message, retry=number < _CONNECT_RETRIES) from None
-        except httpx2.HTTPError as error:
-            raise ProviderError(f"the connection to the provider broke: {_cause(error)}", retry=True) from None
+        except (httpx2.HTTPError, TimeoutError) as error:
+            if not reading.done:
+                raise ProviderError(f"the connection to the provider broke: {_cause(error)}", retry=True) from None
+        return reading.finish()
 
-    async def _streamed(self, response: "httpx2.Response", on_text: Callable[[str], None]) -> Reply:
-        import httpx2
-
-        events, stream, ended = ServerSentEvents(), STREAMS[self.format](), False
-
-        def take(chunk: bytes) -> None:
-            nonlocal ended
-            for data in events.feed(chunk):
-                if data == b"[DONE]":
-                    ended = self.format == "openai-chat"
-                elif data and (text := self._understood(data, stream.feed)):
-                    on_text(text)
-
+    def _refusal(self, response: "httpx2.Response", body: bytes) -> ProviderError:
         try:
-            async for chunk in response.aiter_bytes():
-                take(chunk)
-        except httpx2.HTTPError:
-            if not (stream.done or ended):
-                raise
-        with suppress(_Garbled):
-            take(b"\n\n")  # a last event that lacks its blank line, or half of one
-        if not (stream.done or ended):
-            raise ProviderError("the provider's stream ended before the reply did", retry=True)
-        return self._understood(b"{}", lambda _: DIALECTS[self.format].read_reply(stream.payload()))
-
-    def _whole(self, response: "httpx2.Response", body: bytes, on_text: Callable[[str], None]) -> Reply:
-        if response.status_code != 200:
-            payload: Any = body[:2000].decode(errors="replace")
-            with suppress(DecodeError, UnicodeError):
-                payload = json.decode(body)
-            raise refusal(response.status_code, payload, response.headers, self._key_variable)
-        reply = self._understood(body, DIALECTS[self.format].read_reply)
-        if reply.text:
-            on_text(reply.text)
-        return reply
-
-    def _understood(self, data: bytes, read: Callable[[Any], _T]) -> _T:
-        try:
-            payload = _decoded(data)
-            if error := error_in(payload):
-                raise refusal(None, error, {}, self._key_variable)
-            return read(payload)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            what = f"{self._connections.address} did not answer in the {self.format} format"
-            raise _Garbled(f"{what}: {data[:120]!r} (check --provider and --base-url)") from None
+            payload = decoded(body)
+        except (ValueError, RecursionError):
+            payload = body.decode(errors="replace")
+        return refusal(response.status_code, payload, response.headers, self._key_variable)
 
 
-class _Garbled(ProviderError):
-    """An answer that is not of the format."""
-
-
-def _decoded(data: bytes) -> Any:
-    try:
-        return json.decode(data)
-    except (DecodeError, UnicodeError):  # half a character is no reason to lose a reply
-        from json import loads
-
-        return json.decode(encode(loads(data.decode(errors="replace"))))
+async def _drain(response: "httpx2.Response", reading: Reading) -> None:
+    """Read to the end, so that the connection can be used again, but not for long once the reply is whole."""
+    async with asyncio.timeout(None) as deadline:
+        async for chunk in response.aiter_bytes():
+            reading.feed(chunk)
+            if reading.done and deadline.when() is None:
+                deadline.reschedule(asyncio.get_running_loop().time() + _LINGER)
 
 
 def _credentials(format: Format, key: str, named_variable: str | None) -> dict[str, str]:
@@ -185,7 +139,3 @@ def _backoff(attempt: int) -> float:
 
 def _cause(error: Exception) -> str:
     return str(error) or type(error).__name__
-
-
-def _ignore(text: str) -> None:
-    pass

@@ -1,12 +1,12 @@
 """HTTP connections to one address, kept for reuse."""
 
 import os
+import re
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from capgraph.providers.errors import ProviderError
 
@@ -27,15 +27,11 @@ class Connections:
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url = url
+        self.address = re.sub(r"(?<=//)[^/]*@", "", url)
+        """The URL without any password in it."""
         self._timeouts = {"connect": _CONNECT_TIMEOUT, "read": timeout, "write": timeout}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
         self._generation = 0
-
-    @property
-    def address(self) -> str:
-        """The URL without any password in it."""
-        parts = urlsplit(self._url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     @asynccontextmanager
     async def post(self, body: bytes, headers: Mapping[str, str]) -> AsyncIterator["httpx2.Response"]:

@@ -225,6 +225,7 @@ class _Fields:
     def __init__(self, root: Json) -> None:
         self._root = root
         self._known: dict[int, tuple[Json, list[str]]] = {}
+        self._work = 0
 
     def of(self, node: object, depth: int) -> tuple[Json, list[str]]:
         if depth >= MAX_DEPTH:
@@ -234,6 +235,7 @@ class _Fields:
         if id(node) not in self._known:
             self._known[id(node)] = {}, []  # what a cycle finds
             self._known[id(node)] = self._gather(_Walk(self._root).schema(node, 0), node, depth + 1)
+        self._spend(sum(map(len, self._known[id(node)])))
         return self._known[id(node)]
 
     def choice(self) -> str:
@@ -247,21 +249,31 @@ class _Fields:
         parts.append(self.of(_resolve(self._root, node.get("$ref")), depth))
         for union in _UNIONS:
             branches = [self.of(branch, depth) for branch in node[union]] if union in sound else []
-            parts += branches if union == "allOf" or not branches else [_either(branches)]
+            parts += branches if union == "allOf" or not branches else [self._either(branches)]
         properties: Json = {}
         for more, _ in parts:
             for name, schema in more.items():
                 properties.setdefault(name, schema)
         return properties, _names([name for _, required in parts for name in required])
 
+    def _either(self, branches: list[tuple[Json, list[str]]]) -> tuple[Json, list[str]]:
+        forms: dict[str, dict[bytes, Any]] = {}
+        for properties, _ in branches:
+            for name, schema in properties.items():
+                encoded = _encoded(schema)
+                self._spend(len(encoded))
+                forms.setdefault(name, {})[encoded] = schema
+        merged = {
+            name: {"anyOf": [*each.values()]} if len(each) > 1 else each.popitem()[1] for name, each in forms.items()
+        }
+        always = set(branches[0][1]).intersection(*(required for _, required in branches))
+        return merged, [name for name in branches[0][1] if name in always]
 
-def _either(branches: list[tuple[Json, list[str]]]) -> tuple[Json, list[str]]:
-    forms: dict[str, dict[bytes, Any]] = {}
-    for properties, _ in branches:
-        for name, schema in properties.items():
-            forms.setdefault(name, {})[_encoded(schema)] = schema
-    merged = {name: {"anyOf": [*each.values()]} if len(each) > 1 else each.popitem()[1] for name, each in forms.items()}
-    return merged, [name for name in branches[0][1] if all(name in required for _, required in branches)]
+    def _spend(self, work: int) -> None:
+        """A small schema can refer to the same parts often enough to keep us here for hours."""
+        self._work += work
+        if self._work > 2 * MAX_BYTES:
+            raise Unfit("the unions at its schema's root come to more than the limit of 1 MB")
 
 
 def _legal_names(root: Json) -> Json:
