@@ -22,6 +22,9 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(REAL_HOME / ".cache/huggingface")))
     monkeypatch.setenv("HOME", str(folder))
     programs = [Path(sys.executable).parent, TOOLS / "node/bin", TOOLS / "node_modules/.bin"]
+    if (TOOLS / "powershell").exists():
+        programs.append(TOOLS / "powershell/bin")
+        monkeypatch.setenv("DOTNET_ROOT", str(TOOLS / "powershell/lib/dotnet"))
     monkeypatch.setenv("PATH", os.pathsep.join([*map(str, programs), os.environ["PATH"]]))
     return folder
 

@@ -6,6 +6,8 @@ The names below, `capgraph.events` and `capgraph.integrations` are the public AP
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from capgraph.core.version import __version__
+
 if TYPE_CHECKING:
     from capgraph.agents.agent import Agent
     from capgraph.core.diagnostics import CapgraphError, ConfigError
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
     from capgraph.tools.function import tool
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Agent",
@@ -36,6 +36,7 @@ __all__ = [
     "ToolError",
     "ToolGraph",
     "ToolResult",
+    "__version__",
     "tool",
 ]
 

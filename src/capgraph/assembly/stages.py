@@ -48,8 +48,7 @@ def drop(stage: Stage, reason: str, remedy: str, *, rule: Rule | None = None, so
 
 def pool(tool: ToolInfo, view: Viewpoint) -> Verdict:
     if tool.set_aside:
-        owner = f"server {tool.server}" if tool.server else "the tool's author"
-        return drop("pool", f"set aside: {tool.set_aside}", f"this is for {owner} to mend")
+        return drop("pool", f"set aside: {tool.set_aside}", tool.set_aside_remedy)
     return keep("pool", "built in" if tool.origin == "builtin" else "offered by its server")
 
 

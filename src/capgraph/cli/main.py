@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from capgraph import __version__
 from capgraph.cli.output import USAGE, tell
 from capgraph.cli.project import Project
 from capgraph.core.diagnostics import CapgraphError, ConfigError
+from capgraph.core.version import __version__
 
 COMMANDS = {
     "See": {

@@ -73,6 +73,7 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     always_load: bool = False
     set_aside: str | None = None
     """Why it can be offered to no model, such as a schema that no provider takes."""
+    set_aside_remedy: str = "this is for the tool's author to mend"
 
     access: Literal["free", "reads", "actions", "unknown"] = "unknown"
     """How a call is judged when no rule names it.

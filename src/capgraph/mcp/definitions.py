@@ -14,6 +14,7 @@ MAX_DESCRIPTION = 16_384
 
 _ALWAYS_LOAD = "anthropic/alwaysLoad"
 _ALWAYS_ASK = "anthropic/requiresUserInteraction"
+UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
 _PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
 _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
 
@@ -56,6 +57,12 @@ def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, 
     schema, unfit = _fit(input_schema(definition))
     text = definition.get("description") or definition.get("title")
     reads = config.trust_hints and mapping(definition.get("annotations")).get("readOnlyHint") is True
+    causes = (
+        (_switched_off(definition["name"], config), "change that list"),
+        (withheld, UPDATE_SNAPSHOT),
+        (unfit, f"this is for server {config.name} to mend"),
+    )
+    set_aside, remedy = next((cause for cause in causes if cause[0]), (None, ""))
     return ToolInfo(
         spec=ToolSpec(name, text[:MAX_DESCRIPTION] if isinstance(text, str) else "", schema),
         origin=origin,
@@ -64,7 +71,8 @@ def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, 
         always_load=_flag(definition, _ALWAYS_LOAD) if config.always_load is None else config.always_load,
         always_ask=_flag(definition, _ALWAYS_ASK),
         access="reads" if reads else "unknown",
-        set_aside=_switched_off(definition["name"], config) or withheld or unfit,
+        set_aside=set_aside,
+        set_aside_remedy=remedy,
         passthrough={
             key: definition[key] for key, kind in _PASSED_THROUGH.items() if isinstance(definition.get(key), kind)
         },

@@ -14,12 +14,11 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, Origin, ServerState, ServerStatus, ToolInfo
 from capgraph.mcp.client import MODERN, Client
 from capgraph.mcp.connection import Connection
-from capgraph.mcp.definitions import by_name, describe, differences, input_schema, read_result, some
+from capgraph.mcp.definitions import UPDATE_SNAPSHOT, by_name, describe, differences, input_schema, read_result, some
 from capgraph.mcp.faults import Fault, NeedsAuth, Unsent, too_many_tools
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.peer import Headers, mapping
 
-_UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
 _MAX_PURPOSE = 2_000
 _MANY_TOOLS = 500
 """Fitting the schemas of more than these would hold up the event loop."""
@@ -132,13 +131,13 @@ class Server:
             why = f"this tool's {' and '.join(fields)} changed since the snapshot"
         else:
             return None
-        return f"server {self.config.name} is pinned, and {why}; {_UPDATE_SNAPSHOT}"
+        return f"server {self.config.name} is pinned, and {why}"
 
     def _compare(self, live: dict[str, Json]) -> list[Diagnostic]:
         config, record = self.config, self._record
         if record is None:
             if config.pinned:
-                return [self._warning("is pinned and not in the snapshot, so its tools are withheld", _UPDATE_SNAPSHOT)]
+                return [self._warning("is pinned and not in the snapshot, so its tools are withheld", UPDATE_SNAPSHOT)]
             if config.lazy:
                 message = f"server {config.name} is lazy but not in the snapshot, so it was started to list its tools"
                 return [Diagnostic("note", message, config.source, "run `capgraph snapshot`")]
@@ -149,7 +148,7 @@ class Server:
             "gone": [name for name in record if name not in live],
         }
         found = "; ".join(f"{kind}: {some(names)}" for kind, names in drift.items() if names)
-        return [self._warning(f"differs from the snapshot ({found})", _UPDATE_SNAPSHOT)] if found else []
+        return [self._warning(f"differs from the snapshot ({found})", UPDATE_SNAPSHOT)] if found else []
 
     def _warning(self, problem: str, remedy: str | None = None) -> Diagnostic:
         return Diagnostic("warning", f"server {self.config.name} {problem}", self.config.source, remedy)

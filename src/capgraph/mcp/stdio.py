@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -67,7 +68,7 @@ async def open_stdio(
     if not os.path.isdir(cwd):
         raise Fault(f"cannot start in {cwd}, which is not a folder", "correct its `cwd`")
     async with AsyncExitStack() as stack:
-        argv, confined = _with_extension(config.command, env), None
+        argv, confined = _located(config.command, env), None
         if config.sandbox:
             if sandbox is None:
                 raise Fault("must run in the sandbox, and there is none", "enable the sandbox, or remove `sandbox`")
@@ -84,13 +85,12 @@ async def open_stdio(
         yield
 
 
-def _with_extension(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
-    """Windows does not find `npx.cmd` by the name `npx`."""
-    if sys.platform == "win32":
-        import shutil
-
-        return (shutil.which(argv[0], path=env.get("PATH")) or argv[0], *argv[1:])
-    return argv
+def _located(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
+    """Find a server that is installed beside capgraph in an inactive venv too, and on Windows `npx.cmd` by `npx`."""
+    if os.path.dirname(argv[0]):
+        return argv
+    path = os.pathsep.join((*os.get_exec_path(env), os.path.dirname(sys.executable)))
+    return (shutil.which(argv[0], path=path) or argv[0], *argv[1:])
 
 
 class _Pipes:
