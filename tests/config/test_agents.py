@@ -56,6 +56,7 @@ def test_an_agent_in_toml(project):
                 "tools: Read, Grep,",
                 "tools: Read Grep",
                 "tools:Read,Grep",
+                "tools:\nRead\nGrep",
                 "\u200btools:\xa0Read, Grep",
                 "Tools : Read; Grep",
                 "tools：Read，Grep",

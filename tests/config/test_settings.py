@@ -250,6 +250,11 @@ def test_keys_of_other_products_are_tolerated(project):
     assert "Stop, Setup" in reported(config, "note")[-1]
 
 
+def test_our_own_tables_in_json_are_pointed_to_toml(project):
+    project.write(SETTINGS, {"trust": {"strict": True}})
+    assert "move it to capgraph.toml" in only(load(project), "warning")
+
+
 def test_a_repeated_key_loses_no_deny(project):
     project.write(SETTINGS, '{"permissions": {"deny": ["A"], "deny": []}, "permissions": {"Deny": "B"}}')
     config = load(project)

@@ -9,7 +9,7 @@ from capgraph.config.approvals import approvals_store, forget, remember
 from capgraph.config.load import Config
 from capgraph.config.trust import trust_store
 from capgraph.core.diagnostics import CapgraphError
-from tests.support.config import load, only, servers, texts
+from tests.support.config import load, managed, only, servers, texts
 from tests.support.project import Project
 
 USER = """
@@ -107,8 +107,10 @@ def test_an_untrusted_sandbox_confines_but_does_not_remove_prompts(project):
     assert load(project, trusted=None).sandbox.auto_allow
 
 
-def test_an_untrusted_project_cannot_widen_the_users_server_list(project, home):
-    Project(home).write(".claude/settings.json", {"allowedMcpServers": [], "mcpServers": {"a": {"command": "a"}}})
+@pytest.mark.parametrize("name", [".claude/settings.json", "managed-settings.json"])
+def test_an_untrusted_project_cannot_widen_a_server_list(project, home, name):
+    Project(home).write(".claude.json", {"mcpServers": {"a": {"command": "a"}}})
+    (managed(project) if name.startswith("managed") else Project(home)).write(name, {"allowedMcpServers": []})
     project.write(".claude/settings.local.json", {"allowedMcpServers": [{"serverName": "a"}]})
     assert [load(project, trusted=trusted).servers[0].held for trusted in (None, True)] == ["blocked", None]
 

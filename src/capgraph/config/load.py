@@ -181,7 +181,11 @@ def _relevant(scopes: Scopes) -> Iterator[Setting]:
         tables = [*(entry.node for entry in scopes.servers), *(draft.table for draft in scopes.agents)]
         used = referenced(str([table.plain() for table in tables]))
     yield from _implied_auto_allow(scopes.settings)
-    yield from (setting for setting in scopes.settings if setting.field.key != "env" or setting.name in used)
+    relevant = (setting for setting in scopes.settings if setting.field.key != "env" or setting.name in used)
+    # Allow lists of servers add up, so a project's may widen one of any scope, and is judged after them all.
+    yield from sorted(
+        relevant, key=lambda setting: setting.field.key == "allowed_mcp_servers" and setting.file.needs_trust
+    )
 
 
 def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:

@@ -212,6 +212,8 @@ DEFAULTS: dict[str, Any] = {"audit.enabled": True} | {
 
 
 def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
+    if not file.is_toml:
+        table = Node(tuple(_without_our_tables(table, file)), table.line)
     for setting in (CAPGRAPH if file.is_toml else CLAUDE_CODE).read(table, file):
         if file.is_toml and setting.field.each == "entry":
             _report_swallowed_rules(setting)
@@ -219,6 +221,15 @@ def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
             yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
         else:
             yield setting
+
+
+def _without_our_tables(table: Node, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+    for key, node in table.entries:
+        inner = (CAPGRAPH.field(f"{key}.{name}") for name, _ in node.entries)
+        if any(field in _OURS for field in inner if field):
+            file.report("warning", f"`{key}` is read only from TOML", node.line, "move it to capgraph.toml")
+        else:
+            yield key, node
 
 
 def _report_swallowed_rules(setting: Setting) -> None:

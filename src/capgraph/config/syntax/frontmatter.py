@@ -32,6 +32,7 @@ _NESTED = re.compile(r"""[\[{&!]|[-*]\s|["']?[\w.-]++["']?:(?:\s|$)""")
 _NOT_PLAIN = re.compile(r"""^[*@`%"'\[{]|:(?:\s|$)""")
 _WHOLE_DOCUMENT = re.compile(r"\A\s*+\{|^(?:<<|\?)[\s:]|[:-] ++[&*]\w", re.MULTILINE)
 _LIMITING = re.compile(r"(?i)tool|read.?only|permission")
+_BARE_NAMES = re.compile(r"(?:[\w*-]++(?:\([^()]*+\))?(?:, *+|$))++")
 _SPEAKERS = frozenset({"user", "assistant", "context", "commentary", "example", "examples"})
 _HEADINGS = frozenset({"Background", "Description", "Mode", "Prompt", "Tool"})
 _PROSE_KEY = "description"
@@ -195,7 +196,9 @@ def _quoted_lines(header: list[str]) -> Iterator[int]:
 def _goes_on(block: Block, line: str) -> bool:
     """Whether a line that is not indented still belongs to a list."""
     last = next((row for row in reversed(block.lines) if row), "")
-    return line[0] in "-*]}" or last.endswith(("[", "{", ","))
+    if line[0] in "-*]}" or last.endswith(("[", "{", ",")):
+        return True
+    return bool(_LIMITING.search(block.key) and _BARE_NAMES.fullmatch(line))
 
 
 def _is_plain(first: str) -> bool:
