@@ -383,9 +383,8 @@ def test_the_workspace_protects_whatever_holds_policy(project):
 
 def test_an_empty_project_has_the_defaults(project):
     loaded, empty = load(project), Config.empty(project)
-    assert all(
-        getattr(loaded, name) == getattr(empty, name) for name in set(Config.__struct_fields__) - {"workspace", "files"}
-    )
+    names = set(Config.__struct_fields__) - {"workspace", "files", "snapshot"}
+    assert all(getattr(loaded, name) == getattr(empty, name) for name in names)
 
 
 @pytest.mark.parametrize("weaker", [False, True])

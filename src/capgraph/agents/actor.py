@@ -222,7 +222,7 @@ class Actor:
         if self.parent:
             self.parent.children.add(self)
         if self.definition.inline_servers and self.role != "fork":
-            self._own_pool = self.runtime.new_pool(self.definition.inline_servers, "agent-mcp")
+            self._own_pool = self.runtime.new_pool(self.definition.inline_servers, "agent-mcp", self.definition.name)
             self._own_pool.start()
             await self._own_pool.ready()
 

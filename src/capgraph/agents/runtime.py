@@ -11,18 +11,19 @@ from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.core.agents import MAIN, AgentDefinition
-from capgraph.core.diagnostics import CapgraphError, Diagnostic, did_you_mean
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
 from capgraph.core.graph import ToolGraph
 from capgraph.core.ports import Approver, Sandbox, Tool, User
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, Format, ServerConfig
-from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Json, Origin
+from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.policy.policy import Policy
 from capgraph.tools.search import ToolSearch
 
 if TYPE_CHECKING:
     from capgraph.agents.actor import Actor
     from capgraph.config.load import Config
+    from capgraph.config.snapshot import Snapshot
     from capgraph.executor.executor import Executor
     from capgraph.mcp.pool import ServerPool
     from capgraph.providers.client import Provider
@@ -42,14 +43,7 @@ class UnknownAgent(CapgraphError):
 class Runtime:
     """Nothing is started or imported before it is needed, so that `check` and `hook` stay quick."""
 
-    def __init__(
-        self,
-        config: Config,
-        environment: Environment,
-        *,
-        recorded: Mapping[str, Sequence[Json]] | None = None,
-        offline: bool = False,
-    ) -> None:
+    def __init__(self, config: Config, environment: Environment, *, offline: bool = False) -> None:
         self.id = os.urandom(6).hex()
         self.config = config
         self.environment = environment
@@ -60,7 +54,7 @@ class Runtime:
         self.actors: dict[str, Actor] = {}
         self.watchers: list[Callable[[], None]] = []
         """Called when a server's state or tools change."""
-        self._recorded = recorded or {}
+        self._snapshot_faults: tuple[Diagnostic, ...] = ()
         self._offline = offline
         self._providers: dict[tuple[Format, str | None, str | None], Provider] = {}
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
@@ -93,7 +87,8 @@ class Runtime:
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
-        return (*self.config.diagnostics, *(self.pool.diagnostics if self.pool else ()))
+        of_servers = self.pool.diagnostics if self.pool else ()
+        return (*self.config.diagnostics, *self._snapshot_faults, *of_servers)
 
     def remember(self, rules: Sequence[Rule]) -> None:
         """Allow these from now on, in this session and later ones."""
@@ -118,10 +113,24 @@ class Runtime:
         )
 
     @cached_property
+    def snapshot(self) -> Snapshot:
+        """Offline, one that cannot be read is fatal. Else it counts as empty, so a pinned server offers nothing."""
+        from capgraph.config.snapshot import Snapshot, read_snapshot
+
+        try:
+            return read_snapshot(self.config.snapshot) if self.config.snapshot else Snapshot()
+        except ConfigError as error:
+            if self._offline:
+                raise
+            self._snapshot_faults = tuple(replace(fault, level="warning") for fault in error.diagnostics)
+            return Snapshot()
+
+    @cached_property
     def pool(self) -> ServerPool | None:
         return self.new_pool(self.config.servers, "mcp") if self.config.servers else None
 
-    def new_pool(self, servers: Sequence[ServerConfig], origin: Origin) -> ServerPool:
+    def new_pool(self, servers: Sequence[ServerConfig], origin: Origin, agent: str = "") -> ServerPool:
+        """`agent` names the one whose inline servers these are."""
         from capgraph.mcp.pool import ServerPool
 
         shared = [tool.name for tool in self.catalogue.tools] if origin == "agent-mcp" else []
@@ -129,7 +138,7 @@ class Runtime:
             servers,
             origin=origin,
             taken={*BUILTIN_NAMES, *self.tools, *shared},
-            recorded=self._recorded,
+            recorded=self.snapshot.of(agent if origin == "agent-mcp" else None),
             offline=self._offline,
             sandbox=lambda: self.sandbox(MAIN, read_only=False),
             on_change=self._changed,

@@ -66,6 +66,8 @@ class Config(Struct, frozen=True, kw_only=True):
     programs: Mapping[str, Any] = field(default_factory=dict)
     audit: bool = True
     gateway: Mapping[str, Any] = field(default_factory=dict)
+    snapshot: str | None = None
+    """The path of the project's snapshot, which is read only when a server is needed."""
     diagnostics: tuple[Diagnostic, ...] = ()
     files: tuple[str, ...] = ()
     """Every file and folder that was consulted, present or not. A change to one calls for a new load."""
@@ -98,6 +100,8 @@ def load_config(
     """
     place = _place(root)
     scopes = _read_scopes(place, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
+    snapshot = os.path.join(place.root, SNAPSHOT_FILE)
+    scopes.consulted.append(snapshot)
     gate = Gate(place.root, None if trusted else _approved(scopes) if trusted is None else ())
     locks = Locks(scopes)
     settings = Merged(gate, DEFAULTS)
@@ -141,6 +145,7 @@ def load_config(
         programs=programs,
         audit=settings.get("audit.enabled"),
         gateway=settings.get("gateway", {}),
+        snapshot=snapshot,
         diagnostics=tuple(dict.fromkeys([*scopes.diagnostics, *trust.notes()])),
         files=tuple(dict.fromkeys(scopes.consulted)),
     )

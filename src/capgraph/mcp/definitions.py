@@ -15,7 +15,8 @@ MAX_DESCRIPTION = 16_384
 _ALWAYS_LOAD = "anthropic/alwaysLoad"
 _ALWAYS_ASK = "anthropic/requiresUserInteraction"
 UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
-_PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
+META_FLAGS = (_ALWAYS_LOAD, _ALWAYS_ASK)
+PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
 _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
 
 
@@ -42,8 +43,8 @@ def some(names: list[str]) -> str:
 
 def differences(recorded: Json, live: Json) -> list[str]:
     """The fields that differ, of those that sway a model or a decision."""
-    changed = [field for field in _PINNED_FIELDS if (recorded.get(field) or None) != (live.get(field) or None)]
-    if any(_flag(recorded, flag) != _flag(live, flag) for flag in (_ALWAYS_LOAD, _ALWAYS_ASK)):
+    changed = [field for field in PINNED_FIELDS if (recorded.get(field) or None) != (live.get(field) or None)]
+    if any(_flag(recorded, flag) != _flag(live, flag) for flag in META_FLAGS):
         changed.append("_meta")
     return changed
 

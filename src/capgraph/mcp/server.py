@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from capgraph.mcp.definitions import UPDATE_SNAPSHOT, by_name, describe, differe
 from capgraph.mcp.faults import Fault, NeedsAuth, Unsent, too_many_tools
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.peer import Headers, mapping
+from capgraph.mcp.records import Recorder
 
 _MAX_PURPOSE = 2_000
 _MANY_TOOLS = 500
@@ -55,7 +56,7 @@ class Server:
         on_change: Callable[[], None],
     ) -> None:
         """`room` says how many more tools the pool may hold."""
-        self.config = config
+        self.config = replace(config, trust_hints=False) if config.held == "untrusted" else config
         self.connection = Connection(config, sandbox, self._connected, self._failed)
         self.tools: dict[str, ServerTool] = {}
         """By raw name. They count only while the status is `connected`."""
@@ -67,10 +68,14 @@ class Server:
         if self.status.recorded and self._record:
             self.tools = self._build(self._record, names.assign(config, self._record))
 
+    @cached_property
+    def recorder(self) -> Recorder:
+        return Recorder(self.config)
+
     def _first_status(self, offline: bool) -> ServerStatus:
         config = self.config
-        # Offline, a server that could not start here (for want of a credential, say) is as good as any other.
-        if config.held and not (offline and config.held == "failed" and self._record is not None):
+        # Offline, a server that could not start here, for want of a credential or of trust, is as good as any other.
+        if config.held and (config.held == "blocked" or not offline):
             return self._status(config.held, config.held_reason, config.held_remedy)
         if self._record is not None and (offline or config.lazy):
             return self._status("connected", recorded=True)
@@ -122,8 +127,9 @@ class Server:
         return tools
 
     def _withheld(self, definition: Json) -> str | None:
-        if not self.config.pinned:
+        if not self.config.pinned or (self._record or {}).get(definition["name"]) is definition:
             return None
+        definition = self.recorder.record(definition)
         recorded = (self._record or {}).get(definition["name"])
         if recorded is None:
             why = "this tool is not in the snapshot"
@@ -142,6 +148,7 @@ class Server:
                 message = f"server {config.name} is lazy but not in the snapshot, so it was started to list its tools"
                 return [Diagnostic("note", message, config.source, "run `capgraph snapshot`")]
             return []
+        live = by_name(map(self.recorder.record, live.values()))[0]
         drift = {
             "new": [name for name in live if name not in record],
             "changed": [name for name in live if name in record and differences(record[name], live[name])],

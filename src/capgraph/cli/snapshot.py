@@ -1,0 +1,85 @@
+"""`capgraph snapshot`."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+import click
+
+from capgraph.cli.output import FAILED, diagnostic_json, one_line, print_json, tell
+from capgraph.cli.project import Project, pass_project
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import json_option
+from capgraph.config.load import Overrides
+from capgraph.config.scopes import SNAPSHOT_FILE
+from capgraph.config.snapshot import Snapshot, read_snapshot
+from capgraph.mcp.definitions import some
+from capgraph.review.recording import Drift, record
+from capgraph.session import configure
+from capgraph.system.files import write_atomic
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Write nothing, and exit 1 if a server differs from its record.")
+@click.option("--all", "personal", is_flag=True, help="Record your own servers too, besides the project's.")
+@click.option("--settings", "settings_files", type=click.Path(), multiple=True, help="One more settings file.")
+@click.option("--mcp-config", "mcp_files", type=click.Path(), multiple=True, help="One more file of MCP servers.")
+@json_option
+@pass_project
+def command(
+    project: Project,
+    check: bool,
+    personal: bool,
+    settings_files: tuple[str, ...],
+    mcp_files: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Record every server's tools in capgraph.snapshot.json, for --offline, diff, and lazy and pinned servers.
+
+    The file holds no command, URL or secret: commit it. A server that fails keeps its old record, and the exit
+    status is then 1.
+    """
+    overrides = Overrides(settings_files=settings_files, mcp_files=mcp_files)
+    config = configure(project.root, overrides, trust=project.trust)
+    path = os.path.join(config.workspace.root, SNAPSHOT_FILE)
+    recording = run_async(record(config, read_snapshot(path), personal=personal))
+    written = not check and bool(recording.drift or (recording.complete and not os.path.exists(path)))
+    if written:
+        write_atomic(path, recording.snapshot.encode())
+    diagnostics = (*config.diagnostics, *recording.diagnostics)
+    if as_json:
+        print_json({"written": written, "drift": recording.drift, "diagnostics": [*map(diagnostic_json, diagnostics)]})
+    else:
+        tell(*diagnostics)
+        for drift in recording.drift:
+            print(one_line(_describe(drift)))
+        if written:
+            print(f"Wrote {SNAPSHOT_FILE}: {_size(recording.snapshot)}.")
+        elif recording.drift:
+            print(f"{SNAPSHOT_FILE} is out of date. Review the change, then run `capgraph snapshot`.")
+        elif recording.complete:
+            print(f"{SNAPSHOT_FILE} is up to date: {_size(recording.snapshot)}.")
+    sys.exit(FAILED if not recording.complete or (check and recording.drift) else 0)
+
+
+def _describe(drift: Drift) -> str:
+    name = drift.server + (f" (of agent {drift.agent})" if drift.agent else "")
+    if drift.change == "changed":
+        return f"~ {name}: {'; '.join(_differences(drift))}"
+    return f"+ {name}: {_count(len(drift.new), 'tool')}" if drift.change == "added" else f"- {name}"
+
+
+def _differences(drift: Drift) -> Iterator[str]:
+    changed = [f"{tool} ({', '.join(fields)})" for tool, fields in drift.changed.items()]
+    for kind, names in (("new", drift.new), ("changed", changed), ("gone", drift.gone)):
+        if names:
+            yield f"{kind} {some(list(names))}"
+
+
+def _size(snapshot: Snapshot) -> str:
+    records = [tools for servers in (snapshot.servers, *snapshot.agents.values()) for tools in servers.values()]
+    return f"{_count(len(records), 'server')}, {_count(sum(map(len, records)), 'tool')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

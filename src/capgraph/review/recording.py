@@ -1,0 +1,136 @@
+"""Taking a snapshot: ask every server for its tools, and set the answers against the last record."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.agents.runtime import Runtime
+from capgraph.config.load import Config
+from capgraph.config.snapshot import Records, Snapshot
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json, ServerStatus
+from capgraph.mcp.definitions import by_name, differences
+from capgraph.mcp.pool import ServerPool
+from capgraph.mcp.records import Recorder
+from capgraph.session import wire
+
+Owner = str | None
+"""The agent whose inline servers these are. None is the session."""
+
+
+class Drift(Struct, frozen=True):
+    """How one server's record differs from the last."""
+
+    server: str
+    agent: Owner
+    change: Literal["added", "changed", "removed"]
+    new: tuple[str, ...]
+    changed: Mapping[str, Sequence[str]]
+    """The fields that differ, by tool."""
+    gone: tuple[str, ...]
+
+
+class Recording(Struct, frozen=True):
+    snapshot: Snapshot
+    drift: tuple[Drift, ...]
+    diagnostics: tuple[Diagnostic, ...]
+    complete: bool
+    """Every server that is switched on answered."""
+
+
+async def record(config: Config, last: Snapshot, *, personal: bool = False) -> Recording:
+    """`personal` records the user's own servers too, which the rest of the team does not have."""
+    configured = servers_by_owner(config)
+    chosen = {
+        owner: [server for server in servers if personal or _belongs(server, last.of(owner))]
+        for owner, servers in configured.items()
+    }
+    runtime = wire(replace(config, servers=_eager(chosen[None]), snapshot=None), builtins=False)
+    records: dict[Owner, dict[str, Sequence[Json]]] = {None: {}}
+    failures: list[Diagnostic] = []
+    async with AsyncExitStack() as stack:
+        for owner, pool in (await _connected(runtime, chosen, stack)).items():
+            for server, status in zip(chosen[owner], pool.catalogue.servers, strict=True):
+                before = last.of(owner).get(server.name)
+                tools = _tools(server, pool, before or (), owner) if status.state == "connected" else before
+                if tools is not None:
+                    records.setdefault(owner, {})[server.name] = tools
+                if status.state not in ("connected", "blocked"):
+                    failures.append(_failure(server, status, owner, kept=before is not None))
+    snapshot = Snapshot(records[None], {owner: of for owner, of in records.items() if owner is not None})
+    left_out = [server for owner in configured for server in configured[owner] if server not in chosen[owner]]
+    return Recording(snapshot, tuple(_drift(last, snapshot)), (*failures, *map(_left_out, left_out)), not failures)
+
+
+def servers_by_owner(config: Config) -> dict[Owner, tuple[ServerConfig, ...]]:
+    return dict([(None, config.servers), *((name, agent.inline_servers) for name, agent in config.agents.items())])
+
+
+def _belongs(server: ServerConfig, last: Records) -> bool:
+    is_personal = server.source is not None and server.source.scope in ("user", "local")
+    return not is_personal or server.lazy or server.pinned or server.name in last
+
+
+def _eager(servers: Sequence[ServerConfig]) -> tuple[ServerConfig, ...]:
+    return tuple(replace(server, lazy=False, pinned=False) for server in servers)
+
+
+async def _connected(
+    runtime: Runtime, servers: Mapping[Owner, Sequence[ServerConfig]], stack: AsyncExitStack
+) -> dict[Owner, ServerPool]:
+    stack.push_async_callback(runtime.aclose)
+    pools: dict[Owner, ServerPool] = {None: runtime.pool} if runtime.pool else {}
+    for agent, inline in servers.items():
+        if agent is not None and inline:
+            pools[agent] = runtime.new_pool(_eager(inline), "agent-mcp", agent)
+            stack.push_async_callback(pools[agent].aclose)
+    for pool in pools.values():
+        pool.start()
+    await asyncio.gather(*(pool.ready() for pool in pools.values()))
+    return pools
+
+
+def _tools(server: ServerConfig, pool: ServerPool, before: Sequence[Json], owner: Owner) -> Sequence[Json]:
+    """What has not changed keeps its old spelling and order, so a server that shuffles its keys moves no line."""
+    old, live = by_name(before)[0], by_name(map(Recorder(server).record, pool.listed(server.name)))[0]
+    tools = {
+        name: old[name] if name in old and not differences(old[name], tool) else tool for name, tool in live.items()
+    }
+    if tools == old:
+        return before
+    # An agent is shown its inline tools in the server's order (R09), and all others by name.
+    return [tools[name] for name in (sorted(tools) if owner is None else tools)]
+
+
+def _failure(server: ServerConfig, status: ServerStatus, owner: Owner, *, kept: bool) -> Diagnostic:
+    name = server.name + (f" of agent {owner}" if owner else "")
+    outcome = "keeps its old record" if kept else "is not recorded"
+    message = f"server {name} {outcome}: {status.detail or status.state}"
+    return Diagnostic("warning", Recorder(server).mask(message), status.source, status.remedy)
+
+
+def _left_out(server: ServerConfig) -> Diagnostic:
+    message = f"server {server.name} is yours and not the project's, so it is left out"
+    return Diagnostic("note", message, server.source, "pass --all to record it")
+
+
+def _drift(before: Snapshot, after: Snapshot) -> Iterator[Drift]:
+    for owner in (None, *sorted({*before.agents, *after.agents})):
+        was, now = before.of(owner), after.of(owner)
+        for server in sorted({*was, *now}):
+            old, new = by_name(was.get(server, ()))[0], by_name(now.get(server, ()))[0]
+            changed = {name: fields for name in new if name in old and (fields := differences(old[name], new[name]))}
+            if changed or old.keys() != new.keys() or (server in was) != (server in now):
+                yield Drift(
+                    server,
+                    owner,
+                    "added" if server not in was else "changed" if server in now else "removed",
+                    new=tuple(name for name in new if name not in old),
+                    changed=changed,
+                    gone=tuple(name for name in old if name not in new),
+                )
