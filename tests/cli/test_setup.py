@@ -1,5 +1,9 @@
 """init, trust, doctor and login."""
 
+import subprocess
+import sys
+
+from capgraph import Approval, Session
 from capgraph.cli.main import COMMANDS
 from tests.support.components import need
 from tests.support.servers import ServerLog, entry
@@ -32,6 +36,26 @@ def test_a_server_waits_for_trust_in_what_it_would_run(project, tmp_path):
     project.cli("trust", trust=False)
     project.cli("trust", "--revoke", trust=False)
     assert (status(), log.starts) == ("untrusted", 1)
+
+
+def test_a_command_typed_in_a_subfolder_keeps_the_projects_denies(project):
+    project.write(".git/HEAD")
+    project.permissions(deny=["Read(./lib/vault.txt)"])
+    command = [sys.executable, "-m", "capgraph", "check", "Read", "vault.txt"]
+    assert subprocess.run(command, cwd=project.write("lib/vault.txt").parent, capture_output=True).returncode == 1
+
+
+async def test_an_approval_is_remembered_until_it_is_forgotten(project):
+    async def always(request):
+        return Approval(True, remember=True)
+
+    async with Session.from_project(project, approver=always) as session:
+        agent = await session.agent()
+        await agent.call("Bash", "mkdir made")
+        assert agent.check("Bash", "mkdir made").verdict == "allow"
+    assert project.json("check", "Bash", "mkdir made")["verdict"] == "allow"
+    project.cli("trust", "--forget-approvals")
+    assert project.json("check", "Bash", "mkdir made")["verdict"] == "ask"
 
 
 def test_doctor_probes_the_sandbox_and_shows_a_servers_stderr(project):

@@ -32,6 +32,7 @@ def system_prompt(actor: Actor) -> str:
         _RULES,
         _BY_ROLE.get(actor.role),
         f"The project is in {actor.workspace.root}, on {actor.runtime.environment.platform}.",
+        f"Relative paths start in {actor.desk.cwd}." if actor.desk.cwd != actor.workspace.root else None,
         _instructions(actor),
     )
     return "\n\n".join(filter(None, parts))

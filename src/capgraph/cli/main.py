@@ -9,6 +9,7 @@ import click
 
 from capgraph.cli.output import USAGE, tell
 from capgraph.cli.project import Project
+from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import CapgraphError, ConfigError
 from capgraph.core.version import __version__
 
@@ -73,16 +74,21 @@ class Commands(click.Group):
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.option("-C", "root", type=click.Path(exists=True, file_okay=False), default=".", help="The project's folder.")
+@click.option(
+    "-C",
+    "root",
+    type=click.Path(exists=True, file_okay=False),
+    help="The project's folder. Default: the nearest with a policy file, from here up to the top of the repository.",
+)
 @click.option("--trust", is_flag=True, help="Trust the project for this one invocation.")
 @click.version_option(__version__, prog_name="capgraph")
 @click.pass_context
-def capgraph(ctx: click.Context, root: str, trust: bool) -> None:
+def capgraph(ctx: click.Context, root: str | None, trust: bool) -> None:
     """Which tools an agent may see, which calls may happen, and why.
 
     Exit status: 0 success or allow; 1 deny, findings or a failed tool; 2 bad usage or configuration; 3 would ask.
     """
-    ctx.obj = Project(os.path.abspath(root), trust)
+    ctx.obj = Project(os.path.realpath(root or find_root(".")), trust, os.path.realpath(root or "."))
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import click
 
 from capgraph.cli.output import FAILED, inert, tell
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.approvals import forget
 from capgraph.config.load import Overrides
 from capgraph.session import configure
 
@@ -15,13 +16,18 @@ from capgraph.session import configure
 @click.option(
     "--list", "only_list", is_flag=True, help="Show what waits, and approve nothing. Exits 1 if anything does."
 )
+@click.option("--forget-approvals", is_flag=True, help='Drop the rules that "always allow" has saved.')
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first. Nor does it ask without a terminal.")
 @pass_project
-def command(project: Project, revoke: bool, only_list: bool, yes: bool) -> None:
+def command(project: Project, revoke: bool, only_list: bool, forget_approvals: bool, yes: bool) -> None:
     """Show what the project's own files would run or allow, and approve it.
 
     Each item is approved by a hash of its content, so one that changes waits again. Denies need no trust.
     """
+    if forget_approvals:
+        print("The saved approvals are forgotten." if forget(project.root) else "No approvals were saved.")
+        if not revoke:
+            return
     trust = configure(project.root, Overrides(), sound=not revoke).trust
     if revoke:
         print("Trust is withdrawn." if trust.revoke() else "This project was not trusted.")

@@ -67,7 +67,9 @@ class Viewpoint(Struct, frozen=True):
         )
 
     def actor(self, runtime: Runtime) -> Actor:
-        return actor_for(runtime, self.agent, self.role, self.mode)
+        actor = actor_for(runtime, self.agent, self.role, self.mode)
+        actor.desk.cwd = self.project.start or actor.desk.cwd
+        return actor
 
     @asynccontextmanager
     async def opened(
