@@ -16,7 +16,7 @@ HOLES = "\ufdd1"
 """Stands for computed text that the shell may split into any number of words, or none."""
 
 
-class Runs(Struct, frozen=True):
+class Runs(Struct, frozen=True, cache_hash=True):
     """One command that a shell would start."""
 
     argv: tuple[str, ...]

@@ -36,6 +36,7 @@ class Command:
         last, ended = "", False
         for word in words[1:]:
             if word == "--" and not ended:
+                self.options.add(word)
                 ended = not last  # after an option, it may be that option's value
             elif _is_option(word) and not ended:
                 last = self._add_option(word)
@@ -43,9 +44,9 @@ class Command:
             else:
                 hides = may_be_option(word) and not ended
                 self.hides_options |= hides
-                self.operands.append(Operand(word, last or "-" * hides))
+                self.operands.append(Operand(word, last or "-" * (hides or word.startswith("+"))))  # cargo +nightly
                 last = "-" * hides
-        self.keys = [*words[1:], *(operand.text for operand in self.operands)]
+        self.keys = [*" ".join(words[1:]).split(), *(operand.text for operand in self.operands)]
 
     def has(self, option: str) -> bool:
         """Whether an option is given: as it stands, cut short, or letter by letter in any order."""
@@ -100,17 +101,11 @@ class Pattern:
 
     def matches(self, words: Sequence[str]) -> bool:
         text = GAP.join(words)
-        # `npm run test:*` is also meant for `npm run test:unit`.
-        colon = (self.rule.argument or "").endswith(":*") and len(self.words) > 2 and self.fixed == len(self.words) - 1
-        return any(wildcard_matches(each, text) for each in self._texts) or (
-            colon and text.startswith(self._texts[-1] + ":")
-        )
+        return any(wildcard_matches(each, text) for each in self._texts)
 
     def catches(self, command: Command) -> bool:
         spaced = " ".join((self.program or self.words[0], *self.words[1:]))
-        text = " ".join(command.words)
-        in_text = self.matches(command.words) or (not self.program and wildcard_matches(spaced, text))
-        return in_text or self._means(command, guessing=False)
+        return wildcard_matches(spaced, " ".join(command.words)) or self._means(command, guessing=False)
 
     def might_catch(self, command: Command) -> bool:
         if self._means(command, guessing=True):
@@ -127,7 +122,7 @@ class Pattern:
         meaning = self._meaning
         if not (self.program or wildcard_matches(self.words[0], command.program)):
             return False
-        options = [word.partition("=")[0] for word in self.words[1:] if _is_option(word) and word != "--"]
+        options = [word.partition("=")[0] for word in self.words[1:] if _is_option(word)]
         if not (guessing and command.hides_options) and not all(map(command.has, options)):
             return False
         wanted = [each for each in meaning.operands if not each.attached or f"{each.option}={each.text}" in self.words]

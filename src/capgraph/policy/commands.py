@@ -6,22 +6,22 @@ path, options anywhere and in any order, and global options ahead of the subcomm
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from capgraph.core.actions import Runs
 from capgraph.core.rules import Rule
 from capgraph.policy.command_patterns import Command, Pattern
-from capgraph.shell.programs import UNFAMILIAR, Program, Programs, program_name
-from capgraph.shell.values import known
+from capgraph.shell.programs import Programs, program_name
+from capgraph.shell.values import known, word_set
 
-INTERPRETERS = frozenset(
-    """python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
+INTERPRETERS = word_set("""
+    python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
     mawk tclsh expect pwsh powershell cmd eval exec source . command builtin trap ssh iex invoke-expression
-    start-process invoke-command""".split()
-)
+    start-process invoke-command
+""")
 """With the table's wrappers and runners, these run whatever their arguments say."""
-CODE_OPTIONS = frozenset("-c -e -E -m -p -r -lc --eval --print -command eval run exec".split())
-DESTRUCTIVE = frozenset("rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item".split())
-SCRIPT_RUNNERS = frozenset({"run", "run-script", "compose"})
+CODE_OPTIONS = word_set("-c -e -E -m -p -r -lc --eval --print -command eval run exec")
+DESTRUCTIVE = word_set("rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item")
 
 
 class CommandRules:
@@ -57,7 +57,8 @@ class CommandRules:
             for pattern in self._candidates(form[0], form):
                 if pattern.matches(form):
                     return pattern.rule
-        for command in self._commands(run):
+        same_subcommand = not run.plain or run.plain[1:2] == run.written[1:2]
+        for command in self._commands(run, run.written if same_subcommand else ()):
             for pattern in self._candidates(command.program, command.keys):
                 if pattern.catches(command):
                     return pattern.rule
@@ -73,8 +74,7 @@ class CommandRules:
                             return pattern.rule
         return None
 
-    def _commands(self, run: Runs) -> Iterator[Command]:
-        written = run.written if not run.plain or run.plain[1:2] == run.written[1:2] else ()
+    def _commands(self, run: Runs, written: tuple[str, ...] = ()) -> Iterator[Command]:
         for words in _forms(run, run.plain or run.words or run.argv, written, *run.spellings):
             if "" in self._filed or program_name(words[0]) in self._filed:
                 yield Command(words)
@@ -95,8 +95,8 @@ def suggest_command_rule(run: Runs) -> str | None:
     """The narrowest rule that is likely to serve again: a subcommand with any arguments, or else the exact command."""
     words = run.plain or run.words or run.argv
     prefix = run.prefix if run.caveat else ()
-    stem = (*prefix, *_stem(words)) if not run.exact and _stem(words) else ()
-    for fixed, tail in ((stem, " *"), ((*prefix, *words), "")):
+    stem = () if run.exact else _stem(words)
+    for fixed, tail in (((*prefix, *stem) if stem else (), " *"), ((*prefix, *words), "")):
         if fixed and all(known(word) and "*" not in word and word.isprintable() for word in fixed):
             argument = " ".join(map(_quoted, fixed)) + tail
             rule = Rule(f"{run.shell}({argument})", run.shell, argument)
@@ -106,19 +106,22 @@ def suggest_command_rule(run: Runs) -> str | None:
 
 
 def _stem(words: Sequence[str]) -> Sequence[str]:
-    """The words that say what the command is, as against what it is applied to."""
+    """The words that say what the command is, as against what it is applied to. None, if any more is too much."""
     name = program_name(words[0])
     if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
         return words[:3] if words[1:2] == ("-m",) and len(words) > 2 and words[2].isidentifier() else ()
-    program, count = Programs({}).get(name), 1
-    while count < min(len(words), 4) and re.fullmatch(r"[a-z][a-z0-9:_-]*", words[count]):
-        leads_on = program.commands or program.nature == "runner" or words[count - 1] in SCRIPT_RUNNERS
-        if not leads_on and not (program is UNFAMILIAR and count < 3 and not Programs({}).get(name).commands):
-            break
-        program = program.commands.get(words[count], UNFAMILIAR if count == 1 else Program())
-        count += 1
-    names_an_action = count > 1 or not (program.commands or program.nature in ("runner", "wrapper"))
-    return words[:count] if names_an_action and program_name(words[count - 1]) not in DESTRUCTIVE else ()
+    verbs = list(takewhile(re.compile(r"[a-z][a-z0-9:_-]*").fullmatch, words[1:]))
+    program, count = Programs({}).get(name), 0
+    while count < len(verbs) and verbs[count] in program.commands:
+        program, count = program.commands[verbs[count]], count + 1
+    if program.nature in ("runner", "wrapper"):
+        inner = _stem(words[count + 1 :]) if count < len(verbs) else ()
+        return words[: count + 1 + len(inner)] if inner else ()
+    if count and not program.commands:
+        count += verbs[count - 1] == "run" and count < len(verbs)
+    elif program.nature == "other":  # with nothing to go by, take up to two words for subcommands
+        count = min(len(verbs), 2)
+    return words[: count + 1] if count or not program.commands else ()
 
 
 def _quoted(word: str) -> str:

@@ -38,7 +38,7 @@ def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
         ledger.unknown(source, "it holds characters that have no place in text")
     try:
         Walker(ledger, programs).whole(source, State(cwd))
-    except NotUnderstood as error:
-        ledger.unknown(source, str(error))
+    except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
+        ledger.unknown(source, str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply")
         ledger.renew()
         Walker(ledger, programs).glimpse(source, [State(cwd)], Context())

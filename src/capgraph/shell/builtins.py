@@ -14,12 +14,14 @@ from capgraph.shell.launch import Context, describe
 from capgraph.shell.options import Arguments
 from capgraph.shell.programs import Program
 from capgraph.shell.state import ANYTHING, Flow, Value, union
-from capgraph.shell.values import NUMBER, Listed, known, may_be_option, single
+from capgraph.shell.values import NUMBER, Listed, known, may_be_option, single, word_set
 
 if TYPE_CHECKING:
     from capgraph.shell.walk import Walker
 
-PLAIN_SETTINGS = "pipefail errexit nounset xtrace verbose noclobber errtrace functrace monitor notify allexport".split()
+PLAIN_SETTINGS = word_set(
+    "pipefail errexit nounset xtrace verbose noclobber errtrace functrace monitor notify allexport"
+)
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
 IDLE_SETTINGS = ("failglob", "inherit_errexit", "nocasematch", "checkwinsize", "histappend")
 NO_OPTIONS = Program()
@@ -72,7 +74,6 @@ class Builtin:
         if not names or "p" in letters:
             self.call.nature = "other"  # it prints the environment
         elif "f" in letters.lower():
-            self.scope.state = replace(self.scope.state, options=self.scope.state.options | {"exported"})
             return
         if letters.strip("-xraAgp"):
             self.call.unknown("it gives a variable an attribute that changes what assigning to it does")
@@ -264,6 +265,6 @@ BUILTINS: dict[str, Callable[[Builtin], Flow | None]] = {
     **dict.fromkeys(("break", "continue", "return"), Builtin.jump),
     **{
         name: getattr(Builtin, name)
-        for name in "unset set shopt shift read getopts printf wait let eval trap alias exec exit".split()
+        for name in word_set("unset set shopt shift read getopts printf wait let eval trap alias exec exit")
     },
 }

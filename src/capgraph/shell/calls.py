@@ -71,7 +71,7 @@ class Call:
             return
         tails = (word.partition(mark)[2] for mark in ("=", "@", "file://"))
         for path in dict.fromkeys((word[2:] * (word[1:2] != "-") if word.startswith("-") else word, *tails)):
-            if path and len(path) < 4096 and "\n" not in path and known(path):
+            if path and "\n" not in path and known(path):
                 path = join(self.ledger.workspace.home, path[2:]) if path.startswith("~/") else path
                 self.touches.append((Reads(path, guess=True), self.cwd, True))
 

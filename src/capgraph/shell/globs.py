@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from posixpath import join
 
 from capgraph.core.actions import HOLES, Filter
-from capgraph.shell.ledger import Ledger
+from capgraph.shell.ledger import MAX_PATH, Ledger
 from capgraph.shell.values import Listed, Tree, defused
 
 MAX_MATCHES = 500
@@ -26,6 +26,8 @@ def escaped(text: str) -> str:
 
 def portable(pattern: str) -> str | None:
     """A shell pattern as `fnmatch` spells it, or None if it has no such spelling."""
+    if len(pattern) > MAX_PATH:
+        return None
     if "[" not in pattern:
         return pattern
     pattern = re.sub(r"\[:(\w+):\](?=.*\])", lambda name: CLASSES.get(name[1], name[0]), pattern).replace("[^", "[!")

@@ -55,7 +55,8 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
     starts_another = program.operands.endswith(("command", "script")) or bool(program.command)
     arguments = Arguments(program, words, ordered=starts_another)
     call.plain = (*path, *arguments.words)
-    apply_options(call, program, arguments)
+    if apply_options(call, program, arguments) and all("folder" in option.roles for option in arguments.options):
+        call.plain = (*path, *arguments.operands) if arguments.options else call.plain
     if program.strict and arguments.unlisted:
         call.nature = "other"
     if command := arguments.values("command"):
@@ -168,10 +169,7 @@ def _assign(roles: list[str], operands: Sequence[str]) -> list[tuple[str, str]]:
     names = [role.rstrip("*") for role in roles]
     star = next((at for at, role in enumerate(roles) if role.endswith("*")), None)
     spare = len(operands) - len(roles) + 1
-    if star is None:
-        spread = names + ["path"] * spare
-    else:
-        spread = names[:star] + [names[star]] * spare + names[star + 1 :]
+    spread = names + ["path"] * spare if star is None else names[:star] + [names[star]] * spare + names[star + 1 :]
     assigned = list(zip(spread, operands, strict=False))
     for at, word in enumerate(operands):
         if HOLES in word:
@@ -193,6 +191,8 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
             call.write(word, recursive=recursive, removes=role == "remove")
     if role == "edit":
         call.read(word)
+    if role == "remove" and word.replace(HOLES, HOLE) in (f"{HOLE}/", f"{HOLE}/{HOLE}"):
+        call.write("/", recursive=recursive, removes=True)  # what "$UNSET"/* comes to
 
 
 def _suppose_any_option(call: Call, program: Program) -> None:

@@ -16,6 +16,7 @@ SINKS = frozenset(f"/dev/{name}" for name in ("null", "stdout", "stderr", "tty",
 SOURCES = SINKS | {f"/dev/{name}" for name in ("stdin", "zero", "random", "urandom", "fd/0")}
 PROCESS_VIEW = r"/(?:proc/[^/]+(?:/task/[^/]+)?/(cwd|root|fd)|dev/fd)(?:/(.*))?"
 MAX_STEPS = 20_000
+MAX_PATH = 4096
 MAX_WALKED = 100_000
 
 
@@ -75,7 +76,7 @@ class Ledger:
 
     def resolve(self, word: str, cwd: str | None) -> list[str]:
         """The absolute paths that a word may mean: more than one by way of a link made earlier; none if computed."""
-        if not known(word) or (cwd is None and not word.startswith("/")):
+        if not known(word) or len(word) + len(cwd or "") > MAX_PATH or (cwd is None and not word.startswith("/")):
             return []
         path = join(cwd or "/", word)
         if "proc/" in path and (view := re.fullmatch(PROCESS_VIEW, _normal(path))) and view[1] in ("cwd", "root"):
@@ -110,7 +111,7 @@ class Ledger:
         )
 
     def _record(self, access: Reads | Writes) -> None:
-        self.spend(1)
+        self.spend(4 + len(access.path) // 32)
         if access.recursive and isinstance(access, Reads) and self.workspace.files.kind(access.path) == "file":
             access = replace(access, recursive=False, filter=None)
         self.add(access)
@@ -175,7 +176,7 @@ class Ledger:
         paths = [path]
         for current in paths if self._links else ():
             steps = current.split("/")
-            self.spend(len(steps) // 2)
+            self.spend(len(steps) ** 2 // 4)  # each step resolves all of those before it
             for count in range(2, len(steps) + 1):
                 for target in self._links.get(self._in_real_folder("/".join(steps[:count])), ()):
                     if (reached := "/".join([target, *steps[count:]])) not in paths:

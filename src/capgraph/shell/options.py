@@ -29,6 +29,7 @@ class Arguments:
         self.computed = False
         """Whether a computed word might hold options that cannot be seen."""
         self._known = program.options
+        self._ordered = ordered
         self._at = 0
         while (word := self._next()) is not None:
             if word == "--":
@@ -36,6 +37,7 @@ class Arguments:
             if len(word) > 1 and word[0] == "-":
                 self.computed |= may_be_option(word)
                 self._option(word)
+                self._spill(word)
                 if self.options[-1].roles & {"command"}:
                     break
                 continue
@@ -62,6 +64,12 @@ class Arguments:
     def _next(self) -> str | None:
         self._at += 1
         return self.words[self._at - 1] if self._at <= len(self.words) else None
+
+    def _spill(self, word: str) -> None:
+        """If an option or its value splits into several words, the later ones may be operands."""
+        if HOLES in word:
+            self.computed |= self._ordered or not isinstance(word, Listed)
+            self.operands += [] if self._ordered else [word if isinstance(word, Listed) else HOLES]
 
     def _option(self, word: str) -> None:
         name, equals, value = word.partition("=")
@@ -95,9 +103,8 @@ class Arguments:
         roles = self._known[name]
         if value is None and "attached" not in roles and not roles.isdisjoint(VALUE_ROLES):
             value = self._next()
-            if value and HOLES in value:  # the words after its first are no part of the value
-                self.computed |= not isinstance(value, Listed)
-                self.operands += [value] * isinstance(value, Listed)
+            if value and HOLES in value:
+                self._spill(value)
             elif value and value[0] == HOLE:
                 self.words[self._at - 1] = NAME + value[1:]
         self.options.append(Option(name, roles, value))

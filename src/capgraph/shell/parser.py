@@ -15,7 +15,7 @@ REDIRECT = re.compile(r"([0-9]{1,9}|\{\w+\}|)(<<<|<<-?|<[>&]|>[>&|]|[<>](?!\())|
 ASSIGNED = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?=|\[)")
 FUNCTION_NAME = r"[\w.:+@/-]+"
 CLOSERS = frozenset({"then", "elif", "else", "fi", "do", "done", "esac", "}"})
-DECLARERS = frozenset((name,) for name in ("export", "declare", "typeset", "local", "readonly"))
+DECLARERS = tuple((name,) for name in ("export", "declare", "typeset", "local", "readonly"))
 ARGUMENTS: Word = (syntax.Parameter("@", quoted=True),)
 
 

@@ -8,6 +8,7 @@ from capgraph.shell.analysis import MAX_LENGTH
 from capgraph.shell.globs import expand_glob, is_pattern
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.syntax import NotUnderstood
+from capgraph.shell.values import word_set
 
 WORD = r"""[\w./\\:*?=+~-]+|'[ -&(-~]*'|"[ !#%-_a-~]*["]"""
 """PowerShell also takes typographic quotes for quotes, so only ASCII counts as plain inside them."""
@@ -19,8 +20,10 @@ NAMES = (
     "Invoke-Command icm", "Start-Process start saps", "Stop-Process kill spps", "Set-Location cd sl chdir",
     "Write-Output echo write", "Select-String sls", "Out-File", "Tee-Object tee",
 )  # fmt: skip
-EVALUATORS = "invoke-expression invoke-command start-process start-job powershell pwsh cmd bash sh wsl .".split()
-WRITERS = "remove-item set-content add-content clear-content move-item rename-item new-item out-file tee-object".split()
+EVALUATORS = word_set("invoke-expression invoke-command start-process start-job powershell pwsh cmd bash sh wsl .")
+WRITERS = word_set(
+    "remove-item set-content add-content clear-content move-item rename-item new-item out-file tee-object"
+)
 
 
 def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple[Action, ...]:

@@ -11,14 +11,12 @@ from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import Parser, parse
 from capgraph.shell.state import ANYTHING, State, Value
 from capgraph.shell.syntax import Case, Node, NotUnderstood
-from capgraph.shell.values import NAME, NUMBER, known, numeric
+from capgraph.shell.values import NAME, NUMBER, known, numeric, word_set
 from capgraph.shell.variables import COMMANDS, risk_of
 
-NUMBERS = frozenset(
-    "? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS OPTIND".split()
-)
+NUMBERS = word_set("? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS OPTIND")
 """The shell keeps a number in these. What is assigned to one is evaluated as arithmetic."""
-VOLATILE = frozenset("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD".split())
+VOLATILE = word_set("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD")
 """The shell puts text of the script's choosing in these, or ignores assignments to them."""
 IDENTIFIER = r"(?<![\w#])[A-Za-z_]\w*"
 

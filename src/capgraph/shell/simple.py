@@ -9,11 +9,12 @@ from capgraph.core.actions import HOLE, HOLES, Runs
 from capgraph.shell.builtins import BUILTINS, Builtin
 from capgraph.shell.calls import Call, Inner
 from capgraph.shell.expansion import Expander, as_written
+from capgraph.shell.globs import is_pattern
 from capgraph.shell.launch import Context, describe, record
 from capgraph.shell.redirects import Redirection, redirect
 from capgraph.shell.state import ANYTHING, Flow, State, Value, union
-from capgraph.shell.syntax import Assignment, Node, Simple, Substitution
-from capgraph.shell.values import known
+from capgraph.shell.syntax import Assignment, Node, Part, Simple, Substitution
+from capgraph.shell.values import known, shown
 
 if TYPE_CHECKING:
     from capgraph.shell.walk import Walker
@@ -46,7 +47,7 @@ def run_simple(walker: "Walker", node: Simple, state: State, context: Context) -
     for assignment in node.assignments:
         expander.assign(assignment.name, value := expander.assignment(assignment), export=True)
         context = replace(context, prefix=(*context.prefix, f"{assignment.name}={' '.join(value)}"))
-    if not isinstance(node.words[0], Assignment) and any(isinstance(part, Substitution) for part in node.words[0]):
+    if not isinstance(node.words[0], Assignment) and any(map(_is_computed, node.words[0])):
         walker.ledger.unknown(" ".join(words), "the name of the command is computed")
     written = () if declared else tuple(as_written(word) for word in node.words if not isinstance(word, Assignment))
     flow = _dispatch(walker, expander, words, context, declared, written)
@@ -56,6 +57,11 @@ def run_simple(walker: "Walker", node: Simple, state: State, context: Context) -
         flow = _restored(flow, before, names, lasting=lasting)
     failed = union(flow.failed, [before]) if redirection.may_fail else flow.failed
     return Flow(flow.succeeded, failed, flow.output if redirection.keeps_output else HOLE)
+
+
+def _is_computed(part: Part) -> bool:
+    """A substitution or a glob can be foreseen well enough to deny a command, but not to allow it."""
+    return isinstance(part, Substitution) or (isinstance(part, str) and is_pattern(part))
 
 
 def _dispatch(
@@ -90,7 +96,9 @@ def _start(walker: "Walker", words: Sequence[str], state: State, context: Contex
     if not known(words[0]):
         walker.ledger.unknown(" ".join(written or words), "the name of the command is computed")
         if HOLES in words[0] and len(words) > 1 and known(words[1]):  # it may come to nothing, or to a wrapper
-            _start(walker, words[1:], state, replace(context, cover=context.cover or Runs(())), ())
+            _start(
+                walker, words[1:], state, replace(context, cover=context.cover or Runs(tuple(map(shown, words)))), ()
+            )
         if not known(words[0].rpartition("/")[2]):
             return HOLE
     call = Call(words, state.cwd, context.stdin, walker.ledger, walker.programs)
@@ -122,13 +130,14 @@ def _start_inner(walker: "Walker", inner: Inner, state: State, context: Context)
     shifted = any(HOLES in word for word in inner.words[:1])
     child = expander.state.inherited(ANYTHING if shifted or not inner.words else inner.words[1:])
     mark, outer_locals, walker.locals = len(walker.jumps), walker.locals, []
-    walker.script(inner.script, [child.having("0", inner.words[:1] or ANYTHING)], context)
+    child = child.having("0", inner.words[:1] or ANYTHING)
+    walker.script(inner.script, union([child, replace(child, functions=state.functions)]), context)  # if exported
     del walker.jumps[mark:]
     walker.locals = outer_locals
 
 
 def _call(walker: "Walker", body: Node, state: State, arguments: Value, context: Context) -> Flow:
-    walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body or "exported" in state.options]
+    walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body]
     mark = len(walker.jumps)
     walker.locals.append(set())
     with walker.deeper():

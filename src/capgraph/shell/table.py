@@ -33,18 +33,22 @@ def _runner(operands: str = "command", **keys: Any) -> Entry:
 _NAMES: Entry = {"operands": "text*"}
 _RECURSIVE = "-r -R --recursive"
 _FORCE = "-f=--force"
+_OWNERSHIP: Entry = {"operands": "text write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"}
+_FD_EXEC = "-x -X --exec --exec-batch"
 
 _READERS = {
     **_each(
-        ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty groups"
-        " uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink",
+        ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty"
+        " groups uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink",
         _reader("text*"),
     ),
     **_each(
         "cat tac nl rev strings od hexdump fold fmt expand unexpand paste join comm cmp column pr zcat bzcat xzcat",
         _reader(),
     ),
-    **_each("md5sum sha1sum sha256sum sha512sum shasum b2sum cksum", _reader(strict=True, switches="-b -t --tag", text="-a")),
+    **_each(
+        "md5sum sha1sum sha256sum sha512sum shasum b2sum cksum", _reader(strict=True, switches="-b -t --tag", text="-a")
+    ),
     **_each("head tail", _reader(text="-n -c --lines --bytes")),
     **_each("egrep fgrep rgrep zgrep", {"like": "grep"}),
     **_each("gawk mawk nawk", {"like": "awk"}),
@@ -61,7 +65,9 @@ _READERS = {
     "uniq": _reader("read write*", text="-f -s -w"),
     "shuf": _reader(text="-n -i", read="--random-source", write="-o --output"),
     "iconv": _reader(text="-f -t", write="-o --output"),
-    "date": _reader("text*", text="-d --date", read="-f --file", attached="-I", risky="-s --set"),
+    "date": _reader(
+        "text*", strict=True, text="-d --date -r", read="-f --file", attached="-I --iso-8601", switches="-u --utc -R"
+    ),
     "hostname": _reader("", strict=True, switches="-f -s -i -I"),
     "ps": {"operands": "text*"},
     "sort": _reader(
@@ -101,7 +107,10 @@ _READERS = {
         follow="-L --follow",
     ),
     **_each("ag ack", {"operands": "text tree*", "implied": ".", "script": "--pager"}),
-    **_each("fd fdfind", _reader("text list*", text="-e -t -d -E --extension --type --exclude", command="-x -X --exec --exec-batch", risky="-x -X --exec --exec-batch")),
+    **_each(
+        "fd fdfind",
+        _reader("text list*", text="-e -t -d -E --extension --type --exclude", command=_FD_EXEC, risky=_FD_EXEC),
+    ),
     "jq": _reader("text read*", text="--indent", read="-f --from-file -L", instead="-f --from-file"),
     "yq": {"operands": "path*", "in_place": "-i --inplace --in-place"},
     "find": _reader(),
@@ -121,7 +130,7 @@ _READERS = {
         instead="-f --file -e --source -E",
     ),
     **_each("less more bat", {"operands": "read*"}),
-}  # fmt: skip
+}
 
 _WRITERS = {
     "rm": _editor("remove*", recursive=_RECURSIVE, synonyms=f"-r=-R=--recursive {_FORCE}"),
@@ -158,12 +167,12 @@ _WRITERS = {
         "follow": "-h --dereference",
     },
     "zip": {"operands": "write read*", "recursive": "-r -R --recurse-paths", "text": "-x -P", "script": "-TT"},
-    "unzip": {"operands": "read path*", "write": "-d"},
+    "unzip": {"operands": "read write*", "write": "-d"},
     **_each("gzip gunzip bzip2 bunzip2 xz unxz zstd", {"operands": "edit*", "recursive": "-r --recursive"}),
     **_each("shred trash", {"operands": "remove*", "text": "-n -s"}),
     "truncate": {"operands": "write*", "text": "-s --size -r --reference"},
-    "chmod": {"operands": "write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"},
-    **_each("chown chgrp", {"operands": "text write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"}),
+    "chmod": {**_OWNERSHIP, "instead": "--reference -r -w -x -X -s -t -u -g -o"},  # `-x` is a mode
+    **_each("chown chgrp", {**_OWNERSHIP, "instead": "--reference"}),
     **_each("sponge mkfifo dos2unix unix2dos ed ex vi vim nvim nano emacs", {"operands": "write*", "text": "-c"}),
     **_each("split csplit", {"operands": "read text*", "text": "-l -b -n -a", "script": "--filter"}),
     "patch": {"operands": "edit read", "read": "-i --input", "write": "-o --output", "text": "-p", "folder": "-d"},
@@ -175,12 +184,15 @@ _WRITERS = {
         "synonyms": "-X=--request -d=--data -k=--insecure",
     },
     "wget": {"read": "-i --input-file --post-file --body-file", "write": "-O --output-document -o --output-file -a"},
-    **_each("perl ruby", {"operands": "text path*", "text": "-e -E -I -M", "instead": "-e -E", "in_place": "-i", "attached": "-i"}),
+    **_each(
+        "perl ruby",
+        {"operands": "text path*", "text": "-e -E -I -M", "instead": "-e -E", "in_place": "-i", "attached": "-i"},
+    ),
     **_each("prettier eslint", {"in_place": "--write -w --fix", "text": "-c --config"}),
     **_each("gofmt goimports shfmt", {"in_place": "-w"}),
     "clang-format": {"in_place": "-i"},
     **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o"}),
-}  # fmt: skip
+}
 
 _WRAPPERS = {
     **_each("sh dash ash zsh ksh mksh fish csh tcsh rbash", {"like": "bash"}),
@@ -217,17 +229,24 @@ _WRAPPERS = {
 
 _RUN_NODE = _runner(text="-p --package -w --workspace --filter", script="-c --call", switches="-y --yes --no -q")
 _RUNNERS = {
-    "sudo": _runner(text="-u -g -p -C -T -U -r -t --user --group", folder="-D --chdir", switches="-E -H -n -S -i -s -k -e"),
+    "sudo": _runner(
+        text="-u -g -p -C -T -U -r -t --user --group", folder="-D --chdir", switches="-E -H -n -S -i -s -k -e"
+    ),
     "doas": {"like": "sudo"},
     **_each("su runuser sg script", _runner("text*", script="-c --command")),
-    **_each("pkexec fakeroot unshare nsenter setpriv prlimit numactl systemd-run firejail bwrap proxychains torsocks", _runner()),
+    **_each(
+        "pkexec fakeroot unshare nsenter setpriv prlimit numactl systemd-run firejail bwrap proxychains torsocks",
+        _runner(),
+    ),
     **_each("valgrind xvfb-run entr dotenv cross-env ccache sshpass rlwrap", _runner()),
     **_each("strace ltrace", _runner(text="-e -p -s", write="-o", switches="-f -c -t")),
     **_each("chroot faketime gosu setarch", _runner("text command")),
     **_each("npx bunx pnpx", _RUN_NODE),
     "uvx": _runner(text="--from --with --python -p"),
     "parallel": _runner("script", text="-j --jobs -n -I", switches="-0 -k"),
-    **_each("hyperfine concurrently", _runner("script*", text="-w -r --warmup --runs -n", script="-p --prepare --setup")),
+    **_each(
+        "hyperfine concurrently", _runner("script*", text="-w -r --warmup --runs -n", script="-p --prepare --setup")
+    ),
     "nix-shell": _runner("text*", script="--run --command"),
     "python": _runner("path*", text="-c -W -X", command="-m"),
     "ssh": {"operands": "text*", "read": "-F"},
@@ -249,7 +268,7 @@ _RUNNERS = {
             "tool": {"commands": {"run": _runner(text="--from --with")}},
         },
     },
-}  # fmt: skip
+}
 
 _SCRIPTS: Entry = {"operands": "text path*"}
 _NODE_ALIASES = {"i": "install", "rm": "remove", "x": "exec", "t": "test"}
@@ -264,7 +283,10 @@ _BUILDERS = {
             **dict.fromkeys(("un", "unlink", "remove", "rm", "r"), "uninstall"),
             **dict.fromkeys(("pu", "pub", "publ", "publi", "publis"), "publish"),
             **dict.fromkeys(("run-script", "rum", "urn"), "run"),
-            **{"t": "test", "tst": "test", "x": "exec", "up": "update", "clean-install": "ci"},
+            **dict.fromkeys(("t", "tst"), "test"),
+            "x": "exec",
+            "up": "update",
+            "clean-install": "ci",
         },
         "commands": {
             **_each("run test start", {**_SCRIPTS, "risky": "--script-shell --node-options --userconfig"}),
@@ -283,13 +305,21 @@ _BUILDERS = {
         },
     ),
     "make": {"folder": "-C --directory", "read": "-f --file --makefile", "text": "-E --eval", "risky": "-E --eval"},
-    "cargo": {"switches": "-q --quiet -v --offline --locked", "text": "--config", "risky": "--config", "commands": _each("build test check run clippy", {"text": "--config", "risky": "--config"})},
-    "go": {"folder": "-C", "commands": _each("build test run vet install", {"script": "-exec -toolexec -vettool", "write": "-o"})},
+    "cargo": {
+        "switches": "-q --quiet -v --offline --locked",
+        "text": "--config",
+        "risky": "--config",
+        "commands": _each("build test check run clippy", {"text": "--config", "risky": "--config"}),
+    },
+    "go": {
+        "folder": "-C",
+        "commands": _each("build test run vet install", {"script": "-exec -toolexec -vettool", "write": "-o"}),
+    },
     "pip": {"text": "--python", "commands": {"install": {"read": "-r --requirement", "synonyms": "-U=--upgrade"}}},
     "pytest": {"text": "-k -m"},
-    "docker": {"text": "-H --host --context", "commands": {"container": {"commands": {"ls": _NAMES}}, "ps": _NAMES}},
+    "docker": {"text": "-H --host --context", "commands": _each("ps logs stop rm rmi pull push", _NAMES)},
     "kubectl": {"text": "-n --namespace --context", "commands": _each("get describe logs delete", _NAMES)},
-}  # fmt: skip
+}
 
 _DIFFS = {
     "text": "-n --max-count --grep --author --committer --since --until --after --before -S -G -L --skip",
@@ -307,7 +337,9 @@ _GIT = {
     "switches": "--no-pager -P --no-optional-locks --literal-pathspecs --no-replace-objects --version",
     "aliases": {"stage": "add", "annotate": "blame"},
     "commands": {
-        **_each("diff log show whatchanged shortlog diff-tree diff-index rev-list range-diff", _reader("text*", **_DIFFS)),
+        **_each(
+            "diff log show whatchanged shortlog diff-tree diff-index rev-list range-diff", _reader("text*", **_DIFFS)
+        ),
         **_each(
             "status rev-parse ls-tree cat-file describe merge-base name-rev for-each-ref show-ref show-branch cherry"
             " count-objects check-ignore check-attr version var",
@@ -336,7 +368,10 @@ _GIT = {
         "reflog": _reader("", **_DIFFS, commands={"show": _reader("text*", **_DIFFS)}),
         "stash": {"text": "-m", "commands": {**_each("list show", _reader("text*", **_DIFFS)), "push": {"text": "-m"}}},
         "worktree": {"commands": {"list": _reader(""), "add": {"operands": "write text", "text": "-b -B"}}},
-        "submodule": {"switches": "-q --quiet", "commands": {"status": _reader("text*"), "foreach": {"operands": "script", "switches": "--recursive -q"}}},
+        "submodule": {
+            "switches": "-q --quiet",
+            "commands": {"status": _reader("text*"), "foreach": {"operands": "script", "switches": "--recursive -q"}},
+        },
         "bisect": {"commands": {"run": {"operands": "command"}}},
         "config": {
             "operands": "text*",
@@ -373,6 +408,6 @@ _GIT = {
             "script": "--tree-filter --index-filter --env-filter --msg-filter --commit-filter --parent-filter --setup"
         },
     },
-}  # fmt: skip
+}
 
 TABLE: dict[str, Entry] = {**_READERS, **_WRITERS, **_WRAPPERS, **_RUNNERS, **_BUILDERS, "git": _GIT}

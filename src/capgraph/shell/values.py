@@ -62,6 +62,10 @@ class Pipe(str):
         return path
 
 
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def known(word: str) -> bool:
     return word.isascii() or not MARKER.search(word)
 

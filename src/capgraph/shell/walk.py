@@ -20,7 +20,7 @@ from capgraph.shell.state import ANYTHING, Flow, State, States, merged, union
 from capgraph.shell.syntax import MAX_DEPTH, Node, NotUnderstood
 from capgraph.shell.values import Listed, known, single
 
-COMPARISONS = frozenset((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
+COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
 NOWHERE = Flow((), ())
 
 
@@ -36,19 +36,19 @@ class Walker:
         self.uncalled: list[tuple[Node, State, Context]] = []
         self.traps: list[tuple[str, Context]] = []
         self.since_trap: States = ()
+        """Every state in which a trap might fire."""
         self.rewired = False
         """Whether `exec` has replaced the shell's input."""
 
     def whole(self, source: str, state: State) -> None:
         self.script(source, [state], Context())
-        while self.uncalled or self.traps:
-            if self.uncalled:  # something that is not seen here may call it, such as a child shell
+        while self.traps or self.uncalled:
+            if self.traps:
+                script, context = self.traps.pop()
+                self.script(script, self.since_trap, context)
+            else:  # something that is not seen here may call it, such as a sourced file
                 body, defined, context = self.uncalled.pop()
                 self.walk(body, [defined.having("@", ANYTHING)], context)
-                continue
-            script, context = self.traps.pop()
-            anywhere = merged([replace(each, functions={}, options=frozenset()) for each in self.since_trap])
-            self.script(script, [anywhere], context)
 
     def script(self, source: str, states: States, context: Context) -> Flow:
         self.ledger.spend(len(source) // 64)
@@ -93,9 +93,10 @@ class Walker:
     def walk(self, node: Node, states: States, context: Context) -> Flow:
         self.ledger.spend(len(states))
         if isinstance(node, syntax.Simple):
+            flow = _joined([run_simple(self, node, state, context) for state in states])
             if self.traps:
-                self.since_trap = union(self.since_trap, states)
-            return _joined([run_simple(self, node, state, context) for state in states])
+                self.since_trap = union(self.since_trap, states, flow.states)
+            return flow
         if isinstance(node, syntax.Pipeline):
             return self._pipeline(node, states, context)
         # Several commands share this input, so none of them is sure to get all of it.

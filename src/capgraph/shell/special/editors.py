@@ -1,11 +1,10 @@
-"""`sed` and `awk`, whose little languages can read, write and run."""
+"""`sed`, `awk` and `jq`, whose little languages can read, write and run."""
 
 import re
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply
-from capgraph.shell.options import Arguments
 from capgraph.shell.values import NAME, NUMBER, known
 
 BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|[^\]\n])*+\]"
@@ -17,8 +16,9 @@ SED_COMMAND = (
     r"(?:(?P<line>[rRwWe])[ \t]*(?P<rest>.*)|(?P<change>[sy])(?P<mark>[^\\\n\[])|#.*|[aic](?:\\[\s\S]|.)*+"
     r"|[:btT][ \t]*[\w-]*|[lqQ][ \t]*\d*|[{}=dDgGhHnNpPxzF]|\Z)"
 )
+MAX_AWK = 8000
 AWK_TOKEN = r'"(?:\\.|[^"\\\n])*+"|#.*|[\w.]+|\|\||\+\+|--|>>|\\\n|\S|\n'
-AWK_STRING = r'\s*\(?\s*"((?:[^"\\\n]|\\")*+)"\s*'
+AWK_STRING = r'\s?\(?\s?"((?:[^"\\\n]|\\")*+)"\s*+'
 
 
 def sed(call: Call) -> None:
@@ -67,9 +67,20 @@ def _change(mark: str) -> str:
     return rf"{pattern}{mark}(?:\\[\s\S]|[^{mark}\\])*+{mark}(?P<flags>[gpiImMe\d \t]*)(?:w[ \t]*(?P<file>.+))?"
 
 
+def jq(call: Call) -> None:
+    words = list(call.words[1:])
+    for at in reversed(range(len(words) - 2)):  # these take a name and a value
+        if words[at] in ("--arg", "--argjson") and HOLES not in words[at + 1] + words[at + 2]:
+            words[at + 1 : at + 3] = []
+    arguments = apply(call, call.program, words)
+    call.plain = call.words[1:]
+    if any(re.search(r'\b(?:import|include)\s*["#]', word) for word in arguments.operands):
+        call.unknown("its filter loads other files", "read")
+
+
 def awk(call: Call) -> None:
     """A program that only prints needs no rule. Any other does, and shows the files and commands that it spells out."""
-    arguments: Arguments = apply(call, call.program, call.words[1:])
+    arguments = apply(call, call.program, call.words[1:])
     sources = arguments.values("-e") + arguments.values("--source")
     source = "\n".join(sources if arguments.has("instead") else arguments.operands[:1])
     if arguments.has("read") or not known(source.replace(NUMBER, "")):
@@ -77,6 +88,9 @@ def awk(call: Call) -> None:
     if "inplace" in arguments.values("read"):
         for word in arguments.operands[0 if arguments.has("instead") else 1 :]:
             call.write(word, incidental=True)
+    if len(source) > MAX_AWK:
+        call.unknown("its program is too long to read")
+        return
     code = _without_literals(source)
     redirects = re.search(r"\bprintf?\b[^;{}]*[>|]", re.sub(r"\([^()]*\)", "", code)) or "|" in code
     if not redirects and not re.search(r"system|getline|ARGV|SYMTAB|@", code):

@@ -9,13 +9,13 @@ from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call, Inner
 from capgraph.shell.interpret import name_glob
 from capgraph.shell.special.wrappers import filled
-from capgraph.shell.values import Listed, Tree, known, may_be_option
+from capgraph.shell.values import Listed, Tree, known, may_be_option, word_set
 
-VALUED = frozenset(
-    """-name -iname -path -ipath -wholename -iwholename -regex -iregex -regextype -lname -ilname -type -xtype -size -perm
+VALUED = word_set("""
+    -name -iname -path -ipath -wholename -iwholename -regex -iregex -regextype -lname -ilname -type -xtype -size -perm
     -user -group -uid -gid -links -inum -fstype -mtime -mmin -atime -amin -ctime -cmin -used -newer -anewer -cnewer
-    -samefile -maxdepth -mindepth -printf -context -D""".split()
-)
+    -samefile -maxdepth -mindepth -printf -context -D
+""")
 WRITING = ("-fprint", "-fprint0", "-fprintf", "-fls")
 RUNNING = ("-exec", "-ok", "-execdir", "-okdir")
 

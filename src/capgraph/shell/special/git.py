@@ -159,6 +159,9 @@ def _output(call: Call, name: str, arguments: Arguments) -> str:
             return Listed(map(_pathspec, patterns or ["."]))
     if name == "rev-parse" and arguments.words == ["--show-toplevel"]:
         return _top(call) or HOLE
+    if name == "log" and arguments.only("--format --pretty -n -N"):
+        formats = {*arguments.values("--format"), *arguments.values("--pretty")}
+        return NAME if formats and formats <= {"%h", "%H", "format:%h", "format:%H"} else HOLE
     naming = {
         "rev-parse": "--short --verify --abbrev-ref -q --quiet",
         "merge-base": "--fork-point",

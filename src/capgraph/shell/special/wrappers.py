@@ -1,4 +1,4 @@
-"""`env`, `sudo`, `xargs` and the shells."""
+"""`env`, `sudo`, `xargs`, `make` and the shells."""
 
 import re
 
@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell.calls import Call
-from capgraph.shell.interpret import apply_options, try_every_start
+from capgraph.shell.interpret import apply, apply_options, try_every_start
 from capgraph.shell.options import Arguments
 from capgraph.shell.values import Listed, known, may_be_option, several, single
+from capgraph.shell.variables import risk_of
 
 PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
 PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
@@ -77,6 +78,15 @@ def _items(source: str) -> list[str]:
     return items if known(source) and len(items) <= MAX_ITEMS and not re.search(r"""['"\\]""", source) else [HOLES]
 
 
+def make(call: Call) -> None:
+    """Each target runs, wherever it stands, and `NAME=value` overrides what the recipes say."""
+    operands = apply(call, call.program, call.words[1:]).operands
+    call.spellings += [(call.name, target) for target in operands[1:MAX_ITEMS]]
+    for name, _, value in (word.partition("=") for word in operands if "=" in word):
+        if name.endswith("!") or "$" in value or risk_of(name.rstrip(":+?"), value) == "hijacks":
+            call.distrust(f"{name}=")
+
+
 def shell(call: Call) -> None:
     words, letters = list(call.words[1:]), ""
     while words and words[0].startswith(("-", "+")):
@@ -87,7 +97,7 @@ def shell(call: Call) -> None:
             call.nature = "reads"
             return
         letters += "" if option.startswith("--") else option
-        takes_value = option in ("--rcfile", "--init-file") or (option[1] != "-" and "o" in option.lower())
+        takes_value = option in ("--rcfile", "--init-file") or (option[1:2] != "-" and "o" in option.lower())
         setting = words.pop(0) if takes_value and words else PLAIN_SETTINGS[0]
         if not re.fullmatch(PLAIN_SHELL_OPTION, option) or setting not in PLAIN_SETTINGS:
             call.guess(setting)
