@@ -138,6 +138,23 @@ async def test_a_full_context_is_compacted_and_keeps_its_tools(project, format, 
     assert len(run.of(events.Compacted)) == 1
 
 
+async def test_a_tool_that_the_models_limit_pushed_out_can_be_found_again(project):
+    project.write("capgraph.toml", '[model.abilities."*"]\nmax_tools = 2')
+    project.agent("lean", tools="ToolSearch, WebFetch, NotebookEdit")
+    searches = [call("ToolSearch", query=f"select:{name}") for name in ("WebFetch", "NotebookEdit", "WebFetch")]
+    async with running(project, [*searches, "Over."], format="openai-chat", agent="lean") as run:
+        await run()
+    assert [request.tools[1:] for request in run.model.requests] == [[], ["WebFetch"], ["NotebookEdit"], ["WebFetch"]]
+
+
+async def test_the_model_can_change_between_prompts(project):
+    async with running(project, ["One.", "Two."]) as run:
+        await run()
+        await run("Again.", model="claude-haiku-4-5")
+    assert (run.model.requests[1].turn, run.model.requests[1].model) == (1, "claude-haiku-4-5")
+    assert [event.cause for event in run.of(events.PrefixBroken)] == ["the model changed"]
+
+
 async def test_without_a_model_it_says_how_to_set_one(project):
     async with Session(project) as session:
         with pytest.raises(CapgraphError, match="--base-url"):

@@ -70,7 +70,7 @@ class Agent:
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
         if self._overlay is None or format != actor.model.format or model not in (None, actor.model.id):
             actor.model = actor.tree.model(model or actor.definition.model, format=format)
-            self._overlay = Overlay(actor.model)
+            self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
@@ -134,7 +134,7 @@ class Agent:
         actor = self._actor
         before, actor.model = actor.model, actor.tree.model_to_run(model or actor.model.id)
         if self._conversation is None or actor.model != before:
-            self._conversation = begin(actor, entries=actor.thread.messages if actor.thread else self._past)
+            self._conversation = begin(actor, entries=actor.thread.entries if actor.thread else self._past)
             self._past = ()
         return self._conversation
 

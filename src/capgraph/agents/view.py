@@ -27,8 +27,12 @@ class View:
         self._deferring = False
 
     def load(self, names: Iterable[str]) -> None:
-        if fresh := [name for name in names if name not in self._loaded]:
-            self._loaded.update(dict.fromkeys(fresh))
+        wanted, graph = dict.fromkeys(names), self._graph
+        if graph and any(name in self._loaded and graph.state(name) == "deferred" for name in wanted):
+            # The model's limit on tools pushed one out, so these become the newest finds.
+            self._loaded = {name: None for name in self._loaded if name not in wanted}
+        if not wanted.keys() <= self._loaded.keys():
+            self._loaded |= wanted
             self._graph = None
 
     def graph(self, actor: Actor) -> ToolGraph:

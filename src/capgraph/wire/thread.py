@@ -66,7 +66,7 @@ class Thread:
         self._announce_tokens = announce_tokens
         self._record = record
         self._entries: list[Entry] = []
-        """Since the last restart, for a fork's own transcript."""
+        """Since the last restart."""
         self._found: dict[str, None] = {}
         self._start()
 
@@ -87,6 +87,11 @@ class Thread:
     @property
     def messages(self) -> Sequence[Message]:
         return self._messages
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """What restores it."""
+        return self._entries
 
     @property
     def found(self) -> tuple[str, ...]:
