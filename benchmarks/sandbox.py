@@ -109,6 +109,8 @@ async def main():
         sys.exit("srt is not installed; .ci/run installs it")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {f"XDG_{kind}_HOME": f"{scratch}/{kind}" for kind in ("STATE", "CACHE", "CONFIG")}
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{scratch}/bytecode"
         for files in (100, options.files):
             root = make_project(Path(scratch, f"project{files}"), files)
             peer = await theirs(root, options.runs)

@@ -139,6 +139,23 @@ async def test_a_sweep_catches_a_command_that_is_still_running(box):
     assert sweep() == [] and os.listdir(user_folder("state", "sandbox", "running")) == []
 
 
+async def test_one_command_cannot_vouch_for_what_another_planted(box):
+    plant = "git init -q a; touch a/capgraph.toml a/.git/hooks/post-commit"
+    async with box.start(f"{plant}; echo ready; read line") as (first, confined):
+        await first.stdout.readline()
+        async with box.start(f"echo ready; read line; {plant}") as (second, _):
+            await second.stdout.readline()
+            await first.communicate(b"\n")
+            assert "Quarantined" in "".join(confined.finish(0, ""))
+            await second.communicate(b"\n")
+        assert not (box.root / "a/capgraph.toml").exists() and not (box.root / "a/.git/hooks/post-commit").exists()
+
+
+async def test_git_is_told_why_it_cannot_add_a_denied_file(strong, project):
+    strong.git("init", "-q"), project.write(".env")
+    assert "add other files by name" in (await strong.configure(deny=["Read(.env)"]).run("git add -A")).notes
+
+
 async def test_a_running_command_is_patrolled(strong):
     async with asyncio.timeout(20):
         done = await strong.run("touch .mcp.json; while test -e .mcp.json; do sleep 0.05; done")

@@ -114,6 +114,11 @@ def test_the_probe_reports_each_guarantee(box):
     assert all("bubblewrap" in check.remedy for check in failed) and os.listdir(box.root) == []
 
 
+def test_the_probe_names_the_rules_that_go_unenforced(weak):
+    report = probe(weak.settings, weak.workspace, Policy(deny=["Read(.env)", "Read(~/.ssh/**)"]))
+    assert "landlock does not enforce Read(.env)" in [check.problem for check in report.checks]
+
+
 @linux
 def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
     async def wrap(self, job, cleanup):

@@ -65,7 +65,7 @@ async def test_other_processes_are_out_of_reach(box):
 
 async def test_unix_sockets_need_the_setting(box, unix_server):
     done = await box.python(connecting(unix_server))
-    assert done.status and "PermissionError" in done.output
+    assert "PermissionError" in done.output and "allowAllUnixSockets" in done.notes
     assert (await box.configure(allow_all_unix_sockets=True).python(connecting(unix_server))).status == 0
 
 

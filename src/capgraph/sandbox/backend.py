@@ -52,6 +52,8 @@ class Backend(Protocol):
     """It can keep a command from a path inside a writable folder."""
     holds_to_proxy: bool
     """With the network on, no connection can go round the proxy."""
+    opens_sockets: bool
+    """It can allow some Unix sockets and not others."""
 
     async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped: ...
 

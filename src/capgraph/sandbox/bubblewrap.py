@@ -27,6 +27,7 @@ class Bubblewrap:
     name = "bubblewrap"
     carves = True
     holds_to_proxy = True
+    opens_sockets = False
 
     def __init__(self, settings: SandboxSettings, writable: Sequence[str]) -> None:
         self._program = _find(writable)

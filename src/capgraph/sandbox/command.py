@@ -17,7 +17,7 @@ from capgraph.sandbox.backend import Backend, Job, Wrapped
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.guards import search_unlocking
 from capgraph.sandbox.layout import within_any
-from capgraph.sandbox.notes import explain
+from capgraph.sandbox.notes import blocked_connections, blocked_paths
 from capgraph.sandbox.planner import Plan, Planner
 from capgraph.sandbox.scratch import make_scratch
 from capgraph.sandbox.tree import Forest
@@ -81,8 +81,11 @@ class Runner:
         for folder in (*boundary.own, *boundary.workspace.readable):  # only what exists can be hidden or shown
             with suppress(OSError):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
-        quarantine.sweep()  # or what another command has just created would pass for the user's
+        quarantine.sweep()
+        others = quarantine.running()
         plan = planner.plan()
+        for other in (*others, *quarantine.running()):
+            plan.guards.distrust(other)
         if plan.layout.zone(os.path.realpath(cwd)).access == "none":
             raise ToolError(
                 f"The sandbox hides the working directory, {cwd}. Narrow the Read rule that denies it, or if"
@@ -125,7 +128,11 @@ class _Watch:
         while self._plan.guards.tops:
             await asyncio.sleep(_PATROL_SECONDS)
             with suppress(ToolError):  # settling raises it again
-                self._record.enforce()
+                self.glance()
+
+    def glance(self) -> list[str]:
+        """Check the paths that are known by name, which needs no search."""
+        return self._record.enforce()
 
     def settle(self) -> list[str]:
         """Raises `ToolError`, and leaves the record for the next sweep, if an intruder cannot be moved."""
@@ -164,18 +171,20 @@ class _Command:
         self.argv, self.env, self.pass_fds = wrapped.argv, wrapped.env, wrapped.pass_fds
         self._wrapped, self._job, self._boundary, self._watch, self._untold = wrapped, job, boundary, watch, untold
         self._told: list[str] = []
-        self._open = True
+        self._has_ended = False
 
     def finish(self, status: int | None, output: str) -> Sequence[str]:
-        if self._open and (failure := self._wrapped.failure(status, output)):
+        if failure := self._wrapped.failure(status, output):
             raise ToolError(f"The sandbox failed, and the command did not run: {failure}. Try `capgraph doctor`.")
-        self._told = self._watch.settle() if self._open else []
+        self._told, self._has_ended = self._watch.settle(), status is not None
         earlier, self._untold[:] = list(self._untold), []
-        network = self._job.proxy.notes if self._job.proxy else []
-        return [*earlier, *self._told, *network, *explain(output, self._job.cwd, self._boundary, self._job.layout)]
+        layout, cwd, proxy = self._job.layout, self._job.cwd, self._job.proxy
+        blocked = blocked_paths(output, cwd, self._boundary, layout)
+        network = (proxy.notes if proxy else []) or blocked_connections(output, status, self._boundary)
+        return [*earlier, *self._told, *blocked, *network]
 
     def close(self) -> None:
         """A command that was cancelled has nobody to tell, so the next one's notes carry what it left."""
-        self._open = False
-        self._untold += (note for note in self._watch.settle() if note not in self._told)
+        notes = self._watch.glance() if self._has_ended else self._watch.settle()
+        self._untold += (note for note in notes if note not in self._told)
         self._watch.end()

@@ -60,6 +60,15 @@ class Guards(Struct, kw_only=True):
             for link in filter(os.path.islink, inside):
                 self.add(link)
 
+    def distrust(self, earlier: "Guards") -> None:
+        """What has appeared since a command that is still running began may be that command's work."""
+        self.absent |= earlier.absent & {*self.present, *self.links}
+        self.links = {
+            link: earlier.links.get(link, text) for link, text in self.links.items() if link not in self.absent
+        }
+        self.nested -= set(earlier.among(self.nested)) - earlier.nested
+        self.git_folders -= {at for at in self.git_folders - earlier.git_folders if within_any(at, earlier.searched)}
+
     def among(self, found: Iterable[str]) -> Iterator[str]:
         """Those of a search's results that are guarded at any depth."""
         for path in found:

@@ -58,7 +58,8 @@ class Landlock:
         self._version = version()
         if self._version < _TRUNCATION:
             raise Unavailable("This kernel has no usable Landlock", "It needs Linux 6.2 or later, with Landlock on")
-        self._sockets = settings.allow_unix_sockets if self._version >= _SOCKET_PATHS else ()
+        self.opens_sockets = self._version >= _SOCKET_PATHS
+        self._sockets = settings.allow_unix_sockets if self.opens_sockets else ()
 
     async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped:
         early, late = split_environment(job.env)

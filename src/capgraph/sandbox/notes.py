@@ -14,33 +14,45 @@ from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.layout import Layout, Zone, within_any
 
 _REFUSAL = re.compile(
-    r"read-only file system|permission denied|operation not permitted|resource busy|EROFS|EACCES|EPERM", re.IGNORECASE
+    r"read-only file system|permission denied|operation not permitted|resource busy|EROFS|EACCES|EPERM"
+    r"|can only add regular files|unsupported file type",  # git, on meeting a hidden file
+    re.IGNORECASE,
 )
 _OFFLINE = re.compile(
     r"could ?n.t (?:resolve|connect)|name resolution|network is unreachable|failed to (?:connect|establish)|unable to"
     r" connect|connection refused|name or service not known|nodename nor servname|EAI_AGAIN|ENOTFOUND|ENETUNREACH",
     re.IGNORECASE,
 )
-_SOCKET = re.compile(r"\.sock\b|socket|agent", re.IGNORECASE)
-_QUOTED = re.compile(r"""['"‘`]([^'"‘’`]+)['"’`]""")
+_SOCKET = re.compile(r"\.sock\b|socket|connecting to agent", re.IGNORECASE)
+_QUOTED = re.compile(r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]""")
 _BEFORE_COLON = re.compile(r"([^\s:'\"‘’`]+): ")
 _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 
-def explain(output: str, cwd: str, boundary: Boundary, layout: Layout) -> list[str]:
+def blocked_paths(output: str, cwd: str, boundary: Boundary, layout: Layout) -> list[str]:
     notes: list[str] = []
-    complaints = [line[:_LONGEST] for line in output.splitlines() if _REFUSAL.search(line)][:_MOST_LINES]
-    for line in complaints:
+    for line in _complaints(output):
         about = (_about_path(path, line, boundary, layout) for path in _paths_in(line, cwd))
         notes += [note for note in about if note][-1:]
-    if not notes and complaints and _SOCKET.search(output) and not boundary.settings.allow_all_unix_sockets:
-        notes.append(
+    return list(dict.fromkeys(notes))[:_MOST_NOTES]
+
+
+def blocked_connections(output: str, status: int | None, boundary: Boundary) -> list[str]:
+    """Nothing bears these out, so the long output of a command that succeeded is taken to be quoting."""
+    if status == 0 and len(output) > _LONGEST:
+        return []
+    if _OFFLINE.search(output):
+        return [_about_network(boundary)]
+    if _SOCKET.search(output) and _complaints(output) and not boundary.settings.allow_all_unix_sockets:
+        return [
             "The sandbox may have refused a socket. Unix sockets need sandbox.network.allowAllUnixSockets,"
             " and the network needs sandbox.network.allowedDomains."
-        )
-    if _OFFLINE.search(output):
-        notes.append(_about_network(boundary))
-    return list(dict.fromkeys(notes))[:_MOST_NOTES]
+        ]
+    return []
+
+
+def _complaints(output: str) -> list[str]:
+    return [line[:_LONGEST] for line in output.splitlines() if _REFUSAL.search(line)][:_MOST_LINES]
 
 
 def _paths_in(line: str, cwd: str) -> Iterator[str]:
@@ -54,7 +66,10 @@ def _paths_in(line: str, cwd: str) -> Iterator[str]:
 def _about_path(path: str, line: str, boundary: Boundary, layout: Layout) -> str | None:
     zone, name = layout.zone(path), shown(path, boundary.workspace)
     if zone.access == "none":
-        return f"The sandbox hides {name}: {_why_hidden(zone, boundary)}."
+        advice = (
+            " Git cannot add it: add other files by name." if "regular files" in line or "file type" in line else ""
+        )
+        return f"The sandbox hides {name}: {_why_hidden(zone, boundary)}.{advice}"
     if zone.access == "write":
         pinned = path in layout.pinned and ("busy" in line.lower() or "not permitted" in line.lower())
         return f"The sandbox keeps {name} in place, as it holds denied or protected files." if pinned else None

@@ -19,7 +19,7 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.backend import Backend, Unavailable, script
-from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.choice import ACCEPT_WEAKER, choose_backend
 from capgraph.sandbox.host import SandboxHost
 from capgraph.sandbox.layout import within_any
@@ -65,8 +65,11 @@ _STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
 _SECONDS = 30
 
 
-def probe(settings: SandboxSettings, workspace: Workspace) -> Report:
-    """Whether or not the sandbox is on. It changes nothing in the workspace, and may be called from a running loop."""
+def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None = None) -> Report:
+    """Whether or not the sandbox is on. It changes nothing in the workspace, and may be called from a running loop.
+
+    With a policy, the report names the rules of it that the backend would not enforce.
+    """
     try:
         backend = choose_backend(replace(settings, accept_weaker=True), workspace)
     except Unavailable as error:
@@ -81,7 +84,15 @@ def probe(settings: SandboxSettings, workspace: Workspace) -> Report:
     if not accepted:
         checks.append(Check("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}"))
     checks += (_judge(guarantee, wanted, worked, settings, backend) for guarantee, wanted in _GUARANTEES.items())
-    checks.append(_own_code(settings, workspace))
+    boundary = Boundary(settings, workspace, policy or Policy())
+    if unenforced := boundary.unenforced(backend):
+        problem = f"{backend.name} does not enforce {', '.join(map(cite, unenforced))}"
+        remedy = "Start each such pattern at a folder" if backend.carves else _STRONGER
+        checks.append(Check("Every path and domain rule is enforced", False, problem, remedy))
+    checks.append(_own_code(boundary.writable))
+    if settings.allow_unix_sockets and not settings.allow_all_unix_sockets and not backend.opens_sockets:
+        problem, remedy = f"{backend.name} cannot open only some here", "Set sandbox.network.allowAllUnixSockets"
+        checks.append(Check("The listed Unix sockets can be reached", False, problem, remedy))
     return Report(backend.name, tuple(checks), weaker=not backend.carves, usable=accepted)
 
 
@@ -98,9 +109,8 @@ def _judge(
     return Check(guarantee, False, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
 
 
-def _own_code(settings: SandboxSettings, workspace: Workspace) -> Check:
+def _own_code(writable: list[str]) -> Check:
     guarantee = "capgraph's own code cannot be written"
-    writable = Boundary(settings, workspace, Policy()).writable
     for place in (os.path.dirname(os.path.dirname(__file__)), sys.prefix, sys.executable):
         if within_any(os.path.realpath(place), writable):
             return Check(guarantee, False, f"{place} is writable", "Install capgraph outside the project, as pipx does")

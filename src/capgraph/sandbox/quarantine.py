@@ -44,6 +44,11 @@ def sweep() -> list[Diagnostic]:
     return [Diagnostic("warning", note) for note in notes]
 
 
+def running() -> list[Guards]:
+    """How things stood before each command that has not been settled, in any process."""
+    return [record.guards for record in _records()]
+
+
 class Record:
     def __init__(self, guards: Guards, name: str | None = None) -> None:
         self.guards = guards

@@ -40,6 +40,7 @@ class Seatbelt:
     name = "seatbelt"
     carves = True
     holds_to_proxy = True
+    opens_sockets = True
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings

@@ -87,8 +87,6 @@ def _spans(rule: Rule, workspace: Workspace, granting: bool) -> Iterator[Span]:
         names = placed.names
         while names[-1:] == ("**",):
             names = names[:-1]
-        if names != placed.names and pattern_of(rule).endswith("/"):  # `d/**/` is the folders in `d`, and not `d`
-            names = (*names, "*")
         fixed = next((at for at, name in enumerate(names) if globs.is_glob(name)), len(names))
         yield Span(rule, os.path.normpath(os.path.join(os.path.realpath(placed.folder), *names[:fixed])), names[fixed:])
 

@@ -96,7 +96,7 @@ class Tree:
         if self._watcher is None and self._looks > _LOOKS_BEFORE_WATCHING:
             with suppress(OSError):
                 self._watcher = Watcher()
-        suspects = self._unwatched | (self._watcher.changed() if self._watcher else set())
+        suspects = self._unwatched | self._watcher.changed() if self._watcher else self._poll()
         new: list[str] = []
         for folder in sorted(suspects):  # parents first, so that a folder which has gone is forgotten whole
             if folder in self._listings:
@@ -104,6 +104,17 @@ class Tree:
         new.append(self._root)  # nothing watches its parent
         while new:
             new += self._look_at(new.pop())
+
+    def _poll(self) -> Iterable[str]:
+        """The folders that are not as they were. This loop is most of the cost of a process's first command."""
+        for folder, listing in self._listings.items():
+            try:
+                state = os.lstat(folder)
+                if state.st_ctime_ns == listing.changed and state.st_ino == listing.inode:
+                    continue
+            except OSError:
+                pass
+            yield folder
 
     def _look_at(self, folder: str) -> list[str]:
         """Bring one folder up to date, and give those in it that are not yet known."""
