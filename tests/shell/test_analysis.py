@@ -60,6 +60,13 @@ def test_a_parent_step_after_a_link_goes_where_the_kernel_goes(workspace):
     assert decision("cat sub/link/../key.txt", POLICIES["broad"], workspace).verdict == "deny"
 
 
+def test_a_link_among_the_files_that_a_producer_names_is_followed(workspace):
+    os.symlink("../.env", f"{workspace.root}/src/link.py")
+    assert decision("find src -name '*.py' | xargs cat", POLICIES["narrow"], workspace).verdict == "deny"
+    assert decision("grep -R --include='*.py' x src", POLICIES["narrow"], workspace).verdict == "ask"
+    assert decision("find src -name 'a*' | xargs cat", POLICIES["narrow"], workspace).verdict == "allow"
+
+
 def test_a_file_named_like_an_option_is_seen_through_a_glob(workspace):
     assert decision("cd src && sort *", POLICIES["narrow"], workspace).verdict == "allow"
     open(f"{workspace.root}/src/-oa.py", "w").close()

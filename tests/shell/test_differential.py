@@ -115,8 +115,9 @@ def test_whatever_bash_runs_or_writes_was_found(tmp_path, damage):
 
 
 def ours(node):
-    if isinstance(node, syntax.Simple) and node.words and node.words[0] in [(name,) for name in PROGRAMS]:
-        yield node.words[0][0]
+    if isinstance(node, syntax.Simple):
+        words = node.words[node.words[:1] == (("time",),) :]  # after a pipe, only shfmt takes `time` for a keyword
+        yield from (name for name in PROGRAMS if words[:1] == ((name,),))
     children = msgspec.structs.astuple(node) if isinstance(node, msgspec.Struct) else node
     for child in children if isinstance(children, tuple) else ():
         yield from ours(child)

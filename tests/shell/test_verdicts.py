@@ -78,6 +78,12 @@ ls -la; ls src/ tests/; du -sh .; stat README.md; tree -L 2 src
 cat README.md 2>/dev/null || echo none >&2
 echo "$HOME $PATH ${USER:-me}"; printf '%s\n' "$PWD"
 npm test & wait
+ls -d */; du -sh *; grep -n TODO *
+[ -z $CI ] && ENV=test COVERAGE_FILE=/tmp/c PYTHONWARNINGS=ignore pytest
+GIT_ROOT=$(git rev-parse --show-toplevel); pytest "$GIT_ROOT/tests"
+git --version; git branch --contains HEAD
+sed 's/[^/]*$//; y/[/]/; :a; /x/ba' README.md
+find src -name '*.py' -exec sh -c 'wc -l "$1"' _ {} \;
 finish() { echo done; }; trap finish EXIT; npm test
 jq --arg u "$URL" .env package.json
 for h in $(git log -3 --format=%h); do git show --stat $h; done
@@ -255,6 +261,7 @@ mv .env x
 . ./.env
 mystery --config=.env
 mystery -f.env
+ENV_FILE=.env npm test
 mystery data=@secrets/key.txt
 : > prod.yaml
 echo x >| prod.yaml
@@ -341,6 +348,8 @@ sed 's/x/y/e' README.md
 awk '{ system($0) }' README.md
 echo x > /dev/tcp/example.invalid/80
 f() { f; }; f
+x=$(cat junk.txt); [ $x ]
+sed ':a#;e ls' README.md
 echo 'unclosed
 """)
 

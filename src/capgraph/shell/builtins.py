@@ -191,11 +191,12 @@ class Builtin:
         for before, word in zip(self.call.words, self.words, strict=False):
             if before == "-v" or (before == HOLE and "[" in word) or (before == HOLE == word[:1]):
                 self.scope.check_name(word)
-            elif HOLES in word and not isinstance(word, Listed):
+            elif HOLES in word and self.scope.tainted and not isinstance(word, Listed):
                 self.call.unknown("an unquoted computed word may make it evaluate a subscript")
 
     def eval(self) -> Flow:
         words = self.words[self.words[:1] == ["--"] :]
+        self.call.check_script(" ".join(words))
         with self.walker.deeper():
             return self.walker.script(" ".join(words), [self.scope.state], replace(self.context, prefix=()))
 
@@ -211,6 +212,7 @@ class Builtin:
         script, *signals = self.words[self.words[:1] == ["--"] :] or [""]
         if script.startswith("-") or not (signals or HOLES in script):
             return
+        self.call.check_script(script)
         context, state = Context(cover=self.context.cover), self.scope.state
         self.walker.traps.append((script, context))
         self.walker.since_trap = union(self.walker.since_trap, [state])

@@ -92,8 +92,13 @@ class Call:
 
     def start_script(self, script: str, arguments: Sequence[str] = (), *, covered: bool = False) -> None:
         covered |= self.nature == "runner"
+        self.check_script(script)
         stdin = None if self.stdin is None else HOLE
         self.inners.append(Inner(tuple(arguments), self.cwd, stdin, script, (), covered, self.nature != "runner"))
+
+    def check_script(self, script: str) -> None:
+        if not known(script):
+            self.unknown("its script is computed")
 
     def unknown(self, why: str, kind: Literal["run", "read", "write"] = "run") -> None:
         self.ledger.unknown(" ".join(self.words), why, kind)

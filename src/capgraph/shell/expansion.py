@@ -85,6 +85,8 @@ class Expander(Scope):
             splits = isinstance(part, Parameter | syntax.Substitution) and not part.quoted
             for position, value in enumerate(self._values(part)):
                 self.ledger.spend(len(value) // 256)
+                inherited = isinstance(part, Parameter) and not part.operator and self.is_inherited(part.name)
+                self.tainted |= not (inherited or known(value))
                 if position:
                     fields.append([])
                 if not splits:
@@ -98,12 +100,12 @@ class Expander(Scope):
         return [pieces for pieces in fields if pieces]
 
     def _chunks(self, value: str) -> list[str]:
-        if value and "IFS" in self.state.variables and self.state.variables["IFS"] not in ((" \t\n",), ("\n",)):
+        odd_separators = self.lookup("IFS") not in ((" \t\n",), ("\n",))
+        if (value and odd_separators) or ("\\" in value and is_pattern(value)):
+            self.tainted = True
             return [HOLES]
         if isinstance(value, Listed):
             return [several(value)]
-        if "\\" in value and is_pattern(value):
-            return [HOLES]
         return re.split(f"[{self.lookup('IFS')[0]}]+", several(value))
 
     def _glob(self, pieces: list[Piece]) -> list[str]:
@@ -111,6 +113,7 @@ class Expander(Scope):
         live = "".join(text for text, quoted in pieces if not quoted)
         if not is_pattern(live):
             return [text]
+        self.tainted = True
         if not known(text) or (
             "[" in live and any(quoted and re.search(r"[][*?!^-]", text) for text, quoted in pieces)
         ):

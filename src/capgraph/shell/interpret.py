@@ -128,8 +128,8 @@ def filter_of(arguments: Arguments) -> Filter | None:
     if not arguments.has("only", "skip", "prune", "follow"):
         return None
     only, skip, prune = ([name_glob(value) for value in arguments.values(key)] for key in ("only", "skip", "prune"))
-    # Where both kinds are given, their order decides, so neither can be relied on.
-    mixed = arguments.computed or bool(only and skip)
+    # Where both kinds are given their order decides, and a link's name says nothing of its target's.
+    mixed = arguments.computed or bool(only and skip) or arguments.has("follow")
     return Filter(
         only=() if mixed or not all(only) else tuple(only),
         skip=() if mixed else tuple(filter(None, skip)),
@@ -185,6 +185,8 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
             call.start_script(word)
         case "list":
             call.look(word)
+        case "read" if not recursive and call.ledger.is_plain_folder(word, call.cwd):
+            pass  # as in `grep x *`: it fails on a folder, and shows nothing
         case "read" | "tree":
             call.read(word, recursive=recursive or role == "tree", filter=narrowing)
         case "write" | "edit" | "remove":

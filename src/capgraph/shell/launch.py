@@ -18,7 +18,7 @@ SPECIAL = {
     "find": "find.find", "sed": "editors.sed", "awk": "editors.awk", "git": "git.git", "grep": "files.grep",
     "rg": "files.ripgrep", "tar": "files.tar", "dd": "files.dd", "cp": "files.copy", "mv": "files.copy",
     "ln": "files.copy", "install": "files.copy", "rsync": "files.copy", "jq": "editors.jq",
-    "make": "wrappers.make",
+    "make": "wrappers.make", "ls": "files.ls",
 }  # fmt: skip
 """Each is imported when its program first comes up, which keeps start-up short."""
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from posixpath import basename, dirname, join, normpath, split
 from typing import Literal
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Connects, Filter, Reads, Unknown, Writes
+from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Unknown, Writes
 from capgraph.core.workspace import Workspace
 from capgraph.shell.syntax import NotUnderstood
 from capgraph.shell.values import NUMBER, Listed, Pipe, Tree, known, shown
@@ -17,7 +18,7 @@ SOURCES = SINKS | {f"/dev/{name}" for name in ("stdin", "zero", "random", "urand
 PROCESS_VIEW = r"/(?:proc/[^/]+(?:/task/[^/]+)?/(cwd|root|fd)|dev/fd)(?:/(.*))?"
 MAX_STEPS = 20_000
 MAX_PATH = 4096
-MAX_WALKED = 100_000
+MAX_WALKED = 200_000
 
 
 class Ledger:
@@ -28,6 +29,7 @@ class Ledger:
         """Whether something has run that may have removed a folder."""
         self._made: dict[str, set[str]] = {}
         self._links: dict[str, set[str]] = {}
+        self._walked: dict[str, list[str]] = {}
         self._steps = 0
 
     def add(self, action: Action) -> None:
@@ -104,6 +106,10 @@ class Ledger:
     def is_folder(self, word: str, cwd: str | None) -> bool:
         return any(self.workspace.files.kind(path) == "folder" for path in self.resolve(word, cwd))
 
+    def is_plain_folder(self, word: str, cwd: str | None) -> bool:
+        """A folder that no earlier step may have replaced."""
+        return not self._made and not self.disturbed and self.is_folder(word, cwd)
+
     def is_inside(self, path: str | None) -> bool:
         real = self.workspace.files.real
         return path is not None and any(
@@ -129,6 +135,18 @@ class Ledger:
             if tree.root in folders:
                 return
         self.touch(replace(access, path=tree.root, recursive=True, filter=narrowing), cwd)
+        if not (isinstance(access, Writes) and access.removes):  # a link that is handed over by name is followed
+            for root in self.resolve(tree.root, cwd):
+                for link in self._links_below(root):
+                    if not known(link) or narrowing.reaches(link[len(root) :].lstrip("/")):
+                        self.touch(replace(access, path=link), cwd)
+
+    def _links_below(self, root: str) -> list[str]:
+        """Those made so far and those on disk. In too large a tree, one computed word stands for the rest."""
+        if root not in self._walked:
+            entries = list(islice(self.workspace.files.walk(root), MAX_WALKED))
+            self._walked[root] = [path for path, is_link in entries if is_link] + [HOLE] * (len(entries) == MAX_WALKED)
+        return self._walked[root] + [link for link in self._links if link.startswith(join(root, ""))]
 
     def _folders_named(self, narrowing: Filter, root: str, cwd: str | None) -> list[str]:
         """The folders whose names the filter lets through. Where that is hard to say, the root."""

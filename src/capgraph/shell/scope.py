@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, HOLES
+from capgraph.core.actions import HOLE, HOLES, Reads
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import Parser, parse
 from capgraph.shell.state import ANYTHING, State, Value
@@ -27,6 +27,8 @@ class Scope:
         self.ledger = ledger
         self.substitute = substitute
         """Walks a script in a subshell, and gives what it prints."""
+        self.tainted = False
+        """Whether an expansion has given computed text that is not simply the environment's."""
 
     def lookup(self, name: str) -> Value:
         if name in NUMBERS:
@@ -35,6 +37,10 @@ class Scope:
             return self.state.variables[name]
         given = {"HOME": self.ledger.workspace.home, "PWD": self.state.cwd, "IFS": " \t\n", "USER": NAME}.get(name)
         return ANYTHING if given is None else (given,)
+
+    def is_inherited(self, name: str) -> bool:
+        """Whether a variable's value is the environment's, in which the script has had no say."""
+        return name.isidentifier() and name not in self.state.variables and name not in VOLATILE and name[:5] != "BASH_"
 
     def assign(self, name: str, value: Value, *, export: bool = False) -> None:
         self.ledger.spend(len(value) // 16 + len(self.state.variables) // 64)
@@ -48,6 +54,8 @@ class Scope:
         self.state = self.state.having(name, ANYTHING if name in self.state.readonly else value)
         if export or "allexport" in self.state.options:
             self.state = replace(self.state, exported=self.state.exported | {name})
+            if known(text) and not numeric(text):
+                self.ledger.touch(Reads(text, guess=True), self.state.cwd)
         if risk and (risk != "may steer" or name in self.state.exported):
             others = (setting for setting in self.state.settings if not setting.startswith(f"{name}="))
             self.state = replace(self.state, settings=(*others, f"{name}={text}"))

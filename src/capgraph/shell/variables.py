@@ -16,7 +16,7 @@ COMMANDS = word_set("""
 IDLE_COMMANDS = frozenset({"", "cat", "true", "false", ":", "less", "more"})
 
 HIJACKING = word_set("""
-    PATH HOME SHELL ENV CDPATH GLOBIGNORE EXECIGNORE SHELLOPTS BASHOPTS POSIXLY_CORRECT PS0 PS1 PS2 PS4 ZDOTDIR
+    PATH HOME SHELL CDPATH GLOBIGNORE EXECIGNORE SHELLOPTS BASHOPTS POSIXLY_CORRECT PS0 PS1 PS2 PS4 ZDOTDIR
     XDG_CONFIG_HOME GCONV_PATH LOCPATH GLIBC_TUNABLES TAR_OPTIONS TAPE GREP_OPTIONS RIPGREP_CONFIG_PATH LESS AWKPATH
     HISTFILE TEXTDOMAIN TEXTDOMAINDIR GIT_DIR GIT_WORK_TREE GIT_COMMON_DIR GIT_EXEC_PATH GIT_TEMPLATE_DIR
     GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_ALLOW_PROTOCOL GIT_PROTOCOL_FROM_USER
@@ -31,20 +31,21 @@ HARMLESS = word_set("""
 """)
 STEERING = word_set("""
     PYTHON* PYTEST_* NODE NODE_* NPM_* YARN_* PNPM_* PIP_* UV_* CARGO* RUST* GOFLAGS GOPATH GOROOT GOPROXY GOENV
-    GOTOOLCHAIN PERL* RUBY* GEM_* BUNDLE_* *JAVA* CLASSPATH GRADLE_* MAVEN_* GIT_* DOCKER_* KUBECONFIG MAKE* *_PROXY
-    CC CXX CPP LD AR CFLAGS CXXFLAGS CPPFLAGS LDFLAGS VIRTUAL_ENV SSL_*
+    GOTOOLCHAIN PERL* RUBY* GEM_* BUNDLE_* *JAVA* CLASSPATH GRADLE_* MAVEN_* DOCKER_* KUBECONFIG MAKE* *_PROXY CC CXX
+    CPP LD AR CFLAGS CXXFLAGS CPPFLAGS LDFLAGS VIRTUAL_ENV SSL_*
 """)
 """They point a known program at other code, settings or servers."""
 SUSPECT = word_set("""
     *PATH *OPT *OPTS *OPTIONS *FLAGS *ARGS *CMD *COMMAND *CONFIG* *CONF *HOME *RC *RCFILE *SHELL *WRAPPER *PLUGIN*
     *PRELOAD *LIB *_BIN *EXEC* *RUNNER *LINKER *COMPILER *REGISTRY* *_MODULE *CERT* *ASKPASS *EDITOR *PAGER *TOOLCHAIN
-    AS FC RM INSTALL
+    GIT_* AS FC RM INSTALL
 """)
 """By their names, they do the same for some other program."""
+SWITCHES = ("0", "1", "true", "false", "ignore", "error")
+DATA = ("_DIR", "_FILE", "_URL", "_NAME", "MESSAGE", "_MSG", "_KEY", "_TOKEN")
+"""Endings of names whose values are not run."""
 PLAIN_VALUE = r"[\w.,:+@%][\w.,:+@%=-]*|[a-z+0-9]+://[^\s;&|`$]*"
-SAFE_NODE_OPTIONS = (
-    r"(?:\s*--(?:max[-_]old[-_]space[-_]size=\d+|no-warnings|enable-source-maps|experimental-vm-modules))+"
-)
+SAFE_NODE_OPTIONS = r"(?:\s*--(?:max.old.space.size=\d+|no-warnings|enable-source-maps|experimental-vm-modules))+"
 
 Risk = Literal["hijacks", "steers", "may steer"]
 
@@ -60,11 +61,11 @@ def risk_of(name: str, value: str) -> Risk | None:
     if name == "NODE_OPTIONS" and re.fullmatch(SAFE_NODE_OPTIONS, value):
         return None
     family = _family(name.upper())
-    if family == "harmless" or (value in ("0", "1", "true", "false") and not re.search("PATH|HOME|TLS|SSL", name)):
+    if family == "harmless" or (value in SWITCHES and not re.search("PATH|HOME|TLS|SSL", name)):
         return None
     if family:
         return family if name.isupper() or name.endswith("_proxy") else "may steer"
-    return None if numeric(value) or re.fullmatch(PLAIN_VALUE, value) else "may steer"
+    return None if numeric(value) or name.endswith(DATA) or re.fullmatch(PLAIN_VALUE, value) else "may steer"
 
 
 @lru_cache(maxsize=256)

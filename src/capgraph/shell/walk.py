@@ -18,7 +18,7 @@ from capgraph.shell.salvage import salvage
 from capgraph.shell.simple import run_simple
 from capgraph.shell.state import ANYTHING, Flow, State, States, merged, union
 from capgraph.shell.syntax import MAX_DEPTH, Node, NotUnderstood
-from capgraph.shell.values import Listed, known, single
+from capgraph.shell.values import MARKER, Listed, known, single
 
 COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
 NOWHERE = Flow((), ())
@@ -52,8 +52,8 @@ class Walker:
 
     def script(self, source: str, states: States, context: Context) -> Flow:
         self.ledger.spend(len(source) // 64)
-        if not known(source):
-            self.ledger.unknown(source, "the script is computed")
+        if not MARKER.sub("", source).strip():
+            return Flow.either(states)
         try:
             body = parse(source, self.depth)
         except NotUnderstood as error:

@@ -7,14 +7,14 @@ from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply
 from capgraph.shell.values import NAME, NUMBER, known
 
-BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|[^\]\n])*+\]"
+BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|(?!\[[:.=])[^\]\n])*+\]"
 SED_ADDRESS = (
     rf"(?:\d+(?:~\d+)?|\$|[+~]\d+|/(?:{BRACKETS}|\\.|[^/\\\n\[])*+/[IM]*|\\([|#%,@])(?:(?!\1)[^\\\n\[]|\\.)*+\1)"
 )
 SED_COMMAND = (
     rf"[\s;]*+(?:{SED_ADDRESS}(?:\s*,\s*{SED_ADDRESS.replace('1', '2')})?)?[\s!]*+"
     r"(?:(?P<line>[rRwWe])[ \t]*(?P<rest>.*)|(?P<change>[sy])(?P<mark>[^\\\n\[])|#.*|[aic](?:\\[\s\S]|.)*+"
-    r"|[:btT][ \t]*[\w-]*|[lqQ][ \t]*\d*|[{}=dDgGhHnNpPxzF]|\Z)"
+    r"|[:btT][ \t]*[\w-]*+(?=[\s;}]|\Z)|[lqQ][ \t]*\d*|[{}=dDgGhHnNpPxzF]|\Z)"
 )
 MAX_AWK = 8000
 AWK_TOKEN = r'"(?:\\.|[^"\\\n])*+"|#.*|[\w.]+|\|\||\+\+|--|>>|\\\n|\S|\n'
@@ -48,7 +48,7 @@ def _read_sed(call: Call, script: str) -> bool:
             return False
         at, letter, rest = command.end(), command["line"], command["rest"]
         if command["change"]:
-            if not (change := re.compile(_change(command["mark"])).match(script, at)):
+            if not (change := re.compile(_change(command["change"], command["mark"])).match(script, at)):
                 return False
             at, letter, rest = change.end(), "w" if change["file"] else None, change["file"]
             if "e" in change["flags"]:
@@ -60,11 +60,12 @@ def _read_sed(call: Call, script: str) -> bool:
     return True
 
 
-def _change(mark: str) -> str:
-    """The rest of `s/a/b/flags`. Versions of sed differ on a delimiter inside brackets, so that does not match."""
+def _change(letter: str, mark: str) -> str:
+    """The rest of `s/a/b/flags`. The delimiter has no meaning inside brackets, which `y` does not have."""
     mark = re.escape(mark)
-    pattern = rf"(?:(?=\[[^\]{mark}]*\]){BRACKETS}|\\[\s\S]|[^{mark}\\\n\[])*+"
-    return rf"{pattern}{mark}(?:\\[\s\S]|[^{mark}\\])*+{mark}(?P<flags>[gpiImMe\d \t]*)(?:w[ \t]*(?P<file>.+))?"
+    text = rf"(?:\\[\s\S]|[^{mark}\\])*+"
+    pattern = rf"(?:{BRACKETS}|\\[\s\S]|[^{mark}\\\n\[])*+" if letter == "s" else text
+    return rf"{pattern}{mark}{text}{mark}(?P<flags>[gpiImMe\d \t]*)(?:w[ \t]*(?P<file>.+))?"
 
 
 def jq(call: Call) -> None:

@@ -1,13 +1,13 @@
-"""Programs that copy, link, search and archive files."""
+"""Programs that copy, link, list, search and archive files."""
 
 import re
 from posixpath import basename, dirname, join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call
-from capgraph.shell.interpret import apply, apply_options, filter_of, name_glob
+from capgraph.shell.interpret import apply, apply_options, filter_of, interpret, name_glob
 from capgraph.shell.options import Arguments
-from capgraph.shell.outputs import same_lines
+from capgraph.shell.outputs import output_of, same_lines
 from capgraph.shell.values import NUMBER, Listed, Tree, known
 
 FILE_TYPES = {
@@ -86,6 +86,13 @@ def _note_link(call: Call, source: str, place: str, *, symbolic: bool) -> None:
             call.guess(join(dirname(path), source))
 
 
+def ls(call: Call) -> None:
+    arguments = interpret(call)
+    call.output = output_of(call, arguments)
+    if arguments.has("-d", "--directory"):  # it shows no more than the names that it was given
+        call.touches.clear()
+
+
 def dd(call: Call) -> None:
     for word in call.words[1:]:
         key, _, value = word.partition("=")
@@ -137,14 +144,18 @@ def _ripgrep_filter(arguments: Arguments) -> Filter:
     for name in arguments.values("-t") + arguments.values("--type"):
         wanted += FILE_TYPES.get(name, "").split() or [""]
     links = arguments.has("follow")
-    if arguments.computed or arguments.has("--iglob", "--type-add", "--glob-case-insensitive", "--ignore-file"):
+    if (
+        links
+        or arguments.computed
+        or arguments.has("--iglob", "--type-add", "--glob-case-insensitive", "--ignore-file")
+    ):
         return Filter(links=links)
     if wanted:
-        return Filter(only=tuple(wanted) if all(wanted) else (), links=links)
+        return Filter(only=tuple(wanted) if all(wanted) else ())
     folders = [name_glob(found[1]) for glob in globs if (found := re.fullmatch(r"!(?:\*\*/)?([^/]+)/", glob))]
     hidden = [] if arguments.has("--hidden", "-.", "-u", "--unrestricted") else [".*"]
     skip = tuple(filter(None, unwanted + hidden))
-    return Filter(skip=skip, prune=skip + tuple(filter(None, folders)), links=links)
+    return Filter(skip=skip, prune=skip + tuple(filter(None, folders)))
 
 
 def _named(roots: list[str], narrowing: Filter | None) -> str:

@@ -20,6 +20,7 @@ HARMLESS_SETTING = (
 )
 COMMAND_SETTING = r"pager\..*|.*(?:pager|editor|command|cmd|external|fsmonitor|textconv|clean|smudge|helper|program)"
 SHOWS_CONTENT = ("show", "diff", "log", "cat-file", "blame", "grep", "archive", "whatchanged", "diff-tree")
+LISTING = ("-l", "--list", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
 REWRITES = ("checkout", "restore", "clean")
 
 
@@ -27,6 +28,7 @@ def git(call: Call) -> None:
     arguments = Arguments(call.program, call.words[1:], ordered=True)
     if not arguments.operands:
         apply(call, call.program, call.words[1:])
+        call.nature = "reads" if arguments.only("--version") else "other"
         return
     for setting in arguments.values("-c"):
         key, _, value = setting.partition("=")
@@ -48,7 +50,7 @@ def git(call: Call) -> None:
         _config(call, arguments)
     elif name == "push":
         _push(call, arguments)
-    elif name in ("branch", "tag") and arguments.operands and not arguments.has("-l", "--list"):
+    elif name in ("branch", "tag") and arguments.operands and not arguments.has(*LISTING):
         call.nature = "other"
     call.output = _output(call, name, arguments)
 
