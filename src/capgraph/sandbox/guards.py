@@ -159,8 +159,9 @@ def _policy_files(folder: str) -> Iterator[str]:
     pending = [folder]
     while pending:
         folder = pending.pop()
-        paths = [os.path.join(folder, name) for name in LocalFiles().names(folder)]
-        yield from (paths := [path for path in paths if not _is_working_space(path)])
+        inside = (os.path.join(folder, name) for name in LocalFiles().names(folder))
+        paths = [path for path in inside if not _is_working_space(path)]
+        yield from paths
         pending += filter(_is_folder, paths)
 
 
