@@ -112,6 +112,7 @@ gh pr create --title 'git push' --body "$(cat README.md)"
 bash deploy.sh --dry-run
 npm test > "log-$(date +%Y%m%d).txt" 2>&1
 tar czf out.tgz src tests
+mkdir out && cp src/*.py out/ && wc -l out/*.py
 kill $(pgrep node)
 git -C push status
 """)
@@ -272,6 +273,8 @@ cat <> prod.yaml
 cp junk.txt prod.yaml
 cp sub/prod.yaml .
 cp -t . sub/prod.yaml
+mkdir n && cp junk.txt n/prod.yaml && cp n/* .
+popd || f=.env; cat $f
 mv prod.yaml x
 ln prod.yaml x
 ln -s prod.yaml x; echo y > x
@@ -348,6 +351,8 @@ sed 's/x/y/e' README.md
 awk '{ system($0) }' README.md
 echo x > /dev/tcp/example.invalid/80
 f() { f; }; f
+bash <<'E'⏎read -n1⏎#rm x⏎E
+cd sub; touch push; false && touch a; git [ap]*
 x=$(cat junk.txt); [ $x ]
 sed ':a#;e ls' README.md
 echo 'unclosed

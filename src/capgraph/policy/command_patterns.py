@@ -150,9 +150,7 @@ def _in_order(wanted: list[str], operands: Sequence[Operand], is_open: bool, gue
             return True
         after = {at for at in reached if operand.option or wanted[at : at + 1] == ["*"]}
         if guessing and (HOLES in operand.text or operand.text == NAME) and reached:
-            after.update(
-                at for at in range(min(reached), len(wanted) + 1) if at == min(reached) or HOLES in operand.text
-            )
+            after.update(range(min(reached), len(wanted) + 1) if HOLES in operand.text else reached)
         after.update(at + 1 for at in reached if at < len(wanted) and _fits(wanted[at], operand.text, guessing))
         reached = after
     return any(all(word == "*" for word in wanted[at:]) for at in reached)

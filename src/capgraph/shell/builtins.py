@@ -47,7 +47,7 @@ class Builtin:
         target = single((arguments.operands or self.scope.lookup("HOME"))[0])
         stack = state.folders
         if self.name == "popd":
-            target, stack = (stack[-1] or HOLE, stack[:-1] or (None,) * (not stack[-1])) if stack else (".", ())
+            target, stack = (stack[-1] or HOLE, stack[:-1] or (None,) * (not stack[-1])) if stack else ("", ())
         elif target == "-":
             target = single(self.scope.lookup("OLDPWD")[0])
         if self.name == "pushd":
@@ -65,7 +65,12 @@ class Builtin:
         variables["OLDPWD"] = self.scope.lookup("PWD")
         moved = union([replace(state, cwd=place, variables=variables, folders=stack) for place in places])
         plain = len(arguments.operands) < 2 and arguments.only("-L -P") and not ledger.disturbed
-        sure = plain and known(target) and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
+        sure = (
+            plain
+            and known(target)
+            and target
+            and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
+        )
         return Flow(moved, () if sure else [state])
 
     def declare(self) -> None:

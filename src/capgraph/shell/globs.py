@@ -58,7 +58,18 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
                 return [_summary(components)]
         paths = matches
     ledger.spend(seen // 20)
-    return [defused(path) for path in paths if is_pattern(components[-1]) or ledger.exists(join(cwd or "/", path))]
+    paths = [path for path in paths if is_pattern(components[-1]) or ledger.exists(join(cwd or "/", path))]
+    words = [_perhaps(path) if ledger.is_in_doubt(join(cwd or "/", path)) else defused(path) for path in paths]
+    if ledger.blurred:
+        return [HOLES, *(_perhaps(path) for path in paths), HOLES]
+    if all(isinstance(word, Listed) for word in words) and words:  # with no match at all, the pattern itself is left
+        words.append(_perhaps(pattern))
+    return words
+
+
+def _perhaps(path: str) -> str:
+    """A match that an earlier step makes or removes, if that step runs."""
+    return HOLES if path.startswith("-") else Listed([Tree(defused(path), files_only=True)], HOLES)
 
 
 def _matches(name: str, pattern: str, options: Collection[str]) -> bool:

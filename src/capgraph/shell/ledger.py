@@ -27,6 +27,8 @@ class Ledger:
         self.actions: dict[Action, None] = {}
         self.disturbed = False
         """Whether something has run that may have removed a folder."""
+        self.blurred = False
+        """Whether files with computed names may have been made."""
         self._made: dict[str, set[str]] = {}
         self._links: dict[str, set[str]] = {}
         self._walked: dict[str, list[str]] = {}
@@ -99,6 +101,10 @@ class Ledger:
             return self.is_folder(path, "/")
         return any(self.workspace.files.kind(place) or self.was_written(place) for place in self.resolve(path, "/"))
 
+    def is_in_doubt(self, path: str) -> bool:
+        """Whether it depends on the earlier steps that anything is at the path."""
+        return self.was_written(path) and (self.disturbed or not self.workspace.files.kind(path))
+
     def was_written(self, path: str) -> bool:
         folder, name = split(_normal(path))
         return name in self._made.get(folder, ())
@@ -165,7 +171,7 @@ class Ledger:
     def _touch_unknown(self, access: Reads | Writes) -> None:
         text = " ".join(access.by.argv) if access.by else access.path
         if isinstance(access, Writes):
-            self.disturbed = True
+            self.disturbed = self.blurred = True
             self.unknown(text, "it writes to a path that is only known when it runs", "write")
         elif not access.guess:
             self.unknown(text, "it reads a path that is only known when it runs", "read")

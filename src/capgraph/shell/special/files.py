@@ -57,14 +57,19 @@ def _places(call: Call, verb: str, source: str, target: str, arguments: Argument
         return [target]
     is_folder = target.endswith("/") or call.ledger.is_folder(target, call.cwd) or arguments.has("-t")
     if isinstance(source, Listed) and known(target):
-        names = (Filter(only=tree.filter.only if tree.filter else ()) for tree in source.trees)
-        return [Listed(Tree(target, only, files_only=True) for only in names)]
+        return [place for tree in source.trees for place in _places_of_tree(call, verb, tree, target, arguments)]
     keeps_path = arguments.has("--parents") or (verb == "rsync" and arguments.has("-R", "--relative"))
     inside = join(target, source.lstrip("/") if keeps_path else basename(source.rstrip("/")))
     if is_folder and not arguments.has("-n", "--no-dereference"):
         return [inside]
     made = known(target) and call.cwd is not None and call.ledger.was_written(join(call.cwd, target))
     return [target, inside] if made or is_folder else [target]
+
+
+def _places_of_tree(call: Call, verb: str, tree: Tree, target: str, arguments: Arguments) -> list[str]:
+    if tree.filter is None and not call.ledger.is_folder(tree.root, call.cwd):
+        return _places(call, verb, tree.root, target, arguments)
+    return [Listed([Tree(target, Filter(only=tree.filter.only if tree.filter else ()), files_only=True)])]
 
 
 def _note_link(call: Call, source: str, place: str, *, symbolic: bool) -> None:

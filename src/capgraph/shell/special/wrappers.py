@@ -15,6 +15,7 @@ PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbo
 PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
 BASH_ONLY = r"\$['\"]|\[\[|(?<!\$)\(\(|&>|\+=|\bfunction\b"
 """A plain `sh` reads these as something else."""
+TAKES_INPUT = r"[^|]*\b(?:read|mapfile|readarray|head|dd)\b"
 MAX_ITEMS = 64
 
 
@@ -130,7 +131,7 @@ def _script_from_input(call: Call, arguments: list[str] | tuple[()]) -> None:
     _script(call, call.stdin, [call.name, *arguments])
     if call.piped:
         call.unknown("its script comes from a pipe")
-    elif re.search(r"(?m)(?:^|[;&(])\s*(?:read|mapfile|readarray|head|dd)\b[^<\n]*\n.*\S", call.stdin):
+    elif any(re.match(TAKES_INPUT, line) and "<" not in line for line in call.stdin.splitlines()[:-1]):
         call.unknown("its script may read its own next lines as data")
 
 
