@@ -95,7 +95,8 @@ def test_landlock_names_exactly_what_it_does_not_enforce(weak):
     assert [*map(str, described.unenforced)] == ["Read(.env)", "Edit(./b.txt)"]
     assert not described.auto_allow and not described.guards_protected
     assert describe(weak.configure(deny=rules, read_only=True), "make").unenforced == ()
-    assert describe(weak.configure(deny=["Read(~/.ssh/**)"]), "make").auto_allow
+    assert not describe(weak.configure(deny=["Read(~/.ssh/**)"]), "make").auto_allow  # it could rewrite the policy
+    assert describe(weak.configure(deny=["Read(~/.ssh/**)"], read_only=True), "make").auto_allow
     online = describe(weak.configure(deny=rules[-1:], allowed_domains=("a.test",)), "make")
     assert [*map(str, online.unenforced)] == ["WebFetch(domain:b.test)", "sandbox.network.allowedDomains a.test"]
 

@@ -15,8 +15,9 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import Gate, Refused, classify, literal
+from capgraph.sandbox.gate import Gate, Refused
 from capgraph.sandbox.proxy import Proxy, parse_target
+from capgraph.system.addresses import classify, literal
 from capgraph.system.files import LocalFiles
 
 pytestmark = pytest.mark.spec("R48")

@@ -88,7 +88,7 @@ async def _servers(view: Viewpoint, config: Config) -> list[Finding]:
 
 
 def _sandbox(config: Config) -> Iterator[Finding]:
-    report, on = probe(config.sandbox, config.workspace), config.sandbox.enabled
+    report, on = probe(config.sandbox, config.workspace, config.policy), config.sandbox.enabled
     state = f"{'on' if on else 'off'}; backend: {report.backend or 'none'}"
     yield Finding("sandbox", "ok" if on else "note", state, None if on else "set enabled = true under [sandbox]")
     failure: Level = "error" if on and not report.usable else "warning"

@@ -14,6 +14,7 @@ deny = [
   "Read(.env.*)",
   "Read(!.env.example)",
   "Read(*.pem)",
+  "Read(!cacert.pem)",  # pip and requests need theirs
   "Read(~/.ssh/**)",
   "Read(~/.aws/**)",
   "Read(~/.gnupg/**)",

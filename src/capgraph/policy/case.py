@@ -89,6 +89,8 @@ class Case:
             return Reason(action, "allow", "runs in the sandbox")
         if self.mode == "bypassPermissions":
             return Reason(action, "allow", "allowed in bypassPermissions mode")
+        if self.sandbox and self.sandbox.unenforced:
+            why += f", and this sandbox does not enforce {', '.join(map(str, self.sandbox.unenforced[:5]))}"
         return Reason(action, "ask", why)
 
     def is_enforced(self, rule: Rule) -> bool:

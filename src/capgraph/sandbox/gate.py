@@ -3,54 +3,20 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from typing import Literal
+from ipaddress import ip_address
 
 from capgraph.core.actions import Action, Connects
 from capgraph.core.rules import Decision
 from capgraph.policy.domains import DomainRules, canonical_host
 from capgraph.sandbox.boundary import Boundary, cite
+from capgraph.system.addresses import Address, classify, literal, plain
 
-Address = IPv4Address | IPv6Address
 Authorise = Callable[[Action], Awaitable[Decision]]
 Resolve = Callable[[str, int], Awaitable[Sequence[str]]]
-
-_TRANSLATED = ip_network("64:ff9b::/96")
-_METADATA = frozenset(map(ip_address, ("100.100.100.200", "168.63.129.16", "192.0.0.192", "fd00:ec2::254")))
-"""Cloud services that hand out credentials, beyond those with link-local addresses."""
 
 
 class Refused(Exception):
     """Its text says why, and what would allow it."""
-
-
-def plain(address: Address) -> Address:
-    """The IPv4 address that an IPv6 one stands for, if it does."""
-    if isinstance(address, IPv4Address):
-        return address
-    translated = IPv4Address(int(address) & 0xFFFFFFFF) if address in _TRANSLATED else None
-    return address.ipv4_mapped or address.sixtofour or translated or address
-
-
-def classify(address: Address) -> Literal["public", "private", "special"]:
-    """A private address needs a rule that names its host. A special one needs a rule that names the address."""
-    address = plain(address)
-    if address.is_loopback:
-        return "private"
-    if address in _METADATA or any(
-        (address.is_link_local, address.is_multicast, address.is_unspecified, address.is_reserved)
-    ):
-        return "special"
-    site_local = isinstance(address, IPv6Address) and address.is_site_local
-    return "public" if address.is_global and not site_local else "private"
-
-
-def literal(host: str) -> Address | None:
-    """The address that a host is a spelling of, such as `0x7f.1`."""
-    try:
-        return ip_address(host) if ":" in host else IPv4Address(socket.inet_aton(host))
-    except (OSError, ValueError):
-        return None
 
 
 async def system_resolver(host: str, port: int) -> Sequence[str]:

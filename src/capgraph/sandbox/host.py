@@ -78,7 +78,8 @@ class _AgentSandbox:
         if leave:
             return LeavesSandbox(permitted=settings.allow_unsandboxed and not read_only)
         return Sandboxed(
-            auto_allow=settings.auto_allow and not self._unenforced,
+            # A backend that cannot carve leaves the policy files writable, so a script could lift its own rules.
+            auto_allow=settings.auto_allow and not self._unenforced and (self._backend.carves or read_only),
             read_only=read_only,
             unenforced=self._unenforced,
             guards_protected=read_only or self._backend.carves,

@@ -12,7 +12,8 @@ from contextlib import closing, suppress
 import h11
 from msgspec import Struct
 
-from capgraph.sandbox.gate import Address, Gate, Refused
+from capgraph.sandbox.gate import Gate, Refused
+from capgraph.system.addresses import Address
 
 Log = Callable[[str, int, str], None]
 """Takes a host, a port and what came of it."""

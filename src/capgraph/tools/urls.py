@@ -1,7 +1,6 @@
 """A URL read once, so that the host that is authorised is the host that is reached."""
 
 import re
-from contextlib import suppress
 
 from msgspec import Struct
 
@@ -11,12 +10,6 @@ from capgraph.policy.domains import canonical_host
 
 _PORTS = {"http": 80, "https": 443}
 _PATH_CHARACTERS = "%/?:@!$&'()*+,;=[]"
-
-_CARRIERS = {"::ffff:0:0/96": 0, "64:ff9b::/96": 0, "2002::/16": 80}
-"""IPv6 networks whose addresses stand for an IPv4 address, and how many bits from the right that sits."""
-
-_SPECIAL = ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "fec0::/10", "3fff::/20")
-"""Not the public internet, though some versions of Python say so. The single address is Azure's host agent."""
 
 
 class Url(Struct, frozen=True):
@@ -58,32 +51,19 @@ class Url(Struct, frozen=True):
 
 def is_private(host: str) -> bool:
     """Whether it is localhost, or an address anywhere but on the public internet."""
-    from ipaddress import IPv4Address, ip_address, ip_network
+    from capgraph.system.addresses import classify, literal
 
-    try:
-        address = ip_address(host)
-    except ValueError:
-        return f".{host}".endswith(".localhost")
-    for network, shift in _CARRIERS.items():
-        if address in ip_network(network):
-            return is_private(str(IPv4Address(int(address) >> shift & 0xFFFFFFFF)))
-    special = any(address in ip_network(network) for network in _SPECIAL)
-    return special or not address.is_global or address.is_multicast or address.is_reserved
+    address = literal(host)
+    return classify(address) != "public" if address else f".{host}".endswith(".localhost")
 
 
 def _plain_host(host: str) -> str:
     """One spelling. Resolvers read `0x7f.1` and `2130706433` as addresses, so rules must see them as such."""
-    host = canonical_host(host)
-    if ":" in host:
-        from ipaddress import IPv6Address
+    from capgraph.system.addresses import literal
 
-        address = IPv6Address(host)
-        return str(address.ipv4_mapped or address)
+    host = canonical_host(host)
+    if address := literal(host):
+        return str(getattr(address, "ipv4_mapped", None) or address)
     if host and not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", host):
         raise ValueError("its host is not a host name")
-    if host[:1].isdigit():
-        import socket
-
-        with suppress(OSError):
-            return socket.inet_ntoa(socket.inet_aton(host))
     return host
