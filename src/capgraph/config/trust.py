@@ -97,16 +97,23 @@ class Gate:
         return granted
 
     def _scripts(self, words: Sequence[str], cwd: str) -> Iterable[tuple[str, str]]:
-        for word in (*words, *re.split(r"[\s;&|()=]+", " ".join(words))):
-            if not word.rstrip("\"'").endswith(_SCRIPTS):
-                continue
-            path = os.path.normpath(os.path.join(self._root, self._resolved(cwd), self._resolved(word)))
-            if path.startswith(os.path.join(self._root, "")) and os.path.isfile(path):
+        for name in named_scripts(self._root, words, cwd):
+            if os.path.isfile(path := os.path.join(self._root, name)):
                 with suppress(OSError), open(path, "rb") as file:
-                    yield os.path.relpath(path, self._root), file_digest(file, "sha256").hexdigest()
+                    yield name, file_digest(file, "sha256").hexdigest()
 
-    def _resolved(self, word: str) -> str:
-        return re.sub(_ROOT_VARIABLE, lambda _: self._root, word).strip("\"'")
+
+def named_scripts(root: str, words: Sequence[str], cwd: str = "") -> Iterable[str]:
+    """The scripts inside the project that a command run in `cwd` names, from the root, whether or not they exist."""
+
+    def resolved(word: str) -> str:
+        return re.sub(_ROOT_VARIABLE, lambda _: root, word).strip("\"'")
+
+    for word in (*words, *re.split(r"[\s;&|()=]+", " ".join(words))):
+        if word.rstrip("\"'").endswith(_SCRIPTS):
+            path = os.path.normpath(os.path.join(root, resolved(cwd), resolved(word)))
+            if path.startswith(os.path.join(root, "")):
+                yield os.path.relpath(path, root)
 
 
 def _masked(key: str, value: Any) -> Any:
