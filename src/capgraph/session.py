@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct, field
@@ -14,6 +14,7 @@ from capgraph.agents.viewpoint import actor_for
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
+from capgraph.core.events import Event
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Approver, Context, Tool, User
 from capgraph.core.rules import Mode
@@ -107,6 +108,10 @@ class Session:
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """Warnings and notes on the configuration and the servers."""
         return self._runtime.diagnostics
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        """Have `listener` called with each event of every agent, as it happens. It must not raise."""
+        self._runtime.listeners.append(listener)
 
     async def agent(self, name: str | None = None, *, role: Role = "main", mode: Mode | None = None) -> Agent:
         """The agent of that definition, or the plain main thread, once the servers have connected or failed."""

@@ -164,6 +164,8 @@ class Actor:
     # What its calls change
 
     def emit(self, event: Event) -> None:
+        for listener in self.runtime.listeners:
+            listener(event)
         for actor in self.lineage():
             for listener in actor.listeners:
                 listener(event)

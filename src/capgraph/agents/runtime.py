@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
+from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.ports import Approver, Sandbox, Tool, User
 from capgraph.core.rules import Rule
@@ -54,6 +55,9 @@ class Runtime:
         self.actors: dict[str, Actor] = {}
         self.watchers: list[Callable[[], None]] = []
         """Called when a server's state or tools change."""
+        self.listeners: list[Callable[[Event], None]] = []
+        """They hear every agent."""
+        self._retired: list[SandboxHost] = []
         self._snapshot_faults: tuple[Diagnostic, ...] = ()
         self._offline = offline
         self._providers: dict[tuple[Format, str | None, str | None], Provider] = {}
@@ -98,6 +102,19 @@ class Runtime:
             raise CapgraphError("The managed settings admit no allow rules but their own.")
         remember(self.config.workspace.root, rules)
         self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
+
+    def reconfigure(self, config: Config) -> None:
+        """Go by an edited configuration from the next decision on. Servers that it adds or changes wait for `start`."""
+        before, self.config, made = self.config, config, vars(self)
+        self.environment = replace(self.environment, flags=config.flags, search=config.search, roles=config.roles)
+        if (before.sandbox, before.workspace) != (config.sandbox, config.workspace) and "_sandbox_host" in made:
+            self._retired.append(made.pop("_sandbox_host"))  # commands may still be running in it
+        made.pop("snapshot", None)
+        self._snapshot_faults = ()
+        if pool := made.get("pool"):
+            pool.configure(config.servers, self.snapshot.of(None))
+        else:
+            made.pop("pool", None)
 
     @cached_property
     def executor(self) -> Executor:
@@ -189,7 +206,8 @@ class Runtime:
         async with AsyncExitStack() as stack:
             if "executor" in made:
                 stack.callback(self.executor.close)
-            for part in (made.get("_sandbox_host"), made.get("pool"), *self._providers.values(), *self.tools.values()):
+            hosts = (*self._retired, made.get("_sandbox_host"))
+            for part in (*hosts, made.get("pool"), *self._providers.values(), *self.tools.values()):
                 if close := getattr(part, "aclose", None):
                     stack.push_async_callback(close)
             for actor in self.actors.values():

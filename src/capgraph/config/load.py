@@ -21,7 +21,7 @@ from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Gate, Trust, trust_store
 from capgraph.config.variables import referenced
 from capgraph.core.agents import AgentDefinition
-from capgraph.core.diagnostics import ConfigError, Diagnostic
+from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.rules import Mode, stricter_mode
 from capgraph.core.settings import (
     FLAGS,
@@ -66,6 +66,7 @@ class Config(Struct, frozen=True, kw_only=True):
     programs: Mapping[str, Any] = field(default_factory=dict)
     audit: bool = True
     gateway: Mapping[str, Any] = field(default_factory=dict)
+    gateway_sources: Mapping[str, Source] = field(default_factory=dict)
     snapshot: str | None = None
     """The path of the project's snapshot, which is read only when a server is needed."""
     diagnostics: tuple[Diagnostic, ...] = ()
@@ -145,6 +146,7 @@ def load_config(
         programs=programs,
         audit=settings.get("audit.enabled"),
         gateway=settings.get("gateway", {}),
+        gateway_sources={setting.name: setting.source for setting in settings.all("gateway")},
         snapshot=snapshot,
         diagnostics=tuple(dict.fromkeys([*scopes.diagnostics, *trust.notes()])),
         files=tuple(dict.fromkeys(scopes.consulted)),

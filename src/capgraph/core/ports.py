@@ -32,6 +32,8 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """The narrowest rules that would allow this from now on. Empty when none is safe to offer."""
     preview: str | None = None
     """A unified diff, for a call that edits a file."""
+    late: bool = False
+    """It is about an action that came up in a call that is already running."""
 
 
 class Approval(Struct, frozen=True):

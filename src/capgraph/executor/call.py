@@ -174,7 +174,7 @@ class Call:
                 session=self._services.session_id,
                 caller=self._caller,
                 call_id=self.given.id,
-                tool=self.meant.name,
+                tool=self._gate.context.tool.info.name if self._gate else self.meant.name,
                 arguments=None if self._running and not decision else arguments,
                 decision=decision,
                 detail=detail,

@@ -172,6 +172,7 @@ class Gate:
             decision=decision,
             suggested=self._suggest(late),
             preview=None if late else self._preview(),
+            late=late is not None,
         )
         try:
             approval = await approver(request)

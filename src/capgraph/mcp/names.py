@@ -22,6 +22,9 @@ class WireNames:
         self._taken = taken
         self._used = set(BUILTIN_NAMES)
         self._given: dict[str, dict[str, str]] = {}
+        self.configure(configs)
+
+    def configure(self, configs: Sequence[ServerConfig]) -> None:
         # The longest prefix owns a name. Of equal ones, that of a server whose name needed no change.
         claims = [(f"mcp__{plain_name(config.name)}__", config.name) for config in configs if config.prefix]
         self._claims = sorted(claims, key=lambda claim: (-len(claim[0]), plain_name(claim[1]) != claim[1], claim[1]))
@@ -37,7 +40,7 @@ class WireNames:
             name = prefix + tool
             owner = next((claimant for claimed, claimant in claims if name.startswith(claimed)), config.name)
             if owner != config.name or not self._is_free(name):
-                variants = (_digested(server, tool, f"{config.name}\0{raw}\0{salt}") for salt in count())
+                variants = (digested(server, tool, f"{config.name}\0{raw}\0{salt}") for salt in count())
                 name = next(filter(self._is_free, variants))
             given[raw] = name
             self._used.add(name)
@@ -47,8 +50,8 @@ class WireNames:
         return len(name) <= MAX_LENGTH and name not in self._used and name not in self._taken
 
 
-def _digested(server: str | None, tool: str, identity: str) -> str:
-    room = MAX_LENGTH - _DIGEST_LENGTH - 1
+def digested(server: str | None, tool: str, identity: str, length: int = MAX_LENGTH) -> str:
+    room = length - _DIGEST_LENGTH - 1
     if server is not None:
         # The tool's own name tells the model more, so the server's gives way first.
         tool = f"mcp__{server[: max(_SHORTEST_SERVER, room - len('mcp____') - len(tool))]}__{tool}"

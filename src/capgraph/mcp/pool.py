@@ -2,7 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
+
+from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import Sandbox, Tool
@@ -31,24 +34,40 @@ class ServerPool:
         sandbox: Callable[[], Sandbox] | None = None,
         on_change: Callable[[], None] | None = None,
     ) -> None:
-        configs = tuple(configs)
-        names = WireNames(configs, taken)
+        self._names = WireNames((), taken)
+        self._new_server = partial(
+            Server,
+            origin=origin,
+            names=self._names,
+            offline=offline,
+            sandbox=sandbox,
+            room=self._room,
+            on_change=self._changed,
+        )
+        self._offline = offline
         self._on_change = on_change
+        self._servers: dict[str, Server] = {}
+        self._made_of: dict[str, object] = {}
+        self._retired: list[Server] = []
+        self.configure(configs, recorded)
+
+    def configure(self, configs: Iterable[ServerConfig], recorded: Mapping[str, Sequence[Json]]) -> None:
+        """Make these the servers. One that is unchanged keeps its connection, and a new one waits for `start`."""
+        configs = tuple(configs)
+        self._names.configure(configs)
+        before, made_of = self._servers, self._made_of
+        self._servers, self._made_of = {}, {}
+        for config in configs:
+            name, record = config.name, recorded.get(config.name)
+            binding = record if config.pinned or self._offline else None
+            self._made_of[name] = replace(config, source=None), binding  # an edit above it moves its line
+            unchanged = made_of.get(name) == self._made_of[name]
+            self._servers[name] = before.pop(name) if unchanged else self._new_server(config, record=record)
+        for server in before.values():
+            server.connection.stop()
+            self._retired.append(server)
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
-        self._servers = {
-            config.name: Server(
-                config,
-                origin=origin,
-                names=names,
-                record=recorded.get(config.name),
-                offline=offline,
-                sandbox=sandbox,
-                room=self._room,
-                on_change=self._changed,
-            )
-            for config in configs
-        }
 
     def start(self, only: Collection[str] | None = None) -> None:
         """Begin to connect, and return at once. A lazy server that is in the snapshot waits for its first call."""
@@ -66,7 +85,7 @@ class ServerPool:
 
     async def aclose(self) -> None:
         """Stop every server. They go on stopping if this is cancelled."""
-        connections = [server.connection for server in self._servers.values()]
+        connections = [server.connection for server in (*self._servers.values(), *self._retired)]
         for connection in connections:
             connection.stop()
         await asyncio.gather(*(connection.stopped() for connection in connections))

@@ -36,6 +36,10 @@ class ServerTool(Tool):
         return mapping(input_schema(self.definition))
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
+        return read_result(await self.call(arguments, context))
+
+    async def call(self, arguments: Json, context: Context) -> Json:
+        """The result as the server gave it."""
         try:
             return await self._server.call(self, arguments, context)
         except Fault as fault:
@@ -160,7 +164,7 @@ class Server:
     def _warning(self, problem: str, remedy: str | None = None) -> Diagnostic:
         return Diagnostic("warning", f"server {self.config.name} {problem}", self.config.source, remedy)
 
-    async def call(self, tool: ServerTool, arguments: Json, context: Context) -> ToolResult:
+    async def call(self, tool: ServerTool, arguments: Json, context: Context) -> Json:
         if not self.may_start:
             raise Fault("is not running: its tools come from the snapshot", "leave out --offline")
         client = await self.connection.client()
@@ -170,7 +174,7 @@ class Server:
             await client.peer.await_closing(fault)
             result = await self._send(await self.connection.client(), tool, arguments, context)
         await self.connection.relisted()
-        return read_result(result)
+        return result
 
     async def _send(self, client: Client, tool: ServerTool, arguments: Json, context: Context) -> Json:
         raw_name = tool.definition["name"]
