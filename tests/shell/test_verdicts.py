@@ -136,6 +136,7 @@ $NOTHING rm x
 2>/dev/null A=1 rm x
 ! time -p rm x
 coproc rm x
+sh -c 'time -f %e rm x'
 echo ${x:-`rm x`}
 echo ${x#$(rm x)}
 echo "${x:-'$(rm x)'}"
@@ -351,6 +352,9 @@ sed 's/x/y/e' README.md
 awk '{ system($0) }' README.md
 echo x > /dev/tcp/example.invalid/80
 f() { f; }; f
+awk 'BEGIN { ARGV[1] = ".env"; ARGC = 2 } 1'
+awk 'BEGIN { f = ".env"; while ((getline l < f) > 0) print l }'
+git diff HEAD -- ':(glob)**/.env'
 bash <<'E'⏎read -n1⏎#rm x⏎E
 cd sub; touch push; false && touch a; git [ap]*
 x=$(cat junk.txt); [ $x ]

@@ -64,7 +64,8 @@ class Parser(Lexer):
     def _pipeline(self) -> Node:
         negated = False
         while (keyword := self._keyword()) in ("!", "time"):
-            self.match(r"!|time(?:[ \t]+-p(?=[ \t]))?(?:[ \t]+--(?=[ \t]))?")
+            if not self.match(r"!|time(?:[ \t]+-p(?=[ \t]))?+(?:[ \t]+--(?=[ \t]))?+(?![ \t]+-)"):
+                break  # with other options, a plain `sh` runs the program named time
             self.blanks()
             negated ^= keyword == "!"
         stages = [self._command()]

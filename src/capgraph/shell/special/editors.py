@@ -106,8 +106,10 @@ def awk(call: Call) -> None:
         call.start_script(command.replace('\\"', '"') + (HOLES if more else ""))
     if runs > len(commands):
         call.unknown("its program computes a command")
-    for path in re.findall(rf"getline[^<;]*<{AWK_STRING}", source):
-        call.read(path)
+    for path, more in re.findall(rf"getline[^<;|]*<(?:{AWK_STRING}([^\s);>}}]?))?", source):
+        call.read(HOLE if more or not path else path)
+    if "ARGV" in code or "SYMTAB" in code:
+        call.read(HOLE)
     targets = re.findall(rf">{AWK_STRING}([^\s);}}]?)", source) if redirects and ">" in code else []
     for path, more in targets or [(HOLE, "")] * bool(redirects and not runs):
         call.write(path + (NAME if more else ""), incidental=True)

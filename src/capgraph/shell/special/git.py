@@ -104,8 +104,10 @@ def _content(call: Call, name: str, arguments: Arguments) -> None:
         elif is_pattern(word) and known(word) and not word.startswith(":"):
             tree = _pathspec(word)
             call.touches.append((Reads(tree.root, True, True, tree.filter), call.cwd, True))
+        elif word.startswith(":(") and "exclude" not in word.partition(")")[0]:
+            call.read(HOLE)  # a pathspec with rules of its own
         elif name != "grep":
-            call.guess(re.sub(r"^:\((?!.*exclude)[^)]*\)", "", word) if known(word) else word)
+            call.guess(word)
     if name in ("grep", "archive") or arguments.has("--no-index") or (name == "diff" and _outside(call, operands)):
         paths = [word for word in operands if is_pattern(word) or call.ledger.exists(join(call.cwd or "/", word))]
         unclear = not all(map(known, operands)) or any(word.startswith(":") for word in operands)
