@@ -170,7 +170,7 @@ async def test_what_a_cancelled_command_left_is_told_with_the_next(box):
 
 
 def test_after_a_crash_nothing_planted_takes_effect(box, project):
-    project.write(".claude/settings.json", {"sandbox": {"enabled": True}})
+    project.write(".claude/settings.json", {"sandbox": {"enabled": True}, "permissions": {"allow": ["Bash"]}})
     Path(user_folder("config")).mkdir(parents=True)
     Path(user_folder("config", "capgraph.toml")).write_text(f'[sandbox]\nbackend = "{box.backend}"\n')
     os.mkfifo(signal_pipe := project.root / "pipe")
