@@ -92,12 +92,14 @@ def load_config(
     *,
     trusted: bool | None = None,
     project_only: bool = False,
+    environment: Mapping[str, str] = os.environ,
     managed_folder: str | None = None,
 ) -> Config:
     """Never raises for a bad file: see `Config.diagnostics` and `Config.require_sound`.
 
     `trusted` is True to trust the project for this load, False to trust nothing of it, and None to go by what the
-    user has approved. `project_only` reads no settings but those inside `root` and the overrides.
+    user has approved. `project_only` reads no settings but those inside `root` and the overrides. `environment`
+    fills in the variables of servers' entries.
     """
     place = _place(root)
     scopes = _read_scopes(place, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
@@ -107,7 +109,7 @@ def load_config(
     locks = Locks(scopes)
     settings = Merged(gate, DEFAULTS)
     settings.add(filter(locks.admits, _relevant(scopes)))
-    builder = ServerBuilder(settings, gate, os.environ)
+    builder = ServerBuilder(settings, gate, environment)
     servers = session_servers(scopes.servers, builder, locks.servers)
     hook_scopes = locks.hook_scopes(settings)
     hooks = read_hooks((setting for setting in settings.all("hooks") if setting.file.scope in hook_scopes), gate)
