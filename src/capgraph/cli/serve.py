@@ -1,0 +1,45 @@
+"""`capgraph serve`."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import click
+from msgspec.structs import replace
+
+from capgraph.cli.output import tell
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
+from capgraph.gateway.access import Address
+from capgraph.gateway.gateway import Gateway
+
+
+@click.command()
+@click.option("--http", metavar="HOST:PORT", help="Serve streamable HTTP at /mcp. Port 0 picks one. Default: stdio.")
+@click.option("--builtins", is_flag=True, help="Offer Bash, Read, Edit and the other built-in tools too.")
+@click.option("--dispatch", is_flag=True, help="Call found tools through CallTool, for clients that never list again.")
+@click.option("--otel", is_flag=True, help="Export calls and decisions as OpenTelemetry spans.")
+@with_viewpoint
+def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
+    """Be one MCP server in front of all the configured ones, showing one agent's tools and authorising each call.
+
+    The agent is always a main thread. Edits to the configuration apply without a restart.
+    """
+    if view.role not in (None, "main"):
+        raise click.UsageError("serve is always the main thread. Leave out --as.")
+    address = None if http is None else Address.parse(http)
+    runtime = replace(view, headless=True).runtime(builtins=builtins)
+    reload = partial(view.config, sound=False)
+    gateway = Gateway(runtime, reload, tell, agent=view.agent, mode=view.mode, address=address, dispatch=dispatch)
+    with ExitStack() as stack:
+        if otel or gateway.settings.otel:
+            from capgraph.integrations.otel import exporting
+
+            runtime.listeners.append(stack.enter_context(exporting()))
+        if address:
+            from capgraph.gateway.listener import serve_http
+
+            run_async(serve_http(gateway, address))
+        else:
+            from capgraph.gateway.stdio import serve_stdio
+
+            run_async(serve_stdio(gateway))

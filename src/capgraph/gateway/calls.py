@@ -1,0 +1,107 @@
+"""One `tools/call`, from the request to the executor and back."""
+
+import os
+
+from capgraph.core.events import CallProgress
+from capgraph.core.messages import ToolCall
+from capgraph.core.ports import Approval, ApprovalRequest
+from capgraph.core.tools import Json
+from capgraph.executor.lookup import unwrap
+from capgraph.gateway import asking
+from capgraph.gateway.client import Client
+from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.guest import relays
+from capgraph.gateway.results import Relay, wire_result
+from capgraph.gateway.rpc import INVALID_PARAMS, Message, RpcError, Send, notification
+
+LIST_CHANGED = "notifications/tools/list_changed"
+
+
+class Call:
+    """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
+
+    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, capabilities: Json) -> None:
+        name, arguments = request.params.get("name"), request.params.get("arguments")
+        if not isinstance(name, str) or not isinstance(arguments, dict | None):
+            raise RpcError(INVALID_PARAMS, "tools/call takes a `name`, and `arguments` as an object")
+        self.gateway, self.client, self.request, self.send = gateway, client, request, send
+        self.call = ToolCall(f"call_{os.urandom(6).hex()}", name, arguments or {})
+        self.may_remember = client.kind != "anonymous" and not gateway.runtime.config.managed_rules_only
+        self._capabilities = capabilities
+        self._reports = 0
+
+    async def run(self) -> Json:
+        client, guest, call = self.client, self.client.guest, self.call
+        if client.kind == "anonymous":  # nothing tells it from the next client, so it can hold nothing loaded
+            meant = unwrap(call, guest.offered).name
+            if guest.offered.state(meant) == "deferred":
+                guest.load([meant])
+        found: list[Relay] = []
+        relays.set(found)
+        [outcome] = await self.gateway.runtime.executor.run(
+            guest,
+            guest.offered,
+            [call],
+            approver=self.approve if asking.can_ask(self._capabilities) else None,
+            elicitor=self._elicit if "elicitation" in self._capabilities else None,
+            on_progress=self._progress,
+        )
+        if outcome.result.found:
+            await client.save_found()
+            self._announce()
+        return wire_result(
+            outcome.result,
+            found[0] if found else None,
+            modern=self.request.modern,
+            hooked=any(hook.event == "PostToolUse" for hook in guest.hooks),
+            spill_folder=self.gateway.spill_folder,
+        )
+
+    async def approve(self, request: ApprovalRequest) -> Approval:
+        answer = await self.ask(asking.question(request, may_remember=self.may_remember))
+        return await self.approval(request, answer)
+
+    async def approval(self, request: ApprovalRequest, answer: Json) -> Approval:
+        await self.gateway.watch.current()  # the executor judges once more, and a person may have taken a while
+        approval = asking.approval(answer, may_remember=self.may_remember)
+        if approval.remember:
+            await self.client.allow(request.suggested)
+        return Approval(approval.allowed, message=approval.message)
+
+    async def ask(self, params: Json) -> Json:
+        id, store = f"ask-{os.urandom(12).hex()}", self.gateway.store
+        self.send({"jsonrpc": "2.0", "id": id, "method": "elicitation/create", "params": params})
+        answer = None
+        try:
+            answer = await store.hear(answer_topic(self.client, id), self.gateway.settings.answer_seconds)
+        finally:
+            if answer is None:
+                self.send(notification("notifications/cancelled", {"requestId": id}))
+        return answer or asking.CANCEL
+
+    def report(self, progress: Json) -> None:
+        if (token := self.request.meta.get("progressToken")) is not None:
+            self.send(notification("notifications/progress", {"progressToken": token, **progress}))
+
+    async def _elicit(self, params: Json) -> Json:
+        if not asking.can_ask(self._capabilities, params.get("mode", "form")):
+            return asking.DECLINE
+        return await self.ask(params)
+
+    def _progress(self, event: CallProgress) -> None:
+        self._reports += 1
+        done = self._reports if event.done is None else event.done
+        fields = {"progress": done, "total": event.total, "message": event.message}
+        self.report({key: value for key, value in fields.items() if value is not None})
+
+    def _announce(self) -> None:
+        """Over HTTP the news goes with the call, since the client's own stream may be on another replica, or absent."""
+        if self.client.kind != "session":
+            self.client.announce()
+        elif self.client.lists_found:
+            self.client.has_news()  # so that its stream does not repeat it
+            self.send(notification(LIST_CHANGED, {}))
+
+
+def answer_topic(client: Client, id: object) -> str:
+    return f"{client.key}:answer:{id!r}"

@@ -1,0 +1,189 @@
+"""Streamable HTTP: sessions up to 2025-11-25, and self-contained requests from 2026-07-28."""
+
+import asyncio
+import hashlib
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from capgraph.core.tools import Json
+from capgraph.gateway.access import Access, Grant
+from capgraph.gateway.asgi import Refuse, Visit
+from capgraph.gateway.client import Client, Kind
+from capgraph.gateway.gateway import Full, Gateway
+from capgraph.gateway.protocol import Exchange, stream_changes, take_note
+from capgraph.gateway.rpc import HEADER_MISMATCH, RESERVED, VERSION_KEY, Message, RpcError, parse, unsupported
+from capgraph.gateway.store import StoreDown
+from capgraph.mcp.client import LEGACY, MODERN
+from capgraph.mcp.faults import INTERNAL_ERROR, METHOD_NOT_FOUND
+from capgraph.mcp.peer import mapping
+
+PATH = "/mcp"
+
+_SESSION = "mcp-session-id"
+_VERSION = "mcp-protocol-version"
+_SESSION_ID = re.compile("[0-9a-f]{32}")
+
+
+class Application:
+    def __init__(self, gateway: Gateway, access: Access) -> None:
+        self._gateway, self._access = gateway, access
+        self._open = {"max_requests": 0, "max_sessions": 0}
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        visit = Visit(scope, receive, send)
+        try:
+            await self._route(visit)
+        except Refuse as refusal:
+            visit.reply_headers.update(refusal.headers)
+            await visit.reply(refusal.status, refusal.error.reply(visit.id))
+        except RpcError as error:
+            await visit.reply(400, error.reply(visit.id))
+        except (StoreDown, Full) as error:
+            visit.reply_headers["retry-after"] = "1"
+            await visit.reply(503, RpcError(INTERNAL_ERROR, str(error)).reply(visit.id))
+
+    async def _route(self, visit: Visit) -> None:
+        access, headers = self._access, visit.headers
+        await self._gateway.watch.current()
+        if not access.admits_host(headers.get("host", "")):
+            raise Refuse(421, "This Host is not served. Add it to gateway.allowed_hosts.")
+        if not access.admits_origin(headers.get("origin")):
+            raise Refuse(403, "This Origin is not admitted. Add it to gateway.allowed_origins.")
+        if visit.path == "/health":
+            await self._health(visit)
+        elif visit.path != PATH:
+            raise Refuse(404, f"The MCP endpoint is {PATH}")
+        elif (grant := access.grant(headers.get("authorization", ""))) is None:
+            raise _unauthorised()
+        elif visit.method == "POST":
+            await self._post(visit, grant)
+        elif visit.method in ("GET", "DELETE") and _SESSION in headers:
+            await (self._get if visit.method == "GET" else self._delete)(visit, await self._session(visit, grant))
+        else:
+            raise Refuse(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
+
+    async def _health(self, visit: Visit) -> None:
+        """It needs no token, so it names nothing."""
+        gateway = self._gateway
+        status = "draining" if gateway.closing.is_set() else "ok"
+        try:
+            await gateway.store.ping()
+        except StoreDown:
+            status = "store unreachable"
+        policy = "last good" if gateway.stale else "current"
+        await visit.reply(200 if status == "ok" else 503, {"status": status, "policy": policy})
+
+    async def _get(self, visit: Visit, client: Client) -> None:
+        with self._place("max_sessions"):
+            work = asyncio.create_task(stream_changes(self._gateway, client, visit.queue, {}))
+            client.requests.add(work)
+            work.add_done_callback(client.requests.discard)
+            await visit.stream(None)
+            await visit.follow(work, _status, needs_client=True)
+
+    async def _delete(self, visit: Visit, client: Client) -> None:
+        await self._gateway.store.delete(client.key)
+        self._gateway.dismiss(client)
+        await visit.reply(200)
+
+    async def _post(self, visit: Visit, grant: Grant) -> None:
+        if visit.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refuse(415, "Content-Type must be application/json")
+        message = parse(await visit.body(self._gateway.settings.max_body))
+        if not self._access.honours(grant):  # withdrawn while the body arrived
+            raise _unauthorised()
+        modern = message.modern or (visit.headers.get(_VERSION) == MODERN and message.method != "initialize")
+        if message.is_request:
+            await self._answer(visit, grant, message, modern=modern)
+            return
+        if not modern:  # no limit holds these up, since they are what ends a waiting call
+            take_note(self._gateway, await self._session(visit, grant), message)
+        await visit.reply(202)
+
+    async def _answer(self, visit: Visit, grant: Grant, message: Message, *, modern: bool) -> None:
+        visit.id = message.id
+        with self._place("max_sessions" if message.method == "subscriptions/listen" else "max_requests"):
+            if modern:
+                client = await self._sessionless(visit, grant, message)
+            elif message.method == "initialize":
+                visit.reply_headers[_SESSION] = session = os.urandom(16).hex()
+                client = self._gateway.admit(f"{grant.owner}:{session}", "session", grant)
+            else:
+                client = await self._session(visit, grant)
+            work = Exchange(self._gateway, client, message, visit.queue if visit.takes_stream else None).start()
+            await visit.follow(work, _status if modern else lambda reply: 200, needs_client=modern)
+
+    async def _session(self, visit: Visit, grant: Grant) -> Client:
+        """Its key begins with the token's, so a session is of no use with any other token."""
+        gateway, session = self._gateway, visit.headers.get(_SESSION)
+        if (version := visit.headers.get(_VERSION, LEGACY[-1])) not in LEGACY:
+            raise unsupported(version)
+        if session is None:
+            raise Refuse(400, "Mcp-Session-Id is missing. Begin with initialize.")
+        key = f"{grant.owner}:{session}"
+        entries = await gateway.store.read(key, gateway.settings.idle_seconds) if _SESSION_ID.fullmatch(session) else ()
+        if not entries or not entries[0].startswith("hello"):
+            if client := gateway.find(key):
+                gateway.dismiss(client)
+            raise Refuse(404, "There is no such session. Begin again with initialize.")
+        return self._client(key, "session", grant, entries)
+
+    async def _sessionless(self, visit: Visit, grant: Grant, request: Message) -> Client:
+        """Such a client is known by its token, and by the name that its program gives."""
+        gateway = self._gateway
+        _check_headers(visit, request)
+        program = mapping(request.meta.get(f"{RESERVED}clientInfo")).get("name")
+        key = f"{grant.owner}:named-{hashlib.sha256(ascii(program).encode()).hexdigest()[:24]}"
+        entries = await gateway.store.read(key, gateway.settings.idle_seconds)
+        client = self._client(key, "token" if grant.digest else "anonymous", grant, entries)
+        if request.method == "tools/call":
+            await _check_mirrored_arguments(visit, request, client)
+        return client
+
+    def _client(self, key: str, kind: Kind, grant: Grant, entries: tuple[str, ...]) -> Client:
+        client = self._gateway.find(key) or self._gateway.admit(key, kind, grant)
+        client.recall(entries)
+        return client
+
+    @contextmanager
+    def _place(self, limit: str) -> Iterator[None]:
+        """Streams are counted apart from requests, so that idle listeners cannot crowd calls out."""
+        if self._open[limit] >= (most := getattr(self._gateway.settings, limit)):
+            raise Full(f"The gateway is at its limit of {most} at once ({limit}).")
+        self._open[limit] += 1
+        try:
+            yield
+        finally:
+            self._open[limit] -= 1
+
+
+def _unauthorised() -> Refuse:
+    return Refuse(401, "A valid bearer token is needed", {"www-authenticate": 'Bearer realm="capgraph"'})
+
+
+def _status(reply: Json) -> int:
+    return 404 if mapping(reply.get("error")).get("code") == METHOD_NOT_FOUND else 200
+
+
+def _check_headers(visit: Visit, request: Message) -> None:
+    """A proxy in front may have routed or admitted the request by its headers, so they must say what the body does."""
+    stated = {_VERSION: request.meta.get(VERSION_KEY), "mcp-method": request.method}
+    if request.method == "tools/call" and str(name := request.params.get("name")).isascii():
+        stated["mcp-name"] = name
+    for header, value in stated.items():
+        if value is not None and visit.headers.get(header) != value:
+            raise RpcError(HEADER_MISMATCH, f"The {header} header does not match the body")
+    request.check_envelope()
+
+
+async def _check_mirrored_arguments(visit: Visit, request: Message, client: Client) -> None:
+    node = client.guest.offered.by_name.get(str(request.params.get("name")))
+    if node and node.tool and node.state == "loaded" and b'"x-mcp-header"' in node.tool.spec.content:
+        inbound = await asyncio.to_thread(importlib.import_module, "mcp.shared.inbound")  # slow, and seldom needed
+        arguments = mapping(request.params.get("arguments"))
+        if fault := inbound.validate_mcp_param_headers(node.tool.spec.input_schema, arguments, visit.headers):
+            raise RpcError(HEADER_MISMATCH, fault.message)

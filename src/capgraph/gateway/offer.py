@@ -1,0 +1,117 @@
+"""A graph as clients see it: its tools under names that a host can put a prefix to, with their original schemas."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Literal
+
+from msgspec import Struct, ValidationError, convert
+from msgspec.structs import replace
+
+from capgraph.core.graph import Node, ToolGraph, plain_name
+from capgraph.core.ports import Tool
+from capgraph.core.tools import SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
+from capgraph.mcp.names import digested
+from capgraph.wire.announce import announcement
+
+_PREFIX = "mcp__"
+
+
+class OfferedGraph(ToolGraph, frozen=True):
+    """What a client's calls and searches resolve against. Decisions go by each tool's own `info`, and so its name."""
+
+    def server_of(self, name: str) -> ServerStatus | None:
+        return ToolGraph.server_of(self, _PREFIX + name)
+
+
+class Offer:
+    """One for a gateway. A name is fixed once given, and short of a clash it is the same on every replica."""
+
+    def __init__(self, max_name: int) -> None:
+        self._max_name = max_name
+        self._usual: dict[str, str] = {}
+        self._offered: dict[str, tuple[ToolInfo, ToolInfo]] = {}
+
+    def usual_name(self, offered: str) -> str:
+        return self._usual.get(offered, offered)
+
+    def graph(self, graph: ToolGraph, resolve: Callable[[str], Tool | None]) -> OfferedGraph:
+        def renamed(tools: tuple[ToolInfo, ...]) -> tuple[ToolInfo, ...]:
+            return tuple(self._tool(tool, resolve) for tool in tools)
+
+        visible = [node for node in graph.nodes if node.state != "removed" and node.tool]
+        tools = renamed(tuple(node.tool for node in visible if node.tool))
+        return OfferedGraph(
+            tuple(Node(tool.name, node.state, node.trail, tool) for node, tool in zip(visible, tools, strict=True)),
+            renamed(graph.resident),
+            renamed(graph.deferrable),
+            renamed(graph.found),
+            graph.deferral,
+            graph.servers,
+        )
+
+    def _tool(self, tool: ToolInfo, resolve: Callable[[str], Tool | None]) -> ToolInfo:
+        """The same object for as long as the tool is, so that all clients share one search index."""
+        if tool.server is None:
+            return tool
+        known = self._offered.get(tool.name)
+        if known is None or (known[0] is not tool and known[0] != tool):
+            name = known[1].name if known else self._name(tool)
+            live = resolve(tool.name)
+            schema = {"type": "object", **live.schema} if live else tool.spec.input_schema
+            spec = ToolSpec(name, tool.spec.description, schema if _fits(schema, _Schema) else tool.spec.input_schema)
+            known = self._offered[tool.name] = tool, replace(tool, spec=spec)
+        return known[1]
+
+    def _name(self, tool: ToolInfo) -> str:
+        name, salts = tool.name.removeprefix(_PREFIX), count()
+        while len(name) > self._max_name or name in self._usual:
+            parts = plain_name(tool.server or ""), plain_name(tool.raw_name or "")
+            name = digested(*parts, f"{tool.name}\0{next(salts)}", len(_PREFIX) + self._max_name).removeprefix(_PREFIX)
+        self._usual[name] = tool.name
+        return name
+
+
+class _Schema(Struct):
+    """The shapes that clients insist on. They reject a whole list for one tool that strays from them."""
+
+    type: Literal["object"]
+    properties: dict[str, dict[str, Any]] = {}
+    required: list[str] = []
+
+
+class _Annotations(Struct, rename="camel"):
+    title: str = ""
+    read_only_hint: bool = False
+    destructive_hint: bool = True
+    idempotent_hint: bool = False
+    open_world_hint: bool = True
+
+
+class _Icon(Struct, rename="camel"):
+    src: str
+    mime_type: str = ""
+    sizes: list[str] = []
+    theme: Literal["light", "dark"] = "light"
+
+
+_SHAPES: dict[str, Any] = {"annotations": _Annotations, "icons": list[_Icon], "outputSchema": _Schema}
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    try:
+        convert(value, shape)
+    except ValidationError:
+        return False
+    return True
+
+
+def definition(tool: ToolInfo, graph: ToolGraph, announce_tokens: int) -> Json:
+    """An entry of `tools/list`. A client has no messages to announce deferred tools in, so ToolSearch's tells them."""
+    description = tool.spec.description
+    if tool.name == SEARCH_TOOL:
+        description = f"{description}\n\n{announcement(graph, announce_tokens)}".rstrip()
+    given = (tool.passthrough or {}).items()
+    passed = {key: value for key, value in given if _fits(value, _SHAPES.get(key, Any))}
+    if tool.server is None and tool.access == "reads":
+        passed["annotations"] = {"readOnlyHint": True}
+    return {"name": tool.name, "description": description, "inputSchema": tool.spec.input_schema, **passed}

@@ -1,0 +1,97 @@
+"""JSON-RPC from the server's side, on plain values."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from capgraph.core.tools import Json
+from capgraph.mcp.client import LEGACY, MODERN
+from capgraph.mcp.peer import mapping
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+INVALID_PARAMS = -32602
+HEADER_MISMATCH = -32020
+UNSUPPORTED_VERSION = -32022
+
+RESERVED = "io.modelcontextprotocol/"
+VERSION_KEY = f"{RESERVED}protocolVersion"
+CAPABILITIES_KEY = f"{RESERVED}clientCapabilities"
+
+Send = Callable[[Json], None]
+"""Queues a message for the client without waiting."""
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: Json | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.data = data
+
+    def reply(self, id: Any = None) -> Json:
+        error = {"code": self.code, "message": str(self), **({"data": self.data} if self.data else {})}
+        return {"jsonrpc": "2.0", "id": id, "error": error}
+
+
+class Message(msgspec.Struct, frozen=True):
+    """A request has an id and a method, a notification only a method, and an answer only an id."""
+
+    id: int | str | None
+    method: str | None
+    params: Json
+    """For an answer, its result. That is empty if it was an error."""
+    meta: Json
+
+    @property
+    def is_request(self) -> bool:
+        return self.id is not None and self.method is not None
+
+    @property
+    def modern(self) -> bool:
+        return self.method == "server/discover" or (VERSION_KEY in self.meta and self.method != "initialize")
+
+    def check_envelope(self) -> None:
+        """What each request must carry from 2026-07-28."""
+        version = self.meta.get(VERSION_KEY)
+        if not isinstance(version, str) or not isinstance(self.meta.get(CAPABILITIES_KEY), dict):
+            raise RpcError(INVALID_PARAMS, f"params._meta must hold {VERSION_KEY} and {CAPABILITIES_KEY}")
+        if version != MODERN:
+            raise unsupported(version)
+
+
+def unsupported(version: str) -> RpcError:
+    versions = {"supported": [MODERN, *reversed(LEGACY)], "requested": version[:40]}
+    return RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", versions)
+
+
+def parse(data: bytes) -> Message:
+    """Raises `RpcError`. Unlike a server's output, junk is never searched for messages: it may hold a model's text."""
+    value = _loads(data)
+    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
+        raise RpcError(INVALID_REQUEST, "Send one JSON-RPC 2.0 object at a time")
+    id, method = value.get("id"), value.get("method")
+    if id is not None and type(id) not in (int, str):
+        raise RpcError(INVALID_REQUEST, "An id is a string or an integer")
+    if method is None and ("result" in value or "error" in value):
+        return Message(id, None, mapping(value.get("result")), {})
+    params = mapping(value.get("params"))
+    return Message(id, method if isinstance(method, str) else "", params, mapping(params.get("_meta")))
+
+
+def _loads(data: bytes) -> Any:
+    try:
+        try:
+            return _decode(data)
+        except msgspec.DecodeError:  # JavaScript writes half of a surrogate pair as readily as a whole one
+            return _decode(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise RpcError(PARSE_ERROR, "Parse error") from None
+
+
+def notification(method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "method": method, "params": params}

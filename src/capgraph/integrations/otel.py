@@ -1,0 +1,102 @@
+"""Calls and decisions as OpenTelemetry spans, under the GenAI conventions: `session.listen(Spans())`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from capgraph.core.diagnostics import CapgraphError, MissingExtra
+from capgraph.core.events import AgentFinished, AgentStarted, CallFinished, CallStarted, Event
+from capgraph.core.rules import Decision
+from capgraph.core.version import __version__
+
+try:
+    from opentelemetry import trace
+except ImportError:
+    raise MissingExtra("otel", "Tracing") from None
+
+__all__ = ["Spans"]
+
+
+class Spans:
+    """A listener that makes a span of each call, and of each agent that runs. Without a provider, the global one.
+
+    Inputs, results and the text of commands may hold secrets, so no span carries them.
+    """
+
+    def __init__(self, provider: trace.TracerProvider | None = None) -> None:
+        self._tracer = trace.get_tracer("capgraph", __version__, provider)
+        self._open: dict[tuple[str | None, str | None], trace.Span] = {}
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case AgentStarted():
+                about = {"gen_ai.agent.name": event.name, "capgraph.role": event.role}
+                self._open[event.agent, None] = self._start("invoke_agent", event.name, event, event.parent, about)
+            case CallStarted(call=call):
+                name = call.name[:128]
+                about = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
+                self._open[event.agent, call.id] = self._start("execute_tool", name, event, event.agent, about)
+            case CallFinished() if span := self._open.pop((event.agent, event.call.id), None):
+                if event.decision:
+                    _describe(span, event.decision)
+                _end(span, _error_of(event))
+            case AgentFinished() if span := self._open.pop((event.agent, None), None):
+                span.set_attribute("gen_ai.usage.input_tokens", event.usage.input)
+                span.set_attribute("gen_ai.usage.output_tokens", event.usage.output)
+                _end(span, None if event.outcome == "done" else event.outcome)
+
+    def _start(self, operation: str, name: str, event: Event, parent: str | None, about: dict[str, str]) -> trace.Span:
+        above = self._open.get((parent, None))
+        return self._tracer.start_span(
+            f"{operation} {name}",
+            context=trace.set_span_in_context(above) if above else None,
+            attributes={"gen_ai.operation.name": operation, "gen_ai.agent.id": event.agent, **about},
+        )
+
+
+def _describe(span: trace.Span, decision: Decision) -> None:
+    rules = [reason.rule for reason in decision.deciding if reason.rule]
+    span.set_attribute("capgraph.decision.verdict", decision.verdict)
+    if rules:
+        span.set_attribute("capgraph.decision.rules", [rule.text for rule in rules])
+        span.set_attribute("capgraph.decision.sources", [str(rule.source or "") for rule in rules])
+
+
+def _error_of(event: CallFinished) -> str | None:
+    if not event.result.is_error:
+        return None
+    if event.decision is None:
+        return "rejected"
+    return "tool_error" if event.decision.verdict == "allow" else "permission_denied"
+
+
+def _end(span: trace.Span, error: str | None) -> None:
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(trace.StatusCode.ERROR)
+    span.end()
+
+
+@contextmanager
+def exporting() -> Iterator[Spans]:
+    """For a command, which has no application to set a provider up: spans go where the OTEL_* variables say."""
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+    except ImportError:
+        raise MissingExtra("otel", "Tracing") from None
+
+    kind = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+    if kind not in ("otlp", "console", "none"):
+        raise CapgraphError(f"OTEL_TRACES_EXPORTER is {kind!r}. Choose from otlp, console, none.")
+    provider = TracerProvider(resource=Resource.create({"service.name": os.getenv("OTEL_SERVICE_NAME", "capgraph")}))
+    if kind != "none":
+        exporter = OTLPSpanExporter() if kind == "otlp" else ConsoleSpanExporter(out=sys.stderr)
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    try:
+        yield Spans(provider)
+    finally:
+        provider.shutdown()
