@@ -78,6 +78,7 @@ ls -la; ls src/ tests/; du -sh .; stat README.md; tree -L 2 src
 cat README.md 2>/dev/null || echo none >&2
 echo "$HOME $PATH ${USER:-me}"; printf '%s\n' "$PWD"
 npm test & wait
+n=$((2 + 3)); cd sub⏎head -n $n x.txt⏎⏎# done⏎
 ls -d */; du -sh *; grep -n TODO *
 [ -z $CI ] && ENV=test COVERAGE_FILE=/tmp/c PYTHONWARNINGS=ignore pytest
 GIT_ROOT=$(git rev-parse --show-toplevel); pytest "$GIT_ROOT/tests"
@@ -233,6 +234,8 @@ for i in 1; do f=.env; break; f=a; done; cat $f
 g() { f=.env; return; f=a; }; g; cat $f
 export f=.env; bash -c 'cat $f'
 cd missing; cat .env
+: $((1 / 0)); cd sub⏎cat .env
+f=.env; eval ': $((08)); f=a'; cat $f
 cd sub >missing/x; cat .env
 rmdir sub; cd sub; cat .env
 (cd sub); cat .env

@@ -23,7 +23,7 @@ PLAIN_SETTINGS = word_set(
     "pipefail errexit nounset xtrace verbose noclobber errtrace functrace monitor notify allexport"
 )
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
-IDLE_SETTINGS = ("failglob", "inherit_errexit", "nocasematch", "checkwinsize", "histappend")
+IDLE_SETTINGS = ("inherit_errexit", "nocasematch", "checkwinsize", "histappend")
 NO_OPTIONS = Program()
 READ = Program(text="-a -d -i -n -N -p -t -u")
 MAPFILE = Program(text="-d -n -O -s -u -c", script="-C")
@@ -40,6 +40,8 @@ class Builtin:
         self.declared = declared
         """The values of the arguments that are assignments, by position."""
         self.name, *self.words = call.words
+        if self.name in ("break", "continue", "return", "exit", "shift") and len(self.words) > 1:
+            scope.aborts.append(scope.state)
 
     def cd(self) -> Flow:
         self.call.nature = "reads"
@@ -202,8 +204,10 @@ class Builtin:
     def eval(self) -> Flow:
         words = self.words[self.words[:1] == ["--"] :]
         self.call.check_script(" ".join(words))
+        mark = len(self.scope.aborts)
         with self.walker.deeper():
-            return self.walker.script(" ".join(words), [self.scope.state], replace(self.context, prefix=()))
+            flow = self.walker.script(" ".join(words), [self.scope.state], replace(self.context, prefix=()))
+        return Flow(flow.succeeded, union(flow.failed, self.scope.aborts[mark:]))
 
     def source(self) -> None:
         from capgraph.shell.special.wrappers import script_file

@@ -61,6 +61,7 @@ class Expander(Scope):
             return ANYTHING if keyed else old + items if assignment.appends else items
         text = self.path(assignment.value)
         if assignment.index is not None:
+            self.aborts.append(self.state)
             self.calculate(self.text(assignment.index))
             return ANYTHING
         if any(isinstance(part, str) and ":~" in part for part in assignment.value):
@@ -144,6 +145,8 @@ class Expander(Scope):
         selector = name if name in ("@", "*") else index
         values = self._select(name, selector)
         operand = self.text(parameter.operand)
+        if operator in (":", "@", "=", ":=") or (parameter.prefix and operator):
+            self.aborts.append(self.state)
         if operator == ":":
             self.calculate(operand)
         if parameter.prefix == "#":

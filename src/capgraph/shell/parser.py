@@ -25,7 +25,7 @@ def parse(source: str, depth: int = 0) -> Node:
 
 class Parser(Lexer):
     def script(self, closer: str = "") -> Node:
-        body = self._list()
+        body = self._lines()
         if not (self.take(closer) if closer else self.at == len(self.source)):
             self.refuse()
         return body
@@ -42,9 +42,17 @@ class Parser(Lexer):
         body = self._list()
         return body if self._accept(keyword) else self.refuse(f"`{keyword}` is missing")
 
-    def _list(self) -> Node:
-        steps = []
-        while self.newlines() not in ("", ")", ";") and self._keyword() not in CLOSERS:
+    def _lines(self) -> Node:
+        lines = [self._list(one_line=True)]
+        while self.blanks() == "\n" and self.newlines() not in ("", ")"):
+            lines.append(self._list(one_line=True))
+        return lines[0] if len(lines) == 1 else syntax.Lines(tuple(lines))
+
+    def _list(self, *, one_line: bool = False) -> Node:
+        steps: list[Node] = []
+        while not (one_line and steps and self.blanks() == "\n"):
+            if self.newlines() in ("", ")", ";") or self._keyword() in CLOSERS:
+                break
             step = self._chain()
             steps.append(syntax.Subshell(step) if (background := self.take("&")) else step)
             if self.source.startswith((";;", ";&"), self.at):

@@ -18,15 +18,20 @@ NUMBERS = word_set("? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID 
 """The shell keeps a number in these. What is assigned to one is evaluated as arithmetic."""
 VOLATILE = word_set("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD")
 """The shell puts text of the script's choosing in these, or ignores assignments to them."""
+TERM = rf"(?:[A-Za-z_]\w*|0|[1-9][0-9]*|{NUMBER})"
+SURE_SUM = rf"\s*(?:[A-Za-z_]\w*\s*[-+]?=\s*)?{TERM}(?:\s*(?:[-+*<>,]\s*{TERM}|[/%]\s*[1-9][0-9]*))*+\s*"
+"""Arithmetic that cannot fail."""
 IDENTIFIER = r"(?<![\w#])[A-Za-z_]\w*"
 
 
 class Scope:
-    def __init__(self, state: State, ledger: Ledger, substitute: Callable[[Node, State], str]) -> None:
+    def __init__(self, state: State, ledger: Ledger, substitute: Callable[[Node, State], str], aborts: list[State]):
         self.state = state
         self.ledger = ledger
         self.substitute = substitute
         """Walks a script in a subshell, and gives what it prints."""
+        self.aborts = aborts
+        """The states in which an error may abandon the line."""
         self.tainted = False
         """Whether an expansion has given computed text that is not simply the environment's."""
 
@@ -51,6 +56,8 @@ class Scope:
         if risk == "hijacks" or name == "DIRSTACK":
             self.glimpse(text, as_script=name in COMMANDS)
             self.ledger.unknown(f"{name}={text}", f"{name} changes what commands run")
+        if name in self.state.readonly:
+            self.aborts.append(self.state)
         self.state = self.state.having(name, ANYTHING if name in self.state.readonly else value)
         if export or "allexport" in self.state.options:
             self.state = replace(self.state, exported=self.state.exported | {name})
@@ -82,6 +89,8 @@ class Scope:
         elif not all(map(numeric, values)) or any(name in VOLATILE or name.startswith("BASH_") for name in names):
             self.glimpse(" ".join(values))
             self.ledger.unknown(expression, "arithmetic on a variable that may not be a number can run commands")
+        if not re.fullmatch(SURE_SUM, expression) or not all(re.fullmatch(f"-?{TERM}|", value) for value in values):
+            self.aborts.append(self.state)
         if re.search(r"(?<![=!<>])=(?!=)|<<=|>>=|\+\+|--", expression):
             for name in set(names) - NUMBERS:
                 self.assign(name, (NUMBER,) if len(self.state.variables.get(name, "_")) == 1 else ANYTHING)

@@ -129,16 +129,16 @@ def _start_inner(walker: "Walker", inner: Inner, state: State, context: Context)
         return
     shifted = any(HOLES in word for word in inner.words[:1])
     child = expander.state.inherited(ANYTHING if shifted or not inner.words else inner.words[1:])
-    mark, outer_locals, walker.locals = len(walker.jumps), walker.locals, []
+    jumps, aborts, outer_locals, walker.locals = len(walker.jumps), len(walker.aborts), walker.locals, []
     child = child.having("0", inner.words[:1] or ANYTHING)
     walker.script(inner.script, union([child, replace(child, functions=state.functions)]), context)  # if exported
-    del walker.jumps[mark:]
+    del walker.jumps[jumps:], walker.aborts[aborts:]
     walker.locals = outer_locals
 
 
 def _call(walker: "Walker", body: Node, state: State, arguments: Value, context: Context) -> Flow:
     walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body]
-    mark = len(walker.jumps)
+    mark, aborts = len(walker.jumps), len(walker.aborts)
     walker.locals.append(set())
     with walker.deeper():
         flow = walker.walk(body, [state.having("@", arguments)], replace(context, prefix=()))
@@ -146,6 +146,7 @@ def _call(walker: "Walker", body: Node, state: State, arguments: Value, context:
     outer = state.variables.get("@", ANYTHING)
     ends = [end.forgetting(names).having("@", outer) for end in union(flow.states, walker.jumps[mark:])]
     del walker.jumps[mark:]
+    walker.aborts[aborts:] = [end.forgetting(names).having("@", outer) for end in walker.aborts[aborts:]]
     return Flow.either(union(ends))
 
 

@@ -99,6 +99,12 @@ class Block(Struct, frozen=True):
     steps: tuple[Node, ...]
 
 
+class Lines(Struct, frozen=True):
+    """A script's top level. An error in an expansion abandons the rest of its line, and the next line still runs."""
+
+    steps: tuple[Node, ...]
+
+
 class Subshell(Struct, frozen=True):
     """`(body)`, or a command in the background."""
 
@@ -146,5 +152,5 @@ class Redirected(Struct, frozen=True):
 
 Node = (
     Simple | Pipeline | Negation | Chain | Block | Subshell | If | While | For | Case | Test | Arithmetic | Function
-    | Redirected
+    | Redirected | Lines
 )  # fmt: skip

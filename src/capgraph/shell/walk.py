@@ -31,6 +31,7 @@ class Walker:
         self.depth = 0
         self.jumps: list[State] = []
         """The states at each `break`, `continue` and `return`. The walk also goes on past them."""
+        self.aborts: list[State] = []
         self.locals: list[set[str]] = []
         """The names made local in each function call under way."""
         self.uncalled: list[tuple[Node, State, Context]] = []
@@ -80,14 +81,14 @@ class Walker:
 
     def expander(self, state: State, context: Context) -> Expander:
         inner = Context(None if context.stdin is None else HOLE, context.piped, cover=context.cover)
-        return Expander(state, self.ledger, lambda body, state: self.subshell(body, [state], inner))
+        return Expander(state, self.ledger, lambda body, state: self.subshell(body, [state], inner), self.aborts)
 
     def subshell(self, body: Node, states: States, context: Context) -> str:
         """Nothing of its state comes back, only its output."""
-        mark = len(self.jumps)
+        jumps, aborts = len(self.jumps), len(self.aborts)
         with self.deeper():
             output = self.walk(body, states, context).output
-        del self.jumps[mark:]
+        del self.jumps[jumps:], self.aborts[aborts:]
         return output
 
     def walk(self, node: Node, states: States, context: Context) -> Flow:
@@ -108,12 +109,8 @@ class Walker:
         match node:
             case syntax.Chain():
                 return self._chain(node, states, context)
-            case syntax.Block():
-                flow = Flow.either(states)
-                for step in node.steps:
-                    states = flow.states or states
-                    flow = self._from(step, flow.states, states, context)
-                return Flow(flow.succeeded, flow.failed)
+            case syntax.Block() | syntax.Lines():
+                return self._sequence(node, states, context)
             case syntax.Subshell():
                 self.subshell(node.body, states, context)
                 return Flow.either(states)
@@ -151,6 +148,16 @@ class Walker:
         """Code that cannot be reached is walked all the same, and leads nowhere."""
         flow = self.walk(node, live or otherwise, context)
         return flow if live else NOWHERE
+
+    def _sequence(self, node: syntax.Block | syntax.Lines, states: States, context: Context) -> Flow:
+        flow, mark = Flow.either(states), len(self.aborts)
+        for step in node.steps:
+            live = flow.states
+            if isinstance(node, syntax.Lines):
+                live, mark = union(live, self.aborts[mark:]), len(self.aborts)
+            states = live or states
+            flow = self._from(step, live, states, context)
+        return Flow(flow.succeeded, flow.failed)
 
     def _pipeline(self, node: syntax.Pipeline, states: States, context: Context) -> Flow:
         output = HOLE
