@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.assembly.mentions import unoffered
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
 from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
-from capgraph.core.ports import Approver, Sandbox, Tool, User
+from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, Format, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
@@ -51,6 +52,7 @@ class Runtime:
         self.approver: Approver | None = None
         self.background_approver: Approver | None = None
         self.user: User | None = None
+        self.elicitor: Elicitor | None = None
         self.tools: dict[str, Tool] = {}
         self.actors: dict[str, Actor] = {}
         self.watchers: list[Callable[[], None]] = []
@@ -91,7 +93,8 @@ class Runtime:
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
-        of_servers = self.pool.diagnostics if self.pool else ()
+        policy, pool = self.config.policy, self.pool
+        of_servers = (*pool.diagnostics, *unoffered((*policy.deny, *policy.ask), pool.catalogue)) if pool else ()
         return (*self.config.diagnostics, *self._snapshot_faults, *of_servers)
 
     def remember(self, rules: Sequence[Rule]) -> None:

@@ -45,7 +45,7 @@ def disallowed_tools(node: Node, file: ConfigFile) -> Iterator[Rule]:
         rule = read_rule(word, line, file)
         file.diagnostics.extend(rule_notes(rule, "deny"))
         yield rule
-        if meant := _misspelt(rule):
+        if meant := misspelt(rule):
             file.report(
                 "warning", f"`{rule.tool}` is not a built-in tool, and is read as {meant}", line, f"write {meant}"
             )
@@ -67,7 +67,7 @@ def _words(node: Node, file: ConfigFile) -> Iterator[tuple[str, int | None]]:
         for part in _split(item.value or "", at_spaces=False):
             # Spaces divide a list only if every piece is a tool. Else `all but Bash` would give Bash.
             pieces = list(_split(part, at_spaces=True))
-            words = pieces if all(map(_is_known, pieces)) else [part]
+            words = pieces if all(map(is_known, pieces)) else [part]
             yield from ((word, item.line) for word in words if word.lower() != "none")
 
 
@@ -83,19 +83,19 @@ def _split(text: str, *, at_spaces: bool) -> Iterator[str]:
     return filter(None, (part.strip().strip("\"'`“”‘’") for part in (*parts, text[start:])))
 
 
-def _is_known(word: str) -> bool:
+def is_known(word: str) -> bool:
     name = word.partition("(")[0].strip()
     return name in BUILTIN_NAMES or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
 
 
-def _misspelt(rule: Rule) -> str | None:
-    return None if _is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
+def misspelt(rule: Rule) -> str | None:
+    return None if is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
 
 
 def _report_strangers(rules: list[Rule], line: int | None, file: ConfigFile) -> None:
     strangers = []
     for rule in rules:
-        if meant := _misspelt(rule):
+        if meant := misspelt(rule):
             at = rule.source.line if rule.source else line
             file.report("warning", f"`{rule.tool}` is not a built-in tool", at, f"did you mean {meant}?")
         elif rule.tool not in BUILTIN_NAMES and not rule.tool.startswith("mcp__") and "*" not in rule.tool:

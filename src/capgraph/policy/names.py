@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
-from capgraph.core.tools import ToolInfo
+from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.wildcards import Wildcards
 
 _LONGEST_WIRE_NAME = 64
@@ -75,6 +75,17 @@ class ToolNames:
         if self._granting:
             return [f"{server}__*", *([server] if len(parts) == 1 else [])]
         return ["__".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def tool_named(name: str, servers: Iterable[str] = ()) -> ToolInfo:
+    """A tool of which only the name is known. The longest of `servers` that fits is taken to own it."""
+    spec = ToolSpec(name, "", {"type": "object"})
+    if not name.startswith("mcp__"):
+        return ToolInfo(spec=spec)
+    rest = name.removeprefix("mcp__")
+    fitting = (server for server in servers if rest.startswith(f"{plain_name(server)}__"))
+    server = max(fitting, key=len, default=rest.partition("__")[0])
+    return ToolInfo(spec=spec, origin="mcp", server=server, raw_name=rest[len(server) + 2 :])
 
 
 def _is_for_another_server(pattern: str, servers: set[str]) -> bool:

@@ -1,0 +1,126 @@
+"""Agents that look read-only, and can write."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.viewpoint import actor_for
+from capgraph.core.actions import Action, Writes
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.rules import Verdict
+from capgraph.core.tools import ToolInfo
+from capgraph.mcp.definitions import some
+from capgraph.policy.names import ToolNames, tool_named
+from capgraph.policy.rules import kind_of
+from capgraph.review.reach import Reach, judge
+from capgraph.review.specimens import FILLER, Specimens
+from capgraph.shell.values import word_set
+
+_EDITORS = ("Edit", "Write", "NotebookEdit")
+_READERS = ("Read", "Grep", "Glob")
+_CLAIM = re.compile(r"(?i)read[- ]?only|(never|not|n't|without) (modif|edit|writ|chang|touch)\w* (any|files|code|it)")
+_READING = word_set("get list read search find show view describe fetch lookup status log diff count resolve stat info")
+_WRITING = word_set("create update delete remove write edit set add put drop insert replace move run exec send purge")
+
+
+class _Route(Struct, frozen=True):
+    through: str
+    verdict: Verdict
+    listed: bool
+    """Its author named this very tool, and so knows of it."""
+
+
+def hidden_writers(runtime: Runtime, reach: Reach, specimens: Specimens) -> Iterator[Diagnostic]:
+    """A note where the author named the tool, a person is asked first, and nothing claims otherwise."""
+    for name, agent in runtime.config.agents.items():
+        if not (_looks_read_only(agent) and reach.is_available(agent)):
+            continue
+        routes = list(_routes(actor_for(runtime, name), reach, specimens))
+        if delegation := _delegation(runtime, name, reach, specimens):
+            routes.append(delegation)
+        if routes:
+            expected = not _claims(agent) and all(route.listed and route.verdict == "ask" for route in routes)
+            ways = some([route.through + " (unasked)" * (route.verdict == "allow") for route in _ranked(routes)])
+            yield Diagnostic(
+                "note" if expected else "warning",
+                f"agent {name} looks read-only, but can write through {ways}",
+                agent.tools_source or agent.source,
+                "set `readOnly: true`, which binds its commands, servers and subagents, or narrow its `tools`",
+            )
+
+
+def _ranked(routes: list[_Route]) -> list[_Route]:
+    """A server's many tools must not crowd out the other ways."""
+    return sorted(routes, key=lambda route: (route.through.startswith("mcp__"), route.verdict != "allow"))
+
+
+def _lists_give(agent: AgentDefinition, name: str) -> bool:
+    tool = tool_named(name)
+    withheld = ToolNames(rule for rule in agent.disallowed if rule.argument is None).match(tool)
+    return not withheld and (agent.tools is None or ToolNames(agent.tools).match(tool) is not None)
+
+
+def _looks_read_only(agent: AgentDefinition) -> bool:
+    means_to_edit = any(rule.tool in ("MultiEdit", "NotebookEdit") for rule in agent.tools or ())
+    if agent.read_only or means_to_edit or _lists_give(agent, "Edit") or _lists_give(agent, "Write"):
+        return False
+    return _claims(agent) or any(_lists_give(agent, name) for name in _READERS)
+
+
+def _claims(agent: AgentDefinition) -> bool:
+    withholds = any(rule.tool in _EDITORS and rule.argument is None for rule in agent.disallowed)
+    return withholds or _CLAIM.search(f"{agent.name} {agent.description}") is not None
+
+
+def _routes(actor: Actor, reach: Reach, specimens: Specimens) -> Iterator[_Route]:
+    listed = {rule.tool for rule in actor.definition.tools or ()}
+    for name, tool in reach.tools(actor).items():
+        if name in _EDITORS:
+            verdict = judge(actor, tool, Writes(posixpath.join(actor.workspace.root, FILLER))).verdict
+        elif name in ("Bash", "PowerShell"):
+            verdict = _shell_verdict(actor, tool, specimens)
+        else:
+            verdict = judge(actor, tool).verdict if _may_write(tool) else "deny"
+        if verdict != "deny":
+            yield _Route(name, verdict, name in listed)
+
+
+def _shell_verdict(actor: Actor, tool: ToolInfo, specimens: Specimens) -> Verdict:
+    """The most lenient verdict on a command that writes: any at all, or one that its `tools` confine it to."""
+    own = (rule for rule in actor.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
+    commands = [specimens.actions(tool.name, f"touch {FILLER}"), *(one for r in own for one in specimens.commands(r))]
+    writing = [actions for actions in commands if actions is commands[0] or _is_writing(actions)]
+    verdicts = {judge(actor, tool, *actions).verdict for actions in writing}
+    sandbox = actor.runtime.config.sandbox
+    if "allow" in verdicts or ("ask" in verdicts and sandbox.enabled and sandbox.auto_allow):
+        return "allow"
+    return "ask" if "ask" in verdicts else "deny"
+
+
+def _is_writing(actions: Sequence[Action]) -> bool:
+    return any(isinstance(action, Writes) for action in actions)
+
+
+def _may_write(tool: ToolInfo) -> bool:
+    """Hints and names prove nothing, so no decision rests on them. They only keep this finding worth reading."""
+    if tool.access != "unknown":
+        return False
+    hint = (tool.passthrough or {}).get("annotations", {}).get("readOnlyHint")
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tool.raw_name or tool.name)}
+    return hint is False or not words.isdisjoint(_WRITING) or (hint is not True and words.isdisjoint(_READING))
+
+
+def _delegation(runtime: Runtime, name: str, reach: Reach, specimens: Specimens) -> _Route | None:
+    """Subagents lack the Agent tool unless `[roles]` says otherwise, but any agent can be run as the main thread."""
+    for actor, when in ((actor_for(runtime, name), ""), (actor_for(runtime, name, "main"), " as the main thread")):
+        for delegation in reach.delegations(actor):
+            routes = [route.through for route in _routes(delegation.actor, reach, specimens)]
+            if gained := [tool.name for tool in delegation.gains if tool.name in routes]:
+                tool = min(gained, key=lambda each: each not in _EDITORS)
+                return _Route(f"delegation{when} ({' > '.join(delegation.path)} has {tool})", "ask", listed=False)
+    return None

@@ -1,0 +1,114 @@
+"""Names of tools, servers, fields and agents that nothing answers to.
+
+One that is merely unknown may be another product's, or come from code, so only a near miss is a warning.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from capgraph.agents.definitions import FORK
+from capgraph.agents.runtime import NO_TOOLS, Runtime
+from capgraph.assembly.mentions import servers_named, unoffered
+from capgraph.config.agent_tools import is_known, misspelt
+from capgraph.config.spelling import fold, near_miss
+from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Rule
+from capgraph.core.tools import Catalogue
+from capgraph.mcp.definitions import some
+from capgraph.policy.names import ToolNames
+from capgraph.policy.rules import kind_of, parameter_of
+from capgraph.review.reach import Reach
+
+
+def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
+    policy = runtime.config.policy
+    rules = (*policy.deny, *policy.ask, *policy.allow)
+    everything = _joined(reach.catalogue, *reach.inline.values())
+    yield from _among(rules, everything, runtime)
+    yield from _strangers(rules, everything)
+    for name, agent in runtime.config.agents.items():
+        catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
+        yield from _among((*(agent.tools or ()), *agent.disallowed), catalogue, runtime)
+        servers = [server.name for server in catalogue.servers]
+        for server in agent.required_servers:
+            if server not in servers and (near := near_miss(server, servers)):
+                message = f"agent {name} requires server {server}, which is not configured"
+                yield Diagnostic("warning", message, agent.source, f"did you mean {near}?")
+
+
+def _joined(*catalogues: Catalogue) -> Catalogue:
+    tools = tuple(tool for catalogue in catalogues for tool in catalogue.tools)
+    return Catalogue(tools, tuple(server for catalogue in catalogues for server in catalogue.servers))
+
+
+def _among(rules: Sequence[Rule], catalogue: Catalogue, runtime: Runtime) -> Iterator[Diagnostic]:
+    yield from unoffered(rules, catalogue)
+    yield from _fields(rules, catalogue)
+    for rule, meant in _meant(rules, catalogue).items():
+        yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
+    agents = [*runtime.definitions, FORK]
+    for rule in (rule for rule in rules if kind_of(rule) == "agent"):
+        for name in map(str.strip, (rule.argument or "").split(",")):
+            if "*" not in name and (near := near_miss(name, agents)) and near.casefold() != name.casefold():
+                yield Diagnostic("warning", f"{rule} names no agent: {name}", rule.source, f"did you mean {near}?")
+
+
+def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
+    """Less those that name a configured server, of which `unoffered` speaks."""
+    names = ToolNames(rules)
+    matched = {rule for tool in catalogue.tools for rule in names.matching(tool)}
+    return [rule for rule in rules if rule not in matched and not servers_named(rule, catalogue)]
+
+
+def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
+    """The MCP tool or server that each rule misses, by a slip in the server's name or in the prefix."""
+    servers = [plain_name(server.name) for server in catalogue.servers]
+    served = [tool for tool in catalogue.tools if tool.server]
+    listing = {plain_name(tool.server or "") for tool in served}
+    spellings = {fold(f"mcp{server}{end}"): f"mcp__{server}" for server in servers for end in ("", "*")}
+    for tool in served:
+        names = (tool.name, f"{tool.server}{tool.raw_name}", tool.raw_name or "")
+        spellings |= dict.fromkeys(map(fold, names), tool.name)
+    meant = {}
+    for rule in _unmatched(rules, catalogue) if servers else ():
+        server, separator, rest = rule.tool.removeprefix("mcp__").partition("__")
+        if is_known(rule.tool) and not rule.tool.startswith("mcp__"):
+            continue
+        if name := spellings.get(fold(rule.tool)):
+            meant[rule] = name
+        elif rule.tool.startswith("mcp__") and "*" not in server and (near := near_miss(server, servers)):
+            name = f"mcp__{near}{separator}{rest}"
+            if fold(name) in spellings or (near not in listing and len(near) > 3):
+                meant[rule] = name
+    return meant
+
+
+def _fields(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+    """A rule on a field that the input does not have never matches."""
+    names = ToolNames(rule for rule in rules if kind_of(rule) == "parameter")
+    fields: dict[Rule, set[str]] = {}
+    for tool in (tool for tool in catalogue.tools if tool.server):
+        for rule in names.matching(tool):
+            fields.setdefault(rule, set()).update(tool.spec.input_schema.get("properties", ()))
+    for rule, known in fields.items():
+        if (field := parameter_of(rule)[0]) and known and field not in known:
+            near = did_you_mean(field, known)
+            remedy = f"did you mean {near}?" if near else f"its fields are {some(sorted(known))}"
+            yield Diagnostic("warning", f"{rule} looks at a field that the tool does not have", rule.source, remedy)
+
+
+def _strangers(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+    """For the permission lists. The loader has done this for the agents' lists."""
+    explained = _meant(rules, catalogue)
+    files: dict[str, dict[str, Source | None]] = {}
+    for rule in (rule for rule in _unmatched(rules, catalogue) if rule not in explained):
+        if meant := misspelt(rule):
+            yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
+        elif rule.tool.startswith("mcp__") or not is_known(rule.tool):
+            name = "__".join(rule.tool.split("__")[:2])
+            if "*" not in name:
+                files.setdefault(rule.source.file if rule.source else "", {}).setdefault(name, rule.source)
+    for names in files.values():
+        message = f"rules name what is neither built in nor configured here: {some(list(names))}"
+        remedy = "keep them if your code or another product provides them"
+        yield Diagnostic("note", message, next(iter(names.values())), remedy)

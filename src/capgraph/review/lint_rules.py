@@ -1,0 +1,89 @@
+"""Rules that do not mean what they seem to, each taken alone."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from capgraph.config.load import Config
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.rules import Rule
+from capgraph.core.workspace import Workspace
+from capgraph.policy.commands import is_everything
+from capgraph.policy.globs import is_glob
+from capgraph.policy.paths import shown
+from capgraph.policy.rules import kind_of, pattern_of, rule_notes
+from capgraph.review.specimens import Specimens
+
+Fault = tuple[str, str]
+"""What is wrong, to follow the rule's text, and the remedy."""
+
+_NOT_ONE_COMMAND = (
+    (r"\||&&|;|\n", "each command of a chain or a pipe is judged alone", "write a rule for each command"),
+    (r"[<>]", "a redirection is judged as a read or a write", "leave it out, and give the file a Read or Edit rule"),
+    (r"", "it is a piece of shell syntax, and not a command", "remove it: the commands inside are judged anyway"),
+)
+_NOT_GITIGNORE = (
+    (r"^(\$HOME|\$\{HOME\}|%USERPROFILE%)/", "takes the variable as a folder's name", "start the path with ~/"),
+    (r"^(\$\{?[A-Z_]{2,}\}?|%\w+%)/", "takes the variable as a folder's name", "start with / for the project's root"),
+    (r"\{[^{}]*,[^{}]*\}", "takes its braces literally", "write a rule for each alternative"),
+    (r"^(?![A-Za-z]:).*[\w.*]\\[\w.]", "takes \\ as an escape, not as a separator", "write / between folders"),
+    (r":\*$", "takes :* literally, as that is for commands", "end a folder's path with /**"),
+)
+
+
+def misleading(config: Config, specimens: Specimens) -> Iterator[Diagnostic]:
+    policy, agents = config.policy, config.agents.values()
+    granting = (*policy.allow, *(rule for agent in agents for rule in agent.tools or ()))
+    restricting = (*policy.ask, *policy.deny, *(rule for agent in agents for rule in agent.disallowed))
+    for rules, grants in ((granting, True), (restricting, False)):
+        for rule in rules:
+            if fault := _fault(rule, config.workspace, specimens, grants):
+                yield Diagnostic("warning", f"{rule} {fault[0]}", rule.source, fault[1])
+    for rule in policy.allow:
+        remedy = "allow the commands that you need, such as Bash(python -m pytest *), or rely on the sandbox"
+        if kind_of(rule) == "command" and is_everything(rule):
+            message = f"{rule} amounts to allowing everything: it runs any code that its arguments give"
+            yield Diagnostic("warning", message, rule.source, remedy)
+        elif rule.tool in ("Bash", "PowerShell") and rule.argument is None:
+            yield Diagnostic("note", f"{rule} allows every command that no other rule catches", rule.source, remedy)
+
+
+def _fault(rule: Rule, workspace: Workspace, specimens: Specimens, grants: bool) -> Fault | None:
+    kind = kind_of(rule)
+    if kind == "command":
+        return _command_fault(rule, specimens, grants)
+    if kind in ("read", "edit"):
+        pattern = pattern_of(rule).removeprefix("!")
+        literal = ((what, remedy) for sign, what, remedy in _NOT_GITIGNORE if re.search(sign, pattern))
+        return next(literal, None) or (None if rule_notes(rule, "deny") else _misanchored(rule, pattern, workspace))
+    return None
+
+
+def _command_fault(rule: Rule, specimens: Specimens, grants: bool) -> Fault | None:
+    pattern = pattern_of(rule)
+    if re.match(r"[\w.-]+:\*.", pattern):
+        mended = f"{rule.tool}({pattern.replace(':*', ' *', 1)})"
+        return "takes its colon literally: :* is special only at the end", f"write {mended}"
+    if rule.tool != "Bash" or specimens.matched(rule, grants=grants):
+        return None
+    why, remedy = next((why, remedy) for sign, why, remedy in _NOT_ONE_COMMAND if re.search(sign, pattern))
+    return f"is dead: {why}", remedy
+
+
+def _misanchored(rule: Rule, pattern: str, workspace: Workspace) -> Fault | None:
+    """The path's first name is not where the rule looks, and is somewhere that another anchor would look."""
+    path = pattern.lstrip("/")
+    top = path.partition("/")[0]
+    if not pattern.startswith("/") or not top or is_glob(top):
+        return None
+
+    def holds(folder: str) -> bool:
+        return workspace.files.kind(posixpath.join(folder, top)) is not None
+
+    anchor = "/" if pattern.startswith("//") else rule.base or workspace.root
+    if holds(anchor):
+        return None
+    what = f"is anchored at {'the root of the disk' if anchor == '/' else shown(anchor, workspace)}, which has no {top}"
+    if holds(workspace.root) or (rule.source and rule.source.scope == "user" and anchor != "/"):
+        return what, f"write {rule.tool}(./{path}) for the project's, or {rule.tool}(~/{path}) for your home's"
+    return None
