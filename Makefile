@@ -20,7 +20,7 @@ test-live: .venv/dev
 	.venv/bin/python scripts/local-model/serve.py -- .venv/bin/pytest --quiet -m live tests/live
 
 bench: .venv/dev
-	.venv/bin/python benchmarks/run.py
+	.venv/bin/python -m benchmarks.run $(ONLY)
 
 .venv/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "capgraph needs Python 3.11+: make PYTHON=python3.11")'

@@ -1,38 +1,34 @@
-"""Many agents against the strict mock: 200 at once, then 2,000 in turn while memory and handles are watched.
+"""Many agents against the tests' strict mock: 200 at once, then 1,000 in turn while memory and handles are watched."""
 
-python -m benchmarks.agents [AT_ONCE [IN_TURN]]
-"""
-
-import asyncio
 import gc
 import multiprocessing
-import os
-import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
+from contextlib import contextmanager
 
 import psutil
 
-from capgraph import Session, events
+from benchmarks.drivers import job
+from benchmarks.measure import Row, new_folder
+from capgraph import Session, events, tool
 from tests.support.models import MODELS, MockModel, call
 from tests.support.project import Project
 from tests.support.runs import delegate
 from tests.support.servers import entry
 
-BATCH = 250
+AT_ONCE = 200
+BATCH, BATCHES = 250, 4
 OWN_SERVER_EVERY = 10
 
 
-def serve(pipe, at_once):
+def serve(pipe):
     """In a process of its own, so that its memory and its sockets are not counted."""
-    all_there = threading.Barrier(at_once, timeout=120)
+    all_there = threading.Barrier(AT_ONCE, timeout=120)
 
     def answer(request):
         model.requests.clear()
         if request.prompt == "At once.":
-            return "Over." if request.turn else [delegate("Meet.") for _ in range(at_once)]
+            return "Over." if request.turn else [delegate("Meet.") for _ in range(AT_ONCE)]
         if request.prompt == "In turn.":
             kind = "owner" if request.turn % OWN_SERVER_EVERY == 0 else None
             return "Over." if request.turn == BATCH else delegate("Look.", kind)
@@ -45,48 +41,56 @@ def serve(pipe, at_once):
         pipe.recv()
 
 
-async def children_of(session, prompt, url):
-    """How many children finished their job."""
+@contextmanager
+def mock_model():
+    ours, theirs = multiprocessing.Pipe()
+    mock = multiprocessing.Process(target=serve, args=(theirs,), daemon=True)
+    mock.start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.send("stop")
+        mock.join()
+
+
+async def run_children(session, prompt, url, count):
     async with await session.agent() as agent:
         stream = agent.run(prompt, model=MODELS["anthropic"], base_url=url)
-        return sum([isinstance(event, events.AgentFinished) and event.text == "Seen." async for event in stream])
+        done = sum([isinstance(event, events.AgentFinished) and event.text == "Seen." async for event in stream])
+    assert done == count, f"{done} of {count} agents finished their job"
 
 
-def holdings():
-    gc.collect()
-    me = psutil.Process()
-    return f"{me.memory_info().rss / 2**20:8.1f} {me.num_fds():12} {len(asyncio.all_tasks()):6} {len(me.children(True)):10}"
+async def at_once(root, url, tool_count):
+    """The milliseconds of CPU for each agent, once the session is in use."""
+    tools = [
+        tool(job.work, name=name, description=description, schema=schema, defer=True)
+        for name, description, schema in map(job.definition, range(tool_count))
+    ]
+    async with Session.from_project(root, trust=True, tools=tools) as session:
+        await (await session.agent()).call("ToolSearch", "invoice")  # waits for the index
+        started = time.process_time()
+        await run_children(session, "At once.", url, AT_ONCE)
+        return (time.process_time() - started) / AT_ONCE * 1e3
 
 
-async def measure(root, url, at_once, in_turn):
+async def in_turn(root, url):
+    """What the process holds after each batch."""
     async with Session.from_project(root, trust=True) as session:
-        wall, cpu = time.perf_counter(), time.process_time()
-        done = await children_of(session, "At once.", url)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        print(f"{done} of {at_once} at once, two turns each: {wall:.1f} s, {cpu / at_once * 1e3:.1f} ms CPU each\n")
-
-    async with Session.from_project(root, trust=True) as session:
-        print(f"In turn; every {OWN_SERVER_EVERY}th has an inline server that forks a child.")
-        print("  agents  RSS MiB  descriptors  tasks  processes (the mock is one)")
-        done = 0
-        for _ in range(in_turn // BATCH):
-            done += await children_of(session, "In turn.", url)
-            print(f"{done:8} {holdings()}", flush=True)
+        for _ in range(BATCHES):
+            await run_children(session, "In turn.", url, BATCH)
+            gc.collect()
+            me = psutil.Process()
+            yield me.memory_info().rss / 2**20, me.num_fds() + len(me.children(recursive=True))
 
 
-def main(at_once=200, in_turn=2000):
-    ours, theirs = multiprocessing.Pipe()
-    mock = multiprocessing.Process(target=serve, args=(theirs, at_once), daemon=True)
-    mock.start()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(HOME=folder, XDG_STATE_HOME=f"{folder}/state")
-        project = Project(Path(folder, "project"))
-        project.write("a.txt", "hello")
-        project.agent("owner", mcpServers=[{"db": entry(child=True)}])
-        asyncio.run(measure(project.root, ours.recv(), at_once, in_turn))
-    ours.send("stop")
-    mock.join()
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+async def rows():
+    project = Project(new_folder())
+    project.write("a.txt", "hello")
+    project.agent("owner", mcpServers=[{"db": entry(child=True)}])
+    with mock_model() as url:
+        first, *_, last = [held async for held in in_turn(project.root, url)]
+        after, against = f"after {BATCH * BATCHES:,} agents in turn", f"after {BATCH}"
+        yield Row(f"Memory {after}", "MiB", last[0], against, first[0], at_most=1.1)
+        yield Row(f"Descriptors and processes {after}", "", last[1], against, first[1], at_most=1)
+        few, many = [await at_once(project.root, url, count) for count in (10, 10_000)]
+        yield Row(f"CPU an agent, {AT_ONCE} at once, 10,000 tools", "ms", many, "10 tools", few, at_most=2)

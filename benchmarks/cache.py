@@ -1,16 +1,12 @@
 """Real cached tokens on llama.cpp over a run with searches, for each kind of deferral that any model can use.
 
-    scripts/local-model/serve.py python benchmarks/cache.py
-
 The model's turns are scripted, so that every strategy has the same conversation. Each request is really sent, asking
 for one token, and the figures are the server's own.
 """
 
-import argparse
-import asyncio
 import os
-import sys
 
+from benchmarks.measure import Row, Skip
 from capgraph.assembly.assemble import assemble
 from capgraph.core.messages import Answer, Prompt, Reply, Text, ToolCall, ToolResult, Usage
 from capgraph.core.settings import Abilities, Environment, Model
@@ -72,19 +68,16 @@ async def run(url, deferral):
     return usages
 
 
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("deferrals", nargs="*", default=["append", "dispatch", "none"])
-    deferrals = parser.parse_args().deferrals
-    url = os.environ.get("LOCAL_MODEL_URL") or sys.exit("run this through scripts/local-model/serve.py")
-    print(f"{len(THINGS) * len(VERBS)} MCP tools, of which {len(WANTED)} are used\n")
-    print(f"{'deferral':10}{'requests':>9}{'prompt':>8}{'cached':>8}{'share':>7}{'computed':>10}  each request")
-    for deferral in deferrals:
+async def rows():
+    if not (url := os.environ.get("LOCAL_MODEL_URL")):
+        raise Skip("it needs llama.cpp: `scripts/local-model/serve.py python -m benchmarks.run cache`")
+
+    async def figures(deferral):
         usages = await run(url, deferral)
-        total, each = sum(usages, Usage()), " ".join(f"{usage.cached}/{usage.input}" for usage in usages)
-        figures = f"{total.input:8}{total.cached:8}{total.cached / total.input:7.0%}{total.input - total.cached:10}"
-        print(f"{deferral:10}{len(usages):9}{figures}  {each}", flush=True)
+        total = sum(usages, Usage())
+        return {"Sent": total.input, "Computed": total.input - total.cached, "Last prompt": usages[-1].input}
 
-
-if __name__ == "__main__":
-    asyncio.run(main())
+    plain = await figures("none")
+    for deferral in ("append", "dispatch"):
+        for title, tokens in (await figures(deferral)).items():
+            yield Row(f"{title}, `{deferral}`", "tokens", tokens, "no deferral", plain[title])

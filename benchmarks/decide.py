@@ -1,25 +1,15 @@
-"""How right and how fast shell commands are decided: `python benchmarks/decide.py`.
+"""How fast everyday shell commands are analysed and decided under 1,000 rules, against spawning `true`."""
 
-The score is on the 120 model-labelled cases in tests/shell/cases.json. The time is that of analysing and deciding each
-everyday case under 1,000 rules, against spawning `true` in the same run.
-"""
-
-import shutil
-import statistics
 import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+from functools import partial
+from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from benchmarks.measure import Row, in_turn, milliseconds, need, new_folder
+from capgraph import Policy, Session
+from tests.support.shell import CASES, furnish
 
-from capgraph.policy.policy import Policy
-from tests.support.shell import CASES, POLICIES, decision, furnish
-
-RULES = 1000
-REPEATS = 30
-EVERYDAY = [case for case in CASES["cases"] if case["expect"] == ["allow"]]
+ROUNDS = 15
+EVERYDAY = [case["command"] for case in CASES["cases"] if case["expect"] == ["allow"]]
 SHAPES = [
     ("allow", "Bash(tool{n} run *)"),
     ("allow", "Bash(npm run task{n}:*)"),
@@ -34,50 +24,22 @@ SHAPES = [
 ]
 
 
-def score(workspace):
-    verdicts = [(case, decision(case["command"], POLICIES[case["policy"]], workspace)) for case in CASES["cases"]]
-    wrong = [(case, decided) for case, decided in verdicts if decided.verdict not in case["expect"]]
-    for case, decided in wrong:
-        print(f"  {case['id']}: {decided}")
-    print(f"as wanted          {len(verdicts) - len(wrong)} of {len(verdicts)}")
-    print(f"needless prompts   {sum(case in EVERYDAY for case, _ in wrong)} of {len(EVERYDAY)}")
-    allowed = sum(decided.verdict == "allow" for _, decided in wrong)
-    print(f"forbidden allowed  {allowed} of {len(verdicts) - len(EVERYDAY)}")
-
-
-def large_policy():
+def many_rules(count):
+    """The policy that the cases were labelled under, padded to this many rules."""
     rules = {verdict: list(texts) for verdict, texts in CASES["policies"]["narrow"].items()}
-    for n in range(RULES - sum(map(len, rules.values()))):
+    for n in range(count - sum(map(len, rules.values()))):
         verdict, shape = SHAPES[n % len(SHAPES)]
         rules[verdict].append(shape.format(n=n))
-    return Policy(**rules)
+    return rules
 
 
-def seconds(work, *arguments):
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
-def speed(workspace):
-    policy, true = large_policy(), [shutil.which("true")]
-    first = seconds(decision, "git diff | wc -l", policy, workspace)
-    deciding, spawning = [], []
-    for case in EVERYDAY:
-        assert decision(case["command"], policy, workspace).verdict == "allow", case
-        deciding.append(
-            statistics.median(seconds(decision, case["command"], policy, workspace) for _ in range(REPEATS))
-        )
-        spawning += [seconds(subprocess.run, true) for _ in range(5)]
-    median, spawn = statistics.median(deciding), statistics.median(spawning)
-    print(f"decide, {RULES:,} rules  median {median * 1e6:.0f} µs, slowest {max(deciding) * 1e6:.0f} µs")
-    print(f"first decision     {first * 1e3:.1f} ms, which builds the indexes")
-    print(f"spawn true         median {spawn * 1e6:.0f} µs")
-    print(f"ratio              {median / spawn:.2f} (target: under 1)")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        workspace = furnish(folder)
-        score(workspace)
-        speed(workspace)
+async def rows():
+    spawning = partial(milliseconds, subprocess.run, [need("true")])
+    async with Session(furnish(new_folder()).root, policy=Policy(**many_rules(1_000))) as session:
+        agent = await session.agent()
+        refused = [command for command in EVERYDAY if agent.check("Bash", command).verdict != "allow"]
+        assert not refused, refused
+        pairs = [in_turn(ROUNDS, partial(milliseconds, agent.check, "Bash", text), spawning) for text in EVERYDAY]
+    deciding, spawn = [pair[0] * 1e3 for pair in pairs], median(pair[1] * 1e3 for pair in pairs)
+    yield Row("Deciding the median command, 1,000 rules", "µs", median(deciding), "spawning `true`", spawn, at_most=1)
+    yield Row(f"Deciding the slowest of the {len(EVERYDAY)}", "µs", max(deciding), "spawning `true`", spawn)

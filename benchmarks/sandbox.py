@@ -1,44 +1,33 @@
-"""The time that the sandbox adds to `true`, beside what @anthropic-ai/sandbox-runtime (`srt`) adds in the same run.
+"""The time that the sandbox adds to `true`, beside what @anthropic-ai/sandbox-runtime (`srt`) adds.
 
-    python benchmarks/sandbox.py [--runs N] [--files N]
-
-Both deny `.env` and `*.pem` at any depth. "session" is one more command in a running session, "first" is a session's
-first command in a project that capgraph has never seen, and "call" is a whole `capgraph call` process with the
-sandbox on, less the same with it off, which is how `srt` is measured too. Figures are medians of interleaved runs.
+Both deny `.env` and `*.pem` at any depth. `srt` has only the one form, a process for each command.
 """
 
-import argparse
-import asyncio
 import json
 import os
 import shutil
-import subprocess
-import sys
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from capgraph.core.ports import ToolError
-from capgraph.core.settings import SandboxSettings
-from capgraph.core.workspace import Workspace
-from capgraph.policy.policy import Policy
-from capgraph.sandbox.host import SandboxHost
-from capgraph.system.files import LocalFiles
-from capgraph.system.processes import spawn
+from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, need, new_folder
+from capgraph import Session
 
-TOOLS = Path(__file__).resolve().parents[1] / ".tools"
+ROUNDS = 7
 DENY = ["Read(.env)", "Read(**/*.pem)"]
 FILES_A_FOLDER = 10
+OFF, ON = {"enabled": False}, {"enabled": True}
 SETUPS = {
-    "bubblewrap": SandboxSettings(backend="bubblewrap"),
-    "bubblewrap, network": SandboxSettings(backend="bubblewrap", allowed_domains=("example.test",)),
-    "landlock": SandboxSettings(backend="landlock"),
+    "bubblewrap": ON,
+    "bubblewrap and proxy": ON | {"network": {"allowedDomains": ["example.test"]}},
+    "Landlock": ON | {"backend": "landlock"},
 }
 
 
-def make_project(root, files):
-    subprocess.run(["git", "init", "-q", root], check=True)
+def make_project(files):
+    root = new_folder()
+    finish([need("git"), "init", "-q", root])
     for number in range(files // FILES_A_FOLDER):
         folder = root / f"package{number // 400}" / f"part{number // 20 % 20}" / f"module{number % 20}"
         folder.mkdir(parents=True)
@@ -49,75 +38,49 @@ def make_project(root, files):
     return root
 
 
-async def timed(argv, root, sandbox=None):
-    start = time.perf_counter()
-    if sandbox:
-        async with sandbox.confine(argv, cwd=str(root), env=os.environ) as command:
-            command.finish(await run(command.argv, root, command.env, command.pass_fds), "")
-    else:
-        await run(argv, root, os.environ)
-    return time.perf_counter() - start
+def configure(root, sandbox):
+    settings = {"sandbox": sandbox, "permissions": {"allow": ["Bash"], "deny": DENY}}
+    (root / ".claude").mkdir(exist_ok=True)
+    (root / ".claude/settings.json").write_text(json.dumps(settings))
 
 
-async def run(argv, root, env, pass_fds=()):
-    async with spawn(argv, cwd=str(root), env=env, pass_fds=pass_fds) as process:
-        output, errors = await process.communicate()
-    if process.returncode:
-        sys.exit(f"{argv} failed: {(output + errors).decode()}")
-    return 0
-
-
-async def added(runs, slow, fast):
-    return median([await timed(*slow) - await timed(*fast) for _ in range(runs)])
-
-
-async def ours(root, runs):
-    for name, settings in SETUPS.items():
-        host = SandboxHost(settings, Workspace(str(root), os.path.expanduser("~"), LocalFiles()))
-        try:
-            confined = (["true"], root, host.sandbox(Policy(deny=DENY)))
-        except ToolError as error:
-            print(f"  {name}: {error}")
-            continue
-        if name == next(iter(SETUPS)):
-            yield f"{name}, first", await added(1, confined, (["true"], root))
-        yield f"{name}, session", await added(runs * 3, confined, (["true"], root))
-        await host.aclose()
-
-    def call(enabled):
-        file = root.parent / f"{enabled}.json"
-        file.write_text(json.dumps({"sandbox": {"enabled": enabled}, "permissions": {"allow": ["Bash"], "deny": DENY}}))
-        return [sys.executable, "-m", "capgraph", "call", "--settings", str(file), "Bash", "true"], root
-
-    yield "call", await added(runs * 2, call(True), call(False))
-
-
-async def theirs(root, runs):
-    settings = root.parent / "srt.json"
+def srt_adds(root):
+    settings = new_folder() / "srt.json"
     files = {"denyRead": ["**/.env", "**/*.pem"], "allowWrite": ["."], "denyWrite": []}
     settings.write_text(json.dumps({"filesystem": files, "network": {"allowedDomains": [], "deniedDomains": []}}))
-    return await added(runs, (["srt", "--settings", str(settings), "true"], root), (["true"], root))
+    commands = [need("srt"), "--settings", settings, "true"], ["true"]
+    confined, plain = in_turn(ROUNDS, *(partial(milliseconds, finish, command, cwd=root) for command in commands))
+    return confined - plain
 
 
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=7)
-    parser.add_argument("--files", type=int, default=100_000)
-    options = parser.parse_args()
-    os.environ["PATH"] = os.pathsep.join([f"{TOOLS}/node/bin", f"{TOOLS}/node_modules/.bin", os.environ["PATH"]])
-    if not shutil.which("srt"):
-        sys.exit("srt is not installed; .ci/run installs it")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ |= {f"XDG_{kind}_HOME": f"{scratch}/{kind}" for kind in ("STATE", "CACHE", "CONFIG")}
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-        os.environ["PYTHONPYCACHEPREFIX"] = f"{scratch}/bytecode"
-        for files in (100, options.files):
-            root = make_project(Path(scratch, f"project{files}"), files)
-            peer = await theirs(root, options.runs)
-            print(f"{files:,} files, {FILES_A_FOLDER} a folder\n  {'srt':30}{peer * 1000:8.1f} ms")
-            async for name, seconds in ours(root, options.runs):
-                print(f"  {name:30}{seconds * 1000:8.1f} ms  {seconds / peer:6.3f} of srt")
+async def in_a_session(root, sandbox):
+    configure(root, sandbox)
+    async with Session.from_project(root, trust=True) as session:
+        agent, times = await session.agent(), []
+        for _ in range(ROUNDS * 3):
+            started = time.perf_counter()
+            result = await agent.call("Bash", "true")
+            times.append((time.perf_counter() - started) * 1e3)
+            assert not result.is_error, result.text
+    return median(times)
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+def as_a_process(root, sandbox, *, cached=True):
+    configure(root, sandbox)
+    if not cached:
+        shutil.rmtree(Path.home() / ".cache", ignore_errors=True)
+    return milliseconds(finish, [*CAPGRAPH, "-C", root, "--trust", "call", "Bash", "true"])
+
+
+async def rows():
+    for program in ("bwrap", "socat", "rg", "srt"):
+        need(program)
+    for files in (100, 100_000):
+        root = make_project(files)
+        peer, plain = srt_adds(root), await in_a_session(root, OFF)
+        added = {f"in a session, {name}": await in_a_session(root, setup) - plain for name, setup in SETUPS.items()}
+        call = partial(as_a_process, root)
+        off, on, first = in_turn(ROUNDS * 2, partial(call, OFF), partial(call, ON), partial(call, ON, cached=False))
+        added |= {"by `capgraph call`": on - off, "by a project's first `call`": first - off}
+        for where, ours in added.items():
+            yield Row(f"Added {where}, {files:,} files", "ms", ours, "srt", peer, at_most=1 / 10)

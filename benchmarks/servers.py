@@ -1,7 +1,4 @@
-"""What talking to stdio MCP servers costs, beside the official SDK's client in the same run.
-
-python -m benchmarks.servers
-"""
+"""What talking to stdio MCP servers costs, beside the official SDK's client."""
 
 import asyncio
 import time
@@ -10,6 +7,7 @@ from functools import partial
 
 from mcp import Client, StdioServerParameters
 
+from benchmarks.measure import Row
 from tests.support.pools import call, running
 from tests.support.servers import config, entry
 
@@ -49,17 +47,10 @@ async def listing_time(connect):
         return (time.perf_counter() - began) * 1e3
 
 
-async def main():
-    rows = {
-        "CPU a call, 1 caller (µs)": partial(call_cost, callers=1),
-        "CPU a call, 20 callers (µs)": partial(call_cost, callers=20),
-        f"start and list {TOOLS:,} tools (ms)": listing_time,
-    }
-    print(f"{'':36}{'capgraph':>10}{'SDK':>10}{'SDK / capgraph':>16}")
-    for label, measure in rows.items():
-        mine, peer = await measure(ours), await measure(theirs)
-        print(f"{label:36}{mine:10.0f}{peer:10.0f}{peer / mine:16.1f}")
-
-
-if __name__ == "__main__":
-    asyncio.run(main())
+async def rows():
+    for title, unit, measure in (
+        ("CPU a call, 1 caller", "µs", partial(call_cost, callers=1)),
+        ("CPU a call, 20 callers", "µs", partial(call_cost, callers=20)),
+        (f"Starting a server and listing {TOOLS:,} tools", "ms", listing_time),
+    ):
+        yield Row(title, unit, await measure(ours), "MCP SDK client", await measure(theirs))

@@ -1,70 +1,42 @@
-"""What building one request costs, beside the official anthropic SDK preparing the same body in the same run.
+"""What a turn costs with many tools: building the request, sending it, reading the reply and running its call."""
 
-    python benchmarks/turns.py [TURNS]
+from benchmarks.conversation import FRAMEWORKS, USE, drive, each
+from benchmarks.drivers.job import definition
+from benchmarks.measure import Row
+from tests.support.models import call
 
-Nothing is sent: the SDK's time is that of `messages.create` over a transport that answers at once.
-"""
-
-import statistics
-import sys
-import time
-
-import anthropic
-import httpx2
-from msgspec import json
-
-from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Answer, Prompt, Reply, Text, ToolCall, ToolResult
-from capgraph.core.settings import Abilities, Model
-from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.wire.thread import Thread
-
-MODEL = Model("anthropic", "a-model", Abilities(deferral="reference"))
-ANSWER = {"id": "m", "type": "message", "role": "assistant", "content": [], "usage": {}}
+TURNS = 40
+SEARCHES = 20
 
 
-def tools(count):
-    properties = {name: {"type": "string", "description": f"The {name} to use."} for name in ("id", "path", "query")}
-    schema = {"type": "object", "properties": properties, "required": ["id"]}
-    specs = (ToolSpec(f"mcp__s{n // 50}__tool_{n}", f"Does job {n}, and reports on it.", schema) for n in range(count))
-    return tuple(ToolInfo(spec=spec, origin="mcp", server=spec.name.split("__")[1]) for spec in specs)
+def finding(who, tools):
+    """A script that searches for a tool by three words and then calls it, again and again."""
+    script = []
+    for number in range(1, tools, tools // SEARCHES):
+        name = definition(number)[0]
+        query = "{} {} w{}".format(*name.split("_"))
+        if who == "capgraph":
+            script += [call("ToolSearch", query=query), call(name, id="1")]
+        else:
+            script += [call("tool_search", query=query), call("call_tool", name=name, arguments={"id": "1"})]
+    return script
 
 
-def ours(graph, turns):
-    """The milliseconds of each turn, and the last body."""
-    thread, times = Thread(MODEL, "Be brief."), []
-    thread.append(Prompt((Text("Begin."),)))
-    for turn in range(turns):
-        started = time.process_time()
-        body = thread.prepare(graph).body
-        thread.append(Reply((ToolCall(f"call_{turn}", "Read", {"file_path": "a.txt"}),), "calls"))
-        thread.append(Answer(f"call_{turn}", ToolResult.of("A line of the file.\n" * 20)))
-        times.append((time.process_time() - started) * 1000)
-    return times, body
+def rows():
+    ours, *_ = loaded = [drive(who, 1_000, "loaded", [USE] * TURNS) for who in ("capgraph", *FRAMEWORKS)]
+    for clock, title in (("cpu", "CPU"), ("wall", "Time")):
+        best, peer = min((each(readings, clock), who) for who, readings in zip(FRAMEWORKS, loaded[1:], strict=True))
+        yield Row(f"{title} a turn, 1,000 tools loaded", "ms", each(ours, clock), peer, best, at_most=1 / 20)
 
+    ours, theirs = (drive(who, 10_000, "deferred", [USE] * TURNS) for who in ("capgraph", "langchain"))
+    for clock, title in (("cpu", "CPU"), ("wall", "Time")):
+        measure = f"{title} a turn, 10,000 tools deferred"
+        yield Row(measure, "ms", each(ours, clock), "langchain", each(theirs, clock), at_most=1 / 4)
 
-def sdk(body):
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=ANSWER))
-    client = anthropic.Anthropic(api_key="none", http_client=httpx2.Client(transport=transport))
-    arguments, times = {**json.decode(body), "stream": False}, []
-    for _ in range(5):
-        started = time.process_time()
-        client.messages.create(**arguments)
-        times.append((time.process_time() - started) * 1000)
-    return statistics.median(times)
-
-
-def main(turns=1000):
-    graphs = {
-        "1,000 loaded": ToolGraph(resident=tools(1000)),
-        "10,000 deferred": ToolGraph(resident=tools(1), deferrable=tools(10_000), deferral="reference"),
-    }
-    print(f"{'CPU ms a turn':16}{'first':>8}{'early':>8}{f'at {turns}':>9}{'SDK then':>10}{'ratio':>8}")
-    for name, graph in graphs.items():
-        times, body = ours(graph, turns)
-        early, late, theirs = statistics.median(times[1:21]), statistics.median(times[-20:]), sdk(body)
-        print(f"{name:16}{times[0]:8.2f}{early:8.3f}{late:9.3f}{theirs:10.1f}{theirs / late:7.0f}x")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    ours, theirs = (
+        drive(who, 10_000, "deferred", finding(who, 10_000), runs=SEARCHES) for who in ("capgraph", "langchain")
+    )
+    mine, peer = (each(readings, turns=2) / 2 for readings in (ours, theirs))
+    yield Row("CPU a turn, searching and loading among 10,000", "ms", mine, "langchain", peer, at_most=1 / 4)
+    yield Row("CPU of that whole run, with launch and indexing", "ms", ours[-1].cpu, "langchain", theirs[-1].cpu)
+    yield Row("Peak memory of that run", "MiB", ours[-1].memory, "langchain", theirs[-1].memory)

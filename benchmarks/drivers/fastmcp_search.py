@@ -1,4 +1,4 @@
-"""The fastmcp side of benchmarks/search.py, run in its own environment: a job on stdin, the answer on stdout."""
+"""The fastmcp side of the search benchmarks, run in its own environment: a job on stdin, the answer on stdout."""
 
 import asyncio
 import json
