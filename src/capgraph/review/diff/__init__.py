@@ -1,0 +1,1 @@
+"""What a change to a project's files does to its agents' powers."""

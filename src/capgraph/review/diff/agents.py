@@ -1,0 +1,112 @@
+"""What each agent gained and lost: its tools as assembly gives them, their cost, and its own definition."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from capgraph.agents.viewpoint import actor_for
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.graph import State, ToolGraph
+from capgraph.core.rules import MODES, Mode
+from capgraph.review.diff import fields
+from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
+from capgraph.review.diff.fields import Difference, Reading, field_changes, is_looser
+from capgraph.review.diff.sides import Side
+from capgraph.review.recording import Owner
+from capgraph.session import wire
+
+
+class Seen(Struct, frozen=True):
+    """An agent in the role that it is started in by default."""
+
+    definition: AgentDefinition
+    graph: ToolGraph
+    mode: Mode
+    session_mode: Mode
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(
+            *(sum(tool.spec.tokens for tool in tools) for tools in (self.graph.resident, self.graph.deferrable))
+        )
+
+
+def _reworded(old: str, new: str) -> Iterator[Difference]:
+    yield f"{len(old):,} characters", f"other text, {len(new):,} characters", "neutral"
+
+
+_FIELDS: Mapping[str, Reading | None] = {
+    **dict.fromkeys(("name", "source", "tools", "tools_source", "disallowed", "mode", "hooks", "inline_servers")),
+    **dict.fromkeys(("description", "prompt"), _reworded),
+    **dict.fromkeys(("read_only", "background"), fields.guard),
+    "model": fields.harmless,
+    "max_turns": fields.ceiling,
+    "required_servers": fields.bans,
+    "shared_servers": fields.grants,
+}
+
+
+async def see_agents(side: Side) -> dict[Owner, Seen]:
+    """The main thread, under None, and every agent. Nothing is started."""
+    runtime = wire(side.config, offline=True)
+    runtime.snapshot = side.snapshot
+    seen: dict[Owner, Seen] = {}
+    try:
+        for name in (None, *runtime.definitions):
+            actor = actor_for(runtime, name)
+            await actor.open(require=False)
+            seen[name] = Seen(actor.definition, actor.graph, actor.mode, side.config.mode)
+    finally:
+        await runtime.aclose()
+    return seen
+
+
+def tool_changes(agent: str, before: Seen | None, after: Seen | None) -> Iterator[ToolChange]:
+    old, new = (seen.graph if seen else ToolGraph() for seen in (before, after))
+    # All that a subagent in plan mode can do with ExitPlanMode is to hand in its plan.
+    idle = "ExitPlanMode" if before and after and before.mode != "plan" and after.mode == "plan" else None
+    for name in sorted({*old.by_name, *new.by_name}):
+        was, now = old.state(name), new.state(name)
+        if was != now:
+            yield ToolChange(
+                agent, name, was, now, "neutral" if name == idle and was == "removed" else _effect(was, now)
+            )
+
+
+def _effect(before: State, after: State) -> Effect:
+    return "widens" if before == "removed" else "narrows" if after == "removed" else "neutral"
+
+
+def definition_changes(before: Seen, after: Seen) -> Iterator[Change]:
+    old, new = before.definition, after.definition
+    source = new.source or old.source
+    yield from field_changes("", asdict(old), asdict(new), _FIELDS, source=source)
+    looser = any(map(is_looser, _modes(before), _modes(after)))
+    if old.mode != new.mode:
+        yield Change("setting", "mode", _mode(before), _mode(after), "widens" if looser else "narrows", source)
+    elif new.mode and is_looser(before.mode, after.mode):
+        yield Change("setting", "mode", before.mode, after.mode, "widens", note="it follows the main thread's")
+
+
+def _modes(seen: Seen) -> list[Mode]:
+    """Its mode as it is launched, as the main thread, and below a parent that `--mode` has loosened."""
+    own = seen.definition.mode
+    return [seen.mode, own or seen.session_mode, own or MODES[-1]]
+
+
+def _mode(seen: Seen) -> str:
+    return seen.definition.mode or f"inherited ({seen.session_mode})"
+
+
+def introduction(agent: AgentDefinition) -> str:
+    """The limits of an agent that is new or gone, in a line."""
+    traits = (
+        "every tool" if agent.tools is None else f"tools {', '.join(map(str, agent.tools)) or 'none'}",
+        "read-only" if agent.read_only else None,
+        agent.mode and f"{agent.mode} mode",
+        "in the background" if agent.background else None,
+        f"without {', '.join(map(str, agent.disallowed))}" if agent.disallowed else None,
+        f"declares {', '.join(agent.shared_servers)}" if agent.shared_servers else None,
+    )
+    return "; ".join(filter(None, traits))

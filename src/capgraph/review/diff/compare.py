@@ -1,0 +1,125 @@
+"""The working tree against a git ref. Nothing of either is run."""
+
+import os
+from collections.abc import Iterator
+from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
+
+from capgraph.config.snapshot import Records, Snapshot
+from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
+from capgraph.review.diff.agents import Seen, definition_changes, introduction, see_agents, tool_changes
+from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
+from capgraph.review.diff.covering import Covering
+from capgraph.review.diff.rules import agent_changes, policy_changes
+from capgraph.review.diff.servers import in_force, server_changes
+from capgraph.review.diff.settings import hook_changes, setting_changes
+from capgraph.review.diff.sides import LOCAL_FILE, Side, read_side
+from capgraph.review.diff.trees import Repository
+from capgraph.review.recording import Owner, servers_by_owner
+
+
+async def diff(root: str, ref: str) -> Diff:
+    """Raises `ConfigError` if the working tree is broken. A broken ref cannot be mended, so that only widens."""
+    root = os.path.realpath(root)
+    repository = Repository(root)
+    commit = repository.commit(ref)
+    personal = [LOCAL_FILE] if repository.ignores(os.path.join(root, LOCAL_FILE)) else []
+    with TemporaryDirectory(prefix="capgraph-") as folder:
+        scratch = os.path.join(os.path.realpath(folder), "side")
+        before = read_side(commit, root, scratch)
+        after = read_side(repository, root, scratch, without=personal)
+    if after.faults:
+        raise ConfigError(after.faults)
+    return await compare(before, after, ref, commit.id)
+
+
+async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
+    diagnostics = tuple(_diagnostics(before, after, ref))
+    after = replace(after, snapshot=_with_lost_records(before, after))
+    old, new = await see_agents(before), await see_agents(after)
+    covering = _covering(before, after)
+    settings = [
+        *_file_changes(before, after),
+        *policy_changes(before.config.policy, after.config.policy, covering),
+        *setting_changes(before.config, after.config, covering),
+        *server_changes(before, after, None),
+    ]
+    tools: list[ToolChange] = []
+    costs: list[CostChange] = []
+    for name in dict.fromkeys((*new, *old)):
+        was, now = old.get(name), new.get(name)
+        label = "main" if name is None else "main (agent)" if name == "main" else name
+        tools += tool_changes(label, was, now)
+        if name is not None:
+            own = _own_changes(name, (before, after), was, now, covering)
+            settings += (replace(change, agent=label) for change in own)
+        cost = CostChange(label, was.cost if was else Cost(), now.cost if now else Cost())
+        costs += [cost] if cost.before != cost.after else []
+    return Diff(ref, commit, tuple(tools), tuple(settings), tuple(costs), diagnostics)
+
+
+def _covering(before: Side, after: Side) -> Covering:
+    owned = (servers for side in (before, after) for servers in servers_by_owner(side.config).values())
+    servers = [server for group in owned for server in group]
+    sandboxed = after.config.sandbox.enabled or any(server.sandbox for server in servers)
+    return Covering(after.config.workspace, (server.name for server in servers), sandboxed=sandboxed)
+
+
+def _own_changes(
+    name: str, sides: tuple[Side, Side], was: Seen | None, now: Seen | None, covering: Covering
+) -> Iterator[Change]:
+    if was and now:
+        policies = sides[0].config.policy, sides[1].config.policy
+        yield from definition_changes(was, now)
+        yield from agent_changes(was.definition, now.definition, policies, covering)
+    elif now:
+        yield Change("agent", "agent", None, introduction(now.definition), "widens", now.definition.source)
+    elif was:
+        yield Change("agent", "agent", introduction(was.definition), None, "narrows", was.definition.source)
+    if now:
+        yield from hook_changes(was.definition.hooks if was else (), now.definition.hooks)
+        yield from server_changes(*sides, name)
+
+
+def _file_changes(before: Side, after: Side) -> Iterator[Change]:
+    """What differs, or may, where no setting shows it."""
+    for fault in before.faults:
+        note = "what it allowed cannot be known"
+        yield Change("file", "configuration", f"broken: {fault.message}", "sound", "widens", fault.source, note)
+    for name in sorted({*before.unread, *after.unread}):
+        old, new = before.unread.get(name), after.unread.get(name)
+        if old != new:
+            yield Change("file", f"file {name}", old, new, "widens", note="what it says cannot be compared")
+    for name in sorted(before.scripts.keys() & after.scripts.keys()):
+        old, new = before.scripts[name], after.scripts[name]
+        if old != new:
+            yield Change("file", f"script {name}", old, new, "widens", note="a hook or a server runs it")
+
+
+def _with_lost_records(before: Side, after: Side) -> Snapshot:
+    """A server that only lost its record has not lost its tools, unless it is pinned."""
+
+    def records(owner: Owner) -> Records:
+        old, servers = before.snapshot.of(owner), in_force(after, owner).values()
+        kept = {server.name: old[server.name] for server in servers if server.name in old and not server.pinned}
+        return {**kept, **after.snapshot.of(owner)}
+
+    return Snapshot(records(None), {name: records(name) for name in after.config.agents})
+
+
+def _diagnostics(before: Side, after: Side, ref: str) -> Iterator[Diagnostic]:
+    if before.is_empty:
+        yield Diagnostic("note", f"{ref} has none of this project's files, so the defaults stand in for it")
+    yield from (
+        replace(fault, level="warning", message=f"at {ref}: {fault.message}", remedy=None) for fault in before.faults
+    )
+    for name, where in {**before.unread, **after.unread}.items():
+        yield Diagnostic("warning", f"not read: it is {where}", Source(name), "keep the file in the repository")
+    for owner in servers_by_owner(after.config):
+        for name, server in in_force(after, owner).items():
+            if name not in after.snapshot.of(owner):
+                message = f"server {name} is not in the snapshot, so changes to its tools cannot be listed"
+                yield Diagnostic("note", message, server.source, "run `capgraph snapshot`")
+            elif name in in_force(before, owner) and name not in before.snapshot.of(owner):
+                yield Diagnostic("note", f"server {name} was not recorded at {ref}, so all its tools count as gained")

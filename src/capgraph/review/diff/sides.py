@@ -1,0 +1,136 @@
+"""One side of a comparison: a tree's project files, read as if trusted, and as if they lay where the project does.
+
+Both sides are copied to the same scratch path and loaded from there, with no variable set. So they are read alike, no
+link leads the loader out of the repository, and no secret of the environment gets into the result.
+"""
+
+import os
+import posixpath
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from capgraph.config.load import Config, load_config
+from capgraph.config.scopes import PROJECT_FILE, SNAPSHOT_FILE
+from capgraph.config.snapshot import Snapshot, read_snapshot
+from capgraph.config.syntax.nodes import MAX_DEPTH
+from capgraph.config.trust import named_scripts
+from capgraph.core.diagnostics import ConfigError, Diagnostic
+from capgraph.review.diff.trees import Tree, Unreachable, resolve
+
+LOCAL_FILE = ".claude/settings.local.json"
+
+_FILES = (PROJECT_FILE, SNAPSHOT_FILE, ".mcp.json", ".claude/settings.json", LOCAL_FILE, ".claude/agents")
+
+
+class Side(Struct, frozen=True):
+    config: Config
+    snapshot: Snapshot
+    scripts: Mapping[str, str | None]
+    """A digest of each script in the project that a hook or a server names. None if it is missing."""
+    unread: Mapping[str, str]
+    """The project files that lie outside the tree, and where."""
+    faults: tuple[Diagnostic, ...]
+    is_empty: bool
+
+
+def read_side(tree: Tree, root: str, scratch: str, *, without: Collection[str] = ()) -> Side:
+    """`scratch` is a path to make, use and remove."""
+    drive, rest = os.path.splitdrive(root)
+    copy = _Copy(tree, os.path.relpath(root, tree.top).replace(os.sep, "/"), scratch + rest)
+    os.makedirs(copy.folder)
+    try:
+        for name in _FILES:
+            if name not in without:
+                copy.take(name)
+        is_empty = not (os.listdir(copy.folder) or copy.unread)
+        config = load_config(copy.folder, trusted=True, project_only=True, environment={})
+        snapshot, faults = _snapshot(config)
+    finally:
+        shutil.rmtree(scratch)
+    config = _moved(replace(config, snapshot=None), scratch, drive)
+    scripts = {name: copy.digest(name) for name in _scripts(config)}
+    errors = (found for found in config.diagnostics if found.level == "error")
+    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty)
+
+
+class _Copy:
+    def __init__(self, tree: Tree, project: str, folder: str) -> None:
+        self.folder = folder
+        self.unread: dict[str, str] = {}
+        self._tree, self._project = tree, project
+        self._seen: set[str] = set()
+
+    def take(self, name: str) -> None:
+        """Copy a file, or a folder's agent files. What a link leads to takes the link's place."""
+        try:
+            path = resolve(self._tree, f"{self._project}/{name}")
+        except Unreachable as where:
+            self.unread[name] = str(where)
+            return
+        kind, target = self._tree.kind(path), os.path.join(self.folder, name)
+        if kind == "folder" and path not in self._seen and name.count("/") <= MAX_DEPTH:
+            self._seen.add(path)
+            os.makedirs(target, exist_ok=True)
+            for entry in self._tree.names(path):
+                is_file = self._tree.kind(posixpath.join(path, entry)) == "file"
+                if not entry.startswith(".") and (entry.lower().endswith(".md") or not is_file):
+                    self.take(f"{name}/{entry}")
+        elif kind == "file":
+            self._write(name, path)
+        elif kind is None and self._is_link(name):
+            self.unread[name] = f"a link to {path}, which does not exist"
+
+    def digest(self, name: str) -> str | None:
+        """That of a file in the tree, if there is one. Git may have converted its line ends."""
+        try:
+            path = resolve(self._tree, f"{self._project}/{name}")
+        except Unreachable as where:
+            return str(where)
+        if self._tree.kind(path) != "file":
+            return None
+        return sha256(self._tree.read(path).replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+    def _is_link(self, name: str) -> bool:
+        folder, _, last = f"{self._project}/{name}".rpartition("/")
+        return self._tree.kind(posixpath.join(resolve(self._tree, folder), last)) == "link"
+
+    def _write(self, name: str, path: str) -> None:
+        target = os.path.join(self.folder, name)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(target, "wb") as file:
+            file.write(self._tree.read(path))
+
+
+def _snapshot(config: Config) -> tuple[Snapshot, tuple[Diagnostic, ...]]:
+    try:
+        return read_snapshot(os.path.join(config.workspace.root, SNAPSHOT_FILE)), ()
+    except ConfigError as error:
+        return Snapshot(), error.diagnostics
+
+
+def _scripts(config: Config) -> Iterator[str]:
+    agents, root = config.agents.values(), config.workspace.root
+    hooks = (*config.hooks, *(hook for agent in agents for hook in agent.hooks))
+    servers = (*config.servers, *(server for agent in agents for server in agent.inline_servers))
+    for hook in hooks:
+        yield from named_scripts(root, [hook.command])
+    for server in servers:
+        yield from named_scripts(root, [*server.command, server.headers_helper or ""], server.cwd or "")
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    """The value with one start of a path put for another, in every text that it holds."""
+    if isinstance(value, str):
+        return value.replace(old, new)
+    if isinstance(value, tuple | list):
+        return type(value)(_moved(item, old, new) for item in value)
+    if isinstance(value, dict):
+        return {key: _moved(item, old, new) for key, item in value.items()}
+    if isinstance(value, Struct):
+        return replace(value, **_moved(asdict(value), old, new))
+    return value
