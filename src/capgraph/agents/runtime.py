@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.view import Assemblies
 from capgraph.assembly.mentions import unoffered
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
@@ -55,6 +56,7 @@ class Runtime:
         self.elicitor: Elicitor | None = None
         self.tools: dict[str, Tool] = {}
         self.actors: dict[str, Actor] = {}
+        self.assemblies = Assemblies()
         self.watchers: list[Callable[[], None]] = []
         """Called when a server's state or tools change."""
         self.listeners: list[Callable[[Event], None]] = []

@@ -77,12 +77,7 @@ def load(graph: ToolGraph, names: Sequence[str], max_tools: int | None = None) -
         wanted = wanted[max(0, len(graph.resident) + len(wanted) - max_tools) :]
     if not wanted:
         return graph
-    found = {name: _found(graph.by_name[name]) for name in wanted}
-    return replace(
-        graph,
-        nodes=tuple([found.get(node.name, node) if node.state == "deferred" else node for node in graph.nodes]),
-        found=tuple(node.tool for node in found.values() if node.tool),
-    )
+    return graph.having_found({name: _found(graph.by_name[name]) for name in wanted})
 
 
 def _found(node: Node) -> Node:

@@ -1,10 +1,12 @@
 """The answer to "which tools may the model see?", with a reason for every candidate."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Source, did_you_mean
 from capgraph.core.settings import Deferral
@@ -14,6 +16,8 @@ State = Literal["loaded", "deferred", "removed"]
 Stage = Literal["pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral"]
 
 STAGES: tuple[Stage, ...] = ("pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral")
+
+_REFUSED = re.compile("[^A-Za-z0-9_-]")
 
 
 class Step(Struct, frozen=True):
@@ -62,6 +66,27 @@ class ToolGraph(Struct, frozen=True, dict=True):
     def by_name(self) -> Mapping[str, Node]:
         return {node.name: node for node in reversed(self.nodes)}
 
+    @cached_property
+    def deferrable_names(self) -> Mapping[str, tuple[str, ...]]:
+        """By server. Tools of no server are under the empty name."""
+        groups: dict[str, list[str]] = {}
+        for tool in self.deferrable:
+            groups.setdefault(tool.server or "", []).append(tool.spec.name)
+        return {server: tuple(names) for server, names in groups.items()}
+
+    @cached_property
+    def _places(self) -> Mapping[str, int]:
+        return {node.name: place for place, node in enumerate(self.nodes) if node.state == "deferred"}
+
+    def having_found(self, found: Mapping[str, Node]) -> "ToolGraph":
+        """This graph with these nodes in the place of deferred ones. The others are copied in bulk, never visited."""
+        nodes = list(self.nodes)
+        for name, node in found.items():
+            nodes[self._places[name]] = node
+        graph = replace(self, nodes=tuple(nodes), found=tuple(node.tool for node in found.values() if node.tool))
+        vars(graph)["by_name"] = {**self.by_name, **found}
+        return graph
+
     def state(self, name: str) -> State:
         node = self.by_name.get(name)
         return node.state if node else "removed"
@@ -90,4 +115,4 @@ class ToolGraph(Struct, frozen=True, dict=True):
 
 def plain_name(name: str) -> str:
     """The name with each character that providers refuse turned into an underscore."""
-    return "".join(char if char.isascii() and (char.isalnum() or char in "_-") else "_" for char in name)
+    return _REFUSED.sub("_", name)

@@ -28,7 +28,7 @@ class Announced(Struct, frozen=True, tag="announced"):
 
 def announcement(graph: ToolGraph, tokens: int = DEFAULT_TOKENS) -> str:
     """What a model is told at first, in about `tokens` at most. Empty when nothing is deferred."""
-    groups = _grouped(graph.deferrable)
+    groups = graph.deferrable_names
     return _opening(groups, graph, tokens) if groups else ""
 
 
@@ -57,7 +57,7 @@ class Announcer:
         known, self._tools = self._tools, graph.deferrable
         if known is graph.deferrable or known == graph.deferrable:
             return None
-        groups = _grouped(graph.deferrable)
+        groups = graph.deferrable_names
         digests = {server: digest(map(str.encode, sorted(names))) for server, names in groups.items()}
         servers = {**self._digests, **digests}
         changed = {each: digests.get(each, "") for each in servers if digests.get(each) != self._digests.get(each)}
@@ -93,13 +93,6 @@ class Announcer:
 
 def _without(names: Sequence[str], others: set[str]) -> tuple[str, ...]:
     return tuple(name for name in names if name not in others)
-
-
-def _grouped(tools: Iterable[ToolInfo]) -> Groups:
-    groups: dict[str, list[str]] = {}
-    for tool in tools:
-        groups.setdefault(tool.server or "", []).append(tool.spec.name)
-    return {server: tuple(names) for server, names in groups.items()}
 
 
 def _opening(groups: Groups, graph: ToolGraph, tokens: int) -> str:
