@@ -283,3 +283,11 @@ def test_a_models_limit_on_tools_is_never_passed():
     assert "limit of 128" in str(direct.explain(many[-1].name))
     searched = graph(*many, abilities=limited, loaded=[tool.name for tool in many])
     assert (len(searched.resident) + len(searched.found), searched.found[-1]) == (128, many[-1])
+
+
+@spec("R19")
+def test_tools_that_plan_mode_always_refuses_stay_visible_and_are_marked():
+    seen = graph(PURGE, served("wiki", "find", access="reads"), mode="plan")
+    assert {node.name for node in seen.nodes if node.refused} == {"Write", "Edit", "NotebookEdit", PURGE.name}
+    assert seen.state("Write") == "loaded"
+    assert not any(node.refused for node in graph(PURGE).nodes)

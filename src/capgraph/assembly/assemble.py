@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from capgraph.assembly import deferral
-from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, out_of_reach, refusal
+from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, out_of_reach, refusal, write_refusal
 from capgraph.core.agents import MAIN, AgentDefinition, Launch
 from capgraph.core.graph import Node, State, ToolGraph
 from capgraph.core.settings import Environment
@@ -58,7 +58,7 @@ def _sift(tool: ToolInfo, stages: Sequence[Filter], view: Viewpoint) -> Node:
         trail.append(verdict.step)
         if not verdict.keep:
             return Node(tool.name, "removed", tuple(trail), tool)
-    return Node(tool.name, "loaded", tuple(trail), tool)
+    return Node(tool.name, "loaded", tuple(trail), tool, write_refusal(tool, view))
 
 
 def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) -> Iterator[ToolInfo]:
@@ -70,7 +70,7 @@ def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) 
 
 def _append(tool: ToolInfo, view: Viewpoint) -> Node:
     node = _sift(tool, FOR_APPENDED, view)
-    return node if node.state == "removed" else replace(node, refused=refusal(tool, view))
+    return node if node.state == "removed" else replace(node, refused=refusal(tool, view) or node.refused)
 
 
 def _defer(nodes: Sequence[Node], environment: Environment, deferring: bool) -> ToolGraph:
@@ -79,7 +79,7 @@ def _defer(nodes: Sequence[Node], environment: Environment, deferring: bool) -> 
     strategy = deferral.strategy(tools, environment)
     states = deferral.settle(tools, environment, strategy, deferring=deferring)
     settled = [
-        Node(node.name, state, (*node.trail, step), node.tool, node.refused)
+        Node(node.name, state, (*node.trail, step), node.tool, None if state == "removed" else node.refused)
         for node, (state, step) in zip(passed, states, strict=True)
     ]
     return ToolGraph(

@@ -18,6 +18,8 @@ from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
 
+_EDITORS = frozenset({"Write", "Edit", "NotebookEdit"})
+
 
 class Verdict(Struct, frozen=True):
     keep: bool
@@ -145,6 +147,20 @@ def refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
     if rule := view.disallowed.match(tool):
         return Step("agent-mcp", "in disallowedTools", rule.source, rule.text, f"remove {rule} from disallowedTools")
     return None
+
+
+def write_refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
+    """Why every call would be refused to an agent that may not write, which sees the tool all the same (R19)."""
+    if not view.launch.refuses_writes or not (tool.access == "unknown" or tool.name in _EDITORS):
+        return None
+    if view.launch.read_only:
+        who, way_out = "the agent is read-only, and", "take readOnly off the agent"
+    else:
+        who, way_out = "plan mode", "leave plan mode"
+    if tool.server:
+        way_out += ", or set trust_hints on a server that marks its read-only tools"
+    source = view.agent.source if view.agent.read_only or view.agent.mode == "plan" else None
+    return Step("agent", f"{who} refuses what is not known to be read-only", source, remedy=way_out)
 
 
 def out_of_reach(server: str, view: Viewpoint) -> bool:
