@@ -3,6 +3,7 @@
 from capgraph.cli.output import place
 from capgraph.core.graph import Node, Step
 from capgraph.core.tools import Json, ServerStatus
+from capgraph.review.matrix import Column, Matrix, standing
 
 
 def node_json(node: Node) -> Json:
@@ -36,4 +37,35 @@ def server_json(server: ServerStatus) -> Json:
         "remedy": server.remedy,
         "source": place(server.source),
         "recorded": server.recorded,
+    }
+
+
+def matrix_json(matrix: Matrix) -> Json:
+    return {
+        "agents": [_column_json(column) for column in matrix.columns],
+        "tools": [
+            {
+                "name": row.tool.name,
+                "server": row.tool.server,
+                "owner": group.owner,
+                "tokens": row.tool.spec.tokens,
+                "states": [standing(cell) for cell in row.cells],
+            }
+            for group in matrix.groups
+            for row in group.rows
+        ],
+        "servers": [server_json(group.server) | {"owner": group.owner} for group in matrix.groups if group.server],
+    }
+
+
+def _column_json(column: Column) -> Json:
+    return {
+        "name": column.definition.name,
+        "role": column.launch.role,
+        "mode": column.launch.mode,
+        "read_only": column.launch.read_only,
+        "available": column.unavailable is None,
+        "reason": column.unavailable,
+        "source": place(column.definition.source),
+        "flow": column.flow,
     }

@@ -9,29 +9,54 @@ from rich.text import Text
 from capgraph.agents.actor import Actor
 from capgraph.assembly.availability import unavailable
 from capgraph.cli import graph_text
-from capgraph.cli.graph_json import node_json, server_json
-from capgraph.cli.output import console, diagnostic_json, display, one_line, place, print_json
+from capgraph.cli.graph_json import matrix_json, node_json, server_json
+from capgraph.cli.matrix_text import matrix_page
+from capgraph.cli.output import console, diagnostic_json, display, one_line, place, print_json, tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.tools import Json
+from capgraph.review.matrix import cast, matrix_of
+from capgraph.review.mermaid import mermaid
+from capgraph.review.reach import Reach
 
 
 @click.command()
 @click.option("--all", "unfolded", is_flag=True, help="Name every tool, however many there are.")
+@click.option("--matrix", is_flag=True, help="Every agent against every tool.")
+@click.option("--format", "form", type=click.Choice(("text", "json", "mermaid")), help="mermaid draws the stages.")
 @json_option
 @with_viewpoint
-def command(view: Viewpoint, unfolded: bool, as_json: bool) -> None:
+def command(view: Viewpoint, unfolded: bool, matrix: bool, form: str | None, as_json: bool) -> None:
     """Show every candidate tool with its state, token cost and reason, then the servers and the agents."""
+    if as_json and form not in (None, "json"):
+        raise click.UsageError(f"Choose one of --json and --format {form}.")
+    if matrix and form == "mermaid":
+        raise click.UsageError("--format mermaid draws one agent's stages. Leave out --matrix, and pass --agent NAME.")
+    run_async((_show_matrix if matrix else _show_agent)(view, "json" if as_json else form, unfolded=unfolded))
 
-    async def show() -> None:
-        async with view.opened(quiet=as_json) as actor:
-            if as_json:
-                print_json(_as_json(actor))
-            else:
-                screen = console()
-                display(page(actor, screen.width, unfolded=unfolded), screen)
 
-    run_async(show())
+async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
+    async with view.opened(quiet=form == "json") as actor:
+        if form == "json":
+            print_json(_as_json(actor))
+        elif form == "mermaid":
+            print(mermaid(actor.graph, actor.definition.name))
+        else:
+            screen = console()
+            display(page(actor, screen.width, unfolded=unfolded), screen)
+
+
+async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
+    async with view.connected() as runtime:
+        main, *others = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
+        chosen = [main, *(actor for actor in others if view.agent in (None, actor.definition.name))]
+        matrix, diagnostics = matrix_of(chosen, await Reach.of(runtime)), runtime.diagnostics
+    if form == "json":
+        print_json(matrix_json(matrix) | {"diagnostics": [diagnostic_json(found) for found in diagnostics]})
+    else:
+        tell(*diagnostics)
+        screen = console()
+        display(matrix_page(matrix, screen.width, unfolded=unfolded), screen)
 
 
 def page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[RenderableType]:

@@ -76,17 +76,25 @@ class Viewpoint(Struct, frozen=True):
         self, runtime: Runtime | None = None, *, only: Collection[str] | None = None, quiet: bool = False
     ) -> AsyncIterator[Actor]:
         """The agent, once the servers (or `only` those) have connected or failed. Prints diagnostics unless `quiet`."""
+        async with self.connected(runtime, only=only) as runtime:
+            actor = self.actor(runtime)
+            await actor.open(require=False)
+            if not quiet:
+                tell(*actor.diagnostics)
+            yield actor
+
+    @asynccontextmanager
+    async def connected(
+        self, runtime: Runtime | None = None, *, only: Collection[str] | None = None
+    ) -> AsyncIterator[Runtime]:
+        """The session, once its servers (or `only` those) have connected or failed."""
         from capgraph.cli.running import connect
 
         runtime = runtime or self.runtime()
         runtime.definition(self.agent)  # a misspelt name fails before any server starts
         try:
             await connect(runtime, only)
-            actor = self.actor(runtime)
-            await actor.open(require=False)
-            if not quiet:
-                tell(*actor.diagnostics)
-            yield actor
+            yield runtime
         finally:
             await runtime.aclose()
 

@@ -27,8 +27,9 @@ _URL = re.compile(r"\w://(?:([^/:@\s]*)(?::([^\s]*))?@)?[^/?#\s]*([^?#\s]*)\??([
 
 
 class Recorder:
-    def __init__(self, config: ServerConfig) -> None:
-        spellings = {form for secret in _secrets(config) for form in (secret, unquote(secret), quote(secret, safe=""))}
+    def __init__(self, *configs: ServerConfig) -> None:
+        secrets = {secret for config in configs for secret in _secrets(config)}
+        spellings = {form for secret in secrets for form in (secret, unquote(secret), quote(secret, safe=""))}
         self._secrets = sorted(spellings, key=lambda secret: (-len(secret), secret))
 
     def record(self, definition: Json) -> Json:

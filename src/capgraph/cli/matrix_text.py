@@ -1,0 +1,150 @@
+"""The matrix for a terminal: a table of the agents, then a mark for each of them against each tool."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from string import ascii_uppercase
+
+from msgspec import Struct
+from rich.cells import cell_len
+from rich.text import Text
+
+from capgraph.cli.graph_text import FOLD_ABOVE, MARKS, count
+from capgraph.cli.output import one_line
+from capgraph.review.matrix import Column, Group, Matrix, Row, Standing, standing
+
+_MARKS: Mapping[Standing, tuple[str, str]] = {
+    "loaded": MARKS["loaded"],
+    "deferred": MARKS["deferred"],
+    "removed": MARKS["removed"],
+    "refused": ("✗", "red"),
+    "absent": (" ", ""),
+}
+_KEYS = ascii_uppercase + "123456789"
+"""Column headings. More agents than these, or than fit, go in further bands."""
+_LEAST_FOR_NAMES = 24
+_CLUSTER = 5
+_HEADING_EVERY = 40
+
+Pattern = tuple[Standing, ...]
+
+
+class Line(Struct, frozen=True):
+    name: str
+    note: str = ""
+    pattern: Pattern | None = None
+    """None for a title."""
+
+
+def matrix_page(matrix: Matrix, width: int, *, unfolded: bool = False) -> Iterator[Text]:
+    fold = not unfolded and len(matrix.rows) > FOLD_ABOVE
+    lines = list(_folded(matrix.groups) if fold else _listed(matrix.groups))
+    clusters = max(1, (width - _LEAST_FOR_NAMES) // (_CLUSTER + 1))
+    size = min(len(_KEYS), clusters * _CLUSTER)
+    for start in range(0, len(matrix.columns), size):
+        band = slice(start, start + size)
+        yield from _agents(matrix.columns[band], width)
+        yield from _grid(lines, band, len(matrix.columns[band]), width)
+        yield Text()
+    legend = [(*_MARKS[state], state) for state in ("loaded", "deferred", "removed")]
+    legend.append((*_MARKS["refused"], "visible, always refused"))
+    yield Text("  ").join(Text.assemble((mark, colour), f" {meaning}") for mark, colour, meaning in legend)
+    more = "; --all names each tool" if fold else ""
+    yield Text(f"Tokens are estimates. `explain TOOL` says why{more}.", "dim")
+
+
+def _agents(columns: Sequence[Column], width: int) -> Iterator[Text]:
+    heading = f"{'loaded':>7}{'deferred':>9}{'refused':>8}{'~tokens':>9}"
+    names = [one_line(column.definition.name) for column in columns]
+    room = max(8, min(max(map(cell_len, names)), width - len(heading) - 14))
+    yield Text(f"  {'agent':<{room}}  {'role':<10}{heading}", "dim")
+    for key, name, column in zip(_KEYS, names, columns, strict=False):
+        flow = column.flow
+        tail = f"{flow.loaded.tools:>7,}{flow.deferred.tools:>9,}{flow.refused.tools:>8,}{flow.loaded.tokens:>9,}"
+        yield Text.assemble((f"{key} ", "bold"), _fitted(Text(name), room), f"  {column.launch.role:<10}{tail}")
+        if column.unavailable:
+            yield Text(f"    unavailable: {one_line(column.unavailable)}", "yellow")
+
+
+def _grid(lines: Sequence[Line], band: slice, agents: int, width: int) -> Iterator[Text]:
+    longest = max((_caption(line, width).cell_len for line in lines if line.pattern), default=0)
+    gap = " " if min(longest, _LEAST_FOR_NAMES) + 2 * agents + agents // _CLUSTER < width else ""
+    keys = _spaced([(key, "bold") for key in _KEYS[:agents]], gap)
+    room = min(max(longest + 1, _LEAST_FOR_NAMES), width - keys.cell_len)
+    since_heading = _HEADING_EVERY
+
+    @cache
+    def marks(pattern: Pattern) -> Text:
+        return _spaced([_MARKS[state] for state in pattern], gap)
+
+    for line in lines:
+        if line.pattern is not None:
+            yield _fitted(_caption(line, room), room) + marks(line.pattern[band])
+        else:
+            yield Text()
+            if since_heading >= _HEADING_EVERY:
+                since_heading = 0
+                yield Text(" " * room) + keys
+            yield _fitted(_caption(line, width), width)
+        since_heading += 1
+
+
+def _spaced(marks: Sequence[tuple[str, str]], gap: str) -> Text:
+    text = Text()
+    for index, (mark, style) in enumerate(marks):
+        text.append(gap + " " * (index % _CLUSTER == 0)).append(mark, style)
+    return text
+
+
+def _caption(line: Line, width: int) -> Text:
+    """The name gives way before the note, which may say that the line stands for many tools."""
+    name = Text(one_line(line.name), "bold") if line.pattern is None else Text(f"  {one_line(line.name)}")
+    note = f"  {one_line(line.note)}" if line.note else ""
+    name.truncate(max(8, width - cell_len(note)), overflow="ellipsis")
+    return Text.assemble(name, (note, "dim"))
+
+
+def _fitted(text: Text, width: int) -> Text:
+    text.truncate(width, overflow="ellipsis", pad=True)
+    return text
+
+
+def _pattern(row: Row) -> Pattern:
+    return tuple(map(standing, row.cells))
+
+
+def _title(group: Group) -> Line:
+    notes = (group.owner and f"of {group.owner}", group.state != "connected" and group.state)
+    return Line(group.name, ", ".join(note for note in notes if note))
+
+
+def _listed(groups: Sequence[Group]) -> Iterator[Line]:
+    for group in groups:
+        yield _title(group)
+        yield from (Line(row.label, pattern=_pattern(row)) for row in group.rows)
+
+
+def _folded(groups: Sequence[Group]) -> Iterator[Line]:
+    """A server's tools share a line where every agent treats them alike, and so do whole servers."""
+    alike: dict[tuple[Pattern, str | None], list[Group]] = {}
+    for group in groups:
+        rows: dict[Pattern, list[Row]] = {}
+        for row in group.rows:
+            rows.setdefault(_pattern(row), []).append(row)
+        if group.server is None:
+            yield from _listed([group])
+        elif len(rows) == 1 and not group.owner:
+            alike.setdefault((next(iter(rows)), group.state), []).append(group)
+        else:
+            yield _title(group)
+            yield from (Line(same[0].label, _more(same), pattern) for pattern, same in rows.items())
+    for state in dict.fromkeys(state for _, state in alike):
+        yield Line("Whole servers", "" if state == "connected" else state or "")
+        for (pattern, of), servers in alike.items():
+            if of == state:
+                tools = count(sum(len(group.rows) for group in servers), "tool")
+                name = servers[0].name if len(servers) == 1 else count(len(servers), "server")
+                yield Line(name, tools, pattern)
+
+
+def _more(rows: Sequence[Row]) -> str:
+    return f"and {len(rows) - 1:,} more" if len(rows) > 1 else ""

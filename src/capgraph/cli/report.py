@@ -1,0 +1,59 @@
+"""`capgraph report`."""
+
+import os
+
+import click
+
+from capgraph.cli.output import print_bytes, tell
+from capgraph.cli.running import run_async
+from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
+from capgraph.config.load import load_config
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.tools import Json
+from capgraph.review.lint import lint
+from capgraph.review.matrix import cast
+from capgraph.review.reach import Reach
+from capgraph.review.report.content import content
+from capgraph.review.report.page import page
+from capgraph.system.files import write_atomic
+from capgraph.tools.inputs import counted
+
+
+@click.command()
+@click.option(
+    "-o", "--output", required=True, type=click.Path(dir_okay=False, allow_dash=True), help="The file, or - for stdout."
+)
+@with_viewpoint
+def command(view: Viewpoint, output: str) -> None:
+    """Write every agent's tools, their trails and cost, delegation and lint findings as one HTML page.
+
+    The page needs no other file and makes no network request. --agent picks the agent that it opens on.
+    """
+    data = run_async(_gather(view))
+    if output == "-":
+        print_bytes(page(data))
+    else:
+        _write(output, page(data))
+        sizes = (counted(len(data[f"{noun}s"]), noun) for noun in ("agent", "tool", "finding"))
+        tell(f"Wrote {output}: {', '.join(sizes)}.")
+
+
+async def _gather(view: Viewpoint) -> Json:
+    async with view.connected() as runtime:
+        config = runtime.config
+        actors = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
+        written = load_config(view.project.root, view.overrides, trusted=True) if config.trust.pending else config
+        reach = await Reach.of(runtime)
+        tell(*runtime.diagnostics)
+        return content(actors, reach, await lint(runtime, written, reach), chosen=view.agent)
+
+
+def _write(path: str, html: bytes) -> None:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be replaced
+            with open(path, "wb") as stream:
+                stream.write(html)
+        else:
+            write_atomic(path, html)
+    except OSError as error:
+        raise CapgraphError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None

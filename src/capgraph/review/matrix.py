@@ -1,0 +1,118 @@
+"""Every agent against every tool: the one model behind the terminal's matrix and the report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.viewpoint import actor_for
+from capgraph.assembly.availability import unavailable
+from capgraph.core.agents import AgentDefinition, Launch, Role
+from capgraph.core.graph import Node
+from capgraph.core.rules import Mode
+from capgraph.core.tools import ServerStatus, ToolInfo
+from capgraph.review.flow import Flow, flow_of
+from capgraph.review.reach import Reach
+
+Standing = Literal["loaded", "deferred", "refused", "removed", "absent"]
+"""A state, or `refused` for a visible tool that can never be called, or `absent` for another agent's own."""
+
+
+class Column(Struct, frozen=True):
+    definition: AgentDefinition
+    launch: Launch
+    unavailable: str | None
+    flow: Flow
+
+
+class Row(Struct, frozen=True):
+    tool: ToolInfo
+    cells: tuple[Node | None, ...]
+    """One for each column."""
+
+    @property
+    def label(self) -> str:
+        """Its name within its group."""
+        return self.tool.raw_name or self.tool.name
+
+
+class Group(Struct, frozen=True):
+    """The built-in tools, or one server's."""
+
+    server: ServerStatus | None
+    owner: str | None
+    """The agent whose inline server it is."""
+    rows: tuple[Row, ...]
+
+    @property
+    def name(self) -> str:
+        return self.server.name if self.server else "Built in"
+
+    @property
+    def state(self) -> str | None:
+        return None if self.server is None else "recorded" if self.server.recorded else self.server.state
+
+
+class Matrix(Struct, frozen=True):
+    columns: tuple[Column, ...]
+    groups: tuple[Group, ...]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for group in self.groups for row in group.rows]
+
+
+def standing(cell: Node | None) -> Standing:
+    if cell is None:
+        return "absent"
+    return "refused" if cell.refused else cell.state
+
+
+def cast(
+    runtime: Runtime, *, agent: str | None = None, role: Role | None = None, mode: Mode | None = None
+) -> list[Actor]:
+    """The main thread, the user's agents and the built-in ones, each in the role that the Agent tool would give it.
+
+    `role` changes that of `agent`, or without one, of them all.
+    """
+    names = dict.fromkeys((*runtime.config.agents, *runtime.definitions))
+    others = (actor_for(runtime, name, role if agent in (None, name) else None, mode) for name in names)
+    return [actor_for(runtime, None, None, mode), *others]
+
+
+def matrix_of(actors: Sequence[Actor], reach: Reach) -> Matrix:
+    return Matrix(tuple(_column(actor, reach) for actor in actors), tuple(_groups(actors, reach)))
+
+
+def _column(actor: Actor, reach: Reach) -> Column:
+    agent = actor.definition
+    why = unavailable(agent, reach.catalogue, reach.inline.get(agent.name))
+    return Column(agent, actor.launch, why, flow_of(reach.graph(actor)))
+
+
+def _groups(actors: Sequence[Actor], reach: Reach) -> Iterator[Group]:
+    everyone = [reach.graph(actor).by_name for actor in actors]
+    tools = sorted(reach.catalogue.tools, key=lambda tool: tool.name)
+    servers = sorted(reach.catalogue.servers, key=lambda server: server.name.casefold())
+    yield from _grouped(tools, (None, *servers), None, everyone)
+    for owner in actors:
+        if owner.definition.inline_servers:
+            # Two agents may use one name for different servers, so each has rows of its own.
+            own = reach.inline[owner.definition.name]
+            only = [nodes if actor is owner else {} for actor, nodes in zip(actors, everyone, strict=True)]
+            yield from _grouped(own.tools, own.servers, owner.definition.name, only)
+
+
+def _grouped(
+    tools: Sequence[ToolInfo],
+    servers: Sequence[ServerStatus | None],
+    owner: str | None,
+    columns: Sequence[Mapping[str, Node]],
+) -> Iterator[Group]:
+    rows: dict[str | None, list[Row]] = {}
+    for tool in tools:
+        rows.setdefault(tool.server, []).append(Row(tool, tuple(nodes.get(tool.name) for nodes in columns)))
+    for server in servers:
+        yield Group(server, owner, tuple(rows.get(server.name if server else None, ())))

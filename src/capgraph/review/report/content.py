@@ -1,0 +1,180 @@
+"""The report's data, as `assets/model.js` reads it. What repeats is given once, and cited by its number."""
+
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Generic, TypeVar
+
+from msgspec import Struct, to_builtins
+
+from capgraph.agents.actor import Actor
+from capgraph.agents.viewpoint import actor_for
+from capgraph.core.diagnostics import Diagnostic, Source
+from capgraph.core.graph import Node, Stage, Step
+from capgraph.core.tools import Json
+from capgraph.core.version import __version__
+from capgraph.review.matrix import Column, Group, Matrix, Standing, matrix_of, standing
+from capgraph.review.reach import Delegation, Reach
+from capgraph.review.report.discretion import Discretion
+
+T = TypeVar("T", bound=Hashable)
+
+
+class _Numbering(dict[T, int], Generic[T]):
+    """Gives each new value the next number."""
+
+    def __missing__(self, value: T) -> int:
+        return self.setdefault(value, len(self))
+
+
+class _Step(Struct, frozen=True):
+    stage: Stage
+    reason: str
+    source: str | None
+    rule: str | None
+    remedy: tuple[str, ...] | None
+    """Split at the tool's name, so that "add Write to the agent's tools" is one step for all tools."""
+
+
+class _Trail(Struct, frozen=True):
+    state: Standing
+    deferred: bool = False
+    steps: tuple[int, ...] = ()
+    refused: int | None = None
+
+
+def content(
+    actors: Sequence[Actor], reach: Reach, findings: Sequence[Diagnostic], *, chosen: str | None = None
+) -> Json:
+    """`actors` are the columns, the main thread first. The page opens on the agent named `chosen`."""
+    runtime, matrix = actors[0].runtime, matrix_of(actors, reach)
+    trails, delegations = _Trails(), _Delegations(matrix, reach)
+    cells = zip(*(row.cells for row in matrix.rows), strict=True)
+    recorded = any(group.state == "recorded" for group in matrix.groups)
+    facts = [runtime.environment.platform, actors[0].model.id, recorded and "recorded", f"capgraph {__version__}"]
+    data = {
+        "project": os.path.basename(runtime.config.workspace.root),
+        "facts": [fact for fact in facts if fact],
+        "chosen": delegations.columns.get(chosen or "", 0),
+        "agents": [
+            _agent(column) | {"runs": _runs(map(trails.number, nodes)), "delegates": delegations.of(actor)}
+            for actor, column, nodes in zip(actors, matrix.columns, cells, strict=True)
+        ],
+        "groups": [_group(group) for group in matrix.groups],
+        "tools": [tool for number, group in enumerate(matrix.groups) for tool in _tools(group, number)],
+        "steps": list(trails.steps),
+        "trails": list(trails.trails),
+        "gains": list(delegations.gains),
+        "findings": [_finding(found) for found in findings],
+    }
+    discreet: Json = Discretion(runtime.config).applied(to_builtins(data))
+    return discreet
+
+
+class _Trails:
+    def __init__(self) -> None:
+        self.steps: _Numbering[_Step] = _Numbering()
+        self.trails: _Numbering[_Trail] = _Numbering()
+        self._known: dict[Step, int] = {}
+
+    def number(self, node: Node | None) -> int:
+        if node is None:
+            return self.trails[_Trail("absent")]
+        steps = tuple([self._step(step, node.name) for step in node.trail])
+        refused = self._step(node.refused, node.name) if node.refused else None
+        return self.trails[_Trail(standing(node), node.state == "deferred", steps, refused)]
+
+    def _step(self, step: Step, tool: str) -> int:
+        if step.remedy and tool in step.remedy:
+            return self._numbered(step, tuple(step.remedy.split(tool)))
+        if step not in self._known:
+            self._known[step] = self._numbered(step, (step.remedy,) if step.remedy else None)
+        return self._known[step]
+
+    def _numbered(self, step: Step, remedy: tuple[str, ...] | None) -> int:
+        return self.steps[_Step(step.stage, step.reason, _place(step.source), step.rule, remedy)]
+
+
+class _Delegations:
+    def __init__(self, matrix: Matrix, reach: Reach) -> None:
+        self.columns = {column.definition.name: number for number, column in enumerate(matrix.columns) if number}
+        self.gains: _Numbering[tuple[tuple[int, int], ...]] = _Numbering()
+        """Sets of rows, each as spans from a start to an end."""
+        self._reach = reach
+        named = ((group.owner, row.tool.name) for group in matrix.groups for row in group.rows)
+        self._rows = {key: number for number, key in enumerate(named)}
+
+    def of(self, actor: Actor) -> Json:
+        """An agent that can start none as a subagent may still do so when it is run as the main thread."""
+        found = self._reach.delegations(actor)
+        if not found and actor.parent:
+            actor = actor_for(actor.runtime, actor.definition.name, "main", actor.definition.mode or actor.parent.mode)
+            found = self._reach.delegations(actor)
+        return {"role": actor.role, "to": [self._delegation(delegation) for delegation in found]}
+
+    def _delegation(self, delegation: Delegation) -> Json:
+        name, launch = delegation.path[-1], delegation.actor.launch
+        rows = sorted(self._rows.get((name, tool.name)) or self._rows[None, tool.name] for tool in delegation.gains)
+        return {
+            "agent": self.columns[name],
+            "through": delegation.path[:-1],
+            "role": launch.role,
+            "mode": launch.mode,
+            "read_only": launch.read_only,
+            "tools": len(self._reach.tools(delegation.actor)),
+            "gains": self.gains[tuple(_spans(rows))],
+        }
+
+
+def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Each number with how often it repeats."""
+    return [(number, len(list(run))) for number, run in groupby(numbers)]
+
+
+def _spans(ascending: Iterable[int]) -> Iterator[tuple[int, int]]:
+    for _, run in groupby(enumerate(ascending), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in run]
+        yield numbers[0], numbers[-1] + 1
+
+
+def _agent(column: Column) -> Json:
+    agent, launch = column.definition, column.launch
+    return {
+        "name": agent.name,
+        "description": agent.description,
+        "source": _place(agent.source),
+        "role": launch.role,
+        "mode": launch.mode,
+        "read_only": launch.read_only,
+        "unavailable": column.unavailable,
+        "flow": column.flow,
+    }
+
+
+def _group(group: Group) -> Json:
+    detail = group.server.detail if group.server else None
+    return {"name": group.name, "owner": group.owner, "state": group.state, "detail": detail}
+
+
+def _tools(group: Group, number: int) -> Iterator[Json]:
+    for row in group.rows:
+        spec = row.tool.spec
+        yield {
+            "name": spec.name,
+            "label": row.label,
+            "group": number,
+            "tokens": spec.tokens,
+            "description": spec.description,
+        }
+
+
+def _finding(found: Diagnostic) -> Json:
+    return {"level": found.level, "message": found.message, "source": _place(found.source), "remedy": found.remedy}
+
+
+def _place(source: Source | None) -> str | None:
+    """A file that was given from outside the project goes by its name alone. An administrator's path is no secret."""
+    if source is None:
+        return None
+    is_private = os.path.isabs(source.file) and source.scope != "managed"
+    return f"…/{os.path.basename(str(source))}" if is_private else str(source)

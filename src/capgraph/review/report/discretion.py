@@ -1,0 +1,52 @@
+"""A report gets passed around. So its text holds no secret, no home folder, and no character that cannot be seen."""
+
+import os
+import re
+from typing import Any
+
+from capgraph.config.load import Config
+from capgraph.mcp.records import MASK, Recorder
+from capgraph.review.recording import servers_by_owner
+
+_LONGEST = 2_000
+_CREDENTIAL = re.compile(
+    r"""(?ix)
+    ( (?: bearer | basic ) \s+
+    | (?: key | token | secret | passw(?:or)?d | credential ) s? (?: ["']? \s{0,3} [=:] \s{0,3} | \s ) ["']?
+    | :// [^/:@\s]{0,100} : (?= [^/@\s]{1,200} @ ) )
+    (?= [\w+/.~-]{0,200} \d ) [\w+/.~-]{8,} =*
+    """
+)
+"""What people paste into a rule, such as `Bash(curl -H "Authorization: Bearer ...")`."""
+
+
+class Discretion:
+    def __init__(self, config: Config) -> None:
+        self._recorder = Recorder(*(server for servers in servers_by_owner(config).values() for server in servers))
+        folders = ((config.workspace.root, "."), (config.workspace.home, "~"))
+        self._folders = [
+            (re.compile(rf"(?<![\w.~-])/?{re.escape(folder)}(?![\w-])"), short)
+            for folder, short in folders
+            if os.path.dirname(folder) != folder
+        ]
+
+    def applied(self, value: Any) -> Any:
+        """The same JSON value, with every string in it fit to show."""
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {key: self.applied(item) for key, item in value.items()}
+        return [self.applied(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _text(self, text: str) -> str:
+        text = self._recorder.mask(text)
+        for folder, short in self._folders:
+            text = folder.sub(short, text)
+        text = _CREDENTIAL.sub(rf"\1{MASK}", text)
+        if len(text) > _LONGEST:
+            text = f"{text[:_LONGEST]}… ({len(text) - _LONGEST:,} more characters)"
+        return "\n".join(map(_spelt_out, text.replace("\r\n", "\n").expandtabs(4).split("\n")))
+
+
+def _spelt_out(line: str) -> str:
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
