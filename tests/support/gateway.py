@@ -94,7 +94,7 @@ async def over_stdio(project, *options, trust=True, capabilities=None):
 
 
 class Calling:
-    async def call(self, name, **arguments):
+    async def call(self, name, /, **arguments):
         return (await self.request("tools/call", name=name, arguments=arguments))["result"]
 
     async def tools(self):

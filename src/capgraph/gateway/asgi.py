@@ -44,7 +44,7 @@ class Visit:
         return "text/event-stream" in accepted or "*/*" in accepted
 
     async def body(self, limit: int) -> bytes:
-        too_large = Refuse(413, f"The body is over the limit of {limit:,} bytes (max_body)", {"connection": "close"})
+        too_large = Refuse(413, f"The body is over the limit of {limit:,} bytes (max_body)")
         if int(self.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()

@@ -27,6 +27,7 @@ class Call:
         self.gateway, self.client, self.request, self.send = gateway, client, request, send
         self.call = ToolCall(f"call_{os.urandom(6).hex()}", name, arguments or {})
         self.may_remember = client.kind != "anonymous" and not gateway.runtime.config.managed_rules_only
+        self.askable = "elicitation" in capabilities
         self._capabilities = capabilities
         self._reports = 0
 
@@ -43,7 +44,7 @@ class Call:
             guest.offered,
             [call],
             approver=self.approve if asking.can_ask(self._capabilities) else None,
-            elicitor=self._elicit if "elicitation" in self._capabilities else None,
+            elicitor=self._elicit if self.askable else None,
             on_progress=self._progress,
         )
         if outcome.result.found:

@@ -21,7 +21,7 @@ from capgraph.gateway.watch import Watch
 from capgraph.system.folders import project_folder
 
 _SWEEP_SECONDS = 30
-_NEED_RESTART = ("dispatch", "max_name", "otel", "redis", "redis_env", "redis_prefix")
+_NEED_RESTART = ("dispatch", "max_name", "unprefixed", "otel", "redis", "redis_env", "redis_prefix")
 
 
 class Full(CapgraphError):
@@ -60,7 +60,7 @@ class Gateway:
         self.parked = 0
         """Calls that wait for a client between two of its requests."""
         self._load, self._mode = load, mode
-        self._offer = Offer(settings.max_name)
+        self._offer = Offer(settings.max_name, settings.unprefixed)
         self._clients: dict[str, tuple[Client, Grant]] = {}
         self._said: set[Diagnostic] = set()
         self._chores: set[asyncio.Task[None]] = set()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capgraph.core.graph import Node, ToolGraph, plain_name
 from capgraph.core.ports import Tool
-from capgraph.core.tools import SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
+from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
 from capgraph.mcp.names import digested
 from capgraph.wire.announce import announcement
 
@@ -26,8 +26,8 @@ class OfferedGraph(ToolGraph, frozen=True):
 class Offer:
     """One for a gateway. A name is fixed once given, and short of a clash it is the same on every replica."""
 
-    def __init__(self, max_name: int) -> None:
-        self._max_name = max_name
+    def __init__(self, max_name: int, unprefixed: str | None = None) -> None:
+        self._max_name, self._unprefixed = max_name, unprefixed
         self._usual: dict[str, str] = {}
         self._offered: dict[str, tuple[ToolInfo, ToolInfo]] = {}
 
@@ -64,6 +64,9 @@ class Offer:
 
     def _name(self, tool: ToolInfo) -> str:
         name, salts = tool.name.removeprefix(_PREFIX), count()
+        own = tool.raw_name or ""
+        if tool.server == self._unprefixed and own == plain_name(own) and "__" not in own and own not in BUILTIN_NAMES:
+            name = own
         while len(name) > self._max_name or name in self._usual:
             parts = plain_name(tool.server or ""), plain_name(tool.raw_name or "")
             name = digested(*parts, f"{tool.name}\0{next(salts)}", len(_PREFIX) + self._max_name).removeprefix(_PREFIX)

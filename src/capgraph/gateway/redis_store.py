@@ -45,12 +45,17 @@ class RedisStore(Store):
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
-        await self.ping()
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._send())]
-        await _guarded(self._subscribed.wait())
+        await self.ping()
 
     async def ping(self) -> None:
         await _guarded(self._redis.ping())
+        await self._reachable()
+
+    async def _reachable(self) -> None:
+        """A replica that others cannot reach yet must start no call, since it would never hear an answer."""
+        if not self._subscribed.is_set():
+            await _guarded(self._subscribed.wait())
 
     async def aclose(self) -> None:
         with suppress(StoreDown):
@@ -64,7 +69,9 @@ class RedisStore(Store):
     async def read(self, key: str, seconds: float) -> tuple[str, ...]:
         key = self._prefix + key
         steps = self._redis.pipeline(transaction=False).lrange(key, 0, -1).pexpire(key, _milliseconds(seconds))
-        return tuple((await _guarded(steps.execute()))[0])
+        entries, _ = await _guarded(steps.execute())
+        await self._reachable()
+        return tuple(entries)
 
     async def extend(self, key: str, entries: Sequence[str], seconds: float) -> None:
         key = self._prefix + key
@@ -100,6 +107,7 @@ class RedisStore(Store):
                             self._deliver(message)
                         else:
                             await subscription.ping()  # finds a connection that was dropped in silence
+            self._subscribed.clear()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _deliver(self, message: Json) -> None:

@@ -46,6 +46,8 @@ class Round(Call):
             if note.startswith(_PARKED):
                 return await self._follow(note, answer)
             self._approved = note, answer
+        if not self.askable:
+            return await self.run()
         self._first: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._work = asyncio.create_task(self._finish())
         self.client.requests.add(self._work)

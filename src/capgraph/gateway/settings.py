@@ -27,6 +27,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     dispatch: bool = False
     max_name: Annotated[int, Meta(ge=32, le=64)] = 49
     """What is left of 64 characters once a host has put `mcp__capgraph__` in front."""
+    unprefixed: str | None = None
+    """A server whose tools keep their own names."""
     answer_seconds: Seconds = 600
     otel: bool = False
 

@@ -1,0 +1,84 @@
+"""An edit binds the very next request, so nothing here waits for one to be noticed."""
+
+from capgraph.config.load import load_config
+from tests.support.components import need
+from tests.support.gateway import over_stdio, text_of
+from tests.support.servers import ServerLog, entry, until
+
+PLAIN = ("--tool-search", "off")
+
+
+def is_list_change(message):
+    return message.get("method") == "notifications/tools/list_changed"
+
+
+async def test_rules_and_a_broken_edit(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["echo", "purge"])}})
+    project.permissions(allow=["mcp__wiki"])
+    async with over_stdio(project, *PLAIN) as client:
+        assert len(await client.tools()) == 2
+        assert not (await client.call("wiki__purge"))["isError"]
+
+        project.permissions(allow=["mcp__wiki"], deny=["mcp__wiki__purge"])
+        assert (await client.call("wiki__purge"))["isError"]
+        assert [*filter(is_list_change, client.heard)]
+
+        project.write(".claude/settings.json", '{"permissions": {"deny": [')
+        assert list(await client.tools()) == ["wiki__echo"]
+        assert not (await client.call("wiki__echo"))["isError"]
+        await client.served.says("the last good policy stays in force")
+        assert ".claude/settings.json:1" in client.served.said
+
+        project.permissions(defaultMode="plan", allow=["mcp__wiki"])
+        await client.receive(is_list_change)  # with no request to prompt it
+        assert "plan" in text_of(await client.call("wiki__purge"))
+
+
+async def test_the_agent(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["echo", "purge"])}})
+    file = project.agent("reader", tools="mcp__wiki")
+    async with over_stdio(project, *PLAIN, "--agent", "reader") as client:
+        assert len(await client.tools()) == 2
+        project.agent("reader", tools="mcp__wiki__echo")
+        assert list(await client.tools()) == ["wiki__echo"]
+        file.unlink()
+        assert list(await client.tools()) == ["wiki__echo"]
+        await client.served.says("There is no agent 'reader'")
+
+
+async def test_only_changed_servers_are_restarted(project, tmp_path):
+    kept, gone, changed, added = (ServerLog(tmp_path / name) for name in "abcd")
+    servers = {"gone": entry(log=gone), "kept": entry(log=kept), "changed": entry(log=changed)}
+    project.write(".mcp.json", {"mcpServers": servers})
+    async with over_stdio(project, *PLAIN) as client:
+        await client.tools()
+        servers = {"kept": entry(log=kept), "changed": entry(["other"], log=changed), "added": entry(log=added)}
+        project.write(".mcp.json", {"mcpServers": servers})
+        while set(await client.tools()) != {"kept__echo", "changed__other", "added__echo"}:
+            client.heard.clear() if client.heard else await client.receive(is_list_change)
+        await until(lambda: not gone.alive and len(changed.alive) == 1)
+        assert (kept.starts, changed.starts) == (1, 2)
+
+
+async def test_trust(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(log=log)}})
+    async with over_stdio(project, *PLAIN, trust=False) as client:
+        assert not await client.tools() and not log.starts
+        load_config(project.root).trust.grant()
+        await client.receive(is_list_change)
+        assert list(await client.tools()) == ["wiki__echo"]
+        load_config(project.root).trust.revoke()
+        assert not await client.tools()
+        await until(lambda: not log.alive)
+
+
+async def test_the_sandbox(project):
+    need("bwrap")
+    project.write("capgraph.toml", '[permissions]\nallow = ["Bash"]\n[sandbox]\nenabled = true\n')
+    (project.root / "out").mkdir()
+    async with over_stdio(project, "--builtins") as client:
+        await client.call("Bash", command="touch out/first")
+        project.write("capgraph.toml", (project.root / "capgraph.toml").read_text() + 'deny_write = ["./out"]\n')
+        await client.call("Bash", command="touch out/second")
+    assert [path.name for path in (project.root / "out").iterdir()] == ["first"]
