@@ -29,6 +29,7 @@ class Batch:
     ) -> None:
         self._caller = caller
         self._on_outcome = on_outcome
+        self._await_turn = attendants.await_turn
         self._calls = [Call(services, caller, graph, call, attendants) for call in calls]
         self._running: set[asyncio.Task[None]] = set()
         self._outcomes: dict[Call, Outcome] = {}
@@ -53,8 +54,9 @@ class Batch:
 
     async def _start(self, call: Call) -> None:
         call.prepare()
-        if call.outcome is None and not call.concurrent and self._running:
+        if call.outcome is None and not call.concurrent and (self._running or self._await_turn):
             await self._wait(0)
+            await self._wait_for_others(call)
             call.prepare()
         self._announce(call)
         if call.outcome is None:
@@ -68,8 +70,13 @@ class Batch:
             await self._perform(call)
 
     async def _perform(self, call: Call) -> None:
+        await self._wait_for_others(call)
         await call.perform()
         self._report(call)
+
+    async def _wait_for_others(self, call: Call) -> None:
+        if self._await_turn:
+            await self._await_turn(call.concurrent)
 
     async def _wait(self, most: int) -> None:
         """Until no more than this many are running."""

@@ -24,6 +24,8 @@ class Attendants(Struct, frozen=True):
     approver: Approver | None = None
     elicitor: Elicitor | None = None
     on_progress: Callable[[CallProgress], None] | None = None
+    await_turn: Callable[[bool], Awaitable[None]] | None = None
+    """Holds a call back for those of other batches. It is told whether the call may run beside them."""
 
 
 UNATTENDED = Attendants()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -65,6 +65,7 @@ class Executor:
         approver: Approver | None = None,
         elicitor: Elicitor | None = None,
         on_progress: Callable[[CallProgress], None] | None = None,
+        await_turn: Callable[[bool], Awaitable[None]] | None = None,
     ) -> list[Outcome]:
         """Run calls that were made against `graph`, and give their outcomes in call order.
 
@@ -72,7 +73,7 @@ class Executor:
         """
         from capgraph.executor.batch import Batch
 
-        attendants = Attendants(approver, elicitor, on_progress)
+        attendants = Attendants(approver, elicitor, on_progress, await_turn)
         return await Batch(self._services, caller, graph, calls, attendants, on_outcome).run(self._parallel)
 
     def close(self) -> None:
