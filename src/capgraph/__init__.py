@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from capgraph.core.diagnostics import CapgraphError, ConfigError
     from capgraph.core.graph import ToolGraph
     from capgraph.core.messages import Image, Text, ToolResult
-    from capgraph.core.ports import Approval, ApprovalRequest, ToolError
+    from capgraph.core.ports import Approval, ApprovalRequest, Question, ToolError, User
     from capgraph.core.rules import Decision
     from capgraph.executor.approvals import ApprovalQueue
     from capgraph.policy.policy import Policy
@@ -30,12 +30,14 @@ __all__ = [
     "Decision",
     "Image",
     "Policy",
+    "Question",
     "Server",
     "Session",
     "Text",
     "ToolError",
     "ToolGraph",
     "ToolResult",
+    "User",
     "__version__",
     "tool",
 ]
@@ -45,7 +47,7 @@ _HOMES = {
     "core.diagnostics": ("CapgraphError", "ConfigError"),
     "core.graph": ("ToolGraph",),
     "core.messages": ("Image", "Text", "ToolResult"),
-    "core.ports": ("Approval", "ApprovalRequest", "ToolError"),
+    "core.ports": ("Approval", "ApprovalRequest", "Question", "ToolError", "User"),
     "core.rules": ("Decision",),
     "executor.approvals": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
@@ -61,3 +63,6 @@ if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
             if name in names:
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from capgraph.agents.agent import Agent
 
 Path = str | os.PathLike[str]
+
+_NOT_OPEN = {
+    "new": "The session is not open. Write `async with Session(...) as session:`, which also ends its servers.",
+    "closed": "The session is closed. Use it inside its `async with` block.",
+}
 
 
 class Server(Struct, frozen=True):
@@ -68,8 +73,9 @@ class Session:
         user: User | None = None,
         _config: Config | None = None,
     ) -> None:
+        self._state: Literal["new", "open", "closed"] = "new"
         self._runtime = wire(
-            _extended(_config or Config.empty(os.fspath(root)), policy, servers),
+            _extended(_config or Config.empty(_folder(root)), policy, servers),
             tools=tools,
             builtins=builtins,
             interactive=user is not None,
@@ -101,7 +107,7 @@ class Session:
             approver=approver,
             background_approver=background_approver,
             user=user,
-            _config=configure(os.fspath(root), Overrides(), trust=trust),
+            _config=configure(_folder(root), Overrides(), trust=trust),
         )
 
     @property
@@ -133,15 +139,27 @@ class Session:
         return Agent(actor, past.entries)
 
     async def _ready(self) -> None:
-        self._runtime.start()
+        if self._state != "open":
+            raise CapgraphError(_NOT_OPEN[self._state])
         await self._runtime.ready()
 
     async def __aenter__(self) -> Self:
+        if self._state != "new":
+            raise CapgraphError("A session can be entered only once. Make another.")
+        self._state = "open"
         self._runtime.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._state = "closed"
         await self._runtime.aclose()
+
+    if not TYPE_CHECKING:  # so that a type checker still reports a plain `with`
+
+        def __enter__(self, *_):
+            raise TypeError("Use `async with Session(...)` in an async function, and start that with asyncio.run.")
+
+        __exit__ = __enter__
 
 
 def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
@@ -174,7 +192,7 @@ def wire(
     runtime.offer([ToolSearch(config.search), CallTool()])
     if builtins:
         runtime.offer([*builtin_tools(config.programs), *_agent_tools(runtime)])
-    runtime.offer(map(_require_tool, tools))
+    runtime.offer(_require_tools(tools))
     return runtime
 
 
@@ -198,10 +216,20 @@ def _agent_tools(runtime: Runtime) -> Sequence[Tool]:
     )
 
 
-def _require_tool(tool: Tool) -> Tool:
-    if not isinstance(tool, Tool):
-        raise CapgraphError(f"{tool!r} is not a tool. Decorate the function with @tool.")
-    return tool
+def _folder(root: Path) -> str:
+    """A mistyped project would have no files, and so none of its rules."""
+    if not os.path.isdir(root):
+        raise CapgraphError(f"{os.fspath(root)} is not a folder. Give the root of the project.")
+    return os.fspath(root)
+
+
+def _require_tools(tools: Iterable[Tool]) -> Iterator[Tool]:
+    if not isinstance(tools, Iterable):
+        raise CapgraphError("tools takes a list. Write tools=[...], and decorate each function with @tool.")
+    for tool in tools:
+        if not isinstance(tool, Tool):
+            raise CapgraphError(f"{getattr(tool, '__name__', tool)!r} is not a tool. Decorate the function with @tool.")
+        yield tool
 
 
 def _extended(config: Config, policy: Policy | None, servers: Iterable[Server]) -> Config:
@@ -210,12 +238,16 @@ def _extended(config: Config, policy: Policy | None, servers: Iterable[Server]) 
     config = replace(config, servers=tuple(by_name.values()))
     if policy is None:
         return config
+    if not isinstance(policy, Policy):
+        raise CapgraphError(f"policy is a {type(policy).__name__}. Write Policy(allow=[...], ask=[...], deny=[...]).")
     if policy.allow and config.managed_rules_only:
         raise CapgraphError("The managed settings admit no allow rules but their own. Leave `allow` out of the Policy.")
     return replace(config, policy=config.policy | policy, mode=policy.mode or config.mode)
 
 
 def _server_config(server: Server) -> ServerConfig:
+    if not isinstance(server, Server):
+        raise CapgraphError(f"servers holds a {type(server).__name__}. Write servers=[Server(name, target)].")
     config = ServerConfig(
         name=server.name,
         source=Source("code"),
@@ -225,6 +257,8 @@ def _server_config(server: Server) -> ServerConfig:
         trust_hints=server.trust_hints,
     )
     if not isinstance(server.target, str | list | tuple):
+        if isinstance(server.target, os.PathLike | Mapping):
+            raise CapgraphError(f"Server {server.name}: give a command as a list, a URL, or a server of the MCP SDK.")
         return replace(config, transport="in-process", instance=server.target, prefix=server.prefix)
     if not server.prefix:
         raise CapgraphError(f"Server {server.name}: only an in-process server can go without its prefix.")

@@ -46,6 +46,11 @@ class Agent:
         return self._actor.tree.id
 
     @property
+    def prompt(self) -> str:
+        """The body of its definition, for the system prompt of a loop of your own. Empty for the plain main thread."""
+        return self._actor.definition.prompt
+
+    @property
     def graph(self) -> ToolGraph:
         """The tools of its next request, and the reason for the state of every other."""
         return self._actor.graph
@@ -56,6 +61,7 @@ class Agent:
 
     async def call(self, tool: str, input: Json | str) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""
+        require_open(self._actor)
         return (await calls.call(self._actor, tool, input)).result
 
     def request(self, format: Format, messages: Sequence[Any], *, model: str | None = None) -> dict[str, Any]:
@@ -81,6 +87,7 @@ class Agent:
         from capgraph.wire.overlay import Overlay, format_of
 
         actor = self._actor
+        require_open(actor)
         overlay = self._overlay or Overlay(actor.tree.model(actor.definition.model, format=format_of(reply)))
         outcomes = await actor.runtime.executor.run(actor, self._sent or actor.graph, overlay.calls(reply))
         answers = [Answer(outcome.call.id, outcome.result) for outcome in outcomes]
@@ -106,6 +113,7 @@ class Agent:
         from capgraph.agents.tasks import uninterrupted
 
         actor = self._actor
+        require_open(actor)
         if self._running:
             raise CapgraphError("This agent is already running. Ask the session for another.")
         given = {"provider": provider, "base_url": base_url}
@@ -147,3 +155,9 @@ class Agent:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def require_open(actor: Actor) -> None:
+    """Work after the end would start processes that nothing is left to stop."""
+    if actor.id not in actor.runtime.actors:
+        raise CapgraphError("This agent is closed. Use it inside the session's `async with` block.")
