@@ -375,6 +375,11 @@ class Responses(OpenAI):
         require(item["call_id"] not in self.searches, "a tool_search_call needs a tool_search_output")
         self.output(item["call_id"], *self.content(item["output"], "input_text", "input_image"))
 
+    def item_additional_tools(self, item):
+        for tool in item["tools"]:
+            self.tool(tool)
+            self.namespaced.add(tool["name"])
+
     def item_tool_search_call(self, item):
         require(self.native_search, "tool_search_call without the tool_search tool")
         self.searches.add(item["call_id"])

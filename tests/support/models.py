@@ -84,10 +84,11 @@ class Raw:
 
 
 class MockModel:
-    def __init__(self, script=(), *, streams=True, context_window=None):
+    def __init__(self, script=(), *, streams=True, context_window=None, keep_alive=True):
         self.script = _own_copy(script)
         self.streams = streams
         self.context_window = context_window
+        self.keep_alive = keep_alive
         self.requests = []
         self.problems = []
         self.connections = 0
@@ -256,6 +257,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {
             "content-type": content_type,
             "content-length": len(body) + missing,
+            **({} if self.server.model.keep_alive else {"connection": "close"}),
             **dict(headers),
         }.items():
             self.send_header(name, str(value))

@@ -55,6 +55,10 @@ class ToolResult(Struct, frozen=True, omit_defaults=True):
     def text(self) -> str:
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
 
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(part, Image) for part in self.content)
+
 
 class Usage(Struct, frozen=True):
     input: int = 0

@@ -34,6 +34,11 @@ def receipt(names: Sequence[str]) -> str:
     return f"[Loaded: {', '.join(names)}]"
 
 
+def read_receipt(text: str) -> list[str]:
+    match = _RECEIPT.match(text)
+    return match[1].split(", ") if match else []
+
+
 def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
     """Each tool that a search result loads, with the position of its item."""
     searches = set()
@@ -46,8 +51,8 @@ def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
                 yield from ((at, tool["name"]) for tool in part["tools"] if tool.get("type") == "function")
             elif references := _references(part):
                 yield from ((at, name) for name in references)
-            elif answers in searches and (match := _RECEIPT.match(_first_text(part))):
-                yield from ((at, name) for name in match[1].split(", "))
+            elif answers in searches:
+                yield from ((at, name) for name in read_receipt(_first_text(part)))
 
 
 def revised(item: Json, loads: Loads, *, thinking: bool) -> Json | None:

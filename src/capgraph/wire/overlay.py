@@ -91,7 +91,7 @@ class Overlay:
         deferral = deferral_in(self.model.format, graph.deferral)
         answered = [(self._call_of(answer), answer.result) for answer in answers]
         if deferral not in ("reference", "client-search"):
-            return self._dialect.write_turn([(call, _receipted(result)) for call, result in answered], (), Loads())
+            return self._dialect.write_turn([(call, receipted(result)) for call, result in answered], (), Loads())
         nodes = (graph.by_name.get(name) for _, result in answered for name in result.found)
         specs = {node.name: node.tool.spec for node in nodes if node and node.tool and node.state != "removed"}
         return self._dialect.write_turn(answered, (), Loads(specs, native_search=deferral == "client-search"))
@@ -142,7 +142,7 @@ def _items(messages: Iterable[Any] | str) -> list[Json]:
     return items
 
 
-def _receipted(result: ToolResult) -> ToolResult:
+def receipted(result: ToolResult) -> ToolResult:
     if not result.found:
         return result
     return structs.replace(result, content=(Text(native.receipt(result.found)), *result.content))

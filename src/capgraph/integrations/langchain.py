@@ -1,0 +1,143 @@
+"""LangChain middleware.
+
+An interrupted step is run again from its start on resuming, when the policy might ask about other calls. So the
+questions are settled with the model's reply and kept in the graph's state, and each answer meets the call it was for.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Annotated, Any, NotRequired, TypedDict
+
+from capgraph.agents.agent import Agent
+from capgraph.core.diagnostics import MissingExtra
+from capgraph.core.messages import Content, Image, ToolCall
+from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
+from capgraph.integrations._bridge import Bridge
+from capgraph.wire.native import read_receipt
+
+try:
+    from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, ToolCallRequest
+    from langchain.agents.middleware.human_in_the_loop import (
+        ActionRequest,
+        ApproveDecision,
+        HITLRequest,
+        RejectDecision,
+        ReviewConfig,
+    )
+    from langchain.agents.middleware.types import ExtendedModelResponse, PrivateStateAttr
+    from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+    from langgraph.runtime import Runtime
+    from langgraph.types import Command, interrupt
+    from pydantic import Field, create_model
+except ImportError as error:
+    raise MissingExtra("langchain", "The LangChain middleware") from error
+
+__all__ = ["CapgraphMiddleware"]
+
+
+class _Question(TypedDict):
+    call_id: str
+    action: ActionRequest
+
+
+class _State(AgentState[Any]):
+    capgraph_asked: NotRequired[Annotated[list[_Question], PrivateStateAttr]]
+    capgraph_approved: NotRequired[Annotated[list[_Question], PrivateStateAttr]]
+
+
+class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
+    """Adds the tools of a capgraph agent. Calls that must ask interrupt as `HumanInTheLoopMiddleware` does."""
+
+    state_schema = _State
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self._bridge = Bridge.of(agent)
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+    ) -> ExtendedModelResponse[Any]:
+        self._bridge.recall(_found_in(request.state["messages"]))
+        specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
+        response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
+        update = {"capgraph_asked": list(self._questions(response.result)), "capgraph_approved": []}
+        return ExtendedModelResponse(response, Command(update=update))
+
+    async def aafter_model(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
+        if not (asked := state.get("capgraph_asked")):
+            return None
+        answered = {message.tool_call_id for message in _latest_results(state["messages"])}
+        approved, rejections = [], []
+        for question, decision in zip(asked, _decisions(asked), strict=True):
+            if decision["type"] == "approve":
+                approved.append(question)
+            elif question["call_id"] not in answered:
+                rejections.append(_rejection(question, decision))
+        return {"capgraph_asked": [], "capgraph_approved": approved, "messages": rejections}
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolMessage | Command[Any]]]
+    ) -> ToolMessage | Command[Any]:
+        self._bridge.recall(_found_in(request.state["messages"]))  # a resumed run may begin here
+        call = ToolCall(request.tool_call["id"] or "", request.tool_call["name"], request.tool_call["args"])
+        if request.tool is not None or self._bridge.graph.state(call.name) == "removed":
+            return await handler(request)
+        approved = any(_call_of(question) == call for question in request.state.get("capgraph_approved", ()))
+        result = await self._bridge.run(call, approved=approved)
+        return ToolMessage(
+            [*map(_block, result.content)] if result.has_images else result.text,
+            name=call.name,
+            tool_call_id=call.id,
+            status="error" if result.is_error else "success",
+            artifact=result.structured,
+        )
+
+    def _questions(self, messages: Iterable[object]) -> Iterator[_Question]:
+        for call in (call for message in messages if isinstance(message, AIMessage) for call in message.tool_calls):
+            id, name, arguments = call["id"] or "", call["name"], call["args"]
+            if reason := self._bridge.ask(ToolCall(id, name, arguments)):
+                yield _Question(call_id=id, action=ActionRequest(name=name, args=arguments, description=reason))
+
+
+def _decisions(asked: list[_Question]) -> list[Json]:
+    """With a schema, LangGraph refuses a faulty answer before storing it, so the user can answer again."""
+    actions = [question["action"] for question in asked]
+    choices = [ReviewConfig(action_name=each["name"], allowed_decisions=["approve", "reject"]) for each in actions]
+    one_each = Field(min_length=len(asked), max_length=len(asked))
+    schema = create_model("Decisions", decisions=(list[ApproveDecision | RejectDecision], one_each))
+    answer = interrupt(HITLRequest(action_requests=actions, review_configs=choices), response_schema=schema)
+    return list(answer.model_dump()["decisions"])
+
+
+def _call_of(question: _Question) -> ToolCall:
+    return ToolCall(question["call_id"], question["action"]["name"], question["action"]["args"])
+
+
+def _rejection(question: _Question, decision: Json) -> ToolMessage:
+    text = f"The user rejected the call, and it did not run. {decision.get('message') or ''}".rstrip()
+    return ToolMessage(text, name=question["action"]["name"], tool_call_id=question["call_id"], status="error")
+
+
+def _latest_results(messages: list[AnyMessage]) -> Iterator[ToolMessage]:
+    """Other middleware may have answered a call already."""
+    for message in reversed(messages):
+        if not isinstance(message, ToolMessage):
+            return
+        yield message
+
+
+def _found_in(messages: Iterable[AnyMessage]) -> Iterator[str]:
+    for message in messages:
+        if isinstance(message, ToolMessage) and message.name == SEARCH_TOOL:
+            yield from read_receipt(message.text)
+
+
+def _definition(spec: ToolSpec) -> Json:
+    """In OpenAI's form, which every LangChain chat model converts to its own."""
+    function = {"name": spec.name, "description": spec.description, "parameters": spec.input_schema}
+    return {"type": "function", "function": function}
+
+
+def _block(part: Content) -> Json:
+    if isinstance(part, Image):
+        return {"type": "image", "base64": part.data, "mime_type": part.media_type}
+    return {"type": "text", "text": part.text}
