@@ -18,7 +18,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import ToolResult, Usage
-from capgraph.core.ports import Approver, Desk, Sandbox, Tool, User
+from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Mode, Rule, stricter_mode
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue, ToolInfo, ToolSpec
@@ -150,6 +150,12 @@ class Actor:
         if any(actor.detached for actor in self.lineage()):
             return self.runtime.background_approver
         return self.runtime.approver
+
+    @property
+    def elicitor(self) -> Elicitor | None:
+        """A server's question is a dialog too (R24)."""
+        unattended = any(actor.detached or actor._mode == "dontAsk" for actor in self.lineage())
+        return None if unattended else self.runtime.elicitor
 
     @property
     def user(self) -> User | None:

@@ -36,7 +36,7 @@ async def call(actor: Actor, name: str, given: Json | str) -> Outcome:
     if actor.graph.state(name) == "deferred":
         actor.load([name])
     request = ToolCall(f"call_{os.urandom(6).hex()}", name, _arguments(actor, name, given))
-    [outcome] = await actor.runtime.executor.run(actor, actor.graph, [request])
+    [outcome] = await actor.runtime.executor.run(actor, actor.graph, [request], elicitor=actor.elicitor)
     return outcome
 
 

@@ -153,7 +153,7 @@ class Conversation:
 
         try:
             self._require_transcript()
-            await actor.runtime.executor.run(actor, graph, reply.calls, on_outcome=keep)
+            await actor.runtime.executor.run(actor, graph, reply.calls, on_outcome=keep, elicitor=actor.elicitor)
         finally:
             for call in reply.calls:
                 self.thread.append(answers.get(call.id) or Answer(call.id, INTERRUPTED))
