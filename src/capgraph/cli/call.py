@@ -1,5 +1,6 @@
 """`capgraph call`."""
 
+import asyncio
 import sys
 
 import click
@@ -7,7 +8,7 @@ import click
 from capgraph.agents import calls
 from capgraph.cli.check import decision_json, servers_of
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.output import FAILED, WOULD_ASK, inert, print_json, tell
+from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, inert, print_json, tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.events import CallProgress, Event
@@ -40,36 +41,45 @@ def command(view: Viewpoint, tool: str, input: str, as_json: bool) -> None:
 
 
 async def _call(view: Viewpoint, tool: str, given: Json | str) -> Outcome:
-    runtime = view.runtime()
-    if sys.stdin.isatty() and sys.stderr.isatty() and not view.headless:
-        runtime.approver = _confirm
+    runtime, person = view.runtime(), _Person(tool)
+    if can_draw(stderr=True) and not view.headless:
+        runtime.approver, runtime.elicitor = person.approve, person.elicit
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
     async with view.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
         await actor.require_servers()
         if (node := actor.graph.explain(tool)).state == "removed":
             tell(f"{tool} is {node}")
-        actor.listeners.append(_show_progress)
+        actor.listeners.append(person.hear)
         outcome = await calls.call(actor, tool, given)
         if await actor.inbox.wait(actor.tasks.busy):
             actor.inbox.deliver(tell)
         return outcome
 
 
-async def _confirm(request: ApprovalRequest) -> Approval:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
+class _Person:
+    """Whoever is at the terminal. It is taken only for a question, and its libraries are imported only then."""
 
-    tell(*filter(None, (request.preview, str(request.decision))))
-    try:
-        answer = await PromptSession[str](output=create_output(sys.stderr)).prompt_async("Run it? [y/N] ")
-    except (EOFError, KeyboardInterrupt):
-        answer = ""
-    return Approval(answer.strip().lower() in ("y", "yes"))
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+        self._asking = asyncio.Lock()
 
+    async def approve(self, request: ApprovalRequest) -> Approval:
+        from capgraph.cli.terminal.dialogs import Dialogs
+        from capgraph.cli.terminal.screen import Screen
 
-def _show_progress(event: Event) -> None:
-    if isinstance(event, CallProgress) and event.message and sys.stderr.isatty():
-        tell(event.message)
+        async with self._asking, (screen := Screen(stderr=True)).opened():
+            return await Dialogs(screen).approve(request)
+
+    async def elicit(self, params: Json) -> Json:
+        from capgraph.cli.terminal.forms import Forms
+        from capgraph.cli.terminal.screen import Screen
+
+        async with self._asking, (screen := Screen(stderr=True)).opened():
+            return await Forms(screen, lambda: self._tool).elicit(params)
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, CallProgress) and event.message and sys.stderr.isatty() and not self._asking.locked():
+            tell(event.message)
 
 
 def _as_text(part: Content) -> str:

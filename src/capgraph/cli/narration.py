@@ -8,12 +8,16 @@ _TELLING_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "q
 
 
 def call_summary(call: ToolCall, width: int = 120) -> str:
-    """The tool and the part of its input that says most."""
+    line = f"{one_line(call.name[:width])} {call_detail(call, width)}".rstrip()
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def call_detail(call: ToolCall, width: int = 250, *, root: str | None = None) -> str:
+    """The part of its input that says most, with a file of the project at `root` by its short path."""
     arguments = call.arguments
     telling = next((arguments[field] for field in _TELLING_FIELDS if field in arguments), None)
     detail = telling or ", ".join(f"{key}={str(value)[:width]}" for key, value in arguments.items())
-    line = one_line(f"{call.name} {detail}"[: width * 4])
-    return line if len(line) <= width else f"{line[: width - 1]}…"
+    return one_line(str(detail).removeprefix(f"{root}/" if root and "command" not in arguments else "")[: width * 4])
 
 
 def usage_summary(usage: Usage) -> str:

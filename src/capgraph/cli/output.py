@@ -37,6 +37,11 @@ def has_colour(*, stderr: bool = False) -> bool:
     return (sys.stderr if stderr else sys.stdout).isatty() and not os.environ.get("NO_COLOR")
 
 
+def can_draw(*, stderr: bool) -> bool:
+    """Whether a person is there to ask, at a terminal that can move its cursor."""
+    return sys.stdin.isatty() and (sys.stderr if stderr else sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
+
+
 def coloured(word: str, *, stderr: bool = False) -> str:
     """A verdict or a level in its colour, for commands that cannot afford to import rich."""
     return f"\x1b[1;{_COLOURS[word.strip()]}m{word}\x1b[0m" if has_colour(stderr=stderr) else word

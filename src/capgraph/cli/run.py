@@ -1,6 +1,10 @@
 """`capgraph run`."""
 
+import shlex
 import sys
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from itertools import pairwise
 
 import click
 from msgspec import Struct
@@ -11,10 +15,12 @@ from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.headless import OUTPUT_FORMATS, work
-from capgraph.cli.output import tell
+from capgraph.cli.narration import usage_summary
+from capgraph.cli.output import can_draw, tell
 from capgraph.cli.running import connect, run_async
 from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.wire.abilities import FORMATS
+from capgraph.wire.thread import Entry
 
 
 class Start(Struct, frozen=True):
@@ -24,15 +30,15 @@ class Start(Struct, frozen=True):
     resume: str | None
     max_turns: int | None
 
-    def agent(self, runtime: Runtime) -> tuple[Actor, Agent]:
-        """Raises `CapgraphError` when there is no model to run it on."""
+    def main_thread(self, runtime: Runtime) -> tuple[Actor, Sequence[Entry]]:
+        """The agent and its past. Raises `CapgraphError` when there is no model to run it on."""
         view = self.view
         if self.resume:
             actor, past = starting.resume(runtime, self.resume, name=view.agent, mode=view.mode)
         else:
             actor, past = view.actor(runtime), None
         actor.model = actor.tree.model_to_run(view.model or actor.model.id)
-        return actor, Agent(actor, past.entries if past else ())
+        return actor, past.entries if past else ()
 
 
 @click.command()
@@ -69,15 +75,37 @@ def command(
     given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
     runtime = view.runtime(replace(config, model=replace(config.model, **given)))
     start = Start(view, resume, max_turns)
-    sys.exit(run_async(_headless(runtime, start, prompt, output_format)))
+    sys.exit(run_async(_interactive(runtime, start) if attended else _headless(runtime, start, prompt, output_format)))
+
+
+async def _interactive(runtime: Runtime, start: Start) -> int:
+    from capgraph.cli.terminal.chat import Chat
+    from capgraph.cli.terminal.screen import Screen
+
+    async with aclosing(runtime):
+        actor, past = start.main_thread(runtime)
+        if not can_draw(stderr=False):
+            raise click.UsageError("Give a PROMPT: talking needs stdout to be a terminal that can move its cursor.")
+        try:
+            await Chat(Screen(), actor, past, start.max_turns).run()
+        finally:
+            if actor.transcript:
+                with suppress(OSError):  # the terminal may be gone
+                    tell("", usage_summary(actor.usage), f"To go on: {_resuming(actor.tree.id)}")
+    return 0
+
+
+def _resuming(conversation_id: str) -> str:
+    """This command again, since its options may name the provider and the rules."""
+    words = sys.argv[1:]
+    kept = (word for before, word in pairwise(["", *words]) if "--resume" not in (before, word.partition("=")[0]))
+    return shlex.join(["capgraph", *kept, "--resume", conversation_id])
 
 
 async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_format: str) -> int:
-    try:
-        actor, agent = start.agent(runtime)
+    async with aclosing(runtime):
+        actor, past = start.main_thread(runtime)
         await connect(runtime)
         await actor.open()
         tell(*actor.diagnostics)
-        return await work(agent, prompt, start.max_turns, output_format)
-    finally:
-        await runtime.aclose()
+        return await work(Agent(actor, past), prompt, start.max_turns, output_format)

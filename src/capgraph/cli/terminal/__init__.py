@@ -1,0 +1,1 @@
+"""Interactive `run`: a conversation in the terminal."""

@@ -1,0 +1,202 @@
+"""The event stream on the screen: what has ended goes into the transcript, and what goes on has a live row."""
+
+import time
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from capgraph.agents.actor import Actor
+from capgraph.cli.graph_text import count
+from capgraph.cli.narration import warning_of
+from capgraph.cli.terminal import markdown
+from capgraph.cli.terminal.paint import brief, clipped, remark
+from capgraph.cli.terminal.results import finished_call, title, todo_list
+from capgraph.cli.terminal.screen import Screen
+from capgraph.core import events
+from capgraph.core.messages import ToolCall
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_LIVE_ROWS = 16
+_BAR = 10
+_SHOWN_ELSEWHERE = frozenset({"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TodoWrite"})
+_CHANGES = frozenset({"Edit", "Write", "NotebookEdit"})
+_ENDINGS = {"done": "finished", "limit": "stopped at a limit", "error": "failed", "cancelled": "was cancelled"}
+
+
+class LiveCall:
+    def __init__(self, call: ToolCall) -> None:
+        self.call = call
+        self.since = time.monotonic()
+        self.progress = ""
+        self.asked = False
+
+
+class LiveAgent:
+    def __init__(self, started: events.AgentStarted) -> None:
+        self.name = brief("fork" if started.role == "fork" else started.name)
+        self.job = brief(started.description)
+        self.parent = started.parent
+        self.since = time.monotonic()
+        self.calls: dict[str, LiveCall] = {}
+        self.calls_made = 0
+        self.ended_jobs: set[str] = set()
+        """Those of its children, whose own line has said how they ended."""
+
+
+class Activity:
+    def __init__(self, screen: Screen, main: Actor) -> None:
+        self.agents: dict[str, LiveAgent] = {}
+        self._screen = screen
+        self._main = main
+        self._reply = markdown.Blocks()
+        self._painted: tuple[str, int, list[str]] = "", 0, []
+        self._after_call = False
+
+    def hear(self, event: events.Event) -> None:
+        agent, is_main = self.agents.get(event.agent), event.agent == self._main.id
+        match event:
+            case events.AgentStarted():
+                self._start(event)
+            case events.TextDelta(text=text) if is_main:
+                for piece in self._reply.feed(text):
+                    self._say(*markdown.drawn(piece))
+            case events.Replied() if is_main:
+                self._end_reply()
+                self.agents[event.agent].ended_jobs.clear()
+            case events.CallStarted(call=call) if agent:
+                agent.calls[call.id] = LiveCall(call)
+                agent.calls_made += 1
+            case events.CallProgress(call_id=call_id) if agent and call_id in agent.calls:
+                agent.calls[call_id].progress = _progress(event)
+            case events.CallFinished() if agent:
+                self._end_call(agent, event)
+            case events.AgentFinished() if agent:
+                del self.agents[event.agent]
+                (self._end_turn if is_main else self._end_agent)(agent, event)
+            case _ if warning := warning_of(event):
+                if is_main and isinstance(event, events.Retrying):
+                    self._reply = markdown.Blocks()
+                self._list(remark(f"{agent.name}: {warning}" if agent and not is_main else warning, "yellow", "!"))
+        self._screen.refresh()
+
+    def note_question(self, agent_id: str, call_id: str) -> str:
+        """A call is put to the user. Gives the job of its agent."""
+        agent = self.agents.get(agent_id)
+        if agent and call_id in agent.calls:
+            agent.calls[call_id].asked = True
+        self._after_call = False
+        return agent.job if agent else ""
+
+    def server_calls(self) -> str:
+        running = (live.call.name for agent in self.agents.values() for live in agent.calls.values())
+        return " or ".join(brief(name) for name in dict.fromkeys(running) if name.startswith("mcp__")) or "a call"
+
+    # The transcript
+
+    def _say(self, *parts: RenderableType) -> None:
+        self._screen.print(*parts)
+        self._after_call = False
+
+    def _list(self, *parts: RenderableType) -> None:
+        """Neighbours in a run of calls have no gap between them."""
+        self._screen.print(*[""] * (not self._after_call), *parts)
+        self._after_call = True
+
+    def _start(self, event: events.AgentStarted) -> None:
+        agent = self.agents[event.agent] = LiveAgent(event)
+        actor = self._main.runtime.actors.get(event.agent)
+        if actor is self._main:
+            self._after_call = False
+        elif actor and actor.detached:
+            self._list(clipped("→ ", (agent.name, "bold magenta"), f" {agent.job}", ("  in the background", "dim")))
+
+    def _end_reply(self) -> None:
+        if rest := self._reply.unfinished:
+            self._say(*markdown.drawn(rest))
+        self._reply = markdown.Blocks()
+
+    def _end_call(self, agent: LiveAgent, event: events.CallFinished) -> None:
+        live, name = agent.calls.pop(event.call.id, None), event.call.name
+        asked, root = bool(live and live.asked), self._main.workspace.root
+        if event.agent != self._main.id:
+            if asked or name in _CHANGES or (event.decision and event.decision.verdict != "allow"):
+                self._list(*finished_call(event, root, who=agent.name, seen=asked))
+        elif name == "Agent" and brief(event.call.arguments.get("description")) in agent.ended_jobs:
+            pass
+        elif event.result.is_error or name not in _SHOWN_ELSEWHERE:
+            self._list(*finished_call(event, root, seen=asked))
+        elif name == "TodoWrite":
+            self._list(clipped(("✓ ", "green"), ("To do", "bold")), *todo_list(self._main.desk.todos))
+
+    def _end_agent(self, agent: LiveAgent, event: events.AgentFinished) -> None:
+        mark = ("✓ ", "green") if event.outcome == "done" else ("✗ ", "red")
+        tokens = count(event.usage.input + event.usage.output, "token")
+        facts = f"  {_ENDINGS[event.outcome]} · {count(agent.calls_made, 'call')} · {tokens}{_age(agent.since)}"
+        self._list(clipped(mark, (agent.name, "bold magenta"), f" {agent.job}", (facts, "dim")))
+        if event.outcome == "error":
+            self._list(remark(brief(event.text), "red", " "))
+        if parent := self.agents.get(agent.parent or ""):
+            parent.ended_jobs.add(agent.job)
+
+    def _end_turn(self, agent: LiveAgent, event: events.AgentFinished) -> None:
+        self._end_reply()
+        if event.outcome == "cancelled":
+            self._say("", remark("Cancelled. The conversation is kept.", "yellow", "!"))
+        elif event.outcome != "done":
+            self._say("", remark(event.text.splitlines()[-1] if event.outcome == "limit" else event.text, "red", "✗"))
+
+    # The live rows
+
+    def lines(self, room: int) -> list[str]:
+        """At most `room` of them: the end of the unfinished reply, then whatever runs."""
+        most = max(2, min(_LIVE_ROWS, room - 1))
+        rows = list(self._rows(self._main.id, 0, detailed=True))
+        if len(rows) > most:
+            rows = list(self._rows(self._main.id, 0, detailed=False))
+        if len(rows) > most:
+            rows[most - 1 :] = [Text(f"  … and {len(rows) - most + 1} more", "dim")]
+        running = self._screen.paint("", *rows) if rows else []
+        text, width = self._reply.unfinished, self._screen.width
+        if (text, width) != self._painted[:2]:
+            self._painted = text, width, self._screen.paint(*markdown.drawn(text))
+        return [*self._painted[2], *running][-room:]
+
+    def _rows(self, agent_id: str, depth: int, *, detailed: bool) -> Iterator[Text]:
+        """Unless `detailed`, a subagent and a call have one row each."""
+        spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+        mark = (f"{'  ' * depth}{spinner} ", "cyan")
+        agent = self.agents.get(agent_id)
+        for live in agent.calls.values() if agent and (detailed or not depth) else ():
+            if live.call.name != "Agent":
+                yield clipped(mark, *title(live.call, self._main.workspace.root), (_age(live.since), "dim"))
+                if live.progress and detailed:
+                    yield clipped((f"{'  ' * depth}  {live.progress}", "dim"))
+        if agent and not depth and not agent.calls:
+            yield clipped(mark, (self._doing() + _age(agent.since), "dim"))
+        for child_id, child in self.agents.items():
+            if child.parent == agent_id:
+                facts = f" · {count(child.calls_made, 'call')}{_age(child.since)}"
+                yield clipped(mark, (child.name, "bold magenta"), f" {child.job}", (facts, "dim"))
+                yield from self._rows(child_id, depth + 1, detailed=detailed)
+
+    def _doing(self) -> str:
+        runtime = self._main.runtime
+        pending = {server.name for server in runtime.catalogue.servers if server.state == "pending"}
+        if awaited := [server.name for server in runtime.config.servers if server.required and server.name in pending]:
+            return brief(f"Waiting for {', '.join(awaited)}")
+        current = (todo for todo in self._main.desk.todos if todo["status"] == "in_progress")
+        return next((brief(todo.get("activeForm") or todo["content"]) for todo in current), "Working")
+
+
+def _age(since: float) -> str:
+    minutes, seconds = divmod(int(time.monotonic() - since), 60)
+    return f" · {minutes} min {seconds} s" if minutes else f" · {seconds} s" if seconds else ""
+
+
+def _progress(event: events.CallProgress) -> str:
+    message = brief(event.message or "")
+    if event.done is None or not event.total or not 0 <= (share := event.done / event.total) <= 1:
+        return message or ("" if event.done is None else f"{event.done:g}")
+    filled = round(share * _BAR)
+    return f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%} {message}"

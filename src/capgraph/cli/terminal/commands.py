@@ -1,0 +1,169 @@
+"""The slash commands. They look at the conversation or steer it, and the model never sees them."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from msgspec import Struct
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from capgraph.agents.actor import Actor
+from capgraph.cli import graph_text, show
+from capgraph.cli.terminal.paint import brief, remark
+from capgraph.cli.terminal.results import todo_list
+from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.rules import MODES, Mode
+
+Page = Iterable[RenderableType]
+
+_COMMAND = re.compile(r"(/[A-Za-z]*)(?:\s+(.*))?", re.DOTALL)
+"""A message may start with a path, such as /etc/hosts."""
+_MOST_COMPLETIONS = 200
+_MODES: Mapping[Mode, str] = {
+    "plan": "refuses whatever might change something",
+    "dontAsk": "refuses whatever would ask",
+    "default": "asks for what no rule allows",
+    "acceptEdits": "also allows edits in the project",
+    "bypassPermissions": "allows what no rule denies or asks about",
+}
+_KEYS = {
+    "Enter": "Send. While the agent works, the message waits its turn.",
+    "Alt-Enter, Ctrl-J": "A new line. So is \\ before Enter.",
+    "Up, Down, Ctrl-R": "Earlier messages.",
+    "Tab": "Complete a command.",
+    "Ctrl-C": "Cancel the turn and keep the conversation, or clear the input.",
+    "Ctrl-D": "Leave.",
+}
+
+
+class Leaving(Exception):
+    """The user asked to."""
+
+
+class Command(Struct, frozen=True):
+    summary: str
+    page: Callable[[Actor, str, int], Page]
+    """Takes the main thread, the argument and the screen's width."""
+    argument: str = ""
+    values: Callable[[Actor], Iterable[str]] = lambda actor: ()
+
+
+def is_command(text: str) -> bool:
+    return bool(_COMMAND.fullmatch(text))
+
+
+def run_command(actor: Actor, text: str, width: int) -> list[RenderableType]:
+    """Raises `Leaving`."""
+    name, *argument = text.split(maxsplit=1)
+    try:
+        if name not in COMMANDS:
+            near = did_you_mean(name, COMMANDS)
+            raise CapgraphError(f"There is no command {name}. " + (f"Did you mean {near}?" if near else "See /help."))
+        return list(COMMANDS[name].page(actor, "".join(argument), width))
+    except CapgraphError as error:
+        return [remark(str(error), "red", "✗")]
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _tools(actor: Actor, argument: str, width: int) -> Page:
+    *sections, _ = show.page(actor, width, unfolded=argument == "all")
+    return [*sections, Text("\nToken counts are estimates. /why TOOL says more; /tools all names every tool.", "dim")]
+
+
+def _why(actor: Actor, argument: str, width: int) -> Page:
+    if not argument:
+        raise CapgraphError("Name a tool, as in /why Bash. /tools lists them.")
+    return graph_text.explanation(actor.graph.explain(argument))
+
+
+def _agents(actor: Actor, argument: str, width: int) -> Page:
+    definitions = actor.runtime.definitions
+    yield Text("agent types", "bold")
+    yield _table(
+        (brief(name), brief(f"unavailable: {why}" if why else definitions[name].description))
+        for name, why in show.availability(actor).items()
+    )
+    running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.runtime.actors.values() if other.parent}
+    running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}
+    yield from (Text("\nrunning", "bold"), _table(running.items())) if running else [Text("\nNone is running.", "dim")]
+
+
+def _mode(actor: Actor, argument: str, width: int) -> Page:
+    if not argument:
+        return [_table((f"{'›' if mode == actor.mode else ' '} {mode}", what) for mode, what in _MODES.items())]
+    mode = next((mode for mode in MODES if mode.lower() == argument.lower()), None)
+    if mode is None:
+        raise CapgraphError(f"There is no mode {argument}. Choose from {', '.join(MODES)}.")
+    if mode == "bypassPermissions" and actor.policy.disable_bypass:
+        raise CapgraphError("The settings disable bypassPermissions.")
+    if mode == actor.mode:
+        return [remark(f"already in {mode} mode")]
+    actor.switch_mode(mode)  # its event says so
+    return []
+
+
+def _cost(actor: Actor, argument: str, width: int) -> Page:
+    usage, window = actor.usage, actor.model.abilities.context_window
+    held = actor.thread.tokens if actor.thread else 0
+    rows = {
+        "input": f"{usage.input:,} tokens",
+        "  from the cache": f"{usage.cached:,} ({usage.cached / (usage.input or 1):.0%})",
+        "  into the cache": f"{usage.cache_written:,}",
+        "output": f"{usage.output:,} tokens",
+        "context": f"~{held:,} of {window:,} tokens ({held / window:.0%})",
+    }
+    return [_table(rows.items()), Text("\nAs the provider counted them, for all the agents of this run.", "dim")]
+
+
+def _todos(actor: Actor, argument: str, width: int) -> Page:
+    return list(todo_list(actor.desk.todos)) or [remark("The agent keeps no list now.")]
+
+
+def _help(actor: Actor, argument: str, width: int) -> Page:
+    commands = [(f"{name} {command.argument}", command.summary) for name, command in COMMANDS.items()]
+    return [_table([*commands, ("", ""), *_KEYS.items()])]
+
+
+def _exit(actor: Actor, argument: str, width: int) -> Page:
+    raise Leaving
+
+
+COMMANDS: Mapping[str, Command] = {
+    "/tools": Command("Every tool with its state, cost and reason.", _tools, "[all]", lambda actor: ["all"]),
+    "/why": Command(
+        "One tool's way through the stages.", _why, "TOOL", lambda actor: (n.name for n in actor.graph.nodes)
+    ),
+    "/agents": Command("The agent types, and what is running.", _agents),
+    "/mode": Command("Show or change the permission mode.", _mode, "[MODE]", lambda actor: MODES),
+    "/cost": Command("Tokens used, and the share from the cache.", _cost),
+    "/todos": Command("The agent's checklist.", _todos),
+    "/help": Command("Commands and keys.", _help),
+    "/exit": Command("Leave. The conversation can be resumed.", _exit),
+}
+
+
+class Commands(Completer):
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        name, space, begun = document.text_before_cursor.partition(" ")
+        if name.startswith("/") and not space:
+            for known, command in COMMANDS.items():
+                if known.startswith(name):
+                    yield Completion(known, -len(name), display_meta=command.summary)
+        elif name in COMMANDS:
+            values = [value for value in COMMANDS[name].values(self._actor) if begun.lower() in value.lower()]
+            yield from (Completion(value, -len(begun)) for value in values[:_MOST_COMPLETIONS])
