@@ -62,6 +62,8 @@ def test_links_inside_the_repository_are_followed_in_each_tree(project):
     assert not since(project).effects
     shared.agent("a", tools="Read, Write")
     assert [(change.agent, change.tool) for change in since(project).tools] == [("a", "Write")]
+    shared.write(".claude/settings.local.json", {"permissions": {"allow": ["Bash"]}})
+    assert ("allow", "widens") in subjects(since(project))
 
 
 @pytest.mark.parametrize("target", ["../outside.toml", "{outside}", ".git/config", "capgraph.toml", "missing"])

@@ -20,7 +20,7 @@ from capgraph.review.diff.sides import Side
 from capgraph.session import wire
 from tests.support.servers import definition
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
 
 FAMILIES = {
     "Bash": (

@@ -130,6 +130,19 @@ def test_of_five_lazy_servers_only_the_one_that_is_called_starts(project, log):
     assert (called["content"][0]["text"], log.starts) == ("hello", 1)
 
 
+async def test_the_gateway_lists_a_lazy_server_from_the_record(project, log):
+    from mcp import Client, StdioServerParameters
+
+    recorded(project, wiki=["echo"])
+    servers(project, wiki={**entry(log=log), "lazy": True})
+    program, *arguments = project.command("serve", "--tool-search", "off", "--allow", "mcp__wiki")
+    async with Client(StdioServerParameters(command=program, args=arguments, env=dict(os.environ))) as client:
+        [name] = [tool.name for tool in (await client.list_tools()).tools if "echo" in tool.name]
+        assert log.starts == 0
+        assert (await client.call_tool(name, {"text": "hello"})).content[0].text == "hello"
+    assert log.starts == 1
+
+
 async def test_the_library_reads_the_snapshot_of_a_project(project, log):
     recorded(project, wiki=["echo"])
     servers(project, wiki={**entry(log=log), "lazy": True})

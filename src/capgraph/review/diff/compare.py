@@ -14,7 +14,7 @@ from capgraph.review.diff.covering import Covering
 from capgraph.review.diff.rules import agent_changes, policy_changes
 from capgraph.review.diff.servers import in_force, server_changes
 from capgraph.review.diff.settings import hook_changes, setting_changes
-from capgraph.review.diff.sides import LOCAL_FILE, Side, read_side
+from capgraph.review.diff.sides import Side, read_side
 from capgraph.review.diff.trees import Repository
 from capgraph.review.recording import Owner, servers_by_owner
 
@@ -24,11 +24,10 @@ async def diff(root: str, ref: str) -> Diff:
     root = os.path.realpath(root)
     repository = Repository(root)
     commit = repository.commit(ref)
-    personal = [LOCAL_FILE] if repository.ignores(os.path.join(root, LOCAL_FILE)) else []
     with TemporaryDirectory(prefix="capgraph-") as folder:
         scratch = os.path.join(os.path.realpath(folder), "side")
         before = read_side(commit, root, scratch)
-        after = read_side(repository, root, scratch, without=personal)
+        after = read_side(repository, root, scratch)
     if after.faults:
         raise ConfigError(after.faults)
     return await compare(before, after, ref, commit.id)

@@ -78,7 +78,14 @@ class Covering:
         """Those of `narrow` that no one entry of `wide` stands for. Each text is given once."""
         unchanged = {(entry.listing, str(entry)) for entry in wide}
         others = {str(entry): entry for entry in narrow if (entry.listing, str(entry)) not in unchanged}
-        return [entry for entry in others.values() if not any(self.covers(other, entry) for other in wide)]
+        shelves: dict[str, list[Entry]] = {}
+        for entry in wide if others else ():
+            shelves.setdefault(self._shelf(entry), []).append(entry)
+
+        def is_covered(entry: Entry) -> bool:
+            return any(self.covers(other, entry) for key in {self._shelf(entry), ""} for other in shelves.get(key, ()))
+
+        return [entry for entry in others.values() if not is_covered(entry)]
 
     def covers(self, wide: Entry, narrow: Entry) -> bool:
         kind, wide_kind = kind_of(narrow.rule), kind_of(wide.rule)
@@ -104,6 +111,15 @@ class Covering:
         """Whether two names might reach the same tool."""
         heads = [re.sub(r"[^A-Za-z0-9]", "_", _as_glob(name).partition("*")[0]) for name in (one, other)]
         return self._ambiguous or heads[0].startswith(heads[1]) or heads[1].startswith(heads[0])
+
+    def _shelf(self, entry: Entry) -> str:
+        """The one program or top folder that a rule is about, if any, so that long lists are not tried pair by pair."""
+        kind, depth = kind_of(entry.rule), posix(self._workspace.root).count("/")
+        if kind == "command":
+            return self._pattern(entry.rule).program
+        tops = {"/".join(names[: depth + 1]) for names in self._paths(entry)} if kind in ("read", "edit") else set()
+        top = tops.pop() if len(tops) == 1 else ""
+        return top if top.count("/") == depth and not globs.is_glob(top) else ""
 
     def _whole(self, wide: Entry, narrow: Entry) -> bool:
         """A bare name says less to the sandbox than a path or a domain does, and auto-allow passes over its ask."""

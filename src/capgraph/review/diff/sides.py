@@ -7,7 +7,7 @@ link leads the loader out of the repository, and no secret of the environment ge
 import os
 import posixpath
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -22,9 +22,8 @@ from capgraph.config.trust import named_scripts
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.diff.trees import Tree, Unreachable, resolve
 
-LOCAL_FILE = ".claude/settings.local.json"
-
-_FILES = (PROJECT_FILE, SNAPSHOT_FILE, ".mcp.json", ".claude/settings.json", LOCAL_FILE, ".claude/agents")
+_LOCAL_FILE = ".claude/settings.local.json"
+_FILES = (PROJECT_FILE, SNAPSHOT_FILE, ".mcp.json", ".claude/settings.json", ".claude/agents")
 
 
 class Side(Struct, frozen=True):
@@ -38,15 +37,16 @@ class Side(Struct, frozen=True):
     is_empty: bool
 
 
-def read_side(tree: Tree, root: str, scratch: str, *, without: Collection[str] = ()) -> Side:
+def read_side(tree: Tree, root: str, scratch: str) -> Side:
     """`scratch` is a path to make, use and remove."""
     drive, rest = os.path.splitdrive(root)
     copy = _Copy(tree, os.path.relpath(root, tree.top).replace(os.sep, "/"), scratch + rest)
     os.makedirs(copy.folder)
     try:
         for name in _FILES:
-            if name not in without:
-                copy.take(name)
+            copy.take(name)
+        if copy.is_shared(_LOCAL_FILE):
+            copy.take(_LOCAL_FILE)
         is_empty = not (os.listdir(copy.folder) or copy.unread)
         config = load_config(copy.folder, trusted=True, project_only=True, environment={})
         snapshot, faults = _snapshot(config)
@@ -82,7 +82,7 @@ class _Copy:
                     self.take(f"{name}/{entry}")
         elif kind == "file":
             self._write(name, path)
-        elif kind is None and self._is_link(name):
+        elif kind is None and self._tree.kind(self._entry(name)) == "link":
             self.unread[name] = f"a link to {path}, which does not exist"
 
     def digest(self, name: str) -> str | None:
@@ -95,9 +95,17 @@ class _Copy:
             return None
         return sha256(self._tree.read(path).replace(b"\r\n", b"\n")).hexdigest()[:12]
 
-    def _is_link(self, name: str) -> bool:
+    def is_shared(self, name: str) -> bool:
+        """Whether the file is, or would be, in a commit."""
+        try:
+            return not self._tree.ignores(self._entry(name))
+        except Unreachable:
+            return False
+
+    def _entry(self, name: str) -> str:
+        """Where the name itself is, though it may be a link."""
         folder, _, last = f"{self._project}/{name}".rpartition("/")
-        return self._tree.kind(posixpath.join(resolve(self._tree, folder), last)) == "link"
+        return posixpath.join(resolve(self._tree, folder), last)
 
     def _write(self, name: str, path: str) -> None:
         target = os.path.join(self.folder, name)

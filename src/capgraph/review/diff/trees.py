@@ -39,6 +39,9 @@ class Tree(Protocol):
     def read(self, path: str) -> bytes:
         """A file's content, a link's target, or a submodule's commit."""
 
+    def ignores(self, path: str) -> bool:
+        """Whether git would leave this file out of a commit."""
+
 
 class Unreachable(Exception):
     """A path that leads out of the tree. The text says where to."""
@@ -101,7 +104,6 @@ class Repository:
             return file.read()
 
     def ignores(self, path: str) -> bool:
-        """Whether git would leave this file out of a commit."""
         return not _git(self.top, "ls-files", "--cached", "--others", "--exclude-standard", "--", path)
 
     def commit(self, ref: str) -> "Commit":
@@ -147,6 +149,9 @@ class Commit:
     def read(self, path: str) -> bytes:
         kind, object_id = self._entry(path)
         return object_id.encode() if kind == "submodule" else self._object("cat-file", "blob", object_id)
+
+    def ignores(self, path: str) -> bool:
+        return False
 
     def _entry(self, path: str) -> tuple[Kind | None, str]:
         folder, _, name = path.rpartition("/")
