@@ -167,6 +167,7 @@ def test_offline_needs_no_server_no_credential_and_no_trust(project):
         assert [name for name in found if found[name]["recorded"]] == ["local", "remote"]
         assert (found["new"]["detail"], found["off"]["status"]) == ("is not in the snapshot", "blocked")
     assert "not in the snapshot" in project.cli("explain", "mcp__new__find", "--offline").stdout
+    assert "As recorded" in project.cli("explain", "mcp__local__find", "--offline").stdout
 
 
 def test_offline_does_not_believe_the_hints_of_an_untrusted_entry(project):

@@ -28,9 +28,12 @@ def command(view: Viewpoint, tool: str, as_json: bool) -> None:
 
     graph = run_async(look())
     node = graph.explain(tool)
+    recorded = any(server.recorded and node.tool and server.name == node.tool.server for server in graph.servers)
     if as_json:
-        print_json(node_json(node))
+        print_json(node_json(node) | ({"recorded": True} if recorded else {}))
     else:
         display(explanation(node))
+        if recorded:
+            print("\nAs recorded in the snapshot. Its server was not started.")
     server = graph.server_of(tool)
     sys.exit(0 if node.tool or (server and server.state != "connected") else FAILED)
