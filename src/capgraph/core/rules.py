@@ -58,6 +58,8 @@ class Decision(Struct, frozen=True):
 
     verdict: Verdict
     reasons: tuple[Reason, ...] = ()
+    fault: bool = False
+    """It is denied because it could not be judged: its input is invalid, or something failed."""
 
     @property
     def deciding(self) -> tuple[Reason, ...]:

@@ -51,7 +51,7 @@ class Executor:
             case = context.case()
             return unprompted(case, weigh(case))
         except CapgraphError as error:
-            return Decision("deny", (Reason(tool.info.name, "deny", str(error)),))
+            return Decision("deny", (Reason(tool.info.name, "deny", str(error)),), fault=True)
         except Exception as error:
             return undecided(tool.info.name, error)
 
@@ -89,19 +89,21 @@ class Executor:
 
 
 def _needs_no_validator(tool: Tool, arguments: Json) -> bool:
-    """A command or a path, with nothing but other text beside it. It spares `check` a slow import."""
+    """Plain values in plainly typed fields, as a command or a path has. It spares `check` and `hook` a slow import."""
     if not isinstance(arguments, dict):
         raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
     fields = tool.schema.get("properties", {})
-    return all(
-        isinstance(value, str) and value and _is_any_text(fields.get(name, {})) for name, value in arguments.items()
-    )
+    return all(_plainly_fits(value, fields.get(name)) for name, value in arguments.items())
 
 
-def _is_any_text(schema: object) -> bool:
-    return (
-        isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", "description", "minLength"}
-        and schema.get("minLength", 1) <= 1
-    )
+def _plainly_fits(value: object, schema: object) -> bool:
+    if not isinstance(schema, dict) or not schema.keys() <= {"type", "description", "minLength", "minimum"}:
+        return False
+    match schema.get("type"), value:
+        case "string", str(text):
+            return bool(len(text) >= schema.get("minLength", 0))
+        case kind, bool():
+            return kind == "boolean"
+        case "integer", int(number):
+            return bool(number >= schema.get("minimum", number))
+    return False

@@ -80,7 +80,8 @@ def answered(decision: Decision, *, allowed: bool, why: str) -> Decision:
 
 
 def undecided(tool: str, error: Exception) -> Decision:
-    return Decision("deny", (Reason(tool, "deny", f"it could not be judged ({type(error).__name__}: {error})"),))
+    why = f"it could not be judged ({type(error).__name__}: {error})"
+    return Decision("deny", (Reason(tool, "deny", why),), fault=True)
 
 
 def decision_of(reasons: Iterable[Reason]) -> Decision:
