@@ -1,6 +1,62 @@
-from capgraph.cli.main import main
+"""The process: what has to hold from before the first slow import."""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
 
 __all__ = ["main"]
+
+_BLOCK = 2
+
+
+def main() -> None:
+    if _command(sys.argv[1:]) == "hook":
+        _run_as_hook()
+    else:
+        _run()
+
+
+def _command(arguments: Sequence[str]) -> str | None:
+    after = zip(("", *arguments), arguments, strict=False)
+    return next((word for before, word in after if before != "-C" and not word.startswith("-")), None)
+
+
+def _run() -> None:
+    gc.set_threshold(100_000)  # importing makes many objects and no garbage
+    from capgraph.cli.main import main
+
+    try:
+        main()
+    finally:
+        gc.freeze()  # or the interpreter would search them all for garbage on its way out
+
+
+def _run_as_hook() -> None:
+    """A host lets the call go on after any status but 2, so every failure has to end in that one."""
+    import signal
+
+    try:
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda *_: _block("interrupted"))
+        _run()
+    except SystemExit as ending:
+        if ending.code:
+            _block()
+    except BaseException as error:
+        _block(f"{type(error).__name__}: {error}")
+
+
+def _block(why: str = "") -> None:
+    """Python's own exit would turn a failure to flush into another status."""
+    try:
+        if why:
+            os.write(2, f"error: capgraph could not judge the call ({why})\n".encode(errors="replace"))
+        sys.stderr.flush()
+    finally:
+        os._exit(_BLOCK)
+
 
 if __name__ == "__main__":
     main()

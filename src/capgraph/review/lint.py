@@ -8,6 +8,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.tools import Catalogue
+from capgraph.executor.secrets import Masker
 from capgraph.review.lint_agents import hidden_writers
 from capgraph.review.lint_names import misnamed
 from capgraph.review.lint_overlap import overruled, redundant
@@ -38,7 +39,8 @@ async def lint(runtime: Runtime, written: Config | None = None, reach: Reach | N
         *misnamed(judged, reach),
         *hidden_writers(judged, reach, specimens),
     )
-    return sorted(dict.fromkeys(found), key=_place)
+    mask = Masker().text  # remembered commands hold tokens, and CI logs are widely read
+    return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)
 
 
 def _unchecked(*catalogues: Catalogue) -> Iterator[Diagnostic]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Rule
 from capgraph.mcp.definitions import some
+from capgraph.policy.command_patterns import Pattern
 from capgraph.policy.lists import RuleList
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of, why_not_granting
@@ -59,10 +60,16 @@ def _under_earlier(rules: Sequence[Rule], specimens: Specimens, grants: bool) ->
         for start in range(size, len(rules), 2 * size):
             earlier = RuleList(rules[start - size : start], granting=grants)
             for at in filter(open_positions.__contains__, range(start, start + size)):
-                if wider := specimens.covering(rules[at], earlier, grants=grants, others_grant=grants):
+                wider = specimens.covering(rules[at], earlier, grants=grants, others_grant=grants)
+                if wider and _is_plainly_wider(wider, rules[at]):
                     open_positions.remove(at)
                     yield at, wider
         size *= 2
+
+
+def _is_plainly_wider(wider: Rule, rule: Rule) -> bool:
+    """Other products read the same file by the letter, and to them `push -f` beside `push --force` is not idle."""
+    return kind_of(wider) != "command" or Pattern(wider).matches(Pattern(rule).words)
 
 
 def _grouped(verdict: str, pairs: Sequence[tuple[Rule, Rule]]) -> Iterator[Diagnostic]:

@@ -17,10 +17,12 @@ from capgraph.review.specimens import Specimens
 Fault = tuple[str, str]
 """What is wrong, to follow the rule's text, and the remedy."""
 
+_KEYWORD = r"(if|then|elif|else|fi|for|while|until|do|done|case|esac)(\s|:\*|$)"
 _NOT_ONE_COMMAND = (
-    (r"\||&&|;|\n", "each command of a chain or a pipe is judged alone", "write a rule for each command"),
+    (f"^{_KEYWORD}|^\\w+=", "it is shell syntax, and not a command", "remove it: rules are for the commands inside"),
+    (r"[|&;\n]|\$\(", "each command of a chain or a pipe is judged alone", "write a rule for each command"),
     (r"[<>]", "a redirection is judged as a read or a write", "leave it out, and give the file a Read or Edit rule"),
-    (r"", "it is a piece of shell syntax, and not a command", "remove it: the commands inside are judged anyway"),
+    (r"", "it does not match even the command that it spells", "try the command with `capgraph check`"),
 )
 _NOT_GITIGNORE = (
     (r"^(\$HOME|\$\{HOME\}|%USERPROFILE%)/", "takes the variable as a folder's name", "start the path with ~/"),
@@ -61,10 +63,11 @@ def _fault(rule: Rule, workspace: Workspace, specimens: Specimens, grants: bool)
 
 def _command_fault(rule: Rule, specimens: Specimens, grants: bool) -> Fault | None:
     pattern = pattern_of(rule)
-    if re.match(r"[\w.-]+:\*.", pattern):
-        mended = f"{rule.tool}({pattern.replace(':*', ' *', 1)})"
-        return "takes its colon literally: :* is special only at the end", f"write {mended}"
-    if rule.tool != "Bash" or specimens.matched(rule, grants=grants):
+    # `test:*` is a usual name for scripts, so a colon is suspect only after the program's name, or alone.
+    if stray := re.search(r"(^[\w.-]+| ):\*(?=.)", pattern):
+        mended = f"{pattern[: stray.end(1)].rstrip()} *{pattern[stray.end() :]}"
+        return "takes its colon literally: :* is special only at the end", f"write {rule.tool}({mended})"
+    if rule.tool != "Bash" or (specimens.matched(rule, grants=grants) and not re.match(_KEYWORD, pattern)):
         return None
     why, remedy = next((why, remedy) for sign, why, remedy in _NOT_ONE_COMMAND if re.search(sign, pattern))
     return f"is dead: {why}", remedy

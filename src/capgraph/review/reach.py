@@ -109,7 +109,7 @@ class Reach:
 def judge(actor: Actor, tool: ToolInfo, *actions: Action) -> Decision:
     """The verdict on a call that would do these things, outside any sandbox."""
     agent, launch, workspace = actor.definition, actor.launch, actor.workspace
-    arguments = {"subagent_type": action.agent_type for action in actions if isinstance(action, Spawns)}
+    arguments = next(({"subagent_type": each.agent_type} for each in actions if isinstance(each, Spawns)), {})
     return decide(tool, arguments, actions, policy=actor.policy, agent=agent, launch=launch, workspace=workspace)
 
 

@@ -1,0 +1,86 @@
+"""`capgraph test`."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from capgraph.agents.runtime import Runtime
+from capgraph.cli.output import FAILED, one_line, print_json, tell
+from capgraph.cli.running import connect, run_async
+from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.core.tools import Json
+from capgraph.review.expectations import DEFAULT_FILE, Expectation, Standpoint, read_expectations
+from capgraph.review.trial import Result, try_all
+
+_CLAIMS = {"sees": "to see {}", "does_not_see": "not to see {}", "loaded": "{} loaded", "deferred": "{} deferred"}
+
+
+@click.command()
+@click.argument("file", required=False)
+@json_option
+@with_viewpoint
+def command(view: Viewpoint, file: str | None, as_json: bool) -> None:
+    """Check the expectations in FILE (default: capgraph.test.toml): who sees what, and which call gets what verdict.
+
+    No model is asked and no call runs. Exits 1 if one does not hold, and 2 if the file cannot be read.
+    """
+    runtime = view.runtime()
+    expectations = read_expectations(_path(view.project.root, file), runtime.config.workspace)
+    results = run_async(_results(runtime, expectations, Standpoint(view.agent, view.role, view.mode)))
+    failures = [result for result in results if not result.passed]
+    passed = len(results) - len(failures)
+    if as_json:
+        print_json({"passed": passed, "failed": len(failures), "results": [_json(result) for result in results]})
+    else:
+        print(*map(_failure, failures), f"{passed} passed, {len(failures)} failed", sep="\n")
+    sys.exit(FAILED if failures else 0)
+
+
+def _path(root: str, given: str | None) -> str:
+    """As for the files of other options: from the project, or else from the working directory."""
+    inside = os.path.join(root, given or DEFAULT_FILE)
+    return given if given and not os.path.lexists(inside) else inside
+
+
+async def _results(runtime: Runtime, expectations: Sequence[Expectation], default: Standpoint) -> list[Result]:
+    try:
+        await connect(runtime)
+        tell(*runtime.diagnostics)
+        return await try_all(runtime, expectations, default)
+    finally:
+        await runtime.aclose()
+
+
+def _failure(result: Result) -> str:
+    wanted, at = result.expectation, result.expectation.standpoint
+    who = ", ".join(filter(None, (at.agent, at.role and f"as {at.role}", at.mode and f"{at.mode} mode", at.platform)))
+    heading = ": ".join(filter(None, (str(wanted.source), wanted.title))) + (f" [{who}]" if who else "")
+    if wanted.input is None:
+        claim = _CLAIMS[wanted.wanted].format(wanted.tool)
+    else:
+        by = f" by {wanted.rule}" if wanted.rule else ""
+        claim = f"{wanted.wanted}{by} for {wanted.tool} {msgspec.json.encode(wanted.input).decode()}"
+    lines = (
+        heading,
+        f"expected {claim}",
+        f"{f'got {result.actual}' if result.actual else 'cannot tell'}: {result.why}",
+    )
+    return "\n    ".join(map(one_line, lines)) + "\n"
+
+
+def _json(result: Result) -> Json:
+    wanted = result.expectation
+    return {
+        "passed": result.passed,
+        "source": str(wanted.source),
+        "name": wanted.title,
+        "agent": wanted.standpoint.agent,
+        "tool": wanted.tool,
+        "input": wanted.input,
+        "expected": wanted.wanted,
+        "actual": result.actual,
+        "why": result.why,
+    }

@@ -1,0 +1,113 @@
+"""Setting expectations against the real graph and the real policy. No model is asked, and no call runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capgraph.agents import calls
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.viewpoint import actor_for
+from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.graph import State
+from capgraph.core.settings import Environment
+from capgraph.review.expectations import Expectation, Standpoint
+from capgraph.review.reach import inline_catalogues
+
+_SATISFYING: Mapping[str, tuple[State, ...]] = {
+    "sees": ("loaded", "deferred"),
+    "does_not_see": ("removed",),
+    "loaded": ("loaded",),
+    "deferred": ("deferred",),
+}
+
+
+class Result(Struct, frozen=True):
+    expectation: Expectation
+    passed: bool
+    actual: str | None
+    """A state or a verdict. None if there is no telling."""
+    why: str
+
+
+async def try_all(runtime: Runtime, expectations: Sequence[Expectation], default: Standpoint) -> list[Result]:
+    """For a runtime whose servers have connected. `default` fills in the agent, role and mode."""
+    results: dict[int, Result] = {}
+    usual, elsewhere = runtime.environment, await _inline_tools(runtime, expectations)
+    try:
+        for standpoint in dict.fromkeys(each.standpoint for each in expectations):
+            runtime.environment = _environment(usual, standpoint)
+            group = {at: each for at, each in enumerate(expectations) if each.standpoint == standpoint}
+            tried = await _try_from(runtime, standpoint, default, list(group.values()), elsewhere)
+            results.update(zip(group, tried, strict=True))
+    finally:
+        runtime.environment = usual
+    return [results[at] for at in sorted(results)]
+
+
+async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -> set[str]:
+    """One agent may be expected not to see another's own tools, which then have to exist."""
+    shared = {tool.name for tool in runtime.catalogue.tools}
+    if all(each.tool in shared for each in expectations if each.wanted in ("does_not_see", "deny")):
+        return set()
+    return {tool.name for catalogue in (await inline_catalogues(runtime)).values() for tool in catalogue.tools}
+
+
+def _environment(usual: Environment, standpoint: Standpoint) -> Environment:
+    flags = dict.fromkeys(usual.flags, True) | dict(standpoint.flags)
+    return replace(
+        usual,
+        platform=standpoint.platform or usual.platform,
+        flags=frozenset(name for name, on in flags.items() if on),
+        interactive=usual.interactive if standpoint.headless is None else not standpoint.headless,
+        simple=usual.simple if standpoint.simple is None else standpoint.simple,
+    )
+
+
+async def _try_from(
+    runtime: Runtime, at: Standpoint, default: Standpoint, expectations: Sequence[Expectation], elsewhere: set[str]
+) -> list[Result]:
+    try:
+        actor = actor_for(runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode)
+    except CapgraphError as error:
+        return [Result(each, False, None, str(error)) for each in expectations]
+    owner = actor.parent if actor.role == "fork" and actor.parent else actor
+    await owner.open(require=False)
+    try:
+        actor = actor if owner is actor else owner.child(owner.definition, "fork")  # now with its own servers' tools
+        return [_try(actor, each, elsewhere) for each in expectations]
+    finally:
+        await owner.aclose()
+
+
+def _try(actor: Actor, expectation: Expectation, elsewhere: set[str]) -> Result:
+    node = actor.graph.explain(expectation.tool)
+    step = node.trail[-1]
+    why = f"{step}; {step.remedy}" if step.remedy else str(step)
+    if node.tool is None and expectation.tool not in elsewhere:  # or a misspelt name would pass for a hidden tool
+        return Result(expectation, False, None, why)
+    if expectation.input is None:
+        return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, why)
+    if problem := next(_stray_fields(actor, expectation), None):
+        return Result(expectation, False, None, problem)
+    try:
+        decision = calls.check(actor, expectation.tool, expectation.input)
+    except CapgraphError as error:
+        return Result(expectation, False, None, str(error))
+    why = str(decision).partition(": ")[2]
+    if decision.fault:  # its verdict is deny, but no rule said so
+        return Result(expectation, False, None, why)
+    by_rule = expectation.rule in (None, *(reason.rule.text for reason in decision.deciding if reason.rule))
+    return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
+
+
+def _stray_fields(actor: Actor, expectation: Expectation) -> Iterator[str]:
+    """Most schemas let a misspelt field pass, and the call would then be another than was meant."""
+    tool = actor.resolve(expectation.tool)
+    known = tool.schema.get("properties") if tool else None
+    for field in expectation.input if known and isinstance(expectation.input, dict) else ():
+        if known and field not in known:
+            near = did_you_mean(field, known)
+            hint = f"did you mean {near}?" if near else f"it has {', '.join(known)}"
+            yield f"{expectation.tool} has no field {field}; {hint}"

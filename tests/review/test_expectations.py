@@ -1,0 +1,114 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from capgraph.config.load import load_config
+from capgraph.core.diagnostics import ConfigError
+from capgraph.review.expectations import Standpoint, read_expectations
+from capgraph.review.trial import try_all
+from capgraph.session import wire
+from tests.support.components import need
+from tests.support.servers import ServerLog, entry
+
+
+async def results(project, text):
+    runtime = wire(load_config(project, trusted=True))
+    expectations = read_expectations(project.write("t.toml", text), runtime.config.workspace)
+    try:
+        runtime.start()
+        await runtime.ready()
+        return await try_all(runtime, expectations, Standpoint())
+    finally:
+        await runtime.aclose()
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "said"),
+    [
+        ("# nothing\n", 1, "no expectations"),
+        ('[[expects]]\nsees = "Read"', 1, "[[expect]]"),
+        ('[[expect]]\nsees = "Read"\nagnet = "a"', 3, "did you mean `agent`?"),
+        ('[[expect]]\nagent = "a"', 1, "expects nothing"),
+        ("[[expect]]\nsees = []", 2, "checks nothing"),
+        ('[[expect]]\ndeny = ["ls"]', 1, "for no tool"),
+        ('[[expect]]\nsees = "Read"\ntool = "Bash"', 1, "no inputs"),
+        ('[[expect]]\nsees = "Read"\nmode = "pln"', 3, "did you mean plan?"),
+        ('[[expect]]\nsees = "Read"\nflags = { team = true }', 3, "did you mean teams?"),
+        ('[[expect]]\ntool = "Bash"\ndeny = [1]', 3, "an input"),
+        ("[[expect]]\nsees = Read", 2, "not valid TOML"),
+    ],
+)
+def test_a_file_that_would_check_less_than_it_seems_to_is_refused(project, text, line, said):
+    with pytest.raises(ConfigError) as raised:
+        read_expectations(project.write("t.toml", text), load_config(project).workspace)
+    assert str(raised.value).startswith(f"t.toml:{line}: ") and said in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('does_not_see = "Wrte"', "did you mean Write?"),
+        ('tool = "Bsh"\ndeny = "rm x"', "did you mean Bash?"),
+        ('does_not_see = "mcp__down__x"', "server down is failed"),
+        ('agent = "Explor"\ndoes_not_see = "Write"', "Did you mean Explore?"),
+        ('tool = "Bash"\ndeny = { comand = "ls" }', "did you mean command?"),
+        ('tool = "Bash"\ndeny = { command = 5 }', "Invalid input"),
+        ('tool = "Bash"\ndeny = {}', "Invalid input"),
+    ],
+)
+async def test_a_slip_never_passes_for_a_refusal(project, text, said):
+    project.write(".mcp.json", {"mcpServers": {"down": entry(exit=1)}})
+    [result] = await results(project, f"[[expect]]\n{text}")
+    assert (result.passed, result.actual) == (False, None) and said in result.why
+
+
+async def test_each_table_has_its_own_standpoint(project):
+    project.agent("a", mcpServers=[{"own": entry(["x"])}])
+    tables = [
+        'sees = "Agent"\ndoes_not_see = ["PowerShell", "mcp__own__x", "SendMessage"]\ndeferred = "WebFetch"',
+        'agent = "a"\nsees = "mcp__own__x"\ndoes_not_see = "Agent"',
+        'agent = "a"\nrole = "fork"\nsees = ["mcp__own__x", "Agent"]',
+        'platform = "windows"\nloaded = "PowerShell"',
+        'headless = true\nflags = { teams = true }\nsees = "SendMessage"\ndoes_not_see = "AskUserQuestion"',
+        'mode = "acceptEdits"\ntool = "Write"\nallow = "a.txt"\nask = { file_path = ".git/config" }',
+    ]
+    tried = await results(project, "".join(f"[[expect]]\n{table}\n" for table in tables))
+    assert len(tried) == 14 and [result for result in tried if not result.passed] == []
+
+
+async def test_the_right_verdict_by_another_rule_fails(project):
+    project.permissions(deny=["Bash(rm *)", "Bash(curl *)"])
+    tried = await results(project, '[[expect]]\ntool = "Bash"\nrule = "Bash(rm *)"\ndeny = ["rm x", "curl x"]')
+    assert [result.passed for result in tried] == [True, False]
+
+
+def test_a_failure_says_where_what_and_why(project):
+    project.permissions(deny=["Bash(git push *)"])
+    project.write("capgraph.test.toml", '[[expect]]\nname = "CI"\ntool = "Bash"\nallow = [\n"ls",\n"git push",\n]')
+    done = project.cli("test")
+    assert done.returncode == 1
+    assert done.stdout.splitlines() == [
+        "capgraph.test.toml:6: CI",
+        '    expected allow for Bash "git push"',
+        "    got deny: git push: denied by Bash(git push *) (.claude/settings.json:4)",
+        "",
+        "1 passed, 1 failed",
+    ]
+    assert project.cli("test", "absent.toml").returncode == 2
+
+
+def test_offline_it_goes_by_the_snapshot(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    project.write(".mcp.json", {"mcpServers": {"db": entry(["query"], log=log)}})
+    project.write("capgraph.test.toml", '[[expect]]\nsees = "mcp__db__query"\ntool = "mcp__db__query"\nask = {}')
+    project.cli("snapshot")
+    report = project.json("test", "--offline")
+    assert (report["passed"], report["failed"], log.starts) == (2, 0, 1)
+
+
+def test_the_example_holds(project):
+    need("mcp-server-git")
+    shutil.copytree(Path(__file__).parents[2] / "examples/team", project.root, dirs_exist_ok=True)
+    done = project.cli("test")
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,223 @@
+import itertools
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from capgraph.agents.viewpoint import actor_for
+from capgraph.config.load import load_config
+from capgraph.policy.policy import Policy
+from capgraph.review.lint import lint
+from capgraph.review.lint_overlap import overruled
+from capgraph.review.reach import Reach
+from capgraph.review.specimens import Specimens
+from capgraph.session import wire
+from tests.support.components import shared
+from tests.support.servers import ServerLog, definition, entry
+from tests.support.shell import decision
+
+TEAM = Path(__file__).parents[2] / "examples/team"
+QUERY = definition("query", schema={"type": "object", "properties": {"sql": {"type": "string"}}})
+DB = ["drop_table", "list_tables", QUERY, definition("peek", annotations={"readOnlyHint": True})]
+
+
+async def findings(project, *levels):
+    runtime = wire(load_config(project, trusted=True))
+    try:
+        runtime.start()
+        await runtime.ready()
+        found = await lint(runtime)
+    finally:
+        await runtime.aclose()
+    assert all(each.remedy and each.source for each in found), found
+    return [str(each) for each in found if each.level in (levels or ("error", "warning"))]
+
+
+@pytest.mark.parametrize(
+    ("deny", "allow", "dead"),
+    [
+        ("Bash(helm:*)", "Bash(helm list:*)", True),
+        ("Bash(rm -rf *)", "Bash(rm -f -r build)", True),
+        ("Bash(git push *)", "Bash(git -C lib push origin *)", True),
+        ("Bash(rm *)", "Bash(timeout 5 rm x)", True),
+        ("Bash", "Bash(ls)", True),
+        ("Bash(git push *)", "Bash(git *)", False),
+        ("Bash(git push)", "Bash(git push *)", False),
+        ("Bash(git tag *)", "Bash(git log --grep tag)", False),
+        ("Bash(ls *)", "Bash(ls*)", False),
+        ("Read(secrets/**)", "Read(secrets/a/*.pem)", True),
+        ("Read(secrets/**)", "Edit(./secrets/a)", True),
+        ("Edit(*.lock)", "Edit(sub/*.lock)", True),
+        ("Edit(secrets/**)", "Read(secrets/a)", False),
+        ("Edit(src/*.py)", "Edit(src/**/*.py)", False),
+        (["Read(conf/**)", "Read(!conf/public.txt)"], "Read(conf/**)", False),
+        ("WebFetch(domain:*.a.test)", "WebFetch(domain:x.a.test)", True),
+        ("WebFetch(domain:*.a.test)", "WebFetch(domain:a.test)", False),
+        ("mcp__db", "mcp__db__query", True),
+        ("mcp__db__*", "mcp__db", True),
+        ("mcp__db__query", "mcp__db", False),
+        ("mcp__git", "mcp__github__x", False),
+        ("mcp__db__query(sql:DROP*)", "mcp__db__query(sql:DROP TABLE *)", True),
+        ("mcp__db__query(sql:DROP*)", "mcp__db__query", False),
+        ("Agent(Explore)", "Agent(Explore, Plan)", False),
+    ],
+)
+async def test_an_allow_is_dead_only_if_a_deny_catches_all_of_it(project, deny, allow, dead):
+    project.permissions(deny=deny, allow=[allow])
+    assert [f"allow rule {allow} is dead" in each for each in await findings(project)] == [True] * dead
+
+
+async def test_an_ask_shadows_an_allow(project):
+    project.permissions(ask=["Bash(npm *)"], allow=["Bash(npm test)"])
+    [found] = await findings(project)
+    assert "is shadowed: ask rule Bash(npm *) (.claude/settings.json:4)" in found
+
+
+async def test_rules_that_a_wider_one_makes_idle_get_one_note_and_the_wider_one_stays(project):
+    idle = ["Bash(git log *)", "Bash(git log:*)", "Bash(git log -p)"]
+    project.permissions(allow=[*idle, "Bash(git *)"], deny=["Bash(git push --force*)", "Bash(git push -f *)"])
+    [note] = await findings(project, "note", "warning")
+    assert f"Bash(git *) (line 7) shadows {', '.join(idle)}" in note
+
+
+def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):
+    config, rng = load_config(project), random.Random(5)
+    words, dead = ["a", "b", "-f", "--all"], 0
+    commands = [" ".join(("prog", *rest)) for count in range(4) for rest in itertools.product(words, repeat=count)]
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 120))):
+        allow, deny = (f"Bash(prog {' '.join(rng.choices([*words, '*', '*'], k=rng.randint(1, 3)))})" for _ in "ad")
+        if list(overruled(Policy(allow=allow, deny=deny), Specimens(config))):
+            dead += 1
+            both = Policy(allow=allow, deny=deny)
+            assert not [each for each in commands if decision(each, both, config.workspace).verdict == "allow"], both
+    assert dead
+
+
+@pytest.mark.parametrize(
+    ("verdict", "rule", "said"),
+    [
+        ("allow", "Bash(python *)", "amounts to allowing everything"),
+        ("allow", "Bash(ls", "no closing parenthesis"),
+        ("allow", "Bash(done)", "shell syntax"),
+        ("allow", "Bash(git -C :* log:*)", "write Bash(git -C * log:*)"),
+        ("deny", "Bash(curl * | sh)", "judged alone"),
+        ("deny", "Bash(* > .env)", "a redirection"),
+        ("deny", "Read(/etc/passwd)", "Read(//etc/passwd)"),
+        ("deny", "Read(//vault/**)", "Read(./vault/**)"),
+        ("deny", "Read($HOME/.ssh/**)", "~/"),
+        ("deny", "Read(**/*.{pem,key})", "braces"),
+        ("deny", "bash(rm *)", "did you mean Bash?"),
+        ("deny", "Agent(Explor)", "did you mean Explore?"),
+    ],
+)
+async def test_a_rule_that_does_not_mean_what_it_seems_to(project, verdict, rule, said):
+    project.write("vault/key")
+    project.permissions(**{verdict: [rule]})
+    [found] = await findings(project)
+    assert found.startswith(".claude/settings.json:4") and said in found
+
+
+async def test_sound_rules_raise_nothing(project):
+    commands = [
+        "git commit -m ' *",
+        "NODE_ENV=test npm *",
+        "npm run test:*",
+        'del "D:\\\\x"',
+        "cat ~/a",
+        "grep 'a|b' *",
+    ]
+    project.permissions(allow=[*(f"Bash({each})" for each in commands), "WebSearch", "Skill(x)", "mcp__ide__x"])
+    assert await findings(project) == []
+
+
+async def test_a_users_rule_with_one_slash_is_anchored_at_their_settings(project, home):
+    (home / ".claude").mkdir()
+    (home / ".claude/settings.json").write_text('{"permissions": {"deny": ["Read(/secrets/**)"]}}')
+    [found] = await findings(project)
+    assert "anchored at ~/.claude" in found
+
+
+async def test_names_are_checked_against_the_servers_that_answer(project):
+    servers = {"store": entry(DB), "down": entry(exit=1)}
+    project.write(".mcp.json", {"mcpServers": servers})
+    slips = ["mcp__store__drop_tabel", "mcp__stoer__drop_table", "drop_table", "mcp__store_drop_table"]
+    project.permissions(deny=[*slips, "mcp__store__query(sqll:x)", "mcp__down__x", "mcp__other__x", "mcp__store__p*"])
+    project.agent("a", tools="Edit, mcp__store__drop_tble")
+    found = await findings(project)
+    assert [each.rpartition("did you mean ")[2] for each in found] == [*["mcp__store__drop_table?)"] * 5, "sql?)"]
+
+
+def test_a_misspelt_deny_fails_lint_and_a_run_warns(project):
+    project.write(".mcp.json", {"mcpServers": {"db": entry(DB)}})
+    project.permissions(deny=["mcp__db__drop_tabel"])
+    done = project.cli("lint")
+    assert done.returncode == 1 and done.stdout.count("did you mean mcp__db__drop_table?") == 1
+    assert "mcp__db__drop_tabel matches no tool" in project.cli("call", "mcp__db__list_tables", "{}").stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "level", "said"),
+    [
+        ({"tools": "Read, Bash"}, "note", "through Bash"),
+        ({"tools": "Read, Bash", "description": "A read-only auditor."}, "warning", "through Bash"),
+        ({"tools": "Read, Bash(rm *)"}, "note", "through Bash"),
+        ({"tools": "Read, mcp__db"}, "warning", "through mcp__db__drop_table, mcp__db__query ("),
+        ({"tools": "Read", "mcpServers": [{"own": entry(["purge"])}]}, "warning", "mcp__own__purge"),
+        ({"tools": "Read, Agent"}, "warning", "delegation as the main thread (general-purpose has Edit)"),
+        ({"disallowedTools": "Write, Edit"}, "warning", "NotebookEdit"),
+        ({"tools": "Read, Bash(git diff *), mcp__db__list_tables, Agent(Explore)"}, None, ""),
+        ({"tools": "Read, Bash, Agent, mcp__db", "readOnly": True}, None, ""),
+        ({"tools": "Read, Edit, Bash"}, None, ""),
+    ],
+)
+async def test_an_agent_that_looks_read_only(project, fields, level, said):
+    project.write(".mcp.json", {"mcpServers": {"db": entry(DB)}})
+    project.agent("a", **fields)
+    found = await findings(project, *([level] if level else ["note", "warning"]))
+    assert [said in each for each in found] == [True] * bool(level), found
+
+
+@pytest.mark.spec("R04")
+async def test_delegation_is_followed_through_other_agents(project):
+    project.write("capgraph.toml", '[roles]\nsubagent_banned = ["AskUserQuestion"]')
+    project.agent("a", tools="Read, Agent(b)")
+    project.agent("b", tools="Agent(c)")
+    project.agent("c", tools="Write")
+    runtime = wire(load_config(project, trusted=True))
+    reached = (await Reach.of(runtime)).delegations(actor_for(runtime, "a"))
+    assert [(each.path, [tool.name for tool in each.gains]) for each in reached] == [
+        (("b",), []),
+        (("b", "c"), ["Write"]),
+    ]
+
+
+def test_an_untrusted_project_is_judged_and_none_of_its_servers_starts(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    project.write(".mcp.json", {"mcpServers": {"db": entry(DB, log=log)}})
+    project.agent("a", mcpServers=[{"own": entry(log=log)}])
+    project.permissions(allow=["Bash(python *)"], deny=["mcp__db__drop_tabel"])
+    found = project.json("lint", trust=False)["diagnostics"]
+    assert [each["message"].split()[0] for each in found if each["level"] != "note"] == ["Bash(python"]
+    assert log.starts == 0
+
+
+def test_a_broken_configuration_is_a_finding_like_any_other(project):
+    project.write("capgraph.toml", "[permissions")
+    project.permissions(write={"deny": ["*.db"]}, allow=["Bash(node *)"])
+    done = project.cli("lint")
+    assert done.returncode == 1 and done.stdout.endswith("2 errors, 1 warning\n") and "Edit(*.db)" in done.stdout
+
+
+def test_notes_do_not_fail_it_and_the_example_is_clean(project):
+    shutil.copytree(TEAM, project.root, dirs_exist_ok=True)
+    done = project.cli("lint", trust=False)
+    assert done.returncode == 0 and done.stdout.endswith("3 notes\n")
+
+
+async def test_no_real_settings_file_breaks_it(project):
+    for path in sorted(Path(shared("data", "real-configs", "settings")).iterdir()):
+        project.write(".claude/settings.json", path.read_bytes())
+        runtime = wire(load_config(project, trusted=False), offline=True)
+        assert all(each.remedy for each in await lint(runtime, load_config(project, trusted=True))), path.name
