@@ -1,16 +1,15 @@
 """`capgraph show`."""
 
+import asyncio
 from collections.abc import Iterator
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import click
-from rich.console import RenderableType
-from rich.text import Text
 
 from capgraph.agents.actor import Actor
 from capgraph.assembly.availability import unavailable
-from capgraph.cli import graph_text
 from capgraph.cli.graph_json import matrix_json, node_json, server_json
-from capgraph.cli.matrix_text import matrix_page
 from capgraph.cli.output import console, diagnostic_json, display, one_line, place, print_json, tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
@@ -18,6 +17,12 @@ from capgraph.core.tools import Json
 from capgraph.review.matrix import cast, matrix_of
 from capgraph.review.mermaid import mermaid
 from capgraph.review.reach import Reach
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_SPAWNING = 0.05
+"""Seconds in which the servers' processes are started. Only then is rich imported, while they get ready."""
 
 
 @click.command()
@@ -36,6 +41,7 @@ def command(view: Viewpoint, unfolded: bool, matrix: bool, form: str | None, as_
 
 
 async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
+    asyncio.get_running_loop().call_later(_SPAWNING, import_module, "capgraph.cli.graph_text")
     async with view.opened(quiet=form == "json") as actor:
         if form == "json":
             print_json(_as_json(actor))
@@ -47,6 +53,8 @@ async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> N
 
 
 async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
+    from capgraph.cli.matrix_text import matrix_page
+
     async with view.connected() as runtime:
         main, *others = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
         chosen = [main, *(actor for actor in others if view.agent in (None, actor.definition.name))]
@@ -59,7 +67,11 @@ async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> 
         display(matrix_page(matrix, screen.width, unfolded=unfolded), screen)
 
 
-def page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[RenderableType]:
+def page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator["RenderableType"]:
+    from rich.text import Text
+
+    from capgraph.cli import graph_text
+
     graph, launch = actor.graph, actor.launch
     fold = not unfolded and len(graph.nodes) > graph_text.FOLD_ABOVE
     facts = [
@@ -83,6 +95,8 @@ def availability(actor: Actor) -> dict[str, str | None]:
 
 
 def _as_json(actor: Actor) -> Json:
+    from capgraph.cli import graph_text
+
     graph, definitions = actor.graph, actor.runtime.definitions
     return {
         "viewpoint": {"agent": actor.definition.name, "role": actor.role, "mode": actor.mode},
