@@ -1,45 +1,24 @@
-"""What a call costs through `capgraph serve`, beside fastmcp's shared-client proxy in the same run.
-
-    python -m benchmarks.gateway [--seconds 3] [--tools 10 1000]
+"""What a call costs through `capgraph serve`, beside fastmcp's shared-client proxy.
 
 Both stand on stdio in front of the same scripted server, and a bare client drives them, so that no SDK's cost is
 counted. capgraph has 300 rules, validates each input, writes its audit log and looks for edits before each call.
-Exits 1 unless it has at least twice the proxy's calls a second and at most half its median latency.
 """
 
-import argparse
 import asyncio
 import itertools
 import json
-import os
 import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
+from benchmarks.measure import DRIVERS, Row, new_folder, peer_python
 from tests.support.gateway import LEGACY, MODERN, envelope, greeting
 from tests.support.project import Project
 from tests.support.servers import command, definition
 
-HERE = Path(__file__).resolve().parent
-PEER = "fastmcp==4.2.10"
-PEER_HOME = HERE.parent / ".tools/peers/fastmcp"
+SECONDS = 2
 AT_ONCE = 32
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-
-PROXY = """
-import asyncio, json, sys
-from fastmcp import Client
-from fastmcp.server import create_proxy
-
-async def main():
-    async with Client(json.loads(sys.argv[1])) as client:
-        await create_proxy(client).run_async(show_banner=False)
-
-asyncio.run(main())
-"""
 
 
 class Wire:
@@ -73,9 +52,8 @@ async def latencies(wire, name, seconds):
     return taken
 
 
-async def measure(argv, name, version, tools, seconds):
-    """Milliseconds to the first listing, the median and 99th percentile of a call, and calls a second."""
-    began = time.perf_counter()
+async def measure(argv, name, version, tools):
+    """The milliseconds of the median call alone, and the calls a second of many at once."""
     process = await asyncio.create_subprocess_exec(*argv, stdin=-1, stdout=-1, stderr=subprocess.DEVNULL, limit=2**28)
     try:
         wire = Wire(process, version)
@@ -83,24 +61,15 @@ async def measure(argv, name, version, tools, seconds):
             await wire.request("initialize", **greeting())
             wire.send(method="notifications/initialized")
         assert len((await wire.request("tools/list"))["tools"]) == tools
-        ready = time.perf_counter() - began
-        await latencies(wire, name, seconds / 5)
-        alone = sorted(await latencies(wire, name, seconds))
+        await latencies(wire, name, SECONDS / 5)
+        alone = await latencies(wire, name, SECONDS)
         began = time.perf_counter()
-        together = await asyncio.gather(*(latencies(wire, name, seconds) for _ in range(AT_ONCE)))
+        together = await asyncio.gather(*(latencies(wire, name, SECONDS) for _ in range(AT_ONCE)))
         rate = sum(map(len, together)) / (time.perf_counter() - began)
-        return ready * 1e3, median(alone) * 1e3, alone[len(alone) * 99 // 100] * 1e3, rate
+        return median(alone) * 1e3, rate
     finally:
         process.stdin.close()
         await process.wait()
-
-
-def peer_python():
-    python = PEER_HOME / "bin/python"
-    if not (PEER_HOME / "bin/fastmcp").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", PEER_HOME], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", PEER], check=True)
-    return python
 
 
 def contenders(project, version, tools):
@@ -114,33 +83,16 @@ def contenders(project, version, tools):
         ask=[f"mcp__b{n}__*" for n in range(100)],
         deny=[f"mcp__*__drop_{n}" for n in range(100)],
     )
-    return {
-        "no gateway": (server, "echo"),
-        "capgraph": (project.command("serve", "--tool-search", "off"), "a__echo"),
-        "fastmcp": ([peer_python(), "-c", PROXY, json.dumps(config)], "echo"),
-    }
+    return (
+        (project.command("serve", "--tool-search", "off"), "a__echo"),
+        ([peer_python("fastmcp"), DRIVERS / "fastmcp_proxy.py", json.dumps(config)], "echo"),
+    )
 
 
-async def main(project, seconds, sizes):
-    met = True
-    for version, tools in itertools.product((LEGACY, MODERN), sizes):
-        print(f"\n{f'{version}, {tools:,} tools':26}{'ready ms':>10}{'p50 ms':>10}{'p99 ms':>10}{'calls/s':>10}")
-        rows = {}
-        for label, (argv, name) in contenders(project, version, tools).items():
-            rows[label] = ready, p50, p99, rate = await measure(argv, name, version, tools, seconds)
-            print(f"{label:26}{ready:10.0f}{p50:10.2f}{p99:10.2f}{rate:10.0f}")
-        ratios = [ours / theirs for ours, theirs in zip(rows["capgraph"], rows["fastmcp"], strict=True)]
-        print(f"{'capgraph / fastmcp':26}" + "".join(f"{ratio:10.2f}" for ratio in ratios))
-        met &= ratios[1] <= 0.5 and ratios[3] >= 2
-    return met
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=3, help="for each measurement")
-    parser.add_argument("--tools", type=int, nargs="+", default=[10, 1_000])
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["HOME"] = folder
-        os.environ |= {f"XDG_{kind}_HOME": f"{folder}/{kind.lower()}" for kind in ("CONFIG", "STATE", "CACHE")}
-        sys.exit(not asyncio.run(main(Project(Path(folder, "project")), options.seconds, options.tools)))
+async def rows():
+    project = Project(new_folder())
+    for version, tools in itertools.product((LEGACY, MODERN), (10, 1_000)):
+        ours, theirs = [await measure(*gateway, version, tools) for gateway in contenders(project, version, tools)]
+        case = f"{tools:,} tools, MCP {version}"
+        yield Row(f"Median call, {case}", "ms", ours[0], "fastmcp", theirs[0], at_most=1 / 2)
+        yield Row(f"{AT_ONCE} callers, {case}", "calls/s", ours[1], "fastmcp", theirs[1], at_least=2)

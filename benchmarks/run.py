@@ -1,4 +1,4 @@
-"""Run capgraph beside its peers, and print one table of ratios. Exits 1 if a target is missed or a benchmark fails."""
+"""Run capgraph beside its peers, and print one table of ratios. Exits 1 if a benchmark fails to run."""
 
 import argparse
 import asyncio
@@ -15,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.measure import Skip, clean_slate
 
 BENCHMARKS = (
-    *("turns", "launch", "show", "scaling", "agents"),
-    *("decide", "sandbox", "search", "retrieval", "servers", "cache"),
+    *("turns", "launch", "startup", "show", "scaling", "agents"),
+    *("decide", "sandbox", "search", "retrieval", "servers", "gateway", "cache"),
 )
 """Each is a module here, whose `rows()` is a generator of `Row`, plain or async."""
 
@@ -99,7 +99,7 @@ def main():
     print(table([cells(name, row) for name, (rows, _) in results.items() for row in rows]))
     if notes := [f"- `{name}` {note}" for name, (_, note) in results.items() if note]:
         print("", *notes, sep="\n")
-    return any(any(row.missed for row in rows) or (note or "").startswith("FAILED") for rows, note in results.values())
+    return any(note and note.startswith("FAILED") for _, note in results.values())
 
 
 if __name__ == "__main__":

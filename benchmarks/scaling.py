@@ -14,12 +14,15 @@ FLAT = 1.5
 
 
 def of_tools():
-    base, small, large = (drive("capgraph", count, "deferred", [USE] * TURNS) for count in (2, 1_000, 10_000))
+    script = [call("ToolSearch", query="invoice"), *[USE] * TURNS]  # the search waits for the index to be built
+    base, small, large = (drive("capgraph", count, "deferred", script, runs=TURNS) for count in (2, 1_000, 10_000))
     against = "1,000 tools"
     yield Row("CPU a turn, 10,000 tools deferred", "ms", each(large), against, each(small), at_most=FLAT)
     yield Row("CPU to the first request, 10,000 tools", "ms", large[0].cpu, against, small[0].cpu, at_most=LINEAR)
-    memory = [readings[0].memory - base[0].memory for readings in (large, small)]
-    yield Row("Memory that 10,000 tools add", "MiB", memory[0], against, memory[1], at_most=LINEAR * 1.2)
+    yield Row("CPU of the run, with indexing", "ms", large[-1].cpu, against, small[-1].cpu, at_most=LINEAR)
+    yield Row("Peak memory, 10,000 tools", "MiB", large[-1].memory, against, small[-1].memory, at_most=LINEAR)
+    added = [readings[-1].memory - base[-1].memory for readings in (large, small)]
+    yield Row("Of which the tools and their index", "MiB", added[0], against, added[1])
 
 
 def of_turns():

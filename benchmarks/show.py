@@ -41,7 +41,7 @@ def showing(commands):
     servers = {f"s{number}": {"command": argv[0], "args": argv[1:]} for number, argv in enumerate(commands)}
     (root / ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
     show = [*CAPGRAPH, "-C", root, "--trust", "show"]
-    states = [server["state"] for server in json.loads(finish([*show, "--json"]))["servers"]]
+    states = [server["status"] for server in json.loads(finish([*show, "--json"]))["servers"]]
     assert states == ["connected"] * len(commands), states
     return partial(milliseconds, finish, show)
 

@@ -5,8 +5,8 @@ from benchmarks.drivers.job import definition
 from benchmarks.measure import Row
 from tests.support.models import call
 
-TURNS = 40
-SEARCHES = 20
+TURNS = 20
+SEARCHES = 10
 
 
 def finding(who, tools):

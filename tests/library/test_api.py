@@ -202,3 +202,15 @@ def test_nothing_heavy_is_loaded(code, unloaded, project):
     program = [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"]
     loaded = subprocess.run(program, cwd=project, capture_output=True, text=True, check=True).stdout.split()
     assert "capgraph" in loaded and not set(loaded) & {*heavy.split(), *unloaded.split()}
+
+
+async def test_agents_of_one_kind_share_a_graph_but_not_what_they_load(project):
+    later = tool(lambda: "done", name="later", read_only=True, defer=True)
+    async with Session(project, tools=[later]) as session:
+        first, second = await session.agent(), await session.agent()
+        assert first.graph is second.graph
+        assert (await session.agent(role="subagent")).graph is not first.graph
+        await first.call("later", {})
+        assert (first.graph.state("later"), second.graph.state("later")) == ("loaded", "deferred")
+        assert first.graph.by_name == {node.name: node for node in first.graph.nodes}
+        assert (await session.agent()).graph.state("later") == "deferred"
