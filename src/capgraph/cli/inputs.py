@@ -1,7 +1,6 @@
 """Input to a command: what is typed for a tool, and files of JSON lines."""
 
 import re
-from json import detect_encoding
 from typing import TypeVar
 
 import click
@@ -25,6 +24,8 @@ def tool_input(text: str) -> Json | str:
 
 def read_lines(file: str, kind: type[T], example: str) -> list[T]:
     """The JSON lines of a file, or of stdin for `-`, however it was saved. Blank lines do not count."""
+    from json import detect_encoding
+
     name = "stdin" if file == "-" else file
     with click.open_file(file, "rb") as stream:
         data = stream.read()

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold, near_miss
-from capgraph.config.syntax.nodes import Node
+from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source
 
 Reader = Callable[[Node, ConfigFile], Any]
@@ -139,9 +139,11 @@ def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterato
         return
     parts = {"entry": node.entries, "item": [("", item) for item in node.items], None: [("", node)]}[field.each]
     for name, part in parts:
-        value = None
-        with file.reporting(field.level, f"`{path}.{name}`" if name else f"`{path}`"):
+        try:  # not `file.reporting`, which costs as much as reading a rule
             value = None if part.value is None else field.read(part, file)
+        except Malformed as fault:
+            file.report(field.level, f"`{path}{name and f'.{name}'}`: {fault}", fault.line, fault.remedy)
+            continue
         if value is not None:
             yield Setting(field, value, part, file, name)
 

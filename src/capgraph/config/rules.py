@@ -12,7 +12,7 @@ _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
 
 
 def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
-    visible = text.translate(_PASTED).strip()
+    visible = (text if text.isascii() else text.translate(_PASTED)).strip()
     try:
         rule = parse_rule(visible, file.at(line), file.base)
         if visible == text.strip():

@@ -136,6 +136,12 @@ class Pattern:
         return any(_in_order([each.text for each in some], given, is_open, guessing) for some, given in readings)
 
 
+def program_of(rule: Rule) -> str:
+    """`Pattern(rule).program`, which for most rules takes no reading of the rest."""
+    first = (rule.argument or "").partition(" ")[0]
+    return program_name(first) if first.isalnum() and rule.tool == "Bash" else Pattern(rule).program
+
+
 def _binds(wanted: Operand, given: Operand) -> bool:
     """`-n prod` means the same wherever it stands."""
     return bool(wanted.option) and wanted.option == given.option and wanted.text == given.text
@@ -180,4 +186,10 @@ def _split(argument: str, shell: str) -> list[str]:
     escape = r"\\(.)" if shell == "Bash" else r"`(.)"
     piece = rf"""'([^']*)'|"([^"]*)"|{escape}|['"]"""
     words = re.findall(rf"""(?:'[^']*'|"[^"]*"|{escape.replace("(.)", ".")}|\S)+""", argument)
-    return [re.sub(piece, r"\1\2\3", word) for word in words if word not in ("'", '"')]
+
+    def unquoted(found: re.Match[str]) -> str:
+        if found[2] and shell == "Bash":
+            return re.sub(r"\\([\\$`])", r"\1", found[2])
+        return found[1] or found[2] or found[3] or ""
+
+    return [re.sub(piece, unquoted, word) for word in words if word not in ("'", '"')]

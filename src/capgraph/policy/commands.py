@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from capgraph.core.actions import Runs
 from capgraph.core.rules import Rule
-from capgraph.policy.command_patterns import Command, Pattern
+from capgraph.policy.command_patterns import Command, Pattern, program_of
 from capgraph.shell.programs import Programs, program_name
 from capgraph.shell.values import known, word_set
 
@@ -28,11 +28,10 @@ class CommandRules:
     """The argument rules of one list for one shell, filed by program and by the first fixed word after it."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self._filed: dict[str, dict[str, list[Pattern]]] = {}
+        self._filed: dict[str, list[Rule]] = {}
+        self._shelves: dict[str, dict[str, list[Pattern]]] = {}
         for rule in rules:
-            pattern = Pattern(rule)
-            if pattern.words:
-                self._filed.setdefault(pattern.program, {}).setdefault(pattern.key, []).append(pattern)
+            self._filed.setdefault(program_of(rule), []).append(rule)
 
     def allowing(self, run: Runs) -> Rule | None:
         forms = _forms(run, run.words or run.argv, run.plain, run.written)
@@ -68,7 +67,7 @@ class CommandRules:
         """A rule that catches the command for some value of its computed words."""
         for command in self._commands(run) if run.words else ():
             for program in (command.program, ""):
-                for patterns in self._filed.get(program, {}).values():
+                for patterns in self._shelf(program).values():
                     for pattern in patterns:
                         if pattern.might_catch(command):
                             return pattern.rule
@@ -80,9 +79,18 @@ class CommandRules:
                 yield Command(words)
 
     def _candidates(self, program: str, words: Iterable[str]) -> Iterator[Pattern]:
-        for shelf in filter(None, (self._filed.get(program_name(program)), self._filed.get(""))):
+        for shelf in filter(None, (self._shelf(program_name(program)), self._shelf(""))):
             for word in dict.fromkeys((*words, "")):
                 yield from shelf.get(word, ())
+
+    def _shelf(self, program: str) -> dict[str, list[Pattern]]:
+        """A program's rules are read when it is first met, since one call meets few."""
+        if program in self._filed and program not in self._shelves:
+            shelf: dict[str, list[Pattern]] = {}
+            for pattern in (pattern for pattern in map(Pattern, self._filed[program]) if pattern.words):
+                shelf.setdefault(pattern.key, []).append(pattern)
+            self._shelves[program] = shelf
+        return self._shelves.get(program, {})
 
 
 def _forms(run: Runs, *forms: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -111,7 +111,9 @@ def kind_of(rule: Rule) -> Kind:
         return "whole"
     kind = _KINDS.get(rule.tool, "parameter")
     field, colon, value = rule.argument.partition(":")
-    if colon and field.strip() in _FIELDS.get(rule.tool, "").split():
+    if not colon:
+        return kind
+    if field.strip() in _FIELDS.get(rule.tool, "").split():
         return "parameter"
     if kind == "command" and field == "timeout" and value.strip().isdecimal():  # `timeout:*` is the program
         return "parameter"
@@ -163,6 +165,8 @@ def _url_path(rule: Rule) -> str:
 
 def rule_notes(rule: Rule, verdict: Verdict) -> list[Diagnostic]:
     """Warnings for a rule that may not mean what it seems to, each saying how it is read."""
+    if rule.tool == "Bash" and ":" not in (rule.argument or ""):  # most rules, and never a trap
+        return []
     if verdict == "allow" and (fault := why_not_granting(rule)):
         return [Diagnostic("warning", f"{rule} allows nothing: {fault[0]}", rule.source, fault[1])]
     kind, pattern = kind_of(rule), pattern_of(rule)

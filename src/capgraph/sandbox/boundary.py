@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
@@ -37,20 +38,30 @@ class Boundary:
 
         self.denied = Cover(self.denies_of("read"), workspace)
         self.veiled = Cover(self._listed("denyRead", settings.deny_read), workspace)
-        self.frozen = Cover(self.denies_of("edit") + self._listed("denyWrite", settings.deny_write), workspace)
-
-        granted = policy.allowing.of_kind("edit") + self._listed("allowWrite", settings.allow_write)
-        granted_paths = [*Cover(granted, workspace, granting=True).paths(), *shared_with_worktree(root)]
-        writable = outermost([*self.working, *_resolved(granted_paths, self.working)])
-        self.writable = [] if read_only else writable
-
-        reopened = Cover(self._listed("allowRead", settings.allow_read), workspace, granting=True).paths()
-        self.unveiled = [path for path in _resolved(reopened, writable) if not within_any(path, self.own)]
 
         allowed = policy.allowing.of_kind("domain") + self._hosts("allowedDomains", settings.allowed_domains)
         self.allowed_domains = [] if read_only else allowed
         """With none, there is no network. A request can change things, so a read-only command has none."""
         self.denied_domains = self.denies_of("domain") + self._hosts("deniedDomains", settings.denied_domains)
+
+    @cached_property
+    def frozen(self) -> Cover:
+        return Cover(self.denies_of("edit") + self._listed("denyWrite", self.settings.deny_write), self.workspace)
+
+    @property
+    def writable(self) -> list[str]:
+        return [] if self.read_only else self._granted
+
+    @cached_property
+    def unveiled(self) -> list[str]:
+        reopened = Cover(self._listed("allowRead", self.settings.allow_read), self.workspace, granting=True).paths()
+        return [path for path in _resolved(reopened, self._granted) if not within_any(path, self.own)]
+
+    @cached_property
+    def _granted(self) -> list[str]:
+        rules = self.policy.allowing.of_kind("edit") + self._listed("allowWrite", self.settings.allow_write)
+        paths = [*Cover(rules, self.workspace, granting=True).paths(), *shared_with_worktree(self.working[0])]
+        return outermost([*self.working, *_resolved(paths, self.working)])
 
     def denies_of(self, kind: str) -> list[Rule]:
         return [rule for rule in self.denies if kind_of(rule) == kind]

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, cached_property
 
 from msgspec import Struct
 
@@ -43,11 +44,15 @@ class Cover:
     """Some path rules, and the means to list what they match."""
 
     def __init__(self, rules: Sequence[Rule], workspace: Workspace, *, granting: bool = False) -> None:
-        self.matcher = PathRules(rules, workspace, granting=granting)
-        self._workspace = workspace
+        self._rules, self._workspace, self._granting = rules, workspace, granting
         plain = [rule for rule in rules if not pattern_of(rule).startswith("!")]
         self._has_exemptions = len(plain) < len(rules)
-        self.spans = [span for rule in plain for span in _spans(rule, workspace, granting)]
+        real = cache(os.path.realpath)  # most rules share an anchor
+        self.spans = [span for rule in plain for span in _spans(rule, workspace, granting, real)]
+
+    @cached_property
+    def matcher(self) -> PathRules:
+        return PathRules(self._rules, self._workspace, granting=self._granting)
 
     @property
     def roots(self) -> set[str]:
@@ -82,13 +87,13 @@ class Cover:
                 yield from self._inside(path)
 
 
-def _spans(rule: Rule, workspace: Workspace, granting: bool) -> Iterator[Span]:
+def _spans(rule: Rule, workspace: Workspace, granting: bool, real: Callable[[str], str]) -> Iterator[Span]:
     for placed in placements(rule, workspace, granting=granting):
         names = placed.names
         while names[-1:] == ("**",):
             names = names[:-1]
         fixed = next((at for at, name in enumerate(names) if globs.is_glob(name)), len(names))
-        yield Span(rule, os.path.normpath(os.path.join(os.path.realpath(placed.folder), *names[:fixed])), names[fixed:])
+        yield Span(rule, os.path.normpath(os.path.join(real(placed.folder), *names[:fixed])), names[fixed:])
 
 
 def _expand(path: str, names: Sequence[str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ Path = tuple[str, ...]
 
 _BLANK = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
+_PLAIN_STRINGS = re.compile(r'\[\s*+(?:"[^"\\\n]*+"\s*+(?:,\s*+|(?=\])))++\]')
 _LITERAL = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _REMEDIES = {
     **dict.fromkeys("'“”‘’", 'use straight double quotes: "'),
@@ -69,7 +70,7 @@ class _Parser:
         if first == "{":
             return Node(tuple(self.entry(path) for _ in self.members("}")), line)
         if first == "[":
-            return Node([self.value((*path, ""), self.line) for _ in self.members("]")], line)
+            return Node(self.plain_strings() or [self.value((*path, ""), self.line) for _ in self.members("]")], line)
         literal = _LITERAL.match(self.text, self.at)
         if not literal:
             raise self.expected("a value")
@@ -78,6 +79,18 @@ class _Parser:
             return Node(json.decode(literal[0]), line)
         except DecodeError:
             raise Malformed("this number is out of range", line, "use a smaller one") from None
+
+    def plain_strings(self) -> list[Node]:
+        """A list of nothing but strings without escapes, as long lists of rules are, in one step. Else nothing."""
+        listed = _PLAIN_STRINGS.match(self.text, self.at)
+        if not listed:
+            return []
+        pieces, nodes, line = listed[0].split('"'), [], self.line
+        for gap, string in zip(pieces[::2], pieces[1::2], strict=False):
+            line += gap.count("\n")
+            nodes.append(Node(string, line))
+        self.move(listed.end())
+        return nodes
 
     def members(self, closer: str) -> Iterator[None]:
         """Stops at the start of each member of a list or table."""

@@ -1,0 +1,55 @@
+"""`check` and `hook` as whole processes, against a bare interpreter: 1,000 rules, five agents, servers, sandbox on."""
+
+import json
+import sys
+from functools import partial
+
+from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, new_folder
+
+ROUNDS = 20
+RULES = 1000
+COMMAND = "git -C . status --short && npm run task1 | tail -n 5"
+SHAPES = [
+    ("allow", "Bash(tool{n} run *)"),
+    ("allow", "Bash(npm run task{n}:*)"),
+    ("allow", "Bash(git verb{n} *)"),
+    ("allow", "mcp__tracker__tool{n}"),
+    ("allow", "Edit(./generated{n}/**)"),
+    ("ask", "Bash(deploy{n} * production)"),
+    ("deny", "Bash(git danger{n} --force *)"),
+    ("deny", "Bash(program{n} *)"),
+    ("deny", "Read(./private{n}/**)"),
+    ("deny", "Edit(./frozen{n}.yaml)"),
+]
+
+
+def furnish(root):
+    permissions = {}
+    for n in range(RULES):
+        verdict, shape = SHAPES[n % len(SHAPES)]
+        permissions.setdefault(verdict, []).append(shape.format(n=n))
+    sandbox = {"enabled": True, "autoAllowBashIfSandboxed": False}
+    (root / ".claude/agents").mkdir(parents=True)
+    (root / ".claude/settings.json").write_text(json.dumps({"permissions": permissions, "sandbox": sandbox}, indent=2))
+    (root / ".mcp.json").write_text(json.dumps({"mcpServers": {"tracker": {"command": "never-started"}}}))
+    for n in range(5):
+        header = f"name: agent{n}\ndescription: Reviews part {n}.\ntools: Read, Grep, Bash(git diff *)"
+        (root / f".claude/agents/agent{n}.md").write_text(f"---\n{header}\n---\nReview the change.\n")
+    finish([*CAPGRAPH, "-C", root, "trust", "--yes"])
+    return root
+
+
+def rows():
+    root = furnish(new_folder())
+    given = {"command": COMMAND, "description": "Run a task", "timeout": 60_000}
+    event = json.dumps({"cwd": str(root), "tool_name": "Bash", "tool_input": given})
+    hook = partial(finish, [*CAPGRAPH, "hook"], input=event)
+    assert json.loads(hook())["hookSpecificOutput"]["permissionDecision"] == "allow"
+    bare, *ours = in_turn(
+        ROUNDS,
+        partial(milliseconds, finish, [sys.executable, "-c", "pass"]),
+        partial(milliseconds, finish, [*CAPGRAPH, "-C", root, "check", "Bash", COMMAND]),
+        partial(milliseconds, hook),
+    )
+    for name, figure in zip(("check", "hook"), ours, strict=True):
+        yield Row(f"`{name}`, whole process, {RULES:,} rules", "ms", figure, "`python -c pass`", bare, at_most=10)
