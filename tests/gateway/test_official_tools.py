@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from pathlib import Path
 from subprocess import PIPE
@@ -21,7 +22,7 @@ PASSING = {
 
 
 async def output_of(*command, cwd):
-    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=PIPE, stderr=PIPE, cwd=cwd)
+    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=PIPE, cwd=cwd)
     return (await process.communicate())[0].decode()
 
 
@@ -30,11 +31,12 @@ async def test_conformance(project, tmp_path):
     project.write(".mcp.json", {"mcpServers": {"suite": {"command": sys.executable, "args": [SERVER]}}})
     project.write("capgraph.toml", '[permissions]\nallow = ["mcp__suite"]\n[gateway]\nunprefixed = "suite"\n')
     async with over_http(project, "--tool-search", "off") as served:
-        await output_of(suite, "server", "--url", served.url, "--suite", "all", "-o", "results", cwd=tmp_path)
+        said = await output_of(suite, "server", "--url", served.url, "--suite", "all", "-o", "results", cwd=tmp_path)
     checks = {
-        found.parent.name.removeprefix("server-").rpartition("-20")[0]: json.loads(found.read_text())
+        re.fullmatch(r"server-(.*)-\d{4}-\d\d-\d\dT.*", found.parent.name)[1]: json.loads(found.read_text())
         for found in tmp_path.glob("results/*/checks.json")
     }
+    assert checks.keys() >= PASSING, said
     statuses = {name: {check["status"] for check in checks[name]} - {"INFO"} for name in PASSING}
     assert statuses == {name: {"SUCCESS"} for name in PASSING}
 

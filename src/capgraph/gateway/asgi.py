@@ -71,10 +71,13 @@ class Visit:
         if self._outbox.qsize() < _MOST_QUEUED or message.get("method") != "notifications/progress":
             self._outbox.put_nowait(message)
 
-    async def follow(self, work: asyncio.Task[Any], status_of: Callable[[Json], int], *, needs_client: bool) -> None:
-        """Send what is queued and then the task's result: as plain JSON if that is all, and else as a stream."""
+    async def follow(self, work: asyncio.Task[Any], status_of: Callable[[Json], int], *, grace: float = 0) -> None:
+        """Send what is queued and then the task's result: as plain JSON if that is all, and else as a stream.
+
+        The task is cancelled `grace` seconds after the client has left.
+        """
         work.add_done_callback(lambda _: self._outbox.put_nowait(None))
-        watcher = asyncio.create_task(self._cancel_on_leaving(work)) if needs_client else None
+        watcher = asyncio.create_task(self._cancel_on_leaving(work, grace))
         try:
             while True:
                 try:
@@ -93,8 +96,7 @@ class Visit:
             await self.stream(reply, last=True)
         finally:
             work.cancel()
-            if watcher:
-                watcher.cancel()
+            watcher.cancel()
 
     async def stream(self, message: Json | None, *, last: bool = False) -> None:
         """An event, or with no message a comment that keeps the connection from looking idle."""
@@ -109,7 +111,8 @@ class Visit:
         encoded = [(name.encode(), value.encode()) for name, value in every.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def _cancel_on_leaving(self, work: asyncio.Task[Any]) -> None:
+    async def _cancel_on_leaving(self, work: asyncio.Task[Any], grace: float) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        await asyncio.sleep(grace)
         work.cancel()

@@ -128,7 +128,7 @@ class Gateway:
             long_ago = time.monotonic() - self.settings.idle_seconds
             for client, _ in list(self._clients.values()):
                 if client.kind != "stdio" and not client.requests and client.last_used < long_ago:
-                    self.dismiss(client)
+                    self.dismiss(client, forget=not self.store.shared)  # it may be busy on another replica
 
     # What changes
 
@@ -157,7 +157,8 @@ class Gateway:
         self._said = set(notes)
 
     def _server_notes(self) -> Iterator[Diagnostic]:
-        for server in self.runtime.catalogue.servers:
+        own = (server for client, _ in self._clients.values() for server in client.guest.own.servers)
+        for server in (*self.runtime.catalogue.servers, *own):
             if server.state not in ("connected", "pending"):
                 detail = f": {server.detail}" if server.detail else ""
                 message = f"server {server.name} offers nothing ({server.state}){detail}"
@@ -172,7 +173,7 @@ class Gateway:
             config = self._load()
             files = config.files
             self._apply(config.require_sound())
-        except (CapgraphError, OSError) as error:
+        except Exception as error:
             self.stale = True
             for fault in error.diagnostics if isinstance(error, ConfigError) else [Diagnostic("error", str(error))]:
                 self.tell(fault)

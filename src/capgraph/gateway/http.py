@@ -83,7 +83,7 @@ class Application:
             client.requests.add(work)
             work.add_done_callback(client.requests.discard)
             await visit.stream(None)
-            await visit.follow(work, _status, needs_client=True)
+            await visit.follow(work, _status)
 
     async def _delete(self, visit: Visit, client: Client) -> None:
         await self._gateway.store.delete(client.key)
@@ -115,7 +115,10 @@ class Application:
             else:
                 client = await self._session(visit, grant)
             work = Exchange(self._gateway, client, message, visit.queue if visit.takes_stream else None).start()
-            await visit.follow(work, _status if modern else lambda reply: 200, needs_client=modern)
+            if modern:
+                await visit.follow(work, _status)
+            else:  # here a lost connection is no cancellation, and 404 would mean that the session is over
+                await visit.follow(work, lambda reply: 200, grace=self._gateway.settings.answer_seconds)
 
     async def _session(self, visit: Visit, grant: Grant) -> Client:
         """Its key begins with the token's, so a session is of no use with any other token."""
