@@ -65,6 +65,12 @@ def test_the_hosts_grep_asks_before_it_reaches_a_deny_that_the_host_cannot_see(p
     assert [verdict(project, "Grep", {"pattern": "x", "path": at}) for at in ("", "src")] == ["ask", "allow"]
 
 
+def test_the_entry_does_not_get_in_the_way_when_capgraph_is_the_host(project):
+    hook = {"type": "command", "command": "capgraph hook --deny 'Bash(touch b)'"}
+    project.write(".claude/settings.json", {"hooks": {"PreToolUse": [{"hooks": [hook]}]}})
+    assert [project.cli("call", "Bash", f"touch {name}", "--allow", "Bash").returncode for name in "ab"] == [0, 1]
+
+
 def test_the_project_is_the_hosts_and_nothing_is_started(project, tmp_path):
     log, ran = ServerLog(tmp_path / "log"), tmp_path / "ran"
     hooks = {"PreToolUse": [{"hooks": [{"type": "command", "command": f"touch {ran}"}]}]}

@@ -162,6 +162,7 @@ def test_a_misspelt_deny_fails_lint_and_a_run_warns(project):
     [
         ({"tools": "Read, Bash"}, "note", "through Bash"),
         ({"tools": "Read, Bash", "description": "A read-only auditor."}, "warning", "through Bash"),
+        ({"tools": "Read, Bash(git:*)"}, "note", "through Bash"),
         ({"tools": "Read, Bash(rm *)"}, "note", "through Bash"),
         ({"tools": "Read, mcp__db"}, "warning", "through mcp__db__drop_table, mcp__db__query ("),
         ({"tools": "Read", "mcpServers": [{"own": entry(["purge"])}]}, "warning", "mcp__own__purge"),

@@ -90,6 +90,7 @@ async def run_hooks(
     if not hooks:
         return []
     payload = {
+        "host": "capgraph",
         "session_id": session_id,
         "transcript_path": "",
         "cwd": caller.desk.cwd,

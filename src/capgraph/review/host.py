@@ -44,6 +44,8 @@ class Event(Struct, frozen=True):
     cwd: str | None = None
     permission_mode: str | None = None
     agent_type: str | None = None
+    host: str | None = None
+    """capgraph reads the same settings, so it too runs the hook, and says so here."""
 
 
 class _Theirs(Tool):
@@ -58,6 +60,14 @@ class _Theirs(Tool):
 
 def opinion(event: Event, config: Config) -> Decision | None:
     """None leaves the call to the host's own rules. Raises `CapgraphError` if the call cannot be judged."""
+    decision = _judged(event, config)
+    if decision and event.host == "capgraph":  # it knows more than we do: its sandbox, its options, its approvals
+        cited = {reason.rule.text for reason in decision.reasons if reason.rule and reason.verdict == "deny"}
+        return decision if any(rule.text in cited for rule in config.policy.deny) else None
+    return decision
+
+
+def _judged(event: Event, config: Config) -> Decision | None:
     name, translate = _ALIASES.get(event.tool_name, (event.tool_name, dict))
     # The host runs the call, so our sandbox confines nothing, and our servers are not needed.
     runtime = wire(replace(config, servers=(), sandbox=SandboxSettings()), platform=_PLATFORMS.get(name))

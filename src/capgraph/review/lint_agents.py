@@ -9,7 +9,7 @@ from msgspec import Struct
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
-from capgraph.core.actions import Action, Writes
+from capgraph.core.actions import Action, Runs, Writes
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Verdict
@@ -91,7 +91,7 @@ def _routes(actor: Actor, reach: Reach, specimens: Specimens) -> Iterator[_Route
 
 
 def _shell_verdict(actor: Actor, tool: ToolInfo, specimens: Specimens) -> Verdict:
-    """The most lenient verdict on a command that writes: any at all, or one that its `tools` confine it to."""
+    """The most lenient verdict on a command that may write: any at all, or one that its `tools` confine it to."""
     own = (rule for rule in actor.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
     commands = [specimens.actions(tool.name, f"touch {FILLER}"), *(one for r in own for one in specimens.commands(r))]
     writing = [actions for actions in commands if actions is commands[0] or _is_writing(actions)]
@@ -103,7 +103,10 @@ def _shell_verdict(actor: Actor, tool: ToolInfo, specimens: Specimens) -> Verdic
 
 
 def _is_writing(actions: Sequence[Action]) -> bool:
-    return any(isinstance(action, Writes) for action in actions)
+    return any(
+        isinstance(action, Writes) or (isinstance(action, Runs) and action.nature != "reads" and not action.wrapper)
+        for action in actions
+    )
 
 
 def _may_write(tool: ToolInfo) -> bool:
