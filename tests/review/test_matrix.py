@@ -61,6 +61,12 @@ def test_the_text_tells_states_apart_without_colour(project):
     assert "\x1b" not in text
 
 
+def test_a_server_that_offers_nothing_says_why(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry()}})
+    text = project.cli("show", "--matrix", trust=False).stdout
+    assert "\nwiki  untrusted\n" in text and re.search(r"^server wiki: .*trust", text, re.M | re.S)
+
+
 def test_thirty_agents_and_three_thousand_tools_fit_eighty_columns(project):
     crowds.crowd(project)
     lines = project.cli("show", "--matrix", "--offline", env=os.environ | NARROW).stdout.splitlines()
@@ -97,11 +103,12 @@ def test_the_chart_counts_each_stage(project):
 
 
 def test_strangers_names_stay_text_in_the_chart(project):
-    crowds.recorded(project, {text[:60]: [text] for text in crowds.HOSTILE[1:]})
+    crowds.recorded(project, {text[:60]: [text] for text in (*crowds.HOSTILE[1:-1], "#60; &lt;")})
     chart = project.cli("show", "--format", "mermaid", "--offline", "--deny", "mcp__*").stdout
     (label,) = re.findall(r'^  deny -. "6 removed" .-> deny_out\("(.*)"\)$', chart, re.M)
     assert re.fullmatch(r"(?:[\w ,.+-]|#\d+;|<br>)+", label) and "__" not in label
-    assert "<!--<script> of <!--<script>" in re.sub(r"#(\d+);", lambda found: chr(int(found[1])), label)
+    decoded = re.sub(r"#(\d+);", lambda found: chr(int(found[1])), label)
+    assert "<!--<script> of <!--<script>" in decoded and "# 60; & lt;" in decoded
 
 
 def test_the_chart_is_of_one_agent(project):

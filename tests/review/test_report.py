@@ -109,7 +109,8 @@ def test_cost_and_delegation_lead_back_to_the_matrix(visit):
     page.click("#tab-cost")
     assert page.locator("#cost tr:has-text('wiki') td").all_inner_texts()[:3] == ["1", "0", tokens]
     page.click("#tab-delegation")
-    lead = page.locator(".delegator:has(summary:has-text('lead when run as the main thread'))")
+    lead = page.locator(".delegator:has(summary bdi:text-is('lead'))")
+    assert "if run as the main thread" in lead.locator("summary").inner_text()
     assert lead.locator("tr:has(th:has-text('dba')) .names").inner_text() == "mcp__db__query"
     lead.get_by_text("mcp__db__query").click()
     assert cursor(page) == ["query", "Loaded"] and page.inner_text(".verdict") == "Loaded for dba"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, one_line, print_json
 from capgraph.cli.running import connect, run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
-from capgraph.config.load import Config, load_config
+from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.lint import lint
 from capgraph.tools.inputs import counted
@@ -34,7 +34,7 @@ def command(view: Viewpoint, as_json: bool) -> None:
 
 async def _findings(view: Viewpoint) -> list[Diagnostic]:
     config = view.config(sound=False)
-    written = load_config(view.project.root, view.overrides, trusted=True) if config.trust.pending else config
+    written = view.as_written(config)
     runtime = view.runtime(config if _may_start_servers(config) else _without_servers(config))
     try:
         await connect(runtime)

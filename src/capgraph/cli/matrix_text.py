@@ -45,11 +45,19 @@ def matrix_page(matrix: Matrix, width: int, *, unfolded: bool = False) -> Iterat
         yield from _agents(matrix.columns[band], width)
         yield from _grid(lines, band, len(matrix.columns[band]), width)
         yield Text()
+    yield from _troubles(matrix.groups)
     legend = [(*_MARKS[state], state) for state in ("loaded", "deferred", "removed")]
     legend.append((*_MARKS["refused"], "visible, always refused"))
     yield Text("  ").join(Text.assemble((mark, colour), f" {meaning}") for mark, colour, meaning in legend)
     more = "; --all names each tool" if fold else ""
     yield Text(f"Tokens are estimates. `explain TOOL` says why{more}.", "dim")
+
+
+def _troubles(groups: Sequence[Group]) -> Iterator[Text]:
+    for group in groups:
+        if (server := group.server) and server.state != "connected":
+            remedy = f" ({server.remedy})" if server.remedy else ""
+            yield Text(one_line(f"server {server.name}: {server.detail or server.state}{remedy}"), "yellow")
 
 
 def _agents(columns: Sequence[Column], width: int) -> Iterator[Text]:

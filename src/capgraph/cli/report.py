@@ -7,7 +7,6 @@ import click
 from capgraph.cli.output import print_bytes, tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
-from capgraph.config.load import load_config
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
 from capgraph.review.lint import lint
@@ -40,12 +39,11 @@ def command(view: Viewpoint, output: str) -> None:
 
 async def _gather(view: Viewpoint) -> Json:
     async with view.connected() as runtime:
-        config = runtime.config
         actors = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
-        written = load_config(view.project.root, view.overrides, trusted=True) if config.trust.pending else config
         reach = await Reach.of(runtime)
         tell(*runtime.diagnostics)
-        return content(actors, reach, await lint(runtime, written, reach), chosen=view.agent)
+        findings = await lint(runtime, view.as_written(runtime.config), reach)
+        return content(actors, reach, findings, chosen=view.agent)
 
 
 def _write(path: str, html: bytes) -> None:

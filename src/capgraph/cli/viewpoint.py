@@ -13,7 +13,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
 from capgraph.cli.output import tell
 from capgraph.cli.project import Project
-from capgraph.config.load import Config, Overrides
+from capgraph.config.load import Config, Overrides, load_config
 from capgraph.core.agents import ROLES, Role
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
@@ -54,6 +54,10 @@ class Viewpoint(Struct, frozen=True):
 
     def config(self, *, sound: bool = True) -> Config:
         return configure(self.project.root, self.overrides, trust=self.project.trust, sound=sound)
+
+    def as_written(self, config: Config) -> Config:
+        """What it would be if the project were trusted: to be judged, never run."""
+        return load_config(self.project.root, self.overrides, trusted=True) if config.trust.pending else config
 
     def runtime(self, config: Config | None = None, *, builtins: bool = True) -> Runtime:
         """Nothing is started yet."""

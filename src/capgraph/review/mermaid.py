@@ -12,6 +12,8 @@ _NAMED = 5
 _NAME_LENGTH = 40
 _SPECIAL = re.compile(r"[^\w ,.+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]|(?<=\d)\.(?= )")
 """Whatever Mermaid, its Markdown or HTML might read. An underscore is safe only within a word."""
+_ENTITY = re.compile(r"[#&](?=#?\w+;)")
+"""Mermaid decodes a label twice, so an entity in a name is broken up with a space."""
 
 
 def mermaid(graph: ToolGraph, agent: str) -> str:
@@ -66,4 +68,5 @@ def _names(nodes: Iterable[Node]) -> str:
 
 
 def _text(name: str) -> str:
-    return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", printable(name, _NAME_LENGTH))
+    shown = _ENTITY.sub(r"\g<0> ", printable(name, _NAME_LENGTH))
+    return _SPECIAL.sub(lambda found: f"#{ord(found[0])};", shown)

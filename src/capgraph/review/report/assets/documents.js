@@ -72,7 +72,7 @@ const gainsOf = (delegation) => report.gains[delegation.gains].flatMap(([start, 
 
 function gainLinks(delegation) {
   const gains = gainsOf(delegation);
-  if (!gains.length) return el("span.muted", {}, "nothing");
+  if (!gains.length) return el("span.muted", {}, "none");
   const toolLink = (tool) => el("button.link.mono", { onclick: () => reveal(tool, agents[delegation.agent]) }, tool.name);
   const names = el("span.names", {}, gains.slice(0, GAINS_NAMED).map(toolLink));
   const unfold = () => fill(names, gains.map(toolLink)).children[GAINS_NAMED].focus();
@@ -100,13 +100,12 @@ function delegator(agent, open) {
     "summary",
     {},
     el("b", {}, named(agent.name)),
-    el("span.muted", {}, role === agent.role ? "" : " when run as the main thread"),
-    ` reaches ${count(reached, "agent")}`,
-    gained > 0 && [", and through them ", el("b.caution", {}, `${count(gained, "tool")} that it lacks`)],
-    gained === 0 && el("span.muted", {}, ", and no tool that it lacks"),
+    el("span.muted", {}, role === agent.role ? roleName(role) : "if run as the main thread"),
+    el("span", {}, `reaches ${count(reached, "agent")}`),
+    el(gained ? "b.caution" : "span.muted", {}, `and ${gained ? count(gained, "tool") : "no tool"} that it lacks`),
   );
   const details = el("details.delegator", {}, summary);
-  const headings = ["Starts", "Which runs as", "#Callable tools", "That its parent lacks"];
+  const headings = ["Agent", "Runs as", "#Callable tools", "Gained by delegating"];
   const lines = () => to.toSorted((a, b) => gainsOf(b).length - gainsOf(a).length).map(delegationLine);
   details.addEventListener("toggle", () => details.append(table(headings, lines())), { once: true });
   details.open = open;
@@ -136,8 +135,8 @@ function finding({ level, message, source, remedy }) {
     "li.finding",
     {},
     el(`span.level.${level}`, {}, level),
-    el("span", {}, message),
-    remedy && el("span.remedy", {}, remedy),
+    el("span", {}, prose(message)),
+    remedy && el("span.remedy", {}, prose(remedy)),
     source && el("code.muted", {}, source),
   );
 }
@@ -147,7 +146,7 @@ documentView("findings", [], () => {
   const tally = byLevel.filter((found) => found.length).map((found) => count(found.length, found[0].level));
   return [
     el("h2", {}, tally.join(", ") || "No faults found"),
-    el("p", {}, "What ", el("code", {}, "capgraph lint"), " says of the rules, agents and settings."),
+    el("p", {}, prose("What `capgraph lint` says of the rules, agents and settings.")),
     el("ul", {}, byLevel.flat().map(finding)),
   ];
 });

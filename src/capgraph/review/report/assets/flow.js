@@ -30,7 +30,7 @@ function stageButton(stage, thickness) {
     "button.stage",
     {
       "aria-pressed": pressed,
-      "aria-label": `${stage.label}: ${stage.added} added, ${stage.removed} removed, ${stage.left} left`,
+      title: `${stage.added} added, ${stage.removed} removed, ${stage.left} left`,
       onclick: () => update({ stage: pressed ? null : stage.stage }),
     },
     el("span.label.clip", {}, stage.label),

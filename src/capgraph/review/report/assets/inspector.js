@@ -6,7 +6,7 @@ function stepItem(step, tool, { stops, stage = step.stage }) {
   const details = [
     ["Rule", step.rule && el("code", {}, step.rule)],
     ["Source", step.source && el("code", {}, step.source)],
-    ["Remedy", step.remedy?.join(tool.name)],
+    ["Remedy", step.remedy && prose(step.remedy.join(tool.name))],
   ].filter(([, value]) => value);
   return el(
     stops ? "li.step.stops" : "li.step",

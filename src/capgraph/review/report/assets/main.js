@@ -28,7 +28,7 @@ watch(["agent"], () => {
   byId("agent").selectedIndex = agents.indexOf(view.agent);
   fill(
     byId("launch"),
-    dotted(role === "main" ? "main thread" : `as ${role}`, `${mode} mode`, read_only && "read-only", source),
+    dotted(roleName(role), `${mode} mode`, read_only && "read-only", source),
     unavailable && [" · ", el("span.caution", {}, `unavailable: ${unavailable}`)],
   );
 });

@@ -47,6 +47,7 @@ function update(change) {
 const trailOf = (agent, tool) => agent.cells[tool.index];
 const isVisible = (trail) => trail.state !== "removed" && trail.state !== "absent";
 const stateName = (state) => STATES[state] ?? "Not a candidate";
+const roleName = (role) => (role === "main" ? "main thread" : `as ${role}`);
 const stepsOf = (trail) => trail.steps.map((step) => report.steps[step]);
 
 const byId = (id) => document.getElementById(id);
@@ -82,5 +83,7 @@ function refill(node, ...children) {
 }
 
 const mark = (state) => el(`i.mark.${state}`, { "aria-hidden": true });
+/** A message of capgraph's, with what stands in backticks set as code. */
+const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
 /** A stranger's name, whose direction of writing cannot leak into its neighbours. */
 const named = (name) => el("bdi", {}, name);
