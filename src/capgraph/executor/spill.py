@@ -17,6 +17,8 @@ LIMIT = 50_000
 _HIGHEST_LIMIT = 500_000
 _HEAD = 8_000
 _KEPT_SECONDS = 30 * 24 * 3600
+_KEPT_BYTES = 2**30
+_KEPT_FILES = 2_000
 _SAVED = re.compile(r"-[0-9a-f]{12}\.(txt|json)$")
 
 
@@ -62,15 +64,26 @@ def _save(path: str, data: bytes) -> str:
         with open(path, "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
             file.write(data)
     except OSError as error:
+        with suppress(OSError):
+            os.unlink(path)  # or the part that fitted would keep the disk full
         return f"The rest could not be saved: {error.strerror}."
     return f"The whole is in {path} to search or to read in parts."
 
 
 def _remove_old(folder: str) -> None:
+    """Keep the newest, within bounds on their age, number and size. Other processes may be doing the same."""
+    saved = []
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if _SAVED.search(entry.name) and entry.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                os.unlink(entry.path)
+            with suppress(OSError):
+                if _SAVED.search(entry.name):
+                    saved.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    total, long_ago = 0, time.time() - _KEPT_SECONDS
+    for count, (written, size, path) in enumerate(sorted(saved, reverse=True), 1):
+        total += size
+        if written < long_ago or count > _KEPT_FILES or total > _KEPT_BYTES:
+            with suppress(OSError):
+                os.unlink(path)
 
 
 def _sound(text: str) -> str:

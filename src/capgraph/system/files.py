@@ -2,9 +2,12 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Literal
+from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO, Literal
+
+_WRITE_SECONDS = 0.002
 
 
 class LocalFiles:
@@ -44,17 +47,36 @@ def write_atomic(path: str, data: bytes, *, mode: int | None = None) -> None:
             mode = os.stat(path).st_mode & 0o7777
     draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(draft, "xb", opener=lambda at, flags: os.open(at, flags, 0o666 if mode is None else 0o600)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        _write_new(draft, data, 0o666 if mode is None else 0o600)
         if mode is not None:
             os.chmod(draft, mode)
         os.replace(draft, path)
-    except BaseException:
+    except BaseException as error:
         with suppress(OSError):
             os.unlink(draft)
+        if isinstance(error, OSError) and error.errno:  # it names the draft, or for a full disk nothing
+            raise OSError(error.errno, error.strerror, path) from None
         raise
+
+
+def _write_new(path: str, data: bytes, mode: int) -> None:
+    """Where it can, the file gets its name only once it is whole, so that a kill leaves no litter in a project."""
+    if sys.platform == "linux":
+        folder, name = os.path.split(path)
+        with suppress(OSError), ExitStack() as stack:  # not every file system can, and a real fault will recur
+            stack.callback(os.close, parent := os.open(folder, os.O_PATH))
+            file = stack.enter_context(open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb"))
+            _write_through(file, data)
+            os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=parent)  # a dir_fd makes Python follow it
+            return
+    with open(path, "xb", opener=lambda at, flags: os.open(at, flags, mode)) as file:
+        _write_through(file, data)
+
+
+def _write_through(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
@@ -76,33 +98,48 @@ def locked(path: str, *, wait: bool = True) -> Iterator[None]:
 class Journal:
     """An append-only file of lines, private to the user, that several processes may share.
 
-    A line goes out in one write. One that a crash or a full disk tore is closed off before the next, so that it
-    costs only itself.
+    A line goes out in one write. One that a crash or a full disk tore, in any process, is closed off before the next,
+    so that it costs only itself. The file may be moved or deleted at any time: the next line begins a new one.
     """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None
-        self._torn = False
+        self._whole_to = 0
+        """The size of the file, if nothing has followed our last line."""
 
     def append(self, line: bytes) -> None:
-        if self._descriptor is None:
-            self._descriptor = self._open()
-        data = b"\n" * self._torn + line + b"\n"
-        self._torn = True
+        descriptor, size = self._current()
+        data = b"\n" * (size not in (0, self._whole_to) and _is_torn(descriptor, size)) + line + b"\n"
+        end = size + len(data)
         while data:
-            data = data[os.write(self._descriptor, data) :]
-        self._torn = False
+            data = data[os.write(descriptor, data) :]
+        self._whole_to = end
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
-            self._descriptor = None
+            self._descriptor, self._whole_to = None, 0
 
-    def _open(self) -> int:
+    def _current(self) -> tuple[int, int]:
+        """The file that has the name now, and its size."""
+        if self._descriptor is not None:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(status := os.stat(self.path), os.fstat(self._descriptor)):
+                    return self._descriptor, status.st_size
+            self.close()
         os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
-        if os.fstat(descriptor).st_size:
-            os.lseek(descriptor, -1, os.SEEK_END)
-            self._torn = os.read(descriptor, 1) != b"\n"
-        return descriptor
+        self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
+        return self._descriptor, os.fstat(self._descriptor).st_size
+
+
+def _is_torn(descriptor: int, size: int) -> bool:
+    """An unfinished last line may be one that another process is writing just now. Then the file grows."""
+    while True:
+        os.lseek(descriptor, max(size - 1, 0), os.SEEK_SET)
+        if os.read(descriptor, 1) in b"\n":
+            return False
+        time.sleep(_WRITE_SECONDS)
+        before, size = size, os.fstat(descriptor).st_size
+        if size == before:
+            return True
