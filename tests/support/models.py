@@ -129,6 +129,12 @@ class MockModel:
         """Without HTTP: check a body, and give this reply to it in the provider's form. Raises `Rejected`."""
         return self._written(self._accepted(format, raw), reply)[0]
 
+    def forget(self):
+        """Drop the requests so far and the prompt cache, so that a long run does not grow."""
+        with self._lock:
+            self.requests.clear()
+            self._cache.clear()
+
     def _accepted(self, format, raw, headers=None):
         request = read_request(format, raw, headers)
         with self._lock:
