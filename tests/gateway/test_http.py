@@ -6,6 +6,9 @@ import socket
 
 import pytest
 
+from capgraph.config.load import Config
+from capgraph.gateway.access import Access, Address
+from capgraph.gateway.settings import Settings, Token
 from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, events, over_http, text_of
 from tests.support.servers import ServerLog, definition, entry, until
 
@@ -59,6 +62,16 @@ def test_tokens_that_wait_for_trust_do_not_leave_it_open(project, log):
     project.write("capgraph.toml", TOKENS)
     done = project.cli("serve", "--http", "0", trust=False)
     assert done.returncode == 2 and "`gateway.tokens` is not trusted yet" in done.stderr
+
+
+def test_the_rules_off_loopback_without_listening(project):
+    tokens = {"alice": Token("main", sha256=hashlib.sha256(ALICE.encode()).hexdigest())}
+    settings = Settings(tokens=tokens, allowed_hosts=("tools.example",))
+    access = Access(Address("0.0.0.0", 0), Config.empty(project), settings, None)
+    hosts = ("Tools.Example:443", "192.0.2.7:8700", "other.example", "tools.example@other.example", "")
+    assert [access.admits_host(host) for host in hosts] == [True, True, False, False, False]
+    assert not access.admits_origin("http://localhost")
+    assert access.grant(f"bearer {ALICE}") and not access.grant("")
 
 
 def test_a_port_in_use(project):

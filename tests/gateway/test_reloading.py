@@ -34,6 +34,13 @@ async def test_rules_and_a_broken_edit(project):
         assert "plan" in text_of(await client.call("wiki__purge"))
 
 
+async def test_what_needs_a_restart_says_so(project):
+    async with over_stdio(project) as client:
+        project.write("capgraph.toml", "[gateway]\ndispatch = true")
+        assert list(await client.tools()) == ["ToolSearch"]
+        await client.served.says("the change to `gateway.dispatch` applies only after a restart")
+
+
 async def test_the_agent(project):
     project.write(".mcp.json", {"mcpServers": {"wiki": entry(["echo", "purge"])}})
     file = project.agent("reader", tools="mcp__wiki")

@@ -136,6 +136,15 @@ async def test_builtins_are_offered_when_asked_for(project):
         assert not (project.root / "made").exists()
 
 
+async def test_a_lazy_server_is_listed_from_the_snapshot_and_started_by_a_call(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    serve(project, wiki={**entry(log=log), "lazy": True})
+    assert project.cli("snapshot").returncode == 0
+    async with over_stdio(project, *PLAIN) as client:
+        assert list(await client.tools()) == ["wiki__echo"] and log.starts == 1
+        assert text_of(await client.call("wiki__echo", text="hi")) == "hi" and log.starts == 2
+
+
 async def test_dispatch_keeps_the_list_as_it_is(project):
     serve(project, wiki=entry())
     async with over_stdio(project, "--dispatch") as client:

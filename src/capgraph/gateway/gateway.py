@@ -15,7 +15,7 @@ from capgraph.gateway.access import Access, Address, Grant
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.guest import Guest
 from capgraph.gateway.offer import Offer
-from capgraph.gateway.settings import read_settings
+from capgraph.gateway.settings import Settings, read_settings
 from capgraph.gateway.store import Store, StoreDown
 from capgraph.gateway.watch import Watch
 from capgraph.system.folders import project_folder
@@ -189,9 +189,8 @@ class Gateway:
         if self.access:
             self.access.follow(config, settings)
         self.tell(Diagnostic("note", "the configuration changed, and was reloaded"))
-        fixed = {f"gateway.{key}": getattr(settings, key) != getattr(self.settings, key) for key in _NEED_RESTART}
-        fixed |= {"audit": config.audit != before.audit, "programs": config.programs != before.programs}
-        for key in filter(fixed.get, fixed):
+        was, now = _fixed(before, self.settings), _fixed(config, settings)
+        for key in (key for key in now if now[key] != was[key]):
             self.tell(Diagnostic("warning", f"the change to `{key}` applies only after a restart"))
         self.stale, self.settings = False, settings
         runtime.reconfigure(config)
@@ -202,6 +201,16 @@ class Gateway:
             else:
                 client.guest.follow_config()
         self._changed()
+
+
+def _fixed(config: Config, settings: Settings) -> dict[str, object]:
+    """What is read only at the start."""
+    return {
+        "audit": config.audit,
+        "programs": config.programs,
+        **{f"tool_search.{key}": getattr(config.search, key) for key in ("dispatch", "semantic", "embedding_model")},
+        **{f"gateway.{key}": getattr(settings, key) for key in _NEED_RESTART},
+    }
 
 
 def _store(url: str | None, prefix: str) -> Store:
