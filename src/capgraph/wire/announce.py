@@ -4,6 +4,7 @@ Names and purposes come from servers, so this text goes into a user turn and nev
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 
 from msgspec import Struct
@@ -58,7 +59,7 @@ class Announcer:
         if known is graph.deferrable or known == graph.deferrable:
             return None
         groups = graph.deferrable_names
-        digests = {server: digest(map(str.encode, sorted(names))) for server, names in groups.items()}
+        digests = {server: _digest_of(names) for server, names in groups.items()}
         servers = {**self._digests, **digests}
         changed = {each: digests.get(each, "") for each in servers if digests.get(each) != self._digests.get(each)}
         text = self._delta(changed, groups, graph) if self._digests else _opening(groups, graph, self._tokens)
@@ -89,6 +90,12 @@ class Announcer:
         share = self._tokens // max(1, sum(map(bool, sections.values())))
         parts = [f"{title}\n{_listing(each, graph, share)}" for title, each in sections.items() if each]
         return "\n".join(("The deferred tools have changed.", *parts))
+
+
+@lru_cache(maxsize=256)
+def _digest_of(names: tuple[str, ...]) -> str:
+    """Remembered, since each of a session's agents is told of the same servers."""
+    return digest(map(str.encode, sorted(names)))
 
 
 def _without(names: Sequence[str], others: set[str]) -> tuple[str, ...]:
