@@ -8,22 +8,21 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from capgraph.agents.modes import Modes
 from capgraph.agents.runtime import NO_TOOLS, Runtime
 from capgraph.agents.tree import Tree
 from capgraph.agents.view import View
 from capgraph.assembly.availability import unavailable
-from capgraph.core.actions import Reads
 from capgraph.core.agents import AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import ToolResult, Usage
 from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User
-from capgraph.core.rules import Mode, Rule, stricter_mode
+from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Hook, Model
-from capgraph.core.tools import Catalogue, ToolInfo, ToolSpec
+from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
-from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -33,13 +32,12 @@ if TYPE_CHECKING:
     from capgraph.wire.thread import Thread
 
 _REFUSALS_KEPT = 50
-_READ = ToolInfo(spec=ToolSpec("Read", "", {}), access="actions")
 
 
 class Actor:
     def __init__(self, runtime: Runtime, tree: Tree, definition: AgentDefinition, mode: Mode, model: Model) -> None:
         """A main thread. `child` makes every other kind."""
-        self.id = f"{plain_name(definition.name)[:32]}-{os.urandom(4).hex()}"
+        self.id = _new_id(definition.name)
         self.runtime = runtime
         self.tree = tree
         self.definition = definition
@@ -56,8 +54,7 @@ class Actor:
         self.refused: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self.thread: Thread | None = None
         self.transcript: Transcript | None = None
-        self._mode = mode
-        self._mode_after_plan: Mode = "default" if mode == "plan" else mode
+        self._modes = Modes(mode)
         self._inherited: ToolGraph | None = None
         self._view = View()
         self._own_pool: ServerPool | None = None
@@ -71,13 +68,23 @@ class Actor:
         return cls(runtime, tree, definition, mode, tree.model(definition.model))
 
     def child(
-        self, definition: AgentDefinition, role: Role, *, model: str | None = None, graph: ToolGraph | None = None
+        self,
+        definition: AgentDefinition,
+        role: Role,
+        *,
+        label: str | None = None,
+        model: str | None = None,
+        graph: ToolGraph | None = None,
     ) -> Actor:
-        """An agent below this one. `graph` is the one that this agent was last sent, which a fork repeats."""
-        mode = stricter_mode(definition.mode or self.mode, self.mode)
+        """An agent below this one, whose id begins with `label`, or else with the name of its definition.
+
+        `graph` is the one that this agent was last sent, which a fork repeats.
+        """
         chosen = self.model if role == "fork" else self.tree.model(model or definition.model, parent=self.model)
-        child = Actor(self.runtime, self.tree, definition, mode, chosen)
+        child = Actor(self.runtime, self.tree, definition, self.mode, chosen)
+        child.id = _new_id(label or definition.name)
         child.role, child.parent, child.desk.cwd = role, self, self.desk.cwd
+        child._modes = self._modes.below(definition.mode)
         child.detached = role in ("background", "teammate")
         if role == "fork" or self.runtime.environment.roles.confine_children:
             child._inherited = graph or self.graph
@@ -96,8 +103,7 @@ class Actor:
 
     @property
     def mode(self) -> Mode:
-        """Read live, so that a parent that enters plan mode binds the children that are already running."""
-        return stricter_mode(self._mode, self.parent.mode) if self.parent else self._mode
+        return self._modes.effective
 
     @property
     def launch(self) -> Launch:
@@ -125,37 +131,35 @@ class Actor:
         """The graph of the next request (R02)."""
         return self._view.graph(self)
 
+    @property
+    def transcript_path(self) -> str | None:
+        return self.transcript.path if self.transcript else None
+
     def resolve(self, name: str) -> Tool | None:
         if self.role == "fork" and self.parent:
             return self.parent.resolve(name)
         pools = filter(None, (self._own_pool, self.runtime.pool))
         return self.runtime.tools.get(name) or next(filter(None, (pool.tool(name) for pool in pools)), None)
 
-    def reads_freely(self, path: str) -> bool:
-        agent, launch, workspace = self.definition, self.launch, self.workspace
-        decision = decide(
-            _READ, {}, (Reads(path),), policy=self.policy, agent=agent, launch=launch, workspace=workspace
-        )
-        return decision.verdict == "allow"
-
     @property
     def hooks(self) -> Sequence[Hook]:
         return (*self.runtime.config.hooks, *self.definition.hooks)
 
     @property
+    def in_background(self) -> bool:
+        """It is a background task, or works for one. Such an agent may never wait on a dialog (R24)."""
+        return any(actor.detached for actor in self.lineage())
+
+    @property
     def approver(self) -> Approver | None:
-        """No background agent, nor anything below one, may wait on a dialog (R24)."""
-        if any(actor._mode == "dontAsk" for actor in self.lineage()):
+        if self._modes.never_asks:
             return None
-        if any(actor.detached for actor in self.lineage()):
-            return self.runtime.background_approver
-        return self.runtime.approver
+        return self.runtime.background_approver if self.in_background else self.runtime.approver
 
     @property
     def elicitor(self) -> Elicitor | None:
-        """A server's question is a dialog too (R24)."""
-        unattended = any(actor.detached or actor._mode == "dontAsk" for actor in self.lineage())
-        return None if unattended else self.runtime.elicitor
+        """A server's question is a dialog too."""
+        return None if self._modes.never_asks or self.in_background else self.runtime.elicitor
 
     @property
     def user(self) -> User | None:
@@ -180,16 +184,11 @@ class Actor:
         self._view.load(names)
 
     def switch_mode(self, mode: Mode | None) -> None:
-        """Only this agent's own mode changes (R26), and a child can only tighten it."""
-        if mode is None:
-            mode = self._mode_after_plan if self._mode == "plan" else self._mode
-        if self.parent:
-            mode = stricter_mode(mode, self._mode)
-        if mode != "plan":
-            self._mode_after_plan = mode
-        if mode != self._mode:
-            self._mode = mode
-            self.emit(ModeChanged(self.id, mode))
+        """It goes on record at once, so that no crash lets a resumed agent out of plan mode."""
+        if self._modes.switch(mode):
+            if self.transcript:
+                self.transcript.write_mode(self.mode)
+            self.emit(ModeChanged(self.id, self._modes.own))
 
     def remember(self, rules: Sequence[Rule]) -> None:
         self.runtime.remember(rules)
@@ -246,7 +245,7 @@ class Actor:
 
     async def aclose(self) -> None:
         """End its tasks, and so its descendants, then its own servers (R32). Cancelling cannot cut this short."""
-        from capgraph.agents.tasks import uninterrupted
+        from capgraph.system.cancellation import uninterrupted
 
         await uninterrupted(self._close())
 
@@ -264,3 +263,7 @@ class Actor:
                 await self._own_pool.aclose()
             if self.transcript:
                 self.transcript.close()
+
+
+def _new_id(label: str) -> str:
+    return f"{plain_name(label)[:32]}-{os.urandom(4).hex()}"

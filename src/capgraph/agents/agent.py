@@ -110,7 +110,7 @@ class Agent:
         """
         import asyncio
 
-        from capgraph.agents.tasks import uninterrupted
+        from capgraph.system.cancellation import uninterrupted
 
         actor = self._actor
         require_open(actor)

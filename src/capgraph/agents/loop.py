@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal
 
-from capgraph.agents import compaction, roster
+from capgraph.agents import compaction
 from capgraph.agents.actor import Actor
+from capgraph.agents.briefing import Briefing
 from capgraph.agents.budget import LimitReached
-from capgraph.agents.tasks import uninterrupted
-from capgraph.agents.transcript import INTERRUPTED, ModeSet
+from capgraph.agents.transcript import INTERRUPTED
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import (
     AgentFinished,
@@ -22,15 +22,15 @@ from capgraph.core.events import (
 )
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
-from capgraph.core.rules import Mode
+from capgraph.core.tools import estimate_tokens
 from capgraph.executor.executor import Outcome
 from capgraph.providers.client import ContextFull
+from capgraph.system.cancellation import uninterrupted
+from capgraph.tools.inputs import counted
 from capgraph.wire.thread import Thread
 
 Ending = Literal["done", "limit", "error", "cancelled"]
 
-_PLAN_ON = "Plan mode is on: whatever might change something is refused. Investigate, then present your plan."
-_PLAN_OFF = "Plan mode is off."
 _CUT_SHORT = {"length": "The reply was cut off at the limit on output tokens.", "refusal": "The model declined."}
 
 
@@ -41,13 +41,15 @@ class Conversation:
         self._description = description
         self._turns = 0
         self._text = ""
-        self._mode: Mode | None = actor.mode if actor.role == "fork" else None
-        self._types: dict[str, str] = {}
-        self._types_as_of: ToolGraph | None = None
+        self._briefing = Briefing(thread.messages)
         self._compacted_at = 0
 
     async def run(self, prompt: str | None, *, max_turns: int | None = None, wait: bool = True) -> AgentFinished:
-        """Work until the model stops. With `wait`, that is not before its background agents have reported."""
+        """Work until the model stops.
+
+        With `wait`, that is not before its background agents have reported, and any other end stops them: nobody is
+        left to hear them. Cancelling always does.
+        """
         actor = self.actor
         parent = actor.parent.id if actor.parent else None
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
@@ -55,18 +57,37 @@ class Conversation:
         if prompt:
             self.thread.append(Prompt((Text(prompt),)))
         try:
-            await actor.require_servers()
-            while await self._turn(max_turns) or await actor.inbox.wait(lambda: wait and actor.tasks.busy()):
-                pass
-        except LimitReached as limit:
-            return self._finish("limit", f"{self._text}\n\n{limit}".lstrip())
-        except CapgraphError as error:
-            return self._finish("error", str(error))
+            outcome, text = await self._work(max_turns, wait)
+            if wait and outcome != "done":
+                await uninterrupted(actor.tasks.stop_all(commands=False))
         except asyncio.CancelledError:
-            await uninterrupted(actor.tasks.stop_all(commands=False))
-            self._finish("cancelled", self._text)
+            try:
+                await uninterrupted(actor.tasks.stop_all(commands=False))
+            finally:
+                self._finish("cancelled", self._text)
             raise
-        return self._finish("done", self._text)
+        return self._finish(outcome, text)
+
+    async def _work(self, max_turns: int | None, wait: bool) -> tuple[Ending, str]:
+        actor = self.actor
+
+        def awaits_reports() -> bool:
+            return wait and actor.tasks.busy()
+
+        try:
+            await actor.require_servers()
+            while True:
+                self._count_turn(max_turns)
+                if await self._turn():
+                    continue
+                if self._turns == max_turns and awaits_reports():  # it would have no turn left to read them
+                    raise _out_of_turns(self._turns)
+                if not await actor.inbox.wait(awaits_reports):
+                    return "done", self._text
+        except LimitReached as limit:
+            return "limit", f"{self._text}\n\n{limit}".lstrip()
+        except CapgraphError as error:
+            return "error", str(error)
 
     def _finish(self, outcome: Ending, text: str) -> AgentFinished:
         actor = self.actor
@@ -75,11 +96,13 @@ class Conversation:
         actor.emit(finished)
         return finished
 
-    async def _turn(self, max_turns: int | None) -> bool:
-        """One request and its calls. Says whether the model has more to do."""
+    def _count_turn(self, max_turns: int | None) -> None:
         if max_turns is not None and self._turns >= max_turns:
-            raise LimitReached(f"It was stopped at its limit of {max_turns} turns.")
+            raise _out_of_turns(max_turns)
         self._turns += 1
+
+    async def _turn(self) -> bool:
+        """One request and its calls. Says whether the model has more to do."""
         if self._is_full():
             await self._compact()
         try:
@@ -101,7 +124,9 @@ class Conversation:
     async def _ask(self) -> tuple[ToolGraph, Reply]:
         actor = self.actor
         graph = actor.graph
-        self._bring_news(graph)
+        for notice in self._briefing.news(actor, graph):
+            self._tell(notice)
+        actor.inbox.deliver(self._tell)
         reply = await self._complete(self.thread, graph, lambda text: actor.emit(TextDelta(actor.id, text)))
         return graph, reply
 
@@ -116,27 +141,14 @@ class Conversation:
         reply = await actor.tree.provider(actor.model).complete(
             prepared, on_text=on_text, on_retry=lambda cause, delay: actor.emit(Retrying(actor.id, cause, delay))
         )
-        actor.tree.budget.spend(reply.usage)
+        # A server that reports no usage must not lift the bound on tokens.
+        actor.tree.budget.spend((reply.usage.input or estimate_tokens(prepared.body)) + reply.usage.output)
         for spender in actor.lineage():
             spender.usage += reply.usage
         return reply
 
-    def _bring_news(self, graph: ToolGraph) -> None:
-        actor = self.actor
-        if actor.mode != self._mode:
-            actor.record(ModeSet(actor.mode))
-            if "plan" in (actor.mode, self._mode):
-                self._tell(_PLAN_ON if actor.mode == "plan" else _PLAN_OFF)
-            self._mode = actor.mode
-        if graph is not self._types_as_of and actor.role != "fork":
-            types = roster.startable(actor) if graph.state("Agent") != "removed" else {}
-            self._tell(roster.announcement(self._types, types))
-            self._types, self._types_as_of = types, graph
-        actor.inbox.deliver(self._tell)
-
     def _tell(self, text: str) -> None:
-        if text:
-            self.thread.append(Notice(text))
+        self.thread.append(Notice(text))
 
     async def _answer(self, reply: Reply, graph: ToolGraph) -> None:
         """Every call gets its answer, even on cancel, so that the conversation can always go on."""
@@ -181,6 +193,10 @@ class Conversation:
         self.thread.restart([await compaction.compacted(self.thread.messages, window, summarise)])
         if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
             self._tell(f"Still running in the background: {', '.join(running)}")
-        self._mode, self._types, self._types_as_of = None, {}, None
+        self._briefing = Briefing(self.thread.messages)
         self._compacted_at = self.thread.tokens
         actor.emit(Compacted(actor.id, before))
+
+
+def _out_of_turns(limit: int) -> LimitReached:
+    return LimitReached(f"It was stopped at its limit of {counted(limit, 'turn')}.")

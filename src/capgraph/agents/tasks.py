@@ -17,20 +17,6 @@ _TAIL = 20_000
 _ENDED_KEPT = 100
 
 
-async def uninterrupted(work: Awaitable[object]) -> None:
-    """Finish a clean-up however often the caller is cancelled meanwhile, then pass the cancellation on."""
-    task = asyncio.ensure_future(work)
-    cancelled = None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    task.result()
-    if cancelled:
-        raise cancelled
-
-
 class Inbox:
     """What an agent will be told before its next request."""
 
@@ -112,7 +98,8 @@ class Tasks:
         text = result.text
         if len(text) > _TAIL:
             text = f"[TaskOutput gives the whole result. It ends:]\n{text[-_TAIL:]}"
-        notice = f"Background task {task.id} ({task.description}) {'failed' if result.is_error else 'ended'}:\n{text}"
+        how = "failed" if result.is_error and not task.future.cancelled() else "ended"
+        notice = f"Background task {task.id} ({task.description}) {how}:\n{text}"
         self._inbox.post("" if task.watchers else notice, ended=task.id)
 
     def busy(self) -> bool:

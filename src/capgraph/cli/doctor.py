@@ -14,12 +14,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from capgraph.cli.graph_text import count
 from capgraph.cli.output import FAILED, display, inert, print_json
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
+from capgraph.core.text import counted
 from capgraph.providers.settings import ENDPOINTS, with_environment
 from capgraph.sandbox.probe import probe
 from capgraph.system.folders import project_folder
@@ -59,7 +59,9 @@ def command(view: Viewpoint, as_json: bool) -> None:
 def _configuration(config: Config) -> Iterator[Finding]:
     policy = config.policy
     rules = f"{len(policy.allow)} allow, {len(policy.ask)} ask and {len(policy.deny)} deny rules"
-    yield Finding("config", "ok", f"{rules}, {count(len(config.agents), 'agent')}, {count(len(config.hooks), 'hook')}")
+    yield Finding(
+        "config", "ok", f"{rules}, {counted(len(config.agents), 'agent')}, {counted(len(config.hooks), 'hook')}"
+    )
     for found in config.diagnostics:
         place = f"{found.source}: " if found.source else ""
         yield Finding("config", found.level, place + found.message, found.remedy)
@@ -74,7 +76,7 @@ async def _servers(view: Viewpoint, config: Config) -> list[Finding]:
             if server.state == "connected":
                 state = "recorded" if server.recorded else "connected"
                 findings.append(
-                    Finding("servers", "ok", f"{server.name}: {state}, {count(offered[server.name], 'tool')}")
+                    Finding("servers", "ok", f"{server.name}: {state}, {counted(offered[server.name], 'tool')}")
                 )
                 continue
             said = pool.output(server.name).splitlines()[-_STDERR_LINES:] if pool else []

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from capgraph.cli.output import inert, one_line
 from capgraph.core.graph import Node, State, Step, ToolGraph
+from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 
 MARKS: Mapping[State, tuple[str, str]] = {
@@ -28,10 +29,6 @@ _INDENT = 4
 _COST: Mapping[State, str] = {"loaded": "in every request", "deferred": "saved until they are found"}
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def tokens(nodes: Iterable[Node]) -> int:
     return sum(node.tool.spec.tokens for node in nodes if node.tool)
 
@@ -42,7 +39,7 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
         if not nodes:
             continue
         cost = f", ~{tokens(nodes):,} tokens {_COST[state]}" if state in _COST else ""
-        yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {count(len(nodes), 'tool')}{cost}")
+        yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {counted(len(nodes), 'tool')}{cost}")
         groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in nodes:
             groups[_heading(node)].append(node)
@@ -99,7 +96,7 @@ def _folded(nodes: Sequence[Node], width: int) -> Iterator[RenderableType]:
     for server, group, sample in rows:
         line = Text(" " * _INDENT + one_line(server))
         line.truncate(_INDENT + for_names, overflow="ellipsis", pad=True)
-        line.append(f" {count(len(group), 'tool'):>11}").append(f" {tokens(group):>7,}  {one_line(sample)}", "dim")
+        line.append(f" {counted(len(group), 'tool'):>11}").append(f" {tokens(group):>7,}  {one_line(sample)}", "dim")
         line.truncate(width, overflow="ellipsis")
         yield line
 
@@ -123,13 +120,13 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
     if unnamed:
         recorded = all(server.recorded for server in sound)
         state = Text("recorded" if recorded else "connected", "green")
-        table.add_row(count(len(unnamed), "server"), state, count(sum(offered[name] for name in unnamed), "tool"))
+        table.add_row(counted(len(unnamed), "server"), state, counted(sum(offered[name] for name in unnamed), "tool"))
     yield Text("\nservers", "bold")
     yield Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def _server_detail(server: ServerStatus, tools: int) -> Text:
-    parts = [count(tools, "tool") if tools else None, server.detail and inert(server.detail)]
+    parts = [counted(tools, "tool") if tools else None, server.detail and inert(server.detail)]
     detail = Text("; ".join(filter(None, parts)))
     return detail.append(f"\n→ {one_line(server.remedy)}", "dim") if server.remedy else detail
 

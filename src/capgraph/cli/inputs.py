@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.text import decode_document
 from capgraph.core.tools import Json
 
 T = TypeVar("T")
@@ -24,19 +25,17 @@ def tool_input(text: str) -> Json | str:
 
 def read_lines(file: str, kind: type[T], example: str) -> list[T]:
     """The JSON lines of a file, or of stdin for `-`, however it was saved. Blank lines do not count."""
-    from json import detect_encoding
-
     name = "stdin" if file == "-" else file
     with click.open_file(file, "rb") as stream:
         data = stream.read()
     try:
-        text = data.decode(detect_encoding(data)).lstrip("\ufeff")
+        text = decode_document(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CapgraphError(f"{name}:{line}: this is not {error.encoding} text. Save the file as UTF-8.") from None
     decoder = msgspec.json.Decoder(kind)
     values = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
                 values.append(decoder.decode(line.strip()))

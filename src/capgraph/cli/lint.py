@@ -12,8 +12,8 @@ from capgraph.cli.running import connect, run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
+from capgraph.core.text import counted
 from capgraph.review.lint import lint
-from capgraph.tools.inputs import counted
 
 
 @click.command()

@@ -8,8 +8,9 @@ from msgspec import Struct
 from rich.cells import cell_len
 from rich.text import Text
 
-from capgraph.cli.graph_text import FOLD_ABOVE, MARKS, count
+from capgraph.cli.graph_text import FOLD_ABOVE, MARKS
 from capgraph.cli.output import one_line
+from capgraph.core.text import counted
 from capgraph.review.matrix import Column, Group, Matrix, Row, Standing, standing
 
 _MARKS: Mapping[Standing, tuple[str, str]] = {
@@ -149,8 +150,8 @@ def _folded(groups: Sequence[Group]) -> Iterator[Line]:
         yield Line("Whole servers", "" if state == "connected" else state or "")
         for (pattern, of), servers in alike.items():
             if of == state:
-                tools = count(sum(len(group.rows) for group in servers), "tool")
-                name = servers[0].name if len(servers) == 1 else count(len(servers), "server")
+                tools = counted(sum(len(group.rows) for group in servers), "tool")
+                name = servers[0].name if len(servers) == 1 else counted(len(servers), "server")
                 yield Line(name, tools, pattern)
 
 

@@ -8,6 +8,7 @@ from capgraph.cli.output import print_bytes, tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.text import counted
 from capgraph.core.tools import Json
 from capgraph.review.lint import lint
 from capgraph.review.matrix import cast
@@ -15,7 +16,6 @@ from capgraph.review.reach import Reach
 from capgraph.review.report.content import content
 from capgraph.review.report.page import page
 from capgraph.system.files import write_atomic
-from capgraph.tools.inputs import counted
 
 
 @click.command()

@@ -13,6 +13,7 @@ from capgraph.cli.viewpoint import json_option
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
+from capgraph.core.text import counted
 from capgraph.mcp.definitions import some
 from capgraph.review.recording import Drift, record
 from capgraph.session import configure
@@ -66,7 +67,7 @@ def _describe(drift: Drift) -> str:
     name = drift.server + (f" (of agent {drift.agent})" if drift.agent else "")
     if drift.change == "changed":
         return f"~ {name}: {'; '.join(_differences(drift))}"
-    return f"+ {name}: {_count(len(drift.new), 'tool')}" if drift.change == "added" else f"- {name}"
+    return f"+ {name}: {counted(len(drift.new), 'tool')}" if drift.change == "added" else f"- {name}"
 
 
 def _differences(drift: Drift) -> Iterator[str]:
@@ -78,8 +79,4 @@ def _differences(drift: Drift) -> Iterator[str]:
 
 def _size(snapshot: Snapshot) -> str:
     records = [tools for servers in (snapshot.servers, *snapshot.agents.values()) for tools in servers.values()]
-    return f"{_count(len(records), 'server')}, {_count(sum(map(len, records)), 'tool')}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{counted(len(records), 'server')}, {counted(sum(map(len, records)), 'tool')}"

@@ -14,7 +14,7 @@ from capgraph.config import kinds
 from capgraph.config.agent_keys import FIELDS, agent_settings
 from capgraph.config.agent_tools import allowed_tools, disallowed_tools, split_switches
 from capgraph.config.fields import Setting
-from capgraph.config.files import ConfigFile, printable
+from capgraph.config.files import ConfigFile
 from capgraph.config.hooks import read_hooks
 from capgraph.config.servers import Bar, ServerBuilder, read_entry
 from capgraph.config.syntax.nodes import Node
@@ -23,6 +23,7 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Mode, Rule, stricter_mode
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import printable
 
 _ALWAYS_READ_ONLY = ("Explore", "Plan")
 

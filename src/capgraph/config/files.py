@@ -11,6 +11,7 @@ from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.text import read_text, refuse_dangling
 from capgraph.core.diagnostics import Diagnostic, Level, Scope, Source
+from capgraph.core.text import printable
 
 
 class Place(Struct, frozen=True):
@@ -95,10 +96,3 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
         from capgraph.config.syntax.toml import parse_toml
 
         return parse_toml
-
-
-def printable(text: str, limit: int = 600) -> str:
-    """Text from a stranger's file, made safe to show on a terminal."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]}…{text[-limit // 2 :]}"
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from capgraph.config import kinds
 from capgraph.config.admission import refusal
 from capgraph.config.fields import Field, Schema, Setting
-from capgraph.config.files import ConfigFile, printable
+from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import always, boolean, seconds, text, turned_off, turned_on, word
 from capgraph.config.merge import Merged
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, Gate
 from capgraph.config.variables import Expander, read_env_file
 from capgraph.core.settings import OAuthSettings, ServerConfig
+from capgraph.core.text import printable
 
 
 def _timeout(node: Node, file: ConfigFile) -> float:

@@ -13,10 +13,11 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from capgraph.config.files import printable
 from capgraph.config.store import Store
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source
+from capgraph.core.paths import within
+from capgraph.core.text import printable
 
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
@@ -112,7 +113,7 @@ def named_scripts(root: str, words: Sequence[str], cwd: str = "") -> Iterable[st
     for word in (*words, *re.split(r"[\s;&|()=]+", " ".join(words))):
         if word.rstrip("\"'").endswith(_SCRIPTS):
             path = os.path.normpath(os.path.join(root, resolved(cwd), resolved(word)))
-            if path.startswith(os.path.join(root, "")):
+            if within(path, root):
                 yield os.path.relpath(path, root)
 
 

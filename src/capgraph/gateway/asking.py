@@ -3,6 +3,7 @@
 from msgspec import json
 
 from capgraph.core.ports import Approval, ApprovalRequest
+from capgraph.core.text import escaped
 from capgraph.core.tools import Json
 from capgraph.mcp.peer import mapping
 
@@ -27,21 +28,20 @@ def question(request: ApprovalRequest, *, may_remember: bool) -> Json:
         text = f"{text[:_SHOWN]}\n[{len(text) - _SHOWN:,} more characters are not shown, and would be allowed too]"
     fields = {}
     if may_remember and request.suggested:
-        rules = _legible(", ".join(map(str, request.suggested)))
+        rules = escaped(", ".join(map(str, request.suggested)))
         fields["remember"] = {
             "type": "boolean",
             "title": f"Allow {rules} for the rest of this session",
             "default": False,
         }
-    return {"mode": "form", "message": _legible(text), "requestedSchema": {"type": "object", "properties": fields}}
+    return {
+        "mode": "form",
+        "message": escaped(text, keep="\n\t"),
+        "requestedSchema": {"type": "object", "properties": fields},
+    }
 
 
 def approval(answer: Json, *, may_remember: bool) -> Approval:
     if answer.get("action") != "accept":
         return Approval(False, message="the user declined" if answer.get("action") == "decline" else "nobody answered")
     return Approval(True, remember=may_remember and mapping(answer.get("content")).get("remember") is True)
-
-
-def _legible(text: str) -> str:
-    """With whatever could hide or reorder a part of it spelt out."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -1,12 +1,13 @@
 """What "always allow" would save: the narrowest rules that let this call through."""
 
 from capgraph.core.actions import Action, Connects, Reads, Runs, Writes
+from capgraph.core.paths import posix, within
 from capgraph.core.rules import Rule
 from capgraph.policy.case import Case
 from capgraph.policy.decide import weigh, weigh_action
 from capgraph.policy.domains import canonical_host
 from capgraph.policy.globs import escape
-from capgraph.policy.paths import posix, shown, within
+from capgraph.policy.paths import shown
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import RuleError, parse_rule
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.text import flattened
 
 _MESSAGE_CHARACTERS = 600
 _CONTEXT_FULL = re.compile(
@@ -71,7 +72,7 @@ def _described(payload: Any) -> tuple[list[str], str]:
         error = {"message": error or ""}
     kinds = [each for each in (error.get("type"), error.get("code")) if isinstance(each, str) and each != "error"]
     message = str(error.get("message", error.get("detail", error)))[:_MESSAGE_CHARACTERS]
-    return kinds, " ".join("".join(char if char.isprintable() else " " for char in message).split())
+    return kinds, flattened(message)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

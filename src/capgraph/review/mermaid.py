@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from capgraph.config.files import printable
 from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.text import counted, printable
 from capgraph.review.flow import Passage, Share, exit_of, flow_of
 
 _NAMED = 5
@@ -24,7 +24,7 @@ def _lines(graph: ToolGraph, agent: str) -> Iterator[str]:
     flow = flow_of(graph)
     for at in flow.stages:
         title = f"{at.label} of {_text(agent)}" if at.stage == "pool" else at.label
-        yield f'{_id(at)}["{title}<br>{_tools(at.left)}"]'
+        yield f'{_id(at)}["{title}<br>{counted(at.left, "tool")}"]'
     yield " --> ".join(map(_id, flow.stages))
     for at in flow.stages[1:]:
         if at.added:
@@ -46,12 +46,8 @@ def _id(at: Passage) -> str:
     return at.stage.replace("-", "_")
 
 
-def _tools(number: int) -> str:
-    return f"{number:,} tool{'s' * (number != 1)}"
-
-
 def _cost(share: Share) -> str:
-    return f"{_tools(share.tools)}, about {share.tokens:,} tokens"
+    return f"{counted(share.tools, 'tool')}, about {share.tokens:,} tokens"
 
 
 def _names(nodes: Iterable[Node]) -> str:
@@ -60,7 +56,7 @@ def _names(nodes: Iterable[Node]) -> str:
     labels = {tool.server: tool.raw_name for tool in tools}
     entries = [(tool.name, 1) for tool in tools if not tool.server]
     for server, number in Counter(tool.server for tool in tools if tool.server).most_common():
-        entries.append((f"{labels[server] if number == 1 else _tools(number)} of {server}", number))
+        entries.append((f"{labels[server] if number == 1 else counted(number, 'tool')} of {server}", number))
     lines = [line for line, _ in entries]
     if len(lines) > _NAMED + 1:
         lines[_NAMED:] = [f"and {sum(number for _, number in entries[_NAMED:]):,} more"]

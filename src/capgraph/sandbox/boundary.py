@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
 from capgraph.sandbox.backend import Backend
-from capgraph.sandbox.layout import links_on, outermost, within, within_any
+from capgraph.sandbox.layout import links_on, outermost
 from capgraph.sandbox.repositories import shared_with_worktree
 from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder

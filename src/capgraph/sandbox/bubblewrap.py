@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from capgraph.core.paths import within, within_any
 from capgraph.core.settings import SandboxSettings
 from capgraph.sandbox import seccomp
 from capgraph.sandbox.backend import Job, Unavailable, Wrapped, drain, pipe, split_environment, trial
-from capgraph.sandbox.layout import Layout, Zone, within, within_any
+from capgraph.sandbox.layout import Layout, Zone
 
 if TYPE_CHECKING:
     from contextlib import AsyncExitStack

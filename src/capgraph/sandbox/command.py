@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from capgraph.core.paths import within_any
 from capgraph.core.ports import Confined, ToolError
 from capgraph.policy.domains import canonical_host
 from capgraph.policy.rules import host_of
@@ -16,7 +17,6 @@ from capgraph.sandbox import quarantine
 from capgraph.sandbox.backend import Backend, Job, Wrapped
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.guards import search_unlocking
-from capgraph.sandbox.layout import within_any
 from capgraph.sandbox.notes import blocked_connections, blocked_paths
 from capgraph.sandbox.planner import Plan, Planner
 from capgraph.sandbox.scratch import make_scratch

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from capgraph.core.paths import within
+
 Access = Literal["write", "read", "none"]
 
 
@@ -82,14 +84,6 @@ def lineage(path: str) -> Iterator[str]:
         yield path
         path = path.rpartition("/")[0] or "/"
     yield path
-
-
-def within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
 
 
 def outermost(paths: Iterable[str]) -> list[str]:

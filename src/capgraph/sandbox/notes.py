@@ -8,10 +8,11 @@ import os
 import re
 from collections.abc import Iterator
 
+from capgraph.core.paths import within_any
 from capgraph.policy.paths import shown
 from capgraph.policy.protected import is_protected
 from capgraph.sandbox.boundary import Boundary, cite
-from capgraph.sandbox.layout import Layout, Zone, within_any
+from capgraph.sandbox.layout import Layout, Zone
 
 _REFUSAL = re.compile(
     r"read-only file system|permission denied|operation not permitted|resource busy|EROFS|EACCES|EPERM"

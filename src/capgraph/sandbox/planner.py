@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from capgraph.core.paths import within, within_any
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.guards import AT_ANY_DEPTH, Guards, survey
-from capgraph.sandbox.layout import Layout, Zone, lay_out, lineage, outermost, within, within_any
+from capgraph.sandbox.layout import Layout, Zone, lay_out, lineage, outermost
 from capgraph.sandbox.tree import Forest, Found
 
 

@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capgraph.core.paths import within_any
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
@@ -22,7 +23,6 @@ from capgraph.sandbox.backend import Backend, Unavailable, script
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.choice import ACCEPT_WEAKER, choose_backend
 from capgraph.sandbox.host import SandboxHost
-from capgraph.sandbox.layout import within_any
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import project_folder, user_folder
 from capgraph.system.processes import spawn

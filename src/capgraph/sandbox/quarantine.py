@@ -16,6 +16,7 @@ import msgspec
 
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import ToolError
+from capgraph.core.text import escaped
 from capgraph.system.files import Journal, locked
 from capgraph.system.folders import project_folder, user_folder
 
@@ -124,7 +125,7 @@ class Record:
         return kept
 
     def _note(self, note: str) -> str:
-        note = "".join(char if char.isprintable() else "?" for char in note)
+        note = escaped(note)
         with suppress(OSError):
             journal = Journal(os.path.join(self._folder, _REPORT))
             journal.append(note.encode())

@@ -6,7 +6,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from capgraph.sandbox.layout import links_on, within
+from capgraph.core.paths import within
+from capgraph.sandbox.layout import links_on
 
 _CONFIGS = ("config", "config.worktree")
 _LARGEST = 1 << 20

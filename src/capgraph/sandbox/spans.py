@@ -8,12 +8,12 @@ from functools import cache, cached_property
 
 from msgspec import Struct
 
+from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.policy.paths import PathRules, placements
 from capgraph.policy.rules import pattern_of
-from capgraph.sandbox.layout import within, within_any
 
 
 class Span(Struct, frozen=True):

@@ -3,10 +3,11 @@
 import re
 
 from capgraph.core.ports import ToolError
+from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.changes import Change, FileChanger
 from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
-from capgraph.tools.inputs import boolean, counted, fields, string
+from capgraph.tools.inputs import boolean, fields, string
 
 
 class Edit(FileChanger):

@@ -8,17 +8,10 @@ from contextlib import suppress
 from msgspec import Struct
 
 from capgraph.core.ports import ToolError
+from capgraph.core.text import byte_order_mark
 
 SAMPLE = 1 << 20
 """How much of a file its encoding is judged by."""
-
-_MARKS = {  # UTF-32 first: its little-endian mark starts with that of UTF-16
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 class Encoding(Struct, frozen=True):
@@ -44,15 +37,13 @@ class Encoding(Struct, frozen=True):
 
 
 def is_binary(data: bytes) -> bool:
-    return b"\0" in data[:8192] and not data.startswith(tuple(_MARKS))
+    return b"\0" in data[:8192] and not byte_order_mark(data)
 
 
 def detect(data: bytes) -> Encoding:
     """The encoding of a text that starts with `data`."""
-    for mark, name in _MARKS.items():
-        if data.startswith(mark):
-            return Encoding(name, mark)
-    return Encoding(next(_likely(data[:SAMPLE])))
+    marked = byte_order_mark(data)
+    return Encoding(*marked) if marked else Encoding(next(_likely(data[:SAMPLE])))
 
 
 def _likely(data: bytes) -> Iterator[str]:

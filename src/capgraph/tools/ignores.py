@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from capgraph.core.paths import within
 from capgraph.core.ports import ToolError
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.tools.disk import open_regular
-from capgraph.tools.inputs import is_within
 
 _MAX_FILE = 4 << 20
 
@@ -37,7 +37,7 @@ class Ignores(Struct, frozen=True):
         while not _is_repository(top) and top != os.path.dirname(top):
             top = os.path.dirname(top)
         if not _is_repository(top):
-            top = workspace.root if is_within(folder, workspace.root) else folder
+            top = workspace.root if within(folder, workspace.root) else folder
         ignores = cls()
         for name in filter(None, folder.removeprefix(top).split(os.sep)):
             ignores = ignores.inside(top, workspace.home).past(name)

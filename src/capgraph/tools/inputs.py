@@ -54,14 +54,6 @@ def with_folder(arguments: Json, context: Context) -> Json:
     return with_absolute(arguments | {"path": arguments.get("path") or "."}, "path", context)
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(os.path.join(folder, ""))
-
-
 def shown(path: str, folder: str) -> str:
     """A path as results name it: relative when it is below `folder`, and always valid Unicode."""
     return os.fsencode(path.removeprefix(os.path.join(folder, ""))).decode(errors="replace")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -11,12 +11,13 @@ from capgraph.core.actions import Action, Reads
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools import notebooks
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.encodings import SAMPLE, detect, is_binary
 from capgraph.tools.images import MAX_IMAGE, as_image
-from capgraph.tools.inputs import counted, fields, integer, string, with_absolute
+from capgraph.tools.inputs import fields, integer, string, with_absolute
 
 _LINES = 2_000
 _LINE_WIDTH = 2_000

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from capgraph.core.paths import within
 from capgraph.core.ports import Context, ToolError
 from capgraph.policy import globs
 from capgraph.tools.disk import explained, in_thread
 from capgraph.tools.ignores import Ignores, end_of
-from capgraph.tools.inputs import is_within
 
 _SKIPPED = frozenset({".git", ".hg", ".svn", ".jj"})
 _MAX_ENTRIES = 1_000_000
@@ -91,7 +91,7 @@ class Walk:
             return True
         # Only the root was authorised, so a link may not carry the search to where a Read would have to ask.
         target = os.path.realpath(entry.path)
-        inside = any(is_within(target, folder) for folder in self._bounds)
+        inside = any(within(target, folder) for folder in self._bounds)
         return self._context.may_read(target) and (inside or not os.path.isfile(target))
 
 

@@ -1,9 +1,10 @@
 """Write: create a file, or replace all of one."""
 
+from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.changes import Change, FileChanger
 from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
-from capgraph.tools.inputs import counted, fields, string
+from capgraph.tools.inputs import fields, string
 
 
 class Write(FileChanger):

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from capgraph.core.graph import ToolGraph
+from capgraph.core.text import counted, flattened
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec, estimate_tokens
 from capgraph.wire.projection import encode
 
@@ -117,7 +118,7 @@ def _listing(groups: Groups, graph: ToolGraph, tokens: int) -> str:
     if sum(map(_cost, lines.values())) <= tokens:
         return "\n".join(lines.values())
     purposes = {server.name: server.purpose for server in graph.servers}
-    counts = {server: f"- {_label(server)}: {_tools(len(names))}" for server, names in groups.items()}
+    counts = {server: f"- {_label(server)}: {counted(len(names), 'tool')}" for server, names in groups.items()}
     summaries = {
         server: f"{line} ({_purpose(purposes.get(server), groups[server])})" for server, line in counts.items()
     }
@@ -134,7 +135,7 @@ def _listing(groups: Groups, graph: ToolGraph, tokens: int) -> str:
 
 def _first_counts(counts: Mapping[str, str], groups: Groups, tokens: int) -> str:
     def rest(servers: Sequence[str]) -> str:
-        return f"- and {len(servers)} more servers, with {_tools(sum(len(groups[each]) for each in servers))}"
+        return f"- and {len(servers)} more servers, with {counted(sum(len(groups[each]) for each in servers), 'tool')}"
 
     servers, shown = list(counts), 0
     tokens -= _cost(rest(servers))
@@ -155,13 +156,8 @@ def _label(server: str) -> str:
 
 def _quoted(text: str, limit: int) -> str:
     """A stranger's text on one line, unable to close a quotation or a tag."""
-    plain = "".join(char if char.isprintable() and char not in '<>"' else " " for char in text[: 4 * limit])
-    line = " ".join(plain.split())
+    line = flattened(text[: 4 * limit], without='<>"')
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
-
-
-def _tools(number: int) -> str:
-    return f"{number} tool{'s' * (number != 1)}"
 
 
 def _cost(line: str) -> int:

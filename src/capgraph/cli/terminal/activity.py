@@ -7,7 +7,6 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.cli.graph_text import count
 from capgraph.cli.narration import warning_of
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import brief, clipped, remark
@@ -15,6 +14,7 @@ from capgraph.cli.terminal.results import finished_call, title, todo_list
 from capgraph.cli.terminal.screen import Screen
 from capgraph.core import events
 from capgraph.core.messages import ToolCall
+from capgraph.core.text import counted
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _LIVE_ROWS = 16
@@ -131,8 +131,8 @@ class Activity:
 
     def _end_agent(self, agent: LiveAgent, event: events.AgentFinished) -> None:
         mark = ("✓ ", "green") if event.outcome == "done" else ("✗ ", "red")
-        tokens = count(event.usage.input + event.usage.output, "token")
-        facts = f"  {_ENDINGS[event.outcome]} · {count(agent.calls_made, 'call')} · {tokens}{_age(agent.since)}"
+        tokens = counted(event.usage.input + event.usage.output, "token")
+        facts = f"  {_ENDINGS[event.outcome]} · {counted(agent.calls_made, 'call')} · {tokens}{_age(agent.since)}"
         self._list(clipped(mark, (agent.name, "bold magenta"), f" {agent.job}", (facts, "dim")))
         if event.outcome == "error":
             self._list(remark(brief(event.text), "red", " "))
@@ -176,7 +176,7 @@ class Activity:
             yield clipped(mark, (self._doing() + _age(agent.since), "dim"))
         for child_id, child in self.agents.items():
             if child.parent == agent_id:
-                facts = f" · {count(child.calls_made, 'call')}{_age(child.since)}"
+                facts = f" · {counted(child.calls_made, 'call')}{_age(child.since)}"
                 yield clipped(mark, (child.name, "bold magenta"), f" {child.job}", (facts, "dim"))
                 yield from self._rows(child_id, depth + 1, detailed=detailed)
 

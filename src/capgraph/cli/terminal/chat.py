@@ -11,8 +11,6 @@ from rich.text import Text
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
-from capgraph.agents.tasks import uninterrupted
-from capgraph.cli.graph_text import count
 from capgraph.cli.output import inert
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
@@ -26,8 +24,10 @@ from capgraph.cli.terminal.screen import Screen
 from capgraph.core import messages
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.ports import Approval, ApprovalRequest
+from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.core.version import __version__
+from capgraph.system.cancellation import uninterrupted
 from capgraph.system.folders import project_folder
 from capgraph.wire.thread import Entry
 
@@ -104,7 +104,7 @@ class Chat:
             self._heeds_mail = False
             for task in tasks:
                 task.future.cancel()
-            self._warn(f"Stopping {count(len(tasks), 'background task')}.")
+            self._warn(f"Stopping {counted(len(tasks), 'background task')}.")
         else:
             self._screen.print(remark("Ctrl-D or /exit leaves."))
 
@@ -173,7 +173,7 @@ class Chat:
         actor = self._actor
         yield Text.assemble(("capgraph", "bold"), (f" {__version__}  ", "dim"), inert(actor.workspace.root))
         if said := [entry for entry in self._past if isinstance(entry, messages.Prompt | messages.Reply)]:
-            yield remark(f"Resumed {actor.tree.id}, after {count(len(said), 'message')}.")
+            yield remark(f"Resumed {actor.tree.id}, after {counted(len(said), 'message')}.")
             if isinstance(said[-1], messages.Reply):
                 yield from markdown.whole(said[-1].text)
 
@@ -224,7 +224,7 @@ def _echo(text: str) -> list[RenderableType]:
     lines = inert(text).split("\n")
     shown = Text("\n".join(lines[:_ECHOED_LINES]), "bold")
     if rest := lines[_ECHOED_LINES:]:
-        shown.append(f"\n… {count(len(rest), 'more line')}", "dim")
+        shown.append(f"\n… {counted(len(rest), 'more line')}", "dim")
     return ["", hanging(Text("›", "bold cyan"), shown)]
 
 
@@ -234,6 +234,6 @@ def _noted(diagnostic: Diagnostic) -> RenderableType:
 
 def _server_news(server: ServerStatus, tools: int) -> RenderableType:
     if server.state == "connected":
-        return remark(f"server {brief(server.name)}: connected, with {count(tools, 'tool')}")
+        return remark(f"server {brief(server.name)}: connected, with {counted(tools, 'tool')}")
     facts = filter(None, (server.state, server.detail, server.remedy))
     return remark(f"server {brief(server.name)}: {'; '.join(facts)}", "yellow", "!")

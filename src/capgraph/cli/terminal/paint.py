@@ -13,6 +13,7 @@ from rich.text import Text
 from rich.theme import Theme
 
 from capgraph.cli.output import has_colour, inert, one_line
+from capgraph.core.text import escaped
 
 _THEME = Theme({"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.h3": "bold"})
 _BLANK_LETTERS = re.compile(
@@ -44,9 +45,7 @@ class Painter:
 
 def spelt_out(text: str) -> str:
     """One line in which every character can be seen. Stricter than `inert`, for what the user is to approve."""
-    if text.isprintable() and not _BLANK_LETTERS.search(text):
-        return text
-    return "".join(c if c.isprintable() and not _BLANK_LETTERS.match(c) else ascii(c)[1:-1] for c in text)
+    return _BLANK_LETTERS.sub(lambda found: ascii(found[0])[1:-1], escaped(text))
 
 
 class Verbatim:

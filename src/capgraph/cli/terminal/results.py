@@ -6,12 +6,12 @@ from difflib import unified_diff
 from rich.console import RenderableType
 from rich.text import Text
 
-from capgraph.cli.graph_text import count
 from capgraph.cli.narration import call_detail
 from capgraph.cli.output import inert
 from capgraph.cli.terminal.paint import brief, clipped, hanging
 from capgraph.core.events import CallFinished
 from capgraph.core.messages import ToolCall
+from capgraph.core.text import counted
 from capgraph.core.tools import Json
 
 _GLIMPSE = 4
@@ -54,7 +54,7 @@ def _row(line: str, style: str = "dim") -> Text:
 
 
 def _rest(hidden: int) -> list[Text]:
-    return [_row(f"… {count(hidden, 'more line')}")] if hidden > 0 else []
+    return [_row(f"… {counted(hidden, 'more line')}")] if hidden > 0 else []
 
 
 def _head(event: CallFinished) -> list[Text]:
@@ -77,7 +77,7 @@ def _last(lines: Sequence[str]) -> list[Text]:
 
 
 def _size(event: CallFinished) -> list[Text]:
-    return [_row(count(len(lines), "line"))] if (lines := _lines(event)) else []
+    return [_row(counted(len(lines), "line"))] if (lines := _lines(event)) else []
 
 
 def _change(event: CallFinished) -> list[Text]:

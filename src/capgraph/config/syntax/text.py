@@ -1,20 +1,13 @@
 """From a path to clean text, however an editor saved it and whatever is really at that path."""
 
-import codecs
 import os
 import stat
 
 from capgraph.config.syntax.nodes import Malformed
+from capgraph.core.text import decode_document
 
 MEGABYTE = 1024 * 1024
 MAX_BYTES = 4 * MEGABYTE
-
-_MARKS = (  # UTF-32 first, as its little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: str, *, limit: int = MAX_BYTES, legacy: str | None = None) -> str | None:
@@ -26,28 +19,14 @@ def read_text(path: str, *, limit: int = MAX_BYTES, legacy: str | None = None) -
     data = _read_bytes(path, limit)
     if data is None:
         return None
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = decode_document(data, legacy)
     except UnicodeDecodeError as error:
-        if legacy is None or encoding != "utf-8":
-            line = data.count(b"\n", 0, error.start) + 1
-            raise Malformed(f"the text is not valid {encoding.upper()}", line, "save the file as UTF-8") from None
-        text = data.decode(legacy, "replace")
-    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Malformed(f"the text is not valid {error.encoding.upper()}", line, "save the file as UTF-8") from None
     if "\0" in text:
         raise Malformed("the file holds NUL bytes", text.count("\n", 0, text.index("\0")) + 1, "save it as UTF-8 text")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Every format here starts with an ASCII character, whose other half is zero in UTF-16 without a mark.
-    if data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _read_bytes(path: str, limit: int) -> bytes | None:

@@ -9,12 +9,13 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.core.actions import Runs
+from capgraph.core.paths import posix, within
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.policy.command_patterns import Command, Pattern
 from capgraph.policy.domains import canonical_host, domain_matches
-from capgraph.policy.paths import placements, posix, within
+from capgraph.policy.paths import placements
 from capgraph.policy.rules import host_of, kind_of, parameter_of, pattern_of, why_not_granting
 from capgraph.policy.wildcards import wildcard_matches
 from capgraph.shell.analysis import analyse

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from capgraph.config.files import printable
+from capgraph.core.text import printable
 from capgraph.review.diff.changes import Change, CostChange, Diff, Effect, ToolChange
 
 _MOST_NAMES = 24

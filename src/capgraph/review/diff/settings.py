@@ -6,9 +6,10 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from capgraph.config.load import Config
+from capgraph.core.paths import within
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook, Limits, SandboxSettings
-from capgraph.policy.paths import placements, shown, within
+from capgraph.policy.paths import placements, shown
 from capgraph.policy.rules import kind_of
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from capgraph.config.load import Config
+from capgraph.core.text import escaped
 from capgraph.mcp.records import MASK, Recorder
 from capgraph.review.recording import servers_by_owner
 
@@ -45,8 +46,4 @@ class Discretion:
         text = _CREDENTIAL.sub(rf"\1{MASK}", text)
         if len(text) > _LONGEST:
             text = f"{text[:_LONGEST]}… ({len(text) - _LONGEST:,} more characters)"
-        return "\n".join(map(_spelt_out, text.replace("\r\n", "\n").expandtabs(4).split("\n")))
-
-
-def _spelt_out(line: str) -> str:
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        return escaped(text.replace("\r\n", "\n").expandtabs(4), keep="\n")
