@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from capgraph.core.messages import Usage
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import Limits
 
@@ -32,8 +31,8 @@ class Budget:
         self._require(turns=self._turns, tokens=self._tokens)
         self._turns += 1
 
-    def spend(self, usage: Usage) -> None:
-        self._tokens += usage.input + usage.output
+    def spend(self, tokens: int) -> None:
+        self._tokens += tokens
 
     def _require(self, **used: int) -> None:
         for key, amount in used.items():

@@ -34,6 +34,7 @@ async def compacted(
             if not tries_left:
                 raise
             room = min(room, len(record)) // 3
+    summary = summary.strip() or _clip(record, min(room, len(record)) // 2)  # a model may answer with no text
     text = f"The conversation so far was compacted into these notes.\n\n{summary}"
     latest = next((message for message in reversed(messages) if isinstance(message, Prompt)), None)
     request = [part.text for part in latest.content if isinstance(part, Text)] if latest else []

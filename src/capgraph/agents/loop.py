@@ -22,11 +22,11 @@ from capgraph.core.events import (
 )
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
+from capgraph.core.text import counted
 from capgraph.core.tools import estimate_tokens
 from capgraph.executor.executor import Outcome
 from capgraph.providers.client import ContextFull
 from capgraph.system.cancellation import uninterrupted
-from capgraph.tools.inputs import counted
 from capgraph.wire.thread import Thread
 
 Ending = Literal["done", "limit", "error", "cancelled"]

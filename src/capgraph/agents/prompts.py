@@ -3,7 +3,10 @@
 import os
 
 from capgraph.agents.actor import Actor
+from capgraph.core.actions import Reads
 from capgraph.core.agents import Role
+from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.policy.decide import decide
 
 _DEFAULT = """\
 You are a software engineer working in the user's project through tools. Read code before you change it, make the \
@@ -24,6 +27,7 @@ _BY_ROLE: dict[Role, str] = {
 
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
 _INSTRUCTION_BYTES = 100_000
+_READ = ToolInfo(spec=ToolSpec("Read", "", {}), access="actions")
 
 
 def system_prompt(actor: Actor) -> str:
@@ -42,7 +46,7 @@ def _instructions(actor: Actor) -> str | None:
     """The project's own instructions, if the agent could read that file unasked: it may be a link to a secret."""
     for name in _INSTRUCTION_FILES:
         path = os.path.join(actor.workspace.root, name)
-        if not os.path.isfile(path) or not actor.reads_freely(path):
+        if not os.path.isfile(path) or not _reads_freely(actor, path):
             continue
         try:
             with open(path, "rb") as file:
@@ -52,3 +56,9 @@ def _instructions(actor: Actor) -> str | None:
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         return f"Instructions from {name}:\n\n{data.decode(encoding, 'replace').strip()}"
     return None
+
+
+def _reads_freely(actor: Actor, path: str) -> bool:
+    policy, agent, launch, workspace = actor.policy, actor.definition, actor.launch, actor.workspace
+    decision = decide(_READ, {}, (Reads(path),), policy=policy, agent=agent, launch=launch, workspace=workspace)
+    return decision.verdict == "allow"

@@ -1,6 +1,4 @@
-"""Which agent types an agent may start. They are announced in messages, since a description must not change (R08)."""
-
-from collections.abc import Mapping
+"""Which agent types an agent may start."""
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.definitions import FORK
@@ -38,13 +36,3 @@ def startable(actor: Actor) -> dict[str, str]:
         for name, description in types.items()
         if runtime.executor.check(actor, tool, {"subagent_type": name}).verdict != "deny"
     }
-
-
-def announcement(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """What changed, or nothing."""
-    lines = []
-    if joined := [f"- {name}: {description}" for name, description in now.items() if name not in before]:
-        lines += ["More agent types for the Agent tool:" if before else "Agent types for the Agent tool:", *joined]
-    if left := [name for name in before if name not in now]:
-        lines.append(f"Agent types that are no longer available: {', '.join(left)}")
-    return "\n".join(lines)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.services import Services
 from capgraph.agents.view import Assemblies
 from capgraph.assembly.mentions import unoffered
 from capgraph.core.agents import MAIN, AgentDefinition
@@ -18,7 +19,7 @@ from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Rule
-from capgraph.core.settings import Environment, Format, ServerConfig
+from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.policy.policy import Policy
 from capgraph.tools.search import ToolSearch
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from capgraph.config.snapshot import Snapshot
     from capgraph.executor.executor import Executor
     from capgraph.mcp.pool import ServerPool
-    from capgraph.providers.client import Provider
-    from capgraph.sandbox.host import SandboxHost
 
 NO_TOOLS = Catalogue()
 _PARALLEL_CALLS = 32
@@ -57,14 +56,13 @@ class Runtime:
         self.tools: dict[str, Tool] = {}
         self.actors: dict[str, Actor] = {}
         self.assemblies = Assemblies()
+        self.services = Services()
         self.watchers: list[Callable[[], None]] = []
         """Called when a server's state or tools change."""
         self.listeners: list[Callable[[Event], None]] = []
         """They hear every agent."""
-        self._retired: list[SandboxHost] = []
         self._snapshot_faults: tuple[Diagnostic, ...] = ()
         self._offline = offline
-        self._providers: dict[tuple[Format, str | None, str | None], Provider] = {}
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
 
     def offer(self, tools: Iterable[Tool]) -> None:
@@ -110,10 +108,8 @@ class Runtime:
 
     def reconfigure(self, config: Config) -> None:
         """Go by an edited configuration from the next decision on. Servers that it adds or changes wait for `start`."""
-        before, self.config, made = self.config, config, vars(self)
+        self.config, made = config, vars(self)
         self.environment = replace(self.environment, flags=config.flags, search=config.search, roles=config.roles)
-        if (before.sandbox, before.workspace) != (config.sandbox, config.workspace) and "_sandbox_host" in made:
-            self._retired.append(made.pop("_sandbox_host"))  # commands may still be running in it
         made.pop("snapshot", None)
         self._snapshot_faults = ()
         if pool := made.get("pool"):
@@ -170,24 +166,9 @@ class Runtime:
         for watcher in self.watchers:
             watcher()
 
-    @cached_property
-    def _sandbox_host(self) -> SandboxHost:
-        from capgraph.sandbox.host import SandboxHost
-
-        return SandboxHost(self.config.sandbox, self.config.workspace)
-
     def sandbox(self, agent: AgentDefinition, *, read_only: bool) -> Sandbox:
-        return self._sandbox_host.sandbox(self.config.policy, agent=agent, read_only=read_only)
-
-    def provider(self, format: Format, base_url: str | None, api_key: str | None) -> Provider:
-        from capgraph.providers.client import Provider
-
-        key = format, base_url, api_key
-        if key not in self._providers:
-            self._providers[key] = Provider(
-                format, base_url=base_url, api_key=api_key, api_key_env=self.config.model.api_key_env
-            )
-        return self._providers[key]
+        host = self.services.sandbox_host(self.config.sandbox, self.config.workspace)
+        return host.sandbox(self.config.policy, agent=agent, read_only=read_only)
 
     def warm(self, graph: ToolGraph) -> None:
         """Have the graph's deferred tools indexed while the model thinks."""
@@ -211,8 +192,7 @@ class Runtime:
         async with AsyncExitStack() as stack:
             if "executor" in made:
                 stack.callback(self.executor.close)
-            hosts = (*self._retired, made.get("_sandbox_host"))
-            for part in (*hosts, made.get("pool"), *self._providers.values(), *self.tools.values()):
+            for part in (*self.services, made.get("pool"), *self.tools.values()):
                 if close := getattr(part, "aclose", None):
                     stack.push_async_callback(close)
             for actor in self.actors.values():

@@ -7,7 +7,7 @@ from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
 from capgraph.agents.prompts import system_prompt
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.transcript import MAIN_FILE, VERSION, Header, Past, Transcript, find
+from capgraph.agents.transcript import MAIN_FILE, VERSION, Header, ModeSet, Past, Transcript, find
 from capgraph.agents.tree import Tree
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
@@ -51,13 +51,12 @@ def resume(runtime: Runtime, wanted: str, *, name: str | None = None, mode: Mode
         past = Past(transcript.read())
         if past.header is None:
             raise CapgraphError(f"Conversation {tree.id} ended before anything was recorded. Start a new one.")
+        tree.last_run = past.header.settings
         actor = Actor.main(runtime, runtime.definition(name or past.header.name), mode=mode, tree=tree)
     except BaseException:
         transcript.close()
         raise
     actor.id, actor.transcript = past.header.agent, transcript
-    if not actor.model.id:
-        actor.model = tree.model(past.header.model)
     if past.mode and not mode:
         actor.switch_mode(stricter_mode(past.mode, actor.mode))
     for text in past.undelivered:
@@ -75,4 +74,6 @@ def _open_transcript(actor: Actor) -> None:
         if not parent:
             actor.transcript.claim()
     name = None if actor.definition is MAIN else actor.definition.name
-    actor.record(Header(VERSION, actor.id, name, actor.role, parent, actor.model.id))
+    where = actor.tree.settings
+    actor.record(Header(VERSION, actor.id, name, actor.role, parent, actor.model.id, where.provider, where.base_url))
+    actor.record(ModeSet(actor.mode))

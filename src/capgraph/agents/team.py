@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LEAD = "lead"
 
 
-class Job(Struct):
+class SharedTask(Struct):
     subject: str
     description: str
     status: Status = "pending"
@@ -31,7 +31,7 @@ class Job(Struct):
 class Team:
     def __init__(self) -> None:
         self.teammates: dict[str, Actor] = {}
-        self.jobs: dict[str, Job] = {}
+        self.tasks: dict[str, SharedTask] = {}
 
     @contextmanager
     def place(self, name: str, actor: Actor) -> Iterator[None]:
@@ -43,9 +43,9 @@ class Team:
             yield
         finally:
             del self.teammates[name]
-            for job in self.jobs.values():
-                if job.owner == name and job.status == "in_progress":
-                    job.status, job.owner = "pending", None
+            for task in self.tasks.values():
+                if task.owner == name and task.status == "in_progress":
+                    task.status, task.owner = "pending", None
 
 
 class Membership:
@@ -67,24 +67,26 @@ class Membership:
         return f"Sent to {', '.join(recipients) or 'nobody'}."
 
     def create(self, subject: str, description: str) -> str:
-        task_id = str(len(self._team.jobs) + 1)
-        self._team.jobs[task_id] = Job(subject, description)
+        task_id = str(len(self._team.tasks) + 1)
+        self._team.tasks[task_id] = SharedTask(subject, description)
         return f"Created task {task_id}."
 
     def listing(self) -> str:
-        return "\n".join(_describe(task_id, job) for task_id, job in self._team.jobs.items()) or "There are no tasks."
+        return (
+            "\n".join(_describe(task_id, task) for task_id, task in self._team.tasks.items()) or "There are no tasks."
+        )
 
     def update(self, task_id: str, status: Status) -> str:
-        job = self._team.jobs.get(task_id)
-        if job is None:
+        task = self._team.tasks.get(task_id)
+        if task is None:
             raise ToolError(f"There is no task {task_id}. TaskList shows them.")
         taken_back = self._name == LEAD and status == "pending"
-        if job.owner not in (None, self._name) and not taken_back:
-            raise ToolError(f"Task {task_id} is held by {job.owner}. Choose another.")
-        job.status, job.owner = status, None if status == "pending" else self._name
-        return _describe(task_id, job)
+        if task.owner not in (None, self._name) and not taken_back:
+            raise ToolError(f"Task {task_id} is held by {task.owner}. Choose another.")
+        task.status, task.owner = status, None if status == "pending" else self._name
+        return _describe(task_id, task)
 
 
-def _describe(task_id: str, job: Job) -> str:
-    state = f"{job.status}, {job.owner}" if job.owner else job.status
-    return f"{task_id} [{state}] {job.subject}" + (f": {job.description}" if job.description else "")
+def _describe(task_id: str, task: SharedTask) -> str:
+    state = f"{task.status}, {task.owner}" if task.owner else task.status
+    return f"{task_id} [{state}] {task.subject}" + (f": {task.description}" if task.description else "")

@@ -4,9 +4,9 @@ A result is written as soon as its call ends, not when its turn does, so that no
 """
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,7 @@ from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.rules import Mode
+from capgraph.core.settings import ModelSettings
 from capgraph.system.files import Journal, locked
 from capgraph.system.folders import project_folder
 from capgraph.wire.thread import Entry
@@ -36,6 +37,12 @@ class Header(Struct, frozen=True, tag="header"):
     role: Role
     parent: str | None
     model: str
+    provider: Literal["anthropic", "openai", "openai-chat"] | None = None
+    base_url: str | None = None
+
+    @property
+    def settings(self) -> ModelSettings:
+        return ModelSettings(provider=self.provider, id=self.model, base_url=self.base_url)
 
 
 class ModeSet(Struct, frozen=True, tag="mode"):
@@ -63,6 +70,7 @@ Record = Entry | _Own
 
 class Transcript:
     def __init__(self, path: str) -> None:
+        self.path = path
         self._journal = Journal(path)
         self._held = ExitStack()
         self._answered: set[str] = set()
@@ -94,6 +102,9 @@ class Transcript:
                 self._journal.append(msgspec.json.encode(record))
             except OSError as error:
                 self._failure = error
+
+    def write_mode(self, mode: Mode) -> None:
+        self.write(ModeSet(mode))
 
     def require_sound(self) -> None:
         """Stop before doing what could not be recorded."""
@@ -147,7 +158,7 @@ def find(root: str, wanted: str) -> str:
     newest = sorted(times, key=times.__getitem__, reverse=True)
     if wanted == "last" and newest:
         return newest[0]
-    if wanted in times and re.fullmatch(r"\w+", wanted):
+    if wanted in times:
         return wanted
     known = f"The latest are: {', '.join(newest[:5])}." if newest else "It has none yet."
     raise CapgraphError(f"This project has no conversation {wanted!r}. {known}")

@@ -58,7 +58,7 @@ class Provider:
         on_retry: Callable[[str, float], None] | None = None,
     ) -> Reply:
         """The model's reply. `on_retry` gets the cause and the delay; text given to `on_text` before it is void."""
-        headers = {**self._headers(), **prepared.headers}
+        headers = self._headers()
         attempt = 0
         while True:
             reading = Reading(self.format, self._connections.address, self._key_variable, on_text)

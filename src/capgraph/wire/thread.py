@@ -43,7 +43,6 @@ Recorder = Callable[[Entry], None]
 
 class Prepared(Struct, frozen=True):
     body: bytes
-    headers: Mapping[str, str]
     broke: str | None = None
     """Why this request cannot reuse all of the provider's cache of the one before."""
 
@@ -132,7 +131,7 @@ class Thread:
             self.append(Notice("Continue."))  # a request must end with the user's turn
         tools = (b',"tools":', self._offer.tools) if len(self._offer.tools) > len(b"[]") else ()
         history = self._history.pieces(self._messages, self._offer)
-        return Prepared(b"".join((self._head, *tools, self._opening, *history, b"]}")), {}, broke)
+        return Prepared(b"".join((self._head, *tools, self._opening, *history, b"]}")), broke)
 
     def _follow(self, graph: ToolGraph) -> str | None:
         """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
