@@ -72,12 +72,14 @@ def test_a_root_with_glob_characters_is_taken_literally():
 def test_a_folder_with_nothing_left_in_it_is_covered():
     assert covers(["hr/**"], "/p/app/hr", is_dir=True)
     assert not covers(["hr/**"], "/p/app/hr")
-    assert not covers(["hr/**", "!hr/open.md"], "/p/app/hr", is_dir=True)
+    assert covers(["hr/**", "!.env.example"], "/p/app/hr", is_dir=True)
 
 
 def test_exemptions():
     assert not covers([".env*", "!.env.example"], "/p/app/.env.example")
-    assert not covers(["hr/**", "!hr/open.md"], "/p/app/hr/open.md")
+    assert not covers(["hr/*", "!hr/open.md"], "/p/app/hr/open.md")
+    assert not covers(["**", "!README.md"], "/p/app/README.md")
+    assert covers(["hr/**", "!hr/open.md"], "/p/app/hr/open.md")
     assert covers(["!.env.example", ".env*"], "/p/app/.env.example")
     assert covers(["hr", "!hr/open.md"], "/p/app/hr/open.md")
     assert covers(["//p/app/.env*", "!.env.example"], "/p/app/.env.example")

@@ -23,7 +23,7 @@ class Runs(Struct, frozen=True, cache_hash=True):
     """For display, as it would run. A computed part of a word shows as `…`. Rules are matched by `CommandRules`."""
     shell: Literal["Bash", "PowerShell"] = "Bash"
     nature: Literal["reads", "edits", "other"] = "other"
-    """`reads` is known to change nothing. `edits` only changes the files named by the call's `Writes`."""
+    """`reads` and `edits` change nothing but the files in the call's `Writes`. For `edits` that is the purpose."""
     caveat: str | None = None
     """Why only an allow rule that spells it out, or a bare `Bash`, covers it. `CommandRules.allowing` knows."""
     wrapper: bool = False
@@ -53,6 +53,10 @@ class Filter(Struct, frozen=True):
     """Globs for names of folders that are not entered."""
     links: bool = False
     """Links below the folder are followed."""
+    under: str = "*"
+    """A glob that the whole path below the folder must match. Here `*` crosses folders."""
+    omit: tuple[str, ...] = ()
+    """Globs of the same kind for paths that are passed over."""
 
     def reaches(self, relative: str) -> bool:
         """Whether the file at this `/`-separated path below the folder is reached."""
@@ -61,6 +65,8 @@ class Filter(Struct, frozen=True):
             (not self.only or any(fnmatchcase(name, glob) for glob in self.only))
             and not any(fnmatchcase(name, glob) for glob in self.skip)
             and not any(fnmatchcase(folder, glob) for glob in self.prune for folder in folders)
+            and fnmatchcase(relative, self.under)
+            and not any(fnmatchcase(relative, glob) for glob in self.omit)
         )
 
 
@@ -84,6 +90,10 @@ class Writes(Struct, frozen=True):
     """The command whose purpose this write is. A rule that allows the command covers it inside the workspace."""
     filter: Filter | None = None
     """Narrows a recursive write to some files below the path. The folder itself then stays as it is."""
+    guess: bool = False
+    """The usual meaning of an option, such as `--output`. It can only count against the call."""
+    reverts: bool = False
+    """It only puts back what is checked in, as a change of branch would."""
 
 
 class Connects(Struct, frozen=True):
@@ -101,14 +111,16 @@ class Unknown(Struct, frozen=True):
     """Something that cannot be known before it runs, so that a deny rule of this kind might apply to it.
 
     `run` might be any command: only a bare `Bash` covers it, and only while no deny or ask rule could apply.
-    `read` is of computed files, and matters only while a Read deny or ask rule exists. `write` is of computed files.
+    `read` and `write` are of computed files, which may lie anywhere.
     """
 
     text: str
     why: str
     kind: Literal["run", "read", "write"] = "run"
     firm: bool = False
-    """It asks whatever the rules and the mode: a command past the limits of the analysis, or `rm -r "$DIR"/*`."""
+    """It asks whatever the rules and the mode: the command is past the limits of the analysis."""
+    by: Runs | None = None
+    """The command that reads the files. A rule that allows it covers them wherever they are."""
 
 
 class Sandboxed(Struct, frozen=True):

@@ -133,7 +133,7 @@ class Pattern:
         if bound := [each for each in wanted if any(_binds(each, given) for given in command.operands)]:
             others = [given for given in command.operands if not any(_binds(each, given) for each in bound)]
             readings.append(([each for each in wanted if each not in bound], others))
-        return any(_in_order([each.text for each in some], given, is_open, guessing) for some, given in readings)
+        return any(_in_order(some, given, is_open, guessing) for some, given in readings)
 
 
 def program_of(rule: Rule) -> str:
@@ -147,9 +147,9 @@ def _binds(wanted: Operand, given: Operand) -> bool:
     return bool(wanted.option) and wanted.option == given.option and wanted.text == given.text
 
 
-def _in_order(wanted: list[str], operands: Sequence[Operand], is_open: bool, guessing: bool) -> bool:
+def _in_order(sought: list[Operand], operands: Sequence[Operand], is_open: bool, guessing: bool) -> bool:
     """Whether the operands start with the wanted ones, passing over any that may be the value of an option."""
-    reached = {0}
+    wanted, reached = [each.text for each in sought], {0}
     for operand in operands:
         reached |= {at + 1 for at in reached if wanted[at : at + 1] == ["*"]}
         if is_open and len(wanted) in reached:
@@ -157,7 +157,11 @@ def _in_order(wanted: list[str], operands: Sequence[Operand], is_open: bool, gue
         after = {at for at in reached if operand.option or wanted[at : at + 1] == ["*"]}
         if guessing and (HOLES in operand.text or operand.text == NAME) and reached:
             after.update(range(min(reached), len(wanted) + 1) if HOLES in operand.text else reached)
-        after.update(at + 1 for at in reached if at < len(wanted) and _fits(wanted[at], operand.text, guessing))
+        for at in reached - {len(wanted)}:
+            # `--mode=deploy` is surely no subcommand.
+            may_stand_here = not operand.attached or sought[at].option or "*" in "".join(wanted[: at + 1])
+            if may_stand_here and _fits(wanted[at], operand.text, guessing):
+                after.add(at + 1)
         reached = after
     return any(all(word == "*" for word in wanted[at:]) for at in reached)
 

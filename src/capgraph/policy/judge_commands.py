@@ -19,6 +19,11 @@ def judge_run(case: Case, run: Runs) -> Reason | None:
     return case.commands[run]
 
 
+def rule_allowing(case: Case, run: Runs | None) -> Rule | None:
+    reason = judge_run(case, run) if run else None
+    return reason.rule if reason and reason.verdict == "allow" else None
+
+
 def _judge_run(case: Case, run: Runs) -> Reason | None:
     action = " ".join(word if "…" in word else shlex.quote(word) for word in run.argv)
     harmless = run.caveat is None and (run.wrapper or run.nature == "reads")
@@ -69,9 +74,8 @@ def judge_unknown(case: Case, unknown: Unknown) -> Reason:
         return Reason(action, "ask", f"{unknown.why}, so {rule} might apply", rule, firm=True)
     if _might_leave_bounds(case, unknown):
         return Reason(action, "ask", f"{unknown.why}, so it might leave the working directories", firm=True)
-    if reads:
-        return Reason(action, "allow", "no rule restricts reading")
-    return case.allowed(action, case.blanket) or case.by_default(action, unknown.why)
+    reading = (case.policy.allowing.every_path("read") or rule_allowing(case, unknown.by)) if reads else None
+    return case.allowed(action, case.blanket or reading) or case.by_default(action, unknown.why)
 
 
 def _rules_at_stake(case: Case, unknown: Unknown) -> Iterator[Rule]:

@@ -1,15 +1,19 @@
 """Verdicts on reading and writing files, whichever tool does it."""
 
 from collections.abc import Iterable
+from posixpath import basename, join
 from typing import Literal
 
-from capgraph.core.actions import Filter, Reads, Runs, Unknown, Writes
+from msgspec.structs import replace
+
+from capgraph.core.actions import Filter, Reads, Unknown, Writes
+from capgraph.core.paths import posix, within
 from capgraph.core.rules import Reason, Rule
 from capgraph.policy.case import Case, Finder
-from capgraph.policy.judge_commands import judge_run, judge_unknown
+from capgraph.policy.judge_commands import judge_run, judge_unknown, rule_allowing
 from capgraph.policy.lists import Access, RuleList
-from capgraph.policy.paths import TooManyFiles, posix, shown, within
-from capgraph.policy.protected import holds_protected, is_critical, is_protected
+from capgraph.policy.paths import PathRules, TooManyFiles, shown
+from capgraph.policy.protected import any_protected, holds_protected, is_critical, is_protected
 
 
 class _Target:
@@ -66,20 +70,24 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
         or _reach(case, target, read)
         or _elusive(case, target, "read")
         or (Reason(action, "allow", "it is in a working directory") if inside else None)
-        or case.allowed(action, restricting(case.policy.allowing) or case.blanket or _rule_allowing(case, read.by))
+        or case.allowed(action, restricting(case.policy.allowing) or case.blanket or rule_allowing(case, read.by))
         or case.by_default(action, "it is outside the working directories")
     )
 
 
 def judge_write(case: Case, write: Writes) -> Reason | None:
-    """None when the verdict on the command that writes speaks for the write too."""
+    """None when the verdict on the command that writes speaks for the write too, and for an idle guess."""
     target = _Target(case, "remove" if write.removes else "write", write)
     action = target.action
+    editing = target.finder("edit", bare=not write.guess)
+    if write.guess:
+        return case.denied(action, editing) or case.asked(action, editing) or _protected(case, target, write)
+
     inside = target.is_inside(case.workspace.folders)
-    editing = target.finder("edit")
     objection = (
         case.denied(action, target.finder("edit", "read"))
         or case.beyond_limits(action, "edit", editing)
+        or _beyond_confined_shell(case, target, write)
         or case.not_read_only(action)
         or (_out_of_bounds(action) if case.policy.block_writes_outside and not inside else None)
         or case.asked(action, editing)
@@ -102,9 +110,14 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
     )
 
 
-def _rule_allowing(case: Case, run: Runs | None) -> Rule | None:
-    reason = judge_run(case, run) if run else None
-    return reason.rule if reason and reason.verdict == "allow" else None
+def _beyond_confined_shell(case: Case, target: _Target, write: Writes) -> Reason | None:
+    """`Bash(git log *)` in an agent's `tools` does not reach to `git log > file`. Its Edit or Write entry does."""
+    if write.by or not case.limits or not case.limits.of_kind("command"):
+        return None
+    own = RuleList(case.agent.tools or (), granting=True)
+    if target.finder("edit")(own) or any(rule.tool == "Write" for rule in own.of_kind("whole")):
+        return None
+    return case.beyond_limits(target.action, "command", lambda _: None)
 
 
 def _out_of_bounds(action: str) -> Reason:
@@ -135,7 +148,7 @@ def _protected(case: Case, target: _Target, write: Writes) -> Reason | None:
     if is_protected(write.path, case.workspace):
         return Reason(target.action, "ask", "it is a protected path, which no allow rule opens", firm=True)
     guarded = case.sandbox is not None and case.sandbox.guards_protected
-    if write.recursive and not guarded and _reaches_protected(case, write):
+    if write.recursive and not write.reverts and not guarded and _reaches_protected(case, write):
         return Reason(target.action, "ask", "it reaches protected paths, which no allow rule opens", firm=True)
     return None
 
@@ -147,7 +160,7 @@ def _reaches_protected(case: Case, write: Writes) -> bool:
     if write.filter is None or not _is_selective(write.filter):
         return True
     reached = (path for path, _ in case.workspace.files.walk(write.path) if _is_reached(path, write))
-    return any(is_protected(path, case.workspace) for path in reached)
+    return any_protected(reached, case.workspace)
 
 
 def _reach(case: Case, target: _Target, touch: Reads | Writes) -> Reason | None:
@@ -161,14 +174,22 @@ def _reach(case: Case, target: _Target, touch: Reads | Writes) -> Reason | None:
         if not asks and case.sandbox and not case.sandbox.unenforced:
             continue
         for access in accesses[:1] if asks else accesses:
+            paths = rules.paths(access, case.workspace)
             try:
-                for path, rule in rules.paths(access, case.workspace).below(touch.path, links=links):
+                for path, rule in paths.below(touch.path, links=links):
                     if (asks or not case.is_enforced(rule)) and (file := _first_reached(case, path, touch)):
                         why = f"it reaches {shown(file, case.workspace)}, which {rule} covers"
-                        return Reason(target.action, "ask", why, rule, firm=True)
+                        refused = not asks and _seeks(touch, file, paths)
+                        return Reason(target.action, "deny" if refused else "ask", why, rule, firm=True)
             except TooManyFiles:
                 return Reason(target.action, "ask", "it holds too many files to check against the rules", firm=True)
     return None
+
+
+def _seeks(touch: Reads | Writes, file: str, paths: PathRules) -> bool:
+    """Whether the filter asks for covered files by name, as `find -name .env` does, rather than happening on one."""
+    names = touch.filter.only if touch.filter else ()
+    return any(name == basename(file) or paths.match(join(touch.path, name)) for name in names)
 
 
 def _first_reached(case: Case, covered: str, touch: Reads | Writes) -> str | None:
@@ -183,6 +204,6 @@ def _first_reached(case: Case, covered: str, touch: Reads | Writes) -> str | Non
 def _is_reached(path: str, touch: Reads | Writes) -> bool:
     if touch.filter is None:
         return True
-    # Beyond a link, only the file's own name is known.
-    relative = posix(path)[len(posix(touch.path)) :] if within(path, touch.path) else posix(path).rpartition("/")[2]
-    return touch.filter.reaches(relative.lstrip("/"))
+    if within(path, touch.path):
+        return touch.filter.reaches(posix(path)[len(posix(touch.path)) :].lstrip("/"))
+    return replace(touch.filter, under="*", omit=()).reaches(basename(posix(path)))  # beyond a link, the name is all

@@ -1,34 +1,22 @@
 """The one path matcher: for calls, for filtering results, and for the sandbox."""
 
 import posixpath
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from capgraph.core.paths import posix, within
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.policy.rules import pattern_of
 
-_DRIVE = re.compile(r"([A-Za-z]):[\\/]")
 _MOST_ENTRIES = 500_000
 _FOLDERS_KEPT = 4_096
 
 
 class TooManyFiles(Exception):
     """A folder is too large to search for what the rules cover."""
-
-
-def posix(path: str) -> str:
-    """`C:\\x` as `/c/x`, which is how rules see Windows paths."""
-    drive = _DRIVE.match(path) if path[1:2] == ":" else None
-    return f"/{drive[1].lower()}/" + path[3:].replace("\\", "/") if drive else path
-
-
-def within(path: str, folder: str) -> bool:
-    """Whether the path is the folder or lies below it."""
-    return (posix(path) + "/").startswith(posix(folder).rstrip("/") + "/")
 
 
 def shown(path: str, workspace: Workspace) -> str:
@@ -50,7 +38,7 @@ class Placed(Struct, frozen=True):
 def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[Placed]:
     """Every reading of a rule's anchor. A list that restricts takes the wider ones too."""
     pattern = pattern_of(rule).removeprefix("!") if rule.argument else "//**"
-    if _DRIVE.match(pattern):
+    if posix(pattern) != pattern:
         pattern = "/" + posix(pattern)
     names = tuple(name for name in pattern.split("/") if name not in ("", "."))
     if pattern.startswith("//"):
@@ -78,8 +66,6 @@ class _Ending(Struct, frozen=True):
     exempts: bool
     relative: bool
     folders_only: bool
-    emptied: bool = False
-    """The path is the `d` of `d/**`: not matched itself, but with nothing left inside."""
 
     def is_lifted_by(self, other: "_Ending") -> bool:
         return other.exempts and self.relative and other.position > self.position and _file(other) == _file(self)
@@ -104,7 +90,7 @@ class PathRules:
         self._workspace = workspace
         self._granting = granting
         self._root: globs.Node[_Ending] = globs.Node()
-        self._exemptions: list[_Ending] = []
+        self._has_exemptions = any(pattern_of(rule).startswith("!") for rule in self.rules)
         self._anchors: dict[str, str] = {}
         self._entered: dict[str, tuple[Rule | None, _Nodes]] = {}
         self._folds = bool(self.rules) and not granting and _ignores_case(workspace)
@@ -164,29 +150,27 @@ class PathRules:
     def _covering(self, path: str, is_dir: bool) -> Rule | None:
         folder, _, name = posix(path).rstrip("/").rpartition("/")
         rule, nodes = self._enter(folder)
-        return rule or self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir, is_last=True)
+        return rule or self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
 
     def _enter(self, folder: str) -> tuple[Rule | None, _Nodes]:
         """The first rule met on the way into a folder, and the nodes there. A search asks for the same one often."""
         entered = self._entered.get(folder)
         if entered is None:
             nodes = globs.start(self._root)
-            rule = self._standing(nodes, True, is_last=False)
+            rule = self._standing(nodes, True)
             for name in self._names(folder):
                 nodes = globs.step(nodes, name)
-                rule = rule or self._standing(nodes, True, is_last=False)
+                rule = rule or self._standing(nodes, True)
             if len(self._entered) >= _FOLDERS_KEPT:
                 self._entered.clear()
             entered = self._entered[folder] = (rule, nodes)
         return entered
 
-    def _standing(self, nodes: _Nodes, is_dir: bool, *, is_last: bool) -> Rule | None:
+    def _standing(self, nodes: _Nodes, is_dir: bool) -> Rule | None:
         """The first rule that ends at these nodes and that no `!` lifts."""
-        endings = (end for node in nodes for end in node.values)
-        here = [end for end in endings if (is_dir or not end.folders_only) and (is_last or not end.emptied)]
+        here = [end for node in nodes for end in node.values if is_dir or not end.folders_only]
         for ending in sorted(here, key=lambda end: end.position) if len(here) > 1 else here:
-            others = self._exemptions if ending.emptied else here
-            if not ending.exempts and not any(ending.is_lifted_by(other) for other in others):
+            if not ending.exempts and not any(ending.is_lifted_by(other) for other in here):
                 return ending.rule
         return None
 
@@ -194,8 +178,9 @@ class PathRules:
         pattern = pattern_of(rule)
         exempts = pattern.startswith("!")
         ending = _Ending(rule, position, exempts, placed.relative, folders_only=pattern.endswith("/"))
-        if exempts:
-            self._exemptions.append(ending)
+        # `d/**` shuts `d` itself, so no `!` opens a file in it. `**` names no folder, and leaves `!` its use.
+        names_a_folder = not self._granting and not (placed.relative and set(placed.names) == {"**"})
+        covers_folder = not exempts and (names_a_folder or not self._has_exemptions)
         folders, names = self._fixed_part(placed)
         for folder in folders:
             node = self._root
@@ -204,8 +189,8 @@ class PathRules:
             for name in names[:-1]:
                 node = node.pattern(self._spelt(name))
             if names and names[-1] == "**":
-                if not exempts:
-                    node.values.append(_Ending(rule, position, False, placed.relative, True, emptied=True))
+                if covers_folder:
+                    node.values.append(_Ending(rule, position, False, placed.relative, folders_only=True))
                 node = node.pattern("**").pattern("*")
             elif names:
                 node = node.pattern(self._spelt(names[-1]))

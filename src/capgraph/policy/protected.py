@@ -1,9 +1,10 @@
 """Paths that no allow rule opens: files that decide what runs later, and folders too important to remove."""
 
 import posixpath
+from collections.abc import Iterable
 
+from capgraph.core.paths import posix, within
 from capgraph.core.workspace import Workspace
-from capgraph.policy.paths import posix, within
 
 PROTECTED_FOLDERS = (
     *(".git", ".config/git", ".vscode", ".idea", ".husky", ".cargo", ".devcontainer", ".yarn", ".mvn"),
@@ -31,10 +32,16 @@ PROTECTED_FILES = frozenset(
 
 def is_protected(path: str, workspace: Workspace) -> bool:
     """Whether the path or its target is protected. Case is ignored, since many file systems ignore it."""
-    spellings = {path, workspace.files.real(path)}
-    if any(_has_protected_name(_from_root(spelling, workspace)) for spelling in spellings):
-        return True
-    return any(within(at.casefold(), kept.casefold()) for kept in _kept(workspace) for at in spellings)
+    return any_protected([path], workspace)
+
+
+def any_protected(paths: Iterable[str], workspace: Workspace) -> bool:
+    kept = [folder.casefold() for folder in _kept(workspace)]
+    return any(
+        _has_protected_name(_from_root(spelling, workspace)) or any(within(spelling.casefold(), at) for at in kept)
+        for path in paths
+        for spelling in {path, workspace.files.real(path)}
+    )
 
 
 def holds_protected(folder: str, workspace: Workspace) -> bool:

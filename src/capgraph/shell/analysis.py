@@ -9,7 +9,7 @@ from capgraph.shell.launch import Context
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs
 from capgraph.shell.state import State
-from capgraph.shell.syntax import NotUnderstood
+from capgraph.shell.syntax import NotUnderstood, PastLimit
 from capgraph.shell.values import defused
 from capgraph.shell.walk import Walker
 
@@ -25,13 +25,20 @@ def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[s
     try:
         follow(command, cwd, ledger, Programs(programs))
     except Exception as error:
-        ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})")
+        ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})", firm=True)
     return tuple(ledger.actions)
 
 
-def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
+def admit(command: str, ledger: Ledger) -> bool:
+    """Whether the command is short enough to be read. The ledger hears of one that is not."""
     if len(command) > MAX_LENGTH or len(command.encode(errors="replace")) > MAX_LENGTH:
-        ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB")
+        ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB", firm=True)
+        return False
+    return True
+
+
+def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
+    if not admit(command, ledger):
         return
     source = defused(command).replace("\0", "")
     if source != command:
@@ -39,6 +46,7 @@ def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
     try:
         Walker(ledger, programs).whole(source, State(cwd))
     except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
-        ledger.unknown(source, str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply")
+        why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
+        ledger.unknown(source, why, firm=isinstance(error, PastLimit | RecursionError))
         ledger.renew()
         Walker(ledger, programs).glimpse(source, [State(cwd)], Context())

@@ -2,7 +2,7 @@
 
 import re
 
-from capgraph.shell.syntax import MAX_DEPTH, NotUnderstood, Parameter, Part, Word
+from capgraph.shell.syntax import MAX_DEPTH, NotUnderstood, Parameter, Part, PastLimit, Word
 from capgraph.shell.values import NUMBER
 
 MAX_WORDS = 1024
@@ -22,7 +22,7 @@ def _expand(tokens: Word, depth: int) -> list[Word]:
     if not (group := _first_group(tokens)):
         return [tokens]
     if depth == MAX_DEPTH:
-        raise NotUnderstood(f"its braces nest deeper than the limit of {MAX_DEPTH} levels")
+        raise PastLimit(f"its braces nest deeper than the limit of {MAX_DEPTH} levels")
     start, end, choices = group
     tails = _expand(tokens[end + 1 :], depth + 1)
     words: list[Word] = []

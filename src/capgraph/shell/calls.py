@@ -1,8 +1,8 @@
 """One program started with some words, and what reading those words has shown so far."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from posixpath import join
-from typing import Literal
+from typing import Literal, TypedDict, Unpack
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ from capgraph.core.actions import HOLE, Filter, Reads, Writes
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs, program_name
 from capgraph.shell.values import Listed, known, shown
+
+MAX_FIELDS = 16
 
 
 class Inner(Struct, frozen=True):
@@ -24,6 +26,16 @@ class Inner(Struct, frozen=True):
     covered: bool = False
     """A rule that allows the outer program covers this too. Deny and ask rules still see it."""
     same_environment: bool = True
+
+
+class _Manner(TypedDict, total=False):
+    """The fields of `Writes` that say how."""
+
+    recursive: bool
+    removes: bool
+    filter: Filter | None
+    guess: bool
+    reverts: bool
 
 
 class Call:
@@ -64,21 +76,20 @@ class Call:
                 self.read(path.rpartition("/")[0] + "/" * ("/" in path) or "." if is_file else path)
 
     def guess(self, word: str) -> None:
-        """The word, or the part after `=`, `@`, `file://` or an option's letter, may be a path that is read."""
+        """The word, or a part of it, may be a path that is read."""
         if isinstance(word, Listed):
             trees = [tree for tree in word.trees if tree.filter and tree.filter.only]
             self.touches += [(Reads(Listed(trees), guess=True), self.cwd, True)] * bool(trees)
             return
-        tails = (word.partition(mark)[2] for mark in ("=", "@", "file://"))
-        for path in dict.fromkeys((word[2:] * (word[1:2] != "-") if word.startswith("-") else word, *tails)):
+        for path in dict.fromkeys(_possible_paths(word)):
             if path and "\n" not in path and known(path):
                 path = join(self.ledger.workspace.home, path[2:]) if path.startswith("~/") else path
                 self.touches.append((Reads(path, guess=True), self.cwd, True))
 
-    def write(self, word: str, *, recursive: bool = False, removes: bool = False, incidental: bool = False) -> None:
+    def write(self, word: str, *, incidental: bool = False, **how: Unpack[_Manner]) -> None:
         """`incidental` is a write by a program that normally reads, which no rule on the command covers."""
         incidental |= self.nature == "reads"
-        self.touches.append((Writes(word, recursive, removes), self.cwd, not incidental))
+        self.touches.append((Writes(word, **how), self.cwd, not incidental))
 
     def enter(self, word: str) -> None:
         self.read(word)
@@ -106,3 +117,14 @@ class Call:
     def distrust(self, option: str) -> None:
         self.caveat = f"{shown(option)} changes what it runs"
         self.unknown(self.caveat)
+
+
+def _possible_paths(word: str) -> Iterator[str]:
+    """As in `x`, `-fx`, `--file=x`, `@x`, `file://x`, `id=a,src=x`, `x:/mounted` and `x::test`."""
+    yield word[2:] * (word[1:2] != "-") if word.startswith("-") else word
+    yield from (word.partition(mark)[2] for mark in ("=", "@", "file://"))
+    if "," in word and "=" in word:
+        yield from (field.partition("=")[2] for field in word.split(",", MAX_FIELDS))
+    head, _, tail = word.partition(":")
+    if tail.startswith(("/", ":")) and not tail.startswith("//"):
+        yield head

@@ -24,6 +24,11 @@ def escaped(text: str) -> str:
     return re.sub(r"[*?\[]", r"[\g<0>]", text)
 
 
+def caseless(glob: str) -> str:
+    """A glob without brackets, made to match in either case."""
+    return re.sub(r"[a-zA-Z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", glob)
+
+
 def portable(pattern: str) -> str | None:
     """A shell pattern as `fnmatch` spells it, or None if it has no such spelling."""
     if len(pattern) > MAX_PATH:

@@ -1,6 +1,7 @@
 """Reading a call's words by its program's entry in the table."""
 
 from collections.abc import Sequence
+from posixpath import join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call
@@ -10,6 +11,10 @@ from capgraph.shell.programs import UNFAMILIAR, Program
 from capgraph.shell.values import known
 
 MAX_STARTS = 8
+MAX_TASKS = 64
+HARMLESS = frozenset({"switches", "harmless", "folder", "attached"})
+UNFORMATTED = (".*", "node_modules")
+"""The folders that a formatter is taken to leave alone."""
 
 
 def interpret(call: Call) -> Arguments:
@@ -20,7 +25,9 @@ def interpret(call: Call) -> Arguments:
         if not arguments.operands:
             break
         program, path, words = enter_subcommand(call, program, arguments, path)
-    return apply(call, program, words, path)
+    arguments = apply(call, program, words, path)
+    _add_twins(call)
+    return arguments
 
 
 def enter_subcommand(
@@ -39,14 +46,17 @@ def enter_subcommand(
     if not known(name) and any(each.nature == "runner" for each in program.commands.values()):
         call.unknown("its subcommand is computed")
     full = program.aliases.get(name, name)
-    if full != name or not harmless:
-        call.spellings.append((call.name, *path, *full.split(), *rest))
+    meant = (name,) if full == name else full.split()
+    if not harmless:
+        call.spellings.append((call.name, *path, *meant, *rest))
+    elif arguments.options:
+        call.spellings.append((call.name, *path, *_attached(arguments), *meant, *rest))
     subcommand = program.commands.get(full, UNFAMILIAR)
     if subcommand is UNFAMILIAR:
         call.guess(name)
     call.nature = subcommand.nature if harmless or subcommand.nature == "runner" else "other"
     ahead = call.plain[len(path) : len(call.plain) - len(rest) - 1]
-    path = (*path, name) if harmless else (*path, *ahead, name)
+    path = (*path, *meant) if harmless else (*path, *ahead, name)
     call.plain = (*path, *rest)
     return subcommand, path, tuple(rest)
 
@@ -55,8 +65,14 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
     starts_another = program.operands.endswith(("command", "script")) or bool(program.command)
     arguments = Arguments(program, words, ordered=starts_another)
     call.plain = (*path, *arguments.words)
-    if apply_options(call, program, arguments) and all("folder" in option.roles for option in arguments.options):
-        call.plain = (*path, *arguments.operands) if arguments.options else call.plain
+    apply_options(call, program, arguments)
+    if program.tasks or program.nature == "runner":
+        _drop_leading_options(call, Arguments(program, words, ordered=True), path)
+    if program.tasks:  # each one runs, wherever it stands
+        call.spellings += [(call.name, *path, task) for task in arguments.operands[1:MAX_TASKS]]
+    if len(call.words) == 2 and "informs" in program.options.get(call.words[1], ()):
+        call.nature = "reads"
+        return arguments
     if program.strict and arguments.unlisted:
         call.nature = "other"
     if command := arguments.values("command"):
@@ -65,13 +81,15 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
         apply_operands(call, program, arguments)
     if starts_another and arguments.unlisted and not program.command:
         try_every_start(call, arguments.operands)
+    if call.program is UNFAMILIAR and "--" in words and words[0] in ("run", "exec"):  # the custom among launchers
+        call.start(words[words.index("--") + 1 :], covered=True)
     if call.nature == "wrapper" and not call.inners:
         call.nature = "other"
     return arguments
 
 
 def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
-    """Whether the options are all harmless: listed, plain, and going to no folder outside the workspace."""
+    """Gives whether the options are all harmless."""
     for folder in arguments.values("folder"):
         call.enter(folder)
     for option in arguments.options:
@@ -79,8 +97,10 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
             call.distrust(option.name)
         if option.value is None:
             continue
-        if not option.roles:
+        if not option.roles or "output" in option.roles:
             call.guess(option.value)
+        if "output" in option.roles and _looks_like_a_path(call, option.value):
+            call.write(option.value, guess=True)
         if "read" in option.roles:
             call.read(option.value)
         if "write" in option.roles and option.value != "-":
@@ -97,8 +117,29 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
     if arguments.computed:
         _suppose_any_option(call, program)
     _add_synonyms(call, program, arguments)
-    plain = all(option.roles and option.roles <= {"switches", "folder", "attached"} for option in arguments.options)
-    return plain and not arguments.computed and (not arguments.has("folder") or call.ledger.is_inside(call.cwd))
+    return _are_harmless(call, arguments)
+
+
+def _are_harmless(call: Call, arguments: Arguments) -> bool:
+    """Listed as such, and going to no folder outside the workspace."""
+    listed = all(option.roles and option.roles <= HARMLESS for option in arguments.options)
+    return listed and not arguments.computed and (not arguments.has("folder") or call.ledger.is_inside(call.cwd))
+
+
+def _drop_leading_options(call: Call, leading: Arguments, path: tuple[str, ...]) -> None:
+    if leading.options and _are_harmless(call, leading):
+        call.plain = (*path, *leading.operands)
+        call.spellings.append((call.name, *_attached(leading), *call.plain))
+
+
+def _attached(arguments: Arguments) -> list[str]:
+    """The options in a form whose values nobody can take for operands."""
+    return [f"{option.name}={option.value or ''}" for option in arguments.options]
+
+
+def _looks_like_a_path(call: Call, word: str) -> bool:
+    """As against the name of a format, as in `--output json`."""
+    return "." in word or "/" in word or call.ledger.exists(join(call.cwd or "/", word))
 
 
 def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
@@ -117,11 +158,14 @@ def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
         last = roles[-1].rstrip("*")
         if all(HOLES in word for role, word in assigned if role == last):
             assigned.append((last, program.implied))
-    in_place, narrowing = arguments.has("in_place"), filter_of(arguments)
+    in_place, fixes, dry = (arguments.has(key) for key in ("in_place", "fixes", "dry"))
+    narrowing = filter_of(arguments)
     for role, word in assigned:
         _touch(call, role, word, recursive, narrowing)
-        if in_place and role in ("read", "tree", "path"):
-            call.write(word, recursive=recursive or role == "tree")
+        if not dry and (role == "edit" or (in_place and role in ("read", "tree", "path"))):
+            _rewrite(call, program, word, recursive or role == "tree")
+        elif fixes and not dry and role == "path":
+            call.write(word, guess=True)
 
 
 def filter_of(arguments: Arguments) -> Filter | None:
@@ -187,14 +231,19 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
             call.look(word)
         case "read" if not recursive and call.ledger.is_plain_folder(word, call.cwd):
             pass  # as in `grep x *`: it fails on a folder, and shows nothing
-        case "read" | "tree":
+        case "read" | "tree" | "edit":
             call.read(word, recursive=recursive or role == "tree", filter=narrowing)
-        case "write" | "edit" | "remove":
+        case "write" | "remove":
             call.write(word, recursive=recursive, removes=role == "remove")
-    if role == "edit":
-        call.read(word)
     if role == "remove" and word.replace(HOLES, HOLE) in (f"{HOLE}/", f"{HOLE}/{HOLE}"):
         call.write("/", recursive=recursive, removes=True)  # what "$UNSET"/* comes to
+
+
+def _rewrite(call: Call, program: Program, word: str, recursive: bool) -> None:
+    if program.files and call.ledger.is_folder(word, call.cwd):
+        call.write(word, recursive=True, filter=Filter(only=tuple(program.files.split()), prune=UNFORMATTED))
+    else:
+        call.write(word, recursive=recursive)
 
 
 def _suppose_any_option(call: Call, program: Program) -> None:
@@ -212,6 +261,17 @@ def _add_synonyms(call: Call, program: Program, arguments: Arguments) -> None:
     if not program.synonyms:
         return
     given = {option.name for option in arguments.options}
-    groups = (group.split("=") for group in program.synonyms.split())
-    if others := [name for group in groups if not given.isdisjoint(group) for name in group if name not in given]:
-        call.spellings.append((call.name, *(f"{name}=" for name in others), *call.plain))
+    groups = [[set(member.split("+")) for member in group.split("=")] for group in program.synonyms.split()]
+    meant = set(given)
+    for group in groups * 2:  # `-D` means `--delete`, which means `-d`
+        if any(member <= meant for member in group):
+            meant.update(*group)
+    if meant != given:
+        call.spellings.append((call.name, *(f"{name}=" for name in sorted(meant - given)), *call.plain))
+
+
+def _add_twins(call: Call) -> None:
+    for words in [call.plain, *(spelling[1:] for spelling in call.spellings)] if call.program.aliases else ():
+        for given, other in call.program.twins.get(words[0], ()) if words else ():
+            if list(words[: len(given)]) == given:
+                call.spellings.append((call.name, *other, *words[len(given) :]))

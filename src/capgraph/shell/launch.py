@@ -6,19 +6,20 @@ from importlib import import_module
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, Runs, Writes
+from capgraph.core.actions import HOLE, Runs
 from capgraph.shell.calls import Call
 from capgraph.shell.interpret import interpret
 from capgraph.shell.outputs import output_of
+from capgraph.shell.programs import UNFAMILIAR
 from capgraph.shell.values import NAME, Listed, shown
 
 SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin", "/usr/local/bin", "/opt/homebrew/bin")
 SPECIAL = {
     "env": "wrappers.env", "sudo": "wrappers.env", "xargs": "wrappers.xargs", "bash": "wrappers.shell",
-    "find": "find.find", "sed": "editors.sed", "awk": "editors.awk", "git": "git.git", "grep": "files.grep",
-    "rg": "files.ripgrep", "tar": "files.tar", "dd": "files.dd", "cp": "files.copy", "mv": "files.copy",
+    "find": "find.find", "sed": "editors.sed", "awk": "editors.awk", "git": "git.git", "grep": "searchers.grep",
+    "rg": "searchers.ripgrep", "tar": "archives.tar", "dd": "files.dd", "cp": "files.copy", "mv": "files.copy",
     "ln": "files.copy", "install": "files.copy", "rsync": "files.copy", "jq": "editors.jq",
-    "make": "wrappers.make", "ls": "files.ls",
+    "make": "wrappers.make", "ls": "files.ls", "unzip": "archives.unzip", "fd": "searchers.fd",
 }  # fmt: skip
 """Each is imported when its program first comes up, which keeps start-up short."""
 
@@ -80,18 +81,19 @@ def _runs(
     )
     if context.cover:
         return run
-    # These settings mean nothing to the programs that only read, git aside. The others are unknown actions too.
-    steered = settings and (call.nature in ("other", "runner") or (call.family == "git" and "GIT_" in str(settings)))
-    if call.caveat or steered:
+    if call.caveat or (settings and _heeds(call, settings)):
         caveat = call.caveat or f"{settings[0].partition('=')[0]} may change what it runs"
         return replace(run, caveat=caveat, exact=call.caveat is not None, wrapper=False)
-    if call.nature == "edits" or (call.nature == "reads" and _writes(call)):
-        return replace(run, nature="edits")
-    return replace(run, nature="reads") if call.nature == "reads" else run
+    return replace(run, nature=call.nature) if call.nature == "reads" or call.nature == "edits" else run
 
 
-def _writes(call: Call) -> bool:
-    return any(isinstance(access, Writes) and not access.path.startswith("/dev/") for access, _, _ in call.touches)
+def _heeds(call: Call, settings: Sequence[str]) -> bool:
+    """Steering variables mean nothing to plain readers and editors. `npm --version` is none: it is still node."""
+    if call.nature in ("other", "runner"):
+        return True
+    if call.family == "git":
+        return any(setting.startswith("GIT_") for setting in settings)
+    return call.program is not UNFAMILIAR and call.program.nature in ("other", "runner")
 
 
 def _is_versioned(call: Call) -> bool:

@@ -8,7 +8,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Unknown, Writes
+from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Runs, Unknown, Writes
+from capgraph.core.paths import within_any
 from capgraph.core.workspace import Workspace
 from capgraph.shell.syntax import NotUnderstood
 from capgraph.shell.values import NUMBER, Listed, Pipe, Tree, known, shown
@@ -37,8 +38,16 @@ class Ledger:
     def add(self, action: Action) -> None:
         self.actions[action] = None
 
-    def unknown(self, text: str, why: str, kind: Literal["run", "read", "write"] = "run") -> None:
-        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind))
+    def unknown(
+        self,
+        text: str,
+        why: str,
+        kind: Literal["run", "read", "write"] = "run",
+        *,
+        firm: bool = False,
+        by: Runs | None = None,
+    ) -> None:
+        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, firm, by))
 
     def spend(self, steps: int) -> None:
         """Count work, so that loops, functions and expansions cannot multiply it without bound."""
@@ -118,16 +127,14 @@ class Ledger:
 
     def is_inside(self, path: str | None) -> bool:
         real = self.workspace.files.real
-        return path is not None and any(
-            join(real(path), "").startswith(join(real(folder), "")) for folder in self.workspace.folders
-        )
+        return path is not None and within_any(real(path), map(real, self.workspace.folders))
 
     def _record(self, access: Reads | Writes) -> None:
         self.spend(4 + len(access.path) // 32)
         if access.recursive and isinstance(access, Reads) and self.workspace.files.kind(access.path) == "file":
             access = replace(access, recursive=False, filter=None)
         self.add(access)
-        if isinstance(access, Writes):
+        if isinstance(access, Writes) and not access.guess:
             self.disturbed |= access.removes or self.workspace.files.kind(access.path) == "folder"
             self._made.setdefault(dirname(access.path), set()).add(basename(access.path))
 
@@ -169,12 +176,14 @@ class Ledger:
         return folders
 
     def _touch_unknown(self, access: Reads | Writes) -> None:
+        if access.guess:
+            return
         text = " ".join(access.by.argv) if access.by else access.path
         if isinstance(access, Writes):
             self.disturbed = self.blurred = True
             self.unknown(text, "it writes to a path that is only known when it runs", "write")
-        elif not access.guess:
-            self.unknown(text, "it reads a path that is only known when it runs", "read")
+        else:
+            self.unknown(text, "it reads a path that is only known when it runs", "read", by=access.by)
 
     def _is_opaque(self, word: str, cwd: str | None) -> bool:
         """Whether the path goes by way of a process's own folders or open files."""

@@ -16,6 +16,7 @@ from capgraph.shell.syntax import (
     NotUnderstood,
     Parameter,
     Part,
+    PastLimit,
     Process,
     Quoted,
     Redirect,
@@ -53,7 +54,7 @@ class Lexer(ABC):
     def descend(self) -> None:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            self.refuse(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+            raise PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
 
     def take(self, text: str) -> bool:
         found = self.source.startswith(text, self.at)

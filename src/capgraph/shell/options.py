@@ -9,6 +9,8 @@ from capgraph.shell.programs import VALUE_ROLES, Program
 from capgraph.shell.values import NAME, Listed, may_be_option
 
 NO_ROLES: frozenset[str] = frozenset()
+NEVER_ABBREVIATED = {"only", "skip", "prune", "switches", "harmless", "dry", "command", "output", "fixes"}
+"""Taking another option for one of these would count in the call's favour, or would be a guess upon a guess."""
 
 
 class Option(Struct, frozen=True):
@@ -34,7 +36,7 @@ class Arguments:
         while (word := self._next()) is not None:
             if word == "--":
                 break
-            if len(word) > 1 and word[0] == "-":
+            if (len(word) > 1 and word[0] == "-") or word in self._known:  # as is `cargo +nightly`
                 self.computed |= may_be_option(word)
                 self._option(word)
                 self._spill(word)
@@ -87,7 +89,7 @@ class Arguments:
         following = self.words[self._at] if value is None and self._at < len(self.words) else value
         self.options.append(Option(name, NO_ROLES, value))
         for full, roles in self._known.items():
-            if full.startswith(name) and not roles & {"only", "skip", "prune", "switches", "command"}:
+            if full.startswith(name) and not roles & NEVER_ABBREVIATED:
                 self.options.append(Option(full, roles, value if roles.isdisjoint(VALUE_ROLES) else following))
 
     def _cluster(self, word: str) -> None:

@@ -89,5 +89,5 @@ PRINTERS: dict[str, Callable[[Call, Arguments], str]] = {
     "nproc": lambda call, arguments: NUMBER if arguments.only("--all") else HOLE,
     "id": lambda call, arguments: NUMBER if call.words[1:] in (("-u",), ("-g",)) else HOLE,
     "whoami": lambda call, arguments: NAME if arguments.only("") else HOLE,
-    "mktemp": lambda call, arguments: f"/tmp/tmp.{NUMBER}" if call.words[1:] in ((), ("-d",)) else HOLE,
+    "mktemp": lambda call, arguments: "/tmp/tmp.XXXXXXXXXX" if call.words[1:] in ((), ("-d",)) else HOLE,
 }

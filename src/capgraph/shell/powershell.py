@@ -1,12 +1,16 @@
 """PowerShell fails closed: only a single plain command is understood."""
 
 import re
+import shlex
 
-from capgraph.core.actions import Action, Reads, Runs, Writes
+from msgspec.structs import replace
+
+from capgraph.core.actions import Action, Reads, Runs, Unknown, Writes
 from capgraph.core.workspace import Workspace
-from capgraph.shell.analysis import MAX_LENGTH
+from capgraph.shell.analysis import admit, analyse
 from capgraph.shell.globs import expand_glob, is_pattern
 from capgraph.shell.ledger import Ledger
+from capgraph.shell.programs import UNFAMILIAR, Programs
 from capgraph.shell.syntax import NotUnderstood
 from capgraph.shell.values import word_set
 
@@ -29,9 +33,9 @@ WRITERS = word_set(
 def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple[Action, ...]:
     """Anything but one command with literal words is `Unknown`, beside whatever in it looks like a command."""
     ledger = Ledger(workspace)
+    if not admit(command, ledger):
+        return tuple(ledger.actions)
     try:
-        if len(command) > MAX_LENGTH:
-            raise NotUnderstood(f"it is longer than the limit of {MAX_LENGTH // 1000} KB")
         plain = re.fullmatch(PLAIN, command, re.ASCII) is not None
         words = [word[1:-1] if word[0] in "'\"" else word for word in re.findall(WORD, command)] if plain else []
         if plain:
@@ -51,15 +55,38 @@ def _command(words: list[str], cwd: str, ledger: Ledger, *, glimpsed: bool) -> N
     names = _names(words[0])
     spellings = tuple((name, *words[1:]) for name in names)
     run = Runs(tuple(words), "PowerShell", wrapper=glimpsed, spellings=spellings)
+    if not glimpsed and len(names) == 1 and names[0] not in EVALUATORS and Programs({}).get(names[0]) is not UNFAMILIAR:
+        run = _program(run, names[0], cwd, ledger)
     ledger.add(run)
-    operands = [re.sub(r"^-\w+:", "", word).replace("\\", "/") for word in words[1:]]
-    operands = [re.sub(r"^~(?=/|$)", lambda _: ledger.workspace.home, word) for word in operands if word[:1] != "-"]
+    values = (re.sub(r"^-\w+:", "", word) for word in words[1:])
+    operands = [_as_path(word, ledger) for word in values if not word.startswith("-")]
     for at, word in enumerate(operands):
         for path in (expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else None) or [word]:
             ledger.touch(Reads(path, guess=True), cwd)
             if names[0] in WRITERS or (names[0] == "copy-item" and at):
                 removes = names[0] == "remove-item"
                 ledger.touch(Writes(path, recursive=removes, removes=removes, by=run), cwd)
+
+
+def _program(run: Runs, name: str, cwd: str, ledger: Ledger) -> Runs:
+    """A program in the table does with its words what it does under bash. It always needs a rule."""
+    words = [_as_path(word, ledger) for word in run.argv[1:]]
+    script = " ".join(word if re.fullmatch(r"[\w./*?-]+", word) else shlex.quote(word) for word in (name, *words))
+    actions = analyse(script, cwd=cwd, workspace=ledger.workspace)
+    own = next((action for action in actions if isinstance(action, Runs)), run)
+    spellings = (*run.spellings, *own.spellings, own.plain)
+    run = replace(run, caveat=own.caveat, exact=own.exact, spellings=tuple(filter(None, spellings)))
+    ledger.add(run)
+    for action in actions:
+        if isinstance(action, Runs) and action is not own:
+            ledger.add(replace(action, shell="PowerShell"))
+        elif isinstance(action, Reads | Writes | Unknown):
+            ledger.add(replace(action, by=action.by and run))
+    return run
+
+
+def _as_path(word: str, ledger: Ledger) -> str:
+    return re.sub(r"^~(?=/|$)", lambda _: ledger.workspace.home, word.replace("\\", "/"))
 
 
 def _names(word: str) -> list[str]:

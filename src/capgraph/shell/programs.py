@@ -8,11 +8,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from capgraph.shell.table import TABLE
+from capgraph.shell.table import CUSTOMARY, TABLE
 
 OPERAND_ROLES = ("text", "path", "list", "read", "tree", "write", "edit", "remove", "command", "script")
-VALUE_ROLES = ("text", "read", "write", "folder", "script", "command", "listing", "only", "skip", "prune")
-EFFECTS = ("instead", "recursive", "follow", "in_place", "risky")
+VALUE_ROLES = (
+    "text", "harmless", "read", "write", "output", "folder", "script", "command", "listing", "only", "skip", "prune",
+)  # fmt: skip
+EFFECTS = ("instead", "recursive", "follow", "in_place", "fixes", "dry", "risky", "informs")
 OPTION_KEYS = (*VALUE_ROLES, *EFFECTS, "switches", "attached", "synonyms")
 
 
@@ -23,13 +25,17 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     operands: str = "path*"
     implied: str = ""
     strict: bool = False
+    tasks: bool = False
+    files: str = ""
     like: str = ""
     commands: dict[str, "Program"] = {}
     aliases: dict[str, str] = {}
     # Options that take a value, by what the value is.
     text: str = ""
+    harmless: str = ""
     read: str = ""
     write: str = ""
+    output: str = ""
     folder: str = ""
     script: str = ""
     command: str = ""
@@ -42,7 +48,10 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     recursive: str = ""
     follow: str = ""
     in_place: str = ""
+    fixes: str = ""
+    dry: str = ""
     risky: str = ""
+    informs: str = ""
     switches: str = ""
     attached: str = ""
     synonyms: str = ""
@@ -54,10 +63,20 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         for key in OPTION_KEYS[:-1]:
             for option in getattr(self, key).split():
                 options[option] = options.get(option, frozenset()) | {key}
-        return options
+        return {**_CUSTOMARY, **options} if self.nature == "other" else options
+
+    @cached_property
+    def twins(self) -> dict[str, list[tuple[list[str], list[str]]]]:
+        """Each alias paired with its subcommand, both ways round, filed by the first word."""
+        twins: dict[str, list[tuple[list[str], list[str]]]] = {}
+        for pair in self.aliases.items():
+            for given, other in (pair, pair[::-1]):
+                twins.setdefault(given.partition(" ")[0], []).append((given.split(), other.split()))
+        return twins
 
 
-UNFAMILIAR = Program()
+_CUSTOMARY = {option: frozenset({key}) for key, options in CUSTOMARY.items() for option in options.split()}
+UNFAMILIAR = Program(output="-o")
 _built: dict[str, Program] = {}
 
 

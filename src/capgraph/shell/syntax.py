@@ -9,7 +9,11 @@ MAX_DEPTH = 32
 
 
 class NotUnderstood(Exception):
-    """The script is malformed, or uses something that shells read in more than one way, or is past a limit."""
+    """The script is malformed, is too much to follow, or uses something that shells read in more than one way."""
+
+
+class PastLimit(NotUnderstood):
+    """The script is too long or nests too deeply, so no rule or mode allows it."""
 
 
 class Quoted(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 An option that is left out is read as taking no value, which errs towards seeing more paths. So list an option under
 `text` only if it always takes a value, and never leave out one that reads, writes or runs something.
-This is Python, not TOML, so that it loads from bytecode.
+This is Python, not TOML, so that it loads from bytecode. It is one file, so that there is one place to look.
 """
 
 from typing import Any
@@ -30,6 +30,21 @@ def _runner(operands: str = "command", **keys: Any) -> Entry:
     return {"nature": "runner", "operands": operands, **keys}
 
 
+def _formatter(files: str, **keys: Any) -> Entry:
+    """It rewrites its operands, or does so when given an `in_place` option."""
+    always = {} if "in_place" in keys else {"operands": "edit*", "dry": "--check --diff --check-only -check"}
+    return {"files": files, **always, **keys}
+
+
+CUSTOMARY = {
+    "text": "--exclude --exclude-dir --ignore --ignore-pattern --message --title",
+    "output": "--out -out --output --output-file --outfile --outFile --out-file --output-dir --outdir --outDir"
+    " --out-dir --output-path --dest --destination --log-file --logfile --junitxml --junit-xml",
+    "fixes": "--write --fix --in-place --inplace",
+    "dry": "--dry-run",
+}
+"""What these options mean to any program of the nature `other`, unless its entry lists them."""
+
 _NAMES: Entry = {"operands": "text*"}
 _RECURSIVE = "-r -R --recursive"
 _FORCE = "-f=--force"
@@ -39,7 +54,8 @@ _FD_EXEC = "-x -X --exec --exec-batch"
 _READERS = {
     **_each(
         ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty"
-        " groups uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink",
+        " groups uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink"
+        " ulimit clear tput",
         _reader("text*"),
     ),
     **_each(
@@ -107,10 +123,8 @@ _READERS = {
         follow="-L --follow",
     ),
     **_each("ag ack", {"operands": "text tree*", "implied": ".", "script": "--pager"}),
-    **_each(
-        "fd fdfind",
-        _reader("text list*", text="-e -t -d -E --extension --type --exclude", command=_FD_EXEC, risky=_FD_EXEC),
-    ),
+    "fd": _reader("text list*", text="-e -t -d -E --extension --type --exclude", command=_FD_EXEC, risky=_FD_EXEC),
+    "fdfind": {"like": "fd"},
     "jq": _reader("text read*", text="--indent", read="-f --from-file -L", instead="-f --from-file"),
     "yq": {"operands": "path*", "in_place": "-i --inplace --in-place"},
     "find": _reader(),
@@ -167,8 +181,13 @@ _WRITERS = {
         "follow": "-h --dereference",
     },
     "zip": {"operands": "write read*", "recursive": "-r -R --recurse-paths", "text": "-x -P", "script": "-TT"},
-    "unzip": {"operands": "read write*", "write": "-d"},
-    **_each("gzip gunzip bzip2 bunzip2 xz unxz zstd", {"operands": "edit*", "recursive": "-r --recursive"}),
+    "unzip": {"operands": "read text*", "text": "-d -P -x", "dry": "-l -t -p -c -v -Z"},
+    **_each(
+        "gzip gunzip bzip2 bunzip2 xz unxz zstd",
+        {"operands": "edit*", "recursive": "-r --recursive", "dry": "-c -k -t -l --stdout --keep --test --list"},
+    ),
+    "sd": {"operands": "text text edit*", "dry": "-p --preview"},
+    "rename": {"operands": "text write*", "dry": "-n"},
     **_each("shred trash", {"operands": "remove*", "text": "-n -s"}),
     "truncate": {"operands": "write*", "text": "-s --size -r --reference"},
     "chmod": {**_OWNERSHIP, "instead": "--reference -r -w -x -X -s -t -u -g -o"},  # `-x` is a mode
@@ -188,10 +207,31 @@ _WRITERS = {
         "perl ruby",
         {"operands": "text path*", "text": "-e -E -I -M", "instead": "-e -E", "in_place": "-i", "attached": "-i"},
     ),
-    **_each("prettier eslint", {"in_place": "--write -w --fix", "text": "-c --config"}),
-    **_each("gofmt goimports shfmt", {"in_place": "-w"}),
-    "clang-format": {"in_place": "-i"},
-    **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o"}),
+    **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o", "informs": "--version"}),
+}
+
+_PYTHON = "*.py *.pyi *.ipynb"
+_JAVASCRIPT = "*.js *.jsx *.mjs *.cjs *.ts *.tsx *.vue"
+_PYTHON_SETTINGS = {"text": "-l --line-length --target-version --profile --select --extend-exclude", "output": "-o"}
+_FORMATTERS = {
+    **_each("black isort", _formatter(_PYTHON, **_PYTHON_SETTINGS, read="--config --settings-file")),
+    **_each("autopep8 yapf autoflake", _formatter(_PYTHON, in_place="-i --in-place")),
+    "ruff": {
+        "commands": {
+            "format": _formatter(_PYTHON, **_PYTHON_SETTINGS, implied=".", read="--config"),
+            "check": _formatter(_PYTHON, **_PYTHON_SETTINGS, implied=".", read="--config", in_place="--fix --fix-only"),
+        }
+    },
+    "prettier": _formatter(
+        f"{_JAVASCRIPT} *.json *.yaml *.yml *.md *.css *.scss *.html",
+        in_place="--write -w",
+        read="--config --ignore-path",
+    ),
+    "eslint": _formatter(_JAVASCRIPT, in_place="--fix", read="-c --config", text="--ext"),
+    **_each("gofmt goimports gofumpt", _formatter("*.go", in_place="-w")),
+    "shfmt": _formatter("*.sh *.bash", in_place="-w"),
+    "rustfmt": _formatter("", text="--edition"),
+    "clang-format": _formatter("", in_place="-i"),
 }
 
 _WRAPPERS = {
@@ -227,7 +267,9 @@ _WRAPPERS = {
     ),
 }
 
-_RUN_NODE = _runner(text="-p --package -w --workspace --filter", script="-c --call", switches="-y --yes --no -q")
+_RUN_NODE = _runner(
+    text="-p --package -w --workspace --filter", script="-c --call", switches="-y --yes --no --no-install -q"
+)
 _RUNNERS = {
     "sudo": _runner(
         text="-u -g -p -C -T -U -r -t --user --group", folder="-D --chdir", switches="-E -H -n -S -i -s -k -e"
@@ -238,7 +280,13 @@ _RUNNERS = {
         "pkexec fakeroot unshare nsenter setpriv prlimit numactl systemd-run firejail bwrap proxychains torsocks",
         _runner(),
     ),
-    **_each("valgrind xvfb-run entr dotenv cross-env ccache sshpass rlwrap", _runner()),
+    **_each("valgrind xvfb-run entr dotenv ccache sshpass rlwrap eatmydata nocache retry", _runner()),
+    **_each("watchexec screen corepack sandbox-exec xcrun daemonize cpulimit", _runner()),
+    "cross-env": {"like": "env", "nature": "runner"},
+    "nodemon": {"script": "-x --exec"},
+    "perf": {"commands": _each("stat record", _runner(text="-e -o"))},
+    "tmux": {"commands": _each("new new-session new-window split-window", _runner("script", text="-s -n -t -c"))},
+    "nix": {"commands": _each("develop shell", _runner("text*", command="-c --command"))},
     **_each("strace ltrace", _runner(text="-e -p -s", write="-o", switches="-f -c -t")),
     **_each("chroot faketime gosu setarch", _runner("text command")),
     **_each("npx bunx pnpx", _RUN_NODE),
@@ -248,12 +296,15 @@ _RUNNERS = {
         "hyperfine concurrently", _runner("script*", text="-w -r --warmup --runs -n", script="-p --prepare --setup")
     ),
     "nix-shell": _runner("text*", script="--run --command"),
-    "python": _runner("path*", text="-c -W -X", command="-m"),
+    "python": _runner("path*", text="-c -W -X", command="-m", informs="--version -V"),
+    "node": {"text": "-e -p --eval --print", "informs": "--version -v"},
+    "java": {"informs": "--version -version"},
     "ssh": {"operands": "text*", "read": "-F"},
     **_each("poetry pipenv pdm hatch rye pixi pipx", {"folder": "-C --directory", "commands": {"run": _runner()}}),
     **_each("conda mamba micromamba", {"commands": {"run": _runner(text="-n -p --name --prefix")}}),
     **_each("bundle rbenv pyenv asdf", {"commands": {"exec": _runner()}}),
-    **_each("direnv mise", {"commands": {"exec": _runner("text command")}}),
+    **_each("direnv nvm", {"commands": {"exec": _runner("text command")}}),
+    "rustup": {"commands": {"run": _runner("text command")}},
     "coverage": {"commands": {"run": _runner("path*", command="-m")}},
     "uv": {
         "folder": "--directory --project",
@@ -272,11 +323,15 @@ _RUNNERS = {
 
 _SCRIPTS: Entry = {"operands": "text path*"}
 _NODE_ALIASES = {"i": "install", "rm": "remove", "x": "exec", "t": "test"}
+_CARGO: Entry = {"text": "--config -p --package --bin --features", "risky": "--config"}
+_GO: Entry = {"script": "-exec -toolexec -vettool", "write": "-o", "text": "-run -bench -tags"}
 _BUILDERS = {
     "npm": {
         "folder": "--prefix -C",
-        "text": "-w --workspace --registry --loglevel",
-        "switches": "-s --silent -q --quiet",
+        "text": "--registry",
+        "harmless": "-w --workspace --loglevel",
+        "switches": "-s --silent -q --quiet --workspaces",
+        "informs": "--version -v",
         "risky": "--script-shell --node-options --userconfig",
         "aliases": {
             **dict.fromkeys(("i", "in", "ins", "inst", "insta", "instal", "isnt", "isntall", "add"), "install"),
@@ -298,27 +353,91 @@ _BUILDERS = {
         "pnpm yarn bun",
         {
             "folder": "-C --dir --cwd",
-            "text": "--filter -F",
-            "switches": "-s --silent",
+            "harmless": "--filter -F",
+            "switches": "-s --silent -r --recursive",
             "aliases": _NODE_ALIASES,
             "commands": {"run": _SCRIPTS, **_each("exec dlx", _RUN_NODE)},
         },
     ),
-    "make": {"folder": "-C --directory", "read": "-f --file --makefile", "text": "-E --eval", "risky": "-E --eval"},
+    "make": {
+        "tasks": True,
+        "folder": "-C --directory",
+        "read": "-f --file --makefile",
+        "text": "-E --eval",
+        "risky": "-E --eval",
+        "switches": "-s -k --silent --no-print-directory",
+        "attached": "-j --jobs",
+    },
+    **_each("mvn mvnw", {"tasks": True, "harmless": "-pl -T", "switches": "-q -B -e -o -am -ntp --quiet --batch-mode"}),
+    **_each(
+        "gradle gradlew",
+        {
+            "tasks": True,
+            "folder": "-p --project-dir",
+            "text": "-x --exclude-task --tests",
+            "harmless": "--console",
+            "switches": "-q --quiet --no-daemon --offline --stacktrace --info",
+        },
+    ),
+    **_each("rake sbt ant", {"tasks": True}),
     "cargo": {
-        "switches": "-q --quiet -v --offline --locked",
+        "switches": "-q --quiet -v --offline --locked --frozen +stable +beta +nightly",
         "text": "--config",
         "risky": "--config",
-        "commands": _each("build test check run clippy", {"text": "--config", "risky": "--config"}),
+        "commands": {
+            **_each("build check run clippy", _CARGO),
+            "test": {**_CARGO, **_NAMES},
+        },
     },
     "go": {
         "folder": "-C",
-        "commands": _each("build test run vet install", {"script": "-exec -toolexec -vettool", "write": "-o"}),
+        "commands": {**_each("build test run vet install", _GO), "version": _reader("read*")},
     },
     "pip": {"text": "--python", "commands": {"install": {"read": "-r --requirement", "synonyms": "-U=--upgrade"}}},
     "pytest": {"text": "-k -m"},
-    "docker": {"text": "-H --host --context", "commands": _each("ps logs stop rm rmi pull push", _NAMES)},
-    "kubectl": {"text": "-n --namespace --context", "commands": _each("get describe logs delete", _NAMES)},
+}
+
+_OF_CONTAINERS = "run exec rm stop kill start restart logs cp"
+_DOCKER: Entry = {
+    "text": "-H --host --context",
+    "aliases": {
+        **{f"container {verb}": verb for verb in _OF_CONTAINERS.split()},
+        **{f"image {verb}": verb for verb in ("build", "push", "pull", "tag")},
+        "image rm": "rmi",
+        "container ls": "ps",
+    },
+    "commands": {
+        **_each("ps logs stop rm rmi pull push", _NAMES),
+        "compose": {
+            "read": "-f --file --env-file",
+            "harmless": "-p --project-name --profile",
+            "commands": _each("up down logs ps build stop restart", _NAMES),
+        },
+    },
+}
+_GITHUB: Entry = {"text": "-t -b --body -l --label -S --search", "read": "-F --body-file"}
+_LISTS_NAMES: Entry = {"commands": _each("ls list", _NAMES)}
+_SERVICES = {
+    **_each("docker podman", _DOCKER),
+    **_each(
+        "kubectl oc",
+        {
+            "harmless": "-n --namespace --context",
+            "commands": {**_each("get describe logs", _NAMES), "delete": {**_NAMES, "read": "-f --filename"}},
+        },
+    ),
+    "helm": {
+        "harmless": "-n --namespace --kube-context",
+        "aliases": {**dict.fromkeys(("delete", "del", "un"), "uninstall"), "ls": "list"},
+        "commands": _each("list status uninstall", _NAMES),
+    },
+    **_each("terraform tofu", {"folder": "-chdir", "commands": {"fmt": _formatter("*.tf *.tfvars", implied=".")}}),
+    "aws": {"harmless": "--region --profile --output", "switches": "--no-cli-pager", "commands": {"s3": _LISTS_NAMES}},
+    **_each("gcloud vault", {"harmless": "--project", "switches": "-q --quiet", "commands": {"secrets": _LISTS_NAMES}}),
+    "gh": {
+        "harmless": "-R --repo",
+        "commands": _each("pr issue", {"commands": _each("create edit list comment", _GITHUB)}),
+    },
 }
 
 _DIFFS = {
@@ -360,7 +479,7 @@ _GIT = {
             "text*",
             strict=True,
             switches=f"{_LISTS} -a --all -r --remotes -v --verbose --show-current",
-            synonyms=f"-d=--delete -m=--move {_FORCE}",
+            synonyms=f"-d=--delete -m=--move {_FORCE} -D=--delete+--force",
         ),
         "tag": _reader("text*", strict=True, switches=_LISTS, attached="-n", synonyms=f"-d=--delete {_FORCE}"),
         "symbolic-ref": _reader("text", strict=True, switches="--short -q"),
@@ -410,4 +529,13 @@ _GIT = {
     },
 }
 
-TABLE: dict[str, Entry] = {**_READERS, **_WRITERS, **_WRAPPERS, **_RUNNERS, **_BUILDERS, "git": _GIT}
+TABLE: dict[str, Entry] = {
+    **_READERS,
+    **_WRITERS,
+    **_FORMATTERS,
+    **_WRAPPERS,
+    **_RUNNERS,
+    **_BUILDERS,
+    **_SERVICES,
+    "git": _GIT,
+}

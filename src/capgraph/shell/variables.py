@@ -28,6 +28,7 @@ HARMLESS = word_set("""
     CI DEBUG TZ LANG LANGUAGE LC_* TERM COLUMNS LINES IFS TMPDIR *COLOR* *LOG_LEVEL RUST_LOG RUST_BACKTRACE NODE_ENV
     RAILS_ENV RACK_ENV APP_ENV FLASK_ENV MIX_ENV GOOS GOARCH GO111MODULE CGO_ENABLED PYTHONIOENCODING PYTHONHASHSEED
     GIT_AUTHOR_* GIT_COMMITTER_* GIT_MERGE_AUTOEDIT DEBIAN_FRONTEND CUDA_VISIBLE_DEVICES NPM_CONFIG_LOGLEVEL
+    NODE_DEBUG
 """)
 STEERING = word_set("""
     PYTHON* PYTEST_* NODE NODE_* NPM_* YARN_* PNPM_* PIP_* UV_* CARGO* RUST* GOFLAGS GOPATH GOROOT GOPROXY GOENV
@@ -41,11 +42,17 @@ SUSPECT = word_set("""
     GIT_* AS FC RM INSTALL
 """)
 """By their names, they do the same for some other program."""
-SWITCHES = ("0", "1", "true", "false", "ignore", "error")
+SWITCHES = ("true", "false", "ignore", "error")
 DATA = ("_DIR", "_FILE", "_URL", "_NAME", "MESSAGE", "_MSG", "_KEY", "_TOKEN")
 """Endings of names whose values are not run."""
 PLAIN_VALUE = r"[\w.,:+@%][\w.,:+@%=-]*|[a-z+0-9]+://[^\s;&|`$]*"
-SAFE_NODE_OPTIONS = r"(?:\s*--(?:max.old.space.size=\d+|no-warnings|enable-source-maps|experimental-vm-modules))+"
+IDLE_OPTIONS = {
+    "NODE_OPTIONS": r"--(?:max.old.space.size=\d+|no-warnings|enable-source-maps|experimental-vm-modules)",
+    "RUSTFLAGS": r"-[ADW] ?[\w:-]++",
+    "GOFLAGS": r"-(?:mod|count|tags)=[\w,]+",
+    **dict.fromkeys(("JAVA_OPTS", "JAVA_TOOL_OPTIONS", "MAVEN_OPTS", "GRADLE_OPTS"), r"-X(?:mx|ms|ss)\d+[kmgKMG]?"),
+}
+"""Variables that hold options, and the options that run nothing."""
 
 Risk = Literal["hijacks", "steers", "may steer"]
 
@@ -58,10 +65,10 @@ def risk_of(name: str, value: str) -> Risk | None:
         return None
     if name in HIJACKING or name.startswith(HIJACKING_PREFIXES):
         return "hijacks"
-    if name == "NODE_OPTIONS" and re.fullmatch(SAFE_NODE_OPTIONS, value):
+    if name in IDLE_OPTIONS and re.fullmatch(rf"(?:\s*{IDLE_OPTIONS[name]})+", value):
         return None
     family = _family(name.upper())
-    if family == "harmless" or (value in SWITCHES and not re.search("PATH|HOME|TLS|SSL", name)):
+    if family == "harmless" or ((value in SWITCHES or value.isdigit()) and not re.search("PATH|HOME|TLS|SSL", name)):
         return None
     if family:
         return family if name.isupper() or name.endswith("_proxy") else "may steer"

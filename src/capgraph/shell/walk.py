@@ -17,7 +17,7 @@ from capgraph.shell.redirects import redirect
 from capgraph.shell.salvage import salvage
 from capgraph.shell.simple import run_simple
 from capgraph.shell.state import ANYTHING, Flow, State, States, merged, union
-from capgraph.shell.syntax import MAX_DEPTH, Node, NotUnderstood
+from capgraph.shell.syntax import MAX_DEPTH, Node, NotUnderstood, PastLimit
 from capgraph.shell.values import MARKER, Listed, known, single
 
 COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
@@ -58,7 +58,7 @@ class Walker:
         try:
             body = parse(source, self.depth)
         except NotUnderstood as error:
-            self.ledger.unknown(source, f"it cannot be parsed: {error}")
+            self.ledger.unknown(source, f"it cannot be parsed: {error}", firm=isinstance(error, PastLimit))
             self.glimpse(source, states, context)
             return Flow.either(states)
         return self.walk(body, states, context)
@@ -72,7 +72,7 @@ class Walker:
     @contextmanager
     def deeper(self) -> Iterator[None]:
         if self.depth >= MAX_DEPTH:
-            raise NotUnderstood(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+            raise PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
         self.depth += 1
         try:
             yield

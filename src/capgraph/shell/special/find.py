@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call, Inner
+from capgraph.shell.globs import caseless
 from capgraph.shell.interpret import name_glob
 from capgraph.shell.special.wrappers import filled
 from capgraph.shell.values import Listed, Tree, known, may_be_option, word_set
@@ -49,12 +50,38 @@ class _Find:
         self.roots = self.roots or [HOLE if "-files0-from" in self.words else "."]
         for root in self.roots:
             self.call.look(root)
-        passed = self._alternatives(Passed(), 0)
+        given = self._prunes()
+        passed = self._alternatives(given, 0)
+        if given != Passed():  # with no action, what is pruned is printed too
+            passed = Passed()
         while self.words:
             self._alternatives(Passed(), 0)
             self.prints_more = True
         if not self.prints_more:
             self.call.output = self._paths(*self.printed or [passed])
+
+    def _prunes(self) -> Passed:
+        """Read each leading `-path X -prune -o`. Options that have the tests skipped or put off defeat it."""
+        passed = Passed()
+        while {"-depth", "-d", "-delete", "-mindepth"}.isdisjoint(self.call.words):
+            test, value, *rest = [*self.words[:-5:-1], "", ""]
+            if test not in ("-path", "-name") or rest[:2] != ["-prune", "-o"] or not known(value):
+                break
+            del self.words[-4:]
+            passed = self._narrowed(passed, test, value, negated=True)
+            below = f"{value}/*" if test == "-path" else f"*/{value}/*" * ("*" not in value and "?" not in value)
+            passed = self._narrowed(passed, "-path", below, negated=True)
+        return passed
+
+    def _narrowed(self, passed: Passed, test: str, value: str, negated: bool) -> Passed:
+        start = self.roots[0].rstrip("/") + "/"
+        if test != "-path" or len(self.roots) > 1 or self.links or not re.fullmatch(r"[\w./-][\w./*-]*", value):
+            return _by_name(passed, test, value, negated)
+        if not value.startswith(start):
+            return passed
+        narrowing, glob = passed.filter, value.removeprefix(start)
+        narrowing = replace(narrowing, omit=(*narrowing.omit, glob)) if negated else replace(narrowing, under=glob)
+        return replace(passed, filter=narrowing)
 
     def _take(self, *, value: bool = False) -> str:
         word = self.words.pop() if self.words else ""
@@ -90,7 +117,7 @@ class _Find:
     def _primary(self, word: str, passed: Passed, negated: bool) -> Passed:
         if word in VALUED or word.startswith("-newer"):
             self.prints_more |= word == "-printf"
-            return _narrowed(passed, word, self._take(value=True), negated)
+            return self._narrowed(passed, word, self._take(value=True), negated)
         if word in ("-print", "-print0"):
             self.printed.append(passed)
         elif word == "-delete":
@@ -134,7 +161,7 @@ class _Find:
         )
 
 
-def _narrowed(passed: Passed, test: str, value: str, negated: bool) -> Passed:
+def _by_name(passed: Passed, test: str, value: str, negated: bool) -> Passed:
     narrowing = passed.filter
     if test == "-type" and not negated:
         return replace(passed, files_only=passed.files_only or value == "f")
@@ -143,7 +170,7 @@ def _narrowed(passed: Passed, test: str, value: str, negated: bool) -> Passed:
     if test not in ("-name", "-iname") or not (glob := name_glob(value)) or (test == "-iname" and "[" in glob):
         return passed
     if test == "-iname":
-        glob = re.sub(r"[a-zA-Z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", glob)
+        glob = caseless(glob)
     if negated:
         return replace(passed, filter=replace(narrowing, skip=(*narrowing.skip, glob)))
     return replace(passed, filter=replace(narrowing, only=narrowing.only or (glob,)))

@@ -9,7 +9,7 @@ from capgraph.shell.globs import is_pattern
 from capgraph.shell.interpret import apply, enter_subcommand, name_glob
 from capgraph.shell.options import Arguments
 from capgraph.shell.special.files import transfer
-from capgraph.shell.values import NAME, Listed, Tree, known
+from capgraph.shell.values import NAME, NUMBER, Listed, Tree, known
 from capgraph.shell.variables import IDLE_COMMANDS
 
 HARMLESS_SETTING = (
@@ -125,11 +125,13 @@ def _rewrites(call: Call, name: str, arguments: Arguments) -> None:
     if name == "restore" and arguments.has("--staged", "-S") and not arguments.has("--worktree", "-W"):
         return
     after_dashes = call.words[call.words.index("--") :] if "--" in call.words else ()
+    revision = name == "checkout" and arguments.operands[:1] not in (["."], ["HEAD"], list(after_dashes[1:2]))
+    reverts = name != "clean" and not revision and not arguments.has("-s", "--source")
     for word in arguments.operands or ["."] * (name == "clean"):
         if known(word) and is_pattern(word):
-            call.write(Listed([_pathspec(word)]))
+            call.write(Listed([_pathspec(word)]), reverts=reverts)
         elif name != "checkout" or word in after_dashes or call.ledger.exists(join(call.cwd or "/", word)):
-            call.write(word, recursive=True)
+            call.write(word, recursive=True, reverts=reverts)
 
 
 def _pathspec(word: str) -> Tree:
@@ -166,6 +168,8 @@ def _output(call: Call, name: str, arguments: Arguments) -> str:
     if name == "log" and arguments.only("--format --pretty -n -N"):
         formats = {*arguments.values("--format"), *arguments.values("--pretty")}
         return NAME if formats and formats <= {"%h", "%H", "format:%h", "format:%H"} else HOLE
+    if name == "rev-list" and arguments.has("--count") and arguments.only("--count"):
+        return NUMBER
     naming = {
         "rev-parse": "--short --verify --abbrev-ref -q --quiet",
         "merge-base": "--fork-point",

@@ -80,9 +80,8 @@ def _items(source: str) -> list[str]:
 
 
 def make(call: Call) -> None:
-    """Each target runs, wherever it stands, and `NAME=value` overrides what the recipes say."""
+    """`NAME=value` overrides what the recipes say."""
     operands = apply(call, call.program, call.words[1:]).operands
-    call.spellings += [(call.name, target) for target in operands[1:MAX_ITEMS]]
     for name, _, value in (word.partition("=") for word in operands if "=" in word):
         if name.endswith("!") or "$" in value or risk_of(name.rstrip(":+?"), value) == "hijacks":
             call.distrust(f"{name}=")
