@@ -220,6 +220,7 @@ async def test_a_long_result_goes_to_a_file_that_the_agent_may_read(bench):
     result = (await bench.call("dump", size=len(text))).result
     path = re.search(r"/\S+\.txt", result.text)[0]
     assert len(result.text) < 10_000 and result.text.startswith("a line of") and image in result.content
+    assert result.text.endswith(text[-2_000:])
     assert (Path(path).stat().st_size, Path(path).stat().st_mode & 0o77) == (len(text), 0)
     assert "a line of output" in (await bench.call("Read", file_path=path, limit=1)).result.text
 

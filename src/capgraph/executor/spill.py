@@ -1,4 +1,4 @@
-"""Results too large for a model go to a file that it may read, and it gets their head."""
+"""Results too large for a model go to a file that it may read, and it gets their two ends."""
 
 import asyncio
 import os
@@ -15,7 +15,9 @@ from capgraph.core.tools import ToolInfo
 
 LIMIT = 50_000
 _HIGHEST_LIMIT = 500_000
-_HEAD = 8_000
+_HEAD = 7_000
+_TAIL = 2_000
+"""A test run or a build sums itself up at the end."""
 _KEPT_SECONDS = 30 * 24 * 3600
 _KEPT_BYTES = 2**30
 _KEPT_FILES = 2_000
@@ -47,7 +49,8 @@ def _spill(result: ToolResult, stem: str, long_text: bool, data: bytes | None) -
     shown = [text[:_HEAD] if long_text else text] if text else []
     if long_text:
         where = _save(f"{stem}.txt", text.encode(errors="replace"))
-        shown.append(f"[That is the first {_HEAD:,} of {len(text):,} characters. {where}]")
+        shown.append(f"[That is the first {_HEAD:,} of {len(text):,} characters. {where} The last {_TAIL:,} follow.]")
+        shown.append(text[-_TAIL:])
     if data:
         where = _save(f"{stem}.json", json.format(data, indent=1))  # in lines, so that it can be read in parts
         shown += [] if text else [data[:_HEAD].decode(errors="ignore")]

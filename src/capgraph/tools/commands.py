@@ -90,7 +90,7 @@ class CommandTool(Tool):
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
             if context and status is not None:
                 notes += _move(context.desk, job.cwd, shell.final_folder())
-        # The notes go first, because the model is shown only the head of a long result.
+        # The notes go first, because the model is shown little but the head of a long result.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
         return ToolResult.of(report) if status == 0 else ToolResult.error(report)
 
