@@ -4,8 +4,8 @@ import os
 import sys
 from _thread import allocate_lock
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
@@ -13,7 +13,8 @@ from capgraph.core.actions import Action, Writes
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Desk, Tool, ToolError
 from capgraph.core.tools import Json
-from capgraph.system.files import write_atomic
+from capgraph.system.files import locked, write_atomic
+from capgraph.system.folders import user_folder
 from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.encodings import detect
 from capgraph.tools.inputs import shown, with_absolute
@@ -64,7 +65,7 @@ class FileChanger(Tool):
 
     def _apply(self, arguments: Json, desk: Desk) -> ToolResult:
         path = arguments[self._field]
-        with _changing, explained("write", path):
+        with _alone(), explained("write", path):
             before = _current(path, desk)
             change = self.change(arguments, before)
             if before is None:
@@ -73,6 +74,15 @@ class FileChanger(Tool):
                 _replace(path, change.data)
             desk.seen[os.path.realpath(path)] = fingerprint(change.data)
         return ToolResult.of(f"{shown(path, desk.cwd)}: {change.summary}")
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Against the agents of other processes too, unless the state folder cannot be written."""
+    with _changing, ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(locked(user_folder("state", "editing.lock")))
+        yield
 
 
 def _current(path: str, desk: Desk) -> bytes | None:
