@@ -26,12 +26,21 @@ ALLOW = prefixes("""
 """)
 DENY = [
     *prefixes("kubectl delete, docker push, docker container rm, mvn deploy, git push, git branch -D, acme deploy"),
-    *("Bash(kubectl get -n vault *)", "Read(./.env)", "Read(./secrets/**)", "Edit(./prod.yaml)", "Edit(gen/**)"),
+    *("Bash(git fetch * main)", "Bash(make release)", "Bash(python manage.py flush *)", "Bash(tofu * -auto-approve*)"),
+    *(
+        "Bash(docker compose down -v *)",
+        "Bash(kubectl get -n vault *)",
+        "Read(./.env)",
+        "Read(./secrets/**)",
+        "Edit(./prod.yaml)",
+        "Edit(gen/**)",
+    ),
 ]
 POLICIES = {
     "narrow": Policy(allow=ALLOW, deny=DENY),
     "broad": Policy(allow=["Bash"], deny=DENY),
     "no denies": Policy(allow=ALLOW),
+    "open": Policy(allow=["Bash"]),
     "edits only": Policy(allow=["Edit(src/**)"]),
 }
 TABLE = {
@@ -65,10 +74,14 @@ TABLE = {
         cross-env A=1 git push ¦ launcher run --env prod -- git push ¦ rustup run nightly git push ¦ fd -x git push
         docker run -v ./secrets:/s x ¦ acme build --secret id=a,src=.env ¦ find . -name .env -exec cat {} +
         black gen ¦ ruff check --fix gen/a.py ¦ acme build -o prod.yaml ¦ acme build --write prod.yaml
+        kubectl get pods --namespace vault ¦ git fetch origin main -q ¦ make release X=1 ¦ python ./manage.py flush
+        tofu apply --auto-approve ¦ docker compose down --volumes ¦ docker-compose down -v
         terraform plan -out=prod.yaml ¦ tar xf junk.txt prod.yaml ¦ unzip junk.txt prod.yaml
     """,
     ("no denies", "allow"): 'git restore . ¦ git checkout -- . ¦ ruff format . ¦ cat "$FILE"',
     ("no denies", "ask"): 'git checkout other -- . ¦ git restore .claude ¦ tar xf junk.txt ¦ head "$FILE"',
+    ("open", "allow"): 'eval "$(cat junk.txt)"',
+    ("open", "ask"): "echo 'unclosed",
     ("edits only", "allow"): "sort -o src/x junk.txt ¦ sed -i s/a/b/ src/a.py",
     ("edits only", "ask"): "sort -o x junk.txt ¦ cp junk.txt src/x",
 }

@@ -119,6 +119,8 @@ class Unknown(Struct, frozen=True):
     kind: Literal["run", "read", "write"] = "run"
     firm: bool = False
     """It asks whatever the rules and the mode: the command is past the limits of the analysis."""
+    unparsed: bool = False
+    """The script cannot be parsed, so not even a bare `Bash` covers it."""
     by: Runs | None = None
     """The command that reads the files. A rule that allows it covers them wherever they are."""
 

@@ -46,14 +46,17 @@ class Command:
                 self.hides_options |= hides
                 self.operands.append(Operand(word, last or "-" * (hides or word.startswith("+"))))  # cargo +nightly
                 last = "-" * hides
-        self.keys = [*" ".join(words[1:]).split(), *(operand.text for operand in self.operands)]
+        texts = [operand.text for operand in self.operands]
+        respelt = (text[2:] if text.startswith("./") else f"./{text}" for text in texts)
+        self.keys = [*" ".join(words[1:]).split(), *texts, *respelt]
 
     def has(self, option: str) -> bool:
         """Whether an option is given: as it stands, cut short, or letter by letter in any order."""
-        if option in self.options:
+        spelt = (option, f"-{option}") if len(option.rstrip("*")) > 4 else (option,)  # Go takes one dash or two
+        if not self.options.isdisjoint(spelt):
             return True
         if "*" in option:
-            return any(wildcard_matches(option, given) for given in self.options)
+            return any(wildcard_matches(each, given) for each in spelt for given in self.options)
         if option.startswith("--"):
             return any(len(given) > 3 and option.startswith(given) for given in self.options)
         letters = option[1:]
@@ -127,7 +130,7 @@ class Pattern:
             return False
         wanted = [each for each in meaning.operands if not each.attached or f"{each.option}={each.text}" in self.words]
         is_open = self.words[-1].endswith("*")
-        if not is_open and not options and (command.trailing_options or (command.options and not wanted)):
+        if self.is_exact and not options and (command.trailing_options or (command.options and not wanted)):
             return False
         readings = [(wanted, command.operands)]
         if bound := [each for each in wanted if any(_binds(each, given) for given in command.operands)]:
@@ -167,7 +170,7 @@ def _in_order(sought: list[Operand], operands: Sequence[Operand], is_open: bool,
 
 
 def _fits(wanted: str, word: str, guessing: bool) -> bool:
-    if wildcard_matches(wanted, word):
+    if wildcard_matches(wanted, word) or wildcard_matches(wanted.removeprefix("./"), word.removeprefix("./")):
         return True
     if not guessing or known(word):
         return False

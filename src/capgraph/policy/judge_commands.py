@@ -75,7 +75,8 @@ def judge_unknown(case: Case, unknown: Unknown) -> Reason:
     if _might_leave_bounds(case, unknown):
         return Reason(action, "ask", f"{unknown.why}, so it might leave the working directories", firm=True)
     reading = (case.policy.allowing.every_path("read") or rule_allowing(case, unknown.by)) if reads else None
-    return case.allowed(action, case.blanket or reading) or case.by_default(action, unknown.why)
+    rule = None if unknown.unparsed else case.blanket or reading
+    return case.allowed(action, rule) or case.by_default(action, unknown.why)
 
 
 def _rules_at_stake(case: Case, unknown: Unknown) -> Iterator[Rule]:

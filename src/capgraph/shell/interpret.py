@@ -8,6 +8,7 @@ from capgraph.shell.calls import Call
 from capgraph.shell.globs import portable
 from capgraph.shell.options import Arguments
 from capgraph.shell.programs import UNFAMILIAR, Program
+from capgraph.shell.spellings import add_synonyms, add_twins, attached, rename_global_options
 from capgraph.shell.values import known
 
 MAX_STARTS = 8
@@ -26,7 +27,9 @@ def interpret(call: Call) -> Arguments:
             break
         program, path, words = enter_subcommand(call, program, arguments, path)
     arguments = apply(call, program, words, path)
-    _add_twins(call)
+    add_twins(call)
+    if call.program.commands:
+        rename_global_options(call)
     return arguments
 
 
@@ -50,7 +53,7 @@ def enter_subcommand(
     if not harmless:
         call.spellings.append((call.name, *path, *meant, *rest))
     elif arguments.options:
-        call.spellings.append((call.name, *path, *_attached(arguments), *meant, *rest))
+        call.spellings.append((call.name, *path, *attached(arguments), *meant, *rest))
     subcommand = program.commands.get(full, UNFAMILIAR)
     if subcommand is UNFAMILIAR:
         call.guess(name)
@@ -68,8 +71,8 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
     apply_options(call, program, arguments)
     if program.tasks or program.nature == "runner":
         _drop_leading_options(call, Arguments(program, words, ordered=True), path)
-    if program.tasks:  # each one runs, wherever it stands
-        call.spellings += [(call.name, *path, task) for task in arguments.operands[1:MAX_TASKS]]
+    if program.tasks and len(arguments.operands) > 1:  # each one runs, wherever it stands
+        call.spellings += [(call.name, *path, task) for task in arguments.operands[:MAX_TASKS]]
     if len(call.words) == 2 and "informs" in program.options.get(call.words[1], ()):
         call.nature = "reads"
         return arguments
@@ -116,7 +119,7 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
                 call.guess(word)
     if arguments.computed:
         _suppose_any_option(call, program)
-    _add_synonyms(call, program, arguments)
+    add_synonyms(call, program, arguments)
     return _are_harmless(call, arguments)
 
 
@@ -129,12 +132,7 @@ def _are_harmless(call: Call, arguments: Arguments) -> bool:
 def _drop_leading_options(call: Call, leading: Arguments, path: tuple[str, ...]) -> None:
     if leading.options and _are_harmless(call, leading):
         call.plain = (*path, *leading.operands)
-        call.spellings.append((call.name, *_attached(leading), *call.plain))
-
-
-def _attached(arguments: Arguments) -> list[str]:
-    """The options in a form whose values nobody can take for operands."""
-    return [f"{option.name}={option.value or ''}" for option in arguments.options]
+        call.spellings.append((call.name, *attached(leading), *call.plain))
 
 
 def _looks_like_a_path(call: Call, word: str) -> bool:
@@ -255,23 +253,3 @@ def _suppose_any_option(call: Call, program: Program) -> None:
         call.unknown(why + "write", "write")
     elif call.nature == "reads" and (program.read or program.listing):
         call.read(HOLE)
-
-
-def _add_synonyms(call: Call, program: Program, arguments: Arguments) -> None:
-    if not program.synonyms:
-        return
-    given = {option.name for option in arguments.options}
-    groups = [[set(member.split("+")) for member in group.split("=")] for group in program.synonyms.split()]
-    meant = set(given)
-    for group in groups * 2:  # `-D` means `--delete`, which means `-d`
-        if any(member <= meant for member in group):
-            meant.update(*group)
-    if meant != given:
-        call.spellings.append((call.name, *(f"{name}=" for name in sorted(meant - given)), *call.plain))
-
-
-def _add_twins(call: Call) -> None:
-    for words in [call.plain, *(spelling[1:] for spelling in call.spellings)] if call.program.aliases else ():
-        for given, other in call.program.twins.get(words[0], ()) if words else ():
-            if list(words[: len(given)]) == given:
-                call.spellings.append((call.name, *other, *words[len(given) :]))

@@ -68,8 +68,9 @@ def _runs(
     words, argv = _matchable(call.words), tuple(map(shown, call.words))
     plain = _matchable(plain)
     spellings = [*call.spellings, *([(call.family, *plain[1:])] if _is_versioned(call) else [])]
-    if call.name.startswith("git-"):
-        spellings.append(("git", call.name.removeprefix("git-"), *words[1:]))
+    host, dash, subcommand = call.name.partition("-")
+    if dash and call.programs.get(host).commands:  # as `git-push` and `docker-compose` are
+        spellings.append((host, subcommand, *words[1:]))
     run = Runs(
         argv,
         wrapper=call.nature == "wrapper" or context.cover is not None,

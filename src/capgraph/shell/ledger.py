@@ -45,9 +45,10 @@ class Ledger:
         kind: Literal["run", "read", "write"] = "run",
         *,
         firm: bool = False,
+        unparsed: bool = False,
         by: Runs | None = None,
     ) -> None:
-        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, firm, by))
+        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, firm, unparsed, by))
 
     def spend(self, steps: int) -> None:
         """Count work, so that loops, functions and expansions cannot multiply it without bound."""

@@ -411,7 +411,10 @@ _DOCKER: Entry = {
         "compose": {
             "read": "-f --file --env-file",
             "harmless": "-p --project-name --profile",
-            "commands": _each("up down logs ps build stop restart", _NAMES),
+            "commands": {
+                **_each("up logs ps build stop restart", _NAMES),
+                "down": {**_NAMES, "synonyms": "-v=--volumes"},
+            },
         },
     },
 }
@@ -423,11 +426,13 @@ _SERVICES = {
         "kubectl oc",
         {
             "harmless": "-n --namespace --context",
-            "commands": {**_each("get describe logs", _NAMES), "delete": {**_NAMES, "read": "-f --filename"}},
+            "synonyms": "-n=--namespace",
+            "commands": {**_each("get describe delete", {**_NAMES, "read": "-f --filename"}), "logs": _NAMES},
         },
     ),
     "helm": {
         "harmless": "-n --namespace --kube-context",
+        "synonyms": "-n=--namespace",
         "aliases": {**dict.fromkeys(("delete", "del", "un"), "uninstall"), "ls": "list"},
         "commands": _each("list status uninstall", _NAMES),
     },
@@ -520,6 +525,7 @@ _GIT = {
         "clean": {"operands": "text*", "text": "-e --exclude", "synonyms": _FORCE},
         "rm": {"operands": "remove*", "recursive": "-r"},
         "mv": _NAMES,
+        **_each("apply am", {"output": "--directory"}),
         "archive": {**_REMOTE, "write": "-o --output", "read": "--add-file"},
         "format-patch": {"operands": "text*", "write": "-o --output-directory --output"},
         **_each("difftool mergetool", {"script": "-x --extcmd"}),

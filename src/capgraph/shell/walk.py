@@ -58,7 +58,8 @@ class Walker:
         try:
             body = parse(source, self.depth)
         except NotUnderstood as error:
-            self.ledger.unknown(source, f"it cannot be parsed: {error}", firm=isinstance(error, PastLimit))
+            why = f"it cannot be parsed: {error}"
+            self.ledger.unknown(source, why, firm=isinstance(error, PastLimit), unparsed=True)
             self.glimpse(source, states, context)
             return Flow.either(states)
         return self.walk(body, states, context)
