@@ -39,7 +39,7 @@ class Bench:
     launch = Launch()
     policy = Policy()
     hooks = ()
-    approver = user = sandbox = None
+    approver = user = sandbox = transcript_path = None
     servers = ()
 
     def __init__(self, root, state):

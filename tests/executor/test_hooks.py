@@ -22,9 +22,11 @@ ALLOWING = [saying(permissionDecision="allow"), saying("PermissionRequest", deci
 
 async def test_a_hook_is_told_the_call(bench):
     bench.hooks, bench.launch = [guard('cat > "$CLAUDE_PROJECT_DIR/event.json"')], Launch("subagent")
+    bench.transcript_path = "/state/main.jsonl"
     await bench.call("Read", file_path="a")
     event = json.loads((bench.root / "event.json").read_text())
     assert event["tool_input"] == {"file_path": f"{bench.root}/a"}
+    assert event["transcript_path"] == "/state/main.jsonl"
     fields = ("session_id", "hook_event_name", "tool_name", "tool_use_id", "agent_type", "permission_mode")
     assert [event[field] for field in fields] == ["s1", "PreToolUse", "Read", "c0", "worker", "default"]
 

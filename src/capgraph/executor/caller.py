@@ -52,6 +52,10 @@ class Caller(Protocol):
     def sandbox(self) -> Sandbox | None:
         """Raises `ToolError` when it is on and unavailable."""
 
+    @property
+    def transcript_path(self) -> str | None:
+        """None unless capgraph holds the conversation."""
+
     def resolve(self, name: str) -> Tool | None: ...
 
     def emit(self, event: Event) -> None: ...

@@ -92,7 +92,7 @@ async def run_hooks(
     payload = {
         "host": "capgraph",
         "session_id": session_id,
-        "transcript_path": "",
+        "transcript_path": caller.transcript_path or "",
         "cwd": caller.desk.cwd,
         "permission_mode": caller.launch.mode,
         "hook_event_name": event,
