@@ -7,7 +7,7 @@ from benchmarks.conversation import FRAMEWORKS, USE, converse, drive
 from benchmarks.measure import CAPGRAPH, Row, new_folder
 from tests.support.models import call
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def command_line():
@@ -23,6 +23,7 @@ def rows():
     _warming, *rounds = [{who: program() for who, program in programs.items()} for _ in range(1 + ROUNDS)]
     for title, unit, pick, target in (
         ("Launch to first request", "ms", lambda readings: readings[0].wall, 1 / 5),
+        ("CPU to first request", "ms", lambda readings: readings[0].cpu, None),
         ("Peak memory", "MiB", lambda readings: readings[-1].memory, 1 / 2),
     ):
         figures = {who: median(pick(round[who]) for round in rounds) for who in programs}
