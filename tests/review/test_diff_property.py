@@ -14,8 +14,8 @@ from capgraph.agents.viewpoint import actor_for
 from capgraph.config.load import load_config
 from capgraph.config.snapshot import Snapshot
 from capgraph.core.rules import MODES, VERDICTS
+from capgraph.policy.covering import Covering, entries
 from capgraph.review.diff.compare import compare
-from capgraph.review.diff.covering import Covering, entries
 from capgraph.review.diff.sides import Side
 from capgraph.session import wire
 from tests.support.servers import definition

@@ -5,8 +5,8 @@ import pytest
 
 from capgraph.config.load import load_config
 from capgraph.core.diagnostics import ConfigError
-from capgraph.review.expectations import Standpoint, read_expectations
-from capgraph.review.trial import try_all
+from capgraph.review.expectations.reading import Standpoint, read_expectations
+from capgraph.review.expectations.trial import try_all
 from capgraph.session import wire
 from tests.support.components import need
 from tests.support.servers import ServerLog, entry

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from capgraph.config.load import load_config
-from capgraph.review.host import Event, opinion
+from capgraph.review.hook import Event, opinion
 from tests.support.servers import ServerLog, entry
 
 LS = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls"}})

@@ -9,10 +9,9 @@ import pytest
 from capgraph.agents.viewpoint import actor_for
 from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
-from capgraph.review.lint import lint
-from capgraph.review.lint_overlap import overruled
-from capgraph.review.reach import Reach
-from capgraph.review.specimens import Specimens
+from capgraph.review.lint.findings import lint
+from capgraph.review.lint.overlap import overruled
+from capgraph.review.reach import Reach, covering_for
 from capgraph.session import wire
 from tests.support.components import shared
 from tests.support.servers import ServerLog, definition, entry
@@ -28,7 +27,7 @@ async def findings(project, *levels):
     try:
         runtime.start()
         await runtime.ready()
-        found = await lint(runtime)
+        found = lint(await Reach.of(runtime), runtime.config)
     finally:
         await runtime.aclose()
     assert all(each.remedy and each.source for each in found), found
@@ -88,7 +87,7 @@ def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):
     commands = [" ".join(("prog", *rest)) for count in range(4) for rest in itertools.product(words, repeat=count)]
     for _ in range(int(os.environ.get("FUZZ_ROUNDS", 120))):
         allow, deny = (f"Bash(prog {' '.join(rng.choices([*words, '*', '*'], k=rng.randint(1, 3)))})" for _ in "ad")
-        if list(overruled(Policy(allow=allow, deny=deny), Specimens(config))):
+        if list(overruled(Policy(allow=allow, deny=deny), covering_for(config))):
             dead += 1
             both = Policy(allow=allow, deny=deny)
             assert not [each for each in commands if decision(each, both, config.workspace).verdict == "allow"], both
@@ -221,4 +220,5 @@ async def test_no_real_settings_file_breaks_it(project):
     for path in sorted(Path(shared("data", "real-configs", "settings")).iterdir()):
         project.write(".claude/settings.json", path.read_bytes())
         runtime = wire(load_config(project, trusted=False), offline=True)
-        assert all(each.remedy for each in await lint(runtime, load_config(project, trusted=True))), path.name
+        found = lint(await Reach.of(runtime), load_config(project, trusted=True))
+        assert all(each.remedy for each in found), path.name

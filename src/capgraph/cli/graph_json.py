@@ -3,7 +3,7 @@
 from capgraph.cli.output import place
 from capgraph.core.graph import Node, Step
 from capgraph.core.tools import Json, ServerStatus
-from capgraph.review.matrix import Column, Matrix, standing
+from capgraph.review.report.matrix import Column, Matrix, standing
 
 
 def node_json(node: Node) -> Json:

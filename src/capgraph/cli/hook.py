@@ -11,7 +11,7 @@ from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.review.host import Event, opinion
+from capgraph.review.hook import Event, opinion
 from capgraph.session import configure
 
 _EVENT = "PreToolUse"

@@ -8,12 +8,13 @@ import click
 from msgspec.structs import replace
 
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, one_line, print_json
-from capgraph.cli.running import connect, run_async
+from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.core.text import counted
-from capgraph.review.lint import lint
+from capgraph.review.lint.findings import lint
+from capgraph.review.reach import Reach
 
 
 @click.command()
@@ -37,12 +38,10 @@ async def _findings(view: Viewpoint) -> list[Diagnostic]:
     written = view.as_written(config)
     runtime = view.runtime(config if _may_start_servers(config) else _without_servers(config))
     try:
-        await connect(runtime)
-        return await lint(runtime, written)
+        async with view.connected(runtime):
+            return lint(await Reach.of(runtime), written)
     except ConfigError as error:  # offline, with a snapshot that cannot be read
-        return [*error.diagnostics, *await lint(view.runtime(_without_servers(config)), written)]
-    finally:
-        await runtime.aclose()
+        return [*error.diagnostics, *lint(await Reach.of(view.runtime(_without_servers(config))), written)]
 
 
 def _may_start_servers(config: Config) -> bool:

@@ -11,7 +11,7 @@ from rich.text import Text
 from capgraph.cli.graph_text import FOLD_ABOVE, MARKS
 from capgraph.cli.output import one_line
 from capgraph.core.text import counted
-from capgraph.review.matrix import Column, Group, Matrix, Row, Standing, standing
+from capgraph.review.report.matrix import Column, Group, Matrix, Row, Standing, standing
 
 _MARKS: Mapping[Standing, tuple[str, str]] = {
     "loaded": MARKS["loaded"],

@@ -10,8 +10,7 @@ from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json
-from capgraph.review.lint import lint
-from capgraph.review.matrix import cast
+from capgraph.review.lint.findings import lint
 from capgraph.review.reach import Reach
 from capgraph.review.report.content import content
 from capgraph.review.report.page import page
@@ -39,11 +38,10 @@ def command(view: Viewpoint, output: str) -> None:
 
 async def _gather(view: Viewpoint) -> Json:
     async with view.connected() as runtime:
-        actors = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
         reach = await Reach.of(runtime)
-        tell(*runtime.diagnostics)
-        findings = await lint(runtime, view.as_written(runtime.config), reach)
-        return content(actors, reach, findings, chosen=view.agent)
+    tell(*reach.diagnostics)
+    findings = lint(reach, view.as_written(runtime.config))
+    return content(reach.cast(view.agent, view.role, view.mode), reach, findings, chosen=view.agent)
 
 
 def _write(path: str, html: bytes) -> None:

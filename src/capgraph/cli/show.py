@@ -14,9 +14,9 @@ from capgraph.cli.output import console, diagnostic_json, display, one_line, pla
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.tools import Json
-from capgraph.review.matrix import cast, matrix_of
-from capgraph.review.mermaid import mermaid
 from capgraph.review.reach import Reach
+from capgraph.review.report.matrix import matrix_of
+from capgraph.review.report.mermaid import mermaid
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -56,13 +56,13 @@ async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> 
     from capgraph.cli.matrix_text import matrix_page
 
     async with view.connected() as runtime:
-        main, *others = cast(runtime, agent=view.agent, role=view.role, mode=view.mode)
-        chosen = [main, *(actor for actor in others if view.agent in (None, actor.definition.name))]
-        matrix, diagnostics = matrix_of(chosen, await Reach.of(runtime)), runtime.diagnostics
+        reach = await Reach.of(runtime)
+    main, *others = reach.cast(view.agent, view.role, view.mode)
+    matrix = matrix_of([main, *(actor for actor in others if view.agent in (None, actor.definition.name))], reach)
     if form == "json":
-        print_json(matrix_json(matrix) | {"diagnostics": [diagnostic_json(found) for found in diagnostics]})
+        print_json(matrix_json(matrix) | {"diagnostics": [diagnostic_json(found) for found in reach.diagnostics]})
     else:
-        tell(*diagnostics)
+        tell(*reach.diagnostics)
         screen = console()
         display(matrix_page(matrix, screen.width, unfolded=unfolded), screen)
 

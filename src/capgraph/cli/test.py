@@ -9,11 +9,11 @@ import msgspec
 
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.output import FAILED, one_line, print_json, tell
-from capgraph.cli.running import connect, run_async
+from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.tools import Json
-from capgraph.review.expectations import DEFAULT_FILE, Expectation, Standpoint, read_expectations
-from capgraph.review.trial import Result, try_all
+from capgraph.review.expectations.reading import DEFAULT_FILE, Expectation, Standpoint, read_expectations
+from capgraph.review.expectations.trial import Result, try_all
 
 _CLAIMS = {"sees": "to see {}", "does_not_see": "not to see {}", "loaded": "{} loaded", "deferred": "{} deferred"}
 
@@ -29,7 +29,7 @@ def command(view: Viewpoint, file: str | None, as_json: bool) -> None:
     """
     runtime = view.runtime()
     expectations = read_expectations(_path(view.project.root, file), runtime.config.workspace)
-    results = run_async(_results(runtime, expectations, Standpoint(view.agent, view.role, view.mode)))
+    results = run_async(_results(view, runtime, expectations))
     failures = [result for result in results if not result.passed]
     passed = len(results) - len(failures)
     if as_json:
@@ -45,13 +45,10 @@ def _path(root: str, given: str | None) -> str:
     return given if given and not os.path.lexists(inside) else inside
 
 
-async def _results(runtime: Runtime, expectations: Sequence[Expectation], default: Standpoint) -> list[Result]:
-    try:
-        await connect(runtime)
+async def _results(view: Viewpoint, runtime: Runtime, expectations: Sequence[Expectation]) -> list[Result]:
+    async with view.connected(runtime):
         tell(*runtime.diagnostics)
-        return await try_all(runtime, expectations, default)
-    finally:
-        await runtime.aclose()
+        return await try_all(runtime, expectations, Standpoint(view.agent, view.role, view.mode))
 
 
 def _failure(result: Result) -> str:

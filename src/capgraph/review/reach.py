@@ -1,26 +1,38 @@
-"""Who can delegate to whom, and what that reaches.
+"""Every agent of a session at once: its servers, its graph, and whom it can start. All of review looks through this.
 
 A subagent assembles its tools afresh (R04), so an agent can have done for it what its own list forbids.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import NO_TOOLS, Runtime
+from capgraph.agents.viewpoint import actor_for
 from capgraph.assembly.assemble import assemble
 from capgraph.assembly.availability import unavailable
+from capgraph.config.load import Config
 from capgraph.core.actions import Action, Spawns
-from capgraph.core.agents import AgentDefinition
+from capgraph.core.agents import AgentDefinition, Role
+from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import ToolGraph
-from capgraph.core.rules import Decision
+from capgraph.core.rules import Decision, Mode
+from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.policy.covering import Covering
 from capgraph.policy.decide import decide
+
+if TYPE_CHECKING:
+    from capgraph.mcp.pool import ServerPool
+
+Owner = str | None
+"""The agent whose inline servers these are. None is the session."""
 
 
 class Delegation(Struct, frozen=True):
@@ -33,8 +45,24 @@ class Delegation(Struct, frozen=True):
     """What it sees, and the first agent does not."""
 
 
-async def inline_catalogues(runtime: Runtime) -> dict[str, Catalogue]:
-    """What each agent's own servers offer. They run only for as long as it takes to ask."""
+def servers_by_owner(config: Config) -> dict[Owner, tuple[ServerConfig, ...]]:
+    return dict([(None, config.servers), *((name, agent.inline_servers) for name, agent in config.agents.items())])
+
+
+def every_server(config: Config) -> list[ServerConfig]:
+    return [server for servers in servers_by_owner(config).values() for server in servers]
+
+
+def covering_for(config: Config, *others: Config) -> Covering:
+    """Compares rules as they would work under `config`. They may also come from the `others`."""
+    servers = [server for each in (config, *others) for server in every_server(each)]
+    sandboxed = config.sandbox.enabled or any(server.sandbox for server in servers)
+    return Covering(config.workspace, (server.name for server in servers), sandboxed=sandboxed)
+
+
+@asynccontextmanager
+async def inline_pools(runtime: Runtime) -> AsyncIterator[dict[str, "ServerPool"]]:
+    """Each agent's own servers, once they have connected or failed."""
     async with AsyncExitStack() as stack:
         pools = {
             name: runtime.new_pool(agent.inline_servers, "agent-mcp", name)
@@ -45,61 +73,74 @@ async def inline_catalogues(runtime: Runtime) -> dict[str, Catalogue]:
             stack.push_async_callback(pool.aclose)
             pool.start()
         await asyncio.gather(*(pool.ready() for pool in pools.values()))
-        return {name: pool.catalogue for name, pool in pools.items()}
+        yield pools
 
 
 class Reach:
-    """Answers for any actor, opened or not, from the catalogues that it is given."""
+    """What the servers offered at one moment. It answers for any actor, opened or not, and after they have ended."""
 
-    def __init__(self, catalogue: Catalogue, inline: Mapping[str, Catalogue]) -> None:
-        self.catalogue = catalogue
-        self.inline = inline
+    def __init__(self, runtime: Runtime, pools: Mapping[str, "ServerPool"]) -> None:
+        self.runtime = runtime
+        self.catalogue = runtime.catalogue
+        self.inline = {name: pool.catalogue for name, pool in pools.items()}
+        of_pools = (found for pool in pools.values() for found in pool.diagnostics)
+        self.diagnostics: tuple[Diagnostic, ...] = (*runtime.diagnostics, *of_pools)
+        self._delegating = Catalogue(tuple(tool for tool in self.catalogue.tools if tool.name == "Agent"))
         self._graphs: dict[tuple[object, ...], ToolGraph] = {}
+        self._tools: dict[int, dict[str, ToolInfo]] = {}
 
     @classmethod
     async def of(cls, runtime: Runtime) -> "Reach":
-        """For a runtime whose servers have connected."""
-        return cls(runtime.catalogue, await inline_catalogues(runtime))
+        """For a runtime whose servers have connected. The agents' own run only for as long as it takes to ask."""
+        async with inline_pools(runtime) as pools:
+            return cls(runtime, pools)
 
-    def is_available(self, agent: AgentDefinition) -> bool:
-        return not unavailable(agent, self.catalogue, self.inline.get(agent.name, NO_TOOLS))
+    def cast(self, agent: str | None = None, role: Role | None = None, mode: Mode | None = None) -> list[Actor]:
+        """The main thread, the user's agents and the built-in ones, each in the role that the Agent tool would give it.
+
+        `role` changes that of `agent`, or without one, of them all.
+        """
+        names = dict.fromkeys((*self.runtime.config.agents, *self.runtime.definitions))
+        others = (actor_for(self.runtime, name, role if agent in (None, name) else None, mode) for name in names)
+        return [actor_for(self.runtime, None, None, mode), *others]
+
+    def unavailable(self, agent: AgentDefinition) -> str | None:
+        return unavailable(agent, self.catalogue, self.inline.get(agent.name, NO_TOOLS))
 
     def graph(self, actor: Actor) -> ToolGraph:
         key = tuple(_standing(each) for each in (actor.lineage() if actor.launch.parent else [actor]))
         if key not in self._graphs:
-            environment = replace(actor.runtime.environment, abilities=actor.model.abilities)
-            own = self.inline.get(actor.definition.name, NO_TOOLS)
-            self._graphs[key] = assemble(
-                self.catalogue, environment, actor.policy, actor.definition, actor.launch, own=own
-            )
+            self._graphs[key] = _assembled(actor, self.catalogue, self.inline.get(actor.definition.name, NO_TOOLS))
         return self._graphs[key]
 
-    def tools(self, actor: Actor) -> dict[str, ToolInfo]:
+    def tools(self, actor: Actor) -> Mapping[str, ToolInfo]:
         """Those that it sees, loaded or deferred, less any that is always refused."""
-        nodes = self.graph(actor).nodes
-        return {node.name: node.tool for node in nodes if node.tool and node.state != "removed" and not node.refused}
+        graph = self.graph(actor)
+        if id(graph) not in self._tools:
+            self._tools[id(graph)] = _callable(graph)
+        return self._tools[id(graph)]
 
-    def children(self, actor: Actor) -> Iterator[Actor]:
+    def _children(self, actor: Actor) -> Iterator[Actor]:
         """Each agent that it can start. A fork reaches nothing new, and is left out."""
         lineage = list(actor.lineage())
-        tool = self.tools(actor).get("Agent")
+        tool = _callable(_assembled(actor, self._delegating)).get("Agent")  # most lack it, and then need no whole graph
         if tool is None or len(lineage) > actor.runtime.config.limits.depth:
             return
         for name, agent in actor.runtime.definitions.items():
             if agent.background and any(each.detached for each in lineage):  # R26
                 continue
-            if self.is_available(agent) and judge(actor, tool, Spawns(name)).verdict != "deny":
+            if not self.unavailable(agent) and judge(actor, tool, Spawns(name)).verdict != "deny":
                 yield actor.child(agent, "background" if agent.background else "subagent", graph=self.graph(actor))
 
     def delegations(self, actor: Actor) -> list[Delegation]:
         """Every agent within its reach, nearest first. One that a longer path leaves freer is given again."""
-        own = self.tools(actor)
         found: dict[object, Delegation] = {}
         waiting = deque([Delegation((), actor, ())])
         while waiting:
             parent = waiting.popleft()
-            for child in self.children(parent.actor):
+            for child in self._children(parent.actor):
                 if (standing := _standing(child)) not in found:
+                    own = self.tools(actor)
                     gains = tuple(tool for name, tool in self.tools(child).items() if name not in own)
                     found[standing] = Delegation((*parent.path, child.definition.name), child, gains)
                     waiting.append(found[standing])
@@ -113,6 +154,15 @@ def judge(actor: Actor, tool: ToolInfo, *actions: Action) -> Decision:
     return decide(tool, arguments, actions, policy=actor.policy, agent=agent, launch=launch, workspace=workspace)
 
 
+def _assembled(actor: Actor, catalogue: Catalogue, own: Catalogue = NO_TOOLS) -> ToolGraph:
+    environment = replace(actor.runtime.environment, abilities=actor.model.abilities)
+    return assemble(catalogue, environment, actor.policy, actor.definition, actor.launch, own=own)
+
+
+def _callable(graph: ToolGraph) -> dict[str, ToolInfo]:
+    return {node.name: node.tool for node in graph.nodes if node.tool and node.state != "removed" and not node.refused}
+
+
 def _standing(actor: Actor) -> tuple[object, ...]:
-    launch = actor.launch
-    return actor.definition.name, launch.role, launch.mode, launch.read_only
+    launch = actor.launch  # the plain main thread has no source, and so differs from an agent that is named main
+    return actor.definition.name, actor.definition.source, launch.role, launch.mode, launch.read_only

@@ -1,14 +1,12 @@
 """Taking a snapshot: ask every server for its tools, and set the answers against the last record."""
 
-import asyncio
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import aclosing
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import Diagnostic
@@ -17,10 +15,8 @@ from capgraph.core.tools import Json, ServerStatus
 from capgraph.mcp.definitions import by_name, differences
 from capgraph.mcp.pool import ServerPool
 from capgraph.mcp.records import Recorder
+from capgraph.review.reach import Owner, inline_pools, servers_by_owner
 from capgraph.session import wire
-
-Owner = str | None
-"""The agent whose inline servers these are. None is the session."""
 
 
 class Drift(Struct, frozen=True):
@@ -50,11 +46,15 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
         owner: [server for server in servers if personal or _belongs(server, last.of(owner))]
         for owner, servers in configured.items()
     }
-    runtime = wire(replace(config, servers=_eager(chosen[None]), snapshot=None), builtins=False)
+    agents = {name: replace(agent, inline_servers=_eager(chosen[name])) for name, agent in config.agents.items()}
+    runtime = wire(replace(config, servers=_eager(chosen[None]), agents=agents, snapshot=None), builtins=False)
     records: dict[Owner, dict[str, Sequence[Json]]] = {None: {}}
     failures: list[Diagnostic] = []
-    async with AsyncExitStack() as stack:
-        for owner, pool in (await _connected(runtime, chosen, stack)).items():
+    runtime.start()
+    async with aclosing(runtime), inline_pools(runtime) as inline:
+        await runtime.ready()
+        pools: dict[Owner, ServerPool] = {None: runtime.pool} if runtime.pool else {}
+        for owner, pool in (*pools.items(), *inline.items()):
             for server, status in zip(chosen[owner], pool.catalogue.servers, strict=True):
                 before = last.of(owner).get(server.name)
                 tools = _tools(server, pool, before or (), owner) if status.state == "connected" else before
@@ -67,10 +67,6 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
     return Recording(snapshot, tuple(_drift(last, snapshot)), (*failures, *map(_left_out, left_out)), not failures)
 
 
-def servers_by_owner(config: Config) -> dict[Owner, tuple[ServerConfig, ...]]:
-    return dict([(None, config.servers), *((name, agent.inline_servers) for name, agent in config.agents.items())])
-
-
 def _belongs(server: ServerConfig, last: Records) -> bool:
     is_personal = server.source is not None and server.source.scope in ("user", "local")
     return not is_personal or server.lazy or server.pinned or server.name in last
@@ -78,21 +74,6 @@ def _belongs(server: ServerConfig, last: Records) -> bool:
 
 def _eager(servers: Sequence[ServerConfig]) -> tuple[ServerConfig, ...]:
     return tuple(replace(server, lazy=False, pinned=False) for server in servers)
-
-
-async def _connected(
-    runtime: Runtime, servers: Mapping[Owner, Sequence[ServerConfig]], stack: AsyncExitStack
-) -> dict[Owner, ServerPool]:
-    stack.push_async_callback(runtime.aclose)
-    pools: dict[Owner, ServerPool] = {None: runtime.pool} if runtime.pool else {}
-    for agent, inline in servers.items():
-        if agent is not None and inline:
-            pools[agent] = runtime.new_pool(_eager(inline), "agent-mcp", agent)
-            stack.push_async_callback(pools[agent].aclose)
-    for pool in pools.values():
-        pool.start()
-    await asyncio.gather(*(pool.ready() for pool in pools.values()))
-    return pools
 
 
 def _tools(server: ServerConfig, pool: ServerPool, before: Sequence[Json], owner: Owner) -> Sequence[Json]:

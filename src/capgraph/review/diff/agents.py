@@ -1,11 +1,11 @@
 """What each agent gained and lost: its tools as assembly gives them, their cost, and its own definition."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import aclosing
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from capgraph.agents.viewpoint import actor_for
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import State, ToolGraph
 from capgraph.core.rules import MODES, Mode
@@ -13,7 +13,7 @@ from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
 from capgraph.review.diff.fields import Difference, Reading, field_changes, is_looser
 from capgraph.review.diff.sides import Side
-from capgraph.review.recording import Owner
+from capgraph.review.reach import Owner, Reach
 from capgraph.session import wire
 
 
@@ -51,15 +51,14 @@ async def see_agents(side: Side) -> dict[Owner, Seen]:
     """The main thread, under None, and every agent. Nothing is started."""
     runtime = wire(side.config, offline=True)
     runtime.snapshot = side.snapshot
-    seen: dict[Owner, Seen] = {}
-    try:
-        for name in (None, *runtime.definitions):
-            actor = actor_for(runtime, name)
-            await actor.open(require=False)
-            seen[name] = Seen(actor.definition, actor.graph, actor.mode, side.config.mode)
-    finally:
-        await runtime.aclose()
-    return seen
+    async with aclosing(runtime):
+        reach = await Reach.of(runtime)
+    return {
+        actor.definition.name if actor.parent else None: Seen(
+            actor.definition, reach.graph(actor), actor.mode, side.config.mode
+        )
+        for actor in reach.cast()
+    }
 
 
 def tool_changes(agent: str, before: Seen | None, after: Seen | None) -> Iterator[ToolChange]:

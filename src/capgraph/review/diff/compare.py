@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
+from capgraph.policy.covering import Covering
 from capgraph.review.diff.agents import Seen, definition_changes, introduction, see_agents, tool_changes
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
-from capgraph.review.diff.covering import Covering
 from capgraph.review.diff.rules import agent_changes, policy_changes
 from capgraph.review.diff.servers import in_force, server_changes
 from capgraph.review.diff.settings import hook_changes, setting_changes
 from capgraph.review.diff.sides import Side, read_side
 from capgraph.review.diff.trees import Repository
-from capgraph.review.recording import Owner, servers_by_owner
+from capgraph.review.reach import Owner, covering_for, servers_by_owner
 
 
 async def diff(root: str, ref: str) -> Diff:
@@ -37,7 +37,7 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
     diagnostics = tuple(_diagnostics(before, after, ref))
     after = replace(after, snapshot=_with_lost_records(before, after))
     old, new = await see_agents(before), await see_agents(after)
-    covering = _covering(before, after)
+    covering = covering_for(after.config, before.config)
     settings = [
         *_file_changes(before, after),
         *policy_changes(before.config.policy, after.config.policy, covering),
@@ -56,13 +56,6 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
         cost = CostChange(label, was.cost if was else Cost(), now.cost if now else Cost())
         costs += [cost] if cost.before != cost.after else []
     return Diff(ref, commit, tuple(tools), tuple(settings), tuple(costs), diagnostics)
-
-
-def _covering(before: Side, after: Side) -> Covering:
-    owned = (servers for side in (before, after) for servers in servers_by_owner(side.config).values())
-    servers = [server for group in owned for server in group]
-    sandboxed = after.config.sandbox.enabled or any(server.sandbox for server in servers)
-    return Covering(after.config.workspace, (server.name for server in servers), sandboxed=sandboxed)
 
 
 def _own_changes(

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.rules import Rule
+from capgraph.policy.covering import Covering, Entry, Listing, entries, listed, may_be_private
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
 from capgraph.review.diff.changes import Change, Effect
-from capgraph.review.diff.covering import Covering, Entry, Listing, entries, may_be_private
 
 _EVERY_TOOL = (Rule("every tool", "*"),)
 
 
 def policy_changes(before: Policy, after: Policy, covering: Covering) -> Iterator[Change]:
-    old, new = _lists(before), _lists(after)
+    old, new = listed(before), listed(after)
     yield from list_changes("allow", old["allow"], new["allow"], covering)
     for change in list_changes("deny", old["deny"], new["deny"], covering):
         yield replace(change, note=_fate(change.before, old["deny"], new)) if change.before else change
@@ -50,11 +50,6 @@ def list_changes(subject: str, old: Sequence[Entry], new: Sequence[Entry], cover
     yield from _changes(subject, covering.uncovered(old, new), "narrows" if granting else "widens", added=False)
 
 
-def _lists(policy: Policy) -> dict[Listing, list[Entry]]:
-    names: tuple[Listing, ...] = ("allow", "ask", "deny")
-    return {name: entries(getattr(policy, name), name) for name in names}
-
-
 def _fate(text: str, denies: Sequence[Entry], now: Mapping[Listing, Sequence[Entry]]) -> str | None:
     """What has become of a deny that no longer holds in full, if its rule is still there."""
     rule = next(entry.rule for entry in denies if str(entry) == text)
@@ -79,4 +74,4 @@ def _matters(disallowed: Entry, agent: AgentDefinition, covering: Covering) -> b
     rule = disallowed.rule
     if agent.tools is None or _declares_servers(agent) or kind_of(rule) in ("read", "edit", "domain"):
         return True
-    return any(covering.overlap(rule.tool, listed.tool) for listed in agent.tools)
+    return any(covering.overlap(rule.tool, own.tool) for own in agent.tools)

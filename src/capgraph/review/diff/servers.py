@@ -16,7 +16,7 @@ from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Effect
 from capgraph.review.diff.fields import Reading, field_changes, guard, harmless, permit, secret_table
 from capgraph.review.diff.sides import Side
-from capgraph.review.recording import Owner, servers_by_owner
+from capgraph.review.reach import Owner, servers_by_owner
 
 _CONTEXT = 40
 _ONLY_WORDS = ("title", "description")

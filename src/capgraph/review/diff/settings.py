@@ -9,11 +9,11 @@ from capgraph.config.load import Config
 from capgraph.core.paths import within
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook, Limits, SandboxSettings
+from capgraph.policy.covering import Covering, Entry, Listing
 from capgraph.policy.paths import placements, shown
 from capgraph.policy.rules import kind_of
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change
-from capgraph.review.diff.covering import Covering, Entry, Listing
 from capgraph.review.diff.fields import Reading, bans, ceiling, field_changes, grants, guard, harmless, permit
 from capgraph.review.diff.rules import list_changes
 

@@ -21,6 +21,7 @@ from capgraph.config.syntax.nodes import MAX_DEPTH
 from capgraph.config.trust import named_scripts
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.diff.trees import Tree, Unreachable, resolve
+from capgraph.review.reach import every_server
 
 _LOCAL_FILE = ".claude/settings.local.json"
 _FILES = (PROJECT_FILE, SNAPSHOT_FILE, ".mcp.json", ".claude/settings.json", ".claude/agents")
@@ -124,10 +125,9 @@ def _snapshot(config: Config) -> tuple[Snapshot, tuple[Diagnostic, ...]]:
 def _scripts(config: Config) -> Iterator[str]:
     agents, root = config.agents.values(), config.workspace.root
     hooks = (*config.hooks, *(hook for agent in agents for hook in agent.hooks))
-    servers = (*config.servers, *(server for agent in agents for server in agent.inline_servers))
     for hook in hooks:
         yield from named_scripts(root, [hook.command])
-    for server in servers:
+    for server in every_server(config):
         yield from named_scripts(root, [*server.command, server.headers_helper or ""], server.cwd or "")
 
 

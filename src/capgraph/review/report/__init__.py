@@ -1,1 +1,1 @@
-"""The HTML report: what it says (`content`), what it keeps to itself (`discretion`), and the file (`page`)."""
+"""Every agent against every tool: the matrix, the flow, and the page that shows them."""

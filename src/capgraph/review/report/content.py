@@ -13,9 +13,9 @@ from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.graph import Node, Stage, Step
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
-from capgraph.review.matrix import Column, Group, Matrix, Standing, matrix_of, standing
 from capgraph.review.reach import Delegation, Reach
 from capgraph.review.report.discretion import Discretion
+from capgraph.review.report.matrix import Column, Group, Matrix, Standing, matrix_of, standing
 
 T = TypeVar("T", bound=Hashable)
 

@@ -7,7 +7,7 @@ from typing import Any
 from capgraph.config.load import Config
 from capgraph.core.text import escaped
 from capgraph.mcp.records import MASK, Recorder
-from capgraph.review.recording import servers_by_owner
+from capgraph.review.reach import every_server
 
 _LONGEST = 2_000
 _CREDENTIAL = re.compile(
@@ -23,7 +23,7 @@ _CREDENTIAL = re.compile(
 
 class Discretion:
     def __init__(self, config: Config) -> None:
-        self._recorder = Recorder(*(server for servers in servers_by_owner(config).values() for server in servers))
+        self._recorder = Recorder(*every_server(config))
         folders = ((config.workspace.root, "."), (config.workspace.home, "~"))
         self._folders = [
             (re.compile(rf"(?<![\w.~-])/?{re.escape(folder)}(?![\w-])"), short)

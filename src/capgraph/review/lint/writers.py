@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -17,8 +17,8 @@ from capgraph.core.tools import ToolInfo
 from capgraph.mcp.definitions import some
 from capgraph.policy.names import ToolNames, tool_named
 from capgraph.policy.rules import kind_of
+from capgraph.review.lint.specimens import FILLER, actions_of, specimens
 from capgraph.review.reach import Reach, judge
-from capgraph.review.specimens import FILLER, Specimens
 from capgraph.shell.values import word_set
 
 _EDITORS = ("Edit", "Write", "NotebookEdit")
@@ -35,13 +35,14 @@ class _Route(Struct, frozen=True):
     """Its author named this very tool, and so knows of it."""
 
 
-def hidden_writers(runtime: Runtime, reach: Reach, specimens: Specimens) -> Iterator[Diagnostic]:
+def hidden_writers(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     """A note where the author named the tool, a person is asked first, and nothing claims otherwise."""
     for name, agent in runtime.config.agents.items():
-        if not (_looks_read_only(agent) and reach.is_available(agent)):
+        if not _looks_read_only(agent) or reach.unavailable(agent):
             continue
-        routes = list(_routes(actor_for(runtime, name), reach, specimens))
-        if delegation := _delegation(runtime, name, reach, specimens):
+        actor = actor_for(runtime, name)
+        routes = list(_routes(actor, reach.tools(actor).values()))
+        if delegation := _delegation(runtime, name, reach):
             routes.append(delegation)
         if routes:
             expected = not _claims(agent) and all(route.listed and route.verdict == "ask" for route in routes)
@@ -77,27 +78,28 @@ def _claims(agent: AgentDefinition) -> bool:
     return withholds or _CLAIM.search(f"{agent.name} {agent.description}") is not None
 
 
-def _routes(actor: Actor, reach: Reach, specimens: Specimens) -> Iterator[_Route]:
+def _routes(actor: Actor, tools: Iterable[ToolInfo]) -> Iterator[_Route]:
     listed = {rule.tool for rule in actor.definition.tools or ()}
-    for name, tool in reach.tools(actor).items():
+    for tool in tools:
+        name = tool.name
         if name in _EDITORS:
             verdict = judge(actor, tool, Writes(posixpath.join(actor.workspace.root, FILLER))).verdict
         elif name in ("Bash", "PowerShell"):
-            verdict = _shell_verdict(actor, tool, specimens)
+            verdict = _shell_verdict(actor, tool)
         else:
             verdict = judge(actor, tool).verdict if _may_write(tool) else "deny"
         if verdict != "deny":
             yield _Route(name, verdict, name in listed)
 
 
-def _shell_verdict(actor: Actor, tool: ToolInfo, specimens: Specimens) -> Verdict:
+def _shell_verdict(actor: Actor, tool: ToolInfo) -> Verdict:
     """The most lenient verdict on a command that may write: any at all, or one that its `tools` confine it to."""
     own = (rule for rule in actor.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
-    commands = [specimens.actions(tool.name, f"touch {FILLER}"), *(one for r in own for one in specimens.commands(r))]
-    writing = [actions for actions in commands if actions is commands[0] or _is_writing(actions)]
+    config = actor.runtime.config
+    confined = (actions for rule in own for actions in specimens(rule, config) if _is_writing(actions))
+    writing = (actions_of(tool.name, f"touch {FILLER}", config), *confined)
     verdicts = {judge(actor, tool, *actions).verdict for actions in writing}
-    sandbox = actor.runtime.config.sandbox
-    if "allow" in verdicts or ("ask" in verdicts and sandbox.enabled and sandbox.auto_allow):
+    if "allow" in verdicts or ("ask" in verdicts and config.sandbox.enabled and config.sandbox.auto_allow):
         return "allow"
     return "ask" if "ask" in verdicts else "deny"
 
@@ -118,12 +120,12 @@ def _may_write(tool: ToolInfo) -> bool:
     return hint is False or not words.isdisjoint(_WRITING) or (hint is not True and words.isdisjoint(_READING))
 
 
-def _delegation(runtime: Runtime, name: str, reach: Reach, specimens: Specimens) -> _Route | None:
+def _delegation(runtime: Runtime, name: str, reach: Reach) -> _Route | None:
     """Subagents lack the Agent tool unless `[roles]` says otherwise, but any agent can be run as the main thread."""
     for actor, when in ((actor_for(runtime, name), ""), (actor_for(runtime, name, "main"), " as the main thread")):
         for delegation in reach.delegations(actor):
-            routes = [route.through for route in _routes(delegation.actor, reach, specimens)]
-            if gained := [tool.name for tool in delegation.gains if tool.name in routes]:
-                tool = min(gained, key=lambda each: each not in _EDITORS)
-                return _Route(f"delegation{when} ({' > '.join(delegation.path)} has {tool})", "ask", listed=False)
+            gains = sorted(delegation.gains, key=lambda tool: tool.name not in _EDITORS)
+            if route := next(_routes(delegation.actor, gains), None):
+                way = f"delegation{when} ({' > '.join(delegation.path)} has {route.through})"
+                return _Route(way, "ask", listed=False)
     return None

@@ -4,43 +4,42 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.tools import Catalogue
 from capgraph.executor.secrets import Masker
-from capgraph.review.lint_agents import hidden_writers
-from capgraph.review.lint_names import misnamed
-from capgraph.review.lint_overlap import overruled, redundant
-from capgraph.review.lint_rules import misleading
-from capgraph.review.reach import Reach
-from capgraph.review.specimens import Specimens
+from capgraph.review.lint.names import misnamed
+from capgraph.review.lint.overlap import overruled, redundant
+from capgraph.review.lint.rules import misleading
+from capgraph.review.lint.uncallable import uncallable
+from capgraph.review.lint.writers import hidden_writers
+from capgraph.review.reach import Reach, covering_for, every_server
 from capgraph.session import wire
 
 
-async def lint(runtime: Runtime, written: Config | None = None, reach: Reach | None = None) -> list[Diagnostic]:
-    """All findings for a runtime whose servers have connected, by file and line.
-
-    `written` is the configuration as it would be if trusted. It is judged, and nothing in it is started.
-    `reach` spares asking the agents' own servers again.
-    """
-    reach = reach or await Reach.of(runtime)
-    config = written or runtime.config
+def lint(reach: Reach, config: Config) -> list[Diagnostic]:
+    """All findings, by file and line. `config` is what would hold if trusted: it is judged, and nothing is started."""
+    runtime = reach.runtime
     judged = wire(replace(config, servers=()))
     judged.environment = replace(runtime.environment, flags=config.flags, search=config.search, roles=config.roles)
-    specimens = Specimens(config)
+    covering = covering_for(config)
     found = (
-        *runtime.diagnostics,
+        *reach.diagnostics,
         *config.diagnostics,
         *_unchecked(reach.catalogue, *reach.inline.values()),
-        *misleading(config, specimens),
-        *overruled(config.policy, specimens),
-        *redundant(config.policy, specimens),
+        *misleading(config),
+        *overruled(config.policy, covering),
+        *redundant(config.policy, covering),
         *misnamed(judged, reach),
-        *hidden_writers(judged, reach, specimens),
+        *hidden_writers(judged, reach),
+        *uncallable(judged, reach, _hinting(config) - _hinting(runtime.config)),
     )
     mask = Masker().text  # remembered commands hold tokens, and CI logs are widely read
     return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)
+
+
+def _hinting(config: Config) -> set[str]:
+    return {server.name for server in every_server(config) if server.trust_hints}
 
 
 def _unchecked(*catalogues: Catalogue) -> Iterator[Diagnostic]:

@@ -6,15 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
-from capgraph.assembly.availability import unavailable
-from capgraph.core.agents import AgentDefinition, Launch, Role
+from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.graph import Node
-from capgraph.core.rules import Mode
 from capgraph.core.tools import ServerStatus, ToolInfo
-from capgraph.review.flow import Flow, flow_of
 from capgraph.review.reach import Reach
+from capgraph.review.report.flow import Flow, flow_of
 
 Standing = Literal["loaded", "deferred", "refused", "removed", "absent"]
 """A state, or `refused` for a visible tool that can never be called, or `absent` for another agent's own."""
@@ -70,26 +66,12 @@ def standing(cell: Node | None) -> Standing:
     return "refused" if cell.refused else cell.state
 
 
-def cast(
-    runtime: Runtime, *, agent: str | None = None, role: Role | None = None, mode: Mode | None = None
-) -> list[Actor]:
-    """The main thread, the user's agents and the built-in ones, each in the role that the Agent tool would give it.
-
-    `role` changes that of `agent`, or without one, of them all.
-    """
-    names = dict.fromkeys((*runtime.config.agents, *runtime.definitions))
-    others = (actor_for(runtime, name, role if agent in (None, name) else None, mode) for name in names)
-    return [actor_for(runtime, None, None, mode), *others]
-
-
 def matrix_of(actors: Sequence[Actor], reach: Reach) -> Matrix:
     return Matrix(tuple(_column(actor, reach) for actor in actors), tuple(_groups(actors, reach)))
 
 
 def _column(actor: Actor, reach: Reach) -> Column:
-    agent = actor.definition
-    why = unavailable(agent, reach.catalogue, reach.inline.get(agent.name))
-    return Column(agent, actor.launch, why, flow_of(reach.graph(actor)))
+    return Column(actor.definition, actor.launch, reach.unavailable(actor.definition), flow_of(reach.graph(actor)))
 
 
 def _groups(actors: Sequence[Actor], reach: Reach) -> Iterator[Group]:

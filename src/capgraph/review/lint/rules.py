@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator
 
 from capgraph.config.load import Config
+from capgraph.core.actions import Runs
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import is_everything
 from capgraph.policy.globs import is_glob
+from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import shown
 from capgraph.policy.rules import kind_of, pattern_of, rule_notes
-from capgraph.review.specimens import Specimens
+from capgraph.review.lint.specimens import specimens
 
 Fault = tuple[str, str]
 """What is wrong, to follow the rule's text, and the remedy."""
@@ -33,13 +35,13 @@ _NOT_GITIGNORE = (
 )
 
 
-def misleading(config: Config, specimens: Specimens) -> Iterator[Diagnostic]:
+def misleading(config: Config) -> Iterator[Diagnostic]:
     policy, agents = config.policy, config.agents.values()
     granting = (*policy.allow, *(rule for agent in agents for rule in agent.tools or ()))
     restricting = (*policy.ask, *policy.deny, *(rule for agent in agents for rule in agent.disallowed))
     for rules, grants in ((granting, True), (restricting, False)):
         for rule in rules:
-            if fault := _fault(rule, config.workspace, specimens, grants):
+            if fault := _fault(rule, config, grants):
                 yield Diagnostic("warning", f"{rule} {fault[0]}", rule.source, fault[1])
     for rule in policy.allow:
         remedy = "allow the commands that you need, such as Bash(python -m pytest *), or rely on the sandbox"
@@ -50,27 +52,34 @@ def misleading(config: Config, specimens: Specimens) -> Iterator[Diagnostic]:
             yield Diagnostic("note", f"{rule} allows every command that no other rule catches", rule.source, remedy)
 
 
-def _fault(rule: Rule, workspace: Workspace, specimens: Specimens, grants: bool) -> Fault | None:
+def _fault(rule: Rule, config: Config, grants: bool) -> Fault | None:
     kind = kind_of(rule)
     if kind == "command":
-        return _command_fault(rule, specimens, grants)
+        return _command_fault(rule, config, grants)
     if kind in ("read", "edit"):
         pattern = pattern_of(rule).removeprefix("!")
         literal = ((what, remedy) for sign, what, remedy in _NOT_GITIGNORE if re.search(sign, pattern))
-        return next(literal, None) or (None if rule_notes(rule, "deny") else _misanchored(rule, pattern, workspace))
+        is_noted = rule_notes(rule, "deny")  # the loader has spoken of its anchor
+        return next(literal, None) or (None if is_noted else _misanchored(rule, pattern, config.workspace))
     return None
 
 
-def _command_fault(rule: Rule, specimens: Specimens, grants: bool) -> Fault | None:
+def _command_fault(rule: Rule, config: Config, grants: bool) -> Fault | None:
     pattern = pattern_of(rule)
     # `test:*` is a usual name for scripts, so a colon is suspect only after the program's name, or alone.
     if stray := re.search(r"(^[\w.-]+| ):\*(?=.)", pattern):
         mended = f"{pattern[: stray.end(1)].rstrip()} *{pattern[stray.end() :]}"
         return "takes its colon literally: :* is special only at the end", f"write {rule.tool}({mended})"
-    if rule.tool != "Bash" or (specimens.matched(rule, grants=grants) and not re.match(_KEYWORD, pattern)):
+    if rule.tool != "Bash" or (_matches_itself(rule, config, grants) and not re.match(_KEYWORD, pattern)):
         return None
     why, remedy = next((why, remedy) for sign, why, remedy in _NOT_ONE_COMMAND if re.search(sign, pattern))
     return f"is dead: {why}", remedy
+
+
+def _matches_itself(rule: Rule, config: Config, grants: bool) -> bool:
+    alone = RuleList([rule], granting=grants).commands(rule.tool)
+    runs = (action for actions in specimens(rule, config) for action in actions if isinstance(action, Runs))
+    return any(map(alone.allowing if grants else alone.catching, runs))
 
 
 def _misanchored(rule: Rule, pattern: str, workspace: Workspace) -> Fault | None:

@@ -2,8 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -14,13 +16,18 @@ from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.policy.command_patterns import Command, Pattern
+from capgraph.policy.commands import CommandRules
 from capgraph.policy.domains import canonical_host, domain_matches
 from capgraph.policy.paths import placements
+from capgraph.policy.policy import Policy
 from capgraph.policy.rules import host_of, kind_of, parameter_of, pattern_of, why_not_granting
 from capgraph.policy.wildcards import wildcard_matches
 from capgraph.shell.analysis import analyse
+from capgraph.shell.programs import program_name
 
 Listing = Literal["allow", "ask", "deny", "tools", "disallowedTools"]
+_Stem = tuple[str, ...]
+"""How all that a rule matches begins: a tool's name, then a program and a word, or a host's labels; or a path."""
 
 _PUBLIC_HOST = re.compile(r"(?:[\w*-]+\.)+(?!(?:localhost|local|internal|lan|home|arpa)$)[a-z][a-z0-9-]+")
 
@@ -54,6 +61,11 @@ def entries(rules: Sequence[Rule], listing: Listing) -> list[Entry]:
     return found[::-1]
 
 
+def listed(policy: Policy) -> dict[Listing, list[Entry]]:
+    names: tuple[Listing, ...] = ("allow", "ask", "deny")
+    return {name: entries(getattr(policy, name), name) for name in names}
+
+
 def _lifts(exemption: Rule, rule: Rule, listing: Listing) -> bool:
     files = {each.source.file if each.source else None for each in (exemption, rule)}
     alike = kind_of(exemption) == kind_of(rule) and (listing != "tools" or exemption.tool == rule.tool)
@@ -74,19 +86,28 @@ class Covering:
         """With a server named `a__b`, the shape of a name does not tell whose tools it means."""
         self._paths = cache(self._read_paths)
         self._pattern = cache(_command_pattern)
+        self._runs = cache(self._read_runs)
 
     def uncovered(self, narrow: Iterable[Entry], wide: Sequence[Entry]) -> list[Entry]:
         """Those of `narrow` that no one entry of `wide` stands for. Each text is given once."""
         unchanged = {(entry.listing, str(entry)) for entry in wide}
         others = {str(entry): entry for entry in narrow if (entry.listing, str(entry)) not in unchanged}
-        shelves: dict[str, list[Entry]] = {}
-        for entry in wide if others else ():
-            shelves.setdefault(self._shelf(entry), []).append(entry)
+        wider = self.among(wide if others else ())
+        return [entry for entry in others.values() if next(wider(entry), None) is None]
 
-        def is_covered(entry: Entry) -> bool:
-            return any(self.covers(other, entry) for key in {self._shelf(entry), ""} for other in shelves.get(key, ()))
+    def among(self, wide: Sequence[Entry]) -> Callable[[Entry], Iterator[Entry]]:
+        """A look-up of those that cover an entry, in their order. Long lists are not tried pair by pair."""
+        filed: dict[_Stem, list[int]] = {}
+        for at, entry in enumerate(wide):
+            for stem in self._stems(entry):
+                filed.setdefault(stem, []).append(at)
 
-        return [entry for entry in others.values() if not is_covered(entry)]
+        def wider(narrow: Entry) -> Iterator[Entry]:
+            starts = {stem[:end] for stem in self._sought(narrow) for end in range(len(stem) + 1)}
+            candidates = sorted({at for start in starts for at in filed.get(start, ())})
+            return (wide[at] for at in candidates if self.covers(wide[at], narrow))
+
+        return wider
 
     def covers(self, wide: Entry, narrow: Entry) -> bool:
         kind, wide_kind = kind_of(narrow.rule), kind_of(wide.rule)
@@ -113,14 +134,26 @@ class Covering:
         heads = [re.sub(r"[^A-Za-z0-9]", "_", _as_glob(name).partition("*")[0]) for name in (one, other)]
         return self._ambiguous or heads[0].startswith(heads[1]) or heads[1].startswith(heads[0])
 
-    def _shelf(self, entry: Entry) -> str:
-        """The one program or top folder that a rule is about, if any, so that long lists are not tried pair by pair."""
-        kind, depth = kind_of(entry.rule), posix(self._workspace.root).count("/")
+    def _stems(self, entry: Entry) -> list[_Stem]:
+        rule, kind = entry.rule, kind_of(entry.rule)
+        if kind in ("read", "edit"):
+            return [_fixed("/", *names) for names in self._paths(entry)]
         if kind == "command":
-            return self._pattern(entry.rule).program
-        tops = {"/".join(names[: depth + 1]) for names in self._paths(entry)} if kind in ("read", "edit") else set()
-        top = tops.pop() if len(tops) == 1 else ""
-        return top if top.count("/") == depth and not globs.is_glob(top) else ""
+            return [_fixed(rule.tool, self._pattern(rule).program, self._pattern(rule).key)]
+        if kind == "domain":
+            return [_fixed(rule.tool, *reversed(canonical_host(host_of(rule)).partition(":")[0].split(".")))]
+        return [_fixed(*rule.tool.split("__"))]
+
+    def _sought(self, entry: Entry) -> list[_Stem]:
+        """The stem of any rule that covers it is a start of one of these."""
+        rule, kind = entry.rule, kind_of(entry.rule)
+        stems = [*self._stems(entry), (rule.tool,), (kind.title(),)]
+        if kind == "command":
+            pattern = self._pattern(rule)
+            runs = self._runs(pattern) if entry.granting else ()
+            for words in filter(None, (pattern.words, *(run.argv for run in runs))):
+                stems += ((rule.tool, program_name(words[0]), word) for word in words)
+        return stems
 
     def _whole(self, wide: Entry, narrow: Entry) -> bool:
         """A bare name says less to the sandbox than a path or a domain does, and auto-allow passes over its ask."""
@@ -146,21 +179,32 @@ class Covering:
         forms = list(_forms(inner))
         if forms == list(_forms(outer)):
             return True
-        if narrow.granting:
-            return all(map(outer.matches, forms)) and not self._needs_spelling_out(inner)
+        literal = all(map(outer.matches, forms))
+        if wide.granting:
+            return literal and not self._needs_spelling_out(inner)
+        if literal and narrow.granting:
+            return True
         if "*" in "".join(outer.words)[:-1] or outer.is_exact:
             return False
         # An open-ended deny also catches by meaning: `rm -r *` catches whatever starts with `rm -fr`.
+        if narrow.granting:
+            return any(map(CommandRules([outer.rule]).catching, self._runs(inner)))
         start = inner.words[: inner.fixed]
-        by_meaning = bool(start) and outer.program in ("", inner.program) and outer.catches(Command(start))
-        return by_meaning or all(map(outer.matches, forms))
+        return literal or (bool(start) and outer.program in ("", inner.program) and outer.catches(Command(start)))
 
     def _needs_spelling_out(self, pattern: Pattern) -> bool:
         """An exact rule allows a command with a risky option, and one with `X=1` that setting. No wildcard does."""
         if "=" in pattern.words[0] or not pattern.is_exact or pattern.rule.tool != "Bash":
             return "=" in pattern.words[0] or pattern.is_exact
-        actions = analyse(pattern_of(pattern.rule), cwd=self._workspace.root, workspace=self._workspace)
-        return any(isinstance(action, Runs) and (action.caveat or action.prefix) for action in actions)
+        return any(run.caveat or run.prefix for run in self._runs(pattern))
+
+    def _read_runs(self, pattern: Pattern) -> list[Runs]:
+        """What the words ahead of its first wildcard run: `timeout 5 rm *` runs rm too."""
+        if pattern.rule.tool != "Bash":
+            return []
+        command = pattern_of(pattern.rule) if pattern.is_exact else shlex.join(pattern.words[: pattern.fixed])
+        actions = analyse(command, cwd=self._workspace.root, workspace=self._workspace)
+        return [action for action in actions if isinstance(action, Runs)]
 
     def _path(self, wide: Entry, narrow: Entry) -> bool:
         outer, inner = self._paths(wide), self._paths(narrow)
@@ -184,6 +228,10 @@ class Covering:
             for folder in {start, posix(self._workspace.files.real(start)) if follows_links else start}:
                 readings.add((*(globs.escape(name) for name in folder.split("/") if name), *rest))
         return frozenset(readings)
+
+
+def _fixed(*parts: str) -> _Stem:
+    return tuple(takewhile(lambda part: part and not globs.is_glob(part), parts))
 
 
 def _as_glob(name: str) -> str:

@@ -12,8 +12,8 @@ from capgraph.agents.viewpoint import actor_for
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.graph import State
 from capgraph.core.settings import Environment
-from capgraph.review.expectations import Expectation, Standpoint
-from capgraph.review.reach import inline_catalogues
+from capgraph.review.expectations.reading import Expectation, Standpoint
+from capgraph.review.reach import Reach
 
 _SATISFYING: Mapping[str, tuple[State, ...]] = {
     "sees": ("loaded", "deferred"),
@@ -51,7 +51,7 @@ async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -
     shared = {tool.name for tool in runtime.catalogue.tools}
     if all(each.tool in shared for each in expectations if each.wanted in ("does_not_see", "deny")):
         return set()
-    return {tool.name for catalogue in (await inline_catalogues(runtime)).values() for tool in catalogue.tools}
+    return {tool.name for catalogue in (await Reach.of(runtime)).inline.values() for tool in catalogue.tools}
 
 
 def _environment(usual: Environment, standpoint: Standpoint) -> Environment:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.text import counted, printable
-from capgraph.review.flow import Passage, Share, exit_of, flow_of
+from capgraph.review.report.flow import Passage, Share, exit_of, flow_of
 
 _NAMED = 5
 _NAME_LENGTH = 40

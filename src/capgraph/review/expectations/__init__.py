@@ -1,0 +1,1 @@
+"""What `capgraph test` checks: a file of expectations, and their trial."""

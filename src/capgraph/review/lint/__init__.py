@@ -1,0 +1,1 @@
+"""Faults in a configuration. `findings` gathers them, and each other module knows one kind."""

@@ -1,0 +1,65 @@
+"""Rules that other rules leave nothing to do."""
+
+from collections.abc import Iterator, Sequence
+
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.mcp.definitions import some
+from capgraph.policy.command_patterns import Pattern
+from capgraph.policy.covering import Covering, Entry, listed
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules import kind_of
+
+
+def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
+    """Deny beats ask, and ask beats allow, however specific the loser is."""
+    lists = listed(policy)
+    for losers, stricter in ((lists["allow"], lists["deny"] + lists["ask"]), (lists["ask"], lists["deny"])):
+        winners = covering.among(stricter)
+        for loser in losers if stricter else ():
+            if winner := next(winners(loser), None):
+                fate = "dead" if winner.listing == "deny" else "shadowed"
+                where = f" ({winner.rule.source})" if winner.rule.source else ""
+                yield Diagnostic(
+                    "warning",
+                    f"{loser.listing} rule {loser} is {fate}: "
+                    f"{winner.listing} rule {winner}{where} catches all that it matches",
+                    loser.rule.source,
+                    f"remove it, or narrow the {winner.listing} rule, which wins however specific this one is",
+                )
+
+
+def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
+    """Within one file only: a project's rule still serves those who lack this user's settings."""
+    files: dict[tuple[str, str | None], list[Entry]] = {}
+    for entry in (entry for entries in listed(policy).values() for entry in entries):
+        files.setdefault((entry.listing, entry.rule.source.file if entry.rule.source else None), []).append(entry)
+    for entries in files.values():
+        for wider, idle in _idle_under(entries, covering).items():
+            source = wider.rule.source
+            line = f" (line {source.line})" if source and source.line else ""
+            message = f"{wider.listing} rule {wider}{line} shadows {some([str(entry) for entry in idle])}"
+            remedy = f"remove {'them' if len(idle) > 1 else 'it'}, or narrow the wider rule"
+            yield Diagnostic("note", message, idle[0].rule.source, remedy)
+
+
+def _idle_under(entries: Sequence[Entry], covering: Covering) -> dict[Entry, list[Entry]]:
+    """Those that can go, each under one that stays. Of two that say the same, the later goes."""
+    wider, staying = covering.among(entries), set(map(id, entries))
+
+    def keeper(entry: Entry) -> Entry | None:
+        others = (other for other in wider(entry) if other is not entry and id(other) in staying)
+        return next((other for other in others if _is_plainly_wider(other, entry)), None)
+
+    for entry in reversed(entries):
+        if keeper(entry):
+            staying.remove(id(entry))
+    groups: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        if id(entry) not in staying and (kept := keeper(entry)):
+            groups.setdefault(kept, []).append(entry)
+    return groups
+
+
+def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
+    """Other products read the same file by the letter, and to them `push -f` beside `push --force` is not idle."""
+    return kind_of(wider.rule) != "command" or Pattern(wider.rule).matches(Pattern(entry.rule).words)

@@ -1,0 +1,50 @@
+"""Entries in an agent's `tools` and `mcpServers` that give it nothing that it can call."""
+
+from collections.abc import Collection, Iterator
+
+from capgraph.agents.actor import Actor
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.viewpoint import actor_for
+from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.graph import Node, Step
+from capgraph.mcp.definitions import some
+from capgraph.policy.names import ToolNames
+from capgraph.review.reach import Reach
+
+
+def uncallable(runtime: Runtime, reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
+    """A warning where the model is shown the tool all the same. The servers `undecided` may grant more once trusted."""
+    for name, agent in runtime.config.agents.items():
+        actor = actor_for(runtime, name, mode="default")  # a session that only starts in plan mode is no obstacle
+        faults: dict[tuple[bool, Step], list[str]] = {}
+        for entry, nodes in _given(actor, reach).items():
+            obstacles = [_obstacle(actor, node) for node in nodes]
+            if obstacles[0] and all(obstacles) and not (nodes[0].tool and nodes[0].tool.server in undecided):
+                faults.setdefault((nodes[0].state != "removed", obstacles[0]), []).append(entry)
+        for (is_shown, step), entries in faults.items():
+            yield Diagnostic(
+                "warning" if is_shown else "note",
+                f"agent {name} lists {some(entries)}, which it can never call: {step}",
+                agent.tools_source or agent.source,
+                f"drop {'them' if len(entries) > 1 else 'it'}, or {step.remedy}",
+            )
+
+
+def _given(actor: Actor, reach: Reach) -> dict[str, list[Node]]:
+    """The tools that each entry stands for."""
+    agent, given = actor.definition, dict[str, list[Node]]()
+    names = ToolNames(agent.tools or ())
+    for node in reach.graph(actor).nodes:
+        if node.tool and node.tool.origin == "agent-mcp":
+            given.setdefault(f"server {node.tool.server}", []).append(node)
+        elif node.tool:
+            for rule in names.matching(node.tool):
+                given.setdefault(rule.text, []).append(node)
+    return given
+
+
+def _obstacle(actor: Actor, node: Node) -> Step | None:
+    """Another platform or flag may bring a tool back, and so may running the agent as the main thread."""
+    last = node.trail[-1]
+    is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and actor.definition.background)
+    return last if node.state == "removed" and is_final else node.refused
