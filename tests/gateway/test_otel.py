@@ -10,7 +10,7 @@ from capgraph import Policy, Session
 from capgraph.core.messages import ToolCall, ToolResult, Usage
 from capgraph.events import AgentFinished, AgentStarted, CallFinished, CallStarted
 from capgraph.integrations.otel import Spans
-from tests.support.gateway import over_stdio
+from tests.support.gateway import Posting, over_http
 from tests.support.servers import entry
 
 
@@ -56,7 +56,11 @@ def test_agents_nest():
     assert main.attributes["gen_ai.usage.input_tokens"] == 7
 
 
-async def test_the_gateway_exports_over_otlp(project, monkeypatch):
+def parent(digit):
+    return f"00-{digit * 32}-{digit * 16}-01"
+
+
+async def test_the_gateway_exports_over_otlp_within_the_clients_trace(project, monkeypatch):
     received = []
 
     class Collector(BaseHTTPRequestHandler):
@@ -67,11 +71,17 @@ async def test_the_gateway_exports_over_otlp(project, monkeypatch):
 
     project.write(".mcp.json", {"mcpServers": {"wiki": entry()}})
     with HTTPServer(("127.0.0.1", 0), Collector) as collector:
-        threading.Thread(target=collector.handle_request, daemon=True).start()
+        threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{collector.server_port}/v1/traces")
         monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        async with over_stdio(project, "--otel", "--tool-search", "off") as client:
-            await client.call("wiki__echo")
-    [span] = received[0].resource_spans[0].scope_spans[0].spans
-    assert span.name == "execute_tool wiki__echo"
+        async with over_http(project, "--otel") as served, Posting(served.url) as client:
+            await client.request("tools/call", name="wiki__echo", _meta={"traceparent": parent("a")})
+            await client.post({"traceparent": parent("b")}, id=0, method="tools/call", params={"name": "wiki__echo"})
+            for junk in (7, "00-junk"):
+                await client.request("tools/call", name="wiki__echo", _meta={"traceparent": junk})
+        collector.shutdown()
+    spans = [span for export in received for span in export.resource_spans[0].scope_spans[0].spans]
+    assert {span.name for span in spans} == {"execute_tool wiki__echo"}
+    assert [span.parent_span_id.hex() for span in spans] == ["a" * 16, "b" * 16, "", ""]
+    assert spans[0].trace_id.hex() == "a" * 32

@@ -32,12 +32,19 @@ async def test_rules_and_a_broken_edit(project):
         project.permissions(defaultMode="plan", allow=["mcp__wiki"])
         await client.receive(is_list_change)  # with no request to prompt it
         assert "plan" in text_of(await client.call("wiki__purge"))
+        await client.served.says("no longer denied: mcp__wiki__purge")
+
+        project.permissions(allow=["mcp__wiki"], ask=["mcp__wiki__purge"])
+        assert not (await client.call("wiki__echo"))["isError"]
+        (project.root / ".claude/settings.json").unlink()
+        assert "allowing: mcp__wiki__echo" in text_of(await client.call("wiki__echo"))
+        await client.served.says("no longer an ask rule: mcp__wiki__purge")
 
 
 async def test_what_needs_a_restart_says_so(project):
     async with over_stdio(project) as client:
         project.write("capgraph.toml", "[gateway]\ndispatch = true")
-        assert list(await client.tools()) == ["ToolSearch"]
+        assert list(await client.tools()) == ["CallTool", "ToolSearch"]
         await client.served.says("the change to `gateway.dispatch` applies only after a restart")
 
 

@@ -81,7 +81,7 @@ async def test_as_a_filtering_proxy(project, log, transport, version):
 
         large = await client.call_tool("wiki__structured", {"n": 1, "pad": "x" * 100_000})
         assert not large.is_error and len(large.structured_content["pad"]) == 100_000
-        assert len(text_of(large)) < 10_000 and "smaller part" in text_of(large)
+        assert len(text_of(large)) < 50_000 and "smaller part" in text_of(large)
         huge = await client.call_tool("wiki__structured", {"n": 1, "pad": "x" * 2_000_000})
         assert huge.is_error and huge.structured_content is None and "The tool did run" in text_of(huge)
 
@@ -120,7 +120,7 @@ async def test_deferral(project, log, transport, version):
 
     async with connected(project, transport, version, message_handler=handle) as client:
         tools = await listed(client)
-        assert set(tools) == ({"ToolSearch"} if version == LEGACY else {"ToolSearch", "CallTool"})
+        assert set(tools) == {"ToolSearch", "CallTool"} and tools["ToolSearch"].annotations.read_only_hint
         announced = tools["ToolSearch"].description
         assert "wiki__echo" in announced and "purge" not in announced and "mcp__" not in announced
         assert "ToolSearch" in client.instructions
@@ -129,7 +129,7 @@ async def test_deferral(project, log, transport, version):
         assert "wiki__echo" in found and "No tool is named wiki__purge" in found and "mcp__" not in found
         if version == LEGACY:
             await asyncio.wait_for(changed.wait(), 30)
-            assert list(await listed(client)) == ["ToolSearch", "wiki__echo", "wiki__publish"]
+            assert list(await listed(client)) == ["CallTool", "ToolSearch", "wiki__echo", "wiki__publish"]
             assert 'select:wiki__image"' in text_of(await client.call_tool("wiki__image"))
             result = await client.call_tool("wiki__echo", {"text": "hi"})
         else:
@@ -144,7 +144,7 @@ async def test_deferral(project, log, transport, version):
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_subscriber_hears_of_changes(project, log, transport):
     async with connected(project, transport, MODERN) as client, client.listen(tools_list_changed=True) as changes:
-        assert ("CallTool" in await listed(client)) == (transport == "http")
+        assert "wiki__echo" not in await listed(client)
         if transport == "stdio":
             await client.call_tool("ToolSearch", {"query": "select:wiki__echo"})
             await asyncio.wait_for(anext(changes), 30)

@@ -87,7 +87,7 @@ async def test_names_are_legal_unique_and_short_and_rules_keep_theirs(project, h
             for tool in listed
             if tool != f"{long}_2"
         )
-        assert (await client.call("mcp__a__odd"))["isError"]
+        assert (await client.call(f"mcp__a__{long}_2"))["isError"]
     [audit] = home.rglob("audit.jsonl")
     allowed = [line for line in map(json.loads, audit.read_text().splitlines()) if line["outcome"] == "allowed"]
     assert len(allowed) == len(tools) and all(line["tool"].startswith("mcp__") for line in allowed)
@@ -105,7 +105,7 @@ async def test_results_pass_through_unless_they_are_too_large(project):
         assert await client.call("wiki__reply", result=given) == given
         assert (await client.call("wiki__reply", result={"content": ["bare"]}))["content"][0]["text"] == "bare"
         big = await client.call("wiki__big", size=5_000_000)
-        assert not big["isError"] and len(text_of(big)) < 10_000 and "of 5,000,000 characters" in text_of(big)
+        assert not big["isError"] and len(text_of(big)) < 50_000 and "of 5,000,000 characters" in text_of(big)
         assert "may have taken effect" in text_of(await client.call("wiki__die"))
 
 

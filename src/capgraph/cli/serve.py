@@ -16,7 +16,7 @@ from capgraph.gateway.gateway import Gateway
 @click.command()
 @click.option("--http", metavar="HOST:PORT", help="Serve streamable HTTP at /mcp. Port 0 picks one. Default: stdio.")
 @click.option("--builtins", is_flag=True, help="Offer Bash, Read, Edit and the other built-in tools too.")
-@click.option("--dispatch", is_flag=True, help="Call found tools through CallTool, for clients that never list again.")
+@click.option("--dispatch", is_flag=True, help="Keep the tool list fixed: call found tools only through CallTool.")
 @click.option("--otel", is_flag=True, help="Export calls and decisions as OpenTelemetry spans.")
 @with_viewpoint
 def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
@@ -32,9 +32,10 @@ def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, o
     gateway = Gateway(runtime, reload, tell, agent=view.agent, mode=view.mode, address=address, dispatch=dispatch)
     with ExitStack() as stack:
         if otel or gateway.settings.otel:
-            from capgraph.integrations.otel import exporting
+            from capgraph.cli.tracing import continuing, exporting
 
             runtime.listeners.append(stack.enter_context(exporting()))
+            gateway.traced = continuing
         if address:
             from capgraph.gateway.listener import serve_http
 

@@ -1,14 +1,15 @@
 """One `tools/call`, from the request to the executor and back."""
 
 import os
+from contextlib import AsyncExitStack
 
 from capgraph.core.events import CallProgress
 from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Approval, ApprovalRequest
-from capgraph.core.tools import Json
-from capgraph.executor.lookup import unwrap
+from capgraph.core.tools import SEARCH_TOOL, Json
+from capgraph.executor.caller import Outcome
 from capgraph.gateway import asking
-from capgraph.gateway.client import Client
+from capgraph.gateway.client import Abilities, Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.guest import relays
 from capgraph.gateway.results import Relay, wire_result
@@ -20,43 +21,57 @@ LIST_CHANGED = "notifications/tools/list_changed"
 class Call:
     """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
 
-    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, capabilities: Json) -> None:
+    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: Abilities) -> None:
         name, arguments = request.params.get("name"), request.params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise RpcError(INVALID_PARAMS, "tools/call takes a `name`, and `arguments` as an object")
         self.gateway, self.client, self.request, self.send = gateway, client, request, send
         self.call = ToolCall(f"call_{os.urandom(6).hex()}", name, arguments or {})
         self.may_remember = client.kind != "anonymous" and not gateway.runtime.config.managed_rules_only
-        self.askable = "elicitation" in capabilities
-        self._capabilities = capabilities
+        self.askable = "elicitation" in abilities.capabilities
+        self._version, self._capabilities = abilities.version, abilities.capabilities
         self._reports = 0
 
     async def run(self) -> Json:
-        client, guest, call = self.client, self.client.guest, self.call
-        if client.kind == "anonymous":  # nothing tells it from the next client, so it can hold nothing loaded
-            meant = unwrap(call, guest.offered).name
-            if guest.offered.state(meant) == "deferred":
-                guest.load([meant])
         found: list[Relay] = []
         relays.set(found)
-        [outcome] = await self.gateway.runtime.executor.run(
-            guest,
-            guest.offered,
-            [call],
-            approver=self.approve if asking.can_ask(self._capabilities) else None,
-            elicitor=self._elicit if self.askable else None,
-            on_progress=self._progress,
-        )
-        if outcome.result.found:
-            await client.save_found()
+        with self.gateway.traced(self.request.meta):
+            result = (await self._execute()).result
+        if result.found:
+            await self.client.save_found()
             self._announce()
         return wire_result(
-            outcome.result,
+            result,
             found[0] if found else None,
-            modern=self.request.modern,
-            hooked=any(hook.event == "PostToolUse" for hook in guest.hooks),
+            version=self._version,
+            hooked=any(hook.event == "PostToolUse" for hook in self.client.guest.hooks),
             spill_folder=self.gateway.spill_folder,
         )
+
+    async def _execute(self) -> Outcome:
+        """Calls of servers' tools run side by side, as they would with no gateway between."""
+        client, guest = self.client, self.client.guest
+        call = guest.meant_by(self.call)
+        node = guest.offered.by_name.get(call.name)
+        if node and node.state == "deferred":
+            async with client.searching:  # a search that was sent just before may be loading it
+                pass
+        async with AsyncExitStack() as stack:
+            await_turn = None
+            if call.name == SEARCH_TOOL:
+                await stack.enter_async_context(client.searching)
+            elif node and node.tool and node.tool.server is None:
+                await_turn = await stack.enter_async_context(client.turns.take())
+            [outcome] = await self.gateway.runtime.executor.run(
+                guest,
+                guest.offered,
+                [call],
+                approver=self.approve if asking.can_ask(self._capabilities) else None,
+                elicitor=self._elicit if self.askable else None,
+                on_progress=self._progress,
+                await_turn=await_turn,
+            )
+        return outcome
 
     async def approve(self, request: ApprovalRequest) -> Approval:
         answer = await self.ask(asking.question(request, may_remember=self.may_remember))

@@ -5,19 +5,28 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 
 from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Json
+from capgraph.executor.turns import Turns
 from capgraph.gateway.guest import Guest
 from capgraph.gateway.offer import definition
 from capgraph.gateway.rpc import encode
 from capgraph.gateway.store import Store
+from capgraph.mcp.client import LEGACY
 from capgraph.policy.rules import parse_rule
 
 Kind = Literal["stdio", "session", "token", "anonymous"]
 """What tells it from other clients. The last two have no session: they speak 2026-07-28 over HTTP."""
+
+
+class Abilities(Struct, frozen=True):
+    """What a client said of itself: in its handshake, or from 2026-07-28 in the request."""
+
+    version: str = LEGACY[-1]
+    capabilities: Json = {}
 
 
 class Client:
@@ -25,8 +34,10 @@ class Client:
 
     def __init__(self, key: str, kind: Kind, guest: Guest, store: Store, *, seconds: float, lists_found: bool) -> None:
         self.key, self.kind, self.guest = key, kind, guest
-        self.capabilities: Json | None = None
-        """From its handshake. None until there has been one."""
+        self.abilities = Abilities()
+        self.turns = Turns()
+        """For its calls of built-ins, which share a working folder and files."""
+        self.searching = asyncio.Lock()
         self.streams: list[Callable[[], None]] = []
         """Each tells it that the list has changed."""
         self.requests: set[asyncio.Task[Any]] = set()
@@ -70,13 +81,13 @@ class Client:
         by_kind: dict[str, list[str]] = {"hello": [], "load": [], "allow": []}
         for kind, _, value in (entry.partition(" ") for entry in entries):
             by_kind[kind].append(value)
-        self.capabilities = json.decode(by_kind["hello"][0]) if by_kind["hello"] else None
+        self.abilities = json.decode(by_kind["hello"][0], type=Abilities) if by_kind["hello"] else Abilities()
         self.guest.load(by_kind["load"])
         self.guest.approved = tuple(map(parse_rule, by_kind["allow"]))
 
-    async def greeted(self, capabilities: Json) -> None:
-        self.capabilities = capabilities
-        await self._keep([f"hello {encode(capabilities).decode()}"])
+    async def greeted(self, abilities: Abilities) -> None:
+        self.abilities = abilities
+        await self._keep([f"hello {encode(abilities).decode()}"])
 
     async def save_found(self) -> None:
         await self._keep([f"load {tool.name}" for tool in self.guest.graph.found])

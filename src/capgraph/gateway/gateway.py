@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.runtime import Runtime, UnknownAgent
@@ -11,6 +11,7 @@ from capgraph.config.load import Config
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.events import Event, Warned
 from capgraph.core.rules import Mode
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.gateway.access import Access, Address, Grant
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.guest import Guest
@@ -49,6 +50,9 @@ class Gateway:
         self.settings = settings = read_settings(config)
         self.access = Access(address, config, settings, agent) if address else None
         self.dispatch = dispatch or settings.dispatch or config.search.dispatch
+        self.has_builtins = bool(runtime.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
+        self.traced: Callable[[Json], AbstractContextManager[object]] = nullcontext
+        """Each call runs within what this makes of its `_meta`."""
         self.store = _store(settings.redis_url if address else None, settings.redis_prefix)
         self.watch = Watch(config.files, self._reload)
         self.spill_folder = project_folder(config.workspace.root, "results")
@@ -91,9 +95,9 @@ class Gateway:
             idle = [(client, owner) for client, owner in self._clients.values() if not client.requests]
             if not idle:
                 raise Full(f"The gateway is at its limit of {self.settings.max_sessions} sessions (max_sessions).")
-            self.dismiss(min(idle, key=lambda pair: (pair[1] != grant, pair[0].last_used))[0], forget=True)
+            self._retire(min(idle, key=lambda pair: (pair[1] != grant, pair[0].last_used))[0])
         by_list = kind in ("stdio", "session") and not self.dispatch
-        guest = Guest(self.runtime, self._offer, grant.agent, self._mode, dispatch=not by_list)
+        guest = Guest(self.runtime, self._offer, grant.agent, self._mode, shared=kind == "anonymous")
         client = Client(key, kind, guest, self.store, seconds=self.settings.idle_seconds, lists_found=by_list)
         self._clients[key] = client, grant
         return client
@@ -112,6 +116,9 @@ class Gateway:
             self._chores.add(chore := asyncio.create_task(close()))
             chore.add_done_callback(self._chores.discard)
 
+    def _retire(self, client: Client) -> None:
+        self.dismiss(client, forget=not self.store.shared)  # idle here, it may be busy on another replica
+
     async def finish_parked(self) -> None:
         """Wait for calls that no request holds open, if another replica can still bring their answers."""
         if self.store.shared and (calls := [call for client, _ in self._clients.values() for call in client.requests]):
@@ -128,7 +135,7 @@ class Gateway:
             long_ago = time.monotonic() - self.settings.idle_seconds
             for client, _ in list(self._clients.values()):
                 if client.kind != "stdio" and not client.requests and client.last_used < long_ago:
-                    self.dismiss(client, forget=not self.store.shared)  # it may be busy on another replica
+                    self._retire(client)
 
     # What changes
 
@@ -189,9 +196,8 @@ class Gateway:
         if self.access:
             self.access.follow(config, settings)
         self.tell(Diagnostic("note", "the configuration changed, and was reloaded"))
-        was, now = _fixed(before, self.settings), _fixed(config, settings)
-        for key in (key for key in now if now[key] != was[key]):
-            self.tell(Diagnostic("warning", f"the change to `{key}` applies only after a restart"))
+        for warning in (*_dropped_rules(before, config), *_not_applied(before, self.settings, config, settings)):
+            self.tell(warning)
         self.stale, self.settings = False, settings
         runtime.reconfigure(config)
         runtime.start()
@@ -201,6 +207,23 @@ class Gateway:
             else:
                 client.guest.follow_config()
         self._changed()
+
+
+def _dropped_rules(before: Config, after: Config) -> Iterator[Diagnostic]:
+    """A file that was deleted or emptied by accident is a sound policy, and a looser one."""
+    kept = {rule.text for rule in after.policy.deny}
+    if dropped := [rule.text for rule in before.policy.deny if rule.text not in kept]:
+        yield Diagnostic("warning", f"no longer denied: {', '.join(dropped)}")
+    kept.update(rule.text for rule in after.policy.ask)
+    if dropped := [rule.text for rule in before.policy.ask if rule.text not in kept]:
+        yield Diagnostic("warning", f"no longer an ask rule: {', '.join(dropped)}")
+
+
+def _not_applied(before: Config, old: Settings, after: Config, new: Settings) -> Iterator[Diagnostic]:
+    was = _fixed(before, old)
+    for key, value in _fixed(after, new).items():
+        if value != was[key]:
+            yield Diagnostic("warning", f"the change to `{key}` applies only after a restart")
 
 
 def _fixed(config: Config, settings: Settings) -> dict[str, object]:

@@ -9,8 +9,11 @@ from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Tree
 from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
+from capgraph.core.settings import Model
+from capgraph.executor.lookup import unwrap
 from capgraph.gateway.offer import Offer
 from capgraph.gateway.results import Relay
 from capgraph.mcp.server import ServerTool
@@ -23,30 +26,31 @@ relays: ContextVar[list[Relay]] = ContextVar("relays")
 class Guest(Actor):
     """A main thread that knows tools by their offered names, and whose approvals are its own."""
 
-    def __init__(self, runtime: Runtime, offer: Offer, agent: str | None, mode: Mode | None, *, dispatch: bool) -> None:
-        self._offer, self._agent, self._asked_mode = offer, agent, mode
+    def __init__(self, runtime: Runtime, offer: Offer, agent: str | None, mode: Mode | None, *, shared: bool) -> None:
+        """One that is `shared` stands for clients that cannot be told apart, so it holds nothing loaded."""
+        self._offer, self._agent, self._asked_mode, self._shared = offer, agent, mode, shared
         definition = runtime.definition(agent)
         self._given_mode = mode or definition.mode or runtime.config.mode
         tree = Tree(runtime)
-        super().__init__(runtime, tree, definition, self._given_mode, tree.model(definition.model))
-        self.defer_by(dispatch=dispatch)
+        super().__init__(runtime, tree, definition, self._given_mode, _dispatching(tree.model(definition.model)))
         self.approved: tuple[Rule, ...] = ()
         self._merged: tuple[Policy, tuple[Rule, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
-
-    def defer_by(self, *, dispatch: bool) -> None:
-        """The client's model is not ours to know, so no provider's own kind of deferral applies."""
-        model = self.tree.model(self.definition.model)
-        if model.abilities.deferral not in ("none", "dispatch"):
-            model = replace(model, abilities=replace(model.abilities, deferral="dispatch" if dispatch else "append"))
-        self.model = model
 
     @property
     def offered(self) -> ToolGraph:
         graph = self.graph
         if self._offered is None or self._offered[0] is not graph:
-            self._offered = graph, self._offer.graph(graph, super().resolve)
+            self._offered = graph, self._offer.graph(graph, super().resolve, all_loaded=self._shared)
         return self._offered[1]
+
+    def meant_by(self, call: ToolCall) -> ToolCall:
+        """The call inside a CallTool, under the offered name. Refusals quote the usual one, so models try that too."""
+        graph = self.offered
+        meant = unwrap(call, graph)
+        if meant.name not in graph.by_name and (name := self._offer.offered_name(meant.name)) in graph.by_name:
+            return replace(meant, name=name)
+        return meant
 
     @property
     def policy(self) -> Policy:
@@ -64,12 +68,14 @@ class Guest(Actor):
         return tool
 
     def load(self, names: Iterable[str]) -> None:
-        super().load(map(self._offer.usual_name, names))
+        if not self._shared:
+            super().load(map(self._offer.usual_name, names))
 
     def follow_config(self) -> None:
         """Become what the agent's definition says now."""
         runtime = self.runtime
         self.definition = definition = runtime.definition(self._agent)
+        self.model = _dispatching(self.tree.model(definition.model))
         if (mode := self._asked_mode or definition.mode or runtime.config.mode) != self._given_mode:
             self._given_mode = mode
             self.switch_mode(mode)
@@ -79,3 +85,10 @@ class Guest(Actor):
             self._own_pool = runtime.new_pool(definition.inline_servers, "agent-mcp", definition.name)
         if self._own_pool:
             self._own_pool.start()
+
+
+def _dispatching(model: Model) -> Model:
+    """No host says whether it will list again, or how soon its model will see the new list. CallTool works for all."""
+    if model.abilities.deferral == "none":
+        return model
+    return replace(model, abilities=replace(model.abilities, deferral="dispatch"))

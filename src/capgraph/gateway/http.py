@@ -25,6 +25,11 @@ PATH = "/mcp"
 
 _SESSION = "mcp-session-id"
 _VERSION = "mcp-protocol-version"
+_TRACE = ("traceparent", "tracestate")
+_NEEDS_IDENTITY = (
+    f"On {MODERN} a client without a token cannot be told from the next, and built-in tools keep state for each. "
+    "Begin with initialize, or give it a token under [gateway.tokens]."
+)
 _SESSION_ID = re.compile("[0-9a-f]{32}")
 
 
@@ -106,10 +111,13 @@ class Application:
 
     async def _answer(self, visit: Visit, grant: Grant, message: Message, *, modern: bool) -> None:
         visit.id = message.id
+        if "traceparent" in visit.headers and "traceparent" not in message.meta:
+            message.meta.update({key: visit.headers[key] for key in _TRACE if key in visit.headers})
         with self._place("max_sessions" if message.method == "subscriptions/listen" else "max_requests"):
             if modern:
                 client = await self._sessionless(visit, grant, message)
             elif message.method == "initialize":
+                await self._gateway.store.ping()
                 visit.reply_headers[_SESSION] = session = os.urandom(16).hex()
                 client = self._gateway.admit(f"{grant.owner}:{session}", "session", grant)
             else:
@@ -139,6 +147,8 @@ class Application:
         """Such a client is known by its token, and by the name that its program gives."""
         gateway = self._gateway
         _check_headers(visit, request)
+        if gateway.has_builtins and not grant.digest:  # a client that speaks both generations then opens a session
+            raise unsupported(MODERN, _NEEDS_IDENTITY, LEGACY)
         program = mapping(request.meta.get(f"{RESERVED}clientInfo")).get("name")
         key = f"{grant.owner}:named-{hashlib.sha256(ascii(program).encode()).hexdigest()[:24]}"
         entries = await gateway.store.read(key, gateway.settings.idle_seconds)
@@ -184,8 +194,10 @@ def _check_headers(visit: Visit, request: Message) -> None:
 
 
 async def _check_mirrored_arguments(visit: Visit, request: Message, client: Client) -> None:
-    node = client.guest.offered.by_name.get(str(request.params.get("name")))
-    if node and node.tool and node.state == "loaded" and b'"x-mcp-header"' in node.tool.spec.content:
+    """Only for a tool in the list, since that is where a client learns which arguments to mirror."""
+    graph = client.guest.offered
+    node = graph.by_name.get(str(request.params.get("name")))
+    if node and node.tool and b'"x-mcp-header"' in node.tool.spec.content and node.tool in graph.resident:
         inbound = await asyncio.to_thread(importlib.import_module, "mcp.shared.inbound")  # slow, and seldom needed
         arguments = mapping(request.params.get("arguments"))
         if fault := inbound.validate_mcp_param_headers(node.tool.spec.input_schema, arguments, visit.headers):

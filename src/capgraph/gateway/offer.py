@@ -34,14 +34,22 @@ class Offer:
     def usual_name(self, offered: str) -> str:
         return self._usual.get(offered, offered)
 
-    def graph(self, graph: ToolGraph, resolve: Callable[[str], Tool | None]) -> OfferedGraph:
+    def offered_name(self, usual: str) -> str:
+        return known[1].name if (known := self._offered.get(usual)) else usual
+
+    def graph(self, graph: ToolGraph, resolve: Callable[[str], Tool | None], *, all_loaded: bool) -> OfferedGraph:
+        """With `all_loaded`, deferred tools stay out of the list but can be called without a search."""
+
         def renamed(tools: tuple[ToolInfo, ...]) -> tuple[ToolInfo, ...]:
             return tuple(self._tool(tool, resolve) for tool in tools)
 
         visible = [node for node in graph.nodes if node.state != "removed" and node.tool]
         tools = renamed(tuple(node.tool for node in visible if node.tool))
         return OfferedGraph(
-            tuple(Node(tool.name, node.state, node.trail, tool) for node, tool in zip(visible, tools, strict=True)),
+            tuple(
+                Node(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
+                for node, tool in zip(visible, tools, strict=True)
+            ),
             renamed(graph.resident),
             renamed(graph.deferrable),
             renamed(graph.found),
@@ -115,6 +123,6 @@ def definition(tool: ToolInfo, graph: ToolGraph, announce_tokens: int) -> Json:
         description = f"{description}\n\n{announcement(graph, announce_tokens)}".rstrip()
     given = (tool.passthrough or {}).items()
     passed = {key: value for key, value in given if _fits(value, _SHAPES.get(key, Any))}
-    if tool.server is None and tool.access == "reads":
+    if tool.server is None and (tool.access == "reads" or tool.name == SEARCH_TOOL):
         passed["annotations"] = {"readOnlyHint": True}
     return {"name": tool.name, "description": description, "inputSchema": tool.spec.input_schema, **passed}

@@ -8,7 +8,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.core.version import __version__
 from capgraph.gateway.calls import LIST_CHANGED, Call, answer_topic
-from capgraph.gateway.client import Client
+from capgraph.gateway.client import Abilities, Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.rounds import Round
 from capgraph.gateway.rpc import CAPABILITIES_KEY, RESERVED, Message, RpcError, Send, notification
@@ -88,8 +88,8 @@ class Exchange:
         params = self._request.params
         modes = mapping(params.get("capabilities")).get("elicitation")
         kept: Json = {mode: {} for mode in ("form", "url") if mode in mapping(modes)}
-        await self._client.greeted({"elicitation": kept} if isinstance(modes, dict) else {})
         version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[-1]
+        await self._client.greeted(Abilities(version, {"elicitation": kept} if isinstance(modes, dict) else {}))
         return {"protocolVersion": version, "serverInfo": _IDENTITY, **self._introduction()}
 
     async def discover(self) -> Json:
@@ -105,13 +105,13 @@ class Exchange:
 
     async def call(self) -> Json:
         await self._ready()
-        capabilities = (self._can_send and self._client.capabilities) or {}
-        return await Call(self._gateway, self._client, self._request, self._send, capabilities).run()
+        abilities = self._client.abilities if self._can_send else Abilities(self._client.abilities.version)
+        return await Call(self._gateway, self._client, self._request, self._send, abilities).run()
 
     async def call_in_rounds(self) -> Json:
         await self._ready()
-        capabilities = self._request.meta[CAPABILITIES_KEY]
-        return await Round(self._gateway, self._client, self._request, self._send, capabilities).play()
+        abilities = Abilities(MODERN, self._request.meta[CAPABILITIES_KEY])
+        return await Round(self._gateway, self._client, self._request, self._send, abilities).play()
 
     async def listen(self) -> Json:
         wanted = mapping(self._request.params.get("notifications")).get("toolsListChanged") is True

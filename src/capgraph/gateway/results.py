@@ -6,6 +6,7 @@ from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json
 from capgraph.gateway.rpc import RESERVED, encode
+from capgraph.mcp.client import MODERN
 from capgraph.mcp.definitions import read_result
 from capgraph.mcp.peer import mapping
 from capgraph.mcp.server import ServerTool
@@ -13,6 +14,7 @@ from capgraph.mcp.server import ServerTool
 MAX_STRUCTURED = 2**20
 """Bytes of a structured result that are still sent whole, because an output schema promises it."""
 
+_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _ASK_FOR_LESS = "[If you cannot read that file, call the tool again for a smaller part.]"
 _NO_STRUCTURE = (
     "[The tool did run. This is marked as an error only because its structured result was too large or was "
@@ -43,11 +45,11 @@ def failure(text: str) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
-def wire_result(result: ToolResult, relay: Relay | None, *, modern: bool, hooked: bool, spill_folder: str) -> Json:
+def wire_result(result: ToolResult, relay: Relay | None, *, version: str, hooked: bool, spill_folder: str) -> Json:
     """`hooked` says that a hook may have taken something out, which must then stay out."""
     intact = relay is not None and result.content[: len(relay.read.content)] == relay.read.content
     given = relay.said.get("content") if relay and intact else None
-    blocks = given if isinstance(given, list) else ()
+    blocks = [block if _knows(version, block) else None for block in given] if isinstance(given, list) else ()
     content = [
         _block(part, blocks[place] if place < len(blocks) else None) for place, part in enumerate(result.content)
     ]
@@ -63,7 +65,7 @@ def wire_result(result: ToolResult, relay: Relay | None, *, modern: bool, hooked
             is_error = True
 
     wire: Json = {"content": content, "isError": is_error}
-    if isinstance(structured, dict) or (modern and structured is not None):
+    if isinstance(structured, dict) or (version == MODERN and structured is not None):
         wire["structuredContent"] = structured
     if relay and intact and (meta := mapping(relay.said.get("_meta"))):
         wire["_meta"] = {key: value for key, value in meta.items() if not key.startswith(RESERVED)}
@@ -72,6 +74,11 @@ def wire_result(result: ToolResult, relay: Relay | None, *, modern: bool, hooked
 
 def _promises_structure(tool: Tool) -> bool:
     return "outputSchema" in (tool.info.passthrough or ())
+
+
+def _knows(version: str, block: Any) -> bool:
+    """A client rejects a whole result for one block of a kind that came after its time. Such a block goes as text."""
+    return version >= _SINCE.get(str(mapping(block).get("type")), "")
 
 
 def _block(part: Content, given: Any = None) -> Json:

@@ -10,7 +10,6 @@ that is already running parks that call where it is, and the replica that gets t
 import asyncio
 import hashlib
 import os
-from functools import cached_property
 
 from msgspec import json
 
@@ -18,8 +17,10 @@ from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import Json
 from capgraph.gateway import asking
 from capgraph.gateway.calls import Call
+from capgraph.gateway.client import Abilities, Client
+from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.results import failure
-from capgraph.gateway.rpc import INVALID_PARAMS, RpcError
+from capgraph.gateway.rpc import INVALID_PARAMS, Message, RpcError, Send
 from capgraph.mcp.peer import mapping
 
 _KEY = "question"
@@ -31,11 +32,16 @@ _LOST = "The call was waiting on a replica that no longer answers. It may have h
 class Round(Call):
     """One request of a call. The first runs it, and lives on for as long as it is parked."""
 
-    _approved: tuple[str, Json] | None = None
-    """The digest of a question, and the answer that this request brought to it."""
-    _unanswered: ApprovalRequest | None = None
-    _relay: str | None = None
-    """The topic of the later request that now stands for the client."""
+    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: Abilities) -> None:
+        super().__init__(gateway, client, request, send, abilities)
+        self._first: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        """The result of this request."""
+        self._approved: tuple[str, Json] | None = None
+        """The digest of a question, and the answer that this request brought to it."""
+        self._unanswered: ApprovalRequest | None = None
+        self._asking = asyncio.Lock()
+        self._relay: str | None = None
+        """The topic of the later request that now stands for the client."""
 
     async def play(self) -> Json:
         if (state := self.request.params.get("requestState")) is not None:
@@ -48,7 +54,6 @@ class Round(Call):
             self._approved = note, answer
         if not self.askable:
             return await self.run()
-        self._first: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._work = asyncio.create_task(self._finish())
         self.client.requests.add(self._work)
         self._work.add_done_callback(self._ended)
@@ -90,10 +95,6 @@ class Round(Call):
             super().report(progress)
 
     # On the replica that runs the call
-
-    @cached_property
-    def _asking(self) -> asyncio.Lock:
-        return asyncio.Lock()
 
     async def _finish(self) -> Json:
         result = await self.run()

@@ -1,7 +1,7 @@
 """JSON-RPC from the server's side, on plain values."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -64,9 +64,9 @@ class Message(msgspec.Struct, frozen=True):
             raise unsupported(version)
 
 
-def unsupported(version: str) -> RpcError:
-    versions = {"supported": [MODERN, *reversed(LEGACY)], "requested": version[:40]}
-    return RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", versions)
+def unsupported(version: str, advice: str = "", supported: Sequence[str] = (*LEGACY, MODERN)) -> RpcError:
+    versions = {"supported": supported[::-1], "requested": version[:40]}
+    return RpcError(UNSUPPORTED_VERSION, f"Unsupported protocol version. {advice}".rstrip(), versions)
 
 
 def parse(data: bytes) -> Message:

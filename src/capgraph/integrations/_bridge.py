@@ -18,7 +18,7 @@ from capgraph.core.rules import Decision
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
 from capgraph.executor.context import CallContext
 from capgraph.executor.lookup import find_tool, unwrap
-from capgraph.integrations._turns import Turns
+from capgraph.executor.turns import Turns
 from capgraph.wire.announce import announcement
 from capgraph.wire.overlay import receipted
 

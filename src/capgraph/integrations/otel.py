@@ -1,11 +1,6 @@
 """Calls and decisions as OpenTelemetry spans, under the GenAI conventions: `session.listen(Spans())`."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from capgraph.core.diagnostics import CapgraphError, MissingExtra
+from capgraph.core.diagnostics import MissingExtra
 from capgraph.core.events import AgentFinished, AgentStarted, CallFinished, CallStarted, Event
 from capgraph.core.rules import Decision
 from capgraph.core.version import __version__
@@ -76,27 +71,3 @@ def _end(span: trace.Span, error: str | None) -> None:
         span.set_attribute("error.type", error)
         span.set_status(trace.StatusCode.ERROR)
     span.end()
-
-
-@contextmanager
-def exporting() -> Iterator[Spans]:
-    """For a command, which has no application to set a provider up: spans go where the OTEL_* variables say."""
-    try:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
-    except ImportError:
-        raise MissingExtra("otel", "Tracing") from None
-
-    kind = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
-    if kind not in ("otlp", "console", "none"):
-        raise CapgraphError(f"OTEL_TRACES_EXPORTER is {kind!r}. Choose from otlp, console, none.")
-    provider = TracerProvider(resource=Resource.create({"service.name": os.getenv("OTEL_SERVICE_NAME", "capgraph")}))
-    if kind != "none":
-        exporter = OTLPSpanExporter() if kind == "otlp" else ConsoleSpanExporter(out=sys.stderr)
-        provider.add_span_processor(BatchSpanProcessor(exporter))
-    try:
-        yield Spans(provider)
-    finally:
-        provider.shutdown()

@@ -1,4 +1,4 @@
-"""Frameworks fire all the calls of a reply at once. This puts them back in the order that one batch would keep."""
+"""Hosts and frameworks fire all the calls of a reply at once. This restores the order that one batch would keep."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
