@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+_LOADS = 3
+
 _NOT_OPEN = {
     "new": "The session is not open. Write `async with Session(...) as session:`, which also ends its servers.",
     "closed": "The session is closed. Use it inside its `async with` block.",
@@ -57,7 +59,7 @@ class Session:
     """A project's policy, tools and servers, open for agents to use. Enter it with `async with`.
 
     `Session(...)` reads no file and is configured by its arguments alone. `Session.from_project` reads the project's
-    files and adds the arguments to them.
+    files and adds the arguments to them. `sandbox` and `dispatch` switch those on, and never off.
     """
 
     def __init__(
@@ -71,11 +73,14 @@ class Session:
         approver: Approver | None = None,
         background_approver: Approver | None = None,
         user: User | None = None,
+        sandbox: bool = False,
+        dispatch: bool = False,
         _config: Config | None = None,
     ) -> None:
         self._state: Literal["new", "open", "closed"] = "new"
+        config = _extended(_config or Config.empty(_folder(root)), policy, servers)
         self._runtime = wire(
-            _extended(_config or Config.empty(_folder(root)), policy, servers),
+            _switched_on(config, sandbox=sandbox, dispatch=dispatch),
             tools=tools,
             builtins=builtins,
             interactive=user is not None,
@@ -97,6 +102,8 @@ class Session:
         approver: Approver | None = None,
         background_approver: Approver | None = None,
         user: User | None = None,
+        sandbox: bool = False,
+        dispatch: bool = False,
     ) -> Self:
         """`trust` accepts the project's servers, hooks and allow rules without `capgraph trust`."""
         return cls(
@@ -107,6 +114,8 @@ class Session:
             approver=approver,
             background_approver=background_approver,
             user=user,
+            sandbox=sandbox,
+            dispatch=dispatch,
             _config=configure(_folder(root), Overrides(), trust=trust),
         )
 
@@ -164,10 +173,15 @@ class Session:
 
 def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
     """A project's configuration. With `sound`, one that is too broken to decide by raises `ConfigError`."""
-    quarantined = sweep()  # first, so that no file that a sandboxed command planted is ever read
-    config = load_config(root, overrides, trusted=trust or None)
-    config = replace(config, diagnostics=(*quarantined, *config.diagnostics))
-    return config.require_sound() if sound else config
+    quarantined = sweep()
+    for _ in range(_LOADS):
+        config = load_config(root, overrides, trusted=trust or None)
+        planted = sweep()  # a sandboxed command that is still running may have made a file in the meantime
+        if not planted:
+            config = replace(config, diagnostics=(*quarantined, *config.diagnostics))
+            return config.require_sound() if sound else config
+        quarantined += planted
+    raise CapgraphError(f"A sandboxed command keeps creating protected files. End it, and try again. {planted[-1]}")
 
 
 def wire(
@@ -243,6 +257,12 @@ def _extended(config: Config, policy: Policy | None, servers: Iterable[Server]) 
     if policy.allow and config.managed_rules_only:
         raise CapgraphError("The managed settings admit no allow rules but their own. Leave `allow` out of the Policy.")
     return replace(config, policy=config.policy | policy, mode=policy.mode or config.mode)
+
+
+def _switched_on(config: Config, *, sandbox: bool, dispatch: bool) -> Config:
+    if sandbox:
+        config = replace(config, sandbox=replace(config.sandbox, enabled=True))
+    return replace(config, search=replace(config.search, dispatch=True)) if dispatch else config
 
 
 def _server_config(server: Server) -> ServerConfig:

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from capgraph import ApprovalQueue, Policy, events, tool
-from tests.support.models import call
+from tests.support.models import Fault, call
 from tests.support.runs import delegate, running, task_id, then_idle
 from tests.support.servers import is_alive, until
 
@@ -186,3 +186,27 @@ async def test_a_teammate_delegates_only_in_the_foreground(project):
     assert [result.is_error for result in run.results("Be Ann.")] == [True, True, True]
     assert [result.is_error for result in run.results()] == [False, True]
     assert not run.requests("No.")
+
+
+@pytest.mark.parametrize(
+    ("second", "max_turns", "outcome"), [(None, 1, "limit"), ("Waiting.", 2, "limit"), (Fault(401), None, "error")]
+)
+async def test_a_run_that_cannot_go_on_stops_its_background_agents(project, second, max_turns, outcome):
+    block, _ = blocker()
+    script = {"": [delegate("Try.", run_in_background=True), second], "Try.": [call("block")]}
+    async with running(project, script, tools=[block]) as run:
+        await run(max_turns=max_turns)
+    assert [event.outcome for event in run.of(events.AgentFinished)] == ["cancelled", outcome]
+
+
+async def test_task_output_does_not_wait_for_a_teammate_that_sleeps(project):
+    project.write("capgraph.toml", TEAMS)
+
+    def output(request):
+        return call("TaskOutput", task_id=task_id(request.result), timeout=600_000)
+
+    script = {"": then_idle(delegate("Be Ann.", name="ann"), output), "Be Ann.": ["Ready."]}
+    async with running(project, script) as run:
+        await run()
+    assert run.results()[1].text.startswith("ann-")
+    assert "is idle" in run.results()[1].text

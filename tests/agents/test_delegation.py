@@ -113,7 +113,12 @@ async def test_forks_repeat_their_parent_byte_for_byte(project, format):
         return "It has."
 
     forking = [call("let_a_tool_arrive"), delegate("Half A", "fork"), delegate("Half B", "fork")]
-    nested = [delegate("Deeper.", "fork"), delegate("Deeper."), call("ToolSearch", query="select:NotebookEdit")]
+    nested = [
+        delegate("Deeper.", "fork"),
+        delegate("Deeper."),
+        call("NotebookEdit"),
+        call("ToolSearch", query="select:NotebookEdit"),
+    ]
     script = {
         "": [call("ToolSearch", query="select:WebFetch"), forking, "Over."],
         "Half": lambda request: "Alone." if request.turn > 2 else nested,
@@ -129,8 +134,8 @@ async def test_forks_repeat_their_parent_byte_for_byte(project, format):
     assert a.raw.rpartition(b"Half A")[0] == b.raw.rpartition(b"Half B")[0]
     assert a.body["tools"] == a_again.body["tools"] == parent.body["tools"]
     assert "Agent" in a.tools
-    assert ["fork cannot" in result.text for result in a_again.results[:2]] == [True, True]
-    assert "fork cannot load" in a_again.text
+    assert ["fork cannot" in result.text for result in a_again.results[:3]] == [True] * 3
+    assert "fork cannot load tools: it keeps" in a_again.text
     assert "mcp__wiki__late" in run.requests()[2].text
 
 
@@ -205,3 +210,25 @@ async def test_no_chain_of_delegation_executes_what_the_session_forbids(project,
     assert len(run.of(events.AgentStarted)) > 1
     assert not os.path.exists(out)
     assert not any("hunter2" in request.text for request in run.model.requests)
+
+
+@pytest.mark.parametrize(
+    ("format", "variable", "aliased"),
+    [("anthropic", True, True), ("anthropic", False, False), ("openai-chat", True, False)],
+)
+async def test_a_family_name_is_an_alias_or_is_said_to_inherit(project, monkeypatch, format, variable, aliased):
+    if variable:
+        monkeypatch.setenv("ANTHROPIC_DEFAULT_HAIKU_MODEL", "claude-haiku-4-5")
+    project.agent("quick", model="haiku")
+    script = {"": [[delegate("Look.", "quick")] * 2, "Over."], "Look.": lambda _: "Seen."}
+    async with running(project, script, format=format) as run:
+        await run()
+    assert run.requests("Look.")[0].model == ("claude-haiku-4-5" if aliased else run.requests()[0].model)
+    assert ["[model.aliases]" in event.message for event in run.of(events.Warned)] == [True] * (not aliased)
+
+
+async def test_null_stands_for_a_field_that_is_left_out(project):
+    nulls = dict.fromkeys(["subagent_type", "model", "run_in_background", "name"])
+    async with running(project, {"": [delegate("Look.", **nulls), "Over."], "Look.": ["Seen."]}) as run:
+        await run()
+    assert run.results()[0].text == "Seen."

@@ -1,9 +1,11 @@
 import asyncio
+import json
 
 import pytest
 
 from capgraph import CapgraphError, Policy, Server, Session, events, tool
-from tests.support.models import FORMATS, Cut, Fault, Say, call
+from tests.support.components import need
+from tests.support.models import FORMATS, Cut, Fault, Raw, Say, call
 from tests.support.runs import running
 from tests.support.servers import ServerLog, command, entry, until
 
@@ -84,7 +86,8 @@ async def test_a_disallowed_tool_is_not_listed_found_or_called(project, tmp_path
     assert ("mcp__wiki__purge" in search.found, refused.is_error, log.calls) == (False, True, [])
 
 
-async def test_faults_are_retried_and_a_refusal_ends_the_run(project):
+async def test_faults_are_retried_and_a_refusal_ends_the_run(project, monkeypatch):
+    monkeypatch.setattr("capgraph.providers.client._FIRST_DELAY", 0)
     async with running(project, [Fault(529), Cut(), "Whole.", Fault(401)]) as run:
         assert (await run()).text == "Whole."
         assert len(run.of(events.Retrying)) == 2
@@ -159,3 +162,33 @@ async def test_without_a_model_it_says_how_to_set_one(project):
     async with Session(project) as session:
         with pytest.raises(CapgraphError, match="--base-url"):
             await anext((await session.agent()).run("Hello"))
+
+
+async def test_tokens_are_bounded_though_the_server_reports_none(project):
+    project.write("capgraph.toml", "[limits]\ntokens = 5000")
+    bare = {"content": [{"type": "tool_use", "name": "Glob", "input": {"pattern": "*"}}]}
+    async with running(project, lambda _: Raw(json.dumps(bare).encode(), content_type="application/json")) as run:
+        assert "limit on tokens" in (await run(max_turns=10)).text
+
+
+async def test_a_summary_without_text_does_not_erase_the_history(project):
+    project.write("a.txt", "the figure is 42")
+    script = {"": [Say(calls=[call("Read", file_path="a.txt")], input_tokens=195_000), "Done."], "no longer fits": [""]}
+    async with running(project, script) as run:
+        await run()
+    assert (run.model.requests[-1].turn, "the figure is 42" in run.model.requests[-1].text) == (0, True)
+
+
+async def test_code_can_choose_dispatch(project):
+    script = [call("ToolSearch", query="select:WebFetch"), "Over."]
+    async with running(project, script, dispatch=True) as run:
+        await run()
+    first, second = run.model.requests
+    assert ("CallTool" in first.tools, first.body["tools"]) == (True, second.body["tools"])
+
+
+async def test_code_can_switch_the_sandbox_on(project, home):
+    need("bwrap")
+    async with Session(project, sandbox=True, policy=Policy(allow=["Bash"])) as session:
+        await (await session.agent()).call("Bash", f"touch inside {home}/outside")
+    assert ((project.root / "inside").exists(), (home / "outside").exists()) == (True, False)

@@ -99,3 +99,37 @@ async def test_a_newer_format_and_an_unknown_id_are_refused_by_name(project, hom
     path.write_text(path.read_text().replace('"version":1', '"version":2'))
     with pytest.raises(CapgraphError, match=r"main\.jsonl:1: format version 2"):
         await resumed(project, "last", [])
+
+
+async def test_a_resumed_agent_is_told_only_what_changed(project):
+    definition = project.agent("passing")
+    async with running(project, ["Thinking."], mode="plan") as first:
+        await first()
+    definition.unlink()
+    with MockModel(["Back."]) as model:
+        project.cli("run", "Go on.", "--resume", "last", "--mode", "default", *model.options())
+    text = model.requests[0].text
+    assert [text.count(part) for part in ("- Explore", "Plan mode is off", "no longer available: passing")] == [1, 1, 1]
+
+
+async def test_plan_mode_is_on_record_before_the_next_request(project):
+    project.permissions(allow=["Edit"])
+    async with running(project, [call("EnterPlanMode")], user=object()) as first:
+        await first(max_turns=1)
+    await resumed(project, "last", [call("Write", file_path="out.txt", content=""), "Refused."])
+    assert not (project.root / "out.txt").exists()
+
+
+async def test_a_conversation_goes_on_where_it_was_held_unless_told_otherwise(project, monkeypatch):
+    async def go_on():
+        async with Session(project) as session:
+            return [event async for event in (await session.resume("last")).run("Go on.")][-1].text
+
+    async with running(project, ["One.", "Here."], format="openai-chat") as first:
+        await first(model="local")
+        await first.agent.aclose()
+        assert await go_on() == "Here."
+    with MockModel(["There."]) as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url("openai-chat"))
+        assert await go_on() == "There."
+    assert (other.requests[0].format, other.requests[0].model) == ("openai-chat", "local")

@@ -7,13 +7,15 @@ import sys
 import threading
 from contextlib import aclosing
 
+import msgspec
 import pytest
 
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Answer, Prompt, Text, ToolResult
+from capgraph.core.messages import Answer, Prompt, Reply, Text, ToolResult
 from capgraph.core.settings import Model, ModelSettings
 from capgraph.providers import client
 from capgraph.providers.client import ContextFull, Provider, ProviderError
+from capgraph.providers.reading import Reading
 from capgraph.providers.settings import with_environment
 from capgraph.providers.streams import ServerSentEvents
 from capgraph.wire.thread import Thread
@@ -260,3 +262,41 @@ def test_events_are_the_same_however_the_bytes_are_split(end):
 def test_the_http_library_is_imported_only_for_a_request():
     code = "import sys, capgraph.providers.client as c; c.Provider('anthropic'); sys.exit('httpx2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("identity", [{}, {"id": "same"}, {"index": 0}])
+async def test_chat_calls_that_nothing_tells_apart_are_not_run_together(identity):
+    pieces = ['{"a": {}', "}", '{"b": 2}']
+    calls = [{**identity, "function": {"name": "Read", "arguments": piece}} for piece in pieces]
+    reply, _ = await complete(
+        "openai-chat", stream({"choices": [{"delta": {"tool_calls": calls}, "finish_reason": "stop"}]})
+    )
+    assert [each.arguments for each in reply.calls] == [{"a": {}}, {"b": 2}]
+
+
+def mutants(value):
+    """The value with each of its parts in turn replaced by one of another type, or left out."""
+    yield from (None, True, 7, "x", ["x"], [{}], {"x": 1})
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield {name: each for name, each in value.items() if name != key}
+            yield from (value | {key: mutant} for mutant in mutants(part))
+    elif isinstance(value, list):
+        for at, part in enumerate(value):
+            yield from ([*value[:at], mutant, *value[at + 1 :]] for mutant in mutants(part))
+
+
+@every_format
+def test_a_reply_of_any_shape_is_refused_or_can_be_stored_and_sent_back(format):
+    sound = MockModel().answer(format, started(format).prepare(ToolGraph()).body, ["Hm.", call("Read", path="a")])
+    read = 0
+    for payload in mutants(sound):
+        try:
+            reply = Reading(format, "the address", "KEY", None).whole(json.dumps(payload).encode())
+        except ProviderError:
+            continue
+        thread = started(format)
+        thread.append(msgspec.json.decode(msgspec.json.encode(reply), type=Reply))
+        assert json.loads(thread.prepare(ToolGraph()).body)
+        read += 1
+    assert read > 20

@@ -85,7 +85,7 @@ class Runtime:
         return {**BUILTIN_AGENTS, **self.config.agents}
 
     def definition(self, name: str | None) -> AgentDefinition:
-        if name is None:
+        if name is None or (name == MAIN.name and name not in self.definitions):
             return MAIN
         if name not in self.definitions:
             raise UnknownAgent(name, self.definitions)

@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from capgraph.agents.transcript import Delivered, Posted, Record, TaskStarted
 from capgraph.core.diagnostics import CapgraphError
@@ -46,10 +47,14 @@ class Inbox:
 
     async def wait(self, worthwhile: Callable[[], bool] = lambda: True) -> bool:
         """Wait for mail, as long as some may still come. Says whether there is any."""
-        while not self._waiting and worthwhile():
+        await self.until(lambda: bool(self._waiting) or not worthwhile())
+        return bool(self._waiting)
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Wait for something that only comes about with a post, such as the end of a task."""
+        while not condition():
             self._stirred.clear()
             await self._stirred.wait()
-        return bool(self._waiting)
 
 
 class Task:
@@ -62,8 +67,22 @@ class Task:
         self.watchers = 0
         self.future = asyncio.ensure_future(work(self._write))
 
+    @property
+    def is_idle(self) -> bool:
+        """A teammate that waits for mail."""
+        return self.is_busy is not None and not self.is_busy()
+
     def _write(self, text: str) -> None:
         self.output = (self.output + text)[-_TAIL:]
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Whoever sees it end needs no notice of that."""
+        self.watchers += 1
+        try:
+            yield
+        finally:
+            self.watchers -= 1
 
     @property
     def result(self) -> ToolResult:
@@ -107,26 +126,21 @@ class Tasks:
 
     async def output(self, task_id: str, wait: float) -> ToolResult:
         task = self._find(task_id)
-        if wait:
-            await self._watch(task, wait)
+        with suppress(TimeoutError), task.watched():
+            async with asyncio.timeout(wait):
+                await self._inbox.until(lambda: task.id not in self.running or task.is_idle)
         if task.future.done():
             return task.result
-        return ToolResult.of(f"{task_id} is still running. Its latest output:\n{task.output or '(none yet)'}")
+        state = "idle until it gets a message" if task.is_idle else "still running"
+        return ToolResult.of(f"{task_id} is {state}. Its latest output:\n{task.output or '(none yet)'}")
 
     async def stop(self, task_id: str) -> ToolResult:
         task = self._find(task_id)
         if not task.future.cancel():
             return ToolResult.of(f"{task_id} had already ended.")
-        await self._watch(task, None)
+        with task.watched():
+            await asyncio.wait([task.future])
         return ToolResult.of(f"{task_id} is stopped.")
-
-    async def _watch(self, task: Task, wait: float | None) -> None:
-        """Whoever sees a task end needs no notice of it."""
-        task.watchers += 1
-        try:
-            await asyncio.wait([task.future], timeout=wait)
-        finally:
-            task.watchers -= 1
 
     def _find(self, task_id: str) -> Task:
         task = self.running.get(task_id) or next((task for task in self._ended if task.id == task_id), None)

@@ -13,7 +13,7 @@ def actor_for(runtime: Runtime, name: str | None, role: Role | None = None, mode
         if value is not None and value not in known:
             raise CapgraphError(f"There is no {what} {value!r}. Choose from {', '.join(known)}.")
     definition = runtime.definition(name)
-    role = role or ("main" if name is None else "background" if definition.background else "subagent")
+    role = role or ("main" if definition is MAIN else "background" if definition.background else "subagent")
     if role == "fork" and "fork" not in runtime.environment.flags:
         raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
     main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode)

@@ -1,33 +1,57 @@
 """What a run that nobody attends prints."""
 
 import sys
-from collections.abc import Callable
-from contextlib import aclosing
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
 
 import msgspec
 
+from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent
 from capgraph.cli.check import decision_json
 from capgraph.cli.narration import call_summary, usage_summary, warning_of
 from capgraph.cli.output import FAILED, inert, one_line, print_json, tell
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 from capgraph.core.tools import Json
+from capgraph.wire.thread import Entry
 
 
-async def work(agent: Agent, prompt: str | None, max_turns: int | None, output_format: str) -> int:
-    """Gives the exit status."""
-    on_event, on_end = OUTPUT_FORMATS[output_format]
-    if output_format == "stream-json":
-        print_json({"type": "init", "session_id": agent.conversation_id, "agent": agent.id}, indent=False)
-    async with aclosing(agent.run(prompt, max_turns=max_turns)) as events:
-        async for event in events:
-            on_event(agent, event)
+async def work(actor: Actor, past: Sequence[Entry], prompt: str | None, max_turns: int | None, output: str) -> int:
+    """Gives the exit status. A run that a signal cancels still prints its last events and its result."""
+    agent, (on_event, on_end) = Agent(actor, past), OUTPUT_FORMATS[output]
+    unshown: deque[Event] = deque()
+    actor.listeners.append(unshown.append)
+    status = FAILED
+
+    def catch_up() -> None:
+        nonlocal status
+        while unshown:
+            on_event(agent, event := unshown.popleft())
             if isinstance(event, AgentFinished) and event.agent == agent.id:
-                finished = event
-    if finished.outcome != "done":
-        tell(f"error: {finished.text.splitlines()[-1] if finished.outcome == 'limit' else finished.text}")
-    on_end(agent, finished)
-    return 0 if finished.outcome == "done" else FAILED
+                status = 0 if event.outcome == "done" else FAILED
+                _tell_failure(event)
+                on_end(agent, event)
+
+    if output == "stream-json":
+        print_json({"type": "init", "session_id": agent.conversation_id, "agent": agent.id}, indent=False)
+    try:
+        async with aclosing(agent.run(prompt, max_turns=max_turns)) as steps:
+            async for _ in steps:
+                catch_up()
+    except CancelledError:
+        with suppress(OSError):  # after SIGHUP there may be nowhere to print
+            catch_up()
+        raise
+    return status
+
+
+def _tell_failure(finished: AgentFinished) -> None:
+    if finished.outcome == "error":
+        tell(f"error: {finished.text}")
+    elif finished.outcome == "limit":  # whose text begins with the agent's last words
+        tell(f"error: {finished.text.splitlines()[-1]}")
 
 
 def _narrate(agent: Agent, event: Event) -> None:
@@ -37,12 +61,14 @@ def _narrate(agent: Agent, event: Event) -> None:
             tell(f"{who}→ {call_summary(call)}")
         case CallFinished(call=call, result=result) if result.is_error:
             tell(f"{who}✗ {one_line(call.name)}: {one_line(result.text[:300])}")
+        case AgentFinished(outcome="error" | "limit", text=text) if who:  # from the background, nothing else shows it
+            tell(f"{who}✗ {one_line(text[-300:])}")
         case _ if warning := warning_of(event):
             tell(f"{who}{warning}")
 
 
 def _print_text(agent: Agent, finished: AgentFinished) -> None:
-    if finished.outcome != "error":
+    if finished.outcome in ("done", "limit"):
         print(inert(finished.text) if sys.stdout.isatty() else finished.text, flush=True)
     tell(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}")
 

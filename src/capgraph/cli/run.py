@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
-from capgraph.agents.agent import Agent
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.headless import OUTPUT_FORMATS, work
 from capgraph.cli.narration import usage_summary
@@ -108,4 +107,4 @@ async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_f
         await connect(runtime)
         await actor.open()
         tell(*actor.diagnostics)
-        return await work(Agent(actor, past), prompt, start.max_turns, output_format)
+        return await work(actor, past, prompt, start.max_turns, output_format)

@@ -32,6 +32,8 @@ def find_tool(name: str, graph: ToolGraph, caller: Caller) -> Tool:
     node = graph.by_name.get(name)
     if node is None or node.tool is None or node.state == "removed":
         raise ToolError(_absence(name, graph))
+    if node.state == "deferred" and caller.launch.role == "fork":  # R22
+        raise ToolError(f"{name} is not loaded, and a fork cannot load tools. Say in your report that you needed it.")
     if node.state == "deferred":
         raise ToolError(f'{name} is not loaded yet. Call {SEARCH_TOOL} with the query "select:{name}", then try again.')
     tool = caller.resolve(name)

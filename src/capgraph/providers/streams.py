@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from capgraph.core.settings import Format
 from capgraph.core.tools import Json
+from capgraph.wire.turns import read_call
 
 
 class Stream(Protocol):
@@ -57,14 +58,15 @@ class _Messages:
     def feed(self, event: Json) -> str:
         match event.get("type"):
             case "message_start":
-                self._update(event["message"], event["message"].get("usage"))
+                message = event.get("message") or {}
+                self._update(message, message.get("usage"))
             case "message_delta":
                 self._update(event.get("delta", {}), event.get("usage"))
             case "message_stop":
                 self.done = True
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
-                return str(event["content_block"].get("text", ""))
+                return str(event["content_block"].get("text") or "")
             case "content_block_delta":
                 for key in ("text", "thinking", "signature", "partial_json"):
                     if key in event["delta"]:
@@ -76,7 +78,7 @@ class _Messages:
         for (index, key), pieces in self._pieces.items():
             block, joined = self._blocks[index], "".join(pieces)
             if key != "partial_json":
-                block[key] = block.get(key, "") + joined
+                block[key] = (block.get(key) or "") + joined
             elif joined:
                 block["input"] = joined
         return {**self._message, "content": list(self._blocks.values())}
@@ -99,7 +101,7 @@ class _Responses:
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":
-                self._response, self.done = event["response"], True
+                self._response, self.done = event.get("response") or {}, True
         return ""
 
     def payload(self) -> Json:
@@ -138,12 +140,9 @@ class _Chat:
         return {"choices": [{"message": message, "finish_reason": self._finish}], "usage": self._usage}
 
     def _add_to_call(self, piece: Json) -> None:
-        # Some servers give every call the same index, or none. A new id with a name then tells them apart.
         index, function = piece.get("index"), piece.get("function") or {}
         known = self._by_index.get(index)
-        if known is None or (
-            function.get("name") and piece.get("id") and known[0].get("id") not in (None, piece["id"])
-        ):
+        if known is None or _begins_another(piece, *known):
             known = self._by_index[index] = {"function": {}}, []
             self._calls.append(known)
         call, pieces = known
@@ -152,6 +151,23 @@ class _Chat:
             call["function"]["name"] = function["name"]
         if function.get("arguments"):
             pieces.append(function["arguments"])
+
+
+def _begins_another(piece: Json, call: Json, arguments: list[Any]) -> bool:
+    """Some servers give every call the same index, or none. A name with a new id, or after whole arguments, tells."""
+    function = piece.get("function") or {}
+    if not function.get("name"):
+        return False
+    if piece.get("id") and call.get("id") not in (None, piece["id"]):
+        return True
+    return bool(arguments and function.get("arguments")) and _is_whole(arguments)
+
+
+def _is_whole(arguments: list[Any]) -> bool:
+    last = arguments[-1]
+    if not isinstance(last, str):
+        return True
+    return last.rstrip().endswith("}") and read_call(None, None, "".join(arguments)).malformed is None
 
 
 STREAMS: Mapping[Format, Callable[[], Stream]] = {

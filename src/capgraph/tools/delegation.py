@@ -8,6 +8,7 @@ from capgraph.core.actions import Action, Spawns
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.inputs import boolean, fields, string, without_nulls
 
 DEFAULT_TYPE = "general-purpose"
 
@@ -15,6 +16,17 @@ _DESCRIPTION = """\
 Hand a self-contained job to another agent and get its final report. It starts with no knowledge of this \
 conversation, so put all that it needs into the prompt, and say what the report should hold. Calls made in one turn \
 run side by side. The agent types on offer are announced in the conversation."""
+
+_INPUT = fields(
+    "description",
+    "prompt",
+    description=string("The job in a few words, shown to the user.", empty=True),
+    prompt=string("The whole job."),
+    subagent_type=string(f"Default: {DEFAULT_TYPE}.", empty=True),
+    model=string("Default: the agent's own, or else yours.", empty=True),
+    run_in_background=boolean("Return at once, and be told when it ends. It cannot ask for approvals."),
+    name=string("Where teams are enabled, starts a lasting teammate of this name.", empty=True),
+)
 
 
 class Spawn(Struct, frozen=True):
@@ -30,38 +42,13 @@ Spawner = Callable[[Spawn, Context], Awaitable[ToolResult]]
 
 
 class AgentTool(Tool):
-    info = ToolInfo(
-        spec=ToolSpec(
-            "Agent",
-            _DESCRIPTION,
-            {
-                "type": "object",
-                "properties": {
-                    "description": {"type": "string", "description": "The job in a few words, shown to the user."},
-                    "prompt": {"type": "string", "description": "The whole job."},
-                    "subagent_type": {"type": "string", "description": f"Default: {DEFAULT_TYPE}."},
-                    "model": {"type": "string", "description": "Default: the agent's own, or else yours."},
-                    "run_in_background": {
-                        "type": "boolean",
-                        "description": "Return at once, and be told when it ends. It cannot ask for approvals.",
-                    },
-                    "name": {
-                        "type": "string",
-                        "description": "Where teams are enabled, starts a lasting teammate of this name.",
-                    },
-                },
-                "required": ["description", "prompt"],
-            },
-        ),
-        access="actions",
-        main_field="subagent_type",
-    )
+    info = ToolInfo(spec=ToolSpec("Agent", _DESCRIPTION, _INPUT), access="actions", main_field="subagent_type")
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
 
     def normalise(self, arguments: Json, context: Context) -> Json:
-        return {**arguments, "subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
+        return without_nulls(arguments) | {"subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
         return (Spawns(arguments["subagent_type"]),)

@@ -31,6 +31,11 @@ def array(items: Json, **bounds: int) -> Json:
     return {"type": "array", "items": items, **bounds}
 
 
+def without_nulls(arguments: Json) -> Json:
+    """Some models write null for each field that they mean to leave out."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 def absolute(path: str, folder: str) -> str:
     path = os.path.normpath(os.path.join(folder, path))
     # POSIX lets two leading slashes stand, and no rule would match them.

@@ -9,6 +9,7 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json, ToolInfo, ToolSpec
+from capgraph.tools.inputs import fields, integer, string, without_nulls
 
 if TYPE_CHECKING:
     from capgraph.tools.search_indexes import Indexes
@@ -24,31 +25,21 @@ _SEARCH = ToolSpec(
     "- A few words on what the tool should do, such as `create calendar event`. Put + before a word that must match, "
     "as in `+slack send message`.\n"
     "- The name of a server, for its tools.",
-    {
-        "type": "object",
-        "properties": {
-            "query": {"type": "string", "description": "`select:` and tool names, or words to search for."},
-            "max_results": {
-                "type": "integer",
-                "minimum": 1,
-                "description": f"How many tools to load: {DEFAULT_RESULTS} by default, {MAX_RESULTS} at most.",
-            },
-        },
-        "required": ["query"],
-    },
+    fields(
+        "query",
+        query=string("`select:` and tool names, or words to search for.", empty=True),
+        max_results=integer(f"How many tools to load: {DEFAULT_RESULTS} by default, {MAX_RESULTS} at most.", 1),
+    ),
 )
 
 _DISPATCH = ToolSpec(
     DISPATCH_TOOL,
     f"Call a tool that {SEARCH_TOOL} has returned. Call the tools in your own list directly instead.",
-    {
-        "type": "object",
-        "properties": {
-            "name": {"type": "string", "description": f"The tool's full name, as {SEARCH_TOOL} gave it."},
-            "arguments": {"type": "object", "description": "The tool's input, which must fit its schema."},
-        },
-        "required": ["name"],
-    },
+    fields(
+        "name",
+        name=string(f"The tool's full name, as {SEARCH_TOOL} gave it."),
+        arguments={"type": "object", "description": "The tool's input, which must fit its schema."},
+    ),
 )
 
 
@@ -88,7 +79,7 @@ class ToolSearch(Tool):
             await opened.aclose()
 
     def normalise(self, arguments: Json, context: Context) -> Json:
-        return {key: value for key, value in arguments.items() if value is not None}
+        return without_nulls(arguments)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True

@@ -6,9 +6,11 @@ from typing import Protocol
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.inputs import boolean, fields, integer, string
 
-_TASK_ID = {"type": "string", "description": "The id that starting it gave."}
+_TASK_ID = string("The id that starting it gave.")
 _DEFAULT_WAIT_MS = 30_000
+_LONGEST_WAIT_MS = 600_000
 
 
 class Background(Protocol):
@@ -30,27 +32,20 @@ class TaskOutput(_TaskTool):
             "TaskOutput",
             "Get the result of a background command or agent, or its output so far. You are told when one ends, "
             "so there is no need to poll.",
-            {
-                "type": "object",
-                "properties": {
-                    "task_id": _TASK_ID,
-                    "block": {"type": "boolean", "description": "Wait for it to end. Default: true."},
-                    "timeout": {
-                        "type": "number",
-                        "minimum": 0,
-                        "maximum": 600_000,
-                        "description": f"The longest wait in milliseconds. Default: {_DEFAULT_WAIT_MS}.",
-                    },
-                },
-                "required": ["task_id"],
-            },
+            fields(
+                "task_id",
+                task_id=_TASK_ID,
+                block=boolean("Wait for it to end. Default: true."),
+                timeout=integer(f"In milliseconds: {_DEFAULT_WAIT_MS} by default, {_LONGEST_WAIT_MS} at most."),
+            ),
         ),
         access="free",
         main_field="task_id",
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        wait = arguments.get("timeout", _DEFAULT_WAIT_MS) / 1000 if arguments.get("block", True) else 0
+        timeout = min(arguments.get("timeout", _DEFAULT_WAIT_MS), _LONGEST_WAIT_MS)
+        wait = timeout / 1000 if arguments.get("block", True) else 0
         return await self._background_of(context.agent_id).output(arguments["task_id"], wait)
 
 
@@ -59,7 +54,7 @@ class TaskStop(_TaskTool):
         spec=ToolSpec(
             "TaskStop",
             "Stop a background command or agent, with everything that it started.",
-            {"type": "object", "properties": {"task_id": _TASK_ID}, "required": ["task_id"]},
+            fields("task_id", task_id=_TASK_ID),
         ),
         access="free",
         main_field="task_id",

@@ -1,11 +1,12 @@
 """The tools that teammates coordinate with: mail, and a shared task list."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.inputs import choice, fields, string
 
 Status = Literal["pending", "in_progress", "completed"]
 
@@ -22,14 +23,13 @@ class Member(Protocol):
     def update(self, task_id: str, status: Status) -> str: ...
 
 
-def _info(name: str, description: str, required: Json, optional: Json | None = None, *, defer: bool) -> ToolInfo:
-    schema = {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+def _info(name: str, description: str, schema: Json, *, defer: bool) -> ToolInfo:
     return ToolInfo(
         spec=ToolSpec(name, description, schema),
         flag="teams",
         access="free",
         should_defer=defer,
-        main_field=next(iter(required), None),
+        main_field=next(iter(schema["properties"]), None),
     )
 
 
@@ -42,10 +42,12 @@ class SendMessage(_TeamTool):
     info = _info(
         "SendMessage",
         "Send a message to another member of the team. An idle teammate wakes up to read it.",
-        {
-            "to": {"type": "string", "description": 'A teammate\'s name, "lead", or "*" for everyone else.'},
-            "message": {"type": "string"},
-        },
+        fields(
+            "to",
+            "message",
+            to=string('A teammate\'s name, "lead", or "*" for everyone else.'),
+            message=string("What to tell them."),
+        ),
         defer=False,
     )
 
@@ -57,8 +59,11 @@ class TaskCreate(_TeamTool):
     info = _info(
         "TaskCreate",
         "Add a task to the team's shared list, for any member to claim.",
-        {"subject": {"type": "string", "description": "The task in one line."}},
-        {"description": {"type": "string", "description": "All that its owner needs to know."}},
+        fields(
+            "subject",
+            subject=string("The task in one line."),
+            description=string("All that its owner needs to know.", empty=True),
+        ),
         defer=True,
     )
 
@@ -68,7 +73,7 @@ class TaskCreate(_TeamTool):
 
 
 class TaskList(_TeamTool):
-    info = _info("TaskList", "Show the team's shared tasks, each with its status and owner.", {}, defer=True)
+    info = _info("TaskList", "Show the team's shared tasks, each with its status and owner.", fields(), defer=True)
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         return ToolResult.of(self._member_of(context.agent_id).listing())
@@ -79,7 +84,7 @@ class TaskUpdate(_TeamTool):
         "TaskUpdate",
         "Claim a shared task (in_progress), finish it (completed) or give it back (pending). Claiming fails if "
         "another member holds it.",
-        {"task_id": {"type": "string"}, "status": {"type": "string", "enum": ["pending", "in_progress", "completed"]}},
+        fields("task_id", "status", task_id=string("As TaskList shows it."), status=choice(*get_args(Status))),
         defer=True,
     )
 

@@ -76,10 +76,10 @@ def read_reply(payload: Json) -> Reply:
 
 def _read_block(block: Json) -> turns.Block:
     if block["type"] == "text":
-        return Text(block["text"])
+        return turns.read_text(block.get("text"))
     if block["type"] == "tool_use":
         return turns.read_call(block.get("id"), block.get("name"), block.get("input"))
-    return Opaque("anthropic", block)
+    return Opaque("anthropic", block | {"type": str(block["type"])})
 
 
 def _part(part: Content) -> Json:

@@ -92,8 +92,16 @@ def legal_name(call: ToolCall) -> str:
     return plain_name(call.name)[:64] or "_"
 
 
-def read_call(id: str | None, name: str | None, arguments: Any) -> ToolCall:
+def read_text(text: Any) -> Text:
+    """A transcript that held anything but a string here could never be read back."""
+    if not isinstance(text or "", str):
+        raise TypeError("text is not a string")
+    return Text(text or "")
+
+
+def read_call(id: Any, name: Any, arguments: Any) -> ToolCall:
     """A call from what a model sent as its arguments, which may be JSON text, a value, or broken."""
+    id, name = str(id or ""), str(name or "")
     value = {} if arguments is None else arguments
     if isinstance(arguments, str):
         try:
@@ -101,8 +109,8 @@ def read_call(id: str | None, name: str | None, arguments: Any) -> ToolCall:
         except (DecodeError, RecursionError, UnicodeError):
             value = None
     if isinstance(value, dict):
-        return ToolCall(id or "", name or "", value)
-    return ToolCall(id or "", name or "", malformed=arguments if isinstance(arguments, str) else encode(value).decode())
+        return ToolCall(id, name, value)
+    return ToolCall(id, name, malformed=arguments if isinstance(arguments, str) else encode(value).decode())
 
 
 def settled(reply: Reply) -> Reply:
@@ -126,4 +134,4 @@ def count(usage: Any, *path: str) -> int:
     """A figure from a usage object, any part of which a server may leave out."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if isinstance(usage, int) else 0
+    return usage if type(usage) is int else 0
