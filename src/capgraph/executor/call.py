@@ -101,6 +101,8 @@ class Call:
             if isinstance(error, asyncio.CancelledError) and is_cancelling():
                 raise
             result = await fit_result(self._failure(error), context.tool.info, self._services.spill_folder)
+        finally:
+            context.authoriser = None  # it closes a cycle, which would hold a large result until the next collection
         self._try_to_record("failed" if result.is_error else "succeeded")
         self._end(result)
 

@@ -63,8 +63,12 @@ class Record:
 
         draft = f"{self.file}.draft"
         cleanup.enter_context(locked(draft))
-        with open(draft, "w") as file:
-            file.write(json.dumps({"version": _VERSION, "guards": msgspec.to_builtins(self.guards)}))
+        try:
+            with open(draft, "w") as file:
+                file.write(json.dumps({"version": _VERSION, "guards": msgspec.to_builtins(self.guards)}))
+        except OSError:
+            os.unlink(draft)
+            raise
         os.rename(draft, self.file)
 
     def discard(self) -> None:
