@@ -8,6 +8,7 @@ import random
 import time
 from collections import Counter
 from dataclasses import dataclass
+from statistics import median_low
 
 from tests.support.servers import ServerLog, definition, entry, is_alive, until
 
@@ -127,9 +128,9 @@ class Chaos:
         pids = [event["pid"] for event in self.log.events("start", "child")]
         await until(lambda: not any(map(is_alive, pids)))
 
-        # The least of each half, since a sample may catch a restart, or a large result that is not freed yet.
+        # The median of each half, since a sample may catch a restart, or a large result that is not freed yet.
         halves = self.samples[1 : len(self.samples) // 2], self.samples[len(self.samples) // 2 :]
-        early, late = ([min(column) for column in zip(*half, strict=True)] for half in halves)
+        early, late = ([median_low(column) for column in zip(*half, strict=True)] for half in halves)
         stored = Counter()
         for path in home.glob(".local/state/capgraph/projects/*/**/*"):
             stored[path.relative_to(home).parts[5]] += path.stat().st_size

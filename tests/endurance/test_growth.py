@@ -1,11 +1,15 @@
-"""What would otherwise fill the disk of a process that runs for months."""
+"""What would otherwise fill the disk or the memory of a process that runs for months."""
 
 import os
 import time
 
+import psutil
+
 from capgraph import Policy, Session, tool
 from capgraph.executor import spill
 from tests.endurance.stored import audited, state
+from tests.support.gateway import over_stdio
+from tests.support.servers import entry
 
 
 @tool
@@ -45,3 +49,16 @@ async def test_the_audit_log_can_be_rotated_or_deleted_under_a_running_session(p
             rotate()
             await agent.call("text", {"size": size})
             assert [entry.get("input") for entry in audited(project)] == [{"size": size}, None]
+
+
+async def test_the_gateway_lets_go_of_each_large_result_at_once(project):
+    size = 34 << 20  # from 32 MiB, glibc always hands freed memory back
+    project.write(".mcp.json", {"mcpServers": {"one": entry(["big", "echo"])}})
+    async with over_stdio(project, "--tool-search", "off", "--allow", "mcp__one") as client:
+        await client.tools()
+        process = psutil.Process(client.served.process.pid)
+        before = process.memory_info().rss
+        for _ in range(3):
+            assert not (await client.call("one__big", size=size))["isError"]
+        await client.call("one__echo")
+        assert process.memory_info().rss - before < 2 * size
