@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-live bench
+.PHONY: demo test lint test-install test-live bench
 
 demo: .venv/demo
 	@sh examples/demo.sh
@@ -15,6 +15,9 @@ lint: .venv/dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+test-install: .venv/dev
+	.venv/bin/pytest --quiet -m registry tests/install
 
 test-live: .venv/dev
 	.venv/bin/python scripts/local-model/serve.py -- .venv/bin/pytest --quiet -m live tests/live

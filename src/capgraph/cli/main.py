@@ -3,7 +3,7 @@
 import os
 import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from capgraph.cli.project import Project
 from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import CapgraphError, ConfigError
 from capgraph.core.version import __version__
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 COMMANDS = {
     "See": {
@@ -58,6 +61,14 @@ class Commands(click.Group):
         for title, group in COMMANDS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(8), summary) for name, summary in group.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        """From the table, where click would import every command."""
+        from click.shell_completion import CompletionItem
+
+        summaries = (entry for group in COMMANDS.values() for entry in group.items())
+        commands = [CompletionItem(name, help=summary) for name, summary in summaries if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
