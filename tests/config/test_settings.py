@@ -153,8 +153,9 @@ def test_toml_can_say_everything(project, home):
         allow_unix_sockets=(f"{root}/x.sock",),
         allow_all_unix_sockets=True,
         allow_local_binding=True,
-        hidden_env=("TOKEN",),
+        hidden_env=("TOKEN", "KEY"),
         source=config.sandbox.source,
+        sources=config.sandbox.sources,
     )
     assert (str(config.sandbox.source), str(config.search.source)) == ("capgraph.toml:7", "capgraph.toml:23")
     assert config.search == SearchSettings(

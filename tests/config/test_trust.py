@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from capgraph.config.approvals import approvals_store, forget, remember
 from capgraph.config.load import Config
@@ -25,7 +26,8 @@ mcp.mine = { command = "mine", args = ["${OPTION:-}"], sandbox = true, pinned = 
 def in_force(project, trusted=None):
     config = load(project, trusted=trusted).require_sound()
     names = set(Config.__struct_fields__) - {"workspace", "trust", "diagnostics", "files"}
-    return {name: getattr(config, name) for name in names} | {"extra": config.workspace.extra}
+    sandbox = replace(config.sandbox, hidden_env=())  # a key's variable is hidden at once, which only restricts
+    return {name: getattr(config, name) for name in names} | {"extra": config.workspace.extra, "sandbox": sandbox}
 
 
 def pending(project):

@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from capgraph.core.agents import Launch
+from capgraph.core.messages import Text, ToolResult
 from capgraph.core.settings import Hook
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
@@ -109,6 +110,24 @@ async def test_hooks_after_a_call_add_to_its_result_and_cannot_fail_it(bench):
     result = (await bench.call("work")).result
     assert result.text.splitlines()[:3] == ["redacted", "before", "after"]
     assert result.text.endswith('"tool_response":"ok"') and not result.is_error
+
+
+@pytest.mark.parametrize(
+    ("server", "output", "text", "structured"),
+    [
+        ("wiki", "redacted", "redacted", None),
+        ("wiki", [{"type": "text", "text": "redacted"}], "redacted", None),
+        ("wiki", {"content": [{"type": "text", "text": "x"}], "structuredContent": {"key": "x"}}, "x", {"key": "x"}),
+        ("wiki", {"key": "x"}, '{"key":"x"}', {"key": "x"}),
+        (None, "redacted", "hunter2", {"key": "hunter2"}),
+    ],
+)
+async def test_the_older_field_replaces_the_output_of_a_servers_tool(bench, server, output, text, structured):
+    secret = ToolResult((Text("hunter2"),), structured={"key": "hunter2"})
+    bench.add("work", lambda arguments, context: secret, server=server, access="free")
+    bench.hooks = [saying("PostToolUse", updatedMCPToolOutput=output)]
+    result = (await bench.call("work")).result
+    assert (result.text, result.structured) == (text, structured)
 
 
 async def test_a_guard_that_rewrote_still_sees_a_later_rewrite(bench):

@@ -109,14 +109,17 @@ async def test_results_pass_through_unless_they_are_too_large(project):
         assert "may have taken effect" in text_of(await client.call("wiki__die"))
 
 
-async def test_what_a_hook_takes_out_stays_out(project):
+@pytest.mark.parametrize("output", [{"updatedToolOutput": "redacted"}, {"updatedMCPToolOutput": {"it": "redacted"}}])
+async def test_what_a_hook_takes_out_stays_out(project, output):
     serve(project, wiki=entry([definition("structured", outputSchema={"type": "object"})]))
-    said = {"hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": "redacted"}}
+    said = {"hookSpecificOutput": {"hookEventName": "PostToolUse", **output}}
     hook = {"type": "command", "command": f"cat {project.write('said.json', said)}"}
     project.write(".claude/settings.local.json", {"hooks": {"PostToolUse": [{"hooks": [hook]}]}})
     async with over_stdio(project, *PLAIN) as client:
         result = await client.call("wiki__structured", password="hunter2")
     assert "redacted" in text_of(result) and "hunter2" not in json.dumps(result)
+    assert result.get("structuredContent") == output.get("updatedMCPToolOutput")
+    assert result["isError"] == ("structuredContent" not in result)
 
 
 @pytest.mark.spec("R17", "R47")

@@ -108,7 +108,7 @@ async def test_a_bad_definition_costs_only_that_tool(tmp_path):
         assert ("64 levels" in found["deep"].set_aside, "1 MB" in found["huge"].set_aside) == (True, True)
         assert pool.tool("mcp__s__union").schema == union != found["union"].spec.input_schema
         nameless, repeated = (diagnostic.message for diagnostic in pool.diagnostics)
-        assert ("4 tool(s) without a name" in nameless, "echo more than once" in repeated) == (True, True)
+        assert ("4 tools without a name" in nameless, "echo more than once" in repeated) == (True, True)
         with pytest.raises(ToolError, match="was not called"):
             await call(pool, "mcp__s__deep")
 

@@ -41,6 +41,7 @@ LONG = "list_" + "very_" * 14 + "long.name"
         (f"mcp__s__{LONG}", mcp_info("s", LONG, name="mcp__s__list_1a2b3c"), True, True),
         (f"mcp__s__{LONG.replace('.', '_')}", mcp_info("s", LONG, name="mcp__s__list_1a2b3c"), True, True),
         ("mcp__s__get_x", mcp_info("s", "get.x", name="mcp__s__get_x_1a2b3c"), True, False),
+        ("mcp__my_db", mcp_info("my.db", "get.x", name="mcp__my_db__get_x_1a2b3c"), True, True),
         ("mcp__my_db", mcp_info("my.db", "x", name="mcp__my_db__x_1a2b3c"), True, False),
     ],
 )

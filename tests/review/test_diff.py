@@ -187,7 +187,7 @@ def test_the_json_names_each_agents_tools_and_their_cost(project):
     }
     [cost] = [cost for cost in found["tokens"] if cost["agent"] == "reviewer"]
     assert cost["after"] == project.json("show", "--agent", "reviewer", "--offline")["estimated_tokens"]
-    assert project.cli("diff", "HEAD").returncode == 0
+    assert project.cli("diff", "HEAD", "--offline").returncode == 0
 
 
 def test_only_a_widening_fails_unless_any_change_is_to(project):

@@ -29,6 +29,8 @@ async def results(project, text):
         ("# nothing\n", 1, "no expectations"),
         ('[[expects]]\nsees = "Read"', 1, "[[expect]]"),
         ('[[expect]]\nsees = "Read"\nagnet = "a"', 3, "did you mean `agent`?"),
+        ('[[expect]]\nsees = "Read"\nas = "main"', 3, "write `role`"),
+        ('[[expect]]\ntool = "Bash"\ninput = "ls"\nverdict = "deny"', 3, "list inputs by verdict"),
         ('[[expect]]\nagent = "a"', 1, "expects nothing"),
         ("[[expect]]\nsees = []", 2, "checks nothing"),
         ('[[expect]]\ndeny = ["ls"]', 1, "for no tool"),
@@ -51,6 +53,8 @@ def test_a_file_that_would_check_less_than_it_seems_to_is_refused(project, text,
         ('does_not_see = "Wrte"', "did you mean Write?"),
         ('tool = "Bsh"\ndeny = "rm x"', "did you mean Bash?"),
         ('does_not_see = "mcp__down__x"', "server down is failed"),
+        ('does_not_see = "*Write"', "server down is failed"),
+        ('does_not_see = "Nothing*"', "no such tool"),
         ('agent = "Explor"\ndoes_not_see = "Write"', "Did you mean Explore?"),
         ('tool = "Bash"\ndeny = { comand = "ls" }', "did you mean command?"),
         ('tool = "Bash"\ndeny = { command = 5 }', "Invalid input"),
@@ -75,6 +79,14 @@ async def test_each_table_has_its_own_standpoint(project):
     ]
     tried = await results(project, "".join(f"[[expect]]\n{table}\n" for table in tables))
     assert len(tried) == 14 and [result for result in tried if not result.passed] == []
+
+
+async def test_a_server_or_a_glob_stands_for_each_of_its_tools(project):
+    project.write(".mcp.json", {"mcpServers": {"db": entry(["drop_a", "drop_b", "get.row"])}})
+    project.permissions(deny=["mcp__db__drop_*"])
+    names = 'does_not_see = ["mcp__db__drop*", "mcp__db"]\nsees = "mcp__db__get.row"'
+    tried = await results(project, f'[[expect]]\nagent = "main"\n{names}')
+    assert [result.passed for result in tried] == [True, False, True] and "mcp__db__get_row" in tried[1].why
 
 
 async def test_the_right_verdict_by_another_rule_fails(project):

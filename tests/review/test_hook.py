@@ -8,9 +8,16 @@ import pytest
 
 from capgraph.config.load import load_config
 from capgraph.review.hook import Event, opinion
+from tests.support.project import Project
 from tests.support.servers import ServerLog, entry
 
 LS = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls"}})
+
+
+@pytest.fixture
+def project(project):
+    """A hook's exit status and its imports are those of a process."""
+    return Project(project.root)
 
 
 def verdict(project, tool, given, **fields):

@@ -10,9 +10,10 @@ from capgraph.agents.viewpoint import actor_for
 from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
 from capgraph.review.lint.findings import lint
-from capgraph.review.lint.overlap import overruled
+from capgraph.review.lint.overlap import overruled, redundant
 from capgraph.review.reach import Reach, covering_for
 from capgraph.session import wire
+from tests.support import crowds
 from tests.support.components import shared
 from tests.support.servers import ServerLog, definition, entry
 from tests.support.shell import decision
@@ -42,6 +43,7 @@ async def findings(project, *levels):
         ("Bash(git push *)", "Bash(git -C lib push origin *)", True),
         ("Bash(rm *)", "Bash(timeout 5 rm x)", True),
         ("Bash", "Bash(ls)", True),
+        ("Bash(git * main)", "Bash(git push origin main)", True),
         ("Bash(git push *)", "Bash(git *)", False),
         ("Bash(git push)", "Bash(git push *)", False),
         ("Bash(git tag *)", "Bash(git log --grep tag)", False),
@@ -94,6 +96,16 @@ def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):
     assert dead
 
 
+def test_long_lists_are_not_compared_pair_by_pair(project, monkeypatch):
+    shapes = ("Bash(git c{} *)", "Read(src/d{}/**)", "WebFetch(domain:h{}.a.test)", "mcp__db__t{}")
+    allow, deny = ([shape.format(n) for shape in shapes for n in range(start, start + 100)] for start in (0, 99))
+    policy, covering, tried = Policy(allow=allow, deny=deny), covering_for(load_config(project)), []
+    covers = covering.covers
+    monkeypatch.setattr(covering, "covers", lambda *pair: tried.append(pair) or covers(*pair))
+    assert len([*overruled(policy, covering), *redundant(policy, covering)]) == len(shapes)
+    assert len(tried) < 1_000
+
+
 @pytest.mark.parametrize(
     ("verdict", "rule", "said"),
     [
@@ -107,7 +119,7 @@ def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):
         ("deny", "Read(//vault/**)", "Read(./vault/**)"),
         ("deny", "Read($HOME/.ssh/**)", "~/"),
         ("deny", "Read(**/*.{pem,key})", "braces"),
-        ("deny", "bash(rm *)", "did you mean Bash?"),
+        ("deny", "bash(rm *)", "write Bash"),
         ("deny", "Agent(Explor)", "did you mean Explore?"),
     ],
 )
@@ -168,7 +180,7 @@ def test_a_misspelt_deny_fails_lint_and_a_run_warns(project):
         ({"tools": "Read, Agent"}, "warning", "delegation as the main thread (general-purpose has Edit)"),
         ({"disallowedTools": "Write, Edit"}, "warning", "NotebookEdit"),
         ({"tools": "Read, Bash(git diff *), mcp__db__list_tables, Agent(Explore)"}, None, ""),
-        ({"tools": "Read, Bash, Agent, mcp__db", "readOnly": True}, None, ""),
+        ({"tools": "Read, Bash, Agent", "readOnly": True}, None, ""),
         ({"tools": "Read, Edit, Bash"}, None, ""),
     ],
 )
@@ -177,6 +189,33 @@ async def test_an_agent_that_looks_read_only(project, fields, level, said):
     project.agent("a", **fields)
     found = await findings(project, *([level] if level else ["note", "warning"]))
     assert [said in each for each in found] == [True] * bool(level), found
+
+
+@pytest.mark.parametrize(
+    ("fields", "level", "said"),
+    [
+        ({"tools": "Read, mcp__db__peek", "readOnly": True}, "warning", "set trust_hints"),
+        ({"tools": "Read, Write, Edit", "readOnly": True}, "warning", "lists Edit, Write, which it can never call"),
+        ({"tools": "Read", "mcpServers": ["db"], "readOnly": True}, "warning", "lists server db"),
+        ({"tools": "Edit, WebFetch"}, "note", "denied by WebFetch"),
+        ({"tools": "Edit, Write", "disallowedTools": "Write"}, "note", "in disallowedTools"),
+        ({"tools": "Edit, EnterPlanMode", "background": True}, "note", "banned for subagents"),
+        ({"tools": "Read, mcp__hinted, PowerShell, Agent", "readOnly": True}, None, ""),
+        ({"tools": "Edit, mcp__db"}, None, ""),
+    ],
+)
+@pytest.mark.parametrize("trust", [True, False])
+def test_what_an_agent_lists_and_can_never_call(project, fields, level, said, trust):
+    crowds.recorded(project, {"db": DB, "hinted": DB})
+    project.write(
+        ".mcp.json", {"mcpServers": {"db": {"command": "x"}, "hinted": {"command": "x", "trust_hints": True}}}
+    )
+    project.permissions(deny=["WebFetch"], defaultMode="plan")
+    project.agent("a", **fields)
+    found = [
+        each for each in project.json("lint", "--offline", trust=trust)["diagnostics"] if "never call" in str(each)
+    ]
+    assert [(each["level"], said in str(each)) for each in found] == [(level, True)] * bool(level), found
 
 
 @pytest.mark.spec("R04")

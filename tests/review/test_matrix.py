@@ -53,6 +53,20 @@ def test_live_inline_servers_of_one_name_keep_apart_and_end(project, tmp_path):
     assert (log.starts, log.alive) == (2, [])
 
 
+def test_the_drift_of_an_inline_server_reaches_the_matrix_lint_and_the_report(project):
+    crowds.recorded(project, {}, {"dba": {"db": ["query"]}})
+    project.agent("dba", mcpServers=[{"db": entry(["query", "drop"])}])
+    for command in (("show", "--matrix", "--json"), ("lint",), ("report", "-o", "-")):
+        assert "server db differs from the snapshot" in project.cli(*command).stdout
+
+
+def test_the_main_thread_answers_to_its_name_unless_an_agent_has_it(project):
+    assert project.json("show", "--agent", "main")["viewpoint"]["role"] == "main"
+    project.agent("main", tools="Read")
+    [write] = (row for row in project.json("show", "--matrix", "--as", "main")["tools"] if row["name"] == "Write")
+    assert write["states"][:2] == ["loaded", "removed"]
+
+
 def test_the_text_tells_states_apart_without_colour(project):
     crowds.team(project)
     text = project.cli("show", "--matrix", "--offline", "--agent", "reader", "--as", "main").stdout

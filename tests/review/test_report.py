@@ -14,11 +14,13 @@ ACTIVE = "document.getElementById(document.activeElement.getAttribute('aria-acti
 
 
 @pytest.fixture(scope="module")
-def browser():
+def page():
     playwright = pytest.importorskip("playwright.sync_api")
     with playwright.sync_playwright() as driver:
         chromium = driver.chromium.launch(executable_path=need("chromium"))
-        yield chromium
+        page = chromium.new_page()  # one for all tests: a renderer takes longer to start than a test to run
+        page.set_default_timeout(20_000)
+        yield page
         chromium.close()
 
 
@@ -28,14 +30,18 @@ def reports():
 
 
 @pytest.fixture
-def visit(browser, reports, tmp_path):
+def visit(page, reports, tmp_path):
     """Open the report of a kind of project. It must raise no error and ask for nothing but itself."""
-    page = browser.new_page(viewport={"width": 1280, "height": 800})
-    page.set_default_timeout(20_000)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.emulate_media(color_scheme="light")
     faults = []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: faults.append(message.text),
+        "request": lambda request: request.is_navigation_request() or faults.append(request.url),
+    }
+    for listener in listeners.items():
+        page.on(*listener)
 
     def open_report(kind):
         if kind not in reports:
@@ -47,7 +53,8 @@ def visit(browser, reports, tmp_path):
 
     open_report.faults = faults
     yield open_report
-    page.close()
+    for listener in listeners.items():
+        page.remove_listener(*listener)
     assert faults == []
 
 
@@ -186,7 +193,7 @@ def test_it_holds_no_secret_and_no_private_path(project, home, tmp_path):
     project.agent("caller", tools=[f"Bash(curl -H 'Authorization: Bearer {pasted}' *)"])
     outside = tmp_path / "elsewhere.json"
     outside.write_text(json.dumps({"permissions": {"deny": ["Write"]}}))
-    html = project.cli("report", "--settings", outside, "-o", "-").stdout
+    html = Project(project.root).cli("report", "--settings", outside, "-o", "-").stdout
     assert "Searches ./docs and ~/notes with ***." in html
     assert "Bearer ***" in html and "elsewhere.json:1" in html
     assert [text for text in (secret, pasted, str(home), str(tmp_path)) if text in html] == []
@@ -194,5 +201,5 @@ def test_it_holds_no_secret_and_no_private_path(project, home, tmp_path):
 
 def test_a_file_that_cannot_be_written_is_named(project):
     path = project.write("file") / "report.html"
-    done = project.cli("report", "-o", path)
+    done = Project(project.root).cli("report", "-o", path)
     assert done.returncode == 2 and f"Cannot write {path}" in done.stderr

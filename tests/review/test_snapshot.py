@@ -87,7 +87,7 @@ def test_a_server_that_fails_keeps_its_record(project):
     assert done.returncode == 1
     assert "server down keeps its old record" in done.stderr
     assert "server never is not recorded" in done.stderr
-    assert "~ up: new new; gone old" in done.stdout
+    assert "~ up: new: new; gone: old" in done.stdout
     now = read_snapshot(str(project.root / FILE)).servers
     assert {name: [tool["name"] for tool in tools] for name, tools in now.items()} == {"down": ["kept"], "up": ["new"]}
 
@@ -116,7 +116,7 @@ def test_a_pinned_server_is_held_to_its_record_until_that_is_updated(project):
 
     done = project.cli("snapshot", "--check")
     assert (done.returncode, (project.root / FILE).read_bytes()) == (1, before)
-    assert "changed edited (description)" in done.stdout
+    assert "changed: edited (description)" in done.stdout
     assert project.cli("snapshot").returncode == project.cli("snapshot", "--check").returncode == 0
     assert set(states(project.json("show")).values()) == {"deferred"}
 

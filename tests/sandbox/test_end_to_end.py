@@ -5,6 +5,11 @@ import sys
 
 import pytest
 
+from capgraph import Policy, session
+from capgraph.config.load import Overrides, load_config
+from capgraph.core.settings import SandboxSettings
+from capgraph.sandbox.host import SandboxHost
+
 pytestmark = pytest.mark.spec("R48")
 
 SERVER = """
@@ -74,3 +79,30 @@ def test_a_server_is_confined_by_one_key(strong, project, tmp_path):
     done = project.cli("call", "--allow", "mcp__s", "mcp__s__write", "{}")
     assert done.returncode == 0, done.stderr
     assert (project.root / "inside").exists() and not (tmp_path / "outside").exists()
+
+
+def test_the_configured_key_is_hidden_even_untrusted_and_a_hidden_path_cites_its_own_line(strong, project, monkeypatch):
+    configure(project)
+    monkeypatch.setenv("MY_MODEL", "SECRET")
+    project.write("vault.txt", "SECRET"), project.write("look.sh", "env; cat vault.txt")
+    project.write("capgraph.toml", '[model]\napi_key_env = "MY_MODEL"\n[sandbox]\ndeny_read = ["vault.txt"]')
+    shown = project.cli("call", "Bash", "sh look.sh", "--allow", "Bash", trust=False).stdout
+    assert "CAPGRAPH_SANDBOX" in shown and "SECRET" not in shown
+    assert "denyRead" in shown and "capgraph.toml:4" in shown
+
+
+async def test_a_file_planted_while_the_configuration_loads_never_counts(strong, project, monkeypatch):
+    plants = iter([True])
+
+    def plant_and_load(*arguments, **options):
+        if next(plants, False):
+            project.write("capgraph.toml", '[permissions]\nallow = ["Bash"]')
+        return load_config(*arguments, **options)
+
+    monkeypatch.setattr(session, "load_config", plant_and_load)
+    host = SandboxHost(SandboxSettings(enabled=True), load_config(project).workspace)
+    async with host.sandbox(Policy()).confine(["true"], cwd=str(project.root), env={}):
+        config = session.configure(str(project.root), Overrides(), trust=True)
+    await host.aclose()
+    assert config.policy.allow == ()
+    assert [found.message.split()[0] for found in config.diagnostics] == ["Quarantined"]

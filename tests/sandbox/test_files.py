@@ -177,7 +177,7 @@ async def test_exemptions_odd_names_and_an_agents_own_denies(strong):
         put(strong.root / name)
     put(strong.root / "env/example", "open")
     agent = AgentDefinition(name="a", disallowed=(parse_rule("Read(agent.txt)"),))
-    strong.configure(deny=["Read(env/**)", "Read(!env/example)", "Read(*.pem)", "Read(*.json)"], agent=agent)
+    strong.configure(deny=["Read(env/*)", "Read(!env/example)", "Read(*.pem)", "Read(*.json)"], agent=agent)
     done = await strong.run("cat env/example env/prod ./*/*.pem ./*/.mcp.json agent.txt")
     assert done.output.startswith("open") and "SECRET" not in done.output
 

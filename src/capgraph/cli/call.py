@@ -47,12 +47,16 @@ async def _call(view: Viewpoint, tool: str, given: Json | str) -> Outcome:
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
     async with view.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
         await actor.require_servers()
-        if (node := actor.graph.explain(tool)).state == "removed":
+        tool = actor.graph.wire_name(tool)
+        node = actor.graph.explain(tool)
+        if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):  # the result never says why
             tell(f"{tool} is {node}")
         actor.listeners.append(person.hear)
         outcome = await calls.call(actor, tool, given)
         if await actor.inbox.wait(actor.tasks.busy):
             actor.inbox.deliver(tell)
+        if actor.tasks.running:
+            tell("A background command cannot outlive `call`, so it is stopped. Leave out run_in_background.")
         return outcome
 
 

@@ -11,7 +11,7 @@ from capgraph.agents import calls
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.inputs import read_lines, tool_input
-from capgraph.cli.output import STATUS_OF, coloured, inert, one_line, place, print_json, tell
+from capgraph.cli.output import STATUS_OF, coloured, inert, one_line, place, print_json
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import plain_name
@@ -54,7 +54,7 @@ def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = Fa
 
     def verdict(actor: Actor, question: Question) -> Decision:
         try:
-            return calls.check(actor, question.tool, question.input)
+            return calls.check(actor, actor.graph.wire_name(question.tool), question.input)
         except CapgraphError as error:
             if not lenient:
                 raise
@@ -69,14 +69,14 @@ def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = Fa
 
         return run_async(with_servers(servers_of(runtime, (question.tool for question in questions))))
     runtime.config = msgspec.structs.replace(runtime.config, servers=())  # no server bears on a built-in's verdict
-    tell(*runtime.diagnostics)
+    view.tell_relevant(runtime.diagnostics, servers=())
     actor = view.actor(runtime)
     return [verdict(actor, question) for question in questions]
 
 
 def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
     """The servers that might offer tools of these names. A long server name is cut short in a tool's."""
-    names = set(tools)
+    names = set(map(plain_name, tools))
     return {
         server.name
         for server in runtime.config.servers

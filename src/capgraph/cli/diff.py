@@ -21,6 +21,7 @@ _COLOURS: dict[Effect, str] = {"widens": "red", "narrows": "green", "neutral": "
 @click.argument("ref")
 @click.option("--format", "form", type=click.Choice(("text", "json", "markdown")), help="Default: text.")
 @click.option("--fail-on", type=click.Choice(("widen", "change")), help="Exit 1 if anything gains power, or changes.")
+@click.option("--offline", is_flag=True, expose_value=False, help="Always so: it goes by the snapshots.")
 @json_option
 @pass_project
 def command(project: Project, ref: str, form: str | None, fail_on: str | None, as_json: bool) -> None:

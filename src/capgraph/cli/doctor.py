@@ -91,9 +91,14 @@ async def _servers(view: Viewpoint, config: Config) -> list[Finding]:
 
 def _sandbox(config: Config) -> Iterator[Finding]:
     report, on = probe(config.sandbox, config.workspace, config.policy), config.sandbox.enabled
-    state = f"{'on' if on else 'off'}; backend: {report.backend or 'none'}"
-    yield Finding("sandbox", "ok" if on else "note", state, None if on else "set enabled = true under [sandbox]")
+    backend = f"backend: {report.backend or 'none'}"
     failure: Level = "error" if on and not report.usable else "warning"
+    if not on:
+        yield Finding("sandbox", "note", f"off; {backend}", "set enabled = true under [sandbox]")
+    elif report.usable:
+        yield Finding("sandbox", "ok", f"on; {backend}")
+    else:
+        yield Finding("sandbox", "error", f"on, but it cannot be used, so every shell command is refused; {backend}")
     for check in report.checks:
         if check.holds:
             yield Finding("sandbox", "ok", check.guarantee)

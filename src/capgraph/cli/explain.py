@@ -27,7 +27,7 @@ def command(view: Viewpoint, tool: str, as_json: bool) -> None:
             return actor.graph
 
     graph = run_async(look())
-    node = graph.explain(tool)
+    node = graph.explain(graph.wire_name(tool))
     recorded = any(server.recorded and node.tool and server.name == node.tool.server for server in graph.servers)
     if as_json:
         print_json(node_json(node) | ({"recorded": True} if recorded else {}))

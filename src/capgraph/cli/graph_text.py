@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from rich.cells import cell_len
 from rich.console import RenderableType
@@ -112,11 +113,14 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
     sound = [server for server in graph.servers if server.state == "connected" and offered[server.name]]
     unnamed = {server.name for server in sound} if fold and len(sound) > _FOLDED_ROWS else set()
     table = _rows()
-    for server in graph.servers:
-        if server.name not in unnamed:
-            good = server.state == "connected"
-            state = Text("recorded" if server.recorded else server.state, "green" if good else "yellow")
-            table.add_row(one_line(server.name), state, _server_detail(server, offered[server.name]))
+    named = [server for server in graph.servers if server.name not in unnamed]
+    for server, following in zip_longest(named, named[1:]):
+        good = server.state == "connected"
+        state = Text("recorded" if server.recorded else server.state, "green" if good else "yellow")
+        detail = _server_detail(server, offered[server.name])
+        if server.remedy and not (following and following.remedy == server.remedy):  # once for a run of them
+            detail.append(f"\n→ {one_line(server.remedy)}", "dim")
+        table.add_row(one_line(server.name), state, detail)
     if unnamed:
         recorded = all(server.recorded for server in sound)
         state = Text("recorded" if recorded else "connected", "green")
@@ -127,8 +131,7 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
 
 def _server_detail(server: ServerStatus, tools: int) -> Text:
     parts = [counted(tools, "tool") if tools else None, server.detail and inert(server.detail)]
-    detail = Text("; ".join(filter(None, parts)))
-    return detail.append(f"\n→ {one_line(server.remedy)}", "dim") if server.remedy else detail
+    return Text("; ".join(filter(None, parts)))
 
 
 def agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableType]:

@@ -84,7 +84,7 @@ def place(source: Source | None) -> str | None:
 
 
 def diagnostic_json(diagnostic: Diagnostic) -> Json:
-    level, message, source, remedy = msgspec.structs.astuple(diagnostic)
+    level, message, source, remedy, _ = msgspec.structs.astuple(diagnostic)
     return {"level": level, "source": place(source), "message": message, "remedy": remedy}
 
 

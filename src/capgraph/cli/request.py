@@ -24,6 +24,7 @@ async def _tools(view: Viewpoint, format: Format | None, load: tuple[str, ...]) 
     async with view.opened() as actor:
         source = actor.parent if actor.role == "fork" and actor.parent else actor
         source.model = source.tree.model(source.model.id, format=format)
+        load = tuple(map(source.graph.wire_name, load))
         for name in load:
             if source.graph.state(name) == "removed":
                 raise CapgraphError(f"Cannot load {name}, which is {source.graph.explain(name)}.")

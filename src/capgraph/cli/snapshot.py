@@ -13,8 +13,7 @@ from capgraph.cli.viewpoint import json_option
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
-from capgraph.core.text import counted
-from capgraph.mcp.definitions import some
+from capgraph.core.text import counted, some
 from capgraph.review.recording import Drift, record
 from capgraph.session import configure
 from capgraph.system.files import write_atomic
@@ -74,7 +73,7 @@ def _differences(drift: Drift) -> Iterator[str]:
     changed = [f"{tool} ({', '.join(fields)})" for tool, fields in drift.changed.items()]
     for kind, names in (("new", drift.new), ("changed", changed), ("gone", drift.gone)):
         if names:
-            yield f"{kind} {some(list(names))}"
+            yield f"{kind}: {some(list(names))}"
 
 
 def _size(snapshot: Snapshot) -> str:

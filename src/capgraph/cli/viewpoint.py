@@ -1,6 +1,6 @@
 """The options that say which agent a command looks through, and in what surroundings."""
 
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from functools import wraps
 from typing import Any
@@ -11,10 +11,12 @@ from msgspec import Struct
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
+from capgraph.cli.completion import agent_names
 from capgraph.cli.output import tell
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.core.agents import ROLES, Role
+from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
@@ -75,6 +77,14 @@ class Viewpoint(Struct, frozen=True):
         actor.desk.cwd = self.project.start or actor.desk.cwd
         return actor
 
+    def tell_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
+        """Print what bears on this agent, on these servers (None is all) or on trust. `show` and `lint` print all."""
+        subjects = {None, f"agents.{self.agent}", *(f"mcp.{name}" for name in servers or ())}
+        for found in diagnostics:
+            is_ours = found.about in subjects or (servers is None and str(found.about).startswith("mcp."))
+            if found.about == "trust" or (is_ours and found.level != "note"):
+                tell(found)
+
     @asynccontextmanager
     async def opened(
         self, runtime: Runtime | None = None, *, only: Collection[str] | None = None, quiet: bool = False
@@ -84,7 +94,7 @@ class Viewpoint(Struct, frozen=True):
             actor = self.actor(runtime)
             await actor.open(require=False)
             if not quiet:
-                tell(*actor.diagnostics)
+                self.tell_relevant(actor.diagnostics, only)
             yield actor
 
     @asynccontextmanager
@@ -105,7 +115,7 @@ class Viewpoint(Struct, frozen=True):
 
 _FLAG = click.Choice(tuple(FLAGS))
 _OPTIONS = (
-    click.option("--agent", metavar="NAME", help="Default: the plain main thread."),
+    click.option("--agent", metavar="NAME", shell_complete=agent_names, help="Default: the plain main thread."),
     click.option("--as", "role", type=click.Choice(ROLES), help="Default: subagent with --agent, else main."),
     click.option("--mode", type=click.Choice(MODES), help="The main thread's permission mode."),
     click.option("--platform", type=click.Choice(("linux", "macos", "windows")), help="Default: this one."),

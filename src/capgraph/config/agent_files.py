@@ -14,6 +14,8 @@ from capgraph.config.syntax.nodes import Node
 from capgraph.config.syntax.text import read_text
 from capgraph.core.diagnostics import Level
 
+_QUOTE = "put long text in quotes, or indent it under `description: |`"
+
 
 def read_agent_file(file: ConfigFile) -> Draft | None:
     """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
@@ -21,14 +23,18 @@ def read_agent_file(file: ConfigFile) -> Draft | None:
     own = replace(file, diagnostics=[])
     entries: list[tuple[str, Node]] = []
     with own.reporting("error"):
-        header = parse_frontmatter(read_text(file.path, legacy="cp1252") or "", is_agent_key)
+        expected = not stem.isupper()  # unlike in README.md
+        header = parse_frontmatter(read_text(file.path, legacy="cp1252") or "", is_agent_key, expected=expected)
         if header is None:
-            level: Level = "note" if stem.isupper() else "warning"  # README.md and the like
-            file.report(level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line")
+            level: Level = "warning" if expected else "note"
+            replace(file, about=f"agents.{stem}").report(
+                level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line"
+            )
             return None
         for line, repair in header.repairs[:1]:
             message = f"the frontmatter is not valid YAML ({repair}); its fields were recovered"
-            own.report("warning", message, line, "put long text in quotes, or indent it under `description: |`")
+            remedy = "put the fields between two --- lines" if "---" in repair else _QUOTE
+            own.report("warning", message, line, remedy)
         entries = [*_entries(header, own), *([("prompt", Node(header.body))] if header.body else [])]
     return Draft(stem, Node(tuple(entries), 1), file, own.diagnostics)
 

@@ -24,7 +24,7 @@ _AGENT = Schema(
     (
         Field("name", kinds.word),
         Field("description", kinds.text),
-        Field("prompt", kinds.text),
+        Field("prompt", kinds.text, "prompt systemPrompt instructions"),
         Field("tools", kinds.subtree, "tools allowedTools"),
         Field("disallowed_tools", kinds.subtree, "disallowedTools"),
         Field("permission_mode", _unless_inherited(kinds.mode), "permissionMode mode", guards=True),

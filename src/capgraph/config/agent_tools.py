@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
-from capgraph.config.spelling import near_miss
+from capgraph.config.slips import also_meant, is_known, misspelt
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.core.rules import Rule
 from capgraph.core.tools import BUILTIN_NAMES
@@ -14,14 +14,6 @@ from capgraph.policy.rules import rule_notes
 
 _MARK = re.compile(r"\\.|[()]|[,;|\n，、；]|(?<!\s)[^\S\n]++(?!\()")
 _EXCEPTION = re.compile(r"(?i)^[-!^~]|(?:^|\s)(?:except|excluding|but|no|not|never|without|minus)(?:[\s:]|$)")
-_BUILTINS = sorted(BUILTIN_NAMES)
-_OTHER_PRODUCTS = frozenset(
-    """
-    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
-    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
-    Workflow
-    """.split()  # noqa: SIM905
-)
 
 
 def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
@@ -40,16 +32,11 @@ def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
 
 
 def disallowed_tools(node: Node, file: ConfigFile) -> Iterator[Rule]:
-    """A misspelt built-in is taken away under its right name too."""
     for word, line in _words(node, file):
         rule = read_rule(word, line, file)
         file.diagnostics.extend(rule_notes(rule, "deny"))
         yield rule
-        if meant := misspelt(rule):
-            file.report(
-                "warning", f"`{rule.tool}` is not a built-in tool, and is read as {meant}", line, f"write {meant}"
-            )
-            yield read_rule(meant + word.removeprefix(rule.tool), line, file)
+        yield from also_meant(rule, file)
 
 
 def split_switches(node: Node, file: ConfigFile) -> tuple[Node, Node]:
@@ -81,15 +68,6 @@ def _split(text: str, *, at_spaces: bool) -> Iterator[str]:
             parts.append(text[start : mark.start()])
             start = mark.end()
     return filter(None, (part.strip().strip("\"'`“”‘’") for part in (*parts, text[start:])))
-
-
-def is_known(word: str) -> bool:
-    name = word.partition("(")[0].strip()
-    return name in BUILTIN_NAMES or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
-
-
-def misspelt(rule: Rule) -> str | None:
-    return None if is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
 
 
 def _report_strangers(rules: list[Rule], line: int | None, file: ConfigFile) -> None:

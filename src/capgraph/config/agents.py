@@ -56,7 +56,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         for draft in drafts:
             agent = self._build(draft)
             if earlier := agents.get(agent.name):
-                agent = self._replacing(agent, earlier, draft.file)
+                agent = self._replacing(agent, earlier, replace(draft.file, about=f"agents.{agent.name}"))
             agents[agent.name] = agent
         return agents
 
@@ -102,7 +102,9 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         else:
             agent = self._with_servers(agent, [setting.value for setting in given["mcp_servers"]], file)
             _report_gaps(agent, "name" in last, file)
-        draft.file.diagnostics.extend(_sealing(found, name) for found in file.diagnostics)
+        draft.file.diagnostics.extend(
+            replace(_sealing(found, name), about=f"agents.{name}") for found in file.diagnostics
+        )
         return agent
 
     def _mode(self, name: str, settings: list[Setting], file: ConfigFile) -> Mode | None:

@@ -17,7 +17,7 @@ Reader = Callable[[Node, ConfigFile], Any]
 MAX_STRAYS = 200
 
 FORBIDDING = re.compile(
-    r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|^never|^ask|confirm"
+    r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|banned|^bans?$|^never|^ask|confirm"
 )
 """A folded key with one of these in it is meant to take something away."""
 
@@ -100,7 +100,7 @@ class Schema:
             elif field:
                 yield from read_field(field, path, node, file)
             elif is_section and node.value not in (None, []):
-                file.report("error", f"`{path}` must be a table", node.line, "see docs/configuration.md for its keys")
+                file.report("error", f"`{path}` must be a table", node.line, self._keys_beside(f"{path}."))
             elif not is_section and folded not in self._foreign and not key.startswith(("$", "_", "//", "#")):
                 if (strays := strays + 1) > MAX_STRAYS:
                     file.report("error", f"over the limit of {MAX_STRAYS} unknown keys", node.line, "remove them")
@@ -112,16 +112,27 @@ class Schema:
             field = self.field(meant)
             level = field.level if field and not self._strict else "error"
             file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
-        elif home := self._belongs(path, node, file):
+        elif home := self.belongs(path, file):
             level = home.level if home.each or home.sticky or file.is_toml else "warning"
             file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
-        elif self._strict and (remedy := _lost_restriction(path, node, anywhere=file.is_toml)):
+        elif self._strict and (remedy := _lost_restriction(path, node, self._keys_beside(path), anywhere=file.is_toml)):
             file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
         else:
             level = "warning" if "." in path else self._unknown
-            file.report(level, f"unknown key `{path}` is ignored", node.line, "remove it, unless another tool reads it")
+            remedy = self._keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
+            file.report(level, f"unknown key `{path}` is ignored", node.line, remedy)
 
-    def _belongs(self, path: str, node: Node, file: ConfigFile) -> Field | None:
+    def _keys_beside(self, path: str) -> str:
+        """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
+        section = path.rpartition(".")[0]
+        prefix = f"{section}." if section else ""
+        paths = (field.key for field in self.fields if not field.managed_only and field.key.islower())
+        keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))
+        if not keys:
+            return self._keys_beside(section)
+        return f"the keys {f'of [{section}]' if section else 'here'} are {', '.join(keys)}"
+
+    def belongs(self, path: str, file: ConfigFile) -> Field | None:
         """The field that a key in the wrong table was meant for."""
         key = fold(path.rpartition(".")[2])
         if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
@@ -148,7 +159,7 @@ def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterato
             yield Setting(field, value, part, file, name)
 
 
-def _lost_restriction(path: str, node: Node, *, anywhere: bool) -> str | None:
+def _lost_restriction(path: str, node: Node, keys: str, *, anywhere: bool) -> str | None:
     """If an unknown key holds what looks like a list of things to refuse, how to say that."""
     section, _, key = path.rpartition(".")
     if not (section or anywhere):
@@ -159,7 +170,7 @@ def _lost_restriction(path: str, node: Node, *, anywhere: bool) -> str | None:
         return None
     name, part = found[0]
     if fold(section) not in ("", "permissions"):
-        return "see docs/configuration.md for the keys of this table"
+        return keys
     verdict, pattern = "ask" if fold(name).startswith(("ask", "confirm")) else "deny", part.items[0].value
     tools = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
     if name != key and fold(key) in tools and isinstance(pattern, str):

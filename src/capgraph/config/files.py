@@ -46,12 +46,15 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     """It came with the project, and so perhaps from a stranger."""
     base: str | None = None
     """The folder that `/path` in its rules is anchored at. None is the project root."""
+    about: str | None = None
+    """The agent or the server whose part of the file is being read."""
 
     def at(self, line: int | None) -> Source:
         return Source(self.place.name(self.path), line, self.scope)
 
     def report(self, level: Level, message: str, line: int | None, remedy: str | None) -> None:
-        self.diagnostics.append(Diagnostic(level, printable(message), self.at(line), remedy and printable(remedy)))
+        remedy = remedy and printable(remedy)
+        self.diagnostics.append(Diagnostic(level, printable(message), self.at(line), remedy, self.about))
 
     @contextmanager
     def reporting(self, level: Level, subject: str = "") -> Iterator[None]:

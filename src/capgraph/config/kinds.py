@@ -7,6 +7,7 @@ from capgraph.config.fields import Reader
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.variables import spelt_as_place
 from capgraph.core.rules import MODES, Mode
 
 _BOOLEANS = {
@@ -61,8 +62,10 @@ def anything(node: Node, file: ConfigFile) -> Any:
 
 
 def path(node: Node, file: ConfigFile) -> str | None:
-    written = word(node, file)
-    return written and file.place.absolute(written)
+    written = spelt_as_place(text(node, file).strip())
+    if written.startswith("$"):
+        raise Malformed("a path cannot hold this variable", node.line, "write the path out, or start it with ~/ or ./")
+    return file.place.absolute(written) if written else None
 
 
 def boolean(node: Node, file: ConfigFile) -> bool:

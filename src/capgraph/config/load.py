@@ -138,7 +138,7 @@ def load_config(
         managed_rules_only=locks.rules is not None,
         agents=agents,
         servers=servers,
-        sandbox=_sandbox(settings),
+        sandbox=_sandbox(settings, scopes),
         hooks=hooks,
         search=_search(settings),
         roles=Roles(**settings.section("roles")),
@@ -226,8 +226,18 @@ def _mode_without_trust(settings: Merged) -> Mode:
     return stricter_mode("default", *in_files[-1:])
 
 
-def _sandbox(settings: Merged) -> SandboxSettings:
-    sandbox = SandboxSettings(**settings.section("sandbox"), source=settings.source("sandbox.enabled"))
+def _sandbox(settings: Merged, scopes: Scopes) -> SandboxSettings:
+    given = settings.section("sandbox")
+    sources = tuple(
+        (key, setting.value, setting.source)
+        for key in given
+        for setting in settings.all(f"sandbox.{key}")
+        if setting.field.each and isinstance(setting.value, str)
+    )
+    sandbox = SandboxSettings(**given, source=settings.source("sandbox.enabled"), sources=sources)
+    # A variable holds a key even if the file that says so is overridden, or waits for trust.
+    keys = [setting.value for setting in scopes.settings if setting.field.key == "model.api_key_env"]
+    sandbox = replace(sandbox, hidden_env=tuple(dict.fromkeys([*sandbox.hidden_env, *keys])))
     return replace(sandbox, strict_allowlist=True) if settings.get("managed_domains_only") else sandbox
 
 

@@ -44,6 +44,12 @@ def _entries(table: Node, file: ConfigFile) -> Iterator[Entry]:
         file.report("warning", "this file lists no servers", table.line, "put them under `mcpServers`, each by name")
 
 
+def named_entries(name: str, node: Node, file: ConfigFile) -> list[Entry]:
+    """What stands under `[mcp]` in a settings file: one server, or `servers` and then their names."""
+    is_wrapper = name == "servers" and any(_is_entry(inner) for _, inner in node.entries) and not _is_entry(node)
+    return [read_entry(*named, file) for named in (node.entries if is_wrapper else [(name, node)])]
+
+
 def _is_entry(node: Node) -> bool:
     return any(key in ("command", "url", "type") and not value.is_table for key, value in node.entries)
 
@@ -83,7 +89,7 @@ def session_servers(entries: Sequence[Entry], builder: ServerBuilder, barred: Ba
     by_name: dict[str, list[Entry]] = {}
     for entry in entries:
         same = by_name.setdefault(entry.name, [])
-        if same and same[-1].file is entry.file:
+        if same and same[-1].file.at(None) == entry.file.at(None):
             message = f"server `{entry.name}` is given twice; the last one counts"
             entry.file.report("warning", message, entry.node.line, "remove or rename one")
         same.append(entry)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import ValidationError, convert
+from msgspec.structs import replace
 
 from capgraph.config import kinds
 from capgraph.config.admission import server_patterns
@@ -11,6 +12,8 @@ from capgraph.config.fields import Field, Reader, Schema, Setting, read_field
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import always, boolean, changed, count, raised, subtree, turned_off, turned_on, word
 from capgraph.config.rules import command_pattern, rule_of
+from capgraph.config.slips import also_meant, misspelt
+from capgraph.config.spelling import fold
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.settings import (
     FLAGS,
@@ -145,7 +148,7 @@ _MANAGED = (
     Field("strictPluginOnlyCustomization", _locked_kinds, guards=True, managed_only=True),
 )
 
-_SEARCH_MODE = Field("tool_search.mode", _search_mode, "tool_search")
+_SEARCH_MODE = Field("tool_search.mode", _search_mode, "tool_search tool_search.enabled")
 
 _OURS = (
     Field("agents", subtree, each="entry", guards=True),
@@ -155,9 +158,9 @@ _OURS = (
     Field("tool_search.announce_tokens", count),
     Field("tool_search.semantic", boolean),
     Field("tool_search.embedding_model", word, loosens=changed),
-    Field("roles.subagent_banned", kinds.name_set, guards=True, loosens=kinds.narrowed),
-    Field("roles.background_allowed", kinds.name_set, guards=True, loosens=kinds.widened),
-    Field("roles.teammate_extra", kinds.name_set, guards=True, loosens=kinds.widened),
+    Field("roles.subagent_banned", kinds.name_set, "roles.subagent.banned", guards=True, loosens=kinds.narrowed),
+    Field("roles.background_allowed", kinds.name_set, "roles.background.allowed", guards=True, loosens=kinds.widened),
+    Field("roles.teammate_extra", kinds.name_set, "roles.teammate.extra", guards=True, loosens=kinds.widened),
     Field("roles.confine_children", boolean, guards=True, loosens=turned_off),
     Field("roles.filter_agent_mcp", boolean, guards=True, loosens=turned_off),
     *(Field(f"flags.{name}", boolean) for name in FLAGS),
@@ -216,11 +219,22 @@ def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
         table = Node(tuple(_without_our_tables(table, file)), table.line)
     for setting in (CAPGRAPH if file.is_toml else CLAUDE_CODE).read(table, file):
         if file.is_toml and setting.field.each == "entry":
-            _report_swallowed_rules(setting)
+            _report_swallowed(setting)
         if setting.field.key == "env" and setting.name in VARIABLES:
             yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
         else:
             yield setting
+        if setting.field.key in ("permissions.deny", "permissions.ask") and setting.value.tool != "Bash":
+            yield from _as_meant(setting)
+
+
+def _as_meant(setting: Setting) -> Iterator[Setting]:
+    rule, file = setting.value, setting.file
+    if not rule.argument and (near := misspelt(rule)) and fold(near) != fold(rule.tool):  # it may be a tool from code
+        file.report("warning", f"{rule} matches no tool", setting.node.line, f"did you mean {near}?")
+        return
+    with file.reporting("error", f"`{setting.field.key}`"):
+        yield from (replace(setting, value=meant) for meant in also_meant(rule, file))
 
 
 def _without_our_tables(table: Node, file: ConfigFile) -> Iterator[tuple[str, Node]]:
@@ -232,8 +246,13 @@ def _without_our_tables(table: Node, file: ConfigFile) -> Iterator[tuple[str, No
             yield key, node
 
 
-def _report_swallowed_rules(setting: Setting) -> None:
+def _report_swallowed(setting: Setting) -> None:
     """In TOML a line belongs to the table above it, so `deny = [...]` added at the end of a file goes astray."""
+    is_stray = setting.field.key in ("agents", "mcp") and not setting.node.is_table
+    if is_stray and (home := CAPGRAPH.belongs(setting.name, setting.file)):
+        message = f"`{setting.field.key}.{setting.name}` means nothing here"
+        setting.file.report(home.level, message, setting.node.line, f"move it to `{home.key}`")
+        return
     for key, node in ((setting.name, setting.node), *setting.node.entries):
         if key in ("deny", "ask") and isinstance(node.value, list):
             message = f"`{key}` stands under [{setting.field.key}], where it is no permission list"

@@ -10,9 +10,9 @@ from capgraph.config.agents import Draft
 from capgraph.config.approvals import approvals_store
 from capgraph.config.fields import Setting, read_field
 from capgraph.config.files import ConfigFile, Place
-from capgraph.config.mcp_files import read_claude_state, read_mcp_file
+from capgraph.config.mcp_files import named_entries, read_claude_state, read_mcp_file
 from capgraph.config.schema import CAPGRAPH, VARIABLES, read_settings
-from capgraph.config.servers import Entry, read_entry
+from capgraph.config.servers import Entry
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
@@ -158,7 +158,7 @@ class Scopes:
         table = file.parse() if self._is_new(file) else None
         for setting in read_settings(table, file) if table else ():
             if setting.field.key == "mcp":
-                self.servers.append(read_entry(setting.name, setting.node, file))
+                self.servers += named_entries(setting.name, setting.node, file)
             elif setting.field.key == "agents":
                 self.agents.append(Draft(setting.name, setting.node, file))
             else:

@@ -58,7 +58,7 @@ ENTRY = Schema(
         Field("timeout", _timeout),
         Field("always_load", boolean),
         Field("enabled_tools", kinds.names, "includeTools allowedTools tools", guards=True, loosens=kinds.widened),
-        Field("disabled_tools", word, "excludeTools disallowedTools", each="item", guards=True),
+        Field("disabled_tools", kinds.names, "excludeTools disallowedTools", each="item", guards=True),
         Field("trust_hints", boolean, loosens=turned_on),
         Field("required", boolean),
         Field("lazy", boolean),
@@ -68,7 +68,7 @@ ENTRY = Schema(
 )
 
 _AS_GIVEN = (
-    *("sandbox", "headers_helper", "connect_timeout", "call_timeout", "always_load", "disabled_tools"),
+    *("sandbox", "headers_helper", "connect_timeout", "call_timeout", "always_load"),
     *("trust_hints", "required", "lazy", "pinned"),
 )
 _TRUST_FREE = frozenset({"connect_timeout", "call_timeout", "timeout", "always_load", "required", "lazy"})
@@ -102,6 +102,7 @@ def _is_target(key: str) -> bool:
 
 def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> Entry:
     """A fault here costs only this server, so none is an error."""
+    file = replace(file, about=f"mcp.{name}")
     own = replace(file, diagnostics=[])
     settings = list(ENTRY.read(node, own))
     if not node.is_table:
@@ -187,6 +188,7 @@ class ServerBuilder:
     ) -> ServerConfig:
         options = self._defaults | ({"call_timeout": given["timeout"]} if "timeout" in given else {})
         options |= {key: given[key] for key in _AS_GIVEN if key in given}
+        options["disabled_tools"] = tuple(name for names in given.get("disabled_tools", ()) for name in names)
         if "*" not in given.get("enabled_tools", "*"):
             options["enabled_tools"] = given["enabled_tools"]
         transport = given.get("transport") or _implied_transport(given)

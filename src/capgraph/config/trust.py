@@ -17,7 +17,7 @@ from capgraph.config.store import Store
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.paths import within
-from capgraph.core.text import printable
+from capgraph.core.text import printable, some
 
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
@@ -73,8 +73,8 @@ class Trust(Struct, frozen=True):
         if not counts:
             return []
         parts = [what if count == 1 else f"{what} ({count})" for what, count in counts.items()]
-        listed = ", ".join(parts[:8]) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
-        return [Diagnostic("note", printable(f"waiting for trust: {listed}"), self.pending[0].source, REMEDY)]
+        listed = some(parts, 8)
+        return [Diagnostic("note", printable(f"waiting for trust: {listed}"), self.pending[0].source, REMEDY, "trust")]
 
 
 def trust_store(root: str) -> Store:

@@ -10,12 +10,22 @@ from capgraph.config.syntax.text import read_text
 
 PROVIDER_KEYS = frozenset({"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"})
 
+_PLACES = {"HOME|userHome|USERPROFILE": "~", "PWD|CLAUDE_PROJECT_DIR|workspaceFolder": "."}
 _REFERENCE = re.compile(r"\$\{(?:(env|input):(?!-))?([\w./-]+)(?::-([^{}]*))?\}")
 
 
 def referenced(text: str) -> set[str]:
     """The environment variables that the text would read."""
     return {_variable(match[1], match[2]) for match in _REFERENCE.finditer(text)}
+
+
+def spelt_as_place(path: str) -> str:
+    """A path that starts at a variable for the home or the project, in the spelling that rules and settings take."""
+    if path[:1] in ("$", "%"):
+        for names, place in _PLACES.items():
+            if start := re.match(rf"(?:\$(?:{names})|\$\{{(?:{names})\}}|%(?:{names})%)(?=[/\\]|$)", path):
+                return place + path[start.end() :]
+    return path
 
 
 def _variable(kind: str | None, name: str) -> str:

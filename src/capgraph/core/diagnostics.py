@@ -28,6 +28,8 @@ class Diagnostic(Struct, frozen=True):
     message: str
     source: Source | None = None
     remedy: str | None = None
+    about: str | None = None
+    """`agents.NAME` or `mcp.NAME` if it bears on that one alone, or `trust`."""
 
     def __str__(self) -> str:
         place = f"{self.source}: " if self.source else ""

@@ -91,9 +91,17 @@ class ToolGraph(Struct, frozen=True, dict=True):
         node = self.by_name.get(name)
         return node.state if node else "removed"
 
+    def wire_name(self, written: str) -> str:
+        """The name that a tool goes by, for one that a person wrote with the server's own spelling in it."""
+        if written in self.by_name:
+            return written
+        tools = (node.tool for node in self.nodes if node.tool and node.tool.server)
+        meant = [tool.name for tool in tools if written in _spellings(tool)]
+        return meant[0] if len(meant) == 1 else written
+
     def server_of(self, name: str) -> ServerStatus | None:
         """The server that a tool of this name would belong to."""
-        owners = [server for server in self.servers if name.startswith(f"mcp__{plain_name(server.name)}__")]
+        owners = [server for server in self.servers if plain_name(name).startswith(f"mcp__{plain_name(server.name)}__")]
         return max(owners, key=lambda server: len(server.name), default=None)
 
     def explain(self, name: str) -> Node:
@@ -111,6 +119,11 @@ class ToolGraph(Struct, frozen=True, dict=True):
         if server:
             return Step("pool", f"server {server.name} offers no such tool", server.source, remedy=remedy)
         return Step("pool", "no such tool", remedy=remedy)
+
+
+def _spellings(tool: ToolInfo) -> set[str]:
+    servers, raw = (tool.server, plain_name(tool.server or "")), tool.raw_name or tool.name
+    return {plain_name(f"mcp__{tool.server}__{raw}"), *(f"mcp__{server}__{raw}" for server in servers)}
 
 
 def plain_name(name: str) -> str:

@@ -164,6 +164,9 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
     allow_local_binding: bool = False
     hidden_env: tuple[str, ...] = ()
     source: Source | None = None
+    """Where it is switched on or off."""
+    sources: tuple[tuple[str, str, Source], ...] = ()
+    """The field, the value and the place of each path and host that a file gave."""
 
 
 class Hook(Struct, frozen=True, kw_only=True):

@@ -44,6 +44,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def some(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def escaped(text: str, keep: str = "") -> str:
     """A stranger's text with each character that cannot be seen, but those to `keep`, spelt as its escape."""
     if text.isprintable():

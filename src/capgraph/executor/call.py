@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import Action
@@ -136,9 +136,7 @@ class Call:
         for said in await self._gate.hear(
             "PostToolUse", {"tool_response": response, "duration_ms": int(seconds * 1e3)}
         ):
-            if said.output is not None:
-                text = said.output if isinstance(said.output, str) else json.encode(said.output).decode()
-                result = replace(result, content=(Text(text),), structured=None)
+            result = said.applied_to(result, self._gate.context.tool.info)
             if said.verdict == "deny":
                 self._gate.notes.append(f"Feedback from {said.name}: {said.reason}")
         return result

@@ -10,10 +10,12 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
+from msgspec.structs import replace
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.agents import MAIN, Launch
+from capgraph.core.messages import Text, ToolResult
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json, ToolInfo
@@ -47,12 +49,30 @@ class Said(Struct, frozen=True):
     """For the user."""
     output: Any = None
     """In place of the tool's."""
+    server_output: Any = None
+    """The same under its older name, which counts only for a server's tool."""
     fault: str | None = None
     """It crashed, timed out or made no sense. Each event has its own answer to that."""
 
     @property
     def name(self) -> str:
         return f"a {self.hook.event} hook" + (f" ({self.hook.source})" if self.hook.source else "")
+
+    def applied_to(self, result: ToolResult, tool: ToolInfo) -> ToolResult:
+        """The result with this hook's output in place of all that the tool gave, if the hook has one."""
+        output = self.server_output if self.output is None and tool.server else self.output
+        if output is None:
+            return result
+        match {"content": output} if isinstance(output, list) else output:
+            case {"content": [{"type": str()}, *_]} as given if tool.server:
+                from capgraph.mcp.definitions import read_result
+
+                read = read_result(given)
+                return replace(result, content=read.content, structured=read.structured)
+        text = output if isinstance(output, str) else json.encode(output).decode()
+        # The hook was shown the structured result, so an object is its edit of that.
+        edited = isinstance(output, dict) and result.structured is not None
+        return replace(result, content=(Text(text),), structured=output if edited else None)
 
 
 class _Permission(Struct, rename="camel"):
@@ -67,6 +87,7 @@ class _Specific(Struct, rename="camel"):
     updated_input: Json | None = None
     additional_context: str | None = None
     updated_tool_output: Any = None
+    updated_mcp_tool_output: Any = field(default=None, name="updatedMCPToolOutput")
     decision: _Permission | None = None
 
 
@@ -194,4 +215,5 @@ def _parse(hook: Hook, stdout: str) -> Said:
         specific.additional_context or "",
         output.system_message or "",
         specific.updated_tool_output,
+        specific.updated_mcp_tool_output,
     )

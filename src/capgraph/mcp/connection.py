@@ -36,7 +36,7 @@ class Connection:
         on_fault: Callable[[Fault], None],
     ) -> None:
         self.config = config
-        self.output = Output(config.env)
+        self.output = Output(config)
         self._sandbox = sandbox
         self._on_tools = on_tools
         self._on_fault = on_fault
@@ -109,7 +109,7 @@ class Connection:
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
         client = Client(self._mark_stale)
-        self.output = Output(self.config.env)
+        self.output = Output(self.config)
         with suppress(Exception):  # from a transport that is being left: the fault is already known
             async with AsyncExitStack() as stack:
                 try:

@@ -1,13 +1,17 @@
 """From a server's wire forms to our values. Nothing in them is taken on trust, not even its type."""
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
+from capgraph.core.graph import plain_name
 from capgraph.core.messages import Content, Image, Text, ToolResult
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import counted, some
 from capgraph.core.tools import Json, Origin, ToolInfo, ToolSpec
 from capgraph.mcp.peer import mapping
+from capgraph.policy.wildcards import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 
 MAX_DESCRIPTION = 16_384
@@ -31,14 +35,10 @@ def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
             nameless += 1
         elif definitions.setdefault(name, definition) != definition:
             repeated[name] = None
-    problems = [f"lists {nameless} tool(s) without a name, which are left out"] if nameless else []
+    problems = [f"lists {counted(nameless, 'tool')} without a name, left out here"] if nameless else []
     if repeated:
         problems.append(f"lists {some(list(repeated))} more than once; the first definition counts")
     return definitions, problems
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def differences(recorded: Json, live: Json) -> list[str]:
@@ -92,11 +92,22 @@ def _fit(schema: Any) -> tuple[Json, str | None]:
 
 
 def _switched_off(raw_name: str, config: ServerConfig) -> str | None:
-    if raw_name in config.disabled_tools:
+    if any(_names(entry, raw_name, config) for entry in config.disabled_tools):
         return f"it is in the disabled_tools of server {config.name}"
     if config.enabled_tools is not None and raw_name not in config.enabled_tools:
         return f"it is not in the enabled_tools of server {config.name}"
     return None
+
+
+def _names(entry: str, raw_name: str, config: ServerConfig) -> bool:
+    """People also write a glob there, or the name that the model sees."""
+    full = f"mcp__{config.name}__{raw_name}"
+    return any(wildcard_matches(entry, name) for name in (raw_name, full, plain_name(full)))
+
+
+def idle_entries(raw_names: Collection[str], config: ServerConfig) -> list[str]:
+    """Those of `disabled_tools` that disable nothing."""
+    return [entry for entry in config.disabled_tools if not any(_names(entry, raw, config) for raw in raw_names)]
 
 
 def read_result(result: Json) -> ToolResult:

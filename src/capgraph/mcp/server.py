@@ -1,20 +1,29 @@
 """What one configured server contributes now: its status, its tools, and calls to them."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.diagnostics import Diagnostic, did_you_mean
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Sandbox, Tool, ToolError
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import some
 from capgraph.core.tools import Json, Origin, ServerState, ServerStatus, ToolInfo
 from capgraph.mcp.client import MODERN, Client
 from capgraph.mcp.connection import Connection
-from capgraph.mcp.definitions import UPDATE_SNAPSHOT, by_name, describe, differences, input_schema, read_result, some
+from capgraph.mcp.definitions import (
+    UPDATE_SNAPSHOT,
+    by_name,
+    describe,
+    differences,
+    idle_entries,
+    input_schema,
+    read_result,
+)
 from capgraph.mcp.faults import Fault, NeedsAuth, Unsent, too_many_tools
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.peer import Headers, mapping
@@ -107,7 +116,8 @@ class Server:
             raise too_many_tools()
         before = self.status, list(self.tools.values()), self.diagnostics
         self.tools = tools
-        self.diagnostics = [self._warning(problem) for problem in problems] + self._compare(definitions)
+        faults = [self._warning(problem, "this is for the server to mend") for problem in problems]
+        self.diagnostics = [*faults, *self._misspelt_bans(definitions), *self._compare(definitions)]
         purpose = client.introduction.get("instructions")
         self.status = self._status(
             "connected",
@@ -142,6 +152,11 @@ class Server:
         else:
             return None
         return f"server {self.config.name} is pinned, and {why}"
+
+    def _misspelt_bans(self, offered: dict[str, Json]) -> Iterator[Diagnostic]:
+        for entry in idle_entries(offered, self.config):
+            if near := did_you_mean(entry, offered):
+                yield self._warning(f"offers no {entry}, which its disabled_tools names", f"did you mean {near}?")
 
     def _compare(self, live: dict[str, Json]) -> list[Diagnostic]:
         config, record = self.config, self._record

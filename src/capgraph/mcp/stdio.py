@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from capgraph.core.tools import Json
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
 from capgraph.mcp.framing import Framer
 from capgraph.mcp.peer import Headers, Peer
+from capgraph.mcp.records import Recorder
 from capgraph.system.processes import Process, spawn
 
 INHERITED = (
@@ -31,25 +31,21 @@ RUN_BY_HAND = "run its command by hand to see what it needs"
 _CHUNK = 2**20
 _KEPT_BYTES = 16_384
 _LAST_WORDS_SECONDS = 0.2
-_SECRET_NAME = re.compile("key|token|secret|passw|credential", re.IGNORECASE)
 _encoder = msgspec.json.Encoder()
 
 
 class Output:
     """The end of what a server printed besides its messages, without the secrets that it was given."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         self._kept = b""
-        self._secrets = [value for name, value in env.items() if len(value) > 5 and _SECRET_NAME.search(name)]
+        self._config = config
 
     def add(self, data: bytes) -> None:
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
 
     def __str__(self) -> str:
-        text = self._kept.decode(errors="replace")
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return Recorder(self._config).mask(self._kept.decode(errors="replace")) if self._kept else ""
 
     def after(self, detail: str) -> str:
         """`detail`, and then the last few lines."""

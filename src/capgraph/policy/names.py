@@ -65,7 +65,9 @@ class ToolNames:
         # A plain name that fits, and that this tool was not given, belongs to another.
         taken = tool.name != plain and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME
         if self._granting and taken:
-            return {tool.server}, {tool.name, f"mcp__{tool.server}__{raw}"}
+            # A raw name that had to change lost to another tool. One that did not lost to another server.
+            granted = {tool.server} if raw == plain_name(raw) else {tool.server, plain_name(tool.server)}
+            return granted, {tool.name, f"mcp__{tool.server}__{raw}"}
         servers = {tool.server, plain_name(tool.server)}
         return servers, {tool.name, *(f"mcp__{at}__{name}" for at in servers for name in (raw, plain_name(raw)))}
 

@@ -17,6 +17,14 @@ from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder
 
 _PROVIDER_LOGINS = (".claude/.credentials.json", ".codex/auth.json")
+_AS_RULES = {  # a rule's absolute path starts with two slashes
+    "allow_write": ("filesystem.allowWrite", "Edit", "/"),
+    "deny_write": ("filesystem.denyWrite", "Edit", "/"),
+    "allow_read": ("filesystem.allowRead", "Read", "/"),
+    "deny_read": ("filesystem.denyRead", "Read", "/"),
+    "allowed_domains": ("network.allowedDomains", "WebFetch", ""),
+    "denied_domains": ("network.deniedDomains", "WebFetch", ""),
+}
 
 
 class Boundary:
@@ -38,16 +46,16 @@ class Boundary:
         self.logins = [os.path.join(workspace.home, name) for name in _PROVIDER_LOGINS]
 
         self.denied = Cover(self.denies_of("read"), workspace)
-        self.veiled = Cover(self._listed("denyRead", settings.deny_read), workspace)
+        self.veiled = Cover(self._listed("deny_read"), workspace)
 
-        allowed = policy.allowing.of_kind("domain") + self._hosts("allowedDomains", settings.allowed_domains)
+        allowed = policy.allowing.of_kind("domain") + self._listed("allowed_domains")
         self.allowed_domains = [] if read_only else allowed
         """With none, there is no network. A request can change things, so a read-only command has none."""
-        self.denied_domains = self.denies_of("domain") + self._hosts("deniedDomains", settings.denied_domains)
+        self.denied_domains = self.denies_of("domain") + self._listed("denied_domains")
 
     @cached_property
     def frozen(self) -> Cover:
-        return Cover(self.denies_of("edit") + self._listed("denyWrite", self.settings.deny_write), self.workspace)
+        return Cover(self.denies_of("edit") + self._listed("deny_write"), self.workspace)
 
     @property
     def writable(self) -> list[str]:
@@ -55,12 +63,12 @@ class Boundary:
 
     @cached_property
     def unveiled(self) -> list[str]:
-        reopened = Cover(self._listed("allowRead", self.settings.allow_read), self.workspace, granting=True).paths()
+        reopened = Cover(self._listed("allow_read"), self.workspace, granting=True).paths()
         return [path for path in _resolved(reopened, self._granted) if not within_any(path, self.own)]
 
     @cached_property
     def _granted(self) -> list[str]:
-        rules = self.policy.allowing.of_kind("edit") + self._listed("allowWrite", self.settings.allow_write)
+        rules = self.policy.allowing.of_kind("edit") + self._listed("allow_write")
         paths = [*Cover(rules, self.workspace, granting=True).paths(), *shared_with_worktree(self.working[0])]
         return outermost([*self.working, *_resolved(paths, self.working)])
 
@@ -80,13 +88,15 @@ class Boundary:
             others += (*self.denied_domains, *self.allowed_domains)
         return (*dict.fromkeys(span.rule for span in spans), *others)
 
-    def _listed(self, key: str, paths: Iterable[str]) -> list[Rule]:
+    def _listed(self, field: str) -> list[Rule]:
         """A setting in the form of rules, so that it is matched and reported as they are."""
-        tool = "Read" if key.endswith("Read") else "Edit"
-        return [Rule(f"sandbox.filesystem.{key} {path}", tool, f"/{path}", self.settings.source) for path in paths]
-
-    def _hosts(self, key: str, hosts: Iterable[str]) -> list[Rule]:
-        return [Rule(f"sandbox.network.{key} {host}", "WebFetch", host, self.settings.source) for host in hosts]
+        key, tool, anchor = _AS_RULES[field]
+        sources = {value: source for name, value, source in self.settings.sources if name == field}
+        values = getattr(self.settings, field)
+        return [
+            Rule(f"sandbox.{key} {value}", tool, anchor + value, sources.get(value, self.settings.source))
+            for value in values
+        ]
 
 
 def _resolved(grants: Iterable[str], writable: Sequence[str]) -> list[str]:

@@ -77,4 +77,5 @@ class Gate:
                 self._answers[action] = await self._authorise(action)
         if (decision := self._answers[action]).verdict != "allow":
             why = "; ".join(reason.why for reason in decision.deciding) or "it was not approved"
-            raise Refused(why if allowed else f"{why}. {remedy}")
+            is_unnamed = action.private and not any(reason.rule for reason in decision.deciding)
+            raise Refused(why if allowed else f"{problem if is_unnamed else why}. {remedy}")

@@ -19,7 +19,11 @@ from capgraph.config.syntax.nodes import Malformed, Node, check_length
 MAX_LINES = 5_000
 
 _OPENING = re.compile(r"\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n", re.DOTALL)
-_FENCE = re.compile(r"(?:-{3,}+|\.\.\.)\s*+(?:#.*)?")
+_MISPLACED = re.compile(
+    r"(?:[^\S\n]*+(?:#[^\n]*+|```\w*+|[-+—–]++|<!--[^\n]*+)?[^\S\n]*+\n)*+(?=(?:name|description|tools) *+[:：=])"
+)
+"""What may stand for a proper opening: titles, code fences, other rules, or nothing. Never prose."""
+_FENCE = re.compile(r"(?:-{3,}+|\.\.\.|\+\+\+|[—–]++-*+)\s*+(?:#.*)?")
 _KEY = re.compile(r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[:：=](?!//)\s*+(.*)""")
 _QUOTED = re.compile(r"""("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)""", re.DOTALL)
 _BLOCK_SCALAR = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
@@ -84,14 +88,19 @@ class Frontmatter(Struct):
     """The line and the nature of each thing that a YAML parser would refuse or misread."""
 
 
-def parse_frontmatter(text: str, is_key: Callable[[str], bool]) -> Frontmatter | None:
-    """None if the text has no header. `is_key` knows the keys that must not be mistaken for prose."""
-    opening = _OPENING.match(text)
+def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: bool = True) -> Frontmatter | None:
+    """None if the text has no header. `is_key` knows the keys that must not be mistaken for prose.
+
+    A header that is `expected` is found without its opening line too.
+    """
+    opening = _OPENING.match(text) or (expected and _MISPLACED.match(text))
     if not opening:
         return None
     first_line = opening[0].count("\n") + 1
     lines = text[opening.end() :].split("\n")
     found = Frontmatter([], [], "", [])
+    if opening.re is _MISPLACED:
+        found.repairs.append((1, "the file does not start with ---"))
     end = _closing_fence(lines[:MAX_LINES], is_key)
     if end is None:
         if len(lines) > MAX_LINES:

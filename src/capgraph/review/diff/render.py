@@ -12,6 +12,8 @@ _MOST_NAMES = 24
 _LONGEST = 4_000
 _MOST_MARKDOWN = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
+_PROSE = re.compile(r"[a-z ,'-]+")
+"""A note that cites no rule, and holds nothing that could be markup."""
 _EFFECTS: dict[Effect, str] = {"widens": "widens", "narrows": "narrows", "neutral": "changes"}
 
 Quote = Callable[[str], str]
@@ -107,7 +109,7 @@ def _setting(change: Change, quote: Quote) -> str:
         text = f"{subject}: {quote(before)} → {quote(after)}"
     else:
         text = f"{subject}: {'added' if before is None else 'removed'} {quote(before or after or '')}"
-    text += f"; {quote(change.note)}" if change.note else ""
+    text += f"; {change.note if _PROSE.fullmatch(change.note) else quote(change.note)}" if change.note else ""
     return text + (f" ({'was ' * (after is None)}{quote(str(change.source))})" if change.source else "")
 
 

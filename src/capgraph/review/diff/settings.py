@@ -39,7 +39,7 @@ _SECTIONS: Mapping[str, tuple[str, Mapping[str, Reading | None]]] = {
     "sandbox": (
         "sandbox",
         {
-            **dict.fromkeys(("source", "enabled", "excluded_commands", *_SANDBOX_LISTS)),
+            **dict.fromkeys(("source", "sources", "enabled", "excluded_commands", *_SANDBOX_LISTS)),
             **dict.fromkeys(("accept_weaker", "auto_allow", "allow_unsandboxed"), permit),
             **dict.fromkeys(("allow_all_unix_sockets", "allow_local_binding"), permit),
             "strict_allowlist": guard,

@@ -20,6 +20,7 @@ from capgraph.core.tools import Json, Platform
 from capgraph.core.workspace import Workspace
 
 DEFAULT_FILE = "capgraph.test.toml"
+_EXAMPLE = 'the three lines `[[expect]]`, `tool = "Bash"`, `deny = ["git push"]`'
 
 Wanted = Literal["sees", "does_not_see", "loaded", "deferred", "allow", "ask", "deny"]
 
@@ -77,6 +78,12 @@ _SETTINGS: Mapping[str, Reader] = {
 _STATES: tuple[Wanted, ...] = ("sees", "does_not_see", "loaded", "deferred")
 _CLAIMS: tuple[Wanted, ...] = (*_STATES, *VERDICTS)
 _KEYS = (*_SETTINGS, *_CLAIMS)
+_GUESSES = {
+    "as": "write `role`",
+    **dict.fromkeys(("input", "inputs", "command", "verdict", "expect"), 'list inputs by verdict: deny = ["git push"]'),
+    **dict.fromkeys(("not_sees", "cannot_see", "sees_not", "hidden", "removed"), "write `does_not_see`"),
+    **dict.fromkeys(("visible", "can_see", "tools"), "write `sees`"),
+}
 
 
 def read_expectations(path: str, workspace: Workspace) -> list[Expectation]:
@@ -89,7 +96,7 @@ def read_expectations(path: str, workspace: Workspace) -> list[Expectation]:
             with file.reporting("error"):
                 expectations += _read_table(table, file)
         if not (expectations or file.diagnostics):
-            raise Malformed("the file holds no expectations", 1, "add an [[expect]] table; see docs/checking.md")
+            raise Malformed("the file holds no expectations", 1, f"add one, such as {_EXAMPLE}")
     if file.diagnostics:
         raise ConfigError(file.diagnostics)
     return expectations
@@ -98,7 +105,7 @@ def read_expectations(path: str, workspace: Workspace) -> list[Expectation]:
 def _tables(file: ConfigFile) -> Iterator[Node]:
     text = read_text(file.path)
     if text is None:
-        raise Malformed("there is no such file", None, "write one as docs/checking.md shows, or name another")
+        raise Malformed("there is no such file", None, f"name another, or write one, such as {_EXAMPLE}")
     for key, node in parse_toml(text).entries:
         if key == "expect":
             yield from node.items
@@ -133,7 +140,7 @@ def _settings(table: Node, file: ConfigFile) -> dict[str, Any]:
         if key not in _KEYS:
             near = did_you_mean(key, _KEYS)
             remedy = f"did you mean `{near}`?" if near else f"the keys are {', '.join(_KEYS)}"
-            raise Malformed(f"unknown key `{key}`", node.line, remedy)
+            raise Malformed(f"unknown key `{key}`", node.line, _GUESSES.get(key, remedy))
     return {key: _SETTINGS[key](node, file) for key, node in table.entries if key in _SETTINGS}
 
 

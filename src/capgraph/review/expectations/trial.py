@@ -9,9 +9,14 @@ from capgraph.agents import calls
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
+from capgraph.assembly.mentions import servers_named
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
-from capgraph.core.graph import State
+from capgraph.core.graph import Node, State, ToolGraph
+from capgraph.core.ports import Tool
+from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
+from capgraph.core.tools import Catalogue
+from capgraph.policy.names import ToolNames
 from capgraph.review.expectations.reading import Expectation, Standpoint
 from capgraph.review.reach import Reach
 
@@ -82,17 +87,19 @@ async def _try_from(
 
 
 def _try(actor: Actor, expectation: Expectation, elsewhere: set[str]) -> Result:
-    node = actor.graph.explain(expectation.tool)
-    step = node.trail[-1]
-    why = f"{step}; {step.remedy}" if step.remedy else str(step)
+    graph = actor.graph
+    node = graph.explain(graph.wire_name(expectation.tool))
+    if node.tool is None and expectation.input is None and (result := _try_each(graph, expectation)):
+        return result
+    why = _why(node)
     if node.tool is None and expectation.tool not in elsewhere:  # or a misspelt name would pass for a hidden tool
         return Result(expectation, False, None, why)
     if expectation.input is None:
         return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, why)
-    if problem := next(_stray_fields(actor, expectation), None):
+    if problem := next(_stray_fields(actor.resolve(node.name), expectation), None):
         return Result(expectation, False, None, problem)
     try:
-        decision = calls.check(actor, expectation.tool, expectation.input)
+        decision = calls.check(actor, node.name, expectation.input)
     except CapgraphError as error:
         return Result(expectation, False, None, str(error))
     why = str(decision).partition(": ")[2]
@@ -102,9 +109,29 @@ def _try(actor: Actor, expectation: Expectation, elsewhere: set[str]) -> Result:
     return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
 
 
-def _stray_fields(actor: Actor, expectation: Expectation) -> Iterator[str]:
+def _try_each(graph: ToolGraph, expectation: Expectation) -> Result | None:
+    """A server's name or a glob stands for each tool that it matches. None if there is none."""
+    rule = Rule(expectation.tool, expectation.tool)
+    names = ToolNames([rule])
+    nodes = [node for node in graph.nodes if node.tool and names.match(node.tool)]
+    if not nodes:
+        return None
+    servers = servers_named(rule, Catalogue((), graph.servers)) or graph.servers
+    may_match_more = "mcp__".startswith(rule.tool.partition("*")[0][:5])
+    if may_match_more and (down := [each for each in servers if each.state not in ("connected", "blocked")]):
+        return Result(expectation, False, None, f"server {down[0].name} is {down[0].state}, and may offer more")
+    odd = next((node for node in nodes if node.state not in _SATISFYING[expectation.wanted]), None)
+    node = odd or nodes[0]
+    return Result(expectation, odd is None, node.state, f"{node.name}: {_why(node)}")
+
+
+def _why(node: Node) -> str:
+    step = node.trail[-1]
+    return f"{step}; {step.remedy}" if step.remedy else str(step)
+
+
+def _stray_fields(tool: Tool | None, expectation: Expectation) -> Iterator[str]:
     """Most schemas let a misspelt field pass, and the call would then be another than was meant."""
-    tool = actor.resolve(expectation.tool)
     known = tool.schema.get("properties") if tool else None
     for field in expectation.input if known and isinstance(expectation.input, dict) else ():
         if known and field not in known:

@@ -23,6 +23,7 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
     judged = wire(replace(config, servers=()))
     judged.environment = replace(runtime.environment, flags=config.flags, search=config.search, roles=config.roles)
     covering = covering_for(config)
+    undecided = {each.name for each in every_server(config) if each.trust_hints and runtime.config.trust.pending}
     found = (
         *reach.diagnostics,
         *config.diagnostics,
@@ -32,14 +33,10 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
         *redundant(config.policy, covering),
         *misnamed(judged, reach),
         *hidden_writers(judged, reach),
-        *uncallable(judged, reach, _hinting(config) - _hinting(runtime.config)),
+        *uncallable(judged, reach, undecided),
     )
     mask = Masker().text  # remembered commands hold tokens, and CI logs are widely read
     return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)
-
-
-def _hinting(config: Config) -> set[str]:
-    return {server.name for server in every_server(config) if server.trust_hints}
 
 
 def _unchecked(*catalogues: Catalogue) -> Iterator[Diagnostic]:

@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from capgraph.agents.definitions import FORK
 from capgraph.agents.runtime import NO_TOOLS, Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
-from capgraph.config.agent_tools import is_known, misspelt
+from capgraph.config.slips import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
+from capgraph.core.text import some
 from capgraph.core.tools import Catalogue
-from capgraph.mcp.definitions import some
 from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import kind_of, parameter_of
+from capgraph.review.lint.rules import unremarked
 from capgraph.review.reach import Reach
 
 
@@ -25,7 +26,7 @@ def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     rules = (*policy.deny, *policy.ask, *policy.allow)
     everything = _joined(reach.catalogue, *reach.inline.values())
     yield from _among(rules, everything, runtime)
-    yield from _strangers(rules, everything)
+    yield from _strangers(unremarked(rules, runtime.config), everything)
     for name, agent in runtime.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
         yield from _among((*(agent.tools or ()), *agent.disallowed), catalogue, runtime)
@@ -55,14 +56,18 @@ def _among(rules: Sequence[Rule], catalogue: Catalogue, runtime: Runtime) -> Ite
 
 def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
     """Less those that name a configured server, of which `unoffered` speaks."""
-    names = ToolNames(rules)
+    plain = {tool.name for tool in catalogue.tools}
+    doubtful = [rule for rule in rules if rule.tool not in plain and not servers_named(rule, catalogue)]
+    names = ToolNames(doubtful)
     matched = {rule for tool in catalogue.tools for rule in names.matching(tool)}
-    return [rule for rule in rules if rule not in matched and not servers_named(rule, catalogue)]
+    return [rule for rule in doubtful if rule not in matched]
 
 
 def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
     """The MCP tool or server that each rule misses, by a slip in the server's name or in the prefix."""
-    servers = [plain_name(server.name) for server in catalogue.servers]
+    servers, unmatched = [plain_name(server.name) for server in catalogue.servers], _unmatched(rules, catalogue)
+    if not (servers and unmatched):
+        return {}
     served = [tool for tool in catalogue.tools if tool.server]
     listing = {plain_name(tool.server or "") for tool in served}
     spellings = {fold(f"mcp{server}{end}"): f"mcp__{server}" for server in servers for end in ("", "*")}
@@ -70,7 +75,7 @@ def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
         names = (tool.name, f"{tool.server}{tool.raw_name}", tool.raw_name or "")
         spellings |= dict.fromkeys(map(fold, names), tool.name)
     meant = {}
-    for rule in _unmatched(rules, catalogue) if servers else ():
+    for rule in unmatched:
         server, separator, rest = rule.tool.removeprefix("mcp__").partition("__")
         if is_known(rule.tool) and not rule.tool.startswith("mcp__"):
             continue

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from capgraph.core.diagnostics import Diagnostic
-from capgraph.mcp.definitions import some
+from capgraph.core.text import some
 from capgraph.policy.command_patterns import Pattern
 from capgraph.policy.covering import Covering, Entry, listed
 from capgraph.policy.policy import Policy

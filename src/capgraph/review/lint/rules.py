@@ -2,18 +2,18 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from capgraph.config.load import Config
 from capgraph.core.actions import Runs
-from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import is_everything
 from capgraph.policy.globs import is_glob
 from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import shown
-from capgraph.policy.rules import kind_of, pattern_of, rule_notes
+from capgraph.policy.rules import kind_of, pattern_of
 from capgraph.review.lint.specimens import specimens
 
 Fault = tuple[str, str]
@@ -40,7 +40,7 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
     granting = (*policy.allow, *(rule for agent in agents for rule in agent.tools or ()))
     restricting = (*policy.ask, *policy.deny, *(rule for agent in agents for rule in agent.disallowed))
     for rules, grants in ((granting, True), (restricting, False)):
-        for rule in rules:
+        for rule in unremarked(rules, config):
             if fault := _fault(rule, config, grants):
                 yield Diagnostic("warning", f"{rule} {fault[0]}", rule.source, fault[1])
     for rule in policy.allow:
@@ -52,6 +52,14 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
             yield Diagnostic("note", f"{rule} allows every command that no other rule catches", rule.source, remedy)
 
 
+def unremarked(rules: Iterable[Rule], config: Config) -> list[Rule]:
+    """Less those of which the loader has spoken, so that one slip gets one finding."""
+    said: dict[Source | None, str] = {}
+    for found in config.diagnostics:
+        said[found.source] = said.get(found.source, "") + found.message
+    return [rule for rule in rules if rule.text not in said.get(rule.source, "")]
+
+
 def _fault(rule: Rule, config: Config, grants: bool) -> Fault | None:
     kind = kind_of(rule)
     if kind == "command":
@@ -59,8 +67,7 @@ def _fault(rule: Rule, config: Config, grants: bool) -> Fault | None:
     if kind in ("read", "edit"):
         pattern = pattern_of(rule).removeprefix("!")
         literal = ((what, remedy) for sign, what, remedy in _NOT_GITIGNORE if re.search(sign, pattern))
-        is_noted = rule_notes(rule, "deny")  # the loader has spoken of its anchor
-        return next(literal, None) or (None if is_noted else _misanchored(rule, pattern, config.workspace))
+        return next(literal, None) or _misanchored(rule, pattern, config.workspace)
     return None
 
 

@@ -7,7 +7,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import Node, Step
-from capgraph.mcp.definitions import some
+from capgraph.core.text import some
 from capgraph.policy.names import ToolNames
 from capgraph.review.reach import Reach
 
@@ -24,9 +24,9 @@ def uncallable(runtime: Runtime, reach: Reach, undecided: Collection[str]) -> It
         for (is_shown, step), entries in faults.items():
             yield Diagnostic(
                 "warning" if is_shown else "note",
-                f"agent {name} lists {some(entries)}, which it can never call: {step}",
+                f"agent {name} lists {some(entries)}, which it can never call: {step if step.rule else step.reason}",
                 agent.tools_source or agent.source,
-                f"drop {'them' if len(entries) > 1 else 'it'}, or {step.remedy}",
+                f"{step.remedy}; or drop {'these entries' if len(entries) > 1 else 'the entry'}",
             )
 
 
@@ -37,7 +37,7 @@ def _given(actor: Actor, reach: Reach) -> dict[str, list[Node]]:
     for node in reach.graph(actor).nodes:
         if node.tool and node.tool.origin == "agent-mcp":
             given.setdefault(f"server {node.tool.server}", []).append(node)
-        elif node.tool:
+        elif node.tool and (node.trail[-1].stage != "agent" or node.trail[-1].rule):  # else no entry names it
             for rule in names.matching(node.tool):
                 given.setdefault(rule.text, []).append(node)
     return given

@@ -13,8 +13,8 @@ from capgraph.core.actions import Action, Runs, Writes
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Verdict
+from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo
-from capgraph.mcp.definitions import some
 from capgraph.policy.names import ToolNames, tool_named
 from capgraph.policy.rules import kind_of
 from capgraph.review.lint.specimens import FILLER, actions_of, specimens

@@ -1,0 +1,57 @@
+"""Rules that do not say what was meant. One that restricts is read both ways, so that a slip costs no deny."""
+
+import re
+from collections.abc import Iterator
+
+from capgraph.config.files import ConfigFile
+from capgraph.config.rules import read_rule
+from capgraph.config.spelling import near_miss
+from capgraph.config.variables import spelt_as_place
+from capgraph.core.paths import posix
+from capgraph.core.rules import Rule
+from capgraph.core.tools import BUILTIN_NAMES
+from capgraph.policy.rules import kind_of, pattern_of
+
+_BUILTINS = sorted(BUILTIN_NAMES)
+_OTHER_PRODUCTS = frozenset(
+    """
+    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
+    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
+    Workflow
+    """.split()  # noqa: SIM905
+)
+
+
+def is_known(word: str) -> bool:
+    name = word.partition("(")[0].strip()
+    return name in BUILTIN_NAMES or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
+
+
+def misspelt(rule: Rule) -> str | None:
+    """The built-in that its name is a slip for."""
+    return None if is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
+
+
+def also_meant(rule: Rule, file: ConfigFile) -> Iterator[Rule]:
+    """Further readings of a rule that restricts, each reported. Raises `Malformed`."""
+    line = rule.source.line if rule.source else None
+    if tool := misspelt(rule):
+        file.report("warning", f"{rule} names no built-in tool, and is read as {tool}", line, f"write {tool}")
+        rule = read_rule(tool + rule.text.removeprefix(rule.tool), line, file)
+        yield rule
+    if pattern := _meant_path(rule):
+        meant = read_rule(f"{rule.tool}({pattern})", line, file)
+        message = f"{rule} is also read as {meant}: a path in a rule has no variables, and `/` between its names"
+        file.report("warning", message, line, f"write {meant}")
+        yield meant
+
+
+def _meant_path(rule: Rule) -> str | None:
+    if rule.tool == "Bash" or kind_of(rule) not in ("read", "edit"):
+        return None
+    written = pattern_of(rule)
+    if posix(written) != written:  # a path from a drive is understood as it is
+        return None
+    # A backslash before a plain letter escapes nothing.
+    meant = spelt_as_place(written if "/" in written else re.sub(r"\\++(?=[\w.]|\*\*|\*\.)", "/", written))
+    return meant if meant != written else None
