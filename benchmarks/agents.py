@@ -1,4 +1,4 @@
-"""Many agents against the tests' strict mock: 200 at once, then 1,000 in turn while memory and handles are watched."""
+"""Many agents against the tests' strict mock: 200 at once, then 2,000 in turn while memory and handles are watched."""
 
 import gc
 import multiprocessing
@@ -17,7 +17,7 @@ from tests.support.runs import delegate
 from tests.support.servers import entry
 
 AT_ONCE = 200
-BATCH, BATCHES = 250, 4
+BATCH, BATCHES = 250, 8
 OWN_SERVER_EVERY = 10
 
 

@@ -22,6 +22,7 @@ PEERS = {
     "langchain": "langchain==1.7.1 langchain-anthropic==1.9.3",
     "openai-agents": "openai-agents==0.28.0",
     "pydantic-ai": "pydantic-ai-slim[anthropic]==2.82.0",
+    "srt": "@anthropic-ai/sandbox-runtime@0.0.84",
 }
 
 _USERS_ENVIRONMENT = dict(os.environ)
@@ -90,20 +91,31 @@ def need(program):
 
 
 def peer_python(name):
-    """The interpreter of a peer's own environment, which is made on first use."""
+    """The interpreter of a peer's own environment."""
     home = TOOLS / "peers" / name
-    python, stamp = home / "bin/python", home / "installed"
-    if stamp.exists() and stamp.read_text() == PEERS[name] and python.exists():
-        return python
-    print(f"installing {PEERS[name]}", file=sys.stderr)
     create = [sys.executable, "-m", "venv", "--clear", "--without-pip", home]
-    install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *PEERS[name].split()]
-    for command in (create, install):
-        done = subprocess.run(command, env=_USERS_ENVIRONMENT, capture_output=True, text=True)
+    install = [sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--quiet", *PEERS[name].split()]
+    return _installed(name, "bin/python", create, install)
+
+
+def peer_from_npm(name):
+    install = [need("npm"), "install", "--no-package-lock", "--prefix", TOOLS / "peers" / name, PEERS[name]]
+    return _installed(name, f"node_modules/.bin/{name}", install)
+
+
+def _installed(name, program, *commands):
+    """A program in a peer's folder, which the commands fill on first use."""
+    program, stamp = TOOLS / "peers" / name / program, TOOLS / "peers" / name / "installed"
+    if stamp.exists() and stamp.read_text() == PEERS[name] and program.exists():
+        return program
+    print(f"installing {PEERS[name]}", file=sys.stderr)
+    for command in commands:
+        environment = _USERS_ENVIRONMENT | {"PATH": os.environ["PATH"]}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise Skip(f"{name} could not be installed: {done.stderr.strip()[-300:]}")
     stamp.write_text(PEERS[name])
-    return python
+    return program
 
 
 def finish(command, *, status=0, **options):

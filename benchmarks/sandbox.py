@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, need, new_folder
+from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, need, new_folder, peer_from_npm
 from capgraph import Session
 
 ROUNDS = 7
@@ -48,7 +48,7 @@ def srt_adds(root):
     settings = new_folder() / "srt.json"
     files = {"denyRead": ["**/.env", "**/*.pem"], "allowWrite": ["."], "denyWrite": []}
     settings.write_text(json.dumps({"filesystem": files, "network": {"allowedDomains": [], "deniedDomains": []}}))
-    commands = [need("srt"), "--settings", settings, "true"], ["true"]
+    commands = [peer_from_npm("srt"), "--settings", settings, "true"], ["true"]
     confined, plain = in_turn(ROUNDS, *(partial(milliseconds, finish, command, cwd=root) for command in commands))
     return confined - plain
 
@@ -73,7 +73,7 @@ def as_a_process(root, sandbox, *, cached=True):
 
 
 async def rows():
-    for program in ("bwrap", "socat", "rg", "srt"):
+    for program in ("bwrap", "socat", "rg"):
         need(program)
     for files in (100, 100_000):
         root = make_project(files)
