@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from capgraph import Approval, Policy, Server, events, tool
+from capgraph.agents.models import FAMILIES
 from capgraph.core.rules import MODES
 from tests.support.models import FORMATS, call
 from tests.support.runs import delegate, running
@@ -213,18 +214,29 @@ async def test_no_chain_of_delegation_executes_what_the_session_forbids(project,
 
 
 @pytest.mark.parametrize(
-    ("format", "variable", "aliased"),
-    [("anthropic", True, True), ("anthropic", False, False), ("openai-chat", True, False)],
+    ("format", "parent", "asked", "expected", "warnings"),
+    [
+        ("anthropic", "claude-opus-5", "haiku", FAMILIES["haiku"], 0),
+        ("anthropic", "claude-opus-5", "Claude Haiku 4.5", FAMILIES["haiku"], 0),
+        ("anthropic", "claude-opus-5", "opus[1m]", "claude-opus-5", 0),
+        ("anthropic", "opus", "inherit", FAMILIES["opus"], 0),
+        ("anthropic", "claude-opus-5", "sonnet", "from-the-variable", 0),
+        ("anthropic", "qwen3", "haiku", "qwen3", 1),
+        ("openai-chat", "qwen3", "sonnet", "qwen3", 1),
+        ("openai-responses", "gpt-5.4", "fable", "from-the-alias", 0),
+    ],
 )
-async def test_a_family_name_is_an_alias_or_is_said_to_inherit(project, monkeypatch, format, variable, aliased):
-    if variable:
-        monkeypatch.setenv("ANTHROPIC_DEFAULT_HAIKU_MODEL", "claude-haiku-4-5")
-    project.agent("quick", model="haiku")
+async def test_a_family_name_is_resolved_or_is_said_to_inherit(
+    project, monkeypatch, format, parent, asked, expected, warnings
+):
+    monkeypatch.setenv("ANTHROPIC_DEFAULT_SONNET_MODEL", "from-the-variable")
+    project.write("capgraph.toml", '[model.aliases]\nfable = "from-the-alias"')
+    project.agent("quick", model=asked)
     script = {"": [[delegate("Look.", "quick")] * 2, "Over."], "Look.": lambda _: "Seen."}
     async with running(project, script, format=format) as run:
-        await run()
-    assert run.requests("Look.")[0].model == ("claude-haiku-4-5" if aliased else run.requests()[0].model)
-    assert ["[model.aliases]" in event.message for event in run.of(events.Warned)] == [True] * (not aliased)
+        await run(model=parent)
+    assert run.requests("Look.")[0].model == expected
+    assert ["[model.aliases]" in event.message for event in run.of(events.Warned)] == [True] * warnings
 
 
 async def test_null_stands_for_a_field_that_is_left_out(project):

@@ -65,7 +65,7 @@ class Actor:
     ) -> Actor:
         tree = tree or Tree(runtime)
         mode = mode or definition.mode or runtime.config.mode
-        return cls(runtime, tree, definition, mode, tree.model(definition.model))
+        return cls(runtime, tree, definition, mode, tree.models.named(definition.model))
 
     def child(
         self,
@@ -80,7 +80,7 @@ class Actor:
 
         `graph` is the one that this agent was last sent, which a fork repeats.
         """
-        chosen = self.model if role == "fork" else self.tree.model(model or definition.model, parent=self.model)
+        chosen = self.tree.models.named(None if role == "fork" else model or definition.model, parent=self.model)
         child = Actor(self.runtime, self.tree, definition, self.mode, chosen)
         child.id = _new_id(label or definition.name)
         child.role, child.parent, child.desk.cwd = role, self, self.desk.cwd
@@ -138,8 +138,12 @@ class Actor:
     def resolve(self, name: str) -> Tool | None:
         if self.role == "fork" and self.parent:
             return self.parent.resolve(name)
-        pools = filter(None, (self._own_pool, self.runtime.pool))
-        return self.runtime.tools.get(name) or next(filter(None, (pool.tool(name) for pool in pools)), None)
+        if name in self.runtime.tools:
+            return self.runtime.tools[name]
+        for pool in (self._own_pool, self.runtime.pool):
+            if pool and (tool := pool.tool(name)):
+                return tool
+        return None
 
     @property
     def hooks(self) -> Sequence[Hook]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from msgspec.structs import replace
-
 from capgraph.agents import calls
 from capgraph.agents.actor import Actor
 from capgraph.core.diagnostics import CapgraphError
@@ -75,7 +73,7 @@ class Agent:
         if format not in FORMATS.values():
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
         if self._overlay is None or format != actor.model.format or model not in (None, actor.model.id):
-            actor.model = actor.tree.model(model or actor.definition.model, format=format)
+            actor.model = actor.tree.models.named(model or actor.definition.model, format=format)
             self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
         self._sent = actor.graph
@@ -88,7 +86,7 @@ class Agent:
 
         actor = self._actor
         require_open(actor)
-        overlay = self._overlay or Overlay(actor.tree.model(actor.definition.model, format=format_of(reply)))
+        overlay = self._overlay or Overlay(actor.tree.models.named(actor.definition.model, format=format_of(reply)))
         outcomes = await actor.runtime.executor.run(actor, self._sent or actor.graph, overlay.calls(reply))
         answers = [Answer(outcome.call.id, outcome.result) for outcome in outcomes]
         return overlay.results(actor.graph, answers) if answers else []
@@ -116,9 +114,7 @@ class Agent:
         require_open(actor)
         if self._running:
             raise CapgraphError("This agent is already running. Ask the session for another.")
-        given = {"provider": provider, "base_url": base_url}
-        actor.tree.settings = replace(actor.tree.settings, **{key: value for key, value in given.items() if value})
-        actor.tree.api_key = api_key or actor.tree.api_key
+        actor.tree.models.use(provider, base_url, api_key)
         conversation = self._converse(model)
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -140,7 +136,7 @@ class Agent:
         from capgraph.agents.starting import begin
 
         actor = self._actor
-        before, actor.model = actor.model, actor.tree.model_to_run(model or actor.model.id)
+        before, actor.model = actor.model, actor.tree.models.to_run(model or actor.model.id)
         if self._conversation is None or actor.model != before:
             self._conversation = begin(actor, entries=actor.thread.entries if actor.thread else self._past)
             self._past = ()

@@ -30,7 +30,7 @@ class Job:
     @classmethod
     async def open(cls, actor: Actor, request: Spawn) -> "Job":
         """Connect the child's servers and begin its conversation. A failure leaves nothing behind."""
-        actor.tree.provider(actor.model)  # fails without a model, before any server starts
+        actor.tree.models.provider(actor.model)  # fails without a model, before any server starts
         await actor.open()
         try:
             if actor.role == "fork" and actor.parent and actor.parent.thread:

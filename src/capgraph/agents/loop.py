@@ -138,7 +138,7 @@ class Conversation:
         if prepared.broke:
             actor.emit(PrefixBroken(actor.id, prepared.broke))
         actor.runtime.warm(graph)
-        reply = await actor.tree.provider(actor.model).complete(
+        reply = await actor.tree.models.provider(actor.model).complete(
             prepared, on_text=on_text, on_retry=lambda cause, delay: actor.emit(Retrying(actor.id, cause, delay))
         )
         # A server that reports no usage must not lift the bound on tokens.
@@ -185,7 +185,7 @@ class Conversation:
         actor, before = self.actor, self.thread.tokens
 
         async def summarise(record: str) -> str:
-            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.tree.settings.extra_body)
+            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.tree.models.settings.extra_body)
             aside.append(Prompt((Text(record),)))
             return (await self._complete(aside, ToolGraph(), lambda _: None)).text
 

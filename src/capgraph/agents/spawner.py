@@ -26,7 +26,8 @@ async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:
         held.enter_context(parent.tree.budget.seat(depth=len(list(parent.lineage()))))
         if role == "teammate" and request.name:
             held.enter_context(parent.tree.team.place(request.name, child))
-        if role != "fork" and (note := parent.tree.stand_in_note(request.model or definition.model, child.model)):
+        asked_for = None if role == "fork" else request.model or definition.model
+        if note := parent.tree.models.stand_in_note(asked_for, child.model):
             parent.emit(Warned(parent.id, note))
         # Before the call returns: a fork copies the thread as it is now, and an unavailable agent fails the call.
         job = await Job.open(child, request)
@@ -41,8 +42,10 @@ async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:
 
 def _definition(parent: Actor, request: Spawn) -> AgentDefinition:
     if request.agent_type == FORK:
-        other_model = parent.tree.model(request.model, parent=parent.model).id != parent.model.id
-        if why := roster.cannot_fork(parent) or (other_model and "a fork must use its parent's model"):
+        why = roster.cannot_fork(parent)
+        if not why and parent.tree.models.named(request.model, parent=parent.model).id != parent.model.id:
+            why = "a fork must use its parent's model"
+        if why:
             raise ToolError(f"Cannot fork: {why}. The agent types are: {', '.join(roster.startable(parent))}.")
         return parent.definition
     if request.agent_type not in parent.runtime.definitions:

@@ -22,7 +22,7 @@ def begin(actor: Actor, description: str = "", entries: Sequence[Entry] = ()) ->
     """A conversation with its own system prompt, after whatever is already on record."""
     _open_transcript(actor)
     options: dict[str, Any] = {
-        "extra_body": actor.tree.settings.extra_body,
+        "extra_body": actor.tree.models.settings.extra_body,
         "announce_tokens": actor.runtime.environment.search.announce_tokens,
         "record": actor.record,
     }
@@ -51,7 +51,7 @@ def resume(runtime: Runtime, wanted: str, *, name: str | None = None, mode: Mode
         past = Past(transcript.read())
         if past.header is None:
             raise CapgraphError(f"Conversation {tree.id} ended before anything was recorded. Start a new one.")
-        tree.last_run = past.header.settings
+        tree.models.last_run = past.header.settings
         actor = Actor.main(runtime, runtime.definition(name or past.header.name), mode=mode, tree=tree)
     except BaseException:
         transcript.close()
@@ -74,6 +74,6 @@ def _open_transcript(actor: Actor) -> None:
         if not parent:
             actor.transcript.claim()
     name = None if actor.definition is MAIN else actor.definition.name
-    where = actor.tree.settings
+    where = actor.tree.models.settings
     actor.record(Header(VERSION, actor.id, name, actor.role, parent, actor.model.id, where.provider, where.base_url))
     actor.record(ModeSet(actor.mode))

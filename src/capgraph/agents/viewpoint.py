@@ -2,7 +2,7 @@
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
-from capgraph.core.agents import MAIN, ROLES, Role
+from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import MODES, Mode
 
@@ -13,8 +13,14 @@ def actor_for(runtime: Runtime, name: str | None, role: Role | None = None, mode
         if value is not None and value not in known:
             raise CapgraphError(f"There is no {what} {value!r}. Choose from {', '.join(known)}.")
     definition = runtime.definition(name)
-    role = role or ("main" if definition is MAIN else "background" if definition.background else "subagent")
+    role = role or _usual_role(definition)
     if role == "fork" and "fork" not in runtime.environment.flags:
         raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
     main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode)
     return main if role == "main" else main.child(definition, role)
+
+
+def _usual_role(definition: AgentDefinition) -> Role:
+    if definition is MAIN:
+        return "main"
+    return "background" if definition.background else "subagent"

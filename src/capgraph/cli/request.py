@@ -23,7 +23,7 @@ def command(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> No
 async def _tools(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> bytes:
     async with view.opened() as actor:
         source = actor.parent if actor.role == "fork" and actor.parent else actor
-        source.model = source.tree.model(source.model.id, format=format)
+        source.model = source.tree.models.named(source.model.id, format=format)
         load = tuple(map(source.graph.wire_name, load))
         for name in load:
             if source.graph.state(name) == "removed":

@@ -36,7 +36,7 @@ class Start(Struct, frozen=True):
             actor, past = starting.resume(runtime, self.resume, name=view.agent, mode=view.mode)
         else:
             actor, past = view.actor(runtime), None
-        actor.model = actor.tree.model_to_run(view.model or actor.model.id)
+        actor.model = actor.tree.models.to_run(view.model or actor.model.id)
         return actor, past.entries if past else ()
 
 

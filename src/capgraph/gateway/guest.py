@@ -32,7 +32,7 @@ class Guest(Actor):
         definition = runtime.definition(agent)
         self._given_mode = mode or definition.mode or runtime.config.mode
         tree = Tree(runtime)
-        super().__init__(runtime, tree, definition, self._given_mode, _dispatching(tree.model(definition.model)))
+        super().__init__(runtime, tree, definition, self._given_mode, _dispatching(tree.models.named(definition.model)))
         self.approved: tuple[Rule, ...] = ()
         self._merged: tuple[Policy, tuple[Rule, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
@@ -75,7 +75,7 @@ class Guest(Actor):
         """Become what the agent's definition says now."""
         runtime = self.runtime
         self.definition = definition = runtime.definition(self._agent)
-        self.model = _dispatching(self.tree.model(definition.model))
+        self.model = _dispatching(self.tree.models.named(definition.model))
         if (mode := self._asked_mode or definition.mode or runtime.config.mode) != self._given_mode:
             self._given_mode = mode
             self.switch_mode(mode)

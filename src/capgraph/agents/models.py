@@ -1,0 +1,119 @@
+"""Which model each agent of a tree runs on, and through which provider."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.settings import Format, Model, ModelSettings
+from capgraph.wire.abilities import FORMATS, resolve_model
+
+if TYPE_CHECKING:
+    from capgraph.agents.runtime import Runtime
+    from capgraph.providers.client import Provider
+
+FAMILIES = {
+    "haiku": "claude-haiku-5-5",
+    "sonnet": "claude-sonnet-5-6",
+    "opus": "claude-opus-5-6",
+    "fable": "claude-fable-5-2",
+}
+"""What agent files say in place of a model id, each with its newest member."""
+
+_NO_MODEL = """\
+No model is set. Name one with --model, or with `id` under [model] in capgraph.toml:
+  Anthropic   export ANTHROPIC_API_KEY=...; capgraph run --provider anthropic --model MODEL
+  OpenAI      export OPENAI_API_KEY=...;    capgraph run --provider openai --model MODEL
+  local       capgraph run --provider openai-chat --base-url http://127.0.0.1:8080/v1 --model MODEL
+              (llama.cpp, Ollama, vLLM or any server of that API; no key is needed)"""
+
+
+class Models:
+    def __init__(self, runtime: Runtime) -> None:
+        self.settings: ModelSettings = runtime.config.model
+        self.last_run = ModelSettings()
+        """Where a resumed conversation was held. It fills in what nothing else says."""
+        self._runtime = runtime
+        self._api_key: str | None = None
+        self._stood_in: set[str] = set()
+
+    def use(self, provider: str | None, base_url: str | None, api_key: str | None = None) -> None:
+        """What is given takes the place of what is configured."""
+        if provider and provider not in FORMATS:
+            raise CapgraphError(f"There is no provider {provider!r}. Choose from {', '.join(FORMATS)}.")
+        before = self.settings
+        self.settings = replace(before, provider=provider or before.provider, base_url=base_url or before.base_url)
+        self._api_key = api_key or self._api_key
+
+    def named(self, name: str | None, *, parent: Model | None = None, format: Format | None = None) -> Model:
+        """The model that a definition or a call names, behind this tree's provider.
+
+        With no name, or with a family that has no member here, it is the parent's, or else the configured one.
+        """
+        if format is None and parent and parent.id:
+            format = parent.format
+        usual = parent or self._resolved(self.settings.id or self.last_run.id, format)
+        if not name or name == "inherit":
+            return usual
+        if family := _family(name):
+            member = self._member(family, usual)
+            return self._resolved(member, usual.format) if member else usual
+        return self._resolved(name, format)
+
+    def stand_in_note(self, name: str | None, model: Model) -> str | None:
+        """What to tell the user, once, when an agent that names a family runs on some other model."""
+        family = _family(name or "")
+        if not family or family in model.id or family in self._stood_in or self._member(family, model):
+            return None
+        self._stood_in.add(family)
+        return f"agents that ask for {family} run on {model.id} (give {family} a model id under [model.aliases])"
+
+    def to_run(self, name: str | None) -> Model:
+        """Only now do the providers' keys and addresses count, so that what `show` prints does not depend on them."""
+        from capgraph.providers.settings import with_environment
+
+        id = self._resolved(name or self.settings.id or self.last_run.id, None).id or None
+        last = self.last_run if id == self.last_run.id else ModelSettings()
+        settings = with_environment(replace(self.settings, id=id, provider=self.settings.provider or last.provider))
+        if settings.provider == last.provider:  # or a local model's conversation would go to the provider's own host
+            settings = replace(settings, base_url=settings.base_url or last.base_url)
+        self.settings = settings
+        model = self.named(None)
+        self.provider(model)
+        return model
+
+    def provider(self, model: Model) -> Provider:
+        if not model.id:
+            raise CapgraphError(_NO_MODEL)
+        return self._runtime.services.provider(model.format, self.settings, self._api_key)
+
+    def _member(self, family: str, usual: Model) -> str | None:
+        """The id that a family stands for beside the `usual` model. None when that one is to do the job."""
+        if family in self.settings.aliases:
+            return self.settings.aliases[family]
+        if usual.format != "anthropic":
+            return None
+        other_claude = usual.id.startswith("claude-") and family not in usual.id
+        return _from_environment(family) or (FAMILIES[family] if other_claude else None)
+
+    def _resolved(self, name: str | None, format: Format | None) -> Model:
+        settings, search = self.settings, self._runtime.environment.search
+        if name and name == self.last_run.id:
+            settings = replace(settings, provider=settings.provider or self.last_run.provider)
+        model = resolve_model(settings, search, format=format, id=name)
+        if model.format == "anthropic" and (family := _family(model.id)):  # as in `--model sonnet`
+            return resolve_model(settings, search, format="anthropic", id=_from_environment(family) or FAMILIES[family])
+        return model
+
+
+def _family(name: str) -> str | None:
+    """Other products' agent files also write `sonnet[1m]` and `Claude Sonnet 4.5`, which no API knows."""
+    words = name.lower().removesuffix("[1m]").split()
+    return next((word for word in words if word in FAMILIES), None)
+
+
+def _from_environment(family: str) -> str | None:
+    return os.environ.get(f"ANTHROPIC_DEFAULT_{family.upper()}_MODEL")
