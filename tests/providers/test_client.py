@@ -112,6 +112,7 @@ async def test_passing_faults_are_retried_with_the_same_bytes(format):
         ([Raw(b"<h1>\x1b[2JNo</h1>", "text/html", 403)], r"403: <h1> \[2JNo"),
         ([Raw(b"[]", "application/json")], "did not answer"),
         ([stream({"type": "content_block_start"})], "did not answer"),
+        ([Raw(b'data: {"choices": []}\n\ndata: [DONE]\n\n')], "did not answer"),
         ([Raw(b'data: {"type": "pi')] * 3, "ended before the reply"),
     ],
 )
@@ -211,6 +212,41 @@ async def test_a_cancelled_request_leaves_the_client_usable():
 async def test_a_stream_under_another_content_type_is_still_read():
     body = stream({"choices": [{"delta": {"content": "Hi."}}]}).body + b"data: [DONE]"
     assert (await complete("openai-chat", Raw(body, "text/plain")))[0].text == "Hi."
+
+
+_HI = {"content": [{"type": "text", "text": "Hi."}]}
+_DELTA = {"type": "content_block_delta", "delta": {"text": "Hi."}}
+
+
+@pytest.mark.parametrize(
+    ("format", "answer"),
+    [
+        ("anthropic", Raw(json.dumps(_HI, indent=2).encode())),
+        ("anthropic", Raw(b'{"content": "Hi."}', "application/json")),
+        ("anthropic", stream({"type": "message_start", "message": _HI}, {"type": "message_stop"})),
+        ("anthropic", stream(_DELTA, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}})),
+        (
+            "openai-responses",
+            stream({"type": "response.completed", "response": {"output": [{"type": "message", **_HI}]}}),
+        ),
+        (
+            "openai-responses",
+            stream({"type": "response.output_text.delta", "delta": "Hi."}, {"type": "response.completed"}),
+        ),
+        ("openai-chat", stream({"choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}]})),
+    ],
+)
+async def test_a_sloppy_answer_is_read_and_shown_once(format, answer):
+    texts = []
+    reply, _ = await complete(format, answer, texts=texts)
+    assert (reply.text, texts) == ("Hi.", ["Hi."])
+
+
+async def test_a_long_call_id_goes_back_as_it_came():
+    use = {"type": "tool_use", "id": f"toolu_{'x' * 50}", "name": "Read", "input": {}}
+    thread = started("anthropic")
+    thread.append((await complete("anthropic", Raw(json.dumps({"content": [use]}).encode())))[0])
+    assert json.loads(thread.prepare(ToolGraph()).body)["messages"][1]["content"] == [use]
 
 
 async def test_a_whole_reply_does_not_wait_for_a_server_that_never_hangs_up(monkeypatch):

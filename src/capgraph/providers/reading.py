@@ -28,15 +28,21 @@ class Reading:
         self._on_text = on_text
         self._events = ServerSentEvents()
         self._stream = STREAMS[format]()
+        self._unframed: bytearray | None = bytearray()
+        """All that has come, until the first event shows that it is a stream."""
+        self._has_shown = False
 
     @property
     def done(self) -> bool:
         return self._stream.done
 
     def feed(self, chunk: bytes) -> None:
+        if self._unframed is not None:
+            self._unframed += chunk
         for data in self._events.feed(chunk):
+            self._unframed = None
             if data == b"[DONE]":
-                self._stream.done |= self._format == "openai-chat"
+                self._stream.done = True
             elif data:
                 with self._understanding(data):
                     text = self._stream.feed(self._payload(data))
@@ -45,13 +51,18 @@ class Reading:
     def finish(self) -> Reply:
         with suppress(_Garbled):
             self.feed(b"\n\n")  # a last event that lacks its blank line, or half of one
+        if self._unframed and self._unframed.lstrip().startswith(b"{"):  # one JSON answer, labelled as a stream
+            return self.whole(bytes(self._unframed))
         if not self.done:
             raise ProviderError("the provider's stream ended before the reply did", retry=True)
         with self._understanding(b"a stream with parts missing"):
-            return DIALECTS[self._format].read_reply(self._stream.payload())
+            reply = DIALECTS[self._format].read_reply(self._stream.payload())
+        if not self._has_shown:  # the text came only in the closing events
+            self._show(reply.text)
+        return reply
 
     def whole(self, body: bytes) -> Reply:
-        if body.lstrip().startswith((b"data:", b"event:")):  # a stream under another content type
+        if body.lstrip().startswith((b"data:", b"event:", b"id:", b":")):  # a stream under another content type
             self.feed(body)
             return self.finish()
         with self._understanding(body):
@@ -61,6 +72,7 @@ class Reading:
 
     def _show(self, text: str) -> None:
         if text and self._on_text:
+            self._has_shown = True
             self._on_text(text)
 
     def _payload(self, data: bytes) -> Any:

@@ -28,6 +28,11 @@ class Announced(Struct, frozen=True, tag="announced"):
     servers: Mapping[str, str]
 
 
+class News(Struct, frozen=True):
+    text: str
+    entry: Announced
+
+
 def announcement(graph: ToolGraph, tokens: int = DEFAULT_TOKENS) -> str:
     """What a model is told at first, in about `tokens` at most. Empty when nothing is deferred."""
     groups = graph.deferrable_names
@@ -54,7 +59,7 @@ class Announcer:
         self._groups: Groups = {}
         """Empty after a resume, when only the digests are known."""
 
-    def update(self, graph: ToolGraph) -> tuple[str, Announced] | None:
+    def update(self, graph: ToolGraph) -> News | None:
         """The news, if there is any. It then counts as told."""
         known, self._tools = self._tools, graph.deferrable
         if known is graph.deferrable or known == graph.deferrable:
@@ -65,7 +70,7 @@ class Announcer:
         changed = {each: digests.get(each, "") for each in servers if digests.get(each) != self._digests.get(each)}
         text = self._delta(changed, groups, graph) if self._digests else _opening(groups, graph, self._tokens)
         self._groups, self._digests = groups, digests
-        return (text, Announced(changed)) if changed else None
+        return News(text, Announced(changed)) if changed else None
 
     def replay(self, entry: Announced) -> None:
         self._digests = {server: each for server, each in {**self._digests, **entry.servers}.items() if each}

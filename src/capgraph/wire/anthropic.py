@@ -70,7 +70,7 @@ def read_reply(payload: Json) -> Reply:
     total = Usage(
         turns.count(usage, "input_tokens") + cached + written, turns.count(usage, "output_tokens"), cached, written
     )
-    blocks = tuple(map(_read_block, payload["content"]))
+    blocks = tuple(map(_read_block, turns.read_parts(payload["content"])))
     return turns.settled(Reply(blocks, _STOPS.get(payload.get("stop_reason"), "end"), total))
 
 

@@ -56,7 +56,7 @@ def read_reply(payload: Json) -> Reply:
     if reasoning := {key: message[key] for key in _REASONING_FIELDS if message.get(key)}:
         blocks.append(Opaque("openai-chat", {"message": reasoning}))
     if text := message.get("content") or message.get("refusal"):
-        blocks.append(Text(text if isinstance(text, str) else "".join(part.get("text", "") for part in text)))
+        blocks.append(Text("".join(part.get("text", "") for part in turns.read_parts(text))))
     for call in message.get("tool_calls") or ():
         if call.get("extra_content"):  # Gemini's thought signature
             blocks.append(Opaque("openai-chat", {"call": {"extra_content": call["extra_content"]}}))

@@ -17,6 +17,7 @@ from capgraph.wire.turns import Block, result_content, sendable
 _LOOKBACK = 20
 """How many blocks Anthropic looks back from a cache marker."""
 
+_ANTHROPIC_ID = re.compile(r"[A-Za-z0-9_-]+")
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NO_RESULT = ToolResult.error("The call was interrupted, and it is not known whether it took effect.")
 
@@ -72,12 +73,17 @@ class History:
     def _blocks(self, reply: Reply, at: int) -> Iterator[Block]:
         for number, block in enumerate(reply.content):
             if isinstance(block, ToolCall):
-                foreign = (at < self._floor or self._format == "anthropic") and not _PORTABLE_ID.fullmatch(block.id)
-                if foreign or block.id in self._ids:
+                if block.id in self._ids or not self._takes_id(block.id, at):
                     block = structs.replace(block, id=f"call_{at}_{number}")
                 self._ids.add(block.id)
             if at >= self._floor or not isinstance(block, Opaque):
                 yield block
+
+    def _takes_id(self, id: str, at: int) -> bool:
+        """A server gets its own ids back wherever its format allows. Before the floor they may be another's."""
+        if self._format == "anthropic":
+            return bool(_ANTHROPIC_ID.fullmatch(id))
+        return at >= self._floor or bool(_PORTABLE_ID.fullmatch(id))
 
     def _turn(self, messages: Sequence[Message], offer: Offer) -> list[Json]:
         """Exactly one result for each call, whatever a crash or a compaction left; then notices; then prompts."""

@@ -59,6 +59,7 @@ class Offer:
         self._deferral: Deferral = "none"
         self._slots: Mapping[str, Slot] = {}
         self._departed: set[str] = set()
+        """Found tools whose server has left. Their definitions stay until the prefix breaks for another cause."""
         self._found_json = b""
         self.tools = b"[]"
 
@@ -89,7 +90,34 @@ class Offer:
         elif not fresh and not self._departed and last.found == graph.found:
             return None
 
-        held = self._slots if deferral == self._deferral else {}
+        entry, causes = self._plan(last, graph, fresh, resident, deferral)
+        if entry == Offered(self._resident or "", self._deferral):  # nothing has changed
+            if last is None:  # but it was restored from entries, which hold no bytes
+                self._join()
+            return None
+        untold: tuple[ToolSpec, ...] = ()
+        if deferral == "dispatch":
+            untold = tuple(slot.spec for slot in entry.put if slot.spec.name not in fresh)
+        elif self._resident is not None:
+            causes += self._appends(entry)
+        self.replay(entry)
+        self._join()
+        return Change(entry, _summary(causes), untold)
+
+    def replay(self, entry: Offered) -> None:
+        kept = {name: slot for name, slot in self._held(entry.deferral).items() if name not in entry.dropped}
+        self._slots = kept | {slot.spec.name: slot for slot in entry.put}
+        self._resident, self._deferral = entry.resident, entry.deferral
+
+    def _held(self, deferral: Deferral) -> Mapping[str, Slot]:
+        """The found tools that the provider has. None carries over to another kind of deferral."""
+        return self._slots if deferral == self._deferral else {}
+
+    def _plan(
+        self, last: ToolGraph | None, graph: ToolGraph, fresh: Mapping[str, int], resident: str, deferral: Deferral
+    ) -> tuple[Offered, list[str]]:
+        """The entry that leads to this graph, and the causes of any rewrite."""
+        held = self._held(deferral)
         slots = self._wanted(graph, held, fresh)
         causes = self._rewrites(last, graph, resident, deferral, slots)
         self._departed = slots.keys() - {tool.name for tool in graph.found}
@@ -99,25 +127,14 @@ class Offer:
         if causes:  # the prefix is lost anyway
             slots = {name: slot for name, slot in slots.items() if name not in self._departed}
         put = tuple(slot for name, slot in slots.items() if held.get(name) != slot)
-        entry = Offered(resident, deferral, put, tuple(name for name in held if name not in slots))
-        if (resident, deferral) == (self._resident, self._deferral) and not (entry.put or entry.dropped):
-            if last is None:
-                self._join()
-            return None
+        dropped = tuple(name for name in held if name not in slots)
+        return Offered(resident, deferral, put, dropped), causes
 
-        if self._resident is not None and deferral != "dispatch":
-            appended = (slot for slot in put if slot.since is None or deferral == "append")
-            causes += [f"{slot.spec.name} was appended to tools[]" for slot in appended if slot.spec.name not in held]
-        untold = (slot.spec for slot in put if deferral == "dispatch" and slot.spec.name not in fresh)
-        self.replay(entry)
-        self._join()
-        return Change(entry, _summary(causes), tuple(untold))
-
-    def replay(self, entry: Offered) -> None:
-        held = self._slots if entry.deferral == self._deferral else {}
-        kept = {name: slot for name, slot in held.items() if name not in entry.dropped}
-        self._slots = kept | {slot.spec.name: slot for slot in entry.put}
-        self._resident, self._deferral = entry.resident, entry.deferral
+    def _appends(self, entry: Offered) -> list[str]:
+        """A new tool that no search result brings goes into `tools[]`, ahead of the cached history."""
+        new = (slot for slot in entry.put if slot.spec.name not in self._held(entry.deferral))
+        appended = (slot for slot in new if slot.since is None or entry.deferral == "append")
+        return [f"{slot.spec.name} was appended to tools[]" for slot in appended]
 
     def _project(self, tools: Sequence[ToolInfo], deferral: Deferral) -> str:
         self._resident_json = b",".join(resident_definitions(tools, self._model.format, deferral))
@@ -148,7 +165,8 @@ class Offer:
         """Why bytes that were sent must change."""
         causes: list[str] = []
         if self._resident not in (None, resident):
-            causes += (last and _resident_changes(last, graph)) or ["the resident tools changed"]
+            known = _resident_changes(last, graph) if last else []
+            causes += known or ["the resident tools changed"]
         if self._deferral == "dispatch":  # whose definitions are only text in results
             return causes
         for name, slot in self._slots.items():
@@ -177,5 +195,5 @@ def _departure(name: str, graph: ToolGraph) -> str:
 
 
 def _summary(causes: Sequence[str]) -> str | None:
-    more = len(causes) - _NAMED_CAUSES
-    return "; ".join((*causes[:_NAMED_CAUSES], *[f"and {more} more"] * (more > 0))) or None
+    named, more = "; ".join(causes[:_NAMED_CAUSES]), len(causes) - _NAMED_CAUSES
+    return f"{named}; and {more} more" if more > 0 else named or None

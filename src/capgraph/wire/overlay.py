@@ -105,13 +105,15 @@ class Overlay:
     ) -> None:
         first = not self._seen
         change = self._offer.update(graph, {name: at for at, name in reversed(mentions) if at >= len(self._seen)})
-        self.broke = "the messages were edited" if edited else change.broke if change else None
-        if first and not self.broke and not all(self._offer.holds(name) for _, name in mentions):
+        self.broke = change.broke if change else None
+        if edited:
+            self.broke = "the messages were edited"
+        elif first and not self.broke and not all(self._offer.holds(name) for _, name in mentions):
             self.broke = "a tool that these messages loaded is no longer offered"
         if self.broke and self.model.abilities.binds_thinking:
             self._floor = len(items)
         news = self._announcer.update(graph)
-        texts = [news[0]] if news else []
+        texts = [news.text] if news else []
         if change and change.untold:
             texts.append(definitions_notice(change.untold))
         opening = next((at for at, item in enumerate(items) if item.get("role") not in _OPERATOR_ROLES), len(items))
@@ -128,9 +130,8 @@ class Overlay:
         return history
 
     def _call_of(self, answer: Answer) -> ToolCall:
-        return self._calls.pop(
-            answer.call_id, ToolCall(answer.call_id, SEARCH_TOOL if answer.result.found else "a tool")
-        )
+        unseen = ToolCall(answer.call_id, SEARCH_TOOL if answer.result.found else "a tool")
+        return self._calls.pop(answer.call_id, unseen)
 
 
 def _items(messages: Iterable[Any] | str) -> list[Json]:

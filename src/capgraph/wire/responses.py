@@ -79,7 +79,8 @@ def _stop(payload: Json) -> Any:
     if payload.get("status") == "incomplete":
         return "refusal" if (payload.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
     messages = (item for item in payload["output"] if item.get("type") == "message")
-    return "refusal" if any(part.get("refusal") for item in messages for part in item["content"]) else "end"
+    parts = (part for item in messages for part in turns.read_parts(item["content"]))
+    return "refusal" if any(part.get("refusal") for part in parts) else "end"
 
 
 def _read_item(item: Json) -> Iterator[turns.Block]:
@@ -89,9 +90,10 @@ def _read_item(item: Json) -> Iterator[turns.Block]:
         if item.get(key):
             yield Opaque("openai-responses", {"type": _EXTRAS, "fields": {key: item[key]}})
     if kind == "message":
-        yield Text("".join(part.get("text") or part.get("refusal") or "" for part in item["content"]))
+        parts = turns.read_parts(item["content"])
+        yield Text("".join(part.get("text") or part.get("refusal") or "" for part in parts))
     elif kind == "function_call":
-        yield turns.read_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+        yield turns.read_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
     elif kind == "tool_search_call" and item.get("execution") != "server":
         yield turns.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
     elif kind != "reasoning" or item.get("encrypted_content") or item.get("content"):  # a bare id was not stored

@@ -61,7 +61,8 @@ class Thread:
         self.model = model
         self.system = system
         self._head, self._opening = _head(model, system, max_tokens, extra_body)
-        self._identity = f"{model.format}/{model.id}", digest([encode(system)])
+        self._model_key = f"{model.format}/{model.id}"
+        self._system_digest = digest([encode(system)])
         self._announce_tokens = announce_tokens
         self._record = record
         self._entries: list[Entry] = []
@@ -124,8 +125,8 @@ class Thread:
         """The next request. News of deferred tools is appended first, as a `Notice`."""
         broke = self._follow(graph)
         if news := self._announcer.update(graph):
-            self.append(Notice(news[0]))
-            self._commit(news[1])
+            self.append(Notice(news.text))
+            self._commit(news.entry)
         last = self._messages[-1] if self._messages else None
         if last is None or (isinstance(last, Reply) and not last.calls and last.stop != "pause"):
             self.append(Notice("Continue."))  # a request must end with the user's turn
@@ -136,10 +137,12 @@ class Thread:
     def _follow(self, graph: ToolGraph) -> str | None:
         """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
         based = self._based
-        other_model = based is not None and based.model != self._identity[0]
+        other_model = based is not None and based.model != self._model_key
         causes = ["the conversation was compacted"] if self._restarted else []
-        if based and (based.model, based.system) != self._identity:
-            causes.append("the model changed" if other_model else "the system prompt changed")
+        if other_model:
+            causes.append("the model changed")
+        elif based and based.system != self._system_digest:
+            causes.append("the system prompt changed")
         change = self._offer.update(graph, self._fresh())
         if change and change.broke:
             causes.append(change.broke)
@@ -149,7 +152,7 @@ class Thread:
             floor = len(self._messages)
         # The floor is recorded first, so that a transcript cut between the two still gives a valid request.
         if causes or based is None:
-            self._commit(Based(*self._identity, floor))
+            self._commit(Based(self._model_key, self._system_digest, floor))
         if change:
             self._commit(change.entry)
         if change and change.untold:
@@ -166,6 +169,7 @@ class Thread:
         self._tail = 0
         """Where the messages after the last reply begin."""
         self._open: frozenset[str] = frozenset()
+        """The ids of the last reply's calls."""
         self._based: Based | None = None
         self._restarted = False
         self._offer = Offer(self.model)

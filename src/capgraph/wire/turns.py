@@ -92,6 +92,11 @@ def legal_name(call: ToolCall) -> str:
     return plain_name(call.name)[:64] or "_"
 
 
+def read_parts(content: Any) -> Any:
+    """A message's content as a list, though some servers answer with bare text, as a request may have it."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def read_text(text: Any) -> Text:
     """A transcript that held anything but a string here could never be read back."""
     if not isinstance(text or "", str):
