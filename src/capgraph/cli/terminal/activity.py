@@ -50,7 +50,9 @@ class Activity:
         self._screen = screen
         self._main = main
         self._reply = markdown.Blocks()
-        self._painted: tuple[str, int, list[str]] = "", 0, []
+        self._painted_from = "", 0
+        """The unfinished text and the width that `_painted` shows."""
+        self._painted: list[str] = []
         self._after_call = False
 
     def hear(self, event: events.Event) -> None:
@@ -73,7 +75,10 @@ class Activity:
                 self._end_call(agent, event)
             case events.AgentFinished() if agent:
                 del self.agents[event.agent]
-                (self._end_turn if is_main else self._end_agent)(agent, event)
+                if is_main:
+                    self._end_turn(event)
+                else:
+                    self._end_agent(agent, event)
             case _ if warning := warning_of(event):
                 if is_main and isinstance(event, events.Retrying):
                     self._reply = markdown.Blocks()
@@ -100,7 +105,9 @@ class Activity:
 
     def _list(self, *parts: RenderableType) -> None:
         """Neighbours in a run of calls have no gap between them."""
-        self._screen.print(*[""] * (not self._after_call), *parts)
+        if not self._after_call:
+            self._screen.print("")
+        self._screen.print(*parts)
         self._after_call = True
 
     def _start(self, event: events.AgentStarted) -> None:
@@ -139,7 +146,7 @@ class Activity:
         if parent := self.agents.get(agent.parent or ""):
             parent.ended_jobs.add(agent.job)
 
-    def _end_turn(self, agent: LiveAgent, event: events.AgentFinished) -> None:
+    def _end_turn(self, event: events.AgentFinished) -> None:
         self._end_reply()
         if event.outcome == "cancelled":
             self._say("", remark("Cancelled. The conversation is kept.", "yellow", "!"))
@@ -158,16 +165,17 @@ class Activity:
             rows[most - 1 :] = [Text(f"  … and {len(rows) - most + 1} more", "dim")]
         running = self._screen.paint("", *rows) if rows else []
         text, width = self._reply.unfinished, self._screen.width
-        if (text, width) != self._painted[:2]:
-            self._painted = text, width, self._screen.paint(*markdown.drawn(text))
-        return [*self._painted[2], *running][-room:]
+        if (text, width) != self._painted_from:
+            self._painted_from, self._painted = (text, width), self._screen.paint(*markdown.drawn(text))
+        return [*self._painted, *running][-room:]
 
     def _rows(self, agent_id: str, depth: int, *, detailed: bool) -> Iterator[Text]:
         """Unless `detailed`, a subagent and a call have one row each."""
         spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
         mark = (f"{'  ' * depth}{spinner} ", "cyan")
         agent = self.agents.get(agent_id)
-        for live in agent.calls.values() if agent and (detailed or not depth) else ():
+        calls = agent.calls.values() if agent and (detailed or not depth) else ()
+        for live in calls:
             if live.call.name != "Agent":
                 yield clipped(mark, *title(live.call, self._main.workspace.root), (_age(live.since), "dim"))
                 if live.progress and detailed:
@@ -191,7 +199,9 @@ class Activity:
 
 def _age(since: float) -> str:
     minutes, seconds = divmod(int(time.monotonic() - since), 60)
-    return f" · {minutes} min {seconds} s" if minutes else f" · {seconds} s" if seconds else ""
+    if minutes:
+        return f" · {minutes} min {seconds} s"
+    return f" · {seconds} s" if seconds else ""
 
 
 def _progress(event: events.CallProgress) -> str:

@@ -128,7 +128,8 @@ class Chat:
         self._report_servers()
         while True:
             prompt = await self._next_prompt()
-            self._screen.print(*_echo(prompt) if prompt else ("", remark("Background work has reported.", "cyan")))
+            opening = _echo(prompt) if prompt else ["", remark("Background work has reported.", "cyan")]
+            self._screen.print(*opening)
             self._turn = turn = asyncio.ensure_future(self._converse(prompt))
             try:
                 await asyncio.wait([turn])

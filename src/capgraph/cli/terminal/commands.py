@@ -97,7 +97,11 @@ def _agents(actor: Actor, argument: str, width: int) -> Page:
     )
     running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.runtime.actors.values() if other.parent}
     running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}
-    yield from (Text("\nrunning", "bold"), _table(running.items())) if running else [Text("\nNone is running.", "dim")]
+    if running:
+        yield Text("\nrunning", "bold")
+        yield _table(running.items())
+    else:
+        yield Text("\nNone is running.", "dim")
 
 
 def _mode(actor: Actor, argument: str, width: int) -> Page:

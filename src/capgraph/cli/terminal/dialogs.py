@@ -36,7 +36,8 @@ class Dialogs:
         if cell_len(rules) > self._screen.width - len("  a  always, by saving "):  # a choice has one row
             body += [Text("  always saves:", "dim"), *(Verbatim(rule.text) for rule in request.suggested)]
             saved = "the above"
-        choices = [("y", "yes, once"), *[("a", f"always, by saving {saved}")] * bool(rules), ("n", "no")]
+        always = [("a", f"always, by saving {saved}")] if rules else []
+        choices = [("y", "yes, once"), *always, ("n", "no")]
         approval = await self._decide(body, choices, "or say what to do instead")
         if approval.remember:
             self._screen.print(
@@ -57,9 +58,12 @@ class Dialogs:
         word = answer.lower()
         if word in _ALWAYS and "a" in dict(choices):
             return Approval(True, remember=True)
-        approval = Approval(word in _YES, message=None if word in (*_YES, *_ALWAYS, *_NO) else answer)
-        self._echo("yes" if approval.allowed else f"no: {answer}" if approval.message else "no")
-        return approval
+        if word in _YES:
+            self._echo("yes")
+            return Approval(True)
+        message = None if word in (*_ALWAYS, *_NO) else answer
+        self._echo(f"no: {message}" if message else "no")
+        return Approval(False, message=message)
 
     async def answer(self, question: Question) -> str:
         labels = [label for label, _ in question.options]

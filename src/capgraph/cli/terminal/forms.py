@@ -61,7 +61,9 @@ class Forms:
         about = Text.assemble((brief(field.get("title") or name), "bold"), "  ", inert(field.get("description", "")))
         body: list[RenderableType] = [hanging(Text("  •", "dim"), about)]
         default = field.get("default")
-        hint = f"Enter alone: {brief(default)}" if default is not None else "" if required else "Enter alone: skip it"
+        hint = "" if required else "Enter alone: skip it"
+        if default is not None:
+            hint = f"Enter alone: {brief(default)}"
         labels = [label for _, label in _options(field)]
         while answer := await self._screen.ask(Dialog(body, numbered(labels), hint, required=not hint, expected=True)):
             try:

@@ -86,7 +86,9 @@ class Blocks:
     @property
     def unfinished(self) -> str:
         text = "".join(self._lines) + self._partial
-        return "\n" * self._apart + text.lstrip("\n") if text.strip() else ""
+        if not text.strip():
+            return ""
+        return ("\n" if self._apart else "") + text.lstrip("\n")
 
     def feed(self, text: str) -> Iterator[str]:
         """Gives the pieces that this text finishes."""
@@ -137,7 +139,9 @@ def _folded(line: str) -> Iterator[str]:
 
 
 def drawn(piece: str) -> list[RenderableType]:
-    return [*[""] * piece.startswith("\n"), Markdown(piece)] if piece else []
+    if not piece:
+        return []
+    return ["", Markdown(piece)] if piece.startswith("\n") else [Markdown(piece)]
 
 
 def whole(text: str) -> list[RenderableType]:

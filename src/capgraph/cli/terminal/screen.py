@@ -225,8 +225,11 @@ class Screen:
         rows: list[RenderableType] = [""]
         for key, meaning in dialog.choices:
             chosen = key == self._answer.text.strip().lower()
-            rows.append(clipped("› " if chosen else "  ", (key, "bold yellow"), "  ", (meaning, "bold" * chosen)))
-        lines = self.paint(*rows, *[Text(f"  {dialog.hint}", "dim")] * bool(dialog.hint))
+            mark, style = ("› ", "bold") if chosen else ("  ", "")
+            rows.append(clipped(mark, (key, "bold yellow"), "  ", (meaning, style)))
+        if dialog.hint:
+            rows.append(Text(f"  {dialog.hint}", "dim"))
+        lines = self.paint(*rows)
         if self._tall + len(lines) >= self.height:
             lines += self.paint(Text(f"  This is {self._tall:,} rows long. Scroll up to read all of it.", "bold red"))
         return lines[-(self.height - 2) :]
