@@ -85,7 +85,7 @@ class ToolSearch(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.search.answers import answer
+        from capgraph.tools.search_answers import answer
 
         if context.launch.role == "fork":  # R22
             raise ToolError("A fork cannot load tools: it keeps exactly those that it started with.")

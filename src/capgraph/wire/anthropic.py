@@ -56,7 +56,7 @@ def write_turn(answered: Sequence[turns.Answered], said: Sequence[Content], load
             after += turns.beside(call, turns.images_of(parts))
         elif specs := loads.of(result):  # references stand alone
             block["content"] = [{"type": "tool_reference", "tool_name": spec.name} for spec in specs]
-            after += turns.beside(call, turns.sendable(result.content))
+            after += turns.beside(call, turns.search_remarks(result, specs))
         else:
             block["content"] = [_part(part) for part in parts]
         blocks.append(block)

@@ -51,8 +51,9 @@ def write_turn(answered: Sequence[turns.Answered], said: Sequence[Content], load
         parts = turns.result_content(result, label_error=True)
         if loads.native_search and call.name == SEARCH_TOOL:
             output = {"type": "tool_search_output", "execution": "client", "call_id": call.id, "status": "completed"}
-            items.append({**output, "tools": found_tools(loads.of(result))})
-            after += turns.beside(call, parts)
+            specs = loads.of(result)
+            items.append({**output, "tools": found_tools(specs)})
+            after += turns.beside(call, turns.search_remarks(result, specs) if specs else parts)
         else:
             items.append({"type": "function_call_output", "call_id": call.id, "output": _content(parts)})
     after += said

@@ -70,6 +70,20 @@ def result_content(result: ToolResult, *, label_error: bool = False) -> list[Con
     return parts
 
 
+def loaded_line(names: Iterable[str]) -> str:
+    return f"Loaded, and ready to call: {', '.join(names)}."
+
+
+def search_remarks(result: ToolResult, brought: Sequence[ToolSpec]) -> list[Content]:
+    """A search result's content, unless it only names the tools that it brings.
+
+    It would have to follow as the user's words, which a model takes for the start of a new turn.
+    """
+    if result.content == (Text(loaded_line(spec.name for spec in brought)),):
+        return []
+    return sendable(result.content)
+
+
 def beside(call: ToolCall, parts: Sequence[Content]) -> list[Content]:
     """The parts of a result that cannot stand inside it, labelled to follow all the results."""
     return [Text(f"From the result of {legal_name(call)} ({call.id}):"), *parts] if parts else []

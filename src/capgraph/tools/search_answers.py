@@ -8,6 +8,7 @@ from capgraph.core.messages import Text, ToolResult
 from capgraph.core.tools import DISPATCH_TOOL, ToolInfo
 from capgraph.search.index import Index
 from capgraph.search.query import parse_query
+from capgraph.wire.turns import loaded_line
 
 _MAX_LISTED = 30
 _MAX_SUGGESTED = 3
@@ -40,7 +41,7 @@ def _loaded(graph: ToolGraph, found: Sequence[ToolInfo]) -> Iterator[str]:
         yield f"Use {DISPATCH_TOOL} to call any of these, with its name and arguments that fit its input_schema:"
         yield from (tool.spec.content.decode() for tool in found)
     elif found:
-        yield f"Loaded, and ready to call: {', '.join(tool.name for tool in found)}."
+        yield loaded_line(tool.name for tool in found)
 
 
 def _no_such(name: str, index: Index) -> str:
