@@ -58,6 +58,7 @@ async def test_a_deferred_tool_is_announced_then_found_then_called(project, form
     assert "purge" in "".join(first.notices)
     assert [find.name in request.schemas for request in (first, loaded)] == [False, True]
     assert [result.is_error for result in run.results()] == [True, False, False]
+    assert "From the result" not in loaded.text
 
 
 @spec("R02", "R03")
@@ -162,6 +163,15 @@ async def test_without_a_model_it_says_how_to_set_one(project):
     async with Session(project) as session:
         with pytest.raises(CapgraphError, match="--base-url"):
             await anext((await session.agent()).run("Hello"))
+
+
+@pytest.mark.parametrize("usual", ["", "claude-opus-5"])
+async def test_a_main_thread_that_names_a_family_needs_no_other_model(project, monkeypatch, usual):
+    monkeypatch.setenv("ANTHROPIC_MODEL", usual)
+    project.agent("quick", model="haiku")
+    async with running(project, ["Hi."], agent="quick") as run:
+        await run("Half a character: \ud83d", model=None)
+    assert run.model.requests[0].model.startswith("claude-haiku-")
 
 
 async def test_tokens_are_bounded_though_the_server_reports_none(project):

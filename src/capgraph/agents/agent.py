@@ -136,7 +136,8 @@ class Agent:
         from capgraph.agents.starting import begin
 
         actor = self._actor
-        before, actor.model = actor.model, actor.tree.models.to_run(model or actor.model.id)
+        before = actor.model
+        actor.model = actor.tree.models.to_run(model or before.id, actor.definition.model)
         if self._conversation is None or actor.model != before:
             self._conversation = begin(actor, entries=actor.thread.entries if actor.thread else self._past)
             self._past = ()

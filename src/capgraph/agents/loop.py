@@ -54,8 +54,8 @@ class Conversation:
         parent = actor.parent.id if actor.parent else None
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
         self._turns, self._text = 0, ""
-        if prompt:
-            self.thread.append(Prompt((Text(prompt),)))
+        if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
+            self.thread.append(Prompt((Text(prompt.encode(errors="replace").decode()),)))
         try:
             outcome, text = await self._work(max_turns, wait)
             if wait and outcome != "done":

@@ -71,8 +71,11 @@ class Models:
         self._stood_in.add(family)
         return f"agents that ask for {family} run on {model.id} (give {family} a model id under [model.aliases])"
 
-    def to_run(self, name: str | None) -> Model:
-        """Only now do the providers' keys and addresses count, so that what `show` prints does not depend on them."""
+    def to_run(self, name: str | None, asked_for: str | None) -> Model:
+        """The main thread's model: `name`, or else the one that its definition has `asked_for`.
+
+        Only now do the providers' variables count, so that what `show` prints does not depend on them.
+        """
         from capgraph.providers.settings import with_environment
 
         id = self._resolved(name or self.settings.id or self.last_run.id, None).id or None
@@ -81,7 +84,9 @@ class Models:
         if settings.provider == last.provider:  # or a local model's conversation would go to the provider's own host
             settings = replace(settings, base_url=settings.base_url or last.base_url)
         self.settings = settings
-        model = self.named(None)
+        model = self.named(None if name else asked_for)
+        if not model.id and model.format == "anthropic" and _family(asked_for or ""):
+            model = self._resolved(asked_for, model.format)
         self.provider(model)
         return model
 

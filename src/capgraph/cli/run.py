@@ -36,7 +36,7 @@ class Start(Struct, frozen=True):
             actor, past = starting.resume(runtime, self.resume, name=view.agent, mode=view.mode)
         else:
             actor, past = view.actor(runtime), None
-        actor.model = actor.tree.models.to_run(view.model or actor.model.id)
+        actor.model = actor.tree.models.to_run(view.model or actor.model.id, actor.definition.model)
         return actor, past.entries if past else ()
 
 
@@ -65,7 +65,7 @@ def command(
     attended = prompt is None and sys.stdin.isatty() and not view.headless
     if prompt == "-" or (prompt is None and not attended):
         prompt = sys.stdin.buffer.read().decode(errors="replace")
-    prompt = prompt and prompt.encode(errors="replace").decode().strip()
+    prompt = prompt and prompt.strip()
     if not attended and not prompt and not resume:
         raise click.UsageError("Give a PROMPT, or run in a terminal to talk with the agent.")
 
