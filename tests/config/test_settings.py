@@ -251,9 +251,13 @@ def test_keys_of_other_products_are_tolerated(project):
     assert "Stop, Setup" in reported(config, "note")[-1]
 
 
-def test_our_own_tables_in_json_are_pointed_to_toml(project):
-    project.write(SETTINGS, {"trust": {"strict": True}})
-    assert "move it to capgraph.toml" in only(load(project), "warning")
+def test_our_own_tables_hold_in_json_and_other_products_of_the_same_name_are_passed_over(project):
+    ours = {"trust": {"strict": True}, "roles": {"confineChildren": True}, "limits": {"depth": 9}}
+    project.write(SETTINGS, ours | {"flags": ["theirs"], "audit": {"level": 2}})
+    config = load(project, trusted=False)
+    assert config.trust.strict and config.roles.confine_children
+    assert [claim.what for claim in config.trust.pending] == ["limits.depth"]
+    assert not reported(config, "error") and not reported(config, "warning")
 
 
 def test_a_repeated_key_loses_no_deny(project):

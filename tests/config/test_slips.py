@@ -54,7 +54,7 @@ def test_a_slip_restricts_as_it_was_meant_and_grants_nothing(project, written, m
 
 
 def test_what_may_be_meant_as_written_is_left_alone(project):
-    deny = ["Cash", r"Read(a\*b)", "Read($HOMEWORK/a)", r"Read(C:\keys\**)"]
+    deny = ["Cash", r"Read(a\*b)", "Read($HOMEWORK/a)", r"Read(C:\keys\**)", r"Read(!keys\a)"]
     project.permissions(deny=deny)
     config = load(project)
     assert texts(config.policy.deny) == deny
@@ -95,6 +95,7 @@ def test_likely_guesses_at_keys_work(project):
         ('[roles]\nbanned_tools = ["Bash"]', "error", "the keys of [roles] are subagent_banned, "),
         ("[tool_search]\nmost = 3", "warning", "the keys of [tool_search] are mode, "),
         ("[sandbox]\nnetwork = false", "error", "allowed_domains"),
+        ('[sandbox.filesystem]\nwritable = ["out"]', "warning", "the keys of [sandbox] are enabled, "),
     ],
 )
 def test_a_wrong_guess_is_told_the_right_keys(project, text, level, remedy):

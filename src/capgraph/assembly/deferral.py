@@ -48,7 +48,8 @@ def settle(
     for step in map(step_of, visible):
         if step is _WAITING:
             settled.append(("deferred", step))
-        elif (room := room - 1) >= 0:
+        elif room:
+            room -= 1
             settled.append(("loaded", step))
         else:
             reason = f"past this model's limit of {environment.abilities.max_tools} tools"

@@ -31,13 +31,13 @@ def command(view: Viewpoint, tool: str, input: str, as_json: bool) -> None:
     outcome = run_async(_call(view, tool, tool_input(input)))
     result = outcome.result
     if as_json:
-        shown: Json = {"is_error": result.is_error, "content": result.content}
-        shown |= {} if result.structured is None else {"structured": result.structured}
-        print_json(shown | ({"decision": decision_json(outcome.decision)} if outcome.decision else {}))
+        print_json(_as_json(outcome))
     else:
         text = "\n".join(map(_as_text, result.content))
         print(inert(text) if sys.stdout.isatty() else text)
-    sys.exit(WOULD_ASK if outcome.unanswered else FAILED if result.is_error else 0)
+    if outcome.unanswered:
+        sys.exit(WOULD_ASK)
+    sys.exit(FAILED if result.is_error else 0)
 
 
 async def _call(view: Viewpoint, tool: str, given: Json | str) -> Outcome:
@@ -84,6 +84,16 @@ class _Person:
     def hear(self, event: Event) -> None:
         if isinstance(event, CallProgress) and event.message and sys.stderr.isatty() and not self._asking.locked():
             tell(event.message)
+
+
+def _as_json(outcome: Outcome) -> Json:
+    result = outcome.result
+    shown: Json = {"is_error": result.is_error, "content": result.content}
+    if result.structured is not None:
+        shown["structured"] = result.structured
+    if outcome.decision:
+        shown["decision"] = decision_json(outcome.decision)
+    return shown
 
 
 def _as_text(part: Content) -> str:

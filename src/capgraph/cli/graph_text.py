@@ -46,9 +46,7 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
             groups[_heading(node)].append(node)
         for (reason, source), group in groups.items():
             style = "yellow" if group[0].refused else "italic"
-            yield Padding(
-                Text.assemble((reason, style), "  " * bool(source), (source, "dim")), (0, 0, 0, 2), expand=False
-            )
+            yield _indented(Text.assemble((reason, style), (f"  {source}" if source else "", "dim")))
             yield from (_folded if fold else _named)(group, width)
 
 
@@ -126,7 +124,7 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
         state = Text("recorded" if recorded else "connected", "green")
         table.add_row(counted(len(unnamed), "server"), state, counted(sum(offered[name] for name in unnamed), "tool"))
     yield Text("\nservers", "bold")
-    yield Padding(table, (0, 0, 0, 2), expand=False)
+    yield _indented(table)
 
 
 def _server_detail(server: ServerStatus, tools: int) -> Text:
@@ -137,14 +135,10 @@ def _server_detail(server: ServerStatus, tools: int) -> Text:
 def agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableType]:
     available = ", ".join(one_line(name) for name, why in unavailable.items() if why is None)
     yield Text("\nagents", "bold")
-    yield Padding(Text(available), (0, 0, 0, 2), expand=False)
+    yield _indented(Text(available))
     for name, why in unavailable.items():
         if why:
-            yield Padding(
-                Text.assemble(one_line(name), (f" is unavailable: {one_line(why)}", "yellow")),
-                (0, 0, 0, 2),
-                expand=False,
-            )
+            yield _indented(Text.assemble(one_line(name), (f" is unavailable: {one_line(why)}", "yellow")))
 
 
 def explanation(node: Node) -> Iterator[RenderableType]:
@@ -160,7 +154,8 @@ def explanation(node: Node) -> Iterator[RenderableType]:
         table.add_row(Text("✗", "red") if removes else Text("✓", "green"), step.stage, _step(step))
     if node.refused:
         table.add_row(Text("✗", "red"), "call", _step(node.refused))
-    yield Padding(table, (1, 0, 0, 2), expand=False)
+    yield Text()
+    yield _indented(table)
 
 
 def _step(step: Step) -> Text:
@@ -168,6 +163,10 @@ def _step(step: Step) -> Text:
     if step.source:
         text.append(f"\n{one_line(step.source)}", "dim")
     return text.append(f"\n→ {one_line(step.remedy)}", "yellow") if step.remedy else text
+
+
+def _indented(part: RenderableType) -> Padding:
+    return Padding(part, (0, 0, 0, 2), expand=False)
 
 
 def _rows() -> Table:

@@ -83,9 +83,8 @@ def place(source: Source | None) -> str | None:
     return str(source) if source else None
 
 
-def diagnostic_json(diagnostic: Diagnostic) -> Json:
-    level, message, source, remedy, _ = msgspec.structs.astuple(diagnostic)
-    return {"level": level, "source": place(source), "message": message, "remedy": remedy}
+def diagnostic_json(found: Diagnostic) -> Json:
+    return {"level": found.level, "source": place(found.source), "message": found.message, "remedy": found.remedy}
 
 
 def display(parts: Iterable[RenderableType], screen: Console | None = None) -> None:

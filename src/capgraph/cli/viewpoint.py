@@ -16,7 +16,7 @@ from capgraph.cli.output import tell
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.core.agents import ROLES, Role
-from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
@@ -79,11 +79,17 @@ class Viewpoint(Struct, frozen=True):
 
     def tell_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
         """Print what bears on this agent, on these servers (None is all) or on trust. `show` and `lint` print all."""
-        subjects = {None, f"agents.{self.agent}", *(f"mcp.{name}" for name in servers or ())}
-        for found in diagnostics:
-            is_ours = found.about in subjects or (servers is None and str(found.about).startswith("mcp."))
-            if found.about == "trust" or (is_ours and found.level != "note"):
-                tell(found)
+        tell(*(found for found in diagnostics if self._is_relevant(found, servers)))
+
+    def _is_relevant(self, found: Diagnostic, servers: Collection[str] | None) -> bool:
+        match found.about:
+            case Topic("trust"):
+                return True
+            case Topic("agent", name) if name != self.agent:
+                return False
+            case Topic("server", name) if servers is not None and name not in servers:
+                return False
+        return found.level != "note"
 
     @asynccontextmanager
     async def opened(

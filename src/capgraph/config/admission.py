@@ -55,14 +55,12 @@ def refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[S
 
 def _url_matches(pattern: str, url: str) -> bool:
     """Part by part, so that a `*` in the host cannot reach into the path. A pattern with no path takes any."""
-    wanted, actual = _parts(pattern), _parts(url)
-    if wanted[2] == "*":
-        actual = (*actual[:2], "*", actual[3])
-    globs = (part.replace("[", "[[]").replace("?", "[?]") for part in (*wanted[:3], wanted[3] or "*"))
-    return all(map(fnmatchcase, (*actual[:3], actual[3] or "/"), globs))
+    wanted, actual = _parts(pattern, default_path="*"), _parts(url, default_path="/")
+    globs = (part.replace("[", "[[]").replace("?", "[?]") for part in wanted)  # only `*` is special
+    return all(map(fnmatchcase, actual, globs))
 
 
-def _parts(url: str) -> tuple[str, str, str, str]:
+def _parts(url: str, default_path: str) -> tuple[str, str, str, str]:
     """The scheme, the host, the port unless it is the usual one, and the rest."""
     scheme, _, rest = url.partition("://") if "://" in url else ("*", "", url)
     end = min((rest.index(mark) for mark in "/?#\\" if mark in rest), default=len(rest))
@@ -71,4 +69,4 @@ def _parts(url: str) -> tuple[str, str, str, str]:
     if not colon or "]" in port:
         host, port = authority, "*" if authority == "*" else ""
     usual = {"http": "80", "https": "443"}.get(scheme.lower())
-    return scheme.lower(), host.rstrip("."), "" if port == usual else port, rest[end:]
+    return scheme.lower(), host.rstrip("."), "" if port == usual else port, rest[end:] or default_path

@@ -12,30 +12,29 @@ from capgraph.config.spelling import fold
 from capgraph.config.syntax.frontmatter import Block, Frontmatter, parse_frontmatter
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.syntax.text import read_text
-from capgraph.core.diagnostics import Level
-
-_QUOTE = "put long text in quotes, or indent it under `description: |`"
+from capgraph.core.diagnostics import Level, Topic
 
 
 def read_agent_file(file: ConfigFile) -> Draft | None:
     """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
     stem = os.path.basename(file.path)[: -len(".md")]
+    expected = not stem.isupper()  # README.md and its like are no agents
     own = replace(file, diagnostics=[])
     entries: list[tuple[str, Node]] = []
     with own.reporting("error"):
-        expected = not stem.isupper()  # unlike in README.md
         header = parse_frontmatter(read_text(file.path, legacy="cp1252") or "", is_agent_key, expected=expected)
         if header is None:
             level: Level = "warning" if expected else "note"
-            replace(file, about=f"agents.{stem}").report(
-                level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line"
-            )
+            named = replace(file, about=Topic("agent", stem))
+            named.report(level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line")
             return None
-        for line, repair in header.repairs[:1]:
-            message = f"the frontmatter is not valid YAML ({repair}); its fields were recovered"
-            remedy = "put the fields between two --- lines" if "---" in repair else _QUOTE
-            own.report("warning", message, line, remedy)
-        entries = [*_entries(header, own), *([("prompt", Node(header.body))] if header.body else [])]
+        if header.repairs:
+            repair = header.repairs[0]
+            message = f"the frontmatter is not valid YAML ({repair.problem}); its fields were recovered"
+            own.report("warning", message, repair.line, repair.remedy)
+        entries += _entries(header, own)
+        if header.body:
+            entries.append(("prompt", Node(header.body)))
     return Draft(stem, Node(tuple(entries), 1), file, own.diagnostics)
 
 

@@ -80,7 +80,8 @@ def agent_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
     for key, node in table.entries:
         meant = field_of(key)
         if meant is None or (meant == "tools" and has_tools and not is_exact(key)):
-            unknown += [] if fold(key) in _CLAUDE_CODE_ONLY else [(key, node.line)]
+            if fold(key) not in _CLAUDE_CODE_ONLY:
+                unknown.append((key, node.line))
         elif not (fold(key) == "mode" and node.value in _FOREIGN_MODES):
             _report_spelling(key, FIELDS[meant], node.line, file, repeated=meant in seen)
             seen.add(meant)
@@ -97,11 +98,5 @@ def _report_spelling(key: str, field: Field, line: int | None, file: ConfigFile,
         usual = field.key if file.is_toml else (*field.also.split(), field.key)[0]
         file.report("warning", f"`{key}` is read as `{usual}`", line, f"write `{usual}`")
     if repeated and field.key != "prompt":
-        outcome = (
-            "the narrower reading counts"
-            if field.key in LIMITS
-            else "both are read"
-            if field.each
-            else "the last one counts"
-        )
+        outcome = "the narrower reading counts" if field.key in LIMITS else field.when_repeated
         file.report("warning", f"`{key}` is given twice; {outcome}", line, "remove one")

@@ -20,7 +20,7 @@ from capgraph.config.servers import Bar, ServerBuilder, read_entry
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Gate
 from capgraph.core.agents import AgentDefinition
-from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.rules import Mode, Rule, stricter_mode
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable
@@ -56,7 +56,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         for draft in drafts:
             agent = self._build(draft)
             if earlier := agents.get(agent.name):
-                agent = self._replacing(agent, earlier, replace(draft.file, about=f"agents.{agent.name}"))
+                agent = self._replacing(agent, earlier, replace(draft.file, about=Topic("agent", agent.name)))
             agents[agent.name] = agent
         return agents
 
@@ -102,9 +102,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         else:
             agent = self._with_servers(agent, [setting.value for setting in given["mcp_servers"]], file)
             _report_gaps(agent, "name" in last, file)
-        draft.file.diagnostics.extend(
-            replace(_sealing(found, name), about=f"agents.{name}") for found in file.diagnostics
-        )
+        draft.file.diagnostics.extend(_for_agent(found, name) for found in file.diagnostics)
         return agent
 
     def _mode(self, name: str, settings: list[Setting], file: ConfigFile) -> Mode | None:
@@ -172,7 +170,9 @@ def _report_gaps(agent: AgentDefinition, is_named: bool, file: ConfigFile) -> No
         file.report("note", f"agent `{agent.name}` has no `description`", line, "say when a model should use it")
 
 
-def _sealing(found: Diagnostic, agent: str) -> Diagnostic:
+def _for_agent(found: Diagnostic, agent: str) -> Diagnostic:
+    """An error has sealed this agent, and so need not stop the others."""
+    found = replace(found, about=Topic("agent", agent))
     if found.level != "error":
         return found
     return replace(found, level="warning", message=f"{found.message}; agent `{printable(agent)}` gets no tools")

@@ -16,6 +16,10 @@ Reader = Callable[[Node, ConfigFile], Any]
 
 MAX_STRAYS = 200
 
+_COMMENT_KEYS = ("$", "_", "//", "#")
+"""How keys such as `$schema` and `_comment` start."""
+_TOOLS_BY_KEY = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
+
 FORBIDDING = re.compile(
     r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|banned|^bans?$|^never|^ask|confirm"
 )
@@ -36,10 +40,16 @@ class Field(Struct, frozen=True):
     sticky: bool = False
     """Once true, no file can make it false."""
     managed_only: bool = False
+    suggested: bool = True
+    """It is listed to whoever guessed a key of its table."""
 
     @property
     def level(self) -> Level:
         return "error" if self.guards else "warning"
+
+    @property
+    def when_repeated(self) -> str:
+        return "both are read" if self.each else "the last one counts"
 
 
 class Setting(Struct, frozen=True):
@@ -81,7 +91,7 @@ class Schema:
         """The path that was probably meant."""
         section, dot, key = path.rpartition(".")
         known = (*self._spelt, *sorted(self._sections))
-        siblings = {other.rpartition(".")[2]: 0 for other in known if fold(other.rpartition(".")[0]) == fold(section)}
+        siblings = [name for table, _, name in (each.rpartition(".") for each in known) if fold(table) == fold(section)]
         meant = near_miss(key, siblings)
         return meant and section + dot + meant
 
@@ -92,7 +102,7 @@ class Schema:
             folded = fold(path)
             field, is_section = self._by_path.get(folded), folded in self._folded_sections
             if folded in seen and (field or is_section):
-                outcome = "the last one counts" if field and not field.each else "both are read"
+                outcome = field.when_repeated if field else "both are read"
                 file.report("warning", f"`{path}` is given twice; {outcome}", node.line, "join the two")
             seen.add(folded)
             if is_section and node.is_table:
@@ -101,8 +111,9 @@ class Schema:
                 yield from read_field(field, path, node, file)
             elif is_section and node.value not in (None, []):
                 file.report("error", f"`{path}` must be a table", node.line, self._keys_beside(f"{path}."))
-            elif not is_section and folded not in self._foreign and not key.startswith(("$", "_", "//", "#")):
-                if (strays := strays + 1) > MAX_STRAYS:
+            elif not is_section and folded not in self._foreign and not key.startswith(_COMMENT_KEYS):
+                strays += 1
+                if strays > MAX_STRAYS:
                     file.report("error", f"over the limit of {MAX_STRAYS} unknown keys", node.line, "remove them")
                     return
                 self._report_stray(path, node, file)
@@ -112,27 +123,41 @@ class Schema:
             field = self.field(meant)
             level = field.level if field and not self._strict else "error"
             file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
-        elif home := self.belongs(path, file):
+        elif home := self.home_of(path, file):
             level = home.level if home.each or home.sticky or file.is_toml else "warning"
             file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
-        elif self._strict and (remedy := _lost_restriction(path, node, self._keys_beside(path), anywhere=file.is_toml)):
+        elif self._strict and (remedy := self._lost_restriction(path, node, file)):
             file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
         else:
             level = "warning" if "." in path else self._unknown
             remedy = self._keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
             file.report(level, f"unknown key `{path}` is ignored", node.line, remedy)
 
+    def _lost_restriction(self, path: str, node: Node, file: ConfigFile) -> str | None:
+        """If an unknown key holds what looks like a list of things to refuse, how to say that."""
+        section, _, key = path.rpartition(".")
+        if not section and not file.is_toml:  # the top of a JSON file is shared with other products
+            return None
+        if _forbids(key, node) and not isinstance(node.value, str):
+            remedy = f"write its rules in permissions.{_verdict_of(key)}"
+        elif inner := next((entry for entry in node.entries if _forbids(*entry)), None):
+            remedy = _as_rule(key, *inner)
+        else:
+            return None
+        return remedy if fold(section) in ("", "permissions") else self._keys_beside(path)
+
     def _keys_beside(self, path: str) -> str:
         """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
         section = path.rpartition(".")[0]
         prefix = f"{section}." if section else ""
-        paths = (field.key for field in self.fields if not field.managed_only and field.key.islower())
+        paths = (field.key for field in self.fields if field.suggested and not field.managed_only)
         keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))
         if not keys:
             return self._keys_beside(section)
-        return f"the keys {f'of [{section}]' if section else 'here'} are {', '.join(keys)}"
+        where = f"of [{section}]" if section else "here"
+        return f"the keys {where} are {', '.join(keys)}"
 
-    def belongs(self, path: str, file: ConfigFile) -> Field | None:
+    def home_of(self, path: str, file: ConfigFile) -> Field | None:
         """The field that a key in the wrong table was meant for."""
         key = fold(path.rpartition(".")[2])
         if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
@@ -148,35 +173,35 @@ def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterato
     if field.each == "entry" and not node.is_table and node.value not in (None, []):
         file.report(field.level, f"`{path}` must be a table of names", node.line, "give each entry a name as its key")
         return
-    parts = {"entry": node.entries, "item": [("", item) for item in node.items], None: [("", node)]}[field.each]
-    for name, part in parts:
+    for name, part in _parts(field, node):
         try:  # not `file.reporting`, which costs as much as reading a rule
             value = None if part.value is None else field.read(part, file)
         except Malformed as fault:
-            file.report(field.level, f"`{path}{name and f'.{name}'}`: {fault}", fault.line, fault.remedy)
+            where = f"{path}.{name}" if name else path
+            file.report(field.level, f"`{where}`: {fault}", fault.line, fault.remedy)
             continue
         if value is not None:
             yield Setting(field, value, part, file, name)
 
 
-def _lost_restriction(path: str, node: Node, keys: str, *, anywhere: bool) -> str | None:
-    """If an unknown key holds what looks like a list of things to refuse, how to say that."""
-    section, _, key = path.rpartition(".")
-    if not (section or anywhere):
-        return None
-    listed = [(key, node), *node.entries]
-    found = [(name, part) for name, part in listed if FORBIDDING.search(fold(name)) and _is_list(part, name != key)]
-    if not found:
-        return None
-    name, part = found[0]
-    if fold(section) not in ("", "permissions"):
-        return keys
-    verdict, pattern = "ask" if fold(name).startswith(("ask", "confirm")) else "deny", part.items[0].value
-    tools = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
-    if name != key and fold(key) in tools and isinstance(pattern, str):
-        return f'write it as the rule "{tools[fold(key)]}({pattern})" in permissions.{verdict}'
-    return f"write its rules in permissions.{verdict}"
+def _parts(field: Field, node: Node) -> Iterable[tuple[str, Node]]:
+    """Each value that is a setting of its own, with its name if it has one."""
+    if field.each == "entry":
+        return node.entries
+    return [("", item) for item in node.items] if field.each == "item" else [("", node)]
 
 
-def _is_list(node: Node, or_text: bool) -> bool:
-    return bool(node.value) and isinstance(node.value, list | tuple | str if or_text else list | tuple)
+def _forbids(key: str, node: Node) -> bool:
+    return bool(FORBIDDING.search(fold(key)) and node.value and isinstance(node.value, list | tuple | str))
+
+
+def _verdict_of(key: str) -> str:
+    return "ask" if fold(key).startswith(("ask", "confirm")) else "deny"
+
+
+def _as_rule(kind: str, key: str, patterns: Node) -> str:
+    """The remedy for such as `"write": {"deny": ["*.db"]}`."""
+    tool, pattern = _TOOLS_BY_KEY.get(fold(kind)), patterns.items[0].value
+    if tool and isinstance(pattern, str):
+        return f'write it as the rule "{tool}({pattern})" in permissions.{_verdict_of(key)}'
+    return f"write its rules in permissions.{_verdict_of(key)}"

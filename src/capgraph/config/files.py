@@ -10,7 +10,7 @@ from msgspec import Struct
 from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.text import read_text, refuse_dangling
-from capgraph.core.diagnostics import Diagnostic, Level, Scope, Source
+from capgraph.core.diagnostics import Diagnostic, Level, Scope, Source, Topic
 from capgraph.core.text import printable
 
 
@@ -46,7 +46,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     """It came with the project, and so perhaps from a stranger."""
     base: str | None = None
     """The folder that `/path` in its rules is anchored at. None is the project root."""
-    about: str | None = None
+    about: Topic | None = None
     """The agent or the server whose part of the file is being read."""
 
     def at(self, line: int | None) -> Source:

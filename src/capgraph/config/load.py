@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from capgraph.config.agents import AgentBuilder
 from capgraph.config.fields import Setting
@@ -24,6 +23,7 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.rules import Mode, stricter_mode
 from capgraph.core.settings import (
+    DEFAULT_FLAGS,
     FLAGS,
     Hook,
     Limits,
@@ -59,7 +59,7 @@ class Config(Struct, frozen=True, kw_only=True):
     hooks: tuple[Hook, ...] = ()
     search: SearchSettings = SearchSettings()
     roles: Roles = Roles()
-    flags: frozenset[str] = frozenset(name for name, on in FLAGS.items() if on)
+    flags: frozenset[str] = DEFAULT_FLAGS
     """Those that are on."""
     limits: Limits = Limits()
     model: ModelSettings = ModelSettings()
@@ -105,7 +105,7 @@ def load_config(
     scopes = _read_scopes(place, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
     snapshot = os.path.join(place.root, SNAPSHOT_FILE)
     scopes.consulted.append(snapshot)
-    gate = Gate(place.root, None if trusted else _approved(scopes) if trusted is None else ())
+    gate = Gate(place.root, _approved(scopes, trusted))
     locks = Locks(scopes)
     settings = Merged(gate, DEFAULTS)
     settings.add(filter(locks.admits, _relevant(scopes)))
@@ -175,7 +175,10 @@ def _read_scopes(place: Place, overrides: Overrides, project_only: bool, managed
     return scopes
 
 
-def _approved(scopes: Scopes) -> frozenset[str]:
+def _approved(scopes: Scopes, trusted: bool | None) -> frozenset[str] | None:
+    """The digests of the claims that hold. None is all."""
+    if trusted is not None:
+        return None if trusted else frozenset()
     store = trust_store(scopes.place.root)
     scopes.consulted.append(store.path)
     with scopes.file(store.path, "user").reporting("warning", "nothing in the project is trusted"):
@@ -192,9 +195,11 @@ def _relevant(scopes: Scopes) -> Iterator[Setting]:
     yield from _implied_auto_allow(scopes.settings)
     relevant = (setting for setting in scopes.settings if setting.field.key != "env" or setting.name in used)
     # Allow lists of servers add up, so a project's may widen one of any scope, and is judged after them all.
-    yield from sorted(
-        relevant, key=lambda setting: setting.field.key == "allowed_mcp_servers" and setting.file.needs_trust
-    )
+    yield from sorted(relevant, key=_is_projects_server_list)
+
+
+def _is_projects_server_list(setting: Setting) -> bool:
+    return setting.field.key == "allowed_mcp_servers" and setting.file.needs_trust
 
 
 def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
@@ -234,11 +239,12 @@ def _sandbox(settings: Merged, scopes: Scopes) -> SandboxSettings:
         for setting in settings.all(f"sandbox.{key}")
         if setting.field.each and isinstance(setting.value, str)
     )
-    sandbox = SandboxSettings(**given, source=settings.source("sandbox.enabled"), sources=sources)
     # A variable holds a key even if the file that says so is overridden, or waits for trust.
     keys = [setting.value for setting in scopes.settings if setting.field.key == "model.api_key_env"]
-    sandbox = replace(sandbox, hidden_env=tuple(dict.fromkeys([*sandbox.hidden_env, *keys])))
-    return replace(sandbox, strict_allowlist=True) if settings.get("managed_domains_only") else sandbox
+    given["hidden_env"] = tuple(dict.fromkeys([*given.get("hidden_env", ()), *keys]))
+    if settings.get("managed_domains_only"):
+        given["strict_allowlist"] = True
+    return SandboxSettings(**given, source=settings.source("sandbox.enabled"), sources=sources)
 
 
 def _search(settings: Merged) -> SearchSettings:

@@ -34,10 +34,7 @@ class Locks:
     def admits(self, setting: Setting) -> bool:
         """Other scopes' deny and ask rules always count: no lock is meant to allow more."""
         key = setting.field.key
-        grants_domain = key == "sandbox.allowed_domains" or (
-            key == "permissions.allow" and kind_of(setting.value) == "domain"
-        )
-        reason = {"permissions.allow": self.rules, "hooks": self._hooks}.get(key) or (grants_domain and self._domains)
+        reason = self._lock_on(setting)
         if not reason or setting.file.scope == "managed":
             return True
         if (key, setting.file.path) not in self._noted:
@@ -58,12 +55,21 @@ class Locks:
             return frozenset(() if settings.all("disable_all_hooks")[-1].file.scope == "managed" else {"managed"})
         return frozenset({"managed"} if self._hooks else get_args(Scope))
 
+    def _lock_on(self, setting: Setting) -> str | None:
+        match setting.field.key:
+            case "permissions.allow" if self._domains and kind_of(setting.value) == "domain":
+                return self.rules or self._domains
+            case "permissions.allow":
+                return self.rules
+            case "sandbox.allowed_domains":
+                return self._domains
+            case "hooks":
+                return self._hooks
+        return None
+
     def _lock(self, key: str) -> str | None:
         return f"managed settings admit only their own ({self._set[key].source})" if key in self._set else None
 
     def _customization(self, kind: str) -> str | None:
-        return (
-            self._lock(_CUSTOMIZATION)
-            if _CUSTOMIZATION in self._set and kind in self._set[_CUSTOMIZATION].value
-            else None
-        )
+        locked = self._set.get(_CUSTOMIZATION)
+        return self._lock(_CUSTOMIZATION) if locked and kind in locked.value else None

@@ -12,16 +12,9 @@ from capgraph.config.fields import Field, Reader, Schema, Setting, read_field
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import always, boolean, changed, count, raised, subtree, turned_off, turned_on, word
 from capgraph.config.rules import command_pattern, rule_of
-from capgraph.config.slips import also_meant, misspelt
-from capgraph.config.spelling import fold
+from capgraph.config.slips import also_meant
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.core.settings import (
-    FLAGS,
-    Abilities,
-    Limits,
-    Roles,
-    SandboxSettings,
-)
+from capgraph.core.settings import FLAGS, Abilities, Limits, Roles, SandboxSettings
 
 
 def _disable(node: Node, file: ConfigFile) -> bool:
@@ -67,12 +60,14 @@ def _locked_kinds(node: Node, file: ConfigFile) -> tuple[str, ...]:
     return everything if boolean(node, file) else ()
 
 
-def _not_followed(instead: str) -> Reader:
+def _not_followed(key: str, instead: str) -> Field:
+    """A setting of Claude Code's that its author should know has no effect here."""
+
     def read(node: Node, file: ConfigFile) -> None:
         if node.value:
             raise Malformed("capgraph does not follow this setting", node.line, instead)
 
-    return read
+    return Field(key, read, suggested=False)
 
 
 def _grant(key: str, read: Reader, also: str = "") -> Field:
@@ -101,7 +96,7 @@ _PERMISSIONS = (
     _lock("permissions.disable_bypass", "permissions.disableBypassPermissionsMode", read=_disable),
     _lock("permissions.block_reads_outside", "permissions.blockReadsOutsideWorkingDirectories"),
     _lock("permissions.block_writes_outside", "permissions.blockWritesOutsideWorkingDirectories"),
-    Field("ignorePatterns", _not_followed("deny each with a rule such as Read(build/**)")),
+    _not_followed("ignorePatterns", "deny each with a rule such as Read(build/**)"),
     _lock("permissions.never_prompt", "permissions.denyInsteadOfPrompting"),
 )
 
@@ -125,9 +120,9 @@ _SANDBOX = (
     Field("sandbox.allow_all_unix_sockets", boolean, "sandbox.network.allowAllUnixSockets", loosens=turned_on),
     Field("sandbox.allow_local_binding", boolean, "sandbox.network.allowLocalBinding", loosens=turned_on),
     _guard("sandbox.hidden_env", _credential("name", word), "sandbox.credentials.envVars"),
-    Field("sandbox.filesystem.disabled", _not_followed("list the folders in sandbox.allow_write")),
-    Field("sandbox.network.httpProxyPort", _not_followed("list the hosts in sandbox.allowed_domains")),
-    Field("sandbox.network.socksProxyPort", _not_followed("list the hosts in sandbox.allowed_domains")),
+    _not_followed("sandbox.filesystem.disabled", "list the folders in sandbox.allow_write"),
+    _not_followed("sandbox.network.httpProxyPort", "list the hosts in sandbox.allowed_domains"),
+    _not_followed("sandbox.network.socksProxyPort", "list the hosts in sandbox.allowed_domains"),
 )
 
 _SERVERS_AND_HOOKS = (
@@ -195,7 +190,7 @@ _CLAUDE_CODE_ONLY = """
 _SHARED = (*_PERMISSIONS, *_SANDBOX, *_SERVERS_AND_HOOKS, *_MANAGED)
 
 CLAUDE_CODE = Schema(_SHARED, foreign=_CLAUDE_CODE_ONLY, strict=True)
-"""A `settings.json`. It lacks our own tables, whose names other products use there for other things."""
+"""A `settings.json`. Other products use the names of our own tables there, for other things."""
 
 CAPGRAPH = Schema((*_SHARED, *_OURS), foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warning")
 
@@ -215,45 +210,45 @@ DEFAULTS: dict[str, Any] = {"audit.enabled": True} | {
 
 
 def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    if not file.is_toml:
-        table = Node(tuple(_without_our_tables(table, file)), table.line)
-    for setting in (CAPGRAPH if file.is_toml else CLAUDE_CODE).read(table, file):
-        if file.is_toml and setting.field.each == "entry":
-            _report_swallowed(setting)
-        if setting.field.key == "env" and setting.name in VARIABLES:
+    for setting in _read_toml(table, file) if file.is_toml else _read_json(table, file):
+        key = setting.field.key
+        if key == "env" and setting.name in VARIABLES:
             yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
-        else:
-            yield setting
-        if setting.field.key in ("permissions.deny", "permissions.ask") and setting.value.tool != "Bash":
-            yield from _as_meant(setting)
+            continue
+        yield setting
+        if key in ("permissions.deny", "permissions.ask") and setting.value.tool != "Bash":  # most rules, and no slip
+            with file.reporting("error", f"`{key}`"):
+                yield from (replace(setting, value=rule) for rule in also_meant(setting.value, file, sparing=True))
 
 
-def _as_meant(setting: Setting) -> Iterator[Setting]:
-    rule, file = setting.value, setting.file
-    if not rule.argument and (near := misspelt(rule)) and fold(near) != fold(rule.tool):  # it may be a tool from code
-        file.report("warning", f"{rule} matches no tool", setting.node.line, f"did you mean {near}?")
-        return
-    with file.reporting("error", f"`{setting.field.key}`"):
-        yield from (replace(setting, value=meant) for meant in also_meant(rule, file))
+def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:
+    ours = tuple(entry for entry in table.entries if _is_our_table(*entry))
+    theirs = tuple(entry for entry in table.entries if not _is_our_table(*entry))
+    yield from CLAUDE_CODE.read(Node(theirs, table.line), file)
+    yield from CAPGRAPH.read(Node(ours, table.line), file)
 
 
-def _without_our_tables(table: Node, file: ConfigFile) -> Iterator[tuple[str, Node]]:
-    for key, node in table.entries:
-        inner = (CAPGRAPH.field(f"{key}.{name}") for name, _ in node.entries)
-        if any(field in _OURS for field in inner if field):
-            file.report("warning", f"`{key}` is read only from TOML", node.line, "move it to capgraph.toml")
-        else:
-            yield key, node
+def _is_our_table(name: str, node: Node) -> bool:
+    """It goes by the keys inside, since the name alone may be another product's."""
+    fields = (CAPGRAPH.field(f"{name}.{key}") for key, _ in node.entries)
+    return any(field in _OURS for field in fields if field)
+
+
+def _read_toml(table: Node, file: ConfigFile) -> Iterator[Setting]:
+    for setting in CAPGRAPH.read(table, file):
+        if setting.field.each == "entry":
+            _report_swallowed(setting)
+        yield setting
 
 
 def _report_swallowed(setting: Setting) -> None:
     """In TOML a line belongs to the table above it, so `deny = [...]` added at the end of a file goes astray."""
-    is_stray = setting.field.key in ("agents", "mcp") and not setting.node.is_table
-    if is_stray and (home := CAPGRAPH.belongs(setting.name, setting.file)):
-        message = f"`{setting.field.key}.{setting.name}` means nothing here"
-        setting.file.report(home.level, message, setting.node.line, f"move it to `{home.key}`")
+    table, file = setting.field.key, setting.file
+    if table in ("agents", "mcp") and not setting.node.is_table and (home := CAPGRAPH.home_of(setting.name, file)):
+        message = f"`{table}.{setting.name}` means nothing here"
+        file.report(home.level, message, setting.node.line, f"move it to `{home.key}`")
         return
     for key, node in ((setting.name, setting.node), *setting.node.entries):
         if key in ("deny", "ask") and isinstance(node.value, list):
-            message = f"`{key}` stands under [{setting.field.key}], where it is no permission list"
-            setting.file.report("error", message, node.line, "move it under [permissions]")
+            message = f"`{key}` stands under [{table}], where it is no permission list"
+            file.report("error", message, node.line, "move it under [permissions]")

@@ -66,7 +66,8 @@ class Scopes:
     def read_user(self) -> None:
         moved = os.environ.get("CLAUDE_CONFIG_DIR")
         claude = os.path.abspath(os.path.expanduser(moved)) if moved else os.path.join(self.place.home, ".claude")
-        self.named += [claude] if moved else []
+        if moved:
+            self.named.append(claude)
         state = self.file(os.path.join(claude if moved else self.place.home, ".claude.json"), "user")
         self.consulted.append(state.path)
         servers, self._local_servers, switches = read_claude_state(state)
@@ -173,7 +174,8 @@ class Scopes:
             from capgraph.config.agent_files import read_agent_file  # its patterns are slow to compile
 
             self.consulted.append(file.path)
-            self.agents += filter(None, [read_agent_file(file)])
+            if draft := read_agent_file(file):
+                self.agents.append(draft)
 
     def _markdown_files(self, folder: ConfigFile, seen: set[str], depth: int = 0) -> Iterator[ConfigFile]:
         self.consulted.append(folder.path)
@@ -197,19 +199,24 @@ class Scopes:
 
     def _report_policy_above(self, above: list[str]) -> None:
         """Starting in a subfolder must not shed the repository's denies in silence."""
-        if above and not any(os.path.lexists(os.path.join(self.place.root, name)) for name in _POLICY_FILES):
-            paths = [(folder, os.path.join(folder, name)) for folder in reversed(above) for name in _POLICY_FILES]
-            for folder, path in [(folder, path) for folder, path in paths if os.path.exists(path)][:1]:
+        if not above or _policy_file(self.place.root):
+            return
+        for folder in reversed(above):
+            if path := _policy_file(folder):
                 message = f"this file is above the project {self.place.root}, so it does not apply"
                 self.file(path, "project").report("warning", message, None, f"pass -C {folder}")
+                return
 
 
 def find_root(start: str | os.PathLike[str]) -> str:
     """The nearest folder with a policy file, from `start` up to the top of its repository. Else `start` itself."""
     start = os.path.realpath(start)
     folders = (start, *reversed(_folders_above(start, os.path.realpath(os.path.expanduser("~")))))
-    found = (folder for folder in folders for name in _POLICY_FILES if os.path.lexists(os.path.join(folder, name)))
-    return next(found, start)
+    return next(filter(_policy_file, folders), start)
+
+
+def _policy_file(folder: str) -> str | None:
+    return next(filter(os.path.lexists, (os.path.join(folder, name) for name in _POLICY_FILES)), None)
 
 
 def _folders_above(root: str, home: str) -> list[str]:

@@ -16,6 +16,7 @@ from capgraph.config.merge import Merged
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, Gate
 from capgraph.config.variables import Expander, read_env_file
+from capgraph.core.diagnostics import Topic
 from capgraph.core.settings import OAuthSettings, ServerConfig
 from capgraph.core.text import printable
 
@@ -102,7 +103,7 @@ def _is_target(key: str) -> bool:
 
 def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> Entry:
     """A fault here costs only this server, so none is an error."""
-    file = replace(file, about=f"mcp.{name}")
+    file = replace(file, about=Topic("server", name))
     own = replace(file, diagnostics=[])
     settings = list(ENTRY.read(node, own))
     if not node.is_table:

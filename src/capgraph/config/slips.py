@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
-from capgraph.config.spelling import near_miss
+from capgraph.config.spelling import fold, near_miss
 from capgraph.config.variables import spelt_as_place
 from capgraph.core.paths import posix
 from capgraph.core.rules import Rule
@@ -20,6 +20,8 @@ _OTHER_PRODUCTS = frozenset(
     Workflow
     """.split()  # noqa: SIM905
 )
+_WINDOWS_SEPARATOR = re.compile(r"\\++(?=[\w.]|\*\*|\*\.)")
+"""A backslash that cannot be meant as an escape: one before a letter, a dot, `**` or `*.`."""
 
 
 def is_known(word: str) -> bool:
@@ -32,10 +34,18 @@ def misspelt(rule: Rule) -> str | None:
     return None if is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
 
 
-def also_meant(rule: Rule, file: ConfigFile) -> Iterator[Rule]:
-    """Further readings of a rule that restricts, each reported. Raises `Malformed`."""
+def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterator[Rule]:
+    """Further readings of a rule that restricts, each reported. Raises `Malformed`.
+
+    `sparing` takes no whole built-in away on a guess: in a session's deny list, `Cash` may be a tool from code.
+    """
     line = rule.source.line if rule.source else None
+    if rule.argument and rule.argument.startswith("!"):  # an exemption, whose second reading would allow more
+        return
     if tool := misspelt(rule):
+        if sparing and rule.argument is None and fold(tool) != fold(rule.tool):
+            file.report("warning", f"{rule} matches no tool", line, f"did you mean {tool}?")
+            return
         file.report("warning", f"{rule} names no built-in tool, and is read as {tool}", line, f"write {tool}")
         rule = read_rule(tool + rule.text.removeprefix(rule.tool), line, file)
         yield rule
@@ -47,11 +57,10 @@ def also_meant(rule: Rule, file: ConfigFile) -> Iterator[Rule]:
 
 
 def _meant_path(rule: Rule) -> str | None:
-    if rule.tool == "Bash" or kind_of(rule) not in ("read", "edit"):
+    if kind_of(rule) not in ("read", "edit"):
         return None
     written = pattern_of(rule)
     if posix(written) != written:  # a path from a drive is understood as it is
         return None
-    # A backslash before a plain letter escapes nothing.
-    meant = spelt_as_place(written if "/" in written else re.sub(r"\\++(?=[\w.]|\*\*|\*\.)", "/", written))
+    meant = spelt_as_place(written if "/" in written else _WINDOWS_SEPARATOR.sub("/", written))
     return meant if meant != written else None

@@ -6,6 +6,7 @@ that server back and nothing else, and an edit that only tightens needs no new a
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from hashlib import file_digest, sha256
@@ -15,7 +16,7 @@ from msgspec import Struct, json
 
 from capgraph.config.store import Store
 from capgraph.config.syntax.text import MAX_BYTES
-from capgraph.core.diagnostics import Diagnostic, Source
+from capgraph.core.diagnostics import Diagnostic, Source, Topic
 from capgraph.core.paths import within
 from capgraph.core.text import printable, some
 
@@ -67,14 +68,12 @@ class Trust(Struct, frozen=True):
 
     def notes(self) -> list[Diagnostic]:
         """One note for all that is waiting."""
-        counts: dict[str, int] = {}
-        for claim in self.pending:
-            counts[claim.what] = counts.get(claim.what, 0) + 1
+        counts = Counter(claim.what for claim in self.pending)
         if not counts:
             return []
         parts = [what if count == 1 else f"{what} ({count})" for what, count in counts.items()]
-        listed = some(parts, 8)
-        return [Diagnostic("note", printable(f"waiting for trust: {listed}"), self.pending[0].source, REMEDY, "trust")]
+        message = printable(f"waiting for trust: {some(parts, 8)}")
+        return [Diagnostic("note", message, self.pending[0].source, REMEDY, Topic("trust"))]
 
 
 def trust_store(root: str) -> Store:

@@ -23,13 +23,20 @@ class Source(Struct, frozen=True):
         return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
+class Topic(Struct, frozen=True):
+    """The one part of a configuration that a diagnostic bears on. A command that does not use it keeps quiet."""
+
+    kind: Literal["agent", "server", "trust"]
+    name: str = ""
+
+
 class Diagnostic(Struct, frozen=True):
     level: Level
     message: str
     source: Source | None = None
     remedy: str | None = None
-    about: str | None = None
-    """`agents.NAME` or `mcp.NAME` if it bears on that one alone, or `trust`."""
+    about: Topic | None = None
+    """None when it may bear on anything."""
 
     def __str__(self) -> str:
         place = f"{self.source}: " if self.source else ""

@@ -18,6 +18,8 @@ fixed tool that calls it, or not at all, because nothing is deferred."""
 FLAGS: Mapping[str, bool] = {"fork": True, "teams": False}
 """Every feature flag, with its default."""
 
+DEFAULT_FLAGS = frozenset(name for name, on in FLAGS.items() if on)
+
 
 class Abilities(Struct, frozen=True, kw_only=True):
     """What a model can do behind a provider."""
@@ -80,7 +82,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     """Where an agent runs. It is always passed in, so that any platform can be explained from any other."""
 
     platform: Platform = "linux"
-    flags: frozenset[str] = frozenset(name for name, on in FLAGS.items() if on)
+    flags: frozenset[str] = DEFAULT_FLAGS
     internal: bool = False
     interactive: bool = True
     simple: bool = False

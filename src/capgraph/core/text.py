@@ -41,7 +41,7 @@ def _document_encoding(data: bytes) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some(names: list[str], most: int = 5) -> str:

@@ -155,4 +155,5 @@ def _common(old: list[str], new: list[str]) -> int:
 
 
 def _span(start: int, length: int) -> str:
-    return f"{start + bool(length)},{length}"
+    """A diff counts lines from 1, and names an empty range by the line before it."""
+    return f"{start + 1 if length else start},{length}"

@@ -90,7 +90,7 @@ class CommandTool(Tool):
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
             if context and status is not None:
                 notes += _move(context.desk, job.cwd, shell.final_folder())
-        # The notes go first, because the model is shown little but the head of a long result.
+        # The notes go first, where no shortening of a long result can lose them.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
         return ToolResult.of(report) if status == 0 else ToolResult.error(report)
 
@@ -156,7 +156,9 @@ def _move(desk: Desk, start: str, end: str) -> list[str]:
 def _ending(status: int | None, timeout: float | None) -> list[str]:
     if status is None:
         return [f"[Timed out after {timeout:g} s and was killed. Raise timeout, or use run_in_background.]"]
-    return [f"[Killed by signal {-status}]" if status < 0 else f"[Exit code {status}]"] if status else []
+    if status < 0:
+        return [f"[Killed by signal {-status}]"]
+    return [f"[Exit code {status}]"] if status else []
 
 
 def _last_line(output: str) -> str:

@@ -57,14 +57,16 @@ class Edit(FileChanger):
             _require_unique(pattern, first)
         usual = line_end(text)
         edited, count = pattern.subn(lambda at: new if literal else with_line_end(new, _end_at(at) or usual), text)
-        where = f"{'the first ' * (count > 1)}at line {_line(text, first.start())}"
+        line = _line(text, first.start())
+        where = f"at line {line}" if count == 1 else f"the first at line {line}"
         return Change(encoding.encode(edited), f"replaced {counted(count, 'occurrence')}, {where}.")
 
 
 def _require_unique(pattern: re.Pattern[str], first: re.Match[str]) -> None:
     text = first.string
     # Occurrences that overlap are ambiguous too. One that only drops the CR of a CRLF is the same one.
-    second = pattern.search(text, first.start() + 1 + first[0].startswith("\r\n"))
+    step = 2 if first[0].startswith("\r\n") else 1
+    second = pattern.search(text, first.start() + step)
     if second:
         raise ToolError(
             f"old_string occurs {max(len(pattern.findall(text)), 2)} times, first at lines "
@@ -76,7 +78,9 @@ def _require_unique(pattern: re.Pattern[str], first: re.Match[str]) -> None:
 def _end_at(match: re.Match[str]) -> str | None:
     """The end of the line that the match starts in, since a file may mix them. None if that is far off or absent."""
     at = match.string.find("\n", match.start(), match.start() + 1_000)
-    return None if at < 0 else "\r\n" if match.string[at - 1 : at] == "\r" else "\n"
+    if at < 0:
+        return None
+    return "\r\n" if match.string[at - 1 : at] == "\r" else "\n"
 
 
 def _line(text: str, offset: int) -> int:

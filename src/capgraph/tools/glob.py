@@ -57,7 +57,8 @@ class Glob(Tool):
 def _scope(arguments: Json) -> tuple[str, str]:
     """The folder that is really searched, and the rest of the pattern: its fixed start may lead anywhere."""
     pattern = arguments["pattern"].replace(os.sep, "/")
-    pattern += "**" * pattern.endswith("/")
+    if pattern.endswith("/"):
+        pattern += "**"
     cut = re.split(r"[*?\[{\\]", pattern, maxsplit=1)[0].rfind("/") + 1
     return absolute(pattern[:cut], arguments["path"]), pattern[cut:]
 

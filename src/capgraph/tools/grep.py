@@ -97,7 +97,7 @@ async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str
         return [path], []
 
     words = re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.get("glob", ""))
-    patterns = ["!" * word.startswith("!") + floating(word.removeprefix("!")) for word in words]
+    patterns = [f"!{floating(word[1:])}" if word.startswith("!") else floating(word) for word in words]
     if all(word.startswith("!") for word in words):
         patterns.append("**")
     walk = Walk(path, patterns, context)

@@ -103,7 +103,11 @@ def main() -> int:
     # The pattern is taken by hand: argparse drops a value of `--`.
     end = sys.argv.index("--")
     options, source = parser.parse_args(sys.argv[1 : end - 1]), sys.argv[end - 1].removeprefix("--regexp=")
-    flags = re.MULTILINE | re.IGNORECASE * options.ignore_case | re.DOTALL * options.multiline_dotall
+    flags = re.MULTILINE
+    if options.ignore_case:
+        flags |= re.IGNORECASE
+    if options.multiline_dotall:
+        flags |= re.DOTALL
     try:
         pattern = re.compile(translate(source), flags)
     except (re.error, RecursionError, OverflowError) as error:

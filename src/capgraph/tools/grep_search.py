@@ -145,4 +145,5 @@ class _Layout:
         gap = self._separated and self._last not in (None, (path, number - 1))
         self._last = path, number
         text = text if len(text) <= _WIDTH else f"{text[:_WIDTH]} [cut]"
-        return ["--"] * gap + [f"{name}{mark}{f'{number}{mark}' * self._numbered}{text}"]
+        line = f"{name}{mark}{number}{mark}{text}" if self._numbered else f"{name}{mark}{text}"
+        return ["--", line] if gap else [line]

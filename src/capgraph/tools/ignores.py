@@ -69,7 +69,8 @@ class Ignores(Struct, frozen=True):
         root: globs.Node[_Line] = globs.Node()
         for number, line in enumerate(re.split(r"\r?\n", text)):
             pattern = line.rstrip(" ")
-            pattern += " " * (pattern != line and pattern.endswith("\\"))
+            if pattern != line and pattern.endswith("\\"):  # an escaped space stays
+                pattern += " "
             if pattern.strip("!/") and not pattern.startswith("#"):
                 value = _Line(self.files_read, number, not pattern.startswith("!"), pattern.endswith("/"))
                 end_of(root, floating(pattern.removeprefix("!"))).values.append(value)
@@ -84,7 +85,9 @@ def floating(pattern: str) -> str:
 def end_of(node: globs.Node[globs.T], pattern: str) -> globs.Node[globs.T]:
     """Add a pattern below `node`. A final `**` is what lies inside a folder, and not the folder."""
     names = [name for name in pattern.split("/") if name not in ("", ".")]
-    for name in names + ["*"] * (names[-1:] == ["**"]):
+    if names[-1:] == ["**"]:
+        names.append("*")
+    for name in names:
         node = node.pattern(name)
     return node
 

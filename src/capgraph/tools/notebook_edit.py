@@ -85,4 +85,6 @@ def _serialised(notebook: Json, *, like: bytes) -> bytes:
     indent = re.match(r"\s*\{\r?\n([ \t]*)", old)
     escaped = old.isascii() and re.search(r"(?<!\\)\\u(?!00[01])", old) is not None
     text = json.dumps(notebook, indent=indent[1] if indent else None, ensure_ascii=escaped)
-    return encoding.encode(with_line_end(text + "\n" * old.endswith("\n"), line_end(old)))
+    if old.endswith("\n"):
+        text += "\n"
+    return encoding.encode(with_line_end(text, line_end(old)))

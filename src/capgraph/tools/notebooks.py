@@ -47,7 +47,8 @@ def _output(output: Json) -> Iterator[Content]:
     if not text and "ename" in output:
         text = f"{output['ename']}: {output.get('evalue')}"
     if text := re.sub(r"\x1b\[[0-9;]*m", "", text):
-        yield Text(f"[output]\n{text[:_MAX_OUTPUT]}" + "\n[output cut]" * (len(text) > _MAX_OUTPUT))
+        cut = "\n[output cut]" if len(text) > _MAX_OUTPUT else ""
+        yield Text(f"[output]\n{text[:_MAX_OUTPUT]}{cut}")
     with suppress(ValueError, ToolError):
         if image := as_image(b64decode(_joined(data.get("image/png") or data.get("image/jpeg")))):
             yield image

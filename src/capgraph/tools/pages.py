@@ -41,8 +41,11 @@ def present(page: Page, requested: Url) -> ToolResult:
         text = to_markdown(text, str(page.url))
     if not succeeded:
         return ToolResult.error(f"{page.url} gave HTTP {page.status}.\n{text[:2_000]}".rstrip())
-    notes = [f"[Redirected to {page.url}]"] * (page.url != requested)
-    notes += [f"[Only the first {MAX_BYTES >> 20} MB were fetched.]"] * page.cut
+    notes = []
+    if page.url != requested:
+        notes.append(f"[Redirected to {page.url}]")
+    if page.cut:
+        notes.append(f"[Only the first {MAX_BYTES >> 20} MB were fetched.]")
     return ToolResult.of("\n".join([*notes, text or "(no text)"]))
 
 
@@ -79,11 +82,13 @@ class _Writer(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         attributes = dict(attrs)
         if self._unseen:
-            self._unseen += [tag] * (tag == self._unseen[0])
+            if tag == self._unseen[0]:
+                self._unseen.append(tag)
         elif tag in _UNSEEN or ("hidden" in attributes and tag not in _NEVER_CLOSED | _OPTIONALLY_CLOSED):
             self._unseen = [tag]
         elif self._verbatim:
-            self.parts += ["\n"] * (tag == "br")
+            if tag == "br":
+                self.parts.append("\n")
         else:
             self._break(tag)
             self._open(tag, attributes)
@@ -115,7 +120,8 @@ class _Writer(HTMLParser):
     def _open(self, tag: str, attributes: dict[str, str | None]) -> None:
         match tag:
             case "h1" | "h2" | "h3" | "h4" | "h5" | "h6":
-                self._opening = "#" * int(tag[1]) + " " + "[" * bool(self._link and self._opening.endswith("["))
+                link = "[" if self._link and self._opening.endswith("[") else ""
+                self._opening = f"{'#' * int(tag[1])} {link}"
             case "pre":
                 self._opening = ""
                 self._write("```\n")
@@ -167,5 +173,6 @@ class _Writer(HTMLParser):
         self._newlines = max(self._newlines, _BREAKS.get(tag, 0))
 
     def _write(self, text: str) -> None:
-        self.parts += ["\n" * self._newlines or " " * self._space, self._opening, text]
+        space = " " if self._space else ""
+        self.parts += ["\n" * self._newlines or space, self._opening, text]
         self._newlines, self._space, self._opening = 0, False, ""

@@ -111,7 +111,7 @@ def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
             piece = text.readline(SAMPLE)
             length += len(piece.rstrip("\r\n"))
         if length > width:
-            remedy = "; limit 1 shows more" * (width < _BUDGET)
+            remedy = "; limit 1 shows more" if width < _BUDGET else ""
             line = f"{line[:width]} [cut: the line has {length:,} characters{remedy}]"
         yield line
 

@@ -26,7 +26,8 @@ class Url(Struct, frozen=True):
         try:
             parts = urlsplit(text.strip())
             host, port = _plain_host(parts.hostname or ""), parts.port
-            target = quote((parts.path or "/") + "?" * bool(parts.query) + parts.query, _PATH_CHARACTERS)
+            query = f"?{parts.query}" if parts.query else ""
+            target = quote((parts.path or "/") + query, _PATH_CHARACTERS)
         except ValueError as error:
             raise ToolError(f"{text!r} is not a valid URL: {error}.") from None
         if parts.scheme not in _PORTS or not host:

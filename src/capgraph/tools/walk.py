@@ -29,7 +29,7 @@ class Walk:
                 end_of(self._patterns, plain).values.append(not pattern.startswith("!"))
         self._bounds = [os.path.realpath(folder) for folder in (root, *context.workspace.folders)]
         self._withheld = False
-        self._unreadable = 0
+        self._unreadable = False
         self._entries = 0
         self._stopped = False
 
@@ -58,7 +58,7 @@ class Walk:
             try:
                 places += self._visit(places.pop(), found)
             except OSError:
-                self._unreadable += 1
+                self._unreadable = True
         return sorted(found)
 
     def _visit(self, place: _Place, found: list[str]) -> Iterator[_Place]:

@@ -41,6 +41,9 @@ _SPEAKERS = frozenset({"user", "assistant", "context", "commentary", "example", 
 _HEADINGS = frozenset({"Background", "Description", "Mode", "Prompt", "Tool"})
 _PROSE_KEY = "description"
 
+_FENCE_IT = "put the fields between two --- lines"
+_QUOTE_IT = "put long text in quotes, or indent it under `description: |`"
+
 
 class Block(Struct):
     """A top-level key and the lines that belong to it, the first being what follows the colon."""
@@ -79,13 +82,20 @@ class Block(Struct):
         return Node(entries[0][1].value, self.line)
 
 
+class Repair(Struct, frozen=True):
+    """Something that a YAML parser would refuse or misread."""
+
+    line: int
+    problem: str
+    remedy: str
+
+
 class Frontmatter(Struct):
     blocks: list[Block]
     doubtful: list[Block]
     """What looks like a key inside an example, a quotation or another value."""
     body: str
-    repairs: list[tuple[int, str]]
-    """The line and the nature of each thing that a YAML parser would refuse or misread."""
+    repairs: list[Repair]
 
 
 def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: bool = True) -> Frontmatter | None:
@@ -100,12 +110,12 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
     lines = text[opening.end() :].split("\n")
     found = Frontmatter([], [], "", [])
     if opening.re is _MISPLACED:
-        found.repairs.append((1, "the file does not start with ---"))
+        found.repairs.append(Repair(1, "the file does not start with ---", _FENCE_IT))
     end = _closing_fence(lines[:MAX_LINES], is_key)
     if end is None:
         if len(lines) > MAX_LINES:
             raise Malformed(f"the frontmatter does not end within {MAX_LINES:,} lines", 1, "close it with ---")
-        found.repairs.append((first_line - 1, "it has no closing ---"))
+        found.repairs.append(Repair(max(first_line - 1, 1), "it has no closing ---", _FENCE_IT))
         last = max((index for index, line in enumerate(lines) if _starts_key(line, is_key)), default=0)
         end = next((index for index in range(last, len(lines)) if not lines[index].strip()), len(lines))
     found.body = "\n".join(line.rstrip() for line in lines[end + 1 :]).strip()
@@ -178,7 +188,7 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
         if line[:1].strip() and (block is prose or not _goes_on(block, line)):
             block = prose or Block("", number, [""])
             if not found.repairs and not block.lines[0].startswith(('"', "'")):
-                found.repairs.append((number, "this line of text is not indented"))
+                found.repairs.append(Repair(number, "this line of text is not indented", _QUOTE_IT))
         block.lines.append(line)
 
 
@@ -227,12 +237,12 @@ def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
         yield line
 
 
-def _unquoted_values(blocks: list[Block]) -> Iterator[tuple[int, str]]:
+def _unquoted_values(blocks: list[Block]) -> Iterator[Repair]:
     for block in blocks:
         text = "\n".join(block.lines).strip()
         is_plain = block.lines[0] and not _QUOTED.fullmatch(text) and not _BLOCK_SCALAR.fullmatch(block.lines[0])
         if is_plain and _NOT_PLAIN.search(text if block.key == _PROSE_KEY else text[:1].strip("[{")):
-            yield block.line, f"the value of `{block.key}` needs quotes"
+            yield Repair(block.line, f"the value of `{block.key}` needs quotes", _QUOTE_IT)
 
 
 def _indent(line: str) -> int:
@@ -290,7 +300,11 @@ def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
         return None
     items = []
     for index, (row, number) in enumerate(rows):
-        inside, at = row[index == 0 : -1 if index == len(rows) - 1 else None].rstrip(), 0
+        if index == 0:
+            row = row.removeprefix("[")
+        if index == len(rows) - 1:
+            row = row.removesuffix("]")
+        inside, at = row.rstrip(), 0
         while at < len(inside):
             item = _FLOW_ITEM.match(inside, at)
             if not item or _NESTED.match(item[1]):

@@ -53,7 +53,8 @@ class _Parser:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self.at += found
+        if found:
+            self.at += 1
         return found
 
     def expected(self, what: str) -> Malformed:
