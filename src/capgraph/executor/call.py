@@ -133,9 +133,8 @@ class Call:
         """The call has happened, so a hook that blocks now only adds a word to the model."""
         assert self._gate
         response = result.text if result.structured is None else result.structured
-        for said in await self._gate.hear(
-            "PostToolUse", {"tool_response": response, "duration_ms": int(seconds * 1e3)}
-        ):
+        report = {"tool_response": response, "duration_ms": int(seconds * 1e3)}
+        for said in await self._gate.hear("PostToolUse", report):
             result = said.applied_to(result, self._gate.context.tool.info)
             if said.verdict == "deny":
                 self._gate.notes.append(f"Feedback from {said.name}: {said.reason}")

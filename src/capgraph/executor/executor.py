@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.core.ports import Approver, Elicitor, Tool, ToolError
+from capgraph.core.ports import Approver, Elicitor, Tool
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import Json
 from capgraph.executor.caller import Caller, Outcome
 from capgraph.executor.context import Attendants, CallContext
-from capgraph.executor.validation import validate
+from capgraph.executor.validation import validate, validate_given
 from capgraph.policy.decide import undecided, unprompted, weigh
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ class Executor:
         context = CallContext(caller, tool, _NO_GRAPH, "check")
         try:
             context.arguments = arguments = tool.normalise(arguments, context)
-            if not _needs_no_validator(tool, arguments):
-                validate(tool, arguments, partial=True)
+            validate_given(tool, arguments)
             try:
                 context.actions = tool.actions(arguments, context)
             except (LookupError, TypeError, AttributeError):
@@ -86,24 +85,3 @@ class Executor:
         from capgraph.executor.call import Services
 
         return Services(self._session_id, self._audit, self._spill_folder, Prompts())
-
-
-def _needs_no_validator(tool: Tool, arguments: Json) -> bool:
-    """Plain values in plainly typed fields, as a command or a path has. It spares `check` and `hook` a slow import."""
-    if not isinstance(arguments, dict):
-        raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
-    fields = tool.schema.get("properties", {})
-    return all(_plainly_fits(value, fields.get(name)) for name, value in arguments.items())
-
-
-def _plainly_fits(value: object, schema: object) -> bool:
-    if not isinstance(schema, dict) or not schema.keys() <= {"type", "description", "minLength", "minimum"}:
-        return False
-    match schema.get("type"), value:
-        case "string", str(text):
-            return bool(len(text) >= schema.get("minLength", 0))
-        case kind, bool():
-            return kind == "boolean"
-        case "integer", int(number):
-            return bool(number >= schema.get("minimum", number))
-    return False

@@ -110,9 +110,8 @@ class Gate:
         answers = [said for said in heard if said.verdict in ("allow", "deny")]  # with none, the question stands
         for said in answers:
             self._heed(said)
-        if all(said.verdict == "allow" for said in answers) and (
-            rewriter := next(filter(self._rewrites, answers), None)
-        ):
+        rewriter = next(filter(self._rewrites, answers), None)
+        if rewriter and all(said.verdict == "allow" for said in answers):
             self._start_over(rewriter)
             await self._consult_guards()
 

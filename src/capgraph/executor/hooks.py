@@ -91,8 +91,8 @@ class _Specific(Struct, rename="camel"):
     decision: _Permission | None = None
 
 
-class _Output(Struct, rename=lambda name: re.sub(r"_(.?)", lambda found: found[1].upper(), name)):
-    continue_: bool | None = None
+class _Output(Struct, rename="camel"):
+    goes_on: bool | None = field(default=None, name="continue")
     stop_reason: str | None = None
     system_message: str | None = None
     decision: str | None = None
@@ -206,7 +206,7 @@ def _parse(hook: Hook, stdout: str) -> Said:
     word = specific.permission_decision or permission.behavior or output.decision
     if word and word not in _VERDICTS:
         return Said(hook, fault=f"gave the unknown decision {word!r}")
-    stops = output.continue_ is False or output.decision == "block"
+    stops = output.goes_on is False or output.decision == "block"
     return Said(
         hook,
         "deny" if stops else _VERDICTS.get(word or ""),

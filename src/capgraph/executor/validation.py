@@ -16,8 +16,31 @@ _FAULTS_SHOWN = 5
 _FAULT_WIDTH = 300
 
 
+def validate_given(tool: Tool, arguments: Json) -> None:
+    """As `validate`, except that required fields may be missing."""
+    if not isinstance(arguments, dict):
+        raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
+    fields = tool.schema.get("properties", {})
+    if not all(_plainly_fits(value, fields.get(name)) for name, value in arguments.items()):
+        validate(tool, arguments, partial=True)
+
+
+def _plainly_fits(value: object, schema: object) -> bool:
+    """A plain value in a plainly typed field, as a command or a path is. It spares `check` and `hook` a slow import."""
+    if not isinstance(schema, dict) or not schema.keys() <= {"type", "description", "minLength", "minimum"}:
+        return False
+    match schema.get("type"), value:
+        case "string", str(text):
+            return bool(len(text) >= schema.get("minLength", 0))
+        case kind, bool():
+            return kind == "boolean"
+        case "integer", int(number):
+            return bool(number >= schema.get("minimum", number))
+    return False
+
+
 def validate(tool: Tool, arguments: Json, *, partial: bool = False) -> None:
-    """Raise `ToolError` unless the input fits. `partial` lets required fields be missing."""
+    """Raise `ToolError` unless the input fits."""
     name = tool.info.name
     try:
         validator = _compiled(json.encode(tool.schema))

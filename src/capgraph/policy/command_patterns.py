@@ -14,6 +14,7 @@ from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option
 
 GAP = "\0"
 """Joins words. No word can hold it, so `npm "run x"` is not `npm run x`."""
+SOME_OPTION = "-"
 
 
 class Operand(Struct, frozen=True):
@@ -44,8 +45,9 @@ class Command:
             else:
                 hides = may_be_option(word) and not ended
                 self.hides_options |= hides
-                self.operands.append(Operand(word, last or "-" * (hides or word.startswith("+"))))  # cargo +nightly
-                last = "-" * hides
+                is_like_option = hides or word.startswith("+")  # as in `cargo +nightly`
+                self.operands.append(Operand(word, last or (SOME_OPTION if is_like_option else "")))
+                last = SOME_OPTION if hides else ""
         texts = [operand.text for operand in self.operands]
         respelt = (text[2:] if text.startswith("./") else f"./{text}" for text in texts)
         self.keys = [*" ".join(words[1:]).split(), *texts, *respelt]

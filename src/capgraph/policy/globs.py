@@ -108,6 +108,8 @@ def _one_character(token: str) -> str:
     negated = token[1] in "!^"
     members = "".join(
         _CLASSES.get(named, "") if named else re.escape(low) + (f"-{re.escape(high)}" if high > low else "")
-        for named, low, high in _MEMBER.findall(token[1 + negated : -1])
+        for named, low, high in _MEMBER.findall(token[2:-1] if negated else token[1:-1])
     )
-    return f"[{'^' * negated}{members}]" if members else "(?!)"
+    if not members:
+        return "(?!)"
+    return f"[^{members}]" if negated else f"[{members}]"

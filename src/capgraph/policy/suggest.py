@@ -34,10 +34,10 @@ def suggest_rules(case: Case, late: Action | None = None) -> tuple[Rule, ...]:
 def _rules_for(case: Case, action: Action) -> list[str]:
     match action:
         case Runs():
-            from capgraph.policy.commands import is_everything, suggest_command_rule
+            from capgraph.policy.command_breadth import suggest_command_rule
 
             text = suggest_command_rule(action)
-            return [text] if text and not is_everything(parse_rule(text)) else []
+            return [text] if text else []
         case Reads():
             return [f"Read({pattern})" for pattern in _patterns(case, action.path)]
         case Writes():

@@ -5,7 +5,7 @@ from typing import Any
 
 from capgraph.core.actions import Action
 from capgraph.core.workspace import Workspace
-from capgraph.shell.launch import Context
+from capgraph.shell.calls import Context
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs
 from capgraph.shell.state import State

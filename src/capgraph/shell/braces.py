@@ -72,7 +72,8 @@ def _sequence(inside: Word) -> list[Word]:
     if len(codes) > LONG_SEQUENCE:
         return [(NUMBER,), (NUMBER,)]
     padded = any(re.match(r"-?0\d", end) for end in (first, last))
-    return [(str(code).zfill(max(len(first), len(last)) * padded),) for code in codes]
+    width = max(len(first), len(last)) if padded else 0
+    return [(str(code).zfill(width),) for code in codes]
 
 
 def _joined(tokens: Word) -> Word:

@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.calls import Call
+from capgraph.shell.calls import Call, Context
 from capgraph.shell.expansion import Expander
-from capgraph.shell.launch import Context, describe
-from capgraph.shell.options import Arguments
+from capgraph.shell.launch import describe
+from capgraph.shell.options import Arguments, without_dashes
 from capgraph.shell.programs import Program
-from capgraph.shell.state import ANYTHING, Flow, Value, union
+from capgraph.shell.state import ANYTHING, PLAIN_SETTINGS, Flow, Value, union
 from capgraph.shell.values import NUMBER, Listed, known, may_be_option, single, word_set
 
 if TYPE_CHECKING:
     from capgraph.shell.walk import Walker
 
-PLAIN_SETTINGS = word_set(
-    "pipefail errexit nounset xtrace verbose noclobber errtrace functrace monitor notify allexport"
-)
+SETTINGS = (*PLAIN_SETTINGS, "functrace", "monitor", "notify", "allexport")
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
 IDLE_SETTINGS = ("inherit_errexit", "nocasematch", "checkwinsize", "histappend")
+LISTING_OPTIONS = {
+    **dict.fromkeys(("hash", "compgen"), "-r -l -t -a -c -b"),
+    **dict.fromkeys(("bind", "complete", "history"), ""),
+    "jobs": "-r -l -p",
+}
 NO_OPTIONS = Program()
 READ = Program(text="-a -d -i -n -N -p -t -u")
 MAPFILE = Program(text="-d -n -O -s -u -c", script="-C")
@@ -40,24 +43,19 @@ class Builtin:
         self.declared = declared
         """The values of the arguments that are assignments, by position."""
         self.name, *self.words = call.words
+
+    def run(self) -> Flow | None:
         if self.name in ("break", "continue", "return", "exit", "shift") and len(self.words) > 1:
-            scope.aborts.append(scope.state)
+            self.scope.aborts.append(self.scope.state)  # too many arguments
+        return BUILTINS[self.name](self)
 
     def cd(self) -> Flow:
+        """Also `pushd` and `popd`. Unless the folder is surely there, the script may go on where it was."""
         self.call.nature = "reads"
-        state, arguments = self.scope.state, Arguments(NO_OPTIONS, self.words, ordered=True)
-        target = single((arguments.operands or self.scope.lookup("HOME"))[0])
-        stack = state.folders
-        if self.name == "popd":
-            target, stack = (stack[-1] or HOLE, stack[:-1] or (None,) * (not stack[-1])) if stack else ("", ())
-        elif target == "-":
-            target = single(self.scope.lookup("OLDPWD")[0])
-        if self.name == "pushd":
-            stack = (*stack, state.cwd)
-        if self.name != "cd" and (arguments.options or target[:1] == "+" or len(self.words) != (self.name == "pushd")):
-            target, stack = HOLE, (None,)
+        state, ledger = self.scope.state, self.walker.ledger
+        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        target, stack = self._destination(arguments)
         self.call.read(target)
-        ledger = self.walker.ledger
         places: list[str | None] = [*ledger.resolve(target or ".", state.cwd)[:1]] or [None]
         if places[0] and arguments.has("-P"):
             places = [ledger.workspace.files.real(places[0])]
@@ -66,14 +64,24 @@ class Builtin:
         variables = {name: value for name, value in state.variables.items() if name != "PWD"}
         variables["OLDPWD"] = self.scope.lookup("PWD")
         moved = union([replace(state, cwd=place, variables=variables, folders=stack) for place in places])
-        plain = len(arguments.operands) < 2 and arguments.only("-L -P") and not ledger.disturbed
-        sure = (
-            plain
-            and known(target)
-            and target
-            and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
-        )
-        return Flow(moved, () if sure else [state])
+        plain = target and known(target) and len(arguments.operands) < 2 and arguments.only("-L -P")
+        is_there = plain and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
+        return Flow(moved, () if is_there and not ledger.disturbed else [state])
+
+    def _destination(self, arguments: Arguments) -> tuple[str, tuple[str | None, ...]]:
+        """Where it goes, and the stack of folders afterwards."""
+        target, stack = single((arguments.operands or self.scope.lookup("HOME"))[0]), self.scope.state.folders
+        if target == "-":
+            target = single(self.scope.lookup("OLDPWD")[0])
+        if self.name == "cd":
+            return target, stack
+        if self.name == "pushd" and len(self.words) == 1 and not arguments.options and not target.startswith("+"):
+            return target, (*stack, self.scope.state.cwd)
+        if self.name == "pushd" or self.words:  # it turns the stack round
+            return HOLE, (None,)
+        if not stack:
+            return "", ()
+        return (stack[-1], stack[:-1]) if stack[-1] else (HOLE, stack[:-1] or (None,))
 
     def declare(self) -> None:
         letters = "".join(word for word in self.words if word.startswith(("-", "+")))
@@ -105,7 +113,8 @@ class Builtin:
             self.scope.assign(whole, value or ((text,) if equals else self.scope.lookup(whole)), export=exports)
         state = self.scope.state
         readonly = state.readonly | {whole} if self.name == "readonly" or "r" in letters else state.readonly
-        self.scope.state = replace(state, readonly=readonly, exported=state.exported | ({whole} if exports else set()))
+        exported = state.exported | {whole} if exports else state.exported
+        self.scope.state = replace(state, readonly=readonly, exported=exported)
 
     def unset(self) -> Flow:
         arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
@@ -124,14 +133,14 @@ class Builtin:
         while words and words[0].startswith(("-", "+")) and words[0] not in ("-", "--"):
             option = words.pop(0)
             setting = words.pop(0) if option.endswith("o") and words else "errexit"
-            if not re.fullmatch(r"[-+][euxvCETmba]*o?", option) or setting not in PLAIN_SETTINGS:
+            if not re.fullmatch(r"[-+][euxvCETmba]*o?", option) or setting not in SETTINGS:
                 self.call.unknown("it changes how the shell reads commands")
             if "a" in option or setting == "allexport":
                 self._switch("allexport", on=option[0] == "-")
         if words and may_be_option(words[0]):
             self.call.unknown("a computed word may change how the shell reads commands")
         if words and words != ["-"]:
-            self.scope.state = self.scope.state.having("@", tuple(words[words[0] in ("-", "--") :]))
+            self.scope.state = self.scope.state.having("@", tuple(words[1:] if words[0] in ("-", "--") else words))
 
     def shopt(self) -> None:
         arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
@@ -157,15 +166,18 @@ class Builtin:
         listed = isinstance(self.call.stdin, Listed) and whole_lines and trims_blanks
         for name in arguments.operands:
             self.scope.assign_named(name, (single(self.call.stdin or HOLE) if listed else HOLE,))
-        for name in arguments.values("-a") + [HOLE] * arguments.computed:
-            self.scope.assign_named(name, ANYTHING)
+        self._fill(arguments.values("-a"), arguments)
 
     def mapfile(self) -> None:
         arguments = Arguments(MAPFILE, self.words, ordered=True)
         for script in arguments.values("script"):
             self.scope.glimpse(script, as_script=True)
             self.call.unknown("it runs a command on what it reads")
-        for name in arguments.operands + [HOLE] * arguments.computed:
+        self._fill(arguments.operands, arguments)
+
+    def _fill(self, arrays: list[str], arguments: Arguments) -> None:
+        """A computed word may name one more."""
+        for name in [*arrays, HOLE] if arguments.computed else arrays:
             self.scope.assign_named(name, ANYTHING)
 
     def getopts(self) -> None:
@@ -175,9 +187,9 @@ class Builtin:
     def printf(self) -> None:
         self.call.nature = "reads"
         arguments = Arguments(Program(text="-v"), self.words, ordered=True)
-        names = arguments.values("-v") + [HOLE] * (
-            arguments.computed and (len(self.words) > 1 or HOLES in self.words[0])
-        )
+        names = arguments.values("-v")
+        if arguments.computed and (len(self.words) > 1 or HOLES in self.words[0]):  # it may come to `-v name`
+            names.append(HOLE)
         if arguments.operands and re.search(r"%[-+ #0-9.]*n", arguments.operands[0]):
             names += arguments.operands[1:]
         for name in names:
@@ -202,23 +214,23 @@ class Builtin:
                 self.call.unknown("an unquoted computed word may make it evaluate a subscript")
 
     def eval(self) -> Flow:
-        words = self.words[self.words[:1] == ["--"] :]
-        self.call.check_script(" ".join(words))
+        script = " ".join(without_dashes(self.words))
+        self.call.check_script(script)
         mark = len(self.scope.aborts)
         with self.walker.deeper():
-            flow = self.walker.script(" ".join(words), [self.scope.state], replace(self.context, prefix=()))
+            flow = self.walker.script(script, [self.scope.state], replace(self.context, prefix=()))
         return Flow(flow.succeeded, union(flow.failed, self.scope.aborts[mark:]))
 
     def source(self) -> None:
         from capgraph.shell.special.wrappers import script_file
 
-        if words := self.words[self.words[:1] == ["--"] :]:
+        if words := without_dashes(self.words):
             script_file(self.call, words)
         state = self.scope.state
         self.scope.state = state.forgetting(state.variables.keys() - {"IFS"})
 
     def trap(self) -> None:
-        script, *signals = self.words[self.words[:1] == ["--"] :] or [""]
+        script, *signals = without_dashes(self.words) or [""]
         if script.startswith("-") or not (signals or HOLES in script):
             return
         self.call.check_script(script)
@@ -238,9 +250,8 @@ class Builtin:
 
     def rebind(self) -> None:
         """Builtins that are harmless when they only list things."""
-        harmless = "-r -l -t -a -c -b" if self.name in ("hash", "jobs", "compgen") else ""
         arguments = Arguments(NO_OPTIONS, self.words)
-        if not arguments.only(harmless + " -p" * (self.name == "jobs")) or self.name in ("fc", "enable"):
+        if self.name not in LISTING_OPTIONS or not arguments.only(LISTING_OPTIONS[self.name]):
             self.call.start(arguments.operands, covered=True)
             self.call.unknown(f"{self.name} can run commands or change what a name runs")
 
@@ -271,7 +282,7 @@ BUILTINS: dict[str, Callable[[Builtin], Flow | None]] = {
     **dict.fromkeys(("mapfile", "readarray"), Builtin.mapfile),
     **dict.fromkeys(("test", "["), Builtin.test),
     **dict.fromkeys(("source", "."), Builtin.source),
-    **dict.fromkeys(("hash", "enable", "fc", "bind", "complete", "compgen", "jobs", "history"), Builtin.rebind),
+    **dict.fromkeys(("enable", "fc", *LISTING_OPTIONS), Builtin.rebind),
     **dict.fromkeys(("command", "builtin"), Builtin.command),
     **dict.fromkeys(("break", "continue", "return"), Builtin.jump),
     **{

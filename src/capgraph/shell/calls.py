@@ -1,17 +1,30 @@
 """One program started with some words, and what reading those words has shown so far."""
 
 from collections.abc import Iterator, Sequence
-from posixpath import join
+from posixpath import dirname, join
 from typing import Literal, TypedDict, Unpack
 
 from msgspec import Struct
 
-from capgraph.core.actions import HOLE, Filter, Reads, Writes
+from capgraph.core.actions import HOLE, Filter, Reads, Runs, Writes
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs, program_name
 from capgraph.shell.values import Listed, known, shown
 
 MAX_FIELDS = 16
+
+
+class Context(Struct, frozen=True):
+    """What a command takes over from the constructs and programs around it."""
+
+    stdin: str | None = None
+    """What is known of its input. None when nothing is piped or redirected to it."""
+    piped: bool = False
+    """Whether that input is another command's output."""
+    prefix: tuple[str, ...] = ()
+    """The wrappers and `NAME=value` words ahead of it."""
+    cover: Runs | None = None
+    """The outer command whose allow rule covers this one."""
 
 
 class Inner(Struct, frozen=True):
@@ -28,6 +41,15 @@ class Inner(Struct, frozen=True):
     same_environment: bool = True
 
 
+class Touch(Struct, frozen=True):
+    """An access whose path is still a word, and the folder that it is relative to."""
+
+    access: Reads | Writes
+    cwd: str | None
+    incidental: bool = False
+    """A write by a program that normally reads, which no rule on the command covers."""
+
+
 class _Manner(TypedDict, total=False):
     """The fields of `Writes` that say how."""
 
@@ -39,13 +61,11 @@ class _Manner(TypedDict, total=False):
 
 
 class Call:
-    def __init__(self, words: Sequence[str], cwd: str | None, stdin: str | None, ledger: Ledger, programs: Programs):
+    def __init__(self, words: Sequence[str], cwd: str | None, context: Context, ledger: Ledger, programs: Programs):
         self.words = tuple(words)
         self.cwd = cwd
-        self.stdin = stdin
-        """What is known of its input. None when nothing is piped or redirected to it."""
-        self.piped = False
-        """Whether that input is another command's output."""
+        self.stdin = context.stdin
+        self.piped = context.piped
         self.ledger = ledger
         self.programs = programs
         self.name = program_name(words[0])
@@ -56,8 +76,7 @@ class Call:
         self.plain = self.words[1:]
         """The arguments, less harmless global options."""
         self.spellings: list[tuple[str, ...]] = []
-        self.touches: list[tuple[Reads | Writes, str | None, bool]] = []
-        """Each access, the folder that its path is relative to, and whether it is the program's purpose."""
+        self.touches: list[Touch] = []
         self.links: list[tuple[str, str]] = []
         self.inners: list[Inner] = []
         self.rest: Sequence[str] = ()
@@ -66,30 +85,27 @@ class Call:
 
     def read(self, word: str, *, recursive: bool = False, filter: Filter | None = None) -> None:
         if word != "-":
-            self.touches.append((Reads(word, recursive, filter=filter if recursive else None), self.cwd, True))
+            self.touches.append(Touch(Reads(word, recursive, filter=filter if recursive else None), self.cwd))
 
     def look(self, word: str) -> None:
         """Only names and sizes show, and those of a file belong to its folder."""
         for path in [tree.root for tree in word.trees] if isinstance(word, Listed) else [word]:
             if known(path):
-                is_file = not self.ledger.is_folder(path, self.cwd)
-                self.read(path.rpartition("/")[0] + "/" * ("/" in path) or "." if is_file else path)
+                self.read(path if self.ledger.is_folder(path, self.cwd) else dirname(path) or ".")
 
     def guess(self, word: str) -> None:
         """The word, or a part of it, may be a path that is read."""
         if isinstance(word, Listed):
-            trees = [tree for tree in word.trees if tree.filter and tree.filter.only]
-            self.touches += [(Reads(Listed(trees), guess=True), self.cwd, True)] * bool(trees)
+            if trees := [tree for tree in word.trees if tree.filter and tree.filter.only]:
+                self.touches.append(Touch(Reads(Listed(trees), guess=True), self.cwd))
             return
         for path in dict.fromkeys(_possible_paths(word)):
             if path and "\n" not in path and known(path):
                 path = join(self.ledger.workspace.home, path[2:]) if path.startswith("~/") else path
-                self.touches.append((Reads(path, guess=True), self.cwd, True))
+                self.touches.append(Touch(Reads(path, guess=True), self.cwd))
 
     def write(self, word: str, *, incidental: bool = False, **how: Unpack[_Manner]) -> None:
-        """`incidental` is a write by a program that normally reads, which no rule on the command covers."""
-        incidental |= self.nature == "reads"
-        self.touches.append((Writes(word, **how), self.cwd, not incidental))
+        self.touches.append(Touch(Writes(word, **how), self.cwd, incidental or self.nature == "reads"))
 
     def enter(self, word: str) -> None:
         self.read(word)
@@ -98,14 +114,16 @@ class Call:
 
     def start(self, words: Sequence[str], *, covered: bool = False) -> None:
         if words:
-            covered |= self.nature == "runner"
-            self.inners.append(Inner(tuple(words), self.cwd, self.stdin, None, (), covered, self.nature != "runner"))
+            self._begin(words, self.stdin, None, covered)
 
     def start_script(self, script: str, arguments: Sequence[str] = (), *, covered: bool = False) -> None:
-        covered |= self.nature == "runner"
         self.check_script(script)
-        stdin = None if self.stdin is None else HOLE
-        self.inners.append(Inner(tuple(arguments), self.cwd, stdin, script, (), covered, self.nature != "runner"))
+        self._begin(arguments, None if self.stdin is None else HOLE, script, covered)
+
+    def _begin(self, words: Sequence[str], stdin: str | None, script: str | None, covered: bool) -> None:
+        runner = self.nature == "runner"
+        inner = Inner(tuple(words), self.cwd, stdin, script, covered=covered or runner, same_environment=not runner)
+        self.inners.append(inner)
 
     def check_script(self, script: str) -> None:
         if not known(script):
@@ -121,7 +139,8 @@ class Call:
 
 def _possible_paths(word: str) -> Iterator[str]:
     """As in `x`, `-fx`, `--file=x`, `@x`, `file://x`, `id=a,src=x`, `x:/mounted` and `x::test`."""
-    yield word[2:] * (word[1:2] != "-") if word.startswith("-") else word
+    if not word.startswith("--"):
+        yield word[2:] if word.startswith("-") else word
     yield from (word.partition(mark)[2] for mark in ("=", "@", "file://"))
     if "," in word and "=" in word:
         yield from (field.partition("=")[2] for field in word.split(",", MAX_FIELDS))

@@ -58,7 +58,9 @@ class Expander(Scope):
             for item in keyed:
                 self.calculate(self.text(item).rpartition("]=")[0])
             items = tuple(self.fields(assignment.items))
-            return ANYTHING if keyed else old + items if assignment.appends else items
+            if keyed:
+                return ANYTHING
+            return old + items if assignment.appends else items
         text = self.path(assignment.value)
         if assignment.index is not None:
             self.aborts.append(self.state)
@@ -115,9 +117,8 @@ class Expander(Scope):
         if not is_pattern(live):
             return [text]
         self.tainted = True
-        if not known(text) or (
-            "[" in live and any(quoted and re.search(r"[][*?!^-]", text) for text, quoted in pieces)
-        ):
+        quotes_in_brackets = "[" in live and any(quoted and re.search(r"[][*?!^-]", each) for each, quoted in pieces)
+        if not known(text) or quotes_in_brackets:
             return [re.split(r"[*?\[]", text)[0] + HOLES]
         pattern = "".join(escaped(text) if quoted else text for text, quoted in pieces)
         matches = expand_glob(pattern, self.state.cwd, self.ledger, self.state.options)
@@ -187,7 +188,9 @@ def as_written(word: Word) -> str:
 def _written(part: Part) -> str:
     if isinstance(part, Parameter) and not (part.prefix or part.operator or part.index):
         return f"${{{part.name}}}" if part.braced else f"${part.name}"
-    return part if isinstance(part, str) else part.text if isinstance(part, Quoted) else HOLES
+    if isinstance(part, Quoted):
+        return part.text
+    return part if isinstance(part, str) else HOLES
 
 
 def _one(values: Value) -> str:

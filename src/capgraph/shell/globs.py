@@ -49,7 +49,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
         return [_summary(components)]
     paths, seen = [""], 0
     for at, component in enumerate(components):
-        slash = "/" * (at < len(components) - 1)
+        slash = "/" if at < len(components) - 1 else ""
         if not is_pattern(component):
             paths = [path + component + slash for path in paths]
             continue

@@ -6,7 +6,7 @@ from posixpath import join
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.globs import portable
-from capgraph.shell.options import Arguments
+from capgraph.shell.options import Arguments, without_dashes
 from capgraph.shell.programs import UNFAMILIAR, Program
 from capgraph.shell.spellings import add_synonyms, add_twins, attached, rename_global_options
 from capgraph.shell.values import known
@@ -152,7 +152,7 @@ def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
     assigned = _assign(roles, operands)
     if len(operands) > len(roles) and "*" not in program.operands and call.nature != "runner":
         call.nature = "other"
-    if program.implied and roles and (recursive or roles[-1] != "read*"):
+    if program.implied and roles and (recursive or roles[-1] != "read*"):  # a plain `grep x` reads its input
         last = roles[-1].rstrip("*")
         if all(HOLES in word for role, word in assigned if role == last):
             assigned.append((last, program.implied))
@@ -197,7 +197,7 @@ def try_every_start(call: Call, operands: Sequence[str]) -> None:
 
 
 def _start(call: Call, program: Program, role: str, words: Sequence[str]) -> None:
-    words = words[1:] if words and words[0] == "--" else words
+    words = without_dashes(words)
     if len(words) > 1 and "script" in program.options.get(words[0], ()):
         call.start_script(words[1])
     elif role == "command":
@@ -211,11 +211,14 @@ def _assign(roles: list[str], operands: Sequence[str]) -> list[tuple[str, str]]:
     names = [role.rstrip("*") for role in roles]
     star = next((at for at, role in enumerate(roles) if role.endswith("*")), None)
     spare = len(operands) - len(roles) + 1
-    spread = names + ["path"] * spare if star is None else names[:star] + [names[star]] * spare + names[star + 1 :]
+    if star is None:
+        spread, star = names + ["path"] * spare, len(names)
+    else:
+        spread = names[:star] + [names[star]] * spare + names[star + 1 :]
     assigned = list(zip(spread, operands, strict=False))
     for at, word in enumerate(operands):
         if HOLES in word:
-            assigned += [(role, word) for role in names[min(at, len(names) if star is None else star) :]]
+            assigned += [(role, word) for role in names[min(at, star) :]]
     return assigned
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from importlib import import_module
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Runs
-from capgraph.shell.calls import Call
+from capgraph.shell.calls import Call, Context
 from capgraph.shell.interpret import interpret
 from capgraph.shell.outputs import output_of
 from capgraph.shell.programs import UNFAMILIAR
@@ -22,16 +21,6 @@ SPECIAL = {
     "make": "wrappers.make", "ls": "files.ls", "unzip": "archives.unzip", "fd": "searchers.fd",
 }  # fmt: skip
 """Each is imported when its program first comes up, which keeps start-up short."""
-
-
-class Context(Struct, frozen=True):
-    """What a command takes over from the constructs and programs around it."""
-
-    stdin: str | None = None
-    piped: bool = False
-    prefix: tuple[str, ...] = ()
-    cover: Runs | None = None
-    """The outer command whose allow rule covers this one."""
 
 
 def describe(call: Call) -> None:
@@ -55,8 +44,8 @@ def record(call: Call, context: Context, settings: Sequence[str], written: tuple
     call.ledger.add(run)
     call.ledger.disturbed |= call.nature not in ("reads", "wrapper", "edits")
     responsible = context.cover or run
-    for access, cwd, purposeful in call.touches:
-        call.ledger.touch(replace(access, by=responsible) if purposeful else access, cwd)
+    for touch in call.touches:
+        call.ledger.touch(touch.access if touch.incidental else replace(touch.access, by=responsible), touch.cwd)
     for path, target in call.links:
         call.ledger.link(path, target)
     return responsible
@@ -67,7 +56,9 @@ def _runs(
 ) -> Runs:
     words, argv = _matchable(call.words), tuple(map(shown, call.words))
     plain = _matchable(plain)
-    spellings = [*call.spellings, *([(call.family, *plain[1:])] if _is_versioned(call) else [])]
+    spellings = list(call.spellings)
+    if call.name != call.family and call.name.rstrip("0123456789.") == call.family:  # as `pip3` is
+        spellings.append((call.family, *plain[1:]))
     host, dash, subcommand = call.name.partition("-")
     if dash and call.programs.get(host).commands:  # as `git-push` and `docker-compose` are
         spellings.append((host, subcommand, *words[1:]))
@@ -95,10 +86,6 @@ def _heeds(call: Call, settings: Sequence[str]) -> bool:
     if call.family == "git":
         return any(setting.startswith("GIT_") for setting in settings)
     return call.program is not UNFAMILIAR and call.program.nature in ("other", "runner")
-
-
-def _is_versioned(call: Call) -> bool:
-    return call.name != call.family and call.name.rstrip("0123456789.") == call.family
 
 
 def _matchable(words: Sequence[str]) -> tuple[str, ...]:

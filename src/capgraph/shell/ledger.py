@@ -159,7 +159,8 @@ class Ledger:
         """Those made so far and those on disk. In too large a tree, one computed word stands for the rest."""
         if root not in self._walked:
             entries = list(islice(self.workspace.files.walk(root), MAX_WALKED))
-            self._walked[root] = [path for path, is_link in entries if is_link] + [HOLE] * (len(entries) == MAX_WALKED)
+            links = [path for path, is_link in entries if is_link]
+            self._walked[root] = [*links, HOLE] if len(entries) == MAX_WALKED else links
         return self._walked[root] + [link for link in self._links if link.startswith(join(root, ""))]
 
     def _folders_named(self, narrowing: Filter, root: str, cwd: str | None) -> list[str]:
@@ -173,7 +174,8 @@ class Ledger:
                 folders.append(path)
             if count > MAX_WALKED or len(folders) > MAX_STEPS // 20:
                 return [root]
-            self.spend(count % 50 == 0)
+            if count % 50 == 0:
+                self.spend(1)
         return folders
 
     def _touch_unknown(self, access: Reads | Writes) -> None:
@@ -208,7 +210,9 @@ class Ledger:
 
     def _through_links(self, path: str) -> list[str]:
         paths = [path]
-        for current in paths if self._links else ():
+        if not self._links:
+            return paths
+        for current in paths:  # which grows as it goes
             steps = current.split("/")
             self.spend(len(steps) ** 2 // 4)  # each step resolves all of those before it
             for count in range(2, len(steps) + 1):

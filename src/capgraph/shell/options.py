@@ -19,6 +19,14 @@ class Option(Struct, frozen=True):
     """The keys of the program's entry that list it."""
     value: str | None = None
 
+    def is_among(self, keys: Sequence[str]) -> bool:
+        return self.name in keys or not self.roles.isdisjoint(keys)
+
+
+def without_dashes(words: Sequence[str]) -> Sequence[str]:
+    """The words less a leading `--`."""
+    return words[1:] if words and words[0] == "--" else words
+
 
 class Arguments:
     """With `ordered`, options end at the first operand, as they do ahead of a subcommand or another command."""
@@ -40,7 +48,7 @@ class Arguments:
                 self.computed |= may_be_option(word)
                 self._option(word)
                 self._spill(word)
-                if self.options[-1].roles & {"command"}:
+                if "command" in self.options[-1].roles:
                     break
                 continue
             self.operands.append(word)
@@ -49,15 +57,20 @@ class Arguments:
                 break
         self.operands += self.words[self._at :]
 
-    def values(self, key: str) -> list[str]:
-        """The values of an option, or of those that a key lists."""
-        return [each.value for each in self.options if each.value is not None and key in (each.name, *each.roles)]
+    def values(self, *keys: str) -> list[str]:
+        """In the order given. Each key is the name of an option, or a key of the entry that lists some."""
+        return [option.value for option in self.options if option.value is not None and option.is_among(keys)]
 
     def has(self, *keys: str) -> bool:
-        return any(option.name in keys or not option.roles.isdisjoint(keys) for option in self.options)
+        return any(option.is_among(keys) for option in self.options)
 
     def only(self, names: str) -> bool:
         return not self.computed and {option.name for option in self.options}.issubset(names.split())
+
+    @property
+    def subjects(self) -> list[str]:
+        """The operands after the pattern or script, which comes first unless an option stands in for it."""
+        return self.operands[:] if self.has("instead") else self.operands[1:]
 
     @property
     def unlisted(self) -> bool:
@@ -71,7 +84,8 @@ class Arguments:
         """If an option or its value splits into several words, the later ones may be operands."""
         if HOLES in word:
             self.computed |= self._ordered or not isinstance(word, Listed)
-            self.operands += [] if self._ordered else [word if isinstance(word, Listed) else HOLES]
+            if not self._ordered:
+                self.operands.append(word if isinstance(word, Listed) else HOLES)
 
     def _option(self, word: str) -> None:
         name, equals, value = word.partition("=")

@@ -34,7 +34,8 @@ def _echo(call: Call, arguments: Arguments) -> str:
 def _printf(call: Call, arguments: Arguments) -> str:
     form, *values = call.words[1:] or ("",)
     if form in ("%s", "%s\\n") and values:
-        return "".join(single(value) + "\n" * (form != "%s") for value in values)
+        ending = "" if form == "%s" else "\n"
+        return "".join(single(value) + ending for value in values)
     text = form.replace("\\n", "\n")
     return text if known(text) and not re.search(r"^-|[%\\]", text) else HOLE
 

@@ -43,8 +43,8 @@ def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple
         if not plain or _names(words[0])[0] in EVALUATORS:
             ledger.unknown(command, "only a single plain PowerShell command can be understood")
             for piece in re.split(r"[;|&(){}\r\n='\"]|\s[-/][cC]\w*\s", command.replace("`", "")):
-                if words := piece.split():
-                    _command(words[words[0] == "." and len(words) > 1 :], cwd, ledger, glimpsed=True)
+                if words := re.sub(r"^\s*\.\s+(?=\S)", "", piece).split():  # `. x` runs x
+                    _command(words, cwd, ledger, glimpsed=True)
     except NotUnderstood as error:
         ledger.unknown(command, str(error))
     return tuple(ledger.actions)
@@ -61,7 +61,8 @@ def _command(words: list[str], cwd: str, ledger: Ledger, *, glimpsed: bool) -> N
     values = (re.sub(r"^-\w+:", "", word) for word in words[1:])
     operands = [_as_path(word, ledger) for word in values if not word.startswith("-")]
     for at, word in enumerate(operands):
-        for path in (expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else None) or [word]:
+        matches = expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else []
+        for path in matches or [word]:
             ledger.touch(Reads(path, guess=True), cwd)
             if names[0] in WRITERS or (names[0] == "copy-item" and at):
                 removes = names[0] == "remove-item"

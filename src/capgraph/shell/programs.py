@@ -15,7 +15,7 @@ VALUE_ROLES = (
     "text", "harmless", "read", "write", "output", "folder", "script", "command", "listing", "only", "skip", "prune",
 )  # fmt: skip
 EFFECTS = ("instead", "recursive", "follow", "in_place", "fixes", "dry", "risky", "informs")
-OPTION_KEYS = (*VALUE_ROLES, *EFFECTS, "switches", "attached", "synonyms")
+OPTION_KEYS = (*VALUE_ROLES, *EFFECTS, "switches", "attached")
 
 
 class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
@@ -60,10 +60,13 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def options(self) -> dict[str, frozenset[str]]:
         """Each option, and the keys that list it."""
         options: dict[str, frozenset[str]] = {}
-        for key in OPTION_KEYS[:-1]:
+        for key in OPTION_KEYS:
             for option in getattr(self, key).split():
                 options[option] = options.get(option, frozenset()) | {key}
         return {**_CUSTOMARY, **options} if self.nature == "other" else options
+
+    def takes_value(self, option: str) -> bool:
+        return not self.options.get(option, frozenset()).isdisjoint(VALUE_ROLES)
 
     @cached_property
     def twins(self) -> dict[str, list[tuple[list[str], list[str]]]]:
@@ -158,7 +161,7 @@ def _combined(entries: list[Mapping[str, Any]]) -> dict[str, Any]:
                 value = {name: _combined([old.get(name, {}), value.get(name, {})]) for name in {**old, **value}}
             elif old and key == "aliases":
                 value = {**old, **value}
-            elif old and key in OPTION_KEYS:
+            elif old and key in (*OPTION_KEYS, "synonyms"):
                 value = f"{old} {value}"
             combined[key] = value
     return combined

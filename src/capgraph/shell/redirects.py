@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Reads, Writes
+from capgraph.shell.calls import Context
 from capgraph.shell.expansion import Expander
-from capgraph.shell.launch import Context
 from capgraph.shell.syntax import Redirect
 from capgraph.shell.values import NUMBER, Listed, Pipe
 
@@ -24,28 +24,44 @@ class Redirection(Struct):
 def redirect(expander: Expander, redirects: Sequence[Redirect], context: Context) -> Redirection:
     result = Redirection(context)
     for each in redirects:
-        descriptor = each.descriptor.lstrip("0") or ("0" if each.descriptor or each.operator[0] == "<" else "1")
+        descriptor = _descriptor(each)
         if descriptor.startswith("{"):
             expander.assign(descriptor[1:-1], (NUMBER,))
         if each.operator.startswith("<<"):
-            text = expander.path(each.target)
-            stdin, piped = text if isinstance(text, Listed) or each.operator != "<<<" else text + "\n", False
+            _feed(result, expander.path(each.target), descriptor, each.operator)
         else:
-            targets = expander.fields([each.target])
-            for target in targets:
-                _open(expander, descriptor, each.operator, target)
-            discards = targets == ["/dev/null"]
-            result.may_fail |= not (discards or targets in (["1"], ["2"])) or each.operator in ("<", "<>")
-            result.keeps_output &= descriptor == "0" or (descriptor == "2" and discards)
-            stdin, piped = targets[0].output if targets and isinstance(targets[0], Pipe) else HOLE, True
-            if descriptor == "0" and (discards or each.operator != "<"):
-                result.context = replace(result.context, stdin=None)
-                continue
-        if descriptor == "0":
-            result.context = replace(result.context, stdin=stdin, piped=piped)
-        elif descriptor == "1":
-            result.keeps_output = False
+            _connect(result, expander, expander.fields([each.target]), descriptor, each.operator)
+        result.keeps_output &= descriptor != "1"
     return result
+
+
+def _descriptor(redirect: Redirect) -> str:
+    if redirect.descriptor:
+        return redirect.descriptor.lstrip("0") or "0"
+    return "0" if redirect.operator.startswith("<") else "1"
+
+
+def _feed(result: Redirection, text: str, descriptor: str, operator: str) -> None:
+    """A here-document or a here-string."""
+    if operator == "<<<" and not isinstance(text, Listed):
+        text += "\n"
+    if descriptor == "0":
+        result.context = replace(result.context, stdin=text, piped=False)
+
+
+def _connect(result: Redirection, expander: Expander, targets: list[str], descriptor: str, operator: str) -> None:
+    """A file, or another descriptor."""
+    for target in targets:
+        _open(expander, descriptor, operator, target)
+    discards = targets == ["/dev/null"]
+    result.may_fail |= operator in ("<", "<>") or not (discards or targets in (["1"], ["2"]))
+    if descriptor != "0":
+        result.keeps_output &= descriptor == "2" and discards
+    elif discards or operator != "<":
+        result.context = replace(result.context, stdin=None)
+    else:
+        stdin = targets[0].output if targets and isinstance(targets[0], Pipe) else HOLE
+        result.context = replace(result.context, stdin=stdin, piped=True)
 
 
 def _open(expander: Expander, descriptor: str, operator: str, target: str) -> None:

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Runs
 from capgraph.shell.builtins import BUILTINS, Builtin
-from capgraph.shell.calls import Call, Inner
+from capgraph.shell.calls import Call, Context, Inner
 from capgraph.shell.expansion import Expander, as_written
 from capgraph.shell.globs import is_pattern
-from capgraph.shell.launch import Context, describe, record
+from capgraph.shell.launch import describe, record
 from capgraph.shell.redirects import Redirection, redirect
 from capgraph.shell.state import ANYTHING, Flow, State, Value, union
 from capgraph.shell.syntax import Assignment, Node, Part, Simple, Substitution
@@ -76,11 +76,11 @@ def _dispatch(
 ) -> Flow:
     state = expander.state
     if functions and words[0] in state.functions:
-        return _call(walker, state.functions[words[0]], state, tuple(words[1:]), context)
+        return _call_function(walker, state.functions[words[0]], state, tuple(words[1:]), context)
     if words[0] in BUILTINS:
-        call = Call(words, state.cwd, context.stdin, walker.ledger, walker.programs)
-        call.nature, call.piped = "wrapper", context.piped
-        flow = BUILTINS[words[0]](Builtin(walker, expander, call, context, declared))
+        call = Call(words, state.cwd, context, walker.ledger, walker.programs)
+        call.nature = "wrapper"
+        flow = Builtin(walker, expander, call, context, declared).run()
         _start_inners(walker, call, record(call, context, state.settings, written), state, context)
         if call.rest:
             with walker.deeper():
@@ -96,13 +96,11 @@ def _start(walker: "Walker", words: Sequence[str], state: State, context: Contex
     if not known(words[0]):
         walker.ledger.unknown(" ".join(written or words), "the name of the command is computed")
         if HOLES in words[0] and len(words) > 1 and known(words[1]):  # it may come to nothing, or to a wrapper
-            _start(
-                walker, words[1:], state, replace(context, cover=context.cover or Runs(tuple(map(shown, words)))), ()
-            )
+            cover = context.cover or Runs(tuple(map(shown, words)))
+            _start(walker, words[1:], state, replace(context, cover=cover), ())
         if not known(words[0].rpartition("/")[2]):
             return HOLE
-    call = Call(words, state.cwd, context.stdin, walker.ledger, walker.programs)
-    call.piped = context.piped
+    call = Call(words, state.cwd, context, walker.ledger, walker.programs)
     describe(call)
     _start_inners(walker, call, record(call, context, state.settings, written), state, context)
     return call.output
@@ -129,14 +127,12 @@ def _start_inner(walker: "Walker", inner: Inner, state: State, context: Context)
         return
     shifted = any(HOLES in word for word in inner.words[:1])
     child = expander.state.inherited(ANYTHING if shifted or not inner.words else inner.words[1:])
-    jumps, aborts, outer_locals, walker.locals = len(walker.jumps), len(walker.aborts), walker.locals, []
     child = child.having("0", inner.words[:1] or ANYTHING)
-    walker.script(inner.script, union([child, replace(child, functions=state.functions)]), context)  # if exported
-    del walker.jumps[jumps:], walker.aborts[aborts:]
-    walker.locals = outer_locals
+    with_functions = replace(child, functions=state.functions)  # in case they are exported
+    walker.new_shell(inner.script, union([child, with_functions]), context)
 
 
-def _call(walker: "Walker", body: Node, state: State, arguments: Value, context: Context) -> Flow:
+def _call_function(walker: "Walker", body: Node, state: State, arguments: Value, context: Context) -> Flow:
     walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body]
     mark, aborts = len(walker.jumps), len(walker.aborts)
     walker.locals.append(set())
@@ -159,10 +155,7 @@ def _restored(flow: Flow, before: State, names: list[str], *, lasting: bool) -> 
         variables = {name: value for name, value in state.variables.items() if name not in names}
         variables |= {name: before.variables[name] for name in names if name in before.variables}
         own = tuple(f"{name}=" for name in names)
-        settings = (
-            *before.settings,
-            *(s for s in state.settings if s not in before.settings and not s.startswith(own)),
-        )
-        return replace(state, variables=variables, exported=before.exported, settings=settings)
+        added = (each for each in state.settings if each not in before.settings and not each.startswith(own))
+        return replace(state, variables=variables, exported=before.exported, settings=(*before.settings, *added))
 
     return Flow([restore(state) for state in flow.succeeded], [restore(state) for state in flow.failed], flow.output)

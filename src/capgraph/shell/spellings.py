@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from capgraph.shell.calls import Call
-from capgraph.shell.options import NO_ROLES, Arguments
-from capgraph.shell.programs import VALUE_ROLES, Program
+from capgraph.shell.options import Arguments
+from capgraph.shell.programs import Program
 
 
 def attached(arguments: Arguments) -> list[str]:
@@ -36,7 +36,7 @@ def rename_global_options(call: Call) -> None:
 
 def _joined_to_value(call: Call, option: str, words: Iterator[str]) -> Iterator[str]:
     """So that the value is not taken for a subcommand."""
-    takes_value = not call.program.options.get(option, NO_ROLES).isdisjoint(VALUE_ROLES)
+    takes_value = call.program.takes_value(option)
     return (f"{word}={next(words, '')}" if word == option and takes_value else word for word in words)
 
 

@@ -14,6 +14,8 @@ from capgraph.shell.syntax import Node, NotUnderstood
 from capgraph.shell.values import NUMBER, numeric
 
 MAX_STATES = 8
+PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
+"""The values of `-o` that leave the reading of a script as it is."""
 Value = tuple[str, ...]
 """The elements of an array. A plain variable has one. After an element with `HOLES`, positions are unknown."""
 ANYTHING: Value = (HOLES,)

@@ -85,7 +85,9 @@ def may_be_option(word: str) -> bool:
 
 def single(word: str) -> str:
     """The word where the shell will not split it."""
-    return Listed(word.trees) if isinstance(word, Listed) else word.replace(HOLES, HOLE) if HOLES in word else word
+    if isinstance(word, Listed):
+        return Listed(word.trees)
+    return word.replace(HOLES, HOLE) if HOLES in word else word  # `replace` would make a `Pipe` plain text
 
 
 def several(word: str) -> str:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell import syntax
+from capgraph.shell.calls import Context
 from capgraph.shell.expansion import Expander
-from capgraph.shell.launch import Context
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import parse
 from capgraph.shell.programs import Programs
@@ -92,6 +92,14 @@ class Walker:
         del self.jumps[jumps:], self.aborts[aborts:]
         return output
 
+    def new_shell(self, source: str, states: States, context: Context) -> None:
+        """A script that a shell of its own runs, outside every loop and function of this one."""
+        jumps, aborts = len(self.jumps), len(self.aborts)
+        outer_locals, self.locals = self.locals, []
+        self.script(source, states, context)
+        del self.jumps[jumps:], self.aborts[aborts:]
+        self.locals = outer_locals
+
     def walk(self, node: Node, states: States, context: Context) -> Flow:
         self.ledger.spend(len(states))
         if isinstance(node, syntax.Simple):
@@ -134,7 +142,8 @@ class Walker:
             case syntax.Redirected():
                 redirection = redirect(expander, node.redirects, context)
                 flow = self.walk(node.body, [expander.state], redirection.context)
-                return Flow(flow.succeeded, union(flow.failed, [expander.state] * redirection.may_fail))
+                failed = union(flow.failed, [expander.state]) if redirection.may_fail else flow.failed
+                return Flow(flow.succeeded, failed)
             case syntax.For():
                 return self._for(node, expander.fields(node.items), expander.state, context)
             case syntax.Case():

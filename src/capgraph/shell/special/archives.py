@@ -1,12 +1,14 @@
 """`tar` and `unzip`. What an archive holds is not known, so unpacking may write anything below its folder."""
 
 import re
+from collections.abc import Sequence
 from posixpath import join
 
 from capgraph.core.actions import HOLE, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply_options, interpret, name_glob
 from capgraph.shell.options import Arguments
+from capgraph.shell.programs import Program
 
 
 def unzip(call: Call) -> None:
@@ -21,41 +23,54 @@ def unzip(call: Call) -> None:
 
 
 def tar(call: Call) -> None:
-    words = list(call.words[1:])
-    if words and re.fullmatch(r"[A-Za-z]+", words[0]):  # in `tar cf x`, the values follow all of the letters
-        letters, rest, words = words[0], words[1:], []
-        for letter in letters:
-            takes_value = not call.program.options.get("-" + letter, {"switches"}) <= {"switches", "follow"}
-            words += ["-" + letter, *([rest.pop(0)] if takes_value and rest else [])]
-        words += rest
+    words = _with_dashes(call.program, call.words[1:])
     arguments = Arguments(call.program, words)
     lists = arguments.has("-t", "--list")
     adds = arguments.has("-c", "--create", "-r", "--append", "-u", "--update", "-A", "--concatenate", "--delete")
     extracts = arguments.has("-x", "--extract", "--get") or not (lists or adds)
     call.nature = "other" if adds or extracts or arguments.computed else "reads"
-    for archive in arguments.values("-f") + arguments.values("--file"):
+    for archive in arguments.values("-f", "--file"):
         if archive != "-":
             (call.write if adds else call.read)(archive)
     for action in arguments.values("--checkpoint-action"):
         call.start_script(action.partition("exec=")[2])
-    places = [call.cwd]
+    folders = [call.cwd]
     apply_options(call, call.program, arguments)
-    for folder in arguments.values("-C") + arguments.values("--directory"):
+    for folder in arguments.values("-C", "--directory"):
         call.enter(folder)
-        places.append(call.cwd)
+        folders.append(call.cwd)
     if extracts and not arguments.has("-O", "--to-stdout"):
         call.write(HOLE if arguments.has("-P", "--absolute-names") else ".", recursive=True)
         for member in arguments.operands:
             call.write(member, guess=True)
-    elif not adds:
-        return
-    excluded = tuple(filter(None, map(name_glob, arguments.values("--exclude"))))
+    if adds:
+        _pack(call, arguments, folders)
+
+
+def _with_dashes(program: Program, words: Sequence[str]) -> list[str]:
+    """`tar cfv x` as `tar -c -f x -v`: in the old form, the values follow all of the letters."""
+    if not words or not re.fullmatch(r"[A-Za-z]+", words[0]):
+        return list(words)
+    spelt, rest = [], list(words[1:])
+    for letter in words[0]:
+        spelt.append(f"-{letter}")
+        if rest and program.takes_value(f"-{letter}"):
+            spelt.append(rest.pop(0))
+    return spelt + rest
+
+
+def _pack(call: Call, arguments: Arguments, folders: list[str | None]) -> None:
+    """`--exclude` and `-C` hold only for the operands after them."""
+    words = arguments.words
     first = next((at for at, word in enumerate(words) if word in arguments.operands), len(words))
-    early = all(at < first for at, word in enumerate(words) if word.startswith("--exclude"))
-    narrowing = Filter(skip=excluded * early, prune=excluded * early, links=arguments.has("follow"))
-    entered_first = all(at < first for at, word in enumerate(words) if word.startswith(("-C", "--dir")))
-    for call.cwd in places[-1:] if entered_first else places:
-        for word in arguments.operands * adds:
+    late = words[first:]
+    excluded = tuple(filter(None, map(name_glob, arguments.values("--exclude"))))
+    if any(word.startswith("--exclude") for word in late):
+        excluded = ()
+    narrowing = Filter(skip=excluded, prune=excluded, links=arguments.has("follow"))
+    for folder in folders if any(word.startswith(("-C", "--dir")) for word in late) else folders[-1:]:
+        call.cwd = folder
+        for word in arguments.operands:
             call.read(word, recursive=True, filter=narrowing)
             if arguments.has("--remove-files"):
                 call.write(word, recursive=True, removes=True)

@@ -11,8 +11,9 @@ BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|(?!\[[:.=])[^\]\n])*+\]"
 SED_ADDRESS = (
     rf"(?:\d+(?:~\d+)?|\$|[+~]\d+|/(?:{BRACKETS}|\\.|[^/\\\n\[])*+/[IM]*|\\([|#%,@])(?:(?!\1)[^\\\n\[]|\\.)*+\1)"
 )
+SED_SECOND_ADDRESS = SED_ADDRESS.replace(r"\1", r"\2")
 SED_COMMAND = (
-    rf"[\s;]*+(?:{SED_ADDRESS}(?:\s*,\s*{SED_ADDRESS.replace('1', '2')})?)?[\s!]*+"
+    rf"[\s;]*+(?:{SED_ADDRESS}(?:\s*,\s*{SED_SECOND_ADDRESS})?)?[\s!]*+"
     r"(?:(?P<line>[rRwWe])[ \t]*(?P<rest>.*)|(?P<change>[sy])(?P<mark>[^\\\n\[])|#.*|[aic](?:\\[\s\S]|.)*+"
     r"|[:btT][ \t]*[\w-]*+(?=[\s;}]|\Z)|[lqQ][ \t]*\d*|[{}=dDgGhHnNpPxzF]|\Z)"
 )
@@ -28,13 +29,13 @@ def sed(call: Call) -> None:
             del words[at + 1]
     arguments = apply(call, call.program, words)
     call.plain = call.words[1:]
-    scripts = arguments.values("-e") + arguments.values("--expression")
+    scripts = arguments.values("-e", "--expression")
     if arguments.has("read"):
         call.nature = "other"
     elif not scripts:
         scripts = arguments.operands[:1]
     for suffix in arguments.values("in_place"):
-        for word in arguments.operands[0 if arguments.has("instead") else 1 :]:
+        for word in arguments.subjects:
             call.write(HOLE if "*" in suffix or "/" in suffix else word + suffix)
     script = "\n".join(scripts).replace(NUMBER, "1")
     if not (_read_sed(call, script) and known(script)):
@@ -82,12 +83,12 @@ def jq(call: Call) -> None:
 def awk(call: Call) -> None:
     """A program that only prints needs no rule. Any other does, and shows the files and commands that it spells out."""
     arguments = apply(call, call.program, call.words[1:])
-    sources = arguments.values("-e") + arguments.values("--source")
+    sources = arguments.values("-e", "--source")
     source = "\n".join(sources if arguments.has("instead") else arguments.operands[:1])
     if arguments.has("read") or not known(source.replace(NUMBER, "")):
         call.nature = "other"
     if "inplace" in arguments.values("read"):
-        for word in arguments.operands[0 if arguments.has("instead") else 1 :]:
+        for word in arguments.subjects:
             call.write(word, incidental=True)
     if len(source) > MAX_AWK:
         call.unknown("its program is too long to read")
@@ -98,21 +99,29 @@ def awk(call: Call) -> None:
         return
     call.nature = "other"
     runs = len(re.findall(r"system|\|", code))
-    commands = [
-        *re.findall(rf"(?:system|\|&?){AWK_STRING}([^\s);}}]?)", source),
-        *re.findall(rf"{AWK_STRING}()\|&?\s*getline", source),
-    ]
-    for command, more in commands if runs else ():
-        call.start_script(command.replace('\\"', '"') + (HOLES if more else ""))
-    if runs > len(commands):
-        call.unknown("its program computes a command")
+    if runs:
+        _awk_commands(call, source, runs)
     for path, more in re.findall(rf"getline[^<;|]*<(?:{AWK_STRING}([^\s);>}}]?))?", source):
         call.read(HOLE if more or not path else path)
     if "ARGV" in code or "SYMTAB" in code:
         call.read(HOLE)
     targets = re.findall(rf">{AWK_STRING}([^\s);}}]?)", source) if redirects and ">" in code else []
-    for path, more in targets or [(HOLE, "")] * bool(redirects and not runs):
-        call.write(path + (NAME if more else ""), incidental=True)
+    for path, more in targets:
+        call.write(path + NAME if more else path, incidental=True)
+    if redirects and not targets and not runs:
+        call.write(HOLE, incidental=True)
+
+
+def _awk_commands(call: Call, source: str, count: int) -> None:
+    """Each is a string, and whatever character follows it, which shows that more is joined on."""
+    commands = [
+        *re.findall(rf"(?:system|\|&?){AWK_STRING}([^\s);}}]?)", source),
+        *re.findall(rf"{AWK_STRING}()\|&?\s*getline", source),
+    ]
+    for command, more in commands:
+        call.start_script(command.replace('\\"', '"') + (HOLES if more else ""))
+    if count > len(commands):
+        call.unknown("its program computes a command")
 
 
 def _without_literals(source: str) -> str:
@@ -129,5 +138,7 @@ def _without_literals(source: str) -> str:
             if pattern and not unclear and not re.match(r'[\w."\]]', last):
                 text, at = '""', pattern.end()
         last = text
-        code.append("" if text[0] in '"#' or text == "||" else ";" if text == "\n" and code[-1:] != [","] else text)
+        if text == "\n" and code[-1:] != [","]:
+            text = ";"
+        code.append("" if text[0] in '"#' or text == "||" else text)
     return " ".join(code)

@@ -17,7 +17,7 @@ def copy(call: Call) -> None:
 
 def transfer(call: Call, verb: str, arguments: Arguments) -> None:
     apply_options(call, call.program, arguments)
-    folders = arguments.values("-t") + arguments.values("--target-directory")
+    folders = arguments.values("-t", "--target-directory")
     sources = list(arguments.operands)
     if verb == "install" and arguments.has("-d", "--directory"):
         sources, folders = [], []
@@ -37,7 +37,7 @@ def transfer(call: Call, verb: str, arguments: Arguments) -> None:
         whole = recursive and (not known(source) or call.ledger.is_folder(source, call.cwd))
         for place in (place for target in targets for place in _places(call, verb, source, target, arguments)):
             call.write(place, recursive=whole)
-            for suffix in arguments.values("-S") + arguments.values("--suffix"):
+            for suffix in arguments.values("-S", "--suffix"):
                 call.write(place + suffix)
             if symbolic or verb == "mv" or recursive or arguments.has("-P", "-d"):
                 _note_link(call, source, place, symbolic=symbolic)

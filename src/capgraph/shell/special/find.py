@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call, Inner
-from capgraph.shell.globs import caseless
+from capgraph.shell.globs import caseless, is_pattern
 from capgraph.shell.interpret import name_glob
 from capgraph.shell.special.wrappers import filled
 from capgraph.shell.values import Listed, Tree, known, may_be_option, word_set
@@ -35,7 +35,8 @@ def find(call: Call) -> None:
 class _Find:
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.words = list(reversed(call.words[1:]))
+        self.words = list(call.words[1:])
+        """Those that are still to be read."""
         self.roots: list[str] = []
         self.links = "-L" in call.words or "-follow" in call.words
         self.depths = [value for name, value in zip(call.words, call.words[1:], strict=False) if name == "-maxdepth"]
@@ -43,9 +44,9 @@ class _Find:
         self.prints_more = False
 
     def read(self) -> None:
-        while self.words and re.fullmatch(r"-[HLPEXdsx]|-O\d|--", self.words[-1]):
-            self.words.pop()
-        while self.words and not self.words[-1].startswith("-") and self.words[-1] not in ("(", "!"):
+        while self.words and re.fullmatch(r"-[HLPEXdsx]|-O\d|--", self.words[0]):
+            del self.words[0]
+        while self.words and not self.words[0].startswith("-") and self.words[0] not in ("(", "!"):
             self.roots.append(self._take())
         self.roots = self.roots or [HOLE if "-files0-from" in self.words else "."]
         for root in self.roots:
@@ -63,14 +64,16 @@ class _Find:
     def _prunes(self) -> Passed:
         """Read each leading `-path X -prune -o`. Options that have the tests skipped or put off defeat it."""
         passed = Passed()
-        while {"-depth", "-d", "-delete", "-mindepth"}.isdisjoint(self.call.words):
-            test, value, *rest = [*self.words[:-5:-1], "", ""]
-            if test not in ("-path", "-name") or rest[:2] != ["-prune", "-o"] or not known(value):
-                break
-            del self.words[-4:]
+        if not {"-depth", "-d", "-delete", "-mindepth"}.isdisjoint(self.call.words):
+            return passed
+        while self.words[2:4] == ["-prune", "-o"] and self.words[0] in ("-path", "-name") and known(self.words[1]):
+            test, value = self.words[:2]
+            del self.words[:4]
             passed = self._narrowed(passed, test, value, negated=True)
-            below = f"{value}/*" if test == "-path" else f"*/{value}/*" * ("*" not in value and "?" not in value)
-            passed = self._narrowed(passed, "-path", below, negated=True)
+            if test == "-path":
+                passed = self._narrowed(passed, "-path", f"{value}/*", negated=True)
+            elif not is_pattern(value):
+                passed = self._narrowed(passed, "-path", f"*/{value}/*", negated=True)
         return passed
 
     def _narrowed(self, passed: Passed, test: str, value: str, negated: bool) -> Passed:
@@ -84,7 +87,7 @@ class _Find:
         return replace(passed, filter=narrowing)
 
     def _take(self, *, value: bool = False) -> str:
-        word = self.words.pop() if self.words else ""
+        word = self.words.pop(0) if self.words else ""
         if may_be_option(word) and (HOLES in word or not value):
             self.call.unknown("a computed word may be an action such as -exec or -delete")
         return word

@@ -4,7 +4,7 @@ import re
 from posixpath import basename, dirname, join, relpath
 
 from capgraph.core.actions import HOLE, Filter, Reads
-from capgraph.shell.calls import Call
+from capgraph.shell.calls import Call, Touch
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.interpret import apply, enter_subcommand, name_glob
 from capgraph.shell.options import Arguments
@@ -22,6 +22,16 @@ COMMAND_SETTING = r"pager\..*|.*(?:pager|editor|command|cmd|external|fsmonitor|t
 SHOWS_CONTENT = ("show", "diff", "log", "cat-file", "blame", "grep", "archive", "whatchanged", "diff-tree")
 LISTING = ("-l", "--list", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
 REWRITES = ("checkout", "restore", "clean")
+FILE_IN_REVISION = r"(?s)(?::\d:|:/|:\(top\)|(?:[^:{]|\{[^}]*\})*:)([^!^(].*)"
+"""`HEAD:x`, `main@{1:00}:x`, `:2:x` or `:/x`, but not the exclusion `:!x`."""
+NAMING = {
+    "rev-parse": "--short --verify --abbrev-ref -q --quiet",
+    "merge-base": "--fork-point",
+    "describe": "--tags --abbrev --always",
+    "rev-list": "--count -n -N --max-count --max-parents",
+    "symbolic-ref": "--short -q",
+}
+"""With no options but these, a subcommand prints only the names of revisions."""
 
 
 def git(call: Call) -> None:
@@ -74,7 +84,7 @@ def _is_harmless(call: Call, key: str, value: str, command: list[str]) -> bool:
 def _config(call: Call, arguments: Arguments) -> None:
     operands = arguments.operands
     verb = operands[0] if operands and operands[0] in ("get", "list", "set", "unset", "edit") else ""
-    key, value, *_ = [*operands[bool(verb) :], "", ""]
+    key, value, *_ = [*(operands[1:] if verb else operands), "", ""]
     asks = verb in ("get", "list") or arguments.has("--get", "--get-all", "--get-regexp", "-l", "--list")
     if (asks or (len(operands) == 1 and not verb)) and not arguments.unlisted and not arguments.computed:
         call.nature = "reads"
@@ -95,15 +105,14 @@ def _push(call: Call, arguments: Arguments) -> None:
 
 def _content(call: Call, name: str, arguments: Arguments) -> None:
     """A committed copy of a file counts as the file."""
-    operands = arguments.operands[name == "grep" and not arguments.has("instead") :]
+    operands = arguments.subjects if name == "grep" else arguments.operands
     ranges = [word.rpartition(":")[2] for word in arguments.values("-L")]
     for word in (*operands, *ranges):
-        found = re.fullmatch(r"(?s)(?::\d:|:/|:\(top\)|(?:[^:{]|\{[^}]*\})*:)([^!^(].*)", word)
-        if found:
+        if found := re.fullmatch(FILE_IN_REVISION, word):
             call.read(found[1] if found[1].startswith(("./", "../")) else join(_top(call) or HOLE, found[1]))
         elif is_pattern(word) and known(word) and not word.startswith(":"):
             tree = _pathspec(word)
-            call.touches.append((Reads(tree.root, True, True, tree.filter), call.cwd, True))
+            call.touches.append(Touch(Reads(tree.root, recursive=True, guess=True, filter=tree.filter), call.cwd))
         elif word.startswith(":(") and "exclude" not in word.partition(")")[0]:
             call.read(HOLE)  # a pathspec with rules of its own
         elif name != "grep":
@@ -127,7 +136,7 @@ def _rewrites(call: Call, name: str, arguments: Arguments) -> None:
     after_dashes = call.words[call.words.index("--") :] if "--" in call.words else ()
     revision = name == "checkout" and arguments.operands[:1] not in (["."], ["HEAD"], list(after_dashes[1:2]))
     reverts = name != "clean" and not revision and not arguments.has("-s", "--source")
-    for word in arguments.operands or ["."] * (name == "clean"):
+    for word in arguments.operands or (["."] if name == "clean" else []):
         if known(word) and is_pattern(word):
             call.write(Listed([_pathspec(word)]), reverts=reverts)
         elif name != "checkout" or word in after_dashes or call.ledger.exists(join(call.cwd or "/", word)):
@@ -166,17 +175,9 @@ def _output(call: Call, name: str, arguments: Arguments) -> str:
     if name == "rev-parse" and arguments.words == ["--show-toplevel"]:
         return _top(call) or HOLE
     if name == "log" and arguments.only("--format --pretty -n -N"):
-        formats = {*arguments.values("--format"), *arguments.values("--pretty")}
+        formats = set(arguments.values("--format", "--pretty"))
         return NAME if formats and formats <= {"%h", "%H", "format:%h", "format:%H"} else HOLE
     if name == "rev-list" and arguments.has("--count") and arguments.only("--count"):
         return NUMBER
-    naming = {
-        "rev-parse": "--short --verify --abbrev-ref -q --quiet",
-        "merge-base": "--fork-point",
-        "describe": "--tags --abbrev --always",
-        "rev-list": "--count -n -N --max-count --max-parents",
-        "symbolic-ref": "--short -q",
-    }
-    if (name in naming and arguments.only(naming[name]) and "--" not in call.words) or arguments.has("--show-current"):
-        return NAME
-    return HOLE
+    names_revisions = name in NAMING and arguments.only(NAMING[name]) and "--" not in call.words
+    return NAME if names_revisions or arguments.has("--show-current") else HOLE

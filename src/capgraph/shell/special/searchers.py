@@ -24,17 +24,17 @@ GREP_NAMES = "-l -L --files-with-matches -r -R -i -E -F -e -w -I -Z -s -n -H --n
 
 def grep(call: Call) -> None:
     recurses = any(word.endswith(("recurse", "=rec")) for word in call.words) or call.name == "rgrep"
-    arguments = apply(call, call.program, ("-r",) * recurses + call.words[1:])
-    call.plain = call.plain[recurses:]
-    files = arguments.operands[0 if arguments.has("instead") else 1 :]
+    implied = ("-r",) if recurses else ()
+    arguments = apply(call, call.program, (*implied, *call.words[1:]))
+    call.plain = call.plain[len(implied) :]
+    files = arguments.subjects
+    one_input = len(files) < 2 and HOLES not in "".join(files)
     if not files and arguments.only(GREP_SELECTS):
         call.output = _matching(same_lines(call), arguments)
-    elif (
-        arguments.has("-c") and arguments.only(GREP_SELECTS + " -c") and len(files) < 2 and HOLES not in "".join(files)
-    ):
+    elif arguments.has("-c") and arguments.only(f"{GREP_SELECTS} -c") and one_input:
         call.output = NUMBER
     elif arguments.has("-l", "-L", "--files-with-matches") and arguments.only(GREP_NAMES):
-        call.output = _named(files or ["."] * arguments.has("recursive"), filter_of(arguments))
+        call.output = _named(["."] if not files and arguments.has("recursive") else files, filter_of(arguments))
 
 
 def _matching(lines: str, arguments: Arguments) -> str:
@@ -57,7 +57,7 @@ def fd(call: Call) -> None:
     words = call.words[1:]
     at = next((at for at, word in enumerate(words) if word in call.program.command.split()), len(words))
     arguments, command = Arguments(call.program, words[:at]), words[at + 1 :]
-    roots, endings = arguments.operands[1:] or ["."], arguments.values("-e") + arguments.values("--extension")
+    roots, endings = arguments.operands[1:] or ["."], arguments.values("-e", "--extension")
     if (
         not arguments.only("-e --extension -t --type -d -0")
         or not all(map(str.isalnum, endings))
@@ -84,7 +84,7 @@ def ripgrep(call: Call) -> None:
     arguments = Arguments(call.program, call.words[1:])
     apply_options(call, call.program, arguments)
     call.plain = tuple(arguments.words)
-    roots = arguments.operands[0 if arguments.has("instead") else 1 :]
+    roots = arguments.subjects
     roots += [word for word in arguments.operands[:1] if HOLES in word]
     if all(HOLES in root for root in roots) and (call.stdin is None or arguments.has("--files")):
         roots.append(".")
@@ -101,17 +101,14 @@ def ripgrep(call: Call) -> None:
 
 def _ripgrep_filter(arguments: Arguments) -> Filter:
     """Hidden files are passed over, unless an option or a glob or type that matches them brings them in."""
-    globs = [glob.removeprefix("**/") for glob in arguments.values("-g") + arguments.values("--glob")]
+    globs = [glob.removeprefix("**/") for glob in arguments.values("-g", "--glob")]
     wanted = [name_glob(each) for glob in globs if not glob.startswith("!") for each in _choices(glob)]
     unwanted = [name_glob(re.sub(r"^!(\*\*/)?", "", glob)) for glob in globs if glob.startswith("!")]
-    for name in arguments.values("-t") + arguments.values("--type"):
+    for name in arguments.values("-t", "--type"):
         wanted += FILE_TYPES.get(name, "").split() or [""]
     links = arguments.has("follow")
-    if (
-        links
-        or arguments.computed
-        or arguments.has("--iglob", "--type-add", "--glob-case-insensitive", "--ignore-file")
-    ):
+    redefined = arguments.has("--iglob", "--type-add", "--glob-case-insensitive", "--ignore-file")
+    if links or redefined or arguments.computed:
         return Filter(links=links)
     if wanted:
         return Filter(only=tuple(wanted) if all(wanted) else ())

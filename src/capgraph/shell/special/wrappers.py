@@ -1,6 +1,7 @@
 """`env`, `sudo`, `xargs`, `make` and the shells."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -8,11 +9,11 @@ from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply, apply_options, try_every_start
 from capgraph.shell.options import Arguments
+from capgraph.shell.state import PLAIN_SETTINGS
 from capgraph.shell.values import Listed, known, may_be_option, several, single
 from capgraph.shell.variables import risk_of
 
 PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
-PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
 BASH_ONLY = r"\$['\"]|\[\[|(?<!\$)\(\(|&>|\+=|\bfunction\b"
 """A plain `sh` reads these as something else."""
 TAKES_INPUT = r"[^|]*\b(?:read|mapfile|readarray|head|dd)\b"
@@ -22,12 +23,13 @@ MAX_ITEMS = 64
 def env(call: Call) -> None:
     """Also `sudo`, which takes `NAME=value` in the same place."""
     arguments = Arguments(call.program, call.words[1:], ordered=True)
-    arguments.computed &= not (arguments.operands and re.match(r"\w+=[^" + HOLES + "]*$", arguments.operands[0]))
+    if arguments.operands and re.fullmatch(rf"\w+=[^{HOLES}]*", arguments.operands[0]):
+        arguments.computed = False  # whatever its value, an assignment is no option
     apply_options(call, call.program, arguments)
-    operands = arguments.operands[arguments.operands[:1] == ["-"] :]
+    operands = arguments.operands[1:] if arguments.operands[:1] == ["-"] else arguments.operands
     count = next((at for at, word in enumerate(operands) if "=" not in word or HOLES in word), len(operands))
     command = operands[count:]
-    if split := arguments.values("-S") + arguments.values("--split-string"):
+    if split := arguments.values("-S", "--split-string"):
         call.start_script(" ".join(["env", *split, *operands]), covered=True)
     elif arguments.has("-e", "--edit") and call.family == "sudo":
         for word in command:
@@ -110,7 +112,7 @@ def shell(call: Call) -> None:
         _script_from_input(call, words if "s" in letters else words[1:])
 
 
-def script_file(call: Call, words: list[str]) -> None:
+def script_file(call: Call, words: Sequence[str]) -> None:
     """What a file holds is beyond the analysis, but text that is fed in through a pipe is no file."""
     call.nature = "other"
     call.read(words[0])
@@ -122,7 +124,7 @@ def script_file(call: Call, words: list[str]) -> None:
         call.start([words[0] if "/" in words[0] else f"./{words[0]}", *words[1:]], covered=True)
 
 
-def _script_from_input(call: Call, arguments: list[str] | tuple[()]) -> None:
+def _script_from_input(call: Call, arguments: Sequence[str]) -> None:
     if call.stdin is None:
         call.nature = "other"
         call.unknown("it starts a shell that takes its commands from its input")

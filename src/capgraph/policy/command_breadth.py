@@ -1,0 +1,86 @@
+"""How much a command rule lets through: the narrowest one worth saving, and those that amount to everything."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from capgraph.core.actions import Runs
+from capgraph.core.rules import Rule
+from capgraph.policy.command_patterns import Pattern
+from capgraph.policy.commands import CommandRules
+from capgraph.shell.programs import Programs, program_name
+from capgraph.shell.values import known, word_set
+
+INTERPRETERS = word_set("""
+    python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
+    mawk tclsh expect pwsh powershell cmd eval exec source . command builtin trap ssh iex invoke-expression
+    start-process invoke-command
+""")
+"""With the table's wrappers and runners, these run whatever their arguments say."""
+CODE_OPTIONS = word_set("-c -e -E -m -p -r -lc --eval --print -command eval run exec")
+DESTRUCTIVE = word_set("rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item")
+
+
+def suggest_command_rule(run: Runs) -> str | None:
+    """The narrowest rule that is likely to serve again: a subcommand with any arguments, or else the exact command."""
+    words = run.plain or run.words or run.argv
+    prefix = run.prefix if run.caveat else ()
+    stem = () if run.exact else _stem(words)
+    exact = ((*prefix, *words), "")
+    for fixed, tail in [((*prefix, *stem), " *"), exact] if stem else [exact]:
+        if all(known(word) and "*" not in word and word.isprintable() for word in fixed):
+            argument = " ".join(map(_quoted, fixed)) + tail
+            rule = Rule(f"{run.shell}({argument})", run.shell, argument)
+            if not is_everything(rule) and CommandRules([rule]).allowing(run):
+                return rule.text
+    return None
+
+
+def _stem(words: Sequence[str]) -> Sequence[str]:
+    """The words that say what the command is, as against what it is applied to. Empty if only the whole will do."""
+    name = program_name(words[0])
+    if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
+        return words[:3] if words[1:2] == ("-m",) and len(words) > 2 and words[2].isidentifier() else ()
+    verbs = list(takewhile(re.compile(r"[a-z][a-z0-9:_-]*").fullmatch, words[1:]))
+    program, count = Programs({}).get(name), 0
+    while count < len(verbs) and verbs[count] in program.commands:
+        program, count = program.commands[verbs[count]], count + 1
+    if program.nature in ("runner", "wrapper"):
+        inner = _stem(words[count + 1 :]) if count < len(verbs) else ()
+        return words[: count + 1 + len(inner)] if inner else ()
+    if count and not program.commands:
+        if verbs[count - 1] == "run" and count < len(verbs):  # `npm run` says too little without the script's name
+            count += 1
+    elif program.nature == "other":  # with nothing to go by, take up to two words for subcommands
+        count = min(len(verbs), 2)
+    return words[: count + 1] if count or not program.commands else ()
+
+
+def _quoted(word: str) -> str:
+    return word if re.fullmatch(r"[\w@%+=:,./~^-]+", word) else "'" + word.replace("'", "'\"'\"'") + "'"
+
+
+def is_everything(rule: Rule) -> bool:
+    """Whether an allow rule with an argument lets any code run, as `Bash(python *)` does."""
+    pattern = Pattern(rule)
+    if pattern.is_exact or not pattern.words:
+        return False
+    fixed, open_word = pattern.words[: pattern.fixed], pattern.words[pattern.fixed]
+    if not fixed:
+        return len(pattern.words) == 1 and (not open_word.strip("*") or _runs_anything([open_word.rstrip("*")]))
+    return not open_word.strip("*") and _runs_anything(fixed)
+
+
+def _runs_anything(words: Sequence[str]) -> bool:
+    words = [word for word in words if not re.match(r"\w+=", word)] or ["env"]
+    name, rest = program_name(words[0]), words[1:]
+    programs = Programs({})
+    if name in INTERPRETERS or name.rstrip("0123456789.") in INTERPRETERS or programs.family(name) == "bash":
+        return all(word in CODE_OPTIONS or re.fullmatch("-[a-zA-Z]{1,2}", word) for word in rest) and "-n" not in rest
+    program = programs.get(name)
+    while rest and rest[0] in program.commands:
+        program, rest = program.commands[rest[0]], rest[1:]
+    if program.nature not in ("wrapper", "runner"):
+        return False
+    inner = [word for word in rest if not re.match(r"-|\d", word)]
+    return _runs_anything(inner) if inner else True
