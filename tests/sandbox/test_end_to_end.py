@@ -73,6 +73,21 @@ def test_what_is_confined_needs_no_prompt_but_denies_hold_and_leaving_asks(stron
     assert [json.loads(line)["verdict"] for line in lines] == ["allow", "deny", "ask"]
 
 
+async def test_pytest_passes_over_a_hidden_folder(strong, project):
+    project.write("secret keys/key"), project.write("test_a.py", "def test_a(): pass")
+    strong.configure(deny=["Read(./secret keys/**)"])
+    done = await strong.run([sys.executable, "-m", "pytest", "-q"], env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert "1 passed" in done.output
+
+
+async def test_a_cache_moves_to_the_temp_folder_unless_it_may_be_written(box, home):
+    (home / ".npm").mkdir()
+    box.configure(allow_write=(str(home / ".npm"),))
+    script = 'echo "[$npm_config_cache]"; mkdir -p "$GOCACHE"'
+    done = await box.run(script, env={"npm_config_cache": "", "GOCACHE": str(home / "go")})
+    assert (done.status, done.output) == (0, "[]\n") and not (home / "go").exists()
+
+
 def test_a_server_is_confined_by_one_key(strong, project, tmp_path):
     arguments = json.dumps([str(project.write("server.py", SERVER))])
     project.write("capgraph.toml", f'[mcp.s]\ncommand = "{sys.executable}"\nargs = {arguments}\nsandbox = true\n')

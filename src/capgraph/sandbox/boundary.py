@@ -17,17 +17,20 @@ from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder
 
 _PROVIDER_LOGINS = (".claude/.credentials.json", ".codex/auth.json")
-_AS_RULES = {  # a rule's absolute path starts with two slashes
-    "allow_write": ("filesystem.allowWrite", "Edit", "/"),
-    "deny_write": ("filesystem.denyWrite", "Edit", "/"),
-    "allow_read": ("filesystem.allowRead", "Read", "/"),
-    "deny_read": ("filesystem.denyRead", "Read", "/"),
-    "allowed_domains": ("network.allowedDomains", "WebFetch", ""),
-    "denied_domains": ("network.deniedDomains", "WebFetch", ""),
+LISTS = {
+    "allow_write": ("filesystem.allowWrite", "Edit"),
+    "deny_write": ("filesystem.denyWrite", "Edit"),
+    "allow_read": ("filesystem.allowRead", "Read"),
+    "deny_read": ("filesystem.denyRead", "Read"),
+    "allowed_domains": ("network.allowedDomains", "WebFetch"),
+    "denied_domains": ("network.deniedDomains", "WebFetch"),
 }
+"""The settings that list paths or hosts, each with its key in a `settings.json` and the tool whose rules it joins."""
 
 
 class Boundary:
+    """The limits on one agent's commands. `lay_out` says what `denied`, `veiled`, `unveiled` and `frozen` mean."""
+
     def __init__(
         self,
         settings: SandboxSettings,
@@ -42,6 +45,7 @@ class Boundary:
         root = os.path.realpath(workspace.root)
         self.working = [root, *_resolved(workspace.extra, [root])]
         self.own = [os.path.realpath(user_folder(kind)) for kind in ("state", "cache", "config")]
+        """capgraph's folders, which no command may read."""
         self.protected = [path for path in workspace.protected if not within(root, os.path.realpath(path))]
         self.logins = [os.path.join(workspace.home, name) for name in _PROVIDER_LOGINS]
 
@@ -89,14 +93,18 @@ class Boundary:
         return (*dict.fromkeys(span.rule for span in spans), *others)
 
     def _listed(self, field: str) -> list[Rule]:
-        """A setting in the form of rules, so that it is matched and reported as they are."""
-        key, tool, anchor = _AS_RULES[field]
-        sources = {value: source for name, value, source in self.settings.sources if name == field}
-        values = getattr(self.settings, field)
-        return [
-            Rule(f"sandbox.{key} {value}", tool, anchor + value, sources.get(value, self.settings.source))
-            for value in values
-        ]
+        return list(as_rules(self.settings, field).values())
+
+
+def as_rules(settings: SandboxSettings, field: str) -> dict[str, Rule]:
+    """Each path or host of one of the `LISTS` as a rule, so that it is matched, compared and cited as rules are."""
+    key, tool = LISTS[field]
+    anchor = "" if tool == "WebFetch" else "/"  # a rule's absolute path starts with two slashes
+    sources = {value: source for name, value, source in settings.sources if name == field}
+    return {
+        value: Rule(f"sandbox.{key} {value}", tool, anchor + value, sources.get(value, settings.source))
+        for value in getattr(settings, field)
+    }
 
 
 def _resolved(grants: Iterable[str], writable: Sequence[str]) -> list[str]:

@@ -4,9 +4,8 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from capgraph.core.paths import within_any
@@ -16,6 +15,7 @@ from capgraph.policy.rules import host_of
 from capgraph.sandbox import quarantine
 from capgraph.sandbox.backend import Backend, Job, Wrapped
 from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.environment import confined_environment
 from capgraph.sandbox.guards import search_unlocking
 from capgraph.sandbox.notes import blocked_connections, blocked_paths
 from capgraph.sandbox.planner import Plan, Planner
@@ -28,11 +28,6 @@ if TYPE_CHECKING:
     from capgraph.sandbox.gate import Authorise
     from capgraph.sandbox.proxy import Proxy
 
-_PROVIDERS = "ANTHROPIC OPENAI AZURE_OPENAI GEMINI GOOGLE MISTRAL GROQ DEEPSEEK XAI OPENROUTER TOGETHER COHERE CAPGRAPH"
-PROVIDER_KEYS = (
-    *(f"{provider}_*{kind}" for provider in _PROVIDERS.split() for kind in ("KEY", "TOKEN")),
-    *("ANTHROPIC_CUSTOM_HEADERS", "CLAUDE_CODE_OAUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
-)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PATROL_SECONDS = 0.5
 _FOREGROUND_SECONDS = 600
@@ -68,7 +63,8 @@ class Runner:
                 plan = await asyncio.to_thread(self._plan, boundary, planner, cwd)
                 watch = _Watch(plan, planner, cleanup.enter_context(ExitStack()))
                 proxy = self._proxy(boundary, authorise, cleanup) if boundary.allowed_domains else None
-                env = self._environment(env, boundary.settings.hidden_env)
+                env = confined_environment(env, boundary, plan.layout, self._temp)
+                env["CAPGRAPH_SANDBOX"] = self._backend.name
                 job = Job(argv=argv, cwd=cwd, env=env, layout=plan.layout, read_only=boundary.read_only, proxy=proxy)
                 command = _Command(await self._backend.wrap(job, cleanup), job, boundary, watch, self._untold)
             except OSError as error:
@@ -92,11 +88,6 @@ class Runner:
                 " sandbox.filesystem.denyRead does, add it to sandbox.filesystem.allowRead."
             )
         return plan
-
-    def _environment(self, env: Mapping[str, str], hidden: Iterable[str]) -> dict[str, str]:
-        patterns = (*PROVIDER_KEYS, *hidden)
-        kept = {name: value for name, value in env.items() if not any(fnmatchcase(name, glob) for glob in patterns)}
-        return kept | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temp) | {"CAPGRAPH_SANDBOX": self._backend.name}
 
     def _proxy(self, boundary: Boundary, authorise: "Authorise | None", cleanup: AsyncExitStack) -> "Proxy":
         from capgraph.sandbox.gate import Gate
@@ -176,8 +167,10 @@ class _Command:
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         if failure := self._wrapped.failure(status, output):
             raise ToolError(f"The sandbox failed, and the command did not run: {failure}. Try `capgraph doctor`.")
-        self._told, self._has_ended = self._watch.settle(), status is not None
-        earlier, self._untold[:] = list(self._untold), []
+        self._told = self._watch.settle()
+        self._has_ended = status is not None
+        earlier = self._untold.copy()
+        self._untold.clear()
         layout, cwd, proxy = self._job.layout, self._job.cwd, self._job.proxy
         blocked = blocked_paths(output, cwd, self._boundary, layout)
         network = (proxy.notes if proxy else []) or blocked_connections(output, status, self._boundary)

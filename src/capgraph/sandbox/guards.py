@@ -21,10 +21,10 @@ from capgraph.system.files import LocalFiles
 AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
 """Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""
 
-AT_ANY_DEPTH = frozenset({".git", ".claude", ".capgraph", ".mcp.json", "capgraph.toml", "capgraph.local.toml"})
+AT_ANY_DEPTH = frozenset({".git", ".claude", ".mcp.json", "capgraph.toml", "capgraph.snapshot.json"})
 
 _PACKAGES = frozenset({"node_modules", "site-packages"})
-_POLICY_FOLDERS = (".claude", ".capgraph", "hooks")
+_POLICY_FOLDERS = (".claude", "hooks")
 _WORKING_SPACE = frozenset({"worktrees", "plans", "memory", "projects", "plugins"})
 
 

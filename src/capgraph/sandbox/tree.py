@@ -35,6 +35,10 @@ class _Listing(msgspec.Struct, array_like=True, gc=False):
     wanted: tuple[str, ...] = ()
     readable: bool = True
 
+    @property
+    def is_notable(self) -> bool:
+        return bool(self.wanted) or not self.readable
+
 
 class _Saved(msgspec.Struct):
     globs: frozenset[str]
@@ -83,7 +87,7 @@ class Tree:
         self._stop_watching()
         self._globs, self._listings = saved.globs, saved.listings
         self._is_wanted = re.compile("|".join(map(fnmatch.translate, saved.globs)) or "(?!)", re.IGNORECASE).match
-        self._notable = {folder for folder, one in saved.listings.items() if one.wanted or not one.readable}
+        self._notable = {folder for folder, one in saved.listings.items() if one.is_notable}
         self._unwatched = set(saved.listings)
 
     def _stop_watching(self) -> None:
@@ -126,12 +130,18 @@ class Tree:
             return [folder] if new else []
         if new is None:
             return []
-        (self._unwatched.discard if watched and new.readable else self._unwatched.add)(folder)
+        if watched and new.readable:
+            self._unwatched.discard(folder)
+        else:
+            self._unwatched.add(folder)
         if new is old:
             return []
         self._listings[folder] = new
         self._unsaved += 1
-        (self._notable.add if new.wanted or not new.readable else self._notable.discard)(folder)
+        if new.is_notable:
+            self._notable.add(folder)
+        else:
+            self._notable.discard(folder)
         for name in set(old.folders if old else ()).difference(new.folders):
             self._forget(os.path.join(folder, name))
         inside = (os.path.join(folder, name) for name in new.folders)
