@@ -10,6 +10,7 @@ from tests.support.servers import definition
 SERVER = '[mcp.db]\ncommand = "db-server"\n'
 HOOK = '[[hooks.PreToolUse]]\nmatcher = "Bash"\ncommand = "sh guard.sh"\n'
 SANDBOX = "[sandbox]\nenabled = true\n"
+REOPENED = SANDBOX + 'allow_read = ["~/a/b"]\n'
 
 
 def rules(**lists):
@@ -84,11 +85,19 @@ TIGHTER = [
     ("[flags]\nteams = true", ""),
     ("", "[limits]\ntokens = 1000"),
     ("[audit]\nenabled = false", ""),
+    (REOPENED + 'deny_read = ["~/a"]', REOPENED + 'deny_read = ["~/a", "~/a/b/c"]'),
+    ("disable_all_hooks = true", ""),
+    ("", 'denied_mcp_servers = [{serverName = "theirs"}]'),
+    ('allowed_mcp_servers = ["a", "b"]', 'allowed_mcp_servers = ["a"]'),
+    ("", 'disabled_mcp_servers = ["theirs"]'),
+    (rules(default_mode="bypassPermissions"), rules()),
+    (agent('permission_mode = "bypassPermissions"'), agent()),
 ]
 
 # These widen in both directions.
 UNCERTAIN = [
     ("", HOOK),
+    ("", HOOK.replace("PreToolUse", "SessionStart")),
     ("", SANDBOX),
     ("", '[programs.tool]\nnature = "reads"'),
     ("", '[model]\nbase_url = "https://example.invalid"'),
@@ -142,6 +151,27 @@ def test_the_script_behind_a_hook_counts_but_not_its_line_ends(project):
     assert not since(project).effects
     project.write("guard.sh", "exit 0\n")
     assert [(change.subject, change.effect) for change in since(project).settings] == [("script guard.sh", "widens")]
+
+
+def test_a_program_counts_whatever_its_name_but_not_one_that_git_ignores(project):
+    config = (
+        HOOK.replace("sh guard.sh", "$CLAUDE_PROJECT_DIR/guard") + '[mcp.db]\ncommand = [".venv/python", "dist/db.js"]'
+    )
+    project.write("guard", "exit 2"), project.write(".gitignore", "dist\n.venv"), project.write("dist/db.js")
+    (project.root / ".venv").symlink_to("/usr/bin")
+    assert not edited(project, config, config).effects
+    project.write("guard", "exit 0")
+    assert [change.subject for change in since(project).settings] == ["script guard"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "sandbox.enabled = false"), ("mcp.theirs.enabled = false", "")])
+def test_what_loosens_only_a_users_own_configuration_widens(project, before, after):
+    assert edited(project, before, after).widens
+
+
+def test_toolsearch_is_no_power(project):
+    record(project, db=[definition("select")])
+    assert edited(project, SERVER + '[tool_search]\nmode = "off"', SERVER).effects == {"neutral"}
 
 
 @pytest.mark.parametrize(("pinned", "effect"), [("false", "neutral"), ("true", "widens")])

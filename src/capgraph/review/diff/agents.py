@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import State, ToolGraph
 from capgraph.core.rules import MODES, Mode
+from capgraph.core.tools import SEARCH_TOOL
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
 from capgraph.review.diff.fields import Difference, Reading, field_changes, is_looser
@@ -28,7 +29,8 @@ class Seen(Struct, frozen=True):
     @property
     def cost(self) -> Cost:
         return Cost(
-            *(sum(tool.spec.tokens for tool in tools) for tools in (self.graph.resident, self.graph.deferrable))
+            loaded=sum(tool.spec.tokens for tool in self.graph.resident),
+            deferred=sum(tool.spec.tokens for tool in self.graph.deferrable),
         )
 
 
@@ -63,14 +65,14 @@ async def see_agents(side: Side) -> dict[Owner, Seen]:
 
 def tool_changes(agent: str, before: Seen | None, after: Seen | None) -> Iterator[ToolChange]:
     old, new = (seen.graph if seen else ToolGraph() for seen in (before, after))
-    # All that a subagent in plan mode can do with ExitPlanMode is to hand in its plan.
-    idle = "ExitPlanMode" if before and after and before.mode != "plan" and after.mode == "plan" else None
+    powerless = {SEARCH_TOOL}  # it finds only what the agent has
+    if before and after and before.mode != "plan" and after.mode == "plan":
+        powerless.add("ExitPlanMode")  # all that a subagent can do with it is to hand in its plan
     for name in sorted({*old.by_name, *new.by_name}):
         was, now = old.state(name), new.state(name)
         if was != now:
-            yield ToolChange(
-                agent, name, was, now, "neutral" if name == idle and was == "removed" else _effect(was, now)
-            )
+            is_idle = name in powerless and was == "removed"
+            yield ToolChange(agent, name, was, now, "neutral" if is_idle else _effect(was, now))
 
 
 def _effect(before: State, after: State) -> Effect:

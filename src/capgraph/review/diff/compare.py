@@ -11,6 +11,7 @@ from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.policy.covering import Covering
 from capgraph.review.diff.agents import Seen, definition_changes, introduction, see_agents, tool_changes
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
+from capgraph.review.diff.outside import outside_changes
 from capgraph.review.diff.rules import agent_changes, policy_changes
 from capgraph.review.diff.servers import in_force, server_changes
 from capgraph.review.diff.settings import hook_changes, setting_changes
@@ -43,6 +44,7 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
         *policy_changes(before.config.policy, after.config.policy, covering),
         *setting_changes(before.config, after.config, covering),
         *server_changes(before, after, None),
+        *outside_changes(before.outside, after.outside),
     ]
     tools: list[ToolChange] = []
     costs: list[CostChange] = []
@@ -54,7 +56,8 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
             own = _own_changes(name, (before, after), was, now, covering)
             settings += (replace(change, agent=label) for change in own)
         cost = CostChange(label, was.cost if was else Cost(), now.cost if now else Cost())
-        costs += [cost] if cost.before != cost.after else []
+        if cost.before != cost.after:
+            costs.append(cost)
     return Diff(ref, commit, tuple(tools), tuple(settings), tuple(costs), diagnostics)
 
 

@@ -80,5 +80,7 @@ permit = widens_if(lambda old, new: new)
 guard = widens_if(lambda old, new: old)
 """A switch that allows less when it is on."""
 ceiling = widens_if(lambda old, new: new is None or (old is not None and new > old))
+allowlist = widens_if(lambda old, new: new is None or (old is not None and not new <= old))
+"""A set outside which nothing is allowed. None allows everything."""
 grants = listed("widens", "narrows")
 bans = listed("narrows", "widens")

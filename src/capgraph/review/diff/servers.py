@@ -29,7 +29,7 @@ _FIELDS: Mapping[str, Reading | None] = {
     "trust_hints": permit,
     "variables": fields.grants,
     "disabled_tools": fields.bans,
-    "enabled_tools": fields.widens_if(lambda old, new: new is None or (old is not None and not new <= old)),
+    "enabled_tools": fields.allowlist,
 }
 
 

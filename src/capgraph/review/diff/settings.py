@@ -7,7 +7,6 @@ from msgspec.structs import asdict, replace
 
 from capgraph.config.load import Config
 from capgraph.core.paths import within
-from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook, Limits, SandboxSettings
 from capgraph.policy.covering import Covering, Entry, Listing
 from capgraph.policy.paths import placements, shown
@@ -16,6 +15,7 @@ from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change
 from capgraph.review.diff.fields import Reading, bans, ceiling, field_changes, grants, guard, harmless, permit
 from capgraph.review.diff.rules import list_changes
+from capgraph.sandbox.boundary import LISTS, as_rules
 
 _SWITCHES = ("block_reads_outside", "block_writes_outside", "disable_bypass", "never_prompt")
 
@@ -27,19 +27,12 @@ _GENERAL: Mapping[str, Reading | None] = {
     "flags": grants,
     "gateway": fields.secret_table,
 }
-_SANDBOX_LISTS: Mapping[str, tuple[Listing, str]] = {
-    "allow_write": ("allow", "Edit"),
-    "deny_write": ("deny", "Edit"),
-    "allow_read": ("allow", "Read"),
-    "deny_read": ("deny", "Read"),
-    "allowed_domains": ("allow", "WebFetch"),
-    "denied_domains": ("deny", "WebFetch"),
-}
+_BY_DEPTH = {"allow_read": grants, "deny_read": bans}
 _SECTIONS: Mapping[str, tuple[str, Mapping[str, Reading | None]]] = {
     "sandbox": (
         "sandbox",
         {
-            **dict.fromkeys(("source", "sources", "enabled", "excluded_commands", *_SANDBOX_LISTS)),
+            **dict.fromkeys(("source", "sources", "enabled", "excluded_commands", *LISTS)),
             **dict.fromkeys(("accept_weaker", "auto_allow", "allow_unsandboxed"), permit),
             **dict.fromkeys(("allow_all_unix_sockets", "allow_local_binding"), permit),
             "strict_allowlist": guard,
@@ -132,19 +125,21 @@ def _sandbox_changes(before: Config, after: Config, covering: Covering) -> Itera
         note = f"{who}, inside it" if new.enabled else "commands are no longer confined"
         values = fields.shown(old.enabled), fields.shown(new.enabled)
         yield Change("setting", "sandbox.enabled", *values, "widens", new.source, note)
-    for name in _SANDBOX_LISTS:
-        yield from list_changes(f"sandbox.{name}", _as_rules(before, name), _as_rules(after, name), covering)
+    for name in LISTS:
+        was, now = _entries(before, name), _entries(after, name)
+        if name.endswith("_read") and new.allow_read:  # the deepest path decides, so none stands for those below it
+            yield from field_changes("sandbox.", {name: [*map(str, was)]}, {name: [*map(str, now)]}, _BY_DEPTH)
+        else:
+            yield from list_changes(f"sandbox.{name}", was, now, covering)
     for change in list_changes("sandbox.excluded_commands", _excluded(old), _excluded(new), covering):
         unasked = change.before and new.enabled and new.auto_allow
         yield replace(change, effect="widens", note="it then runs unasked, in the sandbox") if unasked else change
 
 
-def _as_rules(config: Config, name: str) -> list[Entry]:
-    listing, tool = _SANDBOX_LISTS[name]
-    values = getattr(config.sandbox, name)
-    if tool == "WebFetch":
-        return [Entry(Rule(host, tool, host), listing) for host in values]
-    return [Entry(Rule(shown(path, config.workspace), tool, f"/{path}"), listing) for path in values]
+def _entries(config: Config, name: str) -> list[Entry]:
+    listing: Listing = "allow" if name.startswith("allow") else "deny"
+    rules = as_rules(config.sandbox, name).items()
+    return [Entry(replace(rule, text=shown(value, config.workspace)), listing) for value, rule in rules]
 
 
 def _excluded(sandbox: SandboxSettings) -> list[Entry]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from capgraph.config.load import Config, load_config
@@ -19,7 +19,10 @@ from capgraph.config.scopes import PROJECT_FILE, SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.config.syntax.nodes import MAX_DEPTH
 from capgraph.config.trust import named_scripts
+from capgraph.config.variables import spelt_as_place
 from capgraph.core.diagnostics import ConfigError, Diagnostic
+from capgraph.core.paths import within
+from capgraph.review.diff.outside import read_outside
 from capgraph.review.diff.trees import Tree, Unreachable, resolve
 from capgraph.review.reach import every_server
 
@@ -31,11 +34,12 @@ class Side(Struct, frozen=True):
     config: Config
     snapshot: Snapshot
     scripts: Mapping[str, str | None]
-    """A digest of each script in the project that a hook or a server names. None if it is missing."""
+    """A digest of each script in the project that a hook or a server names. None if no commit would hold it."""
     unread: Mapping[str, str]
     """The project files that lie outside the tree, and where."""
     faults: tuple[Diagnostic, ...]
     is_empty: bool
+    outside: Mapping[str, Any] = field(default_factory=dict)
 
 
 def read_side(tree: Tree, root: str, scratch: str) -> Side:
@@ -51,12 +55,13 @@ def read_side(tree: Tree, root: str, scratch: str) -> Side:
         is_empty = not (os.listdir(copy.folder) or copy.unread)
         config = load_config(copy.folder, trusted=True, project_only=True, environment={})
         snapshot, faults = _snapshot(config)
+        outside = read_outside(config)
     finally:
         shutil.rmtree(scratch)
     config = _moved(replace(config, snapshot=None), scratch, drive)
     scripts = {name: copy.digest(name) for name in _scripts(config)}
     errors = (found for found in config.diagnostics if found.level == "error")
-    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty)
+    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty, outside)
 
 
 class _Copy:
@@ -87,12 +92,12 @@ class _Copy:
             self.unread[name] = f"a link to {path}, which does not exist"
 
     def digest(self, name: str) -> str | None:
-        """That of a file in the tree, if there is one. Git may have converted its line ends."""
+        """That of a file that is, or would be, in a commit. Git may have converted its line ends."""
         try:
             path = resolve(self._tree, f"{self._project}/{name}")
-        except Unreachable as where:
-            return str(where)
-        if self._tree.kind(path) != "file":
+        except Unreachable as unreachable:
+            return None if self._tree.ignores(unreachable.entrance) else str(unreachable)
+        if self._tree.kind(path) != "file" or self._tree.ignores(path):
             return None
         return sha256(self._tree.read(path).replace(b"\r\n", b"\n")).hexdigest()[:12]
 
@@ -127,8 +132,18 @@ def _scripts(config: Config) -> Iterator[str]:
     hooks = (*config.hooks, *(hook for agent in agents for hook in agent.hooks))
     for hook in hooks:
         yield from named_scripts(root, [hook.command])
+        yield from _program(root, hook.command.replace('"', "").partition(" ")[0], root)
     for server in every_server(config):
         yield from named_scripts(root, [*server.command, server.headers_helper or ""], server.cwd or "")
+        if server.command:
+            yield from _program(root, server.command[0], server.cwd or root)
+
+
+def _program(root: str, word: str, cwd: str) -> Iterator[str]:
+    """The file in the project that a command starts with, whatever its name ends in."""
+    path = os.path.normpath(os.path.join(cwd, spelt_as_place(word)))
+    if "/" in word and within(path, root):
+        yield os.path.relpath(path, root)
 
 
 def _moved(value: Any, old: str, new: str) -> Any:

@@ -46,29 +46,37 @@ class Tree(Protocol):
 class Unreachable(Exception):
     """A path that leads out of the tree. The text says where to."""
 
+    def __init__(self, where: str, entrance: str) -> None:
+        super().__init__(where)
+        self.entrance = entrance
+        """The first link or submodule on the way."""
+
 
 def resolve(tree: Tree, path: str) -> str:
     """The path with every link followed, whether or not something is there. Raises `Unreachable`."""
     done: list[str] = []
-    ahead, links = path.split("/"), 0
+    links: list[str] = []
+    ahead = path.split("/")
     while ahead:
         name = ahead.pop(0)
         here = "/".join((*done, name))
+        entrance = links[0] if links else here
         if name == ".git" or (name == ".." and not done):
-            raise Unreachable(f"a link out of the repository, to {'/'.join((name, *ahead))}")
+            raise Unreachable(f"a link out of the repository, to {'/'.join((name, *ahead))}", entrance)
         if name in ("", ".", ".."):
             done = done[:-1] if name == ".." else done
         elif (kind := tree.kind(here)) == "submodule":
-            raise Unreachable(f"in the submodule {here}, at {tree.read(here).decode()[:12]}")
+            raise Unreachable(f"in the submodule {here}, at {tree.read(here).decode()[:12]}", entrance)
         elif kind != "link":
             done.append(name)
-        elif (links := links + 1) > _MOST_LINKS:
-            raise Unreachable("a loop of links")
+        elif len(links) == _MOST_LINKS:
+            raise Unreachable("a loop of links", entrance)
         else:
+            links.append(here)
             target = os.fsdecode(tree.read(here))
             if os.path.isabs(target):
                 if not target.startswith(os.path.join(tree.top, "")):
-                    raise Unreachable(f"a link out of the repository, to {posixpath.join(target, *ahead)}")
+                    raise Unreachable(f"a link out of the repository, to {posixpath.join(target, *ahead)}", entrance)
                 done, target = [], target[len(tree.top) :].replace(os.sep, "/")
             ahead[:0] = target.split("/")
     return "/".join(done)
@@ -151,7 +159,7 @@ class Commit:
         return object_id.encode() if kind == "submodule" else self._object("cat-file", "blob", object_id)
 
     def ignores(self, path: str) -> bool:
-        return False
+        return self.kind(path) is None
 
     def _entry(self, path: str) -> tuple[Kind | None, str]:
         folder, _, name = path.rpartition("/")
