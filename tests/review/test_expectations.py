@@ -71,6 +71,7 @@ async def test_each_table_has_its_own_standpoint(project):
     project.agent("a", mcpServers=[{"own": entry(["x"])}])
     tables = [
         'sees = "Agent"\ndoes_not_see = ["PowerShell", "mcp__own__x", "SendMessage"]\ndeferred = "WebFetch"',
+        'does_not_see = "mcp__own"',
         'agent = "a"\nsees = "mcp__own__x"\ndoes_not_see = "Agent"',
         'agent = "a"\nrole = "fork"\nsees = ["mcp__own__x", "Agent"]',
         'platform = "windows"\nloaded = "PowerShell"',
@@ -78,7 +79,7 @@ async def test_each_table_has_its_own_standpoint(project):
         'mode = "acceptEdits"\ntool = "Write"\nallow = "a.txt"\nask = { file_path = ".git/config" }',
     ]
     tried = await results(project, "".join(f"[[expect]]\n{table}\n" for table in tables))
-    assert len(tried) == 14 and [result for result in tried if not result.passed] == []
+    assert len(tried) == 15 and [result for result in tried if not result.passed] == []
 
 
 async def test_a_server_or_a_glob_stands_for_each_of_its_tools(project):

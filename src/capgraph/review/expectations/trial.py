@@ -1,6 +1,6 @@
 """Setting expectations against the real graph and the real policy. No model is asked, and no call runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from capgraph.core.graph import Node, State, ToolGraph
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
-from capgraph.core.tools import Catalogue
+from capgraph.core.tools import Catalogue, Json, ServerStatus, ToolInfo
 from capgraph.policy.names import ToolNames
 from capgraph.review.expectations.reading import Expectation, Standpoint
 from capgraph.review.reach import Reach
@@ -51,12 +51,12 @@ async def try_all(runtime: Runtime, expectations: Sequence[Expectation], default
     return [results[at] for at in sorted(results)]
 
 
-async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -> set[str]:
+async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -> list[ToolInfo]:
     """One agent may be expected not to see another's own tools, which then have to exist."""
     shared = {tool.name for tool in runtime.catalogue.tools}
     if all(each.tool in shared for each in expectations if each.wanted in ("does_not_see", "deny")):
-        return set()
-    return {tool.name for catalogue in (await Reach.of(runtime)).inline.values() for tool in catalogue.tools}
+        return []
+    return [tool for catalogue in (await Reach.of(runtime)).inline.values() for tool in catalogue.tools]
 
 
 def _environment(usual: Environment, standpoint: Standpoint) -> Environment:
@@ -71,12 +71,16 @@ def _environment(usual: Environment, standpoint: Standpoint) -> Environment:
 
 
 async def _try_from(
-    runtime: Runtime, at: Standpoint, default: Standpoint, expectations: Sequence[Expectation], elsewhere: set[str]
+    runtime: Runtime,
+    at: Standpoint,
+    default: Standpoint,
+    expectations: Sequence[Expectation],
+    elsewhere: Sequence[ToolInfo],
 ) -> list[Result]:
     try:
         actor = actor_for(runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode)
     except CapgraphError as error:
-        return [Result(each, False, None, str(error)) for each in expectations]
+        return [_cannot_tell(each, str(error)) for each in expectations]
     owner = actor.parent if actor.role == "fork" and actor.parent else actor
     await owner.open(require=False)
     try:
@@ -86,43 +90,59 @@ async def _try_from(
         await owner.aclose()
 
 
-def _try(actor: Actor, expectation: Expectation, elsewhere: set[str]) -> Result:
+def _try(actor: Actor, expectation: Expectation, elsewhere: Sequence[ToolInfo]) -> Result:
+    """`elsewhere` are the agents' own tools, which exist though this one may not have them."""
     graph = actor.graph
     node = graph.explain(graph.wire_name(expectation.tool))
-    if node.tool is None and expectation.input is None and (result := _try_each(graph, expectation)):
-        return result
-    why = _why(node)
-    if node.tool is None and expectation.tool not in elsewhere:  # or a misspelt name would pass for a hidden tool
-        return Result(expectation, False, None, why)
+    exists = node.tool is not None or any(tool.name == expectation.tool for tool in elsewhere)
+    if not exists:  # a misspelt name must not pass for a hidden tool
+        result = _try_each(graph, expectation, elsewhere) if expectation.input is None else None
+        return result or _cannot_tell(expectation, _why(node))
     if expectation.input is None:
-        return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, why)
-    if problem := next(_stray_fields(actor.resolve(node.name), expectation), None):
-        return Result(expectation, False, None, problem)
+        return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, _why(node))
+    return _try_call(actor, node.name, expectation.input, expectation)
+
+
+def _try_call(actor: Actor, name: str, given: Json | str, expectation: Expectation) -> Result:
+    if problem := _stray_field(actor.resolve(name), given):
+        return _cannot_tell(expectation, f"{expectation.tool} {problem}")
     try:
-        decision = calls.check(actor, node.name, expectation.input)
+        decision = calls.check(actor, name, given)
     except CapgraphError as error:
-        return Result(expectation, False, None, str(error))
+        return _cannot_tell(expectation, str(error))
     why = str(decision).partition(": ")[2]
     if decision.fault:  # its verdict is deny, but no rule said so
-        return Result(expectation, False, None, why)
+        return _cannot_tell(expectation, why)
     by_rule = expectation.rule in (None, *(reason.rule.text for reason in decision.deciding if reason.rule))
     return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
 
 
-def _try_each(graph: ToolGraph, expectation: Expectation) -> Result | None:
+def _try_each(graph: ToolGraph, expectation: Expectation, elsewhere: Sequence[ToolInfo]) -> Result | None:
     """A server's name or a glob stands for each tool that it matches. None if there is none."""
     rule = Rule(expectation.tool, expectation.tool)
     names = ToolNames([rule])
     nodes = [node for node in graph.nodes if node.tool and names.match(node.tool)]
+    nodes = nodes or [graph.explain(tool.name) for tool in elsewhere if names.match(tool)]
     if not nodes:
         return None
-    servers = servers_named(rule, Catalogue((), graph.servers)) or graph.servers
-    may_match_more = "mcp__".startswith(rule.tool.partition("*")[0][:5])
-    if may_match_more and (down := [each for each in servers if each.state not in ("connected", "blocked")]):
-        return Result(expectation, False, None, f"server {down[0].name} is {down[0].state}, and may offer more")
+    if server := _silent_server(rule, graph):
+        return _cannot_tell(expectation, f"server {server.name} is {server.state}, and may offer more")
     odd = next((node for node in nodes if node.state not in _SATISFYING[expectation.wanted]), None)
     node = odd or nodes[0]
     return Result(expectation, odd is None, node.state, f"{node.name}: {_why(node)}")
+
+
+def _silent_server(rule: Rule, graph: ToolGraph) -> ServerStatus | None:
+    """One that has not listed its tools, any of which the rule might match."""
+    start = rule.tool.partition("*")[0]
+    if not (start.startswith("mcp__") or "mcp__".startswith(start)):
+        return None
+    servers = servers_named(rule, Catalogue((), graph.servers)) or graph.servers
+    return next((server for server in servers if server.state not in ("connected", "blocked")), None)
+
+
+def _cannot_tell(expectation: Expectation, why: str) -> Result:
+    return Result(expectation, False, None, why)
 
 
 def _why(node: Node) -> str:
@@ -130,11 +150,13 @@ def _why(node: Node) -> str:
     return f"{step}; {step.remedy}" if step.remedy else str(step)
 
 
-def _stray_fields(tool: Tool | None, expectation: Expectation) -> Iterator[str]:
+def _stray_field(tool: Tool | None, given: Json | str) -> str | None:
     """Most schemas let a misspelt field pass, and the call would then be another than was meant."""
     known = tool.schema.get("properties") if tool else None
-    for field in expectation.input if known and isinstance(expectation.input, dict) else ():
-        if known and field not in known:
+    if not known or isinstance(given, str):
+        return None
+    for field in given:
+        if field not in known:
             near = did_you_mean(field, known)
-            hint = f"did you mean {near}?" if near else f"it has {', '.join(known)}"
-            yield f"{expectation.tool} has no field {field}; {hint}"
+            return f"has no field {field}; " + (f"did you mean {near}?" if near else f"it has {', '.join(known)}")
+    return None
