@@ -174,6 +174,12 @@ async def test_a_main_thread_that_names_a_family_needs_no_other_model(project, m
     assert run.model.requests[0].model.startswith("claude-haiku-")
 
 
+async def test_a_loop_of_your_own_may_name_a_family(project):
+    async with Session(project) as session:
+        request = (await session.agent()).request("anthropic", [{"role": "user", "content": "Hi."}], model="sonnet")
+    assert request["model"].startswith("claude-sonnet-")
+
+
 async def test_tokens_are_bounded_though_the_server_reports_none(project):
     project.write("capgraph.toml", "[limits]\ntokens = 5000")
     bare = {"content": [{"type": "tool_use", "name": "Glob", "input": {"pattern": "*"}}]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from capgraph.core.agents import AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.graph import ToolGraph, plain_name
-from capgraph.core.messages import ToolResult, Usage
+from capgraph.core.messages import Usage
 from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Hook, Model
@@ -28,6 +28,7 @@ from capgraph.policy.policy import Policy
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
     from capgraph.agents.transcript import Record, Transcript
+    from capgraph.executor.caller import Work
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 
@@ -201,7 +202,7 @@ class Actor:
         if self.transcript:
             self.transcript.write(record)
 
-    def start_task(self, description: str, work: Callable[[Callable[[str], None]], Awaitable[ToolResult]]) -> str:
+    def start_task(self, description: str, work: Work) -> str:
         return self.tasks.start(description, work).id
 
     @cached_property

@@ -72,8 +72,10 @@ class Agent:
         actor = self._actor
         if format not in FORMATS.values():
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
-        if self._overlay is None or format != actor.model.format or model not in (None, actor.model.id):
-            actor.model = actor.tree.models.named(model or actor.definition.model, format=format)
+        models = actor.tree.models
+        named = models.resolved(model, format) if model else None
+        if self._overlay is None or format != actor.model.format or named not in (None, actor.model):
+            actor.model = named or models.named(actor.definition.model, format=format)
             self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
         self._sent = actor.graph

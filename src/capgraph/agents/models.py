@@ -48,6 +48,16 @@ class Models:
         self.settings = replace(before, provider=provider or before.provider, base_url=base_url or before.base_url)
         self._api_key = api_key or self._api_key
 
+    def resolved(self, name: str | None, format: Format | None) -> Model:
+        """The model that a user names, with its abilities."""
+        settings, search = self.settings, self._runtime.environment.search
+        if name and name == self.last_run.id:
+            settings = replace(settings, provider=settings.provider or self.last_run.provider)
+        model = resolve_model(settings, search, format=format, id=name)
+        if model.format == "anthropic" and (family := _family(model.id)):  # as in `--model sonnet`
+            return resolve_model(settings, search, format="anthropic", id=_from_environment(family) or FAMILIES[family])
+        return model
+
     def named(self, name: str | None, *, parent: Model | None = None, format: Format | None = None) -> Model:
         """The model that a definition or a call names, behind this tree's provider.
 
@@ -55,13 +65,13 @@ class Models:
         """
         if format is None and parent and parent.id:
             format = parent.format
-        usual = parent or self._resolved(self.settings.id or self.last_run.id, format)
+        usual = parent or self.resolved(self.settings.id or self.last_run.id, format)
         if not name or name == "inherit":
             return usual
         if family := _family(name):
             member = self._member(family, usual)
-            return self._resolved(member, usual.format) if member else usual
-        return self._resolved(name, format)
+            return self.resolved(member, usual.format) if member else usual
+        return self.resolved(name, format)
 
     def stand_in_note(self, name: str | None, model: Model) -> str | None:
         """What to tell the user, once, when an agent that names a family runs on some other model."""
@@ -78,7 +88,7 @@ class Models:
         """
         from capgraph.providers.settings import with_environment
 
-        id = self._resolved(name or self.settings.id or self.last_run.id, None).id or None
+        id = self.resolved(name or self.settings.id or self.last_run.id, None).id or None
         last = self.last_run if id == self.last_run.id else ModelSettings()
         settings = with_environment(replace(self.settings, id=id, provider=self.settings.provider or last.provider))
         if settings.provider == last.provider:  # or a local model's conversation would go to the provider's own host
@@ -86,7 +96,7 @@ class Models:
         self.settings = settings
         model = self.named(None if name else asked_for)
         if not model.id and model.format == "anthropic" and _family(asked_for or ""):
-            model = self._resolved(asked_for, model.format)
+            model = self.resolved(asked_for, model.format)
         self.provider(model)
         return model
 
@@ -103,15 +113,6 @@ class Models:
             return None
         other_claude = usual.id.startswith("claude-") and family not in usual.id
         return _from_environment(family) or (FAMILIES[family] if other_claude else None)
-
-    def _resolved(self, name: str | None, format: Format | None) -> Model:
-        settings, search = self.settings, self._runtime.environment.search
-        if name and name == self.last_run.id:
-            settings = replace(settings, provider=settings.provider or self.last_run.provider)
-        model = resolve_model(settings, search, format=format, id=name)
-        if model.format == "anthropic" and (family := _family(model.id)):  # as in `--model sonnet`
-            return resolve_model(settings, search, format="anthropic", id=_from_environment(family) or FAMILIES[family])
-        return model
 
 
 def _family(name: str) -> str | None:

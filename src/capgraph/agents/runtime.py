@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -108,14 +108,21 @@ class Runtime:
 
     def reconfigure(self, config: Config) -> None:
         """Go by an edited configuration from the next decision on. Servers that it adds or changes wait for `start`."""
-        self.config, made = config, vars(self)
+        self.config = config
         self.environment = replace(self.environment, flags=config.flags, search=config.search, roles=config.roles)
-        made.pop("snapshot", None)
+        self._forget("snapshot")
         self._snapshot_faults = ()
-        if pool := made.get("pool"):
+        if pool := self._if_made("pool"):
             pool.configure(config.servers, self.snapshot.of(None))
         else:
-            made.pop("pool", None)
+            self._forget("pool")
+
+    def _if_made(self, part: str) -> Any:
+        """A cached property's value, or None where reading it would make one."""
+        return vars(self).get(part)
+
+    def _forget(self, part: str) -> None:
+        vars(self).pop(part, None)
 
     @cached_property
     def executor(self) -> Executor:
@@ -188,11 +195,10 @@ class Runtime:
         """End the agents first and what they use after them. One step's failure skips no other."""
         from contextlib import AsyncExitStack
 
-        made = vars(self)
         async with AsyncExitStack() as stack:
-            if "executor" in made:
-                stack.callback(self.executor.close)
-            for part in (*self.services, made.get("pool"), *self.tools.values()):
+            if executor := self._if_made("executor"):
+                stack.callback(executor.close)
+            for part in (*self.services, self._if_made("pool"), *self.tools.values()):
                 if close := getattr(part, "aclose", None):
                     stack.push_async_callback(close)
             for actor in self.actors.values():

@@ -3,15 +3,14 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from capgraph.agents.transcript import Delivered, Posted, Record, TaskStarted
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
-
-Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
+from capgraph.executor.caller import Work
 
 _TAIL = 20_000
 """Characters of a task's output that are kept while it runs, and that the notice of its end holds."""
