@@ -19,7 +19,8 @@ from capgraph.core.text import counted
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _LIVE_ROWS = 16
 _BAR = 10
-_SHOWN_ELSEWHERE = frozenset({"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TodoWrite"})
+_DIALOGS = frozenset({"AskUserQuestion", "ExitPlanMode"})
+_SHOWN_ELSEWHERE = _DIALOGS | {"Agent", "EnterPlanMode", "TodoWrite"}
 _CHANGES = frozenset({"Edit", "Write", "NotebookEdit"})
 _ENDINGS = {"done": "finished", "limit": "stopped at a limit", "error": "failed", "cancelled": "was cancelled"}
 
@@ -126,6 +127,8 @@ class Activity:
     def _end_call(self, agent: LiveAgent, event: events.CallFinished) -> None:
         live, name = agent.calls.pop(event.call.id, None), event.call.name
         asked, root = bool(live and live.asked), self._main.workspace.root
+        if name in _DIALOGS:
+            self._after_call = False
         if event.agent != self._main.id:
             if asked or name in _CHANGES or (event.decision and event.decision.verdict != "allow"):
                 self._list(*finished_call(event, root, who=agent.name, seen=asked))

@@ -22,6 +22,7 @@ Page = Iterable[RenderableType]
 
 _COMMAND = re.compile(r"(/[A-Za-z]*)(?:\s+(.*))?", re.DOTALL)
 """A message may start with a path, such as /etc/hosts."""
+_OTHER_NAMES = {"/": "/help", "/quit": "/exit"}
 _MOST_COMPLETIONS = 200
 _MODES: Mapping[Mode, str] = {
     "plan": "refuses whatever might change something",
@@ -59,6 +60,7 @@ def is_command(text: str) -> bool:
 def run_command(actor: Actor, text: str, width: int) -> list[RenderableType]:
     """Raises `Leaving`."""
     name, *argument = text.split(maxsplit=1)
+    name = _OTHER_NAMES.get(name, name)
     try:
         if name not in COMMANDS:
             near = did_you_mean(name, COMMANDS)
