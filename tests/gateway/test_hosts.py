@@ -131,3 +131,23 @@ async def test_only_an_acceptance_lets_a_call_run(project, log):
             client.send(id=question["id"], **answer)
             await client.receive(lambda message: message.get("id") == "call")
     assert log.calls == ["publish"]
+
+
+async def test_the_hosts_entry_for_the_gateway_is_also_among_the_gateways_servers(project, log):
+    program, *arguments = map(str, project.command("serve"))
+    servers = {"capgraph": {"command": program, "args": arguments}, "wiki": entry(log=log)}
+    project.write(".mcp.json", {"mcpServers": servers})
+    async with over_stdio(project, "--tool-search", "off") as client:
+        assert list(await client.tools()) == ["wiki__echo"]
+    assert log.starts == 1 and "offers nothing" not in client.served.said
+
+
+async def test_a_newer_server_sends_an_older_host_to_a_page(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["reply"], protocol="modern")}})
+    visit = {"method": "elicitation/create", "params": {"mode": "url", "message": "Pay", "url": "https://wiki.test"}}
+    asking = {"resultType": "input_required", "inputRequests": {"visit": visit}}
+    options = ("--tool-search", "off", "--allow", "mcp__wiki")
+    async with over_stdio(project, *options, capabilities={"elicitation": {"url": {}}}) as client:
+        client.send(id="call", **calling("wiki__reply", result=asking))
+        question = await client.receive(lambda message: message.get("method") == "elicitation/create")
+    assert question["params"]["url"] == "https://wiki.test" and question["params"]["elicitationId"]

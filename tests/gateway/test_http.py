@@ -229,3 +229,22 @@ async def test_shutdown_drains(project, log, version):
         assert await served.ended() == 0
         assert len([message async for message in stream]) == (version == MODERN)
     assert not log.alive
+
+
+async def test_a_call_that_outlasts_the_drain_is_told_so(project, log):
+    project.write("capgraph.toml", "[gateway]\ndrain_seconds = 0.01")
+    async with over_http(project, *PLAIN) as served, Posting(served.url) as client:
+        call = asyncio.create_task(client.request("tools/call", name="wiki__sleep", arguments={"seconds": 60}))
+        await until(lambda: log.calls)
+        served.process.send_signal(signal.SIGTERM)
+        assert "shut down" in (await call)["error"]["message"]
+        assert await served.ended() == 0
+
+
+async def test_only_an_edit_that_is_to_keep_strangers_out_shuts_the_door_until_it_is_trusted(project):
+    async with over_http(project, trust=False) as served, Posting(served.url) as client:
+        project.write("capgraph.toml", "[gateway]\nmax_requests = 9")
+        assert await client.tools()
+        project.write("capgraph.toml", '[gateway.tokens.ci]\nagent = "main"\nenv = "CI_TOKEN"')
+        assert (await client.post(id=1, method="tools/list")).status_code == 401
+        await served.says("no token is in force")

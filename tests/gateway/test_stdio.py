@@ -34,6 +34,7 @@ async def test_junk_is_survived(project):
         assert [message["error"]["code"] for message in client.heard] == [
             *(-32700, -32700, -32600, -32600, -32600, -32700, -32700, -32600)
         ]
+        assert [message["id"] for message in client.heard if message["id"]] == [1]
         for _ in range(int(os.environ.get("FUZZ_ROUNDS", 300))):
             params = {key: chance.choice(values) for key in keys if chance.random() < 0.6}
             reply = await client.request(chance.choice(methods), **params)
@@ -65,7 +66,7 @@ def test_input_and_output_may_be_files(project):
         done = subprocess.run(project.command("serve", *PLAIN), stdin=stdin, stdout=stdout, stderr=-1, text=True)
     replies = [json.loads(line) for line in (project.root / "out").read_text().splitlines()]
     assert [tool["name"] for tool in replies[1]["result"]["tools"]] == ["wiki__echo"]
-    assert "server wiki has resources, which are not forwarded" in done.stderr
+    assert "server wiki declares resources, which are not forwarded" in done.stderr
     assert "server dead offers nothing (failed)" in done.stderr
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import random
@@ -5,6 +6,7 @@ import random
 import msgspec
 import pytest
 
+from capgraph.mcp.faults import Refusal
 from capgraph.mcp.framing import Framer
 from capgraph.mcp.peer import Peer
 
@@ -85,3 +87,18 @@ async def test_no_shape_of_message_upsets_the_peer():
     for _ in range(ROUNDS * 10):
         peer.receive({key: rng.choice(values) for key in rng.sample(["id", "method", "params", "result", "error"], 3)})
     assert not peer.closed.done()
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        ({"id": None, "error": {"code": -32700, "message": "Parse error"}}, "error -32700: Parse error"),
+        ({"id": 1, "error": "boom"}, "an error: boom"),
+        ({"id": 1, "error": {"code": -32042, "data": {"elicitations": [{"url": "https://a.test"}]}}}, "open https://a"),
+    ],
+)
+async def test_an_error_reaches_its_call_with_what_can_be_done(reply, said):
+    peer = Peer(None, None)
+    peer.send = lambda message, headers: asyncio.get_running_loop().call_soon(peer.receive, reply)
+    with pytest.raises(Refusal, match=said):
+        await peer.request("tools/call", {}, {}, progress=print)

@@ -115,6 +115,7 @@ async def test_logins_that_cannot_succeed_say_why(server):
         (remote(server), browse, 30, "access_denied"),
         (remote(server), lambda url: None, 0.05, "Timed out"),
         (remote(server, held="untrusted"), browse, 30, "untrusted"),
+        (remote(server, headers={"Authorization": "Bearer x"}), browse, 30, "would go unused"),
         (ServerConfig(name="local"), browse, 30, "not a remote one"),
     ]:
         with pytest.raises(LoginError, match=reason):

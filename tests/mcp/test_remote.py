@@ -157,3 +157,17 @@ async def test_a_response_over_the_limit_is_not_read(server, monkeypatch):
         server.access["written-down"] = "x" * 2_000
         with pytest.raises(ToolError, match="limit of 64 MB"):
             await call(pool, "mcp__s__whoami")
+
+
+async def test_a_reply_that_is_lost_or_is_not_mcp_is_put_plainly(server):
+    head = b"HTTP/1.0 200 OK\r\ncontent-type: %b\r\n\r\n"
+    troubles = {
+        b"": "hung up before it answered. The call may have taken effect",
+        head % b"text/event-stream": "hung up before it answered. The call may have taken effect",
+        head % b"application/json" + b"{}": "not valid JSON-RPC. The call may have taken effect",
+        head % b"text/html": "answered with text/html, not with MCP",
+    }
+    async with running(remote(server)) as pool:
+        for server.trouble, said in troubles.items():
+            with pytest.raises(ToolError, match=said):
+                await call(pool, "mcp__s__whoami")

@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import sys
+from urllib.parse import urljoin
 
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import OAuthSettings, ServerConfig
@@ -37,13 +38,21 @@ async def use(config):
         return status(pool).state == "connected"
 
 
+def settings(scenario, url):
+    """What a user would write under `oauth` for the scenarios that need it."""
+    if scenario == "auth/basic-cimd":
+        return OAuthSettings(client_id="https://conformance-test.local/client-metadata.json")
+    if scenario == "auth/2025-03-26-oauth-metadata-backcompat":
+        return OAuthSettings(metadata_url=urljoin(url, "/.well-known/oauth-authorization-server"))
+    return None
+
+
 async def main(url):
     given = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
     if "client_secret" in given:
         os.environ[SECRET_VARIABLE] = given["client_secret"]
-    config = ServerConfig(
-        name="suite", transport="http", url=url, oauth=OAuthSettings(client_id=given.get("client_id"))
-    )
+    oauth = settings(os.environ.get("MCP_CONFORMANCE_SCENARIO"), url) or OAuthSettings(client_id=given.get("client_id"))
+    config = ServerConfig(name="suite", transport="http", url=url, oauth=oauth)
     for _ in range(LOGINS):
         if await use(config):
             return

@@ -41,7 +41,8 @@ async def browse(url):
 class GuardedServer(ThreadingHTTPServer):
     """A legacy MCP server that is its own authorisation server. Refresh tokens work once each.
 
-    Tool `whoami` needs any token, and `admin` the scope of that name. `trouble` is a status for every MCP request.
+    Tool `whoami` needs any token, and `admin` the scope of that name.
+    `trouble` is a status, or the very bytes, with which every MCP request is answered.
     """
 
     def __init__(self):
@@ -130,6 +131,8 @@ class _Handler(BaseHTTPRequestHandler):
     def post_mcp(self, message):
         server, method = self.server, message.get("method")
         scope = server.access.get(self.headers.get("authorization", "").removeprefix("Bearer "))
+        if isinstance(server.trouble, bytes):
+            return self.wfile.write(server.trouble)
         if server.trouble:
             return self.reply(server.trouble)
         if scope is None:

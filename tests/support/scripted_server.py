@@ -127,6 +127,8 @@ class Server:
         return None if self.script.get("protocol") == "silent" else self.unknown(id, params)
 
     def on_initialize(self, id, params):
+        if reason := self.script.get("unwelcoming"):
+            raise Refusal(-32000, reason)
         version = self.script.get("version", "2025-11-25")
         return {"protocolVersion": version, "serverInfo": {"name": "scripted", "version": "1"}, **self.introduction()}
 

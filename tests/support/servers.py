@@ -22,6 +22,7 @@ The rest of the script:
     page           tools to a page                        endless    always name a next page
     child          leave a sleeping orphan in a session of its own
     stubborn       ignore SIGTERM and the end of input
+    unwelcoming    a reason with which to refuse the handshake
     tools_file     a JSON file to take `tools` from, at each start
     log            a `ServerLog`                          label, instructions, capabilities, version
 """

@@ -9,8 +9,12 @@ from msgspec.structs import replace
 from capgraph.cli.output import tell
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
+from capgraph.config.load import Config
+from capgraph.core.settings import SearchSettings
 from capgraph.gateway.access import Address
 from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.stdio import serve_stdio
+from capgraph.mcp.nesting import started_us
 
 
 @click.command()
@@ -27,7 +31,11 @@ def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, o
     if view.role not in (None, "main"):
         raise click.UsageError("serve is always the main thread. Leave out --as.")
     address = None if http is None else Address.parse(http)
-    runtime = replace(view, headless=True).runtime(builtins=builtins)
+    view, config = replace(view, headless=True), view.config()
+    if _is_its_own_server(config, view.agent):
+        _serve_nothing(view)
+        return
+    runtime = view.runtime(config, builtins=builtins)
     reload = partial(view.config, sound=False)
     gateway = Gateway(runtime, reload, tell, agent=view.agent, mode=view.mode, address=address, dispatch=dispatch)
     with ExitStack() as stack:
@@ -41,6 +49,15 @@ def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, o
 
             run_async(serve_http(gateway, address))
         else:
-            from capgraph.gateway.stdio import serve_stdio
-
             run_async(serve_stdio(gateway))
+
+
+def _is_its_own_server(config: Config, agent: str | None) -> bool:
+    inline = config.agents[agent].inline_servers if agent in config.agents else ()
+    return any(map(started_us, (*config.servers, *inline)))
+
+
+def _serve_nothing(view: Viewpoint) -> None:
+    """The capgraph that started this one has all its servers already."""
+    blank = replace(Config.empty(view.project.root), search=SearchSettings(mode="off"))
+    run_async(serve_stdio(Gateway(view.runtime(blank, builtins=False), lambda: blank, tell)))

@@ -17,6 +17,7 @@ from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.gateway.settings import Settings, Token
 
 _SHORTEST_TOKEN = 16
+_GUARDING = ("gateway.tokens", "gateway.allowed_hosts")
 
 
 class Address(Struct, frozen=True):
@@ -26,7 +27,8 @@ class Address(Struct, frozen=True):
     @classmethod
     def parse(cls, text: str) -> "Address":
         host, _, port = text.rpartition(":")
-        if not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) <= 65_535):
+        is_port = port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) <= 65_535
+        if not is_port or "/" in host:
             raise CapgraphError(f"--http takes HOST:PORT, such as 127.0.0.1:8700, and not {text!r}.")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
 
@@ -67,8 +69,13 @@ class Access:
     def follow(self, config: Config, settings: Settings) -> None:
         """Take edited settings. Once tokens were needed they stay needed, so removing the last one shuts all out."""
         self._grants, self._settings = _grants(settings, config), settings
-        if settings.tokens or settings.allowed_hosts or _untrusted(config):
+        awaited = any(claim.what.startswith(_GUARDING) for claim in config.trust.pending)
+        if settings.tokens or settings.allowed_hosts or awaited:
             self._anyone = None
+
+    @property
+    def is_shut(self) -> bool:
+        return not (self._anyone or self._grants)
 
     def honours(self, grant: Grant) -> bool:
         return grant == self._anyone or grant in self._grants

@@ -5,13 +5,15 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
 from capgraph.core.tools import Json
-from capgraph.gateway.rpc import INVALID_REQUEST, RpcError, encode
+from capgraph.gateway.rpc import RpcError, encode
+from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, PROGRESS
 
 Event = MutableMapping[str, Any]
 
 _BODY_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 15
 _MOST_QUEUED = 1_000
+_CUT_SHORT = "The gateway shut down before this request ended, so it was cancelled. It may have had some effect."
 
 
 class Refuse(Exception):
@@ -22,7 +24,11 @@ class Refuse(Exception):
 
 class Visit:
     def __init__(
-        self, scope: Event, receive: Callable[[], Awaitable[Event]], send: Callable[[Event], Awaitable[None]]
+        self,
+        scope: Event,
+        receive: Callable[[], Awaitable[Event]],
+        send: Callable[[Event], Awaitable[None]],
+        closing: asyncio.Event,
     ) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"].rstrip("/")
@@ -34,7 +40,7 @@ class Visit:
         self.id: int | str | None = None
         """Of the JSON-RPC request, once that is known."""
         self.reply_headers: dict[str, str] = {}
-        self._receive, self._send = receive, send
+        self._receive, self._send, self._closing = receive, send, closing
         self._outbox: asyncio.Queue[Json | None] = asyncio.Queue()
         self._streaming = False
 
@@ -68,7 +74,7 @@ class Visit:
 
     def queue(self, message: Json) -> None:
         """A message to go before the reply. Progress is dropped for a client that does not keep up."""
-        if self._outbox.qsize() < _MOST_QUEUED or message.get("method") != "notifications/progress":
+        if self._outbox.qsize() < _MOST_QUEUED or message.get("method") != PROGRESS:
             self._outbox.put_nowait(message)
 
     async def follow(self, work: asyncio.Task[Any], status_of: Callable[[Json], int], *, grace: float = 0) -> None:
@@ -90,13 +96,18 @@ class Visit:
                 if message is None:
                     break
                 await self.stream(message)
-            reply = None if work.cancelled() or work.exception() else work.result()
+            reply = self._reply_of(work)
             if reply and not self._streaming:
                 return await self.reply(status_of(reply), reply)
             await self.stream(reply, last=True)
         finally:
             work.cancel()
             watcher.cancel()
+
+    def _reply_of(self, work: asyncio.Task[Any]) -> Json | None:
+        if work.cancelled() and self._closing.is_set() and self.id is not None:
+            return RpcError(INTERNAL_ERROR, _CUT_SHORT).reply(self.id)
+        return None if work.cancelled() or work.exception() else work.result()
 
     async def stream(self, message: Json | None, *, last: bool = False) -> None:
         """An event, or with no message a comment that keeps the connection from looking idle."""

@@ -13,9 +13,8 @@ from capgraph.gateway.client import Abilities, Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.guest import relays
 from capgraph.gateway.results import Relay, wire_result
-from capgraph.gateway.rpc import INVALID_PARAMS, Message, RpcError, Send, notification
-
-LIST_CHANGED = "notifications/tools/list_changed"
+from capgraph.gateway.rpc import Message, RpcError, Send, notification
+from capgraph.mcp.vocabulary import CANCELLED, ELICIT, INVALID_PARAMS, LIST_CHANGED, MODERN, PROGRESS
 
 
 class Call:
@@ -86,22 +85,25 @@ class Call:
 
     async def ask(self, params: Json) -> Json:
         id, store = f"ask-{os.urandom(12).hex()}", self.gateway.store
-        self.send({"jsonrpc": "2.0", "id": id, "method": "elicitation/create", "params": params})
+        self.send({"jsonrpc": "2.0", "id": id, "method": ELICIT, "params": params})
         answer = None
         try:
             answer = await store.hear(answer_topic(self.client, id), self.gateway.settings.answer_seconds)
         finally:
             if answer is None:
-                self.send(notification("notifications/cancelled", {"requestId": id}))
+                self.send(notification(CANCELLED, {"requestId": id}))
         return answer or asking.CANCEL
 
     def report(self, progress: Json) -> None:
         if (token := self.request.meta.get("progressToken")) is not None:
-            self.send(notification("notifications/progress", {"progressToken": token, **progress}))
+            self.send(notification(PROGRESS, {"progressToken": token, **progress}))
 
     async def _elicit(self, params: Json) -> Json:
         if not asking.can_ask(self._capabilities, params.get("mode", "form")):
             return asking.DECLINE
+        if params.get("mode") == "url" and self._version != MODERN:
+            # An older client insists on an id, and a newer server gives none.
+            params = {"elicitationId": os.urandom(12).hex(), **params}
         return await self.ask(params)
 
     def _progress(self, event: CallProgress) -> None:

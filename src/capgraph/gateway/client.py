@@ -11,11 +11,12 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Json
 from capgraph.executor.turns import Turns
+from capgraph.gateway.access import Grant
 from capgraph.gateway.guest import Guest
 from capgraph.gateway.offer import definition
 from capgraph.gateway.rpc import encode
 from capgraph.gateway.store import Store
-from capgraph.mcp.client import LEGACY
+from capgraph.mcp.vocabulary import LEGACY
 from capgraph.policy.rules import parse_rule
 
 Kind = Literal["stdio", "session", "token", "anonymous"]
@@ -32,8 +33,11 @@ class Abilities(Struct, frozen=True):
 class Client:
     """The store holds its state as a list of `hello`, `load` and `allow` entries. This is one replica's copy."""
 
-    def __init__(self, key: str, kind: Kind, guest: Guest, store: Store, *, seconds: float, lists_found: bool) -> None:
-        self.key, self.kind, self.guest = key, kind, guest
+    def __init__(
+        self, key: str, kind: Kind, grant: Grant, guest: Guest, store: Store, *, seconds: float, lists_found: bool
+    ) -> None:
+        """Its state is kept for `seconds` after its last request. With `lists_found`, found tools join its list."""
+        self.key, self.kind, self.grant, self.guest = key, kind, grant, guest
         self.abilities = Abilities()
         self.turns = Turns()
         """For its calls of built-ins, which share a working folder and files."""
@@ -48,6 +52,7 @@ class Client:
         self._opening: asyncio.Task[None] | None = None
         self._listing: tuple[ToolGraph, bytes] | None = None
         self._told: bytes | None = None
+        """The list as it last knew it, or was told to fetch it."""
 
     @property
     def has_session(self) -> bool:

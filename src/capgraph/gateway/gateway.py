@@ -14,15 +14,16 @@ from capgraph.core.rules import Mode
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.gateway.access import Access, Address, Grant
 from capgraph.gateway.client import Client, Kind
+from capgraph.gateway.edits import dropped_rules, not_applied
 from capgraph.gateway.guest import Guest
 from capgraph.gateway.offer import Offer
-from capgraph.gateway.settings import Settings, read_settings
+from capgraph.gateway.settings import read_settings
 from capgraph.gateway.store import Store, StoreDown
 from capgraph.gateway.watch import Watch
 from capgraph.system.folders import project_folder
 
 _SWEEP_SECONDS = 30
-_NEED_RESTART = ("dispatch", "max_name", "unprefixed", "otel", "redis", "redis_env", "redis_prefix")
+_ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
 
 
 class Full(CapgraphError):
@@ -65,7 +66,7 @@ class Gateway:
         """Calls that wait for a client between two of its requests."""
         self._load, self._mode = load, mode
         self._offer = Offer(settings.max_name, settings.unprefixed)
-        self._clients: dict[str, tuple[Client, Grant]] = {}
+        self._clients: dict[str, Client] = {}
         self._said: set[Diagnostic] = set()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -87,19 +88,19 @@ class Gateway:
     # Its clients
 
     def find(self, key: str) -> Client | None:
-        return found[0] if (found := self._clients.get(key)) else None
+        return self._clients.get(key)
 
     def admit(self, key: str, kind: Kind, grant: Grant) -> Client:
         """A new client. At the limit an idle one makes way, and if none is idle this raises `Full`."""
         if len(self._clients) >= self.settings.max_sessions:
-            idle = [(client, owner) for client, owner in self._clients.values() if not client.requests]
+            idle = [client for client in self._clients.values() if not client.requests]
             if not idle:
                 raise Full(f"The gateway is at its limit of {self.settings.max_sessions} sessions (max_sessions).")
-            self._retire(min(idle, key=lambda pair: (pair[1] != grant, pair[0].last_used))[0])
+            self._retire(min(idle, key=lambda client: (client.grant != grant, client.last_used)))
         by_list = kind in ("stdio", "session") and not self.dispatch
         guest = Guest(self.runtime, self._offer, grant.agent, self._mode, shared=kind == "anonymous")
-        client = Client(key, kind, guest, self.store, seconds=self.settings.idle_seconds, lists_found=by_list)
-        self._clients[key] = client, grant
+        client = Client(key, kind, grant, guest, self.store, seconds=self.settings.idle_seconds, lists_found=by_list)
+        self._clients[key] = client
         return client
 
     def dismiss(self, client: Client, *, forget: bool = False) -> None:
@@ -121,11 +122,11 @@ class Gateway:
 
     async def finish_parked(self) -> None:
         """Wait for calls that no request holds open, if another replica can still bring their answers."""
-        if self.store.shared and (calls := [call for client, _ in self._clients.values() for call in client.requests]):
+        if self.store.shared and (calls := [call for client in self._clients.values() for call in client.requests]):
             await asyncio.wait(calls)
 
     async def _close_clients(self) -> None:
-        for client, _ in list(self._clients.values()):
+        for client in list(self._clients.values()):
             self.dismiss(client)
         await asyncio.gather(*self._chores)
 
@@ -133,7 +134,7 @@ class Gateway:
         while True:
             await asyncio.sleep(min(_SWEEP_SECONDS, self.settings.idle_seconds))
             long_ago = time.monotonic() - self.settings.idle_seconds
-            for client, _ in list(self._clients.values()):
+            for client in list(self._clients.values()):
                 if client.kind != "stdio" and not client.requests and client.last_used < long_ago:
                     self._retire(client)
 
@@ -148,7 +149,7 @@ class Gateway:
     def _changed(self) -> None:
         self._report()
         if self.connected.is_set():
-            for client, _ in self._clients.values():
+            for client in self._clients.values():
                 client.announce()
 
     def _hear(self, event: Event) -> None:
@@ -164,14 +165,14 @@ class Gateway:
         self._said = set(notes)
 
     def _server_notes(self) -> Iterator[Diagnostic]:
-        own = (server for client, _ in self._clients.values() for server in client.guest.own.servers)
+        own = (server for client in self._clients.values() for server in client.guest.own.servers)
         for server in (*self.runtime.catalogue.servers, *own):
             if server.state not in ("connected", "pending"):
                 detail = f": {server.detail}" if server.detail else ""
                 message = f"server {server.name} offers nothing ({server.state}){detail}"
                 yield Diagnostic("warning", message, server.source, server.remedy)
             elif server.offers:
-                message = f"server {server.name} has {' and '.join(server.offers)}, which are not forwarded"
+                message = f"server {server.name} declares {' and '.join(server.offers)}, which are not forwarded"
                 yield Diagnostic("note", f"{message}, since no rule covers them", server.source)
 
     def _reload(self) -> Sequence[str]:
@@ -196,44 +197,19 @@ class Gateway:
         if self.access:
             self.access.follow(config, settings)
         self.tell(Diagnostic("note", "the configuration changed, and was reloaded"))
-        for warning in (*_dropped_rules(before, config), *_not_applied(before, self.settings, config, settings)):
+        for warning in (*dropped_rules(before, config), *not_applied(before, self.settings, config, settings)):
             self.tell(warning)
+        if self.access and self.access.is_shut:
+            self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))
         self.stale, self.settings = False, settings
         runtime.reconfigure(config)
         runtime.start()
-        for client, grant in list(self._clients.values()):
-            if self.access and not self.access.honours(grant):
+        for client in list(self._clients.values()):
+            if self.access and not self.access.honours(client.grant):
                 self.dismiss(client, forget=True)
             else:
                 client.guest.follow_config()
         self._changed()
-
-
-def _dropped_rules(before: Config, after: Config) -> Iterator[Diagnostic]:
-    """A file that was deleted or emptied by accident is a sound policy, and a looser one."""
-    kept = {rule.text for rule in after.policy.deny}
-    if dropped := [rule.text for rule in before.policy.deny if rule.text not in kept]:
-        yield Diagnostic("warning", f"no longer denied: {', '.join(dropped)}")
-    kept.update(rule.text for rule in after.policy.ask)
-    if dropped := [rule.text for rule in before.policy.ask if rule.text not in kept]:
-        yield Diagnostic("warning", f"no longer an ask rule: {', '.join(dropped)}")
-
-
-def _not_applied(before: Config, old: Settings, after: Config, new: Settings) -> Iterator[Diagnostic]:
-    was = _fixed(before, old)
-    for key, value in _fixed(after, new).items():
-        if value != was[key]:
-            yield Diagnostic("warning", f"the change to `{key}` applies only after a restart")
-
-
-def _fixed(config: Config, settings: Settings) -> dict[str, object]:
-    """What is read only at the start."""
-    return {
-        "audit": config.audit,
-        "programs": config.programs,
-        **{f"tool_search.{key}": getattr(config.search, key) for key in ("dispatch", "semantic", "embedding_model")},
-        **{f"gateway.{key}": getattr(settings, key) for key in _NEED_RESTART},
-    }
 
 
 def _store(url: str | None, prefix: str) -> Store:

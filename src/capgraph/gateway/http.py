@@ -15,16 +15,23 @@ from capgraph.gateway.asgi import Refuse, Visit
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.gateway import Full, Gateway
 from capgraph.gateway.protocol import Exchange, stream_changes, take_note
-from capgraph.gateway.rpc import HEADER_MISMATCH, RESERVED, VERSION_KEY, Message, RpcError, parse, unsupported
+from capgraph.gateway.rpc import Message, RpcError, parse, unsupported
 from capgraph.gateway.store import StoreDown
-from capgraph.mcp.client import LEGACY, MODERN
-from capgraph.mcp.faults import INTERNAL_ERROR, METHOD_NOT_FOUND
-from capgraph.mcp.peer import mapping
+from capgraph.mcp.vocabulary import (
+    CLIENT_KEY,
+    HEADER_MISMATCH,
+    INTERNAL_ERROR,
+    LEGACY,
+    METHOD_NOT_FOUND,
+    MODERN,
+    SESSION_HEADER,
+    VERSION_HEADER,
+    VERSION_KEY,
+    mapping,
+)
 
 PATH = "/mcp"
 
-_SESSION = "mcp-session-id"
-_VERSION = "mcp-protocol-version"
 _TRACE = ("traceparent", "tracestate")
 _NEEDS_IDENTITY = (
     f"On {MODERN} a client without a token cannot be told from the next, and built-in tools keep state for each. "
@@ -39,7 +46,7 @@ class Application:
         self._open = {"max_requests": 0, "max_sessions": 0}
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        visit = Visit(scope, receive, send)
+        visit = Visit(scope, receive, send, self._gateway.closing)
         try:
             await self._route(visit)
         except Refuse as refusal:
@@ -66,7 +73,7 @@ class Application:
             raise _unauthorised()
         elif visit.method == "POST":
             await self._post(visit, grant)
-        elif visit.method in ("GET", "DELETE") and _SESSION in headers:
+        elif visit.method in ("GET", "DELETE") and SESSION_HEADER in headers:
             await (self._get if visit.method == "GET" else self._delete)(visit, await self._session(visit, grant))
         else:
             raise Refuse(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
@@ -101,7 +108,7 @@ class Application:
         message = parse(await visit.body(self._gateway.settings.max_body))
         if not self._access.honours(grant):  # withdrawn while the body arrived
             raise _unauthorised()
-        modern = message.modern or (visit.headers.get(_VERSION) == MODERN and message.method != "initialize")
+        modern = message.modern or (visit.headers.get(VERSION_HEADER) == MODERN and message.method != "initialize")
         if message.is_request:
             await self._answer(visit, grant, message, modern=modern)
             return
@@ -118,7 +125,7 @@ class Application:
                 client = await self._sessionless(visit, grant, message)
             elif message.method == "initialize":
                 await self._gateway.store.ping()
-                visit.reply_headers[_SESSION] = session = os.urandom(16).hex()
+                visit.reply_headers[SESSION_HEADER] = session = os.urandom(16).hex()
                 client = self._gateway.admit(f"{grant.owner}:{session}", "session", grant)
             else:
                 client = await self._session(visit, grant)
@@ -130,8 +137,8 @@ class Application:
 
     async def _session(self, visit: Visit, grant: Grant) -> Client:
         """Its key begins with the token's, so a session is of no use with any other token."""
-        gateway, session = self._gateway, visit.headers.get(_SESSION)
-        if (version := visit.headers.get(_VERSION, LEGACY[-1])) not in LEGACY:
+        gateway, session = self._gateway, visit.headers.get(SESSION_HEADER)
+        if (version := visit.headers.get(VERSION_HEADER, LEGACY[-1])) not in LEGACY:
             raise unsupported(version)
         if session is None:
             raise Refuse(400, "Mcp-Session-Id is missing. Begin with initialize.")
@@ -149,7 +156,7 @@ class Application:
         _check_headers(visit, request)
         if gateway.has_builtins and not grant.digest:  # a client that speaks both generations then opens a session
             raise unsupported(MODERN, _NEEDS_IDENTITY, LEGACY)
-        program = mapping(request.meta.get(f"{RESERVED}clientInfo")).get("name")
+        program = mapping(request.meta.get(CLIENT_KEY)).get("name")
         key = f"{grant.owner}:named-{hashlib.sha256(ascii(program).encode()).hexdigest()[:24]}"
         entries = await gateway.store.read(key, gateway.settings.idle_seconds)
         client = self._client(key, "token" if grant.digest else "anonymous", grant, entries)
@@ -184,7 +191,7 @@ def _status(reply: Json) -> int:
 
 def _check_headers(visit: Visit, request: Message) -> None:
     """A proxy in front may have routed or admitted the request by its headers, so they must say what the body does."""
-    stated = {_VERSION: request.meta.get(VERSION_KEY), "mcp-method": request.method}
+    stated = {VERSION_HEADER: request.meta.get(VERSION_KEY), "mcp-method": request.method}
     if request.method == "tools/call" and str(name := request.params.get("name")).isascii():
         stated["mcp-name"] = name
     for header, value in stated.items():

@@ -6,17 +6,25 @@ from functools import partial
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.tools import SEARCH_TOOL, Json
-from capgraph.core.version import __version__
-from capgraph.gateway.calls import LIST_CHANGED, Call, answer_topic
+from capgraph.gateway.calls import Call, answer_topic
 from capgraph.gateway.client import Abilities, Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.rounds import Round
-from capgraph.gateway.rpc import CAPABILITIES_KEY, RESERVED, Message, RpcError, Send, notification
-from capgraph.mcp.client import LEGACY, MODERN
-from capgraph.mcp.faults import INTERNAL_ERROR, METHOD_NOT_FOUND
-from capgraph.mcp.peer import mapping
+from capgraph.gateway.rpc import Message, RpcError, Send, notification
+from capgraph.mcp.vocabulary import (
+    CANCELLED,
+    CAPABILITIES_KEY,
+    IDENTITY,
+    INTERNAL_ERROR,
+    LEGACY,
+    LIST_CHANGED,
+    METHOD_NOT_FOUND,
+    MODERN,
+    RESERVED,
+    SUBSCRIBED,
+    mapping,
+)
 
-_IDENTITY = {"name": "capgraph", "version": __version__}
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 _INSTRUCTIONS = (
     "This server stands in front of several others, whose tools are named SERVER__TOOL. Most of them may be missing "
@@ -90,10 +98,10 @@ class Exchange:
         kept: Json = {mode: {} for mode in ("form", "url") if mode in mapping(modes)}
         version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[-1]
         await self._client.greeted(Abilities(version, {"elicitation": kept} if isinstance(modes, dict) else {}))
-        return {"protocolVersion": version, "serverInfo": _IDENTITY, **self._introduction()}
+        return {"protocolVersion": version, "serverInfo": IDENTITY, **self._introduction()}
 
     async def discover(self) -> Json:
-        identity = {f"{RESERVED}serverInfo": _IDENTITY}
+        identity = {f"{RESERVED}serverInfo": IDENTITY}
         return {"supportedVersions": [MODERN], "_meta": identity, **self._introduction(), **_UNCACHED}
 
     async def ping(self) -> Json:
@@ -117,7 +125,7 @@ class Exchange:
         wanted = mapping(self._request.params.get("notifications")).get("toolsListChanged") is True
         stamp = {"_meta": {f"{RESERVED}subscriptionId": self._request.id}}
         honoured = {"notifications": {"toolsListChanged": True} if wanted else {}}
-        self._send(notification("notifications/subscriptions/acknowledged", honoured | stamp))
+        self._send(notification(SUBSCRIBED, honoured | stamp))
         if wanted:
             await stream_changes(self._gateway, self._client, self._send, stamp)
         return stamp
@@ -155,7 +163,7 @@ def take_note(gateway: Gateway, client: Client, message: Message) -> None:
     """A notification, or the answer to a question. The call that it is for may be on another replica."""
     if message.method is None:
         gateway.store.tell(answer_topic(client, message.id), message.params)
-    elif message.method == "notifications/cancelled":
+    elif message.method == CANCELLED:
         gateway.store.tell(_cancel_topic(client, message.params.get("requestId")), {})
 
 

@@ -5,11 +5,10 @@ from typing import Any
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json
-from capgraph.gateway.rpc import RESERVED, encode
-from capgraph.mcp.client import MODERN
+from capgraph.gateway.rpc import encode
 from capgraph.mcp.definitions import read_result
-from capgraph.mcp.peer import mapping
 from capgraph.mcp.server import ServerTool
+from capgraph.mcp.vocabulary import MODERN, RESERVED, mapping
 
 MAX_STRUCTURED = 2**20
 """Bytes of a structured result that are still sent whole, because an output schema promises it."""

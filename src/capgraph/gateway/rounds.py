@@ -20,8 +20,8 @@ from capgraph.gateway.calls import Call
 from capgraph.gateway.client import Abilities, Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.results import failure
-from capgraph.gateway.rpc import INVALID_PARAMS, Message, RpcError, Send
-from capgraph.mcp.peer import mapping
+from capgraph.gateway.rpc import Message, RpcError, Send
+from capgraph.mcp.vocabulary import ELICIT, INVALID_PARAMS, mapping
 
 _KEY = "question"
 _PARKED = "parked:"
@@ -32,6 +32,9 @@ _LOST = "The call was waiting on a replica that no longer answers. It may have h
 class Round(Call):
     """One request of a call. The first runs it, and lives on for as long as it is parked."""
 
+    _work: asyncio.Task[Json]
+    """The call, in a task that can outlive this request. Only for a client that can be asked."""
+
     def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: Abilities) -> None:
         super().__init__(gateway, client, request, send, abilities)
         self._first: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
@@ -39,6 +42,7 @@ class Round(Call):
         self._approved: tuple[str, Json] | None = None
         """The digest of a question, and the answer that this request brought to it."""
         self._unanswered: ApprovalRequest | None = None
+        """What the policy asks about, which the client has yet to be asked."""
         self._asking = asyncio.Lock()
         self._relay: str | None = None
         """The topic of the later request that now stands for the client."""
@@ -137,7 +141,7 @@ class Round(Call):
     async def _input_required(self, params: Json, note: str) -> Json:
         state = os.urandom(24).hex()
         await self.gateway.store.put(self._note_key(state), note, self.gateway.settings.answer_seconds)
-        requests = {_KEY: {"method": "elicitation/create", "params": params}}
+        requests = {_KEY: {"method": ELICIT, "params": params}}
         return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
 
     def _note_key(self, state: object) -> str:
@@ -153,7 +157,7 @@ class Round(Call):
         try:
             while "result" not in (news := await asyncio.wait_for(inbox.get(), 4 * _HEARTBEAT_SECONDS)):
                 if "progress" in news:
-                    Call.report(self, news["progress"])
+                    super().report(news["progress"])
             return mapping(news["result"])
         except TimeoutError:
             return failure(_LOST)

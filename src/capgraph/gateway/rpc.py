@@ -7,18 +7,17 @@ from typing import Any
 import msgspec
 
 from capgraph.core.tools import Json
-from capgraph.mcp.client import LEGACY, MODERN
-from capgraph.mcp.peer import mapping
-
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-INVALID_PARAMS = -32602
-HEADER_MISMATCH = -32020
-UNSUPPORTED_VERSION = -32022
-
-RESERVED = "io.modelcontextprotocol/"
-VERSION_KEY = f"{RESERVED}protocolVersion"
-CAPABILITIES_KEY = f"{RESERVED}clientCapabilities"
+from capgraph.mcp.vocabulary import (
+    CAPABILITIES_KEY,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    LEGACY,
+    MODERN,
+    PARSE_ERROR,
+    UNSUPPORTED_VERSION,
+    VERSION_KEY,
+    mapping,
+)
 
 Send = Callable[[Json], None]
 """Queues a message for the client without waiting."""
@@ -28,14 +27,14 @@ _decode = msgspec.json.Decoder().decode
 
 
 class RpcError(Exception):
-    def __init__(self, code: int, message: str, data: Json | None = None) -> None:
+    def __init__(self, code: int, message: str, data: Json | None = None, *, id: int | str | None = None) -> None:
+        """`id` is for a request that could not be read any further."""
         super().__init__(message)
-        self.code = code
-        self.data = data
+        self.code, self.data, self._id = code, data, id
 
     def reply(self, id: Any = None) -> Json:
         error = {"code": self.code, "message": str(self), **({"data": self.data} if self.data else {})}
-        return {"jsonrpc": "2.0", "id": id, "error": error}
+        return {"jsonrpc": "2.0", "id": self._id if id is None else id, "error": error}
 
 
 class Message(msgspec.Struct, frozen=True):
@@ -72,15 +71,19 @@ def unsupported(version: str, advice: str = "", supported: Sequence[str] = (*LEG
 def parse(data: bytes) -> Message:
     """Raises `RpcError`. Unlike a server's output, junk is never searched for messages: it may hold a model's text."""
     value = _loads(data)
-    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
+    if not isinstance(value, dict):
         raise RpcError(INVALID_REQUEST, "Send one JSON-RPC 2.0 object at a time")
     id, method = value.get("id"), value.get("method")
     if id is not None and type(id) not in (int, str):
         raise RpcError(INVALID_REQUEST, "An id is a string or an integer")
+    if value.get("jsonrpc") != "2.0":
+        raise RpcError(INVALID_REQUEST, 'A message needs "jsonrpc": "2.0"', id=id)
     if method is None and ("result" in value or "error" in value):
         return Message(id, None, mapping(value.get("result")), {})
+    if not isinstance(method, str):
+        raise RpcError(INVALID_REQUEST, "A request needs a method, as a string", id=id)
     params = mapping(value.get("params"))
-    return Message(id, method if isinstance(method, str) else "", params, mapping(params.get("_meta")))
+    return Message(id, method, params, mapping(params.get("_meta")))
 
 
 def _loads(data: bytes) -> Any:

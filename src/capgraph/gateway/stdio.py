@@ -7,12 +7,12 @@ from functools import partial
 
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Grant
-from capgraph.gateway.calls import LIST_CHANGED
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.pipes import Pipes
 from capgraph.gateway.protocol import Exchange, take_note
-from capgraph.gateway.rpc import INVALID_REQUEST, Message, RpcError, encode, notification, parse
-from capgraph.mcp.faults import INTERNAL_ERROR, MAX_MESSAGE_BYTES
+from capgraph.gateway.rpc import Message, RpcError, encode, notification, parse
+from capgraph.mcp.faults import MAX_MESSAGE_BYTES
+from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, LIST_CHANGED
 
 _LAST_REPLIES_SECONDS = 5
 """How long requests that were made before the end of input get to finish, once the servers have connected."""

@@ -1,36 +1,41 @@
 """What we say to a server, in either generation of the protocol.
 
-Up to 2025-11-25 a session starts with a handshake, and the server sends requests of its own. From 2026-07-28 each
-request carries its version, and a server that wants input says so in a result.
-
 The SDK's `ClientSession` is not used: it rejects a whole tool list for one bad definition, waits ten seconds on a
 server that ignores `server/discover`, and takes over a second to import.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
 
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
-from capgraph.core.version import __version__
-from capgraph.mcp.faults import MAX_TOOLS, METHOD_NOT_FOUND, Fault, Refusal, Rejected, Unsent, too_many_tools
-from capgraph.mcp.peer import Headers, Peer, Progress, mapping
+from capgraph.mcp.faults import MAX_TOOLS, Fault, Refusal, Rejected, Unsent, too_many_tools
+from capgraph.mcp.peer import Headers, Peer, Progress
+from capgraph.mcp.vocabulary import (
+    CAPABILITIES_KEY,
+    CLIENT_KEY,
+    ELICIT,
+    IDENTITY,
+    LEGACY,
+    LIST_CHANGED,
+    METHOD_NOT_FOUND,
+    MODERN,
+    SUBSCRIBED,
+    VERSION_HEADER,
+    VERSION_KEY,
+    mapping,
+)
 
-MODERN = "2026-07-28"
-LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-
-_IDENTITY = {"name": "capgraph", "version": __version__}
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
-_ENVELOPE = {
-    "io.modelcontextprotocol/protocolVersion": MODERN,
-    "io.modelcontextprotocol/clientInfo": _IDENTITY,
-    "io.modelcontextprotocol/clientCapabilities": _CAPABILITIES,
-}
+_ENVELOPE = {VERSION_KEY: MODERN, CLIENT_KEY: IDENTITY, CAPABILITIES_KEY: _CAPABILITIES}
 _PATIENCE = 0.5
 """Seconds of silence on one kind of greeting before the other kind is tried as well."""
+_LAST_PATIENCE = 3.0
 _MAX_INPUT_ROUNDS = 10
+_MAX_EMPTY_PAGES = 1_000
 
 
 class Client:
@@ -48,33 +53,36 @@ class Client:
         return mapping(self.introduction.get("capabilities"))
 
     async def greet(self, *, probe: bool) -> None:
-        """Agree on a version. With `probe`, the newer greeting goes first."""
-        discovery = asyncio.create_task(self._discover()) if probe else None
-        try:
-            if discovery:
-                await asyncio.wait([discovery], timeout=_PATIENCE)
-            if not (discovery and discovery.done() and self._adopt_modern(discovery.result())):
-                await self._shake_hands(discovery)
-        finally:
-            if discovery:
-                discovery.cancel()
+        """Agree on a version. With `probe`, the newer greeting goes first. Raises `Fault`."""
+        if not probe:
+            await self._conclude(await self._initialize(), None)
+            return
+        with ExitStack() as greetings:
+            discovery = asyncio.create_task(self._discover())
+            greetings.callback(discovery.cancel)
+            await asyncio.wait([discovery], timeout=_PATIENCE)
+            if discovery.done() and self._adopt_modern(discovery.result()):
+                return
 
-    async def _shake_hands(self, discovery: asyncio.Task[Json | Fault] | None) -> None:
-        handshake = asyncio.create_task(self._initialize())
-        try:
-            if discovery:
-                # A slow starter reads both greetings together, and its answer to the handshake says which it took.
-                await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
-                await asyncio.wait([handshake], timeout=_PATIENCE)
-                if not handshake.done() and self._adopt_modern(discovery.result()):
+            # A slow starter reads both greetings together, and its answer to the handshake says which it took.
+            handshake = asyncio.create_task(self._initialize())
+            greetings.callback(handshake.cancel)
+            await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handshake], timeout=_PATIENCE)
+            if not handshake.done() and self._adopt_modern(discovery.result()):
+                return
+            await self._conclude(await handshake, discovery)
+
+    async def _conclude(self, handshake: Json | Fault, discovery: Awaitable[Json | Fault] | None) -> None:
+        """A server that turns the handshake down may speak only the newer generation."""
+        if not isinstance(handshake, Fault):
+            self._adopt_legacy(handshake)
+            return
+        if isinstance(handshake, Rejected):
+            with suppress(TimeoutError):  # then its reason for that is all that it has to say
+                if self._adopt_modern(await asyncio.wait_for(discovery or self._discover(), _LAST_PATIENCE)):
                     return
-            answer = await handshake
-        finally:
-            handshake.cancel()
-        if not isinstance(answer, Fault):
-            self._adopt_legacy(answer)
-        elif not (isinstance(answer, Rejected) and self._adopt_modern(await (discovery or self._discover()))):
-            raise answer
+        raise handshake
 
     async def list_tools(self) -> list[Any]:
         """Every definition, unchecked."""
@@ -94,7 +102,8 @@ class Client:
             if len(tools) > MAX_TOOLS:
                 raise too_many_tools()
             cursor = page.get("nextCursor")
-            if cursor is None or repr(cursor) in cursors or (not page["tools"] and len(cursors) > 1_000):
+            is_endless = repr(cursor) in cursors or (not page["tools"] and len(cursors) > _MAX_EMPTY_PAGES)
+            if cursor is None or is_endless:
                 return tools
             cursors.add(repr(cursor))
             params = {"cursor": cursor}
@@ -139,16 +148,16 @@ class Client:
     ) -> Json:
         if self.version == MODERN or method == "server/discover":
             params = {**params, "_meta": _ENVELOPE}
-            headers = {"mcp-protocol-version": MODERN, "mcp-method": method, **(headers or {})}
+            headers = {VERSION_HEADER: MODERN, "mcp-method": method, **(headers or {})}
         else:
-            headers = {"mcp-protocol-version": self.version} if self.version else {}
+            headers = {VERSION_HEADER: self.version} if self.version else {}
         return await self.peer.request(method, params, headers, progress)
 
     async def _discover(self) -> Json | Fault:
         return await self._attempt("server/discover", {})
 
     async def _initialize(self) -> Json | Fault:
-        offer = {"protocolVersion": LEGACY[-1], "capabilities": _CAPABILITIES, "clientInfo": _IDENTITY}
+        offer = {"protocolVersion": LEGACY[-1], "capabilities": _CAPABILITIES, "clientInfo": IDENTITY}
         return await self._attempt("initialize", offer)
 
     async def _attempt(self, method: str, params: Json) -> Json | Fault:
@@ -167,19 +176,20 @@ class Client:
     def _adopt_legacy(self, answer: Json) -> None:
         version = answer.get("protocolVersion")
         if version not in LEGACY:
-            raise Fault(f"speaks protocol version {version!r:.40}, which capgraph does not", "update either of them")
+            remedy = f"capgraph knows handshakes from {LEGACY[0]} to {LEGACY[-1]}, so update either of them"
+            raise Fault(f"answered the handshake with protocol version {version!r:.40}", remedy)
         self.version, self.introduction = version, answer
-        self.peer.notify("notifications/initialized", {}, {"mcp-protocol-version": version})
+        self.peer.notify("notifications/initialized", {}, {VERSION_HEADER: version})
 
     def _notified(self, method: str) -> None:
         # A change made just before a subscription began is never announced, so its start counts as one.
-        if method in ("notifications/tools/list_changed", "notifications/subscriptions/acknowledged"):
+        if method in (LIST_CHANGED, SUBSCRIBED):
             self._on_stale()
 
     async def _answer(self, method: str, params: Json) -> Json:
         if method == "ping":
             return {}
-        if method != "elicitation/create":
+        if method != ELICIT:
             raise Refusal(METHOD_NOT_FOUND, "Method not found")
         # The request does not say which call it is for. Rather than ask the wrong person, ask nobody.
         elicitor = next(iter(self._elicitors), None)
@@ -190,7 +200,7 @@ async def _supply(result: Json, elicitor: Elicitor | None) -> Json:
     """What a call must carry in its next round."""
     responses = {}
     for key, request in mapping(result.get("inputRequests")).items():
-        if (method := mapping(request).get("method")) != "elicitation/create":
+        if (method := mapping(request).get("method")) != ELICIT:
             raise Fault(f"asked for {method!s:.60}, which capgraph does not offer")
         responses[key] = await _elicit(mapping(request.get("params")), elicitor)
     if not responses:

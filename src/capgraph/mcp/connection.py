@@ -23,6 +23,7 @@ _MAX_BACKOFF = 120.0
 _STEADY_SECONDS = 30.0
 """A server that lasted this long, or was put to work, is not in a crash loop."""
 _RELIST_SECONDS = 2.0
+_BREATH_SECONDS = 0.25
 _LOGIN_POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 4.0
 
@@ -40,9 +41,11 @@ class Connection:
         self._sandbox = sandbox
         self._on_tools = on_tools
         self._on_fault = on_fault
+        self._tokens = TokenFile(config.url) if config.url else None
         self._task: asyncio.Task[None] | None = None
         self._closing = False
         self._probe = config.transport != "sse"
+        """The newer greeting goes first."""
         self._failures = 0
         self._hurried = False
         """This connection was opened straight after the last one died."""
@@ -52,7 +55,9 @@ class Connection:
         self._settled = asyncio.Event()
         """Set while there is either a client or a fault. Calls wait for it."""
         self._stale = asyncio.Event()
+        """The server has announced a list change, and we have not asked for the list since."""
         self._relisted = asyncio.Event()
+        """Set unless a new list is awaited."""
         self._relisted.set()
 
     @property
@@ -97,14 +102,18 @@ class Connection:
             self._task.cancel()
 
     async def _supervise(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        tokens = TokenFile(self.config.url) if self.config.url else None
-        while not self._closing and not task.cancelling():  # a transport that fails while leaving hides a cancellation
-            stamp = tokens and tokens.stamp()
+        while self._goes_on():
+            login = self._latest_login()
             await self._attempt()
-            if self._fault and not self._closing and not task.cancelling():
-                await self._back_off(tokens, stamp)
+            if self._fault and self._goes_on():
+                await self._back_off(login)
+
+    def _goes_on(self) -> bool:
+        """A transport that fails while it is being left hides a cancellation, so the task is asked."""
+        return not self._closing and not (self._task and self._task.cancelling())
+
+    def _latest_login(self) -> object:
+        return self._tokens.stamp() if self._tokens else None
 
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
@@ -178,20 +187,16 @@ class Connection:
                     client.peer.close(as_fault(error))
             self._relisted.set()
             if self._stale.is_set():
-                await asyncio.sleep(0.25)  # some announce a change whenever they are asked for the list
+                await asyncio.sleep(_BREATH_SECONDS)  # some announce a change whenever they are asked for the list
 
     def _ended(self, client: Client) -> None:
         """Decide between another try at once, with the tools still listed, and reporting the fault."""
         self._relisted.set()
         if self._closing:
             return
-        fault, was_connected, self._client = client.peer.closed.result(), self._client is client, None
-        if was_connected and (client.peer.worked or time.monotonic() - self._connected_at > _STEADY_SECONDS):
-            self._failures, self._hurried = 0, False
-        at_once = self._hurried = was_connected and not self._hurried and not isinstance(fault, NeedsAuth)
-        if self.config.transport == "stdio" and self._probe and not client.version and not self._connected_at:
-            # Some older servers crash or hang on any first message but `initialize`.
-            self._probe, at_once = False, isinstance(fault, Exited) and not self._failures
+        fault = client.peer.closed.result()
+        was_connected, self._client = self._client is client, None
+        at_once = self._weigh_death(client, fault) if was_connected else self._weigh_failed_start(client, fault)
         self._failures += 1
         if at_once:
             self._settled.clear()
@@ -200,12 +205,29 @@ class Connection:
             self._on_fault(fault)
             self._settled.set()
 
-    async def _back_off(self, tokens: TokenFile | None, stamp: object) -> None:
+    def _weigh_death(self, client: Client, fault: Fault) -> bool:
+        """Whether to reconnect at once. That is not done twice running, unless the server was of use in between."""
+        if client.peer.worked or time.monotonic() - self._connected_at > _STEADY_SECONDS:
+            self._failures, self._hurried = 0, False
+        self._hurried = not self._hurried and not isinstance(fault, NeedsAuth)
+        return self._hurried
+
+    def _weigh_failed_start(self, client: Client, fault: Fault) -> bool:
+        """Whether to start again at once. Some older servers crash or hang on any first message but `initialize`."""
+        self._hurried = False
+        never_greeted = not client.version and not self._connected_at
+        if self.config.transport == "stdio" and self._probe and never_greeted:
+            self._probe = False
+            return isinstance(fault, Exited) and not self._failures
+        return False
+
+    async def _back_off(self, login: object) -> None:
+        """A server that wants credentials is tried again as soon as somebody has run `capgraph login`."""
         seconds = min(FIRST_BACKOFF * 2 ** min(self._failures - 1, 20), _MAX_BACKOFF)
-        if not (tokens and isinstance(self._fault, NeedsAuth)):
+        if not isinstance(self._fault, NeedsAuth):
             await asyncio.sleep(seconds)
             return
         for _ in range(math.ceil(seconds / _LOGIN_POLL_SECONDS)):
             await asyncio.sleep(_LOGIN_POLL_SECONDS)
-            if tokens.stamp() != stamp:  # somebody ran `capgraph login`
+            if self._latest_login() != login:
                 return

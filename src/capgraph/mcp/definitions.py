@@ -10,7 +10,7 @@ from capgraph.core.messages import Content, Image, Text, ToolResult
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
 from capgraph.core.tools import Json, Origin, ToolInfo, ToolSpec
-from capgraph.mcp.peer import mapping
+from capgraph.mcp.vocabulary import mapping
 from capgraph.policy.wildcards import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 

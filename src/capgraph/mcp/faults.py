@@ -3,12 +3,10 @@
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.mcp.vocabulary import VISIT_REQUIRED, mapping
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 50_000
-
-METHOD_NOT_FOUND = -32601
-INTERNAL_ERROR = -32603
 
 
 class Fault(CapgraphError):
@@ -32,6 +30,10 @@ class Unsent(Fault):
     """The connection was found dead before any of the request left, so sending it later is not repeating it."""
 
 
+class Unanswered(Fault):
+    """One request left, and no usable reply to it can come any more. The connection may be sound."""
+
+
 class Rejected(Fault):
     """The server would not serve one request. The connection is sound."""
 
@@ -39,10 +41,18 @@ class Rejected(Fault):
 class Refusal(Rejected):
     """A JSON-RPC error."""
 
-    def __init__(self, code: Any, message: Any) -> None:
-        super().__init__(f"answered with error {code}: {message}")
+    def __init__(self, code: Any, message: Any, data: Any = None) -> None:
+        remedy = _pages_to_open(data) if code == VISIT_REQUIRED else None
+        what = "an error" if code is None else f"error {code}"
+        super().__init__(f"answered with {what}: {message}", remedy)
         self.code = code
         self.message = message
+
+
+def _pages_to_open(data: Any) -> str | None:
+    visits = mapping(data).get("elicitations")
+    urls = [str(visit["url"]) for visit in visits if "url" in mapping(visit)] if isinstance(visits, list) else []
+    return f"ask the user to open {' and '.join(urls)}, then call again" if urls else None
 
 
 def too_large() -> Fault:

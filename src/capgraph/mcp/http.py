@@ -17,15 +17,26 @@ from mcp.client.streamable_http import streamable_http_client
 
 from capgraph.core.settings import ServerConfig
 from capgraph.core.version import __version__
-from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Fault, NeedsAuth, Rejected, as_fault, innermost, too_large
+from capgraph.mcp.faults import (
+    MAX_MESSAGE_BYTES,
+    Fault,
+    NeedsAuth,
+    Rejected,
+    Unanswered,
+    as_fault,
+    innermost,
+    too_large,
+)
 from capgraph.mcp.oauth import login_remedy, stored_auth
-from capgraph.mcp.peer import Peer, mapping
+from capgraph.mcp.peer import Peer
 from capgraph.mcp.tokens import TokenFile
+from capgraph.mcp.vocabulary import SESSION_HEADER, mapping
 from capgraph.system.processes import spawn
 
 # Uncompressed, so that the limit on a message is a limit on memory.
 _HEADERS = {"user-agent": f"capgraph/{__version__}", "accept-encoding": "identity"}
 _WRONG_ADDRESS = 'check its `url`, and whether its `type` should be "http" or "sse"'
+_REMEDIES = {400: _WRONG_ADDRESS, 403: "check its credentials", 404: _WRONG_ADDRESS, 405: _WRONG_ADDRESS}
 
 
 @asynccontextmanager
@@ -81,11 +92,24 @@ def explain(failure: Exception, config: ServerConfig) -> Fault:
             return Fault("has a URL that is not a valid http or https one", "correct its `url`")
         case httpx2.LocalProtocolError():
             return Fault("has a header that HTTP does not allow", "look for a line break or an empty variable in it")
+        case httpx2.ReadError() | httpx2.RemoteProtocolError():
+            return Unanswered("hung up before it answered", _WRONG_ADDRESS)
         case httpx2.RequestError() as error:
             host = httpx2.URL(config.url or "").netloc.decode()
             detail = f"could not be reached at {host}: {str(error) or type(error).__name__}"
             return Fault(detail, "check that it is running, and its `url`")
     return as_fault(failure)
+
+
+def reword(complaint: str) -> Fault | None:
+    """The SDK reports a reply that it cannot use as if the server had sent an error, at times pages long."""
+    if complaint.startswith(("Failed to parse JSON response", "Failed to parse SSE message")):
+        return Unanswered("sent a reply that is not valid JSON-RPC", _WRONG_ADDRESS)
+    if complaint.startswith("Unexpected content type: "):
+        return Rejected(f"answered with {complaint.partition(': ')[2] or 'no content'}, not with MCP", _WRONG_ADDRESS)
+    if complaint.startswith("SSE stream ended"):
+        return Unanswered("hung up before it answered", _WRONG_ADDRESS)
+    return None
 
 
 @cache
@@ -109,7 +133,7 @@ async def _helper_headers(config: ServerConfig) -> dict[str, str]:
 
 
 def _http_fault(response: httpx2.Response) -> Fault:
-    remedy = _WRONG_ADDRESS if response.status_code in (400, 404, 405) else None
+    remedy = _REMEDIES.get(response.status_code)
     return Rejected(f"answered HTTP {response.status_code} {response.reason_phrase}".rstrip(), remedy)
 
 
@@ -135,7 +159,7 @@ class _Inspector:
         body = await response.aread()
         if self._streaming:
             self._peer.close(_http_fault(response))
-        elif "mcp-session-id" in request.headers and (status == 404 or (status == 400 and b"session" in body.lower())):
+        elif SESSION_HEADER in request.headers and (status == 404 or (status == 400 and b"session" in body.lower())):
             self._peer.close(Fault("forgot our session"))
         elif b'"jsonrpc"' not in body:
             with suppress(httpx2.RequestNotRead):

@@ -20,6 +20,8 @@ from capgraph.mcp.tokens import TokenFile
 
 SECRET_VARIABLE = "MCP_CLIENT_SECRET"
 
+_ADVICE = {"issuer_mismatch": ". If you trust that metadata, give its address as `oauth.authServerMetadataUrl`."}
+
 
 class LoginError(CapgraphError):
     """No new tokens were stored. Any earlier ones are as they were."""
@@ -34,6 +36,8 @@ async def login(config: ServerConfig, *, open_url: Callable[[str], object], time
         raise LoginError(f"Server {config.name} is {config.held}: {config.held_reason} ({config.held_remedy})")
     if not config.url:
         raise LoginError(f"Server {config.name} is not a remote one, so there is nothing to log in to")
+    if "authorization" in map(str.lower, config.headers):
+        raise LoginError(f"Server {config.name} has an Authorization header. Remove it, or a login would go unused")
 
     async def show(url: str) -> None:
         if inspect.isawaitable(shown := await asyncio.to_thread(open_url, url)):
@@ -53,7 +57,8 @@ async def login(config: ServerConfig, *, open_url: Callable[[str], object], time
     except Fault as fault:
         raise LoginError(f"Server {config.name} {fault}") from None
     except (sdk.OAuthError, httpx2.InvalidURL, ValueError, OSError) as error:
-        raise LoginError(f"Could not log in to server {config.name}: {error}") from None
+        advice = _ADVICE.get(getattr(error, "reason", ""), "")
+        raise LoginError(f"Could not log in to server {config.name}: {error}{advice}") from None
 
 
 def login_remedy(config: ServerConfig) -> str:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from capgraph.core.tools import Json
-from capgraph.mcp.faults import INTERNAL_ERROR, Fault, Refusal, Unsent
+from capgraph.mcp.faults import Fault, Refusal, Unsent
+from capgraph.mcp.vocabulary import CANCELLED, INTERNAL_ERROR, PARSE_ERROR, PROGRESS, mapping
 
 Headers = Mapping[str, str]
 Progress = Callable[[str | None, float | None, float | None], None]
@@ -14,11 +15,6 @@ Send = Callable[[Json, Headers], None]
 """Queues a message without waiting. Only HTTP has a use for the headers."""
 
 _NEVER_CANCELLED = ("initialize", "server/discover")
-
-
-def mapping(value: Any) -> Json:
-    """A server may put anything where an object belongs."""
-    return value if isinstance(value, dict) else {}
 
 
 class Peer:
@@ -55,7 +51,7 @@ class Peer:
             outcome = await reply
         except asyncio.CancelledError:
             if reply.cancelled() and method not in _NEVER_CANCELLED:
-                self.notify("notifications/cancelled", {"requestId": number})
+                self.notify(CANCELLED, {"requestId": number})
             raise
         finally:
             del self._waiting[number]
@@ -76,8 +72,7 @@ class Peer:
             else:
                 self._asked(message["id"], method, params)
         elif (error := message.get("error")) is not None:
-            error = mapping(error) or {"message": error}
-            self.settle(message.get("id"), Refusal(error.get("code"), error.get("message")))
+            self._refused(message.get("id"), mapping(error) or {"message": error})
         elif isinstance(result := message.get("result"), dict):
             self.settle(message.get("id"), result)
         else:
@@ -116,14 +111,21 @@ class Peer:
             with suppress(Fault):
                 self.send({"jsonrpc": "2.0", **message}, headers or {})
 
+    def _refused(self, request_id: Any, error: Json) -> None:
+        if request_id is None and error.get("code") == PARSE_ERROR:
+            # It could not read which request that was. With one call under way, there is no doubt.
+            calls = [number for number, (_, progress) in self._waiting.items() if progress]
+            request_id = calls[0] if len(calls) == 1 else None
+        self.settle(request_id, Refusal(error.get("code"), error.get("message"), error.get("data")))
+
     def _notified(self, method: str, params: Json) -> None:
-        if method == "notifications/progress":
+        if method == PROGRESS:
             if progress := self._find(params.get("progressToken"))[1]:
                 text = params.get("message")
                 done, total = (_number(params.get(key)) for key in ("progress", "total"))
                 # Scheduled, so that a listener that raises cannot take the connection down.
                 self._loop.call_soon(progress, text if isinstance(text, str) else None, done, total)
-        elif method == "notifications/cancelled":
+        elif method == CANCELLED:
             if task := self._answering.get(repr(params.get("requestId"))):
                 task.cancel()
         else:

@@ -48,7 +48,10 @@ class ServerPool:
         self._on_change = on_change
         self._servers: dict[str, Server] = {}
         self._made_of: dict[str, object] = {}
+        """For each server, all that it must be started again for if it changes."""
         self._retired: list[Server] = []
+        self._catalogue: Catalogue | None = None
+        self._tools: dict[str, Tool] | None = None
         self.configure(configs, recorded)
 
     def configure(self, configs: Iterable[ServerConfig], recorded: Mapping[str, Sequence[Json]]) -> None:
@@ -66,8 +69,7 @@ class ServerPool:
         for server in before.values():
             server.connection.stop()
             self._retired.append(server)
-        self._catalogue: Catalogue | None = None
-        self._tools: dict[str, Tool] | None = None
+        self._catalogue = self._tools = None
 
     def start(self, only: Collection[str] | None = None) -> None:
         """Begin to connect, and return at once. A lazy server that is in the snapshot waits for its first call."""

@@ -13,17 +13,24 @@ from urllib.parse import quote, unquote
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.definitions import META_FLAGS, PINNED_FIELDS
-from capgraph.mcp.peer import mapping
+from capgraph.mcp.vocabulary import mapping
 
 MASK = "***"
 
 _DEEPEST = 200
 """Well past the depth at which a schema is set aside."""
+
 _SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|token(?!s|iz)|key|credential|auth(?!or(?!iz))|cookie|dsn|(?:^|_)pat$")
 _SWITCH = re.compile(r"(?i)true|false|none|null|basic|bearer|token|oauth2?|(?:en|dis)abled|required|optional")
+"""What a setting with a secret's name may hold that is no secret, as in AUTH=oauth."""
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}")
+"""A long run of letters and digits, as tokens are."""
 _ORDINARY = re.compile(r"[a-zA-Z]{,12}|[\d.]{,11}|(?:[/~.]|[a-zA-Z]:\\).*|application/\S+")
+"""A word, a number, a path or a media type."""
 _URL = re.compile(r"\w://(?:([^/:@\s]*)(?::([^\s]*))?@)?[^/?#\s]*([^?#\s]*)\??([^#\s]*)")
+"""Its groups are the user, the password, the path and the query."""
+_INNER_SECRET = re.compile(r"(?i)(?:^(?:bearer|basic|token) +|(?:^|; )\w+=(?!=))([^\s;]+)")
+"""What follows the scheme in an Authorization header, or the name in a cookie."""
 
 
 class Recorder:
@@ -61,10 +68,10 @@ def _secrets(config: ServerConfig) -> Iterator[str]:
             yield value
     for before, word in pairwise(("", *config.command, config.url or "")):
         label, *rest = re.split(r"=|: ", word, maxsplit=1)
-        yield from _named(label, "".join(rest))
-        yield from _named(before if before.startswith("-") and "=" not in before else "", word)
+        yield from _named(label, "".join(rest))  # --token=VALUE
+        yield from _named(before if before.startswith("-") and "=" not in before else "", word)  # --token VALUE
     entry = "\n".join((*config.command, config.url or "", *config.env.values(), *config.headers.values()))
-    for name, value in os.environ.items():
+    for name, value in os.environ.items():  # a variable that was expanded into the entry
         if len(value) >= 8 and value in entry:
             yield from _named(name, value)
 
@@ -73,10 +80,11 @@ def _named(name: str, value: str) -> Iterator[str]:
     """What is secret in a value, going by its name or its shape."""
     is_secret = _SECRET_NAME.search(name) and not re.search(r"\s", name) and not value.startswith(("-", "/", "~", "."))
     if is_secret or _OPAQUE.fullmatch(value):
-        parts = (value, *re.findall(r"(?i)(?:^(?:bearer|basic|token) +|(?:^|; )\w+=(?!=))([^\s;]+)", value))
+        parts = (value, *_INNER_SECRET.findall(value))
         yield from (part for part in parts if len(part) >= 6 and not _SWITCH.fullmatch(part))
     for user, password, path, query in _URL.findall(value):
         yield from _named("password", password or user)
         yield from filter(_OPAQUE.fullmatch, path.split("/"))
         for pair in query.split("&"):
-            yield from _named(*pair.partition("=")[::2])
+            key, _, given = pair.partition("=")
+            yield from _named(key, given)

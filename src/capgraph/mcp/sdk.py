@@ -19,7 +19,7 @@ from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import Fault
-from capgraph.mcp.http import explain, is_fatal, open_http
+from capgraph.mcp.http import explain, is_fatal, open_http, reword
 from capgraph.mcp.peer import Headers, Peer
 
 _FAREWELL_SECONDS = 2.5
@@ -85,14 +85,21 @@ class _Bridge:
         message = item.message
         if isinstance(message, JSONRPCResponse):
             self._peer.receive({"id": message.id, "result": message.result})
-        elif not isinstance(message, JSONRPCError):
-            self._peer.receive(dict(message))
-        # The SDK reports a fault of the transport as an error of its own making, and attaches the cause.
-        elif getattr(item.metadata, "error_type", None) is SessionNotFoundError:
-            self._peer.close(Fault("forgot our session"))
-        elif (cause := getattr(item.metadata, "cause", None)) is None:
-            self._peer.receive({"id": message.id, "error": dict(message.error)})
-        elif is_fatal(cause):
-            self._peer.close(explain(cause, self._config))
+        elif isinstance(message, JSONRPCError):
+            self._receive_error(message, item.metadata)
         else:
+            self._peer.receive(dict(message))
+
+    def _receive_error(self, message: JSONRPCError, metadata: object) -> None:
+        """The SDK reports a fault of the transport as an error of its own making, and mostly attaches the cause."""
+        cause = getattr(metadata, "cause", None)
+        if getattr(metadata, "error_type", None) is SessionNotFoundError:
+            self._peer.close(Fault("forgot our session"))
+        elif cause and is_fatal(cause):
+            self._peer.close(explain(cause, self._config))
+        elif cause:
             self._peer.settle(message.id, explain(cause, self._config))
+        elif fault := reword(message.error.message):
+            self._peer.settle(message.id, fault)
+        else:
+            self._peer.receive({"id": message.id, "error": dict(message.error)})

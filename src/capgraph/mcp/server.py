@@ -13,7 +13,7 @@ from capgraph.core.ports import Context, Sandbox, Tool, ToolError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import some
 from capgraph.core.tools import Json, Origin, ServerState, ServerStatus, ToolInfo
-from capgraph.mcp.client import MODERN, Client
+from capgraph.mcp.client import Client
 from capgraph.mcp.connection import Connection
 from capgraph.mcp.definitions import (
     UPDATE_SNAPSHOT,
@@ -24,10 +24,11 @@ from capgraph.mcp.definitions import (
     input_schema,
     read_result,
 )
-from capgraph.mcp.faults import Fault, NeedsAuth, Unsent, too_many_tools
+from capgraph.mcp.faults import Fault, NeedsAuth, Unanswered, Unsent, too_many_tools
 from capgraph.mcp.names import WireNames
-from capgraph.mcp.peer import Headers, mapping
+from capgraph.mcp.peer import Headers
 from capgraph.mcp.records import Recorder
+from capgraph.mcp.vocabulary import MODERN, mapping
 
 _MAX_PURPOSE = 2_000
 _MANY_TOOLS = 500
@@ -207,7 +208,8 @@ class Server:
                 raise
             raise Fault(f"did not answer within {self.config.call_timeout:g} s, so the call was cancelled") from None
         except Fault as fault:
-            if client.peer.closed.done() and not isinstance(fault, Unsent | NeedsAuth):
+            died = client.peer.closed.done() and not isinstance(fault, Unsent | NeedsAuth)
+            if died or isinstance(fault, Unanswered):
                 raise Fault(f"{fault.detail}. The call may have taken effect, and was not repeated.") from None
             raise
 

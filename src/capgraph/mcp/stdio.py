@@ -15,6 +15,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
 from capgraph.mcp.framing import Framer
+from capgraph.mcp.nesting import ancestry
 from capgraph.mcp.peer import Headers, Peer
 from capgraph.mcp.records import Recorder
 from capgraph.system.processes import Process, spawn
@@ -57,7 +58,7 @@ class Output:
 async def open_stdio(
     config: ServerConfig, peer: Peer, output: Output, sandbox: Callable[[], Sandbox] | None
 ) -> AsyncIterator[None]:
-    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env}
+    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env, **ancestry(config)}
     cwd = config.cwd or os.getcwd()
     if not config.command:
         raise Fault("has no command", "give it a `command` or a `url`")
@@ -108,9 +109,10 @@ class _Pipes:
         if self._stdin.get_write_buffer_size() > MAX_MESSAGE_BYTES:
             self._peer.close(Fault("stopped reading its input", RUN_BY_HAND))
             raise Unsent("stopped reading its input")
-        if not (ended := self._stdout.done() or self._exit.done() or self._stdin.is_closing()):
-            self._stdin.write(data + b"\n")
-        if ended or self._stdin.is_closing():  # a write to a broken pipe closes it at once
+        if self._stdout.done() or self._exit.done() or self._stdin.is_closing():
+            raise Unsent("has closed its input")
+        self._stdin.write(data + b"\n")
+        if self._stdin.is_closing():  # a write to a broken pipe closes it at once
             raise Unsent("has closed its input")
 
     async def _pump(self, stream: asyncio.StreamReader, take: Callable[[bytes], None]) -> None:
