@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from capgraph.cli.inputs import tool_input
+from capgraph.core.diagnostics import CapgraphError
 from tests.support.servers import command, entry
 
 
@@ -40,6 +44,40 @@ def test_disabled_tools_hold_in_any_spelling_and_a_dying_server_shows_no_passwor
     assert "postgres://me:***@db" in shown["servers"][1]["detail"]
 
 
+def test_write_takes_no_folder_for_a_file(project):
+    assert "names a folder" in project.cli("call", "Write", '{"file_path": "new/", "content": ""}').stdout
+
+
 def test_call_says_that_it_stops_a_background_command(project):
     done = project.cli("call", "Bash", '{"command": "sleep 60", "run_in_background": true}', "--allow", "Bash")
     assert "is stopped" in done.stderr
+
+
+def test_tools_named_in_chinese_are_shown_and_suggested_as_their_server_spells_them(project):
+    project.write(".mcp.json", {"mcpServers": {"天气": entry(["查询", "警报"]), "down": entry(exit=1)}})
+    assert "mcp__天气__查询" in project.cli("show").stdout
+    assert "did you mean mcp__天气__警报?" in project.cli("explain", "警报").stdout
+    assert project.json("explain", "mcp__down__x")["server"] == "down"
+
+
+@pytest.mark.parametrize("text", ["{'file_path': '.env'}", "{file_path: .env}", r"{\"file_path\": \".env\"}"])
+def test_an_object_that_lost_its_quotes_is_not_judged_as_plain_text(text):
+    with pytest.raises(CapgraphError, match="quoting"):
+        tool_input(text)
+
+
+@pytest.mark.parametrize("text", ["{ ls; }", "{ build:all; }", "{ a:b\n}", "{a,b}.txt", "{a:b,c}.txt"])
+def test_braces_that_are_the_shells_stay_plain_text(text):
+    assert tool_input(text) == text
+
+
+def test_a_batch_line_whose_input_fits_no_tool_still_gets_its_verdict(project):
+    lines = [{"tool": "Bash", "input": given} for given in (None, ["ls"], 5, "ls")]
+    done = project.cli("check", "--batch", "-", stdin="\n".join(map(json.dumps, lines)))
+    assert [json.loads(line)["verdict"] for line in done.stdout.splitlines()] == ["deny", "deny", "deny", "allow"]
+    assert done.returncode == 0
+
+
+def test_a_misplaced_option_and_a_misspelt_command_get_their_remedy(project):
+    assert "--trust goes before the command" in project.cli("init", "--trust").stderr
+    assert "Did you mean show?" in project.cli("shwo").stderr

@@ -84,7 +84,7 @@ def test_explain_has_a_stage_and_a_remedy_for_each_way_to_be_missing(project):
         assert (last["stage"], bool(last["remedy"])) == (stage, True)
     assert project.json("explain", "mcp__cal__denied", "--agent", "a") == shown["mcp__cal__denied"]
     failed = project.cli("explain", "mcp__down__add")
-    assert (failed.returncode, "server down is failed" in failed.stdout, "→" in failed.stdout) == (0, True, True)
+    assert (failed.returncode, "server down has failed" in failed.stdout, "→" in failed.stdout) == (0, True, True)
 
 
 def test_explain_suggests_a_name(project):

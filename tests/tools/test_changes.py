@@ -178,3 +178,11 @@ async def test_notebook_cells(bench, project):
     await change(cell_id="a", edit_mode="delete")
     (cell,) = json.loads(path.read_text())["cells"]
     assert cell.pop("id") and cell == {"cell_type": "markdown", "metadata": {}, "source": ["# 题"]}
+
+
+async def test_common_slips_are_named_or_taken_as_meant(bench, project):
+    project.write("a.md", "first\nIt’s “so”\n")
+    said = await bench.error("Edit", file_path="a.md", old_string='It\'s "so"', new_string="x", replace_all=None)
+    assert "line 2 differs from it only in curly and straight quotes" in said
+    project.write("n.ipynb", {"cells": [{"id": "a"}]})
+    assert "deleted" in await bench.text("NotebookEdit", notebook_path="n.ipynb", cell_id="a", edit_mode="delete")

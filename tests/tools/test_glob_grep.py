@@ -131,11 +131,20 @@ async def test_both_engines_give_the_same(bench, project, engine, arguments, exp
     assert await bench.text("Grep", **arguments) == expected
 
 
+async def test_text_outside_ascii_is_found_in_older_encodings(bench, project, engine):
+    files = {"gbk": "// 订单的总价", "cp932": "// これは注文です", "cp1252": "café au lait", "utf-8": "订单 注文 café"}
+    for encoding, text in files.items():
+        project.write(encoding, text.encode(encoding))
+    found = await bench.text("Grep", pattern="订单|注文|café", output_mode="content")
+    assert sorted(found.split("\n")) == sorted(f"{encoding}:1:{text}" for encoding, text in files.items())
+
+
 async def test_bad_input_is_explained(bench, project, engine):
     assert "missing" in (await bench.error("Grep", pattern="(")).lower()
     os.mkfifo(project.root / "fifo")
     assert "a pipe" in await bench.error("Grep", pattern="x", path="fifo")
     assert "No such file" in await bench.error("Grep", pattern="x", path="absent")
+    assert "only with multiline" in await bench.text("Grep", pattern=r"a\nb")
 
 
 async def test_many_files_and_odd_names(bench, project, engine, monkeypatch):

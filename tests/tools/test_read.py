@@ -53,6 +53,7 @@ async def test_one_line_alone_is_shown_much_further(bench, project):
     ("text", "encoding"),
     [
         *(("héllo 世界", name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        *(("héllo, 世界 and more", name) for name in ("utf-16-le", "utf-16-be")),
         ("// 计算订单的总价", "gbk"),
         ("// これはテストです", "cp932"),
         ("// これはテストです", "euc-jp"),
@@ -63,7 +64,9 @@ async def test_one_line_alone_is_shown_much_further(bench, project):
 )
 async def test_encodings(bench, project, text, encoding):
     project.write("a.txt", text.encode(encoding))
-    assert await bench.text("Read", file_path="a.txt") == f"     1\t{text}"
+    line, *notes = (await bench.text("Read", file_path="a.txt", offset=None)).split("\n")
+    assert line == f"     1\t{text}"
+    assert ["not UTF-8" in note for note in notes] == ([] if encoding.startswith("utf") else [True])
 
 
 async def test_images_go_by_content_and_not_by_name(bench, project):
@@ -86,6 +89,7 @@ async def test_images_go_by_content_and_not_by_name(bench, project):
         ("blobs", "Did you mean blob?"),
         ("blob/inside", "Not a directory"),
         ("loop", "symbolic links"),
+        ("dangling", "a link to nowhere, which does not exist"),
         ("a\0b", "NUL"),
     ],
 )
@@ -93,6 +97,7 @@ async def test_what_is_not_text_is_named(bench, project, path, expected):
     project.write("blob", b"a\0b")
     os.mkfifo(project.root / "fifo")
     (project.root / "loop").symlink_to("loop")
+    (project.root / "dangling").symlink_to("nowhere")
     assert expected in await bench.error("Read", file_path=path)
 
 

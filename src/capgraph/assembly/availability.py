@@ -14,6 +14,12 @@ def unavailable(agent: AgentDefinition, catalogue: Catalogue, own: Catalogue | N
         offered = own if name in inline else catalogue
         if offered is None or any(tool.server == name and not tool.set_aside for tool in offered.tools):
             continue
-        state = next((server.state for server in offered.servers if server.name == name), "not configured")
-        return f"it requires MCP server {name}, which " + ("offers no tools" if state == "connected" else f"is {state}")
+        return f"it requires MCP server {name}, which {_shortcoming(name, offered)}"
     return None
+
+
+def _shortcoming(name: str, offered: Catalogue) -> str:
+    server = next((server for server in offered.servers if server.name == name), None)
+    if server is None:
+        return "is not configured"
+    return "offers no tools" if server.state == "connected" else server.condition

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 import msgspec
@@ -18,10 +19,13 @@ from capgraph.core.graph import plain_name
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import Json
 
+_SURE_PREFIX = 20
+"""How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
+
 
 class Question(Struct, frozen=True):
     tool: str
-    input: Json | str = msgspec.field(default_factory=dict)
+    input: Any = None
 
 
 @click.command()
@@ -53,8 +57,11 @@ def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = Fa
     runtime = view.runtime()
 
     def verdict(actor: Actor, question: Question) -> Decision:
+        given = {} if question.input is None else question.input
         try:
-            return calls.check(actor, actor.graph.wire_name(question.tool), question.input)
+            if not isinstance(given, dict | str):
+                raise CapgraphError("its input must be a JSON object, or text for the tool's main field")
+            return calls.check(actor, actor.graph.wire_name(question.tool), given)
         except CapgraphError as error:
             if not lenient:
                 raise
@@ -75,12 +82,12 @@ def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = Fa
 
 
 def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
-    """The servers that might offer tools of these names. A long server name is cut short in a tool's."""
+    """The servers that might offer tools of these names."""
     names = set(map(plain_name, tools))
     return {
         server.name
         for server in runtime.config.servers
-        if any(name.startswith(f"mcp__{plain_name(server.name)}__"[:20]) for name in names)
+        if any(name.startswith(f"mcp__{plain_name(server.name)}__"[:_SURE_PREFIX]) for name in names)
     }
 
 

@@ -9,7 +9,8 @@ from capgraph.cli.graph_text import explanation
 from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
-from capgraph.core.graph import ToolGraph
+from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.tools import ServerStatus
 
 
 @click.command()
@@ -28,12 +29,19 @@ def command(view: Viewpoint, tool: str, as_json: bool) -> None:
 
     graph = run_async(look())
     node = graph.explain(graph.wire_name(tool))
-    recorded = any(server.recorded and node.tool and server.name == node.tool.server for server in graph.servers)
+    server = _server_of(node, graph)
+    recorded = bool(node.tool and server and server.recorded)
     if as_json:
-        print_json(node_json(node) | ({"recorded": True} if recorded else {}))
+        entry = node_json(node) | {"server": server.name if server else None}
+        print_json(entry | {"recorded": True} if recorded else entry)
     else:
         display(explanation(node))
         if recorded:
             print("\nAs recorded in the snapshot. Its server was not started.")
-    server = graph.server_of(tool)
     sys.exit(0 if node.tool or (server and server.state != "connected") else FAILED)
+
+
+def _server_of(node: Node, graph: ToolGraph) -> ServerStatus | None:
+    if node.tool is None:
+        return graph.server_of(node.name)
+    return next((server for server in graph.servers if server.name == node.tool.server), None)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.cli.output import inert, one_line
-from capgraph.core.graph import Node, State, Step, ToolGraph
+from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 
@@ -39,6 +39,8 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
         nodes = [node for node in graph.nodes if node.state == state]
         if not nodes:
             continue
+        if state == "removed":  # what the agent's author chose comes first, and what the platform rules out last
+            nodes.sort(key=lambda node: -STAGES.index(node.trail[-1].stage))
         cost = f", ~{tokens(nodes):,} tokens {_COST[state]}" if state in _COST else ""
         yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {counted(len(nodes), 'tool')}{cost}")
         groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
@@ -67,7 +69,7 @@ def _named(nodes: Sequence[Node], width: int) -> Iterator[Text]:
     """Names with their token costs, in as many columns as fit."""
     if not nodes:
         return
-    cells = [(one_line(node.name), str(tokens([node]))) for node in nodes]
+    cells = [(one_line(node.tool.readable_name if node.tool else node.name), str(tokens([node]))) for node in nodes]
     cell = max(cell_len(name) + 1 + len(cost) for name, cost in cells) + 3
     columns = max(1, (width - _INDENT + 3) // cell)
     for start in range(0, len(cells), columns):
@@ -171,7 +173,7 @@ def _indented(part: RenderableType) -> Padding:
 
 def _rows() -> Table:
     table = Table.grid(padding=(0, 2))
-    table.add_column(max_width=28, overflow="fold")
+    table.add_column(max_width=28, no_wrap=True, overflow="ellipsis")
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     return table

@@ -12,10 +12,14 @@ from capgraph.core.tools import Json
 
 T = TypeVar("T")
 
+_OBJECT = re.compile(r'\s*\{\s*("[^"]*"\s*:|\}\s*$)')
+_MISQUOTED = re.compile(r"""\s*\{\s*(\\"\w+\\"|'\w+'|\w+)\s*:(?!.*[;\n]\s*\}).*\}\s*$""", re.DOTALL)
+"""An object in Python's quotes, or whose own a shell has eaten or left escaped. Never a group such as `{ a:b; }`."""
+
 
 def tool_input(text: str) -> Json | str:
-    """A JSON object, or else plain text. `{ ls; }` and `{a,b}.txt` are plain text; `{"a": 1` is a mistake."""
-    if not re.match(r'\s*\{\s*("[^"]*"\s*:|\}\s*$)', text):
+    """A JSON object, or else plain text. `{ ls; }` and `{a,b}.txt` are plain text; `{a: 1}` is a mistake."""
+    if not (_OBJECT.match(text) or _MISQUOTED.match(text)):
         return text
     try:
         return msgspec.json.decode(text, type=Json)

@@ -10,7 +10,7 @@ import click
 from capgraph.cli.output import USAGE, tell
 from capgraph.cli.project import Project
 from capgraph.config.scopes import find_root
-from capgraph.core.diagnostics import CapgraphError, ConfigError
+from capgraph.core.diagnostics import CapgraphError, ConfigError, did_you_mean
 from capgraph.core.version import __version__
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
+            if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, self.list_commands(ctx))):
+                ctx.fail(f"No such command {cmd_name!r}. Did you mean {near}?")
             return None
         command: click.Command = import_module(f"capgraph.cli.{cmd_name}").command
         command.name = cmd_name
@@ -73,6 +75,10 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if error.option_name in ("-C", "--trust"):
+                ctx.fail(f"{error.option_name} goes before the command: capgraph [-C DIR] [--trust] COMMAND")
+            raise
         except ConfigError as error:
             tell(*error.diagnostics)
         except CapgraphError as error:

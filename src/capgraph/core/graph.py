@@ -112,13 +112,19 @@ class ToolGraph(Struct, frozen=True, dict=True):
         server = self.server_of(name)
         if server and server.state != "connected":
             detail = f": {server.detail}" if server.detail else ""
-            reason = f"server {server.name} is {server.state}{detail}"
+            reason = f"server {server.name} {server.condition}{detail}"
             return Step("pool", reason, server.source, remedy=server.remedy)
-        near = did_you_mean(name, self.by_name)
+        near = self._nearest(name)
         remedy = f"did you mean {near}?" if near else "`capgraph show` lists every tool"
         if server:
             return Step("pool", f"server {server.name} offers no such tool", server.source, remedy=remedy)
         return Step("pool", "no such tool", remedy=remedy)
+
+    def _nearest(self, name: str) -> str | None:
+        """The tool that goes by this name at its server, or else one that is spelt much like it."""
+        tools = [node.tool for node in self.nodes if node.tool]
+        namesake = next((tool.readable_name for tool in tools if tool.raw_name == name), None)
+        return namesake or did_you_mean(name, (tool.readable_name for tool in tools))
 
 
 def _spellings(tool: ToolInfo) -> set[str]:

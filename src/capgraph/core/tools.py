@@ -91,6 +91,12 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def readable_name(self) -> str:
+        """For people. A name on the wire has `_` for each letter outside ASCII, which leaves nothing of Chinese."""
+        written = f"mcp__{self.server}__{self.raw_name}"
+        return self.name if written.isascii() or not self.name.startswith("mcp__") else written
+
 
 class ServerStatus(Struct, frozen=True):
     name: str
@@ -106,6 +112,11 @@ class ServerStatus(Struct, frozen=True):
     """In a graph: the agent would see none of its tools, so the model is not told that it is missing either."""
     offers: tuple[str, ...] = ()
     """What it has besides tools, and capgraph does not use: `resources`, `prompts`."""
+
+    @property
+    def condition(self) -> str:
+        """Its state, to follow its name in a sentence."""
+        return {"failed": "has failed", "needs-auth": "needs authentication"}.get(self.state, f"is {self.state}")
 
 
 class Catalogue(Struct, frozen=True):

@@ -17,7 +17,7 @@ from capgraph.system.files import locked, write_atomic
 from capgraph.system.folders import user_folder
 from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.encodings import detect
-from capgraph.tools.inputs import shown, with_absolute
+from capgraph.tools.inputs import shown, with_absolute, without_nulls
 
 _CONTEXT = 3
 _MAX_COMPARED = 2_000
@@ -45,7 +45,10 @@ class FileChanger(Tool):
         return self.info.main_field
 
     def normalise(self, arguments: Json, context: Context) -> Json:
-        return with_absolute(arguments, self._field, context)
+        path = arguments.get(self._field)
+        if isinstance(path, str) and path.endswith(("/", os.sep)):
+            raise ToolError(f"{path} names a folder. Give the path of a file.")
+        return with_absolute(without_nulls(arguments), self._field, context)
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
         return (Writes(arguments[self._field]),)

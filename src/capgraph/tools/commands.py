@@ -12,7 +12,7 @@ from capgraph.core.actions import Action, Reads, Runs, Sandboxed
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Desk, Sandbox, Tool, ToolError
 from capgraph.core.tools import Json
-from capgraph.tools.inputs import boolean, fields, integer, string
+from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
 _DEFAULT_TIMEOUT = 120_000
 _MAX_TIMEOUT = 600_000
@@ -46,6 +46,9 @@ class CommandTool(Tool):
 
     @abstractmethod
     def invoke(self, command: str) -> AbstractContextManager[Invocation]: ...
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        return without_nulls(arguments)
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
         actions = self.analyse(arguments["command"], context)

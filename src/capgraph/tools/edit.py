@@ -9,6 +9,8 @@ from capgraph.tools.changes import Change, FileChanger
 from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
 from capgraph.tools.inputs import boolean, fields, string
 
+_STRAIGHT = str.maketrans("‘’“”", "''\"\"")
+
 
 class Edit(FileChanger):
     info = ToolInfo(
@@ -90,6 +92,8 @@ def _line(text: str, offset: int) -> int:
 def _hint(text: str, old: str) -> str:
     if re.match(r" *\d+\t", old):
         return "It seems to start with a line number, which is not part of the file."
+    if (at := text.translate(_STRAIGHT).find(old.translate(_STRAIGHT))) >= 0:
+        return f"The text at line {_line(text, at)} differs from it only in curly and straight quotes."
     words = old.split()
     nearly = words and " ".join(words) in " ".join(text.split())
     loose = re.search(r"\s+".join(map(re.escape, words)), text) if nearly else None

@@ -12,11 +12,17 @@ from capgraph.core.text import byte_order_mark
 
 SAMPLE = 1 << 20
 """How much of a file its encoding is judged by."""
+_START = 8192
+"""How much of a file tells text from other data."""
 
 
 class Encoding(Struct, frozen=True):
     name: str = "utf-8"
     mark: bytes = b""
+
+    @property
+    def is_unicode(self) -> bool:
+        return self.name.startswith("utf-")
 
     def decode(self, data: bytes) -> str:
         """Text that encodes to the same bytes again, stray ones included."""
@@ -37,13 +43,25 @@ class Encoding(Struct, frozen=True):
 
 
 def is_binary(data: bytes) -> bool:
-    return b"\0" in data[:8192] and not byte_order_mark(data)
+    return b"\0" in data[:_START] and not byte_order_mark(data) and not _unmarked_utf16(data)
 
 
 def detect(data: bytes) -> Encoding:
     """The encoding of a text that starts with `data`."""
-    marked = byte_order_mark(data)
-    return Encoding(*marked) if marked else Encoding(next(_likely(data[:SAMPLE])))
+    if marked := byte_order_mark(data):
+        return Encoding(*marked)
+    return Encoding(_unmarked_utf16(data) or next(_likely(data[:SAMPLE])))
+
+
+def _unmarked_utf16(data: bytes) -> str | None:
+    """Text that is mostly ASCII has a zero in every other byte, and no control character but white space."""
+    start = data[:_START]
+    if len(start) < 8 or len(start) % 2:
+        return None
+    for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > 0.75 * len(high_bytes):
+            return None if re.search("[\0-\b\x0e-\x1f]", start.decode(name, "replace")) else name
+    return None
 
 
 def _likely(data: bytes) -> Iterator[str]:

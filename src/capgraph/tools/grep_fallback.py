@@ -43,10 +43,10 @@ def translate(pattern: str) -> str:
     return re.sub(r"\\x\{([0-9A-Fa-f]+)\}|\\.|\[:[a-z]+:\]|\(\?<(?=\w)", respell, pattern)
 
 
-def open_text(path: str) -> TextIO:
+def open_text(path: str, encoding: str) -> TextIO:
     with open(path, "rb") as file:
         wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline="\n")
+    return open(path, encoding="utf-16" if wide else encoding, errors="replace", newline="\n")
 
 
 def by_line(file: TextIO, pattern: re.Pattern[str]) -> Iterator[Hit]:
@@ -100,6 +100,7 @@ def main() -> int:
         parser.add_argument(flag, action="store_true")
     for name, default in (("--max-count", None), ("--before-context", 0), ("--after-context", 0)):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--encoding", default="utf-8-sig")
     # The pattern is taken by hand: argparse drops a value of `--`.
     end = sys.argv.index("--")
     options, source = parser.parse_args(sys.argv[1 : end - 1]), sys.argv[end - 1].removeprefix("--regexp=")
@@ -114,7 +115,7 @@ def main() -> int:
         print(f"regex parse error: {error}", file=sys.stderr)
         return 2
     for path in sys.argv[end + 1 :]:
-        with suppress(OSError), open_text(path) as file:
+        with suppress(OSError), open_text(path, options.encoding) as file:
             for record in records(file, pattern, options):
                 sys.stdout.buffer.write(os.fsencode(path) + b"\0" + record[:_WIDTH].encode() + b"\n")
             sys.stdout.buffer.flush()

@@ -3,14 +3,14 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
 from capgraph.system.processes import spawn
-from capgraph.tools.disk import open_regular
-from capgraph.tools.encodings import is_binary
+from capgraph.tools.disk import in_thread, open_regular
+from capgraph.tools.encodings import detect, is_binary
 from capgraph.tools.inputs import shown
 from capgraph.tools.programs import find_program
 
@@ -21,6 +21,13 @@ _WIDTH = 500
 _MOST_CONTEXT = 10_000
 _BATCH = 25_000 if sys.platform == "win32" else 100_000
 """Bytes of file names on one command line."""
+_SAMPLE = 64 << 10
+_ENGINE_ENCODINGS = {
+    **{name: name for name in ("cp1252", "euc-jp", "gb18030", "gbk", "big5", "euc-kr", "cp1251", "shift_jis")},
+    "cp932": "ms932",
+    "latin-1": "latin1",
+}
+"""What `detect` may say, under a name that both engines know."""
 
 _RIPGREP = (
     *("--no-config", "--no-messages", "--no-heading", "--no-context-separator", "--color=never", "--engine=auto"),
@@ -37,7 +44,7 @@ async def search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
     layout, seen = _Layout(arguments, cwd), 0
     lines: list[str] = []
     try:
-        async with asyncio.timeout(TIME_LIMIT), aclosing(_records(_command(arguments), files)) as records:
+        async with asyncio.timeout(TIME_LIMIT), aclosing(_records(arguments, files)) as records:
             async for path, rest in records:
                 if seen == offset + limit:
                     return [*lines, f"[There is more. Continue with offset {seen}.]"]
@@ -47,10 +54,17 @@ async def search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
     except TimeoutError:
         note = f"The search was stopped after {TIME_LIMIT:g} s. Simplify the pattern, or narrow the path."
         raise ToolError("\n".join([note, *lines])) from None
-    return lines or [f"offset {offset} is past the last of {seen} entries." if seen else "No matches."]
+    return lines or [f"offset {offset} is past the last of {seen} entries." if seen else _no_matches(arguments)]
 
 
-def _command(arguments: Json) -> list[str]:
+def _no_matches(arguments: Json) -> str:
+    spans_lines = "\n" in arguments["pattern"] or r"\n" in arguments["pattern"].replace("\\\\", "")
+    if spans_lines and not arguments.get("multiline"):
+        return "No matches. A match can span lines only with multiline."
+    return "No matches."
+
+
+def _command(arguments: Json, encoding: str | None) -> list[str]:
     mode = arguments.get("output_mode", "files_with_matches")
     before, after = _context(arguments)
     options = {
@@ -62,6 +76,7 @@ def _command(arguments: Json) -> list[str]:
         "--max-count=1": mode == "files_with_matches",
         f"--before-context={before}": before,
         f"--after-context={after}": after,
+        f"--encoding={encoding}": encoding,
     }
     ripgrep = find_program("rg")
     stand_in = [sys.executable, "-I", "-S", "-Xutf8", os.path.join(os.path.dirname(__file__), "grep_fallback.py")]
@@ -78,17 +93,17 @@ def _context(arguments: Json) -> tuple[int, int]:
     return before, after
 
 
-async def _records(command: list[str], files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
+async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
     """What the engine prints of text files: a path, a NUL, and the rest of a line."""
     last, skip = "", False
-    for batch in _batches(files):
+    for command in await _commands(arguments, files):
         try:
-            async with spawn([*command, *batch], cwd=None, env=os.environ, grace=0) as engine:
+            async with spawn(command, cwd=None, env=os.environ, grace=0) as engine:
                 assert engine.stdout and engine.stderr
                 while name := await _until(engine.stdout, b"\0"):
                     path, rest = os.fsdecode(name), await _until(engine.stdout, b"\n")
                     if path != last:
-                        last, skip = path, _is_binary(path)
+                        last, skip = path, is_binary(_start_of(path))
                     if not skip:
                         yield path, rest.decode(errors="replace").removesuffix("\r")
                 complaint = (await engine.stderr.read()).decode(errors="replace").strip()
@@ -96,6 +111,24 @@ async def _records(command: list[str], files: Sequence[str]) -> AsyncGenerator[t
                     raise ToolError(f"The search failed: {complaint}")
         except OSError as error:
             raise ToolError(f"The search could not start: {error.strerror}.") from None
+
+
+async def _commands(arguments: Json, files: Sequence[str]) -> list[list[str]]:
+    """ASCII is the same bytes in the older encodings. Any other text is found only if the engine is told which."""
+    by_encoding: Mapping[str | None, Sequence[str]] = {None: files}
+    if files and not arguments["pattern"].isascii():
+        by_encoding = await in_thread(_by_encoding, files)
+    return [
+        [*_command(arguments, encoding), *batch] for encoding, paths in by_encoding.items() for batch in _batches(paths)
+    ]
+
+
+def _by_encoding(files: Iterable[str]) -> dict[str | None, list[str]]:
+    groups: dict[str | None, list[str]] = {}
+    for path in files:
+        start = _start_of(path)
+        groups.setdefault(None if start.isascii() else _ENGINE_ENCODINGS.get(detect(start).name), []).append(path)
+    return groups
 
 
 async def _until(stream: asyncio.StreamReader, end: bytes) -> bytes:
@@ -118,12 +151,13 @@ def _batches(files: Sequence[str]) -> Iterator[list[str]]:
         yield batch or [os.devnull]  # a bad pattern is reported even when no file is left to search
 
 
-def _is_binary(path: str) -> bool:
+def _start_of(path: str) -> bytes:
+    """Up to the end of a line, so that no character is cut in two."""
     try:
         with open_regular(path) as file:
-            return is_binary(file.read(8192))
+            return file.read(_SAMPLE) + file.readline(_SAMPLE)
     except (OSError, ToolError):
-        return True
+        return b""
 
 
 class _Layout:

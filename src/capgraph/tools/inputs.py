@@ -56,7 +56,7 @@ def with_absolute(arguments: Json, field: str, context: Context) -> Json:
 
 def with_folder(arguments: Json, context: Context) -> Json:
     """The input of a search, whose `path` is the working directory unless it says otherwise."""
-    return with_absolute(arguments | {"path": arguments.get("path") or "."}, "path", context)
+    return with_absolute(without_nulls(arguments) | {"path": arguments.get("path") or "."}, "path", context)
 
 
 def shown(path: str, folder: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from capgraph.core.ports import ToolError
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools import notebooks
 from capgraph.tools.changes import Change, FileChanger
@@ -31,6 +31,10 @@ class NotebookEdit(FileChanger):
         access="actions",
         main_field="notebook_path",
     )
+
+    def normalise(self, arguments: Json, context: Context) -> Json:
+        arguments = super().normalise(arguments, context)
+        return {"new_source": ""} | arguments if arguments.get("edit_mode") == "delete" else arguments
 
     def change(self, arguments: Json, before: bytes | None) -> Change:
         if before is None:

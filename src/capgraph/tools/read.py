@@ -17,7 +17,7 @@ from capgraph.tools import notebooks
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.encodings import SAMPLE, detect, is_binary
 from capgraph.tools.images import MAX_IMAGE, as_image
-from capgraph.tools.inputs import fields, integer, string, with_absolute
+from capgraph.tools.inputs import fields, integer, string, with_absolute, without_nulls
 
 _LINES = 2_000
 _LINE_WIDTH = 2_000
@@ -46,7 +46,7 @@ class Read(Tool):
     )
 
     def normalise(self, arguments: Json, context: Context) -> Json:
-        return with_absolute(arguments, "file_path", context)
+        return with_absolute(without_nulls(arguments), "file_path", context)
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
         return (Reads(arguments["file_path"]),)
@@ -68,9 +68,13 @@ class Read(Tool):
 
 
 def _open(path: str, context: Context) -> BinaryIO:
+    if os.path.isdir(path):
+        raise ToolError(f"{path} is a folder, not a regular file. Glob lists what is in it.")
     try:
         return open_regular(path)
     except FileNotFoundError:
+        if os.path.islink(path):
+            raise ToolError(f"{path} is a link to {os.readlink(path)}, which does not exist.") from None
         folder, name = os.path.split(path)
         near = did_you_mean(name, context.workspace.files.names(folder)[:5_000])
         hint = f" Did you mean {near}?" if near and context.may_read(os.path.join(folder, near)) else ""
@@ -99,7 +103,10 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
     encoding = detect(head)
     file.seek(len(encoding.mark))
     with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
-        return _show_lines(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+        shown = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+    if not encoding.is_unicode:
+        shown += f"\n[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]"
+    return ToolResult.of(shown)
 
 
 def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
@@ -116,7 +123,7 @@ def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
         yield line
 
 
-def _show_lines(lines: Iterator[str], first: int, limit: int) -> ToolResult:
+def _numbered(lines: Iterator[str], first: int, limit: int) -> str:
     rows: list[str] = []
     number = spent = 0
     for number, line in enumerate(lines, 1):
@@ -130,7 +137,7 @@ def _show_lines(lines: Iterator[str], first: int, limit: int) -> ToolResult:
         rows.append(row)
     if number and not rows:
         raise ToolError(f"offset {first} is past the end: the file has {counted(number, 'line')}.")
-    return ToolResult.of("\n".join(rows) or "[The file is empty.]")
+    return "\n".join(rows) or "[The file is empty.]"
 
 
 def _show_cells(cells: list[Json], first: int, limit: int) -> ToolResult:

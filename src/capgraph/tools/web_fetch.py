@@ -7,7 +7,7 @@ from capgraph.core.actions import Action
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.inputs import fields, string
+from capgraph.tools.inputs import fields, string, without_nulls
 from capgraph.tools.urls import Url
 
 
@@ -29,6 +29,7 @@ class WebFetch(Tool):
     )
 
     def normalise(self, arguments: Json, context: Context) -> Json:
+        arguments = without_nulls(arguments)
         url = arguments.get("url")
         if not isinstance(url, str):
             return arguments

@@ -126,7 +126,7 @@ def _try_each(graph: ToolGraph, expectation: Expectation, elsewhere: Sequence[To
     if not nodes:
         return None
     if server := _silent_server(rule, graph):
-        return _cannot_tell(expectation, f"server {server.name} is {server.state}, and may offer more")
+        return _cannot_tell(expectation, f"server {server.name} {server.condition}, and may offer more")
     odd = next((node for node in nodes if node.state not in _SATISFYING[expectation.wanted]), None)
     node = odd or nodes[0]
     return Result(expectation, odd is None, node.state, f"{node.name}: {_why(node)}")
