@@ -59,6 +59,7 @@ async def test_a_torn_line_costs_only_itself_and_a_newer_one_is_refused(bench):
         "fetch -H 'X-Api-Key: {}'",
         "fetch -u me:{} x",
         "login --password {}",
+        "mysql -u root -p{} app",
         "postgres://me:{}@db.test/x",
         "https://x.test/?access_token={}&a=1",
         '{{"client_secret": "{}"}}',

@@ -19,6 +19,7 @@ _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;,]+)"""
 # Group 1, where there is one, is kept.
 _LABELLED = re.compile(
     rf"""({_NAME}[\w-]{{0,40}}["']?\s*[=:]\s*(?:(?:bearer|basic|token)\s+)?|_(?:key|pass|pwd)=|\bbearer\s+"""
+    r"""|\b(?:mysql\w*|mariadb|sshpass)\s(?:[^|;&\n]{0,200}?\s)?(?-i:-p)\s?"""
     rf"""|--[\w-]{{0,40}}{_NAME}\s+|\s(?:-u|--user)[\s=]["']?[^\s:]{{1,80}}:){_VALUE}""",
     re.IGNORECASE,
 )
