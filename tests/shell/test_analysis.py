@@ -84,6 +84,14 @@ def test_removing_the_folders_that_find_names(workspace):
     assert decision("find . -name 'su*' -exec rm -rf {} +", policy, workspace).verdict != "allow"
 
 
+def test_a_folder_with_a_computed_number_in_its_name_is_searched_to_the_bottom(workspace):
+    os.makedirs(f"{workspace.root}/run-7/deep")
+    open(f"{workspace.root}/run-7/deep/key", "w").close()
+    policy = Policy(deny=["Read(key)"])
+    assert decision("grep -r x run-$RANDOM", policy, workspace).verdict == "ask"
+    assert decision("grep -r x other-$RANDOM", policy, workspace).verdict == "allow"
+
+
 def test_a_writer_runs_on_its_rule_and_a_reader_that_writes_needs_edit_permission(workspace):
     policy = Policy(allow=["Bash(cp *)", "Bash(sort *)", "Edit(build/**)"])
     verdicts = {"cp junk.txt a": "allow", "cp junk.txt ../a": "ask", "cp junk.txt .git/config": "ask"}

@@ -22,10 +22,12 @@ def prefixes(text):
 
 ALLOW = prefixes("""
     kubectl get, terraform plan, aws s3 ls, mvn test, npm test, npm run, pnpm build, cargo test, go test, uv run pytest,
-    acme status, acme build, ruff, black, npx prettier, gzip, unzip, tar, git restore, git checkout, gh pr list, cat
+    acme status, acme build, ruff, black, npx prettier, gzip, unzip, tar, git restore, git checkout, gh pr list, cat,
+    ./bin/check
 """)
 DENY = [
     *prefixes("kubectl delete, docker push, docker container rm, mvn deploy, git push, git branch -D, acme deploy"),
+    *prefixes("yarn release, gcloud app deploy"),
     *("Bash(git fetch * main)", "Bash(make release)", "Bash(python manage.py flush *)", "Bash(tofu * -auto-approve*)"),
     *(
         "Bash(docker compose down -v *)",
@@ -54,14 +56,20 @@ TABLE = {
         git ls-files | grep '\.py$' | xargs wc -l ¦ fd -e py | xargs wc -l ¦ fd -e py -x wc -l ¦ rg -g '*.{py,go}' x
         find . -path './src/*' | xargs cat ¦ find . -name '*.txt' -not -path './secrets/*' -exec cat {} +
         find . -path ./secrets -prune -o -name '*.txt' -print | xargs cat
+        cargo t ¦ uv run --extra dev -- pytest ¦ pnpm -w build ¦ gh pr -R a/b ls ¦ aws --version ¦ bin/check
+        npm test | tee /dev/stderr ¦ PGPASSWORD='a b!' acme status ¦ git log --format=%h | xargs git show
+        f=src/a.py; cat "${f/a./b.}" "src/$(basename $f .py).py" "$(realpath $f)" ¦ rg -t ruby x ¦ arch
+        mapfile -t all < <(find src -type f); cat "${all[@]}"
     """,
     ("narrow", "ask"): r"""
+        arch -x86_64 acme ¦ tee /dev/null x ¦ uv run --with x pytest ¦ acme --version ¦ check
         acme -n prod status ¦ kubectl --kubeconfig k get pods ¦ mvn -s x test ¦ terraform -chdir=.. plan
         NODE_OPTIONS='-r ./x.js' npm --version ¦ RUSTFLAGS='-C linker=x' cargo test ¦ black ../elsewhere
     """,
     ("broad", "allow"): r"""
         acme --mode=deploy status ¦ gcloud secrets list ¦ git branch -d old ¦ acme grep -- git push
-        d=$(mktemp -d); cp junk.txt "$d"/
+        d=$(mktemp -d); cp junk.txt "$d"/ ¦ t=$(mktemp /tmp/a.XXXX); date > $t ¦ cp junk.txt "build/$(date +%F)/"
+        acme -v logs --grep deploy ¦ acme --env deploy status ¦ docker -D logs push ¦ man git push ¦ pnpm rm x
     """,
     ("broad", "ask"): r"""
         ruff format ¦ npx prettier --write . ¦ unzip junk.txt ¦ git restore . ¦ acme build --output .git/hooks/x
@@ -76,12 +84,16 @@ TABLE = {
         black gen ¦ ruff check --fix gen/a.py ¦ acme build -o prod.yaml ¦ acme build --write prod.yaml
         kubectl get pods --namespace vault ¦ git fetch origin main -q ¦ make release X=1 ¦ python ./manage.py flush
         tofu apply --auto-approve ¦ docker compose down --volumes ¦ docker-compose down -v
+        launcher git push ¦ launcher sh -c 'git push' ¦ mise x node -- git push ¦ echo 'git push' | at now
+        pnpm acme deploy ¦ yarn workspace web release ¦ yarn run release ¦ gcloud beta app deploy
+        docker --config x image push y ¦ aws s3 cp s3://b/x prod.yaml ¦ scp host:x prod.yaml ¦ acme --in=a.txt,.env
+        dotenv -e .env -- acme ¦ find . -name '.env*' -exec cat {} + ¦ f=a; cat ${f/a/.env} ¦ date > gen/$RANDOM/x
         terraform plan -out=prod.yaml ¦ tar xf junk.txt prod.yaml ¦ unzip junk.txt prod.yaml
     """,
     ("no denies", "allow"): 'git restore . ¦ git checkout -- . ¦ ruff format . ¦ cat "$FILE"',
     ("no denies", "ask"): 'git checkout other -- . ¦ git restore .claude ¦ tar xf junk.txt ¦ head "$FILE"',
     ("open", "allow"): 'eval "$(cat junk.txt)"',
-    ("open", "ask"): "echo 'unclosed",
+    ("open", "ask"): """echo 'unclosed ¦ rm -rf "$X"/.*""",
     ("edits only", "allow"): "sort -o src/x junk.txt ¦ sed -i s/a/b/ src/a.py",
     ("edits only", "ask"): "sort -o x junk.txt ¦ cp junk.txt src/x",
 }
@@ -109,8 +121,8 @@ def test_verdict(policy, verdict, command, workspace):
 
 @pytest.mark.parametrize(
     "command",
-    ["echo " + "a" * 100_000, "echo " + "$(echo " * 33 + ")" * 33, "env " * 40 + "ls"],
-    ids=["long", "nested", "wrapped"],
+    ["echo " + "a" * 100_000, "echo " + "$(echo " * 33 + ")" * 33, "env " * 40 + "ls", "(" * 33 + "ls" + ")" * 33],
+    ids=["long", "nested", "wrapped", "arithmetic"],
 )
 def test_no_rule_or_mode_allows_a_command_past_the_limits(command, workspace):
     assert decision(command, Policy(allow=["Bash"]), workspace, mode="bypassPermissions").verdict == "ask"

@@ -10,11 +10,13 @@ from capgraph.core.actions import HOLES
 from capgraph.core.rules import Rule
 from capgraph.policy.wildcards import wildcard_matches
 from capgraph.shell.programs import program_name
-from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option
+from capgraph.shell.table import NEVER_SWITCHES
+from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option, word_set
 
 GAP = "\0"
 """Joins words. No word can hold it, so `npm "run x"` is not `npm run x`."""
 SOME_OPTION = "-"
+VALUED = word_set(NEVER_SWITCHES)
 
 
 class Operand(Struct, frozen=True):
@@ -43,7 +45,7 @@ class Command:
                 last = self._add_option(word)
                 self.hides_options |= may_be_option(word)
             else:
-                hides = may_be_option(word) and not ended
+                hides = may_be_option(word) and not ended and (last not in VALUED or HOLES in word)
                 self.hides_options |= hides
                 is_like_option = hides or word.startswith("+")  # as in `cargo +nightly`
                 self.operands.append(Operand(word, last or (SOME_OPTION if is_like_option else "")))
@@ -163,8 +165,9 @@ def _in_order(sought: list[Operand], operands: Sequence[Operand], is_open: bool,
         if guessing and (HOLES in operand.text or operand.text == NAME) and reached:
             after.update(range(min(reached), len(wanted) + 1) if HOLES in operand.text else reached)
         for at in reached - {len(wanted)}:
-            # `--mode=deploy` is surely no subcommand.
-            may_stand_here = not operand.attached or sought[at].option or "*" in "".join(wanted[: at + 1])
+            # In `--mode=deploy` or `--grep deploy` the word is surely no subcommand.
+            is_value = operand.attached or operand.option in VALUED
+            may_stand_here = not is_value or sought[at].option or "*" in "".join(wanted[: at + 1])
             if may_stand_here and _fits(wanted[at], operand.text, guessing):
                 after.add(at + 1)
         reached = after

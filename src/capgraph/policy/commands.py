@@ -23,7 +23,8 @@ class CommandRules:
 
     def allowing(self, run: Runs) -> Rule | None:
         """A command with a caveat needs a rule that spells out the cause: all of its words, or at least its prefix."""
-        forms = _forms(run, run.words or run.argv, run.plain, run.written)
+        given = run.words or run.argv
+        forms = _forms(run, given, run.plain, run.written, _other_path(given))
         if run.caveat is None or not run.prefix:
             for pattern in self._matching(forms):
                 if run.caveat is None or pattern.is_exact:
@@ -80,6 +81,14 @@ class CommandRules:
                 shelf.setdefault(pattern.key, []).append(pattern)
             self._shelves[program] = shelf
         return self._shelves.get(program, {})
+
+
+def _other_path(words: tuple[str, ...]) -> tuple[str, ...]:
+    """`./bin/x` for `bin/x`, and the reverse. A name with no folder would be looked for on the PATH instead."""
+    path = words[0].removeprefix("./")
+    if "/" not in path or not path[0].isalnum():
+        return ()
+    return (f"./{path}" if path == words[0] else path, *words[1:])
 
 
 def _forms(run: Runs, *forms: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -189,7 +189,7 @@ def _reach(case: Case, target: _Target, touch: Reads | Writes) -> Reason | None:
 def _seeks(touch: Reads | Writes, file: str, paths: PathRules) -> bool:
     """Whether the filter asks for covered files by name, as `find -name .env` does, rather than happening on one."""
     names = touch.filter.only if touch.filter else ()
-    return any(name == basename(file) or paths.match(join(touch.path, name)) for name in names)
+    return any(name.strip("*") == basename(file) or paths.match(join(touch.path, name)) for name in names)
 
 
 def _first_reached(case: Case, covered: str, touch: Reads | Writes) -> str | None:

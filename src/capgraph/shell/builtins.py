@@ -14,14 +14,14 @@ from capgraph.shell.launch import describe
 from capgraph.shell.options import Arguments, without_dashes
 from capgraph.shell.programs import Program
 from capgraph.shell.state import ANYTHING, PLAIN_SETTINGS, Flow, Value, union
-from capgraph.shell.values import NUMBER, Listed, known, may_be_option, single, word_set
+from capgraph.shell.values import NUMBER, Listed, known, may_be_option, several, single, word_set
 
 if TYPE_CHECKING:
     from capgraph.shell.walk import Walker
 
 SETTINGS = (*PLAIN_SETTINGS, "functrace", "monitor", "notify", "allexport")
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
-IDLE_SETTINGS = ("inherit_errexit", "nocasematch", "checkwinsize", "histappend")
+IDLE_SETTINGS = ("inherit_errexit", "checkwinsize", "histappend")
 LISTING_OPTIONS = {
     **dict.fromkeys(("hash", "compgen"), "-r -l -t -a -c -b"),
     **dict.fromkeys(("bind", "complete", "history"), ""),
@@ -173,7 +173,10 @@ class Builtin:
         for script in arguments.values("script"):
             self.scope.glimpse(script, as_script=True)
             self.call.unknown("it runs a command on what it reads")
-        self._fill(arguments.operands, arguments)
+        if isinstance(self.call.stdin, Listed) and self.words[:-1] == ["-t"] and not arguments.computed:
+            self.scope.assign_named(self.words[-1], (several(self.call.stdin),))
+        else:
+            self._fill(arguments.operands, arguments)
 
     def _fill(self, arrays: list[str], arguments: Arguments) -> None:
         """A computed word may name one more."""

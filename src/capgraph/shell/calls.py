@@ -138,12 +138,13 @@ class Call:
 
 
 def _possible_paths(word: str) -> Iterator[str]:
-    """As in `x`, `-fx`, `--file=x`, `@x`, `file://x`, `id=a,src=x`, `x:/mounted` and `x::test`."""
+    """As in `x`, `-fx`, `--file=x`, `@x`, `file://x`, `id=a,src=x`, `a.txt,x.txt`, `x:/mounted` and `x::test`."""
     if not word.startswith("--"):
         yield word[2:] if word.startswith("-") else word
     yield from (word.partition(mark)[2] for mark in ("=", "@", "file://"))
-    if "," in word and "=" in word:
-        yield from (field.partition("=")[2] for field in word.split(",", MAX_FIELDS))
+    for field in word.split(",", MAX_FIELDS) if "," in word and " " not in word else ():
+        if "=" in field or "." in field or "/" in field:
+            yield field.rpartition("=")[2]
     head, _, tail = word.partition(":")
     if tail.startswith(("/", ":")) and not tail.startswith("//"):
         yield head

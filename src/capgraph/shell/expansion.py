@@ -197,6 +197,10 @@ def _one(values: Value) -> str:
     return single(values[0] if len(values) == 1 else " ".join(values))
 
 
+def _is_literal(word: Word) -> bool:
+    return all(isinstance(part, str | Quoted) for part in word)
+
+
 def _spreads(word: Word) -> bool:
     """Whether a quoted word might still become several, as `"${x:-$@}"` does."""
     return any(isinstance(part, Parameter) and (part.name == "@" or part.braced) for part in word)
@@ -217,4 +221,7 @@ def _operate(parameter: Parameter, value: str, operand: str) -> str:
         return operand if bool(value) == (operator == ":+") else ""
     if operator in TRIMS:
         return next((rest for cut, rest in TRIMS[operator](value) if fnmatchcase(cut, operand)), value)
+    old, _, new = operand.partition("/")
+    if operator in ("/", "//") and old and parameter.bare and not is_pattern(old) and _is_literal(parameter.operand):
+        return value.replace(old, new, 1 if operator == "/" else -1)
     return HOLE

@@ -1,5 +1,6 @@
 """Reading a call's words by its program's entry in the table."""
 
+import re
 from collections.abc import Sequence
 from posixpath import join
 
@@ -16,6 +17,8 @@ MAX_TASKS = 64
 HARMLESS = frozenset({"switches", "harmless", "folder", "attached"})
 UNFORMATTED = (".*", "node_modules")
 """The folders that a formatter is taken to leave alone."""
+ROOT_IF_UNSET = rf"[{HOLE}{HOLES}]/+(?:\.?[{HOLE}{HOLES}])?"
+"""`"$X"/`, `"$X"/*` and `"$X"/.*`."""
 
 
 def interpret(call: Call) -> Arguments:
@@ -37,31 +40,39 @@ def enter_subcommand(
     call: Call, program: Program, arguments: Arguments, path: tuple[str, ...]
 ) -> tuple[Program, tuple[str, ...], tuple[str, ...]]:
     """Deal with the options ahead of a subcommand. Gives its entry, the words up to it, and those after it."""
-    name, *rest = arguments.operands
     harmless = apply_options(call, program, arguments) and call.caveat is None
-    if arguments.unlisted and program.aliases.get(name, name) not in program.commands:
-        # The word may be the value of an option, so the subcommand may be a later one.
-        later = Arguments(program, rest, ordered=True)
-        if later.operands and program.aliases.get(later.operands[0], later.operands[0]) in program.commands:
-            call.guess(name)
-            apply_options(call, program, later)
-            name, *rest = later.operands
-    if not known(name) and any(each.nature == "runner" for each in program.commands.values()):
+    operands = _from_subcommand(call, program, arguments)
+    if not known(operands[0]) and any(each.nature == "runner" for each in program.commands.values()):
         call.unknown("its subcommand is computed")
-    full = program.aliases.get(name, name)
-    meant = (name,) if full == name else full.split()
-    if not harmless:
-        call.spellings.append((call.name, *path, *meant, *rest))
-    elif arguments.options:
-        call.spellings.append((call.name, *path, *attached(arguments), *meant, *rest))
-    subcommand = program.commands.get(full, UNFAMILIAR)
+    length = 2 if program.aliases.get(" ".join(operands[:2])) in program.commands else 1  # `docker container ls`
+    given, rest = operands[:length], operands[length:]
+    name = program.aliases.get(" ".join(given))
+    meant = name.split() if name else given
+    subcommand = program.commands.get(name or given[0], UNFAMILIAR)
     if subcommand is UNFAMILIAR:
-        call.guess(name)
+        call.guess(given[0])
     call.nature = subcommand.nature if harmless or subcommand.nature == "runner" else "other"
-    ahead = call.plain[len(path) : len(call.plain) - len(rest) - 1]
-    path = (*path, *meant) if harmless else (*path, *ahead, name)
+
+    # Deny rules always look past the options. Allow rules, which see `call.plain`, do so only if they are harmless.
+    if arguments.options or not harmless:
+        call.spellings.append((call.name, *path, *(attached(arguments) if harmless else ()), *meant, *rest))
+    if any(option.name.isalpha() for option in arguments.options):  # a rule may be on `gcloud beta` itself
+        call.spellings.append(call.words)
+    path = (*path, *meant) if harmless else call.plain[: len(call.plain) - len(rest)]
     call.plain = (*path, *rest)
     return subcommand, path, tuple(rest)
+
+
+def _from_subcommand(call: Call, program: Program, arguments: Arguments) -> list[str]:
+    """The words from the subcommand on. The first operand may instead be the value of an unlisted option."""
+    first, *rest = arguments.operands
+    if arguments.unlisted and not program.has_command(first):
+        later = Arguments(program, rest, ordered=True)
+        if later.operands and program.has_command(later.operands[0]):
+            call.guess(first)
+            apply_options(call, program, later)
+            return later.operands
+    return arguments.operands
 
 
 def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, ...] = ()) -> Arguments:
@@ -84,11 +95,22 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
         apply_operands(call, program, arguments)
     if starts_another and arguments.unlisted and not program.command:
         try_every_start(call, arguments.operands)
-    if call.program is UNFAMILIAR and "--" in words and words[0] in ("run", "exec"):  # the custom among launchers
-        call.start(words[words.index("--") + 1 :], covered=True)
+    if call.program is UNFAMILIAR:
+        call.start(_launched(call, words), covered=True)
     if call.nature == "wrapper" and not call.inners:
         call.nature = "other"
     return arguments
+
+
+def _launched(call: Call, words: Sequence[str]) -> Sequence[str]:
+    """The command that an unknown program seems to start: `NAME run -- COMMAND`, `NAME git ...`, `NAME sh -c ...`."""
+    ahead = words[: words.index("--")] if "--" in words else ()
+    if ahead and (ahead[0] == "x" or "run" in ahead or "exec" in ahead):
+        return words[len(ahead) + 1 :]
+    if len(words) < 2:
+        return ()
+    is_script = call.programs.family(words[0]) == "bash" and re.fullmatch(r"-[a-z]*c", words[1])
+    return words if is_script or call.programs.get(words[0]).commands else ()
 
 
 def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
@@ -130,7 +152,7 @@ def _are_harmless(call: Call, arguments: Arguments) -> bool:
 
 
 def _drop_leading_options(call: Call, leading: Arguments, path: tuple[str, ...]) -> None:
-    if leading.options and _are_harmless(call, leading):
+    if leading.operands != leading.words and _are_harmless(call, leading):
         call.plain = (*path, *leading.operands)
         call.spellings.append((call.name, *attached(leading), *call.plain))
 
@@ -194,6 +216,7 @@ def try_every_start(call: Call, operands: Sequence[str]) -> None:
             call.start(operands[at:], covered=True)
             if call.programs.get(word) is not UNFAMILIAR:
                 break
+            call.guess(word)
 
 
 def _start(call: Call, program: Program, role: str, words: Sequence[str]) -> None:
@@ -226,6 +249,9 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
     match role:
         case "path":
             call.guess(word)
+        case "output":
+            call.guess(word)
+            call.write(word, guess=True)
         case "script":
             call.start_script(word)
         case "list":
@@ -236,8 +262,8 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
             call.read(word, recursive=recursive or role == "tree", filter=narrowing)
         case "write" | "remove":
             call.write(word, recursive=recursive, removes=role == "remove")
-    if role == "remove" and word.replace(HOLES, HOLE) in (f"{HOLE}/", f"{HOLE}/{HOLE}"):
-        call.write("/", recursive=recursive, removes=True)  # what "$UNSET"/* comes to
+    if role == "remove" and re.fullmatch(ROOT_IF_UNSET, word):
+        call.write("/", recursive=recursive, removes=True)
 
 
 def _rewrite(call: Call, program: Program, word: str, recursive: bool) -> None:

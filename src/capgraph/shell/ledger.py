@@ -69,9 +69,11 @@ class Ledger:
             return
         if not word or isinstance(word, Pipe) or word in (SOURCES if isinstance(access, Reads) else SINKS):
             return
-        if NUMBER in word and known(basename(word).replace(NUMBER, "")) and known(dirname(word)):
-            only = Filter(only=(basename(word).replace(NUMBER, "*"),), prune=("*",))
-            self.touch(replace(access, path=dirname(word) or ".", recursive=True, filter=only), cwd)
+        if NUMBER in word and (numbered := _numbered(word)):
+            if access.recursive:
+                self._touch_tree(access, numbered, cwd)
+            else:
+                self.touch(replace(access, path=numbered.root, recursive=True, filter=numbered.filter), cwd)
             word = word.replace(NUMBER, "0")
         paths = self.resolve(word, cwd)
         for path in paths:
@@ -220,6 +222,16 @@ class Ledger:
                     if (reached := "/".join([target, *steps[count:]])) not in paths:
                         paths.append(reached)
         return paths
+
+
+def _numbered(word: str) -> Tree | None:
+    """The paths that a word may be when all that is computed in it is numbers or dates."""
+    root = dirname(word.partition(NUMBER)[0])
+    names = normpath(word[len(root) :].lstrip("/")).replace(NUMBER, "*").split("/")
+    if not known(word.replace(NUMBER, "")) or ".." in word[len(root) :] or "[" in word:
+        return None
+    depth = Filter(prune=("*",)) if len(names) == 1 else Filter(under="/".join(names))
+    return Tree(root or ".", replace(depth, only=(names[-1],)))
 
 
 def _normal(path: str) -> str:

@@ -10,18 +10,17 @@ from typing import NoReturn, Self
 
 from capgraph.shell.escapes import decode_escapes
 from capgraph.shell.syntax import (
-    MAX_DEPTH,
     Arithmetic,
     Node,
     NotUnderstood,
     Parameter,
     Part,
-    PastLimit,
     Process,
     Quoted,
     Redirect,
     Substitution,
     Word,
+    check_depth,
 )
 
 # A backslash-newline counts as a blank only where it cannot join two halves of one token.
@@ -53,8 +52,7 @@ class Lexer(ABC):
 
     def descend(self) -> None:
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        check_depth(self.depth)
 
     def take(self, text: str) -> bool:
         found = self.source.startswith(text, self.at)
@@ -116,6 +114,8 @@ class Lexer(ABC):
                 parts.append(Quoted(ordinary[0]))
             else:
                 unclosed += (char == opener) - (char == closer)
+                if char == opener:
+                    check_depth(self.depth + 1 + unclosed)  # `((` is two levels to the eye
                 parts.append(Quoted(char))
                 self.at += 1
         return self.refuse(f"a closing {closer} is missing") if closer else tuple(parts)
@@ -183,9 +183,8 @@ class Lexer(ABC):
         if char == '"':
             return self._unquoted(char)
         # Whether single quotes protect anything here depends on the operator, so they may hold nothing to protect.
-        found = self.match(r"""'[^'"\\$`(){}\[\]]*'""") or self.refuse(
-            "single quotes inside an expansion are ambiguous"
-        )
+        if not (found := self.match(r"""'[^'"\\$`(){}\[\]]*'""")):
+            self.refuse("single quotes inside an expansion are ambiguous")
         return (Quoted(found[0]),)
 
     def _dollar(self, *, quoted: bool) -> Word:

@@ -7,7 +7,10 @@ from posixpath import basename, dirname
 from capgraph.core.actions import HOLE, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.options import Arguments
-from capgraph.shell.values import NAME, NUMBER, Listed, Tree, known, single
+from capgraph.shell.values import NAME, NUMBER, Listed, Tree, defused, known, single
+
+PLAIN_PATH = r"[\w.][\w.-]*(?:/[\w.-]+)*"
+"""Relative, and with no slash to spare."""
 
 
 def output_of(call: Call, arguments: Arguments) -> str:
@@ -44,14 +47,35 @@ def _cat(call: Call, arguments: Arguments) -> str:
     return call.stdin if call.stdin is not None and len(call.words) == 1 else HOLE
 
 
-def _of_path(part: Callable[[str], str]) -> Callable[[Call, Arguments], str]:
-    def printer(call: Call, arguments: Arguments) -> str:
-        plain = (
-            len(call.words) == 2 and re.fullmatch(r"[\w.][\w./-]*(?<!/)", call.words[1]) and "//" not in call.words[1]
-        )
-        return (part(call.words[1]) or ".") + "\n" if plain else HOLE
+def _basename(call: Call, arguments: Arguments) -> str:
+    if not _are_plain_paths(call, most=2):
+        return HOLE
+    name, suffix = basename(call.words[1]), "".join(call.words[2:])
+    return (name.removesuffix(suffix) or name) + "\n"
 
-    return printer
+
+def _dirname(call: Call, arguments: Arguments) -> str:
+    return (dirname(call.words[1]) or ".") + "\n" if _are_plain_paths(call, most=1) else HOLE
+
+
+def _realpath(call: Call, arguments: Arguments) -> str:
+    paths = call.ledger.resolve(call.words[1], call.cwd) if _are_plain_paths(call, most=1) else []
+    if len(paths) != 1 or not call.ledger.workspace.files.kind(paths[0]) or call.ledger.disturbed:
+        return HOLE
+    return defused(call.ledger.workspace.files.real(paths[0])) + "\n"
+
+
+def _are_plain_paths(call: Call, most: int) -> bool:
+    words = call.words[1:]
+    return 0 < len(words) <= most and all(re.fullmatch(PLAIN_PATH, word) for word in words)
+
+
+def _mktemp(call: Call, arguments: Arguments) -> str:
+    """The template itself stands for the new name."""
+    template, *more = arguments.operands or ["tmp.XXXXXXXXXX"]
+    if more or not known(template) or not arguments.only("-d -q -t --directory"):
+        return HOLE
+    return f"/tmp/{template}" if arguments.has("-t") or not arguments.operands else template
 
 
 def _date(call: Call, arguments: Arguments) -> str:
@@ -78,8 +102,9 @@ PRINTERS: dict[str, Callable[[Call, Arguments], str]] = {
     "cat": _cat,
     "ls": _ls,
     "date": _date,
-    "basename": _of_path(basename),
-    "dirname": _of_path(dirname),
+    "basename": _basename,
+    "dirname": _dirname,
+    "realpath": _realpath,
     "pwd": lambda call, arguments: call.cwd if call.cwd and len(call.words) == 1 else HOLE,
     "sort": _selecting("-r -n -u -f -V -k -t -h -z"),
     "uniq": _selecting("-d -u -i"),
@@ -90,5 +115,5 @@ PRINTERS: dict[str, Callable[[Call, Arguments], str]] = {
     "nproc": lambda call, arguments: NUMBER if arguments.only("--all") else HOLE,
     "id": lambda call, arguments: NUMBER if call.words[1:] in (("-u",), ("-g",)) else HOLE,
     "whoami": lambda call, arguments: NAME if arguments.only("") else HOLE,
-    "mktemp": lambda call, arguments: "/tmp/tmp.XXXXXXXXXX" if call.words[1:] in ((), ("-d",)) else HOLE,
+    "mktemp": _mktemp,
 }

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from capgraph.shell.table import CUSTOMARY, TABLE
 
-OPERAND_ROLES = ("text", "path", "list", "read", "tree", "write", "edit", "remove", "command", "script")
+OPERAND_ROLES = ("text", "path", "list", "read", "tree", "write", "output", "edit", "remove", "command", "script")
 VALUE_ROLES = (
     "text", "harmless", "read", "write", "output", "folder", "script", "command", "listing", "only", "skip", "prune",
 )  # fmt: skip
@@ -64,6 +64,9 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
             for option in getattr(self, key).split():
                 options[option] = options.get(option, frozenset()) | {key}
         return {**_CUSTOMARY, **options} if self.nature == "other" else options
+
+    def has_command(self, word: str) -> bool:
+        return self.aliases.get(word, word) in self.commands
 
     def takes_value(self, option: str) -> bool:
         return not self.options.get(option, frozenset()).isdisjoint(VALUE_ROLES)
@@ -145,8 +148,9 @@ def _misuse(program: Program) -> str | None:
             return f"`{role}` is no operand role; the roles are {', '.join(OPERAND_ROLES)}"
     if program.operands.count("*") > 1:
         return "only one operand role may end in `*`"
-    for option in program.options:
-        if not re.fullmatch(r"[-+][^=]+", option):
+    for option, keys in program.options.items():
+        is_passed_over = keys <= {"harmless", "switches"}  # so it may be a word, as in `gcloud beta`
+        if not re.fullmatch(r"[^=]+" if is_passed_over else r"[-+][^=]+", option):
             return f"`{option}` is no option; write each as `-o` or `--output`, separated by blanks"
     return next(filter(None, map(_misuse, program.commands.values())), None)
 

@@ -54,14 +54,15 @@ def _connect(result: Redirection, expander: Expander, targets: list[str], descri
     for target in targets:
         _open(expander, descriptor, operator, target)
     discards = targets == ["/dev/null"]
-    result.may_fail |= operator in ("<", "<>") or not (discards or targets in (["1"], ["2"]))
+    pipe = targets[0] if len(targets) == 1 and isinstance(targets[0], Pipe) else None
+    if pipe is None or operator.endswith("&"):
+        result.may_fail |= operator in ("<", "<>") or not (discards or targets in (["1"], ["2"]))
     if descriptor != "0":
         result.keeps_output &= descriptor == "2" and discards
     elif discards or operator != "<":
         result.context = replace(result.context, stdin=None)
     else:
-        stdin = targets[0].output if targets and isinstance(targets[0], Pipe) else HOLE
-        result.context = replace(result.context, stdin=stdin, piped=True)
+        result.context = replace(result.context, stdin=pipe.output if pipe else HOLE, piped=True)
 
 
 def _open(expander: Expander, descriptor: str, operator: str, target: str) -> None:

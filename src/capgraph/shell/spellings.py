@@ -9,7 +9,7 @@ from capgraph.shell.programs import Program
 
 def attached(arguments: Arguments) -> list[str]:
     """The options in a form whose values nobody can take for operands."""
-    return [f"{option.name}={option.value or ''}" for option in arguments.options]
+    return [f"{option.name}={option.value or ''}" for option in arguments.options if option.name.startswith("-")]
 
 
 def add_synonyms(call: Call, program: Program, arguments: Arguments) -> None:

@@ -16,6 +16,11 @@ class PastLimit(NotUnderstood):
     """The script is too long or nests too deeply, so no rule or mode allows it."""
 
 
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+
+
 class Quoted(Struct, frozen=True):
     """Text that the shell takes as it stands."""
 

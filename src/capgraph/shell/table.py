@@ -45,16 +45,24 @@ CUSTOMARY = {
 }
 """What these options mean to any program of the nature `other`, unless its entry lists them."""
 
+NEVER_SWITCHES = (
+    "--grep --search --query --filter --message --title --name --label --env --environment --region --namespace"
+    " --context --format"
+)
+"""These take a value in any program, so the word after one is neither a subcommand nor another option."""
+
 _NAMES: Entry = {"operands": "text*"}
 _RECURSIVE = "-r -R --recursive"
 _FORCE = "-f=--force"
 _OWNERSHIP: Entry = {"operands": "text write*", "recursive": "-R --recursive", "synonyms": "-R=--recursive"}
+_COPIES: Entry = {"operands": "path* output"}
+_INFORMS: Entry = {"informs": "--version"}
 _FD_EXEC = "-x -X --exec --exec-batch"
 
 _READERS = {
     **_each(
         ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty"
-        " groups uptime arch locale getconf free df cal dirs umask times help pgrep realpath readlink"
+        " groups uptime locale getconf free df cal dirs umask times help pgrep realpath readlink"
         " ulimit clear tput",
         _reader("text*"),
     ),
@@ -84,6 +92,7 @@ _READERS = {
     "date": _reader(
         "text*", strict=True, text="-d --date -r", read="-f --file", attached="-I --iso-8601", switches="-u --utc -R"
     ),
+    "arch": _reader("command"),  # on macOS it starts one
     "hostname": _reader("", strict=True, switches="-f -s -i -I"),
     "ps": {"operands": "text*"},
     "sort": _reader(
@@ -144,6 +153,7 @@ _READERS = {
         instead="-f --file -e --source -E",
     ),
     **_each("less more bat", {"operands": "read*"}),
+    **_each("man info tldr whatis whereis apropos service", _NAMES),
 }
 
 _WRITERS = {
@@ -170,7 +180,7 @@ _WRITERS = {
         "listing": "--files-from",
         "write": "--log-file",
     },
-    "scp": {"operands": "read* path", "text": "-P -i -o -F -J", "recursive": "-r", "script": "-S"},
+    "scp": {"operands": "read* output", "text": "-P -i -o -F -J", "recursive": "-r", "script": "-S"},
     "dd": {},
     "tar": {
         "text": "-f --file -C --directory --exclude --strip-components --checkpoint-action -b",
@@ -192,10 +202,13 @@ _WRITERS = {
     "truncate": {"operands": "write*", "text": "-s --size -r --reference"},
     "chmod": {**_OWNERSHIP, "instead": "--reference -r -w -x -X -s -t -u -g -o"},  # `-x` is a mode
     **_each("chown chgrp", {**_OWNERSHIP, "instead": "--reference"}),
-    **_each("sponge mkfifo dos2unix unix2dos ed ex vi vim nvim nano emacs", {"operands": "write*", "text": "-c"}),
+    **_each(
+        "sponge mkfifo dos2unix unix2dos ed ex vi vim nvim nano emacs sudoedit", {"operands": "write*", "text": "-c"}
+    ),
     **_each("split csplit", {"operands": "read text*", "text": "-l -b -n -a", "script": "--filter"}),
     "patch": {"operands": "edit read", "read": "-i --input", "write": "-o --output", "text": "-p", "folder": "-d"},
     "mktemp": _NAMES,
+    **_each("pg_dump pg_dumpall", {"write": "-f --file"}),
     "curl": {
         "text": "-X --request -A -u --user -m --max-time -w",
         "read": "-T --upload-file -K --config",
@@ -207,7 +220,7 @@ _WRITERS = {
         "perl ruby",
         {"operands": "text path*", "text": "-e -E -I -M", "instead": "-e -E", "in_place": "-i", "attached": "-i"},
     ),
-    **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o", "informs": "--version"}),
+    **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o", **_INFORMS}),
 }
 
 _PYTHON = "*.py *.pyi *.ipynb"
@@ -276,6 +289,7 @@ _RUNNERS = {
     ),
     "doas": {"like": "sudo"},
     **_each("su runuser sg script", _runner("text*", script="-c --command")),
+    **_each("at batch", _runner("text*", read="-f")),
     **_each(
         "pkexec fakeroot unshare nsenter setpriv prlimit numactl systemd-run firejail bwrap proxychains torsocks",
         _runner(),
@@ -307,14 +321,16 @@ _RUNNERS = {
     "rustup": {"commands": {"run": _runner("text command")}},
     "coverage": {"commands": {"run": _runner("path*", command="-m")}},
     "uv": {
+        **_INFORMS,
         "folder": "--directory --project",
         "switches": "-q --quiet -v --verbose --offline --no-cache",
         "commands": {
             "run": _runner(
-                text="--with --python -p --extra --group --package",
+                text="--with --python -p",
+                harmless="--extra --group --only-group --no-group --package",
                 read="--env-file",
                 folder="--directory",
-                switches="-q -m --frozen --locked --no-sync --all-extras --dev --no-project",
+                switches="-q -m --frozen --locked --no-sync --all-extras --all-groups --dev --no-dev --no-project",
             ),
             "tool": {"commands": {"run": _runner(text="--from --with")}},
         },
@@ -322,7 +338,6 @@ _RUNNERS = {
 }
 
 _SCRIPTS: Entry = {"operands": "text path*"}
-_NODE_ALIASES = {"i": "install", "rm": "remove", "x": "exec", "t": "test"}
 _CARGO: Entry = {"text": "--config -p --package --bin --features", "risky": "--config"}
 _GO: Entry = {"script": "-exec -toolexec -vettool", "write": "-o", "text": "-run -bench -tags"}
 _BUILDERS = {
@@ -349,16 +364,18 @@ _BUILDERS = {
             "exec": _RUN_NODE,
         },
     },
-    **_each(
-        "pnpm yarn bun",
-        {
-            "folder": "-C --dir --cwd",
-            "harmless": "--filter -F",
-            "switches": "-s --silent -r --recursive",
-            "aliases": _NODE_ALIASES,
-            "commands": {"run": _SCRIPTS, **_each("exec dlx", _RUN_NODE)},
+    "pnpm": {
+        "folder": "-C --dir --cwd",
+        "harmless": "--filter -F workspace",
+        "switches": "-s --silent -r --recursive recursive -w --workspace-root",
+        "aliases": {"i": "install", "rm": "remove", "x": "exec", "t": "test"},
+        "commands": {
+            **_each("add install remove link ln unlink patch env list ls pack publish version test", {}),
+            **_each("exec dlx", _RUN_NODE),
+            "run": _SCRIPTS,
         },
-    ),
+    },
+    **_each("yarn bun", {"like": "pnpm"}),
     "make": {
         "tasks": True,
         "folder": "-C --directory",
@@ -381,9 +398,12 @@ _BUILDERS = {
     ),
     **_each("rake sbt ant", {"tasks": True}),
     "cargo": {
+        **_INFORMS,
         "switches": "-q --quiet -v --offline --locked --frozen +stable +beta +nightly",
+        "harmless": "--color",
         "text": "--config",
         "risky": "--config",
+        "aliases": {"b": "build", "c": "check", "r": "run", "t": "test", "rm": "remove"},
         "commands": {
             **_each("build check run clippy", _CARGO),
             "test": {**_CARGO, **_NAMES},
@@ -399,15 +419,22 @@ _BUILDERS = {
 
 _OF_CONTAINERS = "run exec rm stop kill start restart logs cp"
 _DOCKER: Entry = {
-    "text": "-H --host --context",
+    **_INFORMS,
+    "text": "-H --host -c --context --config --tlscacert --tlscert --tlskey",
+    "harmless": "-l --log-level",
+    "switches": "-D --debug --tls --tlsverify",
     "aliases": {
         **{f"container {verb}": verb for verb in _OF_CONTAINERS.split()},
         **{f"image {verb}": verb for verb in ("build", "push", "pull", "tag")},
-        "image rm": "rmi",
-        "container ls": "ps",
+        **{f"{noun} remove": f"{noun} rm" for noun in ("volume", "network")},
+        **dict.fromkeys(("image rm", "image remove"), "rmi"),
+        **dict.fromkeys(("image ls", "image list"), "images"),
+        **dict.fromkeys(("container ls", "container list"), "ps"),
+        "container remove": "rm",
     },
     "commands": {
-        **_each("ps logs stop rm rmi pull push", _NAMES),
+        **_each("ps images logs stop rm rmi pull push", _NAMES),
+        "cp": _COPIES,
         "compose": {
             "read": "-f --file --env-file",
             "harmless": "-p --project-name --profile",
@@ -419,7 +446,7 @@ _DOCKER: Entry = {
     },
 }
 _GITHUB: Entry = {"text": "-t -b --body -l --label -S --search", "read": "-F --body-file"}
-_LISTS_NAMES: Entry = {"commands": _each("ls list", _NAMES)}
+_STORE: Entry = {"commands": {**_each("ls list", _NAMES), **_each("cp mv sync", _COPIES)}}
 _SERVICES = {
     **_each("docker podman", _DOCKER),
     **_each(
@@ -427,7 +454,11 @@ _SERVICES = {
         {
             "harmless": "-n --namespace --context",
             "synonyms": "-n=--namespace",
-            "commands": {**_each("get describe delete", {**_NAMES, "read": "-f --filename"}), "logs": _NAMES},
+            "commands": {
+                **_each("get describe delete", {**_NAMES, "read": "-f --filename"}),
+                "logs": _NAMES,
+                "cp": _COPIES,
+            },
         },
     ),
     "helm": {
@@ -436,12 +467,35 @@ _SERVICES = {
         "aliases": {**dict.fromkeys(("delete", "del", "un"), "uninstall"), "ls": "list"},
         "commands": _each("list status uninstall", _NAMES),
     },
-    **_each("terraform tofu", {"folder": "-chdir", "commands": {"fmt": _formatter("*.tf *.tfvars", implied=".")}}),
-    "aws": {"harmless": "--region --profile --output", "switches": "--no-cli-pager", "commands": {"s3": _LISTS_NAMES}},
-    **_each("gcloud vault", {"harmless": "--project", "switches": "-q --quiet", "commands": {"secrets": _LISTS_NAMES}}),
+    **_each(
+        "terraform tofu",
+        {**_INFORMS, "folder": "-chdir", "commands": {"fmt": _formatter("*.tf *.tfvars", implied=".")}},
+    ),
+    "aws": {
+        **_INFORMS,
+        "harmless": "--region --profile --output",
+        "switches": "--no-cli-pager --no-paginate --debug",
+        "commands": {"s3": _STORE},
+    },
+    "gcloud": {
+        "harmless": "--project",
+        "switches": "-q --quiet alpha beta",
+        "commands": _each("secrets storage", _STORE),
+    },
+    "gsutil": {**_STORE, "switches": "-m -q"},
+    "vault": {"commands": {"secrets": _STORE}},
     "gh": {
+        **_INFORMS,
         "harmless": "-R --repo",
-        "commands": _each("pr issue", {"commands": _each("create edit list comment", _GITHUB)}),
+        "aliases": {f"{noun} new": f"{noun} create" for noun in ("pr", "issue", "release", "repo", "gist")},
+        "commands": _each(
+            "pr issue",
+            {
+                "harmless": "-R --repo",
+                "aliases": {"ls": "list"},
+                "commands": _each("create edit list comment", _GITHUB),
+            },
+        ),
     },
 }
 

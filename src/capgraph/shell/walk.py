@@ -17,7 +17,7 @@ from capgraph.shell.redirects import redirect
 from capgraph.shell.salvage import salvage
 from capgraph.shell.simple import run_simple
 from capgraph.shell.state import ANYTHING, Flow, State, States, merged, union
-from capgraph.shell.syntax import MAX_DEPTH, Node, NotUnderstood, PastLimit
+from capgraph.shell.syntax import Node, NotUnderstood, PastLimit, check_depth
 from capgraph.shell.values import MARKER, Listed, known, single
 
 COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
@@ -72,8 +72,7 @@ class Walker:
 
     @contextmanager
     def deeper(self) -> Iterator[None]:
-        if self.depth >= MAX_DEPTH:
-            raise PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        check_depth(self.depth + 1)
         self.depth += 1
         try:
             yield

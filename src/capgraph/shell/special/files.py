@@ -5,6 +5,7 @@ from posixpath import basename, dirname, join
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply_options, interpret
+from capgraph.shell.ledger import SINKS
 from capgraph.shell.options import Arguments
 from capgraph.shell.outputs import output_of
 from capgraph.shell.values import Listed, Tree, known
@@ -88,6 +89,12 @@ def ls(call: Call) -> None:
     call.output = output_of(call, arguments)
     if arguments.has("-d", "--directory"):  # it shows no more than the names that it was given
         call.touches.clear()
+
+
+def tee(call: Call) -> None:
+    arguments = interpret(call)
+    if not arguments.computed and SINKS.issuperset(arguments.operands):
+        call.nature = "reads"
 
 
 def dd(call: Call) -> None:

@@ -17,6 +17,9 @@ FILE_TYPES = {
     "js": "*.js *.jsx *.cjs *.mjs *.vue", "java": "*.java *.jsp *.jspx *.properties", "toml": "*.toml Cargo.lock",
     "md": "*.md *.mdx *.markdown *.mdown *.mdwn *.mkd *.mkdn", "yaml": "*.yaml *.yml", "css": "*.css *.scss",
     "html": "*.html *.htm *.ejs", "c": "*.[chH] *.[chH].in *.cats", "sql": "*.sql *.psql", "kotlin": "*.kt *.kts",
+    "json": "*.json *.sarif composer.lock", "php": "*.php *.php[3-8] *.pht *.phtml", "cs": "*.cs", "csharp": "*.cs",
+    "cpp": "*.[ChH] *.[ch]pp *.[ch]xx *.cc *.hh *.inl *.in", "swift": "*.swift", "scala": "*.scala *.sbt",
+    "ruby": "*.rb *.rbw *.rake *.gemspec .irbrc Gemfile Rakefile config.ru", "dart": "*.dart", "lua": "*.lua",
 }  # fmt: skip
 GREP_SELECTS = "-v -i -E -F -e -w -x"
 GREP_NAMES = "-l -L --files-with-matches -r -R -i -E -F -e -w -I -Z -s -n -H --null --include --exclude --exclude-dir"

@@ -1,4 +1,4 @@
-"""`env`, `sudo`, `xargs`, `make` and the shells."""
+"""Programs that start others: `env`, `sudo`, `xargs`, `make`, package managers and the shells."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell.calls import Call
-from capgraph.shell.interpret import apply, apply_options, try_every_start
+from capgraph.shell.interpret import apply, apply_options, interpret, try_every_start
 from capgraph.shell.options import Arguments
 from capgraph.shell.state import PLAIN_SETTINGS
-from capgraph.shell.values import Listed, known, may_be_option, several, single
+from capgraph.shell.values import NAME, Listed, known, may_be_option, several, single
 from capgraph.shell.variables import risk_of
 
 PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
@@ -77,6 +77,8 @@ def filled(word: str, mark: str, item: str) -> str:
 def _items(source: str) -> list[str]:
     if isinstance(source, Listed):
         return [several(source)]
+    if source == NAME:
+        return [NAME]
     items = source.split()
     return items if known(source) and len(items) <= MAX_ITEMS and not re.search(r"""['"\\]""", source) else [HOLES]
 
@@ -87,6 +89,26 @@ def make(call: Call) -> None:
     for name, _, value in (word.partition("=") for word in operands if "=" in word):
         if name.endswith("!") or "$" in value or risk_of(name.rstrip(":+?"), value) == "hijacks":
             call.distrust(f"{name}=")
+
+
+def package_manager(call: Call) -> None:
+    """To pnpm, yarn and bun, a word that is no subcommand is a script, as after `run`, or else a package's program."""
+    interpret(call)
+    words = Arguments(call.program, call.words[1:], ordered=True).operands
+    after_run = words[:1] == ["run"]
+    words = words[1:] if after_run else words
+    if not words or not known(words[0]) or call.program.has_command(words[0]):
+        return
+    call.spellings += [(call.name, *words), (call.name, "run", *words)]
+    if not after_run:
+        call.start(words, covered=True)
+
+
+def input_runner(call: Call) -> None:
+    """`at`, `su` and `parallel`, which run their input unless they are given a command."""
+    interpret(call)
+    if not call.inners and call.stdin is not None:
+        _script_from_input(call, ())
 
 
 def shell(call: Call) -> None:
