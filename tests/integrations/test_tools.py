@@ -222,3 +222,10 @@ async def test_a_name_that_both_have_is_an_error(framework, project):
 async def test_a_session_in_place_of_an_agent_is_explained(framework, project):
     with mock_model() as model, pytest.raises(CapgraphError, match=r"await session\.agent\(\)`, not a Session"):
         framework(Session(project), model)
+
+
+async def test_a_misspelt_name_is_not_told_that_there_are_no_tools(framework, project):
+    with mock_model([call("Gerp", pattern="x"), "Done."]) as model:
+        async with Session(project) as session:
+            await framework(await session.agent(), model).run()
+    assert "Gerp" in model.requests[-1].result.text and "[]" not in model.requests[-1].result.text

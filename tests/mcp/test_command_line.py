@@ -14,7 +14,7 @@ def test_show_lists_the_tools_of_sound_servers_and_the_faults_of_others(project,
     shown = project.json("show")
     assert [tool["name"] for tool in shown["tools"] if tool["origin"] == "mcp"] == ["mcp__good__echo"]
     assert {server["name"]: server["status"] for server in shown["servers"]} == {"good": "connected", "bad": "failed"}
-    assert "set CAL_TOKEN" in project.cli("explain", "mcp__bad__echo").stdout
+    assert "set CAL_TOKEN" in " ".join(project.cli("explain", "mcp__bad__echo").stdout.split())
     assert not log.alive
 
 

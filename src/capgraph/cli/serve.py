@@ -53,7 +53,7 @@ def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, o
 
 
 def _is_its_own_server(config: Config, agent: str | None) -> bool:
-    inline = config.agents[agent].inline_servers if agent in config.agents else ()
+    inline = config.agents[agent].inline_servers if agent and agent in config.agents else ()
     return any(map(started_us, (*config.servers, *inline)))
 
 

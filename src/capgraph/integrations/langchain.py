@@ -80,7 +80,9 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
         self._bridge.recall(_found_in(request.state["messages"]))  # a resumed run may begin here
         call = ToolCall(request.tool_call["id"] or "", request.tool_call["name"], request.tool_call["args"])
         if request.tool is not None or self._bridge.graph.state(call.name) == "removed":
-            return await handler(request)
+            theirs = await handler(request)  # other middleware may have tools of its own
+            if request.tool is not None or not _is_unknown_tool(theirs, call):
+                return theirs
         approved = any(_call_of(question) == call for question in request.state.get("capgraph_approved", ()))
         result = await self._bridge.run(call, approved=approved)
         return ToolMessage(
@@ -106,6 +108,11 @@ def _decisions(asked: list[_Question]) -> list[Json]:
     schema = create_model("Decisions", decisions=(list[ApproveDecision | RejectDecision], one_each))
     answer = interrupt(HITLRequest(action_requests=actions, review_configs=choices), response_schema=schema)
     return list(answer.model_dump()["decisions"])
+
+
+def _is_unknown_tool(result: object, call: ToolCall) -> bool:
+    """LangChain's answer goes on to list the tools that there are, and leaves out all of ours."""
+    return isinstance(result, ToolMessage) and result.text.startswith(f"Error: {call.name} is not a valid tool")
 
 
 def _call_of(question: _Question) -> ToolCall:
