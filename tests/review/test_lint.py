@@ -70,6 +70,13 @@ async def test_an_allow_is_dead_only_if_a_deny_catches_all_of_it(project, deny, 
     assert [f"allow rule {allow} is dead" in each for each in await findings(project)] == [True] * dead
 
 
+async def test_a_server_that_an_agent_declares_must_exist(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["find"])}})
+    project.agent("a", mcpServers=["wiki", "wikki", "tracker"])
+    [warning], [note] = await findings(project), await findings(project, "note")
+    assert "did you mean wiki?" in warning and "declares server tracker" in note
+
+
 async def test_an_ask_shadows_an_allow(project):
     project.permissions(ask=["Bash(npm *)"], allow=["Bash(npm test)"])
     [found] = await findings(project)

@@ -10,6 +10,7 @@ from capgraph.agents.runtime import NO_TOOLS, Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
 from capgraph.config.slips import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
+from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
@@ -30,11 +31,18 @@ def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     for name, agent in runtime.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
         yield from _among((*(agent.tools or ()), *agent.disallowed), catalogue, runtime)
-        servers = [server.name for server in catalogue.servers]
-        for server in agent.required_servers:
-            if server not in servers and (near := near_miss(server, servers)):
-                message = f"agent {name} requires server {server}, which is not configured"
+        yield from _absent_servers(agent, [server.name for server in catalogue.servers])
+
+
+def _absent_servers(agent: AgentDefinition, configured: Sequence[str]) -> Iterator[Diagnostic]:
+    """To require a server that only some users have is no fault: the agent is then not offered."""
+    for verb, servers in (("requires", agent.required_servers), ("declares", agent.shared_servers)):
+        for server in (server for server in servers if server not in configured):
+            message = f"agent {agent.name} {verb} server {server}, which is not configured"
+            if near := near_miss(server, configured):
                 yield Diagnostic("warning", message, agent.source, f"did you mean {near}?")
+            elif verb == "declares":
+                yield Diagnostic("note", message, agent.source, "configure it, or take it out of `mcpServers`")
 
 
 def _joined(*catalogues: Catalogue) -> Catalogue:

@@ -38,7 +38,9 @@ def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
             source = wider.rule.source
             line = f" (line {source.line})" if source and source.line else ""
             message = f"{wider.listing} rule {wider}{line} shadows {some([str(entry) for entry in idle])}"
-            remedy = f"remove {'them' if len(idle) > 1 else 'it'}, or narrow the wider rule"
+            remedy = f"remove {'them' if len(idle) > 1 else idle[0]}, or narrow the wider rule"
+            if all(str(entry) == str(wider) for entry in idle):
+                message, remedy = f"{wider.listing} rule {wider}{line} is repeated", "keep only the first"
             yield Diagnostic("note", message, idle[0].rule.source, remedy)
 
 

@@ -32,8 +32,8 @@ def uncallable(runtime: Runtime, reach: Reach, undecided: Collection[str]) -> It
 
 def _given(actor: Actor, reach: Reach) -> dict[str, list[Node]]:
     """The tools that each entry stands for."""
-    agent, given = actor.definition, dict[str, list[Node]]()
-    names = ToolNames(agent.tools or ())
+    given: dict[str, list[Node]] = {}
+    names = ToolNames(actor.definition.tools or ())
     for node in reach.graph(actor).nodes:
         if node.tool and node.tool.origin == "agent-mcp":
             given.setdefault(f"server {node.tool.server}", []).append(node)
