@@ -14,11 +14,12 @@ function ribbons(stage, thickness) {
   const lost = stage.removed > 0 && ribbon("lost", [0, before], [0, before]);
   if (stage.stage !== "deferral") return [lost, ribbon("kept", [0, before], [0, after])];
   const { loaded, deferred } = view.agent.flow;
-  const split = Math.min(thickness(loaded.tools), deferred.tools ? after - 1.5 : after);
+  const split = thickness(loaded.tools);
+  const end = split + thickness(deferred.tools);
   return [
     lost,
     loaded.tools > 0 && ribbon("loaded", [0, split], [0, split]),
-    deferred.tools > 0 && ribbon("deferred", [split, before], [split + 4, after + 4]),
+    deferred.tools > 0 && ribbon("deferred", [split, Math.max(before, end)], [split + 4, end + 4]),
   ];
 }
 
@@ -40,7 +41,7 @@ function stageButton(stage, thickness) {
 }
 
 function outcome(state, share, cost) {
-  const tokens = cost && el("span.muted", {}, ` ~${numeral(share.tokens)} tokens ${cost}`);
+  const tokens = share.tools > 0 && el("span.muted", {}, ` ~${numeral(share.tokens)} tokens ${cost}`);
   return el("p", {}, mark(state), el("b", {}, `${numeral(share.tools)} ${state}`), tokens);
 }
 
