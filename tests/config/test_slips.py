@@ -37,6 +37,8 @@ def test_a_quoted_header_makes_no_agent(project):
         ("bash(rm *)", "Bash(rm *)"),
         ("Bsah(rm *)", "Bash(rm *)"),
         ("write", "Write"),
+        (".env", "Read(.env)"),
+        ("secrets/**", "Read(secrets/**)"),
         ("Read($HOME/.ssh/**)", "Read(~/.ssh/**)"),
         ("Edit(${CLAUDE_PROJECT_DIR}/a)", "Edit(./a)"),
         (r"Read(%USERPROFILE%\.ssh\**)", "Read(~/.ssh/**)"),
@@ -53,8 +55,13 @@ def test_a_slip_restricts_as_it_was_meant_and_grants_nothing(project, written, m
     assert reported(config, "warning") and not reported(config, "error")
 
 
+def test_a_misspelt_ban_holds(project):
+    project.write("capgraph.toml", '[roles]\nsubagent_banned = ["bash"]')
+    assert "Bash" in load(project).roles.subagent_banned
+
+
 def test_what_may_be_meant_as_written_is_left_alone(project):
-    deny = ["Cash", r"Read(a\*b)", "Read($HOMEWORK/a)", r"Read(C:\keys\**)", r"Read(!keys\a)"]
+    deny = ["Cash", "github/*", r"Read(a\*b)", "Read($HOMEWORK/a)", r"Read(C:\keys\**)", r"Read(!keys\a)"]
     project.permissions(deny=deny)
     config = load(project)
     assert texts(config.policy.deny) == deny
@@ -94,6 +101,10 @@ def test_likely_guesses_at_keys_work(project):
         ("[agents]\nconfine_children = true", "error", "move it to `roles.confine_children`"),
         ('[roles]\nbanned_tools = ["Bash"]', "error", "the keys of [roles] are subagent_banned, "),
         ("[tool_search]\nmost = 3", "warning", "the keys of [tool_search] are mode, "),
+        ('[mcp.servers.db]\ncommand = "db"\ndeny = ["Bash"]', "error", "move it under [permissions]"),
+        ('[roles]\nbackground_allowed = ["read"]', "warning", "did you mean Read?"),
+        ('[[hooks.PreToolUse]]\nmatcher = "Edit|bash"\ncommand = "guard"', "warning", "did you mean Bash?"),
+        ('[[hooks.PreToolUse]]\nif = "bash(rm *)"\ncommand = "guard"', "warning", "did you mean Bash?"),
         ("[sandbox]\nnetwork = false", "error", "allowed_domains"),
         ('[sandbox.filesystem]\nwritable = ["out"]', "warning", "the keys of [sandbox] are enabled, "),
     ],

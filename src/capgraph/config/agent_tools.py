@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
-from capgraph.config.slips import also_meant, is_known, misspelt
+from capgraph.config.slips import also_meant, is_known, report_misspelt
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.core.rules import Rule
 from capgraph.core.tools import BUILTIN_NAMES
@@ -73,10 +73,9 @@ def _split(text: str, *, at_spaces: bool) -> Iterator[str]:
 def _report_strangers(rules: list[Rule], line: int | None, file: ConfigFile) -> None:
     strangers = []
     for rule in rules:
-        if meant := misspelt(rule):
-            at = rule.source.line if rule.source else line
-            file.report("warning", f"`{rule.tool}` is not a built-in tool", at, f"did you mean {meant}?")
-        elif rule.tool not in BUILTIN_NAMES and not rule.tool.startswith("mcp__") and "*" not in rule.tool:
+        if report_misspelt([rule.tool], rule.source.line if rule.source else line, file):
+            continue
+        if rule.tool not in BUILTIN_NAMES and not rule.tool.startswith("mcp__") and "*" not in rule.tool:
             strangers.append(rule.tool)
     if strangers:
         message = f"`tools` names what is not built in: {', '.join(strangers)}"

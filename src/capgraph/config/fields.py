@@ -148,7 +148,7 @@ class Schema:
 
     def _keys_beside(self, path: str) -> str:
         """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
-        section = path.rpartition(".")[0]
+        section = path.rpartition(".")[0].lower()
         prefix = f"{section}." if section else ""
         paths = (field.key for field in self.fields if field.suggested and not field.managed_only)
         keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))

@@ -10,6 +10,7 @@ from capgraph.config import kinds
 from capgraph.config.fields import Field, Schema, Setting
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
+from capgraph.config.slips import report_misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import Gate
@@ -29,7 +30,9 @@ _EVENTS: dict[str, Event] = {
 def _matcher(node: Node, file: ConfigFile) -> str:
     matcher = "|".join(kinds.texts(node, file)).strip()
     try:
-        if not re.fullmatch(r"\*|[\w|, -]*", matcher):
+        if re.fullmatch(r"\*|[\w|, -]*", matcher):
+            report_misspelt(re.findall(r"[\w-]+", matcher), node.line, file)
+        else:
             re.compile(matcher)
     except (re.error, RecursionError, OverflowError) as error:
         raise Malformed(f"not a regular expression: {error}", node.line, "write `.*` for any text") from None
@@ -40,7 +43,9 @@ def _matcher(node: Node, file: ConfigFile) -> str:
 
 
 def _condition(node: Node, file: ConfigFile) -> Rule:
-    return read_rule(kinds.text(node, file), node.line, file)
+    rule = read_rule(kinds.text(node, file), node.line, file)
+    report_misspelt([rule.tool], node.line, file)
+    return rule
 
 
 _HOOK = Schema(

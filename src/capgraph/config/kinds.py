@@ -47,10 +47,6 @@ def names(node: Node, file: ConfigFile) -> tuple[str, ...]:
     return tuple(name.strip() for item in texts(node, file) for name in item.split(",") if name.strip())
 
 
-def name_set(node: Node, file: ConfigFile) -> frozenset[str]:
-    return frozenset(names(node, file))
-
-
 def table(node: Node, file: ConfigFile) -> dict[str, Any]:
     if not node.is_table:
         raise mismatch(node, "a table")

@@ -12,7 +12,7 @@ from capgraph.config.fields import Field, Reader, Schema, Setting, read_field
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import always, boolean, changed, count, raised, subtree, turned_off, turned_on, word
 from capgraph.config.rules import command_pattern, rule_of
-from capgraph.config.slips import also_meant
+from capgraph.config.slips import also_meant, report_misspelt
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.settings import FLAGS, Abilities, Limits, Roles, SandboxSettings
 
@@ -46,6 +46,18 @@ def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
     except ValidationError as error:
         raise Malformed(str(error), node.line, "see [model] in docs/configuration.md") from None
     return abilities
+
+
+def _kept_tools(node: Node, file: ConfigFile) -> frozenset[str]:
+    names = kinds.names(node, file)
+    report_misspelt(names, node.line, file)
+    return frozenset(names)
+
+
+def _banned_tools(node: Node, file: ConfigFile) -> frozenset[str]:
+    """A misspelt built-in is banned under its right name too."""
+    names = kinds.names(node, file)
+    return frozenset((*names, *report_misspelt(names, node.line, file)))
 
 
 def _credential(key: str, read: Reader) -> Reader:
@@ -153,9 +165,9 @@ _OURS = (
     Field("tool_search.announce_tokens", count),
     Field("tool_search.semantic", boolean),
     Field("tool_search.embedding_model", word, loosens=changed),
-    Field("roles.subagent_banned", kinds.name_set, "roles.subagent.banned", guards=True, loosens=kinds.narrowed),
-    Field("roles.background_allowed", kinds.name_set, "roles.background.allowed", guards=True, loosens=kinds.widened),
-    Field("roles.teammate_extra", kinds.name_set, "roles.teammate.extra", guards=True, loosens=kinds.widened),
+    Field("roles.subagent_banned", _banned_tools, "roles.subagent.banned", guards=True, loosens=kinds.narrowed),
+    Field("roles.background_allowed", _kept_tools, "roles.background.allowed", guards=True, loosens=kinds.widened),
+    Field("roles.teammate_extra", _kept_tools, "roles.teammate.extra", guards=True, loosens=kinds.widened),
     Field("roles.confine_children", boolean, guards=True, loosens=turned_off),
     Field("roles.filter_agent_mcp", boolean, guards=True, loosens=turned_off),
     *(Field(f"flags.{name}", boolean) for name in FLAGS),
@@ -248,7 +260,10 @@ def _report_swallowed(setting: Setting) -> None:
         message = f"`{table}.{setting.name}` means nothing here"
         file.report(home.level, message, setting.node.line, f"move it to `{home.key}`")
         return
-    for key, node in ((setting.name, setting.node), *setting.node.entries):
+    entries = [(setting.name, setting.node), *setting.node.entries]
+    if (table, setting.name) == ("mcp", "servers"):  # [mcp.servers.NAME] is one level deeper
+        entries += [entry for _, server in setting.node.entries for entry in server.entries]
+    for key, node in entries:
         if key in ("deny", "ask") and isinstance(node.value, list):
             message = f"`{key}` stands under [{table}], where it is no permission list"
             file.report("error", message, node.line, "move it under [permissions]")

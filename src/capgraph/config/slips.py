@@ -1,7 +1,7 @@
 """Rules that do not say what was meant. One that restricts is read both ways, so that a slip costs no deny."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
@@ -20,6 +20,8 @@ _OTHER_PRODUCTS = frozenset(
     Workflow
     """.split()  # noqa: SIM905
 )
+_BARE_PATH = re.compile(r"\.[\w/]|\*\.\w|/|[\w*-]+/(?:\*\*|\*\.|$)")
+"""Such as `.env`, `*.pem` or `secrets/**`, but not `github/*`, which is how VS Code names a server's tools."""
 _WINDOWS_SEPARATOR = re.compile(r"\\++(?=[\w.]|\*\*|\*\.)")
 """A backslash that cannot be meant as an escape: one before a letter, a dot, `**` or `*.`."""
 
@@ -31,7 +33,19 @@ def is_known(word: str) -> bool:
 
 def misspelt(rule: Rule) -> str | None:
     """The built-in that its name is a slip for."""
-    return None if is_known(rule.tool) or "*" in rule.tool else near_miss(rule.tool, _BUILTINS)
+    return _builtin_meant(rule.tool)
+
+
+def report_misspelt(names: Iterable[str], line: int | None, file: ConfigFile) -> list[str]:
+    """Warn of each name that is a slip for a built-in's, and give those built-ins."""
+    slips = {name: meant for name in names if (meant := _builtin_meant(name))}
+    for name, meant in slips.items():
+        file.report("warning", f"`{name}` is not a built-in tool", line, f"did you mean {meant}?")
+    return list(slips.values())
+
+
+def _builtin_meant(name: str) -> str | None:
+    return None if is_known(name) or "*" in name else near_miss(name, _BUILTINS)
 
 
 def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterator[Rule]:
@@ -41,6 +55,11 @@ def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterat
     """
     line = rule.source.line if rule.source else None
     if rule.argument and rule.argument.startswith("!"):  # an exemption, whose second reading would allow more
+        return
+    if rule.argument is None and _BARE_PATH.match(rule.tool):
+        meant = read_rule(f"Read({rule.tool})", line, file)
+        file.report("warning", f"{rule} names no tool, and is read as {meant}", line, f"write {meant}")
+        yield meant
         return
     if tool := misspelt(rule):
         if sparing and rule.argument is None and fold(tool) != fold(rule.tool):
