@@ -17,7 +17,7 @@ def test_check_is_silent_about_other_agents_and_servers(project):
     assert project.cli("check", "Read", "a").stderr == ""
     [own] = project.cli("check", "Read", "a", "--agent", "odd").stderr.splitlines()
     assert "`tool` is read as `tools`" in own
-    assert len(project.json("show")["diagnostics"]) == 5
+    assert len(project.json("show")["diagnostics"]) == len(project.cli("show").stderr.splitlines()) == 5
     project.permissions(allow=["Bash(ls"])
     warning, trust = project.cli("check", "Read", "a", trust=False).stderr.splitlines()
     assert "no closing parenthesis" in warning and "waiting for trust" in trust

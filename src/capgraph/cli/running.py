@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.output import console, one_line
+from capgraph.core.text import some
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ async def connect(runtime: Runtime, only: Collection[str] | None = None) -> None
     def waiting() -> Text:
         servers = [server for server in runtime.catalogue.servers if only is None or server.name in only]
         pending = [one_line(server.name) for server in servers if server.state == "pending"]
-        return Text(f"connecting {len(servers) - len(pending)}/{len(servers)}: {', '.join(pending)}", no_wrap=True)
+        return Text(f"connecting {len(servers) - len(pending)}/{len(servers)}: {some(pending)}", no_wrap=True)
 
     with console(stderr=True).status(waiting()) as status:
         runtime.watchers.append(lambda: status.update(waiting()))

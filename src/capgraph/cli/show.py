@@ -42,10 +42,12 @@ def command(view: Viewpoint, unfolded: bool, matrix: bool, form: str | None, as_
 
 async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
     asyncio.get_running_loop().call_later(_SPAWNING, import_module, "capgraph.cli.graph_text")
-    async with view.opened(quiet=form == "json") as actor:
+    async with view.opened(quiet=True) as actor:
         if form == "json":
             print_json(_as_json(actor))
-        elif form == "mermaid":
+            return
+        tell(*actor.diagnostics)
+        if form == "mermaid":
             print(mermaid(actor.graph, actor.definition.name))
         else:
             screen = console()
