@@ -169,6 +169,14 @@ def test_what_loosens_only_a_users_own_configuration_widens(project, before, aft
     assert edited(project, before, after).widens
 
 
+def test_a_file_that_git_ignores_is_no_change_while_it_does(project):
+    project.write(".gitignore", ".mcp.json"), project.write(".mcp.json", {"mcpServers": {"db": {"command": "db"}}})
+    found = edited(project, "", "")
+    assert not found.effects and "git ignores it" in found.diagnostics[0].message
+    project.write(".gitignore", "")
+    assert since(project).widens
+
+
 def test_toolsearch_is_no_power(project):
     record(project, db=[definition("select")])
     assert edited(project, SERVER + '[tool_search]\nmode = "off"', SERVER).effects == {"neutral"}

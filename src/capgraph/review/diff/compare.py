@@ -109,6 +109,8 @@ def _diagnostics(before: Side, after: Side, ref: str) -> Iterator[Diagnostic]:
     yield from (
         replace(fault, level="warning", message=f"at {ref}: {fault.message}", remedy=None) for fault in before.faults
     )
+    for name in after.ignored:
+        yield Diagnostic("warning", "not compared: git ignores it", Source(name), "commit it if it is the team's")
     for name, where in {**before.unread, **after.unread}.items():
         yield Diagnostic("warning", f"not read: it is {where}", Source(name), "keep the file in the repository")
     for owner in servers_by_owner(after.config):

@@ -40,6 +40,8 @@ class Side(Struct, frozen=True):
     faults: tuple[Diagnostic, ...]
     is_empty: bool
     outside: Mapping[str, Any] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    """The project files that git ignores. They are one person's, and no part of a change."""
 
 
 def read_side(tree: Tree, root: str, scratch: str) -> Side:
@@ -48,8 +50,10 @@ def read_side(tree: Tree, root: str, scratch: str) -> Side:
     copy = _Copy(tree, os.path.relpath(root, tree.top).replace(os.sep, "/"), scratch + rest)
     os.makedirs(copy.folder)
     try:
+        ignored = tuple(filter(copy.is_ignored, _FILES))
         for name in _FILES:
-            copy.take(name)
+            if name not in ignored:
+                copy.take(name)
         if copy.is_shared(_LOCAL_FILE):
             copy.take(_LOCAL_FILE)
         is_empty = not (os.listdir(copy.folder) or copy.unread)
@@ -61,7 +65,7 @@ def read_side(tree: Tree, root: str, scratch: str) -> Side:
     config = _moved(replace(config, snapshot=None), scratch, drive)
     scripts = {name: copy.digest(name) for name in _scripts(config)}
     errors = (found for found in config.diagnostics if found.level == "error")
-    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty, outside)
+    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty, outside, ignored)
 
 
 class _Copy:
@@ -100,6 +104,16 @@ class _Copy:
         if self._tree.kind(path) != "file" or self._tree.ignores(path):
             return None
         return sha256(self._tree.read(path).replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+    def is_ignored(self, name: str) -> bool:
+        """Whether the file, or the folder with all that it holds, is there and would be left out of a commit."""
+        try:
+            entry = self._entry(name)
+        except Unreachable:
+            return False
+        kind = self._tree.kind(entry)
+        is_there = bool(self._tree.names(entry)) if kind == "folder" else kind is not None
+        return is_there and self._tree.ignores(entry)
 
     def is_shared(self, name: str) -> bool:
         """Whether the file is, or would be, in a commit."""
