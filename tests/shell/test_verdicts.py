@@ -188,6 +188,9 @@ flock lock -c 'rm x'
 su root -c 'rm x'
 echo push | xargs git
 echo status push | xargs -n1 git
+echo push | parallel git
+parallel -j2 'git {} origin' ::: status push
+gdb -batch --args git push
 ls | xargs -I% sh -c 'rm %'
 find . -execdir rm {} \;
 fd -e log -x rm

@@ -19,8 +19,8 @@ SPECIAL = {
     "rg": "searchers.ripgrep", "tar": "archives.tar", "dd": "files.dd", "cp": "files.copy", "mv": "files.copy",
     "ln": "files.copy", "install": "files.copy", "rsync": "files.copy", "jq": "editors.jq",
     "make": "wrappers.make", "ls": "files.ls", "unzip": "archives.unzip", "fd": "searchers.fd",
-    "pnpm": "wrappers.package_manager", "tee": "files.tee",
-    **dict.fromkeys(("at", "batch", "parallel", "su"), "wrappers.input_runner"),
+    "pnpm": "wrappers.package_manager", "tee": "files.tee", "parallel": "wrappers.parallel",
+    **dict.fromkeys(("at", "batch", "su"), "wrappers.input_runner"),
 }  # fmt: skip
 """Each is imported when its program first comes up, which keeps start-up short."""
 

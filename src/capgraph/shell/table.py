@@ -297,6 +297,7 @@ _RUNNERS = {
     **_each("valgrind xvfb-run entr dotenv ccache sshpass rlwrap eatmydata nocache retry", _runner()),
     **_each("watchexec screen corepack sandbox-exec xcrun daemonize cpulimit", _runner()),
     "cross-env": {"like": "env", "nature": "runner"},
+    "gdb": _runner("path*", command="--args"),
     "nodemon": {"script": "-x --exec"},
     "perf": {"commands": _each("stat record", _runner(text="-e -o"))},
     "tmux": {"commands": _each("new new-session new-window split-window", _runner("script", text="-s -n -t -c"))},

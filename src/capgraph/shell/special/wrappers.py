@@ -111,6 +111,23 @@ def input_runner(call: Call) -> None:
         _script_from_input(call, ())
 
 
+def parallel(call: Call) -> None:
+    """Its command is a script, run once for each word after `:::`, or else for each line of its input."""
+    source = HOLE if call.stdin is None else call.stdin
+    input_runner(call)
+    operands = Arguments(call.program, call.words[1:], ordered=True).operands
+    marks = [at for at, word in enumerate(operands) if word.startswith(":::")]
+    if not marks:
+        command, items = operands, _items(source)
+    else:
+        command, (mark, *items) = operands[: marks[0]], operands[marks[0] :]
+        if mark != ":::" or len(marks) > 1 or len(items) > MAX_ITEMS:
+            items = [HOLES]
+    script, places = re.subn(r"\{[\d./]*\}", '"$@"', " ".join(command))
+    for item in items if command else ():
+        call.start_script(script if places else f'{script} "$@"', [call.name, item], covered=True)
+
+
 def shell(call: Call) -> None:
     words, letters = list(call.words[1:]), ""
     while words and words[0].startswith(("-", "+")):
