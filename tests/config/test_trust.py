@@ -160,6 +160,15 @@ def test_trust_follows_what_would_run(project, monkeypatch):
     assert pending(project) == ["mcp.a", "mcp.b", "hooks.PreToolUse"]
 
 
+@pytest.mark.parametrize(("start", "waits"), [(b"#!/bin/sh", True), (b"\x7fELF", False)])
+def test_trust_covers_a_script_without_a_suffix_but_no_compiled_program(project, start, waits):
+    project.write("capgraph.toml", "hooks.PreToolUse = ['cd . && ./bin/guard']\nmcp.a.command = 'bin/guard'")
+    project.write("bin/guard", start + b"one")
+    load(project, trusted=None).trust.grant()
+    project.write("bin/guard", start + b"two")
+    assert pending(project) == ["mcp.a", "hooks.PreToolUse"] * waits
+
+
 def test_a_grant_covers_what_was_shown_in_that_project_only(project, tmp_path):
     other = Project(tmp_path / "other")
     project.permissions(allow=["Read"])

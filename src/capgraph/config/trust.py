@@ -97,20 +97,26 @@ class Gate:
         return granted
 
     def _scripts(self, words: Sequence[str], cwd: str) -> Iterable[tuple[str, str]]:
-        for name in named_scripts(self._root, words, cwd):
+        for name in named_programs(self._root, words, cwd):
             if os.path.isfile(path := os.path.join(self._root, name)):
                 with suppress(OSError), open(path, "rb") as file:
-                    yield name, file_digest(file, "sha256").hexdigest()
+                    if name.endswith(_SCRIPTS) or file.peek().startswith(b"#!"):  # a binary changes with each build
+                        yield name, file_digest(file, "sha256").hexdigest()
 
 
-def named_scripts(root: str, words: Sequence[str], cwd: str = "") -> Iterable[str]:
-    """The scripts inside the project that a command run in `cwd` names, from the root, whether or not they exist."""
+def named_programs(root: str, words: Sequence[str], cwd: str = "") -> Iterable[str]:
+    """What a command run in `cwd` starts with, and the scripts that it names, if they are inside the project.
+
+    They are given from the root, whether or not they exist.
+    """
 
     def resolved(word: str) -> str:
         return re.sub(_ROOT_VARIABLE, lambda _: root, word).strip("\"'")
 
-    for word in (*words, *re.split(r"[\s;&|()=]+", " ".join(words))):
-        if word.rstrip("\"'").endswith(_SCRIPTS):
+    line = " ".join(words)
+    starts = {word for word in (*words[:1], *re.findall(r"(?:^|[;&|(])\s*([^\s;&|()]+)", line)) if "/" in word}
+    for word in (*words, *re.split(r"[\s;&|()=]+", line)):
+        if word in starts or word.rstrip("\"'").endswith(_SCRIPTS):
             path = os.path.normpath(os.path.join(root, resolved(cwd), resolved(word)))
             if within(path, root):
                 yield os.path.relpath(path, root)

@@ -18,10 +18,8 @@ from capgraph.config.load import Config, load_config
 from capgraph.config.scopes import PROJECT_FILE, SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.config.syntax.nodes import MAX_DEPTH
-from capgraph.config.trust import named_scripts
-from capgraph.config.variables import spelt_as_place
+from capgraph.config.trust import named_programs
 from capgraph.core.diagnostics import ConfigError, Diagnostic
-from capgraph.core.paths import within
 from capgraph.review.diff.outside import read_outside
 from capgraph.review.diff.trees import Tree, Unreachable, resolve
 from capgraph.review.reach import every_server
@@ -145,19 +143,9 @@ def _scripts(config: Config) -> Iterator[str]:
     agents, root = config.agents.values(), config.workspace.root
     hooks = (*config.hooks, *(hook for agent in agents for hook in agent.hooks))
     for hook in hooks:
-        yield from named_scripts(root, [hook.command])
-        yield from _program(root, hook.command.replace('"', "").partition(" ")[0], root)
+        yield from named_programs(root, [hook.command])
     for server in every_server(config):
-        yield from named_scripts(root, [*server.command, server.headers_helper or ""], server.cwd or "")
-        if server.command:
-            yield from _program(root, server.command[0], server.cwd or root)
-
-
-def _program(root: str, word: str, cwd: str) -> Iterator[str]:
-    """The file in the project that a command starts with, whatever its name ends in."""
-    path = os.path.normpath(os.path.join(cwd, spelt_as_place(word)))
-    if "/" in word and within(path, root):
-        yield os.path.relpath(path, root)
+        yield from named_programs(root, [*server.command, server.headers_helper or ""], server.cwd or "")
 
 
 def _moved(value: Any, old: str, new: str) -> Any:
