@@ -21,7 +21,7 @@ __all__ = ["ContextFull", "Provider", "ProviderError"]
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 300.0
-_LINGER = 5.0
+_LINGER = 1.0
 _CONNECT_RETRIES = 2
 """Fewer, because an address that nothing answers at is more often wrong than busy."""
 
@@ -112,7 +112,7 @@ class Provider:
             payload = decoded(body)
         except (ValueError, RecursionError):
             payload = body.decode(errors="replace")
-        return refusal(response.status_code, payload, response.headers, self._key_variable)
+        return refusal(response.status_code, payload, response.headers, self._connections.address, self._key_variable)
 
 
 async def _drain(response: "httpx2.Response", reading: Reading) -> None:

@@ -31,7 +31,7 @@ _REMEDIES = {
     r"^401": "check the key in {key}",
     r"^402|insufficient_quota": "check the account's credit",
     r"^403": "check that the key in {key} may use this model",
-    r"^40[45]": "check --model, --provider and --base-url",
+    r"^40[45]": "check --model, --provider and --base-url; the request went to {url}",
 }
 
 
@@ -51,7 +51,7 @@ class ContextFull(ProviderError):
     """The conversation no longer fits the model."""
 
 
-def refusal(status: int | None, payload: Any, headers: Mapping[str, str], key_variable: str) -> ProviderError:
+def refusal(status: int | None, payload: Any, headers: Mapping[str, str], url: str, key_variable: str) -> ProviderError:
     """The error for a response with this body. With no status, it came inside a stream."""
     kinds, message = _described(payload)
     code = status or next((_STATUS_IN_STREAM[kind] for kind in kinds if kind in _STATUS_IN_STREAM), 500)
@@ -61,8 +61,8 @@ def refusal(status: int | None, payload: Any, headers: Mapping[str, str], key_va
         return ContextFull(f"the provider answered {text} ({remedy})", status=status)
     retry = (code in (408, 409, 429) or code >= 500) and not _OUT_OF_CREDIT.search(text)
     retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry)
-    remedies = (f" ({remedy.format(key=key_variable)})" for sign, remedy in _REMEDIES.items() if re.search(sign, text))
-    message = f"the provider answered {text}{next(remedies, '')}"
+    remedies = (f" ({remedy})" for sign, remedy in _REMEDIES.items() if re.search(sign, text))
+    message = f"the provider answered {text}" + next(remedies, "").format(key=key_variable, url=url)
     return ProviderError(message, status=status, retry=retry, retry_after=_retry_after(headers))
 
 

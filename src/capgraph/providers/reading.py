@@ -78,7 +78,7 @@ class Reading:
     def _payload(self, data: bytes) -> Any:
         payload = decoded(data)
         if error := error_in(payload):
-            raise refusal(None, error, {}, self._key_variable)
+            raise refusal(None, error, {}, self._address, self._key_variable)
         return payload
 
     @contextmanager
