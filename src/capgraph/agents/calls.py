@@ -21,7 +21,8 @@ def check(actor: Actor, name: str, given: Json | str) -> Decision:
     tool = actor.resolve(name)
     if node.state == "removed" or tool is None:
         step = node.trail[-1]
-        rule = Rule(step.rule or step.reason, name, source=step.source) if step.rule or step.source else None
+        is_configured = step.rule or (step.source and node.tool)  # unlike the failure of a server
+        rule = Rule(step.rule or step.reason, name, source=step.source) if is_configured else None
         why = f"{step.reason}; {step.remedy}" if step.remedy else step.reason
         return Decision("deny", (Reason(name, "deny", why, rule),))
     arguments = _arguments(actor, name, given)

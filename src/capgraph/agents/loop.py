@@ -22,7 +22,7 @@ from capgraph.core.events import (
 )
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
-from capgraph.core.text import counted
+from capgraph.core.text import counted, encodable
 from capgraph.core.tools import estimate_tokens
 from capgraph.executor.executor import Outcome
 from capgraph.providers.client import ContextFull
@@ -55,7 +55,7 @@ class Conversation:
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
         self._turns, self._text = 0, ""
         if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
-            self.thread.append(Prompt((Text(prompt.encode(errors="replace").decode()),)))
+            self.thread.append(Prompt((Text(encodable(prompt)),)))
         try:
             outcome, text = await self._work(max_turns, wait)
             if wait and outcome != "done":

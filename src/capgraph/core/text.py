@@ -40,6 +40,11 @@ def _document_encoding(data: bytes) -> str:
     return "utf-8"
 
 
+def encodable(text: str) -> str:
+    """The text with `?` for each lone surrogate, which could be neither stored nor sent."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 

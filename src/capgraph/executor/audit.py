@@ -11,6 +11,7 @@ from msgspec import DecodeError, json
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
+from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 from capgraph.system.files import Journal
 
@@ -101,4 +102,4 @@ class AuditLog:
 
 
 def _legible(name: str) -> str:
-    return name[:200].encode(errors="replace").decode()
+    return encodable(name[:200])

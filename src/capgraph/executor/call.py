@@ -13,6 +13,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolCall, ToolResult
 from capgraph.core.ports import ToolError
 from capgraph.core.rules import Decision
+from capgraph.core.text import encodable
 from capgraph.executor.approvals import Prompts
 from capgraph.executor.audit import AuditLog, Fate
 from capgraph.executor.caller import Caller, Outcome
@@ -150,7 +151,7 @@ class Call:
         return ToolResult.error(f"{self.meant.name} failed: {type(error).__name__}: {error}")
 
     def _reject(self, error: Exception) -> None:
-        text = self._failure(error).text.encode(errors="replace").decode()
+        text = encodable(self._failure(error).text)
         self._try_to_record("rejected", detail=text.partition(":")[0])  # what follows may quote a secret
         self._end(ToolResult.error(text))
 
@@ -196,4 +197,4 @@ def _refusal(decision: Decision, gate: Gate) -> str:
     if gate.suggested:
         lines.append(f"The user can permit it by allowing: {', '.join(map(str, gate.suggested))}")
     lines.append("Do not try to get the same effect another way. If the task needs it, say so.")
-    return "\n".join(lines).encode(errors="replace").decode()
+    return encodable("\n".join(lines))

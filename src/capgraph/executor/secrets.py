@@ -4,6 +4,8 @@ import os
 import re
 from functools import cached_property
 
+from capgraph.core.text import encodable
+
 MASK = "***"
 
 _LONGEST_TEXT = 4_000
@@ -55,7 +57,7 @@ class Masker:
         kept = _LABELLED.sub(_masked, _SHAPED.sub(_masked, kept))
         if len(text) > _LONGEST_TEXT:
             kept = f"{kept[:_LONGEST_TEXT]}… [{len(text)} characters in all]"
-        return kept if kept.isascii() else kept.encode(errors="replace").decode()
+        return encodable(kept)
 
     def _field(self, name: str, value: object, depth: int) -> object:
         return MASK if _SECRET_NAME.search(name) and not isinstance(value, bool) else self.mask(value, depth)

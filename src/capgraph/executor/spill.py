@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from capgraph.core.graph import plain_name
 from capgraph.core.messages import Text, ToolResult
+from capgraph.core.text import encodable
 from capgraph.core.tools import ToolInfo
 
 LIMIT = 50_000
@@ -34,7 +35,8 @@ async def fit_result(result: ToolResult, tool: ToolInfo, folder: str) -> ToolRes
         return await asyncio.to_thread(_spill, result, stem, long_text, data if long_data else None)
     if all(map(str.isascii, texts)):
         return result
-    return replace(result, content=tuple(Text(_sound(p.text)) if isinstance(p, Text) else p for p in result.content))
+    parts = (Text(encodable(part.text)) if isinstance(part, Text) else part for part in result.content)
+    return replace(result, content=tuple(parts))
 
 
 def _limit_of(tool: ToolInfo) -> int:
@@ -56,7 +58,7 @@ def _spill(result: ToolResult, stem: str, long_text: bool, data: bytes | None) -
         shown += [] if text else [data[:_HEAD].decode(errors="ignore")]
         shown.append(f"[The structured result has {len(data):,} bytes. {where}]")
     images = (part for part in result.content if not isinstance(part, Text))
-    content = (Text(_sound("\n".join(shown))), *images)
+    content = (Text(encodable("\n".join(shown))), *images)
     return replace(result, content=content, structured=None if data else result.structured)
 
 
@@ -87,8 +89,3 @@ def _remove_old(folder: str) -> None:
         if written < long_ago or count > _KEPT_FILES or total > _KEPT_BYTES:
             with suppress(OSError):
                 os.unlink(path)
-
-
-def _sound(text: str) -> str:
-    """A lone surrogate cannot be sent, and would fail every later request of the conversation."""
-    return text.encode(errors="replace").decode()

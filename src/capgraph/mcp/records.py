@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 from capgraph.mcp.definitions import META_FLAGS, PINNED_FIELDS
 from capgraph.mcp.vocabulary import mapping
@@ -48,7 +49,7 @@ class Recorder:
     def mask(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
-        return text if text.isascii() else text.encode(errors="replace").decode()
+        return encodable(text)
 
     def _masked(self, value: Any, depth: int) -> Any:
         if isinstance(value, dict) and depth < _DEEPEST:

@@ -7,6 +7,7 @@ from typing import Any
 
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import ToolError
+from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 from capgraph.tools.images import as_image
 
@@ -56,4 +57,4 @@ def _output(output: Json) -> Iterator[Content]:
 
 def _joined(value: Any, separator: str = "") -> str:
     text = separator.join(map(str, value)) if isinstance(value, list) else str(value or "")
-    return text.encode(errors="replace").decode()
+    return encodable(text)

@@ -7,6 +7,7 @@ from urllib.parse import urljoin
 
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
+from capgraph.core.text import encodable
 from capgraph.tools.download import MAX_BYTES, Page
 from capgraph.tools.encodings import detect, is_binary
 from capgraph.tools.images import as_image
@@ -53,7 +54,7 @@ def _decoded(page: Page) -> str:
     encoding = detect(page.body)
     if page.charset and not encoding.mark:
         with suppress(LookupError, ValueError):
-            return page.body.decode(_WIDER.get(page.charset, page.charset), "replace").encode(errors="replace").decode()
+            return encodable(page.body.decode(_WIDER.get(page.charset, page.charset), "replace"))
     return page.body[len(encoding.mark) :].decode(encoding.name, "replace")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from capgraph.core.text import encodable
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Blend
 from capgraph.search.query import MAX_QUERY
@@ -53,5 +54,5 @@ class Vectors:
         self._cache.close()
 
     def _readable(self, text: str) -> str:
-        text = text.encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
+        text = encodable(text)
         return text if self._embedder.reads_chinese else in_english(text)

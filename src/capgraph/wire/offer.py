@@ -190,7 +190,7 @@ def _departure(name: str, graph: ToolGraph) -> str:
     node = graph.by_name.get(name)
     if node is None:
         server = graph.server_of(name)
-        return f"{name} is gone" + (f" (server {server.name} is {server.state})" if server else "")
+        return f"{name} is gone" + (f" (server {server.name} {server.condition})" if server else "")
     return f"{name} was removed ({node.trail[-1]})" if node.state == "removed" else f"{name} moved in or out of tools[]"
 
 

@@ -13,6 +13,7 @@ from prompt_toolkit.layout import BufferControl, CompletionsMenu, HSplit
 from prompt_toolkit.widgets import SearchToolbar
 
 from capgraph.cli.terminal.screen import entry, rows_of
+from capgraph.core.text import encodable
 
 Rows = Callable[[], Sequence[str]]
 
@@ -53,7 +54,7 @@ class Composer:
             if draft.document.char_before_cursor == "\\":
                 draft.delete_before_cursor()
                 draft.insert_text("\n")
-            elif text := draft.text.encode(errors="replace").decode().strip():
+            elif text := encodable(draft.text).strip():
                 draft.reset(append_to_history=True)
                 self._reader.submit(text)
 

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import DecodeError, Struct, json
 from prompt_toolkit.history import History
 
+from capgraph.core.text import encodable
 from capgraph.system.files import Journal
 
 VERSION = 1
@@ -47,7 +48,7 @@ class StoredHistory(History):
             return
         try:
             with closing(Journal(self._path)) as journal:
-                journal.append(json.encode(_Line(VERSION, string.encode(errors="replace").decode())))
+                journal.append(json.encode(_Line(VERSION, encodable(string))))
         except OSError as error:
             self._give_up(f"cannot be written ({error.strerror})")
 

@@ -31,6 +31,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from capgraph.cli.terminal.paint import Painter, clipped
+from capgraph.core.text import encodable
 
 QUIET = 0.6
 """Seconds without a key before a question appears."""
@@ -240,7 +241,7 @@ class Screen:
         @keys.add("enter", filter=asking)
         def _submit(event: KeyPressEvent) -> None:
             assert self._dialog and self._answered
-            text = self._answer.text.encode(errors="replace").decode().strip()
+            text = encodable(self._answer.text).strip()
             if (text or not self._dialog.required) and not self._answered.done():
                 self._answered.set_result(text)
 

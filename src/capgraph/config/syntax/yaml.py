@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import yaml
 
 from capgraph.config.syntax.nodes import Malformed, Node, check_depth, check_length
+from capgraph.core.text import encodable
 
 MAX_VALUES = 10_000
 
@@ -41,7 +42,7 @@ class _Builder:
         self.count(depth, line)
         if isinstance(event, yaml.ScalarEvent):
             is_null = event.style is None and event.value in ("", "~", "null")
-            node = Node(None if is_null else event.value.encode(errors="replace").decode(), line)
+            node = Node(None if is_null else encodable(event.value), line)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(self.children(depth), line)
         else:
