@@ -1,4 +1,4 @@
-"""Completion in a real bash, switched on as docs/reliability.md says."""
+"""Completion in a real bash, switched on as docs/cli.md says."""
 
 import subprocess
 

@@ -1,4 +1,4 @@
-"""Every Python block of the README and the docs runs, in a small project and against the mock model.
+"""Every link in the docs leads somewhere, and every Python block runs, in a small project and against the mock model.
 
 The blocks of a page run in order and share their names, and may use `await` at the top level. One that cannot run by
 itself starts with the comment `# A fragment`, and then only has to compile.
@@ -8,6 +8,7 @@ import ast
 import asyncio
 import inspect
 import re
+import shlex
 import socket
 import textwrap
 from pathlib import Path
@@ -16,11 +17,12 @@ import pytest
 
 from tests.support.frameworks import QUIET, mock_model
 from tests.support.models import call
+from tests.support.project import Project
 
 ROOT = Path(__file__).parents[2]
 FRAGMENT = "# A fragment"
 BLOCK = re.compile(r"^ *```(?:python|py)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run_page(page):
@@ -62,7 +64,7 @@ def reader(project, monkeypatch):
     assert not strangers, f"a block that needs a network must start with `{FRAGMENT}`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_python_of_a_page_runs(page, reader):
     run_page(page)
 
@@ -75,3 +77,27 @@ def test_the_python_of_a_page_runs(page, reader):
 def test_a_faulty_block_is_caught(source, error, project):
     with pytest.raises(error):
         run_page(project.write("page.md", f"```python\n{FRAGMENT}\nmissing()\n```\n\n```python\n{source}\n```\n"))
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_within_the_project_leads_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {link}"
+
+
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_command_in_the_readme_prints_what_it_shows(name):
+    command, shown = re.search(r"(?s)```console\n\$ capgraph (.*?)\n(.*?)```", (ROOT / name).read_text()).groups()
+    assert Project(ROOT / "examples/team").cli(*shlex.split(command), trust=False).stdout == shown
