@@ -14,8 +14,8 @@ from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
 from capgraph.providers.client import Provider
 from capgraph.search.index import Index
-from capgraph.tools.search import CallTool, ToolSearch
-from capgraph.tools.search_answers import answer
+from capgraph.tools.search.answers import answer
+from capgraph.tools.search.tool_search import CallTool, ToolSearch
 from capgraph.wire.thread import Thread
 
 THINGS = {"calendar": "event", "mail": "message", "tracker": "ticket", "wiki": "page", "billing": "invoice"}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from capgraph.executor.approvals import ApprovalQueue
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
-    from capgraph.tools.function import tool
+    from capgraph.tools.functions.function import tool
 
 __all__ = [
     "Agent",
@@ -52,7 +52,7 @@ _HOMES = {
     "executor.approvals": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
-    "tools.function": ("tool",),
+    "tools.functions.function": ("tool",),
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -24,10 +24,10 @@ from capgraph.policy.policy import Policy
 from capgraph.sandbox.quarantine import sweep
 from capgraph.system.folders import this_platform
 from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.delegation import AgentTool, Spawn
-from capgraph.tools.search import CallTool, ToolSearch
-from capgraph.tools.tasks import TaskOutput, TaskStop
-from capgraph.tools.team import Member, SendMessage, TaskCreate, TaskList, TaskUpdate
+from capgraph.tools.coordination.delegation import AgentTool, Spawn
+from capgraph.tools.coordination.tasks import TaskOutput, TaskStop
+from capgraph.tools.coordination.team import Member, SendMessage, TaskCreate, TaskList, TaskUpdate
+from capgraph.tools.search.tool_search import CallTool, ToolSearch
 
 if TYPE_CHECKING:
     from capgraph.agents.agent import Agent

@@ -20,7 +20,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.executor.audit import AuditLog
 from capgraph.mcp.tokens import TokenFile
 from capgraph.system.folders import project_folder
-from capgraph.tools.semantic_cache import VectorCache
+from capgraph.tools.search.semantic_cache import VectorCache
 from tests.support.servers import definition, entry
 
 PADDING = " " + "-" * 3_900

@@ -11,7 +11,7 @@ from capgraph.executor.audit import AuditLog
 from capgraph.executor.executor import Executor
 from capgraph.policy.policy import Policy
 from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.search import CallTool
+from capgraph.tools.search.tool_search import CallTool
 from tests.support.judging import workspace_of
 
 

@@ -92,7 +92,7 @@ def test_the_library_and_every_command_load(project, installed):
 import asyncio, importlib, capgraph
 from capgraph.cli.main import COMMANDS
 for name in (name for group in COMMANDS.values() for name in group):
-    importlib.import_module(f"capgraph.cli.{name}")
+    importlib.import_module(f"capgraph.cli.commands.{name}")
 importlib.import_module("capgraph.cli.terminal.chat")
 
 @capgraph.tool

@@ -15,8 +15,8 @@ from tests.support.components import REPOSITORY
 SOURCE = REPOSITORY / "src"
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRA_OF = {
-    "tools/semantic_model.py": "semantic",
-    "tools/semantic_vectors.py": "semantic",
+    "tools/search/semantic_model.py": "semantic",
+    "tools/search/semantic_vectors.py": "semantic",
     "gateway/redis_store.py": "redis",
     "cli/tracing.py": "otel",
     "integrations/otel.py": "otel",

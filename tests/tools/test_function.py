@@ -18,7 +18,7 @@ import pytest
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Image, Text, ToolResult
 from capgraph.core.ports import ToolError
-from capgraph.tools.function import tool
+from capgraph.tools.functions.function import tool
 from tests.support.bench import PNG
 
 
@@ -236,7 +236,7 @@ def test_defining_tools_imports_nothing_heavy():
     script = """
 import sys
 from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.function import tool
+from capgraph.tools.functions.function import tool
 builtin_tools()
 assert not {"asyncio", "difflib", "hashlib", "httpx2", "socket", "subprocess"} & set(sys.modules)
 @tool

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from capgraph.core.actions import Reads
-from capgraph.tools import grep_search
+from capgraph.tools.files import grep_search
 from tests.support.components import need
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))

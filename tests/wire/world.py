@@ -8,7 +8,7 @@ from capgraph.core.messages import Answer, Prompt, Text, ToolResult
 from capgraph.core.settings import Environment, ModelSettings, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
-from capgraph.tools.search import CallTool, ToolSearch
+from capgraph.tools.search.tool_search import CallTool, ToolSearch
 from capgraph.wire.abilities import resolve_model
 from capgraph.wire.dialects import DIALECTS
 from capgraph.wire.thread import Entry, Thread

@@ -8,7 +8,7 @@ from capgraph.agents.loop import Conversation
 from capgraph.core.events import AgentFinished, CallStarted, Event, Replied, Warned
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.tools import ServerStatus
-from capgraph.tools.delegation import Spawn
+from capgraph.tools.coordination.delegation import Spawn
 
 _MAX_TURNS = 200
 """For a fork, and for a child whose definition sets none."""

@@ -3,7 +3,7 @@
 from capgraph.agents.actor import Actor
 from capgraph.agents.definitions import FORK
 from capgraph.assembly.availability import unavailable
-from capgraph.tools.delegation import AgentTool
+from capgraph.tools.coordination.delegation import AgentTool
 
 _FORK = "A copy of you, with this whole conversation and your tools. It cannot start agents."
 _DESCRIPTION_LENGTH = 600

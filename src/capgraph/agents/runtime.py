@@ -22,7 +22,7 @@ from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.policy.policy import Policy
-from capgraph.tools.search import ToolSearch
+from capgraph.tools.search.tool_search import ToolSearch
 
 if TYPE_CHECKING:
     from capgraph.agents.actor import Actor

@@ -12,7 +12,7 @@ from capgraph.core.events import Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
-from capgraph.tools.delegation import Spawn
+from capgraph.tools.coordination.delegation import Spawn
 
 
 async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from capgraph.core.ports import ToolError
-from capgraph.tools.team import Status
+from capgraph.tools.coordination.team import Status
 
 if TYPE_CHECKING:
     from capgraph.agents.actor import Actor

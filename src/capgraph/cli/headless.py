@@ -10,9 +10,9 @@ import msgspec
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent
-from capgraph.cli.check import decision_json
-from capgraph.cli.narration import call_summary, usage_summary, warning_of
+from capgraph.cli.commands.check import decision_json
 from capgraph.cli.output import FAILED, inert, one_line, print_json, tell
+from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 from capgraph.core.tools import Json
 from capgraph.wire.thread import Entry

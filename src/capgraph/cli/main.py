@@ -55,7 +55,7 @@ class Commands(click.Group):
             if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, self.list_commands(ctx))):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near}?")
             return None
-        command: click.Command = import_module(f"capgraph.cli.{cmd_name}").command
+        command: click.Command = import_module(f"capgraph.cli.commands.{cmd_name}").command
         command.name = cmd_name
         return command
 

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from capgraph.core.ports import Tool
-from capgraph.tools.ask_user_question import AskUserQuestion
-from capgraph.tools.bash import Bash
-from capgraph.tools.edit import Edit
-from capgraph.tools.enter_plan_mode import EnterPlanMode
-from capgraph.tools.exit_plan_mode import ExitPlanMode
-from capgraph.tools.glob import Glob
-from capgraph.tools.grep import Grep
-from capgraph.tools.notebook_edit import NotebookEdit
-from capgraph.tools.powershell import PowerShell
-from capgraph.tools.read import Read
-from capgraph.tools.todo_write import TodoWrite
-from capgraph.tools.web_fetch import WebFetch
-from capgraph.tools.write import Write
+from capgraph.tools.coordination.ask_user_question import AskUserQuestion
+from capgraph.tools.coordination.enter_plan_mode import EnterPlanMode
+from capgraph.tools.coordination.exit_plan_mode import ExitPlanMode
+from capgraph.tools.coordination.todo_write import TodoWrite
+from capgraph.tools.files.edit import Edit
+from capgraph.tools.files.glob import Glob
+from capgraph.tools.files.grep import Grep
+from capgraph.tools.files.notebook_edit import NotebookEdit
+from capgraph.tools.files.read import Read
+from capgraph.tools.files.write import Write
+from capgraph.tools.shells.bash import Bash
+from capgraph.tools.shells.powershell import PowerShell
+from capgraph.tools.web.web_fetch import WebFetch
 
 
 def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.cli.narration import warning_of
+from capgraph.cli.render.narration import warning_of
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import brief, clipped, remark
 from capgraph.cli.terminal.results import finished_call, title, todo_list

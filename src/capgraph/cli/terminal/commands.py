@@ -12,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.cli import graph_text, show
+from capgraph.cli.commands import show
+from capgraph.cli.render import graph_text
 from capgraph.cli.terminal.paint import brief, remark
 from capgraph.cli.terminal.results import todo_list
 from capgraph.core.diagnostics import CapgraphError, did_you_mean

@@ -6,8 +6,8 @@ from difflib import unified_diff
 from rich.console import RenderableType
 from rich.text import Text
 
-from capgraph.cli.narration import call_detail
 from capgraph.cli.output import inert
+from capgraph.cli.render.narration import call_detail
 from capgraph.cli.terminal.paint import brief, clipped, hanging
 from capgraph.core.events import CallFinished
 from capgraph.core.messages import ToolCall

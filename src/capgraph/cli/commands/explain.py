@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from capgraph.cli.graph_json import node_json
-from capgraph.cli.graph_text import explanation
 from capgraph.cli.output import FAILED, display, print_json
+from capgraph.cli.render.graph_json import node_json
+from capgraph.cli.render.graph_text import explanation
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.graph import Node, ToolGraph

@@ -8,7 +8,7 @@ from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Index
 from capgraph.search.query import parse_query
-from capgraph.tools.semantic import Semantic
+from capgraph.tools.search.semantic import Semantic
 
 _KEPT = 16
 _SLICE = 8

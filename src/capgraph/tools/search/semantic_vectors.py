@@ -10,8 +10,8 @@ from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Blend
 from capgraph.search.query import MAX_QUERY
 from capgraph.search.sentences import in_english, sentences
-from capgraph.tools.semantic_cache import VectorCache
-from capgraph.tools.semantic_model import Embedder, Vector, unit
+from capgraph.tools.search.semantic_cache import VectorCache
+from capgraph.tools.search.semantic_model import Embedder, Vector, unit
 
 _LEXICAL_SHARE = 0.3
 _FAIR_MATCH = 4

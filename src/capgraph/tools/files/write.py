@@ -2,8 +2,8 @@
 
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.changes import Change, FileChanger
 from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
+from capgraph.tools.files.changes import Change, FileChanger
 from capgraph.tools.inputs import fields, string
 
 

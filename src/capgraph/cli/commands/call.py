@@ -6,7 +6,7 @@ import sys
 import click
 
 from capgraph.agents import calls
-from capgraph.cli.check import decision_json, servers_of
+from capgraph.cli.commands.check import decision_json, servers_of
 from capgraph.cli.inputs import tool_input
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, inert, print_json, tell
 from capgraph.cli.running import run_async

@@ -8,8 +8,8 @@ from msgspec import Struct
 from rich.cells import cell_len
 from rich.text import Text
 
-from capgraph.cli.graph_text import FOLD_ABOVE, MARKS
 from capgraph.cli.output import one_line
+from capgraph.cli.render.graph_text import FOLD_ABOVE, MARKS
 from capgraph.core.text import counted
 from capgraph.review.report.matrix import Column, Group, Matrix, Row, Standing, standing
 

@@ -14,8 +14,8 @@ from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.headless import OUTPUT_FORMATS, work
-from capgraph.cli.narration import usage_summary
 from capgraph.cli.output import can_draw, tell
+from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
 from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.wire.abilities import FORMATS

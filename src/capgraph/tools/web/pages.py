@@ -8,10 +8,10 @@ from urllib.parse import urljoin
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
 from capgraph.core.text import encodable
-from capgraph.tools.download import MAX_BYTES, Page
 from capgraph.tools.encodings import detect, is_binary
 from capgraph.tools.images import as_image
-from capgraph.tools.urls import Url
+from capgraph.tools.web.download import MAX_BYTES, Page
+from capgraph.tools.web.urls import Url
 
 _UNSEEN = frozenset({"script", "style", "template", "svg", "noscript", "iframe", "select", "nav"})
 _NEVER_CLOSED = frozenset(

@@ -41,7 +41,7 @@ class Glob(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.tools.walk import Walk
+        from capgraph.tools.files.walk import Walk
 
         root, pattern = _scope(arguments)
         if root != arguments["path"] and not os.path.isdir(root):

@@ -33,8 +33,8 @@ class FunctionTool(Tool, Generic[P, R]):
     """What `tool` makes. Calling it calls the function, with no policy in between."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
-        from capgraph.tools.docstrings import parse_docstring
-        from capgraph.tools.signatures import Parameters
+        from capgraph.tools.functions.docstrings import parse_docstring
+        from capgraph.tools.functions.signatures import Parameters
 
         _check_use(function, options)
         name = _checked_name(options.get("name", getattr(function, "__name__", "")))
@@ -155,7 +155,7 @@ def _guarded(function: Callable[..., Any], args: list[Any], kwargs: Json) -> Cal
 
 
 def _result(value: object) -> ToolResult:
-    from capgraph.tools.signatures import to_json
+    from capgraph.tools.functions.signatures import to_json
 
     match value:
         case ToolResult():

@@ -9,8 +9,8 @@ import click
 
 from capgraph.agents.actor import Actor
 from capgraph.assembly.availability import unavailable
-from capgraph.cli.graph_json import matrix_json, node_json, server_json
 from capgraph.cli.output import console, diagnostic_json, display, one_line, place, print_json, tell
+from capgraph.cli.render.graph_json import matrix_json, node_json, server_json
 from capgraph.cli.running import run_async
 from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.tools import Json
@@ -41,7 +41,7 @@ def command(view: Viewpoint, unfolded: bool, matrix: bool, form: str | None, as_
 
 
 async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
-    asyncio.get_running_loop().call_later(_SPAWNING, import_module, "capgraph.cli.graph_text")
+    asyncio.get_running_loop().call_later(_SPAWNING, import_module, "capgraph.cli.render.graph_text")
     async with view.opened(quiet=True) as actor:
         if form == "json":
             print_json(_as_json(actor))
@@ -55,7 +55,7 @@ async def _show_agent(view: Viewpoint, form: str | None, *, unfolded: bool) -> N
 
 
 async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> None:
-    from capgraph.cli.matrix_text import matrix_page
+    from capgraph.cli.render.matrix_text import matrix_page
 
     async with view.connected() as runtime:
         reach = await Reach.of(runtime)
@@ -72,7 +72,7 @@ async def _show_matrix(view: Viewpoint, form: str | None, *, unfolded: bool) -> 
 def page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator["RenderableType"]:
     from rich.text import Text
 
-    from capgraph.cli import graph_text
+    from capgraph.cli.render import graph_text
 
     graph, launch = actor.graph, actor.launch
     fold = not unfolded and len(graph.nodes) > graph_text.FOLD_ABOVE
@@ -97,7 +97,7 @@ def availability(actor: Actor) -> dict[str, str | None]:
 
 
 def _as_json(actor: Actor) -> Json:
-    from capgraph.cli import graph_text
+    from capgraph.cli.render import graph_text
 
     graph, definitions = actor.graph, actor.runtime.definitions
     return {

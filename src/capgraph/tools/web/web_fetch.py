@@ -8,7 +8,7 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import fields, string, without_nulls
-from capgraph.tools.urls import Url
+from capgraph.tools.web.urls import Url
 
 
 class WebFetch(Tool):
@@ -48,8 +48,8 @@ class WebFetch(Tool):
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         from capgraph.tools.disk import in_thread
-        from capgraph.tools.download import download
-        from capgraph.tools.pages import present
+        from capgraph.tools.web.download import download
+        from capgraph.tools.web.pages import present
 
         url = Url.parse(arguments["url"])
         return await in_thread(present, await download(url, context), url)

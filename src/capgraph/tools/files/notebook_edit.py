@@ -5,9 +5,9 @@ import re
 
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools import notebooks
-from capgraph.tools.changes import Change, FileChanger
 from capgraph.tools.encodings import detect, line_end, with_line_end
+from capgraph.tools.files import notebooks
+from capgraph.tools.files.changes import Change, FileChanger
 from capgraph.tools.inputs import choice, fields, string
 
 

@@ -13,9 +13,9 @@ from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools import notebooks
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.encodings import SAMPLE, detect, is_binary
+from capgraph.tools.files import notebooks
 from capgraph.tools.images import MAX_IMAGE, as_image
 from capgraph.tools.inputs import fields, integer, string, with_absolute, without_nulls
 
@@ -62,7 +62,7 @@ class Read(Tool):
             head = await in_thread(_note_as_seen, file, context.desk.seen)
             if not head.startswith(b"%PDF-"):
                 return await in_thread(_show, file, head, first, limit)
-        from capgraph.tools.pdf import pdf_text
+        from capgraph.tools.files.pdf import pdf_text
 
         return await pdf_text(path, arguments.get("pages"))
 

@@ -8,7 +8,7 @@ from capgraph.core.paths import within
 from capgraph.core.ports import Context, ToolError
 from capgraph.policy import globs
 from capgraph.tools.disk import explained, in_thread
-from capgraph.tools.ignores import Ignores, end_of
+from capgraph.tools.files.ignores import Ignores, end_of
 
 _SKIPPED = frozenset({".git", ".hg", ".svn", ".jj"})
 _MAX_ENTRIES = 1_000_000

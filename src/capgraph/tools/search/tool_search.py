@@ -12,7 +12,7 @@ from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json, ToolInfo, Tool
 from capgraph.tools.inputs import fields, integer, string, without_nulls
 
 if TYPE_CHECKING:
-    from capgraph.tools.search_indexes import Indexes
+    from capgraph.tools.search.indexes import Indexes
 
 DEFAULT_RESULTS = 5
 MAX_RESULTS = 50
@@ -55,7 +55,7 @@ class ToolSearch(Tool):
     @property
     def _indexes(self) -> "Indexes":
         if self._opened is None:  # `check` needs the definition only, and must not pay for the rest
-            from capgraph.tools.search_indexes import Indexes
+            from capgraph.tools.search.indexes import Indexes
 
             self._opened = Indexes(self._settings)
         return self._opened
@@ -85,7 +85,7 @@ class ToolSearch(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.tools.search_answers import answer
+        from capgraph.tools.search.answers import answer
 
         if context.launch.role == "fork":  # R22
             raise ToolError("A fork cannot load tools: it keeps exactly those that it started with.")

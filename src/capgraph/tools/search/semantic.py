@@ -17,8 +17,8 @@ from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Blend, Index
 
 if TYPE_CHECKING:
-    from capgraph.tools.semantic_model import Vector
-    from capgraph.tools.semantic_vectors import Vectors
+    from capgraph.tools.search.semantic_model import Vector
+    from capgraph.tools.search.semantic_vectors import Vectors
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -102,8 +102,8 @@ class Semantic:
 
     def _load(self) -> "Vectors":
         with self._step():
-            from capgraph.tools.semantic_model import locate
-            from capgraph.tools.semantic_vectors import Vectors
+            from capgraph.tools.search.semantic_model import locate
+            from capgraph.tools.search.semantic_vectors import Vectors
         files = locate(self._model)
         with self._step():
             return Vectors(files)

@@ -8,8 +8,8 @@ from typing import Any
 from capgraph.core.actions import Action
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.tools.commands import SCHEMA, CommandTool, Invocation
 from capgraph.tools.programs import find_program
+from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
 
 _CHANGES_MEANING = frozenset(
     {"BASH_ENV", "ENV", "SHELLOPTS", "BASHOPTS", "BASH_COMPAT", "BASH_XTRACEFD", "POSIXLY_CORRECT", "POSIX_PEDANTIC"}

@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 from capgraph.core.actions import Connects
 from capgraph.core.ports import Context, ToolError
-from capgraph.tools.urls import Url, is_private
+from capgraph.tools.web.urls import Url, is_private
 
 T = TypeVar("T")
 

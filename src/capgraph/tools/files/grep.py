@@ -79,15 +79,15 @@ class Grep(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.tools.grep_search import search
+        from capgraph.tools.files.grep_search import search
 
         files, notes = await _files(arguments, context)
         return ToolResult.of("\n".join(await search(arguments, files, context.desk.cwd) + notes))
 
 
 async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
-    from capgraph.tools.ignores import floating
-    from capgraph.tools.walk import Walk
+    from capgraph.tools.files.ignores import floating
+    from capgraph.tools.files.walk import Walk
 
     path = arguments["path"]
     if not os.path.isdir(path):

@@ -20,7 +20,7 @@ from capgraph.core.settings import SearchSettings, ServerConfig
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.mcp.names import WireNames
 from capgraph.search.fields import own_name
-from capgraph.tools.search import DEFAULT_RESULTS, ToolSearch
+from capgraph.tools.search.tool_search import DEFAULT_RESULTS, ToolSearch
 
 _MAX_TOOLS = 50_000
 _SUMMARY = 72

@@ -1,0 +1,1 @@
+"""WebFetch: `urls` reads the address, `download` fetches it, and `pages` turns the reply into a result."""
