@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from capgraph.config.load import load_config
-from capgraph.review.hook import Event, opinion
+from capgraph.review.hook import HookEvent, opinion
 from tests.support.project import Project
 from tests.support.servers import ServerLog, entry
 
@@ -21,7 +21,7 @@ def project(project):
 
 
 def verdict(project, tool, given, **fields):
-    decision = opinion(Event(tool, given, **fields), load_config(project, trusted=True))
+    decision = opinion(HookEvent(tool, given, **fields), load_config(project, trusted=True))
     return decision and decision.verdict
 
 

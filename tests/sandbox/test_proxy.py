@@ -15,7 +15,7 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import Gate, Refused
+from capgraph.sandbox.gate import NetworkGate, Refused
 from capgraph.sandbox.proxy import Proxy, parse_target
 from capgraph.system.addresses import classify, literal
 from capgraph.system.files import LocalFiles
@@ -29,7 +29,7 @@ class World:
         self.address, self.answer = address, answer
         workspace = Workspace("/nowhere", "/nowhere", LocalFiles())
         boundary = Boundary(SandboxSettings(**settings), workspace, policy or Policy())
-        self.gate = Gate(boundary, self.authorise if answer else None, self.resolve)
+        self.gate = NetworkGate(boundary, self.authorise if answer else None, self.resolve)
 
     async def resolve(self, host, port):
         self.looked_up.append(host)

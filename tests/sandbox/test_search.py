@@ -14,7 +14,7 @@ from capgraph.policy.policy import Policy
 from capgraph.sandbox import tree
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.planner import Planner
-from capgraph.sandbox.tree import Forest, Tree
+from capgraph.sandbox.tree import FolderTree, Forest
 from capgraph.system.files import LocalFiles
 
 pytestmark = pytest.mark.spec("R48")
@@ -54,13 +54,13 @@ def test_the_index_keeps_up_with_any_change(project, monkeypatch, watched):
         monkeypatch.setattr(tree, "Watcher", no_inotify)
     monkeypatch.setattr(tree, "_WORTH_SAVING", 0)
     root, chance = str(project.root), random.Random(48)
-    index = Tree(root)
+    index = FolderTree(root)
     for _ in range(ROUNDS):
         for _ in range(chance.randrange(6)):
             change(root, chance)
         if chance.random() < 0.03:  # a new process, with the index from the cache
             index.close()
-            index = Tree(root)
+            index = FolderTree(root)
             change(root, chance)
         assert sorted(index.find(["*.pem", ".env"]).paths) == [
             p for p in everything(root) if p.endswith(("pem", "env"))
@@ -72,11 +72,11 @@ def test_only_folders_that_changed_are_read_again(project, monkeypatch):
     for number in range(60):
         project.write(f"{number}/file")
     monkeypatch.setattr(tree, "_has_settled", lambda changed: True)
-    first = Tree(str(project.root))
+    first = FolderTree(str(project.root))
     first.find([".env"]), first.close()
     read, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: read.append(folder) or scandir(folder))
-    index = Tree(str(project.root))
+    index = FolderTree(str(project.root))
     assert [index.find([".env"]).paths for _ in range(4)] == [[]] * 4 and read == []
     secret = project.write("7/.env")
     assert index.find([".env"]).paths == [str(secret)] and read == [str(secret.parent)]
@@ -87,7 +87,7 @@ def test_only_folders_that_changed_are_read_again(project, monkeypatch):
 def test_more_changes_than_inotify_can_queue(project):
     moving = project.write("busy/a")
     project.write("quiet/file")
-    index = Tree(str(project.root))
+    index = FolderTree(str(project.root))
     for _ in range(4):
         index.find([".env"])
     with open("/proc/sys/fs/inotify/max_queued_events") as limit:

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from capgraph.assembly import deferral
-from capgraph.assembly.stages import FOR_APPENDED, FOR_POOL, Filter, Viewpoint, out_of_reach, refusal, write_refusal
+from capgraph.assembly.stages import (
+    FOR_APPENDED,
+    FOR_POOL,
+    StageFilter,
+    Viewpoint,
+    out_of_reach,
+    refusal,
+    write_refusal,
+)
 from capgraph.core.agents import MAIN, AgentDefinition, Launch
 from capgraph.core.graph import Node, State, ToolGraph
 from capgraph.core.settings import Environment
@@ -51,7 +59,7 @@ def assemble(
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 
-def _sift(tool: ToolInfo, stages: Sequence[Filter], view: Viewpoint) -> Node:
+def _sift(tool: ToolInfo, stages: Sequence[StageFilter], view: Viewpoint) -> Node:
     trail = []
     for stage in stages:
         verdict = stage(tool, view)

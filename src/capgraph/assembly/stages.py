@@ -21,7 +21,7 @@ from capgraph.policy.policy import Policy
 _EDITORS = frozenset({"Write", "Edit", "NotebookEdit"})
 
 
-class Verdict(Struct, frozen=True):
+class StageVerdict(Struct, frozen=True):
     keep: bool
     step: Step
 
@@ -40,21 +40,25 @@ class Viewpoint:
 
 
 @cache
-def keep(stage: Stage, reason: str) -> Verdict:
-    return Verdict(True, Step(stage, reason))
+def keep(stage: Stage, reason: str) -> StageVerdict:
+    return StageVerdict(True, Step(stage, reason))
 
 
-def drop(stage: Stage, reason: str, remedy: str, *, rule: Rule | None = None, source: Source | None = None) -> Verdict:
-    return Verdict(False, Step(stage, reason, rule.source if rule else source, rule.text if rule else None, remedy))
+def drop(
+    stage: Stage, reason: str, remedy: str, *, rule: Rule | None = None, source: Source | None = None
+) -> StageVerdict:
+    return StageVerdict(
+        False, Step(stage, reason, rule.source if rule else source, rule.text if rule else None, remedy)
+    )
 
 
-def pool(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def pool(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     if tool.set_aside:
         return drop("pool", f"set aside: {tool.set_aside}", tool.set_aside_remedy)
     return keep("pool", "built in" if tool.origin == "builtin" else "offered by its server")
 
 
-def environment(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def environment(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     here = view.environment
     if tool.platforms is not None and here.platform not in tool.platforms:
         return drop("environment", f"not for {here.platform}", f"it runs on {' and '.join(sorted(tool.platforms))}")
@@ -71,7 +75,7 @@ def environment(tool: ToolInfo, view: Viewpoint) -> Verdict:
     return keep("environment", "available here")
 
 
-def _search_tools(tool: ToolInfo, here: Environment) -> Verdict:
+def _search_tools(tool: ToolInfo, here: Environment) -> StageVerdict:
     """Whether these two are offered never depends on which other tools exist, or the prefix would move (R08)."""
     if here.search.mode == "off":
         return drop("environment", "tool search is off", "pass --tool-search on", source=here.search.source)
@@ -82,13 +86,13 @@ def _search_tools(tool: ToolInfo, here: Environment) -> Verdict:
     return keep("environment", "available here")
 
 
-def deny(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def deny(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     if rule := view.policy.hiding(tool):
         return drop("deny", f"denied by {rule}", "remove or narrow that deny rule", rule=rule)
     return keep("deny", "no rule denies it outright")
 
 
-def role(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def role(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     launch, tables = view.launch, view.environment.roles
     name = SEARCH_TOOL if tool.name == DISPATCH_TOOL else tool.name
     if launch.role == "main":
@@ -109,35 +113,35 @@ def role(tool: ToolInfo, view: Viewpoint) -> Verdict:
     return keep("role", "subagents may have it" if launch.role == "subagent" else "allowed in the background")
 
 
-def beyond_parent(tool: ToolInfo, view: Viewpoint, stage: Stage) -> Verdict | None:
+def beyond_parent(tool: ToolInfo, view: Viewpoint, stage: Stage) -> StageVerdict | None:
     parent = view.launch.parent
     if view.environment.roles.confine_children and parent and parent.state(tool.name) == "removed":
         return drop(stage, "its parent lacks it", "give it to the parent, or turn off confine_children in [roles]")
     return None
 
 
-def agent(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def agent(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     if rule := view.disallowed.match(tool):
         return drop("agent", "in disallowedTools", f"remove {rule} from disallowedTools", rule=rule)
     if view.listed is None:
         return keep("agent", "the agent has no tools list")
     if rule := view.listed.match(tool):
         reason = "in tools" if rule.argument is None else f"in tools, confined to {rule}"
-        return Verdict(True, Step("agent", reason, rule.source, rule.text))
+        return StageVerdict(True, Step("agent", reason, rule.source, rule.text))
     if tool.name == DISPATCH_TOOL and view.lists_search:
         return keep("agent", f"it goes with {SEARCH_TOOL}")
     source = view.agent.tools_source or view.agent.source
     return drop("agent", "not in tools", f"add {tool.name} to the agent's tools", source=source)
 
 
-def agent_mcp(tool: ToolInfo, view: Viewpoint) -> Verdict:
+def agent_mcp(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     """The one stage of a tool from a server that the agent declares. It skips every filter above (R35)."""
     if beyond := beyond_parent(tool, view, "agent-mcp"):
         return beyond
     if view.environment.roles.filter_agent_mcp and (refused := refusal(tool, view)):
-        return Verdict(False, refused)
+        return StageVerdict(False, refused)
     reason = f"the agent declares server {tool.server}, whose tools skip its lists and the deny filter"
-    return Verdict(True, Step("agent-mcp", reason, view.agent.source))
+    return StageVerdict(True, Step("agent-mcp", reason, view.agent.source))
 
 
 def refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
@@ -175,7 +179,7 @@ def out_of_reach(server: str, view: Viewpoint) -> bool:
     return not (names_one or agent(any_tool, view).keep)
 
 
-Filter = Callable[[ToolInfo, Viewpoint], Verdict]
+StageFilter = Callable[[ToolInfo, Viewpoint], StageVerdict]
 
-FOR_POOL: tuple[Filter, ...] = (pool, environment, deny, role, agent)
-FOR_APPENDED: tuple[Filter, ...] = (pool, agent_mcp)
+FOR_POOL: tuple[StageFilter, ...] = (pool, environment, deny, role, agent)
+FOR_APPENDED: tuple[StageFilter, ...] = (pool, agent_mcp)

@@ -18,7 +18,7 @@ from capgraph.config.files import ConfigFile
 from capgraph.config.hooks import read_hooks
 from capgraph.config.servers import Bar, ServerBuilder, read_entry
 from capgraph.config.syntax.nodes import Node
-from capgraph.config.trust import Gate
+from capgraph.config.trust import TrustGate
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.rules import Mode, Rule, stricter_mode
@@ -40,7 +40,7 @@ class Draft(Struct, frozen=True):
 
 
 class AgentBuilder(Struct, frozen=True, kw_only=True):
-    gate: Gate
+    gate: TrustGate
     servers: ServerBuilder
     session_servers: Collection[str]
     mode: Mode

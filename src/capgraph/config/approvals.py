@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable
 
-from capgraph.config.store import Store
+from capgraph.config.store import StoredSet
 from capgraph.core.rules import Rule
 from capgraph.policy.rules import parse_rule
 
 
-def approvals_store(root: str | os.PathLike[str]) -> Store:
-    return Store(root, "approvals.json", "allow")
+def approvals_store(root: str | os.PathLike[str]) -> StoredSet:
+    return StoredSet(root, "approvals.json", "allow")
 
 
 def remember(root: str | os.PathLike[str], rules: Iterable[Rule | str]) -> None:

@@ -13,7 +13,7 @@ from capgraph.config.rules import read_rule
 from capgraph.config.slips import report_misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.config.trust import Gate
+from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Level
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook
@@ -63,7 +63,7 @@ _HOOK = Schema(
 )
 
 
-def read_hooks(settings: Iterable[Setting], gate: Gate, subject: str = "") -> tuple[Hook, ...]:
+def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") -> tuple[Hook, ...]:
     """The hooks that may run, from settings named after their events. One that several files give runs once."""
     hooks: dict[tuple[str, ...], Hook] = {}
     other_events: dict[str, list[Setting]] = {}
@@ -83,7 +83,7 @@ def read_hooks(settings: Iterable[Setting], gate: Gate, subject: str = "") -> tu
     return tuple(hooks.values())
 
 
-def _admitted(hook: Hook, gate: Gate, subject: str, file: ConfigFile) -> bool:
+def _admitted(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> bool:
     parts = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
     content = {key: value for key, value in parts.items() if value}
     return gate.admits(f"{subject}hooks.{hook.event}", content, hook.source or file.at(None), [hook.command])

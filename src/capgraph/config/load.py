@@ -17,7 +17,7 @@ from capgraph.config.schema import CAPGRAPH, DEFAULTS
 from capgraph.config.scopes import MANAGED_FOLDERS, PROJECT_FILE, SNAPSHOT_FILE, Overrides, Scopes
 from capgraph.config.servers import ServerBuilder
 from capgraph.config.syntax.nodes import Node
-from capgraph.config.trust import Gate, Trust, trust_store
+from capgraph.config.trust import Trust, TrustGate, trust_store
 from capgraph.config.variables import referenced
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
@@ -105,7 +105,7 @@ def load_config(
     scopes = _read_scopes(place, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
     snapshot = os.path.join(place.root, SNAPSHOT_FILE)
     scopes.consulted.append(snapshot)
-    gate = Gate(place.root, _approved(scopes, trusted))
+    gate = TrustGate(place.root, _approved(scopes, trusted))
     locks = Locks(scopes)
     settings = Merged(gate, DEFAULTS)
     settings.add(filter(locks.admits, _relevant(scopes)))

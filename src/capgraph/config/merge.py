@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from capgraph.config.fields import Setting
-from capgraph.config.trust import Gate
+from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Source
 
 
 class Merged:
     """Settings given lowest precedence first. The last scalar wins, lists add up, and tables merge by key."""
 
-    def __init__(self, gate: Gate, defaults: Mapping[str, Any], subject: str = "") -> None:
+    def __init__(self, gate: TrustGate, defaults: Mapping[str, Any], subject: str = "") -> None:
         self._gate = gate
         self._defaults = defaults
         self._subject = subject

@@ -14,7 +14,7 @@ from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import always, boolean, seconds, text, turned_off, turned_on, word
 from capgraph.config.merge import Merged
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
-from capgraph.config.trust import REMEDY, Gate
+from capgraph.config.trust import REMEDY, TrustGate
 from capgraph.config.variables import Expander, read_env_file
 from capgraph.core.diagnostics import Topic
 from capgraph.core.settings import OAuthSettings, ServerConfig
@@ -122,7 +122,7 @@ def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str
 class ServerBuilder:
     """Holds what the settings say about all servers."""
 
-    def __init__(self, settings: Merged, gate: Gate, environment: Mapping[str, str]) -> None:
+    def __init__(self, settings: Merged, gate: TrustGate, environment: Mapping[str, str]) -> None:
         self._gate = gate
         self._environment = {**environment, **settings.get("env", {})}
         self._defaults = {key: settings.get(key) for key in ("connect_timeout", "call_timeout") if settings.all(key)}

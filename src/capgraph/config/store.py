@@ -15,7 +15,7 @@ from capgraph.system.folders import project_folder
 VERSION = 1
 
 
-class Store:
+class StoredSet:
     def __init__(self, root: str | os.PathLike[str], name: str, key: str) -> None:
         self.root = os.path.realpath(root)
         self.path = project_folder(self.root, name)

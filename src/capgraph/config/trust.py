@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from capgraph.config.store import Store
+from capgraph.config.store import StoredSet
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source, Topic
 from capgraph.core.paths import within
@@ -76,11 +76,11 @@ class Trust(Struct, frozen=True):
         return [Diagnostic("note", message, self.pending[0].source, REMEDY, Topic("trust"))]
 
 
-def trust_store(root: str) -> Store:
-    return Store(root, "trust.json", "approved")
+def trust_store(root: str) -> StoredSet:
+    return StoredSet(root, "trust.json", "approved")
 
 
-class Gate:
+class TrustGate:
     """Answers whether a claim is approved, and keeps the list of those made. `approved=None` approves all."""
 
     def __init__(self, root: str, approved: Collection[str] | None) -> None:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from capgraph.core.ports import Approval, ApprovalRequest, Approver
 
 
-class Prompts:
+class ApproverLocks:
     """Keeps each approver to one question at a time, across all the agents that share it."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from capgraph.core.events import CallFinished, CallStarted
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.executor.call import Call, Services
+from capgraph.executor.call import Call, CallServices
 from capgraph.executor.caller import Caller, Outcome
 from capgraph.executor.context import Attendants
 
@@ -20,7 +20,7 @@ _PATIENCE = 10
 class Batch:
     def __init__(
         self,
-        services: Services,
+        services: CallServices,
         caller: Caller,
         graph: ToolGraph,
         calls: Sequence[ToolCall],

@@ -14,7 +14,7 @@ from capgraph.core.messages import Text, ToolCall, ToolResult
 from capgraph.core.ports import ToolError
 from capgraph.core.rules import Decision
 from capgraph.core.text import encodable
-from capgraph.executor.approvals import Prompts
+from capgraph.executor.approvals import ApproverLocks
 from capgraph.executor.audit import AuditLog, Fate
 from capgraph.executor.caller import Caller, Outcome
 from capgraph.executor.context import Attendants, CallContext
@@ -26,20 +26,20 @@ _PARTS_SHOWN = 10
 _PART_WIDTH = 500
 
 
-class Services(Struct, frozen=True):
+class CallServices(Struct, frozen=True):
     """What the calls of one session share."""
 
     session_id: str
     audit: AuditLog | None
     spill_folder: str
-    prompts: Prompts
+    approver_locks: ApproverLocks
 
 
 class Call:
     """No step raises, short of cancellation: one that cannot go on sets `outcome`."""
 
     def __init__(
-        self, services: Services, caller: Caller, graph: ToolGraph, given: ToolCall, attendants: Attendants
+        self, services: CallServices, caller: Caller, graph: ToolGraph, given: ToolCall, attendants: Attendants
     ) -> None:
         self.given = given
         self.meant = unwrap(given, graph)
@@ -62,7 +62,7 @@ class Call:
                 sent = str(call.arguments if call.malformed is None else call.malformed)[:200]
                 raise ToolError(f"The input for {call.name} must be one complete JSON object, not: {sent}")
             context = CallContext(self._caller, tool, self._graph, call.id, self._attendants)
-            gate = Gate(context, services.session_id, services.prompts)
+            gate = Gate(context, services.session_id, services.approver_locks)
             gate.accept(call.arguments)
             self._gate, self.concurrent = gate, tool.is_concurrent(context.arguments, context.actions)
         except Exception as error:
@@ -135,10 +135,10 @@ class Call:
         assert self._gate
         response = result.text if result.structured is None else result.structured
         report = {"tool_response": response, "duration_ms": int(seconds * 1e3)}
-        for said in await self._gate.hear("PostToolUse", report):
-            result = said.applied_to(result, self._gate.context.tool.info)
-            if said.verdict == "deny":
-                self._gate.notes.append(f"Feedback from {said.name}: {said.reason}")
+        for reply in await self._gate.hear("PostToolUse", report):
+            result = reply.applied_to(result, self._gate.context.tool.info)
+            if reply.verdict == "deny":
+                self._gate.notes.append(f"Feedback from {reply.name}: {reply.reason}")
         return result
 
     def _with_notes(self, result: ToolResult) -> ToolResult:

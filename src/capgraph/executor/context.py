@@ -14,7 +14,7 @@ from capgraph.core.rules import Decision, Mode, Reason
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
 from capgraph.executor.caller import Caller, Work
-from capgraph.executor.screen import Screen
+from capgraph.executor.screen import ReadScreen
 from capgraph.policy.case import Case
 
 
@@ -100,8 +100,8 @@ class CallContext:
         return self._screen.passes(path)
 
     @cached_property
-    def _screen(self) -> Screen:
-        return Screen(self.case(), self.decision)
+    def _screen(self) -> ReadScreen:
+        return ReadScreen(self.case(), self.decision)
 
     async def authorise(self, action: Action) -> Decision:
         if self.authoriser is None:

@@ -20,7 +20,7 @@ from capgraph.policy.decide import undecided, unprompted, weigh
 if TYPE_CHECKING:
     from capgraph.core.events import CallProgress
     from capgraph.executor.audit import AuditLog
-    from capgraph.executor.call import Services
+    from capgraph.executor.call import CallServices
 
 __all__ = ["Caller", "Executor", "Outcome"]
 
@@ -80,8 +80,8 @@ class Executor:
             self._audit.close()
 
     @cached_property
-    def _services(self) -> Services:
-        from capgraph.executor.approvals import Prompts
-        from capgraph.executor.call import Services
+    def _services(self) -> CallServices:
+        from capgraph.executor.approvals import ApproverLocks
+        from capgraph.executor.call import CallServices
 
-        return Services(self._session_id, self._audit, self._spill_folder, Prompts())
+        return CallServices(self._session_id, self._audit, self._spill_folder, ApproverLocks())

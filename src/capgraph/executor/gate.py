@@ -12,20 +12,20 @@ from capgraph.core.ports import Approval, ApprovalRequest, Approver, ToolError
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
-from capgraph.executor.approvals import Prompts
+from capgraph.executor.approvals import ApproverLocks
 from capgraph.executor.context import CallContext
 from capgraph.executor.validation import validate
 from capgraph.policy.decide import answered, decision_of, undecided, unprompted, weigh, weigh_action
 from capgraph.policy.suggest import suggest_rules
 
 if TYPE_CHECKING:
-    from capgraph.executor.hooks import Said
+    from capgraph.executor.hooks import HookReply
 
 
 class Gate:
     """Whatever input it last accepted is what was judged, and is what `context.arguments` holds for the run (R45)."""
 
-    def __init__(self, context: CallContext, session_id: str, prompts: Prompts) -> None:
+    def __init__(self, context: CallContext, session_id: str, approver_locks: ApproverLocks) -> None:
         self.context = context
         self.unanswered = False
         self.suggested: tuple[Rule, ...] = ()
@@ -33,7 +33,7 @@ class Gate:
         self.notes: list[str] = []
         """For the model, from hooks and from the approver."""
         self._session_id = session_id
-        self._prompts = prompts
+        self._approver_locks = approver_locks
         self._objections: list[Reason] = []
         self._vouching: str | None = None
 
@@ -64,18 +64,18 @@ class Gate:
 
         return await self._settle(judge, action)
 
-    async def hear(self, event: str, extra: Json | None = None, skip: Sequence[Hook] = ()) -> list[Said]:
+    async def hear(self, event: str, extra: Json | None = None, skip: Sequence[Hook] = ()) -> list[HookReply]:
         from capgraph.executor.hooks import run_hooks
 
-        heard = await run_hooks(event, self.context, self._session_id, extra, skip=skip)
-        for said in heard:
-            if said.context and said.context not in self.notes:
-                self.notes.append(said.context)
-            if said.notice:
-                self._warn(said.notice)
-            if said.fault:
-                self._warn(f"{said.name} {said.fault}")
-        return heard
+        replies = await run_hooks(event, self.context, self._session_id, extra, skip=skip)
+        for reply in replies:
+            if reply.context and reply.context not in self.notes:
+                self.notes.append(reply.context)
+            if reply.notice:
+                self._warn(reply.notice)
+            if reply.fault:
+                self._warn(f"{reply.name} {reply.fault}")
+        return replies
 
     def _weigh(self) -> Decision:
         """The policy's word at this moment, with the hooks'. They can always tighten it, but lift only a plain ask."""
@@ -93,32 +93,32 @@ class Gate:
         """After a rewrite, every other hook sees the new input. Each may rewrite only once, so this ends."""
         rewriters: list[Hook] = []
         while True:
-            heard = await self.hear("PreToolUse", skip=rewriters[-1:])
-            rewriter = next((said for said in heard if self._rewrites(said) and said.hook not in rewriters), None)
-            if rewriter is None or any(said.fault or said.verdict == "deny" for said in heard):
+            replies = await self.hear("PreToolUse", skip=rewriters[-1:])
+            rewriter = next((reply for reply in replies if self._rewrites(reply) and reply.hook not in rewriters), None)
+            if rewriter is None or any(reply.fault or reply.verdict == "deny" for reply in replies):
                 break
             rewriters.append(rewriter.hook)
             self._start_over(rewriter)
-        for said in heard:
-            if said.verdict != "allow" or not self._rewrites(said):  # or its allow is for input that will not run
-                self._heed(said)
+        for reply in replies:
+            if reply.verdict != "allow" or not self._rewrites(reply):  # or its allow is for input that will not run
+                self._heed(reply)
 
     async def _consult_permission_hooks(self) -> None:
         rules = [{"toolName": rule.tool, "ruleContent": rule.argument} for rule in self._suggest(None)]
         update = {"type": "addRules", "behavior": "allow", "destination": "localSettings", "rules": rules}
-        heard = await self.hear("PermissionRequest", {"permission_suggestions": [update] if rules else []})
-        answers = [said for said in heard if said.verdict in ("allow", "deny")]  # with none, the question stands
-        for said in answers:
-            self._heed(said)
+        replies = await self.hear("PermissionRequest", {"permission_suggestions": [update] if rules else []})
+        answers = [reply for reply in replies if reply.verdict in ("allow", "deny")]  # with none, the question stands
+        for reply in answers:
+            self._heed(reply)
         rewriter = next(filter(self._rewrites, answers), None)
-        if rewriter and all(said.verdict == "allow" for said in answers):
+        if rewriter and all(reply.verdict == "allow" for reply in answers):
             self._start_over(rewriter)
             await self._consult_guards()
 
-    def _rewrites(self, said: Said) -> bool:
-        return said.rewrite is not None and said.rewrite != self.context.arguments
+    def _rewrites(self, reply: HookReply) -> bool:
+        return reply.rewrite is not None and reply.rewrite != self.context.arguments
 
-    def _start_over(self, rewriter: Said) -> None:
+    def _start_over(self, rewriter: HookReply) -> None:
         self._vouching = None  # that was for other input
         self._heed(rewriter)
         try:
@@ -126,16 +126,16 @@ class Gate:
         except ToolError as error:
             raise ToolError(f"The input was rewritten by {rewriter.name}. {error}") from None
 
-    def _heed(self, said: Said) -> None:
-        name, because = self.context.tool.info.name, f": {said.reason}" if said.reason else ""
-        if said.fault:
-            self._objections.append(Reason(name, "deny", f"{said.name} {said.fault}"))
-        elif said.verdict == "deny":
-            self._objections.append(Reason(name, "deny", f"blocked by {said.name}{because}"))
-        elif said.verdict == "ask":
-            self._objections.append(Reason(name, "ask", f"{said.name} asks first{because}", firm=True))
-        elif said.verdict == "allow":
-            self._vouching = said.name
+    def _heed(self, reply: HookReply) -> None:
+        name, because = self.context.tool.info.name, f": {reply.reason}" if reply.reason else ""
+        if reply.fault:
+            self._objections.append(Reason(name, "deny", f"{reply.name} {reply.fault}"))
+        elif reply.verdict == "deny":
+            self._objections.append(Reason(name, "deny", f"blocked by {reply.name}{because}"))
+        elif reply.verdict == "ask":
+            self._objections.append(Reason(name, "ask", f"{reply.name} asks first{because}", firm=True))
+        elif reply.verdict == "allow":
+            self._vouching = reply.name
 
     async def _settle(self, judge: Callable[[], Decision], late: Action | None) -> Decision:
         decision = judge()
@@ -149,7 +149,7 @@ class Gate:
         if approver is None:
             self.suggested, self.unanswered = self._suggest(late), late is None
             return answered(decision, allowed=False, why="that needs approval, and there is nobody to ask")
-        async with self._prompts.turn(approver):
+        async with self._approver_locks.turn(approver):
             # Rules and mode can change during either wait: an earlier "always allow", or plan mode.
             decision = judge()
             if decision.verdict != "ask":

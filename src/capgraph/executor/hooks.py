@@ -36,7 +36,7 @@ _VERDICTS: dict[str, Verdict] = {
 }
 
 
-class Said(Struct, frozen=True):
+class HookReply(Struct, frozen=True):
     """What one hook had to say."""
 
     hook: Hook
@@ -102,7 +102,7 @@ class _Output(Struct, rename="camel"):
 
 async def run_hooks(
     event: str, context: CallContext, session_id: str, extra: Json | None = None, *, skip: Collection[Hook] = ()
-) -> list[Said]:
+) -> list[HookReply]:
     """Run the event's hooks side by side. One that several files list runs once."""
     caller, tool = context.caller, context.tool.info
     hooks = {hook.command: hook for hook in caller.hooks if hook.event == event and _applies(hook, context)}
@@ -164,7 +164,7 @@ def _matches(matcher: str, name: str) -> bool:
         return True  # a guard with a broken matcher must not be a guard that never runs
 
 
-async def _run(hook: Hook, payload: bytes, root: str) -> Said:
+async def _run(hook: Hook, payload: bytes, root: str) -> HookReply:
     shell = ["cmd", "/c"] if sys.platform == "win32" else [shutil.which("bash") or "/bin/sh", "-c"]
     env = {**os.environ, "CLAUDE_PROJECT_DIR": root, "CAPGRAPH_PROJECT_DIR": root}
     try:
@@ -181,33 +181,33 @@ async def _run(hook: Hook, payload: bytes, root: str) -> Said:
             err.seek(0)
             stdout, stderr = out.read(_MOST_OUTPUT), err.read(_LONGEST_REASON)
     except TimeoutError:
-        return Said(hook, fault=f"timed out after {hook.timeout:g} s")
+        return HookReply(hook, fault=f"timed out after {hook.timeout:g} s")
     except (OSError, ValueError) as error:
-        return Said(hook, fault=f"could not start: {error}")
+        return HookReply(hook, fault=f"could not start: {error}")
     return _read(hook, status, stdout.decode("utf-8-sig", "replace").strip(), stderr.decode(errors="replace").strip())
 
 
-def _read(hook: Hook, status: int, stdout: str, stderr: str) -> Said:
+def _read(hook: Hook, status: int, stdout: str, stderr: str) -> HookReply:
     if status == 2 and hook.event != "PermissionRequest":
-        return Said(hook, "deny", stderr)
-    said = _parse(hook, stdout) if stdout.startswith("{") else Said(hook)
-    if status and said.verdict != "deny":
-        return Said(hook, fault=f"exited with status {status}" + (f": {stderr}" if stderr else ""))
-    return said
+        return HookReply(hook, "deny", stderr)
+    reply = _parse(hook, stdout) if stdout.startswith("{") else HookReply(hook)
+    if status and reply.verdict != "deny":
+        return HookReply(hook, fault=f"exited with status {status}" + (f": {stderr}" if stderr else ""))
+    return reply
 
 
-def _parse(hook: Hook, stdout: str) -> Said:
+def _parse(hook: Hook, stdout: str) -> HookReply:
     try:
         output = json.decode(stdout, type=_Output)
     except (DecodeError, RecursionError) as error:
-        return Said(hook, fault=f"printed an answer that cannot be read: {error}")
+        return HookReply(hook, fault=f"printed an answer that cannot be read: {error}")
     specific = output.hook_specific_output or _Specific()
     permission = specific.decision or _Permission()
     word = specific.permission_decision or permission.behavior or output.decision
     if word and word not in _VERDICTS:
-        return Said(hook, fault=f"gave the unknown decision {word!r}")
+        return HookReply(hook, fault=f"gave the unknown decision {word!r}")
     stops = output.goes_on is False or output.decision == "block"
-    return Said(
+    return HookReply(
         hook,
         "deny" if stops else _VERDICTS.get(word or ""),
         specific.permission_decision_reason or permission.message or output.reason or output.stop_reason or "",

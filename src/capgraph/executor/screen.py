@@ -8,7 +8,7 @@ from capgraph.policy.case import Case
 from capgraph.policy.lists import RuleList
 
 
-class Screen:
+class ReadScreen:
     """Which paths a search may show. It is asked about every file, so it looks at the disk just once for each."""
 
     def __init__(self, case: Case, decision: Decision | None) -> None:

@@ -8,7 +8,7 @@ from capgraph.core.tools import Json
 from capgraph.gateway.rpc import RpcError, encode
 from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, PROGRESS
 
-Event = MutableMapping[str, Any]
+AsgiEvent = MutableMapping[str, Any]
 
 _BODY_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 15
@@ -16,7 +16,7 @@ _MOST_QUEUED = 1_000
 _CUT_SHORT = "The gateway shut down before this request ended, so it was cancelled. It may have had some effect."
 
 
-class Refuse(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, why: str | RpcError, headers: Mapping[str, str] | None = None) -> None:
         self.status, self.headers = status, headers or {}
         self.error = why if isinstance(why, RpcError) else RpcError(INVALID_REQUEST, why)
@@ -25,9 +25,9 @@ class Refuse(Exception):
 class Visit:
     def __init__(
         self,
-        scope: Event,
-        receive: Callable[[], Awaitable[Event]],
-        send: Callable[[Event], Awaitable[None]],
+        scope: AsgiEvent,
+        receive: Callable[[], Awaitable[AsgiEvent]],
+        send: Callable[[AsgiEvent], Awaitable[None]],
         closing: asyncio.Event,
     ) -> None:
         self.method: str = scope["method"]
@@ -50,7 +50,7 @@ class Visit:
         return "text/event-stream" in accepted or "*/*" in accepted
 
     async def body(self, limit: int) -> bytes:
-        too_large = Refuse(413, f"The body is over the limit of {limit:,} bytes (max_body)")
+        too_large = HttpError(413, f"The body is over the limit of {limit:,} bytes (max_body)")
         if int(self.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
@@ -64,7 +64,7 @@ class Visit:
                     if not event.get("more_body"):
                         return bytes(body)
         except TimeoutError:
-            raise Refuse(408, "The body did not arrive in time", {"connection": "close"}) from None
+            raise HttpError(408, "The body did not arrive in time", {"connection": "close"}) from None
 
     async def reply(self, status: int, value: Json | None = None) -> None:
         body = b"" if value is None else encode(value)

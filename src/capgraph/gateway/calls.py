@@ -9,7 +9,7 @@ from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.executor.caller import Outcome
 from capgraph.gateway import asking
-from capgraph.gateway.client import Abilities, Client
+from capgraph.gateway.client import Client, ClientAbilities
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.guest import relays
 from capgraph.gateway.results import Relay, wire_result
@@ -20,7 +20,9 @@ from capgraph.mcp.vocabulary import CANCELLED, ELICIT, INVALID_PARAMS, LIST_CHAN
 class Call:
     """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
 
-    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: Abilities) -> None:
+    def __init__(
+        self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: ClientAbilities
+    ) -> None:
         name, arguments = request.params.get("name"), request.params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise RpcError(INVALID_PARAMS, "tools/call takes a `name`, and `arguments` as an object")

@@ -23,7 +23,7 @@ Kind = Literal["stdio", "session", "token", "anonymous"]
 """What tells it from other clients. The last two have no session: they speak 2026-07-28 over HTTP."""
 
 
-class Abilities(Struct, frozen=True):
+class ClientAbilities(Struct, frozen=True):
     """What a client said of itself: in its handshake, or from 2026-07-28 in the request."""
 
     version: str = LEGACY[-1]
@@ -38,7 +38,7 @@ class Client:
     ) -> None:
         """Its state is kept for `seconds` after its last request. With `lists_found`, found tools join its list."""
         self.key, self.kind, self.grant, self.guest = key, kind, grant, guest
-        self.abilities = Abilities()
+        self.abilities = ClientAbilities()
         self.turns = Turns()
         """For its calls of built-ins, which share a working folder and files."""
         self.searching = asyncio.Lock()
@@ -86,11 +86,13 @@ class Client:
         by_kind: dict[str, list[str]] = {"hello": [], "load": [], "allow": []}
         for kind, _, value in (entry.partition(" ") for entry in entries):
             by_kind[kind].append(value)
-        self.abilities = json.decode(by_kind["hello"][0], type=Abilities) if by_kind["hello"] else Abilities()
+        self.abilities = (
+            json.decode(by_kind["hello"][0], type=ClientAbilities) if by_kind["hello"] else ClientAbilities()
+        )
         self.guest.load(by_kind["load"])
         self.guest.approved = tuple(map(parse_rule, by_kind["allow"]))
 
-    async def greeted(self, abilities: Abilities) -> None:
+    async def greeted(self, abilities: ClientAbilities) -> None:
         self.abilities = abilities
         await self._keep([f"hello {encode(abilities).decode()}"])
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Access, Grant
-from capgraph.gateway.asgi import Refuse, Visit
+from capgraph.gateway.asgi import HttpError, Visit
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.gateway import Full, Gateway
 from capgraph.gateway.protocol import Exchange, stream_changes, take_note
@@ -49,7 +49,7 @@ class Application:
         visit = Visit(scope, receive, send, self._gateway.closing)
         try:
             await self._route(visit)
-        except Refuse as refusal:
+        except HttpError as refusal:
             visit.reply_headers.update(refusal.headers)
             await visit.reply(refusal.status, refusal.error.reply(visit.id))
         except RpcError as error:
@@ -62,13 +62,13 @@ class Application:
         access, headers = self._access, visit.headers
         await self._gateway.watch.current()
         if not access.admits_host(headers.get("host", "")):
-            raise Refuse(421, "This Host is not served. Add it to gateway.allowed_hosts.")
+            raise HttpError(421, "This Host is not served. Add it to gateway.allowed_hosts.")
         if not access.admits_origin(headers.get("origin")):
-            raise Refuse(403, "This Origin is not admitted. Add it to gateway.allowed_origins.")
+            raise HttpError(403, "This Origin is not admitted. Add it to gateway.allowed_origins.")
         if visit.path == "/health":
             await self._health(visit)
         elif visit.path != PATH:
-            raise Refuse(404, f"The MCP endpoint is {PATH}")
+            raise HttpError(404, f"The MCP endpoint is {PATH}")
         elif (grant := access.grant(headers.get("authorization", ""))) is None:
             raise _unauthorised()
         elif visit.method == "POST":
@@ -76,7 +76,7 @@ class Application:
         elif visit.method in ("GET", "DELETE") and SESSION_HEADER in headers:
             await (self._get if visit.method == "GET" else self._delete)(visit, await self._session(visit, grant))
         else:
-            raise Refuse(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
+            raise HttpError(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
 
     async def _health(self, visit: Visit) -> None:
         """It needs no token, so it names nothing."""
@@ -104,7 +104,7 @@ class Application:
 
     async def _post(self, visit: Visit, grant: Grant) -> None:
         if visit.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refuse(415, "Content-Type must be application/json")
+            raise HttpError(415, "Content-Type must be application/json")
         message = parse(await visit.body(self._gateway.settings.max_body))
         if not self._access.honours(grant):  # withdrawn while the body arrived
             raise _unauthorised()
@@ -141,13 +141,13 @@ class Application:
         if (version := visit.headers.get(VERSION_HEADER, LEGACY[-1])) not in LEGACY:
             raise unsupported(version)
         if session is None:
-            raise Refuse(400, "Mcp-Session-Id is missing. Begin with initialize.")
+            raise HttpError(400, "Mcp-Session-Id is missing. Begin with initialize.")
         key = f"{grant.owner}:{session}"
         entries = await gateway.store.read(key, gateway.settings.idle_seconds) if _SESSION_ID.fullmatch(session) else ()
         if not entries or not entries[0].startswith("hello"):
             if client := gateway.find(key):
                 gateway.dismiss(client)
-            raise Refuse(404, "There is no such session. Begin again with initialize.")
+            raise HttpError(404, "There is no such session. Begin again with initialize.")
         return self._client(key, "session", grant, entries)
 
     async def _sessionless(self, visit: Visit, grant: Grant, request: Message) -> Client:
@@ -181,8 +181,8 @@ class Application:
             self._open[limit] -= 1
 
 
-def _unauthorised() -> Refuse:
-    return Refuse(401, "A valid bearer token is needed", {"www-authenticate": 'Bearer realm="capgraph"'})
+def _unauthorised() -> HttpError:
+    return HttpError(401, "A valid bearer token is needed", {"www-authenticate": 'Bearer realm="capgraph"'})
 
 
 def _status(reply: Json) -> int:

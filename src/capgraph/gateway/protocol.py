@@ -7,7 +7,7 @@ from functools import partial
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.gateway.calls import Call, answer_topic
-from capgraph.gateway.client import Abilities, Client
+from capgraph.gateway.client import Client, ClientAbilities
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.rounds import Round
 from capgraph.gateway.rpc import Message, RpcError, Send, notification
@@ -97,7 +97,7 @@ class Exchange:
         modes = mapping(params.get("capabilities")).get("elicitation")
         kept: Json = {mode: {} for mode in ("form", "url") if mode in mapping(modes)}
         version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[-1]
-        await self._client.greeted(Abilities(version, {"elicitation": kept} if isinstance(modes, dict) else {}))
+        await self._client.greeted(ClientAbilities(version, {"elicitation": kept} if isinstance(modes, dict) else {}))
         return {"protocolVersion": version, "serverInfo": IDENTITY, **self._introduction()}
 
     async def discover(self) -> Json:
@@ -113,12 +113,12 @@ class Exchange:
 
     async def call(self) -> Json:
         await self._ready()
-        abilities = self._client.abilities if self._can_send else Abilities(self._client.abilities.version)
+        abilities = self._client.abilities if self._can_send else ClientAbilities(self._client.abilities.version)
         return await Call(self._gateway, self._client, self._request, self._send, abilities).run()
 
     async def call_in_rounds(self) -> Json:
         await self._ready()
-        abilities = Abilities(MODERN, self._request.meta[CAPABILITIES_KEY])
+        abilities = ClientAbilities(MODERN, self._request.meta[CAPABILITIES_KEY])
         return await Round(self._gateway, self._client, self._request, self._send, abilities).play()
 
     async def listen(self) -> Json:

@@ -17,7 +17,7 @@ from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import Json
 from capgraph.gateway import asking
 from capgraph.gateway.calls import Call
-from capgraph.gateway.client import Abilities, Client
+from capgraph.gateway.client import Client, ClientAbilities
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.results import failure
 from capgraph.gateway.rpc import Message, RpcError, Send
@@ -35,7 +35,9 @@ class Round(Call):
     _work: asyncio.Task[Json]
     """The call, in a task that can outlive this request. Only for a client that can be asked."""
 
-    def __init__(self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: Abilities) -> None:
+    def __init__(
+        self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: ClientAbilities
+    ) -> None:
         super().__init__(gateway, client, request, send, abilities)
         self._first: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         """The result of this request."""

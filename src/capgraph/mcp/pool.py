@@ -13,7 +13,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin
 from capgraph.mcp.faults import MAX_TOOLS
 from capgraph.mcp.names import WireNames
-from capgraph.mcp.server import Server
+from capgraph.mcp.server import PooledServer
 
 
 class ServerPool:
@@ -36,7 +36,7 @@ class ServerPool:
     ) -> None:
         self._names = WireNames((), taken)
         self._new_server = partial(
-            Server,
+            PooledServer,
             origin=origin,
             names=self._names,
             offline=offline,
@@ -46,10 +46,10 @@ class ServerPool:
         )
         self._offline = offline
         self._on_change = on_change
-        self._servers: dict[str, Server] = {}
+        self._servers: dict[str, PooledServer] = {}
         self._made_of: dict[str, object] = {}
         """For each server, all that it must be started again for if it changes."""
-        self._retired: list[Server] = []
+        self._retired: list[PooledServer] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
         self.configure(configs, recorded)
@@ -121,7 +121,7 @@ class ServerPool:
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         return tuple(diagnostic for server in self._servers.values() for diagnostic in server.diagnostics)
 
-    def _select(self, names: Collection[str] | None) -> list[Server]:
+    def _select(self, names: Collection[str] | None) -> list[PooledServer]:
         return [server for name, server in self._servers.items() if names is None or name in names]
 
     def _room(self) -> int:

@@ -36,7 +36,7 @@ _MANY_TOOLS = 500
 
 
 class ServerTool(Tool):
-    def __init__(self, server: "Server", definition: Json, info: ToolInfo) -> None:
+    def __init__(self, server: "PooledServer", definition: Json, info: ToolInfo) -> None:
         self.info = info
         self.definition = definition
         self._server = server
@@ -56,7 +56,7 @@ class ServerTool(Tool):
             raise ToolError(f"Server {self.info.server} {fault}") from None
 
 
-class Server:
+class PooledServer:
     def __init__(
         self,
         config: ServerConfig,

@@ -35,7 +35,7 @@ _ALIASES: Mapping[str, tuple[str, Callable[[Json], Json]]] = {
 }
 
 
-class Event(Struct, frozen=True):
+class HookEvent(Struct, frozen=True):
     """The fields that bear on a verdict. The host sends more."""
 
     tool_name: str
@@ -58,7 +58,7 @@ class _Theirs(Tool):
         raise ToolError(f"Only its host can run {self.info.name}.")
 
 
-def opinion(event: Event, config: Config) -> Decision | None:
+def opinion(event: HookEvent, config: Config) -> Decision | None:
     """None leaves the call to the host's own rules. Raises `CapgraphError` if the call cannot be judged."""
     decision = _judged(event, config)
     if decision and event.host == "capgraph":  # it knows more than we do: its sandbox, its options, its approvals
@@ -67,7 +67,7 @@ def opinion(event: Event, config: Config) -> Decision | None:
     return decision
 
 
-def _judged(event: Event, config: Config) -> Decision | None:
+def _judged(event: HookEvent, config: Config) -> Decision | None:
     name, translate = _ALIASES.get(event.tool_name, (event.tool_name, dict))
     # The host runs the call, so our sandbox confines nothing, and our servers are not needed.
     runtime = wire(replace(config, servers=(), sandbox=SandboxSettings()), platform=_PLATFORMS.get(name))
@@ -88,7 +88,7 @@ def _judged(event: Event, config: Config) -> Decision | None:
     return None if decision.verdict == "allow" and event.tool_input.get("dangerouslyDisableSandbox") else decision
 
 
-def _agent(runtime: Runtime, event: Event, name: str) -> AgentDefinition:
+def _agent(runtime: Runtime, event: HookEvent, name: str) -> AgentDefinition:
     """Its own lists apply. Which tools a role has is the host's affair, and so is an agent that we do not know."""
     agent = runtime.definitions.get(event.agent_type or "", MAIN)
     aliased = tuple(replace(rule, tool=name) for rule in agent.tools or () if rule.tool == event.tool_name != name)
@@ -96,7 +96,7 @@ def _agent(runtime: Runtime, event: Event, name: str) -> AgentDefinition:
     return replace(agent, tools=agent.tools and (*agent.tools, *aliased), shared_servers=declared, inline_servers=())
 
 
-def _mode(runtime: Runtime, event: Event) -> Mode:
+def _mode(runtime: Runtime, event: HookEvent) -> Mode:
     if event.permission_mode is not None and event.permission_mode not in _MODES:
         raise CapgraphError(f"unknown permission_mode {event.permission_mode!r}; the modes are {', '.join(_MODES)}")
     mode = _MODES.get(event.permission_mode or "", runtime.config.mode)
@@ -104,7 +104,7 @@ def _mode(runtime: Runtime, event: Event) -> Mode:
     return stricter_mode(mode, own or mode)
 
 
-def _by_name(actor: Actor, event: Event) -> Decision | None:
+def _by_name(actor: Actor, event: HookEvent) -> Decision | None:
     """What a rule that names the tool says. We do not know what it does, so nothing else counts."""
     tool = _Theirs(replace(tool_named(event.tool_name), access="free"))
     decision = actor.runtime.executor.check(actor, tool, event.tool_input)
@@ -112,7 +112,7 @@ def _by_name(actor: Actor, event: Event) -> Decision | None:
     return decision if any(reason.rule for reason in decision.deciding) and not is_unsure else None
 
 
-def _unfiltered(actor: Actor, event: Event) -> Decision | None:
+def _unfiltered(actor: Actor, event: HookEvent) -> Decision | None:
     """Our Grep withholds denied files from its result. The host's cannot, for rules in files that it does not read."""
     if event.tool_name != "Grep":
         return None

@@ -90,12 +90,12 @@ class Runner:
         return plan
 
     def _proxy(self, boundary: Boundary, authorise: "Authorise | None", cleanup: AsyncExitStack) -> "Proxy":
-        from capgraph.sandbox.gate import Gate
+        from capgraph.sandbox.gate import NetworkGate
         from capgraph.sandbox.proxy import Proxy
 
         # Unless a rule names the machine's own loopback, a command means a server that it has started itself.
         named = any(host in canonical_host(host_of(rule)) for rule in boundary.allowed_domains for host in _LOOPBACK)
-        proxy = Proxy(Gate(boundary, authorise), self._log_connection, direct=() if named else _LOOPBACK)
+        proxy = Proxy(NetworkGate(boundary, authorise), self._log_connection, direct=() if named else _LOOPBACK)
         cleanup.push_async_callback(proxy.aclose)
         return proxy
 

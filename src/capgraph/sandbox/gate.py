@@ -24,7 +24,7 @@ async def system_resolver(host: str, port: int) -> Sequence[str]:
     return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
 
 
-class Gate:
+class NetworkGate:
     """For one command. An answer holds until it ends."""
 
     def __init__(self, boundary: Boundary, authorise: Authorise | None, resolve: Resolve = system_resolver) -> None:

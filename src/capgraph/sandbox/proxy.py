@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 import h11
 from msgspec import Struct
 
-from capgraph.sandbox.gate import Gate, Refused
+from capgraph.sandbox.gate import NetworkGate, Refused
 from capgraph.system.addresses import Address
 
 Log = Callable[[str, int, str], None]
@@ -73,7 +73,7 @@ class _Peer:
 
 
 class Proxy:
-    def __init__(self, gate: Gate, log: Log, *, direct: Sequence[str] = ()) -> None:
+    def __init__(self, gate: NetworkGate, log: Log, *, direct: Sequence[str] = ()) -> None:
         """`direct` are the hosts that programs should not bring here, as they mean the sandbox itself."""
         self._gate, self._log, self._direct = gate, log, direct
         self._password: str | None = None

@@ -52,7 +52,7 @@ class Found(msgspec.Struct, frozen=True):
     """Folders that could hold anything."""
 
 
-class Tree:
+class FolderTree:
     def __init__(self, root: str) -> None:
         self._root = root
         self._file = user_folder("cache", "trees", f"{sha256(os.fsencode(root)).hexdigest()[:24]}.v{_VERSION}")
@@ -188,12 +188,12 @@ class Forest:
     """The trees of one session."""
 
     def __init__(self) -> None:
-        self._trees: dict[str, Tree] = {}
+        self._trees: dict[str, FolderTree] = {}
         self._lock = threading.Lock()
 
     def find(self, roots: Iterable[str], globs: frozenset[str]) -> Found:
         with self._lock:
-            trees = [self._trees.get(root) or self._trees.setdefault(root, Tree(root)) for root in roots]
+            trees = [self._trees.get(root) or self._trees.setdefault(root, FolderTree(root)) for root in roots]
         found = [tree.find(globs) for tree in trees]
         return Found([path for one in found for path in one.paths], [path for one in found for path in one.unreadable])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from capgraph.core.actions import Action
 from capgraph.core.workspace import Workspace
-from capgraph.shell.calls import Context
+from capgraph.shell.calls import ShellContext
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs
 from capgraph.shell.state import State
@@ -49,4 +49,4 @@ def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
         why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
         ledger.unknown(source, why, firm=isinstance(error, PastLimit | RecursionError))
         ledger.renew()
-        Walker(ledger, programs).glimpse(source, [State(cwd)], Context())
+        Walker(ledger, programs).glimpse(source, [State(cwd)], ShellContext())

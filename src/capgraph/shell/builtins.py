@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.calls import Call, Context
+from capgraph.shell.calls import Call, ShellContext
 from capgraph.shell.expansion import Expander
 from capgraph.shell.launch import describe
 from capgraph.shell.options import Arguments, without_dashes
@@ -35,7 +35,9 @@ MAPFILE = Program(text="-d -n -O -s -u -c", script="-C")
 class Builtin:
     """One call of a builtin. A method gives a flow only if the outcome is not simply the expander's state."""
 
-    def __init__(self, walker: "Walker", scope: Expander, call: Call, context: Context, declared: dict[int, Value]):
+    def __init__(
+        self, walker: "Walker", scope: Expander, call: Call, context: ShellContext, declared: dict[int, Value]
+    ):
         self.walker = walker
         self.scope = scope
         self.call = call
@@ -237,7 +239,7 @@ class Builtin:
         if script.startswith("-") or not (signals or HOLES in script):
             return
         self.call.check_script(script)
-        context, state = Context(cover=self.context.cover), self.scope.state
+        context, state = ShellContext(cover=self.context.cover), self.scope.state
         self.walker.traps.append((script, context))
         self.walker.since_trap = union(self.walker.since_trap, [state])
         with self.walker.deeper():

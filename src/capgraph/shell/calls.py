@@ -14,7 +14,7 @@ from capgraph.shell.values import Listed, known, shown
 MAX_FIELDS = 16
 
 
-class Context(Struct, frozen=True):
+class ShellContext(Struct, frozen=True):
     """What a command takes over from the constructs and programs around it."""
 
     stdin: str | None = None
@@ -61,7 +61,9 @@ class _Manner(TypedDict, total=False):
 
 
 class Call:
-    def __init__(self, words: Sequence[str], cwd: str | None, context: Context, ledger: Ledger, programs: Programs):
+    def __init__(
+        self, words: Sequence[str], cwd: str | None, context: ShellContext, ledger: Ledger, programs: Programs
+    ):
         self.words = tuple(words)
         self.cwd = cwd
         self.stdin = context.stdin

@@ -7,7 +7,7 @@ from posixpath import join
 
 from capgraph.core.actions import HOLES, Filter
 from capgraph.shell.ledger import MAX_PATH, Ledger
-from capgraph.shell.values import Listed, Tree, defused
+from capgraph.shell.values import Listed, PathTree, defused
 
 MAX_MATCHES = 500
 MAX_ENTRIES = 20_000
@@ -74,7 +74,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
 
 def _perhaps(path: str) -> str:
     """A match that an earlier step makes or removes, if that step runs."""
-    return HOLES if path.startswith("-") else Listed([Tree(defused(path), files_only=True)], HOLES)
+    return HOLES if path.startswith("-") else Listed([PathTree(defused(path), files_only=True)], HOLES)
 
 
 def _matches(name: str, pattern: str, options: Collection[str]) -> bool:
@@ -88,4 +88,4 @@ def _summary(components: list[str]) -> str:
     if ".." in components[fixed:]:
         return HOLES
     root = "/".join([*components[:fixed], ""]) or "."
-    return Listed([Tree(root, Filter(only=(components[-1] or "*",), links=True))], HOLES)
+    return Listed([PathTree(root, Filter(only=(components[-1] or "*",), links=True))], HOLES)

@@ -6,7 +6,7 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Runs
-from capgraph.shell.calls import Call, Context
+from capgraph.shell.calls import Call, ShellContext
 from capgraph.shell.interpret import interpret
 from capgraph.shell.outputs import output_of
 from capgraph.shell.programs import UNFAMILIAR
@@ -33,7 +33,7 @@ def describe(call: Call) -> None:
         call.output = output_of(call, interpret(call))
 
 
-def record(call: Call, context: Context, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
+def record(call: Call, context: ShellContext, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
     """Enter a described call in the ledger. Gives the command whose rule covers what it does."""
     folder, slash, name = call.words[0].rpartition("/")
     # A program elsewhere may be anything. What its name suggests counts against it, and never for it.
@@ -54,7 +54,7 @@ def record(call: Call, context: Context, settings: Sequence[str], written: tuple
 
 
 def _runs(
-    call: Call, context: Context, settings: Sequence[str], written: tuple[str, ...], plain: tuple[str, ...]
+    call: Call, context: ShellContext, settings: Sequence[str], written: tuple[str, ...], plain: tuple[str, ...]
 ) -> Runs:
     words, argv = _matchable(call.words), tuple(map(shown, call.words))
     plain = _matchable(plain)

@@ -12,7 +12,7 @@ from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Runs, U
 from capgraph.core.paths import within_any
 from capgraph.core.workspace import Workspace
 from capgraph.shell.syntax import NotUnderstood
-from capgraph.shell.values import NUMBER, Listed, Pipe, Tree, known, shown
+from capgraph.shell.values import NUMBER, Listed, PathTree, Pipe, known, shown
 
 SINKS = frozenset(f"/dev/{name}" for name in ("null", "stdout", "stderr", "tty", "fd/1", "fd/2"))
 SOURCES = SINKS | {f"/dev/{name}" for name in ("stdin", "zero", "random", "urandom", "fd/0")}
@@ -141,7 +141,7 @@ class Ledger:
             self.disturbed |= access.removes or self.workspace.files.kind(access.path) == "folder"
             self._made.setdefault(dirname(access.path), set()).add(basename(access.path))
 
-    def _touch_tree(self, access: Reads | Writes, tree: Tree, cwd: str | None) -> None:
+    def _touch_tree(self, access: Reads | Writes, tree: PathTree, cwd: str | None) -> None:
         """A program that descends reaches everything below each folder that it is handed, whatever the filter."""
         narrowing = tree.filter or Filter()
         if access.recursive and not tree.files_only:
@@ -224,14 +224,14 @@ class Ledger:
         return paths
 
 
-def _numbered(word: str) -> Tree | None:
+def _numbered(word: str) -> PathTree | None:
     """The paths that a word may be when all that is computed in it is numbers or dates."""
     root = dirname(word.partition(NUMBER)[0])
     names = normpath(word[len(root) :].lstrip("/")).replace(NUMBER, "*").split("/")
     if not known(word.replace(NUMBER, "")) or ".." in word[len(root) :] or "[" in word:
         return None
     depth = Filter(prune=("*",)) if len(names) == 1 else Filter(under="/".join(names))
-    return Tree(root or ".", replace(depth, only=(names[-1],)))
+    return PathTree(root or ".", replace(depth, only=(names[-1],)))
 
 
 def _normal(path: str) -> str:

@@ -7,7 +7,7 @@ from posixpath import basename, dirname
 from capgraph.core.actions import HOLE, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.options import Arguments
-from capgraph.shell.values import NAME, NUMBER, Listed, Tree, defused, known, single
+from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, defused, known, single
 
 PLAIN_PATH = r"[\w.][\w.-]*(?:/[\w.-]+)*"
 """Relative, and with no slash to spare."""
@@ -90,9 +90,9 @@ def _ls(call: Call, arguments: Arguments) -> str:
     if not arguments.only("-1 -t -r -S -d"):
         return HOLE
     if not arguments.operands:
-        return Listed([Tree(".", Filter(skip=(".*",), prune=("*",)))])
+        return Listed([PathTree(".", Filter(skip=(".*",), prune=("*",)))])
     if all(known(word) and not call.ledger.is_folder(word, call.cwd) for word in arguments.operands):
-        return Listed(Tree(word, files_only=True) for word in arguments.operands)
+        return Listed(PathTree(word, files_only=True) for word in arguments.operands)
     return HOLE
 
 

@@ -7,21 +7,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Reads, Writes
-from capgraph.shell.calls import Context
+from capgraph.shell.calls import ShellContext
 from capgraph.shell.expansion import Expander
 from capgraph.shell.syntax import Redirect
 from capgraph.shell.values import NUMBER, Listed, Pipe
 
 
 class Redirection(Struct):
-    context: Context
+    context: ShellContext
     may_fail: bool = False
     """If a redirection fails, the command is not run at all."""
     keeps_output: bool = True
     """Whether what it prints, and nothing else, still goes to its pipe."""
 
 
-def redirect(expander: Expander, redirects: Sequence[Redirect], context: Context) -> Redirection:
+def redirect(expander: Expander, redirects: Sequence[Redirect], context: ShellContext) -> Redirection:
     result = Redirection(context)
     for each in redirects:
         descriptor = _descriptor(each)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Runs
 from capgraph.shell.builtins import BUILTINS, Builtin
-from capgraph.shell.calls import Call, Context, Inner
+from capgraph.shell.calls import Call, Inner, ShellContext
 from capgraph.shell.expansion import Expander, as_written
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.launch import describe, record
@@ -23,7 +23,7 @@ LASTING = BUILTINS.keys() - {"read", "printf", "test", "[", "exec", "cd"}
 """Builtins after which the assignments ahead of them may still hold."""
 
 
-def run_simple(walker: "Walker", node: Simple, state: State, context: Context) -> Flow:
+def run_simple(walker: "Walker", node: Simple, state: State, context: ShellContext) -> Flow:
     expander = walker.expander(state, context)
     words: list[str] = []
     declared: dict[int, Value] = {}
@@ -68,7 +68,7 @@ def _dispatch(
     walker: "Walker",
     expander: Expander,
     words: Sequence[str],
-    context: Context,
+    context: ShellContext,
     declared: dict[int, Value],
     written: tuple[str, ...] = (),
     *,
@@ -90,7 +90,9 @@ def _dispatch(
     return Flow.either([state], _start(walker, words, state, context, written))
 
 
-def _start(walker: "Walker", words: Sequence[str], state: State, context: Context, written: tuple[str, ...]) -> str:
+def _start(
+    walker: "Walker", words: Sequence[str], state: State, context: ShellContext, written: tuple[str, ...]
+) -> str:
     """An external program. Gives what it prints."""
     walker.ledger.spend(1 + len(words) // 8)
     if not known(words[0]):
@@ -106,16 +108,16 @@ def _start(walker: "Walker", words: Sequence[str], state: State, context: Contex
     return call.output
 
 
-def _start_inners(walker: "Walker", call: Call, run: Runs, state: State, context: Context) -> None:
+def _start_inners(walker: "Walker", call: Call, run: Runs, state: State, context: ShellContext) -> None:
     for inner in call.inners:
         suffix = inner.script is None and call.nature == "wrapper" and call.words[-len(inner.words) :] == inner.words
         prefix = (*context.prefix, *call.words[: -len(inner.words)]) if suffix else ()
         cover = run if inner.covered else context.cover
         with walker.deeper():
-            _start_inner(walker, inner, state, Context(inner.stdin, context.piped, prefix, cover))
+            _start_inner(walker, inner, state, ShellContext(inner.stdin, context.piped, prefix, cover))
 
 
-def _start_inner(walker: "Walker", inner: Inner, state: State, context: Context) -> None:
+def _start_inner(walker: "Walker", inner: Inner, state: State, context: ShellContext) -> None:
     state = replace(state if inner.same_environment else state.forgetting(state.variables), cwd=inner.cwd)
     expander = walker.expander(state, context)
     for assignment in inner.assignments:
@@ -132,7 +134,7 @@ def _start_inner(walker: "Walker", inner: Inner, state: State, context: Context)
     walker.new_shell(inner.script, union([child, with_functions]), context)
 
 
-def _call_function(walker: "Walker", body: Node, state: State, arguments: Value, context: Context) -> Flow:
+def _call_function(walker: "Walker", body: Node, state: State, arguments: Value, context: ShellContext) -> Flow:
     walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body]
     mark, aborts = len(walker.jumps), len(walker.aborts)
     walker.locals.append(set())

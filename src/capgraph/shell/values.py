@@ -24,7 +24,7 @@ def defused(text: str) -> str:
     return text if text.isascii() else MARKER.sub(HOLES, text)
 
 
-class Tree(Struct, frozen=True):
+class PathTree(Struct, frozen=True):
     """Some paths at or below a root, which is spelt as its producer would print it."""
 
     root: str
@@ -35,9 +35,9 @@ class Tree(Struct, frozen=True):
 class Listed(str):
     """A word that is wholly computed, but known to be a path from these trees. Any change to it forgets that."""
 
-    trees: tuple[Tree, ...]
+    trees: tuple[PathTree, ...]
 
-    def __new__(cls, trees: Iterable[Tree], marker: str = HOLE) -> Self:
+    def __new__(cls, trees: Iterable[PathTree], marker: str = HOLE) -> Self:
         word = super().__new__(cls, marker)
         word.trees = tuple(trees)
         return word

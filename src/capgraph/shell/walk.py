@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell import syntax
-from capgraph.shell.calls import Context
+from capgraph.shell.calls import ShellContext
 from capgraph.shell.expansion import Expander
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import parse
@@ -34,15 +34,15 @@ class Walker:
         self.aborts: list[State] = []
         self.locals: list[set[str]] = []
         """The names made local in each function call under way."""
-        self.uncalled: list[tuple[Node, State, Context]] = []
-        self.traps: list[tuple[str, Context]] = []
+        self.uncalled: list[tuple[Node, State, ShellContext]] = []
+        self.traps: list[tuple[str, ShellContext]] = []
         self.since_trap: States = ()
         """Every state in which a trap might fire."""
         self.rewired = False
         """Whether `exec` has replaced the shell's input."""
 
     def whole(self, source: str, state: State) -> None:
-        self.script(source, [state], Context())
+        self.script(source, [state], ShellContext())
         while self.traps or self.uncalled:
             if self.traps:
                 script, context = self.traps.pop()
@@ -51,7 +51,7 @@ class Walker:
                 body, defined, context = self.uncalled.pop()
                 self.walk(body, [defined.having("@", ANYTHING)], context)
 
-    def script(self, source: str, states: States, context: Context) -> Flow:
+    def script(self, source: str, states: States, context: ShellContext) -> Flow:
         self.ledger.spend(len(source) // 64)
         if not MARKER.sub("", source).strip():
             return Flow.either(states)
@@ -64,7 +64,7 @@ class Walker:
             return Flow.either(states)
         return self.walk(body, states, context)
 
-    def glimpse(self, source: str, states: States, context: Context) -> None:
+    def glimpse(self, source: str, states: States, context: ShellContext) -> None:
         """Show deny rules whatever looks like a command in a script that could not be followed."""
         for body in salvage(source):
             with suppress(NotUnderstood):
@@ -79,11 +79,11 @@ class Walker:
         finally:
             self.depth -= 1
 
-    def expander(self, state: State, context: Context) -> Expander:
-        inner = Context(None if context.stdin is None else HOLE, context.piped, cover=context.cover)
+    def expander(self, state: State, context: ShellContext) -> Expander:
+        inner = ShellContext(None if context.stdin is None else HOLE, context.piped, cover=context.cover)
         return Expander(state, self.ledger, lambda body, state: self.subshell(body, [state], inner), self.aborts)
 
-    def subshell(self, body: Node, states: States, context: Context) -> str:
+    def subshell(self, body: Node, states: States, context: ShellContext) -> str:
         """Nothing of its state comes back, only its output."""
         jumps, aborts = len(self.jumps), len(self.aborts)
         with self.deeper():
@@ -91,7 +91,7 @@ class Walker:
         del self.jumps[jumps:], self.aborts[aborts:]
         return output
 
-    def new_shell(self, source: str, states: States, context: Context) -> None:
+    def new_shell(self, source: str, states: States, context: ShellContext) -> None:
         """A script that a shell of its own runs, outside every loop and function of this one."""
         jumps, aborts = len(self.jumps), len(self.aborts)
         outer_locals, self.locals = self.locals, []
@@ -99,7 +99,7 @@ class Walker:
         del self.jumps[jumps:], self.aborts[aborts:]
         self.locals = outer_locals
 
-    def walk(self, node: Node, states: States, context: Context) -> Flow:
+    def walk(self, node: Node, states: States, context: ShellContext) -> Flow:
         self.ledger.spend(len(states))
         if isinstance(node, syntax.Simple):
             flow = _joined([run_simple(self, node, state, context) for state in states])
@@ -113,7 +113,7 @@ class Walker:
             context = replace(context, stdin=HOLE)
         return self._compound(node, states, context)
 
-    def _compound(self, node: Node, states: States, context: Context) -> Flow:
+    def _compound(self, node: Node, states: States, context: ShellContext) -> Flow:
         match node:
             case syntax.Chain():
                 return self._chain(node, states, context)
@@ -135,7 +135,7 @@ class Walker:
                 return Flow.either(self._repeat(states, lambda before: self._while(node, before, context)))
         return _joined([self._expanding(node, self.expander(state, context), context) for state in states])
 
-    def _expanding(self, node: Node, expander: Expander, context: Context) -> Flow:
+    def _expanding(self, node: Node, expander: Expander, context: ShellContext) -> Flow:
         """The constructs that have words of their own."""
         match node:
             case syntax.Redirected():
@@ -153,12 +153,12 @@ class Walker:
                 _test(node, expander)
         return Flow.either([expander.state])
 
-    def _from(self, node: Node, live: States, otherwise: States, context: Context) -> Flow:
+    def _from(self, node: Node, live: States, otherwise: States, context: ShellContext) -> Flow:
         """Code that cannot be reached is walked all the same, and leads nowhere."""
         flow = self.walk(node, live or otherwise, context)
         return flow if live else NOWHERE
 
-    def _sequence(self, node: syntax.Block | syntax.Lines, states: States, context: Context) -> Flow:
+    def _sequence(self, node: syntax.Block | syntax.Lines, states: States, context: ShellContext) -> Flow:
         flow, mark = Flow.either(states), len(self.aborts)
         for step in node.steps:
             live = flow.states
@@ -168,14 +168,14 @@ class Walker:
             flow = self._from(step, live, states, context)
         return Flow(flow.succeeded, flow.failed)
 
-    def _pipeline(self, node: syntax.Pipeline, states: States, context: Context) -> Flow:
+    def _pipeline(self, node: syntax.Pipeline, states: States, context: ShellContext) -> Flow:
         output = HOLE
         for stage in node.stages:
             output = self.subshell(stage, states, context)
-            context = Context(output, piped=True, cover=context.cover)
+            context = ShellContext(output, piped=True, cover=context.cover)
         return Flow.either(states, output)
 
-    def _chain(self, node: syntax.Chain, states: States, context: Context) -> Flow:
+    def _chain(self, node: syntax.Chain, states: States, context: ShellContext) -> Flow:
         flow = self.walk(node.first, states, context)
         for operator, step in node.rest:
             states = flow.succeeded or flow.failed or states
@@ -187,7 +187,7 @@ class Walker:
                 flow = Flow(union(flow.succeeded, after.succeeded), after.failed)
         return flow
 
-    def _if(self, node: syntax.If, states: States, context: Context) -> Flow:
+    def _if(self, node: syntax.If, states: States, context: ShellContext) -> Flow:
         ends, untaken = [], states
         for condition, body in node.branches:
             flow = self._from(condition, untaken, states, context)
@@ -196,7 +196,7 @@ class Walker:
         ends.append(self._from(node.otherwise, untaken, states, context).states if node.otherwise else untaken)
         return Flow.either(union(*ends))
 
-    def _case(self, node: syntax.Case, expander: Expander, context: Context) -> Flow:
+    def _case(self, node: syntax.Case, expander: Expander, context: ShellContext) -> Flow:
         for word in (node.subject, *(pattern for patterns, _ in node.arms for pattern in patterns)):
             expander.text(word)
         states: States = [expander.state]
@@ -205,11 +205,11 @@ class Walker:
                 states = union(states, self.walk(body, states, context).states)
         return Flow.either(states)
 
-    def _while(self, node: syntax.While, states: States, context: Context) -> States:
+    def _while(self, node: syntax.While, states: States, context: ShellContext) -> States:
         tested = self.walk(node.condition, states, context).states
         return union(tested, self._from(node.body, tested, states, context).states)
 
-    def _for(self, node: syntax.For, items: list[str], state: State, context: Context) -> Flow:
+    def _for(self, node: syntax.For, items: list[str], state: State, context: ShellContext) -> Flow:
         def once(item: str, before: States) -> States:
             expanders = [self.expander(each, context) for each in before]
             for expander in expanders:

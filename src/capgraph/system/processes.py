@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import IO, Any
 
 from capgraph.system import trees
-from capgraph.system.trees import MARK_VARIABLE, Tree
+from capgraph.system.trees import MARK_VARIABLE, ProcessTree
 
 Stream = int | IO[Any] | None
 
@@ -32,7 +32,7 @@ _Started = tuple[asyncio.SubprocessTransport, _Protocol]
 
 
 class Process(asyncio.subprocess.Process):
-    def __init__(self, transport: asyncio.SubprocessTransport, protocol: _Protocol, tree: Tree) -> None:
+    def __init__(self, transport: asyncio.SubprocessTransport, protocol: _Protocol, tree: ProcessTree) -> None:
         super().__init__(transport, protocol, asyncio.get_running_loop())
         self._exited = protocol.exited
         self.tree = tree
@@ -61,7 +61,7 @@ async def spawn(
 
     On leaving, whatever is left of it and its descendants gets SIGTERM and, `grace` seconds later, SIGKILL.
     """
-    tree = Tree(os.urandom(8).hex())
+    tree = ProcessTree(os.urandom(8).hex())
     # Marks add up, so that a capgraph which another one started keeps its children in the outer tree.
     marks = f"{os.environ.get(MARK_VARIABLE, '')} {tree.mark}".lstrip()
     _watchdog.watch(tree)
@@ -91,7 +91,7 @@ async def spawn(
         _watchdog.forget(tree)
 
 
-async def _started(starting: asyncio.Task[_Started], tree: Tree) -> _Started:
+async def _started(starting: asyncio.Task[_Started], tree: ProcessTree) -> _Started:
     """Cancelled at this point, asyncio would kill only the leader and then wait for ever on its children's pipes."""
     try:
         await asyncio.wait([starting])
@@ -146,17 +146,17 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._trees: set[Tree] = set()
+        self._trees: set[ProcessTree] = set()
         self._shell: subprocess.Popen[bytes] | None = None
 
-    def watch(self, tree: Tree) -> None:
+    def watch(self, tree: ProcessTree) -> None:
         if sys.platform == "win32":
             return
         with self._lock:
             self._trees.add(tree)
             self._report()
 
-    def forget(self, tree: Tree) -> None:
+    def forget(self, tree: ProcessTree) -> None:
         with self._lock:
             self._trees.discard(tree)
             if self._trees:

@@ -19,7 +19,7 @@ _Row = tuple[int, int, bool]
 """A live process, its parent, and whether it is a member in its own right."""
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, mark: str, leader: int = 0) -> None:
         self.mark = mark
         self.leader = leader
@@ -154,7 +154,7 @@ def _send(pids: Collection[int], number: int) -> None:
 
 
 def _end_orphans(entries: list[str]) -> None:
-    trees = [Tree(mark, int(leader)) for mark, leader in (entry.split(":") for entry in entries)]
+    trees = [ProcessTree(mark, int(leader)) for mark, leader in (entry.split(":") for entry in entries)]
     asked = [pid for tree in trees for pid in tree.terminate()]
     deadline = time.monotonic() + 0.3
     while any(map(is_running, asked)) and time.monotonic() < deadline:

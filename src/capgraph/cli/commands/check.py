@@ -23,7 +23,7 @@ _SURE_PREFIX = 20
 """How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
-class Question(Struct, frozen=True):
+class ProposedCall(Struct, frozen=True):
     tool: str
     input: Any = None
 
@@ -40,12 +40,12 @@ def command(view: Viewpoint, tool: str | None, input: str, batch: str | None, as
     Nothing runs. Exits 0 for allow, 1 for deny and 3 for ask.
     """
     if batch is not None and tool is None:
-        for decision in _judge(view, read_lines(batch, Question, '{"tool": "Bash", "input": "ls"}'), lenient=True):
+        for decision in _judge(view, read_lines(batch, ProposedCall, '{"tool": "Bash", "input": "ls"}'), lenient=True):
             print_json(decision_json(decision), indent=False)
         return
     if tool is None or batch is not None:
         raise click.UsageError("Give either TOOL and INPUT, or --batch FILE.")
-    [decision] = _judge(view, [Question(tool, tool_input(input))])
+    [decision] = _judge(view, [ProposedCall(tool, tool_input(input))])
     if as_json:
         print_json(decision_json(decision))
     else:
@@ -53,10 +53,10 @@ def command(view: Viewpoint, tool: str | None, input: str, batch: str | None, as
     sys.exit(STATUS_OF[decision.verdict])
 
 
-def _judge(view: Viewpoint, questions: Sequence[Question], *, lenient: bool = False) -> list[Decision]:
+def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
     runtime = view.runtime()
 
-    def verdict(actor: Actor, question: Question) -> Decision:
+    def verdict(actor: Actor, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
         try:
             if not isinstance(given, dict | str):

@@ -11,7 +11,7 @@ from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.review.hook import Event, opinion
+from capgraph.review.hook import HookEvent, opinion
 from capgraph.session import configure
 
 _EVENT = "PreToolUse"
@@ -39,7 +39,7 @@ def command(project: Project, allow: tuple[str, ...], deny: tuple[str, ...], set
     return print_json({"hookSpecificOutput": answer}, indent=False)
 
 
-def _read_event() -> Event:
+def _read_event() -> HookEvent:
     if sys.stdin.isatty():
         raise click.UsageError(f"Give an event on stdin, such as {_EXAMPLE}.")
     data = bytearray()
@@ -48,7 +48,7 @@ def _read_event() -> Event:
         if len(data) > _LARGEST_EVENT:
             raise CapgraphError(f"the event is over the limit of {_LARGEST_EVENT >> 20} MB")
     try:
-        event = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Event)
+        event = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=HookEvent)
     except (ValueError, RecursionError) as error:
         raise CapgraphError(f"stdin is not a {_EVENT} event: {error}. One looks like {_EXAMPLE}.") from None
     if event.hook_event_name != _EVENT:
@@ -58,7 +58,7 @@ def _read_event() -> Event:
     return event
 
 
-def _root(project: Project, event: Event) -> str:
+def _root(project: Project, event: HookEvent) -> str:
     """The event's `cwd` follows the agent about, so it must not choose the policy when anything else can."""
     start = os.environ.get("CLAUDE_PROJECT_DIR") or event.cwd
     if not start or click.get_current_context().find_root().params["root"]:

@@ -27,7 +27,7 @@ _SUMMARY = 72
 _TOOL_EXAMPLE = '{"server": "git", "name": "git_log", "description": "...", "inputSchema": {}}'
 
 
-class Question(Struct, frozen=True):
+class Query(Struct, frozen=True):
     query: str
 
 
@@ -63,13 +63,13 @@ def command(
         raise click.UsageError("Give either QUERY or --batch FILE.")
     if catalog == batch == "-":
         raise click.UsageError("Only one of --catalog and --batch can read stdin.")
-    questions = read_lines(batch, Question, '{"query": "send a message"}') if batch is not None else None
+    questions = read_lines(batch, Query, '{"query": "send a message"}') if batch is not None else None
 
     async def answer() -> None:
         graph, settings = await _searched(view, catalog)
         async with aclosing(ToolSearch(replace(settings, semantic=semantic or settings.semantic))) as search:
             await _wait_for(search, graph, required=semantic)
-            for question in questions if questions is not None else [Question(" ".join(words))]:
+            for question in questions if questions is not None else [Query(" ".join(words))]:
                 found = await search.find(graph, question.query, limit)
                 if as_json or batch:
                     print_json({"results": [_result(tool) for tool in found]}, indent=not batch)

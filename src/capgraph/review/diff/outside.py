@@ -15,7 +15,7 @@ from capgraph.config.load import Config
 from capgraph.config.merge import Merged
 from capgraph.config.scopes import Scopes
 from capgraph.config.spelling import fold
-from capgraph.config.trust import Gate
+from capgraph.config.trust import TrustGate
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change
 from capgraph.review.diff.fields import Difference, Reading, field_changes
@@ -48,7 +48,7 @@ def read_outside(config: Config) -> dict[str, Any]:
     root = config.workspace.root
     scopes = Scopes(Place(root, config.workspace.home))
     scopes.read_project(upwards=False)
-    settings = Merged(Gate(root, None), {})
+    settings = Merged(TrustGate(root, None), {})
     settings.add(scopes.settings, trusted=True)
     defined = {entry.name for entry in scopes.servers if not entry.amends}
     allowed = settings.all("allowed_mcp_servers")

@@ -8,7 +8,7 @@ from capgraph.shell.interpret import apply_options, interpret
 from capgraph.shell.ledger import SINKS
 from capgraph.shell.options import Arguments
 from capgraph.shell.outputs import output_of
-from capgraph.shell.values import Listed, Tree, known
+from capgraph.shell.values import Listed, PathTree, known
 
 
 def copy(call: Call) -> None:
@@ -59,10 +59,10 @@ def _places(call: Call, verb: str, source: str, target: str, arguments: Argument
     return [target, inside] if made or is_folder else [target]
 
 
-def _places_of_tree(call: Call, verb: str, tree: Tree, target: str, arguments: Arguments) -> list[str]:
+def _places_of_tree(call: Call, verb: str, tree: PathTree, target: str, arguments: Arguments) -> list[str]:
     if tree.filter is None and not call.ledger.is_folder(tree.root, call.cwd):
         return _places(call, verb, tree.root, target, arguments)
-    return [Listed([Tree(target, Filter(only=tree.filter.only if tree.filter else ()), files_only=True)])]
+    return [Listed([PathTree(target, Filter(only=tree.filter.only if tree.filter else ()), files_only=True)])]
 
 
 def _note_link(call: Call, source: str, place: str, *, symbolic: bool) -> None:

@@ -10,7 +10,7 @@ from capgraph.shell.calls import Call, Inner
 from capgraph.shell.globs import caseless, is_pattern
 from capgraph.shell.interpret import name_glob
 from capgraph.shell.special.wrappers import filled
-from capgraph.shell.values import Listed, Tree, known, may_be_option, word_set
+from capgraph.shell.values import Listed, PathTree, known, may_be_option, word_set
 
 VALUED = word_set("""
     -name -iname -path -ipath -wholename -iwholename -regex -iregex -regextype -lname -ilname -type -xtype -size -perm
@@ -158,7 +158,7 @@ class _Find:
             return HOLE
         shallow = ("*",) if self.depths == ["1"] else ()
         return Listed(
-            Tree(root, replace(each.filter, links=self.links, prune=each.filter.prune + shallow), each.files_only)
+            PathTree(root, replace(each.filter, links=self.links, prune=each.filter.prune + shallow), each.files_only)
             for root in roots
             for each in passes
         )

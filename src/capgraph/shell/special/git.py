@@ -9,7 +9,7 @@ from capgraph.shell.globs import is_pattern
 from capgraph.shell.interpret import apply, enter_subcommand, name_glob
 from capgraph.shell.options import Arguments
 from capgraph.shell.special.files import transfer
-from capgraph.shell.values import NAME, NUMBER, Listed, Tree, known
+from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, known
 from capgraph.shell.variables import IDLE_COMMANDS
 
 HARMLESS_SETTING = (
@@ -143,13 +143,13 @@ def _rewrites(call: Call, name: str, arguments: Arguments) -> None:
             call.write(word, recursive=True, reverts=reverts)
 
 
-def _pathspec(word: str) -> Tree:
+def _pathspec(word: str) -> PathTree:
     """In a pathspec `*` crosses folders, so only the text after the last one is sure to be part of a file's name."""
     if not is_pattern(word):
-        return Tree(word, files_only=True)
+        return PathTree(word, files_only=True)
     root = dirname(re.split(r"[*?\[]", word)[0]) or "."
     ending = basename(word).rpartition("*")[2]
-    return Tree(root, Filter(only=("*" + ending,) if name_glob(ending) and not is_pattern(ending) else ()), True)
+    return PathTree(root, Filter(only=("*" + ending,) if name_glob(ending) and not is_pattern(ending) else ()), True)
 
 
 def _top(call: Call) -> str | None:

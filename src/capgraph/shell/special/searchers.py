@@ -10,7 +10,7 @@ from capgraph.shell.globs import caseless
 from capgraph.shell.interpret import apply, apply_options, filter_of, interpret, name_glob
 from capgraph.shell.options import Arguments
 from capgraph.shell.outputs import same_lines
-from capgraph.shell.values import NUMBER, Listed, Tree, known, single
+from capgraph.shell.values import NUMBER, Listed, PathTree, known, single
 
 FILE_TYPES = {
     "py": "*.py *.pyi", "python": "*.py *.pyi", "rust": "*.rs", "go": "*.go", "ts": "*.ts *.tsx *.cts *.mts",
@@ -50,7 +50,7 @@ def _matching(lines: str, arguments: Arguments) -> str:
     return Listed((_ending_in(tree, only) for tree in lines.trees), str(lines))
 
 
-def _ending_in(tree: Tree, only: tuple[str, ...]) -> Tree:
+def _ending_in(tree: PathTree, only: tuple[str, ...]) -> PathTree:
     narrowing = tree.filter or Filter()
     return replace(tree, filter=replace(narrowing, only=narrowing.only or only))
 
@@ -69,7 +69,7 @@ def fd(call: Call) -> None:
         interpret(call)
         return
     narrowing = Filter(only=tuple(f"*.{caseless(ending)}" for ending in endings), skip=(".*",), prune=(".*",))
-    paths = Listed((Tree(root, narrowing) for root in roots), HOLES)
+    paths = Listed((PathTree(root, narrowing) for root in roots), HOLES)
     for root in roots:
         call.look(root)
     if command:
@@ -122,6 +122,6 @@ def _ripgrep_filter(arguments: Arguments) -> Filter:
 
 
 def _named(roots: list[str], narrowing: Filter | None) -> str:
-    trees = [root.trees if isinstance(root, Listed) else [Tree(root, narrowing, files_only=True)] for root in roots]
+    trees = [root.trees if isinstance(root, Listed) else [PathTree(root, narrowing, files_only=True)] for root in roots]
     plain = roots and all(isinstance(root, Listed) or known(root) for root in roots)
     return Listed(tree for some in trees for tree in some) if plain else HOLE
