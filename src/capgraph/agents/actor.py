@@ -18,7 +18,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import Usage
-from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User
+from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User, Work
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
@@ -28,7 +28,6 @@ from capgraph.policy.policy import Policy
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
     from capgraph.agents.transcript import Record, Transcript
-    from capgraph.executor.caller import Work
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from capgraph.agents import calls
 from capgraph.agents.actor import Actor
@@ -12,7 +12,7 @@ from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, ToolResult
 from capgraph.core.rules import Decision
-from capgraph.core.settings import Format
+from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
 from capgraph.wire.abilities import FORMATS
 
@@ -98,7 +98,7 @@ class Agent:
         prompt: str | None = None,
         *,
         model: str | None = None,
-        provider: Literal["anthropic", "openai", "openai-chat"] | None = None,
+        provider: ProviderName | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
         max_turns: int | None = None,

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Literal
 
 from capgraph.agents import compaction
 from capgraph.agents.actor import Actor
@@ -14,6 +13,7 @@ from capgraph.core.events import (
     AgentFinished,
     AgentStarted,
     Compacted,
+    Ending,
     PrefixBroken,
     Replied,
     Retrying,
@@ -28,8 +28,6 @@ from capgraph.executor.executor import Outcome
 from capgraph.providers.client import ContextFull
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.thread import Thread
-
-Ending = Literal["done", "limit", "error", "cancelled"]
 
 _CUT_SHORT = {"length": "The reply was cut off at the limit on output tokens.", "refusal": "The model declined."}
 

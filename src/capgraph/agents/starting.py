@@ -1,7 +1,6 @@
 """The three ways in which a conversation begins: afresh, as a fork, or from a transcript."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
@@ -21,12 +20,14 @@ _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 def begin(actor: Actor, description: str = "", entries: Sequence[Entry] = ()) -> Conversation:
     """A conversation with its own system prompt, after whatever is already on record."""
     _open_transcript(actor)
-    options: dict[str, Any] = {
-        "extra_body": actor.tree.models.settings.extra_body,
-        "announce_tokens": actor.runtime.environment.search.announce_tokens,
-        "record": actor.record,
-    }
-    thread = Thread.restore(actor.model, system_prompt(actor), entries, **options)
+    thread = Thread.restore(
+        actor.model,
+        system_prompt(actor),
+        entries,
+        extra_body=actor.tree.models.settings.extra_body,
+        announce_tokens=actor.runtime.environment.search.announce_tokens,
+        record=actor.record,
+    )
     actor.load(thread.found)
     return Conversation(actor, thread, description)
 

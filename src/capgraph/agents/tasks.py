@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from capgraph.agents.transcript import Delivered, Posted, Record, TaskStarted
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import ToolError
-from capgraph.executor.caller import Work
+from capgraph.core.ports import ToolError, Work
 
 _TAIL = 20_000
 """Characters of a task's output that are kept while it runs, and that the notice of its end holds."""

@@ -6,7 +6,6 @@ A result is written as soon as its call ends, not when its turn does, so that no
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +14,7 @@ from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.rules import Mode
-from capgraph.core.settings import ModelSettings
+from capgraph.core.settings import ModelSettings, ProviderName
 from capgraph.system.files import Journal, locked
 from capgraph.system.folders import project_folder
 from capgraph.wire.thread import Entry
@@ -37,7 +36,7 @@ class Header(Struct, frozen=True, tag="header"):
     role: Role
     parent: str | None
     model: str
-    provider: Literal["anthropic", "openai", "openai-chat"] | None = None
+    provider: ProviderName | None = None
     base_url: str | None = None
 
     @property

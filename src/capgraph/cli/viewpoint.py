@@ -19,7 +19,7 @@ from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
-from capgraph.core.tools import Platform
+from capgraph.core.tools import PLATFORMS, Platform
 from capgraph.session import configure, wire
 
 
@@ -124,7 +124,7 @@ _OPTIONS = (
     click.option("--agent", metavar="NAME", shell_complete=agent_names, help="Default: the plain main thread."),
     click.option("--as", "role", type=click.Choice(ROLES), help="Default: subagent with --agent, else main."),
     click.option("--mode", type=click.Choice(MODES), help="The main thread's permission mode."),
-    click.option("--platform", type=click.Choice(("linux", "macos", "windows")), help="Default: this one."),
+    click.option("--platform", type=click.Choice(PLATFORMS), help="Default: this one."),
     click.option("--flag", "flags_on", type=_FLAG, multiple=True, help="Turn a feature on."),
     click.option("--no-flag", "flags_off", type=_FLAG, multiple=True, help="Turn a feature off."),
     click.option("--headless", is_flag=True, help="A run that nobody attends."),

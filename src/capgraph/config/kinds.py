@@ -71,10 +71,6 @@ def boolean(node: Node, file: ConfigFile) -> bool:
     return value
 
 
-def negated(node: Node, file: ConfigFile) -> bool:
-    return not boolean(node, file)
-
-
 def seconds(node: Node, file: ConfigFile) -> float:
     try:
         if 0 < (number := float(text(node, file))) < 1e15:

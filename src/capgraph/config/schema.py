@@ -1,7 +1,7 @@
 """Every setting: its spellings, its kind, and whether a project needs trust to change it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from capgraph.config.kinds import always, boolean, changed, count, raised, subtr
 from capgraph.config.rules import command_pattern, rule_of
 from capgraph.config.slips import also_meant, report_misspelt
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.core.settings import FLAGS, Abilities, Limits, Roles, SandboxSettings
+from capgraph.core.settings import FLAGS, Abilities, Limits, ProviderName, Roles, SandboxSettings
 
 
 def _disable(node: Node, file: ConfigFile) -> bool:
@@ -176,7 +176,7 @@ _OURS = (
         for name in Limits.__struct_fields__
     ),
     _lock("trust.strict"),
-    Field("model.provider", kinds.one_of("anthropic", "openai", "openai-chat"), loosens=changed),
+    Field("model.provider", kinds.one_of(*get_args(ProviderName)), loosens=changed),
     Field("model.id", word, "model model.name"),
     Field("model.base_url", word, loosens=changed),
     Field("model.api_key_env", word, loosens=changed),

@@ -1,6 +1,6 @@
 """What an agent is (its definition), and how it was started (its launch). The role belongs to the launch."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from capgraph.core.settings import Hook, ServerConfig
 
 Role = Literal["main", "subagent", "background", "teammate", "fork"]
 
-ROLES: tuple[Role, ...] = ("main", "subagent", "background", "teammate", "fork")
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
 class AgentDefinition(Struct, frozen=True, kw_only=True):

@@ -60,6 +60,11 @@ class MissingExtra(CapgraphError):
         super().__init__(f"{feature} needs the {extra} extra. In a clone of capgraph, run: pip install '.[{extra}]'")
 
 
+def cause_of(error: BaseException) -> str:
+    """Some errors, such as timeouts, have no text."""
+    return str(error) or type(error).__name__
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     """The known word that `word` is most likely a misspelling of."""
     from difflib import get_close_matches

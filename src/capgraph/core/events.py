@@ -8,6 +8,8 @@ from capgraph.core.agents import Role
 from capgraph.core.messages import Reply, ToolCall, ToolResult, Usage
 from capgraph.core.rules import Decision, Mode
 
+Ending = Literal["done", "limit", "error", "cancelled"]
+
 
 class Event(Struct, frozen=True, tag_field="type"):
     agent: str
@@ -73,7 +75,7 @@ class Warned(Event, frozen=True, tag="warned"):
 
 
 class AgentFinished(Event, frozen=True, tag="agent_finished"):
-    outcome: Literal["done", "limit", "error", "cancelled"]
+    outcome: Ending
     text: str
     turns: int = 0
     usage: Usage = Usage()

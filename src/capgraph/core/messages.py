@@ -88,9 +88,13 @@ class Notice(Struct, frozen=True, tag="notice"):
     text: str
 
 
+Stop = Literal["end", "calls", "length", "pause", "refusal", "context"]
+"""Why a reply ended. `length` is the limit on output, and `context` that of the window. A `pause` is to be resumed."""
+
+
 class Reply(Struct, frozen=True, tag="reply"):
     content: tuple[Text | ToolCall | Opaque, ...]
-    stop: Literal["end", "calls", "length", "pause", "refusal", "context"] = "end"
+    stop: Stop = "end"
     usage: Usage = Usage()
 
     @property

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import Struct, field
 
@@ -100,12 +100,16 @@ class Sandbox(Protocol):
         """Prepare a command. `authorise` is asked about hosts that no rule names."""
 
 
+Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
+"""What a background task does. It is handed a function that takes its output."""
+
+
 class Desk(Struct):
     """What one agent's tools remember between calls."""
 
     cwd: str
-    seen: dict[str, Any] = field(default_factory=dict)
-    """The state of each file when it was last read or written, by real path."""
+    seen: dict[str, bytes] = field(default_factory=dict)
+    """A digest of each file as it was when it was last read or written, by real path."""
     todos: list[Json] = field(default_factory=list)
 
 
@@ -155,8 +159,8 @@ class Context(Protocol):
     def switch_mode(self, mode: Mode | None) -> None:
         """Change this agent's own mode once the call's turn comes. None leaves plan mode."""
 
-    def start_task(self, description: str, work: Callable[[Callable[[str], None]], Awaitable[ToolResult]]) -> str:
-        """Run `work` in the background and give its task id. It is handed a function that takes its output."""
+    def start_task(self, description: str, work: Work) -> str:
+        """Run `work` in the background and give its task id."""
 
 
 class Tool(ABC):

@@ -9,6 +9,7 @@ from capgraph.core.diagnostics import Source
 from capgraph.core.rules import Rule
 from capgraph.core.tools import SEARCH_TOOL, Platform
 
+ProviderName = Literal["anthropic", "openai", "openai-chat"]
 Format = Literal["anthropic", "openai-responses", "openai-chat"]
 
 Deferral = Literal["reference", "client-search", "append", "dispatch", "none"]
@@ -39,7 +40,7 @@ class Model(Struct, frozen=True):
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
-    provider: Literal["anthropic", "openai", "openai-chat"] | None = None
+    provider: ProviderName | None = None
     id: str | None = None
     base_url: str | None = None
     api_key_env: str | None = None

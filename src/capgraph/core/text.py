@@ -1,6 +1,7 @@
 """Text on its way in from files, and on its way out to people."""
 
 import codecs
+from collections.abc import Sequence
 
 _MARKS = {  # UTF-32 first: its little-endian mark starts with that of UTF-16
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -49,7 +50,8 @@ def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def some(names: list[str], most: int = 5) -> str:
+def some(names: Sequence[str], most: int = 5) -> str:
+    """`a, b, c and 4 more`."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
@@ -60,9 +62,14 @@ def escaped(text: str, keep: str = "") -> str:
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
+def elided(text: str, limit: int) -> str:
+    """Past the limit, the text loses its middle."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
+
+
 def printable(text: str, limit: int = 600) -> str:
-    """The same for one line of a message. Past the limit, it loses its middle."""
-    return escaped(text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}")
+    """A stranger's text, escaped and shortened for one line of a message."""
+    return escaped(elided(text, limit))
 
 
 def flattened(text: str, without: str = "") -> str:

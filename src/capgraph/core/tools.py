@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, json
 
@@ -11,6 +11,7 @@ from capgraph.core.diagnostics import Source
 Json = dict[str, Any]
 Origin = Literal["builtin", "mcp", "agent-mcp"]
 Platform = Literal["linux", "macos", "windows"]
+PLATFORMS: tuple[Platform, ...] = get_args(Platform)
 ServerState = Literal["connected", "pending", "needs-auth", "failed", "untrusted", "blocked"]
 
 SEARCH_TOOL = "ToolSearch"

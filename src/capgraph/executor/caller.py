@@ -1,6 +1,6 @@
 """What the executor needs of the agent that it works for, and what it hands back."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,13 +8,11 @@ from msgspec import Struct
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.events import Event
 from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import Approver, Desk, Sandbox, Tool, User
+from capgraph.core.ports import Approver, Desk, Sandbox, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-
-Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
 
 
 class Caller(Protocol):

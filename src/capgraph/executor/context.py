@@ -9,11 +9,11 @@ from capgraph.core.actions import Action
 from capgraph.core.agents import Launch
 from capgraph.core.events import CallProgress
 from capgraph.core.graph import ToolGraph
-from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User
+from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Reason
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
-from capgraph.executor.caller import Caller, Work
+from capgraph.executor.caller import Caller
 from capgraph.executor.screen import ReadScreen
 from capgraph.policy.case import Case
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import json
 
 from capgraph.core.ports import Tool, ToolError
+from capgraph.core.text import elided
 from capgraph.core.tools import Json
 
 if TYPE_CHECKING:
@@ -83,5 +84,4 @@ def _describe(error: "ValidationError") -> str:
 
 def _brief(error: Exception) -> str:
     """A message quotes the value first and says what is wrong last, so a long one loses its middle."""
-    text = str(getattr(error, "message", error))
-    return text if len(text) <= _FAULT_WIDTH else f"{text[: _FAULT_WIDTH // 2]}…{text[-_FAULT_WIDTH // 2 :]}"
+    return elided(str(getattr(error, "message", error)), _FAULT_WIDTH)

@@ -9,6 +9,8 @@ from capgraph.gateway.rpc import RpcError, encode
 from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, PROGRESS
 
 AsgiEvent = MutableMapping[str, Any]
+AsgiReceive = Callable[[], Awaitable[AsgiEvent]]
+AsgiSend = Callable[[AsgiEvent], Awaitable[None]]
 
 _BODY_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 15
@@ -23,13 +25,7 @@ class HttpError(Exception):
 
 
 class Visit:
-    def __init__(
-        self,
-        scope: AsgiEvent,
-        receive: Callable[[], Awaitable[AsgiEvent]],
-        send: Callable[[AsgiEvent], Awaitable[None]],
-        closing: asyncio.Event,
-    ) -> None:
+    def __init__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend, closing: asyncio.Event) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"].rstrip("/")
         self.headers: dict[str, str] = {}

@@ -7,11 +7,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Access, Grant
-from capgraph.gateway.asgi import HttpError, Visit
+from capgraph.gateway.asgi import AsgiEvent, AsgiReceive, AsgiSend, HttpError, Visit
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.gateway import Full, Gateway
 from capgraph.gateway.protocol import Exchange, stream_changes, take_note
@@ -45,7 +44,7 @@ class Application:
         self._gateway, self._access = gateway, access
         self._open = {"max_requests": 0, "max_sessions": 0}
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend) -> None:
         visit = Visit(scope, receive, send, self._gateway.closing)
         try:
             await self._route(visit)

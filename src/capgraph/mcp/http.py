@@ -15,6 +15,7 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from capgraph.core.diagnostics import cause_of
 from capgraph.core.settings import ServerConfig
 from capgraph.core.version import __version__
 from capgraph.mcp.faults import (
@@ -96,7 +97,7 @@ def explain(failure: Exception, config: ServerConfig) -> Fault:
             return Unanswered("hung up before it answered", _WRONG_ADDRESS)
         case httpx2.RequestError() as error:
             host = httpx2.URL(config.url or "").netloc.decode()
-            detail = f"could not be reached at {host}: {str(error) or type(error).__name__}"
+            detail = f"could not be reached at {host}: {cause_of(error)}"
             return Fault(detail, "check that it is running, and its `url`")
     return as_fault(failure)
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from capgraph.core.diagnostics import cause_of
 from capgraph.core.messages import Reply
 from capgraph.core.settings import Format
 from capgraph.providers.connections import Connections
@@ -100,11 +101,11 @@ class Provider:
                 await _drain(response, reading)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             remedy = "check --base-url, and that the server is running"
-            message = f"cannot reach {self._connections.address}: {_cause(error)} ({remedy})"
+            message = f"cannot reach {self._connections.address}: {cause_of(error)} ({remedy})"
             raise ProviderError(message, retry=number < _CONNECT_RETRIES) from None
         except (httpx2.HTTPError, TimeoutError) as error:
             if not reading.done:
-                raise ProviderError(f"the connection to the provider broke: {_cause(error)}", retry=True) from None
+                raise ProviderError(f"the connection to the provider broke: {cause_of(error)}", retry=True) from None
         return reading.finish()
 
     def _refusal(self, response: "httpx2.Response", body: bytes) -> ProviderError:
@@ -135,7 +136,3 @@ def _credentials(format: Format, key: str, named_variable: str | None) -> dict[s
 
 def _backoff(attempt: int) -> float:
     return min(_FIRST_DELAY * 2.0**attempt, _LONGEST_DELAY) * random.uniform(0.75, 1)
-
-
-def _cause(error: Exception) -> str:
-    return str(error) or type(error).__name__

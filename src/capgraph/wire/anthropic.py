@@ -1,9 +1,8 @@
 """The Anthropic Messages format."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
+from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
 from capgraph.wire import turns
@@ -12,7 +11,7 @@ from capgraph.wire.projection import CACHE_MARKER
 HISTORY = "messages"
 THINKING = frozenset({"thinking", "redacted_thinking"})
 
-_STOPS: Mapping[Any, Any] = {
+_STOPS: Mapping[object, Stop] = {
     "max_tokens": "length",
     "pause_turn": "pause",
     "refusal": "refusal",

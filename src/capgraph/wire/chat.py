@@ -1,9 +1,8 @@
 """The OpenAI Chat Completions format, which most other servers speak too."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
+from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
 from capgraph.wire import turns
@@ -11,7 +10,7 @@ from capgraph.wire.projection import encode
 
 HISTORY = "messages"
 
-_STOPS: Mapping[Any, Any] = {"length": "length", "content_filter": "refusal"}
+_STOPS: Mapping[object, Stop] = {"length": "length", "content_filter": "refusal"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 """Where other servers put thinking. Some refuse a history of tool calls that comes back without it."""
 
@@ -68,7 +67,7 @@ def read_reply(payload: Json) -> Reply:
         turns.count(usage, "prompt_tokens_details", "cached_tokens"),
         turns.count(usage, "prompt_tokens_details", "cache_write_tokens"),
     )
-    stop: Any = "refusal" if message.get("refusal") else _STOPS.get(choice.get("finish_reason"), "end")
+    stop: Stop = "refusal" if message.get("refusal") else _STOPS.get(choice.get("finish_reason"), "end")
     return turns.settled(Reply(tuple(blocks), stop, total))
 
 

@@ -1,11 +1,10 @@
 """The OpenAI Responses format, used without storing anything at the provider."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from msgspec import json
 
-from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
+from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
 from capgraph.wire import turns
@@ -76,7 +75,7 @@ def read_reply(payload: Json) -> Reply:
     return turns.settled(Reply(blocks, _stop(payload), total))
 
 
-def _stop(payload: Json) -> Any:
+def _stop(payload: Json) -> Stop:
     if payload.get("status") == "incomplete":
         return "refusal" if (payload.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
     messages = (item for item in payload["output"] if item.get("type") == "message")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from capgraph.core.text import printable
+from capgraph.core.text import printable, some
 from capgraph.review.diff.changes import Change, CostChange, Diff, Effect, ToolChange
 
 _MOST_NAMES = 24
@@ -115,8 +115,7 @@ def _setting(change: Change, quote: Quote) -> str:
 
 def _moved(tools: Sequence[ToolChange], quote: Quote) -> str:
     before, after = tools[0].before, tools[0].after
-    names = ", ".join(quote(tool.tool) for tool in tools[:_MOST_NAMES])
-    names += f" and {len(tools) - _MOST_NAMES:,} more" if len(tools) > _MOST_NAMES else ""
+    names = some([quote(tool.tool) for tool in tools], _MOST_NAMES)
     if before == "removed":
         return f"gains {names}" + (" (deferred)" if after == "deferred" else "")
     return f"loses {names}" if after == "removed" else f"{before} → {after}: {names}"

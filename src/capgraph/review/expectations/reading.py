@@ -16,7 +16,7 @@ from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import ConfigError, Source, did_you_mean
 from capgraph.core.rules import MODES, VERDICTS, Mode
 from capgraph.core.settings import FLAGS
-from capgraph.core.tools import Json, Platform
+from capgraph.core.tools import PLATFORMS, Json, Platform
 from capgraph.core.workspace import Workspace
 
 DEFAULT_FILE = "capgraph.test.toml"
@@ -68,7 +68,7 @@ _SETTINGS: Mapping[str, Reader] = {
     "agent": _text,
     "role": kinds.one_of(*ROLES),
     "mode": kinds.one_of(*MODES),
-    "platform": kinds.one_of("linux", "macos", "windows"),
+    "platform": kinds.one_of(*PLATFORMS),
     "flags": _flags,
     "headless": kinds.boolean,
     "simple": kinds.boolean,

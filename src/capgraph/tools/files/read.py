@@ -81,7 +81,7 @@ def _open(path: str, context: Context) -> BinaryIO:
         raise ToolError(f"{path} does not exist.{hint}") from None
 
 
-def _note_as_seen(file: BinaryIO, seen: Json) -> bytes:
+def _note_as_seen(file: BinaryIO, seen: dict[str, bytes]) -> bytes:
     """Record the file's state, and give enough of its start to tell what it is."""
     editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
     data = file.read(MAX_WHOLE if editable else MAX_IMAGE + 1)

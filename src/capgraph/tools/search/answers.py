@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolResult
+from capgraph.core.text import some
 from capgraph.core.tools import DISPATCH_TOOL, ToolInfo
 from capgraph.search.index import Index
 from capgraph.search.query import parse_query
@@ -63,5 +64,4 @@ def _overview(tools: Sequence[ToolInfo]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+    return some(names, _MAX_LISTED)

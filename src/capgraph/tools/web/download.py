@@ -13,6 +13,7 @@ import httpx2
 from msgspec import Struct, structs
 
 from capgraph.core.actions import Connects
+from capgraph.core.diagnostics import cause_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.tools.web.urls import Url, is_private
 
@@ -52,7 +53,7 @@ class _Budget:
         except TimeoutError:
             raise ToolError(f"Fetching {url} timed out after {TIME_LIMIT:g} s.") from None
         except (OSError, httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise ToolError(f"Cannot fetch {url}: {str(error) or type(error).__name__}") from None
+            raise ToolError(f"Cannot fetch {url}: {cause_of(error)}") from None
         finally:
             self._left -= time.monotonic() - start
 
