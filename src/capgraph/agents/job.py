@@ -21,6 +21,8 @@ last message is all that it will see.
 
 
 class Job:
+    """What one Agent call runs, in the foreground or as a background task."""
+
     def __init__(self, actor: Actor, request: Spawn, conversation: Conversation) -> None:
         self._actor = actor
         self._request = request

@@ -33,6 +33,8 @@ _CUT_SHORT = {"length": "The reply was cut off at the limit on output tokens.", 
 
 
 class Conversation:
+    """One agent's exchange with its model. Each `run` goes on from where the last one ended."""
+
     def __init__(self, actor: Actor, thread: Thread, description: str = "") -> None:
         self.actor = actor
         self.thread = actor.thread = thread

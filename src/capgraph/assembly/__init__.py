@@ -1,1 +1,4 @@
-"""Which tools may the model see? One pure function, `assemble.assemble`, answers for every kind of launch."""
+"""Which tools may the model see? One pure function, `assemble.assemble`, answers for every kind of launch.
+
+Each tool passes the filters in `stages`, and `deferral` settles which of those that remain wait for ToolSearch.
+"""

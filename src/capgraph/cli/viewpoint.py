@@ -24,6 +24,8 @@ from capgraph.session import configure, wire
 
 
 class Viewpoint(Struct, frozen=True):
+    """The values of those options, and the way from them to a configuration, a runtime and an agent."""
+
     project: Project
     agent: str | None = None
     role: Role | None = None

@@ -19,12 +19,16 @@ _CUT_SHORT = "The gateway shut down before this request ended, so it was cancell
 
 
 class HttpError(Exception):
+    """Ends a request with this status, and a JSON-RPC error as its body."""
+
     def __init__(self, status: int, why: str | RpcError, headers: Mapping[str, str] | None = None) -> None:
         self.status, self.headers = status, headers or {}
         self.error = why if isinstance(why, RpcError) else RpcError(INVALID_REQUEST, why)
 
 
 class Visit:
+    """Reads one request, and answers it with plain JSON or with a stream of events."""
+
     def __init__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend, closing: asyncio.Event) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"].rstrip("/")

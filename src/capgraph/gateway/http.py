@@ -40,6 +40,8 @@ _SESSION_ID = re.compile("[0-9a-f]{32}")
 
 
 class Application:
+    """The ASGI application. It finds the client that a request is from, and hands the message to `protocol`."""
+
     def __init__(self, gateway: Gateway, access: Access) -> None:
         self._gateway, self._access = gateway, access
         self._open = {"max_requests": 0, "max_sessions": 0}

@@ -82,6 +82,8 @@ class Command:
 
 
 class Pattern:
+    """The argument of one command rule, such as `git push *`, split into words."""
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         argument = (rule.argument or "*").strip()

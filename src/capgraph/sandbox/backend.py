@@ -27,6 +27,8 @@ class Unavailable(ToolError):
 
 
 class Job(Struct, frozen=True, kw_only=True):
+    """One command for a backend to wrap, with its limits."""
+
     argv: Sequence[str]
     cwd: str
     env: Mapping[str, str]

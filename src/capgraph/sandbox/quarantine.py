@@ -51,6 +51,8 @@ def running() -> list[Guards]:
 
 
 class Record:
+    """What one running command must leave alone, kept where other processes can enforce it too."""
+
     def __init__(self, guards: Guards, name: str | None = None) -> None:
         self.guards = guards
         name = name or os.urandom(6).hex()

@@ -61,6 +61,8 @@ class _Manner(TypedDict, total=False):
 
 
 class Call:
+    """Gathers what the program reads, writes and starts, which `launch.record` then enters in the ledger."""
+
     def __init__(
         self, words: Sequence[str], cwd: str | None, context: ShellContext, ledger: Ledger, programs: Programs
     ):

@@ -7,7 +7,7 @@ from posixpath import join
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.calls import Call
 from capgraph.shell.globs import portable
-from capgraph.shell.options import Arguments, without_dashes
+from capgraph.shell.options import Arguments, Option, without_dashes
 from capgraph.shell.programs import UNFAMILIAR, Program
 from capgraph.shell.spellings import add_synonyms, add_twins, attached, rename_global_options
 from capgraph.shell.values import known
@@ -118,23 +118,7 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
     for folder in arguments.values("folder"):
         call.enter(folder)
     for option in arguments.options:
-        if "risky" in option.roles:
-            call.distrust(option.name)
-        if option.value is None:
-            continue
-        if not option.roles or "output" in option.roles:
-            call.guess(option.value)
-        if "output" in option.roles and _looks_like_a_path(call, option.value):
-            call.write(option.value, guess=True)
-        if "read" in option.roles:
-            call.read(option.value)
-        if "write" in option.roles and option.value != "-":
-            call.write(option.value)
-        if "script" in option.roles:
-            call.start_script(option.value)
-        if "listing" in option.roles:
-            call.read(option.value)
-            call.unknown(f"{option.name} takes the names of files from elsewhere", "read")
+        _apply_option(call, option)
     if program is UNFAMILIAR or call.nature in ("other", "runner"):
         for word in arguments.words:
             if len(word) > 3 and word[0] == "-" != word[1] and not word[1:].isalnum():
@@ -143,6 +127,27 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
         _suppose_any_option(call, program)
     add_synonyms(call, program, arguments)
     return _are_harmless(call, arguments)
+
+
+def _apply_option(call: Call, option: Option) -> None:
+    roles, value = option.roles, option.value
+    if "risky" in roles:
+        call.distrust(option.name)
+    if value is None:
+        return
+    if not roles or "output" in roles:
+        call.guess(value)
+    if "output" in roles and _looks_like_a_path(call, value):
+        call.write(value, guess=True)
+    if "read" in roles:
+        call.read(value)
+    if "write" in roles and value != "-":
+        call.write(value)
+    if "script" in roles:
+        call.start_script(value)
+    if "listing" in roles:
+        call.read(value)
+        call.unknown(f"{option.name} takes the names of files from elsewhere", "read")
 
 
 def _are_harmless(call: Call, arguments: Arguments) -> bool:

@@ -59,6 +59,7 @@ _COPIES: Entry = {"operands": "path* output"}
 _INFORMS: Entry = {"informs": "--version"}
 _FD_EXEC = "-x -X --exec --exec-batch"
 
+# Programs that only read.
 _READERS = {
     **_each(
         ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty"
@@ -156,6 +157,7 @@ _READERS = {
     **_each("man info tldr whatis whereis apropos service", _NAMES),
 }
 
+# Programs that write files.
 _WRITERS = {
     "rm": _editor("remove*", recursive=_RECURSIVE, synonyms=f"-r=-R=--recursive {_FORCE}"),
     **_each("rmdir unlink", _editor("remove*")),
@@ -223,6 +225,7 @@ _WRITERS = {
     **_each("gcc g++ cc c++ clang clang++ rustc", {"write": "-o", **_INFORMS}),
 }
 
+# Formatters and linters.
 _PYTHON = "*.py *.pyi *.ipynb"
 _JAVASCRIPT = "*.js *.jsx *.mjs *.cjs *.ts *.tsx *.vue"
 _PYTHON_SETTINGS = {"text": "-l --line-length --target-version --profile --select --extend-exclude", "output": "-o"}
@@ -247,6 +250,7 @@ _FORMATTERS = {
     "clang-format": _formatter("", in_place="-i"),
 }
 
+# Programs that only start another command, and so need no rule themselves.
 _WRAPPERS = {
     **_each("sh dash ash zsh ksh mksh fish csh tcsh rbash", {"like": "bash"}),
     **_each("nohup noglob unbuffer chronic", _wrapper()),
@@ -280,6 +284,7 @@ _WRAPPERS = {
     ),
 }
 
+# Interpreters, and programs that start another command and need a rule of their own.
 _RUN_NODE = _runner(
     text="-p --package -w --workspace --filter", script="-c --call", switches="-y --yes --no --no-install -q"
 )
@@ -338,6 +343,7 @@ _RUNNERS = {
     },
 }
 
+# Package managers and build tools.
 _SCRIPTS: Entry = {"operands": "text path*"}
 _CARGO: Entry = {"text": "--config -p --package --bin --features", "risky": "--config"}
 _GO: Entry = {"script": "-exec -toolexec -vettool", "write": "-o", "text": "-run -bench -tags"}
@@ -418,6 +424,7 @@ _BUILDERS = {
     "pytest": {"text": "-k -m"},
 }
 
+# Clients of containers, clouds and other services.
 _OF_CONTAINERS = "run exec rm stop kill start restart logs cp"
 _DOCKER: Entry = {
     **_INFORMS,
@@ -500,6 +507,7 @@ _SERVICES = {
     },
 }
 
+# git. What a table cannot say of it is in `special/git.py`.
 _DIFFS = {
     "text": "-n --max-count --grep --author --committer --since --until --after --before -S -G -L --skip",
     "read": "-O",

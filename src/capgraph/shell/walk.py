@@ -25,6 +25,8 @@ NOWHERE = Flow((), ())
 
 
 class Walker:
+    """An abstract interpreter. Each step takes the states before a node, and gives those after it as a `Flow`."""
+
     def __init__(self, ledger: Ledger, programs: Programs) -> None:
         self.ledger = ledger
         self.programs = programs

@@ -48,6 +48,8 @@ class Prepared(Struct, frozen=True):
 
 
 class Thread:
+    """`append` each message, and `prepare` each request. Every change is an `Entry`, so that it can be replayed."""
+
     def __init__(
         self,
         model: Model,
