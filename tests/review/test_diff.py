@@ -245,6 +245,7 @@ def test_strangers_words_stay_text(project):
     record(project, db=[definition("select", hostile), definition(hostile)])
 
     done = project.cli("diff", "HEAD")
+    assert "<img src=x>" in done.stdout
     assert all(line.isprintable() and not line.lstrip().startswith("::") for line in done.stdout.split("\n"))
     assert "\x1b" not in done.stderr
     blocks = MarkdownIt().parse(project.cli("diff", "HEAD", "--format", "markdown").stdout)

@@ -1,5 +1,5 @@
 """Judging a configuration without running an agent.
 
-`lint`, `expectations`, `diff` and `report` serve the commands `lint`, `test`, `diff` and `report`, and `reach` gives
-them every agent at once. `recording` serves `snapshot`, and `hook` serves `hook`.
+`lint`, `diff`, `report` and `hook` serve the commands of their names, `expectations` serves `test`, and `recording`
+serves `snapshot`. Those that need every agent at once get them from `reach`.
 """
