@@ -186,6 +186,7 @@ async def test_a_teammate_delegates_only_in_the_foreground(project):
     assert [result.is_error for result in run.results("Be Ann.")] == [True, True, True]
     assert [result.is_error for result in run.results()] == [False, True]
     assert not run.requests("No.")
+    assert ["drifter" in run.requests(who)[0].notices[0] for who in ("", "Be Ann.")] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,23 @@ def test_check_knows_that_a_fork_starts_no_agent(project):
     assert [project.cli("check", "Agent", "Explore", "--as", role).returncode for role in ("main", "fork")] == [0, 1]
 
 
+@spec("R21", "R24", "R28")
+def test_check_refuses_what_the_role_would_refuse(project):
+    project.agent("drifter", background=True)
+    inputs = ["Explore", "drifter", "fork", {"run_in_background": True}, {"name": "cy"}]
+    asked = [*({"tool": "Agent", "input": given} for given in inputs), {"tool": "Write", "input": "a.txt"}]
+
+    def verdicts(*options):
+        done = project.cli(
+            "check", "--batch", "-", "--flag", "teams", *options, stdin="\n".join(map(json.dumps, asked))
+        )
+        return " ".join(json.loads(line)["verdict"] for line in done.stdout.splitlines())
+
+    assert verdicts() == "allow allow allow allow allow ask"
+    assert verdicts("--no-flag", "fork") == "allow allow deny allow allow ask"
+    assert verdicts("--as", "teammate") == "allow deny deny deny deny deny"
+
+
 def test_call_runs_asks_or_refuses(project):
     project.write(".mcp.json", {"mcpServers": {"s": entry(["echo", "fail"])}})
     project.permissions(allow=["mcp__s"])

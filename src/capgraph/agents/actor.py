@@ -28,6 +28,7 @@ from capgraph.policy.policy import Policy
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
     from capgraph.agents.transcript import Record, Transcript
+    from capgraph.core.actions import Spawns
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 
@@ -153,6 +154,11 @@ class Actor:
     def in_background(self) -> bool:
         """It is a background task, or works for one. Such an agent may never wait on a dialog (R24)."""
         return any(actor.detached for actor in self.lineage())
+
+    def cannot_start(self, spawn: Spawns) -> str | None:
+        from capgraph.agents.roster import cannot_start
+
+        return cannot_start(self, spawn)
 
     @property
     def approver(self) -> Approver | None:

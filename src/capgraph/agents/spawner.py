@@ -7,7 +7,8 @@ from capgraph.agents.actor import Actor
 from capgraph.agents.definitions import FORK
 from capgraph.agents.job import Job
 from capgraph.agents.runtime import UnknownAgent
-from capgraph.core.agents import AgentDefinition, Role
+from capgraph.core.actions import Spawns
+from capgraph.core.agents import AgentDefinition
 from capgraph.core.events import Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
@@ -17,8 +18,8 @@ from capgraph.tools.coordination.delegation import Spawn
 
 async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:
     """`graph` is the one that the parent was sent in the turn of this call."""
-    definition = _definition(parent, request)
-    role = _role(parent, definition, request)
+    action = Spawns(request.agent_type, request.background, request.name)
+    definition, role = _definition(parent, request, action), roster.role_for(parent, action)
     label = request.name if role == "teammate" else request.agent_type
     child = parent.child(definition, role, label=label, model=request.model, graph=graph)
     child.detached |= request.background
@@ -40,30 +41,22 @@ async def spawn(parent: Actor, request: Spawn, graph: ToolGraph) -> ToolResult:
     return ToolResult.of(f"{what} is running in the background as task {child.id}. You will be told what it reports.")
 
 
-def _definition(parent: Actor, request: Spawn) -> AgentDefinition:
+def _definition(parent: Actor, request: Spawn, action: Spawns) -> AgentDefinition:
+    why = roster.cannot_start(parent, action)
     if request.agent_type == FORK:
-        why = roster.cannot_fork(parent)
-        if not why and parent.tree.models.named(request.model, parent=parent.model).id != parent.model.id:
-            why = "a fork must use its parent's model"
-        if why:
+        if why := why or _cannot_copy(parent, request):
             raise ToolError(f"Cannot fork: {why}. The agent types are: {', '.join(roster.startable(parent))}.")
         return parent.definition
     if request.agent_type not in parent.runtime.definitions:
         raise UnknownAgent(request.agent_type, roster.startable(parent))
+    if why:
+        raise ToolError(f"Cannot start {request.agent_type}: {why}.")
     return parent.runtime.definitions[request.agent_type]
 
 
-def _role(parent: Actor, definition: AgentDefinition, request: Spawn) -> Role:
-    role: Role = "subagent"
-    if request.agent_type == FORK:
-        role = "fork"
-    elif request.name and "teams" in parent.runtime.environment.flags:
-        role = "teammate"
-    elif request.background or definition.background:
-        role = "background"
-    if role == "teammate" and parent.role != "main":  # R28
-        raise ToolError("Only the lead can start teammates. Leave out `name` to delegate in the foreground.")
-    if role == "background" and parent.in_background:  # R26, R28
-        cause = "run_in_background is set" if request.background else f"{definition.name} is a background agent"
-        raise ToolError(f"From the background you can delegate only in the foreground, and {cause}.")
-    return role
+def _cannot_copy(parent: Actor, request: Spawn) -> str | None:
+    if parent.thread is None:
+        return "there is no conversation to fork, as capgraph does not run this agent's loop"
+    if parent.tree.models.named(request.model, parent=parent.model).id != parent.model.id:
+        return "a fork must use its parent's model"
+    return None

@@ -105,6 +105,9 @@ class Connects(Struct, frozen=True):
 
 class Spawns(Struct, frozen=True):
     agent_type: str
+    background: bool = False
+    name: str | None = None
+    """Asks for a teammate."""
 
 
 class Unknown(Struct, frozen=True):

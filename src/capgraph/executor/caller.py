@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from capgraph.core.actions import Spawns
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.events import Event
 from capgraph.core.messages import ToolCall, ToolResult
@@ -55,6 +56,9 @@ class Caller(Protocol):
         """None unless capgraph holds the conversation."""
 
     def resolve(self, name: str) -> Tool | None: ...
+
+    def cannot_start(self, spawn: Spawns) -> str | None:
+        """Why its role or a flag rules out this child, or None."""
 
     def emit(self, event: Event) -> None: ...
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from capgraph.core.actions import Action, Spawns
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
@@ -15,7 +16,7 @@ from capgraph.core.tools import Json
 from capgraph.executor.caller import Caller, Outcome
 from capgraph.executor.context import Attendants, CallContext
 from capgraph.executor.validation import validate, validate_given
-from capgraph.policy.decide import undecided, unprompted, weigh
+from capgraph.policy.decide import answered, undecided, unprompted, weigh
 
 if TYPE_CHECKING:
     from capgraph.core.events import CallProgress
@@ -48,7 +49,7 @@ class Executor:
                 validate(tool, arguments)  # says what is wrong, if it is the input
                 raise
             case = context.case()
-            return unprompted(case, weigh(case))
+            return _foreseen(caller, context.actions, unprompted(case, weigh(case)))
         except CapgraphError as error:
             return Decision("deny", (Reason(tool.info.name, "deny", str(error)),), fault=True)
         except Exception as error:
@@ -85,3 +86,15 @@ class Executor:
         from capgraph.executor.call import CallServices
 
         return CallServices(self._session_id, self._audit, self._spill_folder, ApproverLocks())
+
+
+def _foreseen(caller: Caller, actions: Sequence[Action], decision: Decision) -> Decision:
+    """The policy's decision, unless the caller's role is sure to have the call refused."""
+    if decision.verdict == "deny":
+        return decision
+    for action in actions:
+        if isinstance(action, Spawns) and (why := caller.cannot_start(action)):
+            return Decision("deny", (Reason(f"start agent {action.agent_type}", "deny", why),))
+    if decision.verdict == "ask" and caller.launch.role in ("background", "teammate") and caller.approver is None:
+        return answered(decision, allowed=False, why="that needs approval, and a background agent cannot ask")  # R24
+    return decision

@@ -51,7 +51,7 @@ class AgentTool(Tool):
         return without_nulls(arguments) | {"subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
 
     def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
-        return (Spawns(arguments["subagent_type"]),)
+        return (Spawns(arguments["subagent_type"], arguments.get("run_in_background", False), arguments.get("name")),)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True
