@@ -66,9 +66,13 @@ def cause_of(error: BaseException) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` is most likely a misspelling of."""
-    from difflib import get_close_matches
+    """The known word that `word` is most likely a misspelling of. A shared `mcp__server__` makes no two names alike."""
+    from difflib import SequenceMatcher, get_close_matches
 
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    close = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.75)
-    return by_folded[close[0]] if close else None
+    by_folded, folded = {candidate.casefold(): candidate for candidate in known}, word.casefold()
+    prefix, separator, rest = folded.rpartition("__")
+    prefix += separator
+    for close in get_close_matches(folded, by_folded, cutoff=0.75):
+        if not close.startswith(prefix) or SequenceMatcher(None, close[len(prefix) :], rest).ratio() >= 0.6:
+            return by_folded[close]
+    return None
