@@ -92,6 +92,20 @@ def test_explain_suggests_a_name(project):
     assert (done.returncode, "did you mean Write?" in done.stdout) == (1, True)
 
 
+@pytest.mark.parametrize(("name", "suggests"), [("mcp__calendar__prge", True), ("mcp__calendar__list", False)])
+def test_a_shared_server_makes_no_two_names_alike(project, name, suggests):
+    servers(project, calendar=entry(["purge"]))
+    assert ("did you mean mcp__calendar__purge?" in project.cli("explain", name).stdout) == suggests
+
+
+@spec("R33", "R34")
+@pytest.mark.parametrize(("options", "why"), [([], "is untrusted"), (["--agent", "analyst"], "offers no tools")])
+def test_show_knows_when_a_required_inline_server_gives_nothing(project, options, why):
+    project.agent("analyst", mcpServers=[{"db": entry([])}], requiredMcpServers=["db"])
+    analyst = project.json("show", *options, trust=bool(options))["agents"][-1]
+    assert (analyst["available"], analyst["reason"]) == (False, f"it requires MCP server db, which {why}")
+
+
 @spec("R43")
 @pytest.mark.parametrize("format", FORMATS)
 def test_request_prints_the_bytes_that_run_sends(project, format):

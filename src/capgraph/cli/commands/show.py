@@ -92,8 +92,13 @@ def page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator["Rende
 
 
 def availability(actor: Actor) -> dict[str, str | None]:
+    """Of all inline servers, only this agent's are running."""
     runtime = actor.runtime
-    return {name: unavailable(definition, runtime.catalogue) for name, definition in runtime.definitions.items()}
+    running = None if actor.role == "fork" else actor.definition
+    return {
+        name: unavailable(definition, runtime.catalogue, actor.own if definition is running else None)
+        for name, definition in runtime.definitions.items()
+    }
 
 
 def _as_json(actor: Actor) -> Json:
