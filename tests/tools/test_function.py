@@ -77,6 +77,9 @@ def taking(annotation):
         (datetime.date, "2030-01-02", datetime.date(2030, 1, 2), 1),
         (Annotated[int, msgspec.Meta(le=3)], 3, 3, 4),
         (Annotated[int | None, pydantic.Field(le=3)], 3, 3, 4),
+        (pydantic.HttpUrl, "http://localhost/", pydantic.HttpUrl("http://localhost/"), 1),
+        (Annotated[int, pydantic.AfterValidator(lambda number: number + 1)], 1, 2, "1"),
+        (Annotated[str, pydantic.StringConstraints(strip_whitespace=True)], " a ", "a", 1),
     ],
 )
 async def test_types_are_described_and_converted(bench, annotation, given, received, wrong):
@@ -91,6 +94,7 @@ async def test_types_are_described_and_converted(bench, annotation, given, recei
     "docstring",
     [
         "Find it.\n\nArgs:\n    value (int): The\n        number.\n\nMore.",
+        "Find it.\n\n参数：\n    value（整数）：The number.\n\nMore.",
         "Find it.\n\nMore.\n\nParameters\n----------\nvalue : int\n    The\n    number.\n",
         "Find it.\n\n:param int value: The\n    number.\n:type value: int\n\nMore.",
     ],
@@ -182,7 +186,8 @@ async def test_string_annotations_may_name_local_types(bench):
         return even.number // 2
 
     assert await bench.text(half, even={"number": 4}) == "2"
-    assert (await bench.error(half, even={"number": 3})).startswith("Invalid even")
+    error = await bench.error(half, even={"number": 3})
+    assert error.startswith("Invalid even: number: Value error") and "\n" not in error
 
 
 async def test_methods_and_partials(bench):

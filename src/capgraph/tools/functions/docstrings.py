@@ -7,12 +7,12 @@ from functools import partial
 from textwrap import dedent
 from typing import Any
 
-_HEADING = r"(?:Args|Arguments|Parameters|Keyword Args)"
+_HEADING = r"(?:Args|Arguments|Parameters|Keyword Args|参数)"
 _BLOCK = r"(?:\n*^[ \t]+.*)*"
 """The indented lines that go on from the line before."""
 
-_GOOGLE = re.compile(rf"^{_HEADING}:[ \t]*$({_BLOCK})\n?", re.MULTILINE)
-_GOOGLE_ENTRY = re.compile(rf"^(\w+)(?: *\(.*?\))?:(.*{_BLOCK})", re.MULTILINE)
+_GOOGLE = re.compile(rf"^{_HEADING}[:：][ \t]*$({_BLOCK})\n?", re.MULTILINE)
+_GOOGLE_ENTRY = re.compile(rf"^(\w+)(?: *[(（].*?[)）])?[:：](.*{_BLOCK})", re.MULTILINE)
 _NUMPY = re.compile(rf"^{_HEADING}\n-{{3,}}$((?:\n(?!.+\n-{{3,}}$).*)*)\n?", re.MULTILINE)
 _NUMPY_ENTRY = re.compile(rf"^(\w+)(?: *:.*)?$({_BLOCK})", re.MULTILINE)
 _SPHINX_ENTRY = re.compile(rf"^:param (?:[^:\n]* )?(\w+):(.*{_BLOCK})\n?", re.MULTILINE)

@@ -1,7 +1,7 @@
 """A function's parameters as a JSON schema, and JSON input as its arguments.
 
-msgspec does both, except for a parameter that names a Pydantic model. Models and fields are known by their attributes,
-so Pydantic is imported only once the user has done so.
+msgspec does both, except for a parameter that names a model, type or validator of Pydantic's. Those and its fields are
+known by their attributes, so Pydantic is imported only once the user has done so.
 """
 
 import inspect
@@ -63,16 +63,16 @@ class Parameters:
         try:
             return self._converters[name](value)
         except (msgspec.ValidationError, ValueError) as error:
-            raise ToolError(f"Invalid {name}: {error}") from None
+            raise ToolError(f"Invalid {name}: {_complaint(error)}") from None
 
     def _add(self, parameter: inspect.Parameter, note: str | None) -> None:
         name, annotation = parameter.name, self._annotation(parameter)
-        read = self._by_pydantic if _has_model(annotation) else self._by_msgspec
-        extras = [*get_args(annotation)[1:]] if get_origin(annotation) is Annotated else []
-        extras += [parameter.default] if _is_field(parameter.default) else []
-        schema, self._converters[name] = read(annotation, extras)
+        if _is_field(parameter.default):
+            annotation = Annotated[annotation, parameter.default]
+        read = self._by_pydantic if _needs_pydantic(annotation) else self._by_msgspec
+        schema, self._converters[name] = read(annotation)
         self.schema["properties"][name] = schema
-        for said in (*reversed(extras), note):
+        for said in (*reversed(_extras(annotation)), note):
             if description := said if isinstance(said, str) else getattr(said, "description", None):
                 schema.setdefault("description", description)
         default = _default(parameter)
@@ -98,17 +98,17 @@ class Parameters:
         except NameError as error:
             raise TypeError(f"{error}. Define or import it before the tool, and not only for type checking.") from None
 
-    def _by_msgspec(self, annotation: Any, extras: list[Any]) -> tuple[Json, Converter]:
-        kind = _constrained(annotation, extras)
+    def _by_msgspec(self, annotation: Any) -> tuple[Json, Converter]:
+        kind = _constrained(annotation)
         (schema,), definitions = msgspec.json.schema_components([kind], schema_hook=self._foreign_schema)
         self._define(definitions)
         # Not strict, because JSON Schema counts 2.0 as an integer.
         return dict(schema), partial(msgspec.convert, type=kind, strict=False, str_keys=True, dec_hook=_from_json)
 
-    def _by_pydantic(self, annotation: Any, extras: list[Any]) -> tuple[Json, Converter]:
+    def _by_pydantic(self, annotation: Any) -> tuple[Json, Converter]:
         from pydantic import TypeAdapter
 
-        adapter = TypeAdapter(Annotated[annotation, extras[-1]] if extras else annotation)
+        adapter = TypeAdapter(annotation)
         schema = adapter.json_schema()
         self._define(schema.pop("$defs", {}))
         return schema, lambda value: adapter.validate_json(msgspec.json.encode(value))
@@ -138,6 +138,10 @@ def _foreign_value(value: object) -> Any:
         return str(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
+    if hasattr(value, "__get_pydantic_core_schema__"):
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(type(value)).dump_python(value, mode="json")
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
 
 
@@ -165,8 +169,21 @@ def _scopes(function: Any) -> tuple[Json, Json]:
     return outer, dict(frame.f_locals) if frame else {}
 
 
-def _has_model(annotation: Any) -> bool:
-    return hasattr(annotation, "model_json_schema") or any(map(_has_model, get_args(annotation)))
+def _needs_pydantic(annotation: Any) -> bool:
+    """Whether it holds what msgspec would refuse, as `HttpUrl`, or pass over, as `AfterValidator`."""
+    own = hasattr(annotation, "__get_pydantic_core_schema__") or type(annotation).__name__ == "StringConstraints"
+    return own or any(map(_needs_pydantic, get_args(annotation)))
+
+
+def _extras(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+
+
+def _complaint(error: Exception) -> str:
+    """Pydantic's own text takes several lines, and links to its manual."""
+    if not hasattr(error, "errors"):
+        return str(error)
+    return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors())
 
 
 def _is_field(value: object) -> bool:
@@ -181,9 +198,9 @@ def _default(parameter: inspect.Parameter) -> Any:
     return _ABSENT if default.is_required() else default.get_default(call_default_factory=True)
 
 
-def _constrained(annotation: Any, extras: list[Any]) -> Any:
+def _constrained(annotation: Any) -> Any:
     """The type, with the constraints of Pydantic's fields restated for msgspec."""
-    parts = [part for extra in extras for part in (extra.metadata if _is_field(extra) else [extra])]
+    parts = [part for extra in _extras(annotation) for part in (extra.metadata if _is_field(extra) else [extra])]
     limits: Json = {
         key: getattr(part, key)
         for part in parts
