@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct, field
@@ -11,7 +11,9 @@ from msgspec.structs import replace
 
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
+from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides, load_config
+from capgraph.config.slips import also_meant_in_code
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
 from capgraph.core.events import Event
@@ -78,7 +80,10 @@ class Session:
         _config: Config | None = None,
     ) -> None:
         self._state: Literal["new", "open", "closed"] = "new"
-        config = _extended(_config or Config.empty(_folder(root)), policy, servers)
+        config = _with_servers(_config or Config.empty(_folder(root)), servers)
+        tools = list(_require_tools(tools))
+        if policy is not None:
+            config = _with_policy(config, policy, {tool.info.name for tool in tools})
         self._runtime = wire(
             _switched_on(config, sandbox=sandbox, dispatch=dispatch),
             tools=tools,
@@ -206,7 +211,7 @@ def wire(
     runtime.offer([ToolSearch(config.search), CallTool()])
     if builtins:
         runtime.offer([*builtin_tools(config.programs), *_agent_tools(runtime)])
-    runtime.offer(_require_tools(tools))
+    runtime.offer(tools)
     return runtime
 
 
@@ -246,17 +251,29 @@ def _require_tools(tools: Iterable[Tool]) -> Iterator[Tool]:
         yield tool
 
 
-def _extended(config: Config, policy: Policy | None, servers: Iterable[Server]) -> Config:
+def _with_servers(config: Config, servers: Iterable[Server]) -> Config:
     """What code gives takes the place of a configured server of the same name."""
+    if not isinstance(servers, Iterable):
+        raise CapgraphError("servers takes a list. Write servers=[Server(name, target)].")
     by_name = {server.name: server for server in (*config.servers, *map(_server_config, servers))}
-    config = replace(config, servers=tuple(by_name.values()))
-    if policy is None:
-        return config
+    return replace(config, servers=tuple(by_name.values()))
+
+
+def _with_policy(config: Config, policy: Policy, tools: Collection[str]) -> Config:
+    """A slip in a deny or ask rule is read as it was meant, and reported, as it would be in a file."""
     if not isinstance(policy, Policy):
         raise CapgraphError(f"policy is a {type(policy).__name__}. Write Policy(allow=[...], ask=[...], deny=[...]).")
     if policy.allow and config.managed_rules_only:
         raise CapgraphError("The managed settings admit no allow rules but their own. Leave `allow` out of the Policy.")
-    return replace(config, policy=config.policy | policy, mode=policy.mode or config.mode)
+    place = Place(config.workspace.root, config.workspace.home)
+    code = ConfigFile(path="Policy", scope="code", place=place, diagnostics=[])
+    meant = Policy(ask=also_meant_in_code(policy.ask, tools, code), deny=also_meant_in_code(policy.deny, tools, code))
+    return replace(
+        config,
+        policy=config.policy | policy | meant,
+        mode=policy.mode or config.mode,
+        diagnostics=(*config.diagnostics, *code.diagnostics),
+    ).require_sound()
 
 
 def _switched_on(config: Config, *, sandbox: bool, dispatch: bool) -> Config:

@@ -19,6 +19,7 @@ def plain(order_id: str) -> str:
         ({"tools": [tool(plain), tool(plain)]}, "Two tools are named plain"),
         ({"policy": {"deny": ["Bash"]}}, r"Write Policy\("),
         ({"servers": {"git": ["mcp-server-git"]}}, r"Write servers=\[Server"),
+        ({"servers": Server("git", ["mcp-server-git"])}, "servers takes a list"),
         ({"servers": [Server("git", "mcp-server-git --verbose")]}, "Give a command as a list"),
         ({"servers": [Server("git", Path("server.py"))]}, "give a command as a list"),
         ({"servers": [Server("git", {"command": "mcp-server-git"})]}, "give a command as a list"),
@@ -74,3 +75,22 @@ async def test_wrong_names(project):
             agent.request("openai", [])
         with pytest.raises(CapgraphError, match="not a model's reply"):
             await agent.execute("Hello.")
+        with pytest.raises(CapgraphError, match="messages takes a list"):
+            agent.request("openai-responses", "Hello.")
+        agent.request("openai-chat", [])
+        with pytest.raises(CapgraphError, match=r"pass all that .*create returned"):
+            await agent.execute({"role": "assistant", "content": "Hello."})
+        with pytest.raises(CapgraphError, match="name as text"):
+            await agent.call(tool(plain), "A7")
+        with pytest.raises(CapgraphError, match="must be a JSON object"):
+            agent.check("Bash", ["ls"])
+
+
+async def test_a_slip_in_a_policy_from_code_costs_no_restriction_and_is_reported(project):
+    policy = Policy(allow=["Bash"], deny=["bash(rm *)", ".env", "plian", "read"])
+    async with Session(project, policy=policy, tools=[tool(plain), tool(plain, name="read")]) as session:
+        agent = await session.agent()
+        assert agent.check("Bash", "rm x").verdict == agent.check("Read", ".env").verdict == "deny"
+        assert agent.check("Read", "a").verdict == "allow"  # `read` is the program's own tool
+        remedies = [found.remedy for found in session.diagnostics]
+        assert remedies == ["write Bash", "write Read(.env)", "did you mean plain?"]

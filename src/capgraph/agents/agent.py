@@ -72,6 +72,8 @@ class Agent:
         actor = self._actor
         if format not in FORMATS.values():
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
+        if isinstance(messages, str | dict):
+            raise CapgraphError('messages takes a list. Write [{"role": "user", "content": "..."}].')
         models = actor.tree.models
         named = models.resolved(model, format) if model else None
         if self._overlay is None or format != actor.model.format or named not in (None, actor.model):
@@ -82,7 +84,7 @@ class Agent:
         actor.runtime.warm(self._sent)
         return self._overlay.request(self._sent, messages) | ({"model": actor.model.id} if model else {})
 
-    async def execute(self, reply: Any) -> list[Json]:
+    async def execute(self, reply: Any) -> list[Any]:
         """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none."""
         from capgraph.wire.overlay import Overlay, format_of
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def check(actor: Actor, name: str, given: Json | str) -> Decision:
     """The verdict that this call would get. It runs nothing, and judges a deferred tool as if it were loaded."""
+    _require_call(name, given)
     node = actor.graph.explain(name)
     tool = actor.resolve(name)
     if node.state == "removed" or tool is None:
@@ -34,11 +35,19 @@ def check(actor: Actor, name: str, given: Json | str) -> Decision:
 
 async def call(actor: Actor, name: str, given: Json | str) -> Outcome:
     """Run one call through the executor, loading its tool first if that is deferred."""
+    _require_call(name, given)
     if actor.graph.state(name) == "deferred":
         actor.load([name])
     request = ToolCall(f"call_{os.urandom(6).hex()}", name, _arguments(actor, name, given))
     [outcome] = await actor.runtime.executor.run(actor, actor.graph, [request], elicitor=actor.elicitor)
     return outcome
+
+
+def _require_call(name: object, given: object) -> None:
+    if not isinstance(name, str):
+        raise CapgraphError(f"Give the tool's name as text, and not {name!r}.")
+    if not isinstance(given, dict | str):
+        raise CapgraphError("The input must be a JSON object, or text for the tool's main field.")
 
 
 def _arguments(actor: Actor, name: str, given: Json | str) -> Json:
@@ -50,6 +59,9 @@ def _arguments(actor: Actor, name: str, given: Json | str) -> Json:
         return {}
     fields = tool.schema.get("required") or list(tool.schema.get("properties", ()))
     field = tool.info.main_field or (fields[0] if len(fields) == 1 else None)
+    if not given and tool.info.main_field is None:
+        return {}
     if field is None:
-        raise CapgraphError(f"{name} has no main field, so give its input as a JSON object: {', '.join(fields)}.")
+        example = ", ".join(f'"{each}": ...' for each in fields)
+        raise CapgraphError(f"{tool.info.readable_name} has no main field, so give it a JSON object: {{{example}}}")
     return {field: given}

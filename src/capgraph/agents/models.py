@@ -28,7 +28,8 @@ No model is set. Name one with --model, or with `id` under [model] in capgraph.t
   Anthropic   export ANTHROPIC_API_KEY=...; capgraph run --provider anthropic --model MODEL
   OpenAI      export OPENAI_API_KEY=...;    capgraph run --provider openai --model MODEL
   local       capgraph run --provider openai-chat --base-url http://127.0.0.1:8080/v1 --model MODEL
-              (llama.cpp, Ollama, vLLM or any server of that API; no key is needed)"""
+              (llama.cpp, Ollama, vLLM or any server of that API; no key is needed)
+In Python, `agent.run` takes the same as model=, provider= and base_url=."""
 
 
 class Models:

@@ -1,12 +1,13 @@
 """Rules that do not say what was meant. One that restricts is read both ways, so that a slip costs no deny."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.variables import spelt_as_place
+from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.paths import posix
 from capgraph.core.rules import Rule
 from capgraph.core.tools import BUILTIN_NAMES
@@ -73,6 +74,16 @@ def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterat
         message = f"{rule} is also read as {meant}: a path in a rule has no variables, and `/` between its names"
         file.report("warning", message, line, f"write {meant}")
         yield meant
+
+
+def also_meant_in_code(rules: Iterable[Rule], tools: Collection[str], file: ConfigFile) -> Iterator[Rule]:
+    """The same for the rules that a program gives, beside these tools of its own."""
+    for rule in (rule for rule in rules if rule.tool not in tools):
+        if not is_known(rule.tool) and "*" not in rule.tool and (near := did_you_mean(rule.tool, tools)):
+            file.report("warning", f"{rule} matches no tool", None, f"did you mean {near}?")
+            continue
+        with file.reporting("error"):
+            yield from also_meant(rule, file, sparing=True)
 
 
 def _meant_path(rule: Rule) -> str | None:

@@ -25,6 +25,10 @@ from capgraph.wire.turns import Loads
 
 _FIELDS: dict[str, Format] = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic"}
 _OPERATOR_ROLES = ("system", "developer")
+_WHOLE_REPLY = (
+    "pass all that messages.create, responses.create or chat.completions.create returned, "
+    "or the final message of a stream"
+)
 
 
 def format_of(reply: object) -> Format:
@@ -32,10 +36,7 @@ def format_of(reply: object) -> Format:
     for name, format in _FIELDS.items():
         if isinstance(reply.get(name) if isinstance(reply, dict) else getattr(reply, name, None), list):
             return format
-    raise CapgraphError(
-        f"a {type(reply).__name__} is not a model's reply: pass all that messages.create, responses.create or "
-        "chat.completions.create returned, or the final message of a stream"
-    )
+    raise CapgraphError(f"a {type(reply).__name__} is not a model's reply: {_WHOLE_REPLY}")
 
 
 class Overlay:
@@ -82,7 +83,9 @@ class Overlay:
         try:
             calls = self._dialect.read_reply(native.plain(reply)).calls
         except (LookupError, TypeError, AttributeError):
-            raise CapgraphError(f"this is not a whole reply in the {self.model.format} format") from None
+            raise CapgraphError(
+                f"this is not a whole reply in the {self.model.format} format: {_WHOLE_REPLY}"
+            ) from None
         self._calls |= {call.id: call for call in calls}
         return list(calls)
 

@@ -59,8 +59,6 @@ def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool 
     def verdict(actor: Actor, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
         try:
-            if not isinstance(given, dict | str):
-                raise CapgraphError("its input must be a JSON object, or text for the tool's main field")
             return calls.check(actor, actor.graph.wire_name(question.tool), given)
         except CapgraphError as error:
             if not lenient:
