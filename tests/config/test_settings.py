@@ -365,6 +365,21 @@ def test_a_subfolder_of_a_repository(project):
     assert f"pass -C {project.root}" in only(config, "warning") and find_root(below) == str(project.root)
 
 
+def test_a_subfolder_outside_a_repository_is_told_of_the_policy_above_it(project):
+    project.permissions(deny=["Top"])
+    below = Project(project.write("a/b/x").parent)
+    assert f"pass -C {project.root}" in only(load(below), "warning") and find_root(below) == str(below.root)
+
+
+def test_servers_alone_mark_a_project_but_never_hide_a_policy(project):
+    project.write(".git/HEAD")
+    servers = project.write("a/.mcp.json", {}).parent
+    below = project.write("a/b/x").parent
+    assert find_root(below) == str(servers)
+    project.permissions(deny=["Top"])
+    assert find_root(below) == str(project.root)
+
+
 def test_project_only_leaves_out_the_user_and_the_machine(project, home, monkeypatch):
     Project(home).permissions(deny=["User"])
     managed(project).write("managed-settings.json", {"permissions": {"deny": ["Managed"]}})

@@ -90,7 +90,8 @@ class Scopes:
         for folder in (*above[:1], root):
             self._read_settings(self._project_file("local", folder, ".claude", "settings.local.json"))
         self.servers += self._local_servers
-        self._report_policy_above(above)
+        if upwards:
+            self._report_policy_above()
 
     def read_approvals(self) -> None:
         store = approvals_store(self.place.root)
@@ -197,11 +198,11 @@ class Scopes:
         else:
             self.settings += read_field(known if known.each else replace(known, guards=True), key, node, file)
 
-    def _report_policy_above(self, above: list[str]) -> None:
-        """Starting in a subfolder must not shed the repository's denies in silence."""
-        if not above or _policy_file(self.place.root):
+    def _report_policy_above(self) -> None:
+        """Starting in a subfolder must not shed the project's denies in silence."""
+        if _policy_file(self.place.root):
             return
-        for folder in reversed(above):
+        for folder in reversed(_path_to(self.place.root, self.place.home)):
             if path := _policy_file(folder):
                 message = f"this file is above the project {self.place.root}, so it does not apply"
                 self.file(path, "project").report("warning", message, None, f"pass -C {folder}")
@@ -209,10 +210,11 @@ class Scopes:
 
 
 def find_root(start: str | os.PathLike[str]) -> str:
-    """The nearest folder with a policy file, from `start` up to the top of its repository. Else `start` itself."""
+    """The nearest folder with a policy file, or else `.mcp.json`, up to the top of the repository. Else `start`."""
     start = os.path.realpath(start)
     folders = (start, *reversed(_folders_above(start, os.path.realpath(os.path.expanduser("~")))))
-    return next(filter(_policy_file, folders), start)
+    with_servers = (folder for folder in folders if os.path.lexists(os.path.join(folder, ".mcp.json")))
+    return next(filter(_policy_file, folders), None) or next(with_servers, start)
 
 
 def _policy_file(folder: str) -> str | None:
@@ -221,13 +223,19 @@ def _policy_file(folder: str) -> str | None:
 
 def _folders_above(root: str, home: str) -> list[str]:
     """From the top of the git repository down to the parent of `root`. None outside a repository."""
+    folders = _path_to(root, home)
+    return folders[:-1] if os.path.exists(os.path.join(folders[0], ".git")) else []
+
+
+def _path_to(root: str, home: str) -> list[str]:
+    """The folders that lead down to `root`: from the top of its repository, or else from below `home` or from `/`."""
     folders = [root]
     while not os.path.exists(os.path.join(folders[0], ".git")):
         parent = os.path.dirname(folders[0])
         if parent in (folders[0], home):
-            return []
+            break
         folders.insert(0, parent)
-    return folders[:-1]
+    return folders
 
 
 def _rules(options: Iterable[str]) -> list[Node]:
