@@ -7,14 +7,17 @@ from collections.abc import Sequence
 
 __all__ = ["main"]
 
-_BLOCK = 2
+_BLOCK, _INTERRUPTED = 2, 130
 
 
 def main() -> None:
     if _command(sys.argv[1:]) == "hook":
         _run_as_hook()
-    else:
+        return
+    try:
         _run()
+    except KeyboardInterrupt:  # during the imports, before click is there to catch it
+        sys.exit(_INTERRUPTED)
 
 
 def _command(arguments: Sequence[str]) -> str | None:

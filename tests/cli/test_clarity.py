@@ -58,6 +58,34 @@ def test_tools_named_in_chinese_are_shown_and_suggested_as_their_server_spells_t
     assert "mcp__天气__查询" in project.cli("show").stdout
     assert "did you mean mcp__天气__警报?" in project.cli("explain", "警报").stdout
     assert project.json("explain", "mcp__down__x")["server"] == "down"
+    refused = project.cli("call", "mcp__天气__警报", "{}")
+    assert "- mcp__天气__警报: " in refused.stdout and "by allowing: mcp__天气__警报" in refused.stdout
+    assert "--allow RULE" in refused.stderr
+
+
+def test_a_name_that_is_no_tools_is_told_what_it_is(project):
+    project.write(".mcp.json", {"mcpServers": {"git": entry(["log"])}})
+    advice = {"mcp__git": "git is a server", "Bash(ls *)": "that is a rule", "Task": "did you mean Agent?"}
+    done = project.cli(
+        "check", "--batch", "-", stdin="\n".join(json.dumps({"tool": name}) for name in ("mcp__git__log", *advice))
+    )
+    assert all(said in line for said, line in zip(advice.values(), done.stdout.splitlines()[1:], strict=True))
+
+
+def test_no_input_is_an_empty_object(project):
+    schema = {"type": "object", "required": ["title", "body"]}
+    project.write(".mcp.json", {"mcpServers": {"hub": entry([{"name": "file", "inputSchema": schema}])}})
+    assert project.json("check", "mcp__hub__file")["verdict"] == "ask"
+    assert '{"title": ..., "body": ...}' in project.cli("check", "mcp__hub__file", "A bug").stderr
+
+
+def test_a_full_width_mark_in_a_deny_rule_is_an_error_with_its_remedy(project):
+    done = project.cli("check", "Bash", "rm x", "--deny", "Bash(rm：*)", "--deny", "Read（.env）")
+    assert done.returncode == 2 and "write Bash(rm:*)" in done.stderr and "write Read(.env)" in done.stderr
+
+
+def test_json_is_printed_for_an_argument_that_is_not_utf8(project):
+    assert "cat" in project.json("check", "Bash", "cat \udcc3\udcd8.txt")["reasons"][0]["action"]
 
 
 @pytest.mark.parametrize("text", ["{'file_path': '.env'}", "{file_path: .env}", r"{\"file_path\": \".env\"}"])
@@ -81,3 +109,5 @@ def test_a_batch_line_whose_input_fits_no_tool_still_gets_its_verdict(project):
 def test_a_misplaced_option_and_a_misspelt_command_get_their_remedy(project):
     assert "--trust goes before the command" in project.cli("init", "--trust").stderr
     assert "Did you mean show?" in project.cli("shwo").stderr
+    for unquoted in (("git", "push"), ("ls", "-la")):
+        assert "in quotes" in project.cli("check", "Bash", *unquoted).stderr

@@ -45,6 +45,12 @@ COMMANDS = {
     },
 }
 
+_QUOTED = {
+    "check": "check Bash 'ls -la'",
+    "call": "call Bash 'ls -la'",
+    "run": "run 'What does this project do?'",
+}
+
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -52,7 +58,8 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
-            if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, self.list_commands(ctx))):
+            known = (*self.list_commands(ctx), "--help", "--version")
+            if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, known)):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near}?")
             return None
         command: click.Command = import_module(f"capgraph.cli.commands.{cmd_name}").command
@@ -75,9 +82,13 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.NoSuchOption as error:
-            if error.option_name in ("-C", "--trust"):
-                ctx.fail(f"{error.option_name} goes before the command: capgraph [-C DIR] [--trust] COMMAND")
+        except click.UsageError as error:
+            option = error.option_name if isinstance(error, click.NoSuchOption) else ""
+            if option in ("-C", "--trust"):
+                ctx.fail(f"{option} goes before the command: capgraph [-C DIR] [--trust] COMMAND")
+            is_split = len(option) == 2 or "extra argument" in error.message
+            if is_split and (example := _QUOTED.get(ctx.invoked_subcommand or "")):
+                ctx.fail(f"{error.message.rstrip('.')}. Put text of several words in quotes: capgraph {example}")
             raise
         except ConfigError as error:
             tell(*error.diagnostics)

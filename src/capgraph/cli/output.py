@@ -12,6 +12,7 @@ import msgspec
 
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Verdict
+from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 
 if TYPE_CHECKING:
@@ -69,7 +70,12 @@ def tell(*notes: Diagnostic | str) -> None:
 
 
 def print_json(value: object, *, indent: bool = True) -> None:
-    encoded = msgspec.json.encode(value)
+    try:
+        encoded = msgspec.json.encode(value)
+    except UnicodeEncodeError:  # an argument or a path whose bytes are not UTF-8
+        import json
+
+        encoded = encodable(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))).encode()
     print_bytes(msgspec.json.format(encoded) if indent else encoded)
 
 

@@ -18,6 +18,7 @@ Stage = Literal["pool", "environment", "deny", "role", "agent", "agent-mcp", "de
 STAGES: tuple[Stage, ...] = ("pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral")
 
 _REFUSED = re.compile("[^A-Za-z0-9_-]")
+_FORMER_NAMES = {"Task": "Agent", "MultiEdit": "Edit", "LS": "Glob", "NotebookRead": "Read"}
 
 
 class Step(Struct, frozen=True):
@@ -114,11 +115,21 @@ class ToolGraph(Struct, frozen=True, dict=True):
             detail = f": {server.detail}" if server.detail else ""
             reason = f"server {server.name} {server.condition}{detail}"
             return Step("pool", reason, server.source, remedy=server.remedy)
-        near = self._nearest(name)
-        remedy = f"did you mean {near}?" if near else "`capgraph show` lists every tool"
+        remedy = self._advice(name)
         if server:
             return Step("pool", f"server {server.name} offers no such tool", server.source, remedy=remedy)
         return Step("pool", "no such tool", remedy=remedy)
+
+    def _advice(self, name: str) -> str:
+        """For a name that is no tool's: it may be a server's, a rule or a slip."""
+        for server in self.servers:
+            if name.removeprefix("mcp__").removesuffix("__*") in (server.name, plain_name(server.name)):
+                return f"{server.name} is a server, and `capgraph show --all` lists its tools"
+        if (tool := name.partition("(")[0]) in self.by_name:
+            return f"that is a rule: give the tool's name alone, {tool}, and any input after it"
+        if near := _FORMER_NAMES.get(name) or self._nearest(name):
+            return f"did you mean {near}?"
+        return "`capgraph show` lists every tool"
 
     def _nearest(self, name: str) -> str | None:
         """The tool that goes by this name at its server, or else one that is spelt much like it."""

@@ -96,7 +96,8 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     def readable_name(self) -> str:
         """For people. A name on the wire has `_` for each letter outside ASCII, which leaves nothing of Chinese."""
         written = f"mcp__{self.server}__{self.raw_name}"
-        return self.name if written.isascii() or not self.name.startswith("mcp__") else written
+        is_clearer = not written.isascii() and written.isprintable() and self.name.startswith("mcp__")
+        return written if is_clearer else self.name
 
 
 class ServerStatus(Struct, frozen=True):

@@ -180,7 +180,8 @@ class Call:
                 detail=detail,
             )
         except OSError as error:
-            raise ToolError(f"Refused, because the audit log {audit.path} cannot be written: {error}") from None
+            cause = f"the audit log {audit.path} cannot be written: {error.strerror or error}"
+            raise ToolError(f"Refused, because {cause}. The user can move it with XDG_STATE_HOME.") from None
 
 
 def is_cancelling() -> bool:

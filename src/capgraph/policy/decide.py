@@ -42,7 +42,7 @@ def decide(
 
 def weigh(case: Case) -> Decision:
     """The decision as it stands before anyone is asked, or found not to be there."""
-    name = case.tool.name
+    name = case.tool.readable_name
     refusal = (
         case.denied(name, lambda rules: rules.whole(case.tool) or rules.parameter(case.tool, case.arguments))
         or _beyond_parameter_limits(case)
@@ -98,7 +98,7 @@ def _beyond_parameter_limits(case: Case) -> Reason | None:
 
 def _judge_tool(case: Case) -> Iterator[Reason | None]:
     """The verdict on the call as a whole. A tool that its actions describe fully needs none."""
-    tool, name = case.tool, case.tool.name
+    tool, name = case.tool, case.tool.readable_name
 
     def asking(rules: RuleList) -> Rule | None:
         return rules.parameter(tool, case.arguments) or (None if case.auto_allowed else rules.whole(tool))

@@ -63,6 +63,8 @@ def parse_rule(text: str, source: Source | None = None, base: str | None = None)
         raise RuleError(f"rule {text!r} does not start with a tool's name", _meant(text))
     argument = _argument(text, name, rest) if opened else None
     rule = Rule(text, "Agent" if name == "Task" else name, argument, source, base)
+    if kind_of(rule) == "command" and text.endswith("：*)") and _in_ascii(text).isascii():
+        raise RuleError(f"rule {text!r} ends in a full-width colon", f"write {_in_ascii(text)}")
     if kind_of(rule) == "domain" and not _is_host(host_of(rule)):
         raise RuleError(f"rule {text!r} names no host", "write it as WebFetch(domain:example.com)")
     return rule
@@ -81,7 +83,14 @@ def _argument(text: str, name: str, rest: str) -> str | None:
     return None if argument == "*" else argument
 
 
+def _in_ascii(text: str) -> str:
+    """With ASCII's marks in the place of those that a Chinese or Japanese keyboard gives."""
+    return text.translate(str.maketrans("（）：", "():"))
+
+
 def _meant(text: str) -> str:
+    if _NAME.fullmatch(text.partition("（")[0]):
+        return f"write {_in_ascii(text)}"
     if text.endswith(":*") and _NAME.fullmatch(text[:-2]):
         return f"write {text[:-2]} for every call"
     if len(split_rules(text)) > 1:

@@ -3,6 +3,7 @@
 from capgraph.core.actions import Action, Connects, Reads, Runs, Writes
 from capgraph.core.paths import posix, within
 from capgraph.core.rules import Rule
+from capgraph.core.tools import ToolInfo
 from capgraph.policy.case import Case
 from capgraph.policy.decide import weigh, weigh_action
 from capgraph.policy.domains import canonical_host
@@ -17,7 +18,7 @@ _MOST_RULES = 8
 
 def suggest_rules(case: Case, late: Action | None = None) -> tuple[Rule, ...]:
     """Rules for the call, or for an action that came up `late` in it. Empty unless they parse and would suffice."""
-    texts = [case.tool.name] if late is None and case.tool.access == "unknown" and not case.blanket else []
+    texts = [_name_of(case.tool)] if late is None and case.tool.access == "unknown" and not case.blanket else []
     for action in [late] if late else case.actions:
         if weigh_action(case, action).verdict == "ask":
             texts += _rules_for(case, action)
@@ -29,6 +30,11 @@ def suggest_rules(case: Case, late: Action | None = None) -> tuple[Rule, ...]:
         return ()
     trial = case.under(case.policy | Policy(allow=rules))
     return rules if (weigh_action(trial, late) if late else weigh(trial)).verdict == "allow" else ()
+
+
+def _name_of(tool: ToolInfo) -> str:
+    """As a person would write it, unless its server has put something in the name that a rule would read as syntax."""
+    return tool.readable_name if tool.readable_name.replace("-", "_").isidentifier() else tool.name
 
 
 def _rules_for(case: Case, action: Action) -> list[str]:

@@ -24,7 +24,7 @@ from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.choice import ACCEPT_WEAKER, choose_backend
 from capgraph.sandbox.host import SandboxHost
 from capgraph.system.files import write_atomic
-from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.folders import can_create, project_folder, user_folder
 from capgraph.system.processes import spawn
 
 
@@ -62,6 +62,7 @@ _GUARANTEES: dict[str, dict[str, bool]] = {  # what must come of each attempt
 }
 _FILES = ("secret", "project/config/.env", "project/capgraph.toml", "project/.git/config")
 _STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
+_MOVE_STATE = "Set XDG_STATE_HOME to a folder that you can write to"
 _SECONDS = 30
 
 
@@ -78,7 +79,8 @@ def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None
         with ThreadPoolExecutor(1) as thread:
             worked = thread.submit(asyncio.run, _attempt(settings, workspace, backend)).result()
     except (ToolError, OSError) as error:
-        return Report(None, (Check("A sandbox backend works", False, f"{backend.name}: {error}", _STRONGER),))
+        remedy = _STRONGER if can_create(project_folder(workspace.root)) else _MOVE_STATE
+        return Report(None, (Check("A sandbox backend works", False, f"{backend.name}: {error}", remedy),))
     accepted = backend.carves or settings.accept_weaker or settings.backend == backend.name
     checks = [Check("A sandbox backend works", True)]
     if not accepted:

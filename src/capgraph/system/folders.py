@@ -32,3 +32,10 @@ def project_folder(root: str, *parts: str) -> str:
 
     key = f"{os.path.basename(root)[:40]}-{sha256(os.fsencode(root)).hexdigest()[:12]}"
     return user_folder("state", "projects", key, *parts)
+
+
+def can_create(path: str) -> bool:
+    """Whether the path, or else the nearest folder above it that exists, may be written to."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.access(path, os.W_OK)

@@ -36,6 +36,7 @@ def command(view: Viewpoint, tool: str, input: str, as_json: bool) -> None:
         text = "\n".join(map(_as_text, result.content))
         print(inert(text) if sys.stdout.isatty() else text)
     if outcome.unanswered:
+        tell("To be asked, run this in a terminal. `--allow RULE` adds a rule for one run.")
         sys.exit(WOULD_ASK)
     sys.exit(FAILED if result.is_error else 0)
 
@@ -50,7 +51,8 @@ async def _call(view: Viewpoint, tool: str, given: Json | str) -> Outcome:
         tool = actor.graph.wire_name(tool)
         node = actor.graph.explain(tool)
         if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):  # the result never says why
-            tell(f"{tool} is {node}")
+            remedy = node.trail[-1].remedy
+            tell(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
         actor.listeners.append(person.hear)
         outcome = await calls.call(actor, tool, given)
         if await actor.inbox.wait(actor.tasks.busy):

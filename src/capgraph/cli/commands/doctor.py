@@ -22,7 +22,7 @@ from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
 from capgraph.providers.settings import ENDPOINTS, with_environment
 from capgraph.sandbox.probe import probe
-from capgraph.system.folders import project_folder
+from capgraph.system.folders import can_create, project_folder
 from capgraph.wire.abilities import resolve_model
 
 _MARKS = {"ok": ("✓", "green"), "note": ("·", "cyan"), "warning": ("!", "yellow"), "error": ("✗", "red")}
@@ -120,13 +120,11 @@ def _model(config: Config) -> Iterator[Finding]:
 
 def _machine(config: Config) -> Iterator[Finding]:
     folder = project_folder(config.workspace.root)
-    existing = folder
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
-    if os.access(existing, os.W_OK):
+    if can_create(folder):
         yield Finding("machine", "ok", f"trust, transcripts and the audit log go to {folder}")
     else:
-        yield Finding("machine", "error", f"{existing} cannot be written", "set XDG_STATE_HOME to a folder that can")
+        message = f"trust, transcripts and the audit log cannot be written to {folder}"
+        yield Finding("machine", "error", message, "set XDG_STATE_HOME to a folder that you can write to")
     if not shutil.which("rg"):
         yield Finding("machine", "note", "Grep is slower without ripgrep", "install ripgrep")
 

@@ -25,8 +25,9 @@ def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[st
     inline = (own for agent in config.agents.values() for own in agent.inline_servers)
     known = {each.name: each for each in (*inline, *config.servers)}
     if server not in known:
-        remote = ", ".join(name for name, each in known.items() if each.url) or "none"
-        raise CapgraphError(f"There is no server {server!r}. The remote ones are: {remote}.")
+        remote = ", ".join(name for name, each in known.items() if each.url)
+        advice = f"The remote ones are: {remote}" if remote else "Declare it with a `url` under [mcp.NAME] first"
+        raise CapgraphError(f"There is no server {server!r}. {advice}.")
 
     def open_url(url: str) -> None:
         tell(f"To sign in, open: {url}")
