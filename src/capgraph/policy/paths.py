@@ -97,6 +97,8 @@ class PathRules:
         for position, rule in enumerate(self.rules):
             for placed in placements(rule, workspace, granting=granting):
                 self._add(rule, position, placed)
+                if not granting and (top := _at_the_top(rule, placed, workspace)):
+                    self._add(rule, position, top)
 
     def __bool__(self) -> bool:
         return bool(self.rules)
@@ -213,6 +215,16 @@ class PathRules:
 
     def _spelt(self, text: str) -> str:
         return text.casefold() if self._folds else text
+
+
+def _at_the_top(rule: Rule, placed: Placed, workspace: Workspace) -> Placed | None:
+    """`.env` read as `./.env` too, so that it covers the target if that file is a link."""
+    if placed.names[:1] != ("**",) or len(placed.names) < 2 or pattern_of(rule).startswith("!"):
+        return None
+    name = placed.names[1]
+    if globs.is_glob(name) or workspace.files.kind(posixpath.join(placed.folder, name)) is None:
+        return None
+    return Placed(placed.folder, placed.names[1:], placed.relative)
 
 
 def _ignores_case(workspace: Workspace) -> bool:
