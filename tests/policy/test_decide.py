@@ -112,6 +112,8 @@ def test_arguments_in_tools_confine(judge):
         ("(force:true)", {"force": True}, "deny"),
         ("(limit:0)", {"limit": 0.0}, "deny"),
         ("(path:/srv/*)", {"path": "/data/../srv/x"}, "deny"),
+        ("(path:/srv/*)", {"path": "//srv/x"}, "deny"),
+        ("(sql:DROP TABLE *)", {"sql": "DROP\n  TABLE t"}, "deny"),
         ("(DROP *)", {"sql": "DROP TABLE t"}, "deny"),
     ],
 )

@@ -50,7 +50,9 @@ def _readings(value: object) -> Iterator[str]:
             yield from _readings(item)
     elif (text := _scalar(value)) is not None:
         yield text
-        yield posixpath.normpath(text.strip()) if "/" in text else text.strip()
+        yield " ".join(text.split())
+        if "/" in text:
+            yield posixpath.normpath(text.strip()).replace("//", "/")  # `normpath` keeps two slashes at the start
 
 
 def _scalar(value: object) -> str | None:
