@@ -8,17 +8,20 @@ from capgraph.core.actions import Runs
 from capgraph.core.rules import Rule
 from capgraph.policy.command_patterns import Pattern
 from capgraph.policy.commands import CommandRules
-from capgraph.shell.programs import Programs, program_name
+from capgraph.shell.programs import UNFAMILIAR, Programs, program_name
 from capgraph.shell.values import known, word_set
 
 INTERPRETERS = word_set("""
     python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
     mawk tclsh expect pwsh powershell cmd eval exec source . command builtin trap ssh iex invoke-expression
-    start-process invoke-command
+    start-process invoke-command java jshell kotlin scala groovy elixir racket guile runghc swift
 """)
 """With the table's wrappers and runners, these run whatever their arguments say."""
 CODE_OPTIONS = word_set("-c -e -E -m -p -r -lc --eval --print -command eval run exec")
-DESTRUCTIVE = word_set("rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item")
+DESTRUCTIVE = word_set("""
+    rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item psql mysql mariadb sqlite3
+    mongosh redis-cli
+""")
 
 
 def suggest_command_rule(run: Runs) -> str | None:
@@ -41,7 +44,7 @@ def _stem(words: Sequence[str]) -> Sequence[str]:
     name = program_name(words[0])
     if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
         return words[:3] if words[1:2] == ("-m",) and len(words) > 2 and words[2].isidentifier() else ()
-    verbs = list(takewhile(re.compile(r"[a-z][a-z0-9:_-]*").fullmatch, words[1:]))
+    verbs = list(takewhile(_is_verb, words[1:]))
     program, count = Programs({}).get(name), 0
     while count < len(verbs) and verbs[count] in program.commands:
         program, count = program.commands[verbs[count]], count + 1
@@ -53,7 +56,15 @@ def _stem(words: Sequence[str]) -> Sequence[str]:
             count += 1
     elif program.nature == "other":  # with nothing to go by, take up to two words for subcommands
         count = min(len(verbs), 2)
-    return words[: count + 1] if count or not program.commands else ()
+    if not count:  # the bare name would cover every subcommand or task
+        has_verbs = program.commands or program.tasks or (program is UNFAMILIAR and any(map(_is_verb, words[1:])))
+        return () if has_verbs else words[:1]
+    runs_the_rest = "exec" in verbs[:count] or verbs[count - 1] == "run"
+    return () if runs_the_rest else words[: count + 1]
+
+
+def _is_verb(word: str) -> bool:
+    return re.fullmatch(r"[a-z][a-z0-9:_-]*", word) is not None
 
 
 def _quoted(word: str) -> str:
