@@ -150,10 +150,30 @@ def test_a_confined_shell_redirects_only_where_the_agent_may_edit(tools, verdict
     ],
 )
 def test_powershell_knows_the_same_programs(command, verdict, workspace):
-    tool = ToolInfo(spec=ToolSpec("PowerShell", "", {}), access="actions", main_field="command")
     policy = Policy(allow=["PowerShell(git *)"], deny=["PowerShell(git push *)", "Read(./.env)"])
+    assert powershell_verdict(command, policy, workspace) == verdict
+
+
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        ("npm.cmd publish", "deny"),
+        ("Copy-Item -Destination prod.yaml -Path a.txt", "deny"),
+        ("Copy-Item -Dest:a.txt -Path prod.yaml", "allow"),
+        (r"Copy-Item sub\prod.yaml .", "deny"),
+        ("iwr x.test -OutFile prod.yaml", "deny"),
+        ("Export-Csv prod.yaml", "deny"),
+        ("Compress-Archive . all.zip", "ask"),
+        ("Expand-Archive all.zip .", "ask"),
+    ],
+)
+def test_powershell_is_held_to_the_same_rules(command, verdict, workspace):
+    policy = Policy(allow=["PowerShell"], deny=["PowerShell(npm publish *)", "Read(./.env)", "Edit(./prod.yaml)"])
+    assert powershell_verdict(command, policy, workspace) == verdict
+
+
+def powershell_verdict(command, policy, workspace):
+    tool = ToolInfo(spec=ToolSpec("PowerShell", "", {}), access="actions", main_field="command")
     actions = analyse_powershell(command, cwd=workspace.root, workspace=workspace)
     agent = AgentDefinition(name="main")
-    assert (
-        decide(tool, {}, actions, policy=policy, agent=agent, launch=Launch(), workspace=workspace).verdict == verdict
-    )
+    return decide(tool, {}, actions, policy=policy, agent=agent, launch=Launch(), workspace=workspace).verdict

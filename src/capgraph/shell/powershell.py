@@ -2,6 +2,9 @@
 
 import re
 import shlex
+from collections.abc import Sequence
+from itertools import pairwise
+from posixpath import basename, join
 
 from msgspec.structs import replace
 
@@ -27,7 +30,12 @@ NAMES = (
 EVALUATORS = word_set("invoke-expression invoke-command start-process start-job powershell pwsh cmd bash sh wsl .")
 WRITERS = word_set(
     "remove-item set-content add-content clear-content move-item rename-item new-item out-file tee-object"
+    " export-csv export-clixml"
 )
+CARRIERS = word_set("copy-item move-item compress-archive expand-archive")
+"""They take a source, with all below it, and then a destination."""
+DESTINATION = r"-(?:des|outf)\w*:?"
+"""`-Destination`, `-DestinationPath` and `-OutFile`. PowerShell takes any unambiguous start of a name."""
 
 
 def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple[Action, ...]:
@@ -58,15 +66,33 @@ def _command(words: list[str], cwd: str, ledger: Ledger, *, glimpsed: bool) -> N
     if not glimpsed and len(names) == 1 and names[0] not in EVALUATORS and Programs({}).get(names[0]) is not UNFAMILIAR:
         run = _program(run, names[0], cwd, ledger)
     ledger.add(run)
-    values = (re.sub(r"^-\w+:", "", word) for word in words[1:])
-    operands = [_as_path(word, ledger) for word in values if not word.startswith("-")]
-    for at, word in enumerate(operands):
-        matches = expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else []
-        for path in matches or [word]:
-            ledger.touch(Reads(path, guess=True), cwd)
-            if names[0] in WRITERS or (names[0] == "copy-item" and at):
-                removes = names[0] == "remove-item"
-                ledger.touch(Writes(path, recursive=removes, removes=removes, by=run), cwd)
+    _files(run, names[0], cwd, ledger)
+
+
+def _files(run: Runs, name: str, cwd: str, ledger: Ledger) -> None:
+    """Any operand may be a file that is read. A cmdlet known to write, and a destination, make it one written."""
+    sources: list[str] = []
+    destinations: list[str] = []
+    for before, word in pairwise(run.argv):
+        option, value = re.split(r"(?<=:)", word, maxsplit=1) if re.match(r"-\w+:", word) else (before, word)
+        if not value.startswith("-"):
+            (destinations if re.fullmatch(DESTINATION, option.lower()) else sources).append(_as_path(value, ledger))
+    if name in CARRIERS and not destinations and len(sources) > 1:
+        sources, destinations = sources[:1], sources[1:]
+    sources = [path for word in sources for path in _expanded(word, cwd, ledger)]
+    removes = name == "remove-item"
+    for path in sources:
+        ledger.touch(Reads(path, recursive=name in CARRIERS, guess=True), cwd)
+        if name in WRITERS:
+            ledger.touch(Writes(path, recursive=removes or name in CARRIERS, removes=removes, by=run), cwd)
+    for path in (path for word in destinations for path in _expanded(word, cwd, ledger)):
+        ledger.touch(Writes(path, recursive=name == "expand-archive", by=run), cwd)
+        for source in sources if name in CARRIERS and ledger.is_folder(path, cwd) else ():
+            ledger.touch(Writes(join(path, basename(source)), by=run), cwd)
+
+
+def _expanded(word: str, cwd: str, ledger: Ledger) -> Sequence[str]:
+    return (expand_glob(word, cwd, ledger, ("dotglob", "nocaseglob")) if is_pattern(word) else []) or [word]
 
 
 def _program(run: Runs, name: str, cwd: str, ledger: Ledger) -> Runs:
@@ -92,5 +118,5 @@ def _as_path(word: str, ledger: Ledger) -> str:
 
 def _names(word: str) -> list[str]:
     """A command's full name and its aliases, in lower case."""
-    name = re.split(r"[/\\]", word.lower())[-1].removesuffix(".exe")
+    name = re.sub(r"\.(?:exe|cmd|bat|ps1)$", "", re.split(r"[/\\]", word.lower())[-1])
     return next((names for group in NAMES if name in (names := group.lower().split())), [name])
