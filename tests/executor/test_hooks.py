@@ -39,6 +39,7 @@ async def test_a_hook_is_told_the_call(bench):
         (saying(permissionDecision="deny", permissionDecisionReason="frozen"), "frozen"),
         (guard("""echo '{"continue": false, "stopReason": "halt"}'"""), "halt"),
         (guard("""echo '{"decision": "block", "reason": "old form"}'"""), "old form"),
+        (guard("""echo checking; echo '{"decision": "block", "reason": "after a log"}'"""), "after a log"),
         (saying(permissionDecision="ask"), "nobody to ask"),
         (guard("exit 1"), "status 1"),
         (guard("no-such-program"), "status 127"),

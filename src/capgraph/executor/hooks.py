@@ -190,10 +190,16 @@ async def _run(hook: Hook, payload: bytes, root: str) -> HookReply:
 def _read(hook: Hook, status: int, stdout: str, stderr: str) -> HookReply:
     if status == 2 and hook.event != "PermissionRequest":
         return HookReply(hook, "deny", stderr)
-    reply = _parse(hook, stdout) if stdout.startswith("{") else HookReply(hook)
+    reply = _parse(hook, stdout) if stdout.startswith("{") else _after_chatter(hook, stdout)
     if status and reply.verdict != "deny":
         return HookReply(hook, fault=f"exited with status {status}" + (f": {stderr}" if stderr else ""))
     return reply
+
+
+def _after_chatter(hook: Hook, stdout: str) -> HookReply:
+    """A line of logging ahead of a guard's answer must not silence its objection. Nothing else there counts."""
+    reply = _parse(hook, stdout[stdout.rfind("\n{") + 1 :])
+    return HookReply(hook, reply.verdict, reply.reason) if reply.verdict in ("deny", "ask") else HookReply(hook)
 
 
 def _parse(hook: Hook, stdout: str) -> HookReply:
