@@ -58,7 +58,15 @@ async def test_a_torn_line_costs_only_itself_and_a_newer_one_is_refused(bench):
         "fetch -H 'Authorization: Bearer {}'",
         "fetch -H 'X-Api-Key: {}'",
         "fetch -u me:{} x",
+        "fetch -ume:{} x",
         "login --password {}",
+        "docker login -u me -p {}",
+        "redis-cli -h db -a {}",
+        "aws configure set aws_secret_access_key {}",
+        'STRIPE_KEY = "{}"',
+        "https://x.test/?a=1&key={}",
+        "https://{}0123456789abcdef@x.test/r.git",
+        '{{"password": "a\\"{}"}}',
         "mysql -u root -p{} app",
         "postgres://me:{}@db.test/x",
         "https://x.test/?access_token={}&a=1",
@@ -74,6 +82,11 @@ def test_secrets_in_text_are_masked(template):
     assert SECRET[:5] not in json.dumps(Masker().mask({"a": [template.format(SECRET)]}))
 
 
+@pytest.mark.parametrize("given", [{"stripeKey": SECRET}, {"X-Auth": SECRET}, {"args": ["--token", SECRET]}])
+def test_secrets_in_fields_are_masked(given):
+    assert SECRET not in json.dumps(Masker().mask(given))
+
+
 def test_the_value_of_a_secret_variable_is_masked_wherever_it_stands(monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
     assert Masker().text(f"echo {SECRET}") == "echo ***"
@@ -82,3 +95,4 @@ def test_the_value_of_a_secret_variable_is_masked_wherever_it_stands(monkeypatch
 def test_ordinary_input_is_left_alone():
     ordinary = {"command": "git log --grep token -- src/secrets.py", "max_tokens": 5, "url": "https://x.test:8/a@b"}
     assert Masker().mask(ordinary) == ordinary
+    assert Masker().text("TOKEN=$(vault read x)") == "TOKEN=$(vault read x)"

@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cached_property
+from itertools import pairwise
 
 from capgraph.core.text import encodable
 
@@ -15,18 +16,27 @@ _DEEPEST = 16
 _NAME = (
     r"(?:pass(?:word|wd|phrase)|secret|token(?!s|iz)|(?:api|access|private)[_-]?key|credential|authorization|cookie)"
 )
-_SECRET_NAME = re.compile(rf"{_NAME}|(?:^|_)(?:key|pass|pwd|auth)$", re.IGNORECASE)
-_VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;,]+)"""
+_SECRET_NAME = re.compile(rf"{_NAME}|(?:^|[_-]|(?-i:(?<=[a-z])(?=[A-Z])))(?:key|pass|pwd|auth)$", re.IGNORECASE)
+_VALUE = r"""(?:"(?:\\.|[^"\\])*"?|'[^']*'?|(?!\$\()[^\s"'&;,]+)"""
+_SOME_WORDS = r"\s(?:[^|;&\n]{0,200}?\s)?"
+_LABELS = (
+    rf"""{_NAME}[\w-]{{0,40}}["']?\s*[=:]\s*(?:(?:bearer|basic|token)\s+)?""",  # password=, "api_key":
+    r"""_(?:key|pass|pwd)=|(?-i:_(?:KEY|PASS|PWD))["']?\s*[=:]\s*""",  # STRIPE_KEY =
+    r"[?&;](?:key|pwd|sig|[\w-]{0,20}signature)=",  # in a URL or a connection string
+    r"\bbearer\s+",
+    rf"--(?:[\w-]{{0,40}}{_NAME}|pass)\s+",
+    r"""\s(?:-u\s?|--user[\s=])["']?[^\s:]{1,80}:""",  # curl -u name:
+    rf"\b(?:config|configure)\s+set\s+\S{{0,80}}{_NAME}\s+",
+    rf"\b(?:mysql\w*|mariadb|sshpass|login){_SOME_WORDS}(?-i:-p)\s?",
+    rf"\bredis-cli{_SOME_WORDS}-a\s",
+)
+"""What comes just before a secret."""
 
 # Group 1, where there is one, is kept.
-_LABELLED = re.compile(
-    rf"""({_NAME}[\w-]{{0,40}}["']?\s*[=:]\s*(?:(?:bearer|basic|token)\s+)?|_(?:key|pass|pwd)=|\bbearer\s+"""
-    r"""|\b(?:mysql\w*|mariadb|sshpass)\s(?:[^|;&\n]{0,200}?\s)?(?-i:-p)\s?"""
-    rf"""|--[\w-]{{0,40}}{_NAME}\s+|\s(?:-u|--user)[\s=]["']?[^\s:]{{1,80}}:){_VALUE}""",
-    re.IGNORECASE,
-)
+_LABELLED = re.compile(f"({'|'.join(_LABELS)}){_VALUE}", re.IGNORECASE)
 _SHAPED = re.compile(
     r"(://[^/\s:@]{0,80}:)[^/\s]+(?=@)"
+    r"|(?<=://)[\w-]{20,}(?=@)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|AIza|A[KS]IA)[\w-]{16,}"
     r"|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*",
@@ -45,7 +55,8 @@ class Masker:
             items = list(value.items())[:_MOST_ITEMS]
             return {self.text(str(key)): self._field(str(key), item, depth + 1) for key, item in items}
         if isinstance(value, list | tuple) and depth < _DEEPEST:
-            return [self.mask(item, depth + 1) for item in value[:_MOST_ITEMS]]
+            pairs = pairwise((None, *value[:_MOST_ITEMS]))
+            return [MASK if _is_secret_option(before) else self.mask(item, depth + 1) for before, item in pairs]
         return f"[{type(value).__name__}]"
 
     def text(self, text: str) -> str:
@@ -67,6 +78,11 @@ class Masker:
         """The values of this process's secret variables, whatever their shape."""
         values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
         return sorted((value for value in values if len(value) >= 8 and value[0] != "/"), key=len, reverse=True)
+
+
+def _is_secret_option(word: object) -> bool:
+    """As in the argument list `["--token", "..."]`."""
+    return isinstance(word, str) and re.fullmatch(rf"--[\w-]{{0,40}}{_NAME}", word, re.IGNORECASE) is not None
 
 
 def _masked(found: re.Match[str]) -> str:
