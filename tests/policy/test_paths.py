@@ -36,6 +36,7 @@ def covers(patterns, path, *, granting=False, workspace=NOWHERE, is_dir=False):
         ("src", "/p/app/src/a/b.py", True, True),
         ("logs/", "/p/app/logs", False, False),
         ("logs/", "/p/app/a/logs/x", True, True),
+        ("logs/**/", "/p/app/logs/x", True, False),
         ("**", "/p/other/x", False, False),
         ("../lib/**", "/p/lib/x", True, True),
         ("~/.ssh/**", "/h/me/.ssh/id", True, True),

@@ -182,7 +182,8 @@ class PathRules:
         ending = _Ending(rule, position, exempts, placed.relative, folders_only=pattern.endswith("/"))
         # `d/**` shuts `d` itself, so no `!` opens a file in it. `**` names no folder, and leaves `!` its use.
         names_a_folder = not self._granting and not (placed.relative and set(placed.names) == {"**"})
-        covers_folder = not exempts and (names_a_folder or not self._has_exemptions)
+        grants_subfolders = self._granting and ending.folders_only  # `d/**/`, as git reads it
+        covers_folder = not (exempts or grants_subfolders) and (names_a_folder or not self._has_exemptions)
         folders, names = self._fixed_part(placed)
         for folder in folders:
             node = self._root
