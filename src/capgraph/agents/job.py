@@ -79,9 +79,9 @@ class Job:
 
 
 def _absence(server: ServerStatus) -> str:
-    detail = ": ".join(filter(None, (server.state, server.detail)))
+    detail = ": ".join(filter(None, (server.condition, server.detail)))
     remedy = f" ({server.remedy})" if server.remedy else ""
-    return f"It ran without its server {server.name}, which is {detail}{remedy}"
+    return f"It ran without its server {server.name}, which {detail}{remedy}"
 
 
 def _report(finished: AgentFinished, *notes: str) -> ToolResult:
