@@ -88,7 +88,8 @@ async def test_wrong_names(project):
 
 async def test_a_slip_in_a_policy_from_code_costs_no_restriction_and_is_reported(project):
     policy = Policy(allow=["Bash"], deny=["bash(rm *)", ".env", "plian", "read"])
-    async with Session(project, policy=policy, tools=[tool(plain), tool(plain, name="read")]) as session:
+    tools = [tool(plain, name=name) for name in ("plain", "read", "hash")]
+    async with Session(project, policy=policy, tools=tools) as session:
         agent = await session.agent()
         assert agent.check("Bash", "rm x").verdict == agent.check("Read", ".env").verdict == "deny"
         assert agent.check("Read", "a").verdict == "allow"  # `read` is the program's own tool

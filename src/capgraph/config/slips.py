@@ -79,9 +79,9 @@ def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterat
 def also_meant_in_code(rules: Iterable[Rule], tools: Collection[str], file: ConfigFile) -> Iterator[Rule]:
     """The same for the rules that a program gives, beside these tools of its own."""
     for rule in (rule for rule in rules if rule.tool not in tools):
-        if not is_known(rule.tool) and "*" not in rule.tool and (near := did_you_mean(rule.tool, tools)):
+        is_accounted_for = is_known(rule.tool) or "*" in rule.tool or misspelt(rule)
+        if not is_accounted_for and (near := did_you_mean(rule.tool, tools)):
             file.report("warning", f"{rule} matches no tool", None, f"did you mean {near}?")
-            continue
         with file.reporting("error"):
             yield from also_meant(rule, file, sparing=True)
 
