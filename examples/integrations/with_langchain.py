@@ -8,7 +8,7 @@ from capgraph import Policy, Session
 from capgraph.integrations.langchain import CapgraphMiddleware
 
 
-async def main():
+async def main() -> None:
     async with Session.from_project(".", policy=Policy(deny=["Read(.env)"])) as session:
         middleware = CapgraphMiddleware(await session.agent())
         agent = create_agent("openai:gpt-5.4", middleware=[middleware], checkpointer=InMemorySaver())

@@ -6,7 +6,7 @@ from capgraph import Policy, Session
 from capgraph.integrations.openai_agents import CapgraphAgent
 
 
-async def main():
+async def main() -> None:
     async with Session.from_project(".", policy=Policy(deny=["Read(.env)"])) as session:
         agent = CapgraphAgent(name="Assistant", model="gpt-5.4", capgraph=await session.agent())
         config = RunConfig(tool_not_found_behavior="return_error_to_model")

@@ -6,7 +6,7 @@ from capgraph import Policy, Session
 from capgraph.integrations.pydantic_ai import CapgraphToolset
 
 
-async def main():
+async def main() -> None:
     async with Session.from_project(".", policy=Policy(deny=["Read(.env)"])) as session:
         toolset = CapgraphToolset(await session.agent())
         agent = Agent("openai:gpt-5.4", toolsets=[toolset], output_type=[str, DeferredToolRequests])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import DecodeError, json
 
@@ -15,21 +15,20 @@ from capgraph.wire import native
 
 try:
     import agents
-    from agents import FunctionTool, RunContextWrapper, Tool, ToolOutputImage, ToolOutputText
+    from agents import FunctionTool, RunContextWrapper, TContext, Tool, ToolOutputImage, ToolOutputText
     from agents.tool_context import ToolContext
 except ImportError as error:
     raise MissingExtra("openai-agents", "The OpenAI Agents SDK integration") from error
 
 __all__ = ["CapgraphAgent"]
 
-_Context = TypeVar("_Context")
 _Output = ToolOutputText | ToolOutputImage
 
 _NO_CALL = "capgraph: no call has this id"
 
 
 @dataclass
-class CapgraphAgent(agents.Agent[_Context]):
+class CapgraphAgent(agents.Agent[TContext]):
     """An SDK agent that has the tools of a capgraph agent after its own. A call that must ask interrupts the run.
 
     It is an agent and not a list of tools, because a list cannot grow while the run goes on.
@@ -41,7 +40,7 @@ class CapgraphAgent(agents.Agent[_Context]):
         super().__post_init__()  # type: ignore[no-untyped-call]
         self._bridge = Bridge.of(self.capgraph)
 
-    async def get_all_tools(self, run_context: RunContextWrapper[_Context]) -> list[Tool]:
+    async def get_all_tools(self, run_context: RunContextWrapper[TContext]) -> list[Tool]:
         own = await super().get_all_tools(run_context)
         self._bridge.recall(name for _, name in native.mentions(native.plain(run_context.turn_input)))
         specs = self._bridge.offer(beside=[tool.name for tool in own])
