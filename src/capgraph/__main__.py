@@ -39,6 +39,8 @@ def _run_as_hook() -> None:
     """A host lets the call go on after any status but 2, so every failure has to end in that one."""
     import signal
 
+    if sys.stdout is None:
+        _block("stdout is closed")
     try:
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
             if hasattr(signal, name):

@@ -1,6 +1,7 @@
 """The command line takes the names that people write, and says no more than bears on what they asked."""
 
 import json
+import os
 
 import pytest
 
@@ -111,3 +112,11 @@ def test_a_misplaced_option_and_a_misspelt_command_get_their_remedy(project):
     assert "Did you mean show?" in project.cli("shwo").stderr
     for unquoted in (("git", "push"), ("ls", "-la")):
         assert "in quotes" in project.cli("check", "Bash", *unquoted).stderr
+
+
+def test_with_stdout_closed_the_status_still_tells_and_the_hook_blocks(project):
+    project.permissions(deny=["Bash(ls)"])
+    event = json.dumps({"tool_name": "Bash", "tool_input": {"command": "ls"}})
+    closed = {"preexec_fn": lambda: os.close(1)}
+    assert project.cli("check", "Bash", "ls", **closed).returncode == 1
+    assert project.cli("hook", stdin=event, **closed).returncode == 2

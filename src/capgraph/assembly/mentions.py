@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from capgraph.core.diagnostics import Diagnostic, did_you_mean
-from capgraph.core.graph import plain_name
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Catalogue, ServerStatus
 from capgraph.policy.names import ToolNames
@@ -28,5 +28,5 @@ def unoffered(rules: Iterable[Rule], catalogue: Catalogue) -> Iterator[Diagnosti
 def servers_named(rule: Rule, catalogue: Catalogue) -> list[ServerStatus]:
     """The servers whose tools the rule may be about, the likeliest first."""
     name = f"{plain_name(rule.tool)}__"
-    named = (server for server in catalogue.servers if name.startswith(f"mcp__{plain_name(server.name)}__"))
+    named = (server for server in catalogue.servers if name.startswith(prefix_of(server.name)))
     return sorted(named, key=lambda server: -len(server.name))

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.diagnostics import Source
-from capgraph.core.graph import Stage, Step, plain_name
+from capgraph.core.graph import Stage, Step, plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec
@@ -171,7 +171,7 @@ def out_of_reach(server: str, view: Viewpoint) -> bool:
     """Whether the agent could see no tool of a session server, whatever that server turns out to offer (R14)."""
     if server in view.agent.shared_servers:
         return False
-    prefix = f"mcp__{plain_name(server)}__"
+    prefix = prefix_of(server)
     any_tool = ToolInfo(spec=ToolSpec(prefix, "", {}), origin="mcp", server=server, raw_name="")
     if any(not stage(any_tool, view).keep for stage in (environment, deny)) or view.disallowed.match(any_tool):
         return True

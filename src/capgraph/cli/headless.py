@@ -10,8 +10,7 @@ import msgspec
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent
-from capgraph.cli.commands.check import decision_json
-from capgraph.cli.output import FAILED, inert, one_line, print_json, tell
+from capgraph.cli.output import FAILED, decision_json, inert, one_line, print_json, tell
 from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 from capgraph.core.tools import Json

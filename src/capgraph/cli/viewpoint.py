@@ -17,10 +17,14 @@ from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import Diagnostic, Topic
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import PLATFORMS, Platform
 from capgraph.session import configure, wire
+
+_SURE_PREFIX = 20
+"""How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
 class Viewpoint(Struct, frozen=True):
@@ -119,6 +123,16 @@ class Viewpoint(Struct, frozen=True):
             yield runtime
         finally:
             await runtime.aclose()
+
+
+def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
+    """The servers that might offer tools of these names."""
+    names = set(map(plain_name, tools))
+    return {
+        server.name
+        for server in runtime.config.servers
+        if any(name.startswith(prefix_of(server.name)[:_SURE_PREFIX]) for name in names)
+    }
 
 
 _FLAG = click.Choice(tuple(FLAGS))

@@ -102,7 +102,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
 
     def server_of(self, name: str) -> ServerStatus | None:
         """The server that a tool of this name would belong to."""
-        owners = [server for server in self.servers if plain_name(name).startswith(f"mcp__{plain_name(server.name)}__")]
+        owners = [server for server in self.servers if plain_name(name).startswith(prefix_of(server.name))]
         return max(owners, key=lambda server: len(server.name), default=None)
 
     def explain(self, name: str) -> Node:
@@ -141,6 +141,11 @@ class ToolGraph(Struct, frozen=True, dict=True):
 def _spellings(tool: ToolInfo) -> set[str]:
     servers, raw = (tool.server, plain_name(tool.server or "")), tool.raw_name or tool.name
     return {plain_name(f"mcp__{tool.server}__{raw}"), *(f"mcp__{server}__{raw}" for server in servers)}
+
+
+def prefix_of(server: str) -> str:
+    """What the wire names of a server's tools start with."""
+    return f"mcp__{plain_name(server)}__"
 
 
 def plain_name(name: str) -> str:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 
-from capgraph.core.graph import plain_name
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES
 
@@ -26,7 +26,7 @@ class WireNames:
 
     def configure(self, configs: Sequence[ServerConfig]) -> None:
         # The longest prefix owns a name. Of equal ones, that of a server whose name needed no change.
-        claims = [(f"mcp__{plain_name(config.name)}__", config.name) for config in configs if config.prefix]
+        claims = [(prefix_of(config.name), config.name) for config in configs if config.prefix]
         self._claims = sorted(claims, key=lambda claim: (-len(claim[0]), plain_name(claim[1]) != claim[1], claim[1]))
 
     def assign(self, config: ServerConfig, raw_names: Iterable[str]) -> dict[str, str]:

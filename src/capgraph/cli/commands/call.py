@@ -6,11 +6,10 @@ import sys
 import click
 
 from capgraph.agents import calls
-from capgraph.cli.commands.check import decision_json, servers_of
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, inert, print_json, tell
+from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, decision_json, inert, print_json, tell
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.cli.viewpoint import Viewpoint, json_option, servers_of, with_viewpoint
 from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import Approval, ApprovalRequest

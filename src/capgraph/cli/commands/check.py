@@ -1,7 +1,7 @@
 """`capgraph check`."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -10,17 +10,11 @@ from msgspec import Struct
 
 from capgraph.agents import calls
 from capgraph.agents.actor import Actor
-from capgraph.agents.runtime import Runtime
 from capgraph.cli.inputs import read_lines, tool_input
-from capgraph.cli.output import STATUS_OF, coloured, inert, one_line, place, print_json
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
+from capgraph.cli.output import STATUS_OF, coloured, decision_json, inert, one_line, print_json
+from capgraph.cli.viewpoint import Viewpoint, json_option, servers_of, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.graph import plain_name
 from capgraph.core.rules import Decision, Reason
-from capgraph.core.tools import Json
-
-_SURE_PREFIX = 20
-"""How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
 class ProposedCall(Struct, frozen=True):
@@ -77,30 +71,6 @@ def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool 
     view.tell_relevant(runtime.diagnostics, servers=())
     actor = view.actor(runtime)
     return [verdict(actor, question) for question in questions]
-
-
-def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
-    """The servers that might offer tools of these names."""
-    names = set(map(plain_name, tools))
-    return {
-        server.name
-        for server in runtime.config.servers
-        if any(name.startswith(f"mcp__{plain_name(server.name)}__"[:_SURE_PREFIX]) for name in names)
-    }
-
-
-def decision_json(decision: Decision) -> Json:
-    reasons = [
-        {
-            "action": reason.action,
-            "verdict": reason.verdict,
-            "rule": reason.rule.text if reason.rule else None,
-            "source": place(reason.rule.source) if reason.rule else None,
-            "why": reason.why,
-        }
-        for reason in decision.reasons
-    ]
-    return {"verdict": decision.verdict, "reasons": reasons}
 
 
 def _print(decision: Decision) -> None:
