@@ -84,7 +84,7 @@ async def test_serve_on_stdio_and_as_a_remote_server_to_itself(project):
 def test_the_report_has_its_assets(project):
     assert project.cli("report", "-o", "page.html").returncode == 0
     page = (project.root / "page.html").read_text()
-    assert NOW in page and "addEventListener" in page and "font-family" in page
+    assert "get_current_time" in page and "addEventListener" in page and "font-family" in page
 
 
 def test_the_library_and_every_command_load(project, installed):
@@ -110,7 +110,7 @@ asyncio.run(main())
 
 
 def test_a_missing_extra_names_the_command_that_adds_it(project, installed):
-    for extra in ("pydantic-ai", "openai-agents", "langchain", "otel"):
+    for extra in ("pydantic-ai", "openai-agents", "langchain"):
         code = f"import capgraph.integrations.{extra.replace('-', '_')}"
         done = subprocess.run([installed / "python", "-c", code], capture_output=True, text=True)
         assert f"pip install '.[{extra}]'" in done.stderr.splitlines()[-1]

@@ -120,7 +120,11 @@ def _find(writable: Sequence[str]) -> str:
 
 
 def _in_memory(data: bytes, cleanup: AsyncExitStack) -> int:
-    descriptor = os.memfd_create("capgraph")
-    cleanup.callback(os.close, descriptor)
+    if hasattr(os, "memfd_create"):
+        cleanup.callback(os.close, descriptor := os.memfd_create("capgraph"))
+    else:  # a Python that was built for old systems, as conda's is
+        from tempfile import TemporaryFile
+
+        descriptor = cleanup.enter_context(TemporaryFile()).fileno()  # noqa: SIM115
     os.pwrite(descriptor, data, 0)
     return descriptor
