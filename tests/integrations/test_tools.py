@@ -9,7 +9,7 @@ from mcp.server import MCPServer
 from capgraph import CapgraphError, Image, Policy, Server, Session, ToolError, tool
 from tests.support import servers
 from tests.support.components import need
-from tests.support.frameworks import mock_model, own_tool
+from tests.support.frameworks import LangChain, mock_model, own_tool
 from tests.support.models import call
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(20)).decode()
@@ -153,6 +153,35 @@ async def test_safe_neighbours_run_together_and_any_other_call_alone_in_order(fr
             await framework(await session.agent(), model).run()
     pair = ["look", "look", "looked", "looked"]
     assert log == [*pair, "begin 1", "end 1", "begin 2", "end 2", *pair]
+
+
+@pytest.mark.parametrize(("first", "ran"), [("late", ["late", "second"]), ("dropped", ["second"])])
+async def test_langchain_keeps_the_order_of_calls_that_other_middleware_holds_up(project, first, ran):
+    from langchain.agents.middleware import wrap_tool_call
+    from langchain_core.messages import ToolMessage
+
+    log, overtaken = [], asyncio.Event()
+
+    @tool
+    async def note(text: str) -> None:
+        log.append(text)
+
+    @wrap_tool_call
+    async def hold_up(request, handler):
+        match request.tool_call["args"]["text"]:
+            case "dropped":
+                return ToolMessage("No.", tool_call_id=request.tool_call["id"])
+            case "late":
+                await overtaken.wait()
+        overtaken.set()
+        return await handler(request)
+
+    with mock_model([[call("note", text=first), call("note", text="second")], "Done."]) as model:
+        async with Session(project, tools=[note], policy=Policy(allow=["note"])) as session:
+            host = LangChain(agent := await session.agent(), model)
+            host.attach(agent, hold_up)
+            await host.run()
+    assert log == ran
 
 
 async def test_a_call_that_a_hook_makes_unsafe_waits_for_the_others(framework, project):

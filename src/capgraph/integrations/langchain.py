@@ -4,7 +4,10 @@ An interrupted step is run again from its start on resuming, when the policy mig
 questions are settled with the model's reply and kept in the graph's state, and each answer meets the call it was for.
 """
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any, NotRequired, TypedDict
 
 from capgraph.agents.agent import Agent
@@ -33,6 +36,9 @@ except ImportError as error:
 
 __all__ = ["CapgraphMiddleware"]
 
+_PATIENCE = 0.5
+"""Seconds to wait for each earlier call of a reply. Other middleware may keep one from ever reaching us."""
+
 
 class _Question(TypedDict):
     call_id: str
@@ -52,10 +58,12 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self._bridge = Bridge.of(agent)
+        self._queued: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ExtendedModelResponse[Any]:
+        self._queued.clear()
         self._bridge.recall(_found_in(request.state["messages"]))
         specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
         response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
@@ -84,6 +92,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
             if request.tool is not None or not _is_unknown_tool(theirs, call):
                 return theirs
         approved = any(_call_of(question) == call for question in request.state.get("capgraph_approved", ()))
+        await self._queue_up(call, request.state["messages"])
         result = await self._bridge.run(call, approved=approved)
         return ToolMessage(
             [*map(_block, result.content)] if result.has_images else result.text,
@@ -92,6 +101,16 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
             status="error" if result.is_error else "success",
             artifact=result.structured,
         )
+
+    async def _queue_up(self, call: ToolCall, messages: list[AnyMessage]) -> None:
+        """LangGraph starts the calls of a reply at once, and they can overtake each other on their way here."""
+        ours = [each.id for each in _unanswered(messages) if self._bridge.graph.state(each.name) != "removed"]
+        earlier = ours[: ours.index(call.id)] if call.id in ours else []
+        if earlier:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE * len(earlier)):
+                    await self._queued[earlier[-1]].wait()
+        self._queued[call.id].set()
 
     def _questions(self, messages: Iterable[object]) -> Iterator[_Question]:
         for call in (call for message in messages if isinstance(message, AIMessage) for call in message.tool_calls):
@@ -130,6 +149,15 @@ def _latest_results(messages: list[AnyMessage]) -> Iterator[ToolMessage]:
         if not isinstance(message, ToolMessage):
             return
         yield message
+
+
+def _unanswered(messages: list[AnyMessage]) -> Iterator[ToolCall]:
+    """The calls of the latest reply that have no result yet."""
+    answered = {message.tool_call_id for message in _latest_results(messages)}
+    reply = next((message for message in reversed(messages) if isinstance(message, AIMessage)), None)
+    for call in reply.tool_calls if reply else ():
+        if call["id"] not in answered:
+            yield ToolCall(call["id"] or "", call["name"], call["args"])
 
 
 def _found_in(messages: Iterable[AnyMessage]) -> Iterator[str]:
