@@ -84,7 +84,7 @@ async def test_serve_on_stdio_and_as_a_remote_server_to_itself(project):
 def test_the_report_has_its_assets(project):
     assert project.cli("report", "-o", "page.html").returncode == 0
     page = (project.root / "page.html").read_text()
-    assert "get_current_time" in page and "addEventListener" in page and "font-family" in page
+    assert "get_current_time" in page and "addEventListener" in page and "display:" in page
 
 
 def test_the_library_and_every_command_load(project, installed):
