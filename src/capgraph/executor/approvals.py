@@ -95,7 +95,8 @@ class ApprovalQueue:
         self._unread.append(pending)
         self._arrival.set()
         try:
-            return await asyncio.wait_for(pending._answer, self.timeout)
+            async with asyncio.timeout(self.timeout):
+                return await pending._answer
         except TimeoutError:
             return Approval(False, message=f"the request timed out: nobody answered within {self.timeout:g} s")
         finally:

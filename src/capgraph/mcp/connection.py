@@ -86,7 +86,8 @@ class Connection:
         """Wait a little for a list change that was announced, so that a call's effect shows with its result."""
         if not self._relisted.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._relisted.wait(), _RELIST_SECONDS)
+                async with asyncio.timeout(_RELIST_SECONDS):
+                    await self._relisted.wait()
 
     def stop(self) -> None:
         if not self._closing:

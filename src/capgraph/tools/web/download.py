@@ -49,7 +49,8 @@ class _Budget:
     async def spend(self, work: Awaitable[T], url: Url) -> T:
         start = time.monotonic()
         try:
-            return await asyncio.wait_for(work, self._left)
+            async with asyncio.timeout(self._left):
+                return await work
         except TimeoutError:
             raise ToolError(f"Fetching {url} timed out after {TIME_LIMIT:g} s.") from None
         except (OSError, httpx2.HTTPError, httpx2.InvalidURL) as error:
