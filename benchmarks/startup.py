@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, new_folder
 
-ROUNDS = 20
+ROUNDS = 60
 RULES = 1000
 COMMAND = "git -C . status --short && npm run task1 | tail -n 5"
 SHAPES = [

@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 FAILED, USAGE, WOULD_ASK = 1, 2, 3
 STATUS_OF: dict[Verdict, int] = {"allow": 0, "deny": FAILED, "ask": WOULD_ASK}
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _COLOURS = {"allow": 32, "ask": 33, "deny": 31, "error": 31, "warning": 33, "note": 36}
 
 
 def inert(text: object) -> str:
     """The text with whatever a terminal would obey spelt out: escape sequences, and changes of direction."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+    plain = str(text).replace("\r\n", "\n")
+    return plain if plain.isprintable() else re.sub(_CONTROLS, lambda found: ascii(found[0])[1:-1], plain)
 
 
 def one_line(text: object) -> str:

@@ -63,9 +63,10 @@ def parse_rule(text: str, source: Source | None = None, base: str | None = None)
         raise RuleError(f"rule {text!r} does not start with a tool's name", _meant(text))
     argument = _argument(text, name, rest) if opened else None
     rule = Rule(text, "Agent" if name == "Task" else name, argument, source, base)
-    if kind_of(rule) == "command" and text.endswith("：*)") and _in_ascii(text).isascii():
+    kind = kind_of(rule)
+    if kind == "command" and text.endswith("：*)") and _in_ascii(text).isascii():
         raise RuleError(f"rule {text!r} ends in a full-width colon", f"write {_in_ascii(text)}")
-    if kind_of(rule) == "domain" and not _is_host(host_of(rule)):
+    if kind == "domain" and not _is_host(host_of(rule)):
         raise RuleError(f"rule {text!r} names no host", "write it as WebFetch(domain:example.com)")
     return rule
 

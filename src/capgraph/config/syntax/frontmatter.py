@@ -19,7 +19,7 @@ from capgraph.config.syntax.nodes import Malformed, Node, check_length
 MAX_LINES = 5_000
 
 _OPENING = re.compile(r"\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n", re.DOTALL)
-_MISPLACED = re.compile(
+_MISPLACED = (
     r"(?:[^\S\n]*+(?:#[^\n]*+|```\w*+|[-+—–]++|<!--[^\n]*+)?[^\S\n]*+\n)*+(?=(?:name|description|tools) *+[:：=])"
 )
 """What may stand for a proper opening: titles, code fences, other rules, or nothing. Never prose."""
@@ -103,13 +103,13 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
 
     A header that is `expected` is found without its opening line too.
     """
-    opening = _OPENING.match(text) or (expected and _MISPLACED.match(text))
+    opening = _OPENING.match(text) or (expected and re.match(_MISPLACED, text))
     if not opening:
         return None
     first_line = opening[0].count("\n") + 1
     lines = text[opening.end() :].split("\n")
     found = Frontmatter([], [], "", [])
-    if opening.re is _MISPLACED:
+    if opening.re is not _OPENING:
         found.repairs.append(Repair(1, "the file does not start with ---", _FENCE_IT))
     end = _closing_fence(lines[:MAX_LINES], is_key)
     if end is None:
