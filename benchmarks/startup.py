@@ -1,4 +1,4 @@
-"""`check` and `hook` as whole processes, against a bare interpreter: 1,000 rules, five agents, servers, sandbox on."""
+"""`check` and `hook` as whole processes, against a bare interpreter, with 1,000 rules."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.measure import CAPGRAPH, Row, finish, in_turn, milliseconds, new_folder
 
-ROUNDS = 60
+ROUNDS = 40
 RULES = 1000
 COMMAND = "git -C . status --short && npm run task1 | tail -n 5"
 SHAPES = [
@@ -23,33 +23,36 @@ SHAPES = [
 ]
 
 
-def furnish(root):
+def furnish(root, *, crowded):
+    """A crowded project also has five agents, a server and the sandbox on."""
     permissions = {}
     for n in range(RULES):
         verdict, shape = SHAPES[n % len(SHAPES)]
         permissions.setdefault(verdict, []).append(shape.format(n=n))
-    sandbox = {"enabled": True, "autoAllowBashIfSandboxed": False}
+    sandbox = {"enabled": crowded, "autoAllowBashIfSandboxed": False}
     (root / ".claude/agents").mkdir(parents=True)
     (root / ".claude/settings.json").write_text(json.dumps({"permissions": permissions, "sandbox": sandbox}, indent=2))
-    (root / ".mcp.json").write_text(json.dumps({"mcpServers": {"tracker": {"command": "never-started"}}}))
-    for n in range(5):
-        header = f"name: agent{n}\ndescription: Reviews part {n}.\ntools: Read, Grep, Bash(git diff *)"
-        (root / f".claude/agents/agent{n}.md").write_text(f"---\n{header}\n---\nReview the change.\n")
+    if crowded:
+        (root / ".mcp.json").write_text(json.dumps({"mcpServers": {"tracker": {"command": "never-started"}}}))
+        for n in range(5):
+            header = f"name: agent{n}\ndescription: Reviews part {n}.\ntools: Read, Grep, Bash(git diff *)"
+            (root / f".claude/agents/agent{n}.md").write_text(f"---\n{header}\n---\nReview the change.\n")
     finish([*CAPGRAPH, "-C", root, "trust", "--yes"])
     return root
 
 
 def rows():
-    root = furnish(new_folder())
     given = {"command": COMMAND, "description": "Run a task", "timeout": 60_000}
-    event = json.dumps({"cwd": str(root), "tool_name": "Bash", "tool_input": given})
-    hook = partial(finish, [*CAPGRAPH, "hook"], input=event)
-    assert json.loads(hook())["hookSpecificOutput"]["permissionDecision"] == "allow"
-    bare, *ours = in_turn(
-        ROUNDS,
-        partial(milliseconds, finish, [sys.executable, "-c", "pass"]),
-        partial(milliseconds, finish, [*CAPGRAPH, "-C", root, "check", "Bash", COMMAND]),
-        partial(milliseconds, hook),
-    )
-    for name, figure in zip(("check", "hook"), ours, strict=True):
-        yield Row(f"`{name}`, whole process, {RULES:,} rules", "ms", figure, "`python -c pass`", bare, at_most=10)
+    for crowded, setting in ((False, f"{RULES:,} rules"), (True, "also agents and the sandbox")):
+        root = furnish(new_folder(), crowded=crowded)
+        event = json.dumps({"cwd": str(root), "tool_name": "Bash", "tool_input": given})
+        hook = partial(finish, [*CAPGRAPH, "hook"], input=event)
+        assert json.loads(hook())["hookSpecificOutput"]["permissionDecision"] == "allow"
+        bare, *ours = in_turn(
+            ROUNDS,
+            partial(milliseconds, finish, [sys.executable, "-c", "pass"]),
+            partial(milliseconds, finish, [*CAPGRAPH, "-C", root, "check", "Bash", COMMAND]),
+            partial(milliseconds, hook),
+        )
+        for name, figure in zip(("check", "hook"), ours, strict=True):
+            yield Row(f"`{name}`, whole process, {setting}", "ms", figure, "`python -c pass`", bare, at_most=10)
