@@ -121,3 +121,12 @@ async def test_a_file_planted_while_the_configuration_loads_never_counts(strong,
     await host.aclose()
     assert config.policy.allow == ()
     assert [found.message.split()[0] for found in config.diagnostics] == ["Quarantined"]
+
+
+def test_an_allowed_script_is_told_of_the_rules_that_landlock_leaves_unenforced(weak, project):
+    project.write(".env")
+    project.permissions(allow=["Bash(sh *)", "Bash(pwd)"], deny=["Read(.env)"])
+    project.write("capgraph.toml", '[sandbox]\nenabled = true\nbackend = "landlock"')
+    script, reader = (project.json("check", "Bash", command)["reasons"][0] for command in ("sh job.sh", "pwd"))
+    assert (script["verdict"], script["why"].endswith("does not enforce Read(.env)")) == ("allow", True)
+    assert reader["why"] == "allowed by Bash(pwd)"

@@ -27,11 +27,13 @@ async def test_there_is_no_network_unless_a_domain_is_allowed(box, server):
 
 
 async def test_a_read_only_sandbox_has_none(box, server):
+    need("curl")
     done = await box.configure(allowed_domains=("127.0.0.1",), read_only=True).run(f"curl -sS {server.url}/hello")
     assert done.status and not server.requests and "no network in plan mode" in done.notes
 
 
 async def test_curl_plain_tunnelled_and_posting(box, server, project):
+    need("curl")
     project.write("body", "x" * 2_000_000)
     box.configure(allow=["WebFetch(domain:localhost)"])
     url = f"http://localhost:{server.port}"
@@ -80,6 +82,7 @@ async def test_git_and_pip_over_tls(box, server, tmp_path):
 
 
 async def test_nothing_goes_round_the_proxy(box, server):
+    need("curl")
     with socket.socket(type=socket.SOCK_DGRAM) as datagrams:
         datagrams.bind(("127.0.0.1", 0)), datagrams.setblocking(False)
         box.configure(allowed_domains=("127.0.0.1",))
@@ -94,6 +97,7 @@ async def test_nothing_goes_round_the_proxy(box, server):
 
 
 async def test_a_refusal_names_the_rule_or_the_setting(box, server):
+    need("curl")
     box.configure(allowed_domains=("*",), deny=["WebFetch(domain:localhost)"])
     done = await box.run(f"curl -sS --noproxy '' {server.url}/hello http://localhost:{server.port}/hello")
     assert not server.requests
@@ -102,6 +106,7 @@ async def test_a_refusal_names_the_rule_or_the_setting(box, server):
 
 
 async def test_a_new_host_is_asked_about_once(box, server):
+    need("curl")
     asked = []
 
     async def authorise(action):

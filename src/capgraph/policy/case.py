@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from capgraph.core.actions import Action, Runs, Sandboxed
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.rules import Reason, Rule
+from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.lists import RuleList
@@ -89,9 +92,14 @@ class Case:
             return Reason(action, "allow", "runs in the sandbox")
         if self.mode == "bypassPermissions":
             return Reason(action, "allow", "allowed in bypassPermissions mode")
-        if self.sandbox and self.sandbox.unenforced:
-            why += f", and this sandbox does not enforce {', '.join(map(str, self.sandbox.unenforced[:5]))}"
-        return Reason(action, "ask", why)
+        return self.naming_gaps(Reason(action, "ask", why))
+
+    def naming_gaps(self, reason: Reason) -> Reason:
+        """With the rules that a weaker sandbox would not hold the command to."""
+        if not (self.sandbox and self.sandbox.unenforced):
+            return reason
+        rules = some([rule.text for rule in self.sandbox.unenforced])
+        return replace(reason, why=f"{reason.why}, and this sandbox does not enforce {rules}")
 
     def is_enforced(self, rule: Rule) -> bool:
         """Whether the sandbox itself keeps the command to this path deny. It could not run under a bare `Read`."""

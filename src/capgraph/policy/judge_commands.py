@@ -46,7 +46,7 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
     if objection or needs_no_rule:
         return objection
     if granted := case.allowed(action, allowing(case.policy.allowing) or case.blanket):
-        return granted
+        return granted if harmless else case.naming_gaps(granted)
     if harmless:
         return Reason(action, "allow", "it only reads")
     if run.nature == "edits" and run.caveat is None and case.mode == "acceptEdits":
