@@ -128,5 +128,5 @@ def test_an_allowed_script_is_told_of_the_rules_that_landlock_leaves_unenforced(
     project.permissions(allow=["Bash(sh *)", "Bash(pwd)"], deny=["Read(.env)"])
     project.write("capgraph.toml", '[sandbox]\nenabled = true\nbackend = "landlock"')
     script, reader = (project.json("check", "Bash", command)["reasons"][0] for command in ("sh job.sh", "pwd"))
-    assert (script["verdict"], script["why"].endswith("does not enforce Read(.env)")) == ("allow", True)
+    assert script["why"] == "this sandbox does not enforce Read(.env); allowed by Bash(sh *)"
     assert reader["why"] == "allowed by Bash(pwd)"

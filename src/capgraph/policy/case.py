@@ -99,7 +99,7 @@ class Case:
         if not (self.sandbox and self.sandbox.unenforced):
             return reason
         rules = some([rule.text for rule in self.sandbox.unenforced])
-        return replace(reason, why=f"{reason.why}, and this sandbox does not enforce {rules}")
+        return replace(reason, why=f"this sandbox does not enforce {rules}; {reason.why}")
 
     def is_enforced(self, rule: Rule) -> bool:
         """Whether the sandbox itself keeps the command to this path deny. It could not run under a bare `Read`."""
