@@ -45,6 +45,7 @@ def pending(project):
         *(f"sandbox.{key} = true" for key in ("accept_weaker", "auto_allow", "allow_unsandboxed")),
         *(f"sandbox.{key} = true" for key in ("allow_all_unix_sockets", "allow_local_binding")),
         *(f'sandbox.{key} = ["x"]' for key in ("allow_write", "allow_read", "allowed_domains", "allow_unix_sockets")),
+        'sandbox.pass_env = ["GITHUB_TOKEN"]',
         'sandbox.excluded_commands = ["sh"]',
         'hooks.PostToolUse = ["x"]',
         "disable_all_hooks = true",

@@ -132,6 +132,7 @@ _SANDBOX = (
     Field("sandbox.allow_all_unix_sockets", boolean, "sandbox.network.allowAllUnixSockets", loosens=turned_on),
     Field("sandbox.allow_local_binding", boolean, "sandbox.network.allowLocalBinding", loosens=turned_on),
     _guard("sandbox.hidden_env", _credential("name", word), "sandbox.credentials.envVars"),
+    _grant("sandbox.pass_env", word),
     _not_followed("sandbox.filesystem.disabled", "list the folders in sandbox.allow_write"),
     _not_followed("sandbox.network.httpProxyPort", "list the hosts in sandbox.allowed_domains"),
     _not_followed("sandbox.network.socksProxyPort", "list the hosts in sandbox.allowed_domains"),

@@ -166,6 +166,7 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
     allow_all_unix_sockets: bool = False
     allow_local_binding: bool = False
     hidden_env: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
     source: Source | None = None
     """Where it is switched on or off."""
     sources: tuple[tuple[str, str, Source], ...] = ()

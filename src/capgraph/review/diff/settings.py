@@ -36,7 +36,7 @@ _SECTIONS: Mapping[str, tuple[str, Mapping[str, Reading | None]]] = {
             **dict.fromkeys(("accept_weaker", "auto_allow", "allow_unsandboxed"), permit),
             **dict.fromkeys(("allow_all_unix_sockets", "allow_local_binding"), permit),
             "strict_allowlist": guard,
-            "allow_unix_sockets": grants,
+            **dict.fromkeys(("allow_unix_sockets", "pass_env"), grants),
             "hidden_env": bans,
         },
     ),
