@@ -32,6 +32,10 @@ class Workspace(Struct, frozen=True):
     """Files and folders that hold policy or state, beyond the names that are protected everywhere."""
     readable: tuple[str, ...] = ()
     """Folders outside the working directories that need no approval to read: where oversized results go."""
+    secret_env: tuple[str, ...] = ()
+    """The variables of the environment that hold secrets."""
+    passed_env: tuple[str, ...] = ()
+    """The variables that the user has opened to commands, by name or by glob."""
 
     @property
     def folders(self) -> tuple[str, ...]:

@@ -5,29 +5,7 @@ from collections.abc import Iterable
 
 from capgraph.core.paths import posix, within
 from capgraph.core.workspace import Workspace
-
-PROTECTED_FOLDERS = (
-    *(".git", ".config/git", ".vscode", ".idea", ".husky", ".cargo", ".devcontainer", ".yarn", ".mvn"),
-    ".claude",
-)
-"""Protected at any depth, with all that they hold."""
-
-OPEN_FOLDERS = (".claude/worktrees", ".claude/plans", ".claude/memory")
-"""Working space inside a protected folder."""
-
-PROTECTED_FILES = frozenset(
-    {
-        *(".gitconfig", ".gitmodules", ".profile", ".envrc", ".ripgreprc"),
-        *(".bashrc", ".bash_profile", ".bash_login", ".bash_aliases", ".bash_logout"),
-        *(".zshrc", ".zprofile", ".zshenv", ".zlogin", ".zlogout"),
-        *(".npmrc", ".yarnrc", ".yarnrc.yml", ".pnp.cjs", ".pnp.loader.mjs", ".pnpmfile.cjs"),
-        *("bunfig.toml", ".bunfig.toml", ".bazelrc", ".bazelversion", ".bazeliskrc"),
-        *(".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml"),
-        *("gradle-wrapper.properties", "maven-wrapper.properties", ".devcontainer.json", "pyrightconfig.json"),
-        *(".mcp.json", ".claude.json", "capgraph.toml", "capgraph.snapshot.json"),
-    }
-)
-"""Protected at any depth."""
+from capgraph.policy.defaults import OPEN_FOLDERS, PROTECTED_FILES, PROTECTED_FOLDERS
 
 
 def is_protected(path: str, workspace: Workspace) -> bool:

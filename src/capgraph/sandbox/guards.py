@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from capgraph.core.paths import within, within_any
-from capgraph.policy.protected import PROTECTED_FILES, PROTECTED_FOLDERS
+from capgraph.policy.defaults import PROTECTED_FILES, PROTECTED_FOLDERS
 from capgraph.sandbox import repositories
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import lineage, links_on, outermost

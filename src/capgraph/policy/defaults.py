@@ -1,0 +1,155 @@
+"""The table of default protections: what capgraph guards before the user has written a rule.
+
+The judge, the sandbox and the redactor all read this one table. Each protection is an ordinary rule whose source is
+`BUILT_IN`. The user lifts one by naming the thing (see `lifting`), never by a blanket allow or a mode.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from capgraph.core.diagnostics import Source
+from capgraph.core.rules import Rule
+from capgraph.policy.rules import parse_rule
+
+BUILT_IN = Source("built-in default", scope="builtin")
+
+
+def _rules(tool: str, patterns: Iterable[str]) -> tuple[Rule, ...]:
+    return tuple(parse_rule(f"{tool}({pattern})", BUILT_IN) for pattern in patterns)
+
+
+# Secrets. These are the sources of regular expressions, so that only a program that needs one pays to compile it.
+
+SECRET_WORD = (
+    r"(?:pass(?:word|wd|phrase)|secret(?!ar)|token(?!s|iz)|(?:api|access|private)[_-]?key|credential|authorization"
+    r"|cookie)"
+)
+"""A word that marks a secret wherever it stands in a name. Match it ignoring case."""
+
+SECRET_NAME = (
+    rf"{SECRET_WORD}|(?:^|[_-]|(?-i:(?<=[a-z])(?=[A-Z])))(?:key|pass|auth)$|[a-z0-9][_-](?:pwd|pat|dsn|jwt)$"
+    r"|^(?-i:pwd)$|(?-i:[a-z]Pwd)$|webhook(?:[_-]?url)?$|connection[_-]?string|_custom_headers$|otlp\w*_headers$"
+)
+"""The name of a variable, field or option that holds a secret. Match it ignoring case."""
+
+SECRET_SHAPE = (
+    r"(://[^/\s:@]{0,80}:)[^/\s]+(?=@)"
+    r"|(?<=://)[\w-]{20,}(?=@)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
+    r"|\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|gsk_|xai-|dop_v1_|hvs\.)"
+    r"(?=[\w-]*[A-Z0-9])[\w-]{16,}"
+    r"|\b(?:AIza|A[KS]IA)[\w-]{16,}"
+    r"|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*"
+)
+"""Text that is a secret under any name. Group 1, where it takes part, is only what leads up to the secret."""
+
+_ABOUT_A_SECRET = ("_FILE", "_PATH", "_DIR", "_SOCK", "_HELPER", "_ENV", "APPLICATION_CREDENTIALS")
+"""Endings of variables that say where a secret is, without holding it."""
+_SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off"})
+
+
+def is_secret_name(name: str) -> bool:
+    return re.search(SECRET_NAME, name, re.IGNORECASE) is not None and not name.upper().endswith(_ABOUT_A_SECRET)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether an environment variable holds a secret, by its name or by the shape of its value."""
+    if value.lower() in _SWITCHES:
+        return False
+    labelled = "=" in value and re.search(rf"(?:{SECRET_WORD}|accountkey|;\s*pwd)=[^\s;&]", value, re.IGNORECASE)
+    return is_secret_name(name) or bool(labelled or re.search(SECRET_SHAPE, value))
+
+
+def secret_variables(environment: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(sorted(name for name, value in environment.items() if is_secret(name, value)))
+
+
+# Files that may not be read.
+
+REGISTRY_FILES = (
+    *(".npmrc", ".yarnrc.yml", ".pypirc", ".cargo/credentials", ".cargo/credentials.toml", ".gem/credentials"),
+    *(".m2/settings.xml", ".gradle/gradle.properties", ".composer/auth.json", ".config/composer/auth.json"),
+    *(".config/pypoetry/auth.toml", ".local/share/uv/credentials"),
+)
+"""Credential stores that may also say where a package manager's registry is."""
+
+CREDENTIAL_STORES = (
+    *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".config/git/credentials", ".password-store"),
+    *(".local/share/keyrings", "Library/Keychains", ".config/gh", ".config/glab-cli", ".config/hub", ".config/op"),
+    *(".aws", ".azure", ".config/gcloud", ".oci", ".config/doctl", ".s3cfg", ".boto", ".config/rclone"),
+    *(".kube", ".docker/config.json", ".config/containers/auth.json", ".config/helm/registry", ".vault-token"),
+    *(".terraform.d/credentials.tfrc.json", ".terraformrc", ".pulumi/credentials.json", ".config/sops/age"),
+    *(".pgpass", ".my.cnf", ".mylogin.cnf", ".databrickscfg", ".cache/huggingface/token", ".kaggle"),
+    *(".cache/huggingface/stored_tokens", ".claude/.credentials.json", ".claude.json", ".codex/auth.json"),
+    *(".gemini/oauth_creds.json", ".gemini/.env", ".local/share/opencode/auth.json", ".config/github-copilot"),
+    *REGISTRY_FILES,
+)
+"""Files and folders below the home folder."""
+
+DENIED_READS = _rules("Read", (f"~/{path}" for path in CREDENTIAL_STORES))
+
+ASKED_READS = _rules(
+    "Read",
+    (
+        *(".env", ".env.*", "*.env", ".envrc.local", ".dev.vars"),
+        *(
+            f"!{form}"
+            for kind in ("example", "sample", "template", "dist")
+            for form in (f".env*.{kind}", f"{kind}.env")
+        ),
+        *("!.env/", "!.env.*/", "!*.env/"),  # a folder of that name is a Python environment
+    ),
+)
+"""`.env` and its kin, less the templates that projects check in."""
+
+
+# Commands that change what an agent may do.
+
+_OWN_COMMANDS = (
+    *("trust", "--trust", "approvals allow", "approvals deny", "install", "uninstall", "init", "login", "undo"),
+    *("snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
+)
+_HOST_COMMANDS = (f"{host} mcp {verb}" for host in ("claude", "codex", "gemini") for verb in ("add*", "remove"))
+
+ASKED_COMMANDS = tuple(
+    rule
+    for command in (*(f"capgraph {words}" for words in _OWN_COMMANDS), *_HOST_COMMANDS)
+    for shell in ("Bash", "PowerShell")
+    for rule in _rules(shell, [f"{command} *"])
+)
+
+INFORMING_OPTIONS = frozenset({"--help", "--list", "--check"})
+"""With one of these as its only option, such a command changes nothing."""
+
+
+# Files that may not be written without approval. Each name counts at any depth, and a folder with all that it holds.
+
+POLICY_FOLDERS = (
+    *(".claude", ".codex", ".gemini", ".opencode", ".config/opencode", ".cursor"),
+    *(".windsurf", ".codeium", ".zed", ".kiro", ".qwen", ".roo", ".amazonq", ".continue", ".copilot"),
+)
+POLICY_FILES = frozenset(
+    {
+        *("capgraph.toml", "capgraph.snapshot.json", ".mcp.json", ".claude.json"),
+        *("opencode.json", "opencode.jsonc", "claude_desktop_config.json"),
+    }
+)
+"""With `POLICY_FOLDERS`, the configuration of capgraph and of every host. It is protected in every mode."""
+
+PROTECTED_FOLDERS = (
+    *(".git", ".config/git", ".vscode", ".idea", ".husky", ".cargo", ".devcontainer", ".yarn", ".mvn"),
+    *POLICY_FOLDERS,
+)
+PROTECTED_FILES = POLICY_FILES | {
+    *(".gitconfig", ".gitmodules", ".profile", ".envrc", ".ripgreprc"),
+    *(".bashrc", ".bash_profile", ".bash_login", ".bash_aliases", ".bash_logout"),
+    *(".zshrc", ".zprofile", ".zshenv", ".zlogin", ".zlogout"),
+    *(".npmrc", ".yarnrc", ".yarnrc.yml", ".pnp.cjs", ".pnp.loader.mjs", ".pnpmfile.cjs"),
+    *("bunfig.toml", ".bunfig.toml", ".bazelrc", ".bazelversion", ".bazeliskrc"),
+    *(".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml"),
+    *("gradle-wrapper.properties", "maven-wrapper.properties", ".devcontainer.json", "pyrightconfig.json"),
+}
+"""With `PROTECTED_FOLDERS`, all that decides what runs later, outside any sandbox."""
+
+OPEN_FOLDERS = (".claude/worktrees", ".claude/plans", ".claude/memory", ".codex/worktrees", ".cursor/worktrees")
+"""Working space inside a protected folder."""
