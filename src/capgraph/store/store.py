@@ -1,0 +1,76 @@
+"""The store of one project, or of one deployment on Redis."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import ParamSpec, TypeVar
+
+from capgraph.store.approvals import Approvals
+from capgraph.store.backend import Backend, Busy, Table
+from capgraph.store.conversations import Conversations
+from capgraph.store.embedded import Embedded
+from capgraph.store.labels import Labels
+from capgraph.store.quotas import Quotas
+from capgraph.system.folders import project_folder
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Store:
+    """Safe across threads and processes. Every operation may raise `StoreDown`."""
+
+    def __init__(self, root: str, url: str | None = None, prefix: str = "capgraph", lease_seconds: float = 15) -> None:
+        """With a Redis `url`, all who give the same `prefix` share it, and a dead worker's leases last that long."""
+        self.url, self.prefix = url, prefix
+        self._files = Embedded(project_folder(root))
+        self._backend: Backend = self._files
+        if url is not None:
+            from capgraph.store.redis import RedisBackend  # an extra, and slow to import
+
+            self._backend = RedisBackend(url, prefix, lease_seconds)
+        self.approvals = Approvals(self._backend)
+        self.labels = Labels(self._backend)
+        self.quotas = Quotas(self._backend)
+
+    @property
+    def shared(self) -> bool:
+        """Whether other machines may use it too."""
+        return self.url is not None
+
+    def conversations(self, principal: str | None = None) -> Conversations:
+        return Conversations(self._backend, self._files, principal)
+
+    def table(self, name: str, kind: type[T]) -> Table[T]:
+        return Table(self._backend, name, kind)
+
+    async def run(self, operation: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        """Do an operation from async code. Redis may be far away or hung, so there it takes a thread."""
+        if not self.shared:
+            return operation(*arguments, **options)
+        import asyncio  # a one-shot process never needs it
+
+        return await asyncio.to_thread(operation, *arguments, **options)
+
+    def prune(self, before: float) -> list[str]:
+        """Delete the conversations last written before that time, and return their ids.
+
+        One that is open, or that waits for an approval, stays.
+        """
+        backend, pruned = self._backend, []
+        waiting = {approval.conversation for approval in self.approvals.pending()}
+        for owner in backend.owners():
+            for conversation, modified in backend.conversations(owner).items():
+                if modified < before and conversation not in waiting:
+                    with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
+                        if backend.modified(owner, conversation) == modified:
+                            lease.erase()
+                            self.labels.forget(conversation)
+                            self.quotas.forget(conversation)
+                            pruned.append(conversation)
+        return pruned
+
+    def ping(self) -> None:
+        self._backend.ping()
+
+    def close(self) -> None:
+        self._backend.close()
