@@ -83,7 +83,7 @@ def test_an_approval_is_listed_answered_and_taken_once(store, url):
     asked = ask(store, principal="ada")
     assert ask(store) == asked
     assert store.approvals.pending() == [asked]
-    assert store.approvals.take("k") is None
+    assert (store.approvals.take("k"), store.approvals.peek("k"), store.approvals.peek("j")) == (None, asked, None)
     assert len(racing(url, lambda each: each.approvals.answer(asked.id, True, by="bo"), 8)) == 1
     assert store.approvals.pending() == []
     assert store.approvals.take("another") is None

@@ -87,6 +87,11 @@ class Approvals:
         found = self._table.get(id[:_ROW_DIGITS]) if id.isascii() else None
         return found if found and found.id == id else None
 
+    def peek(self, key: str) -> StoredApproval | None:
+        """The approval of `key`, answered or not, which stays where it is."""
+        found = self._table.get(_row_key(key))
+        return found if found and found.key == key else None
+
     def answer(
         self, id: str, allowed: bool, *, by: str | None = None, message: str | None = None, remember: bool = False
     ) -> StoredApproval:
