@@ -5,8 +5,8 @@ import pytest
 
 from capgraph.config.load import load_config
 from capgraph.core.diagnostics import ConfigError
-from capgraph.review.expectations.reading import Standpoint, read_expectations
-from capgraph.review.expectations.trial import try_all
+from capgraph.review.expectations.reader import Scenario, read_expectations
+from capgraph.review.expectations.runner import run_expectations
 from capgraph.session import wire
 from tests.support.components import need
 from tests.support.servers import ServerLog, entry
@@ -18,7 +18,7 @@ async def results(project, text):
     try:
         runtime.start()
         await runtime.ready()
-        return await try_all(runtime, expectations, Standpoint())
+        return await run_expectations(runtime, expectations, Scenario())
     finally:
         await runtime.aclose()
 
@@ -67,7 +67,7 @@ async def test_a_slip_never_passes_for_a_refusal(project, text, said):
     assert (result.passed, result.actual) == (False, None) and said in result.why
 
 
-async def test_each_table_has_its_own_standpoint(project):
+async def test_each_table_has_its_own_scenario(project):
     project.agent("a", mcpServers=[{"own": entry(["x"])}])
     tables = [
         'sees = "Agent"\ndoes_not_see = ["PowerShell", "mcp__own__x", "SendMessage"]\ndeferred = "WebFetch"',

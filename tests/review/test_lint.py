@@ -84,10 +84,10 @@ async def test_an_ask_shadows_an_allow(project):
 
 
 async def test_rules_that_a_wider_one_makes_idle_get_one_note_and_the_wider_one_stays(project):
-    idle = ["Bash(git log *)", "Bash(git log:*)", "Bash(git log -p)"]
-    project.permissions(allow=[*idle, "Bash(git *)"], deny=["Bash(git push --force*)", "Bash(git push -f *)"])
+    needless = ["Bash(git log *)", "Bash(git log:*)", "Bash(git log -p)"]
+    project.permissions(allow=[*needless, "Bash(git *)"], deny=["Bash(git push --force*)", "Bash(git push -f *)"])
     [note] = await findings(project, "note", "warning")
-    assert f"Bash(git *) (line 7) shadows {', '.join(idle)}" in note
+    assert f"Bash(git *) (line 7) shadows {', '.join(needless)}" in note
 
 
 def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):

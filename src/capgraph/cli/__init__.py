@@ -1,5 +1,7 @@
-"""The command line. Start at `main`, which has the table of `commands`.
+"""The command line. `main` has the table of commands, and imports one module of `commands` for each run.
 
-Most commands look through one agent, which the options in `viewpoint` choose. `render` and `output` print. `run` talks
-through `terminal`, or reports through `headless`.
+A command parses its arguments, calls a lower layer and prints; it decides nothing. `options` turns the shared options
+into a configuration and an agent. `output` and `render` print. `run` is interactive through `terminal`, and otherwise
+prints through `headless`. Importing asyncio, rich or prompt_toolkit costs more than most commands do, so the few
+modules that need them are imported by the function that uses them.
 """

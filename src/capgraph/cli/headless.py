@@ -10,7 +10,7 @@ import msgspec
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent
-from capgraph.cli.output import FAILED, decision_json, inert, one_line, print_json, tell
+from capgraph.cli.output import FAILED, decision_json, eprint, one_line, print_json, sanitize
 from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 from capgraph.core.tools import Json
@@ -30,7 +30,7 @@ async def work(actor: Actor, past: Sequence[Entry], prompt: str | None, max_turn
             on_event(agent, event := unshown.popleft())
             if isinstance(event, AgentFinished) and event.agent == agent.id:
                 status = 0 if event.outcome == "done" else FAILED
-                _tell_failure(event)
+                _print_failure(event)
                 on_end(agent, event)
 
     if output == "stream-json":
@@ -46,30 +46,30 @@ async def work(actor: Actor, past: Sequence[Entry], prompt: str | None, max_turn
     return status
 
 
-def _tell_failure(finished: AgentFinished) -> None:
+def _print_failure(finished: AgentFinished) -> None:
     if finished.outcome == "error":
-        tell(f"error: {finished.text}")
+        eprint(f"error: {finished.text}")
     elif finished.outcome == "limit":  # whose text begins with the agent's last words
-        tell(f"error: {finished.text.splitlines()[-1]}")
+        eprint(f"error: {finished.text.splitlines()[-1]}")
 
 
 def _narrate(agent: Agent, event: Event) -> None:
     who = "" if event.agent == agent.id else f"  {event.agent}: "
     match event:
         case CallStarted(call=call):
-            tell(f"{who}→ {call_summary(call)}")
+            eprint(f"{who}→ {call_summary(call)}")
         case CallFinished(call=call, result=result) if result.is_error:
-            tell(f"{who}✗ {one_line(call.name)}: {one_line(result.text[:300])}")
+            eprint(f"{who}✗ {one_line(call.name)}: {one_line(result.text[:300])}")
         case AgentFinished(outcome="error" | "limit", text=text) if who:  # from the background, nothing else shows it
-            tell(f"{who}✗ {one_line(text[-300:])}")
+            eprint(f"{who}✗ {one_line(text[-300:])}")
         case _ if warning := warning_of(event):
-            tell(f"{who}{warning}")
+            eprint(f"{who}{warning}")
 
 
 def _print_text(agent: Agent, finished: AgentFinished) -> None:
     if finished.outcome in ("done", "limit"):
-        print(inert(finished.text) if sys.stdout.isatty() else finished.text, flush=True)
-    tell(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}")
+        print(sanitize(finished.text) if sys.stdout.isatty() else finished.text, flush=True)
+    eprint(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}")
 
 
 def _print_event(agent: Agent, event: Event) -> None:
@@ -96,7 +96,7 @@ def _print_result(agent: Agent, finished: AgentFinished) -> None:
 
 def _warn(agent: Agent, event: Event) -> None:
     if warning := warning_of(event):
-        tell(warning)
+        eprint(warning)
 
 
 OUTPUT_FORMATS: dict[str, tuple[Callable[[Agent, Event], None], Callable[[Agent, AgentFinished], None]]] = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from capgraph.cli.output import USAGE, tell
+from capgraph.cli.output import USAGE, eprint
 from capgraph.cli.project import Project
 from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import CapgraphError, ConfigError, did_you_mean
@@ -52,7 +52,7 @@ _QUOTED = {
 }
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for group in COMMANDS.values() for name in group]
 
@@ -91,17 +91,17 @@ class Commands(click.Group):
                 ctx.fail(f"{error.message.rstrip('.')}. Put text of several words in quotes: capgraph {example}")
             raise
         except ConfigError as error:
-            tell(*error.diagnostics)
+            eprint(*error.diagnostics)
         except CapgraphError as error:
-            tell(f"error: {error}")
+            eprint(f"error: {error}")
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:
-            tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+            eprint(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         sys.exit(USAGE)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.option(
     "-C",
     "root",
@@ -125,5 +125,5 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")  # a stranger's text may not fit the terminal's encoding
+            reconfigure(errors="backslashreplace")  # untrusted text may not fit the terminal's encoding
     capgraph(prog_name="capgraph")

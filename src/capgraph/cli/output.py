@@ -1,4 +1,4 @@
-"""Results go to stdout, and diagnostics to stderr. Text from strangers stays text."""
+"""Results go to stdout, and diagnostics to stderr. Untrusted text never reaches a terminal as control codes."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ _CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff
 _COLOURS = {"allow": 32, "ask": 33, "deny": 31, "error": 31, "warning": 33, "note": 36}
 
 
-def inert(text: object) -> str:
+def sanitize(text: object) -> str:
     """The text with whatever a terminal would obey spelt out: escape sequences, and changes of direction."""
     plain = str(text).replace("\r\n", "\n")
     return plain if plain.isprintable() else re.sub(_CONTROLS, lambda found: ascii(found[0])[1:-1], plain)
 
 
 def one_line(text: object) -> str:
-    return " ".join(inert(text).split())
+    return " ".join(sanitize(text).split())
 
 
 def has_colour(*, stderr: bool = False) -> bool:
@@ -50,7 +50,7 @@ def coloured(word: str, *, stderr: bool = False) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup, so pass `rich.text.Text` for style, and pass strangers' text through `inert`."""
+    """It reads no markup, so pass `rich.text.Text` for style, and pass untrusted text through `sanitize`."""
     from rich.console import Console
 
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
@@ -64,10 +64,10 @@ def console(*, stderr: bool = False) -> Console:
     )
 
 
-def tell(*notes: Diagnostic | str) -> None:
+def eprint(*notes: Diagnostic | str) -> None:
     for note in notes:
         level = f"{coloured(note.level, stderr=True)}: " if isinstance(note, Diagnostic) else ""
-        print(level + inert(note), file=sys.stderr)
+        print(level + sanitize(note), file=sys.stderr)
 
 
 def print_json(value: object, *, indent: bool = True) -> None:
@@ -86,12 +86,12 @@ def print_bytes(line: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def place(source: Source | None) -> str | None:
+def location(source: Source | None) -> str | None:
     return str(source) if source else None
 
 
 def diagnostic_json(found: Diagnostic) -> Json:
-    return {"level": found.level, "source": place(found.source), "message": found.message, "remedy": found.remedy}
+    return {"level": found.level, "source": location(found.source), "message": found.message, "remedy": found.remedy}
 
 
 def decision_json(decision: Decision) -> Json:
@@ -100,7 +100,7 @@ def decision_json(decision: Decision) -> Json:
             "action": reason.action,
             "verdict": reason.verdict,
             "rule": reason.rule.text if reason.rule else None,
-            "source": place(reason.rule.source) if reason.rule else None,
+            "source": location(reason.rule.source) if reason.rule else None,
             "why": reason.why,
         }
         for reason in decision.reasons

@@ -1,4 +1,4 @@
-"""Every agent of a session at once: its servers, its graph, and whom it can start. All of review looks through this.
+"""Every agent of a session at once: its servers, its graph, and whom it can start. Lint, diff and the report use it.
 
 A subagent assembles its tools afresh (R04), so an agent can have done for it what its own list forbids.
 """
@@ -77,7 +77,7 @@ async def inline_pools(runtime: Runtime) -> AsyncIterator[dict[str, "ServerPool"
 
 
 class Reach:
-    """What the servers offered at one moment. It answers for any actor, opened or not, and after they have ended."""
+    """A snapshot of every server's tools, from which any agent's graph can be assembled after the servers stop."""
 
     def __init__(self, runtime: Runtime, pools: Mapping[str, "ServerPool"]) -> None:
         self.runtime = runtime
@@ -91,11 +91,11 @@ class Reach:
 
     @classmethod
     async def of(cls, runtime: Runtime) -> "Reach":
-        """For a runtime whose servers have connected. The agents' own run only for as long as it takes to ask."""
+        """For a runtime whose servers have connected. Inline servers are started, listed and stopped."""
         async with inline_pools(runtime) as pools:
             return cls(runtime, pools)
 
-    def cast(self, agent: str | None = None, role: Role | None = None, mode: Mode | None = None) -> list[Actor]:
+    def agents(self, agent: str | None = None, role: Role | None = None, mode: Mode | None = None) -> list[Actor]:
         """The main thread, the user's agents and the built-in ones, each in the role that the Agent tool would give it.
 
         `role` changes that of `agent`, or without one, of them all.
@@ -108,13 +108,13 @@ class Reach:
         return unavailable(agent, self.catalogue, self.inline.get(agent.name, NO_TOOLS))
 
     def graph(self, actor: Actor) -> ToolGraph:
-        key = tuple(_standing(each) for each in (actor.lineage() if actor.launch.parent else [actor]))
+        key = tuple(_identity(each) for each in (actor.lineage() if actor.launch.parent else [actor]))
         if key not in self._graphs:
             self._graphs[key] = _assembled(actor, self.catalogue, self.inline.get(actor.definition.name, NO_TOOLS))
         return self._graphs[key]
 
     def tools(self, actor: Actor) -> Mapping[str, ToolInfo]:
-        """Those that it sees, loaded or deferred, less any that is always refused."""
+        """The tools that the agent sees, loaded or deferred, except those that are always refused."""
         graph = self.graph(actor)
         if id(graph) not in self._tools:
             self._tools[id(graph)] = _callable(graph)
@@ -133,18 +133,28 @@ class Reach:
                 yield actor.child(agent, "background" if agent.background else "subagent", graph=self.graph(actor))
 
     def delegations(self, actor: Actor) -> list[Delegation]:
-        """Every agent within its reach, nearest first. One that a longer path leaves freer is given again."""
+        """Every agent that `actor` can reach, nearest first. An agent appears once for each role and mode."""
         found: dict[object, Delegation] = {}
         waiting = deque([Delegation((), actor, ())])
         while waiting:
             parent = waiting.popleft()
             for child in self._children(parent.actor):
-                if (standing := _standing(child)) not in found:
+                if (identity := _identity(child)) not in found:
                     own = self.tools(actor)
                     gains = tuple(tool for name, tool in self.tools(child).items() if name not in own)
-                    found[standing] = Delegation((*parent.path, child.definition.name), child, gains)
-                    waiting.append(found[standing])
+                    found[identity] = Delegation((*parent.path, child.definition.name), child, gains)
+                    waiting.append(found[identity])
         return list(found.values())
+
+
+def availability(actor: Actor) -> dict[str, str | None]:
+    """Why each agent type is unavailable, or None. Only this agent's inline servers are running."""
+    runtime = actor.runtime
+    running = None if actor.role == "fork" else actor.definition
+    return {
+        name: unavailable(definition, runtime.catalogue, actor.own if definition is running else None)
+        for name, definition in runtime.definitions.items()
+    }
 
 
 def judge(actor: Actor, tool: ToolInfo, *actions: Action) -> Decision:
@@ -163,6 +173,6 @@ def _callable(graph: ToolGraph) -> dict[str, ToolInfo]:
     return {node.name: node.tool for node in graph.nodes if node.tool and node.state != "removed" and not node.refused}
 
 
-def _standing(actor: Actor) -> tuple[object, ...]:
+def _identity(actor: Actor) -> tuple[object, ...]:
     launch = actor.launch  # the plain main thread has no source, and so differs from an agent that is named main
     return actor.definition.name, actor.definition.source, launch.role, launch.mode, launch.read_only

@@ -1,4 +1,4 @@
-"""Taking a snapshot: ask every server for its tools, and set the answers against the last record."""
+"""Taking a snapshot: ask every server for its tools, and compare the answers with the last record."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing

@@ -7,9 +7,9 @@ import click
 
 from capgraph.agents import calls
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, decision_json, inert, print_json, tell
+from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
+from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, decision_json, eprint, print_json, sanitize
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, servers_of, with_viewpoint
 from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import Approval, ApprovalRequest
@@ -21,48 +21,48 @@ from capgraph.executor.executor import Outcome
 @click.argument("tool")
 @click.argument("input", default="")
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, tool: str, input: str, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, tool: str, input: str, as_json: bool) -> None:
     """Authorise one call and run it. INPUT is a JSON object, or plain text for the tool's main field.
 
     Exits 1 if it is refused or fails, and 3 if it needs an approval that nobody is there to give.
     """
-    outcome = run_async(_call(view, tool, tool_input(input)))
+    outcome = run_async(_call(options, tool, tool_input(input)))
     result = outcome.result
     if as_json:
         print_json(_as_json(outcome))
     else:
         text = "\n".join(map(_as_text, result.content))
-        print(inert(text) if sys.stdout.isatty() else text)
+        print(sanitize(text) if sys.stdout.isatty() else text)
     if outcome.unanswered:
-        tell("To be asked, run this in a terminal. `--allow RULE` adds a rule for one run.")
+        eprint("To be asked, run this in a terminal. `--allow RULE` adds a rule for one run.")
         sys.exit(WOULD_ASK)
     sys.exit(FAILED if result.is_error else 0)
 
 
-async def _call(view: Viewpoint, tool: str, given: Json | str) -> Outcome:
-    runtime, person = view.runtime(), _Person(tool)
-    if can_draw(stderr=True) and not view.headless:
-        runtime.approver, runtime.elicitor = person.approve, person.elicit
+async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
+    runtime, prompter = options.runtime(), _Prompter(tool)
+    if can_draw(stderr=True) and not options.headless:
+        runtime.approver, runtime.elicitor = prompter.approve, prompter.elicit
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
-    async with view.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
+    async with options.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
         await actor.require_servers()
         tool = actor.graph.wire_name(tool)
         node = actor.graph.explain(tool)
         if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):  # the result never says why
             remedy = node.trail[-1].remedy
-            tell(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
-        actor.listeners.append(person.hear)
+            eprint(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
+        actor.listeners.append(prompter.show_progress)
         outcome = await calls.call(actor, tool, given)
         if await actor.inbox.wait(actor.tasks.busy):
-            actor.inbox.deliver(tell)
+            actor.inbox.deliver(eprint)
         if actor.tasks.running:
-            tell("A background command cannot outlive `call`, so it is stopped. Leave out run_in_background.")
+            eprint("A background command cannot outlive `call`, so it is stopped. Leave out run_in_background.")
         return outcome
 
 
-class _Person:
-    """Whoever is at the terminal. It is taken only for a question, and its libraries are imported only then."""
+class _Prompter:
+    """Asks the user at the terminal. Most calls ask nothing, so the terminal libraries are imported on first use."""
 
     def __init__(self, tool: str) -> None:
         self._tool = tool
@@ -82,9 +82,9 @@ class _Person:
         async with self._asking, (screen := Screen(stderr=True)).opened():
             return await Forms(screen, lambda: self._tool).elicit(params)
 
-    def hear(self, event: Event) -> None:
+    def show_progress(self, event: Event) -> None:
         if isinstance(event, CallProgress) and event.message and sys.stderr.isatty() and not self._asking.locked():
-            tell(event.message)
+            eprint(event.message)
 
 
 def _as_json(outcome: Outcome) -> Json:

@@ -11,8 +11,8 @@ from msgspec import Struct
 from capgraph.agents import calls
 from capgraph.agents.actor import Actor
 from capgraph.cli.inputs import read_lines, tool_input
-from capgraph.cli.output import STATUS_OF, coloured, decision_json, inert, one_line, print_json
-from capgraph.cli.viewpoint import Viewpoint, json_option, servers_of, with_viewpoint
+from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
+from capgraph.cli.output import STATUS_OF, coloured, decision_json, one_line, print_json, sanitize
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
 
@@ -27,19 +27,21 @@ class ProposedCall(Struct, frozen=True):
 @click.argument("input", default="")
 @click.option("--batch", metavar="FILE", help='Judge lines of {"tool", "input"}; - is stdin. One JSON line each.')
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, tool: str | None, input: str, batch: str | None, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, tool: str | None, input: str, batch: str | None, as_json: bool) -> None:
     """Say whether a call may happen, part by part. INPUT is a JSON object, or plain text for the tool's main field.
 
     Nothing runs. Exits 0 for allow, 1 for deny and 3 for ask.
     """
     if batch is not None and tool is None:
-        for decision in _judge(view, read_lines(batch, ProposedCall, '{"tool": "Bash", "input": "ls"}'), lenient=True):
+        for decision in _judge(
+            options, read_lines(batch, ProposedCall, '{"tool": "Bash", "input": "ls"}'), lenient=True
+        ):
             print_json(decision_json(decision), indent=False)
         return
     if tool is None or batch is not None:
         raise click.UsageError("Give either TOOL and INPUT, or --batch FILE.")
-    [decision] = _judge(view, [ProposedCall(tool, tool_input(input))])
+    [decision] = _judge(options, [ProposedCall(tool, tool_input(input))])
     if as_json:
         print_json(decision_json(decision))
     else:
@@ -47,8 +49,8 @@ def command(view: Viewpoint, tool: str | None, input: str, batch: str | None, as
     sys.exit(STATUS_OF[decision.verdict])
 
 
-def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
-    runtime = view.runtime()
+def _judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
+    runtime = options.runtime()
 
     def verdict(actor: Actor, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
@@ -60,7 +62,7 @@ def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool 
             return Decision("deny", (Reason(question.tool, "deny", str(error)),))
 
     async def with_servers(names: set[str]) -> list[Decision]:
-        async with view.opened(runtime, only=names) as actor:
+        async with options.opened(runtime, only=names) as actor:
             return [verdict(actor, question) for question in questions]
 
     if any(question.tool.startswith("mcp__") for question in questions):
@@ -68,8 +70,8 @@ def _judge(view: Viewpoint, questions: Sequence[ProposedCall], *, lenient: bool 
 
         return run_async(with_servers(servers_of(runtime, (question.tool for question in questions))))
     runtime.config = msgspec.structs.replace(runtime.config, servers=())  # no server bears on a built-in's verdict
-    view.tell_relevant(runtime.diagnostics, servers=())
-    actor = view.actor(runtime)
+    options.print_relevant(runtime.diagnostics, servers=())
+    actor = options.actor(runtime)
     return [verdict(actor, question) for question in questions]
 
 
@@ -78,4 +80,4 @@ def _print(decision: Decision) -> None:
     for reason in decision.reasons:
         source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""
         print(f"  {coloured(reason.verdict.ljust(5))}  {one_line(reason.action)}")
-        print(f"         {inert(reason.why + source)}")
+        print(f"         {sanitize(reason.why + source)}")

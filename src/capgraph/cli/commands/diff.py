@@ -5,10 +5,10 @@ import sys
 import click
 from msgspec.structs import asdict
 
-from capgraph.cli.output import FAILED, diagnostic_json, has_colour, place, print_json, tell
+from capgraph.cli.options import json_option
+from capgraph.cli.output import FAILED, diagnostic_json, eprint, has_colour, location, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import json_option
 from capgraph.core.tools import Json
 from capgraph.review.diff.changes import Diff, Effect
 from capgraph.review.diff.compare import diff
@@ -35,7 +35,7 @@ def command(project: Project, ref: str, form: str | None, fail_on: str | None, a
     if as_json or form == "json":
         print_json(_as_json(found))
     else:
-        tell(*found.diagnostics)
+        eprint(*found.diagnostics)
         print(as_markdown(found) if form == "markdown" else as_text(found, _painted))
     if (fail_on == "widen" and found.widens) or (fail_on == "change" and found.effects):
         sys.exit(FAILED)
@@ -54,7 +54,7 @@ def _as_json(found: Diff) -> Json:
             {"agent": change.agent, "tool": change.tool, "before": change.before, "after": change.after}
             for change in found.tools
         ],
-        "settings": [asdict(change) | {"source": place(change.source)} for change in found.settings],
+        "settings": [asdict(change) | {"source": location(change.source)} for change in found.settings],
         "tokens": found.costs,
         "diagnostics": [diagnostic_json(diagnostic) for diagnostic in found.diagnostics],
     }

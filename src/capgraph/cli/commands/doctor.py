@@ -14,9 +14,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from capgraph.cli.output import FAILED, display, inert, print_json
+from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
@@ -38,16 +38,16 @@ class Finding(Struct, frozen=True):
 
 @click.command()
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, as_json: bool) -> None:
     """Read the configuration, start each server, and try to break each of the sandbox's guarantees.
 
     Exits 1 if something that the configuration asks for does not work.
     """
-    config = view.config(sound=False)
+    config = options.config(sound=False)
     findings = [*_configuration(config)]
     if all(finding.level != "error" for finding in findings):  # nothing is started on a broken policy
-        findings += run_async(_servers(view, config))
+        findings += run_async(_servers(options, config))
     findings += [*_sandbox(config), *_model(config), *_machine(config)]
     if as_json:
         print_json({"findings": findings})
@@ -63,12 +63,12 @@ def _configuration(config: Config) -> Iterator[Finding]:
         "config", "ok", f"{rules}, {counted(len(config.agents), 'agent')}, {counted(len(config.hooks), 'hook')}"
     )
     for found in config.diagnostics:
-        place = f"{found.source}: " if found.source else ""
-        yield Finding("config", found.level, place + found.message, found.remedy)
+        where = f"{found.source}: " if found.source else ""
+        yield Finding("config", found.level, where + found.message, found.remedy)
 
 
-async def _servers(view: Viewpoint, config: Config) -> list[Finding]:
-    async with view.opened(view.runtime(config), quiet=True) as actor:
+async def _servers(options: Options, config: Config) -> list[Finding]:
+    async with options.opened(options.runtime(config), quiet=True) as actor:
         pool, graph = actor.runtime.pool, actor.graph
         offered = Counter(node.tool.server for node in graph.nodes if node.tool)
         findings = []
@@ -136,10 +136,10 @@ def _page(findings: list[Finding]) -> Iterator[RenderableType]:
         table.add_column(overflow="fold")
         for finding in group:
             mark, colour = _MARKS[finding.level]
-            text = Text(inert(finding.message))
+            text = Text(sanitize(finding.message))
             table.add_row(
                 Text(f"  {mark}", colour),
-                text.append(f"\n→ {inert(finding.remedy)}", "dim") if finding.remedy else text,
+                text.append(f"\n→ {sanitize(finding.remedy)}", "dim") if finding.remedy else text,
             )
         yield Text(area, "bold")
         yield table

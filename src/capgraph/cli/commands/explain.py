@@ -4,11 +4,11 @@ import sys
 
 import click
 
+from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.render.graph_json import node_json
 from capgraph.cli.render.graph_text import explanation
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus
 
@@ -16,15 +16,15 @@ from capgraph.core.tools import ServerStatus
 @click.command()
 @click.argument("tool")
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, tool: str, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, tool: str, as_json: bool) -> None:
     """Follow one tool through the stages, with the rule, the file and line, and the remedy.
 
     Exits 1 only for a name that no tool and no server accounts for.
     """
 
     async def look() -> ToolGraph:
-        async with view.opened() as actor:
+        async with options.opened() as actor:
             return actor.graph
 
     graph = run_async(look())

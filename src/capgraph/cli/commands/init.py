@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from capgraph.cli.output import tell
+from capgraph.cli.output import eprint
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Config
 from capgraph.config.scopes import PROJECT_FILE
@@ -35,7 +35,7 @@ def command(project: Project, accept_weaker: bool) -> None:
     print("  capgraph trust    approve what it allows")
     print("  capgraph show     see what the model would see")
     if warning := _sandbox_warning(report, accept_weaker):
-        tell(warning)
+        eprint(warning)
 
 
 def _sandbox_warning(report: Report, accepted: bool) -> Diagnostic | None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import click
 from msgspec.structs import replace
 
+from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, one_line, print_json
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.core.text import counted
@@ -19,13 +19,13 @@ from capgraph.review.reach import Reach
 
 @click.command()
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, as_json: bool) -> None:
     """Find faults in the rules, agents and settings, those that wait for trust included.
 
     Exits 1 for an error or a warning. Notes alone do not fail it.
     """
-    findings = run_async(_findings(view))
+    findings = run_async(_findings(options))
     if as_json:
         print_json({"diagnostics": [diagnostic_json(found) for found in findings]})
     else:
@@ -33,19 +33,19 @@ def command(view: Viewpoint, as_json: bool) -> None:
     sys.exit(FAILED if any(found.level != "note" for found in findings) else 0)
 
 
-async def _findings(view: Viewpoint) -> list[Diagnostic]:
-    config = view.config(sound=False)
-    written = view.as_written(config)
-    runtime = view.runtime(config if _may_start_servers(config) else _without_servers(config))
+async def _findings(options: Options) -> list[Diagnostic]:
+    config = options.config(sound=False)
+    written = options.as_written(config)
+    runtime = options.runtime(config if _may_start_servers(config) else _without_servers(config))
     try:
-        async with view.connected(runtime):
+        async with options.connected(runtime):
             return lint(await Reach.of(runtime), written)
     except ConfigError as error:  # offline, with a snapshot that cannot be read
-        return [*error.diagnostics, *lint(await Reach.of(view.runtime(_without_servers(config))), written)]
+        return [*error.diagnostics, *lint(await Reach.of(options.runtime(_without_servers(config))), written)]
 
 
 def _may_start_servers(config: Config) -> bool:
-    """A broken file of the user's or an administrator's may be the one that forbids a server."""
+    """Start no server while a user or managed file is broken, since that file might forbid the server."""
     return all(
         found.source and found.source.scope == "project" for found in config.diagnostics if found.level == "error"
     )
@@ -58,8 +58,8 @@ def _without_servers(config: Config) -> Config:
 
 def _print(findings: Sequence[Diagnostic]) -> None:
     for found in findings:
-        place = f"{one_line(found.source)}: " if found.source else ""
-        print(f"{place}{coloured(found.level)}: {one_line(found.message)}")
+        where = f"{one_line(found.source)}: " if found.source else ""
+        print(f"{where}{coloured(found.level)}: {one_line(found.message)}")
         if found.remedy:
             print(f"    {one_line(found.remedy)}")
     counts = Counter(found.level for found in findings)

@@ -4,11 +4,12 @@ import webbrowser
 
 import click
 
-from capgraph.cli.output import inert, tell
+from capgraph.cli.output import eprint, sanitize
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.mcp.oauth import login
 from capgraph.session import configure
 
 
@@ -19,8 +20,6 @@ from capgraph.session import configure
 @pass_project
 def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[str, ...]) -> None:
     """Sign in to a remote MCP server with OAuth. The tokens are kept private to you, and are refreshed."""
-    from capgraph.mcp.oauth import login
-
     config = configure(project.root, Overrides(mcp_files=mcp_files), trust=project.trust)
     inline = (own for agent in config.agents.values() for own in agent.inline_servers)
     known = {each.name: each for each in (*inline, *config.servers)}
@@ -30,9 +29,9 @@ def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[st
         raise CapgraphError(f"There is no server {server!r}. {advice}.")
 
     def open_url(url: str) -> None:
-        tell(f"To sign in, open: {url}")
+        eprint(f"To sign in, open: {url}")
         if not no_browser:
             webbrowser.open(url)
 
     run_async(login(known[server], open_url=open_url))
-    print(f"Signed in to {inert(server)}.")
+    print(f"Signed in to {sanitize(server)}.")

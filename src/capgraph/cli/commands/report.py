@@ -4,9 +4,9 @@ import os
 
 import click
 
-from capgraph.cli.output import print_bytes, tell
+from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.output import eprint, print_bytes
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json
@@ -21,27 +21,27 @@ from capgraph.system.files import write_atomic
 @click.option(
     "-o", "--output", required=True, type=click.Path(dir_okay=False, allow_dash=True), help="The file, or - for stdout."
 )
-@with_viewpoint
-def command(view: Viewpoint, output: str) -> None:
+@with_agent_options
+def command(options: Options, output: str) -> None:
     """Write every agent's tools, their trails and cost, delegation and lint findings as one HTML page.
 
     The page needs no other file and makes no network request. --agent picks the agent that it opens on.
     """
-    data = run_async(_gather(view))
+    data = run_async(_gather(options))
     if output == "-":
         print_bytes(page(data))
     else:
         _write(output, page(data))
         sizes = (counted(len(data[f"{noun}s"]), noun) for noun in ("agent", "tool", "finding"))
-        tell(f"Wrote {output}: {', '.join(sizes)}.")
+        eprint(f"Wrote {output}: {', '.join(sizes)}.")
 
 
-async def _gather(view: Viewpoint) -> Json:
-    async with view.connected() as runtime:
+async def _gather(options: Options) -> Json:
+    async with options.connected() as runtime:
         reach = await Reach.of(runtime)
-    tell(*reach.diagnostics)
-    findings = lint(reach, view.as_written(runtime.config))
-    return content(reach.cast(view.agent, view.role, view.mode), reach, findings, chosen=view.agent)
+    eprint(*reach.diagnostics)
+    findings = lint(reach, options.as_written(runtime.config))
+    return content(reach.agents(options.agent, options.role, options.mode), reach, findings, chosen=options.agent)
 
 
 def _write(path: str, html: bytes) -> None:

@@ -2,9 +2,9 @@
 
 import click
 
+from capgraph.cli.options import Options, with_agent_options
 from capgraph.cli.output import print_bytes
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Format
 from capgraph.wire.abilities import FORMATS
@@ -14,14 +14,14 @@ from capgraph.wire.projection import tools_json
 @click.command()
 @click.option("--format", type=click.Choice(tuple(FORMATS.values())), help="Default: the configured provider's.")
 @click.option("--load", metavar="TOOL", multiple=True, help="As if ToolSearch had found this tool.")
-@with_viewpoint
-def command(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> None:
+@with_agent_options
+def command(options: Options, format: Format | None, load: tuple[str, ...]) -> None:
     """Print the tools[] array of a request: exactly the bytes that are sent."""
-    print_bytes(run_async(_tools(view, format, load)))
+    print_bytes(run_async(_tools(options, format, load)))
 
 
-async def _tools(view: Viewpoint, format: Format | None, load: tuple[str, ...]) -> bytes:
-    async with view.opened() as actor:
+async def _tools(options: Options, format: Format | None, load: tuple[str, ...]) -> bytes:
+    async with options.opened() as actor:
         source = actor.parent if actor.role == "fork" and actor.parent else actor
         source.model = source.tree.models.named(source.model.id, format=format)
         load = tuple(map(source.graph.wire_name, load))

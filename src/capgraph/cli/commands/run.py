@@ -14,10 +14,10 @@ from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.headless import OUTPUT_FORMATS, work
-from capgraph.cli.output import can_draw, tell
+from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
-from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.wire.abilities import FORMATS
 from capgraph.wire.thread import Entry
 
@@ -25,18 +25,18 @@ from capgraph.wire.thread import Entry
 class Start(Struct, frozen=True):
     """How the conversation begins."""
 
-    view: Viewpoint
+    options: Options
     resume: str | None
     max_turns: int | None
 
     def main_thread(self, runtime: Runtime) -> tuple[Actor, Sequence[Entry]]:
         """The agent and its past. Raises `CapgraphError` when there is no model to run it on."""
-        view = self.view
+        options = self.options
         if self.resume:
-            actor, past = starting.resume(runtime, self.resume, name=view.agent, mode=view.mode)
+            actor, past = starting.resume(runtime, self.resume, name=options.agent, mode=options.mode)
         else:
-            actor, past = view.actor(runtime), None
-        actor.model = actor.tree.models.to_run(view.model or actor.model.id, actor.definition.model)
+            actor, past = options.actor(runtime), None
+        actor.model = actor.tree.models.to_run(options.model or actor.model.id, actor.definition.model)
         return actor, past.entries if past else ()
 
 
@@ -47,9 +47,9 @@ class Start(Struct, frozen=True):
 @click.option("--max-turns", type=click.IntRange(min=1), help="Stop after this many requests to the model.")
 @click.option("--resume", metavar="ID", help="Go on with a stored conversation; `last` is the latest.")
 @click.option("--output-format", type=click.Choice(tuple(OUTPUT_FORMATS)), default="text", help="For a headless run.")
-@with_viewpoint
+@with_agent_options
 def command(
-    view: Viewpoint,
+    options: Options,
     prompt: str | None,
     provider: str | None,
     base_url: str | None,
@@ -62,18 +62,18 @@ def command(
     With a PROMPT nobody is asked anything: a call that needs approval is refused. Without a terminal, the prompt is
     read from stdin. Exits 0 when the agent finishes, whatever it was refused on the way.
     """
-    attended = prompt is None and sys.stdin.isatty() and not view.headless
+    attended = prompt is None and sys.stdin.isatty() and not options.headless
     if prompt == "-" or (prompt is None and not attended):
         prompt = sys.stdin.buffer.read().decode(errors="replace")
     prompt = prompt and prompt.strip()
     if not attended and not prompt and not resume:
         raise click.UsageError("Give a PROMPT, or run in a terminal to talk with the agent.")
 
-    view = replace(view, role="main", headless=not attended)
-    config = view.config()
+    options = replace(options, role="main", headless=not attended)
+    config = options.config()
     given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
-    runtime = view.runtime(replace(config, model=replace(config.model, **given)))
-    start = Start(view, resume, max_turns)
+    runtime = options.runtime(replace(config, model=replace(config.model, **given)))
+    start = Start(options, resume, max_turns)
     sys.exit(run_async(_interactive(runtime, start) if attended else _headless(runtime, start, prompt, output_format)))
 
 
@@ -90,7 +90,7 @@ async def _interactive(runtime: Runtime, start: Start) -> int:
         finally:
             if actor.transcript:
                 with suppress(OSError):  # the terminal may be gone
-                    tell("", usage_summary(actor.usage), f"To go on: {_resuming(actor.tree.id)}")
+                    eprint("", usage_summary(actor.usage), f"To go on: {_resuming(actor.tree.id)}")
     return 0
 
 
@@ -106,5 +106,5 @@ async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_f
         actor, past = start.main_thread(runtime)
         await connect(runtime)
         await actor.open()
-        tell(*actor.diagnostics)
+        eprint(*actor.diagnostics)
         return await work(actor, past, prompt, start.max_turns, output_format)

@@ -11,9 +11,9 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from capgraph.cli.inputs import read_lines
-from capgraph.cli.output import console, one_line, print_json, tell
+from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.output import console, eprint, one_line, print_json
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings, ServerConfig
@@ -27,11 +27,11 @@ _SUMMARY = 72
 _TOOL_EXAMPLE = '{"server": "git", "name": "git_log", "description": "...", "inputSchema": {}}'
 
 
-class Query(Struct, frozen=True):
+class BatchQuery(Struct, frozen=True):
     query: str
 
 
-class Listed(Struct, frozen=True):
+class CatalogRow(Struct, frozen=True):
     name: Annotated[str, Meta(min_length=1)]
     server: str | None = None
     description: str | None = None
@@ -45,9 +45,9 @@ class Listed(Struct, frozen=True):
 @click.option("--batch", metavar="FILE", help='Answer lines of {"query"}; - is stdin. One JSON line each.')
 @click.option("--semantic", is_flag=True, help="Rank by meaning too, and wait until that index is built.")
 @json_option
-@with_viewpoint
+@with_agent_options
 def command(
-    view: Viewpoint,
+    options: Options,
     words: tuple[str, ...],
     limit: int,
     catalog: str | None,
@@ -63,13 +63,13 @@ def command(
         raise click.UsageError("Give either QUERY or --batch FILE.")
     if catalog == batch == "-":
         raise click.UsageError("Only one of --catalog and --batch can read stdin.")
-    questions = read_lines(batch, Query, '{"query": "send a message"}') if batch is not None else None
+    questions = read_lines(batch, BatchQuery, '{"query": "send a message"}') if batch is not None else None
 
     async def answer() -> None:
-        graph, settings = await _searched(view, catalog)
+        graph, settings = await _searched(options, catalog)
         async with aclosing(ToolSearch(replace(settings, semantic=semantic or settings.semantic))) as search:
             await _wait_for(search, graph, required=semantic)
-            for question in questions if questions is not None else [Query(" ".join(words))]:
+            for question in questions if questions is not None else [BatchQuery(" ".join(words))]:
                 found = await search.find(graph, question.query, limit)
                 if as_json or batch:
                     print_json({"results": [_result(tool) for tool in found]}, indent=not batch)
@@ -79,28 +79,30 @@ def command(
     run_async(answer())
 
 
-async def _searched(view: Viewpoint, catalog: str | None) -> tuple[ToolGraph, SearchSettings]:
+async def _searched(options: Options, catalog: str | None) -> tuple[ToolGraph, SearchSettings]:
     if catalog is not None:
-        if view != Viewpoint(view.project):
-            tell(Diagnostic("note", "--catalog is searched whole: no agent, rule or mode applies to it"))
-        return ToolGraph(deferrable=_read_catalog(catalog)), view.config(sound=False).search
-    async with view.opened() as actor:
+        if options != Options(options.project):
+            eprint(Diagnostic("note", "--catalog is searched whole: no agent, rule or mode applies to it"))
+        return ToolGraph(deferrable=_read_catalog(catalog)), options.config(sound=False).search
+    async with options.opened() as actor:
         if not actor.graph.deferrable:
-            tell(Diagnostic("note", "this agent has no deferred tools to find", remedy="`capgraph show` says why"))
+            eprint(Diagnostic("note", "this agent has no deferred tools to find", remedy="`capgraph show` says why"))
         return actor.graph, actor.runtime.environment.search
 
 
 def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
     """The tools of a file, under the names that they would have in a session."""
-    rows = read_lines(file, Listed, _TOOL_EXAMPLE)
+    rows = read_lines(file, CatalogRow, _TOOL_EXAMPLE)
     if not rows:
-        tell(Diagnostic("warning", f"{file} has no tools", remedy=f"each line should look like {_TOOL_EXAMPLE}"))
+        eprint(Diagnostic("warning", f"{file} has no tools", remedy=f"each line should look like {_TOOL_EXAMPLE}"))
     if len(rows) > _MAX_TOOLS:
         raise CapgraphError(f"{file} has {len(rows):,} tools, and the limit is {_MAX_TOOLS:,}. Split it.")
-    servers: dict[str, dict[str, Listed]] = defaultdict(dict)
+    servers: dict[str, dict[str, CatalogRow]] = defaultdict(dict)
     for row in rows:
         if servers[row.server or ""].setdefault(row.name, row) != row:
-            tell(Diagnostic("warning", f"{file} defines {row.name} twice for one server; the first definition counts"))
+            eprint(
+                Diagnostic("warning", f"{file} defines {row.name} twice for one server; the first definition counts")
+            )
 
     configs = [ServerConfig(name=server, prefix=bool(server)) for server in servers]
     names = WireNames(configs, taken=())
@@ -114,7 +116,7 @@ def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
 
 
 async def _wait_for(search: ToolSearch, graph: ToolGraph, *, required: bool) -> None:
-    """Where only the settings ask for the model, its failure leaves the lexical results, as it would for an agent."""
+    """Wait for the semantic index. Unless it is `required`, a failure falls back to lexical search, as for an agent."""
     status = f"indexing {len(graph.deferrable):,} tools"
     try:
         with console(stderr=True).status(status) if sys.stderr.isatty() else nullcontext():
@@ -122,7 +124,7 @@ async def _wait_for(search: ToolSearch, graph: ToolGraph, *, required: bool) -> 
     except CapgraphError as error:
         if required or isinstance(error, MissingExtra):
             raise
-        tell(Diagnostic("warning", f"{error} These results match words only."))
+        eprint(Diagnostic("warning", f"{error} These results match words only."))
 
 
 def _result(tool: ToolInfo) -> Json:
@@ -131,7 +133,7 @@ def _result(tool: ToolInfo) -> Json:
 
 def _print(found: Sequence[ToolInfo], graph: ToolGraph) -> None:
     if not found:
-        tell(f"No match among {len(graph.deferrable):,} deferred tools.")
+        eprint(f"No match among {len(graph.deferrable):,} deferred tools.")
     width = max((len(tool.name) for tool in found), default=0)
     for tool in found:
         print(f"{tool.name:{width}}  {_summary(tool)}".rstrip())

@@ -6,9 +6,9 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
-from capgraph.cli.output import tell
+from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.output import eprint
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, with_viewpoint
 from capgraph.config.load import Config
 from capgraph.core.settings import SearchSettings
 from capgraph.gateway.access import Address
@@ -22,22 +22,24 @@ from capgraph.mcp.nesting import started_us
 @click.option("--builtins", is_flag=True, help="Offer Bash, Read, Edit and the other built-in tools too.")
 @click.option("--dispatch", is_flag=True, help="Keep the tool list fixed: call found tools only through CallTool.")
 @click.option("--otel", is_flag=True, help="Export calls and decisions as OpenTelemetry spans.")
-@with_viewpoint
-def command(view: Viewpoint, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
+@with_agent_options
+def command(options: Options, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
     """Be one MCP server in front of all the configured ones, showing one agent's tools and authorising each call.
 
     The agent is always a main thread. Edits to the configuration apply without a restart.
     """
-    if view.role not in (None, "main"):
+    if options.role not in (None, "main"):
         raise click.UsageError("serve is always the main thread. Leave out --as.")
     address = None if http is None else Address.parse(http)
-    view, config = replace(view, headless=True), view.config()
-    if _is_its_own_server(config, view.agent):
-        _serve_nothing(view)
+    options, config = replace(options, headless=True), options.config()
+    if _is_its_own_server(config, options.agent):
+        _serve_nothing(options)
         return
-    runtime = view.runtime(config, builtins=builtins)
-    reload = partial(view.config, sound=False)
-    gateway = Gateway(runtime, reload, tell, agent=view.agent, mode=view.mode, address=address, dispatch=dispatch)
+    runtime = options.runtime(config, builtins=builtins)
+    reload = partial(options.config, sound=False)
+    gateway = Gateway(
+        runtime, reload, eprint, agent=options.agent, mode=options.mode, address=address, dispatch=dispatch
+    )
     with ExitStack() as stack:
         if otel or gateway.settings.otel:
             from capgraph.cli.tracing import continuing, exporting
@@ -57,7 +59,7 @@ def _is_its_own_server(config: Config, agent: str | None) -> bool:
     return any(map(started_us, (*config.servers, *inline)))
 
 
-def _serve_nothing(view: Viewpoint) -> None:
-    """The capgraph that started this one has all its servers already."""
-    blank = replace(Config.empty(view.project.root), search=SearchSettings(mode="off"))
-    run_async(serve_stdio(Gateway(view.runtime(blank, builtins=False), lambda: blank, tell)))
+def _serve_nothing(options: Options) -> None:
+    """Serve no tools: the parent capgraph already has these servers, and starting them again would recurse."""
+    blank = replace(Config.empty(options.project.root), search=SearchSettings(mode="off"))
+    run_async(serve_stdio(Gateway(options.runtime(blank, builtins=False), lambda: blank, eprint)))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import click
 
-from capgraph.cli.output import FAILED, diagnostic_json, one_line, print_json, tell
+from capgraph.cli.options import json_option
+from capgraph.cli.output import FAILED, diagnostic_json, eprint, one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import json_option
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
@@ -50,7 +50,7 @@ def command(
     if as_json:
         print_json({"written": written, "drift": recording.drift, "diagnostics": [*map(diagnostic_json, diagnostics)]})
     else:
-        tell(*diagnostics)
+        eprint(*diagnostics)
         for drift in recording.drift:
             print(one_line(_describe(drift)))
         if written:

@@ -8,12 +8,12 @@ import click
 import msgspec
 
 from capgraph.agents.runtime import Runtime
-from capgraph.cli.output import FAILED, one_line, print_json, tell
+from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.output import FAILED, eprint, one_line, print_json
 from capgraph.cli.running import run_async
-from capgraph.cli.viewpoint import Viewpoint, json_option, with_viewpoint
 from capgraph.core.tools import Json
-from capgraph.review.expectations.reading import DEFAULT_FILE, Expectation, Standpoint, read_expectations
-from capgraph.review.expectations.trial import Result, try_all
+from capgraph.review.expectations.reader import DEFAULT_FILE, Expectation, Scenario, read_expectations
+from capgraph.review.expectations.runner import Result, run_expectations
 
 _CLAIMS = {"sees": "to see {}", "does_not_see": "not to see {}", "loaded": "{} loaded", "deferred": "{} deferred"}
 
@@ -21,15 +21,15 @@ _CLAIMS = {"sees": "to see {}", "does_not_see": "not to see {}", "loaded": "{} l
 @click.command()
 @click.argument("file", required=False)
 @json_option
-@with_viewpoint
-def command(view: Viewpoint, file: str | None, as_json: bool) -> None:
+@with_agent_options
+def command(options: Options, file: str | None, as_json: bool) -> None:
     """Check the expectations in FILE (default: capgraph.test.toml): who sees what, and which call gets what verdict.
 
     No model is asked and no call runs. Exits 1 if one does not hold, and 2 if the file cannot be read.
     """
-    runtime = view.runtime()
-    expectations = read_expectations(_path(view.project.root, file), runtime.config.workspace)
-    results = run_async(_results(view, runtime, expectations))
+    runtime = options.runtime()
+    expectations = read_expectations(_path(options.project.root, file), runtime.config.workspace)
+    results = run_async(_results(options, runtime, expectations))
     failures = [result for result in results if not result.passed]
     passed = len(results) - len(failures)
     if as_json:
@@ -45,14 +45,14 @@ def _path(root: str, given: str | None) -> str:
     return given if given and not os.path.lexists(inside) else inside
 
 
-async def _results(view: Viewpoint, runtime: Runtime, expectations: Sequence[Expectation]) -> list[Result]:
-    async with view.connected(runtime):
-        tell(*runtime.diagnostics)
-        return await try_all(runtime, expectations, Standpoint(view.agent, view.role, view.mode))
+async def _results(options: Options, runtime: Runtime, expectations: Sequence[Expectation]) -> list[Result]:
+    async with options.connected(runtime):
+        eprint(*runtime.diagnostics)
+        return await run_expectations(runtime, expectations, Scenario(options.agent, options.role, options.mode))
 
 
 def _failure(result: Result) -> str:
-    wanted, at = result.expectation, result.expectation.standpoint
+    wanted, at = result.expectation, result.expectation.scenario
     who = ", ".join(filter(None, (at.agent, at.role and f"as {at.role}", at.mode and f"{at.mode} mode", at.platform)))
     heading = ": ".join(filter(None, (str(wanted.source), wanted.title))) + (f" [{who}]" if who else "")
     if wanted.input is None:
@@ -74,7 +74,7 @@ def _json(result: Result) -> Json:
         "passed": result.passed,
         "source": str(wanted.source),
         "name": wanted.title,
-        "agent": wanted.standpoint.agent,
+        "agent": wanted.scenario.agent,
         "tool": wanted.tool,
         "input": wanted.input,
         "expected": wanted.wanted,

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from capgraph.cli.output import FAILED, inert, tell
+from capgraph.cli.output import FAILED, eprint, sanitize
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.approvals import forget
 from capgraph.config.load import Overrides
@@ -37,12 +37,12 @@ def command(project: Project, revoke: bool, only_list: bool, forget_approvals: b
         return
 
     width = max(len(str(claim.source)) for claim in trust.pending)
-    print(f"{inert(trust.root)} asks for:\n")
+    print(f"{sanitize(trust.root)} asks for:\n")
     for claim in trust.pending:
-        print(inert(f"  {claim.source!s:{width}}  {claim}"))
+        print(sanitize(f"  {claim.source!s:{width}}  {claim}"))
     print(flush=True)
     if only_list or (sys.stdin.isatty() and not yes and not click.confirm("Trust these?", err=True)):
-        tell("Nothing was approved.")
+        eprint("Nothing was approved.")
         sys.exit(FAILED)
     trust.grant()
     print("Trusted. `capgraph trust --revoke` undoes it.")

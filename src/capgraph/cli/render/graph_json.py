@@ -1,9 +1,9 @@
 """A graph in the JSON that scripts rely on."""
 
-from capgraph.cli.output import place
+from capgraph.cli.output import location
 from capgraph.core.graph import Node, Step
 from capgraph.core.tools import Json, ServerStatus
-from capgraph.review.report.matrix import Column, Matrix, standing
+from capgraph.review.report.matrix import Column, Matrix, cell_state
 
 
 def node_json(node: Node) -> Json:
@@ -23,7 +23,7 @@ def _step_json(step: Step) -> Json:
     return {
         "stage": step.stage,
         "reason": step.reason,
-        "source": place(step.source),
+        "source": location(step.source),
         "rule": step.rule,
         "remedy": step.remedy,
     }
@@ -35,7 +35,7 @@ def server_json(server: ServerStatus) -> Json:
         "status": server.state,
         "detail": server.detail,
         "remedy": server.remedy,
-        "source": place(server.source),
+        "source": location(server.source),
         "recorded": server.recorded,
     }
 
@@ -49,7 +49,7 @@ def matrix_json(matrix: Matrix) -> Json:
                 "server": row.tool.server,
                 "owner": group.owner,
                 "tokens": row.tool.spec.tokens,
-                "states": [standing(cell) for cell in row.cells],
+                "states": [cell_state(cell) for cell in row.cells],
             }
             for group in matrix.groups
             for row in group.rows
@@ -66,6 +66,6 @@ def _column_json(column: Column) -> Json:
         "read_only": column.launch.read_only,
         "available": column.unavailable is None,
         "reason": column.unavailable,
-        "source": place(column.definition.source),
+        "source": location(column.definition.source),
         "flow": column.flow,
     }

@@ -10,10 +10,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from capgraph.cli.output import inert, one_line
+from capgraph.agents.actor import Actor
+from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
+from capgraph.review.reach import availability
 
 MARKS: Mapping[State, tuple[str, str]] = {
     "loaded": ("●", "green"),
@@ -32,6 +34,24 @@ _COST: Mapping[State, str] = {"loaded": "in every request", "deferred": "saved u
 
 def tokens(nodes: Iterable[Node]) -> int:
     return sum(node.tool.spec.tokens for node in nodes if node.tool)
+
+
+def agent_page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[RenderableType]:
+    graph, launch = actor.graph, actor.launch
+    fold = not unfolded and len(graph.nodes) > FOLD_ABOVE
+    facts = [
+        "main thread" if launch.role == "main" else f"as {launch.role}",
+        f"{launch.mode} mode",
+        "read-only" if launch.read_only else None,
+        actor.runtime.environment.platform,
+        actor.model.id,
+    ]
+    yield Text.assemble((one_line(actor.definition.name), "bold"), "  ", one_line(" · ".join(filter(None, facts))))
+    yield from tool_sections(graph, width, fold=fold)
+    yield from server_section(graph, fold=fold)
+    yield from agent_section(availability(actor))
+    more = "; --all names every tool" if fold else ""
+    yield Text(f"\nToken counts are estimates. `explain TOOL` says more{more}.", "dim")
 
 
 def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[RenderableType]:
@@ -56,7 +76,7 @@ def _heading(node: Node) -> tuple[str, str]:
     step = node.refused or node.trail[-1]
     reason = f"visible, always refused: {step.reason}" if node.refused else step.reason
     if node.state != "removed" and not node.refused:
-        # How it got in matters more than that it stays: by the agent's list, or as a server of the agent's own.
+        # Head the group with what admitted the tool: an entry in the agent's list, or one of its own servers.
         admitted = node.trail[-2]
         if admitted.stage == "agent-mcp":
             step, reason = admitted, f"from the agent's mcpServers; {reason}"
@@ -130,7 +150,7 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
 
 
 def _server_detail(server: ServerStatus, tools: int) -> Text:
-    parts = [counted(tools, "tool") if tools else None, server.detail and inert(server.detail)]
+    parts = [counted(tools, "tool") if tools else None, server.detail and sanitize(server.detail)]
     return Text("; ".join(filter(None, parts)))
 
 
@@ -161,7 +181,7 @@ def explanation(node: Node) -> Iterator[RenderableType]:
 
 
 def _step(step: Step) -> Text:
-    text = Text(inert(step.reason))
+    text = Text(sanitize(step.reason))
     if step.source:
         text.append(f"\n{one_line(step.source)}", "dim")
     return text.append(f"\n→ {one_line(step.remedy)}", "yellow") if step.remedy else text

@@ -11,9 +11,9 @@ from rich.text import Text
 from capgraph.cli.output import one_line
 from capgraph.cli.render.graph_text import FOLD_ABOVE, MARKS
 from capgraph.core.text import counted
-from capgraph.review.report.matrix import Column, Group, Matrix, Row, Standing, standing
+from capgraph.review.report.matrix import CellState, Column, Group, Matrix, ToolRow, cell_state
 
-_MARKS: Mapping[Standing, tuple[str, str]] = {
+_MARKS: Mapping[CellState, tuple[str, str]] = {
     "loaded": MARKS["loaded"],
     "deferred": MARKS["deferred"],
     "removed": MARKS["removed"],
@@ -26,13 +26,13 @@ _LEAST_FOR_NAMES = 24
 _CLUSTER = 5
 _HEADING_EVERY = 40
 
-Pattern = tuple[Standing, ...]
+RowStates = tuple[CellState, ...]
 
 
-class Line(Struct, frozen=True):
+class GridLine(Struct, frozen=True):
     name: str
     note: str = ""
-    pattern: Pattern | None = None
+    pattern: RowStates | None = None
     """None for a title."""
 
 
@@ -74,7 +74,7 @@ def _agents(columns: Sequence[Column], width: int) -> Iterator[Text]:
             yield Text(f"    unavailable: {one_line(column.unavailable)}", "yellow")
 
 
-def _grid(lines: Sequence[Line], band: slice, agents: int, width: int) -> Iterator[Text]:
+def _grid(lines: Sequence[GridLine], band: slice, agents: int, width: int) -> Iterator[Text]:
     longest = max((_caption(line, width).cell_len for line in lines if line.pattern), default=0)
     gap = " " if min(longest, _LEAST_FOR_NAMES) + 2 * agents + agents // _CLUSTER < width else ""
     keys = _spaced([(key, "bold") for key in _KEYS[:agents]], gap)
@@ -82,7 +82,7 @@ def _grid(lines: Sequence[Line], band: slice, agents: int, width: int) -> Iterat
     since_heading = _HEADING_EVERY
 
     @cache
-    def marks(pattern: Pattern) -> Text:
+    def marks(pattern: RowStates) -> Text:
         return _spaced([_MARKS[state] for state in pattern], gap)
 
     for line in lines:
@@ -104,8 +104,8 @@ def _spaced(marks: Sequence[tuple[str, str]], gap: str) -> Text:
     return text
 
 
-def _caption(line: Line, width: int) -> Text:
-    """The name gives way before the note, which may say that the line stands for many tools."""
+def _caption(line: GridLine, width: int) -> Text:
+    """Truncate the name and keep the note, which may say that the line stands for many tools."""
     name = Text(one_line(line.name), "bold") if line.pattern is None else Text(f"  {one_line(line.name)}")
     note = f"  {one_line(line.note)}" if line.note else ""
     name.truncate(max(8, width - cell_len(note)), overflow="ellipsis")
@@ -117,26 +117,26 @@ def _fitted(text: Text, width: int) -> Text:
     return text
 
 
-def _pattern(row: Row) -> Pattern:
-    return tuple(map(standing, row.cells))
+def _pattern(row: ToolRow) -> RowStates:
+    return tuple(map(cell_state, row.cells))
 
 
-def _title(group: Group) -> Line:
+def _title(group: Group) -> GridLine:
     notes = (group.owner and f"of {group.owner}", group.state != "connected" and group.state)
-    return Line(group.name, ", ".join(note for note in notes if note))
+    return GridLine(group.name, ", ".join(note for note in notes if note))
 
 
-def _listed(groups: Sequence[Group]) -> Iterator[Line]:
+def _listed(groups: Sequence[Group]) -> Iterator[GridLine]:
     for group in groups:
         yield _title(group)
-        yield from (Line(row.label, pattern=_pattern(row)) for row in group.rows)
+        yield from (GridLine(row.label, pattern=_pattern(row)) for row in group.rows)
 
 
-def _folded(groups: Sequence[Group]) -> Iterator[Line]:
+def _folded(groups: Sequence[Group]) -> Iterator[GridLine]:
     """A server's tools share a line where every agent treats them alike, and so do whole servers."""
-    alike: dict[tuple[Pattern, str | None], list[Group]] = {}
+    alike: dict[tuple[RowStates, str | None], list[Group]] = {}
     for group in groups:
-        rows: dict[Pattern, list[Row]] = {}
+        rows: dict[RowStates, list[ToolRow]] = {}
         for row in group.rows:
             rows.setdefault(_pattern(row), []).append(row)
         if group.server is None:
@@ -145,15 +145,15 @@ def _folded(groups: Sequence[Group]) -> Iterator[Line]:
             alike.setdefault((next(iter(rows)), group.state), []).append(group)
         else:
             yield _title(group)
-            yield from (Line(same[0].label, _more(same), pattern) for pattern, same in rows.items())
+            yield from (GridLine(same[0].label, _more(same), pattern) for pattern, same in rows.items())
     for state in dict.fromkeys(state for _, state in alike):
-        yield Line("Whole servers", "" if state == "connected" else state or "")
+        yield GridLine("Whole servers", "" if state == "connected" else state or "")
         for (pattern, of), servers in alike.items():
             if of == state:
                 tools = counted(sum(len(group.rows) for group in servers), "tool")
                 name = servers[0].name if len(servers) == 1 else counted(len(servers), "server")
-                yield Line(name, tools, pattern)
+                yield GridLine(name, tools, pattern)
 
 
-def _more(rows: Sequence[Row]) -> str:
+def _more(rows: Sequence[ToolRow]) -> str:
     return f"and {len(rows) - 1:,} more" if len(rows) > 1 else ""

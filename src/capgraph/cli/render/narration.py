@@ -4,7 +4,7 @@ from capgraph.cli.output import one_line
 from capgraph.core.events import Compacted, Event, ModeChanged, PrefixBroken, Retrying, Warned
 from capgraph.core.messages import ToolCall, Usage
 
-_TELLING_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
+_MAIN_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
 
 
 def call_summary(call: ToolCall, width: int = 120) -> str:
@@ -13,10 +13,10 @@ def call_summary(call: ToolCall, width: int = 120) -> str:
 
 
 def call_detail(call: ToolCall, width: int = 250, *, root: str | None = None) -> str:
-    """The part of its input that says most, with a file of the project at `root` by its short path."""
+    """The most informative field of the input. Paths under `root` are shown relative to it."""
     arguments = call.arguments
-    telling = next((arguments[field] for field in _TELLING_FIELDS if field in arguments), None)
-    detail = telling or ", ".join(f"{key}={str(value)[:width]}" for key, value in arguments.items())
+    main = next((arguments[field] for field in _MAIN_FIELDS if field in arguments), None)
+    detail = main or ", ".join(f"{key}={str(value)[:width]}" for key, value in arguments.items())
     return one_line(str(detail).removeprefix(f"{root}/" if root and "command" not in arguments else "")[: width * 4])
 
 
@@ -25,7 +25,7 @@ def usage_summary(usage: Usage) -> str:
 
 
 def warning_of(event: Event) -> str | None:
-    """What the user should know of an event that is no part of the work itself."""
+    """A line for events that the user should notice besides the calls: retries, compaction, warnings."""
     match event:
         case Retrying(cause=cause, delay=delay):
             return f"retrying in {delay:.1f} s: {one_line(cause)}"

@@ -11,7 +11,7 @@ from rich.text import Text
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
-from capgraph.cli.output import inert
+from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
 from capgraph.cli.terminal.commands import Commands, Leaving, is_command, run_command
@@ -172,7 +172,7 @@ class Chat:
 
     def _greeting(self) -> Iterator[RenderableType]:
         actor = self._actor
-        yield Text.assemble(("capgraph", "bold"), (f" {__version__}  ", "dim"), inert(actor.workspace.root))
+        yield Text.assemble(("capgraph", "bold"), (f" {__version__}  ", "dim"), sanitize(actor.workspace.root))
         if said := [entry for entry in self._past if isinstance(entry, messages.Prompt | messages.Reply)]:
             yield remark(f"Resumed {actor.tree.id}, after {counted(len(said), 'message')}.")
             if isinstance(said[-1], messages.Reply):
@@ -222,7 +222,7 @@ class Chat:
 
 
 def _echo(text: str) -> list[RenderableType]:
-    lines = inert(text).split("\n")
+    lines = sanitize(text).split("\n")
     shown = Text("\n".join(lines[:_ECHOED_LINES]), "bold")
     if rest := lines[_ECHOED_LINES:]:
         shown.append(f"\n… {counted(len(rest), 'more line')}", "dim")

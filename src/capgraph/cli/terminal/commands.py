@@ -12,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.cli.commands import show
 from capgraph.cli.render import graph_text
 from capgraph.cli.terminal.paint import brief, remark
 from capgraph.cli.terminal.results import todo_list
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.rules import MODES, Mode
+from capgraph.review.reach import availability
 
 Page = Iterable[RenderableType]
 
@@ -81,7 +81,7 @@ def _table(rows: Iterable[tuple[str, str]]) -> RenderableType:
 
 
 def _tools(actor: Actor, argument: str, width: int) -> Page:
-    *sections, _ = show.page(actor, width, unfolded=argument == "all")
+    *sections, _ = graph_text.agent_page(actor, width, unfolded=argument == "all")
     return [*sections, Text("\nToken counts are estimates. /why TOOL says more; /tools all names every tool.", "dim")]
 
 
@@ -96,7 +96,7 @@ def _agents(actor: Actor, argument: str, width: int) -> Page:
     yield Text("agent types", "bold")
     yield _table(
         (brief(name), brief(f"unavailable: {why}" if why else definitions[name].description))
-        for name, why in show.availability(actor).items()
+        for name, why in availability(actor).items()
     )
     running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.runtime.actors.values() if other.parent}
     running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from capgraph.cli.output import inert
+from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import Verbatim, brief, hanging, remark, spelt_out
 from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
@@ -67,10 +67,12 @@ class Dialogs:
 
     async def answer(self, question: Question) -> str:
         labels = [label for label, _ in question.options]
-        body = heading(inert(question.text))
+        body = heading(sanitize(question.text))
         for label, meaning in question.options:
             if meaning:
-                body.append(hanging(Text("  •", "dim"), Text.assemble(inert(label), (f": {inert(meaning)}", "dim"))))
+                body.append(
+                    hanging(Text("  •", "dim"), Text.assemble(sanitize(label), (f": {sanitize(meaning)}", "dim")))
+                )
         hint = "several numbers, or your own words" if question.multiple else "a number, or your own words"
         try:
             answer = await self._screen.ask(Dialog(body, numbered(labels), hint if labels else ""))

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from capgraph.cli.output import inert
+from capgraph.cli.output import sanitize
 from capgraph.cli.terminal.dialogs import heading, numbered, picked
 from capgraph.cli.terminal.paint import Verbatim, brief, hanging, remark
 from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
@@ -58,7 +58,7 @@ class Forms:
         return {"action": "accept", "content": content}
 
     async def _value(self, name: str, field: Json, *, required: bool) -> Any:
-        about = Text.assemble((brief(field.get("title") or name), "bold"), "  ", inert(field.get("description", "")))
+        about = Text.assemble((brief(field.get("title") or name), "bold"), "  ", sanitize(field.get("description", "")))
         body: list[RenderableType] = [hanging(Text("  •", "dim"), about)]
         default = field.get("default")
         hint = "" if required else "Enter alone: skip it"

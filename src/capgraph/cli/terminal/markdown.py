@@ -11,7 +11,7 @@ from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 
-from capgraph.cli.output import inert
+from capgraph.cli.output import sanitize
 
 LONGEST_BLOCK = 4000
 """Characters. A longer block or line is cut, which bounds the work for one frame."""
@@ -54,7 +54,7 @@ class Markdown(markdown.Markdown):
     }
 
     def __init__(self, text: str) -> None:
-        super().__init__(inert(text), hyperlinks=False)
+        super().__init__(sanitize(text), hyperlinks=False)
         for block in self.parsed:
             for token in (block, *(block.children or ())):
                 token.type = _AS_WRITTEN.get(token.type, token.type)

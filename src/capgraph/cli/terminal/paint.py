@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
-from capgraph.cli.output import has_colour, inert, one_line
+from capgraph.cli.output import has_colour, one_line, sanitize
 from capgraph.core.text import escaped
 
 _THEME = Theme({"markdown.code": "cyan", "markdown.h2": "bold underline", "markdown.h3": "bold"})
@@ -37,14 +37,14 @@ class Painter:
             segments.pop()
         if segments:
             segments[-1] = segments[-1]._replace(text=segments[-1].text.rstrip(" "))
-        return "".join(self._styled(inert(segment.text), segment.style) for segment in segments)
+        return "".join(self._styled(sanitize(segment.text), segment.style) for segment in segments)
 
     def _styled(self, text: str, style: Style | None) -> str:
         return style.update_link().render(text, color_system=self._colours) if style else text
 
 
 def spelt_out(text: str) -> str:
-    """One line in which every character can be seen. Stricter than `inert`, for what the user is to approve."""
+    """One line in which every character can be seen. Stricter than `sanitize`, for what the user is to approve."""
     return _BLANK_LETTERS.sub(lambda found: ascii(found[0])[1:-1], escaped(text))
 
 
@@ -79,7 +79,7 @@ def clipped(*parts: str | tuple[str, str]) -> Text:
 
 
 def remark(text: str, style: str = "dim", mark: str = "·") -> Table:
-    return hanging(Text(mark, style), Text(inert(text), style))
+    return hanging(Text(mark, style), Text(sanitize(text), style))
 
 
 def brief(text: object) -> str:

@@ -6,7 +6,7 @@ from difflib import unified_diff
 from rich.console import RenderableType
 from rich.text import Text
 
-from capgraph.cli.output import inert
+from capgraph.cli.output import sanitize
 from capgraph.cli.render.narration import call_detail
 from capgraph.cli.terminal.paint import brief, clipped, hanging
 from capgraph.core.events import CallFinished
@@ -50,7 +50,7 @@ def _lines(event: CallFinished) -> list[str]:
 
 
 def _row(line: str, style: str = "dim") -> Text:
-    return clipped((f"  {inert(line[:500].rstrip()).expandtabs(4)}", style))
+    return clipped((f"  {sanitize(line[:500].rstrip()).expandtabs(4)}", style))
 
 
 def _rest(hidden: int) -> list[Text]:

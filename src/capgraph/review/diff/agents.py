@@ -59,7 +59,7 @@ async def see_agents(side: Side) -> dict[Owner, Seen]:
         actor.definition.name if actor.parent else None: Seen(
             actor.definition, reach.graph(actor), actor.mode, side.config.mode
         )
-        for actor in reach.cast()
+        for actor in reach.agents()
     }
 
 

@@ -1,1 +1,1 @@
-"""What `capgraph test` checks: a file of expectations, and their trial."""
+"""`capgraph test`: `reader` parses a file of expectations, and `runner` checks them."""

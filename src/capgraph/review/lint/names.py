@@ -1,6 +1,6 @@
-"""Names of tools, servers, fields and agents that nothing answers to.
+"""Names of tools, servers, fields and agents that match nothing.
 
-One that is merely unknown may be another product's, or come from code, so only a near miss is a warning.
+An unknown name may be another product's, or come from code, so only a near miss is a warning.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from capgraph.core.text import some
 from capgraph.core.tools import Catalogue
 from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import kind_of, parameter_of
-from capgraph.review.lint.rules import unremarked
+from capgraph.review.lint.rules import not_yet_reported
 from capgraph.review.reach import Reach
 
 
@@ -27,7 +27,7 @@ def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     rules = (*policy.deny, *policy.ask, *policy.allow)
     everything = _joined(reach.catalogue, *reach.inline.values())
     yield from _among(rules, everything, runtime)
-    yield from _strangers(unremarked(rules, runtime.config), everything)
+    yield from _unknown_names(not_yet_reported(rules, runtime.config), everything)
     for name, agent in runtime.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
         yield from _among((*(agent.tools or ()), *agent.disallowed), catalogue, runtime)
@@ -63,7 +63,7 @@ def _among(rules: Sequence[Rule], catalogue: Catalogue, runtime: Runtime) -> Ite
 
 
 def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
-    """Less those that name a configured server, of which `unoffered` speaks."""
+    """The rules that match no tool, except those on a configured server, which `unoffered` reports."""
     plain = {tool.name for tool in catalogue.tools}
     doubtful = [rule for rule in rules if rule.tool not in plain and not servers_named(rule, catalogue)]
     names = ToolNames(doubtful)
@@ -72,7 +72,7 @@ def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
 
 
 def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
-    """The MCP tool or server that each rule misses, by a slip in the server's name or in the prefix."""
+    """The MCP tool or server that each rule misses, by a typo in the server's name or in the prefix."""
     servers, unmatched = [plain_name(server.name) for server in catalogue.servers], _unmatched(rules, catalogue)
     if not (servers and unmatched):
         return {}
@@ -110,7 +110,7 @@ def _fields(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]
             yield Diagnostic("warning", f"{rule} looks at a field that the tool does not have", rule.source, remedy)
 
 
-def _strangers(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+def _unknown_names(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
     """For the permission lists. The loader has done this for the agents' lists."""
     explained = _meant(rules, catalogue)
     files: dict[str, dict[str, Source | None]] = {}

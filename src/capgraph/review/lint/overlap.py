@@ -1,4 +1,4 @@
-"""Rules that other rules leave nothing to do."""
+"""Rules that have no effect because another rule covers them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,11 +17,11 @@ def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
         winners = covering.among(stricter)
         for loser in losers if stricter else ():
             if winner := next(winners(loser), None):
-                fate = "dead" if winner.listing == "deny" else "shadowed"
+                status = "dead" if winner.listing == "deny" else "shadowed"
                 where = f" ({winner.rule.source})" if winner.rule.source else ""
                 yield Diagnostic(
                     "warning",
-                    f"{loser.listing} rule {loser} is {fate}: "
+                    f"{loser.listing} rule {loser} is {status}: "
                     f"{winner.listing} rule {winner}{where} catches all that it matches",
                     loser.rule.source,
                     f"remove it, or narrow the {winner.listing} rule, which wins however specific this one is",
@@ -34,18 +34,18 @@ def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
     for entry in (entry for entries in listed(policy).values() for entry in entries):
         files.setdefault((entry.listing, entry.rule.source.file if entry.rule.source else None), []).append(entry)
     for entries in files.values():
-        for wider, idle in _idle_under(entries, covering).items():
+        for wider, needless in _redundant_by_cover(entries, covering).items():
             source = wider.rule.source
             line = f" (line {source.line})" if source and source.line else ""
-            message = f"{wider.listing} rule {wider}{line} shadows {some([str(entry) for entry in idle])}"
-            remedy = f"remove {'them' if len(idle) > 1 else idle[0]}, or narrow the wider rule"
-            if all(str(entry) == str(wider) for entry in idle):
+            message = f"{wider.listing} rule {wider}{line} shadows {some([str(entry) for entry in needless])}"
+            remedy = f"remove {'them' if len(needless) > 1 else needless[0]}, or narrow the wider rule"
+            if all(str(entry) == str(wider) for entry in needless):
                 message, remedy = f"{wider.listing} rule {wider}{line} is repeated", "keep only the first"
-            yield Diagnostic("note", message, idle[0].rule.source, remedy)
+            yield Diagnostic("note", message, needless[0].rule.source, remedy)
 
 
-def _idle_under(entries: Sequence[Entry], covering: Covering) -> dict[Entry, list[Entry]]:
-    """Those that can go, each under one that stays. Of two that say the same, the later goes."""
+def _redundant_by_cover(entries: Sequence[Entry], covering: Covering) -> dict[Entry, list[Entry]]:
+    """Removable entries, grouped by the kept entry that covers them. Of two equivalent entries the first is kept."""
     wider, staying = covering.among(entries), set(map(id, entries))
 
     def keeper(entry: Entry) -> Entry | None:
@@ -63,5 +63,5 @@ def _idle_under(entries: Sequence[Entry], covering: Covering) -> dict[Entry, lis
 
 
 def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
-    """Other products read the same file by the letter, and to them `push -f` beside `push --force` is not idle."""
+    """Other products match the same file literally, so they need `push -f` even beside `push --force`."""
     return kind_of(wider.rule) != "command" or Pattern(wider.rule).matches(Pattern(entry.rule).words)

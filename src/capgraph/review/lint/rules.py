@@ -14,7 +14,7 @@ from capgraph.policy.globs import is_glob
 from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import shown
 from capgraph.policy.rules import kind_of, pattern_of
-from capgraph.review.lint.specimens import specimens
+from capgraph.review.lint.samples import samples
 
 Fault = tuple[str, str]
 """What is wrong, to follow the rule's text, and the remedy."""
@@ -40,7 +40,7 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
     granting = (*policy.allow, *(rule for agent in agents for rule in agent.tools or ()))
     restricting = (*policy.ask, *policy.deny, *(rule for agent in agents for rule in agent.disallowed))
     for rules, grants in ((granting, True), (restricting, False)):
-        for rule in unremarked(rules, config):
+        for rule in not_yet_reported(rules, config):
             if fault := _fault(rule, config, grants):
                 yield Diagnostic("warning", f"{rule} {fault[0]}", rule.source, fault[1])
     for rule in policy.allow:
@@ -52,8 +52,8 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
             yield Diagnostic("note", f"{rule} allows every command that no other rule catches", rule.source, remedy)
 
 
-def unremarked(rules: Iterable[Rule], config: Config) -> list[Rule]:
-    """Less those of which the loader has spoken, so that one slip gets one finding."""
+def not_yet_reported(rules: Iterable[Rule], config: Config) -> list[Rule]:
+    """The rules that the loader has no diagnostic for, so that one mistake gets one finding."""
     said: dict[Source | None, str] = {}
     for found in config.diagnostics:
         said[found.source] = said.get(found.source, "") + found.message
@@ -85,7 +85,7 @@ def _command_fault(rule: Rule, config: Config, grants: bool) -> Fault | None:
 
 def _matches_itself(rule: Rule, config: Config, grants: bool) -> bool:
     alone = RuleList([rule], granting=grants).commands(rule.tool)
-    runs = (action for actions in specimens(rule, config) for action in actions if isinstance(action, Runs))
+    runs = (action for actions in samples(rule, config) for action in actions if isinstance(action, Runs))
     return any(map(alone.allowing if grants else alone.catching, runs))
 
 

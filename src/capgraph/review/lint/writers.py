@@ -17,7 +17,7 @@ from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo
 from capgraph.policy.names import ToolNames, tool_named
 from capgraph.policy.rules import kind_of
-from capgraph.review.lint.specimens import FILLER, actions_of, specimens
+from capgraph.review.lint.samples import FILLER, actions_of, samples
 from capgraph.review.reach import Reach, judge
 from capgraph.shell.values import word_set
 
@@ -32,7 +32,7 @@ class _Route(Struct, frozen=True):
     through: str
     verdict: Verdict
     listed: bool
-    """Its author named this very tool, and so knows of it."""
+    """The agent's `tools` names this tool, so its author knows of it."""
 
 
 def hidden_writers(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
@@ -96,7 +96,7 @@ def _shell_verdict(actor: Actor, tool: ToolInfo) -> Verdict:
     """The most lenient verdict on a command that may write: any at all, or one that its `tools` confine it to."""
     own = (rule for rule in actor.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
     config = actor.runtime.config
-    confined = (actions for rule in own for actions in specimens(rule, config) if _is_writing(actions))
+    confined = (actions for rule in own for actions in samples(rule, config) if _is_writing(actions))
     writing = (actions_of(tool.name, f"touch {FILLER}", config), *confined)
     verdicts = {judge(actor, tool, *actions).verdict for actions in writing}
     if "allow" in verdicts or ("ask" in verdicts and config.sandbox.enabled and config.sandbox.auto_allow):
@@ -112,7 +112,7 @@ def _is_writing(actions: Sequence[Action]) -> bool:
 
 
 def _may_write(tool: ToolInfo) -> bool:
-    """Hints and names prove nothing, so no decision rests on them. They only keep this finding worth reading."""
+    """A guess from hints and names. It only reduces noise in lint: no verdict rests on it."""
     if tool.access != "unknown":
         return False
     hint = (tool.passthrough or {}).get("annotations", {}).get("readOnlyHint")

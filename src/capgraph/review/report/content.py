@@ -14,8 +14,8 @@ from capgraph.core.graph import Node, Stage, Step
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
 from capgraph.review.reach import Delegation, Reach
-from capgraph.review.report.discretion import Discretion
-from capgraph.review.report.matrix import Column, Group, Matrix, Standing, matrix_of, standing
+from capgraph.review.report.matrix import CellState, Column, Group, Matrix, cell_state, matrix_of
+from capgraph.review.report.sanitizer import Sanitizer
 
 T = TypeVar("T", bound=Hashable)
 
@@ -27,7 +27,7 @@ class _Numbering(dict[T, int], Generic[T]):
         return self.setdefault(value, len(self))
 
 
-class _Step(Struct, frozen=True):
+class _PackedStep(Struct, frozen=True):
     stage: Stage
     reason: str
     source: str | None
@@ -36,8 +36,8 @@ class _Step(Struct, frozen=True):
     """Split at the tool's name, so that "add Write to the agent's tools" is one step for all tools."""
 
 
-class _Trail(Struct, frozen=True):
-    state: Standing
+class _PackedTrail(Struct, frozen=True):
+    state: CellState
     deferred: bool = False
     steps: tuple[int, ...] = ()
     refused: int | None = None
@@ -67,22 +67,22 @@ def content(
         "gains": list(delegations.gains),
         "findings": [_finding(found) for found in findings],
     }
-    discreet: Json = Discretion(runtime.config).applied(to_builtins(data))
-    return discreet
+    sanitized: Json = Sanitizer(runtime.config).apply(to_builtins(data))
+    return sanitized
 
 
 class _Trails:
     def __init__(self) -> None:
-        self.steps: _Numbering[_Step] = _Numbering()
-        self.trails: _Numbering[_Trail] = _Numbering()
+        self.steps: _Numbering[_PackedStep] = _Numbering()
+        self.trails: _Numbering[_PackedTrail] = _Numbering()
         self._known: dict[Step, int] = {}
 
     def number(self, node: Node | None) -> int:
         if node is None:
-            return self.trails[_Trail("absent")]
+            return self.trails[_PackedTrail("absent")]
         steps = tuple([self._step(step, node.name) for step in node.trail])
         refused = self._step(node.refused, node.name) if node.refused else None
-        return self.trails[_Trail(standing(node), node.state == "deferred", steps, refused)]
+        return self.trails[_PackedTrail(cell_state(node), node.state == "deferred", steps, refused)]
 
     def _step(self, step: Step, tool: str) -> int:
         if step.remedy and tool in step.remedy:
@@ -92,7 +92,7 @@ class _Trails:
         return self._known[step]
 
     def _numbered(self, step: Step, remedy: tuple[str, ...] | None) -> int:
-        return self.steps[_Step(step.stage, step.reason, _place(step.source), step.rule, remedy)]
+        return self.steps[_PackedStep(step.stage, step.reason, _place(step.source), step.rule, remedy)]
 
 
 class _Delegations:

@@ -18,7 +18,7 @@ LABELS: Mapping[Stage, str] = {
 }
 
 
-class Passage(Struct, frozen=True):
+class StageCount(Struct, frozen=True):
     stage: Stage
     label: str
     added: int
@@ -26,43 +26,43 @@ class Passage(Struct, frozen=True):
     left: int
 
 
-class Share(Struct, frozen=True):
+class Total(Struct, frozen=True):
     tools: int
     tokens: int
 
 
-class Flow(Struct, frozen=True):
-    stages: tuple[Passage, ...]
-    loaded: Share
-    deferred: Share
-    refused: Share
+class StageFlow(Struct, frozen=True):
+    stages: tuple[StageCount, ...]
+    loaded: Total
+    deferred: Total
+    refused: Total
     """Those of the loaded and the deferred that can never be called."""
 
 
-def flow_of(graph: ToolGraph) -> Flow:
+def flow_of(graph: ToolGraph) -> StageFlow:
     """Each tool counts once, so one that the agent takes back by naming its server joins at `agent-mcp` only."""
-    added = Counter(map(_entrance, graph.nodes))
-    removed = Counter(exit_of(node) for node in graph.nodes if node.state == "removed")
+    added = Counter(map(_first_stage, graph.nodes))
+    removed = Counter(last_stage(node) for node in graph.nodes if node.state == "removed")
     stages, left = [], 0
     for stage in STAGES:
         left += added[stage] - removed[stage]
-        stages.append(Passage(stage, LABELS[stage], added[stage], removed[stage], left))
-    return Flow(
+        stages.append(StageCount(stage, LABELS[stage], added[stage], removed[stage], left))
+    return StageFlow(
         tuple(stages),
-        loaded=_share(node for node in graph.nodes if node.state == "loaded"),
-        deferred=_share(node for node in graph.nodes if node.state == "deferred"),
-        refused=_share(node for node in graph.nodes if node.refused),
+        loaded=_total(node for node in graph.nodes if node.state == "loaded"),
+        deferred=_total(node for node in graph.nodes if node.state == "deferred"),
+        refused=_total(node for node in graph.nodes if node.refused),
     )
 
 
-def _entrance(node: Node) -> Stage:
+def _first_stage(node: Node) -> Stage:
     return "agent-mcp" if any(step.stage == "agent-mcp" for step in node.trail) else "pool"
 
 
-def exit_of(node: Node) -> Stage:
+def last_stage(node: Node) -> Stage:
     return node.trail[-1].stage
 
 
-def _share(nodes: Iterable[Node]) -> Share:
+def _total(nodes: Iterable[Node]) -> Total:
     tokens = [node.tool.spec.tokens for node in nodes if node.tool]
-    return Share(len(tokens), sum(tokens))
+    return Total(len(tokens), sum(tokens))

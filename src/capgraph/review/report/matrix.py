@@ -10,9 +10,9 @@ from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.graph import Node
 from capgraph.core.tools import ServerStatus, ToolInfo
 from capgraph.review.reach import Reach
-from capgraph.review.report.flow import Flow, flow_of
+from capgraph.review.report.flow import StageFlow, flow_of
 
-Standing = Literal["loaded", "deferred", "refused", "removed", "absent"]
+CellState = Literal["loaded", "deferred", "refused", "removed", "absent"]
 """A state, or `refused` for a visible tool that can never be called, or `absent` for another agent's own."""
 
 
@@ -20,10 +20,10 @@ class Column(Struct, frozen=True):
     definition: AgentDefinition
     launch: Launch
     unavailable: str | None
-    flow: Flow
+    flow: StageFlow
 
 
-class Row(Struct, frozen=True):
+class ToolRow(Struct, frozen=True):
     tool: ToolInfo
     cells: tuple[Node | None, ...]
     """One for each column."""
@@ -40,7 +40,7 @@ class Group(Struct, frozen=True):
     server: ServerStatus | None
     owner: str | None
     """The agent whose inline server it is."""
-    rows: tuple[Row, ...]
+    rows: tuple[ToolRow, ...]
 
     @property
     def name(self) -> str:
@@ -56,11 +56,11 @@ class Matrix(Struct, frozen=True):
     groups: tuple[Group, ...]
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ToolRow]:
         return [row for group in self.groups for row in group.rows]
 
 
-def standing(cell: Node | None) -> Standing:
+def cell_state(cell: Node | None) -> CellState:
     if cell is None:
         return "absent"
     return "refused" if cell.refused else cell.state
@@ -93,8 +93,8 @@ def _grouped(
     owner: str | None,
     columns: Sequence[Mapping[str, Node]],
 ) -> Iterator[Group]:
-    rows: dict[str | None, list[Row]] = {}
+    rows: dict[str | None, list[ToolRow]] = {}
     for tool in tools:
-        rows.setdefault(tool.server, []).append(Row(tool, tuple(nodes.get(tool.name) for nodes in columns)))
+        rows.setdefault(tool.server, []).append(ToolRow(tool, tuple(nodes.get(tool.name) for nodes in columns)))
     for server in servers:
         yield Group(server, owner, tuple(rows.get(server.name if server else None, ())))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.text import counted, printable
-from capgraph.review.report.flow import Passage, Share, exit_of, flow_of
+from capgraph.review.report.flow import StageCount, Total, flow_of, last_stage
 
 _NAMED = 5
 _NAME_LENGTH = 40
@@ -32,7 +32,7 @@ def _lines(graph: ToolGraph, agent: str) -> Iterator[str]:
             yield f'{_id(at)}_in("{_names(own)}") -- "{at.added:,} added" --> {_id(at)}'
     for at in flow.stages:
         if at.removed:
-            lost = (node for node in graph.nodes if node.state == "removed" and exit_of(node) == at.stage)
+            lost = (node for node in graph.nodes if node.state == "removed" and last_stage(node) == at.stage)
             yield f'{_id(at)} -. "{at.removed:,} removed" .-> {_id(at)}_out("{_names(lost)}")'
     last = _id(flow.stages[-1])
     yield f'{last} ==> loaded(["Loaded<br>{_cost(flow.loaded)}"])'
@@ -42,12 +42,12 @@ def _lines(graph: ToolGraph, agent: str) -> Iterator[str]:
         yield f'{last} -. "{flow.refused.tools:,} of them always refused" .-> refused("{_names(refused)}")'
 
 
-def _id(at: Passage) -> str:
+def _id(at: StageCount) -> str:
     return at.stage.replace("-", "_")
 
 
-def _cost(share: Share) -> str:
-    return f"{counted(share.tools, 'tool')}, about {share.tokens:,} tokens"
+def _cost(total: Total) -> str:
+    return f"{counted(total.tools, 'tool')}, about {total.tokens:,} tokens"
 
 
 def _names(nodes: Iterable[Node]) -> str:

@@ -14,8 +14,8 @@ from capgraph.shell.powershell import analyse_powershell
 FILLER = "zq7any0qz"
 
 
-def specimens(rule: Rule, config: Config) -> Iterator[Sequence[Action]]:
-    """What each would do, the most general first."""
+def samples(rule: Rule, config: Config) -> Iterator[Sequence[Action]]:
+    """The actions of each sample command, most general sample first."""
     pattern = pattern_of(rule)
     pattern = pattern[:-2] + " *" if pattern.endswith(":*") else pattern
     if rule.tool == "Bash" and not _is_balanced(pattern):

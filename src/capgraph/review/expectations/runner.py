@@ -1,4 +1,4 @@
-"""Setting expectations against the real graph and the real policy. No model is asked, and no call runs."""
+"""Checking expectations against the real graph and the real policy. No model is asked, and no call runs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import Catalogue, Json, ServerStatus, ToolInfo
 from capgraph.policy.names import ToolNames
-from capgraph.review.expectations.reading import Expectation, Standpoint
+from capgraph.review.expectations.reader import Expectation, Scenario
 from capgraph.review.reach import Reach
 
 _SATISFYING: Mapping[str, tuple[State, ...]] = {
@@ -36,16 +36,16 @@ class Result(Struct, frozen=True):
     why: str
 
 
-async def try_all(runtime: Runtime, expectations: Sequence[Expectation], default: Standpoint) -> list[Result]:
+async def run_expectations(runtime: Runtime, expectations: Sequence[Expectation], default: Scenario) -> list[Result]:
     """For a runtime whose servers have connected. `default` fills in the agent, role and mode."""
     results: dict[int, Result] = {}
-    usual, elsewhere = runtime.environment, await _inline_tools(runtime, expectations)
+    usual, inline_tools = runtime.environment, await _inline_tools(runtime, expectations)
     try:
-        for standpoint in dict.fromkeys(each.standpoint for each in expectations):
-            runtime.environment = _environment(usual, standpoint)
-            group = {at: each for at, each in enumerate(expectations) if each.standpoint == standpoint}
-            tried = await _try_from(runtime, standpoint, default, list(group.values()), elsewhere)
-            results.update(zip(group, tried, strict=True))
+        for scenario in dict.fromkeys(each.scenario for each in expectations):
+            runtime.environment = _environment(usual, scenario)
+            group = {at: each for at, each in enumerate(expectations) if each.scenario == scenario}
+            checked = await _run_scenario(runtime, scenario, default, list(group.values()), inline_tools)
+            results.update(zip(group, checked, strict=True))
     finally:
         runtime.environment = usual
     return [results[at] for at in sorted(results)]
@@ -59,23 +59,23 @@ async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -
     return [tool for catalogue in (await Reach.of(runtime)).inline.values() for tool in catalogue.tools]
 
 
-def _environment(usual: Environment, standpoint: Standpoint) -> Environment:
-    flags = dict.fromkeys(usual.flags, True) | dict(standpoint.flags)
+def _environment(usual: Environment, scenario: Scenario) -> Environment:
+    flags = dict.fromkeys(usual.flags, True) | dict(scenario.flags)
     return replace(
         usual,
-        platform=standpoint.platform or usual.platform,
+        platform=scenario.platform or usual.platform,
         flags=frozenset(name for name, on in flags.items() if on),
-        interactive=usual.interactive if standpoint.headless is None else not standpoint.headless,
-        simple=usual.simple if standpoint.simple is None else standpoint.simple,
+        interactive=usual.interactive if scenario.headless is None else not scenario.headless,
+        simple=usual.simple if scenario.simple is None else scenario.simple,
     )
 
 
-async def _try_from(
+async def _run_scenario(
     runtime: Runtime,
-    at: Standpoint,
-    default: Standpoint,
+    at: Scenario,
+    default: Scenario,
     expectations: Sequence[Expectation],
-    elsewhere: Sequence[ToolInfo],
+    inline_tools: Sequence[ToolInfo],
 ) -> list[Result]:
     try:
         actor = actor_for(runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode)
@@ -85,25 +85,25 @@ async def _try_from(
     await owner.open(require=False)
     try:
         actor = actor if owner is actor else owner.child(owner.definition, "fork")  # now with its own servers' tools
-        return [_try(actor, each, elsewhere) for each in expectations]
+        return [_check(actor, each, inline_tools) for each in expectations]
     finally:
         await owner.aclose()
 
 
-def _try(actor: Actor, expectation: Expectation, elsewhere: Sequence[ToolInfo]) -> Result:
-    """`elsewhere` are the agents' own tools, which exist though this one may not have them."""
+def _check(actor: Actor, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result:
+    """`inline_tools` are the agents' own tools, which exist though this one may not have them."""
     graph = actor.graph
     node = graph.explain(graph.wire_name(expectation.tool))
-    exists = node.tool is not None or any(tool.name == expectation.tool for tool in elsewhere)
+    exists = node.tool is not None or any(tool.name == expectation.tool for tool in inline_tools)
     if not exists:  # a misspelt name must not pass for a hidden tool
-        result = _try_each(graph, expectation, elsewhere) if expectation.input is None else None
+        result = _check_glob(graph, expectation, inline_tools) if expectation.input is None else None
         return result or _cannot_tell(expectation, _why(node))
     if expectation.input is None:
         return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, _why(node))
-    return _try_call(actor, node.name, expectation.input, expectation)
+    return _check_call(actor, node.name, expectation.input, expectation)
 
 
-def _try_call(actor: Actor, name: str, given: Json | str, expectation: Expectation) -> Result:
+def _check_call(actor: Actor, name: str, given: Json | str, expectation: Expectation) -> Result:
     if problem := _stray_field(actor.resolve(name), given):
         return _cannot_tell(expectation, f"{expectation.tool} {problem}")
     try:
@@ -117,12 +117,12 @@ def _try_call(actor: Actor, name: str, given: Json | str, expectation: Expectati
     return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
 
 
-def _try_each(graph: ToolGraph, expectation: Expectation, elsewhere: Sequence[ToolInfo]) -> Result | None:
+def _check_glob(graph: ToolGraph, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result | None:
     """A server's name or a glob stands for each tool that it matches. None if there is none."""
     rule = Rule(expectation.tool, expectation.tool)
     names = ToolNames([rule])
     nodes = [node for node in graph.nodes if node.tool and names.match(node.tool)]
-    nodes = nodes or [graph.explain(tool.name) for tool in elsewhere if names.match(tool)]
+    nodes = nodes or [graph.explain(tool.name) for tool in inline_tools if names.match(tool)]
     if not nodes:
         return None
     if server := _silent_server(rule, graph):
@@ -133,7 +133,7 @@ def _try_each(graph: ToolGraph, expectation: Expectation, elsewhere: Sequence[To
 
 
 def _silent_server(rule: Rule, graph: ToolGraph) -> ServerStatus | None:
-    """One that has not listed its tools, any of which the rule might match."""
+    """A server that has not listed its tools, and that might have one which the rule matches."""
     start = rule.tool.partition("*")[0]
     if not (start.startswith("mcp__") or "mcp__".startswith(start)):
         return None

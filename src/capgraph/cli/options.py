@@ -1,5 +1,6 @@
-"""The options that say which agent a command looks through, and in what surroundings."""
+"""The options that choose a command's agent, role, mode and extra configuration."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -9,12 +10,13 @@ import click
 from msgspec import Struct
 
 from capgraph.agents.actor import Actor
+from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
-from capgraph.cli.completion import agent_names
-from capgraph.cli.output import tell
+from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config
+from capgraph.config.scopes import find_root
 from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.graph import plain_name, prefix_of
@@ -27,7 +29,7 @@ _SURE_PREFIX = 20
 """How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
-class Viewpoint(Struct, frozen=True):
+class Options(Struct, frozen=True):
     """The values of those options, and the way from them to a configuration, a runtime and an agent."""
 
     project: Project
@@ -64,11 +66,10 @@ class Viewpoint(Struct, frozen=True):
         return configure(self.project.root, self.overrides, trust=self.project.trust, sound=sound)
 
     def as_written(self, config: Config) -> Config:
-        """What it would be if the project were trusted: to be judged, never run."""
+        """The configuration as if the project were trusted. Use it to inspect, never to run anything."""
         return load_config(self.project.root, self.overrides, trusted=True) if config.trust.pending else config
 
     def runtime(self, config: Config | None = None, *, builtins: bool = True) -> Runtime:
-        """Nothing is started yet."""
         return wire(
             config or self.config(),
             builtins=builtins,
@@ -83,9 +84,9 @@ class Viewpoint(Struct, frozen=True):
         actor.desk.cwd = self.project.start or actor.desk.cwd
         return actor
 
-    def tell_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
+    def print_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
         """Print what bears on this agent, on these servers (None is all) or on trust. `show` and `lint` print all."""
-        tell(*(found for found in diagnostics if self._is_relevant(found, servers)))
+        eprint(*(found for found in diagnostics if self._is_relevant(found, servers)))
 
     def _is_relevant(self, found: Diagnostic, servers: Collection[str] | None) -> bool:
         match found.about:
@@ -106,7 +107,7 @@ class Viewpoint(Struct, frozen=True):
             actor = self.actor(runtime)
             await actor.open(require=False)
             if not quiet:
-                self.tell_relevant(actor.diagnostics, only)
+                self.print_relevant(actor.diagnostics, only)
             yield actor
 
     @asynccontextmanager
@@ -114,7 +115,7 @@ class Viewpoint(Struct, frozen=True):
         self, runtime: Runtime | None = None, *, only: Collection[str] | None = None
     ) -> AsyncIterator[Runtime]:
         """The session, once its servers (or `only` those) have connected or failed."""
-        from capgraph.cli.running import connect
+        from capgraph.cli.running import connect  # imports asyncio, which `check` does without
 
         runtime = runtime or self.runtime()
         runtime.definition(self.agent)  # a misspelt name fails before any server starts
@@ -135,9 +136,16 @@ def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
     }
 
 
+def _agent_names(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+    """Tab completion. Bash inserts a name unquoted, so names with shell syntax in them are left out."""
+    root = ctx.find_root().params.get("root")
+    agents = BUILTIN_AGENTS.keys() | load_config(root if isinstance(root, str) else find_root(".")).agents.keys()
+    return sorted(name for name in agents if name.startswith(incomplete) and re.fullmatch(r"[\w.:-]+", name))
+
+
 _FLAG = click.Choice(tuple(FLAGS))
 _OPTIONS = (
-    click.option("--agent", metavar="NAME", shell_complete=agent_names, help="Default: the plain main thread."),
+    click.option("--agent", metavar="NAME", shell_complete=_agent_names, help="Default: the plain main thread."),
     click.option("--as", "role", type=click.Choice(ROLES), help="Default: subagent with --agent, else main."),
     click.option("--mode", type=click.Choice(MODES), help="The main thread's permission mode."),
     click.option("--platform", type=click.Choice(PLATFORMS), help="Default: this one."),
@@ -157,15 +165,15 @@ _OPTIONS = (
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def with_viewpoint(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the viewpoint options to a command, which gets them as one first argument."""
+def with_agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the agent options to a command, which receives them as one `Options`, its first argument."""
 
     @wraps(command)
     def invoke(**given: Any) -> Any:
-        ours = {name: given.pop(name) for name in Viewpoint.__struct_fields__[1:]}
+        ours = {name: given.pop(name) for name in Options.__struct_fields__[1:]}
         project = click.get_current_context().find_object(Project)
         assert project is not None
-        return command(Viewpoint(project, **ours), **given)
+        return command(Options(project, **ours), **given)
 
     decorated: Callable[..., Any] = invoke
     for option in reversed(_OPTIONS):

@@ -21,7 +21,7 @@ _CREDENTIAL = re.compile(
 """What people paste into a rule, such as `Bash(curl -H "Authorization: Bearer ...")`."""
 
 
-class Discretion:
+class Sanitizer:
     def __init__(self, config: Config) -> None:
         self._recorder = Recorder(*every_server(config))
         folders = ((config.workspace.root, "."), (config.workspace.home, "~"))
@@ -31,13 +31,13 @@ class Discretion:
             if os.path.dirname(folder) != folder
         ]
 
-    def applied(self, value: Any) -> Any:
+    def apply(self, value: Any) -> Any:
         """The same JSON value, with every string in it fit to show."""
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, dict):
-            return {key: self.applied(item) for key, item in value.items()}
-        return [self.applied(item) for item in value] if isinstance(value, list | tuple) else value
+            return {key: self.apply(item) for key, item in value.items()}
+        return [self.apply(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _text(self, text: str) -> str:
         text = self._recorder.mask(text)

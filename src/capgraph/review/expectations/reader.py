@@ -1,4 +1,4 @@
-"""Reading a file of expectations. It is strict, since a line that is passed over would look like one that held."""
+"""Reading a file of expectations. It is strict, since a skipped line would look like one that held."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -25,8 +25,8 @@ _EXAMPLE = 'the three lines `[[expect]]`, `tool = "Bash"`, `deny = ["git push"]`
 Wanted = Literal["sees", "does_not_see", "loaded", "deferred", "allow", "ask", "deny"]
 
 
-class Standpoint(Struct, frozen=True):
-    """Who is looking, and from where. None leaves it to the command line."""
+class Scenario(Struct, frozen=True):
+    """The agent and environment that an expectation is checked in. None takes the command line's value."""
 
     agent: str | None = None
     role: Role | None = None
@@ -40,7 +40,7 @@ class Standpoint(Struct, frozen=True):
 class Expectation(Struct, frozen=True):
     source: Source
     title: str | None
-    standpoint: Standpoint
+    scenario: Scenario
     wanted: Wanted
     tool: str
     input: Json | str | None = None
@@ -118,7 +118,7 @@ def _read_table(table: Node, file: ConfigFile) -> Iterator[Expectation]:
         raise kinds.mismatch(table, "an [[expect]] table")
     given = _settings(table, file)
     title, tool, rule = (given.pop(key, None) for key in ("name", "tool", "rule"))
-    standpoint = Standpoint(**given)
+    scenario = Scenario(**given)
     claims = [(wanted, node) for key, node in table.entries for wanted in _CLAIMS if wanted == key]
     has_calls = any(wanted in VERDICTS for wanted, _ in claims)
     if not claims:
@@ -132,7 +132,7 @@ def _read_table(table: Node, file: ConfigFile) -> Iterator[Expectation]:
             raise Malformed(f"`{wanted}` is empty, so it checks nothing", node.line, "fill it, or remove it")
         for item in node.items:
             subject = (_text(item, file),) if wanted in _STATES else (tool, _input(item), rule)
-            yield Expectation(file.at(item.line), title, standpoint, wanted, *subject)
+            yield Expectation(file.at(item.line), title, scenario, wanted, *subject)
 
 
 def _settings(table: Node, file: ConfigFile) -> dict[str, Any]:
