@@ -3,12 +3,14 @@ import inspect
 import pytest
 
 from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.facts import Facts
 from capgraph.core.graph import Node, Step, ToolGraph
 from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import Desk, Tool
+from capgraph.core.ports import Tool
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.executor.audit import AuditLog
 from capgraph.executor.executor import Executor
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.tools.builtins import builtin_tools
 from capgraph.tools.search.tool_search import CallTool
@@ -45,7 +47,7 @@ class Bench:
     def __init__(self, root, state):
         self.root = root
         self.workspace = workspace_of(root, readable=(f"{state}/results",))
-        self.desk = Desk(str(root))
+        self.facts = Facts()
         self.tools = {tool.info.name: tool for tool in (*builtin_tools(), CallTool())}
         self.states = {}
         self.events, self.loaded = [], []
@@ -70,6 +72,14 @@ class Bench:
 
     async def call(self, tool, /, **arguments):
         return (await self.run((tool, arguments)))[0]
+
+    @property
+    def context(self):
+        parts = {name: getattr(self, name) for name in ("policy", "workspace", "definition", "launch", "facts")}
+        return AgentContext(**parts, has_background_approver=True)
+
+    def apply(self, effects):
+        self.facts = self.facts.after(effects)
 
     def resolve(self, name):
         return self.tools.get(name)

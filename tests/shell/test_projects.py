@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.calls import PreparedCall
 from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
@@ -135,7 +137,8 @@ def test_no_rule_or_mode_allows_a_command_past_the_limits(command, workspace):
 def test_a_confined_shell_redirects_only_where_the_agent_may_edit(tools, verdict, workspace):
     agent = AgentDefinition(name="historian", tools=tuple(map(parse_rule, ("Bash(git log *)", *tools))))
     actions = analyse("git log > src/a.py", cwd=workspace.root, workspace=workspace)
-    decided = decide(BASH, {}, actions, policy=POLICIES["broad"], agent=agent, launch=Launch(), workspace=workspace)
+    context = AgentContext(policy=POLICIES["broad"], definition=agent, workspace=workspace)
+    decided = decide(PreparedCall(BASH, {}, actions), context)
     assert decided.verdict == verdict
 
 
@@ -175,5 +178,4 @@ def test_powershell_is_held_to_the_same_rules(command, verdict, workspace):
 def powershell_verdict(command, policy, workspace):
     tool = ToolInfo(spec=ToolSpec("PowerShell", "", {}), access="actions", main_field="command")
     actions = analyse_powershell(command, cwd=workspace.root, workspace=workspace)
-    agent = AgentDefinition(name="main")
-    return decide(tool, {}, actions, policy=policy, agent=agent, launch=Launch(), workspace=workspace).verdict
+    return decide(PreparedCall(tool, {}, actions), AgentContext(policy=policy, workspace=workspace)).verdict

@@ -6,8 +6,9 @@ import jsonschema_rs
 import pytest
 
 from capgraph.core.agents import Launch
+from capgraph.core.facts import Facts
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Desk, ToolError
+from capgraph.core.ports import ToolError
 from capgraph.core.rules import Decision
 from capgraph.core.workspace import Workspace
 from capgraph.system.files import LocalFiles
@@ -25,11 +26,18 @@ class Bench:
 
     def __init__(self, root, home):
         self.workspace = Workspace(str(root), str(home), LocalFiles())
-        self.desk = Desk(str(root))
+        self.facts = Facts(cwd=str(root))
         self.launch = Launch()
         self.may_read = lambda path: True
         self.allows = lambda action: True
         self.asked, self.modes, self.reports, self.tasks = [], [], asyncio.Queue(), []
+
+    @property
+    def cwd(self):
+        return self.facts.cwd
+
+    def report(self, effects):
+        self.facts = self.facts.after(effects)
 
     async def authorise(self, action):
         self.asked.append(action)

@@ -4,9 +4,11 @@ import os
 
 from capgraph.core.actions import Reads, Writes
 from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.calls import PreparedCall
 from capgraph.core.graph import plain_name
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
@@ -42,8 +44,11 @@ class Judge:
 
     def __call__(self, tool, *actions, **arguments):
         tool = info(tool) if isinstance(tool, str) else tool
-        where = {"policy": self.policy, "agent": self.agent, "launch": self.launch, "workspace": self.workspace}
-        return decide(tool, arguments, actions, **where)
+        return decide(PreparedCall(tool, arguments, actions), self.context)
+
+    @property
+    def context(self):
+        return AgentContext(policy=self.policy, definition=self.agent, launch=self.launch, workspace=self.workspace)
 
     def path(self, name):
         return os.path.normpath(os.path.join(self.root, name))

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
-from capgraph.core.agents import MAIN, Launch
+from capgraph.core.agents import Launch
+from capgraph.core.calls import PreparedCall
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 from capgraph.shell.analysis import analyse
@@ -27,5 +29,5 @@ def furnish(folder):
 
 def decision(command, policy, workspace, *, mode="default", programs=None):
     actions = analyse(command, cwd=workspace.root, workspace=workspace, programs=programs or {})
-    launch = Launch(mode=mode)
-    return decide(BASH, {"command": command}, actions, policy=policy, agent=MAIN, launch=launch, workspace=workspace)
+    context = AgentContext(policy=policy, launch=Launch(mode=mode), workspace=workspace)
+    return decide(PreparedCall(BASH, {"command": command}, actions), context)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from capgraph.core.facts import Facts
 from tests.support.components import need
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
@@ -45,7 +46,7 @@ async def test_no_byte_outside_the_match_changes(bench, project):
         chooser = random.Random(seed)
         before, after = (b"".join(chooser.choices(pieces, k=chooser.randrange(8))) for _ in range(2))
         path = project.write("a.txt", before + b" OLD " + after)
-        bench.desk.seen.clear()
+        bench.facts = Facts(cwd=bench.cwd)
         result = await edit(bench, "OLD", "NEW")
         assert path.read_bytes() == before + b" NEW " + after, (seed, result)
 
@@ -97,7 +98,7 @@ async def test_a_file_that_changed_since_it_was_read_is_refused(bench, project):
 
 async def test_writing_creates_folders_and_says_what_it_replaced(bench, project):
     assert await bench.text("Write", file_path="x/y.txt", content="a\nb\n") == "x/y.txt: created with 2 lines."
-    bench.desk.seen.clear()
+    bench.facts = Facts(cwd=bench.cwd)
     assert await bench.text("Write", file_path="x/y.txt", content="c") == "x/y.txt: replaced 2 lines with 1 line."
     assert "does not exist" in (await edit(bench, "a", "b")).text
     await edit(bench, "", "new")

@@ -34,18 +34,18 @@ async def test_output_keeps_its_order_and_the_status_leads(bench):
 async def test_only_the_working_directory_carries_over(bench, project):
     folder = project.write("a b\n/file", "here").parent
     await bench.error("Bash", command="export KEPT=1; ls() { :; }; exec 3>&- 9>&-; cd a*; exit 1")
-    assert bench.desk.cwd == str(folder)
+    assert bench.cwd == str(folder)
     assert await bench.text("Bash", command="ls; echo ${KEPT-gone}") == "file\ngone"
     assert "here" in await bench.text("Read", file_path="file")
     shutil.rmtree(folder)
     assert "Not run" in await bench.error("Bash", command="touch stray")
-    assert bench.desk.cwd == str(project.root) and not os.listdir(project)
+    assert bench.cwd == str(project.root) and not os.listdir(project)
 
 
 async def test_children_killed_at_birth_do_not_report_a_folder(bench, project):
     project.write("sub/file")
     await bench.text("Bash", command="set -e; for i in {1..40}; do sleep 1 & kill $!; done; cd sub")
-    assert bench.desk.cwd == str(project.root / "sub")
+    assert bench.cwd == str(project.root / "sub")
 
 
 async def test_the_environment_cannot_change_what_a_command_means(bench, project, home, monkeypatch):
@@ -90,7 +90,7 @@ async def test_a_background_command_streams_and_moves_nobody(bench, project):
     started = await bench.text("Bash", command="echo ready; cat gate; cd ..", run_in_background=True)
     assert "task1" in started and await bench.reports.get() == "ready\n"
     await bench.text("Bash", command="echo done > gate")
-    assert (await bench.tasks[0]).text == "ready\ndone" and bench.desk.cwd == str(project.root)
+    assert (await bench.tasks[0]).text == "ready\ndone" and bench.cwd == str(project.root)
 
 
 async def test_no_descriptor_leaks(bench):
@@ -113,6 +113,6 @@ async def test_powershell(bench, project):
     need("pwsh")
     project.write("sub/file")
     assert await bench.text("PowerShell", command='cd sub; Write-Output "世 `"界`"" # note') == '世 "界"'
-    assert bench.desk.cwd == str(project.root / "sub")
+    assert bench.cwd == str(project.root / "sub")
     assert await bench.error("PowerShell", command="sh -c 'exit 7'") == "[Exit code 7]"
     assert "absent" in await bench.error("PowerShell", command="Get-Item absent")

@@ -21,7 +21,7 @@ async def test_the_todo_list_is_replaced(bench):
     todos = [{"content": "Read", "status": "completed"}, {"content": "Fix", "status": "in_progress"}]
     assert await bench.text("TodoWrite", todos=todos) == "[x] Read\n[>] Fix"
     await bench.text("TodoWrite", todos=todos[1:])
-    assert bench.desk.todos == todos[1:]
+    assert list(bench.facts.todos) == todos[1:]
 
 
 @pytest.mark.spec("R26")

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from capgraph.core.actions import Reads
+from capgraph.core.facts import Facts
 from capgraph.core.messages import Image
 from tests.support.bench import PNG
 from tests.support.components import need
@@ -136,6 +137,6 @@ async def test_a_pdf_is_read_by_pages(bench, project):
 
 @pytest.mark.spec("R45")
 def test_a_path_has_one_form(bench, project, home):
-    bench.desk.cwd = str(project.root / "src")
+    bench.facts = Facts(cwd=str(project.root / "src"))
     for written, meant in {"../a/./b": f"{project.root}/a/b", "~/x": f"{home}/x", "//srv//x": "/srv/x"}.items():
         assert bench.describe("Read", file_path=written) == (Reads(meant),)

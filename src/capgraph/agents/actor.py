@@ -16,13 +16,15 @@ from capgraph.assembly.availability import unavailable
 from capgraph.core.agents import AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
+from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import Usage
-from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User, Work
+from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ class Actor:
         self.detached = False
         """Runs as a background task. A fork can, without being of the background role."""
         self.model = model
-        self.desk = Desk(runtime.config.workspace.root)
+        self.facts = Facts()
         self.listeners: list[Callable[[Event], None]] = []
         """They hear this agent and all its descendants."""
         self.usage = Usage()
@@ -84,13 +86,12 @@ class Actor:
         chosen = self.tree.models.named(None if role == "fork" else model or definition.model, parent=self.model)
         child = Actor(self.runtime, self.tree, definition, self.mode, chosen)
         child.id = _new_id(label or definition.name)
-        child.role, child.parent, child.desk.cwd = role, self, self.desk.cwd
+        child.role, child.parent = role, self
+        child.facts = Facts(cwd=self.cwd, seen=self.facts.seen if role == "fork" else {})
         child._modes = self._modes.below(definition.mode)
         child.detached = role in ("background", "teammate")
         if role == "fork" or self.runtime.environment.roles.confine_children:
             child._inherited = graph or self.graph
-        if role == "fork":
-            child.desk.seen.update(self.desk.seen)
         return child
 
     def lineage(self) -> Iterator[Actor]:
@@ -109,7 +110,26 @@ class Actor:
     @property
     def launch(self) -> Launch:
         read_only = any(actor.definition.read_only for actor in self.lineage())
-        return Launch(self.role, self.mode, read_only, self._inherited)
+        return Launch(self.role, self.mode, read_only, self._inherited, self._modes.never_asks, self.in_background)
+
+    @property
+    def context(self) -> AgentContext:
+        return AgentContext(
+            policy=self.policy,
+            workspace=self.workspace,
+            definition=self.definition,
+            launch=self.launch,
+            facts=self.facts,
+            environment=self.runtime.environment,
+            has_background_approver=self.runtime.background_approver is not None,
+        )
+
+    @property
+    def cwd(self) -> str:
+        return self.facts.cwd or self.workspace.root
+
+    def apply(self, effects: Effects) -> None:
+        self.facts = self.facts.after(effects)
 
     @property
     def policy(self) -> Policy:

@@ -6,9 +6,6 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Source
 from capgraph.core.rules import Rule
 
-FORK = "fork"
-"""The agent type that asks for a fork. No definition stands behind it."""
-
 
 def _reader(name: str, description: str, prompt: str) -> AgentDefinition:
     """Its denylist hides the editing tools and ExitPlanMode (R20), and `read_only` refuses every other write."""

@@ -5,6 +5,7 @@ import os
 from capgraph.agents.actor import Actor
 from capgraph.core.actions import Reads
 from capgraph.core.agents import Role
+from capgraph.core.calls import PreparedCall
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.decide import decide
 
@@ -36,7 +37,7 @@ def system_prompt(actor: Actor) -> str:
         _RULES,
         _BY_ROLE.get(actor.role),
         f"The project is in {actor.workspace.root}, on {actor.runtime.environment.platform}.",
-        f"Relative paths start in {actor.desk.cwd}." if actor.desk.cwd != actor.workspace.root else None,
+        f"Relative paths start in {actor.cwd}." if actor.cwd != actor.workspace.root else None,
         _instructions(actor),
     )
     return "\n\n".join(filter(None, parts))
@@ -59,6 +60,4 @@ def _instructions(actor: Actor) -> str | None:
 
 
 def _reads_freely(actor: Actor, path: str) -> bool:
-    policy, agent, launch, workspace = actor.policy, actor.definition, actor.launch, actor.workspace
-    decision = decide(_READ, {}, (Reads(path),), policy=policy, agent=agent, launch=launch, workspace=workspace)
-    return decision.verdict == "allow"
+    return decide(PreparedCall(_READ, {}, (Reads(path),)), actor.context).verdict == "allow"

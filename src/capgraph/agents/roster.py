@@ -1,10 +1,9 @@
 """Which agents an agent may start, and in what role. Announcing, checking and spawning all ask here."""
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.definitions import FORK
 from capgraph.assembly.availability import unavailable
 from capgraph.core.actions import Spawns
-from capgraph.core.agents import Role
+from capgraph.core.agents import FORK, Role
 from capgraph.tools.coordination.delegation import AgentTool
 
 _FORK = "A copy of you, with this whole conversation and your tools. It cannot start agents."

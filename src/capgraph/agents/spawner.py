@@ -4,11 +4,10 @@ from contextlib import ExitStack
 
 from capgraph.agents import roster
 from capgraph.agents.actor import Actor
-from capgraph.agents.definitions import FORK
 from capgraph.agents.job import Job
 from capgraph.agents.runtime import UnknownAgent
 from capgraph.core.actions import Spawns
-from capgraph.core.agents import AgentDefinition
+from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.events import Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult

@@ -19,6 +19,7 @@ from capgraph.config.load import Config, Overrides, load_config
 from capgraph.config.scopes import find_root
 from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import Diagnostic, Topic
+from capgraph.core.facts import Effects
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
@@ -81,7 +82,7 @@ class Options(Struct, frozen=True):
 
     def actor(self, runtime: Runtime) -> Actor:
         actor = actor_for(runtime, self.agent, self.role, self.mode)
-        actor.desk.cwd = self.project.start or actor.desk.cwd
+        actor.apply(Effects(cwd=self.project.start))
         return actor
 
     def print_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:

@@ -42,6 +42,9 @@ class AgentDefinition(Struct, frozen=True, kw_only=True):
 MAIN = AgentDefinition(name="main")
 """The plain main thread."""
 
+FORK = "fork"
+"""The agent type that asks for a fork. No definition stands behind it."""
+
 
 class Launch(Struct, frozen=True):
     role: Role = "main"
@@ -51,6 +54,10 @@ class Launch(Struct, frozen=True):
     """Its own definition or an ancestor's says so."""
     parent: ToolGraph | None = None
     """What a fork repeats, and what `confine_children` intersects with."""
+    never_asks: bool = False
+    """`dontAsk` is set on it or an ancestor, which holds even where the stricter `plan` is the effective mode."""
+    in_background: bool = False
+    """It is a background task, or works for one, and so may never wait on a dialog (R24)."""
 
     @property
     def refuses_writes(self) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from capgraph.core.actions import Action, LeavesSandbox, Sandboxed
 from capgraph.core.agents import Launch
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
 from capgraph.core.rules import Decision, Mode, Rule
@@ -104,15 +105,6 @@ Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
 """What a background task does. It is handed a function that takes its output."""
 
 
-class Desk(Struct):
-    """What one agent's tools remember between calls."""
-
-    cwd: str
-    seen: dict[str, bytes] = field(default_factory=dict)
-    """A digest of each file as it was when it was last read or written, by real path."""
-    todos: list[Json] = field(default_factory=list)
-
-
 class Context(Protocol):
     """What a tool may use during one call."""
 
@@ -126,7 +118,11 @@ class Context(Protocol):
     def workspace(self) -> Workspace: ...
 
     @property
-    def desk(self) -> Desk: ...
+    def facts(self) -> Facts:
+        """As they were when the call was judged."""
+
+    @property
+    def cwd(self) -> str: ...
 
     @property
     def graph(self) -> ToolGraph: ...
@@ -149,6 +145,9 @@ class Context(Protocol):
     def elicitor(self) -> Elicitor | None: ...
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None: ...
+
+    def report(self, effects: Effects) -> None:
+        """Change the facts when this call has finished, whether or not it succeeded."""
 
     def may_read(self, path: str) -> bool:
         """False when a rule keeps this path from the agent. For filtering the results of a search."""

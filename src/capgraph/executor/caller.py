@@ -8,11 +8,13 @@ from msgspec import Struct
 from capgraph.core.actions import Spawns
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.events import Event
+from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import Approver, Desk, Sandbox, Tool, User, Work
+from capgraph.core.ports import Approver, Sandbox, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 
 
@@ -35,7 +37,9 @@ class Caller(Protocol):
     def workspace(self) -> Workspace: ...
 
     @property
-    def desk(self) -> Desk: ...
+    def context(self) -> AgentContext: ...
+
+    def apply(self, effects: Effects) -> None: ...
 
     @property
     def hooks(self) -> Sequence[Hook]: ...

@@ -7,9 +7,11 @@ from msgspec import Struct
 
 from capgraph.core.actions import Action
 from capgraph.core.agents import Launch
+from capgraph.core.calls import PreparedCall
 from capgraph.core.events import CallProgress
+from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph
-from capgraph.core.ports import Approver, Desk, Elicitor, Sandbox, Tool, User, Work
+from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Reason
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
@@ -51,16 +53,7 @@ class CallContext:
 
     def case(self) -> Case:
         """The call under the rules and the mode of this moment."""
-        caller = self.caller
-        return Case(
-            self.tool.info,
-            self.arguments,
-            self.actions,
-            policy=caller.policy,
-            agent=caller.definition,
-            launch=caller.launch,
-            workspace=caller.workspace,
-        )
+        return Case(PreparedCall(self.tool.info, self.arguments, self.actions), self.caller.context)
 
     @property
     def agent_id(self) -> str:
@@ -71,8 +64,15 @@ class CallContext:
         return self.caller.workspace
 
     @property
-    def desk(self) -> Desk:
-        return self.caller.desk
+    def facts(self) -> Facts:
+        return self.caller.context.facts
+
+    @property
+    def cwd(self) -> str:
+        return self.caller.context.cwd
+
+    def report(self, effects: Effects) -> None:
+        self.caller.apply(effects)
 
     @property
     def launch(self) -> Launch:

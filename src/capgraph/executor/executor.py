@@ -16,7 +16,7 @@ from capgraph.core.tools import Json
 from capgraph.executor.caller import Caller, Outcome
 from capgraph.executor.context import Attendants, CallContext
 from capgraph.executor.validation import validate, validate_given
-from capgraph.policy.decide import answered, undecided, unprompted, weigh
+from capgraph.policy.decide import decide, undecided
 
 if TYPE_CHECKING:
     from capgraph.core.events import CallProgress
@@ -48,8 +48,7 @@ class Executor:
             except (LookupError, TypeError, AttributeError):
                 validate(tool, arguments)  # says what is wrong, if it is the input
                 raise
-            case = context.case()
-            return _foreseen(caller, context.actions, unprompted(case, weigh(case)))
+            return _foreseen(caller, context.actions, decide(context.case().call, caller.context))
         except CapgraphError as error:
             return Decision("deny", (Reason(tool.info.name, "deny", str(error)),), fault=True)
         except Exception as error:
@@ -95,6 +94,4 @@ def _foreseen(caller: Caller, actions: Sequence[Action], decision: Decision) -> 
     for action in actions:
         if isinstance(action, Spawns) and (why := caller.cannot_start(action)):
             return Decision("deny", (Reason(f"start agent {action.agent_type}", "deny", why),))
-    if decision.verdict == "ask" and caller.launch.role in ("background", "teammate") and caller.approver is None:
-        return answered(decision, allowed=False, why="that needs approval, and a background agent cannot ask")  # R24
     return decision

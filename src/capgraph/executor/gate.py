@@ -15,7 +15,7 @@ from capgraph.core.tools import Json
 from capgraph.executor.approvals import ApproverLocks
 from capgraph.executor.context import CallContext
 from capgraph.executor.validation import validate
-from capgraph.policy.decide import answered, decision_of, undecided, unprompted, weigh, weigh_action
+from capgraph.policy.decide import answered, decision_of, undecided, weigh, weigh_action, why_nobody_is_asked
 from capgraph.policy.suggest import suggest_rules
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Gate:
         decision = self._weigh()
         if decision.verdict != "ask":
             return decision
-        if self.context.caller.hooks and unprompted(self.context.case(), decision).verdict == "ask":
+        if self.context.caller.hooks and self._unprompted(decision).verdict == "ask":
             await self._consult_permission_hooks()
         return await self._settle(self._weigh, None)
 
@@ -76,6 +76,10 @@ class Gate:
             if reply.fault:
                 self._warn(f"{reply.name} {reply.fault}")
         return replies
+
+    def _unprompted(self, decision: Decision) -> Decision:
+        why = why_nobody_is_asked(self.context.caller.context)
+        return answered(decision, allowed=False, why=why) if why else decision
 
     def _weigh(self) -> Decision:
         """The policy's word at this moment, with the hooks'. They can always tighten it, but lift only a plain ask."""
@@ -142,7 +146,7 @@ class Gate:
         if decision.verdict != "ask":
             return decision
         approver = self.context.attendants.approver or self.context.caller.approver
-        silenced = unprompted(self.context.case(), decision)
+        silenced = self._unprompted(decision)
         if silenced.verdict == "deny":
             self.suggested = self._suggest(late)
             return silenced

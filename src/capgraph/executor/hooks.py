@@ -14,12 +14,13 @@ from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 
 from capgraph.core.actions import Sandboxed
-from capgraph.core.agents import MAIN, Launch
+from capgraph.core.calls import PreparedCall
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.executor.context import CallContext
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 from capgraph.system.processes import spawn
@@ -114,7 +115,7 @@ async def run_hooks(
         "host": "capgraph",
         "session_id": session_id,
         "transcript_path": caller.transcript_path or "",
-        "cwd": caller.desk.cwd,
+        "cwd": context.cwd,
         "permission_mode": caller.launch.mode,
         "hook_event_name": event,
         "tool_name": tool.name,
@@ -138,7 +139,7 @@ def _applies(hook: Hook, context: CallContext) -> bool:
     # Read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`.
     policy, workspace = _asking(hook.condition), context.workspace
     actions = [action for action in context.actions if not isinstance(action, Sandboxed)]
-    verdict = decide(tool, context.arguments, actions, policy=policy, agent=MAIN, launch=Launch(), workspace=workspace)
+    verdict = decide(PreparedCall(tool, context.arguments, actions), AgentContext(policy=policy, workspace=workspace))
     return verdict.verdict == "deny" or any(reason.rule for reason in verdict.reasons)
 
 

@@ -113,7 +113,7 @@ class Bridge:
         if meant.malformed is not None:
             return None
         decision = actor.runtime.executor.check(actor, tool, meant.arguments)
-        return _Question(call, actor.desk.cwd, decision) if decision.verdict == "ask" else None
+        return _Question(call, actor.cwd, decision) if decision.verdict == "ask" else None
 
     def _approver(self, question: _Question) -> Approver:
         """Says yes to that question alone. Any other is for the session's approver, if it has one."""
@@ -130,7 +130,7 @@ class Bridge:
         """A hook may have rewritten the input or added an ask, and another call may have moved what it refers to."""
         return (
             not request.late
-            and self._actor.desk.cwd == question.cwd
+            and self._actor.cwd == question.cwd
             and set(request.decision.deciding) <= set(question.decision.deciding)
             and request.arguments == self._normalised(question.call)
         )

@@ -1,16 +1,17 @@
 """One call before the judge: the rules that bind it, and the steps that every kind of action goes through."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Runs, Sandboxed
-from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.actions import Runs, Sandboxed
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo
-from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
 from capgraph.policy.lists import RuleList
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
@@ -23,24 +24,16 @@ Finder = Callable[[RuleList], Rule | None]
 class Case:
     """Each step gives a `Reason` when it settles the action, and None to pass it on. So judges chain them with `or`."""
 
-    def __init__(
-        self,
-        tool: ToolInfo,
-        arguments: Json,
-        actions: Sequence[Action],
-        *,
-        policy: Policy,
-        agent: AgentDefinition,
-        launch: Launch,
-        workspace: Workspace,
-    ) -> None:
-        self.tool = tool
-        self.arguments = arguments
-        self.actions = actions
-        self.policy = policy
-        self.agent = agent
-        self.launch = launch
-        self.workspace = workspace
+    def __init__(self, call: PreparedCall, context: AgentContext) -> None:
+        self.call = call
+        self.context = context
+        self.tool = tool = call.tool
+        self.arguments = arguments = call.arguments
+        self.actions = actions = call.actions
+        self.policy = policy = context.policy
+        self.agent = agent = context.definition
+        self.launch = launch = context.launch
+        self.workspace = context.workspace
         self.mode = "default" if launch.mode == "bypassPermissions" and policy.disable_bypass else launch.mode
         self.denies = (policy.denying, _disallowing(agent.disallowed)) if agent.disallowed else (policy.denying,)
         self.limits = _limits(agent, tool, arguments)
@@ -54,10 +47,7 @@ class Case:
 
     def under(self, policy: Policy) -> "Case":
         """The same call, judged afresh by this policy."""
-        agent, launch, workspace = self.agent, self.launch, self.workspace
-        return Case(
-            self.tool, self.arguments, self.actions, policy=policy, agent=agent, launch=launch, workspace=workspace
-        )
+        return Case(self.call, replace(self.context, policy=policy))
 
     def denied(self, action: str, find: Finder) -> Reason | None:
         for rules in self.denies:

@@ -3,45 +3,37 @@
 Every part goes the same way: deny rules, the agent's limits, plan mode, ask rules, protected paths, allow rules, mode.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import Action, Connects, LeavesSandbox, Reads, Runs, Sandboxed, Spawns, Unknown, Writes
-from capgraph.core.agents import AgentDefinition, Launch
+from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Decision, Reason, Rule, strictest
-from capgraph.core.tools import Json, ToolInfo
-from capgraph.core.workspace import Workspace
 from capgraph.policy.case import Case
+from capgraph.policy.context import AgentContext
 from capgraph.policy.judge_commands import judge_run, judge_unknown
 from capgraph.policy.judge_paths import judge_read, judge_write
 from capgraph.policy.lists import RuleList
-from capgraph.policy.policy import Policy
 
 _SHELLS = ("Bash", "PowerShell")
 
 
-def decide(
-    tool: ToolInfo,
-    arguments: Json,
-    actions: Sequence[Action],
-    *,
-    policy: Policy,
-    agent: AgentDefinition,
-    launch: Launch,
-    workspace: Workspace,
-) -> Decision:
-    """Never raises: an error while deciding denies."""
+def decide(call: PreparedCall, context: AgentContext) -> Decision:
+    """The only place where a verdict is made. It never raises: an error while deciding denies."""
     try:
-        case = Case(tool, arguments, actions, policy=policy, agent=agent, launch=launch, workspace=workspace)
-        return unprompted(case, weigh(case))
+        case = Case(call, context)
+        decision = weigh_action(case, call.late) if call.late else _with_hooks(call, weigh(case))
     except Exception as error:
-        return undecided(tool.name, error)
+        return undecided(call.tool.name, error)
+    if decision.verdict == "ask" and (why := why_nobody_is_asked(context)):
+        return answered(decision, allowed=False, why=why)
+    return decision
 
 
 def weigh(case: Case) -> Decision:
-    """The decision as it stands before anyone is asked, or found not to be there."""
+    """Apply the rules. The result may be "ask", even where prompts are off."""
     name = case.tool.readable_name
     refusal = (
         case.denied(name, lambda rules: rules.whole(case.tool) or rules.parameter(case.tool, case.arguments))
@@ -60,13 +52,23 @@ def weigh_action(case: Case, action: Action) -> Decision:
     return decision_of([reason] if reason else [])
 
 
-def unprompted(case: Case, decision: Decision) -> Decision:
-    """Turn an ask into a deny where prompts are off."""
-    if decision.verdict == "ask" and case.mode == "dontAsk":
-        return answered(decision, allowed=False, why="dontAsk mode refuses what would ask")
-    if decision.verdict == "ask" and case.policy.never_prompt:
-        return answered(decision, allowed=False, why="the settings refuse what would ask")
+def _with_hooks(call: PreparedCall, decision: Decision) -> Decision:
+    """Hooks can always tighten a decision, but lift only an ordinary ask."""
+    if call.objections:
+        decision = decision_of((*call.objections, *decision.reasons))
+    if call.allowed_by and decision.verdict == "ask" and not any(reason.firm for reason in decision.deciding):
+        return answered(decision, allowed=True, why=f"{call.allowed_by} allowed it")
     return decision
+
+
+def why_nobody_is_asked(context: AgentContext) -> str | None:
+    if context.mode == "dontAsk" or context.launch.never_asks:
+        return "dontAsk mode refuses what would ask"
+    if context.policy.never_prompt:
+        return "the settings refuse what would ask"
+    if context.launch.in_background and not context.has_background_approver:  # R24
+        return "that needs approval, and a background agent cannot ask"
+    return None
 
 
 def answered(decision: Decision, *, allowed: bool, why: str) -> Decision:
@@ -145,9 +147,33 @@ def _judge_spawn(case: Case, spawn: Spawns) -> Reason:
     return (
         case.denied(action, find)
         or case.beyond_limits(action, "agent", find)
+        or _cannot_start(case, spawn, action)
         or case.asked(action, find)
         or Reason(action, "allow", "each of its calls is judged in turn")
     )
+
+
+def _cannot_start(case: Case, spawn: Spawns, action: str) -> Reason | None:
+    """What the parent's role, the flags and the definitions have against a child, whatever the rules say (R21, R28)."""
+    context, name = case.context, spawn.agent_type
+    if context.agent_types is None:
+        return None
+    match context.role_for(spawn):
+        case "fork" if "fork" not in context.environment.flags:
+            why = "the fork flag is off"
+        case "fork" if context.role != "main":
+            why = "only the main thread can fork"
+        case role if role != "fork" and name not in context.agent_types:
+            permitted = [each for each in context.agent_types if _judge_spawn(case, Spawns(each)).verdict != "deny"]
+            why = f"there is no agent {name!r}; the agents are: {', '.join(permitted) or 'none'}"
+        case "teammate" if context.role != "main":
+            why = "only the lead can start teammates; leave out `name` to delegate in the foreground"
+        case "background" if context.launch.in_background:
+            cause = "run_in_background is set" if spawn.background else f"{name} is a background agent"
+            why = f"from the background you can delegate only in the foreground, and {cause}"
+        case _:
+            return None
+    return Reason(action, "deny", why)
 
 
 def _judge_leaving(case: Case, leaving: LeavesSandbox) -> Reason:

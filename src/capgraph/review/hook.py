@@ -12,7 +12,9 @@ from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
 from capgraph.core.actions import Reads
 from capgraph.core.agents import MAIN, AgentDefinition
+from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.rules import MODES, VERDICTS, Decision, Mode, stricter_mode
@@ -72,7 +74,7 @@ def _judged(event: HookEvent, config: Config) -> Decision | None:
     # The host runs the call, so our sandbox confines nothing, and our servers are not needed.
     runtime = wire(replace(config, servers=(), sandbox=SandboxSettings()), platform=_PLATFORMS.get(name))
     actor = Actor.main(runtime, _agent(runtime, event, name), mode=_mode(runtime, event))
-    actor.desk.cwd = os.path.realpath(event.cwd) if event.cwd else actor.desk.cwd
+    actor.apply(Effects(cwd=event.cwd and os.path.realpath(event.cwd)))
     if name.startswith("mcp__"):
         servers = [*(server.name for server in config.servers), *actor.definition.shared_servers]
         runtime.offer([_Theirs(tool_named(name, servers))])
@@ -117,14 +119,7 @@ def _unfiltered(actor: Actor, event: HookEvent) -> Decision | None:
     if event.tool_name != "Grep":
         return None
     unseen = [rule for rule in actor.policy.deny if not (rule.source and rule.source.file.endswith(_HOSTS_FILES))]
-    folder = os.path.normpath(os.path.join(actor.desk.cwd, os.path.expanduser(event.tool_input.get("path") or ".")))
-    decision = decide(
-        actor.runtime.tools["Grep"].info,
-        {},
-        [Reads(folder, recursive=True)],
-        policy=Policy(allow="Read", deny=unseen),
-        agent=MAIN,
-        launch=actor.launch,
-        workspace=actor.workspace,
-    )
+    folder = os.path.normpath(os.path.join(actor.cwd, os.path.expanduser(event.tool_input.get("path") or ".")))
+    search = PreparedCall(actor.runtime.tools["Grep"].info, {}, [Reads(folder, recursive=True)])
+    decision = decide(search, replace(actor.context, policy=Policy(allow="Read", deny=unseen), definition=MAIN))
     return None if decision.verdict == "allow" else decision

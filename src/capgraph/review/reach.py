@@ -20,6 +20,7 @@ from capgraph.assembly.availability import unavailable
 from capgraph.config.load import Config
 from capgraph.core.actions import Action, Spawns
 from capgraph.core.agents import AgentDefinition, Role
+from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Decision, Mode
@@ -159,9 +160,8 @@ def availability(actor: Actor) -> dict[str, str | None]:
 
 def judge(actor: Actor, tool: ToolInfo, *actions: Action) -> Decision:
     """The verdict on a call that would do these things, outside any sandbox."""
-    agent, launch, workspace = actor.definition, actor.launch, actor.workspace
     arguments = next(({"subagent_type": each.agent_type} for each in actions if isinstance(each, Spawns)), {})
-    return decide(tool, arguments, actions, policy=actor.policy, agent=agent, launch=launch, workspace=workspace)
+    return decide(PreparedCall(tool, arguments, actions), replace(actor.context, has_background_approver=True))
 
 
 def _assembled(actor: Actor, catalogue: Catalogue, own: Catalogue = NO_TOOLS) -> ToolGraph:

@@ -51,7 +51,7 @@ def read_whole(file: BinaryIO) -> bytes:
 
 
 def fingerprint(data: bytes) -> bytes:
-    """What `Desk.seen` holds. It goes by content: times are too coarse, and change when nothing else does."""
+    """What `Facts.seen` holds. It goes by content: times are too coarse, and change when nothing else does."""
     from hashlib import sha256
 
     return sha256(data).digest()

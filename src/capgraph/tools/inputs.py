@@ -51,7 +51,7 @@ def with_absolute(arguments: Json, field: str, context: Context) -> Json:
     path = arguments.get(field)
     if not isinstance(path, str) or not path:
         return arguments
-    return arguments | {field: absolute(expand_home(path, context), context.desk.cwd)}
+    return arguments | {field: absolute(expand_home(path, context), context.cwd)}
 
 
 def with_folder(arguments: Json, context: Context) -> Json:

@@ -137,7 +137,7 @@ class Activity:
         elif event.result.is_error or name not in _SHOWN_ELSEWHERE:
             self._list(*finished_call(event, root, seen=asked))
         elif name == "TodoWrite":
-            self._list(clipped(("✓ ", "green"), ("To do", "bold")), *todo_list(self._main.desk.todos))
+            self._list(clipped(("✓ ", "green"), ("To do", "bold")), *todo_list(self._main.facts.todos))
 
     def _end_agent(self, agent: LiveAgent, event: events.AgentFinished) -> None:
         mark = ("✓ ", "green") if event.outcome == "done" else ("✗ ", "red")
@@ -196,7 +196,7 @@ class Activity:
         pending = {server.name for server in runtime.catalogue.servers if server.state == "pending"}
         if awaited := [server.name for server in runtime.config.servers if server.required and server.name in pending]:
             return brief(f"Waiting for {', '.join(awaited)}")
-        current = (todo for todo in self._main.desk.todos if todo["status"] == "in_progress")
+        current = (todo for todo in self._main.facts.todos if todo["status"] == "in_progress")
         return next((brief(todo.get("activeForm") or todo["content"]) for todo in current), "Working")
 
 

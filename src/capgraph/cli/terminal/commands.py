@@ -135,7 +135,7 @@ def _cost(actor: Actor, argument: str, width: int) -> Page:
 
 
 def _todos(actor: Actor, argument: str, width: int) -> Page:
-    return list(todo_list(actor.desk.todos)) or [remark("The agent keeps no list now.")]
+    return list(todo_list(actor.facts.todos)) or [remark("The agent keeps no list now.")]
 
 
 def _help(actor: Actor, argument: str, width: int) -> Page:

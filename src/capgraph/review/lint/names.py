@@ -5,12 +5,11 @@ An unknown name may be another product's, or come from code, so only a near miss
 
 from collections.abc import Iterator, Sequence
 
-from capgraph.agents.definitions import FORK
 from capgraph.agents.runtime import NO_TOOLS, Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
 from capgraph.config.slips import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
-from capgraph.core.agents import AgentDefinition
+from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule

@@ -1,5 +1,6 @@
 """TodoWrite: an agent's own checklist."""
 
+from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
@@ -28,6 +29,7 @@ class TodoWrite(Tool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        todos = context.desk.todos = list(arguments["todos"])
+        todos = tuple(arguments["todos"])
+        context.report(Effects(todos=todos))
         lines = (f"{_BOXES[todo['status']]} {todo['content']}" for todo in todos)
         return ToolResult.of("\n".join(lines) or "The list is empty.")

@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec import Struct
 
 from capgraph.core.actions import Action, Writes
+from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Desk, Tool, ToolError
+from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, write_atomic
 from capgraph.system.folders import user_folder
@@ -57,26 +58,26 @@ class FileChanger(Tool):
         path = arguments[self._field]
         try:
             with explained("read", path):
-                before = _current(path, context.desk)
+                before = _current(path, context)
             after = self.change(arguments, before).data
         except ToolError:
             return None
         return _diff(shown(path, context.workspace.root), before, after)
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return await in_thread(self._apply, arguments, context.desk)
+        return await in_thread(self._apply, arguments, context)
 
-    def _apply(self, arguments: Json, desk: Desk) -> ToolResult:
+    def _apply(self, arguments: Json, context: Context) -> ToolResult:
         path = arguments[self._field]
         with _alone(), explained("write", path):
-            before = _current(path, desk)
+            before = _current(path, context)
             change = self.change(arguments, before)
             if before is None:
                 write_atomic(path, change.data)
             elif change.data != before:
                 _replace(path, change.data)
-            desk.seen[os.path.realpath(path)] = fingerprint(change.data)
-        return ToolResult.of(f"{shown(path, desk.cwd)}: {change.summary}")
+            context.report(Effects(seen={os.path.realpath(path): fingerprint(change.data)}))
+        return ToolResult.of(f"{shown(path, context.cwd)}: {change.summary}")
 
 
 @contextmanager
@@ -88,7 +89,7 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def _current(path: str, desk: Desk) -> bytes | None:
+def _current(path: str, context: Context) -> bytes | None:
     """The content of a file that may be changed."""
     if os.path.islink(path):
         raise ToolError(f"{path} is a symbolic link. To change its target, name that: {os.path.realpath(path)}")
@@ -97,7 +98,7 @@ def _current(path: str, desk: Desk) -> bytes | None:
             data = read_whole(file)
     except FileNotFoundError:
         return None
-    if desk.seen.get(os.path.realpath(path)) not in (None, fingerprint(data)):
+    if context.facts.seen.get(os.path.realpath(path)) not in (None, fingerprint(data)):
         raise ToolError(f"{path} has changed since it was read. Read it again, then redo the change.")
     return data
 

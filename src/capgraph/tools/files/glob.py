@@ -48,7 +48,7 @@ class Glob(Tool):
             return ToolResult.of(f"No files match: {root} is not a folder.")
         walk = Walk(root, [f"./{pattern}"], context)
         files = await in_thread(sorted, await walk.files(), key=_age)
-        lines = [shown(path, context.desk.cwd) for path in files[:_MOST]] or ["No files match."]
+        lines = [shown(path, context.cwd) for path in files[:_MOST]] or ["No files match."]
         if len(files) > _MOST:
             lines.append(f"[These are the newest {_MOST} of {len(files):,}. Narrow the pattern for the rest.]")
         return ToolResult.of("\n".join(lines + walk.notes))

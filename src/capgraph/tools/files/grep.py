@@ -82,7 +82,7 @@ class Grep(Tool):
         from capgraph.tools.files.grep_search import search
 
         files, notes = await _files(arguments, context)
-        return ToolResult.of("\n".join(await search(arguments, files, context.desk.cwd) + notes))
+        return ToolResult.of("\n".join(await search(arguments, files, context.cwd) + notes))
 
 
 async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str]]:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from capgraph.core.actions import Action, Reads
 from capgraph.core.diagnostics import did_you_mean
+from capgraph.core.facts import Effects
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.text import counted
@@ -59,7 +60,7 @@ class Read(Tool):
         first, limit = max(int(arguments.get("offset", 1)), 1), int(arguments.get("limit", _LINES))
         with explained("read", path), await in_thread(_open, path, context) as file:
             # Closing the file on cancellation also stops the thread that is reading it.
-            head = await in_thread(_note_as_seen, file, context.desk.seen)
+            head = await in_thread(_note_as_seen, file, context)
             if not head.startswith(b"%PDF-"):
                 return await in_thread(_show, file, head, first, limit)
         from capgraph.tools.files.pdf import pdf_text
@@ -81,11 +82,11 @@ def _open(path: str, context: Context) -> BinaryIO:
         raise ToolError(f"{path} does not exist.{hint}") from None
 
 
-def _note_as_seen(file: BinaryIO, seen: dict[str, bytes]) -> bytes:
+def _note_as_seen(file: BinaryIO, context: Context) -> bytes:
     """Record the file's state, and give enough of its start to tell what it is."""
     editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
     data = file.read(MAX_WHOLE if editable else MAX_IMAGE + 1)
-    seen[os.path.realpath(file.name)] = fingerprint(data)
+    context.report(Effects(seen={os.path.realpath(file.name): fingerprint(data)}))
     return data[: max(MAX_IMAGE + 1, SAMPLE)]
 
 

@@ -48,7 +48,7 @@ class Bash(CommandTool):
     def analyse(self, command: str, context: Context) -> Sequence[Action]:
         from capgraph.shell.analysis import analyse
 
-        return analyse(command, cwd=context.desk.cwd, workspace=context.workspace, programs=self._programs)
+        return analyse(command, cwd=context.cwd, workspace=context.workspace, programs=self._programs)
 
     @contextmanager
     def invoke(self, command: str) -> Iterator[Invocation]:

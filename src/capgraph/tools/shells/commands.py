@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from msgspec import Struct
 
 from capgraph.core.actions import Action, Reads, Runs, Sandboxed
+from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Desk, Sandbox, Tool, ToolError
+from capgraph.core.ports import Context, Sandbox, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
@@ -92,7 +93,7 @@ class CommandTool(Tool):
             text = output.text()
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
             if context and status is not None:
-                notes += _move(context.desk, job.cwd, shell.final_folder())
+                notes += _move(context, job.cwd, shell.final_folder())
         # The notes go first, where no shortening of a long result can lose them.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
         return ToolResult.of(report) if status == 0 else ToolResult.error(report)
@@ -128,10 +129,10 @@ def _sandbox_for(context: Context) -> Sandbox | None:
 
 def _working_folder(context: Context) -> str:
     """The command was judged in this folder, so it runs there or not at all."""
-    cwd = context.desk.cwd
+    cwd = context.cwd
     if not os.path.isdir(cwd):
-        context.desk.cwd = context.workspace.root
-        raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.desk.cwd}.")
+        context.report(Effects(cwd=context.workspace.root))
+        raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.workspace.root}.")
     return cwd
 
 
@@ -141,18 +142,18 @@ def _returning_to_root(context: Context | None) -> Iterator[None]:
     try:
         yield
     except ToolError as error:
-        if context is None or context.desk.cwd == context.workspace.root:
+        if context is None or context.cwd == context.workspace.root:
             raise
-        context.desk.cwd = context.workspace.root
-        raise ToolError(f"{error} The working directory is now {context.desk.cwd}.") from None
+        context.report(Effects(cwd=context.workspace.root))
+        raise ToolError(f"{error} The working directory is now {context.workspace.root}.") from None
 
 
-def _move(desk: Desk, start: str, end: str) -> list[str]:
+def _move(context: Context, start: str, end: str) -> list[str]:
     if not os.path.isabs(end) or end in (start, os.path.realpath(start)):
         return []
     if not os.path.isdir(end):  # such as one in the sandbox's own temporary folder
         return [f"[The working directory stays {start}: the one that the command ended in is gone.]"]
-    desk.cwd = os.path.realpath(end)
+    context.report(Effects(cwd=os.path.realpath(end)))
     return []
 
 

@@ -39,7 +39,7 @@ class PowerShell(CommandTool):
     def analyse(self, command: str, context: Context) -> Sequence[Action]:
         from capgraph.shell.powershell import analyse_powershell
 
-        return analyse_powershell(command, cwd=context.desk.cwd, workspace=context.workspace)
+        return analyse_powershell(command, cwd=context.cwd, workspace=context.workspace)
 
     @contextmanager
     def invoke(self, command: str) -> Iterator[Invocation]:
