@@ -11,7 +11,7 @@ from capgraph.config.load import Config, load_config
 from capgraph.config.scopes import find_root
 from capgraph.config.starter import starter_text
 from capgraph.core.diagnostics import ConfigError
-from capgraph.core.settings import Limits, ModelSettings, Roles, SandboxSettings, SearchSettings
+from capgraph.core.settings import Limits, ModelSettings, Roles, SandboxSettings, SearchSettings, Token
 from capgraph.system.folders import project_folder, user_folder
 from tests.support.config import load, managed, only, reported, servers, texts
 from tests.support.project import Project
@@ -121,7 +121,7 @@ def test_toml_can_say_everything(project, home):
         [audit]
         enabled = false
         [gateway]
-        tokens = { A = "reviewer" }
+        tokens.A = { agent = "reviewer", env = "A" }
         [trust]
         strict = true
         [[hooks.pre_tool_use]]
@@ -174,7 +174,7 @@ def test_toml_can_say_everything(project, home):
         confine_children=True,
         filter_agent_mcp=True,
     )
-    assert (config.flags, config.gateway) == ({"teams"}, {"tokens": {"A": "reviewer"}})
+    assert (config.flags, config.gateway.tokens) == ({"teams"}, {"A": Token(agent="reviewer", env="A")})
     assert config.limits == Limits(depth=1, live_agents=2, spawns=3, turns=4, tokens=5)
     assert config.model == ModelSettings(
         provider="openai-chat",

@@ -60,7 +60,9 @@ def pending(project):
         "limits.depth = 9",
         "programs.x = {}",
         "audit.enabled = false",
-        "gateway.x = 1",
+        "gateway.max_body = 5000000",
+        'store.url = "redis://x"',
+        "flags.teams = true",
         'tool_search.embedding_model = "x"',
         *(f'model.{key} = "openai"' for key in ("provider", "base_url", "api_key_env", "extra_body.x")),
     ],
@@ -223,3 +225,15 @@ for n in range(20):
     writers = [subprocess.Popen([sys.executable, "-c", code, project, name]) for name in "ABC"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(load(project).policy.allow) == 60
+
+
+def test_plan_mode_is_looser_than_dontask(project, home):
+    Project(home).write(".config/capgraph/capgraph.toml", 'permissions.default_mode = "dontAsk"')
+    project.write("capgraph.toml", 'permissions.default_mode = "plan"')
+    assert (load(project, trusted=None).mode, load(project, trusted=True).mode) == ("dontAsk", "plan")
+
+
+def test_a_key_that_moved_keeps_the_name_that_it_was_trusted_under(project):
+    project.write("capgraph.toml", 'gateway.redis = "redis://x"')
+    config = load(project, trusted=True)
+    assert (config.store.url, [claim.what for claim in config.trust.claims]) == ("redis://x", ["gateway.redis"])

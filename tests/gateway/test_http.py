@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from capgraph.config.load import Config
+from capgraph.core.settings import GatewaySettings, Token
 from capgraph.gateway.access import Access, Address
-from capgraph.gateway.settings import Settings, Token
 from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, events, over_http, text_of
 from tests.support.servers import ServerLog, definition, entry, until
 
@@ -45,8 +45,12 @@ async def status_of(client, headers=None, method="tools/list", **params):
         ("", "0.0.0.0:0", "0.0.0.0 is not loopback, so every client needs a bearer token"),
         ('[gateway]\nallowed_hosts = ["tools.example"]', "127.0.0.1:0", "every client needs a bearer token"),
         ("", "localhost", "--http takes HOST:PORT"),
-        ("[gateway]\n\ntoken = {}", "0", "capgraph.toml:3: unknown key `gateway.token` (did you mean `tokens`?)"),
-        ('[gateway]\nmax_body = "1"', "0", "capgraph.toml:2: `gateway.max_body`: Expected `int`"),
+        (
+            "[gateway]\n\ntoken = {}",
+            "0",
+            "capgraph.toml:3: unknown key `gateway.token` (did you mean `gateway.tokens`?)",
+        ),
+        ("[gateway]\nmax_body = 0", "0", "capgraph.toml:2: `gateway.max_body`: Expected `int` >= 1"),
         ('[gateway.tokens.a]\nagent = "main"', "0", "exactly one of `env` and `sha256`"),
         ('[gateway.tokens.a]\nagent = "main"\nenv = "UNSET_HERE"', "0", "UNSET_HERE, which is not set"),
         (f'[gateway.tokens.a]\nagent = "nobody"\nsha256 = "{"0" * 64}"', "0", "names agent 'nobody'"),
@@ -65,8 +69,8 @@ def test_tokens_that_wait_for_trust_do_not_leave_it_open(project, log):
 
 
 def test_the_rules_off_loopback_without_listening(project):
-    tokens = {"alice": Token("main", sha256=hashlib.sha256(ALICE.encode()).hexdigest())}
-    settings = Settings(tokens=tokens, allowed_hosts=("tools.example",))
+    tokens = {"alice": Token(agent="main", sha256=hashlib.sha256(ALICE.encode()).hexdigest())}
+    settings = GatewaySettings(tokens=tokens, allowed_hosts=("tools.example",))
     access = Access(Address("0.0.0.0", 0), Config.empty(project), settings, None)
     hosts = ("Tools.Example:443", "192.0.2.7:8700", "other.example", "tools.example@other.example", "")
     assert [access.admits_host(host) for host in hosts] == [True, True, False, False, False]

@@ -27,11 +27,11 @@ class ServerPattern(Struct, frozen=True):
         return self.words == ((server.name,) if self.kind == "name" else server.command)
 
 
-def server_patterns(node: Node, file: ConfigFile) -> tuple[ServerPattern, ...]:
-    return tuple(_pattern(item, file) for item in node.items)
+def server_patterns(node: Node, file: ConfigFile) -> frozenset[ServerPattern]:
+    return frozenset(server_pattern(item, file) for item in node.items)
 
 
-def _pattern(node: Node, file: ConfigFile) -> ServerPattern:
+def server_pattern(node: Node, file: ConfigFile) -> ServerPattern:
     entries = node.entries if node.is_table else (("name", node),)
     kind = _KINDS.get(fold(entries[0][0]).removeprefix("server")) if len(entries) == 1 else None
     if kind is None:
@@ -43,7 +43,7 @@ def _pattern(node: Node, file: ConfigFile) -> ServerPattern:
 def refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[Setting]) -> str | None:
     """Why the lists do not admit the server. With no allow list, all that is not denied is admitted."""
     for setting in denied:
-        if any(pattern.matches(server) for pattern in setting.value):
+        if setting.value.matches(server):
             return f"deniedMcpServers names it ({setting.source})"
     patterns: list[ServerPattern] = [pattern for setting in allowed for pattern in setting.value]
     # A name is whatever the server's author likes, so it counts only where no entry goes by what really runs.

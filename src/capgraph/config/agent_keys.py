@@ -1,17 +1,22 @@
 """The keys of an agent. One that may be meant as a limit is read as that limit, however it is spelt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Annotated
+
+from msgspec import Struct, field
 
 from capgraph.config import kinds
-from capgraph.config.fields import FORBIDDING, Field, Reader, Schema, Setting, read_field
+from capgraph.config.fields import FORBIDDING, Field, Schema, Setting, declared_fields, read_field
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level
+from capgraph.core.keys import Key
+from capgraph.core.rules import Mode
 
 
-def _unless_inherited(read: Reader) -> Reader:
+def _unless_inherited(read: kinds.Reader) -> kinds.Reader:
     return lambda node, file: None if node.value in ("inherit", "") else read(node, file)
 
 
@@ -20,25 +25,64 @@ def _foreign_permissions(node: Node, file: ConfigFile) -> None:
         raise Malformed("an agent has no such field", node.line, "use `tools`, `disallowedTools` or `permissionMode`")
 
 
-_AGENT = Schema(
+class AgentEntry(Struct, frozen=True, kw_only=True):
+    name: Annotated[str | None, Key("By default, the name of its file or table.")] = None
+    description: Annotated[str, Key("When a model should use it.", read=kinds.text)] = ""
+    prompt: Annotated[
+        str,
+        Key("Its system prompt: in an agent file, the body.", also="prompt systemPrompt instructions", read=kinds.text),
+    ] = ""
+    tools: Annotated[
+        Node | None,
+        Key(
+            "Its only tools. `[]` is none, and `Bash(git *)` limits Bash to those commands.", also="tools allowedTools"
+        ),
+    ] = None
+    disallowed_tools: Annotated[
+        Node | None, Key("Beats `tools`. `Bash(rm *)` denies those calls and leaves Bash.", also="disallowedTools")
+    ] = None
+    permission_mode: Annotated[
+        Mode | None, Key("Its mode.", "mode", also="permissionMode mode", read=_unless_inherited(kinds.mode))
+    ] = None
+    read_only: Annotated[bool, Key("It can change nothing. Plan and Explore always are.", "off", also="readOnly")] = (
+        False
+    )
+    model: Annotated[str | None, Key("By default, its parent's.", read=_unless_inherited(kinds.word))] = None
+    max_turns: Annotated[int | None, Key("Model requests in one run.", "higher", also="maxTurns", strict=False)] = None
+    background: Annotated[bool, Key("It always runs in the background.", "off", also="is_background", strict=False)] = (
+        False
+    )
+    hooks: Annotated[Mapping[str, Node], Key("Hooks for its calls, by event.", strict=True)] = field(
+        default_factory=dict
+    )
+    required_servers: Annotated[
+        Sequence[str],
+        Key(
+            "It is available only while these servers provide tools.",
+            "fewer",
+            name="required_mcp_servers",
+            also="requiredMcpServers required_servers",
+            read=kinds.names,
+        ),
+    ] = ()
+    shared_servers: Annotated[
+        tuple[Node, ...],
+        Key(
+            "Names of session servers, and inline `{NAME: entry}` tables.",
+            "more",
+            name="mcp_servers",
+            also="mcpServers mcp",
+        ),
+    ] = ()
+
+
+AGENT = Schema(
     (
-        Field("name", kinds.word),
-        Field("description", kinds.text),
-        Field("prompt", kinds.text, "prompt systemPrompt instructions"),
-        Field("tools", kinds.subtree, "tools allowedTools"),
-        Field("disallowed_tools", kinds.subtree, "disallowedTools"),
-        Field("permission_mode", _unless_inherited(kinds.mode), "permissionMode mode", guards=True),
-        Field("read_only", kinds.boolean, "readOnly", guards=True),
-        Field("model", _unless_inherited(kinds.word)),
-        Field("max_turns", kinds.count, "maxTurns"),
-        Field("background", kinds.boolean, "is_background"),
-        Field("hooks", kinds.subtree, each="entry", guards=True),
-        Field("required_mcp_servers", kinds.names, "requiredMcpServers required_servers", guards=True),
-        Field("mcp_servers", kinds.subtree, "mcpServers mcp", each="item"),
-        Field("permission", _foreign_permissions, "permissions", guards=True),
+        *declared_fields(AgentEntry, {}),
+        Field("permission", _foreign_permissions, Key("", also="permissions", strict=True)),
     )
 )
-FIELDS = {field.key: field for field in _AGENT.fields}
+FIELDS = {each.key: each for each in AGENT.fields}
 
 LIMITS = ("tools", "disallowed_tools", "read_only", "permission_mode")
 """Of two readings of one of these, the narrower counts."""
@@ -54,10 +98,10 @@ _FOREIGN_MODES = ("subagent", "primary", "all", "agent")
 @lru_cache(maxsize=1024)
 def field_of(key: str) -> str | None:
     """The field that a key is for, or was probably meant for."""
-    if exact := _AGENT.field(key):
+    if exact := AGENT.field(key):
         return exact.key
     folded = fold(key)
-    if (near := _AGENT.field(_AGENT.misspelt(key) or "")) and near.key not in ("name", "model", "prompt"):
+    if (near := AGENT.field(AGENT.misspelt(key) or "")) and near.key not in ("name", "model", "prompt"):
         return near.key if len(folded) > 4 or near.key in ("tools", "hooks") else None
     is_about_tools = "tool" in folded and " " not in key
     forbids = FORBIDDING.search(folded) or folded.startswith(("disable", "no"))
@@ -71,7 +115,7 @@ def is_agent_key(key: str) -> bool:
 
 
 def is_exact(key: str) -> bool:
-    return _AGENT.field(key) is not None
+    return AGENT.field(key) is not None
 
 
 def agent_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
@@ -95,7 +139,7 @@ def agent_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
 
 def _report_spelling(key: str, field: Field, line: int | None, file: ConfigFile, *, repeated: bool) -> None:
     if not is_exact(key) or fold(key) == "allowedtools":
-        usual = field.key if file.is_toml else (*field.also.split(), field.key)[0]
+        usual = field.key if file.is_toml else (*field.declared.also.split(), field.key)[0]
         file.report("warning", f"`{key}` is read as `{usual}`", line, f"write `{usual}`")
     if repeated and field.key != "prompt":
         outcome = "the narrower reading counts" if field.key in LIMITS else field.when_repeated

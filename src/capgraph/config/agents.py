@@ -21,7 +21,7 @@ from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import TrustGate
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Topic
-from capgraph.core.rules import Mode, Rule, stricter_mode
+from capgraph.core.rules import Mode, Rule, is_looser, stricter_mode
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable
 
@@ -109,7 +109,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         if not settings:
             return None
         mode = stricter_mode(*(setting.value for setting in settings))
-        if file.needs_trust and kinds.looser_mode(mode, self.mode):
+        if file.needs_trust and is_looser(self.mode, mode):
             return mode if self.gate.admits(f"agents.{name}.permission_mode", mode, settings[0].source) else self.mode
         return mode
 

@@ -1,18 +1,24 @@
-"""Reading a tree against a table of fields, into settings that each know where they came from."""
+"""Reading a tree against a struct's declarations, into settings that each know where they came from."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from msgspec import Struct
+from msgspec import NODEFAULT, Meta, Struct, ValidationError, convert, structs
+from msgspec.structs import replace
 
+from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
+from capgraph.config.kinds import Reader as Reader
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source
+from capgraph.core.keys import Key, loosens
+from capgraph.core.rules import Mode
 
-Reader = Callable[[Node, ConfigFile], Any]
-"""Gives the value of a node, or None to leave it out. Raises `Malformed`."""
+S = TypeVar("S", bound=Struct)
 
 MAX_STRAYS = 200
 
@@ -26,30 +32,170 @@ FORBIDDING = re.compile(
 """A folded key with one of these in it is meant to take something away."""
 
 
+_BY_TYPE: Mapping[Any, Reader] = {
+    bool: kinds.boolean,
+    int: kinds.count,
+    float: kinds.number,
+    str: kinds.word,
+    Any: kinds.anything,
+    Node: kinds.subtree,
+    Mode: kinds.mode,
+    frozenset[str]: lambda node, file: frozenset(kinds.names(node, file)),
+}
+
+
 class Field(Struct, frozen=True):
+    """One declared setting, ready to be read."""
+
     key: str
+    """Its full path in a file."""
     read: Reader
-    also: str = ""
-    """Other paths that lead to it, apart by spaces. Case, `_` and `-` never matter."""
+    declared: Key = Key("")
+    attributes: tuple[str, ...] = ()
+    """The way to its value, from the struct that the schema was made of."""
+    default: Any = None
+    type: Any = Any
+    """Of one value: of an item or an entry, where it has those."""
     each: Literal["item", "entry"] | None = None
     """Each item of its list, or entry of its table, is a setting of its own, and those of all files add up."""
-    guards: bool = False
-    """To ignore it could allow more, so a fault in it is an error."""
-    loosens: Callable[[Any, Any], bool] | None = None
-    """Whether a value allows more than the one in force. If so, a project needs trust to set it."""
-    sticky: bool = False
-    """Once true, no file can make it false."""
-    managed_only: bool = False
-    suggested: bool = True
-    """It is listed to whoever guessed a key of its table."""
+    closed: bool = False
+    """Its table admits no unknown key."""
+
+    @property
+    def guards(self) -> bool:
+        """To ignore it could allow more, so a fault in it is an error."""
+        if self.closed or self.declared.strict is not None:
+            return self.closed or bool(self.declared.strict)
+        only_grants = self.each and self.declared.looser == "more"
+        return not only_grants and self.declared.looser not in ("never", "changed")
 
     @property
     def level(self) -> Level:
         return "error" if self.guards else "warning"
 
     @property
+    def spellings(self) -> list[str]:
+        return [self.key, *self.declared.also.split(), *self.declared.formerly.split()]
+
+    @property
     def when_repeated(self) -> str:
         return "both are read" if self.each else "the last one counts"
+
+    def of(self, settings: object) -> Any:
+        return reduce(getattr, self.attributes, settings)
+
+    def loosened_by(self, value: Any, current: Any) -> bool:
+        """Whether a value in one file allows more than what the files below it gave."""
+        old, new = ((), (value,)) if self.each else (current, value)
+        return loosens(self.declared.looser, old, new)
+
+
+def declared_fields(
+    cls: type[Struct], readers: Mapping[str, Reader], prefix: str = "", above: tuple[str, ...] = ()
+) -> Iterator[Field]:
+    """The settings that a struct declares, with those of its tables."""
+    for member in structs.fields(cls):
+        hint, *notes = get_args(member.type) if get_origin(member.type) is Annotated else (member.type,)
+        if not notes or not isinstance(declared := notes.pop(), Key):
+            continue
+        key, attributes = prefix + (declared.name or member.name), (*above, member.name)
+        default = member.default if member.default_factory is NODEFAULT else member.default_factory()
+        if isinstance(default, Struct):
+            inner = declared_fields(hint, readers, f"{key}.", attributes)
+            yield from (replace(field, closed=True) for field in inner) if declared.strict else inner
+            continue
+        each, item = _container(_required(hint))
+        read = readers[declared.read] if isinstance(declared.read, str) else declared.read
+        read = _bounded(read or _reader(item, readers), item, notes)
+        if each and declared.replaces:
+            read = _whole(read, each)
+            each, item = None, hint
+        yield Field(key, read, declared, attributes, default, item, each)
+
+
+def build(cls: type[S], values: Iterable[tuple[Field, Any]], **more: Any) -> S:
+    """The struct with these values, and its defaults for the rest."""
+    given, nested = dict(more), []
+    for field, value in values:
+        if len(field.attributes) == 1:
+            given[field.attributes[0]] = value
+        else:
+            nested.append((field.attributes, value))
+    return reduce(lambda built, entry: _with(built, *entry), nested, cls(**given))
+
+
+def _with(struct: S, attributes: tuple[str, ...], value: Any) -> S:
+    name, below = attributes[0], attributes[1:]
+    return replace(struct, **{name: _with(getattr(struct, name), below, value) if below else value})
+
+
+def _required(hint: Any) -> Any:
+    is_optional = get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint)
+    return get_args(hint)[0] if is_optional else hint
+
+
+def _container(hint: Any) -> tuple[Literal["item", "entry"] | None, Any]:
+    if get_origin(hint) is tuple:
+        return "item", get_args(hint)[0]
+    return ("entry", get_args(hint)[1]) if get_origin(hint) is Mapping else (None, hint)
+
+
+def _reader(hint: Any, readers: Mapping[str, Reader]) -> Reader:
+    if hint in _BY_TYPE:
+        return _BY_TYPE[hint]
+    if get_origin(hint) is Annotated:
+        inner, *notes = get_args(hint)
+        return _bounded(_reader(inner, readers), inner, notes)
+    if get_origin(hint) is Literal:
+        return kinds.one_of(*get_args(hint))
+    each, item = _container(hint)
+    return _whole(_reader(item, readers), each) if each else _record(hint, readers)
+
+
+def _bounded(read: Reader, hint: Any, notes: list[Meta]) -> Reader:
+    def read_bounded(node: Node, file: ConfigFile) -> Any:
+        try:
+            return convert(read(node, file), Annotated[hint, *notes])
+        except ValidationError as error:
+            raise Malformed(str(error), node.line, "correct the value") from None
+
+    return read_bounded if notes else read
+
+
+def _whole(read: Reader, each: str) -> Reader:
+    """Reads a list or a table as one value."""
+
+    def read_whole(node: Node, file: ConfigFile) -> Any:
+        if each == "item":
+            return tuple(value for item in node.items if (value := read(item, file)) is not None)
+        kinds.table(node, file)
+        return {name: value for name, entry in node.entries if (value := read(entry, file)) is not None}
+
+    return read_whole
+
+
+def _record(cls: type[Struct], readers: Mapping[str, Reader]) -> Reader:
+    """Reads a table into a struct. Any fault voids all of it, since half a rule may mean something else."""
+
+    def read_record(node: Node, file: ConfigFile) -> Struct:
+        kinds.table(node, file)
+        schema = Schema((replace(field, closed=True) for field in declared_fields(cls, readers)), unknown="error")
+        own = replace(file, diagnostics=[])
+        values = {key: (found[0].field, combined(found)) for key, found in by_key(schema.read(node, own)).items()}
+        for found in own.diagnostics:
+            if found.level == "error":
+                raise Malformed(found.message, found.source.line if found.source else node.line, found.remedy)
+        file.diagnostics.extend(own.diagnostics)
+        for field in schema.fields:
+            if field.default is NODEFAULT and field.key not in values:
+                raise Malformed(f"`{field.key}` is missing", node.line, f"add it. {field.declared.help}")
+        try:
+            source = {"source": file.at(node.line)} if "source" in cls.__struct_fields__ else {}
+            return build(cls, values.values(), **source)
+        except ValueError as error:
+            raise Malformed(str(error), node.line, schema.keys_beside("")) from None
+
+    return read_record
 
 
 class Setting(Struct, frozen=True):
@@ -59,10 +205,29 @@ class Setting(Struct, frozen=True):
     file: ConfigFile
     name: str = ""
     """The key of its entry, for a field that is a table of names."""
+    written: str = ""
+    """The path that led to it."""
 
     @property
     def source(self) -> Source:
         return self.file.at(self.node.line)
+
+
+def by_key(settings: Iterable[Setting]) -> dict[str, list[Setting]]:
+    grouped: dict[str, list[Setting]] = {}
+    for setting in settings:
+        grouped.setdefault(setting.field.key, []).append(setting)
+    return grouped
+
+
+def combined(settings: list[Setting]) -> Any:
+    """The value of one field's settings, lowest precedence first: lists add up, tables merge, the last scalar wins."""
+    match settings[0].field.each:
+        case "item":
+            return tuple(setting.value for setting in settings)
+        case "entry":
+            return {setting.name: setting.value for setting in settings}
+    return settings[-1].value
 
 
 class Schema:
@@ -76,16 +241,30 @@ class Schema:
         self, fields: Iterable[Field], *, foreign: str = "", strict: bool = False, unknown: Level = "note"
     ) -> None:
         self.fields = tuple(fields)
-        self._spelt = {path: field for field in self.fields for path in (field.key, *field.also.split())}
+        self._spelt = {path: field for field in self.fields for path in field.spellings}
         self._by_path = {fold(path): field for path, field in self._spelt.items()}
         self._sections = {path[:at] for path in self._spelt for at, letter in enumerate(path) if letter == "."}
         self._folded_sections = set(map(fold, self._sections))
+        self._closed = {fold(field.key.rpartition(".")[0]) for field in self.fields if field.closed}
         self._foreign = set(map(fold, foreign.split()))
         self._strict = strict
         self._unknown = unknown
 
+    @classmethod
+    def of(cls, struct: type[Struct], *, foreign: str = "") -> Self:
+        return cls(declared_fields(struct, {"joined": kinds.joined}), foreign=foreign)
+
+    def __getitem__(self, key: str) -> Field:
+        return self._spelt[key]
+
     def field(self, path: str) -> Field | None:
         return self._by_path.get(fold(path))
+
+    def changes(self, before: object, after: object) -> Iterator[tuple[Field, Any, Any]]:
+        """Each setting in which two structs differ, with its old and its new value."""
+        for field in self.fields:
+            if (old := field.of(before)) != (new := field.of(after)):
+                yield field, old, new
 
     def misspelt(self, path: str) -> str | None:
         """The path that was probably meant."""
@@ -110,7 +289,7 @@ class Schema:
             elif field:
                 yield from read_field(field, path, node, file)
             elif is_section and node.value not in (None, []):
-                file.report("error", f"`{path}` must be a table", node.line, self._keys_beside(f"{path}."))
+                file.report("error", f"`{path}` must be a table", node.line, self.keys_beside(f"{path}."))
             elif not is_section and folded not in self._foreign and not key.startswith(_COMMENT_KEYS):
                 strays += 1
                 if strays > MAX_STRAYS:
@@ -123,14 +302,16 @@ class Schema:
             field = self.field(meant)
             level = field.level if field and not self._strict else "error"
             file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
+        elif fold(path.rpartition(".")[0]) in self._closed:
+            file.report("error", f"unknown key `{path}`", node.line, self.keys_beside(path))
         elif home := self.home_of(path, file):
-            level = home.level if home.each or home.sticky or file.is_toml else "warning"
+            level = home.level if home.each or home.declared.sticky or file.is_toml else "warning"
             file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
         elif self._strict and (remedy := self._lost_restriction(path, node, file)):
             file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
         else:
             level = "warning" if "." in path else self._unknown
-            remedy = self._keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
+            remedy = self.keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
             file.report(level, f"unknown key `{path}` is ignored", node.line, remedy)
 
     def _lost_restriction(self, path: str, node: Node, file: ConfigFile) -> str | None:
@@ -144,16 +325,16 @@ class Schema:
             remedy = _as_rule(key, *inner)
         else:
             return None
-        return remedy if fold(section) in ("", "permissions") else self._keys_beside(path)
+        return remedy if fold(section) in ("", "permissions") else self.keys_beside(path)
 
-    def _keys_beside(self, path: str) -> str:
+    def keys_beside(self, path: str) -> str:
         """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
         section = path.rpartition(".")[0].lower()
         prefix = f"{section}." if section else ""
-        paths = (field.key for field in self.fields if field.suggested and not field.managed_only)
+        paths = (field.key for field in self.fields if field.attributes and not field.declared.managed_only)
         keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))
-        if not keys:
-            return self._keys_beside(section)
+        if section and not keys:
+            return self.keys_beside(section)
         where = f"of [{section}]" if section else "here"
         return f"the keys {where} are {', '.join(keys)}"
 
@@ -167,7 +348,7 @@ class Schema:
 
 
 def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterator[Setting]:
-    if field.managed_only and file.scope != "managed":
+    if field.declared.managed_only and file.scope != "managed":
         file.report("warning", f"`{path}` counts only in managed settings", node.line, "move it there, or remove it")
         return
     if field.each == "entry" and not node.is_table and node.value not in (None, []):
@@ -181,7 +362,7 @@ def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterato
             file.report(field.level, f"`{where}`: {fault}", fault.line, fault.remedy)
             continue
         if value is not None:
-            yield Setting(field, value, part, file, name)
+            yield Setting(field, value, part, file, name, path)
 
 
 def _parts(field: Field, node: Node) -> Iterable[tuple[str, Node]]:

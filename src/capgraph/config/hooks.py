@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.fields import Field, Schema, Setting
+from capgraph.config.fields import Schema, Setting, build, by_key, combined
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule
 from capgraph.config.slips import report_misspelt
@@ -15,6 +16,7 @@ from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Level
+from capgraph.core.keys import Key
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook
 
@@ -48,18 +50,26 @@ def _condition(node: Node, file: ConfigFile) -> Rule:
     return rule
 
 
-_HOOK = Schema(
-    (
-        Field("matcher", _matcher, guards=True),
-        Field("hooks", kinds.subtree, each="item", guards=True),
-        Field("type", kinds.word),
-        Field("command", kinds.word, guards=True),
-        Field("args", kinds.texts, guards=True),
-        Field("timeout", kinds.seconds),
-        Field("if", _condition, "condition"),
-        Field("async", kinds.boolean),
-    ),
-    foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars",
+class HookEntry(Struct, frozen=True, kw_only=True):
+    matcher: Annotated[
+        str, Key("Tool names joined by `|`, or a regular expression. By default, all.", read=_matcher, strict=True)
+    ] = ""
+    command: Annotated[str | None, Key("A shell command, run in the project root.", strict=True)] = None
+    args: Annotated[
+        tuple[str, ...] | None,
+        Key("With these, `command` is a program, and no shell splits it.", read=kinds.text, replaces=True, strict=True),
+    ] = None
+    condition: Annotated[
+        Rule | None, Key("One rule, which the call must match.", name="if", also="condition", read=_condition)
+    ] = None
+    timeout: Annotated[float, Key("In seconds.")] = 600
+    type: Annotated[str, Key("Only `command` hooks are run.")] = "command"
+    is_async: Annotated[bool, Key("Such a hook runs only after a call, and is waited for.", name="async")] = False
+    hooks: Annotated[tuple[Node, ...], Key("Several hooks under one `matcher`.", strict=True)] = ()
+
+
+HOOK = Schema.of(
+    HookEntry, foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars"
 )
 
 
@@ -96,38 +106,38 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
         return
     table = Node((("command", node),), node.line) if isinstance(node.value, str) else node
     own = replace(file, diagnostics=[])
-    settings = list(_HOOK.read(table, own))
+    settings = by_key(HOOK.read(table, own))
     file.diagnostics.extend(
         replace(found, level=level) if found.level == "error" else found for found in own.diagnostics
     )
     if any(found.level == "error" for found in own.diagnostics):
         return
-    values = {setting.field.key: setting.value for setting in settings}
-    matcher = values.get("matcher", matcher)
-    if table.get("hooks") is not None or "hooks" in values:
-        for inner in (setting.value for setting in settings if setting.field.key == "hooks"):
-            yield from _read_group(event, inner, file, matcher)
-    elif values.get("type", "command") != "command":
-        message = f"a `{values['type']}` hook is not run"
-        file.report("warning", message, node.line, "use a command hook, or a deny or ask rule")
-    elif "command" not in values:
+    entry = build(HookEntry, ((same[0].field, combined(same)) for same in settings.values()), matcher=matcher)
+    if table.get("hooks") is not None or entry.hooks:
+        for inner in entry.hooks:
+            yield from _read_group(event, inner, file, entry.matcher)
+    elif entry.type != "command":
+        file.report(
+            "warning", f"a `{entry.type}` hook is not run", node.line, "use a command hook, or a deny or ask rule"
+        )
+    elif entry.command is None:
         file.report(level, f"a {event} hook has no command", node.line, 'add "command", or remove the hook')
-    elif values.get("async") and event != "PostToolUse":
+    elif entry.is_async and event != "PostToolUse":
         message = f"an async {event} hook cannot decide anything, and is not run"
         file.report("note", message, node.line, "remove `async` to have it run before the call")
     else:
         yield Hook(
             event=event,
-            command=_command_line(values["command"], values.get("args", ())),
-            matcher=matcher,
-            condition=values.get("if"),
-            timeout=values.get("timeout", 600),
-            source=file.at(next(setting.node.line for setting in settings if setting.field.key == "command")),
+            command=_command_line(entry.command, entry.args),
+            matcher=entry.matcher,
+            condition=entry.condition,
+            timeout=entry.timeout,
+            source=settings["command"][-1].source,
         )
 
 
-def _command_line(command: str, arguments: tuple[str, ...]) -> str:
+def _command_line(command: str, arguments: tuple[str, ...] | None) -> str:
     """With `args` each word stands as it is, but for `${NAME}`, which the shell is left to fill in."""
-    if not arguments:
+    if arguments is None:
         return command
     return " ".join('"' + re.sub(r'[\\"`]|\$(?!\{\w+\})', r"\\\g<0>", word) + '"' for word in (command, *arguments))

@@ -1,14 +1,16 @@
 """The kinds of value that a field can have. Each reads a node, and says what it expected if it cannot."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from capgraph.config.fields import Reader
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.variables import spelt_as_place
 from capgraph.core.rules import MODES, Mode
+
+Reader = Callable[[Node, ConfigFile], Any]
+"""Gives the value of a node, or None to leave it out. Raises `Malformed`."""
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -42,6 +44,10 @@ def texts(node: Node, file: ConfigFile) -> tuple[str, ...]:
     return tuple(text(item, file) for item in node.items)
 
 
+def joined(node: Node, file: ConfigFile) -> str:
+    return " ".join(texts(node, file))
+
+
 def names(node: Node, file: ConfigFile) -> tuple[str, ...]:
     """A list, or one text with commas in it."""
     return tuple(name.strip() for item in texts(node, file) for name in item.split(",") if name.strip())
@@ -71,17 +77,17 @@ def boolean(node: Node, file: ConfigFile) -> bool:
     return value
 
 
-def seconds(node: Node, file: ConfigFile) -> float:
+def number(node: Node, file: ConfigFile) -> float:
     try:
-        if 0 < (number := float(text(node, file))) < 1e15:
-            return number
+        if 0 < (value := float(text(node, file))) < 1e15:
+            return value
     except (ValueError, Malformed):
         pass
     raise mismatch(node, "a number above 0")
 
 
 def milliseconds(node: Node, file: ConfigFile) -> float:
-    return seconds(node, file) / 1000
+    return number(node, file) / 1000
 
 
 def count(node: Node, file: ConfigFile) -> int:
@@ -117,38 +123,3 @@ def mode(node: Node, file: ConfigFile) -> Mode | None:
         file.report("warning", message, node.line, "pass --mode bypassPermissions if you mean it")
         return None
     return value
-
-
-# Whether a value allows more than the one in force.
-
-
-def always(value: Any, current: Any) -> bool:
-    return True
-
-
-def changed(value: Any, current: Any) -> bool:
-    return bool(value != current)
-
-
-def turned_on(value: bool, current: bool | None) -> bool:
-    return value and not current
-
-
-def turned_off(value: bool, current: bool | None) -> bool:
-    return not value and bool(current)
-
-
-def raised(value: int, current: int | None) -> bool:
-    return current is not None and value > current
-
-
-def widened(value: Any, current: Any) -> bool:
-    return current is not None and not set(value) <= set(current)
-
-
-def narrowed(value: Any, current: Any) -> bool:
-    return widened(current, value)
-
-
-def looser_mode(value: Mode, current: Mode | None) -> bool:
-    return MODES.index(value) > MODES.index(current or "default")

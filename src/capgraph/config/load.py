@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from msgspec import Struct, field
+from msgspec import field
+from msgspec.structs import asdict, replace
 
 from capgraph.config.agents import AgentBuilder
 from capgraph.config.fields import Setting
@@ -13,26 +14,16 @@ from capgraph.config.hooks import read_hooks
 from capgraph.config.managed import Locks
 from capgraph.config.mcp_files import session_servers
 from capgraph.config.merge import Merged
-from capgraph.config.schema import CAPGRAPH, DEFAULTS
+from capgraph.config.schema import CAPGRAPH, SETTINGS, auto_threshold
 from capgraph.config.scopes import MANAGED_FOLDERS, PROJECT_FILE, SNAPSHOT_FILE, Overrides, Scopes
 from capgraph.config.servers import ServerBuilder
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Trust, TrustGate, trust_store
 from capgraph.config.variables import referenced
 from capgraph.core.agents import AgentDefinition
-from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Source
 from capgraph.core.rules import Mode, stricter_mode
-from capgraph.core.settings import (
-    DEFAULT_FLAGS,
-    FLAGS,
-    Hook,
-    Limits,
-    ModelSettings,
-    Roles,
-    SandboxSettings,
-    SearchSettings,
-    ServerConfig,
-)
+from capgraph.core.settings import Hook, SandboxSettings, SearchSettings, ServerConfig, Settings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.system.files import LocalFiles
@@ -40,11 +31,10 @@ from capgraph.system.folders import project_folder, this_platform, user_folder
 
 __all__ = ["Config", "Overrides", "load_config"]
 
-_POLICY_SWITCHES = ("block_reads_outside", "block_writes_outside", "disable_bypass", "never_prompt")
 _NO_OVERRIDES = Overrides()
 
 
-class Config(Struct, frozen=True, kw_only=True):
+class Config(Settings, frozen=True, kw_only=True):
     """All that the files say and that is in force."""
 
     workspace: Workspace
@@ -55,23 +45,27 @@ class Config(Struct, frozen=True, kw_only=True):
     """Managed settings admit no allow rule but their own: none from code, and none remembered."""
     agents: Mapping[str, AgentDefinition] = field(default_factory=dict)
     servers: tuple[ServerConfig, ...] = ()
-    sandbox: SandboxSettings = SandboxSettings()
     hooks: tuple[Hook, ...] = ()
-    search: SearchSettings = SearchSettings()
-    roles: Roles = Roles()
-    flags: frozenset[str] = DEFAULT_FLAGS
-    """Those that are on."""
-    limits: Limits = Limits()
-    model: ModelSettings = ModelSettings()
-    programs: Mapping[str, Any] = field(default_factory=dict)
-    audit: bool = True
-    gateway: Mapping[str, Any] = field(default_factory=dict)
-    gateway_sources: Mapping[str, Source] = field(default_factory=dict)
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """Where each key that a file gives was last set."""
     snapshot: str | None = None
     """The path of the project's snapshot, which is read only when a server is needed."""
     diagnostics: tuple[Diagnostic, ...] = ()
     files: tuple[str, ...] = ()
     """Every file and folder that was consulted, present or not. A change to one calls for a new load."""
+
+    @property
+    def flags(self) -> frozenset[str]:
+        """The features that are on."""
+        return frozenset(name for name, on in asdict(self.features).items() if on)
+
+    @property
+    def store_url(self) -> str | None:
+        """Raises `CapgraphError` if it is to come from a variable that is not set."""
+        variable = self.store.url_env
+        if variable and not os.environ.get(variable):
+            raise CapgraphError(f"`store.url_env` names {variable}, which is not set. Export the URL in it.")
+        return os.environ[variable] if variable else self.store.url
 
     @classmethod
     def empty(cls, root: str | os.PathLike[str]) -> Self:
@@ -107,7 +101,7 @@ def load_config(
     scopes.consulted.append(snapshot)
     gate = TrustGate(place.root, _approved(scopes, trusted))
     locks = Locks(scopes)
-    settings = Merged(gate, DEFAULTS)
+    settings = Merged(gate, CAPGRAPH)
     settings.add(filter(locks.admits, _relevant(scopes)))
     builder = ServerBuilder(settings, gate, environment)
     servers = session_servers(scopes.servers, builder, locks.servers)
@@ -121,34 +115,28 @@ def load_config(
         servers_barred=locks.agent_servers,
         hook_scopes=hook_scopes,
     ).build_all(filter(locks.admits_agent, scopes.agents))
-    mode, programs = _mode(settings), _programs(settings)
+    given = settings.build(Settings)
+    given = replace(
+        given,
+        permissions=replace(given.permissions, default_mode=_mode(settings)),
+        sandbox=_sandbox(given.sandbox, settings, scopes),
+        search=_search(given.search, settings),
+        programs=_programs(settings),
+    )
     trust = Trust(place.root, tuple(gate.claims), strict=locks.agent_servers is not None)
-    permissions = settings.section("permissions")
+    permissions = asdict(given.permissions)
+    mode, directories = permissions.pop("default_mode"), permissions.pop("additional_directories")
     return Config(
-        workspace=_workspace(place, permissions.get("additional_directories", ()), _also_protected(scopes)),
+        **asdict(given),
+        workspace=_workspace(place, directories, _also_protected(scopes)),
         trust=trust,
-        policy=Policy(
-            allow=permissions.get("allow", ()),
-            ask=permissions.get("ask", ()),
-            deny=permissions.get("deny", ()),
-            mode=mode,
-            **{switch: permissions.get(switch, False) for switch in _POLICY_SWITCHES},
-        ),
+        policy=Policy(mode=mode, **permissions),
         mode=mode or "default",
         managed_rules_only=locks.rules is not None,
         agents=agents,
         servers=servers,
-        sandbox=_sandbox(settings, scopes),
         hooks=hooks,
-        search=_search(settings),
-        roles=Roles(**settings.section("roles")),
-        flags=frozenset(name for name, on in {**FLAGS, **settings.section("flags")}.items() if on),
-        limits=Limits(**settings.section("limits")),
-        model=ModelSettings(**settings.section("model")),
-        programs=programs,
-        audit=settings.get("audit.enabled"),
-        gateway=settings.get("gateway", {}),
-        gateway_sources={setting.name: setting.source for setting in settings.all("gateway")},
+        sources={key: source for key, source in settings.sources.items() if SETTINGS.field(key)},
         snapshot=snapshot,
         diagnostics=tuple(dict.fromkeys([*scopes.diagnostics, *trust.notes()])),
         files=tuple(dict.fromkeys(scopes.consulted)),
@@ -205,8 +193,8 @@ def _is_projects_server_list(setting: Setting) -> bool:
 def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
     """Switching the sandbox on confines commands, but also lets them run unasked. That half needs trust."""
     enabling = [setting for setting in settings if setting.field.key == "sandbox.enabled" and setting.value]
-    auto_allow = CAPGRAPH.field("sandbox.auto_allow")
-    if auto_allow and enabling and all(setting.file.needs_trust for setting in enabling):
+    auto_allow = CAPGRAPH["sandbox.auto_allow"]
+    if enabling and all(setting.file.needs_trust for setting in enabling):
         line, file = enabling[0].node.line, enabling[0].file
         yield Setting(auto_allow, False, Node(False, line), file)
         if not any(setting.field is auto_allow for setting in settings):
@@ -216,7 +204,7 @@ def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
 def _mode(settings: Merged) -> Mode | None:
     """The mode that was asked for, if any. `defaultMode` is only a default, so `--mode` beats a managed one too."""
     asked = sorted(settings.all("permissions.default_mode"), key=lambda setting: setting.file.path == "--mode")
-    barred_at = settings.source("permissions.disable_bypass")
+    barred_at = settings.sources.get("permissions.disable_bypass")
     for setting in reversed(asked):
         if setting.value != "bypassPermissions" or not barred_at:
             mode: Mode = setting.value
@@ -231,28 +219,29 @@ def _mode_without_trust(settings: Merged) -> Mode:
     return stricter_mode("default", *in_files[-1:])
 
 
-def _sandbox(settings: Merged, scopes: Scopes) -> SandboxSettings:
-    given = settings.section("sandbox")
+def _sandbox(given: SandboxSettings, settings: Merged, scopes: Scopes) -> SandboxSettings:
     sources = tuple(
-        (key, setting.value, setting.source)
-        for key in given
-        for setting in settings.all(f"sandbox.{key}")
+        (name, setting.value, setting.source)
+        for name in given.__struct_fields__
+        for setting in settings.all(f"sandbox.{name}")
         if setting.field.each and isinstance(setting.value, str)
     )
     # A variable holds a key even if the file that says so is overridden, or waits for trust.
     keys = [setting.value for setting in scopes.settings if setting.field.key == "model.api_key_env"]
-    given["hidden_env"] = tuple(dict.fromkeys([*given.get("hidden_env", ()), *keys]))
-    if settings.get("managed_domains_only"):
-        given["strict_allowlist"] = True
-    return SandboxSettings(**given, source=settings.source("sandbox.enabled"), sources=sources)
+    return replace(
+        given,
+        hidden_env=tuple(dict.fromkeys([*given.hidden_env, *keys])),
+        strict_allowlist=given.strict_allowlist or settings.get("managed_domains_only"),
+        source=settings.sources.get("sandbox.enabled"),
+        sources=sources,
+    )
 
 
-def _search(settings: Merged) -> SearchSettings:
-    given = settings.section("tool_search")
-    mode, threshold = given.pop("mode", ("on", None))
-    if threshold is not None:
-        given["threshold"] = threshold
-    return SearchSettings(mode=mode, source=settings.source("tool_search.mode"), **given)
+def _search(given: SearchSettings, settings: Merged) -> SearchSettings:
+    for mode in settings.all("tool_search.mode")[-1:]:
+        threshold = auto_threshold(mode.node, mode.file)
+        return replace(given, threshold=given.threshold if threshold is None else threshold, source=mode.source)
+    return given
 
 
 def _programs(settings: Merged) -> dict[str, Any]:

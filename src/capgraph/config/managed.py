@@ -63,6 +63,8 @@ class Locks:
                 return self.rules
             case "sandbox.allowed_domains":
                 return self._domains
+            case "sandbox.allow_read":
+                return self._lock("managed_read_paths_only")
             case "hooks":
                 return self._hooks
         return None

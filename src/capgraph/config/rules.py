@@ -1,7 +1,6 @@
 """Permission rules as the values of fields."""
 
 from capgraph.config import kinds
-from capgraph.config.fields import Reader
 from capgraph.config.files import ConfigFile
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.rules import Rule, Verdict
@@ -24,7 +23,7 @@ def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
         raise Malformed(str(error), line, error.remedy) from None
 
 
-def rule_of(verdict: Verdict) -> Reader:
+def rule_of(verdict: Verdict) -> kinds.Reader:
     def read(node: Node, file: ConfigFile) -> Rule:
         if not isinstance(node.value, str):
             raise kinds.mismatch(node, "a rule", 'write it as text, such as "Bash(git push *)"')

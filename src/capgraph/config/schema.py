@@ -1,35 +1,41 @@
-"""Every setting: its spellings, its kind, and whether a project needs trust to change it."""
+"""What a settings file can say: `core.settings.Settings`, and the keys that only the loader reads."""
 
-from collections.abc import Iterator
-from typing import Any, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
-from msgspec import ValidationError, convert
+from msgspec import Struct, ValidationError, convert, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.admission import server_patterns
-from capgraph.config.fields import Field, Reader, Schema, Setting, read_field
+from capgraph.config.admission import ServerPattern, server_pattern, server_patterns
+from capgraph.config.fields import Field, Schema, Setting, declared_fields, read_field
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import always, boolean, changed, count, raised, subtree, turned_off, turned_on, word
-from capgraph.config.rules import command_pattern, rule_of
+from capgraph.config.kinds import Reader, boolean
+from capgraph.config.rules import command_pattern, read_rule, rule_of
 from capgraph.config.slips import also_meant, report_misspelt
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.core.settings import FLAGS, Abilities, Limits, ProviderName, Roles, SandboxSettings
+from capgraph.core.keys import Key
+from capgraph.core.settings import Abilities, Settings
 
 
 def _disable(node: Node, file: ConfigFile) -> bool:
     return str(node.value).strip().lower() in ("disable", "disabled") or boolean(node, file)
 
 
-def _search_mode(node: Node, file: ConfigFile) -> tuple[str, float | None]:
-    """The mode, and the threshold if it is given as `auto:N`."""
-    mode, colon, percent = kinds.text(node, file).strip().lower().partition(":")
-    if mode == "auto":
-        return mode, _percentage(Node(percent, node.line), file) if colon else None
+def _search_mode(node: Node, file: ConfigFile) -> str:
+    if kinds.text(node, file).strip().lower().partition(":")[0] == "auto":
+        auto_threshold(node, file)
+        return "auto"
     try:
-        return "on" if boolean(node, file) else "off", None
+        return "on" if boolean(node, file) else "off"
     except Malformed:
         raise kinds.mismatch(node, "on, off, auto or auto:N") from None
+
+
+def auto_threshold(node: Node, file: ConfigFile) -> float | None:
+    """The N of a search mode that is given as `auto:N`."""
+    _, colon, percent = kinds.text(node, file).partition(":")
+    return _percentage(Node(percent, node.line), file) if colon else None
 
 
 def _percentage(node: Node, file: ConfigFile) -> float:
@@ -65,128 +71,105 @@ def _credential(key: str, read: Reader) -> Reader:
     return lambda node, file: read(node.get(key) or node, file)
 
 
-def _locked_kinds(node: Node, file: ConfigFile) -> tuple[str, ...]:
+def _locked_kinds(node: Node, file: ConfigFile) -> frozenset[str]:
     everything = ("skills", "agents", "hooks", "mcp")
     if isinstance(node.value, list):
-        return tuple(kinds.one_of(*everything)(item, file) for item in node.value)
-    return everything if boolean(node, file) else ()
+        return frozenset(kinds.one_of(*everything)(item, file) for item in node.value)
+    return frozenset(everything if boolean(node, file) else ())
 
 
-def _not_followed(key: str, instead: str) -> Field:
+def _unsupported(key: str, instead: str) -> Field:
     """A setting of Claude Code's that its author should know has no effect here."""
 
     def read(node: Node, file: ConfigFile) -> None:
         if node.value:
             raise Malformed("capgraph does not follow this setting", node.line, instead)
 
-    return Field(key, read, suggested=False)
+    return Field(key, read)
 
 
-def _grant(key: str, read: Reader, also: str = "") -> Field:
-    """A list, each item of which allows more."""
-    return Field(key, read, also, each="item", loosens=always)
+def _managed_lock(help: str, also: str) -> Key:
+    return Key(help, "off", also=also, sticky=True, managed_only=True)
 
 
-def _guard(key: str, read: Reader, also: str = "") -> Field:
-    """A list, each item of which allows less."""
-    return Field(key, read, also, each="item", guards=True)
+READERS: Mapping[str, Reader] = {
+    "abilities": _abilities,
+    "allow rule": rule_of("allow"),
+    "ask rule": rule_of("ask"),
+    "banned": _banned_tools,
+    "command": command_pattern,
+    "credential": _credential("path", kinds.path),
+    "deny rule": rule_of("deny"),
+    "disable": _disable,
+    "kept": _kept_tools,
+    "path": kinds.path,
+    "percentage": _percentage,
+    "rule": lambda node, file: read_rule(kinds.text(node, file), node.line, file),
+    "search mode": _search_mode,
+    "table": kinds.table,
+    "text": kinds.text,
+    "variable": _credential("name", kinds.word),
+}
+"""What a declaration's `read` can name."""
 
 
-def _lock(key: str, also: str = "", *, read: Reader = boolean, managed_only: bool = False) -> Field:
-    """A restriction that any file can switch on, and none off."""
-    return Field(key, read, also, guards=True, sticky=True, managed_only=managed_only)
+class LoaderKeys(Struct, frozen=True, kw_only=True):
+    """What the loader turns into servers, agents and hooks, and what says which of those count."""
+
+    mcp: Annotated[Mapping[str, Node], Key("An MCP server.", also="mcpServers mcp_servers")] = field(
+        default_factory=dict
+    )
+    agents: Annotated[Mapping[str, Node], Key("An agent.", strict=True)] = field(default_factory=dict)
+    hooks: Annotated[Mapping[str, Node], Key("The hooks of one event.", strict=True)] = field(default_factory=dict)
+    disable_all_hooks: Annotated[bool, Key("Run no hooks but managed ones.", "on", strict=False)] = False
+    allowed_mcp_servers: Annotated[
+        frozenset[ServerPattern] | None, Key("The only servers that may start.", "more", read=server_patterns)
+    ] = None
+    denied_mcp_servers: Annotated[
+        tuple[ServerPattern, ...], Key("Servers that may not start.", "fewer", read=server_pattern)
+    ] = ()
+    disabled_mcp_servers: Annotated[
+        tuple[str, ...], Key("Servers to switch off, by name.", "fewer", also="disabledMcpjsonServers")
+    ] = ()
+    env: Annotated[Mapping[str, str], Key("A variable for servers' entries to use.", "changed", read="text")] = field(
+        default_factory=dict
+    )
+
+    managed_rules_only: Annotated[
+        bool, _managed_lock("Drop other allow rules, remembered ones included.", "allowManagedPermissionRulesOnly")
+    ] = False
+    managed_hooks_only: Annotated[bool, _managed_lock("Run no other hooks.", "allowManagedHooksOnly")] = False
+    managed_servers_only: Annotated[
+        bool, _managed_lock("Ignore other lists of allowed servers.", "allowManagedMcpServersOnly")
+    ] = False
+    managed_domains_only: Annotated[
+        bool,
+        _managed_lock("Drop other allowed domains, and refuse new hosts.", "sandbox.network.allowManagedDomainsOnly"),
+    ] = False
+    managed_read_paths_only: Annotated[
+        bool, _managed_lock("Drop other `sandbox.allow_read` paths.", "sandbox.filesystem.allowManagedReadPathsOnly")
+    ] = False
+    managed_kinds_only: Annotated[
+        frozenset[str],
+        Key(
+            "Strict trust. `true`, or some of `agents`, `hooks` and `mcp`: of those, only managed ones load.",
+            "fewer",
+            name="strictPluginOnlyCustomization",
+            read=_locked_kinds,
+            managed_only=True,
+        ),
+    ] = frozenset()
 
 
-_ABILITIES = Schema((Field(name, kinds.anything) for name in Abilities.__struct_fields__), unknown="warning")
-
-_PERMISSIONS = (
-    _grant("permissions.allow", rule_of("allow")),
-    _guard("permissions.ask", rule_of("ask")),
-    _guard("permissions.deny", rule_of("deny"), "disallowedTools permissions.disallowedTools"),
-    Field("permissions.default_mode", kinds.mode, "permissions.mode", guards=True, loosens=kinds.looser_mode),
-    _grant("permissions.additional_directories", kinds.path),
-    _lock("permissions.disable_bypass", "permissions.disableBypassPermissionsMode", read=_disable),
-    _lock("permissions.block_reads_outside", "permissions.blockReadsOutsideWorkingDirectories"),
-    _lock("permissions.block_writes_outside", "permissions.blockWritesOutsideWorkingDirectories"),
-    _not_followed("ignorePatterns", "deny each with a rule such as Read(build/**)"),
-    _lock("permissions.never_prompt", "permissions.denyInsteadOfPrompting"),
+_ABILITIES = Schema(
+    (Field(name, kinds.anything, attributes=(name,)) for name in Abilities.__struct_fields__), unknown="warning"
 )
 
-_SANDBOX = (
-    Field("sandbox.enabled", boolean, "sandbox", guards=True, loosens=turned_off),
-    Field("sandbox.backend", kinds.one_of("auto", "bubblewrap", "landlock", "seatbelt"), loosens=changed),
-    Field("sandbox.accept_weaker", boolean, "sandbox.enableWeakerNestedSandbox", guards=True, loosens=turned_on),
-    Field("sandbox.auto_allow", boolean, "sandbox.autoAllowBashIfSandboxed", guards=True, loosens=turned_on),
-    Field("sandbox.allow_unsandboxed", boolean, "sandbox.allowUnsandboxedCommands", guards=True, loosens=turned_on),
-    _grant("sandbox.excluded_commands", command_pattern),
-    _grant("sandbox.allow_write", kinds.path, "sandbox.filesystem.allowWrite"),
-    _guard("sandbox.deny_write", kinds.path, "sandbox.filesystem.denyWrite"),
-    _grant("sandbox.allow_read", kinds.path, "sandbox.filesystem.allowRead"),
-    _guard(
-        "sandbox.deny_read", _credential("path", kinds.path), "sandbox.filesystem.denyRead sandbox.credentials.files"
-    ),
-    _grant("sandbox.allowed_domains", word, "sandbox.network.allowedDomains"),
-    _guard("sandbox.denied_domains", word, "sandbox.network.deniedDomains"),
-    _lock("sandbox.strict_allowlist", "sandbox.network.strictAllowlist"),
-    _grant("sandbox.allow_unix_sockets", kinds.path, "sandbox.network.allowUnixSockets"),
-    Field("sandbox.allow_all_unix_sockets", boolean, "sandbox.network.allowAllUnixSockets", loosens=turned_on),
-    Field("sandbox.allow_local_binding", boolean, "sandbox.network.allowLocalBinding", loosens=turned_on),
-    _guard("sandbox.hidden_env", _credential("name", word), "sandbox.credentials.envVars"),
-    _grant("sandbox.pass_env", word),
-    _not_followed("sandbox.filesystem.disabled", "list the folders in sandbox.allow_write"),
-    _not_followed("sandbox.network.httpProxyPort", "list the hosts in sandbox.allowed_domains"),
-    _not_followed("sandbox.network.socksProxyPort", "list the hosts in sandbox.allowed_domains"),
-)
-
-_SERVERS_AND_HOOKS = (
-    Field("mcp", subtree, "mcpServers mcp_servers", each="entry"),
-    Field("allowed_mcp_servers", server_patterns, guards=True, loosens=kinds.widened),
-    Field("denied_mcp_servers", server_patterns, guards=True),
-    _guard("disabled_mcp_servers", word, "disabledMcpjsonServers"),
-    Field("hooks", subtree, each="entry", guards=True),
-    Field("disable_all_hooks", boolean, loosens=turned_on),
-    Field("env", kinds.text, each="entry", loosens=always),
-)
-
-_MANAGED = (
-    _lock("managed_rules_only", "allowManagedPermissionRulesOnly", managed_only=True),
-    _lock("managed_hooks_only", "allowManagedHooksOnly", managed_only=True),
-    _lock("managed_servers_only", "allowManagedMcpServersOnly", managed_only=True),
-    _lock("managed_domains_only", "sandbox.network.allowManagedDomainsOnly", managed_only=True),
-    Field("strictPluginOnlyCustomization", _locked_kinds, guards=True, managed_only=True),
-)
-
-_SEARCH_MODE = Field("tool_search.mode", _search_mode, "tool_search tool_search.enabled")
-
-_OURS = (
-    Field("agents", subtree, each="entry", guards=True),
-    _SEARCH_MODE,
-    Field("tool_search.threshold", _percentage),
-    Field("tool_search.dispatch", boolean),
-    Field("tool_search.announce_tokens", count),
-    Field("tool_search.semantic", boolean),
-    Field("tool_search.embedding_model", word, loosens=changed),
-    Field("roles.subagent_banned", _banned_tools, "roles.subagent.banned", guards=True, loosens=kinds.narrowed),
-    Field("roles.background_allowed", _kept_tools, "roles.background.allowed", guards=True, loosens=kinds.widened),
-    Field("roles.teammate_extra", _kept_tools, "roles.teammate.extra", guards=True, loosens=kinds.widened),
-    Field("roles.confine_children", boolean, guards=True, loosens=turned_off),
-    Field("roles.filter_agent_mcp", boolean, guards=True, loosens=turned_off),
-    *(Field(f"flags.{name}", boolean) for name in FLAGS),
-    *(
-        Field(f"limits.{name}", count, f"limits.max_{name}", guards=True, loosens=raised)
-        for name in Limits.__struct_fields__
-    ),
-    _lock("trust.strict"),
-    Field("model.provider", kinds.one_of(*get_args(ProviderName)), loosens=changed),
-    Field("model.id", word, "model model.name"),
-    Field("model.base_url", word, loosens=changed),
-    Field("model.api_key_env", word, loosens=changed),
-    Field("model.aliases", word, each="entry"),
-    Field("model.abilities", _abilities, each="entry"),
-    Field("model.extra_body", kinds.anything, each="entry", loosens=always),
-    Field("programs", kinds.table, each="entry", guards=True, loosens=always),
-    Field("audit.enabled", boolean, "audit", guards=True, loosens=turned_off),
-    Field("gateway", kinds.anything, each="entry", guards=True, loosens=always),
+_UNSUPPORTED = (
+    _unsupported("ignorePatterns", "deny each with a rule such as Read(build/**)"),
+    _unsupported("sandbox.filesystem.disabled", "list the folders in sandbox.allow_write"),
+    _unsupported("sandbox.network.httpProxyPort", "list the hosts in sandbox.allowed_domains"),
+    _unsupported("sandbox.network.socksProxyPort", "list the hosts in sandbox.allowed_domains"),
 )
 
 _CLAUDE_CODE_ONLY = """
@@ -200,26 +183,23 @@ _CLAUDE_CODE_ONLY = """
     sandbox.enableWeakerNetworkIsolation sandbox.network.allowMachLookup
 """
 
-_SHARED = (*_PERMISSIONS, *_SANDBOX, *_SERVERS_AND_HOOKS, *_MANAGED)
+SETTINGS = Schema(declared_fields(Settings, READERS))
+"""Those whose value a `Config` holds."""
 
-CLAUDE_CODE = Schema(_SHARED, foreign=_CLAUDE_CODE_ONLY, strict=True)
+_EVERY = (*SETTINGS.fields, *declared_fields(LoaderKeys, READERS), *_UNSUPPORTED)
+_OURS = {"agents"} | {each.key for each in SETTINGS.fields if each.attributes[0] not in ("permissions", "sandbox")}
+
+CLAUDE_CODE = Schema((each for each in _EVERY if each.key not in _OURS), foreign=_CLAUDE_CODE_ONLY, strict=True)
 """A `settings.json`. Other products use the names of our own tables there, for other things."""
 
-CAPGRAPH = Schema((*_SHARED, *_OURS), foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warning")
+CAPGRAPH = Schema(_EVERY, foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warning")
 
 VARIABLES = {
-    "ENABLE_TOOL_SEARCH": _SEARCH_MODE,
+    "ENABLE_TOOL_SEARCH": CAPGRAPH["tool_search.mode"],
     "MCP_TIMEOUT": Field("connect_timeout", kinds.milliseconds),
     "MCP_TOOL_TIMEOUT": Field("call_timeout", kinds.milliseconds),
 }
 """Environment variables that are settings, in the process's environment and in `env` alike."""
-
-DEFAULTS: dict[str, Any] = {"audit.enabled": True} | {
-    f"{section}.{name}": getattr(values, name)
-    for section, values in (("sandbox", SandboxSettings()), ("roles", Roles()), ("limits", Limits()))
-    for name in values.__struct_fields__
-}
-"""What is in force until a file says otherwise, for the fields where loosening is a matter of comparison."""
 
 
 def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
@@ -244,7 +224,7 @@ def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:
 def _is_our_table(name: str, node: Node) -> bool:
     """It goes by the keys inside, since the name alone may be another product's."""
     fields = (CAPGRAPH.field(f"{name}.{key}") for key, _ in node.entries)
-    return any(field in _OURS for field in fields if field)
+    return any(each.key in _OURS and not each.closed for each in fields if each)
 
 
 def _read_toml(table: Node, file: ConfigFile) -> Iterator[Setting]:

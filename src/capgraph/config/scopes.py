@@ -196,7 +196,7 @@ class Scopes:
         if (known := CAPGRAPH.field(key)) is None:
             file.report("error", f"unknown flag `{key.partition('.')[2]}`", None, f"the flags are {', '.join(FLAGS)}")
         else:
-            self.settings += read_field(known if known.each else replace(known, guards=True), key, node, file)
+            self.settings += read_field(known if known.each else replace(known, closed=True), key, node, file)
 
     def _report_policy_above(self) -> None:
         """Starting in a subfolder must not shed the project's denies in silence."""

@@ -2,77 +2,96 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
 from capgraph.config.admission import refusal
-from capgraph.config.fields import Field, Schema, Setting
+from capgraph.config.fields import Schema, Setting
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import always, boolean, seconds, text, turned_off, turned_on, word
+from capgraph.config.kinds import text
 from capgraph.config.merge import Merged
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, TrustGate
 from capgraph.config.variables import Expander, read_env_file
 from capgraph.core.diagnostics import Topic
+from capgraph.core.keys import Key
 from capgraph.core.settings import OAuthSettings, ServerConfig
 from capgraph.core.text import printable
 
 
 def _timeout(node: Node, file: ConfigFile) -> float:
     """Claude Code counts milliseconds and some other clients seconds. Nobody means less than a second."""
-    number = seconds(node, file)
+    number = kinds.number(node, file)
     return number if number < 1000 else number / 1000
-
-
-def _scopes(node: Node, file: ConfigFile) -> str:
-    return " ".join(kinds.texts(node, file))
 
 
 _transport = kinds.one_of("stdio", "http", "sse", also={"streamable-http": "http", "local": "stdio", "remote": "http"})
 
-ENTRY = Schema(
-    (
-        Field("transport", _transport, "type transportType", guards=True, loosens=always),
-        Field("command", kinds.texts, guards=True, loosens=always),
-        Field("args", kinds.texts, guards=True, loosens=always),
-        Field("env", text, "environment", each="entry", guards=True, loosens=always),
-        Field("env_vars", word, each="item", loosens=always),
-        Field("env_file", word, loosens=always),
-        Field("cwd", word, guards=True, loosens=always),
-        Field("sandbox", boolean, "sandboxEnabled", guards=True, loosens=turned_off),
-        Field("url", word, "serverUrl httpUrl", guards=True, loosens=always),
-        Field("headers", text, "http_headers", each="entry", loosens=always),
-        Field("env_http_headers", word, each="entry", loosens=always),
-        Field("bearer_token_env_var", word, loosens=always),
-        Field("headers_helper", word, loosens=always),
-        Field("oauth.client_id", word, loosens=always),
-        Field("oauth.callback_port", kinds.count, loosens=always),
-        Field("oauth.metadata_url", word, "oauth.authServerMetadataUrl", loosens=always),
-        Field("oauth.scopes", _scopes, "scopes", loosens=always),
-        Field("enabled", boolean, guards=True, loosens=turned_on),
-        Field("disabled", boolean, guards=True, loosens=turned_off),
-        Field("connect_timeout", seconds, "startup_timeout_sec"),
-        Field("call_timeout", seconds, "tool_timeout_sec"),
-        Field("timeout", _timeout),
-        Field("always_load", boolean),
-        Field("enabled_tools", kinds.names, "includeTools allowedTools tools", guards=True, loosens=kinds.widened),
-        Field("disabled_tools", kinds.names, "excludeTools disallowedTools", each="item", guards=True),
-        Field("trust_hints", boolean, loosens=turned_on),
-        Field("required", boolean),
-        Field("lazy", boolean),
-        Field("pinned", boolean, guards=True, loosens=turned_off),
-    ),
+
+def _target(help: str, also: str = "", **more: Any) -> Key:
+    """A key that says what runs, or where: with a fault in it, the server must not start."""
+    return Key(help, "changed", also=also, strict=True, **more)
+
+
+class ServerEntry(Struct, frozen=True, kw_only=True):
+    transport: Annotated[
+        Literal["stdio", "http", "sse"] | None,
+        _target("Implied by `command` or `url`.", "type transportType", read=_transport),
+    ] = None
+    command: Annotated[tuple[str, ...], _target("The program of a local server.", read=text, replaces=True)] = ()
+    args: Annotated[tuple[str, ...], _target("Its arguments.", read=text, replaces=True)] = ()
+    env: Annotated[Mapping[str, str], _target("A variable to set for it.", "environment", read=text, secret=True)] = (
+        field(default_factory=dict)
+    )
+    env_vars: Annotated[tuple[str, ...], Key("Variables to pass on to it.", "more")] = ()
+    env_file: Annotated[str | None, Key("A file of `NAME=value` lines for it.", "changed")] = None
+    cwd: Annotated[str, _target("Where it starts, from the project root.")] = "."
+    sandbox: Annotated[bool, Key("Run it in the sandbox.", "off", also="sandboxEnabled")] = False
+
+    url: Annotated[str | None, _target("The address of a remote server.", "serverUrl httpUrl")] = None
+    headers: Annotated[
+        Mapping[str, str], Key("A header to send.", "changed", also="http_headers", read=text, secret=True)
+    ] = field(default_factory=dict)
+    env_http_headers: Annotated[Mapping[str, str], Key("A header to take from a variable.", "changed")] = field(
+        default_factory=dict
+    )
+    bearer_token_env_var: Annotated[str | None, Key("The variable that holds its bearer token.", "changed")] = None
+    headers_helper: Annotated[str | None, Key("A command that prints more headers, as JSON.", "changed")] = None
+    oauth: Annotated[OAuthSettings, Key("For `capgraph login`.")] = OAuthSettings()
+
+    enabled: Annotated[bool, Key("A server that is off is listed as `blocked`.", "on")] = True
+    disabled: Annotated[bool, Key("The reverse of `enabled`.", "off")] = False
+    connect_timeout: Annotated[float | None, Key("In seconds; 30 by default.", also="startup_timeout_sec")] = None
+    call_timeout: Annotated[float | None, Key("In seconds.", also="tool_timeout_sec")] = None
+    timeout: Annotated[
+        float | None, Key("`call_timeout` in milliseconds, or in seconds if it is under 1,000.", read=_timeout)
+    ] = None
+    always_load: Annotated[bool | None, Key("True never defers its tools, and false always does.")] = None
+    enabled_tools: Annotated[
+        Sequence[str] | None,
+        Key("Its only tools, by its own names.", "more", also="includeTools allowedTools tools", read=kinds.names),
+    ] = None
+    disabled_tools: Annotated[
+        tuple[tuple[str, ...], ...],
+        Key("Tools to leave out, by name or glob.", "fewer", also="excludeTools disallowedTools", read=kinds.names),
+    ] = ()
+    trust_hints: Annotated[
+        bool, Key("Tools that it marks `readOnlyHint` count as read-only, and run unasked.", "on", strict=False)
+    ] = False
+    required: Annotated[bool, Key("An interactive run waits for it.")] = False
+    lazy: Annotated[bool, Key("List its tools from the snapshot, and start it at its first call.")] = False
+    pinned: Annotated[bool, Key("Withhold its tools that differ from the snapshot.", "off")] = False
+
+
+ENTRY = Schema.of(
+    ServerEntry,
     foreign="description name title category complexity version gallery dev targets tags autoApprove alwaysAllow trust",
 )
 
-_AS_GIVEN = (
-    *("sandbox", "headers_helper", "connect_timeout", "call_timeout", "always_load"),
-    *("trust_hints", "required", "lazy", "pinned"),
-)
-_TRUST_FREE = frozenset({"connect_timeout", "call_timeout", "timeout", "always_load", "required", "lazy"})
+_AS_GIVEN = ("sandbox", "headers_helper", "oauth", "always_load", "trust_hints", "required", "lazy", "pinned")
 
 
 class Bar(Struct, frozen=True):
@@ -124,8 +143,10 @@ class ServerBuilder:
 
     def __init__(self, settings: Merged, gate: TrustGate, environment: Mapping[str, str]) -> None:
         self._gate = gate
-        self._environment = {**environment, **settings.get("env", {})}
-        self._defaults = {key: settings.get(key) for key in ("connect_timeout", "call_timeout") if settings.all(key)}
+        self._environment = {**environment, **settings.get("env")}
+        self._defaults = {
+            key: setting.value for key in ("connect_timeout", "call_timeout") for setting in settings.all(key)
+        }
         managed_only = settings.get("managed_servers_only")
         self._allowed = [
             s for s in settings.all("allowed_mcp_servers") if s.file.scope == "managed" or not managed_only
@@ -137,7 +158,7 @@ class ServerBuilder:
         self, entry: Entry, amendments: Sequence[Entry] = (), *, subject: str = "", barred: Bar | None = None
     ) -> ServerConfig:
         """The server, held if it must not start."""
-        merged = Merged(self._gate, {"enabled": True}, f"{subject}mcp.{entry.name}.")
+        merged = Merged(self._gate, ENTRY, f"{subject}mcp.{entry.name}.")
         merged.add(entry.settings, trusted=True)  # the entry is trusted, or not, as a whole
         for amendment in amendments:
             merged.add(amendment.settings)
@@ -151,7 +172,7 @@ class ServerBuilder:
         try:
             if culprit.fault:
                 raise culprit.fault
-            server = self._connection(server, merged.section(""), merged.section("oauth"), expander, entry)
+            server = self._connection(server, merged.build(ServerEntry), expander, entry)
             if reason := refusal(server, self._allowed, self._denied):
                 return _held(server, "blocked", reason, "change that list, or ask whoever keeps it")
             if entry.file.needs_trust and not self._admitted(entry, server, subject):
@@ -176,7 +197,7 @@ class ServerBuilder:
                 content.setdefault(key, {})[setting.name] = value
             elif setting.field.each == "item":
                 content.setdefault(key, []).append(value)
-            elif key not in _TRUST_FREE:
+            elif setting.field.declared.looser != "never":
                 content[key] = value
         if entry.inputs:
             content["inputs"] = dict(entry.inputs)
@@ -184,17 +205,16 @@ class ServerBuilder:
         source = entry.file.at(entry.node.line)
         return self._gate.admits(f"{subject}mcp.{entry.name}", content, source, words, server.cwd or "")
 
-    def _connection(
-        self, bare: ServerConfig, given: dict[str, Any], oauth: dict[str, Any], expander: Expander, entry: Entry
-    ) -> ServerConfig:
-        options = self._defaults | ({"call_timeout": given["timeout"]} if "timeout" in given else {})
-        options |= {key: given[key] for key in _AS_GIVEN if key in given}
-        options["disabled_tools"] = tuple(name for names in given.get("disabled_tools", ()) for name in names)
-        if "*" not in given.get("enabled_tools", "*"):
-            options["enabled_tools"] = given["enabled_tools"]
-        transport = given.get("transport") or _implied_transport(given)
+    def _connection(self, bare: ServerConfig, given: ServerEntry, expander: Expander, entry: Entry) -> ServerConfig:
+        timeouts = {"connect_timeout": given.connect_timeout, "call_timeout": given.call_timeout or given.timeout}
+        options = self._defaults | {key: seconds for key, seconds in timeouts.items() if seconds}
+        options |= {key: getattr(given, key) for key in _AS_GIVEN}
+        options["disabled_tools"] = tuple(name for names in given.disabled_tools for name in names)
+        if given.enabled_tools is not None and "*" not in given.enabled_tools:
+            options["enabled_tools"] = given.enabled_tools
+        transport = given.transport or _implied_transport(given)
         details = _local(given, expander, entry) if transport == "stdio" else _remote(given, expander)
-        return replace(bare, transport=transport, oauth=OAuthSettings(**oauth), **options, **details)
+        return replace(bare, transport=transport, **options, **details)
 
     def _completed(self, server: ServerConfig, env_file: str | None, expander: Expander, entry: Entry) -> ServerConfig:
         """What is worth reading, or worth saying, only about a server that may start."""
@@ -224,27 +244,27 @@ def _held(
     return replace(server, held=state, held_reason=printable(reason), held_remedy=remedy)
 
 
-def _implied_transport(given: Mapping[str, Any]) -> str:
-    if "url" not in given:
+def _implied_transport(given: ServerEntry) -> Literal["stdio", "http", "sse"]:
+    if given.url is None:
         return "stdio"
-    if "command" in given:
+    if given.command:
         raise Malformed("it has both a `command` and a `url`", remedy="remove one, or say which with `type`")
-    return "sse" if given["url"].partition("?")[0].rstrip("/").endswith("/sse") else "http"
+    return "sse" if given.url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
 
 
-def _local(given: Mapping[str, Any], expander: Expander, entry: Entry) -> dict[str, Any]:
+def _local(given: ServerEntry, expander: Expander, entry: Entry) -> dict[str, Any]:
     place = entry.file.place
-    words: Sequence[str] = (*given.get("command", ()), *given.get("args", ()))
-    if not given.get("command") or not words[0].strip():
+    words: Sequence[str] = (*given.command, *given.args)
+    if not given.command or not words[0].strip():
         raise Malformed("it has no `command`", remedy="give it a `command`, or a `url`")
     if len(words) == 1 and " " in words[0].strip() and not os.path.exists(place.absolute(expander.local(words[0]))):
         words = _split(words[0])
     program, *arguments = map(expander.local, words)
-    env = {name: f"${{{name}:-}}" for name in given.get("env_vars", ())} | given.get("env", {})
+    env = {name: f"${{{name}:-}}" for name in given.env_vars} | dict(given.env)
     return {
         "command": (place.absolute(program) if program.startswith("~/") else program.strip(), *arguments),
         "env": {name: expander.local(value) for name, value in env.items()},
-        "cwd": place.absolute(expander.local(given.get("cwd", "."))),
+        "cwd": place.absolute(expander.local(given.cwd)),
     }
 
 
@@ -259,13 +279,13 @@ def _split(command: str) -> list[str]:
         raise Malformed("its `command` has an unclosed quote", remedy="put the arguments in `args`") from None
 
 
-def _remote(given: Mapping[str, Any], expander: Expander) -> dict[str, Any]:
-    if "url" not in given:
+def _remote(given: ServerEntry, expander: Expander) -> dict[str, Any]:
+    if given.url is None:
         raise Malformed("it has no `url`", remedy='give it one, or set `type` to "stdio"')
-    headers = given.get("headers", {}) | {name: f"${{{v}}}" for name, v in given.get("env_http_headers", {}).items()}
-    if variable := given.get("bearer_token_env_var"):
+    headers = dict(given.headers) | {name: f"${{{v}}}" for name, v in given.env_http_headers.items()}
+    if variable := given.bearer_token_env_var:
         headers["Authorization"] = f"Bearer ${{{variable}}}"
     return {
-        "url": expander.url(given["url"]),
+        "url": expander.url(given.url),
         "headers": {name: expander.remote(value) for name, value in headers.items()},
     }

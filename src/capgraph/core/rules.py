@@ -21,6 +21,11 @@ def stricter_mode(*modes: Mode) -> Mode:
     return min(modes, key=MODES.index)
 
 
+def is_looser(old: Mode, new: Mode) -> bool:
+    """Whether `new` lets any call get further than `old`. Plan mode asks about some calls that dontAsk refuses."""
+    return MODES.index(new) > MODES.index(old) or (old, new) == ("dontAsk", "plan")
+
+
 def strictest(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=VERDICTS.index, default="allow")
 

@@ -1,13 +1,18 @@
-"""What configuration can say, as values. `capgraph.config` fills them from files."""
+"""What configuration can say. `Settings`, at the end, is the whole of it, and `core.keys` explains the declarations."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
 from capgraph.core.diagnostics import Source
-from capgraph.core.rules import Rule
+from capgraph.core.keys import Key
+from capgraph.core.rules import Mode, Rule
 from capgraph.core.tools import SEARCH_TOOL, Platform
+
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=365 * 24 * 3600)]
 
 ProviderName = Literal["anthropic", "openai", "openai-chat"]
 Format = Literal["anthropic", "openai-responses", "openai-chat"]
@@ -16,7 +21,13 @@ Deferral = Literal["reference", "client-search", "append", "dispatch", "none"]
 """How a found tool reaches the model: by a `tool_reference`, by a `tool_search_output`, by joining `tools[]`, by a
 fixed tool that calls it, or not at all, because nothing is deferred."""
 
-FLAGS: Mapping[str, bool] = {"fork": True, "teams": False}
+
+class Flags(Struct, frozen=True, kw_only=True):
+    fork: Annotated[bool, Key("An agent may fork itself, with its history.", "on")] = True
+    teams: Annotated[bool, Key("An agent may start teammates, which share tasks and messages.", "on")] = False
+
+
+FLAGS: Mapping[str, bool] = asdict(Flags())
 """Every feature flag, with its default."""
 
 DEFAULT_FLAGS = frozenset(name for name, on in FLAGS.items() if on)
@@ -40,43 +51,59 @@ class Model(Struct, frozen=True):
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
-    provider: ProviderName | None = None
-    id: str | None = None
-    base_url: str | None = None
-    api_key_env: str | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Model ids for the names that agent files use, such as `haiku`."""
-    abilities: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Fields of `Abilities`, by a glob of model ids. They override the built-in table."""
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
-    """Further request fields, such as `temperature`."""
+    provider: Annotated[ProviderName | None, Key("Whose API to speak.", "changed")] = None
+    id: Annotated[str | None, Key("The model.", also="model model.name")] = None
+    base_url: Annotated[str | None, Key("The API's address, if it is not the provider's own.", "changed")] = None
+    api_key_env: Annotated[str | None, Key("The variable that holds the key, if not the usual one.", "changed")] = None
+    aliases: Annotated[Mapping[str, str], Key("The model id for a name that agent files use, such as `haiku`.")] = (
+        field(default_factory=dict)
+    )
+    abilities: Annotated[
+        Mapping[str, Mapping[str, Any]],
+        Key("What the models whose id matches this glob can do, in place of what capgraph knows.", read="abilities"),
+    ] = field(default_factory=dict)
+    extra_body: Annotated[
+        Mapping[str, Any], Key("A further field of each request, such as `temperature`.", "changed", secret=True)
+    ] = field(default_factory=dict)
 
 
 class SearchSettings(Struct, frozen=True, kw_only=True):
-    mode: Literal["on", "auto", "off"] = "on"
-    threshold: float = 10
-    """In `auto`, the percentage of the context window that definitions must reach."""
-    dispatch: bool = False
-    announce_tokens: int = 2_000
-    semantic: bool = False
-    embedding_model: str | None = None
-    """A hub id or a folder."""
+    mode: Annotated[
+        Literal["on", "auto", "off"],
+        Key(
+            "When to defer tools. `auto:N` also sets the threshold.",
+            also="tool_search tool_search.enabled",
+            read="search mode",
+        ),
+    ] = "on"
+    threshold: Annotated[
+        float, Key("In `auto`, the percentage of the context window that definitions must reach.", read="percentage")
+    ] = 10
+    dispatch: Annotated[bool, Key("Call found tools through CallTool, so `tools[]` holds still.", restart=True)] = False
+    announce_tokens: Annotated[int, Key("The most tokens to spend on naming the deferred tools.")] = 2_000
+    semantic: Annotated[bool, Key("Also search by meaning, with an embedding model.", restart=True)] = False
+    embedding_model: Annotated[str | None, Key("That model: a hub id or a folder.", "changed", restart=True)] = None
     source: Source | None = None
 
 
 class Roles(Struct, frozen=True, kw_only=True):
     """The tool names that each kind of launch loses or keeps."""
 
-    subagent_banned: frozenset[str] = frozenset(
-        {"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TaskOutput", "TaskStop"}
-    )
-    background_allowed: frozenset[str] = frozenset(
+    subagent_banned: Annotated[
+        frozenset[str], Key("The tools that no subagent has.", "fewer", also="roles.subagent.banned", read="banned")
+    ] = frozenset({"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TaskOutput", "TaskStop"})
+    background_allowed: Annotated[
+        frozenset[str],
+        Key("The only built-ins that a background agent keeps.", "more", also="roles.background.allowed", read="kept"),
+    ] = frozenset(
         {"Read", "Write", "Edit", "NotebookEdit", "Glob", "Grep", "Bash", "PowerShell", "WebFetch", "TodoWrite"}
         | {SEARCH_TOOL}
     )
-    teammate_extra: frozenset[str] = frozenset({"SendMessage", "TaskCreate", "TaskList", "TaskUpdate", "Agent"})
-    confine_children: bool = False
-    filter_agent_mcp: bool = False
+    teammate_extra: Annotated[
+        frozenset[str], Key("What a teammate keeps besides.", "more", also="roles.teammate.extra", read="kept")
+    ] = frozenset({"SendMessage", "TaskCreate", "TaskList", "TaskUpdate", "Agent"})
+    confine_children: Annotated[bool, Key("A child agent has no tool that its parent lacks.", "off")] = False
+    filter_agent_mcp: Annotated[bool, Key("An agent's tool lists also apply to its own servers.", "off")] = False
 
 
 class Environment(Struct, frozen=True, kw_only=True):
@@ -93,20 +120,20 @@ class Environment(Struct, frozen=True, kw_only=True):
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """Bounds on one tree of agents."""
-
-    depth: int = 3
-    live_agents: int = 256
-    spawns: int = 2_500
-    turns: int = 20_000
-    tokens: int | None = None
+    depth: Annotated[int, Key("Levels of agents below the main one.", "higher", also="limits.max_depth")] = 3
+    live_agents: Annotated[int, Key("Agents that run at once.", "higher", also="limits.max_live_agents")] = 256
+    spawns: Annotated[int, Key("Agents started in all.", "higher", also="limits.max_spawns")] = 2_500
+    turns: Annotated[int, Key("Model requests in all.", "higher", also="limits.max_turns")] = 20_000
+    tokens: Annotated[int | None, Key("Tokens in all.", "higher", also="limits.max_tokens")] = None
 
 
 class OAuthSettings(Struct, frozen=True, kw_only=True):
-    client_id: str | None = None
-    callback_port: int | None = None
-    metadata_url: str | None = None
-    scopes: str | None = None
+    client_id: Annotated[str | None, Key("A client that is already registered.", "changed")] = None
+    callback_port: Annotated[int | None, Key("The port that the browser returns to.", "changed")] = None
+    metadata_url: Annotated[
+        str | None, Key("The authorization server's metadata.", "changed", also="oauth.authServerMetadataUrl")
+    ] = None
+    scopes: Annotated[str | None, Key("The scopes to ask for.", "changed", also="scopes", read="joined")] = None
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -149,24 +176,60 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 class SandboxSettings(Struct, frozen=True, kw_only=True):
     """Paths are absolute, and may be globs."""
 
-    enabled: bool = False
-    backend: Literal["auto", "bubblewrap", "landlock", "seatbelt"] = "auto"
-    accept_weaker: bool = False
-    auto_allow: bool = True
-    allow_unsandboxed: bool = True
-    excluded_commands: tuple[Rule, ...] = ()
-    allow_write: tuple[str, ...] = ()
-    deny_write: tuple[str, ...] = ()
-    allow_read: tuple[str, ...] = ()
-    deny_read: tuple[str, ...] = ()
-    allowed_domains: tuple[str, ...] = ()
-    denied_domains: tuple[str, ...] = ()
-    strict_allowlist: bool = False
-    allow_unix_sockets: tuple[str, ...] = ()
-    allow_all_unix_sockets: bool = False
-    allow_local_binding: bool = False
-    hidden_env: tuple[str, ...] = ()
-    pass_env: tuple[str, ...] = ()
+    enabled: Annotated[bool, Key("Confine shell commands.", "off", also="sandbox")] = False
+    backend: Annotated[Literal["auto", "bubblewrap", "landlock", "seatbelt"], Key("What confines them.", "changed")] = (
+        "auto"
+    )
+    accept_weaker: Annotated[
+        bool, Key("Accept a backend that cannot enforce every rule.", "on", also="sandbox.enableWeakerNestedSandbox")
+    ] = False
+    auto_allow: Annotated[
+        bool, Key("A confined command runs without asking.", "on", also="sandbox.autoAllowBashIfSandboxed")
+    ] = True
+    allow_unsandboxed: Annotated[
+        bool, Key("A call may ask to leave the sandbox.", "on", also="sandbox.allowUnsandboxedCommands")
+    ] = True
+    excluded_commands: Annotated[
+        tuple[Rule, ...], Key("Commands that run outside it. `docker` means `docker *`.", "more", read="command")
+    ] = ()
+    allow_write: Annotated[
+        tuple[str, ...], Key("More paths to write to.", "more", also="sandbox.filesystem.allowWrite", read="path")
+    ] = ()
+    deny_write: Annotated[
+        tuple[str, ...], Key("Paths that stay read-only.", "fewer", also="sandbox.filesystem.denyWrite", read="path")
+    ] = ()
+    allow_read: Annotated[
+        tuple[str, ...],
+        Key("Paths to open again, inside hidden ones.", "more", also="sandbox.filesystem.allowRead", read="path"),
+    ] = ()
+    deny_read: Annotated[
+        tuple[str, ...],
+        Key("Paths to hide.", "fewer", also="sandbox.filesystem.denyRead sandbox.credentials.files", read="credential"),
+    ] = ()
+    allowed_domains: Annotated[
+        tuple[str, ...], Key("Hosts that commands may reach.", "more", also="sandbox.network.allowedDomains")
+    ] = ()
+    denied_domains: Annotated[
+        tuple[str, ...], Key("Hosts that commands may never reach.", "fewer", also="sandbox.network.deniedDomains")
+    ] = ()
+    strict_allowlist: Annotated[
+        bool, Key("Refuse other hosts without asking.", "off", also="sandbox.network.strictAllowlist", sticky=True)
+    ] = False
+    allow_unix_sockets: Annotated[
+        tuple[str, ...],
+        Key("Unix sockets that commands may use.", "more", also="sandbox.network.allowUnixSockets", read="path"),
+    ] = ()
+    allow_all_unix_sockets: Annotated[
+        bool, Key("Commands may use any Unix socket.", "on", also="sandbox.network.allowAllUnixSockets")
+    ] = False
+    allow_local_binding: Annotated[
+        bool, Key("Commands may listen on local ports.", "on", also="sandbox.network.allowLocalBinding")
+    ] = False
+    hidden_env: Annotated[
+        tuple[str, ...],
+        Key("More variables to keep from commands.", "fewer", also="sandbox.credentials.envVars", read="variable"),
+    ] = ()
+    pass_env: Annotated[tuple[str, ...], Key("Secret variables that commands get all the same.", "more")] = ()
     source: Source | None = None
     """Where it is switched on or off."""
     sources: tuple[tuple[str, str, Source], ...] = ()
@@ -180,3 +243,135 @@ class Hook(Struct, frozen=True, kw_only=True):
     condition: Rule | None = None
     timeout: float = 600
     source: Source | None = None
+
+
+class Permissions(Struct, frozen=True, kw_only=True):
+    """As the files give them. `Config.policy` is what is in force."""
+
+    allow: Annotated[tuple[Rule, ...], Key("Calls that run without asking.", "more", read="allow rule")] = ()
+    ask: Annotated[tuple[Rule, ...], Key("Calls that need approval. Beats `allow`.", "fewer", read="ask rule")] = ()
+    deny: Annotated[
+        tuple[Rule, ...],
+        Key(
+            "Calls that never run. Beats `ask`.",
+            "fewer",
+            also="disallowedTools permissions.disallowedTools",
+            read="deny rule",
+        ),
+    ] = ()
+    default_mode: Annotated[
+        Mode | None,
+        Key("The mode to start in. No project may choose `bypassPermissions`.", "mode", also="permissions.mode"),
+    ] = None
+    additional_directories: Annotated[tuple[str, ...], Key("More working directories.", "more", read="path")] = ()
+    disable_bypass: Annotated[
+        bool,
+        Key(
+            "Refuse `bypassPermissions`.",
+            "off",
+            also="permissions.disableBypassPermissionsMode",
+            read="disable",
+            sticky=True,
+        ),
+    ] = False
+    block_reads_outside: Annotated[
+        bool,
+        Key(
+            "Refuse to read outside the working directories, in every mode.",
+            "off",
+            also="permissions.blockReadsOutsideWorkingDirectories",
+            sticky=True,
+        ),
+    ] = False
+    block_writes_outside: Annotated[
+        bool,
+        Key(
+            "Refuse to write outside the working directories, in every mode.",
+            "off",
+            also="permissions.blockWritesOutsideWorkingDirectories",
+            sticky=True,
+        ),
+    ] = False
+    never_prompt: Annotated[
+        bool, Key("Deny whatever would ask.", "off", also="permissions.denyInsteadOfPrompting", sticky=True)
+    ] = False
+
+
+class Token(Struct, frozen=True, kw_only=True):
+    """A bearer token. The file holds only where to find it, or its hash."""
+
+    agent: Annotated[str, Key("The agent that its holder acts as.")]
+    env: Annotated[str | None, Key("The variable that holds the token.")] = None
+    sha256: Annotated[
+        Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")] | None, Key("The token's hash, in place of `env`.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if (self.env is None) == (self.sha256 is None):
+            raise ValueError("a token needs exactly one of `env` and `sha256`")
+
+
+class GatewaySettings(Struct, frozen=True, kw_only=True):
+    dispatch: Annotated[bool, Key("As `serve --dispatch`.", restart=True)] = False
+    max_name: Annotated[
+        int,
+        Meta(ge=32, le=64),
+        Key("The longest name offered, from 32 to 64. A host puts `mcp__capgraph__` in front.", restart=True),
+    ] = 49
+    unprefixed: Annotated[str | None, Key("One server whose tools keep their own names.", "changed", restart=True)] = (
+        None
+    )
+    answer_seconds: Annotated[
+        Seconds, Key("How long a question waits, and a session's call runs on after its connection is lost.", "higher")
+    ] = 600
+    otel: Annotated[bool, Key("As `serve --otel`.", "on", restart=True)] = False
+
+    tokens: Annotated[
+        Mapping[str, Token], Key("A bearer token, under its holder's name.", "changed", replaces=True, secret=True)
+    ] = field(default_factory=dict)
+    allowed_hosts: Annotated[
+        tuple[str, ...], Key("The names that clients reach it by. It needs tokens.", "changed", replaces=True)
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...], Key("Web pages that may call it, such as `https://app.example.com`.", "more", replaces=True)
+    ] = ()
+    max_body: Annotated[Count, Key("Bytes in one HTTP request.", "higher")] = 4 * 2**20
+    max_requests: Annotated[Count, Key("Requests in progress, for each replica.", "higher")] = 256
+    max_sessions: Annotated[Count, Key("Clients, for each replica.", "higher")] = 1_000
+    idle_seconds: Annotated[Seconds, Key("A client's state is dropped after this long idle.", "higher")] = 8 * 3600
+    drain_seconds: Annotated[Seconds, Key("How long calls get to finish at shutdown.")] = 30
+
+
+class StoreSettings(Struct, frozen=True, kw_only=True):
+    url: Annotated[
+        str | None,
+        Key("A Redis to use in place of local files.", "changed", formerly="gateway.redis", restart=True, secret=True),
+    ] = None
+    url_env: Annotated[
+        str | None, Key("A variable that holds that URL.", "changed", formerly="gateway.redis_env", restart=True)
+    ] = None
+    prefix: Annotated[
+        str, Key("Keeps deployments apart in one Redis.", "changed", formerly="gateway.redis_prefix", restart=True)
+    ] = "capgraph"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """Every table of `capgraph.toml` but those that the loader turns into servers, agents and hooks."""
+
+    permissions: Annotated[Permissions, Key("Which calls may happen.")] = Permissions()
+    sandbox: Annotated[SandboxSettings, Key("What a shell command can reach.")] = SandboxSettings()
+    search: Annotated[SearchSettings, Key("Deferred tools.", name="tool_search")] = SearchSettings()
+    roles: Annotated[Roles, Key("The tools of each kind of agent. A list replaces the default one.")] = Roles()
+    features: Annotated[Flags, Key("Features.", name="flags")] = Flags()
+    limits: Annotated[Limits, Key("Bounds on one tree of agents.")] = Limits()
+    model: Annotated[ModelSettings, Key("The model of `capgraph run`.")] = ModelSettings()
+    gateway: Annotated[GatewaySettings, Key("Options of `capgraph serve`.", strict=True)] = GatewaySettings()
+    store: Annotated[StoreSettings, Key("Where shared state is kept.", strict=True)] = StoreSettings()
+    programs: Annotated[
+        Mapping[str, Mapping[str, Any]],
+        Key("What a program's options mean, for shell analysis.", "changed", read="table", strict=True, restart=True),
+    ] = field(default_factory=dict)
+    audit: Annotated[bool, Key("Log every call.", "off", name="audit.enabled", also="audit", restart=True)] = True
+    strict_trust: Annotated[
+        bool, Key("Only managed agents may define servers inline.", "off", name="trust.strict", sticky=True)
+    ] = False

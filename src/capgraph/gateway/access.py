@@ -14,7 +14,7 @@ from capgraph.config.load import Config
 from capgraph.config.trust import REMEDY
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
-from capgraph.gateway.settings import Settings, Token
+from capgraph.core.settings import GatewaySettings, Token
 
 _SHORTEST_TOKEN = 16
 _GUARDING = ("gateway.tokens", "gateway.allowed_hosts")
@@ -52,7 +52,7 @@ class Grant(Struct, frozen=True):
 class Access:
     """Raises `CapgraphError` when the settings would leave the gateway more open than their author meant."""
 
-    def __init__(self, address: Address, config: Config, settings: Settings, agent: str | None) -> None:
+    def __init__(self, address: Address, config: Config, settings: GatewaySettings, agent: str | None) -> None:
         self._address, self._settings = address, settings
         self._local = _is_loopback(address.host)
         self._anyone = None if settings.tokens else Grant(agent)
@@ -66,7 +66,7 @@ class Access:
                 '  [gateway.tokens.NAME]\n  agent = "main"\n  env = "VARIABLE_THAT_HOLDS_IT"'
             )
 
-    def follow(self, config: Config, settings: Settings) -> None:
+    def follow(self, config: Config, settings: GatewaySettings) -> None:
         """Take edited settings. Once tokens were needed they stay needed, so removing the last one shuts all out."""
         self._grants, self._settings = _grants(settings, config), settings
         awaited = any(claim.what.startswith(_GUARDING) for claim in config.trust.pending)
@@ -104,18 +104,18 @@ class Access:
 
 
 def _untrusted(config: Config) -> list[Diagnostic]:
-    claims = [claim for claim in config.trust.pending if claim.what.startswith("gateway.")]
+    claims = [claim for claim in config.trust.pending if claim.what.startswith(("gateway.", "store."))]
     return [Diagnostic("error", f"`{claim.what}` is not trusted yet", claim.source, REMEDY) for claim in claims]
 
 
-def _grants(settings: Settings, config: Config) -> Sequence[Grant]:
+def _grants(settings: GatewaySettings, config: Config) -> Sequence[Grant]:
     grants: dict[bytes, Grant] = {}
     faults = []
     for name, token in settings.tokens.items():
         secret = os.environ.get(token.env, "").strip() if token.env else ""
         digest = bytes.fromhex(token.sha256) if token.sha256 else hashlib.sha256(os.fsencode(secret)).digest()
         for problem, remedy in _token_faults(token, secret, config, repeated=digest in grants):
-            source = config.gateway_sources.get("tokens")
+            source = config.sources.get("gateway.tokens")
             faults.append(Diagnostic("error", f"`gateway.tokens.{name}` {problem}", source, remedy))
         plain = token.agent == MAIN.name and token.agent not in config.agents
         grants[digest] = Grant(None if plain else token.agent, digest)

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from capgraph.config.load import Config
+from capgraph.config.schema import SETTINGS
 from capgraph.core.diagnostics import Diagnostic
-from capgraph.gateway.settings import Settings
-
-_NEED_RESTART = ("dispatch", "max_name", "unprefixed", "otel", "redis", "redis_env", "redis_prefix")
 
 
 def dropped_rules(before: Config, after: Config) -> Iterator[Diagnostic]:
@@ -19,18 +17,7 @@ def dropped_rules(before: Config, after: Config) -> Iterator[Diagnostic]:
         yield Diagnostic("warning", f"no longer an ask rule: {', '.join(dropped)}")
 
 
-def not_applied(before: Config, old: Settings, after: Config, new: Settings) -> Iterator[Diagnostic]:
-    was = _fixed(before, old)
-    for key, value in _fixed(after, new).items():
-        if value != was[key]:
-            yield Diagnostic("warning", f"the change to `{key}` applies only after a restart")
-
-
-def _fixed(config: Config, settings: Settings) -> dict[str, object]:
-    """What is read only at the start."""
-    return {
-        "audit": config.audit,
-        "programs": config.programs,
-        **{f"tool_search.{key}": getattr(config.search, key) for key in ("dispatch", "semantic", "embedding_model")},
-        **{f"gateway.{key}": getattr(settings, key) for key in _NEED_RESTART},
-    }
+def not_applied(before: Config, after: Config) -> Iterator[Diagnostic]:
+    for field, _, _ in SETTINGS.changes(before, after):
+        if field.declared.restart:
+            yield Diagnostic("warning", f"the change to `{field.key}` applies only after a restart")

@@ -17,7 +17,6 @@ from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.edits import dropped_rules, not_applied
 from capgraph.gateway.guest import Guest
 from capgraph.gateway.offer import Offer
-from capgraph.gateway.settings import read_settings
 from capgraph.gateway.store import Store, StoreDown
 from capgraph.gateway.watch import Watch
 from capgraph.system.folders import project_folder
@@ -48,13 +47,13 @@ class Gateway:
         config = runtime.config
         runtime.definition(agent)
         self.runtime, self.tell, self.agent = runtime, tell, agent
-        self.settings = settings = read_settings(config)
+        self.settings = settings = config.gateway
         self.access = Access(address, config, settings, agent) if address else None
         self.dispatch = dispatch or settings.dispatch or config.search.dispatch
         self.has_builtins = bool(runtime.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
         self.traced: Callable[[Json], AbstractContextManager[object]] = nullcontext
         """Each call runs within what this makes of its `_meta`."""
-        self.store = _store(settings.redis_url if address else None, settings.redis_prefix)
+        self.store = _store(config.store_url if address else None, config.store.prefix)
         self.watch = Watch(config.files, self._reload)
         self.spill_folder = project_folder(config.workspace.root, "results")
         self.connected = asyncio.Event()
@@ -190,14 +189,14 @@ class Gateway:
 
     def _apply(self, config: Config) -> None:
         """Whatever can fail comes before the first change."""
-        runtime, before, settings = self.runtime, self.runtime.config, read_settings(config)
+        runtime, before, settings = self.runtime, self.runtime.config, config.gateway
         agents = {**BUILTIN_AGENTS, **config.agents}
         if self.agent is not None and self.agent not in agents:
             raise UnknownAgent(self.agent, agents)
         if self.access:
             self.access.follow(config, settings)
         self.tell(Diagnostic("note", "the configuration changed, and was reloaded"))
-        for warning in (*dropped_rules(before, config), *not_applied(before, self.settings, config, settings)):
+        for warning in (*dropped_rules(before, config), *not_applied(before, config)):
             self.tell(warning)
         if self.access and self.access.is_shut:
             self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))

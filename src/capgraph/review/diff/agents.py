@@ -1,18 +1,18 @@
 """What each agent gained and lost: its tools as assembly gives them, their cost, and its own definition."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import aclosing
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from capgraph.config.agent_keys import AGENT
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import State, ToolGraph
-from capgraph.core.rules import MODES, Mode
+from capgraph.core.rules import MODES, Mode, is_looser
 from capgraph.core.tools import SEARCH_TOOL
-from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
-from capgraph.review.diff.fields import Difference, Reading, field_changes, is_looser
+from capgraph.review.diff.fields import declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, Reach
 from capgraph.session import wire
@@ -34,19 +34,10 @@ class Seen(Struct, frozen=True):
         )
 
 
-def _reworded(old: str, new: str) -> Iterator[Difference]:
-    yield f"{len(old):,} characters", f"other text, {len(new):,} characters", "neutral"
-
-
-_FIELDS: Mapping[str, Reading | None] = {
-    **dict.fromkeys(("name", "source", "tools", "tools_source", "disallowed", "mode", "hooks", "inline_servers")),
-    **dict.fromkeys(("description", "prompt"), _reworded),
-    **dict.fromkeys(("read_only", "background"), fields.guard),
-    "model": fields.harmless,
-    "max_turns": fields.ceiling,
-    "required_servers": fields.bans,
-    "shared_servers": fields.grants,
-}
+_TEXTS = ("description", "prompt")
+_FIELDS = declared(
+    AGENT, skip=("name", "source", "tools", "tools_source", "disallowed", "mode", "hooks", "inline_servers", *_TEXTS)
+)
 
 
 async def see_agents(side: Side) -> dict[Owner, Seen]:
@@ -82,6 +73,10 @@ def _effect(before: State, after: State) -> Effect:
 def definition_changes(before: Seen, after: Seen) -> Iterator[Change]:
     old, new = before.definition, after.definition
     source = new.source or old.source
+    for name in _TEXTS:
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            sizes = f"{len(was):,} characters", f"other text, {len(now):,} characters"
+            yield Change("setting", name, *sizes, "neutral", source)
     yield from field_changes("", asdict(old), asdict(new), _FIELDS, source=source)
     looser = any(map(is_looser, _modes(before), _modes(after)))
     if old.mode != new.mode:

@@ -1,86 +1,83 @@
-"""Comparing two values field by field, with a table that says which way each field loosens."""
+"""The changes between two values of one setting, judged by its declaration."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from msgspec import json
+from msgspec import Struct, json
+from msgspec.structs import asdict
 
+from capgraph.config.fields import Schema
 from capgraph.core.diagnostics import Source
-from capgraph.core.rules import MODES, Mode
+from capgraph.core.keys import Key, Looser, loosens
+from capgraph.core.rules import Rule
 from capgraph.executor.secrets import Masker
 from capgraph.review.diff.changes import Change, Effect, Kind
 
-Difference = tuple[str | None, str | None, Effect]
-Reading = Callable[[Any, Any], Iterator[Difference]]
-"""Tells what it means that a field went from one value to another."""
+_UNDECLARED = Key("", "changed")
 
 
 def field_changes(
     prefix: str,
     before: Mapping[str, Any],
     after: Mapping[str, Any],
-    table: Mapping[str, Reading | None],
+    keys: Mapping[str, Key | None],
     *,
     kind: Kind = "setting",
     source: Source | None = None,
 ) -> Iterator[Change]:
-    """None in the table passes over a field. One that the table lacks widens whenever it changes."""
+    """None in `keys` passes over a field. One that is not there widens whenever it changes."""
     for name in dict.fromkeys((*before, *after)):
-        old, new, reading = before.get(name), after.get(name), table.get(name, risky)
-        if reading and old != new:
-            yield from (Change(kind, prefix + name, *difference, source) for difference in reading(old, new))
+        old, new, key = before.get(name), after.get(name), keys.get(name, _UNDECLARED)
+        if key and old != new:
+            yield from (Change(kind, prefix + name, *difference, source) for difference in _differences(key, old, new))
+
+
+def declared(schema: Schema, *, skip: Iterable[str] = ()) -> dict[str, Key | None]:
+    """A schema's declarations, by the name of the attribute that holds each value."""
+    return {field.attributes[0]: field.declared for field in schema.fields if field.attributes} | dict.fromkeys(skip)
 
 
 def shown(value: Any) -> str | None:
     """A diff is posted for all to read, so what looks like a credential is masked."""
     if value is None:
         return None
-    masked = Masker().mask(sorted(value) if isinstance(value, frozenset) else value)
+    masked = Masker().mask(_plain(value))
     return masked if isinstance(masked, str) else json.format(json.encode(masked), indent=0).decode()
 
 
-def judged(effect: Callable[[Any, Any], Effect]) -> Reading:
-    def reading(old: Any, new: Any) -> Iterator[Difference]:
-        yield shown(old), shown(new), effect(old, new)
-
-    return reading
-
-
-def widens_if(test: Callable[[Any, Any], object]) -> Reading:
-    return judged(lambda old, new: "widens" if test(old, new) else "narrows")
-
-
-def listed(added: Effect, removed: Effect) -> Reading:
-    def reading(old: Collection[str], new: Collection[str]) -> Iterator[Difference]:
-        yield from ((None, item, added) for item in sorted(set(new) - set(old)))
-        yield from ((item, None, removed) for item in sorted(set(old) - set(new)))
-
-    return reading
-
-
-def secret_table(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> Iterator[Difference]:
-    """The names that changed, and never a value."""
-    old, new = old or {}, new or {}
-    for name in sorted({*old, *new}):
-        if name not in old or name not in new:
-            yield name if name in old else None, name if name in new else None, "widens"
-        elif old[name] != new[name]:
-            yield name, f"{name}, with another value", "widens"
+def _differences(key: Key, old: Any, new: Any) -> Iterator[tuple[str | None, str | None, Effect]]:
+    if key.secret and isinstance(old or new, Mapping):
+        old, new = old or {}, new or {}
+        for name in sorted({*old, *new}):
+            if name not in old or name not in new:
+                yield name if name in old else None, name if name in new else None, "widens"
+            elif old[name] != new[name]:
+                yield name, f"{name}, with another value", "widens"
+    elif key.secret:
+        yield old and "a value", new and ("another value" if old else "a value"), _effect(key.looser, old, new)
+    elif key.looser in ("more", "fewer", "grants") and old is not None and new is not None:
+        old, new = ({shown(item) or "": item for item in items} for items in (old, new))
+        for text in sorted(new.keys() - old.keys()):
+            yield None, text, _effect(key.looser, (), (new[text],))
+        for text in sorted(old.keys() - new.keys()):
+            yield text, None, _effect(key.looser, (old[text],), ())
+    elif _plain(old) != _plain(new):
+        yield shown(old), shown(new), _effect(key.looser, old, new)
 
 
-def is_looser(old: Mode, new: Mode) -> bool:
-    """Plan mode is the stricter on writes, but it asks about reads that dontAsk refuses."""
-    return MODES.index(new) > MODES.index(old) or (old, new) == ("dontAsk", "plan")
+def _effect(looser: Looser, old: Any, new: Any) -> Effect:
+    return "neutral" if looser == "never" else "widens" if loosens(looser, old, new) else "narrows"
 
 
-risky = judged(lambda old, new: "widens")
-harmless = judged(lambda old, new: "neutral")
-permit = widens_if(lambda old, new: new)
-"""A switch that allows more when it is on."""
-guard = widens_if(lambda old, new: old)
-"""A switch that allows less when it is on."""
-ceiling = widens_if(lambda old, new: new is None or (old is not None and new > old))
-allowlist = widens_if(lambda old, new: new is None or (old is not None and not new <= old))
-"""A set outside which nothing is allowed. None allows everything."""
-grants = listed("widens", "narrows")
-bans = listed("narrows", "widens")
+def _plain(value: Any) -> Any:
+    """A value as a file would give it. Where it stands in that file is no part of it."""
+    if isinstance(value, Rule):
+        return value.text
+    if isinstance(value, Struct):
+        given = ((name, item) for name, item in asdict(value).items() if name != "source" and item not in (None, ()))
+        return {name: _plain(item) for name, item in given}
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, frozenset | tuple):
+        return [_plain(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    return value

@@ -1,35 +1,31 @@
 """Servers that came, went or changed, and recorded tools whose definitions did."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import json
 from msgspec.structs import asdict, replace
 
+from capgraph.config.servers import ENTRY
 from capgraph.config.variables import referenced
+from capgraph.core.keys import Key
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.definitions import by_name, differences
 from capgraph.mcp.records import Recorder
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Effect
-from capgraph.review.diff.fields import Reading, field_changes, guard, harmless, permit, secret_table
+from capgraph.review.diff.fields import declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, servers_by_owner
 
 _CONTEXT = 40
 _ONLY_WORDS = ("title", "description")
 
-_FIELDS: Mapping[str, Reading | None] = {
-    **dict.fromkeys(("name", "source", "held", "held_reason", "held_remedy", "command", "url")),
-    **dict.fromkeys(("connect_timeout", "call_timeout", "always_load", "required", "lazy"), harmless),
-    **dict.fromkeys(("env", "headers", "oauth"), secret_table),
-    **dict.fromkeys(("sandbox", "pinned"), guard),
-    "trust_hints": permit,
-    "variables": fields.grants,
-    "disabled_tools": fields.bans,
-    "enabled_tools": fields.allowlist,
+_FIELDS = declared(ENTRY, skip=("name", "source", "held", "held_reason", "held_remedy", "command", "url")) | {
+    "oauth": Key("", "changed", secret=True),
+    "variables": Key("", "more"),
 }
 
 

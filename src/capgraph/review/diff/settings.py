@@ -1,71 +1,44 @@
 """Changes to what binds every agent, apart from rules and servers: modes, the sandbox, hooks, roles, limits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from capgraph.config.load import Config
+from capgraph.config.schema import SETTINGS
 from capgraph.core.paths import within
-from capgraph.core.settings import Hook, Limits, SandboxSettings
+from capgraph.core.settings import Hook, SandboxSettings
 from capgraph.policy.covering import Covering, Entry, Listing
 from capgraph.policy.paths import placements, shown
 from capgraph.policy.rules import kind_of
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change
-from capgraph.review.diff.fields import Reading, bans, ceiling, field_changes, grants, guard, harmless, permit
+from capgraph.review.diff.fields import field_changes
 from capgraph.review.diff.rules import list_changes
 from capgraph.sandbox.boundary import LISTS, as_rules
 
-_SWITCHES = ("block_reads_outside", "block_writes_outside", "disable_bypass", "never_prompt")
-
-_GENERAL: Mapping[str, Reading | None] = {
-    "permissions.default_mode": fields.widens_if(fields.is_looser),
-    **{f"permissions.{switch}": guard for switch in _SWITCHES},
-    "trust.strict": guard,
-    "audit.enabled": guard,
-    "flags": grants,
-    "gateway": fields.secret_table,
-}
-_BY_DEPTH = {"allow_read": grants, "deny_read": bans}
-_SECTIONS: Mapping[str, tuple[str, Mapping[str, Reading | None]]] = {
-    "sandbox": (
-        "sandbox",
-        {
-            **dict.fromkeys(("source", "sources", "enabled", "excluded_commands", *LISTS)),
-            **dict.fromkeys(("accept_weaker", "auto_allow", "allow_unsandboxed"), permit),
-            **dict.fromkeys(("allow_all_unix_sockets", "allow_local_binding"), permit),
-            "strict_allowlist": guard,
-            **dict.fromkeys(("allow_unix_sockets", "pass_env"), grants),
-            "hidden_env": bans,
-        },
-    ),
-    "roles": (
-        "roles",
-        {
-            "subagent_banned": bans,
-            **dict.fromkeys(("background_allowed", "teammate_extra"), grants),
-            **dict.fromkeys(("confine_children", "filter_agent_mcp"), guard),
-        },
-    ),
-    "limits": ("limits", dict.fromkeys(Limits.__struct_fields__, ceiling)),
-    "search": (
-        "tool_search",
-        {"source": None, **dict.fromkeys(("mode", "threshold", "dispatch", "announce_tokens", "semantic"), harmless)},
-    ),
-    "model": ("model", {**dict.fromkeys(("id", "aliases", "abilities"), harmless), "extra_body": fields.secret_table}),
+_COMPARED_BY_MEANING = {
+    *(f"permissions.{name}" for name in ("allow", "ask", "deny", "default_mode", "additional_directories")),
+    *(f"sandbox.{name}" for name in ("enabled", "excluded_commands", *LISTS)),
 }
 
 
 def setting_changes(before: Config, after: Config, covering: Covering) -> Iterator[Change]:
-    yield from field_changes("", _general(before), _general(after), _GENERAL)
+    yield from _declared_changes("permissions.default_mode", before.mode, after.mode)
     yield from _directory_changes(before, after)
     yield from _sandbox_changes(before, after, covering)
-    for attribute, (section, table) in _SECTIONS.items():
-        old, new = (asdict(getattr(config, attribute)) for config in (before, after))
-        yield from field_changes(f"{section}.", old, new, table)
-    yield from field_changes("programs.", before.programs, after.programs, {})
+    for field, old, new in SETTINGS.changes(before, after):
+        if field.key not in _COMPARED_BY_MEANING:
+            yield from _declared_changes(field.key, old, new)
     yield from hook_changes(before.hooks, after.hooks)
+
+
+def _declared_changes(key: str, old: Any, new: Any) -> Iterator[Change]:
+    declared = SETTINGS[key].declared
+    if SETTINGS[key].each == "entry" and not declared.secret:
+        return field_changes(f"{key}.", old, new, dict.fromkeys((*old, *new), declared))
+    return field_changes("", {key: old}, {key: new}, {key: declared})
 
 
 def hook_changes(before: Sequence[Hook], after: Sequence[Hook]) -> Iterator[Change]:
@@ -85,17 +58,6 @@ def _described(hook: Hook) -> str:
         f"within {hook.timeout:g} s",
     )
     return f"{hook.command} ({', '.join(filter(None, terms))})"
-
-
-def _general(config: Config) -> dict[str, Any]:
-    return {
-        "permissions.default_mode": config.mode,
-        **{f"permissions.{switch}": getattr(config.policy, switch) for switch in _SWITCHES},
-        "trust.strict": config.trust.strict,
-        "audit.enabled": config.audit,
-        "flags": config.flags,
-        "gateway": config.gateway,
-    }
 
 
 def _directory_changes(before: Config, after: Config) -> Iterator[Change]:
@@ -128,7 +90,7 @@ def _sandbox_changes(before: Config, after: Config, covering: Covering) -> Itera
     for name in LISTS:
         was, now = _entries(before, name), _entries(after, name)
         if name.endswith("_read") and new.allow_read:  # the deepest path decides, so none stands for those below it
-            yield from field_changes("sandbox.", {name: [*map(str, was)]}, {name: [*map(str, now)]}, _BY_DEPTH)
+            yield from _declared_changes(f"sandbox.{name}", [*map(str, was)], [*map(str, now)])
         else:
             yield from list_changes(f"sandbox.{name}", was, now, covering)
     for change in list_changes("sandbox.excluded_commands", _excluded(old), _excluded(new), covering):

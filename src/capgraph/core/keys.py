@@ -1,0 +1,81 @@
+"""How a setting is declared.
+
+A setting is one field of a frozen struct: its type says how it is read, its default is the struct's, and a `Key` says
+the rest.
+
+    max_body: Annotated[int, Key("Bytes in one request.", looser="higher")] = 4 * 2**20
+
+The loader, trust, `diff`, the gateway's reload and the reference page all read that declaration.
+
+    a struct with a default     a table, such as [sandbox], whose fields are settings too
+    tuple[X, ...]               a list to which every file adds
+    Mapping[str, X]             a table of names, merged by name
+    frozenset[str]              a set of names, which the highest file replaces
+    a struct in one of those    a record, read whole: `[[quotas]]`, or `[gateway.tokens.NAME]`
+
+A record's fields without a default are required. A field `source` is given its file and line, and a `ValueError` from
+its `__post_init__` is reported there.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from capgraph.core.rules import is_looser
+
+Looser = Literal["never", "on", "off", "higher", "more", "fewer", "mode", "changed", "grants"]
+"""Which change to a setting lets an agent do more. In a project's file such a change waits for trust.
+
+`on` and `off` are for switches, `higher` for limits, and `more` and `fewer` for lists. `changed` is for what cannot be
+ranked. `grants` is for a list of records that are each of one kind or the other, and say which by a `grants` property.
+"""
+
+
+class Key(Struct, frozen=True):
+    help: str
+    looser: Looser = "never"
+    name: str = ""
+    """The key in a file, where that is not the field's name."""
+    also: str = ""
+    """Other full paths that lead to it, apart by spaces. Case, `_` and `-` never matter."""
+    formerly: str = ""
+    """The path that an earlier release had for it, which is still read, and keeps the trust given to it."""
+    read: str | Callable[..., Any] | None = None
+    """What reads one value, where the type does not say: a function, or a name in `config.schema.READERS`."""
+    replaces: bool = False
+    """The highest file's list or table replaces the others'."""
+    strict: bool | None = None
+    """Whether a fault is an error. By default it is where `looser` shows that a restriction could be lost. On a table,
+    every fault inside it is one, an unknown key included."""
+    sticky: bool = False
+    """Once any file turns it on, no other can turn it off."""
+    managed_only: bool = False
+    restart: bool = False
+    """The gateway reads it only when it starts."""
+    secret: bool = False
+    """`diff` says that it changed, and never shows a value."""
+
+
+def loosens(looser: Looser, old: Any, new: Any) -> bool:
+    """Whether a setting that goes from `old` to `new` allows more. None is no limit, or no list."""
+    match looser:
+        case "never":
+            return False
+        case "on":
+            return bool(new) and not old
+        case "off":
+            return bool(old) and not new
+        case "higher":
+            return old is not None and (new is None or new > old)
+        case "more":
+            return old is not None and (new is None or any(item not in old for item in new))
+        case "fewer":
+            return loosens("more", new, old)
+        case "mode":
+            return is_looser(old or "default", new or "default")
+        case "changed":
+            return bool(old != new)
+        case "grants":
+            added, removed = [item for item in new if item not in old], [item for item in old if item not in new]
+            return any(item.grants for item in added) or not all(item.grants for item in removed)
