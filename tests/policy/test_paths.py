@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Source
 from capgraph.core.workspace import Workspace
-from capgraph.policy.domains import domain_matches
+from capgraph.policy.domains import DomainMatcher
 from capgraph.policy.paths import PathRules
 from capgraph.policy.protected import is_critical, is_protected
 from capgraph.system.files import LocalFiles
@@ -227,4 +227,4 @@ def test_critical():
     ],
 )
 def test_domains(pattern, host, matches):
-    assert domain_matches(pattern, host, 443) == matches
+    assert DomainMatcher("WebFetch", pattern).matches((host, 443)) == matches

@@ -15,7 +15,6 @@ from capgraph.policy.context import AgentContext
 from capgraph.policy.lists import RuleList
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import Kind
 
 Finder = Callable[[RuleList], Rule | None]
 """Looks one action up in one list."""
@@ -56,7 +55,7 @@ class Case:
                 return Reason(action, "deny", f"denied by {rule}{where}", rule)
         return None
 
-    def beyond_limits(self, action: str, kind: Kind, find: Finder) -> Reason | None:
+    def beyond_limits(self, action: str, kind: str, find: Finder) -> Reason | None:
         rules = self.limits.of_kind(kind) if self.limits else ()
         if self.limits and rules and not find(self.limits):
             return Reason(action, "deny", f"this agent is limited to {', '.join(map(str, rules))}", rules[0])

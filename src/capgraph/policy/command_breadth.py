@@ -6,10 +6,9 @@ from itertools import takewhile
 
 from capgraph.core.actions import Runs
 from capgraph.core.rules import Rule
-from capgraph.policy.command_patterns import Pattern
-from capgraph.policy.commands import CommandRules
-from capgraph.shell.programs import UNFAMILIAR, Programs, program_name
-from capgraph.shell.values import known, word_set
+from capgraph.policy.commands import CommandMatcher, CommandRules
+from capgraph.shell.programs import UNFAMILIAR, Programs
+from capgraph.shell.values import known, program_name, word_set
 
 INTERPRETERS = word_set("""
     python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
@@ -73,7 +72,7 @@ def _quoted(word: str) -> str:
 
 def is_everything(rule: Rule) -> bool:
     """Whether an allow rule with an argument lets any code run, as `Bash(python *)` does."""
-    pattern = Pattern(rule)
+    pattern = CommandMatcher.of(rule)
     if pattern.is_exact or not pattern.words:
         return False
     fixed, open_word = pattern.words[: pattern.fixed], pattern.words[pattern.fixed]

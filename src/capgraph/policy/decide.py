@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from capgraph.core.actions import Action, Connects, LeavesSandbox, Reads, Runs, Sandboxed, Spawns, Unknown, Writes
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Decision, Reason, Rule, strictest
+from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.case import Case
 from capgraph.policy.context import AgentContext
 from capgraph.policy.judge_commands import judge_run, judge_unknown
 from capgraph.policy.judge_paths import judge_read, judge_write
 from capgraph.policy.lists import RuleList
+from capgraph.policy.rules import MATCHERS
 
 _SHELLS = ("Bash", "PowerShell")
 
@@ -93,7 +95,7 @@ def decision_of(reasons: Iterable[Reason]) -> Decision:
 
 def _beyond_parameter_limits(case: Case) -> Reason | None:
     """`Case.limits` is set only if no parameter entry matched, so what is left is to see whether any other could."""
-    if case.limits and not any(case.limits.of_kind(kind) for kind in ("command", "read", "edit", "domain", "agent")):
+    if case.limits and not any(case.limits.of_kind(matcher.kind) for matcher in MATCHERS.values()):
         return case.beyond_limits(case.tool.name, "parameter", lambda _: None)
     return None
 
@@ -140,7 +142,7 @@ def _judge_spawn(case: Case, spawn: Spawns) -> Reason:
     action = f"start agent {spawn.agent_type}"
 
     def find(rules: RuleList) -> Rule | None:
-        return rules.agent(spawn.agent_type)
+        return rules.first(AgentMatcher, spawn.agent_type)
 
     if case.launch.role == "fork":  # R23: the tool stays in its array
         return Reason(action, "deny", "a fork cannot start agents")

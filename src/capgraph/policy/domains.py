@@ -1,27 +1,98 @@
-"""Host patterns, for WebFetch and for the sandbox's proxy."""
+"""`WebFetch(domain:example.com)`: rules on hosts, for WebFetch and for the sandbox's proxy."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from capgraph.core.rules import Rule
-from capgraph.policy.rules import host_of
+from capgraph.core.actions import Action, Connects
+from capgraph.core.rules import Rule, Verdict
+from capgraph.core.workspace import Workspace
+from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start
 from capgraph.policy.wildcards import Ends, wildcard_matches
 
+_PUBLIC_HOST = r"(?:[\w*-]+\.)+(?!(?:localhost|local|internal|lan|home|arpa)$)[a-z][a-z0-9-]+"
 
-def domain_matches(pattern: str, host: str, port: int | None = None) -> bool:
+
+class DomainMatcher(Matcher):
     """`*` is every host, and `*.h` every subdomain of `h` but not `h`. Any other `*` stays within one label.
 
-    A pattern that ends in `:port` matches that port only.
+    A pattern that ends in `:port` matches that port only. People also write the host bare, or as a URL.
     """
-    pattern, wanted_port = _split_port(pattern)
-    if wanted_port is not None and wanted_port != port:
-        return False
-    wanted, labels = canonical_host(pattern).split("."), canonical_host(host).split(".")
-    if wanted == ["*"]:
-        return True
-    if wanted[0] == "*" and len(labels) >= len(wanted):
-        labels = labels[-len(wanted) :]
-    return len(wanted) == len(labels) and all(map(wildcard_matches, wanted, labels))
+
+    kind = "domain"
+
+    def __init__(self, tool: str, argument: str) -> None:
+        address, _, self._url_path = argument.removeprefix("domain:").strip().split("://", 1)[-1].partition("/")
+        super().__init__(tool, address)
+        host, self.port = _split_port(address)
+        self.host = canonical_host(host)
+
+    @property
+    def may_be_private(self) -> bool:
+        """Whether it names a host that is refused unless a rule names it."""
+        return self.host != "*" and not re.fullmatch(_PUBLIC_HOST, self.host)
+
+    def matches(self, subject: tuple[str, int | None]) -> bool:
+        host, port = subject
+        if self.port is not None and self.port != port:
+            return False
+        wanted, labels = self.host.split("."), canonical_host(host).split(".")
+        if wanted[0] == "*" and len(labels) >= len(wanted):
+            labels = labels[-len(wanted) :]
+        return len(wanted) == len(labels) and all(map(wildcard_matches, wanted, labels))
+
+    @classmethod
+    def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:
+        outer, inner = cls.of(wide.rule), cls.of(narrow.rule)
+        if outer.host == "*" and narrow.listing == "allow" and inner.may_be_private:
+            return False
+        # A leading `*` of its own stands for many labels, so only another can cover it.
+        spans = inner.host.split(".")[0] != "*" or outer.host.split(".")[0] == "*"
+        return spans and outer.matches((inner.host, inner.port))
+
+    @classmethod
+    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
+        if isinstance(action, Connects) and "*" not in action.host:
+            return [f"WebFetch(domain:{canonical_host(action.host)})"]
+        return []
+
+    def syntax_error(self) -> Advice | None:
+        if re.fullmatch(r"[\w*.:\[\]-]+", self.pattern) and self.pattern.strip(".:[]"):
+            return None
+        return "names no host", "write it as WebFetch(domain:example.com)"
+
+    def why_not_granting(self) -> Advice | None:
+        if self._url_path.strip("*"):
+            return "rules go by host, which is more than this URL", f"write WebFetch(domain:{self.pattern})"
+        return None
+
+    def warnings(self, rule: Rule, verdict: Verdict) -> Iterator[Advice]:
+        if rule.argument != f"domain:{self.pattern}":
+            yield f"{rule} is read as WebFetch(domain:{self.pattern})", f"write WebFetch(domain:{self.pattern})"
+
+    @classmethod
+    def keys(cls, entry: Entry, workspace: Workspace) -> list[Key]:
+        return [fixed_start(entry.rule.tool, *reversed(cls.of(entry.rule).host.split(".")))]
+
+
+class DomainRules:
+    """An index over the domain rules of one list."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules: Ends[Rule] = Ends()
+        for rule in rules:
+            self._rules.add("", DomainMatcher.of(rule).host.rpartition("*")[2], rule)
+
+    def match(self, host: str, port: int | None = None) -> Rule | None:
+        return next(self._matching(host, port), None)
+
+    def naming(self, host: str, port: int | None = None) -> Rule | None:
+        """A rule that matches by more than wildcards alone."""
+        return next((rule for rule in self._matching(host, port) if DomainMatcher.of(rule).host.strip("*.")), None)
+
+    def _matching(self, host: str, port: int | None) -> Iterator[Rule]:
+        candidates = self._rules.candidates(canonical_host(host))
+        return (rule for rule in candidates if DomainMatcher.of(rule).matches((host, port)))
 
 
 def canonical_host(host: str) -> str:
@@ -40,24 +111,3 @@ def _split_port(pattern: str) -> tuple[str, int | None]:
     if port == "*":
         return host, None
     return (host, int(port)) if port.isdecimal() and len(port) <= 5 else (pattern, None)
-
-
-class DomainRules:
-    """An index over the `WebFetch(domain:...)` rules of one list."""
-
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self._rules: Ends[tuple[str, Rule]] = Ends()
-        for rule in rules:
-            pattern = host_of(rule)
-            self._rules.add("", canonical_host(_split_port(pattern)[0]).rpartition("*")[2], (pattern, rule))
-
-    def match(self, host: str, port: int | None = None) -> Rule | None:
-        return next(self._matching(host, port), None)
-
-    def naming(self, host: str, port: int | None = None) -> Rule | None:
-        """A rule that matches by more than wildcards alone."""
-        return next((rule for rule in self._matching(host, port) if _split_port(host_of(rule))[0].strip("*.")), None)
-
-    def _matching(self, host: str, port: int | None) -> Iterator[Rule]:
-        candidates = self._rules.candidates(canonical_host(host))
-        return (rule for pattern, rule in candidates if domain_matches(pattern, host, port))

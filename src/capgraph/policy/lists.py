@@ -2,22 +2,18 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
-
-from msgspec.structs import replace
+from typing import Literal
 
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.core.workspace import Workspace
+from capgraph.policy.commands import CommandRules
 from capgraph.policy.domains import DomainRules
+from capgraph.policy.matcher import Matcher
 from capgraph.policy.names import ToolNames
 from capgraph.policy.parameters import ParameterRules
 from capgraph.policy.paths import PathRules
-from capgraph.policy.rules import Kind, kind_of, pattern_of
-from capgraph.policy.wildcards import Wildcards
-
-if TYPE_CHECKING:
-    from capgraph.policy.commands import CommandRules
+from capgraph.policy.rules import kind_of
 
 Access = Literal["read", "edit"]
 
@@ -26,7 +22,7 @@ class RuleList:
     def __init__(self, rules: Iterable[Rule], *, granting: bool = False, of_agent: bool = False) -> None:
         """In the lists `of_agent`, a bare `Read` or `Edit` is just the tool of that name."""
         self._granting = granting
-        self._kinds: dict[Kind, list[Rule]] = {}
+        self._kinds: dict[str, list[Rule]] = {}
         for rule in rules:
             self._kinds.setdefault(kind_of(rule), []).append(rule)
         self._whole = ToolNames(self.of_kind("whole"), granting=granting)
@@ -39,7 +35,7 @@ class RuleList:
     def __bool__(self) -> bool:
         return bool(self._kinds)
 
-    def of_kind(self, kind: Kind) -> list[Rule]:
+    def of_kind(self, kind: str) -> list[Rule]:
         return self._kinds.get(kind, [])
 
     def whole(self, tool: ToolInfo) -> Rule | None:
@@ -59,12 +55,9 @@ class RuleList:
             self._parameters[key] = ParameterRules(rules, tool.main_field, granting=self._granting)
         return self._parameters[key].match(arguments)
 
-    def commands(self, shell: str) -> "CommandRules":
+    def commands(self, shell: str) -> CommandRules:
         if shell not in self._commands:
-            from capgraph.policy.commands import CommandRules
-
-            rules = [rule for rule in self.of_kind("command") if rule.tool == shell]
-            self._commands[shell] = CommandRules(replace(rule, argument=pattern_of(rule)) for rule in rules)
+            self._commands[shell] = CommandRules(rule for rule in self.of_kind("command") if rule.tool == shell)
         return self._commands[shell]
 
     def paths(self, access: Access, workspace: Workspace) -> PathRules:
@@ -78,13 +71,6 @@ class RuleList:
     def domains(self) -> DomainRules:
         return DomainRules(self.of_kind("domain"))
 
-    def agent(self, agent_type: str) -> Rule | None:
-        return next(self._agents.matching(agent_type.casefold()), None)
-
-    @cached_property
-    def _agents(self) -> Wildcards[Rule]:
-        agents: Wildcards[Rule] = Wildcards()
-        for rule in self.of_kind("agent"):
-            for name in (rule.argument or "").split(","):
-                agents.add(name.strip().casefold(), rule)
-        return agents
+    def first(self, kind: type[Matcher], subject: object) -> Rule | None:
+        """The first rule that matches, for a kind whose rules are too few to need an index."""
+        return next((rule for rule in self.of_kind(kind.kind) if kind.of(rule).matches(subject)), None)

@@ -1,13 +1,20 @@
-"""Which tools a rule's name reaches. Visibility and calls both go by this one matcher."""
+"""`Tool`, `mcp__server` and globs: which tools a rule's name reaches. Visibility and calls both go by this."""
 
 from collections.abc import Iterable, Iterator
 
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.policy.matcher import Matcher
 from capgraph.policy.wildcards import Wildcards
 
 _LONGEST_WIRE_NAME = 64
+
+
+class WholeToolMatcher(Matcher):
+    """A rule with no argument, which covers every call. `ToolNames` matches its name, as it does any rule's."""
+
+    kind = "whole"
 
 
 class ToolNames:

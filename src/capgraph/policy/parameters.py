@@ -1,12 +1,35 @@
 """`Tool(param:value)` and `Tool(pattern)`: rules on one top-level field of any tool's input."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 
 from capgraph.core.rules import Rule
-from capgraph.core.tools import Json
-from capgraph.policy.rules import parameter_of
+from capgraph.core.tools import BUILTIN_NAMES, Json
+from capgraph.core.workspace import Workspace
+from capgraph.policy.matcher import Advice, Entry, Matcher
 from capgraph.policy.wildcards import Wildcards
+
+_NAMED = re.compile(r"([\w$@.-]+)\s*:(?!//)\s*(.*)", re.DOTALL)
+
+
+class ParameterMatcher(Matcher):
+    kind = "parameter"
+
+    def __init__(self, tool: str, argument: str) -> None:
+        named = _NAMED.fullmatch(argument)
+        super().__init__(tool, named[2] if named else argument)
+        self.field: str | None = named[1] if named else None
+        """None is the tool's main field."""
+
+    @classmethod
+    def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:
+        return cls.of(wide.rule).field == cls.of(narrow.rule).field and super().covers(wide, narrow, workspace)
+
+    def why_not_granting(self) -> Advice | None:
+        if self.tool in BUILTIN_NAMES:
+            return "one field of a built-in tool's input can only deny or ask", "allow by command, path or domain"
+        return None
 
 
 class ParameterRules:
@@ -16,7 +39,8 @@ class ParameterRules:
         self._granting = granting
         self._fields: dict[str, Wildcards[Rule]] = {}
         for rule in rules:
-            field, pattern = parameter_of(rule)
+            matcher = ParameterMatcher.of(rule)
+            field, pattern = matcher.field, matcher.pattern
             if field:
                 self._add(field, pattern, rule)
             if main_field and not (field and granting):  # `npm:build` may be a value with a colon in it

@@ -1,18 +1,73 @@
-"""The one path matcher: for calls, for filtering results, and for the sandbox."""
+"""`Read(path)` and `Edit(path)`: rules on files. One matcher serves calls, search results and the sandbox."""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
+from capgraph.core.actions import Action, Reads, Writes
 from capgraph.core.paths import posix, within
-from capgraph.core.rules import Rule
+from capgraph.core.rules import Rule, Verdict
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
-from capgraph.policy.rules import pattern_of
+from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
+from capgraph.policy.wildcards import wildcard_matches
 
 _MOST_ENTRIES = 500_000
 _FOLDERS_KEPT = 4_096
+_SYSTEM_FOLDERS = frozenset(
+    {"etc", "home", "Users", "usr", "var", "tmp", "opt", "root", "mnt", "private", "proc", "dev", "srv", "Volumes"}
+)
+
+
+class PathMatcher(Matcher):
+    """A gitignore pattern. `PathRules` does the matching, since a `!` rule changes what its neighbours match."""
+
+    def __init__(self, tool: str, argument: str) -> None:
+        super().__init__(tool, without_field(argument))
+        self.exempts = self.pattern.startswith("!")
+        self.folders_only = self.pattern.endswith("/")
+
+    @classmethod
+    def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:
+        outer, inner = _absolute_patterns(wide, workspace), _absolute_patterns(narrow, workspace)
+        if wide.holes:
+            return outer == inner and set(wide.holes) <= set(narrow.holes)
+        return all(any(_includes(one, other) for one in outer) for other in inner)
+
+    def why_not_granting(self) -> Advice | None:
+        if self.exempts:
+            return "`!` exempts only in deny and ask lists", "put the path in the deny or ask list"
+        return None
+
+    def warnings(self, rule: Rule, verdict: Verdict) -> Iterator[Advice]:
+        yield from unusual_spelling(rule, f"{self.kind.title()}({self.pattern})")
+        top = self.pattern[1:].partition("/")[0] if self.pattern.startswith("/") else ""
+        if top and (top in _SYSTEM_FOLDERS or (rule.base or "").startswith(f"/{top}/")):
+            reading = "is not an absolute path" if verdict == "allow" else "is also read as an absolute path"
+            message = f"{rule} {reading}: a single / starts at {rule.base or 'the project root'}"
+            yield message, f"write {self.kind.title()}(/{self.pattern}) for the absolute path"
+
+    @classmethod
+    def keys(cls, entry: Entry, workspace: Workspace) -> list[Key]:
+        return [fixed_start("/", *names) for names in _absolute_patterns(entry, workspace)]
+
+
+class ReadMatcher(PathMatcher):
+    kind = "read"
+
+    @classmethod
+    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
+        return _rules_naming("Read", action.path, workspace) if isinstance(action, Reads) else []
+
+
+class EditMatcher(PathMatcher):
+    kind = "edit"
+
+    @classmethod
+    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
+        return _rules_naming("Edit", action.path, workspace) if isinstance(action, Writes) else []
 
 
 class TooManyFiles(Exception):
@@ -37,7 +92,7 @@ class Placed(Struct, frozen=True):
 
 def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[Placed]:
     """Every reading of a rule's anchor. A list that restricts takes the wider ones too."""
-    pattern = pattern_of(rule).removeprefix("!") if rule.argument else "//**"
+    pattern = PathMatcher.of(rule).pattern.removeprefix("!") if rule.argument else "//**"
     if posix(pattern) != pattern:
         pattern = "/" + posix(pattern)
     names = tuple(name for name in pattern.split("/") if name not in ("", "."))
@@ -90,7 +145,7 @@ class PathRules:
         self._workspace = workspace
         self._granting = granting
         self._root: globs.Node[_Ending] = globs.Node()
-        self._has_exemptions = any(pattern_of(rule).startswith("!") for rule in self.rules)
+        self._has_exemptions = any(PathMatcher.of(rule).exempts for rule in self.rules)
         self._anchors: dict[str, str] = {}
         self._entered: dict[str, tuple[Rule | None, _Nodes]] = {}
         self._folds = bool(self.rules) and not granting and _ignores_case(workspace)
@@ -177,9 +232,9 @@ class PathRules:
         return None
 
     def _add(self, rule: Rule, position: int, placed: Placed) -> None:
-        pattern = pattern_of(rule)
-        exempts = pattern.startswith("!")
-        ending = _Ending(rule, position, exempts, placed.relative, folders_only=pattern.endswith("/"))
+        matcher = PathMatcher.of(rule)
+        exempts = matcher.exempts
+        ending = _Ending(rule, position, exempts, placed.relative, matcher.folders_only)
         # `d/**` shuts `d` itself, so no `!` opens a file in it. `**` names no folder, and leaves `!` its use.
         names_a_folder = not self._granting and not (placed.relative and set(placed.names) == {"**"})
         grants_subfolders = self._granting and ending.folders_only  # `d/**/`, as git reads it
@@ -220,7 +275,7 @@ class PathRules:
 
 def _at_the_top(rule: Rule, placed: Placed, workspace: Workspace) -> Placed | None:
     """`.env` read as `./.env` too, so that it covers the target if that file is a link."""
-    if placed.names[:1] != ("**",) or len(placed.names) < 2 or pattern_of(rule).startswith("!"):
+    if placed.names[:1] != ("**",) or len(placed.names) < 2 or PathMatcher.of(rule).exempts:
         return None
     name = placed.names[1]
     if globs.is_glob(name) or workspace.files.kind(posixpath.join(placed.folder, name)) is None:
@@ -231,3 +286,55 @@ def _at_the_top(rule: Rule, placed: Placed, workspace: Workspace) -> Placed | No
 def _ignores_case(workspace: Workspace) -> bool:
     swapped = workspace.root.swapcase()
     return swapped != workspace.root and workspace.files.kind(swapped) is not None
+
+
+def _rules_naming(tool: str, path: str, workspace: Workspace) -> list[str]:
+    """A grant must cover both a link and its target."""
+    below = "/**" if workspace.files.kind(path) == "folder" else ""
+    rules = []
+    for spelling in (path, workspace.files.real(path)):
+        name = globs.escape(posix(shown(spelling, workspace)))
+        if within(spelling, workspace.root):
+            name = name if name == "." else f"./{name}"
+        elif name.startswith("/"):
+            name = f"/{name}"
+        rules.append(f"{tool}({name.rstrip('/') + below if name != '//' else '//**'})")
+    return rules
+
+
+def stays_in_project(entry: Entry, workspace: Workspace) -> bool:
+    return all(within("/" + "/".join(names), workspace.root) for names in _absolute_patterns(entry, workspace))
+
+
+@lru_cache(maxsize=4096)
+def _absolute_patterns(entry: Entry, workspace: Workspace) -> frozenset[tuple[str, ...]]:
+    """Each reading of a path rule, as patterns for the names from the root of the disk."""
+    readings = set()
+    for placed in placements(entry.rule, workspace, granting=entry.granting):
+        count = next((at for at, name in enumerate(placed.names) if globs.is_glob(name)), len(placed.names))
+        start = posixpath.normpath(posixpath.join(posix(placed.folder), *placed.names[:count]))
+        rest = placed.names[count:]
+        if PathMatcher.of(entry.rule).folders_only and rest[-1:] != ("**",):
+            rest += ("**",)
+        follows_links = not (entry.granting and within(start, workspace.root))
+        for folder in {start, posix(workspace.files.real(start)) if follows_links else start}:
+            readings.add((*(globs.escape(name) for name in folder.split("/") if name), *rest))
+    return frozenset(readings)
+
+
+def _includes(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
+    """A pattern that matches a folder covers all that is in it."""
+    reached = {0}
+    for position, name in enumerate(wide):
+        if name == "**" and position == len(wide) - 1:
+            return any(at < len(narrow) for at in reached)
+        if name == "**":
+            reached = set(range(min(reached, default=len(narrow) + 1), len(narrow) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(narrow) and _name_includes(name, narrow[at])}
+    return bool(reached)
+
+
+def _name_includes(wide: str, narrow: str) -> bool:
+    plain = not globs.is_glob(wide.replace("*", "")) and not set(narrow) & set("[\\")
+    return wide == narrow or (plain and narrow != "**" and wildcard_matches(wide, narrow))

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from capgraph.core.paths import within_any
 from capgraph.core.ports import Confined, ToolError
-from capgraph.policy.domains import canonical_host
-from capgraph.policy.rules import host_of
+from capgraph.policy.domains import DomainMatcher
 from capgraph.sandbox import quarantine
 from capgraph.sandbox.backend import Backend, Job, Wrapped
 from capgraph.sandbox.boundary import Boundary
@@ -94,7 +93,7 @@ class Runner:
         from capgraph.sandbox.proxy import Proxy
 
         # Unless a rule names the machine's own loopback, a command means a server that it has started itself.
-        named = any(host in canonical_host(host_of(rule)) for rule in boundary.allowed_domains for host in _LOOPBACK)
+        named = any(host in DomainMatcher.of(rule).host for rule in boundary.allowed_domains for host in _LOOPBACK)
         proxy = Proxy(NetworkGate(boundary, authorise), self._log_connection, direct=() if named else _LOOPBACK)
         cleanup.push_async_callback(proxy.aclose)
         return proxy

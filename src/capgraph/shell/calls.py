@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from capgraph.core.actions import HOLE, Filter, Reads, Runs, Writes
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs import Programs, program_name
-from capgraph.shell.values import Listed, known, shown
+from capgraph.shell.programs import Programs
+from capgraph.shell.values import Listed, known, program_name, shown
 
 MAX_FIELDS = 16
 

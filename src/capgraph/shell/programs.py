@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from capgraph.shell.table import CUSTOMARY, TABLE
+from capgraph.shell.values import program_name
 
 OPERAND_ROLES = ("text", "path", "list", "read", "tree", "write", "output", "edit", "remove", "command", "script")
 VALUE_ROLES = (
@@ -114,12 +115,6 @@ class Programs:
         """A faulty entry counts for nothing here. Configuration reports it."""
         entry = self._custom.get(name)
         return entry if entry and not _problem(entry, self._custom) else {}
-
-
-def program_name(word: str) -> str:
-    """What is left of a program's path on a system that ignores case, less `.exe` or a package's `@version`."""
-    name = word.rpartition("/")[2].lower().removesuffix(".exe")
-    return name[:1] + name[1:].partition("@")[0]
 
 
 def check_programs(raw: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -45,12 +45,6 @@ CUSTOMARY = {
 }
 """What these options mean to any program of the nature `other`, unless its entry lists them."""
 
-NEVER_SWITCHES = (
-    "--grep --search --query --filter --message --title --name --label --env --environment --region --namespace"
-    " --context --format"
-)
-"""These take a value in any program, so the word after one is neither a subcommand nor another option."""
-
 _NAMES: Entry = {"operands": "text*"}
 _RECURSIVE = "-r -R --recursive"
 _FORCE = "-f=--force"

@@ -97,3 +97,9 @@ def several(word: str) -> str:
 
 def shown(word: str) -> str:
     return word if word.isascii() else MARKER.sub("…", word)
+
+
+def program_name(word: str) -> str:
+    """What is left of a program's path on a system that ignores case, less `.exe` or a package's `@version`."""
+    name = word.rpartition("/")[2].lower().removesuffix(".exe")
+    return name[:1] + name[1:].partition("@")[0]

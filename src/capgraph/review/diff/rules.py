@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.rules import Rule
-from capgraph.policy.covering import Covering, Entry, Listing, entries, listed, may_be_private
+from capgraph.policy.covering import Covering, Entry, Listing, entries, listed
+from capgraph.policy.domains import DomainMatcher
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
 from capgraph.review.diff.changes import Change, Effect
@@ -21,7 +22,7 @@ def policy_changes(before: Policy, after: Policy, covering: Covering) -> Iterato
         yield replace(change, note=_fate(change.before, old["deny"], new)) if change.before else change
     yield from _changes("ask", covering.uncovered(old["ask"], new["ask"] + new["deny"]), "widens", added=False)
     for entry in covering.uncovered(new["ask"], old["ask"] + old["deny"]):
-        opens = kind_of(entry.rule) == "domain" and may_be_private(entry.rule)
+        opens = kind_of(entry.rule) == "domain" and DomainMatcher.of(entry.rule).may_be_private
         for change in _changes("ask", [entry], "widens" if opens else "narrows", added=True):
             yield replace(change, note="a private address is refused until a rule names it") if opens else change
 

@@ -16,7 +16,8 @@ from capgraph.core.rules import Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Catalogue
 from capgraph.policy.names import ToolNames
-from capgraph.policy.rules import kind_of, parameter_of
+from capgraph.policy.parameters import ParameterMatcher
+from capgraph.policy.rules import kind_of
 from capgraph.review.lint.rules import not_yet_reported
 from capgraph.review.reach import Reach
 
@@ -103,7 +104,7 @@ def _fields(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]
         for rule in names.matching(tool):
             fields.setdefault(rule, set()).update(tool.spec.input_schema.get("properties", ()))
     for rule, known in fields.items():
-        if (field := parameter_of(rule)[0]) and known and field not in known:
+        if (field := ParameterMatcher.of(rule).field) and known and field not in known:
             near = did_you_mean(field, known)
             remedy = f"did you mean {near}?" if near else f"its fields are {some(sorted(known))}"
             yield Diagnostic("warning", f"{rule} looks at a field that the tool does not have", rule.source, remedy)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.text import some
-from capgraph.policy.command_patterns import Pattern
+from capgraph.policy.commands import CommandMatcher
 from capgraph.policy.covering import Covering, Entry, listed
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
@@ -64,4 +64,6 @@ def _redundant_by_cover(entries: Sequence[Entry], covering: Covering) -> dict[En
 
 def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
     """Other products match the same file literally, so they need `push -f` even beside `push --force`."""
-    return kind_of(wider.rule) != "command" or Pattern(wider.rule).matches(Pattern(entry.rule).words)
+    return kind_of(wider.rule) != "command" or CommandMatcher.of(wider.rule).matches(
+        CommandMatcher.of(entry.rule).words
+    )

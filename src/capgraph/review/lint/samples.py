@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from capgraph.config.load import Config
 from capgraph.core.actions import Action
 from capgraph.core.rules import Rule
-from capgraph.policy.command_patterns import Pattern
+from capgraph.policy.commands import CommandMatcher
 from capgraph.policy.rules import pattern_of
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell
@@ -19,7 +19,7 @@ def samples(rule: Rule, config: Config) -> Iterator[Sequence[Action]]:
     pattern = pattern_of(rule)
     pattern = pattern[:-2] + " *" if pattern.endswith(":*") else pattern
     if rule.tool == "Bash" and not _is_balanced(pattern):
-        pattern = shlex.join(Pattern(rule).words)
+        pattern = shlex.join(CommandMatcher.of(rule).words)
     texts = [pattern.replace("*", f"{FILLER} {FILLER}"), pattern.replace("*", FILLER)]
     if pattern.endswith(" *") and pattern.count("*") == 1:
         texts.append(pattern[:-2])

@@ -1,0 +1,20 @@
+"""`Agent(Explore)` and `Agent(a, b)`: rules on the types of agent that may be started."""
+
+from capgraph.core.workspace import Workspace
+from capgraph.policy.matcher import Entry, Matcher
+from capgraph.policy.wildcards import wildcard_matches
+
+
+class AgentMatcher(Matcher):
+    kind = "agent"
+
+    def __init__(self, tool: str, argument: str) -> None:
+        super().__init__(tool, argument)
+        self.names = [name.strip() for name in argument.split(",")]
+
+    def matches(self, subject: str) -> bool:
+        return any(wildcard_matches(name.casefold(), subject.casefold()) for name in self.names)
+
+    @classmethod
+    def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:
+        return all(map(cls.of(wide.rule).matches, cls.of(narrow.rule).names))
