@@ -46,6 +46,10 @@ async def test_results(protocol):
         ({}, ()),
         ({"content": "bare"}, (Text("bare"),)),
         ({"content": [], "structuredContent": [1]}, (Text("[1]"),)),
+        ({"content": ["2 rows"], "structuredContent": {"rows": [1, 2]}}, (Text("2 rows"), Text('{"rows":[1,2]}'))),
+        ({"content": ['{ "a": 1, "b": 2 }'], "structuredContent": {"b": 2, "a": 1}}, (Text('{ "a": 1, "b": 2 }'),)),
+        ({"content": ["sunny"], "structuredContent": {"result": "sunny"}}, (Text("sunny"),)),
+        ({"content": ["1", "2"], "structuredContent": {"result": [1, 2]}}, (Text("1"), Text("2"))),
         ({"content": [{"type": "resource", "resource": {"uri": "a:b", "text": "t"}}]}, (Text("[resource a:b]\nt"),)),
         (
             {"content": [{"type": "resource", "resource": {"blob": "AA", "mimeType": "image/gif"}}]},
@@ -165,3 +169,23 @@ async def test_floods_and_large_messages():
         with pytest.raises(ToolError, match="limit of 64 MB"):
             await call(pool, "mcp__s__echo", text="x" * 70_000_000)
         assert (await call(pool, "mcp__s__echo", text="well")).text == "well"
+
+
+async def test_a_result_of_an_unknown_type_is_an_error():
+    async with running(config("s", ["reply"], protocol="modern")) as pool:
+        with pytest.raises(ToolError, match="type 'task', which capgraph does not know"):
+            await call(pool, "mcp__s__reply", result={"resultType": "task"})
+
+
+@pytest.mark.parametrize("protocol", ["legacy", "modern"])
+async def test_a_silent_call_has_a_deadline_which_a_question_to_a_person_stops(protocol, monkeypatch):
+    async def slow_person(question):
+        await asyncio.sleep(1.1)
+        return {"action": "accept"}
+
+    monkeypatch.setattr("capgraph.mcp.client.SILENCE_SECONDS", 1)
+    async with running(*(config(name, ["hang", "elicit"], protocol=protocol) for name in "ab")) as pool:
+        asked = asyncio.create_task(call(pool, "mcp__a__elicit", using=context(slow_person)))
+        with pytest.raises(ToolError, match=r"did not answer within 1 s.*call_timeout"):
+            await call(pool, "mcp__b__hang")
+        assert "accept" in (await asked).text

@@ -9,7 +9,7 @@ from capgraph.core.ports import ToolError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES
 from capgraph.mcp.names import WireNames
-from tests.support.pools import call, names, running, status
+from tests.support.pools import call, context, names, running, status
 from tests.support.servers import config, definition
 
 LEGAL = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -66,7 +66,7 @@ async def test_a_list_change_renames_nothing(protocol):
         assert by_raw_name(pool)["a_b"].name != kept.name == "mcp__s__a_b"
         assert pool.tool("mcp__s__old") is None
         with pytest.raises(ToolError, match="no longer offers old"):
-            await old.run({}, None)
+            await old.run({}, context())
         await call(pool, "mcp__s__change", tools=["a_b"])
         assert "mcp__s__a_b" not in names(pool)
 
@@ -144,3 +144,18 @@ async def test_enabled_and_disabled_tools_are_set_aside_with_a_reason():
 async def test_the_status_tells_what_else_a_server_has():
     async with running(config("s", capabilities={"tools": {}, "prompts": {}}, instructions="For tests.")) as pool:
         assert (status(pool).offers, status(pool).purpose) == (("prompts",), "For tests.")
+
+
+@pytest.mark.parametrize(("ttl", "seen"), [(0, ["mcp__s__change", "mcp__s__new"]), (60_000, ["mcp__s__change"])])
+async def test_a_list_that_nobody_announces_is_fetched_again_once_its_ttl_is_over(ttl, seen):
+    async with running(config("s", ["change"], protocol="modern", capabilities={"tools": {}}, ttl=ttl)) as pool:
+        await call(pool, "mcp__s__change", tools=["change", "new"])
+        pool.refresh(["tools"])
+        await pool.relisted()
+        assert names(pool) == seen
+
+
+async def test_a_list_of_resources_that_fails_costs_nothing_else():
+    async with running(config("s", resources="broken", prompts=["greet", "greet", {"title": "nameless"}])) as pool:
+        assert (names(pool), [item.label for item in status(pool).items]) == (["mcp__s__echo"], ["prompt greet"])
+        assert "failed resources/list" in pool.diagnostics[0].message

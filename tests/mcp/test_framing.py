@@ -79,7 +79,7 @@ async def test_no_shape_of_message_upsets_the_peer():
     async def answer(method, params):
         return {}
 
-    peer = Peer(answer, lambda method: None)
+    peer = Peer(answer, lambda method, params: None)
     peer.send = lambda message, headers: None
     values = [None, True, 1, 1.5, "1", "²", "9" * 5000, [], {}, "notifications/progress", "notifications/cancelled"]
     values += [{key: value} for key in ("progressToken", "requestId", "code") for value in values]

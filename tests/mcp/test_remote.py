@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from typing import Annotated
 
 import pytest
-from mcp.server import MCPServer
+from mcp.server import MCPServer, Server
 from mcp.server.mcpserver import Context
+from mcp_types import ListToolsResult
 from pydantic import Field
 
 from capgraph.core.ports import ToolError
@@ -127,7 +128,7 @@ async def test_headers_may_come_from_a_helper(server):
         assert pool.tool("mcp__s__broken").info.set_aside
 
 
-async def test_an_http_error_fails_one_call_and_a_lost_session_is_opened_again(server):
+async def test_an_http_error_fails_one_call_and_calls_on_a_lost_session_are_sent_again_once(server):
     async with running(remote(server)) as pool:
         before = pool.catalogue
         server.trouble = 503
@@ -135,10 +136,8 @@ async def test_an_http_error_fails_one_call_and_a_lost_session_is_opened_again(s
             await call(pool, "mcp__s__whoami")
         server.trouble = None
         server.sessions.clear()
-        with pytest.raises(ToolError, match="forgot our session"):
-            await call(pool, "mcp__s__whoami")
-        await call(pool, "mcp__s__whoami")
-        assert (server.calls, pool.catalogue is before) == (["whoami"], True)
+        await asyncio.gather(*(call(pool, "mcp__s__whoami") for _ in range(3)))
+        assert (server.calls, pool.catalogue is before) == (["whoami"] * 3, True)
 
 
 async def test_a_server_that_goes_away_loses_its_tools():
@@ -171,3 +170,16 @@ async def test_a_reply_that_is_lost_or_is_not_mcp_is_put_plainly(server):
         for server.trouble, said in troubles.items():
             with pytest.raises(ToolError, match=said):
                 await call(pool, "mcp__s__whoami")
+
+
+async def test_a_tool_with_an_invalid_header_annotation_is_set_aside():
+    async def list_tools(context, params):
+        def tool(name, kind):
+            schema = {"type": "object", "properties": {"region": {"type": kind, "x-mcp-header": "Region"}}}
+            return {"name": name, "inputSchema": schema}
+
+        return ListToolsResult.model_validate({"tools": [tool("good", "string"), tool("bad", "number")]})
+
+    async with offered(Server("s", on_list_tools=list_tools), "http") as config, running(config) as pool:
+        assert not pool.tool("mcp__c__good").info.set_aside
+        assert "x-mcp-header" in pool.tool("mcp__c__bad").info.set_aside

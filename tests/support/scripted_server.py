@@ -44,6 +44,7 @@ class Server:
         self.output = threading.Lock()
         self.subscription = None
         self.asking = {}
+        self.watching = {}
 
     def log(self, event, **fields):
         if path := self.script.get("log"):
@@ -116,7 +117,11 @@ class Server:
         raise Refusal(-32601, "Method not found")
 
     def introduction(self):
-        capabilities = self.script.get("capabilities", {"tools": {"listChanged": True}})
+        capabilities = {"tools": {"listChanged": True}}
+        if self.script.keys() & {"resources", "templates", "prompts"}:
+            capabilities["resources"] = {"listChanged": True, "subscribe": True}
+            capabilities |= {"prompts": {"listChanged": True}, "completions": {}}
+        capabilities = self.script.get("capabilities", capabilities)
         return {"capabilities": capabilities, "instructions": self.script.get("instructions", "")}
 
     def on_server_discover(self, id, params):
@@ -136,7 +141,9 @@ class Server:
         return {}
 
     def on_subscriptions_listen(self, id, params):
-        self.subscription = id
+        for uri in (uris := params["notifications"].get("resourceSubscriptions", ())):
+            self.watching[uri] = id
+        self.subscription = self.subscription if uris else id
         acknowledged = {"notifications": params["notifications"], "_meta": {SUBSCRIPTION_KEY: id}}
         self.send(method="notifications/subscriptions/acknowledged", params=acknowledged)
 
@@ -146,7 +153,44 @@ class Server:
         page = {"tools": [definition(tool) for tool in self.tools[start:end]]}
         if self.script.get("endless") or end < len(self.tools):
             page["nextCursor"] = str(end)
-        return {"ttlMs": 0, "cacheScope": "private", **page} if self.modern else page
+        return {"ttlMs": self.script.get("ttl", 0), "cacheScope": "private", **page} if self.modern else page
+
+    def on_resources_list(self, id, params):
+        if self.script.get("resources") == "broken":
+            raise Refusal(-32603, "the disk is gone")
+        return {"resources": [{"uri": uri, "name": uri} for uri in self.script.get("resources", ())]}
+
+    def on_resources_templates_list(self, id, params):
+        return {"resourceTemplates": [{"uriTemplate": uri, "name": uri} for uri in self.script.get("templates", ())]}
+
+    def on_prompts_list(self, id, params):
+        return {
+            "prompts": [{"name": each} if isinstance(each, str) else each for each in self.script.get("prompts", ())]
+        }
+
+    def on_resources_read(self, id, params):
+        self.log("read", uri=(uri := params["uri"]))
+        if uri.endswith("missing"):
+            raise Refusal(-32602 if self.modern else -32002, "Resource not found")
+        below = [each for each in self.script.get("resources", ()) if uri.endswith("/") and each.startswith(uri)]
+        return {
+            "contents": [{"uri": each, "text": f"{self.script.get('label')} has {each}"} for each in below or [uri]]
+        }
+
+    def on_resources_subscribe(self, id, params):
+        self.watching[params["uri"]] = None
+        return {}
+
+    def on_resources_unsubscribe(self, id, params):
+        self.log("unsubscribed", uri=params["uri"])
+        return {}
+
+    def on_prompts_get(self, id, params):
+        said = text({"prompt": params["name"], "arguments": params.get("arguments")})["content"][0]
+        return {"messages": [{"role": "user", "content": said}]}
+
+    def on_completion_complete(self, id, params):
+        return {"completion": {"values": ["public", "secret"], "total": 2}}
 
     def on_tools_call(self, id, params):
         name, arguments = params["name"], params.get("arguments") or {}
@@ -211,15 +255,23 @@ class Server:
             return text(str(error), isError=True)
         return text("written")
 
-    def tool_change(self, id, params, tools):
-        self.tools = tools
-        if not self.modern:
-            self.send(method="notifications/tools/list_changed")
-        elif self.subscription is not None:
-            self.send(
-                method="notifications/tools/list_changed", params={"_meta": {SUBSCRIPTION_KEY: self.subscription}}
-            )
+    def tool_meta(self, id, params):
+        return text(params.get("_meta", {}))
+
+    def tool_change(self, id, params, tools=None, **items):
+        self.tools = self.tools if tools is None else tools
+        self.script |= items
+        for feature in items or ["tools"]:
+            if not self.modern or self.subscription is not None:
+                stamp = {"params": {"_meta": {SUBSCRIPTION_KEY: self.subscription}}} if self.modern else {}
+                self.send(method=f"notifications/{feature}/list_changed", **stamp)
         return text("changed")
+
+    def tool_touch(self, id, params, uri):
+        if uri in self.watching:
+            stamp = {"_meta": {SUBSCRIPTION_KEY: self.watching[uri]}} if self.modern else {}
+            self.send(method="notifications/resources/updated", params={"uri": uri, **stamp})
+        return text("touched")
 
     def tool_elicit(self, id, params):
         request = {"method": "elicitation/create", "params": QUESTION}

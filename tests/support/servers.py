@@ -9,7 +9,7 @@
 
     echo(text)     sleep(seconds)   hang      die          fail (isError)      refuse (a JSON-RPC error)
     big(size)      flood(count)     image     environment  structured(**any)   progress(steps)
-    change(tools)  reply(result)    elicit    write(path)
+    change(tools)  reply(result)    elicit    write(path)  meta                touch(uri)
 
 The rest of the script:
 
@@ -24,6 +24,8 @@ The rest of the script:
     stubborn       ignore SIGTERM and the end of input
     unwelcoming    a reason with which to refuse the handshake
     tools_file     a JSON file to take `tools` from, at each start
+    resources, templates, prompts: lists of URIs, URI templates, and names or definitions. `change` takes them too
+    ttl            the `ttlMs` of its list of tools
     log            a `ServerLog`                          label, instructions, capabilities, version
 """
 

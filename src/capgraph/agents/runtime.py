@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 NO_TOOLS = Catalogue()
 _PARALLEL_CALLS = 32
+_RELIST_GRACE_SECONDS = 30
+"""Many servers say that their list is stale at once, and fetching it on every turn would cost more than it finds."""
 
 
 class UnknownAgent(CapgraphError):
@@ -113,7 +115,7 @@ class Runtime:
         self._forget("snapshot")
         self._snapshot_faults = ()
         if pool := self._if_made("pool"):
-            pool.configure(config.servers, self.snapshot.of(None))
+            pool.configure(config.servers, self.snapshot.of(None), self.snapshot.items_of(None))
         else:
             self._forget("pool")
 
@@ -159,11 +161,13 @@ class Runtime:
         from capgraph.mcp.pool import ServerPool
 
         shared = [tool.name for tool in self.catalogue.tools] if origin == "agent-mcp" else []
+        owner = agent if origin == "agent-mcp" else None
         return ServerPool(
             servers,
             origin=origin,
             taken={*BUILTIN_NAMES, *self.tools, *shared},
-            recorded=self.snapshot.of(agent if origin == "agent-mcp" else None),
+            recorded=self.snapshot.of(owner),
+            recorded_items=self.snapshot.items_of(owner),
             offline=self._offline,
             sandbox=lambda: self.sandbox(MAIN, read_only=False),
             on_change=self._changed,
@@ -178,7 +182,9 @@ class Runtime:
         return host.sandbox(self.config.policy, agent=agent, read_only=read_only)
 
     def warm(self, graph: ToolGraph) -> None:
-        """Have the graph's deferred tools indexed while the model thinks."""
+        """Have the graph's deferred tools indexed, and expired tool lists fetched again, while the model thinks."""
+        if self.pool:
+            self.pool.refresh(["tools"], grace=_RELIST_GRACE_SECONDS)
         if isinstance(search := self.tools.get(SEARCH_TOOL), ToolSearch):
             search.warm(graph)
 

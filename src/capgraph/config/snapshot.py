@@ -1,4 +1,4 @@
-"""`capgraph.snapshot.json`: the tools that each server offered when it was last recorded."""
+"""`capgraph.snapshot.json`: the tools, resources and prompts that each server offered when it was last recorded."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,15 @@ from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.text import MEGABYTE, read_text
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.text import printable
-from capgraph.core.tools import Json
+from capgraph.core.tools import Json, ServerItem
+from capgraph.mcp.vocabulary import ITEM_LISTS, TOOL_LIST, ListMethod
 
 VERSION = 1
 
 Records = Mapping[str, Sequence[Json]]
 """Tool definitions in wire form, by server."""
+Items = Mapping[str, Sequence[ServerItem]]
+"""Resources, templates and prompts, by server."""
 
 _MAX_BYTES = 256 * MEGABYTE
 _RECORD_AGAIN = "restore it from git, or delete it and run `capgraph snapshot`"
@@ -29,6 +32,11 @@ class Snapshot(Struct, frozen=True):
     servers: Records = field(default_factory=dict)
     agents: Mapping[str, Records] = field(default_factory=dict)
     """Inline servers, by agent: two agents may use one name for different servers."""
+    items: Mapping[str | None, Items] = field(default_factory=dict)
+    """By the agent whose inline servers they are, or None."""
+
+    def items_of(self, agent: str | None) -> Items:
+        return self.items.get(agent, {})
 
     def of(self, agent: str | None) -> Records:
         """The records of an agent's inline servers, or of the session's."""
@@ -36,15 +44,18 @@ class Snapshot(Struct, frozen=True):
 
     def encode(self) -> bytes:
         """One value to a line, with every character that a reviewer could not see spelt out."""
-        document: Json = {"version": VERSION, **_written(self.servers)}
-        if agents := {name: _written(records) for name, records in sorted(self.agents.items()) if records}:
+        document: Json = {"version": VERSION, **self._written(None)}
+        if agents := {name: self._written(name) for name in sorted(self.agents) if self.agents[name]}:
             document["agents"] = agents
         text = json.format(json.encode(document)).decode()
         return _BEYOND_ASCII.sub(lambda found: _visible(found[0]), text).encode() + b"\n"
 
-
-def _written(records: Records) -> Json:
-    return {"servers": {name: {"tools": records[name]} for name in sorted(records)}}
+    def _written(self, agent: str | None) -> Json:
+        servers: Json = {name: {"tools": tools} for name, tools in sorted(self.of(agent).items())}
+        for name, items in self.items_of(agent).items():
+            for item in items:
+                servers[name].setdefault(ITEM_LISTS[item.kind].key, []).append(item.definition)
+        return {"servers": servers}
 
 
 def _visible(character: str) -> str:
@@ -89,27 +100,40 @@ def _snapshot(document: Any) -> Snapshot:
         problem = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
         raise _Misshapen(("version",), problem, "upgrade capgraph")
     agents = _table(document.get("agents", {}), "agents")
-    return Snapshot(_records(document), {name: _records(holder, "agents", name) for name, holder in agents.items()})
+    paths: dict[str | None, tuple[str, ...]] = {None: (), **{name: ("agents", name) for name in agents}}
+    read = {owner: _records(document if owner is None else agents[owner], *path) for owner, path in paths.items()}
+    items = {owner: items for owner, (_, items) in read.items() if items}
+    return Snapshot(read[None][0], {name: read[name][0] for name in agents}, items)
 
 
-def _records(holder: Any, *path: str) -> Records:
-    servers = _table(_table(holder, *path).get("servers"), *path, "servers")
-    return {name: _tools(record, *path, "servers", name) for name, record in servers.items()}
+def _records(holder: Any, *path: str) -> tuple[Records, Items]:
+    tools, items = {}, {}
+    for server, record in _table(_table(holder, *path).get("servers"), *path, "servers").items():
+        where = *path, "servers", server
+        tools[server] = _entries(_table(record, *where), TOOL_LIST, "tool", where)
+        if found := [
+            ServerItem(kind, entry[listed.identity], entry)
+            for kind, listed in ITEM_LISTS.items()
+            if listed.key in record
+            for entry in _entries(record, listed, kind, where)
+        ]:
+            items[server] = found
+    return tools, items
 
 
-def _tools(record: Any, *path: str) -> list[Json]:
-    tools = _table(record, *path).get("tools")
-    if not isinstance(tools, list):
-        raise _Misshapen((*path, "tools"), f'server `{path[-1]}` has no list of "tools"')
+def _entries(record: Json, listed: ListMethod, noun: str, path: tuple[str, ...]) -> list[Json]:
+    entries, server = record.get(listed.key), path[-1]
+    if not isinstance(entries, list):
+        raise _Misshapen((*path, listed.key), f'server `{server}` has no list of "{listed.key}"')
     names: set[str] = set()
-    for position, tool in enumerate(tools):
-        name = tool.get("name") if isinstance(tool, dict) else None
+    for position, entry in enumerate(entries):
+        name = entry.get(listed.identity) if isinstance(entry, dict) else None
         if not isinstance(name, str) or not name:
-            raise _Misshapen((*path, "tools", position), f'a tool of server `{path[-1]}` has no "name"')
+            raise _Misshapen((*path, listed.key, position), f'a {noun} of server `{server}` has no "{listed.identity}"')
         if name in names:
-            raise _Misshapen((*path, "tools", position), f"server `{path[-1]}` has two tools named `{name}`")
+            raise _Misshapen((*path, listed.key, position), f"server `{server}` has two {noun}s named `{name}`")
         names.add(name)
-    return tools
+    return entries
 
 
 def _table(value: Any, *path: str) -> Json:

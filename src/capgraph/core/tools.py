@@ -14,6 +14,8 @@ Platform = Literal["linux", "macos", "windows"]
 PLATFORMS: tuple[Platform, ...] = get_args(Platform)
 ServerState = Literal["connected", "pending", "needs-auth", "failed", "untrusted", "blocked"]
 
+ItemKind = Literal["resource", "template", "prompt"]
+
 SEARCH_TOOL = "ToolSearch"
 DISPATCH_TOOL = "CallTool"
 """Takes `{"name", "arguments"}` and stands for the tool of that name."""
@@ -100,6 +102,22 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
         return written if is_clearer else self.name
 
 
+class ServerItem(Struct, frozen=True):
+    """A resource, a resource template or a prompt of an MCP server. Only the gateway passes these on."""
+
+    kind: ItemKind
+    name: str
+    """A resource's URI, a template's URI template, or a prompt's name."""
+    definition: Json
+    """In wire form. Untrusted."""
+    set_aside: str | None = None
+    """Why it is offered to nobody."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
 class ServerStatus(Struct, frozen=True):
     name: str
     state: ServerState
@@ -113,7 +131,8 @@ class ServerStatus(Struct, frozen=True):
     hidden: bool = False
     """In a graph: the agent would see none of its tools, so the model is not told that it is missing either."""
     offers: tuple[str, ...] = ()
-    """What it has besides tools, and capgraph does not use: `resources`, `prompts`."""
+    """The capabilities that it declares besides tools: `resources`, `prompts`, `completions`."""
+    items: tuple[ServerItem, ...] = ()
 
     @property
     def condition(self) -> str:

@@ -14,7 +14,7 @@ from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.guest import relays
 from capgraph.gateway.results import Relay, wire_result
 from capgraph.gateway.rpc import Message, RpcError, Send, notification
-from capgraph.mcp.vocabulary import CANCELLED, ELICIT, INVALID_PARAMS, LIST_CHANGED, MODERN, PROGRESS
+from capgraph.mcp.vocabulary import CANCELLED, ELICIT, INVALID_PARAMS, MODERN, PROGRESS, list_changed
 
 
 class Call:
@@ -120,7 +120,7 @@ class Call:
             self.client.announce()
         elif self.client.lists_found:
             self.client.has_news()  # so that its stream does not repeat it
-            self.send(notification(LIST_CHANGED, {}))
+            self.send(notification(list_changed("tools"), {}))
 
 
 def answer_topic(client: Client, id: object) -> str:

@@ -17,11 +17,11 @@ from capgraph.mcp.vocabulary import (
     IDENTITY,
     INTERNAL_ERROR,
     LEGACY,
-    LIST_CHANGED,
     METHOD_NOT_FOUND,
     MODERN,
     RESERVED,
     SUBSCRIBED,
+    list_changed,
     mapping,
 )
 
@@ -133,7 +133,7 @@ class Exchange:
 
 async def stream_changes(gateway: Gateway, client: Client, send: Send, params: Json) -> None:
     """Pass on list changes until the gateway begins to close."""
-    stream = partial(send, notification(LIST_CHANGED, params))
+    stream = partial(send, notification(list_changed("tools"), params))
     client.streams.append(stream)
     try:
         await gateway.connected.wait()

@@ -52,6 +52,8 @@ def wire_result(result: ToolResult, relay: Relay | None, *, version: str, hooked
     content = [
         _block(part, blocks[place] if place < len(blocks) else None) for place, part in enumerate(result.content)
     ]
+    if relay and blocks:
+        del content[len(blocks) : len(relay.read.content)]  # our copy of the structured result, which goes as itself
     if not intact and spill_folder in result.text:
         content.append(_block(Text(_ASK_FOR_LESS)))
 

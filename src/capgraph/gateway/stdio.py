@@ -12,7 +12,7 @@ from capgraph.gateway.pipes import Pipes
 from capgraph.gateway.protocol import Exchange, take_note
 from capgraph.gateway.rpc import Message, RpcError, encode, notification, parse
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES
-from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, LIST_CHANGED
+from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, list_changed
 
 _LAST_REPLIES_SECONDS = 5
 """How long requests that were made before the end of input get to finish, once the servers have connected."""
@@ -79,7 +79,7 @@ class _Conversation:
             take_note(self._gateway, self._client, message)
             return
         if message.method == "initialize" and not self._client.streams:
-            self._client.streams.append(partial(self._send, notification(LIST_CHANGED, {})))
+            self._client.streams.append(partial(self._send, notification(list_changed("tools"), {})))
         task = Exchange(self._gateway, self._client, message, self._send).start()
         self._open[task] = message
         task.add_done_callback(self._reply)

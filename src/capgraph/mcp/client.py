@@ -5,29 +5,38 @@ server that ignores `server/discover`, and takes over a second to import.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import Any
 
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
-from capgraph.mcp.faults import MAX_TOOLS, Fault, Refusal, Rejected, Unsent, too_many_tools
+from capgraph.mcp.faults import MAX_ITEMS, MAX_TOOLS, Fault, Refusal, Rejected, Unanswered, Unsent, too_many_tools
 from capgraph.mcp.peer import Headers, Peer, Progress
 from capgraph.mcp.vocabulary import (
     CAPABILITIES_KEY,
     CLIENT_KEY,
     ELICIT,
+    FEATURES,
     IDENTITY,
     LEGACY,
-    LIST_CHANGED,
     METHOD_NOT_FOUND,
     MODERN,
+    RESOURCE_UPDATED,
     SUBSCRIBED,
+    TOOL_LIST,
     VERSION_HEADER,
     VERSION_KEY,
+    ListMethod,
+    list_changed,
     mapping,
 )
+
+SILENCE_SECONDS = 300.0
+"""The deadline of a call whose server has no `call_timeout`. Progress restarts it, and a question pauses it."""
 
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
 _ENVELOPE = {VERSION_KEY: MODERN, CLIENT_KEY: IDENTITY, CAPABILITIES_KEY: _CAPABILITIES}
@@ -36,17 +45,47 @@ _PATIENCE = 0.5
 _LAST_PATIENCE = 3.0
 _MAX_INPUT_ROUNDS = 10
 _MAX_EMPTY_PAGES = 1_000
+_FEATURE_OF = {list_changed(feature): feature for feature in FEATURES}
+
+
+class _Call:
+    """One call under way: who answers its questions, and its deadline."""
+
+    def __init__(self, elicitor: Elicitor | None, progress: Progress, seconds: float | None) -> None:
+        self.elicitor, self.deadline = elicitor, asyncio.timeout(seconds or SILENCE_SECONDS)
+        self.ended = False
+        self._progress, self._fixed = progress, seconds is not None
+
+    def progress(self, message: str | None, done: float | None, total: float | None) -> None:
+        if self.deadline.when() is not None:
+            self._reschedule(SILENCE_SECONDS)
+        self._progress(message, done, total)
+
+    @contextmanager
+    def waiting_for_person(self) -> Iterator[None]:
+        self._reschedule(None)
+        try:
+            yield
+        finally:
+            self._reschedule(SILENCE_SECONDS)
+
+    def _reschedule(self, seconds: float | None) -> None:
+        if not (self._fixed or self.ended or self.deadline.expired()):
+            self.deadline.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
 
 
 class Client:
-    def __init__(self, on_stale: Callable[[], None]) -> None:
+    def __init__(self, on_stale: Callable[[Sequence[str]], None], on_updated: Callable[[str], None]) -> None:
+        """`on_stale` gets the features whose lists have changed, and `on_updated` the URI of a changed resource."""
         self.peer = Peer(self._answer, self._notified)
         self.version = ""
         """Empty until the greeting is over."""
         self.introduction: Json = {}
-        self._on_stale = on_stale
-        self._elicitors: list[Elicitor | None] = []
-        """One for each call under way."""
+        self.expiry: dict[ListMethod, float] = {}
+        """When each list stops being fresh by its `ttlMs`, on the monotonic clock."""
+        self._on_stale, self._on_updated = on_stale, on_updated
+        self._calls: set[_Call] = set()
+        self._subscribing: dict[str, asyncio.Event] = {}
 
     @property
     def capabilities(self) -> Json:
@@ -84,70 +123,126 @@ class Client:
                     return
         raise handshake
 
-    async def list_tools(self) -> list[Any]:
-        """Every definition, unchecked."""
-        tools: list[Any] = []
+    def declares(self, feature: str, option: str | None = None) -> bool:
+        declared = self.capabilities.get(feature)
+        return declared is not None if option is None else bool(mapping(declared).get(option))
+
+    async def fetch(self, wanted: ListMethod) -> list[Any]:
+        """Every entry of a list, unchecked."""
+        entries: list[Any] = []
         params: Json = {}
         cursors: set[str] = set()
+        expiry = math.inf
         while True:
             try:
-                page = await self._request("tools/list", params)
+                page = await self._request(wanted.method, params)
             except Refusal as refusal:
-                if refusal.code == METHOD_NOT_FOUND and "tools" not in self.capabilities:
+                if refusal.code == METHOD_NOT_FOUND and not (wanted is TOOL_LIST and self.declares("tools")):
                     return []
                 raise
-            if not isinstance(page.get("tools"), list):
-                raise Fault("answered tools/list without a list of tools", "report it to the server's authors")
-            tools += page["tools"]
-            if len(tools) > MAX_TOOLS:
+            if not isinstance(page.get(wanted.key), list):
+                detail = f"answered {wanted.method} without a list of {wanted.key}"
+                raise Fault(detail, "report it to the server's authors")
+            entries += page[wanted.key]
+            self.expiry[wanted] = expiry = min(expiry, time.monotonic() + self._fresh_seconds(page, wanted.feature))
+            if wanted is TOOL_LIST and len(entries) > MAX_TOOLS:
                 raise too_many_tools()
+            if wanted is not TOOL_LIST and len(entries) >= MAX_ITEMS:
+                return entries[:MAX_ITEMS]
             cursor = page.get("nextCursor")
-            is_endless = repr(cursor) in cursors or (not page["tools"] and len(cursors) > _MAX_EMPTY_PAGES)
+            is_endless = repr(cursor) in cursors or (not page[wanted.key] and len(cursors) > _MAX_EMPTY_PAGES)
             if cursor is None or is_endless:
-                return tools
+                return entries
             cursors.add(repr(cursor))
             params = {"cursor": cursor}
 
-    async def listen(self) -> None:
+    def _fresh_seconds(self, page: Json, feature: str) -> float:
+        """Without a positive `ttlMs`, a list is fresh only for as long as the server would announce a change."""
+        if isinstance(ttl := page.get("ttlMs"), int | float) and ttl > 0:
+            return min(ttl, 2**53) / 1e3
+        is_old_tool_list = self.version != MODERN and feature == "tools"
+        return math.inf if is_old_tool_list or self.declares(feature, "listChanged") else 0
+
+    async def follow_lists(self) -> None:
         """Keep a subscription to list changes open. A server of the older generation sends them unasked."""
-        if self.version != MODERN or not mapping(self.capabilities.get("tools")).get("listChanged"):
-            return
-        for attempt in count():
+        wanted = {f"{feature}ListChanged": True for feature in FEATURES if self.declares(feature, "listChanged")}
+        if wanted and self.version == MODERN:
+            await self._listen(wanted)
+
+    async def follow_resource(self, uri: str, begun: asyncio.Event) -> None:
+        """Stay subscribed to a resource until cancelled. `begun` is set once the server has agreed, or refused."""
+        try:
+            if not self.declares("resources", "subscribe"):
+                return
+            if self.version == MODERN:
+                self._subscribing[uri] = begun
+                await self._listen({"resourceSubscriptions": [uri]})
+                return
+            await self._attempt("resources/subscribe", {"uri": uri})
+            begun.set()
             try:
-                await self._request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
-            except Fault as fault:
-                if isinstance(fault, Refusal) and fault.code == METHOD_NOT_FOUND:
-                    return
+                await asyncio.Event().wait()
+            finally:
+                self.peer.request_and_forget("resources/unsubscribe", {"uri": uri}, {VERSION_HEADER: self.version})
+        finally:
+            self._subscribing.pop(uri, None)
+            begun.set()
+
+    async def _listen(self, notifications: Json) -> None:
+        for attempt in count():
+            answer = await self._attempt("subscriptions/listen", {"notifications": notifications})
+            if isinstance(answer, Refusal) and answer.code == METHOD_NOT_FOUND:
+                return
             await asyncio.sleep(min(1 + attempt, 30))
 
     async def call(
-        self, name: str, arguments: Json, headers: Headers, progress: Progress, elicitor: Elicitor | None
+        self,
+        method: str,
+        params: Json,
+        headers: Headers,
+        progress: Progress,
+        elicitor: Elicitor | None,
+        seconds: float | None,
     ) -> Json:
-        self.peer.worked = True
-        self._elicitors.append(elicitor)
+        """A request that does work: it may report progress and ask questions. `seconds` is its deadline, if fixed."""
+        self.peer.was_called = True
+        self._calls.add(call := _Call(elicitor, progress, seconds))
         try:
-            params = {"name": name, "arguments": arguments}
-            result = await self._request("tools/call", params, headers, progress)
-            rounds = 0
-            while result.get("resultType") == "input_required":
-                if (rounds := rounds + 1) > _MAX_INPUT_ROUNDS:
-                    raise Fault(f"asked for input more than {_MAX_INPUT_ROUNDS} times in one call")
-                supplied = await _supply(result, elicitor)
-                try:
-                    result = await self._request("tools/call", {**params, **supplied}, headers, progress)
-                except Unsent as fault:  # the first round did leave
-                    raise Fault(fault.detail) from None
-            return result
+            async with call.deadline:
+                return await self._rounds(call, method, params, headers)
+        except TimeoutError:
+            if not call.deadline.expired():
+                raise
+            detail = f"did not answer within {seconds or SILENCE_SECONDS:g} s, so the call was cancelled"
+            raise Fault(detail, None if seconds else "give it a `call_timeout` if it needs longer") from None
         finally:
-            self._elicitors.remove(elicitor)
-            if not self._elicitors:
+            call.ended = True
+            self._calls.remove(call)
+            if not self._calls:
                 self.peer.stop_answering()
+
+    async def _rounds(self, call: _Call, method: str, params: Json, headers: Headers) -> Json:
+        result = await self._request(method, params, headers, call.progress)
+        for _ in range(_MAX_INPUT_ROUNDS):
+            if result.get("resultType") != "input_required":
+                break
+            with call.waiting_for_person():
+                supplied = await _supply(result, call.elicitor)
+            try:
+                result = await self._request(method, {**params, **supplied}, headers, call.progress)
+            except Unsent as fault:  # the first round did run
+                raise Fault(fault.detail) from None
+        if (kind := result.get("resultType")) == "input_required":
+            raise Fault(f"asked for input more than {_MAX_INPUT_ROUNDS} times in one call")
+        if kind not in (None, "complete"):
+            raise Unanswered(f"gave a result of type {kind!r:.60}, which capgraph does not know")
+        return result
 
     async def _request(
         self, method: str, params: Json, headers: Headers | None = None, progress: Progress | None = None
     ) -> Json:
         if self.version == MODERN or method == "server/discover":
-            params = {**params, "_meta": _ENVELOPE}
+            params = {**params, "_meta": {**params.get("_meta", {}), **_ENVELOPE}}
             headers = {VERSION_HEADER: MODERN, "mcp-method": method, **(headers or {})}
         else:
             headers = {VERSION_HEADER: self.version} if self.version else {}
@@ -181,10 +276,18 @@ class Client:
         self.version, self.introduction = version, answer
         self.peer.notify("notifications/initialized", {}, {VERSION_HEADER: version})
 
-    def _notified(self, method: str) -> None:
-        # A change made just before a subscription began is never announced, so its start counts as one.
-        if method in (LIST_CHANGED, SUBSCRIBED):
-            self._on_stale()
+    def _notified(self, method: str, params: Json) -> None:
+        if feature := _FEATURE_OF.get(method):
+            self._on_stale([feature])
+        elif method == RESOURCE_UPDATED and isinstance(params.get("uri"), str):
+            self._on_updated(params["uri"])
+        elif method == SUBSCRIBED:
+            agreed = mapping(params.get("notifications"))
+            for uri in uris if isinstance(uris := agreed.get("resourceSubscriptions"), list) else ():
+                if begun := self._subscribing.get(str(uri)):
+                    begun.set()
+            # A change made just before a subscription began is never announced, so its start counts as one.
+            self._on_stale([feature for feature in FEATURES if agreed.get(f"{feature}ListChanged")])
 
     async def _answer(self, method: str, params: Json) -> Json:
         if method == "ping":
@@ -192,8 +295,13 @@ class Client:
         if method != ELICIT:
             raise Refusal(METHOD_NOT_FOUND, "Method not found")
         # The request does not say which call it is for. Rather than ask the wrong person, ask nobody.
-        elicitor = next(iter(self._elicitors), None)
-        return await _elicit(params, elicitor if all(other == elicitor for other in self._elicitors) else None)
+        elicitors = [call.elicitor for call in self._calls]
+        if not elicitors or any(other != elicitors[0] for other in elicitors):
+            return await _elicit(params, None)
+        with ExitStack() as stack:
+            for call in self._calls:
+                stack.enter_context(call.waiting_for_person())
+            return await _elicit(params, elicitors[0])
 
 
 async def _supply(result: Json, elicitor: Elicitor | None) -> Json:

@@ -1,4 +1,4 @@
-"""One server's life: connecting, following its tool list, and connecting again when it dies.
+"""One server's life: connecting, following its lists and resources, and connecting again when it dies.
 
 All of that happens in a task of the connection's own, so any task may start it, call through it or close it.
 """
@@ -7,7 +7,7 @@ import asyncio
 import importlib
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
@@ -17,13 +17,18 @@ from capgraph.mcp.client import Client
 from capgraph.mcp.faults import Exited, Fault, NeedsAuth, Rejected, Unsent, as_fault
 from capgraph.mcp.stdio import Output, open_stdio
 from capgraph.mcp.tokens import TokenFile
+from capgraph.mcp.vocabulary import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
+
+Lists = Mapping[ListMethod, list[Any] | Fault]
+"""The entries of each list, unchecked. Only a list of resources, templates or prompts can be a fault."""
 
 FIRST_BACKOFF = 1.0
 _MAX_BACKOFF = 120.0
 _STEADY_SECONDS = 30.0
 """A server that lasted this long, or was put to work, is not in a crash loop."""
 _RELIST_SECONDS = 2.0
-_BREATH_SECONDS = 0.25
+_ITEM_LIST_SECONDS = 5.0
+_PAUSE_SECONDS = 0.25
 _LOGIN_POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 4.0
 
@@ -33,13 +38,15 @@ class Connection:
         self,
         config: ServerConfig,
         sandbox: Callable[[], Sandbox] | None,
-        on_tools: Callable[[Client, list[Any]], Awaitable[None]],
+        on_lists: Callable[[Client, Lists], Awaitable[None]],
         on_fault: Callable[[Fault], None],
+        on_updated: Callable[[str], None],
     ) -> None:
         self.config = config
         self.output = Output(config)
         self._sandbox = sandbox
-        self._on_tools = on_tools
+        self._on_lists = on_lists
+        self._on_updated = on_updated
         self._on_fault = on_fault
         self._tokens = TokenFile(config.url) if config.url else None
         self._task: asyncio.Task[None] | None = None
@@ -47,15 +54,19 @@ class Connection:
         self._probe = config.transport != "sse"
         """The newer greeting goes first."""
         self._failures = 0
-        self._hurried = False
+        self._retried_at_once = False
         """This connection was opened straight after the last one died."""
         self._connected_at = 0.0
         self._client: Client | None = None
         self._fault: Fault | None = None
         self._settled = asyncio.Event()
         """Set while there is either a client or a fault. Calls wait for it."""
+        self._lists: Lists = {}
+        self._stale_features: set[str] = set()
+        """Those whose lists have changed or expired since we last asked for them."""
         self._stale = asyncio.Event()
-        """The server has announced a list change, and we have not asked for the list since."""
+        self._subscriptions: dict[str, tuple[asyncio.Event, asyncio.Task[None] | None]] = {}
+        """By URI. They are renewed on every new connection."""
         self._relisted = asyncio.Event()
         """Set unless a new list is awaited."""
         self._relisted.set()
@@ -89,6 +100,31 @@ class Connection:
                 async with asyncio.timeout(_RELIST_SECONDS):
                     await self._relisted.wait()
 
+    def refresh(self, features: Collection[str], grace: float) -> None:
+        """Begin to fetch the lists of these features again, if they expired more than `grace` seconds ago."""
+        if client := self._client:
+            limit = time.monotonic() - grace
+            expired = [each for each, at in client.expiry.items() if at <= limit and each.feature in features]
+            for each in expired:
+                del client.expiry[each]  # so that a server that hangs delays only the first who needs its list
+            self._mark_stale([each.feature for each in expired])
+
+    async def subscribe(self, uri: str) -> None:
+        """Have `on_updated` told of changes to a resource, and wait a little for the server to agree."""
+        if uri not in self._subscriptions:
+            self._begin_subscription(uri, asyncio.Event())
+        self.start()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._subscriptions[uri][0].wait(), _RELIST_SECONDS)
+
+    def unsubscribe(self, uri: str) -> None:
+        if task := self._subscriptions.pop(uri, (None, None))[1]:
+            task.cancel()
+
+    def _begin_subscription(self, uri: str, begun: asyncio.Event) -> None:
+        task = asyncio.create_task(self._client.follow_resource(uri, begun)) if self._client else None
+        self._subscriptions[uri] = begun, task
+
     def stop(self) -> None:
         if not self._closing:
             self._closing = True
@@ -118,7 +154,7 @@ class Connection:
 
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
-        client = Client(self._mark_stale)
+        client = Client(self._mark_stale, self._on_updated)
         self.output = Output(self.config)
         with suppress(Exception):  # from a transport that is being left: the fault is already known
             async with AsyncExitStack() as stack:
@@ -141,12 +177,13 @@ class Connection:
             async with asyncio.timeout(self.config.connect_timeout):
                 await stack.enter_async_context(self._transport(client))
                 await client.greet(probe=self._probe)
-                self._stale.clear()
-                tools = await client.list_tools()
+                self._take_stale()
+                tools = await client.fetch(TOOL_LIST)
         except TimeoutError:
             detail = self.output.after(f"did not answer within {self.config.connect_timeout:g} s")
             raise Fault(detail, "check that it is an MCP server, or raise its connect timeout") from None
-        await self._on_tools(client, tools)
+        self._lists = {TOOL_LIST: tools, **await _item_lists(client, FEATURES)}
+        await self._on_lists(client, self._lists)
         if not self._closing:
             self._client, self._fault, self._connected_at = client, None, time.monotonic()
 
@@ -158,37 +195,50 @@ class Connection:
         return open_through_sdk(self.config, client.peer)
 
     async def _follow(self, client: Client) -> None:
-        helpers = [asyncio.create_task(client.listen()), asyncio.create_task(self._relist(client))]
+        helpers = [asyncio.create_task(client.follow_lists()), asyncio.create_task(self._relist(client))]
+        for uri, (begun, _) in self._subscriptions.items():
+            self._begin_subscription(uri, begun)
         try:
             self._settled.set()  # only now, so that the subscription goes out before any call
             await asyncio.wait([client.peer.closed])
         finally:
-            for task in helpers:
+            for task in (*helpers, *(task for _, task in self._subscriptions.values() if task)):
                 task.cancel()
 
-    def _mark_stale(self) -> None:
-        self._stale.set()
-        self._relisted.clear()
+    def _mark_stale(self, features: Collection[str]) -> None:
+        if features:
+            self._stale_features.update(features)
+            self._stale.set()
+            self._relisted.clear()
+
+    def _take_stale(self) -> set[str]:
+        features, self._stale_features = self._stale_features, set()
+        self._stale.clear()
+        return features
 
     async def _relist(self, client: Client) -> None:
         while True:
             if not self._stale.is_set():
                 self._relisted.set()
             await self._stale.wait()
-            self._stale.clear()
+            features = self._take_stale()
             try:
                 async with asyncio.timeout(self.config.connect_timeout):
-                    await self._on_tools(client, await client.list_tools())
+                    tools = {TOOL_LIST: await client.fetch(TOOL_LIST)} if "tools" in features else {}
+                fresh = await _item_lists(client, features)
+                items = {each: entries for each, entries in fresh.items() if not isinstance(entries, Fault)}
+                self._lists = {**self._lists, **tools, **items}
+                await self._on_lists(client, self._lists)
             except (TimeoutError, Rejected):  # it may only be busy, so its old list stands for now
                 self._relisted.set()
                 await asyncio.sleep(_RELIST_SECONDS)
-                self._stale.set()
+                self._mark_stale(features)
             except Exception as error:
                 if not isinstance(error, Unsent):
                     client.peer.close(as_fault(error))
             self._relisted.set()
             if self._stale.is_set():
-                await asyncio.sleep(_BREATH_SECONDS)  # some announce a change whenever they are asked for the list
+                await asyncio.sleep(_PAUSE_SECONDS)  # some announce a change whenever they are asked for the list
 
     def _ended(self, client: Client) -> None:
         """Decide between another try at once, with the tools still listed, and reporting the fault."""
@@ -197,7 +247,7 @@ class Connection:
             return
         fault = client.peer.closed.result()
         was_connected, self._client = self._client is client, None
-        at_once = self._weigh_death(client, fault) if was_connected else self._weigh_failed_start(client, fault)
+        at_once = self._should_reconnect(client, fault) if was_connected else self._should_restart(client, fault)
         self._failures += 1
         if at_once:
             self._settled.clear()
@@ -206,16 +256,16 @@ class Connection:
             self._on_fault(fault)
             self._settled.set()
 
-    def _weigh_death(self, client: Client, fault: Fault) -> bool:
+    def _should_reconnect(self, client: Client, fault: Fault) -> bool:
         """Whether to reconnect at once. That is not done twice running, unless the server was of use in between."""
-        if client.peer.worked or time.monotonic() - self._connected_at > _STEADY_SECONDS:
-            self._failures, self._hurried = 0, False
-        self._hurried = not self._hurried and not isinstance(fault, NeedsAuth)
-        return self._hurried
+        if client.peer.was_called or time.monotonic() - self._connected_at > _STEADY_SECONDS:
+            self._failures, self._retried_at_once = 0, False
+        self._retried_at_once = not self._retried_at_once and not isinstance(fault, NeedsAuth)
+        return self._retried_at_once
 
-    def _weigh_failed_start(self, client: Client, fault: Fault) -> bool:
+    def _should_restart(self, client: Client, fault: Fault) -> bool:
         """Whether to start again at once. Some older servers crash or hang on any first message but `initialize`."""
-        self._hurried = False
+        self._retried_at_once = False
         never_greeted = not client.version and not self._connected_at
         if self.config.transport == "stdio" and self._probe and never_greeted:
             self._probe = False
@@ -232,3 +282,21 @@ class Connection:
             await asyncio.sleep(_LOGIN_POLL_SECONDS)
             if self._latest_login() != login:
                 return
+
+
+async def _item_lists(client: Client, features: Collection[str]) -> Lists:
+    """A list that fails or hangs costs only its own entries, and never the server's tools."""
+
+    async def fetch(wanted: ListMethod) -> list[Any] | Fault:
+        try:
+            async with asyncio.timeout(_ITEM_LIST_SECONDS):
+                return await client.fetch(wanted)
+        except TimeoutError:
+            fault = Fault(f"did not answer within {_ITEM_LIST_SECONDS:g} s")
+        except Fault as error:
+            fault = error
+        client.expiry[wanted] = time.monotonic()  # so the next who needs it tries again
+        return fault
+
+    wanted = [each for each in ITEM_LISTS.values() if each.feature in features and client.declares(each.feature)]
+    return dict(zip(wanted, await asyncio.gather(*map(fetch, wanted)), strict=True))

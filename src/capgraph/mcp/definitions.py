@@ -1,6 +1,7 @@
 """From a server's wire forms to our values. Nothing in them is taken on trust, not even its type."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,8 +10,8 @@ from capgraph.core.graph import plain_name
 from capgraph.core.messages import Content, Image, Text, ToolResult
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
-from capgraph.core.tools import Json, Origin, ToolInfo, ToolSpec
-from capgraph.mcp.vocabulary import mapping
+from capgraph.core.tools import ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
+from capgraph.mcp.vocabulary import ITEM_LISTS, mapping
 from capgraph.policy.wildcards import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 
@@ -21,6 +22,8 @@ _ALWAYS_ASK = "anthropic/requiresUserInteraction"
 UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
 META_FLAGS = (_ALWAYS_LOAD, _ALWAYS_ASK)
 PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
+ITEM_FIELDS = ("name", "title", "description", "mimeType", "arguments")
+"""Those of a resource, a template or a prompt that a snapshot records. A size or a date changes by itself."""
 _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
 
 
@@ -41,6 +44,28 @@ def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
     return definitions, problems
 
 
+def read_items(kind: ItemKind, listed: Iterable[Any]) -> Iterator[ServerItem]:
+    """The entries that can be told apart. Of two with one identity, the first counts."""
+    seen: set[str] = set()
+    for definition in listed:
+        if isinstance(name := mapping(definition).get(ITEM_LISTS[kind].identity), str) and name and name not in seen:
+            seen.add(name)
+            yield ServerItem(kind, name, definition)
+
+
+def item_differences(recorded: ServerItem, live: ServerItem) -> list[str]:
+    return [key for key in ITEM_FIELDS if (recorded.definition.get(key) or None) != (live.definition.get(key) or None)]
+
+
+def invalid_header(schema: Any) -> str | None:
+    """Why the schema's `x-mcp-header` annotations are invalid, if they are."""
+    if b'"x-mcp-header"' not in msgspec.json.encode(schema):
+        return None
+    from mcp.shared.inbound import find_invalid_x_mcp_header  # the SDK takes over a second to import
+
+    return find_invalid_x_mcp_header(schema)
+
+
 def differences(recorded: Json, live: Json) -> list[str]:
     """The fields that differ, of those that sway a model or a decision."""
     changed = [field for field in PINNED_FIELDS if (recorded.get(field) or None) != (live.get(field) or None)]
@@ -56,6 +81,8 @@ def input_schema(definition: Json) -> Any:
 
 def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, withheld: str | None) -> ToolInfo:
     schema, unfit = _fit(input_schema(definition))
+    if not unfit and config.transport == "http" and (why := invalid_header(input_schema(definition))):
+        unfit = f"its schema is invalid over HTTP: {why}"
     text = definition.get("description") or definition.get("title")
     reads = config.trust_hints and mapping(definition.get("annotations")).get("readOnlyHint") is True
     causes = (
@@ -113,9 +140,23 @@ def idle_entries(raw_names: Collection[str], config: ServerConfig) -> list[str]:
 def read_result(result: Json) -> ToolResult:
     blocks, structured = result.get("content") or [], result.get("structuredContent")
     content = tuple(map(_read_block, blocks if isinstance(blocks, list) else [blocks]))
-    if not content and structured is not None:  # the model reads only the content
-        content = (_as_json(structured),)
+    if structured is not None and not _repeats(content, structured):  # the model reads only the content
+        content = (*content, _as_json(structured))
     return ToolResult(content, is_error=bool(result.get("isError")), structured=structured)
+
+
+def _repeats(content: tuple[Content, ...], structured: Any) -> bool:
+    """Whether the blocks already hold the structured result: as JSON, or as the value that a one-field object wraps."""
+    texts = [part.text for part in content if isinstance(part, Text)]
+    values = list(map(_parsed, texts))
+    wrapped = list(structured.values()) if isinstance(structured, dict) and len(structured) == 1 else []
+    return bool(texts) and any(each in (*texts, *values, texts, values) for each in (structured, *wrapped))
+
+
+def _parsed(text: str) -> Any:
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        return msgspec.json.decode(text)
+    return text
 
 
 def _read_block(block: Any) -> Content:

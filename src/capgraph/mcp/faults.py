@@ -7,6 +7,8 @@ from capgraph.mcp.vocabulary import VISIT_REQUIRED, mapping
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 50_000
+MAX_ITEMS = 10_000
+"""In each of a server's lists of resources, templates and prompts. The rest can be read, but are not listed."""
 
 
 class Fault(CapgraphError):
@@ -27,7 +29,7 @@ class Exited(Fault):
 
 
 class Unsent(Fault):
-    """The connection was found dead before any of the request left, so sending it later is not repeating it."""
+    """The server never began the request, so sending it on a new connection is not repeating it."""
 
 
 class Unanswered(Fault):

@@ -24,6 +24,7 @@ from capgraph.mcp.faults import (
     NeedsAuth,
     Rejected,
     Unanswered,
+    Unsent,
     as_fault,
     innermost,
     too_large,
@@ -33,6 +34,8 @@ from capgraph.mcp.peer import Peer
 from capgraph.mcp.tokens import TokenFile
 from capgraph.mcp.vocabulary import SESSION_HEADER, mapping
 from capgraph.system.processes import spawn
+
+SESSION_LOST = "forgot our session"
 
 # Uncompressed, so that the limit on a message is a limit on memory.
 _HEADERS = {"user-agent": f"capgraph/{__version__}", "accept-encoding": "identity"}
@@ -161,10 +164,15 @@ class _Inspector:
         if self._streaming:
             self._peer.close(_http_fault(response))
         elif SESSION_HEADER in request.headers and (status == 404 or (status == 400 and b"session" in body.lower())):
-            self._peer.close(Fault("forgot our session"))
+            self._settle(request, Unsent(SESSION_LOST))
+            self._peer.expire(Fault(SESSION_LOST))
         elif b'"jsonrpc"' not in body:
-            with suppress(httpx2.RequestNotRead):
-                self._peer.settle(mapping(msgspec.json.decode(request.content)).get("id"), _http_fault(response))
+            self._settle(request, _http_fault(response))
+
+    def _settle(self, request: httpx2.Request, fault: Fault) -> None:
+        with suppress(httpx2.RequestNotRead):
+            if "method" in (message := mapping(msgspec.json.decode(request.content))):  # not our answer to the server
+                self._peer.settle(message.get("id"), fault)
 
 
 class _Capped(httpx2.AsyncByteStream):

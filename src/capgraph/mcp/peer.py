@@ -23,7 +23,7 @@ class Peer:
     send: Send
 
     def __init__(
-        self, on_request: Callable[[str, Json], Awaitable[Json]], on_notification: Callable[[str], None]
+        self, on_request: Callable[[str, Json], Awaitable[Json]], on_notification: Callable[[str, Json], None]
     ) -> None:
         self._on_request = on_request
         self._on_notification = on_notification
@@ -32,9 +32,9 @@ class Peer:
         self._waiting: dict[int, tuple[asyncio.Future[Json | Fault], Progress | None]] = {}
         self._answering: dict[str, asyncio.Task[None]] = {}
         self.closed: asyncio.Future[Fault] = self._loop.create_future()
-        self.heard = False
-        """A message has arrived."""
-        self.worked = False
+        self._expired: Fault | None = None
+        self.has_received = False
+        self.was_called = False
         """A tool was called, so the server may have something to save."""
 
     async def request(self, method: str, params: Json, headers: Headers, progress: Progress | None = None) -> Json:
@@ -55,15 +55,21 @@ class Peer:
             raise
         finally:
             del self._waiting[number]
+            if self._expired and not self._waiting:
+                self.close(self._expired)
         if isinstance(outcome, Fault):
             raise outcome
         return outcome
+
+    def request_and_forget(self, method: str, params: Json, headers: Headers) -> None:
+        self._last_id += 1
+        self._post({"id": self._last_id, "method": method, "params": params}, headers)
 
     def notify(self, method: str, params: Json, headers: Headers | None = None) -> None:
         self._post({"method": method, "params": params}, headers)
 
     def receive(self, message: Json) -> None:
-        self.heard = True
+        self.has_received = True
         method = message.get("method")
         if isinstance(method, str):
             params = mapping(message.get("params"))
@@ -91,6 +97,12 @@ class Peer:
         for number in self._waiting:
             self.settle(number, fault)
         self.stop_answering()
+
+    def expire(self, fault: Fault) -> None:
+        """Close once no request is waiting. Each learns from its own reply whether the server had begun it."""
+        self._expired = fault
+        if not self._waiting:
+            self.close(fault)
 
     async def await_closing(self, symptom: Fault) -> None:
         """Give a transport that is failing a moment to name the cause, and close for the symptom if it does not."""
@@ -129,7 +141,7 @@ class Peer:
             if task := self._answering.get(repr(params.get("requestId"))):
                 task.cancel()
         else:
-            self._on_notification(method)
+            self._on_notification(method, params)
 
     def _asked(self, request_id: Any, method: str, params: Json) -> None:
         key = repr(request_id)

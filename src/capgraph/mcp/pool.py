@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import Sandbox, Tool
 from capgraph.core.settings import ServerConfig
-from capgraph.core.tools import Catalogue, Json, Origin
+from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
 from capgraph.mcp.faults import MAX_TOOLS
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.server import PooledServer
+
+_NO_ITEMS: Mapping[str, Sequence[ServerItem]] = MappingProxyType({})
 
 
 class ServerPool:
     """Making one starts nothing. A server that fails costs only its own tools, and its status says why.
 
-    `taken` holds names that no tool may be given. `recorded` is the snapshot: wire-form definitions by server.
-    With `offline` it is all there is, and no server is ever started.
+    `taken` holds names that no tool may be given. `recorded` is the snapshot: wire-form definitions by server,
+    and `recorded_items` its resources and prompts. With `offline` it is all there is, and no server is ever started.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class ServerPool:
         origin: Origin = "mcp",
         taken: Collection[str] = (),
         recorded: Mapping[str, Sequence[Json]] = MappingProxyType({}),
+        recorded_items: Mapping[str, Sequence[ServerItem]] = _NO_ITEMS,
         offline: bool = False,
         sandbox: Callable[[], Sandbox] | None = None,
         on_change: Callable[[], None] | None = None,
@@ -52,20 +55,27 @@ class ServerPool:
         self._retired: list[PooledServer] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
-        self.configure(configs, recorded)
+        self.configure(configs, recorded, recorded_items)
 
-    def configure(self, configs: Iterable[ServerConfig], recorded: Mapping[str, Sequence[Json]]) -> None:
+    def configure(
+        self,
+        configs: Iterable[ServerConfig],
+        recorded: Mapping[str, Sequence[Json]],
+        recorded_items: Mapping[str, Sequence[ServerItem]] = _NO_ITEMS,
+    ) -> None:
         """Make these the servers. One that is unchanged keeps its connection, and a new one waits for `start`."""
         configs = tuple(configs)
         self._names.configure(configs)
         before, made_of = self._servers, self._made_of
         self._servers, self._made_of = {}, {}
         for config in configs:
-            name, record = config.name, recorded.get(config.name)
-            binding = record if config.pinned or self._offline else None
+            name, record, items = config.name, recorded.get(config.name), recorded_items.get(config.name, ())
+            binding = (record, items) if config.pinned or self._offline else None
             self._made_of[name] = replace(config, source=None), binding  # an edit above it moves its line
             unchanged = made_of.get(name) == self._made_of[name]
-            self._servers[name] = before.pop(name) if unchanged else self._new_server(config, record=record)
+            self._servers[name] = (
+                before.pop(name) if unchanged else self._new_server(config, record=record, recorded_items=items)
+            )
         for server in before.values():
             server.connection.stop()
             self._retired.append(server)
@@ -84,6 +94,15 @@ class ServerPool:
         for server in self._select(names):
             if server.connection.started:
                 await server.connection.settled()
+
+    def refresh(self, features: Collection[str], grace: float = 0) -> None:
+        """Begin to fetch the lists that the servers' `ttlMs` had made stale `grace` seconds ago."""
+        for server in self._servers.values():
+            server.connection.refresh(features, grace)
+
+    async def relisted(self) -> None:
+        """Wait a little for the lists that are being fetched again."""
+        await asyncio.gather(*(server.connection.relisted() for server in self._servers.values()))
 
     async def aclose(self) -> None:
         """Stop every server. They go on stopping if this is cancelled."""
@@ -107,6 +126,9 @@ class ServerPool:
             every = (tool for server in self._servers.values() for tool in server.tools.values())
             self._tools = {tool.info.name: tool for tool in every}
         return self._tools.get(name)
+
+    def server(self, name: str) -> PooledServer | None:
+        return self._servers.get(name)
 
     def listed(self, server: str) -> Sequence[Json]:
         """The definitions as the server gave them, withheld ones too. Nothing unless it is connected."""

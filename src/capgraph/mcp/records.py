@@ -12,9 +12,9 @@ from urllib.parse import quote, unquote
 
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import encodable
-from capgraph.core.tools import Json
-from capgraph.mcp.definitions import META_FLAGS, PINNED_FIELDS
-from capgraph.mcp.vocabulary import mapping
+from capgraph.core.tools import Json, ServerItem
+from capgraph.mcp.definitions import ITEM_FIELDS, META_FLAGS, PINNED_FIELDS
+from capgraph.mcp.vocabulary import ITEM_LISTS, mapping
 
 MASK = "***"
 
@@ -45,6 +45,11 @@ class Recorder:
         if flags := {flag: True for flag in META_FLAGS if mapping(definition.get("_meta")).get(flag) is True}:
             kept["_meta"] = flags
         return {key: self._masked(value, 0) for key, value in kept.items()}
+
+    def record_item(self, item: ServerItem) -> ServerItem:
+        keys = ITEM_LISTS[item.kind].identity, *ITEM_FIELDS
+        kept = {key: self._masked(item.definition[key], 0) for key in keys if item.definition.get(key) is not None}
+        return ServerItem(item.kind, kept[keys[0]], kept)
 
     def mask(self, text: str) -> str:
         for secret in self._secrets:

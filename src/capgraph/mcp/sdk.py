@@ -18,8 +18,8 @@ from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
 
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
-from capgraph.mcp.faults import Fault
-from capgraph.mcp.http import explain, is_fatal, open_http, reword
+from capgraph.mcp.faults import Fault, Unanswered
+from capgraph.mcp.http import SESSION_LOST, explain, is_fatal, open_http, reword
 from capgraph.mcp.peer import Headers, Peer
 
 _FAREWELL_SECONDS = 2.5
@@ -28,9 +28,12 @@ _FAREWELL_SECONDS = 2.5
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
-def routing_headers(name: str, schema: Json, arguments: Json) -> Headers:
-    """What a call over HTTP repeats in its headers, from 2026-07-28."""
-    return {"mcp-name": encode_header_value(name), **mcp_param_headers(x_mcp_header_map(schema), arguments)}
+def routing_headers(params: Json, schema: Json) -> Headers:
+    """What a request over HTTP repeats in its headers, from 2026-07-28. `schema` is the tool's, if it calls one."""
+    if (name := params.get("name", params.get("uri"))) is None:
+        return {}
+    mirrored = mcp_param_headers(x_mcp_header_map(schema), params.get("arguments") or {})
+    return {"mcp-name": encode_header_value(name), **mirrored}
 
 
 @asynccontextmanager
@@ -43,7 +46,7 @@ async def open_through_sdk(config: ServerConfig, peer: Peer) -> AsyncIterator[No
     finally:
         bridge.outbox.put_nowait(None)
         try:
-            await asyncio.wait([task], timeout=_FAREWELL_SECONDS if peer.heard else 0)
+            await asyncio.wait([task], timeout=_FAREWELL_SECONDS if peer.has_received else 0)
         finally:
             while task.cancel():
                 await asyncio.wait([task], timeout=0.5)
@@ -94,7 +97,8 @@ class _Bridge:
         """The SDK reports a fault of the transport as an error of its own making, and mostly attaches the cause."""
         cause = getattr(metadata, "cause", None)
         if getattr(metadata, "error_type", None) is SessionNotFoundError:
-            self._peer.close(Fault("forgot our session"))
+            self._peer.settle(message.id, Unanswered(SESSION_LOST))
+            self._peer.expire(Fault(SESSION_LOST))
         elif cause and is_fatal(cause):
             self._peer.close(explain(cause, self._config))
         elif cause:

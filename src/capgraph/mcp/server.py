@@ -1,4 +1,4 @@
-"""What one configured server contributes now: its status, its tools, and calls to them."""
+"""What one configured server contributes now: its status, its tools, resources and prompts, and requests for them."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Diagnostic, did_you_mean
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Sandbox, Tool, ToolError
+from capgraph.core.ports import Context, Elicitor, Sandbox, Tool, ToolError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import some
-from capgraph.core.tools import Json, Origin, ServerState, ServerStatus, ToolInfo
+from capgraph.core.tools import Json, Origin, ServerItem, ServerState, ServerStatus, ToolInfo
 from capgraph.mcp.client import Client
-from capgraph.mcp.connection import Connection
+from capgraph.mcp.connection import Connection, Lists
 from capgraph.mcp.definitions import (
     UPDATE_SNAPSHOT,
     by_name,
@@ -22,13 +22,15 @@ from capgraph.mcp.definitions import (
     differences,
     idle_entries,
     input_schema,
+    item_differences,
+    read_items,
     read_result,
 )
 from capgraph.mcp.faults import Fault, NeedsAuth, Unanswered, Unsent, too_many_tools
 from capgraph.mcp.names import WireNames
-from capgraph.mcp.peer import Headers
+from capgraph.mcp.peer import Headers, Progress
 from capgraph.mcp.records import Recorder
-from capgraph.mcp.vocabulary import MODERN, mapping
+from capgraph.mcp.vocabulary import ITEM_LISTS, MODERN, TOOL_LIST, mapping
 
 _MAX_PURPOSE = 2_000
 _MANY_TOOLS = 500
@@ -48,10 +50,11 @@ class ServerTool(Tool):
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         return read_result(await self.call(arguments, context))
 
-    async def call(self, arguments: Json, context: Context) -> Json:
-        """The result as the server gave it."""
+    async def call(self, arguments: Json, context: Context, meta: Json | None = None) -> Json:
+        """The result as the server gave it. `meta` goes with the request."""
+        params = {"name": self.definition["name"], "arguments": arguments} | ({"_meta": meta} if meta else {})
         try:
-            return await self._server.call(self, arguments, context)
+            return await self._server.request("tools/call", params, context.progress, context.elicitor, self)
         except Fault as fault:
             raise ToolError(f"Server {self.info.server} {fault}") from None
 
@@ -64,6 +67,7 @@ class PooledServer:
         origin: Origin,
         names: WireNames,
         record: Sequence[Json] | None,
+        recorded_items: Sequence[ServerItem],
         offline: bool,
         sandbox: Callable[[], Sandbox] | None,
         room: Callable[[], int],
@@ -71,13 +75,16 @@ class PooledServer:
     ) -> None:
         """`room` says how many more tools the pool may hold."""
         self.config = replace(config, trust_hints=False) if config.held == "untrusted" else config
-        self.connection = Connection(config, sandbox, self._connected, self._failed)
+        self._new_connection = partial(Connection, config, sandbox, self._connected, self._failed, self._updated)
+        self.connection = self._new_connection()
         self.tools: dict[str, ServerTool] = {}
         """By raw name. They count only while the status is `connected`."""
         self.diagnostics: list[Diagnostic] = []
         self.may_start = not (offline or config.held)
         self._origin, self._names, self._room, self._on_change = origin, names, room, on_change
         self._record = None if record is None else by_name(record)[0]
+        self._recorded_items = {(item.kind, item.name): item for item in recorded_items}
+        self._subscribers: dict[str, set[Callable[[str], None]]] = {}
         self.status = self._first_status(offline)
         if self.status.recorded and self._record:
             self.tools = self._build(self._record, names.assign(config, self._record))
@@ -92,7 +99,9 @@ class PooledServer:
         if config.held and (config.held == "blocked" or not offline):
             return self._status(config.held, config.held_reason, config.held_remedy)
         if self._record is not None and (offline or config.lazy):
-            return self._status("connected", recorded=True)
+            items = tuple(self._recorded_items.values())
+            offers = tuple(dict.fromkeys(ITEM_LISTS[item.kind].feature for item in items))
+            return self._status("connected", recorded=True, offers=offers, items=items)
         if offline:
             return self._status("failed", "is not in the snapshot", "run `capgraph snapshot`, or leave out --offline")
         return self._status("pending")
@@ -109,8 +118,10 @@ class PooledServer:
             self.status = status
             self._on_change()
 
-    async def _connected(self, client: Client, listed: list[Any]) -> None:
-        definitions, problems = by_name(listed)
+    async def _connected(self, client: Client, lists: Lists) -> None:
+        definitions, problems = by_name(lists[TOOL_LIST])
+        problems += [f"failed {each.method}: it {why.detail}" for each, why in lists.items() if isinstance(why, Fault)]
+        items = tuple(self._items(lists))
         build = partial(self._build, definitions, self._names.assign(self.config, definitions))
         tools = await asyncio.to_thread(build) if len(definitions) > _MANY_TOOLS else build()
         if len(tools) - len(self.tools) > self._room():
@@ -118,12 +129,13 @@ class PooledServer:
         before = self.status, list(self.tools.values()), self.diagnostics
         self.tools = tools
         faults = [self._warning(problem, "this is for the server to mend") for problem in problems]
-        self.diagnostics = [*faults, *self._misspelt_bans(definitions), *self._compare(definitions)]
+        self.diagnostics = [*faults, *self._misspelt_bans(definitions), *self._compare(definitions, items)]
         purpose = client.introduction.get("instructions")
         self.status = self._status(
             "connected",
             purpose=purpose[:_MAX_PURPOSE] if purpose and isinstance(purpose, str) else None,
-            offers=tuple(kind for kind in ("resources", "prompts") if client.capabilities.get(kind) is not None),
+            offers=tuple(kind for kind in ("resources", "prompts", "completions") if client.declares(kind)),
+            items=items,
         )
         if not definitions:
             self.status = replace(self.status, detail="offers no tools")
@@ -140,6 +152,20 @@ class PooledServer:
                 tool = ServerTool(self, definition, info)
             tools[raw_name] = tool
         return tools
+
+    def _items(self, lists: Lists) -> Iterator[ServerItem]:
+        for kind, method in ITEM_LISTS.items():
+            for item in read_items(kind, entries if isinstance(entries := lists.get(method), list) else ()):
+                if self.config.pinned and (change := self._item_change(item)):
+                    why = f"server {self.config.name} is pinned, and this {kind} is {change} since the snapshot"
+                    item = replace(item, set_aside=why)
+                yield item
+
+    def _item_change(self, live: ServerItem) -> str | None:
+        live = self.recorder.record_item(live)
+        if (recorded := self._recorded_items.get((live.kind, live.name))) is None:
+            return "new"
+        return "changed" if item_differences(recorded, live) else None
 
     def _withheld(self, definition: Json) -> str | None:
         if not self.config.pinned or (self._record or {}).get(definition["name"]) is definition:
@@ -159,7 +185,7 @@ class PooledServer:
             if near := did_you_mean(entry, offered):
                 yield self._warning(f"offers no {entry}, which its disabled_tools names", f"did you mean {near}?")
 
-    def _compare(self, live: dict[str, Json]) -> list[Diagnostic]:
+    def _compare(self, live: dict[str, Json], items: Sequence[ServerItem]) -> list[Diagnostic]:
         config, record = self.config, self._record
         if record is None:
             if config.pinned:
@@ -174,39 +200,77 @@ class PooledServer:
             "changed": [name for name in live if name in record and differences(record[name], live[name])],
             "gone": [name for name in record if name not in live],
         }
+        for item in items:  # resources are data, which come and go without the server having changed
+            if item.kind != "resource" and (change := self._item_change(item)):
+                drift[change].append(item.label)
         found = "; ".join(f"{kind}: {some(names)}" for kind, names in drift.items() if names)
         return [self._warning(f"differs from the snapshot ({found})", UPDATE_SNAPSHOT)] if found else []
 
     def _warning(self, problem: str, remedy: str | None = None) -> Diagnostic:
         return Diagnostic("warning", f"server {self.config.name} {problem}", self.config.source, remedy)
 
-    async def call(self, tool: ServerTool, arguments: Json, context: Context) -> Json:
+    async def subscribe(self, uri: str, subscriber: Callable[[str], None]) -> None:
+        """The subscriber gets the URI of what changed, which may lie below the one that it named."""
+        if self.may_start:
+            self._subscribers.setdefault(uri, set()).add(subscriber)
+            await self.connection.subscribe(uri)
+
+    def unsubscribe(self, uri: str, subscriber: Callable[[str], None]) -> None:
+        (subscribers := self._subscribers.get(uri, set())).discard(subscriber)
+        if not subscribers:
+            self._subscribers.pop(uri, None)
+            self.connection.unsubscribe(uri)
+
+    def _updated(self, changed: str) -> None:
+        covering = [each for uri, each in self._subscribers.items() if f"{changed}/".startswith(f"{uri.rstrip('/')}/")]
+        for subscriber in set().union(*covering):
+            subscriber(changed)
+
+    async def disconnect(self) -> None:
+        """Close the connection, unless it holds a subscription. Its lists stay, and the next request opens another."""
+        if not self._subscribers:
+            old, self.connection = self.connection, self._new_connection()
+            old.stop()
+            await old.stopped()
+
+    async def request(
+        self,
+        method: str,
+        params: Json,
+        progress: Progress,
+        elicitor: Elicitor | None,
+        tool: ServerTool | None = None,
+    ) -> Json:
+        """Raises `Fault`. `tool` is the one that was authorised, for `tools/call`."""
         if not self.may_start:
             raise Fault("is not running: its tools come from the snapshot", "leave out --offline")
         client = await self.connection.client()
         try:
-            result = await self._send(client, tool, arguments, context)
+            result = await self._send(client, method, params, progress, elicitor, tool)
         except Unsent as fault:
             await client.peer.await_closing(fault)
-            result = await self._send(await self.connection.client(), tool, arguments, context)
+            result = await self._send(await self.connection.client(), method, params, progress, elicitor, tool)
         await self.connection.relisted()
         return result
 
-    async def _send(self, client: Client, tool: ServerTool, arguments: Json, context: Context) -> Json:
-        raw_name = tool.definition["name"]
-        self._check_current(tool, self.tools.get(raw_name))
+    async def _send(
+        self,
+        client: Client,
+        method: str,
+        params: Json,
+        progress: Progress,
+        elicitor: Elicitor | None,
+        tool: ServerTool | None,
+    ) -> Json:
+        if tool:
+            self._check_current(tool, self.tools.get(params["name"]))
         headers: Headers = {}
         if self.config.transport == "http" and client.version == MODERN:
             from capgraph.mcp.sdk import routing_headers
 
-            headers = routing_headers(raw_name, tool.schema, arguments)
+            headers = routing_headers(params, tool.schema if tool else {})
         try:
-            async with asyncio.timeout(self.config.call_timeout) as limit:
-                return await client.call(raw_name, arguments, headers, context.progress, context.elicitor)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise Fault(f"did not answer within {self.config.call_timeout:g} s, so the call was cancelled") from None
+            return await client.call(method, params, headers, progress, elicitor, self.config.call_timeout)
         except Fault as fault:
             died = client.peer.closed.done() and not isinstance(fault, Unsent | NeedsAuth)
             if died or isinstance(fault, Unanswered):

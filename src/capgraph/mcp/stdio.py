@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from subprocess import PIPE
@@ -15,7 +16,6 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
 from capgraph.mcp.framing import Framer
-from capgraph.mcp.nesting import ancestry
 from capgraph.mcp.peer import Headers, Peer
 from capgraph.mcp.records import Recorder
 from capgraph.system.processes import Process, spawn
@@ -29,6 +29,7 @@ INHERITED = (
 
 RUN_BY_HAND = "run its command by hand to see what it needs"
 
+_STARTED_BY = "CAPGRAPH_STARTED_BY"
 _CHUNK = 2**20
 _KEPT_BYTES = 16_384
 _LAST_WORDS_SECONDS = 0.2
@@ -58,7 +59,7 @@ class Output:
 async def open_stdio(
     config: ServerConfig, peer: Peer, output: Output, sandbox: Callable[[], Sandbox] | None
 ) -> AsyncIterator[None]:
-    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env, **ancestry(config)}
+    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env, **_ancestry(config)}
     cwd = config.cwd or os.getcwd()
     if not config.command:
         raise Fault("has no command", "give it a `command` or a `url`")
@@ -80,6 +81,25 @@ async def open_stdio(
             raise Fault(f"cannot start: {error}", "correct its `command`") from None
         stack.push_async_callback(_Pipes(process, peer, output, confined).aclose)
         yield
+
+
+def started_us(config: ServerConfig) -> bool:
+    """Whether this process descends from that server entry.
+
+    A host and capgraph read the same files, so the entry that gives a host the gateway is also among the gateway's own
+    servers. Without this check each gateway would start another.
+    """
+    return _fingerprint(config) in os.environ.get(_STARTED_BY, "").split()
+
+
+def _ancestry(config: ServerConfig) -> dict[str, str]:
+    return {_STARTED_BY: f"{os.environ.get(_STARTED_BY, '')} {_fingerprint(config)}".lstrip()}
+
+
+def _fingerprint(config: ServerConfig) -> str:
+    """The command is left out, because its variables may expand differently in a server's smaller environment."""
+    entry = config.name, config.cwd, config.source and config.source.file
+    return f"{zlib.crc32(ascii(entry).encode()):08x}"
 
 
 def _located(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
@@ -149,7 +169,7 @@ class _Pipes:
             self._process.tree.members()  # learn who its children are while it is still their parent
             self._stdin.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), 1.0 if self._peer.worked else 0.1)
+                await asyncio.wait_for(self._process.wait(), 1.0 if self._peer.was_called else 0.1)
         finally:
             for task in tasks:
                 task.cancel()

@@ -1,8 +1,9 @@
 """The versions, keys and codes of MCP that both our client and the gateway use."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
-from capgraph.core.tools import Json
+from capgraph.core.tools import ItemKind, Json
 from capgraph.core.version import __version__
 
 MODERN = "2026-07-28"
@@ -16,13 +17,15 @@ RESERVED = "io.modelcontextprotocol/"
 VERSION_KEY = f"{RESERVED}protocolVersion"
 CAPABILITIES_KEY = f"{RESERVED}clientCapabilities"
 CLIENT_KEY = f"{RESERVED}clientInfo"
+SUBSCRIPTION_KEY = f"{RESERVED}subscriptionId"
+_HOP_BY_HOP = re.compile(r"progressToken\Z|[^./]+\.(?:modelcontextprotocol|mcp)[./]")
 
 VERSION_HEADER = "mcp-protocol-version"
 SESSION_HEADER = "mcp-session-id"
 
 CANCELLED = "notifications/cancelled"
 ELICIT = "elicitation/create"
-LIST_CHANGED = "notifications/tools/list_changed"
+RESOURCE_UPDATED = "notifications/resources/updated"
 PROGRESS = "notifications/progress"
 SUBSCRIBED = "notifications/subscriptions/acknowledged"
 
@@ -31,10 +34,42 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
+"""Up to 2025-11-25. Later revisions use `INVALID_PARAMS`."""
 HEADER_MISMATCH = -32020
 UNSUPPORTED_VERSION = -32022
 VISIT_REQUIRED = -32042
 """In 2025-11-25 only: the user has to open a page before the call can work."""
+
+
+FEATURES = ("tools", "resources", "prompts")
+"""The capabilities that have lists."""
+
+
+class ListMethod(NamedTuple):
+    feature: str
+    method: str
+    key: str
+    """The field of the result that holds the entries."""
+    identity: str
+    """The field of an entry that tells it from the others."""
+
+
+TOOL_LIST = ListMethod("tools", "tools/list", "tools", "name")
+ITEM_LISTS: dict[ItemKind, ListMethod] = {
+    "resource": ListMethod("resources", "resources/list", "resources", "uri"),
+    "template": ListMethod("resources", "resources/templates/list", "resourceTemplates", "uriTemplate"),
+    "prompt": ListMethod("prompts", "prompts/list", "prompts", "name"),
+}
+
+
+def list_changed(feature: str) -> str:
+    return f"notifications/{feature}/list_changed"
+
+
+def forwardable(meta: Json) -> Json:
+    """The part of a `_meta` that a proxy passes on. The keys that MCP reserves describe one hop only."""
+    return {key: value for key, value in meta.items() if not _HOP_BY_HOP.match(key)}
 
 
 def mapping(value: Any) -> Json:

@@ -1,4 +1,4 @@
-"""Taking a snapshot: ask every server for its tools, and compare the answers with the last record."""
+"""Taking a snapshot: ask every server what it offers, and compare the answers with the last record."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
@@ -11,8 +11,8 @@ from capgraph.config.load import Config
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.settings import ServerConfig
-from capgraph.core.tools import Json, ServerStatus
-from capgraph.mcp.definitions import by_name, differences
+from capgraph.core.tools import Json, ServerItem, ServerStatus
+from capgraph.mcp.definitions import by_name, differences, item_differences
 from capgraph.mcp.pool import ServerPool
 from capgraph.mcp.records import Recorder
 from capgraph.review.reach import Owner, inline_pools, servers_by_owner
@@ -27,7 +27,7 @@ class Drift(Struct, frozen=True):
     change: Literal["added", "changed", "removed"]
     new: tuple[str, ...]
     changed: Mapping[str, Sequence[str]]
-    """The fields that differ, by tool."""
+    """The fields that differ, by tool. What is not a tool goes by its label, such as `prompt NAME`."""
     gone: tuple[str, ...]
 
 
@@ -49,6 +49,7 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
     agents = {name: replace(agent, inline_servers=_eager(chosen[name])) for name, agent in config.agents.items()}
     runtime = wire(replace(config, servers=_eager(chosen[None]), agents=agents, snapshot=None), builtins=False)
     records: dict[Owner, dict[str, Sequence[Json]]] = {None: {}}
+    items: dict[Owner, dict[str, Sequence[ServerItem]]] = {}
     failures: list[Diagnostic] = []
     runtime.start()
     async with aclosing(runtime), inline_pools(runtime) as inline:
@@ -60,9 +61,12 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
                 tools = _tools(server, pool, before or (), owner) if status.state == "connected" else before
                 if tools is not None:
                     records.setdefault(owner, {})[server.name] = tools
+                kept = _items(server, status) if status.state == "connected" else last.items_of(owner).get(server.name)
+                if kept:
+                    items.setdefault(owner, {})[server.name] = kept
                 if status.state not in ("connected", "blocked"):
                     failures.append(_failure(server, status, owner, kept=before is not None))
-    snapshot = Snapshot(records[None], {owner: of for owner, of in records.items() if owner is not None})
+    snapshot = Snapshot(records[None], {owner: of for owner, of in records.items() if owner is not None}, items)
     left_out = [server for owner in configured for server in configured[owner] if server not in chosen[owner]]
     return Recording(snapshot, tuple(_drift(last, snapshot)), (*failures, *map(_left_out, left_out)), not failures)
 
@@ -88,6 +92,11 @@ def _tools(server: ServerConfig, pool: ServerPool, before: Sequence[Json], owner
     return [tools[name] for name in (sorted(tools) if owner is None else tools)]
 
 
+def _items(server: ServerConfig, status: ServerStatus) -> list[ServerItem]:
+    recorded = {(item.kind, item.name): item for item in map(Recorder(server).record_item, status.items)}
+    return [recorded[key] for key in sorted(recorded)]
+
+
 def _failure(server: ServerConfig, status: ServerStatus, owner: Owner, *, kept: bool) -> Diagnostic:
     name = server.name + (f" of agent {owner}" if owner else "")
     outcome = "keeps its old record" if kept else "is not recorded"
@@ -106,12 +115,21 @@ def _drift(before: Snapshot, after: Snapshot) -> Iterator[Drift]:
         for server in sorted({*was, *now}):
             old, new = by_name(was.get(server, ()))[0], by_name(now.get(server, ()))[0]
             changed = {name: fields for name in new if name in old and (fields := differences(old[name], new[name]))}
-            if changed or old.keys() != new.keys() or (server in was) != (server in now):
+            old_items, new_items = (_by_label(side.items_of(owner).get(server, ())) for side in (before, after))
+            for label in sorted(old_items.keys() & new_items.keys()):
+                if fields := item_differences(old_items[label], new_items[label]):
+                    changed[label] = fields
+            old_names, new_names = {**old, **old_items}, {**new, **new_items}
+            if changed or old_names.keys() != new_names.keys() or (server in was) != (server in now):
                 yield Drift(
                     server,
                     owner,
                     "added" if server not in was else "changed" if server in now else "removed",
-                    new=tuple(name for name in new if name not in old),
+                    new=tuple(name for name in new_names if name not in old_names),
                     changed=changed,
-                    gone=tuple(name for name in old if name not in new),
+                    gone=tuple(name for name in old_names if name not in new_names),
                 )
+
+
+def _by_label(items: Sequence[ServerItem]) -> dict[str, ServerItem]:
+    return {item.label: item for item in items}

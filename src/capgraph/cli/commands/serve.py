@@ -14,7 +14,7 @@ from capgraph.core.settings import SearchSettings
 from capgraph.gateway.access import Address
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.stdio import serve_stdio
-from capgraph.mcp.nesting import started_us
+from capgraph.mcp.stdio import started_us
 
 
 @click.command()

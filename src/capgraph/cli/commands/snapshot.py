@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
 import click
@@ -14,6 +15,7 @@ from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.core.text import counted, some
+from capgraph.mcp.vocabulary import ITEM_LISTS
 from capgraph.review.recording import Drift, record
 from capgraph.session import configure
 from capgraph.system.files import write_atomic
@@ -34,7 +36,7 @@ def command(
     mcp_files: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Record every server's tools in capgraph.snapshot.json, for --offline, diff, and lazy and pinned servers.
+    """Record what every server offers in capgraph.snapshot.json, for --offline, diff, and lazy and pinned servers.
 
     The file holds no command, URL or secret: commit it. A server that fails keeps its old record, and the exit
     status is then 1.
@@ -66,7 +68,11 @@ def _describe(drift: Drift) -> str:
     name = drift.server + (f" (of agent {drift.agent})" if drift.agent else "")
     if drift.change == "changed":
         return f"~ {name}: {'; '.join(_differences(drift))}"
-    return f"+ {name}: {counted(len(drift.new), 'tool')}" if drift.change == "added" else f"- {name}"
+    kinds = Counter(
+        kind if (kind := label.partition(" ")[0]) in ITEM_LISTS and kind != label else "tool" for label in drift.new
+    )
+    sizes = [counted(kinds[kind], kind) for kind in ("tool", *ITEM_LISTS) if kinds[kind] or kind == "tool"]
+    return f"+ {name}: {', '.join(sizes)}" if drift.change == "added" else f"- {name}"
 
 
 def _differences(drift: Drift) -> Iterator[str]:
