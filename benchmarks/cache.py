@@ -9,10 +9,10 @@ import os
 from benchmarks.measure import Row, Skip
 from capgraph.assembly.assemble import assemble
 from capgraph.core.messages import Answer, Prompt, Reply, Text, ToolCall, ToolResult, Usage
-from capgraph.core.settings import Abilities, Environment, Model
+from capgraph.core.settings import Abilities, Environment, Model, ModelSettings
 from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
-from capgraph.providers.client import Provider
+from capgraph.providers.http import HttpClient
 from capgraph.search.index import Index
 from capgraph.tools.search.answers import answer
 from capgraph.tools.search.tool_search import CallTool, ToolSearch
@@ -42,7 +42,7 @@ async def run(url, deferral):
     abilities, tools = Abilities(deferral=deferral), catalogue()
     # The strategy opens the system prompt, so that no run starts on the cache of the one before.
     thread = Thread(Model("openai-chat", "smollm2", abilities), f"{deferral}: you are an assistant.", max_tokens=1)
-    provider, usages = Provider("openai-chat", base_url=f"{url}/v1"), []
+    provider, usages = HttpClient("openai-chat", ModelSettings(base_url=f"{url}/v1")), []
 
     async def ask():
         graph = assemble(tools, Environment(abilities=abilities), Policy(), loaded=thread.found)

@@ -88,7 +88,7 @@ async def test_a_disallowed_tool_is_not_listed_found_or_called(project, tmp_path
 
 
 async def test_faults_are_retried_and_a_refusal_ends_the_run(project, monkeypatch):
-    monkeypatch.setattr("capgraph.providers.client._FIRST_DELAY", 0)
+    monkeypatch.setattr("capgraph.providers.client.FIRST_DELAY", 0)
     async with running(project, [Fault(529), Cut(), "Whole.", Fault(401)]) as run:
         assert (await run()).text == "Whole."
         assert len(run.of(events.Retrying)) == 2

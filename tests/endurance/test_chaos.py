@@ -121,7 +121,7 @@ class Script:
 
 
 async def test_through_the_loop_while_the_model_api_fails(project, home, monkeypatch):
-    monkeypatch.setattr(provider_client, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(provider_client, "FIRST_DELAY", 0.001)
     project.write("capgraph.toml", '[tool_search]\nmode = "off"')
     chaos, formats, faults, retries = Chaos(project), itertools.cycle(FORMATS), 0, 0
     with nothing_left() as me, MockModel() as model:

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from capgraph.core.messages import Answer, Image, Prompt, Text, ToolResult
-from capgraph.wire import anthropic, offer
+from capgraph.wire import anthropic, tool_list
 from tests.support.model_rules import Rejected, read_request
 from tests.support.models import Say, call
 from tests.support.sdk_types import check_body
@@ -199,8 +199,8 @@ def test_a_quiet_turn_projects_no_tool_and_writes_no_old_message(monkeypatch):
     for _ in range(5):
         talk.use()
     written = []
-    monkeypatch.setattr(offer, "resident_definitions", None)
-    monkeypatch.setattr(offer, "found_definition", None)
+    monkeypatch.setattr(tool_list, "resident_definitions", None)
+    monkeypatch.setattr(tool_list, "found_definition", None)
     monkeypatch.setattr(anthropic, "write_reply", lambda reply, _: written.append(reply) or [])
     talk.prepare()
     assert written == [talk.reply]

@@ -10,7 +10,7 @@ from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
 from capgraph.tools.search.tool_search import CallTool, ToolSearch
 from capgraph.wire.abilities import resolve_model
-from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.registry import codec_of
 from capgraph.wire.thread import Entry, Thread
 from tests.support.models import MockModel, call
 
@@ -78,7 +78,7 @@ class Talk:
 
     def ask(self, reply):
         prepared, format = self.prepare(), self.thread.model.format
-        self.reply = DIALECTS[format].read_reply(self.mock.answer(format, prepared.body, reply))
+        self.reply = codec_of(format).read_reply(self.mock.answer(format, prepared.body, reply))
         self.request, self.broke = self.mock.requests[-1], prepared.broke
         self.thread.append(self.reply)
         return self.reply

@@ -14,7 +14,7 @@ from capgraph.core.messages import Answer, ToolResult
 from capgraph.core.rules import Decision
 from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
-from capgraph.wire.abilities import FORMATS
+from capgraph.wire.registry import FORMATS
 
 if TYPE_CHECKING:
     from capgraph.agents.loop import Conversation

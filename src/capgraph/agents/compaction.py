@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from capgraph.core.messages import Answer, Message, Notice, Prompt, Reply, Text
-from capgraph.providers.client import ContextFull
+from capgraph.providers.errors import ContextFull
 
 FULL_AT = 0.85
 """The share of the context window at which a conversation is compacted."""

@@ -25,7 +25,7 @@ from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
 from capgraph.core.text import counted, encodable
 from capgraph.core.tools import estimate_tokens
 from capgraph.executor.executor import Outcome
-from capgraph.providers.client import ContextFull
+from capgraph.providers.errors import ContextFull
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.thread import Thread
 

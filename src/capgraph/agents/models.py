@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Format, Model, ModelSettings
-from capgraph.wire.abilities import FORMATS, resolve_model
+from capgraph.wire.abilities import resolve_model
+from capgraph.wire.registry import FORMATS
 
 if TYPE_CHECKING:
     from capgraph.agents.runtime import Runtime
-    from capgraph.providers.client import Provider
+    from capgraph.providers.client import ModelClient
 
 FAMILIES = {
     "haiku": "claude-haiku-5-5",
@@ -87,7 +88,7 @@ class Models:
 
         Only now do the providers' variables count, so that what `show` prints does not depend on them.
         """
-        from capgraph.providers.settings import with_environment
+        from capgraph.providers.environment import with_environment
 
         id = self.resolved(name or self.settings.id or self.last_run.id, None).id or None
         last = self.last_run if id == self.last_run.id else ModelSettings()
@@ -98,10 +99,11 @@ class Models:
         model = self.named(None if name else asked_for)
         if not model.id and model.format == "anthropic" and _family(asked_for or ""):
             model = self.resolved(asked_for, model.format)
-        self.provider(model)
+        if not model.id:
+            raise CapgraphError(_NO_MODEL)
         return model
 
-    def provider(self, model: Model) -> Provider:
+    def provider(self, model: Model) -> ModelClient:
         if not model.id:
             raise CapgraphError(_NO_MODEL)
         return self._runtime.services.provider(model.format, self.settings, self._api_key)

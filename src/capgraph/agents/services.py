@@ -9,26 +9,25 @@ from capgraph.core.settings import Format, ModelSettings, SandboxSettings
 from capgraph.core.workspace import Workspace
 
 if TYPE_CHECKING:
-    from capgraph.providers.client import Provider
+    from capgraph.providers.client import ModelClient
     from capgraph.sandbox.host import SandboxHost
 
 
 class Services:
     def __init__(self) -> None:
-        self._providers: dict[tuple[Format, str | None, str | None, str | None], Provider] = {}
+        self._providers: dict[tuple[Format, str | None, str | None, str | None], ModelClient] = {}
         self._hosts: list[tuple[SandboxSettings, Workspace, SandboxHost]] = []
 
-    def __iter__(self) -> Iterator[Provider | SandboxHost]:
+    def __iter__(self) -> Iterator[ModelClient | SandboxHost]:
         yield from (host for *_, host in self._hosts)
         yield from self._providers.values()
 
-    def provider(self, format: Format, settings: ModelSettings, api_key: str | None) -> Provider:
-        from capgraph.providers.client import Provider
+    def provider(self, format: Format, settings: ModelSettings, api_key: str | None) -> ModelClient:
+        from capgraph.providers.http import HttpClient
 
-        base_url, variable = settings.base_url, settings.api_key_env
-        key = format, base_url, api_key, variable
+        key = format, settings.base_url, api_key, settings.api_key_env
         if key not in self._providers:
-            self._providers[key] = Provider(format, base_url=base_url, api_key=api_key, api_key_env=variable)
+            self._providers[key] = HttpClient(format, settings, api_key)
         return self._providers[key]
 
     def sandbox_host(self, settings: SandboxSettings, workspace: Workspace) -> SandboxHost:

@@ -1,4 +1,5 @@
-"""Sending a request to a model's API and streaming its reply. Start at `client.Provider`.
+"""Sending a request to a model and streaming its reply. Start at `client.ModelClient`.
 
-What a request holds, and what a whole reply means, is for `capgraph.wire` to say.
+`capgraph.wire` says what a request holds and what a reply means. This package does the I/O: `http` for the formats
+that capgraph speaks itself, `environment` for keys and addresses, and `errors` for what a failure means.
 """

@@ -47,11 +47,17 @@ class ProviderError(CapgraphError):
         self.retry_after = retry_after
 
 
+class Unreachable(ProviderError):
+    """Nothing answers at the address."""
+
+
 class ContextFull(ProviderError):
     """The conversation no longer fits the model."""
 
 
-def refusal(status: int | None, payload: Any, headers: Mapping[str, str], url: str, key_variable: str) -> ProviderError:
+def error_for(
+    status: int | None, payload: Any, headers: Mapping[str, str], url: str, key_variable: str
+) -> ProviderError:
     """The error for a response with this body. With no status, it came inside a stream."""
     kinds, message = _described(payload)
     code = status or next((_STATUS_IN_STREAM[kind] for kind in kinds if kind in _STATUS_IN_STREAM), 500)
@@ -67,7 +73,7 @@ def refusal(status: int | None, payload: Any, headers: Mapping[str, str], url: s
 
 
 def _described(payload: Any) -> tuple[list[str], str]:
-    error = payload.get("error", payload) if isinstance(payload, dict) else payload
+    error = (payload.get("error") or payload) if isinstance(payload, dict) else payload
     if not isinstance(error, dict):
         error = {"message": error or ""}
     kinds = [each for each in (error.get("type"), error.get("code")) if isinstance(each, str) and each != "error"]

@@ -7,10 +7,8 @@ from typing import Any
 from msgspec import ValidationError, convert, structs
 
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
-from capgraph.core.settings import Abilities, Deferral, Format, Model, ModelSettings, SearchSettings
-
-FORMATS: Mapping[str, Format] = {"anthropic": "anthropic", "openai": "openai-responses", "openai-chat": "openai-chat"}
-"""The format of each provider."""
+from capgraph.core.settings import Abilities, Format, Model, ModelSettings, SearchSettings
+from capgraph.wire.registry import FORMATS, deferral_in
 
 _ANTHROPIC: tuple[Format, ...] = ("anthropic",)
 _OPENAI: tuple[Format, ...] = ("openai-responses", "openai-chat")
@@ -30,8 +28,6 @@ _TABLE: tuple[tuple[tuple[Format, ...], str, Mapping[str, Any]], ...] = (
 
 _UNNAMED_CLAUDE = Abilities(deferral="reference", binds_thinking=True)
 """With no id at all. Every model that Anthropic serves takes references; many of OpenAI's lack tool search."""
-
-_NEEDS_FORMAT: Mapping[Deferral, Format] = {"reference": "anthropic", "client-search": "openai-responses"}
 
 
 def resolve_model(
@@ -56,11 +52,6 @@ def resolve_model(
 def provider_of(id: str) -> str | None:
     """The provider that makes the model of this id, where the id tells."""
     return "anthropic" if id.startswith("claude-") else "openai" if _matches(id, _OPENAI_IDS) else None
-
-
-def deferral_in(format: Format, deferral: Deferral) -> Deferral:
-    """The nearest kind of deferral that the format can express."""
-    return deferral if _NEEDS_FORMAT.get(deferral, format) == format else "append"
 
 
 def _matches(id: str, globs: str) -> bool:

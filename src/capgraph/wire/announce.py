@@ -12,7 +12,7 @@ from msgspec import Struct
 from capgraph.core.graph import ToolGraph
 from capgraph.core.text import counted, flattened
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec, estimate_tokens
-from capgraph.wire.projection import encode
+from capgraph.wire.codec import encode
 
 DEFAULT_TOKENS = 2_000
 
@@ -28,7 +28,7 @@ class Announced(Struct, frozen=True, tag="announced"):
     servers: Mapping[str, str]
 
 
-class News(Struct, frozen=True):
+class Announcement(Struct, frozen=True):
     text: str
     entry: Announced
 
@@ -59,8 +59,8 @@ class Announcer:
         self._groups: Groups = {}
         """Empty after a resume, when only the digests are known."""
 
-    def update(self, graph: ToolGraph) -> News | None:
-        """The news, if there is any. It then counts as told."""
+    def update(self, graph: ToolGraph) -> Announcement | None:
+        """What has changed since the last call, if anything. The caller must send it."""
         known, self._tools = self._tools, graph.deferrable
         if known is graph.deferrable or known == graph.deferrable:
             return None
@@ -70,7 +70,7 @@ class Announcer:
         changed = {each: digests.get(each, "") for each in servers if digests.get(each) != self._digests.get(each)}
         text = self._delta(changed, groups, graph) if self._digests else _opening(groups, graph, self._tokens)
         self._groups, self._digests = groups, digests
-        return News(text, Announced(changed)) if changed else None
+        return Announcement(text, Announced(changed)) if changed else None
 
     def replay(self, entry: Announced) -> None:
         self._digests = {server: each for server, each in {**self._digests, **entry.servers}.items() if each}
@@ -100,7 +100,7 @@ class Announcer:
 
 @lru_cache(maxsize=256)
 def _digest_of(names: tuple[str, ...]) -> str:
-    """Remembered, since each of a session's agents is told of the same servers."""
+    """Cached, since each of a session's agents is told of the same servers."""
     return digest(map(str.encode, sorted(names)))
 
 
@@ -160,7 +160,7 @@ def _label(server: str) -> str:
 
 
 def _quoted(text: str, limit: int) -> str:
-    """A stranger's text on one line, unable to close a quotation or a tag."""
+    """Untrusted text on one line, unable to close a quotation or a tag."""
     line = flattened(text[: 4 * limit], without='<>"')
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
-from capgraph.wire import turns
-from capgraph.wire.projection import CACHE_MARKER
+from capgraph.wire import codec
+from capgraph.wire.codec import CACHE_MARKER
 
 HISTORY = "messages"
 THINKING = frozenset({"thinking", "redacted_thinking"})
@@ -28,15 +28,19 @@ def head(model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[
     return fields, []
 
 
-def write_reply(reply: Reply, loads: turns.Loads) -> list[Json]:
+def write_tool(name: str, description: str, schema: object) -> Json:
+    return {"name": name, "description": description, "input_schema": schema}
+
+
+def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     blocks = []
     for block in reply.content:
         if isinstance(block, ToolCall):
             blocks.append(
-                {"type": "tool_use", "id": block.id, "name": turns.legal_name(block), "input": block.arguments}
+                {"type": "tool_use", "id": block.id, "name": codec.legal_name(block), "input": block.arguments}
             )
         elif isinstance(block, Text):
-            blocks += map(_part, turns.sendable([block]))
+            blocks += map(_part, codec.sendable([block]))
         elif block.format == "anthropic":
             blocks.append(block.block)
     while blocks and blocks[-1].get("type") in THINKING:  # a reply cut short; no message may end in thinking
@@ -44,40 +48,42 @@ def write_reply(reply: Reply, loads: turns.Loads) -> list[Json]:
     return [{"role": "assistant", "content": blocks}] if blocks else []
 
 
-def write_turn(answered: Sequence[turns.Answered], said: Sequence[Content], loads: turns.Loads) -> list[Json]:
+def write_turn(
+    answered: Sequence[codec.Answered], user_content: Sequence[Content], loaded: codec.LoadedTools
+) -> list[Json]:
     blocks: list[Json] = []
     after: list[Content] = []
     for call, result in answered:
-        parts = turns.result_content(result)
+        parts = codec.result_content(result)
         block: Json = {"type": "tool_result", "tool_use_id": call.id}
         if result.is_error:  # which holds only text
-            block |= {"content": turns.text_of(parts) or "Error", "is_error": True}
-            after += turns.beside(call, turns.images_of(parts))
-        elif specs := loads.of(result):  # references stand alone
+            block |= {"content": codec.text_of(parts) or "Error", "is_error": True}
+            after += codec.overflow(call, codec.images_of(parts))
+        elif specs := loaded.of(result):  # references stand alone
             block["content"] = [{"type": "tool_reference", "tool_name": spec.name} for spec in specs]
-            after += turns.beside(call, turns.search_remarks(result, specs))
+            after += codec.overflow(call, codec.search_remarks(result, specs))
         else:
             block["content"] = [_part(part) for part in parts]
         blocks.append(block)
-    blocks += map(_part, (*after, *said))
+    blocks += map(_part, (*after, *user_content))
     return [{"role": "user", "content": blocks}] if blocks else []
 
 
 def read_reply(payload: Json) -> Reply:
     usage = payload.get("usage")
-    cached, written = turns.count(usage, "cache_read_input_tokens"), turns.count(usage, "cache_creation_input_tokens")
+    cached, written = codec.count(usage, "cache_read_input_tokens"), codec.count(usage, "cache_creation_input_tokens")
     total = Usage(
-        turns.count(usage, "input_tokens") + cached + written, turns.count(usage, "output_tokens"), cached, written
+        codec.count(usage, "input_tokens") + cached + written, codec.count(usage, "output_tokens"), cached, written
     )
-    blocks = tuple(map(_read_block, turns.read_parts(payload["content"])))
-    return turns.settled(Reply(blocks, _STOPS.get(payload.get("stop_reason"), "end"), total))
+    blocks = tuple(map(_read_block, codec.read_parts(payload["content"])))
+    return codec.normalised(Reply(blocks, _STOPS.get(payload.get("stop_reason"), "end"), total))
 
 
-def _read_block(block: Json) -> turns.Block:
+def _read_block(block: Json) -> codec.Block:
     if block["type"] == "text":
-        return turns.read_text(block.get("text"))
+        return codec.read_text(block.get("text"))
     if block["type"] == "tool_use":
-        return turns.read_call(block.get("id"), block.get("name"), block.get("input"))
+        return codec.read_call(block.get("id"), block.get("name"), block.get("input"))
     return Opaque("anthropic", block | {"type": str(block["type"])})
 
 
@@ -85,3 +91,62 @@ def _part(part: Content) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     return {"type": "image", "source": {"type": "base64", "media_type": part.media_type, "data": part.data}}
+
+
+class MessagesStream:
+    def __init__(self) -> None:
+        self.done = False
+        self._message: Json = {"usage": {}}
+        self._blocks: list[Json] = []
+        self._places: dict[int | None, int] = {}
+        """Where the newest block of each `index` is. Some servers repeat an index, or give none."""
+        self._pieces: dict[tuple[int, str], list[str]] = {}
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "message_start":
+                message = event.get("message") or {}
+                self._update(message, message.get("usage"))
+            case "message_delta":
+                self._update(event.get("delta") or {}, event.get("usage"))
+                self.done = self.done or bool(self._message.get("stop_reason"))
+            case "message_stop":
+                self.done = True
+            case "content_block_start":
+                self._begin(event.get("index"), event["content_block"])
+                return str(event["content_block"].get("text") or "")
+            case "content_block_delta":
+                self._extend(event.get("index"), event["delta"])
+                return str(event["delta"].get("text") or "")
+        return ""
+
+    def payload(self) -> Json:
+        if not self._blocks and "content" not in self._message and not self._message.get("stop_reason"):
+            raise ValueError("no message")
+        for (place, key), pieces in self._pieces.items():
+            block, joined = self._blocks[place], "".join(pieces)
+            if key == "partial_json":
+                block["input"] = joined or block.get("input")
+            elif key == "signature":
+                block[key] = joined
+            else:
+                block[key] = (block.get(key) or "") + joined
+        return {**self._message, "content": self._blocks or self._message.get("content") or []}
+
+    def _begin(self, index: int | None, block: Json) -> None:
+        self._places[index] = len(self._blocks)
+        self._blocks.append(block)
+
+    def _extend(self, index: int | None, delta: Json) -> None:
+        if index not in self._places and "text" in delta:
+            self._begin(index, {"type": "text"})
+        for key in ("text", "thinking", "signature", "partial_json"):
+            if delta.get(key) is not None:
+                self._pieces.setdefault((self._places[index], key), []).append(delta[key])
+
+    def _update(self, fields: Json, usage: Json | None) -> None:
+        counts = {name: value for name, value in (usage or {}).items() if value is not None}
+        self._message |= {**fields, "usage": self._message["usage"] | counts}
+
+
+stream = MessagesStream

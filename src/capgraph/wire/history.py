@@ -9,10 +9,9 @@ from msgspec import structs
 from capgraph.core.messages import Answer, Content, Message, Notice, Opaque, Prompt, Reply, Text, ToolCall, ToolResult
 from capgraph.core.settings import Format
 from capgraph.core.tools import Json
-from capgraph.wire.dialects import DIALECTS
-from capgraph.wire.offer import Offer
-from capgraph.wire.projection import CACHE_MARKER, encode
-from capgraph.wire.turns import Block, result_content, sendable
+from capgraph.wire.codec import CACHE_MARKER, Block, encode, result_content, sendable
+from capgraph.wire.registry import codec_of
+from capgraph.wire.tool_list import ToolList
 
 _LOOKBACK = 20
 """How many blocks Anthropic looks back from a cache marker."""
@@ -27,46 +26,47 @@ def notice_text(text: str) -> str:
 
 
 class History:
-    """It reads the messages of its thread, to which messages are only ever added.
+    """Encodes an append-only list of messages.
 
-    Replies before `floor` are sent without what only their own model, after their own prefix, would take back.
+    Replies before `floor` lose their opaque blocks, such as signed thinking: those are valid only for the model, and
+    on some models only after the prefix, that produced them.
     """
 
     def __init__(self, format: Format, floor: int = 0) -> None:
         self._format = format
-        self._dialect = DIALECTS[format]
+        self._codec = codec_of(format)
         self._floor = floor
-        self._closed = bytearray()
+        self._encoded = bytearray()
         self._next = 0
-        """The first message that is not in `_closed`."""
+        """The first message that is not in `_encoded`."""
         self._calls: Sequence[tuple[str, ToolCall]] = ()
-        """Those of the last reply: the id that answers use, and the call as it was written."""
+        """The last reply's calls: the id that answers use, and the call as it was sent."""
         self._ids: set[str] = set()
         self._last_turn: tuple[int, int, list[Json], int] | None = None
-        """Where the turn before the last reply lies in `_closed`, that turn, and the blocks of the reply."""
+        """Where the turn before the last reply lies in `_encoded`, that turn, and the blocks of the reply."""
 
     def fork(self) -> "History":
         twin = copy(self)
-        twin._closed, twin._ids = self._closed.copy(), self._ids.copy()
+        twin._encoded, twin._ids = self._encoded.copy(), self._ids.copy()
         return twin
 
-    def pieces(self, messages: Sequence[Message], offer: Offer) -> list[bytes | bytearray]:
-        """To be joined at once. Every item in them has a comma after it, but the last."""
+    def pieces(self, messages: Sequence[Message], tools: ToolList) -> list[bytes | bytearray]:
+        """The comma-separated items. Join them before the next call, which mutates the buffer."""
         for at in range(self._next, len(messages)):
             if isinstance(reply := messages[at], Reply):
-                self._close(messages[self._next : at], reply, offer)
-        tail = self._turn(messages[self._next :], offer)
+                self._close(messages[self._next : at], reply, tools)
+        tail = self._turn(messages[self._next :], tools)
         if not tail:
-            return [self._closed[:-1]]
-        return [self._with_far_marker(tail), _items(tail)[:-1]]
+            return [self._encoded[:-1]]
+        return [self._with_lookback_marker(tail), _items(tail)[:-1]]
 
-    def _close(self, between: Sequence[Message], reply: Reply, offer: Offer) -> None:
-        turn, at = self._turn(between, offer), self._next + len(between)
+    def _close(self, between: Sequence[Message], reply: Reply, tools: ToolList) -> None:
+        turn, at = self._turn(between, tools), self._next + len(between)
         written = structs.replace(reply, content=tuple(self._blocks(reply, at)))
-        start = len(self._closed)
-        self._closed += _items(turn)
-        self._last_turn = start, len(self._closed), turn, len(written.content)
-        self._closed += _items(self._dialect.write_reply(written, offer.loads(at, [call.name for call in reply.calls])))
+        start = len(self._encoded)
+        self._encoded += _items(turn)
+        self._last_turn = start, len(self._encoded), turn, len(written.content)
+        self._encoded += _items(self._codec.write_reply(written, tools.loaded(at, [call.name for call in reply.calls])))
         self._calls = [(call.id, sent) for call, sent in zip(reply.calls, written.calls, strict=True)]
         self._next = at + 1
 
@@ -80,35 +80,35 @@ class History:
                 yield block
 
     def _takes_id(self, id: str, at: int) -> bool:
-        """A server gets its own ids back wherever its format allows. Before the floor they may be another's."""
+        """Keep a call id if the format allows it. Ids before the floor may come from another provider."""
         if self._format == "anthropic":
             return bool(_ANTHROPIC_ID.fullmatch(id))
         return at >= self._floor or bool(_PORTABLE_ID.fullmatch(id))
 
-    def _turn(self, messages: Sequence[Message], offer: Offer) -> list[Json]:
+    def _turn(self, messages: Sequence[Message], tools: ToolList) -> list[Json]:
         """Exactly one result for each call, whatever a crash or a compaction left; then notices; then prompts."""
         results = {message.call_id: message.result for message in messages if isinstance(message, Answer)}
         answered = [(sent, results.pop(id, _NO_RESULT)) for id, sent in self._calls]
-        said: list[Content] = []
+        user_content: list[Content] = []
         for orphan in results.values():
-            said += [Text("The result of an earlier tool call:"), *result_content(orphan, label_error=True)]
-        said += [Text(notice_text(message.text)) for message in messages if isinstance(message, Notice)]
+            user_content += [Text("The result of an earlier tool call:"), *result_content(orphan, label_error=True)]
+        user_content += [Text(notice_text(message.text)) for message in messages if isinstance(message, Notice)]
         for message in messages:
             if isinstance(message, Prompt):
-                said += sendable(message.content) or [Text("(empty)")]
+                user_content += sendable(message.content) or [Text("(empty)")]
         found = [name for _, result in answered for name in result.found]
-        return self._dialect.write_turn(answered, said, offer.loads(self._next, found))
+        return self._codec.write_turn(answered, user_content, tools.loaded(self._next, found))
 
-    def _with_far_marker(self, tail: list[Json]) -> bytearray:
+    def _with_lookback_marker(self, tail: list[Json]) -> bytearray:
         """The closed history, marked where the last request ended if the marker at the end cannot see that far."""
         if self._format != "anthropic" or self._last_turn is None:
-            return self._closed
+            return self._encoded
         start, end, turn, blocks = self._last_turn
         if not turn or blocks + len(tail[0]["content"]) < _LOOKBACK:
-            return self._closed
+            return self._encoded
         *earlier, last = turn[0]["content"]
         marked = {**turn[0], "content": [*earlier, {**last, "cache_control": CACHE_MARKER}]}
-        return self._closed[:start] + _items([marked]) + self._closed[end:]
+        return self._encoded[:start] + _items([marked]) + self._encoded[end:]
 
 
 def _items(items: Sequence[Json]) -> bytes:

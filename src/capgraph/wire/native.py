@@ -9,9 +9,8 @@ from typing import Any
 
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.wire.anthropic import THINKING
-from capgraph.wire.projection import encode
+from capgraph.wire.codec import LoadedTools, encode
 from capgraph.wire.responses import found_tools
-from capgraph.wire.turns import Loads
 
 _RECEIPT = re.compile(r"\[Loaded: ([\w, -]+)\]")
 _RESULT_IDS = ("tool_use_id", "tool_call_id", "call_id")
@@ -55,16 +54,16 @@ def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
                 yield from ((at, name) for name in read_receipt(_first_text(part)))
 
 
-def revised(item: Json, loads: Loads, *, thinking: bool) -> Json | None:
+def revised(item: Json, loaded: LoadedTools, *, thinking: bool) -> Json | None:
     """The item without any tool that is no longer offered there. None when nothing is left of it."""
     kind = item.get("type")
     if kind in ("tool_search_call", "tool_search_output") and item.get("execution") != "server":
-        return _search_item(item, loads)
-    if kind == "function_call" and item.get("namespace") == item["name"] and item["name"] not in loads.specs:
+        return _search_item(item, loaded)
+    if kind == "function_call" and item.get("namespace") == item["name"] and item["name"] not in loaded.specs:
         return {key: value for key, value in item.items() if key != "namespace"}
     if not _blocks(item):
         return item
-    blocks = [_result(block, loads) for block in _blocks(item) if thinking or block.get("type") not in THINKING]
+    blocks = [_result(block, loaded) for block in _blocks(item) if thinking or block.get("type") not in THINKING]
     return {**item, "content": blocks} if blocks else None
 
 
@@ -75,9 +74,9 @@ def unmarked(item: Json) -> Json:
     return {**item, "content": _without(item["content"], {"cache_control"})}
 
 
-def _search_item(item: Json, loads: Loads) -> Json:
+def _search_item(item: Json, loaded: LoadedTools) -> Json:
     is_call = item["type"] == "tool_search_call"
-    if not loads.native_search:
+    if not loaded.native_search:
         if is_call:
             arguments = encode(item["arguments"]).decode()
             return {"type": "function_call", "call_id": item["call_id"], "name": SEARCH_TOOL, "arguments": arguments}
@@ -85,13 +84,13 @@ def _search_item(item: Json, loads: Loads) -> Json:
     if is_call:
         return item
     names = (tool.get("name") for tool in item["tools"])
-    return {**item, "tools": found_tools(loads.specs[name] for name in names if name in loads.specs)}
+    return {**item, "tools": found_tools(loaded.specs[name] for name in names if name in loaded.specs)}
 
 
-def _result(block: Json, loads: Loads) -> Json:
+def _result(block: Json, loaded: LoadedTools) -> Json:
     if not _references(block):
         return block
-    kept = [part for part in block["content"] if part.get("tool_name") in loads.specs]
+    kept = [part for part in block["content"] if part.get("tool_name") in loaded.specs]
     return {**block, "content": kept or "The search ran. Only the tools defined in this request can be called."}
 
 

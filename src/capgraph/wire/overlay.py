@@ -15,13 +15,11 @@ from capgraph.core.messages import Answer, Text, ToolCall, ToolResult
 from capgraph.core.settings import Format, Model
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.wire import native
-from capgraph.wire.abilities import deferral_in
 from capgraph.wire.announce import DEFAULT_TOKENS, Announcer, definitions_notice
-from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.codec import CACHE_MARKER, LoadedTools
 from capgraph.wire.history import notice_text
-from capgraph.wire.offer import Offer
-from capgraph.wire.projection import CACHE_MARKER
-from capgraph.wire.turns import Loads
+from capgraph.wire.registry import codec_of, deferral_in
+from capgraph.wire.tool_list import ToolList
 
 _FIELDS: dict[str, Format] = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic"}
 _OPERATOR_ROLES = ("system", "developer")
@@ -46,7 +44,7 @@ class Overlay:
         self.model = model
         self.broke: str | None = None
         """Why the last request could not reuse all of the provider's cache of the one before."""
-        self._dialect = DIALECTS[model.format]
+        self._codec = codec_of(model.format)
         self._announce_tokens = announce_tokens
         self._cache = cache
         self._calls: dict[str, ToolCall] = {}
@@ -54,7 +52,7 @@ class Overlay:
 
     def _start(self) -> None:
         self._seen: list[Json] = []
-        self._offer = Offer(self.model)
+        self._tools = ToolList(self.model)
         self._announcer = Announcer(self._announce_tokens)
         self._notices: dict[int, list[str]] = {}
         """By the position of the item that they go before."""
@@ -68,20 +66,20 @@ class Overlay:
         if edited:
             self._start()
         mentions = list(native.mentions(items))
-        self._follow(graph, items, mentions, edited=edited)
+        self._sync(graph, items, mentions, edited=edited)
         self._seen = unmarked
 
         history = self._history(items, [name for _, name in mentions])
         marked = self._cache and self.model.format == "anthropic" and unmarked == items
-        arguments: Json = {self._dialect.HISTORY: native.plain(history)}
-        if tools := json.decode(self._offer.tools if marked else self._offer.unmarked_tools):
+        arguments: Json = {self._codec.HISTORY: native.plain(history)}
+        if tools := json.decode(self._tools.tools if marked else self._tools.unmarked_tools):
             arguments["tools"] = tools
         return {**arguments, "cache_control": dict(CACHE_MARKER)} if marked else arguments
 
     def calls(self, reply: object) -> list[ToolCall]:
         """The calls in a reply, which is an SDK's object or its JSON."""
         try:
-            calls = self._dialect.read_reply(native.plain(reply)).calls
+            calls = self._codec.read_reply(native.plain(reply)).calls
         except (LookupError, TypeError, AttributeError):
             raise CapgraphError(
                 f"this is not a whole reply in the {self.model.format} format: {_WHOLE_REPLY}"
@@ -94,31 +92,31 @@ class Overlay:
         deferral = deferral_in(self.model.format, graph.deferral)
         answered = [(self._call_of(answer), answer.result) for answer in answers]
         if deferral not in ("reference", "client-search"):
-            return self._dialect.write_turn([(call, receipted(result)) for call, result in answered], (), Loads())
+            return self._codec.write_turn([(call, receipted(result)) for call, result in answered], (), LoadedTools())
         nodes = (graph.by_name.get(name) for _, result in answered for name in result.found)
         specs = {node.name: node.tool.spec for node in nodes if node and node.tool and node.state != "removed"}
-        return self._dialect.write_turn(answered, (), Loads(specs, native_search=deferral == "client-search"))
+        return self._codec.write_turn(answered, (), LoadedTools(specs, native_search=deferral == "client-search"))
 
     def found_in(self, messages: Iterable[Any] | str) -> list[str]:
         """The tools that the searches in these messages loaded, in discovery order."""
         return list(dict.fromkeys(name for _, name in native.mentions(_items(messages))))
 
-    def _follow(
+    def _sync(
         self, graph: ToolGraph, items: Sequence[Json], mentions: Sequence[tuple[int, str]], *, edited: bool
     ) -> None:
         first = not self._seen
-        change = self._offer.update(graph, {name: at for at, name in reversed(mentions) if at >= len(self._seen)})
+        change = self._tools.update(graph, {name: at for at, name in reversed(mentions) if at >= len(self._seen)})
         self.broke = change.broke if change else None
         if edited:
             self.broke = "the messages were edited"
-        elif first and not self.broke and not all(self._offer.holds(name) for _, name in mentions):
+        elif first and not self.broke and not all(self._tools.holds(name) for _, name in mentions):
             self.broke = "a tool that these messages loaded is no longer offered"
         if self.broke and self.model.abilities.binds_thinking:
             self._floor = len(items)
         news = self._announcer.update(graph)
         texts = [news.text] if news else []
-        if change and change.untold:
-            texts.append(definitions_notice(change.untold))
+        if change and change.to_announce:
+            texts.append(definitions_notice(change.to_announce))
         opening = next((at for at, item in enumerate(items) if item.get("role") not in _OPERATOR_ROLES), len(items))
         self._notices.setdefault(opening if first else len(items), []).extend(texts)
 
@@ -128,7 +126,7 @@ class Overlay:
             if texts := self._notices.get(at):
                 history.append({"role": "user", "content": "\n\n".join(map(notice_text, texts))})
             if at < len(items):
-                item = native.revised(items[at], self._offer.loads(at, found), thinking=at >= self._floor)
+                item = native.revised(items[at], self._tools.loaded(at, found), thinking=at >= self._floor)
                 history += [item] if item else []
         return history
 

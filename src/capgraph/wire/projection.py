@@ -1,37 +1,24 @@
 """A tool as each provider's `tools[]` holds it: a name, a description, a schema and markers, and nothing else."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
-from msgspec import Raw, Struct, json, structs
+from msgspec import Raw, Struct, json
 
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import Deferral, Format
-from capgraph.core.tools import SEARCH_TOOL, Json, ToolInfo, ToolSpec
-from capgraph.wire.abilities import deferral_in
-
-CACHE_MARKER = {"type": "ephemeral"}
+from capgraph.core.tools import SEARCH_TOOL, ToolInfo, ToolSpec
+from capgraph.wire.codec import CACHE_MARKER
+from capgraph.wire.registry import codec_of, deferral_in
 
 _CACHED_BYTES = 16_384
 """A larger definition is projected afresh, so that the cache is bounded in bytes too."""
 
 
-class _Parts(Struct):
+class _RawSpec(Struct):
     name: str
     description: str
     input_schema: Raw
-
-    def function(self) -> Json:
-        return {"name": self.name, "description": self.description, "parameters": self.input_schema}
-
-
-_SHAPES: Mapping[Format, Callable[[_Parts], Any]] = {
-    "anthropic": lambda parts: parts,
-    # Responses tries strict mode unless told not to, and few real schemas would pass it.
-    "openai-responses": lambda parts: {"type": "function", **parts.function(), "strict": False},
-    "openai-chat": lambda parts: {"type": "function", "function": parts.function()},
-}
 
 
 def tools_json(graph: ToolGraph, format: Format) -> bytes:
@@ -78,23 +65,10 @@ def array(items: Iterable[bytes]) -> bytes:
     return b"[%b]" % b",".join(filter(None, items))
 
 
-def encode(value: object) -> bytes:
-    """JSON, also for text with lone surrogates, as in the name of a file that is not UTF-8."""
-    try:
-        return json.encode(value)
-    except UnicodeEncodeError:
-        from json import dumps
-
-        return dumps(value, ensure_ascii=False, separators=(",", ":"), default=_fields).encode(errors="replace")
-
-
-def _fields(value: object) -> object:
-    return structs.asdict(value) if isinstance(value, Struct) else str(value)
-
-
 @lru_cache(maxsize=16_384)
 def _project(content: bytes, format: Format) -> bytes:
-    return json.encode(_SHAPES[format](json.decode(content, type=_Parts)))
+    spec = json.decode(content, type=_RawSpec)
+    return json.encode(codec_of(format).write_tool(spec.name, spec.description, spec.input_schema))
 
 
 def _marked(definition: bytes, **markers: object) -> bytes:

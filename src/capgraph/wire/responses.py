@@ -7,8 +7,9 @@ from msgspec import json
 from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
-from capgraph.wire import turns
-from capgraph.wire.projection import deferred_definition, encode
+from capgraph.wire import codec
+from capgraph.wire.codec import encode
+from capgraph.wire.projection import deferred_definition
 
 HISTORY = "input"
 
@@ -24,12 +25,17 @@ def head(model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[
     return fields, []
 
 
-def write_reply(reply: Reply, loads: turns.Loads) -> list[Json]:
+def write_tool(name: str, description: str, schema: object) -> Json:
+    # Responses tries strict mode unless told not to, and few real schemas would pass it.
+    return {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
+
+
+def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     items: list[Json] = []
     extras: Json = {}
     for block in reply.content:
         if isinstance(block, ToolCall):
-            items.append(_call(block, loads, extras.get("namespace")))
+            items.append(_call(block, loaded, extras.get("namespace")))
         elif isinstance(block, Text):
             items += [{"type": "message", "role": "assistant", "content": block.text, **extras}] if block.text else []
         elif block.format == "openai-responses" and block.block.get("type") == _EXTRAS:
@@ -43,19 +49,21 @@ def write_reply(reply: Reply, loads: turns.Loads) -> list[Json]:
     return items
 
 
-def write_turn(answered: Sequence[turns.Answered], said: Sequence[Content], loads: turns.Loads) -> list[Json]:
+def write_turn(
+    answered: Sequence[codec.Answered], user_content: Sequence[Content], loaded: codec.LoadedTools
+) -> list[Json]:
     items: list[Json] = []
     after: list[Content] = []
     for call, result in answered:
-        parts = turns.result_content(result, label_error=True)
-        if loads.native_search and call.name == SEARCH_TOOL:
+        parts = codec.result_content(result, label_error=True)
+        if loaded.native_search and call.name == SEARCH_TOOL:
             output = {"type": "tool_search_output", "execution": "client", "call_id": call.id, "status": "completed"}
-            specs = loads.of(result)
+            specs = loaded.of(result)
             items.append({**output, "tools": found_tools(specs)})
-            after += turns.beside(call, turns.search_remarks(result, specs) if specs else parts)
+            after += codec.overflow(call, codec.search_remarks(result, specs) if specs else parts)
         else:
             items.append({"type": "function_call_output", "call_id": call.id, "output": _content(parts)})
-    after += said
+    after += user_content
     return [*items, {"role": "user", "content": _content(after)}] if after else items
 
 
@@ -66,54 +74,85 @@ def found_tools(specs: Iterable[ToolSpec]) -> list[Json]:
 def read_reply(payload: Json) -> Reply:
     usage = payload.get("usage")
     total = Usage(
-        turns.count(usage, "input_tokens"),
-        turns.count(usage, "output_tokens"),
-        turns.count(usage, "input_tokens_details", "cached_tokens"),
-        turns.count(usage, "input_tokens_details", "cache_write_tokens"),
+        codec.count(usage, "input_tokens"),
+        codec.count(usage, "output_tokens"),
+        codec.count(usage, "input_tokens_details", "cached_tokens"),
+        codec.count(usage, "input_tokens_details", "cache_write_tokens"),
     )
     blocks = tuple(block for item in payload["output"] for block in _read_item(item))
-    return turns.settled(Reply(blocks, _stop(payload), total))
+    return codec.normalised(Reply(blocks, _stop(payload), total))
 
 
 def _stop(payload: Json) -> Stop:
     if payload.get("status") == "incomplete":
         return "refusal" if (payload.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
     messages = (item for item in payload["output"] if item.get("type") == "message")
-    parts = (part for item in messages for part in turns.read_parts(item["content"]))
+    parts = (part for item in messages for part in codec.read_parts(item["content"]))
     return "refusal" if any(part.get("refusal") for part in parts) else "end"
 
 
-def _read_item(item: Json) -> Iterator[turns.Block]:
+def _read_item(item: Json) -> Iterator[codec.Block]:
     kind = item["type"]
     if kind in ("message", "function_call"):
         key = "phase" if kind == "message" else "namespace"
         if item.get(key):
             yield Opaque("openai-responses", {"type": _EXTRAS, "fields": {key: item[key]}})
     if kind == "message":
-        parts = turns.read_parts(item["content"])
+        parts = codec.read_parts(item["content"])
         yield Text("".join(part.get("text") or part.get("refusal") or "" for part in parts))
     elif kind == "function_call":
-        yield turns.read_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
+        yield codec.read_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
     elif kind == "tool_search_call" and item.get("execution") != "server":
-        yield turns.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
+        yield codec.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
     elif kind != "reasoning" or item.get("encrypted_content") or item.get("content"):  # a bare id was not stored
         yield Opaque("openai-responses", item)
 
 
-def _call(call: ToolCall, loads: turns.Loads, namespace: str | None) -> Json:
-    if loads.native_search and call.name == SEARCH_TOOL:
+def _call(call: ToolCall, loaded: codec.LoadedTools, namespace: str | None) -> Json:
+    if loaded.native_search and call.name == SEARCH_TOOL:
         return {"type": "tool_search_call", "execution": "client", "call_id": call.id, "arguments": call.arguments}
-    item = {"type": "function_call", "call_id": call.id, "name": turns.legal_name(call)}
+    item = {"type": "function_call", "call_id": call.id, "name": codec.legal_name(call)}
     item["arguments"] = encode(call.arguments).decode()
-    return {**item, "namespace": namespace} if namespace and call.name in loads.specs else item
+    return {**item, "namespace": namespace} if namespace and call.name in loaded.specs else item
 
 
 def _content(parts: Sequence[Content]) -> str | list[Json]:
-    if not turns.images_of(parts):
-        return turns.text_of(parts)
+    if not codec.images_of(parts):
+        return codec.text_of(parts)
     return [
         {"type": "input_text", "text": part.text}
         if isinstance(part, Text)
-        else {"type": "input_image", "image_url": turns.data_url(part), "detail": "auto"}
+        else {"type": "input_image", "image_url": codec.data_url(part), "detail": "auto"}
         for part in parts
     ]
+
+
+class ResponsesStream:
+    def __init__(self) -> None:
+        self.done = False
+        self._response: Json = {}
+        self._items: list[Json] = []
+        self._text: list[str] = []
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                self._text.append(event["delta"])
+                return str(event["delta"])
+            case "response.output_item.done":
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete":
+                self._response, self.done = event.get("response") or {}, True
+        return ""
+
+    def payload(self) -> Json:
+        """The output is told up to three times, and a server may leave out the later tellings."""
+        output = self._response.get("output") or self._items
+        if self._text and not any(item.get("type") == "message" for item in output):
+            output = [{"type": "message", "content": "".join(self._text)}, *output]
+        if not output and not self._response:
+            raise ValueError("no response")
+        return {**self._response, "output": output}
+
+
+stream = ResponsesStream

@@ -12,15 +12,15 @@ from capgraph.core.messages import Answer, Image, Message, Notice, Prompt, Reply
 from capgraph.core.settings import Model
 from capgraph.core.tools import estimate_tokens
 from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
-from capgraph.wire.dialects import DIALECTS
+from capgraph.wire.codec import encode
 from capgraph.wire.history import History
-from capgraph.wire.offer import Offer, Offered
-from capgraph.wire.projection import encode
+from capgraph.wire.registry import codec_of
+from capgraph.wire.tool_list import ToolList, ToolsChanged
 
 _IMAGE_TOKENS = 1_600
 
 
-class Based(Struct, frozen=True, tag="based"):
+class Baseline(Struct, frozen=True, tag="based"):
     """From here on, requests have this model and this system prompt (a digest), and no thinking before `floor`."""
 
     model: str
@@ -35,13 +35,13 @@ class Restarted(Struct, frozen=True, tag="restarted"):
     found: tuple[str, ...] = ()
 
 
-Entry = Message | Based | Offered | Announced | Restarted
+Entry = Message | Baseline | ToolsChanged | Announced | Restarted
 """What a transcript holds. `Thread.restore` takes the entries that `record` was given, in order."""
 
 Recorder = Callable[[Entry], None]
 
 
-class Prepared(Struct, frozen=True):
+class ModelRequest(Struct, frozen=True):
     body: bytes
     broke: str | None = None
     """Why this request cannot reuse all of the provider's cache of the one before."""
@@ -77,13 +77,13 @@ class Thread:
         """The thread that recorded these entries. The model, the system prompt and the tools may differ by now."""
         thread = cls(model, system, **options)
         for entry in entries:
-            if isinstance(entry, Offered):
-                thread._offer.replay(entry)
+            if isinstance(entry, ToolsChanged):
+                thread._tools.replay(entry)
             elif isinstance(entry, Announced):
                 thread._announcer.replay(entry)
             thread._apply(entry)
-        if thread._based is None and thread._tail:  # bare messages, so any model may have written the replies
-            thread._based = Based("", "")
+        if thread._baseline is None and thread._tail:  # bare messages, so any model may have written the replies
+            thread._baseline = Baseline("", "")
         return thread
 
     @property
@@ -103,7 +103,7 @@ class Thread:
     @property
     def tokens(self) -> int:
         """An estimate of the context in use: the provider's last count, and a guess for what has come since."""
-        return (self._counted or estimate_tokens(self._head + self._opening + self._offer.tools)) + self._uncounted
+        return (self._counted or estimate_tokens(self._head + self._opening + self._tools.tools)) + self._uncounted
 
     def append(self, message: Message) -> None:
         self._commit(message)
@@ -116,52 +116,52 @@ class Thread:
         """A copy whose requests begin with this one's bytes. `record` is first given all that restores it."""
         twin = copy(self)
         twin._entries, twin._messages, twin._found = self._entries.copy(), self._messages.copy(), self._found.copy()
-        twin._offer, twin._announcer, twin._history = copy(self._offer), copy(self._announcer), self._history.fork()
+        twin._tools, twin._announcer, twin._history = copy(self._tools), copy(self._announcer), self._history.fork()
         twin._record = record
         if record:
             for entry in self._entries:
                 record(entry)
         return twin
 
-    def prepare(self, graph: ToolGraph) -> Prepared:
+    def prepare(self, graph: ToolGraph) -> ModelRequest:
         """The next request. News of deferred tools is appended first, as a `Notice`."""
-        broke = self._follow(graph)
+        broke = self._sync(graph)
         if news := self._announcer.update(graph):
             self.append(Notice(news.text))
             self._commit(news.entry)
         last = self._messages[-1] if self._messages else None
         if last is None or (isinstance(last, Reply) and not last.calls and last.stop != "pause"):
             self.append(Notice("Continue."))  # a request must end with the user's turn
-        tools = (b',"tools":', self._offer.tools) if len(self._offer.tools) > len(b"[]") else ()
-        history = self._history.pieces(self._messages, self._offer)
-        return Prepared(b"".join((self._head, *tools, self._opening, *history, b"]}")), broke)
+        tools = (b',"tools":', self._tools.tools) if len(self._tools.tools) > len(b"[]") else ()
+        history = self._history.pieces(self._messages, self._tools)
+        return ModelRequest(b"".join((self._head, *tools, self._opening, *history, b"]}")), broke)
 
-    def _follow(self, graph: ToolGraph) -> str | None:
+    def _sync(self, graph: ToolGraph) -> str | None:
         """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
-        based = self._based
-        other_model = based is not None and based.model != self._model_key
+        baseline = self._baseline
+        other_model = baseline is not None and baseline.model != self._model_key
         causes = ["the conversation was compacted"] if self._restarted else []
         if other_model:
             causes.append("the model changed")
-        elif based and based.system != self._system_digest:
+        elif baseline and baseline.system != self._system_digest:
             causes.append("the system prompt changed")
-        change = self._offer.update(graph, self._fresh())
+        change = self._tools.update(graph, self._newly_found())
         if change and change.broke:
             causes.append(change.broke)
 
-        floor = based.floor if based else 0
+        floor = baseline.floor if baseline else 0
         if other_model or self._restarted or (causes and self.model.abilities.binds_thinking):
             floor = len(self._messages)
         # The floor is recorded first, so that a transcript cut between the two still gives a valid request.
-        if causes or based is None:
-            self._commit(Based(self._model_key, self._system_digest, floor))
+        if causes or baseline is None:
+            self._commit(Baseline(self._model_key, self._system_digest, floor))
         if change:
             self._commit(change.entry)
-        if change and change.untold:
-            self.append(Notice(definitions_notice(change.untold)))
+        if change and change.to_announce:
+            self.append(Notice(definitions_notice(change.to_announce)))
         return "; ".join(causes) or None
 
-    def _fresh(self) -> dict[str, int]:
+    def _newly_found(self) -> dict[str, int]:
         """What the answers to the last reply found."""
         answers = (message for message in self._messages[self._tail :] if isinstance(message, Answer))
         return {name: self._tail for answer in answers if answer.call_id in self._open for name in _loaded_by(answer)}
@@ -172,9 +172,9 @@ class Thread:
         """Where the messages after the last reply begin."""
         self._open: frozenset[str] = frozenset()
         """The ids of the last reply's calls."""
-        self._based: Based | None = None
+        self._baseline: Baseline | None = None
         self._restarted = False
-        self._offer = Offer(self.model)
+        self._tools = ToolList(self.model)
         self._announcer = Announcer(self._announce_tokens)
         self._history = History(self.model.format)
         self._counted = self._uncounted = 0
@@ -191,10 +191,10 @@ class Thread:
             self._found |= dict.fromkeys(entry.found)
             for message in entry.messages:
                 self._add(message, counted=False)
-        elif isinstance(entry, Based):
-            self._based, self._restarted = entry, False
+        elif isinstance(entry, Baseline):
+            self._baseline, self._restarted = entry, False
             self._history = History(self.model.format, entry.floor)
-        elif isinstance(entry, Offered):
+        elif isinstance(entry, ToolsChanged):
             self._found |= dict.fromkeys(slot.spec.name for slot in entry.put)
         elif not isinstance(entry, Announced):
             self._add(entry, counted=True)
@@ -218,13 +218,13 @@ def _loaded_by(answer: Answer) -> tuple[str, ...]:
 
 def _head(model: Model, system: str, max_tokens: int | None, extra_body: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """A body's bytes before the tools, and between the tools and the history. A field that is None is left out."""
-    dialect = DIALECTS[model.format]
-    own, opening = dialect.head(model, system, max_tokens)
-    fields = {"model": model.id, "stream": True, **own, **extra_body, "tools": None, dialect.HISTORY: None}
+    codec = codec_of(model.format)
+    own, opening = codec.head(model, system, max_tokens)
+    fields = {"model": model.id, "stream": True, **own, **extra_body, "tools": None, codec.HISTORY: None}
     if not fields["stream"]:
         fields["stream_options"] = None
     head = encode({name: value for name, value in fields.items() if value is not None})
-    return head[:-1], b',"%b":[%b' % (dialect.HISTORY.encode(), b"".join(encode(item) + b"," for item in opening))
+    return head[:-1], b',"%b":[%b' % (codec.HISTORY.encode(), b"".join(encode(item) + b"," for item in opening))
 
 
 def _estimate(message: Message) -> int:

@@ -20,7 +20,7 @@ from capgraph.cli.running import run_async
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
-from capgraph.providers.settings import ENDPOINTS, with_environment
+from capgraph.providers.environment import key_variable, with_environment
 from capgraph.sandbox.probe import probe
 from capgraph.system.folders import can_create, project_folder
 from capgraph.wire.abilities import resolve_model
@@ -113,7 +113,7 @@ def _model(config: Config) -> Iterator[Finding]:
         return
     model = resolve_model(settings, config.search)
     yield Finding("model", "ok", f"{model.id} through {model.format}; deferral: {model.abilities.deferral}")
-    variable = settings.api_key_env or ENDPOINTS[model.format].key_variable
+    variable = key_variable(model.format, settings)
     if not settings.base_url and not os.environ.get(variable):
         yield Finding("model", "warning", f"{variable} is not set", f"export {variable}, or set base_url under [model]")
 

@@ -7,8 +7,8 @@ from capgraph.cli.output import print_bytes
 from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Format
-from capgraph.wire.abilities import FORMATS
 from capgraph.wire.projection import tools_json
+from capgraph.wire.registry import FORMATS
 
 
 @click.command()

@@ -18,7 +18,7 @@ from capgraph.cli.options import Options, with_agent_options
 from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
-from capgraph.wire.abilities import FORMATS
+from capgraph.wire.registry import FORMATS
 from capgraph.wire.thread import Entry
 
 

@@ -9,7 +9,7 @@ from capgraph.core.text import some
 from capgraph.core.tools import DISPATCH_TOOL, ToolInfo
 from capgraph.search.index import Index
 from capgraph.search.query import parse_query
-from capgraph.wire.turns import loaded_line
+from capgraph.wire.codec import loaded_line
 
 _MAX_LISTED = 30
 _MAX_SUGGESTED = 3

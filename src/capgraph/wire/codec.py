@@ -1,4 +1,4 @@
-"""What the three formats have in common when they write a conversation and read a reply."""
+"""The interface that each format's module fulfils, and the helpers that those modules share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -9,7 +9,8 @@ from capgraph.core.graph import plain_name
 from capgraph.core.messages import Content, Image, Opaque, Reply, Text, ToolCall, ToolResult
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json, ToolSpec
-from capgraph.wire.projection import encode
+
+CACHE_MARKER = {"type": "ephemeral"}
 
 Block = Text | ToolCall | Opaque
 Answered = tuple[ToolCall, ToolResult]
@@ -18,7 +19,7 @@ _IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 _IMAGE_CHARACTERS = 5 * 1024 * 1024
 
 
-class Loads(Struct, frozen=True):
+class LoadedTools(Struct, frozen=True):
     """How searches are written at one point of a conversation."""
 
     specs: Mapping[str, ToolSpec] = field(default_factory=dict)
@@ -29,8 +30,21 @@ class Loads(Struct, frozen=True):
         return [self.specs[name] for name in dict.fromkeys(result.found) if name in self.specs]
 
 
-class Dialect(Protocol):
-    """One format. The modules `anthropic`, `responses` and `chat` each are one."""
+class Stream(Protocol):
+    """Gathers a reply's events into the object that the same request would give unstreamed."""
+
+    done: bool
+    """The provider has said that the reply is complete."""
+
+    def feed(self, event: Json) -> str:
+        """Take an event, and return the text that it adds for the reader."""
+
+    def payload(self) -> Json:
+        """Raises `ValueError` when no event was of this format."""
+
+
+class Codec(Protocol):
+    """A module that writes and reads one format. `registry.codec_of` loads it."""
 
     HISTORY: str
     """The request field that holds the conversation."""
@@ -38,12 +52,32 @@ class Dialect(Protocol):
     def head(self, model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[Json]]:
         """A request's fixed fields, and the items that open its history."""
 
-    def write_reply(self, reply: Reply, loads: Loads) -> list[Json]: ...
+    def write_tool(self, name: str, description: str, schema: object) -> Json: ...
 
-    def write_turn(self, answered: Sequence[Answered], said: Sequence[Content], loads: Loads) -> list[Json]:
-        """All that lies between two replies: the results of the calls, then what was said."""
+    def write_reply(self, reply: Reply, loaded: LoadedTools) -> list[Json]: ...
+
+    def write_turn(
+        self, answered: Sequence[Answered], user_content: Sequence[Content], loaded: LoadedTools
+    ) -> list[Json]:
+        """All that lies between two replies: the results of the calls, then the user's content."""
 
     def read_reply(self, payload: Json) -> Reply: ...
+
+    def stream(self) -> Stream: ...
+
+
+def encode(value: object) -> bytes:
+    """JSON, also for text with lone surrogates, as in the name of a file that is not UTF-8."""
+    try:
+        return json.encode(value)
+    except UnicodeEncodeError:
+        from json import dumps
+
+        return dumps(value, ensure_ascii=False, separators=(",", ":"), default=_fields).encode(errors="replace")
+
+
+def _fields(value: object) -> object:
+    return structs.asdict(value) if isinstance(value, Struct) else str(value)
 
 
 def sendable(content: Iterable[Content]) -> list[Content]:
@@ -75,16 +109,16 @@ def loaded_line(names: Iterable[str]) -> str:
 
 
 def search_remarks(result: ToolResult, brought: Sequence[ToolSpec]) -> list[Content]:
-    """A search result's content, unless it only names the tools that it brings.
+    """A search result's content, unless it only names the tools that it loads.
 
-    It would have to follow as the user's words, which a model takes for the start of a new turn.
+    The content cannot stand beside references, so it goes as user text, which a model reads as a new turn.
     """
     if result.content == (Text(loaded_line(spec.name for spec in brought)),):
         return []
     return sendable(result.content)
 
 
-def beside(call: ToolCall, parts: Sequence[Content]) -> list[Content]:
+def overflow(call: ToolCall, parts: Sequence[Content]) -> list[Content]:
     """The parts of a result that cannot stand inside it, labelled to follow all the results."""
     return [Text(f"From the result of {legal_name(call)} ({call.id}):"), *parts] if parts else []
 
@@ -132,7 +166,7 @@ def read_call(id: Any, name: Any, arguments: Any) -> ToolCall:
     return ToolCall(id, name, malformed=arguments if isinstance(arguments, str) else encode(value).decode())
 
 
-def settled(reply: Reply) -> Reply:
+def normalised(reply: Reply) -> Reply:
     """The reply with an id of its own on every call, and with a `stop` that agrees with its calls."""
     blocks, ids = list(reply.content), set[str]()
     for at, call in enumerate(blocks):

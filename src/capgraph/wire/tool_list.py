@@ -1,4 +1,4 @@
-"""The definitions that one conversation has been offered, and the cheapest safe way to follow its graph.
+"""The `tools[]` of one conversation, kept in step with its graph at the least cost to the prompt cache.
 
 `tools[]` is the resident tools in assembly order, then the found ones in discovery order. Providers cache by prefix,
 and some bind thinking to it, so a change is one of three kinds:
@@ -15,15 +15,15 @@ from msgspec import Struct
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import Deferral, Model
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.wire.abilities import deferral_in
 from capgraph.wire.announce import digest
+from capgraph.wire.codec import LoadedTools
 from capgraph.wire.projection import array, found_definition, resident_definitions
-from capgraph.wire.turns import Loads
+from capgraph.wire.registry import deferral_in
 
 _NAMED_CAUSES = 3
 
 
-class Slot(Struct, frozen=True, omit_defaults=True):
+class FoundTool(Struct, frozen=True, omit_defaults=True):
     """A found tool, as the provider has it."""
 
     spec: ToolSpec
@@ -31,24 +31,24 @@ class Slot(Struct, frozen=True, omit_defaults=True):
     """From this message on, search results bring it. None when no result does, as after compaction."""
 
 
-class Offered(Struct, frozen=True, tag="offered", omit_defaults=True):
-    """A transcript entry: one change of the offer. Resident tools are only a digest, as the graph gives them again."""
+class ToolsChanged(Struct, frozen=True, tag="offered", omit_defaults=True):
+    """A transcript entry: one change. Resident tools are only a digest, as the graph gives them again."""
 
     resident: str
     deferral: Deferral
-    put: tuple[Slot, ...] = ()
+    put: tuple[FoundTool, ...] = ()
     dropped: tuple[str, ...] = ()
 
 
-class Change(Struct, frozen=True):
-    entry: Offered
+class ToolListUpdate(Struct, frozen=True):
+    entry: ToolsChanged
     broke: str | None
-    untold: tuple[ToolSpec, ...]
+    to_announce: tuple[ToolSpec, ...]
     """In dispatch, the definitions that the model must be given as text."""
 
 
-class Offer:
-    """Its state is replaced and never changed in place, so a shallow copy is a fork."""
+class ToolList:
+    """Fields are replaced and never mutated, so a shallow copy is a fork."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -57,7 +57,7 @@ class Offer:
         self._resident_json = b""
         self._unmarked_json = b""
         self._deferral: Deferral = "none"
-        self._slots: Mapping[str, Slot] = {}
+        self._slots: Mapping[str, FoundTool] = {}
         self._departed: set[str] = set()
         """Found tools whose server has left. Their definitions stay until the prefix breaks for another cause."""
         self._found_json = b""
@@ -70,55 +70,60 @@ class Offer:
     def holds(self, name: str) -> bool:
         return name in self._slots
 
-    def loads(self, at: int, names: Iterable[str]) -> Loads:
+    def loaded(self, at: int, names: Iterable[str]) -> LoadedTools:
         """How the message at this position writes the tools of these names."""
         if self._deferral not in ("reference", "client-search"):
-            return Loads()
+            return LoadedTools()
         slots = (self._slots[name] for name in names if name in self._slots)
         specs = {slot.spec.name: slot.spec for slot in slots if slot.since is not None and slot.since <= at}
-        return Loads(specs, native_search=self._deferral == "client-search")
+        return LoadedTools(specs, native_search=self._deferral == "client-search")
 
-    def update(self, graph: ToolGraph, fresh: Mapping[str, int]) -> Change | None:
-        """Follow the graph. `fresh` has the names in search results that are not yet sent, with their positions."""
+    def update(self, graph: ToolGraph, newly_found: Mapping[str, int]) -> ToolListUpdate | None:
+        """Follow the graph. `newly_found` maps the names in unsent search results to their positions."""
         last, self._graph = self._graph, graph
-        if last is graph and not fresh:
+        if last is graph and not newly_found:
             return None
         deferral = deferral_in(self._model.format, graph.deferral)
         resident = self._resident
         if last is None or resident is None or deferral != self._deferral or last.resident != graph.resident:
             resident = self._project(graph.resident, deferral)
-        elif not fresh and not self._departed and last.found == graph.found:
+        elif not newly_found and not self._departed and last.found == graph.found:
             return None
 
-        entry, causes = self._plan(last, graph, fresh, resident, deferral)
-        if entry == Offered(self._resident or "", self._deferral):  # nothing has changed
-            if last is None:  # but it was restored from entries, which hold no bytes
+        entry, causes = self._plan(last, graph, newly_found, resident, deferral)
+        if entry == ToolsChanged(self._resident or "", self._deferral):  # nothing has changed
+            if last is None:  # the list was restored from a transcript, which holds no bytes
                 self._join()
             return None
-        untold: tuple[ToolSpec, ...] = ()
+        to_announce: tuple[ToolSpec, ...] = ()
         if deferral == "dispatch":
-            untold = tuple(slot.spec for slot in entry.put if slot.spec.name not in fresh)
+            to_announce = tuple(slot.spec for slot in entry.put if slot.spec.name not in newly_found)
         elif self._resident is not None:
             causes += self._appends(entry)
         self.replay(entry)
         self._join()
-        return Change(entry, _summary(causes), untold)
+        return ToolListUpdate(entry, _summary(causes), to_announce)
 
-    def replay(self, entry: Offered) -> None:
-        kept = {name: slot for name, slot in self._held(entry.deferral).items() if name not in entry.dropped}
+    def replay(self, entry: ToolsChanged) -> None:
+        kept = {name: slot for name, slot in self._sent(entry.deferral).items() if name not in entry.dropped}
         self._slots = kept | {slot.spec.name: slot for slot in entry.put}
         self._resident, self._deferral = entry.resident, entry.deferral
 
-    def _held(self, deferral: Deferral) -> Mapping[str, Slot]:
+    def _sent(self, deferral: Deferral) -> Mapping[str, FoundTool]:
         """The found tools that the provider has. None carries over to another kind of deferral."""
         return self._slots if deferral == self._deferral else {}
 
     def _plan(
-        self, last: ToolGraph | None, graph: ToolGraph, fresh: Mapping[str, int], resident: str, deferral: Deferral
-    ) -> tuple[Offered, list[str]]:
+        self,
+        last: ToolGraph | None,
+        graph: ToolGraph,
+        newly_found: Mapping[str, int],
+        resident: str,
+        deferral: Deferral,
+    ) -> tuple[ToolsChanged, list[str]]:
         """The entry that leads to this graph, and the causes of any rewrite."""
-        held = self._held(deferral)
-        slots = self._wanted(graph, held, fresh)
+        sent = self._sent(deferral)
+        slots = self._wanted(graph, sent, newly_found)
         causes = self._rewrites(last, graph, resident, deferral, slots)
         self._departed = slots.keys() - {tool.name for tool in graph.found}
         limit = self._model.abilities.max_tools
@@ -126,13 +131,13 @@ class Offer:
             causes.append(f"tools that are gone made way, at this model's limit of {limit}")
         if causes:  # the prefix is lost anyway
             slots = {name: slot for name, slot in slots.items() if name not in self._departed}
-        put = tuple(slot for name, slot in slots.items() if held.get(name) != slot)
-        dropped = tuple(name for name in held if name not in slots)
-        return Offered(resident, deferral, put, dropped), causes
+        put = tuple(slot for name, slot in slots.items() if sent.get(name) != slot)
+        dropped = tuple(name for name in sent if name not in slots)
+        return ToolsChanged(resident, deferral, put, dropped), causes
 
-    def _appends(self, entry: Offered) -> list[str]:
+    def _appends(self, entry: ToolsChanged) -> list[str]:
         """A new tool that no search result brings goes into `tools[]`, ahead of the cached history."""
-        new = (slot for slot in entry.put if slot.spec.name not in self._held(entry.deferral))
+        new = (slot for slot in entry.put if slot.spec.name not in self._sent(entry.deferral))
         appended = (slot for slot in new if slot.since is None or entry.deferral == "append")
         return [f"{slot.spec.name} was appended to tools[]" for slot in appended]
 
@@ -149,25 +154,32 @@ class Offer:
         self._found_json = b",".join(filter(None, found))
         self.tools = array((self._resident_json, self._found_json))
 
-    def _wanted(self, graph: ToolGraph, held: Mapping[str, Slot], fresh: Mapping[str, int]) -> dict[str, Slot]:
+    def _wanted(
+        self, graph: ToolGraph, sent: Mapping[str, FoundTool], newly_found: Mapping[str, int]
+    ) -> dict[str, FoundTool]:
         live = {tool.name: tool.spec for tool in graph.found}
         slots = {}
-        for name, slot in held.items():
+        for name, slot in sent.items():
             if name in live:
-                slots[name] = slot if slot.spec.content == live[name].content else Slot(live[name], slot.since)
-            elif name not in graph.by_name and graph.server_of(name):  # it left; no rule removed it
+                slots[name] = slot if slot.spec.content == live[name].content else FoundTool(live[name], slot.since)
+            elif name not in graph.by_name and graph.server_of(name):  # its server left; no rule removed it
                 slots[name] = slot
-        return slots | {name: Slot(spec, fresh.get(name)) for name, spec in live.items() if name not in held}
+        return slots | {name: FoundTool(spec, newly_found.get(name)) for name, spec in live.items() if name not in sent}
 
     def _rewrites(
-        self, last: ToolGraph | None, graph: ToolGraph, resident: str, deferral: Deferral, slots: Mapping[str, Slot]
+        self,
+        last: ToolGraph | None,
+        graph: ToolGraph,
+        resident: str,
+        deferral: Deferral,
+        slots: Mapping[str, FoundTool],
     ) -> list[str]:
         """Why bytes that were sent must change."""
         causes: list[str] = []
         if self._resident not in (None, resident):
             known = _resident_changes(last, graph) if last else []
             causes += known or ["the resident tools changed"]
-        if self._deferral == "dispatch":  # whose definitions are only text in results
+        if self._deferral == "dispatch":  # found definitions are only text in results, so none is in tools[]
             return causes
         for name, slot in self._slots.items():
             if deferral != self._deferral or name not in slots:
