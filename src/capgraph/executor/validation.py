@@ -1,20 +1,34 @@
-"""Checking input against a tool's own schema."""
+"""Checking input against a tool's own schema, in bounded time and memory.
 
-from functools import lru_cache
-from itertools import islice
-from typing import TYPE_CHECKING
+A schema comes from a server and its input from a model, and a few hundred bytes of each can cost a validator
+gigabytes. So the work is estimated first. Ordinary input is checked in this process, and the rest in a child process
+with limits.
+"""
+
+import math
+import sys
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from msgspec import json
 
 from capgraph.core.ports import Tool, ToolError
 from capgraph.core.text import elided
 from capgraph.core.tools import Json
+from capgraph.executor import _validate
 
 if TYPE_CHECKING:
-    from jsonschema_rs import ValidationError, Validator
+    from jsonschema_rs import Validator
 
-_FAULTS_SHOWN = 5
 _FAULT_WIDTH = 300
+_STEPS = 20_000
+"""The most pairs of a subschema and a value that are checked in this process."""
+_LARGEST_SCHEMA = 1 << 18
+TIME_LIMIT = 5
+_IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_ON_MEMBERS = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames")
+_UNESTIMATED = (b'"unevaluatedProperties"', b'"unevaluatedItems"', b'"$dynamicRef"', b'"$recursiveRef"')
 
 
 def validate_given(tool: Tool, arguments: Json) -> None:
@@ -42,46 +56,110 @@ def _plainly_fits(value: object, schema: object) -> bool:
 
 def validate(tool: Tool, arguments: Json, *, partial: bool = False) -> None:
     """Raise `ToolError` unless the input fits."""
-    name = tool.info.name
+    name, schema = tool.info.name, json.encode(tool.schema)
     try:
-        validator = _compiled(json.encode(tool.schema))
-    except ValueError as error:
-        raise ToolError(f"{name} cannot be called, because its schema is unusable: {_brief(error)}") from None
-    try:
-        if validator.is_valid(arguments):
-            return
-        errors = (error for error in validator.iter_errors(arguments) if not (partial and _is_omission(error)))
-        faults = [_describe(error) for error in islice(errors, _FAULTS_SHOWN)]
-    except (ValueError, RecursionError) as error:  # not JSON at all
-        faults = [_brief(error)]
-    if faults:
-        raise ToolError(f"Invalid input for {name}: {'; '.join(faults)}")
+        if validator := _local_validator(schema, arguments):
+            faults = _validate.faults(validator, arguments, partial=partial)
+        else:
+            faults = _faults_from_child(schema, arguments, partial)
+    except _validate.UnusableSchema as error:
+        fault = elided(str(error), _FAULT_WIDTH)
+        raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
+    if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
+        raise ToolError(f"Invalid input for {name}: {'; '.join(elided(fault, _FAULT_WIDTH) for fault in faults)}")
+
+
+def is_slow_to_validate(tool: Tool, arguments: Json) -> bool:
+    """Whether `validate` would wait for a child process, and so belongs off the event loop."""
+    return _local_validator(json.encode(tool.schema), arguments) is None
+
+
+def _local_validator(schema: bytes, arguments: Json) -> "Validator | None":
+    size, depth = _measure(arguments)
+    return _compiled(schema) if size * _fan_out(schema, depth) <= _STEPS else None
 
 
 @lru_cache(maxsize=2_048)
-def _compiled(schema: bytes) -> "Validator":
-    """Keyed by content, since a server may change a schema and keep the name."""
-    import jsonschema_rs
-
-    document = json.decode(schema)
-    # `format` is an annotation, and servers accept more than a strict reading of it would.
+def _compiled(schema: bytes) -> "Validator | None":
+    """Keyed by content, since a server may change a schema and keep the name. None if a pattern must backtrack."""
     try:
-        return jsonschema_rs.validator_for(document, offline=True, validate_formats=False)
-    except ValueError:
-        if not isinstance(document, dict) or document.pop("$schema", None) is None:
-            raise
-    return jsonschema_rs.validator_for(document, offline=True, validate_formats=False)  # an unknown dialect
+        return _validate.compiled(json.decode(schema), linear=True)
+    except _validate.UnusableSchema:
+        return None
 
 
-def _is_omission(error: "ValidationError") -> bool:
-    return not error.instance_path and error.schema_path[-1:] == ["required"]
+def _faults_from_child(schema: bytes, arguments: Json, partial: bool) -> list[str]:
+    import subprocess
+
+    explain = _fan_out(schema, _measure(arguments)[1]) <= _STEPS or any(word in schema for word in _UNESTIMATED)
+    try:
+        job = json.encode([sys.path, json.decode(schema), arguments, partial, explain])
+    except (TypeError, ValueError, RecursionError) as error:
+        return [f"it is not JSON: {error}"]
+    try:
+        command = [sys.executable, "-I", "-S", _validate.__file__]
+        output = subprocess.run(command, input=job, capture_output=True, timeout=TIME_LIMIT, check=False).stdout
+    except subprocess.TimeoutExpired as error:
+        output = error.stdout or b""
+    answers = [json.decode(line) for line in output.split(b"\n")[:-1]]
+    answer = answers[-1] if answers else ["checking it against the schema takes too long. Send less at a time"]
+    if isinstance(answer, str):
+        raise _validate.UnusableSchema(answer)
+    return list(answer)
 
 
-def _describe(error: "ValidationError") -> str:
-    place = ".".join(map(str, error.instance_path))
-    return f"{place}: {_brief(error)}" if place else _brief(error)
+def _measure(arguments: Json) -> tuple[int, int]:
+    """The number of values in the input, where a long string counts as several, and how deep they lie."""
+    size, depth = 0, -1
+    level: list[Any] = [arguments]
+    while level and size <= _STEPS:
+        size, depth = size + len(level), depth + 1
+        below: list[Any] = []
+        for value in level if size <= _STEPS else ():
+            if isinstance(value, str):
+                size += len(value) >> 12
+            elif isinstance(value, dict | list | tuple):
+                below += value.values() if isinstance(value, dict) else value
+        level = below
+    return size, depth
 
 
-def _brief(error: Exception) -> str:
-    """A message quotes the value first and says what is wrong last, so a long one loses its middle."""
-    return elided(str(getattr(error, "message", error)), _FAULT_WIDTH)
+@lru_cache(maxsize=4_096)
+def _fan_out(schema: bytes, depth: int) -> float:
+    """At most how many subschemas apply along one path into an input of this depth. Infinite when that is unknown."""
+    rebased = b'"$ref"' in schema and schema.count(b'"$id"') + schema.count(b'"id":"') > 0
+    if rebased or len(schema) > _LARGEST_SCHEMA or any(word in schema for word in _UNESTIMATED):
+        return math.inf
+    root = json.decode(schema)
+    nodes: dict[int, Json] = {}
+
+    def count(node: Any, depth: int) -> float:
+        if isinstance(node, list):
+            return sum(count(item, depth) for item in node)
+        if not isinstance(node, dict) or depth < 0:
+            return 0
+        nodes[id(node)] = node
+        return count_once(id(node), depth)
+
+    @cache
+    def count_once(key: int, depth: int) -> float:
+        node = nodes[key]
+        dependent = [*node.get("dependentSchemas", {}).values(), *node.get("dependencies", {}).values()]
+        same = [*map(node.get, _IN_PLACE), dependent, "$ref" in node and _target(root, node["$ref"])]
+        members = [*map(node.get, _ON_MEMBERS), *node.get("patternProperties", {}).values()]
+        named = max((count(field, depth - 1) for field in node.get("properties", {}).values()), default=0)
+        return 1.0 + count(same, depth) + count(members, depth - 1) + named
+
+    try:
+        return count(root, depth) or 1
+    except (LookupError, AttributeError, TypeError, ValueError, RecursionError):
+        return math.inf
+
+
+def _target(root: Any, reference: str) -> Any:
+    start, *steps = unquote(reference).split("/")
+    if start != "#":
+        raise LookupError(reference)
+    for step in steps:
+        root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+    return root

@@ -1,0 +1,75 @@
+"""The calls into the JSON Schema library. Run as a script, it checks one input within limits on memory and time.
+
+It imports nothing of capgraph, so that it starts quickly.
+"""
+
+import sys
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jsonschema_rs import Validator
+
+_FAULTS_SHOWN = 5
+_MEMORY_LIMIT = 1 << 30
+_CPU_SECONDS = 6
+
+
+class UnusableSchema(Exception):
+    pass
+
+
+def compiled(schema: Any, *, linear: bool) -> "Validator":
+    """With `linear`, a pattern that needs backtracking makes the schema unusable."""
+    import jsonschema_rs
+
+    patterns = jsonschema_rs.RegexOptions() if linear else None
+    try:
+        # `format` is an annotation, and servers accept more than a strict reading of it would.
+        return jsonschema_rs.validator_for(schema, offline=True, validate_formats=False, pattern_options=patterns)
+    except ValueError as error:
+        if isinstance(schema, dict) and schema.pop("$schema", None) is not None:  # perhaps an unknown dialect
+            return compiled(schema, linear=linear)
+        raise UnusableSchema(getattr(error, "message", error)) from None
+
+
+def faults(validator: "Validator", arguments: Any, *, partial: bool) -> list[str]:
+    """The first few. With `partial`, a required field may be missing."""
+    try:
+        if validator.is_valid(arguments):
+            return []
+        found = (
+            ": ".join(filter(None, (".".join(map(str, error.instance_path)), error.message)))
+            for error in validator.iter_errors(arguments)
+            if not (partial and not error.instance_path and error.schema_path[-1:] == ["required"])
+        )
+        return list(islice(found, _FAULTS_SHOWN))
+    except (ValueError, RecursionError) as error:  # not JSON at all
+        return [str(error)]
+
+
+def main() -> None:
+    """Each line printed is a better answer than the last, so the verdict survives an explanation that runs away."""
+    import json
+
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for kind, most in ((resource.RLIMIT_DATA, _MEMORY_LIMIT), (resource.RLIMIT_CPU, _CPU_SECONDS)):
+            if not 0 <= resource.getrlimit(kind)[0] <= most:
+                resource.setrlimit(kind, (most, most))
+    sys.path[:], schema, arguments, partial, explain = json.load(sys.stdin.buffer)
+    try:
+        validator = compiled(schema, linear=False)
+    except UnusableSchema as error:
+        print(json.dumps(str(error)))
+        return
+    valid = validator.is_valid(arguments)
+    print(json.dumps([] if valid else ["it does not fit the schema, and is too complex to say where"]), flush=True)
+    if explain and not valid:
+        print(json.dumps(faults(validator, arguments, partial=partial)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""No schema and no input can make validation run away."""
+
+import pytest
+
+from capgraph.executor import validation
+
+NODE = {"$ref": "#/$defs/node"}
+BRANCHES = [
+    {"type": "object", "properties": {"args": {"type": "array", "items": NODE}, "op": {"const": op}}} for op in range(8)
+]
+TREE = {"$defs": {"node": {"anyOf": [*BRANCHES, {"type": "integer"}]}}, "properties": {"tree": NODE}}
+
+
+def nested(depth, leaf):
+    return {"op": 7, "args": [nested(depth - 1, leaf)]} if depth else leaf
+
+
+@pytest.mark.parametrize("depth", [1, 6, 40])
+async def test_a_recursive_union_is_judged_at_any_depth(bench, depth):
+    bench.add("walk", schema=TREE)
+    assert (await bench.call("walk", tree=nested(depth, 1))).result.text == "ok"
+    assert "Invalid input for walk: " in (await bench.call("walk", tree=nested(depth, "x"))).result.text
+
+
+async def test_large_input_and_backtracking_patterns_still_get_their_fault_named(bench):
+    fields = {"ids": {"items": {"type": "integer"}}, "name": {"pattern": "^(?!x)"}}
+    bench.add("put", schema={"properties": fields})
+    assert (await bench.call("put", ids=[1] * 50_000, name="a")).result.text == "ok"
+    assert "ids.50000: " in (await bench.call("put", ids=[1] * 50_000 + ["x"])).result.text
+    assert "name: " in (await bench.call("put", name="x")).result.text
+
+
+async def test_a_check_that_would_never_end_is_refused(bench, monkeypatch):
+    monkeypatch.setattr(validation, "TIME_LIMIT", 0.3)
+    schema = {"type": "object"}
+    for _ in range(40):
+        schema = {"anyOf": [schema, {"type": "object"}], "unevaluatedProperties": False}
+    tool = bench.add("spin", schema=schema)
+    assert "takes too long" in (await bench.call("spin", a=1)).result.text
+    assert not tool.received
