@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from capgraph.core.diagnostics import CapgraphError, Source
-from capgraph.executor.secrets import Masker
 from capgraph.policy.policy import Policy
 from tests.support.judging import rules
 
@@ -50,49 +49,7 @@ async def test_a_torn_line_costs_only_itself_and_a_newer_one_is_refused(bench):
         list(bench.audit.entries())
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        "API_TOKEN={} make",
-        "export STRIPE_KEY='{}'",
-        "fetch -H 'Authorization: Bearer {}'",
-        "fetch -H 'X-Api-Key: {}'",
-        "fetch -u me:{} x",
-        "fetch -ume:{} x",
-        "login --password {}",
-        "docker login -u me -p {}",
-        "redis-cli -h db -a {}",
-        "aws configure set aws_secret_access_key {}",
-        'STRIPE_KEY = "{}"',
-        "https://x.test/?a=1&key={}",
-        "https://{}0123456789abcdef@x.test/r.git",
-        '{{"password": "a\\"{}"}}',
-        "mysql -u root -p{} app",
-        "postgres://me:{}@db.test/x",
-        "https://x.test/?access_token={}&a=1",
-        '{{"client_secret": "{}"}}',
-        "echo ghp_{}",
-        "echo sk-ant-{}",
-        "-----BEGIN RSA PRIVATE KEY-----\n{}",
-        "x" * 3_990 + " sk-{}",
-    ],
-    ids=lambda template: template[-30:],
-)
-def test_secrets_in_text_are_masked(template):
-    assert SECRET[:5] not in json.dumps(Masker().mask({"a": [template.format(SECRET)]}))
-
-
-@pytest.mark.parametrize("given", [{"stripeKey": SECRET}, {"X-Auth": SECRET}, {"args": ["--token", SECRET]}])
-def test_secrets_in_fields_are_masked(given):
-    assert SECRET not in json.dumps(Masker().mask(given))
-
-
-def test_the_value_of_a_secret_variable_is_masked_wherever_it_stands(monkeypatch):
-    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
-    assert Masker().text(f"echo {SECRET}") == "echo ***"
-
-
-def test_ordinary_input_is_left_alone():
-    ordinary = {"command": "git log --grep token -- src/secrets.py", "max_tokens": 5, "url": "https://x.test:8/a@b"}
-    assert Masker().mask(ordinary) == ordinary
-    assert Masker().text("TOKEN=$(vault read x)") == "TOKEN=$(vault read x)"
+async def test_a_long_input_is_cut_without_leaving_half_a_secret(bench):
+    await bench.call("nothing", text="x" * 3_985 + f" sk-{SECRET}")
+    (entry,) = bench.audit.entries()
+    assert "sk-" not in json.dumps(entry) and "characters in all" in json.dumps(entry)

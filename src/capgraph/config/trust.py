@@ -18,15 +18,14 @@ from capgraph.config.store import StoredSet
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source, Topic
 from capgraph.core.paths import within
+from capgraph.core.redaction import Redactor
+from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
 
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
 _SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd")
 _ROOT_VARIABLE = r"""["']?\$\{?(?:CLAUDE_PROJECT_DIR|workspaceFolder)\}?["']?"""
-_SECRET_NAME = r"(?i)(?:key|token|secret|password|authorization|credential)s?$"
-_TOKEN = r"(?:Bearer |Basic )?\w[\w+=.-]*"
-"""Only what looks like a token is masked, so that no command can hide from review under a secret's name."""
 
 
 class Claim(Struct, frozen=True):
@@ -44,7 +43,10 @@ class Claim(Struct, frozen=True):
 
     def __str__(self) -> str:
         """In full, safe to print, and without the secrets that are written into it."""
-        shown = f"{self.what} = {json.format(json.encode(_masked(self.what, self.content)), indent=0).decode()}"
+        url = self.content.get("url") if isinstance(self.content, dict) else None
+        redactor = Redactor(servers=[ServerConfig(name=self.what, url=str(url))], for_review=True)
+        content = redactor.value(self.content, self.what.rpartition(".")[2])
+        shown = f"{self.what} = {json.format(json.encode(content), indent=0).decode()}"
         return printable(shown + (f", with {', '.join(self.scripts)}" if self.scripts else ""), MAX_BYTES)
 
 
@@ -120,10 +122,3 @@ def named_programs(root: str, words: Sequence[str], cwd: str = "") -> Iterable[s
             path = os.path.normpath(os.path.join(root, resolved(cwd), resolved(word)))
             if within(path, root):
                 yield os.path.relpath(path, root)
-
-
-def _masked(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _masked(name, item) for name, item in value.items()}
-    is_secret = isinstance(value, str) and re.search(_SECRET_NAME, key) and re.fullmatch(_TOKEN, value)
-    return "***" if is_secret else value

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import DecodeError, json
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.text import encodable
 from capgraph.core.tools import Json
@@ -17,7 +21,6 @@ from capgraph.system.files import Journal
 
 if TYPE_CHECKING:
     from capgraph.executor.caller import Caller
-    from capgraph.executor.secrets import Masker
 
 VERSION = 1
 
@@ -25,6 +28,9 @@ Fate = Literal["allowed", "refused", "unanswered", "rejected", "cancelled", "suc
 """`rejected` never came to a decision: no such tool, or bad input. The last two follow an `allowed` line."""
 
 _MOST_REASONS = 100
+_LONGEST_TEXT = 4_000
+_MOST_ITEMS = 200
+_DEEPEST = 16
 
 
 class AuditLog:
@@ -45,7 +51,6 @@ class AuditLog:
         detail: str | None = None,
     ) -> None:
         """Raises `OSError` when the line cannot be written."""
-        masker = self._masker
         entry: Json = {
             "version": VERSION,
             "time": round(time.time(), 3),
@@ -57,12 +62,12 @@ class AuditLog:
             "outcome": outcome,
         }
         if arguments is not None:
-            entry["input"] = masker.mask(arguments)
+            entry["input"] = self._redactor.value(_abridged(arguments))
         if decision:
             reasons = decision.reasons if len(decision.reasons) <= _MOST_REASONS else decision.deciding[:_MOST_REASONS]
             entry |= {"mode": caller.launch.mode, "verdict": decision.verdict, "reasons": [*map(self._reason, reasons)]}
         if detail:
-            entry["detail"] = masker.text(detail)
+            entry["detail"] = self._text(detail)
         self._journal.append(json.encode(entry))
 
     def entries(self) -> Iterator[Json]:
@@ -85,7 +90,7 @@ class AuditLog:
         self._journal.close()
 
     def _reason(self, reason: Reason) -> Json:
-        rule, text = reason.rule, self._masker.text
+        rule, text = reason.rule, self._text
         return {
             "action": text(reason.action),
             "verdict": reason.verdict,
@@ -94,11 +99,25 @@ class AuditLog:
             "source": str(rule.source) if rule and rule.source else None,
         }
 
-    @cached_property
-    def _masker(self) -> Masker:
-        from capgraph.executor.secrets import Masker
+    def _text(self, text: str) -> str:
+        return self._redactor.text(_abridged(text))
 
-        return Masker()
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor(os.environ)
+
+
+def _abridged(value: object, depth: int = 0) -> Any:
+    """A copy of a JSON value that is small enough to log."""
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        # The cut falls between words where it can, since half of a secret would not be recognised.
+        end = re.sub(r"\S*\Z", "", value[_LONGEST_TEXT - 300 : _LONGEST_TEXT])
+        return f"{value[: _LONGEST_TEXT - 300]}{end} … [{len(value)} characters in all]"
+    if isinstance(value, dict) and depth < _DEEPEST:
+        return {_abridged(str(key)): _abridged(item, depth + 1) for key, item in islice(value.items(), _MOST_ITEMS)}
+    if isinstance(value, list | tuple) and depth < _DEEPEST:
+        return [_abridged(item, depth + 1) for item in value[:_MOST_ITEMS]]
+    return value if isinstance(value, str | int | float | None) else f"[{type(value).__name__}]"
 
 
 def _legible(name: str) -> str:

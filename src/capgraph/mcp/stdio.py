@@ -47,7 +47,7 @@ class Output:
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
 
     def __str__(self) -> str:
-        return Recorder(self._config).mask(self._kept.decode(errors="replace")) if self._kept else ""
+        return Recorder(self._config).redactor.text(self._kept.decode(errors="replace")) if self._kept else ""
 
     def after(self, detail: str) -> str:
         """`detail`, and then the last few lines."""

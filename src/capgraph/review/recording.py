@@ -101,7 +101,7 @@ def _failure(server: ServerConfig, status: ServerStatus, owner: Owner, *, kept: 
     name = server.name + (f" of agent {owner}" if owner else "")
     outcome = "keeps its old record" if kept else "is not recorded"
     message = f"server {name} {outcome}: {status.detail or status.state}"
-    return Diagnostic("warning", Recorder(server).mask(message), status.source, status.remedy)
+    return Diagnostic("warning", Recorder(server).redactor.text(message), status.source, status.remedy)
 
 
 def _left_out(server: ServerConfig) -> Diagnostic:

@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 from capgraph.config.fields import Schema
 from capgraph.core.diagnostics import Source
 from capgraph.core.keys import Key, Looser, loosens
+from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Rule
-from capgraph.executor.secrets import Masker
 from capgraph.review.diff.changes import Change, Effect, Kind
 
 _UNDECLARED = Key("", "changed")
@@ -41,7 +41,7 @@ def shown(value: Any) -> str | None:
     """A diff is posted for all to read, so what looks like a credential is masked."""
     if value is None:
         return None
-    masked = Masker().mask(_plain(value))
+    masked = Redactor(for_review=True).value(_plain(value))
     return masked if isinstance(masked, str) else json.format(json.encode(masked), indent=0).decode()
 
 

@@ -10,11 +10,10 @@ from msgspec.structs import asdict, replace
 from capgraph.config.servers import ENTRY
 from capgraph.config.variables import referenced
 from capgraph.core.keys import Key
+from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.definitions import by_name, differences
-from capgraph.mcp.records import Recorder
-from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change, Effect
 from capgraph.review.diff.fields import declared, field_changes
 from capgraph.review.diff.sides import Side
@@ -59,8 +58,9 @@ def _is_broken(server: ServerConfig) -> bool:
 def _target(server: ServerConfig) -> str | None:
     if _is_broken(server):
         return f"not usable: {server.held_reason}"
-    recorder = Recorder(replace(server, env={}, headers={}))  # or a variable could be set so as to hide the command
-    return fields.shown(recorder.mask(server.url) if server.url else shlex.join(map(recorder.mask, server.command)))
+    # Its variables are left out, or one could be set so as to hide the command.
+    redactor = Redactor(servers=[replace(server, env={}, headers={})], for_review=True)
+    return redactor.text(server.url) if server.url else shlex.join(redactor.value(server.command))
 
 
 def _traits(server: ServerConfig) -> str | None:

@@ -1,13 +1,14 @@
 """Every fault in a configuration, each with its remedy."""
 
+import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.redaction import Redactor
 from capgraph.core.tools import Catalogue
-from capgraph.executor.secrets import Masker
 from capgraph.review.lint.names import misnamed
 from capgraph.review.lint.overlap import overruled, redundant
 from capgraph.review.lint.rules import misleading
@@ -35,7 +36,7 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
         *hidden_writers(judged, reach),
         *uncallable(judged, reach, undecided),
     )
-    mask = Masker().text  # remembered commands hold tokens, and CI logs are widely read
+    mask = Redactor(os.environ).text  # remembered commands hold tokens, and CI logs are widely read
     return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)
 
 

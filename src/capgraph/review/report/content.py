@@ -67,7 +67,8 @@ def content(
         "gains": list(delegations.gains),
         "findings": [_finding(found) for found in findings],
     }
-    sanitized: Json = Sanitizer(runtime.config).apply(to_builtins(data))
+    names = [*(row.tool.name for row in matrix.rows), *(actor.definition.name for actor in actors), data["project"]]
+    sanitized: Json = Sanitizer(runtime.config, map(str, names)).apply(to_builtins(data))
     return sanitized
 
 
