@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import random
+import struct
 import subprocess
 
 import pytest
@@ -71,7 +72,7 @@ async def test_mixed_line_ends_follow_the_edited_line(bench, project):
         (b"abc", "", "b", "the file is not"),
         (b"a\0", "a", "b", "binary"),
         (b"caf\xe9", "caf", "世", "cp1252, has no"),
-        (b"\xff\xfea\0b", "a", "b", "not valid utf-16-le"),
+        (b"\xff\xfea\0b", "a", "b", "binary"),
     ],
 )
 async def test_a_refused_edit_leaves_the_file(bench, project, content, old, new, expected):
@@ -87,13 +88,70 @@ async def test_a_file_that_changed_since_it_was_read_is_refused(bench, project):
     times = path.stat()
     path.write_text("one TWO")
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert "changed since" in (await edit(bench, "one", "1")).text
+    assert "changed since" in (await edit(bench, "one", "1", replace_all=True)).text
     assert "changed since" in await bench.error("Write", file_path="a.txt", content="")
     await bench.text("Read", file_path="a.txt", limit=1)
     path.touch()
     await edit(bench, "one", "1")
     await edit(bench, "TWO", "2")
     assert path.read_text() == "1 2"
+
+
+async def test_an_edit_applies_after_a_formatter_changed_another_line(bench, project):
+    path = project.write("a.txt", "a\nb\nc=1\n")
+    await bench.text("Read", file_path="a.txt")
+    path.write_text("a\nb\nc = 1\n")
+    await edit(bench, "b", "B")
+    assert path.read_text() == "a\nB\nc = 1\n"
+    assert "changed since" in await bench.error("Write", file_path="a.txt", content="a\nB\nc=1\n")
+
+
+@pytest.mark.parametrize("links", [0, 1])
+async def test_links_attributes_and_the_acl_are_kept(bench, project, links):
+    path = project.write("a.txt", "old text")
+    others = [project.root / f"link{number}" for number in range(links)]
+    for other in others:
+        os.link(path, other)
+    entries = (1, 6, -1), (2, 6, 4321), (4, 0, -1), (16, 6, -1), (32, 0, -1)  # user 4321 may write, the group nothing
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    attributes = {"user.origin": b"here", "system.posix_acl_access": acl}
+    for name, value in attributes.items():
+        os.setxattr(path, name, value)
+    for old, new in (("old text", "a much longer text"), ("a much longer text", "new")):
+        await edit(bench, old, new)
+        assert {file.read_text() for file in (path, *others)} == {new}
+        assert {name: os.getxattr(path, name) for name in attributes} == attributes
+
+
+@pytest.mark.parametrize("name", ["x" * 255, "文" * 85, "😀" * 63])
+async def test_the_longest_names_can_be_written(bench, project, name):
+    await bench.text("Write", file_path=name, content="a")
+    await bench.text("Edit", file_path=name, old_string="a", new_string="b")
+    assert (project.root / name).read_text() == "b"
+
+
+@pytest.mark.parametrize("padding", [0, 200_000], ids=["at the start", "after a megabyte"])
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("目录", "gbk"), ("計算訂單的總價", "big5"), ("顧客名", "cp932"), ("café", "cp1252")],
+)
+async def test_an_edit_never_mixes_encodings(bench, project, word, encoding, padding):
+    text = "pass  \n" * padding + f"x = '{word}'\ny = 1\n"
+    path = project.write("a.txt", text.encode(encoding))
+    shown = await bench.text("Read", file_path="a.txt", offset=padding + 1)
+    assert word in shown and "not UTF-8" in shown
+    unsure = await edit(bench, "y = 1", f"y = '{word}'")
+    if unsure.is_error:
+        assert "include some of it in old_string" in unsure.text
+        await edit(bench, f"{word}'\ny = 1", f"{word}'\ny = '{word}'")
+    assert path.read_bytes() == text.replace("y = 1", f"y = '{word}'").encode(encoding)
+
+
+async def test_a_long_edit_in_a_repetitive_file_with_crlf(bench, project):
+    path = project.write("a.txt", b"x = 1\r\n" * 150_000 + b"end\r\n")
+    await edit(bench, "x = 1\n" * 2_000 + "end", "y\nz")
+    assert path.read_bytes() == b"x = 1\r\n" * 148_000 + b"y\r\nz\r\n"
+    assert "line 146001 differs" in (await edit(bench, "x  = 1\n" * 2_000 + "y", "")).text
 
 
 async def test_writing_creates_folders_and_says_what_it_replaced(bench, project):

@@ -162,6 +162,6 @@ def test_html_reads_as_markdown():
     <a href=/icon><svg><g/></svg></a><script>if (a<b) {}</script><ol><li>one<ul><li>deep</ul><li>two</ol>
     <pre>\n<code>a  &lt; b\n  c</code></pre><table><tr><th>k<th>v<tr><td>1<td>2</table>R&D"""
     assert to_markdown(html, "https://h.test/a/") == (
-        "Guide\n\n## Set `up`\n\nSee [the **docs**](https://h.test/a/b?x=1&y).\n1. one\n  - deep\n2. two\n\n"
-        "```\na  < b\n  c\n```\n\n| k | v\n| 1 | 2\n\nR&D"
+        "Guide\n\n## Set `up`\n\nSee [the **docs**](https://h.test/a/b?x=1&y).\n\n1. one\n   - deep\n2. two\n\n"
+        "```\na  < b\n  c\n```\n\n| k | v |\n| --- | --- |\n| 1 | 2 |\n\nR&D"
     )

@@ -6,6 +6,7 @@ from capgraph.agents.actor import Actor
 from capgraph.core.actions import Reads
 from capgraph.core.agents import Role
 from capgraph.core.calls import PreparedCall
+from capgraph.core.encoding import decode
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.decide import decide
 
@@ -54,8 +55,7 @@ def _instructions(actor: Actor) -> str | None:
                 data = file.read(_INSTRUCTION_BYTES)
         except OSError:
             continue
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return f"Instructions from {name}:\n\n{data.decode(encoding, 'replace').strip()}"
+        return f"Instructions from {name}:\n\n{decode(data).strip()}"
     return None
 
 

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.text import decode_document
+from capgraph.core.encoding import decode_document
 from capgraph.core.tools import Json
 
 T = TypeVar("T")

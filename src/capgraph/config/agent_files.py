@@ -22,7 +22,7 @@ def read_agent_file(file: ConfigFile) -> Draft | None:
     own = replace(file, diagnostics=[])
     entries: list[tuple[str, Node]] = []
     with own.reporting("error"):
-        header = parse_frontmatter(read_text(file.path, legacy="cp1252") or "", is_agent_key, expected=expected)
+        header = parse_frontmatter(read_text(file.path, legacy=True) or "", is_agent_key, expected=expected)
         if header is None:
             level: Level = "warning" if expected else "note"
             named = replace(file, about=Topic("agent", stem))

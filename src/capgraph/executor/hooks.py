@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.calls import PreparedCall
+from capgraph.core.encoding import decode
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.settings import Hook
@@ -185,7 +186,7 @@ async def _run(hook: Hook, payload: bytes, root: str) -> HookReply:
         return HookReply(hook, fault=f"timed out after {hook.timeout:g} s")
     except (OSError, ValueError) as error:
         return HookReply(hook, fault=f"could not start: {error}")
-    return _read(hook, status, stdout.decode("utf-8-sig", "replace").strip(), stderr.decode(errors="replace").strip())
+    return _read(hook, status, decode(stdout).strip(), decode(stderr).strip())
 
 
 def _read(hook: Hook, status: int, stdout: str, stderr: str) -> HookReply:

@@ -1,5 +1,6 @@
 """The real file system: looking at it, and changing it so that a crash loses nothing."""
 
+import errno
 import os
 import sys
 import time
@@ -40,16 +41,61 @@ class LocalFiles:
 
 def write_atomic(path: str, data: bytes, *, mode: int | None = None) -> None:
     """Replace a file whole or not at all. Without `mode`, a file that exists keeps its own."""
-    folder, name = os.path.split(os.path.abspath(path))
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     if mode is None:
         with suppress(FileNotFoundError):
             mode = os.stat(path).st_mode & 0o7777
-    draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
-    try:
-        _write_new(draft, data, 0o666 if mode is None else 0o600)
+    with _replacing(path, data, 0o666 if mode is None else 0o600) as draft:
         if mode is not None:
             os.chmod(draft, mode)
+
+
+def rewrite(path: str, data: bytes) -> None:
+    """Change a file's content and nothing else: it keeps its hard links, owner, mode, attributes and ACL.
+
+    The change is atomic where a new file can be given all of those. Otherwise the file is written in place.
+    """
+    old = os.stat(path)
+    if sys.platform == "linux" and old.st_nlink == 1:
+        with suppress(PermissionError), _replacing(path, data, 0o600) as draft:
+            os.chown(draft, old.st_uid, old.st_gid)
+            wanted, inherited = _attributes(path), _attributes(draft)
+            for name in inherited.keys() - wanted.keys():
+                os.removexattr(draft, name)
+            for name, value in wanted.items() - inherited.items():
+                os.setxattr(draft, name, value)
+            os.chmod(draft, old.st_mode & 0o7777)
+            return
+    with open(path, "r+b") as file:
+        try:  # the file grows first, so that a full disk fails before any old byte is overwritten
+            file.seek(old.st_size)
+            _write_through(file, data[old.st_size :])
+        except OSError:
+            os.ftruncate(file.fileno(), old.st_size)
+            raise
+        file.seek(0)
+        _write_through(file, data[: old.st_size])
+        file.truncate(len(data))
+
+
+def _attributes(path: str) -> dict[str, bytes]:
+    """A file's extended attributes, among which Linux keeps its ACL."""
+    try:
+        return {name: os.getxattr(path, name) for name in os.listxattr(path)}
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+
+
+@contextmanager
+def _replacing(path: str, data: bytes, mode: int) -> Iterator[str]:
+    """Give the path of a draft that holds `data`, and rename it over `path` when the block ends."""
+    folder, name = os.path.split(os.path.abspath(path))
+    draft = os.path.join(folder, f".{name[:40]}.{os.urandom(4).hex()}.tmp")  # within 255 bytes in any script
+    try:
+        _write_new(draft, data, mode)
+        yield draft
         os.replace(draft, path)
     except BaseException as error:
         with suppress(OSError):

@@ -4,23 +4,22 @@ import os
 import stat
 
 from capgraph.config.syntax.nodes import Malformed
-from capgraph.core.text import decode_document
+from capgraph.core.encoding import decode_document
 
 MEGABYTE = 1024 * 1024
 MAX_BYTES = 4 * MEGABYTE
 
 
-def read_text(path: str, *, limit: int = MAX_BYTES, legacy: str | None = None) -> str | None:
+def read_text(path: str, *, limit: int = MAX_BYTES, legacy: bool = False) -> str | None:
     """The file's text with `\\n` line ends, or None if there is no such file.
 
-    `legacy` is the encoding to assume for what is not Unicode. Without one that is refused, since a wrong guess
-    would change the paths that rules name.
+    Unless `legacy` is set, what is not Unicode is refused: a wrong guess would change the paths that rules name.
     """
     data = _read_bytes(path, limit)
     if data is None:
         return None
     try:
-        text = decode_document(data, legacy)
+        text = decode_document(data, legacy=legacy)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Malformed(f"the text is not valid {error.encoding.upper()}", line, "save the file as UTF-8") from None

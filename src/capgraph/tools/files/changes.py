@@ -1,7 +1,6 @@
-"""What Write, Edit and NotebookEdit share: the guards before a change, its preview, and the atomic write."""
+"""What Write, Edit and NotebookEdit share: the guards before a change, its preview, and the write."""
 
 import os
-import sys
 from _thread import allocate_lock
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,18 +9,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec import Struct
 
 from capgraph.core.actions import Action, Writes
+from capgraph.core.encoding import Encoding, decode
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.tools import Json
-from capgraph.system.files import locked, write_atomic
+from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
 from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, read_whole
-from capgraph.tools.encodings import detect
 from capgraph.tools.inputs import shown, with_absolute, without_nulls
 
 _CONTEXT = 3
-_MAX_COMPARED = 2_000
+_MAX_COMPARED = 2_000**2
 _MAX_PREVIEWED = 5_000
 
 _changing = allocate_lock()
@@ -31,6 +30,8 @@ _changing = allocate_lock()
 class Change(Struct, frozen=True):
     data: bytes
     summary: str
+    whole: bool = False
+    """The agent gave all of the content, and so knows it."""
 
 
 class FileChanger(Tool):
@@ -39,6 +40,11 @@ class FileChanger(Tool):
     @abstractmethod
     def change(self, arguments: Json, before: bytes | None) -> Change:
         """The new content, given the old. None is a file that does not exist."""
+
+    def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
+        """Refuse, if need be, to change content that the agent has not seen. Unless `changed`, it never read any."""
+        if changed:
+            raise ToolError(f"{arguments[self._field]} has changed since it was read. Read it again, then redo this.")
 
     @property
     def _field(self) -> str:
@@ -58,7 +64,7 @@ class FileChanger(Tool):
         path = arguments[self._field]
         try:
             with explained("read", path):
-                before = _current(path, context)
+                before, _ = self._current(arguments, context)
             after = self.change(arguments, before).data
         except ToolError:
             return None
@@ -70,14 +76,59 @@ class FileChanger(Tool):
     def _apply(self, arguments: Json, context: Context) -> ToolResult:
         path = arguments[self._field]
         with _alone(), explained("write", path):
-            before = _current(path, context)
+            before, known = self._current(arguments, context)
             change = self.change(arguments, before)
             if before is None:
                 write_atomic(path, change.data)
             elif change.data != before:
                 _replace(path, change.data)
+        if known or change.whole:
             context.report(Effects(seen={os.path.realpath(path): fingerprint(change.data)}))
         return ToolResult.of(f"{shown(path, context.cwd)}: {change.summary}")
+
+    def _current(self, arguments: Json, context: Context) -> tuple[bytes | None, bool]:
+        """The content of a file that may be changed, and whether the agent has seen that content."""
+        path = arguments[self._field]
+        if os.path.islink(path):
+            raise ToolError(f"{path} is a symbolic link. To change its target, name that: {os.path.realpath(path)}")
+        try:
+            with open_regular(path) as file:
+                data = read_whole(file)
+        except FileNotFoundError:
+            return None, True
+        seen = context.facts.seen.get(os.path.realpath(path))
+        known = seen == fingerprint(data) or (seen is None and not data)
+        if not known:
+            self.check_seen(arguments, changed=seen is not None, context=context)
+        return data, known
+
+
+def encoded(text: str, encoding: Encoding) -> bytes:
+    try:
+        return text.encode(encoding.name, "surrogateescape")
+    except UnicodeEncodeError as error:
+        raise ToolError(
+            f"The file's encoding, {encoding.name}, has no {text[error.start]!a}. "
+            "Use an escape sequence, or convert the file first. Nothing was written."
+        ) from None
+
+
+def saved_like(text: str, old: bytes, encoding: Encoding) -> bytes:
+    """The text with the encoding, the byte order mark and the usual line end of the old content."""
+    before = old.decode(encoding.name, "replace")
+    if before.startswith("\ufeff"):
+        text = "\ufeff" + text.removeprefix("\ufeff")
+    return encoded(with_line_end(text, line_end(before)), encoding)
+
+
+def line_end(text: str) -> str:
+    """The line end that most lines have."""
+    return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
+
+
+def with_line_end(text: str, end: str) -> str:
+    """The text with `end` for each bare newline. A CRLF that it spells out stays."""
+    return text if end == "\n" else text.replace("\r\n", "\n").replace("\n", end)
 
 
 @contextmanager
@@ -89,30 +140,11 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def _current(path: str, context: Context) -> bytes | None:
-    """The content of a file that may be changed."""
-    if os.path.islink(path):
-        raise ToolError(f"{path} is a symbolic link. To change its target, name that: {os.path.realpath(path)}")
-    try:
-        with open_regular(path) as file:
-            data = read_whole(file)
-    except FileNotFoundError:
-        return None
-    if context.facts.seen.get(os.path.realpath(path)) not in (None, fingerprint(data)):
-        raise ToolError(f"{path} has changed since it was read. Read it again, then redo the change.")
-    return data
-
-
 def _replace(path: str, data: bytes) -> None:
-    old = os.stat(path)
     # Renaming over a file needs no permission on it, so that is checked here.
-    if not old.st_mode & 0o222 or not os.access(path, os.W_OK):
+    if not os.stat(path).st_mode & 0o222 or not os.access(path, os.W_OK):
         raise ToolError(f"{path} is read-only.")
-    write_atomic(path, data)
-    new = os.stat(path)
-    if sys.platform != "win32" and (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
-        with suppress(PermissionError):
-            os.chown(path, old.st_uid, old.st_gid, follow_symlinks=False)
+    rewrite(path, data)
 
 
 def _diff(name: str, before: bytes | None, after: bytes) -> str:
@@ -124,9 +156,7 @@ def _diff(name: str, before: bytes | None, after: bytes) -> str:
 
 
 def _lines(data: bytes) -> list[str]:
-    encoding = detect(data)
-    text = data[len(encoding.mark) :].decode(encoding.name, "replace").replace("\r\n", "\n")
-    lines = text.split("\n")
+    lines = decode(data).replace("\r\n", "\n").split("\n")
     last = lines.pop()
     return [*lines, last + "\n\\ No newline at end of file"] if last else lines
 
@@ -139,7 +169,7 @@ def _hunks(old: list[str], new: list[str]) -> list[str]:
     end = max(_common(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     groups: list[Sequence[tuple[str, int, int, int, int]]] = [[("replace", 0, len(old), 0, len(new))]]
-    if min(len(old), len(new)) <= _MAX_COMPARED:
+    if len(old) * len(new) <= _MAX_COMPARED:
         groups = list(SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT))
     lines = []
     for group in groups:

@@ -1,12 +1,16 @@
 """Edit: replace exact text in a file, and leave every other byte as it was."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
-from capgraph.core.ports import ToolError
+from capgraph.core.encoding import Encoding, encoding_of
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
-from capgraph.tools.files.changes import Change, FileChanger
+from capgraph.tools.files.changes import Change, FileChanger, encoded, line_end, with_line_end
 from capgraph.tools.inputs import boolean, fields, string
 
 _STRAIGHT = str.maketrans("‘’“”", "''\"\"")
@@ -33,56 +37,81 @@ class Edit(FileChanger):
         main_field="file_path",
     )
 
+    def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
+        """A unique old_string is its own guard, so a formatter that changed other lines does not stop an edit."""
+        if arguments.get("replace_all"):
+            super().check_seen(arguments, changed=changed, context=context)
+
     def change(self, arguments: Json, before: bytes | None) -> Change:
         old, new = arguments["old_string"], arguments["new_string"]
         if before is None:
             if old:
                 raise ToolError(f"{arguments['file_path']} does not exist. An empty old_string creates it.")
-            return Change(Encoding().encode(new), "created.")
+            return Change(encoded(new, Encoding()), "created.")
         if old == new:
             raise ToolError("old_string and new_string are the same, so there is nothing to change.")
-        if is_binary(before):
+        if not (encoding := encoding_of(before)):
             raise ToolError(f"{arguments['file_path']} is a binary file.")
-        encoding = detect(before)
-        text = encoding.decode(before)
-        if text and not old:
+        text = _exactly(before, encoding)
+        if not old and text.lstrip("\ufeff"):
             raise ToolError("old_string is empty, but the file is not. Give the text to replace.")
+        spans = _spans(text, old, every=arguments.get("replace_all", False)) if old else [(len(text), len(text))]
 
-        # A model is shown no carriage returns, so a newline stands for either line end, unless it spells one out.
-        literal = "\r" in old
-        newline = "\n" if literal or "\r" not in text else r"\r?\n"  # plain text is found in linear time
-        pattern = re.compile(newline.join(map(re.escape, old.split("\n"))))
-        first = pattern.search(text)
-        if not first:
-            raise ToolError(f"old_string is not in the file. {_hint(text, old)}")
-        if text and not arguments.get("replace_all"):
-            _require_unique(pattern, first)
-        usual = line_end(text)
-        edited, count = pattern.subn(lambda at: new if literal else with_line_end(new, _end_at(at) or usual), text)
-        line = _line(text, first.start())
-        where = f"at line {line}" if count == 1 else f"the first at line {line}"
-        return Change(encoding.encode(edited), f"replaced {counted(count, 'occurrence')}, {where}.")
+        # The old bytes are copied and never encoded again, since an encoding may have two codes for one character.
+        parts, position, offset, usual = [], 0, 0, line_end(text)
+        for start, end in spans:
+            kept, dropped = (len(encoded(part, encoding)) for part in (text[position:start], text[start:end]))
+            replacement = new if "\r" in old else with_line_end(new, _line_end_at(text, start) or usual)
+            parts += [before[offset : offset + kept], encoded(replacement, encoding)]
+            position, offset = end, offset + kept + dropped
+        if not encoding.certain and old.isascii() and not new.isascii():
+            raise ToolError(
+                "The file is not UTF-8, and has too little text outside ASCII to be sure of its encoding, so this "
+                "could mix two. If Read shows that text correctly, include some of it in old_string. Otherwise use "
+                "escape sequences, or convert the file first. Nothing was written."
+            )
+        where = f"{'the first ' * (len(spans) > 1)}at line {_line(text, spans[0][0])}"
+        return Change(b"".join([*parts, before[offset:]]), f"replaced {counted(len(spans), 'occurrence')}, {where}.")
 
 
-def _require_unique(pattern: re.Pattern[str], first: re.Match[str]) -> None:
-    text = first.string
-    # Occurrences that overlap are ambiguous too. One that only drops the CR of a CRLF is the same one.
-    step = 2 if first[0].startswith("\r\n") else 1
-    second = pattern.search(text, first.start() + step)
-    if second:
+def _exactly(data: bytes, encoding: Encoding) -> str:
+    """Text that accounts for every byte, stray ones included."""
+    with suppress(UnicodeError):
+        text = data.decode(encoding.name, "surrogateescape")
+        if len(text.encode(encoding.name, "surrogateescape")) == len(data):
+            return text
+    raise ToolError(f"The file is not valid {encoding.name}, so editing it as text would damage it.")
+
+
+def _spans(text: str, old: str, *, every: bool) -> list[tuple[int, int]]:
+    """Where `old` stands. A model is shown no carriage returns, so a newline stands for either line end."""
+    plain = text if "\r" in old else text.replace("\r\n", "\n")
+    starts = list(_occurrences(plain, old))
+    if not starts:
+        raise ToolError(f"old_string is not in the file. {_hint(plain, old)}")
+    if not every and (second := plain.find(old, starts[0] + 1)) >= 0:  # one that overlaps is ambiguous too
         raise ToolError(
-            f"old_string occurs {max(len(pattern.findall(text)), 2)} times, first at lines "
-            f"{_line(text, first.start())} and {_line(text, second.start())}. "
-            "Add neighbouring text to pick one, or set replace_all."
+            f"old_string occurs {max(len(starts), 2)} times, first at lines {_line(plain, starts[0])} and "
+            f"{_line(plain, second)}. Add neighbouring text to pick one, or set replace_all."
         )
+    crlfs = _occurrences(text, "\r\n") if len(plain) < len(text) else ()
+    dropped = [at - count for count, at in enumerate(crlfs)]
+    return [(at + bisect_left(dropped, at), at + len(old) + bisect_left(dropped, at + len(old))) for at in starts]
 
 
-def _end_at(match: re.Match[str]) -> str | None:
-    """The end of the line that the match starts in, since a file may mix them. None if that is far off or absent."""
-    at = match.string.find("\n", match.start(), match.start() + 1_000)
+def _occurrences(text: str, part: str) -> Iterator[int]:
+    at = text.find(part)
+    while at >= 0:
+        yield at
+        at = text.find(part, at + len(part))
+
+
+def _line_end_at(text: str, offset: int) -> str | None:
+    """The end of the line at `offset`, since a file may mix them. None if that is far off or absent."""
+    at = text.find("\n", offset, offset + 1_000)
     if at < 0:
         return None
-    return "\r\n" if match.string[at - 1 : at] == "\r" else "\n"
+    return "\r\n" if text[at - 1 : at] == "\r" else "\n"
 
 
 def _line(text: str, offset: int) -> int:
@@ -94,9 +123,8 @@ def _hint(text: str, old: str) -> str:
         return "It seems to start with a line number, which is not part of the file."
     if (at := text.translate(_STRAIGHT).find(old.translate(_STRAIGHT))) >= 0:
         return f"The text at line {_line(text, at)} differs from it only in curly and straight quotes."
-    words = old.split()
-    nearly = words and " ".join(words) in " ".join(text.split())
-    loose = re.search(r"\s+".join(map(re.escape, words)), text) if nearly else None
-    if loose:
-        return f"The text at line {_line(text, loose.start())} differs from it only in whitespace."
+    words = " ".join(text.split())
+    if old.strip() and (at := words.find(" ".join(old.split()))) >= 0:
+        first = next(islice(re.finditer(r"\S+", text), words.count(" ", 0, at), None))
+        return f"The text at line {_line(text, first.start())} differs from it only in whitespace."
     return "Read the file again, and copy the text exactly."

@@ -5,7 +5,6 @@ It imports nothing of capgraph.
 """
 
 import argparse
-import codecs
 import os
 import re
 import sys
@@ -43,15 +42,9 @@ def translate(pattern: str) -> str:
     return re.sub(r"\\x\{([0-9A-Fa-f]+)\}|\\.|\[:[a-z]+:\]|\(\?<(?=\w)", respell, pattern)
 
 
-def open_text(path: str, encoding: str) -> TextIO:
-    with open(path, "rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return open(path, encoding="utf-16" if wide else encoding, errors="replace", newline="\n")
-
-
 def by_line(file: TextIO, pattern: re.Pattern[str]) -> Iterator[Hit]:
     for number, raw in enumerate(file, 1):
-        line = raw.removesuffix("\n").removesuffix("\r")
+        line = raw.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
         yield number, line, [match[0] for match in pattern.finditer(line)] if pattern.search(line) else []
 
 
@@ -83,7 +76,7 @@ def with_context(hits: Iterable[Hit], before: int, after: int) -> Iterator[str]:
 
 
 def records(file: TextIO, pattern: re.Pattern[str], options: argparse.Namespace) -> Iterable[str]:
-    text = file.read().replace("\r\n", "\n") if options.multiline else ""
+    text = file.read().removeprefix("\ufeff").replace("\r\n", "\n") if options.multiline else ""
     hits = across_lines(text, pattern) if options.multiline else by_line(file, pattern)
     if options.count:
         found: Iterable[object] = pattern.finditer(text) if text else (hit for hit in hits if hit[2])
@@ -100,7 +93,7 @@ def main() -> int:
         parser.add_argument(flag, action="store_true")
     for name, default in (("--max-count", None), ("--before-context", 0), ("--after-context", 0)):
         parser.add_argument(name, type=int, default=default)
-    parser.add_argument("--encoding", default="utf-8-sig")
+    parser.add_argument("--encoding", default="utf-8")
     # The pattern is taken by hand: argparse drops a value of `--`.
     end = sys.argv.index("--")
     options, source = parser.parse_args(sys.argv[1 : end - 1]), sys.argv[end - 1].removeprefix("--regexp=")
@@ -115,7 +108,7 @@ def main() -> int:
         print(f"regex parse error: {error}", file=sys.stderr)
         return 2
     for path in sys.argv[end + 1 :]:
-        with suppress(OSError), open_text(path, options.encoding) as file:
+        with suppress(OSError), open(path, encoding=options.encoding, errors="replace", newline="\n") as file:
             for record in records(file, pattern, options):
                 sys.stdout.buffer.write(os.fsencode(path) + b"\0" + record[:_WIDTH].encode() + b"\n")
             sys.stdout.buffer.flush()

@@ -6,11 +6,11 @@ import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
+from capgraph.core.encoding import encoding_of
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
 from capgraph.system.processes import spawn
-from capgraph.tools.disk import in_thread, open_regular
-from capgraph.tools.encodings import detect, is_binary
+from capgraph.tools.disk import MAX_WHOLE, in_thread, open_regular
 from capgraph.tools.inputs import shown
 from capgraph.tools.programs import find_program
 
@@ -22,12 +22,17 @@ _MOST_CONTEXT = 10_000
 _BATCH = 25_000 if sys.platform == "win32" else 100_000
 """Bytes of file names on one command line."""
 _SAMPLE = 64 << 10
-_ENGINE_ENCODINGS = {
-    **{name: name for name in ("cp1252", "euc-jp", "gb18030", "gbk", "big5", "euc-kr", "cp1251", "shift_jis")},
+_LABELS = {
+    **{name: name for name in ("gb18030", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254")},
     "cp932": "ms932",
-    "latin-1": "latin1",
+    "cp949": "korean",
+    "cp950": "big5",
+    "euc_jp": "euc-jp",
+    "koi8_r": "koi8-r",
+    "utf_16_le": "utf-16le",
+    "utf_16_be": "utf-16be",
 }
-"""What `detect` may say, under a name that both engines know."""
+"""Encodings, under a name that both ripgrep and Python know."""
 
 _RIPGREP = (
     *("--no-config", "--no-messages", "--no-heading", "--no-context-separator", "--color=never", "--engine=auto"),
@@ -103,7 +108,7 @@ async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tupl
                 while name := await _until(engine.stdout, b"\0"):
                     path, rest = os.fsdecode(name), await _until(engine.stdout, b"\n")
                     if path != last:
-                        last, skip = path, is_binary(_start_of(path))
+                        last, skip = path, _is_binary(path)
                     if not skip:
                         yield path, rest.decode(errors="replace").removesuffix("\r")
                 complaint = (await engine.stderr.read()).decode(errors="replace").strip()
@@ -114,21 +119,27 @@ async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tupl
 
 
 async def _commands(arguments: Json, files: Sequence[str]) -> list[list[str]]:
-    """ASCII is the same bytes in the older encodings. Any other text is found only if the engine is told which."""
+    """An engine must be told a file's encoding. Only ripgrep finds an ASCII pattern untold, in UTF-16 too."""
     by_encoding: Mapping[str | None, Sequence[str]] = {None: files}
-    if files and not arguments["pattern"].isascii():
-        by_encoding = await in_thread(_by_encoding, files)
+    if not (arguments["pattern"].isascii() and find_program("rg")):
+        by_encoding = await in_thread(_by_encoding, files, arguments["pattern"])
     return [
         [*_command(arguments, encoding), *batch] for encoding, paths in by_encoding.items() for batch in _batches(paths)
     ]
 
 
-def _by_encoding(files: Iterable[str]) -> dict[str | None, list[str]]:
-    groups: dict[str | None, list[str]] = {}
+def _by_encoding(files: Iterable[str], pattern: str) -> dict[str | None, list[str]]:
+    groups: dict[str | None, list[str]] = {None: []}
     for path in files:
-        start = _start_of(path)
-        groups.setdefault(None if start.isascii() else _ENGINE_ENCODINGS.get(detect(start).name), []).append(path)
+        if found := encoding_of(_start_of(path, _SAMPLE if pattern.isascii() else MAX_WHOLE)):
+            label = _LABELS.get(found.name) if found.is_unicode or not pattern.isascii() else None
+            groups.setdefault(label, []).append(path)
     return groups
+
+
+def _is_binary(path: str) -> bool:
+    start = _start_of(path, _SAMPLE)
+    return b"\0" in start and encoding_of(start) is None
 
 
 async def _until(stream: asyncio.StreamReader, end: bytes) -> bytes:
@@ -151,11 +162,10 @@ def _batches(files: Sequence[str]) -> Iterator[list[str]]:
         yield batch or [os.devnull]  # a bad pattern is reported even when no file is left to search
 
 
-def _start_of(path: str) -> bytes:
-    """Up to the end of a line, so that no character is cut in two."""
+def _start_of(path: str, size: int) -> bytes:
     try:
         with open_regular(path) as file:
-            return file.read(_SAMPLE) + file.readline(_SAMPLE)
+            return file.read(size)
     except (OSError, ToolError):
         return b""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from capgraph.core.encoding import Encoding
 from capgraph.core.paths import within
 from capgraph.core.ports import ToolError
 from capgraph.core.workspace import Workspace
@@ -63,7 +64,7 @@ class Ignores(Struct, frozen=True):
     def _with(self, *path: str) -> "Ignores":
         try:
             with open_regular(os.path.join(*path)) as file:
-                text = file.read(_MAX_FILE).decode("utf-8-sig", "surrogateescape")
+                text = Encoding().decode(file.read(_MAX_FILE), "surrogateescape")  # as git does, guess nothing
         except (OSError, ToolError):
             return self
         root: globs.Node[_Line] = globs.Node()

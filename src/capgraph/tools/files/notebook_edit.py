@@ -3,11 +3,11 @@
 import os
 import re
 
+from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.encodings import detect, line_end, with_line_end
 from capgraph.tools.files import notebooks
-from capgraph.tools.files.changes import Change, FileChanger
+from capgraph.tools.files.changes import Change, FileChanger, saved_like
 from capgraph.tools.inputs import choice, fields, string
 
 
@@ -84,11 +84,11 @@ def _serialised(notebook: Json, *, like: bytes) -> bytes:
     """Laid out as the file was, so that version control shows only the cell."""
     import json
 
-    encoding = detect(like)
+    encoding = encoding_of(like) or Encoding()
     old = encoding.decode(like)
     indent = re.match(r"\s*\{\r?\n([ \t]*)", old)
     escaped = old.isascii() and re.search(r"(?<!\\)\\u(?!00[01])", old) is not None
     text = json.dumps(notebook, indent=indent[1] if indent else None, ensure_ascii=escaped)
     if old.endswith("\n"):
         text += "\n"
-    return encoding.encode(with_line_end(text, line_end(old)))
+    return saved_like(text, like, encoding)

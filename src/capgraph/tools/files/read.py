@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 from capgraph.core.actions import Action, Reads
 from capgraph.core.diagnostics import did_you_mean
+from capgraph.core.encoding import encoding_of
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
-from capgraph.tools.encodings import SAMPLE, detect, is_binary
 from capgraph.tools.files import notebooks
 from capgraph.tools.images import MAX_IMAGE, as_image
 from capgraph.tools.inputs import fields, integer, string, with_absolute, without_nulls
@@ -83,11 +83,11 @@ def _open(path: str, context: Context) -> BinaryIO:
 
 
 def _note_as_seen(file: BinaryIO, context: Context) -> bytes:
-    """Record the file's state, and give enough of its start to tell what it is."""
+    """Record the file's state, and give its content, or the start of one that is too large to hold."""
     editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
     data = file.read(MAX_WHOLE if editable else MAX_IMAGE + 1)
     context.report(Effects(seen={os.path.realpath(file.name): fingerprint(data)}))
-    return data[: max(MAX_IMAGE + 1, SAMPLE)]
+    return data
 
 
 def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
@@ -95,28 +95,28 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
         return ToolResult.of("[The file is empty.]")
     if image := as_image(head):
         return ToolResult((image,))
-    if is_binary(head):
+    if not (encoding := encoding_of(head)):
         size = counted(os.fstat(file.fileno()).st_size, "byte")
         raise ToolError(f"{file.name} is a binary file of {size}, which cannot be shown as text.")
     if file.name.lower().endswith(".ipynb"):
         with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
             return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
-    encoding = detect(head)
-    file.seek(len(encoding.mark))
+    file.seek(0)
     with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
         shown = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
-    if not encoding.is_unicode:
-        shown += f"\n[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]"
+    if not (encoding.is_unicode and encoding.certain):
+        guess = f"was read as {encoding.name}. If it looks garbled, that is wrong"
+        shown += f"\n[The file is not UTF-8, and {'its encoding is unknown' if encoding.is_unicode else guess}.]"
     return ToolResult.of(shown)
 
 
 def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
     """Each line, cut to `width`. No more than that of one is ever in memory."""
-    while piece := text.readline(width + 2):
-        line = piece.removesuffix("\n").removesuffix("\r")
+    while piece := text.readline(width + 3):
+        line = piece.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
         length = len(line)
         while piece and not piece.endswith("\n"):
-            piece = text.readline(SAMPLE)
+            piece = text.readline(1 << 20)
             length += len(piece.rstrip("\r\n"))
         if length > width:
             remedy = "; limit 1 shows more" if width < _BUDGET else ""

@@ -1,9 +1,9 @@
 """Write: create a file, or replace all of one."""
 
+from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.encodings import Encoding, detect, is_binary, line_end, with_line_end
-from capgraph.tools.files.changes import Change, FileChanger
+from capgraph.tools.files.changes import Change, FileChanger, encoded, saved_like
 from capgraph.tools.inputs import fields, string
 
 
@@ -28,12 +28,8 @@ class Write(FileChanger):
         content = arguments["content"]
         size = counted(len(content.splitlines()), "line")
         if before is None:
-            return Change(Encoding().encode(content), f"created with {size}.")
-        if is_binary(before):
-            return Change(Encoding().encode(content), f"replaced binary data with {size}.")
-        encoding = detect(before)
-        old = before.decode(encoding.name, "replace")
-        if encoding.mark:
-            content = content.removeprefix("\ufeff")
-        data = encoding.encode(with_line_end(content, line_end(old)))
-        return Change(data, f"replaced {counted(len(old.splitlines()), 'line')} with {size}.")
+            return Change(encoded(content, Encoding()), f"created with {size}.", whole=True)
+        if not (encoding := encoding_of(before)):
+            return Change(encoded(content, Encoding()), f"replaced binary data with {size}.", whole=True)
+        old_size = counted(len(encoding.decode(before).splitlines()), "line")
+        return Change(saved_like(content, before, encoding), f"replaced {old_size} with {size}.", whole=True)
