@@ -88,7 +88,7 @@ async def rows():
     yield Row("A query among 10,000 tools, median", "ms", typical[0], "fastmcp", typical[1], at_most=1 / 10)
     yield Row("A query, 95th percentile", "ms", slow[0], "fastmcp", slow[1])
     yield Row("A query, median", "ms", typical[0], "fastmcp's ranking alone", median(peer["ranking"]) * 1e3)
-    yield Row("Building the index", "ms", mine["build"] * 1e3, "fastmcp", peer["build"] * 1e3)
+    yield Row("Building the index", "ms", mine["build"] * 1e3, "fastmcp", peer["build"] * 1e3, at_most=1)
     stall = max(await stall_while_warming(tools))
     yield Row("Longest stall of the event loop meanwhile", "ms", stall * 1e3, "fastmcp", peer["build"] * 1e3)
 

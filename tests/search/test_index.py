@@ -5,8 +5,8 @@ import random
 import pytest
 
 from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.search.english import stem
 from capgraph.search.index import Index
-from capgraph.search.words import stem
 from tests.search.catalog import TOOLS, ids, many, tool
 from tests.support.components import shared
 

@@ -94,7 +94,7 @@ async def test_warming_is_done_later_and_in_slices(indexed):
     while len(indexed) < 400:
         await asyncio.sleep(0)
         seen.add(len(indexed))
-    assert len(seen) > 20
+    assert len(seen) > 10
     await search.find(graph, "job")
     assert len(indexed) == 400
     await search.aclose()

@@ -90,8 +90,14 @@ def gloss(text: str) -> list[str]:
     meanings = _meanings()
     english, start = [], 0
     while start < len(text):
-        word = next((text[start:end] for end in range(start + 4, start, -1) if text[start:end] in meanings), "")
-        if word:
-            english.append(meanings[word])
-        start += len(word) or 1
+        for end in range(start + 4, start, -1):
+            if meaning := meanings.get(text[start:end]):
+                english.append(meaning)
+                break
+        start = end
     return english
+
+
+def in_english(text: str) -> str:
+    """The text with its Chinese glossed word by word, for an embedding model that cannot read it."""
+    return re.sub("[\u3400-\u9fff]+", lambda run: f" {' '.join(gloss(run[0]))} ", text)

@@ -1,4 +1,6 @@
-"""English as tools and the people who look for them use it: words that say nothing, and words that say the same."""
+"""English as tools and the people who look for them use it: stop words, synonyms and stems."""
+
+import re
 
 STOP_WORDS = frozenset(
     """
@@ -190,3 +192,32 @@ ABBREVIATIONS = {
     "tts": "text speech",
     "vm": "virtual machine",
 }
+
+# The suffix patterns are written backwards and matched against the reversed word. A regex that is anchored only at
+# its end is tried at every position, and stemming was a quarter of the time that an index took to build.
+_PLURAL = re.compile(r"s(?=[^su]..)(?!is)")
+_INFLECTION = re.compile(r"(?:gni|de(?!e))(?=.*[aeiouy])")
+_DERIVATION = re.compile(r"(?:tnem|ssen|luf|[ey]lba|(?:noi|evi|ro)(?=[st])|yl(?!pp)|re|la(?=ci|no))(?=....)")
+_ENDING = re.compile(r"e?(?:ta[sz]i|taci|ta|[sz]i|ci)(?=.....)|(?:e|([^aeious])(?=\1))(?=...)")
+_SILENT_E = re.compile(r"[^aeiou]*[aeiouy][^aeiouwxy]e")
+"""One short syllable, whose e is all that tells state from stat, and must come back in stating."""
+_UNSTEMMED = frozenset({"news", "canvas", "alias", "series", "string", "spring", "notion", "docker", "redis"})
+
+
+def stem(word: str) -> str:
+    """What the forms of a lower-case English word have in common. It need not be a word itself."""
+    if word in _UNSTEMMED or not (word.isascii() and word.isalpha()):
+        return word
+    singular = _without(_PLURAL, word)
+    if singular in _UNSTEMMED:
+        return singular
+    root = _without(_DERIVATION, _without(_INFLECTION, singular))
+    if root != singular and _SILENT_E.fullmatch(f"{root}e"):
+        return f"{root}e"
+    word = root if _SILENT_E.fullmatch(root) else _without(_ENDING, root)
+    return word[:-1] + "i" if len(word) > 3 and word.endswith("y") else word
+
+
+def _without(suffix: re.Pattern[str], word: str) -> str:
+    match = suffix.match(word[::-1])
+    return word[: -match.end()] if match else word

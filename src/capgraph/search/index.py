@@ -5,16 +5,49 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from functools import lru_cache
+
+from msgspec import Struct
 
 from capgraph.core.graph import plain_name
 from capgraph.core.tools import ToolInfo
 from capgraph.search.fields import own_name
 from capgraph.search.lexical import Lexicon
-from capgraph.search.query import Query, bare, parse_query
 from capgraph.search.terms import spellings
 
 Blend = Callable[[Mapping[int, float]], Mapping[int, float]]
 """Takes the lexical scores, by each tool's place in the index, and gives the scores to rank by."""
+
+MAX_QUERY = 2_000
+"""Free text past this many characters is not read."""
+
+_SELECT = re.compile(r"select\s*[:：](.*)", re.IGNORECASE | re.DOTALL)
+_SEPARATOR = re.compile(r"[,，、\n]|\s(?=mcp__)")
+_REQUIRED = re.compile(r"(?<!\S)\+([^\W\d]\S*|\d+[^\W\d]\S*)")
+_JOINT = re.compile(r"(?=(__|[/.:]))")
+_QUOTES = "\"'`“”‘’"
+
+
+class Query(Struct, frozen=True):
+    """Either `select:a,b`, or free text in which `+word` is required."""
+
+    text: str = ""
+    required: tuple[str, ...] = ()
+    selected: tuple[str, ...] = ()
+
+
+def parse_query(query: str) -> Query:
+    query = bare(query)
+    if selection := _SELECT.match(query):
+        names = map(bare, _SEPARATOR.split(selection[1].strip().strip("[]")))
+        return Query(selected=tuple(dict.fromkeys(filter(None, names))))
+    text = query[:MAX_QUERY]
+    return Query(text, tuple(_REQUIRED.findall(text)))
+
+
+def bare(text: str) -> str:
+    """Without the quotes that models like to put round a name."""
+    return text.strip().strip(_QUOTES).strip()
 
 
 class Index:
@@ -32,10 +65,13 @@ class Index:
 
     def advance(self, count: int) -> bool:
         """Index up to `count` more tools, and say whether any are left."""
-        done = self._lexicon.size
+        done, by_name = self._lexicon.size, self._by_name
         for place, tool in enumerate(self.tools[done : done + count], done):
-            for name in _names(tool):
-                self._by_name[name] += (place,)
+            own = own_name(tool).casefold()
+            by_name[own] += (place,)
+            by_name[tool.spec.name.casefold()] += (place,)
+            if not (own.isascii() and own.isidentifier()):
+                by_name[plain_name(own)] += (place,)
             if server := _server_key(tool.server or ""):
                 self._by_server[server].append(place)
             self._lexicon.add(tool)
@@ -78,14 +114,25 @@ class Index:
         yield from self._called(text)
         yield self._by_server.get(_server_key(text), ())
         identifiers = [bare(word) for word in re.split(r"[\s,]+", text) if "__" in word]
-        yield [place for word in identifiers for place in self._by_name.get(word.casefold(), ())]
+        yield [place for word in identifiers for place in self._spelled(word)]
 
     def _called(self, name: str) -> Iterator[Sequence[int]]:
         """The tools with this full name, then those with it as their own name, then those with another form of it."""
-        places = self._by_name.get(name.casefold(), ())
+        places = self._spelled(name)
         yield [place for place in places if self.tools[place].name == name]
         yield [place for place in places if own_name(self.tools[place]) == name]
         yield places
+
+    def _spelled(self, name: str) -> list[int]:
+        """The tools that a name may mean in any case: `mcp__git__log`, `git__log`, `git/log`, `git.log` or `log`."""
+        name = name.casefold()
+        places = {*self._by_name.get(name, ()), *self._by_name.get(f"mcp__{name}", ())}
+        for joint in _JOINT.finditer(name[:MAX_QUERY]):
+            server, own = name[: joint.start()], name[joint.end(1) :]
+            for place in self._by_name.get(own, ()):
+                if (self.tools[place].server or "").casefold() in (server, server.removeprefix("mcp__")):
+                    places.add(place)
+        return sorted(places)
 
 
 def _best(scores: Mapping[int, float], limit: int) -> list[int]:
@@ -95,15 +142,7 @@ def _best(scores: Mapping[int, float], limit: int) -> list[int]:
     return sorted(leaders, key=scores.__getitem__, reverse=True)[:limit]
 
 
-def _names(tool: ToolInfo) -> set[str]:
-    own = own_name(tool)
-    names = {tool.name, tool.name.removeprefix("mcp__"), own, plain_name(own)}
-    if tool.server:
-        names.update(f"{tool.server}{joint}{own}" for joint in ("__", "/", ".", ":"))
-        names.add(f"mcp__{tool.server}__{own}")
-    return {name.casefold() for name in names}
-
-
+@lru_cache(maxsize=1_024)
 def _server_key(name: str) -> str:
     """The same for `Google Maps`, `google-maps` and `mcp__google_maps__*`."""
     return re.sub(r"[\W_]+", "", name.casefold().removeprefix("mcp__"))

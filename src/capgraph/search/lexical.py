@@ -7,9 +7,9 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from capgraph.core.tools import ToolInfo
+from capgraph.search.english import stem
 from capgraph.search.fields import fields_of
-from capgraph.search.terms import plain_words, spellings, synonyms, terms, weighted_terms
-from capgraph.search.words import stem, words
+from capgraph.search.terms import plain_words, spellings, synonyms, weighted_terms, words
 
 Scores = dict[int, float]
 """By each tool's place in the order of adding. A tool that does not match is absent."""
@@ -24,6 +24,8 @@ class _Field(NamedTuple):
 
 _FIELDS = (_Field(3, 3, 0.6), _Field(2, 2, 0.3), _Field(1, 12, 0.6), _Field(0.25, 12, 0.6))
 """Name, server, description and parameters."""
+_NORMS = [((1 - penalty) / weight, penalty / usual / weight) for weight, usual, penalty in _FIELDS]
+_PARAMETERS = 3
 _SATURATION = 1.5
 
 # What another term is worth beside the one that was asked for.
@@ -35,40 +37,70 @@ _MIN_INEXACT = 4
 _MAX_INEXACT = 20
 _MAX_REMEMBERED = 1_000_000
 
+_SEPARATORS = bytes(byte if byte > 127 or chr(byte).isalnum() or byte == ord("'") else 32 for byte in range(256))
+"""Turns ASCII punctuation into spaces. Splitting bytes into tokens this way is several times faster than a regex."""
+
+
+class _Vocabulary(dict[bytes, tuple[list[int], ...]]):
+    """Maps a token to the posting lists of its terms, so that each distinct token is analysed once."""
+
+    def __init__(self) -> None:
+        self.postings: dict[str, list[int]] = {}
+        self.by_start: dict[str, list[str]] = defaultdict(list)
+        self.plain: set[str] = set()
+
+    def __missing__(self, token: bytes) -> tuple[list[int], ...]:
+        text, lists = token.decode(), []
+        is_word = token.isalnum() and len(token) <= _MAX_INEXACT
+        plain = plain_words(text) if is_word else [each for word in words(text) for each in plain_words(word)]
+        self.plain.update(plain)
+        for term in map(stem, plain):
+            if (postings := self.postings.get(term)) is None:
+                postings = self.postings[term] = []
+                if len(term) >= _MIN_INEXACT:
+                    self.by_start[term[:_MIN_INEXACT]].append(term)
+            lists.append(postings)
+        found = self[token] = tuple(lists)
+        return found
+
 
 class Lexicon:
+    """Adding a tool only records where its terms occur. A term is scored when a query first asks for it.
+
+    A posting is one occurrence, as the number of its field: four times the tool's place, plus 0 to 3.
+    """
+
     def __init__(self) -> None:
         self.size = 0
-        self._postings: dict[str, Scores] = defaultdict(dict)
-        self._by_start: dict[str, list[str]] = defaultdict(list)
-        self._described: dict[str, list[int]] = defaultdict(list)
-        self._words: set[str] = set()
+        self._vocabulary = _Vocabulary()
+        self._postings = self._vocabulary.postings
+        self._shares: list[float] = []
+        """By the number of a field: what one occurrence in it counts for."""
+        self._scored: dict[str, Scores] = {}
         self._remembered: dict[str, Scores] = {}
         self._remembered_size = 0
 
     def add(self, tool: ToolInfo) -> None:
         """Every tool must be added before the first query."""
-        written = [words(text) for text in fields_of(tool)]
-        self._words.update(*map(plain_words, set().union(*written)))
-        fields = [terms(field) for field in written]
-        counts: dict[str, float] = {}
-        for found, (weight, usual_length, penalty) in zip(fields, _FIELDS, strict=True):
-            share = weight / (1 - penalty + penalty * len(found) / usual_length)
-            for term in found:
-                counts[term] = counts.get(term, 0) + share
-        for term, count in counts.items():
-            if term not in self._postings and len(term) >= _MIN_INEXACT:
-                self._by_start[term[:_MIN_INEXACT]].append(term)
-            self._postings[term][self.size] = count / (count + _SATURATION)
-        for term in set().union(*fields[:-1]):
-            self._described[term].append(self.size)
+        shares, vocabulary = self._shares, self._vocabulary
+        for text in fields_of(tool):
+            number, length = len(shares), 0
+            for token in text.encode("utf-8", "replace").translate(_SEPARATORS).split():
+                for postings in vocabulary[token]:
+                    postings.append(number)
+                    length += 1
+            base, slope = _NORMS[number & 3]
+            shares.append(1 / (base + slope * length))
         self.size += 1
 
     def scores(self, query: str) -> Scores:
-        total: Scores = {}
+        weighted = [(self._matches(term), weight) for term, weight in weighted_terms(query, self._corrections).items()]
+        # The longest list of full weight is copied whole, which is far quicker than adding it up.
+        weighted.sort(key=lambda each: len(each[0]) * (each[1] == 1))
+        total = dict(weighted.pop()[0]) if weighted and weighted[-1][1] == 1 else {}
         so_far = total.get
-        for term, weight in weighted_terms(query, self._corrections).items():
-            for place, score in self._matches(term).items():
+        for matches, weight in weighted:
+            for place, score in matches.items():
                 total[place] = so_far(place, 0.0) + weight * score
         return total
 
@@ -77,7 +109,8 @@ class Lexicon:
         return set().union(*map(self._with_all, spellings(word)))
 
     def _with_all(self, wanted: list[str]) -> set[int]:
-        return set.intersection(*(set(self._described.get(term, ())) for term in wanted))
+        fields = (self._postings.get(term, ()) for term in wanted)
+        return set.intersection(*({number // 4 for number in each if number % 4 != _PARAMETERS} for each in fields))
 
     def _matches(self, term: str) -> Scores:
         if term not in self._remembered:
@@ -90,15 +123,29 @@ class Lexicon:
     def _best_reading(self, term: str) -> Scores:
         """A tool scores by its best reading of the term alone, so that listing synonyms gains it nothing."""
         best: Scores = {}
-        frequency = len(self._postings.get(term, ()))
+        frequency = len(self._frequencies(term))
         for reading, worth in self._readings(term):
-            postings = self._postings.get(reading, {})
+            found = self._frequencies(reading)
             # A rare synonym of a common word is no more telling than that word.
-            weight = worth * self._rarity(max(frequency, len(postings)))
-            for place, score in postings.items():
-                if weight * score > best.get(place, 0.0):
-                    best[place] = weight * score
+            weight = worth * self._rarity(max(frequency, len(found)))
+            scores = {place: weight * each for place, each in found.items()}
+            for place in scores.keys() & best.keys():
+                if best[place] > scores[place]:
+                    del scores[place]
+            best |= scores
         return best
+
+    def _frequencies(self, term: str) -> Scores:
+        """BM25's saturated term frequency, for each tool that has the term."""
+        if term not in self._postings:
+            return {}
+        if term not in self._scored:
+            counts: Scores = {}
+            shares, so_far = self._shares, counts.get
+            for number in self._postings[term]:
+                counts[number >> 2] = so_far(number >> 2, 0.0) + shares[number]
+            self._scored[term] = {place: count / (count + _SATURATION) for place, count in counts.items()}
+        return self._scored[term]
 
     def _rarity(self, frequency: int) -> float:
         return math.log(1 + (self.size - frequency + 0.5) / (frequency + 0.5))
@@ -108,7 +155,7 @@ class Lexicon:
         yield from ((synonym, _SYNONYM) for synonym in synonyms().get(term, ()))
         if len(term) < _MIN_INEXACT or not (term.isascii() and term.isalpha()):
             return
-        for other in self._by_start.get(term[:_MIN_INEXACT], ()):
+        for other in self._vocabulary.by_start.get(term[:_MIN_INEXACT], ()):
             if other != term and (other.startswith(term) or term.startswith(other)):
                 yield other, _SHARED_START
 
@@ -116,7 +163,7 @@ class Lexicon:
         """The terms that a word may be a misspelling of. Whole words are compared: a typing error can hide a suffix."""
         if not _MIN_INEXACT <= len(word) <= _MAX_INEXACT or stem(word) in self._postings or stem(word) in synonyms():
             return []
-        return sorted({stem(edit) for edit in self._words.intersection(_edits(word))})
+        return sorted({stem(edit) for edit in self._vocabulary.plain.intersection(_edits(word))})
 
 
 def _edits(word: str) -> Iterator[str]:

@@ -1,38 +1,55 @@
-"""The terms that a tool is filed under, and the terms that a query asks for."""
+"""From text to terms: identifiers are split, English is stemmed, and scripts without spaces are cut into pairs."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, lru_cache
-from itertools import chain
+from functools import cache
+from itertools import pairwise
 
 from capgraph.search.chinese import gloss
-from capgraph.search.english import ABBREVIATIONS, STOP_WORDS, SYNONYMS, WEAK_WORDS
-from capgraph.search.words import is_unspaced, parts, stem, words
+from capgraph.search.english import ABBREVIATIONS, STOP_WORDS, SYNONYMS, WEAK_WORDS, stem
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af"
+_WORD = re.compile(rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]{{1,64}}")
+_PART = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_ACCENT = re.compile("[\u0300-\u036f]")
+_CONTRACTION = re.compile(r"['’](?<=[a-zA-Z].)(?:s|m|d|t|re|ve|ll)\b")
 
 # How much a term of the query says, beside a plain word.
 _CORRECTED = 0.6
 _EXPANDED = 0.6
-_PART = 0.5
+_FRAGMENT = 0.5
 _WEAK = 0.4
 
 
-@lru_cache(maxsize=1 << 15)
-def plain_words(word: str) -> tuple[str, ...]:
-    """The lower-case words within one result of `words`, with the English of any Chinese."""
-    pieces = parts(word)
+def words(text: str) -> list[str]:
+    """The runs of letters and digits, in their own case but without accents."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text)))
+    return _WORD.findall(_CONTRACTION.sub("", text))
+
+
+def is_unspaced(word: str) -> bool:
+    """Whether a result of `words` is Chinese, Japanese or Korean, and so may be a whole sentence."""
+    return "\u3040" <= word[0] <= "\ud7af"
+
+
+def parts(word: str) -> list[str]:
+    """`getHTTPStatus` as get, http and status. Unspaced text as each pair of neighbours."""
     if is_unspaced(word):
-        pieces += " ".join(gloss(word)).split()
-    elif len(pieces) > 1:
+        return [first + second for first, second in pairwise(word)] or [word]
+    return [part.lower() for part in _PART.findall(word)] if word.isascii() else [word.casefold()]
+
+
+def plain_words(word: str) -> list[str]:
+    """The lower-case words within one result of `words`, with the English of any Chinese."""
+    if word.isascii() and word.isalpha() and word[1:].islower():  # most words, and they need no splitting
+        return [] if (word := word.lower()) in STOP_WORDS else [word]
+    if is_unspaced(word):
+        pieces = parts(word) + " ".join(gloss(word)).split()
+    elif len(pieces := parts(word)) > 1:
         pieces.append(word.lower())  # GitHub is also asked for as github
-    return tuple(piece for piece in pieces if piece not in STOP_WORDS)
-
-
-@lru_cache(maxsize=1 << 15)
-def _terms_of(word: str) -> tuple[str, ...]:
-    return tuple(map(stem, plain_words(word)))
-
-
-def terms(written: Iterable[str]) -> list[str]:
-    return list(chain.from_iterable(map(_terms_of, written)))
+    return [piece for piece in pieces if piece not in STOP_WORDS]
 
 
 def weighted_terms(query: str, corrections: Callable[[str], Iterable[str]]) -> dict[str, float]:
@@ -48,10 +65,10 @@ def _weigh(word: str, corrections: Callable[[str], Iterable[str]]) -> Iterator[t
     whole = word.casefold()
     for plain in plain_words(word):
         translated = is_unspaced(word) and plain.isascii()
-        yield stem(plain), 1 if translated or plain == whole else _PART
+        yield stem(plain), 1 if translated or plain == whole else _FRAGMENT
         if plain == whole and plain.isascii() and plain.isalpha():
             yield from ((term, _CORRECTED) for term in corrections(plain))
-    yield from ((term, _EXPANDED) for term in terms(ABBREVIATIONS.get(whole, "").split()))
+    yield from ((stem(each), _EXPANDED) for each in ABBREVIATIONS.get(whole, "").split())
 
 
 def spellings(required: str) -> list[list[str]]:

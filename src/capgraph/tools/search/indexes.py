@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import ToolInfo
-from capgraph.search.index import Index
-from capgraph.search.query import parse_query
+from capgraph.search.index import Index, parse_query
 from capgraph.tools.search.semantic import Semantic
 
 _KEPT = 16
-_SLICE = 8
+_SLICE = 32
 """Tools indexed between two turns of the event loop: about a millisecond of work."""
 _HEAD_START = 0.25
 """Seconds that the request in hand has to itself before a background build begins."""

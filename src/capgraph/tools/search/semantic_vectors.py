@@ -7,9 +7,9 @@ import numpy as np
 
 from capgraph.core.text import encodable
 from capgraph.core.tools import ToolInfo
-from capgraph.search.index import Blend
-from capgraph.search.query import MAX_QUERY
-from capgraph.search.sentences import in_english, sentences
+from capgraph.search.chinese import in_english
+from capgraph.search.fields import sentences
+from capgraph.search.index import MAX_QUERY, Blend
 from capgraph.tools.search.semantic_cache import VectorCache
 from capgraph.tools.search.semantic_model import Embedder, Vector, unit
 
