@@ -13,7 +13,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides, load_config
-from capgraph.config.slips import also_meant_in_code
+from capgraph.config.rules import also_meant_in_code
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
 from capgraph.core.events import Event

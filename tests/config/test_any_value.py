@@ -5,8 +5,8 @@ import os
 import random
 
 from capgraph.config.agent_keys import FIELDS
-from capgraph.config.schema import CAPGRAPH
 from capgraph.config.servers import ENTRY
+from capgraph.config.settings import CAPGRAPH
 from tests.support.config import load
 
 SCALARS = [

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from capgraph.config.agent_keys import LIMITS, field_of, is_agent_key, is_exact
-from capgraph.config.agents import Draft
+from capgraph.config.agents import AgentDraft
 from capgraph.config.files import ConfigFile
 from capgraph.config.spelling import fold
-from capgraph.config.syntax.frontmatter import Block, Frontmatter, parse_frontmatter
+from capgraph.config.syntax.frontmatter import Frontmatter, KeyBlock, parse_frontmatter
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.syntax.text import read_text
 from capgraph.core.diagnostics import Level, Topic
 
 
-def read_agent_file(file: ConfigFile) -> Draft | None:
+def read_agent_file(file: ConfigFile) -> AgentDraft | None:
     """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
     stem = os.path.basename(file.path)[: -len(".md")]
     expected = not stem.isupper()  # README.md and its like are no agents
@@ -35,7 +35,7 @@ def read_agent_file(file: ConfigFile) -> Draft | None:
         entries += _entries(header, own)
         if header.body:
             entries.append(("prompt", Node(header.body)))
-    return Draft(stem, Node(tuple(entries), 1), file, own.diagnostics)
+    return AgentDraft(stem, Node(tuple(entries), 1), file, own.diagnostics)
 
 
 def _entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]]:
@@ -55,7 +55,7 @@ def _entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]
             yield from _entry(block, file)
 
 
-def _narrows(doubtful: Block, given: set[str | None]) -> bool:
+def _narrows(doubtful: KeyBlock, given: set[str | None]) -> bool:
     """Whether honouring it could only take something away that the author may have meant to take."""
     key = field_of(doubtful.key)
     if key == "permission_mode":
@@ -65,12 +65,12 @@ def _narrows(doubtful: Block, given: set[str | None]) -> bool:
     return key in LIMITS
 
 
-def _owner(doubtful: Block, header: Frontmatter) -> str:
+def _owner(doubtful: KeyBlock, header: Frontmatter) -> str:
     key = next((block.key for block in reversed(header.blocks) if block.line < doubtful.line), "")
     return field_of(key) or key.removesuffix("data")
 
 
-def _entry(block: Block, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+def _entry(block: KeyBlock, file: ConfigFile) -> Iterator[tuple[str, Node]]:
     harmless = field_of(block.key) in ("name", "description", "prompt", "model", "background")
     with file.reporting("warning" if harmless else "error", f"`{block.key}`"):
         yield block.key, block.read()

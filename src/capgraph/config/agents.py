@@ -11,12 +11,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.agent_keys import FIELDS, agent_settings
-from capgraph.config.agent_tools import allowed_tools, disallowed_tools, split_switches
-from capgraph.config.fields import Setting
+from capgraph.config.agent_keys import FIELDS, agent_settings, allowed_tools, disallowed_tools, split_switches
 from capgraph.config.files import ConfigFile
 from capgraph.config.hooks import read_hooks
-from capgraph.config.servers import Bar, ServerBuilder, read_entry
+from capgraph.config.schema import Setting
+from capgraph.config.servers import Ban, ServerBuilder, read_entry
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import TrustGate
 from capgraph.core.agents import AgentDefinition
@@ -28,7 +27,7 @@ from capgraph.core.text import printable
 _ALWAYS_READ_ONLY = ("Explore", "Plan")
 
 
-class Draft(Struct, frozen=True):
+class AgentDraft(Struct, frozen=True):
     """An agent as written."""
 
     name: str
@@ -50,7 +49,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
     hook_scopes: Collection[str]
     """The scopes whose hooks run."""
 
-    def build_all(self, drafts: Iterable[Draft]) -> dict[str, AgentDefinition]:
+    def build_all(self, drafts: Iterable[AgentDraft]) -> dict[str, AgentDefinition]:
         """Drafts come lowest precedence first."""
         agents: dict[str, AgentDefinition] = {}
         for draft in drafts:
@@ -70,7 +69,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
             return replace(agent, read_only=True)
         return agent
 
-    def _build(self, draft: Draft) -> AgentDefinition:
+    def _build(self, draft: AgentDraft) -> AgentDefinition:
         file = replace(draft.file, diagnostics=list(draft.diagnostics))
         if not draft.table.is_table:
             file.report("error", "an agent must be a table", draft.table.line, "write [agents.NAME]")
@@ -130,9 +129,9 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
     def _inline_server(self, agent: str, name: str, node: Node, file: ConfigFile) -> ServerConfig:
         barred = None
         if self.servers_barred and file.scope != "managed":
-            barred = Bar(self.servers_barred, "define it as a session server, and list it in `mcpServers` by name")
+            barred = Ban(self.servers_barred, "define it as a session server, and list it in `mcpServers` by name")
         elif name in self.session_servers:
-            barred = Bar("a session server has this name", "rename it, or list the session's server by name alone")
+            barred = Ban("a session server has this name", "rename it, or list the session's server by name alone")
         if barred:
             file.report(
                 "warning", f"server `{name}` of agent `{agent}` is blocked: {barred.reason}", node.line, barred.remedy

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from capgraph.config.store import StoredSet
+from capgraph.config.stored_set import StoredSet
 from capgraph.core.rules import Rule
 from capgraph.policy.rules import parse_rule
 

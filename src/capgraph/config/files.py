@@ -43,7 +43,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     place: Place
     diagnostics: list[Diagnostic]
     needs_trust: bool = False
-    """It came with the project, and so perhaps from a stranger."""
+    """It came with the project, and so may not be the user's own."""
     base: str | None = None
     """The folder that `/path` in its rules is anchored at. None is the project root."""
     about: Topic | None = None

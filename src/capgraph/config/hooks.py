@@ -8,10 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.fields import Schema, Setting, build, by_key, combined
 from capgraph.config.files import ConfigFile
-from capgraph.config.rules import read_rule
-from capgraph.config.slips import report_misspelt
+from capgraph.config.rules import read_rule, report_misspelt
+from capgraph.config.schema import Schema, Setting, build, by_key, combined
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate

@@ -8,15 +8,15 @@ from msgspec import field
 from msgspec.structs import asdict, replace
 
 from capgraph.config.agents import AgentBuilder
-from capgraph.config.fields import Setting
 from capgraph.config.files import Place
 from capgraph.config.hooks import read_hooks
 from capgraph.config.managed import Locks
 from capgraph.config.mcp_files import session_servers
 from capgraph.config.merge import Merged
-from capgraph.config.schema import CAPGRAPH, SETTINGS, auto_threshold
+from capgraph.config.schema import Setting
 from capgraph.config.scopes import MANAGED_FOLDERS, PROJECT_FILE, SNAPSHOT_FILE, Overrides, Scopes
 from capgraph.config.servers import ServerBuilder
+from capgraph.config.settings import CAPGRAPH, SETTINGS, auto_threshold
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Trust, TrustGate, trust_store
 from capgraph.config.variables import referenced
@@ -245,7 +245,7 @@ def _search(given: SearchSettings, settings: Merged) -> SearchSettings:
 
 
 def _programs(settings: Merged) -> dict[str, Any]:
-    """A fault is an error: a program that we misunderstand might slip past a deny."""
+    """A fault is an error: a program that we misunderstand might get past a deny."""
     by_name = {setting.name: setting for setting in settings.all("programs")}
     programs = {name: setting.value for name, setting in by_name.items()}
     if programs:

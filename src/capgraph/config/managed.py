@@ -2,11 +2,11 @@
 
 from typing import get_args
 
-from capgraph.config.agents import Draft
-from capgraph.config.fields import Setting
+from capgraph.config.agents import AgentDraft
 from capgraph.config.merge import Merged
+from capgraph.config.schema import Setting
 from capgraph.config.scopes import Scopes
-from capgraph.config.servers import Bar
+from capgraph.config.servers import Ban
 from capgraph.core.diagnostics import Scope
 from capgraph.policy.rules import kind_of
 
@@ -25,7 +25,7 @@ class Locks:
         only_managed = self._customization("mcp")
         if scopes.managed_servers:
             only_managed = f"managed settings list the only servers ({scopes.managed_servers.at(None)})"
-        self.servers = Bar(only_managed, _ASK_ADMINISTRATOR) if only_managed else None
+        self.servers = Ban(only_managed, _ASK_ADMINISTRATOR) if only_managed else None
         """What bars every session server but the managed ones."""
         strict = self._set.get("trust.strict") or self._set.get(_CUSTOMIZATION)
         self.agent_servers = only_managed or (f"strict trust is on ({strict.source})" if strict else None)
@@ -42,7 +42,7 @@ class Locks:
             setting.file.report("note", f"`{key}` is ignored here: {reason}", setting.node.line, _ASK_ADMINISTRATOR)
         return False
 
-    def admits_agent(self, draft: Draft) -> bool:
+    def admits_agent(self, draft: AgentDraft) -> bool:
         if not self._agents or draft.file.scope == "managed":
             return True
         message = f"agent `{draft.name}` is not loaded: {self._agents}"

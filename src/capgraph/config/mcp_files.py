@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from capgraph.config.fields import Setting
 from capgraph.config.files import ConfigFile
-from capgraph.config.schema import read_settings
-from capgraph.config.servers import Bar, Entry, ServerBuilder, read_entry
+from capgraph.config.schema import Setting
+from capgraph.config.servers import Ban, ServerBuilder, ServerDraft, read_entry
+from capgraph.config.settings import read_settings
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.jsonc import Path, parse_json
 from capgraph.config.syntax.nodes import Node
@@ -19,13 +19,13 @@ _WRAPPERS = ("mcpServers", "servers", "context_servers", "mcp")
 _SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
 
 
-def read_mcp_file(file: ConfigFile, level: Level) -> list[Entry]:
+def read_mcp_file(file: ConfigFile, level: Level) -> list[ServerDraft]:
     """Claude Code, Claude Desktop, Cursor, VS Code or Codex. `level` is for a file that cannot be parsed."""
     table = file.parse(level)
     return list(_entries(table, file)) if table else []
 
 
-def _entries(table: Node, file: ConfigFile) -> Iterator[Entry]:
+def _entries(table: Node, file: ConfigFile) -> Iterator[ServerDraft]:
     inputs = _input_defaults(table)
     wrapped = [(key, node) for key, node in table.entries if fold(key) in map(fold, _WRAPPERS) and not _is_entry(node)]
     for key, node in wrapped:
@@ -44,7 +44,7 @@ def _entries(table: Node, file: ConfigFile) -> Iterator[Entry]:
         file.report("warning", "this file lists no servers", table.line, "put them under `mcpServers`, each by name")
 
 
-def named_entries(name: str, node: Node, file: ConfigFile) -> list[Entry]:
+def named_entries(name: str, node: Node, file: ConfigFile) -> list[ServerDraft]:
     """What stands under `[mcp]` in a settings file: one server, or `servers` and then their names."""
     is_wrapper = name == "servers" and any(_is_entry(inner) for _, inner in node.entries) and not _is_entry(node)
     return [read_entry(*named, file) for named in (node.entries if is_wrapper else [(name, node)])]
@@ -59,7 +59,7 @@ def _input_defaults(table: Node) -> dict[str, str]:
     return {str(item.get("id")): str(item["default"]) for item in inputs if "default" in item}
 
 
-def read_claude_state(file: ConfigFile) -> tuple[list[Entry], list[Entry], list[Setting]]:
+def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerDraft], list[Setting]]:
     """From `~/.claude.json`: the user's servers, those for this project alone, and the switches for this project.
 
     The file is mostly history, often megabytes of it, so only these parts are parsed with care.
@@ -84,9 +84,11 @@ def read_claude_state(file: ConfigFile) -> tuple[list[Entry], list[Entry], list[
     return user, local, [setting for settings in switches for setting in settings]
 
 
-def session_servers(entries: Sequence[Entry], builder: ServerBuilder, barred: Bar | None) -> tuple[ServerConfig, ...]:
+def session_servers(
+    entries: Sequence[ServerDraft], builder: ServerBuilder, barred: Ban | None
+) -> tuple[ServerConfig, ...]:
     """One server for each name, from entries given lowest precedence first. `barred` holds all but managed ones."""
-    by_name: dict[str, list[Entry]] = {}
+    by_name: dict[str, list[ServerDraft]] = {}
     for entry in entries:
         same = by_name.setdefault(entry.name, [])
         if same and same[-1].file.at(None) == entry.file.at(None):
@@ -96,7 +98,7 @@ def session_servers(entries: Sequence[Entry], builder: ServerBuilder, barred: Ba
     return tuple(_chosen(same, builder, barred) for same in by_name.values())
 
 
-def _chosen(entries: list[Entry], builder: ServerBuilder, barred: Bar | None) -> ServerConfig:
+def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
     """The highest entry wins whole. While it waits for trust, a server of the user's own keeps its place."""
     whole = [entry for entry in entries if not entry.amends] or entries[-1:]
     amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]

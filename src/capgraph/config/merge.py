@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from capgraph.config.fields import S, Schema, Setting, build, combined
+from capgraph.config.schema import S, Schema, Setting, build, combined
 from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Source

@@ -1,250 +1,388 @@
-"""What a settings file can say: `core.settings.Settings`, and the keys that only the loader reads."""
+"""Reading a tree against a struct's declarations, into settings that each know where they came from."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from msgspec import Struct, ValidationError, convert, field
+from msgspec import NODEFAULT, Meta, Struct, ValidationError, convert, structs
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.admission import ServerPattern, server_pattern, server_patterns
-from capgraph.config.fields import Field, Schema, Setting, declared_fields, read_field
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import Reader, boolean
-from capgraph.config.rules import command_pattern, read_rule, rule_of
-from capgraph.config.slips import also_meant, report_misspelt
+from capgraph.config.kinds import Reader
+from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.core.keys import Key
-from capgraph.core.settings import Abilities, Settings
+from capgraph.core.diagnostics import Level, Source
+from capgraph.core.keys import Key, loosens
+from capgraph.core.rules import Mode
 
+S = TypeVar("S", bound=Struct)
 
-def _disable(node: Node, file: ConfigFile) -> bool:
-    return str(node.value).strip().lower() in ("disable", "disabled") or boolean(node, file)
+MAX_UNKNOWN_KEYS = 200
 
+_COMMENT_KEYS = ("$", "_", "//", "#")
+"""How keys such as `$schema` and `_comment` start."""
+_TOOLS_BY_KEY = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
 
-def _search_mode(node: Node, file: ConfigFile) -> str:
-    if kinds.text(node, file).strip().lower().partition(":")[0] == "auto":
-        auto_threshold(node, file)
-        return "auto"
-    try:
-        return "on" if boolean(node, file) else "off"
-    except Malformed:
-        raise kinds.mismatch(node, "on, off, auto or auto:N") from None
-
-
-def auto_threshold(node: Node, file: ConfigFile) -> float | None:
-    """The N of a search mode that is given as `auto:N`."""
-    _, colon, percent = kinds.text(node, file).partition(":")
-    return _percentage(Node(percent, node.line), file) if colon else None
-
-
-def _percentage(node: Node, file: ConfigFile) -> float:
-    number = kinds.text(node, file).strip().removesuffix("%")
-    if not (number.replace(".", "", 1).isdecimal() and float(number) <= 100):
-        raise kinds.mismatch(node, "a percentage from 0 to 100")
-    return float(number)
-
-
-def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
-    abilities = {setting.field.key: setting.value for setting in _ABILITIES.read(node, file)}
-    try:
-        convert(abilities if node.is_table else node.plain(), Abilities)
-    except ValidationError as error:
-        raise Malformed(str(error), node.line, "see [model] in docs/configuration.md") from None
-    return abilities
-
-
-def _kept_tools(node: Node, file: ConfigFile) -> frozenset[str]:
-    names = kinds.names(node, file)
-    report_misspelt(names, node.line, file)
-    return frozenset(names)
-
-
-def _banned_tools(node: Node, file: ConfigFile) -> frozenset[str]:
-    """A misspelt built-in is banned under its right name too."""
-    names = kinds.names(node, file)
-    return frozenset((*names, *report_misspelt(names, node.line, file)))
-
-
-def _credential(key: str, read: Reader) -> Reader:
-    """`{"path": ..., "mode": ...}` as well as plain text. Masking a credential is done by hiding it."""
-    return lambda node, file: read(node.get(key) or node, file)
-
-
-def _locked_kinds(node: Node, file: ConfigFile) -> frozenset[str]:
-    everything = ("skills", "agents", "hooks", "mcp")
-    if isinstance(node.value, list):
-        return frozenset(kinds.one_of(*everything)(item, file) for item in node.value)
-    return frozenset(everything if boolean(node, file) else ())
-
-
-def _unsupported(key: str, instead: str) -> Field:
-    """A setting of Claude Code's that its author should know has no effect here."""
-
-    def read(node: Node, file: ConfigFile) -> None:
-        if node.value:
-            raise Malformed("capgraph does not follow this setting", node.line, instead)
-
-    return Field(key, read)
-
-
-def _managed_lock(help: str, also: str) -> Key:
-    return Key(help, "off", also=also, sticky=True, managed_only=True)
-
-
-READERS: Mapping[str, Reader] = {
-    "abilities": _abilities,
-    "allow rule": rule_of("allow"),
-    "ask rule": rule_of("ask"),
-    "banned": _banned_tools,
-    "command": command_pattern,
-    "credential": _credential("path", kinds.path),
-    "deny rule": rule_of("deny"),
-    "disable": _disable,
-    "kept": _kept_tools,
-    "path": kinds.path,
-    "percentage": _percentage,
-    "rule": lambda node, file: read_rule(kinds.text(node, file), node.line, file),
-    "search mode": _search_mode,
-    "table": kinds.table,
-    "text": kinds.text,
-    "variable": _credential("name", kinds.word),
-}
-"""What a declaration's `read` can name."""
-
-
-class LoaderKeys(Struct, frozen=True, kw_only=True):
-    """What the loader turns into servers, agents and hooks, and what says which of those count."""
-
-    mcp: Annotated[Mapping[str, Node], Key("An MCP server.", also="mcpServers mcp_servers")] = field(
-        default_factory=dict
-    )
-    agents: Annotated[Mapping[str, Node], Key("An agent.", strict=True)] = field(default_factory=dict)
-    hooks: Annotated[Mapping[str, Node], Key("The hooks of one event.", strict=True)] = field(default_factory=dict)
-    disable_all_hooks: Annotated[bool, Key("Run no hooks but managed ones.", "on", strict=False)] = False
-    allowed_mcp_servers: Annotated[
-        frozenset[ServerPattern] | None, Key("The only servers that may start.", "more", read=server_patterns)
-    ] = None
-    denied_mcp_servers: Annotated[
-        tuple[ServerPattern, ...], Key("Servers that may not start.", "fewer", read=server_pattern)
-    ] = ()
-    disabled_mcp_servers: Annotated[
-        tuple[str, ...], Key("Servers to switch off, by name.", "fewer", also="disabledMcpjsonServers")
-    ] = ()
-    env: Annotated[Mapping[str, str], Key("A variable for servers' entries to use.", "changed", read="text")] = field(
-        default_factory=dict
-    )
-
-    managed_rules_only: Annotated[
-        bool, _managed_lock("Drop other allow rules, remembered ones included.", "allowManagedPermissionRulesOnly")
-    ] = False
-    managed_hooks_only: Annotated[bool, _managed_lock("Run no other hooks.", "allowManagedHooksOnly")] = False
-    managed_servers_only: Annotated[
-        bool, _managed_lock("Ignore other lists of allowed servers.", "allowManagedMcpServersOnly")
-    ] = False
-    managed_domains_only: Annotated[
-        bool,
-        _managed_lock("Drop other allowed domains, and refuse new hosts.", "sandbox.network.allowManagedDomainsOnly"),
-    ] = False
-    managed_read_paths_only: Annotated[
-        bool, _managed_lock("Drop other `sandbox.allow_read` paths.", "sandbox.filesystem.allowManagedReadPathsOnly")
-    ] = False
-    managed_kinds_only: Annotated[
-        frozenset[str],
-        Key(
-            "Strict trust. `true`, or some of `agents`, `hooks` and `mcp`: of those, only managed ones load.",
-            "fewer",
-            name="strictPluginOnlyCustomization",
-            read=_locked_kinds,
-            managed_only=True,
-        ),
-    ] = frozenset()
-
-
-_ABILITIES = Schema(
-    (Field(name, kinds.anything, attributes=(name,)) for name in Abilities.__struct_fields__), unknown="warning"
+FORBIDDING = re.compile(
+    r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|banned|^bans?$|^never|^ask|confirm"
 )
+"""A folded key with one of these in it is meant to take something away."""
 
-_UNSUPPORTED = (
-    _unsupported("ignorePatterns", "deny each with a rule such as Read(build/**)"),
-    _unsupported("sandbox.filesystem.disabled", "list the folders in sandbox.allow_write"),
-    _unsupported("sandbox.network.httpProxyPort", "list the hosts in sandbox.allowed_domains"),
-    _unsupported("sandbox.network.socksProxyPort", "list the hosts in sandbox.allowed_domains"),
-)
 
-_CLAUDE_CODE_ONLY = """
-    agent alwaysThinkingEnabled apiKeyHelper attribution autoMemoryEnabled autoMode autoUpdatesChannel availableModels
-    awsAuthRefresh awsCredentialExport cleanupPeriodDays companyAnnouncements disableAutoMode effortLevel
-    enableAllProjectMcpServers enabledMcpjsonServers enabledPlugins extraKnownMarketplaces fileSuggestion
-    forceLoginMethod forceLoginOrgUUID includeCoAuthoredBy includeGitInstructions language model otelHeadersHelper
-    outputStyle plansDirectory respectGitignore showTurnDuration skipDangerousModePermissionPrompt spinnerTipsEnabled
-    spinnerTipsOverride spinnerVerbs statusLine strictKnownMarketplaces teammateMode theme verbose worktree
-    permissions.disableAutoMode sandbox.failIfUnavailable sandbox.ignoreViolations sandbox.ripgrep
-    sandbox.enableWeakerNetworkIsolation sandbox.network.allowMachLookup
-"""
-
-SETTINGS = Schema(declared_fields(Settings, READERS))
-"""Those whose value a `Config` holds."""
-
-_EVERY = (*SETTINGS.fields, *declared_fields(LoaderKeys, READERS), *_UNSUPPORTED)
-_OURS = {"agents"} | {each.key for each in SETTINGS.fields if each.attributes[0] not in ("permissions", "sandbox")}
-
-CLAUDE_CODE = Schema((each for each in _EVERY if each.key not in _OURS), foreign=_CLAUDE_CODE_ONLY, strict=True)
-"""A `settings.json`. Other products use the names of our own tables there, for other things."""
-
-CAPGRAPH = Schema(_EVERY, foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warning")
-
-VARIABLES = {
-    "ENABLE_TOOL_SEARCH": CAPGRAPH["tool_search.mode"],
-    "MCP_TIMEOUT": Field("connect_timeout", kinds.milliseconds),
-    "MCP_TOOL_TIMEOUT": Field("call_timeout", kinds.milliseconds),
+_BY_TYPE: Mapping[Any, Reader] = {
+    bool: kinds.boolean,
+    int: kinds.count,
+    float: kinds.number,
+    str: kinds.word,
+    Any: kinds.anything,
+    Node: kinds.subtree,
+    Mode: kinds.mode,
+    frozenset[str]: lambda node, file: frozenset(kinds.names(node, file)),
 }
-"""Environment variables that are settings, in the process's environment and in `env` alike."""
 
 
-def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    for setting in _read_toml(table, file) if file.is_toml else _read_json(table, file):
-        key = setting.field.key
-        if key == "env" and setting.name in VARIABLES:
-            yield from read_field(VARIABLES[setting.name], setting.name, setting.node, file)
+class Field(Struct, frozen=True):
+    """One declared setting, ready to be read."""
+
+    key: str
+    """Its full path in a file."""
+    read: Reader
+    declared: Key = Key("")
+    attributes: tuple[str, ...] = ()
+    """The way to its value, from the struct that the schema was made of."""
+    default: Any = None
+    type: Any = Any
+    """Of one value: of an item or an entry, where it has those."""
+    each: Literal["item", "entry"] | None = None
+    """Each item of its list, or entry of its table, is a setting of its own, and those of all files add up."""
+    closed: bool = False
+    """Its table admits no unknown key."""
+
+    @property
+    def guards(self) -> bool:
+        """To ignore it could allow more, so a fault in it is an error."""
+        if self.closed or self.declared.strict is not None:
+            return self.closed or bool(self.declared.strict)
+        only_grants = self.each and self.declared.looser == "more"
+        return not only_grants and self.declared.looser not in ("never", "changed")
+
+    @property
+    def level(self) -> Level:
+        return "error" if self.guards else "warning"
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.key, *self.declared.also.split(), *self.declared.formerly.split()]
+
+    @property
+    def when_repeated(self) -> str:
+        return "both are read" if self.each else "the last one counts"
+
+    def of(self, settings: object) -> Any:
+        return reduce(getattr, self.attributes, settings)
+
+    def loosened_by(self, value: Any, current: Any) -> bool:
+        """Whether a value in one file allows more than what the files below it gave."""
+        old, new = ((), (value,)) if self.each else (current, value)
+        return loosens(self.declared.looser, old, new)
+
+
+def declared_fields(
+    cls: type[Struct], readers: Mapping[str, Reader], prefix: str = "", above: tuple[str, ...] = ()
+) -> Iterator[Field]:
+    """The settings that a struct declares, with those of its tables."""
+    for member in structs.fields(cls):
+        hint, *notes = get_args(member.type) if get_origin(member.type) is Annotated else (member.type,)
+        if not notes or not isinstance(declared := notes.pop(), Key):
             continue
-        yield setting
-        if key in ("permissions.deny", "permissions.ask") and setting.value.tool != "Bash":  # most rules, and no slip
-            with file.reporting("error", f"`{key}`"):
-                yield from (replace(setting, value=rule) for rule in also_meant(setting.value, file, sparing=True))
+        key, attributes = prefix + (declared.name or member.name), (*above, member.name)
+        default = member.default if member.default_factory is NODEFAULT else member.default_factory()
+        if isinstance(default, Struct):
+            inner = declared_fields(hint, readers, f"{key}.", attributes)
+            yield from (replace(field, closed=True) for field in inner) if declared.strict else inner
+            continue
+        each, item = _container(_required(hint))
+        read = readers[declared.read] if isinstance(declared.read, str) else declared.read
+        read = _bounded(read or _reader(item, readers), item, notes)
+        if each and declared.replaces:
+            read = _whole(read, each)
+            each, item = None, hint
+        yield Field(key, read, declared, attributes, default, item, each)
 
 
-def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    ours = tuple(entry for entry in table.entries if _is_our_table(*entry))
-    theirs = tuple(entry for entry in table.entries if not _is_our_table(*entry))
-    yield from CLAUDE_CODE.read(Node(theirs, table.line), file)
-    yield from CAPGRAPH.read(Node(ours, table.line), file)
+def build(cls: type[S], values: Iterable[tuple[Field, Any]], **more: Any) -> S:
+    """The struct with these values, and its defaults for the rest."""
+    given, nested = dict(more), []
+    for field, value in values:
+        if len(field.attributes) == 1:
+            given[field.attributes[0]] = value
+        else:
+            nested.append((field.attributes, value))
+    return reduce(lambda built, entry: _with(built, *entry), nested, cls(**given))
 
 
-def _is_our_table(name: str, node: Node) -> bool:
-    """It goes by the keys inside, since the name alone may be another product's."""
-    fields = (CAPGRAPH.field(f"{name}.{key}") for key, _ in node.entries)
-    return any(each.key in _OURS and not each.closed for each in fields if each)
+def _with(struct: S, attributes: tuple[str, ...], value: Any) -> S:
+    name, below = attributes[0], attributes[1:]
+    return replace(struct, **{name: _with(getattr(struct, name), below, value) if below else value})
 
 
-def _read_toml(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    for setting in CAPGRAPH.read(table, file):
-        if setting.field.each == "entry":
-            _report_swallowed(setting)
-        yield setting
+def _required(hint: Any) -> Any:
+    is_optional = get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint)
+    return get_args(hint)[0] if is_optional else hint
 
 
-def _report_swallowed(setting: Setting) -> None:
-    """In TOML a line belongs to the table above it, so `deny = [...]` added at the end of a file goes astray."""
-    table, file = setting.field.key, setting.file
-    if table in ("agents", "mcp") and not setting.node.is_table and (home := CAPGRAPH.home_of(setting.name, file)):
-        message = f"`{table}.{setting.name}` means nothing here"
-        file.report(home.level, message, setting.node.line, f"move it to `{home.key}`")
+def _container(hint: Any) -> tuple[Literal["item", "entry"] | None, Any]:
+    if get_origin(hint) is tuple:
+        return "item", get_args(hint)[0]
+    return ("entry", get_args(hint)[1]) if get_origin(hint) is Mapping else (None, hint)
+
+
+def _reader(hint: Any, readers: Mapping[str, Reader]) -> Reader:
+    if hint in _BY_TYPE:
+        return _BY_TYPE[hint]
+    if get_origin(hint) is Annotated:
+        inner, *notes = get_args(hint)
+        return _bounded(_reader(inner, readers), inner, notes)
+    if get_origin(hint) is Literal:
+        return kinds.one_of(*get_args(hint))
+    each, item = _container(hint)
+    return _whole(_reader(item, readers), each) if each else _record(hint, readers)
+
+
+def _bounded(read: Reader, hint: Any, notes: list[Meta]) -> Reader:
+    def read_bounded(node: Node, file: ConfigFile) -> Any:
+        try:
+            return convert(read(node, file), Annotated[hint, *notes])
+        except ValidationError as error:
+            raise Malformed(str(error), node.line, "correct the value") from None
+
+    return read_bounded if notes else read
+
+
+def _whole(read: Reader, each: str) -> Reader:
+    """Reads a list or a table as one value."""
+
+    def read_whole(node: Node, file: ConfigFile) -> Any:
+        if each == "item":
+            return tuple(value for item in node.items if (value := read(item, file)) is not None)
+        kinds.table(node, file)
+        return {name: value for name, entry in node.entries if (value := read(entry, file)) is not None}
+
+    return read_whole
+
+
+def _record(cls: type[Struct], readers: Mapping[str, Reader]) -> Reader:
+    """Reads a table into a struct. Any fault voids all of it, since half a rule may mean something else."""
+
+    def read_record(node: Node, file: ConfigFile) -> Struct:
+        kinds.table(node, file)
+        schema = Schema((replace(field, closed=True) for field in declared_fields(cls, readers)), unknown="error")
+        own = replace(file, diagnostics=[])
+        values = {key: (found[0].field, combined(found)) for key, found in by_key(schema.read(node, own)).items()}
+        for found in own.diagnostics:
+            if found.level == "error":
+                raise Malformed(found.message, found.source.line if found.source else node.line, found.remedy)
+        file.diagnostics.extend(own.diagnostics)
+        for field in schema.fields:
+            if field.default is NODEFAULT and field.key not in values:
+                raise Malformed(f"`{field.key}` is missing", node.line, f"add it. {field.declared.help}")
+        try:
+            source = {"source": file.at(node.line)} if "source" in cls.__struct_fields__ else {}
+            return build(cls, values.values(), **source)
+        except ValueError as error:
+            raise Malformed(str(error), node.line, schema.keys_beside("")) from None
+
+    return read_record
+
+
+class Setting(Struct, frozen=True):
+    field: Field
+    value: Any
+    node: Node
+    file: ConfigFile
+    name: str = ""
+    """The key of its entry, for a field that is a table of names."""
+    written: str = ""
+    """The path that led to it."""
+
+    @property
+    def source(self) -> Source:
+        return self.file.at(self.node.line)
+
+
+def by_key(settings: Iterable[Setting]) -> dict[str, list[Setting]]:
+    grouped: dict[str, list[Setting]] = {}
+    for setting in settings:
+        grouped.setdefault(setting.field.key, []).append(setting)
+    return grouped
+
+
+def combined(settings: list[Setting]) -> Any:
+    """The value of one field's settings, lowest precedence first: lists add up, tables merge, the last scalar wins."""
+    match settings[0].field.each:
+        case "item":
+            return tuple(setting.value for setting in settings)
+        case "entry":
+            return {setting.name: setting.value for setting in settings}
+    return settings[-1].value
+
+
+class Schema:
+    """The fields of one kind of table.
+
+    `foreign` holds the keys of other products, which are passed over. In a `strict` table any misspelt key is an
+    error; elsewhere only one that guards. `unknown` is the level for a key that resembles nothing.
+    """
+
+    def __init__(
+        self, fields: Iterable[Field], *, foreign: str = "", strict: bool = False, unknown: Level = "note"
+    ) -> None:
+        self.fields = tuple(fields)
+        self._spelt = {path: field for field in self.fields for path in field.spellings}
+        self._by_path = {fold(path): field for path, field in self._spelt.items()}
+        self._sections = {path[:at] for path in self._spelt for at, letter in enumerate(path) if letter == "."}
+        self._folded_sections = set(map(fold, self._sections))
+        self._closed = {fold(field.key.rpartition(".")[0]) for field in self.fields if field.closed}
+        self._foreign = set(map(fold, foreign.split()))
+        self._strict = strict
+        self._unknown = unknown
+
+    @classmethod
+    def of(cls, struct: type[Struct], *, foreign: str = "") -> Self:
+        return cls(declared_fields(struct, {"joined": kinds.joined}), foreign=foreign)
+
+    def __getitem__(self, key: str) -> Field:
+        return self._spelt[key]
+
+    def field(self, path: str) -> Field | None:
+        return self._by_path.get(fold(path))
+
+    def changes(self, before: object, after: object) -> Iterator[tuple[Field, Any, Any]]:
+        """Each setting in which two structs differ, with its old and its new value."""
+        for field in self.fields:
+            if (old := field.of(before)) != (new := field.of(after)):
+                yield field, old, new
+
+    def misspelt(self, path: str) -> str | None:
+        """The path that was probably meant."""
+        section, dot, key = path.rpartition(".")
+        known = (*self._spelt, *sorted(self._sections))
+        siblings = [name for table, _, name in (each.rpartition(".") for each in known) if fold(table) == fold(section)]
+        meant = near_miss(key, siblings)
+        return meant and section + dot + meant
+
+    def read(self, table: Node, file: ConfigFile, prefix: str = "") -> Iterator[Setting]:
+        seen, unknown = set(), 0
+        for key, node in table.entries:
+            path = prefix + key
+            folded = fold(path)
+            field, is_section = self._by_path.get(folded), folded in self._folded_sections
+            if folded in seen and (field or is_section):
+                outcome = field.when_repeated if field else "both are read"
+                file.report("warning", f"`{path}` is given twice; {outcome}", node.line, "join the two")
+            seen.add(folded)
+            if is_section and node.is_table:
+                yield from self.read(node, file, f"{path}.")
+            elif field:
+                yield from read_field(field, path, node, file)
+            elif is_section and node.value not in (None, []):
+                file.report("error", f"`{path}` must be a table", node.line, self.keys_beside(f"{path}."))
+            elif not is_section and folded not in self._foreign and not key.startswith(_COMMENT_KEYS):
+                unknown += 1
+                if unknown > MAX_UNKNOWN_KEYS:
+                    file.report("error", f"over the limit of {MAX_UNKNOWN_KEYS} unknown keys", node.line, "remove them")
+                    return
+                self._report_unknown(path, node, file)
+
+    def _report_unknown(self, path: str, node: Node, file: ConfigFile) -> None:
+        if meant := self.misspelt(path):
+            field = self.field(meant)
+            level = field.level if field and not self._strict else "error"
+            file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
+        elif fold(path.rpartition(".")[0]) in self._closed:
+            file.report("error", f"unknown key `{path}`", node.line, self.keys_beside(path))
+        elif home := self.home_of(path, file):
+            level = home.level if home.each or home.declared.sticky or file.is_toml else "warning"
+            file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
+        elif self._strict and (remedy := self._lost_restriction(path, node, file)):
+            file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
+        else:
+            level = "warning" if "." in path else self._unknown
+            remedy = self.keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
+            file.report(level, f"unknown key `{path}` is ignored", node.line, remedy)
+
+    def _lost_restriction(self, path: str, node: Node, file: ConfigFile) -> str | None:
+        """If an unknown key holds what looks like a list of things to refuse, how to say that."""
+        section, _, key = path.rpartition(".")
+        if not section and not file.is_toml:  # the top of a JSON file is shared with other products
+            return None
+        if _forbids(key, node) and not isinstance(node.value, str):
+            remedy = f"write its rules in permissions.{_verdict_of(key)}"
+        elif inner := next((entry for entry in node.entries if _forbids(*entry)), None):
+            remedy = _as_rule(key, *inner)
+        else:
+            return None
+        return remedy if fold(section) in ("", "permissions") else self.keys_beside(path)
+
+    def keys_beside(self, path: str) -> str:
+        """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
+        section = path.rpartition(".")[0].lower()
+        prefix = f"{section}." if section else ""
+        paths = (field.key for field in self.fields if field.attributes and not field.declared.managed_only)
+        keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))
+        if section and not keys:
+            return self.keys_beside(section)
+        where = f"of [{section}]" if section else "here"
+        return f"the keys {where} are {', '.join(keys)}"
+
+    def home_of(self, path: str, file: ConfigFile) -> Field | None:
+        """The field that a key in the wrong table was meant for."""
+        key = fold(path.rpartition(".")[2])
+        if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
+            return None
+        homes = (field for other, field in self._by_path.items() if other.rpartition(".")[2] == key)
+        return next((field for field in homes if field.guards or field.each or file.is_toml), None)
+
+
+def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterator[Setting]:
+    if field.declared.managed_only and file.scope != "managed":
+        file.report("warning", f"`{path}` counts only in managed settings", node.line, "move it there, or remove it")
         return
-    entries = [(setting.name, setting.node), *setting.node.entries]
-    if (table, setting.name) == ("mcp", "servers"):  # [mcp.servers.NAME] is one level deeper
-        entries += [entry for _, server in setting.node.entries for entry in server.entries]
-    for key, node in entries:
-        if key in ("deny", "ask") and isinstance(node.value, list):
-            message = f"`{key}` stands under [{table}], where it is no permission list"
-            file.report("error", message, node.line, "move it under [permissions]")
+    if field.each == "entry" and not node.is_table and node.value not in (None, []):
+        file.report(field.level, f"`{path}` must be a table of names", node.line, "give each entry a name as its key")
+        return
+    for name, part in _parts(field, node):
+        try:  # not `file.reporting`, which costs as much as reading a rule
+            value = None if part.value is None else field.read(part, file)
+        except Malformed as fault:
+            where = f"{path}.{name}" if name else path
+            file.report(field.level, f"`{where}`: {fault}", fault.line, fault.remedy)
+            continue
+        if value is not None:
+            yield Setting(field, value, part, file, name, path)
+
+
+def _parts(field: Field, node: Node) -> Iterable[tuple[str, Node]]:
+    """Each value that is a setting of its own, with its name if it has one."""
+    if field.each == "entry":
+        return node.entries
+    return [("", item) for item in node.items] if field.each == "item" else [("", node)]
+
+
+def _forbids(key: str, node: Node) -> bool:
+    return bool(FORBIDDING.search(fold(key)) and node.value and isinstance(node.value, list | tuple | str))
+
+
+def _verdict_of(key: str) -> str:
+    return "ask" if fold(key).startswith(("ask", "confirm")) else "deny"
+
+
+def _as_rule(kind: str, key: str, patterns: Node) -> str:
+    """The remedy for such as `"write": {"deny": ["*.db"]}`."""
+    tool, pattern = _TOOLS_BY_KEY.get(fold(kind)), patterns.items[0].value
+    if tool and isinstance(pattern, str):
+        return f'write it as the rule "{tool}({pattern})" in permissions.{_verdict_of(key)}'
+    return f"write its rules in permissions.{_verdict_of(key)}"

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.config.agents import Draft
+from capgraph.config.agents import AgentDraft
 from capgraph.config.approvals import approvals_store
-from capgraph.config.fields import Setting, read_field
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.mcp_files import named_entries, read_claude_state, read_mcp_file
-from capgraph.config.schema import CAPGRAPH, VARIABLES, read_settings
-from capgraph.config.servers import Entry
+from capgraph.config.schema import Setting, read_field
+from capgraph.config.servers import ServerDraft
+from capgraph.config.settings import CAPGRAPH, VARIABLES, read_settings
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
@@ -52,8 +52,8 @@ class Scopes:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.settings: list[Setting] = []
-        self.servers: list[Entry] = []
-        self.agents: list[Draft] = []
+        self.servers: list[ServerDraft] = []
+        self.agents: list[AgentDraft] = []
         self.diagnostics: list[Diagnostic] = []
         self.consulted: list[str] = []
         self.named: list[str] = []
@@ -61,7 +61,7 @@ class Scopes:
         self.managed_servers: ConfigFile | None = None
         """`managed-mcp.json` if it exists, since it then excludes all other servers."""
         self._users: set[str] = set()
-        self._local_servers: list[Entry] = []
+        self._local_servers: list[ServerDraft] = []
 
     def read_user(self) -> None:
         moved = os.environ.get("CLAUDE_CONFIG_DIR")
@@ -162,7 +162,7 @@ class Scopes:
             if setting.field.key == "mcp":
                 self.servers += named_entries(setting.name, setting.node, file)
             elif setting.field.key == "agents":
-                self.agents.append(Draft(setting.name, setting.node, file))
+                self.agents.append(AgentDraft(setting.name, setting.node, file))
             else:
                 self.settings.append(setting)
 

@@ -8,14 +8,14 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.admission import refusal
-from capgraph.config.fields import Schema, Setting
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import text
 from capgraph.config.merge import Merged
+from capgraph.config.schema import Schema, Setting
+from capgraph.config.server_lists import refusal
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, TrustGate
-from capgraph.config.variables import Expander, read_env_file
+from capgraph.config.variables import Variables, read_env_file
 from capgraph.core.diagnostics import Topic
 from capgraph.core.keys import Key
 from capgraph.core.settings import OAuthSettings, ServerConfig
@@ -94,14 +94,14 @@ ENTRY = Schema.of(
 _AS_GIVEN = ("sandbox", "headers_helper", "oauth", "always_load", "trust_hints", "required", "lazy", "pinned")
 
 
-class Bar(Struct, frozen=True):
+class Ban(Struct, frozen=True):
     """Why a server may not start, whatever its entry says."""
 
     reason: str
     remedy: str
 
 
-class Entry(Struct, frozen=True):
+class ServerDraft(Struct, frozen=True):
     """A server as one file describes it. With neither a command nor a URL, it amends one described elsewhere."""
 
     name: str
@@ -120,7 +120,7 @@ def _is_target(key: str) -> bool:
     return (known := ENTRY.field(key)) is not None and known.key in ("command", "url")
 
 
-def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> Entry:
+def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> ServerDraft:
     """A fault here costs only this server, so none is an error."""
     file = replace(file, about=Topic("server", name))
     own = replace(file, diagnostics=[])
@@ -135,7 +135,7 @@ def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str
         else:
             level = "warning" if found.level == "error" else found.level
             file.report(level, f"server `{name}`: {found.message}", line, found.remedy)
-    return Entry(name, node, file, settings, fault, inputs or {})
+    return ServerDraft(name, node, file, settings, fault, inputs or {})
 
 
 class ServerBuilder:
@@ -155,7 +155,12 @@ class ServerBuilder:
         self._disabled = {setting.value: setting for setting in settings.all("disabled_mcp_servers")}
 
     def build(
-        self, entry: Entry, amendments: Sequence[Entry] = (), *, subject: str = "", barred: Bar | None = None
+        self,
+        entry: ServerDraft,
+        amendments: Sequence[ServerDraft] = (),
+        *,
+        subject: str = "",
+        barred: Ban | None = None,
     ) -> ServerConfig:
         """The server, held if it must not start."""
         merged = Merged(self._gate, ENTRY, f"{subject}mcp.{entry.name}.")
@@ -167,28 +172,28 @@ class ServerBuilder:
             return _held(server, "blocked", barred.reason, barred.remedy)
         if switch := self._switched_off(entry, merged):
             return _held(server, "blocked", f"it is switched off ({switch.source})", "remove that setting to use it")
-        expander = Expander(self._environment, entry.file.place, entry.inputs)
+        variables = Variables(self._environment, entry.file.place, entry.inputs)
         culprit = next((part for part in (entry, *amendments) if part.fault), entry)
         try:
             if culprit.fault:
                 raise culprit.fault
-            server = self._connection(server, merged.build(ServerEntry), expander, entry)
+            server = self._connection(server, merged.build(ServerEntry), variables, entry)
             if reason := refusal(server, self._allowed, self._denied):
                 return _held(server, "blocked", reason, "change that list, or ask whoever keeps it")
             if entry.file.needs_trust and not self._admitted(entry, server, subject):
                 return _held(server, "untrusted", "this project's entry for it is not trusted yet", REMEDY)
-            return self._completed(server, merged.get("env_file"), expander, entry)
+            return self._completed(server, merged.get("env_file"), variables, entry)
         except Malformed as fault:
             line = fault.line or culprit.node.line
             culprit.file.report("warning", f"server `{entry.name}` is not started: {fault}", line, fault.remedy)
             return _held(server, "failed", str(fault), fault.remedy)
 
-    def _switched_off(self, entry: Entry, merged: Merged) -> Setting | None:
+    def _switched_off(self, entry: ServerDraft, merged: Merged) -> Setting | None:
         if merged.get("disabled") or not merged.get("enabled"):
             return merged.all("disabled" if merged.get("disabled") else "enabled")[-1]
         return None if entry.file.scope == "managed" else self._disabled.get(entry.name)
 
-    def _admitted(self, entry: Entry, server: ServerConfig, subject: str) -> bool:
+    def _admitted(self, entry: ServerDraft, server: ServerConfig, subject: str) -> bool:
         """Variables stay unexpanded in the claim, so it shows no secret and outlives a new token."""
         content: dict[str, Any] = {}
         for setting in entry.settings:
@@ -205,7 +210,9 @@ class ServerBuilder:
         source = entry.file.at(entry.node.line)
         return self._gate.admits(f"{subject}mcp.{entry.name}", content, source, words, server.cwd or "")
 
-    def _connection(self, bare: ServerConfig, given: ServerEntry, expander: Expander, entry: Entry) -> ServerConfig:
+    def _connection(
+        self, bare: ServerConfig, given: ServerEntry, variables: Variables, entry: ServerDraft
+    ) -> ServerConfig:
         timeouts = {"connect_timeout": given.connect_timeout, "call_timeout": given.call_timeout or given.timeout}
         options = self._defaults | {key: seconds for key, seconds in timeouts.items() if seconds}
         options |= {key: getattr(given, key) for key in _AS_GIVEN}
@@ -213,26 +220,28 @@ class ServerBuilder:
         if given.enabled_tools is not None and "*" not in given.enabled_tools:
             options["enabled_tools"] = given.enabled_tools
         transport = given.transport or _implied_transport(given)
-        details = _local(given, expander, entry) if transport == "stdio" else _remote(given, expander)
+        details = _local(given, variables, entry) if transport == "stdio" else _remote(given, variables)
         return replace(bare, transport=transport, **options, **details)
 
-    def _completed(self, server: ServerConfig, env_file: str | None, expander: Expander, entry: Entry) -> ServerConfig:
+    def _completed(
+        self, server: ServerConfig, env_file: str | None, variables: Variables, entry: ServerDraft
+    ) -> ServerConfig:
         """What is worth reading, or worth saying, only about a server that may start."""
         file, line = entry.file, entry.node.line
         if env_file:
-            from_file = read_env_file(file.place.absolute(expander.local(env_file)), line)
+            from_file = read_env_file(file.place.absolute(variables.local(env_file)), line)
             server = replace(server, env=from_file | dict(server.env))
-        if needed := [name for name, is_needed in expander.unset.items() if is_needed]:
+        if needed := [name for name, is_needed in variables.unset.items() if is_needed]:
             raise Malformed(f"it needs a value for {', '.join(needed)}", line, "set that in the environment")
         if server.url is not None and not server.url.lower().startswith(("http://", "https://")):
             raise Malformed("its `url` is not an HTTP address", line, "start it with http:// or https://")
         if os.sep == "/" and (windows := [word for word in server.command if word.startswith((".\\", "..\\"))]):
             message = f"server `{entry.name}`: {windows[0]} is a Windows path"
             file.report("warning", message, line, "write it with /, which works everywhere")
-        for name in expander.unset:
+        for name in variables.unset:
             message = f"server `{entry.name}`: {name} is not set, so ${{{name}}} is passed on as written"
             file.report("warning", message, line, f"set it, or write ${{{name}:-default}}")
-        for name in sorted(expander.withheld):
+        for name in sorted(variables.withheld):
             message = f"server `{entry.name}`: {name} is a model provider's key, and is not sent to it"
             file.report("warning", message, line, "put the server's token in a variable of its own")
         return server
@@ -252,19 +261,19 @@ def _implied_transport(given: ServerEntry) -> Literal["stdio", "http", "sse"]:
     return "sse" if given.url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
 
 
-def _local(given: ServerEntry, expander: Expander, entry: Entry) -> dict[str, Any]:
+def _local(given: ServerEntry, variables: Variables, entry: ServerDraft) -> dict[str, Any]:
     place = entry.file.place
     words: Sequence[str] = (*given.command, *given.args)
     if not given.command or not words[0].strip():
         raise Malformed("it has no `command`", remedy="give it a `command`, or a `url`")
-    if len(words) == 1 and " " in words[0].strip() and not os.path.exists(place.absolute(expander.local(words[0]))):
+    if len(words) == 1 and " " in words[0].strip() and not os.path.exists(place.absolute(variables.local(words[0]))):
         words = _split(words[0])
-    program, *arguments = map(expander.local, words)
+    program, *arguments = map(variables.local, words)
     env = {name: f"${{{name}:-}}" for name in given.env_vars} | dict(given.env)
     return {
         "command": (place.absolute(program) if program.startswith("~/") else program.strip(), *arguments),
-        "env": {name: expander.local(value) for name, value in env.items()},
-        "cwd": place.absolute(expander.local(given.cwd)),
+        "env": {name: variables.local(value) for name, value in env.items()},
+        "cwd": place.absolute(variables.local(given.cwd)),
     }
 
 
@@ -279,13 +288,13 @@ def _split(command: str) -> list[str]:
         raise Malformed("its `command` has an unclosed quote", remedy="put the arguments in `args`") from None
 
 
-def _remote(given: ServerEntry, expander: Expander) -> dict[str, Any]:
+def _remote(given: ServerEntry, variables: Variables) -> dict[str, Any]:
     if given.url is None:
         raise Malformed("it has no `url`", remedy='give it one, or set `type` to "stdio"')
     headers = dict(given.headers) | {name: f"${{{v}}}" for name, v in given.env_http_headers.items()}
     if variable := given.bearer_token_env_var:
         headers["Authorization"] = f"Bearer ${{{variable}}}"
     return {
-        "url": expander.url(given.url),
-        "headers": {name: expander.remote(value) for name, value in headers.items()},
+        "url": variables.url(given.url),
+        "headers": {name: variables.remote(value) for name, value in headers.items()},
     }

@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from capgraph.config.store import StoredSet
+from capgraph.config.stored_set import StoredSet
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source, Topic
 from capgraph.core.paths import within

@@ -33,7 +33,7 @@ def _variable(kind: str | None, name: str) -> str:
     return "CAPGRAPH_INPUT_" + re.sub(r"\W", "_", name).upper() if kind == "input" else name
 
 
-class Expander:
+class Variables:
     """Fills in one server's variables, and keeps the names of those that it could not."""
 
     def __init__(self, environment: Mapping[str, str], place: Place, inputs: Mapping[str, str]) -> None:

@@ -42,7 +42,7 @@ class Key(Struct, frozen=True):
     formerly: str = ""
     """The path that an earlier release had for it, which is still read, and keeps the trust given to it."""
     read: str | Callable[..., Any] | None = None
-    """What reads one value, where the type does not say: a function, or a name in `config.schema.READERS`."""
+    """What reads one value, where the type does not say: a function, or a name in `config.settings.READERS`."""
     replaces: bool = False
     """The highest file's list or table replaces the others'."""
     strict: bool | None = None

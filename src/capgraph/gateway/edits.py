@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from capgraph.config.load import Config
-from capgraph.config.schema import SETTINGS
+from capgraph.config.settings import SETTINGS
 from capgraph.core.diagnostics import Diagnostic
 
 

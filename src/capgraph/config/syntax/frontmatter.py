@@ -45,7 +45,7 @@ _FENCE_IT = "put the fields between two --- lines"
 _QUOTE_IT = "put long text in quotes, or indent it under `description: |`"
 
 
-class Block(Struct):
+class KeyBlock(Struct):
     """A top-level key and the lines that belong to it, the first being what follows the colon."""
 
     key: str
@@ -91,8 +91,8 @@ class Repair(Struct, frozen=True):
 
 
 class Frontmatter(Struct):
-    blocks: list[Block]
-    doubtful: list[Block]
+    blocks: list[KeyBlock]
+    doubtful: list[KeyBlock]
     """What looks like a key inside an example, a quotation or another value."""
     body: str
     repairs: list[Repair]
@@ -150,7 +150,7 @@ def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | Non
     return end
 
 
-def _as_one_document(header: list[str], first_line: int) -> list[Block]:
+def _as_one_document(header: list[str], first_line: int) -> list[KeyBlock]:
     """Anchors and flow tables tie keys together, so such a header cannot be read block by block."""
     text = "\n".join(header)
     if not _WHOLE_DOCUMENT.search(text):
@@ -158,7 +158,7 @@ def _as_one_document(header: list[str], first_line: int) -> list[Block]:
     from capgraph.config.syntax.yaml import parse_yaml
 
     try:
-        return [Block(key, node.line or first_line, [], node) for key, node in parse_yaml(text, first_line).entries]
+        return [KeyBlock(key, node.line or first_line, [], node) for key, node in parse_yaml(text, first_line).entries]
     except Malformed:
         if re.search(r"\A\s*\{|^(?:<<|\?)[\s:]", text, re.MULTILINE):
             raise  # these could hide any key
@@ -167,12 +167,12 @@ def _as_one_document(header: list[str], first_line: int) -> list[Block]:
 
 def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], found: Frontmatter) -> None:
     quoted = set(_quoted_lines(header))
-    prose: Block | None = None
-    block = Block("", first_line, [""])
+    prose: KeyBlock | None = None
+    block = KeyBlock("", first_line, [""])
     for index, line in enumerate(header):
         number, key = first_line + index, _KEY.fullmatch(line)
         if key and not key[1] and index not in quoted and not (prose and _is_speech(key[2], is_key)):
-            block = Block(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
+            block = KeyBlock(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
             prose = block if block.key == _PROSE_KEY else prose
             found.blocks.append(block)
             continue
@@ -180,13 +180,13 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
             block.lines.append("")
             continue
         if not key and (marked := _MARKED_UP.fullmatch(line)) and is_key(marked[1]):
-            found.doubtful.append(Block(marked[1], number, [marked[2]]))
+            found.doubtful.append(KeyBlock(marked[1], number, [marked[2]]))
         if key and is_key(key[2]) and not _inside_block_scalar(block, len(key[1])):
-            found.doubtful.append(Block(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
+            found.doubtful.append(KeyBlock(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
             if key[1] and block is not prose and _is_plain(block.lines[0]):
                 continue  # a key indented by mistake is no part of the value above it
         if line[:1].strip() and (block is prose or not _goes_on(block, line)):
-            block = prose or Block("", number, [""])
+            block = prose or KeyBlock("", number, [""])
             if not found.repairs and not block.lines[0].startswith(('"', "'")):
                 found.repairs.append(Repair(number, "this line of text is not indented", _QUOTE_IT))
         block.lines.append(line)
@@ -212,7 +212,7 @@ def _quoted_lines(header: list[str]) -> Iterator[int]:
         yield from range(start + 1, start + 1 + quotation[0].count("\n"))
 
 
-def _goes_on(block: Block, line: str) -> bool:
+def _goes_on(block: KeyBlock, line: str) -> bool:
     """Whether a line that is not indented still belongs to a list."""
     last = next((row for row in reversed(block.lines) if row), "")
     if line[0] in "-*]}" or last.endswith(("[", "{", ",")):
@@ -224,7 +224,7 @@ def _is_plain(first: str) -> bool:
     return first[:1] not in ("", "{", "|", ">", "&")
 
 
-def _inside_block_scalar(block: Block, indent: int) -> bool:
+def _inside_block_scalar(block: KeyBlock, indent: int) -> bool:
     if not indent or not _BLOCK_SCALAR.fullmatch(block.lines[0]):
         return False
     return indent >= next((_indent(line) for line in block.lines[1:] if line), 0)
@@ -237,7 +237,7 @@ def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
         yield line
 
 
-def _unquoted_values(blocks: list[Block]) -> Iterator[Repair]:
+def _unquoted_values(blocks: list[KeyBlock]) -> Iterator[Repair]:
     for block in blocks:
         text = "\n".join(block.lines).strip()
         is_plain = block.lines[0] and not _QUOTED.fullmatch(text) and not _BLOCK_SCALAR.fullmatch(block.lines[0])

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, json
 from msgspec.structs import asdict
 
-from capgraph.config.fields import Schema
+from capgraph.config.schema import Schema
 from capgraph.core.diagnostics import Source
 from capgraph.core.keys import Key, Looser, loosens
 from capgraph.core.redaction import Redactor

@@ -8,13 +8,13 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from capgraph.config.admission import ServerPattern
 from capgraph.config.files import Place
 from capgraph.config.hooks import Event
 from capgraph.config.load import Config
 from capgraph.config.merge import Merged
-from capgraph.config.schema import CAPGRAPH
 from capgraph.config.scopes import Scopes
+from capgraph.config.server_lists import ServerPattern
+from capgraph.config.settings import CAPGRAPH
 from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.keys import Key

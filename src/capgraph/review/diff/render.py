@@ -1,4 +1,4 @@
-"""A diff as plain text and as Markdown. Both print the same rows, and in both a stranger's words stay words."""
+"""A diff as plain text and as Markdown. Both print the same rows, and in both untrusted text stays plain text."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ Quote = Callable[[str], str]
 """Makes any text safe to print."""
 
 
-class Row(Struct, frozen=True):
+class DiffRow(Struct, frozen=True):
     effect: Effect
     text: str
 
@@ -77,27 +77,27 @@ def _headline(diff: Diff, quote: Quote) -> str:
     return f"Something gains power {since}." if diff.widens else f"Nothing gains power {since}."
 
 
-def _sections(diff: Diff, quote: Quote) -> Iterator[tuple[str, Sequence[Row]]]:
+def _sections(diff: Diff, quote: Quote) -> Iterator[tuple[str, Sequence[DiffRow]]]:
     """Agents to which the same happened share a section."""
-    rows: dict[str | None, list[Row]] = {None: []}
+    rows: dict[str | None, list[DiffRow]] = {None: []}
     moves: dict[tuple[str, str, str, Effect], list[ToolChange]] = {}
     for tool in diff.tools:
         rows.setdefault(tool.agent, [])
         moves.setdefault((tool.agent, tool.before, tool.after, tool.effect), []).append(tool)
     for change in diff.settings:
-        rows.setdefault(change.agent, []).append(Row(change.effect, _setting(change, quote)))
+        rows.setdefault(change.agent, []).append(DiffRow(change.effect, _setting(change, quote)))
     for (agent, _, _, effect), tools in moves.items():
-        rows[agent].append(Row(effect, _moved(tools, quote)))
+        rows[agent].append(DiffRow(effect, _moved(tools, quote)))
     if shared := rows.pop(None):
         yield "Every agent", _worst_first(shared)
-    alike: dict[tuple[Row, ...], list[str]] = {}
+    alike: dict[tuple[DiffRow, ...], list[str]] = {}
     for name, own in rows.items():
         alike.setdefault(_worst_first(own), []).append(quote(name or ""))
     for same, names in alike.items():
         yield f"Agent{'s' * (len(names) > 1)} {', '.join(names)}", same
 
 
-def _worst_first(rows: Sequence[Row]) -> tuple[Row, ...]:
+def _worst_first(rows: Sequence[DiffRow]) -> tuple[DiffRow, ...]:
     return tuple(sorted(rows, key=lambda row: list(_EFFECTS).index(row.effect)))
 
 

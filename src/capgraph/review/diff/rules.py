@@ -19,7 +19,7 @@ def policy_changes(before: Policy, after: Policy, covering: Covering) -> Iterato
     old, new = listed(before), listed(after)
     yield from list_changes("allow", old["allow"], new["allow"], covering)
     for change in list_changes("deny", old["deny"], new["deny"], covering):
-        yield replace(change, note=_fate(change.before, old["deny"], new)) if change.before else change
+        yield replace(change, note=_what_became_of(change.before, old["deny"], new)) if change.before else change
     yield from _changes("ask", covering.uncovered(old["ask"], new["ask"] + new["deny"]), "widens", added=False)
     for entry in covering.uncovered(new["ask"], old["ask"] + old["deny"]):
         opens = kind_of(entry.rule) == "domain" and DomainMatcher.of(entry.rule).may_be_private
@@ -51,7 +51,7 @@ def list_changes(subject: str, old: Sequence[Entry], new: Sequence[Entry], cover
     yield from _changes(subject, covering.uncovered(old, new), "narrows" if granting else "widens", added=False)
 
 
-def _fate(text: str, denies: Sequence[Entry], now: Mapping[Listing, Sequence[Entry]]) -> str | None:
+def _what_became_of(text: str, denies: Sequence[Entry], now: Mapping[Listing, Sequence[Entry]]) -> str | None:
     """What has become of a deny that no longer holds in full, if its rule is still there."""
     rule = next(entry.rule for entry in denies if str(entry) == text)
     for listing in ("deny", "ask"):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from capgraph.config.load import Config
-from capgraph.config.schema import SETTINGS
+from capgraph.config.settings import SETTINGS
 from capgraph.core.paths import within
 from capgraph.core.settings import Hook, SandboxSettings
 from capgraph.policy.covering import Covering, Entry, Listing

@@ -21,7 +21,7 @@ from capgraph.config.syntax.nodes import MAX_DEPTH
 from capgraph.config.trust import named_programs
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.diff.outside import read_outside
-from capgraph.review.diff.trees import Tree, Unreachable, resolve
+from capgraph.review.diff.trees import FileTree, Unreachable, resolve
 from capgraph.review.reach import every_server
 
 _LOCAL_FILE = ".claude/settings.local.json"
@@ -42,7 +42,7 @@ class Side(Struct, frozen=True):
     """The project files that git ignores. They are one person's, and no part of a change."""
 
 
-def read_side(tree: Tree, root: str, scratch: str) -> Side:
+def read_side(tree: FileTree, root: str, scratch: str) -> Side:
     """`scratch` is a path to make, use and remove."""
     drive, rest = os.path.splitdrive(root)
     copy = _Copy(tree, os.path.relpath(root, tree.top).replace(os.sep, "/"), scratch + rest)
@@ -67,7 +67,7 @@ def read_side(tree: Tree, root: str, scratch: str) -> Side:
 
 
 class _Copy:
-    def __init__(self, tree: Tree, project: str, folder: str) -> None:
+    def __init__(self, tree: FileTree, project: str, folder: str) -> None:
         self.folder = folder
         self.unread: dict[str, str] = {}
         self._tree, self._project = tree, project

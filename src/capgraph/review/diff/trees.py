@@ -27,7 +27,7 @@ _INERT = {
 }
 
 
-class Tree(Protocol):
+class FileTree(Protocol):
     """Paths are from the top of the repository, with `/`, and pass through no link."""
 
     top: str
@@ -52,7 +52,7 @@ class Unreachable(Exception):
         """The first link or submodule on the way."""
 
 
-def resolve(tree: Tree, path: str) -> str:
+def resolve(tree: FileTree, path: str) -> str:
     """The path with every link followed, whether or not something is there. Raises `Unreachable`."""
     done: list[str] = []
     links: list[str] = []

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from capgraph.config import kinds
-from capgraph.config.fields import Reader
 from capgraph.config.files import ConfigFile, Place
+from capgraph.config.kinds import Reader
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.text import read_text
 from capgraph.config.syntax.toml import parse_toml

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.agents.runtime import NO_TOOLS, Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
-from capgraph.config.slips import is_known, misspelt
+from capgraph.config.rules import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean

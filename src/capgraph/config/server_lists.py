@@ -7,8 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.config import kinds
-from capgraph.config.fields import Setting
 from capgraph.config.files import ConfigFile
+from capgraph.config.schema import Setting
 from capgraph.config.spelling import fold
 from capgraph.config.syntax.nodes import Node
 from capgraph.core.settings import ServerConfig
