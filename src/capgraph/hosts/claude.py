@@ -1,0 +1,119 @@
+"""Claude Code. It honours allow, deny and ask, but turns an ask into a refusal when nobody attends the session."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, convert, json
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.rules import MODES, Mode
+from capgraph.core.tools import Json
+from capgraph.hosts.host import Answer, Call, Event, Host, Moment, as_tool, unchanged
+
+_MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
+
+
+class _Server(Struct):
+    name: str | None = None
+
+
+class _Payload(Struct):
+    hook_event_name: str = "PreToolUse"
+    session_id: str = ""
+    transcript_path: str | None = None
+    cwd: str | None = None
+    permission_mode: str | None = None
+    agent_type: str | None = None
+    prompt: str = ""
+    tool_name: str = ""
+    tool_input: Json = {}
+    tool_use_id: str = ""
+    tool_response: Any = None
+    mcp_server: _Server | None = None
+
+
+def _read(data: Json, moment: Moment) -> Event:
+    payload = convert(data, _Payload)
+    if payload.permission_mode is not None and payload.permission_mode not in _MODES:
+        raise CapgraphError(f"unknown permission_mode {payload.permission_mode!r}; the modes are {', '.join(_MODES)}")
+    return Event(
+        moment=moment,
+        project=os.environ.get("CLAUDE_PROJECT_DIR") or payload.cwd or ".",
+        cwd=payload.cwd or "",
+        session=payload.session_id,
+        call_id=payload.tool_use_id,
+        tool=payload.tool_name,
+        input=payload.tool_input,
+        server=payload.mcp_server.name if payload.mcp_server else None,
+        mode=_MODES.get(payload.permission_mode or ""),
+        agent=payload.agent_type,
+        can_ask=os.environ.get("CLAUDE_CODE_SESSION_ATTENDED") != "0",
+        scratch=_scratch(payload),
+        text=payload.prompt if moment == "prompt" else json.encode(payload.tool_response).decode(),
+        failed=payload.hook_event_name == "PostToolUseFailure",
+    )
+
+
+def _scratch(payload: _Payload) -> tuple[str, ...]:
+    """Plans, memory, long results and background output. The transcript is in `~/.claude/projects/X`."""
+    if not payload.transcript_path or not payload.session_id or not hasattr(os, "getuid"):
+        return ()
+    stored = os.path.dirname(payload.transcript_path)
+    temporary = os.environ.get("CLAUDE_CODE_TMPDIR") or "/tmp"
+    return (
+        os.path.join(stored, "../../plans"),
+        os.path.join(stored, "memory"),
+        os.path.join(stored, payload.session_id),
+        os.path.join(temporary, f"claude-{os.getuid()}", os.path.basename(stored), payload.session_id),
+    )
+
+
+def _reply(event: Event, answer: Answer) -> Json:
+    if answer.verdict is None:
+        return {}
+    output: Json = {
+        "hookEventName": "PreToolUse",
+        "permissionDecision": answer.verdict,
+        "permissionDecisionReason": answer.reason,
+    }
+    if answer.command is not None:
+        output["updatedInput"] = {**event.input, "command": answer.command}
+    return {"hookSpecificOutput": output}
+
+
+def _monitor(given: Json) -> Sequence[Call]:
+    """It watches either a command or a WebSocket."""
+    return [Call("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
+
+
+HOST = Host(
+    name="claude",
+    title="Claude Code",
+    events={
+        "UserPromptSubmit": "prompt",
+        "PreToolUse": "before",
+        "PostToolUse": "after",
+        "PostToolUseFailure": "after",
+    },
+    read=_read,
+    reply=_reply,
+    tools={
+        **{name: unchanged(name) for name in ("Bash", "PowerShell", "Read", "Write", "Edit", "NotebookEdit")},
+        **{name: unchanged(name) for name in ("Glob", "Grep", "WebFetch", "Agent")},
+        "Task": unchanged("Agent"),
+        "Monitor": _monitor,
+        "MultiEdit": as_tool("Edit", file_path="file_path", edits="edits"),
+        "NotebookRead": as_tool("Read", file_path="notebook_path"),
+        "LSP": as_tool("Read", file_path="filePath"),
+        "LS": as_tool("Glob", {"pattern": "*"}, path="path"),
+        "ReadMcpResourceTool": as_tool("ReadMcpResource", server="server", uri="uri"),
+    },
+    harmless=frozenset(
+        {"AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TodoWrite", "ToolSearch", "Skill", "WebSearch"}
+        | {"TaskCreate", "TaskGet", "TaskList", "TaskUpdate", "TaskOutput", "TaskStop", "BashOutput", "KillShell"}
+        | {"SendMessage", "ListAgents", "ReportFindings", "ScheduleWakeup", "CronList", "StructuredOutput"}
+        | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
+    ),
+    keeps_cwd=True,
+)

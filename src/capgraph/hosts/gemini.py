@@ -1,0 +1,126 @@
+"""Gemini CLI. It honours deny and a rewritten command.
+
+An ask hangs a headless run, and an event does not say whether the run is headless, so the hook never asks there.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct, convert, json
+
+from capgraph.core.tools import Json
+from capgraph.hosts.host import Answer, Call, Event, Host, Matches, Moment, as_tool, below
+
+_SHELL = "run_shell_command"
+
+
+class _Mcp(Struct):
+    server_name: str
+    tool_name: str
+
+
+class _Response(Struct):
+    llmContent: Any = ""
+    error: Any = None
+
+
+class _Payload(Struct):
+    session_id: str = ""
+    transcript_path: str | None = None
+    cwd: str = "."
+    prompt: str = ""
+    tool_name: str = ""
+    tool_input: Json = {}
+    tool_response: _Response | None = None
+    mcp_context: _Mcp | None = None
+
+
+def _read(data: Json, moment: Moment) -> Event:
+    payload = convert(data, _Payload)
+    mcp, response = payload.mcp_context, payload.tool_response or _Response(payload.prompt)
+    content = response.llmContent
+    return Event(
+        moment=moment,
+        project=os.environ.get("GEMINI_PROJECT_DIR") or payload.cwd,
+        cwd=below(payload.cwd, payload.tool_input.get("dir_path") if payload.tool_name == _SHELL else None),
+        session=payload.session_id,
+        tool=f"mcp__{mcp.server_name}__{mcp.tool_name}" if mcp else payload.tool_name,
+        input=payload.tool_input,
+        server=mcp.server_name if mcp else None,
+        scratch=_scratch(payload),
+        text=content if isinstance(content, str) else json.encode(content).decode(),
+        failed=bool(response.error),
+    )
+
+
+def _scratch(payload: _Payload) -> tuple[str, ...]:
+    """Plans and long results. The transcript is in `~/.gemini/tmp/PROJECT/chats`."""
+    if not payload.transcript_path or not payload.session_id:
+        return ()
+    stored = os.path.dirname(os.path.dirname(payload.transcript_path))
+    return os.path.join(stored, payload.session_id), os.path.join(stored, "tool-outputs")
+
+
+def _reply(event: Event, answer: Answer) -> Json:
+    if answer.result is not None:
+        return {"decision": "deny", "reason": answer.result}  # after a call, the reason replaces its result
+    if answer.verdict is None:
+        return {}
+    rewrite = {"hookEventName": "BeforeTool", "tool_input": {"command": answer.command}}
+    extra = {} if answer.command is None else {"hookSpecificOutput": rewrite}
+    return {"decision": answer.verdict, "reason": answer.reason, **extra}
+
+
+def _fetch(given: Json) -> Sequence[Call]:
+    """It fetches every URL that its prompt holds."""
+    text = f"{given.get('url', '')} {given.get('prompt', '')}"
+    urls = [word[found.start() :] for word in text.split() if (found := re.search(r"(?i)https?:", word))]
+    return [Call("WebFetch", {"url": url, "prompt": text.strip()}) for url in dict.fromkeys(urls)]
+
+
+def _read_many(given: Json) -> Sequence[Call]:
+    """Plain paths are reads. What a pattern or a folder would reach is unknown, so such a call asks."""
+    paths = given.get("include")
+    if isinstance(paths, list) and all(isinstance(path, str) and os.path.isfile(path) for path in paths):
+        return [Call("Read", {"file_path": path}) for path in paths]
+    return []
+
+
+def _matches(result: str) -> Matches:
+    return [(found[1], found[0]) for found in re.finditer(r"^File: (.+)(?:\nL\d+[:-].*)*", result, re.MULTILINE)]
+
+
+_SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")
+
+HOST = Host(
+    name="gemini",
+    title="Gemini CLI",
+    events={"BeforeAgent": "prompt", "BeforeTool": "before", "AfterTool": "after"},
+    read=_read,
+    reply=_reply,
+    tools={
+        _SHELL: as_tool("Bash", command="command", run_in_background="is_background"),
+        "read_file": as_tool("Read", file_path="file_path"),
+        "read_many_files": _read_many,
+        "write_file": as_tool("Write", file_path="file_path", content="content"),
+        "replace": as_tool("Edit", file_path="file_path", old_string="old_string", new_string="new_string"),
+        "list_directory": as_tool("Glob", {"pattern": "*"}, path="dir_path"),
+        "glob": as_tool("Glob", pattern="pattern", path="dir_path"),
+        "grep_search": _SEARCH,
+        "search_file_content": _SEARCH,
+        "web_fetch": _fetch,
+        "google_web_search": as_tool("WebSearch", query="query"),
+        "activate_skill": as_tool("Skill", skill="name"),
+        "invoke_agent": as_tool("Agent", subagent_type="agent_name", prompt="prompt"),
+        "read_mcp_resource": as_tool("ReadMcpResource", uri="uri"),
+    },
+    harmless=frozenset(
+        {"ask_user", "write_todos", "update_topic", "enter_plan_mode", "exit_plan_mode", "complete_task"}
+        | {"list_background_processes", "read_background_output", "get_internal_docs", "list_mcp_resources"}
+        | {f"tracker_{verb}_task" for verb in ("create", "update", "get")}
+        | {"tracker_list_tasks", "tracker_add_dependency", "tracker_visualize"}
+    ),
+    matches=_matches,
+)

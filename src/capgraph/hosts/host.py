@@ -1,0 +1,118 @@
+"""The record that describes a host, and the host-neutral values that pass between a host's module and the hook."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.rules import Mode, Verdict
+from capgraph.core.tools import Json
+
+GATEWAY = "capgraph"
+"""The name of the gateway's entry among a host's MCP servers."""
+
+Moment = Literal["prompt", "before", "after"]
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """The user has sent a prompt, or a call is about to run, or has run."""
+
+    moment: Moment
+    project: str
+    """The folder that the host was started in, which chooses the policy. The model has no say in it."""
+    cwd: str
+    """Where the call's relative paths start. The model may choose this."""
+    session: str = ""
+    call_id: str = ""
+    tool: str = ""
+    """The host's own name for it, or `mcp__SERVER__TOOL`."""
+    input: Json = {}
+    server: str | None = None
+    """The MCP server, if the host names it apart from the tool."""
+    mode: Mode | None = None
+    agent: str | None = None
+    can_ask: bool = False
+    """The host would put an ask to a person, and wait for the answer."""
+    scratch: tuple[str, ...] = ()
+    """The host's folders for this session's plans and long results, which it guards itself."""
+    text: str = ""
+    """The user's prompt, or the call's result."""
+    failed: bool = False
+
+
+class Call(Struct, frozen=True):
+    """A call of one of our tools that does what the host's call does, or one part of it."""
+
+    tool: str
+    arguments: Json
+
+
+class Answer(Struct, frozen=True):
+    verdict: Verdict | None = None
+    """None leaves the call to the host's own rules."""
+    reason: str = ""
+    command: str | None = None
+    """The shell command to run in place of the model's."""
+    result: str | None = None
+    """After a call: what the model gets in place of its result."""
+
+
+Translation = Callable[[Json], Sequence[Call]]
+Matches = Sequence[tuple[str, str]]
+"""The result of a search: each file, with the text that the host shows for it."""
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    name: str
+    """What `--host` takes, which is also the name of its program."""
+    title: str
+    events: Mapping[str, Moment]
+    """The host's names for the events that the hook must be wired to."""
+    read: Callable[[Json, Moment], Event]
+    reply: Callable[[Event, Answer], Json]
+    tools: Mapping[str, Translation]
+    """Its tools that touch files, commands, the network or agents. A translation into no call means unknown."""
+    harmless: frozenset[str]
+    """Its tools that touch none of those, and are left to it unless a rule names them. Any other tool asks."""
+    keeps_cwd: bool = False
+    """A command's `cd` carries over to the next."""
+    matches: Callable[[str], Matches] | None = None
+    """Splits a search's result by file, so that denied files can be withheld. Without it, such a search asks."""
+
+    def hook_command(self, program: str = "capgraph") -> str:
+        """A host lets the call go on after any status but 2, including the shell's for a missing program."""
+        return f"{program} hook --host {self.name} || exit 2"
+
+
+def program() -> str:
+    """The absolute path of this installation's `capgraph`, which a rewritten command starts with."""
+    started = os.path.abspath(sys.argv[0])
+    return (
+        started
+        if os.path.basename(started) == "capgraph"
+        else os.path.join(os.path.dirname(sys.executable), "capgraph")
+    )
+
+
+def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> Translation:
+    """The translation into one call of `tool`. `fields` gives the host's name for each of our fields."""
+
+    def translate(given: Json) -> Sequence[Call]:
+        renamed = {ours: given[theirs] for ours, theirs in fields.items() if given.get(theirs) is not None}
+        return [Call(tool, {**(fixed or {}), **renamed})]
+
+    return translate
+
+
+def unchanged(tool: str) -> Translation:
+    return lambda given: [Call(tool, given)]
+
+
+def below(folder: str, relative: object) -> str:
+    """The working folder that a call names for itself."""
+    if not isinstance(relative, str | None):
+        raise CapgraphError(f"the call's working folder must be text, and not {relative!r}")
+    return os.path.join(folder, relative) if relative else folder

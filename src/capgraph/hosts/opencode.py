@@ -1,0 +1,146 @@
+"""OpenCode. It has plugins in place of hooks, so `plugin` is the JavaScript that sends its events to the hook.
+
+A plugin can refuse a call, or change its input or its result. It cannot ask.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct, convert, json
+
+from capgraph.core.tools import Json
+from capgraph.hosts.host import Answer, Event, Host, Matches, Moment, as_tool, below
+from capgraph.hosts.patches import patch_calls
+
+_PLUGIN = """\
+// Written by `capgraph install`. It puts every tool call to capgraph's policy; if that fails, the call is refused.
+import { execFile } from "node:child_process"
+
+const [program, ...options] = COMMAND
+
+export const Capgraph = async ({ directory }) => {
+  const agents = new Map(), parents = new Map()
+  let servers = []
+  const root = (session) => (parents.has(session) ? root(parents.get(session)) : session)
+
+  const send = (hook_event_name, { sessionID, callID, tool }, fields) =>
+    new Promise((resolve, reject) => {
+      const done = (error, stdout, stderr) =>
+        error ? reject(new Error(`capgraph: ${stderr.trim() || error.message}`)) : resolve(stdout)
+      const hook = execFile(program, options, { cwd: directory, maxBuffer: Infinity, timeout: 60000 }, done)
+      const about = { directory, servers, session_id: root(sessionID), agent: agents.get(sessionID), call_id: callID }
+      hook.stdin.on("error", () => {}) // `done` reports a hook that ended early
+      hook.stdin.end(JSON.stringify({ hook_event_name, tool_name: tool, ...about, ...fields }))
+    }).then(JSON.parse)
+
+  return {
+    config: async (config) => {
+      servers = Object.keys(config.mcp ?? {})
+    },
+    event: async ({ event: { properties } }) => {
+      if (properties?.info?.id?.startsWith("ses") && properties.info.parentID)
+        parents.set(properties.info.id, properties.info.parentID)
+    },
+    "chat.message": async (input, { message, parts }) => {
+      agents.set(input.sessionID, message.agent)
+      const typed = parts.filter((part) => part.type === "text" && !part.synthetic).map((part) => part.text)
+      if (!parents.has(input.sessionID)) await send("chat.message", input, { text: typed.join("\\n") })
+    },
+    "tool.execute.before": async (input, output) => {
+      const { decision, reason, command } = await send("tool.execute.before", input, { tool_input: output.args })
+      if (decision === "deny") throw new Error(reason)
+      if (command) output.args.command = command
+    },
+    "tool.execute.after": async (input, output) => {
+      const text = output?.output ?? JSON.stringify(output?.content ?? "")
+      const { result } = await send("tool.execute.after", input, { tool_input: input.args, text })
+      if (result) output.output = result
+    },
+  }
+}
+"""
+
+
+def plugin(command: Sequence[str]) -> str:
+    """The text of the plugin. `command` starts the hook, such as `["capgraph", "hook", "--host", "opencode"]`."""
+    return _PLUGIN.replace("COMMAND", json.encode(command).decode())
+
+
+class _Payload(Struct):
+    directory: str = "."
+    servers: tuple[str, ...] = ()
+    session_id: str = ""
+    agent: str | None = None
+    call_id: str = ""
+    tool_name: str = ""
+    tool_input: Json = {}
+    text: str = ""
+
+
+def _read(data: Json, moment: Moment) -> Event:
+    payload = convert(data, _Payload)
+    server, tool = _server_and_tool(payload)
+    stored = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Event(
+        moment=moment,
+        project=payload.directory,
+        cwd=below(payload.directory, payload.tool_input.get("workdir") if tool == "bash" else None),
+        session=payload.session_id,
+        call_id=payload.call_id,
+        tool=tool,
+        input=payload.tool_input,
+        server=server,
+        agent=payload.agent,
+        scratch=(os.path.join(stored, "opencode/tool-output"),),
+        text=payload.text,
+    )
+
+
+def _server_and_tool(payload: _Payload) -> tuple[str | None, str]:
+    """An MCP tool is named `SERVER_TOOL`, and either part may hold a `_`, so the longest server that fits is taken."""
+    name = payload.tool_name
+    fitting = [server for server in payload.servers if name.startswith(re.sub(r"[^\w-]", "_", server) + "_")]
+    if not fitting or name in HOST.tools:
+        return None, name
+    server = max(fitting, key=len)
+    return server, f"mcp__{server}__{name[len(server) + 1 :]}"
+
+
+def _reply(event: Event, answer: Answer) -> Json:
+    fields = {"decision": answer.verdict, "reason": answer.reason, "command": answer.command, "result": answer.result}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _matches(result: str) -> Matches:
+    return [(found[1], found[0]) for found in re.finditer(r"^(\S.*):(?:\n+  Line \d+: .*)+", result, re.MULTILINE)]
+
+
+HOST = Host(
+    name="opencode",
+    title="OpenCode",
+    events={"chat.message": "prompt", "tool.execute.before": "before", "tool.execute.after": "after"},
+    read=_read,
+    reply=_reply,
+    tools={
+        "bash": as_tool("Bash", command="command"),
+        "read": as_tool("Read", file_path="filePath"),
+        "lsp": as_tool("Read", file_path="filePath"),
+        "write": as_tool("Write", file_path="filePath", content="content"),
+        "edit": as_tool("Edit", file_path="filePath", old_string="oldString", new_string="newString"),
+        "apply_patch": lambda given: patch_calls(given.get("patchText")),
+        "list": as_tool("Glob", {"pattern": "*"}, path="path"),
+        "glob": as_tool("Glob", pattern="pattern", path="path"),
+        "grep": as_tool("Grep", pattern="pattern", path="path"),
+        "webfetch": as_tool("WebFetch", url="url"),
+        "websearch": as_tool("WebSearch", query="query"),
+        "skill": as_tool("Skill", skill="name"),
+        "task": as_tool("Agent", subagent_type="subagent_type", prompt="prompt", description="description"),
+        "read_mcp_resource": as_tool("ReadMcpResource", server="server", uri="uri"),
+    },
+    harmless=frozenset(
+        {"todowrite", "todoread", "question", "plan_enter", "plan_exit", "invalid"}
+        | {"list_mcp_resources", "list_mcp_resource_templates"}
+    ),
+    matches=_matches,
+)
