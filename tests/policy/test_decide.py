@@ -235,7 +235,8 @@ def test_a_bare_name_in_disallowed_tools_is_only_that_tool(judge):
         (Sandboxed(True), {}, "allow"),
         (Sandboxed(False), {}, "ask"),
         (Sandboxed(True), {"ask": ["Bash"], "deny": ["Read(./a)"]}, "allow"),
-        (Sandboxed(True), {"ask": ["Read(./a)"]}, "ask"),
+        (Sandboxed(True), {"ask": ["Read(./a)"]}, "allow"),
+        (Sandboxed(True, unenforced=rules("Read(./a)")), {"ask": ["Read(./a)"]}, "ask"),
         (Sandboxed(True), {"deny": ["Bash(rm *)"]}, "ask"),
         (Sandboxed(True), {"deny": ["Edit"]}, "ask"),
         (Sandboxed(True, unenforced=rules("Edit(a)")), {}, "ask"),
@@ -253,8 +254,8 @@ def test_a_denied_folder_cannot_be_moved_into_place(judge):
 
 
 def test_a_path_that_depends_on_the_process_is_unknown(judge):
-    through_proc = Reads("/proc/self/cwd/.env")
-    assert [judge(allow=["Bash"], deny=deny)("Bash", through_proc).verdict for deny in ([], ["Read(./.env)"])] == [
+    through_proc = Reads("/proc/self/cwd/key")
+    assert [judge(allow=["Bash"], deny=deny)("Bash", through_proc).verdict for deny in ([], ["Read(./key)"])] == [
         "allow",
         "ask",
     ]

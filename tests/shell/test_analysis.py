@@ -100,7 +100,7 @@ def test_a_writer_runs_on_its_rule_and_a_reader_that_writes_needs_edit_permissio
 
 
 def test_a_computed_word_shows_as_an_ellipsis(workspace):
-    [run] = analyse('tool --name="$X" b', cwd=workspace.root, workspace=workspace)[:1]
+    [run] = analyse('tool --name="$X" b', cwd=workspace.root, workspace=workspace)[1:2]
     assert run.argv == ("tool", "--name=…", "b")
 
 

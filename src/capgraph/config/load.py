@@ -128,7 +128,7 @@ def load_config(
     mode, directories = permissions.pop("default_mode"), permissions.pop("additional_directories")
     return Config(
         **asdict(given),
-        workspace=_workspace(place, directories, _also_protected(scopes)),
+        workspace=replace(_workspace(place, directories, _also_protected(scopes)), passed_env=given.sandbox.pass_env),
         trust=trust,
         policy=Policy(mode=mode, **permissions),
         mode=mode or "default",

@@ -80,6 +80,25 @@ class Reads(Struct, frozen=True):
     """Narrows a recursive read: `grep -r --include`, or the files that `find` hands to a reader."""
     by: Runs | None = None
     """The command that reads it. A rule that allows the command covers a read outside the workspace."""
+    names_only: bool = False
+    """A recursive listing, which shows the names below the path and none of the contents."""
+
+
+class ReadsCommitted(Struct, frozen=True):
+    """A git command prints the contents of files from a repository, without naming them."""
+
+    top: str
+    """The root of the repository."""
+    listings: tuple[tuple[str, tuple[str, ...]], ...]
+    """Git commands that list those files by name, each as a folder to run in and its arguments."""
+
+
+class ReadsVariable(Struct, frozen=True):
+    """A command is given, or prints, a variable of the environment."""
+
+    name: str | None
+    """None is all of them, as `env` prints."""
+    by: Runs | None = None
 
 
 class Writes(Struct, frozen=True):
@@ -146,4 +165,6 @@ class LeavesSandbox(Struct, frozen=True):
     """False when the settings forbid it outright."""
 
 
-Action = Runs | Reads | Writes | Connects | Spawns | Unknown | Sandboxed | LeavesSandbox
+Action = (
+    Runs | Reads | ReadsCommitted | ReadsVariable | Writes | Connects | Spawns | Unknown | Sandboxed | LeavesSandbox
+)

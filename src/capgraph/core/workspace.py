@@ -1,13 +1,13 @@
 """The folders that rules are read against, and the port through which pure code looks at them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 
 class Files(Protocol):
-    """A read-only view of a file system. No method raises: what cannot be seen is absent."""
+    """A read-only view of the machine. No method raises: what cannot be seen is absent."""
 
     def real(self, path: str) -> str:
         """The path with every link resolved, whether or not it exists."""
@@ -21,6 +21,15 @@ class Files(Protocol):
     def walk(self, folder: str) -> Iterator[tuple[str, bool]]:
         """Every path below a folder and whether it is a link, without following links."""
 
+    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
+        """The files that a git command lists, from the repository's root. If it fails, all that git tracks.
+
+        `("blob", ID)` lists the files that have had that object as their contents.
+        """
+
+    def environment(self) -> Mapping[str, str]:
+        """The variables that a command would inherit."""
+
 
 class Workspace(Struct, frozen=True):
     root: str
@@ -32,8 +41,6 @@ class Workspace(Struct, frozen=True):
     """Files and folders that hold policy or state, beyond the names that are protected everywhere."""
     readable: tuple[str, ...] = ()
     """Folders outside the working directories that need no approval to read: where oversized results go."""
-    secret_env: tuple[str, ...] = ()
-    """The variables of the environment that hold secrets."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
 

@@ -1,7 +1,7 @@
 """One call before the judge: the rules that bind it, and the steps that every kind of action goes through."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
+from capgraph.policy.lifting import Protections, protections
 from capgraph.policy.lists import RuleList
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
@@ -43,6 +44,10 @@ class Case:
         """The allow rule that covers the call as a whole."""
         self.commands: dict[Runs, Reason | None] = {}
         """The verdicts on commands so far, which those on their files refer to."""
+
+    @cached_property
+    def defaults(self) -> Protections:
+        return protections(self.policy, self.workspace)
 
     def under(self, policy: Policy) -> "Case":
         """The same call, judged afresh by this policy."""
@@ -91,7 +96,7 @@ class Case:
         return replace(reason, why=f"this sandbox does not enforce {rules}; {reason.why}")
 
     def is_enforced(self, rule: Rule) -> bool:
-        """Whether the sandbox itself keeps the command to this path deny. It could not run under a bare `Read`."""
+        """Whether the sandbox itself keeps the command to this path rule. It could not run under a bare `Read`."""
         if self.sandbox is None:
             return False
         if rule.argument is None:

@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from unicodedata import normalize
 
 from msgspec import Struct
 
@@ -39,6 +40,7 @@ class SortedWords:
     """A command's words, sorted into options and operands without knowing the program."""
 
     def __init__(self, words: Sequence[str]) -> None:
+        words = [normalize("NFC", word) for word in words]
         self.program = program_name(words[0])
         self.words = (self.program, *words[1:])
         self.options: set[str] = set()
@@ -101,7 +103,7 @@ class CommandMatcher(Matcher):
 
     @cached_property
     def words(self) -> list[str]:
-        text = self.pattern.strip()
+        text = normalize("NFC", self.pattern.strip())
         text = text[:-2] + " *" if text.endswith(":*") else text
         return _split(text.lower() if self.tool == "PowerShell" else text, self.tool)
 

@@ -8,14 +8,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Connects, LeavesSandbox, Reads, Runs, Sandboxed, Spawns, Unknown, Writes
+from capgraph.core.actions import (
+    Action,
+    Connects,
+    LeavesSandbox,
+    Reads,
+    ReadsCommitted,
+    ReadsVariable,
+    Runs,
+    Sandboxed,
+    Spawns,
+    Unknown,
+    Writes,
+)
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Decision, Reason, Rule, strictest
 from capgraph.policy.agent_types import AgentMatcher
+from capgraph.policy.arguments import named_paths
 from capgraph.policy.case import Case
 from capgraph.policy.context import AgentContext
-from capgraph.policy.judge_commands import judge_run, judge_unknown
-from capgraph.policy.judge_paths import judge_read, judge_write
+from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable
+from capgraph.policy.judge_paths import judge_committed, judge_read, judge_write
 from capgraph.policy.lists import RuleList
 from capgraph.policy.rules import MATCHERS
 
@@ -39,12 +52,14 @@ def weigh(case: Case) -> Decision:
     name = case.tool.readable_name
     refusal = (
         case.denied(name, lambda rules: rules.whole(case.tool) or rules.parameter(case.tool, case.arguments))
+        or _broken_restriction(case)
         or _beyond_parameter_limits(case)
         or (case.not_read_only(name) if case.tool.access == "unknown" else None)
     )
     if refusal:
         return Decision("deny", (refusal,))
-    reasons = [*_judge_tool(case), *(_JUDGES[type(action)](case, action) for action in case.actions)]
+    actions = (*case.actions, *named_paths(case.tool, case.arguments, case.workspace, case.context.cwd))
+    reasons = [*_judge_tool(case), *(_JUDGES[type(action)](case, action) for action in actions)]
     return decision_of([reason for reason in reasons if reason] or [Reason(name, "allow", "it does nothing")])
 
 
@@ -91,6 +106,15 @@ def undecided(tool: str, error: Exception) -> Decision:
 def decision_of(reasons: Iterable[Reason]) -> Decision:
     distinct = tuple(dict.fromkeys(reasons))
     return Decision(strictest(reason.verdict for reason in distinct), distinct)
+
+
+def _broken_restriction(case: Case) -> Reason | None:
+    """A deny or ask that can never match protects nothing, so the tool is refused until the rule is mended."""
+    for rules in (*case.denies, case.policy.asking):
+        if broken := rules.broken(case.tool):
+            rule, (why, remedy) = broken
+            return Reason(case.tool.readable_name, "deny", f"{rule} can never match: {why}; {remedy}", rule)
+    return None
 
 
 def _beyond_parameter_limits(case: Case) -> Reason | None:
@@ -188,6 +212,8 @@ _JUDGES: dict[type[Action], Callable[[Case, Any], Reason | None]] = {
     Runs: judge_run,
     Unknown: judge_unknown,
     Reads: judge_read,
+    ReadsCommitted: judge_committed,
+    ReadsVariable: judge_variable,
     Writes: judge_write,
     Connects: _judge_connect,
     Spawns: _judge_spawn,

@@ -9,13 +9,16 @@ from collections.abc import Iterable
 
 from capgraph.core.diagnostics import Source
 from capgraph.core.rules import Rule
-from capgraph.policy.rules import parse_rule
 
 BUILT_IN = Source("built-in default", scope="builtin")
 
 
+def built_in(tool: str, pattern: str) -> Rule:
+    return Rule(f"{tool}({pattern})", tool, pattern, BUILT_IN)
+
+
 def _rules(tool: str, patterns: Iterable[str]) -> tuple[Rule, ...]:
-    return tuple(parse_rule(f"{tool}({pattern})", BUILT_IN) for pattern in patterns)
+    return tuple(built_in(tool, pattern) for pattern in patterns)
 
 
 # Files that may not be read.
@@ -52,6 +55,7 @@ ASKED_READS = _rules(
             for form in (f".env*.{kind}", f"{kind}.env")
         ),
         *("!.env/", "!.env.*/", "!*.env/"),  # a folder of that name is a Python environment
+        *("!**/node_modules/**", "!**/site-packages/**"),  # a dependency's fixtures are public
     ),
 )
 """`.env` and its kin, less the templates that projects check in."""

@@ -1,12 +1,18 @@
-"""Verdicts on the commands of a shell call, and on the parts of it that cannot be known."""
+"""Verdicts on the commands of a shell call, the variables that they read, and the parts that cannot be known."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
-from capgraph.core.actions import Runs, Unknown
+from capgraph.core.actions import ReadsVariable, Runs, Unknown
 from capgraph.core.rules import Reason, Rule
+from capgraph.core.secrets import is_secret
+from capgraph.core.text import some
 from capgraph.policy.case import Case
+from capgraph.policy.commands import CommandMatcher, CommandRules
+from capgraph.policy.defaults import ASKED_COMMANDS, BUILT_IN
 from capgraph.policy.lists import Access, RuleList
+from capgraph.policy.wildcards import wildcard_matches
 
 # A path that may not be read may not be edited either, and an unknown command might do both.
 _AT_STAKE: dict[str, tuple[Access, ...]] = {"read": ("read",), "write": ("edit", "read"), "run": ("read", "edit")}
@@ -42,6 +48,7 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
         or (None if harmless or case.cannot_write else case.not_read_only(action))
         or case.asked(action, catching)
         or _might_be_caught(case, run, action)
+        or _reconfigures(action, case.defaults.on_command(run))
     )
     if objection or needs_no_rule:
         return objection
@@ -59,6 +66,38 @@ def _might_be_caught(case: Case, run: Runs, action: str) -> Reason | None:
         if rule := rules.commands(run.shell).might_catch(run):
             return Reason(action, "ask", f"part of it is computed, so {rule} might apply", rule, firm=True)
     return None
+
+
+def _reconfigures(action: str, rule: Rule | None) -> Reason | None:
+    why = f"{rule} can change what an agent may do, so only a rule that names that command allows it"
+    return Reason(action, "ask", why, rule, firm=True) if rule else None
+
+
+def judge_variable(case: Case, read: ReadsVariable) -> Reason | None:
+    """None unless it is a secret. The sandbox passes on no secret but those that the user names."""
+    if case.sandbox:
+        return None
+    environment = case.workspace.files.environment()
+    if read.name is None:
+        rule = rule_allowing(case, read.by)
+        names = [] if rule and rule.argument and CommandMatcher.of(rule).is_exact else list(environment)
+    else:  # by its name alone if we lack it, as a host that asks us may have variables that we do not
+        names = [read.name] if read.name in environment or read.name.isupper() else []
+    secrets = [name for name in names if is_secret(name, environment.get(name, "?")) and not _is_opened(case, name)]
+    if not secrets:
+        return None
+    action = f"read ${read.name}" if read.name else "read the environment"
+    what = "it is a secret" if read.name else f"it holds secrets ({some(sorted(secrets), 3)})"
+    why = f"{what}, which only [sandbox] pass_env or a rule that names the variable opens"
+    return Reason(action, "ask", why, Rule("secret variables", case.tool.name, source=BUILT_IN), firm=True)
+
+
+def _is_opened(case: Case, variable: str) -> bool:
+    if any(wildcard_matches(pattern, variable) for pattern in case.workspace.passed_env):
+        return True
+    word = rf"\b{re.escape(variable)}\b"
+    naming = CommandRules(rule for rule in case.policy.allowing.of_kind("command") if re.search(word, rule.text))
+    return any(naming.allowing(action) for action in case.actions if isinstance(action, Runs))
 
 
 def judge_unknown(case: Case, unknown: Unknown) -> Reason:
@@ -80,12 +119,14 @@ def judge_unknown(case: Case, unknown: Unknown) -> Reason:
 
 
 def _rules_at_stake(case: Case, unknown: Unknown) -> Iterator[Rule]:
+    if unknown.kind == "run" and re.search(r"(?<![\w./-])capgraph(?![\w./-])", str(case.arguments.get("command"))):
+        yield ASKED_COMMANDS[0]
     for rules in (*case.denies, case.policy.asking):
         if unknown.kind == "run":
             yield from (rule for rule in rules.of_kind("command") if rule.tool == case.tool.name)
         for access in _AT_STAKE[unknown.kind]:
             for rule in filter(None, (rules.every_path(access), *rules.of_kind(access))):
-                if rules is case.policy.asking or not case.is_enforced(rule):
+                if not case.is_enforced(rule):
                     yield rule
 
 

@@ -1,19 +1,23 @@
 """Verdicts on reading and writing files, whichever tool does it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from posixpath import basename, join
 from typing import Literal
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Filter, Reads, Unknown, Writes
+from capgraph.core.actions import Filter, Reads, ReadsCommitted, ReadsVariable, Unknown, Writes
 from capgraph.core.paths import posix, within
-from capgraph.core.rules import Reason, Rule
+from capgraph.core.rules import Reason, Rule, Verdict
+from capgraph.core.text import some
+from capgraph.policy.arguments import seems_read_only
 from capgraph.policy.case import Case, Finder
-from capgraph.policy.judge_commands import judge_run, judge_unknown, rule_allowing
+from capgraph.policy.defaults import BUILT_IN, built_in
+from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable, rule_allowing
 from capgraph.policy.lists import Access, RuleList
 from capgraph.policy.paths import PathRules, TooManyFiles, shown
-from capgraph.policy.protected import any_protected, holds_protected, is_critical, is_protected
+from capgraph.policy.protected import any_protected, holds_protected, is_configuration, is_critical, is_protected
 
 
 class _Target:
@@ -42,6 +46,13 @@ class _Target:
 
         return find
 
+    def closed_by_default(self, verdict: Verdict) -> Reason | None:
+        rule = self.case.defaults.on_read(verdict, self.path, self._is_dir, self.real)
+        if rule is None:
+            return None
+        what = f"denied by {rule}, as a credential store" if verdict == "deny" else f"{rule} asks first"
+        return Reason(self.action, verdict, f"{what}; an allow rule that names it lifts that", rule, firm=True)
+
     def is_inside(self, folders: Iterable[str]) -> bool:
         """Where it really is decides."""
         files = self.case.workspace.files
@@ -58,15 +69,25 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
     action = target.action
     restricting = target.finder("read", bare=not read.guess or target.kind is not None)
     if read.guess:
-        objection = case.denied(action, restricting) or case.asked(action, restricting)
-        return objection or _reach(case, target, read) or _elusive(case, target, "read")
+        return (
+            case.denied(action, restricting)
+            or target.closed_by_default("deny")
+            or case.asked(action, restricting)
+            or (target.closed_by_default("ask") if target.kind or basename(read.path).startswith(".") else None)
+            or _process_environment(case, target)
+            or _reach(case, target, read)
+            or _elusive(case, target, "read")
+        )
 
     inside = target.is_inside((*case.workspace.folders, *case.workspace.readable))
     return (
         case.denied(action, restricting)
+        or target.closed_by_default("deny")
         or case.beyond_limits(action, "read", restricting)
         or (_out_of_bounds(action) if case.policy.block_reads_outside and not inside else None)
         or case.asked(action, restricting)
+        or target.closed_by_default("ask")
+        or _process_environment(case, target)
         or _reach(case, target, read)
         or _elusive(case, target, "read")
         or (Reason(action, "allow", "it is in a working directory") if inside else None)
@@ -81,11 +102,15 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
     action = target.action
     editing = target.finder("edit", bare=not write.guess)
     if write.guess:
-        return case.denied(action, editing) or case.asked(action, editing) or _protected(case, target, write)
+        refusal = case.denied(action, editing)
+        if refusal and case.tool.access == "unknown" and seems_read_only(case.tool):
+            return replace(refusal, verdict="ask", why=f"it may write what {refusal.rule} denies", firm=True)
+        return refusal or case.asked(action, editing) or _protected(case, target, write)
 
     inside = target.is_inside(case.workspace.folders)
     objection = (
         case.denied(action, target.finder("edit", "read"))
+        or target.closed_by_default("deny")
         or case.beyond_limits(action, "edit", editing)
         or _beyond_confined_shell(case, target, write)
         or case.not_read_only(action)
@@ -108,6 +133,26 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
         or (Reason(action, "allow", "allowed in acceptEdits mode") if inside and case.mode == "acceptEdits" else None)
         or case.by_default(action, "no rule allows it" if inside else "it is outside the working directories")
     )
+
+
+def judge_committed(case: Case, read: ReadsCommitted) -> Reason | None:
+    """Ask if git would print a file that a Read rule covers. No sandbox helps: it hides the file, not git's copy."""
+    workspace = case.workspace
+    paths = [join(read.top, name) for listing in read.listings for name in workspace.files.git_names(*listing)]
+    for _, rules, is_default in _restrictions(case, ("read",)):
+        covered = {path: rule for path in paths if (rule := rules.match(path, real=path))}
+        covered = {path: rule for path, rule in covered.items() if not (is_default and case.defaults.lifts_read(path))}
+        for path, rule in covered.items():
+            names = some([shown(each, workspace) for each in covered], 3)
+            remedy = f"add -- ':!/{path[len(read.top) :].lstrip('/')}' to leave it out"
+            why = f"git would print {names}, which {rule} covers; {remedy}"
+            return Reason("read committed files", "ask", why, rule, firm=True)
+    return None
+
+
+def _process_environment(case: Case, target: _Target) -> Reason | None:
+    is_environment = target.real.startswith("/proc/") and re.fullmatch(r"/proc/.+/environ", target.real)
+    return judge_variable(case, ReadsVariable(None)) if is_environment else None
 
 
 def _beyond_confined_shell(case: Case, target: _Target, write: Writes) -> Reason | None:
@@ -143,13 +188,17 @@ def _is_selective(narrowing: Filter | None) -> bool:
 
 
 def _protected(case: Case, target: _Target, write: Writes) -> Reason | None:
-    if case.mode == "bypassPermissions":
-        return None
-    if is_protected(write.path, case.workspace):
-        return Reason(target.action, "ask", "it is a protected path, which no allow rule opens", firm=True)
-    guarded = case.sandbox is not None and case.sandbox.guards_protected
+    bypassed = case.mode == "bypassPermissions"  # which still may not change the rules themselves
+    if (is_configuration if bypassed else is_protected)(write.path, case.workspace):
+        if case.defaults.lifting_write(write.path):
+            return None
+        rule = built_in("Edit", shown(write.path, case.workspace))
+        why = "it is a protected path, which only an allow rule that names it opens"
+        return Reason(target.action, "ask", why, rule, firm=True)
+    guarded = bypassed or (case.sandbox is not None and case.sandbox.guards_protected)
     if write.recursive and not write.reverts and not guarded and _reaches_protected(case, write):
-        return Reason(target.action, "ask", "it reaches protected paths, which no allow rule opens", firm=True)
+        rule = Rule("protected paths", "Edit", source=BUILT_IN)
+        return Reason(target.action, "ask", "it reaches protected paths, which no blanket rule opens", rule, firm=True)
     return None
 
 
@@ -167,23 +216,39 @@ def _reach(case: Case, target: _Target, touch: Reads | Writes) -> Reason | None:
     """Ask about a recursive read or write that comes to a restricted file which the sandbox would not keep from it."""
     if not touch.recursive or target.kind != "folder":
         return None
-    accesses: tuple[Access, ...] = ("read",) if isinstance(touch, Reads) else ("edit", "read")
+    reads = isinstance(touch, Reads)
+    names_only = isinstance(touch, Reads) and touch.names_only
     links = touch.filter is not None and touch.filter.links
-    for rules in (*case.denies, case.policy.asking):
-        asks = rules is case.policy.asking
-        if not asks and case.sandbox and not case.sandbox.unenforced:
+    if case.sandbox and not case.sandbox.unenforced:
+        return None
+    if names_only and (case.blanket or rule_allowing(case, touch.by)):  # names are not worth a prompt against a rule
+        return None
+    for verdict, paths, is_default in _restrictions(case, ("read",) if reads else ("edit", "read")):
+        if verdict == "ask" and (names_only or (is_default and not reads)):
             continue
-        for access in accesses[:1] if asks else accesses:
-            paths = rules.paths(access, case.workspace)
-            try:
-                for path, rule in paths.below(touch.path, links=links):
-                    if (asks or not case.is_enforced(rule)) and (file := _first_reached(case, path, touch)):
-                        why = f"it reaches {shown(file, case.workspace)}, which {rule} covers"
-                        refused = not asks and _seeks(touch, file, paths)
-                        return Reason(target.action, "deny" if refused else "ask", why, rule, firm=True)
-            except TooManyFiles:
-                return Reason(target.action, "ask", "it holds too many files to check against the rules", firm=True)
+        try:
+            for path, rule in paths.below(touch.path, links=links):
+                # The name of a denied file is no secret, but the names inside a denied folder are.
+                if case.is_enforced(rule) or (names_only and case.workspace.files.kind(path) != "folder"):
+                    continue
+                file = _first_reached(case, path, touch)
+                if file and not (is_default and case.defaults.lifts_read(file)):
+                    why = f"it reaches {shown(file, case.workspace)}, which {rule} covers"
+                    refused = verdict == "deny" and not names_only and _seeks(touch, file, paths)
+                    return Reason(target.action, "deny" if refused else "ask", why, rule, firm=True)
+        except TooManyFiles:
+            return Reason(target.action, "ask", "it holds too many files to check against the rules", firm=True)
     return None
+
+
+def _restrictions(case: Case, accesses: tuple[Access, ...]) -> Iterator[tuple[Verdict, PathRules, bool]]:
+    """Each index of path rules that restrict, with its verdict and whether it is of the defaults. Denies come first."""
+    for rules in case.denies:
+        for access in accesses:
+            yield "deny", rules.paths(access, case.workspace), False
+    yield "deny", case.defaults.reading("deny"), True
+    yield "ask", case.policy.asking.paths(accesses[0], case.workspace), False
+    yield "ask", case.defaults.reading("ask"), True
 
 
 def _seeks(touch: Reads | Writes, file: str, paths: PathRules) -> bool:

@@ -9,9 +9,9 @@ from capgraph.core.tools import Json, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import CommandRules
 from capgraph.policy.domains import DomainRules
-from capgraph.policy.matcher import Matcher
+from capgraph.policy.matcher import Advice, Matcher
 from capgraph.policy.names import ToolNames
-from capgraph.policy.parameters import ParameterRules
+from capgraph.policy.parameters import ParameterMatcher, ParameterRules
 from capgraph.policy.paths import PathRules
 from capgraph.policy.rules import kind_of
 
@@ -29,6 +29,7 @@ class RuleList:
         self._bare = {} if of_agent else {rule.tool: rule for rule in reversed(self.of_kind("whole"))}
         self._parameter_names = ToolNames(self.of_kind("parameter"), granting=granting)
         self._parameters: dict[tuple[str | None, ...], ParameterRules] = {}
+        self._broken: dict[bytes, tuple[Rule, Advice] | None] = {}
         self._commands: dict[str, CommandRules] = {}
         self._paths: dict[tuple[Access, Workspace], PathRules] = {}
 
@@ -54,6 +55,16 @@ class RuleList:
         if key not in self._parameters:
             self._parameters[key] = ParameterRules(rules, tool.main_field, granting=self._granting)
         return self._parameters[key].match(arguments)
+
+    def broken(self, tool: ToolInfo) -> tuple[Rule, Advice] | None:
+        """A rule on a field of this tool that the tool's schema shows can never match."""
+        rules = self._parameter_names.matching(tool)
+        if not rules:
+            return None
+        if tool.spec.content not in self._broken:
+            faults = ((rule, ParameterMatcher.of(rule).why_never(tool)) for rule in rules)
+            self._broken[tool.spec.content] = next(((rule, fault) for rule, fault in faults if fault), None)
+        return self._broken[tool.spec.content]
 
     def commands(self, shell: str) -> CommandRules:
         if shell not in self._commands:

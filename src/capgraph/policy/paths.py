@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from unicodedata import normalize
 
 from msgspec import Struct
 
@@ -270,6 +271,9 @@ class PathRules:
         return [name for name in self._spelt(posix(path)).split("/") if name]
 
     def _spelt(self, text: str) -> str:
+        """A restriction holds for a name in any Unicode form, since editors, keyboards and file systems differ."""
+        if not (self._granting or text.isascii()):
+            text = normalize("NFC", text)
         return text.casefold() if self._folds else text
 
 

@@ -1,11 +1,16 @@
-"""Paths that no allow rule opens: files that decide what runs later, and folders too important to remove."""
+"""Paths that no blanket rule opens: files that decide what runs later, and folders too important to remove."""
 
 import posixpath
 from collections.abc import Iterable
 
 from capgraph.core.paths import posix, within
 from capgraph.core.workspace import Workspace
-from capgraph.policy.defaults import OPEN_FOLDERS, PROTECTED_FILES, PROTECTED_FOLDERS
+from capgraph.policy.defaults import OPEN_FOLDERS, POLICY_FILES, POLICY_FOLDERS, PROTECTED_FILES, PROTECTED_FOLDERS
+
+_Names = tuple[frozenset[str], tuple[str, ...]]
+"""Files, and folders."""
+_PROTECTED: _Names = (PROTECTED_FILES, PROTECTED_FOLDERS)
+_CONFIGURATION: _Names = (POLICY_FILES, POLICY_FOLDERS)
 
 
 def is_protected(path: str, workspace: Workspace) -> bool:
@@ -13,10 +18,15 @@ def is_protected(path: str, workspace: Workspace) -> bool:
     return any_protected([path], workspace)
 
 
-def any_protected(paths: Iterable[str], workspace: Workspace) -> bool:
-    kept = [folder.casefold() for folder in _kept(workspace)]
+def is_configuration(path: str, workspace: Workspace) -> bool:
+    """Whether it is among the protected paths that configure capgraph or a host, or hold capgraph's state."""
+    return any_protected([path], workspace, _CONFIGURATION)
+
+
+def any_protected(paths: Iterable[str], workspace: Workspace, names: _Names = _PROTECTED) -> bool:
+    kept = [folder.casefold() for folder in _kept(workspace, names)]
     return any(
-        _has_protected_name(_from_root(spelling, workspace)) or any(within(spelling.casefold(), at) for at in kept)
+        _is_among(_from_root(spelling, workspace), names) or any(within(spelling.casefold(), at) for at in kept)
         for path in paths
         for spelling in {path, workspace.files.real(path)}
     )
@@ -38,10 +48,10 @@ def is_critical(path: str, workspace: Workspace) -> bool:
     )
 
 
-def _kept(workspace: Workspace) -> set[str]:
+def _kept(workspace: Workspace, names: _Names = _PROTECTED) -> set[str]:
     """The workspace's own list, and wherever a link with a protected name in the project's root leads."""
     files, root = workspace.files, workspace.files.real(workspace.root)
-    named = {posixpath.join(root, name) for name in files.names(root) if _has_protected_name(name)}
+    named = {posixpath.join(root, name) for name in files.names(root) if _is_among(name, names)}
     targets = set(map(files.real, named)) - named
     return {*workspace.protected, *map(files.real, workspace.protected), *targets}
 
@@ -52,10 +62,11 @@ def _from_root(path: str, workspace: Workspace) -> str:
     return path[root.rfind("/") :] if within(path, root) else path
 
 
-def _has_protected_name(path: str) -> bool:
+def _is_among(path: str, names: _Names) -> bool:
+    files, folders = names
     text = f"/{path.casefold()}/"
-    if text[:-1].rpartition("/")[2] in PROTECTED_FILES:
+    if text[:-1].rpartition("/")[2] in files:
         return True
     for folder in OPEN_FOLDERS:
         text = text.replace(f"/{folder}/", "/")
-    return any(f"/{folder}/" in text for folder in PROTECTED_FOLDERS)
+    return any(f"/{folder}/" in text for folder in folders)

@@ -1,10 +1,11 @@
 """What "always allow" would save: the narrowest rules that let this call through."""
 
-from capgraph.core.actions import Action
+from capgraph.core.actions import Action, Reads
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo
 from capgraph.policy.case import Case
 from capgraph.policy.decide import weigh, weigh_action
+from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import MATCHERS, RuleError, parse_rule
 
@@ -16,7 +17,12 @@ def suggest_rules(case: Case, late: Action | None = None) -> tuple[Rule, ...]:
     """Rules for the call, or for an action that came up `late` in it. Empty unless they parse and would suffice."""
     texts = [_name_of(case.tool)] if late is None and case.tool.access == "unknown" and not case.blanket else []
     for action in [late] if late else case.actions:
-        if weigh_action(case, action).verdict == "ask":
+        decision = weigh_action(case, action)
+        if not isinstance(action, Reads) and any(
+            each.rule and each.rule.source == BUILT_IN for each in decision.deciding
+        ):
+            return ()  # one keypress must not open a protected path, or capgraph's own commands, for good
+        if decision.verdict == "ask":
             texts += (text for kind in set(MATCHERS.values()) for text in kind.suggest(action, case.workspace))
     try:
         rules = tuple(map(parse_rule, dict.fromkeys(texts)))

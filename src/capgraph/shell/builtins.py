@@ -89,7 +89,8 @@ class Builtin:
         letters = "".join(word for word in self.words if word.startswith(("-", "+")))
         names = [(at, word) for at, word in enumerate(self.words, 1) if not word.startswith(("-", "+"))]
         if not names or "p" in letters:
-            self.call.nature = "other"  # it prints the environment
+            self.call.nature = "other"  # it prints variables
+            self.call.variables += [word if known(word) else None for _, word in names] or [None]
         elif "f" in letters.lower():
             return
         if letters.strip("-xraAgp"):
@@ -132,6 +133,7 @@ class Builtin:
     def set(self) -> None:
         words = list(self.words)
         self.call.nature = "wrapper" if words else "other"
+        self.call.variables += [] if words else [None]
         while words and words[0].startswith(("-", "+")) and words[0] not in ("-", "--"):
             option = words.pop(0)
             setting = words.pop(0) if option.endswith("o") and words else "errexit"

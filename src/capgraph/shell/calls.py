@@ -81,6 +81,8 @@ class Call:
         """The arguments, less harmless global options."""
         self.spellings: list[tuple[str, ...]] = []
         self.touches: list[Touch] = []
+        self.variables: list[str | None] = []
+        """The variables of the environment that it prints. None is all of them."""
         self.links: list[tuple[str, str]] = []
         self.inners: list[Inner] = []
         self.rest: Sequence[str] = ()
@@ -96,6 +98,12 @@ class Call:
         for path in [tree.root for tree in word.trees] if isinstance(word, Listed) else [word]:
             if known(path):
                 self.read(path if self.ledger.is_folder(path, self.cwd) else dirname(path) or ".")
+
+    def list_below(self, word: str, narrowing: Filter | None = None) -> None:
+        """The names of all that is below a folder show."""
+        if known(word) and self.ledger.is_folder(word, self.cwd):
+            listing = Reads(word, recursive=True, guess=True, filter=narrowing, names_only=True)
+            self.touches.append(Touch(listing, self.cwd))
 
     def guess(self, word: str) -> None:
         """The word, or a part of it, may be a path that is read."""

@@ -145,6 +145,8 @@ class Expander(Scope):
         index = None if parameter.index is None else self.text(parameter.index)
         selector = name if name in ("@", "*") else index
         values = self._select(name, selector)
+        if not parameter.prefix and operator not in ("+", ":+"):  # those show only a length, or that it is set
+            self.note_read(name)
         operand = self.text(parameter.operand)
         if operator in (":", "@", "=", ":=") or (parameter.prefix and operator):
             self.aborts.append(self.state)

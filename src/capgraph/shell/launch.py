@@ -5,7 +5,7 @@ from importlib import import_module
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, Runs
+from capgraph.core.actions import HOLE, ReadsVariable, Runs
 from capgraph.shell.calls import Call, ShellContext
 from capgraph.shell.interpret import interpret
 from capgraph.shell.outputs import output_of
@@ -20,6 +20,7 @@ SPECIAL = {
     "ln": "files.copy", "install": "files.copy", "rsync": "files.copy", "jq": "editors.jq",
     "make": "wrappers.make", "ls": "files.ls", "unzip": "archives.unzip", "fd": "searchers.fd",
     "pnpm": "wrappers.package_manager", "tee": "files.tee", "parallel": "wrappers.parallel",
+    "printenv": "wrappers.printenv", "tree": "files.tree", "kubectl": "kubectl.kubectl", "oc": "kubectl.kubectl",
     **dict.fromkeys(("at", "batch", "su"), "wrappers.input_runner"),
 }  # fmt: skip
 """Each is imported when its program first comes up, which keeps start-up short."""
@@ -48,6 +49,8 @@ def record(call: Call, context: ShellContext, settings: Sequence[str], written: 
     responsible = context.cover or run
     for touch in call.touches:
         call.ledger.touch(touch.access if touch.incidental else replace(touch.access, by=responsible), touch.cwd)
+    for variable in call.variables:
+        call.ledger.add(ReadsVariable(variable, responsible))
     for path, target in call.links:
         call.ledger.link(path, target)
     return responsible

@@ -30,6 +30,8 @@ class Ledger:
         """Whether something has run that may have removed a folder."""
         self.blurred = False
         """Whether files with computed names may have been made."""
+        self.staged: list[tuple[str, tuple[str, ...]]] = []
+        """What earlier steps added to git's index, as `ReadsCommitted.listings`."""
         self._made: dict[str, set[str]] = {}
         self._links: dict[str, set[str]] = {}
         self._walked: dict[str, list[str]] = {}

@@ -8,7 +8,7 @@ from posixpath import basename, join
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Reads, Runs, Unknown, Writes
+from capgraph.core.actions import Action, Reads, ReadsVariable, Runs, Unknown, Writes
 from capgraph.core.workspace import Workspace
 from capgraph.shell.analysis import admit, analyse
 from capgraph.shell.globs import expand_glob, is_pattern
@@ -43,6 +43,8 @@ def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple
     ledger = Ledger(workspace)
     if not admit(command, ledger):
         return tuple(ledger.actions)
+    for name in re.findall(r"(?i)(?<![\w-])env:[\\/]?([\w*?]*)", command):
+        ledger.add(ReadsVariable(name.upper() if name.isidentifier() else None))
     try:
         plain = re.fullmatch(PLAIN, command, re.ASCII) is not None
         words = [word[1:-1] if word[0] in "'\"" else word for word in re.findall(WORD, command)] if plain else []

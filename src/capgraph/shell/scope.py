@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, HOLES, Reads
+from capgraph.core.actions import HOLE, HOLES, Reads, ReadsVariable
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import Parser, parse
 from capgraph.shell.state import ANYTHING, State, Value
@@ -47,6 +47,14 @@ class Scope:
         """Whether a variable's value is the environment's, in which the script has had no say."""
         return name.isidentifier() and name not in self.state.variables and name not in VOLATILE and name[:5] != "BASH_"
 
+    def note_read(self, name: str) -> None:
+        """Record the use of a variable whose value may be the environment's."""
+        if not name.isidentifier() or name in NUMBERS or name == "USER" or all(map(known, self.lookup(name))):
+            return
+        # Where states were merged, a variable that the script sets in only some of them looks computed.
+        if self.is_inherited(name) or name in self.ledger.workspace.files.environment():
+            self.ledger.add(ReadsVariable(name))
+
     def assign(self, name: str, value: Value, *, export: bool = False) -> None:
         self.ledger.spend(len(value) // 16 + len(self.state.variables) // 64)
         text = value[0] if value else ""
@@ -83,6 +91,8 @@ class Scope:
     def calculate(self, expression: str) -> None:
         """Arithmetic evaluates each variable's value in turn, and a subscript in one can hold a command."""
         names = re.findall(IDENTIFIER, expression)
+        for name in names:  # an error message would show the value
+            self.note_read(name)
         values = [value for name in names for value in self.state.variables.get(name, ())]
         if re.search(rf"[$`{HOLE}{HOLES}{NAME}]|[A-Za-z_]{NUMBER}", expression):
             self.distrust(expression, "arithmetic on computed text can run commands")

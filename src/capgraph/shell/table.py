@@ -457,7 +457,7 @@ _SERVICES = {
             "harmless": "-n --namespace --context",
             "synonyms": "-n=--namespace",
             "commands": {
-                **_each("get describe delete", {**_NAMES, "read": "-f --filename"}),
+                **_each("get describe delete edit patch", {**_NAMES, "read": "-f --filename"}),
                 "logs": _NAMES,
                 "cp": _COPIES,
             },
@@ -526,6 +526,7 @@ _GIT = {
             " count-objects check-ignore check-attr version var",
             _reader("text*"),
         ),
+        "diff-files": _reader("text*", **_DIFFS),
         "ls-files": _reader("text*", read="-X --exclude-from"),
         "blame": _reader("text*", text="-L", read="--contents -S --ignore-revs-file"),
         "grep": _reader(

@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Literal
 
@@ -37,6 +37,14 @@ class LocalFiles:
                     yield entry.path, entry.is_symlink()
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
+
+    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
+        from capgraph.system.git import git_names  # most checks never need subprocess, which is slow to import
+
+        return git_names(folder, arguments)
+
+    def environment(self) -> Mapping[str, str]:
+        return os.environ
 
 
 def write_atomic(path: str, data: bytes, *, mode: int | None = None) -> None:

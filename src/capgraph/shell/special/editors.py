@@ -78,6 +78,8 @@ def jq(call: Call) -> None:
     call.plain = call.words[1:]
     if any(re.search(r'\b(?:import|include)\s*["#]', word) for word in arguments.operands):
         call.unknown("its filter loads other files", "read")
+    for word in arguments.operands[:1]:
+        call.variables += [name or None for name in re.findall(r'(?:\$ENV|(?<![\w."$-])env)\b(?:\.(\w+))?', word)]
 
 
 def awk(call: Call) -> None:
@@ -87,6 +89,7 @@ def awk(call: Call) -> None:
     source = "\n".join(sources if arguments.has("instead") else arguments.operands[:1])
     if arguments.has("read") or not known(source.replace(NUMBER, "")):
         call.nature = "other"
+    call.variables += [name or None for name in re.findall(r'\bENVIRON\b(?:\["(\w+)"\])?', source)]
     if "inplace" in arguments.values("read"):
         for word in arguments.subjects:
             call.write(word, incidental=True)

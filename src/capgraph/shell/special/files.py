@@ -1,5 +1,6 @@
 """Programs that copy, link and list files."""
 
+from collections.abc import Sequence
 from posixpath import basename, dirname, join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
@@ -89,6 +90,21 @@ def ls(call: Call) -> None:
     call.output = output_of(call, arguments)
     if arguments.has("-d", "--directory"):  # it shows no more than the names that it was given
         call.touches.clear()
+    elif arguments.has("-R", "--recursive"):
+        _list_below(call, arguments, hidden=arguments.has("-a", "-A", "--all", "--almost-all"))
+
+
+def tree(call: Call) -> None:
+    arguments = interpret(call)
+    if arguments.values("-L") != ["1"] and not arguments.has("-d"):
+        ignored = [glob for value in arguments.values("-I") for glob in value.split("|")]
+        _list_below(call, arguments, hidden=arguments.has("-a"), ignored=ignored)
+
+
+def _list_below(call: Call, arguments: Arguments, *, hidden: bool, ignored: Sequence[str] = ()) -> None:
+    unseen = (*ignored, *(() if hidden else (".*",)))
+    for word in arguments.operands or ["."]:
+        call.list_below(word, Filter(skip=unseen, prune=unseen))
 
 
 def tee(call: Call) -> None:

@@ -60,6 +60,18 @@ class _Find:
             self.prints_more = True
         if not self.prints_more:
             self.call.output = self._paths(*self.printed or [passed])
+        lists = self.printed or not self.prints_more or {"-ls", "-printf"}.intersection(self.call.words)
+        if (
+            lists
+            and isinstance(listed := self._paths(*self.printed or [passed]), Listed)
+            and not self._shows_no_files()
+        ):
+            for tree in listed.trees:
+                self.call.list_below(tree.root, tree.filter)
+
+    def _shows_no_files(self) -> bool:
+        words = " ".join(self.call.words)
+        return "-delete" in words or (" -type d" in words and not re.search(r" (?:-o|-or|!|-not|,) ", words))
 
     def _prunes(self) -> Passed:
         """Read each leading `-path X -prune -o`. Options that have the tests skipped or put off defeat it."""

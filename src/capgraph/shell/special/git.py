@@ -3,12 +3,13 @@
 import re
 from posixpath import basename, dirname, join, relpath
 
-from capgraph.core.actions import HOLE, Filter, Reads
+from capgraph.core.actions import HOLE, Filter, Reads, ReadsCommitted
 from capgraph.shell.calls import Call, Touch
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.interpret import apply, enter_subcommand, name_glob
 from capgraph.shell.options import Arguments
 from capgraph.shell.special.files import transfer
+from capgraph.shell.special.git_history import listings, staged_by
 from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, known
 from capgraph.shell.variables import IDLE_COMMANDS
 
@@ -62,7 +63,19 @@ def git(call: Call) -> None:
         _push(call, arguments)
     elif name in ("branch", "tag") and arguments.operands and not arguments.has(*LISTING):
         call.nature = "other"
+    _committed(call, name, path[-1], arguments)
     call.output = _output(call, name, arguments)
+
+
+def _committed(call: Call, name: str, last: str, arguments: Arguments) -> None:
+    folder = call.cwd or call.ledger.workspace.root
+    top = _top(call) or folder
+    if not call.ledger.workspace.files.kind(join(top, ".git")):
+        return
+    if staged := staged_by(name, arguments):
+        call.ledger.staged.append((folder, staged))
+    elif listed := listings(call, name, last, arguments):
+        call.ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *call.ledger.staged)))
 
 
 def _is_harmless(call: Call, key: str, value: str, command: list[str]) -> bool:

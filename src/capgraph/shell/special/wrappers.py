@@ -44,6 +44,12 @@ def env(call: Call) -> None:
         try_every_start(call, command)
     if not call.inners:
         call.nature = "other"
+        call.variables += [None] if call.family == "env" else []
+
+
+def printenv(call: Call) -> None:
+    names = Arguments(call.program, call.words[1:]).operands
+    call.variables += [name if known(name) else None for name in names] or [None]
 
 
 def xargs(call: Call) -> None:
