@@ -128,7 +128,7 @@ def _content(call: Call, name: str, arguments: Arguments) -> None:
             call.touches.append(Touch(Reads(tree.root, recursive=True, guess=True, filter=tree.filter), call.cwd))
         elif word.startswith(":(") and "exclude" not in word.partition(")")[0]:
             call.read(HOLE)  # a pathspec with rules of its own
-        elif name != "grep":
+        elif name != "grep" and not word.startswith((":!", ":^", ":(")):
             call.guess(word)
     if name in ("grep", "archive") or arguments.has("--no-index") or (name == "diff" and _outside(call, operands)):
         paths = [word for word in operands if is_pattern(word) or call.ledger.exists(join(call.cwd or "/", word))]
