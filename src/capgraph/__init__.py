@@ -10,12 +10,14 @@ from capgraph.core.version import __version__
 
 if TYPE_CHECKING:
     from capgraph.agents.agent import Agent
+    from capgraph.core.calls import Paused, PendingApproval
     from capgraph.core.diagnostics import CapgraphError, ConfigError
+    from capgraph.core.facts import Principal
     from capgraph.core.graph import ToolGraph
     from capgraph.core.messages import Image, Text, ToolResult
     from capgraph.core.ports import Approval, ApprovalRequest, Question, ToolError, User
     from capgraph.core.rules import Decision
-    from capgraph.executor.approvals import ApprovalQueue
+    from capgraph.executor.approvers import ApprovalQueue
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
     from capgraph.tools.functions.function import tool
@@ -29,7 +31,10 @@ __all__ = [
     "ConfigError",
     "Decision",
     "Image",
+    "Paused",
+    "PendingApproval",
     "Policy",
+    "Principal",
     "Question",
     "Server",
     "Session",
@@ -44,12 +49,14 @@ __all__ = [
 
 _HOMES = {
     "agents.agent": ("Agent",),
+    "core.calls": ("Paused", "PendingApproval"),
+    "core.facts": ("Principal",),
     "core.diagnostics": ("CapgraphError", "ConfigError"),
     "core.graph": ("ToolGraph",),
     "core.messages": ("Image", "Text", "ToolResult"),
     "core.ports": ("Approval", "ApprovalRequest", "Question", "ToolError", "User"),
     "core.rules": ("Decision",),
-    "executor.approvals": ("ApprovalQueue",),
+    "executor.approvers": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
     "tools.functions.function": ("tool",),

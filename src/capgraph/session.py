@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from capgraph.agents.actor import Actor
+from capgraph.agents.graphs import graph_of
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.team import Membership
+from capgraph.agents.tree import Owner, Tree
 from capgraph.agents.viewpoint import actor_for
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.config.rules import also_meant_in_code
-from capgraph.core.agents import Role
+from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
 from capgraph.core.events import Event
+from capgraph.core.facts import Facts, Principal
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Approver, Context, Tool, User
 from capgraph.core.rules import Mode
 from capgraph.core.settings import Environment, ServerConfig
-from capgraph.core.tools import Platform
+from capgraph.core.tools import Catalogue, Platform
+from capgraph.executor.context import CallContext
+from capgraph.executor.prepare import AgentView
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.quarantine import sweep
 from capgraph.system.folders import this_platform
@@ -32,7 +40,8 @@ from capgraph.tools.coordination.team import Member, SendMessage, TaskCreate, Ta
 from capgraph.tools.search.tool_search import CallTool, ToolSearch
 
 if TYPE_CHECKING:
-    from capgraph.agents.agent import Agent
+    from capgraph.agents.agent import Agent, OnAsk
+    from capgraph.agents.approvals import Approvals
 
 Path = str | os.PathLike[str]
 
@@ -77,6 +86,8 @@ class Session:
         user: User | None = None,
         sandbox: bool = False,
         dispatch: bool = False,
+        on_ask: OnAsk | None = None,
+        store: str | None = None,
         _config: Config | None = None,
     ) -> None:
         self._state: Literal["new", "open", "closed"] = "new"
@@ -84,15 +95,16 @@ class Session:
         tools = list(_require_tools(tools))
         if policy is not None:
             config = _with_policy(config, policy, {tool.info.name for tool in tools})
+        if store is not None:
+            config = replace(config, store=replace(config.store, url=store, url_env=None))
         self._runtime = wire(
             _switched_on(config, sandbox=sandbox, dispatch=dispatch),
             tools=tools,
             builtins=builtins,
             interactive=user is not None,
         )
-        self._runtime.approver = approver
-        self._runtime.background_approver = background_approver
-        self._runtime.user = user
+        self._runtime.attend(approver=approver, background_approver=background_approver, user=user)
+        self._on_ask = on_ask
 
     @classmethod
     def from_project(
@@ -109,6 +121,8 @@ class Session:
         user: User | None = None,
         sandbox: bool = False,
         dispatch: bool = False,
+        on_ask: OnAsk | None = None,
+        store: str | None = None,
     ) -> Self:
         """`trust` accepts the project's servers, hooks and allow rules without `capgraph trust`."""
         return cls(
@@ -121,6 +135,8 @@ class Session:
             user=user,
             sandbox=sandbox,
             dispatch=dispatch,
+            on_ask=on_ask,
+            store=store,
             _config=configure(_folder(root), Overrides(), trust=trust),
         )
 
@@ -133,24 +149,67 @@ class Session:
         """Have `listener` called with each event of every agent, as it happens. It must not raise."""
         self._runtime.listeners.append(listener)
 
-    async def agent(self, name: str | None = None, *, role: Role = "main", mode: Mode | None = None) -> Agent:
-        """The agent of that definition, or the plain main thread, once the servers have connected or failed."""
-        from capgraph.agents.agent import Agent
+    @property
+    def approvals(self) -> Approvals:
+        """The approvals that wait in this session's store, whichever process asked for them."""
+        from capgraph.agents.approvals import Approvals
 
-        await self._ready()
-        actor = actor_for(self._runtime, name, role, mode)
-        await actor.open()
-        return Agent(actor)
+        return Approvals(self._runtime.store)
 
-    async def resume(self, conversation_id: str) -> Agent:
-        """The agent of a stored conversation, ready to `run` on."""
-        from capgraph.agents.agent import Agent
+    async def agent(
+        self,
+        name: str | None = None,
+        *,
+        role: Role = "main",
+        mode: Mode | None = None,
+        principal: Principal | str | None = None,
+        policy: Policy | None = None,
+        instructions: str | None = None,
+        deps: Any = None,
+    ) -> Agent:
+        """The agent of that definition, or the plain main thread, once the servers have connected or failed.
+
+        The last four arguments hold for this conversation alone, subagents included.
+        """
+        owner = await self._owner(principal, policy, instructions, deps)
+        return await self._open(actor_for(self._runtime, name, role, mode, tree=Tree(self._runtime, owner=owner)))
+
+    async def resume(
+        self,
+        conversation_id: str,
+        *,
+        mode: Mode | None = None,
+        principal: Principal | str | None = None,
+        policy: Policy | None = None,
+        instructions: str | None = None,
+        deps: Any = None,
+    ) -> Agent:
+        """The agent of one of the principal's stored conversations, ready to `run` on."""
         from capgraph.agents.starting import resume
 
+        owner = await self._owner(principal, policy, instructions, deps)
+        return await self._open(resume(self._runtime, conversation_id, owner, mode=mode))
+
+    async def _owner(
+        self, principal: Principal | str | None, policy: Policy | None, instructions: str | None, deps: Any
+    ) -> Owner:
         await self._ready()
-        actor, past = resume(self._runtime, conversation_id)
+        runtime = self._runtime
+        principal = Principal(principal) if isinstance(principal, str) else principal
+        if principal is not None:
+            if not (isinstance(principal, Principal) and isinstance(principal.name, str) and principal.name):
+                raise CapgraphError(f"principal takes a name or Principal(name, groups, claims), not {principal!r}.")
+            await runtime.store.run(runtime.recall, principal.name)
+        if policy is not None:
+            alone = replace(runtime.config, policy=Policy(), diagnostics=())
+            policy = _with_policy(alone, policy, runtime.tools).policy
+        return Owner(principal, policy, instructions, deps)
+
+    async def _open(self, actor: Actor) -> Agent:
+        from capgraph.agents.agent import Agent
+
         await actor.open()
-        return Agent(actor, past.entries)
+        return Agent(actor, self._on_ask)
 
     async def _ready(self) -> None:
         if self._state != "open":
@@ -208,31 +267,59 @@ def wire(
         roles=config.roles,
     )
     runtime = Runtime(config, environment, offline=offline)
-    runtime.offer([ToolSearch(config.search), CallTool()])
-    if builtins:
-        runtime.offer([*builtin_tools(config.programs), *_agent_tools(runtime)])
-    runtime.offer(tools)
+    runtime.offer([*_standard_tools(config, builtins), *tools])
     return runtime
 
 
-def _agent_tools(runtime: Runtime) -> Sequence[Tool]:
-    """The tools that act on other agents, each given its port."""
-
-    async def spawner(request: Spawn, context: Context) -> ToolResult:
-        from capgraph.agents.spawner import spawn
-
-        return await spawn(runtime.actors[context.agent_id], request, context.graph)
-
-    def member_of(agent_id: str) -> Member:
-        from capgraph.agents.team import Membership
-
-        return Membership(runtime.actors[agent_id])
-
-    return (
-        AgentTool(spawner),
-        *(kind(lambda agent_id: runtime.actors[agent_id].tasks) for kind in (TaskOutput, TaskStop)),
-        *(kind(member_of) for kind in (SendMessage, TaskCreate, TaskList, TaskUpdate)),
+def inspect(
+    config: Config,
+    definition: AgentDefinition = MAIN,
+    *,
+    mode: Mode | None = None,
+    facts: Facts | None = None,
+    tools: Iterable[Tool] = (),
+    platform: Platform | None = None,
+) -> AgentView:
+    """An agent whose calls another product runs, to be judged with no runtime, server, sandbox or event loop."""
+    offered = {tool.info.name: tool for tool in (*_standard_tools(config, builtins=True), *tools)}
+    context = AgentContext(
+        policy=config.policy,
+        workspace=config.workspace,
+        definition=definition,
+        launch=Launch("main", mode or definition.mode or config.mode, definition.read_only),
+        facts=facts or Facts(),
+        environment=Environment(
+            platform=platform or this_platform(), flags=config.flags, search=config.search, roles=config.roles
+        ),
     )
+    return AgentView(context, graph_of(context, Catalogue(tuple(tool.info for tool in offered.values()))), offered.get)
+
+
+def _standard_tools(config: Config, builtins: bool) -> Iterator[Tool]:
+    yield from (ToolSearch(config.search), CallTool())
+    if builtins:
+        yield from builtin_tools(config.programs)
+        yield AgentTool(_spawn)
+        yield from (kind(lambda context: _actor_of(context).tasks) for kind in (TaskOutput, TaskStop))
+        yield from (kind(_member_of) for kind in (SendMessage, TaskCreate, TaskList, TaskUpdate))
+
+
+def _actor_of(context: Context) -> Actor:
+    """The tools that act on other agents reach their own through ports, so that no tool imports the loop."""
+    assert isinstance(context, CallContext) and isinstance(context.caller, Actor)
+    return context.caller
+
+
+async def _spawn(request: Spawn, context: Context) -> ToolResult:
+    from capgraph.agents.delegation import spawn
+
+    return await spawn(_actor_of(context), request, context.call_id, context.graph)
+
+
+def _member_of(context: Context) -> Member:
+    actor = _actor_of(context)
+    *_, lead = actor.lineage()
+    return Membership(actor.tree.team, (lead.id, lead.inbox.post), actor.id)
 
 
 def _folder(root: Path) -> str:

@@ -46,7 +46,7 @@ async def test_an_unknown_type_lists_the_known_ones_and_is_no_fork(project):
         await run()
     [result] = run.results()
     assert (result.is_error, len(run.model.requests)) == (True, 2)
-    assert "general-purpose, Explore, fork" in result.text
+    assert "general-purpose, Explore" in result.text
     assert "- Plan" not in run.requests()[0].notices[0]
 
 
@@ -146,7 +146,7 @@ async def test_a_fork_needs_its_flag_and_the_same_model(project, toml, more):
     project.write("capgraph.toml", toml)
     async with running(project, [delegate("Half.", "fork", **more), "Oh."]) as run:
         await run()
-    assert "Cannot fork" in run.results()[0].text
+    assert run.results()[0].is_error and "fork" in run.results()[0].text
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ async def test_a_resumed_agent_keeps_its_definition_its_tools_and_its_bytes(proj
     assert [key for key, *_ in after.prefixes[: len(before.prefixes)]] == [key for key, *_ in before.prefixes]
     assert again.agent.graph.state("WebFetch") == "loaded"
     headers = [json.loads(path.read_text().splitlines()[0]) for path in transcripts(home).values()]
-    assert {(header["version"], header["parent"]) for header in headers} == {(1, None), (1, first.agent.id)}
+    assert {(header["version"], header["parent"]) for header in headers} == {(2, None), (2, first.agent.id)}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -96,8 +96,8 @@ async def test_a_newer_format_and_an_unknown_id_are_refused_by_name(project, hom
     with pytest.raises(CapgraphError, match=first.agent.conversation_id):
         await resumed(project, "../elsewhere", [])
     path = transcripts(home)["main.jsonl"]
-    path.write_text(path.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(CapgraphError, match=r"main\.jsonl:1: format version 2"):
+    path.write_text(path.read_text().replace('"version":2', '"version":3'))
+    with pytest.raises(CapgraphError, match=r"main\.jsonl:1: format version 3"):
         await resumed(project, "last", [])
 
 

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from capgraph import CapgraphError, Session
-from capgraph.agents.transcript import Transcript
+from capgraph.agents.transcript import read_records
 from capgraph.cli.terminal.history import StoredHistory
 from capgraph.config.approvals import remember
 from capgraph.mcp.tokens import TokenFile
@@ -82,7 +82,7 @@ def test_the_snapshot_is_what_would_be_recorded_today(project):
 async def test_a_transcript_is_read_whole_and_resumes(project, format):
     configure(project)
     path = place(project, f"{format}.jsonl")
-    assert holds(json.loads(msgspec.json.encode(Transcript(str(path)).read())), lines(path))
+    assert holds(json.loads(msgspec.json.encode(list(read_records(path.read_bytes().splitlines(), path)))), lines(path))
     with MockModel([call("mcp__wiki__structured", pages=3), "Back."]) as model:
         async with Session.from_project(project, trust=True) as session:
             run = Run(session, await session.resume("sample"), model, format)
@@ -137,7 +137,7 @@ READERS = {
 def test_a_newer_version_is_refused_by_name_and_left_as_it_is(project, name):
     configure(project)
     path = place(project, name)
-    path.write_bytes(newer := re.sub(rb'("version": ?)1', rb"\g<1>2", path.read_bytes()))
+    path.write_bytes(newer := re.sub(rb'("version": ?)1', rb"\g<1>9", path.read_bytes()))
     with pytest.raises(CapgraphError, match="newer") as raised:
         READERS[name](project)
     assert path.name in str(raised.value) and "upgrade" in str(raised.value).lower()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from capgraph.agents.transcript import Posted, Transcript
+from capgraph.agents.transcript import Posted, Transcripts
 from capgraph.cli.main import capgraph
 from capgraph.cli.terminal.history import StoredHistory
 from capgraph.config.approvals import approvals_store, remember
@@ -19,6 +19,7 @@ from capgraph.config.trust import trust_store
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.executor.audit import AuditLog
 from capgraph.mcp.tokens import TokenFile
+from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.tools.search.semantic_cache import VectorCache
 from tests.support.servers import definition, entry
@@ -60,8 +61,12 @@ class Kind:
         return set(re.findall(r"item_\d+", str(self.read(project))))
 
 
+def _transcripts(project):
+    return Transcripts(Store(str(project.root)).conversations(), "conversation")
+
+
 def _record(project, item):
-    with closing(Transcript.of(str(project.root), "conversation")) as transcript:
+    with closing(_transcripts(project).open()) as transcript:
         transcript.write(Posted(item + PADDING * 2))
         transcript.require_sound()
 
@@ -116,7 +121,7 @@ KINDS = {
         lambda project: approvals_store(project.root).read(),
     ),
     "audit log": Kind(lambda project, item: call(project, "Glob", pattern=item + PADDING), audited),
-    "transcript": Kind(_record, lambda project: Transcript.of(str(project.root), "conversation").read()),
+    "transcript": Kind(_record, lambda project: _transcripts(project).read()),
     "tokens": Kind(_log_in, lambda project: TokenFile(_TOKENS).read()),
     "snapshot": Kind(
         _snapshot, lambda project: read_snapshot(str(project.root / "capgraph.snapshot.json")), replaces=True

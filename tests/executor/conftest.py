@@ -1,4 +1,5 @@
 import inspect
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,9 +10,11 @@ from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.ports import Tool
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.executor.audit import AuditLog
-from capgraph.executor.executor import Executor
+from capgraph.executor.context import RunOptions
+from capgraph.executor.executor import CallServices, Executor
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
+from capgraph.store.store import Store
 from capgraph.tools.builtins import builtin_tools
 from capgraph.tools.search.tool_search import CallTool
 from tests.support.judging import workspace_of
@@ -36,7 +39,7 @@ class Scripted(Tool):
 class Bench:
     """A `Caller` whose every part a test can set, with the real built-in tools and an executor of its own."""
 
-    id = "worker-1"
+    id, conversation_id = "worker-1", "c1"
     definition = AgentDefinition(name="worker")
     launch = Launch()
     policy = Policy()
@@ -52,7 +55,7 @@ class Bench:
         self.states = {}
         self.events, self.loaded = [], []
         self.audit = AuditLog(f"{state}/audit.jsonl")
-        self.executor = Executor(session_id="s1", audit=self.audit, spill_folder=f"{state}/results", parallel=4)
+        self.executor = Executor(CallServices("s1", self.audit, Store(str(root)), f"{state}/results", 60), parallel=4)
 
     def add(self, name, work=lambda arguments, context: "ok", *, schema=None, access="reads", **fields):
         self.tools[name] = Scripted(name, work, schema or {"type": "object"}, access=access, **fields)
@@ -68,7 +71,7 @@ class Bench:
 
     async def run(self, *calls, graph=None, **options):
         calls = [ToolCall(f"c{number}", name, arguments) for number, (name, arguments) in enumerate(calls)]
-        return await self.executor.run(self, graph or self.graph, calls, **options)
+        return await self.executor.run(self, graph or self.graph, calls, RunOptions(**options))
 
     async def call(self, tool, /, **arguments):
         return (await self.run((tool, arguments)))[0]
@@ -80,6 +83,9 @@ class Bench:
 
     def apply(self, effects):
         self.facts = self.facts.after(effects)
+
+    def running(self, call_id):
+        return nullcontext()
 
     def resolve(self, name):
         return self.tools.get(name)
@@ -101,4 +107,4 @@ class Bench:
 def bench(project, tmp_path):
     made = Bench(project.root, tmp_path / "state")
     yield made
-    made.executor.close()
+    made.audit.close()

@@ -6,7 +6,7 @@ from capgraph.core.actions import Connects
 from capgraph.core.agents import Launch
 from capgraph.core.events import Warned
 from capgraph.core.ports import Approval
-from capgraph.executor.approvals import ApprovalQueue
+from capgraph.executor.approvers import ApprovalQueue
 from capgraph.policy.policy import Policy
 
 

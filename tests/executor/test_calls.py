@@ -12,6 +12,8 @@ import pytest
 from capgraph.core.events import CallFinished, CallProgress, CallStarted
 from capgraph.core.messages import Image, Text, ToolCall, ToolResult
 from capgraph.core.tools import ServerStatus
+from capgraph.executor import prepare
+from capgraph.executor.context import view_of
 from capgraph.policy.policy import Policy
 from tests.support.judging import ROUNDS
 
@@ -104,7 +106,7 @@ async def test_an_unknown_dialect_still_validates(bench):
 
 def test_check_needs_only_the_fields_that_bear_on_the_verdict(bench):
     def check(tool, arguments):
-        return bench.executor.check(bench, bench.tools[tool], arguments)
+        return prepare.check(view_of(bench, bench.graph), tool, arguments)
 
     assert check("Write", {"file_path": "a"}).verdict == "ask"
     assert check("Read", {"file_path": "a", "limit": 3}).verdict == "allow"
@@ -113,7 +115,7 @@ def test_check_needs_only_the_fields_that_bear_on_the_verdict(bench):
 
 
 def test_deciding_imports_no_event_loop():
-    code = "import sys, capgraph.executor.executor, capgraph.executor.audit; print('asyncio' in sys.modules)"
+    code = "import sys, capgraph.session, capgraph.executor.approvals; print('asyncio' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

@@ -1,6 +1,14 @@
-"""Agents at run time: their state, the loop, and delegation.
+"""Live agents: their state, the loop, and delegation.
 
-A session has one `runtime`, and each live agent is an `actor`. `agent` is the public face of one. `loop` runs its
-conversation, and `transcript` stores it. An Agent call goes to `spawner`, which runs the child as a `job`. A main
-thread and its descendants are a `tree`, and share its `budget`, `models` and `team`.
+State lives at three levels, and each knows only those above it:
+
+    runtime   one for a session         configuration, tools, connections, the store, the executor
+    tree      one for a conversation    its principal, budget, models, team and transcripts
+    actor     one for an agent          its mode, facts, loaded tools and tasks
+
+An actor makes an immutable `AgentContext` for each decision, and `graphs` caches what is assembled from that. `calls`
+runs an actor's calls, `loop` its exchange with a model, and `delegation` its children. `starting` begins or resumes a
+conversation from its `transcript`. `agent` is the public face of all this.
+
+A paused conversation is only records in the store. Its actors are closed, and resuming makes new ones.
 """

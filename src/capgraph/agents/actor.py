@@ -1,17 +1,20 @@
-"""One live agent: its place in the tree, its graph, and what its calls may touch. The executor's `Caller`."""
+"""One live agent: everything about it that is not a value. It is the executor's `Caller`."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from capgraph.agents.modes import Modes
-from capgraph.agents.runtime import NO_TOOLS, Runtime
+from msgspec.structs import replace
+
+from capgraph.agents.graphs import NO_TOOLS, AgentGraph
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.transcript import ModeSet, Past, Record, Released, Transcript, Turn, Waiting
 from capgraph.agents.tree import Tree
-from capgraph.agents.view import View
 from capgraph.assembly.availability import unavailable
 from capgraph.core.agents import AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
@@ -20,17 +23,16 @@ from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import Usage
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
-from capgraph.core.rules import Mode, Rule
+from capgraph.core.rules import Mode, Rule, stricter_mode
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
+from capgraph.executor.prepare import AgentView
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
-    from capgraph.agents.transcript import Record, Transcript
-    from capgraph.core.actions import Spawns
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 
@@ -47,19 +49,26 @@ class Actor:
         self.role: Role = "main"
         self.parent: Actor | None = None
         self.children: set[Actor] = set()
+        self.call_id: str | None = None
+        """The parent's Agent call that started it."""
         self.detached = False
         """Runs as a background task. A fork can, without being of the background role."""
         self.model = model
         self.facts = Facts()
         self.listeners: list[Callable[[Event], None]] = []
-        """They hear this agent and all its descendants."""
+        """They get the events of this agent and of all its descendants."""
         self.usage = Usage()
         self.refused: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self.thread: Thread | None = None
         self.transcript: Transcript | None = None
-        self._modes = Modes(mode)
+        self.past: Past | None = None
+        """What it was resumed from, until its loop takes that over."""
+        self.started_in: str | None = None
+        self.turn = Turn()
+        self._mode = mode
+        self._mode_after_plan: Mode = "default" if mode == "plan" else mode
         self._inherited: ToolGraph | None = None
-        self._view = View()
+        self._graph = AgentGraph(runtime.graphs)
         self._own_pool: ServerPool | None = None
 
     @classmethod
@@ -68,6 +77,8 @@ class Actor:
     ) -> Actor:
         tree = tree or Tree(runtime)
         mode = mode or definition.mode or runtime.config.mode
+        if tree.owner.policy and tree.owner.policy.mode:
+            mode = stricter_mode(mode, tree.owner.policy.mode)
         return cls(runtime, tree, definition, mode, tree.models.named(definition.model))
 
     def child(
@@ -78,18 +89,19 @@ class Actor:
         label: str | None = None,
         model: str | None = None,
         graph: ToolGraph | None = None,
+        call_id: str | None = None,
+        detached: bool = False,
     ) -> Actor:
         """An agent below this one, whose id begins with `label`, or else with the name of its definition.
 
         `graph` is the one that this agent was last sent, which a fork repeats.
         """
         chosen = self.tree.models.named(None if role == "fork" else model or definition.model, parent=self.model)
-        child = Actor(self.runtime, self.tree, definition, self.mode, chosen)
+        start = self.context.child(definition, role, chosen)
+        child = Actor(self.runtime, self.tree, definition, start.mode, chosen)
         child.id = _new_id(label or definition.name)
-        child.role, child.parent = role, self
-        child.facts = Facts(cwd=self.cwd, seen=self.facts.seen if role == "fork" else {})
-        child._modes = self._modes.below(definition.mode)
-        child.detached = role in ("background", "teammate")
+        child.role, child.parent, child.call_id, child.facts = role, self, call_id, start.facts
+        child.detached = detached or role in ("background", "teammate")
         if role == "fork" or self.runtime.environment.roles.confine_children:
             child._inherited = graph or self.graph
         return child
@@ -101,43 +113,70 @@ class Actor:
             yield actor
             actor = actor.parent
 
+    def descendants(self) -> Iterator[Actor]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
     # What it may see and do
 
     @property
-    def mode(self) -> Mode:
-        return self._modes.effective
-
-    @property
-    def launch(self) -> Launch:
-        read_only = any(actor.definition.read_only for actor in self.lineage())
-        return Launch(self.role, self.mode, read_only, self._inherited, self._modes.never_asks, self.in_background)
-
-    @property
     def context(self) -> AgentContext:
+        """Made afresh each time, so that a parent which enters plan mode binds the children that already run."""
+        if self.parent:
+            below = self.parent.context.child(
+                self.definition, self.role, self.model, graph=self._inherited, mode=self._mode, detached=self.detached
+            )
+            return replace(below, facts=self.facts)
         return AgentContext(
             policy=self.policy,
             workspace=self.workspace,
             definition=self.definition,
-            launch=self.launch,
+            launch=Launch("main", self._mode, self.definition.read_only),
+            principal=self.tree.owner.principal,
             facts=self.facts,
             environment=self.runtime.environment,
+            model=self.model,
+            agent_types=self.runtime.definitions,
             has_background_approver=self.runtime.background_approver is not None,
         )
+
+    @property
+    def graph(self) -> ToolGraph:
+        """The graph of the next request (R02)."""
+        return self._graph.current(self.context, self.runtime.catalogue, self.own)
+
+    @property
+    def view(self) -> AgentView:
+        return AgentView(self.context, self.graph, self.resolve, lambda: self.sandbox)
+
+    @property
+    def conversation_id(self) -> str:
+        return self.tree.id
+
+    @property
+    def launch(self) -> Launch:
+        return self.context.launch
+
+    @property
+    def mode(self) -> Mode:
+        return self.launch.mode
+
+    @property
+    def policy(self) -> Policy:
+        return self.tree.policy
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.runtime.config.workspace
 
     @property
     def cwd(self) -> str:
         return self.facts.cwd or self.workspace.root
 
-    def apply(self, effects: Effects) -> None:
-        self.facts = self.facts.after(effects)
-
     @property
-    def policy(self) -> Policy:
-        return self.runtime.config.policy
-
-    @property
-    def workspace(self) -> Workspace:
-        return self.runtime.config.workspace
+    def deps(self) -> Any:
+        return self.tree.owner.deps
 
     @property
     def own(self) -> Catalogue:
@@ -146,11 +185,6 @@ class Actor:
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         return (*self.runtime.diagnostics, *(self._own_pool.diagnostics if self._own_pool else ()))
-
-    @property
-    def graph(self) -> ToolGraph:
-        """The graph of the next request (R02)."""
-        return self._view.graph(self)
 
     @property
     def transcript_path(self) -> str | None:
@@ -171,25 +205,14 @@ class Actor:
         return (*self.runtime.config.hooks, *self.definition.hooks)
 
     @property
-    def in_background(self) -> bool:
-        """It is a background task, or works for one. Such an agent may never wait on a dialog (R24)."""
-        return any(actor.detached for actor in self.lineage())
-
-    def cannot_start(self, spawn: Spawns) -> str | None:
-        from capgraph.agents.roster import cannot_start
-
-        return cannot_start(self, spawn)
-
-    @property
     def approver(self) -> Approver | None:
-        if self._modes.never_asks:
-            return None
-        return self.runtime.background_approver if self.in_background else self.runtime.approver
+        return self.runtime.background_approver if self.launch.in_background else self.runtime.approver
 
     @property
     def elicitor(self) -> Elicitor | None:
         """A server's question is a dialog too."""
-        return None if self._modes.never_asks or self.in_background else self.runtime.elicitor
+        launch = self.launch
+        return None if launch.never_asks or launch.mode == "dontAsk" or launch.in_background else self.runtime.elicitor
 
     @property
     def user(self) -> User | None:
@@ -199,9 +222,9 @@ class Actor:
     def sandbox(self) -> Sandbox | None:
         if not self.runtime.config.sandbox.enabled:
             return None
-        return self.runtime.sandbox(self.definition, read_only=self.launch.refuses_writes)
+        return self.runtime.sandbox(self.policy, self.definition, read_only=self.launch.refuses_writes)
 
-    # What its calls change
+    # What changes it
 
     def emit(self, event: Event) -> None:
         for listener in self.runtime.listeners:
@@ -210,29 +233,37 @@ class Actor:
             for listener in actor.listeners:
                 listener(event)
 
+    def apply(self, effects: Effects) -> None:
+        self.facts = self.facts.after(effects)
+        self.record(effects)
+
     def load(self, names: Iterable[str]) -> None:
-        self._view.load(names)
+        self._graph.load(names)
+
+    def use_model(self, model: Model) -> None:
+        self.model = model
 
     def switch_mode(self, mode: Mode | None) -> None:
-        """It goes on record at once, so that no crash lets a resumed agent out of plan mode."""
-        if self._modes.switch(mode):
-            if self.transcript:
-                self.transcript.write_mode(self.mode)
-            self.emit(ModeChanged(self.id, self._modes.own))
+        """None leaves plan mode. Each agent has its own mode (R26), and a child can only tighten it."""
+        mode = mode or self._mode_after_plan
+        if self.parent:
+            mode = stricter_mode(mode, self._mode)
+        if mode != "plan":
+            self._mode_after_plan = mode
+        if mode != self._mode:
+            self._mode = mode
+            self.record(ModeSet(self.mode))  # at once, so that no crash lets a resumed agent out of plan mode
+            self.emit(ModeChanged(self.id, mode))
 
     def remember(self, rules: Sequence[Rule]) -> None:
-        self.runtime.remember(rules)
-
-    def record(self, record: Record) -> None:
-        if self.transcript:
-            self.transcript.write(record)
+        self.tree.remember(rules)
 
     def start_task(self, description: str, work: Work) -> str:
         return self.tasks.start(description, work).id
 
     @cached_property
     def inbox(self) -> Inbox:
-        from capgraph.agents.tasks import Inbox
+        from capgraph.agents.tasks import Inbox  # it needs asyncio, which `check` must not load
 
         return Inbox(self.record)
 
@@ -241,6 +272,57 @@ class Actor:
         from capgraph.agents.tasks import Tasks
 
         return Tasks(self.inbox, self.record)
+
+    # Its transcript
+
+    def record(self, record: Record) -> None:
+        if self.transcript:
+            self.transcript.write(record)
+
+    def require_transcript(self) -> None:
+        if self.transcript:
+            self.transcript.require_sound()
+
+    def record_waiting(self, subagents: Mapping[str, str] | None = None) -> None:
+        """Note which calls of the turn have not started, here and in each ancestor that waits for this agent."""
+        turn = self.turn
+        unstarted = (call.id for call in turn.calls if call.id not in turn.started and call.id not in turn.answers)
+        waiting = {**dict.fromkeys(unstarted), **turn.waiting, **(subagents or {})}
+        if waiting != turn.waiting:
+            turn.waiting = waiting
+            self.record(Waiting(waiting))
+        parent = self.parent
+        if parent and not self.detached and self.call_id in parent.turn.started:
+            parent.record_waiting({self.call_id: self.id})
+
+    @contextmanager
+    def running(self, call_id: str) -> Iterator[None]:
+        turn = self.turn
+        if any(call.id == call_id for call in turn.calls):
+            turn.started.add(call_id)
+            if call_id in turn.waiting and turn.waiting[call_id] is None:
+                del turn.waiting[call_id]
+                self.record(Released(call_id))
+        self.require_transcript()
+        with ExitStack() as stack:
+            for listener in self.runtime.listeners:
+                if around := getattr(listener, "around_call", None):
+                    stack.enter_context(around(self.id, call_id))
+            yield
+
+    def restore(self, agent_id: str, transcript: Transcript, past: Past) -> None:
+        """Become the agent that wrote this transcript."""
+        for effects in past.effects:
+            self.facts = self.facts.after(effects)
+        self.id, self.transcript, self.past, self.turn = agent_id, transcript, past, past.turn
+        self.started_in = past.header.cwd if past.header else None
+        self.load(past.found)
+        for text in past.undelivered:
+            self.inbox.put_back(text)
+        for task_id, description in past.unfinished.items():
+            self.inbox.post(
+                f"Background task {task_id} ({description}) was lost when the last run ended.", ended=task_id
+            )
 
     # Its life
 
@@ -254,8 +336,17 @@ class Actor:
             await self.aclose()
             raise
 
+    @property
+    def is_open(self) -> bool:
+        return self in self.runtime.actors
+
+    def require_open(self) -> None:
+        """Work after the end would start processes that nothing is left to stop."""
+        if not self.is_open:
+            raise CapgraphError("This agent is closed. Use it inside the session's `async with` block.")
+
     async def _open(self) -> None:
-        self.runtime.actors[self.id] = self
+        self.runtime.actors[self] = None
         if self.parent:
             self.parent.children.add(self)
         if self.definition.inline_servers and self.role != "fork":
@@ -288,7 +379,7 @@ class Actor:
         finally:
             if self.parent:
                 self.parent.children.discard(self)
-            self.runtime.actors.pop(self.id, None)
+            self.runtime.actors.pop(self, None)
             if self._own_pool:
                 await self._own_pool.aclose()
             if self.transcript:

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal, Self, get_args
 
-from capgraph.agents import calls
+from capgraph.agents import calls, starting
 from capgraph.agents.actor import Actor
+from capgraph.agents.loop import Conversation
+from capgraph.agents.transcript import Turn
+from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.events import Event
+from capgraph.core.events import AgentFinished, Event
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Answer, ToolResult
+from capgraph.core.messages import Reply, ToolResult
 from capgraph.core.rules import Decision
 from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
+from capgraph.system.cancellation import uninterrupted
+from capgraph.wire.overlay import Overlay, format_of
 from capgraph.wire.registry import FORMATS
 
-if TYPE_CHECKING:
-    from capgraph.agents.loop import Conversation
-    from capgraph.wire.overlay import Overlay
-    from capgraph.wire.thread import Entry
+OnAsk = Literal["refuse", "pause"]
+"""What becomes of a call that needs approval: it goes to the approver and is refused if there is none, or it waits."""
 
 
 class Agent:
     """What `Session.agent` gives. It has its own loaded tools, so use one for each conversation."""
 
-    def __init__(self, actor: Actor, past: Sequence[Entry] = ()) -> None:
+    def __init__(self, actor: Actor, on_ask: OnAsk | None = None) -> None:
         self._actor = actor
-        self._past = past
+        self._on_ask = on_ask
+        self._paused = False
         self._conversation: Conversation | None = None
         self._running = False
         self._overlay: Overlay | None = None
@@ -57,18 +62,20 @@ class Agent:
         """May this call happen? Nothing runs. Plain text stands for the tool's main field."""
         return calls.check(self._actor, tool, input)
 
-    async def call(self, tool: str, input: Json | str) -> ToolResult:
+    async def call(self, tool: str, input: Json | str, *, on_ask: OnAsk | None = None) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""
-        require_open(self._actor)
-        return (await calls.call(self._actor, tool, input)).result
+        actor = await self._opened()
+        outcome = await calls.call(actor, tool, input, pause=self._pauses(on_ask))
+        if isinstance(outcome, Pending):
+            await self._release()
+            raise Paused(outcome.approvals)
+        return outcome.result
 
     def request(self, format: Format, messages: Sequence[Any], *, model: str | None = None) -> dict[str, Any]:
         """Keyword arguments for the provider's SDK: the tools, and your messages with any announcements.
 
         `model` selects the kind of deferral, and is passed on. Your messages are not changed.
         """
-        from capgraph.wire.overlay import Overlay
-
         actor = self._actor
         if format not in FORMATS.values():
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
@@ -77,22 +84,37 @@ class Agent:
         models = actor.tree.models
         named = models.resolved(model, format) if model else None
         if self._overlay is None or format != actor.model.format or named not in (None, actor.model):
-            actor.model = named or models.named(actor.definition.model, format=format)
+            actor.use_model(named or models.named(actor.definition.model, format=format))
             self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
         return self._overlay.request(self._sent, messages) | ({"model": actor.model.id} if model else {})
 
-    async def execute(self, reply: Any) -> list[Any]:
-        """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none."""
-        from capgraph.wire.overlay import Overlay, format_of
+    async def execute(self, reply: Any, *, on_ask: OnAsk | None = None) -> list[Any]:
+        """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none.
 
-        actor = self._actor
-        require_open(actor)
+        Raises `Paused` if a call waits for approval. Execute the same reply again then: no call runs twice.
+        """
+        actor = await self._opened()
         overlay = self._overlay or Overlay(actor.tree.models.named(actor.definition.model, format=format_of(reply)))
-        outcomes = await actor.runtime.executor.run(actor, self._sent or actor.graph, overlay.calls(reply))
-        answers = [Answer(outcome.call.id, outcome.result) for outcome in outcomes]
+        wanted = tuple(overlay.calls(reply))
+        is_resumed = actor.past is not None and actor.past.turn is actor.turn and actor.turn.calls == wanted
+        pause = self._pauses(on_ask, continuing=is_resumed)
+        if not is_resumed:
+            if pause and actor.transcript is None:
+                starting.open_transcript(actor)
+            actor.turn = Turn(wanted)
+            if wanted and actor.thread is None:
+                actor.record(Reply(wanted, "calls"))
+        try:
+            stop = await calls.finish_turn(actor, self._sent or actor.graph, pause=pause)
+        except Paused:
+            await self._release()
+            raise
+        if stop:
+            raise CapgraphError(stop)
+        answers = actor.turn.in_order()
         return overlay.results(actor.graph, answers) if answers else []
 
     async def run(
@@ -104,30 +126,31 @@ class Agent:
         base_url: str | None = None,
         api_key: str | None = None,
         max_turns: int | None = None,
+        on_ask: OnAsk | None = None,
     ) -> AsyncGenerator[Event, None]:
         """Work on a prompt in capgraph's own loop, giving the events of this agent and of those that it starts.
 
         The last is this agent's `AgentFinished`. A further call goes on with the same conversation. Closing the
         iterator, or cancelling the task that reads it, cancels the work.
         """
-        import asyncio
-
-        from capgraph.system.cancellation import uninterrupted
-
-        actor = self._actor
-        require_open(actor)
         if self._running:
             raise CapgraphError("This agent is already running. Ask the session for another.")
+        actor = await self._opened()
+        pause = self._pauses(on_ask, continuing=not prompt)
         actor.tree.models.use(provider, base_url, api_key)
         conversation = self._converse(model)
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         actor.listeners.append(events.put_nowait)
-        work = asyncio.ensure_future(conversation.run(prompt, max_turns=max_turns or actor.definition.max_turns))
+        work = asyncio.ensure_future(
+            conversation.run(prompt, max_turns=max_turns or actor.definition.max_turns, pause=pause)
+        )
         work.add_done_callback(lambda _: events.put_nowait(None))
         self._running = True
         try:
             while event := await events.get():
+                if isinstance(event, AgentFinished) and event.agent == actor.id and event.outcome == "paused":
+                    await self._release()  # before the caller learns of the pause, and hands it to another worker
                 yield event
             work.result()
         finally:
@@ -137,18 +160,43 @@ class Agent:
                 await uninterrupted(asyncio.wait([work]))
 
     def _converse(self, model: str | None) -> Conversation:
-        from capgraph.agents.starting import begin
-
         actor = self._actor
         before = actor.model
-        actor.model = actor.tree.models.to_run(model or before.id, actor.definition.model)
+        actor.use_model(actor.tree.models.to_run(model or before.id, actor.definition.model))
         if self._conversation is None or actor.model != before:
-            self._conversation = begin(actor, entries=actor.thread.entries if actor.thread else self._past)
-            self._past = ()
+            self._conversation = starting.begin(actor)
         return self._conversation
+
+    def _pauses(self, on_ask: OnAsk | None, *, continuing: bool = False) -> bool:
+        """Unless told otherwise, work that waited goes on waiting when there is no approver to ask."""
+        chosen = on_ask or self._on_ask
+        if chosen not in (None, *get_args(OnAsk)):
+            raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
+        if chosen is None:
+            return continuing and bool(self._actor.turn.waiting) and self._actor.approver is None
+        return chosen == "pause"
+
+    async def _release(self) -> None:
+        """Leave the conversation to the store, so that any process can resume it."""
+        if self._actor.transcript is None:
+            starting.open_transcript(self._actor)
+        await self._actor.aclose()
+        self._paused, self._conversation = True, None
+
+    async def _opened(self) -> Actor:
+        """After a pause the conversation is read again, since another process may have moved it on."""
+        before = self._actor
+        if self._paused and not before.runtime.closed:
+            actor = starting.restore(before.tree, mode=before.mode)
+            actor.use_model(before.model)
+            await actor.open()
+            self._actor, self._paused = actor, False
+        self._actor.require_open()
+        return self._actor
 
     async def aclose(self) -> None:
         """End its background tasks and its own servers now. Closing the session does so too."""
+        self._paused = False
         await self._actor.aclose()
 
     async def __aenter__(self) -> Self:
@@ -158,7 +206,6 @@ class Agent:
         await self.aclose()
 
 
-def require_open(actor: Actor) -> None:
-    """Work after the end would start processes that nothing is left to stop."""
-    if actor.id not in actor.runtime.actors:
-        raise CapgraphError("This agent is closed. Use it inside the session's `async with` block.")
+def actor_of(agent: Agent) -> Actor:
+    """For the adapters, which run a framework's calls as this agent."""
+    return agent._actor

@@ -6,15 +6,34 @@ are also the only record of what was told, which therefore stays true across a f
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from capgraph.agents import roster
 from capgraph.agents.actor import Actor
+from capgraph.assembly.availability import unavailable
+from capgraph.core.agents import FORK
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Message, Notice
+from capgraph.executor.prepare import describe
+from capgraph.policy.decide import decide
 
 _PLAN_ON = "Plan mode is on: whatever might change something is refused. Investigate, then present your plan."
 _PLAN_OFF = "Plan mode is off."
 _TYPES = "Agent types for the Agent tool:"
 _TYPES_GONE = "Agent types that are no longer available: "
+_FORK = "A copy of you, with this whole conversation and your tools. It cannot start agents."
+_DESCRIPTION_LENGTH = 600
+
+
+def startable(actor: Actor) -> dict[str, str]:
+    """Each type that is available now and that this agent may start, with its description."""
+    runtime, view = actor.runtime, actor.view
+    types = {
+        name: " ".join(definition.description.split())[:_DESCRIPTION_LENGTH]
+        for name, definition in runtime.definitions.items()
+        if not unavailable(definition, runtime.catalogue)
+    }
+    if actor.thread is not None:
+        types[FORK] = _FORK
+    calls = {name: describe(runtime.tools["Agent"], {"subagent_type": name}, view, partial=True) for name in types}
+    return {name: types[name] for name, call in calls.items() if decide(call, view.context).verdict != "deny"}
 
 
 class Briefing:
@@ -24,14 +43,14 @@ class Briefing:
         self._types_as_of: ToolGraph | None = None
         for message in messages:
             if isinstance(message, Notice):
-                self._heard(message.text)
+                self._note(message.text)
 
     def news(self, actor: Actor, graph: ToolGraph) -> Sequence[str]:
         """What has changed. It then counts as told."""
         notices = list(self._changes(actor, graph))
         self._types_as_of = graph
         for notice in notices:
-            self._heard(notice)
+            self._note(notice)
         return notices
 
     def _changes(self, actor: Actor, graph: ToolGraph) -> Iterator[str]:
@@ -39,13 +58,13 @@ class Briefing:
             yield _PLAN_OFF if self._planning else _PLAN_ON
         if graph is self._types_as_of or actor.role == "fork":
             return
-        types = roster.startable(actor) if graph.state("Agent") != "removed" else {}
+        types = startable(actor) if graph.state("Agent") != "removed" else {}
         if joined := [f"- {name}: {description}" for name, description in types.items() if name not in self._types]:
             yield "\n".join([_TYPES, *joined])
         if left := [name for name in self._types if name not in types]:
             yield _TYPES_GONE + ", ".join(left)
 
-    def _heard(self, notice: str) -> None:
+    def _note(self, notice: str) -> None:
         title, *lines = notice.split("\n")
         if title in (_PLAN_ON, _PLAN_OFF):
             self._planning = title == _PLAN_ON

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
-from capgraph.agents import compaction
+from capgraph.agents import calls, compaction
 from capgraph.agents.actor import Actor
 from capgraph.agents.briefing import Briefing
 from capgraph.agents.budget import LimitReached
-from capgraph.agents.transcript import INTERRUPTED
+from capgraph.agents.transcript import Turn
+from capgraph.core.calls import Paused, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import (
     AgentFinished,
@@ -21,10 +22,9 @@ from capgraph.core.events import (
     Warned,
 )
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text
+from capgraph.core.messages import Notice, Prompt, Reply, Text
 from capgraph.core.text import counted, encodable
 from capgraph.core.tools import estimate_tokens
-from capgraph.executor.executor import Outcome
 from capgraph.providers.errors import ContextFull
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.thread import Thread
@@ -43,21 +43,23 @@ class Conversation:
         self._text = ""
         self._briefing = Briefing(thread.messages)
         self._compacted_at = 0
+        self._pause = False
+        self._approvals: tuple[PendingApproval, ...] = ()
 
-    async def run(self, prompt: str | None, *, max_turns: int | None = None, wait: bool = True) -> AgentFinished:
+    async def run(
+        self, prompt: str | None, *, max_turns: int | None = None, wait: bool = True, pause: bool = False
+    ) -> AgentFinished:
         """Work until the model stops.
 
         With `wait`, that is not before its background agents have reported, and any other end stops them: nobody is
-        left to hear them. Cancelling always does.
+        left to read their reports. Cancelling always does. With `pause`, a call that asks ends the run as `paused`.
         """
         actor = self.actor
         parent = actor.parent.id if actor.parent else None
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
-        self._turns, self._text = 0, ""
-        if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
-            self.thread.append(Prompt((Text(encodable(prompt)),)))
+        self._turns, self._text, self._pause, self._approvals = 0, "", pause, ()
         try:
-            outcome, text = await self._work(max_turns, wait)
+            outcome, text = await self._work(prompt, max_turns, wait)
             if wait and outcome != "done":
                 await uninterrupted(actor.tasks.stop_all(commands=False))
         except asyncio.CancelledError:
@@ -68,13 +70,17 @@ class Conversation:
             raise
         return self._finish(outcome, text)
 
-    async def _work(self, max_turns: int | None, wait: bool) -> tuple[Ending, str]:
+    async def _work(self, prompt: str | None, max_turns: int | None, wait: bool) -> tuple[Ending, str]:
         actor = self.actor
 
         def awaits_reports() -> bool:
             return wait and actor.tasks.busy()
 
         try:
+            if actor.turn.waiting:  # a new prompt cannot wait behind it, so then what is unanswered is refused
+                await self._answer(actor.graph, pause=self._pause and not prompt)
+            if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
+                self.thread.append(Prompt((Text(encodable(prompt)),)))
             await actor.require_servers()
             while True:
                 self._count_turn(max_turns)
@@ -84,6 +90,10 @@ class Conversation:
                     raise _out_of_turns(self._turns)
                 if not await actor.inbox.wait(awaits_reports):
                     return "done", self._text
+        except Paused as paused:
+            await actor.inbox.until(lambda: not awaits_reports())  # their reports are stored for the resumed run
+            self._approvals = paused.approvals
+            return "paused", str(paused)
         except LimitReached as limit:
             return "limit", f"{self._text}\n\n{limit}".lstrip()
         except CapgraphError as error:
@@ -91,7 +101,9 @@ class Conversation:
 
     def _finish(self, outcome: Ending, text: str) -> AgentFinished:
         actor = self.actor
-        finished = AgentFinished(actor.id, outcome, text, self._turns, actor.usage, tuple(actor.refused))
+        finished = AgentFinished(
+            actor.id, outcome, text, self._turns, actor.usage, tuple(actor.refused), self._approvals
+        )
         actor.refused.clear()
         actor.emit(finished)
         return finished
@@ -116,7 +128,8 @@ class Conversation:
         if reply.stop in _CUT_SHORT:
             self.actor.emit(Warned(self.actor.id, _CUT_SHORT[reply.stop]))
         if reply.calls:
-            await self._answer(reply, graph)
+            self.actor.turn = Turn(reply.calls)
+            await self._answer(graph, pause=self._pause)
         if reply.stop == "context":
             await self._compact()
         return bool(reply.calls) or reply.stop in ("pause", "context")
@@ -134,7 +147,7 @@ class Conversation:
         actor = self.actor
         actor.tree.budget.take_turn()
         prepared = thread.prepare(graph)
-        self._require_transcript()
+        actor.require_transcript()
         if prepared.broke:
             actor.emit(PrefixBroken(actor.id, prepared.broke))
         actor.runtime.warm(graph)
@@ -150,29 +163,20 @@ class Conversation:
     def _tell(self, text: str) -> None:
         self.thread.append(Notice(text))
 
-    async def _answer(self, reply: Reply, graph: ToolGraph) -> None:
-        """Every call gets its answer, even on cancel, so that the conversation can always go on."""
-        actor = self.actor
-        answers: dict[str, Answer] = {}
-
-        def keep(outcome: Outcome) -> None:
-            answer = answers[outcome.call.id] = Answer(outcome.call.id, outcome.result)
-            actor.record(answer)
-            if outcome.decision and outcome.decision.verdict != "allow":
-                for told in actor.lineage():
-                    whose = "" if told is actor else f"{actor.definition.name}: "
-                    told.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
-
+    async def _answer(self, graph: ToolGraph, *, pause: bool) -> None:
+        """Short of a pause, every call gets its answer, even on cancel, so that the conversation can always go on."""
+        turn = self.actor.turn
         try:
-            self._require_transcript()
-            await actor.runtime.executor.run(actor, graph, reply.calls, on_outcome=keep, elicitor=actor.elicitor)
+            stop = await calls.finish_turn(self.actor, graph, pause=pause)
+        except Paused:
+            turn = Turn()
+            raise
         finally:
-            for call in reply.calls:
-                self.thread.append(answers.get(call.id) or Answer(call.id, INTERRUPTED))
-
-    def _require_transcript(self) -> None:
-        if self.actor.transcript:
-            self.actor.transcript.require_sound()
+            for answer in turn.in_order():
+                turn.answer(answer)
+                self.thread.append(answer)
+        if stop:
+            raise CapgraphError(stop)
 
     def _is_full(self) -> bool:
         """Not when it is mostly tools and system prompt that fill it, which compacting again would not help."""

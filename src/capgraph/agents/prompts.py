@@ -33,14 +33,18 @@ _READ = ToolInfo(spec=ToolSpec("Read", "", {}), access="actions")
 
 
 def system_prompt(actor: Actor) -> str:
-    parts = (
-        actor.definition.prompt or _DEFAULT,
-        _RULES,
-        _BY_ROLE.get(actor.role),
-        f"The project is in {actor.workspace.root}, on {actor.runtime.environment.platform}.",
-        f"Relative paths start in {actor.cwd}." if actor.cwd != actor.workspace.root else None,
-        _instructions(actor),
-    )
+    """Without the built-in tools an agent is no coding agent, and learns nothing of this machine or its project."""
+    if actor.role == "fork" and actor.parent:
+        return system_prompt(actor.parent)
+    parts = [actor.definition.prompt, actor.tree.owner.instructions, _RULES, _BY_ROLE.get(actor.role)]
+    if actor.runtime.has_builtins:
+        root, start = actor.workspace.root, actor.started_in
+        parts[0] = parts[0] or _DEFAULT
+        parts += (
+            f"The project is in {root}, on {actor.runtime.environment.platform}.",
+            f"Relative paths start in {start}." if start not in (None, root) else None,
+            _instructions(actor),
+        )
     return "\n\n".join(filter(None, parts))
 
 

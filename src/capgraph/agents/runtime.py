@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.graphs import NO_TOOLS, SharedGraphs
 from capgraph.agents.services import Services
-from capgraph.agents.view import Assemblies
 from capgraph.assembly.mentions import unoffered
+from capgraph.config.approvals import remember
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
 from capgraph.core.events import Event
@@ -22,16 +23,19 @@ from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules import parse_rule
+from capgraph.store.backend import Row
+from capgraph.system.folders import project_folder
 from capgraph.tools.search.tool_search import ToolSearch
 
 if TYPE_CHECKING:
-    from capgraph.agents.actor import Actor
     from capgraph.config.load import Config
     from capgraph.config.snapshot import Snapshot
+    from capgraph.executor.audit import AuditLog
     from capgraph.executor.executor import Executor
     from capgraph.mcp.pool import ServerPool
+    from capgraph.store.store import Store
 
-NO_TOOLS = Catalogue()
 _PARALLEL_CALLS = 32
 _RELIST_GRACE_SECONDS = 30
 """Many servers say that their list is stale at once, and fetching it on every turn would cost more than it finds."""
@@ -42,6 +46,10 @@ class UnknownAgent(CapgraphError):
         near = did_you_mean(name, known)
         hint = f" Did you mean {near}?" if near else ""
         super().__init__(f"There is no agent {name!r}.{hint} The agents are: {', '.join(known) or 'none'}.")
+
+
+class _Closeable(Protocol):
+    async def aclose(self) -> None: ...
 
 
 class Runtime:
@@ -56,16 +64,35 @@ class Runtime:
         self.user: User | None = None
         self.elicitor: Elicitor | None = None
         self.tools: dict[str, Tool] = {}
-        self.actors: dict[str, Actor] = {}
-        self.assemblies = Assemblies()
+        self.actors: dict[_Closeable, None] = {}
+        """The open agents, oldest first."""
+        self.graphs = SharedGraphs()
         self.services = Services()
         self.watchers: list[Callable[[], None]] = []
         """Called when a server's state or tools change."""
         self.listeners: list[Callable[[Event], None]] = []
-        """They hear every agent."""
+        """They get the events of every agent."""
         self._snapshot_faults: tuple[Diagnostic, ...] = ()
+        self.closed = False
         self._offline = offline
+        self._remembered: dict[str, tuple[Rule, ...]] = {}
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
+
+    def attend(
+        self,
+        *,
+        approver: Approver | None = None,
+        background_approver: Approver | None = None,
+        user: User | None = None,
+        elicitor: Elicitor | None = None,
+    ) -> None:
+        """Say who answers the agents' questions."""
+        self.approver, self.background_approver = approver, background_approver
+        self.user, self.elicitor = user, elicitor
+
+    @property
+    def has_builtins(self) -> bool:
+        return "Read" in self.tools
 
     def offer(self, tools: Iterable[Tool]) -> None:
         for tool in tools:
@@ -82,7 +109,7 @@ class Runtime:
             self._catalogue = served, Catalogue(tools, served.servers)
         return self._catalogue[1]
 
-    @property
+    @cached_property
     def definitions(self) -> Mapping[str, AgentDefinition]:
         return {**BUILTIN_AGENTS, **self.config.agents}
 
@@ -99,20 +126,31 @@ class Runtime:
         of_servers = (*pool.diagnostics, *unoffered((*policy.deny, *policy.ask), pool.catalogue)) if pool else ()
         return (*self.config.diagnostics, *self._snapshot_faults, *of_servers)
 
-    def remember(self, rules: Sequence[Rule]) -> None:
-        """Allow these from now on, in this session and later ones."""
-        from capgraph.config.approvals import remember
+    def remember(self, rules: Sequence[Rule], principal: str | None) -> None:
+        """Allow these from now on, in this session and later ones: for one principal, or else for the project."""
+        if principal is None:
+            remember(self.config.workspace.root, rules)
+            self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
+            return
+        texts = [rule.text for rule in rules]
+        table = self.store.table("remembered", list[str])
+        table.update(principal, lambda old: Row(list(dict.fromkeys((*(old or ()), *texts)))))
+        self.recall(principal)
 
-        if self.config.managed_rules_only:
-            raise CapgraphError("The managed settings admit no allow rules but their own.")
-        remember(self.config.workspace.root, rules)
-        self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
+    def recall(self, principal: str) -> None:
+        """Read a principal's remembered approvals from the store, where another worker may have added to them."""
+        if texts := self.store.table("remembered", list[str]).get(principal):
+            self._remembered[principal] = tuple(map(parse_rule, texts))
+
+    def remembered(self, principal: str) -> tuple[Rule, ...]:
+        return self._remembered.get(principal, ())
 
     def reconfigure(self, config: Config) -> None:
         """Go by an edited configuration from the next decision on. Servers that it adds or changes wait for `start`."""
         self.config = config
         self.environment = replace(self.environment, flags=config.flags, search=config.search, roles=config.roles)
         self._forget("snapshot")
+        self._forget("definitions")
         self._snapshot_faults = ()
         if pool := self._if_made("pool"):
             pool.configure(config.servers, self.snapshot.of(None), self.snapshot.items_of(None))
@@ -127,17 +165,25 @@ class Runtime:
         vars(self).pop(part, None)
 
     @cached_property
-    def executor(self) -> Executor:
-        from capgraph.executor.audit import AuditLog
-        from capgraph.executor.executor import Executor
-        from capgraph.system.folders import project_folder
+    def store(self) -> Store:
+        from capgraph.store.store import Store
 
-        root = self.config.workspace.root
-        audit = AuditLog(project_folder(root, "audit.jsonl")) if self.config.audit else None
+        return Store(self.config.workspace.root, self.config.store_url, self.config.store.prefix)
+
+    @cached_property
+    def audit(self) -> AuditLog | None:
+        from capgraph.executor.audit import AuditLog
+
+        return AuditLog(project_folder(self.config.workspace.root, "audit.jsonl")) if self.config.audit else None
+
+    @cached_property
+    def executor(self) -> Executor:
+        from capgraph.executor.executor import CallServices, Executor
+
+        spill_folder = project_folder(self.config.workspace.root, "results")
+        services = CallServices(self.id, self.audit, self.store, spill_folder, self.config.limits.approval_seconds)
         parallel = max(_PARALLEL_CALLS, self.config.limits.live_agents)  # each foreground agent is one call
-        return Executor(
-            session_id=self.id, audit=audit, spill_folder=project_folder(root, "results"), parallel=parallel
-        )
+        return Executor(services, parallel=parallel)
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -169,7 +215,7 @@ class Runtime:
             recorded=self.snapshot.of(owner),
             recorded_items=self.snapshot.items_of(owner),
             offline=self._offline,
-            sandbox=lambda: self.sandbox(MAIN, read_only=False),
+            sandbox=lambda: self.sandbox(self.config.policy, MAIN, read_only=False),
             on_change=self._changed,
         )
 
@@ -177,9 +223,9 @@ class Runtime:
         for watcher in self.watchers:
             watcher()
 
-    def sandbox(self, agent: AgentDefinition, *, read_only: bool) -> Sandbox:
+    def sandbox(self, policy: Policy, agent: AgentDefinition, *, read_only: bool) -> Sandbox:
         host = self.services.sandbox_host(self.config.sandbox, self.config.workspace)
-        return host.sandbox(self.config.policy, agent=agent, read_only=read_only)
+        return host.sandbox(policy, agent=agent, read_only=read_only)
 
     def warm(self, graph: ToolGraph) -> None:
         """Have the graph's deferred tools indexed, and expired tool lists fetched again, while the model thinks."""
@@ -201,11 +247,12 @@ class Runtime:
         """End the agents first and what they use after them. One step's failure skips no other."""
         from contextlib import AsyncExitStack
 
+        self.closed = True
         async with AsyncExitStack() as stack:
-            if executor := self._if_made("executor"):
-                stack.callback(executor.close)
+            for part in filter(None, map(self._if_made, ("store", "audit"))):
+                stack.callback(part.close)
             for part in (*self.services, self._if_made("pool"), *self.tools.values()):
                 if close := getattr(part, "aclose", None):
                     stack.push_async_callback(close)
-            for actor in self.actors.values():
+            for actor in self.actors:
                 stack.push_async_callback(actor.aclose)

@@ -1,40 +1,49 @@
-"""The three ways in which a conversation begins: afresh, as a fork, or from a transcript."""
+"""The ways in which a conversation begins: afresh, as a fork, or from a transcript."""
 
-from collections.abc import Sequence
+import os
+
+from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
 from capgraph.agents.prompts import system_prompt
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.transcript import MAIN_FILE, VERSION, Header, ModeSet, Past, Transcript, find
-from capgraph.agents.tree import Tree
+from capgraph.agents.transcript import VERSION, Header, ModeSet, Past
+from capgraph.agents.tree import NOBODY, Owner, Tree
+from capgraph.agents.viewpoint import actor_for
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
+from capgraph.core.redaction import MASK, Redactor
 from capgraph.core.rules import Mode, stricter_mode
-from capgraph.wire.thread import Entry, Thread
+from capgraph.wire.thread import Thread
 
 _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 
 
-def begin(actor: Actor, description: str = "", entries: Sequence[Entry] = ()) -> Conversation:
-    """A conversation with its own system prompt, after whatever is already on record."""
-    _open_transcript(actor)
+def begin(actor: Actor, description: str = "") -> Conversation:
+    """A conversation with its own system prompt, after whatever the agent has said before."""
+    settings = actor.tree.models.settings
+    if MASK in (settings.base_url or ""):
+        raise CapgraphError(f"The secret in {settings.base_url} was not stored. Give the base URL again.")
+    entries = actor.thread.entries if actor.thread else actor.past.entries if actor.past else ()
+    open_transcript(actor)
     thread = Thread.restore(
         actor.model,
         system_prompt(actor),
         entries,
-        extra_body=actor.tree.models.settings.extra_body,
+        extra_body=settings.extra_body,
         announce_tokens=actor.runtime.environment.search.announce_tokens,
         record=actor.record,
     )
+    actor.past = None
     actor.load(thread.found)
     return Conversation(actor, thread, description)
 
 
 def fork(actor: Actor, original: Thread, description: str) -> Conversation:
     """The calls of the turn that forks get one fixed answer, so that all its forks share their prefix."""
-    _open_transcript(actor)
+    open_transcript(actor)
     thread = original.fork(record=actor.record)
     last = thread.messages[-1] if thread.messages else None
     for call in last.calls if isinstance(last, Reply) else ():
@@ -42,39 +51,72 @@ def fork(actor: Actor, original: Thread, description: str) -> Conversation:
     return Conversation(actor, thread, description)
 
 
-def resume(runtime: Runtime, wanted: str, *, name: str | None = None, mode: Mode | None = None) -> tuple[Actor, Past]:
-    """The main thread of a stored conversation. Unless told otherwise it is the same agent, in no looser a mode."""
-    root = runtime.config.workspace.root
-    tree = Tree(runtime, find(root, wanted))
-    transcript = Transcript.of(root, tree.id)
-    transcript.claim()
+def open_transcript(actor: Actor) -> None:
+    """Start recording, from the agent's present mode and facts."""
+    is_new, tree = actor.transcript is None, actor.tree
+    if is_new:
+        actor.transcript = tree.transcripts.open(actor.id) if actor.call_id else tree.transcripts.open()
+        actor.started_in = actor.facts.cwd
+    where = tree.models.settings
+    header = Header(
+        VERSION,
+        actor.id,
+        None if actor.definition is MAIN else actor.definition.name,
+        actor.role,
+        actor.parent.id if actor.parent else None,
+        actor.model.id,
+        where.provider,
+        where.base_url and Redactor(os.environ).text(where.base_url),
+        actor.started_in,
+        tree.owner.instructions,
+        has_policy=tree.owner.policy is not None,
+    )
+    actor.record(header)
+    actor.record(ModeSet(actor.mode))
+    if is_new:
+        actor.record(actor.facts.as_effects())
+
+
+def resume(
+    runtime: Runtime, wanted: str, owner: Owner = NOBODY, *, name: str | None = None, mode: Mode | None = None
+) -> Actor:
+    """The first agent of one of the owner's stored conversations, or of the newest for `last`."""
+    conversations = runtime.store.conversations(owner.name)
+    if wanted != "last" and conversations.exists(wanted):
+        return restore(Tree(runtime, wanted, owner), name=name, mode=mode)
+    newest = conversations.latest(5)
+    if wanted == "last" and newest:
+        return restore(Tree(runtime, newest[0], owner), name=name, mode=mode)
+    known = f"The latest are: {', '.join(newest)}." if newest else "It has none yet."
+    whose = f"Principal {owner.name}" if owner.name else "This project"
+    raise CapgraphError(f"{whose} has no conversation {wanted!r}. {known}")
+
+
+def restore(tree: Tree, *, name: str | None = None, mode: Mode | None = None) -> Actor:
+    """Unless told otherwise it is the same agent, in no looser a mode."""
+    transcript = tree.transcripts.open()
     try:
-        past = Past(transcript.read())
-        if past.header is None:
+        past = Past(tree.transcripts.read())
+        if (header := past.header) is None:
             raise CapgraphError(f"Conversation {tree.id} ended before anything was recorded. Start a new one.")
-        tree.models.last_run = past.header.settings
-        actor = Actor.main(runtime, runtime.definition(name or past.header.name), mode=mode, tree=tree)
+        if header.has_policy and tree.owner.policy is None:
+            raise CapgraphError(f"Conversation {tree.id} had a policy of its own. Give it again: resume(policy=...).")
+        tree.owner = replace(tree.owner, instructions=tree.owner.instructions or header.instructions)
+        tree.models.last_run = header.settings
+        actor = actor_for(tree.runtime, name or header.name, header.role, mode, tree=tree)
     except BaseException:
         transcript.close()
         raise
-    actor.id, actor.transcript = past.header.agent, transcript
+    actor.restore(header.agent, transcript, past)
     if past.mode and not mode:
         actor.switch_mode(stricter_mode(past.mode, actor.mode))
-    for text in past.undelivered:
-        actor.inbox.put_back(text)
-    for task_id, description in past.unfinished.items():
-        actor.inbox.post(f"Background task {task_id} ({description}) was lost when the last run ended.", ended=task_id)
-    return actor, past
+    return actor
 
 
-def _open_transcript(actor: Actor) -> None:
-    parent = actor.parent.id if actor.parent else None
-    if actor.transcript is None:
-        file = f"{actor.id}.jsonl" if parent else MAIN_FILE
-        actor.transcript = Transcript.of(actor.workspace.root, actor.tree.id, file)
-        if not parent:
-            actor.transcript.claim()
-    name = None if actor.definition is MAIN else actor.definition.name
-    where = actor.tree.models.settings
-    actor.record(Header(VERSION, actor.id, name, actor.role, parent, actor.model.id, where.provider, where.base_url))
-    actor.record(ModeSet(actor.mode))
+def restore_child(child: Actor, agent_id: str) -> None:
+    """Make a new child the subagent that paused under this id."""
+    transcripts = child.tree.transcripts
+    past = Past(transcripts.read(agent_id))
+    child.restore(agent_id, transcripts.open(agent_id), past)
+    if past.mode:
+        child.switch_mode(past.mode)

@@ -3,20 +3,17 @@
 All members run on one event loop and nothing here awaits, so two can never hold the same task.
 """
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from capgraph.core.ports import ToolError
 from capgraph.tools.coordination.team import Status
 
-if TYPE_CHECKING:
-    from capgraph.agents.actor import Actor
+Post = Callable[[str], None]
+"""Puts a message in one member's inbox."""
 
 LEAD = "lead"
 
@@ -30,15 +27,16 @@ class SharedTask(Struct):
 
 class Team:
     def __init__(self) -> None:
-        self.teammates: dict[str, Actor] = {}
+        self.teammates: dict[str, tuple[str, Post]] = {}
+        """The agent id and the inbox of each, by name."""
         self.tasks: dict[str, SharedTask] = {}
 
     @contextmanager
-    def place(self, name: str, actor: Actor) -> Iterator[None]:
+    def place(self, name: str, agent_id: str, post: Post) -> Iterator[None]:
         """Hold a name. The unfinished tasks of a teammate that leaves are free again."""
         if name == LEAD or name in self.teammates or not re.fullmatch(r"[\w-]{1,64}", name):
             raise ToolError(f"A teammate cannot be named {name!r}. Choose an unused name of letters, digits, - and _.")
-        self.teammates[name] = actor
+        self.teammates[name] = agent_id, post
         try:
             yield
         finally:
@@ -51,11 +49,10 @@ class Team:
 class Membership:
     """The team as one agent acts on it. A subagent acts under its own id."""
 
-    def __init__(self, actor: Actor) -> None:
-        self._team = actor.tree.team
-        *_, lead = actor.lineage()
-        self._members = {LEAD: lead, **self._team.teammates}
-        self._name = next((name for name, member in self._members.items() if member is actor), actor.id)
+    def __init__(self, team: Team, lead: tuple[str, Post], agent_id: str) -> None:
+        self._team = team
+        self._members = {LEAD: lead, **team.teammates}
+        self._name = next((name for name, (member, _) in self._members.items() if member == agent_id), agent_id)
 
     def send(self, to: str, message: str) -> str:
         others = [name for name in self._members if name != self._name]
@@ -63,7 +60,7 @@ class Membership:
             raise ToolError(f"There is no other member {to!r}. You can write to: {', '.join(others) or 'nobody'}.")
         recipients = others if to == "*" else [to]
         for name in recipients:
-            self._members[name].inbox.post(f"Message from {self._name}:\n{message}")
+            self._members[name][1](f"Message from {self._name}:\n{message}")
         return f"Sent to {', '.join(recipients) or 'nobody'}."
 
     def create(self, subject: str, description: str) -> str:

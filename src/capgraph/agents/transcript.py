@@ -1,26 +1,26 @@
-"""Transcripts: one append-only JSONL file for each agent, in one folder for each conversation.
+"""Transcripts: for each agent of a conversation, an append-only list of JSON lines in the store.
 
-A result is written as soon as its call ends, not when its turn does, so that no finished call is lost to a crash.
+A result is written as soon as its call ends, not when its turn does, so that no finished call is lost to a crash. A
+call with no result may have run, and is never repeated, unless a `Waiting` record says that it had not started.
 """
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.messages import Answer, Reply, ToolResult
+from capgraph.core.facts import Effects
+from capgraph.core.messages import Answer, Reply, ToolCall, ToolResult
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ModelSettings, ProviderName
-from capgraph.system.files import Journal, locked
-from capgraph.system.folders import project_folder
+from capgraph.store.backend import MAIN, Lease, StoreDown
+from capgraph.store.conversations import Conversations
 from capgraph.wire.thread import Entry
 
-VERSION = 1
-MAIN_FILE = "main.jsonl"
+VERSION = 2
+"""Version 2 only added records and fields, so version 1 is read as it is."""
 
 INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
@@ -38,6 +38,12 @@ class Header(Struct, frozen=True, tag="header"):
     model: str
     provider: ProviderName | None = None
     base_url: str | None = None
+    """With any secret masked."""
+    cwd: str | None = None
+    """Where the agent started, which its system prompt names."""
+    instructions: str | None = None
+    has_policy: bool = False
+    """The program gave the conversation a policy of its own, and must give one again to resume it."""
 
     @property
     def settings(self) -> ModelSettings:
@@ -63,30 +69,56 @@ class Delivered(Struct, frozen=True, tag="delivered"):
     """All that was posted so far is now in the conversation."""
 
 
-_Own = Header | ModeSet | TaskStarted | Posted | Delivered
-Record = Entry | _Own
+class Waiting(Struct, frozen=True, tag="waiting"):
+    """These calls of the latest reply wait for an approval, or behind one that does."""
+
+    calls: Mapping[str, str | None]
+    """By call id, the subagent that waits inside the call. None when the call has not started."""
+
+
+class Released(Struct, frozen=True, tag="released"):
+    """A call that waited is about to run."""
+
+    call_id: str
+
+
+Record = Entry | Effects | Header | ModeSet | TaskStarted | Posted | Delivered | Waiting | Released
+
+_DECODER = msgspec.json.Decoder(Record)
+
+
+class Transcripts:
+    """Those of one conversation. Its lease is held while any of them is open, since two writers would interleave."""
+
+    def __init__(self, conversations: Conversations, conversation_id: str) -> None:
+        self._conversations, self._id = conversations, conversation_id
+        self._lease: Lease | None = None
+        self._open: set[Transcript] = set()
+
+    def open(self, part: str = MAIN) -> "Transcript":
+        """Raises `Busy` while another process holds the conversation."""
+        self._lease = self._lease or self._conversations.open(self._id)
+        transcript = Transcript(self, self._lease, part, self._conversations.path(self._id, part))
+        self._open.add(transcript)
+        return transcript
+
+    def read(self, part: str = MAIN) -> list[Record]:
+        where = self._conversations.path(self._id, part) or f"conversation {self._id}"
+        return list(read_records(self._conversations.read(self._id, part), where))
+
+    def close(self, transcript: "Transcript") -> None:
+        self._open.discard(transcript)
+        if self._lease and not self._open:
+            lease, self._lease = self._lease, None
+            lease.close()
 
 
 class Transcript:
-    def __init__(self, path: str) -> None:
+    def __init__(self, transcripts: Transcripts, lease: Lease, part: str, path: str | None) -> None:
         self.path = path
-        self._journal = Journal(path)
-        self._held = ExitStack()
+        self._transcripts, self._lease, self._part = transcripts, lease, part
         self._answered: set[str] = set()
-        self._failure: OSError | None = None
-
-    @classmethod
-    def of(cls, root: str, conversation: str, file: str = MAIN_FILE) -> "Transcript":
-        return cls(project_folder(root, "conversations", conversation, file))
-
-    def claim(self) -> None:
-        """Two processes that appended to one conversation would interleave it."""
-        try:
-            self._held.enter_context(locked(f"{self._journal.path}.lock", wait=False))
-        except BlockingIOError:
-            raise CapgraphError("Another capgraph process is in this conversation. End that one first.") from None
-        except OSError as error:
-            self._failure = error
+        self._failure: StoreDown | None = None
 
     def write(self, record: Record) -> None:
         """Never raises, as callbacks use it. After one failure it writes no more, which would leave a hole."""
@@ -98,45 +130,33 @@ class Transcript:
             self._answered.add(record.call_id)
         if self._failure is None:
             try:
-                self._journal.append(msgspec.json.encode(record))
-            except OSError as error:
+                self._lease.append(self._part, msgspec.json.encode(record))
+            except StoreDown as error:
                 self._failure = error
-
-    def write_mode(self, mode: Mode) -> None:
-        self.write(ModeSet(mode))
 
     def require_sound(self) -> None:
         """Stop before doing what could not be recorded."""
         if self._failure:
-            raise CapgraphError(
-                f"Cannot write the transcript {self._journal.path}: {self._failure.strerror}. "
-                "Make room there, or set XDG_STATE_HOME, and go on with --resume."
-            )
+            raise CapgraphError(f"Cannot write the transcript. {self._failure} Then go on with --resume.")
 
     def close(self) -> None:
-        self._journal.close()
-        self._held.close()
+        """Closing twice is safe, even after the part was opened again."""
+        self._transcripts.close(self)
 
-    def read(self) -> list[Record]:
-        decoder = msgspec.json.Decoder(Record)
-        records: list[Record] = []
-        with open(self._journal.path, "rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    record = decoder.decode(line)
-                except msgspec.ValidationError as error:
-                    if _is_json(line):
-                        raise self._unreadable(number, str(error)) from None
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    continue  # torn by a crash
-                else:
-                    if isinstance(record, Header) and record.version > VERSION:
-                        raise self._unreadable(number, f"format version {record.version} is newer than {VERSION}")
-                    records.append(record)
-        return records
 
-    def _unreadable(self, line: int, why: str) -> CapgraphError:
-        return CapgraphError(f"{self._journal.path}:{line}: {why}. Upgrade capgraph, or start a new conversation.")
+def read_records(lines: Iterable[bytes], where: str) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        try:
+            record = _DECODER.decode(line)
+            if isinstance(record, Header) and record.version > VERSION:
+                raise msgspec.ValidationError(f"format version {record.version} is newer than {VERSION}")
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if _is_json(line):  # any other line was torn by a crash
+                raise CapgraphError(
+                    f"{where}:{number}: {error}. Upgrade capgraph, or start a new conversation."
+                ) from None
+        else:
+            yield record
 
 
 def _is_json(line: bytes) -> bool:
@@ -147,20 +167,23 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def find(root: str, wanted: str) -> str:
-    """The id of a stored conversation: `wanted` itself, or the newest one for `last`."""
-    folder = project_folder(root, "conversations")
-    paths = {
-        name: os.path.join(folder, name, MAIN_FILE) for name in (os.listdir(folder) if os.path.isdir(folder) else ())
-    }
-    times = {name: os.path.getmtime(path) for name, path in paths.items() if os.path.isfile(path)}
-    newest = sorted(times, key=times.__getitem__, reverse=True)
-    if wanted == "last" and newest:
-        return newest[0]
-    if wanted in times:
-        return wanted
-    known = f"The latest are: {', '.join(newest[:5])}." if newest else "It has none yet."
-    raise CapgraphError(f"This project has no conversation {wanted!r}. {known}")
+class Turn(Struct):
+    """The calls of one reply, and how far each has come."""
+
+    calls: tuple[ToolCall, ...] = ()
+    answers: dict[str, Answer] = field(default_factory=dict)
+    waiting: dict[str, str | None] = field(default_factory=dict)
+    """As in `Waiting`."""
+    started: set[str] = field(default_factory=set)
+    pause: bool = False
+    """Whether a call that asks pauses, here and in the subagents that these calls run."""
+
+    def answer(self, answer: Answer) -> None:
+        self.answers[answer.call_id] = answer
+        self.waiting.pop(answer.call_id, None)
+
+    def in_order(self) -> list[Answer]:
+        return [self.answers.get(call.id) or Answer(call.id, INTERRUPTED) for call in self.calls]
 
 
 class Past:
@@ -169,16 +192,21 @@ class Past:
     def __init__(self, records: Sequence[Record]) -> None:
         self.header: Header | None = None
         self.mode: Mode | None = None
+        self.effects: list[Effects] = []
         self.undelivered: list[str] = []
         self.unfinished: dict[str, str] = {}
         """The background tasks that were running, by id."""
-        entries: list[Entry] = []
+        self.turn = Turn()
+        """The latest. While any of its calls waits, `entries` ends without its answers."""
+        steps: list[Entry | Turn] = []
         for record in records:
             match record:
                 case Header():
                     self.header = record
                 case ModeSet(mode):
                     self.mode = mode
+                case Effects():
+                    self.effects.append(record)
                 case TaskStarted(task_id, description):
                     self.unfinished[task_id] = description
                 case Posted(text, ended):
@@ -186,23 +214,25 @@ class Past:
                     self.unfinished.pop(ended or "", None)
                 case Delivered():
                     self.undelivered.clear()
+                case Waiting(calls):
+                    self.turn.waiting.update(calls)
+                case Released(call_id):
+                    self.turn.waiting.pop(call_id, None)
+                case Answer():
+                    self.turn.answer(record)
+                case Reply():
+                    self.turn = Turn(record.calls)
+                    steps += [record, self.turn]
                 case _:
-                    entries.append(record)
-        self.entries = list(_answered_in_order(entries))
-
-
-def _answered_in_order(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Each reply followed by one answer for each of its calls, in call order, whatever order they ended in."""
-    turns: list[tuple[Entry, dict[str, Answer]]] = []
-    answers: dict[str, Answer] = {}
-    for entry in entries:
-        if isinstance(entry, Answer):
-            answers[entry.call_id] = entry
-            continue
-        if isinstance(entry, Reply):
-            answers = {}
-        turns.append((entry, answers))
-    for entry, answers in turns:
-        yield entry
-        if isinstance(entry, Reply):
-            yield from (answers.get(call.id) or Answer(call.id, INTERRUPTED) for call in entry.calls)
+                    steps.append(record)
+        for answer in self.turn.in_order():
+            if answer.call_id not in self.turn.waiting:
+                self.turn.answer(answer)
+        self.entries: list[Entry] = []
+        for step in steps:
+            if not isinstance(step, Turn):
+                self.entries.append(step)
+            elif step is not self.turn or not step.waiting:
+                self.entries += step.in_order()
+        turns = (step for step in steps if isinstance(step, Turn))
+        self.found = [name for turn in turns for answer in turn.answers.values() for name in answer.result.found]

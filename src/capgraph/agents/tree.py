@@ -1,27 +1,72 @@
-"""What a main thread shares with all its descendants."""
+"""One conversation: what its main thread shares with all its descendants."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from capgraph.agents.budget import Budget
 from capgraph.agents.models import Models
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.team import Team
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Principal
+from capgraph.core.rules import Rule
+from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
-    from capgraph.agents.runtime import Runtime
-    from capgraph.agents.team import Team
+    from capgraph.agents.transcript import Transcripts
+
+
+class Owner(Struct, frozen=True):
+    """Whose conversation it is, and what the program adds for them."""
+
+    principal: Principal | None = None
+    policy: Policy | None = None
+    instructions: str | None = None
+    deps: Any = None
+
+    @property
+    def name(self) -> str | None:
+        return self.principal.name if self.principal else None
+
+
+NOBODY = Owner()
 
 
 class Tree:
-    def __init__(self, runtime: Runtime, conversation_id: str | None = None) -> None:
+    def __init__(self, runtime: Runtime, conversation_id: str | None = None, owner: Owner = NOBODY) -> None:
         self.id = conversation_id or os.urandom(6).hex()
+        self.runtime = runtime
+        self.owner = owner
         self.budget = Budget(runtime.config.limits)
         self.models = Models(runtime)
+        self.team = Team()
+        self._merged: tuple[Policy, tuple[Rule, ...], Policy] | None = None
+
+    @property
+    def policy(self) -> Policy:
+        """The session's, with the owner's rules. It stays the same object until one of them changes."""
+        config, owner = self.runtime.config, self.owner
+        remembered = self.runtime.remembered(owner.name) if owner.name and not config.managed_rules_only else ()
+        if owner.policy is None and not remembered:
+            return config.policy
+        if self._merged is None or self._merged[0] is not config.policy or self._merged[1] != remembered:
+            merged = config.policy | (owner.policy or Policy()) | Policy(allow=remembered)
+            self._merged = config.policy, remembered, merged
+        return self._merged[2]
+
+    def remember(self, rules: Sequence[Rule]) -> None:
+        if self.runtime.config.managed_rules_only:
+            raise CapgraphError("The managed settings admit no allow rules but their own.")
+        self.runtime.remember(rules, self.owner.name)
 
     @cached_property
-    def team(self) -> Team:
-        from capgraph.agents.team import Team
+    def transcripts(self) -> Transcripts:
+        from capgraph.agents.transcript import Transcripts  # `check` stores nothing
 
-        return Team()
+        return Transcripts(self.runtime.store.conversations(self.owner.name), self.id)

@@ -2,12 +2,15 @@
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.tree import Tree
 from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import MODES, Mode
 
 
-def actor_for(runtime: Runtime, name: str | None, role: Role | None = None, mode: Mode | None = None) -> Actor:
+def actor_for(
+    runtime: Runtime, name: str | None, role: Role | None = None, mode: Mode | None = None, *, tree: Tree | None = None
+) -> Actor:
     """Without a role, the one that the Agent tool would give it. `mode` is the main thread's."""
     for value, known, what in ((role, ROLES, "role"), (mode, MODES, "mode")):
         if value is not None and value not in known:
@@ -16,7 +19,7 @@ def actor_for(runtime: Runtime, name: str | None, role: Role | None = None, mode
     role = role or _usual_role(definition)
     if role == "fork" and "fork" not in runtime.environment.flags:
         raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
-    main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode)
+    main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode, tree=tree)
     return main if role == "main" else main.child(definition, role)
 
 

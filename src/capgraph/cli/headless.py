@@ -3,23 +3,22 @@
 import sys
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 import msgspec
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.agent import Agent
-from capgraph.cli.output import FAILED, decision_json, eprint, one_line, print_json, sanitize
+from capgraph.agents.agent import Agent, OnAsk
+from capgraph.cli.output import FAILED, WOULD_ASK, decision_json, eprint, one_line, print_json, sanitize
 from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 from capgraph.core.tools import Json
-from capgraph.wire.thread import Entry
 
 
-async def work(actor: Actor, past: Sequence[Entry], prompt: str | None, max_turns: int | None, output: str) -> int:
+async def work(actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str) -> int:
     """Gives the exit status. A run that a signal cancels still prints its last events and its result."""
-    agent, (on_event, on_end) = Agent(actor, past), OUTPUT_FORMATS[output]
+    agent, (on_event, on_end) = Agent(actor, on_ask), OUTPUT_FORMATS[output]
     unshown: deque[Event] = deque()
     actor.listeners.append(unshown.append)
     status = FAILED
@@ -29,7 +28,7 @@ async def work(actor: Actor, past: Sequence[Entry], prompt: str | None, max_turn
         while unshown:
             on_event(agent, event := unshown.popleft())
             if isinstance(event, AgentFinished) and event.agent == agent.id:
-                status = 0 if event.outcome == "done" else FAILED
+                status = {"done": 0, "paused": WOULD_ASK}.get(event.outcome, FAILED)
                 _print_failure(event)
                 on_end(agent, event)
 
@@ -69,6 +68,9 @@ def _narrate(agent: Agent, event: Event) -> None:
 def _print_text(agent: Agent, finished: AgentFinished) -> None:
     if finished.outcome in ("done", "limit"):
         print(sanitize(finished.text) if sys.stdout.isatty() else finished.text, flush=True)
+    for approval in finished.approvals:
+        eprint(f"paused: {one_line('; '.join(approval.reasons))}")
+        eprint(f"  to answer: capgraph approvals allow {approval.id}, or deny")
     eprint(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}")
 
 
@@ -85,12 +87,14 @@ def _print_result(agent: Agent, finished: AgentFinished) -> None:
         "type": "result",
         "session_id": agent.conversation_id,
         "outcome": finished.outcome,
-        "is_error": finished.outcome != "done",
+        "is_error": finished.outcome not in ("done", "paused"),
         "result": finished.text,
         "num_turns": finished.turns,
         "usage": finished.usage,
         "refused": finished.refused,
     }
+    if finished.approvals:
+        result["approvals"] = finished.approvals
     print_json(result, indent=False)
 
 

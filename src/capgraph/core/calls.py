@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from capgraph.core.actions import Action
-from capgraph.core.facts import Effects
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import ApprovalRequest
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import Json, ToolInfo
 
@@ -26,13 +25,37 @@ class PreparedCall(Struct, frozen=True):
     """An action that came up while the call ran, such as a redirect. When set, it alone is judged."""
 
 
+class PendingApproval(Struct, frozen=True, kw_only=True):
+    """A question that waits in the store for somebody to answer it."""
+
+    id: str
+    tool: str
+    input: Json
+    agent: str | None
+    principal: str | None
+    conversation: str | None
+    reasons: tuple[str, ...]
+    expires: float
+    """In seconds since the epoch."""
+
+
+class Paused(CapgraphError):
+    """The work cannot go on until these approvals are answered. Repeat it then, in any process."""
+
+    def __init__(self, approvals: Sequence[PendingApproval]) -> None:
+        waiting = ", ".join(f"{approval.id} ({approval.tool})" for approval in approvals)
+        super().__init__(f"Waiting for approval: {waiting}.")
+        self.approvals = tuple(approvals)
+
+
 class Done(Struct, frozen=True):
     """The call was allowed and started. Its result may still be an error."""
 
     call: ToolCall
     result: ToolResult
     decision: Decision
-    effects: tuple[Effects, ...] = ()
+    stop: str | None = None
+    """Why the agent must end its run now, when a hook says so."""
 
 
 class Refused(Struct, frozen=True):
@@ -42,19 +65,20 @@ class Refused(Struct, frozen=True):
     result: ToolResult
     decision: Decision | None = None
     """None when it was never judged: no such tool, invalid input, or cancelled first."""
+    unanswered: bool = False
+    """It needed an approval, and there was nobody to ask."""
+    stop: str | None = None
 
 
 class Pending(Struct, frozen=True):
-    """The call needs an approval that nobody has given yet. Submit it again once someone has."""
+    """The call waits. Submit it again once its approvals are answered, and it is judged afresh."""
 
     call: ToolCall
     result: ToolResult
-    """What to tell the model if the caller does not wait."""
-    decision: Decision
-    digest: str = ""
-    """Of what was judged: the tool, the exact input, the folder, the principal and the reasons to ask."""
-    requests: tuple[ApprovalRequest, ...] = ()
-    """What it waits for: its own approval, or those of the subagent that it runs."""
+    """What to tell the model if the caller cannot wait. It gives the ids."""
+    decision: Decision | None = None
+    approvals: tuple[PendingApproval, ...] = ()
+    """Its own, or those of the subagent that it runs. Empty when it only waits behind an earlier call."""
 
 
 Outcome = Done | Refused | Pending

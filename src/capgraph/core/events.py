@@ -5,10 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.core.agents import Role
+from capgraph.core.calls import PendingApproval
 from capgraph.core.messages import Reply, ToolCall, ToolResult, Usage
 from capgraph.core.rules import Decision, Mode
 
-Ending = Literal["done", "limit", "error", "cancelled"]
+Ending = Literal["done", "limit", "error", "cancelled", "paused"]
 
 
 class Event(Struct, frozen=True, tag_field="type"):
@@ -56,6 +57,13 @@ class CallFinished(Event, frozen=True, tag="call_finished"):
     """The last word on it, an approver's included. None when it never came to a decision."""
 
 
+class CallPaused(Event, frozen=True, tag="call_paused"):
+    """In place of `CallFinished`: the call waits, and starts again when the conversation is resumed."""
+
+    call: ToolCall
+    approvals: tuple[PendingApproval, ...] = ()
+
+
 class ModeChanged(Event, frozen=True, tag="mode_changed"):
     mode: Mode
 
@@ -81,3 +89,5 @@ class AgentFinished(Event, frozen=True, tag="agent_finished"):
     usage: Usage = Usage()
     """Its own and its descendants'."""
     refused: tuple[str, ...] = ()
+    approvals: tuple[PendingApproval, ...] = ()
+    """What a paused run waits for."""

@@ -39,6 +39,10 @@ class Facts(Struct, frozen=True, kw_only=True):
     """Each label, with the call that first brought it. Labels only accumulate."""
     quota_use: Mapping[str, float] = field(default_factory=dict)
 
+    def as_effects(self) -> Effects:
+        """The effects that lead from no facts to these."""
+        return Effects(**{name: getattr(self, name) or None for name in self.__struct_fields__})
+
     def after(self, effects: Effects) -> "Facts":
         used = {name: self.quota_use.get(name, 0) + amount for name, amount in (effects.quota_use or {}).items()}
         return Facts(

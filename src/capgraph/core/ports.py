@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from capgraph.core.actions import Action, LeavesSandbox, Sandboxed
 from capgraph.core.agents import Launch
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.facts import Effects, Facts
+from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
 from capgraph.core.rules import Decision, Mode, Rule
@@ -35,6 +35,8 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """A unified diff, for a call that edits a file."""
     late: bool = False
     """It is about an action that came up in a call that is already running."""
+    principal: Principal | None = None
+    conversation_id: str = ""
 
 
 class Approval(Struct, frozen=True):
@@ -43,6 +45,8 @@ class Approval(Struct, frozen=True):
     """Save the suggested rules."""
     message: str | None = None
     """Passed on to the model."""
+    by: str | None = None
+    """Who answered, for the audit log."""
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[Approval]]
@@ -113,6 +117,24 @@ class Context(Protocol):
 
     @property
     def agent_id(self) -> str: ...
+
+    @property
+    def conversation_id(self) -> str: ...
+
+    @property
+    def principal(self) -> Principal | None: ...
+
+    @property
+    def deps(self) -> Any:
+        """What the program gave this conversation for its tools."""
+
+    @property
+    def framework(self) -> Any:
+        """The context object of the framework whose loop made the call, if one did."""
+
+    @property
+    def direct(self) -> bool:
+        """A program or a person made the call, and no model."""
 
     @property
     def workspace(self) -> Workspace: ...

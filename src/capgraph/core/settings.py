@@ -125,6 +125,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     spawns: Annotated[int, Key("Agents started in all.", "higher", also="limits.max_spawns")] = 2_500
     turns: Annotated[int, Key("Model requests in all.", "higher", also="limits.max_turns")] = 20_000
     tokens: Annotated[int | None, Key("Tokens in all.", "higher", also="limits.max_tokens")] = None
+    approval_seconds: Annotated[int, Key("How long a stored approval stays good.", "higher", restart=True)] = 86_400
 
 
 class OAuthSettings(Struct, frozen=True, kw_only=True):

@@ -1,105 +1,99 @@
-"""Getting an answer from an `Approver`: by turns at a dialog, or from a queue that a host reads."""
+"""Approvals that wait in the store. Everything here is synchronous, so that a one-shot process can use it.
 
-import asyncio
-from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+An approval has two bindings. Its key says which call it is about: the principal, the conversation, the tool and the
+exact input. Its digest says what the person was shown: the reasons to ask, and the folder that the input is relative
+to. A refusal holds for the key. An allow holds only while the digest is the same too, and is used once.
+"""
 
-from capgraph.core.ports import Approval, ApprovalRequest, Approver
+from hashlib import sha256
 
+from msgspec import Struct, json
 
-class ApproverLocks:
-    """Keeps each approver to one question at a time, across all the agents that share it."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, asyncio.Lock] = {}
-        self._waiting: Counter[int] = Counter()
-
-    @asynccontextmanager
-    async def turn(self, approver: Approver) -> AsyncIterator[None]:
-        if isinstance(approver, ApprovalQueue):  # it takes any number, and each has its own deadline
-            yield
-            return
-        key = id(getattr(approver, "__self__", approver))  # a bound method is a new object each time
-        self._waiting[key] += 1
-        try:
-            async with self._locks.setdefault(key, asyncio.Lock()):
-                yield
-        finally:
-            self._waiting[key] -= 1
-            if not self._waiting[key]:
-                del self._waiting[key], self._locks[key]
+from capgraph.core.calls import PendingApproval, PreparedCall
+from capgraph.core.ports import Approval
+from capgraph.core.rules import Decision
+from capgraph.policy.context import AgentContext
+from capgraph.store.approvals import Approvals, StoredApproval
 
 
-class PendingApproval:
-    """A request that waits in an `ApprovalQueue`. `request.agent` says whose it is."""
+class Ask(Struct, frozen=True):
+    """One call as it is put to a person."""
 
-    def __init__(self, request: ApprovalRequest) -> None:
-        self.request = request
-        self._answer: asyncio.Future[Approval] = asyncio.get_running_loop().create_future()
+    call: PreparedCall
+    decision: Decision
+    context: AgentContext
+    conversation: str | None
+    call_id: str | None = None
+    """Binds the approval to one call. None where a retry comes with a new id, as from a gateway's client or a host."""
+    scope: str | None = None
+    """Stands for the conversation in the key, where a framework holds the conversation and may resume it anywhere."""
 
     @property
-    def open(self) -> bool:
-        """False once it is answered, has timed out, or its call is cancelled."""
-        return not self._answer.done()
-
-    def allow(self, *, remember: bool = False) -> bool:
-        return self.answer(Approval(True, remember))
-
-    def deny(self, message: str | None = None) -> bool:
-        return self.answer(Approval(False, message=message))
-
-    def answer(self, approval: Approval) -> bool:
-        """False if it comes too late, and so changes nothing."""
-        if was_open := self.open:
-            self._answer.set_result(approval)
-        return was_open
-
-
-class ApprovalQueue:
-    """An `Approver` for agents that cannot open a dialog. What nobody answers within `timeout` seconds is denied.
-
-    async for pending in queue:
-        pending.allow() if pending.request.agent == "docs" else pending.deny("ask the release manager")
-    """
-
-    def __init__(self, timeout: float = 300) -> None:
-        self.timeout = timeout
-        self._open: list[PendingApproval] = []
-        self._unread: deque[PendingApproval] = deque()
-        self._arrival = asyncio.Event()
+    def principal(self) -> str | None:
+        return self.context.principal.name if self.context.principal else None
 
     @property
-    def pending(self) -> tuple[PendingApproval, ...]:
-        """Every request that still waits, oldest first, whether or not it has been read."""
-        return tuple(pending for pending in self._open if pending.open)
+    def key(self) -> str:
+        call = self.call
+        return _digest(
+            self.principal, self.scope or self.conversation, self.call_id, call.tool.name, call.arguments, call.late
+        )
 
-    async def get(self) -> PendingApproval:
-        """The next request that still waits."""
-        while True:
-            while self._unread:
-                if (pending := self._unread.popleft()).open:
-                    return pending
-            self._arrival.clear()
-            await self._arrival.wait()
+    @property
+    def reasons(self) -> list[str]:
+        return [f"{reason.action}: {reason.why}" for reason in self.decision.deciding]
 
-    def __aiter__(self) -> "ApprovalQueue":
-        return self
+    @property
+    def digest(self) -> str:
+        return _digest(self.reasons, self.context.cwd if self.call.tool.access == "actions" else None)
 
-    async def __anext__(self) -> PendingApproval:
-        return await self.get()
 
-    async def __call__(self, request: ApprovalRequest) -> Approval:
-        pending = PendingApproval(request)
-        self._open.append(pending)
-        self._unread.append(pending)
-        self._arrival.set()
-        try:
-            async with asyncio.timeout(self.timeout):
-                return await pending._answer
-        except TimeoutError:
-            return Approval(False, message=f"the request timed out: nobody answered within {self.timeout:g} s")
-        finally:
-            self._open.remove(pending)
-            if pending in self._unread:
-                self._unread.remove(pending)
+def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
+    """The approval of this call, answered or not. One that was shown with other reasons is replaced."""
+    if (stored := store.peek(ask.key)) and not _covers(stored, ask):
+        store.withdraw(ask.key)
+    return store.request(
+        ask.key,
+        tool=ask.call.tool.name,
+        input=ask.call.arguments,
+        seconds=seconds,
+        agent=ask.context.definition.name,
+        principal=ask.principal,
+        conversation=ask.conversation,
+        reasons=ask.reasons,
+        extra={"digest": ask.digest},
+    )
+
+
+def take_answer(store: Approvals, ask: Ask) -> Approval | None:
+    """Use up the answer to this call, if there is one that covers it."""
+    stored = store.take(ask.key)
+    if stored is None or stored.answer is None or not _covers(stored, ask):
+        return None
+    return Approval(stored.answer.allowed, stored.answer.remember, stored.answer.message, stored.answer.by)
+
+
+def settle(store: Approvals, ask: Ask, seconds: float) -> Approval | PendingApproval:
+    """The stored answer, or else the approval that the call now waits for."""
+    return take_answer(store, ask) or as_pending(request(store, ask, seconds))
+
+
+def as_pending(stored: StoredApproval) -> PendingApproval:
+    return PendingApproval(**{name: getattr(stored, name) for name in PendingApproval.__struct_fields__})
+
+
+def waiting_notice(approval: PendingApproval) -> str:
+    """For a model whose host cannot wait."""
+    return f"The call did not run: it needs approval ({'; '.join(approval.reasons)[:500]}); {how_to_allow(approval)}."
+
+
+def how_to_allow(approval: PendingApproval) -> str:
+    return f"ask the user to run `capgraph approvals allow {approval.id}`, then make exactly the same call again"
+
+
+def _covers(stored: StoredApproval, ask: Ask) -> bool:
+    return stored.extra.get("digest") == ask.digest or (stored.answer is not None and not stored.answer.allowed)
+
+
+def _digest(*parts: object) -> str:
+    return sha256(json.encode(parts, order="sorted")).hexdigest()

@@ -20,11 +20,12 @@ from capgraph.core.tools import Json
 from capgraph.system.files import Journal
 
 if TYPE_CHECKING:
-    from capgraph.executor.caller import Caller
+    from capgraph.core.ports import Approval
+    from capgraph.policy.context import AgentContext
 
 VERSION = 1
 
-Fate = Literal["allowed", "refused", "unanswered", "rejected", "cancelled", "succeeded", "failed"]
+AuditOutcome = Literal["allowed", "pending", "refused", "unanswered", "rejected", "cancelled", "succeeded", "failed"]
 """`rejected` never came to a decision: no such tool, or bad input. The last two follow an `allowed` line."""
 
 _MOST_REASONS = 100
@@ -40,23 +41,31 @@ class AuditLog:
 
     def record(
         self,
-        outcome: Fate,
+        outcome: AuditOutcome,
+        context: AgentContext,
         *,
         session: str,
-        caller: Caller,
+        agent_id: str | None = None,
+        conversation: str | None = None,
         call_id: str,
         tool: str,
         arguments: object = None,
         decision: Decision | None = None,
         detail: str | None = None,
+        approval: str | None = None,
+        answer: Approval | None = None,
+        host: str | None = None,
     ) -> None:
         """Raises `OSError` when the line cannot be written."""
         entry: Json = {
             "version": VERSION,
             "time": round(time.time(), 3),
             "session": session,
-            "agent": caller.definition.name,
-            "agent_id": caller.id,
+            "agent": context.definition.name,
+            "agent_id": agent_id,
+            "conversation": conversation,
+            "principal": context.principal.name if context.principal else None,
+            "host": host,
             "call": _legible(call_id),
             "tool": _legible(tool),
             "outcome": outcome,
@@ -65,7 +74,11 @@ class AuditLog:
             entry["input"] = self._redactor.value(_abridged(arguments))
         if decision:
             reasons = decision.reasons if len(decision.reasons) <= _MOST_REASONS else decision.deciding[:_MOST_REASONS]
-            entry |= {"mode": caller.launch.mode, "verdict": decision.verdict, "reasons": [*map(self._reason, reasons)]}
+            entry |= {"mode": context.mode, "verdict": decision.verdict, "reasons": [*map(self._reason, reasons)]}
+        if approval:
+            entry["approval"] = approval
+        if answer:
+            entry["approved_by" if answer.allowed else "denied_by"] = _legible(answer.by or "approver")
         if detail:
             entry["detail"] = self._text(detail)
         self._journal.append(json.encode(entry))

@@ -1,67 +1,165 @@
-"""One call as its tool sees it."""
+"""What surrounds a running call: the agent that made it, the options of its batch, and what its tool may use."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import cached_property
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from capgraph.core.actions import Action
 from capgraph.core.agents import Launch
-from capgraph.core.calls import PreparedCall
-from capgraph.core.events import CallProgress
-from capgraph.core.facts import Effects, Facts
+from capgraph.core.calls import Outcome, PreparedCall
+from capgraph.core.events import CallProgress, Event
+from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
-from capgraph.core.rules import Decision, Mode, Reason
+from capgraph.core.rules import Decision, Mode, Reason, Rule
+from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
-from capgraph.executor.caller import Caller
+from capgraph.executor.prepare import AgentView
 from capgraph.executor.screen import ReadScreen
 from capgraph.policy.case import Case
+from capgraph.policy.context import AgentContext
 
 
-class Attendants(Struct, frozen=True):
-    """Who looks after one batch of calls, where that is not the agent's own user: a gateway's client, say."""
+class Caller(Protocol):
+    """The live agent. The executor reads it afresh for each decision, so a new mode or policy binds the next one."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def conversation_id(self) -> str: ...
+
+    @property
+    def context(self) -> AgentContext: ...
+
+    @property
+    def hooks(self) -> Sequence[Hook]: ...
+
+    @property
+    def approver(self) -> Approver | None: ...
+
+    @property
+    def user(self) -> User | None: ...
+
+    @property
+    def deps(self) -> Any: ...
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """Raises `ToolError` when it is on and unavailable."""
+
+    @property
+    def transcript_path(self) -> str | None: ...
+
+    def resolve(self, name: str) -> Tool | None: ...
+
+    def emit(self, event: Event) -> None: ...
+
+    def running(self, call_id: str) -> AbstractContextManager[object]:
+        """Held while the call's tool runs. Raises `CapgraphError` if the call must not start."""
+
+    def apply(self, effects: Effects) -> None: ...
+
+    def load(self, names: Iterable[str]) -> None: ...
+
+    def switch_mode(self, mode: Mode | None) -> None: ...
+
+    def start_task(self, description: str, work: Work) -> str: ...
+
+    def remember(self, rules: Sequence[Rule]) -> None: ...
+
+
+class RunOptions(Struct, frozen=True, kw_only=True):
+    """How one batch of calls reaches whoever submitted it."""
 
     approver: Approver | None = None
+    """Takes the place of the agent's own."""
     elicitor: Elicitor | None = None
-    on_progress: Callable[[CallProgress], None] | None = None
+    pause: bool = False
+    """A call that asks is stored and ends as `Pending`. No approver is asked."""
+    scope: str | None = None
+    """What approvals are bound to in place of the agent's conversation."""
+    stable_ids: bool = False
+    """A call that is submitted again keeps its id, so an approval is bound to the id too."""
+    resumed: Mapping[str, bool] = {}
+    """The ids of the calls that waited before, and whether each was already allowed and under way."""
+    direct: bool = False
+    """A program or a person made the calls, and no model."""
+    host: str | None = None
+    """The product that the calls came through, for the audit log."""
+    framework: Any = None
+    """The context object of the framework whose loop made the calls."""
     await_turn: Callable[[bool], Awaitable[None]] | None = None
     """Holds a call back for those of other batches. It is told whether the call may run beside them."""
+    on_progress: Callable[[CallProgress], None] | None = None
+    on_wait: Callable[[], None] | None = None
+    """Called before an approver is asked about a call that has not started."""
+    on_outcome: Callable[[Outcome], None] | None = None
+    """Called exactly once for each call, as soon as it ends, even when the batch is cancelled."""
 
 
-UNATTENDED = Attendants()
+def view_of(caller: Caller, graph: ToolGraph) -> AgentView:
+    return AgentView(caller.context, graph, caller.resolve, lambda: caller.sandbox)
 
 
 class CallContext:
-    """The `Context` port. It also keeps what the executor has found out about the call so far."""
+    """The `Context` port, with what the executor knows of the call so far."""
 
     def __init__(
-        self, caller: Caller, tool: Tool, graph: ToolGraph, call_id: str, attendants: Attendants = UNATTENDED
+        self, caller: Caller, tool: Tool, prepared: PreparedCall, graph: ToolGraph, call_id: str, options: RunOptions
     ) -> None:
         self.caller = caller
         self.tool = tool
+        self.prepared = prepared
         self.graph = graph
         self.call_id = call_id
-        self.attendants = attendants
-        self.arguments: Json = {}
-        self.actions: Sequence[Action] = ()
+        self.options = options
         self.decision: Decision | None = None
         self.modes: list[Mode | None] = []
-        """Switches that wait for the call's turn."""
+        """Mode switches, which the batch applies in call order."""
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
+        self._effects: list[Effects] | None = []
 
-    def case(self) -> Case:
-        """The call under the rules and the mode of this moment."""
-        return Case(PreparedCall(self.tool.info, self.arguments, self.actions), self.caller.context)
+    @property
+    def arguments(self) -> Json:
+        return self.prepared.arguments
+
+    @property
+    def actions(self) -> Sequence[Action]:
+        return self.prepared.actions
 
     @property
     def agent_id(self) -> str:
         return self.caller.id
 
     @property
+    def conversation_id(self) -> str:
+        return self.caller.conversation_id
+
+    @property
+    def principal(self) -> Principal | None:
+        return self.caller.context.principal
+
+    @property
+    def deps(self) -> Any:
+        return self.caller.deps
+
+    @property
+    def framework(self) -> Any:
+        return self.options.framework
+
+    @property
+    def direct(self) -> bool:
+        return self.options.direct
+
+    @property
     def workspace(self) -> Workspace:
-        return self.caller.workspace
+        return self.caller.context.workspace
 
     @property
     def facts(self) -> Facts:
@@ -71,12 +169,9 @@ class CallContext:
     def cwd(self) -> str:
         return self.caller.context.cwd
 
-    def report(self, effects: Effects) -> None:
-        self.caller.apply(effects)
-
     @property
     def launch(self) -> Launch:
-        return self.caller.launch
+        return self.caller.context.launch
 
     @property
     def sandbox(self) -> Sandbox | None:
@@ -88,20 +183,32 @@ class CallContext:
 
     @property
     def elicitor(self) -> Elicitor | None:
-        return self.attendants.elicitor
+        return self.options.elicitor
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:
         event = CallProgress(self.caller.id, self.call_id, message, done, total)
         self.caller.emit(event)
-        if self.attendants.on_progress:
-            self.attendants.on_progress(event)
+        if self.options.on_progress:
+            self.options.on_progress(event)
+
+    def report(self, effects: Effects) -> None:
+        if self._effects is None:  # a background task has outlived the call
+            self.caller.apply(effects)
+        else:
+            self._effects.append(effects)
+
+    def apply_effects(self) -> None:
+        """Tools report from their own threads, so the agent changes only here, when the call has ended."""
+        reported, self._effects = self._effects, None
+        for effects in reported or ():
+            self.caller.apply(effects)
 
     def may_read(self, path: str) -> bool:
         return self._screen.passes(path)
 
     @cached_property
     def _screen(self) -> ReadScreen:
-        return ReadScreen(self.case(), self.decision)
+        return ReadScreen(Case(self.prepared, self.caller.context), self.decision)
 
     async def authorise(self, action: Action) -> Decision:
         if self.authoriser is None:
@@ -113,3 +220,7 @@ class CallContext:
 
     def start_task(self, description: str, work: Work) -> str:
         return self.caller.start_task(description, work)
+
+
+running_call: ContextVar[CallContext | None] = ContextVar("running_call", default=None)
+"""The call whose tool is running in this task or thread."""

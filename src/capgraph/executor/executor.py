@@ -1,97 +1,137 @@
-"""The one way from a proposed call to its result: normalise, validate, authorise, run that same value."""
+"""The calls of one reply. Neighbours that are safe for their input run together, and any other runs alone (R46).
 
-from __future__ import annotations
+Calls are admitted one by one, so prompts come in call order and each call is judged by what earlier ones left. A call
+that waits for approval keeps its place: later calls pass it only if they could have run beside it.
+"""
 
-from collections.abc import Awaitable, Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Sequence
 
-from capgraph.core.actions import Action, Spawns
-from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.calls import Outcome, Pending
+from capgraph.core.events import CallFinished, CallPaused, CallStarted
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.core.ports import Approver, Elicitor, Tool
-from capgraph.core.rules import Decision, Reason
-from capgraph.core.tools import Json
-from capgraph.executor.caller import Caller, Outcome
-from capgraph.executor.context import Attendants, CallContext
-from capgraph.executor.validation import validate, validate_given
-from capgraph.policy.decide import decide, undecided
+from capgraph.executor.authorisation import CallServices
+from capgraph.executor.call import Call
+from capgraph.executor.context import Caller, RunOptions
 
-if TYPE_CHECKING:
-    from capgraph.core.events import CallProgress
-    from capgraph.executor.audit import AuditLog
-    from capgraph.executor.call import CallServices
+__all__ = ["CallServices", "Executor"]
 
-__all__ = ["Caller", "Executor", "Outcome"]
-
-_NO_GRAPH = ToolGraph()
+_CLEANUP_SECONDS = 10
+_DEFAULTS = RunOptions()
 
 
 class Executor:
-    """One for a session. `check` loads no event loop, which keeps the commands that only decide quick to start."""
+    """One for a session."""
 
-    def __init__(self, *, session_id: str, audit: AuditLog | None, spill_folder: str, parallel: int = 32) -> None:
-        self._session_id = session_id
-        self._audit = audit
-        self._spill_folder = spill_folder
+    def __init__(self, services: CallServices, *, parallel: int = 32) -> None:
+        self._services = services
         self._parallel = parallel
 
-    def check(self, caller: Caller, tool: Tool, arguments: Json) -> Decision:
-        """The policy's verdict. It runs nothing, no hook either, and fields with no bearing on it may be left out."""
-        context = CallContext(caller, tool, _NO_GRAPH, "check")
-        try:
-            context.arguments = arguments = tool.normalise(arguments, context)
-            validate_given(tool, arguments)
-            try:
-                context.actions = tool.actions(arguments, context)
-            except (LookupError, TypeError, AttributeError):
-                validate(tool, arguments)  # says what is wrong, if it is the input
-                raise
-            return _foreseen(caller, context.actions, decide(context.case().call, caller.context))
-        except CapgraphError as error:
-            return Decision("deny", (Reason(tool.info.name, "deny", str(error)),), fault=True)
-        except Exception as error:
-            return undecided(tool.info.name, error)
-
     async def run(
-        self,
-        caller: Caller,
-        graph: ToolGraph,
-        calls: Sequence[ToolCall],
-        *,
-        on_outcome: Callable[[Outcome], None] | None = None,
-        approver: Approver | None = None,
-        elicitor: Elicitor | None = None,
-        on_progress: Callable[[CallProgress], None] | None = None,
-        await_turn: Callable[[bool], Awaitable[None]] | None = None,
+        self, caller: Caller, graph: ToolGraph, calls: Sequence[ToolCall], options: RunOptions = _DEFAULTS
     ) -> list[Outcome]:
-        """Run calls that were made against `graph`, and give their outcomes in call order.
-
-        `on_outcome` hears of each call exactly once, as soon as it ends. That holds when this is cancelled too.
-        """
-        from capgraph.executor.batch import Batch
-
-        attendants = Attendants(approver, elicitor, on_progress, await_turn)
-        return await Batch(self._services, caller, graph, calls, attendants, on_outcome).run(self._parallel)
-
-    def close(self) -> None:
-        if self._audit:
-            self._audit.close()
-
-    @cached_property
-    def _services(self) -> CallServices:
-        from capgraph.executor.approvals import ApproverLocks
-        from capgraph.executor.call import CallServices
-
-        return CallServices(self._session_id, self._audit, self._spill_folder, ApproverLocks())
+        """Run calls that were made against `graph`, and give their outcomes in call order."""
+        batch = _Batch(caller, [Call(self._services, caller, graph, call, options) for call in calls], options)
+        return await batch.run(self._parallel)
 
 
-def _foreseen(caller: Caller, actions: Sequence[Action], decision: Decision) -> Decision:
-    """The policy's decision, unless the caller's role is sure to have the call refused."""
-    if decision.verdict == "deny":
-        return decision
-    for action in actions:
-        if isinstance(action, Spawns) and (why := caller.cannot_start(action)):
-            return Decision("deny", (Reason(f"start agent {action.agent_type}", "deny", why),))
-    return decision
+class _Batch:
+    def __init__(self, caller: Caller, calls: Sequence[Call], options: RunOptions) -> None:
+        self._caller = caller
+        self._calls = calls
+        self._options = options
+        self._running: set[asyncio.Task[None]] = set()
+        self._outcomes: dict[Call, Outcome] = {}
+        self._pending: list[Call] = []
+        self._started = 0
+        self._applied = 0
+
+    async def run(self, parallel: int) -> list[Outcome]:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            for call in self._calls:
+                await self._wait(parallel - 1)
+                await self._start(call)
+                if task.cancelling() > cancellations:  # a tool swallowed the cancellation
+                    raise asyncio.CancelledError
+            await self._wait(0)
+        except BaseException:
+            await self._abandon()
+            raise
+        return [self._outcomes[call] for call in self._calls]
+
+    async def _start(self, call: Call) -> None:
+        call.prepare()
+        if call.outcome is None and not call.concurrent and (self._running or self._options.await_turn):
+            await self._wait(0)
+            await self._wait_for_others(call)
+            call.prepare()
+        self._announce(call)
+        if call.outcome is None:
+            await (call.hold() if self._is_held(call) else call.admit())
+        if call.outcome is not None:
+            self._report(call)
+        elif call.concurrent and (self._running or call is not self._calls[-1]):
+            self._running.add(asyncio.create_task(self._perform(call)))
+        else:
+            await self._wait(0)  # a hook's rewrite may have made it unsafe
+            await self._perform(call)
+
+    def _is_held(self, call: Call) -> bool:
+        return any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
+
+    async def _perform(self, call: Call) -> None:
+        await self._wait_for_others(call)
+        await call.perform()
+        self._report(call)
+
+    async def _wait_for_others(self, call: Call) -> None:
+        if self._options.await_turn:
+            await self._options.await_turn(call.concurrent)
+
+    async def _wait(self, most: int) -> None:
+        """Until no more than this many are running."""
+        while len(self._running) > most:
+            done, self._running = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if not task.cancelled():
+                    task.result()
+            if any(task.cancelled() for task in done):  # by something other than this batch, such as a closing loop
+                raise asyncio.CancelledError
+
+    async def _abandon(self) -> None:
+        for task in self._running:
+            task.cancel()
+        try:
+            if self._running:
+                await asyncio.wait(self._running, timeout=_CLEANUP_SECONDS)
+        finally:
+            for position, call in enumerate(self._calls):
+                if position >= self._started:
+                    self._announce(call)
+                if call.outcome is None:
+                    call.cancel()
+                self._report(call)
+
+    def _announce(self, call: Call) -> None:
+        self._started += 1
+        self._caller.emit(CallStarted(self._caller.id, call.meant))
+
+    def _report(self, call: Call) -> None:
+        if call in self._outcomes:
+            return
+        assert call.outcome
+        self._outcomes[call] = outcome = call.outcome
+        while self._applied < len(self._calls) and (turn := self._calls[self._applied]) in self._outcomes:
+            self._applied += 1
+            turn.change_agent()
+        if self._options.on_outcome:
+            self._options.on_outcome(outcome)
+        if isinstance(outcome, Pending):
+            self._pending.append(call)
+            self._caller.emit(CallPaused(self._caller.id, call.meant, outcome.approvals))
+        else:
+            self._caller.emit(CallFinished(self._caller.id, call.meant, outcome.result, outcome.decision))

@@ -117,17 +117,21 @@ async def run_hooks(
         "session_id": session_id,
         "transcript_path": caller.transcript_path or "",
         "cwd": context.cwd,
-        "permission_mode": caller.launch.mode,
+        "permission_mode": context.launch.mode,
         "hook_event_name": event,
         "tool_name": tool.name,
         "tool_input": context.arguments,
         **({} if event == "PermissionRequest" else {"tool_use_id": context.call_id}),
-        **({} if caller.launch.role == "main" else {"agent_id": caller.id, "agent_type": caller.definition.name}),
+        **(
+            {}
+            if context.launch.role == "main"
+            else {"agent_id": caller.id, "agent_type": caller.context.definition.name}
+        ),
         **(extra or {}),
     }
     async with asyncio.TaskGroup() as group:
         stdin = json.encode(payload)
-        runs = [group.create_task(_run(hook, stdin, caller.workspace.root)) for hook in hooks.values()]
+        runs = [group.create_task(_run(hook, stdin, context.workspace.root)) for hook in hooks.values()]
     return [run.result() for run in runs]
 
 

@@ -3,11 +3,12 @@
 import os
 from contextlib import AsyncExitStack
 
+from capgraph.core.calls import Outcome
 from capgraph.core.events import CallProgress
 from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import SEARCH_TOOL, Json
-from capgraph.executor.caller import Outcome
+from capgraph.executor.context import RunOptions
 from capgraph.gateway import asking
 from capgraph.gateway.client import Client, ClientAbilities
 from capgraph.gateway.gateway import Gateway
@@ -63,15 +64,13 @@ class Call:
                 await stack.enter_async_context(client.searching)
             elif node and node.tool and node.tool.server is None:
                 await_turn = await stack.enter_async_context(client.turns.take())
-            [outcome] = await self.gateway.runtime.executor.run(
-                guest,
-                guest.offered,
-                [call],
+            options = RunOptions(
                 approver=self.approve if asking.can_ask(self._capabilities) else None,
                 elicitor=self._elicit if self.askable else None,
                 on_progress=self._progress,
                 await_turn=await_turn,
             )
+            [outcome] = await self.gateway.runtime.executor.run(guest, guest.offered, [call], options)
         return outcome
 
     async def approve(self, request: ApprovalRequest) -> Approval:

@@ -13,7 +13,7 @@ from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Model
-from capgraph.executor.lookup import unwrap
+from capgraph.executor.prepare import unwrap
 from capgraph.gateway.offer import Offer
 from capgraph.gateway.results import Relay
 from capgraph.mcp.server import ServerTool
@@ -81,7 +81,7 @@ class Guest(Actor):
             self.switch_mode(mode)
         if self._own_pool:
             self._own_pool.configure(definition.inline_servers, runtime.snapshot.of(definition.name))
-        elif definition.inline_servers and self.id in runtime.actors:
+        elif definition.inline_servers and self.is_open:
             self._own_pool = runtime.new_pool(definition.inline_servers, "agent-mcp", definition.name)
         if self._own_pool:
             self._own_pool.start()

@@ -1,56 +1,55 @@
-"""What every adapter needs of an agent: the tools of a request, whether a call must ask, and its result."""
+"""What every adapter needs of an agent: the tools of a request, whether a call must ask, and its result.
+
+A framework keeps its own paused runs, and only tells us yes or no. So a question is stored like any other approval, and
+the framework's yes is recorded as its answer, which the executor then checks against the call as it stands.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct, json
+from msgspec import json
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.agent import Agent, require_open
+from capgraph.agents.agent import Agent, actor_of
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import Approval, ApprovalRequest, Approver, ToolError
-from capgraph.core.rules import Decision
-from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
-from capgraph.executor.context import CallContext
-from capgraph.executor.lookup import find_tool, unwrap
+from capgraph.core.tools import SEARCH_TOOL, ToolSpec
+from capgraph.executor import approvals
+from capgraph.executor.approvals import Ask
+from capgraph.executor.authorisation import ask_about
+from capgraph.executor.context import RunOptions, view_of
+from capgraph.executor.prepare import prepare
 from capgraph.executor.turns import Turns
+from capgraph.policy.decide import decide
+from capgraph.store.approvals import NotPending, StoredApproval
+from capgraph.store.backend import StoreDown
 from capgraph.wire.announce import announcement
 from capgraph.wire.overlay import receipted
-
-_NOT_COVERED = (
-    "the approval was for the call as it stood when it was put to the user, and this needs another. "
-    "Nobody can be asked once a call is under way"
-)
 
 _BRIDGES: WeakKeyDictionary[Agent, Bridge] = WeakKeyDictionary()
 
 
-class _Question(Struct, frozen=True):
-    """All that an approval is an answer to."""
-
-    call: ToolCall
-    cwd: str
-    decision: Decision
-
-
 class Bridge:
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, host: str) -> None:
         self._actor = actor
+        self._host = host
+        self._store = actor.runtime.store
         self._sent: ToolGraph | None = None
         self._turns = Turns()
-        self._questions: dict[str, _Question] = {}
+        self._asked: dict[str, str] = {}
+        """The key of each question that this process stored, by call id."""
 
     @classmethod
-    def of(cls, agent: Agent) -> Bridge:
+    def of(cls, agent: Agent, host: str) -> Bridge:
         """One for each agent, so that its calls take turns however many adapters are made of it."""
         if not isinstance(agent, Agent):
             raise CapgraphError(f"Give the result of `await session.agent()`, not a {type(agent).__name__}.")
-        return _BRIDGES.setdefault(agent, cls(agent._actor))
+        return _BRIDGES.setdefault(agent, cls(actor_of(agent), host))
 
     @property
     def graph(self) -> ToolGraph:
@@ -73,28 +72,37 @@ class Bridge:
         tools = graph.resident if graph.deferral == "dispatch" else (*graph.resident, *graph.found)
         return [self._announcing(json.decode(tool.spec.content, type=ToolSpec)) for tool in tools]
 
-    def ask(self, call: ToolCall) -> str | None:
+    async def ask(self, call: ToolCall) -> str | None:
         """Why the call needs approval, if it does. Nothing runs, no hook either."""
-        question = self._question(call)
-        if question is None:
+        if (ask := self._ask(call)) is None:
             return None
-        if not self.has_asked(call):
-            self._questions[call.id] = question
-        return str(question.decision)
+        self._asked[call.id] = ask.key
+        with suppress(StoreDown):  # the run will say so
+            await self._store.run(self._request, ask)
+        return str(ask.decision)
 
-    def has_asked(self, call: ToolCall) -> bool:
-        return call.id in self._questions and self._questions[call.id].call == call
+    async def has_asked(self, call: ToolCall) -> bool:
+        ask = self._ask(call)
+        return ask is not None and await self._store.run(self._store.approvals.peek, ask.key) is not None
 
-    async def run(self, call: ToolCall, *, approved: bool) -> ToolResult:
+    async def forget(self, call_ids: Iterable[str]) -> None:
+        """Withdraw the questions about calls that have a result, which the framework gives one that it rejects."""
+        for call_id in self._asked.keys() & call_ids if self._asked else ():
+            with suppress(StoreDown):  # it will expire
+                await self._store.run(self._store.approvals.withdraw, self._asked.pop(call_id))
+
+    async def run(self, call: ToolCall, *, approved: bool, framework: object) -> ToolResult:
         """Authorise and run it. A refusal is an error result."""
         actor = self._actor
-        require_open(actor)
-        # The question may have been put by another process, or about input that the approver then replaced.
-        question = self._questions.pop(call.id) if self.has_asked(call) else self._question(call) if approved else None
-        approver = self._approver(question) if approved and question else None
-        graph = self.graph
+        actor.require_open()
         async with self._turns.take() as await_turn:
-            [outcome] = await actor.runtime.executor.run(actor, graph, [call], approver=approver, await_turn=await_turn)
+            options = self._bound if approved else RunOptions(host=self._host)
+            if approved and (ask := self._ask(call)):
+                with suppress(StoreDown, NotPending):
+                    await self._store.run(self._approve, ask)
+            options = replace(options, await_turn=await_turn, framework=framework)
+            [outcome] = await actor.runtime.executor.run(actor, self.graph, [call], options)
+        await self.forget([call.id])
         return receipted(outcome.result)
 
     def _announcing(self, spec: ToolSpec) -> ToolSpec:
@@ -104,38 +112,23 @@ class Bridge:
         names = announcement(self.graph, self._actor.runtime.environment.search.announce_tokens)
         return replace(spec, description=f"{spec.description}\n\n{names}".rstrip())
 
-    def _question(self, call: ToolCall) -> _Question | None:
-        actor, meant = self._actor, unwrap(call, self.graph)
+    @property
+    def _bound(self) -> RunOptions:
+        return RunOptions(host=self._host, scope=self._host, stable_ids=True)
+
+    def _ask(self, call: ToolCall) -> Ask | None:
+        view = view_of(self._actor, self.graph)
         try:
-            tool = find_tool(meant.name, self.graph, actor)
-        except ToolError:  # the run will say so
+            _, prepared = prepare(call, view)
+        except CapgraphError:  # the run will say so
             return None
-        if meant.malformed is not None:
-            return None
-        decision = actor.runtime.executor.check(actor, tool, meant.arguments)
-        return _Question(call, actor.cwd, decision) if decision.verdict == "ask" else None
+        decision = decide(prepared, view.context)
+        return ask_about(self._actor, call.id, prepared, decision, self._bound) if decision.verdict == "ask" else None
 
-    def _approver(self, question: _Question) -> Approver:
-        """Says yes to that question alone. Any other is for the session's approver, if it has one."""
+    def _request(self, ask: Ask) -> StoredApproval:
+        """The first question stands, since it is the one that the user saw. There is none for replaced input."""
+        seconds = self._actor.runtime.config.limits.approval_seconds
+        return self._store.approvals.peek(ask.key) or approvals.request(self._store.approvals, ask, seconds)
 
-        async def answer(request: ApprovalRequest) -> Approval:
-            if self._covers(question, request):
-                return Approval(True)
-            approver = self._actor.approver
-            return await approver(request) if approver else Approval(False, message=_NOT_COVERED)
-
-        return answer
-
-    def _covers(self, question: _Question, request: ApprovalRequest) -> bool:
-        """A hook may have rewritten the input or added an ask, and another call may have moved what it refers to."""
-        return (
-            not request.late
-            and self._actor.cwd == question.cwd
-            and set(request.decision.deciding) <= set(question.decision.deciding)
-            and request.arguments == self._normalised(question.call)
-        )
-
-    def _normalised(self, call: ToolCall) -> Json:
-        meant = unwrap(call, self.graph)
-        tool = find_tool(meant.name, self.graph, self._actor)
-        return tool.normalise(meant.arguments, CallContext(self._actor, tool, self.graph, call.id))
+    def _approve(self, ask: Ask) -> None:
+        self._store.approvals.answer(self._request(ask).id, True, by=self._host)

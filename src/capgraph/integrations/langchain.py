@@ -6,7 +6,7 @@ questions are settled with the model's reply and kept in the graph's state, and 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -57,7 +57,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self._bridge = Bridge.of(agent)
+        self._bridge = Bridge.of(agent, "langchain")
         self._queued: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def awrap_model_call(
@@ -67,7 +67,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
         self._bridge.recall(_found_in(request.state["messages"]))
         specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
         response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
-        update = {"capgraph_asked": list(self._questions(response.result)), "capgraph_approved": []}
+        update = {"capgraph_asked": [each async for each in self._questions(response.result)], "capgraph_approved": []}
         return ExtendedModelResponse(response, Command(update=update))
 
     async def aafter_model(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
@@ -80,6 +80,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
                 approved.append(question)
             elif question["call_id"] not in answered:
                 rejections.append(_rejection(question, decision))
+        await self._bridge.forget(question["call_id"] for question in asked if question not in approved)
         return {"capgraph_asked": [], "capgraph_approved": approved, "messages": rejections}
 
     async def awrap_tool_call(
@@ -93,7 +94,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
                 return theirs
         approved = any(_call_of(question) == call for question in request.state.get("capgraph_approved", ()))
         await self._queue_up(call, request.state["messages"])
-        result = await self._bridge.run(call, approved=approved)
+        result = await self._bridge.run(call, approved=approved, framework=request.runtime)
         return ToolMessage(
             [*map(_block, result.content)] if result.has_images else result.text,
             name=call.name,
@@ -112,10 +113,10 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
                     await self._queued[earlier[-1]].wait()
         self._queued[call.id].set()
 
-    def _questions(self, messages: Iterable[object]) -> Iterator[_Question]:
+    async def _questions(self, messages: Iterable[object]) -> AsyncIterator[_Question]:
         for call in (call for message in messages if isinstance(message, AIMessage) for call in message.tool_calls):
             id, name, arguments = call["id"] or "", call["name"], call["args"]
-            if reason := self._bridge.ask(ToolCall(id, name, arguments)):
+            if reason := await self._bridge.ask(ToolCall(id, name, arguments)):
                 yield _Question(call_id=id, action=ActionRequest(name=name, args=arguments, description=reason))
 
 

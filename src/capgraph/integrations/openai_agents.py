@@ -38,18 +38,20 @@ class CapgraphAgent(agents.Agent[TContext]):
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
-        self._bridge = Bridge.of(self.capgraph)
+        self._bridge = Bridge.of(self.capgraph, "openai-agents")
 
     async def get_all_tools(self, run_context: RunContextWrapper[TContext]) -> list[Tool]:
         own = await super().get_all_tools(run_context)
-        self._bridge.recall(name for _, name in native.mentions(native.plain(run_context.turn_input)))
+        items = native.plain(run_context.turn_input)
+        self._bridge.recall(name for _, name in native.mentions(items))
+        await self._bridge.forget(item["call_id"] for item in items if item.get("type") == "function_call_output")
         specs = self._bridge.offer(beside=[tool.name for tool in own])
         return [*own, *(_tool(self._bridge, spec) for spec in specs)]
 
 
 def _tool(bridge: Bridge, spec: ToolSpec) -> FunctionTool:
     async def needs_approval(_: RunContextWrapper[Any], arguments: Json, call_id: str) -> bool:
-        return bridge.ask(ToolCall(call_id, spec.name, arguments)) is not None
+        return await bridge.ask(ToolCall(call_id, spec.name, arguments)) is not None
 
     return FunctionTool(
         name=spec.name,
@@ -66,16 +68,16 @@ async def _invoke(bridge: Bridge, name: str, context: ToolContext[Any], argument
         call = ToolCall(context.tool_call_id, name, json.decode(arguments or "{}", type=Json))
     except (DecodeError, RecursionError, UnicodeError):
         call = ToolCall(context.tool_call_id, name, malformed=arguments)
-    result = await bridge.run(call, approved=_approved(bridge, call, context))
+    result = await bridge.run(call, approved=await _approved(bridge, call, context), framework=context)
     if result.is_error:  # OpenAI's formats have no flag for it
         return f"Error: {result.text}"
     return [*map(_output, result.content)] if result.has_images else result.text
 
 
-def _approved(bridge: Bridge, call: ToolCall, context: ToolContext[Any]) -> bool:
+async def _approved(bridge: Bridge, call: ToolCall, context: ToolContext[Any]) -> bool:
     """`always_approve` is a yes to every later call of that name, unseen. For Bash that would be any command."""
     blanket = context.is_tool_approved(call.name, _NO_CALL)
-    return bool(context.is_tool_approved(call.name, call.id)) and (not blanket or bridge.has_asked(call))
+    return bool(context.is_tool_approved(call.name, call.id)) and (not blanket or await bridge.has_asked(call))
 
 
 def _output(part: Content) -> _Output:

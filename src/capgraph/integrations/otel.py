@@ -1,7 +1,9 @@
 """Calls and decisions as OpenTelemetry spans, under the GenAI conventions: `session.listen(Spans())`."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from capgraph.core.diagnostics import MissingExtra
-from capgraph.core.events import AgentFinished, AgentStarted, CallFinished, CallStarted, Event
+from capgraph.core.events import AgentFinished, AgentStarted, CallFinished, CallPaused, CallStarted, Event
 from capgraph.core.rules import Decision
 from capgraph.core.version import __version__
 
@@ -36,10 +38,18 @@ class Spans:
                 if event.decision:
                     _describe(span, event.decision)
                 _end(span, _error_of(event))
+            case CallPaused() if span := self._open.pop((event.agent, event.call.id), None):
+                span.set_attribute("capgraph.decision.verdict", "ask")
+                span.end()
             case AgentFinished() if span := self._open.pop((event.agent, None), None):
                 span.set_attribute("gen_ai.usage.input_tokens", event.usage.input)
                 span.set_attribute("gen_ai.usage.output_tokens", event.usage.output)
-                _end(span, None if event.outcome == "done" else event.outcome)
+                _end(span, None if event.outcome in ("done", "paused") else event.outcome)
+
+    def around_call(self, agent: str, call_id: str) -> AbstractContextManager[object]:
+        """The call's span is the current one while its tool runs, so that the tool's own spans fall under it."""
+        span = self._open.get((agent, call_id))
+        return trace.use_span(span, record_exception=False, set_status_on_exception=False) if span else nullcontext()
 
     def _start(self, operation: str, name: str, event: Event, parent: str | None, about: dict[str, str]) -> trace.Span:
         above = self._open.get((parent, None))

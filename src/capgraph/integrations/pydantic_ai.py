@@ -29,7 +29,7 @@ class CapgraphToolset(AbstractToolset[Any]):
     """The tools of a capgraph agent. A call that must ask is deferred for approval, with the `reason` as metadata."""
 
     def __init__(self, agent: Agent, *, id: str | None = None) -> None:
-        self._bridge = Bridge.of(agent)
+        self._bridge = Bridge.of(agent, "pydantic-ai")
         self._id = id
 
     @property
@@ -38,15 +38,16 @@ class CapgraphToolset(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         self._bridge.recall(_found_in(ctx.messages))
+        await self._bridge.forget(part.tool_call_id for part in _results(ctx.messages))
         return {spec.name: self._tool(spec, ctx) for spec in self._bridge.offer()}
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         call = ToolCall(ctx.tool_call_id or name, name, tool_args)
-        if not ctx.tool_call_approved and (reason := self._bridge.ask(call)):
+        if not ctx.tool_call_approved and (reason := await self._bridge.ask(call)):
             raise ApprovalRequired(metadata={"reason": reason})
-        result = await self._bridge.run(call, approved=ctx.tool_call_approved)
+        result = await self._bridge.run(call, approved=ctx.tool_call_approved, framework=ctx)
         if result.is_error:
             raise ToolFailed(result.text)
         return [*map(_part, result.content)] if result.has_images else result.text
@@ -58,9 +59,13 @@ class CapgraphToolset(AbstractToolset[Any]):
         return ToolsetTool(toolset=self, tool_def=definition, max_retries=ctx.max_retries, args_validator=_ANY_OBJECT)
 
 
+def _results(messages: Iterable[ModelMessage]) -> Iterator[ToolReturnPart]:
+    return (part for message in messages for part in message.parts if isinstance(part, ToolReturnPart))
+
+
 def _found_in(messages: Iterable[ModelMessage]) -> Iterator[str]:
-    for part in (part for message in messages for part in message.parts):
-        if isinstance(part, ToolReturnPart) and part.tool_name == SEARCH_TOOL and isinstance(part.content, str):
+    for part in _results(messages):
+        if part.tool_name == SEARCH_TOOL and isinstance(part.content, str):
             yield from read_receipt(part.content)
 
 

@@ -13,7 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.runtime import NO_TOOLS, Runtime
+from capgraph.agents.graphs import NO_TOOLS
+from capgraph.agents.runtime import Runtime
 from capgraph.agents.viewpoint import actor_for
 from capgraph.assembly.assemble import assemble
 from capgraph.assembly.availability import unavailable

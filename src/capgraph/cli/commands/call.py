@@ -10,11 +10,11 @@ from capgraph.cli.inputs import tool_input
 from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, decision_json, eprint, print_json, sanitize
 from capgraph.cli.running import run_async
+from capgraph.core.calls import Outcome, Refused
 from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import Json
-from capgraph.executor.executor import Outcome
 
 
 @click.command()
@@ -34,7 +34,7 @@ def command(options: Options, tool: str, input: str, as_json: bool) -> None:
     else:
         text = "\n".join(map(_as_text, result.content))
         print(sanitize(text) if sys.stdout.isatty() else text)
-    if outcome.unanswered:
+    if isinstance(outcome, Refused) and outcome.unanswered:
         eprint("To be asked, run this in a terminal. `--allow RULE` adds a rule for one run.")
         sys.exit(WOULD_ASK)
     sys.exit(FAILED if result.is_error else 0)
@@ -43,7 +43,7 @@ def command(options: Options, tool: str, input: str, as_json: bool) -> None:
 async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
     runtime, prompter = options.runtime(), _Prompter(tool)
     if can_draw(stderr=True) and not options.headless:
-        runtime.approver, runtime.elicitor = prompter.approve, prompter.elicit
+        runtime.attend(approver=prompter.approve, elicitor=prompter.elicit)
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
     async with options.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
         await actor.require_servers()

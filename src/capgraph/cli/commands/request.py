@@ -23,7 +23,7 @@ def command(options: Options, format: Format | None, load: tuple[str, ...]) -> N
 async def _tools(options: Options, format: Format | None, load: tuple[str, ...]) -> bytes:
     async with options.opened() as actor:
         source = actor.parent if actor.role == "fork" and actor.parent else actor
-        source.model = source.tree.models.named(source.model.id, format=format)
+        source.use_model(source.tree.models.named(source.model.id, format=format))
         load = tuple(map(source.graph.wire_name, load))
         for name in load:
             if source.graph.state(name) == "removed":

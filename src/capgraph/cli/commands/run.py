@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from itertools import pairwise
 
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
+from capgraph.agents.agent import OnAsk
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.headless import OUTPUT_FORMATS, work
 from capgraph.cli.options import Options, with_agent_options
@@ -19,7 +19,6 @@ from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
 from capgraph.wire.registry import FORMATS
-from capgraph.wire.thread import Entry
 
 
 class Start(Struct, frozen=True):
@@ -28,16 +27,17 @@ class Start(Struct, frozen=True):
     options: Options
     resume: str | None
     max_turns: int | None
+    on_ask: OnAsk | None
 
-    def main_thread(self, runtime: Runtime) -> tuple[Actor, Sequence[Entry]]:
-        """The agent and its past. Raises `CapgraphError` when there is no model to run it on."""
+    def main_thread(self, runtime: Runtime) -> Actor:
+        """Raises `CapgraphError` when there is no model to run it on."""
         options = self.options
         if self.resume:
-            actor, past = starting.resume(runtime, self.resume, name=options.agent, mode=options.mode)
+            actor = starting.resume(runtime, self.resume, name=options.agent, mode=options.mode)
         else:
-            actor, past = options.actor(runtime), None
-        actor.model = actor.tree.models.to_run(options.model or actor.model.id, actor.definition.model)
-        return actor, past.entries if past else ()
+            actor = options.actor(runtime)
+        actor.use_model(actor.tree.models.to_run(options.model or actor.model.id, actor.definition.model))
+        return actor
 
 
 @click.command()
@@ -46,6 +46,7 @@ class Start(Struct, frozen=True):
 @click.option("--base-url", metavar="URL", help="As that provider's SDK takes it.")
 @click.option("--max-turns", type=click.IntRange(min=1), help="Stop after this many requests to the model.")
 @click.option("--resume", metavar="ID", help="Go on with a stored conversation; `last` is the latest.")
+@click.option("--on-ask", type=click.Choice(("refuse", "pause")), help="For a headless run. Default: refuse.")
 @click.option("--output-format", type=click.Choice(tuple(OUTPUT_FORMATS)), default="text", help="For a headless run.")
 @with_agent_options
 def command(
@@ -55,15 +56,17 @@ def command(
     base_url: str | None,
     max_turns: int | None,
     resume: str | None,
+    on_ask: OnAsk | None,
     output_format: str,
 ) -> None:
     """Run an agent on PROMPT, or talk with it in the terminal.
 
-    With a PROMPT nobody is asked anything: a call that needs approval is refused. Without a terminal, the prompt is
-    read from stdin. Exits 0 when the agent finishes, whatever it was refused on the way.
+    With a PROMPT nobody is asked anything: a call that needs approval is refused, or with `--on-ask pause` waits for
+    `capgraph approvals`. Without a terminal, the prompt is read from stdin. Exits 0 when the agent finishes, whatever
+    it was refused on the way, and 3 when it pauses.
     """
-    attended = prompt is None and sys.stdin.isatty() and not options.headless
-    if prompt == "-" or (prompt is None and not attended):
+    attended = prompt is None and sys.stdin.isatty() and not options.headless and on_ask is None
+    if prompt == "-" or (prompt is None and not attended and not (resume and sys.stdin.isatty())):
         prompt = sys.stdin.buffer.read().decode(errors="replace")
     prompt = prompt and prompt.strip()
     if not attended and not prompt and not resume:
@@ -73,7 +76,7 @@ def command(
     config = options.config()
     given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
     runtime = options.runtime(replace(config, model=replace(config.model, **given)))
-    start = Start(options, resume, max_turns)
+    start = Start(options, resume, max_turns, on_ask)
     sys.exit(run_async(_interactive(runtime, start) if attended else _headless(runtime, start, prompt, output_format)))
 
 
@@ -82,11 +85,11 @@ async def _interactive(runtime: Runtime, start: Start) -> int:
     from capgraph.cli.terminal.screen import Screen
 
     async with aclosing(runtime):
-        actor, past = start.main_thread(runtime)
+        actor = start.main_thread(runtime)
         if not can_draw(stderr=False):
             raise click.UsageError("Give a PROMPT: talking needs stdout to be a terminal that can move its cursor.")
         try:
-            await Chat(Screen(), actor, past, start.max_turns).run()
+            await Chat(Screen(), actor, start.max_turns).run()
         finally:
             if actor.transcript:
                 with suppress(OSError):  # the terminal may be gone
@@ -103,8 +106,8 @@ def _resuming(conversation_id: str) -> str:
 
 async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_format: str) -> int:
     async with aclosing(runtime):
-        actor, past = start.main_thread(runtime)
+        actor = start.main_thread(runtime)
         await connect(runtime)
         await actor.open()
         eprint(*actor.diagnostics)
-        return await work(actor, past, prompt, start.max_turns, output_format)
+        return await work(actor, prompt, start.max_turns, start.on_ask, output_format)

@@ -113,7 +113,7 @@ class Activity:
 
     def _start(self, event: events.AgentStarted) -> None:
         agent = self.agents[event.agent] = LiveAgent(event)
-        actor = self._main.runtime.actors.get(event.agent)
+        actor = next((each for each in self._main.descendants() if each.id == event.agent), None)
         if actor is self._main:
             self._after_call = False
         elif actor and actor.detached:

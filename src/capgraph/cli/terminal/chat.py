@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 from rich.console import RenderableType
@@ -29,7 +29,6 @@ from capgraph.core.tools import ServerStatus
 from capgraph.core.version import __version__
 from capgraph.system.cancellation import uninterrupted
 from capgraph.system.folders import project_folder
-from capgraph.wire.thread import Entry
 
 _TICK = 0.1
 _ROWS_FOR_INPUT = 6
@@ -40,10 +39,10 @@ _MODE_STYLES = {"plan": "cyan", "acceptEdits": "yellow", "bypassPermissions": "b
 
 
 class Chat:
-    def __init__(self, screen: Screen, actor: Actor, past: Sequence[Entry], max_turns: int | None) -> None:
+    def __init__(self, screen: Screen, actor: Actor, max_turns: int | None) -> None:
         self._screen = screen
         self._actor = actor
-        self._past = past
+        self._past = actor.past.entries if actor.past else ()
         self._max_turns = max_turns or actor.definition.max_turns
         self._activity = Activity(screen, actor)
         self._dialogs = Dialogs(screen)
@@ -60,8 +59,8 @@ class Chat:
     async def run(self) -> None:
         """Until the user leaves. The servers start behind the prompt."""
         actor, runtime, screen = self._actor, self._actor.runtime, self._screen
-        runtime.approver, runtime.user = self._approve, self._dialogs
-        runtime.elicitor = Forms(screen, self._activity.server_calls).elicit
+        forms = Forms(screen, self._activity.server_calls)
+        runtime.attend(approver=self._approve, user=self._dialogs, elicitor=forms.elicit)
         actor.listeners.append(self._activity.hear)
         runtime.watchers.append(self._report_servers)
         screen.on_interrupt = self._cancel_turn
@@ -166,7 +165,7 @@ class Chat:
     @cached_property
     def _conversation(self) -> Conversation:
         """Begun at the first message, so that a mere look does not become the conversation that `last` resumes."""
-        return starting.begin(self._actor, entries=self._past)
+        return starting.begin(self._actor)
 
     # What is shown
 

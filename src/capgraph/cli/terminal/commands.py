@@ -98,7 +98,7 @@ def _agents(actor: Actor, argument: str, width: int) -> Page:
         (brief(name), brief(f"unavailable: {why}" if why else definitions[name].description))
         for name, why in availability(actor).items()
     )
-    running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.runtime.actors.values() if other.parent}
+    running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.descendants()}
     running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}
     if running:
         yield Text("\nrunning", "bold")

@@ -5,7 +5,8 @@ An unknown name may be another product's, or come from code, so only a near miss
 
 from collections.abc import Iterator, Sequence
 
-from capgraph.agents.runtime import NO_TOOLS, Runtime
+from capgraph.agents.graphs import NO_TOOLS
+from capgraph.agents.runtime import Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
 from capgraph.config.rules import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss

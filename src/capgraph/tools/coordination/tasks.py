@@ -22,7 +22,7 @@ class Background(Protocol):
 
 
 class _TaskTool(Tool):
-    def __init__(self, background_of: Callable[[str], Background]) -> None:
+    def __init__(self, background_of: Callable[[Context], Background]) -> None:
         self._background_of = background_of
 
 
@@ -46,7 +46,7 @@ class TaskOutput(_TaskTool):
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         timeout = min(arguments.get("timeout", _DEFAULT_WAIT_MS), _LONGEST_WAIT_MS)
         wait = timeout / 1000 if arguments.get("block", True) else 0
-        return await self._background_of(context.agent_id).output(arguments["task_id"], wait)
+        return await self._background_of(context).output(arguments["task_id"], wait)
 
 
 class TaskStop(_TaskTool):
@@ -61,4 +61,4 @@ class TaskStop(_TaskTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return await self._background_of(context.agent_id).stop(arguments["task_id"])
+        return await self._background_of(context).stop(arguments["task_id"])

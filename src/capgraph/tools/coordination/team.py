@@ -34,7 +34,7 @@ def _info(name: str, description: str, schema: Json, *, defer: bool) -> ToolInfo
 
 
 class _TeamTool(Tool):
-    def __init__(self, member_of: Callable[[str], Member]) -> None:
+    def __init__(self, member_of: Callable[[Context], Member]) -> None:
         self._member_of = member_of
 
 
@@ -52,7 +52,7 @@ class SendMessage(_TeamTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context.agent_id).send(arguments["to"], arguments["message"]))
+        return ToolResult.of(self._member_of(context).send(arguments["to"], arguments["message"]))
 
 
 class TaskCreate(_TeamTool):
@@ -68,7 +68,7 @@ class TaskCreate(_TeamTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        member = self._member_of(context.agent_id)
+        member = self._member_of(context)
         return ToolResult.of(member.create(arguments["subject"], arguments.get("description", "")))
 
 
@@ -76,7 +76,7 @@ class TaskList(_TeamTool):
     info = _info("TaskList", "Show the team's shared tasks, each with its status and owner.", fields(), defer=True)
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context.agent_id).listing())
+        return ToolResult.of(self._member_of(context).listing())
 
 
 class TaskUpdate(_TeamTool):
@@ -94,4 +94,4 @@ class TaskUpdate(_TeamTool):
         return arguments if task_id is None else {**arguments, "task_id": str(task_id)}
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context.agent_id).update(arguments["task_id"], arguments["status"]))
+        return ToolResult.of(self._member_of(context).update(arguments["task_id"], arguments["status"]))

@@ -1,0 +1,52 @@
+"""The approvals that wait, as a program or a person lists and answers them."""
+
+from capgraph.core.calls import PendingApproval
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.executor.approvals import as_pending
+from capgraph.executor.context import running_call
+from capgraph.store.approvals import NotPending
+from capgraph.store.store import Store
+
+
+class Approvals:
+    """What `Session.approvals` gives. With `principal`, a method sees only that principal's approvals."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def pending(self, *, principal: str | None = None, conversation: str | None = None) -> list[PendingApproval]:
+        """Those that nobody has answered, oldest first."""
+        return [
+            as_pending(stored)
+            for stored in await self._store.run(self._store.approvals.pending)
+            if principal in (None, stored.principal) and conversation in (None, stored.conversation)
+        ]
+
+    async def allow(
+        self,
+        id: str,
+        *,
+        by: str | None = None,
+        principal: str | None = None,
+        message: str | None = None,
+        remember: bool = False,
+    ) -> PendingApproval:
+        """Let the call run once, when it is resumed or repeated. `by` names the approver in the audit log."""
+        await self._require(id, principal)
+        answer = self._store.approvals.answer
+        return as_pending(await self._store.run(answer, id, True, by=by, message=message, remember=remember))
+
+    async def deny(
+        self, id: str, *, by: str | None = None, principal: str | None = None, message: str | None = None
+    ) -> PendingApproval:
+        """Refuse the call. The model reads `message`."""
+        await self._require(id, principal)
+        return as_pending(await self._store.run(self._store.approvals.answer, id, False, by=by, message=message))
+
+    async def _require(self, id: str, principal: str | None) -> None:
+        stored = await self._store.run(self._store.approvals.get, id)
+        if stored is None or principal not in (None, stored.principal):
+            raise NotPending(id)
+        # By principal, not by conversation: a model could otherwise approve from a second conversation.
+        if (call := running_call.get()) and (call.principal.name if call.principal else None) == stored.principal:
+            raise CapgraphError("An agent cannot answer an approval of its own. A person must, outside a tool call.")

@@ -1,0 +1,105 @@
+"""Getting an answer from an `Approver`: by turns at a dialog, or from a queue that a host reads."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from capgraph.core.ports import Approval, ApprovalRequest, Approver
+
+
+class ApproverLocks:
+    """Keeps an approver to one question at a time from each conversation. Conversations never wait for each other."""
+
+    def __init__(self) -> None:
+        self._locks: dict[tuple[int, str], asyncio.Lock] = {}
+        self._waiting: Counter[tuple[int, str]] = Counter()
+
+    @asynccontextmanager
+    async def turn(self, approver: Approver, conversation: str) -> AsyncIterator[None]:
+        if isinstance(approver, ApprovalQueue):  # it takes any number, and each has its own deadline
+            yield
+            return
+        key = id(getattr(approver, "__self__", approver)), conversation  # a bound method is a new object each time
+        self._waiting[key] += 1
+        try:
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                yield
+        finally:
+            self._waiting[key] -= 1
+            if not self._waiting[key]:
+                del self._waiting[key], self._locks[key]
+
+
+class QueuedRequest:
+    """A request that waits in an `ApprovalQueue`. `request.agent` says whose it is."""
+
+    def __init__(self, request: ApprovalRequest) -> None:
+        self.request = request
+        self._answer: asyncio.Future[Approval] = asyncio.get_running_loop().create_future()
+
+    @property
+    def open(self) -> bool:
+        """False once it is answered, has timed out, or its call is cancelled."""
+        return not self._answer.done()
+
+    def allow(self, *, remember: bool = False) -> bool:
+        return self.answer(Approval(True, remember))
+
+    def deny(self, message: str | None = None) -> bool:
+        return self.answer(Approval(False, message=message))
+
+    def answer(self, approval: Approval) -> bool:
+        """False if it comes too late, and so changes nothing."""
+        if was_open := self.open:
+            self._answer.set_result(approval)
+        return was_open
+
+
+class ApprovalQueue:
+    """An `Approver` for agents that cannot open a dialog. What nobody answers within `timeout` seconds is denied.
+
+    async for pending in queue:
+        pending.allow() if pending.request.agent == "docs" else pending.deny("ask the release manager")
+    """
+
+    def __init__(self, timeout: float = 300) -> None:
+        self.timeout = timeout
+        self._open: list[QueuedRequest] = []
+        self._unread: deque[QueuedRequest] = deque()
+        self._arrival = asyncio.Event()
+
+    @property
+    def pending(self) -> tuple[QueuedRequest, ...]:
+        """Every request that still waits, oldest first, whether or not it has been read."""
+        return tuple(pending for pending in self._open if pending.open)
+
+    async def get(self) -> QueuedRequest:
+        """The next request that still waits."""
+        while True:
+            while self._unread:
+                if (pending := self._unread.popleft()).open:
+                    return pending
+            self._arrival.clear()
+            await self._arrival.wait()
+
+    def __aiter__(self) -> "ApprovalQueue":
+        return self
+
+    async def __anext__(self) -> QueuedRequest:
+        return await self.get()
+
+    async def __call__(self, request: ApprovalRequest) -> Approval:
+        pending = QueuedRequest(request)
+        self._open.append(pending)
+        self._unread.append(pending)
+        self._arrival.set()
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await pending._answer
+        except TimeoutError:
+            return Approval(False, message=f"the request timed out: nobody answered within {self.timeout:g} s")
+        finally:
+            self._open.remove(pending)
+            if pending in self._unread:
+                self._unread.remove(pending)

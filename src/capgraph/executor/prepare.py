@@ -1,0 +1,177 @@
+"""From a call as it was written to the value that is judged and run. Nothing here needs a live agent."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+from msgspec import DecodeError, Struct, json
+
+from capgraph.core.agents import Launch
+from capgraph.core.calls import PreparedCall
+from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.facts import Facts
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolCall
+from capgraph.core.ports import Context, Sandbox, Tool, ToolError
+from capgraph.core.rules import Decision, Reason, Rule
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
+from capgraph.core.workspace import Workspace
+from capgraph.executor.validation import validate, validate_given
+from capgraph.policy.context import AgentContext
+from capgraph.policy.decide import decide, undecided
+
+
+class AgentView(Struct, frozen=True):
+    """One agent at one moment: its context, the graph that its calls resolve against, and the tools in that graph."""
+
+    context: AgentContext
+    graph: ToolGraph
+    resolve: Callable[[str], Tool | None]
+    open_sandbox: Callable[[], Sandbox | None] = lambda: None
+    """A function, because choosing a backend is slow and only commands need one."""
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.context.workspace
+
+    @property
+    def facts(self) -> Facts:
+        return self.context.facts
+
+    @property
+    def cwd(self) -> str:
+        return self.context.cwd
+
+    @property
+    def launch(self) -> Launch:
+        return self.context.launch
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self.open_sandbox()
+
+
+class Unavailable(ToolError):
+    """The name is not that of a tool which the agent can call.
+
+    The text is for the model, and never tells a removed tool from one that does not exist. `decision` tells the user.
+    """
+
+    def __init__(self, message: str, name: str, graph: ToolGraph) -> None:
+        super().__init__(message)
+        node = graph.explain(name)
+        step, why, rule = node.trail[-1], message, None
+        if node.state == "removed":
+            why = f"{step.reason}; {step.remedy}" if step.remedy else step.reason
+            if step.rule or (step.source and node.tool):  # it is configured, unlike the failure of a server
+                rule = Rule(step.rule or step.reason, name, source=step.source)
+        self.decision = Decision("deny", (Reason(name, "deny", why, rule),))
+        self.hidden = node.tool if node.state == "removed" else None
+        """The tool, when it exists and the agent may not see it."""
+
+
+def prepare(call: ToolCall, view: AgentView, *, hypothetical: bool = False) -> tuple[Tool, PreparedCall]:
+    """Raises `ToolError` for a call that cannot be made.
+
+    A `hypothetical` call will not run, so its tool may still be deferred, and fields that do not bear on the verdict
+    may be missing.
+    """
+    call = unwrap(call, view.graph)
+    tool = _find(call.name, view, deferred=hypothetical)
+    if call.malformed is not None or not isinstance(call.arguments, dict):
+        sent = str(call.arguments if call.malformed is None else call.malformed)[:200]
+        raise ToolError(f"The input for {call.name} must be one complete JSON object, not: {sent}")
+    return tool, describe(tool, call.arguments, view, partial=hypothetical)
+
+
+def describe(tool: Tool, arguments: Json, view: AgentView, *, partial: bool = False) -> PreparedCall:
+    """The second half of `prepare`, for input whose tool is already known."""
+    context = cast(Context, view)  # a view has all that a tool may use before it runs
+    arguments = tool.normalise(arguments, context)
+    (validate_given if partial else validate)(tool, arguments)
+    try:
+        return PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, context)))
+    except (LookupError, TypeError, AttributeError):
+        validate(tool, arguments)  # names the missing field, if that is the cause
+        raise
+
+
+def check(view: AgentView, name: str, given: Json | str) -> Decision:
+    """The verdict that this call would get. Nothing runs, no hook either."""
+    call = written(view, name, given)
+    try:
+        return decide(prepare(call, view, hypothetical=True)[1], view.context)
+    except Unavailable as error:
+        return error.decision
+    except CapgraphError as error:
+        return Decision("deny", (Reason(unwrap(call, view.graph).name, "deny", str(error)),), fault=True)
+    except Exception as error:
+        return undecided(name, error)
+
+
+def written(view: AgentView, name: str, given: Json | str, call_id: str = "") -> ToolCall:
+    """A call as a person writes it: plain text stands for the tool's main field, or for the only one that it needs."""
+    if not isinstance(name, str):
+        raise CapgraphError(f"Give the tool's name as text, and not {name!r}.")
+    if isinstance(given, dict):
+        return ToolCall(call_id, name, given)
+    if not isinstance(given, str):
+        raise CapgraphError("The input must be a JSON object, or text for the tool's main field.")
+    tool = view.resolve(name) if view.graph.state(name) != "removed" else None
+    if tool is None or not (given or (tool.schema.get("required") and tool.info.main_field)):
+        return ToolCall(call_id, name)
+    fields = tool.schema.get("required") or list(tool.schema.get("properties", ()))
+    field = tool.info.main_field or (fields[0] if len(fields) == 1 else None)
+    if field is None:
+        example = ", ".join(f'"{each}": ...' for each in fields)
+        raise CapgraphError(f"{tool.info.readable_name} has no main field, so give it a JSON object: {{{example}}}")
+    return ToolCall(call_id, name, {field: given})
+
+
+def unwrap(call: ToolCall, graph: ToolGraph) -> ToolCall:
+    """The call inside a `CallTool`, however many are nested. Any other call is returned as it is."""
+    while call.name == DISPATCH_TOOL and isinstance(call.arguments, dict) and graph.state(DISPATCH_TOOL) == "loaded":
+        name, given = call.arguments.get("name"), call.arguments.get("arguments")
+        if not isinstance(name, str):
+            break
+        arguments = {} if given is None else given
+        if isinstance(given, str):  # models often encode the arguments a second time
+            with suppress(DecodeError, RecursionError, UnicodeError):
+                arguments = json.decode(given)
+        if not isinstance(arguments, dict):
+            return ToolCall(call.id, name, malformed=str(given))
+        call = ToolCall(call.id, name, arguments)
+    return call
+
+
+def _find(name: str, view: AgentView, *, deferred: bool) -> Tool:
+    """A name resolves through the graph that the model was sent (R01)."""
+    graph = view.graph
+    node = graph.by_name.get(name)
+    if node is None or node.tool is None or node.state == "removed":
+        why = _absence(name, graph)
+    elif node.state == "deferred" and view.launch.role == "fork":  # R22
+        why = f"{name} is not loaded, and a fork cannot load tools. Say in your report that you needed it."
+    elif node.state == "deferred" and not deferred:
+        why = f'{name} is not loaded yet. Call {SEARCH_TOOL} with the query "select:{name}", then try again.'
+    elif (tool := view.resolve(name)) and (tool.info.server, tool.info.raw_name) == (
+        node.tool.server,
+        node.tool.raw_name,
+    ):
+        return tool
+    else:
+        cause = f": its server, {node.tool.server}, is gone or has withdrawn it" if node.tool.server else ""
+        why = f"{name} is no longer available{cause}."
+    raise Unavailable(why, name, graph)
+
+
+def _absence(name: str, graph: ToolGraph) -> str:
+    server = graph.server_of(name)
+    if server and server.hidden:
+        server = None
+    if server and server.state == "pending":
+        return f"{name} is not available yet: its server, {server.name}, is still connecting."
+    if server and server.state in ("failed", "needs-auth"):
+        return f"{name} is not available: its server, {server.name}, is gone ({server.state})."
+    near = did_you_mean(name[:200], (tool.name for tool in (*graph.resident, *graph.found)))
+    return f"There is no tool named {name[:200]}." + (f" Did you mean {near}?" if near else "")
