@@ -239,6 +239,27 @@ async def test_delegation_is_followed_through_other_agents(project):
     ]
 
 
+@pytest.mark.parametrize(
+    ("shape", "dead"),
+    [
+        ('Bash(git commit -m "fix {}")', 'Bash(git commit -m "fix 77")'),
+        ("Bash(curl -s https://h/{} -o x)", "Bash(curl -s https://h/77 -o x)"),
+        ("Bash(git log --grep=a{}z*)", "Bash(git log --grep=a77zz)"),
+        ("Edit(**/*.x{})", "Edit(src/a.x77)"),
+        ("mcp__db__query(id:{})", "mcp__db__query(id:77)"),
+        ("Agent(a{}z*)", "Agent(a77zz)"),
+    ],
+)
+def test_similar_rules_are_not_compared_pair_by_pair(project, monkeypatch, shape, dead):
+    rules = [shape.format(number) for number in range(1000, 1300)]
+    policy = Policy(allow=[*rules[:150], dead], deny=[*rules[150:], shape.format(77)])
+    covering, compared = covering_for(load_config(project)), itertools.count()
+    covers = covering.covers
+    monkeypatch.setattr(covering, "covers", lambda *pair: next(compared) >= 0 and covers(*pair))
+    [found] = [*overruled(policy, covering), *redundant(policy, covering)]
+    assert f"allow rule {dead} is dead" in found.message and next(compared) < 3 * len(rules)
+
+
 def test_an_untrusted_project_is_judged_and_none_of_its_servers_starts(project, tmp_path):
     log = ServerLog(tmp_path / "log")
     project.write(".mcp.json", {"mcpServers": {"db": entry(DB, log=log)}})

@@ -4,6 +4,7 @@ Two rules of one kind are compared by their `Matcher`. This module has what lies
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from capgraph.core.rules import Rule
@@ -15,6 +16,11 @@ from capgraph.policy.paths import stays_in_project
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of, matcher_of, pattern_of, why_not_granting
 from capgraph.policy.wildcards import wildcard_matches
+
+_CROWD = 32
+"""Up to this many rules under one key are simply all tried."""
+_RESPELT = r"(?<!\S)-[A-Za-z-]+(?!\S)|\S*[\[\\]\S*"
+"""Text that a covered rule may write another way: an option, or a word with a character class or an escape."""
 
 
 def entries(rules: Sequence[Rule], listing: Listing) -> list[Entry]:
@@ -61,12 +67,14 @@ class Covering:
         for at, entry in enumerate(wide):
             for key in matcher_of(entry.rule).keys(entry, self._workspace):
                 filed.setdefault(key, []).append(at)
+        buckets = {key: _Bucket({at: wide[at] for at in places}) for key, places in filed.items()}
 
         def wider(narrow: Entry) -> Iterator[Entry]:
             matcher = matcher_of(narrow.rule)
             probes = [*matcher.probes(narrow, self._workspace), (matcher.tool,), (matcher.kind.title(),)]
             prefixes = {probe[:end] for probe in probes for end in range(len(probe) + 1)}
-            candidates = sorted({at for prefix in prefixes for at in filed.get(prefix, ())})
+            text = " ".join((narrow.rule.text, *(part for probe in probes for part in probe))).casefold()
+            candidates = sorted({at for key in prefixes & buckets.keys() for at in buckets[key].candidates(text)})
             return (wide[at] for at in candidates if self.covers(wide[at], narrow))
 
         return wider
@@ -111,6 +119,30 @@ class Covering:
         if kind == "whole" and rule.tool in ("Read", "Edit") and not of_agent:  # they speak for every path
             return name == rule.tool
         return self.names(name, rule.tool)
+
+
+class _Bucket:
+    """The entries under one key. In a crowd of similar rules, each is found by its rarest word.
+
+    A rule covers only text that holds its literal words, so the others need not be tried.
+    """
+
+    def __init__(self, entries: dict[int, Entry]) -> None:
+        words = {at: _literal_words(entry.rule) if len(entries) > _CROWD else [] for at, entry in entries.items()}
+        counts = Counter(word for each in words.values() for word in each)
+        self._by_word: dict[str, list[int]] = {}
+        for at, each in words.items():
+            self._by_word.setdefault(min(each, key=counts.__getitem__, default=""), []).append(at)
+        self._lengths = {len(word) for word in self._by_word if word}
+
+    def candidates(self, text: str) -> Iterator[int]:
+        parts = {"", *(text[start : start + length] for length in self._lengths for start in range(len(text)))}
+        return (at for part in parts for at in self._by_word.get(part, ()))
+
+
+def _literal_words(rule: Rule) -> list[str]:
+    text = rule.tool if rule.argument is None else pattern_of(rule)
+    return re.findall("[a-z0-9]+", re.sub(_RESPELT, " ", text).lower()) if text.isascii() else []
 
 
 def _as_glob(name: str) -> str:
