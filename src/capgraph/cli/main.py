@@ -27,6 +27,7 @@ COMMANDS = {
     "Act": {
         "call": "Run one call through the executor.",
         "run": "Run an agent.",
+        "undo": "Take back the latest turn or call that changed the project.",
         "serve": "Be one MCP server in front of all the configured ones.",
         "hook": "Answer a Claude Code PreToolUse event.",
     },

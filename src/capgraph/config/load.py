@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from msgspec import field
@@ -274,4 +275,11 @@ def _workspace(place: Place, extra: tuple[str, ...] = (), protected: Sequence[st
         extra=extra,
         protected=tuple(dict.fromkeys([*ours, *protected, *folders])),
         readable=(project_folder(place.root, "results"),),
+        unheld=partial(_unheld, place),
     )
+
+
+def _unheld(place: Place, path: str) -> Iterator[tuple[str, str]]:
+    from capgraph.undo.coverage import Coverage  # only a deletion pays for the import
+
+    return Coverage(place.root, place.home).unheld(path)

@@ -1,6 +1,6 @@
 """The folders that rules are read against, and the port through which pure code looks at them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -43,6 +43,8 @@ class Workspace(Struct, frozen=True):
     """Folders outside the working directories that need no approval to read: where oversized results go."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
+    unheld: Callable[[str], Iterator[tuple[str, str]]] | None = None
+    """The files at or below a path that `undo` could not bring back, each with why. None when undo is off."""
 
     @property
     def folders(self) -> tuple[str, ...]:

@@ -120,6 +120,7 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
         or _reach(case, target, write)
         or _elusive(case, target, "write")
         or _protected(case, target, write)
+        or (_irrecoverable(case, target, write) if inside else None)
     )
     if objection:
         return objection
@@ -181,6 +182,28 @@ def _critical(case: Case, target: _Target, write: Writes) -> Reason | None:
     if write.removes and not _is_selective(write.filter) and is_critical(write.path, case.workspace):
         return Reason(target.action, "ask", "it is a critical folder, which no rule or mode may remove", firm=True)
     return None
+
+
+def _irrecoverable(case: Case, target: _Target, write: Writes) -> Reason | None:
+    """Ask before deleting what no checkpoint holds, unless an allow rule names the path or the command."""
+    if not case.workspace.unheld or case.mode == "bypassPermissions" or not _deletes(write):
+        return None
+    naming = (target.finder("edit", bare=False)(case.policy.allowing), rule_allowing(case, write.by))
+    if any(rule and rule.argument for rule in naming) or (target.kind == "folder" and not write.recursive):
+        return None
+    real = replace(write, path=target.real)
+    for file, why in case.workspace.unheld(write.path):
+        if _is_reached(file, real):
+            return Reason(target.action, "ask", f"undo could not bring back {shown(file, case.workspace)}: {why}")
+    return None
+
+
+def _deletes(write: Writes) -> bool:
+    words = (write.by.plain or write.by.argv) if write.by else ()
+    if words[:2] == ("git", "clean"):  # only -x and -X reach what is ignored
+        letters = "".join(word for word in words if word.startswith("-") and not word.startswith("--"))
+        return "x" in letters.lower() and "n" not in letters and "--dry-run" not in words
+    return write.removes and "mv" not in words[:2]
 
 
 def _is_selective(narrowing: Filter | None) -> bool:

@@ -86,7 +86,7 @@ class Grep(Tool):
 
 
 async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
-    from capgraph.tools.files.ignores import floating
+    from capgraph.system.ignores import floating
     from capgraph.tools.files.walk import Walk
 
     path = arguments["path"]

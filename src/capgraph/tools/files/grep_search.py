@@ -9,10 +9,10 @@ from contextlib import aclosing
 from capgraph.core.encoding import encoding_of
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
+from capgraph.system.files import find_program
 from capgraph.system.processes import spawn
 from capgraph.tools.disk import MAX_WHOLE, in_thread, open_regular
 from capgraph.tools.inputs import shown
-from capgraph.tools.programs import find_program
 
 TIME_LIMIT = 60.0
 _DEFAULT_ENTRIES = 250

@@ -5,8 +5,8 @@ import re
 
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
+from capgraph.system.files import find_program
 from capgraph.tools.capture import Capture, run_captured
-from capgraph.tools.programs import find_program
 
 _PAGES = 20
 _TIME_LIMIT = 60

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from capgraph.core.paths import within
 from capgraph.core.ports import Context, ToolError
 from capgraph.policy import globs
+from capgraph.system.ignores import Ignores, end_of
 from capgraph.tools.disk import explained, in_thread
-from capgraph.tools.files.ignores import Ignores, end_of
 
 _SKIPPED = frozenset({".git", ".hg", ".svn", ".jj"})
 _MAX_ENTRIES = 1_000_000
@@ -53,7 +53,8 @@ class Walk:
         with explained("search", self._root):
             os.scandir(self._root).close()
         found: list[str] = []
-        places = [(self._root, Ignores.above(self._root, self._context.workspace), globs.start(self._patterns))]
+        workspace = self._context.workspace
+        places = [(self._root, Ignores.above(self._root, workspace.root, workspace.home), globs.start(self._patterns))]
         while places and not self._stopped and self._entries <= _MAX_ENTRIES:
             try:
                 places += self._visit(places.pop(), found)

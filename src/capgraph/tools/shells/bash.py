@@ -8,7 +8,7 @@ from typing import Any
 from capgraph.core.actions import Action
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.tools.programs import find_program
+from capgraph.system.files import find_program
 from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
 
 _CHANGES_MEANING = frozenset(

@@ -3,15 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
 from capgraph.core.encoding import Encoding
 from capgraph.core.paths import within
-from capgraph.core.ports import ToolError
-from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
-from capgraph.tools.disk import open_regular
 
 _MAX_FILE = 4 << 20
 
@@ -32,16 +30,16 @@ class Ignores(Struct, frozen=True):
     files_read: int = 0
 
     @classmethod
-    def above(cls, folder: str, workspace: Workspace) -> "Ignores":
+    def above(cls, folder: str, root: str, home: str) -> "Ignores":
         """What a folder inherits from the top of its repository down, or else from the project's root."""
         top = folder
         while not _is_repository(top) and top != os.path.dirname(top):
             top = os.path.dirname(top)
         if not _is_repository(top):
-            top = workspace.root if within(folder, workspace.root) else folder
+            top = root if within(folder, root) else folder
         ignores = cls()
         for name in filter(None, folder.removeprefix(top).split(os.sep)):
-            ignores = ignores.inside(top, workspace.home).past(name)
+            ignores = ignores.inside(top, home).past(name)
             top = os.path.join(top, name)
         return ignores
 
@@ -50,7 +48,7 @@ class Ignores(Struct, frozen=True):
         ignores = self
         if _is_repository(folder):
             settings = os.environ.get("XDG_CONFIG_HOME") or os.path.join(home, ".config")
-            ignores = Ignores()._with(settings, "git", "ignore")._with(folder, ".git", "info", "exclude")
+            ignores = Ignores()._with(_personal_file(settings, home))._with(folder, ".git", "info", "exclude")
         return ignores._with(folder, ".gitignore")
 
     def past(self, name: str) -> "Ignores":
@@ -62,10 +60,8 @@ class Ignores(Struct, frozen=True):
         return bool(lines) and max(lines).ignores
 
     def _with(self, *path: str) -> "Ignores":
-        try:
-            with open_regular(os.path.join(*path)) as file:
-                text = Encoding().decode(file.read(_MAX_FILE), "surrogateescape")  # as git does, guess nothing
-        except (OSError, ToolError):
+        text = _text_of(os.path.join(*path))
+        if not text:
             return self
         root: globs.Node[_Line] = globs.Node()
         for number, line in enumerate(re.split(r"\r?\n", text)):
@@ -91,6 +87,24 @@ def end_of(node: globs.Node[globs.T], pattern: str) -> globs.Node[globs.T]:
     for name in names:
         node = node.pattern(name)
     return node
+
+
+def _personal_file(settings: str, home: str) -> str:
+    """The file of patterns for all of the user's repositories."""
+    configs = "\n".join(map(_text_of, (os.path.join(settings, "git", "config"), os.path.join(home, ".gitconfig"))))
+    named = re.findall(r'(?im)^[ \t]*excludesfile[ \t]*=[ \t]*"?([^"#;\r\n]+)', configs)
+    return (
+        os.path.join(home, named[-1].strip().removeprefix("~/")) if named else os.path.join(settings, "git", "ignore")
+    )
+
+
+def _text_of(path: str) -> str:
+    """Empty unless it is a regular file that can be read. Git compares bytes, so no encoding is guessed."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return Encoding().decode(file.read(_MAX_FILE), "surrogateescape")
+    return ""
 
 
 def _is_repository(folder: str) -> bool:

@@ -1,0 +1,218 @@
+"""Recording steps: the entry point for whatever is about to change the workspace."""
+
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
+
+from capgraph.core.paths import within
+from capgraph.core.redaction import Redactor
+from capgraph.core.text import flattened
+from capgraph.system.files import Journal, locked, write_atomic
+from capgraph.undo.coverage import Coverage, file_mode
+from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Repository, Update
+from capgraph.undo.scan import Scanner
+
+VERSION = 1
+KEPT_DAYS = 14
+KEPT_TURNS = 200
+_LARGEST_JOURNAL = 1 << 20
+_DAY = 24 * 3600
+
+
+class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A line of the journal. A step is written when it begins, and again when it ends."""
+
+    version: int
+    id: str
+    turn: str
+    """The steps that share this are undone together."""
+    label: str
+    time: float
+    before: str
+    after: str | None = None
+    """None when its end was not seen, as for a background command."""
+    paths: tuple[bytes, ...] | None = None
+    """All that its checkpoints hold, from the root. None is the whole project."""
+    undoes: str | None = None
+    """The turn that it reverses."""
+
+
+class Checkpoints:
+    """Safe across threads and processes. Its methods block, and raise `CheckpointError` when they fail."""
+
+    def __init__(self, root: str, home: str | None = None) -> None:
+        self.coverage = Coverage(root, home or os.path.expanduser("~"))
+        self.repository = Repository(self._path("git"), self.coverage.root)
+        self._journal = Journal(self._path("steps.jsonl"))
+        self._lock = threading.RLock()
+        self._locked = False
+        self._scanner: Scanner | None = None
+        self._pruned = 0.0
+
+    def begin(
+        self,
+        label: str,
+        paths: Iterable[str] | None = None,
+        *,
+        id: str | None = None,
+        turn: str | None = None,
+        undoes: str | None = None,
+    ) -> Step | None:
+        """Take the checkpoint before a call. `paths` are all the files that it can change, if that is known.
+
+        None when there is nothing to record, or when `Coverage` already tells the policy that nothing is held.
+        """
+        inside = None if paths is None else tuple(map(os.fsencode, self._relative(paths)))
+        if inside == () or (not undoes and self.coverage.why_unavailable()):
+            return None
+        label = flattened(Redactor(os.environ).text(label[:1_000]))[:200]
+        id = id or os.urandom(6).hex()
+        with self.exclusively():
+            before = self.take(inside)
+            step = Step(
+                version=VERSION, id=id, turn=turn or id, label=label, time=time.time(), before=before, paths=inside
+            )
+            self._journal.append(json.encode(step := replace(step, undoes=undoes)))
+        return step
+
+    def end(self, step: Step | str | None) -> None:
+        """Take the checkpoint after a call. Another process may end a step, by its id."""
+        if isinstance(step, str):
+            step = next((known for known in self.steps() if known.id == step and not known.after), None)
+        if step:
+            with self.exclusively():
+                self._journal.append(json.encode(replace(step, after=self.take(step.paths))))
+                if not step.undoes and self._is_due_for_pruning():
+                    self.prune()
+
+    def take(self, paths: Sequence[bytes] | None) -> str:
+        """A checkpoint of these paths from the root, or of the whole project."""
+        with self.exclusively():
+            if paths is not None:
+                return self.repository.store(EMPTY_TREE, self._present(map(os.fsdecode, paths)))
+            scanner, self._scanner = self._scanner or Scanner(self.coverage, self.repository), None
+            try:
+                is_first, tree = scanner.tree == EMPTY_TREE, scanner.checkpoint()
+            except BaseException as error:
+                scanner.close()
+                if isinstance(error, CheckpointError | OSError):
+                    self._give_up(error)
+                raise
+            self._scanner = scanner
+            if is_first:  # too costly to lose to a kill
+                scanner.save()
+            return tree
+
+    def steps(self) -> list[Step]:
+        """Oldest first."""
+        steps: dict[str, Step] = {}
+        with suppress(FileNotFoundError), open(self._journal.path, "rb") as file:
+            for line in file:
+                with suppress(DecodeError, UnicodeError):  # a line that a crash tore
+                    if json.decode(line, type=_Versioned).version > VERSION:
+                        raise CheckpointError(f"{file.name} was written by a newer capgraph; upgrade to read it")
+                    step = json.decode(line, type=Step)
+                    steps[step.id] = step
+        return list(steps.values())
+
+    def prune(self) -> None:
+        """Forget the steps that are old or changed nothing, and free the space that only they used."""
+        with self.exclusively():
+            steps = [step for step in self.steps() if step.before != step.after]
+            ended = {step.turn: step.time for step in steps}
+            oldest = max([time.time() - KEPT_DAYS * _DAY, *sorted(ended.values())[-KEPT_TURNS - 1 : -KEPT_TURNS]])
+            steps = [step for step in steps if ended[step.turn] > oldest]
+            lines = [json.encode(step) + b"\n" for step in steps]
+            write_atomic(self._journal.path, b"".join(lines), mode=0o600)
+            scanner = self._scanner or Scanner(self.coverage, self.repository)
+            scanner.save()
+            write_atomic(self._path("pruned"), b"%d" % sum(map(len, lines)))  # its time tells other processes
+            trees = {tree for step in steps for tree in (step.before, step.after) if tree}
+            self.repository.keep_only(trees | {scanner.tree})
+
+    def close(self) -> None:
+        if self._scanner:
+            with suppress(CheckpointError), self.exclusively():
+                if self._scanner:
+                    self._scanner.save()
+                    self._drop_scanner()
+        self._journal.close()
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Hold off other threads and processes. It may be nested."""
+        with self._lock:
+            if self._locked:
+                yield
+                return
+            try:
+                with locked(self._path("lock")):
+                    self._locked = True
+                    self._notice_pruning()
+                    yield
+            except OSError as error:
+                raise CheckpointError(f"{error.filename or self.coverage.folder}: {error.strerror}") from None
+            finally:
+                self._locked = False
+
+    def _notice_pruning(self) -> None:
+        """The tree that our listings describe may have been pruned since we last held the lock."""
+        if not os.path.exists(marker := self._path("pruned")):
+            write_atomic(marker, b"0")
+        if (pruned := os.stat(marker).st_mtime) != self._pruned:
+            self._pruned = pruned
+            self._drop_scanner()
+
+    def _is_due_for_pruning(self) -> bool:
+        with open(self._path("pruned"), "rb") as marker:
+            grown = os.stat(self._journal.path).st_size - int(marker.read() or 0)
+        return grown > _LARGEST_JOURNAL or time.time() - self._pruned > _DAY
+
+    def _drop_scanner(self) -> None:
+        if self._scanner:
+            self._scanner.close()
+            self._scanner = None
+
+    def _give_up(self, error: Exception) -> None:
+        """Stop trying for a while, so that the policy asks about deletions. The next try starts from nothing."""
+        with suppress(OSError):
+            for name in os.listdir(self.coverage.folder):
+                if name.startswith("listings."):
+                    os.unlink(self._path(name))
+            write_atomic(self.coverage.failure_file, os.fsencode(f"the last checkpoint failed: {error}"))
+
+    def _relative(self, paths: Iterable[str]) -> Iterator[str]:
+        root = self.coverage.root
+        for path in paths:
+            real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            if within(real, root) and real != root:
+                yield os.path.relpath(real, root)
+
+    def _present(self, paths: Iterable[str]) -> Iterator[Update]:
+        """These paths and the folders above them, as far as they exist. A link is never followed."""
+        folders, seen = {""}, set()
+        for path in paths:
+            above = ""
+            for name in path.split("/"):
+                if above not in folders:
+                    break
+                if (above := os.path.join(above, name)) not in seen:
+                    seen.add(above)
+                    with suppress(FileNotFoundError, NotADirectoryError):
+                        state = os.lstat(real := os.path.join(self.coverage.root, above))
+                        if stat.S_ISDIR(state.st_mode):
+                            folders.add(above)
+                        yield Update(above, None, state.st_mode if above in folders else file_mode(real, state))
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.coverage.folder, name)
+
+
+class _Versioned(Struct):
+    version: int

@@ -1,0 +1,111 @@
+"""What a checkpoint holds: all of the project but for ignored folders, caches and very large files."""
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+
+from capgraph.core.paths import within
+from capgraph.system.files import LocalFiles, find_program
+from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.ignores import Ignores
+
+NOT_HELD = 0
+"""The mode of an entry of which a checkpoint knows only that it was there."""
+LARGEST_FILE = 100 << 20
+
+_CACHES = frozenset(
+    {"node_modules", "__pycache__", ".venv", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
+    | {".hypothesis", ".gradle", ".next", ".nuxt", ".turbo", ".parcel-cache", ".svelte-kit"}
+)
+"""Folders that a tool fills, whether or not git ignores them."""
+_BUILD_FOLDERS = _CACHES | {"build", "_build", "dist", "out", "target", "obj", "bin", "vendor", "deps", "site"}
+_BUILD_FOLDERS |= {"coverage", "htmlcov", ".cache", ".eggs", ".vite", ".output", ".build", "Pods", "DerivedData"}
+"""Folders that a build makes again. One that git does not ignore may hold source, and is saved."""
+_RETRY_SECONDS = 3600
+
+
+class Coverage:
+    def __init__(self, root: str, home: str) -> None:
+        self.root = os.path.realpath(root)
+        self.folder = project_folder(root, "undo")
+        self.failure_file = os.path.join(self.folder, "failure")
+        self._home = home
+
+    def why_unavailable(self) -> str | None:
+        if sys.platform == "win32":
+            return "checkpoints do not work on Windows"
+        if within(os.path.realpath(self._home), self.root):
+            return "the project is a whole home folder"
+        if not find_program("git"):
+            return "checkpoints need git, which is not installed"
+        with suppress(OSError), open(self.failure_file, errors="replace") as file:
+            if time.time() - os.fstat(file.fileno()).st_mtime < _RETRY_SECONDS:
+                return file.read()
+        return None
+
+    def unheld(self, path: str) -> Iterator[tuple[str, str]]:
+        """The files at or below the path that no checkpoint would hold, each with why. Build folders do not count."""
+        path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        why = self.why_unavailable() if within(path, self.root) else "it is outside the project's own folder"
+        is_left_out, top = self.folder_filter(), self.root
+        for name in path.removeprefix(top).split(os.sep)[1:-1] if within(path, top) else ():
+            top = os.path.join(top, name)
+            if is_left_out(top):
+                if _is_build_folder(top):
+                    return
+                why = why or "git ignores its folder"
+        pending = [(path, why)]
+        while pending:
+            path, why = pending.pop()
+            with suppress(OSError):
+                state = os.lstat(path)
+                if stat.S_ISREG(state.st_mode) and (why or file_mode(path, state) == NOT_HELD):
+                    yield path, why or f"it is over {LARGEST_FILE >> 20} MB"
+                elif stat.S_ISDIR(state.st_mode) and not (is_left_out(path) and _is_build_folder(path)):
+                    why = why or ("git ignores its folder" if is_left_out(path) else None)
+                    pending += ((os.path.join(path, name), why) for name in reversed(LocalFiles().names(path)))
+
+    def folder_filter(self) -> Callable[[str], bool]:
+        """A test for the folders that checkpoints leave out. It remembers ignore files, so take a new one each time."""
+        own_state = os.path.realpath(user_folder("state"))
+
+        @cache
+        def ignores_in(folder: str) -> Ignores:
+            parent, name = os.path.split(folder)
+            if folder == self.root or not within(folder, self.root):
+                return Ignores.above(folder, self.root, self._home).inside(folder, self._home)
+            return ignores_in(parent).past(name).inside(folder, self._home)
+
+        def is_left_out(folder: str) -> bool:
+            parent, name = os.path.split(folder)
+            if folder == self.root or "/.git/" in f"{folder.removeprefix(self.root)}/":
+                return False
+            return _is_cache(folder) or folder == own_state or ignores_in(parent).past(name).ignored(is_folder=True)
+
+        return is_left_out
+
+
+def file_mode(path: str, state: os.stat_result) -> int:
+    """The mode under which a checkpoint records what is not a folder."""
+    if stat.S_ISREG(state.st_mode) and (state.st_size <= LARGEST_FILE or is_git_object(path)):
+        return state.st_mode
+    return state.st_mode if stat.S_ISLNK(state.st_mode) else NOT_HELD
+
+
+def is_git_object(path: str) -> bool:
+    inside = "/" + f"/{path}".partition("/.git/")[2]
+    return "/objects/" in inside and "/refs/" not in inside
+
+
+def _is_cache(folder: str) -> bool:
+    return os.path.basename(folder) in _CACHES or os.path.exists(os.path.join(folder, "pyvenv.cfg"))
+
+
+def _is_build_folder(folder: str) -> bool:
+    name = os.path.basename(folder)
+    marked = _is_cache(folder) or os.path.exists(os.path.join(folder, "CACHEDIR.TAG"))
+    return marked or name in _BUILD_FOLDERS or name.endswith(".egg-info") or name.startswith(("build-", "cmake-build"))

@@ -1,0 +1,226 @@
+"""Planning an undo, and performing it."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cache
+from typing import Literal
+
+from msgspec import Struct
+
+from capgraph.system.files import rewrite
+from capgraph.undo.checkpoints import Checkpoints, Step
+from capgraph.undo.coverage import NOT_HELD, is_git_object
+from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Entry
+
+
+class Turn(Struct, frozen=True):
+    """The steps that are undone together: one call, or all the calls that answered one message."""
+
+    number: int
+    """1 is the latest."""
+    steps: tuple[Step, ...]
+    changes: Mapping[str, tuple[Entry | None, Entry | None]]
+    """What each path was before the turn, and after it."""
+    shared: frozenset[str]
+    """Paths that the user may have changed too, while the turn went on."""
+    undone: bool
+    is_undo: bool
+    """It took back an agent's turn. A redo is not one."""
+
+    @property
+    def id(self) -> str:
+        return self.steps[0].turn
+
+    @property
+    def label(self) -> str:
+        return self.steps[0].label
+
+    @property
+    def time(self) -> float:
+        return self.steps[-1].time
+
+
+class Change(Struct, frozen=True):
+    path: str
+    current: Entry | None
+    target: Entry | None
+    discards_edit: bool
+    """The path has changed since the turn, and what is there now would go."""
+
+    @property
+    def action(self) -> Literal["restore", "revert", "remove"]:
+        return "restore" if self.current is None else "remove" if self.target is None else "revert"
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR((self.target or self.current or Entry(0, "")).mode)
+
+
+class Plan(Struct, frozen=True):
+    turn: Turn
+    changes: tuple[Change, ...]
+    lost: tuple[str, ...]
+    """Paths that the turn removed or replaced and that no checkpoint holds."""
+
+    @property
+    def later_edits(self) -> list[str]:
+        return [change.path for change in self.changes if change.discards_edit]
+
+    def keeping_edits(self) -> "Plan":
+        """A repository's files only make sense together, so after an edit to one, its others are only filled in."""
+        edited = set(map(repository_of, self.later_edits)) - {None}
+        kept = (
+            change
+            for change in self.changes
+            if not change.discards_edit and (repository_of(change.path) not in edited or change.action == "restore")
+        )
+        return Plan(self.turn, tuple(kept), self.lost)
+
+
+def repository_of(path: str) -> str | None:
+    """The `.git` folder that the path is in."""
+    above, found, _ = f"/{path}/".partition("/.git/")
+    return f"{above}/.git"[1:] if found else None
+
+
+def turns(checkpoints: Checkpoints) -> Iterator[Turn]:
+    """The turns that changed something, latest first."""
+    steps = checkpoints.steps()
+    grouped: dict[str, list[int]] = {}
+    for position, step in enumerate(steps):
+        if step.before != step.after:
+            grouped.setdefault(step.turn, []).append(position)
+    undos = {step.turn for step in steps if step.undoes}
+    undone: set[str | None] = set()
+    number = 0
+    for turn, positions in sorted(grouped.items(), key=lambda item: -item[1][-1]):
+        first = steps[positions[0]]
+        if first.after and turn not in undone:
+            undone.add(first.undoes)
+        with checkpoints.exclusively():
+            changes, shared = _net_changes(checkpoints, steps, positions)
+        if changes:
+            number += 1
+            is_undo = first.undoes is not None and first.undoes not in undos
+            yield Turn(number, tuple(steps[at] for at in positions), changes, shared, turn in undone, is_undo)
+
+
+def plan(checkpoints: Checkpoints, turn: Turn) -> Plan:
+    with checkpoints.exclusively():
+        now = checkpoints.take([*map(os.fsencode, turn.changes)])
+        current = {path: entry for path, (_, entry) in checkpoints.repository.differences(EMPTY_TREE, now).items()}
+        removed = {path.removesuffix("/HEAD") for path, (was, _) in turn.changes.items() if not was}
+        changes, lost = [], []
+        for path, (target, expected) in sorted(turn.changes.items()):
+            entry = current.get(path)
+            if _same(checkpoints, path, entry, target):
+                continue
+            if any(each and each.mode == NOT_HELD for each in (target or expected, entry)):
+                lost += [path] if target and not (entry and stat.S_ISDIR(entry.mode)) else []
+            # An object that the turn added stays, since a later commit may use it, unless its whole repository goes.
+            elif target or not is_git_object(path) or repository_of(path) in removed:
+                edited = path in turn.shared or not _same(checkpoints, path, entry, expected)
+                has_content = entry is not None and not stat.S_ISDIR(entry.mode)
+                changes.append(Change(path, entry, target, edited and has_content))
+    return Plan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)))
+
+
+def perform(checkpoints: Checkpoints, chosen: Plan) -> list[str]:
+    """Make the changes, as a step that can be undone in turn. Gives a sentence for each one that failed."""
+    root, turn = checkpoints.coverage.root, chosen.turn
+    failures = []
+    with checkpoints.exclusively():
+        if not set(chosen.changes) <= set(plan(checkpoints, turn).changes):
+            raise CheckpointError("the files changed while the question was open, so nothing was undone; try again")
+        label = f"redo {turn.label.removeprefix('undo ')}" if turn.is_undo else f"undo {turn.label}"
+        paths = [os.path.join(root, change.path) for change in chosen.changes]
+        step = checkpoints.begin(label, paths, undoes=turn.id)
+        for change in reversed(chosen.changes):  # a folder's content goes before the folder does
+            if change.current and stat.S_IFMT(change.current.mode) != stat.S_IFMT((change.target or Entry(0, "")).mode):
+                with suppress(OSError):  # a folder stays if it holds anything else
+                    (os.rmdir if stat.S_ISDIR(change.current.mode) else os.unlink)(_unlinked(root, change.path))
+        wanted = [(change.path, change.target) for change in chosen.changes if change.target]
+        with closing(checkpoints.repository.contents(target.blob for _, target in wanted)) as contents:
+            for (path, target), chunks in zip(wanted, contents, strict=True):
+                try:
+                    _put(_unlinked(root, path), target.mode, chunks)
+                except OSError as error:
+                    failures.append(f"{path} could not be put back: {error.strerror}")
+                for _ in chunks:
+                    pass
+        for path, target in reversed(wanted):  # last, since a folder's own mode may forbid writing in it
+            if stat.S_ISDIR(target.mode):
+                with suppress(OSError):
+                    os.chmod(_unlinked(root, f"{path}/."), stat.S_IMODE(target.mode))
+        left = (change for change in chosen.changes if not change.target and not change.is_folder)
+        failures += [f"{each.path} could not be removed" for each in left if os.path.lexists(f"{root}/{each.path}")]
+        checkpoints.end(step)
+    return failures
+
+
+def _net_changes(
+    checkpoints: Checkpoints, steps: Sequence[Step], positions: Iterable[int]
+) -> tuple[dict[str, tuple[Entry | None, Entry | None]], frozenset[str]]:
+    net: dict[str, tuple[Entry | None, Entry | None]] = {}
+    shared = set()
+    for position in positions:
+        step = steps[position]
+        later = (other.before for other in steps[position + 1 :] if other.paths == step.paths)
+        after = step.after or next(later, None) or checkpoints.take(step.paths)
+        differences = checkpoints.repository.differences(step.before, after)
+        unknown = tuple(f"{path}/" for path, (old, _) in differences.items() if old and old.mode == NOT_HELD)
+        for path, (old, new) in differences.items():
+            if path.startswith(unknown):  # its folder was ignored before, so it only looks new
+                continue
+            first, last = net.get(path, (old, old))
+            if not step.after or not (last == new or _same(checkpoints, path, last, old)):
+                shared.add(path)
+            net[path] = first, new
+    changes = {path: pair for path, pair in net.items() if not _same(checkpoints, path, *pair)}
+    notable = any(_is_notable(path, *pair) for path, pair in changes.items())
+    return changes if notable else {}, frozenset(shared)
+
+
+def _is_notable(path: str, old: Entry | None, new: Entry | None) -> bool:
+    """A turn that only filled a cache or added to git's objects has nothing to undo."""
+    held = [entry for entry in (old, new) if entry and entry.mode != NOT_HELD]
+    return bool(held) and (old is not None or not is_git_object(path))
+
+
+def _same(checkpoints: Checkpoints, path: str, one: Entry | None, other: Entry | None) -> bool:
+    if one != other and one and other and path.endswith("/index") and repository_of(path):
+        return _staged(checkpoints, one.blob) == _staged(checkpoints, other.blob)
+    return one == other
+
+
+@cache
+def _staged(checkpoints: Checkpoints, blob: str) -> int:
+    return hash(checkpoints.repository.staged(blob))
+
+
+def _unlinked(root: str, path: str) -> str:
+    """The full path, provided that no link on the way leads it elsewhere."""
+    full = os.path.join(root, path)
+    if os.path.realpath(folder := os.path.dirname(full)) != folder:
+        raise OSError(0, "a folder above it is now a link")
+    return full
+
+
+def _put(path: str, mode: int, chunks: Iterator[bytes]) -> None:
+    os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
+    if stat.S_ISLNK(mode):
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        os.symlink(b"".join(chunks), path)
+    elif stat.S_ISREG(mode):
+        if os.path.lexists(path):
+            if os.path.islink(path) or not os.path.isfile(path):
+                raise OSError(0, "something else has its name")
+            os.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
+            rewrite(path, b"".join(chunks))
+        else:
+            with open(path, "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
+                file.writelines(chunks)
+        os.chmod(path, stat.S_IMODE(mode))

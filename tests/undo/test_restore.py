@@ -1,0 +1,277 @@
+"""Checkpoints and undo, against real files and real git."""
+
+import os
+import random
+import shutil
+import stat
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from capgraph.cli.main import capgraph
+from capgraph.undo import checkpoints as recording
+from capgraph.undo import coverage, scan
+from capgraph.undo.checkpoints import Checkpoints
+from capgraph.undo.repository import CheckpointError
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
+GIT = "git -c user.name=a -c user.email=a@b.test -c gc.auto=0"
+
+
+class Work:
+    def __init__(self, project):
+        self.root, self.write = project.root, project.write
+        self.checkpoints = Checkpoints(str(project.root))
+
+    def sh(self, script):
+        script = script.replace("git ", f"{GIT} ")
+        return subprocess.run(script, shell=True, cwd=self.root, check=True, capture_output=True, text=True).stdout
+
+    @contextmanager
+    def step(self, label="work", paths=None, **options):
+        step = self.checkpoints.begin(label, paths and [str(self.root / path) for path in paths], **options)
+        yield
+        self.checkpoints.end(step)
+
+    def agent(self, script, **options):
+        with self.step(script, **options):
+            self.sh(script)
+
+    def undo(self, *arguments, status=0):
+        result = CliRunner().invoke(capgraph, ["-C", str(self.root), "undo", *arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    def state(self):
+        found = {}
+        for folder, folders, files in os.walk(os.fsencode(self.root)):
+            for path in (os.path.join(folder, name) for name in folders + files):
+                mode = os.lstat(path).st_mode
+                found[path] = mode, os.readlink(path) if stat.S_ISLNK(mode) else stat.S_ISREG(mode) and read(path)
+        return found
+
+
+def read(path):
+    with open(path, "rb") as file:
+        return file.read()
+
+
+@pytest.fixture
+def work(project):
+    made = Work(project)
+    yield made
+    made.checkpoints.close()
+
+
+@pytest.fixture
+def repository(work):
+    work.write("src/a.py", "one\n")
+    work.write(".gitignore", "data/\nbuild/\n.env\nlogs\n")
+    work.sh("git init -q && git add . && git commit -qm first")
+    return work
+
+
+def test_a_wrecked_project_comes_back_whole(repository):
+    work = repository
+    work.write(".env", "KEY=1").chmod(0o600)
+    work.sh("echo two >> src/a.py; echo staged > b; git add b; mkdir empty; ln -s /absent link; git init -q inner")
+    for name in ('odd "name\\\n', os.fsdecode(b"\xff"), "x" * 255):
+        work.write(name, "odd")
+    before = work.state()
+    work.agent("find . -mindepth 1 -delete; echo new > made")
+    wrecked = work.state()
+    shown = work.undo()
+    assert work.state() == before
+    assert "restore src/a.py" in shown and "remove  made" in shown and ".git/ (git's history" in shown
+    work.sh("git fsck")
+    work.undo("--redo")
+    assert work.state() == wrecked
+    work.undo()
+    assert work.state() == before
+
+
+def test_recording_changes_nothing_and_runs_nothing_of_the_projects(repository):
+    repository.sh("git config core.fsmonitor 'touch ran'; git config filter.x.clean 'touch ran'")
+    repository.write(".gitattributes", "* filter=x")
+    before = repository.state()
+    repository.agent("true")
+    assert repository.state() == before
+    assert "nothing to undo" in repository.undo(status=1)
+
+
+def test_each_undo_goes_one_turn_further_back(work):
+    file = work.write("a", "0")
+    work.agent("printf 1 > a")
+    with work.step("second turn", ["a", "new/b"], turn="t"):
+        work.write("a", "2"), work.write("new/b", "")
+    work.agent("printf 3 > a", turn="t")
+    work.agent("cat a")
+    assert "second turn" in work.undo("--dry-run") and file.read_text() == "3"
+    work.undo()
+    assert (file.read_text(), os.listdir(work.root)) == ("1", ["a"])
+    work.undo()
+    assert file.read_text() == "0"
+    assert work.undo("--list").count("(undone)") == 2
+    work.undo("--redo"), work.undo("--redo")
+    assert file.read_text() == "3"
+
+
+def test_later_edits_are_kept_unless_forced(work):
+    work.sh("printf 0 > a; printf 0 > b; printf 0 > mine")
+    work.agent("printf 1 > a; printf 1 > b")
+    work.sh("printf user > a; printf user > mine; printf user > notes")
+    assert "a  (edited since)" in work.undo(status=1)
+    assert work.sh("cat a b mine notes") == "user1useruser"
+    work.undo("--force")
+    assert work.sh("cat a b mine notes") == "00useruser"
+    work.undo("--redo")
+    work.undo("--keep-edits")
+    assert work.sh("cat a b mine notes") == "user0useruser"
+
+
+def test_an_edit_between_two_calls_of_a_turn_is_the_users(work):
+    work.agent("echo 1 > a", turn="t")
+    work.sh("echo user >> a")
+    work.agent("echo 2 >> a", turn="t")
+    assert "edited since" in work.undo(status=1)
+
+
+def test_a_step_whose_end_nobody_saw_discards_nothing_unasked(work):
+    work.sh("echo 0 > gone; echo 0 > changed")
+    work.checkpoints.begin("in the background")
+    work.sh("rm gone; echo who > changed")
+    work.undo(status=1)
+    work.undo("--keep-edits")
+    assert work.sh("cat gone changed") == "0\nwho\n"
+
+
+def test_a_commit_is_undone_but_never_the_users_later_one(repository):
+    work = repository
+    work.agent("echo two >> src/a.py; git commit -qam second")
+    work.agent("touch -d 2020-01-01 .gitignore; git status")  # which only refreshes the index
+    work.undo()
+    assert (work.sh("git log --format=%s"), work.sh("git status -s")) == ("first\n", "")
+    work.undo("--redo")
+    work.sh("echo user > b; git add b; git commit -qm third")
+    work.undo(status=1)
+    work.undo("--keep-edits")
+    assert work.sh("git fsck; git log --format=%s") == "third\nsecond\nfirst\n"
+
+
+def test_a_folder_that_stops_being_ignored_is_not_taken_for_new(repository):
+    kept = repository.write("data/rows.csv", "1")
+    repository.agent("rm .gitignore; mkdir node_modules; touch node_modules/x")
+    repository.undo()
+    assert kept.exists() and (repository.root / ".gitignore").exists()
+
+
+def test_what_no_checkpoint_holds_is_named_and_left(repository, monkeypatch):
+    monkeypatch.setattr(coverage, "LARGEST_FILE", 100)
+    repository.sh("mkdir data; echo 1 > data/x; head -c 200 /dev/zero > big")
+    repository.agent("rm -r data src; echo small > big")
+    assert "No checkpoint holds big, data" in repository.undo()
+    assert repository.sh("cat big src/a.py") == "small\none\n"
+
+
+def test_undo_never_writes_through_a_link(work, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    work.write("src/a", "1")
+    work.agent("rm src/a")
+    work.sh(f"rmdir src; ln -s {outside} src")
+    assert "is now a link" in work.undo(status=1)
+    assert os.listdir(outside) == []
+
+
+@pytest.mark.parametrize("fresh", [False, True], ids=["one process", "a process for each call"])
+def test_any_changes_can_be_undone_in_turn(work, fresh):
+    chooser, states = random.Random(fresh), []
+    for number in range(ROUNDS):
+        before = work.state()
+        with work.step():
+            for _ in range(4):
+                change_at_random(work.root, chooser, number)
+        states += [before] if work.state() != before else []
+        time.sleep(0.021 * (number % 2))  # so that some stamps are old enough to be trusted
+        if fresh:
+            work.checkpoints.close()
+    for state in reversed(states):
+        work.undo()
+        assert work.state() == state
+
+
+def change_at_random(root, chooser, number):
+    path, other = (root.joinpath(*chooser.choices("ab", k=chooser.randint(1, 3))) for _ in range(2))
+
+    def clear():
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+    try:
+        match chooser.randrange(8):
+            case 0:
+                clear()
+            case 1:
+                path.rename(other)
+            case 2:
+                path.chmod(chooser.choice([0o700, 0o755]))
+            case 3:
+                clear(), path.symlink_to("/absent/target")
+            case 4:
+                clear(), path.mkdir(parents=True)
+            case _:
+                path.parent.mkdir(parents=True, exist_ok=True), path.write_text(str(number % 10))
+    except OSError:
+        pass
+
+
+def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
+    monkeypatch.setattr(recording, "KEPT_TURNS", 2)
+    for number in range(4):
+        with work.step(f"turn {number}"):
+            work.write("a", os.urandom(100_000))
+    Checkpoints(str(work.root)).prune()
+    assert [line.split()[-1] for line in work.undo("--list").splitlines()[::2]] == ["3", "2"]
+    stored = Path(work.checkpoints.coverage.folder, "git/objects").glob("*/*")
+    assert 300_000 < sum(file.stat().st_size for file in stored) < 350_000  # before the two turns, between, and after
+    before = work.state()
+    work.agent("rm a")
+    work.undo()
+    assert work.state() == before
+
+
+def test_a_newer_journal_is_refused_by_name(work):
+    work.agent("touch a")
+    with open(os.path.join(work.checkpoints.coverage.folder, "steps.jsonl"), "a") as journal:
+        journal.write('{"version": 1, "torn\n{"version": 2}\n')
+    assert "steps.jsonl was written by a newer capgraph" in work.undo(status=2)
+
+
+def verdict(work, command, *allow):
+    rules = [word for rule in ("Bash", *allow) for word in ("--allow", rule)]
+    return CliRunner().invoke(capgraph, ["-C", str(work.root), "check", *rules, "Bash", command]).output.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        *((command, "allow") for command in ("rm -rf src", "rm -rf build web/node_modules", "rm build/x")),
+        *((command, "allow") for command in ("mv data old", "find web -name '*.pyc' -delete", "rm -f data/absent")),
+        *((command, "ask") for command in ("rm -rf data", "rm data/*.csv", "rm -r web", "git clean -fdx web")),
+    ],
+)
+def test_deleting_what_no_checkpoint_holds_asks(repository, command, expected):
+    for name in ("data/rows.csv", "build/x", "web/node_modules/x", "web/logs/today"):
+        repository.write(name, "1")
+    assert verdict(repository, command).startswith(expected)
+    assert verdict(repository, command, "Edit(data)", "Edit(web)").startswith("allow")
+
+
+def test_once_a_checkpoint_has_failed_every_deletion_asks(repository, monkeypatch):
+    monkeypatch.setattr(scan, "MOST_ENTRIES", 3)
+    with pytest.raises(CheckpointError, match="list its data folders"):
+        repository.agent("true")
+    assert verdict(repository, "rm -r src").startswith("ask")
+    assert "the last checkpoint failed" in repository.undo(status=1)
