@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from capgraph.executor.approvers import ApprovalQueue
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
+    from capgraph.tools.functions.context import ToolContext
     from capgraph.tools.functions.function import tool
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Server",
     "Session",
     "Text",
+    "ToolContext",
     "ToolError",
     "ToolGraph",
     "ToolResult",
@@ -59,6 +61,7 @@ _HOMES = {
     "executor.approvers": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
+    "tools.functions.context": ("ToolContext",),
     "tools.functions.function": ("tool",),
 }
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.graphs import graph_of
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.team import Membership
 from capgraph.agents.tree import Owner, Tree
-from capgraph.agents.viewpoint import actor_for
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.config.rules import also_meant_in_code
@@ -27,7 +25,6 @@ from capgraph.core.ports import Approver, Context, Tool, User
 from capgraph.core.rules import Mode
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import Catalogue, Platform
-from capgraph.executor.context import CallContext
 from capgraph.executor.prepare import AgentView
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
@@ -42,6 +39,8 @@ from capgraph.tools.search.tool_search import CallTool, ToolSearch
 if TYPE_CHECKING:
     from capgraph.agents.agent import Agent, OnAsk
     from capgraph.agents.approvals import Approvals
+    from capgraph.config.snapshot import Snapshot
+    from capgraph.executor.context import CallContext
 
 Path = str | os.PathLike[str]
 
@@ -257,6 +256,7 @@ def wire(
     interactive: bool = True,
     simple: bool = False,
     offline: bool = False,
+    snapshot: Snapshot | None = None,
 ) -> Runtime:
     environment = Environment(
         platform=platform or this_platform(),
@@ -266,7 +266,7 @@ def wire(
         search=config.search,
         roles=config.roles,
     )
-    runtime = Runtime(config, environment, offline=offline)
+    runtime = Runtime(config, environment, offline=offline, snapshot=snapshot)
     runtime.offer([*_standard_tools(config, builtins), *tools])
     return runtime
 
@@ -306,8 +306,9 @@ def _standard_tools(config: Config, builtins: bool) -> Iterator[Tool]:
 
 def _actor_of(context: Context) -> Actor:
     """The tools that act on other agents reach their own through ports, so that no tool imports the loop."""
-    assert isinstance(context, CallContext) and isinstance(context.caller, Actor)
-    return context.caller
+    actor = cast("CallContext", context).caller
+    assert isinstance(actor, Actor)
+    return actor
 
 
 async def _spawn(request: Spawn, context: Context) -> ToolResult:
@@ -317,6 +318,8 @@ async def _spawn(request: Spawn, context: Context) -> ToolResult:
 
 
 def _member_of(context: Context) -> Member:
+    from capgraph.agents.team import Membership
+
     actor = _actor_of(context)
     *_, lead = actor.lineage()
     return Membership(actor.tree.team, (lead.id, lead.inbox.post), actor.id)

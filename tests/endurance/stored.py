@@ -10,7 +10,8 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from capgraph.agents.transcript import Posted, Transcripts
+from capgraph.agents.records import Posted
+from capgraph.agents.transcript import Transcripts
 from capgraph.cli.main import capgraph
 from capgraph.cli.terminal.history import StoredHistory
 from capgraph.config.approvals import approvals_store, remember

@@ -48,14 +48,14 @@ class Bench:
     servers = ()
 
     def __init__(self, root, state):
-        self.root = root
+        self.root, self.spill_folder = root, f"{state}/results"
         self.workspace = workspace_of(root, readable=(f"{state}/results",))
         self.facts = Facts()
         self.tools = {tool.info.name: tool for tool in (*builtin_tools(), CallTool())}
         self.states = {}
         self.events, self.loaded = [], []
         self.audit = AuditLog(f"{state}/audit.jsonl")
-        self.executor = Executor(CallServices("s1", self.audit, Store(str(root)), f"{state}/results", 60), parallel=4)
+        self.executor = Executor(CallServices("s1", self.audit, Store(str(root)), 60), parallel=4)
 
     def add(self, name, work=lambda arguments, context: "ok", *, schema=None, access="reads", **fields):
         self.tools[name] = Scripted(name, work, schema or {"type": "object"}, access=access, **fields)

@@ -9,11 +9,11 @@ from itertools import permutations
 import pytest
 from msgspec.structs import replace
 
-from capgraph.agents import calls
-from capgraph.agents.viewpoint import actor_for
+from capgraph.agents.actor import actor_for
 from capgraph.config.load import load_config
 from capgraph.config.snapshot import Snapshot
 from capgraph.core.rules import MODES, VERDICTS
+from capgraph.executor import prepare
 from capgraph.policy.covering import Covering, entries
 from capgraph.review.diff.compare import compare
 from capgraph.review.diff.sides import Side
@@ -116,7 +116,7 @@ def powers(config, family, views=((None, None), ("a", None), ("a", "main"))):
         shown = (node.name for node in actor.graph.nodes if node.state != "removed" and node.name != "ExitPlanMode")
         found |= {(view, name): 1 for name in shown}
         for tool, given in probes(family):
-            found[view, tool, str(given)] = VERDICTS.index(calls.check(actor, tool, given).verdict)
+            found[view, tool, str(given)] = VERDICTS.index(prepare.check(actor.view, tool, given).verdict)
     return found
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from capgraph.agents.viewpoint import actor_for
+from capgraph.agents.actor import actor_for
 from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
 from capgraph.review.lint.findings import lint

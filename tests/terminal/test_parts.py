@@ -5,7 +5,7 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from capgraph.agents.viewpoint import actor_for
+from capgraph.agents.actor import actor_for
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
 from capgraph.cli.terminal.forms import parsed

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from capgraph.agents.graphs import NO_TOOLS, AgentGraph
+from capgraph.agents.records import ModeSet, Released, Turn, Waiting
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.transcript import ModeSet, Past, Record, Released, Transcript, Turn, Waiting
 from capgraph.agents.tree import Tree
 from capgraph.assembly.availability import unavailable
-from capgraph.core.agents import AgentDefinition, Launch, Role
+from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import Usage
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
-from capgraph.core.rules import Mode, Rule, stricter_mode
+from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
@@ -33,6 +33,7 @@ from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
+    from capgraph.agents.transcript import Past, Record, Transcript
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 
@@ -168,7 +169,11 @@ class Actor:
 
     @property
     def workspace(self) -> Workspace:
-        return self.runtime.config.workspace
+        return self.tree.workspace
+
+    @property
+    def spill_folder(self) -> str:
+        return self.tree.spill_folder
 
     @property
     def cwd(self) -> str:
@@ -384,6 +389,27 @@ class Actor:
                 await self._own_pool.aclose()
             if self.transcript:
                 self.transcript.close()
+
+
+def actor_for(
+    runtime: Runtime, name: str | None, role: Role | None = None, mode: Mode | None = None, *, tree: Tree | None = None
+) -> Actor:
+    """Without a role, the one that the Agent tool would give it. `mode` is the main thread's."""
+    for value, known, what in ((role, ROLES, "role"), (mode, MODES, "mode")):
+        if value is not None and value not in known:
+            raise CapgraphError(f"There is no {what} {value!r}. Choose from {', '.join(known)}.")
+    definition = runtime.definition(name)
+    role = role or _usual_role(definition)
+    if role == "fork" and "fork" not in runtime.environment.flags:
+        raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
+    main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode, tree=tree)
+    return main if role == "main" else main.child(definition, role)
+
+
+def _usual_role(definition: AgentDefinition) -> Role:
+    if definition is MAIN:
+        return "main"
+    return "background" if definition.background else "subagent"
 
 
 def _new_id(label: str) -> str:

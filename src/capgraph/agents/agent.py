@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, get_args
 from capgraph.agents import calls, starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import Conversation
-from capgraph.agents.transcript import Turn
+from capgraph.agents.records import Turn
 from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import AgentFinished, Event
@@ -18,6 +18,7 @@ from capgraph.core.messages import Reply, ToolResult
 from capgraph.core.rules import Decision
 from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
+from capgraph.executor import prepare
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.overlay import Overlay, format_of
 from capgraph.wire.registry import FORMATS
@@ -60,7 +61,7 @@ class Agent:
 
     def check(self, tool: str, input: Json | str) -> Decision:
         """May this call happen? Nothing runs. Plain text stands for the tool's main field."""
-        return calls.check(self._actor, tool, input)
+        return prepare.check(self._actor.view, tool, input)
 
     async def call(self, tool: str, input: Json | str, *, on_ask: OnAsk | None = None) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""

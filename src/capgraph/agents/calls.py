@@ -6,14 +6,9 @@ from capgraph.agents.actor import Actor
 from capgraph.core.calls import Outcome, Paused, Pending
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer
-from capgraph.core.rules import Decision
 from capgraph.core.tools import Json
 from capgraph.executor import prepare
 from capgraph.executor.context import RunOptions
-
-
-def check(actor: Actor, name: str, given: Json | str) -> Decision:
-    return prepare.check(actor.view, name, given)
 
 
 async def call(actor: Actor, name: str, given: Json | str, *, pause: bool = False) -> Outcome:

@@ -7,7 +7,7 @@ from capgraph.agents import calls, compaction
 from capgraph.agents.actor import Actor
 from capgraph.agents.briefing import Briefing
 from capgraph.agents.budget import LimitReached
-from capgraph.agents.transcript import Turn
+from capgraph.agents.records import Turn
 from capgraph.core.calls import Paused, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import (

@@ -24,7 +24,6 @@ from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
-from capgraph.store.backend import Row
 from capgraph.system.folders import project_folder
 from capgraph.tools.search.tool_search import ToolSearch
 
@@ -55,7 +54,10 @@ class _Closeable(Protocol):
 class Runtime:
     """Nothing is started or imported before it is needed, so that `check` and `hook` stay quick."""
 
-    def __init__(self, config: Config, environment: Environment, *, offline: bool = False) -> None:
+    def __init__(
+        self, config: Config, environment: Environment, *, offline: bool = False, snapshot: Snapshot | None = None
+    ) -> None:
+        """A `snapshot` takes the place of the configured file."""
         self.id = os.urandom(6).hex()
         self.config = config
         self.environment = environment
@@ -75,6 +77,7 @@ class Runtime:
         self._snapshot_faults: tuple[Diagnostic, ...] = ()
         self.closed = False
         self._offline = offline
+        self._given_snapshot = snapshot
         self._remembered: dict[str, tuple[Rule, ...]] = {}
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
 
@@ -132,15 +135,15 @@ class Runtime:
             remember(self.config.workspace.root, rules)
             self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
             return
-        texts = [rule.text for rule in rules]
-        table = self.store.table("remembered", list[str])
-        table.update(principal, lambda old: Row(list(dict.fromkeys((*(old or ()), *texts)))))
+        self.store.remembered.add(principal, [rule.text for rule in rules])
         self.recall(principal)
 
     def recall(self, principal: str) -> None:
         """Read a principal's remembered approvals from the store, where another worker may have added to them."""
-        if texts := self.store.table("remembered", list[str]).get(principal):
+        if texts := self.store.remembered.of(principal):
             self._remembered[principal] = tuple(map(parse_rule, texts))
+        else:
+            self._remembered.pop(principal, None)
 
     def remembered(self, principal: str) -> tuple[Rule, ...]:
         return self._remembered.get(principal, ())
@@ -156,6 +159,9 @@ class Runtime:
             pool.configure(config.servers, self.snapshot.of(None), self.snapshot.items_of(None))
         else:
             self._forget("pool")
+
+    def use_environment(self, environment: Environment) -> None:
+        self.environment = environment
 
     def _if_made(self, part: str) -> Any:
         """A cached property's value, or None where reading it would make one."""
@@ -180,8 +186,7 @@ class Runtime:
     def executor(self) -> Executor:
         from capgraph.executor.executor import CallServices, Executor
 
-        spill_folder = project_folder(self.config.workspace.root, "results")
-        services = CallServices(self.id, self.audit, self.store, spill_folder, self.config.limits.approval_seconds)
+        services = CallServices(self.id, self.audit, self.store, self.config.limits.approval_seconds)
         parallel = max(_PARALLEL_CALLS, self.config.limits.live_agents)  # each foreground agent is one call
         return Executor(services, parallel=parallel)
 
@@ -190,6 +195,8 @@ class Runtime:
         """Offline, one that cannot be read is fatal. Else it counts as empty, so a pinned server offers nothing."""
         from capgraph.config.snapshot import Snapshot, read_snapshot
 
+        if self._given_snapshot is not None:
+            return self._given_snapshot
         try:
             return read_snapshot(self.config.snapshot) if self.config.snapshot else Snapshot()
         except ConfigError as error:

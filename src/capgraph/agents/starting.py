@@ -4,13 +4,13 @@ import os
 
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.loop import Conversation
 from capgraph.agents.prompts import system_prompt
+from capgraph.agents.records import Header, ModeSet
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.transcript import VERSION, Header, ModeSet, Past
+from capgraph.agents.transcript import VERSION, Past
 from capgraph.agents.tree import NOBODY, Owner, Tree
-from capgraph.agents.viewpoint import actor_for
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult

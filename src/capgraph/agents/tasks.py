@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from capgraph.agents.transcript import Delivered, Posted, Record, TaskStarted
+from capgraph.agents.records import Delivered, Posted, TaskStarted
+from capgraph.agents.transcript import Record
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError, Work

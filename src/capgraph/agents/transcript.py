@@ -4,83 +4,21 @@ A result is written as soon as its call ends, not when its turn does, so that no
 call with no result may have run, and is never repeated, unless a `Waiting` record says that it had not started.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
-from msgspec import Struct, field
 
-from capgraph.core.agents import Role
+from capgraph.agents.records import Delivered, Header, ModeSet, Posted, Released, TaskStarted, Turn, Waiting
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
-from capgraph.core.messages import Answer, Reply, ToolCall, ToolResult
+from capgraph.core.messages import Answer, Reply
 from capgraph.core.rules import Mode
-from capgraph.core.settings import ModelSettings, ProviderName
 from capgraph.store.backend import MAIN, Lease, StoreDown
 from capgraph.store.conversations import Conversations
 from capgraph.wire.thread import Entry
 
 VERSION = 2
 """Version 2 only added records and fields, so version 1 is read as it is."""
-
-INTERRUPTED = ToolResult.error(
-    "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
-    "its effect: check before you repeat it."
-)
-
-
-class Header(Struct, frozen=True, tag="header"):
-    version: int
-    agent: str
-    name: str | None
-    """Of its definition. None is the plain main thread."""
-    role: Role
-    parent: str | None
-    model: str
-    provider: ProviderName | None = None
-    base_url: str | None = None
-    """With any secret masked."""
-    cwd: str | None = None
-    """Where the agent started, which its system prompt names."""
-    instructions: str | None = None
-    has_policy: bool = False
-    """The program gave the conversation a policy of its own, and must give one again to resume it."""
-
-    @property
-    def settings(self) -> ModelSettings:
-        return ModelSettings(provider=self.provider, id=self.model, base_url=self.base_url)
-
-
-class ModeSet(Struct, frozen=True, tag="mode"):
-    mode: Mode
-
-
-class TaskStarted(Struct, frozen=True, tag="task"):
-    id: str
-    description: str
-
-
-class Posted(Struct, frozen=True, tag="posted"):
-    text: str
-    ended: str | None = None
-    """The task whose end this is."""
-
-
-class Delivered(Struct, frozen=True, tag="delivered"):
-    """All that was posted so far is now in the conversation."""
-
-
-class Waiting(Struct, frozen=True, tag="waiting"):
-    """These calls of the latest reply wait for an approval, or behind one that does."""
-
-    calls: Mapping[str, str | None]
-    """By call id, the subagent that waits inside the call. None when the call has not started."""
-
-
-class Released(Struct, frozen=True, tag="released"):
-    """A call that waited is about to run."""
-
-    call_id: str
-
 
 Record = Entry | Effects | Header | ModeSet | TaskStarted | Posted | Delivered | Waiting | Released
 
@@ -165,25 +103,6 @@ def _is_json(line: bytes) -> bool:
     except (msgspec.DecodeError, UnicodeDecodeError):
         return False
     return True
-
-
-class Turn(Struct):
-    """The calls of one reply, and how far each has come."""
-
-    calls: tuple[ToolCall, ...] = ()
-    answers: dict[str, Answer] = field(default_factory=dict)
-    waiting: dict[str, str | None] = field(default_factory=dict)
-    """As in `Waiting`."""
-    started: set[str] = field(default_factory=set)
-    pause: bool = False
-    """Whether a call that asks pauses, here and in the subagents that these calls run."""
-
-    def answer(self, answer: Answer) -> None:
-        self.answers[answer.call_id] = answer
-        self.waiting.pop(answer.call_id, None)
-
-    def in_order(self) -> list[Answer]:
-        return [self.answers.get(call.id) or Answer(call.id, INTERRUPTED) for call in self.calls]
 
 
 class Past:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capgraph.agents.budget import Budget
 from capgraph.agents.models import Models
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.team import Team
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
+from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
+from capgraph.system.folders import project_folder
 
 if TYPE_CHECKING:
+    from capgraph.agents.team import Team
     from capgraph.agents.transcript import Transcripts
 
 
@@ -45,8 +49,8 @@ class Tree:
         self.owner = owner
         self.budget = Budget(runtime.config.limits)
         self.models = Models(runtime)
-        self.team = Team()
         self._merged: tuple[Policy, tuple[Rule, ...], Policy] | None = None
+        self._workspace: tuple[Workspace, Workspace] | None = None
 
     @property
     def policy(self) -> Policy:
@@ -59,6 +63,30 @@ class Tree:
             merged = config.policy | (owner.policy or Policy()) | Policy(allow=remembered)
             self._merged = config.policy, remembered, merged
         return self._merged[2]
+
+    @cached_property
+    def spill_folder(self) -> str:
+        """Where large results are saved. No agent may read another principal's."""
+        root, name = self.runtime.config.workspace.root, self.owner.name
+        if name is None:
+            return project_folder(root, "results")
+        return project_folder(root, "principal-results", sha256(ascii(name).encode()).hexdigest()[:32])
+
+    @property
+    def workspace(self) -> Workspace:
+        shared = self.runtime.config.workspace
+        if self.owner.name is None:
+            return shared
+        if self._workspace is None or self._workspace[0] is not shared:
+            others = (folder for folder in shared.readable if folder != project_folder(shared.root, "results"))
+            self._workspace = shared, replace(shared, readable=(*others, self.spill_folder))
+        return self._workspace[1]
+
+    @cached_property
+    def team(self) -> Team:
+        from capgraph.agents.team import Team
+
+        return Team()
 
     def remember(self, rules: Sequence[Rule]) -> None:
         if self.runtime.config.managed_rules_only:

@@ -28,6 +28,7 @@ COMMANDS = {
         "call": "Run one call through the executor.",
         "run": "Run an agent.",
         "undo": "Take back the latest turn or call that changed the project.",
+        "approvals": "List the calls that wait for approval, and answer them.",
         "serve": "Be one MCP server in front of all the configured ones.",
         "hook": "Answer a Claude Code PreToolUse event.",
     },
@@ -70,7 +71,7 @@ class LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, group in COMMANDS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(8), summary) for name, summary in group.items()])
+                formatter.write_dl([(name.ljust(9), summary) for name, summary in group.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
         """From the table, where click would import every command."""

@@ -9,10 +9,9 @@ from typing import Any
 import click
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config

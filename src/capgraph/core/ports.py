@@ -109,8 +109,28 @@ Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
 """What a background task does. It is handed a function that takes its output."""
 
 
-class Context(Protocol):
-    """What a tool may use during one call."""
+class InputContext(Protocol):
+    """What a tool may use to read its input. `check` has this too, so nothing in it needs a live agent."""
+
+    @property
+    def workspace(self) -> Workspace: ...
+
+    @property
+    def facts(self) -> Facts: ...
+
+    @property
+    def cwd(self) -> str: ...
+
+    @property
+    def launch(self) -> Launch: ...
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """None when it is off. Raises `ToolError` when it is on and unavailable."""
+
+
+class Context(InputContext, Protocol):
+    """What a tool may use while it runs."""
 
     @property
     def call_id(self) -> str: ...
@@ -137,28 +157,11 @@ class Context(Protocol):
         """A program or a person made the call, and no model."""
 
     @property
-    def workspace(self) -> Workspace: ...
-
-    @property
-    def facts(self) -> Facts:
-        """As they were when the call was judged."""
-
-    @property
-    def cwd(self) -> str: ...
-
-    @property
     def graph(self) -> ToolGraph: ...
 
     @property
-    def launch(self) -> Launch: ...
-
-    @property
     def actions(self) -> Sequence[Action]:
-        """What was authorised. Only `run` may rely on it."""
-
-    @property
-    def sandbox(self) -> Sandbox | None:
-        """None when it is off. Raises `ToolError` when it is on and unavailable."""
+        """What was authorised."""
 
     @property
     def user(self) -> User | None: ...
@@ -194,11 +197,11 @@ class Tool(ABC):
         """What input is validated against: the original, where the model was shown a fitted one."""
         return self.info.spec.input_schema
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         """The canonical form of input that is not yet validated. It never changes its argument."""
         return arguments
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return ()
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

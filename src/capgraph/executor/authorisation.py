@@ -35,7 +35,6 @@ class CallServices(Struct, frozen=True):
     session_id: str
     audit: AuditLog | None
     store: Store
-    spill_folder: str
     approval_seconds: float
     approver_locks: ApproverLocks = field(default_factory=ApproverLocks)
 

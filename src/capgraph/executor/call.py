@@ -18,12 +18,14 @@ from capgraph.executor.approvals import waiting_notice
 from capgraph.executor.audit import AuditOutcome
 from capgraph.executor.authorisation import Authorisation, CallServices
 from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
-from capgraph.executor.prepare import Unavailable, prepare, unwrap
+from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
+from capgraph.executor.validation import is_slow_to_validate
 from capgraph.system.failures import report_failure
 
 _PARTS_SHOWN = 10
 _PART_WIDTH = 500
+_READERS = ("Read", "Grep", "Bash")
 _HELD = ToolResult.error("The call did not run: an earlier one waits for approval.")
 
 
@@ -45,10 +47,15 @@ class Call:
         self._running = False
         self._approved: dict[Action, Decision] = {}
 
-    def prepare(self) -> None:
+    async def prepare(self) -> None:
         """Read the input against the state of this moment. It may be done again."""
         try:
-            tool, prepared = prepare(self.meant, view_of(self._caller, self._graph))
+            view, arguments = view_of(self._caller, self._graph), self.meant.arguments
+            tool = find_tool(self.meant, view)
+            if is_slow_to_validate(tool, arguments):
+                prepared = await asyncio.to_thread(describe, tool, arguments, view)
+            else:
+                prepared = describe(tool, arguments, view)
             context = CallContext(self._caller, tool, prepared, self._graph, self.given.id, self._options)
             self._auth = Authorisation(context, self._services)
             self.concurrent = tool.is_concurrent(prepared.arguments, prepared.actions)
@@ -130,13 +137,13 @@ class Call:
                 raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
             if self._caller.hooks and not result.is_error:
                 result = await self._after_hooks(result, time.perf_counter() - started)
-            return await fit_result(self._with_notes(result), context.tool.info, self._services.spill_folder)
+            return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and is_cancelling():
                 raise
             if isinstance(error, Paused) and self._options.pause and context.tool.info.name == "Agent":
                 raise
-            return await fit_result(self._failure(error), context.tool.info, self._services.spill_folder)
+            return await fit_result(self._failure(error), context.tool.info, self._spill_folder())
         finally:
             running_call.reset(token)
             context.authoriser = None  # it closes a cycle, which would hold a large result until the next collection
@@ -168,6 +175,15 @@ class Call:
             if reply.verdict == "deny":
                 self._auth.notes.append(f"Feedback from {reply.name}: {reply.reason}")
         return result
+
+    def _spill_folder(self) -> str | None:
+        """None when the model has no tool to read a saved result with."""
+        options = self._options
+        if not (
+            options.direct or options.reads_files or any(self._graph.state(name) != "removed" for name in _READERS)
+        ):
+            return None
+        return self._caller.spill_folder
 
     def _with_notes(self, result: ToolResult) -> ToolResult:
         notes = self._auth.notes if self._auth else ()

@@ -1,5 +1,7 @@
 """What surrounds a running call: the agent that made it, the options of its batch, and what its tool may use."""
 
+import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -56,6 +58,9 @@ class Caller(Protocol):
     @property
     def transcript_path(self) -> str | None: ...
 
+    @property
+    def spill_folder(self) -> str: ...
+
     def resolve(self, name: str) -> Tool | None: ...
 
     def emit(self, event: Event) -> None: ...
@@ -90,6 +95,8 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     """The ids of the calls that waited before, and whether each was already allowed and under way."""
     direct: bool = False
     """A program or a person made the calls, and no model."""
+    reads_files: bool = False
+    """Whoever made the calls has file tools of its own, and so can read a large result that was saved."""
     host: str | None = None
     """The product that the calls came through, for the audit log."""
     framework: Any = None
@@ -123,6 +130,7 @@ class CallContext:
         self.modes: list[Mode | None] = []
         """Mode switches, which the batch applies in call order."""
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._effects: list[Effects] | None = []
 
     @property
@@ -187,6 +195,12 @@ class CallContext:
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:
         event = CallProgress(self.caller.id, self.call_id, message, done, total)
+        if threading.get_ident() == self._thread:
+            self._emit(event)
+        else:  # listeners expect the loop's thread
+            self._loop.call_soon_threadsafe(self._emit, event)
+
+    def _emit(self, event: CallProgress) -> None:
         self.caller.emit(event)
         if self.options.on_progress:
             self.options.on_progress(event)

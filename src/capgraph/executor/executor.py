@@ -64,11 +64,11 @@ class _Batch:
         return [self._outcomes[call] for call in self._calls]
 
     async def _start(self, call: Call) -> None:
-        call.prepare()
+        await call.prepare()
         if call.outcome is None and not call.concurrent and (self._running or self._options.await_turn):
             await self._wait(0)
             await self._wait_for_others(call)
-            call.prepare()
+            await call.prepare()
         self._announce(call)
         if call.outcome is None:
             await (call.hold() if self._is_held(call) else call.admit())

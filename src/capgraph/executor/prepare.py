@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import cast
 
 from msgspec import DecodeError, Struct, json
 
@@ -12,7 +11,7 @@ from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.facts import Facts
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.core.ports import Context, Sandbox, Tool, ToolError
+from capgraph.core.ports import Sandbox, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
@@ -77,20 +76,25 @@ def prepare(call: ToolCall, view: AgentView, *, hypothetical: bool = False) -> t
     may be missing.
     """
     call = unwrap(call, view.graph)
-    tool = _find(call.name, view, deferred=hypothetical)
+    tool = find_tool(call, view, deferred=hypothetical)
+    return tool, describe(tool, call.arguments, view, partial=hypothetical)
+
+
+def find_tool(call: ToolCall, view: AgentView, *, deferred: bool = False) -> Tool:
+    """The first half of `prepare`, for a call that is already unwrapped."""
+    tool = _resolve(call.name, view, deferred=deferred)
     if call.malformed is not None or not isinstance(call.arguments, dict):
         sent = str(call.arguments if call.malformed is None else call.malformed)[:200]
         raise ToolError(f"The input for {call.name} must be one complete JSON object, not: {sent}")
-    return tool, describe(tool, call.arguments, view, partial=hypothetical)
+    return tool
 
 
 def describe(tool: Tool, arguments: Json, view: AgentView, *, partial: bool = False) -> PreparedCall:
     """The second half of `prepare`, for input whose tool is already known."""
-    context = cast(Context, view)  # a view has all that a tool may use before it runs
-    arguments = tool.normalise(arguments, context)
+    arguments = tool.normalise(arguments, view)
     (validate_given if partial else validate)(tool, arguments)
     try:
-        return PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, context)))
+        return PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, view)))
     except (LookupError, TypeError, AttributeError):
         validate(tool, arguments)  # names the missing field, if that is the cause
         raise
@@ -144,7 +148,7 @@ def unwrap(call: ToolCall, graph: ToolGraph) -> ToolCall:
     return call
 
 
-def _find(name: str, view: AgentView, *, deferred: bool) -> Tool:
+def _resolve(name: str, view: AgentView, *, deferred: bool) -> Tool:
     """A name resolves through the graph that the model was sent (R01)."""
     graph = view.graph
     node = graph.by_name.get(name)

@@ -22,16 +22,18 @@ _TAIL = 2_000
 _KEPT_SECONDS = 30 * 24 * 3600
 _KEPT_BYTES = 2**30
 _KEPT_FILES = 2_000
+_ASK_FOR_LESS = "The rest is too long to show: call again and ask for less, with a filter or a page."
 _SAVED = re.compile(r"-[0-9a-f]{12}\.(txt|json)$")
 
 
-async def fit_result(result: ToolResult, tool: ToolInfo, folder: str) -> ToolResult:
+async def fit_result(result: ToolResult, tool: ToolInfo, folder: str | None) -> ToolResult:
+    """With no `folder` nothing is saved, and the model is told to ask for less."""
     limit = _limit_of(tool)
     texts = [part.text for part in result.content if isinstance(part, Text)]
     data = b"" if result.structured is None else json.encode(result.structured)
     long_text, long_data = sum(map(len, texts)) > limit, len(data) > limit and len(data.decode()) > limit
     if long_text or long_data:
-        stem = os.path.join(folder, f"{plain_name(tool.name)[:64]}-{os.urandom(6).hex()}")
+        stem = folder and os.path.join(folder, f"{plain_name(tool.name)[:64]}-{os.urandom(6).hex()}")
         return await asyncio.to_thread(_spill, result, stem, long_text, data if long_data else None)
     if all(map(str.isascii, texts)):
         return result
@@ -45,16 +47,17 @@ def _limit_of(tool: ToolInfo) -> int:
     return max(LIMIT, min(asked, _HIGHEST_LIMIT)) if isinstance(asked, int) else LIMIT
 
 
-def _spill(result: ToolResult, stem: str, long_text: bool, data: bytes | None) -> ToolResult:
-    _remove_old(os.path.dirname(stem))
+def _spill(result: ToolResult, stem: str | None, long_text: bool, data: bytes | None) -> ToolResult:
+    if stem:
+        _remove_old(os.path.dirname(stem))
     text = result.text
     shown = [text[:_HEAD] if long_text else text] if text else []
     if long_text:
-        where = _save(f"{stem}.txt", text.encode(errors="replace"))
+        where = _save(f"{stem}.txt", text.encode(errors="replace")) if stem else _ASK_FOR_LESS
         shown.append(f"[That is the first {_HEAD:,} of {len(text):,} characters. {where} The last {_TAIL:,} follow.]")
         shown.append(text[-_TAIL:])
     if data:
-        where = _save(f"{stem}.json", json.format(data, indent=1))  # in lines, so that it can be read in parts
+        where = _save(f"{stem}.json", json.format(data, indent=1)) if stem else _ASK_FOR_LESS  # in lines, for Read
         shown += [] if text else [data[:_HEAD].decode(errors="ignore")]
         shown.append(f"[The structured result has {len(data):,} bytes. {where}]")
     images = (part for part in result.content if not isinstance(part, Text))

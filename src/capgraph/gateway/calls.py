@@ -65,6 +65,7 @@ class Call:
             elif node and node.tool and node.tool.server is None:
                 await_turn = await stack.enter_async_context(client.turns.take())
             options = RunOptions(
+                reads_files=True,
                 approver=self.approve if asking.can_ask(self._capabilities) else None,
                 elicitor=self._elicit if self.askable else None,
                 on_progress=self._progress,

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.graphs import NO_TOOLS
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
 from capgraph.assembly.assemble import assemble
 from capgraph.assembly.availability import unavailable
 from capgraph.config.load import Config

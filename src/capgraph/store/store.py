@@ -10,6 +10,7 @@ from capgraph.store.conversations import Conversations
 from capgraph.store.embedded import Embedded
 from capgraph.store.labels import Labels
 from capgraph.store.quotas import Quotas
+from capgraph.store.remembered import Remembered
 from capgraph.system.folders import project_folder
 
 P = ParamSpec("P")
@@ -30,6 +31,7 @@ class Store:
             self._backend = RedisBackend(url, prefix, lease_seconds)
         self.approvals = Approvals(self._backend)
         self.labels = Labels(self._backend)
+        self.remembered = Remembered(self._backend)
         self.quotas = Quotas(self._backend)
 
     @property

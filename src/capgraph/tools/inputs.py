@@ -2,7 +2,7 @@
 
 import os
 
-from capgraph.core.ports import Context
+from capgraph.core.ports import InputContext
 from capgraph.core.tools import Json
 
 
@@ -42,11 +42,11 @@ def absolute(path: str, folder: str) -> str:
     return path[1:] if path.startswith("//") else path
 
 
-def expand_home(path: str, context: Context) -> str:
+def expand_home(path: str, context: InputContext) -> str:
     return context.workspace.home + path[1:] if path == "~" or path.startswith(("~/", "~" + os.sep)) else path
 
 
-def with_absolute(arguments: Json, field: str, context: Context) -> Json:
+def with_absolute(arguments: Json, field: str, context: InputContext) -> Json:
     """The input with the path in `field` made absolute. What is not a path is left for validation to refuse."""
     path = arguments.get(field)
     if not isinstance(path, str) or not path:
@@ -54,7 +54,7 @@ def with_absolute(arguments: Json, field: str, context: Context) -> Json:
     return arguments | {field: absolute(expand_home(path, context), context.cwd)}
 
 
-def with_folder(arguments: Json, context: Context) -> Json:
+def with_folder(arguments: Json, context: InputContext) -> Json:
     """The input of a search, whose `path` is the working directory unless it says otherwise."""
     return with_absolute(without_nulls(arguments) | {"path": arguments.get("path") or "."}, "path", context)
 

@@ -8,13 +8,13 @@ import click
 import msgspec
 from msgspec import Struct
 
-from capgraph.agents import calls
 from capgraph.agents.actor import Actor
 from capgraph.cli.inputs import read_lines, tool_input
 from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
 from capgraph.cli.output import STATUS_OF, coloured, decision_json, one_line, print_json, sanitize
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
+from capgraph.executor import prepare
 
 
 class ProposedCall(Struct, frozen=True):
@@ -55,7 +55,7 @@ def _judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool
     def verdict(actor: Actor, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
         try:
-            return calls.check(actor, actor.graph.wire_name(question.tool), given)
+            return prepare.check(actor.view, actor.graph.wire_name(question.tool), given)
         except CapgraphError as error:
             if not lenient:
                 raise
@@ -69,7 +69,7 @@ def _judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool
         from capgraph.cli.running import run_async
 
         return run_async(with_servers(servers_of(runtime, (question.tool for question in questions))))
-    runtime.config = msgspec.structs.replace(runtime.config, servers=())  # no server bears on a built-in's verdict
+    runtime.reconfigure(msgspec.structs.replace(runtime.config, servers=()))  # no server bears on a built-in's verdict
     options.print_relevant(runtime.diagnostics, servers=())
     actor = options.actor(runtime)
     return [verdict(actor, question) for question in questions]

@@ -42,8 +42,7 @@ _FIELDS = declared(
 
 async def view_agents(side: Side) -> dict[Owner, AgentView]:
     """The main thread, under None, and every agent. Nothing is started."""
-    runtime = wire(side.config, offline=True)
-    runtime.snapshot = side.snapshot
+    runtime = wire(side.config, offline=True, snapshot=side.snapshot)
     async with aclosing(runtime):
         reach = await Reach.of(runtime)
     return {

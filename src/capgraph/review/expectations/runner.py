@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents import calls
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
 from capgraph.assembly.mentions import servers_named
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.graph import Node, State, ToolGraph
@@ -16,6 +14,7 @@ from capgraph.core.ports import Tool
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import Catalogue, Json, ServerStatus, ToolInfo
+from capgraph.executor import prepare
 from capgraph.policy.names import ToolNames
 from capgraph.review.expectations.reader import Expectation, Scenario
 from capgraph.review.reach import Reach
@@ -42,12 +41,12 @@ async def run_expectations(runtime: Runtime, expectations: Sequence[Expectation]
     usual, inline_tools = runtime.environment, await _inline_tools(runtime, expectations)
     try:
         for scenario in dict.fromkeys(each.scenario for each in expectations):
-            runtime.environment = _environment(usual, scenario)
+            runtime.use_environment(_environment(usual, scenario))
             group = {at: each for at, each in enumerate(expectations) if each.scenario == scenario}
             checked = await _run_scenario(runtime, scenario, default, list(group.values()), inline_tools)
             results.update(zip(group, checked, strict=True))
     finally:
-        runtime.environment = usual
+        runtime.use_environment(usual)
     return [results[at] for at in sorted(results)]
 
 
@@ -107,7 +106,7 @@ def _check_call(actor: Actor, name: str, given: Json | str, expectation: Expecta
     if problem := _stray_field(actor.resolve(name), given):
         return _cannot_tell(expectation, f"{expectation.tool} {problem}")
     try:
-        decision = calls.check(actor, name, given)
+        decision = prepare.check(actor.view, name, given)
     except CapgraphError as error:
         return _cannot_tell(expectation, str(error))
     why = str(decision).partition(": ")[2]

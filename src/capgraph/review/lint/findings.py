@@ -22,7 +22,7 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
     """All findings, by file and line. `config` is what would hold if trusted: it is judged, and nothing is started."""
     runtime = reach.runtime
     judged = wire(replace(config, servers=()))
-    judged.environment = replace(runtime.environment, flags=config.flags, search=config.search, roles=config.roles)
+    judged.use_environment(replace(runtime.environment, flags=config.flags, search=config.search, roles=config.roles))
     covering = covering_for(config)
     undecided = {each.name for each in every_server(config) if each.trust_hints and runtime.config.trust.pending}
     found = (

@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import Node, Step
 from capgraph.core.text import some

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.viewpoint import actor_for
 from capgraph.core.actions import Action, Runs, Writes
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic

@@ -7,8 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, to_builtins
 
-from capgraph.agents.actor import Actor
-from capgraph.agents.viewpoint import actor_for
+from capgraph.agents.actor import Actor, actor_for
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.graph import Node, Stage, Step
 from capgraph.core.tools import Json

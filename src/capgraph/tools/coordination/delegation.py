@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from capgraph.core.actions import Action, Spawns
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool
+from capgraph.core.ports import Context, InputContext, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import boolean, fields, string, without_nulls
 
@@ -47,10 +47,10 @@ class AgentTool(Tool):
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments) | {"subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Spawns(arguments["subagent_type"], arguments.get("run_in_background", False), arguments.get("name")),)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

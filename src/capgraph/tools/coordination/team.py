@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol, get_args
 
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool
+from capgraph.core.ports import Context, InputContext, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import choice, fields, string
 
@@ -88,7 +88,7 @@ class TaskUpdate(_TeamTool):
         defer=True,
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         """Models send a numeric id as a number, and some spell the field as other products do."""
         task_id = arguments.get("task_id", arguments.get("taskId"))
         return arguments if task_id is None else {**arguments, "task_id": str(task_id)}

@@ -12,7 +12,7 @@ from capgraph.core.actions import Action, Writes
 from capgraph.core.encoding import Encoding, decode
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
@@ -51,13 +51,13 @@ class FileChanger(Tool):
         assert self.info.main_field
         return self.info.main_field
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         path = arguments.get(self._field)
         if isinstance(path, str) and path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Give the path of a file.")
         return with_absolute(without_nulls(arguments), self._field, context)
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Writes(arguments[self._field]),)
 
     def preview(self, arguments: Json, context: Context) -> str | None:

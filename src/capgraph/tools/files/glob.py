@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from capgraph.core.actions import Action, Reads
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool
+from capgraph.core.ports import Context, InputContext, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import in_thread
 from capgraph.tools.inputs import absolute, expand_home, fields, shown, string, with_folder
@@ -29,12 +29,12 @@ class Glob(Tool):
         main_field="pattern",
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         if isinstance(pattern := arguments.get("pattern"), str):
             arguments = arguments | {"pattern": expand_home(pattern, context)}
         return with_folder(arguments, context)
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Reads(_scope(arguments)[0]),)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

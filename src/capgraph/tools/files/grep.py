@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from capgraph.core.actions import Action, Reads
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import explained, open_regular
 from capgraph.tools.inputs import boolean, choice, fields, integer, string, with_folder
@@ -69,10 +69,10 @@ class Grep(Tool):
         main_field="pattern",
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_folder(arguments, context)
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Reads(arguments["path"]),)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 
 from capgraph.core.encoding import Encoding, encoding_of
-from capgraph.core.ports import Context, ToolError
+from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.files import notebooks
 from capgraph.tools.files.changes import Change, FileChanger, saved_like
@@ -32,7 +32,7 @@ class NotebookEdit(FileChanger):
         main_field="notebook_path",
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         arguments = super().normalise(arguments, context)
         return {"new_source": ""} | arguments if arguments.get("edit_mode") == "delete" else arguments
 

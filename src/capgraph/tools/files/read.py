@@ -12,7 +12,7 @@ from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.encoding import encoding_of
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Content, Text, ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
@@ -46,10 +46,10 @@ class Read(Tool):
         main_field="file_path",
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_absolute(without_nulls(arguments), "file_path", context)
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Reads(arguments["file_path"]),)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

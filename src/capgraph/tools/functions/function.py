@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
@@ -10,8 +10,9 @@ import msgspec
 from capgraph.core.actions import Action
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Image, Text, ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
+from capgraph.system.failures import report_failure
 from capgraph.tools.disk import in_thread
 from capgraph.tools.images import as_image
 
@@ -37,7 +38,10 @@ class FunctionTool(Tool, Generic[P, R]):
         from capgraph.tools.functions.signatures import Parameters
 
         _check_use(function, options)
-        name = _checked_name(options.get("name", getattr(function, "__name__", "")))
+        named: Any = function
+        while isinstance(named, partial) and not hasattr(named, "__name__"):
+            named = named.func
+        name = _checked_name(options.get("name", getattr(named, "__name__", "")))
         summary, notes = parse_docstring(function)
         self._parameters = None if "schema" in options else Parameters(function, name, notes)
         schema = self._parameters.schema if self._parameters else _checked_schema(name, options["schema"])
@@ -59,7 +63,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<tool {self.info.name}>"
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         # With defaults spelt out, a rule on an argument cannot be passed by leaving the argument out.
         return self._parameters.defaults | arguments if self._parameters else arguments
 
@@ -71,14 +75,14 @@ class FunctionTool(Tool, Generic[P, R]):
 
         function: Callable[..., Any] = self._function
         try:
-            args, kwargs = self._parameters.bind(arguments) if self._parameters else ([], arguments)
+            args, kwargs = self._parameters.bind(arguments, context) if self._parameters else ([], arguments)
             call = _guarded(function, args, kwargs)
             value = call() if iscoroutinefunction(function) else await in_thread(call)
             return _result(await value if isawaitable(value) else value)
         except ToolError as error:
             return ToolResult.error(str(error))
         except (Exception, SystemExit) as error:
-            return ToolResult.error(f"{type(error).__name__}: {error}".removesuffix(": "))
+            return ToolResult.error(report_failure(f"Tool {self.info.name}", error))
 
 
 @overload

@@ -11,14 +11,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.ports import ToolError
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json
+from capgraph.tools.functions.context import ToolContext
 
 Converter = Callable[[Any], Any]
 
@@ -32,6 +33,7 @@ class Parameters:
         self.defaults: Json = {}
         """The defaults that a rule could match: strings, numbers and booleans."""
         self._converters: dict[str, Converter] = {}
+        self._contexts: set[str] = set()
         self._definitions: Json = {}
         self._scopes = _scopes(function)
         # What `partial` has bound is not the model's to change.
@@ -47,12 +49,15 @@ class Parameters:
         if self._definitions:
             self.schema["$defs"] = self._definitions
 
-    def bind(self, arguments: Json) -> tuple[list[Any], Json]:
+    def bind(self, arguments: Json, context: Context) -> tuple[list[Any], Json]:
         """The positional and keyword arguments for input that fits the schema."""
         args, kwargs = [], {}
         for parameter in self._parameters:
             name = parameter.name
-            value = self._converted(name, arguments[name]) if name in arguments else _default(parameter)
+            if name in self._contexts:
+                value: Any = ToolContext(context)
+            else:
+                value = self._converted(name, arguments[name]) if name in arguments else _default(parameter)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 args.append(value)
             else:
@@ -67,6 +72,9 @@ class Parameters:
 
     def _add(self, parameter: inspect.Parameter, note: str | None) -> None:
         name, annotation = parameter.name, self._annotation(parameter)
+        if _is_context(annotation):
+            self._contexts.add(name)
+            return
         if _is_field(parameter.default):
             annotation = Annotated[annotation, parameter.default]
         read = self._by_pydantic if _needs_pydantic(annotation) else self._by_msgspec
@@ -102,6 +110,7 @@ class Parameters:
         kind = _constrained(annotation)
         (schema,), definitions = msgspec.json.schema_components([kind], schema_hook=self._foreign_schema)
         self._define(definitions)
+        _accept_numbers([schema, definitions])
         # Not strict, because JSON Schema counts 2.0 as an integer.
         return dict(schema), partial(msgspec.convert, type=kind, strict=False, str_keys=True, dec_hook=_from_json)
 
@@ -127,6 +136,15 @@ class Parameters:
             self._definitions.setdefault(name, definition)
             if _shape(self._definitions[name]) != _shape(definition):
                 raise TypeError(f"two different types are named {name}. Rename one.")
+
+
+def _accept_numbers(schema: Any) -> None:
+    """msgspec describes a `Decimal` as text, though it converts numbers too, and a number is what models send."""
+    if isinstance(schema, dict) and (schema.get("type"), schema.get("format")) == ("string", "decimal"):
+        del schema["type"], schema["format"]
+        schema["anyOf"] = [{"type": "number"}, {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}]
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _accept_numbers(part)
 
 
 def to_json(value: object) -> Any:
@@ -167,6 +185,14 @@ def _scopes(function: Any) -> tuple[Json, Json]:
     while frame and not (frame.f_code.co_qualname == parent and frame.f_globals is outer):
         frame = frame.f_back
     return outer, dict(frame.f_locals) if frame else {}
+
+
+def _is_context(annotation: Any) -> bool:
+    """`ToolContext`, with or without its parameter, `Annotated` or `| None`."""
+    origin = get_origin(annotation)
+    if origin in (Annotated, Union, UnionType):
+        return any(map(_is_context, get_args(annotation)))
+    return ToolContext in (annotation, origin)
 
 
 def _needs_pydantic(annotation: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from capgraph.core.actions import Action
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import fields, integer, string, without_nulls
@@ -78,7 +78,7 @@ class ToolSearch(Tool):
         if opened is not None:
             await opened.aclose()
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:

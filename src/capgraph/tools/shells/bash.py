@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from capgraph.core.actions import Action
-from capgraph.core.ports import Context, ToolError
+from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.system.files import find_program
 from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
@@ -45,7 +45,7 @@ class Bash(CommandTool):
     def __init__(self, programs: Mapping[str, Any] | None = None) -> None:
         self._programs = programs or {}
 
-    def analyse(self, command: str, context: Context) -> Sequence[Action]:
+    def analyse(self, command: str, context: InputContext) -> Sequence[Action]:
         from capgraph.shell.analysis import analyse
 
         return analyse(command, cwd=context.cwd, workspace=context.workspace, programs=self._programs)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from capgraph.core.actions import Action, Reads, Runs, Sandboxed
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Sandbox, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Sandbox, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
@@ -43,15 +43,15 @@ class CommandTool(Tool):
     """A new shell for each command, so that nothing but the working directory can change what the next one means."""
 
     @abstractmethod
-    def analyse(self, command: str, context: Context) -> Sequence[Action]: ...
+    def analyse(self, command: str, context: InputContext) -> Sequence[Action]: ...
 
     @abstractmethod
     def invoke(self, command: str) -> AbstractContextManager[Invocation]: ...
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments)
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         actions = self.analyse(arguments["command"], context)
         sandbox = context.sandbox
         where = sandbox and sandbox.describe(actions, leave=arguments.get("dangerouslyDisableSandbox", False))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from capgraph.core.actions import Action
-from capgraph.core.ports import Context, ToolError
+from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.system.files import find_program
 from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
@@ -36,7 +36,7 @@ class PowerShell(CommandTool):
         main_field="command",
     )
 
-    def analyse(self, command: str, context: Context) -> Sequence[Action]:
+    def analyse(self, command: str, context: InputContext) -> Sequence[Action]:
         from capgraph.shell.powershell import analyse_powershell
 
         return analyse_powershell(command, cwd=context.cwd, workspace=context.workspace)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from capgraph.core.actions import Action
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import fields, string, without_nulls
 from capgraph.tools.web.urls import Url
@@ -28,7 +28,7 @@ class WebFetch(Tool):
         main_field="url",
     )
 
-    def normalise(self, arguments: Json, context: Context) -> Json:
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
         arguments = without_nulls(arguments)
         url = arguments.get("url")
         if not isinstance(url, str):
@@ -40,7 +40,7 @@ class WebFetch(Tool):
         except ToolError:
             return arguments  # `actions` says what is wrong with it
 
-    def actions(self, arguments: Json, context: Context) -> Sequence[Action]:
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         return (Url.parse(arguments["url"]).connects,)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
