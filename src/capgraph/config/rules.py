@@ -66,7 +66,12 @@ _WINDOWS_SEPARATOR = re.compile(r"\\++(?=[\w.]|\*\*|\*\.)")
 
 def is_known(word: str) -> bool:
     name = word.partition("(")[0].strip()
-    return name in BUILTIN_NAMES or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
+    return (
+        name in BUILTIN_NAMES
+        or name in _OTHER_PRODUCTS
+        or name in ("Task", "Resource", "Prompt")
+        or name.startswith("mcp__")
+    )
 
 
 def misspelt(rule: Rule) -> str | None:

@@ -129,6 +129,17 @@ class Spawns(Struct, frozen=True):
     """Asks for a teammate."""
 
 
+class Fetches(Struct, frozen=True):
+    """Reads an MCP server's resource, or gets one of its prompts."""
+
+    kind: Literal["resource", "prompt"]
+    server: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.title()}({self.server}:{self.name})"
+
+
 class Unknown(Struct, frozen=True):
     """Something that cannot be known before it runs, so that a deny rule of this kind might apply to it.
 
@@ -166,5 +177,15 @@ class LeavesSandbox(Struct, frozen=True):
 
 
 Action = (
-    Runs | Reads | ReadsCommitted | ReadsVariable | Writes | Connects | Spawns | Unknown | Sandboxed | LeavesSandbox
+    Runs
+    | Reads
+    | ReadsCommitted
+    | ReadsVariable
+    | Writes
+    | Connects
+    | Spawns
+    | Fetches
+    | Unknown
+    | Sandboxed
+    | LeavesSandbox
 )

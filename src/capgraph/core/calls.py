@@ -7,6 +7,7 @@ from msgspec import Struct
 from capgraph.core.actions import Action
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolCall, ToolResult
+from capgraph.core.ports import ApprovalRequest
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import Json, ToolInfo
 
@@ -79,6 +80,8 @@ class Pending(Struct, frozen=True):
     decision: Decision | None = None
     approvals: tuple[PendingApproval, ...] = ()
     """Its own, or those of the subagent that it runs. Empty when it only waits behind an earlier call."""
+    request: ApprovalRequest | None = None
+    """Its own question, for a caller that can put it to somebody and store the answer."""
 
 
 Outcome = Done | Refused | Pending

@@ -135,6 +135,12 @@ class OAuthSettings(Struct, frozen=True, kw_only=True):
         str | None, Key("The authorization server's metadata.", "changed", also="oauth.authServerMetadataUrl")
     ] = None
     scopes: Annotated[str | None, Key("The scopes to ask for.", "changed", also="scopes", read="joined")] = None
+    exchange: Annotated[
+        bool, Key("Over HTTP, the gateway reaches it with a token exchanged for each person's.", "changed", strict=True)
+    ] = False
+    audience: Annotated[str | None, Key("Its name at the issuer, for `exchange`. By default, its URL.", "changed")] = (
+        None
+    )
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -157,6 +163,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     headers: Mapping[str, str] = field(default_factory=dict)
     headers_helper: str | None = None
     oauth: OAuthSettings = OAuthSettings()
+    auth: Any = None
+    """An `httpx2.Auth` that replaces every other credential. The gateway gives one for each person."""
 
     instance: Any = None
     """An in-process server of the MCP SDK. Only code can give one."""
@@ -302,6 +310,7 @@ class Token(Struct, frozen=True, kw_only=True):
     """A bearer token. The file holds only where to find it, or its hash."""
 
     agent: Annotated[str, Key("The agent that its holder acts as.")]
+    groups: Annotated[tuple[str, ...], Key("Its holder's groups, for rules and `approvers`.")] = ()
     env: Annotated[str | None, Key("The variable that holds the token.")] = None
     sha256: Annotated[
         Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")] | None, Key("The token's hash, in place of `env`.")
@@ -310,6 +319,32 @@ class Token(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if (self.env is None) == (self.sha256 is None):
             raise ValueError("a token needs exactly one of `env` and `sha256`")
+
+
+class AgentChoice(Struct, frozen=True, kw_only=True):
+    agent: Annotated[str, Key("The agent that these people act as.")]
+    claim: Annotated[str | None, Key("A claim of the token. Without one, everybody matches.")] = None
+    value: Annotated[str | None, Key("What the claim must be, or hold if it is a list.")] = None
+
+    def __post_init__(self) -> None:
+        if (self.claim is None) != (self.value is None):
+            raise ValueError("give both `claim` and `value`, or neither")
+
+
+class IssuerSettings(Struct, frozen=True, kw_only=True):
+    issuer: Annotated[str | None, Key("The OAuth issuer whose tokens are accepted.", "changed", restart=True)] = None
+    resource: Annotated[str | None, Key("The URL at which clients reach `/mcp`.", "changed", restart=True)] = None
+    audience: Annotated[str | None, Key("A token's `aud`, if not `resource`.", "changed", restart=True)] = None
+    scopes: Annotated[tuple[str, ...], Key("Scopes that every token must have.", "fewer")] = ()
+    groups_claim: Annotated[str, Key("The claim that lists groups. A dot leads into an object.", "changed")] = "groups"
+    agents: Annotated[
+        tuple[AgentChoice, ...],
+        Key("The first match chooses the agent, and no match refuses.", "changed", replaces=True),
+    ] = ()
+    client_id: Annotated[
+        str | None, Key("The gateway's own client, for token exchange and the approvals page.", "changed", restart=True)
+    ] = None
+    client_secret_env: Annotated[str | None, Key("The variable that holds its secret.", "changed", restart=True)] = None
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
@@ -330,6 +365,16 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     tokens: Annotated[
         Mapping[str, Token], Key("A bearer token, under its holder's name.", "changed", replaces=True, secret=True)
     ] = field(default_factory=dict)
+    oauth: Annotated[IssuerSettings, Key("Sign-in with the company's issuer.")] = IssuerSettings()
+    approvers: Annotated[
+        tuple[str, ...], Key("Who may use the approvals page: principals, and groups as `group:NAME`.", "more")
+    ] = ()
+    self_approval: Annotated[
+        Literal["never", "host", "page"],
+        Key(
+            "Where people may approve their own calls: nowhere, in their host's dialog, or on the page too.", "changed"
+        ),
+    ] = "host"
     allowed_hosts: Annotated[
         tuple[str, ...], Key("The names that clients reach it by. It needs tokens.", "changed", replaces=True)
     ] = ()
@@ -337,9 +382,11 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
         tuple[str, ...], Key("Web pages that may call it, such as `https://app.example.com`.", "more", replaces=True)
     ] = ()
     max_body: Annotated[Count, Key("Bytes in one HTTP request.", "higher")] = 4 * 2**20
-    max_requests: Annotated[Count, Key("Requests in progress, for each replica.", "higher")] = 256
+    max_requests: Annotated[Count, Key("Requests in progress on a replica. One client gets half.", "higher")] = 4_096
+    max_server_requests: Annotated[Count, Key("The same, for each server behind it.", "higher")] = 512
     max_sessions: Annotated[Count, Key("Clients, for each replica.", "higher")] = 1_000
     idle_seconds: Annotated[Seconds, Key("A client's state is dropped after this long idle.", "higher")] = 8 * 3600
+    upstream_idle_seconds: Annotated[Seconds, Key("A person's own connections close after this long idle.")] = 300
     drain_seconds: Annotated[Seconds, Key("How long calls get to finish at shutdown.")] = 30
 
 

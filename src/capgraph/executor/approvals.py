@@ -27,6 +27,7 @@ class Ask(Struct, frozen=True):
     """Binds the approval to one call. None where a retry comes with a new id, as from a gateway's client or a host."""
     scope: str | None = None
     """Stands for the conversation in the key, where a framework holds the conversation and may resume it anywhere."""
+    preview: str | None = None
 
     @property
     def principal(self) -> str | None:
@@ -52,6 +53,7 @@ def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
     """The approval of this call, answered or not. One that was shown with other reasons is replaced."""
     if (stored := store.peek(ask.key)) and not _covers(stored, ask):
         store.withdraw(ask.key)
+    sources = [str(each.rule.source) if each.rule and each.rule.source else None for each in ask.decision.deciding]
     return store.request(
         ask.key,
         tool=ask.call.tool.name,
@@ -61,7 +63,7 @@ def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
         principal=ask.principal,
         conversation=ask.conversation,
         reasons=ask.reasons,
-        extra={"digest": ask.digest},
+        extra={"digest": ask.digest, "sources": sources, "preview": ask.preview},
     )
 
 

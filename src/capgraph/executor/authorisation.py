@@ -45,6 +45,8 @@ class Authorisation:
     def __init__(self, context: CallContext, services: CallServices) -> None:
         self.context = context
         self.pending: PendingApproval | None = None
+        self.request: ApprovalRequest | None = None
+        """What an approver would be shown of the pending call."""
         self.answer: Approval | None = None
         """The approval or rejection behind the latest verdict."""
         self.unanswered = False
@@ -176,7 +178,10 @@ class Authorisation:
             return decision
         options, store, ask = self.context.options, self._services.store, self._ask(decision, late)
         # A running call cannot wait. Its question is worth storing only where the client will retry the whole call.
-        waits = options.pause and not (late and options.stable_ids)
+        waits = options.pause and not (late and (options.stable_ids or options.approver))
+        if waits and not late:
+            self.request = self._request(decision, None)
+            ask = replace(ask, preview=self.request.preview)
         approver = None if waits else options.approver or self.context.caller.approver
         answer: Approval | PendingApproval | None = None
         try:

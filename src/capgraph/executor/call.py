@@ -203,7 +203,9 @@ class Call:
         assert self._auth and self._auth.pending
         approval = self._auth.pending
         self._try_to_record("pending", decision)
-        self.outcome = Pending(self.given, ToolResult.error(encodable(waiting_notice(approval))), decision, (approval,))
+        self.outcome = Pending(
+            self.given, ToolResult.error(encodable(waiting_notice(approval))), decision, (approval,), self._auth.request
+        )
 
     def _refuse(self, decision: Decision) -> None:
         assert self._auth

@@ -16,6 +16,7 @@ from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
 from capgraph.executor.validation import validate, validate_given
+from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, undecided
 
@@ -121,6 +122,8 @@ def written(view: AgentView, name: str, given: Json | str, call_id: str = "") ->
         return ToolCall(call_id, name, given)
     if not isinstance(given, str):
         raise CapgraphError("The input must be a JSON object, or text for the tool's main field.")
+    if name in FETCHES and name not in view.graph.by_name:
+        return ToolCall(call_id, name, FETCHES[name].written(given))
     tool = view.resolve(name) if view.graph.state(name) != "removed" else None
     if tool is None or not (given or (tool.schema.get("required") and tool.info.main_field)):
         return ToolCall(call_id, name)
@@ -152,6 +155,8 @@ def _resolve(name: str, view: AgentView, *, deferred: bool) -> Tool:
     """A name resolves through the graph that the model was sent (R01)."""
     graph = view.graph
     node = graph.by_name.get(name)
+    if node is None and deferred and name in FETCHES:
+        return FETCHES[name]
     if node is None or node.tool is None or node.state == "removed":
         why = _absence(name, graph)
     elif node.state == "deferred" and view.launch.role == "fork":  # R22

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from capgraph.core.actions import (
     Action,
     Connects,
+    Fetches,
     LeavesSandbox,
     Reads,
     ReadsCommitted,
@@ -22,14 +23,18 @@ from capgraph.core.actions import (
     Writes,
 )
 from capgraph.core.calls import PreparedCall
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Decision, Reason, Rule, strictest
+from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.arguments import named_paths
 from capgraph.policy.case import Case
 from capgraph.policy.context import AgentContext
+from capgraph.policy.items import ResourceMatcher
 from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable
 from capgraph.policy.judge_paths import judge_committed, judge_read, judge_write
 from capgraph.policy.lists import RuleList
+from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import MATCHERS
 
 _SHELLS = ("Bash", "PowerShell")
@@ -202,6 +207,38 @@ def _cannot_start(case: Case, spawn: Spawns, action: str) -> Reason | None:
     return Reason(action, "deny", why)
 
 
+def _judge_fetch(case: Case, fetch: Fetches) -> Reason:
+    """A rule that denies a whole server holds here too. One that allows a server speaks only of its tools."""
+    action, server, name = str(fetch), fetch.server, fetch.name
+    any_tool = ToolInfo(spec=ToolSpec(prefix_of(server), "", {}), origin="mcp", server=server, raw_name="")
+
+    def restricting(rules: RuleList) -> Rule | None:
+        named = (rule for rule in rules.of_kind(fetch.kind) if ResourceMatcher.of(rule).restricts(server, name))
+        return next(named, None) or rules.whole(any_tool)
+
+    def granting(rules: RuleList) -> Rule | None:
+        return next((rule for rule in rules.of_kind(fetch.kind) if ResourceMatcher.of(rule).grants(server, name)), None)
+
+    return (
+        case.denied(action, restricting)
+        or _server_out_of_reach(case, any_tool, action)
+        or case.beyond_limits(action, fetch.kind, granting)
+        or case.asked(action, restricting)
+        or case.allowed(action, granting(case.policy.allowing) or case.blanket)
+        or case.by_default(action)
+    )
+
+
+def _server_out_of_reach(case: Case, any_tool: ToolInfo, action: str) -> Reason | None:
+    agent = case.agent
+    if agent.tools is None or any_tool.server in (*agent.shared_servers, *(each.name for each in agent.inline_servers)):
+        return None
+    named = (rule.tool == case.tool.name or plain_name(rule.tool).startswith(any_tool.name) for rule in agent.tools)
+    if any(named) or ToolNames(agent.tools).match(any_tool):
+        return None
+    return Reason(action, "deny", f"this agent's tools name nothing of server {any_tool.server}")
+
+
 def _judge_leaving(case: Case, leaving: LeavesSandbox) -> Reason:
     if leaving.permitted:
         return Reason("leave the sandbox", "ask", "that always needs an approval of its own", firm=True)
@@ -217,6 +254,7 @@ _JUDGES: dict[type[Action], Callable[[Case, Any], Reason | None]] = {
     Writes: judge_write,
     Connects: _judge_connect,
     Spawns: _judge_spawn,
+    Fetches: _judge_fetch,
     LeavesSandbox: _judge_leaving,
     Sandboxed: lambda case, sandboxed: None,  # it changes the verdicts on the others
 }

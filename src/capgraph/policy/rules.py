@@ -7,6 +7,7 @@ from capgraph.core.rules import Rule, Verdict
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.commands import CommandMatcher
 from capgraph.policy.domains import DomainMatcher
+from capgraph.policy.items import PromptMatcher, ResourceMatcher
 from capgraph.policy.matcher import Advice, Matcher
 from capgraph.policy.matcher import RuleError as RuleError
 from capgraph.policy.names import WholeToolMatcher
@@ -19,6 +20,8 @@ MATCHERS: dict[str, type[Matcher]] = {
     **dict.fromkeys(("Edit", "Write", "MultiEdit", "NotebookEdit"), EditMatcher),
     "WebFetch": DomainMatcher,
     "Agent": AgentMatcher,
+    "Resource": ResourceMatcher,
+    "Prompt": PromptMatcher,
 }
 """How the argument is read, by the name that a rule starts with. For any other tool it is a pattern for a field."""
 

@@ -4,10 +4,11 @@ import sys
 
 import click
 
+from capgraph.assembly.items import ItemNode, explain_item
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json
-from capgraph.cli.render.graph_json import node_json
-from capgraph.cli.render.graph_text import explanation
+from capgraph.cli.render.graph_json import item_json, node_json
+from capgraph.cli.render.graph_text import explanation, item_explanation
 from capgraph.cli.running import run_async
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus
@@ -20,14 +21,18 @@ from capgraph.core.tools import ServerStatus
 def command(options: Options, tool: str, as_json: bool) -> None:
     """Follow one tool through the stages, with the rule, the file and line, and the remedy.
 
+    A resource or a prompt is named as in a rule: 'Resource(SERVER:URI)', 'Prompt(SERVER:NAME)'.
+
     Exits 1 only for a name that no tool and no server accounts for.
     """
 
-    async def look() -> ToolGraph:
+    async def look() -> tuple[ToolGraph, ItemNode | None]:
         async with options.opened() as actor:
-            return actor.graph
+            return actor.graph, explain_item(tool, actor.graph, actor.context)
 
-    graph = run_async(look())
+    graph, item = run_async(look())
+    if item:
+        return print_json(item_json(item)) if as_json else display(item_explanation(item))
     node = graph.explain(graph.wire_name(tool))
     server = _server_of(node, graph)
     recorded = bool(node.tool and server and server.recorded)

@@ -6,9 +6,10 @@ from importlib import import_module
 import click
 
 from capgraph.agents.actor import Actor
+from capgraph.assembly.items import item_nodes
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import console, diagnostic_json, display, eprint, location, print_json
-from capgraph.cli.render.graph_json import matrix_json, node_json, server_json
+from capgraph.cli.render.graph_json import item_json, matrix_json, node_json, server_json
 from capgraph.cli.running import run_async
 from capgraph.core.tools import Json
 from capgraph.review.reach import Reach, availability
@@ -68,11 +69,13 @@ async def _show_matrix(options: Options, form: str | None, *, unfolded: bool) ->
 
 def _as_json(actor: Actor) -> Json:
     graph, definitions = actor.graph, actor.runtime.definitions
-    flow = flow_of(graph)
+    flow, items = flow_of(graph), [*item_nodes(graph, actor.context)]
     return {
         "viewpoint": {"agent": actor.definition.name, "role": actor.role, "mode": actor.mode},
         "tools": [node_json(node) for node in graph.nodes],
         "estimated_tokens": {"loaded": flow.loaded.tokens, "deferred": flow.deferred.tokens},
+        "resources": [item_json(item) for item in items if item.kind != "prompt"],
+        "prompts": [item_json(item) for item in items if item.kind == "prompt"],
         "servers": [server_json(server) for server in graph.servers],
         "agents": [
             {"name": name, "available": why is None, "reason": why, "source": location(definitions[name].source)}

@@ -1,5 +1,6 @@
 """A graph in the JSON that scripts rely on."""
 
+from capgraph.assembly.items import ItemNode
 from capgraph.cli.output import location
 from capgraph.core.graph import Node, Step
 from capgraph.core.tools import Json, ServerStatus
@@ -16,6 +17,17 @@ def node_json(node: Node) -> Json:
         "tokens": tool.spec.tokens if tool else 0,
         "trail": [_step_json(step) for step in node.trail],
         "refused": _step_json(node.refused) if node.refused else None,
+    }
+
+
+def item_json(item: ItemNode) -> Json:
+    return {
+        "kind": item.kind,
+        "server": item.server,
+        "name": item.name,
+        "state": "removed" if item.verdict == "deny" else "listed",
+        "verdict": item.verdict,
+        "trail": [_step_json(step) for step in item.node.trail],
     }
 
 

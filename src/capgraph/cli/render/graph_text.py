@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
+from capgraph.assembly.items import ItemNode, item_nodes
 from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
 from capgraph.core.text import counted
@@ -27,6 +28,8 @@ FOLD_ABOVE = 60
 """With more candidates than this, a server's tools are counted and not named."""
 _NAMED_WHEN_FOLDED = 3
 _FOLDED_ROWS = 20
+_ITEMS_WHEN_FOLDED = 8
+_ITEM_MARKS = {"allow": MARKS["loaded"], "ask": ("?", "yellow"), "deny": MARKS["removed"]}
 _INDENT = 4
 
 _COST: Mapping[State, str] = {"loaded": "in every request", "deferred": "saved until they are found"}
@@ -48,6 +51,7 @@ def agent_page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[
     ]
     yield Text.assemble((one_line(actor.definition.name), "bold"), "  ", one_line(" · ".join(filter(None, facts))))
     yield from tool_sections(graph, width, fold=fold)
+    yield from item_section([*item_nodes(graph, actor.context)], fold=not unfolded)
     yield from server_section(graph, fold=fold)
     yield from agent_section(availability(actor))
     more = "; --all names every tool" if fold else ""
@@ -126,6 +130,27 @@ def _short_name(node: Node) -> str:
     return (node.tool and node.tool.raw_name) or node.name
 
 
+def item_section(items: Sequence[ItemNode], *, fold: bool) -> Iterator[RenderableType]:
+    if items:
+        yield Text.assemble(("\nresources and prompts", "bold"), "  passed on by `capgraph serve`")
+    for verdict, (mark, colour) in _ITEM_MARKS.items():
+        groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for node in (item.node for item in items if item.verdict == verdict):
+            groups[one_line(node.trail[-1].reason), one_line(node.trail[-1].source or "")].append(one_line(node.name))
+        for (reason, source), names in groups.items():
+            yield _indented(Text.assemble((f"{mark} ", colour), (reason, "italic"), (f"  {source}".rstrip(), "dim")))
+            shown = names[:_ITEMS_WHEN_FOLDED] if fold else names
+            rest = [f"and {len(names) - len(shown):,} more; --all names them"] if shown != names else []
+            yield Padding(Text("\n".join((*shown, *rest))), (0, 0, 0, _INDENT), expand=False)
+
+
+def item_explanation(item: ItemNode) -> Iterator[RenderableType]:
+    mark, colour = _ITEM_MARKS[item.verdict]
+    state = {"allow": "listed, allowed", "ask": "listed, asks", "deny": "removed"}[item.verdict]
+    yield Text.assemble((one_line(item.node.name), "bold"), "  ", (f"{mark} {state}", f"bold {colour}"))
+    yield from _trail(item.node)
+
+
 def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
     if not graph.servers:
         return
@@ -170,6 +195,10 @@ def explanation(node: Node) -> Iterator[RenderableType]:
     if tool := node.tool:
         origin = f"{tool.raw_name} of server {tool.server}" if tool.server else "built in"
         yield Text(one_line(f"{origin}, ~{tool.spec.tokens:,} tokens"), "dim")
+    yield from _trail(node)
+
+
+def _trail(node: Node) -> Iterator[RenderableType]:
     table = _rows()
     for step in node.trail:
         removes = node.state == "removed" and step is node.trail[-1]

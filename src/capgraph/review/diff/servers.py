@@ -12,8 +12,8 @@ from capgraph.config.variables import referenced
 from capgraph.core.keys import Key
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
-from capgraph.core.tools import Json
-from capgraph.mcp.definitions import by_name, differences
+from capgraph.core.tools import Json, ServerItem
+from capgraph.mcp.definitions import by_name, differences, item_differences
 from capgraph.review.diff.changes import Change, Effect
 from capgraph.review.diff.fields import declared, field_changes
 from capgraph.review.diff.sides import Side
@@ -49,6 +49,10 @@ def server_changes(before: Side, after: Side, owner: Owner) -> Iterator[Change]:
             yield from field_changes(f"{subject}: ", *facts, _FIELDS, kind="server", source=now.source)
             records = (side.snapshot.of(owner).get(name, ()) for side in (before, after))
             yield from _definition_changes(now, *records)
+            if all(name in side.snapshot.of(owner) for side in (before, after)):
+                yield from _item_changes(
+                    now, *(side.snapshot.items_of(owner).get(name, ()) for side in (before, after))
+                )
 
 
 def _is_broken(server: ServerConfig) -> bool:
@@ -90,6 +94,21 @@ def _definition_changes(server: ServerConfig, before: Sequence[Json], after: Seq
             effect: Effect = "neutral" if idle and not server.pinned else "widens"
             texts = _excerpts(_text(old[name].get(field)), _text(new[name].get(field)))
             yield Change("definition", f"server {server.name}: {field} of {name}", *texts, effect)
+
+
+def _item_changes(server: ServerConfig, before: Sequence[ServerItem], after: Sequence[ServerItem]) -> Iterator[Change]:
+    old, new = ({item.label: item for item in items} for items in (before, after))
+    for label in sorted({*old, *new}):
+        subject = f"server {server.name}"
+        if label not in old:
+            yield Change("definition", subject, None, label, "widens")
+        elif label not in new:
+            yield Change("definition", subject, label, None, "narrows")
+        for field in item_differences(old[label], new[label]) if label in old and label in new else ():
+            texts = _excerpts(*(_text(side[label].definition.get(field)) for side in (old, new)))
+            yield Change(
+                "definition", f"{subject}: {field} of {label}", *texts, "widens" if server.pinned else "neutral"
+            )
 
 
 def _text(value: Any) -> str:

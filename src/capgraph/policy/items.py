@@ -1,0 +1,119 @@
+"""`Resource(SERVER:URI)` and `Prompt(SERVER:NAME)`: rules on what MCP servers offer besides tools.
+
+A request for one is judged as a call of a tool named `Resource` or `Prompt`, so modes, conditions, hooks, approvals and
+the log all treat it like any other. Servers decode and normalise URIs in ways that we cannot see. So a rule that
+restricts is tried on every form that the URI could take, and a rule that allows must also cover where `..` leads.
+"""
+
+import posixpath
+import re
+import unicodedata
+from urllib.parse import unquote
+
+from capgraph.core.actions import Action, Fetches, Reads
+from capgraph.core.calls import PreparedCall
+from capgraph.core.graph import plain_name
+from capgraph.core.tools import ItemKind, ToolInfo, ToolSpec
+from capgraph.core.workspace import Workspace
+from capgraph.policy.matcher import Advice, Entry, Matcher
+from capgraph.policy.wildcards import wildcard_matches
+
+_URI = re.compile(r"([^:/?#]*:)?(/*)([^?#]*)(.*)", re.DOTALL)
+"""The scheme, the slashes after it, the host with the path, and the query with the fragment."""
+
+
+def _tool(name: str, field: str) -> ToolInfo:
+    properties = {"server": {"type": "string"}, field: {"type": "string"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return ToolInfo(spec=ToolSpec(name, "", schema), access="actions", main_field=field)
+
+
+RESOURCE, PROMPT = _tool("Resource", "uri"), _tool("Prompt", "name")
+
+
+class ResourceMatcher(Matcher):
+    """The subject is a server's name and a URI."""
+
+    kind = "resource"
+
+    def __init__(self, tool: str, argument: str) -> None:
+        super().__init__(tool, argument)
+        server, self._colon, name = argument.partition(":")
+        self.server, self.name = server.strip().removeprefix("mcp__"), name.strip()
+
+    def matches(self, subject: tuple[str, str]) -> bool:
+        server, name = subject
+        return self._is_for(server) and wildcard_matches(self.name, name)
+
+    def grants(self, server: str, name: str) -> bool:
+        decoded = _decoded(name)
+        return self.matches((server, name)) and (".." not in decoded or self.matches((server, _resolved(decoded))))
+
+    def restricts(self, server: str, name: str) -> bool:
+        decoded = _decoded(name).casefold()
+        forms = decoded, _resolved(decoded), _resolved(decoded, query=False), _resolved(name.casefold(), query=False)
+        pattern = _decoded(self.name).casefold()
+        return self._is_for(server) and any(
+            wildcard_matches(pattern, each) for form in forms for each in (form, form.rstrip("/"))
+        )
+
+    def _is_for(self, server: str) -> bool:
+        return wildcard_matches(self.server, server) or wildcard_matches(self.server, plain_name(server))
+
+    @classmethod
+    def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:
+        inner = cls.of(narrow.rule)
+        return cls.of(wide.rule).matches((inner.server, inner.name))
+
+    @classmethod
+    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
+        is_ours = isinstance(action, Fetches) and action.kind == cls.kind and "*" not in str(action)
+        return [str(action)] if is_ours else []
+
+    def syntax_error(self) -> Advice | None:
+        if self.name.startswith("//") or not self.server:
+            return "names no server", f"write {self.tool}(SERVER:{self.pattern.lstrip(':')}), with * for every server"
+        if not self.name:
+            return "has no pattern after the server's name", f"write {self.tool}({self.server}:*)"
+        return None
+
+
+class PromptMatcher(ResourceMatcher):
+    kind = "prompt"
+
+
+def fetching(kind: ItemKind, server: str, name: str, workspace: Workspace) -> PreparedCall:
+    """The call that reads a resource or gets a prompt. A template is judged by its text."""
+    if kind == "prompt":
+        return PreparedCall(PROMPT, {"server": server, "name": name}, (Fetches("prompt", server, name),))
+    paths = _paths(name, workspace.root) if kind == "resource" else ()
+    actions: list[Action] = [Fetches("resource", server, name), *(Reads(path, guess=True) for path in paths)]
+    return PreparedCall(RESOURCE, {"server": server, "uri": name}, tuple(actions))
+
+
+def _paths(uri: str, root: str) -> list[str]:
+    """The files that a `file:` URI may mean. Servers differ on the host and the query, and on where a path starts."""
+    uri = "".join(char for char in uri.strip() if char not in "\t\r\n")  # as URL parsers do
+    scheme, slashes, path, query = _parts(uri)
+    if scheme.lower() != "file:":
+        return []
+    texts = {path, path + query, *([path.partition("/")[2]] if len(slashes) == 2 else ())}
+    names = {name.lstrip("/") for text in texts for name in (unquote(text), _decoded(text)) if "\0" not in name}
+    return sorted({posixpath.normpath(posixpath.join(start, name)) for name in names for start in ("/", root)})
+
+
+def _parts(uri: str) -> tuple[str, str, str, str]:
+    match = _URI.fullmatch(uri)
+    assert match
+    return match[1] or "", match[2], match[3], match[4]
+
+
+def _decoded(uri: str) -> str:
+    text = unquote(unquote(uri)).replace("\\", "/")  # twice, since a template's variable may be decoded again
+    return unicodedata.normalize("NFC", re.sub("[\t\r\n]", "", text).strip())
+
+
+def _resolved(uri: str, *, query: bool = True) -> str:
+    scheme, slashes, path, rest = _parts(uri)
+    folder = "/" if path.endswith("/") else ""
+    return scheme + slashes + posixpath.normpath(f"/{path}").lstrip("/") + folder + (rest if query else "")
