@@ -260,6 +260,25 @@ def test_similar_rules_are_not_compared_pair_by_pair(project, monkeypatch, shape
     assert f"allow rule {dead} is dead" in found.message and next(compared) < 3 * len(rules)
 
 
+@pytest.mark.parametrize(
+    ("lead", "worker", "gained"),
+    [
+        ({"tools": "Bash(git diff *), Agent(worker)"}, {"tools": "Bash"}, ["Bash"]),
+        ({"tools": "Bash(git diff *), Agent(worker)"}, {"tools": "Bash(git *)"}, ["Bash"]),
+        ({"tools": "Bash(git *), Agent(worker)"}, {"tools": "Bash(git diff *)"}, []),
+        ({"tools": "Edit(docs/**), Read, Agent"}, {"tools": "Edit(src/**), Read(src/**)"}, ["Edit"]),
+        ({"disallowedTools": "Bash(rm *)"}, {"tools": "Bash, Read"}, ["Bash"]),
+        ({"disallowedTools": "Bash(rm -r *)"}, {"tools": "Bash", "disallowedTools": "Bash(rm *)"}, []),
+    ],
+)
+async def test_delegating_gains_a_tool_whose_limits_are_wider(project, lead, worker, gained):
+    project.agent("lead", **lead)
+    project.agent("worker", **worker)
+    runtime = wire(load_config(project, trusted=True))
+    reached = (await Reach.of(runtime)).delegations(actor_for(runtime, "lead", "main"))
+    assert [tool.name for each in reached if each.path == ("worker",) for tool in each.gains] == gained
+
+
 def test_an_untrusted_project_is_judged_and_none_of_its_servers_starts(project, tmp_path):
     log = ServerLog(tmp_path / "log")
     project.write(".mcp.json", {"mcpServers": {"db": entry(DB, log=log)}})

@@ -23,11 +23,12 @@ from capgraph.core.agents import AgentDefinition, Role
 from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import ToolGraph
-from capgraph.core.rules import Decision, Mode
+from capgraph.core.rules import Decision, Mode, Rule
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, ToolInfo
-from capgraph.policy.covering import Covering
+from capgraph.policy.covering import Covering, entries
 from capgraph.policy.decide import decide
+from capgraph.policy.names import ToolNames
 
 if TYPE_CHECKING:
     from capgraph.mcp.pool import ServerPool
@@ -43,7 +44,7 @@ class Delegation(Struct, frozen=True):
     """The agents started, in order. The last is this one."""
     actor: Actor
     gains: tuple[ToolInfo, ...]
-    """What it sees, and the first agent does not."""
+    """The tools that it has and the first agent lacks, or has only within narrower limits."""
 
 
 def servers_by_owner(config: Config) -> dict[Owner, tuple[ServerConfig, ...]]:
@@ -87,6 +88,7 @@ class Reach:
         of_pools = (found for pool in pools.values() for found in pool.diagnostics)
         self.diagnostics: tuple[Diagnostic, ...] = (*runtime.diagnostics, *of_pools)
         self._delegating = Catalogue(tuple(tool for tool in self.catalogue.tools if tool.name == "Agent"))
+        self._covering = covering_for(runtime.config)
         self._graphs: dict[tuple[object, ...], ToolGraph] = {}
         self._tools: dict[int, dict[str, ToolInfo]] = {}
 
@@ -141,11 +143,29 @@ class Reach:
             parent = waiting.popleft()
             for child in self._children(parent.actor):
                 if (identity := _identity(child)) not in found:
-                    own = self.tools(actor)
-                    gains = tuple(tool for name, tool in self.tools(child).items() if name not in own)
+                    gains = tuple(self._gains(actor, child))
                     found[identity] = Delegation((*parent.path, child.definition.name), child, gains)
                     waiting.append(found[identity])
         return list(found.values())
+
+    def _gains(self, actor: Actor, child: Actor) -> Iterator[ToolInfo]:
+        """Wider limits on the Agent tool are left out: they show as further delegations."""
+        ours, theirs, own = actor.definition, child.definition, self.tools(actor)
+        refused = [entry for entry in entries(ours.disallowed, "disallowedTools") if entry.rule.argument is not None]
+        binding = entries(theirs.disallowed, "disallowedTools") + entries(child.policy.deny, "deny") if refused else []
+        lifted = ToolNames(entry.rule for entry in self._covering.uncovered(refused, binding))
+        granted, granted_to_child = ToolNames(ours.tools or ()), ToolNames(theirs.tools or ())
+
+        def is_freer(tool: ToolInfo) -> bool:
+            limits = granted.matching(tool)
+            if not limits or any(rule.argument is None for rule in limits):
+                return False
+            wanted = granted_to_child.matching(tool) or (Rule(tool.name, tool.name),)
+            return bool(self._covering.uncovered(entries(wanted, "tools"), entries(limits, "tools")))
+
+        for name, tool in self.tools(child).items():
+            if name not in own or (name != "Agent" and (lifted.match(tool) or is_freer(tool))):
+                yield tool
 
 
 def availability(actor: Actor) -> dict[str, str | None]:

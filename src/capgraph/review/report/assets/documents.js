@@ -102,7 +102,7 @@ function delegator(agent, open) {
     el("b", {}, named(agent.name)),
     el("span.muted", {}, role === agent.role ? roleName(role) : "if run as the main thread"),
     el("span", {}, `reaches ${count(reached, "agent")}`),
-    el(gained ? "b.caution" : "span.muted", {}, `and ${gained ? count(gained, "tool") : "no tool"} that it lacks`),
+    el(gained ? "b.caution" : "span.muted", {}, `and ${gained ? count(gained, "tool") : "no tool"} beyond its own limits`),
   );
   const details = el("details.delegator", {}, summary);
   const headings = ["Agent", "Runs as", "#Callable tools", "Gained by delegating"];
