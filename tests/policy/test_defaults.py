@@ -52,8 +52,13 @@ def test_env_files_ask_and_their_templates_do_not(root):
     for command in ("grep -r KEY src", "grep -r --include=*.py KEY .", "acme process.env", "rg KEY", "ls -a"):
         assert judge.bash(command).verdict == "allow", command
     assert judge.bash("grep -r KEY .", Sandboxed(auto_allow=True)).verdict == "allow"
-    for lifted in (Judge(root, allow=["Read(.env)"]), Judge(root, deny=["Read(!.env)"])):
-        assert lifted.read(".env") == lifted.bash("grep -r KEY .").verdict == "allow"
+    lifted = Judge(root, allow=["Read(.env)"])
+    assert lifted.read(".env") == lifted.bash("grep -r KEY .").verdict == "allow"
+
+
+def test_what_an_untrusted_project_may_add_lifts_nothing(root):
+    judge = Judge(root, deny=["Read(!.env)", "Read(!~/.ssh/**)"], ask=["Read(~/.ssh/**)"])
+    assert (judge.read(".env"), judge.read(os.path.expanduser("~/.ssh/id"))) == ("ask", "deny")
 
 
 @pytest.mark.parametrize(

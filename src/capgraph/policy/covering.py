@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
+from capgraph.policy.lifting import names_a_default
 from capgraph.policy.matcher import Entry as Entry
 from capgraph.policy.matcher import Key
 from capgraph.policy.matcher import Listing as Listing
@@ -81,6 +82,12 @@ class Covering:
 
     def covers(self, wide: Entry, narrow: Entry) -> bool:
         kind, wide_kind = kind_of(narrow.rule), kind_of(wide.rule)
+        if wide.listing == narrow.listing == "allow" and names_a_default(narrow.rule, self._workspace):
+            return (wide.rule.tool, wide.rule.argument, wide.rule.base) == (
+                narrow.rule.tool,
+                narrow.rule.argument,
+                narrow.rule.base,
+            )
         if wide_kind == "whole":
             return self._whole(wide, narrow)
         if narrow.listing == "tools" and not self.names(wide.rule.tool, narrow.rule.tool):

@@ -9,8 +9,9 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.secrets import is_secret
 from capgraph.core.text import some
 from capgraph.policy.case import Case
-from capgraph.policy.commands import CommandMatcher, CommandRules
+from capgraph.policy.commands import CommandRules
 from capgraph.policy.defaults import ASKED_COMMANDS, BUILT_IN
+from capgraph.policy.lifting import names_the_environment
 from capgraph.policy.lists import Access, RuleList
 from capgraph.policy.wildcards import wildcard_matches
 
@@ -80,7 +81,7 @@ def judge_variable(case: Case, read: ReadsVariable) -> Reason | None:
     environment = case.workspace.files.environment()
     if read.name is None:
         rule = rule_allowing(case, read.by)
-        names = [] if rule and rule.argument and CommandMatcher.of(rule).is_exact else list(environment)
+        names = [] if rule and names_the_environment(rule) else list(environment)
     else:  # by its name alone if we lack it, as a host that asks us may have variables that we do not
         names = [read.name] if read.name in environment or read.name.isupper() else []
     secrets = [name for name in names if is_secret(name, environment.get(name, "?")) and not _is_opened(case, name)]

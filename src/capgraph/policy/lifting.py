@@ -1,6 +1,10 @@
-"""The default protections that still hold under a policy. Only a rule that names the thing lifts one."""
+"""The default protections that still hold under a policy. Only an allow rule that names the thing lifts one.
+
+A deny or an ask lifts nothing, since a project may add those without being trusted.
+"""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
@@ -8,6 +12,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import Runs
 from capgraph.core.rules import Rule, Verdict
+from capgraph.core.secrets import is_secret
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import CommandMatcher, CommandRules, SortedWords
 from capgraph.policy.defaults import ASKED_COMMANDS, ASKED_READS, DENIED_READS, INFORMING_OPTIONS
@@ -15,6 +20,7 @@ from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import PathMatcher, PathRules, placements
 from capgraph.policy.policy import Policy
 from capgraph.policy.protected import is_configuration, is_protected
+from capgraph.policy.rules import kind_of
 
 _ASKED_COMMANDS = RuleList(ASKED_COMMANDS)
 
@@ -26,7 +32,7 @@ class Protections:
 
     def reading(self, verdict: Verdict) -> PathRules:
         """The default Read rules that deny, or those that ask. Check a match with `lifts_read`."""
-        return self._denied if verdict == "deny" else self._asked
+        return _default_reads(verdict, self._workspace)
 
     def on_read(self, verdict: Verdict, path: str, is_dir: bool = False, real: str | None = None) -> Rule | None:
         rule = self.reading(verdict).match(path, is_dir, real=real)
@@ -39,11 +45,10 @@ class Protections:
         """The allow rule that opens a protected path. For configuration it must name that very file."""
         workspace = self._workspace
         for rule in self._policy.allowing.of_kind("edit"):
-            named = list(_without_wildcards(rule, workspace))
             if is_configuration(path, workspace):
-                names_it = path in named and "*" not in PathMatcher.of(rule).pattern
+                names_it = path in _without_wildcards(rule, workspace) and "*" not in PathMatcher.of(rule).pattern
             else:
-                names_it = any(is_protected(each, workspace) for each in named)
+                names_it = names_a_default(rule, workspace)
             if names_it and PathRules([rule], workspace, granting=True).match(path):
                 return rule
         return None
@@ -59,28 +64,8 @@ class Protections:
 
     @cached_property
     def lifting(self) -> tuple[Rule, ...]:
-        """The Read rules that take a path out of `DENIED_READS` and `ASKED_READS`, to be matched as grants.
-
-        An allow, an ask and a `!` exemption each count, if a default still covers its pattern with the wildcards left
-        out. So `Read(.env*)` and `Read(~/.ssh/config)` lift, and `Read(**)` and `Read(~/**)` do not.
-        """
-        policy = self._policy
-        exemptions = [rule for rule in policy.denying.of_kind("read") if PathMatcher.of(rule).exempts]
-        own = (*policy.allowing.of_kind("read"), *policy.asking.of_kind("read"), *exemptions)
-        plain = (replace(rule, argument=PathMatcher.of(rule).pattern.removeprefix("!")) for rule in own)
-        return tuple(rule for rule in plain if any(map(self._is_covered, _without_wildcards(rule, self._workspace))))
-
-    def _is_covered(self, path: str) -> bool:
-        return bool(self._asked.match(path) or self._denied.match(path))
-
-    @cached_property
-    def _denied(self) -> PathRules:
-        return PathRules(DENIED_READS, self._workspace, granting=False)
-
-    @cached_property
-    def _asked(self) -> PathRules:
-        whole_disk = replace(self._workspace, extra=("/",))  # another project's `.env` is no less secret
-        return PathRules(ASKED_READS, whole_disk, granting=False)
+        """The allow rules that take a path out of `DENIED_READS` and `ASKED_READS`."""
+        return tuple(rule for rule in self._policy.allowing.of_kind("read") if names_a_default(rule, self._workspace))
 
     @cached_property
     def _lifted(self) -> PathRules:
@@ -92,6 +77,42 @@ protections = lru_cache(maxsize=64)(Protections)
 
 def lifting(policy: Policy, workspace: Workspace) -> tuple[Rule, ...]:
     return protections(policy, workspace).lifting
+
+
+def names_a_default(rule: Rule, workspace: Workspace) -> bool:
+    """Whether an allow rule may lift a default protection, which a wider rule would not.
+
+    A path rule does if a default still covers its pattern with the wildcards left out. So `Read(.env*)` and
+    `Read(~/.ssh/config)` lift, and `Read(**)` and `Read(~/**)` do not.
+    """
+    match kind_of(rule):
+        case "read":
+            defaults = (_default_reads("ask", workspace), _default_reads("deny", workspace))
+            return any(rules.match(path) for path in _without_wildcards(rule, workspace) for rules in defaults)
+        case "edit":
+            return any(is_protected(path, workspace) for path in _without_wildcards(rule, workspace))
+        case "command":
+            variables = re.findall(r"\b[A-Z][A-Z0-9_]{2,}\b|(?<=[${])\w+", rule.argument or "")
+            environment = workspace.files.environment()
+            return (
+                names_the_environment(rule)
+                or any(is_secret(name, environment.get(name, "?")) for name in variables)
+                or any(_spells_out(rule, default) for default in ASKED_COMMANDS)
+            )
+    return False
+
+
+def names_the_environment(rule: Rule) -> bool:
+    """As `Bash(env)` does."""
+    return kind_of(rule) == "command" and CommandMatcher.of(rule).words in (["env"], ["printenv"])
+
+
+@lru_cache(maxsize=16)
+def _default_reads(verdict: Verdict, workspace: Workspace) -> PathRules:
+    if verdict == "deny":
+        return PathRules(DENIED_READS, workspace, granting=False)
+    whole_disk = replace(workspace, extra=("/",))  # another project's `.env` is no less secret
+    return PathRules(ASKED_READS, whole_disk, granting=False)
 
 
 def _without_wildcards(rule: Rule, workspace: Workspace) -> Iterator[str]:
@@ -108,4 +129,4 @@ def _spells_out(allow: Rule, default: Rule) -> bool:
     """`Bash(capgraph trust *)` does, and `Bash(capgraph *)` does not."""
     words, wanted = CommandMatcher.of(allow), CommandMatcher.of(default)
     fixed = words.words[: words.fixed]
-    return bool(fixed) and SortedWords(fixed).program == wanted.program and wanted.catches(SortedWords(fixed))
+    return words.program == wanted.program and wanted.catches(SortedWords(fixed))
