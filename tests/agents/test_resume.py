@@ -133,3 +133,28 @@ async def test_a_conversation_goes_on_where_it_was_held_unless_told_otherwise(pr
         monkeypatch.setenv("OPENAI_BASE_URL", other.url("openai-chat"))
         assert await go_on() == "There."
     assert (other.requests[0].format, other.requests[0].model) == ("openai-chat", "local")
+
+
+async def test_a_resume_keeps_the_folder_and_what_was_read(project):
+    project.permissions(allow=["Bash", "Edit"])
+    kept, removed, edited = (project.write(name, "old") for name in ("notes.txt", "build/notes.txt", "a.txt"))
+    async with running(project, [call("Read", file_path="a.txt"), call("Bash", command="cd build"), "Over."]) as first:
+        await first()
+    edited.write_text("the user's")
+    script = [call("Bash", command="rm notes.txt"), call("Write", file_path=str(edited), content="new"), "Over."]
+    again = await resumed(project, "last", script)
+    assert (kept.exists(), removed.exists(), edited.read_text()) == (True, False, "the user's")
+    assert again.model.requests[0].system == first.model.requests[0].system
+
+
+async def test_a_password_in_the_base_url_is_not_stored_and_must_be_given_again(project, home):
+    with MockModel(["Hello.", "Back."]) as model:
+        url = model.url().replace("//", "//me:hunter2@")
+        async with running(project, []) as first:
+            await first(base_url=url)
+        assert "hunter2" not in transcripts(home)["main.jsonl"].read_text()
+        async with Session(project) as session:
+            run = Run(session, await session.resume("last"), model, "anthropic")
+            with pytest.raises(CapgraphError, match="Give the base URL again"):
+                await run(base_url=None)
+            assert (await run(base_url=url)).text == "Back."

@@ -27,7 +27,7 @@ from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
-from capgraph.executor.prepare import AgentView
+from capgraph.executor.prepare import AgentView, unwrap
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 
@@ -322,6 +322,7 @@ class Actor:
         self.id, self.transcript, self.past, self.turn = agent_id, transcript, past, past.turn
         self.started_in = past.header.cwd if past.header else None
         self.load(past.found)
+        self.load(unwrap(call, self.graph).name for call in past.turn.calls if call.id in past.turn.waiting)
         for text in past.undelivered:
             self.inbox.put_back(text)
         for task_id, description in past.unfinished.items():

@@ -1,5 +1,8 @@
 """The approvals that wait, as a program or a person lists and answers them."""
 
+import os
+
+from capgraph.core.agents import AGENT_VARIABLE
 from capgraph.core.calls import PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.executor.approvals import as_pending
@@ -48,5 +51,7 @@ class Approvals:
         if stored is None or principal not in (None, stored.principal):
             raise NotPending(id)
         # By principal, not by conversation: a model could otherwise approve from a second conversation.
-        if (call := running_call.get()) and (call.principal.name if call.principal else None) == stored.principal:
-            raise CapgraphError("An agent cannot answer an approval of its own. A person must, outside a tool call.")
+        call = running_call.get()
+        is_own = call is not None and (call.principal.name if call.principal else None) == stored.principal
+        if is_own or os.environ.get(AGENT_VARIABLE):
+            raise CapgraphError("An agent cannot answer an approval. A person must, outside any tool call.")

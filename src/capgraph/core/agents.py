@@ -42,6 +42,9 @@ class AgentDefinition(Struct, frozen=True, kw_only=True):
 MAIN = AgentDefinition(name="main")
 """The plain main thread."""
 
+AGENT_VARIABLE = "CAPGRAPH_AGENT"
+"""Set for every command that an agent runs, so that a script cannot answer an approval by accident or on request."""
+
 FORK = "fork"
 """The agent type that asks for a fork. No definition stands behind it."""
 

@@ -25,6 +25,8 @@ class ToolContext(Generic[Deps]):
     @property
     def idempotency_key(self) -> str:
         """Stable like `call_id`, and also unique across agents and conversations."""
+        if self.framework is not None:  # the framework holds the conversation, and may resume it with another agent
+            return f"{self.principal.name if self.principal else ''}:{self.call_id}"
         return f"{self.conversation_id}:{self._context.agent_id}:{self.call_id}"
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:

@@ -1,0 +1,128 @@
+"""One session for many tenants, and tools that know who is calling."""
+
+import json
+import re
+from decimal import Decimal
+from functools import partial
+
+import pytest
+
+from capgraph import Approval, CapgraphError, Paused, Policy, Principal, Session, ToolContext, tool
+from capgraph.events import CallProgress
+from tests.support.models import MockModel, call
+from tests.support.runs import Run, delegate, running
+
+
+@tool
+def refund(order: str) -> str:
+    return f"refunded {order}"
+
+
+async def talk(session, agent, script, prompt="Start.", **options):
+    with MockModel(script) as model:
+        await Run(session, agent, model, "anthropic")(prompt, **options)
+    return model.requests
+
+
+async def test_a_conversation_belongs_to_its_principal(project):
+    async with Session(project) as session:
+        async with await session.agent(principal="a", instructions="Speak French.") as agent:
+            await talk(session, agent, ["Bonjour."], "My secret.")
+        for principal in ("b", None):
+            for wanted in ("last", agent.conversation_id):
+                with pytest.raises(CapgraphError, match="It has none yet"):
+                    await session.resume(wanted, principal=principal)
+        [request] = await talk(session, await session.resume("last", principal="a"), ["Encore."])
+    assert "My secret." in request.text and "Speak French." in request.system
+
+
+async def test_a_remembered_approval_belongs_to_its_principal_and_the_log_names_both(project, home):
+    async def approve(request):
+        return Approval(request.principal.name == "a", remember=True, by="manager")
+
+    async def refused(session, principal):
+        return (await (await session.agent(principal=principal)).call("refund", "A")).is_error
+
+    async with Session(project, tools=[refund], approver=approve) as session:
+        assert [await refused(session, principal) for principal in ("a", "b")] == [False, True]
+    async with Session.from_project(project, tools=[refund]) as session:
+        assert [await refused(session, principal) for principal in ("a", "b", None)] == [False, True, True]
+    first = json.loads(next(home.rglob("audit.jsonl")).read_text().splitlines()[0])
+    assert (first["principal"], first["approved_by"]) == ("a", "manager")
+
+
+async def test_approvals_are_listed_and_answered_by_principal(project):
+    async with Session(project, tools=[refund], on_ask="pause") as session:
+        with pytest.raises(Paused):
+            await (await session.agent(principal="a")).call("refund", "A")
+        [approval] = await session.approvals.pending(principal="a")
+        assert await session.approvals.pending(principal="b") == []
+        with pytest.raises(CapgraphError, match="No approval"):
+            await session.approvals.allow(approval.id, principal="b")
+
+
+async def test_a_further_policy_binds_one_conversation_its_subagents_and_its_resume(project):
+    async with Session(project, tools=[refund], policy=Policy(allow="refund")) as session:
+        async with await session.agent(policy=Policy(deny="refund(order:A)")) as agent:
+            script = {"": [delegate("Pay."), "Over."], "Pay.": [call("refund", order="A"), "No."]}
+            assert "denied by refund(order:A)" in (await talk(session, agent, script))[-1].result.text
+        assert (await session.agent()).check("refund", "A").verdict == "allow"
+        with pytest.raises(CapgraphError, match="policy of its own"):
+            await session.resume(agent.conversation_id)
+        assert (await session.resume("last", policy=Policy(deny="refund"))).graph.state("refund") == "removed"
+
+
+async def test_a_tool_is_told_who_calls_and_the_model_cannot_say(project):
+    @tool(read_only=True)
+    def whoami(context: ToolContext[dict], greeting: str) -> str:
+        context.progress("looking")
+        return f"{greeting} {context.principal.name} of {context.principal.groups[0]} at {context.deps['db']}"
+
+    async with Session(project, tools=[whoami]) as session:
+        session.listen((events := []).append)
+        agent = await session.agent(principal=Principal("ann", ("staff",)), deps={"db": "eu"})
+        assert (await agent.call("whoami", "hello")).text == "hello ann of staff at eu"
+        assert "Invalid input" in (await agent.call("whoami", {"greeting": "x", "context": {}})).text
+        assert list(agent.graph.explain("whoami").tool.spec.input_schema["properties"]) == ["greeting"]
+    assert [event.message for event in events if isinstance(event, CallProgress)] == ["looking"]
+
+
+async def test_a_partial_keeps_its_name_and_a_decimal_takes_a_number(project):
+    def pay(tenant: str, amount: Decimal) -> str:
+        return f"{tenant} {amount!r}"
+
+    async with Session(project, tools=[tool(partial(pay, tenant="a"), read_only=True)]) as session:
+        agent = await session.agent()
+        for given in (500, 19.99, "0.10"):
+            assert (await agent.call("pay", {"amount": given})).text == f"a Decimal('{given}')"
+        for given in ("NaN", "much"):
+            assert (await agent.call("pay", {"amount": given})).is_error
+
+
+async def test_an_exception_is_masked_for_the_model_and_logged_whole(project, caplog):
+    @tool(read_only=True)
+    def query() -> str:
+        raise ConnectionError("postgresql://app:hunter2@db/shop")
+
+    async with Session(project, tools=[query]) as session:
+        result = await (await session.agent()).call("query", {})
+    assert "ConnectionError" in result.text and "hunter2" not in result.text
+    assert "Traceback" in caplog.text and "in query" in caplog.text
+
+
+async def test_without_builtins_the_model_learns_nothing_of_the_machine(project):
+    project.write("AGENTS.md", "Use tabs.")
+    large = tool(lambda: "x" * 80_000, name="export", read_only=True)
+    async with running(project, [call("export"), "Over."], builtins=False, tools=[large]) as run:
+        await run()
+    request = run.model.requests[-1]
+    assert not re.search(rf"software|Use tabs|{project.root}|\.local", request.raw.decode())
+    assert "ask for less" in request.result.text
+
+
+async def test_a_large_result_is_saved_where_no_other_principal_may_read_it(project):
+    large = tool(lambda: "x" * 80_000, name="export", read_only=True)
+    async with Session(project, tools=[large]) as session:
+        a, b = [await session.agent(principal=name) for name in "ab"]
+        path = re.search(r"is in (\S+)", (await a.call("export", {})).text)[1]
+        assert [each.check("Read", path).verdict == "allow" for each in (a, b)] == [True, False]
