@@ -23,6 +23,7 @@ class Bench:
     actions = ()
     sandbox = None
     user = None
+    direct = True
 
     def __init__(self, root, home):
         self.workspace = Workspace(str(root), str(home), LocalFiles())

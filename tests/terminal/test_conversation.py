@@ -75,6 +75,31 @@ def test_a_conversation_is_drawn_left_and_resumed(project, home):
         assert model.requests[-1].prompts[0] == "你好\nsecond line"
 
 
+def test_always_covers_a_folder_and_a_turn_is_undone_and_compacted(project):
+    writes = [call("Write", file_path=f"src/{name}.py", content="x\n") for name in "ab"]
+    with sitting(project, [*writes, "Wrote both.", "Noted.", "The summary.", "Still here."]) as (terminal, model):
+        terminal.enter("/compact")
+        terminal.wait("nothing to compact")
+        terminal.enter("write two files")
+        terminal.wait("a  always, by saving Edit(./src/**)", "f  always, by saving Edit(./src/a.py)")
+        terminal.enter("a")
+        terminal.wait("Wrote both.", IDLE)
+        project.write("src/b.py", "mine\n")
+        terminal.enter("/undo")
+        terminal.wait('Undo the turn "write two files"', "remove  src/a.py", "src/b.py  (edited since)", "k  keep")
+        terminal.enter("k")
+        terminal.wait("Done.", IDLE)
+        assert [path.name for path in (project.root / "src").iterdir()] == ["b.py"]
+        terminal.enter("and now?")
+        terminal.wait("Noted.", IDLE)
+        assert "The user has changed the project" in json.dumps(model.requests[-1].body)
+        terminal.enter("/compact")
+        terminal.enter("go on")
+        terminal.wait("Still here.", IDLE)
+        sent = json.dumps(model.requests[-1].body)
+        assert "The summary." in sent and "Wrote both." not in sent
+
+
 def test_approvals_show_everything_and_take_once_always_or_a_message(project):
     project.write("a.py", "x = 1\n")
     project.permissions(ask=["Bash(touch *)"])

@@ -97,6 +97,18 @@ async def test_a_file_that_changed_since_it_was_read_is_refused(bench, project):
     assert path.read_text() == "1 2"
 
 
+async def test_a_model_must_read_a_file_before_it_writes_over_it(bench, project):
+    bench.direct = False
+    path = project.write("a.txt", "one\ntwo\n")
+    project.write("empty", "")
+    await edit(bench, "one", "1")
+    assert "you have not read it" in await bench.error("Write", file_path="a.txt", content="")
+    assert path.read_text() == "1\ntwo\n"
+    await bench.text("Read", file_path="a.txt")
+    for name in ("a.txt", "a.txt", "empty", "new", "new"):
+        await bench.text("Write", file_path=name, content="x")
+
+
 async def test_an_edit_applies_after_a_formatter_changed_another_line(bench, project):
     path = project.write("a.txt", "a\nb\nc=1\n")
     await bench.text("Read", file_path="a.txt")

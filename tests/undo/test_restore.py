@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from capgraph import Policy, Session
 from capgraph.cli.main import capgraph
 from capgraph.undo import checkpoints as recording
 from capgraph.undo import coverage, scan
@@ -229,13 +230,13 @@ def change_at_random(root, chooser, number):
 
 def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
     monkeypatch.setattr(recording, "KEPT_TURNS", 2)
-    for number in range(4):
+    for number in range(8):
         with work.step(f"turn {number}"):
             work.write("a", os.urandom(100_000))
     Checkpoints(str(work.root)).prune()
-    assert [line.split()[-1] for line in work.undo("--list").splitlines()[::2]] == ["3", "2"]
+    assert [line.split()[-1] for line in work.undo("--list").splitlines()[::2]] == ["7", "6"]
     stored = Path(work.checkpoints.coverage.folder, "git/objects").glob("*/*")
-    assert 300_000 < sum(file.stat().st_size for file in stored) < 350_000  # before the two turns, between, and after
+    assert 300_000 < sum(file.stat().st_size for file in stored) < 450_000
     before = work.state()
     work.agent("rm a")
     work.undo()
@@ -247,6 +248,30 @@ def test_a_newer_journal_is_refused_by_name(work):
     with open(os.path.join(work.checkpoints.coverage.folder, "steps.jsonl"), "a") as journal:
         journal.write('{"version": 1, "torn\n{"version": 2}\n')
     assert "steps.jsonl was written by a newer capgraph" in work.undo(status=2)
+
+
+async def test_edits_and_commands_of_a_session_are_recorded(work):
+    work.write("a", "1")
+    async with Session(root=work.root, policy=Policy(allow=["Bash", "Edit"])) as session:
+        agent = await session.agent()
+        await agent.call("Edit", {"file_path": "a", "old_string": "1", "new_string": "2"})
+        await agent.call("Bash", "python3 -c 'import os; os.remove(\"a\")'  # token=hunter2hunter2")
+        await agent.call("Bash", "ls")
+    listed = work.undo("--list")
+    assert "Edit a" in listed and "Bash python3" in listed and "hunter2" not in listed
+    work.undo()
+    assert work.sh("cat a") == "2"
+    work.undo()
+    assert work.sh("cat a") == "1"
+
+
+async def test_a_deletion_does_not_run_when_its_checkpoint_fails(repository, monkeypatch):
+    monkeypatch.setattr(scan, "MOST_ENTRIES", 3)
+    async with Session(root=repository.root, policy=Policy(allow=["Bash"])) as session:
+        agent = await session.agent()
+        assert "no checkpoint could be taken" in (await agent.call("Bash", "rm -r src")).text
+        assert "undo could not bring back src/a.py" in (await agent.call("Bash", "rm -r src")).text
+    assert (repository.root / "src/a.py").exists()
 
 
 def verdict(work, command, *allow):

@@ -25,6 +25,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Notice, Prompt, Reply, Text
 from capgraph.core.text import counted, encodable
 from capgraph.core.tools import estimate_tokens
+from capgraph.executor.checkpointing import one_turn
 from capgraph.providers.errors import ContextFull
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.thread import Thread
@@ -59,7 +60,8 @@ class Conversation:
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
         self._turns, self._text, self._pause, self._approvals = 0, "", pause, ()
         try:
-            outcome, text = await self._work(prompt, max_turns, wait)
+            with one_turn(prompt):
+                outcome, text = await self._work(prompt, max_turns, wait)
             if wait and outcome != "done":
                 await uninterrupted(actor.tasks.stop_all(commands=False))
         except asyncio.CancelledError:
@@ -116,11 +118,11 @@ class Conversation:
     async def _turn(self) -> bool:
         """One request and its calls. Says whether the model has more to do."""
         if self._is_full():
-            await self._compact()
+            await self.compact()
         try:
             graph, reply = await self._ask()
         except ContextFull:
-            await self._compact()
+            await self.compact()
             graph, reply = await self._ask()
         self.thread.append(reply)
         self._text = reply.text or self._text
@@ -131,7 +133,7 @@ class Conversation:
             self.actor.turn = Turn(reply.calls)
             await self._answer(graph, pause=self._pause)
         if reply.stop == "context":
-            await self._compact()
+            await self.compact()
         return bool(reply.calls) or reply.stop in ("pause", "context")
 
     async def _ask(self) -> tuple[ToolGraph, Reply]:
@@ -185,7 +187,7 @@ class Conversation:
             return False
         return self.thread.tokens > self._compacted_at + window * (1 - compaction.FULL_AT) / 2
 
-    async def _compact(self) -> None:
+    async def compact(self) -> None:
         actor, before = self.actor, self.thread.tokens
 
         async def summarise(record: str) -> str:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from capgraph.executor.executor import Executor
     from capgraph.mcp.pool import ServerPool
     from capgraph.store.store import Store
+    from capgraph.undo.checkpoints import Checkpoints
 
 _PARALLEL_CALLS = 32
 _RELIST_GRACE_SECONDS = 30
@@ -186,9 +187,15 @@ class Runtime:
     def executor(self) -> Executor:
         from capgraph.executor.executor import CallServices, Executor
 
-        services = CallServices(self.id, self.audit, self.store, self.config.limits.approval_seconds)
+        services = CallServices(self.id, self.audit, self.store, self.config.limits.approval_seconds, self.checkpoints)
         parallel = max(_PARALLEL_CALLS, self.config.limits.live_agents)  # each foreground agent is one call
         return Executor(services, parallel=parallel)
+
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        from capgraph.undo.checkpoints import Checkpoints
+
+        return Checkpoints(self.config.workspace.root, self.config.workspace.home)
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -256,7 +263,7 @@ class Runtime:
 
         self.closed = True
         async with AsyncExitStack() as stack:
-            for part in filter(None, map(self._if_made, ("store", "audit"))):
+            for part in filter(None, map(self._if_made, ("store", "audit", "checkpoints"))):
                 stack.callback(part.close)
             for part in (*self.services, self._if_made("pool"), *self.tools.values()):
                 if close := getattr(part, "aclose", None):

@@ -27,6 +27,7 @@ from capgraph.policy.suggest import suggest_rules
 from capgraph.store.backend import StoreDown
 from capgraph.store.store import Store
 from capgraph.system.failures import report_failure
+from capgraph.undo.checkpoints import Checkpoints
 
 
 class CallServices(Struct, frozen=True):
@@ -36,6 +37,7 @@ class CallServices(Struct, frozen=True):
     audit: AuditLog | None
     store: Store
     approval_seconds: float
+    checkpoints: Checkpoints | None = None
     approver_locks: ApproverLocks = field(default_factory=ApproverLocks)
 
 

@@ -17,6 +17,7 @@ from capgraph.core.text import encodable
 from capgraph.executor.approvals import waiting_notice
 from capgraph.executor.audit import AuditOutcome
 from capgraph.executor.authorisation import Authorisation, CallServices
+from capgraph.executor.checkpointing import checkpointed
 from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
@@ -129,14 +130,16 @@ class Call:
         return True
 
     async def _run(self, context: CallContext) -> ToolResult:
+        assert self._auth
         context.authoriser, self._running = self._authorise_late, True
         started, token = time.perf_counter(), running_call.set(context)
         try:
-            result = await context.tool.run(context.arguments, context)
-            if not isinstance(result, ToolResult):
-                raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
-            if self._caller.hooks and not result.is_error:
-                result = await self._after_hooks(result, time.perf_counter() - started)
+            async with checkpointed(self._services.checkpoints, context, self._auth.notes):  # a hook may reformat
+                result = await context.tool.run(context.arguments, context)
+                if not isinstance(result, ToolResult):
+                    raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
+                if self._caller.hooks and not result.is_error:
+                    result = await self._after_hooks(result, time.perf_counter() - started)
             return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and is_cancelling():

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
+from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.paths import within
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
@@ -43,6 +44,20 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The turn that it reverses."""
 
 
+def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...] | None:
+    """All the files that a call can change, or None if it could be any."""
+    writes = [action for action in actions if isinstance(action, Writes)]
+    if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
+        return ()
+    for action in actions:
+        only_reads = isinstance(action, Runs) and not action.caveat and (action.nature == "reads" or action.wrapper)
+        if isinstance(action, Runs | Unknown) and (writes or not only_reads):
+            return None
+    if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
+        return None
+    return tuple(path for write in writes for path in (write.path, os.path.realpath(write.path)))
+
+
 class Checkpoints:
     """Safe across threads and processes. Its methods block, and raise `CheckpointError` when they fail."""
 
@@ -68,7 +83,7 @@ class Checkpoints:
 
         None when there is nothing to record, or when `Coverage` already tells the policy that nothing is held.
         """
-        inside = None if paths is None else tuple(map(os.fsencode, self._relative(paths)))
+        inside = None if paths is None else tuple(dict.fromkeys(map(os.fsencode, self._relative(paths))))
         if inside == () or (not undoes and self.coverage.why_unavailable()):
             return None
         label = flattened(Redactor(os.environ).text(label[:1_000]))[:200]

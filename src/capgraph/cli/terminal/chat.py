@@ -14,13 +14,14 @@ from capgraph.agents.loop import Conversation
 from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
-from capgraph.cli.terminal.commands import Commands, Leaving, is_command, run_command
+from capgraph.cli.terminal.commands import Commands, Leaving, is_command, run_command, waits_its_turn
 from capgraph.cli.terminal.composer import Composer
 from capgraph.cli.terminal.dialogs import Dialogs
 from capgraph.cli.terminal.forms import Forms
 from capgraph.cli.terminal.history import StoredHistory
 from capgraph.cli.terminal.paint import brief, clipped, hanging, remark
 from capgraph.cli.terminal.screen import Screen
+from capgraph.cli.terminal.undo import undo
 from capgraph.core import messages
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.ports import Approval, ApprovalRequest
@@ -45,13 +46,13 @@ class Chat:
         self._past = actor.past.entries if actor.past else ()
         self._max_turns = max_turns or actor.definition.max_turns
         self._activity = Activity(screen, actor)
-        self._dialogs = Dialogs(screen)
+        self._dialogs = Dialogs(screen, actor.remember)
         self._queued: deque[str] = deque()
         self._turn: asyncio.Task[bool] | None = None
-        self._stirred = asyncio.Event()
+        self._submitted = asyncio.Event()
         self._left = asyncio.Event()
         self._told: set[object] = set()
-        self._heeds_mail = False
+        self._wakes_on_mail = False
         """Off after a cancel or a failure, so that the agent stays stopped until the user speaks."""
         history = StoredHistory(project_folder(actor.workspace.root, "history.jsonl"), self._warn)
         self._composer = Composer(self, history, Commands(actor), self._live_lines, self._status)
@@ -82,9 +83,9 @@ class Chat:
     # What the user does
 
     def submit(self, text: str) -> None:
-        if not is_command(text):
+        if waits_its_turn(text):
             self._queued.append(text)
-            self._stirred.set()
+            self._submitted.set()
             return
         self._screen.print(*_echo(text))
         try:
@@ -100,7 +101,7 @@ class Chat:
         if self._composer.draft:
             self._composer.discard()
         elif tasks := list(self._actor.tasks.running.values()):
-            self._heeds_mail = False
+            self._wakes_on_mail = False
             for task in tasks:
                 task.future.cancel()
             self._warn(f"Stopping {counted(len(tasks), 'background task')}.")
@@ -137,14 +138,14 @@ class Chat:
                     await uninterrupted(asyncio.wait([turn]))
                 self._turn = None
                 self._screen.refresh()
-            self._heeds_mail = not turn.cancelled() and turn.result()
+            self._wakes_on_mail = not turn.cancelled() and turn.result()
 
     async def _next_prompt(self) -> str | None:
         """None when it is a report from the background that calls for a turn."""
         inbox = self._actor.inbox
-        while not self._queued and not (self._heeds_mail and inbox):
-            self._stirred.clear()
-            causes = [self._stirred.wait(), *([inbox.wait()] if self._heeds_mail else [])]
+        while not self._queued and not (self._wakes_on_mail and inbox):
+            self._submitted.clear()
+            causes = [self._submitted.wait(), *([inbox.wait()] if self._wakes_on_mail else [])]
             waits = [asyncio.ensure_future(cause) for cause in causes]
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -156,11 +157,24 @@ class Chat:
     async def _converse(self, prompt: str | None) -> bool:
         """Says whether the agent came to its own end."""
         try:
+            if prompt and is_command(prompt):
+                return await self._run_between_turns(*prompt.split(maxsplit=1))
             finished = await self._conversation.run(prompt, max_turns=self._max_turns, wait=False)
         except (CapgraphError, OSError) as error:
             self._screen.print("", remark(str(error), "red", "✗"))
             return False
         return finished.outcome == "done"
+
+    async def _run_between_turns(self, name: str, argument: str = "") -> bool:
+        """Says whether mail may start the next turn. The notice of an undo waits for the user's next message."""
+        if name == "/undo":
+            await undo(self._screen, self._actor, argument)
+        elif not (self._actor.thread or self._past) or not self._conversation.thread.messages:
+            self._screen.print(remark("There is nothing to compact yet."))
+        else:
+            self._screen.print(remark("Summarising the conversation…"))
+            await self._conversation.compact()
+        return name != "/undo"
 
     @cached_property
     def _conversation(self) -> Conversation:

@@ -48,8 +48,8 @@ class Leaving(Exception):
 
 class Command(Struct, frozen=True):
     summary: str
-    page: Callable[[Actor, str, int], Page]
-    """Takes the main thread, the argument and the screen's width."""
+    page: Callable[[Actor, str, int], Page] | None = None
+    """Takes the main thread, the argument and the screen's width. None for what the chat runs between turns."""
     argument: str = ""
     values: Callable[[Actor], Iterable[str]] = lambda actor: ()
 
@@ -58,15 +58,20 @@ def is_command(text: str) -> bool:
     return bool(_COMMAND.fullmatch(text))
 
 
+def waits_its_turn(text: str) -> bool:
+    """Whether the text is a message, or a command that must not run while the agent works."""
+    return not is_command(text) or text.split()[0] in (name for name, each in COMMANDS.items() if not each.page)
+
+
 def run_command(actor: Actor, text: str, width: int) -> list[RenderableType]:
     """Raises `Leaving`."""
     name, *argument = text.split(maxsplit=1)
     name = _OTHER_NAMES.get(name, name)
     try:
-        if name not in COMMANDS:
+        if not (page := name in COMMANDS and COMMANDS[name].page):
             near = did_you_mean(name, COMMANDS)
             raise CapgraphError(f"There is no command {name}. " + (f"Did you mean {near}?" if near else "See /help."))
-        return list(COMMANDS[name].page(actor, "".join(argument), width))
+        return list(page(actor, "".join(argument), width))
     except CapgraphError as error:
         return [remark(str(error), "red", "✗")]
 
@@ -156,6 +161,10 @@ COMMANDS: Mapping[str, Command] = {
     "/mode": Command("Show or change the permission mode.", _mode, "[MODE]", lambda actor: MODES),
     "/cost": Command("Tokens used, and the share from the cache.", _cost),
     "/todos": Command("The agent's checklist.", _todos),
+    "/undo": Command(
+        "Take back the latest turn's changes to the project.", None, "[list|N|redo]", lambda actor: ["list", "redo"]
+    ),
+    "/compact": Command("Replace the conversation with a summary of it."),
     "/help": Command("Commands and keys.", _help),
     "/exit": Command("Leave. The conversation can be resumed.", _exit),
 }

@@ -1,7 +1,7 @@
 """The `Approver` and the `User`, at a terminal."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import json
 from rich.cells import cell_len
@@ -13,10 +13,12 @@ from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import Verbatim, brief, hanging, remark, spelt_out
 from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import Approval, ApprovalRequest, Question
-from capgraph.core.rules import Reason
+from capgraph.core.rules import Reason, Rule
+from capgraph.policy.rules import parse_rule
 
-_YES, _ALWAYS, _NO = ("y", "yes"), ("a", "always"), ("n", "no")
+_KEYS = {"yes": "y", "always": "a", "no": "n"}
 _IN_THE_DIFF = frozenset({"content", "old_string", "new_string", "new_source"})
 _SHORT_VALUE = 60
 
@@ -26,44 +28,59 @@ def heading(text: str, detail: str = "") -> list[RenderableType]:
 
 
 class Dialogs:
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen, remember: Callable[[Sequence[Rule]], None] | None = None) -> None:
+        """With `remember`, "always" on an edit can save a rule for the file's whole folder."""
         self._screen = screen
+        self._remember = remember
 
     async def approve(self, request: ApprovalRequest, job: str = "") -> Approval:
         """`job` is what the agent that asks was started for."""
-        rules = ", ".join(spelt_out(rule.text) for rule in request.suggested)
-        body, saved = list(_request(request, job)), rules
-        if cell_len(rules) > self._screen.width - len("  a  always, by saving "):  # a choice has one row
-            body += [Text("  always saves:", "dim"), *(Verbatim(rule.text) for rule in request.suggested)]
-            saved = "the above"
-        always = [("a", f"always, by saving {saved}")] if rules else []
-        choices = [("y", "yes, once"), *always, ("n", "no")]
-        approval = await self._decide(body, choices, "or say what to do instead")
-        if approval.remember:
-            self._screen.print(
-                remark(f"always: {rules} (`capgraph trust --forget-approvals` undoes it)", "yellow", "  →")
-            )
+        folder = _folder_rule(request) if self._remember else None
+        offers = {"a": (folder,), "f": request.suggested} if folder else {"a": request.suggested}
+        body, always = list(_request(request, job)), []
+        for key, rules in offers.items() if request.suggested else ():
+            saved = _listed(rules)
+            if cell_len(saved) > self._screen.width - len("  a  always, by saving "):  # a choice has one row
+                body += [Text(f"  {key} saves:", "dim"), *(Verbatim(rule.text) for rule in rules)]
+                saved = "the above"
+            always.append((key, f"always, by saving {saved}"))
+        key, approval = await self._decide(
+            body, [("y", "yes, once"), *always, ("n", "no")], "or say what to do instead"
+        )
+        if not approval.remember:
+            return approval
+        note = f"always: {_listed(offers[key])} (`capgraph trust --forget-approvals` undoes it)"
+        if self._remember and folder and key == "a":
+            approval = Approval(True)
+            try:
+                self._remember(offers[key])
+            except (CapgraphError, OSError) as error:
+                note = f"yes, once, since the rule could not be saved: {error}"
+        self._echo(note)
         return approval
 
     async def review_plan(self, plan: str) -> Approval:
         body = [*heading("Go ahead with this plan?"), *(Padding(part, (0, 0, 0, 2)) for part in markdown.whole(plan))]
-        return await self._decide(body, [("y", "yes, and leave plan mode"), ("n", "no")], "or say what to change")
+        choices = [("y", "yes, and leave plan mode"), ("n", "no")]
+        return (await self._decide(body, choices, "or say what to change"))[1]
 
-    async def _decide(self, body: Sequence[RenderableType], choices: list[tuple[str, str]], hint: str) -> Approval:
-        """Only a whole answer of yes or always approves. Any other words are a no, and go to the model."""
+    async def _decide(
+        self, body: Sequence[RenderableType], choices: list[tuple[str, str]], hint: str
+    ) -> tuple[str, Approval]:
+        """The key chosen, and what it means. Only a whole answer approves: other words are a no, for the model."""
         try:
             answer = await self._screen.ask(Dialog(body, choices, f"{hint}; then Enter"))
         except Dismissed:
             answer = "n"
-        word = answer.lower()
-        if word in _ALWAYS and "a" in dict(choices):
-            return Approval(True, remember=True)
-        if word in _YES:
+        key = _KEYS.get(answer.lower(), answer.lower())
+        if key in ("a", "f") and key in dict(choices):
+            return key, Approval(True, remember=True)
+        if key == "y":
             self._echo("yes")
-            return Approval(True)
-        message = None if word in (*_ALWAYS, *_NO) else answer
+            return key, Approval(True)
+        message = None if key in ("a", "f", "n") else answer
         self._echo(f"no: {message}" if message else "no")
-        return Approval(False, message=message)
+        return "n", Approval(False, message=message)
 
     async def answer(self, question: Question) -> str:
         labels = [label for label, _ in question.options]
@@ -96,6 +113,18 @@ def picked(answer: str, count: int) -> list[int]:
     positions = {str(at + 1): at for at in range(count)}
     words = re.split(r"[\s,，、]+", answer.strip())
     return [positions[word] for word in dict.fromkeys(words)] if set(words) <= positions.keys() else []
+
+
+def _folder_rule(request: ApprovalRequest) -> Rule | None:
+    """For an edit of one file in a folder of the project. The project's own folder would be every file in it."""
+    if len(request.suggested) != 1 or request.tool not in ("Edit", "Write", "NotebookEdit"):
+        return None
+    folder = request.suggested[0].text.rpartition("/")[0]
+    return parse_rule(f"{folder}/**)") if folder.startswith("Edit(./") else None
+
+
+def _listed(rules: Sequence[Rule]) -> str:
+    return ", ".join(spelt_out(rule.text) for rule in rules)
 
 
 def _request(request: ApprovalRequest, job: str) -> Iterator[RenderableType]:

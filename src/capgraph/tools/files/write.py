@@ -1,6 +1,7 @@
 """Write: create a file, or replace all of one."""
 
 from capgraph.core.encoding import Encoding, encoding_of
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.files.changes import Change, FileChanger, encoded, saved_like
@@ -23,6 +24,11 @@ class Write(FileChanger):
         access="actions",
         main_field="file_path",
     )
+
+    def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
+        super().check_seen(arguments, changed=changed, context=context)
+        if not context.direct:
+            raise ToolError(f"{arguments['file_path']} exists, and you have not read it. Read it first, or use Edit.")
 
     def change(self, arguments: Json, before: bytes | None) -> Change:
         content = arguments["content"]
