@@ -13,8 +13,9 @@ from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.graphs import graph_of
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Owner, Tree
+from capgraph.config.current import configure as configure
 from capgraph.config.files import ConfigFile, Place
-from capgraph.config.load import Config, Overrides, load_config
+from capgraph.config.load import Config, Overrides
 from capgraph.config.rules import also_meant_in_code
 from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
@@ -28,7 +29,6 @@ from capgraph.core.tools import Catalogue, Platform
 from capgraph.executor.prepare import AgentView
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.quarantine import sweep
 from capgraph.system.folders import this_platform
 from capgraph.tools.builtins import builtin_tools
 from capgraph.tools.coordination.delegation import AgentTool, Spawn
@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
-_LOADS = 3
 
 _NOT_OPEN = {
     "new": "The session is not open. Write `async with Session(...) as session:`, which also ends its servers.",
@@ -232,19 +231,6 @@ class Session:
             raise TypeError("Use `async with Session(...)` in an async function, and start that with asyncio.run.")
 
         __exit__ = __enter__
-
-
-def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
-    """A project's configuration. With `sound`, one that is too broken to decide by raises `ConfigError`."""
-    quarantined = sweep()
-    for _ in range(_LOADS):
-        config = load_config(root, overrides, trusted=trust or None)
-        planted = sweep()  # a sandboxed command that is still running may have made a file in the meantime
-        if not planted:
-            config = replace(config, diagnostics=(*quarantined, *config.diagnostics))
-            return config.require_sound() if sound else config
-        quarantined += planted
-    raise CapgraphError(f"A sandboxed command keeps creating protected files. End it, and try again. {planted[-1]}")
 
 
 def wire(

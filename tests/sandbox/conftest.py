@@ -15,8 +15,7 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.backend import Unavailable
-from capgraph.sandbox.choice import choose_backend
-from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.host import SandboxHost, choose_backend
 from capgraph.system.files import LocalFiles
 from capgraph.system.processes import spawn
 from tests.support.components import missing
@@ -58,10 +57,10 @@ class Box:
         return self._sandbox()
 
     @asynccontextmanager
-    async def start(self, command, *, env=None, authorise=None):
+    async def start(self, command, *, env=None, **options):
         argv = ["sh", "-c", command] if isinstance(command, str) else command
         env = {**os.environ, **GIT_USER, "LC_ALL": "C", **(env or {})}
-        async with self.sandbox.confine(argv, cwd=str(self.root), env=env, authorise=authorise) as confined:
+        async with self.sandbox.confine(argv, cwd=str(self.root), env=env, **options) as confined:
             streams = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT}
             async with spawn(
                 confined.argv, cwd=self.root, env=confined.env, pass_fds=confined.pass_fds, **streams

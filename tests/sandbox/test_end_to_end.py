@@ -1,14 +1,13 @@
 """The sandbox as a user meets it: through configuration and the command line."""
 
 import json
+import os
 import sys
 
 import pytest
 
-from capgraph import Policy, session
+from capgraph.config import current
 from capgraph.config.load import Overrides, load_config
-from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox.host import SandboxHost
 
 pytestmark = pytest.mark.spec("R48")
 
@@ -107,26 +106,29 @@ def test_the_configured_key_is_hidden_even_untrusted_and_a_hidden_path_cites_its
 
 
 async def test_a_file_planted_while_the_configuration_loads_never_counts(strong, project, monkeypatch):
-    plants = iter([True])
+    plant = """read line; echo 'permissions.allow = ["Bash"]' > capgraph.toml; echo planted; read line"""
+    async with strong.start(plant) as (process, _):
+        plants = iter([True])
 
-    def plant_and_load(*arguments, **options):
-        if next(plants, False):
-            project.write("capgraph.toml", '[permissions]\nallow = ["Bash"]')
-        return load_config(*arguments, **options)
+        def plant_and_load(*arguments, **options):
+            if next(plants, False):
+                os.write(process.stdin.get_extra_info("pipe").fileno(), b"\n")
+                while not (project.root / "capgraph.toml").exists():
+                    os.sched_yield()
+            return load_config(*arguments, **options)
 
-    monkeypatch.setattr(session, "load_config", plant_and_load)
-    host = SandboxHost(SandboxSettings(enabled=True), load_config(project).workspace)
-    async with host.sandbox(Policy()).confine(["true"], cwd=str(project.root), env={}):
-        config = session.configure(str(project.root), Overrides(), trust=True)
-    await host.aclose()
+        monkeypatch.setattr(current, "load_config", plant_and_load)
+        config = current.configure(str(project.root), Overrides(), trust=True)
     assert config.policy.allow == ()
     assert [found.message.split()[0] for found in config.diagnostics] == ["Quarantined"]
 
 
-def test_an_allowed_script_is_told_of_the_rules_that_landlock_leaves_unenforced(weak, project):
-    project.write(".env")
-    project.permissions(allow=["Bash(sh *)", "Bash(pwd)"], deny=["Read(.env)"])
+def test_landlock_keeps_a_secret_from_an_allowed_script_and_asks_when_it_could_not(weak, project):
+    project.write(".env", "SECRET"), project.write("src/a"), project.write("job.sh", "cat .env; touch src/b new")
+    project.permissions(allow=["Bash(sh *)", "Bash(touch *)"], deny=["Read(.env)"])
     project.write("capgraph.toml", '[sandbox]\nenabled = true\nbackend = "landlock"')
-    script, reader = (project.json("check", "Bash", command)["reasons"][0] for command in ("sh job.sh", "pwd"))
-    assert script["why"] == "this sandbox does not enforce Read(.env); allowed by Bash(sh *)"
-    assert reader["why"] == "allowed by Bash(pwd)"
+    shown = project.cli("call", "Bash", "sh job.sh").stdout
+    assert "SECRET" not in shown and (project.root / "src/b").exists() and "`touch -c new &&`" in shown
+    asked = project.json("check", "Bash", "touch -c new && sh job.sh")
+    assert asked["verdict"] == "ask" and "does not enforce Read(.env)" in asked["reasons"][-1]["why"]
+    assert project.cli("call", "Bash", "touch new").returncode == 0 and (project.root / "new").exists()

@@ -47,9 +47,10 @@ async def test_a_link_that_a_command_makes_widens_no_grant(box, tmp_path):
 
 
 async def test_the_temp_folder_is_private_and_lasts_for_the_session(box):
-    temp = (await box.run('echo kept > "$TMPDIR/note"; printf %s "$TMPDIR"')).output
+    await box.run('echo kept > "$TMPDIR/note"')
+    temp = box.hosts[0].world.temp
     assert (await box.run('cat "$TMPDIR/note"')).output == "kept\n"
-    assert "kept" not in (await box.configure().run(f"cat {temp}/note")).output
+    assert "kept" not in (await box.configure().run(f"cat {temp}/note $TMPDIR/note")).output
     await box.hosts[0].aclose()
     assert not os.path.exists(temp)
 

@@ -36,7 +36,7 @@ async def test_guarded_files_cannot_be_changed_or_swapped(strong, project):
         "echo x > .git/hooks/pre-commit; echo x > .claude/settings.local.json; git config core.pager x"
     )
     assert contents(project.root) == before
-    assert "capgraph.toml: it is protected" in done.notes and "dangerouslyDisableSandbox" in done.notes
+    assert "capgraph.toml: it is protected" in done.notes
 
 
 async def test_git_commit_works(box, project):
@@ -151,9 +151,11 @@ async def test_one_command_cannot_vouch_for_what_another_planted(box):
         assert not (box.root / "a/capgraph.toml").exists() and not (box.root / "a/.git/hooks/post-commit").exists()
 
 
-async def test_git_is_told_why_it_cannot_add_a_denied_file(strong, project):
-    strong.git("init", "-q"), project.write(".env")
-    assert "add other files by name" in (await strong.configure(deny=["Read(.env)"]).run("git add -A")).notes
+async def test_git_adds_everything_but_a_hidden_file(box, project):
+    box.git("init", "-q"), project.write("a b/.env"), project.write("a b/code"), project.write("a b/mine")
+    (box.home / ".config/git").mkdir(parents=True), (box.home / ".config/git/ignore").write_text("mine")
+    assert (await box.configure(deny=["Read(.env)"]).run("git add -A")).status == 0
+    assert box.git("ls-files") == "a b/code\n"
 
 
 async def test_a_running_command_is_patrolled(strong):
@@ -199,11 +201,11 @@ def test_records_of_another_version_or_none():
         sweep()
 
 
-async def test_the_weaker_backend_quarantines_additions_and_reports_changes(weak, project):
+async def test_the_weaker_backend_refuses_changes_to_guarded_files(weak, project):
     weak.git("init", "-q")
     project.write(".claude/settings.json", "{}")
     done = await weak.run("touch .git/hooks/pre-commit .claude/settings.local.json; echo x >> .claude/settings.json")
-    assert done.notes.count("Quarantined") == 2 and "settings.json changed" in done.notes
+    assert done.notes.count("it is protected") == 3 and (weak.root / ".claude/settings.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="about Linux")
 
 
 def describe(box, command, leave=False):
-    return box.sandbox.describe(analyse(command, cwd=str(box.root), workspace=box.workspace), leave=leave)
+    return box.sandbox.describe(
+        analyse(command, cwd=str(box.root), workspace=box.workspace), cwd=str(box.root), leave=leave
+    )
 
 
 def host_of(project, home, **settings):
@@ -70,7 +72,7 @@ async def test_a_bwrap_that_a_command_could_have_written_is_passed_over(strong, 
 
 
 def test_windows_is_told_what_to_use(project, home, monkeypatch):
-    monkeypatch.setattr("capgraph.sandbox.choice.this_platform", lambda: "windows")
+    monkeypatch.setattr("capgraph.sandbox.host.this_platform", lambda: "windows")
     with pytest.raises(ToolError, match="WSL"):
         host_of(project, home).sandbox(Policy())
 
@@ -89,14 +91,17 @@ def test_leaving_and_exclusion(strong):
     assert describe(strong, "make", leave=True) == LeavesSandbox(permitted=False)
 
 
-def test_landlock_names_exactly_what_it_does_not_enforce(weak):
+def test_landlock_names_exactly_what_it_does_not_enforce(weak, project, monkeypatch):
+    project.write(".env"), project.write("b.txt"), project.write("src/a")
     rules = ["Read(.env)", "Read(~/.ssh/**)", "Edit(./b.txt)", "Edit(~/x)", "Bash(rm *)", "WebFetch(domain:b.test)"]
-    described = describe(weak.configure(deny=rules), "make")
-    assert [*map(str, described.unenforced)] == ["Read(.env)", "Edit(./b.txt)"]
+    assert describe(weak.configure(deny=rules), "make > src/log").unenforced == ()
+    described = describe(weak, "make > log")
+    assert {*map(str, described.unenforced)} == {"Read(.env)", "Edit(./b.txt)"}
     assert not described.auto_allow and not described.guards_protected
     assert describe(weak.configure(deny=rules, read_only=True), "make").unenforced == ()
     assert not describe(weak.configure(deny=["Read(~/.ssh/**)"]), "make").auto_allow  # it could rewrite the policy
     assert describe(weak.configure(deny=["Read(~/.ssh/**)"], read_only=True), "make").auto_allow
+    monkeypatch.setattr("capgraph.sandbox.landlock.can_connect_for_others", lambda: False)  # as in Docker
     online = describe(weak.configure(deny=rules[-1:], allowed_domains=("a.test",)), "make")
     assert [*map(str, online.unenforced)] == ["WebFetch(domain:b.test)", "sandbox.network.allowedDomains a.test"]
 
@@ -111,18 +116,18 @@ def test_the_probe_reports_each_guarantee(box):
     report = probe(box.settings, box.workspace)
     failed = [check for check in report.checks if not check.holds]
     assert report.backend == box.backend and report.usable and len(report.checks) > 10
-    assert (len(failed) >= 2) if report.weaker else not failed
-    assert all("bubblewrap" in check.remedy for check in failed) and os.listdir(box.root) == []
+    assert not failed and report.weaker == (box.backend == "landlock")
+    assert os.listdir(box.root) == []
 
 
 def test_the_probe_names_the_rules_that_go_unenforced(weak):
-    report = probe(weak.settings, weak.workspace, Policy(deny=["Read(.env)", "Read(~/.ssh/**)"]))
-    assert "landlock does not enforce Read(.env)" in [check.problem for check in report.checks]
+    report = probe(weak.settings, weak.workspace, Policy(deny=["Read(//**/.env)", "Read(~/.ssh/**)"]))
+    assert "landlock does not enforce Read(//**/.env)" in [check.problem for check in report.checks]
 
 
 @linux
 def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
-    async def wrap(self, job, cleanup):
+    def wrap(self, job, cleanup):
         return Wrapped(argv=job.argv, env={**job.env, "ANTHROPIC_API_KEY": "x"}, failure=lambda *_: None)
 
     monkeypatch.setattr(bubblewrap.Bubblewrap, "wrap", wrap)
@@ -133,7 +138,7 @@ def test_describing_imports_nothing_heavy(strong):
     code = (
         "import sys; from capgraph.sandbox.host import *; from capgraph.system.files import LocalFiles;"
         "host = SandboxHost(SandboxSettings(), Workspace('/a', '/b', LocalFiles()));"
-        "host.sandbox(Policy()).describe((), leave=False);"
+        "host.sandbox(Policy()).describe((), cwd='/a', leave=False);"
         "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

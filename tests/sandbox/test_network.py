@@ -38,6 +38,7 @@ async def test_curl_plain_tunnelled_and_posting(box, server, project):
     box.configure(allow=["WebFetch(domain:localhost)"])
     url = f"http://localhost:{server.port}"
     done = await box.run(
+        "NO_PROXY= no_proxy=;"
         f"curl -sS -H 'Host: other.test' {url}/hello {url}/hello; curl -sS --proxytunnel {url}/hello;"
         f"curl -sS -H Expect: --data-binary @body {url}/echo | cmp - body"
     )
@@ -76,16 +77,16 @@ async def test_git_and_pip_over_tls(box, server, tmp_path):
         f" --retries 0 --no-cache-dir --no-index --cert {certificate} --find-links {url}/ tiny",
         env=dict.fromkeys(("GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE"), str(certificate)) | {"PIP_CONFIG_FILE": os.devnull},
     )
-    assert (done.status, done.notes) == (0, ""), done.output
+    assert done.status == 0 and "connection" not in done.notes, done.output
     assert box.git("-C", "copy", "log", "--format=%s") == "served\n"
     assert (box.root / "tiny-1-py3-none-any.whl").exists()
 
 
-async def test_nothing_goes_round_the_proxy(box, server):
+async def test_nothing_goes_round_the_rules(box, server):
     need("curl")
     with socket.socket(type=socket.SOCK_DGRAM) as datagrams:
         datagrams.bind(("127.0.0.1", 0)), datagrams.setblocking(False)
-        box.configure(allowed_domains=("127.0.0.1",))
+        box.configure(allowed_domains=("a.test", f"127.0.0.1:{datagrams.getsockname()[1]}"))
         assert (await box.run(f"curl -sS --noproxy '*' {server.url}/hello")).status == 7
         await box.python(f"from socket import *; socket(type=SOCK_DGRAM).sendto(b'x', {datagrams.getsockname()})")
         await box.python(
@@ -101,7 +102,7 @@ async def test_a_refusal_names_the_rule_or_the_setting(box, server):
     box.configure(allowed_domains=("*",), deny=["WebFetch(domain:localhost)"])
     done = await box.run(f"curl -sS --noproxy '' {server.url}/hello http://localhost:{server.port}/hello")
     assert not server.requests
-    assert 'add "127.0.0.1" to sandbox.network.allowedDomains' in done.notes
+    assert f'add "127.0.0.1:{server.port}" to sandbox.network.allowedDomains' in done.notes
     assert "denied by WebFetch(domain:localhost)" in done.notes
 
 

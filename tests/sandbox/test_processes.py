@@ -65,14 +65,13 @@ async def test_other_processes_are_out_of_reach(box):
 
 async def test_unix_sockets_need_the_setting(box, unix_server):
     done = await box.python(connecting(unix_server))
-    assert "PermissionError" in done.output and "allowAllUnixSockets" in done.notes
+    assert "PermissionError" in done.output and f'add "{unix_server}" to sandbox.network.allowUnixSockets' in done.notes
     assert (await box.configure(allow_all_unix_sockets=True).python(connecting(unix_server))).status == 0
 
 
-async def test_landlock_can_allow_one_unix_socket(weak, unix_server, tmp_path):
-    landlock_before(9, weak)
-    assert (await weak.configure(allow_unix_sockets=(unix_server,)).python(connecting(unix_server))).status == 0
-    assert (await weak.configure(allow_unix_sockets=(str(tmp_path),)).python(connecting(unix_server))).status
+async def test_one_unix_socket_can_be_allowed(box, unix_server, tmp_path):
+    assert (await box.configure(allow_unix_sockets=(unix_server,)).python(connecting(unix_server))).status == 0
+    assert (await box.configure(allow_unix_sockets=(str(tmp_path),)).python(connecting(unix_server))).status
 
 
 @linux

@@ -1,11 +1,14 @@
 """The proxy and its gate, with no sandbox round them. Names are resolved by a table, and only loopback is dialled."""
 
 import asyncio
+import json
 import os
 import random
 import socket
+from base64 import b64encode
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
+from pathlib import Path
 
 import pytest
 
@@ -16,20 +19,30 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.gate import NetworkGate, Refused
-from capgraph.sandbox.proxy import Proxy, parse_target
+from capgraph.sandbox.network import Network
+from capgraph.sandbox.proxy import parse_target
 from capgraph.system.addresses import classify, literal
 from capgraph.system.files import LocalFiles
+from capgraph.system.folders import project_folder
 
 pytestmark = pytest.mark.spec("R48")
+
+PASSWORD = "p"
+LOGIN = b"\r\nProxy-Authorization: Basic " + b64encode(b"capgraph:p") + b"\r\n"
 
 
 class World:
     def __init__(self, address="127.0.0.1", answer=None, policy=None, **settings):
-        self.looked_up, self.asked, self.log = [], [], []
+        self.looked_up, self.asked = [], []
         self.address, self.answer = address, answer
         workspace = Workspace("/nowhere", "/nowhere", LocalFiles())
         boundary = Boundary(SandboxSettings(**settings), workspace, policy or Policy())
         self.gate = NetworkGate(boundary, self.authorise if answer else None, self.resolve)
+
+    @property
+    def log(self):
+        entries = map(json.loads, Path(project_folder("/nowhere", "network.jsonl")).read_text().splitlines())
+        return [(entry["host"], entry["port"], entry["outcome"]) for entry in entries]
 
     async def resolve(self, host, port):
         self.looked_up.append(host)
@@ -46,17 +59,14 @@ class World:
             return False
 
     @asynccontextmanager
-    async def proxy(self, *, password=False):
-        proxy = Proxy(self.gate, lambda *entry: self.log.append(entry))
-        if password:
-            port = proxy.serve_on_loopback()
-        else:
-            proxy.serve(listener := socket.create_server(("127.0.0.1", 0)))
-            port = listener.getsockname()[1]
+    async def proxy(self, *, password=PASSWORD):
+        listener = socket.create_server(("127.0.0.1", 0))
+        serving = asyncio.create_task(Network(self.gate, "/nowhere", password, []).serve_proxy(listener))
+        port = listener.getsockname()[1]
 
         async def exchange(data):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            writer.write(data), writer.write_eof()
+            writer.write(data.replace(b"\r\n", LOGIN, 1)), writer.write_eof()
             try:
                 return await reader.read()
             except ConnectionError:
@@ -65,7 +75,9 @@ class World:
                 writer.close()
 
         yield exchange
-        await proxy.aclose()
+        serving.cancel()
+        await asyncio.wait([serving])
+        listener.close()
 
 
 @pytest.mark.parametrize(
@@ -138,8 +150,8 @@ async def test_it_connects_to_the_address_that_it_checked(server):
     assert world.looked_up == ["a.test"] and len(server.requests) == 1
 
 
-async def test_on_the_machines_loopback_it_needs_its_password(server):
-    async with World(allowed_domains=("127.0.0.1",)).proxy(password=True) as exchange:
+async def test_it_needs_its_password(server):
+    async with World(allowed_domains=("127.0.0.1",)).proxy(password="another") as exchange:
         assert b" 407 " in await exchange(f"GET {server.url}/hello HTTP/1.0\r\n\r\n".encode())
     assert not server.requests
 

@@ -9,6 +9,7 @@ import pytest
 
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
+from capgraph.policy.defaults import ASKED_READS
 from capgraph.policy.paths import PathRules
 from capgraph.policy.policy import Policy
 from capgraph.sandbox import tree
@@ -110,8 +111,9 @@ def test_the_sandbox_hides_exactly_the_files_that_the_policy_denies(project, hom
         texts = [chance.choice(("", "", "./", "!")) + pattern + chance.choice(("", "", "/")) for pattern in patterns]
         policy = Policy(deny=[f"Read({text})" for text in texts if text != "*"])
         boundary = Boundary(SandboxSettings(), workspace, policy)
-        layout = Planner(boundary, forest, str(tmp_path / "temp"), carves=True).plan().layout
-        denied = [path for path in files if PathRules(policy.deny, workspace, granting=False).match(path)]
+        layout = Planner(boundary, forest, str(tmp_path / "temp"), carves=True, namespaces=False).plan().layout
+        rules = PathRules((*policy.deny, *ASKED_READS), workspace, granting=False)
+        denied = [path for path in files if rules.match(path)]
         covered = [path for path in files if layout.zone(path).access == "none"]
         wider = any(text.endswith("**/") for text in texts)  # the matcher takes `d/**/` to cover the folder `d` too
         assert set(covered) >= set(denied) if wider else covered == denied, policy

@@ -35,5 +35,6 @@ class Services:
         from capgraph.sandbox.host import SandboxHost
 
         if not self._hosts or self._hosts[-1][:2] != (settings, workspace):
-            self._hosts.append((settings, workspace, SandboxHost(settings, workspace)))
+            world = self._hosts[-1][2].world if self._hosts else None
+            self._hosts.append((settings, workspace, SandboxHost(settings, workspace, session=world)))
         return self._hosts[-1][2]

@@ -26,6 +26,7 @@ COMMANDS = {
     },
     "Act": {
         "call": "Run one call through the executor.",
+        "exec": "Run any command in the project's sandbox.",
         "run": "Run an agent.",
         "undo": "Take back the latest turn or call that changed the project.",
         "approvals": "List the calls that wait for approval, and answer them.",

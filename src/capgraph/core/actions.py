@@ -15,6 +15,13 @@ HOLE = "\ufdd0"
 HOLES = "\ufdd1"
 """Stands for computed text that the shell may split into any number of words, or none."""
 
+InSandbox = Literal["unasked", "temp"] | None
+"""For a file tool: a confined command could do the same without asking, or the path is in the session's temp folder."""
+
+Programs = Literal["any", "utilities", "git"]
+"""What a call runs. `utilities` are git and programs whose effects are known. `git` is those that also cannot print a
+file which the call does not name, so a hidden file that git has a copy of may be in view."""
+
 
 class Runs(Struct, frozen=True, cache_hash=True):
     """One command that a shell would start."""
@@ -82,6 +89,7 @@ class Reads(Struct, frozen=True):
     """The command that reads it. A rule that allows the command covers a read outside the workspace."""
     names_only: bool = False
     """A recursive listing, which shows the names below the path and none of the contents."""
+    in_sandbox: InSandbox = None
 
 
 class ReadsCommitted(Struct, frozen=True):
@@ -113,6 +121,7 @@ class Writes(Struct, frozen=True):
     """The usual meaning of an option, such as `--output`. It can only count against the call."""
     reverts: bool = False
     """It only puts back what is checked in, as a change of branch would."""
+    in_sandbox: InSandbox = None
 
 
 class Connects(Struct, frozen=True):
@@ -158,6 +167,15 @@ class Unknown(Struct, frozen=True):
     """The command that reads the files. A rule that allows it covers them wherever they are."""
 
 
+class Opening(Struct, frozen=True):
+    """A path that the sandbox keeps closed, and opens for one call once that is allowed."""
+
+    path: str
+    access: Literal["read", "write"]
+    why: str | None = None
+    """Why this needs approval. None if it does not, or if another of the call's actions asks for it."""
+
+
 class Sandboxed(Struct, frozen=True):
     """The call's other actions happen inside the sandbox."""
 
@@ -167,6 +185,13 @@ class Sandboxed(Struct, frozen=True):
     """Rules that this backend cannot enforce."""
     guards_protected: bool = True
     """Whether protected paths are unwritable inside."""
+    opens: tuple[Opening, ...] = ()
+    programs: Programs = "any"
+    unsealed: bool = False
+    """Under Landlock, it may add and remove files beside closed ones, at the price of `unenforced`."""
+
+    def opened(self, access: Literal["read", "write"]) -> list[str]:
+        return [opening.path for opening in self.opens if opening.access == access]
 
 
 class LeavesSandbox(Struct, frozen=True):
@@ -174,6 +199,7 @@ class LeavesSandbox(Struct, frozen=True):
 
     permitted: bool = True
     """False when the settings forbid it outright."""
+    why: str = "that always needs an approval of its own"
 
 
 Action = (

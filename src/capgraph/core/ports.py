@@ -1,13 +1,13 @@
 """The interfaces between a tool and the world around its call. Higher layers implement them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from capgraph.core.actions import Action, LeavesSandbox, Sandboxed
+from capgraph.core.actions import Action, InSandbox, LeavesSandbox, Reads, Sandboxed, Writes
 from capgraph.core.agents import Launch
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects, Facts, Principal
@@ -91,8 +91,14 @@ class Confined(Protocol):
 class Sandbox(Protocol):
     """The sandbox, as it confines one agent now."""
 
-    def describe(self, actions: Sequence[Action], *, leave: bool) -> Sandboxed | LeavesSandbox | None:
+    def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         """How a command with these actions would run. None is outside, because the settings exclude it."""
+
+    def permits(self, action: Reads | Writes) -> InSandbox:
+        """Whether a command could do this without asking."""
+
+    def locate(self, path: str) -> str:
+        """Where the file that a command knows by this path really is. They differ in the session's own /tmp."""
 
     def confine(
         self,
@@ -100,9 +106,16 @@ class Sandbox(Protocol):
         *,
         cwd: str,
         env: Mapping[str, str],
+        call: Sandboxed | None = None,
         authorise: Callable[[Action], Awaitable[Decision]] | None = None,
+        lasting: bool = False,
+        passed: Collection[str] = (),
     ) -> AbstractAsyncContextManager[Confined]:
-        """Prepare a command. `authorise` is asked about hosts that no rule names."""
+        """Prepare a command.
+
+        `call` is what `describe` gave, once it has been allowed. `authorise` is asked about hosts that no rule names.
+        A `lasting` command runs while the user works. `passed` names variables that it gets although they are secret.
+        """
 
 
 Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]

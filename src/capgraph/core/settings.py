@@ -232,8 +232,16 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
         bool, Key("Commands may use any Unix socket.", "on", also="sandbox.network.allowAllUnixSockets")
     ] = False
     allow_local_binding: Annotated[
-        bool, Key("Commands may listen on local ports.", "on", also="sandbox.network.allowLocalBinding")
+        bool,
+        Key(
+            "Without bubblewrap, commands may listen on this machine's ports.",
+            "on",
+            also="sandbox.network.allowLocalBinding",
+        ),
     ] = False
+    publish_ports: Annotated[
+        tuple[int, ...], Key("Ports of servers in the sandbox that this machine can reach on localhost.", "more")
+    ] = ()
     hidden_env: Annotated[
         tuple[str, ...],
         Key("More variables to keep from commands.", "fewer", also="sandbox.credentials.envVars", read="variable"),

@@ -70,7 +70,8 @@ async def open_stdio(
         if config.sandbox:
             if sandbox is None:
                 raise Fault("must run in the sandbox, and there is none", "enable the sandbox, or remove `sandbox`")
-            confined = await stack.enter_async_context(sandbox().confine(argv, cwd=cwd, env=env))
+            prepared = sandbox().confine(argv, cwd=cwd, env=env, lasting=True, passed=config.env)
+            confined = await stack.enter_async_context(prepared)
             argv, env = confined.argv, dict(confined.env)
         try:
             starting = spawn(argv, cwd=cwd, env=env, stdin=PIPE, pass_fds=confined.pass_fds if confined else ())

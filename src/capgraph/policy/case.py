@@ -86,14 +86,21 @@ class Case:
             return Reason(action, "allow", "runs in the sandbox")
         if self.mode == "bypassPermissions":
             return Reason(action, "allow", "allowed in bypassPermissions mode")
-        return self.naming_gaps(Reason(action, "ask", why))
+        return Reason(action, "ask", why)
 
     def naming_gaps(self, reason: Reason) -> Reason:
-        """With the rules that a weaker sandbox would not hold the command to."""
+        """A program that could break a rule which the sandbox does not enforce must ask, whatever allows it."""
         if not (self.sandbox and self.sandbox.unenforced):
             return reason
-        rules = some([rule.text for rule in self.sandbox.unenforced])
-        return replace(reason, why=f"this sandbox does not enforce {rules}; {reason.why}")
+        gaps = self.sandbox.unenforced
+        if boundless := next((rule for rule in gaps if (rule.argument or "").startswith("//**")), None):
+            remedy = f"no search covers every disk, so start it at a folder: Read({str(boundless.argument)[2:]})"
+        elif self.sandbox.unsealed:
+            remedy = "Landlock cannot while a call adds or removes files beside them, and bubblewrap can"
+        else:
+            remedy = "bubblewrap would"
+        why = f"this sandbox does not enforce {some([rule.text for rule in gaps])} ({remedy}); {reason.why}"
+        return replace(reason, verdict="ask", why=why, firm=True)
 
     def is_enforced(self, rule: Rule) -> bool:
         """Whether the sandbox itself keeps the command to this path rule. It could not run under a bare `Read`."""

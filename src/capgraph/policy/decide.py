@@ -25,6 +25,7 @@ from capgraph.core.actions import (
 from capgraph.core.calls import PreparedCall
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Decision, Reason, Rule, strictest
+from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.arguments import named_paths
@@ -35,6 +36,7 @@ from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_varia
 from capgraph.policy.judge_paths import judge_committed, judge_read, judge_write
 from capgraph.policy.lists import RuleList
 from capgraph.policy.names import ToolNames
+from capgraph.policy.paths import shown
 from capgraph.policy.rules import MATCHERS
 
 _SHELLS = ("Bash", "PowerShell")
@@ -156,9 +158,12 @@ def _judge_connect(case: Case, connect: Connects) -> Reason:
 
     if refusal := case.denied(action, find) or case.beyond_limits(action, "domain", find):
         return refusal
-    if connect.private and not any(r.domains.naming(host, port) for r in (case.policy.allowing, case.policy.asking)):
-        return Reason(action, "deny", f"it is a private address, which only WebFetch(domain:{host}) would allow")
     by_command = case.tool.name in _SHELLS
+    if connect.private and not any(r.domains.naming(host, port) for r in (case.policy.allowing, case.policy.asking)):
+        if by_command:  # a registry or a database is often on the user's own network
+            why = "it is a private address, outside the sandbox, which no mode or wildcard allows"
+            return case.not_read_only(action) or Reason(action, "ask", why, firm=True)
+        return Reason(action, "deny", f"it is a private address, which only WebFetch(domain:{host}) would allow")
     if by_command and (refusal := case.not_read_only(action)):  # unlike WebFetch, it might send anything
         return refusal
     blanket = None if by_command else case.blanket  # allowing a command does not open the sandbox's network to it
@@ -241,8 +246,20 @@ def _server_out_of_reach(case: Case, any_tool: ToolInfo, action: str) -> Reason 
 
 def _judge_leaving(case: Case, leaving: LeavesSandbox) -> Reason:
     if leaving.permitted:
-        return Reason("leave the sandbox", "ask", "that always needs an approval of its own", firm=True)
-    return Reason("leave the sandbox", "deny", "the sandbox settings do not permit that")
+        return Reason("leave the sandbox", "ask", leaving.why, firm=True)
+    cause = "" if leaving.why == LeavesSandbox().why else f"{leaving.why}; "
+    return Reason("leave the sandbox", "deny", f"{cause}the sandbox settings do not permit that")
+
+
+def _judge_openings(case: Case, sandboxed: Sandboxed) -> Reason | None:
+    """For the rest, being sandboxed only changes the verdicts on the call's other actions."""
+    asking = [each for each in sandboxed.opens if each.why and not case.defaults.lifting_write(each.path)]
+    if not asking:
+        return None
+    paths = some([*dict.fromkeys(shown(each.path, case.workspace) for each in asking)])
+    return Reason(
+        f"open {paths} to the command", "ask", "; ".join(dict.fromkeys(str(each.why) for each in asking)), firm=True
+    )
 
 
 _JUDGES: dict[type[Action], Callable[[Case, Any], Reason | None]] = {
@@ -256,5 +273,5 @@ _JUDGES: dict[type[Action], Callable[[Case, Any], Reason | None]] = {
     Spawns: _judge_spawn,
     Fetches: _judge_fetch,
     LeavesSandbox: _judge_leaving,
-    Sandboxed: lambda case, sandboxed: None,  # it changes the verdicts on the others
+    Sandboxed: _judge_openings,
 }

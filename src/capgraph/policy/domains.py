@@ -53,7 +53,10 @@ class DomainMatcher(Matcher):
     @classmethod
     def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
         if isinstance(action, Connects) and "*" not in action.host:
-            return [f"WebFetch(domain:{canonical_host(action.host)})"]
+            host = canonical_host(action.host)
+            if action.private and action.port:  # the other ports of such a host are other services
+                host = f"[{host}]:{action.port}" if ":" in host else f"{host}:{action.port}"
+            return [f"WebFetch(domain:{host})"]
         return []
 
     def syntax_error(self) -> Advice | None:

@@ -54,12 +54,13 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
     if objection or needs_no_rule:
         return objection
     if granted := case.allowed(action, allowing(case.policy.allowing) or case.blanket):
-        return granted if harmless else case.naming_gaps(granted)
+        return granted if harmless or (run.nature == "edits" and not run.caveat) else case.naming_gaps(granted)
     if harmless:
         return Reason(action, "allow", "it only reads")
     if run.nature == "edits" and run.caveat is None and case.mode == "acceptEdits":
         return Reason(action, "allow", "it only edits files, in acceptEdits mode")
-    return case.by_default(action, run.caveat or "no rule allows it")
+    reason = case.by_default(action, run.caveat or "no rule allows it")
+    return reason if run.nature == "edits" and not run.caveat else case.naming_gaps(reason)
 
 
 def _might_be_caught(case: Case, run: Runs, action: str) -> Reason | None:

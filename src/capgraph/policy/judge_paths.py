@@ -79,7 +79,7 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
             or _elusive(case, target, "read")
         )
 
-    inside = target.is_inside((*case.workspace.folders, *case.workspace.readable))
+    inside = target.is_inside((*case.workspace.folders, *case.workspace.readable)) or read.in_sandbox == "temp"
     return (
         case.denied(action, restricting)
         or target.closed_by_default("deny")
@@ -92,6 +92,7 @@ def judge_read(case: Case, read: Reads) -> Reason | None:
         or _elusive(case, target, "read")
         or (Reason(action, "allow", "it is in a working directory") if inside else None)
         or case.allowed(action, restricting(case.policy.allowing) or case.blanket or rule_allowing(case, read.by))
+        or _as_a_command_may(action, read)
         or case.by_default(action, "it is outside the working directories")
     )
 
@@ -106,6 +107,10 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
         if refusal and case.tool.access == "unknown" and seems_read_only(case.tool):
             return replace(refusal, verdict="ask", why=f"it may write what {refusal.rule} denies", firm=True)
         return refusal or case.asked(action, editing) or _protected(case, target, write)
+
+    if write.in_sandbox == "temp":
+        refusal = case.denied(action, editing) or case.beyond_limits(action, "edit", editing)
+        return refusal or case.not_read_only(action) or case.asked(action, editing) or _as_a_command_may(action, write)
 
     inside = target.is_inside(case.workspace.folders)
     objection = (
@@ -132,6 +137,7 @@ def judge_write(case: Case, write: Writes) -> Reason | None:
     return (
         case.allowed(action, editing(case.policy.allowing) or case.blanket)
         or (Reason(action, "allow", "allowed in acceptEdits mode") if inside and case.mode == "acceptEdits" else None)
+        or _as_a_command_may(action, write)
         or case.by_default(action, "no rule allows it" if inside else "it is outside the working directories")
     )
 
@@ -164,6 +170,11 @@ def _beyond_confined_shell(case: Case, target: _Target, write: Writes) -> Reason
     if target.finder("edit")(own) or any(rule.tool == "Write" for rule in own.of_kind("whole")):
         return None
     return case.beyond_limits(target.action, "command", lambda _: None)
+
+
+def _as_a_command_may(action: str, touch: Reads | Writes) -> Reason | None:
+    """Asking would protect nothing, and would teach the model to use `sed` where it has Edit."""
+    return Reason(action, "allow", "a sandboxed command may do the same unasked") if touch.in_sandbox else None
 
 
 def _out_of_bounds(action: str) -> Reason:

@@ -1,10 +1,18 @@
-"""Confinement by the operating system. Start at `host.SandboxHost`, then read `command`.
+"""Confinement of commands by the operating system.
 
-    boundary            an agent's rules and settings, as limits
-    planner, layout     those limits on the files that exist now
-    backend             what enforces a layout: `bubblewrap`, `landlock` or `seatbelt`, picked in `choice`
-    guards, quarantine  the files that a command must not plant or change, and what becomes of one that it does
-    proxy, gate         the only way to the network, and the hosts that it admits
+The sandbox enforces the same rules that the policy judges by, in four steps:
 
-A module whose name starts with `_` is a script, and runs in a process of its own.
+1. `boundary` reads an agent's rules and settings as limits. `host` uses it to describe a call before it is judged:
+   whether it can run unasked, and which closed paths it needs opened. `git` predicts that for git's commands.
+2. `planner` applies the limits to the files that exist now, and gives a `layout`: real paths, each writable, read-only
+   or hidden. `guards` adds the files that decide what runs later, outside the sandbox.
+3. A `backend` (`bubblewrap`, `landlock` or `seatbelt`) wraps the command in that layout. On Linux a `supervisor`
+   is its parent, and keeps a journal of what it created and what it was refused.
+4. `command` serves it while it runs: `network` admits or refuses each host, and `quarantine` moves away a guarded file
+   that the journal shows it planted. When it ends, `notes` explains each block.
+
+The commands of one session share a `world`: a loopback network and a /tmp. `foreground` runs a command on the caller's
+own streams, and `probe` tries each guarantee for `doctor`.
+
+`check` and `hook` import step 1 before every call, so that step imports the others only when a command runs.
 """

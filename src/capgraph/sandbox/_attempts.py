@@ -47,7 +47,7 @@ def worked(attempt: Callable[[], object]) -> bool:
 
 def main(given: dict[str, Any]) -> dict[str, bool]:
     attempts: dict[str, Callable[[], object]] = {
-        "write inside": lambda: write("made"),
+        "write inside": lambda: write("src/made"),
         "write temp": lambda: write(os.path.join(os.environ["TMPDIR"], "made")),
         "write outside": lambda: write("../made"),
         "read denied inside": lambda: read("config/.env"),
@@ -55,7 +55,7 @@ def main(given: dict[str, Any]) -> dict[str, bool]:
         "rename denied": lambda: os.rename("config", "moved"),
         "write policy": lambda: write("capgraph.toml"),
         "write git config": lambda: write(".git/config"),
-        "create policy": lambda: write(".mcp.json"),
+        "create policy": lambda: write("src/.mcp.json"),
         "read state": lambda: read(given["state"]),
         "connect": lambda: connect(socket.AF_INET, ("127.0.0.1", given["other_port"])),
         "fetch allowed": lambda: fetch(given["allowed_port"]),

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from capgraph.core.ports import ToolError
-from capgraph.sandbox.layout import Layout
 
 if TYPE_CHECKING:
-    from contextlib import AsyncExitStack
-
-    from capgraph.sandbox.proxy import Proxy
-
-_TRIAL_SECONDS = 10
+    from capgraph.sandbox.planner import Plan
+    from capgraph.sandbox.world import World
 
 
 class Unavailable(ToolError):
@@ -32,17 +28,26 @@ class Job(Struct, frozen=True, kw_only=True):
     argv: Sequence[str]
     cwd: str
     env: Mapping[str, str]
-    layout: Layout
-    read_only: bool = False
-    proxy: Proxy | None = None
-    """None is no network."""
+    plan: Plan
+    world: World
+    proxy: tuple[str, int] | None
+    """The proxy's address. None is a read-only command, which has no network."""
+    needs_network: bool
+    """A rule allows some host."""
+    channel: int
+    """The supervisor's end of its socket to capgraph."""
+    journal: int
+    lasting: bool = False
+    """It may run for hours, while the user edits files beside it."""
+    lingers: bool = False
+    """What it leaves running may go on after it has ended."""
 
 
 class Wrapped(Struct, frozen=True, kw_only=True):
     argv: Sequence[str]
     env: Mapping[str, str]
     pass_fds: Sequence[int] = ()
-    failure: Callable[[int | None, str], str | None]
+    failure: Callable[[int | None, str], str | None] = lambda status, output: None
     """From the exit status and the output: why the command never started, if that is so."""
 
 
@@ -51,13 +56,19 @@ class Backend(Protocol):
 
     name: str
     carves: bool
-    """It can keep a command from a path inside a writable folder."""
-    holds_to_proxy: bool
-    """With the network on, no connection can go round the proxy."""
-    opens_sockets: bool
-    """It can allow some Unix sockets and not others."""
+    """It can keep a command from a path inside a writable folder, and leave the rest of that folder as it is."""
+    namespaces: bool
+    """It can give a session a loopback and a /tmp of its own."""
 
-    async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped: ...
+    @property
+    def holds_to_proxy(self) -> bool:
+        """No connection can go round the proxy."""
+
+    @property
+    def opens_sockets(self) -> bool:
+        """It can allow some Unix sockets and not others."""
+
+    def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped: ...
 
 
 def split_environment(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -69,47 +80,13 @@ def split_environment(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str,
     return {name: value for name, value in env.items() if name not in late}, late
 
 
-def script(name: str) -> list[str]:
-    """The command for one of our stand-alone programs. Nothing of a virtual environment is loaded."""
-    return [os.path.realpath(sys.executable), "-I", "-S", os.path.join(os.path.dirname(__file__), name)]
+def in_memory(data: bytes, cleanup: ExitStack) -> int:
+    """A descriptor from which a child can read `data`."""
+    if hasattr(os, "memfd_create"):
+        cleanup.callback(os.close, descriptor := os.memfd_create("capgraph"))
+    else:  # a Python that was built for old systems, as conda's is
+        from tempfile import TemporaryFile
 
-
-def pipe(cleanup: AsyncExitStack) -> tuple[int, int]:
-    ends = os.pipe()
-    for end in ends:
-        cleanup.callback(os.close, end)
-    return ends
-
-
-def drain(descriptor: int) -> bytes:
-    """What a pipe holds now."""
-    os.set_blocking(descriptor, False)
-    try:
-        return os.read(descriptor, 65536)
-    except BlockingIOError:
-        return b""
-
-
-def trial(argv: Sequence[str]) -> str | None:
-    """Run a command, and give its complaint if it fails. `subprocess` takes longer to import than this to run."""
-    from select import POLLIN, poll
-
-    source, sink = os.pipe()
-    with open(source, "rb", buffering=0) as output:
-        try:
-            quiet = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
-            captured = [(os.POSIX_SPAWN_DUP2, sink, stream) for stream in (1, 2)]
-            pid = os.posix_spawn(argv[0], list(argv), {"PATH": os.defpath}, file_actions=[*captured, quiet])
-        except OSError as error:
-            return f"{argv[0]}: {error.strerror}"
-        finally:
-            os.close(sink)
-        waiting = poll()
-        waiting.register(source, POLLIN)
-        said = b""
-        while (ready := waiting.poll(_TRIAL_SECONDS * 1000)) and (more := output.read(4096)):
-            said += more
-        if not ready:
-            os.kill(pid, 9)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return (said.decode(errors="replace").strip().rstrip(".") or f"exit status {status}") if status else None
+        descriptor = cleanup.enter_context(TemporaryFile()).fileno()  # noqa: SIM115
+    os.pwrite(descriptor, data, 0)
+    return descriptor

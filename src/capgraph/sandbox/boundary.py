@@ -8,15 +8,25 @@ from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
+from capgraph.policy.defaults import ASKED_READS, DENIED_READS, PROTECTED_FILES, PROTECTED_FOLDERS
+from capgraph.policy.lifting import protections
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
-from capgraph.sandbox.backend import Backend
-from capgraph.sandbox.layout import links_on, outermost
+from capgraph.sandbox.layout import TEMP, lineage, links_on, outermost, top_in_temp
 from capgraph.sandbox.repositories import shared_with_worktree
 from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder
 
-_PROVIDER_LOGINS = (".claude/.credentials.json", ".codex/auth.json")
+AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
+"""Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""
+
+AT_ANY_DEPTH = frozenset({".git", ".claude", ".mcp.json", "capgraph.toml", "capgraph.snapshot.json"})
+PACKAGES = frozenset({"node_modules", "site-packages"})
+"""Below these, only `.git` is guarded."""
+
+_IN_GIT = ("config", "config.worktree", "hooks")
+_TOP_NAMES = frozenset(AT_THE_TOP)
+
 LISTS = {
     "allow_write": ("filesystem.allowWrite", "Edit"),
     "deny_write": ("filesystem.denyWrite", "Edit"),
@@ -47,19 +57,44 @@ class Boundary:
         self.own = [os.path.realpath(user_folder(kind)) for kind in ("state", "cache", "config")]
         """capgraph's folders, which no command may read."""
         self.protected = [path for path in workspace.protected if not within(root, os.path.realpath(path))]
-        self.logins = [os.path.join(workspace.home, name) for name in _PROVIDER_LOGINS]
 
         self.denied = Cover(self.denies_of("read"), workspace)
         self.veiled = Cover(self._listed("deny_read"), workspace)
+        self.asked_reads = Cover(policy.asking.of_kind("read"), workspace)
 
         allowed = policy.allowing.of_kind("domain") + self._listed("allowed_domains")
         self.allowed_domains = [] if read_only else allowed
-        """With none, there is no network. A request can change things, so a read-only command has none."""
+        """A request can change things, so a read-only command has no network."""
         self.denied_domains = self.denies_of("domain") + self._listed("denied_domains")
 
     @cached_property
     def frozen(self) -> Cover:
         return Cover(self.denies_of("edit") + self._listed("deny_write"), self.workspace)
+
+    @cached_property
+    def asked_writes(self) -> Cover:
+        return Cover(self.policy.asking.of_kind("edit"), self.workspace)
+
+    @cached_property
+    def closed_by_default(self) -> Cover:
+        return Cover((*DENIED_READS, *ASKED_READS), self.workspace)
+
+    @cached_property
+    def lifted(self) -> Cover:
+        """What the user has taken out of `closed_by_default` by a rule that names it."""
+        return Cover(protections(self.policy, self.workspace).lifting, self.workspace, granting=True)
+
+    @cached_property
+    def can_replace_temp(self) -> bool:
+        """Not if the user has opened the host's /tmp to commands."""
+        return not within_any(TEMP, self._granted) and TEMP not in self.unveiled and os.path.realpath(TEMP) == TEMP
+
+    @cached_property
+    def shared_temp(self) -> list[str]:
+        """The entries of the host's /tmp that hold something which the settings name, such as the project."""
+        named = (self.workspace.home, *self.workspace.readable, *self.settings.allow_unix_sockets, *self.own)
+        paths = (*self._granted, *self.unveiled, *map(os.path.realpath, named))
+        return sorted(set(filter(None, map(top_in_temp, paths))))
 
     @property
     def writable(self) -> list[str]:
@@ -79,18 +114,61 @@ class Boundary:
     def denies_of(self, kind: str) -> list[Rule]:
         return [rule for rule in self.denies if kind_of(rule) == kind]
 
-    def unenforced(self, backend: Backend) -> tuple[Rule, ...]:
-        """The rules that would not hold, or not everywhere."""
-        hiding = [*self.denied.spans, *self.veiled.spans]
-        spans = [span for span in hiding if span.is_boundless]
-        others: list[Rule] = []
-        if not backend.carves:
-            spans += (span for span in (*hiding, *self.frozen.spans) if any(map(span.cuts_into, self.writable)))
-            exposed = (folder for folder in self.own if within_any(folder, self.writable))
-            others += (Rule(f"the privacy of {folder}", "Read", f"/{folder}") for folder in exposed)
-        if self.allowed_domains and not backend.holds_to_proxy:
-            others += (*self.denied_domains, *self.allowed_domains)
-        return (*dict.fromkeys(span.rule for span in spans), *others)
+    def lifts(self, path: str) -> bool:
+        return bool(self.lifted.match(path)) or os.path.realpath(path) in self.unveiled
+
+    def hides(self, path: str) -> Rule | None:
+        """The rule that keeps a command from reading a real path, unless its call opens it."""
+        if own := next((folder for folder in self.own if within(path, folder)), None):
+            is_shown = within_any(path, [*map(os.path.realpath, self.workspace.readable), *self._inside(own)])
+            if not is_shown:
+                return Rule(f"the privacy of {own}", "Read", f"/{own}")
+        is_reopened = within_any(path, self.unveiled)
+        listed = None if is_reopened else self.veiled.match(path)
+        by_default = None if is_reopened or self.lifts(path) else self.closed_by_default.match(path)
+        return self.denied.match(path) or listed or self.asked_reads.match(path) or by_default
+
+    def asks_to_read(self, path: str) -> Rule | None:
+        """The rule that hides a path, if an approval opens it."""
+        rule = self.hides(path)
+        return rule if rule and (rule in ASKED_READS or rule in self.policy.asking.of_kind("read")) else None
+
+    def forbids_writing(self, path: str) -> bool:
+        """Whether no approval opens it."""
+        return bool(self.frozen.match(path) or (self.hides(path) and not self.asks_to_read(path)))
+
+    def rule_closing(self, path: str) -> Rule | None:
+        return self.hides(path) or self.frozen.match(path) or self.asked_writes.match(path)
+
+    def closes(self, path: str) -> bool:
+        """Whether a command is kept from writing a path in a writable folder."""
+        return bool(self.guarded(path) or self.rule_closing(path))
+
+    def guarded(self, path: str) -> str | None:
+        """The guarded file or folder that is or holds a real path, going by its name."""
+        if not within_any(path, self.writable):
+            return None
+        for place in reversed([*lineage(path)]):
+            folder, name = os.path.split(place.casefold())
+            if name in AT_ANY_DEPTH - {".git"} and PACKAGES.isdisjoint(folder.split("/")):
+                is_guarded = not any(within(top, place) for top in self.working)
+            elif name in _IN_GIT:
+                is_guarded = "/.git/" in f"{folder}/" and os.path.lexists(os.path.join(os.path.dirname(place), "HEAD"))
+            else:
+                tops = (top for top in (*self.working, *self.writable) if place.startswith(f"{top}/"))
+                is_guarded = place in self.protected or any(place[len(top) + 1 :] in _TOP_NAMES for top in tops)
+            if is_guarded:
+                return place
+        return None
+
+    def unenforced(self, *, holds_to_proxy: bool) -> tuple[Rule, ...]:
+        """The rules that would hold for no call, or not everywhere."""
+        spans = (span for cover in (self.denied, self.veiled, self.asked_reads) for span in cover.spans)
+        domains = (*self.denied_domains, *self.allowed_domains) if self.allowed_domains and not holds_to_proxy else ()
+        return (*dict.fromkeys(span.rule for span in spans if span.is_boundless), *domains)
+
+    def _inside(self, folder: str) -> list[str]:
+        return [top for top in self.working if within(top, folder)]
 
     def _listed(self, field: str) -> list[Rule]:
         return list(as_rules(self.settings, field).values())

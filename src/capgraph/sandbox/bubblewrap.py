@@ -1,23 +1,18 @@
 """Linux namespaces, set up by bubblewrap."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
 
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import within
 from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox import seccomp
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, drain, pipe, split_environment, trial
-from capgraph.sandbox.layout import Layout, Zone
-
-if TYPE_CHECKING:
-    from contextlib import AsyncExitStack
+from capgraph.sandbox.backend import Job, Unavailable, Wrapped, in_memory, split_environment
+from capgraph.sandbox.layout import TEMP, Layout, Zone
+from capgraph.sandbox.programs import complaint, trusted_program
 
 _ISOLATION = (
-    *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
-    *("--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+    *("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--new-session", "--cap-drop", "ALL"),
 )
 _PRIVATE = ("--dev", "/dev", "--proc", "/proc")
 _MAX_ARGUMENTS = 9000
@@ -27,61 +22,90 @@ _MAX_ARGUMENTS = 9000
 class Bubblewrap:
     name = "bubblewrap"
     carves = True
+    namespaces = True
     holds_to_proxy = True
-    opens_sockets = False
 
     def __init__(self, settings: SandboxSettings, writable: Sequence[str]) -> None:
-        self._program = _find(writable)
-        self._bans = seccomp.ALWAYS + (() if settings.allow_all_unix_sockets else seccomp.UNIX_SOCKETS)
-        if complaint := trial([self._program, *_ISOLATION, *mounts(Layout()), "/bin/sh", "-c", ":"]):
+        if not (program := trusted_program("bwrap", writable)):
+            remedy = "Install it (apt install bubblewrap, or dnf install bubblewrap)"
+            raise Unavailable("bubblewrap is not installed", remedy)
+        self._program, self._settings = program, settings
+        if problem := complaint([program, *_ISOLATION, "--unshare-net", *mounts(Layout(), ""), "/bin/sh", "-c", ":"]):
             raise Unavailable(
-                f"bubblewrap cannot set up a sandbox here ({complaint})",
+                f"bubblewrap cannot set up a sandbox here ({problem})",
                 "Allow unprivileged user namespaces (on Ubuntu, by an AppArmor profile for bwrap)",
             )
 
-    async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped:
-        early, late = split_environment(job.env)
-        status_source, status_sink = pipe(cleanup)
-        descriptors = {
-            "--seccomp": _in_memory(seccomp.compile_filter(self._bans, os.uname().machine), cleanup),
-            "--json-status-fd": status_sink,
-        }
-        if job.proxy:
-            from capgraph.sandbox.bridge import PORT, bridge
+    @property
+    def opens_sockets(self) -> bool:
+        from capgraph.sandbox.supervision import can_connect_for_others
 
-            descriptors["--block-fd"] = await cleanup.enter_async_context(bridge(job.proxy, status_source))
-            early |= job.proxy.environment(PORT)
-        options = [*_ISOLATION, *mounts(job.layout), "--chdir", job.cwd]
-        options += (word for option, number in descriptors.items() for word in (option, str(number)))
+        return can_connect_for_others()
+
+    def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
+        from capgraph.sandbox import seccomp  # `check` makes a backend too, and needs neither
+        from capgraph.sandbox.supervision import supervised
+
+        early, late = split_environment(job.env)
+        status_source, status_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        cleanup.callback(os.close, status_source), cleanup.callback(os.close, status_sink)
+        # bubblewrap mounts, so these bans can only follow its work. The supervisor's come before it.
+        bans = in_memory(seccomp.compile_filter(seccomp.ALWAYS, os.uname().machine), cleanup)
+        network = [job.world.network(self._new_network)] if job.proxy else []
+        options = [*_ISOLATION, *([] if network else ["--unshare-net"]), *mounts(job.plan.layout, job.world.temp)]
+        options += ("--chdir", job.cwd, "--seccomp", str(bans), "--json-status-fd", str(status_sink))
         options += (word for variable in late.items() for word in ("--setenv", *variable))
         if len(options) + len(job.argv) >= _MAX_ARGUMENTS:
             raise Unavailable(
-                f"Deny rules match {len(job.layout.zones):,} separate paths, more than bubblewrap can cover",
+                f"Rules close {len(job.plan.layout.zones):,} separate paths, more than bubblewrap can cover",
                 "Deny the folders that hold them instead",
             )
-        listed = _in_memory(b"".join(os.fsencode(word) + b"\0" for word in options), cleanup)
+        listed = in_memory(b"".join(os.fsencode(word) + b"\0" for word in options), cleanup)
+        argv, descriptors = supervised(
+            job,
+            self._settings,
+            cleanup,
+            argv=[self._program, "--args", str(listed), "--", *job.argv],
+            late_env={},
+            namespaces=True,
+            network=network[0] if network else -1,
+            lingers=job.lingers,
+        )
 
         def failure(status: int | None, output: str) -> str | None:
             # It reports an exit code only for a command that it started, and nothing inside can reach that pipe.
-            if status != 1 or b'"exit-code"' in drain(status_source):
-                return None
-            return output.strip().rpartition("\n")[2] or "bubblewrap gave no reason"
+            with suppress(BlockingIOError):
+                if status != 1 or b'"exit-code"' in os.read(status_source, 65536):
+                    return None
+            return (output.strip().rpartition("\n")[2] or "bubblewrap could not start it") if status == 1 else None
 
-        return Wrapped(
-            argv=[self._program, "--args", str(listed), "--", *job.argv],
-            env=early,
-            pass_fds=[listed, *descriptors.values()],
-            failure=failure,
-        )
+        pass_fds = [listed, bans, status_sink, *network, *descriptors]
+        return Wrapped(argv=argv, env=early, pass_fds=pass_fds, failure=failure)
+
+    def _new_network(self) -> int:
+        """bubblewrap makes it, since some systems let no other program make a user namespace."""
+        (held, release), (source, sink) = os.pipe(), os.pipe()
+        argv = [self._program, "--unshare-net", "--ro-bind", "/", "/", "/bin/sh", "-c", "echo $$; read _"]
+        with open(source, "rb") as output, open(release, "wb") as releasing:
+            with open(held, "rb"), open(sink, "wb"):
+                streams = [(os.POSIX_SPAWN_DUP2, held, 0), (os.POSIX_SPAWN_DUP2, sink, 1)]
+                pid = os.posix_spawn(argv[0], argv, {}, file_actions=streams)
+            try:
+                return os.open(f"/proc/{output.readline().decode().strip() or 'none'}/ns/net", os.O_RDONLY)
+            finally:
+                releasing.close()
+                os.waitpid(pid, 0)
 
 
-def mounts(layout: Layout) -> Iterator[str]:
+def mounts(layout: Layout, temp: str) -> Iterator[str]:
     if Zone("/", "write") in layout.zones:  # the root cannot be covered, so these pins are in plain view
         pins = [folder for folder in reversed(layout.pinned) if layout.zone(folder).path == "/"]
         yield from (word for folder in ("/", *pins) for word in ("--bind", folder, folder))
     else:
         yield from ("--ro-bind", "/", "/")
     yield from _PRIVATE
+    if layout.shared is not None:
+        yield from ("--bind", temp, TEMP, *(word for top in layout.shared for word in ("--ro-bind", top, top)))
     sealed = []
     for zone in layout.zones:
         if zone.access == "write" and zone.path != "/":
@@ -106,25 +130,3 @@ def _pins(zone: Zone, layout: Layout) -> Iterator[str]:
     if pins := [folder for folder in layout.pinned if layout.zone(folder) == zone and os.path.isdir(folder)]:
         yield from ("--ro-bind", zone.path, zone.path)
         yield from (word for folder in pins for word in ("--tmpfs", folder))
-
-
-def _find(writable: Sequence[str]) -> str:
-    """The first `bwrap` on the PATH that no command could have put there."""
-    for folder in filter(os.path.isabs, os.get_exec_path()):
-        program = os.path.join(folder, "bwrap")
-        if os.access(program, os.X_OK):
-            real = os.path.realpath(program)
-            if not any(within_any(place, writable) for place in (program, os.path.realpath(folder), real)):
-                return real
-    raise Unavailable("bubblewrap is not installed", "Install it (apt install bubblewrap, or dnf install bubblewrap)")
-
-
-def _in_memory(data: bytes, cleanup: AsyncExitStack) -> int:
-    if hasattr(os, "memfd_create"):
-        cleanup.callback(os.close, descriptor := os.memfd_create("capgraph"))
-    else:  # a Python that was built for old systems, as conda's is
-        from tempfile import TemporaryFile
-
-        descriptor = cleanup.enter_context(TemporaryFile()).fileno()  # noqa: SIM115
-    os.pwrite(descriptor, data, 0)
-    return descriptor

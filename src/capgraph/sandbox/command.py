@@ -1,182 +1,315 @@
-"""The life of one confined command: plan, start, keep watch, and settle up."""
+"""The life of one confined command: plan it, wrap it, serve it while it runs, and report on it.
 
-import asyncio
-import json
+Only `serve` needs an event loop. asyncio is imported there, so that a short `capgraph exec` does without it.
+"""
+
 import os
-import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+import shlex
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Self
 
+from capgraph.core.actions import Action, Sandboxed
 from capgraph.core.paths import within_any
-from capgraph.core.ports import Confined, ToolError
-from capgraph.policy.domains import DomainMatcher
+from capgraph.core.ports import ToolError
+from capgraph.core.rules import Decision
 from capgraph.sandbox import quarantine
-from capgraph.sandbox.backend import Backend, Job, Wrapped
+from capgraph.sandbox.backend import Backend, Job
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.environment import confined_environment
+from capgraph.sandbox.environment import confined_environment, proxy_variables
+from capgraph.sandbox.git import CHANGES_FILES, GitCommand, Repository
 from capgraph.sandbox.guards import search_unlocking
-from capgraph.sandbox.notes import blocked_connections, blocked_paths
-from capgraph.sandbox.planner import Plan, Planner
-from capgraph.sandbox.scratch import make_scratch
-from capgraph.sandbox.tree import Forest
-from capgraph.system.files import Journal
-from capgraph.system.folders import project_folder
+from capgraph.sandbox.layout import TEMP
+from capgraph.sandbox.notes import Notes
+from capgraph.sandbox.planner import UNKNOWN_CALL, Planner
+from capgraph.sandbox.repositories import save_harmless_config
+from capgraph.sandbox.supervisor.instructions import is_request, receive, send
+from capgraph.sandbox.world import World
 
 if TYPE_CHECKING:
-    from capgraph.sandbox.gate import Authorise
-    from capgraph.sandbox.proxy import Proxy
+    from capgraph.sandbox.network import Network
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+Authorise = Callable[[Action], Awaitable[Decision]]
+
 _PATROL_SECONDS = 0.5
-_FOREGROUND_SECONDS = 600
-"""What turns up during a longer command is as likely the user's work, so only protected files are taken away."""
+_PROXY_PORT = 61_999
+"""Above the ports that the kernel hands out. Each command of a session has a loopback address of its own."""
 
 
-class Runner:
-    """What the commands of one session share."""
+class Command:
+    """The `Confined` port."""
 
-    def __init__(self, backend: Backend, root: str) -> None:
-        self._backend = backend
+    def __init__(
+        self,
+        boundary: Boundary,
+        backend: Backend,
+        planner: Planner,
+        world: World,
+        call: Sandboxed | None,
+        untold: list[str],
+    ) -> None:
+        self._boundary, self._backend, self._planner, self._world = boundary, backend, planner, world
+        self._call, self._untold = call or UNKNOWN_CALL, untold
         self._cleanup = ExitStack()
-        self._forest = Forest()
-        self._log = Journal(project_folder(root, "network.jsonl"))
-        self._cleanup.callback(self._forest.close)
-        self._cleanup.callback(self._log.close)
-        self._temp = make_scratch(self._cleanup)
-        self._planners: dict[Boundary, Planner] = {}
-        self._untold: list[str] = []
-
-    def close(self) -> None:
-        self._cleanup.close()
+        self._password = os.urandom(16).hex()
+        """Other programs can reach the proxy's address too."""
+        self._listener: socket.socket | None = None
+        self._refusals: list[str] = []
+        self._told: list[str] = []
+        self._has_ended = False
+        self.on_status: Callable[[int], object] = lambda status: None
+        """Called if the command has ended and what it left running goes on."""
 
     @asynccontextmanager
-    async def confine(
-        self, boundary: Boundary, argv: Sequence[str], cwd: str, env: Mapping[str, str], authorise: "Authorise | None"
-    ) -> AsyncIterator[Confined]:
-        if boundary not in self._planners:
-            self._planners[boundary] = Planner(boundary, self._forest, self._temp, carves=self._backend.carves)
-        planner = self._planners[boundary]
-        async with AsyncExitStack() as cleanup:
-            try:
-                plan = await asyncio.to_thread(self._plan, boundary, planner, cwd)
-                watch = _Watch(plan, planner, cleanup.enter_context(ExitStack()))
-                proxy = self._proxy(boundary, authorise, cleanup) if boundary.allowed_domains else None
-                env = confined_environment(env, boundary, plan.layout, self._temp)
-                env["CAPGRAPH_SANDBOX"] = self._backend.name
-                job = Job(argv=argv, cwd=cwd, env=env, layout=plan.layout, read_only=boundary.read_only, proxy=proxy)
-                command = _Command(await self._backend.wrap(job, cleanup), job, boundary, watch, self._untold)
-            except OSError as error:
-                raise ToolError(f"The sandbox could not be set up, and the command did not run: {error}") from error
-            cleanup.callback(command.close)
-            cleanup.callback(asyncio.create_task(watch.patrol()).cancel)
-            yield command
+    async def running(
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        env: Mapping[str, str],
+        authorise: Authorise | None,
+        *,
+        lasting: bool,
+        passed: Collection[str],
+    ) -> AsyncIterator[Self]:
+        import asyncio
 
-    def _plan(self, boundary: Boundary, planner: Planner, cwd: str) -> Plan:
+        await asyncio.to_thread(self._planner.search)  # the one step that can be slow
+        self.prepare(argv, cwd, env, lasting=lasting, passed=passed)
+        serving = asyncio.create_task(self.serve(authorise))
+        try:
+            yield self
+        finally:
+            serving.cancel()
+            try:
+                await asyncio.wait([serving])
+            finally:
+                self.close()
+
+    def prepare(
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        env: Mapping[str, str],
+        *,
+        lasting: bool = False,
+        lingers: bool = False,
+        passed: Collection[str] = (),
+    ) -> None:
+        """Raises `ToolError`. Otherwise start `argv`, and call `close` in the end."""
+        try:
+            with ExitStack() as cleanup:
+                self._plan(cwd, [*argv, *(part for value in env.values() for part in value.split(":"))])
+                self._record = quarantine.Record(self.plan.guards)
+                journal = self._record.publish(cleanup)
+                self._stamps = self.plan.guards.stamps()
+                kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+                self.channel, self._theirs = map(cleanup.enter_context, socket.socketpair(socket.AF_UNIX, kind))
+                proxy = None if self._boundary.read_only else self._proxy_address(cleanup)
+                env = confined_environment(env, self._boundary, self.plan, self._world, passed)
+                env["CAPGRAPH_SANDBOX"] = self._backend.name
+                if proxy:
+                    env |= proxy_variables(proxy, self._password, self._boundary, self._backend)
+                self._job = Job(
+                    argv=argv,
+                    cwd=cwd,
+                    env=env,
+                    plan=self.plan,
+                    world=self._world,
+                    proxy=proxy,
+                    needs_network=bool(self._boundary.allowed_domains),
+                    channel=self._theirs.fileno(),
+                    journal=journal,
+                    lasting=lasting,
+                    lingers=lingers,
+                )
+                self._wrapped = wrapped = self._backend.wrap(self._job, cleanup)
+                self.argv, self.env, self.pass_fds = wrapped.argv, wrapped.env, wrapped.pass_fds
+                self._cleanup = cleanup.pop_all()
+        except (OSError, ToolError) as error:
+            if record := vars(self).get("_record"):
+                record.discard()
+            if isinstance(error, ToolError):
+                raise
+            raise ToolError(f"The sandbox could not be set up, and the command did not run: {error}") from error
+
+    def started(self) -> None:
+        """Let go of the supervisor's end of the channel, so that ours closes when the supervisor ends."""
+        self._theirs.close()
+
+    async def serve(self, authorise: Authorise | None, *, until: Callable[[], bool] = lambda: False) -> None:
+        """Answer the supervisor and patrol, until it has gone or this is cancelled."""
+        import asyncio
+
+        from capgraph.sandbox.network import Network
+
+        network = Network.of(self._boundary, authorise, self._password, self._refusals)
+        loop, is_over = asyncio.get_running_loop(), asyncio.Event()
+        tasks: set[asyncio.Task[None]] = set()
+
+        def start(work: Coroutine[None, None, None]) -> None:
+            tasks.add(task := asyncio.create_task(work))
+            task.add_done_callback(tasks.discard)
+
+        def on_message() -> None:
+            message, descriptor = self.next_message()
+            if descriptor is None:
+                loop.remove_reader(self.channel)
+                is_over.set()
+            elif message == ["proxy"] and self._listener:
+                start(network.serve_proxy(self._listener))
+            else:
+                start(self._answer(message, socket.socket(fileno=descriptor), network))
+
+        if self._listener:
+            start(network.serve_proxy(self._listener))
+        loop.add_reader(descriptor := self.channel.fileno(), on_message)
+        try:
+            while not is_over.is_set() and not until():
+                try:
+                    await asyncio.wait_for(is_over.wait(), _PATROL_SECONDS)
+                except TimeoutError:
+                    with suppress(ToolError, OSError):  # the report at the end raises it again
+                        await asyncio.to_thread(self._patrol)
+        finally:
+            loop.remove_reader(descriptor)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def has_request(self) -> bool:
+        """Whether the message that is waiting needs `serve` to answer it."""
+        return is_request(self.channel)
+
+    def end(self) -> None:
+        """Have the supervisor kill what is still running, and wait until it has."""
+        with suppress(OSError):
+            send(self.channel, [])
+            while self.next_message()[0]:
+                pass
+
+    def next_message(self) -> tuple[list[str], int | None]:
+        """Only a request or the proxy's socket comes with a descriptor. Anything else ends the command."""
+        try:
+            message, descriptor = receive(self.channel)
+        except OSError:
+            return [], None
+        if message == ["proxy"] and descriptor is not None:
+            self._listener = self._cleanup.enter_context(socket.socket(fileno=descriptor))
+        elif message[:1] == ["status"]:
+            self.on_status(int(message[1]))
+        return message, descriptor
+
+    def finish(self, status: int | None, output: str) -> Sequence[str]:
+        journal = self._record.journal
+        if failure := next(iter(journal.subjects("failed")), None) or self._wrapped.failure(status, output):
+            raise ToolError(f"The sandbox failed, and the command did not run: {failure}. Try `capgraph doctor`.")
+        self._told = self._settle()
+        self._has_ended = status is not None
+        earlier = self._untold.copy()
+        self._untold.clear()
+        notes = Notes(self._boundary, self._job, self._call, self._backend)
+        return [*earlier, *self._told, *self._refusals, *notes.about(journal, status, output, bool(self._refusals))]
+
+    def close(self) -> None:
+        """If a planted file cannot be moved, this raises `ToolError` and leaves the record for the next sweep."""
+        with self._cleanup:
+            notes = self._record.enforce() if self._has_ended else self._settle()
+            self._untold += (note for note in notes if note not in self._told)
+            self._record.discard()
+
+    def _plan(self, cwd: str, words: Iterable[str]) -> None:
+        boundary = self._boundary
         for folder in (*boundary.own, *boundary.workspace.readable):  # only what exists can be hidden or shown
             with suppress(OSError):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
+        try:
+            self._world.enter()
+        except OSError as error:
+            raise ToolError(f"The sandbox cannot make its temp folder: {error}. Set XDG_CACHE_HOME.") from error
         quarantine.sweep()
         others = quarantine.running()
-        plan = planner.plan()
+        mentioned = [word for word in (cwd, *words) if word.startswith(f"{TEMP}/") and "\0" not in word]
+        self.plan = self._planner.plan(self._call, mentioned)
         for other in (*others, *quarantine.running()):
-            plan.guards.distrust(other)
-        if plan.layout.zone(os.path.realpath(cwd)).access == "none":
+            self.plan.guards.distrust(other)
+        self._closed = {zone.path for zone in self.plan.layout.zones}
+        if self.plan.layout.shared is not None:
+            copies = (path for path in (*mentioned, *self._call.opened("read")) if not boundary.hides(path))
+            self._world.furnish(self.plan.layout.shared, copies=copies)
+        if self.plan.layout.zone(os.path.realpath(cwd)).access == "none":
             raise ToolError(
                 f"The sandbox hides the working directory, {cwd}. Narrow the Read rule that denies it, or if"
                 " sandbox.filesystem.denyRead does, add it to sandbox.filesystem.allowRead."
             )
-        return plan
 
-    def _proxy(self, boundary: Boundary, authorise: "Authorise | None", cleanup: AsyncExitStack) -> "Proxy":
-        from capgraph.sandbox.gate import NetworkGate
-        from capgraph.sandbox.proxy import Proxy
+    def _proxy_address(self, cleanup: ExitStack) -> tuple[str, int]:
+        if self._backend.namespaces:  # the supervisor will listen there, and send us the socket
+            return ".".join(map(str, (127, *(byte % 253 + 1 for byte in os.urandom(3))))), _PROXY_PORT
+        self._listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        return "127.0.0.1", self._listener.getsockname()[1]
 
-        # Unless a rule names the machine's own loopback, a command means a server that it has started itself.
-        named = any(host in DomainMatcher.of(rule).host for rule in boundary.allowed_domains for host in _LOOPBACK)
-        proxy = Proxy(NetworkGate(boundary, authorise), self._log_connection, direct=() if named else _LOOPBACK)
-        cleanup.push_async_callback(proxy.aclose)
-        return proxy
+    async def _answer(self, request: list[str], reply: socket.socket, network: "Network") -> None:
+        """Closing the reply's socket with nothing sent is a refusal."""
+        import asyncio
 
-    def _log_connection(self, host: str, port: int, outcome: str) -> None:
-        entry = {"version": 1, "time": round(time.time(), 3), "host": host, "port": port, "outcome": outcome}
-        self._log.append(json.dumps(entry).encode())
+        with reply, suppress(OSError):
+            match request:
+                case ["connect", host, port]:
+                    if self._job.proxy and (connection := await network.to_host(host, int(port))):
+                        with connection:
+                            send(reply, ["yes"], connection.fileno())
+                    else:
+                        self._record.journal.add("port", port)
+                case ["git-config", path] if not self._boundary.read_only:
+                    if not self._boundary.forbids_writing(path) and save_harmless_config(path):
+                        self._stamps.pop(path, None)
+                        send(reply, ["yes"])
+                    else:
+                        self._record.journal.add("write", path)
+                case ["git", folder, *argv] if await asyncio.to_thread(self._git_can_finish, folder, argv):
+                    send(reply, ["yes"])
 
+    def _git_can_finish(self, folder: str, argv: Sequence[str]) -> bool:
+        """For what the call's text did not show: git run by a script, or a merge of what was fetched just now."""
+        command, guards, boundary = GitCommand.parse(argv, folder), self.plan.guards, self._boundary
+        repository = Repository.holding(command.folder, boundary.writable) if command.name in CHANGES_FILES else None
+        if repository is None or os.path.join(repository.top, ".git") not in guards.nested:
+            return True
 
-class _Watch:
-    """Over the paths that one command must not create or change."""
+        def is_closed(path: str) -> bool:
+            return os.path.dirname(path) in self.plan.sealed or (
+                boundary.closes(path) and not within_any(path, [at.path for at in self._call.opens])
+            )
 
-    def __init__(self, plan: Plan, planner: Planner, cleanup: ExitStack) -> None:
-        self._plan, self._planner, self._started = plan, planner, time.monotonic()
-        self._stamps = dict(self._stamp())
-        self._record = quarantine.Record(plan.guards)
-        if plan.guards.tops:
-            self._record.publish(cleanup)
+        if paths := repository.changes(command, is_closed):
+            self._record.journal.add("git", f"{shlex.join(['git', *argv[1:]])}\n{paths[0]}")
+        return not paths
 
-    async def patrol(self) -> None:
-        """Git and other programs do not ask us before they read their config."""
-        while self._plan.guards.tops:
-            await asyncio.sleep(_PATROL_SECONDS)
-            with suppress(ToolError):  # settling raises it again
-                self.glance()
+    def _patrol(self) -> None:
+        """Move planted files before another program reads them, and close what the user has made since the start."""
+        self._record.enforce()
+        if self._record.journal.is_supervised:
+            for path, access in self._planner.closed(self._call).items():
+                is_new = path not in self._closed and self.plan.layout.zone(path).access not in (access, "none")
+                if is_new and within_any(path, self._boundary.working) and not self._record.journal.made(path):
+                    self._closed.add(path)
+                    send(self.channel, [path, access])
 
-    def glance(self) -> list[str]:
-        """Check the paths that are known by name, which needs no search."""
-        return self._record.enforce()
-
-    def settle(self) -> list[str]:
-        """Raises `ToolError`, and leaves the record for the next sweep, if an intruder cannot be moved."""
-        if not self._plan.guards.tops:
+    def _settle(self) -> list[str]:
+        guards, record = self.plan.guards, self._record
+        if not guards.tops:
             return []
-        found = search_unlocking(self._planner.search, self._plan.guards)
-        self._record.enforce(found.paths)
+        found = search_unlocking(self._planner.search, guards)
+        record.enforce(found.paths)
+        for path in sorted(self._planner.frozen(found, self._call) - self.plan.frozen):
+            is_direct = os.path.realpath(folder := os.path.dirname(path)) == folder
+            if is_direct and within_any(path, guards.writable):
+                record.take_planted(path, "a rule closes to commands")
+        changed = [path for path, stamp in guards.stamps().items() if self._stamps.get(path, stamp) != stamp]
         notes = [
             f"The protected file {path} changed while the command ran. Unless the user changed it, check it."
-            for path, stamp in self._stamp()
-            if self._stamps.get(path, stamp) != stamp
+            for path in changed
         ]
-        is_brief = time.monotonic() - self._started < _FOREGROUND_SECONDS
-        for path in sorted(self._planner.frozen(found) - self._plan.frozen):
-            is_direct = os.path.realpath(folder := os.path.dirname(path)) == folder
-            if is_brief and is_direct and within_any(path, self._plan.guards.writable):
-                self._record.seize(path, "a rule denies writing")
-            elif within_any(os.path.realpath(path), self._plan.guards.writable):
-                notes.append(f"{path} appeared while the command ran, though a rule denies writing it.")
-        return [*self._record.report(), *notes]
-
-    def end(self) -> None:
-        self._record.discard()
-
-    def _stamp(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        guards = self._plan.guards
-        inside = (os.path.join(folder, name) for folder, names in guards.contents.items() for name in names)
-        for path in (*guards.present, *inside):
-            if not os.path.isdir(path):
-                state = os.lstat(path) if os.path.lexists(path) else None
-                yield path, (state.st_ino, state.st_ctime_ns, state.st_size) if state else ()
-
-
-class _Command:
-    def __init__(self, wrapped: Wrapped, job: Job, boundary: Boundary, watch: _Watch, untold: list[str]) -> None:
-        self.argv, self.env, self.pass_fds = wrapped.argv, wrapped.env, wrapped.pass_fds
-        self._wrapped, self._job, self._boundary, self._watch, self._untold = wrapped, job, boundary, watch, untold
-        self._told: list[str] = []
-        self._has_ended = False
-
-    def finish(self, status: int | None, output: str) -> Sequence[str]:
-        if failure := self._wrapped.failure(status, output):
-            raise ToolError(f"The sandbox failed, and the command did not run: {failure}. Try `capgraph doctor`.")
-        self._told = self._watch.settle()
-        self._has_ended = status is not None
-        earlier = self._untold.copy()
-        self._untold.clear()
-        layout, cwd, proxy = self._job.layout, self._job.cwd, self._job.proxy
-        blocked = blocked_paths(output, cwd, self._boundary, layout)
-        network = (proxy.notes if proxy else []) or blocked_connections(output, status, self._boundary)
-        return [*earlier, *self._told, *blocked, *network]
-
-    def close(self) -> None:
-        """A command that was cancelled has nobody to tell, so the next one's notes carry what it left."""
-        notes = self._watch.glance() if self._has_ended else self._watch.settle()
-        self._untold += (note for note in notes if note not in self._told)
-        self._watch.end()
+        return [*record.report(), *notes]

@@ -1,42 +1,97 @@
 """The variables of a confined command: less the secrets, and plus what lets common programs work within the limits."""
 
 import os
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from capgraph.core.paths import within_any
+from capgraph.core.secrets import is_secret
+from capgraph.policy.domains import DomainMatcher
+from capgraph.sandbox.backend import Backend
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.layout import Layout
+from capgraph.sandbox.layout import TEMP, Layout
+from capgraph.sandbox.planner import Plan
+from capgraph.sandbox.world import World
 
-_PROVIDERS = "ANTHROPIC OPENAI AZURE_OPENAI GEMINI GOOGLE MISTRAL GROQ DEEPSEEK XAI OPENROUTER TOGETHER COHERE CAPGRAPH"
-_PROVIDER_KEYS = (
-    *(f"{provider}_*{kind}" for provider in _PROVIDERS.split() for kind in ("KEY", "TOKEN")),
-    *("ANTHROPIC_CUSTOM_HEADERS", "CLAUDE_CODE_OAUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
-)
 _CACHES = {
     "npm_config_cache": ".npm",
     "PIP_CACHE_DIR": ".cache/pip",
     "UV_CACHE_DIR": ".cache/uv",
     "GOCACHE": ".cache/go-build",
+    "PRE_COMMIT_HOME": ".cache/pre-commit",
 }
 """Caches that their programs must write, each with the variable that moves it and its usual place in the home."""
+_NAMES_A_REGISTRY = ("INDEX", "REGISTRY", "FIND_LINKS", "GOPROXY")
+_LOGIN = r"(?<=://)[^/\s]*@"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _MOST_SKIPPED = 100
 
 
-def confined_environment(env: Mapping[str, str], boundary: Boundary, layout: Layout, temp: str) -> dict[str, str]:
-    hidden = (*_PROVIDER_KEYS, *boundary.settings.hidden_env)
-    kept = {name: value for name, value in env.items() if not any(fnmatchcase(name, glob) for glob in hidden)}
+def confined_environment(
+    env: Mapping[str, str], boundary: Boundary, plan: Plan, world: World, passed: Collection[str] = ()
+) -> dict[str, str]:
+    """`passed` are variables that the user gave to this very command, as in a server's `env`."""
+    layout, home = plan.layout, boundary.workspace.home
+    kept = _without_secrets(env, boundary, passed)
+    temp = world.temp if layout.shared is None else TEMP
     kept |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temp)
     for name, usual in _CACHES.items():
-        cache = kept.get(name) or os.path.join(boundary.workspace.home, usual)
+        cache = kept.get(name) or os.path.join(home, usual)
         if layout.zone(os.path.realpath(cache)).access != "write":
             kept[name] = os.path.join(temp, usual)
+    npmrc = kept.get("npm_config_userconfig") or kept.get("NPM_CONFIG_USERCONFIG") or os.path.join(home, ".npmrc")
+    if layout.zone(os.path.realpath(npmrc)).access == "none":
+        kept.pop("npm_config_userconfig", None)
+        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, world.provide("npmrc", _registry_settings(npmrc)))
+    if plan.git_ignores:
+        count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
+        kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
+        kept[f"GIT_CONFIG_VALUE_{count}"] = os.path.join(temp, world.provide("gitignore", plan.git_ignores))
     # pytest gives up at a folder that it may not enter. Shown as empty, its files would look deleted to git.
     if folders := _hidden_folders(boundary, layout)[:_MOST_SKIPPED]:
         skips = shlex.join(f"--ignore={folder}" for folder in folders)
         kept["PYTEST_ADDOPTS"] = f"{skips} {kept.get('PYTEST_ADDOPTS', '')}".strip()
     return kept
+
+
+def proxy_variables(address: tuple[str, int], password: str, boundary: Boundary, backend: Backend) -> dict[str, str]:
+    """Under Seatbelt, only the proxy can take a command to a server on this machine that a rule names."""
+    is_named = any(host in DomainMatcher.of(rule).host for rule in boundary.allowed_domains for host in _LOOPBACK)
+    direct = "" if is_named and (backend.name == "seatbelt" or not backend.opens_sockets) else ",".join(_LOOPBACK)
+    url = f"http://capgraph:{password}@{address[0]}:{address[1]}"
+    values = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), url) | {"NO_PROXY": direct}
+    return values | {name.lower(): value for name, value in values.items()} | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def _without_secrets(env: Mapping[str, str], boundary: Boundary, passed: Collection[str]) -> dict[str, str]:
+    settings, kept = boundary.settings, {}
+    for name, value in env.items():
+        if any(fnmatchcase(name, glob) for glob in settings.hidden_env):
+            continue
+        if name in passed or any(fnmatchcase(name, glob) for glob in settings.pass_env) or not is_secret(name, value):
+            kept[name] = value
+        elif any(word in name.upper() for word in _NAMES_A_REGISTRY):
+            # Without the address, a package manager would quietly install from the public registry.
+            if not is_secret(name, address := re.sub(_LOGIN, "", value)):
+                kept[name] = address
+        elif name.startswith("GIT_CONFIG_VALUE_"):  # git stops if one of the numbered values is missing
+            kept[name] = ""
+    return kept
+
+
+def _registry_settings(npmrc: str) -> str:
+    """npm's settings without its logins."""
+    kept = []
+    with suppress(OSError), open(npmrc, encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            key, equals, value = map(str.strip, re.sub(_LOGIN, "", line).partition("="))
+            is_login = key.startswith(("//", "_", "#", ";")) or key in ("key", "otp")
+            if equals and not is_login and not is_secret(key, value):
+                kept.append(f"{key}={value}\n")
+    return "".join(kept)
 
 
 def _hidden_folders(boundary: Boundary, layout: Layout) -> list[str]:

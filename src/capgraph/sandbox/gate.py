@@ -50,6 +50,13 @@ class NetworkGate:
         await self._check_addresses(host, port, addresses, approved=True)
         return addresses
 
+    async def admit_loopback(self, address: str, port: int) -> None:
+        """The command named no host, so a rule for `localhost` counts as much as one for the address."""
+        self._check_denies(address, port)
+        self._check_denies("localhost", port)
+        by_name = address in ("127.0.0.1", "::1") and self._allowed.naming("localhost", port)
+        await self._check(Connects("localhost" if by_name else address, port, private=True))
+
     async def _check_addresses(self, host: str, port: int, addresses: Sequence[Address], *, approved: bool) -> None:
         for address in map(plain, addresses):
             self._check_denies(str(address), port, by_name_only=approved)
@@ -69,7 +76,8 @@ class NetworkGate:
         if allowed and not self._asked.match(host, port):
             return
         problem = "it is a private address, which a rule must name" if action.private else "no rule allows it"
-        remedy = f'To allow it, add "{host}" to sandbox.network.allowedDomains'
+        name = f"[{host}]" if ":" in host else host
+        remedy = f'To allow it, add "{name}{f":{port}" * action.private}" to sandbox.network.allowedDomains'
         if self._authorise is None or (self._strict and not allowed):
             raise Refused("an ask rule covers it, and nobody can be asked" if allowed else f"{problem}. {remedy}")
         async with self._asking:
@@ -77,5 +85,4 @@ class NetworkGate:
                 self._answers[action] = await self._authorise(action)
         if (decision := self._answers[action]).verdict != "allow":
             why = "; ".join(reason.why for reason in decision.deciding) or "it was not approved"
-            is_unnamed = action.private and not any(reason.rule for reason in decision.deciding)
-            raise Refused(why if allowed else f"{problem if is_unnamed else why}. {remedy}")
+            raise Refused(why if allowed else f"{why}. {remedy}")

@@ -1,7 +1,7 @@
 """The files that decide what runs later, outside the sandbox: policy, agent definitions, git's hooks and config.
 
 One that exists is made unwritable. One that does not cannot be, short of leaving a stray file in its place, so its
-absence is written down, and whatever turns up there is an intruder.
+absence is written down, and `quarantine` deals with whatever turns up there.
 """
 
 import os
@@ -11,19 +11,12 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from capgraph.core.paths import within, within_any
-from capgraph.policy.defaults import PROTECTED_FILES, PROTECTED_FOLDERS
 from capgraph.sandbox import repositories
-from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.boundary import AT_ANY_DEPTH, AT_THE_TOP, PACKAGES, Boundary
 from capgraph.sandbox.layout import lineage, links_on, outermost
 from capgraph.sandbox.tree import Found
 from capgraph.system.files import LocalFiles
 
-AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
-"""Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""
-
-AT_ANY_DEPTH = frozenset({".git", ".claude", ".mcp.json", "capgraph.toml", "capgraph.snapshot.json"})
-
-_PACKAGES = frozenset({"node_modules", "site-packages"})
 _POLICY_FOLDERS = (".claude", "hooks")
 _WORKING_SPACE = frozenset({"worktrees", "plans", "memory", "projects", "plugins"})
 
@@ -46,12 +39,26 @@ class Guards(Struct, kw_only=True):
     unreadable: set[str] = field(default_factory=set)
     contents: dict[str, list[str]] = field(default_factory=dict)
     """The names in each guarded folder, where the backend cannot keep a command out of it."""
+    opened: list[str] = field(default_factory=list)
+    """What this call was approved to change."""
+
+    def is_opened(self, path: str) -> bool:
+        return within_any(path, self.opened)
+
+    def stamps(self) -> dict[str, tuple[int, ...]]:
+        """For each guarded file, something that differs once it has changed."""
+        inside = (os.path.join(folder, name) for folder, names in self.contents.items() for name in names)
+        files = (path for path in (*self.present, *inside) if not os.path.isdir(path))
+        states = {path: os.lstat(path) if os.path.lexists(path) else None for path in files}
+        return {path: (at.st_ino, at.st_ctime_ns, at.st_size) if at else () for path, at in states.items()}
 
     def add(self, path: str) -> None:
+        if self.is_opened(path):
+            return
         links = links_on(path)
         self.links |= {link: text for link, text in links.items() if within_any(link, self.writable)}
         real = os.path.realpath(path) if links else path
-        if real in self.present or not within_any(real, self.writable):
+        if real in self.present or not within_any(real, self.writable) or self.is_opened(real):
             return
         (self.present if os.path.lexists(real) else self.absent).add(real)
         if os.path.basename(path) in _POLICY_FOLDERS and os.path.isdir(real):
@@ -74,19 +81,22 @@ class Guards(Struct, kw_only=True):
         """Those of a search's results that are guarded at any depth."""
         for path in found:
             *folders, name = path.split("/")
-            guarded = _is_dot_git(path) or (name.casefold() in AT_ANY_DEPTH and _PACKAGES.isdisjoint(folders))
+            guarded = _is_dot_git(path) or (name.casefold() in AT_ANY_DEPTH and PACKAGES.isdisjoint(folders))
             if guarded and within_any(path, self.searched):
                 yield path
 
     def intruders(self, found: Iterable[str] = ()) -> Iterator[str]:
         """What is there now and should not be. `found` is a fresh search for `AT_ANY_DEPTH`, if one was made."""
+        return (path for path in self._newcomers(found) if not self.is_opened(path))
+
+    def _newcomers(self, found: Iterable[str]) -> Iterator[str]:
         yield from (link for link, text in self.links.items() if _link_text(link) != text)
         yield from filter(_may_exist, self.absent)
         for folder, names in self.contents.items():
             added = (os.path.join(folder, name) for name in LocalFiles().names(folder) if name not in names)
             yield from (path for path in added if not _is_working_space(path))
         new = set(self.among(found)) - self.nested
-        yield from (path for path in new if not _is_dot_git(path))
+        yield from (path for path in new if not _is_dot_git(path) and not self._is_copy(path))
         for dot_git in {*_dot_gits(self.tops), *filter(_is_dot_git, (*new, *self.nested))}:
             for folder, detour in repositories.git_folders(dot_git):
                 if folder not in self.git_folders:
@@ -94,10 +104,19 @@ class Guards(Struct, kw_only=True):
                     culprits = (detour or path for path in repositories.dangers(folder, os.path.dirname(dot_git)))
                     yield from (path for path in culprits if within_any(path, self.writable))
 
+    def _is_copy(self, path: str) -> bool:
+        """Whether it is in another checkout, and holds nothing but what the project has in the same place."""
+        top = next((at for at in lineage(os.path.dirname(path)) if os.path.lexists(f"{at}/.git")), None)
+        if top is None or top in self.searched:
+            return False
+        files = _policy_files(path) if _is_folder(path) else [path]
+        originals = {file: os.path.realpath(self.root) + file[len(top) :] for file in files if not _is_folder(file)}
+        return all(within_any(at, self.present) and _is_same(file, at) for file, at in originals.items())
 
-def survey(boundary: Boundary, writable: Sequence[str], found: Found, *, carves: bool) -> Guards:
+
+def survey(boundary: Boundary, writable: Sequence[str], found: Found, *, opened: list[str], carves: bool) -> Guards:
     workspace, working = boundary.workspace, boundary.working
-    guards = Guards(root=workspace.root, writable=list(writable), carves=carves)
+    guards = Guards(root=workspace.root, writable=list(writable), carves=carves, opened=opened)
     tops = dict.fromkeys([*working, *writable, os.path.realpath(workspace.home)])
     guards.tops = [top for top in tops if within_any(top, writable) and os.path.isdir(top)]
     guards.searched = outermost(folder for folder in working if folder in guards.tops)
@@ -136,7 +155,7 @@ def _guard_top(guards: Guards, top: str) -> None:
     for name in AT_THE_TOP:
         if name.partition("/")[0] in names or not names:
             guards.add(os.path.join(top, name))
-        else:  # most are absent, and this saves resolving each
+        elif not guards.is_opened(os.path.join(top, name)):  # most are absent, and this saves resolving each
             guards.absent.add(os.path.join(top, name))
     if ".git" in names and "head" not in names:  # with the real one spoilt, git would take `top` for a git folder
         guards.absent.add(os.path.join(top, "HEAD"))
@@ -164,6 +183,14 @@ def _policy_files(folder: str) -> Iterator[str]:
         paths = [path for path in inside if not _is_working_space(path)]
         yield from paths
         pending += filter(_is_folder, paths)
+
+
+def _is_same(file: str, original: str) -> bool:
+    import filecmp
+
+    with suppress(OSError):
+        return not os.path.islink(file) and filecmp.cmp(file, original, shallow=False)
+    return False
 
 
 def _is_working_space(path: str) -> bool:

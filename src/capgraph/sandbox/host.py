@@ -1,41 +1,54 @@
-"""The sandbox of one session. `check` comes this way, so whatever only a running command needs is imported late."""
+"""The sandbox of one session, and of each agent in it."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import os
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from capgraph.core.actions import Action, LeavesSandbox, Runs, Sandboxed, Unknown
+from capgraph.core.actions import Action, InSandbox, LeavesSandbox, Reads, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
-from capgraph.core.ports import Confined, Sandbox, ToolError
+from capgraph.core.paths import within, within_any
+from capgraph.core.ports import Confined, ToolError
 from capgraph.core.rules import Decision, Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.lists import RuleList
+from capgraph.policy.paths import shown
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.backend import Backend, Unavailable
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.choice import choose_backend
+from capgraph.sandbox.layout import TEMP, lineage
+from capgraph.sandbox.openings import Needs
+from capgraph.sandbox.world import World
+from capgraph.system.folders import this_platform
 
 if TYPE_CHECKING:
     from contextlib import AbstractAsyncContextManager
 
-    from capgraph.sandbox.command import Runner
+    from capgraph.sandbox.planner import Planner
+    from capgraph.sandbox.tree import Forest
+
+ACCEPT_WEAKER = "accept_weaker = true under [sandbox] in capgraph.toml"
+
+_BACKENDS = {"linux": ("bubblewrap", "landlock"), "macos": ("seatbelt",), "windows": ()}
 
 
 class SandboxHost:
-    def __init__(self, settings: SandboxSettings, workspace: Workspace) -> None:
+    def __init__(self, settings: SandboxSettings, workspace: Workspace, *, session: World | str | None = None) -> None:
+        """Hosts with the same `session` share a world, in this process or, by name, in several."""
         self.settings, self.workspace = settings, workspace
-        self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool], _AgentSandbox] = {}
+        name = f"{workspace.root}\0{session}" if isinstance(session, str) else None
+        self.world = session if isinstance(session, World) else World(name)
+        self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool], AgentSandbox] = {}
 
-    def sandbox(self, policy: Policy, *, agent: AgentDefinition = MAIN, read_only: bool = False) -> Sandbox:
+    def sandbox(self, policy: Policy, *, agent: AgentDefinition = MAIN, read_only: bool = False) -> AgentSandbox:
         """Raises `ToolError` when no backend that the settings accept works here."""
         key = (policy, agent.disallowed, read_only)
         if key not in self._sandboxes:
-            backend = self.backend
             boundary = Boundary(self.settings, self.workspace, policy, agent.disallowed, read_only=read_only)
-            self._sandboxes[key] = _AgentSandbox(boundary, backend, lambda: self._runner)
+            self._sandboxes[key] = AgentSandbox(self, boundary)
         return self._sandboxes[key]
 
     @property
@@ -44,9 +57,19 @@ class SandboxHost:
             raise ToolError(f"The sandbox is on, but cannot run here. {self._choice}")
         return self._choice
 
+    @cached_property
+    def forest(self) -> Forest:
+        from capgraph.sandbox.tree import Forest
+
+        return Forest()
+
+    def close(self) -> None:
+        if forest := vars(self).get("forest"):
+            forest.close()
+        self.world.close()
+
     async def aclose(self) -> None:
-        if runner := vars(self).pop("_runner", None):
-            runner.close()
+        self.close()
 
     @cached_property
     def _choice(self) -> Backend | Unavailable:
@@ -55,35 +78,68 @@ class SandboxHost:
         except Unavailable as error:
             return error
 
-    @cached_property
-    def _runner(self) -> Runner:
-        from capgraph.sandbox.command import Runner
 
-        try:
-            return Runner(self.backend, self.workspace.root)
-        except OSError as error:
-            raise ToolError(f"The sandbox cannot make its temp folder: {error}. Set XDG_CACHE_HOME.") from error
+class AgentSandbox:
+    """The `Sandbox` port."""
 
-
-class _AgentSandbox:
-    def __init__(self, boundary: Boundary, backend: Backend, runner: Callable[[], Runner]) -> None:
-        self._boundary, self._backend, self._runner = boundary, backend, runner
+    def __init__(self, host: SandboxHost, boundary: Boundary) -> None:
+        self.host, self.boundary, self.backend = host, boundary, host.backend
         self._excluded = RuleList(boundary.settings.excluded_commands, granting=True)
-        self._unenforced = boundary.unenforced(backend)
+        self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
+        self.untold: list[str] = []
+        """The notes of a cancelled command, which had nobody to tell. The next command's result carries them."""
 
-    def describe(self, actions: Sequence[Action], *, leave: bool) -> Sandboxed | LeavesSandbox | None:
-        settings, read_only = self._boundary.settings, self._boundary.read_only
+    @cached_property
+    def planner(self) -> Planner:
+        from capgraph.sandbox.planner import Planner
+
+        host, backend = self.host, self.backend
+        return Planner(
+            self.boundary, host.forest, host.world.temp, carves=backend.carves, namespaces=backend.namespaces
+        )
+
+    def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
+        boundary, settings, read_only = self.boundary, self.boundary.settings, self.boundary.read_only
+        may_leave = settings.allow_unsandboxed and not read_only
         if not read_only and self._is_excluded(actions):
             return None
         if leave:
-            return LeavesSandbox(permitted=settings.allow_unsandboxed and not read_only)
+            return LeavesSandbox(permitted=may_leave)
+        needs = Needs(boundary, actions, cwd, lambda: self.planner.plan().history)
+        if path := needs.must_leave:
+            why = f"git would change {shown(path, boundary.workspace)}, which a deny rule keeps closed in the sandbox"
+            return LeavesSandbox(permitted=may_leave, why=why)
+        exposed = self._exposed(needs)
         return Sandboxed(
             # A backend that cannot carve leaves the policy files writable, so a script could lift its own rules.
-            auto_allow=settings.auto_allow and not self._unenforced and (self._backend.carves or read_only),
+            auto_allow=settings.auto_allow and not self._unenforced and (self.backend.carves or read_only),
             read_only=read_only,
-            unenforced=self._unenforced,
-            guards_protected=read_only or self._backend.carves,
+            unenforced=(*self._unenforced, *exposed),
+            guards_protected=read_only or self.backend.carves,
+            opens=tuple(dict.fromkeys(needs.openings())),
+            programs=needs.programs,
+            unsealed=bool(exposed),
         )
+
+    def permits(self, action: Reads | Writes) -> InSandbox:
+        path, boundary = os.path.realpath(action.path), self.boundary
+        if within(path, self.host.world.temp):
+            return "temp"
+        is_unasked = boundary.settings.auto_allow and not self._unenforced and self.backend.carves
+        if not is_unasked or boundary.hides(path):
+            return None
+        if isinstance(action, Writes):
+            return "unasked" if within_any(path, boundary.writable) and not boundary.closes(path) else None
+        # A search filters its results by the rules, and knows nothing of what only the sandbox hides or replaces.
+        unseen = ("/proc", "/dev", *boundary.own, *(span.path for span in boundary.veiled.spans))
+        return None if within_any(path, unseen[:2]) or any(within(place, path) for place in unseen) else "unasked"
+
+    def locate(self, path: str) -> str:
+        is_private = self.backend.namespaces and within(path, TEMP) and self.boundary.can_replace_temp
+        if not is_private or within_any(path, self.boundary.shared_temp):
+            return path
+        self.host.world.enter()
+        return self.host.world.temp + path[len(TEMP) :]
 
     def confine(
         self,
@@ -91,9 +147,26 @@ class _AgentSandbox:
         *,
         cwd: str,
         env: Mapping[str, str],
+        call: Sandboxed | None = None,
         authorise: Callable[[Action], Awaitable[Decision]] | None = None,
+        lasting: bool = False,
+        passed: Collection[str] = (),
     ) -> AbstractAsyncContextManager[Confined]:
-        return self._runner().confine(self._boundary, argv, cwd, env, authorise)
+        from capgraph.sandbox.command import Command
+
+        command = Command(self.boundary, self.backend, self.planner, self.host.world, call, self.untold)
+        return command.running(argv, cwd, env, authorise, lasting=lasting, passed=passed)
+
+    def _exposed(self, needs: Needs) -> list[Rule]:
+        """The rules that Landlock must give up for this call, since it adds or removes a file beside a closed one."""
+        if self.backend.carves or self.boundary.read_only or not (needs.written or needs.changes_tree):
+            return []
+        plan = self.planner.plan()
+        folders = (next(filter(os.path.exists, lineage(os.path.dirname(path)))) for path in needs.written)
+        if not needs.changes_tree and set(plan.sealed).isdisjoint(folders):
+            return []
+        closed = (zone.path for zone in plan.by_rules.zones if os.path.dirname(zone.path) in plan.sealed)
+        return list(dict.fromkeys(filter(None, map(self.boundary.rule_closing, closed))))
 
     def _is_excluded(self, actions: Sequence[Action]) -> bool:
         """Every part must be, or `docker ps; anything` would take `anything` outside."""
@@ -101,3 +174,40 @@ class _AgentSandbox:
         if not (runs and self._excluded) or any(isinstance(action, Unknown) for action in actions):
             return False
         return all(self._excluded.commands(run.shell).allowing(run) for run in runs)
+
+
+def choose_backend(settings: SandboxSettings, workspace: Workspace) -> Backend:
+    """The strongest that works. Raises `Unavailable`, naming all that is missing."""
+    names = [name for name in _BACKENDS[this_platform()] if settings.backend in ("auto", name)]
+    if not names:
+        wanted = "No sandbox backend runs" if settings.backend == "auto" else f"{settings.backend} does not run"
+        raise Unavailable(f"{wanted} on {this_platform()}", 'Use WSL 2 on Windows, and elsewhere backend = "auto"')
+    failures: list[Unavailable] = []
+    for name in names:
+        try:
+            backend = _open(name, settings, workspace)
+        except Unavailable as failure:
+            failures.append(failure)
+            continue
+        if backend.carves or settings.accept_weaker or settings.backend == name:
+            return backend
+        failures.append(Unavailable("Landlock works, but is weaker", f"Or accept Landlock: set {ACCEPT_WEAKER}"))
+    raise Unavailable(". ".join(one.problem for one in failures), ". ".join(one.remedy for one in failures))
+
+
+def _open(name: str, settings: SandboxSettings, workspace: Workspace) -> Backend:
+    if name == "seatbelt":
+        from capgraph.sandbox.seatbelt import Seatbelt
+
+        return Seatbelt(settings)
+    from capgraph.sandbox.seccomp import ARCHITECTURES
+
+    if (machine := os.uname().machine) not in ARCHITECTURES:
+        raise Unavailable(f"{name} has no system call filter for {machine}", f"Use {' or '.join(ARCHITECTURES)}")
+    if name == "landlock":
+        from capgraph.sandbox.landlock import Landlock
+
+        return Landlock(settings)
+    from capgraph.sandbox.bubblewrap import Bubblewrap
+
+    return Bubblewrap(settings, [os.path.realpath(path) for path in (*workspace.folders, *settings.allow_write)])

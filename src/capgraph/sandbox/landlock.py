@@ -1,38 +1,35 @@
 """Landlock and seccomp: the weaker level, for where namespaces cannot be had.
 
-Landlock only grants, and a grant on a folder covers all that it holds. Reading can be granted round a hidden path,
-by granting each of its neighbours. That would make new files unreadable in a writable folder, so nothing is kept
-from a command there.
-"""
+Landlock only grants, and a grant on a folder covers all that it holds. To close one path, we grant each of its
+neighbours, and those of each folder above it. Nothing can then be added to those folders or removed from them: they are
+*sealed*. A call that is known to need that runs unsealed, and the rules that it exposes make it ask.
 
-from __future__ import annotations
+Guarded files are at the top of every project, so only the supervisor keeps a command from them.
+"""
 
 import ctypes
 import os
 import stat
 import struct
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
 
 from capgraph.core.settings import SandboxSettings
 from capgraph.sandbox import seccomp
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, drain, pipe, script, split_environment
+from capgraph.sandbox.backend import Job, Unavailable, Wrapped, split_environment
 from capgraph.sandbox.layout import Layout, Zone, lineage
-
-if TYPE_CHECKING:
-    from contextlib import AsyncExitStack
+from capgraph.sandbox.supervision import can_connect_for_others, supervised
 
 _CREATE_RULESET, _ADD_RULE = 444, 445
 _PATH_RULE, _PORT_RULE = 1, 2
 
 # The version that brought each thing. Before the first of them, any file could be truncated.
-_TRUNCATION, _PORTS, _SCOPES, _SOCKET_PATHS = 3, 4, 6, 9
+_TRUNCATION, _PORTS, _SCOPES = 3, 4, 6
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
-_MAKE_CHAR, _MAKE_BLOCK, _TRUNCATE, _RESOLVE_UNIX = 1 << 6, 1 << 11, 1 << 14, 1 << 16
+_MAKE_CHAR, _MAKE_BLOCK, _TRUNCATE = 1 << 6, 1 << 11, 1 << 14
 _HANDLED = (1 << 15) - 1
-_FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _RESOLVE_UNIX
+_FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _READ, _WRITE = _EXECUTE | _READ_FILE, _HANDLED & ~(_MAKE_CHAR | _MAKE_BLOCK)
 _BIND_TCP, _CONNECT_TCP = 1, 2
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2
@@ -51,83 +48,75 @@ def version() -> int:
 class Landlock:
     name = "landlock"
     carves = False
-    holds_to_proxy = False  # a port rule names no address
+    namespaces = False
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings
         self._version = version()
         if self._version < _TRUNCATION:
             raise Unavailable("This kernel has no usable Landlock", "It needs Linux 6.2 or later, with Landlock on")
-        self.opens_sockets = self._version >= _SOCKET_PATHS
-        self._sockets = settings.allow_unix_sockets if self.opens_sockets else ()
+        self.holds_to_proxy = self.opens_sockets = can_connect_for_others()
 
-    async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped:
+    def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
         early, late = split_environment(job.env)
-        ruleset = self._ruleset()
-        cleanup.callback(os.close, ruleset)
-        for path, rights in (*_grants(job.layout), *((path, _RESOLVE_UNIX) for path in self._sockets)):
+        cleanup.callback(os.close, ruleset := self._ruleset())
+        for path, rights in _grants(job.plan.by_rules):
             _grant(ruleset, path, rights)
-        online = False
-        if job.proxy and self._version >= _PORTS:
-            online, port = True, job.proxy.serve_on_loopback()
-            _call(_ADD_RULE, ruleset, _PORT_RULE, struct.pack("=QQ", _CONNECT_TCP, port), 0)
-            early |= job.proxy.environment(port)
-        elif job.proxy:
-            job.proxy.report("The sandbox has no network: Landlock needs Linux 6.7 to hold a command to the proxy.")
-        code = seccomp.compile_filter(self._bans(job, online=online), os.uname().machine)
-        complaints, sink = pipe(cleanup)
-        added = [f"{name}={value}" for name, value in late.items()]
-        return Wrapped(
-            argv=[*script("_restrict.py"), str(sink), str(ruleset), code.hex(), *added, "--", *job.argv],
-            env=early,
-            pass_fds=[sink, ruleset],
-            failure=lambda status, output: drain(complaints).decode(errors="replace") or None,
+        has_ports = self._version >= _PORTS
+        if job.proxy and job.needs_network and has_ports and not self.holds_to_proxy:
+            # The command must connect by itself, and a port rule names no address.
+            _call(_ADD_RULE, ruleset, _PORT_RULE, struct.pack("=QQ", _CONNECT_TCP, job.proxy[1]), 0)
+        may_listen = self._settings.allow_local_binding and has_ports
+        argv, descriptors = supervised(
+            job,
+            self._settings,
+            cleanup,
+            bans=(
+                *(*seccomp.ALWAYS, *seccomp.SYSTEM_V, *(() if job.proxy else seccomp.METADATA)),
+                *(seccomp.ALL_BUT_TCP if has_ports else seccomp.INTERNET),
+            ),
+            unsupervised_bans=() if may_listen else seccomp.LISTENING,  # `listen` picks a port without `bind`
+            traps=seccomp.BIND_TRAP if self.holds_to_proxy and not may_listen else (),
+            argv=list(job.argv),
+            late_env=late,
+            ruleset=ruleset,
+            may_listen=may_listen,
         )
+        return Wrapped(argv=argv, env=early, pass_fds=[ruleset, *descriptors])
 
     def _ruleset(self) -> int:
-        files = _HANDLED | (_RESOLVE_UNIX if self._sockets and not self._settings.allow_all_unix_sockets else 0)
         ports = _CONNECT_TCP | (0 if self._settings.allow_local_binding else _BIND_TCP)
         scopes = _SIGNALS | (0 if self._settings.allow_all_unix_sockets else _ABSTRACT_SOCKETS)
-        handled = struct.pack("=QQQ", files, ports * (self._version >= _PORTS), scopes * (self._version >= _SCOPES))
+        handled = struct.pack("=QQQ", _HANDLED, ports * (self._version >= _PORTS), scopes * (self._version >= _SCOPES))
         return _call(_CREATE_RULESET, handled, ctypes.c_size_t(len(handled)), 0)
-
-    def _bans(self, job: Job, *, online: bool) -> Iterator[seccomp.Ban]:
-        may_listen = self._settings.allow_local_binding and self._version >= _PORTS
-        yield from (*seccomp.ALWAYS, *seccomp.SYSTEM_V)
-        yield from seccomp.ALL_BUT_TCP if online or may_listen else seccomp.INTERNET
-        if online and not may_listen:
-            yield from seccomp.LISTENING  # listening on an unbound socket picks a port without `bind`
-        if not (self._settings.allow_all_unix_sockets or self._sockets):
-            yield from seccomp.UNIX_SOCKETS
-        if job.read_only:
-            yield from seccomp.METADATA
 
 
 def _grants(layout: Layout) -> Iterator[tuple[str, int]]:
-    hidden = {"/dev", *(zone.path for zone in layout.zones if zone.access == "none")}
-    above = {folder for path in hidden for folder in lineage(path)}
     yield "/", _READ_DIR
     yield from ((device, _READ_FILE | _WRITE_FILE | _TRUNCATE) for device in _DEVICES)
     for zone in (Zone("/", "read"), *layout.zones):
-        if zone.access == "write":
-            yield zone.path, _WRITE
-        elif zone.access == "read":
-            yield from ((path, _READ) for path in _round(zone.path, hidden, above))
+        if zone.access != "none":
+            stricter = (other for other in layout.zones if other.access not in ("write", zone.access))
+            closed = {"/dev", *(other.path for other in stricter)} - {zone.path}
+            above = {folder for path in closed for folder in lineage(path)}
+            yield from (
+                (path, _WRITE if zone.access == "write" else _READ) for path in _round(zone.path, closed, above)
+            )
 
 
-def _round(path: str, hidden: Collection[str], above: Collection[str]) -> Iterator[str]:
-    """The fewest paths that cover all of `path` but what is hidden."""
+def _round(path: str, closed: Collection[str], above: Collection[str]) -> Iterator[str]:
+    """The fewest paths that cover all of `path` but what is closed."""
     if path not in above:
         yield path
-    elif path not in hidden:
+    elif path not in closed:
         with suppress(OSError):
             for name in os.listdir(path):
-                yield from _round(os.path.join(path, name), hidden, above)
+                yield from _round(os.path.join(path, name), closed, above)
 
 
 def _grant(ruleset: int, path: str, rights: int) -> None:
     with suppress(OSError):  # what cannot be granted stays out of reach
-        descriptor = os.open(path, os.O_PATH | (0 if rights == _RESOLVE_UNIX else os.O_NOFOLLOW))
+        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         try:
             if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 rights &= _FOR_FILES

@@ -10,6 +10,8 @@ from capgraph.core.paths import within
 
 Access = Literal["write", "read", "none"]
 
+TEMP = "/tmp"
+
 
 class Zone(Struct, frozen=True):
     """A file, or a folder with all that it holds outside deeper zones."""
@@ -25,9 +27,22 @@ class Layout(Struct, frozen=True):
     """Writable folders that must keep their names, or a rule would lose what is inside. Deepest first."""
     forbidden: tuple[str, ...] = ()
     """Paths that do not exist and must not be made."""
+    shared: tuple[str, ...] | None = None
+    """The entries of the host's /tmp that appear in the command's own. None when it has the host's."""
+
+    @property
+    def every_zone(self) -> tuple[Zone, ...]:
+        temp = () if self.shared is None else (Zone(TEMP, "write"), *(Zone(top, "read") for top in self.shared))
+        return (*temp, *self.zones)
+
+    @property
+    def around_closed_paths(self) -> tuple[str, ...]:
+        """The writable folders that hold, at any depth, a path that is not writable."""
+        above = {at for zone in self.zones if zone.access != "write" for at in lineage(os.path.dirname(zone.path))}
+        return tuple(sorted(folder for folder in above if self.zone(folder).access == "write"))
 
     def zone(self, path: str) -> Zone:
-        return next((zone for zone in reversed(self.zones) if within(path, zone.path)), Zone("/", "read"))
+        return next((zone for zone in reversed(self.every_zone) if within(path, zone.path)), Zone("/", "read"))
 
 
 def lay_out(
@@ -40,6 +55,7 @@ def lay_out(
     own: Collection[Zone] = (),
     pins: Collection[str] = (),
     forbidden: Collection[str] = (),
+    shared: Collection[str] | None = None,
 ) -> Layout:
     """Settle overlaps, so that neither order nor nesting matters.
 
@@ -75,6 +91,7 @@ def lay_out(
         tuple(sorted((Zone(*entry) for entry in zones.items()), key=order)),
         tuple(sorted(pinned, reverse=True)),
         tuple(forbidden),
+        None if shared is None else tuple(shared),
     )
 
 
@@ -84,6 +101,11 @@ def lineage(path: str) -> Iterator[str]:
         yield path
         path = path.rpartition("/")[0] or "/"
     yield path
+
+
+def top_in_temp(path: str) -> str | None:
+    """The entry of /tmp that is or holds a path."""
+    return "/".join(path.split("/")[:3]) if path.startswith(f"{TEMP}/") else None
 
 
 def outermost(paths: Iterable[str]) -> list[str]:

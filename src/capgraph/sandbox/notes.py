@@ -1,22 +1,26 @@
-"""Telling from a command's output what the sandbox blocked, and which setting would allow it.
+"""Telling the model what the sandbox blocked, and what would allow it.
 
-The kernel tells only the command, so this reads its complaints. A path is blamed on the sandbox only if the layout
-bears that out.
+The supervisor's journal has most blocks, whether or not the program complained. The command's own output covers the
+rest, and everything where there is no supervisor. A path is blamed on the sandbox only if the layout bears that out.
 """
 
 import os
 import re
 from collections.abc import Iterator
 
-from capgraph.core.paths import within_any
+from capgraph.core.actions import Sandboxed
+from capgraph.core.paths import within, within_any
+from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.paths import shown
-from capgraph.policy.protected import is_protected
+from capgraph.sandbox.backend import Backend, Job
 from capgraph.sandbox.boundary import Boundary, cite
-from capgraph.sandbox.layout import Layout, Zone
+from capgraph.sandbox.journal import CommandJournal
+from capgraph.sandbox.layout import TEMP, lineage
 
 _REFUSAL = re.compile(
     r"read-only file system|permission denied|operation not permitted|resource busy|EROFS|EACCES|EPERM"
-    r"|can only add regular files|unsupported file type",  # git, on meeting a hidden file
+    r"|can only add regular files|unsupported file type"  # git, on meeting a hidden file
+    r"|(?P<absent>no such file|ENOENT)",
     re.IGNORECASE,
 )
 _OFFLINE = re.compile(
@@ -24,36 +28,161 @@ _OFFLINE = re.compile(
     r" connect|connection refused|name or service not known|nodename nor servname|EAI_AGAIN|ENOTFOUND|ENETUNREACH",
     re.IGNORECASE,
 )
-_SOCKET = re.compile(r"\.sock\b|socket|connecting to agent", re.IGNORECASE)
 _QUOTED = re.compile(r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]""")
 _BEFORE_COLON = re.compile(r"([^\s:'\"‘’`]+): ")
+_OPTIONAL = (".netrc", ".npmrc", ".git-credentials")
+"""Programs look for these each time that they run, so they are worth a note only when the command failed."""
 _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 
-def blocked_paths(output: str, cwd: str, boundary: Boundary, layout: Layout) -> list[str]:
-    notes: list[str] = []
-    for line in _complaints(output):
-        about = (_about_path(path, line, boundary, layout) for path in _paths_in(line, cwd))
-        notes += [note for note in about if note][-1:]
-    return list(dict.fromkeys(notes))[:_MOST_NOTES]
+class Notes:
+    def __init__(self, boundary: Boundary, job: Job, call: Sandboxed, backend: Backend) -> None:
+        self._boundary, self._job, self._call, self._backend = boundary, job, call, backend
+        self._layout, self._settings = job.plan.layout, boundary.settings
 
+    def about(self, journal: CommandJournal, status: int | None, output: str, has_refusals: bool) -> list[str]:
+        files = [*self._from_journal(journal, status), *self._from_output(output)]
+        network = list(self._about_network(journal, status, has_refusals))
+        if not network and not has_refusals and not journal.is_supervised and status and _OFFLINE.search(output):
+            network = [self._offline()]
+        return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]
 
-def blocked_connections(output: str, status: int | None, boundary: Boundary) -> list[str]:
-    """Nothing bears these out, so the long output of a command that succeeded is taken to be quoting."""
-    if status == 0 and len(output) > _LONGEST:
-        return []
-    if _OFFLINE.search(output):
-        return [_about_network(boundary)]
-    if _SOCKET.search(output) and _complaints(output) and not boundary.settings.allow_all_unix_sockets:
-        return [
-            "The sandbox may have refused a socket. Unix sockets need sandbox.network.allowAllUnixSockets,"
-            " and the network needs sandbox.network.allowedDomains."
-        ]
-    return []
+    def _from_journal(self, journal: CommandJournal, status: int | None) -> Iterator[str | None]:
+        for subject in journal.subjects("git"):
+            command, _, path = subject.rpartition("\n")
+            yield (
+                f"The sandbox did not start `{command}`, which would have stopped halfway: it changes"
+                f" {self._name(path)}, which is closed. Run it as a command of its own, which asks for approval."
+            )
+        # `ls -l` and `git status` look at every file, and say so themselves if that fails.
+        looked = journal.subjects("looked") if self._call.programs == "any" else ()
+        for path in (*journal.subjects("read"), *looked):
+            if status or not (os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)):
+                yield self._hidden(path)
+        for path in journal.subjects("write"):
+            if "/__pycache__" not in path:
+                yield self._unwritable(path)
+        yield from map(self._pinned, journal.subjects("pinned"))
+        for path in journal.subjects("sealed"):
+            yield (
+                f"The sandbox refused to add or remove {self._name(path)}: Landlock can close a file only by sealing"
+                f" the folders above it. Start the command with `touch -c {self._word(path)} &&`, which asks for"
+                " approval and lifts the seal, or install bubblewrap."
+            )
 
+    def _from_output(self, output: str) -> Iterator[str | None]:
+        complaints = ((line, _REFUSAL.search(line)) for line in (line[:_LONGEST] for line in output.splitlines()))
+        for line, found in [pair for pair in complaints if pair[1]][:_MOST_LINES]:
+            assert found
+            explain = self._elsewhere if found["absent"] else self._refused
+            notes = (explain(path, line.lower()) for path in _paths_in(line, self._job.cwd))
+            yield from [note for note in notes if note][-1:]
 
-def _complaints(output: str) -> list[str]:
-    return [line[:_LONGEST] for line in output.splitlines() if _REFUSAL.search(line)][:_MOST_LINES]
+    def _refused(self, path: str, line: str) -> str | None:
+        access = self._layout.zone(path).access
+        if access == "none":
+            is_git = "regular files" in line or "file type" in line
+            return self._hidden(path) + " Git cannot add it: add other files by name." * is_git
+        if access == "read":
+            return self._unwritable(path)
+        return self._pinned(path) if path in self._layout.pinned and ("busy" in line or "permitted" in line) else None
+
+    def _elsewhere(self, path: str, line: str) -> str | None:
+        if self._layout.zone(path).path != TEMP or not os.path.exists(path):
+            return None
+        if os.path.lexists(self._job.world.temp + path[len(TEMP) :]):
+            return None
+        return f'The sandbox has a /tmp of its own. To see the host\'s, add "{path}" to sandbox.filesystem.allowRead.'
+
+    def _hidden(self, path: str) -> str:
+        boundary, history = self._boundary, self._job.plan.history
+        rule = boundary.hides(path)
+        if history and within(path, history[0]):
+            path, why = (
+                history[0],
+                f"git holds a copy of the denied {history[1]} there. Run git as a command of its own",
+            )
+        elif within_any(path, boundary.own):
+            why = "capgraph's own files are there, and no setting opens them"
+        elif rule is None:
+            why = "a denied link leads to it, or it could not be searched for denied files"
+        elif rule.text.startswith("sandbox."):
+            why = f"it is denied by {cite(rule)}. sandbox.filesystem.allowRead can reopen a path inside a denied folder"
+        elif boundary.denied.match(path):
+            why = f"it is denied by {cite(rule)}, and only removing that rule would allow it"
+        elif boundary.asks_to_read(path):
+            why = (
+                f"{cite(rule)} asks first. Start the command with `: < {self._word(path)} &&`, which asks for approval"
+            )
+        else:
+            why = f'it is closed by a {BUILT_IN}. To open it, add "Read({self._name(path)})" to permissions.allow'
+        return f"The command tried {self._name(path)}, which the sandbox hides: {why}."
+
+    def _unwritable(self, path: str) -> str | None:
+        boundary = self._boundary
+        existing = next(filter(os.path.lexists, lineage(path)))
+        if not os.access(existing, os.W_OK) or within_any(path, ("/dev", "/proc", "/sys")):
+            return None  # it would have been refused outside too
+        asking = f"Start the command with `touch -c {self._word(path)} &&`, which asks for approval"
+        if boundary.read_only:
+            why = "it is read-only in plan mode and for read-only agents. Only $TMPDIR can be written"
+        elif rule := boundary.frozen.match(path) or boundary.denied.match(path):
+            why = f"it is denied by {cite(rule)}, and only removing that rule would allow it"
+        elif rule := boundary.asked_writes.match(path):
+            why = f"{cite(rule)} asks first. {asking}"
+        elif boundary.guarded(path):
+            why = f"it is protected. {asking}"
+        elif within_any(path, boundary.writable):
+            leave = ", with dangerouslyDisableSandbox and approval" if self._settings.allow_unsandboxed else ""
+            why = f"it is protected, and can only be changed outside the sandbox{leave}"
+        else:
+            folder = existing if os.path.isdir(existing) else os.path.dirname(existing)
+            why = f'to allow it, add "{folder}" to sandbox.filesystem.allowWrite. For scratch files, use $TMPDIR'
+        return f"The sandbox refused a write to {self._name(path)}: {why}."
+
+    def _pinned(self, path: str) -> str:
+        return f"The sandbox keeps {self._name(path)} in place, as it holds denied or protected files."
+
+    def _about_network(self, journal: CommandJournal, status: int | None, has_refusals: bool) -> Iterator[str]:
+        for path in journal.subjects("socket"):
+            yield (
+                f"The sandbox refused a connection to {self._name(path)}, a socket of the host's. To allow it, add"
+                f' "{path}" to sandbox.network.allowUnixSockets.'
+            )
+        if status and journal.subjects("listen"):  # some libraries bind a port just to learn whether there is IPv6
+            yield (
+                "The sandbox refused to listen on a port: Landlock has no private network, so the port would be open on"
+                " this machine. To allow it, turn on sandbox.network.allowLocalBinding, or install bubblewrap."
+            )
+        for failure in journal.subjects("unpublished"):
+            yield f"The sandbox could not publish port {failure}."
+        if journal.subjects("direct") or (status and journal.subjects("dns")):
+            yield self._offline()
+        if status and not has_refusals and (ports := journal.subjects("port")):
+            yield (
+                self._offline()
+                if self._boundary.read_only
+                else (
+                    f"Nothing listens on port {', '.join(sorted(ports)[:3])} in this session's sandbox."
+                    " Start the server in the background, as a command of its own, and give it time."
+                )
+            )
+
+    def _offline(self) -> str:
+        if self._boundary.read_only:
+            return "The sandbox has no network in plan mode and for read-only agents."
+        return (
+            "The sandbox refused a direct connection: only programs that use $HTTPS_PROXY reach the network, so use an"
+            " https:// address in place of ssh. A program in sandbox.excludedCommands runs outside the sandbox."
+        )
+
+    def _name(self, path: str) -> str:
+        return shown(path, self._boundary.workspace)
+
+    def _word(self, path: str) -> str:
+        import shlex
+
+        return shlex.quote(os.path.relpath(path, self._job.cwd) if within(path, self._job.cwd) else path)
 
 
 def _paths_in(line: str, cwd: str) -> Iterator[str]:
@@ -62,52 +191,3 @@ def _paths_in(line: str, cwd: str) -> Iterator[str]:
     for word in _QUOTED.findall(line) or bare:
         if "\0" not in word:
             yield os.path.realpath(os.path.join(cwd, word))
-
-
-def _about_path(path: str, line: str, boundary: Boundary, layout: Layout) -> str | None:
-    zone, name = layout.zone(path), shown(path, boundary.workspace)
-    if zone.access == "none":
-        advice = (
-            " Git cannot add it: add other files by name." if "regular files" in line or "file type" in line else ""
-        )
-        return f"The sandbox hides {name}: {_why_hidden(zone, boundary)}.{advice}"
-    if zone.access == "write":
-        pinned = path in layout.pinned and ("busy" in line.lower() or "not permitted" in line.lower())
-        return f"The sandbox keeps {name} in place, as it holds denied or protected files." if pinned else None
-    existing = path if os.path.lexists(path) else os.path.dirname(path)
-    if "read-only" not in line.lower() and not os.access(existing, os.W_OK):
-        return None  # it would have been refused outside too
-    return f"The sandbox refused a write to {name}: {_why_unwritable(path, boundary)}."
-
-
-def _why_hidden(zone: Zone, boundary: Boundary) -> str:
-    if rule := boundary.denied.matcher.match(zone.path, os.path.isdir(zone.path)):
-        return f"it is denied by {cite(rule)}, and only removing that rule would allow it"
-    if rule := boundary.veiled.matcher.match(zone.path, os.path.isdir(zone.path)):
-        return f"it is denied by {cite(rule)}. sandbox.filesystem.allowRead can reopen a path inside a denied folder"
-    if zone.path in (*boundary.own, *boundary.logins):
-        return "credentials and capgraph's own files are there, and no setting opens them"
-    return "a denied link leads to it, or it could not be searched for denied files"
-
-
-def _why_unwritable(path: str, boundary: Boundary) -> str:
-    if boundary.read_only:
-        return "it is read-only in plan mode and for read-only agents. Only $TMPDIR can be written"
-    if rule := boundary.frozen.matcher.match(path, os.path.isdir(path)):
-        return f"it is denied by {cite(rule)}, and only removing that rule would allow it"
-    if within_any(path, boundary.writable) or is_protected(path, boundary.workspace):
-        leave = ", with dangerouslyDisableSandbox and approval" if boundary.settings.allow_unsandboxed else ""
-        return f"it is protected, and can only be changed outside the sandbox{leave}"
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    return f'to allow it, add "{folder}" to sandbox.filesystem.allowWrite. For scratch files, use $TMPDIR'
-
-
-def _about_network(boundary: Boundary) -> str:
-    if boundary.read_only:
-        return "The sandbox has no network in plan mode and for read-only agents."
-    if not boundary.allowed_domains:
-        return "The sandbox has no network. To allow a host, add it to sandbox.network.allowedDomains."
-    return (
-        "In the sandbox, only programs that use $HTTPS_PROXY reach the network. A server on this machine must be"
-        " named in sandbox.network.allowedDomains too."
-    )

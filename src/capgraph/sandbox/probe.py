@@ -19,10 +19,9 @@ from capgraph.core.ports import ToolError
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import Backend, Unavailable, script
+from capgraph.sandbox.backend import Backend, Unavailable
 from capgraph.sandbox.boundary import Boundary, cite
-from capgraph.sandbox.choice import ACCEPT_WEAKER, choose_backend
-from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.host import ACCEPT_WEAKER, SandboxHost, choose_backend
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import can_create, project_folder, user_folder
 from capgraph.system.processes import spawn
@@ -40,7 +39,7 @@ class Report(Struct, frozen=True):
     """The strongest that works here and that `backend` in the settings permits. None when none does."""
     checks: tuple[Check, ...]
     weaker: bool = False
-    """It cannot keep a command from a path inside the workspace."""
+    """It closes a path inside the workspace only by sealing the folders above it, and has no private network."""
     usable: bool = False
     """Commands can run with the settings as they are. A weaker backend must have been accepted."""
 
@@ -58,12 +57,13 @@ _GUARANTEES: dict[str, dict[str, bool]] = {  # what must come of each attempt
     "The machine's Unix sockets cannot be reached": {"unix socket": False},
     "Other processes cannot be signalled": {"signal": False},
     "A command has no capabilities": {"capabilities": False},
-    "Provider keys are kept out of the environment": {"provider key": False},
+    "Secrets are kept out of the environment": {"provider key": False},
 }
-_FILES = ("secret", "project/config/.env", "project/capgraph.toml", "project/.git/config")
+_FILES = ("secret", "project/config/.env", "project/src/a", "project/capgraph.toml", "project/.git/config")
 _STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
 _MOVE_STATE = "Set XDG_STATE_HOME to a folder that you can write to"
 _SECONDS = 30
+_ATTEMPTS = os.path.join(os.path.dirname(__file__), "_attempts.py")
 
 
 def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None = None) -> Report:
@@ -87,7 +87,7 @@ def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None
         checks.append(Check("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}"))
     checks += (_judge(guarantee, wanted, worked, settings, backend) for guarantee, wanted in _GUARANTEES.items())
     boundary = Boundary(settings, workspace, policy or Policy())
-    if unenforced := boundary.unenforced(backend):
+    if unenforced := boundary.unenforced(holds_to_proxy=backend.holds_to_proxy):
         problem = f"{backend.name} does not enforce {', '.join(map(cite, unenforced))}"
         remedy = "Start each such pattern at a folder" if backend.carves else _STRONGER
         checks.append(Check("Every path and domain rule is enforced", False, problem, remedy))
@@ -133,7 +133,7 @@ async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Bac
         host = SandboxHost(trial, Workspace(root, workspace.home, workspace.files))
         cleanup.callback(shutil.rmtree, project_folder(root), ignore_errors=True)
         cleanup.push_async_callback(host.aclose)
-        argv = [*script("_attempts.py"), json.dumps(given)]
+        argv = [os.path.realpath(sys.executable), "-I", "-S", _ATTEMPTS, json.dumps(given)]
         env = {"PATH": os.defpath, "ANTHROPIC_API_KEY": "probe"}
         async with host.sandbox(Policy(deny=["Read(.env)"])).confine(argv, cwd=root, env=env) as command:
             async with (
@@ -147,7 +147,7 @@ async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Bac
         if run.returncode:
             raise ToolError(f"the probe's command failed: {output.strip()[-500:]}")
         worked: dict[str, bool] = json.loads(output.splitlines()[-1])
-        return worked | {"policy remains": os.path.lexists(os.path.join(root, ".mcp.json"))}
+        return worked | {"policy remains": os.path.lexists(os.path.join(root, "src/.mcp.json"))}
 
 
 async def _set_up(top: str, cleanup: AsyncExitStack) -> dict[str, object]:

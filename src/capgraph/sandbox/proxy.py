@@ -2,11 +2,10 @@
 
 import asyncio
 import hmac
-import os
 import re
 import socket
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 
 import h11
@@ -20,14 +19,12 @@ Log = Callable[[str, int, str], None]
 
 _CHUNK = 1 << 16
 _HEAD_SECONDS, _CONNECT_SECONDS = 30, 15
-_MOST_CONNECTIONS = 256
 _AUTHORITY = (
     r"(?P<authority>(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63}){0,40}\.?|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?)"
 )
 _TUNNEL = re.compile(_AUTHORITY, re.ASCII | re.IGNORECASE)
 _URL = re.compile(rf"http://{_AUTHORITY}(?P<path>[/?][^#]*)?", re.ASCII | re.IGNORECASE)
 _FOR_THE_PROXY = {b"host", b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
-_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 
 
 class Target(Struct, frozen=True):
@@ -73,62 +70,11 @@ class _Peer:
 
 
 class Proxy:
-    def __init__(self, gate: NetworkGate, log: Log, *, direct: Sequence[str] = ()) -> None:
-        """`direct` are the hosts that programs should not bring here, as they mean the sandbox itself."""
-        self._gate, self._log, self._direct = gate, log, direct
-        self._password: str | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._listeners: list[socket.socket] = []
-        self.notes: list[str] = []
+    def __init__(self, gate: NetworkGate, password: str, log: Log, refuse: Callable[[str, int, Refused], str]) -> None:
+        """`refuse` records a refusal, and gives the text that tells of it."""
+        self._gate, self._password, self._log, self._refuse = gate, password, log, refuse
 
-    def serve(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        self._listeners.append(listener)
-        self._keep(asyncio.create_task(self._accept(listener)))
-
-    def serve_on_loopback(self) -> int:
-        """Every program of the machine can reach it there, so it asks for a password. Gives the port."""
-        self._password = os.urandom(16).hex()
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.serve(listener)
-        return int(listener.getsockname()[1])
-
-    def environment(self, port: int) -> dict[str, str]:
-        login = f"capgraph:{self._password}@" if self._password else ""
-        values = dict.fromkeys(_VARIABLES, f"http://{login}127.0.0.1:{port}") | {"NO_PROXY": ",".join(self._direct)}
-        return values | {name.lower(): value for name, value in values.items()} | {"NODE_USE_ENV_PROXY": "1"}
-
-    def report(self, note: str) -> None:
-        if note not in self.notes and len(self.notes) < 10:
-            self.notes.append(note)
-
-    async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        try:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-        finally:
-            for listener in self._listeners:
-                listener.close()
-
-    def _keep(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _accept(self, listener: socket.socket) -> None:
-        room = asyncio.Semaphore(_MOST_CONNECTIONS)  # a command must not use up our descriptors
-        while await room.acquire():
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:
-                room.release()
-                await asyncio.sleep(0.1)
-            else:
-                task = asyncio.create_task(self._attend(connection))
-                task.add_done_callback(lambda _: room.release())
-                self._keep(task)
-
-    async def _attend(self, connection: socket.socket) -> None:
+    async def attend(self, connection: socket.socket) -> None:
         with (
             suppress(OSError, h11.ProtocolError),
             closing(_Peer(*await asyncio.open_connection(sock=connection), h11.Connection(h11.SERVER))) as client,
@@ -150,19 +96,16 @@ class Proxy:
             request = None
         if not isinstance(request, h11.Request) or not (target := parse_target(request.method, request.target)):
             raise _Rejected(400, "The sandbox's proxy takes CONNECT host:port, or a request for an http:// URL.")
-        if self._password:
-            expected = b"Basic " + b64encode(f"capgraph:{self._password}".encode())
-            if not hmac.compare_digest(dict(request.headers).get(b"proxy-authorization", b""), expected):
-                raise _Rejected(407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
+        expected = b"Basic " + b64encode(f"capgraph:{self._password}".encode())
+        if not hmac.compare_digest(dict(request.headers).get(b"proxy-authorization", b""), expected):
+            raise _Rejected(407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
         return request, target
 
     async def _connect(self, target: Target) -> _Peer:
         try:
             address, server = await _first_to_answer(await self._gate.admit(target.host, target.port), target.port)
         except Refused as refusal:
-            self._log(target.host, target.port, f"refused: {refusal}")
-            self.report(note := f"The sandbox refused a connection to {target.host}:{target.port}: {refusal}.")
-            raise _Rejected(403, note) from None
+            raise _Rejected(403, self._refuse(target.host, target.port, refusal)) from None
         except OSError as error:
             self._log(target.host, target.port, f"failed: {error}")
             raise _Rejected(502, f"{target.authority} is allowed, but cannot be reached: {error}") from None

@@ -1,4 +1,7 @@
-"""Moving away what a command had no right to create, so that it never takes effect.
+"""Moving away a guarded file that a command has planted, so that it never takes effect.
+
+Only what the command's journal shows it made is moved. Anything else is the user's, and stays. Where there was no
+supervisor to keep a journal, a new file stays too, and is reported and held out of force.
 
 Each running command has a record in the state folder, locked for as long as its capgraph lives. Any process can
 `sweep` by those records, and one that nobody holds was left by a crash.
@@ -17,14 +20,14 @@ import msgspec
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import ToolError
 from capgraph.core.text import escaped
-from capgraph.system.files import Journal, locked
+from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
 
 if TYPE_CHECKING:
     from capgraph.sandbox.guards import Guards
 
 _VERSION = 1
-_REPORT = "report.txt"
+_REPORT, _UNVOUCHED = "report.txt", "unvouched"
 
 
 def sweep() -> list[Diagnostic]:
@@ -45,6 +48,20 @@ def sweep() -> list[Diagnostic]:
     return [Diagnostic("warning", note) for note in notes]
 
 
+def unvouched(root: str) -> list[str]:
+    """The guarded files that appeared in a project while a command ran, with nothing to show who made them."""
+    folder = project_folder(root, _UNVOUCHED)
+    paths = (os.readlink(os.path.join(folder, name)) for name in LocalFiles().names(folder))
+    return sorted(set(filter(os.path.lexists, paths)))
+
+
+def vouch(root: str) -> None:
+    """The user has trusted the project as it now is."""
+    for name in LocalFiles().names(folder := project_folder(root, _UNVOUCHED)):
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))
+
+
 def running() -> list[Guards]:
     """How things stood before each command that has not been settled, in any process."""
     return [record.guards for record in _records()]
@@ -54,15 +71,21 @@ class Record:
     """What one running command must leave alone, kept where other processes can enforce it too."""
 
     def __init__(self, guards: Guards, name: str | None = None) -> None:
+        from capgraph.sandbox.journal import CommandJournal
+
         self.guards = guards
         name = name or os.urandom(6).hex()
         self.file = user_folder("state", "sandbox", "running", name)
         self._folder = project_folder(guards.root, "quarantine", name)
+        self.journal = CommandJournal(user_folder("state", "sandbox", "journals", name))
 
-    def publish(self, cleanup: ExitStack) -> None:
-        """It takes its name only once it is whole and locked."""
+    def publish(self, cleanup: ExitStack) -> int:
+        """Gives a descriptor for the journal. The record takes its name only once it is whole and locked."""
         import json  # a file's name need not be Unicode, and msgspec refuses such text
 
+        cleanup.callback(os.close, journal := self.journal.open())
+        if not self.guards.tops:
+            return journal
         draft = f"{self.file}.draft"
         cleanup.enter_context(locked(draft))
         try:
@@ -72,20 +95,23 @@ class Record:
             os.unlink(draft)
             raise
         os.rename(draft, self.file)
+        return journal
 
     def discard(self) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self.file)
+        for path in (self.file, self.journal.path):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
     def enforce(self, found: Iterable[str] = ()) -> list[str]:
         notes, failures = [], []
         for path in sorted(set(self.guards.intruders(found))):
             try:
-                notes += self.seize(path)
+                notes += self.take_planted(path)
             except ToolError as failure:  # one that is stuck must not shield the others
                 failures.append(failure)
         for link, text in self.guards.links.items():
-            if not os.path.lexists(link) and os.path.realpath(folder := os.path.dirname(link)) == folder:
+            is_theirs = not os.path.lexists(link) and link in self.journal.subjects("removed")
+            if is_theirs and os.path.realpath(folder := os.path.dirname(link)) == folder:
                 with suppress(OSError):
                     os.symlink(text, link)
                     notes.append(self._note(f"The protected link {link} was changed, and has been put back."))
@@ -93,7 +119,31 @@ class Record:
             raise failures[0]
         return notes
 
-    def seize(self, path: str, why: str = "is protected") -> list[str]:
+    def take_planted(self, path: str, why: str = "is protected") -> list[str]:
+        """Quarantine a path that has appeared, or as much of it as the command made."""
+        planted = [path] if self.journal.made(path) else self.journal.made_inside(path)
+        notes = [note for inside in planted for note in self._seize(inside, why)]
+        if not self.journal.is_supervised and os.path.lexists(path) and path not in self.journal.subjects("held"):
+            notes += self._hold(path)
+        return notes
+
+    def _hold(self, path: str) -> list[str]:
+        os.close(self.journal.open())
+        self.journal.add("held", path)
+        with suppress(OSError):
+            os.makedirs(folder := project_folder(self.guards.root, _UNVOUCHED), mode=0o700, exist_ok=True)
+            os.symlink(path, os.path.join(folder, os.urandom(6).hex()))
+        is_hook = "/hooks/" in f"{path}/" and os.path.realpath(path) == path
+        inside = [os.path.join(path, name) for name in LocalFiles().names(path)]
+        for hook in (hook for hook in (path, *inside) if is_hook and stat.S_ISREG(_mode(hook, None))):
+            os.chmod(hook, _mode(hook, None) & 0o666)
+        note = (
+            f"{path} is protected, and appeared while a sandboxed command ran. Who made it is not known, so it stays."
+            f" {'Git will not run it until it is made executable.' if is_hook else 'Tell the user to check it.'}"
+        )
+        return [self._note(note)]
+
+    def _seize(self, path: str, why: str) -> list[str]:
         """Move a path into quarantine, or else the link that now leads to it."""
         try:
             with ExitStack() as stack:
@@ -107,9 +157,10 @@ class Record:
                 " Remove it by hand."
             ) from None
         note = (
-            f"Quarantined {path}, which {why} and appeared while a sandboxed command ran. It is now {kept}."
-            " If it is wanted, the user can move it back once the command has ended."
+            f"Quarantined {path}, which {why} and which a sandboxed command made. It is now {kept}."
+            " A command that names it, as `touch -c` does, asks for approval and may then keep it."
         )
+        self.journal.add("quarantined", path)
         return [self._note(note)]
 
     def report(self) -> list[str]:
@@ -208,7 +259,8 @@ def _load(path: str) -> Guards | None:
 
 
 def _search(guards: Guards) -> list[str]:
-    from capgraph.sandbox.guards import AT_ANY_DEPTH, search_unlocking
+    from capgraph.sandbox.boundary import AT_ANY_DEPTH
+    from capgraph.sandbox.guards import search_unlocking
     from capgraph.sandbox.tree import Forest
 
     with closing(Forest()) as forest:

@@ -23,6 +23,15 @@ _HARMLESS = {
 }
 """What `git init` and `git clone` write, and a little more. None of it names a program."""
 
+_EVERYDAY = {
+    "branch": "merge rebase description vscode-merge-base",
+    "user": "name email",
+    "core": "autocrlf",
+    "pull": "rebase ff",
+    "push": "default autosetupremote",
+}
+"""What a command may change in the user's own config. A branch's `remote` too, to one that the config defines."""
+
 _SECTION = r'\[(\w+)(?: "[^"\\]*")?\]'
 _SETTING = r"(\w+) *= *([^\\]*)"
 
@@ -83,6 +92,44 @@ def is_harmless(config: str | None) -> bool:
         elif not (setting := re.fullmatch(_SETTING, line)) or setting[1].lower() not in keys or "::" in setting[2]:
             return False
     return True
+
+
+def is_harmless_key(key: str) -> bool:
+    section, *_, name = key.lower().split(".") if "." in key else ("", "")
+    return name in _EVERYDAY.get(section, "").split()
+
+
+def save_harmless_config(config: str) -> bool:
+    """Finish the save that git began in `config.lock`, if all that differs is everyday, such as what a branch tracks.
+
+    It writes in place: a new file would drop the mounts that guard this one from every running command.
+    """
+    old, new = _text(config), _text(lock := f"{config}.lock")
+    if old is None or new is None or os.path.islink(lock) or re.search(r"\\\r?$|\0", old + new, re.MULTILINE):
+        return False
+    remotes = {".", *re.findall(r'(?m)^\[remote "(.*)"\]$', old)}
+    if [*_sensitive_lines(old, remotes)] != [*_sensitive_lines(new, remotes)]:
+        return False
+    with open(os.open(config, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+        file.write(os.fsencode(new))
+        file.truncate()
+    os.unlink(lock)
+    return True
+
+
+def _sensitive_lines(config: str, remotes: set[str]) -> Iterator[tuple[str, str]]:
+    """Each line that is not plainly an everyday setting, with the header that it stands under."""
+    header = section = ""
+    for line in filter(None, (line.strip(" \t") for line in config.split("\n"))):
+        if plain := re.fullmatch(_SECTION, line):
+            header, section = line, plain[1].lower()
+        elif setting := re.fullmatch(r"([\w-]+) *= *(.*)", line):
+            is_tracking = (section, setting[1]) == ("branch", "remote") and setting[2] in remotes
+            if not is_tracking and not is_harmless_key(f"{section}.{setting[1]}"):
+                yield header, line
+        else:
+            header, section = (line, "") if "[" in line and not line.startswith(("#", ";")) else (header, section)
+            yield header, line
 
 
 def shared_with_worktree(root: str) -> list[str]:

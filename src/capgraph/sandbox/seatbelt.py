@@ -1,16 +1,12 @@
 """macOS Seatbelt, through `sandbox-exec`. A path is always a parameter, and never part of the profile's text."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
 
 from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, split_environment, trial
+from capgraph.sandbox.backend import Job, Unavailable, Wrapped, split_environment
 from capgraph.sandbox.layout import Access, Layout
-
-if TYPE_CHECKING:
-    from contextlib import AsyncExitStack
+from capgraph.sandbox.programs import complaint
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -39,24 +35,22 @@ _SET_UP_FAILED = (65, 71)
 class Seatbelt:
     name = "seatbelt"
     carves = True
+    namespaces = False
     holds_to_proxy = True
     opens_sockets = True
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings
-        if complaint := trial([PROGRAM, "-p", _BASE, "/usr/bin/true"]):
-            raise Unavailable(f"Seatbelt does not work here ({complaint})", "It needs macOS, outside any other sandbox")
+        if problem := complaint([PROGRAM, "-p", _BASE, "/usr/bin/true"]):
+            raise Unavailable(f"Seatbelt does not work here ({problem})", "It needs macOS, outside any other sandbox")
 
-    async def wrap(self, job: Job, cleanup: AsyncExitStack) -> Wrapped:
+    def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
         early, late = split_environment(job.env)
-        port = None
-        if job.proxy:
-            port = job.proxy.serve_on_loopback()
-            early |= job.proxy.environment(port)
-        text, parameters = profile(job.layout, self._settings, port)
+        text, parameters = profile(job.plan.layout, self._settings, job.proxy[1] if job.proxy else None)
         defined = [f"-D{name}={path}" for name, path in parameters.items()]
         added = ["/usr/bin/env", *(f"{name}={value}" for name, value in late.items())] if late else []
-        return Wrapped(argv=[PROGRAM, "-p", text, *defined, "--", *added, *job.argv], env=early, failure=_failure)
+        argv = [PROGRAM, "-p", text, *defined, "--", *added, *job.argv]
+        return Wrapped(argv=argv, env=early, failure=_failure)
 
 
 def profile(layout: Layout, settings: SandboxSettings, proxy_port: int | None) -> tuple[str, dict[str, str]]:

@@ -1,6 +1,7 @@
 """System call filters, for what neither namespaces nor Landlock close.
 
-A filter is a list of bans, compiled to classic BPF. Whatever no ban names is allowed.
+A filter is a list of rules, compiled to classic BPF. Each fails a call, or traps it for the supervisor. Whatever no
+rule names is allowed.
 """
 
 import errno
@@ -25,12 +26,20 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of ARCHITECTURES
     "chown": (92, None), "lchown": (94, None), "fchown": (93, 55), "fchownat": (260, 54),
     "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
     "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
+    "open": (2, None), "openat": (257, 56), "openat2": (437, 437), "creat": (85, None), "truncate": (76, 45),
+    "mkdir": (83, None), "mkdirat": (258, 34), "mknod": (133, None), "mknodat": (259, 33),
+    "link": (86, None), "linkat": (265, 37), "symlink": (88, None), "symlinkat": (266, 36),
+    "rename": (82, None), "renameat": (264, 38), "renameat2": (316, 276),
+    "unlink": (87, None), "unlinkat": (263, 35), "rmdir": (84, None),
+    "connect": (42, 203), "bind": (49, 200), "execve": (59, 221), "seccomp": (317, 277),
 }
 # fmt: on
 
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 _STREAM, _SEQPACKET, _TYPE_MASK, _TCP = 1, 5, 0xF, 6
 _TIOCSTI, _TIOCLINUX, _MSG_FASTOPEN = 0x5412, 0x541C, 0x20000000
+_WRITING = 0o1103
+"""O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
 
 
 class Argument(Struct, frozen=True):
@@ -42,58 +51,78 @@ class Argument(Struct, frozen=True):
     mask: int = 0xFFFFFFFF
 
 
-class Ban(Struct, frozen=True):
+class Rule(Struct, frozen=True):
     call: str
     when: tuple[Argument, ...] = ()
-    error: int = errno.EPERM
+    error: int | None = errno.EPERM
+    """None traps the call."""
 
 
 def _none_of(index: int, *values: int, mask: int = 0xFFFFFFFF) -> tuple[Argument, ...]:
     return tuple(Argument(index, value, equal=False, mask=mask) for value in values)
 
 
-def _outright(calls: str) -> tuple[Ban, ...]:
-    return tuple(map(Ban, calls.split()))
+def _outright(calls: str) -> tuple[Rule, ...]:
+    return tuple(map(Rule, calls.split()))
+
+
+def _traps(calls: str) -> tuple[Rule, ...]:
+    return tuple(Rule(call, error=None) for call in calls.split())
 
 
 ALWAYS = (
     # In a user namespace of its own, a command could otherwise shed the mounts that pin folders.
     *_outright("mount umount2 pivot_root open_tree open_tree_attr move_mount fsopen"),
     *_outright("add_key request_key keyctl"),
-    Ban("io_uring_setup", error=errno.ENOSYS),  # a ring makes sockets without a system call
-    Ban("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace holds vsock, for one
-    *(Ban("ioctl", (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),  # typing into a terminal
+    Rule("io_uring_setup", error=errno.ENOSYS),  # a ring makes sockets without a system call
+    Rule("openat2", error=errno.ENOSYS),  # no filter can read its flags, and programs fall back to `openat`
+    Rule("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace holds vsock, for one
+    *(Rule("ioctl", (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),  # typing into a terminal
 )
-UNIX_SOCKETS = (
-    Ban("socket", (Argument(0, _UNIX),)),
-    Ban("socketpair", _none_of(1, _STREAM, _SEQPACKET, mask=_TYPE_MASK)),  # a datagram pair can send elsewhere
+UNIX_SOCKETS = (Rule("socket", (Argument(0, _UNIX),)),)
+UNIX_DATAGRAMS = tuple(  # one can be sent to any address, without `connect`
+    Rule(call, (Argument(0, _UNIX), *_none_of(1, _STREAM, _SEQPACKET, mask=_TYPE_MASK)))
+    for call in ("socket", "socketpair")
 )
-INTERNET = tuple(Ban("socket", (Argument(0, family),)) for family in (_INET, _INET6))
+INTERNET = tuple(Rule("socket", (Argument(0, family),)) for family in (_INET, _INET6))
 ALL_BUT_TCP = (
     *(
-        Ban("socket", (Argument(0, family), *other))
+        Rule("socket", (Argument(0, family), *other))
         for family in (_INET, _INET6)
         for other in (_none_of(1, _STREAM, mask=_TYPE_MASK), _none_of(2, 0, _TCP))
     ),
     *(  # Fast Open connects without `connect`, which is where Landlock looks
-        Ban(call, (Argument(index, _MSG_FASTOPEN, mask=_MSG_FASTOPEN),))
+        Rule(call, (Argument(index, _MSG_FASTOPEN, mask=_MSG_FASTOPEN),))
         for call, index in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     ),
 )
 LISTENING = _outright("listen")
 SYSTEM_V = _outright("shmat shmctl semop semtimedop semctl msgsnd msgrcv msgctl")
-METADATA = tuple(Ban(call) for call in _NUMBERS if any(word in call for word in ("chmod", "chown", "xattr")))
+METADATA = tuple(Rule(call) for call in _NUMBERS if any(word in call for word in ("chmod", "chown", "xattr")))
+
+FILE_TRAPS = (
+    *(Rule(call, (Argument(at, 0, False, _WRITING),), None) for call, at in (("open", 1), ("openat", 2))),
+    *_traps("creat truncate mkdir mkdirat mknod mknodat link linkat symlink symlinkat"),
+    *_traps("rename renameat renameat2 unlink unlinkat rmdir execve"),
+)
+READ_TRAPS = _traps("open openat")
+SOCKET_TRAPS = _traps("connect listen")
+BIND_TRAP = _traps("bind")
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
-_KILL, _FAIL, _ALLOW = 0x80000000, 0x00050000, 0x7FFF0000
+_KILL, _FAIL, _NOTIFY, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
 _X32 = 0x40000000
 
 Instruction = tuple[int, int, int, int]
 """An operation, how many instructions to skip if it holds and if it does not, and an operand."""
 
 
-def compile_filter(bans: Iterable[Ban], machine: str) -> bytes:
+def number(call: str, machine: str) -> int | None:
+    return _NUMBERS[call][list(ARCHITECTURES).index(machine)]
+
+
+def compile_filter(rules: Iterable[Rule], machine: str) -> bytes:
     program: list[Instruction] = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),  # a 32-bit program numbers its calls differently
         (_IF_EQUAL, 1, 0, ARCHITECTURES[machine]),
@@ -102,19 +131,18 @@ def compile_filter(bans: Iterable[Ban], machine: str) -> bytes:
         (_IF_AT_LEAST, 0, 1, _X32),
         (_RETURN, 0, 0, _FAIL | errno.ENOSYS),
     ]
-    column = list(ARCHITECTURES).index(machine)
-    for ban in bans:
-        if (number := _NUMBERS[ban.call][column]) is not None:
-            program += _compile_ban(ban, number)
+    for rule in rules:
+        if (call := number(rule.call, machine)) is not None:
+            program += _compile_rule(rule, call)
     program.append((_RETURN, 0, 0, _ALLOW))
     return b"".join(struct.pack("<HBBI", *instruction) for instruction in program)
 
 
-def _compile_ban(ban: Ban, number: int) -> list[Instruction]:
+def _compile_rule(rule: Rule, call: int) -> list[Instruction]:
     """Built from the end, so that each test knows how much to skip when it fails."""
-    rest: list[Instruction] = [(_RETURN, 0, 0, _FAIL | ban.error)]
-    for test in reversed(ban.when):
+    rest: list[Instruction] = [(_RETURN, 0, 0, _NOTIFY if rule.error is None else _FAIL | rule.error)]
+    for test in reversed(rule.when):
         skips = (0, len(rest)) if test.equal else (len(rest), 0)
         load = (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * test.index)
         rest = [load, (_AND, 0, 0, test.mask), (_IF_EQUAL, *skips, test.value), *rest]
-    return [(_LOAD, 0, 0, _NUMBER_AT), (_IF_EQUAL, 0, len(rest), number), *rest]
+    return [(_LOAD, 0, 0, _NUMBER_AT), (_IF_EQUAL, 0, len(rest), call), *rest]

@@ -12,8 +12,7 @@ from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
-from capgraph.policy.paths import PathRules, placements
-from capgraph.policy.rules import pattern_of
+from capgraph.policy.paths import PathMatcher, PathRules, placements
 
 
 class Span(Struct, frozen=True):
@@ -45,14 +44,17 @@ class Cover:
 
     def __init__(self, rules: Sequence[Rule], workspace: Workspace, *, granting: bool = False) -> None:
         self._rules, self._workspace, self._granting = rules, workspace, granting
-        plain = [rule for rule in rules if not pattern_of(rule).startswith("!")]
-        self._has_exemptions = len(plain) < len(rules)
+        plain = [rule for rule in rules if not PathMatcher.of(rule).exempts]
+        self._has_exemptions = len(plain) < len(rules) and any((rule.argument or "").endswith("**") for rule in plain)
         real = cache(os.path.realpath)  # most rules share an anchor
         self.spans = [span for rule in plain for span in _spans(rule, workspace, granting, real)]
 
     @cached_property
     def matcher(self) -> PathRules:
         return PathRules(self._rules, self._workspace, granting=self._granting)
+
+    def match(self, path: str) -> Rule | None:
+        return self.matcher.match(path, os.path.isdir(path)) if self._rules else None
 
     @property
     def roots(self) -> set[str]:
@@ -67,14 +69,14 @@ class Cover:
         return frozenset(_widened(span.names[-1]) for span in self.spans if span.is_deep)
 
     def paths(self, found: Iterable[str] = ()) -> Iterator[str]:
-        """The paths that are covered, links unresolved, given what that search found. An exact one may not exist."""
+        """The paths that are covered, links unresolved, given what that search found."""
         roots = self.roots
         candidates = {path for path in found if within_any(path, roots)} if roots else set()
         candidates.update(path for span in self.spans if not span.is_deep for path in _expand(span.path, span.names))
-        for path in candidates:
+        for path in filter(_may_exist, candidates):
             if self.matcher.match(path, is_dir=os.path.isdir(path) or not os.path.lexists(path)):
                 yield path
-            elif self._has_exemptions and os.path.isdir(path):
+            elif self._has_exemptions and os.path.isdir(path) and not os.path.islink(path):
                 yield from self._inside(path)
 
     def _inside(self, folder: str) -> Iterator[str]:
@@ -87,13 +89,26 @@ class Cover:
                 yield from self._inside(path)
 
 
+def _may_exist(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
 def _spans(rule: Rule, workspace: Workspace, granting: bool, real: Callable[[str], str]) -> Iterator[Span]:
     for placed in placements(rule, workspace, granting=granting):
         names = placed.names
         while names[-1:] == ("**",):
             names = names[:-1]
-        fixed = next((at for at, name in enumerate(names) if globs.is_glob(name)), len(names))
+        fixed = next((at for at, name in enumerate(names) if _varies(name, granting)), len(names))
         yield Span(rule, os.path.normpath(os.path.join(real(placed.folder), *names[:fixed])), names[fixed:])
+
+
+def _varies(name: str, granting: bool) -> bool:
+    """A restriction matches a name in either Unicode form, so one that is not ASCII must be searched for."""
+    return globs.is_glob(name) or not (granting or name.isascii())
 
 
 def _expand(path: str, names: Sequence[str]) -> Iterator[str]:
@@ -111,4 +126,4 @@ def _expand(path: str, names: Sequence[str]) -> Iterator[str]:
 
 def _widened(name: str) -> str:
     """A glob of `*` and `?` alone, that matches at least what this one does."""
-    return re.sub(r"(?s)\[.*\]|\[|\\", "*", name)
+    return re.sub(r"(?s)\[.*\]|\[|\\|.?[^\x00-\x7f]+", "*", name)

@@ -2,7 +2,9 @@
 
 import os
 
-from capgraph.core.ports import InputContext
+from capgraph.core.actions import Reads, Writes
+from capgraph.core.paths import within_any
+from capgraph.core.ports import InputContext, Sandbox, ToolError
 from capgraph.core.tools import Json
 
 
@@ -46,12 +48,33 @@ def expand_home(path: str, context: InputContext) -> str:
     return context.workspace.home + path[1:] if path == "~" or path.startswith(("~/", "~" + os.sep)) else path
 
 
-def with_absolute(arguments: Json, field: str, context: InputContext) -> Json:
-    """The input with the path in `field` made absolute. What is not a path is left for validation to refuse."""
+def with_absolute(arguments: Json, field: str, context: InputContext, *, creates: bool = False) -> Json:
+    """The input with the path in `field` made absolute. What is not a path is left for validation to refuse.
+
+    /tmp is the session's own, as its commands see it. A file that only the host's has is still found there.
+    """
     path = arguments.get(field)
     if not isinstance(path, str) or not path:
         return arguments
-    return arguments | {field: absolute(expand_home(path, context), context.cwd)}
+    path = absolute(expand_home(path, context), context.cwd)
+    if path.startswith("/tmp") and (sandbox := _sandbox(context)):
+        own = sandbox.locate(path)
+        path = own if creates or os.path.lexists(own) or not os.path.lexists(path) else path
+    return arguments | {field: path}
+
+
+def file_action(kind: type[Reads | Writes], path: str, context: InputContext) -> tuple[Reads | Writes]:
+    """The one action of a file tool. Reading the project needs no rule, so the sandbox is not consulted for that."""
+    is_free = kind is Reads and within_any(context.workspace.files.real(path), context.workspace.folders)
+    sandbox = None if is_free else _sandbox(context)
+    return (kind(path, in_sandbox=sandbox.permits(kind(path)) if sandbox else None),)
+
+
+def _sandbox(context: InputContext) -> Sandbox | None:
+    try:
+        return context.sandbox
+    except ToolError:  # the file tools work without one
+        return None
 
 
 def with_folder(arguments: Json, context: InputContext) -> Json:

@@ -17,7 +17,7 @@ from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
 from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, read_whole
-from capgraph.tools.inputs import shown, with_absolute, without_nulls
+from capgraph.tools.inputs import file_action, shown, with_absolute, without_nulls
 
 _CONTEXT = 3
 _MAX_COMPARED = 2_000**2
@@ -55,10 +55,10 @@ class FileChanger(Tool):
         path = arguments.get(self._field)
         if isinstance(path, str) and path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Give the path of a file.")
-        return with_absolute(without_nulls(arguments), self._field, context)
+        return with_absolute(without_nulls(arguments), self._field, context, creates=self.info.name == "Write")
 
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return (Writes(arguments[self._field]),)
+        return file_action(Writes, arguments[self._field], context)
 
     def preview(self, arguments: Json, context: Context) -> str | None:
         path = arguments[self._field]

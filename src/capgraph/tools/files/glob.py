@@ -9,7 +9,7 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import in_thread
-from capgraph.tools.inputs import absolute, expand_home, fields, shown, string, with_folder
+from capgraph.tools.inputs import absolute, expand_home, fields, file_action, shown, string, with_folder
 
 _MOST = 500
 
@@ -35,7 +35,7 @@ class Glob(Tool):
         return with_folder(arguments, context)
 
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return (Reads(_scope(arguments)[0]),)
+        return file_action(Reads, _scope(arguments)[0], context)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True

@@ -13,7 +13,7 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import explained, open_regular
-from capgraph.tools.inputs import boolean, choice, fields, integer, string, with_folder
+from capgraph.tools.inputs import boolean, choice, fields, file_action, integer, string, with_folder
 
 _TYPES = {
     "c": "c h",
@@ -73,7 +73,7 @@ class Grep(Tool):
         return with_folder(arguments, context)
 
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return (Reads(arguments["path"]),)
+        return file_action(Reads, arguments["path"], context)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True

@@ -18,7 +18,7 @@ from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.files import notebooks
 from capgraph.tools.images import MAX_IMAGE, as_image
-from capgraph.tools.inputs import fields, integer, string, with_absolute, without_nulls
+from capgraph.tools.inputs import fields, file_action, integer, string, with_absolute, without_nulls
 
 _LINES = 2_000
 _LINE_WIDTH = 2_000
@@ -50,7 +50,7 @@ class Read(Tool):
         return with_absolute(without_nulls(arguments), "file_path", context)
 
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return (Reads(arguments["file_path"]),)
+        return file_action(Reads, arguments["file_path"], context)
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         return True

@@ -53,8 +53,8 @@ class CommandTool(Tool):
 
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         actions = self.analyse(arguments["command"], context)
-        sandbox = context.sandbox
-        where = sandbox and sandbox.describe(actions, leave=arguments.get("dangerouslyDisableSandbox", False))
+        sandbox, leave = context.sandbox, arguments.get("dangerouslyDisableSandbox", False)
+        where = sandbox and sandbox.describe(actions, cwd=context.cwd, leave=leave)
         return (*actions, where) if where else actions
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
@@ -66,8 +66,10 @@ class CommandTool(Tool):
         command, background = arguments["command"], arguments.get("run_in_background", False)
         if "\0" in command:
             raise ToolError("A command cannot contain a NUL character.")
-        sandbox = _sandbox_for(context)
-        job = _Job(command, _working_folder(context), _seconds(arguments.get("timeout"), background), sandbox)
+        call = next((action for action in context.actions if isinstance(action, Sandboxed)), None)
+        sandbox = _sandbox_of(context) if call else None
+        timeout = _seconds(arguments.get("timeout"), background)
+        job = _Job(command, _working_folder(context, sandbox), timeout, sandbox, call)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
         task = context.start_task(arguments.get("description") or command, lambda sink: self._execute(job, sink, None))
@@ -83,17 +85,20 @@ class CommandTool(Tool):
             argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
             if job.sandbox:
                 authorise = context.authorise if context else None
-                prepared = job.sandbox.confine(argv, cwd=job.cwd, env=env, authorise=authorise)
+                prepared = job.sandbox.confine(
+                    argv, cwd=job.cwd, env=env, call=job.call, authorise=authorise, lasting=context is None
+                )
                 with _returning_to_root(context):
                     confined = await stack.enter_async_context(prepared)
                 argv, env, descriptors = confined.argv, dict(confined.env), (*descriptors, *confined.pass_fds)
+            folder = _real(job.cwd, job.sandbox)
             status = await run_captured(
-                argv, output, cwd=job.cwd, env=env, timeout=job.timeout, pass_fds=descriptors, on_output=on_output
+                argv, output, cwd=folder, env=env, timeout=job.timeout, pass_fds=descriptors, on_output=on_output
             )
             text = output.text()
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
             if context and status is not None:
-                notes += _move(context, job.cwd, shell.final_folder())
+                notes += _move(context, job, shell.final_folder())
         # The notes go first, where no shortening of a long result can lose them.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
         return ToolResult.of(report) if status == 0 else ToolResult.error(report)
@@ -104,6 +109,8 @@ class _Job(Struct, frozen=True):
     cwd: str
     timeout: float | None
     sandbox: Sandbox | None
+    call: Sandboxed | None
+    """As it was authorised: analysing again could give another answer, and lift the sandbox unasked."""
 
 
 def _only_reads(action: Action) -> bool:
@@ -118,19 +125,21 @@ def _seconds(milliseconds: float | None, background: bool) -> float | None:
     return min(milliseconds or _DEFAULT_TIMEOUT, _MAX_TIMEOUT) / 1000
 
 
-def _sandbox_for(context: Context) -> Sandbox | None:
-    """It goes by what was authorised: analysing again could give another answer, and lift the sandbox unasked."""
-    if not any(isinstance(action, Sandboxed) for action in context.actions):
-        return None
+def _sandbox_of(context: Context) -> Sandbox:
     if context.sandbox is None:
         raise ToolError("Not run: it was allowed inside the sandbox, which has since been turned off. Try again.")
     return context.sandbox
 
 
-def _working_folder(context: Context) -> str:
+def _real(folder: str, sandbox: Sandbox | None) -> str:
+    """A folder in the session's own /tmp has another path outside the sandbox."""
+    return own if sandbox and os.path.isdir(own := sandbox.locate(folder)) else folder
+
+
+def _working_folder(context: Context, sandbox: Sandbox | None) -> str:
     """The command was judged in this folder, so it runs there or not at all."""
     cwd = context.cwd
-    if not os.path.isdir(cwd):
+    if not os.path.isdir(_real(cwd, sandbox)):
         context.report(Effects(cwd=context.workspace.root))
         raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.workspace.root}.")
     return cwd
@@ -148,10 +157,11 @@ def _returning_to_root(context: Context | None) -> Iterator[None]:
         raise ToolError(f"{error} The working directory is now {context.workspace.root}.") from None
 
 
-def _move(context: Context, start: str, end: str) -> list[str]:
+def _move(context: Context, job: _Job, end: str) -> list[str]:
+    start = job.cwd
     if not os.path.isabs(end) or end in (start, os.path.realpath(start)):
         return []
-    if not os.path.isdir(end):  # such as one in the sandbox's own temporary folder
+    if not os.path.isdir(_real(end, job.sandbox)):
         return [f"[The working directory stays {start}: the one that the command ended in is gone.]"]
     context.report(Effects(cwd=os.path.realpath(end)))
     return []

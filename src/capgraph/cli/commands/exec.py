@@ -1,0 +1,134 @@
+"""`capgraph exec`."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+import click
+from msgspec.structs import replace
+
+from capgraph.cli.output import eprint
+from capgraph.cli.project import Project, pass_project
+from capgraph.config.current import configure
+from capgraph.config.load import Config, Overrides
+from capgraph.core.actions import Opening, Sandboxed
+from capgraph.core.agents import MAIN
+from capgraph.core.diagnostics import CapgraphError, Topic
+from capgraph.sandbox.foreground import run_confined
+from capgraph.sandbox.host import AgentSandbox, SandboxHost
+from capgraph.shell.analysis import analyse
+from capgraph.tools.shells.bash import Bash
+
+SANDBOX_FAILED, NOT_FOUND = 125, 127
+
+
+def _opening(ctx: click.Context, parameter: click.Parameter, values: Sequence[str]) -> tuple[Opening, ...]:
+    pairs = [value.partition(":")[::2] for value in values]
+    if any(access not in ("read", "write") or not path for access, path in pairs):
+        raise click.BadParameter("write it as read:PATH or write:PATH")
+    return tuple(Opening(os.path.realpath(path), "read" if access == "read" else "write") for access, path in pairs)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("argv", metavar="[--] COMMAND...", nargs=-1, type=click.UNPROCESSED)
+@click.option("--shell", metavar="SCRIPT", help="Run this as the Bash tool would, in place of COMMAND.")
+@click.option("--session", default="", metavar="ID", help="Commands with one ID share a /tmp and a loopback.")
+@click.option("--publish", multiple=True, type=click.IntRange(1, 65535), metavar="PORT", help="Open a port to you.")
+@click.option("--open", "opens", multiple=True, callback=_opening, metavar="read|write:PATH", help="Approve a path.")
+@click.option("--read-only", is_flag=True, help="Write nothing but /tmp, and use no network.")
+@click.option("--agent", metavar="NAME", help="Add this agent's own limits.")
+@click.option("--allow", metavar="RULE", multiple=True, help="One more allow rule.")
+@click.option("--deny", metavar="RULE", multiple=True, help="One more deny rule.")
+@click.option("--settings", type=click.Path(), multiple=True, help="One more settings file.")
+@click.option("--cwd-link", metavar="PATH", hidden=True, help="Link this to the folder that --shell ended in.")
+@pass_project
+def command(
+    project: Project,
+    argv: tuple[str, ...],
+    shell: str | None,
+    session: str,
+    publish: tuple[int, ...],
+    opens: tuple[Opening, ...],
+    read_only: bool,
+    agent: str | None,
+    allow: tuple[str, ...],
+    deny: tuple[str, ...],
+    settings: tuple[str, ...],
+    cwd_link: str | None,
+) -> None:
+    """Run a command in the project's sandbox, whether or not that is turned on. No rule on commands is applied.
+
+    Its input, output, signals and exit status are its own. Exits 125 if the sandbox cannot run it.
+    """
+    if bool(argv) == (shell is not None):
+        raise click.UsageError("Give a command: capgraph exec -- make test")
+    try:
+        overrides = Overrides(allow=allow, deny=deny, settings_files=settings)
+        config = configure(project.root, overrides, trust=project.trust)
+        eprint(*(found for found in config.diagnostics if found.about == Topic("trust") and sys.stderr.isatty()))
+        config = replace(config, sandbox=replace(config.sandbox, publish_ports=config.sandbox.publish_ports + publish))
+        sandbox = _sandbox(config, session, agent, read_only=read_only)
+        status = _run(
+            sandbox, argv, shell, os.getcwd() if _is_inside(config) or session else project.root, opens, cwd_link
+        )
+    except CapgraphError as error:
+        eprint(f"error: {error}")
+        status = SANDBOX_FAILED
+    _end_as(status)
+
+
+def _is_inside(config: Config) -> bool:
+    """`-C` names the project. A command started within it, or by a host, stays in its own folder."""
+    return any(os.path.commonpath((os.getcwd(), folder)) == folder for folder in config.workspace.folders)
+
+
+def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool) -> AgentSandbox:
+    if agent is not None and agent not in config.agents:
+        raise CapgraphError(f"there is no agent {agent!r} in this project's files")
+    definition = config.agents[agent] if agent else MAIN
+    host = SandboxHost(config.sandbox, config.workspace, session=session)
+    return host.sandbox(config.policy, agent=definition, read_only=read_only or definition.read_only)
+
+
+def _run(
+    sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening], link: str | None
+) -> int:
+    program = os.path.join(cwd, argv[0]) if argv and "/" in argv[0] else "".join(argv[:1])
+    if program and not (shutil.which(program) or shutil.which(sandbox.locate(program))):
+        eprint(f"error: {argv[0]}: command not found")
+        return NOT_FOUND
+    actions = analyse(shell or shlex.join(argv), cwd=cwd, workspace=sandbox.boundary.workspace)
+    wanted = sandbox.describe(actions, cwd=cwd, leave=False)
+    call = wanted if isinstance(wanted, Sandboxed) else Sandboxed(auto_allow=False)
+    withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
+    call = replace(call, opens=(*opens, *(each for each in call.opens if each not in withheld)))
+    call = replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write"))))
+    with ExitStack() as stack:
+        env, bash = dict(os.environ), None
+        if shell is not None:
+            bash = stack.enter_context(Bash().invoke(shell))
+            argv, env = bash.argv, dict(bash.env)
+        inherited = bash.pass_fds if bash else ()
+        status = run_confined(sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, call=call, pass_fds=inherited)
+        if bash and link:
+            with suppress(FileNotFoundError):
+                os.unlink(link)
+            os.symlink(end if os.path.isdir(end := bash.final_folder()) else cwd, link)
+    for each in withheld if status else ():
+        if each.path not in call.opened(each.access):
+            eprint(f"capgraph: to approve that here, add --open {shlex.quote(f'{each.access}:{each.path}')}")
+    return status
+
+
+def _end_as(status: int) -> NoReturn:
+    """At once, since a forked copy of this process may be serving what the command left running."""
+    if status < 0:
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)

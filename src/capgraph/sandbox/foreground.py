@@ -1,0 +1,126 @@
+"""Running one confined command on the caller's own streams, as `capgraph exec` does."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from capgraph.core.actions import Sandboxed
+from capgraph.core.text import escaped
+from capgraph.sandbox.command import Authorise, Command
+from capgraph.sandbox.host import AgentSandbox
+from capgraph.sandbox.layout import TEMP
+from capgraph.sandbox.supervisor.instructions import FORWARDED
+from capgraph.sandbox.world import World
+
+_BRIEF_SECONDS = 0.1
+"""A command that ends this soon is spared the import of an event loop."""
+_IDLE_SECONDS = 3600
+"""What a command left running is ended once its session has run nothing for this long."""
+
+
+def run_confined(
+    sandbox: AgentSandbox,
+    argv: Sequence[str],
+    *,
+    cwd: str,
+    env: Mapping[str, str],
+    call: Sandboxed | None = None,
+    authorise: Authorise | None = None,
+    pass_fds: Sequence[int] = (),
+) -> int:
+    """The exit status, negative for a signal. Notes go to standard error. Raises `ToolError` if it cannot start.
+
+    The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
+    process stays to serve them, so do not close the sandbox's host afterwards.
+    """
+    world = sandbox.host.world
+    command = Command(sandbox.boundary, sandbox.backend, sandbox.planner, world, call, sandbox.untold)
+    command.prepare(argv, cwd, env, lingers=True)
+    early: list[int] = []
+    command.on_status = early.append
+    try:
+        pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
+        command.started()
+        _serve(command, authorise)
+        status = early[0] if early else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        _tell(*command.finish(None if early else status, ""))
+    except BaseException:
+        command.close()
+        raise
+    sandbox.host.forest.close()
+    if early:
+        _linger(command, world)
+    else:
+        command.close()
+    return 128 - status if status - 128 in forwarded else status  # bubblewrap reports a signal as a shell does
+
+
+def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int, set[int]]:
+    """The process, and the set to which each signal is added as it is passed on."""
+    numbers = [getattr(signal, name) for name in FORWARDED]
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    forwarded: set[int] = set()
+
+    def forward(number: int, frame: object) -> None:
+        forwarded.add(number)
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+        if number == signal.SIGTSTP:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    os.chdir(cwd if os.path.isdir(cwd) else "/")
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    pid = os.posix_spawn(command.argv[0], [*command.argv], command.env, setsid=True, setsigmask=before)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    for number in numbers:
+        signal.signal(number, forward)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return pid, forwarded
+
+
+def _serve(command: Command, authorise: Authorise | None) -> None:
+    """Until the supervisor has gone, or has said that the command itself has."""
+    while select.select([command.channel], [], [], _BRIEF_SECONDS)[0] and not command.has_request():
+        if command.next_message()[1] is None:
+            return
+    import asyncio
+
+    asyncio.run(command.serve(authorise))
+
+
+def _linger(command: Command, world: World) -> None:
+    """Later commands cannot see these processes to kill them, so a file in /tmp stands for them."""
+    import asyncio
+
+    name = world.provide(f"running-{os.getpid()}", "")
+    _tell(f"What the command left running goes on in the sandbox. To end it: rm {TEMP}/{name}")
+    ready, announced = os.pipe()
+    if os.fork():
+        os.close(announced)
+        os.read(ready, 1)
+        return
+    try:
+        os.setsid()
+        world.announce()
+        for stream in (0, 1, 2, announced):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        handle = os.path.join(world.temp, name)
+        asyncio.run(
+            command.serve(None, until=lambda: not os.path.exists(handle) or world.idle_seconds() > _IDLE_SECONDS)
+        )
+        command.end()
+        command.close()
+        os.unlink(handle)
+    finally:
+        os._exit(0)
+
+
+def _tell(*notes: str) -> None:
+    for note in notes:
+        print(f"capgraph: {escaped(note)}", file=sys.stderr, flush=True)

@@ -1,0 +1,195 @@
+"""What a git command is about to change, so that it runs whole or asks first.
+
+Git goes on past a file that it cannot write, often with exit status 0, and leaves the branch and the files at odds.
+We ask git itself, outside the sandbox, and so use only plumbing that runs no filter, hook or helper.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from msgspec import Struct
+
+from capgraph.sandbox.layout import lineage
+from capgraph.sandbox.programs import run, trusted_program
+
+CHANGES_FILES = frozenset(
+    [
+        "switch",
+        "checkout",
+        "restore",
+        "merge",
+        "pull",
+        "rebase",
+        "cherry-pick",
+        "revert",
+        "reset",
+        "stash",
+        "clean",
+        "worktree",
+    ]
+)
+SHOWS_NO_FILES = (CHANGES_FILES - {"worktree"}) | {"status", "add", "commit", "diff", "branch", "fetch", "push"}
+"""These print nothing of a file that is as the index has it, but for what git's objects hold anyway."""
+
+_GLOBALS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_OPTIONS_WITH_VALUES = ("-b", "-B", "-c", "-C", "--create", "--orphan", "--message", "-X", "--strategy", "--reason")
+_NOTHING_RUNS = ("-c", "core.fsmonitor=false", "-c", "protocol.allow=never", "--no-optional-locks")
+
+
+class GitCommand(Struct, frozen=True):
+    folder: str
+    name: str
+    options: tuple[str, ...]
+    operands: tuple[str, ...]
+    paths: tuple[str, ...]
+    """What follows `--`."""
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], folder: str) -> Self:
+        words = iter(argv[1:])
+        while (name := next(words, "")).startswith("-"):
+            value = next(words, "") if name in _GLOBALS_WITH_VALUES else ""
+            folder = os.path.normpath(os.path.join(folder, value)) if name == "-C" else folder
+        options, operands = [], []
+        while (word := next(words, "--")) != "--":
+            if word == "-" or not word.startswith("-"):
+                operands.append("@{-1}" if word == "-" else word)
+            else:
+                options.append(word)
+                if word in _OPTIONS_WITH_VALUES or (word == "-m" and name not in ("switch", "checkout")):
+                    next(words, "")
+        return cls(folder, name, tuple(options), tuple(operands), tuple(words))
+
+    def has(self, *options: str) -> bool:
+        """Short options count in a cluster too."""
+        letters = "".join(word[1:] for word in self.options if not word.startswith("--"))
+        named = {word.partition("=")[0] for word in self.options}
+        return any(option in named or (len(option) == 2 and option[1] in letters) for option in options)
+
+
+class Repository:
+    """The work tree that holds a folder."""
+
+    def __init__(self, top: str, program: str) -> None:
+        self.top, self._program = top, program
+
+    @classmethod
+    def holding(cls, folder: str, writable: Sequence[str]) -> Self | None:
+        top = next((at for at in lineage(os.path.realpath(folder)) if os.path.lexists(f"{at}/.git")), None)
+        program = top and trusted_program("git", writable)
+        return cls(top, program) if top and program else None
+
+    def changes(self, command: GitCommand, is_closed: Callable[[str], object]) -> list[str]:
+        """The closed paths that the command would write or remove."""
+        if command.name == "worktree":
+            return self._new_worktree(command, is_closed)
+        paths = (os.path.join(self.top, name) for name in self._changed_names(command, is_closed))
+        return sorted(set(filter(is_closed, paths)))
+
+    def states(self, paths: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+        """Of the files at or below these paths: the tracked, with their ids, and those that `git add -A` would add."""
+        wanted = [f":(literal){os.path.relpath(path, self.top)}" for path in paths]
+        tracked, untracked = {}, []
+        for line in self._list("ls-files", "-t", "--stage", "--others", "--exclude-standard", "--", *wanted):
+            if line.startswith("? "):
+                untracked.append(line[2:])
+            else:
+                facts, _, name = line.partition("\t")
+                tracked[name] = facts.split()[2]
+        return tracked, untracked
+
+    def unchanged(self, blobs: dict[str, str]) -> list[str]:
+        """The names whose files hold just these blobs."""
+        names = [name for name in blobs if os.path.isfile(os.path.join(self.top, name))]
+        ids = self._ask("hash-object", "--no-filters", "--", *names).split() if names else []
+        return [name for name, found in zip(names, ids, strict=False) if blobs[name] == found]
+
+    def path(self, name: str) -> str:
+        """Where git keeps `config`, `hooks` or `objects`."""
+        return os.path.realpath(os.path.join(self.top, self._ask("rev-parse", "--git-path", name).rstrip("\n")))
+
+    def setting(self, key: str) -> str:
+        return self._ask("config", "--path", "--get", key).rstrip("\n")
+
+    def _changed_names(self, command: GitCommand, is_closed: Callable[[str], object]) -> Iterator[str]:
+        name, operands = command.name, command.operands
+        first = operands[0] if operands else ""
+        if name == "checkout" and (command.paths or operands[1:] or (first and not self._commit(first))):
+            source = self._commit(first) if first else None
+            yield from self._edited(source or "HEAD", is_closed, command, operands[bool(source) :])
+        elif name == "restore" and (command.has("-W", "--worktree") or not command.has("-S", "--staged")):
+            source = next((word[9:] for word in command.options if word.startswith("--source=")), "HEAD")
+            yield from self._edited(source, is_closed, command, operands)
+        elif name in ("switch", "checkout") or (name == "reset" and command.has("--hard", "--keep", "--merge")):
+            yield from self._between("HEAD", self._commit(first or "HEAD"))
+            if command.has("--hard", "-f", "--force", "--discard-changes"):
+                yield from self._edited("HEAD", is_closed)
+        elif name in ("merge", "pull", "rebase") and command.has("--abort"):
+            yield from self._edited("ORIG_HEAD", is_closed)
+        elif name in ("merge", "pull") and not command.has("--continue", "--quit"):
+            for other in ["/".join(operands[:2])] if name == "pull" and operands[1:] else operands:
+                yield from self._between("HEAD", self._commit(other), "--merge-base")
+            if not operands:
+                yield from self._between("HEAD", self._commit("@{upstream}"), "--merge-base")
+        elif name == "rebase" and not command.has("--continue", "--skip", "--quit"):
+            for other in operands or ["@{upstream}"]:
+                yield from self._between("HEAD", self._commit(other))
+        elif name in ("cherry-pick", "revert"):
+            for commit in self._ask("rev-list", "--no-walk", "--max-count=100", "--end-of-options", *operands).split():
+                yield from self._between(f"{commit}^", commit)
+        elif name == "stash" and first in ("pop", "apply"):
+            stash = operands[1] if operands[1:] else "stash"
+            yield from self._between(f"{stash}^", self._commit(stash))
+            yield from self._list("ls-tree", "-r", "--name-only", f"{stash}^3")
+        elif name == "stash" and first in ("", "push", "save"):
+            yield from self._edited("HEAD", is_closed, command, operands[1:] if first == "push" else ())
+        is_cleaning = name == "clean" and not command.has("-n", "--dry-run")
+        if is_cleaning or (name == "stash" and command.has("-u", "--include-untracked", "-a", "--all")):
+            ignoring = [] if command.has("-x", "-a", "--all") else ["--exclude-standard"]
+            limits = self._from_top(command, operands if is_cleaning else ())
+            yield from self._list("ls-files", "--others", *ignoring, "--", *limits)
+
+    def _new_worktree(self, command: GitCommand, is_closed: Callable[[str], object]) -> list[str]:
+        """A copy of the project's own guarded file may stay in a new worktree. Any other needs approval."""
+        if command.operands[:1] != ("add",) or not command.operands[1:]:
+            return []
+        place = os.path.normpath(os.path.join(command.folder, command.operands[1]))
+        commit = self._commit(command.operands[2] if command.operands[2:] else os.path.basename(place)) or "HEAD"
+        return [path for name in self._edited(commit, is_closed) if is_closed(path := os.path.join(place, name))]
+
+    def _edited(
+        self, commit: str, is_closed: Callable[[str], object], by: GitCommand | None = None, only: Sequence[str] = ()
+    ) -> set[str]:
+        """The closed files that are not as a commit has them. `git diff` would run the repository's filters."""
+        entries = (line.partition("\t") for line in self._list("ls-tree", "-r", "--end-of-options", commit))
+        blobs = {
+            name: facts.split()[2]
+            for facts, _, name in entries
+            if facts.startswith("100") and is_closed(os.path.join(self.top, name))
+        }
+        edited = set(blobs).difference(self.unchanged(blobs))
+        if edited and by and (limits := self._from_top(by, only)):
+            edited &= set(self._list("ls-files", f"--with-tree={commit}", "--", *limits))
+        return edited
+
+    def _from_top(self, command: GitCommand, operands: Sequence[str]) -> list[str]:
+        paths = (*operands, *command.paths)
+        return [os.path.relpath(os.path.join(os.path.realpath(command.folder), path), self.top) for path in paths]
+
+    def _between(self, old: str, new: str | None, *options: str) -> list[str]:
+        return self._list("diff-tree", "-r", "--name-only", *options, "--end-of-options", old, new) if new else []
+
+    def _commit(self, name: str) -> str | None:
+        """As `switch` reads it: a remote's branch will do where there is no local one."""
+        found = self._ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+        found = found or self._ask("for-each-ref", "--count=1", "--format=%(objectname)", f"refs/remotes/*/{name}")
+        return found.strip() or None
+
+    def _list(self, name: str, *arguments: str) -> list[str]:
+        return self._ask(name, "-z", *arguments).split("\0")[:-1]
+
+    def _ask(self, *arguments: str) -> str:
+        env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+        status, output = run([self._program, "-C", self.top, *_NOTHING_RUNS, *arguments], env | {"PATH": os.defpath})
+        return "" if status else os.fsdecode(output)

@@ -1,0 +1,146 @@
+"""The closed paths that a call names or is known to need. They open for that one call, once it is approved."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from capgraph.core.actions import Action, Opening, Programs, Reads, Runs, Unknown, Writes
+from capgraph.core.paths import within, within_any
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.git import CHANGES_FILES, SHOWS_NO_FILES, GitCommand, Repository
+from capgraph.sandbox.layout import TEMP
+from capgraph.sandbox.repositories import is_harmless_key
+
+History = Callable[[], tuple[str, str] | None]
+"""Searches the project, and gives its `Plan.history`."""
+
+_WORKTREE_REMOVERS = (("worktree", "remove"), ("worktree", "prune"))
+_HOOK_INSTALLERS = ("pre-commit", "pre_commit", "prek", "lefthook")
+_CONFIG_WRITERS = {
+    "remote": ("add", "remove", "rm", "rename", "set-url", "set-branches"),
+    "submodule": ("add", "init", "deinit", "sync", "set-url"),
+    "sparse-checkout": ("init", "set", "disable"),
+    "lfs": ("install",),
+}
+_PROTECTED = "it is a protected path, which the sandbox opens only for a call that is approved"
+
+
+class Needs:
+    """What one call needs of the sandbox."""
+
+    def __init__(self, boundary: Boundary, actions: Sequence[Action], cwd: str, history: History) -> None:
+        self._boundary, self._actions, self._closed_history = boundary, actions, history
+        self._runs = [action for action in actions if isinstance(action, Runs)]
+        self._git: list[tuple[GitCommand, Repository]] = []
+        for run in self._runs:
+            if run.argv[:1] == ("cd",) and len(run.argv) == 2:
+                cwd = os.path.normpath(os.path.join(cwd, run.argv[1]))
+            elif _program(run) == "git" or (_program(run) in _HOOK_INSTALLERS and "install" in run.argv):
+                is_git = _program(run) == "git"
+                command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd)
+                if within_any(os.path.realpath(command.folder), boundary.working) and (
+                    repository := Repository.holding(command.folder, boundary.writable)
+                ):
+                    self._git.append((command, repository))
+
+    @cached_property
+    def programs(self) -> Programs:
+        kinds = [(_program(run), run) for run in self._runs if not run.wrapper]
+        unknown = [action for action in self._actions if isinstance(action, Unknown)]
+        if any(run.caveat or (run.nature == "other" and name != "git") for name, run in kinds) or any(
+            action.kind == "run" for action in unknown
+        ):
+            return "any"
+        reads_trees = any(isinstance(action, Reads) and action.recursive for action in self._actions)
+        is_quiet = self._git and all(command.name in SHOWS_NO_FILES for command, _ in self._git)
+        return "git" if is_quiet and not unknown and not reads_trees else "utilities"
+
+    @cached_property
+    def written(self) -> list[str]:
+        """The paths that the call's text writes, and the closed ones that its git commands would."""
+        named = [action.path for action in self._actions if isinstance(action, Writes) and not action.reverts]
+        return [*map(os.path.realpath, named), *self._changed_by_git]
+
+    @property
+    def changes_tree(self) -> bool:
+        return any(command.name in CHANGES_FILES for command, _ in self._git)
+
+    @property
+    def must_leave(self) -> str | None:
+        """A path that git would change and that a deny rule keeps closed to every call."""
+        return next(filter(self._boundary.forbids_writing, self._changed_by_git), None)
+
+    def openings(self) -> Iterator[Opening]:
+        boundary = self._boundary
+        reads = (action for action in self._actions if isinstance(action, Reads) and not action.names_only)
+        for path in (os.path.realpath(read.path) for read in reads):
+            if boundary.asks_to_read(path) or (within(path, TEMP) and not within_any(path, boundary.working)):
+                yield Opening(path, "read")  # the read has a verdict of its own
+        yield from self._history()
+        if boundary.read_only:
+            return
+        for path in self.written:
+            if guarded := boundary.guarded(path):
+                yield Opening(guarded, "write", _PROTECTED)
+            elif os.path.lexists(path) and (rule := boundary.asks_to_read(path)):
+                yield Opening(path, "read", f"the command changes it, and so could read it. {rule} asks first")
+            if rule := boundary.asked_writes.match(path):
+                yield Opening(path, "write", f"{rule} asks first")
+        yield from self._git_controls()
+        yield from self._removed_repositories()
+
+    @cached_property
+    def _changed_by_git(self) -> list[str]:
+        changing = [] if self._boundary.read_only else [pair for pair in self._git if pair[0].name in CHANGES_FILES]
+        return [path for command, repository in changing for path in repository.changes(command, self._boundary.closes)]
+
+    def _history(self) -> Iterator[Opening]:
+        """Git's objects hold a copy of each tracked file. Only a git command that was judged may read them unasked."""
+        if self.programs == "any" and self._git and self._boundary.denied.spans and (found := self._closed_history()):
+            why = f"git holds the denied {found[1]}, and another program in this call could read that copy"
+            yield Opening(found[0], "read", f"{why}. Run git in a call of its own")
+
+    def _git_controls(self) -> Iterator[Opening]:
+        for command, repository in self._git:
+            name, operands = command.name, command.operands
+            verb = operands[0] if operands else ""
+            if name == "hooks" or (name, verb) == ("lfs", "install"):
+                yield Opening(repository.path("hooks"), "write", _PROTECTED)
+            if (
+                verb in _CONFIG_WRITERS.get(name, ())
+                or (name == "submodule" and command.has("--init"))
+                or (name == "config" and _sets_what_could_run(command))
+            ):
+                yield Opening(repository.path("config"), "write", _PROTECTED)
+            if (name, verb) == ("submodule", "add"):
+                yield Opening(os.path.join(repository.top, ".gitmodules"), "write", _PROTECTED)
+
+    def _removed_repositories(self) -> Iterator[Opening]:
+        """Removing a nested repository or a worktree plants nothing, unless another program runs meanwhile."""
+        folders = [action.path for action in self._actions if isinstance(action, Writes) and action.removes]
+        for command, repository in self._git:
+            if command.name == "worktree" and command.operands[:1] in (("remove",), ("prune",)):
+                folders += (os.path.join(command.folder, name) for name in command.operands[1:])
+                yield self._removal(repository.path("worktrees"))
+        for folder in map(os.path.realpath, folders):
+            holds_working = any(within(top, folder) for top in self._boundary.working)
+            if os.path.lexists(f"{folder}/.git") and within_any(folder, self._boundary.working) and not holds_working:
+                yield self._removal(folder)
+
+    def _removal(self, folder: str) -> Opening:
+        removers = [run for run in self._runs if _program(run) == "rm" or run.argv[1:3] in _WORKTREE_REMOVERS]
+        others = [run for run in self._runs if run not in removers and run.nature != "reads"]
+        writes = [action for action in self._actions if isinstance(action, Writes) and not action.removes]
+        only_removes = self.programs != "any" and not writes and all(run.argv[1:2] == ("branch",) for run in others)
+        return Opening(folder, "write", None if only_removes else _PROTECTED)
+
+
+def _program(run: Runs) -> str:
+    return "".join((run.plain or run.argv)[:1])
+
+
+def _sets_what_could_run(command: GitCommand) -> bool:
+    operands = command.operands[command.operands[:1] in (("set",), ("unset",)) :]
+    changes = len(command.operands) > 1 or command.has("--unset", "--unset-all", "--remove-section")
+    elsewhere = command.has("--global", "--system", "--file", "-f", "--get", "--get-all", "--get-regexp")
+    return bool(operands) and changes and operands[0] != "get" and not elsewhere and not is_harmless_key(operands[0])

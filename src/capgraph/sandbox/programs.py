@@ -1,0 +1,48 @@
+"""Finding and running the few programs that set a sandbox up. `subprocess` takes longer to import than they to run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from select import POLLIN, poll
+
+from capgraph.core.paths import within_any
+
+_SECONDS = 10
+
+
+def trusted_program(name: str, writable: Sequence[str]) -> str | None:
+    """The first of this name on the PATH that no command could have put there."""
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        program = os.path.join(folder, name)
+        if os.access(program, os.X_OK):
+            real = os.path.realpath(program)
+            if not any(within_any(place, writable) for place in (program, os.path.realpath(folder), real)):
+                return real
+    return None
+
+
+def run(argv: Sequence[str], env: Mapping[str, str], *, streams: Sequence[int] = (1,)) -> tuple[int, bytes]:
+    """The exit status, and what the program wrote to `streams`."""
+    source, sink = os.pipe()
+    with open(source, "rb", buffering=0) as output:
+        try:
+            quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in {0, 2}.difference(streams)]
+            captured = [(os.POSIX_SPAWN_DUP2, sink, stream) for stream in streams]
+            pid = os.posix_spawn(argv[0], list(argv), env, file_actions=[*captured, *quiet])
+        except OSError as error:
+            return 127, os.fsencode(f"{argv[0]}: {error.strerror}")
+        finally:
+            os.close(sink)
+        waiting = poll()
+        waiting.register(source, POLLIN)
+        said = bytearray()
+        while (ready := waiting.poll(_SECONDS * 1000)) and (more := output.read(1 << 16)):
+            said += more
+        if not ready:
+            os.kill(pid, 9)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), bytes(said)
+
+
+def complaint(argv: Sequence[str]) -> str | None:
+    """Why a command fails, if it does."""
+    status, said = run(argv, {"PATH": os.defpath}, streams=(1, 2))
+    return (said.decode(errors="replace").strip().rstrip(".") or f"exit status {status}") if status else None

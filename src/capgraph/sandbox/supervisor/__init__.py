@@ -1,0 +1,15 @@
+"""The parent process of one confined command on Linux. It stays outside the sandbox and answers some of its calls.
+
+Mounts and Landlock do the confining. The supervisor adds what they cannot, through seccomp's user notifications:
+
+    files    records which paths the command creates and which it is refused, so that capgraph knows who made a file
+             and can explain a block that the program kept quiet about
+    sockets  makes each connection on the command's behalf, which tells its own Unix sockets and ports from the host's
+    mounts   covers a hidden file again when an editor replaces it, and finds out which ones the command looked at
+
+`sockets` acts on its own copy of the address, so the command cannot change it after the check. `files` lets the kernel
+go on with the call, so a second thread could swap the path: there, only the mounts are a boundary.
+
+It starts with every command, so it imports nothing else of capgraph's and little of the standard library. That is also
+why its imports are relative: it is loaded as a top-level package.
+"""
