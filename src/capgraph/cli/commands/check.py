@@ -14,6 +14,7 @@ from capgraph.cli.options import Options, json_option, servers_of, with_agent_op
 from capgraph.cli.output import STATUS_OF, coloured, decision_json, one_line, print_json, sanitize
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
+from capgraph.core.tools import DISPATCH_TOOL
 from capgraph.executor import prepare
 
 
@@ -65,14 +66,22 @@ def _judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool
         async with options.opened(runtime, only=names) as actor:
             return [verdict(actor, question) for question in questions]
 
-    if any(question.tool.startswith("mcp__") for question in questions):
+    named = [_innermost(question.tool, question.input) for question in questions]
+    if any(name.startswith("mcp__") for name in named):
         from capgraph.cli.running import run_async
 
-        return run_async(with_servers(servers_of(runtime, (question.tool for question in questions))))
+        return run_async(with_servers(servers_of(runtime, named)))
     runtime.reconfigure(msgspec.structs.replace(runtime.config, servers=()))  # no server bears on a built-in's verdict
     options.print_relevant(runtime.diagnostics, servers=())
     actor = options.actor(runtime)
     return [verdict(actor, question) for question in questions]
+
+
+def _innermost(tool: str, given: object) -> str:
+    """The tool that a CallTool wraps, whose server has to be asked for its tools."""
+    if tool == DISPATCH_TOOL and isinstance(given, dict) and isinstance(given.get("name"), str):
+        return _innermost(given["name"], given.get("arguments"))
+    return tool
 
 
 def _print(decision: Decision) -> None:

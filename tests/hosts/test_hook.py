@@ -6,23 +6,14 @@ import sys
 
 import pytest
 
-from capgraph.config.load import load_config
-from capgraph.review.hook import HookEvent, opinion
-from tests.support.project import Project
+from tests.hosts.events import send
 from tests.support.servers import ServerLog, entry
 
 LS = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls"}})
 
 
-@pytest.fixture
-def project(project):
-    """A hook's exit status and its imports are those of a process."""
-    return Project(project.root)
-
-
 def verdict(project, tool, given, **fields):
-    decision = opinion(HookEvent(tool, given, **fields), load_config(project, trusted=True))
-    return decision and decision.verdict
+    return send(project, "claude", tool, given, **fields).verdict
 
 
 @pytest.mark.parametrize(
@@ -42,7 +33,7 @@ def verdict(project, tool, given, **fields):
         ("WebSearch", {"query": "x"}, "deny"),
         ("Skill", {"skill": "deploy"}, "ask"),
         ("Skill", {"skill": "lint"}, None),
-        ("Novel", {}, None),
+        ("Novel", {}, "ask"),
         ("ExitPlanMode", {"plan": "x"}, None),
     ],
 )
@@ -100,7 +91,7 @@ def test_the_project_is_the_hosts_and_nothing_is_started(project, tmp_path):
 
 @pytest.mark.parametrize(
     "stdin",
-    ["", '{"tool_name": "Bash"}', '{"tool_name": "Bash", "tool_input": {}}', LS.replace("PreTool", "PostTool")],
+    ["", '{"tool_name": "Bash"}', '{"tool_name": "Bash", "tool_input": {}}', LS.replace("PreToolUse", "BeforeTool")],
 )
 def test_a_bad_event_blocks(project, stdin):
     done = project.cli("hook", stdin=stdin)

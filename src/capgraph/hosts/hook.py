@@ -1,0 +1,223 @@
+"""Answering one event of a host: all that the executor does around a call, in a process that ends before it runs.
+
+Before a call the hook judges it, settles an ask, takes a checkpoint and writes the audit line. The next process knows
+nothing of that, so what the end of the call needs waits in the store as a `_Started`.
+"""
+
+import os
+import time
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from hashlib import sha256
+
+from msgspec import Struct, ValidationError, json
+from msgspec.structs import replace
+
+from capgraph.config.approvals import remember
+from capgraph.config.load import Config, Overrides
+from capgraph.config.scopes import find_root
+from capgraph.core.calls import PendingApproval
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Facts
+from capgraph.core.ports import Approval
+from capgraph.core.rules import Decision
+from capgraph.core.text import encodable, flattened
+from capgraph.core.tools import Json
+from capgraph.executor.approvals import Ask, settle, waiting_notice
+from capgraph.executor.audit import AuditLog, AuditOutcome
+from capgraph.executor.screen import ReadScreen
+from capgraph.hosts.host import Answer, Event, Host
+from capgraph.hosts.judging import Judgement, is_for_gateway, judge, whole_search
+from capgraph.policy.case import Case
+from capgraph.policy.decide import answered
+from capgraph.policy.suggest import suggest_rules
+from capgraph.session import configure
+from capgraph.store.store import Store
+from capgraph.system.folders import project_folder
+
+EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
+_KEPT_SECONDS = 24 * 3600
+
+
+class HookOptions(Struct, frozen=True):
+    """What the hook's command line adds to the event."""
+
+    root: str | None = None
+    trust: bool = False
+    overrides: Overrides = Overrides()
+
+
+def respond(host: Host, data: Json, options: HookOptions) -> Json:
+    """The reply to one event. Raises `CapgraphError` when the call cannot be judged, which must block it."""
+    event = _event_of(host, data)
+    if options.root is None and not os.path.isdir(event.project):
+        raise CapgraphError(f"the project's folder {event.project} does not exist. Pass -C DIR.")
+    options = replace(options, root=options.root or os.path.realpath(find_root(event.project)))
+    config = configure(options.root or ".", options.overrides, trust=options.trust)
+    if data.get("host") == "capgraph":
+        return host.reply(event, _under_capgraph(host, event, config))
+    with ExitStack() as stack:
+        hook = _Hook(host, event, config, options, stack)
+        return host.reply(event, {"prompt": hook.prompt, "before": hook.before, "after": hook.after}[event.moment]())
+
+
+def _event_of(host: Host, data: Json) -> Event:
+    first = next(name for name, moment in host.events.items() if moment == "before")
+    name = data.get("hook_event_name", first)
+    if not isinstance(name, str) or name not in host.events:
+        known = ", ".join(host.events)
+        raise CapgraphError(f"{name} is no event that the hook answers for {host.title}: {known}. Check --host.")
+    try:
+        event = host.read(data, host.events[name])
+    except ValidationError as error:
+        raise CapgraphError(f"stdin is not a {name} event: {error}. One looks like {EXAMPLE}.") from None
+    if event.moment != "prompt" and not (event.tool.strip() and "tool_input" in data):
+        raise CapgraphError(f"the event lacks tool_name or tool_input. One looks like {EXAMPLE}.")
+    return event
+
+
+def _under_capgraph(host: Host, event: Event, config: Config) -> Answer:
+    """capgraph reads Claude Code's settings, so it runs this hook too. It knows more than we do, but for our denies."""
+    decision = judge(host, event, config, _facts(event)).decision if event.moment == "before" else None
+    cited = {reason.rule.text for reason in decision.deciding if reason.rule} if decision else set()
+    if decision and decision.verdict == "deny" and any(rule.text in cited for rule in config.policy.deny):
+        return Answer("deny", _worded(decision))
+    return Answer()
+
+
+class _Started(Struct, frozen=True):
+    tool: str
+    asked: Decision | None = None
+    """What the host was told to ask. If the call ends, someone approved it."""
+
+
+class _Hook:
+    def __init__(self, host: Host, event: Event, config: Config, options: HookOptions, stack: ExitStack) -> None:
+        self._host, self._event, self._config, self._options = host, event, config, options
+        root = config.workspace.root
+        self._store = stack.enter_context(closing(Store(root, config.store_url, config.store.prefix)))
+        self._audit = stack.enter_context(closing(AuditLog(project_folder(root, "audit.jsonl"))))
+        self._started = self._store.table("host_calls", _Started)
+        self._conversation = f"{host.name}-{event.session}"
+
+    def prompt(self) -> Answer:
+        return Answer()
+
+    def before(self) -> Answer:
+        decision = self._judged.decision
+        if is_for_gateway(self._event) and not (decision and decision.verdict == "deny"):
+            return Answer(
+                None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides"
+            )
+        if decision is None:
+            return Answer()
+        approval = None
+        if decision.verdict == "ask" and not self._event.can_ask:
+            settled = settle(self._store.approvals, self._ask(decision), self._config.limits.approval_seconds)
+            if isinstance(settled, PendingApproval):
+                self._record("pending", decision, waits=settled)
+                return Answer("deny", encodable(f"capgraph: {waiting_notice(settled)}"))
+            approval, decision = settled, self._with_answer(decision, settled)
+        if decision.verdict == "deny":
+            self._record("refused", decision, answer=approval)
+            return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
+        asked = decision if decision.verdict == "ask" else None
+        self._record("pending" if asked else "allowed", decision, answer=approval)
+        self._started.put(self._key, _Started(self._judged.call.tool.name, asked), time.time() + _KEPT_SECONDS)
+        return Answer(decision.verdict, _worded(decision))
+
+    def after(self) -> Answer:
+        if started := self._started.take(self._key):
+            with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
+                if started.asked:
+                    answer = Approval(True, by=f"the user of {self._host.title}")
+                    self._record("allowed", self._with_answer(started.asked, answer), answer=answer)
+                self._record("failed" if self._event.failed else "succeeded")
+        return Answer(result=self._screened_search())
+
+    @cached_property
+    def _judged(self) -> Judgement:
+        return judge(self._host, self._event, self._config, _facts(self._event))
+
+    @cached_property
+    def _key(self) -> str:
+        """The same before and after a call."""
+        event = self._event
+        return _digest(self._conversation, event.call_id or (event.tool, event.input))
+
+    def _ask(self, decision: Decision) -> Ask:
+        """The approval is bound to all of the host's input but the model's label for it, which it rewords."""
+        call, event = self._judged.call, self._event
+        is_labelled = not event.tool.startswith("mcp__")
+
+        def bare(given: Json) -> Json:
+            return {name: value for name, value in given.items() if not (is_labelled and name == "description")}
+
+        bound = _digest(event.tool, bare(event.input))
+        shown = replace(call, arguments=bare(call.arguments))
+        return Ask(shown, decision, self._judged.context, self._conversation, bound)
+
+    def _with_answer(self, decision: Decision, answer: Approval) -> Decision:
+        if answer.allowed and answer.remember and not self._config.managed_rules_only:
+            remember(self._config.workspace.root, suggest_rules(Case(self._judged.call, self._judged.context)))
+        why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
+        return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
+
+    def _screened_search(self) -> str | None:
+        """The result of a search without the files that the rules withhold, if it could have reached any.
+
+        It is rebuilt even when nothing is dropped, so that its wording does not tell whether a denied file matched.
+        """
+        split, event = self._host.matches, self._event
+        if split is None or event.failed or event.tool not in self._host.tools:
+            return None
+        call, context = self._judged.call, self._judged.context
+        if call.tool.name != "Grep" or whole_search(call, context).verdict == "allow":
+            return None
+        screen, searched = ReadScreen(Case(call, context), self._judged.decision), call.arguments["path"]
+        folder = searched if os.path.isdir(searched) else os.path.dirname(searched)
+        found = [(os.path.normpath(os.path.join(folder, path)), text) for path, text in split(event.text)]
+        kept = [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
+        note = "(Files that the policy withholds are left out. The list may be cut short; narrow the search for more.)"
+        return "\n\n".join([*(kept or ["No matches found."]), note])
+
+    def _record(
+        self,
+        outcome: AuditOutcome,
+        decision: Decision | None = None,
+        *,
+        waits: PendingApproval | None = None,
+        answer: Approval | None = None,
+    ) -> None:
+        if not self._config.audit:
+            return
+        call = self._judged.call
+        try:
+            self._audit.record(
+                outcome,
+                self._judged.context,
+                session=self._event.session,
+                conversation=self._conversation,
+                call_id=self._event.call_id or self._key[:12],
+                tool=call.tool.name,
+                arguments=call.arguments if decision else None,
+                decision=decision,
+                approval=waits.id if waits else None,
+                answer=answer,
+                host=self._host.name,
+            )
+        except OSError as error:
+            cause = f"the audit log {self._audit.path} cannot be written: {error.strerror or error}"
+            raise CapgraphError(f"{cause}. Move it with XDG_STATE_HOME.") from None
+
+
+def _facts(event: Event) -> Facts:
+    return Facts(cwd=os.path.realpath(event.cwd) if event.cwd else None)
+
+
+def _worded(decision: Decision) -> str:
+    return encodable(flattened(f"capgraph: {decision}"))
+
+
+def _digest(*parts: object) -> str:
+    return sha256(json.encode(parts, order="sorted")).hexdigest()
