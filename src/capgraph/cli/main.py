@@ -31,7 +31,7 @@ COMMANDS = {
         "undo": "Take back the latest turn or call that changed the project.",
         "approvals": "List the calls that wait for approval, and answer them.",
         "serve": "Be one MCP server in front of all the configured ones.",
-        "hook": "Answer a Claude Code PreToolUse event.",
+        "hook": "Judge a call for Claude Code, Codex, Gemini CLI or OpenCode.",
     },
     "Review": {
         "lint": "Find faults in the configuration.",
@@ -39,6 +39,7 @@ COMMANDS = {
         "snapshot": "Record the servers' tools, for use offline.",
         "diff": "Capability changes since a git ref.",
         "report": "Write the whole graph as an HTML page.",
+        "log": "What was decided, and which rules would spare prompts.",
     },
     "Set up": {
         "init": "Write a starter capgraph.toml.",
