@@ -129,7 +129,7 @@ async def test_a_cancelled_turn_answers_every_call_and_can_go_on(project):
 @pytest.mark.parametrize("told_by", ["usage", "error"])
 async def test_a_full_context_is_compacted_and_keeps_its_tools(project, format, told_by):
     search = call("ToolSearch", query="select:WebFetch")
-    full = [Say(calls=[search], input_tokens=195_000)]
+    full = [Say(calls=[search], input_tokens=995_000)]
     if told_by == "error":
         full = [search, Fault(400, "prompt is too long: 210000 tokens > 200000 maximum")]
     script = {"": [*full, "Done."], "no longer fits": ["NOTES"]}
@@ -189,7 +189,7 @@ async def test_tokens_are_bounded_though_the_server_reports_none(project):
 
 async def test_a_summary_without_text_does_not_erase_the_history(project):
     project.write("a.txt", "the figure is 42")
-    script = {"": [Say(calls=[call("Read", file_path="a.txt")], input_tokens=195_000), "Done."], "no longer fits": [""]}
+    script = {"": [Say(calls=[call("Read", file_path="a.txt")], input_tokens=995_000), "Done."], "no longer fits": [""]}
     async with running(project, script) as run:
         await run()
     assert (run.model.requests[-1].turn, "the figure is 42" in run.model.requests[-1].text) == (0, True)

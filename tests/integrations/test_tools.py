@@ -1,7 +1,6 @@
 """Visibility, deferral and results, in every framework."""
 
 import asyncio
-import base64
 
 import pytest
 from mcp.server import MCPServer
@@ -10,9 +9,10 @@ from capgraph import CapgraphError, Image, Policy, Server, Session, ToolError, t
 from tests.support import servers
 from tests.support.components import need
 from tests.support.frameworks import LangChain, mock_model, own_tool
+from tests.support.images import image
 from tests.support.models import call
 
-PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(20)).decode()
+PNG = image().data
 
 
 def wiki():

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 
-from capgraph import Session, events
+from capgraph import CapgraphError, Session, events
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Reply
 from capgraph.core.settings import Model
@@ -301,7 +301,7 @@ def test_a_reply_of_any_shape_is_refused_or_can_be_stored_and_sent_back(format):
     for payload in mutants(sound):
         try:
             reply = codec_of(format).read_reply(payload)
-        except (ValueError, LookupError, TypeError, AttributeError):  # the client reports these as garbled
+        except (CapgraphError, ValueError, LookupError, TypeError, AttributeError):  # the client reports these
             continue
         thread = Thread(model, "")
         thread.append(msgspec.json.decode(msgspec.json.encode(reply), type=Reply))

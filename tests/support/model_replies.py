@@ -1,8 +1,10 @@
 """A scripted reply in each provider's form, whole and as a stream of events."""
 
 import json
+import struct
+from zlib import crc32
 
-from tests.support.model_rules import THOUGHT
+from tests.support.model_rules import SIGNED, THOUGHT
 
 
 def pieces(text):
@@ -77,7 +79,7 @@ def responses(request, say, number, tokens, cached):
         "total_tokens": tokens + say.output_tokens,
     }
     if say.stop:
-        reason = {"length": "max_output_tokens", "refusal": "content_filter"}[say.stop]
+        reason = {"length": "max_output_tokens", "refusal": "content_filter"}.get(say.stop, say.stop)
         response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
 
     events = [{"type": "response.created", "response": response | {"status": "in_progress", "output": []}}]
@@ -108,7 +110,7 @@ def chat(request, say, number, tokens, cached):
         for at, call in enumerate(say.calls)
     ]
     message = {"role": "assistant", "content": say.text or None, **({"tool_calls": calls} if calls else {})}
-    finish = {"length": "length", "refusal": "content_filter", None: "tool_calls" if calls else "stop"}[say.stop]
+    finish = {"refusal": "content_filter", None: "tool_calls" if calls else "stop"}.get(say.stop, say.stop)
     usage = {
         "prompt_tokens": tokens,
         "completion_tokens": say.output_tokens,
@@ -133,4 +135,50 @@ def chat(request, say, number, tokens, cached):
     return {**base, "object": "chat.completion", "choices": [choice], "usage": usage}, [*events, "[DONE]"]
 
 
+def google(request, say, number, tokens, cached):
+    parts = [{"text": piece} for piece in pieces(say.text)]
+    for at, call in enumerate(say.calls):
+        signature = {} if at else {"thoughtSignature": SIGNED}
+        parts.append({"functionCall": {"name": call.name, "args": parsed(call)}, **signature})
+    finish = {"length": "MAX_TOKENS", "refusal": "SAFETY", None: "STOP"}.get(say.stop, say.stop)
+    usage = {"promptTokenCount": tokens, "candidatesTokenCount": say.output_tokens, "cachedContentTokenCount": cached}
+
+    def chunk(parts, **more):
+        candidate = {"content": {"role": "model", "parts": parts}, **more}
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": request.model}
+
+    events = [*(chunk([part]) for part in parts[:-1]), chunk(parts[-1:], finishReason=finish)]
+    return chunk(parts, finishReason=finish), events
+
+
+def bedrock(request, say, number, tokens, cached):
+    """Only as a stream, in Amazon's binary framing."""
+    blocks = [
+        (None, [{"reasoningContent": each} for each in ({"text": THOUGHT}, {"signature": SIGNED})])
+    ] * say.thinking
+    blocks += [(None, [{"text": piece} for piece in pieces(say.text)])] * bool(say.text)
+    for at, call in enumerate(say.calls):
+        start = {"toolUse": {"toolUseId": f"tooluse_{number}_{at}", "name": call.name}}
+        blocks.append((start, [{"toolUse": {"input": piece}} for piece in pieces(call.json)]))
+    events = [("messageStart", {"role": "assistant"})]
+    for index, (start, deltas) in enumerate(blocks):
+        events += [("contentBlockStart", {"contentBlockIndex": index, "start": start})] * bool(start)
+        events += [("contentBlockDelta", {"contentBlockIndex": index, "delta": delta}) for delta in deltas]
+        events.append(("contentBlockStop", {"contentBlockIndex": index}))
+    stops = {"length": "max_tokens", "refusal": "content_filtered", None: "tool_use" if say.calls else "end_turn"}
+    usage = {"inputTokens": tokens, "outputTokens": say.output_tokens, "totalTokens": tokens + say.output_tokens}
+    events += [("messageStop", {"stopReason": stops.get(say.stop, say.stop)}), ("metadata", {"usage": usage})]
+    return None, [_amazon_frame(*event) for event in events]
+
+
+def _amazon_frame(kind, payload):
+    fields = {b":event-type": kind.encode(), b":content-type": b"application/json", b":message-type": b"event"}
+    head = b"".join(bytes([len(key)]) + key + struct.pack(">BH", 7, len(each)) + each for key, each in fields.items())
+    body = json.dumps(payload).encode()
+    frame = struct.pack(">II", 16 + len(head) + len(body), len(head))
+    frame += struct.pack(">I", crc32(frame)) + head + body
+    return frame + struct.pack(">I", crc32(frame))
+
+
 WRITERS = {"anthropic": anthropic, "openai-responses": responses, "openai-chat": chat}
+WRITERS |= {"google": google, "bedrock": bedrock}

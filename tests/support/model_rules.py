@@ -3,11 +3,14 @@
 Written from the providers' documentation. It shares no code with capgraph.
 """
 
+import base64
 import hashlib
+import io
 import json
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from urllib.parse import unquote
 
 import jsonschema_rs
 
@@ -15,8 +18,18 @@ BINDS_THINKING = re.compile(r"claude-(fable-5-[12]|mythos-5-2|(opus|sonnet|haiku
 TAKES_REFERENCES = re.compile(r"claude-((haiku|sonnet|opus)-(4-[5-9]|5)|fable|mythos)")
 TAKES_TOOL_SEARCH = re.compile(r"gpt-(5\.[4-9](?!-nano)|6)")
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+MAX_TOKENS = {
+    r"claude-3-(haiku|opus)": 4_096,
+    r"claude-3-5": 8_192,
+    r"opus-4-[01]": 32_000,
+    r"-4-5": 64_000,
+    "": 128_000,
+}
+REFUSED_PATTERN = re.compile(r"\(\?<?[=!]|\\[pP]\{|\\[1-9]")
+GEMINI_KEYWORDS = {"type", "description", "properties", "required", "items", "enum", "anyOf", "minimum", "maximum"}
 THINKING = ("thinking", "redacted_thinking")
 THOUGHT = "Let me see. 想一想。"
+SIGNED = base64.b64encode(b"signed").decode()
 
 
 class Rejected(Exception):
@@ -47,6 +60,7 @@ class Request:
     raw: bytes = field(repr=False)
     body: dict = field(repr=False)
     headers: dict = field(default_factory=dict, repr=False)
+    path: str = ""
     system: str = field(default="", repr=False)
     tools: list = field(default_factory=list)
     """The names in tools[], in order. OpenAI's native search counts as ToolSearch."""
@@ -63,6 +77,7 @@ class Request:
     thinking: int = 0
     """How many thinking or reasoning blocks it holds."""
     images: int = 0
+    image_sizes: list = field(default_factory=list)
     prefixes: list = field(default_factory=list, repr=False)
     """For each block of the prompt: the hash and the tokens of all up to it, and whether a cache entry ends there."""
     binding: str = field(default="", repr=False)
@@ -86,13 +101,19 @@ class Request:
         return json.dumps(self.body, ensure_ascii=False)
 
 
-def read_request(format, raw, headers=None):
+def read_request(format, raw, headers=None, path=""):
     require(len(raw) <= 32 << 20, "request_too_large")
     try:
         request = Request(format, raw, json.loads(raw.decode()), headers or {})
-        require(request.body["model"], "model: field required")
+        request.path = path
+        if named := re.search(r"/models?/(.+?)(/converse|:(streamG|g)enerateContent)", unquote(path)):
+            request.body["model"] = named[1]
+        require(request.body["model"] and "[" not in request.body["model"], "model: no such model")
         require(request.body.get("tools") != [] or format != "openai-chat", "tools: [] is too short")
         READERS[format](request).read()
+        require(request.images <= (20 if format == "bedrock" else 100), "too many images in the request")
+        side = 2_000 if request.images > 20 else 8_000
+        require(all(max(size) <= side for size in request.image_sizes), f"image dimensions exceed {side} pixels")
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         raise Rejected(f"malformed request: {error!r}") from error
     return request
@@ -107,6 +128,29 @@ def check_schema(text):
     require(jsonschema_rs.meta.is_valid(schema), f"not a valid draft 2020-12 schema: {text[:300]}")
     for name in schema.get("properties", {}):
         require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name), f"illegal property name {name!r}")
+
+
+def subschemas(schema):
+    if isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            named = key in ("properties", "$defs", "patternProperties")
+            listed = key in ("anyOf", "oneOf", "allOf", "prefixItems")
+            for child in value.values() if named else value if listed else [value] if key == "items" else ():
+                yield from subschemas(child)
+
+
+@lru_cache(maxsize=20_000)
+def check_openai_schema(text, is_gemini):
+    for node in subschemas(json.loads(text)):
+        require(not REFUSED_PATTERN.search(node.get("pattern", "")), "Invalid JSON schema: this regex is not supported")
+        require(node.get("type") != "array" or "items" in node, "array schema missing items")
+        if is_gemini:
+            require(
+                set(node) <= GEMINI_KEYWORDS, f"Unknown name {set(node) - GEMINI_KEYWORDS} in function_declarations"
+            )
+            require(isinstance(node.get("type"), str) or "anyOf" in node, "a schema must have one type")
+            require(all(isinstance(each, str) for each in node.get("enum", ())), "an enum holds only strings")
 
 
 class Reader:
@@ -124,7 +168,9 @@ class Reader:
 
     def define(self, name, schema, visible=True):
         require(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name), f"illegal tool name {name!r}")
-        check_schema(json.dumps(schema))
+        check_schema(text := json.dumps(schema))
+        if self.request.format.startswith("openai"):
+            check_openai_schema(text, "gemini" in self.request.model)
         if visible:
             self.request.schemas[name] = schema
 
@@ -165,14 +211,26 @@ class Reader:
         if text and not text.startswith("From the result of"):
             self.request.prompts.append(text)
 
-    def image(self, media_type):
+    def image(self, media_type, data):
+        from PIL import Image
+
         require(media_type in IMAGE_TYPES, f"unsupported image type {media_type}")
+        require(len(data) <= 5 << 20, "image exceeds 5 MB maximum")
+        try:
+            picture = Image.open(io.BytesIO(base64.b64decode(data.replace("-", "+").replace("_", "/"), validate=True)))
+            picture.load()
+        except OSError:
+            raise Rejected("Could not process image") from None
+        require(picture.get_format_mimetype() == media_type, "Image does not match the provided media type")
+        require(not getattr(picture, "is_animated", False), "an animated image is not supported")
         self.request.images += 1
+        self.request.image_sizes.append(picture.size)
 
 
 class Anthropic(Reader):
     def read(self):
-        require(self.body["max_tokens"] > 0, "max_tokens: must be positive")
+        most = next(most for models, most in MAX_TOKENS.items() if re.search(models, self.request.model))
+        require(0 < self.body["max_tokens"] <= most, f"max_tokens: {most} is the maximum for this model")
         self.markers, self.deferred, self.last_thinking = [], {}, None
         for tool in self.body.get("tools", ()):
             self.tool(tool)
@@ -262,7 +320,7 @@ class Anthropic(Reader):
                 self.block(block, *self.result(block))
                 continue
             if block["type"] == "image":
-                self.image(block["source"]["media_type"])
+                self.image(block["source"]["media_type"], block["source"]["data"])
             else:
                 require(block["type"] == "text", f"unknown block in a user message: {block['type']}")
                 self.text(block)
@@ -282,7 +340,7 @@ class Anthropic(Reader):
         result.text = "\n".join(self.text(part) for part in parts if part["type"] == "text")
         for part in parts:
             if part["type"] == "image":
-                self.image(part["source"]["media_type"])
+                self.image(part["source"]["media_type"], part["source"]["data"])
                 result.images += 1
         result.found = [part["tool_name"] for part in parts if part["type"] == "tool_reference"]
         for name in result.found:
@@ -303,7 +361,7 @@ class OpenAI(Reader):
         for part in images:
             require(part["type"] == image_type, f"a part of type {part['type']} is not allowed here")
             url = part["image_url"] if self.request.format == "openai-responses" else part["image_url"]["url"]
-            self.image(re.match(r"data:(.*?);base64,", url)[1])
+            self.image(*re.match(r"data:(.*?);base64,(.*)", url).groups())
         return "\n\n".join(part["text"] for part in content if part["type"] == text_type), len(images)
 
     def output(self, id, text, images=0):
@@ -404,6 +462,8 @@ class Chat(OpenAI):
             self.list_tool(function["name"], function["parameters"])
             self.cache(tool)
         self.end_tools(128 if self.request.model.startswith("gpt-") else 50_000)
+        if self.request.tools and self.request.model.startswith(("gpt-5.6", "gpt-6")):
+            require(self.body.get("reasoning_effort") == "none", "function tools with reasoning need /v1/responses")
         require(self.body["messages"], "messages must not be empty")
         for message in self.body["messages"]:
             getattr(self, "role_" + message["role"])(message)
@@ -423,6 +483,11 @@ class Chat(OpenAI):
         self.begin_reply()
         require(message.get("tool_calls") != [], "tool_calls must not be empty")
         require(message.get("content") or message.get("tool_calls"), "an assistant message needs content or calls")
+        if message.get("tool_calls") and self.request.model.startswith("deepseek"):
+            require("reasoning_content" in message, "The reasoning_content in the thinking mode must be passed back")
+        for detail in message.get("reasoning_details", ()):
+            if detail["type"] == "reasoning.text" and "claude" in self.request.model:
+                require((detail.get("text"), detail.get("signature")) == (THOUGHT, "signed"), "invalid signature")
         for call in message.get("tool_calls") or ():
             require(len(call["id"]) <= 40, "a tool call id is too long")
             self.call(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
@@ -431,4 +496,78 @@ class Chat(OpenAI):
         self.output(message["tool_call_id"], *self.content(message["content"], "text"))
 
 
+class Google(Reader):
+    """Gemini's generateContent."""
+
+    def read(self):
+        self.request.system = "".join(part["text"] for part in self.body.get("systemInstruction", {}).get("parts", ()))
+        for function in (each for tool in self.body.get("tools", ()) for each in tool["functionDeclarations"]):
+            self.list_tool(function["name"], function.get("parameters_json_schema") or function["parametersJsonSchema"])
+        self.end_tools(512)
+        self.cache(self.body.get("tools"))
+        for content in self.body["contents"]:
+            require(content["parts"], "contents.parts must not be empty")
+            {"user": self.user, "model": self.model}[content["role"]](content["parts"])
+            self.cache(content)
+        self.all_answered()
+
+    def model(self, parts):
+        self.begin_reply()
+        calls = [part for part in parts if "functionCall" in part]
+        require(not calls or calls[0].get("thoughtSignature"), "Function call is missing a thought_signature")
+        self.request.thinking += sum(part.get("thoughtSignature") == SIGNED for part in parts)
+        for call in (part["functionCall"] for part in calls):
+            self.call(call["id"], call["name"], call["args"])
+
+    def user(self, parts):
+        for part in parts:
+            if answer := part.get("functionResponse"):
+                result = self.answer(answer["id"])
+                result.text, result.is_error = json.dumps(answer["response"]), "error" in answer["response"]
+            elif image := part.get("inlineData"):
+                self.image(image.get("mimeType") or image["mime_type"], image["data"])
+            else:
+                self.say(part["text"])
+
+
+class Bedrock(Reader):
+    """Amazon Bedrock's Converse."""
+
+    def read(self):
+        self.request.system = "".join(block.get("text", "") for block in self.body.get("system", ()))
+        for spec in (
+            tool["toolSpec"] for tool in self.body.get("toolConfig", {}).get("tools", ()) if "toolSpec" in tool
+        ):
+            self.list_tool(spec["name"], spec["inputSchema"]["json"])
+        self.end_tools(10_000)
+        self.cache(self.request.tools)
+        roles = [message["role"] for message in self.body["messages"]]
+        require(roles == (["user", "assistant"] * len(roles))[: len(roles)], "roles must alternate, the user's first")
+        for message in self.body["messages"]:
+            if message["role"] == "assistant":
+                self.begin_reply()
+            for block in message["content"]:
+                self.block(message["role"], *next(iter(block.items())))
+            self.cache(message)
+        self.all_answered()
+
+    def block(self, role, kind, value):
+        require(kind != "text" or value.strip(), "text content blocks must not be blank")
+        require(not kind.startswith("tool") or self.request.tools, "toolConfig must be defined to use tool blocks")
+        if kind == "toolUse":
+            self.call(value["toolUseId"], value["name"], value["input"])
+        elif kind == "toolResult":
+            result = self.answer(value["toolUseId"])
+            result.text = "".join(part.get("text", "") for part in value["content"])
+            result.is_error = value.get("status") == "error"
+        elif kind == "reasoningContent":
+            require(value["reasoningText"] == {"text": THOUGHT, "signature": SIGNED}, "invalid thinking signature")
+            self.request.thinking += 1
+        elif kind == "image":
+            self.image(f"image/{value['format']}", value["source"]["bytes"])
+        elif kind == "text" and role == "user":
+            self.say(value)
+
+
 READERS = {"anthropic": Anthropic, "openai-responses": Responses, "openai-chat": Chat}
+READERS |= {"google": Google, "bedrock": Bedrock}

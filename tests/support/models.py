@@ -1,4 +1,4 @@
-"""A strict mock of the three model APIs, on loopback. It refuses what the real ones refuse.
+"""A strict mock of the model APIs, on loopback. It refuses what the real ones refuse.
 
     with MockModel([call("Read", file_path="a.txt"), "It says hello."]) as model:
         project.cli("run", "What does a.txt say?", *model.options("anthropic"))
@@ -31,6 +31,8 @@ MODELS = {"anthropic": "claude-opus-5-5", "openai-responses": "gpt-5.6-sol", "op
 FORMATS = tuple(MODELS)
 PROVIDERS = {"anthropic": "anthropic", "openai-responses": "openai", "openai-chat": "openai-chat"}
 PATHS = {"/v1/messages": "anthropic", "/v1/responses": "openai-responses", "/v1/chat/completions": "openai-chat"}
+CLOUD_PATHS = {"enerateContent": "google", "/converse-stream": "bedrock"}
+"""By how the path ends. These are reached through Pydantic AI, and their base URL is `url()`."""
 ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error"}
 ERROR_TYPES |= {413: "request_too_large", 429: "rate_limit_error", 529: "overloaded_error"}
 _NUMBERS = itertools.count(1)
@@ -54,7 +56,7 @@ class Say:
     text: str = ""
     calls: list = field(default_factory=list)
     stop: str | None = None
-    """`length` or `refusal`."""
+    """`length`, `refusal`, or the provider's own word."""
     thinking: bool = True
     input_tokens: int | None = None
     """To report in the place of the mock's own count."""
@@ -89,6 +91,8 @@ class MockModel:
         self.streams = streams
         self.context_window = context_window
         self.keep_alive = keep_alive
+        self.pages = {}
+        """JSON to answer a GET with, by path."""
         self.requests = []
         self.problems = []
         self.connections = 0
@@ -135,8 +139,8 @@ class MockModel:
             self.requests.clear()
             self._cache.clear()
 
-    def _accepted(self, format, raw, headers=None):
-        request = read_request(format, raw, headers)
+    def _accepted(self, format, raw, headers=None, path=""):
+        request = read_request(format, raw, headers, path)
         with self._lock:
             self.requests.append(request)
         return request
@@ -187,6 +191,11 @@ def _own_copy(script):
 
 
 def _error(format, kind, message):
+    if format == "bedrock":
+        return {
+            "__type": "ValidationException" if kind == ERROR_TYPES[400] else "ThrottlingException",
+            "message": message,
+        }
     error = {"type": kind, "message": message}
     return {"type": "error", "error": error} if format == "anthropic" else {"error": {**error, "code": None}}
 
@@ -211,7 +220,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         model, length = self.server.model, int(self.headers["content-length"])
-        raw, self.format = self.rfile.read(length), PATHS.get(self.path.partition("?")[0])
+        raw, path = self.rfile.read(length), self.path.partition("?")[0]
+        self.format = PATHS.get(path) or next((each for end, each in CLOUD_PATHS.items() if path.endswith(end)), None)
         if len(raw) < length:
             raise ConnectionResetError
         if self.format is None:
@@ -219,7 +229,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if self.format == "anthropic" and "anthropic-version" not in self.headers:
                 raise Rejected("anthropic-version: header is required")
-            request = model._accepted(self.format, raw, {name.lower(): value for name, value in self.headers.items()})
+            headers = {name.lower(): value for name, value in self.headers.items()}
+            request = model._accepted(self.format, raw, headers, self.path)
             reply = model._scripted(request)
         except Exception as error:
             model.problems.append(f"{type(error).__name__}: {error}")
@@ -231,9 +242,15 @@ class _Handler(BaseHTTPRequestHandler):
         whole, events = model._written(request, reply.reply if isinstance(reply, Cut) else reply)
         if isinstance(reply, Cut):
             return self.cut(events[: len(events) // 2 + 1 - (self.format == "openai-chat")], reply.error)
-        if model.streams and request.body.get("stream"):
+        if self.format == "bedrock":
+            return self.send(200, "application/vnd.amazon.eventstream", b"".join(events))
+        if model.streams and (request.body.get("stream") or "alt=sse" in self.path):
             return self.send(200, "text/event-stream", self.encoded(events))
         return self.send(200, "application/json", json.dumps(whole).encode())
+
+    def do_GET(self):
+        page = self.server.model.pages.get(self.path)
+        self.send(404 if page is None else 200, "application/json", json.dumps(page).encode())
 
     def encoded(self, events):
         def one(event):

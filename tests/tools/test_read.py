@@ -73,11 +73,11 @@ async def test_encodings(bench, project, text, encoding):
 async def test_images_go_by_content_and_not_by_name(bench, project):
     project.write("picture", PNG)
     project.write("text.png", "words")
-    project.write("vast.png", PNG + bytes(4_000_000))
+    project.write("vast.png", PNG[:8] + bytes(4_000_000))
     result = await bench.call("Read", file_path="picture")
     assert result.content == (Image("image/png", base64.b64encode(PNG).decode()),)
     assert "words" in await bench.text("Read", file_path="text.png")
-    assert "over the limit" in await bench.error("Read", file_path="vast.png")
+    assert "could not be scaled" in await bench.error("Read", file_path="vast.png")
 
 
 @pytest.mark.parametrize(

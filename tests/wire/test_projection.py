@@ -78,7 +78,7 @@ def test_tools_json_is_what_a_thread_sends(kind):
         (None, "claude-3-5-haiku-latest", "append", False),
         (None, "claude-novel-9", "append", True),
         ("anthropic", "some-gateway-model", "append", False),
-        ("openai-chat", "claude-opus-5-5", "append", False),
+        ("openai-chat", "claude-opus-5-5", "append", True),
         (None, "gpt-5.4", "client-search", False),
         (None, "gpt-6.1-sol", "client-search", False),
         (None, "gpt-5.4-nano", "append", False),

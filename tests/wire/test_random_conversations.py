@@ -8,6 +8,7 @@ from msgspec import json
 
 from capgraph.core.messages import Answer, Image, Notice, Prompt, Text, ToolResult
 from capgraph.wire.overlay import Overlay
+from tests.support.images import image
 from tests.support.models import MockModel, Say, call
 from tests.wire.world import KINDS, Talk, World, extends
 
@@ -16,8 +17,8 @@ NAMES = [f"mcp__{server}__{tool}" for server in ("cal", "db", "git") for tool in
 RESULTS = [
     ToolResult(),
     ToolResult.error(" "),
-    ToolResult((Image("image/png", "aGk="), Text(""))),
-    ToolResult((Image("image/png", "aGk="),), is_error=True),
+    ToolResult((image(), Text(""))),
+    ToolResult((image(),), is_error=True),
     ToolResult((Image("image/svg+xml", "aGk="),), structured={"a": 1}),
 ]
 

@@ -3,8 +3,9 @@ from itertools import pairwise
 
 import pytest
 
-from capgraph.core.messages import Answer, Image, Prompt, Text, ToolResult
+from capgraph.core.messages import Answer, Prompt, Text, ToolResult
 from capgraph.wire import anthropic, tool_list
+from tests.support.images import image
 from tests.support.model_rules import Rejected, read_request
 from tests.support.models import Say, call
 from tests.support.sdk_types import check_body
@@ -12,7 +13,7 @@ from tests.wire.world import KINDS, Talk, World, extends
 
 ADD, ALPHA, ZETA = "mcp__cal__add", "mcp__cal__alpha", "mcp__cal__zeta"
 EVERY_WAY = ["reference", "client-search", "append", "dispatch"]
-PNG = Image("image/png", "aGk=")
+PNG = image()
 
 
 def talking(kind, **options):
@@ -199,9 +200,8 @@ def test_a_quiet_turn_projects_no_tool_and_writes_no_old_message(monkeypatch):
     for _ in range(5):
         talk.use()
     written = []
-    monkeypatch.setattr(tool_list, "resident_definitions", None)
-    monkeypatch.setattr(tool_list, "found_definition", None)
-    monkeypatch.setattr(anthropic, "write_reply", lambda reply, _: written.append(reply) or [])
+    monkeypatch.setattr(tool_list, "Projection", None)
+    monkeypatch.setattr(anthropic, "write_reply", lambda _, reply, __: written.append(reply) or [])
     talk.prepare()
     assert written == [talk.reply]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from capgraph.agents import calls, starting
 from capgraph.agents.actor import Actor
@@ -20,8 +20,12 @@ from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
 from capgraph.executor import prepare
 from capgraph.system.cancellation import uninterrupted
+from capgraph.wire.abilities import api_id
 from capgraph.wire.overlay import Overlay, format_of
-from capgraph.wire.registry import FORMATS
+from capgraph.wire.registry import HTTP_FORMATS
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model as PydanticModel
 
 OnAsk = Literal["refuse", "pause"]
 """What becomes of a call that needs approval: it goes to the approver and is refused if there is none, or it waits."""
@@ -78,8 +82,8 @@ class Agent:
         `model` selects the kind of deferral, and is passed on. Your messages are not changed.
         """
         actor = self._actor
-        if format not in FORMATS.values():
-            raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(FORMATS.values())}.")
+        if format not in HTTP_FORMATS:
+            raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(HTTP_FORMATS)}.")
         if isinstance(messages, str | dict):
             raise CapgraphError('messages takes a list. Write [{"role": "user", "content": "..."}].')
         models = actor.tree.models
@@ -90,7 +94,7 @@ class Agent:
         actor.load(self._overlay.found_in(messages))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
-        return self._overlay.request(self._sent, messages) | ({"model": actor.model.id} if model else {})
+        return self._overlay.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})
 
     async def execute(self, reply: Any, *, on_ask: OnAsk | None = None) -> list[Any]:
         """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none.
@@ -122,7 +126,7 @@ class Agent:
         self,
         prompt: str | None = None,
         *,
-        model: str | None = None,
+        model: str | PydanticModel | None = None,
         provider: ProviderName | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
@@ -132,14 +136,14 @@ class Agent:
         """Work on a prompt in capgraph's own loop, giving the events of this agent and of those that it starts.
 
         The last is this agent's `AgentFinished`. A further call goes on with the same conversation. Closing the
-        iterator, or cancelling the task that reads it, cancels the work.
+        iterator, or cancelling the task that reads it, cancels the work. `model` is a model's id, or a model of
+        Pydantic AI, or its name for one.
         """
         if self._running:
             raise CapgraphError("This agent is already running. Ask the session for another.")
         actor = await self._opened()
         pause = self._pauses(on_ask, continuing=not prompt)
-        actor.tree.models.use(provider, base_url, api_key)
-        conversation = self._converse(model)
+        conversation = self._converse(actor.tree.models.use(model, provider, base_url, api_key))
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         actor.listeners.append(events.put_nowait)

@@ -1,13 +1,13 @@
 """The loop: tell the model what is new, ask it, run its calls, and repeat until it has no more."""
 
 import asyncio
-from collections.abc import Callable
 
 from capgraph.agents import calls, compaction
 from capgraph.agents.actor import Actor
 from capgraph.agents.briefing import Briefing
 from capgraph.agents.budget import LimitReached
 from capgraph.agents.records import Turn
+from capgraph.agents.requests import Requests
 from capgraph.core.calls import Paused, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import (
@@ -15,22 +15,20 @@ from capgraph.core.events import (
     AgentStarted,
     Compacted,
     Ending,
-    PrefixBroken,
     Replied,
-    Retrying,
-    TextDelta,
     Warned,
 )
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Notice, Prompt, Reply, Text
 from capgraph.core.text import counted, encodable
-from capgraph.core.tools import estimate_tokens
 from capgraph.executor.checkpointing import one_turn
 from capgraph.providers.errors import ContextFull
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.thread import Thread
 
-_CUT_SHORT = {"length": "The reply was cut off at the limit on output tokens.", "refusal": "The model declined."}
+_CUT_OFF = "The reply was cut off at the limit on output tokens."
+_GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating anything, and think more briefly."
+_CONTINUATIONS = 3
 
 
 class Conversation:
@@ -43,6 +41,9 @@ class Conversation:
         self._turns = 0
         self._text = ""
         self._briefing = Briefing(thread.messages)
+        self._requests = Requests(actor)
+        self._cut_off: list[str] = []
+        """The text of each reply in a row that was cut off."""
         self._compacted_at = 0
         self._pause = False
         self._approvals: tuple[PendingApproval, ...] = ()
@@ -59,6 +60,7 @@ class Conversation:
         parent = actor.parent.id if actor.parent else None
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
         self._turns, self._text, self._pause, self._approvals = 0, "", pause, ()
+        self._cut_off = []
         try:
             with one_turn(prompt):
                 outcome, text = await self._work(prompt, max_turns, wait)
@@ -117,18 +119,21 @@ class Conversation:
 
     async def _turn(self) -> bool:
         """One request and its calls. Says whether the model has more to do."""
-        if self._is_full():
+        if await self._is_full():
             await self.compact()
         try:
             graph, reply = await self._ask()
         except ContextFull:
             await self.compact()
             graph, reply = await self._ask()
-        self.thread.append(reply)
-        self._text = reply.text or self._text
-        self.actor.emit(Replied(self.actor.id, reply))
-        if reply.stop in _CUT_SHORT:
-            self.actor.emit(Warned(self.actor.id, _CUT_SHORT[reply.stop]))
+        self._text = "".join((*self._cut_off, reply.text)) or self._text
+        if reply.stop == "length":
+            self.actor.emit(Warned(self.actor.id, _CUT_OFF))
+        if reply.stop == "length" and not reply.calls:
+            return self._continue(reply.text)
+        self._cut_off = []
+        if reply.stop == "refusal" and not reply.calls:
+            raise CapgraphError(f"The model declined, or the provider's filter stopped it. {reply.text}".rstrip())
         if reply.calls:
             self.actor.turn = Turn(reply.calls)
             await self._answer(graph, pause=self._pause)
@@ -136,31 +141,24 @@ class Conversation:
             await self.compact()
         return bool(reply.calls) or reply.stop in ("pause", "context")
 
+    def _continue(self, text: str) -> bool:
+        self._cut_off.append(text)
+        if len(self._cut_off) > _CONTINUATIONS:
+            self._text = "".join(self._cut_off)
+            raise LimitReached(f"{len(self._cut_off)} replies in a row were cut off at the limit on output tokens.")
+        self._tell(_GO_ON)
+        return True
+
     async def _ask(self) -> tuple[ToolGraph, Reply]:
         actor = self.actor
         graph = actor.graph
         for notice in self._briefing.news(actor, graph):
             self._tell(notice)
         actor.inbox.deliver(self._tell)
-        reply = await self._complete(self.thread, graph, lambda text: actor.emit(TextDelta(actor.id, text)))
+        reply, request = await self._requests.ask(self.thread, graph)
+        self.thread.append(reply)
+        actor.emit(Replied(actor.id, reply, request))
         return graph, reply
-
-    async def _complete(self, thread: Thread, graph: ToolGraph, on_text: Callable[[str], None]) -> Reply:
-        actor = self.actor
-        actor.tree.budget.take_turn()
-        prepared = thread.prepare(graph)
-        actor.require_transcript()
-        if prepared.broke:
-            actor.emit(PrefixBroken(actor.id, prepared.broke))
-        actor.runtime.warm(graph)
-        reply = await actor.tree.models.provider(actor.model).complete(
-            prepared, on_text=on_text, on_retry=lambda cause, delay: actor.emit(Retrying(actor.id, cause, delay))
-        )
-        # A server that reports no usage must not lift the bound on tokens.
-        actor.tree.budget.spend((reply.usage.input or estimate_tokens(prepared.body)) + reply.usage.output)
-        for spender in actor.lineage():
-            spender.usage += reply.usage
-        return reply
 
     def _tell(self, text: str) -> None:
         self.thread.append(Notice(text))
@@ -180,28 +178,32 @@ class Conversation:
         if stop:
             raise CapgraphError(stop)
 
-    def _is_full(self) -> bool:
+    async def _is_full(self) -> bool:
         """Not when it is mostly tools and system prompt that fill it, which compacting again would not help."""
-        window = self.actor.model.abilities.context_window
-        if self.thread.tokens < window * compaction.FULL_AT or len(self.thread.messages) <= 2:
+        if len(self.thread.messages) <= 2:
+            return False
+        window = (await self.actor.tree.models.learn(self.actor.model)).context_window
+        if self.thread.tokens < window * compaction.FULL_AT:
             return False
         return self.thread.tokens > self._compacted_at + window * (1 - compaction.FULL_AT) / 2
 
     async def compact(self) -> None:
-        actor, before = self.actor, self.thread.tokens
+        actor, before, request = self.actor, self.thread.tokens, None
 
         async def summarise(record: str) -> str:
+            nonlocal request
             aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.tree.models.settings.extra_body)
             aside.append(Prompt((Text(record),)))
-            return (await self._complete(aside, ToolGraph(), lambda _: None)).text
+            reply, request = await self._requests.send(aside, ToolGraph(), quiet=True)
+            return reply.text
 
-        window = actor.model.abilities.context_window
+        window = (await actor.tree.models.learn(actor.model)).context_window
         self.thread.restart([await compaction.compacted(self.thread.messages, window, summarise)])
         if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
             self._tell(f"Still running in the background: {', '.join(running)}")
         self._briefing = Briefing(self.thread.messages)
         self._compacted_at = self.thread.tokens
-        actor.emit(Compacted(actor.id, before))
+        actor.emit(Compacted(actor.id, before, request))
 
 
 def _out_of_turns(limit: int) -> LimitReached:

@@ -15,18 +15,23 @@ if TYPE_CHECKING:
 
 class Services:
     def __init__(self) -> None:
-        self._providers: dict[tuple[Format, str | None, str | None, str | None], ModelClient] = {}
+        self._providers: dict[tuple[str | None, ...], ModelClient] = {}
         self._hosts: list[tuple[SandboxSettings, Workspace, SandboxHost]] = []
 
     def __iter__(self) -> Iterator[ModelClient | SandboxHost]:
         yield from (host for *_, host in self._hosts)
         yield from self._providers.values()
 
-    def provider(self, format: Format, settings: ModelSettings, api_key: str | None) -> ModelClient:
-        from capgraph.providers.http import HttpClient
+    def provider(self, format: Format, settings: ModelSettings, api_key: str | None, name: str = "") -> ModelClient:
+        """`name` is for Pydantic AI, whose clients serve one model each."""
+        key = format, settings.base_url, api_key, settings.api_key_env, name
+        if key not in self._providers and format == "pydantic-ai":
+            from capgraph.providers.pydantic_ai import PydanticClient
 
-        key = format, settings.base_url, api_key, settings.api_key_env
-        if key not in self._providers:
+            self._providers[key] = PydanticClient(name, settings, api_key)
+        elif key not in self._providers:
+            from capgraph.providers.http import HttpClient
+
             self._providers[key] = HttpClient(format, settings, api_key)
         return self._providers[key]
 

@@ -12,6 +12,15 @@ from capgraph.core.rules import Decision, Mode
 Ending = Literal["done", "limit", "error", "cancelled", "paused"]
 
 
+class RequestInfo(Struct, frozen=True):
+    """One request to a model."""
+
+    provider: str
+    model: str
+    seconds: float
+    usage: Usage = Usage()
+
+
 class Event(Struct, frozen=True, tag_field="type"):
     agent: str
     """The id of the agent that it happened to."""
@@ -33,10 +42,12 @@ class Retrying(Event, frozen=True, tag="retrying"):
 
     cause: str
     delay: float
+    request: RequestInfo | None = None
 
 
 class Replied(Event, frozen=True, tag="replied"):
     reply: Reply
+    request: RequestInfo | None = None
 
 
 class CallStarted(Event, frozen=True, tag="call_started"):
@@ -76,6 +87,8 @@ class PrefixBroken(Event, frozen=True, tag="prefix_broken"):
 
 class Compacted(Event, frozen=True, tag="compacted"):
     tokens_before: int
+    request: RequestInfo | None = None
+    """The one that wrote the summary."""
 
 
 class Warned(Event, frozen=True, tag="warned"):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from capgraph.core.settings import Format
+from capgraph.core.settings import Format, Prices
 from capgraph.core.tools import Json
 
 
@@ -66,14 +66,26 @@ class Usage(Struct, frozen=True):
     output: int = 0
     cached: int = 0
     cache_written: int = 0
+    estimated_cost_usd: float | None = None
+    """From list prices. None if any of these tokens are of a model whose price is not known."""
 
     def __add__(self, other: "Usage") -> "Usage":
+        costs = [each.estimated_cost_usd for each in (self, other) if each.input or each.output]
         return Usage(
             self.input + other.input,
             self.output + other.output,
             self.cached + other.cached,
             self.cache_written + other.cache_written,
+            round(sum(filter(None, costs)), 9) if costs and None not in costs else None,
         )
+
+    def priced(self, prices: Prices) -> "Usage":
+        """The usage of one request, with its cost."""
+        rate = next((tier for start, tier in reversed(prices.tiers) if self.input > start), prices)
+        cost = max(0, self.input - self.cached - self.cache_written) * rate.input + self.output * rate.output
+        for tokens, price in ((self.cached, rate.cached), (self.cache_written, rate.cache_written)):
+            cost += tokens * (rate.input if price is None else price)
+        return Usage(self.input, self.output, self.cached, self.cache_written, round(cost / 1e6, 9))
 
 
 class Prompt(Struct, frozen=True, tag="prompt"):

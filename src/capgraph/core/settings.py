@@ -14,8 +14,8 @@ from capgraph.core.tools import SEARCH_TOOL, Platform
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=365 * 24 * 3600)]
 
-ProviderName = Literal["anthropic", "openai", "openai-chat"]
-Format = Literal["anthropic", "openai-responses", "openai-chat"]
+ProviderName = Literal["anthropic", "openai", "openai-chat", "pydantic-ai"]
+Format = Literal["anthropic", "openai-responses", "openai-chat", "pydantic-ai"]
 
 Deferral = Literal["reference", "client-search", "append", "dispatch", "none"]
 """How a found tool reaches the model: by a `tool_reference`, by a `tool_search_output`, by joining `tools[]`, by a
@@ -33,6 +33,17 @@ FLAGS: Mapping[str, bool] = asdict(Flags())
 DEFAULT_FLAGS = frozenset(name for name, on in FLAGS.items() if on)
 
 
+class Prices(Struct, frozen=True, forbid_unknown_fields=True):
+    """US dollars for a million tokens. Reading and writing the cache cost the same as other input, unless given."""
+
+    input: Annotated[float, Meta(ge=0)]
+    output: Annotated[float, Meta(ge=0)]
+    cached: float | None = None
+    cache_written: float | None = None
+    tiers: "tuple[tuple[int, Prices], ...]" = ()
+    """The prices for a request with more input tokens than each number, in rising order."""
+
+
 class Abilities(Struct, frozen=True, kw_only=True):
     """What a model can do behind a provider."""
 
@@ -42,6 +53,13 @@ class Abilities(Struct, frozen=True, kw_only=True):
     max_tools: int | None = None
     binds_thinking: bool = False
     """A thinking block is valid only after the very prefix that it was made with."""
+    needs_reasoning: bool = False
+    """On Chat Completions, a message with calls must have `reasoning_content`, even if the model gave none."""
+    basic_schemas: bool = False
+    """It refuses all but a few keywords of JSON Schema."""
+    max_images: Annotated[int, Meta(ge=0)] = 100
+    """In one request. 0 is a model that reads only text."""
+    prices: Prices | None = None
 
 
 class Model(Struct, frozen=True):

@@ -1,9 +1,22 @@
-"""Calls and decisions as OpenTelemetry spans, under the GenAI conventions: `session.listen(Spans())`."""
+"""Agents, model requests and calls as OpenTelemetry spans, under the GenAI conventions: `session.listen(Spans())`."""
 
+import time
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from capgraph.core.diagnostics import MissingExtra
-from capgraph.core.events import AgentFinished, AgentStarted, CallFinished, CallPaused, CallStarted, Event
+from capgraph.core.events import (
+    AgentFinished,
+    AgentStarted,
+    CallFinished,
+    CallPaused,
+    CallStarted,
+    Compacted,
+    Event,
+    Replied,
+    RequestInfo,
+    Retrying,
+)
 from capgraph.core.rules import Decision
 from capgraph.core.version import __version__
 
@@ -16,7 +29,7 @@ __all__ = ["Spans"]
 
 
 class Spans:
-    """A listener that makes a span of each call, and of each agent that runs. Without a provider, the global one.
+    """A listener that makes a span of each agent, model request and call. Without a provider, the global one.
 
     Inputs, results and the text of commands may hold secrets, so no span carries them.
     """
@@ -30,6 +43,12 @@ class Spans:
             case AgentStarted():
                 about = {"gen_ai.agent.name": event.name, "capgraph.role": event.role}
                 self._open[event.agent, None] = self._start("invoke_agent", event.name, event, event.parent, about)
+            case Replied(request=RequestInfo() as request):
+                self._request(event, request, {"gen_ai.response.finish_reasons": [event.reply.stop]})
+            case Compacted(request=RequestInfo() as request):
+                self._request(event, request, {"capgraph.compaction": True})
+            case Retrying(request=RequestInfo() as request):
+                self._request(event, request, {}, error="retried")
             case CallStarted(call=call):
                 name = call.name[:128]
                 about = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
@@ -51,12 +70,31 @@ class Spans:
         span = self._open.get((agent, call_id))
         return trace.use_span(span, record_exception=False, set_status_on_exception=False) if span else nullcontext()
 
-    def _start(self, operation: str, name: str, event: Event, parent: str | None, about: dict[str, str]) -> trace.Span:
+    def _request(self, event: Event, request: RequestInfo, about: dict[str, Any], error: str | None = None) -> None:
+        """A request is reported when it ends, so its span starts in the past."""
+        about |= {"gen_ai.provider.name": request.provider, "gen_ai.request.model": request.model}
+        if not error:
+            about |= {
+                "gen_ai.usage.input_tokens": request.usage.input,
+                "gen_ai.usage.output_tokens": request.usage.output,
+                "gen_ai.usage.cache_read.input_tokens": request.usage.cached,
+                "gen_ai.usage.cache_creation.input_tokens": request.usage.cache_written,
+            }
+        if request.usage.estimated_cost_usd is not None:
+            about["capgraph.estimated_cost_usd"] = request.usage.estimated_cost_usd
+        started = time.time_ns() - int(request.seconds * 1e9)
+        _end(self._start("chat", request.model, event, event.agent, about, started), error)
+
+    def _start(
+        self, operation: str, name: str, event: Event, parent: str | None, about: dict[str, Any], at: int | None = None
+    ) -> trace.Span:
         above = self._open.get((parent, None))
         return self._tracer.start_span(
             f"{operation} {name}",
             context=trace.set_span_in_context(above) if above else None,
+            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
             attributes={"gen_ai.operation.name": operation, "gen_ai.agent.id": event.agent, **about},
+            start_time=at,
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from capgraph.core.messages import Reply
 from capgraph.providers.errors import ProviderError, Unreachable
+from capgraph.wire.codec import GenerationFailed
 from capgraph.wire.thread import ModelRequest
 
 OnText = Callable[[str], None]
@@ -32,17 +33,27 @@ class ModelClient(ABC):
         attempt = 0
         while True:
             try:
-                return await self.send(request.body, on_text or (lambda _: None))
+                return await self._attempt(request.body, on_text or (lambda _: None))
             except ProviderError as error:
                 delay = _backoff(attempt) if error.retry_after is None else error.retry_after
                 if not error.retry or attempt >= (_CONNECT_RETRIES if isinstance(error, Unreachable) else _RETRIES):
                     raise
                 if delay > _LONGEST_RETRY_AFTER:
-                    raise ProviderError(f"{error} (try again in {delay:.0f} s)", status=error.status) from None
+                    raise ProviderError(f"{error} (try again in {delay:.0f} s)") from None
                 if on_retry:
                     on_retry(str(error), delay)
             await asyncio.sleep(delay)
             attempt += 1
+
+    async def _attempt(self, body: bytes, on_text: OnText) -> Reply:
+        try:
+            return await self.send(body, on_text)
+        except GenerationFailed as failure:
+            raise ProviderError(str(failure), retry=True) from None
+
+    async def served_context(self, model: str) -> int | None:
+        """After a reply: the context that the server gives this model, if it cuts prompts silently. 0 is unknown."""
+        return None
 
     @abstractmethod
     async def send(self, body: bytes, on_text: OnText) -> Reply:

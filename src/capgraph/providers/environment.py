@@ -1,55 +1,98 @@
 """The providers' environment variables: which provider and model to use, where it is, and with which key."""
 
 import os
+from urllib.parse import urlsplit
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from capgraph.core.settings import Format, ModelSettings
+from capgraph.core.settings import Format, ModelSettings, ProviderName
 from capgraph.providers.errors import ProviderError
 from capgraph.wire.abilities import provider_of
 from capgraph.wire.registry import FORMATS, PROVIDERS, Provider
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+_TOOLS_NEED_RESPONSES = ("gpt-5.6", "gpt-6")
+"""OpenAI refuses tools for these on Chat Completions, unless reasoning is off."""
+
+
+class Endpoint(Struct, frozen=True):
+    url: str
+    headers: dict[str, str]
+    key: str
+    """Describes the key, for a message that says to check it."""
 
 
 def with_environment(settings: ModelSettings) -> ModelSettings:
     """The settings with a provider, and with whatever else they leave open taken from that provider's variables."""
     named = settings.aliases.get(settings.id or "", settings.id or "")
-    configured = (each.name for each in PROVIDERS.values() if _key(each) or _variable(each, "BASE_URL"))
-    provider = PROVIDERS[FORMATS[settings.provider or provider_of(named) or next(configured, "anthropic")]]
-    return structs.replace(
-        settings,
-        provider=provider.name,
-        id=settings.id or _variable(provider, "MODEL") or None,
-        base_url=settings.base_url or _variable(provider, "BASE_URL") or None,
-    )
+    configured = (each.name for each in PROVIDERS.values() if _usual_key(each) or _variable(each, "BASE_URL"))
+    last_resort: ProviderName = "pydantic-ai" if named == "test" and not settings.base_url else "anthropic"
+    provider = PROVIDERS[FORMATS[provider_of(named, settings) or next(configured, last_resort)]]
+    id, url = settings.id or _variable(provider, "MODEL"), settings.base_url or _variable(provider, "BASE_URL")
+    is_refused = provider.name == "openai-chat" and (named or id).startswith(_TOOLS_NEED_RESPONSES)
+    if is_refused and url.rstrip("/") in ("", provider.base_url) and "reasoning_effort" not in settings.extra_body:
+        provider = PROVIDERS["openai-responses"]
+    return structs.replace(settings, provider=provider.name, id=id or None, base_url=url or None)
 
 
-def key_variable(format: Format, settings: ModelSettings) -> str:
-    return settings.api_key_env or f"{PROVIDERS[format].variables}_API_KEY"
+def key_variable(format: Format, settings: ModelSettings) -> str | None:
+    """None when it is Pydantic AI that finds the key."""
+    prefix = PROVIDERS[format].variables
+    return settings.api_key_env or (f"{prefix}_API_KEY" if prefix else None)
 
 
-def base_url(format: Format, settings: ModelSettings) -> str:
-    provider = PROVIDERS[format]
-    return (settings.base_url or _variable(provider, "BASE_URL") or provider.base_url).rstrip("/")
+def given_key(settings: ModelSettings, api_key: str | None) -> str:
+    """The key that the user chose for this address, in code or with `api_key_env`."""
+    return (api_key or os.environ.get(settings.api_key_env or "", "")).strip()
 
 
-def headers(format: Format, settings: ModelSettings, api_key: str | None) -> dict[str, str]:
-    """The key is `api_key`, else the variable that `api_key_env` names, else the provider's usual variable."""
+def endpoint(format: Format, settings: ModelSettings, api_key: str | None) -> Endpoint:
+    """As the provider's own SDK has it, except that a key which the provider issued goes to no other host unasked."""
     provider, variable = PROVIDERS[format], key_variable(format, settings)
-    key = (api_key or os.environ.get(variable, "")).strip()
-    token = key or ("" if settings.api_key_env else _key(provider))
-    if not token and base_url(format, settings) == provider.base_url:
+    base = settings.base_url or _variable(provider, "BASE_URL") or provider.base_url
+    path, mark, query = base.partition("?")
+    key = given_key(settings, api_key)
+    is_token, about = False, f"the key in {variable}"
+    if not key and not settings.api_key_env:
+        key, is_token = _usual_key(provider), not _variable(provider, "API_KEY")
+        usual_hosts = (*LOOPBACK, _host(provider.base_url), _host(_variable(provider, "BASE_URL")))
+        if key.startswith(provider.own_keys) and _host(base) not in usual_hosts:
+            key, about = "", f'that this host should get {about}, then set api_key_env = "{variable}" under [model]'
+    if not key and path.rstrip("/") == provider.base_url:
         raise ProviderError(f"no API key: set {variable}, or give --base-url for a server that needs none")
-    if not (token.isascii() and token.isprintable()):
-        raise ProviderError(f"the key in {variable} has characters that no key has (copy it again)")
-    found = {"content-type": "application/json", "user-agent": "capgraph", **provider.headers}
-    if key and provider.key_header:
-        return found | {provider.key_header: key}
-    return found | {"authorization": f"Bearer {token}"} if token else found
+    if not (key.isascii() and key.isprintable()):
+        raise ProviderError(f"{about} has characters that no key has (copy it again)")
+
+    headers = {"content-type": "application/json", "user-agent": "capgraph", **provider.headers}
+    if key and provider.key_header and not is_token:
+        headers[provider.key_header] = key
+    elif key:
+        headers["authorization"] = f"Bearer {key}"
+    return Endpoint(f"{path.rstrip('/')}{provider.path}{mark}{query}", headers | _further_headers(provider), about)
 
 
-def _key(provider: Provider) -> str:
+def _further_headers(provider: Provider) -> dict[str, str]:
+    headers = {name: os.environ[each].strip() for name, each in provider.header_variables.items() if os.getenv(each)}
+    for line in _variable(provider, "CUSTOM_HEADERS").split("\n"):
+        name, colon, value = line.partition(":")
+        headers |= {name.strip().lower(): value.strip()} if colon else {}
+    for name, value in headers.items():
+        if not (name.replace("-", "_").isidentifier() and f"{name}{value}".isascii() and value.isprintable()):
+            raise ProviderError(f"a header from the {provider.variables}_* variables is not valid HTTP: {name[:40]!r}")
+    return headers
+
+
+def _host(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
+
+
+def _usual_key(provider: Provider) -> str:
     return _variable(provider, "API_KEY") or (_variable(provider, "AUTH_TOKEN") if provider.key_header else "")
 
 
 def _variable(provider: Provider, name: str) -> str:
-    return os.environ.get(f"{provider.variables}_{name}", "").strip()
+    return os.environ.get(f"{provider.variables}_{name}", "").strip() if provider.variables else ""

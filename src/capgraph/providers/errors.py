@@ -1,4 +1,4 @@
-"""What a provider's failure means: whether to try again, and what the user can do about it."""
+"""What a provider's failure means: whether to try again, what to change first, and what the user can do about it."""
 
 import re
 import time
@@ -9,28 +9,41 @@ from typing import Any
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import flattened
 
-_MESSAGE_CHARACTERS = 600
+_SHOWN, _READ = 600, 8_000
+"""Characters of a provider's message."""
+
 _CONTEXT_FULL = re.compile(
-    r"context_length_exceeded|exceed_context_size|request_too_large|prompt is too long|maximum context length"
-    r"|exceeds? the (available )?context|exceed context limit",
+    r"context.(length|window|size).exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"
+    r"|max(imum)? (context|prompt|allowed input) length|(exceed|(long|great|larg)er than).{0,30}context"
+    r"|model token limit"  # Kimi
+    r"|range of input length"  # Qwen
+    r"|token count.{0,40}exceeds|number of tokens allowed|input tokens exceed"  # Gemini, Copilot, Bedrock
+    r"|reduce the length of the (messages|prompt)"  # Groq, Cerebras
+    r"|too many (input )?tokens|prompt exceeds max length",  # Cohere, GLM
     re.IGNORECASE,
 )
-_OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_error|spend limit|usage limit", re.IGNORECASE)
+_OUT_OF_CREDIT = re.compile(
+    r"insufficient.(quota|balance|credits)|billing_(error|hard)|(spend|usage).limit|credit.balance"
+    r"|exceeded_current_quota",
+    re.IGNORECASE,
+)
+_REJECTED_ANYWAY = re.compile(r"image (input|data)|support (image|vision)|multimodal|moderation|flagged", re.IGNORECASE)
+"""Refusals of content that come with another status: OpenRouter's 403 and 404, and llama.cpp's and Ollama's 500."""
 _STATUS_IN_STREAM = {
-    "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "authentication_error": 401,
-    "permission_error": 403,
-    "not_found_error": 404,
+    400: r"invalid_(request|prompt|argument|image|base64)|image_|content_filter|data_inspection",
+    401: r"authentication_error|invalid_api_key",
+    403: r"permission_error",
+    404: r"not_found",
+    429: r"rate_limit",
 }
 _REMEDIES = {
+    r"/v1/responses": "this model takes tools only through the Responses API: use --provider openai",
     r"tool_reference|defer_loading|tool_search": 'set deferral = "append" for this model under [model.abilities]',
-    r"bound to a different conversation": "set binds_thinking = true for this model under [model.abilities]",
     r"'tools'.*too long": "offer fewer tools, or use --tool-search on",
+    r"max_tokens": "set max_output for this model under [model.abilities]",
     r"^3\d\d": "give the address that it redirects to as --base-url",
-    r"^401": "check the key in {key}",
-    r"^402|insufficient_quota": "check the account's credit",
-    r"^403": "check that the key in {key} may use this model",
+    r"^401": "check {key}",
+    r"^403": "check that {key} may use this model",
     r"^40[45]": "check --model, --provider and --base-url; the request went to {url}",
 }
 
@@ -38,11 +51,8 @@ _REMEDIES = {
 class ProviderError(CapgraphError):
     """A request that failed."""
 
-    def __init__(
-        self, message: str, *, status: int | None = None, retry: bool = False, retry_after: float | None = None
-    ) -> None:
+    def __init__(self, message: str, *, retry: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.status = status
         self.retry = retry
         self.retry_after = retry_after
 
@@ -52,33 +62,59 @@ class Unreachable(ProviderError):
 
 
 class ContextFull(ProviderError):
-    """The conversation no longer fits the model."""
+    """The history has to be compacted before the model will take it."""
 
 
-def error_for(
-    status: int | None, payload: Any, headers: Mapping[str, str], url: str, key_variable: str
-) -> ProviderError:
-    """The error for a response with this body. With no status, it came inside a stream."""
-    kinds, message = _described(payload)
-    code = status or next((_STATUS_IN_STREAM[kind] for kind in kinds if kind in _STATUS_IN_STREAM), 500)
-    text = " ".join((str(status or "an error in mid-stream"), *kinds)) + (f": {message}" if message else "")
-    if code == 413 or (code != 429 and _CONTEXT_FULL.search(text)):
+class RequestRejected(ProviderError):
+    """The provider refuses something in the request, so the same bytes will never pass."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        """The provider's own words, without our remedy."""
+
+
+def error_for(status: int | None, payload: Any, headers: Mapping[str, str], url: str, key: str) -> ProviderError:
+    """The error for a response with this body. With no status, it came inside a stream. `key` describes the key."""
+    codes, words = _described(payload)
+    code = status or _status_of(codes)
+    lead = [str(status or f"{code} in mid-stream"), *(each for each in codes if not each.isdigit())]
+    reason = " ".join(lead) + (f": {words}" if words else "")
+    shown = f"the provider answered {reason[:_SHOWN]}"
+    if code == 402 or (code != 413 and _OUT_OF_CREDIT.search(reason)):
+        return ProviderError(f"{shown} (check the account's credit)")
+    if code == 413 or (code != 429 and _CONTEXT_FULL.search(reason)):
         remedy = "start a new conversation, or set context_window for this model under [model.abilities]"
-        return ContextFull(f"the provider answered {text} ({remedy})", status=status)
-    retry = (code in (408, 409, 429) or code >= 500) and not _OUT_OF_CREDIT.search(text)
-    retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry)
-    remedies = (f" ({remedy})" for sign, remedy in _REMEDIES.items() if re.search(sign, text))
-    message = f"the provider answered {text}" + next(remedies, "").format(key=key_variable, url=url)
-    return ProviderError(message, status=status, retry=retry, retry_after=_retry_after(headers))
+        return ContextFull(f"{shown} ({remedy})")
+    remedies = (f" ({remedy})" for sign, remedy in _REMEDIES.items() if re.search(sign, reason))
+    message = shown + next(remedies, "").format(key=key, url=url)
+    told = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
+    if not told and (code in (400, 415, 422, 451) or (code in (403, 404, 500) and _REJECTED_ANYWAY.search(reason))):
+        return RequestRejected(message, reason)
+    retry = code in (408, 409, 429) or code >= 500
+    return ProviderError(message, retry=retry if told is None else told, retry_after=_retry_after(headers))
 
 
 def _described(payload: Any) -> tuple[list[str], str]:
-    error = (payload.get("error") or payload) if isinstance(payload, dict) else payload
+    """The error's codes and its message. Gemini wraps an error in a list, and OpenRouter the cause in `metadata`."""
+    payload = payload[0] if payload and isinstance(payload, list) else payload
+    error = (payload.get("error") or payload.get("Error") or payload) if isinstance(payload, dict) else payload
     if not isinstance(error, dict):
         error = {"message": error or ""}
-    kinds = [each for each in (error.get("type"), error.get("code")) if isinstance(each, str) and each != "error"]
-    message = str(error.get("message", error.get("detail", error)))[:_MESSAGE_CHARACTERS]
-    return kinds, flattened(message)
+    named = (error.get(key) for key in ("type", "code", "status", "Code"))
+    codes = [flattened(str(each)[:80]) for each in named if isinstance(each, str | int) and each != "error"]
+    message = str(error.get("message") or error.get("Message") or error.get("detail", error.get("message", error)))
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+        message = f"{message}: {metadata['raw']}"
+    return codes, flattened(message[:_READ])
+
+
+def _status_of(codes: list[str]) -> int:
+    """The status that an error inside a stream would have had before the stream began."""
+    if number := next((each for each in codes if re.fullmatch(r"[45]\d\d", each)), None):
+        return int(number)
+    text = " ".join(codes).lower()
+    return next((status for status, sign in _STATUS_IN_STREAM.items() if re.search(sign, text)), 500)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -6,8 +6,8 @@ import re
 import ssl
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import cache
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache, cached_property
 from json import loads
 from typing import Any
 
@@ -26,7 +26,7 @@ from capgraph.wire.registry import PROVIDERS, codec_of
 _TIMEOUTS = {"timeout": {"connect": 10, "read": 600, "write": 600}}
 _LINGER = 1.0
 """Seconds to wait for the end of a stream whose reply is complete. Reading to the end keeps the connection."""
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_OLLAMA_PORT = 11434
 _EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
 
 
@@ -39,14 +39,12 @@ class HttpClient(ModelClient):
     def __init__(self, format: Format, settings: ModelSettings, api_key: str | None = None) -> None:
         self._format, self._settings, self._api_key = format, settings, api_key
         self._codec = codec_of(format)
-        self._url = environment.base_url(format, settings) + PROVIDERS[format].path
-        self._address = re.sub(r"(?<=//)[^/]*@", "", self._url)
-        """The URL for messages, without any password."""
+        self._is_ollama = False
         self._idle: list[httpx2.AsyncHTTPTransport] = []
 
     async def send(self, body: bytes, on_text: OnText) -> Reply:
         try:
-            async with self._exchange(self._request(body)) as response:
+            async with self._exchange(self._request("POST", self._url, body)) as response:
                 if response.status_code != 200:
                     raise self._error(_error_body(await response.aread()), response)
                 return await self._read(response, on_text)
@@ -62,15 +60,42 @@ class HttpClient(ModelClient):
         for transport in idle:
             await transport.aclose()
 
-    def _request(self, body: bytes) -> httpx2.Request:
+    async def served_context(self, model: str) -> int | None:
+        """Ollama drops the start of a prompt that is too long, and only its own API tells how long that is."""
+        certain = self._is_ollama or self._url.port == _OLLAMA_PORT
+        if not certain and not (":" in model and self._url.host in environment.LOOPBACK):
+            return None
+        prefix = self._url.path.removesuffix(PROVIDERS[self._format].path).removesuffix("/v1")
+        with suppress(httpx2.HTTPError, TimeoutError, ValueError, LookupError, TypeError, AttributeError):
+            request = self._request("GET", self._url.copy_with(path=f"{prefix}/api/ps"))
+            async with asyncio.timeout(5), self._exchange(request) as response:
+                for each in json.decode(await response.aread())["models"]:
+                    if (each.get("name") or each["model"]).lower() in (model.lower(), f"{model.lower()}:latest"):
+                        return int(each["context_length"])
+        return 0 if certain and not model.endswith("cloud") else None
+
+    @cached_property
+    def _endpoint(self) -> environment.Endpoint:
+        return environment.endpoint(self._format, self._settings, self._api_key)
+
+    @cached_property
+    def _url(self) -> httpx2.URL:
         try:
-            url = httpx2.URL(self._url)
+            url = httpx2.URL(self._endpoint.url)
         except httpx2.InvalidURL:
             url = httpx2.URL()
         if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
             raise ProviderError("the base URL is not an HTTP address (write it like http://127.0.0.1:8080/v1)")
-        headers = environment.headers(self._format, self._settings, self._api_key)
-        request = httpx2.Request("POST", url, content=body, headers=headers, extensions=_TIMEOUTS)
+        return url
+
+    @property
+    def _address(self) -> str:
+        """The URL for messages, without a password or a query, which may hold a key."""
+        return str(self._url.copy_with(userinfo=b"", query=None))
+
+    def _request(self, method: str, url: httpx2.URL, body: bytes | None = None) -> httpx2.Request:
+        headers = self._endpoint.headers
+        request = httpx2.Request(method, url, content=body, headers=headers, extensions=_TIMEOUTS)
         if url.userinfo and "authorization" not in headers:
             next(httpx2.BasicAuth(url.username, url.password).auth_flow(request))
         return request
@@ -153,12 +178,15 @@ class HttpClient(ModelClient):
         failed = payload.get("type") in ("error", "response.failed") or response.get("status") == "failed"
         if failed or response.get("error"):
             raise self._error(response)
+        for choice in payload.get("choices") or ():
+            if choice.get("error"):
+                raise self._error(choice)
+        self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
         return payload
 
     def _error(self, payload: Any, response: httpx2.Response | None = None) -> ProviderError:
         status, headers = (response.status_code, response.headers) if response else (None, {})
-        variable = environment.key_variable(self._format, self._settings)
-        return error_for(status, payload, headers, self._address, variable)
+        return error_for(status, payload, headers, self._address, self._endpoint.key)
 
     @contextmanager
     def _parsing(self, text: str, *, retry: bool = False) -> Iterator[str]:
@@ -205,7 +233,7 @@ def _tls(needed: bool) -> ssl.SSLContext:
 
 def _proxy(url: httpx2.URL) -> str | None:
     unset = sys.platform == "linux" and not any(name.lower().endswith("_proxy") for name in os.environ)
-    if unset or url.host in _LOOPBACK:
+    if unset or url.host in environment.LOOPBACK:
         return None
     from urllib.request import getproxies, proxy_bypass
 

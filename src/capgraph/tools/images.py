@@ -4,9 +4,7 @@ import re
 
 from capgraph.core.messages import Image
 from capgraph.core.ports import ToolError
-
-MAX_IMAGE = 3_750_000
-"""As base64 this is the 5 MB of the strictest provider. One image over that fails every later request."""
+from capgraph.wire.images import MAX_BYTES, fit_image
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -22,6 +20,10 @@ def as_image(data: bytes) -> Image | None:
     media_type = next((name for name, signature in _SIGNATURES.items() if re.match(signature, data)), None)
     if media_type is None:
         return None
-    if len(data) > MAX_IMAGE:
-        raise ToolError(f"The image is over the limit of {MAX_IMAGE / 1e6} MB. Make a smaller copy.")
-    return Image(media_type, b64encode(data).decode())
+    image = Image(media_type, b64encode(data).decode())
+    if len(data) <= MAX_BYTES:
+        return image
+    fitted, *_ = fit_image(image)  # here, and not only for the request, since results also go to other clients
+    if not isinstance(fitted, Image):
+        raise ToolError(f"The image is over {MAX_BYTES / 1e6} MB, and could not be scaled. Make a smaller copy.")
+    return fitted

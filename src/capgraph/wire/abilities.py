@@ -1,57 +1,124 @@
-"""What each model can do behind each provider. The format and the model id decide; a base URL never does."""
+"""What each model can do behind each provider. The format and the model id decide; a base URL never does.
 
+Context windows and prices come from `providers.catalog`. The table here holds only what that package does not know.
+"""
+
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import Any
 
-from msgspec import ValidationError, convert, structs
+from msgspec import ValidationError, convert, structs, to_builtins
 
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
-from capgraph.core.settings import Abilities, Format, Model, ModelSettings, SearchSettings
-from capgraph.wire.registry import FORMATS, deferral_in
+from capgraph.core.settings import Abilities, Format, Model, ModelSettings, ProviderName, SearchSettings
+from capgraph.wire.registry import FORMATS, PROVIDERS, deferral_in
 
+_ALL = tuple(PROVIDERS)
 _ANTHROPIC: tuple[Format, ...] = ("anthropic",)
-_OPENAI: tuple[Format, ...] = ("openai-responses", "openai-chat")
+_CHAT: tuple[Format, ...] = ("openai-chat",)
+_RESPONSES: tuple[Format, ...] = ("openai-responses",)
 _OPENAI_IDS = "gpt-* chatgpt-* codex-* o[1-9] o[1-9]-*"
+_CLAUDE_5 = "claude-*[a-z]-5 claude-*[a-z]-5-* claude-mythos-*"
 
 _TABLE: tuple[tuple[tuple[Format, ...], str, Mapping[str, Any]], ...] = (
     # Leaving thinking out is safe on any Claude model, and keeping it is not. So it binds unless known not to.
-    (_ANTHROPIC, "*claude*", {"binds_thinking": True}),
-    (_ANTHROPIC, "*claude-[23]* *claude-*-4 *claude-*-4[-@]* claude-*[a-z]-5", {"binds_thinking": False}),
-    (_ANTHROPIC, "claude-*-4-[5-9]* claude-*[a-z]-5 claude-*[a-z]-5-*", {"deferral": "reference", "max_output": 32000}),
-    (("openai-responses",), "gpt-5.[4-9]* gpt-6*", {"deferral": "client-search"}),
-    (("openai-responses",), "gpt-5.4-nano* *-chat-latest", {"deferral": "append"}),
-    (("openai-chat",), _OPENAI_IDS, {"max_tools": 128}),
-    (_OPENAI, "gpt-4o* gpt-4-turbo* *-chat-latest", {"context_window": 128_000}),
+    (_ALL, "claude*", {"binds_thinking": True, "max_output": 32_000}),
+    (_ALL, "claude-[23]* claude-*-4 claude-*-4-* claude-*[a-z]-5", {"binds_thinking": False}),
+    (_ALL, "claude-3-5-*", {"max_output": 8_192}),
+    (_ALL, "claude-2* claude-3-[a-z]*", {"max_output": 4_096}),
+    (_ALL, "claude-*-4-5*", {"max_output": 64_000}),
+    (_ALL, f"claude-*-4-[6-9]* {_CLAUDE_5}", {"max_output": 128_000}),
+    (_ANTHROPIC, f"claude-*-4-[5-9]* {_CLAUDE_5}", {"deferral": "reference"}),
+    # Thinking counts as output, so these would use up a smaller limit before they said anything.
+    (_ALL, "*thinking* *reasoner* deepseek-[rv][14]* kimi-* glm-* minimax-* gpt-oss* qwq*", {"max_output": 32_000}),
+    (_RESPONSES, "gpt-5.[4-9]* gpt-6*", {"deferral": "client-search"}),
+    (_RESPONSES, "gpt-5.4-nano* *-chat-latest", {"deferral": "append"}),
+    (_CHAT, _OPENAI_IDS, {"max_tools": 128}),
+    (_CHAT, "deepseek-* kimi-*", {"needs_reasoning": True}),
+    (_CHAT + _RESPONSES, "gemini-* grok-* kimi-* moonshot-*", {"basic_schemas": True}),
+    (_ALL, "gemini-*", {"max_tools": 512}),
+    (_ALL, "*mistral* pixtral* magistral*", {"max_images": 8}),
+    (_ALL, "*-chat-latest", {"context_window": 128_000}),
 )
-"""Formats, globs of model ids, and what they set. Every row that matches applies, in order."""
+"""Formats, globs of `base_id`s, and what they set. Every row that matches applies, in order."""
 
+_BEDROCK_IMAGES = 20
 _UNNAMED_CLAUDE = Abilities(deferral="reference", binds_thinking=True)
 """With no id at all. Every model that Anthropic serves takes references; many of OpenAI's lack tool search."""
 
 
 def resolve_model(
-    settings: ModelSettings, search: SearchSettings, *, format: Format | None = None, id: str | None = None
+    settings: ModelSettings,
+    search: SearchSettings,
+    *,
+    format: Format | None = None,
+    id: str | None = None,
+    known: Mapping[str, Any] = MappingProxyType({}),
 ) -> Model:
-    """The model with its abilities. `format` and `id` take the place of those in the settings."""
+    """The model with its abilities: the defaults, then those `known` from elsewhere, then the table, then config.
+
+    `format` and `id` take the place of those in the settings.
+    """
     id = id or settings.id or ""
     id = settings.aliases.get(id, id)
-    format = format or FORMATS[settings.provider or provider_of(id) or "anthropic"]
-    abilities = _UNNAMED_CLAUDE if format == "anthropic" and not id else Abilities()
-    for formats, globs, fields in _TABLE:
-        if format in formats and _matches(id, globs):
+    format = format or FORMATS[provider_of(id, settings) or "anthropic"]
+    abilities = structs.replace(_UNNAMED_CLAUDE if format == "anthropic" and not id else Abilities(), **known)
+    for formats, globs, fields in _TABLE if id else ():
+        if format in formats and _matches(base_id(id), globs):
             abilities = structs.replace(abilities, **fields)
+    if format == "anthropic" and id and not id.startswith("claude-"):  # clouds and routers may refuse references
+        abilities = structs.replace(abilities, deferral="append")
+    if id.startswith("bedrock:") or "anthropic.claude" in id:
+        abilities = structs.replace(abilities, max_images=min(abilities.max_images, _BEDROCK_IMAGES))
+    if id.lower().endswith("[1m]"):
+        abilities = structs.replace(abilities, context_window=1_000_000)
     for glob, fields in settings.abilities.items():
-        if fnmatchcase(id, glob):
+        if glob == id or fnmatchcase(api_id(id), glob):
             abilities = _overridden(abilities, glob, fields)
     if search.dispatch and abilities.deferral != "none":
         abilities = structs.replace(abilities, deferral="dispatch")
     return Model(format, id, structs.replace(abilities, deferral=deferral_in(format, abilities.deferral)))
 
 
-def provider_of(id: str) -> str | None:
-    """The provider that makes the model of this id, where the id tells."""
+def provider_of(id: str, settings: ModelSettings) -> ProviderName | None:
+    """The configured provider, else the one that the id tells.
+
+    Pydantic AI's name for a model tells in any case, unless the settings name both a provider and its address.
+    """
+    if is_pydantic_name(id) and not (settings.provider and settings.base_url):
+        return "pydantic-ai"
+    if settings.provider:
+        return settings.provider
     return "anthropic" if id.startswith("claude-") else "openai" if _matches(id, _OPENAI_IDS) else None
+
+
+def is_pydantic_name(id: str) -> bool:
+    """`google:gemini-3-pro` is one. Ollama's `mistral:7b` and OpenAI's `ft:gpt-4o:acme` are not."""
+    return ":" in id and bool(re.match(r"(?!ft:)(gateway/)?[a-z][a-z-]*:(?!latest$|cloud$|\d)\S", id))
+
+
+def served_by(model: Model) -> tuple[str, str]:
+    """Whose API serves the model, and its id there."""
+    if model.format == "pydantic-ai":
+        host, _, name = api_id(model.id).partition(":")
+        return host, name or host
+    return PROVIDERS[model.format].variables.lower(), api_id(model.id)
+
+
+def api_id(id: str) -> str:
+    """The id without a suffix that no API knows, such as the `[1m]` that asks Claude Code for a long context."""
+    return id.rpartition("[")[0] if id.endswith("]") and "[" in id else id
+
+
+def base_id(id: str) -> str:
+    """The maker's own id, from a cloud's or a router's, such as `us.anthropic.claude-opus-4-5-v1:0`."""
+    id = api_id(id).lower()
+    id = (id.partition(":")[2] if is_pydantic_name(id) else id).rpartition("/")[2].replace(":", "-")
+    if "claude" in id:
+        return id[id.index("claude") :].replace(".", "-").replace("@", "-").partition("-v1")[0]
+    return id.removeprefix("openai.")
 
 
 def _matches(id: str, globs: str) -> bool:
@@ -66,6 +133,6 @@ def _overridden(abilities: Abilities, glob: str, fields: Mapping[str, Any]) -> A
             remedy = f"did you mean {near}?" if near else f"the abilities are {', '.join(known)}"
             raise CapgraphError(f"{where} has an unknown key {name} ({remedy})")
     try:
-        return convert({**structs.asdict(abilities), **fields}, Abilities)
+        return convert({**to_builtins(abilities), **fields}, Abilities)
     except ValidationError as error:
         raise CapgraphError(f"{where}: {error}") from None

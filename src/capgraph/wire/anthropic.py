@@ -1,8 +1,8 @@
 """The Anthropic Messages format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
+from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
 from capgraph.wire import codec
@@ -10,14 +10,6 @@ from capgraph.wire.codec import CACHE_MARKER
 
 HISTORY = "messages"
 THINKING = frozenset({"thinking", "redacted_thinking"})
-
-_STOPS: Mapping[object, Stop] = {
-    "max_tokens": "length",
-    "pause_turn": "pause",
-    "refusal": "refusal",
-    "schema_enforcement_failed": "refusal",
-    "model_context_window_exceeded": "context",
-}
 
 
 def head(model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[Json]]:
@@ -32,7 +24,7 @@ def write_tool(name: str, description: str, schema: object) -> Json:
     return {"name": name, "description": description, "input_schema": schema}
 
 
-def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
+def write_reply(model: Model, reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     blocks = []
     for block in reply.content:
         if isinstance(block, ToolCall):
@@ -76,7 +68,7 @@ def read_reply(payload: Json) -> Reply:
         codec.count(usage, "input_tokens") + cached + written, codec.count(usage, "output_tokens"), cached, written
     )
     blocks = tuple(map(_read_block, codec.read_parts(payload["content"])))
-    return codec.normalised(Reply(blocks, _STOPS.get(payload.get("stop_reason"), "end"), total))
+    return codec.normalised(Reply(blocks, codec.read_stop(payload.get("stop_reason")), total))
 
 
 def _read_block(block: Json) -> codec.Block:

@@ -1,6 +1,6 @@
 """The OpenAI Chat Completions format, which most other servers speak too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
@@ -11,21 +11,24 @@ from capgraph.wire.codec import encode
 
 HISTORY = "messages"
 
-_STOPS: Mapping[object, Stop] = {"length": "length", "content_filter": "refusal"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 """Where other servers put thinking. Some refuse a history of tool calls that comes back without it."""
 
 
 def head(model: Model, system: str, max_tokens: int | None) -> tuple[Json, list[Json]]:
-    fields = {"max_completion_tokens": max_tokens, "stream_options": {"include_usage": True}}
-    return fields, [{"role": "system", "content": system}] if system else []
+    fields: Json = {"max_completion_tokens": max_tokens, "stream_options": {"include_usage": True}}
+    content: object = system
+    if model.id.lstrip("~").startswith("anthropic/"):  # OpenRouter's name for Claude, which caches only what is marked
+        fields["cache_control"] = codec.CACHE_MARKER
+        content = [{"type": "text", "text": system, "cache_control": codec.CACHE_MARKER}]
+    return fields, [{"role": "system", "content": content}] if system else []
 
 
 def write_tool(name: str, description: str, schema: object) -> Json:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
-def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
+def write_reply(model: Model, reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     if not reply.text and not reply.calls:
         return []
     message: Json = {"role": "assistant", "content": reply.text or None}
@@ -39,6 +42,8 @@ def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
             call = {"id": block.id, "type": "function", "function": function, **extras}
             message.setdefault("tool_calls", []).append(call)
             extras = {}
+    if reply.calls and model.abilities.needs_reasoning and not any(key in message for key in _REASONING_FIELDS):
+        message["reasoning_content"] = ""
     return [message]
 
 
@@ -59,7 +64,10 @@ def read_reply(payload: Json) -> Reply:
     choice, usage = payload["choices"][0], payload.get("usage")
     message = choice["message"]
     blocks: list[codec.Block] = []
-    if reasoning := {key: message[key] for key in _REASONING_FIELDS if message.get(key)}:
+    reasoning = {key: message[key] for key in _REASONING_FIELDS if message.get(key)}
+    if message.get("reasoning_content") == "":  # DeepSeek needs even an empty one back
+        reasoning["reasoning_content"] = ""
+    if reasoning:
         blocks.append(Opaque("openai-chat", {"message": reasoning}))
     if text := message.get("content") or message.get("refusal"):
         blocks.append(Text("".join(part.get("text", "") for part in codec.read_parts(text))))
@@ -74,7 +82,7 @@ def read_reply(payload: Json) -> Reply:
         codec.count(usage, "prompt_tokens_details", "cached_tokens"),
         codec.count(usage, "prompt_tokens_details", "cache_write_tokens"),
     )
-    stop: Stop = "refusal" if message.get("refusal") else _STOPS.get(choice.get("finish_reason"), "end")
+    stop: Stop = "refusal" if message.get("refusal") else codec.read_stop(choice.get("finish_reason"))
     return codec.normalised(Reply(tuple(blocks), stop, total))
 
 
@@ -140,13 +148,16 @@ class ChatStream:
     def feed(self, event: Json) -> str:
         self._usage = event.get("usage") or self._usage
         choice = (event.get("choices") or [{}])[0]
-        if choice.get("finish_reason"):
+        if choice.get("finish_reason") and self._finish != "error":
             self._finish, self.done = choice["finish_reason"], True
         delta = choice.get("delta", choice.get("message")) or {}  # some send the unstreamed answer as one event
+        if isinstance(parts := delta.get("content"), list):  # Mistral's thinking models
+            delta["content"] = "".join(part.get("text", "") for part in parts)
         for key in ("content", "refusal", "reasoning_content", "reasoning"):
             if isinstance(delta.get(key), str):
                 self._texts.setdefault(key, []).append(delta[key])
-        self._details += delta.get("reasoning_details") or ()
+        for fragment in delta.get("reasoning_details") or ():
+            self._add_detail(fragment)
         for piece in delta.get("tool_calls") or ():
             self._call_of(piece).add(piece)
         return str(delta.get("content") or delta.get("refusal") or "")
@@ -155,6 +166,20 @@ class ChatStream:
         message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
         message |= {"tool_calls": [call.payload() for call in self._calls], "reasoning_details": self._details}
         return {"choices": [{"message": message, "finish_reason": self._finish}], "usage": self._usage}
+
+    def _add_detail(self, fragment: Json) -> None:
+        """OpenRouter streams a thinking block in fragments, and its signature is valid only for the whole block."""
+        last = self._details[-1] if self._details else {}
+        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(fragment.get("type", ""))
+        if (
+            key
+            and not last.get("signature")
+            and all(last.get(each) == fragment.get(each) for each in ("type", "index"))
+        ):
+            text = (last.get(key) or "") + (fragment.get(key) or "")
+            last |= {name: value for name, value in fragment.items() if value} | {key: text}
+        else:
+            self._details.append(fragment)
 
     def _call_of(self, piece: Json) -> _ChatCall:
         index = piece.get("index")

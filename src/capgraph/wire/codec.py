@@ -5,18 +5,24 @@ from typing import Any, Protocol
 
 from msgspec import DecodeError, Struct, field, json, structs
 
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import plain_name
-from capgraph.core.messages import Content, Image, Opaque, Reply, Text, ToolCall, ToolResult
+from capgraph.core.messages import Content, Image, Opaque, Reply, Stop, Text, ToolCall, ToolResult
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json, ToolSpec
+from capgraph.wire.images import fit_image
 
 CACHE_MARKER = {"type": "ephemeral"}
 
 Block = Text | ToolCall | Opaque
 Answered = tuple[ToolCall, ToolResult]
 
-_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
-_IMAGE_CHARACTERS = 5 * 1024 * 1024
+
+class GenerationFailed(CapgraphError):
+    """The provider ended a reply in a way that is neither a normal ending, a limit nor a refusal."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"the provider did not finish the reply: it ended with {str(reason)[:80]!r}")
 
 
 class LoadedTools(Struct, frozen=True):
@@ -25,6 +31,7 @@ class LoadedTools(Struct, frozen=True):
     specs: Mapping[str, ToolSpec] = field(default_factory=dict)
     """The tools that a search result brings by itself, as a reference or as a definition."""
     native_search: bool = False
+    basic_schemas: bool = False
 
     def of(self, result: ToolResult) -> list[ToolSpec]:
         return [self.specs[name] for name in dict.fromkeys(result.found) if name in self.specs]
@@ -54,7 +61,7 @@ class Codec(Protocol):
 
     def write_tool(self, name: str, description: str, schema: object) -> Json: ...
 
-    def write_reply(self, reply: Reply, loaded: LoadedTools) -> list[Json]: ...
+    def write_reply(self, model: Model, reply: Reply, loaded: LoadedTools) -> list[Json]: ...
 
     def write_turn(
         self, answered: Sequence[Answered], user_content: Sequence[Content], loaded: LoadedTools
@@ -81,14 +88,12 @@ def _fields(value: object) -> object:
 
 
 def sendable(content: Iterable[Content]) -> list[Content]:
-    """The content without what a provider would refuse: blank text, and images of a kind or size it cannot take."""
+    """The content as providers take it: with images fitted, and without blank text."""
     parts: list[Content] = []
     for part in content:
-        if isinstance(part, Image) and not (
-            part.media_type in _IMAGE_TYPES and 0 < len(part.data) <= _IMAGE_CHARACTERS
-        ):
-            parts.append(Text("[An image was left out: only PNG, JPEG, GIF and WebP of up to 5 MB can be shown.]"))
-        elif isinstance(part, Image) or part.text.strip():
+        if isinstance(part, Image):
+            parts += fit_image(part)
+        elif part.text.strip():
             parts.append(part)
     return parts
 
@@ -164,6 +169,25 @@ def read_call(id: Any, name: Any, arguments: Any) -> ToolCall:
     if isinstance(value, dict):
         return ToolCall(id, name, value)
     return ToolCall(id, name, malformed=arguments if isinstance(arguments, str) else encode(value).decode())
+
+
+_REASONS: Mapping[Stop, str] = {
+    "end": "stop end end_turn stop_sequence eos eos_token complete completed",
+    "calls": "tool_calls tool_call tool_use function_call",
+    "length": "length max_tokens max_output_tokens incomplete",
+    "context": "model_context_window_exceeded model_length",
+    "pause": "pause_turn",
+    "refusal": "refusal content_filter sensitive safety recitation prohibited_content schema_enforcement_failed",
+}
+_STOPS = {reason: stop for stop, reasons in _REASONS.items() for reason in reasons.split()}
+"""One table for all formats, because proxies pass the words of one through another."""
+
+
+def read_stop(reason: object) -> Stop:
+    """Any other reason, such as `error` or `insufficient_system_resource`, means that the reply is not whole."""
+    if stop := _STOPS.get(str(reason or "end").lower()):
+        return stop
+    raise GenerationFailed(reason)
 
 
 def normalised(reply: Reply) -> Reply:

@@ -1,17 +1,32 @@
 """A conversation as bytes. Each exchange is encoded once, when the reply that closes it has arrived."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 
 from msgspec import structs
 
-from capgraph.core.messages import Answer, Content, Message, Notice, Opaque, Prompt, Reply, Text, ToolCall, ToolResult
-from capgraph.core.settings import Format
+from capgraph.core.messages import (
+    Answer,
+    Content,
+    Image,
+    Message,
+    Notice,
+    Opaque,
+    Prompt,
+    Reply,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from capgraph.core.settings import Model
 from capgraph.core.tools import Json
 from capgraph.wire.codec import CACHE_MARKER, Block, encode, result_content, sendable
 from capgraph.wire.registry import codec_of
 from capgraph.wire.tool_list import ToolList
+
+Part = tuple[int, int]
+"""The position of a prompt or an answer among the messages, and of one part in its content."""
 
 _LOOKBACK = 20
 """How many blocks Anthropic looks back from a cache marker."""
@@ -19,6 +34,15 @@ _LOOKBACK = 20
 _ANTHROPIC_ID = re.compile(r"[A-Za-z0-9_-]+")
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NO_RESULT = ToolResult.error("The call was interrupted, and it is not known whether it took effect.")
+_NO_IMAGE = Text("[An image was left out here, because the provider refused it or takes no more images.]")
+_NO_TEXT = Text("[Text was left out here, because the provider refused it. Do not ask for it again.]")
+
+
+def content_of(message: Message) -> tuple[Content, ...]:
+    """What a user or a tool gave."""
+    if isinstance(message, Answer):
+        return message.result.content
+    return message.content if isinstance(message, Prompt) else ()
 
 
 def notice_text(text: str) -> str:
@@ -32,9 +56,10 @@ class History:
     on some models only after the prefix, that produced them.
     """
 
-    def __init__(self, format: Format, floor: int = 0) -> None:
-        self._format = format
-        self._codec = codec_of(format)
+    def __init__(self, model: Model, floor: int = 0, omitted: Iterable[Part] = ()) -> None:
+        self._model = model
+        self._codec = codec_of(model.format)
+        self._omitted = frozenset(omitted)
         self._floor = floor
         self._encoded = bytearray()
         self._next = 0
@@ -66,7 +91,9 @@ class History:
         start = len(self._encoded)
         self._encoded += _items(turn)
         self._last_turn = start, len(self._encoded), turn, len(written.content)
-        self._encoded += _items(self._codec.write_reply(written, tools.loaded(at, [call.name for call in reply.calls])))
+        self._encoded += _items(
+            self._codec.write_reply(self._model, written, tools.loaded(at, [call.name for call in reply.calls]))
+        )
         self._calls = [(call.id, sent) for call, sent in zip(reply.calls, written.calls, strict=True)]
         self._next = at + 1
 
@@ -81,12 +108,14 @@ class History:
 
     def _takes_id(self, id: str, at: int) -> bool:
         """Keep a call id if the format allows it. Ids before the floor may come from another provider."""
-        if self._format == "anthropic":
+        if self._model.format == "anthropic":
             return bool(_ANTHROPIC_ID.fullmatch(id))
         return at >= self._floor or bool(_PORTABLE_ID.fullmatch(id))
 
     def _turn(self, messages: Sequence[Message], tools: ToolList) -> list[Json]:
         """Exactly one result for each call, whatever a crash or a compaction left; then notices; then prompts."""
+        if self._omitted:
+            messages = [self._without_omitted(message, at) for at, message in enumerate(messages, self._next)]
         results = {message.call_id: message.result for message in messages if isinstance(message, Answer)}
         answered = [(sent, results.pop(id, _NO_RESULT)) for id, sent in self._calls]
         user_content: list[Content] = []
@@ -99,9 +128,18 @@ class History:
         found = [name for _, result in answered for name in result.found]
         return self._codec.write_turn(answered, user_content, tools.loaded(self._next, found))
 
+    def _without_omitted(self, message: Message, at: int) -> Message:
+        content = tuple(
+            (_NO_IMAGE if isinstance(part, Image) else _NO_TEXT) if (at, number) in self._omitted else part
+            for number, part in enumerate(content_of(message))
+        )
+        if isinstance(message, Answer):
+            return Answer(message.call_id, structs.replace(message.result, content=content))
+        return Prompt(content) if isinstance(message, Prompt) else message
+
     def _with_lookback_marker(self, tail: list[Json]) -> bytearray:
         """The closed history, marked where the last request ended if the marker at the end cannot see that far."""
-        if self._format != "anthropic" or self._last_turn is None:
+        if self._model.format != "anthropic" or self._last_turn is None:
             return self._encoded
         start, end, turn, blocks = self._last_turn
         if not turn or blocks + len(tail[0]["content"]) < _LOOKBACK:

@@ -84,7 +84,7 @@ def _search_item(item: Json, loaded: LoadedTools) -> Json:
     if is_call:
         return item
     names = (tool.get("name") for tool in item["tools"])
-    return {**item, "tools": found_tools(loaded.specs[name] for name in names if name in loaded.specs)}
+    return {**item, "tools": found_tools((loaded.specs[name] for name in names if name in loaded.specs), loaded)}
 
 
 def _result(block: Json, loaded: LoadedTools) -> Json:

@@ -3,61 +3,57 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct, json
 
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import Deferral, Format
 from capgraph.core.tools import SEARCH_TOOL, ToolInfo, ToolSpec
 from capgraph.wire.codec import CACHE_MARKER
 from capgraph.wire.registry import codec_of, deferral_in
+from capgraph.wire.schemas import Unfit, basic_schema, fit_schema
 
 _CACHED_BYTES = 16_384
 """A larger definition is projected afresh, so that the cache is bounded in bytes too."""
 
 
-class _RawSpec(Struct):
-    name: str
-    description: str
-    input_schema: Raw
-
-
-def tools_json(graph: ToolGraph, format: Format) -> bytes:
+def tools_json(graph: ToolGraph, format: Format, *, basic: bool = False) -> bytes:
     """The exact `tools[]` of a request, taking the graph's found tools to have come from a search."""
-    deferral = deferral_in(format, graph.deferral)
-    found = (found_definition(tool.spec, format, deferral, by_result=True) for tool in graph.found)
-    return array([*resident_definitions(graph.resident, format, deferral), *found])
+    projection = Projection(format, deferral_in(format, graph.deferral), basic)
+    found = (projection.found(tool.spec, by_result=True) for tool in graph.found)
+    return array([*projection.resident(graph.resident), *found])
 
 
-def resident_definitions(
-    tools: Sequence[ToolInfo], format: Format, deferral: Deferral, *, marker: bool = True
-) -> list[bytes]:
-    definitions = [
-        _native_search(tool.spec)
-        if deferral == "client-search" and tool.name == SEARCH_TOOL
-        else definition(tool.spec, format)
-        for tool in tools
-    ]
-    # The marker is on the last built-in, not the last tool, so that no server ever moves it.
-    builtins = next((at for at, tool in enumerate(tools) if tool.origin != "builtin"), len(tools))
-    if marker and builtins and format == "anthropic":
-        definitions[builtins - 1] = _marked(definitions[builtins - 1], cache_control=CACHE_MARKER)
-    return definitions
+class Projection(Struct, frozen=True):
+    """How one request writes its tools."""
 
+    format: Format
+    deferral: Deferral = "none"
+    basic: bool = False
+    """Schemas are cut down to `schemas.basic_schema`."""
 
-def found_definition(spec: ToolSpec, format: Format, deferral: Deferral, *, by_result: bool) -> bytes:
-    """What a found tool adds to `tools[]`, which may be nothing. `by_result`: a search result in history brings it."""
-    if deferral == "dispatch" or (by_result and deferral == "client-search"):
-        return b""
-    return deferred_definition(spec, format) if by_result and deferral == "reference" else definition(spec, format)
+    def resident(self, tools: Sequence[ToolInfo], *, marker: bool = True) -> list[bytes]:
+        native_search = SEARCH_TOOL if self.deferral == "client-search" else None
+        definitions = [
+            _native_search(tool.spec) if tool.name == native_search else self._definition(tool.spec) for tool in tools
+        ]
+        # The marker is on the last built-in, not the last tool, so that no server ever moves it.
+        builtins = next((at for at, tool in enumerate(tools) if tool.origin != "builtin"), len(tools))
+        if marker and builtins and self.format == "anthropic":
+            definitions[builtins - 1] = _marked(definitions[builtins - 1], cache_control=CACHE_MARKER)
+        return definitions
 
+    def found(self, spec: ToolSpec, *, by_result: bool) -> bytes:
+        """What a found tool adds to `tools[]`, which may be nothing. `by_result`: a search result brings it."""
+        if self.deferral == "dispatch" or (by_result and self.deferral == "client-search"):
+            return b""
+        return self.deferred(spec) if by_result and self.deferral == "reference" else self._definition(spec)
 
-def definition(spec: ToolSpec, format: Format) -> bytes:
-    project = _project if len(spec.content) <= _CACHED_BYTES else _project.__wrapped__
-    return project(spec.content, format)
+    def deferred(self, spec: ToolSpec) -> bytes:
+        return _marked(self._definition(spec), defer_loading=True)
 
-
-def deferred_definition(spec: ToolSpec, format: Format) -> bytes:
-    return _marked(definition(spec, format), defer_loading=True)
+    def _definition(self, spec: ToolSpec) -> bytes:
+        project = _project if len(spec.content) <= _CACHED_BYTES else _project.__wrapped__
+        return project(spec.content, self.format, self.basic)
 
 
 def array(items: Iterable[bytes]) -> bytes:
@@ -66,9 +62,15 @@ def array(items: Iterable[bytes]) -> bytes:
 
 
 @lru_cache(maxsize=16_384)
-def _project(content: bytes, format: Format) -> bytes:
-    spec = json.decode(content, type=_RawSpec)
-    return json.encode(codec_of(format).write_tool(spec.name, spec.description, spec.input_schema))
+def _project(content: bytes, format: Format, basic: bool) -> bytes:
+    spec = json.decode(content, type=ToolSpec)
+    try:
+        schema = fit_schema(spec.input_schema, portable=True)
+    except Unfit:  # a Python tool's: an MCP tool with such a schema was set aside when it was listed
+        schema = {"type": "object", "properties": {}}
+    return json.encode(
+        codec_of(format).write_tool(spec.name, spec.description, basic_schema(schema) if basic else schema)
+    )
 
 
 def _marked(definition: bytes, **markers: object) -> bytes:

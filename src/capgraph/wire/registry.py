@@ -26,7 +26,11 @@ class Provider(Struct, frozen=True, kw_only=True):
     """The prefix of its environment variables, such as `OPENAI` for `OPENAI_API_KEY`."""
     key_header: str | None = None
     """None sends the key as a bearer token."""
+    own_keys: tuple[str, ...] = ()
+    """How the keys that this provider issues begin."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    header_variables: Mapping[str, str] = field(default_factory=dict)
+    """Further headers, each with the variable from which the provider's own SDK takes it."""
 
 
 _ANTHROPIC = Provider(
@@ -38,6 +42,7 @@ _ANTHROPIC = Provider(
     path="/v1/messages",
     variables="ANTHROPIC",
     key_header="x-api-key",
+    own_keys=("sk-ant-",),
     headers={"anthropic-version": "2023-06-01"},
 )
 _OPENAI = Provider(
@@ -48,14 +53,21 @@ _OPENAI = Provider(
     base_url="https://api.openai.com/v1",
     path="/responses",
     variables="OPENAI",
+    own_keys=("sk-proj-", "sk-svcacct-", "sk-admin-"),
+    header_variables={"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
 )
 _OPENAI_CHAT = structs.replace(
     _OPENAI, name="openai-chat", format="openai-chat", module="chat", native_deferral=None, path="/chat/completions"
 )
 
-PROVIDERS: Mapping[Format, Provider] = {each.format: each for each in (_ANTHROPIC, _OPENAI, _OPENAI_CHAT)}
+_PYDANTIC_AI = Provider(name="pydantic-ai", format="pydantic-ai", module="pydantic_ai")
+"""Every other model. Pydantic AI finds the address and the key itself."""
+
+PROVIDERS: Mapping[Format, Provider] = {each.format: each for each in (_ANTHROPIC, _OPENAI, _OPENAI_CHAT, _PYDANTIC_AI)}
 FORMATS: Mapping[str, Format] = {each.name: each.format for each in PROVIDERS.values()}
 """By the provider's name."""
+HTTP_FORMATS = tuple(each.format for each in PROVIDERS.values() if each.path)
+"""The formats that capgraph speaks itself, and that a caller's own loop can use."""
 
 
 @cache

@@ -9,7 +9,7 @@ from capgraph.core.settings import Model
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
 from capgraph.wire import codec
 from capgraph.wire.codec import encode
-from capgraph.wire.projection import deferred_definition
+from capgraph.wire.projection import Projection
 
 HISTORY = "input"
 
@@ -30,7 +30,7 @@ def write_tool(name: str, description: str, schema: object) -> Json:
     return {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
 
 
-def write_reply(reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
+def write_reply(model: Model, reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     items: list[Json] = []
     extras: Json = {}
     for block in reply.content:
@@ -59,7 +59,7 @@ def write_turn(
         if loaded.native_search and call.name == SEARCH_TOOL:
             output = {"type": "tool_search_output", "execution": "client", "call_id": call.id, "status": "completed"}
             specs = loaded.of(result)
-            items.append({**output, "tools": found_tools(specs)})
+            items.append({**output, "tools": found_tools(specs, loaded)})
             after += codec.overflow(call, codec.search_remarks(result, specs) if specs else parts)
         else:
             items.append({"type": "function_call_output", "call_id": call.id, "output": _content(parts)})
@@ -67,8 +67,8 @@ def write_turn(
     return [*items, {"role": "user", "content": _content(after)}] if after else items
 
 
-def found_tools(specs: Iterable[ToolSpec]) -> list[Json]:
-    return [json.decode(deferred_definition(spec, "openai-responses")) for spec in specs]
+def found_tools(specs: Iterable[ToolSpec], loaded: codec.LoadedTools) -> list[Json]:
+    return [json.decode(Projection("openai-responses", basic=loaded.basic_schemas).deferred(spec)) for spec in specs]
 
 
 def read_reply(payload: Json) -> Reply:
@@ -84,11 +84,10 @@ def read_reply(payload: Json) -> Reply:
 
 
 def _stop(payload: Json) -> Stop:
-    if payload.get("status") == "incomplete":
-        return "refusal" if (payload.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
+    stop = codec.read_stop((payload.get("incomplete_details") or {}).get("reason") or payload.get("status"))
     messages = (item for item in payload["output"] if item.get("type") == "message")
     parts = (part for item in messages for part in codec.read_parts(item["content"]))
-    return "refusal" if any(part.get("refusal") for part in parts) else "end"
+    return "refusal" if any(part.get("refusal") for part in parts) else stop
 
 
 def _read_item(item: Json) -> Iterator[codec.Block]:

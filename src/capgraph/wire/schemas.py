@@ -1,7 +1,8 @@
 """Fit a tool's JSON Schema to what every provider takes, because one bad tool fails a whole request.
 
-Fitting only ever loosens what the model is shown: calls are still validated against the original. References are
-never expanded, so recursive schemas stay as they are. A sound schema comes back as the very same object.
+Fitting only ever loosens what the model is shown: calls are still validated against the original. `fit_schema`
+makes a schema valid, and returns a sound one as the very same object. With `portable` it also takes out the patterns
+that some providers refuse. `basic_schema` keeps only the few keywords that the strictest providers know.
 """
 
 import math
@@ -18,6 +19,8 @@ MAX_DEPTH = 64
 
 _TOO_DEEP = f"its schema is nested deeper than the limit of {MAX_DEPTH} levels"
 _PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_UNPORTABLE = re.compile(r"\(\?[^:]|\\[1-9pPkKcQG0]|\\[ux]\{|\[\^\]")
+"""Lookaround, named groups, flags, backreferences, and the escapes on which regex engines differ."""
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = frozenset({*_UNIONS, "$ref", "not", "enum", "const"})
 _TYPES = {
@@ -43,17 +46,17 @@ class Unfit(Exception):
         self.reason = reason
 
 
-def fit_schema(schema: object) -> Json:
+def fit_schema(schema: object, *, portable: bool = False) -> Json:
     """A valid draft 2020-12 schema with a plain object at its root. The argument is never changed."""
     if schema is None or schema is True:
         schema = {}
     if not isinstance(schema, dict):
         raise Unfit("its schema is not a JSON object")
     original = _encoded(schema)
-    fitted = _flat_root(_Walk(schema).schema(schema, 0))
+    fitted = _flat_root(_Walk(schema, portable).schema(schema, 0))
     if json.encode(fitted) == original:
         return schema
-    return _Walk(fitted).schema(fitted, 0)  # a reference may have pointed at something that has moved
+    return _Walk(fitted, portable).schema(fitted, 0)  # a reference may have pointed at something that has moved
 
 
 def _encoded(schema: Json) -> bytes:
@@ -134,8 +137,9 @@ _SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs", "definitio
 class _Walk:
     """Copies a schema, mending or leaving out each keyword that draft 2020-12 would refuse."""
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, portable: bool = False) -> None:
         self._root = root
+        self._portable = portable
 
     def schema(self, node: Json, depth: int) -> Json:
         if depth >= MAX_DEPTH:
@@ -147,6 +151,11 @@ class _Walk:
                 fitted[keyword] = mended
         if "array" in _listed(fitted.get("type")):
             fitted.setdefault("items", {})  # OpenAI refuses an array without it
+        if self._portable and _UNPORTABLE.search(fitted.get("pattern", "")):
+            _describe(fitted, {"pattern": fitted.pop("pattern")})
+        if self._portable and any(map(_UNPORTABLE.search, fitted.get("patternProperties", ()))):
+            _describe(fitted, {"patternProperties": fitted.pop("patternProperties")})
+            fitted.pop("additionalProperties", None)
         return fitted
 
     def _keyword(self, keyword: str, value: Any, depth: int) -> Any:
@@ -174,6 +183,16 @@ class _Walk:
         if isinstance(node, str):  # a shorthand that some servers use
             node = {"type" if node.lower() in _TYPES else "description": node}
         return node if isinstance(node, bool) else self.schema(node if isinstance(node, dict) else {}, depth)
+
+
+def _describe(node: Json, constraints: Json) -> None:
+    """Put in words what the provider would refuse as keywords, so that the model can still obey it."""
+    told = (
+        f"{keyword}: {each if isinstance(each, str) else json.encode(each).decode()}"
+        for keyword, each in constraints.items()
+    )
+    if text := "; ".join(each[:300] for each in told):
+        node["description"] = f"{node.get('description', '')} ({text})".lstrip()
 
 
 def _modern(node: Json) -> Json:
@@ -286,3 +305,55 @@ def _legal_names(root: Json) -> Json:
         "properties": {name: schema for name, schema in root["properties"].items() if name not in odd},
         "patternProperties": root.get("patternProperties", {}) | patterns,
     }
+
+
+_DESCRIBED = re.compile(r"pattern.*|format|default|enum|multipleOf|uniqueItems|(exclusiveM|m)(in|ax).*")
+_MAX_EXPANSIONS = 200
+
+
+def basic_schema(root: Json) -> Json:
+    """A fitted schema in the subset that Gemini, Grok and Kimi all take: typed nodes, with no references."""
+    expansions = iter(range(_MAX_EXPANSIONS))
+
+    def basic(node: Any, references: tuple[str, ...]) -> Json:
+        node = dict(node) if isinstance(node, dict) else {}
+        if reference := node.pop("$ref", None):
+            target = _resolve(root, reference)
+            if reference in references or len(references) >= 8 or next(expansions, None) is None:
+                target = {"type": "object"}
+            return basic((target if isinstance(target, dict) else {}) | node, (*references, reference))
+        for part in (basic(each, references) for each in node.pop("allOf", ())):
+            properties = part.get("properties", {}) | node.get("properties", {})
+            node = (
+                part
+                | node
+                | {"properties": properties, "required": part.get("required", []) + node.get("required", [])}
+            )
+        branches = node.pop("anyOf", None) or node.pop("oneOf", ())
+        if branches and "properties" not in node:
+            options = [
+                basic(each, references) for each in branches if isinstance(each, dict) and each.get("type") != "null"
+            ]
+            about = {"description": node["description"]} if "description" in node else {}
+            return (options[0] if len(options) == 1 else {"anyOf": options} if options else {"type": "string"}) | about
+        return leaf(node, references)
+
+    def leaf(node: Json, references: tuple[str, ...]) -> Json:
+        choices = [node["const"]] if "const" in node else [each for each in node.get("enum", ()) if each is not None]
+        implied = _TYPES.get(type(choices[0]).__name__) if choices else "object" if "properties" in node else "string"
+        kind = next((each for each in _listed(node.get("type")) if each not in (None, "null")), implied)
+        kept: Json = {"type": kind} | ({"description": node["description"]} if "description" in node else {})
+        if choices and kind == "string" and all(isinstance(each, str) and each for each in choices):
+            kept["enum"] = choices
+        elif choices:
+            node["enum"] = choices
+        if kind == "array":
+            kept["items"] = basic(node.get("items"), references)
+        elif kind == "object":
+            kept["properties"] = {name: basic(each, references) for name, each in node.get("properties", {}).items()}
+            if required := [name for name in _names(node.get("required", [])) if name in kept["properties"]]:
+                kept["required"] = required
+        _describe(kept, {key: each for key, each in node.items() if key not in kept and _DESCRIBED.fullmatch(key)})
+        return kept
+
+    return basic(root, ())

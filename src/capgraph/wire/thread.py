@@ -5,19 +5,23 @@ from copy import copy
 from types import MappingProxyType
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Answer, Image, Message, Notice, Prompt, Reply
+from capgraph.core.messages import Answer, Image, Message, Notice, Reply
 from capgraph.core.settings import Model
+from capgraph.core.text import counted
 from capgraph.core.tools import estimate_tokens
+from capgraph.wire.abilities import api_id
 from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
 from capgraph.wire.codec import encode
-from capgraph.wire.history import History
+from capgraph.wire.history import History, Part, content_of
 from capgraph.wire.registry import codec_of
 from capgraph.wire.tool_list import ToolList, ToolsChanged
 
 _IMAGE_TOKENS = 1_600
+_MAX_BODY = 19_000_000
+"""Gemini and Bedrock take requests of 20 MB, and Anthropic of 32 MB."""
 
 
 class Baseline(Struct, frozen=True, tag="based"):
@@ -26,6 +30,9 @@ class Baseline(Struct, frozen=True, tag="based"):
     model: str
     system: str
     floor: int = 0
+    omitted: tuple[Part, ...] = ()
+    """Parts of the history that are sent as a note. The transcript keeps them, and another model is sent them again."""
+    basic_schemas: bool = False
 
 
 class Restarted(Struct, frozen=True, tag="restarted"):
@@ -105,6 +112,31 @@ class Thread:
         """An estimate of the context in use: the provider's last count, and a guess for what has come since."""
         return (self._counted or estimate_tokens(self._head + self._opening + self._tools.tools)) + self._uncounted
 
+    @property
+    def baseline(self) -> Baseline:
+        return self._baseline or Baseline(self._model_key, self._system_digest)
+
+    @property
+    def tail(self) -> int:
+        """Where the messages after the last reply begin. The provider has accepted all before them."""
+        return self._tail
+
+    @property
+    def images(self) -> list[Part]:
+        """The images that requests hold, oldest first."""
+        omitted = set(self.baseline.omitted)
+        return [part for part in self._images if part not in omitted]
+
+    def omitting(self, parts: Sequence[Part]) -> Baseline:
+        """The baseline without these parts, and without any thinking that is bound to them."""
+        baseline = self.baseline
+        unbinds = self.model.abilities.binds_thinking and any(at < self._tail for at, _ in parts)
+        floor = len(self._messages) if unbinds else baseline.floor
+        return structs.replace(baseline, floor=floor, omitted=(*baseline.omitted, *parts))
+
+    def rebase(self, baseline: Baseline) -> None:
+        self._commit(baseline)
+
     def append(self, message: Message) -> None:
         self._commit(message)
 
@@ -132,9 +164,22 @@ class Thread:
         last = self._messages[-1] if self._messages else None
         if last is None or (isinstance(last, Reply) and not last.calls and last.stop != "pause"):
             self.append(Notice("Continue."))  # a request must end with the user's turn
+        if self._images and len(self.images) > self.model.abilities.max_images:
+            broke = self._omit_images(keep=(self.model.abilities.max_images + 1) // 2)
+        body = self._body()
+        while len(body) > _MAX_BODY and self.images:
+            broke = self._omit_images(keep=len(self.images) // 2)
+            body = self._body()
+        return ModelRequest(body, broke)
+
+    def _body(self) -> bytes:
         tools = (b',"tools":', self._tools.tools) if len(self._tools.tools) > len(b"[]") else ()
-        history = self._history.pieces(self._messages, self._tools)
-        return ModelRequest(b"".join((self._head, *tools, self._opening, *history, b"]}")), broke)
+        return b"".join((self._head, *tools, self._opening, *self._history.pieces(self._messages, self._tools), b"]}"))
+
+    def _omit_images(self, keep: int) -> str:
+        """Callers keep well under the limit, so that the next image does not break the cache again."""
+        self.rebase(self.omitting(self.images[: -keep or None]))
+        return f"all but the newest {counted(keep, 'image')} were left out, to keep within the provider's limits"
 
     def _sync(self, graph: ToolGraph) -> str | None:
         """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
@@ -145,16 +190,18 @@ class Thread:
             causes.append("the model changed")
         elif baseline and baseline.system != self._system_digest:
             causes.append("the system prompt changed")
+        kept = Baseline("", "") if other_model else self.baseline
+        self._tools.use_basic_schemas(kept.basic_schemas or self.model.abilities.basic_schemas)
         change = self._tools.update(graph, self._newly_found())
         if change and change.broke:
             causes.append(change.broke)
 
-        floor = baseline.floor if baseline else 0
+        floor = kept.floor
         if other_model or self._restarted or (causes and self.model.abilities.binds_thinking):
             floor = len(self._messages)
         # The floor is recorded first, so that a transcript cut between the two still gives a valid request.
         if causes or baseline is None:
-            self._commit(Baseline(self._model_key, self._system_digest, floor))
+            self._commit(structs.replace(kept, model=self._model_key, system=self._system_digest, floor=floor))
         if change:
             self._commit(change.entry)
         if change and change.to_announce:
@@ -169,14 +216,14 @@ class Thread:
     def _start(self) -> None:
         self._messages: list[Message] = []
         self._tail = 0
-        """Where the messages after the last reply begin."""
+        self._images: tuple[Part, ...] = ()
         self._open: frozenset[str] = frozenset()
         """The ids of the last reply's calls."""
         self._baseline: Baseline | None = None
         self._restarted = False
         self._tools = ToolList(self.model)
         self._announcer = Announcer(self._announce_tokens)
-        self._history = History(self.model.format)
+        self._history = History(self.model)
         self._counted = self._uncounted = 0
 
     def _commit(self, entry: Entry) -> None:
@@ -190,23 +237,26 @@ class Thread:
             self._entries, self._restarted = [], True
             self._found |= dict.fromkeys(entry.found)
             for message in entry.messages:
-                self._add(message, counted=False)
+                self._add(message, measured=False)
         elif isinstance(entry, Baseline):
             self._baseline, self._restarted = entry, False
-            self._history = History(self.model.format, entry.floor)
+            self._history = History(self.model, entry.floor, entry.omitted)
         elif isinstance(entry, ToolsChanged):
             self._found |= dict.fromkeys(slot.spec.name for slot in entry.put)
         elif not isinstance(entry, Announced):
-            self._add(entry, counted=True)
+            self._add(entry, measured=True)
         self._entries.append(entry)
 
-    def _add(self, message: Message, *, counted: bool) -> None:
+    def _add(self, message: Message, *, measured: bool) -> None:
+        for number, part in enumerate(content_of(message)):
+            if isinstance(part, Image):
+                self._images += ((len(self._messages), number),)
         self._messages.append(message)
         if isinstance(message, Answer):
             self._found |= dict.fromkeys(message.result.found)
         if isinstance(message, Reply):
             self._tail, self._open = len(self._messages), frozenset(call.id for call in message.calls)
-        if counted and isinstance(message, Reply) and message.usage.input:
+        if measured and isinstance(message, Reply) and message.usage.input:
             self._counted, self._uncounted = message.usage.input + message.usage.output, 0
         else:
             self._uncounted += _estimate(message)
@@ -220,7 +270,7 @@ def _head(model: Model, system: str, max_tokens: int | None, extra_body: Mapping
     """A body's bytes before the tools, and between the tools and the history. A field that is None is left out."""
     codec = codec_of(model.format)
     own, opening = codec.head(model, system, max_tokens)
-    fields = {"model": model.id, "stream": True, **own, **extra_body, "tools": None, codec.HISTORY: None}
+    fields = {"model": api_id(model.id), "stream": True, **own, **extra_body, "tools": None, codec.HISTORY: None}
     if not fields["stream"]:
         fields["stream_options"] = None
     head = encode({name: value for name, value in fields.items() if value is not None})
@@ -230,5 +280,5 @@ def _head(model: Model, system: str, max_tokens: int | None, extra_body: Mapping
 def _estimate(message: Message) -> int:
     if isinstance(message, Notice):
         return estimate_tokens(encode(message.text))
-    parts = message.content if isinstance(message, Prompt | Reply) else message.result.content
+    parts = message.content if isinstance(message, Reply) else content_of(message)
     return sum(_IMAGE_TOKENS if isinstance(part, Image) else estimate_tokens(encode(part)) for part in parts)

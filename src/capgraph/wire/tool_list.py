@@ -17,7 +17,7 @@ from capgraph.core.settings import Deferral, Model
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.wire.announce import digest
 from capgraph.wire.codec import LoadedTools
-from capgraph.wire.projection import array, found_definition, resident_definitions
+from capgraph.wire.projection import Projection, array
 from capgraph.wire.registry import deferral_in
 
 _NAMED_CAUSES = 3
@@ -52,6 +52,7 @@ class ToolList:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._basic = model.abilities.basic_schemas
         self._graph: ToolGraph | None = None
         self._resident: str | None = None
         self._resident_json = b""
@@ -67,6 +68,10 @@ class ToolList:
     def unmarked_tools(self) -> bytes:
         return array((self._unmarked_json, self._found_json))
 
+    def use_basic_schemas(self, basic: bool) -> None:
+        if basic != self._basic:
+            self._basic, self._graph = basic, None
+
     def holds(self, name: str) -> bool:
         return name in self._slots
 
@@ -76,7 +81,7 @@ class ToolList:
             return LoadedTools()
         slots = (self._slots[name] for name in names if name in self._slots)
         specs = {slot.spec.name: slot.spec for slot in slots if slot.since is not None and slot.since <= at}
-        return LoadedTools(specs, native_search=self._deferral == "client-search")
+        return LoadedTools(specs, self._deferral == "client-search", self._basic)
 
     def update(self, graph: ToolGraph, newly_found: Mapping[str, int]) -> ToolListUpdate | None:
         """Follow the graph. `newly_found` maps the names in unsent search results to their positions."""
@@ -142,15 +147,14 @@ class ToolList:
         return [f"{slot.spec.name} was appended to tools[]" for slot in appended]
 
     def _project(self, tools: Sequence[ToolInfo], deferral: Deferral) -> str:
-        self._resident_json = b",".join(resident_definitions(tools, self._model.format, deferral))
-        self._unmarked_json = b",".join(resident_definitions(tools, self._model.format, deferral, marker=False))
+        projection = Projection(self._model.format, deferral, self._basic)
+        self._resident_json = b",".join(projection.resident(tools))
+        self._unmarked_json = b",".join(projection.resident(tools, marker=False))
         return digest([self._unmarked_json])
 
     def _join(self) -> None:
-        found = (
-            found_definition(slot.spec, self._model.format, self._deferral, by_result=slot.since is not None)
-            for slot in self._slots.values()
-        )
+        projection = Projection(self._model.format, self._deferral, self._basic)
+        found = (projection.found(slot.spec, by_result=slot.since is not None) for slot in self._slots.values())
         self._found_json = b",".join(filter(None, found))
         self.tools = array((self._resident_json, self._found_json))
 

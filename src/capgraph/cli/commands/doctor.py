@@ -114,7 +114,7 @@ def _model(config: Config) -> Iterator[Finding]:
     model = resolve_model(settings, config.search)
     yield Finding("model", "ok", f"{model.id} through {model.format}; deferral: {model.abilities.deferral}")
     variable = key_variable(model.format, settings)
-    if not settings.base_url and not os.environ.get(variable):
+    if variable and not settings.base_url and not os.environ.get(variable):
         yield Finding("model", "warning", f"{variable} is not set", f"export {variable}, or set base_url under [model]")
 
 

@@ -8,11 +8,11 @@ from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Format
 from capgraph.wire.projection import tools_json
-from capgraph.wire.registry import FORMATS
+from capgraph.wire.registry import HTTP_FORMATS
 
 
 @click.command()
-@click.option("--format", type=click.Choice(tuple(FORMATS.values())), help="Default: the configured provider's.")
+@click.option("--format", type=click.Choice(HTTP_FORMATS), help="Default: the configured provider's.")
 @click.option("--load", metavar="TOOL", multiple=True, help="As if ToolSearch had found this tool.")
 @with_agent_options
 def command(options: Options, format: Format | None, load: tuple[str, ...]) -> None:
@@ -29,4 +29,4 @@ async def _tools(options: Options, format: Format | None, load: tuple[str, ...])
             if source.graph.state(name) == "removed":
                 raise CapgraphError(f"Cannot load {name}, which is {source.graph.explain(name)}.")
         source.load(load)
-        return tools_json(source.graph, source.model.format)
+        return tools_json(source.graph, source.model.format, basic=source.model.abilities.basic_schemas)

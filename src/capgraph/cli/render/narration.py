@@ -21,7 +21,12 @@ def call_detail(call: ToolCall, width: int = 250, *, root: str | None = None) ->
 
 
 def usage_summary(usage: Usage) -> str:
-    return f"{usage.input:,} tokens in ({usage.cached:,} cached), {usage.output:,} out"
+    tokens = f"{usage.input:,} tokens in ({usage.cached:,} cached), {usage.output:,} out"
+    return tokens if usage.estimated_cost_usd is None else f"{tokens}, {cost_text(usage.estimated_cost_usd)}"
+
+
+def cost_text(dollars: float) -> str:
+    return f"${dollars:,.{2 if dollars >= 1 else 4}f} (estimated)"
 
 
 def warning_of(event: Event) -> str | None:

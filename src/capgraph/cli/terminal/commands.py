@@ -13,6 +13,7 @@ from rich.text import Text
 
 from capgraph.agents.actor import Actor
 from capgraph.cli.render import graph_text
+from capgraph.cli.render.narration import cost_text
 from capgraph.cli.terminal.paint import brief, remark
 from capgraph.cli.terminal.results import todo_list
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
@@ -127,7 +128,8 @@ def _mode(actor: Actor, argument: str, width: int) -> Page:
 
 
 def _cost(actor: Actor, argument: str, width: int) -> Page:
-    usage, window = actor.usage, actor.model.abilities.context_window
+    usage, window = actor.usage, actor.tree.models.abilities(actor.model).context_window
+    cost, unknown = usage.estimated_cost_usd, "not known: give the model's prices under [model.abilities]"
     held = actor.thread.tokens if actor.thread else 0
     rows = {
         "input": f"{usage.input:,} tokens",
@@ -135,6 +137,7 @@ def _cost(actor: Actor, argument: str, width: int) -> Page:
         "  into the cache": f"{usage.cache_written:,}",
         "output": f"{usage.output:,} tokens",
         "context": f"~{held:,} of {window:,} tokens ({held / window:.0%})",
+        "cost": unknown if cost is None and usage.input else cost_text(cost or 0),
     }
     return [_table(rows.items()), Text("\nAs the provider counted them, for all the agents of this run.", "dim")]
 
@@ -159,7 +162,7 @@ COMMANDS: Mapping[str, Command] = {
     ),
     "/agents": Command("The agent types, and what is running.", _agents),
     "/mode": Command("Show or change the permission mode.", _mode, "[MODE]", lambda actor: MODES),
-    "/cost": Command("Tokens used, and the share from the cache.", _cost),
+    "/cost": Command("Tokens used, and their estimated cost.", _cost),
     "/todos": Command("The agent's checklist.", _todos),
     "/undo": Command(
         "Take back the latest turn's changes to the project.", None, "[list|N|redo]", lambda actor: ["list", "redo"]

@@ -17,8 +17,9 @@ from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
 from capgraph.tools.files import notebooks
-from capgraph.tools.images import MAX_IMAGE, as_image
+from capgraph.tools.images import as_image
 from capgraph.tools.inputs import fields, file_action, integer, string, with_absolute, without_nulls
+from capgraph.wire.images import MAX_BYTES
 
 _LINES = 2_000
 _LINE_WIDTH = 2_000
@@ -85,7 +86,7 @@ def _open(path: str, context: Context) -> BinaryIO:
 def _note_as_seen(file: BinaryIO, context: Context) -> bytes:
     """Record the file's state, and give its content, or the start of one that is too large to hold."""
     editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
-    data = file.read(MAX_WHOLE if editable else MAX_IMAGE + 1)
+    data = file.read(MAX_WHOLE if editable else MAX_BYTES + 1)
     context.report(Effects(seen={os.path.realpath(file.name): fingerprint(data)}))
     return data
 

@@ -1,0 +1,111 @@
+"""One agent's requests to its model: sending, accounting, and repairing a history that the provider refuses."""
+
+import asyncio
+import time
+
+from msgspec.structs import replace
+
+from capgraph.agents.actor import Actor
+from capgraph.core.events import PrefixBroken, RequestInfo, Retrying, TextDelta, Warned
+from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import Notice, Reply
+from capgraph.core.tools import estimate_tokens
+from capgraph.providers.errors import ContextFull, RequestRejected
+from capgraph.wire import repair
+from capgraph.wire.abilities import served_by
+from capgraph.wire.history import content_of
+from capgraph.wire.images import fit_image
+from capgraph.wire.thread import Thread
+
+
+class Requests:
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self._answered = False
+        """The provider answered the last request that was made here."""
+
+    async def ask(self, thread: Thread, graph: ToolGraph) -> tuple[Reply, RequestInfo]:
+        """The model's next reply. Raises `ContextFull` if only a summary of the history can help.
+
+        A history that is refused on resuming, or for the second time, is stuck. Then every repair is tried, whatever
+        the refusal says.
+        """
+        may_be_stuck, self._answered = not self._answered, False
+        try:
+            answer = await self.send(thread, graph)
+        except RequestRejected as refusal:
+            has_past = sum(not isinstance(message, Notice) for message in thread.messages) > 1
+            answer = await self._repaired(thread, graph, refusal, every=may_be_stuck and has_past)
+        self._answered = True
+        return answer
+
+    async def send(self, thread: Thread, graph: ToolGraph, *, quiet: bool = False) -> tuple[Reply, RequestInfo]:
+        """One request, with its retries. With `quiet` its text is not shown."""
+        actor, models = self._actor, self._actor.tree.models
+        actor.tree.budget.take_turn()
+        for at, number in thread.images:
+            if at >= thread.tail:  # scaling would stall the event loop, and `prepare` then finds it cached
+                await asyncio.to_thread(fit_image, content_of(thread.messages[at])[number])
+        request = thread.prepare(graph)
+        actor.require_transcript()
+        if request.broke:
+            actor.emit(PrefixBroken(actor.id, request.broke))
+        actor.runtime.warm(graph)
+        started = time.monotonic()
+
+        def ended() -> RequestInfo:
+            return RequestInfo(*served_by(actor.model), round(time.monotonic() - started, 6))
+
+        def on_retry(cause: str, delay: float) -> None:
+            nonlocal started
+            actor.emit(Retrying(actor.id, cause, delay, ended()))
+            started = time.monotonic() + delay
+
+        on_text = None if quiet else lambda text: actor.emit(TextDelta(actor.id, text))
+        reply = await models.provider(actor.model).complete(request, on_text=on_text, on_retry=on_retry)
+        if warning := await models.check_server(actor.model):
+            actor.emit(Warned(actor.id, warning))
+        prices = (await models.learn(actor.model)).prices
+        if prices and reply.usage.input:
+            reply = replace(reply, usage=reply.usage.priced(prices))
+        # A server that reports no usage must not lift the bound on tokens.
+        actor.tree.budget.spend((reply.usage.input or estimate_tokens(request.body)) + reply.usage.output)
+        for spender in actor.lineage():
+            spender.usage += reply.usage
+        return reply, replace(ended(), usage=reply.usage)
+
+    async def _repaired(
+        self, thread: Thread, graph: ToolGraph, first: RequestRejected, *, every: bool
+    ) -> tuple[Reply, RequestInfo]:
+        """Try repairs until one is answered. If none is, or the work is cancelled, they are all undone.
+
+        A repair that changes the refusal is kept for the next try, since two things may be wrong at once.
+        """
+        actor, refusal, original = self._actor, first, thread.baseline
+        kept: list[str] = []
+        tried: set[str] = set()
+        try:
+            while attempt := repair.next_repair(thread, refusal.reason, tried, every=every):
+                before = thread.baseline
+                tried.add(attempt.action)
+                thread.rebase(attempt.baseline)
+                try:
+                    answer = await self.send(thread, graph)
+                except RequestRejected as again:
+                    if repair.is_same(again.reason, refusal.reason):
+                        thread.rebase(before)
+                    else:
+                        kept.append(attempt.action)
+                    refusal = again
+                    continue
+                original = thread.baseline
+                actions = " and ".join((*kept, attempt.action))
+                actor.emit(Warned(actor.id, f"The request was refused, and sent again {actions}: {first.reason[:300]}"))
+                return answer
+        finally:
+            if thread.baseline != original:
+                thread.rebase(original)
+        if not repair.needs_summary(thread, refusal.reason, every=every):
+            raise first
+        actor.emit(Warned(actor.id, f"The history was refused, so a summary is to replace it: {first.reason[:300]}"))
+        raise ContextFull(str(first))

@@ -1,0 +1,85 @@
+"""Context windows and prices, from the genai-prices package.
+
+Importing that package costs more than all the rest of a run's start-up. So it is read only once a run needs a figure,
+and the answer for each model is kept on disk until the package or the date changes.
+"""
+
+import os
+from contextlib import suppress
+from datetime import UTC, datetime
+from hashlib import sha256
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from msgspec import MsgspecError, Struct, json
+
+from capgraph.core.settings import Prices
+from capgraph.system.files import write_atomic
+from capgraph.system.folders import user_folder
+from capgraph.wire.abilities import api_id, base_id, is_pydantic_name
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+_VERSION = 1
+_PRICE_FIELDS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+
+
+class _Cached(Struct, frozen=True):
+    stamp: str
+    context_window: int | None = None
+    prices: Prices | None = None
+
+
+def look_up(id: str, base_url: str | None) -> dict[str, Any]:
+    """The fields of `Abilities` that the package knows for this model. It may block for a fraction of a second."""
+    name = sha256(json.encode([api_id(id), base_url])).hexdigest()[:24]
+    path, stamp, found = user_folder("cache", "models", f"v{_VERSION}", f"{name}.json"), _stamp(), None
+    with suppress(OSError, MsgspecError), open(path, "rb") as file:
+        found = json.decode(file.read(), type=_Cached)
+    if found is None or found.stamp != stamp:
+        info = _find(api_id(id), base_url)
+        found = _Cached(stamp, info.context_window, _prices(info)) if info else _Cached(stamp)
+        with suppress(OSError):
+            write_atomic(path, json.encode(found))
+    return {key: value for key in ("context_window", "prices") if (value := getattr(found, key))}
+
+
+def _stamp() -> str:
+    spec = find_spec("genai_prices")
+    installed = os.stat(spec.origin).st_mtime_ns if spec and spec.origin else None
+    return f"{installed} {datetime.now(UTC).date()}"
+
+
+def _find(id: str, base_url: str | None) -> "ModelInfo | None":
+    """By who serves the model, where the address or the id tells, and else by who made it."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    host, _, name = id.partition(":") if is_pydantic_name(id) else ("", "", id)
+    host = host.removeprefix("gateway/") or ("aws" if "anthropic.claude" in id else "")
+    guesses = [(name, None, base_url), (name, host or None, None), (base_id(id), None, None)]
+    for reference, provider, url in (*guesses, *[(name, "openrouter", None)] * ("/" in name)):
+        with suppress(LookupError):
+            return get_snapshot().find_provider_model(reference, None, provider, url)[1]
+    return None
+
+
+def _prices(info: "ModelInfo") -> Prices | None:
+    """A price may rise for the whole of a request whose input passes a threshold."""
+    current = info.get_prices(datetime.now(UTC))
+    listed = [getattr(current, field, None) for field in _PRICE_FIELDS]
+    if listed[0] is None:
+        return None
+
+    def above(start: int) -> tuple[float, float, float | None, float | None]:
+        input, output, cached, written = (_price(each, start) for each in listed)
+        return input or 0.0, output or 0.0, cached, written
+
+    starts = sorted({tier.start for each in listed for tier in getattr(each, "tiers", ())})
+    return Prices(*above(-1), tiers=tuple((start, Prices(*above(start))) for start in starts))
+
+
+def _price(listed: Any, start: int) -> float | None:
+    reached = [tier.price for tier in getattr(listed, "tiers", ()) if tier.start <= start]
+    price = reached[-1] if reached else getattr(listed, "base", listed)
+    return None if price is None else float(price)

@@ -1,0 +1,126 @@
+"""The client for every model that Pydantic AI knows: Gemini, Bedrock, Vertex, Azure, Mistral and its test models."""
+
+from contextlib import AsyncExitStack
+from typing import Any, cast
+
+from msgspec import json
+
+from capgraph.core.diagnostics import CapgraphError, MissingExtra, cause_of
+from capgraph.core.messages import Reply
+from capgraph.core.settings import ModelSettings
+from capgraph.core.text import flattened
+from capgraph.providers.client import ModelClient, OnText
+from capgraph.providers.environment import given_key
+from capgraph.providers.errors import ContextFull, ProviderError, RequestRejected, Unreachable, error_for
+from capgraph.wire.pydantic_ai import read_reply
+
+try:
+    from pydantic_ai import direct, exceptions, messages, models, providers, settings
+    from pydantic_ai.tools import ToolDefinition
+except ImportError:
+    raise MissingExtra("pydantic-ai", "A model of Pydantic AI") from None
+
+
+class PydanticClient(ModelClient):
+    """Sends a request in the `pydantic-ai` format to one of Pydantic AI's models."""
+
+    def __init__(self, model: str | models.Model, given: ModelSettings, api_key: str | None = None) -> None:
+        self._is_ours = isinstance(model, str)
+        self._model = _named(model, given, api_key) if isinstance(model, str) else model
+        self._streams = True
+        self._opened: AsyncExitStack | None = None
+
+    async def send(self, body: bytes, on_text: OnText) -> Reply:
+        try:
+            if self._is_ours and self._opened is None:  # the caller closes a model that the caller made
+                self._opened = AsyncExitStack()
+                await self._opened.enter_async_context(self._model)
+            response = await self._request(json.decode(body), on_text)
+        except AssertionError:  # from a user's FunctionModel, for their test to see
+            raise
+        except Exception as error:  # the SDKs under Pydantic AI raise types of their own, as for missing credentials
+            raise _translated(error, self._model) from error
+        return read_reply(json.decode(messages.ModelMessagesTypeAdapter.dump_json([response]))[0])
+
+    async def aclose(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            await opened.aclose()
+
+    async def _request(self, fields: dict[str, Any], on_text: OnText) -> messages.ModelResponse:
+        """`fields` is the request. Those that are left at the end, from `extra_body`, are model settings."""
+        history = messages.ModelMessagesTypeAdapter.validate_json(json.encode(fields.pop("messages")))
+        if isinstance(history[-1], messages.ModelRequest):
+            history[-1].instructions = fields.get("instructions")
+        tools = [ToolDefinition(**tool, strict=False) for tool in fields.pop("tools", ())]
+        parameters = models.ModelRequestParameters(function_tools=tools)
+        caches = self._model.profile.get("supports_cache") and "cache" not in (self._model.settings or {})
+        own = {"cache": True} if caches else {}
+        chosen = {key: value for key, value in fields.items() if key not in ("model", "stream", "instructions")}
+        options: dict[str, Any] = {
+            "model_settings": cast("settings.ModelSettings", own | chosen),
+            "model_request_parameters": parameters,
+        }
+        if self._streams and fields.get("stream"):
+            try:
+                return await self._stream(history, options, on_text)
+            except (NotImplementedError, AssertionError) as error:
+                if "streamed requests" not in str(error).lower():
+                    raise
+                self._streams = False
+        response = await direct.model_request(self._model, history, **options)
+        if response.text:
+            on_text(response.text)
+        return response
+
+    async def _stream(
+        self, history: list[messages.ModelMessage], options: dict[str, Any], on_text: OnText
+    ) -> messages.ModelResponse:
+        async with direct.model_request_stream(self._model, history, **options) as stream:
+            async for event in stream:
+                match event:
+                    case messages.PartStartEvent(part=messages.TextPart(content=text)) if text:
+                        on_text(text)
+                    case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)) if text:
+                        on_text(text)
+            return stream.get()
+
+
+def name_of(model: object) -> str:
+    if not isinstance(model, models.Model):
+        raise CapgraphError(f"model= takes a model id or a model of Pydantic AI, not a {type(model).__name__}.")
+    return model.model_id
+
+
+def _named(name: str, given: ModelSettings, api_key: str | None) -> models.Model:
+    options = {
+        key: each for key, each in (("base_url", given.base_url), ("api_key", given_key(given, api_key))) if each
+    }
+
+    def provider(kind: str) -> "providers.Provider[Any]":
+        return providers.infer_provider_class(kind)(**options)
+
+    try:
+        return models.infer_model(name, provider if options else providers.infer_provider)
+    except Exception as error:  # an unknown name, or a missing package, key or region: each says which
+        remedy = "if this id is for another server, give --provider and --base-url"
+        raise ProviderError(f"Pydantic AI cannot use {name}: {flattened(cause_of(error))} ({remedy})") from None
+
+
+def _translated(error: Exception, model: models.Model) -> ProviderError:
+    """Pydantic AI's own category decides where it has one, since it knows each provider's codes."""
+    text = f"{model.model_id} failed: {flattened(cause_of(error))[:600]}"
+    if isinstance(error, exceptions.ModelContextWindowExceededError):
+        return ContextFull(text)
+    if isinstance(error, exceptions.ModelQuotaExceededError):
+        return ProviderError(f"{text} (check the account's credit)")
+    if isinstance(error, exceptions.ModelHTTPError):
+        body = error.body or cause_of(error)
+        found = error_for(error.status_code, body, error.headers or {}, model.base_url or model.model_id, "the key")
+        found.retry_after = error.retry_after
+        return found
+    if isinstance(error, exceptions.ModelRequestRejectedError | exceptions.UserError | NotImplementedError):
+        return RequestRejected(text, text)
+    if isinstance(error, exceptions.ModelConnectionError) and not error.in_stream:
+        return Unreachable(text, retry=True)
+    return ProviderError(text, retry=isinstance(error, exceptions.ModelAPIError))

@@ -1,0 +1,94 @@
+"""What to change in a request that the provider refused, so that no conversation is stuck on its own history.
+
+Providers word refusals freely, so the text only selects and orders the repairs. The caller tries each, and keeps one
+only if the provider then answers.
+"""
+
+import re
+from collections.abc import Container, Iterator
+
+from msgspec import Struct, structs
+
+from capgraph.core.messages import Opaque, Prompt, Reply
+from capgraph.core.text import counted
+from capgraph.wire.history import Part, content_of
+from capgraph.wire.thread import Baseline, Thread
+
+_THINKING = re.compile(r"thinking|reasoning|thought|signature|encrypted", re.IGNORECASE)
+_SCHEMA = re.compile(r"schema|function_?declarations|\bparameters\b|pattern|regex|grammar", re.IGNORECASE)
+_FILTERED = re.compile(
+    r"content.?(filter|policy|management|exists risk)|moderation|flagged|inspection|inappropriate|invalid_prompt"
+    r"|sensitive|high risk|guardrail",
+    re.IGNORECASE,
+)
+_TOO_MANY_IMAGES = re.compile(r"(too many|number of|at most|up to|more than|maximum of) (\d+ )?image", re.IGNORECASE)
+_HISTORY = re.compile(r"\b(messages|input|contents)[.\[]\d|tool_use|tool.call|function.call", re.IGNORECASE)
+
+
+class Repair(Struct, frozen=True):
+    action: str
+    """Completes "The request was sent again ..."."""
+    baseline: Baseline
+
+
+def next_repair(thread: Thread, refusal: str, tried: Container[str], *, every: bool) -> Repair | None:
+    """The likeliest whose action is not yet `tried`. With `every`, also one that the refusal gives no hint of.
+
+    Images are always suspect: some text-only models refuse them with no more than "invalid parameter".
+    """
+    kinds = [(_THINKING, _without_thinking), (_SCHEMA, _with_basic_schemas), (_FILTERED, _without_new_content)]
+    hinted = [repair for hint, kind in kinds if hint.search(refusal) for repair in kind(thread)]
+    others = [repair for hint, kind in kinds if every and not hint.search(refusal) for repair in kind(thread)]
+    images = list(_without_images(thread, too_many=bool(_TOO_MANY_IMAGES.search(refusal))))
+    ordered = [*images, *hinted, *others] if "image" in refusal.lower() else [*hinted, *images, *others]
+    return next((each for each in ordered if each.action not in tried), None)
+
+
+def is_same(refusal: str, other: str) -> bool:
+    """Whether two refusals differ only in words with digits, such as a request's id or a position."""
+    words = ([word for word in re.findall(r"[\w-]+", each) if not re.search(r"\d", word)] for each in (refusal, other))
+    return next(words) == next(words)
+
+
+def needs_summary(thread: Thread, refusal: str, *, every: bool) -> bool:
+    """Whether to try the last resort, a summary in place of the history. It cannot help if the tools are refused."""
+    blames_tools = re.search(r"\btools\b|tool_(reference|search)|defer_loading", refusal)
+    return bool(thread.tail and not blames_tools and (every or _HISTORY.search(refusal)))
+
+
+def _without_images(thread: Thread, *, too_many: bool) -> Iterator[Repair]:
+    images = thread.images
+    some, which = (images[:-1], "older") if too_many else ([part for part in images if part[0] >= thread.tail], "new")
+    if 0 < len(some) < len(images):
+        yield Repair(f"without {counted(len(some), f'{which} image')}", thread.omitting(some))
+    if images:
+        yield Repair(f"without {counted(len(images), 'image')}", thread.omitting(images))
+
+
+def _without_thinking(thread: Thread) -> Iterator[Repair]:
+    replies = (message for message in thread.messages[thread.baseline.floor :] if isinstance(message, Reply))
+    if any(isinstance(block, Opaque) for reply in replies for block in reply.content):
+        yield Repair(
+            "without the model's earlier thinking", structs.replace(thread.baseline, floor=len(thread.messages))
+        )
+
+
+def _with_basic_schemas(thread: Thread) -> Iterator[Repair]:
+    baseline, abilities = thread.baseline, thread.model.abilities
+    if not baseline.basic_schemas and not abilities.basic_schemas:
+        floor = len(thread.messages) if abilities.binds_thinking else baseline.floor
+        yield Repair("with simpler tool schemas", structs.replace(baseline, floor=floor, basic_schemas=True))
+
+
+def _without_new_content(thread: Thread) -> Iterator[Repair]:
+    """Prompts that were never answered, then new results too. The newest prompt stays: it is the request itself."""
+    new = list(enumerate(thread.messages))[thread.tail :]
+    prompts = [at for at, message in new if isinstance(message, Prompt)]
+    parts: list[Part] = [
+        (at, n) for at, message in new for n in range(len(content_of(message))) if [at] != prompts[-1:]
+    ]
+    parts = [part for part in parts if part not in thread.baseline.omitted]
+    if unanswered := [part for part in parts if part[0] in prompts]:
+        yield Repair("without an earlier prompt that it refused", thread.omitting(unanswered))
+    if len(parts) > len(unanswered):
+        yield Repair("without the latest tool results", thread.omitting(parts))
