@@ -1,9 +1,19 @@
-"""The tools that the official conformance suite asks a server to have, on the official SDK."""
+"""The tools, resources and prompts that the official conformance suite asks a server to have, on the official SDK."""
 
 import anyio
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
-from mcp_types import CallToolResult, InputRequiredResult, ListToolsResult
+from mcp_types import (
+    CallToolResult,
+    CompleteResult,
+    GetPromptResult,
+    InputRequiredResult,
+    ListPromptsResult,
+    ListResourcesResult,
+    ListResourceTemplatesResult,
+    ListToolsResult,
+    ReadResourceResult,
+)
 
 TEXT = {"type": "text", "text": "some text"}
 IMAGE = {"type": "image", "data": "aW1hZ2U=", "mimeType": "image/png"}
@@ -46,6 +56,12 @@ SCHEMAS = {
         "additionalProperties": False,
     }
 }
+PROMPTS = {
+    "test_simple_prompt": [TEXT],
+    "test_prompt_with_arguments": [],
+    "test_prompt_with_embedded_resource": [RESOURCE, TEXT],
+    "test_prompt_with_image": [IMAGE, TEXT],
+}
 
 
 async def list_tools(context, params):
@@ -71,8 +87,54 @@ async def call_tool(context, params):
     return CallToolResult.model_validate({"content": RESULTS[name], "isError": name == "test_error_handling"})
 
 
+async def list_resources(context, params):
+    uris = ("test://static-text", "test://static-binary", "test://watched-resource")
+    return ListResourcesResult.model_validate(
+        {"resources": [{"uri": uri, "name": uri, "description": "A resource."} for uri in uris]}
+    )
+
+
+async def list_templates(context, params):
+    return ListResourceTemplatesResult.model_validate(
+        {"resourceTemplates": [{"uriTemplate": "test://template/{id}/data", "name": "data"}]}
+    )
+
+
+async def read_resource(context, params):
+    uri = str(params.uri)
+    content = (
+        {"mimeType": "image/png", "blob": IMAGE["data"]} if "binary" in uri else {"mimeType": "text/plain", "text": uri}
+    )
+    return ReadResourceResult.model_validate({"contents": [{"uri": uri, **content}]})
+
+
+async def list_prompts(context, params):
+    return ListPromptsResult.model_validate(
+        {"prompts": [{"name": name, "description": "A prompt."} for name in PROMPTS]}
+    )
+
+
+async def get_prompt(context, params):
+    blocks = PROMPTS[params.name] or [{"type": "text", "text": str(params.arguments)}]
+    return GetPromptResult.model_validate({"messages": [{"role": "user", "content": block} for block in blocks]})
+
+
+async def complete(context, params):
+    return CompleteResult.model_validate({"completion": {"values": ["paris"]}})
+
+
 async def main():
-    server = Server("suite", on_list_tools=list_tools, on_call_tool=call_tool)
+    server = Server(
+        "suite",
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        on_list_resources=list_resources,
+        on_list_resource_templates=list_templates,
+        on_read_resource=read_resource,
+        on_list_prompts=list_prompts,
+        on_get_prompt=get_prompt,
+        on_completion=complete,
+    )
     async with stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 

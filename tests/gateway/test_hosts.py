@@ -6,7 +6,7 @@ import json
 import pytest
 from mcp import Client
 
-from tests.support.gateway import ASKABLE, LEGACY, MODERN, Posting, greeting, over_http, over_stdio, text_of
+from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, greeting, over_http, over_stdio, text_of
 from tests.support.servers import ServerLog, entry
 
 
@@ -82,7 +82,7 @@ async def test_two_clients_without_tokens(project, log, version):
     ):
 
         async def seen_by(client):
-            return await client.tools(), await client.call("wiki__imagee")
+            return await client.tools(), (await client.request("tools/call", name="wiki__imagee")) | {"id": 0}
 
         before = await seen_by(second)
         await first.call("ToolSearch", query="wiki image progress")
@@ -121,13 +121,16 @@ async def test_only_an_acceptance_lets_a_call_run(project, log):
         {"result": {"action": "cancel"}},
         {"result": "accept"},
         {"error": {"code": -32601, "message": "Method not found"}},
-        {"result": {"action": "accept"}},
+        {"result": {"action": "accept", "content": {}}},  # as a client that fills in no form would send
+        {"result": {"action": "accept", "content": {"allow": False}}},
+        {"result": ACCEPT},
     ]
     async with over_stdio(project, "--tool-search", "off", capabilities=ASKABLE) as client:
         for answer in answers:
             assert not log.calls
             client.send(id="call", **calling("wiki__publish"))
             question = await client.receive(lambda message: message.get("method") == "elicitation/create")
+            assert question["params"]["requestedSchema"]["required"] == ["allow"]
             client.send(id=question["id"], **answer)
             await client.receive(lambda message: message.get("id") == "call")
     assert log.calls == ["publish"]

@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.core.settings import GatewaySettings, Token
@@ -68,14 +69,14 @@ def test_tokens_that_wait_for_trust_do_not_leave_it_open(project, log):
     assert done.returncode == 2 and "`gateway.tokens` is not trusted yet" in done.stderr
 
 
-def test_the_rules_off_loopback_without_listening(project):
+async def test_the_rules_off_loopback_without_listening(project):
     tokens = {"alice": Token(agent="main", sha256=hashlib.sha256(ALICE.encode()).hexdigest())}
     settings = GatewaySettings(tokens=tokens, allowed_hosts=("tools.example",))
-    access = Access(Address("0.0.0.0", 0), Config.empty(project), settings, None)
+    access = Access(Address("0.0.0.0", 0), replace(Config.empty(project), gateway=settings), None)
     hosts = ("Tools.Example:443", "192.0.2.7:8700", "other.example", "tools.example@other.example", "")
     assert [access.admits_host(host) for host in hosts] == [True, True, False, False, False]
     assert not access.admits_origin("http://localhost")
-    assert access.grant(f"bearer {ALICE}") and not access.grant("")
+    assert (await access.grant(f"bearer {ALICE}")).principal.name == "alice" and access.local_user is None
 
 
 def test_a_port_in_use(project):
@@ -100,7 +101,7 @@ async def test_bad_requests(project, log):
             ({"mcp-protocol-version": LEGACY}, 400),
         ]
         assert [(headers, await status_of(client, headers)) for headers, _ in expected] == expected
-        assert await status_of(client, method="resources/list") == 404
+        assert await status_of(client, method="logging/setLevel") == 404
         assert await status_of(client, cursor="x" * 2_000) == 413
         assert await status_of(client, {"mcp-name": "wiki__echo"}, "tools/call", name="wiki__sleep") == 400
         for to, status in (("east", 200), ("west", 400)):
@@ -116,7 +117,7 @@ async def test_bad_requests(project, log):
         assert (await client.http.post(served.url, content=b"{", headers=as_json)).json()["error"]["code"] == -32700
         assert (await client.http.get(served.url)).status_code == 405
         health = await client.http.get(served.url.replace("/mcp", "/health"))
-        assert health.json() == {"status": "ok", "policy": "current"}
+        assert health.json().items() >= {"status": "ok", "policy": "current", "servers": {"connected": 1}}.items()
     assert log.calls == ["routed"]
 
 
@@ -130,7 +131,7 @@ async def test_each_token_is_its_agent_until_it_is_withdrawn(project, log):
     ):
         assert len(await alice.tools()) == 5
         assert set(await bob.tools()) == {"wiki__echo", "wiki__publish"}
-        assert (await bob.call("wiki__sleep", seconds=0))["isError"]
+        assert (await bob.request("tools/call", name="wiki__sleep"))["error"]["code"] == -32602
         assert await status_of(stranger) == 401
         for wrong in (
             "Bearer",
@@ -141,7 +142,7 @@ async def test_each_token_is_its_agent_until_it_is_withdrawn(project, log):
             assert await status_of(stranger, {"authorization": wrong}) == 401
         assert await status_of(alice, {"authorization": f"Bearer {BOB}"}) == 404
 
-        project.write("capgraph.toml", "")
+        project.write("capgraph.toml", "# no tokens")
         assert [await status_of(client) for client in (alice, bob, stranger)] == [401] * 3
     assert ALICE not in served.said and not log.calls
 
@@ -161,7 +162,7 @@ async def test_no_client_sees_what_another_loaded_or_approved(project, log):
             assert "not loaded" in text_of(await other.call("wiki__publish"))
             await other.call("ToolSearch", query="select:wiki__publish")
 
-        first.answer = {"action": "accept", "content": {"remember": True}}
+        first.answer = {"action": "accept", "content": {"allow": True, "remember": True}}
         assert [(await first.call("wiki__publish"))["isError"] for _ in range(2)] == [False, False]
         assert [message["method"] for message in first.heard].count("elicitation/create") == 1
         for other in (second, sessionless):
@@ -195,14 +196,14 @@ async def test_a_request_state_is_good_once_for_one_client_and_one_call(project,
 
         asked = await alice.call("wiki__publish")
         project.permissions(deny=["mcp__wiki__publish"])
-        assert (await alice.repeat(asked, "wiki__publish"))["result"]["isError"] and log.calls == ["publish"]
+        assert "no tool named" in str(await alice.repeat(asked, "wiki__publish")) and log.calls == ["publish"]
 
 
 async def test_limits(project, log):
     project.write("capgraph.toml", "[gateway]\nmax_requests = 1\nmax_sessions = 2\nanswer_seconds = 0.05")
     async with over_http(project, *PLAIN) as served, Posting(served.url, version=LEGACY, capabilities=ASKABLE) as old:
         unanswered = await old.post(id=1, method="tools/call", params={"name": "wiki__publish"})
-        assert "nobody answered" in unanswered.text
+        assert "capgraph approvals allow" in unanswered.text
 
         hanging = asyncio.create_task(old.post(id="slow", method="tools/call", params={"name": "wiki__hang"}))
         await until(lambda: log.calls)

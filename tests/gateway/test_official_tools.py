@@ -18,6 +18,12 @@ PASSING = {
     *("tools-call-error", "tools-call-with-progress", "tools-call-elicitation"),
     *("elicitation-sep1034-defaults", "elicitation-sep1330-enums"),
     *("server-sse-multiple-streams", "dns-rebinding-protection"),
+    *(
+        f"resources-{kind}"
+        for kind in ("list", "read-text", "read-binary", "templates-read", "subscribe", "unsubscribe")
+    ),
+    *(f"prompts-get-{kind}" for kind in ("simple", "with-args", "embedded-resource", "with-image")),
+    *("prompts-list", "completion-complete"),
 }
 
 
@@ -29,7 +35,8 @@ async def output_of(*command, cwd):
 async def test_conformance(project, tmp_path):
     suite = need("conformance")
     project.write(".mcp.json", {"mcpServers": {"suite": {"command": sys.executable, "args": [SERVER]}}})
-    project.write("capgraph.toml", '[permissions]\nallow = ["mcp__suite"]\n[gateway]\nunprefixed = "suite"\n')
+    project.permissions(allow=["mcp__suite", "Resource(suite:*)", "Prompt(suite:*)"])
+    project.write("capgraph.toml", '[gateway]\nunprefixed = "suite"\n')
     async with over_http(project, "--tool-search", "off") as served:
         said = await output_of(suite, "server", "--url", served.url, "--suite", "all", "-o", "results", cwd=tmp_path)
     checks = {

@@ -36,7 +36,7 @@ async def test_rules_and_a_broken_edit(project):
 
         project.permissions(allow=["mcp__wiki"], ask=["mcp__wiki__purge"])
         assert not (await client.call("wiki__echo"))["isError"]
-        (project.root / ".claude/settings.json").unlink()
+        project.permissions()
         assert "allowing: mcp__wiki__echo" in text_of(await client.call("wiki__echo"))
         await client.served.says("no longer an ask rule: mcp__wiki__purge")
 
@@ -57,7 +57,7 @@ async def test_the_agent(project):
         assert list(await client.tools()) == ["wiki__echo"]
         file.unlink()
         assert list(await client.tools()) == ["wiki__echo"]
-        await client.served.says("There is no agent 'reader'")
+        await client.served.says("reader.md: the file is gone")
 
 
 async def test_only_changed_servers_are_restarted(project, tmp_path):

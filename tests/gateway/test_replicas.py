@@ -73,7 +73,7 @@ def balanced(*served, version=MODERN):
 
 
 async def test_every_request_may_go_to_the_other_replica(project, redis, log):
-    named = {"action": "accept", "content": {"name": "Ada", "remember": True}}
+    named = {"action": "accept", "content": {"name": "Ada", "allow": True, "remember": True}}
     async with replicas(project, redis) as pair:
         async with balanced(*pair, version=LEGACY) as client:
             client.answer = named
@@ -151,7 +151,7 @@ async def test_nothing_runs_while_redis_is_down(project, redis, log):
         redis.stop()
         replies = [await client.request("tools/call", name="wiki__echo") for client in (old, old, new, new)]
         replies.append(await new.repeat(asked, "wiki__publish"))
-        assert all("cannot reach Redis" in reply["error"]["message"] for reply in replies)
+        assert all("reach the store's Redis" in reply["error"]["message"] for reply in replies)
         health = pair[0].url.replace("/mcp", "/health")
         assert (await new.http.get(health)).status_code == 503
 
@@ -166,7 +166,7 @@ async def test_nothing_runs_while_redis_is_down(project, redis, log):
 
 def test_it_does_not_start_without_redis(project, redis, log):
     done = project.cli("serve", "--http", "0")
-    assert done.returncode == 2 and "cannot reach Redis" in done.stderr and not log.starts
+    assert done.returncode == 2 and "reach the store's Redis" in done.stderr and not log.starts
 
 
 @pytest.mark.parametrize(

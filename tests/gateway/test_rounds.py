@@ -14,7 +14,7 @@ from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.protocol import Exchange
 from capgraph.gateway.rpc import parse
 from capgraph.session import wire
-from tests.support.gateway import ASKABLE, envelope, text_of
+from tests.support.gateway import ACCEPT, ASKABLE, envelope, text_of
 
 
 class Redirected(Tool):
@@ -37,7 +37,7 @@ async def test_the_call_waits_and_is_not_run_again(project, actions, verdicts):
     async def call(**more):
         params = {"name": "Redirected", "_meta": envelope(ASKABLE), **more}
         request = parse(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode())
-        return (await Exchange(gateway, client, request, None).start())["result"]
+        return (await Exchange(gateway, client, client.grant, request, None).start())["result"]
 
     async with gateway.running():
         client = gateway.admit("one", "token", Grant(None))
@@ -45,5 +45,5 @@ async def test_the_call_waits_and_is_not_run_again(project, actions, verdicts):
         for host, action in zip(("a.example", "b.example"), actions, strict=True):
             [(key, question)] = result["inputRequests"].items()
             assert host in question["params"]["message"]
-            result = await call(requestState=result["requestState"], inputResponses={key: {"action": action}})
+            result = await call(requestState=result["requestState"], inputResponses={key: ACCEPT | {"action": action}})
     assert (text_of(result), tool.runs) == (verdicts, 1)

@@ -6,7 +6,7 @@ import os
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from mcp_types import ElicitResult
 
 from tests.support.gateway import LEGACY, MODERN, over_http, text_of
@@ -92,14 +92,18 @@ async def test_as_a_filtering_proxy(project, log, transport, version):
             assert questions.pop() == "What is your name?"
         assert log.calls.count("elicit") == 1
 
-        answers += [ElicitResult(action="accept", content={}), ElicitResult(action="decline")]
+        answers += [ElicitResult(action="accept", content={"allow": True}), ElicitResult(action="decline")]
         assert (await client.call_tool("wiki__publish", {"page": "Home"})).is_error
         assert "publish" not in log.calls
         assert not (await client.call_tool("wiki__publish", {"page": "Home"})).is_error
         assert log.calls.count("publish") == 1
         assert all("mcp__wiki__publish" in question and "Home" in question for question in questions)
 
-        assert "no tool named wiki__purge" in text_of(await client.call_tool("wiki__purge"))
+        if version == MODERN:
+            with pytest.raises(MCPError, match="no tool named wiki__purge"):
+                await client.call_tool("wiki__purge")
+        else:
+            assert "no tool named wiki__purge" in text_of(await client.call_tool("wiki__purge"))
 
         hanging = asyncio.create_task(client.call_tool("wiki__hang"))
         await until(lambda: "hang" in log.calls)

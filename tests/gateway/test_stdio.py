@@ -66,7 +66,6 @@ def test_input_and_output_may_be_files(project):
         done = subprocess.run(project.command("serve", *PLAIN), stdin=stdin, stdout=stdout, stderr=-1, text=True)
     replies = [json.loads(line) for line in (project.root / "out").read_text().splitlines()]
     assert [tool["name"] for tool in replies[1]["result"]["tools"]] == ["wiki__echo"]
-    assert "server wiki declares resources, which are not forwarded" in done.stderr
     assert "server dead offers nothing (failed)" in done.stderr
 
 

@@ -150,8 +150,7 @@ async def test_the_status_tells_what_else_a_server_has():
 async def test_a_list_that_nobody_announces_is_fetched_again_once_its_ttl_is_over(ttl, seen):
     async with running(config("s", ["change"], protocol="modern", capabilities={"tools": {}}, ttl=ttl)) as pool:
         await call(pool, "mcp__s__change", tools=["change", "new"])
-        pool.refresh(["tools"])
-        await pool.relisted()
+        await pool.refreshed(["tools"])
         assert names(pool) == seen
 
 

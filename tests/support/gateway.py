@@ -11,7 +11,7 @@ import httpx2
 
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 ASKABLE = {"elicitation": {"form": {}}}
-ACCEPT = {"action": "accept", "content": {}}
+ACCEPT = {"action": "accept", "content": {"allow": True}}
 
 
 def envelope(capabilities=None, name="test"):
@@ -148,7 +148,8 @@ class Posting(Calling):
         params, routing = message.get("params", {}), {"mcp-protocol-version": self.version}
         if self.version == MODERN:
             message["params"] = {**params, "_meta": envelope(self._capabilities, self._name) | params.get("_meta", {})}
-            routing |= {"mcp-method": message["method"]} | ({"mcp-name": params["name"]} if "name" in params else {})
+            name = params.get("name", params.get("uri"))
+            routing |= {"mcp-method": message["method"]} | ({"mcp-name": name} if name and name.isascii() else {})
         headers = {**self.headers, **routing, **(headers or {})}
         return self.http.build_request("POST", next(self.urls), json={"jsonrpc": "2.0", **message}, headers=headers)
 

@@ -1,6 +1,10 @@
 """capgraph as one MCP server in front of all the configured ones. Start at `gateway.Gateway`.
 
-A request comes in by `stdio` or `http`, `protocol` picks its method, and `calls` or `rounds` takes a tool call to the
-executor. Each `client` acts as an agent of its own, its `guest`, and sees the tools as `offer` names them. What must be
-the same on every replica is in the `store`.
+A request arrives by `stdio`, or by `listener` and `http`, where `access` and `oauth` say whose it is. It belongs to a
+`client`, which acts as an agent of its own. `protocol` picks its method. Tools are listed as `offer` names them, and
+resources and prompts by `items`. Whatever does work is a call: `calls` takes it through the executor, so it is judged,
+hooked and logged like any other, and `rounds` asks its questions in the manner of 2026-07-28.
+
+A call that needs approval ends as pending in the store. Its client's dialog, the `approvals` page and the command line
+all answer that one record, and the repeated call uses it up. Replicas share that store and a bus, and nothing else.
 """

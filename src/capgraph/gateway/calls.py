@@ -1,112 +1,301 @@
-"""One `tools/call`, from the request to the executor and back."""
+"""One `tools/call`, `resources/read` or `prompts/get`, from the request to the executor and back."""
 
 import os
-from contextlib import AsyncExitStack
+import time
+from contextlib import suppress
+from functools import partial
 
-from capgraph.core.calls import Outcome
+from msgspec.structs import replace
+
+from capgraph.core.calls import Done, Outcome, Pending, Refused
 from capgraph.core.events import CallProgress
-from capgraph.core.messages import ToolCall
-from capgraph.core.ports import Approval, ApprovalRequest
-from capgraph.core.tools import SEARCH_TOOL, Json
+from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.messages import ToolCall, ToolResult
+from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ItemKind, Json
 from capgraph.executor.context import RunOptions
-from capgraph.gateway import asking
-from capgraph.gateway.client import Client, ClientAbilities
+from capgraph.gateway import elicitation
+from capgraph.gateway.access import Grant
+from capgraph.gateway.client import Client, current_call
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.guest import relays
-from capgraph.gateway.results import Relay, wire_result
-from capgraph.gateway.rpc import Message, RpcError, Send, notification
-from capgraph.mcp.vocabulary import CANCELLED, ELICIT, INVALID_PARAMS, MODERN, PROGRESS, list_changed
+from capgraph.gateway.items import Items, Target, has_changed
+from capgraph.gateway.results import links_in, upstream_error, wire_result
+from capgraph.gateway.rpc import Message, RpcError, Send, not_found, notification
+from capgraph.mcp.definitions import read_result
+from capgraph.mcp.faults import Fault
+from capgraph.mcp.fetch import FETCHES, Fetch
+from capgraph.mcp.server import ServerTool
+from capgraph.mcp.vocabulary import (
+    CANCELLED,
+    ELICIT,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    MODERN,
+    PROGRESS,
+    forwardable,
+    list_changed,
+    mapping,
+)
+from capgraph.store.approvals import NotPending
+
+NOT_PERMITTED = 403
+"""The JSON-RPC code for a read or a prompt that was not approved. MCP leaves positive codes to applications."""
+
+_MOST_LINKS = 1_000
+_MOST_WAITING = 100
+_FETCH_GRAPH = ToolGraph(tuple(Node(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
 
 
 class Call:
     """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
 
     def __init__(
-        self, gateway: Gateway, client: Client, request: Message, send: Send, abilities: ClientAbilities
+        self,
+        gateway: Gateway,
+        client: Client,
+        grant: Grant,
+        request: Message,
+        send: Send,
+        version: str,
+        abilities: Json,
     ) -> None:
-        name, arguments = request.params.get("name"), request.params.get("arguments")
+        """`abilities` are the client's capabilities, less those that this request's transport rules out."""
+        self.field = field = "uri" if request.method == "resources/read" else "name"
+        name, arguments = request.params.get(field), request.params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
-            raise RpcError(INVALID_PARAMS, "tools/call takes a `name`, and `arguments` as an object")
+            raise RpcError(INVALID_PARAMS, f"{request.method} takes a `{field}`, and any `arguments` as an object")
         self.gateway, self.client, self.request, self.send = gateway, client, request, send
-        self.call = ToolCall(f"call_{os.urandom(6).hex()}", name, arguments or {})
-        self.may_remember = client.kind != "anonymous" and not gateway.runtime.config.managed_rules_only
-        self.askable = "elicitation" in abilities.capabilities
-        self._version, self._capabilities = abilities.version, abilities.capabilities
+        self.name, self.arguments, self.principal = name, arguments or {}, grant.principal
+        self.version, self.askable = version, "elicitation" in abilities
+        self.may_approve = elicitation.can_ask(abilities) and gateway.settings.self_approval != "never"
+        self.server = ""
+        """The server that it turns out to be for."""
+        self.said: Json | None = None
+        """What that server answered. The executor holds only a model's share of it."""
+        self.read = ToolResult()
+        self.failure: Fault | None = None
+        self._id = f"call_{os.urandom(6).hex()}"
+        self._abilities = abilities
         self._reports = 0
 
-    async def run(self) -> Json:
-        found: list[Relay] = []
-        relays.set(found)
-        with self.gateway.traced(self.request.meta):
-            result = (await self._execute()).result
-        if result.found:
-            await self.client.save_found()
-            self._announce()
-        return wire_result(
-            result,
-            found[0] if found else None,
-            version=self._version,
-            hooked=any(hook.event == "PostToolUse" for hook in self.client.guest.hooks),
-            spill_folder=self.gateway.spill_folder,
-        )
+    @property
+    def may_remember(self) -> bool:
+        return self.client.kind != "anonymous" and not self.gateway.runtime.config.managed_rules_only
 
-    async def _execute(self) -> Outcome:
-        """Calls of servers' tools run side by side, as they would with no gateway between."""
-        client, guest = self.client, self.client.guest
-        call = guest.meant_by(self.call)
-        node = guest.offered.by_name.get(call.name)
+    async def run(self) -> Json:
+        token = current_call.set(self)
+        try:
+            with self.gateway.traced(self.request.meta):
+                if self.request.method == "tools/call":
+                    return await self._call_tool()
+                return await self._fetch("prompt" if self.field == "name" else "resource")
+        finally:
+            current_call.reset(token)
+
+    async def _call_tool(self) -> Json:
+        client, agent = self.client, self.client.agent
+        graph = agent.offered
+        call = agent.meant_by(ToolCall(self._id, self.name, self.arguments), graph)
+        node = graph.by_name.get(call.name)
         if node and node.state == "deferred":
             async with client.searching:  # a search that was sent just before may be loading it
-                pass
-        async with AsyncExitStack() as stack:
-            await_turn = None
-            if call.name == SEARCH_TOOL:
-                await stack.enter_async_context(client.searching)
-            elif node and node.tool and node.tool.server is None:
-                await_turn = await stack.enter_async_context(client.turns.take())
-            options = RunOptions(
-                reads_files=True,
-                approver=self.approve if asking.can_ask(self._capabilities) else None,
-                elicitor=self._elicit if self.askable else None,
-                on_progress=self._progress,
-                await_turn=await_turn,
+                graph = agent.offered
+        outcome = await self._settled(call, graph)
+        if isinstance(outcome, dict):
+            return outcome
+        result = outcome.result
+        if (node is None or node.state == "removed") and self.version == MODERN and self.name != DISPATCH_TOOL:
+            raise RpcError(INVALID_PARAMS, result.text)
+        if result.found:
+            client.add(loaded=(tool.name for tool in agent.graph.found))
+            await client.save()
+            self._announce()
+        if self.said is not None:
+            client.links.update(dict.fromkeys(links_in(self.said), self.server))
+            while len(client.links) > _MOST_LINKS:
+                del client.links[next(iter(client.links))]
+        return wire_result(
+            result,
+            self.said,
+            self.read,
+            version=self.version,
+            promises_structure=bool(node and node.tool and "outputSchema" in (node.tool.passthrough or ())),
+            hooked=self.is_hooked,
+            spill_folder=agent.spill_folder,
+        )
+
+    async def _fetch(self, kind: ItemKind) -> Json:
+        items = Items.of(self.client)
+        if (target := items.find(kind, self.name)) is None:
+            raise not_found(kind, self.name, self.version)
+        self.server, is_hidden = target.server, items.verdict(target) == "deny"
+        given = {"server": target.server, self.field: target.name} | (
+            {"arguments": self.arguments} if self.arguments else {}
+        )
+        outcome = await self._settled(ToolCall(self._id, kind.title(), given), _FETCH_GRAPH)
+        if isinstance(outcome, dict):
+            return outcome
+        if not isinstance(outcome, Done):
+            raise (
+                not_found(kind, self.name, self.version) if is_hidden else RpcError(NOT_PERMITTED, outcome.result.text)
             )
-            [outcome] = await self.gateway.runtime.executor.run(guest, guest.offered, [call], options)
+        if self.failure:
+            raise upstream_error(self.server, self.failure, self.version)
+        if self.said is None:
+            raise RpcError(INTERNAL_ERROR, outcome.result.text)
+        if outcome.result.content[: len(self.read.content)] != self.read.content and self.is_hooked:
+            return self._as_text(kind, outcome.result.text)
+        return self._screened(self.said, target)
+
+    def _as_text(self, kind: ItemKind, text: str) -> Json:
+        """What a PostToolUse hook took out must stay out."""
+        if kind == "prompt":
+            return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
+        return {"contents": [{"uri": self.name, "mimeType": "text/plain", "text": text}]}
+
+    def _screened(self, said: Json, target: Target) -> Json:
+        """A folder's contents, or a prompt, may bring other resources along. Those that a rule restricts stay out."""
+        items = Items.of(self.client)
+
+        def passes(resource: object) -> bool:
+            uri = mapping(resource).get("uri")
+            is_other = isinstance(uri, str) and (target.kind, target.name) != ("resource", uri)
+            return not (is_other and items.is_restricted(Target("resource", target.server, str(uri))))
+
+        key = "messages" if target.kind == "prompt" else "contents"
+        if not isinstance(entries := said.get(key), list):
+            raise RpcError(INTERNAL_ERROR, f"Server {target.server} answered without a list of {key}")
+        if target.kind == "prompt":
+            kept = [each for each in entries if passes(mapping(mapping(each).get("content")).get("resource"))]
+        else:
+            kept = [
+                {**each, "uri": f"{target.prefix}{each.get('uri', target.name)}"}
+                for each in map(mapping, entries)
+                if passes(each)
+            ]
+        description = {"description": said["description"]} if isinstance(said.get("description"), str) else {}
+        meta = forwardable(mapping(said.get("_meta")))
+        return {key: kept, **description, **({"_meta": meta} if meta else {})}
+
+    @property
+    def is_hooked(self) -> bool:
+        return any(hook.event == "PostToolUse" for hook in self.client.agent.hooks)
+
+    def tool(self, name: str, found: Tool | None) -> Tool | None:
+        if self.request.method != "tools/call":
+            return _RelayedFetch(self)
+        if isinstance(found, ServerTool):
+            self.server = found.info.server or ""
+            return _RelayedTool(found, self)
+        return found
+
+    # Through the executor
+
+    async def _settled(self, call: ToolCall, graph: ToolGraph) -> Outcome | Json:
+        """The call's outcome, or else a result that asks the client for its approval."""
+        while isinstance(outcome := await self._execute(call, graph), Pending):
+            await self._limit_waiting(outcome.approvals[0].id)
+            if not (self.may_approve and outcome.request):
+                break
+            question = elicitation.question(outcome.request, may_remember=self.may_remember)
+            if asking := await self.seek_approval(outcome.approvals[0].id, question):
+                return asking
+            if not self.may_approve:
+                break
+            graph = graph if graph is _FETCH_GRAPH else self.client.agent.offered
+        await self.client.save()
+        if isinstance(outcome, Pending) and outcome.request and (rules := outcome.request.suggested):
+            hint = f"The user can also permit it by allowing: {', '.join(map(str, rules))}"
+            return replace(outcome, result=ToolResult.error(f"{outcome.result.text}\n{hint}"))
         return outcome
 
-    async def approve(self, request: ApprovalRequest) -> Approval:
-        answer = await self.ask(asking.question(request, may_remember=self.may_remember))
-        return await self.approval(request, answer)
+    async def _execute(self, call: ToolCall, graph: ToolGraph) -> Outcome:
+        """Calls of servers' tools run side by side, as they would with no gateway between."""
+        client, node = self.client, graph.by_name.get(call.name)
+        options = partial(
+            RunOptions,
+            pause=True,
+            approver=self._approve_running if self.may_approve else None,
+            elicitor=self._elicit if self.askable else None,
+            on_progress=self._progress,
+            scope=client.approval_scope,
+            host=client.host,
+            reads_files=True,
+        )
+        run, started = partial(self.gateway.runtime.executor.run, client.agent, graph, [call]), time.perf_counter()
+        if call.name == SEARCH_TOOL:
+            async with client.searching:
+                [outcome] = await run(options())
+        elif node and node.tool and node.tool.server is None and graph is not _FETCH_GRAPH:
+            async with client.turns.take() as await_turn:
+                [outcome] = await run(options(await_turn=await_turn))
+        else:
+            [outcome] = await run(options())
+        if metrics := self.gateway.metrics:
+            server = self.server or (node and node.tool and node.tool.server) or ""
+            seconds = time.perf_counter() - started
+            metrics.count(server, self.request.method or "", _verdict(outcome), seconds, failed=outcome.result.is_error)
+        return outcome
 
-    async def approval(self, request: ApprovalRequest, answer: Json) -> Approval:
-        await self.gateway.watch.current()  # the executor judges once more, and a person may have taken a while
-        approval = asking.approval(answer, may_remember=self.may_remember)
-        if approval.remember:
-            await self.client.allow(request.suggested)
-        return Approval(approval.allowed, message=approval.message)
+    async def _limit_waiting(self, id: str) -> None:
+        """A client that asks without end withdraws its own oldest approvals, and does not bury everybody else's."""
+        waiting, store = self.client.approvals, self.gateway.runtime.store
+        waiting[id] = None
+        if len(waiting) > _MOST_WAITING:
+            del waiting[oldest := next(iter(waiting))]
+            if (stored := await store.run(store.approvals.get, oldest)) and stored.answer is None:
+                await store.run(store.approvals.withdraw, stored.key)
+
+    # Asking the client
+
+    async def seek_approval(self, id: str, question: Json) -> Json | None:
+        """Have the approval answered, or give a result that asks for that."""
+        with suppress(NotPending):  # somebody else was quicker, and their answer stands
+            await self.store_answer(id, await self.ask(question))
+        await self.gateway.reloader.current()  # the call is judged afresh, and a person may have taken a while
+        return None
+
+    async def store_answer(self, id: str, answer: Json) -> None:
+        """Without a person's answer the approval goes on waiting, and the client is given its id."""
+        if approval := self._approval(answer):
+            store, how = self.gateway.runtime.store, {"by": approval.by, "message": approval.message}
+            await store.run(lambda: store.approvals.answer(id, approval.allowed, remember=approval.remember, **how))
+        else:
+            self.may_approve = False
+
+    async def _approve_running(self, request: ApprovalRequest) -> Approval:
+        answer = await self.ask(elicitation.question(request, may_remember=self.may_remember))
+        await self.gateway.reloader.current()
+        return self._approval(answer) or Approval(False, message="nobody answered")
+
+    def _approval(self, answer: Json) -> Approval | None:
+        approval = elicitation.approval(answer, may_remember=self.may_remember, host=self.client.host)
+        return replace(approval, by=self.principal.name) if approval and self.principal else approval
 
     async def ask(self, params: Json) -> Json:
-        id, store = f"ask-{os.urandom(12).hex()}", self.gateway.store
+        id = f"ask-{os.urandom(12).hex()}"
         self.send({"jsonrpc": "2.0", "id": id, "method": ELICIT, "params": params})
         answer = None
         try:
-            answer = await store.hear(answer_topic(self.client, id), self.gateway.settings.answer_seconds)
+            answer = await self.gateway.bus.receive(answer_topic(self.client, id), self.gateway.settings.answer_seconds)
         finally:
             if answer is None:
                 self.send(notification(CANCELLED, {"requestId": id}))
-        return answer or asking.CANCEL
+        return answer or elicitation.CANCEL
+
+    async def _elicit(self, params: Json) -> Json:
+        if not elicitation.can_ask(self._abilities, params.get("mode", "form")):
+            return elicitation.DECLINE
+        if params.get("mode") == "url" and self.version != MODERN:
+            # An older client insists on an id, and a newer server gives none.
+            params = {"elicitationId": os.urandom(12).hex(), **params}
+        return await self.ask(params)
+
+    # Telling the client
 
     def report(self, progress: Json) -> None:
         if (token := self.request.meta.get("progressToken")) is not None:
             self.send(notification(PROGRESS, {"progressToken": token, **progress}))
-
-    async def _elicit(self, params: Json) -> Json:
-        if not asking.can_ask(self._capabilities, params.get("mode", "form")):
-            return asking.DECLINE
-        if params.get("mode") == "url" and self._version != MODERN:
-            # An older client insists on an id, and a newer server gives none.
-            params = {"elicitationId": os.urandom(12).hex(), **params}
-        return await self.ask(params)
 
     def _progress(self, event: CallProgress) -> None:
         self._reports += 1
@@ -119,8 +308,61 @@ class Call:
         if self.client.kind != "session":
             self.client.announce()
         elif self.client.lists_found:
-            self.client.has_news()  # so that its stream does not repeat it
+            has_changed(self.client, "tools")  # so that its stream does not repeat it
             self.send(notification(list_changed("tools"), {}))
+
+
+class _RelayedTool(Tool):
+    """A server's tool for one call."""
+
+    def __init__(self, tool: ServerTool, call: Call) -> None:
+        self.info, self._tool, self._call = tool.info, tool, call
+
+    @property
+    def schema(self) -> Json:
+        return self._tool.schema
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        call = self._call
+        with call.gateway.place_at(call.server, call.client):
+            call.said = await self._tool.call(arguments, context, forwardable(call.request.meta))
+        call.read = read_result(call.said)
+        return call.read
+
+
+class _RelayedFetch(Fetch):
+    def __init__(self, call: Call) -> None:
+        super().__init__("prompt" if call.field == "name" else "resource")
+        self._call = call
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        call, params = self._call, dict(arguments)
+        if (server := call.client.agent.server(params.pop("server"))) is None:
+            raise ToolError(f"Server {arguments['server']} is gone.")
+        params |= {"_meta": meta} if (meta := forwardable(call.request.meta)) else {}
+        try:
+            with call.gateway.place_at(server.config.name, call.client):
+                call.said = await server.request(call.request.method or "", params, context.progress, context.elicitor)
+        except Fault as fault:
+            call.failure = fault
+            raise
+        if call.is_hooked:  # no model reads the text, so only a hook has a use for it
+            call.read = read_result({"content": _blocks(call.said)})
+        return call.read
+
+
+def _blocks(said: Json) -> list[object]:
+    contents, messages = (each if isinstance(each := said.get(key), list) else [] for key in ("contents", "messages"))
+    return [
+        *({"type": "resource", "resource": each} for each in contents),
+        *(mapping(each).get("content") for each in messages),
+    ]
+
+
+def _verdict(outcome: Outcome) -> str:
+    if isinstance(outcome, Refused):
+        return "deny" if outcome.decision else "invalid"
+    return "allow" if isinstance(outcome, Done) else "ask"
 
 
 def answer_topic(client: Client, id: object) -> str:

@@ -1,32 +1,36 @@
-"""What all clients share: the session with its servers, the configuration in force, and the store."""
+"""What all clients share: the session with its servers, the configuration in force, the limits and the bus."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.runtime import Runtime, UnknownAgent
 from capgraph.config.load import Config
-from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
+from capgraph.core.diagnostics import Diagnostic, MissingExtra
 from capgraph.core.events import Event, Warned
 from capgraph.core.rules import Mode
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
-from capgraph.gateway.access import Access, Address, Grant
-from capgraph.gateway.client import Client, Kind
-from capgraph.gateway.edits import dropped_rules, not_applied
-from capgraph.gateway.guest import Guest
+from capgraph.gateway.access import Access, Address, Grant, served_agents
+from capgraph.gateway.client import Client, ClientState, Kind, without_credentials
+from capgraph.gateway.limits import Full, Limit, Place
 from capgraph.gateway.offer import Offer
-from capgraph.gateway.store import Store, StoreDown
-from capgraph.gateway.watch import Watch
-from capgraph.system.folders import project_folder
+from capgraph.gateway.reload import Reloader
+from capgraph.store.backend import StoreDown
+from capgraph.store.bus import Bus
+
+if TYPE_CHECKING:
+    from capgraph.gateway.metrics import Metrics
+    from capgraph.gateway.oauth import Issuer
+    from capgraph.gateway.people import Person
 
 _SWEEP_SECONDS = 30
 _ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
-
-
-class Full(CapgraphError):
-    """A limit is reached, for now."""
 
 
 class Gateway:
@@ -42,100 +46,154 @@ class Gateway:
         mode: Mode | None = None,
         address: Address | None = None,
         dispatch: bool = False,
+        traced: Callable[[Json], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`load` reads the configuration again, sound or not. Without an `address` it serves on stdio."""
+        """`load` reads the configuration again, sound or not. Without an `address` it serves on stdio.
+
+        Each call runs within what `traced` makes of its `_meta`.
+        """
         config = runtime.config
         runtime.definition(agent)
-        self.runtime, self.tell, self.agent = runtime, tell, agent
+        self.runtime, self.tell, self.agent, self.traced = runtime, tell, agent, traced
         self.settings = settings = config.gateway
-        self.access = Access(address, config, settings, agent) if address else None
-        self.dispatch = dispatch or settings.dispatch or config.search.dispatch
+        self.issuer = _issuer(config, tell) if address else None
+        self.access = Access(address, config, agent, self.issuer) if address else None
+        self.metrics = _metrics() if address else None
         self.has_builtins = bool(runtime.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
-        self.traced: Callable[[Json], AbstractContextManager[object]] = nullcontext
-        """Each call runs within what this makes of its `_meta`."""
-        self.store = _store(config.store_url if address else None, config.store.prefix)
-        self.watch = Watch(config.files, self._reload)
-        self.spill_folder = project_folder(config.workspace.root, "results")
+        self.bus = Bus.of(runtime.store) if address else Bus()
+        self.states = runtime.store.table("clients", ClientState)
+        self.questions = runtime.store.table("questions", str)
+        self.reloader = Reloader(config, load, self._apply, tell, lambda: served_agents(runtime.config, agent))
         self.connected = asyncio.Event()
         """Set once every server that is not lazy has connected or failed."""
         self.closing = asyncio.Event()
-        self.stale = False
-        """The files are broken, so an older configuration is in force."""
-        self.parked = 0
-        """Calls that wait for a client between two of its requests."""
-        self._load, self._mode = load, mode
+        self.requests = Limit("The gateway", "max_requests")
+        self.streams = Limit("The gateway", "max_sessions")
+        self.server_requests: dict[str, Limit] = defaultdict(lambda: Limit("Its server", "max_server_requests"))
+        self.clients: dict[str, Client] = {}
+        self._people: dict[str, Person] = {}
+        self._mode, self._dispatch = mode, dispatch or settings.dispatch or config.search.dispatch
         self._offer = Offer(settings.max_name, settings.unprefixed)
-        self._clients: dict[str, Client] = {}
         self._said: set[Diagnostic] = set()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._configure(config)
+
+    def _configure(self, config: Config) -> None:
+        self.settings, self._servers = config.gateway, config.servers
+        if self.access:
+            config = replace(config, servers=tuple(map(without_credentials, config.servers)))
+        self.runtime.reconfigure(config)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         runtime = self.runtime
         async with AsyncExitStack() as stack:
+            if self.issuer:
+                stack.push_async_callback(self.issuer.aclose)
             stack.push_async_callback(runtime.aclose)
-            stack.push_async_callback(self.store.aclose)
+            stack.push_async_callback(self.bus.aclose)
             stack.push_async_callback(self._close_clients)
-            await self.store.open()
+            self.bus.start()
+            if self.access and runtime.store.shared:
+                await self.check_store()
             runtime.watchers.append(self._changed)
-            runtime.listeners.append(self._hear)
+            runtime.listeners.append(self._on_event)
             runtime.start()
-            for work in (self._connect(), self.watch.poll(), self._sweep()):
+            for work in (self._connect(), self.reloader.poll(), self._sweep()):
                 stack.callback(asyncio.create_task(work).cancel)
             yield
 
-    # Its clients
+    async def check_store(self) -> None:
+        """Raises `StoreDown`."""
+        await self.runtime.store.run(self.runtime.store.ping)
+        await self.bus.connected()
 
-    def find(self, key: str) -> Client | None:
-        return self._clients.get(key)
+    def place_at(self, server: str, client: Client) -> Place:
+        """A place among the requests that wait for that server. A client on stdio has nobody to share with."""
+        capacity = 2**62 if client.kind == "stdio" else self.settings.max_server_requests
+        return self.server_requests[server].place(capacity, *client.holders)
+
+    def server_states(self) -> dict[str, str]:
+        """A server that each person reaches by a connection of their own counts as connected."""
+        states: dict[str, str] = {}
+        personal = {server.name for server in self._servers if server.oauth.exchange and not server.held}
+        for server in self.runtime.catalogue.servers:
+            limit, state = self.server_requests[server.name], "connected" if server.name in personal else server.state
+            is_saturated = limit.is_saturated(self.settings.max_server_requests)
+            states[server.name] = "saturated" if is_saturated else "stalled" if limit.is_stalled else state
+        return states
+
+    # Its clients
 
     def admit(self, key: str, kind: Kind, grant: Grant) -> Client:
         """A new client. At the limit an idle one makes way, and if none is idle this raises `Full`."""
-        if len(self._clients) >= self.settings.max_sessions:
-            idle = [client for client in self._clients.values() if not client.requests]
+        if len(self.clients) >= self.settings.max_sessions:
+            idle = [client for client in self.clients.values() if not client.requests]
             if not idle:
                 raise Full(f"The gateway is at its limit of {self.settings.max_sessions} sessions (max_sessions).")
-            self._retire(min(idle, key=lambda client: (client.grant != grant, client.last_used)))
-        by_list = kind in ("stdio", "session") and not self.dispatch
-        guest = Guest(self.runtime, self._offer, grant.agent, self._mode, shared=kind == "anonymous")
-        client = Client(key, kind, grant, guest, self.store, seconds=self.settings.idle_seconds, lists_found=by_list)
-        self._clients[key] = client
+            self.dismiss(min(idle, key=lambda client: (client.grant.owner != grant.owner, client.last_used)))
+        states = self.states if self.runtime.store.shared and kind in ("session", "token") else None
+        person = self._person(grant)
+        client = Client(key, kind, grant, person, self.runtime, self._offer, states, self._mode, self._dispatch)
+        self.clients[key] = client
+        if states:
+            self.bus.listen(client.topic, lambda _: self._spawn(self._catch_up(client)))
         return client
 
-    def dismiss(self, client: Client, *, forget: bool = False) -> None:
-        """End its calls and its agent here. With `forget` its state goes too, for every replica."""
+    def _person(self, grant: Grant) -> "Person | None":
+        if not (self.issuer and grant.jwt):
+            return None
+        if grant.identity not in self._people:
+            from capgraph.gateway.people import Person
 
-        async def close() -> None:
-            if forget:
-                with suppress(StoreDown):  # it expires by itself
-                    await self.store.delete(client.key)
-            await client.aclose()
+            self._people[grant.identity] = Person(self.runtime, self.issuer, grant, self._servers)
+        return self._people[grant.identity]
 
-        if self.find(client.key) is client:
-            del self._clients[client.key]
-            self._chores.add(chore := asyncio.create_task(close()))
-            chore.add_done_callback(self._chores.discard)
+    async def _catch_up(self, client: Client) -> None:
+        """Another replica has changed the client's subscriptions, or ended its session."""
+        with suppress(StoreDown):
+            if state := await self.runtime.store.run(self.states.get, client.key):
+                client.adopt(state)
+                client.announce()
+            else:
+                self.dismiss(client)
 
-    def _retire(self, client: Client) -> None:
-        self.dismiss(client, forget=not self.store.shared)  # idle here, it may be busy on another replica
+    def dismiss(self, client: Client) -> None:
+        """End its calls and its agent here. In a shared store its state stays, since it may be busy elsewhere."""
+        if self.clients.get(client.key) is client:
+            del self.clients[client.key]
+            self.bus.unlisten(client.topic)
+            self._spawn(client.aclose())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
 
     async def finish_parked(self) -> None:
         """Wait for calls that no request holds open, if another replica can still bring their answers."""
-        if self.store.shared and (calls := [call for client in self._clients.values() for call in client.requests]):
+        calls = [call for client in self.clients.values() for call in client.requests]
+        if calls and self.runtime.store.shared:
             await asyncio.wait(calls)
 
     async def _close_clients(self) -> None:
-        for client in list(self._clients.values()):
+        for client in list(self.clients.values()):
             self.dismiss(client)
-        await asyncio.gather(*self._chores)
+        await asyncio.gather(*self._background)
+        await asyncio.gather(*(person.pool.aclose() for person in self._people.values()))
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(min(_SWEEP_SECONDS, self.settings.idle_seconds))
+            await asyncio.sleep(min(_SWEEP_SECONDS, self.settings.idle_seconds, self.settings.upstream_idle_seconds))
             long_ago = time.monotonic() - self.settings.idle_seconds
-            for client in list(self._clients.values()):
+            for client in list(self.clients.values()):
                 if client.kind != "stdio" and not client.requests and client.last_used < long_ago:
-                    self._retire(client)
+                    self.dismiss(client)
+            present = {client.grant.identity for client in self.clients.values()}
+            for identity, person in list(self._people.items()):
+                if identity in present:
+                    person.pool.disconnect_idle(self.settings.upstream_idle_seconds)
+                else:
+                    self._spawn(self._people.pop(identity).pool.aclose())
 
     # What changes
 
@@ -147,11 +205,10 @@ class Gateway:
 
     def _changed(self) -> None:
         self._report()
-        if self.connected.is_set():
-            for client in self._clients.values():
-                client.announce()
+        for client in self.clients.values():
+            client.announce()
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if isinstance(event, Warned):
             self.tell(Diagnostic("warning", event.message))
 
@@ -164,56 +221,53 @@ class Gateway:
         self._said = set(notes)
 
     def _server_notes(self) -> Iterator[Diagnostic]:
-        own = (server for client in self._clients.values() for server in client.guest.own.servers)
-        for server in (*self.runtime.catalogue.servers, *own):
+        personal = {
+            server.name for server in self._servers if server.oauth.exchange and not server.held and self.issuer
+        }
+        shared = (server for server in self.runtime.catalogue.servers if server.name not in personal)
+        own = (server for client in self.clients.values() for server in client.agent.own.servers)
+        theirs = (
+            each for person in self._people.values() for each in person.catalogue.servers if each.name in personal
+        )
+        for server in (*shared, *own, *theirs):
             if server.state not in ("connected", "pending"):
                 detail = f": {server.detail}" if server.detail else ""
                 message = f"server {server.name} offers nothing ({server.state}){detail}"
                 yield Diagnostic("warning", message, server.source, server.remedy)
-            elif server.offers:
-                message = f"server {server.name} declares {' and '.join(server.offers)}, which are not forwarded"
-                yield Diagnostic("note", f"{message}, since no rule covers them", server.source)
-
-    def _reload(self) -> Sequence[str]:
-        files = self.runtime.config.files
-        try:
-            config = self._load()
-            files = config.files
-            self._apply(config.require_sound())
-        except Exception as error:
-            self.stale = True
-            for fault in error.diagnostics if isinstance(error, ConfigError) else [Diagnostic("error", str(error))]:
-                self.tell(fault)
-            self.tell(Diagnostic("warning", "the edit is not applied, and the last good policy stays in force"))
-        return files
 
     def _apply(self, config: Config) -> None:
         """Whatever can fail comes before the first change."""
-        runtime, before, settings = self.runtime, self.runtime.config, config.gateway
         agents = {**BUILTIN_AGENTS, **config.agents}
         if self.agent is not None and self.agent not in agents:
             raise UnknownAgent(self.agent, agents)
         if self.access:
-            self.access.follow(config, settings)
-        self.tell(Diagnostic("note", "the configuration changed, and was reloaded"))
-        for warning in (*dropped_rules(before, config), *not_applied(before, config)):
-            self.tell(warning)
-        if self.access and self.access.is_shut:
-            self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))
-        self.stale, self.settings = False, settings
-        runtime.reconfigure(config)
-        runtime.start()
-        for client in list(self._clients.values()):
+            self.access.follow(config)
+            if self.access.is_shut:
+                self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))
+        self._configure(config)
+        self.runtime.start()
+        for person in self._people.values():
+            person.configure(self._servers)
+        for client in list(self.clients.values()):
             if self.access and not self.access.honours(client.grant):
-                self.dismiss(client, forget=True)
+                self.dismiss(client)
             else:
-                client.guest.follow_config()
+                client.choose_search()
+                client.agent.follow_config()
         self._changed()
 
 
-def _store(url: str | None, prefix: str) -> Store:
-    if url is None:
-        return Store()
-    from capgraph.gateway.redis_store import RedisStore
+def _issuer(config: Config, tell: Callable[[Diagnostic], None]) -> "Issuer | None":
+    if config.gateway.oauth.issuer is None:
+        return None
+    from capgraph.gateway.oauth import Issuer  # its libraries are slow to import
 
-    return RedisStore(url, prefix)
+    return Issuer(config.gateway.oauth, tell)
+
+
+def _metrics() -> "Metrics | None":
+    try:
+        from capgraph.gateway.metrics import Metrics
+    except MissingExtra:
+        return None
+    return Metrics()

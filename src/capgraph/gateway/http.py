@@ -1,21 +1,26 @@
-"""Streamable HTTP: sessions up to 2025-11-25, and self-contained requests from 2026-07-28."""
+"""The gateway over HTTP: its routes, and MCP's streamable transport in both generations."""
 
 import asyncio
+import base64
 import hashlib
 import importlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections import Counter
+from contextlib import suppress
+from urllib.parse import urlsplit
 
+from capgraph.core.diagnostics import Diagnostic, MissingExtra
 from capgraph.core.tools import Json
-from capgraph.gateway.access import Access, Grant
-from capgraph.gateway.asgi import AsgiEvent, AsgiReceive, AsgiSend, HttpError, Visit
+from capgraph.gateway.access import Access, Address, Denied, Grant
+from capgraph.gateway.approvals import ApprovalsPage
 from capgraph.gateway.client import Client, Kind
-from capgraph.gateway.gateway import Full, Gateway
-from capgraph.gateway.protocol import Exchange, stream_changes, take_note
-from capgraph.gateway.rpc import Message, RpcError, parse, unsupported
-from capgraph.gateway.store import StoreDown
+from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.limits import Full
+from capgraph.gateway.listener import AsgiEvent, AsgiReceive, AsgiSend, HttpError, Request, Server, bind
+from capgraph.gateway.protocol import Exchange, deliver, stream_session
+from capgraph.gateway.rpc import Message, RpcError, parse, program_in, unsupported
 from capgraph.mcp.vocabulary import (
     CLIENT_KEY,
     HEADER_MISMATCH,
@@ -28,15 +33,42 @@ from capgraph.mcp.vocabulary import (
     VERSION_KEY,
     mapping,
 )
+from capgraph.store.backend import StoreDown
 
 PATH = "/mcp"
 
-_TRACE = ("traceparent", "tracestate")
+_METADATA = "/.well-known/oauth-protected-resource"
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+_TRACE = ("traceparent", "tracestate", "baggage")
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_SESSION_ID = re.compile("[0-9a-f]{32}")
 _NEEDS_IDENTITY = (
     f"On {MODERN} a client without a token cannot be told from the next, and built-in tools keep state for each. "
     "Begin with initialize, or give it a token under [gateway.tokens]."
 )
-_SESSION_ID = re.compile("[0-9a-f]{32}")
+_CUT_SHORT = "The gateway shut down before this request ended, so it was cancelled. It may have had some effect."
+_OTHER_USER = "Without tokens, only the user who started the gateway may use it. Add one under [gateway.tokens]."
+
+
+async def serve_http(gateway: Gateway, address: Address) -> None:
+    """Until it is cancelled. Then calls under way get `drain_seconds` to finish, unless it is cancelled again."""
+    assert gateway.access
+    with bind(address) as listener:
+        async with gateway.running():
+            server = Server(Application(gateway, gateway.access))
+            serving = asyncio.create_task(server.serve([listener]))
+            gateway.tell(f"listening on http://{Address(address.host, listener.getsockname()[1])}{PATH}")
+            try:
+                await asyncio.shield(serving)
+            except asyncio.CancelledError:
+                gateway.closing.set()
+                server.should_exit = True
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(gateway.settings.drain_seconds):
+                        await serving
+                        await gateway.finish_parked()
+            finally:
+                serving.cancel()
 
 
 class Application:
@@ -44,169 +76,278 @@ class Application:
 
     def __init__(self, gateway: Gateway, access: Access) -> None:
         self._gateway, self._access = gateway, access
-        self._open = {"max_requests": 0, "max_sessions": 0}
+        self._approvals = ApprovalsPage(gateway, access)
 
     async def __call__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend) -> None:
-        visit = Visit(scope, receive, send, self._gateway.closing)
+        request = Request(scope, receive, send)
         try:
-            await self._route(visit)
-        except HttpError as refusal:
-            visit.reply_headers.update(refusal.headers)
-            await visit.reply(refusal.status, refusal.error.reply(visit.id))
+            await self._route(request)
+            return
+        except HttpError as error:
+            refusal = error
         except RpcError as error:
-            await visit.reply(400, error.reply(visit.id))
+            refusal = HttpError(400, error)
+        except Denied as error:
+            refusal = HttpError(error.status, str(error), self._challenge(error))
         except (StoreDown, Full) as error:
-            visit.reply_headers["retry-after"] = "1"
-            await visit.reply(503, RpcError(INTERNAL_ERROR, str(error)).reply(visit.id))
+            status = 429 if isinstance(error, Full) and error.is_over_share else 503
+            refusal = HttpError(status, RpcError(INTERNAL_ERROR, str(error)), {"retry-after": "1"})
+        except Exception as error:
+            self._gateway.tell(Diagnostic("error", f"a request failed: {type(error).__name__}: {error}"))
+            raise
+        request.reply_headers.update(refusal.headers)
+        await request.reply(refusal.status, refusal.error.reply(request.id))
 
-    async def _route(self, visit: Visit) -> None:
-        access, headers = self._access, visit.headers
-        await self._gateway.watch.current()
+    async def _route(self, request: Request) -> None:
+        access, headers, path = self._access, request.headers, request.path.rstrip("/")
+        await self._gateway.reloader.current()
         if not access.admits_host(headers.get("host", "")):
             raise HttpError(421, "This Host is not served. Add it to gateway.allowed_hosts.")
+        if f"{path}/".startswith("/approvals/"):
+            return await self._approvals.serve(request)
         if not access.admits_origin(headers.get("origin")):
             raise HttpError(403, "This Origin is not admitted. Add it to gateway.allowed_origins.")
-        if visit.path == "/health":
-            await self._health(visit)
-        elif visit.path != PATH:
-            raise HttpError(404, f"The MCP endpoint is {PATH}")
-        elif (grant := access.grant(headers.get("authorization", ""))) is None:
-            raise _unauthorised()
-        elif visit.method == "POST":
-            await self._post(visit, grant)
-        elif visit.method in ("GET", "DELETE") and SESSION_HEADER in headers:
-            await (self._get if visit.method == "GET" else self._delete)(visit, await self._session(visit, grant))
-        else:
-            raise HttpError(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
+        if path == PATH:
+            return await self._mcp(request, await self._grant(request))
+        if path == "/health":
+            return await self._health(request)
+        if path == "/metrics":
+            await self._grant(request)
+            return await self._metrics(request)
+        if access.issuer and path.startswith(_METADATA):
+            return await request.reply(200, self._resource_metadata())
+        raise HttpError(404, f"The MCP endpoint is {PATH}")
 
-    async def _health(self, visit: Visit) -> None:
-        """It needs no token, so it names nothing."""
-        gateway = self._gateway
-        status = "draining" if gateway.closing.is_set() else "ok"
+    # Who it is
+
+    async def _grant(self, request: Request) -> Grant:
+        if (grant := self._access.local_user) is None:
+            return await self._access.grant(request.headers.get("authorization", ""))
+        if request.connection.uid != os.geteuid():
+            raise HttpError(403, _OTHER_USER)
+        return grant
+
+    def _resource_metadata(self) -> Json:
+        """RFC 9728, which tells a host where to sign in."""
+        assert self._access.issuer
+        settings, scopes = self._access.issuer.settings, self._gateway.settings.oauth.scopes
+        metadata = {"resource": settings.resource, "authorization_servers": [settings.issuer]}
+        return {**metadata, "bearer_methods_supported": ["header"], **({"scopes_supported": scopes} if scopes else {})}
+
+    def _challenge(self, denied: Denied) -> dict[str, str]:
+        if denied.status != 401 and not denied.error:
+            return {}
+        fields = {"realm": "capgraph", "error": denied.error}
+        if issuer := self._access.issuer:
+            url = urlsplit(issuer.settings.resource or "")
+            fields["resource_metadata"] = url._replace(path=_METADATA + url.path.rstrip("/")).geturl()
+            fields["scope"] = " ".join(self._gateway.settings.oauth.scopes)
+        return {"www-authenticate": "Bearer " + ", ".join(f'{key}="{value}"' for key, value in fields.items() if value)}
+
+    # How it is doing
+
+    async def _health(self, request: Request) -> None:
+        """It needs no token, so it names nothing. It stays 200 when a server fails, which it does for every replica."""
+        gateway, most = self._gateway, self._gateway.settings.max_requests
+        servers = Counter(gateway.server_states().values())
+        is_degraded = servers.keys() - {"connected", "pending", "blocked"} or gateway.requests.is_saturated(most)
+        status = "degraded" if is_degraded or (gateway.issuer and gateway.issuer.is_down) else "ok"
+        if 10 * gateway.requests.open >= 9 * most:
+            status = "saturated"
+        if gateway.closing.is_set():
+            status = "draining"
         try:
-            await gateway.store.ping()
+            await gateway.check_store()
         except StoreDown:
             status = "store unreachable"
-        policy = "last good" if gateway.stale else "current"
-        await visit.reply(200 if status == "ok" else 503, {"status": status, "policy": policy})
+        report = {
+            "status": status,
+            "policy": "last good" if gateway.reloader.stale else "current",
+            "requests": {"open": gateway.requests.open, "limit": most},
+            "servers": servers,
+            **({"issuer": "unreachable"} if gateway.issuer and gateway.issuer.is_down else {}),
+        }
+        await request.reply(200 if status in ("ok", "degraded") else 503, report)
 
-    async def _get(self, visit: Visit, client: Client) -> None:
-        with self._place("max_sessions"):
-            work = asyncio.create_task(stream_changes(self._gateway, client, visit.queue, {}))
+    async def _metrics(self, request: Request) -> None:
+        gateway, store = self._gateway, self._gateway.runtime.store
+        if gateway.metrics is None:
+            raise HttpError(501, str(MissingExtra("metrics", "/metrics")))
+        try:
+            pending = float(len(await store.run(store.approvals.pending)))
+        except StoreDown:
+            pending = float("nan")
+        gauges = {
+            "requests": gateway.requests.open,
+            "streams": gateway.streams.open,
+            "clients": len(gateway.clients),
+            "pending_approvals": pending,
+            "store_up": pending >= 0,
+            "policy_stale": gateway.reloader.stale,
+        }
+        servers = {name: (state, gateway.server_requests[name].open) for name, state in gateway.server_states().items()}
+        await request.respond(200, gateway.metrics.render(gauges, servers), _PROMETHEUS)
+
+    # MCP
+
+    async def _mcp(self, request: Request, grant: Grant) -> None:
+        if request.method == "POST":
+            await self._post(request, grant)
+        elif request.method not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
+            raise HttpError(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
+        elif request.method == "GET":
+            await self._get(request, await self._session(request, grant), grant)
+        else:
+            await self._delete(request, await self._session(request, grant))
+
+    async def _get(self, request: Request, client: Client, grant: Grant) -> None:
+        gateway = self._gateway
+        with gateway.streams.place(gateway.settings.max_sessions, *client.holders):
+            work = asyncio.create_task(stream_session(gateway, client, request.queue))
             client.requests.add(work)
             work.add_done_callback(client.requests.discard)
-            await visit.stream(None)
-            await visit.follow(work, _status)
+            _end_with_token(work, grant)
+            request.queue(None)
+            await request.wait_for(work)
+        if not work.cancelled():
+            work.exception()  # its next request will meet the same fault, and can be told
+        await request.stream(None, last=True)
 
-    async def _delete(self, visit: Visit, client: Client) -> None:
-        await self._gateway.store.delete(client.key)
-        self._gateway.dismiss(client)
-        await visit.reply(200)
+    async def _delete(self, request: Request, client: Client) -> None:
+        gateway = self._gateway
+        if gateway.runtime.store.shared:
+            await gateway.runtime.store.run(gateway.states.take, client.key)
+            gateway.bus.send_to_others(client.topic, {})
+        gateway.dismiss(client)
+        await request.reply(200)
 
-    async def _post(self, visit: Visit, grant: Grant) -> None:
-        if visit.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise HttpError(415, "Content-Type must be application/json")
-        message = parse(await visit.body(self._gateway.settings.max_body))
-        if not self._access.honours(grant):  # withdrawn while the body arrived
-            raise _unauthorised()
-        modern = message.modern or (visit.headers.get(VERSION_HEADER) == MODERN and message.method != "initialize")
+    async def _post(self, request: Request, grant: Grant) -> None:
+        message = parse(await request.json_body(self._gateway.settings.max_body))
+        if not self._access.honours(grant):
+            raise Denied(401, "The token was withdrawn while the body arrived", "invalid_token")
+        modern = message.modern or (request.headers.get(VERSION_HEADER) == MODERN and message.method != "initialize")
         if message.is_request:
-            await self._answer(visit, grant, message, modern=modern)
-            return
+            return await self._answer(request, grant, message, modern=modern)
         if not modern:  # no limit holds these up, since they are what ends a waiting call
-            take_note(self._gateway, await self._session(visit, grant), message)
-        await visit.reply(202)
+            deliver(self._gateway, await self._session(request, grant), message)
+        return await request.reply(202)
 
-    async def _answer(self, visit: Visit, grant: Grant, message: Message, *, modern: bool) -> None:
-        visit.id = message.id
-        if "traceparent" in visit.headers and "traceparent" not in message.meta:
-            message.meta.update({key: visit.headers[key] for key in _TRACE if key in visit.headers})
-        with self._place("max_sessions" if message.method == "subscriptions/listen" else "max_requests"):
-            if modern:
-                client = await self._sessionless(visit, grant, message)
-            elif message.method == "initialize":
-                await self._gateway.store.ping()
-                visit.reply_headers[SESSION_HEADER] = session = os.urandom(16).hex()
-                client = self._gateway.admit(f"{grant.owner}:{session}", "session", grant)
-            else:
-                client = await self._session(visit, grant)
-            work = Exchange(self._gateway, client, message, visit.queue if visit.takes_stream else None).start()
-            if modern:
-                await visit.follow(work, _status)
-            else:  # here a lost connection is no cancellation, and 404 would mean that the session is over
-                await visit.follow(work, lambda reply: 200, grace=self._gateway.settings.answer_seconds)
+    async def _answer(self, request: Request, grant: Grant, message: Message, *, modern: bool) -> None:
+        gateway, settings, request.id = self._gateway, self._gateway.settings, message.id
+        if "traceparent" in request.headers and "traceparent" not in message.meta:
+            message.meta.update({key: request.headers[key] for key in _TRACE if key in request.headers})
+        if modern:
+            client = await self._sessionless(request, grant, message)
+        elif message.method == "initialize":
+            if gateway.runtime.store.shared:
+                await gateway.check_store()
+            request.reply_headers[SESSION_HEADER] = session = os.urandom(16).hex()
+            client = gateway.admit(f"{grant.owner}:{session}", "session", grant)
+            client.present(grant)
+        else:
+            client = await self._session(request, grant)
+        is_stream = message.method == "subscriptions/listen"
+        limit, most = (
+            (gateway.streams, settings.max_sessions) if is_stream else (gateway.requests, settings.max_requests)
+        )
+        with limit.place(most, *client.holders):
+            work = Exchange(gateway, client, grant, message, request.queue if request.takes_stream else None).start()
+            if is_stream:
+                _end_with_token(work, grant)
+            # Up to 2025-11-25 a lost connection is no cancellation.
+            await request.wait_for(work, grace=0 if modern else settings.answer_seconds)
+        reply = None if work.cancelled() else work.result()
+        if reply is None and gateway.closing.is_set():
+            reply = RpcError(INTERNAL_ERROR, _CUT_SHORT).reply(message.id)
+        if reply is None or request.is_streaming:
+            return await request.stream(reply, last=True)
+        is_unknown = modern and "error" in reply and reply["error"]["code"] == METHOD_NOT_FOUND
+        return await request.reply(404 if is_unknown else 200, reply)  # in a session, 404 would mean that it is over
 
-    async def _session(self, visit: Visit, grant: Grant) -> Client:
-        """Its key begins with the token's, so a session is of no use with any other token."""
-        gateway, session = self._gateway, visit.headers.get(SESSION_HEADER)
-        if (version := visit.headers.get(VERSION_HEADER, LEGACY[-1])) not in LEGACY:
+    async def _session(self, request: Request, grant: Grant) -> Client:
+        """Its key begins with its owner's, so a session is of no use to anybody else."""
+        session = request.headers.get(SESSION_HEADER)
+        if (version := request.headers.get(VERSION_HEADER, LEGACY[-1])) not in LEGACY:
             raise unsupported(version)
         if session is None:
             raise HttpError(400, "Mcp-Session-Id is missing. Begin with initialize.")
-        key = f"{grant.owner}:{session}"
-        entries = await gateway.store.read(key, gateway.settings.idle_seconds) if _SESSION_ID.fullmatch(session) else ()
-        if not entries or not entries[0].startswith("hello"):
-            if client := gateway.find(key):
-                gateway.dismiss(client)
+        client = (
+            await self._client(f"{grant.owner}:{session}", "session", grant) if _SESSION_ID.fullmatch(session) else None
+        )
+        if client is None:
             raise HttpError(404, "There is no such session. Begin again with initialize.")
-        return self._client(key, "session", grant, entries)
+        return client
 
-    async def _sessionless(self, visit: Visit, grant: Grant, request: Message) -> Client:
-        """Such a client is known by its token, and by the name that its program gives."""
-        gateway = self._gateway
-        _check_headers(visit, request)
-        if gateway.has_builtins and not grant.digest:  # a client that speaks both generations then opens a session
+    async def _sessionless(self, request: Request, grant: Grant, message: Message) -> Client:
+        """Such a client is known by its token's owner, and by the name that its program gives."""
+        _check_headers(request, message)
+        if self._gateway.has_builtins and not grant.principal:  # a client that speaks both generations opens a session
             raise unsupported(MODERN, _NEEDS_IDENTITY, LEGACY)
-        program = mapping(request.meta.get(CLIENT_KEY)).get("name")
-        key = f"{grant.owner}:named-{hashlib.sha256(ascii(program).encode()).hexdigest()[:24]}"
-        entries = await gateway.store.read(key, gateway.settings.idle_seconds)
-        client = self._client(key, "token" if grant.digest else "anonymous", grant, entries)
-        if request.method == "tools/call":
-            await _check_mirrored_arguments(visit, request, client)
+        program = hashlib.sha256(ascii(program_in(message.meta.get(CLIENT_KEY))).encode()).hexdigest()[:24]
+        client = await self._client(
+            f"{grant.owner}:named-{program}", "token" if grant.principal else "anonymous", grant
+        )
+        assert client
+        if message.method == "tools/call":
+            await _check_mirrored_arguments(request, message, client)
         return client
 
-    def _client(self, key: str, kind: Kind, grant: Grant, entries: tuple[str, ...]) -> Client:
-        client = self._gateway.find(key) or self._gateway.admit(key, kind, grant)
-        client.recall(entries)
+    async def _client(self, key: str, kind: Kind, grant: Grant) -> Client | None:
+        """None for a session that does not exist. With a shared store, the state there is the true one."""
+        gateway, state = self._gateway, None
+        if is_shared := gateway.runtime.store.shared:
+            state = await gateway.runtime.store.run(gateway.states.get, key)
+            await gateway.bus.connected()  # or it would never get the answer to a question
+        client = gateway.clients.get(key)
+        if kind == "session" and (state if is_shared else client) is None:
+            if client:
+                gateway.dismiss(client)
+            return None
+        client = client or gateway.admit(key, kind, grant)
+        client.present(grant)
+        if state:
+            client.adopt(state)
+            if time.time() - state.saved > gateway.settings.idle_seconds / 100:
+                await client.save(lambda state: state)
         return client
 
-    @contextmanager
-    def _place(self, limit: str) -> Iterator[None]:
-        """Streams are counted apart from requests, so that idle listeners cannot crowd calls out."""
-        if self._open[limit] >= (most := getattr(self._gateway.settings, limit)):
-            raise Full(f"The gateway is at its limit of {most} at once ({limit}).")
-        self._open[limit] += 1
-        try:
-            yield
-        finally:
-            self._open[limit] -= 1
+
+def _end_with_token(stream: asyncio.Task[Json] | asyncio.Task[None], grant: Grant) -> None:
+    if grant.jwt:
+        timer = stream.get_loop().call_later(grant.expires - time.time(), stream.cancel)
+        stream.add_done_callback(lambda _: timer.cancel())
 
 
-def _unauthorised() -> HttpError:
-    return HttpError(401, "A valid bearer token is needed", {"www-authenticate": 'Bearer realm="capgraph"'})
-
-
-def _status(reply: Json) -> int:
-    return 404 if mapping(reply.get("error")).get("code") == METHOD_NOT_FOUND else 200
-
-
-def _check_headers(visit: Visit, request: Message) -> None:
+def _check_headers(request: Request, message: Message) -> None:
     """A proxy in front may have routed or admitted the request by its headers, so they must say what the body does."""
-    stated = {VERSION_HEADER: request.meta.get(VERSION_KEY), "mcp-method": request.method}
-    if request.method == "tools/call" and str(name := request.params.get("name")).isascii():
-        stated["mcp-name"] = name
-    for header, value in stated.items():
-        if value is not None and visit.headers.get(header) != value:
+    headers, field = request.headers, _NAMED_BY.get(message.method or "")
+    pairs = (
+        (VERSION_HEADER, headers.get(VERSION_HEADER), message.meta.get(VERSION_KEY)),
+        ("mcp-method", headers.get("mcp-method"), message.method),
+        ("mcp-name", _decoded(headers.get("mcp-name")), message.params.get(field) if field else None),
+    )
+    for header, given, stated in pairs:
+        if stated is not None and given != stated:
             raise RpcError(HEADER_MISMATCH, f"The {header} header does not match the body")
-    request.check_envelope()
+    message.check_envelope()
 
 
-async def _check_mirrored_arguments(visit: Visit, request: Message, client: Client) -> None:
+def _decoded(value: str | None) -> str | None:
+    """A value that a header cannot hold goes as `=?base64?...?=`."""
+    if value is None or not (value.startswith("=?base64?") and value.endswith("?=")):
+        return value
+    try:
+        return base64.b64decode(value[9:-2], validate=True).decode()
+    except ValueError:
+        return None
+
+
+async def _check_mirrored_arguments(request: Request, message: Message, client: Client) -> None:
     """Only for a tool in the list, since that is where a client learns which arguments to mirror."""
-    graph = client.guest.offered
-    node = graph.by_name.get(str(request.params.get("name")))
+    graph = client.agent.offered
+    node = graph.by_name.get(str(message.params.get("name")))
     if node and node.tool and b'"x-mcp-header"' in node.tool.spec.content and node.tool in graph.resident:
         inbound = await asyncio.to_thread(importlib.import_module, "mcp.shared.inbound")  # slow, and seldom needed
-        arguments = mapping(request.params.get("arguments"))
-        if fault := inbound.validate_mcp_param_headers(node.tool.spec.input_schema, arguments, visit.headers):
+        arguments = mapping(message.params.get("arguments"))
+        if fault := inbound.validate_mcp_param_headers(node.tool.spec.input_schema, arguments, request.headers):
             raise RpcError(HEADER_MISMATCH, fault.message)

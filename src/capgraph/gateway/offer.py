@@ -1,15 +1,16 @@
 """A graph as clients see it: its tools under names that a host can put a prefix to, with their original schemas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.structs import replace
 
 from capgraph.core.graph import Node, ToolGraph, plain_name
 from capgraph.core.ports import Tool
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
+from capgraph.mcp.definitions import invalid_header
 from capgraph.mcp.names import digested
 from capgraph.wire.announce import announcement
 
@@ -45,11 +46,15 @@ class Offer:
 
         visible = [node for node in graph.nodes if node.state != "removed" and node.tool]
         tools = renamed(tuple(node.tool for node in visible if node.tool))
+        nodes = [
+            Node(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
+            for node, tool in zip(visible, tools, strict=True)
+        ]
+        # A removed tool stays, under both names, so that the log can give the rule that a call of it ran into.
+        for node in (node for node in graph.nodes if node.state == "removed" and node.tool):
+            nodes += (node, replace(node, name=self._unoffered_name(node.tool))) if node.tool else ()
         return OfferedGraph(
-            tuple(
-                Node(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
-                for node, tool in zip(visible, tools, strict=True)
-            ),
+            tuple(nodes),
             renamed(graph.resident),
             renamed(graph.deferrable),
             renamed(graph.found),
@@ -66,9 +71,17 @@ class Offer:
             name = known[1].name if known else self._name(tool)
             live = resolve(tool.name)
             schema = {"type": "object", **live.schema} if live else tool.spec.input_schema
+            if invalid_header(schema):  # a client over HTTP would have to drop the tool
+                schema = _without_headers(schema)
             spec = ToolSpec(name, tool.spec.description, schema if _fits(schema, _Schema) else tool.spec.input_schema)
             known = self._offered[tool.name] = tool, replace(tool, spec=spec)
         return known[1]
+
+    def _unoffered_name(self, tool: ToolInfo) -> str:
+        """The name that a client would try, for a tool that has not been given one."""
+        if known := self._offered.get(tool.name):
+            return known[1].name
+        return tool.raw_name if tool.raw_name and tool.server == self._unprefixed else tool.name.removeprefix(_PREFIX)
 
     def _name(self, tool: ToolInfo) -> str:
         name, salts = tool.name.removeprefix(_PREFIX), count()
@@ -96,6 +109,15 @@ class _Annotations(Struct, rename="camel"):
     destructive_hint: bool = True
     idempotent_hint: bool = False
     open_world_hint: bool = True
+    audience: list[Literal["user", "assistant"]] = []
+    priority: Annotated[float, Meta(ge=0, le=1)] = 0
+    last_modified: str = ""
+
+
+class _Argument(Struct):
+    name: str
+    description: str = ""
+    required: bool = False
 
 
 class _Icon(Struct, rename="camel"):
@@ -105,7 +127,26 @@ class _Icon(Struct, rename="camel"):
     theme: Literal["light", "dark"] = "light"
 
 
-_SHAPES: dict[str, Any] = {"annotations": _Annotations, "icons": list[_Icon], "outputSchema": _Schema}
+_SHAPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "title", "description", "mimeType"), str),
+    "annotations": _Annotations,
+    "arguments": list[_Argument],
+    "icons": list[_Icon],
+    "outputSchema": _Schema,
+    "size": int,
+    "_meta": dict[str, Any],
+}
+
+
+def well_formed(fields: Mapping[str, Any]) -> Json:
+    """The fields of a tool, a resource or a prompt that have the shape which clients insist on."""
+    return {key: value for key, value in fields.items() if _fits(value, _SHAPES.get(key, Any))}
+
+
+def _without_headers(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return {key: _without_headers(value) for key, value in schema.items() if key != "x-mcp-header"}
+    return [_without_headers(each) for each in schema] if isinstance(schema, list) else schema
 
 
 def _fits(value: Any, shape: Any) -> bool:
@@ -121,8 +162,7 @@ def definition(tool: ToolInfo, graph: ToolGraph, announce_tokens: int) -> Json:
     description = tool.spec.description
     if tool.name == SEARCH_TOOL:
         description = f"{description}\n\n{announcement(graph, announce_tokens)}".rstrip()
-    given = (tool.passthrough or {}).items()
-    passed = {key: value for key, value in given if _fits(value, _SHAPES.get(key, Any))}
+    passed = well_formed(tool.passthrough or {})
     if tool.server is None and (tool.access == "reads" or tool.name == SEARCH_TOOL):
         passed["annotations"] = {"readOnlyHint": True}
     return {"name": tool.name, "description": description, "inputSchema": tool.spec.input_schema, **passed}

@@ -3,12 +3,10 @@
 from typing import Any
 
 from capgraph.core.messages import Content, Text, ToolResult
-from capgraph.core.ports import Context, Tool
 from capgraph.core.tools import Json
-from capgraph.gateway.rpc import encode
-from capgraph.mcp.definitions import read_result
-from capgraph.mcp.server import ServerTool
-from capgraph.mcp.vocabulary import MODERN, RESERVED, mapping
+from capgraph.gateway.rpc import RpcError, encode
+from capgraph.mcp.faults import Fault, Refusal
+from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_PARAMS, MODERN, RESOURCE_NOT_FOUND, forwardable, mapping
 
 MAX_STRUCTURED = 2**20
 """Bytes of a structured result that are still sent whole, because an output schema promises it."""
@@ -21,46 +19,35 @@ _NO_STRUCTURE = (
 )
 
 
-class Relay(Tool):
-    """A server's tool for one call. It keeps what the server said, of which the executor holds only a model's share."""
+def wire_result(
+    result: ToolResult,
+    said: Json | None,
+    read: ToolResult,
+    *,
+    version: str,
+    promises_structure: bool,
+    hooked: bool,
+    spill_folder: str,
+) -> Json:
+    """`said` is what a server answered, and `read` our reading of it, from which the executor made `result`.
 
-    def __init__(self, tool: ServerTool) -> None:
-        self.info = tool.info
-        self.said: Json = {}
-        self.read = ToolResult()
-        self._tool = tool
-
-    @property
-    def schema(self) -> Json:
-        return self._tool.schema
-
-    async def run(self, arguments: Json, context: Context) -> ToolResult:
-        self.said = await self._tool.call(arguments, context)
-        self.read = read_result(self.said)
-        return self.read
-
-
-def failure(text: str) -> Json:
-    return {"content": [{"type": "text", "text": text}], "isError": True}
-
-
-def wire_result(result: ToolResult, relay: Relay | None, *, version: str, hooked: bool, spill_folder: str) -> Json:
-    """`hooked` says that a hook may have taken something out, which must then stay out."""
-    intact = relay is not None and result.content[: len(relay.read.content)] == relay.read.content
-    given = relay.said.get("content") if relay and intact else None
+    `hooked` says that a hook may have taken something out, which must then stay out.
+    """
+    intact = said is not None and result.content[: len(read.content)] == read.content
+    given = said.get("content") if said and intact else None
     blocks = [block if _knows(version, block) else None for block in given] if isinstance(given, list) else ()
     content = [
         _block(part, blocks[place] if place < len(blocks) else None) for place, part in enumerate(result.content)
     ]
-    if relay and blocks:
-        del content[len(blocks) : len(relay.read.content)]  # our copy of the structured result, which goes as itself
+    if blocks:
+        del content[len(blocks) : len(read.content)]  # our copy of the structured result, which goes as itself
     if not intact and spill_folder in result.text:
         content.append(_block(Text(_ASK_FOR_LESS)))
 
     structured, is_error = result.structured, result.is_error
-    if structured is None and relay and relay.read.structured is not None and _promises_structure(relay):
-        if not hooked and len(encode(relay.read.structured)) <= MAX_STRUCTURED:
-            structured = relay.read.structured
+    if structured is None and read.structured is not None and promises_structure:
+        if not hooked and len(encode(read.structured)) <= MAX_STRUCTURED:
+            structured = read.structured
         else:
             content.append(_block(Text(_NO_STRUCTURE)))
             is_error = True
@@ -68,13 +55,27 @@ def wire_result(result: ToolResult, relay: Relay | None, *, version: str, hooked
     wire: Json = {"content": content, "isError": is_error}
     if isinstance(structured, dict) or (version == MODERN and structured is not None):
         wire["structuredContent"] = structured
-    if relay and intact and (meta := mapping(relay.said.get("_meta"))):
-        wire["_meta"] = {key: value for key, value in meta.items() if not key.startswith(RESERVED)}
+    if said and intact and (meta := forwardable(mapping(said.get("_meta")))):
+        wire["_meta"] = meta
     return wire
 
 
-def _promises_structure(tool: Tool) -> bool:
-    return "outputSchema" in (tool.info.passthrough or ())
+def links_in(said: Json) -> list[str]:
+    """The URIs of the resources that a result links to."""
+    blocks = map(mapping, content) if isinstance(content := said.get("content"), list) else ()
+    return [
+        block["uri"] for block in blocks if block.get("type") == "resource_link" and isinstance(block.get("uri"), str)
+    ]
+
+
+def upstream_error(server: str, fault: Fault, version: str) -> RpcError:
+    """A server's complaint about the request keeps its meaning. Its other codes would speak of our own connection."""
+    code = fault.code if isinstance(fault, Refusal) else None
+    if code == RESOURCE_NOT_FOUND and version == MODERN:
+        code = INVALID_PARAMS
+    return RpcError(
+        code if code in (INVALID_PARAMS, RESOURCE_NOT_FOUND) else INTERNAL_ERROR, f"Server {server} {fault}"
+    )
 
 
 def _knows(version: str, block: Any) -> bool:

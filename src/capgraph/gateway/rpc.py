@@ -14,6 +14,7 @@ from capgraph.mcp.vocabulary import (
     LEGACY,
     MODERN,
     PARSE_ERROR,
+    RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
     VERSION_KEY,
     mapping,
@@ -66,6 +67,17 @@ class Message(msgspec.Struct, frozen=True):
 def unsupported(version: str, advice: str = "", supported: Sequence[str] = (*LEGACY, MODERN)) -> RpcError:
     versions = {"supported": supported[::-1], "requested": version[:40]}
     return RpcError(UNSUPPORTED_VERSION, f"Unsupported protocol version. {advice}".rstrip(), versions)
+
+
+def not_found(kind: str, name: str, version: str) -> RpcError:
+    """The same for what is denied as for what does not exist."""
+    if kind == "prompt":
+        return RpcError(INVALID_PARAMS, f"There is no prompt named {name[:200]}")
+    return RpcError(INVALID_PARAMS if version == MODERN else RESOURCE_NOT_FOUND, "Resource not found", {"uri": name})
+
+
+def program_in(client_info: Any) -> str | None:
+    return name[:100] if isinstance(name := mapping(client_info).get("name"), str) else None
 
 
 def parse(data: bytes) -> Message:

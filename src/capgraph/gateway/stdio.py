@@ -1,28 +1,30 @@
 """Serving one client on standard input and output."""
 
 import asyncio
+import os
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Grant
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.pipes import Pipes
-from capgraph.gateway.protocol import Exchange, take_note
-from capgraph.gateway.rpc import Message, RpcError, encode, notification, parse
+from capgraph.gateway.protocol import Exchange, deliver, stream_session
+from capgraph.gateway.rpc import Message, RpcError, encode, parse
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES
-from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST, list_changed
+from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST
 
 _LAST_REPLIES_SECONDS = 5
 """How long requests that were made before the end of input get to finish, once the servers have connected."""
 _FLUSH_SECONDS = 3
+_CHUNK = 2**16
 _CUT_SHORT = "The input ended before this request did, so it was cancelled. Keep standard input open until the reply."
 
 
 async def serve_stdio(gateway: Gateway) -> None:
     """Until the input ends, or the output does."""
-    with Pipes() as pipes:
+    with _Pipes() as pipes:
         async with gateway.running():
             conversation = _Conversation(gateway, pipes.write)
             await pipes.read(conversation.feed)
@@ -37,6 +39,7 @@ class _Conversation:
         self._gateway, self._write = gateway, write
         self._client = gateway.admit("stdio", "stdio", Grant(gateway.agent))
         self._open: dict[asyncio.Task[Json], Message] = {}
+        self._stream: asyncio.Task[None] | None = None
         self._line = bytearray()
         self._skipping = False
 
@@ -76,11 +79,15 @@ class _Conversation:
             self._send(error.reply())
             return
         if not message.is_request:
-            take_note(self._gateway, self._client, message)
+            deliver(self._gateway, self._client, message)
             return
-        if message.method == "initialize" and not self._client.streams:
-            self._client.streams.append(partial(self._send, notification(list_changed("tools"), {})))
-        task = Exchange(self._gateway, self._client, message, self._send).start()
+        if message.method == "initialize" and not self._stream:
+            self._stream = asyncio.create_task(stream_session(self._gateway, self._client, self._send))
+            self._stream.add_done_callback(
+                lambda task: task.cancelled() or task.exception()
+            )  # a request will report it
+            self._client.requests.add(self._stream)
+        task = Exchange(self._gateway, self._client, self._client.grant, message, self._send).start()
         self._open[task] = message
         task.add_done_callback(self._reply)
 
@@ -91,3 +98,89 @@ class _Conversation:
 
     def _send(self, message: Json) -> None:
         self._write(encode(message) + b"\n")
+
+
+class _Pipes:
+    """Standard input and output, without blocking. What else this process or a child prints goes to standard error.
+
+    They may be pipes, sockets, files or a terminal, of which asyncio's own transports take only some.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._unsent = bytearray()
+        self.flushed = asyncio.Event()
+        self.flushed.set()
+
+    def __enter__(self) -> "_Pipes":
+        self._input, self._output = os.dup(0), os.dup(1)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        # A terminal's flags are shared with the user's shell, and so are standard error's if it is the same pipe.
+        self._polled = sys.platform != "win32" and not (
+            os.isatty(self._output) or os.path.sameopenfile(self._output, 2)
+        )
+        if self._polled:
+            os.set_blocking(self._output, False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._polled:
+            self._loop.remove_writer(self._output)
+            os.set_blocking(self._output, True)
+
+    async def read(self, feed: Callable[[bytes], None]) -> None:
+        def take(chunk: bytes | None) -> None:
+            if chunk:
+                feed(chunk)
+            elif chunk is not None:
+                self._ended.set()
+
+        def pump() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                while not self._ended.is_set():
+                    self._loop.call_soon_threadsafe(take, chunk := self._next_chunk())
+                    if chunk == b"":
+                        return
+
+        try:
+            self._loop.add_reader(self._input, lambda: take(self._next_chunk()))
+        except (OSError, NotImplementedError):  # a file, or Windows
+            threading.Thread(target=pump, daemon=True).start()
+        try:
+            await self._ended.wait()
+        finally:
+            with suppress(OSError, NotImplementedError):
+                self._loop.remove_reader(self._input)
+
+    def _next_chunk(self) -> bytes | None:
+        try:
+            return os.read(self._input, _CHUNK)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return b""
+
+    def write(self, data: bytes) -> None:
+        self._unsent += data
+        if self.flushed.is_set():
+            self._flush()
+        elif len(self._unsent) > 4 * MAX_MESSAGE_BYTES:  # the client has stopped reading
+            self._ended.set()
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: os.write(self._output, self._unsent)]
+        except BlockingIOError:
+            self.flushed.clear()
+            self._loop.add_writer(self._output, self._flush)
+            return
+        except OSError:
+            self._unsent.clear()
+            self._ended.set()
+        if not self.flushed.is_set():
+            self._loop.remove_writer(self._output)
+            self.flushed.set()

@@ -75,6 +75,10 @@ class Connection:
     def started(self) -> bool:
         return self._task is not None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._closing and (self._task is None or self._task.done())
+
     def start(self) -> None:
         if not self._task and not self._closing:
             self._task = asyncio.create_task(self._supervise(), name=f"MCP server {self.config.name}")
@@ -100,14 +104,16 @@ class Connection:
                 async with asyncio.timeout(_RELIST_SECONDS):
                     await self._relisted.wait()
 
-    def refresh(self, features: Collection[str], grace: float) -> None:
+    def refresh(self, features: Collection[str], grace: float) -> bool:
         """Begin to fetch the lists of these features again, if they expired more than `grace` seconds ago."""
+        expired = []
         if client := self._client:
             limit = time.monotonic() - grace
             expired = [each for each, at in client.expiry.items() if at <= limit and each.feature in features]
             for each in expired:
                 del client.expiry[each]  # so that a server that hangs delays only the first who needs its list
             self._mark_stale([each.feature for each in expired])
+        return bool(expired)
 
     async def subscribe(self, uri: str) -> None:
         """Have `on_updated` told of changes to a resource, and wait a little for the server to agree."""

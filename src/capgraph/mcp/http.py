@@ -51,7 +51,7 @@ async def open_http(config: ServerConfig, peer: Peer) -> AsyncIterator[Any]:
     headers.update(await _helper_headers(config))
     # Credentials that the user wrote down are never replaced by ours.
     static = "authorization" in headers
-    auth = None if static else stored_auth(config)
+    auth = config.auth or (None if static else stored_auth(config))
     remedy = "check its Authorization header" if static else login_remedy(config)
     client = httpx2.AsyncClient(
         headers=headers,
@@ -75,6 +75,8 @@ async def open_http(config: ServerConfig, peer: Peer) -> AsyncIterator[Any]:
 
 def is_fatal(error: Exception) -> bool:
     """Whether a request's failure means that the next would fail too."""
+    if isinstance(error, NeedsAuth):
+        return True
     if isinstance(error, AuthorizationRequiredError):
         return error.reason != "insufficient_scope"
     return isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)

@@ -11,6 +11,7 @@ from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import Sandbox, Tool
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
+from capgraph.mcp.connection import Connection
 from capgraph.mcp.faults import MAX_TOOLS
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.server import PooledServer
@@ -52,7 +53,7 @@ class ServerPool:
         self._servers: dict[str, PooledServer] = {}
         self._made_of: dict[str, object] = {}
         """For each server, all that it must be started again for if it changes."""
-        self._retired: list[PooledServer] = []
+        self._retired: list[Connection] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
         self.configure(configs, recorded, recorded_items)
@@ -77,8 +78,7 @@ class ServerPool:
                 before.pop(name) if unchanged else self._new_server(config, record=record, recorded_items=items)
             )
         for server in before.values():
-            server.connection.stop()
-            self._retired.append(server)
+            self._retire(server.connection)
         self._catalogue = self._tools = None
 
     def start(self, only: Collection[str] | None = None) -> None:
@@ -100,13 +100,30 @@ class ServerPool:
         for server in self._servers.values():
             server.connection.refresh(features, grace)
 
-    async def relisted(self) -> None:
-        """Wait a little for the lists that are being fetched again."""
-        await asyncio.gather(*(server.connection.relisted() for server in self._servers.values()))
+    async def refreshed(self, features: Collection[str]) -> None:
+        """Fetch the lists that have expired, and wait a little for them."""
+        connections = [server.connection for server in self._servers.values()]
+        await asyncio.gather(*(each.relisted() for each in connections if each.refresh(features, 0)))
+
+    def disconnect_idle(self, seconds: float) -> None:
+        for server in self._servers.values():
+            if server.connection.started and server.is_idle(seconds):
+                self._retire(server.disconnect())
+
+    def retry_failed(self) -> None:
+        """Try the servers that are down again now, rather than after their pause."""
+        for server in self._servers.values():
+            if server.may_start and server.status.state in ("failed", "needs-auth"):
+                self._retire(server.disconnect())
+                server.connection.start()
+
+    def _retire(self, connection: Connection) -> None:
+        connection.stop()
+        self._retired = [*(each for each in self._retired if not each.has_ended), connection]
 
     async def aclose(self) -> None:
         """Stop every server. They go on stopping if this is cancelled."""
-        connections = [server.connection for server in (*self._servers.values(), *self._retired)]
+        connections = [*(server.connection for server in self._servers.values()), *self._retired]
         for connection in connections:
             connection.stop()
         await asyncio.gather(*(connection.stopped() for connection in connections))

@@ -1,6 +1,7 @@
 """What one configured server contributes now: its status, its tools, resources and prompts, and requests for them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -85,6 +86,7 @@ class PooledServer:
         self._record = None if record is None else by_name(record)[0]
         self._recorded_items = {(item.kind, item.name): item for item in recorded_items}
         self._subscribers: dict[str, set[Callable[[str], None]]] = {}
+        self._open_requests, self._last_used = 0, time.monotonic()
         self.status = self._first_status(offline)
         if self.status.recorded and self._record:
             self.tools = self._build(self._record, names.assign(config, self._record))
@@ -226,12 +228,15 @@ class PooledServer:
         for subscriber in set().union(*covering):
             subscriber(changed)
 
-    async def disconnect(self) -> None:
-        """Close the connection, unless it holds a subscription. Its lists stay, and the next request opens another."""
-        if not self._subscribers:
-            old, self.connection = self.connection, self._new_connection()
-            old.stop()
-            await old.stopped()
+    def is_idle(self, seconds: float) -> bool:
+        return not (self._subscribers or self._open_requests) and time.monotonic() - self._last_used >= seconds
+
+    def disconnect(self) -> Connection:
+        """Stop the connection, and return it. The lists stay, and the next request opens another."""
+        old, self.connection = self.connection, self._new_connection()
+        old.stop()
+        self._last_used = time.monotonic()
+        return old
 
     async def request(
         self,
@@ -244,12 +249,16 @@ class PooledServer:
         """Raises `Fault`. `tool` is the one that was authorised, for `tools/call`."""
         if not self.may_start:
             raise Fault("is not running: its tools come from the snapshot", "leave out --offline")
-        client = await self.connection.client()
+        self._open_requests += 1
         try:
-            result = await self._send(client, method, params, progress, elicitor, tool)
-        except Unsent as fault:
-            await client.peer.await_closing(fault)
-            result = await self._send(await self.connection.client(), method, params, progress, elicitor, tool)
+            client = await self.connection.client()
+            try:
+                result = await self._send(client, method, params, progress, elicitor, tool)
+            except Unsent as fault:
+                await client.peer.await_closing(fault)
+                result = await self._send(await self.connection.client(), method, params, progress, elicitor, tool)
+        finally:
+            self._open_requests, self._last_used = self._open_requests - 1, time.monotonic()
         await self.connection.relisted()
         return result
 

@@ -37,17 +37,16 @@ def command(options: Options, http: str | None, builtins: bool, dispatch: bool, 
         return
     runtime = options.runtime(config, builtins=builtins)
     reload = partial(options.config, sound=False)
-    gateway = Gateway(
-        runtime, reload, eprint, agent=options.agent, mode=options.mode, address=address, dispatch=dispatch
-    )
+    make = partial(Gateway, runtime, reload, eprint, agent=options.agent, mode=options.mode, address=address)
     with ExitStack() as stack:
-        if otel or gateway.settings.otel:
+        if otel or config.gateway.otel:
             from capgraph.cli.tracing import continuing, exporting
 
             runtime.listeners.append(stack.enter_context(exporting()))
-            gateway.traced = continuing
+            make = partial(make, traced=continuing)
+        gateway = make(dispatch=dispatch)
         if address:
-            from capgraph.gateway.listener import serve_http
+            from capgraph.gateway.http import serve_http
 
             run_async(serve_http(gateway, address))
         else:

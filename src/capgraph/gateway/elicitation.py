@@ -1,0 +1,64 @@
+"""An approval as an MCP elicitation, and which questions a client can be asked."""
+
+from msgspec import json
+
+from capgraph.core.ports import Approval, ApprovalRequest
+from capgraph.core.text import elided, escaped
+from capgraph.core.tools import Json
+from capgraph.mcp.vocabulary import mapping
+
+DECLINE: Json = {"action": "decline"}
+CANCEL: Json = {"action": "cancel"}
+
+_SHOWN = 8_000
+_SUMMARY_WIDTH = 200
+_NARROWEST_VALUE = 40
+
+
+def can_ask(capabilities: Json, mode: object = "form") -> bool:
+    """An empty `elicitation` stands for forms."""
+    modes = capabilities.get("elicitation")
+    return isinstance(modes, dict) and isinstance(mode, str) and (mode in modes or (mode == "form" and not modes))
+
+
+def question(request: ApprovalRequest, *, may_remember: bool) -> Json:
+    """The arguments come first, because Claude Code shows only two lines until the user asks for more.
+
+    One field is required, because Codex in full access accepts a form without any by itself.
+    """
+    summary, is_whole = _summary(request.arguments)
+    reasons = [
+        each.why if each.action == request.tool else f"{each.action}: {each.why}" for each in request.decision.deciding
+    ]
+    detail = request.preview or ("" if is_whole else json.format(json.encode(request.arguments)).decode())
+    text = "\n".join((f"Allow {request.tool}({summary})?", f"Why it asks: {'; '.join(reasons)}", "", detail)).rstrip()
+    if len(text) > _SHOWN:
+        text = f"{text[:_SHOWN]}\n[{len(text) - _SHOWN:,} more characters are not shown, and would be allowed too]"
+    fields = {"allow": {"type": "boolean", "title": "Allow this call", "default": True}}
+    if may_remember and request.suggested:
+        title = f"Allow {escaped(', '.join(map(str, request.suggested)))} for the rest of this session"
+        fields["remember"] = {"type": "boolean", "title": title, "default": False}
+    return {
+        "mode": "form",
+        "message": escaped(text, keep="\n\t"),
+        "requestedSchema": {"type": "object", "properties": fields, "required": ["allow"]},
+    }
+
+
+def _summary(arguments: Json) -> tuple[str, bool]:
+    """One line, and whether it holds everything. Short values come first, so that a long one cannot push them out."""
+    parts = sorted((f"{escaped(name)}: {json.encode(value).decode()}" for name, value in arguments.items()), key=len)
+    if len(whole := ", ".join(parts)) <= _SUMMARY_WIDTH:
+        return whole, True
+    width = max(_SUMMARY_WIDTH // len(parts), _NARROWEST_VALUE)
+    return elided(", ".join(elided(part, width) for part in parts), 2 * _SUMMARY_WIDTH), False
+
+
+def approval(answer: Json, *, may_remember: bool, host: str | None) -> Approval | None:
+    """None when no person is known to have answered. Codex declines by itself wherever it would not show a dialog."""
+    action, content = answer.get("action"), mapping(answer.get("content"))
+    if action == "accept" and content.get("allow") is True:
+        return Approval(True, remember=may_remember and content.get("remember") is True)
+    if (action == "decline" and host != "codex") or (action == "accept" and content.get("allow") is False):
+        return Approval(False, message="the user declined")
+    return None

@@ -1,0 +1,230 @@
+"""Resources, templates and prompts as one client sees them, and the notifications that keep its lists current.
+
+A URI stays as its server gave it, because tool results link to resources by it. Only when an earlier server lists the
+same one does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a tool is.
+"""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Decision, Verdict
+from capgraph.core.tools import ItemKind, Json, ServerItem, ServerStatus
+from capgraph.gateway.client import Client
+from capgraph.gateway.offer import well_formed
+from capgraph.gateway.rpc import Send, encode, notification
+from capgraph.mcp.server import PooledServer
+from capgraph.mcp.vocabulary import ITEM_LISTS, RESOURCE_UPDATED, list_changed
+from capgraph.policy.decide import decide
+from capgraph.policy.items import fetching
+from capgraph.policy.wildcards import wildcard_matches
+
+MAX_SUBSCRIPTIONS = 256
+
+VARIABLE = re.compile(r"\{[^{}]*\}")
+"""An expression in a URI template."""
+
+
+class Target(Struct, frozen=True):
+    """What a name of the client's stands for at a server."""
+
+    kind: ItemKind
+    server: str
+    name: str
+    prefix: str = ""
+    """What the client's URI has in front of the server's."""
+
+
+class Items:
+    """It holds for one policy, agent, principal and set of servers. `of` makes another when one of those changes."""
+
+    def __init__(self, client: Client, servers: tuple[ServerStatus, ...]) -> None:
+        self._context, self._links = client.agent.context, client.links
+        self._unprefixed = client.agent.runtime.config.gateway.unprefixed
+        self._servers = [server for server in servers if server.state == "connected"]
+        self._listed: dict[ItemKind, dict[str, tuple[Target, ServerItem]]] = {}
+
+    @staticmethod
+    def of(client: Client) -> "Items":
+        context, servers = client.agent.context, client.agent.graph.servers
+        inputs = context.policy, context.definition, context.principal, context.mode, context.facts.labels, servers
+        known = _CACHE.get(client)
+        if known is None or any(old is not new and (old or new) for old, new in zip(known[0], inputs, strict=True)):
+            known = _CACHE[client] = inputs, Items(client, servers)
+        return known[1]
+
+    def verdict(self, target: Target) -> Verdict:
+        return self._decision(target).verdict
+
+    def is_restricted(self, target: Target) -> bool:
+        """Whether a deny or ask rule covers it, as opposed to no rule at all."""
+        return any(reason.verdict != "allow" and reason.rule for reason in self._decision(target).reasons)
+
+    def _decision(self, target: Target) -> Decision:
+        return decide(fetching(target.kind, target.server, target.name, self._context.workspace), self._context)
+
+    def entries(self, kind: ItemKind) -> list[Json]:
+        """A client rejects a whole list for one malformed entry, so each has only fields of the right shape."""
+        listed, identity = self._by_name(kind).items(), ITEM_LISTS[kind].identity
+        return [{"name": offered, **well_formed(item.definition), identity: offered} for offered, (_, item) in listed]
+
+    def digest(self, feature: str) -> bytes:
+        kinds = [kind for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
+        return hashlib.sha256(encode([self.entries(kind) for kind in kinds])).digest()
+
+    def _by_name(self, kind: ItemKind) -> dict[str, tuple[Target, ServerItem]]:
+        if kind not in self._listed:
+            listed = self._listed[kind] = {}
+            for server, item in self._all(kind):
+                if not item.set_aside and self.verdict(Target(kind, server, item.name)) != "deny":
+                    is_own = item.name not in listed and (kind != "prompt" or server == self._unprefixed)
+                    prefix = "" if is_own else _prefix(kind, server)
+                    listed.setdefault(prefix + item.name, (Target(kind, server, item.name, prefix), item))
+        return self._listed[kind]
+
+    def _all(self, kind: ItemKind) -> Iterator[tuple[str, ServerItem]]:
+        return ((server.name, item) for server in self._servers for item in server.items if item.kind == kind)
+
+    def find(self, kind: ItemKind, name: str) -> Target | None:
+        """What the client means. That may be something that it is denied, so that the refusal is logged."""
+        if listed := self._by_name(kind).get(name):
+            return listed[0]
+        found = [*(self._resources(name) if kind == "resource" else self._unlisted(kind, name))]
+        withheld = {(server, item.name) for server, item in self._all(kind) if item.set_aside}
+        found = [target for target in found if (target.server, target.name) not in withheld]
+        return next((target for target in found if self.verdict(target) != "deny"), found[0] if found else None)
+
+    def _unlisted(self, kind: ItemKind, name: str) -> Iterator[Target]:
+        for server, item in self._all(kind):
+            if name == _prefix(kind, server) + item.name or (name == item.name and kind != "prompt"):
+                yield Target(kind, server, item.name)
+
+    def _resources(self, uri: str) -> Iterator[Target]:
+        """A URI goes to a server only on the best evidence that there is, so no other server learns of it."""
+        servers = [server.name for server in self._servers if "resources" in server.offers]
+        for server in servers:
+            if uri.startswith(prefix := _prefix("resource", server)):
+                yield Target("resource", server, uri.removeprefix(prefix), prefix)
+                return
+        templates = [
+            (server, VARIABLE.sub("*", item.name)) for server, item in self._all("template") if not item.set_aside
+        ]
+        templates.sort(key=lambda each: -len(each[1]))
+        scheme = uri.partition(":")[0].lower() + ":"
+        known = (*self._all("resource"), *self._all("template"))
+        unpinned = [server.name for server in self._servers if server.name in servers and not _withholds(server)]
+        evidence = (
+            [server for server, item in self._all("resource") if item.name == uri],
+            [server for server, pattern in templates if wildcard_matches(pattern, uri)],
+            [self._links[uri]] if self._links.get(uri) in unpinned else [],
+            [server for server, item in known if item.name.lower().startswith(scheme) and server in unpinned][:1],
+            unpinned if len(servers) == 1 else [],
+        )
+        for server in next(filter(None, evidence), ()):
+            yield Target("resource", server, uri)
+
+
+_CACHE: WeakKeyDictionary[Client, tuple[tuple[object, ...], Items]] = WeakKeyDictionary()
+
+
+def _withholds(server: ServerStatus) -> bool:
+    return any(item.set_aside and item.kind == "template" for item in server.items)
+
+
+def _prefix(kind: ItemKind, server: str) -> str:
+    """A URI's scheme may hold `+` and `-` but not `_`, and begins with a letter."""
+    if kind == "prompt":
+        return f"{plain_name(server)}__"
+    name = plain_name(server).replace("_", "-").lower()
+    return f"{name}+" if name[:1].isalpha() else f"s{name}+"
+
+
+def has_changed(client: Client, feature: str) -> bool:
+    """Whether a list differs from what the client last had. If so, it counts as told from now on."""
+    if feature not in client.told and feature != "tools":
+        return False
+    digest = client.tools()[1] if feature == "tools" else Items.of(client).digest(feature)
+    told, client.told[feature] = client.told.get(feature, digest), digest
+    return told != digest
+
+
+class Stream:
+    """Tells a client when its lists change, and when the resources that it subscribes to do."""
+
+    def __init__(
+        self,
+        client: Client,
+        send: Send,
+        features: Collection[str],
+        uris: Callable[[], Iterable[str]],
+        stamp: Json,
+        acknowledgment: Json | None = None,
+    ) -> None:
+        """`stamp` goes into the parameters of each notification, and none goes before the `acknowledgment`."""
+        self._client, self._send, self._features, self._uris, self._stamp = client, send, features, uris, stamp
+        self._acknowledgment = acknowledgment
+        self._subscribed: dict[tuple[PooledServer, Target], Callable[[str], None]] = {}
+        self._woken = asyncio.Event()
+        self._has_lists = False
+
+    async def run(self, connected: asyncio.Event) -> None:
+        """Until it is cancelled. Lists are not compared before the servers have `connected`."""
+        self._client.streams.append(self)
+        try:
+            if self._acknowledgment:
+                await self.subscribe()
+                self._send(self._acknowledgment)
+                self._acknowledgment = None
+            await connected.wait()
+            await self._client.ready()
+            self._has_lists = True
+            self._compare_lists()  # what changed between its last listing and now
+            while True:
+                self._woken.clear()
+                await self.subscribe()
+                await self._woken.wait()
+        finally:
+            self._client.streams.remove(self)
+            self._uris = tuple
+            for (server, target), subscriber in self._subscribed.items():
+                server.unsubscribe(target.name, subscriber)
+            self._subscribed = {}
+
+    def wake(self) -> None:
+        if self._has_lists:
+            self._compare_lists()
+        self._woken.set()
+
+    def _compare_lists(self) -> None:
+        for feature in self._features:
+            if has_changed(self._client, feature):
+                self._send(notification(list_changed(feature), self._stamp))
+
+    async def subscribe(self) -> None:
+        """Bring the subscriptions at the servers into line with the client's, and with the rules of this moment."""
+        wanted = {found for uri in self._uris() if (found := subscribable(self._client, uri))}
+        for server, target in self._subscribed.keys() - wanted:
+            server.unsubscribe(target.name, self._subscribed.pop((server, target)))
+        new = {key: partial(self._updated, key[1]) for key in wanted - self._subscribed.keys()}
+        self._subscribed |= new
+        await asyncio.gather(*(server.subscribe(target.name, each) for (server, target), each in new.items()))
+
+    def _updated(self, subscribed: Target, uri: str) -> None:
+        verdict = Items.of(self._client).verdict(Target("resource", subscribed.server, uri))
+        if verdict != "deny" and not self._acknowledgment:
+            self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._stamp}))
+
+
+def subscribable(client: Client, uri: Any) -> tuple[PooledServer, Target] | None:
+    """A notification holds only a URI, so whatever may be listed may be subscribed to."""
+    items = Items.of(client)
+    target = items.find("resource", uri) if isinstance(uri, str) else None
+    server = client.agent.server(target.server) if target and items.verdict(target) != "deny" else None
+    return (server, target) if server and target else None

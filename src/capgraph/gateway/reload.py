@@ -1,0 +1,218 @@
+"""Following edits to the configuration, without ever taking a half-saved file for a looser policy.
+
+The files are checked before every request, so an edit binds the very next call. A file in mid-save may be empty, gone,
+or a valid first half, and each of those reads as a sound policy with restrictions missing. So a file that has lost all
+its content is a broken edit, and an edit that loosens anything applies only once its files have been left alone.
+"""
+
+import asyncio
+import os
+import signal
+import stat
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from capgraph.config.load import Config
+from capgraph.config.settings import SETTINGS
+from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
+from capgraph.core.keys import loosens
+from capgraph.core.rules import Rule
+from capgraph.policy.policy import Policy
+from capgraph.system.folders import user_folder
+
+_POLL_SECONDS = 0.5
+_SETTLE_SECONDS = 0.05
+_LOOSER_SETTLE_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 3.0
+_RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny")
+_RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or restart"
+
+Stamps = list[tuple[int, int, int] | None]
+
+
+class Reloader:
+    def __init__(
+        self,
+        config: Config,
+        load: Callable[[], Config],
+        apply: Callable[[Config], None],
+        tell: Callable[[Diagnostic], None],
+        served_agents: Callable[[], Collection[str]],
+    ) -> None:
+        """`load` reads the configuration, sound or not. `apply` raises, and changes nothing, if it cannot take one."""
+        self.stale = False
+        """The files are broken, so an older configuration is in force."""
+        self._config, self._load, self._apply, self._tell = config, load, apply, tell
+        self._served_agents = served_agents
+        self._files = config.files
+        self._with_content = _with_content(config)
+        self._stamps = self._look()
+        self._looked = False
+        self._unfinished = False
+        """The files were still being written at the last try, so the next poll tries again."""
+        self._reloading: asyncio.Task[None] | None = None
+
+    async def current(self) -> None:
+        """Return once the configuration in force is what the files say, or they are known to be broken."""
+        if not self._looked and not self._reloading:
+            # Requests that arrived together share one look.
+            self._looked = True
+            asyncio.get_running_loop().call_soon(self._forget_look)
+            if self._look() != self._stamps:
+                self._reloading = asyncio.create_task(self._reload())
+        if self._reloading:
+            await asyncio.shield(self._reloading)
+
+    async def poll(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._unfinished and not any(map(_is_being_written, self._files)):
+                self._stamps = []
+            await self.current()
+
+    def _forget_look(self) -> None:
+        self._looked = False
+
+    def _look(self) -> Stamps:
+        # Most of the files are absent, and `access` says so without the cost of an exception.
+        return [_stamp(path) if os.access(path, os.F_OK) else None for path in self._files]
+
+    async def _reload(self) -> None:
+        self._unfinished = False
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
+                config = await self._settled()
+            self._adopt(config)
+        except TimeoutError:
+            self._unfinished = True
+            self._reject([Diagnostic("warning", "the configuration is still being written")])
+        except Exception as error:
+            self._reject(error.diagnostics if isinstance(error, ConfigError) else [Diagnostic("error", str(error))])
+        finally:
+            self._reloading = None
+
+    async def _settled(self) -> Config:
+        """The configuration, from files that did not change around the time that it was read."""
+        while True:
+            self._stamps = self._look()
+            await asyncio.sleep(_SETTLE_SECONDS)
+            watched, config = self._files, self._load().require_sound()
+            self._files = tuple(dict.fromkeys((*config.files, *self._with_content)))
+            if watched != self._files or self._look() != self._stamps:
+                continue
+            if lost := [*self._lost_files()]:
+                self._add_restrictions(config)
+                raise ConfigError(lost)
+            if _may_be_looser(self._config, config):
+                self._add_restrictions(config)
+                if any(map(_is_being_written, self._files)):
+                    raise TimeoutError
+                await asyncio.sleep(_LOOSER_SETTLE_SECONDS)
+            if self._look() == self._stamps:
+                return config
+
+    def _lost_files(self) -> Iterator[Diagnostic]:
+        """Deleting the file of an agent that nobody is served as loosens nothing."""
+        served, agents = self._served_agents(), self._config.agents
+        names = {
+            os.path.basename(agent.source.file) for name, agent in agents.items() if name in served and agent.source
+        }
+        for path in self._with_content:
+            if not _has_content(path) and (not path.endswith(".md") or os.path.basename(path) in names):
+                state = "empty" if os.path.exists(path) else "gone"
+                yield Diagnostic("error", f"the file is {state}", Source(path), _RESTORE)
+
+    def _add_restrictions(self, edited: Config) -> None:
+        """New deny and ask rules bind even while the rest of an edit cannot."""
+        old = self._config.policy
+        deny, ask = _missing(edited.policy.deny, old.deny), _missing(edited.policy.ask, old.ask)
+        if deny or ask:
+            self._apply(config := replace(self._config, policy=old | Policy(deny=deny, ask=ask)))
+            self._config = config
+
+    def _adopt(self, config: Config) -> None:
+        self._apply(config)
+        before, self._config, self._with_content, self.stale = self._config, config, _with_content(config), False
+        self._tell(Diagnostic("note", "the configuration changed, and was reloaded"))
+        for warning in _warnings(before, config):
+            self._tell(Diagnostic("warning", warning))
+
+    def _reject(self, faults: Collection[Diagnostic]) -> None:
+        self.stale = True
+        for fault in (
+            *faults,
+            Diagnostic("warning", "the edit is not applied, and the last good policy stays in force"),
+        ):
+            self._tell(fault)
+
+
+def _may_be_looser(before: Config, after: Config) -> bool:
+    """Whether the edit could be the first part of a save. Agents and servers have restrictions of their own."""
+    changes = (change for change in SETTINGS.changes(before, after) if change[0].key not in _RULE_LISTS)
+    return (
+        any(loosens(field.declared.looser, old, new) for field, old, new in changes)
+        or any(_dropped(before.policy, after.policy))
+        or len(after.hooks) < len(before.hooks)
+        or before.agents != after.agents
+        or before.servers != after.servers
+    )
+
+
+def _missing(rules: Iterable[Rule], among: Iterable[Rule]) -> list[Rule]:
+    """By text, since an edit above a rule moves its line."""
+    texts = {rule.text for rule in among}
+    return [rule for rule in rules if rule.text not in texts]
+
+
+def _dropped(before: Policy, after: Policy) -> tuple[list[Rule], list[Rule]]:
+    """The deny rules that are gone, and the ask rules that are now neither."""
+    return _missing(before.deny, after.deny), _missing(before.ask, (*after.ask, *after.deny))
+
+
+def _warnings(before: Config, after: Config) -> Iterator[str]:
+    for what, rules in zip(("denied", "an ask rule"), _dropped(before.policy, after.policy), strict=True):
+        if rules:
+            yield f"no longer {what}: {', '.join(map(str, rules))}"
+    for field, _, _ in SETTINGS.changes(before, after):
+        if field.declared.restart:
+            yield f"the change to `{field.key}` applies only after a restart"
+
+
+def _with_content(config: Config) -> list[str]:
+    """capgraph's own state is left out: it is saved atomically, and deleting it only withdraws trust and approvals."""
+    state = user_folder("state") + os.sep
+    return [path for path in config.files if not path.startswith(state) and _has_content(path)]
+
+
+def _has_content(path: str) -> bool:
+    with suppress(OSError):
+        if stat.S_ISREG(os.stat(path).st_mode):
+            with open(path, "rb") as file:
+                return bool(file.read(4096).strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"))  # white space and byte order marks
+    return False
+
+
+def _is_being_written(path: str) -> bool:
+    """Linux refuses a read lease on a file that any process has open for writing. Elsewhere we cannot tell."""
+    if sys.platform != "linux" or not os.path.isfile(path):
+        return False
+    import fcntl
+
+    try:
+        with open(path, "rb") as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a writer who comes now would send SIGIO, which kills
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
