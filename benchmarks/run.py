@@ -16,7 +16,7 @@ from benchmarks.measure import Skip, clean_slate
 
 BENCHMARKS = (
     *("turns", "launch", "startup", "show", "scaling", "agents"),
-    *("decide", "sandbox", "search", "retrieval", "servers", "gateway", "cache"),
+    *("decide", "sandbox", "undo", "search", "retrieval", "servers", "gateway", "cache"),
 )
 """Each is a module here, whose `rows()` is a generator of `Row`, plain or async."""
 

@@ -9,13 +9,14 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 from capgraph import Policy, Session
 from capgraph.cli.main import capgraph
 from capgraph.undo import checkpoints as recording
-from capgraph.undo import coverage, scan
+from capgraph.undo import coverage, scan, watcher
 from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.repository import CheckpointError
 
@@ -241,6 +242,30 @@ def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
     work.agent("rm a")
     work.undo()
     assert work.state() == before
+
+
+def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkeypatch):
+    monkeypatch.setattr(watcher, "WORTHWHILE", 1)
+    earlier = set(psutil.Process().children())
+    work.agent("mkdir src; printf 0 > src/a")
+    work.checkpoints.close()
+    (process,) = set(psutil.Process().children()) - earlier
+    monkeypatch.setattr(watcher, "WORTHWHILE", 10_000)
+    try:
+        deadline = time.monotonic() + 30
+        while not watcher.ask(work.checkpoints.coverage, 0):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        for number in "123":
+            work.agent(f"printf {number} > src/a")
+            Checkpoints(str(work.root)).prune()
+        assert process.status() != psutil.STATUS_ZOMBIE
+    finally:
+        process.kill(), process.wait()
+    work.agent("printf 4 > src/a")
+    for number in "3210":
+        work.undo()
+        assert work.sh("cat src/a") == number
 
 
 def test_a_newer_journal_is_refused_by_name(work):

@@ -15,6 +15,7 @@ from capgraph.core.paths import within
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
 from capgraph.system.files import Journal, locked, write_atomic
+from capgraph.undo import watcher
 from capgraph.undo.coverage import Coverage, file_mode
 from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Repository, Update
 from capgraph.undo.scan import Scanner
@@ -62,8 +63,9 @@ class Checkpoints:
     """Safe across threads and processes. Its methods block, and raise `CheckpointError` when they fail."""
 
     def __init__(self, root: str, home: str | None = None) -> None:
-        self.coverage = Coverage(root, home or os.path.expanduser("~"))
-        self.repository = Repository(self._path("git"), self.coverage.root)
+        self._place = root, home or os.path.expanduser("~")
+        self.coverage = Coverage(*self._place)
+        self.repository = Repository(self.coverage)
         self._journal = Journal(self._path("steps.jsonl"))
         self._lock = threading.RLock()
         self._locked = False
@@ -111,6 +113,8 @@ class Checkpoints:
         with self.exclusively():
             if paths is not None:
                 return self.repository.store(EMPTY_TREE, self._present(map(os.fsdecode, paths)))
+            if not self._scanner and (tree := watcher.ask(self.coverage, self._pruned)):
+                return tree
             scanner, self._scanner = self._scanner or Scanner(self.coverage, self.repository), None
             try:
                 is_first, tree = scanner.tree == EMPTY_TREE, scanner.checkpoint()
@@ -156,6 +160,8 @@ class Checkpoints:
             with suppress(CheckpointError), self.exclusively():
                 if self._scanner:
                     self._scanner.save()
+                    if self._scanner.polled_entries > watcher.WORTHWHILE:
+                        watcher.start(*self._place)
                     self._drop_scanner()
         self._journal.close()
 

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.system.files import find_program
-from capgraph.undo.coverage import NOT_HELD
+from capgraph.undo.coverage import NOT_HELD, Coverage
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 
@@ -46,9 +46,9 @@ class Update(NamedTuple):
 
 
 class Repository:
-    def __init__(self, folder: str, root: str) -> None:
-        self._folder = folder
-        self._root = root
+    def __init__(self, coverage: Coverage) -> None:
+        self._folder = os.path.join(coverage.folder, "git")
+        self._root = coverage.root
 
     def store(self, base: str, updates: Iterable[Update]) -> str:
         """The tree that is `base` with these paths as they now are on disk."""

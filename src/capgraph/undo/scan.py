@@ -18,7 +18,6 @@ from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Repository, Up
 
 MOST_ENTRIES = 1_000_000
 MOST_BYTES = 4 << 30
-_SCANS_BEFORE_WATCHING = 2  # before and after one command: a process that runs no more is spared the watches
 
 _Listing = tuple[list[str], list[int], list[int]]
 """Names, stamps and modes, with `.` first. Plain lists, because there are many to load."""
@@ -26,7 +25,9 @@ _NO_LISTING: _Listing = [], [], []
 
 
 class Scanner:
-    def __init__(self, coverage: Coverage, repository: Repository) -> None:
+    def __init__(self, coverage: Coverage, repository: Repository, *, watch_after: int = 2) -> None:
+        """By default the scans before and after one command set no watches, since most processes run no more."""
+        self._watch_after = watch_after
         self._coverage = coverage
         self._root = coverage.root
         self._repository = repository
@@ -59,6 +60,11 @@ class Scanner:
             self.tree, self._unsaved = self._repository.store(self.tree, updates), True
         return self.tree
 
+    @property
+    def polled_entries(self) -> int:
+        """How many entries each scan looks at one by one."""
+        return 0 if self._watcher else sum(len(names) for names, _, _ in self._listings.values())
+
     def save(self) -> None:
         if self._unsaved:
             with suppress(OSError):  # it is only a cache
@@ -76,7 +82,7 @@ class Scanner:
         if self._watcher:
             changed = {folder[len(self._root) + 1 :] for folder in self._watcher.changed()}
             return changed | {*filter(self._differs, self._unwatched | {""})}
-        if self._scans > _SCANS_BEFORE_WATCHING:
+        if self._scans > self._watch_after:
             with suppress(OSError):
                 self._watcher = Watcher(contents=True)
                 for folder in self._listings:
