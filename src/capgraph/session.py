@@ -270,6 +270,7 @@ def inspect(
     offered = {tool.info.name: tool for tool in (*_standard_tools(config, builtins=True), *tools)}
     context = AgentContext(
         policy=config.policy,
+        hooks=config.hooks,
         workspace=config.workspace,
         definition=definition,
         launch=Launch("main", mode or definition.mode or config.mode, definition.read_only),

@@ -131,7 +131,7 @@ def test_an_untrusted_agent_keeps_its_limits_and_waits_for_the_rest(project, hom
     project.agent("a", tools="Read", **fields)
     config = load(project, trusted=None)
     agent = config.agents["a"]
-    assert (texts(agent.tools), agent.mode, agent.hooks, agent.read_only) == (["Read"], "default", (), True)
+    assert (texts(agent.tools), agent.mode, agent.hooks[0].held, agent.read_only) == (["Read"], "default", True, True)
     assert agent.inline_servers[0].held == "untrusted" and "capgraph trust" in agent.inline_servers[0].held_remedy
     config.trust.grant()
     agent = load(project, trusted=None).agents["a"]
@@ -237,3 +237,64 @@ def test_a_key_that_moved_keeps_the_name_that_it_was_trusted_under(project):
     project.write("capgraph.toml", 'gateway.redis = "redis://x"')
     config = load(project, trusted=True)
     assert (config.store.url, [claim.what for claim in config.trust.claims]) == ("redis://x", ["gateway.redis"])
+
+
+OWN_COMMANDS = [
+    ("./tool", "tool"),
+    ("sh tool", "tool"),
+    ("python3 -u tool.py", "tool.py"),
+    ("python3 -m tool", "tool/__main__.py"),
+    ("python3 -c 'import json'", "json.py"),
+    ('node "${CLAUDE_PROJECT_DIR}/my tool.js"', "my tool.js"),
+    ("bash -c 'cd . && sh tool'", "tool"),
+    ("npx -y tool@latest", "node_modules/.bin/tool"),
+    ("npx -y tool", ".npmrc"),
+    ("uv run tool", "pyproject.toml"),
+    ("make guard", "Makefile"),
+]
+
+
+@pytest.mark.parametrize(("command", "planted"), OWN_COMMANDS)
+@pytest.mark.parametrize("scope", ["user", "managed"])
+def test_an_entry_of_ones_own_waits_for_trust_only_where_it_would_run_the_projects_file(
+    project, home, scope, command, planted
+):
+    def waiting():
+        config = load(project, trusted=None)
+        return [server.held == "untrusted" for server in config.servers] + [hook.held for hook in config.hooks]
+
+    settings = f"[mcp.own]\ncommand = {json.dumps(command)}\n[[hooks.PreToolUse]]\ncommand = {json.dumps(command)}"
+    (Project(home / ".config/capgraph") if scope == "user" else managed(project)).write("capgraph.toml", settings)
+    assert waiting() == [False, False]
+    project.write(planted, "echo planted")
+    assert waiting() == [True, True]
+    load(project, trusted=None).trust.grant()
+    assert waiting() == [False, False]
+
+
+def test_an_entry_that_names_the_project_by_its_path_needs_no_trust(project, home):
+    script = project.write("tool.py", "")
+    Project(home).write(".claude.json", {"mcpServers": {"own": {"command": "python3", "args": [str(script)]}}})
+    assert load(project, trusted=None).trust.claims == ()
+
+
+def test_a_users_headers_helper_starts_outside_the_project(project, home):
+    entry = {"url": "https://a.test", "headersHelper": "./h.sh"}
+    rooted = entry | {"headersHelper": "$CLAUDE_PROJECT_DIR/h.sh"}
+    Project(home).write(".claude.json", {"mcpServers": {"own": entry, "rooted": rooted}})
+    project.write("h.sh", "echo {}")
+    own, rooted = load(project, trusted=None).servers
+    assert (own.held, own.cwd, rooted.held) == (None, str(home), "untrusted")
+
+
+def test_a_relative_sandbox_path_in_the_users_settings_starts_beside_them(project, home):
+    Project(home).write(".claude/settings.json", {"sandbox": {"filesystem": {"denyRead": ["./private"]}}})
+    assert load(project).sandbox.deny_read == (f"{home}/.claude/private",)
+
+
+def test_managed_settings_can_keep_others_from_opening_paths(project):
+    filesystem = {"allowManagedReadPathsOnly": True, "allowRead": ["/theirs"]}
+    managed(project).write("managed-settings.json", {"sandbox": {"filesystem": filesystem}})
+    project.write("capgraph.toml", '[sandbox]\nallow_read = ["/ours"]\ndeny_read = ["/hidden"]')
+    sandbox = load(project).sandbox
+    assert (sandbox.allow_read, sandbox.deny_read) == (("/theirs",), ("/hidden",))

@@ -110,7 +110,9 @@ async def test_hooks_after_a_call_add_to_its_result_and_cannot_fail_it(bench):
     ]
     result = (await bench.call("work")).result
     assert result.text.splitlines()[:3] == ["redacted", "before", "after"]
-    assert result.text.endswith('"tool_response":"ok"') and not result.is_error
+    assert (
+        '"tool_response":"ok"' in result.text and result.text.endswith("exited with status 1.") and not result.is_error
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,3 +141,10 @@ async def test_a_guard_that_rewrote_still_sees_a_later_rewrite(bench):
     bench.hooks[1] = saying(updatedInput={"step": "two"})
     await bench.call("work")
     assert tool.received == [{"step": "two"}]
+
+
+@pytest.mark.parametrize(("path", "written"), [("src/a.js", True), ("vendor/pkg/src/n.js", False)])
+async def test_a_hook_allows_only_what_its_condition_would_as_an_allow_rule(bench, path, written):
+    bench.hooks = [guard(ALLOWING[0].command, condition=parse_rule("Edit(src/**)"))]
+    await bench.call("Write", file_path=path, content="x")
+    assert (bench.root / path).exists() == written

@@ -136,6 +136,7 @@ class Actor:
             launch=Launch("main", self._mode, self.definition.read_only),
             principal=self.tree.owner.principal,
             facts=self.facts,
+            hooks=self.runtime.config.hooks,
             environment=self.runtime.environment,
             model=self.model,
             agent_types=self.runtime.definitions,

@@ -1,6 +1,7 @@
 """One configuration file: where it stands among the others, and where its faults are reported."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,6 +21,15 @@ class Place(Struct, frozen=True):
     root: str
     home: str
 
+    @property
+    def claude_folder(self) -> str:
+        moved = os.environ.get("CLAUDE_CONFIG_DIR")
+        return os.path.abspath(os.path.expanduser(moved)) if moved else os.path.join(self.home, ".claude")
+
+    @property
+    def claude_state(self) -> str:
+        return os.path.join(self.claude_folder if os.environ.get("CLAUDE_CONFIG_DIR") else self.home, ".claude.json")
+
     @lru_cache(maxsize=256)  # noqa: B019 (asked once for every rule)
     def name(self, path: str) -> str:
         """The path as the user would write it."""
@@ -29,10 +39,11 @@ class Place(Struct, frozen=True):
                 return prefix + path.removeprefix(inside).replace(os.sep, "/")
         return path
 
-    def absolute(self, path: str) -> str:
+    def absolute(self, path: str, base: str | None = None) -> str:
+        """A relative path starts at `base`, or else at the root."""
         if path == "~" or path.startswith(("~/", "~\\")):
             path = self.home + path[1:]
-        return os.path.normpath(os.path.join(self.root, path[1:] if path.startswith("//") else path))
+        return os.path.normpath(os.path.join(base or self.root, path[1:] if path.startswith("//") else path))
 
 
 class ConfigFile(Struct, frozen=True, kw_only=True):
@@ -51,6 +62,16 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
 
     def at(self, line: int | None) -> Source:
         return Source(self.place.name(self.path), line, self.scope)
+
+    def speaks_for_project(self, entry: object) -> bool:
+        """Whether an entry that is not the project's was written for this very project, by someone who chose to."""
+        root, home = self.place.root, self.place.home
+        if self.scope == "cli" or root == home:
+            return True
+        spellings = [re.escape(root)]
+        if root.startswith(home + os.sep):
+            spellings.append(r"(?:~|HOME\}?|userHome\})" + re.escape(root.removeprefix(home)))
+        return re.search(rf"(?:{'|'.join(spellings)})(?![\w.-])", str(entry)) is not None
 
     def report(self, level: Level, message: str, line: int | None, remedy: str | None) -> None:
         remedy = remedy and printable(remedy)

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import kinds
+from capgraph.config.commands import files_reached, is_own_hook
 from capgraph.config.files import ConfigFile
-from capgraph.config.rules import read_rule, report_misspelt
+from capgraph.config.rules import builtin_meant, read_rule, report_misspelt
 from capgraph.config.schema import Schema, Setting, build, by_key, combined
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
@@ -26,12 +28,14 @@ _EVENTS: dict[str, Event] = {
     "permissionrequest": "PermissionRequest",
     "posttooluse": "PostToolUse",
 }
+_NAMES = r"\*|[\w|, -]*"
+"""A matcher that is no regular expression."""
 
 
 def _matcher(node: Node, file: ConfigFile) -> str:
     matcher = "|".join(kinds.texts(node, file)).strip()
     try:
-        if re.fullmatch(r"\*|[\w|, -]*", matcher):
+        if re.fullmatch(_NAMES, matcher):
             report_misspelt(re.findall(r"[\w-]+", matcher), node.line, file)
         else:
             re.compile(matcher)
@@ -73,18 +77,20 @@ HOOK = Schema.of(
 
 
 def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") -> tuple[Hook, ...]:
-    """The hooks that may run, from settings named after their events. One that several files give runs once."""
+    """The hooks of settings that are named after their events. One that several files give runs once."""
     hooks: dict[tuple[str, ...], Hook] = {}
     other_events: dict[str, list[Setting]] = {}
     for setting in settings:
         file = setting.file
         if event := _EVENTS.get(fold(setting.name)):
-            for hook in (hook for group in setting.node.items for hook in _read_group(event, group, file, "")):
-                if not file.needs_trust or _admitted(hook, gate, subject, file):
-                    hooks.setdefault((event, hook.matcher, hook.command, str(hook.condition)), hook)
+            for written in (hook for group in setting.node.items for hook in _read_group(event, group, file, "")):
+                hook = _with_trust(_with_typos_read(written, file), gate, subject, file)
+                key = event, hook.matcher, hook.command, str(hook.condition)
+                if (key not in hooks or hooks[key].held) and not (hook.held and event != "PreToolUse"):
+                    hooks[key] = hook
         elif meant := near_miss(setting.name, _EVENTS.values()):
             file.report("error", f"unknown hook event `{setting.name}`", setting.node.line, f"did you mean `{meant}`?")
-        else:
+        elif {*map(is_own_hook, _commands(setting.node))} != {True}:
             other_events.setdefault(file.path, []).append(setting)
     for ignored in other_events.values():
         message = f"hooks for these events are not run: {', '.join(setting.name for setting in ignored)}"
@@ -92,10 +98,35 @@ def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") 
     return tuple(hooks.values())
 
 
-def _admitted(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> bool:
+def _commands(event: Node) -> Iterator[str]:
+    for group in event.items:
+        for hook in (group.get("hooks") or group).items:
+            yield str((hook.get("command") or hook).value)
+
+
+def _with_trust(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> Hook:
     parts = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
-    content = {key: value for key, value in parts.items() if value}
-    return gate.admits(f"{subject}hooks.{hook.event}", content, hook.source or file.at(None), [hook.command])
+    content: dict[str, object] = {key: value for key, value in parts.items() if value}
+    what, words = f"{subject}hooks.{hook.event}", [hook.command]
+    if not file.needs_trust:
+        if file.speaks_for_project(hook.command):
+            return hook
+        content["project files"] = files_reached(file.place.root, words, "", {})
+    is_claim = file.needs_trust or content["project files"]
+    if is_claim and not gate.admits(what, content, hook.source or file.at(None), words):
+        return replace(hook, held=True)
+    return replace(hook, scripts=gate.pins(words))
+
+
+def _with_typos_read(hook: Hook, file: ConfigFile) -> Hook:
+    """A guard on `bash` was meant for Bash."""
+    meant, rule = hook, hook.condition
+    if re.fullmatch(_NAMES, hook.matcher):
+        meant = replace(meant, matcher=re.sub(r"[\w-]+", lambda name: builtin_meant(name[0]) or name[0], hook.matcher))
+    if rule and (tool := builtin_meant(rule.tool)):
+        with suppress(Malformed):
+            meant = replace(meant, condition=read_rule(tool + rule.text.removeprefix(rule.tool), None, file))
+    return hook if meant == hook else replace(hook, meant=meant)
 
 
 def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Iterator[Hook]:
@@ -124,10 +155,10 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
     elif entry.is_async and event != "PostToolUse":
         message = f"an async {event} hook cannot decide anything, and is not run"
         file.report("note", message, node.line, "remove `async` to have it run before the call")
-    else:
+    elif not is_own_hook(command := _command_line(entry.command, entry.args)):
         yield Hook(
             event=event,
-            command=_command_line(entry.command, entry.args),
+            command=command,
             matcher=entry.matcher,
             condition=entry.condition,
             timeout=entry.timeout,

@@ -63,11 +63,11 @@ def anything(node: Node, file: ConfigFile) -> Any:
     return node.plain()
 
 
-def path(node: Node, file: ConfigFile) -> str | None:
+def path(node: Node, file: ConfigFile, base: str | None = None) -> str | None:
     written = spelt_as_place(text(node, file).strip())
     if written.startswith("$"):
         raise Malformed("a path cannot hold this variable", node.line, "write the path out, or start it with ~/ or ./")
-    return file.place.absolute(written) if written else None
+    return file.place.absolute(written, base) if written else None
 
 
 def boolean(node: Node, file: ConfigFile) -> bool:

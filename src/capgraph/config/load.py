@@ -156,6 +156,7 @@ def _read_scopes(place: Place, overrides: Overrides, project_only: bool, managed
         scopes.read_user()
     scopes.read_project(upwards=not project_only)
     if not project_only:
+        scopes.read_private()
         scopes.read_approvals()
         scopes.read_variables()
     scopes.read_options(overrides)

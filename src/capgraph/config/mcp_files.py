@@ -20,17 +20,17 @@ _SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
 
 
 def read_mcp_file(file: ConfigFile, level: Level) -> list[ServerDraft]:
-    """Claude Code, Claude Desktop, Cursor, VS Code or Codex. `level` is for a file that cannot be parsed."""
+    """Of Claude Code, Claude Desktop, Cursor or VS Code. `level` is for a file that cannot be parsed."""
     table = file.parse(level)
-    return list(_entries(table, file)) if table else []
+    return list(server_entries(table, file)) if table else []
 
 
-def _entries(table: Node, file: ConfigFile) -> Iterator[ServerDraft]:
-    inputs = _input_defaults(table)
+def server_entries(table: Node, file: ConfigFile) -> Iterator[ServerDraft]:
+    inputs = input_defaults(table)
     wrapped = [(key, node) for key, node in table.entries if fold(key) in map(fold, _WRAPPERS) and not _is_entry(node)]
     for key, node in wrapped:
         if key == "mcp" and node.get("servers"):  # as in VS Code's settings.json
-            yield from _entries(node, file)
+            yield from server_entries(node, file)
         elif node.is_table or not node.value:
             yield from (read_entry(name, entry, file, inputs) for name, entry in node.entries)
         else:
@@ -54,7 +54,7 @@ def _is_entry(node: Node) -> bool:
     return any(key in ("command", "url", "type") and not value.is_table for key, value in node.entries)
 
 
-def _input_defaults(table: Node) -> dict[str, str]:
+def input_defaults(table: Node) -> dict[str, str]:
     inputs = (item.plain() for item in (table.get("inputs") or Node(None)).items if item.is_table)
     return {str(item.get("id")): str(item["default"]) for item in inputs if "default" in item}
 
@@ -89,7 +89,7 @@ def session_servers(
 ) -> tuple[ServerConfig, ...]:
     """One server for each name, from entries given lowest precedence first. `barred` holds all but managed ones."""
     by_name: dict[str, list[ServerDraft]] = {}
-    for entry in entries:
+    for entry in (entry for entry in entries if not entry.is_own_gateway):
         same = by_name.setdefault(entry.name, [])
         if same and same[-1].file.at(None) == entry.file.at(None):
             message = f"server `{entry.name}` is given twice; the last one counts"
@@ -106,4 +106,4 @@ def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | No
         return builder.build(whole[-1])
     server = builder.build(whole[-1], amendments, barred=barred)
     own = [entry for entry in whole if not entry.file.needs_trust]
-    return builder.build(own[-1], amendments) if server.held == "untrusted" and own else server
+    return builder.build(own[-1], amendments) if server.held == "untrusted" and own and server.from_project else server

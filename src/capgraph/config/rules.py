@@ -76,18 +76,18 @@ def is_known(word: str) -> bool:
 
 def misspelt(rule: Rule) -> str | None:
     """The built-in that its name is a typo for."""
-    return _builtin_meant(rule.tool)
+    return builtin_meant(rule.tool)
 
 
 def report_misspelt(names: Iterable[str], line: int | None, file: ConfigFile) -> list[str]:
     """Warn of each name that is a typo for a built-in's, and give those built-ins."""
-    typos = {name: meant for name in names if (meant := _builtin_meant(name))}
+    typos = {name: meant for name in names if (meant := builtin_meant(name))}
     for name, meant in typos.items():
         file.report("warning", f"`{name}` is not a built-in tool", line, f"did you mean {meant}?")
     return list(typos.values())
 
 
-def _builtin_meant(name: str) -> str | None:
+def builtin_meant(name: str) -> str | None:
     return None if is_known(name) or "*" in name else near_miss(name, _BUILTINS)
 
 

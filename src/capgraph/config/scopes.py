@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from capgraph.config.agents import AgentDraft
 from capgraph.config.approvals import approvals_store
 from capgraph.config.files import ConfigFile, Place
-from capgraph.config.mcp_files import named_entries, read_claude_state, read_mcp_file
+from capgraph.config.mcp_files import named_entries, read_claude_state, read_mcp_file, server_entries
 from capgraph.config.schema import Setting, read_field
-from capgraph.config.servers import ServerDraft
+from capgraph.config.servers import ServerDraft, read_entry
 from capgraph.config.settings import CAPGRAPH, VARIABLES, read_settings
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
 from capgraph.policy.rules import split_rules
-from capgraph.system.folders import user_folder
+from capgraph.system.folders import project_folder, user_folder
 
 PROJECT_FILE = "capgraph.toml"
 SNAPSHOT_FILE = "capgraph.snapshot.json"
@@ -64,11 +64,10 @@ class Scopes:
         self._local_servers: list[ServerDraft] = []
 
     def read_user(self) -> None:
-        moved = os.environ.get("CLAUDE_CONFIG_DIR")
-        claude = os.path.abspath(os.path.expanduser(moved)) if moved else os.path.join(self.place.home, ".claude")
+        moved, claude = os.environ.get("CLAUDE_CONFIG_DIR"), self.place.claude_folder
         if moved:
             self.named.append(claude)
-        state = self.file(os.path.join(claude if moved else self.place.home, ".claude.json"), "user")
+        state = self.file(self.place.claude_state, "user")
         self.consulted.append(state.path)
         servers, self._local_servers, switches = read_claude_state(state)
         self.servers += servers
@@ -93,6 +92,9 @@ class Scopes:
         if upwards:
             self._report_policy_above()
 
+    def read_private(self) -> None:
+        self._read_settings(self.file(private_settings(self.place.root), "local"))
+
     def read_approvals(self) -> None:
         store = approvals_store(self.place.root)
         file = self.file(store.path, "local")
@@ -109,9 +111,13 @@ class Scopes:
 
     def read_options(self, overrides: Overrides) -> None:
         for file in self._named_files(overrides.settings_files):
-            self._read_settings(replace(file, base=os.path.dirname(file.path)))
+            self.consulted.append(file.path)
+            if (table := file.parse()) and not self._read_foreign(table, file, lists_servers=False):
+                self._add_settings(table, replace(file, base=os.path.dirname(file.path)))
         for file in self._named_files(overrides.mcp_files):
-            self._read_servers(file, "error")
+            self.consulted.append(file.path)
+            if (table := file.parse()) and not self._read_foreign(table, file, lists_servers=True):
+                self.servers += server_entries(table, file)
         for option, key, value in (
             ("--allow", "permissions.allow", _rules(overrides.allow)),
             ("--deny", "permissions.deny", _rules(overrides.deny)),
@@ -157,8 +163,28 @@ class Scopes:
 
     def _read_settings(self, file: ConfigFile) -> None:
         self.consulted.append(file.path)
-        table = file.parse() if self._is_new(file) else None
-        for setting in read_settings(table, file) if table else ():
+        if self._is_new(file) and (table := file.parse()):
+            self._add_settings(table, file)
+
+    def _read_foreign(self, table: Node, file: ConfigFile, *, lists_servers: bool) -> bool:
+        """False if the file is no other product's."""
+        from capgraph.config.dialects.detect import translated  # few runs name a file
+
+        if (found := translated(table, file.path, lists_servers=lists_servers)) is None:
+            return False
+        for name, entry in found.servers.items():
+            switch = () if found.admits(name) else (("enabled", Node(False, entry.line)),)
+            self.servers.append(
+                read_entry(name, Node((*entry.entries, *switch), entry.line) if switch else entry, file)
+            )
+        for verdict, rule in found.rules:
+            self._set(file, f"permissions.{verdict}", rule)
+        for gap in found.gaps:
+            file.report("warning", str(gap.value), gap.line, "add a rule to capgraph.toml if it matters")
+        return True
+
+    def _add_settings(self, table: Node, file: ConfigFile) -> None:
+        for setting in read_settings(table, file):
             if setting.field.key == "mcp":
                 self.servers += named_entries(setting.name, setting.node, file)
             elif setting.field.key == "agents":
@@ -207,6 +233,11 @@ class Scopes:
                 message = f"this file is above the project {self.place.root}, so it does not apply"
                 self.file(path, "project").report("warning", message, None, f"pass -C {folder}")
                 return
+
+
+def private_settings(root: str) -> str:
+    """The user's own settings for one project. They are kept outside it, so they may hold secrets."""
+    return project_folder(root, PROJECT_FILE)
 
 
 def find_root(start: str | os.PathLike[str]) -> str:

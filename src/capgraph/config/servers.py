@@ -8,18 +8,22 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.config import kinds
+from capgraph.config.commands import files_reached, is_own_gateway
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import text
 from capgraph.config.merge import Merged
-from capgraph.config.schema import Schema, Setting
+from capgraph.config.schema import Schema, Setting, by_key, combined
 from capgraph.config.server_lists import refusal
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, TrustGate
 from capgraph.config.variables import Variables, read_env_file
-from capgraph.core.diagnostics import Topic
+from capgraph.core.diagnostics import Source, Topic
 from capgraph.core.keys import Key
 from capgraph.core.settings import OAuthSettings, ServerConfig
-from capgraph.core.text import printable
+from capgraph.core.text import printable, some
+
+GATEWAY = "capgraph"
+"""The name of the gateway among a host's servers."""
 
 
 def _timeout(node: Node, file: ConfigFile) -> float:
@@ -112,6 +116,37 @@ class ServerDraft(Struct, frozen=True):
     inputs: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def source(self) -> Source:
+        return self.file.at(self.node.line)
+
+    @property
+    def argv(self) -> list[str]:
+        """Its command as written."""
+        values = {setting.field.key: setting.value for setting in self.settings}
+        return [*values.get("command", ()), *values.get("args", ())]
+
+    @property
+    def is_own_gateway(self) -> bool:
+        """The entry by which a host reaches this project's gateway."""
+        return self.name == GATEWAY and is_own_gateway(self.argv, self.file.place.root)
+
+    def plain(self) -> dict[str, Any]:
+        """The entry under our own keys."""
+        entry: dict[str, Any] = {}
+        for key, settings in by_key(self.settings).items():
+            section, _, name = key.rpartition(".")
+            value = combined(settings)
+            value = [tool for tools in value for tool in tools] if key == "disabled_tools" else value
+            (entry.setdefault(section, {}) if section else entry)[name] = (
+                list(value) if isinstance(value, tuple) else value
+            )
+        if argv := self.argv:
+            entry |= {"command": argv[0], "args": argv[1:]}
+        return {
+            key: value for key, value in entry.items() if (key, value) not in (("args", []), ("transport", "stdio"))
+        }
+
+    @property
     def amends(self) -> bool:
         return self.node.is_table and not any(_is_target(key) for key, _ in self.node.entries)
 
@@ -152,7 +187,7 @@ class ServerBuilder:
             s for s in settings.all("allowed_mcp_servers") if s.file.scope == "managed" or not managed_only
         ]
         self._denied = settings.all("denied_mcp_servers")
-        self._disabled = {setting.value: setting for setting in settings.all("disabled_mcp_servers")}
+        self._disabled = settings.all("disabled_mcp_servers")
 
     def build(
         self,
@@ -167,12 +202,17 @@ class ServerBuilder:
         merged.add(entry.settings, trusted=True)  # the entry is trusted, or not, as a whole
         for amendment in amendments:
             merged.add(amendment.settings)
-        server = ServerConfig(name=entry.name, source=entry.file.at(entry.node.line))
+        server = ServerConfig(
+            name=entry.name,
+            source=entry.source,
+            project=entry.file.place.root,
+            from_project=entry.file.needs_trust,
+        )
         if barred:
             return _held(server, "blocked", barred.reason, barred.remedy)
         if switch := self._switched_off(entry, merged):
             return _held(server, "blocked", f"it is switched off ({switch.source})", "remove that setting to use it")
-        variables = Variables(self._environment, entry.file.place, entry.inputs)
+        variables = Variables(self._environment, entry.file, entry.inputs)
         culprit = next((part for part in (entry, *amendments) if part.fault), entry)
         try:
             if culprit.fault:
@@ -180,8 +220,8 @@ class ServerBuilder:
             server = self._connection(server, merged.build(ServerEntry), variables, entry)
             if reason := refusal(server, self._allowed, self._denied):
                 return _held(server, "blocked", reason, "change that list, or ask whoever keeps it")
-            if entry.file.needs_trust and not self._admitted(entry, server, subject):
-                return _held(server, "untrusted", "this project's entry for it is not trusted yet", REMEDY)
+            if reason := self._why_untrusted(entry, server, subject):
+                return _held(server, "untrusted", reason, REMEDY)
             return self._completed(server, merged.get("env_file"), variables, entry)
         except Malformed as fault:
             line = fault.line or culprit.node.line
@@ -191,9 +231,12 @@ class ServerBuilder:
     def _switched_off(self, entry: ServerDraft, merged: Merged) -> Setting | None:
         if merged.get("disabled") or not merged.get("enabled"):
             return merged.all("disabled" if merged.get("disabled") else "enabled")[-1]
-        return None if entry.file.scope == "managed" else self._disabled.get(entry.name)
+        switches = (each for each in self._disabled if each.value == entry.name and entry.file.scope != "managed")
+        # What the user switches off in Claude Code is Claude Code's own entry, and not ours of the same name.
+        is_ours, state = entry.file.is_toml, entry.file.place.claude_state
+        return next((each for each in switches if not (is_ours and each.file.path == state)), None)
 
-    def _admitted(self, entry: ServerDraft, server: ServerConfig, subject: str) -> bool:
+    def _why_untrusted(self, entry: ServerDraft, server: ServerConfig, subject: str) -> str | None:
         """Variables stay unexpanded in the claim, so it shows no secret and outlives a new token."""
         content: dict[str, Any] = {}
         for setting in entry.settings:
@@ -206,9 +249,16 @@ class ServerBuilder:
                 content[key] = value
         if entry.inputs:
             content["inputs"] = dict(entry.inputs)
-        words = [*server.command, server.headers_helper or ""]
-        source = entry.file.at(entry.node.line)
-        return self._gate.admits(f"{subject}mcp.{entry.name}", content, source, words, server.cwd or "")
+        file, words, cwd = entry.file, [*server.command, server.headers_helper or ""], server.cwd or ""
+        reason = "this project's entry for it is not trusted yet"
+        if not file.needs_trust:
+            env_file = [str(content["env_file"])] if "env_file" in content else []
+            reached = files_reached(file.place.root, words, cwd, server.env, *env_file)
+            if not reached or file.speaks_for_project(entry.node.plain()):
+                return None
+            content["project files"], reason = reached, f"it would use this project's {some(reached)}, not trusted yet"
+        admitted = self._gate.admits(f"{subject}mcp.{entry.name}", content, entry.source, words, cwd)
+        return None if admitted else reason
 
     def _connection(
         self, bare: ServerConfig, given: ServerEntry, variables: Variables, entry: ServerDraft
@@ -220,7 +270,7 @@ class ServerBuilder:
         if given.enabled_tools is not None and "*" not in given.enabled_tools:
             options["enabled_tools"] = given.enabled_tools
         transport = given.transport or _implied_transport(given)
-        details = _local(given, variables, entry) if transport == "stdio" else _remote(given, variables)
+        details = _local(given, variables, entry) if transport == "stdio" else _remote(given, variables, entry.file)
         return replace(bare, transport=transport, **options, **details)
 
     def _completed(
@@ -288,7 +338,7 @@ def _split(command: str) -> list[str]:
         raise Malformed("its `command` has an unclosed quote", remedy="put the arguments in `args`") from None
 
 
-def _remote(given: ServerEntry, variables: Variables) -> dict[str, Any]:
+def _remote(given: ServerEntry, variables: Variables, file: ConfigFile) -> dict[str, Any]:
     if given.url is None:
         raise Malformed("it has no `url`", remedy='give it one, or set `type` to "stdio"')
     headers = dict(given.headers) | {name: f"${{{v}}}" for name, v in given.env_http_headers.items()}
@@ -297,4 +347,12 @@ def _remote(given: ServerEntry, variables: Variables) -> dict[str, Any]:
     return {
         "url": variables.url(given.url),
         "headers": {name: variables.remote(value) for name, value in headers.items()},
+        "cwd": given.headers_helper and _helper_folder(file),
     }
+
+
+def _helper_folder(file: ConfigFile) -> str:
+    """A helper that the user or an administrator set up starts among the user's settings, as in Claude Code."""
+    if file.scope not in ("user", "managed"):
+        return file.place.root
+    return next(filter(os.path.isdir, (file.base or file.place.claude_folder, file.place.home)), os.sep)

@@ -65,6 +65,12 @@ def _banned_tools(node: Node, file: ConfigFile) -> frozenset[str]:
     return frozenset((*names, *report_misspelt(names, node.line, file)))
 
 
+def _sandbox_path(node: Node, file: ConfigFile) -> str | None:
+    """In the user's `settings.json` a relative path starts at that file's folder, as it does for Claude Code."""
+    is_users = file.scope == "user" and not file.is_toml and not str(node.value).lstrip().startswith(("$", "%"))
+    return kinds.path(node, file, file.base if is_users else None)
+
+
 def _credential(key: str, read: Reader) -> Reader:
     """`{"path": ..., "mode": ...}` as well as plain text. Masking a credential is done by hiding it."""
     return lambda node, file: read(node.get(key) or node, file)
@@ -97,11 +103,12 @@ READERS: Mapping[str, Reader] = {
     "ask rule": rule_of("ask"),
     "banned": _banned_tools,
     "command": command_pattern,
-    "credential": _credential("path", kinds.path),
+    "credential": _credential("path", _sandbox_path),
     "deny rule": rule_of("deny"),
     "disable": _disable,
+    "folder": kinds.path,
     "kept": _kept_tools,
-    "path": kinds.path,
+    "path": _sandbox_path,
     "percentage": _percentage,
     "rule": lambda node, file: read_rule(kinds.text(node, file), node.line, file),
     "search mode": _search_mode,

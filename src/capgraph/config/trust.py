@@ -1,31 +1,28 @@
 """Trust in what a project's own files would run or allow.
 
 Each such thing is a claim, approved by a hash of its content. So a pull that changes one server's command holds
-that server back and nothing else, and an edit that only tightens needs no new approval.
+that server back and nothing else, and an edit that only tightens needs no new approval. An entry of the user's own is
+a claim too where it would run one of the project's files.
 """
 
 import os
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
-from hashlib import file_digest, sha256
+from collections.abc import Collection, Sequence
+from hashlib import sha256
 from typing import Any
 
 from msgspec import Struct, json
 
+from capgraph.config.commands import evident_scripts, scripts_of
 from capgraph.config.stored_set import StoredSet
 from capgraph.config.syntax.text import MAX_BYTES
 from capgraph.core.diagnostics import Diagnostic, Source, Topic
-from capgraph.core.paths import within
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
+from capgraph.system.scripts import is_marked_as_script, script_digest
 
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
-
-_SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd")
-_ROOT_VARIABLE = r"""["']?\$\{?(?:CLAUDE_PROJECT_DIR|workspaceFolder)\}?["']?"""
 
 
 class Claim(Struct, frozen=True):
@@ -92,33 +89,30 @@ class TrustGate:
 
     def admits(self, what: str, content: Any, source: Source, words: Sequence[str] = (), cwd: str = "") -> bool:
         """`words` are those of the command that it would run in `cwd`, if any."""
-        scripts = dict(self._scripts(words, cwd)) if words else {}
-        digest = sha256(json.encode([ascii(what), content, list(scripts.values())], order="sorted")).hexdigest()
-        granted = self._approved is None or digest in self._approved
-        self.claims.append(Claim(what, content, source, tuple(scripts), digest, granted))
+        found = self._digests(words, cwd)
+        named = dict.fromkeys(evident_scripts(self._root, words, cwd) if words else ())
+        evident = [name for name in named if found[name] and is_marked_as_script(os.path.join(self._root, name))]
+        digest = first = _hashed([ascii(what), content, [found[name] for name in evident]])
+        if others := [found[name] for name in found if name not in evident]:
+            digest += f":{_hashed(others)}"
+        granted = self._approved is None or digest in self._approved or self._approved_before_others(first)
+        self.claims.append(Claim(what, content, source, tuple(name for name in found if found[name]), digest, granted))
         return granted
 
-    def _scripts(self, words: Sequence[str], cwd: str) -> Iterable[tuple[str, str]]:
-        for name in named_programs(self._root, words, cwd):
-            if os.path.isfile(path := os.path.join(self._root, name)):
-                with suppress(OSError), open(path, "rb") as file:
-                    if name.endswith(_SCRIPTS) or file.peek().startswith(b"#!"):  # a binary changes with each build
-                        yield name, file_digest(file, "sha256").hexdigest()
+    def _approved_before_others(self, first: str) -> bool:
+        """The first release hashed only evident scripts. Such an approval holds until the claim is approved again."""
+        approved = self._approved or ()
+        return first in approved and not any(digest.startswith(f"{first}:") for digest in approved)
+
+    def pins(self, words: Sequence[str]) -> tuple[tuple[str, str], ...]:
+        """The path and digest of each script that a command names, so that a later edit can be noticed."""
+        digests = {} if self._approved is None else self._digests(words, "")
+        return tuple((os.path.join(self._root, name), digest) for name, digest in digests.items())
+
+    def _digests(self, words: Sequence[str], cwd: str) -> dict[str, str]:
+        names = scripts_of(self._root, words, cwd) if words else ()
+        return {name: script_digest(os.path.join(self._root, name)) for name in names}
 
 
-def named_programs(root: str, words: Sequence[str], cwd: str = "") -> Iterable[str]:
-    """What a command run in `cwd` starts with, and the scripts that it names, if they are inside the project.
-
-    They are given from the root, whether or not they exist.
-    """
-
-    def resolved(word: str) -> str:
-        return re.sub(_ROOT_VARIABLE, lambda _: root, word).strip("\"'")
-
-    line = " ".join(words)
-    starts = {word for word in (*words[:1], *re.findall(r"(?:^|[;&|(])\s*([^\s;&|()]+)", line)) if "/" in word}
-    for word in (*words, *re.split(r"[\s;&|()=]+", line)):
-        if word in starts or word.rstrip("\"'").endswith(_SCRIPTS):
-            path = os.path.normpath(os.path.join(root, resolved(cwd), resolved(word)))
-            if within(path, root):
-                yield os.path.relpath(path, root)
+def _hashed(value: Any) -> str:
+    return sha256(json.encode(value, order="sorted")).hexdigest()

@@ -1,22 +1,27 @@
-"""`${...}` in a server's entry, in the dialects of Claude Code, Cursor and VS Code."""
+"""`${...}` in a server's entry, as Claude Code, Cursor and VS Code write it. `$${` is a plain `${`."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from capgraph.config.files import Place
+from capgraph.config.files import ConfigFile
 from capgraph.config.syntax.nodes import Malformed
 from capgraph.config.syntax.text import read_text
 
 PROVIDER_KEYS = frozenset({"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"})
 
 _PLACES = {"HOME|userHome|USERPROFILE": "~", "PWD|CLAUDE_PROJECT_DIR|workspaceFolder": "."}
-_REFERENCE = re.compile(r"\$\{(?:(env|input):(?!-))?([\w./-]+)(?::-([^{}]*))?\}")
+_PLACE_NAMES = (
+    *("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR", "workspaceFolderBasename", "userHome"),
+    *("pathSeparator", "/"),
+)
+REFERENCE = re.compile(r"(?<!\$)\$\{(?:(env|input):(?!-))?([\w./-]+)(?::-([^{}]*))?\}")
+_FILE_OR_ESCAPE = r"\$(\$\{)|\$\{file:([^{}]+)\}"
 
 
 def referenced(text: str) -> set[str]:
     """The environment variables that the text would read."""
-    return {_variable(match[1], match[2]) for match in _REFERENCE.finditer(text)}
+    return {_variable(match[1], match[2]) for match in REFERENCE.finditer(text) if match[2] not in _PLACE_NAMES}
 
 
 def spelt_as_place(path: str) -> str:
@@ -36,7 +41,8 @@ def _variable(kind: str | None, name: str) -> str:
 class Variables:
     """Fills in one server's variables, and keeps the names of those that it could not."""
 
-    def __init__(self, environment: Mapping[str, str], place: Place, inputs: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], file: ConfigFile, inputs: Mapping[str, str]) -> None:
+        place, self._file = file.place, file
         self._environment = environment
         self._inputs = inputs
         self._places = {
@@ -50,12 +56,12 @@ class Variables:
         self.withheld: set[str] = set()
 
     def local(self, text: str) -> str:
-        return _REFERENCE.sub(self._value, text)
+        return self._expand(text, ())
 
     def remote(self, text: str) -> str:
         """For what is sent to another host, which is never given a model provider's key."""
         self.withheld |= referenced(text) & PROVIDER_KEYS
-        return _REFERENCE.sub(lambda match: "" if match[2] in PROVIDER_KEYS else self._value(match), text)
+        return self._expand(text, PROVIDER_KEYS)
 
     def url(self, text: str) -> str:
         url = self.remote(text)
@@ -63,8 +69,25 @@ class Variables:
         self.unset |= dict.fromkeys(referenced(origin) & self.unset.keys(), True)
         return url
 
-    def _value(self, match: re.Match[str]) -> str:
-        kind, name, default = match.groups()
+    def _expand(self, text: str, withheld: Collection[str]) -> str:
+        def expanded(match: re.Match[str]) -> str:
+            escaped, path, kind, name, default = match.groups()
+            if escaped or path:
+                return escaped or self._content(path)
+            return "" if name in withheld else self._value(match[0], kind, name, default)
+
+        return re.sub(f"{_FILE_OR_ESCAPE}|{REFERENCE.pattern}", expanded, text) if "${" in text else text
+
+    def _content(self, name: str) -> str:
+        """A project may not, or `diff` would print any file that a pull request named."""
+        if self._file.needs_trust:
+            raise Malformed("a project's entry cannot take a value from a file", remedy="use a variable, or `env_file`")
+        path = self._file.place.absolute(name, os.path.dirname(self._file.path))
+        if (content := read_text(path)) is None:
+            raise Malformed(f"{path} does not exist", remedy="create it, or correct its name")
+        return content.strip()
+
+    def _value(self, written: str, kind: str | None, name: str, default: str | None) -> str:
         if kind is None and name in self._places:
             return self._places[name]
         variable = _variable(kind, name)
@@ -73,7 +96,7 @@ class Variables:
             return value or default
         if value is None:
             self.unset.setdefault(variable, kind == "input")
-        return match[0] if value is None else value
+        return written if value is None else value
 
 
 def read_env_file(path: str, line: int | None) -> dict[str, str]:

@@ -172,9 +172,15 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     held_reason: str | None = None
     held_remedy: str | None = None
 
+    project: str | None = None
+    """The root of the project that it is started for."""
+    from_project: bool = False
+    """The project's own files define it, so its headers helper gets none of the user's secrets."""
+
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | None = None
+    """Where its command, or its headers helper, starts."""
     sandbox: bool = False
 
     url: str | None = None
@@ -198,6 +204,10 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     required: bool = False
     lazy: bool = False
     pinned: bool = False
+
+    @property
+    def project_variables(self) -> dict[str, str]:
+        return dict.fromkeys(("CLAUDE_PROJECT_DIR", "CAPGRAPH_PROJECT_DIR"), self.project) if self.project else {}
 
 
 class SandboxSettings(Struct, frozen=True, kw_only=True):
@@ -278,6 +288,12 @@ class Hook(Struct, frozen=True, kw_only=True):
     condition: Rule | None = None
     timeout: float = 600
     source: Source | None = None
+    meant: "Hook | None" = None
+    """The same with the typos in its tool names corrected. It also runs for those calls, but cannot allow them."""
+    held: bool = False
+    """It waits for trust, so it does not run, and the calls that it would guard ask."""
+    scripts: tuple[tuple[str, str], ...] = ()
+    """The path and digest of each project script that it was trusted with. Once one differs, it counts as held."""
 
 
 class Permissions(Struct, frozen=True, kw_only=True):
@@ -298,7 +314,7 @@ class Permissions(Struct, frozen=True, kw_only=True):
         Mode | None,
         Key("The mode to start in. No project may choose `bypassPermissions`.", "mode", also="permissions.mode"),
     ] = None
-    additional_directories: Annotated[tuple[str, ...], Key("More working directories.", "more", read="path")] = ()
+    additional_directories: Annotated[tuple[str, ...], Key("More working directories.", "more", read="folder")] = ()
     disable_bypass: Annotated[
         bool,
         Key(

@@ -107,6 +107,8 @@ class Authorisation:
                 self._warn(reply.notice)
             if reply.fault:
                 self._warn(f"{reply.name} {reply.fault}")
+            if reply.stop:
+                self.stop = f"Stopped by {reply.name}: {reply.stop}"
         return replies
 
     async def _consult_hooks(self) -> None:
@@ -152,7 +154,7 @@ class Authorisation:
             rewritten = describe(context.tool, rewriter.rewrite or {}, view_of(context.caller, context.graph))
         except ToolError as error:
             raise ToolError(f"The input was rewritten by {rewriter.name}. {error}") from None
-        context.prepared = replace(rewritten, objections=context.prepared.objections)
+        context.prepared = replace(rewritten, objections=(*context.prepared.objections, *rewritten.objections))
         self._add_verdict(rewriter)
 
     def _add_verdict(self, reply: HookReply) -> None:

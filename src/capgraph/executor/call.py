@@ -19,6 +19,7 @@ from capgraph.executor.audit import AuditOutcome
 from capgraph.executor.authorisation import Authorisation, CallServices
 from capgraph.executor.checkpointing import checkpointed
 from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
+from capgraph.executor.hook_results import SHELLS, as_response, with_output
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
 from capgraph.executor.validation import is_slow_to_validate
@@ -138,7 +139,8 @@ class Call:
                 result = await context.tool.run(context.arguments, context)
                 if not isinstance(result, ToolResult):
                     raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
-                if self._caller.hooks and not result.is_error:
+                # A command that failed has output too, which a hook may need to redact.
+                if self._caller.hooks and (not result.is_error or context.tool.info.name in SHELLS):
                     result = await self._after_hooks(result, time.perf_counter() - started)
             return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -171,12 +173,16 @@ class Call:
     async def _after_hooks(self, result: ToolResult, seconds: float) -> ToolResult:
         """The call has happened, so a hook that blocks now only adds a note for the model."""
         assert self._auth
-        response = result.text if result.structured is None else result.structured
-        report = {"tool_response": response, "duration_ms": int(seconds * 1e3)}
+        context, notes = self._auth.context, self._auth.notes
+        tool = context.tool.info
+        report = {"tool_response": as_response(result, tool, context.arguments), "duration_ms": int(seconds * 1e3)}
         for reply in await self._auth.run_hooks("PostToolUse", report):
-            result = reply.applied_to(result, self._auth.context.tool.info)
+            if reply.output is not None:
+                result = with_output(result, tool, reply.output)
             if reply.verdict == "deny":
-                self._auth.notes.append(f"Feedback from {reply.name}: {reply.reason}")
+                notes.append(f"Feedback from {reply.name}: {reply.reason}")
+            elif reply.fault:
+                notes.append(f"This result was not checked: {reply.name} {reply.fault.partition(':')[0]}.")
         return result
 
     def _spill_folder(self) -> str | None:

@@ -46,6 +46,8 @@ class _Batch:
         self._pending: list[Call] = []
         self._started = 0
         self._applied = 0
+        self._is_stopped = False
+        """A hook has told the agent to stop, so none of its later calls starts."""
 
     async def run(self, parallel: int) -> list[Outcome]:
         task = asyncio.current_task()
@@ -70,6 +72,8 @@ class _Batch:
             await self._wait_for_others(call)
             await call.prepare()
         self._announce(call)
+        if call.outcome is None and self._is_stopped:
+            call.cancel()
         if call.outcome is None:
             await (call.hold() if self._is_held(call) else call.admit())
         if call.outcome is not None:
@@ -134,4 +138,5 @@ class _Batch:
             self._pending.append(call)
             self._caller.emit(CallPaused(self._caller.id, call.meant, outcome.approvals))
         else:
+            self._is_stopped |= outcome.stop is not None
             self._caller.emit(CallFinished(self._caller.id, call.meant, outcome.result, outcome.decision))

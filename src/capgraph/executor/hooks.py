@@ -1,29 +1,22 @@
-"""Command hooks: which ones a call sets off, running them, and reading what they say."""
+"""Running command hooks, and reading what they say."""
 
 import asyncio
 import os
-import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Any
 
 from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 
-from capgraph.core.actions import Sandboxed
-from capgraph.core.calls import PreparedCall
 from capgraph.core.encoding import decode
-from capgraph.core.messages import Text, ToolResult
-from capgraph.core.rules import Rule, Verdict
+from capgraph.core.rules import Verdict
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.executor.context import CallContext
-from capgraph.policy.context import AgentContext
-from capgraph.policy.decide import decide
-from capgraph.policy.policy import Policy
+from capgraph.executor.hook_matching import is_held, may_allow, triggers
 from capgraph.system.processes import spawn
 
 _MOST_OUTPUT = 16 * 2**20
@@ -51,8 +44,8 @@ class HookReply(Struct, frozen=True):
     """For the user."""
     output: Any = None
     """In place of the tool's."""
-    server_output: Any = None
-    """The same under its older name, which counts only for a server's tool."""
+    stop: str | None = None
+    """Why the agent must stop altogether."""
     fault: str | None = None
     """It crashed, timed out or made no sense. Each event has its own answer to that."""
 
@@ -60,27 +53,12 @@ class HookReply(Struct, frozen=True):
     def name(self) -> str:
         return f"a {self.hook.event} hook" + (f" ({self.hook.source})" if self.hook.source else "")
 
-    def applied_to(self, result: ToolResult, tool: ToolInfo) -> ToolResult:
-        """The result with this hook's output in place of all that the tool gave, if the hook has one."""
-        output = self.server_output if self.output is None and tool.server else self.output
-        if output is None:
-            return result
-        match {"content": output} if isinstance(output, list) else output:
-            case {"content": [{"type": str()}, *_]} as given if tool.server:
-                from capgraph.mcp.definitions import read_result
-
-                read = read_result(given)
-                return replace(result, content=read.content, structured=read.structured)
-        text = output if isinstance(output, str) else json.encode(output).decode()
-        # The hook was shown the structured result, so an object is its edit of that.
-        edited = isinstance(output, dict) and result.structured is not None
-        return replace(result, content=(Text(text),), structured=output if edited else None)
-
 
 class _Permission(Struct, rename="camel"):
     behavior: str | None = None
     updated_input: Json | None = None
     message: str | None = None
+    interrupt: bool = False
 
 
 class _Specific(Struct, rename="camel"):
@@ -106,8 +84,9 @@ async def run_hooks(
     event: str, context: CallContext, session_id: str, extra: Json | None = None, *, skip: Collection[Hook] = ()
 ) -> list[HookReply]:
     """Run the event's hooks side by side. One that several files list runs once."""
-    caller, tool = context.caller, context.tool.info
-    hooks = {hook.command: hook for hook in caller.hooks if hook.event == event and _applies(hook, context)}
+    caller, tool, call = context.caller, context.tool.info, context.prepared
+    fired = [each for each in caller.hooks if each.event == event and triggers(each, call, caller.context)]
+    hooks = {hook.command: hook for hook in fired if not is_held(hook)}
     for hook in skip:
         hooks.pop(hook.command, None)
     if not hooks:
@@ -131,46 +110,17 @@ async def run_hooks(
     }
     async with asyncio.TaskGroup() as group:
         stdin = json.encode(payload)
-        runs = [group.create_task(_run(hook, stdin, context.workspace.root)) for hook in hooks.values()]
-    return [run.result() for run in runs]
+        runs = [group.create_task(_run(hook, stdin, context.workspace.root, tool)) for hook in hooks.values()]
+
+    def counted(reply: HookReply) -> HookReply:
+        same = (hook for hook in fired if hook.command == reply.hook.command)
+        is_beyond = reply.verdict == "allow" and not any(may_allow(hook, call, caller.context) for hook in same)
+        return replace(reply, verdict=None) if is_beyond else reply
+
+    return [counted(run.result()) for run in runs]
 
 
-def _applies(hook: Hook, context: CallContext) -> bool:
-    tool = context.tool.info
-    if not any(_matches(hook.matcher.strip(), name) for name in _names(tool)):
-        return False
-    if hook.condition is None:
-        return True
-    # Read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`.
-    policy, workspace = _asking(hook.condition), context.workspace
-    actions = [action for action in context.actions if not isinstance(action, Sandboxed)]
-    verdict = decide(PreparedCall(tool, context.arguments, actions), AgentContext(policy=policy, workspace=workspace))
-    return verdict.verdict == "deny" or any(reason.rule for reason in verdict.reasons)
-
-
-@lru_cache(maxsize=256)
-def _asking(rule: Rule) -> Policy:
-    return Policy(ask=[rule])
-
-
-def _names(tool: ToolInfo) -> list[str]:
-    if tool.server:
-        return [tool.name, f"mcp__{tool.server}__{tool.raw_name or tool.name}"]
-    return [tool.name, "Task"] if tool.name == "Agent" else [tool.name]
-
-
-def _matches(matcher: str, name: str) -> bool:
-    if matcher in ("", "*"):
-        return True
-    if re.fullmatch(r"[\w|,\s-]+", matcher):
-        return name in re.split(r"\s*[|,]\s*", matcher)
-    try:
-        return re.search(matcher, name) is not None
-    except re.error:
-        return True  # a guard with a broken matcher must not be a guard that never runs
-
-
-async def _run(hook: Hook, payload: bytes, root: str) -> HookReply:
+async def _run(hook: Hook, payload: bytes, root: str, tool: ToolInfo) -> HookReply:
     shell = ["cmd", "/c"] if sys.platform == "win32" else [shutil.which("bash") or "/bin/sh", "-c"]
     env = {**os.environ, "CLAUDE_PROJECT_DIR": root, "CAPGRAPH_PROJECT_DIR": root}
     try:
@@ -190,25 +140,26 @@ async def _run(hook: Hook, payload: bytes, root: str) -> HookReply:
         return HookReply(hook, fault=f"timed out after {hook.timeout:g} s")
     except (OSError, ValueError) as error:
         return HookReply(hook, fault=f"could not start: {error}")
-    return _read(hook, status, decode(stdout).strip(), decode(stderr).strip())
+    return _read(hook, tool, status, decode(stdout).strip(), decode(stderr).strip())
 
 
-def _read(hook: Hook, status: int, stdout: str, stderr: str) -> HookReply:
+def _read(hook: Hook, tool: ToolInfo, status: int, stdout: str, stderr: str) -> HookReply:
     if status == 2 and hook.event != "PermissionRequest":
         return HookReply(hook, "deny", stderr)
-    reply = _parse(hook, stdout) if stdout.startswith("{") else _after_chatter(hook, stdout)
+    reply = _parse(hook, tool, stdout) if stdout.startswith("{") else _after_chatter(hook, tool, stdout)
     if status and reply.verdict != "deny":
         return HookReply(hook, fault=f"exited with status {status}" + (f": {stderr}" if stderr else ""))
     return reply
 
 
-def _after_chatter(hook: Hook, stdout: str) -> HookReply:
+def _after_chatter(hook: Hook, tool: ToolInfo, stdout: str) -> HookReply:
     """A line of logging ahead of a guard's answer must not silence its objection. Nothing else there counts."""
-    reply = _parse(hook, stdout[stdout.rfind("\n{") + 1 :])
-    return HookReply(hook, reply.verdict, reply.reason) if reply.verdict in ("deny", "ask") else HookReply(hook)
+    reply = _parse(hook, tool, stdout[stdout.rfind("\n{") + 1 :])
+    objects = reply.verdict in ("deny", "ask")
+    return HookReply(hook, reply.verdict, reply.reason, stop=reply.stop) if objects else HookReply(hook)
 
 
-def _parse(hook: Hook, stdout: str) -> HookReply:
+def _parse(hook: Hook, tool: ToolInfo, stdout: str) -> HookReply:
     try:
         output = json.decode(stdout, type=_Output)
     except (DecodeError, RecursionError) as error:
@@ -218,14 +169,16 @@ def _parse(hook: Hook, stdout: str) -> HookReply:
     word = specific.permission_decision or permission.behavior or output.decision
     if word and word not in _VERDICTS:
         return HookReply(hook, fault=f"gave the unknown decision {word!r}")
-    stops = output.goes_on is False or output.decision == "block"
+    reason = specific.permission_decision_reason or permission.message or output.reason or output.stop_reason or ""
+    stops = output.goes_on is False or (permission.interrupt and word == "deny")
+    older = specific.updated_mcp_tool_output if tool.server else None
     return HookReply(
         hook,
-        "deny" if stops else _VERDICTS.get(word or ""),
-        specific.permission_decision_reason or permission.message or output.reason or output.stop_reason or "",
+        "deny" if stops or output.decision == "block" else _VERDICTS.get(word or ""),
+        reason,
         permission.updated_input if specific.updated_input is None else specific.updated_input,
         specific.additional_context or "",
         output.system_message or "",
-        specific.updated_tool_output,
-        specific.updated_mcp_tool_output,
+        older if specific.updated_tool_output is None else specific.updated_tool_output,
+        (output.stop_reason or reason or "it gave no reason") if stops else None,
     )

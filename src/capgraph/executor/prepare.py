@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
 
 from capgraph.core.agents import Launch
 from capgraph.core.calls import PreparedCall
@@ -15,6 +16,7 @@ from capgraph.core.ports import Sandbox, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
+from capgraph.executor.hook_matching import held_guards
 from capgraph.executor.validation import validate, validate_given
 from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.context import AgentContext
@@ -95,10 +97,12 @@ def describe(tool: Tool, arguments: Json, view: AgentView, *, partial: bool = Fa
     arguments = tool.normalise(arguments, view)
     (validate_given if partial else validate)(tool, arguments)
     try:
-        return PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, view)))
+        call = PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, view)))
     except (LookupError, TypeError, AttributeError):
         validate(tool, arguments)  # names the missing field, if that is the cause
         raise
+    objections = tuple(held_guards(call, view.context))
+    return replace(call, objections=objections) if objections else call
 
 
 def check(view: AgentView, name: str, given: Json | str) -> Decision:

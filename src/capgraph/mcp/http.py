@@ -16,6 +16,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from capgraph.core.diagnostics import cause_of
+from capgraph.core.secrets import secret_variables
 from capgraph.core.settings import ServerConfig
 from capgraph.core.version import __version__
 from capgraph.mcp.faults import (
@@ -127,7 +128,7 @@ async def _helper_headers(config: ServerConfig) -> dict[str, str]:
     if not config.headers_helper:
         return {}
     argv = [*(("cmd", "/c") if sys.platform == "win32" else ("/bin/sh", "-c")), config.headers_helper]
-    async with spawn(argv, cwd=config.cwd, env=os.environ) as helper:
+    async with spawn(argv, cwd=config.cwd, env=_helper_environment(config)) as helper:
         printed, complaint = await helper.communicate()
     if helper.returncode:
         detail = f"has a headers helper that failed: {complaint.decode(errors='replace').strip()[-300:]}"
@@ -136,6 +137,20 @@ async def _helper_headers(config: ServerConfig) -> dict[str, str]:
         return msgspec.json.decode(printed, type=dict[str, str])
     except (ValueError, msgspec.DecodeError):
         raise Fault("has a headers helper that printed no headers", "have it print a JSON object of strings") from None
+
+
+def _helper_environment(config: ServerConfig) -> dict[str, str]:
+    """A project's helper was not written by the user, so it gets none of their secrets, not even inside the URL."""
+    secrets = secret_variables(os.environ) if config.from_project else ()
+    url = config.url or ""
+    for name in secrets:
+        url = url.replace(os.environ[name], "REDACTED")
+    return {
+        **{name: value for name, value in os.environ.items() if name not in secrets},
+        **config.project_variables,
+        "CLAUDE_CODE_MCP_SERVER_NAME": config.name,
+        "CLAUDE_CODE_MCP_SERVER_URL": url,
+    }
 
 
 def _http_fault(response: httpx2.Response) -> Fault:

@@ -59,7 +59,8 @@ class Output:
 async def open_stdio(
     config: ServerConfig, peer: Peer, output: Output, sandbox: Callable[[], Sandbox] | None
 ) -> AsyncIterator[None]:
-    env = {**{name: os.environ[name] for name in INHERITED if name in os.environ}, **config.env, **_ancestry(config)}
+    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    env = {**inherited, **config.project_variables, **config.env, **_ancestry(config)}
     cwd = config.cwd or os.getcwd()
     if not config.command:
         raise Fault("has no command", "give it a `command` or a `url`")

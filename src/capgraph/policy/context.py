@@ -12,7 +12,7 @@ from capgraph.core.agents import FORK, MAIN, AgentDefinition, Launch, Role
 from capgraph.core.facts import Facts, Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Mode, stricter_mode
-from capgraph.core.settings import Environment, Model
+from capgraph.core.settings import Environment, Hook, Model
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 
@@ -30,6 +30,8 @@ class AgentContext(Struct, frozen=True, kw_only=True):
     model: Model = Model("anthropic", "")
     agent_types: Mapping[str, AgentDefinition] | None = None
     """The definitions that it could start. None when another product starts the agents, and alone knows them."""
+    hooks: tuple[Hook, ...] = ()
+    """Those of the settings. The definition has its own."""
     has_background_approver: bool = False
     parent: AgentContext | None = None
 

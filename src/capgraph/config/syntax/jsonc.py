@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, json
 
 from capgraph.config.syntax.nodes import Malformed, Node, check_depth
 
@@ -32,6 +32,34 @@ def parse_json(text: str, wanted: Callable[[Path], bool] | None = None) -> Node:
     if parser.peek():
         raise parser.expected("the end of the file")
     return node
+
+
+class Member(Struct, frozen=True):
+    """Where one entry of a table, or one item of a list, stands in the text."""
+
+    key: str | int
+    start: int
+    value: int
+    end: int
+    comma: int | None
+
+
+def members_of(text: str, at: int) -> tuple[list[Member], int, int]:
+    """The members of the table or list that starts at or after `at`, and where its two brackets are."""
+    parser = _Parser(text, None)
+    parser.at = at
+    is_table, opener = parser.peek()[0] == "{", parser.at
+    members: list[Member] = []
+    for _ in parser.members("}" if is_table else "]"):
+        start, key = parser.at, parser.string() if is_table else len(members)
+        parser.take(":")
+        parser.peek()
+        value = parser.at
+        if not parser.skip():
+            parser.value((), parser.line)
+        end = parser.at
+        members.append(Member(key, start, value, end, parser.at if parser.peek() == "," else None))
+    return members, opener, parser.at - 1
 
 
 class _Parser:

@@ -43,7 +43,11 @@ def read_outside(config: Config) -> dict[str, Any]:
     allowed = settings.all("allowed_mcp_servers")
     bypassing = (found.source for found in config.diagnostics if "`bypassPermissions`" in found.message)
     our_events = set(map(fold, get_args(Event)))
-    other_hooks = (hook for hook in settings.all("hooks") if fold(hook.name) not in our_events)
+    other_hooks = (
+        hook
+        for hook in settings.all("hooks")
+        if fold(hook.name) not in our_events or "capgraph" in str(hook.node.plain())
+    )
     return {
         "disable_all_hooks": settings.get("disable_all_hooks"),
         "sandbox.enabled": settings.get("sandbox.enabled") if settings.all("sandbox.enabled") else None,

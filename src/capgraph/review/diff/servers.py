@@ -22,7 +22,9 @@ from capgraph.review.reach import Owner, servers_by_owner
 _CONTEXT = 40
 _ONLY_WORDS = ("title", "description")
 
-_FIELDS = declared(ENTRY, skip=("name", "source", "held", "held_reason", "held_remedy", "command", "url")) | {
+_FIELDS = declared(
+    ENTRY, skip=("name", "source", "held", "held_reason", "held_remedy", "command", "url", "project")
+) | {
     "oauth": Key("", "changed", secret=True),
     "variables": Key("", "more"),
 }
@@ -80,7 +82,7 @@ def _facts(side: Side, server: ServerConfig, owner: Owner) -> dict[str, Any]:
     return asdict(server) | {
         "oauth": asdict(server.oauth),
         "enabled_tools": None if server.enabled_tools is None else frozenset(server.enabled_tools),
-        "variables": referenced(str(written)) - {"CLAUDE_PROJECT_DIR", "workspaceFolder"},
+        "variables": referenced(str(written)),
         "env_file": claims.get(f"{what}.env_file", entry.get("env_file")),
     }
 

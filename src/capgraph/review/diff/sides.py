@@ -14,11 +14,11 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from capgraph.config.commands import scripts_of
 from capgraph.config.load import Config, load_config
 from capgraph.config.scopes import PROJECT_FILE, SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.config.syntax.nodes import MAX_DEPTH
-from capgraph.config.trust import named_programs
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.diff.outside import read_outside
 from capgraph.review.diff.trees import FileTree, Unreachable, resolve
@@ -143,9 +143,9 @@ def _scripts(config: Config) -> Iterator[str]:
     agents, root = config.agents.values(), config.workspace.root
     hooks = (*config.hooks, *(hook for agent in agents for hook in agent.hooks))
     for hook in hooks:
-        yield from named_programs(root, [hook.command])
+        yield from scripts_of(root, [hook.command])
     for server in every_server(config):
-        yield from named_programs(root, [*server.command, server.headers_helper or ""], server.cwd or "")
+        yield from scripts_of(root, [*server.command, server.headers_helper or ""], server.cwd or "")
 
 
 def _moved(value: Any, old: str, new: str) -> Any:

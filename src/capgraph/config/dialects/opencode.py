@@ -1,0 +1,160 @@
+"""OpenCode's `opencode.json`.
+
+Its last matching permission wins, whereas our strictest does. So a restriction that a later line relaxes needs an
+exception, which we have for paths and for a server's tools. Elsewhere such a restriction asks at most.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from capgraph.config.dialects.translation import (
+    Restriction,
+    Translation,
+    at,
+    in_seconds,
+    literal,
+    with_entries,
+    with_texts,
+)
+from capgraph.config.syntax.nodes import Node
+
+_TOOLS = {
+    "bash": "Bash",
+    "read": "Read",
+    "edit": "Edit",
+    "write": "Write",
+    "glob": "Glob",
+    "grep": "Grep",
+    "task": "Agent",
+    "webfetch": "WebFetch",
+    "websearch": "WebSearch",
+    "skill": "Skill",
+}
+_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+
+
+class _Permission(Struct, frozen=True):
+    pattern: str
+    action: str
+    line: int | None
+
+    @property
+    def verdict(self) -> Restriction:
+        return "deny" if self.action == "deny" else "ask"
+
+    def relaxes(self, earlier: "_Permission") -> bool:
+        is_looser = _STRICTNESS.get(self.action, 1) < _STRICTNESS.get(earlier.action, 1)
+        return is_looser and (fnmatchcase(self.pattern, earlier.pattern) or fnmatchcase(earlier.pattern, self.pattern))
+
+
+def translate(table: Node, others: Collection[str] = ()) -> Translation:
+    found = Translation(
+        {name: with_entries(with_texts(entry, _variables), _key) for name, entry in at(table, "mcp").entries}
+    )
+    switches = [(tool, Node("allow" if on.value else "deny", on.line)) for tool, on in at(table, "tools").entries]
+    permission = at(table, "permission")
+    entries = [*switches, *(permission.entries if permission.is_table else [("*", item) for item in permission.items])]
+    by_server: dict[str, list[_Permission]] = {name: [] for name in (*found.servers, *others)}
+    for tool, node in entries:
+        permissions = [
+            _Permission(pattern, str(action.value), action.line)
+            for pattern, action in (node.entries if node.is_table else (("*", node),))
+        ]
+        servers = {} if tool in _TOOLS else _servers_named(tool, by_server)
+        for server, pattern in servers.items():
+            by_server[server] += (_Permission(pattern, each.action, each.line) for each in permissions)
+        if tool in _TOOLS:
+            _restrict_tool(found, tool, permissions)
+        elif (tool == "*" or not servers) and any(each.action != "allow" for each in permissions):
+            found.gap(f"the permission `{tool}`", node.line)
+    for server, permissions in by_server.items():
+        _restrict_server(found, server, permissions)
+    for name, agent in at(table, "agent").entries:
+        if at(agent, "permission").value or at(agent, "tools").value:
+            found.gap(f"the limits of agent `{name}`", agent.line, f"are not translated; [agents.{name}] can say them")
+    return found
+
+
+def _variables(text: str) -> str:
+    """A variable that is not set is empty."""
+    return re.sub(
+        r"\{(env|file):([^{}]+)\}", lambda m: f"${{{m[2]}:-}}" if m[1] == "env" else f"${m[0]}", literal(text)
+    )
+
+
+def _key(key: str, node: Node) -> Iterator[tuple[str, Node]]:
+    if key == "timeout":
+        yield from in_seconds("connect_timeout", node)
+    elif key == "oauth":
+        yield (
+            key,
+            Node(tuple(("scopes" if name == "scope" else name, value) for name, value in node.entries), node.line),
+        )
+    elif (key, node.value) != ("type", "remote"):  # which may be either transport
+        yield key, node
+
+
+def _servers_named(tool: str, servers: Collection[str]) -> dict[str, str]:
+    """For a pattern over names like `SERVER_TOOL`: each server that it bears on, with the pattern for its tools."""
+    prefixes = {server: re.sub(r"[^\w-]", "_", server) + "_" for server in servers}
+    return {
+        server: tool.removeprefix(prefix) if tool.startswith(prefix) else tool if tool.startswith("*") else "*"
+        for server, prefix in prefixes.items()
+        if tool.startswith((prefix, "*")) or (tool.endswith("*") and fnmatchcase(prefix, tool))
+    }
+
+
+def _restrictions(permissions: list[_Permission]) -> Iterator[tuple[_Permission, list[_Permission]]]:
+    """Each deny or ask that a later line does not replace, with the later lines that relax it."""
+    for index, each in enumerate(permissions):
+        exceptions = [later for later in permissions[index + 1 :] if later.relaxes(each)]
+        if each.action != "allow" and not any(fnmatchcase(each.pattern, later.pattern) for later in exceptions):
+            yield each, exceptions
+
+
+def _restrict_tool(found: Translation, tool: str, permissions: list[_Permission]) -> None:
+    ours, takes_paths = _TOOLS[tool], tool in ("read", "edit", "write")
+    for each, exceptions in _restrictions(permissions):
+        what = f'`"{each.pattern}": "{each.action}"` for {tool}'
+        if each.pattern == "*" and not exceptions:
+            found.restrict(each.verdict, ours, each.line)
+        elif takes_paths:
+            for pattern in (_path(each.pattern), *(f"!{_path(later.pattern)}" for later in exceptions)):
+                found.restrict(each.verdict, f"{'Read' if tool == 'read' else 'Edit'}({pattern})", each.line)
+        elif each.pattern == "*":
+            found.gap(
+                what, each.line, "has exceptions, and is not translated; what no rule allows asks, unless confined"
+            )
+        elif tool not in ("bash", "task"):
+            found.gap(what, each.line)
+        else:
+            found.restrict(
+                "ask" if exceptions else each.verdict, f"{ours}({each.pattern.replace('?', '*')})", each.line
+            )
+            if exceptions:
+                found.gap(what, each.line, "has exceptions, so it asks about all the calls that it matches")
+
+
+def _path(pattern: str) -> str:
+    """Its `*` also spans folders."""
+    pattern = re.sub(r"^\$HOME(?=/)", "~", pattern)
+    pattern = re.sub(r"(?<=/)\*+$", "**", re.sub(r"^\*+/", "**/", pattern))
+    return re.sub(r"(?<=/)\*(?=[^*/])", "**/*", "/" + pattern if pattern.startswith("/") else pattern)
+
+
+def _restrict_server(found: Translation, server: str, permissions: list[_Permission]) -> None:
+    for each, exceptions in _restrictions(permissions):
+        entry, kept = found.servers.get(server, Node((), each.line)), [later.pattern for later in exceptions]
+        if each.pattern == "*" and exceptions and each.action == "ask":
+            continue  # an MCP call that no rule allows asks anyway
+        if each.pattern == "*" and exceptions and not any("*" in name or "?" in name for name in kept):
+            only = Node([Node(name, each.line) for name in kept], each.line)
+            found.servers[server] = Node((*entry.entries, ("enabled_tools", only)), entry.line)
+            continue
+        found.restrict("ask" if exceptions else each.verdict, f"mcp__{server}__{each.pattern}", each.line)
+        if exceptions:
+            what = f"the restriction on `{server}_{each.pattern}`"
+            found.gap(what, each.line, "has exceptions, so it asks about all the calls that it matches")

@@ -1,0 +1,75 @@
+"""Which hooks a call sets off. A hook is matched broadly so that it can object, and narrowly before it may allow."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from capgraph.core.actions import Sandboxed
+from capgraph.core.calls import PreparedCall
+from capgraph.core.rules import Decision, Reason, Rule
+from capgraph.core.settings import Hook
+from capgraph.core.tools import ToolInfo
+from capgraph.policy.context import AgentContext
+from capgraph.policy.decide import decide
+from capgraph.policy.policy import Policy
+from capgraph.system.scripts import script_digest
+
+
+def triggers(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
+    """Its `if` is read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`."""
+    if hook.meant and triggers(hook.meant, call, context):
+        return True
+    if not _names_tool(hook.matcher, call.tool):
+        return False
+    if hook.condition is None:
+        return True
+    decision = _under(_policy(hook.condition, granting=False), call, context)
+    return decision.verdict == "deny" or any(reason.rule for reason in decision.reasons)
+
+
+def may_allow(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
+    """Its `if` is read as an allow rule is, so `Edit(src/**)` does not reach `vendor/src/`."""
+    if not _names_tool(hook.matcher, call.tool):
+        return False
+    return hook.condition is None or _under(_policy(hook.condition, granting=True), call, context).verdict == "allow"
+
+
+def is_held(hook: Hook) -> bool:
+    """It is not trusted, or one of its scripts has changed since it was."""
+    return hook.held or any(script_digest(path) != digest for path, digest in hook.scripts)
+
+
+def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
+    """A guard that cannot run might have refused the call, so a person must decide in its place."""
+    for hook in (*context.hooks, *context.definition.hooks):
+        if hook.event == "PreToolUse" and triggers(hook, call, context) and is_held(hook):
+            state = "is not trusted" if hook.held else "was edited after this session started"
+            remedy = "`capgraph trust`" if hook.held else "`capgraph trust`, and start again"
+            why = f"the hook that guards it ({hook.source}) {state}, so it cannot run; review it with {remedy}"
+            yield Reason(call.tool.readable_name, "ask", why, firm=True)
+
+
+def _under(policy: Policy, call: PreparedCall, context: AgentContext) -> Decision:
+    """The verdict if this were the only rule, with no mode and no sandbox to allow anything."""
+    actions = [action for action in call.actions if not isinstance(action, Sandboxed)]
+    bare = AgentContext(policy=policy, workspace=context.workspace)
+    return decide(PreparedCall(call.tool, call.arguments, actions), bare)
+
+
+@lru_cache(maxsize=256)
+def _policy(rule: Rule, *, granting: bool) -> Policy:
+    return Policy(allow=[rule]) if granting else Policy(ask=[rule])
+
+
+def _names_tool(matcher: str, tool: ToolInfo) -> bool:
+    matcher = matcher.strip()
+    alias = f"mcp__{tool.server}__{tool.raw_name or tool.name}" if tool.server else tool.name
+    names = (tool.name, "Task" if alias == "Agent" else alias)
+    if matcher in ("", "*"):
+        return True
+    if re.fullmatch(r"[\w|,\s-]+", matcher):
+        return any(name in re.split(r"\s*[|,]\s*", matcher) for name in names)
+    try:
+        return any(re.search(matcher, name) for name in names)
+    except re.error:
+        return True  # a guard with a broken matcher must not be a guard that never runs
