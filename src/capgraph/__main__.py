@@ -11,10 +11,13 @@ _BLOCK, _INTERRUPTED = 2, 130
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # importing makes many objects and no garbage
     if _command(sys.argv[1:]) == "hook":
         _run_as_hook()
         return
     try:
+        if sys.argv[1:3] == ["exec", "--call"] and len(sys.argv) == 5:
+            _run_ticket(*sys.argv[3:])
         _run()
     except KeyboardInterrupt:  # during the imports, before click is there to catch it
         sys.exit(_INTERRUPTED)
@@ -26,13 +29,19 @@ def _command(arguments: Sequence[str]) -> str | None:
 
 
 def _run() -> None:
-    gc.set_threshold(100_000)  # importing makes many objects and no garbage
     from capgraph.cli.main import main
 
     try:
         main()
     finally:
         gc.freeze()  # or the interpreter would search them all for garbage on its way out
+
+
+def _run_ticket(id: str, script: str) -> None:
+    """A host starts every shell command this way, so it does without click."""
+    from capgraph.hosts.confined import main
+
+    main(id, script)
 
 
 def _run_as_hook() -> None:

@@ -126,4 +126,4 @@ def test_nothing_slow_is_imported(project, arguments):
     done = project.cli(*arguments, stdin=event, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "click" in imported
-    assert not imported & {"asyncio", "rich", "yaml", "jsonschema_rs", "httpx2", "mcp", "subprocess"}
+    assert not imported & {"asyncio", "rich", "yaml", "jsonschema_rs", "httpx2", "mcp"}

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, convert, json
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.encoding import decode_document
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Call, Event, Host, Moment, as_tool, unchanged
+from capgraph.hosts.host import Answer, Call, Event, Host, Moment, as_tool, program, unchanged
 
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
 
@@ -38,6 +40,7 @@ def _read(data: Json, moment: Moment) -> Event:
     if payload.permission_mode is not None and payload.permission_mode not in _MODES:
         raise CapgraphError(f"unknown permission_mode {payload.permission_mode!r}; the modes are {', '.join(_MODES)}")
     return Event(
+        host="claude",
         moment=moment,
         project=os.environ.get("CLAUDE_PROJECT_DIR") or payload.cwd or ".",
         cwd=payload.cwd or "",
@@ -82,6 +85,30 @@ def _reply(event: Event, answer: Answer) -> Json:
     return {"hookSpecificOutput": output}
 
 
+class _Sandbox(Struct):
+    enabled: bool | None = None
+    excludedCommands: tuple[str, ...] = ()
+
+
+class _Settings(Struct):
+    sandbox: _Sandbox | None = None
+
+
+def _obstacle(event: Event) -> str | None:
+    """Our sandbox cannot start inside Claude Code's."""
+    user = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+    own = os.path.join(event.project, ".claude")
+    is_on, excluded = False, list[str]()
+    for path in (f"{user}/settings.json", f"{own}/settings.json", f"{own}/settings.local.json"):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            if sandbox := json.decode(decode_document(file.read()), type=_Settings).sandbox:
+                is_on = is_on if sandbox.enabled is None else sandbox.enabled
+                excluded += sandbox.excludedCommands
+    if is_on and not any(pattern.startswith(f"{program()} exec") for pattern in excluded):
+        return "capgraph's sandbox cannot run inside Claude Code's until `capgraph install` has exempted it"
+    return None
+
+
 def _monitor(given: Json) -> Sequence[Call]:
     """It watches either a command or a WebSocket."""
     return [Call("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
@@ -107,7 +134,7 @@ HOST = Host(
         "NotebookRead": as_tool("Read", file_path="notebook_path"),
         "LSP": as_tool("Read", file_path="filePath"),
         "LS": as_tool("Glob", {"pattern": "*"}, path="path"),
-        "ReadMcpResourceTool": as_tool("ReadMcpResource", server="server", uri="uri"),
+        "ReadMcpResourceTool": as_tool("Resource", server="server", uri="uri"),
     },
     harmless=frozenset(
         {"AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TodoWrite", "ToolSearch", "Skill", "WebSearch"}
@@ -116,4 +143,5 @@ HOST = Host(
         | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
     ),
     keeps_cwd=True,
+    obstacle=_obstacle,
 )

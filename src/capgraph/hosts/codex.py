@@ -25,6 +25,7 @@ class _Payload(Struct):
 def _read(data: Json, moment: Moment) -> Event:
     payload = convert(data, _Payload)
     return Event(
+        host="codex",
         moment=moment,
         project=os.getcwd(),  # Codex starts a hook in the session's folder; `cwd` is the model's `workdir`
         cwd=payload.cwd,
@@ -62,7 +63,7 @@ HOST = Host(
         "apply_patch": lambda given: patch_calls(given.get("command")),
         "view_image": as_tool("Read", file_path="path"),
         "spawn_agent": as_tool("Agent", {"subagent_type": "default"}, subagent_type="agent_type", prompt="message"),
-        "read_mcp_resource": as_tool("ReadMcpResource", server="server", uri="uri"),
+        "read_mcp_resource": as_tool("Resource", server="server", uri="uri"),
     },
     harmless=frozenset(
         {"update_plan", "request_user_input", "tool_search", "web_search", "list_agent_models"}

@@ -42,6 +42,7 @@ def _read(data: Json, moment: Moment) -> Event:
     mcp, response = payload.mcp_context, payload.tool_response or _Response(payload.prompt)
     content = response.llmContent
     return Event(
+        host="gemini",
         moment=moment,
         project=os.environ.get("GEMINI_PROJECT_DIR") or payload.cwd,
         cwd=below(payload.cwd, payload.tool_input.get("dir_path") if payload.tool_name == _SHELL else None),
@@ -114,7 +115,6 @@ HOST = Host(
         "google_web_search": as_tool("WebSearch", query="query"),
         "activate_skill": as_tool("Skill", skill="name"),
         "invoke_agent": as_tool("Agent", subagent_type="agent_name", prompt="prompt"),
-        "read_mcp_resource": as_tool("ReadMcpResource", uri="uri"),
     },
     harmless=frozenset(
         {"ask_user", "write_todos", "update_topic", "enter_plan_mode", "exit_plan_mode", "complete_task"}

@@ -5,8 +5,9 @@ nothing of that, so what the end of the call needs waits in the store as a `_Sta
 """
 
 import os
+import re
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
 
@@ -14,29 +15,37 @@ from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
 from capgraph.config.approvals import remember
+from capgraph.config.current import configure
 from capgraph.config.load import Config, Overrides
 from capgraph.config.scopes import find_root
+from capgraph.core.actions import Action, Sandboxed, Writes
 from capgraph.core.calls import PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
 from capgraph.core.ports import Approval
+from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision
 from capgraph.core.text import encodable, flattened
 from capgraph.core.tools import Json
-from capgraph.executor.approvals import Ask, settle, waiting_notice
+from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notice
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.screen import ReadScreen
+from capgraph.hosts import tickets, undoing
 from capgraph.hosts.host import Answer, Event, Host
 from capgraph.hosts.judging import Judgement, is_for_gateway, judge, whole_search
+from capgraph.hosts.registry import HOSTS
+from capgraph.hosts.tickets import Ticket
+from capgraph.hosts.undoing import Change
 from capgraph.policy.case import Case
-from capgraph.policy.decide import answered
+from capgraph.policy.decide import answered, decide
 from capgraph.policy.suggest import suggest_rules
-from capgraph.session import configure
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
+from capgraph.undo.checkpoints import paths_changed_by
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
+_MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"
 
 
 class HookOptions(Struct, frozen=True):
@@ -56,8 +65,7 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
     config = configure(options.root or ".", options.overrides, trust=options.trust)
     if data.get("host") == "capgraph":
         return host.reply(event, _under_capgraph(host, event, config))
-    with ExitStack() as stack:
-        hook = _Hook(host, event, config, options, stack)
+    with closing(Hook(host, event, config, options)) as hook:
         return host.reply(event, {"prompt": hook.prompt, "before": hook.before, "after": hook.after}[event.moment]())
 
 
@@ -73,12 +81,14 @@ def _event_of(host: Host, data: Json) -> Event:
         raise CapgraphError(f"stdin is not a {name} event: {error}. One looks like {EXAMPLE}.") from None
     if event.moment != "prompt" and not (event.tool.strip() and "tool_input" in data):
         raise CapgraphError(f"the event lacks tool_name or tool_input. One looks like {EXAMPLE}.")
+    if isinstance(command := event.input.get("command"), str) and event.tool in host.tools:
+        return replace(event, input=event.input | {"command": tickets.original(command)})
     return event
 
 
 def _under_capgraph(host: Host, event: Event, config: Config) -> Answer:
     """capgraph reads Claude Code's settings, so it runs this hook too. It knows more than we do, but for our denies."""
-    decision = judge(host, event, config, _facts(event)).decision if event.moment == "before" else None
+    decision = judge(host, event, config, _facts(event), confines=False).decision if event.moment == "before" else None
     cited = {reason.rule.text for reason in decision.deciding if reason.rule} if decision else set()
     if decision and decision.verdict == "deny" and any(rule.text in cited for rule in config.policy.deny):
         return Answer("deny", _worded(decision))
@@ -86,21 +96,38 @@ def _under_capgraph(host: Host, event: Event, config: Config) -> Answer:
 
 
 class _Started(Struct, frozen=True):
-    tool: str
+    step: str | None = None
+    """The checkpoint that it began."""
     asked: Decision | None = None
     """What the host was told to ask. If the call ends, someone approved it."""
 
 
-class _Hook:
-    def __init__(self, host: Host, event: Event, config: Config, options: HookOptions, stack: ExitStack) -> None:
+class Hook:
+    """One event, with the project's store and log."""
+
+    def __init__(self, host: Host, event: Event, config: Config, options: HookOptions) -> None:
         self._host, self._event, self._config, self._options = host, event, config, options
         root = config.workspace.root
-        self._store = stack.enter_context(closing(Store(root, config.store_url, config.store.prefix)))
-        self._audit = stack.enter_context(closing(AuditLog(project_folder(root, "audit.jsonl"))))
+        self._store = Store(root, config.store_url, config.store.prefix)
+        self._audit = AuditLog(project_folder(root, "audit.jsonl"))
         self._started = self._store.table("host_calls", _Started)
-        self._conversation = f"{host.name}-{event.session}"
+        self._turns = self._store.table("host_turns", tuple[str, str])
+        """The id and the label of each conversation's latest turn, whose calls are undone together."""
+        self._conversation = event.conversation
+
+    @classmethod
+    def of_ticket(cls, ticket: Ticket, config: Config) -> "Hook":
+        return cls(
+            HOSTS[ticket.event.host], ticket.event, config, HookOptions(ticket.root, ticket.trust, ticket.overrides)
+        )
+
+    def close(self) -> None:
+        self._store.close()
+        self._audit.close()
 
     def prompt(self) -> Answer:
+        label = Redactor(os.environ).text(f'the turn "{self._event.text[:1000]}"')
+        self._turns.put(self._conversation, (os.urandom(6).hex(), label), time.time() + _KEPT_SECONDS)
         return Answer()
 
     def before(self) -> Answer:
@@ -123,11 +150,28 @@ class _Hook:
             return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
         asked = decision if decision.verdict == "ask" else None
         self._record("pending" if asked else "allowed", decision, answer=approval)
-        self._started.put(self._key, _Started(self._judged.call.tool.name, asked), time.time() + _KEPT_SECONDS)
-        return Answer(decision.verdict, _worded(decision))
+        command = self._confined_command()
+        step = None if command else undoing.begin(self._config.workspace, self._change())
+        self._started.put(self._key, _Started(step, asked), time.time() + _KEPT_SECONDS)
+        note = f". Note: {self._obstacle}" if self._obstacle and self._judged.call.tool.name == "Bash" else ""
+        return Answer(decision.verdict, _worded(decision) + note, command)
+
+    def meanwhile(self, action: Action) -> Decision:
+        """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
+        call, approval = replace(self._judged.call, late=action), None
+        decision = decide(call, self._judged.context)
+        if decision.verdict == "ask":
+            settled = settle(self._store.approvals, self._ask(decision, action), self._config.limits.approval_seconds)
+            if isinstance(settled, PendingApproval):
+                self._record("pending", decision, waits=settled)
+                return answered(decision, allowed=False, why=how_to_allow(settled))
+            approval, decision = settled, self._with_answer(decision, settled, action)
+        self._record("allowed" if decision.verdict == "allow" else "refused", decision, answer=approval)
+        return decision
 
     def after(self) -> Answer:
         if started := self._started.take(self._key):
+            undoing.end(self._config.workspace, started.step)
             with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
                 if started.asked:
                     answer = Approval(True, by=f"the user of {self._host.title}")
@@ -137,7 +181,40 @@ class _Hook:
 
     @cached_property
     def _judged(self) -> Judgement:
-        return judge(self._host, self._event, self._config, _facts(self._event))
+        confines = self._config.sandbox.enabled and not self._obstacle
+        return judge(self._host, self._event, self._config, _facts(self._event), confines=confines)
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        return self._host.obstacle(self._event) if self._config.sandbox.enabled else None
+
+    def _confined_command(self) -> str | None:
+        call, context = self._judged.call, self._judged.context
+        sandboxed = next((action for action in call.actions if isinstance(action, Sandboxed)), None)
+        if sandboxed is None:
+            return None
+        script = call.arguments["command"]
+        ticket = Ticket(
+            event=self._event,
+            root=self._config.workspace.root,
+            trust=self._options.trust,
+            overrides=self._options.overrides,
+            script=script,
+            cwd=context.cwd,
+            sandboxed=sandboxed,
+            disallowed=context.definition.disallowed,
+            change=self._change(),
+            reports_cwd=self._host.keeps_cwd and re.search(_MAY_MOVE, script) is not None,
+        )
+        return tickets.issue(ticket)
+
+    def _change(self) -> Change | None:
+        call, workspace = self._judged.call, self._config.workspace
+        if not workspace.unheld or (paths := paths_changed_by(call.actions)) == ():
+            return None
+        subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
+        turn, label = self._turns.get(self._conversation) or (None, f"{call.tool.name} {subject}")
+        return Change(label, paths, turn, any(isinstance(each, Writes) and each.removes for each in call.actions))
 
     @cached_property
     def _key(self) -> str:
@@ -145,7 +222,7 @@ class _Hook:
         event = self._event
         return _digest(self._conversation, event.call_id or (event.tool, event.input))
 
-    def _ask(self, decision: Decision) -> Ask:
+    def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
         """The approval is bound to all of the host's input but the model's label for it, which it rewords."""
         call, event = self._judged.call, self._event
         is_labelled = not event.tool.startswith("mcp__")
@@ -154,12 +231,12 @@ class _Hook:
             return {name: value for name, value in given.items() if not (is_labelled and name == "description")}
 
         bound = _digest(event.tool, bare(event.input))
-        shown = replace(call, arguments=bare(call.arguments))
+        shown = replace(call, arguments=bare(call.arguments), late=late)
         return Ask(shown, decision, self._judged.context, self._conversation, bound)
 
-    def _with_answer(self, decision: Decision, answer: Approval) -> Decision:
+    def _with_answer(self, decision: Decision, answer: Approval, late: Action | None = None) -> Decision:
         if answer.allowed and answer.remember and not self._config.managed_rules_only:
-            remember(self._config.workspace.root, suggest_rules(Case(self._judged.call, self._judged.context)))
+            remember(self._config.workspace.root, suggest_rules(Case(self._judged.call, self._judged.context), late))
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
 

@@ -20,6 +20,7 @@ Moment = Literal["prompt", "before", "after"]
 class Event(Struct, frozen=True, kw_only=True):
     """The user has sent a prompt, or a call is about to run, or has run."""
 
+    host: str
     moment: Moment
     project: str
     """The folder that the host was started in, which chooses the policy. The model has no say in it."""
@@ -41,6 +42,10 @@ class Event(Struct, frozen=True, kw_only=True):
     text: str = ""
     """The user's prompt, or the call's result."""
     failed: bool = False
+
+    @property
+    def conversation(self) -> str:
+        return f"{self.host}-{self.session}"
 
 
 class Call(Struct, frozen=True):
@@ -79,6 +84,8 @@ class Host(Struct, frozen=True, kw_only=True):
     """Its tools that touch none of those, and are left to it unless a rule names them. Any other tool asks."""
     keeps_cwd: bool = False
     """A command's `cd` carries over to the next."""
+    obstacle: Callable[[Event], str | None] = lambda event: None
+    """What the user must change before the host can run a command under `capgraph exec`."""
     matches: Callable[[str], Matches] | None = None
     """Splits a search's result by file, so that denied files can be withheld. Without it, such a search asks."""
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,12 +21,18 @@ from capgraph.core.rules import Decision, Reason, Rule, stricter_mode
 from capgraph.core.tools import Json, Platform, ToolInfo
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.hosts.host import GATEWAY, Call, Event, Host
+from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.names import tool_named
 from capgraph.policy.policy import Policy
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.session import inspect
+
+UNSANDBOXED = "# dangerouslyDisableSandbox"
+"""Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
 
 _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
 """The host has the shell that it calls, wherever it runs."""
@@ -52,16 +59,27 @@ class _HostTool(Tool):
         raise ToolError(f"Only its host can run {self.info.name}.")
 
 
-def judge(host: Host, event: Event, config: Config, facts: Facts) -> Judgement:
-    """Raises `CapgraphError` if the call cannot be judged."""
+class _HostsSandbox(AgentSandbox):
+    """The host's own file tools run outside, so a path means for them what it says."""
+
+    def locate(self, path: str) -> str:
+        return path
+
+
+def judge(host: Host, event: Event, config: Config, facts: Facts, *, confines: bool) -> Judgement:
+    """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
     translate = host.tools.get(event.tool)
     calls = (translate(event.input) if translate else ()) or [Call(_as_in_rules(event.tool, config), event.input)]
     name = calls[0].tool
+    if name == "Bash" and str(calls[0].arguments.get("command")).startswith(UNSANDBOXED):
+        calls = [Call(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
     is_passive = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
     view = _view(event, config, facts, calls, is_ours=bool(translate))
     if is_passive:
         call = _by_name(name, calls[0].arguments)
         return Judgement(view.context, call, _by_rules_alone(view.context, call, _by_name(event.tool, event.input)))
+    if confines and name != "PowerShell":
+        view = replace(view, open_sandbox=cache(partial(_sandbox, config, view.context, event.conversation)))
 
     try:
         parts = [prepare(ToolCall("", call.tool, call.arguments), view, hypothetical=True)[1] for call in calls]
@@ -82,7 +100,17 @@ def judge(host: Host, event: Event, config: Config, facts: Facts) -> Judgement:
 
 def is_for_gateway(event: Event) -> bool:
     """The gateway judges, asks about, counts and logs these calls, so the hook must not."""
+    if not event.tool.startswith("mcp__"):
+        return "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY  # one of its resources
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
+
+
+def _sandbox(config: Config, context: AgentContext, conversation: str) -> AgentSandbox:
+    read_only = context.launch.refuses_writes
+    boundary = Boundary(
+        config.sandbox, config.workspace, config.policy, context.definition.disallowed, read_only=read_only
+    )
+    return _HostsSandbox(SandboxHost(config.sandbox, config.workspace, session=conversation), boundary)
 
 
 def _view(event: Event, config: Config, facts: Facts, calls: Sequence[Call], *, is_ours: bool) -> AgentView:
@@ -97,7 +125,7 @@ def _view(event: Event, config: Config, facts: Facts, calls: Sequence[Call], *, 
         return inspect(config, agent, mode=own_mode, facts=facts, tools=tools, platform=_PLATFORMS.get(name))
 
     view = seen_with(()) if is_ours else seen_with(unknown)
-    if view.resolve(name) is None:
+    if view.resolve(name) is None and name not in FETCHES:
         view = seen_with(unknown)
     launch = replace(view.launch, never_asks="dontAsk" in (mode, agent.mode))
     return replace(view, context=replace(view.context, launch=launch))

@@ -83,6 +83,7 @@ def _read(data: Json, moment: Moment) -> Event:
     server, tool = _server_and_tool(payload)
     stored = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     return Event(
+        host="opencode",
         moment=moment,
         project=payload.directory,
         cwd=below(payload.directory, payload.tool_input.get("workdir") if tool == "bash" else None),
@@ -136,7 +137,7 @@ HOST = Host(
         "websearch": as_tool("WebSearch", query="query"),
         "skill": as_tool("Skill", skill="name"),
         "task": as_tool("Agent", subagent_type="subagent_type", prompt="prompt", description="description"),
-        "read_mcp_resource": as_tool("ReadMcpResource", server="server", uri="uri"),
+        "read_mcp_resource": as_tool("Resource", server="server", uri="uri"),
     },
     harmless=frozenset(
         {"todowrite", "todoread", "question", "plan_enter", "plan_exit", "invalid"}

@@ -1,0 +1,74 @@
+"""`capgraph exec --call`: running the command of a ticket in the sandbox, as the Bash tool would."""
+
+import os
+import sys
+from contextlib import closing
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from capgraph.config.current import configure
+from capgraph.config.load import Config
+from capgraph.core.actions import Action
+from capgraph.core.agents import MAIN
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.rules import Decision
+from capgraph.hosts import tickets, undoing
+from capgraph.sandbox.command import Authorise
+from capgraph.sandbox.foreground import run_confined
+from capgraph.sandbox.host import SandboxHost
+from capgraph.tools.shells.bash import Bash
+
+_NOT_STARTED = 125
+
+
+def main(id: str, script: str) -> NoReturn:
+    """Ends the process at once, since a forked copy of it may be serving what the command left running."""
+    try:
+        status = _run(id, script)
+    except (CapgraphError, OSError) as error:
+        print(f"capgraph: the command did not run: {error}", file=sys.stderr, flush=True)
+        status = _NOT_STARTED
+    os._exit(128 - status if status < 0 else status)
+
+
+def _run(id: str, script: str) -> int:
+    ticket = tickets.redeem(id, script)
+    config = configure(ticket.root, ticket.overrides, trust=ticket.trust)
+    sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
+        config.policy, agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
+    )
+    step = undoing.begin(config.workspace, ticket.change)
+    with Bash().invoke(script) as bash:
+        status = run_confined(
+            sandbox,
+            bash.argv,
+            cwd=ticket.cwd,
+            env={**bash.env, "PWD": ticket.cwd},
+            call=ticket.sandboxed,
+            authorise=_authoriser(ticket, config),
+            pass_fds=bash.pass_fds,
+        )
+        folder = bash.final_folder()
+    undoing.end(config.workspace, step)
+    if ticket.reports_cwd:
+        os.symlink(folder if os.path.isdir(folder) else ticket.cwd, tickets.cwd_link(id))
+    return status
+
+
+def _authoriser(ticket: tickets.Ticket, config: Config) -> Authorise:
+    """Settles the hosts that the command connects to and no rule names."""
+    allowed: dict[Action, Decision] = {}
+
+    async def authorise(action: Action) -> Decision:
+        from capgraph.hosts.hook import Hook  # most commands never come here, and start sooner without it
+
+        if action in allowed:
+            return allowed[action]
+        with closing(Hook.of_ticket(ticket, config)) as hook:
+            decision = hook.meanwhile(action)
+        if decision.verdict == "allow":
+            allowed[action] = decision
+        return decision
+
+    return authorise

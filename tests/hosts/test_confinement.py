@@ -1,0 +1,88 @@
+"""The hook's rewritten command, run by a shell as a host would run it, in the real sandbox."""
+
+import json
+import subprocess
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from tests.hosts.events import cli, logged, send, shell
+from tests.support.components import need
+
+READ_SECRET = "import os; print(open('.e' + 'nv').read())"
+
+
+@pytest.fixture(autouse=True)
+def starter(project):
+    need("bwrap")
+    cli(project, "init")
+    project.write(".env", "TOKEN=hunter2")
+    project.write("src/a.py", "a = 1\n")
+    project.write("build.py", READ_SECRET)
+
+
+def run(project, command):
+    return subprocess.run(["bash", "-c", command], cwd=project, capture_output=True, text=True, timeout=60)
+
+
+def test_an_allowed_script_runs_confined_once_and_only_as_it_was_judged(project):
+    reply = shell(project, "gemini", 'echo "it\'s" started; python3 build.py; exit 7')
+    assert reply.verdict == "allow" and "python3 build.py" in reply.command
+    done = run(project, reply.command)
+    assert (done.returncode, "it's started" in done.stdout, "hunter2" in done.stdout) == (7, True, False)
+    assert run(project, reply.command).returncode == 125
+
+    changed = run(project, shell(project, "codex", "echo one").command.replace("echo one", "touch two"))
+    assert changed.returncode == 125 and not (project.root / "two").exists()
+
+
+def test_a_rewritten_command_that_the_model_copies_is_judged_by_what_it_holds(project, home):
+    copied = shell(project, "opencode", "echo one").command
+    assert shell(project, "opencode", copied).command.count("exec --call") == 1
+    assert "Bash(sudo *)" in shell(project, "opencode", copied.replace("echo one", "sudo ls")).reason
+    assert "Bash(sudo *)" in shell(project, "opencode", f"{copied}; sudo ls").reason
+    assert "Bash(sudo *)" in shell(project, "opencode", f"sudo ls; {copied}").reason
+
+
+def test_claude_codes_shell_follows_a_cd(project):
+    assert run(project, shell(project, "claude", "cd src").command + " && pwd").stdout == f"{project.root}/src\n"
+
+
+def test_what_a_confined_command_may_do_needs_no_prompt_and_leaving_does(project):
+    assert send(project, "gemini", "write_file", {"file_path": "src/b.py", "content": ""}).verdict == "allow"
+    leaving = "# dangerouslyDisableSandbox\ndocker ps"
+    cli(project, "approvals", "allow", shell(project, "gemini", leaving).approval)
+    assert shell(project, "gemini", leaving)[::2] == ("allow", None)
+
+
+def test_inside_claude_codes_own_sandbox_nothing_is_assumed_and_the_remedy_is_given(project):
+    project.write(".claude/settings.json", {"sandbox": {"enabled": True}})
+    reply = shell(project, "claude", "python3 build.py")
+    assert (reply.verdict, reply.command) == ("ask", None) and "capgraph install" in reply.reason
+
+
+def test_undo_takes_back_a_turn_of_commands_and_edits(project):
+    edit = {"file_path": "src/a.py", "old_string": "1", "new_string": "2"}
+    send(project, "gemini", moment="prompt", prompt="Tidy up")
+    send(project, "gemini", "replace", edit)
+    project.write("src/a.py", "a = 2\n")
+    send(project, "gemini", "replace", edit, moment="after")
+    assert run(project, shell(project, "gemini", "rm -rf src").command).returncode == 0
+    assert not (project.root / "src").exists() and "Tidy up" in cli(project, "undo", "--list")
+    cli(project, "undo")
+    assert (project.root / "src/a.py").read_text() == "a = 1\n"
+
+
+def test_a_connection_that_no_rule_names_waits_for_approval(project, home):
+    project.write("page", "from the server")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=project)) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        command = f"curl -sS --noproxy '' http://127.0.0.1:{server.server_port}/page"
+        refused = run(project, shell(project, "codex", command).command)
+        [waiting] = json.loads(cli(project, "approvals", "--json"))["approvals"]
+        assert waiting["id"] in refused.stdout + refused.stderr and "from the server" not in refused.stdout
+        cli(project, "approvals", "allow", waiting["id"])
+        assert "from the server" in run(project, shell(project, "codex", command).command).stdout
+    assert [line["outcome"] for line in logged(home)] == ["allowed", "pending", "allowed", "allowed"]
