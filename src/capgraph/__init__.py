@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from capgraph.executor.approvers import ApprovalQueue
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
+    from capgraph.store.backend import Busy, StoreDown
     from capgraph.tools.functions.context import ToolContext
     from capgraph.tools.functions.function import tool
 
@@ -28,6 +29,7 @@ __all__ = [
     "Approval",
     "ApprovalQueue",
     "ApprovalRequest",
+    "Busy",
     "CapgraphError",
     "ConfigError",
     "Decision",
@@ -39,6 +41,7 @@ __all__ = [
     "Question",
     "Server",
     "Session",
+    "StoreDown",
     "Text",
     "ToolContext",
     "ToolError",
@@ -61,6 +64,7 @@ _HOMES = {
     "executor.approvers": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
+    "store.backend": ("Busy", "StoreDown"),
     "tools.functions.context": ("ToolContext",),
     "tools.functions.function": ("tool",),
 }

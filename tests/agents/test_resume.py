@@ -158,3 +158,12 @@ async def test_a_password_in_the_base_url_is_not_stored_and_must_be_given_again(
             with pytest.raises(CapgraphError, match="Give the base URL again"):
                 await run(base_url=None)
             assert (await run(base_url=url)).text == "Back."
+
+
+async def test_a_deny_from_the_command_line_still_holds_after_each_resume(project):
+    project.permissions(allow=["Bash"])
+    with MockModel(["Hello."]) as model:
+        project.cli("run", "Start.", "--deny", "Bash(touch *)", *model.options())
+    for _ in range(2):
+        again = await resumed(project, "last", [call("Bash", command="touch made"), "Over."])
+        assert "denied by Bash(touch *)" in again.model.requests[-1].result.text

@@ -1,14 +1,20 @@
 """One session for many tenants, and tools that know who is calling."""
 
+import asyncio
 import json
 import re
 from decimal import Decimal
 from functools import partial
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from capgraph import Approval, CapgraphError, Paused, Policy, Principal, Session, ToolContext, tool
 from capgraph.events import CallProgress
+from capgraph.integrations.otel import Spans
+from tests.endurance.stored import command
 from tests.support.models import MockModel, call
 from tests.support.runs import Run, delegate, running
 
@@ -126,3 +132,44 @@ async def test_a_large_result_is_saved_where_no_other_principal_may_read_it(proj
         a, b = [await session.agent(principal=name) for name in "ab"]
         path = re.search(r"is in (\S+)", (await a.call("export", {})).text)[1]
         assert [each.check("Read", path).verdict == "allow" for each in (a, b)] == [True, False]
+
+
+async def test_every_event_has_a_plain_json_form(project):
+    async with running(project, [[call("Glob", pattern="*"), call("refund", order="A")]], tools=[refund]) as run:
+        await run(on_ask="pause")
+    plain = {each["type"]: each for each in (event.as_json() for event in run.events)}
+    assert json.loads(json.dumps(plain)) == plain
+    assert plain["call_finished"]["decision"]["verdict"] == "allow" and not plain["call_finished"]["result"]["is_error"]
+    assert plain["call_paused"]["approvals"] == plain["agent_finished"]["approvals"] != []
+
+
+async def test_pruning_deletes_only_what_is_old_and_waits_for_nothing(project, home):
+    async with Session(project, tools=[refund]) as session:
+        for name, reply in (("old", "Bye."), ("waiting", call("refund", order="A"))):
+            async with await session.agent(principal=name) as agent:
+                await talk(session, agent, [call("Glob", pattern="*"), reply], on_ask="pause")
+        [log] = home.rglob("audit.jsonl")
+        before = log.read_text()
+        await asyncio.to_thread(command, project, "prune", "--older-than", "1")
+        assert log.read_text() == before and len(list(home.rglob("main.jsonl"))) == 2
+        await asyncio.to_thread(command, project, "prune", "--older-than", "0")
+        assert log.read_text() == "" and len(list(home.rglob("main.jsonl"))) == 1
+        await (await session.resume("last", principal="waiting")).call("Glob", "*")
+        assert len(log.read_text().splitlines()) == 2
+
+
+async def test_a_tools_own_span_is_under_that_of_its_call(project):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    @tool(read_only=True)
+    def query(name: str) -> None:
+        with provider.get_tracer("shop").start_as_current_span(name):
+            pass
+
+    async with running(project, [[call("query", name=name) for name in "ab"], "Over."], tools=[query]) as run:
+        run.session.listen(Spans(provider))
+        await run()
+    spans = {span.context.span_id: span for span in exporter.get_finished_spans()}
+    parents = [spans[span.parent.span_id] for span in spans.values() if span.name in ("a", "b")]
+    assert [span.name for span in parents] == ["execute_tool query"] * 2 and parents[0] is not parents[1]

@@ -14,7 +14,7 @@ from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import AgentFinished, Event
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Reply, ToolResult
+from capgraph.core.messages import Prompt, Reply, ToolResult
 from capgraph.core.rules import Decision
 from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
@@ -23,6 +23,7 @@ from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.abilities import api_id
 from capgraph.wire.overlay import Overlay, format_of
 from capgraph.wire.registry import HTTP_FORMATS
+from capgraph.wire.thread import Restarted
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model as PydanticModel
@@ -55,8 +56,22 @@ class Agent:
 
     @property
     def prompt(self) -> str:
-        """The body of its definition, for the system prompt of a loop of your own. Empty for the plain main thread."""
-        return self._actor.definition.prompt
+        """The body of its definition and its instructions, for the system prompt of a loop of your own."""
+        return "\n\n".join(filter(None, (self._actor.definition.prompt, self._actor.tree.owner.instructions)))
+
+    @property
+    def status(self) -> Literal["new", "unfinished", "paused", "done"]:
+        """Where its conversation in `run` stands. An `unfinished` or `paused` one goes on without a prompt."""
+        actor = self._actor
+        entries = actor.thread.entries if actor.thread else actor.past.entries if actor.past else ()
+        last = next((entry for entry in reversed(entries) if isinstance(entry, Prompt | Reply | Restarted)), None)
+        if actor.turn.waiting:
+            return "paused"
+        if last is None:
+            return "new"
+        return (
+            "done" if isinstance(last, Reply) and last.stop in ("end", "refusal") and not last.calls else "unfinished"
+        )
 
     @property
     def graph(self) -> ToolGraph:

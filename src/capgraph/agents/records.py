@@ -1,6 +1,7 @@
 """What a transcript holds besides the messages, and the state of one turn that those records restore."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -13,6 +14,12 @@ INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
     "its effect: check before you repeat it."
 )
+
+
+class Restriction(Struct, frozen=True):
+    verdict: Literal["ask", "deny"]
+    rule: str
+    base: str | None = None
 
 
 class Header(Struct, frozen=True, tag="header"):
@@ -31,6 +38,8 @@ class Header(Struct, frozen=True, tag="header"):
     instructions: str | None = None
     has_policy: bool = False
     """The program gave the conversation a policy of its own, and must give one again to resume it."""
+    restrictions: tuple[Restriction, ...] = ()
+    """Those of the command line, which a later one need not repeat."""
 
     @property
     def settings(self) -> ModelSettings:

@@ -1,8 +1,7 @@
 """The ways in which a conversation begins: afresh, as a fork, or from a transcript."""
 
 import os
-
-from msgspec.structs import replace
+from contextlib import closing
 
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.loop import Conversation
@@ -11,7 +10,7 @@ from capgraph.agents.records import Header, ModeSet
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.transcript import VERSION, Past
 from capgraph.agents.tree import NOBODY, Owner, Tree
-from capgraph.core.agents import MAIN
+from capgraph.core.agents import MAIN, Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.redaction import MASK, Redactor
@@ -70,6 +69,7 @@ def open_transcript(actor: Actor) -> None:
         actor.started_in,
         tree.owner.instructions,
         has_policy=tree.owner.policy is not None,
+        restrictions=tree.restrictions,
     )
     actor.record(header)
     actor.record(ModeSet(actor.mode))
@@ -92,6 +92,16 @@ def resume(
     raise CapgraphError(f"{whose} has no conversation {wanted!r}. {known}")
 
 
+def claim(tree: Tree, name: str | None, role: Role, mode: Mode | None) -> Actor:
+    """The agent of a conversation whose id the program chose: the stored one, or else a new one."""
+    with closing(tree.transcripts.open()):  # under one lease, so that of two workers only one begins it
+        if tree.transcripts.read():
+            return restore(tree, name=name, mode=mode)
+        actor = actor_for(tree.runtime, name, role, mode, tree=tree)
+        open_transcript(actor)
+        return actor
+
+
 def restore(tree: Tree, *, name: str | None = None, mode: Mode | None = None) -> Actor:
     """Unless told otherwise it is the same agent, in no looser a mode."""
     transcript = tree.transcripts.open()
@@ -99,10 +109,7 @@ def restore(tree: Tree, *, name: str | None = None, mode: Mode | None = None) ->
         past = Past(tree.transcripts.read())
         if (header := past.header) is None:
             raise CapgraphError(f"Conversation {tree.id} ended before anything was recorded. Start a new one.")
-        if header.has_policy and tree.owner.policy is None:
-            raise CapgraphError(f"Conversation {tree.id} had a policy of its own. Give it again: resume(policy=...).")
-        tree.owner = replace(tree.owner, instructions=tree.owner.instructions or header.instructions)
-        tree.models.last_run = header.settings
+        tree.adopt(header)
         actor = actor_for(tree.runtime, name or header.name, header.role, mode, tree=tree)
     except BaseException:
         transcript.close()

@@ -6,19 +6,21 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.budget import Budget
 from capgraph.agents.models import Models
+from capgraph.agents.records import Header, Restriction
 from capgraph.agents.runtime import Runtime
-from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.diagnostics import CapgraphError, Source
 from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules import parse_rule
 from capgraph.system.folders import project_folder
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Tree:
         self.owner = owner
         self.budget = Budget(runtime.config.limits)
         self.models = Models(runtime)
+        self.kept: Policy | None = None
+        """The restrictions of the command lines that ran the conversation before."""
         self._merged: tuple[Policy, tuple[Rule, ...], Policy] | None = None
         self._workspace: tuple[Workspace, Workspace] | None = None
 
@@ -57,10 +61,10 @@ class Tree:
         """The session's, with the owner's rules. It stays the same object until one of them changes."""
         config, owner = self.runtime.config, self.owner
         remembered = self.runtime.remembered(owner.name) if owner.name and not config.managed_rules_only else ()
-        if owner.policy is None and not remembered:
+        if owner.policy is None and self.kept is None and not remembered:
             return config.policy
         if self._merged is None or self._merged[0] is not config.policy or self._merged[1] != remembered:
-            merged = config.policy | (owner.policy or Policy()) | Policy(allow=remembered)
+            merged = config.policy | (owner.policy or Policy()) | (self.kept or Policy()) | Policy(allow=remembered)
             self._merged = config.policy, remembered, merged
         return self._merged[2]
 
@@ -87,6 +91,31 @@ class Tree:
         from capgraph.agents.team import Team
 
         return Team()
+
+    def adopt(self, header: Header) -> None:
+        """Take over what a stored conversation was run with. Raises if it would now be less restricted."""
+        if header.has_policy and self.owner.policy is None:
+            raise CapgraphError(f"Conversation {self.id} had a policy of its own. Give it again: resume(policy=...).")
+        self.owner = replace(self.owner, instructions=self.owner.instructions or header.instructions)
+        self.models.last_run = header.settings
+        if header.restrictions:
+            source = Source(f"conversation {self.id}", scope="cli")
+            rules = [(each.verdict, parse_rule(each.rule, source, each.base)) for each in header.restrictions]
+            ask, deny = ([rule for verdict, rule in rules if verdict == wanted] for wanted in ("ask", "deny"))
+            self.kept, self._merged = Policy(ask=ask, deny=deny), None
+
+    @property
+    def restrictions(self) -> tuple[Restriction, ...]:
+        """Those of this and earlier command lines."""
+        policy = self.policy
+        lists: dict[Literal["ask", "deny"], tuple[Rule, ...]] = {"ask": policy.ask, "deny": policy.deny}
+        given = (
+            Restriction(verdict, rule.text, rule.base)
+            for verdict, rules in lists.items()
+            for rule in rules
+            if rule.source and rule.source.scope == "cli"
+        )
+        return tuple(dict.fromkeys(given))
 
     def remember(self, rules: Sequence[Rule]) -> None:
         if self.runtime.config.managed_rules_only:

@@ -6,14 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-import msgspec
-
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent, OnAsk
-from capgraph.cli.output import FAILED, WOULD_ASK, decision_json, eprint, one_line, print_json, sanitize
+from capgraph.cli.output import FAILED, WOULD_ASK, eprint, one_line, print_json, sanitize
 from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
-from capgraph.core.tools import Json
 
 
 async def work(actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str) -> int:
@@ -75,11 +72,7 @@ def _print_text(agent: Agent, finished: AgentFinished) -> None:
 
 
 def _print_event(agent: Agent, event: Event) -> None:
-    line: Json = msgspec.to_builtins(event)
-    if isinstance(event, CallFinished):
-        line["decision"] = decision_json(event.decision) if event.decision else None
-        line["result"] |= {"is_error": event.result.is_error}
-    print_json(line | {"session_id": agent.conversation_id}, indent=False)
+    print_json(event.as_json() | {"session_id": agent.conversation_id}, indent=False)
 
 
 def _print_result(agent: Agent, finished: AgentFinished) -> None:

@@ -45,6 +45,7 @@ COMMANDS = {
         "init": "Write a starter capgraph.toml.",
         "trust": "Approve a project's servers, hooks and allow rules.",
         "login": "Sign in to a remote MCP server.",
+        "prune": "Delete old conversations and audit lines.",
         "doctor": "Probe the configuration, servers and sandbox.",
     },
 }

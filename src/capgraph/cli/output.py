@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from capgraph.core.diagnostics import Diagnostic, Source
-from capgraph.core.rules import Decision, Verdict
+from capgraph.core.rules import Verdict
 from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 
@@ -92,20 +92,6 @@ def location(source: Source | None) -> str | None:
 
 def diagnostic_json(found: Diagnostic) -> Json:
     return {"level": found.level, "source": location(found.source), "message": found.message, "remedy": found.remedy}
-
-
-def decision_json(decision: Decision) -> Json:
-    reasons = [
-        {
-            "action": reason.action,
-            "verdict": reason.verdict,
-            "rule": reason.rule.text if reason.rule else None,
-            "source": location(reason.rule.source) if reason.rule else None,
-            "why": reason.why,
-        }
-        for reason in decision.reasons
-    ]
-    return {"verdict": decision.verdict, "reasons": reasons}
 
 
 def display(parts: Iterable[RenderableType], screen: Console | None = None) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from capgraph.core.agents import Role
 from capgraph.core.calls import PendingApproval
 from capgraph.core.messages import Reply, ToolCall, ToolResult, Usage
 from capgraph.core.rules import Decision, Mode
+from capgraph.core.tools import Json
 
 Ending = Literal["done", "limit", "error", "cancelled", "paused"]
 
@@ -24,6 +26,11 @@ class RequestInfo(Struct, frozen=True):
 class Event(Struct, frozen=True, tag_field="type"):
     agent: str
     """The id of the agent that it happened to."""
+
+    def as_json(self) -> Json:
+        """Plain dicts and lists, as `--output-format stream-json` prints them."""
+        plain: Json = json.decode(json.encode(self))
+        return plain
 
 
 class AgentStarted(Event, frozen=True, tag="agent_started"):
@@ -66,6 +73,11 @@ class CallFinished(Event, frozen=True, tag="call_finished"):
     result: ToolResult
     decision: Decision | None = None
     """The last word on it, an approver's included. None when it never came to a decision."""
+
+    def as_json(self) -> Json:
+        plain = Event.as_json(replace(self, decision=None))
+        plain["result"]["is_error"] = self.result.is_error
+        return plain | {"decision": self.decision.as_json() if self.decision else None}
 
 
 class CallPaused(Event, frozen=True, tag="call_paused"):

@@ -1,7 +1,7 @@
 """Permission rules, modes and decisions, as values. `capgraph.policy` parses and applies them."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -70,6 +70,19 @@ class Decision(Struct, frozen=True):
     def deciding(self) -> tuple[Reason, ...]:
         """The parts that the verdict is due to."""
         return tuple(reason for reason in self.reasons if reason.verdict == self.verdict)
+
+    def as_json(self) -> dict[str, Any]:
+        reasons = [
+            {
+                "action": reason.action,
+                "verdict": reason.verdict,
+                "rule": reason.rule.text if reason.rule else None,
+                "source": str(reason.rule.source) if reason.rule and reason.rule.source else None,
+                "why": reason.why,
+            }
+            for reason in self.reasons
+        ]
+        return {"verdict": self.verdict, "reasons": reasons}
 
     def __str__(self) -> str:
         return f"{self.verdict}: " + "; ".join(map(_describe, self.deciding))

@@ -17,7 +17,7 @@ from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.text import encodable
 from capgraph.core.tools import Json
-from capgraph.system.files import Journal
+from capgraph.system.files import Journal, locked
 
 if TYPE_CHECKING:
     from capgraph.core.ports import Approval
@@ -29,6 +29,8 @@ AuditOutcome = Literal["allowed", "pending", "refused", "unanswered", "rejected"
 """`rejected` never came to a decision: no such tool, or bad input. The last two follow an `allowed` line."""
 
 _MOST_REASONS = 100
+_WRITER_SECONDS = 0.1
+"""How long a writer may take between finding that it has the current file and appending to it."""
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
 _DEEPEST = 16
@@ -99,6 +101,25 @@ class AuditLog:
                     raise CapgraphError(f"{self.path}:{number} was written by a newer capgraph; upgrade to read it")
                 yield entry
 
+    def prune(self, before: float) -> int:
+        """Drop the lines older than that time, and return their number. Other processes may go on appending."""
+        if not os.path.exists(self.path):
+            return 0
+        dropped, kept = 0, f"{self.path}.pruned"
+        with locked(f"{self.path}.lock"), open(self.path, "rb") as old:
+            with open(kept, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as new:
+                for line in old:
+                    if not line.endswith(b"\n"):  # it is being written
+                        old.seek(-len(line), os.SEEK_CUR)
+                        break
+                    dropped += (is_old := _time_of(line) < before)
+                    new.write(b"" if is_old else line)
+            os.replace(kept, self.path)
+            time.sleep(_WRITER_SECONDS)
+            for line in old:
+                self._journal.append(line.removesuffix(b"\n"))
+        return dropped
+
     def close(self) -> None:
         self._journal.close()
 
@@ -131,6 +152,14 @@ def _abridged(value: object, depth: int = 0) -> Any:
     if isinstance(value, list | tuple) and depth < _DEEPEST:
         return [_abridged(item, depth + 1) for item in value[:_MOST_ITEMS]]
     return value if isinstance(value, str | int | float | None) else f"[{type(value).__name__}]"
+
+
+def _time_of(line: bytes) -> float:
+    """A line that cannot be read counts as new, and stays."""
+    try:
+        return float(json.decode(line)["time"])
+    except (DecodeError, ValueError, LookupError, TypeError):
+        return float("inf")
 
 
 def _legible(name: str) -> str:

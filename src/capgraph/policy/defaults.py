@@ -65,7 +65,7 @@ ASKED_READS = _rules(
 
 _OWN_COMMANDS = (
     *("trust", "--trust", "approvals allow", "approvals deny", "install", "uninstall", "init", "login", "undo"),
-    *("snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
+    *("prune", "snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
 )
 _HOST_COMMANDS = (f"{host} mcp {verb}" for host in ("claude", "codex", "gemini") for verb in ("add*", "remove"))
 

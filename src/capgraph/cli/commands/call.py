@@ -8,7 +8,7 @@ import click
 from capgraph.agents import calls
 from capgraph.cli.inputs import tool_input
 from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
-from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, decision_json, eprint, print_json, sanitize
+from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json, sanitize
 from capgraph.cli.running import run_async
 from capgraph.core.calls import Outcome, Refused
 from capgraph.core.events import CallProgress, Event
@@ -93,7 +93,7 @@ def _as_json(outcome: Outcome) -> Json:
     if result.structured is not None:
         shown["structured"] = result.structured
     if outcome.decision:
-        shown["decision"] = decision_json(outcome.decision)
+        shown["decision"] = outcome.decision.as_json()
     return shown
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from capgraph.agents.actor import Actor
 from capgraph.cli.inputs import read_lines, tool_input
 from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
-from capgraph.cli.output import STATUS_OF, coloured, decision_json, one_line, print_json, sanitize
+from capgraph.cli.output import STATUS_OF, coloured, one_line, print_json, sanitize
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import DISPATCH_TOOL
@@ -38,13 +38,13 @@ def command(options: Options, tool: str | None, input: str, batch: str | None, a
         for decision in _judge(
             options, read_lines(batch, ProposedCall, '{"tool": "Bash", "input": "ls"}'), lenient=True
         ):
-            print_json(decision_json(decision), indent=False)
+            print_json(decision.as_json(), indent=False)
         return
     if tool is None or batch is not None:
         raise click.UsageError("Give either TOOL and INPUT, or --batch FILE.")
     [decision] = _judge(options, [ProposedCall(tool, tool_input(input))])
     if as_json:
-        print_json(decision_json(decision))
+        print_json(decision.as_json())
     else:
         _print(decision)
     sys.exit(STATUS_OF[decision.verdict])

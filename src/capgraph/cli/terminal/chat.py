@@ -126,10 +126,13 @@ class Chat:
     async def _take_turns(self) -> None:
         await self._actor.open(require=False)
         self._report_servers()
+        paused = bool(self._actor.turn.waiting)
         while True:
-            prompt = await self._next_prompt()
-            opening = _echo(prompt) if prompt else ["", remark("Background work has reported.", "cyan")]
+            prompt = None if paused else await self._next_prompt()
+            cause = "Going on from the pause." if paused else "Background work has reported."
+            opening = _echo(prompt) if prompt else ["", remark(cause, "cyan")]
             self._screen.print(*opening)
+            paused = False
             self._turn = turn = asyncio.ensure_future(self._converse(prompt))
             try:
                 await asyncio.wait([turn])
