@@ -139,6 +139,19 @@ async def test_text_outside_ascii_is_found_in_older_encodings(bench, project, en
     assert sorted(found.split("\n")) == sorted(f"{encoding}:1:{text}" for encoding, text in files.items())
 
 
+async def test_a_line_is_shown_in_its_files_encoding(bench, project, engine):
+    project.write("a", "total = 1  # 订单的总价".encode("gbk"))
+    assert await bench.text("Grep", pattern="total", output_mode="content") == "a:1:total = 1  # 订单的总价"
+
+
+async def test_the_users_own_ignore_file_counts(bench, project, home):
+    (home / ".gitconfig").write_text("[core]\n\texcludesFile = ~/ignored\n")
+    (home / "ignored").write_text("*.swp")
+    for name in (".git/HEAD", "a.swp", "a.py"):
+        project.write(name)
+    assert await bench.text("Glob", pattern="*") == "a.py"
+
+
 async def test_bad_input_is_explained(bench, project, engine):
     assert "missing" in (await bench.error("Grep", pattern="(")).lower()
     os.mkfifo(project.root / "fifo")
@@ -148,7 +161,7 @@ async def test_bad_input_is_explained(bench, project, engine):
 
 
 async def test_many_files_and_odd_names(bench, project, engine, monkeypatch):
-    monkeypatch.setattr(grep_search, "_BATCH", 200)
+    monkeypatch.setattr(grep_search, "BATCH_BYTES", 200)
     for name in ("-e", "a\nb", os.fsdecode(b"c\xff"), "d", "e"):
         project.write(name, "x")
     assert await bench.text("Grep", pattern="x") == "-e\na\nb\nc\ufffd\nd\ne"

@@ -150,7 +150,7 @@ async def test_the_certificate_is_checked_against_the_name(bench, tmp_path, monk
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pem)
     monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-    monkeypatch.setattr(download, "_tls", download._tls.__wrapped__)
+    monkeypatch.setattr(download, "tls_context", download.tls_context.__wrapped__)
     async with serving({"/": reply(b"safe")}, tls) as (port, _):
         assert await bench.text("WebFetch", url=f"https://a.test:{port}") == "safe"
         assert "mismatch" in await bench.error("WebFetch", url=f"https://b.test:{port}")

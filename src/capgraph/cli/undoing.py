@@ -8,13 +8,13 @@ from itertools import islice
 from capgraph.core.text import counted, printable, some
 from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.repository import CheckpointError
-from capgraph.undo.restore import Change, Plan, Turn, plan, repository_of, turns
+from capgraph.undo.restore import PathChange, UndoPlan, UndoTurn, plan, repository_of, turns
 
 _CHANGES_SHOWN = 40
 _TURNS_SHOWN = 20
 
 
-def choose(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = False) -> Plan | None:
+def choose(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = False) -> UndoPlan | None:
     """The plan for that turn of the list, or else for the latest one that has something left to take back."""
     for turn in turns(checkpoints):
         if turn.number == number:
@@ -32,18 +32,18 @@ def nothing_to(verb: str, checkpoints: Checkpoints) -> str:
     return f"There is nothing to {verb}" + (f": {why}." if why else ".")
 
 
-def recent(checkpoints: Checkpoints) -> list[Turn]:
+def recent(checkpoints: Checkpoints) -> list[UndoTurn]:
     return list(islice(turns(checkpoints), _TURNS_SHOWN))
 
 
-def turn_line(turn: Turn) -> str:
+def turn_line(turn: UndoTurn) -> str:
     names = list(dict.fromkeys(printable(repository_of(path) or path, 60) for path in sorted(turn.changes)))
     tops = [name for name in names if name.rpartition("/")[0] not in turn.changes]
     mark = " (undone)" if turn.undone else ""
     return f"{turn.number:3}  {_age(turn):>14}  {printable(turn.label, 70)}{mark}\n{'':21}{some(tops, 4)}"
 
 
-def plan_lines(chosen: Plan) -> Iterator[str]:
+def plan_lines(chosen: UndoPlan) -> Iterator[str]:
     """A later edit is always listed. The files of a repository are only counted."""
     files = [change for change in chosen.changes if not repository_of(change.path) and _is_listed(change, chosen)]
     files.sort(key=lambda change: not change.discards_edit)
@@ -61,13 +61,13 @@ def plan_lines(chosen: Plan) -> Iterator[str]:
         yield f"No checkpoint holds {some([*map(printable, chosen.lost)])}, which cannot be put back."
 
 
-def headline(chosen: Plan) -> str:
+def headline(chosen: UndoPlan) -> str:
     turn = chosen.turn
     what = f"Redo {turn.label.removeprefix('undo ')}" if turn.is_undo else f"Undo {turn.label}"
     return f"{printable(what, 100)} ({_age(turn)})"
 
 
-def _is_listed(change: Change, chosen: Plan) -> bool:
+def _is_listed(change: PathChange, chosen: UndoPlan) -> bool:
     """A folder goes without saying when something in it is listed. Past a few changes, every folder does."""
     if not change.is_folder:
         return True
@@ -79,7 +79,7 @@ def _line(action: str, name: str, *, edited: bool) -> str:
     return f"  {action:8}{printable(name)}" + ("  (edited since)" if edited else "")
 
 
-def _age(turn: Turn) -> str:
+def _age(turn: UndoTurn) -> str:
     seconds = int(time.time() - turn.time)
     for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
         if seconds >= length:

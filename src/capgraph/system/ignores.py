@@ -14,7 +14,7 @@ from capgraph.policy import globs
 _MAX_FILE = 4 << 20
 
 
-class _Line(Struct, frozen=True, order=True):
+class _Pattern(Struct, frozen=True, order=True):
     """Of the lines that match, the greatest decides: the last one of the deepest file."""
 
     rank: int
@@ -26,7 +26,7 @@ class _Line(Struct, frozen=True, order=True):
 class Ignores(Struct, frozen=True):
     """The patterns in force among the entries of one folder."""
 
-    nodes: Sequence[globs.Node[_Line]] = ()
+    nodes: Sequence[globs.Node[_Pattern]] = ()
     files_read: int = 0
 
     @classmethod
@@ -63,13 +63,13 @@ class Ignores(Struct, frozen=True):
         text = _text_of(os.path.join(*path))
         if not text:
             return self
-        root: globs.Node[_Line] = globs.Node()
+        root: globs.Node[_Pattern] = globs.Node()
         for number, line in enumerate(re.split(r"\r?\n", text)):
             pattern = line.rstrip(" ")
             if pattern != line and pattern.endswith("\\"):  # an escaped space stays
                 pattern += " "
             if pattern.strip("!/") and not pattern.startswith("#"):
-                value = _Line(self.files_read, number, not pattern.startswith("!"), pattern.endswith("/"))
+                value = _Pattern(self.files_read, number, not pattern.startswith("!"), pattern.endswith("/"))
                 end_of(root, floating(pattern.removeprefix("!"))).values.append(value)
         return Ignores([*self.nodes, *globs.start(root)], self.files_read + 1)
 

@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from capgraph.core.ports import Tool
-from capgraph.tools.coordination.ask_user_question import AskUserQuestion
-from capgraph.tools.coordination.enter_plan_mode import EnterPlanMode
-from capgraph.tools.coordination.exit_plan_mode import ExitPlanMode
-from capgraph.tools.coordination.todo_write import TodoWrite
+from capgraph.tools.coordination.planning import AskUserQuestion, EnterPlanMode, ExitPlanMode, TodoWrite
 from capgraph.tools.files.edit import Edit
 from capgraph.tools.files.glob import Glob
 from capgraph.tools.files.grep import Grep
-from capgraph.tools.files.notebook_edit import NotebookEdit
+from capgraph.tools.files.notebooks import NotebookEdit
 from capgraph.tools.files.read import Read
 from capgraph.tools.files.write import Write
 from capgraph.tools.shells.bash import Bash

@@ -17,7 +17,7 @@ from capgraph.core.text import flattened
 from capgraph.system.files import Journal, locked, write_atomic
 from capgraph.undo import watcher
 from capgraph.undo.coverage import Coverage, file_mode
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Repository, Update
+from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
 from capgraph.undo.scan import Scanner
 
 VERSION = 1
@@ -27,7 +27,7 @@ _LARGEST_JOURNAL = 1 << 20
 _DAY = 24 * 3600
 
 
-class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A line of the journal. A step is written when it begins, and again when it ends."""
 
     version: int
@@ -65,7 +65,7 @@ class Checkpoints:
     def __init__(self, root: str, home: str | None = None) -> None:
         self._place = root, home or os.path.expanduser("~")
         self.coverage = Coverage(*self._place)
-        self.repository = Repository(self.coverage)
+        self.repository = TreeStore(self.coverage)
         self._journal = Journal(self._path("steps.jsonl"))
         self._lock = threading.RLock()
         self._locked = False
@@ -80,7 +80,7 @@ class Checkpoints:
         id: str | None = None,
         turn: str | None = None,
         undoes: str | None = None,
-    ) -> Step | None:
+    ) -> UndoStep | None:
         """Take the checkpoint before a call. `paths` are all the files that it can change, if that is known.
 
         None when there is nothing to record, or when `Coverage` already tells the policy that nothing is held.
@@ -92,13 +92,13 @@ class Checkpoints:
         id = id or os.urandom(6).hex()
         with self.exclusively():
             before = self.take(inside)
-            step = Step(
+            step = UndoStep(
                 version=VERSION, id=id, turn=turn or id, label=label, time=time.time(), before=before, paths=inside
             )
             self._journal.append(json.encode(step := replace(step, undoes=undoes)))
         return step
 
-    def end(self, step: Step | str | None) -> None:
+    def end(self, step: UndoStep | str | None) -> None:
         """Take the checkpoint after a call. Another process may end a step, by its id."""
         if isinstance(step, str):
             step = next((known for known in self.steps() if known.id == step and not known.after), None)
@@ -128,15 +128,15 @@ class Checkpoints:
                 scanner.save()
             return tree
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[UndoStep]:
         """Oldest first."""
-        steps: dict[str, Step] = {}
+        steps: dict[str, UndoStep] = {}
         with suppress(FileNotFoundError), open(self._journal.path, "rb") as file:
             for line in file:
                 with suppress(DecodeError, UnicodeError):  # a line that a crash tore
-                    if json.decode(line, type=_Versioned).version > VERSION:
+                    if json.decode(line, type=_LineVersion).version > VERSION:
                         raise CheckpointError(f"{file.name} was written by a newer capgraph; upgrade to read it")
-                    step = json.decode(line, type=Step)
+                    step = json.decode(line, type=UndoStep)
                     steps[step.id] = step
         return list(steps.values())
 
@@ -235,5 +235,5 @@ class Checkpoints:
         return os.path.join(self.coverage.folder, name)
 
 
-class _Versioned(Struct):
+class _LineVersion(Struct):
     version: int

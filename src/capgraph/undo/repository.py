@@ -32,7 +32,7 @@ class CheckpointError(CapgraphError):
     pass
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     mode: int
     blob: str
 
@@ -45,7 +45,7 @@ class Update(NamedTuple):
     new: int | None
 
 
-class Repository:
+class TreeStore:
     def __init__(self, coverage: Coverage) -> None:
         self._folder = os.path.join(coverage.folder, "git")
         self._root = coverage.root
@@ -69,16 +69,16 @@ class Repository:
             answer = answers.read()
         return answer.split()[2].decode()
 
-    def differences(self, before: str, after: str) -> dict[str, tuple[Entry | None, Entry | None]]:
+    def differences(self, before: str, after: str) -> dict[str, tuple[TreeEntry | None, TreeEntry | None]]:
         """Each path that differs, with what it is in the two trees."""
-        sides: tuple[dict[str, Entry], dict[str, Entry]] = {}, {}
+        sides: tuple[dict[str, TreeEntry], dict[str, TreeEntry]] = {}, {}
         fields = self._output("diff-tree", "-r", "-z", "--no-renames", before, after) if before != after else b""
         parts = os.fsdecode(fields).split("\0")
         for summary, stored in zip(parts[::2], parts[1::2], strict=False):
             labels, names = zip(*(step.split(" ", 1) for step in stored.split("/")), strict=True)
             for side, blob in zip(sides, summary.split()[2:4], strict=True):
                 if blob.strip("0"):
-                    side["/".join(names)] = Entry(int(labels[-1], 8), blob)
+                    side["/".join(names)] = TreeEntry(int(labels[-1], 8), blob)
         return {path: (sides[0].get(path), sides[1].get(path)) for path in sides[0] | sides[1]}
 
     def contents(self, blobs: Iterable[str]) -> Generator[Iterator[bytes], None, None]:

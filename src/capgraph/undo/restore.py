@@ -10,18 +10,18 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.system.files import rewrite
-from capgraph.undo.checkpoints import Checkpoints, Step
+from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.coverage import NOT_HELD, is_git_object
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Entry
+from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeEntry
 
 
-class Turn(Struct, frozen=True):
+class UndoTurn(Struct, frozen=True):
     """The steps that are undone together: one call, or all the calls that answered one message."""
 
     number: int
     """1 is the latest."""
-    steps: tuple[Step, ...]
-    changes: Mapping[str, tuple[Entry | None, Entry | None]]
+    steps: tuple[UndoStep, ...]
+    changes: Mapping[str, tuple[TreeEntry | None, TreeEntry | None]]
     """What each path was before the turn, and after it."""
     shared: frozenset[str]
     """Paths that the user may have changed too, while the turn went on."""
@@ -42,10 +42,10 @@ class Turn(Struct, frozen=True):
         return self.steps[-1].time
 
 
-class Change(Struct, frozen=True):
+class PathChange(Struct, frozen=True):
     path: str
-    current: Entry | None
-    target: Entry | None
+    current: TreeEntry | None
+    target: TreeEntry | None
     discards_edit: bool
     """The path has changed since the turn, and what is there now would go."""
 
@@ -55,12 +55,12 @@ class Change(Struct, frozen=True):
 
     @property
     def is_folder(self) -> bool:
-        return stat.S_ISDIR((self.target or self.current or Entry(0, "")).mode)
+        return stat.S_ISDIR((self.target or self.current or TreeEntry(0, "")).mode)
 
 
-class Plan(Struct, frozen=True):
-    turn: Turn
-    changes: tuple[Change, ...]
+class UndoPlan(Struct, frozen=True):
+    turn: UndoTurn
+    changes: tuple[PathChange, ...]
     lost: tuple[str, ...]
     """Paths that the turn removed or replaced and that no checkpoint holds."""
 
@@ -68,7 +68,7 @@ class Plan(Struct, frozen=True):
     def later_edits(self) -> list[str]:
         return [change.path for change in self.changes if change.discards_edit]
 
-    def keeping_edits(self) -> "Plan":
+    def keeping_edits(self) -> "UndoPlan":
         """A repository's files only make sense together, so after an edit to one, its others are only filled in."""
         edited = set(map(repository_of, self.later_edits)) - {None}
         kept = (
@@ -76,7 +76,7 @@ class Plan(Struct, frozen=True):
             for change in self.changes
             if not change.discards_edit and (repository_of(change.path) not in edited or change.action == "restore")
         )
-        return Plan(self.turn, tuple(kept), self.lost)
+        return UndoPlan(self.turn, tuple(kept), self.lost)
 
 
 def repository_of(path: str) -> str | None:
@@ -85,7 +85,7 @@ def repository_of(path: str) -> str | None:
     return f"{above}/.git"[1:] if found else None
 
 
-def turns(checkpoints: Checkpoints) -> Iterator[Turn]:
+def turns(checkpoints: Checkpoints) -> Iterator[UndoTurn]:
     """The turns that changed something, latest first."""
     steps = checkpoints.steps()
     grouped: dict[str, list[int]] = {}
@@ -104,10 +104,10 @@ def turns(checkpoints: Checkpoints) -> Iterator[Turn]:
         if changes:
             number += 1
             is_undo = first.undoes is not None and first.undoes not in undos
-            yield Turn(number, tuple(steps[at] for at in positions), changes, shared, turn in undone, is_undo)
+            yield UndoTurn(number, tuple(steps[at] for at in positions), changes, shared, turn in undone, is_undo)
 
 
-def plan(checkpoints: Checkpoints, turn: Turn) -> Plan:
+def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
     with checkpoints.exclusively():
         now = checkpoints.take([*map(os.fsencode, turn.changes)])
         current = {path: entry for path, (_, entry) in checkpoints.repository.differences(EMPTY_TREE, now).items()}
@@ -123,11 +123,11 @@ def plan(checkpoints: Checkpoints, turn: Turn) -> Plan:
             elif target or not is_git_object(path) or repository_of(path) in removed:
                 edited = path in turn.shared or not _same(checkpoints, path, entry, expected)
                 has_content = entry is not None and not stat.S_ISDIR(entry.mode)
-                changes.append(Change(path, entry, target, edited and has_content))
-    return Plan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)))
+                changes.append(PathChange(path, entry, target, edited and has_content))
+    return UndoPlan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)))
 
 
-def perform(checkpoints: Checkpoints, chosen: Plan) -> list[str]:
+def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
     """Make the changes, as a step that can be undone in turn. Gives a sentence for each one that failed."""
     root, turn = checkpoints.coverage.root, chosen.turn
     failures = []
@@ -138,7 +138,9 @@ def perform(checkpoints: Checkpoints, chosen: Plan) -> list[str]:
         paths = [os.path.join(root, change.path) for change in chosen.changes]
         step = checkpoints.begin(label, paths, undoes=turn.id)
         for change in reversed(chosen.changes):  # a folder's content goes before the folder does
-            if change.current and stat.S_IFMT(change.current.mode) != stat.S_IFMT((change.target or Entry(0, "")).mode):
+            if change.current and stat.S_IFMT(change.current.mode) != stat.S_IFMT(
+                (change.target or TreeEntry(0, "")).mode
+            ):
                 with suppress(OSError):  # a folder stays if it holds anything else
                     (os.rmdir if stat.S_ISDIR(change.current.mode) else os.unlink)(_unlinked(root, change.path))
         wanted = [(change.path, change.target) for change in chosen.changes if change.target]
@@ -161,9 +163,9 @@ def perform(checkpoints: Checkpoints, chosen: Plan) -> list[str]:
 
 
 def _net_changes(
-    checkpoints: Checkpoints, steps: Sequence[Step], positions: Iterable[int]
-) -> tuple[dict[str, tuple[Entry | None, Entry | None]], frozenset[str]]:
-    net: dict[str, tuple[Entry | None, Entry | None]] = {}
+    checkpoints: Checkpoints, steps: Sequence[UndoStep], positions: Iterable[int]
+) -> tuple[dict[str, tuple[TreeEntry | None, TreeEntry | None]], frozenset[str]]:
+    net: dict[str, tuple[TreeEntry | None, TreeEntry | None]] = {}
     shared = set()
     for position in positions:
         step = steps[position]
@@ -183,13 +185,13 @@ def _net_changes(
     return changes if notable else {}, frozenset(shared)
 
 
-def _is_notable(path: str, old: Entry | None, new: Entry | None) -> bool:
+def _is_notable(path: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
     """A turn that only filled a cache or added to git's objects has nothing to undo."""
     held = [entry for entry in (old, new) if entry and entry.mode != NOT_HELD]
     return bool(held) and (old is not None or not is_git_object(path))
 
 
-def _same(checkpoints: Checkpoints, path: str, one: Entry | None, other: Entry | None) -> bool:
+def _same(checkpoints: Checkpoints, path: str, one: TreeEntry | None, other: TreeEntry | None) -> bool:
     if one != other and one and other and path.endswith("/index") and repository_of(path):
         return _staged(checkpoints, one.blob) == _staged(checkpoints, other.blob)
     return one == other

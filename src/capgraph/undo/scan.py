@@ -14,7 +14,7 @@ from contextlib import suppress
 from capgraph.system.files import write_atomic
 from capgraph.system.inotify import Watcher
 from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, Repository, Update
+from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
 
 MOST_ENTRIES = 1_000_000
 MOST_BYTES = 4 << 30
@@ -25,7 +25,7 @@ _NO_LISTING: _Listing = [], [], []
 
 
 class Scanner:
-    def __init__(self, coverage: Coverage, repository: Repository, *, watch_after: int = 2) -> None:
+    def __init__(self, coverage: Coverage, repository: TreeStore, *, watch_after: int = 2) -> None:
         """By default the scans before and after one command set no watches, since most processes run no more."""
         self._watch_after = watch_after
         self._coverage = coverage

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from capgraph.system.files import locked
 from capgraph.undo.coverage import Coverage
-from capgraph.undo.repository import Repository
+from capgraph.undo.repository import TreeStore
 from capgraph.undo.scan import Scanner
 
 WORTHWHILE = 10_000
@@ -44,7 +44,7 @@ def ask(coverage: Coverage, pruned: float) -> str | None:
 
 
 def serve(coverage: Coverage) -> None:
-    repository, scanner, known = Repository(coverage), None, b""
+    repository, scanner, known = TreeStore(coverage), None, b""
     with (
         locked(os.path.join(coverage.folder, "watcher.lock"), wait=False),
         socket.socket(socket.AF_UNIX) as listener,

@@ -9,7 +9,7 @@ from capgraph.cli import undoing
 from capgraph.cli.output import FAILED, eprint, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.restore import Plan, perform
+from capgraph.undo.restore import UndoPlan, perform
 
 
 @click.command()
@@ -60,7 +60,7 @@ def command(
     return None
 
 
-def _agreed(chosen: Plan, *, asks: bool, forced: bool) -> Plan | None:
+def _agreed(chosen: UndoPlan, *, asks: bool, forced: bool) -> UndoPlan | None:
     if not chosen.changes:
         return None
     if forced or not chosen.later_edits:

@@ -47,7 +47,7 @@ class Leaving(Exception):
     """The user asked to."""
 
 
-class Command(Struct, frozen=True):
+class SlashCommand(Struct, frozen=True):
     summary: str
     page: Callable[[Actor, str, int], Page] | None = None
     """Takes the main thread, the argument and the screen's width. None for what the chat runs between turns."""
@@ -155,21 +155,21 @@ def _exit(actor: Actor, argument: str, width: int) -> Page:
     raise Leaving
 
 
-COMMANDS: Mapping[str, Command] = {
-    "/tools": Command("Every tool with its state, cost and reason.", _tools, "[all]", lambda actor: ["all"]),
-    "/why": Command(
+COMMANDS: Mapping[str, SlashCommand] = {
+    "/tools": SlashCommand("Every tool with its state, cost and reason.", _tools, "[all]", lambda actor: ["all"]),
+    "/why": SlashCommand(
         "One tool's way through the stages.", _why, "TOOL", lambda actor: (n.name for n in actor.graph.nodes)
     ),
-    "/agents": Command("The agent types, and what is running.", _agents),
-    "/mode": Command("Show or change the permission mode.", _mode, "[MODE]", lambda actor: MODES),
-    "/cost": Command("Tokens used, and their estimated cost.", _cost),
-    "/todos": Command("The agent's checklist.", _todos),
-    "/undo": Command(
+    "/agents": SlashCommand("The agent types, and what is running.", _agents),
+    "/mode": SlashCommand("Show or change the permission mode.", _mode, "[MODE]", lambda actor: MODES),
+    "/cost": SlashCommand("Tokens used, and their estimated cost.", _cost),
+    "/todos": SlashCommand("The agent's checklist.", _todos),
+    "/undo": SlashCommand(
         "Take back the latest turn's changes to the project.", None, "[list|N|redo]", lambda actor: ["list", "redo"]
     ),
-    "/compact": Command("Replace the conversation with a summary of it."),
-    "/help": Command("Commands and keys.", _help),
-    "/exit": Command("Leave. The conversation can be resumed.", _exit),
+    "/compact": SlashCommand("Replace the conversation with a summary of it."),
+    "/help": SlashCommand("Commands and keys.", _help),
+    "/exit": SlashCommand("Leave. The conversation can be resumed.", _exit),
 }
 
 

@@ -1,4 +1,4 @@
-"""From renderables to lines for the terminal. Every line passes through here, so no stranger's escape gets out."""
+"""From renderables to lines for the terminal. Every line passes through here, so no untrusted escape gets out."""
 
 import re
 from collections.abc import Iterator
@@ -83,5 +83,5 @@ def remark(text: str, style: str = "dim", mark: str = "·") -> Table:
 
 
 def brief(text: object) -> str:
-    """Enough of a stranger's text to fill one row."""
+    """Enough of an untrusted text to fill one row."""
     return one_line(str(text)[:500])

@@ -83,7 +83,7 @@ def entry(control: BufferControl, mark: str, style: str) -> Window:
 class Screen:
     def __init__(self, *, stderr: bool = False) -> None:
         self.on_interrupt: Callable[[], bool] = lambda: False
-        """Hears Ctrl-C at a question, and says whether it has cancelled whoever asks."""
+        """Called on Ctrl-C at a question. It says whether it cancelled the asker."""
         self._painter = Painter(stderr=stderr)
         self._output = create_output(sys.stderr if stderr else sys.stdout)
         self._output.enable_cpr = False  # type: ignore[attr-defined]  # a late report would land in the user's shell

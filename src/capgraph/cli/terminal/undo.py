@@ -13,7 +13,7 @@ from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import some
 from capgraph.system.cancellation import uninterrupted
-from capgraph.undo.restore import Plan, perform, repository_of
+from capgraph.undo.restore import UndoPlan, perform, repository_of
 
 
 async def undo(screen: Screen, actor: Actor, argument: str) -> None:
@@ -36,7 +36,7 @@ async def undo(screen: Screen, actor: Actor, argument: str) -> None:
     return screen.print(*(remark(failure, "red", "✗") for failure in performing.result()), remark(done))
 
 
-async def _agreed(screen: Screen, chosen: Plan) -> Plan | None:
+async def _agreed(screen: Screen, chosen: UndoPlan) -> UndoPlan | None:
     options = {"y": ("yes", chosen)}
     if chosen.later_edits:
         options = {"k": ("keep the later edits", chosen.keeping_edits()), "d": ("discard them", chosen)}

@@ -27,7 +27,7 @@ _changing = allocate_lock()
 """Agents run side by side, and no change may land between another's read and its write."""
 
 
-class Change(Struct, frozen=True):
+class NewContent(Struct, frozen=True):
     data: bytes
     summary: str
     whole: bool = False
@@ -38,7 +38,7 @@ class FileChanger(Tool):
     """A tool that replaces the content of the one file that its main field names."""
 
     @abstractmethod
-    def change(self, arguments: Json, before: bytes | None) -> Change:
+    def change(self, arguments: Json, before: bytes | None) -> NewContent:
         """The new content, given the old. None is a file that does not exist."""
 
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:

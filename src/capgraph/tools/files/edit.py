@@ -10,7 +10,7 @@ from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.files.changes import Change, FileChanger, encoded, line_end, with_line_end
+from capgraph.tools.files.changes import FileChanger, NewContent, encoded, line_end, with_line_end
 from capgraph.tools.inputs import boolean, fields, string
 
 _STRAIGHT = str.maketrans("‘’“”", "''\"\"")
@@ -42,12 +42,12 @@ class Edit(FileChanger):
         if arguments.get("replace_all"):
             super().check_seen(arguments, changed=changed, context=context)
 
-    def change(self, arguments: Json, before: bytes | None) -> Change:
+    def change(self, arguments: Json, before: bytes | None) -> NewContent:
         old, new = arguments["old_string"], arguments["new_string"]
         if before is None:
             if old:
                 raise ToolError(f"{arguments['file_path']} does not exist. An empty old_string creates it.")
-            return Change(encoded(new, Encoding()), "created.")
+            return NewContent(encoded(new, Encoding()), "created.")
         if old == new:
             raise ToolError("old_string and new_string are the same, so there is nothing to change.")
         if not (encoding := encoding_of(before)):
@@ -71,7 +71,9 @@ class Edit(FileChanger):
                 "escape sequences, or convert the file first. Nothing was written."
             )
         where = f"{'the first ' * (len(spans) > 1)}at line {_line(text, spans[0][0])}"
-        return Change(b"".join([*parts, before[offset:]]), f"replaced {counted(len(spans), 'occurrence')}, {where}.")
+        return NewContent(
+            b"".join([*parts, before[offset:]]), f"replaced {counted(len(spans), 'occurrence')}, {where}."
+        )
 
 
 def _exactly(data: bytes, encoding: Encoding) -> str:

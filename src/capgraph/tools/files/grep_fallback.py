@@ -107,10 +107,11 @@ def main() -> int:
     except (re.error, RecursionError, OverflowError) as error:
         print(f"regex parse error: {error}", file=sys.stderr)
         return 2
+    stray = "surrogateescape" if options.encoding == "utf-8" else "replace"  # as ripgrep passes bytes on
     for path in sys.argv[end + 1 :]:
-        with suppress(OSError), open(path, encoding=options.encoding, errors="replace", newline="\n") as file:
+        with suppress(OSError), open(path, encoding=options.encoding, errors=stray, newline="\n") as file:
             for record in records(file, pattern, options):
-                sys.stdout.buffer.write(os.fsencode(path) + b"\0" + record[:_WIDTH].encode() + b"\n")
+                sys.stdout.buffer.write(os.fsencode(path) + b"\0" + record[:_WIDTH].encode(errors=stray) + b"\n")
             sys.stdout.buffer.flush()
     return 0
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
-from capgraph.core.encoding import encoding_of
+from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import find_program
@@ -19,7 +19,7 @@ _DEFAULT_ENTRIES = 250
 _MOST_ENTRIES = 50_000
 _WIDTH = 500
 _MOST_CONTEXT = 10_000
-_BATCH = 25_000 if sys.platform == "win32" else 100_000
+BATCH_BYTES = 25_000 if sys.platform == "win32" else 100_000
 """Bytes of file names on one command line."""
 _SAMPLE = 64 << 10
 _LABELS = {
@@ -100,7 +100,7 @@ def _context(arguments: Json) -> tuple[int, int]:
 
 async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
     """What the engine prints of text files: a path, a NUL, and the rest of a line."""
-    last, skip = "", False
+    last, skip, legacy = "", False, None
     for command in await _commands(arguments, files):
         try:
             async with spawn(command, cwd=None, env=os.environ, grace=0) as engine:
@@ -108,9 +108,15 @@ async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tupl
                 while name := await _until(engine.stdout, b"\0"):
                     path, rest = os.fsdecode(name), await _until(engine.stdout, b"\n")
                     if path != last:
-                        last, skip = path, _is_binary(path)
-                    if not skip:
-                        yield path, rest.decode(errors="replace").removesuffix("\r")
+                        last, skip, legacy = path, _is_binary(path), None
+                    if skip:
+                        continue
+                    try:
+                        line = rest.decode()
+                    except UnicodeDecodeError:  # the engine passed on the file's own bytes
+                        legacy = legacy or await in_thread(_encoding_of_file, path)
+                        line = legacy.decode(rest)
+                    yield path, line.removesuffix("\r")
                 complaint = (await engine.stderr.read()).decode(errors="replace").strip()
                 if await engine.wait() not in (0, 1) and complaint:
                     raise ToolError(f"The search failed: {complaint}")
@@ -137,6 +143,10 @@ def _by_encoding(files: Iterable[str], pattern: str) -> dict[str | None, list[st
     return groups
 
 
+def _encoding_of_file(path: str) -> Encoding:
+    return encoding_of(_start_of(path, MAX_WHOLE)) or Encoding()
+
+
 def _is_binary(path: str) -> bool:
     start = _start_of(path, _SAMPLE)
     return b"\0" in start and encoding_of(start) is None
@@ -155,7 +165,7 @@ def _batches(files: Sequence[str]) -> Iterator[list[str]]:
     for path in files:
         batch.append(path)
         size += len(os.fsencode(path)) + 1
-        if size > _BATCH:
+        if size > BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch or not files:

@@ -1,24 +1,111 @@
-"""Jupyter notebooks: parsing one, and showing its cells to a model."""
+"""Jupyter notebooks: NotebookEdit, and the cells as Read shows them."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from capgraph.core.encoding import Encoding, decode, encoding_of
 from capgraph.core.messages import Content, Text
-from capgraph.core.ports import ToolError
+from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.text import encodable
-from capgraph.core.tools import Json
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.files.changes import FileChanger, NewContent, saved_like
 from capgraph.tools.images import as_image
+from capgraph.tools.inputs import choice, fields, string
 
 _MAX_OUTPUT = 4_000
+
+
+class NotebookEdit(FileChanger):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "NotebookEdit",
+            "Change one cell of a Jupyter notebook. edit_mode replace, the default, sets the source of cell_id and "
+            "clears its outputs; insert adds a cell after cell_id, or first without one; delete removes cell_id.",
+            fields(
+                "notebook_path",
+                "new_source",
+                notebook_path=string("The .ipynb file."),
+                new_source=string("The cell's whole source. Ignored by delete.", empty=True),
+                cell_id=string("The cell's id, or cell-N for the cell at position N, from 0."),
+                cell_type=choice("code", "markdown", "raw"),
+                edit_mode=choice("replace", "insert", "delete"),
+            ),
+        ),
+        should_defer=True,
+        access="actions",
+        main_field="notebook_path",
+    )
+
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
+        arguments = super().normalise(arguments, context)
+        return {"new_source": ""} | arguments if arguments.get("edit_mode") == "delete" else arguments
+
+    def change(self, arguments: Json, before: bytes | None) -> NewContent:
+        if before is None:
+            raise ToolError(f"{arguments['notebook_path']} does not exist.")
+        notebook = parse(before)
+        cells, wanted = notebook["cells"], arguments.get("cell_id")
+        match arguments.get("edit_mode", "replace"):
+            case "insert":
+                index = _position(cells, wanted) + 1 if wanted else 0
+                cells.insert(index, _filled(_blank(notebook), arguments))
+                summary = f"inserted cell {cell_id(cells[index], index)}."
+            case "delete":
+                del cells[_position(cells, wanted)]
+                summary = f"deleted cell {wanted}."
+            case _:
+                index = _position(cells, wanted)
+                cells[index] = _filled(cells[index], arguments)
+                summary = f"replaced cell {wanted}."
+        return NewContent(_serialised(notebook, like=before), summary)
+
+
+def _position(cells: list[Json], wanted: str | None) -> int:
+    ids = [cell_id(cell, index) for index, cell in enumerate(cells)]
+    for names in (ids, [f"cell-{index}" for index in range(len(cells))]):
+        if wanted in names:
+            return names.index(wanted)
+    problem = f"There is no cell {wanted}" if wanted else "Give a cell_id"
+    raise ToolError(f"{problem}. The cells are: {', '.join(ids[:100]) or 'none'}.")
+
+
+def _blank(notebook: Json) -> Json:
+    minor = notebook.get("nbformat_minor")
+    has_ids = isinstance(minor, int) and minor >= 5
+    return {"cell_type": "code", "metadata": {}} | ({"id": os.urandom(4).hex()} if has_ids else {})
+
+
+def _filled(cell: Json, arguments: Json) -> Json:
+    """The cell with its new source, and exactly the fields that its type may have, in Jupyter's order."""
+    kind = arguments.get("cell_type", cell.get("cell_type"))
+    dropped = ("attachments",) if kind == "code" else ("outputs", "execution_count")
+    cell = cell | {"outputs": [], "execution_count": None, "cell_type": kind}
+    cell["source"] = arguments["new_source"].splitlines(keepends=True)
+    return {key: cell[key] for key in sorted(cell) if key not in dropped}
+
+
+def _serialised(notebook: Json, *, like: bytes) -> bytes:
+    """Laid out as the file was, so that version control shows only the cell."""
+    import json
+
+    encoding = encoding_of(like) or Encoding()
+    old = encoding.decode(like)
+    indent = re.match(r"\s*\{\r?\n([ \t]*)", old)
+    escaped = old.isascii() and re.search(r"(?<!\\)\\u(?!00[01])", old) is not None
+    text = json.dumps(notebook, indent=indent[1] if indent else None, ensure_ascii=escaped)
+    if old.endswith("\n"):
+        text += "\n"
+    return saved_like(text, like, encoding)
 
 
 def parse(data: bytes) -> Json:
     import json
 
     try:
-        notebook = json.loads(data)
+        notebook = json.loads(decode(data))
     except (ValueError, RecursionError) as error:
         raise ToolError(f"The notebook is not valid JSON: {error}") from None
     cells = notebook.get("cells") if isinstance(notebook, dict) else None

@@ -4,7 +4,7 @@ from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.files.changes import Change, FileChanger, encoded, saved_like
+from capgraph.tools.files.changes import FileChanger, NewContent, encoded, saved_like
 from capgraph.tools.inputs import fields, string
 
 
@@ -30,12 +30,12 @@ class Write(FileChanger):
         if not context.direct:
             raise ToolError(f"{arguments['file_path']} exists, and you have not read it. Read it first, or use Edit.")
 
-    def change(self, arguments: Json, before: bytes | None) -> Change:
+    def change(self, arguments: Json, before: bytes | None) -> NewContent:
         content = arguments["content"]
         size = counted(len(content.splitlines()), "line")
         if before is None:
-            return Change(encoded(content, Encoding()), f"created with {size}.", whole=True)
+            return NewContent(encoded(content, Encoding()), f"created with {size}.", whole=True)
         if not (encoding := encoding_of(before)):
-            return Change(encoded(content, Encoding()), f"replaced binary data with {size}.", whole=True)
+            return NewContent(encoded(content, Encoding()), f"replaced binary data with {size}.", whole=True)
         old_size = counted(len(encoding.decode(before).splitlines()), "line")
-        return Change(saved_like(content, before, encoding), f"replaced {old_size} with {size}.", whole=True)
+        return NewContent(saved_like(content, before, encoding), f"replaced {old_size} with {size}.", whole=True)

@@ -111,7 +111,7 @@ async def _get(url: Url, address: str) -> Page:
         headers=_HEADERS | {"Host": url.authority},
         extensions={"sni_hostname": url.host, "timeout": {"connect": _CONNECT_LIMIT}},
     )
-    async with httpx2.AsyncHTTPTransport(verify=await asyncio.to_thread(_tls)) as transport:
+    async with httpx2.AsyncHTTPTransport(verify=await asyncio.to_thread(tls_context)) as transport:
         response = await transport.handle_async_request(request)
         try:
             return await _page(url, response)
@@ -133,5 +133,5 @@ async def _page(url: Url, response: httpx2.Response) -> Page:
 
 
 @cache
-def _tls() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()

@@ -7,6 +7,7 @@ from capgraph.core.actions import Action
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.tools.disk import in_thread
 from capgraph.tools.inputs import fields, string, without_nulls
 from capgraph.tools.web.urls import Url
 
@@ -47,7 +48,6 @@ class WebFetch(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.tools.disk import in_thread
         from capgraph.tools.web.download import download
         from capgraph.tools.web.pages import present
 
