@@ -268,6 +268,11 @@ def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkey
         assert work.sh("cat src/a") == number
 
 
+def test_undo_in_a_subfolder_points_to_the_project(work):
+    work.agent("mkdir src")
+    assert f"-C {work.root} undo" in CliRunner().invoke(capgraph, ["-C", str(work.root / "src"), "undo"]).output
+
+
 def test_a_newer_journal_is_refused_by_name(work):
     work.agent("touch a")
     with open(os.path.join(work.checkpoints.coverage.folder, "steps.jsonl"), "a") as journal:

@@ -1,11 +1,14 @@
 """What `capgraph undo` and the terminal's `/undo` share: choosing a turn, and putting an undo into words."""
 
+import os
+import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
 from capgraph.core.text import counted, printable, some
+from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.repository import CheckpointError
 from capgraph.undo.restore import PathChange, UndoPlan, UndoTurn, plan, repository_of, turns
@@ -28,7 +31,10 @@ def choose(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = 
 
 
 def nothing_to(verb: str, checkpoints: Checkpoints) -> str:
-    why = checkpoints.coverage.why_unavailable()
+    why, folder = checkpoints.coverage.why_unavailable(), checkpoints.coverage.root
+    while not (why or os.path.isdir(checkpoints.coverage.folder)) and folder != (folder := os.path.dirname(folder)):
+        if os.path.isdir(project_folder(folder, "undo")):
+            why = f"this folder has no checkpoints, but `capgraph -C {shlex.quote(folder)} undo` has some"
     return f"There is nothing to {verb}" + (f": {why}." if why else ".")
 
 

@@ -100,7 +100,8 @@ def _context(arguments: Json) -> tuple[int, int]:
 
 async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
     """What the engine prints of text files: a path, a NUL, and the rest of a line."""
-    last, skip, legacy = "", False, None
+    last, skip = "", False
+    legacy: Encoding | None = None
     for command in await _commands(arguments, files):
         try:
             async with spawn(command, cwd=None, env=os.environ, grace=0) as engine:
