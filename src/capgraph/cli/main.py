@@ -43,10 +43,12 @@ COMMANDS = {
     },
     "Set up": {
         "init": "Write a starter capgraph.toml.",
+        "install": "Put your coding agents under the policy.",
+        "uninstall": "Put their settings back.",
         "trust": "Approve a project's servers, hooks and allow rules.",
         "login": "Sign in to a remote MCP server.",
         "prune": "Delete old conversations and audit lines.",
-        "doctor": "Probe the configuration, servers and sandbox.",
+        "doctor": "Probe the configuration, servers, sandbox and hosts.",
     },
 }
 

@@ -1,6 +1,7 @@
 """`capgraph doctor`."""
 
 import os
+import shlex
 import shutil
 import sys
 from collections import Counter
@@ -17,16 +18,21 @@ from rich.text import Text
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.running import run_async
+from capgraph.config.files import Place
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
+from capgraph.executor.prepare import check
+from capgraph.hosts.install.installer import Installer
 from capgraph.providers.environment import key_variable, with_environment
 from capgraph.sandbox.probe import probe
+from capgraph.session import inspect
 from capgraph.system.folders import can_create, project_folder
 from capgraph.wire.abilities import resolve_model
 
 _MARKS = {"ok": ("✓", "green"), "note": ("·", "cyan"), "warning": ("!", "yellow"), "error": ("✗", "red")}
 _STDERR_LINES = 10
+_EVERY_COMMIT = ("log", "--all", "--format=", "--name-only", "--no-renames", "--relative")
 
 
 class Finding(Struct, frozen=True):
@@ -40,7 +46,7 @@ class Finding(Struct, frozen=True):
 @json_option
 @with_agent_options
 def command(options: Options, as_json: bool) -> None:
-    """Read the configuration, start each server, and try to break each of the sandbox's guarantees.
+    """Read the configuration, start each server, check each host's wiring, and try to break the sandbox.
 
     Exits 1 if something that the configuration asks for does not work.
     """
@@ -48,7 +54,7 @@ def command(options: Options, as_json: bool) -> None:
     findings = [*_configuration(config)]
     if all(finding.level != "error" for finding in findings):  # nothing is started on a broken policy
         findings += run_async(_servers(options, config))
-    findings += [*_sandbox(config), *_model(config), *_machine(config)]
+    findings += [*_committed_secrets(config), *_hosts(config), *_sandbox(config), *_model(config), *_machine(config)]
     if as_json:
         print_json({"findings": findings})
     else:
@@ -89,6 +95,27 @@ async def _servers(options: Options, config: Config) -> list[Finding]:
         return findings + [Finding("servers", found.level, found.message, found.remedy) for found in noticed]
 
 
+def _committed_secrets(config: Config) -> Iterator[Finding]:
+    """A deny cannot take a file out of git's history, where any program that reads `.git` finds it."""
+    root, view = config.workspace.root, inspect(config)
+    names = config.workspace.files.git_names(root, _EVERY_COMMIT) if config.policy.deny else ()
+    for name in dict.fromkeys((*names, *config.workspace.files.git_names(root, ("ls-files",)))):
+        decision = check(view, "Read", os.path.join(root, name))
+        if decision.verdict == "deny" and (rule := decision.deciding[0].rule) and rule.argument:
+            remedy = f"`git rm --cached {shlex.quote(name)}`, and replace any secret in it, since history keeps it"
+            yield Finding("git", "warning", f"{name} is denied by {rule}, but git holds it", remedy)
+
+
+def _hosts(config: Config) -> Iterator[Finding]:
+    installer = Installer(Place(config.workspace.root, config.workspace.home))
+    for wiring, faults in installer.check(config):
+        if all(fault.level == "note" for fault in faults):
+            yield Finding("hosts", "ok", f"{wiring.title}: wired")
+        for fault in faults:
+            where = f" ({fault.source})" if fault.source else ""
+            yield Finding("hosts", fault.level, f"{wiring.title}: {fault.message}{where}", fault.remedy)
+
+
 def _sandbox(config: Config) -> Iterator[Finding]:
     report, on = probe(config.sandbox, config.workspace, config.policy), config.sandbox.enabled
     backend = f"backend: {report.backend or 'none'}"
@@ -99,11 +126,11 @@ def _sandbox(config: Config) -> Iterator[Finding]:
         yield Finding("sandbox", "ok", f"on; {backend}")
     else:
         yield Finding("sandbox", "error", f"on, but it cannot be used, so every shell command is refused; {backend}")
-    for check in report.checks:
-        if check.holds:
-            yield Finding("sandbox", "ok", check.guarantee)
+    for probed in report.checks:
+        if probed.holds:
+            yield Finding("sandbox", "ok", probed.guarantee)
         else:
-            yield Finding("sandbox", failure, f"Not so: {check.guarantee} ({check.problem})", check.remedy)
+            yield Finding("sandbox", failure, f"Not so: {probed.guarantee} ({probed.problem})", probed.remedy)
 
 
 def _model(config: Config) -> Iterator[Finding]:

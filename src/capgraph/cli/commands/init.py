@@ -5,12 +5,14 @@ import sys
 
 import click
 
-from capgraph.cli.output import eprint
+from capgraph.cli.output import eprint, sanitize
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.files import Place
 from capgraph.config.load import Config
 from capgraph.config.scopes import PROJECT_FILE
 from capgraph.config.starter import starter_text
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
+from capgraph.hosts.install.installer import Installer
 from capgraph.sandbox.probe import Report, probe
 from capgraph.system.files import write_atomic
 
@@ -31,9 +33,17 @@ def command(project: Project, accept_weaker: bool) -> None:
         accept_weaker = click.confirm(f"{_WEAKER} Accept it?", err=True)
     write_atomic(path, starter_text(accept_weaker=accept_weaker).encode())
 
-    print(f"Wrote {PROJECT_FILE}. Next:")
-    print("  capgraph trust    approve what it allows")
-    print("  capgraph show     see what the model would see")
+    place = Place(defaults.workspace.root, defaults.workspace.home)
+    hosts = Installer(place).found
+    print(f"Wrote {PROJECT_FILE}.")
+    for host in hosts:
+        files = ", ".join(map(place.name, host.files))
+        print(f"Found {host.title}" + (f": {sanitize(files)}" if files else ""))
+    print("Next:")
+    if hosts:
+        print("  capgraph install    put those under this policy, with their servers")
+    print("  capgraph trust      approve what it allows")
+    print("  capgraph show       see what the model would see")
     if warning := _sandbox_warning(report, accept_weaker):
         eprint(warning)
 

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, one_line, print_json
 from capgraph.cli.running import run_async
+from capgraph.config.files import Place
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.core.text import counted
+from capgraph.hosts.install.installer import Installer
 from capgraph.review.lint.findings import lint
 from capgraph.review.reach import Reach
 
@@ -25,7 +27,9 @@ def command(options: Options, as_json: bool) -> None:
 
     Exits 1 for an error or a warning. Notes alone do not fail it.
     """
-    findings = run_async(_findings(options))
+    config = options.config(sound=False)
+    findings = run_async(_findings(options, config))
+    findings += Installer(Place(config.workspace.root, config.workspace.home)).bypasses()
     if as_json:
         print_json({"diagnostics": [diagnostic_json(found) for found in findings]})
     else:
@@ -33,8 +37,7 @@ def command(options: Options, as_json: bool) -> None:
     sys.exit(FAILED if any(found.level != "note" for found in findings) else 0)
 
 
-async def _findings(options: Options) -> list[Diagnostic]:
-    config = options.config(sound=False)
+async def _findings(options: Options, config: Config) -> list[Diagnostic]:
     written = options.as_written(config)
     runtime = options.runtime(config if _may_start_servers(config) else _without_servers(config))
     try:

@@ -1,7 +1,7 @@
 """OpenCode's `opencode.json`.
 
-Its last matching permission wins, whereas our strictest does. So a restriction that a later line relaxes needs an
-exception, which we have for paths and for a server's tools. Elsewhere such a restriction asks at most.
+Its last matching permission wins, whereas our strictest does. So a deny that a later line relaxes becomes an ask,
+unless it leaves a server a plain list of tools.
 """
 
 import re
@@ -116,26 +116,24 @@ def _restrictions(permissions: list[_Permission]) -> Iterator[tuple[_Permission,
 
 
 def _restrict_tool(found: Translation, tool: str, permissions: list[_Permission]) -> None:
-    ours, takes_paths = _TOOLS[tool], tool in ("read", "edit", "write")
     for each, exceptions in _restrictions(permissions):
         what = f'`"{each.pattern}": "{each.action}"` for {tool}'
-        if each.pattern == "*" and not exceptions:
-            found.restrict(each.verdict, ours, each.line)
-        elif takes_paths:
-            for pattern in (_path(each.pattern), *(f"!{_path(later.pattern)}" for later in exceptions)):
-                found.restrict(each.verdict, f"{'Read' if tool == 'read' else 'Edit'}({pattern})", each.line)
-        elif each.pattern == "*":
-            found.gap(
-                what, each.line, "has exceptions, and is not translated; what no rule allows asks, unless confined"
-            )
-        elif tool not in ("bash", "task"):
-            found.gap(what, each.line)
-        else:
-            found.restrict(
-                "ask" if exceptions else each.verdict, f"{ours}({each.pattern.replace('?', '*')})", each.line
-            )
+        if each.pattern == "*" and exceptions:
+            found.gap(what, each.line, "has exceptions, and is not translated")
+        elif rule := _rule(tool, each.pattern):
+            found.restrict("ask" if exceptions else each.verdict, rule, each.line)
             if exceptions:
                 found.gap(what, each.line, "has exceptions, so it asks about all the calls that it matches")
+        else:
+            found.gap(what, each.line)
+
+
+def _rule(tool: str, pattern: str) -> str | None:
+    if pattern == "*":
+        return _TOOLS[tool]
+    if tool in ("read", "edit", "write"):
+        return f"{'Read' if tool == 'read' else 'Edit'}({_path(pattern)})"
+    return f"{_TOOLS[tool]}({pattern.replace('?', '*')})" if tool in ("bash", "task") else None
 
 
 def _path(pattern: str) -> str:

@@ -1,0 +1,254 @@
+"""Bringing a host's servers and restrictions under the policy, with no secret going into a file that is committed."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from capgraph.config.commands import is_own_gateway
+from capgraph.config.dialects.translation import Translation
+from capgraph.config.files import ConfigFile
+from capgraph.config.rules import read_rule
+from capgraph.config.scopes import PROJECT_FILE, private_settings
+from capgraph.config.servers import ENTRY, GATEWAY, ServerDraft
+from capgraph.config.syntax.nodes import Malformed
+from capgraph.config.variables import REFERENCE, referenced
+from capgraph.core.redaction import Redactor
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Json
+from capgraph.hosts.install.plan import Plan
+from capgraph.hosts.install.wiring import Wiring
+
+_TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
+_PLAIN_URL = r"https?://[\w.:-]+(?:/[a-z/._-]*\d?)*"
+
+
+class Importer:
+    """`known` are the servers that capgraph reads already, and that are not about to be moved."""
+
+    def __init__(self, plan: Plan, known: Iterable[ServerDraft]) -> None:
+        self._plan = plan
+        self._shared = os.path.join(plan.place.root, PROJECT_FILE)
+        self._private = private_settings(plan.place.root)
+        self._known = {
+            entry.name: (entry.plain(), entry.file.needs_trust)
+            for entry in known
+            if not entry.amends and entry.name != GATEWAY
+        }
+
+    @property
+    def variables(self) -> list[str]:
+        """Those that the servers take from the environment."""
+        names: set[str] = set()
+        for entry, _ in self._known.values():
+            names |= {*referenced(str(entry)), *entry.get("env_vars", ()), *entry.get("env_http_headers", {}).values()}
+            names |= {entry["bearer_token_env_var"]} if "bearer_token_env_var" in entry else set()
+        return sorted(names - {"HOME", "PATH", "PWD", "USER", *(self._plan[self._private].get("env") or ())})
+
+    def bring(self, wiring: Wiring) -> None:
+        entries, names = wiring.direct_entries(), {}
+        for name in dict.fromkeys(entry.name for entry in entries):
+            same = [entry for entry in entries if entry.name == name]
+            if why := next(filter(None, map(why_unmovable, same)), None):
+                message = f"server `{name}` stays in {wiring.title}, beside the gateway: {why}"
+                self._plan.note("warning", message, same[-1].source, "write it under [mcp] in capgraph.toml by hand")
+            else:
+                names[name] = self._move(same, wiring)
+        for file, translation in (*wiring.translations, *wiring.other_restrictions()):
+            self._bring_rules(file, translation, names)
+
+    def _move(self, entries: list[ServerDraft], wiring: Wiring) -> str:
+        """The highest whole entry counts, with any that only amend it. Gives the server's name under the policy."""
+        plan, name = self._plan, entries[0].name
+        plan.host = None
+        whole = [entry for entry in entries if not entry.amends]
+        ours = self._define(whole[-1], wiring) if whole else name
+        for entry in (entry for entry in entries if entry.amends):
+            self._amend(ours, entry.file, self._storable(ours, entry))
+        plan.host = wiring.name
+        for entry in (entry for entry in entries if entry.file.needs_trust):
+            holder = next(
+                (key for key in (wiring.servers_key, "servers") if plan[entry.file.path].get(key, name)), None
+            )
+            plan.set(entry.file.path, (holder, name) if holder else (name,), None)
+        users = [entry for entry in whole if not entry.file.needs_trust]
+        if users and not wiring.switch_off(users[-1]):
+            message = f"server `{name}` is now behind the gateway, but {wiring.title} still starts it directly too"
+            plan.note("warning", message, users[-1].source, f"switch it off in {wiring.title}'s settings")
+        return ours
+
+    def _define(self, entry: ServerDraft, wiring: Wiring) -> str:
+        """Hosts that have one server under one name share it. A different server of that name gets a suffix."""
+        given, plan = entry.plain(), self._plan
+        candidates = (
+            entry.name,
+            f"{entry.name}-{wiring.name}",
+            *(f"{entry.name}-{wiring.name}{n}" for n in range(2, 99)),
+        )
+        name = next(
+            each for each in candidates if each not in self._known or self._is_same(self._known[each][0], given)
+        )
+        known, is_projects = self._known.get(name, (None, False))
+        if known is not None and (is_projects or not entry.file.needs_trust):
+            self._amend(
+                name, entry.file, {key: given[key] for key in ("enabled_tools", "disabled_tools") if key in given}
+            )
+            return name
+        stored = self._storable(name, entry)
+        self._known[name] = stored, entry.file.needs_trust
+        for key, value in stored.items() if plan[self._destination(entry.file)].get("mcp", name) else ():
+            plan.set(self._destination(entry.file), ("mcp", name, key), value)
+        if not plan[self._destination(entry.file)].get("mcp", name):
+            plan.set(self._destination(entry.file), ("mcp", name), stored)
+        if name != entry.name:
+            plan.note("note", f"server `{entry.name}` is now `{name}`, since another has its name", entry.source)
+        if "url" in given and not {"headers", "bearer_token_env_var", "env_http_headers", "headers_helper"} & {*given}:
+            plan.note(
+                "note", f"server `{name}` is remote", entry.source, f"if it needs a sign-in: `capgraph login {name}`"
+            )
+        for key, node in entry.node.entries:
+            if not ENTRY.field(key) and key not in ("oauth", "description") and node.value:
+                plan.note("note", f"server `{name}`: `{key}` is not carried over", entry.file.at(node.line))
+        return name
+
+    def _amend(self, name: str, file: ConfigFile, given: Json) -> None:
+        """Of two limits on one server's tools, both hold."""
+        known, path = self._known.get(name, ({}, False))[0], self._destination(file)
+        for key, value in given.items():
+            if key == "disabled_tools":
+                for tool in (tool for tool in value if tool not in known.get(key, ())):
+                    self._plan.add(path, ("mcp", name, key), tool)
+                continue
+            if key == "enabled_tools" and key in known:
+                value = [tool for tool in known[key] if tool in value]
+            if known.get(key) != value:
+                known[key] = value
+                self._plan.set(path, ("mcp", name, key), value)
+
+    def _storable(self, name: str, entry: ServerDraft) -> Json:
+        """The entry as it may stand in its new file."""
+        folder = os.path.dirname(entry.file.path)
+
+        def anchored(label: str, text: str) -> str:
+            return re.sub(r"(?<=\$\{file:)(?![/~])", lambda _: folder + os.sep, text)
+
+        def hidden(label: str, text: str) -> str:
+            start, end = _secret_span(entry.name, label, text)
+            if start == end:
+                return text
+            stem = re.sub(r"\W+", "_", f"MCP_{name}_{label or 'SECRET'}").upper()
+            variables, secret = (stem if n == 1 else f"{stem}_{n}" for n in count(1)), text[start:end]
+            variable = next(each for each in variables if self._plan[self._private].get("env", each) in (None, secret))
+            self._plan.set(self._private, ("env", variable), secret)
+            message = f"server `{name}` takes ${{{variable}}} from your private settings"
+            self._plan.note("note", message, entry.source, "others set that variable themselves")
+            return f"{text[:start]}${{{variable}}}{text[end:]}"
+
+        return _with_values(entry.plain(), hidden if entry.file.needs_trust else anchored)
+
+    def _is_same(self, known: Json, given: Json) -> bool:
+        secrets = self._plan[self._private].get("env") or {}
+
+        def spelt_out(label: str, text: str) -> str:
+            return re.sub(r"\$\{(?:env:)?(\w+)(?::-)?\}", lambda name: secrets.get(name[1], f"${{{name[1]}}}"), text)
+
+        def target(entry: Json) -> Json:
+            entry = _with_values({key: entry[key] for key in _TARGET if entry.get(key)}, spelt_out)
+            env = {name: f"${{{name}}}" for name in entry.pop("env_vars", ())} | entry.get("env", {})
+            return entry | {"env": env, "args": entry.get("args", [])}
+
+        return target(known) == target(given)
+
+    def _bring_rules(self, file: ConfigFile, translation: Translation, names: dict[str, str]) -> None:
+        plan, path = self._plan, self._destination(file)
+        plan.host = None
+        for verdict, node in translation.rules:
+            rule = re.sub(r"^mcp__(.+?)(?=__|$)", lambda at: f"mcp__{names.get(at[1], at[1])}", str(node.value))
+            if verdict == "ask" and "(" not in rule and not rule.startswith("mcp__"):
+                message = f"asking about every {rule} call is left to this host, since a rule would make it ask twice"
+                plan.note("note", message, file.at(node.line), f'add "{rule}" to `ask` to have it in every host')
+                continue
+            try:
+                read_rule(rule, node.line, file)
+            except Malformed as fault:
+                plan.note("warning", f"{rule} is not carried over: {fault}", file.at(node.line), fault.remedy)
+                continue
+            if rule not in plan[self._shared].items("permissions", verdict) and rule.split("__")[:2] != [
+                "mcp",
+                GATEWAY,
+            ]:
+                plan.add(path, ("permissions", verdict), rule)
+        for gap in translation.gaps:
+            plan.note("warning", str(gap.value), file.at(gap.line), "add a rule to capgraph.toml if it matters")
+
+    def _destination(self, origin: ConfigFile) -> str:
+        return self._shared if origin.needs_trust else self._private
+
+
+def why_unmovable(entry: ServerDraft) -> str | None:
+    given = entry.plain()
+    keys = {key for key, _ in entry.node.entries} | {key for key, _ in (entry.node.get("oauth") or entry.node).entries}
+    if entry.fault:
+        return str(entry.fault)
+    if own := keys & {"authProviderType", "clientSecret", "auth", "bearer_token", "experimental_environment"}:
+        return f"capgraph has no equivalent of `{own.pop()}`"
+    if "${input:" in str(given):
+        return "the editor prompts for one of its values"
+    if entry.file.needs_trust and "${file:" in str(given):
+        return "a project's entry cannot take a value from a file"
+    if entry.file.needs_trust and any(_has_tangled_secret(label, text) for label, text in _values(given)):
+        return "it has a secret that cannot be told apart from its variables"
+    return "it is another gateway" if is_own_gateway(entry.argv, entry.file.place.root) else None
+
+
+def _values(entry: Json) -> Iterator[tuple[str, str]]:
+    found: list[tuple[str, str]] = []
+    _with_values(entry, lambda label, text: found.append((label, text)) or text)  # type: ignore[func-returns-value]
+    return iter(found)
+
+
+def _with_values(entry: Json, change: Callable[[str, str], str]) -> Json:
+    """The entry with each text that could hold a secret changed. Its label is its name, or the option before it."""
+
+    def changed(key: str, value: Any) -> Any:
+        if key in ("env", "headers"):
+            return {
+                name: change(name, str(text).lower() if isinstance(text, bool) else str(text))
+                for name, text in value.items()
+            }
+        if key == "args":
+            before = ["", *value]
+            return [
+                change(label.lstrip("-") if re.fullmatch(r"-[\w-]+", label) else "", word)
+                for label, word in zip(before, value, strict=False)
+            ]
+        return change("", value) if key in ("url", "command", "headers_helper") else value
+
+    return {key: changed(key, value) for key, value in entry.items()}
+
+
+def _secret_span(server: str, label: str, text: str) -> tuple[int, int]:
+    """Where the secret is in a text. When in doubt a value counts as one, which costs a colleague only a variable."""
+    if REFERENCE.search(text):
+        return 0, 0
+    is_named_value = bool(label) and not re.fullmatch(_PLAIN_URL, text) and (label.isupper() or label[0].isupper())
+    config = ServerConfig(name=server, command=(text,), env={label: text} if is_named_value else {})
+    masked = Redactor(os.environ, [config]).value(text, label)
+    if masked == text:
+        return 0, 0
+    head, tail = masked.partition("***")[0], masked.rpartition("***")[2]
+    if not (text.startswith(head) and text.endswith(tail)):
+        head = tail = ""
+    scheme = re.match(r"(?i)(?:bearer|basic) ", text)
+    return max(len(head), scheme.end() if scheme else 0), len(text) - len(tail)
+
+
+def _has_tangled_secret(label: str, text: str) -> bool:
+    """A text with variables cannot be cut up, so it may move only if nothing in it looks like a secret."""
+    defaults = [(match[2], match[3]) for match in REFERENCE.finditer(text) if match[3]]
+    bare = REFERENCE.sub("${X}", text)
+    if bare == text and not defaults and "${X}" not in text:
+        return False
+    redactor = Redactor(servers=[ServerConfig(name="", command=(bare,))])
+    return redactor.text(bare) != bare or any(redactor.value(value, label or name) != value for name, value in defaults)

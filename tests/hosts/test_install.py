@@ -1,0 +1,260 @@
+"""`install`, `uninstall`, and what `doctor` and `lint` say about hosts' files."""
+
+import json
+import os
+import random
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from capgraph.cli.main import capgraph
+from capgraph.config.files import Place
+from capgraph.config.syntax.editing import edit_json
+from capgraph.config.syntax.jsonc import parse_json
+from capgraph.hosts.install.installer import Installer
+from tests.support.config import load, servers, texts
+from tests.support.project import Project
+
+SECRET = "s3cr3t-Value"
+PROJECT_FILES = {
+    "capgraph.toml": '# the team\'s policy\n[permissions]\ndeny = [\n  "Read(.env)",  # ours\n]\n\n# the end\n',
+    ".mcp.json": {
+        "mcpServers": {"git": {"command": "uvx", "args": ["git"]}, "off": {"command": "x", "disabled": True}}
+    },
+    ".claude/settings.json": {"hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [{"command": "true"}]}]}},
+    ".codex/config.toml": """
+        # my model
+        model = "m"
+
+        [mcp_servers.git]
+        command = "uvx"
+        args = ["git"]
+        disabled_tools = ["reset"]
+
+        [mcp_servers.git.tools.commit]
+        approval_mode = "prompt"
+
+        # about the next table
+        [tui]  # looks
+        theme = "x"
+        """,
+    ".codex/rules/team.rules": 'prefix_rule(pattern=["git", ["push", "pull"]], decision="forbidden")',
+    ".gemini/settings.json": f"""{{
+        // my theme
+        "ui": {{"theme": "x"}},
+        "mcp": {{"allowed": ["db"]}},
+        "tools": {{"exclude": ["run_shell_command(rm)"], "core": ["read_file"]}},
+        "mcpServers": {{
+            "db": {{"command": "db", "args": ["--token", "{SECRET}"], "env": {{"A": "$MY", "PW": "{SECRET}"}}}},
+            "other": {{"command": "never"}}
+        }}
+    }}""",
+    "opencode.jsonc": """{
+        /* my theme */ "theme": "x",
+        "mcp": {"web": {"type": "remote", "url": "https://a.test/mcp", "headers": {"X-Key": "{env:WEB}"}}},
+        "permission": {"bash": {"*": "ask", "sudo *": "deny"}, "web_drop": "deny"},
+    }""",
+    ".vscode/mcp.json": {"servers": {"asks": {"command": "x", "env": {"K": "${input:k}"}}}},
+    ".cursor/mcp.json": {"mcpServers": {"git": {"url": f"https://me:{SECRET}@b.test/mcp"}}},
+}
+USER_FILES = {
+    ".claude.json": {"mcpServers": {"mine": {"command": "mine", "env": {"TOKEN": SECRET}}}},
+    ".codex/config.toml": f'# keep\n[mcp_servers.notes]\nurl = "https://n.test"\nhttp_headers = {{A = "{SECRET}"}}\n',
+    ".gemini/settings.json": {"mcpServers": {"db": {"command": "shadowed"}}},
+    ".config/opencode/opencode.json": {"mcp": {"local": {"type": "local", "command": ["l", "{file:./key}"]}}},
+    ".config/opencode/key": SECRET,
+}
+
+
+def run(project, *arguments, status=0):
+    done = CliRunner().invoke(capgraph, ["-C", str(project.root), *arguments], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.output
+
+
+def files(*folders):
+    paths = (path for folder in folders for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in paths if path.name not in ("install.json", "trust.json")}
+
+
+def faults(project, home):
+    checked = Installer(Place(str(project.root), str(home))).check(load(project))
+    return {wiring.name: [f"{each.level}: {each.message}" for each in found] for wiring, found in checked}
+
+
+@pytest.fixture(autouse=True)
+def no_hosts_on_path(home, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    for name in ("CODEX_HOME", "GEMINI_CLI_HOME", "OPENCODE_CONFIG"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def team(project, home):
+    for folder, contents in ((project, PROJECT_FILES), (Project(home), USER_FILES)):
+        for name, content in contents.items():
+            folder.write(name, content)
+    return project
+
+
+def test_servers_and_restrictions_come_under_the_policy(team, monkeypatch):
+    monkeypatch.setenv("MY", "mine"), monkeypatch.setenv("WEB", "key")
+    said = run(team, "install")
+    config = load(team).require_sound()
+    found = {name: server for name, server in servers(config).items() if not server.held}
+    assert found.keys() == {"git", "git-cursor", "db", "web", "mine", "notes", "local"}
+    assert (found["db"].command, found["db"].env) == (("db", "--token", SECRET), {"A": "mine", "PW": SECRET})
+    assert (found["git"].disabled_tools, found["web"].headers) == (("reset",), {"X-Key": "key"})
+    assert (found["git-cursor"].url, found["local"].command) == (f"https://me:{SECRET}@b.test/mcp", ("l", SECRET))
+    denies = {"Bash(git push *)", "Bash(git pull *)", "Bash(rm *)", "Bash(sudo *)", "mcp__web__drop"}
+    assert (set(texts(config.policy.deny)), texts(config.policy.ask)) == ({"Read(.env)", *denies}, ["mcp__git__commit"])
+    assert all(named in said for named in ("`tools.core`", "every Bash call", "`asks` stays in VS Code", "/hooks"))
+    gateway = tomllib.loads((team.root / ".codex/config.toml").read_text())["mcp_servers"]["capgraph"]
+    assert {"MY", "WEB"} <= set(gateway["env_vars"])
+
+
+def test_no_secret_is_shown_or_left_in_the_project(team):
+    assert SECRET not in run(team, "install")
+    assert not [path for path, data in files(team).items() if SECRET.encode() in data]
+
+
+def test_a_projects_server_still_waits_for_trust_and_the_users_does_not(team):
+    run(team, "install")
+    found = servers(load(team, trusted=None))
+    assert (found["db"].held, found["notes"].held, found["mine"].held) == ("untrusted", None, None)
+
+
+def test_comments_and_other_settings_stay(team):
+    run(team, "install")
+    kept = {
+        "capgraph.toml": ["# the team's policy", "# ours", "# the end"],
+        ".codex/config.toml": ["# my model", "# about the next table\n[tui]  # looks"],
+        ".gemini/settings.json": ["// my theme", '"ui": {"theme": "x"}', '"other"'],
+        "opencode.jsonc": ['/* my theme */ "theme": "x"'],
+        ".claude/settings.json": ['"command": "true"'],
+    }
+    assert all(part in (team.root / name).read_text() for name, parts in kept.items() for part in parts)
+
+
+@pytest.mark.parametrize("resave", [bytes, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")])
+def test_it_can_be_run_twice_and_undone(team, home, resave):
+    for path, data in files(team).items():
+        path.write_bytes(resave(data))
+    before = files(team, home)
+    assert "+ mcp.git" in run(team, "install", "--dry-run") and files(team, home) == before
+    run(team, "install")
+    installed = files(team, home)
+    assert installed[team.root / "opencode.jsonc"].count(b"\r\n") in (
+        0,
+        installed[team.root / "opencode.jsonc"].count(b"\n"),
+    )
+    assert "Already installed" in run(team, "install") and files(team, home) == installed
+    run(team, "uninstall", "codex")
+    assert files(team)[team.root / ".codex/config.toml"] == before[team.root / ".codex/config.toml"]
+    assert "git" in servers(load(team))
+    run(team, "uninstall")
+    assert files(team, home) == before and not (team.root / ".opencode").exists()
+    assert "Nothing is installed" in run(team, "uninstall")
+
+
+def test_uninstall_keeps_what_was_changed_since(team, home):
+    def values():
+        readers = {".toml": tomllib.loads, ".json": lambda text: parse_json(text).plain()}
+        return {
+            path: readers[path.suffix[:5]](data.decode())
+            for path, data in files(team, home).items()
+            if path.suffix[:5] in readers
+        }
+
+    before = values()
+    run(team, "install")
+    for path in before:
+        path.write_text(f"{path.read_text()}\n{'#' if path.suffix == '.toml' else '//'} later\n")
+    run(team, "uninstall")
+    assert values() == before and all("later" in path.read_text() for path in before)
+
+
+def test_a_colleague_can_take_out_committed_wiring(project, home):
+    run(project, "install", "claude", "opencode")
+    next(home.rglob("install.json")).unlink()
+    run(project, "uninstall")
+    assert not [path for path, data in files(project).items() if b"capgraph" in data]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [('{\n"hooks": {,}}', "settings.json:2: not valid JSON"), ('{"hooks": 3}', "must be a table")],
+)
+def test_a_broken_file_stops_it_before_anything_is_written(team, home, content, complaint):
+    team.write(".gemini/settings.json", content)
+    before = files(team, home)
+    assert complaint in run(team, "install", status=2) and files(team, home) == before
+
+
+def test_it_does_not_write_through_a_link_out_of_the_project(project, tmp_path):
+    (tmp_path / "outside").mkdir(), (project.root / ".gemini").symlink_to(tmp_path / "outside")
+    assert "leads out of the project" in run(project, "install", "gemini", status=2)
+
+
+def test_each_hosts_wiring_is_checked(team, home):
+    assert "bypasses the gateway" in faults(team, home)["codex"][1]
+    run(team, "install")
+    found = faults(team, home)
+    assert (found["claude"], found["opencode"]) == ([], [])
+    assert "does not trust this folder" in found["gemini"][0] and "has not been reviewed" in found["codex"][1]
+
+    settings = team.root / ".claude/settings.json"
+    settings.write_text(settings.read_text().replace("capgraph hook", "/gone/capgraph hook"))
+    team.write(
+        ".mcp.json", {"mcpServers": {"capgraph": {"command": "capgraph", "args": ["serve"]}, "new": {"command": "x"}}}
+    )
+    (team.root / ".opencode/plugins/capgraph.js").unlink()
+    found = faults(team, home)
+    assert found["claude"] == [
+        "error: the hook cannot work: /gone/capgraph is not on the PATH",
+        "warning: server `new` bypasses the gateway",
+    ]
+    assert found["opencode"] == ["error: the hook is missing"]
+    assert "server `new` bypasses the gateway" in run(team, "lint", "--offline", status=1)
+    run(team, "install")
+    assert (faults(team, home)["claude"], faults(team, home)["opencode"]) == ([], [])
+
+
+def test_init_names_the_hosts_files(team):
+    (team.root / "capgraph.toml").unlink()
+    said = run(team, "init")
+    assert all(
+        name in said for name in (".codex/config.toml", "opencode.jsonc", ".vscode/mcp.json", "capgraph install")
+    )
+
+
+def test_an_edit_of_json_changes_one_value_in_any_layout():
+    chance = random.Random(3)
+
+    def written(value):
+        gap = lambda: chance.choice(["", " ", "\n  ", " /* , } */ ", " // ] c\n"])  # noqa: E731
+        if not isinstance(value, dict | list):
+            return json.dumps(value)
+        parts = (
+            [f'"{key}"{gap()}:{gap()}{written(item)}' for key, item in value.items()]
+            if isinstance(value, dict)
+            else list(map(written, value))
+        )
+        body = ",".join(gap() + part + gap() for part in parts) + ("," if parts and chance.random() < 0.3 else "")
+        return json.dumps(type(value)())[0] + body + gap() + json.dumps(type(value)())[1]
+
+    for _ in range(300):
+        value = {"a": dict.fromkeys("xyz"[: chance.randrange(4)], 1), "b": [7, 8][: chance.randrange(3)], "c": "}"}
+        text, name = written(value), chance.choice("ab")
+        holder = value[name]
+        key = chance.choice([*holder, "w"]) if name == "a" else chance.randrange(len(holder) + 1)
+        exists = key in holder if name == "a" else key < len(holder)
+        new = None if exists and chance.random() < 0.6 else {"long": ["word " * 9] * 3}
+        if new is None:
+            del holder[key]
+        else:
+            holder[key if name == "a" else slice(key, key + 1)] = new if name == "a" else [new]
+        assert parse_json(edit_json(text, (name, key), new)).plain() == value, text
