@@ -35,7 +35,7 @@ def imported(path):
     """The top-level names from outside the standard library, wherever in the file they are imported."""
     found = set()
     for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             found.update([node.module] if isinstance(node, ast.ImportFrom) else (alias.name for alias in node.names))
     return {name.partition(".")[0] for name in found} - sys.stdlib_module_names - {"capgraph"}
 
@@ -103,7 +103,7 @@ for module in pkgutil.walk_packages(capgraph.__path__, "capgraph."):
 def at_import(path):
     """The modules that a file imports as it loads."""
     for node in ast.parse(path.read_bytes()).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             yield from [node.module] if isinstance(node, ast.ImportFrom) else (alias.name for alias in node.names)
 
 

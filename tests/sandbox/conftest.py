@@ -18,10 +18,10 @@ from capgraph.sandbox.backend import Unavailable
 from capgraph.sandbox.host import SandboxHost, choose_backend
 from capgraph.system.files import LocalFiles
 from capgraph.system.processes import spawn
+from tests.sandbox.day import GIT_USER, Day
 from tests.support.components import missing
 
 BACKENDS = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
-GIT_USER = {f"GIT_{role}_{field}": "t" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
 
 
 @cache
@@ -98,6 +98,13 @@ def box_fixture(backends):
 box = box_fixture(BACKENDS)
 strong = box_fixture(BACKENDS[:1])
 weak = box_fixture([name for name in BACKENDS if name == "landlock"])
+
+
+@pytest.fixture
+def day(strong, project, monkeypatch):
+    for name, value in (GIT_USER | {"LC_ALL": "C"}).items():
+        monkeypatch.setenv(name, value)
+    return Day(project, strong.backend)
 
 
 @pytest.fixture

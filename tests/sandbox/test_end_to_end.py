@@ -130,5 +130,5 @@ def test_landlock_keeps_a_secret_from_an_allowed_script_and_asks_when_it_could_n
     shown = project.cli("call", "Bash", "sh job.sh").stdout
     assert "SECRET" not in shown and (project.root / "src/b").exists() and "`touch -c new &&`" in shown
     asked = project.json("check", "Bash", "touch -c new && sh job.sh")
-    assert asked["verdict"] == "ask" and "does not enforce Read(.env)" in asked["reasons"][-1]["why"]
+    assert asked["verdict"] == "ask" and "does not enforce Read(.env)" in str(asked["reasons"])
     assert project.cli("call", "Bash", "touch new").returncode == 0 and (project.root / "new").exists()

@@ -136,10 +136,11 @@ def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
 
 def test_describing_imports_nothing_heavy(strong):
     code = (
-        "import sys; from capgraph.sandbox.host import *; from capgraph.system.files import LocalFiles;"
+        "import sys; before = set(sys.modules);"
+        "from capgraph.sandbox.host import *; from capgraph.system.files import LocalFiles;"
         "host = SandboxHost(SandboxSettings(), Workspace('/a', '/b', LocalFiles()));"
         "host.sandbox(Policy()).describe((), cwd='/a', leave=False);"
-        "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules))"
+        "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules) - before)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 

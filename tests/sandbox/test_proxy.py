@@ -61,7 +61,7 @@ class World:
     @asynccontextmanager
     async def proxy(self, *, password=PASSWORD):
         listener = socket.create_server(("127.0.0.1", 0))
-        serving = asyncio.create_task(Network(self.gate, "/nowhere", password, []).serve_proxy(listener))
+        serving = asyncio.create_task(Network(self.gate, "/nowhere", password).serve_proxy(listener))
         port = listener.getsockname()[1]
 
         async def exchange(data):

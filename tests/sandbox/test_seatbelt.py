@@ -19,7 +19,7 @@ LAYOUT = lay_out(
 def rules_after_the_base(settings=None, port=None):
     text, parameters = profile(LAYOUT, settings or SandboxSettings(), port)
     filled = re.sub(r'\(param "(\w+)"\)', lambda found: parameters[found[1]].replace(ROOT, "ROOT"), text)
-    return filled.partition('"/dev/fd"))\n')[2].splitlines()
+    return filled.partition('(/|$)"))\n')[2].splitlines()
 
 
 def test_paths_are_parameters_and_never_text():
@@ -45,3 +45,26 @@ def test_the_network_is_the_proxys_port_or_nothing():
     assert "network" not in profile(LAYOUT, SandboxSettings(), None)[0]
     network = [rule for rule in rules_after_the_base(port=8080) if "network" in rule]
     assert network == ['(allow network-outbound (remote tcp "localhost:8080"))']
+
+
+@pytest.mark.parametrize(
+    ("path", "is_granted"),
+    [
+        ("/private/var/folders/ab/c_d0000gn/T/tmp.Xq3ZtY9wLp", True),
+        ("/private/var/folders/ab/c_d0000gn/T/tmp.Xq3ZtY9wLp/build/a.o", True),
+        ("/private/var/folders/ab/c_d0000gn/T/com.example.app/state", False),
+        ("/private/var/folders/ab/c_d0000gn/C/tmp.Xq3ZtY9wLp", False),
+    ],
+)
+def test_of_the_users_temp_folder_only_what_mktemp_makes_can_be_written(path, is_granted):
+    [pattern] = re.findall(r'allow file-write\* \(regex #"(.*?)"', profile(LAYOUT, SandboxSettings(), None)[0])
+    assert bool(re.search(pattern, path)) == is_granted
+
+
+def test_terminals_certificates_and_a_server_of_its_own():
+    assert (
+        '(literal "/dev/ptmx")' in (offline := profile(LAYOUT, SandboxSettings(), None)[0]) and "trustd" not in offline
+    )
+    rules = rules_after_the_base(SandboxSettings(allow_local_binding=True), 8080)
+    assert '(allow mach-lookup (global-name "com.apple.trustd.agent"))' in rules
+    assert '(allow network-outbound (remote ip "localhost:*"))' in rules

@@ -39,9 +39,10 @@ allow = [
 # Shell commands can write only to the project, and cannot read what is denied above.
 # A command that is confined runs without asking. `capgraph doctor` tests this machine.
 enabled = true
-# Without bubblewrap, Linux can use Landlock. It cannot hide or protect a file inside a writable folder.
+# Without bubblewrap, Linux can use Landlock. It has no private network or /tmp, and commands ask.
 {accept_weaker}
-# allowed_domains = ["example.com"]
+# allowed_domains = ["example.com"]  # any other host is asked about
+# publish_ports = [5173]  # so that your browser can reach a server in the sandbox
 
 # MCP servers. Those in .mcp.json are read too.
 # [mcp.git]

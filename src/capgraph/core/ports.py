@@ -81,6 +81,10 @@ class Confined(Protocol):
     @property
     def pass_fds(self) -> Sequence[int]: ...
 
+    @property
+    def hosts(self) -> Sequence[str]:
+        """Those outside the sandbox that it has connected to."""
+
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         """Call once it has ended. Gives notes on what was blocked or quarantined, each with its remedy.
 

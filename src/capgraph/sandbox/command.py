@@ -56,7 +56,7 @@ class Command:
         self._password = os.urandom(16).hex()
         """Other programs can reach the proxy's address too."""
         self._listener: socket.socket | None = None
-        self._refusals: list[str] = []
+        self._network: Network | None = None
         self._told: list[str] = []
         self._has_ended = False
         self.on_status: Callable[[int], object] = lambda status: None
@@ -134,17 +134,23 @@ class Command:
                 raise
             raise ToolError(f"The sandbox could not be set up, and the command did not run: {error}") from error
 
-    def started(self) -> None:
-        """Let go of the supervisor's end of the channel, so that ours closes when the supervisor ends."""
+    @property
+    def is_supervised(self) -> bool:
+        return self._theirs.fileno() in self.pass_fds
+
+    def release_channel(self) -> None:
+        """Let go of the supervisor's end of the channel. Ours then closes when no supervisor is left."""
         self._theirs.close()
 
     async def serve(self, authorise: Authorise | None, *, until: Callable[[], bool] = lambda: False) -> None:
         """Answer the supervisor and patrol, until it has gone or this is cancelled."""
         import asyncio
 
+        from capgraph.sandbox.gate import NetworkGate
         from capgraph.sandbox.network import Network
 
-        network = Network.of(self._boundary, authorise, self._password, self._refusals)
+        gate = NetworkGate(self._boundary, authorise)
+        self._network = network = Network(gate, self._boundary.workspace.root, self._password)
         loop, is_over = asyncio.get_running_loop(), asyncio.Event()
         tasks: set[asyncio.Task[None]] = set()
 
@@ -201,6 +207,10 @@ class Command:
             self.on_status(int(message[1]))
         return message, descriptor
 
+    @property
+    def hosts(self) -> Sequence[str]:
+        return self._network.hosts if self._network else ()
+
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         journal = self._record.journal
         if failure := next(iter(journal.subjects("failed")), None) or self._wrapped.failure(status, output):
@@ -210,7 +220,8 @@ class Command:
         earlier = self._untold.copy()
         self._untold.clear()
         notes = Notes(self._boundary, self._job, self._call, self._backend)
-        return [*earlier, *self._told, *self._refusals, *notes.about(journal, status, output, bool(self._refusals))]
+        refusals = self._network.notes if self._network else []
+        return [*earlier, *self._told, *refusals, *notes.about(journal, status, output, bool(refusals))]
 
     def close(self) -> None:
         """If a planted file cannot be moved, this raises `ToolError` and leaves the record for the next sweep."""
@@ -289,7 +300,14 @@ class Command:
 
     def _patrol(self) -> None:
         """Move planted files before another program reads them, and close what the user has made since the start."""
-        self._record.enforce()
+        notes, guards = self._record.enforce(), self.plan.guards
+        # What lies deeper is moved only at the end: a checkout that is under way is not yet a faithful copy.
+        for path in guards.intruders(self._planner.search().paths) if guards.tops else ():
+            notes += self._record.hold_if_doubtful(path)
+        for note in notes if self._job.lasting or self._job.lingers else ():
+            import logging  # a server's notes have no result to go in, and the user must not wait for them
+
+            logging.getLogger("capgraph").warning(note)
         if self._record.journal.is_supervised:
             for path, access in self._planner.closed(self._call).items():
                 is_new = path not in self._closed and self.plan.layout.zone(path).access not in (access, "none")

@@ -50,6 +50,11 @@ def confined_environment(
         count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
         kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
         kept[f"GIT_CONFIG_VALUE_{count}"] = os.path.join(temp, world.provide("gitignore", plan.git_ignores))
+    if any(top.startswith(f"{TEMP}/pytest-of-") for top in layout.shared or ()):
+        # The project is itself in pytest's usual temp folder, which is therefore the host's and read-only.
+        with suppress(FileExistsError):
+            os.mkdir(os.path.join(world.temp, ".pytest"))
+        kept["PYTEST_DEBUG_TEMPROOT"] = f"{TEMP}/.pytest"
     # pytest gives up at a folder that it may not enter. Shown as empty, its files would look deleted to git.
     if folders := _hidden_folders(boundary, layout)[:_MOST_SKIPPED]:
         skips = shlex.join(f"--ignore={folder}" for folder in folders)

@@ -4,7 +4,7 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from capgraph.core.actions import Sandboxed
@@ -43,9 +43,9 @@ def run_confined(
     command.on_status = early.append
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
-        command.started()
+        wait = _waiter(command, pid)
         _serve(command, authorise)
-        status = early[0] if early else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        status = early[0] if early else os.waitstatus_to_exitcode(wait())
         _tell(*command.finish(None if early else status, ""))
     except BaseException:
         command.close()
@@ -82,6 +82,18 @@ def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int,
         signal.signal(number, forward)
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return pid, forwarded
+
+
+def _waiter(command: Command, pid: int) -> Callable[[], int]:
+    """Arrange for the channel to close when the command ends. Gives a function that waits for its status."""
+    if command.is_supervised:
+        command.release_channel()
+        return lambda: os.waitpid(pid, 0)[1]
+    from concurrent.futures import ThreadPoolExecutor
+
+    ending = ThreadPoolExecutor(1).submit(os.waitpid, pid, 0)
+    ending.add_done_callback(lambda _: command.release_channel())
+    return lambda: ending.result()[1]
 
 
 def _serve(command: Command, authorise: Authorise | None) -> None:

@@ -5,8 +5,12 @@ import threading
 from contextlib import suppress
 
 from capgraph.sandbox.layout import lineage
-from capgraph.sandbox.supervisor.instructions import record
+from capgraph.sandbox.supervisor.instructions import BUSY_SECONDS, record
 
+_TICK = 0.011
+"""File times lag the clock by up to this."""
+_SIGHTING_SECONDS = 0.8
+"""A patrol sees a new file within this time, before which the command may have moved its change time on."""
 _MAKING_SECONDS = 2
 """A call is written down before it runs, and has had its effect by this much later."""
 
@@ -56,6 +60,12 @@ class CommandJournal:
             for place in lineage(path)
             if place in made or place in trees
         )
+
+    def may_have_made(self, path: str) -> bool:
+        """For a path that is not in the journal: whether that proves nothing, since it appeared at a busy moment."""
+        changed = os.lstat(path).st_ctime
+        moments = [*self.subjects("busy").values()]
+        return not self.is_supervised or any(-_TICK < changed - at < BUSY_SECONDS + _SIGHTING_SECONDS for at in moments)
 
     def made_inside(self, folder: str) -> list[str]:
         return sorted(path for path in [*self.subjects("made")] if path.startswith(f"{folder}/") and self.made(path))

@@ -9,8 +9,7 @@ from contextlib import closing, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import Authorise, NetworkGate, Refused
+from capgraph.sandbox.gate import NetworkGate, Refused
 from capgraph.system.files import Journal
 from capgraph.system.folders import project_folder
 
@@ -22,12 +21,10 @@ _LISTENING = "0A"
 
 
 class Network:
-    def __init__(self, gate: NetworkGate, root: str, password: str, notes: list[str]) -> None:
-        self._gate, self._root, self._password, self._notes = gate, root, password, notes
-
-    @classmethod
-    def of(cls, boundary: Boundary, authorise: Authorise | None, password: str, notes: list[str]) -> "Network":
-        return cls(NetworkGate(boundary, authorise), boundary.workspace.root, password, notes)
+    def __init__(self, gate: NetworkGate, root: str, password: str) -> None:
+        self._gate, self._root, self._password = gate, root, password
+        self.hosts: list[str] = []
+        self.notes: list[str] = []
 
     async def serve_proxy(self, listener: socket.socket) -> None:
         """Until it is cancelled."""
@@ -72,11 +69,13 @@ class Network:
     def _refused(self, host: str, port: int, refusal: Refused) -> str:
         self._log(host, port, f"refused: {refusal}")
         note = f"The sandbox refused a connection to {host}:{port}: {refusal}."
-        if note not in self._notes and len(self._notes) < _MOST_NOTES:
-            self._notes.append(note)
+        if note not in self.notes and len(self.notes) < _MOST_NOTES:
+            self.notes.append(note)
         return note
 
     def _log(self, host: str, port: int, outcome: str) -> None:
+        if outcome.startswith("connected") and host not in self.hosts:
+            self.hosts.append(host)
         entry = {"version": 1, "time": round(time.time(), 3), "host": host, "port": port, "outcome": outcome}
         with closing(Journal(project_folder(self._root, "network.jsonl"))) as log:
             log.append(json.dumps(entry).encode())

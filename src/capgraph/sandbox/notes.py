@@ -32,6 +32,7 @@ _QUOTED = re.compile(r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]""")
 _BEFORE_COLON = re.compile(r"([^\s:'\"‘’`]+): ")
 _OPTIONAL = (".netrc", ".npmrc", ".git-credentials")
 """Programs look for these each time that they run, so they are worth a note only when the command failed."""
+_NO_FILES = ("/dev", "/proc", "/sys")
 _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 
@@ -39,12 +40,15 @@ class Notes:
     def __init__(self, boundary: Boundary, job: Job, call: Sandboxed, backend: Backend) -> None:
         self._boundary, self._job, self._call, self._backend = boundary, job, call, backend
         self._layout, self._settings = job.plan.layout, boundary.settings
+        self._explained: set[str] = set()
 
     def about(self, journal: CommandJournal, status: int | None, output: str, has_refusals: bool) -> list[str]:
-        files = [*self._from_journal(journal, status), *self._from_output(output)]
+        complaints = list(self._from_output(output))
+        files = [*self._from_journal(journal, status), *complaints]
         network = list(self._about_network(journal, status, has_refusals))
         if not network and not has_refusals and not journal.is_supervised and status and _OFFLINE.search(output):
-            network = [self._offline()]
+            is_local = not self._backend.namespaces and re.search(r"localhost|127\.0\.0\.1", output)
+            network = [self._no_listening() if is_local and self._job.proxy else self._offline()]
         return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]
 
     def _from_journal(self, journal: CommandJournal, status: int | None) -> Iterator[str | None]:
@@ -57,6 +61,8 @@ class Notes:
         # `ls -l` and `git status` look at every file, and say so themselves if that fails.
         looked = journal.subjects("looked") if self._call.programs == "any" else ()
         for path in (*journal.subjects("read"), *looked):
+            if any(other.startswith(f"{path}/") for other in self._explained):
+                continue  # the advice for one file opens less than that for its folder
             if status or not (os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)):
                 yield self._hidden(path)
         for path in journal.subjects("write"):
@@ -97,6 +103,7 @@ class Notes:
     def _hidden(self, path: str) -> str:
         boundary, history = self._boundary, self._job.plan.history
         rule = boundary.hides(path)
+        self._explained.add(path)
         if history and within(path, history[0]):
             path, why = (
                 history[0],
@@ -121,7 +128,7 @@ class Notes:
     def _unwritable(self, path: str) -> str | None:
         boundary = self._boundary
         existing = next(filter(os.path.lexists, lineage(path)))
-        if not os.access(existing, os.W_OK) or within_any(path, ("/dev", "/proc", "/sys")):
+        if not os.access(existing, os.W_OK) or (within_any(path, _NO_FILES) and existing != "/dev/shm"):
             return None  # it would have been refused outside too
         asking = f"Start the command with `touch -c {self._word(path)} &&`, which asks for approval"
         if boundary.read_only:
@@ -150,10 +157,7 @@ class Notes:
                 f' "{path}" to sandbox.network.allowUnixSockets.'
             )
         if status and journal.subjects("listen"):  # some libraries bind a port just to learn whether there is IPv6
-            yield (
-                "The sandbox refused to listen on a port: Landlock has no private network, so the port would be open on"
-                " this machine. To allow it, turn on sandbox.network.allowLocalBinding, or install bubblewrap."
-            )
+            yield self._no_listening()
         for failure in journal.subjects("unpublished"):
             yield f"The sandbox could not publish port {failure}."
         if journal.subjects("direct") or (status and journal.subjects("dns")):
@@ -167,6 +171,12 @@ class Notes:
                     " Start the server in the background, as a command of its own, and give it time."
                 )
             )
+
+    def _no_listening(self) -> str:
+        return (
+            f"The sandbox refused a local port: {self._backend.name} has no private network, so it would be open on"
+            " this machine. To allow it, turn on sandbox.network.allowLocalBinding."
+        )
 
     def _offline(self) -> str:
         if self._boundary.read_only:

@@ -1,8 +1,8 @@
 """Finding and running the few programs that set a sandbox up. `subprocess` takes longer to import than they to run."""
 
 import os
+import select
 from collections.abc import Mapping, Sequence
-from select import POLLIN, poll
 
 from capgraph.core.paths import within_any
 
@@ -32,8 +32,8 @@ def run(argv: Sequence[str], env: Mapping[str, str], *, streams: Sequence[int] =
             return 127, os.fsencode(f"{argv[0]}: {error.strerror}")
         finally:
             os.close(sink)
-        waiting = poll()
-        waiting.register(source, POLLIN)
+        waiting = select.poll()
+        waiting.register(source, select.POLLIN)
         said = bytearray()
         while (ready := waiting.poll(_SECONDS * 1000)) and (more := output.read(1 << 16)):
             said += more

@@ -1,7 +1,7 @@
 """Moving away a guarded file that a command has planted, so that it never takes effect.
 
-Only what the command's journal shows it made is moved. Anything else is the user's, and stays. Where there was no
-supervisor to keep a journal, a new file stays too, and is reported and held out of force.
+Only what the command's journal shows it made is moved. Anything else is the user's, and stays. Where the journal
+cannot tell, a new file stays too, and is reported and held out of force.
 
 Each running command has a record in the state folder, locked for as long as its capgraph lives. Any process can
 `sweep` by those records, and one that nobody holds was left by a crash.
@@ -20,6 +20,8 @@ import msgspec
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import ToolError
 from capgraph.core.text import escaped
+from capgraph.core.workspace import Workspace
+from capgraph.policy.protected import is_configuration
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
 
@@ -123,25 +125,30 @@ class Record:
         """Quarantine a path that has appeared, or as much of it as the command made."""
         planted = [path] if self.journal.made(path) else self.journal.made_inside(path)
         notes = [note for inside in planted for note in self._seize(inside, why)]
-        if not self.journal.is_supervised and os.path.lexists(path) and path not in self.journal.subjects("held"):
-            notes += self._hold(path)
-        return notes
+        return notes + self.hold_if_doubtful(path)
 
-    def _hold(self, path: str) -> list[str]:
-        os.close(self.journal.open())
-        self.journal.add("held", path)
+    def hold_if_doubtful(self, path: str) -> list[str]:
+        """Decide, once, about a path that has appeared and that the journal does not show the command making."""
         with suppress(OSError):
+            if path not in self.journal.subjects("seen") and not self.journal.made(path):
+                is_doubtful = self.journal.may_have_made(path)
+                os.close(self.journal.open())
+                self.journal.add("seen", path)
+                return [self._note(self._hold(path))] if is_doubtful else []
+        return []
+
+    def _hold(self, path: str) -> str:
+        advice = "The user should check it"
+        if "/hooks/" in f"{path}/" and "/.git/" in path and os.path.realpath(path) == path:
+            advice = "Git will not run it until the user makes it executable"
+            for hook in (path, *(os.path.join(path, name) for name in LocalFiles().names(path))):
+                if stat.S_ISREG(mode := _mode(hook, None)):
+                    os.chmod(hook, mode & 0o666)
+        elif is_configuration(path, Workspace(self.guards.root, "/", LocalFiles())):
+            advice = "What it allows waits for `capgraph trust`"
             os.makedirs(folder := project_folder(self.guards.root, _UNVOUCHED), mode=0o700, exist_ok=True)
             os.symlink(path, os.path.join(folder, os.urandom(6).hex()))
-        is_hook = "/hooks/" in f"{path}/" and os.path.realpath(path) == path
-        inside = [os.path.join(path, name) for name in LocalFiles().names(path)]
-        for hook in (hook for hook in (path, *inside) if is_hook and stat.S_ISREG(_mode(hook, None))):
-            os.chmod(hook, _mode(hook, None) & 0o666)
-        note = (
-            f"{path} is protected, and appeared while a sandboxed command ran. Who made it is not known, so it stays."
-            f" {'Git will not run it until it is made executable.' if is_hook else 'Tell the user to check it.'}"
-        )
-        return [self._note(note)]
+        return f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays. {advice}."
 
     def _seize(self, path: str, why: str) -> list[str]:
         """Move a path into quarantine, or else the link that now leads to it."""

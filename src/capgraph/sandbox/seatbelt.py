@@ -21,7 +21,12 @@ _BASE = """\
   (global-name "com.apple.bsd.dirhelper")
   (global-name "com.apple.logd"))
 (allow file-read*)
-(allow file-write-data file-ioctl (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))"""
+(allow file-write-data file-ioctl (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
+(allow file-write* file-ioctl
+  (literal "/dev/ptmx")
+  (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
+(allow file-write* (regex #"^/private/var/folders/[^/]+/[^/]+/T/tmp[.][A-Za-z0-9]+(/|$)"))"""
+"""The extension marks a terminal that the command itself opened. macOS's `mktemp` ignores $TMPDIR for that folder."""
 
 # Of two rules that match, the later decides. Zones come outermost first.
 _ZONES: dict[Access, tuple[str, ...]] = {
@@ -46,15 +51,18 @@ class Seatbelt:
 
     def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
         early, late = split_environment(job.env)
-        text, parameters = profile(job.plan.layout, self._settings, job.proxy[1] if job.proxy else None)
+        port, temp = (job.proxy[1], job.world.temp) if job.proxy else (None, None)
+        text, parameters = profile(job.plan.layout, self._settings, port, temp)
         defined = [f"-D{name}={path}" for name, path in parameters.items()]
         added = ["/usr/bin/env", *(f"{name}={value}" for name, value in late.items())] if late else []
         argv = [PROGRAM, "-p", text, *defined, "--", *added, *job.argv]
         return Wrapped(argv=argv, env=early, failure=_failure)
 
 
-def profile(layout: Layout, settings: SandboxSettings, proxy_port: int | None) -> tuple[str, dict[str, str]]:
-    """The profile, and the value of each of its parameters."""
+def profile(
+    layout: Layout, settings: SandboxSettings, proxy_port: int | None, temp: str | None = None
+) -> tuple[str, dict[str, str]]:
+    """The profile, and the value of each of its parameters. Sockets in `temp` are the command's own."""
     names: dict[str, str] = {}
 
     def parameter(path: str) -> str:
@@ -66,9 +74,12 @@ def profile(layout: Layout, settings: SandboxSettings, proxy_port: int | None) -
     rules += (f"deny file-write-unlink (literal {parameter(path)})" for path in layout.pinned)
     if proxy_port:
         rules.append(f'allow network-outbound (remote tcp "localhost:{proxy_port:d}")')
-    if settings.allow_local_binding:
+        rules.append('allow mach-lookup (global-name "com.apple.trustd.agent")')  # Go has it verify certificates
+    if proxy_port and settings.allow_local_binding:  # macOS has one loopback, so this opens the host's servers too
         rules.append('allow network-bind network-inbound (local ip "localhost:*")')
+        rules.append('allow network-outbound (remote ip "localhost:*")')
     sockets = ["/"] if settings.allow_all_unix_sockets else [*map(os.path.realpath, settings.allow_unix_sockets)]
+    sockets += [temp] if temp else []
     if sockets:
         rules.append("allow system-socket (socket-domain AF_UNIX)")
     for path in sockets:

@@ -49,13 +49,14 @@ def supervised(
     bans = (*bans, *(() if is_open else seccomp.UNIX_DATAGRAMS))
     unsupervised_bans = (*bans, *unsupervised_bans, *(() if is_open else seccomp.UNIX_SOCKETS))
     # A mount goes when its file is replaced, and Landlock's refusals leave no trace, so these need every open seen.
-    sees_reads = job.plan.hides_in_workspace and (job.lasting or not instructions.get("namespaces"))
+    sees_reads = (job.lasting and job.plan.hides_in_workspace) or not instructions.get("namespaces")
     traps = (*traps, *seccomp.FILE_TRAPS, *(seccomp.READ_TRAPS if sees_reads else ()))
     if can_connect_for_others():
         traps += seccomp.SOCKET_TRAPS
     else:
         bans = unsupervised_bans
     sockets = [job.world.temp, *map(os.path.realpath, settings.allow_unix_sockets)]
+    shared_memory = {} if instructions.get("namespaces") else {"/dev/shm": "read"}
     instructions |= {
         "channel": job.channel,
         "journal": job.journal,
@@ -64,11 +65,11 @@ def supervised(
         "bans": seccomp.compile_filter(bans, machine),
         "unsupervised_bans": seccomp.compile_filter(unsupervised_bans, machine),
         "seccomp_call": seccomp.number("seccomp", machine),
-        "zones": {zone.path: zone.access for zone in layout.every_zone},
+        "zones": shared_memory | {zone.path: zone.access for zone in layout.every_zone},
         "pinned": layout.pinned,
         "sealed": job.plan.sealed,
         "absent": list(guards.absent),
-        "git_configs": [os.path.join(folder, "config") for folder in guards.git_folders],
+        "git_configs": [path for folder in guards.git_folders if (path := f"{folder}/config") in guards.present],
         "git_commands": list(CHANGES_FILES) if guards.git_folders else [],
         "proxy": job.proxy,
         "published": settings.publish_ports if job.proxy else (),

@@ -17,9 +17,9 @@ from hashlib import sha256
 
 import msgspec
 
-from capgraph.sandbox.inotify import Watcher
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import user_folder
+from capgraph.system.inotify import Watcher
 
 _VERSION = 1
 _NOT_FILES = frozenset({"/proc", "/sys", "/dev"})

@@ -5,8 +5,8 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NoReturn
 
 import click
@@ -23,6 +23,8 @@ from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.shell.analysis import analyse
 from capgraph.tools.shells.bash import Bash
+from capgraph.undo.checkpoints import Checkpoints, paths_changed_by
+from capgraph.undo.repository import CheckpointError
 
 SANDBOX_FAILED, NOT_FOUND = 125, 127
 
@@ -45,7 +47,6 @@ def _opening(ctx: click.Context, parameter: click.Parameter, values: Sequence[st
 @click.option("--allow", metavar="RULE", multiple=True, help="One more allow rule.")
 @click.option("--deny", metavar="RULE", multiple=True, help="One more deny rule.")
 @click.option("--settings", type=click.Path(), multiple=True, help="One more settings file.")
-@click.option("--cwd-link", metavar="PATH", hidden=True, help="Link this to the folder that --shell ended in.")
 @pass_project
 def command(
     project: Project,
@@ -59,7 +60,6 @@ def command(
     allow: tuple[str, ...],
     deny: tuple[str, ...],
     settings: tuple[str, ...],
-    cwd_link: str | None,
 ) -> None:
     """Run a command in the project's sandbox, whether or not that is turned on. No rule on commands is applied.
 
@@ -73,11 +73,11 @@ def command(
         eprint(*(found for found in config.diagnostics if found.about == Topic("trust") and sys.stderr.isatty()))
         config = replace(config, sandbox=replace(config.sandbox, publish_ports=config.sandbox.publish_ports + publish))
         sandbox = _sandbox(config, session, agent, read_only=read_only)
-        status = _run(
-            sandbox, argv, shell, os.getcwd() if _is_inside(config) or session else project.root, opens, cwd_link
-        )
+        status = _run(sandbox, argv, shell, os.getcwd() if _is_inside(config) or session else project.root, opens)
     except CapgraphError as error:
         eprint(f"error: {error}")
+        if session and "cannot run here" in str(error):
+            eprint("If a host has put this inside a sandbox of its own, `capgraph install` exempts it.")
         status = SANDBOX_FAILED
     _end_as(status)
 
@@ -95,34 +95,42 @@ def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool
     return host.sandbox(config.policy, agent=definition, read_only=read_only or definition.read_only)
 
 
-def _run(
-    sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening], link: str | None
-) -> int:
+def _run(sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening]) -> int:
     program = os.path.join(cwd, argv[0]) if argv and "/" in argv[0] else "".join(argv[:1])
     if program and not (shutil.which(program) or shutil.which(sandbox.locate(program))):
         eprint(f"error: {argv[0]}: command not found")
         return NOT_FOUND
-    actions = analyse(shell or shlex.join(argv), cwd=cwd, workspace=sandbox.boundary.workspace)
+    actions = analyse(script := shell or shlex.join(argv), cwd=cwd, workspace=sandbox.boundary.workspace)
     wanted = sandbox.describe(actions, cwd=cwd, leave=False)
-    call = wanted if isinstance(wanted, Sandboxed) else Sandboxed(auto_allow=False)
+    call = (
+        wanted if isinstance(wanted, Sandboxed) else Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
+    )
     withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
     call = replace(call, opens=(*opens, *(each for each in call.opens if each not in withheld)))
     call = replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write"))))
     with ExitStack() as stack:
-        env, bash = dict(os.environ), None
-        if shell is not None:
-            bash = stack.enter_context(Bash().invoke(shell))
-            argv, env = bash.argv, dict(bash.env)
-        inherited = bash.pass_fds if bash else ()
+        if sandbox.boundary.workspace.unheld and (paths := paths_changed_by((*actions, call))) != ():
+            stack.enter_context(_undoable(sandbox.boundary.workspace.root, f"exec {script}", paths))
+        bash = None if shell is None else stack.enter_context(Bash().invoke(shell))
+        argv, env, inherited = (bash.argv, dict(bash.env), bash.pass_fds) if bash else (argv, dict(os.environ), ())
         status = run_confined(sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, call=call, pass_fds=inherited)
-        if bash and link:
-            with suppress(FileNotFoundError):
-                os.unlink(link)
-            os.symlink(end if os.path.isdir(end := bash.final_folder()) else cwd, link)
     for each in withheld if status else ():
         if each.path not in call.opened(each.access):
             eprint(f"capgraph: to approve that here, add --open {shlex.quote(f'{each.access}:{each.path}')}")
     return status
+
+
+@contextmanager
+def _undoable(root: str, label: str, paths: Sequence[str] | None) -> Iterator[None]:
+    with closing(Checkpoints(root)) as checkpoints:
+        step = None
+        try:
+            step = checkpoints.begin(label, paths)
+        except CheckpointError as error:
+            eprint(f"capgraph: this cannot be undone, because no checkpoint could be taken: {error}")
+        yield
+        with suppress(CheckpointError):  # a step with no end can still be undone
+            checkpoints.end(step)
 
 
 def _end_as(status: int) -> NoReturn:

@@ -43,6 +43,10 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
         for rule in not_yet_reported(rules, config):
             if fault := _fault(rule, config, grants):
                 yield Diagnostic("warning", f"{rule} {fault[0]}", rule.source, fault[1])
+    for rule in (*policy.ask, *policy.deny) if config.sandbox.enabled else ():
+        if kind_of(rule) == "read" and (pattern := pattern_of(rule)).startswith("//**"):
+            message = f"{rule} covers every disk, which the sandbox cannot search, so commands that run code all ask"
+            yield Diagnostic("warning", message, rule.source, f"start it at a folder, as in Read({pattern[2:]})")
     for rule in policy.allow:
         remedy = "allow the commands that you need, such as Bash(python -m pytest *), or rely on the sandbox"
         if kind_of(rule) == "command" and is_everything(rule):

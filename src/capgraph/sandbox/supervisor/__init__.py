@@ -8,7 +8,8 @@ Mounts and Landlock do the confining. The supervisor adds what they cannot, thro
     mounts   covers a hidden file again when an editor replaces it, and finds out which ones the command looked at
 
 `sockets` acts on its own copy of the address, so the command cannot change it after the check. `files` lets the kernel
-go on with the call, so a second thread could swap the path: there, only the mounts are a boundary.
+go on with the call, so a second thread could swap the path. There, only the mounts are a boundary, and the journal also
+says when the command was creating files at all.
 
 It starts with every command, so it imports nothing else of capgraph's and little of the standard library. That is also
 why its imports are relative: it is loaded as a top-level package.

@@ -4,9 +4,10 @@ import _socket
 import errno
 import os
 import struct
+import time
 from contextlib import suppress
 
-from .instructions import Instructions, record, request
+from .instructions import BUSY_SECONDS, Instructions, record, request
 from .kernel import CONTINUE, TrappedCall
 
 # Where a call has each of its paths: the index of the folder's descriptor, if it takes one, and that of the name.
@@ -30,10 +31,22 @@ class FileCalls:
         self._given, self._channel = given, channel
         self._zones, self._pinned, self._sealed = given.zones, set(given.pinned), set(given.sealed)
         self._absent, self._refused = set(given.absent), set[tuple[str, str]]()
+        self._busy_until = 0.0
         self._streams = {os.readlink(f"self/fd/{number}", dir_fd=proc) for number in (1, 2)}
         """What /dev/stdout and /dev/stderr lead to, which may be a file anywhere."""
 
     def handle(self, call: TrappedCall) -> int:
+        result = self._judge(call)
+        creates_nothing = (
+            call.name.startswith("open") and not call.integer(2 if call.name == "openat" else 1) & os.O_CREAT
+        )
+        if result == CONTINUE and not creates_nothing and (now := time.time()) > self._busy_until:
+            # Another thread may swap the path now. If it does, at least the time is on record.
+            self._busy_until = now + BUSY_SECONDS
+            record(self._given.journal, "busy", str(now))
+        return result
+
+    def _judge(self, call: TrappedCall) -> int:
         name = call.name
         if name in ("open", "openat", "creat", "truncate"):
             fixed = {"creat": os.O_WRONLY | os.O_CREAT, "truncate": os.O_WRONLY}

@@ -7,6 +7,8 @@ import sys
 import time
 
 ANY_SIZE = 1 << 18
+BUSY_SECONDS = 0.2
+"""A `busy` entry in the journal stands for every call that could create a file in the next so many seconds."""
 FORWARDED = [
     "SIGHUP",
     "SIGINT",

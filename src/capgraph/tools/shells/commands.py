@@ -12,6 +12,7 @@ from capgraph.core.actions import Action, Reads, Runs, Sandboxed
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Sandbox, Tool, ToolError
+from capgraph.core.text import some
 from capgraph.core.tools import Json
 from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
@@ -97,6 +98,8 @@ class CommandTool(Tool):
             )
             text = output.text()
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
+            if context and confined and confined.hosts:
+                context.report(Effects(labels={"untrusted": f"a command that fetched from {some(confined.hosts)}"}))
             if context and status is not None:
                 notes += _move(context, job, shell.final_folder())
         # The notes go first, where no shortening of a long result can lose them.
