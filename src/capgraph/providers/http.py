@@ -5,8 +5,8 @@ import os
 import re
 import ssl
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import cache, cached_property
 from json import loads
 from typing import Any
@@ -19,15 +19,19 @@ from capgraph.core.messages import Reply
 from capgraph.core.settings import Format, ModelSettings
 from capgraph.providers import environment
 from capgraph.providers.client import ModelClient, OnText
+from capgraph.providers.connection import CONNECT_SECONDS, IDLE_SECONDS, SILENCE_SECONDS, Connection
 from capgraph.providers.errors import ProviderError, Unreachable, error_for
-from capgraph.wire.codec import encode
+from capgraph.wire.codec import Stream, encode
 from capgraph.wire.registry import PROVIDERS, codec_of
 
-_TIMEOUTS = {"timeout": {"connect": 10, "read": 600, "write": 600}}
+_TIMEOUTS = {"timeout": {"connect": CONNECT_SECONDS, "read": SILENCE_SECONDS, "write": SILENCE_SECONDS}}
 _LINGER = 1.0
 """Seconds to wait for the end of a stream whose reply is complete. Reading to the end keeps the connection."""
 _OLLAMA_PORT = 11434
-_EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
+_EVENT_STREAM = re.compile(r"(data|event|id|retry|):")
+_EVENT_STREAM_TYPE = httpx2.Headers({"content-type": "text/event-stream"})
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+"""What a codec raises for JSON of another shape."""
 
 
 class HttpClient(ModelClient):
@@ -40,7 +44,7 @@ class HttpClient(ModelClient):
         self._format, self._settings, self._api_key = format, settings, api_key
         self._codec = codec_of(format)
         self._is_ollama = False
-        self._idle: list[httpx2.AsyncHTTPTransport] = []
+        self._idle: list[httpx2.AsyncBaseTransport] = []
 
     async def send(self, body: bytes, on_text: OnText) -> Reply:
         try:
@@ -79,6 +83,10 @@ class HttpClient(ModelClient):
         return environment.endpoint(self._format, self._settings, self._api_key)
 
     @cached_property
+    def _headers(self) -> httpx2.Headers:
+        return httpx2.Headers(self._endpoint.headers)
+
+    @cached_property
     def _url(self) -> httpx2.URL:
         try:
             url = httpx2.URL(self._endpoint.url)
@@ -94,9 +102,8 @@ class HttpClient(ModelClient):
         return str(self._url.copy_with(userinfo=b"", query=None))
 
     def _request(self, method: str, url: httpx2.URL, body: bytes | None = None) -> httpx2.Request:
-        headers = self._endpoint.headers
-        request = httpx2.Request(method, url, content=body, headers=headers, extensions=_TIMEOUTS)
-        if url.userinfo and "authorization" not in headers:
+        request = httpx2.Request(method, url, content=body, headers=self._headers, extensions=_TIMEOUTS)
+        if url.userinfo and "authorization" not in self._headers:
             next(httpx2.BasicAuth(url.username, url.password).auth_flow(request))
         return request
 
@@ -118,45 +125,34 @@ class HttpClient(ModelClient):
                 await transport.aclose()
 
     async def _read(self, response: httpx2.Response, on_text: OnText) -> Reply:
-        """The first bytes tell a stream from one JSON answer, because servers label each as the other."""
-        chunks, start = response.aiter_bytes(), b""
-        while len(start.lstrip()) < len(b"event:") and (chunk := await anext(chunks, b"")):
-            start += chunk
+        """The start of the body tells a stream from one JSON answer, because servers label each as the other."""
+        response.encoding = "utf-8-sig"  # JSON and event streams are UTF-8, whatever the header says
+        rest, start = response.aiter_text(), ""
+        while len(start) < len("event:") and (text := await anext(rest, None)) is not None:
+            start = (start + text).lstrip()
+        stream, shown = None, False
         if _EVENT_STREAM.match(start):
-            return await self._read_stream(start, chunks, response.request, on_text)
-        body = start + b"".join([chunk async for chunk in chunks])
-        if not body.strip():
+            body = "a stream with parts missing"
+            stream, shown = await self._gather(_EventStream(start, rest, response.request), on_text)
+        elif not (body := start + "".join([text async for text in rest])):
             raise _cut_short()
-        with self._parsing(body.decode(errors="replace")) as text:
-            reply = self._codec.read_reply(self._checked(_decode(text)))
-        if reply.text:
+        try:
+            reply = self._codec.read_reply(stream.payload() if stream else self._checked(_decode(body)))
+        except _MALFORMED:
+            raise self._garbled(body) from None
+        if reply.text and not shown:
             on_text(reply.text)
         return reply
 
-    async def _read_stream(
-        self, start: bytes, rest: AsyncIterator[bytes], request: httpx2.Request, on_text: OnText
-    ) -> Reply:
-        stream, shown, at_end = self._codec.stream(), False, False
-
-        async def body() -> AsyncIterator[bytes]:
-            nonlocal at_end
-            yield start.removeprefix(b"\xef\xbb\xbf").lstrip()
-            async for chunk in rest:
-                yield chunk
-            at_end = True
-            yield b"\n\n"  # the last event may lack its blank line
-
-        labelled = httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=body(), request=request)
+    async def _gather(self, source: "_EventStream", on_text: OnText) -> tuple[Stream, bool]:
+        """The complete stream, and whether any of its text was shown on the way."""
+        stream, shown = self._codec.stream(), False
         try:
             async with asyncio.timeout(None) as deadline:
-                async for event in httpx2.EventSource(labelled, max_event_size=None):
-                    text, data = "", event.data.strip()
-                    if data == "[DONE]":
+                async for event in httpx2.EventSource(source, max_event_size=None):
+                    if (data := event.data.strip()) == "[DONE]":
                         stream.done = True
-                    elif data and (data.endswith("}") or not at_end):  # else the stream was cut in mid-event
-                        with self._parsing(data, retry=at_end):
-                            text = stream.feed(self._checked(_decode(data)))
-                    if text:
+                    elif data and (text := self._feed(stream, data, may_be_cut=source.at_end)):
                         shown = True
                         on_text(text)
                     if stream.done and deadline.when() is None:
@@ -166,11 +162,15 @@ class HttpClient(ModelClient):
                 raise
         if not stream.done:
             raise _cut_short()
-        with self._parsing("a stream with parts missing"):
-            reply = self._codec.read_reply(stream.payload())
-        if reply.text and not shown:  # the text came only in the closing events
-            on_text(reply.text)
-        return reply
+        return stream, shown
+
+    def _feed(self, stream: Stream, data: str, *, may_be_cut: bool) -> str:
+        try:
+            return stream.feed(self._checked(_decode(data)))
+        except _MALFORMED:
+            if may_be_cut:
+                return ""
+            raise self._garbled(data) from None
 
     def _checked(self, payload: Any) -> Any:
         """Raise the error that an event or an unstreamed answer reports, in any format."""
@@ -188,13 +188,25 @@ class HttpClient(ModelClient):
         status, headers = (response.status_code, response.headers) if response else (None, {})
         return error_for(status, payload, headers, self._address, self._endpoint.key)
 
-    @contextmanager
-    def _parsing(self, text: str, *, retry: bool = False) -> Iterator[str]:
-        try:
+    def _garbled(self, text: str) -> ProviderError:
+        problem = f"{self._address} did not answer in the {self._format} format"
+        return ProviderError(f"{problem}: {text[:120]!r} (check --provider and --base-url)")
+
+
+class _EventStream(httpx2.Response):
+    """What `httpx2.EventSource` reads: a body whose start is already taken, under the content type that it demands."""
+
+    def __init__(self, start: str, rest: AsyncIterator[str], request: httpx2.Request) -> None:
+        super().__init__(200, headers=_EVENT_STREAM_TYPE, stream=httpx2.AsyncByteStream(), request=request)
+        self._start, self._rest = start, rest
+        self.at_end = False
+
+    async def aiter_text(self, chunk_size: int | None = None) -> AsyncGenerator[str, None]:
+        yield self._start
+        async for text in self._rest:
             yield text
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            problem = f"{self._address} did not answer in the {self._format} format"
-            raise ProviderError(f"{problem}: {text[:120]!r} (check --provider and --base-url)", retry=retry) from None
+        self.at_end = True
+        yield "\n\n"  # the last event may lack its blank line
 
 
 def _cut_short() -> ProviderError:
@@ -217,18 +229,20 @@ def _error_body(body: bytes) -> Any:
         return text
 
 
-def _transport(url: httpx2.URL) -> httpx2.AsyncHTTPTransport:
+def _transport(url: httpx2.URL) -> httpx2.AsyncBaseTransport:
     try:
-        limits = httpx2.Limits(keepalive_expiry=60)
-        return httpx2.AsyncHTTPTransport(verify=_tls(url.scheme == "https"), proxy=_proxy(url), limits=limits)
+        tls = _tls() if url.scheme == "https" else None
+        if proxy := _proxy(url):
+            limits = httpx2.Limits(keepalive_expiry=IDLE_SECONDS)
+            return httpx2.AsyncHTTPTransport(verify=tls or _tls(), proxy=proxy, limits=limits)
+        return Connection(tls)
     except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
         raise ProviderError(f"cannot set up a connection: {error} (check HTTPS_PROXY and SSL_CERT_FILE)") from None
 
 
 @cache
-def _tls(needed: bool) -> ssl.SSLContext:
-    """Loading the trusted certificates is slow, so plain HTTP gets a context that trusts nothing."""
-    return httpx2.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _tls() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
 
 
 def _proxy(url: httpx2.URL) -> str | None:

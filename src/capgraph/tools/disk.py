@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 MAX_WHOLE = 64 << 20
 """The largest file that is ever held in memory."""
+_SMALL = 16 << 10
 
 _KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a pipe", stat.S_IFSOCK: "a socket"}
 
@@ -21,6 +22,18 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
     import asyncio
 
     return await asyncio.to_thread(work, *args, **kwargs)
+
+
+async def in_place(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return work(*args, **kwargs)
+
+
+def is_small(path: str) -> bool:
+    """Whether reading the file costs the event loop less than a thread would. Files in /proc claim to be empty."""
+    try:
+        return 0 < os.stat(path).st_size <= _SMALL
+    except (OSError, ValueError):
+        return False
 
 
 @contextmanager

@@ -15,7 +15,16 @@ from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.text import counted
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.disk import MAX_WHOLE, explained, fingerprint, in_thread, open_regular, read_whole
+from capgraph.tools.disk import (
+    MAX_WHOLE,
+    explained,
+    fingerprint,
+    in_place,
+    in_thread,
+    is_small,
+    open_regular,
+    read_whole,
+)
 from capgraph.tools.files import notebooks
 from capgraph.tools.images import as_image
 from capgraph.tools.inputs import fields, file_action, integer, string, with_absolute, without_nulls
@@ -59,11 +68,12 @@ class Read(Tool):
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         path = arguments["file_path"]
         first, limit = max(int(arguments.get("offset", 1)), 1), int(arguments.get("limit", _LINES))
-        with explained("read", path), await in_thread(_open, path, context) as file:
+        step = in_place if is_small(path) else in_thread
+        with explained("read", path), await step(_open, path, context) as file:
             # Closing the file on cancellation also stops the thread that is reading it.
-            head = await in_thread(_note_as_seen, file, context)
+            head = await step(_note_as_seen, file, context)
             if not head.startswith(b"%PDF-"):
-                return await in_thread(_show, file, head, first, limit)
+                return await step(_show, file, head, first, limit)
         from capgraph.tools.files.pdf import pdf_text
 
         return await pdf_text(path, arguments.get("pages"))
