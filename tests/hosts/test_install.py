@@ -116,9 +116,12 @@ def test_servers_and_restrictions_come_under_the_policy(team, monkeypatch):
     assert {"MY", "WEB"} <= set(gateway["env_vars"])
 
 
-def test_no_secret_is_shown_or_left_in_the_project(team):
+def test_no_secret_is_shown_or_left_in_the_project(team, home):
     assert SECRET not in run(team, "install")
     assert not [path for path, data in files(team).items() if SECRET.encode() in data]
+    kept = [path for path in (home / ".local").rglob("*.*") if SECRET in path.read_text()]
+    assert len(kept) == 2 and all(path.stat().st_mode & 0o077 == 0 for path in kept)
+    assert all("built-in default" in run(team, "check", "Read", str(path), status=1) for path in kept)
 
 
 def test_a_projects_server_still_waits_for_trust_and_the_users_does_not(team):

@@ -18,7 +18,7 @@ from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
 from capgraph.policy.rules import split_rules
-from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.folders import private_folder, user_folder
 
 PROJECT_FILE = "capgraph.toml"
 SNAPSHOT_FILE = "capgraph.snapshot.json"
@@ -237,7 +237,7 @@ class Scopes:
 
 def private_settings(root: str) -> str:
     """The user's own settings for one project. They are kept outside it, so they may hold secrets."""
-    return project_folder(root, PROJECT_FILE)
+    return private_folder(root, PROJECT_FILE)
 
 
 def find_root(start: str | os.PathLike[str]) -> str:

@@ -39,6 +39,7 @@ CREDENTIAL_STORES = (
     *(".pgpass", ".my.cnf", ".mylogin.cnf", ".databrickscfg", ".cache/huggingface/token", ".kaggle"),
     *(".cache/huggingface/stored_tokens", ".claude/.credentials.json", ".claude.json", ".codex/auth.json"),
     *(".gemini/oauth_creds.json", ".gemini/.env", ".local/share/opencode/auth.json", ".config/github-copilot"),
+    *(".local/state/capgraph/private", ".local/state/capgraph/oauth"),
     *REGISTRY_FILES,
 )
 """Files and folders below the home folder."""

@@ -28,10 +28,18 @@ def user_folder(kind: Literal["config", "state", "cache"], *parts: str) -> str:
 
 def project_folder(root: str, *parts: str) -> str:
     """A path in the state folder of the project at `root`."""
+    return user_folder("state", "projects", _project_key(root), *parts)
+
+
+def private_folder(root: str, *parts: str) -> str:
+    """As `project_folder`, for files that hold secrets. The default protections close it to agents."""
+    return user_folder("state", "private", _project_key(root), *parts)
+
+
+def _project_key(root: str) -> str:
     from hashlib import sha256
 
-    key = f"{os.path.basename(root)[:40]}-{sha256(os.fsencode(root)).hexdigest()[:12]}"
-    return user_folder("state", "projects", key, *parts)
+    return f"{os.path.basename(root)[:40]}-{sha256(os.fsencode(root)).hexdigest()[:12]}"
 
 
 def can_create(path: str) -> bool:

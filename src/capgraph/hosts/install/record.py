@@ -9,7 +9,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
 from capgraph.hosts.install.plan import Edit, Plan, Step
 from capgraph.system.files import write_atomic
-from capgraph.system.folders import project_folder
+from capgraph.system.folders import private_folder
 
 VERSION = 1
 
@@ -24,7 +24,7 @@ class _Version(Struct):
 
 
 def read_steps(root: str) -> list[Step]:
-    path = project_folder(root, "install.json")
+    path = private_folder(root, "install.json")
     if not os.path.exists(path):
         return []
     with open(path, "rb") as file:
@@ -39,7 +39,7 @@ def read_steps(root: str) -> list[Step]:
 
 def write_steps(root: str, steps: Sequence[Step]) -> None:
     """The file is private, since it holds the hosts' files as they were, secrets included."""
-    write_atomic(project_folder(root, "install.json"), json.encode(_Record(VERSION, list(steps))), mode=0o600)
+    write_atomic(private_folder(root, "install.json"), json.encode(_Record(VERSION, list(steps))), mode=0o600)
 
 
 def undo(plan: Plan, step: Step) -> None:
