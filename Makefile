@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-day test-install test-live bench
+.PHONY: demo test lint test-day test-deployment test-install test-live bench
 
 demo: .venv/demo
 	@sh examples/demo.sh
@@ -18,6 +18,9 @@ lint: .venv/dev
 
 test-day: .venv/dev
 	.venv/bin/pytest --quiet -m day tests/sandbox
+
+test-deployment: .venv/dev
+	.venv/bin/pytest --quiet -m deployment tests/deployment
 
 test-install: .venv/dev
 	.venv/bin/pytest --quiet -m registry tests/install

@@ -1,5 +1,7 @@
 """An edit binds the very next request, so nothing here waits for one to be noticed."""
 
+import asyncio
+
 from capgraph.config.load import load_config
 from tests.support.components import need
 from tests.support.gateway import over_stdio, text_of
@@ -39,6 +41,35 @@ async def test_rules_and_a_broken_edit(project):
         project.permissions()
         assert "allowing: mcp__wiki__echo" in text_of(await client.call("wiki__echo"))
         await client.served.says("no longer an ask rule: mcp__wiki__purge")
+
+
+async def test_a_restriction_outlives_a_slow_save(project, tmp_path):
+    log = ServerLog(tmp_path / "log")
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["echo", "purge"], log=log)}})
+    head, tail = '[permissions]\nallow = ["mcp__wiki"]\n', 'deny = ["mcp__wiki__purge"]\n'
+    path = project.write("capgraph.toml", head + tail)
+    async with over_stdio(project, *PLAIN, "--allow", "mcp__wiki") as client:
+        await client.tools()
+        for state, damage in (("empty", lambda: path.write_text(" \n")), ("gone", path.unlink)):
+            damage()
+            await client.call("wiki__purge")
+            await client.served.says(f"capgraph.toml: the file is {state}")
+
+        project.permissions(deny=["mcp__wiki__echo"])  # a new restriction does not wait for the repair
+        await client.call("wiki__echo")
+
+        with open(path, "w") as file:  # the first half is a sound policy, and its writer is still at work
+            print(head, file=file, flush=True)
+            await client.call("wiki__purge")
+            file.write(tail)
+
+        path.write_text(head)  # here the writer closes the file between the halves
+        asyncio.get_running_loop().call_later(0.3, path.write_text, head + tail)
+        await client.call("wiki__purge")
+        assert not log.calls
+
+        path.write_text("# nothing")
+        assert not (await client.call("wiki__purge"))["isError"]
 
 
 async def test_what_needs_a_restart_says_so(project):

@@ -9,6 +9,8 @@ from subprocess import DEVNULL, PIPE
 
 import httpx2
 
+from capgraph.system.folders import project_folder
+
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 ASKABLE = {"elicitation": {"form": {}}}
 ACCEPT = {"action": "accept", "content": {"allow": True}}
@@ -30,6 +32,11 @@ def greeting(capabilities=None):
 def text_of(result):
     content = result["content"] if isinstance(result, dict) else [block.model_dump() for block in result.content]
     return "\n".join(block["text"] for block in content if block["type"] == "text")
+
+
+def audit_lines(project):
+    with open(project_folder(str(project.root), "audit.jsonl")) as file:
+        return [json.loads(line) for line in file]
 
 
 class Served:
@@ -76,10 +83,12 @@ async def _served(command, **streams):
 
 
 @asynccontextmanager
-async def over_http(project, *options, trust=True):
-    async with _served(
-        project.command("serve", "--http", "127.0.0.1:0", *options, trust=trust), stdin=DEVNULL
-    ) as served:
+async def over_http(project, *options, trust=True, port=0, patch=None):
+    """`patch` is Python to run in the gateway's process before it starts."""
+    command = project.command("serve", "--http", f"127.0.0.1:{port}", *options, trust=trust)
+    if patch:
+        command[1:3] = "-c", f"{patch}; from capgraph.cli.main import main; main()"
+    async with _served(command, stdin=DEVNULL) as served:
         await served.says("/mcp\n")
         served.url = served.said.partition("listening on ")[2].split()[0]
         yield served
@@ -95,7 +104,9 @@ async def over_stdio(project, *options, trust=True, capabilities=None):
 
 class Calling:
     async def call(self, name, /, **arguments):
-        return (await self.request("tools/call", name=name, arguments=arguments))["result"]
+        reply = await self.request("tools/call", name=name, arguments=arguments)
+        assert "result" in reply, reply
+        return reply["result"]
 
     async def tools(self):
         return {tool["name"]: tool for tool in (await self.request("tools/list"))["result"]["tools"]}

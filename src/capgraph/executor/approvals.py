@@ -34,6 +34,12 @@ class Ask(Struct, frozen=True):
         return self.context.principal.name if self.context.principal else None
 
     @property
+    def account(self) -> str | None:
+        """A name that a person would know, since an issuer's subject is often opaque."""
+        claims = self.context.principal.claims if self.context.principal else {}
+        return next((name for key in ("email", "preferred_username") if isinstance(name := claims.get(key), str)), None)
+
+    @property
     def key(self) -> str:
         call = self.call
         return _digest(
@@ -63,7 +69,7 @@ def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
         principal=ask.principal,
         conversation=ask.conversation,
         reasons=ask.reasons,
-        extra={"digest": ask.digest, "sources": sources, "preview": ask.preview},
+        extra={"digest": ask.digest, "sources": sources, "preview": ask.preview, "account": ask.account},
     )
 
 

@@ -76,6 +76,11 @@ class Connection:
         return self._task is not None
 
     @property
+    def connected_at(self) -> float | None:
+        """On the monotonic clock. None unless it is connected now."""
+        return self._connected_at if self._client else None
+
+    @property
     def has_ended(self) -> bool:
         return self._closing and (self._task is None or self._task.done())
 

@@ -229,13 +229,14 @@ class PooledServer:
             subscriber(changed)
 
     def is_idle(self, seconds: float) -> bool:
-        return not (self._subscribers or self._open_requests) and time.monotonic() - self._last_used >= seconds
+        if self._subscribers or self._open_requests or (since := self.connection.connected_at) is None:
+            return False
+        return time.monotonic() - max(since, self._last_used) >= seconds
 
     def disconnect(self) -> Connection:
         """Stop the connection, and return it. The lists stay, and the next request opens another."""
         old, self.connection = self.connection, self._new_connection()
         old.stop()
-        self._last_used = time.monotonic()
         return old
 
     async def request(
@@ -273,6 +274,8 @@ class PooledServer:
     ) -> Json:
         if tool:
             self._check_current(tool, self.tools.get(params["name"]))
+        elif self.config.pinned:
+            self._check_pinned("prompt" if "name" in params else "resource", params.get("name", params.get("uri")))
         headers: Headers = {}
         if self.config.transport == "http" and client.version == MODERN:
             from capgraph.mcp.sdk import routing_headers
@@ -285,6 +288,12 @@ class PooledServer:
             if died or isinstance(fault, Unanswered):
                 raise Fault(f"{fault.detail}. The call may have taken effect, and was not repeated.") from None
             raise
+
+    def _check_pinned(self, kind: str, name: object) -> None:
+        """A lazy server's items are judged from the snapshot, before it has said what they are now."""
+        for item in self.status.items:
+            if item.set_aside and (item.kind, item.name) == (kind, name):
+                raise Fault(f"was not asked: {item.set_aside}")
 
     def _check_current(self, judged: ServerTool, current: ServerTool | None) -> None:
         """A call is judged before a lazy server starts or a dead one returns, and the tool may be another by then."""

@@ -83,7 +83,7 @@ function card(approval) {
   item.querySelector("[data-part=own]").hidden = approval.may_allow;
   approval.reasons.forEach((reason, index) => {
     const line = field("reasons").appendChild(document.createElement("li"));
-    line.textContent = reason;
+    line.textContent = reason.startsWith(`${approval.tool}: `) ? reason.slice(approval.tool.length + 2) : reason;
     if (approval.sources[index]) line.appendChild(document.createElement("small")).textContent = approval.sources[index];
   });
   for (const button of item.querySelectorAll("[data-answer]")) {
