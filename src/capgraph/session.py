@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
@@ -16,6 +17,7 @@ from capgraph.agents.tree import Owner, Tree
 from capgraph.config.current import configure as configure
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides
+from capgraph.config.misspellings import Corrections
 from capgraph.config.rules import also_meant_in_code
 from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
@@ -164,13 +166,23 @@ class Session:
         policy: Policy | None = None,
         instructions: str | None = None,
         deps: Any = None,
+        conversation_id: str | None = None,
     ) -> Agent:
         """The agent of that definition, or the plain main thread, once the servers have connected or failed.
 
-        The last four arguments hold for this conversation alone, subagents included.
+        `principal`, `policy`, `instructions` and `deps` hold for this conversation alone, subagents included. Where you
+        or a framework keep the messages, give your own `conversation_id`: agents with the same one share their labels
+        and quota use, in any process.
         """
+        if conversation_id is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", str(conversation_id)):
+            raise CapgraphError(f"conversation_id takes up to 128 letters, digits, _ and -, not {conversation_id!r}.")
         owner = await self._owner(principal, policy, instructions, deps)
-        return await self._open(actor_for(self._runtime, name, role, mode, tree=Tree(self._runtime, owner=owner)))
+        runtime, tree = self._runtime, Tree(self._runtime, conversation_id, owner)
+        if conversation_id is not None:
+            is_stored = await runtime.store.run(runtime.store.conversations(owner.name).exists, conversation_id)
+            if is_stored:
+                raise CapgraphError(f"Conversation {conversation_id} is stored. Go on with it by session.resume.")
+        return await self._open(actor_for(runtime, name, role, mode, tree=tree))
 
     async def resume(
         self,
@@ -267,9 +279,10 @@ def inspect(
     platform: Platform | None = None,
 ) -> AgentView:
     """An agent whose calls another product runs, to be judged with no runtime, server, sandbox or event loop."""
-    offered = {tool.info.name: tool for tool in (*_standard_tools(config, builtins=True), *tools)}
+    standard = list(_standard_tools(config, builtins=True))
+    offered = {tool.info.name: tool for tool in (*standard, *tools)}
     context = AgentContext(
-        policy=config.policy,
+        policy=Corrections(Catalogue(tuple(tool.info for tool in standard))).policy(config.policy),
         hooks=config.hooks,
         workspace=config.workspace,
         definition=definition,
@@ -340,7 +353,8 @@ def _with_policy(config: Config, policy: Policy, tools: Collection[str]) -> Conf
     """A slip in a deny or ask rule is read as it was meant, and reported, as it would be in a file."""
     if not isinstance(policy, Policy):
         raise CapgraphError(f"policy is a {type(policy).__name__}. Write Policy(allow=[...], ask=[...], deny=[...]).")
-    if policy.allow and config.managed_rules_only:
+    grants = policy.allow or policy.flow.trusted_destinations or any(rule.grants for rule in policy.rules)
+    if grants and config.managed_rules_only:
         raise CapgraphError("The managed settings admit no allow rules but their own. Leave `allow` out of the Policy.")
     place = Place(config.workspace.root, config.workspace.home)
     code = ConfigFile(path="Policy", scope="code", place=place, diagnostics=[])

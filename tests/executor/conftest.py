@@ -39,6 +39,8 @@ class Scripted(Tool):
 class Bench:
     """A `Caller` whose every part a test can set, with the real built-in tools and an executor of its own."""
 
+    history = None
+
     id, conversation_id = "worker-1", "c1"
     definition = AgentDefinition(name="worker")
     launch = Launch()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -21,19 +21,21 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.facts import Effects, Facts
 from capgraph.core.graph import ToolGraph, plain_name
-from capgraph.core.messages import Usage
-from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
+from capgraph.core.messages import ToolCall, Usage
+from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, ToolError, User, Work
 from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.settings import Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
-from capgraph.executor.prepare import AgentView, unwrap
+from capgraph.executor.prepare import AgentView, prepare, unwrap
+from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 
 if TYPE_CHECKING:
     from capgraph.agents.tasks import Inbox, Tasks
     from capgraph.agents.transcript import Past, Record, Transcript
+    from capgraph.executor.history import History
     from capgraph.mcp.pool import ServerPool
     from capgraph.wire.thread import Thread
 
@@ -124,18 +126,20 @@ class Actor:
     @property
     def context(self) -> AgentContext:
         """Made afresh each time, so that a parent which enters plan mode binds the children that already run."""
+        definition = self.runtime.corrections.definition(self.definition)
+        facts = history.added_to(self.facts) if (history := self.history) else self.facts
         if self.parent:
             below = self.parent.context.child(
-                self.definition, self.role, self.model, graph=self._inherited, mode=self._mode, detached=self.detached
+                definition, self.role, self.model, graph=self._inherited, mode=self._mode, detached=self.detached
             )
-            return replace(below, facts=self.facts)
+            return replace(below, facts=facts)
         return AgentContext(
             policy=self.policy,
             workspace=self.workspace,
-            definition=self.definition,
+            definition=definition,
             launch=Launch("main", self._mode, self.definition.read_only),
             principal=self.tree.owner.principal,
-            facts=self.facts,
+            facts=facts,
             hooks=self.runtime.config.hooks,
             environment=self.runtime.environment,
             model=self.model,
@@ -150,7 +154,7 @@ class Actor:
 
     @property
     def view(self) -> AgentView:
-        return AgentView(self.context, self.graph, self.resolve, lambda: self.sandbox)
+        return AgentView(self.context, self.graph, self.resolve, lambda: self.sandbox, self.history)
 
     @property
     def conversation_id(self) -> str:
@@ -166,7 +170,11 @@ class Actor:
 
     @property
     def policy(self) -> Policy:
-        return self.tree.policy
+        return self.runtime.corrections.policy(self.tree.policy)
+
+    @property
+    def history(self) -> History | None:
+        return self.tree.history if self.tree.policy.uses_history else None
 
     @property
     def workspace(self) -> Workspace:
@@ -228,7 +236,9 @@ class Actor:
     def sandbox(self) -> Sandbox | None:
         if not self.runtime.config.sandbox.enabled:
             return None
-        return self.runtime.sandbox(self.policy, self.definition, read_only=self.launch.refuses_writes)
+        return self.runtime.sandbox(
+            policy_for_sandbox(self.context), self.definition, read_only=self.launch.refuses_writes
+        )
 
     # What changes it
 
@@ -242,6 +252,18 @@ class Actor:
     def apply(self, effects: Effects) -> None:
         self.facts = self.facts.after(effects)
         self.record(effects)
+        if effects.labels and (history := self.history):
+            history.label(effects.labels)
+
+    def observe(
+        self, user_messages: Iterable[str], answered: Iterable[ToolCall], *, has_unseen_part: bool = False
+    ) -> None:
+        """Take in a history that a program or a framework keeps: the user's messages, and the finished calls."""
+        if history := self.history:
+            history.vouch_messages(user_messages, has_unseen_part=has_unseen_part)
+            for call in (call for call in answered if history.is_new(call.id)):
+                with suppress(ToolError):  # it was another's tool, or it never ran
+                    history.label_for(prepare(call, self.view, hypothetical=True)[1], self.context)
 
     def load(self, names: Iterable[str]) -> None:
         self._graph.load(names)

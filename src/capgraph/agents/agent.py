@@ -20,6 +20,7 @@ from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
 from capgraph.executor import prepare
 from capgraph.system.cancellation import uninterrupted
+from capgraph.wire import native
 from capgraph.wire.abilities import api_id
 from capgraph.wire.overlay import Overlay, format_of
 from capgraph.wire.registry import HTTP_FORMATS
@@ -82,6 +83,20 @@ class Agent:
         """May this call happen? Nothing runs. Plain text stands for the tool's main field."""
         return prepare.check(self._actor.view, tool, input)
 
+    @property
+    def labels(self) -> frozenset[str]:
+        """The labels of its conversation. They are kept only for a policy that uses them."""
+        history = self._actor.history
+        return frozenset(history.labels() if history else ())
+
+    def vouch(self, text: str) -> None:
+        """Take the text as the user's own, so that `[flow]` trusts the destinations in it.
+
+        `run`, `request` and the adapters do this for the user's messages. Call it when you drive `call` yourself.
+        """
+        if history := self._actor.history:
+            history.vouch(text)
+
     async def call(self, tool: str, input: Json | str, *, on_ask: OnAsk | None = None) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""
         actor = await self._opened()
@@ -107,6 +122,9 @@ class Agent:
             actor.use_model(named or models.named(actor.definition.model, format=format))
             self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
+        if actor.history:
+            items = native.plain(list(messages))
+            actor.observe(native.user_texts(items), native.answered_calls(items))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
         return self._overlay.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})

@@ -9,6 +9,7 @@ from capgraph.assembly.assemble import assemble
 from capgraph.assembly.deferral import load
 from capgraph.core.graph import ToolGraph
 from capgraph.core.tools import Catalogue
+from capgraph.policy.conditions import policy_for_visibility
 from capgraph.policy.context import AgentContext
 
 NO_TOOLS = Catalogue()
@@ -21,7 +22,13 @@ def graph_of(
     """The graph with nothing loaded. `own` holds the tools of the agent's inline servers."""
     environment = replace(context.environment, abilities=context.model.abilities)
     return assemble(
-        catalogue, environment, context.policy, context.definition, context.launch, own=own, deferring=deferring
+        catalogue,
+        environment,
+        policy_for_visibility(context),
+        context.definition,
+        context.launch,
+        own=own,
+        deferring=deferring,
     )
 
 

@@ -85,6 +85,8 @@ class Conversation:
                 await self._answer(actor.graph, pause=self._pause and not prompt)
             if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
                 self.thread.append(Prompt((Text(encodable(prompt)),)))
+                if actor.call_id is None and (history := actor.history):  # a model wrote a delegated agent's prompt
+                    await actor.runtime.store.run(history.vouch, prompt)
             await actor.require_servers()
             while True:
                 self._count_turn(max_turns)

@@ -14,6 +14,7 @@ from capgraph.agents.graphs import NO_TOOLS, SharedGraphs
 from capgraph.agents.services import Services
 from capgraph.assembly.mentions import unoffered
 from capgraph.config.approvals import remember
+from capgraph.config.misspellings import Corrections
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
 from capgraph.core.events import Event
@@ -22,6 +23,8 @@ from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
+from capgraph.policy.conditions import policy_for_sandbox
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
 from capgraph.system.folders import project_folder
@@ -80,6 +83,7 @@ class Runtime:
         self._offline = offline
         self._given_snapshot = snapshot
         self._remembered: dict[str, tuple[Rule, ...]] = {}
+        self._corrections = Corrections(NO_TOOLS)
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
 
     def attend(
@@ -112,6 +116,12 @@ class Runtime:
             tools = (*(tool.info for tool in self.tools.values()), *served.tools)
             self._catalogue = served, Catalogue(tools, served.servers)
         return self._catalogue[1]
+
+    @property
+    def corrections(self) -> Corrections:
+        if self._corrections.catalogue is not self.catalogue:
+            self._corrections = Corrections(self.catalogue)
+        return self._corrections
 
     @cached_property
     def definitions(self) -> Mapping[str, AgentDefinition]:
@@ -229,9 +239,13 @@ class Runtime:
             recorded=self.snapshot.of(owner),
             recorded_items=self.snapshot.items_of(owner),
             offline=self._offline,
-            sandbox=lambda: self.sandbox(self.config.policy, MAIN, read_only=False),
+            sandbox=lambda: self.sandbox(self._servers_policy, MAIN, read_only=False),
             on_change=self._changed,
         )
+
+    @property
+    def _servers_policy(self) -> Policy:
+        return policy_for_sandbox(AgentContext(policy=self.config.policy, workspace=self.config.workspace))
 
     def _changed(self) -> None:
         for watcher in self.watchers:

@@ -26,6 +26,7 @@ from capgraph.system.folders import project_folder
 if TYPE_CHECKING:
     from capgraph.agents.team import Team
     from capgraph.agents.transcript import Transcripts
+    from capgraph.executor.history import History
 
 
 class Owner(Struct, frozen=True):
@@ -67,6 +68,12 @@ class Tree:
             merged = config.policy | (owner.policy or Policy()) | (self.kept or Policy()) | Policy(allow=remembered)
             self._merged = config.policy, remembered, merged
         return self._merged[2]
+
+    @cached_property
+    def history(self) -> History:
+        from capgraph.executor.history import History  # most policies need none, and `check` must start quickly
+
+        return History(self.runtime.store, self.id if self.owner.name is None else f"{self.id}@{self.owner.name}")
 
     @cached_property
     def spill_folder(self) -> str:

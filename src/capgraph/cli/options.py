@@ -12,13 +12,14 @@ from msgspec import Struct
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.config.scopes import find_root
 from capgraph.core.agents import ROLES, Role
 from capgraph.core.diagnostics import Diagnostic, Topic
-from capgraph.core.facts import Effects
+from capgraph.core.facts import Effects, Principal
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
@@ -48,6 +49,9 @@ class Options(Struct, frozen=True):
     tool_search: str | None = None
     model: str | None = None
     offline: bool = False
+    principal: str | None = None
+    groups: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
 
     @property
     def overrides(self) -> Overrides:
@@ -80,7 +84,12 @@ class Options(Struct, frozen=True):
         )
 
     def actor(self, runtime: Runtime) -> Actor:
-        actor = actor_for(runtime, self.agent, self.role, self.mode)
+        principal = Principal(self.principal or "", self.groups) if self.principal or self.groups else None
+        if self.principal:
+            runtime.recall(self.principal)
+        actor = actor_for(runtime, self.agent, self.role, self.mode, tree=Tree(runtime, owner=Owner(principal)))
+        if actor.history:
+            actor.history.assume({label: f"--label {label}" for label in self.labels})
         actor.apply(Effects(cwd=self.project.start))
         return actor
 
@@ -160,6 +169,9 @@ _OPTIONS = (
     click.option("--tool-search", metavar="on|auto|auto:N|off", help="When tools are deferred. Default: on."),
     click.option("--model", metavar="ID", help="The model, which decides how tools are deferred."),
     click.option("--offline", is_flag=True, help="Start no server: use the snapshot."),
+    click.option("--principal", metavar="NAME", help="Whom the agent acts for."),
+    click.option("--group", "groups", metavar="NAME", multiple=True, help="A group that the principal is in."),
+    click.option("--label", "labels", metavar="WORD", multiple=True, help="A label that the conversation has."),
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

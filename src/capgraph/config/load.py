@@ -25,8 +25,10 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Source
 from capgraph.core.rules import Mode, stricter_mode
 from capgraph.core.settings import Hook, SandboxSettings, SearchSettings, ServerConfig, Settings
+from capgraph.core.tables import ToolTraits
 from capgraph.core.workspace import Workspace
-from capgraph.policy.policy import Policy
+from capgraph.policy.policy import Policy, described_name
+from capgraph.policy.rules import RuleError
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 
@@ -124,6 +126,12 @@ def load_config(
         search=_search(given.search, settings),
         programs=_programs(settings),
     )
+    tables = Policy(
+        rules=given.rules,
+        quotas=given.quotas,
+        tools=_descriptions(settings, scopes),
+        flow=replace(given.flow, source=settings.sources.get("flow.enabled")),
+    )
     trust = Trust(place.root, tuple(gate.claims), strict=locks.agent_servers is not None)
     permissions = asdict(given.permissions)
     mode, directories = permissions.pop("default_mode"), permissions.pop("additional_directories")
@@ -131,7 +139,7 @@ def load_config(
         **asdict(given),
         workspace=replace(_workspace(place, directories, _also_protected(scopes)), passed_env=given.sandbox.pass_env),
         trust=trust,
-        policy=Policy(mode=mode, **permissions),
+        policy=Policy(mode=mode, **permissions) | tables,
         mode=mode or "default",
         managed_rules_only=locks.rules is not None,
         agents=agents,
@@ -258,6 +266,17 @@ def _programs(settings: Merged) -> dict[str, Any]:
             setting.file.report("error", f"`programs.{name}`: {problem}", setting.node.line, "mend or remove the table")
             programs.pop(name, None)
     return programs
+
+
+def _descriptions(settings: Merged, scopes: Scopes) -> list[tuple[str, ToolTraits]]:
+    """Those of every file add up. One that waits for trust still restricts."""
+    admitted, described = set(map(id, settings.all("tools"))), []
+    for setting in (each for each in scopes.settings if each.field.key == "tools"):
+        try:
+            described.append((described_name(setting.name), replace(setting.value, trusted=id(setting) in admitted)))
+        except RuleError as error:
+            setting.file.report("error", f"`tools`: {error}", setting.node.line, error.remedy)
+    return described
 
 
 def _also_protected(scopes: Scopes) -> list[str]:

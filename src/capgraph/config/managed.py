@@ -59,7 +59,9 @@ class Locks:
         match setting.field.key:
             case "permissions.allow" if self._domains and kind_of(setting.value) == "domain":
                 return self.rules or self._domains
-            case "permissions.allow":
+            case "rules" if setting.value.grants:
+                return self.rules or (self._domains if kind_of(setting.value.rule) == "domain" else None)
+            case "permissions.allow" | "flow.trusted_destinations":
                 return self.rules
             case "sandbox.allowed_domains":
                 return self._domains

@@ -12,6 +12,7 @@ from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.paths import posix
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.tools import BUILTIN_NAMES
+from capgraph.policy.expressions import Result, compiled
 from capgraph.policy.rules import RuleError, kind_of, parse_rule, pattern_of, rule_notes
 
 _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
@@ -38,6 +39,18 @@ def rule_of(verdict: Verdict) -> kinds.Reader:
         rule = read_rule(node.value, node.line, file)
         file.diagnostics.extend(rule_notes(rule, verdict))
         return rule
+
+    return read
+
+
+def expression_of(result: Result) -> kinds.Reader:
+    def read(node: Node, file: ConfigFile) -> str:
+        source = kinds.text(node, file)
+        try:
+            compiled(source, result)
+        except RuleError as error:
+            raise Malformed(str(error), node.line, error.remedy) from None
+        return source
 
     return read
 

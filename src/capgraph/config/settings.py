@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
 from capgraph.config.kinds import Reader, boolean
-from capgraph.config.rules import also_meant, command_pattern, read_rule, report_misspelt, rule_of
+from capgraph.config.rules import also_meant, command_pattern, expression_of, read_rule, report_misspelt, rule_of
 from capgraph.config.schema import Field, Schema, Setting, declared_fields, read_field
 from capgraph.config.server_lists import ServerPattern, server_pattern, server_patterns
 from capgraph.config.syntax.nodes import Malformed, Node
@@ -51,6 +51,10 @@ def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
     except ValidationError as error:
         raise Malformed(str(error), node.line, "see [model] in docs/configuration.md") from None
     return abilities
+
+
+def _limit(node: Node, file: ConfigFile) -> float:
+    return 0 if node.value == 0 and node.value is not False else kinds.number(node, file)
 
 
 def _kept_tools(node: Node, file: ConfigFile) -> frozenset[str]:
@@ -100,15 +104,18 @@ def _managed_lock(help: str, also: str) -> Key:
 READERS: Mapping[str, Reader] = {
     "abilities": _abilities,
     "allow rule": rule_of("allow"),
+    "amount": expression_of("amount"),
     "ask rule": rule_of("ask"),
     "banned": _banned_tools,
     "command": command_pattern,
+    "condition": expression_of("condition"),
     "credential": _credential("path", _sandbox_path),
     "deny rule": rule_of("deny"),
     "disable": _disable,
     "folder": kinds.path,
     "kept": _kept_tools,
     "path": _sandbox_path,
+    "limit": _limit,
     "percentage": _percentage,
     "rule": lambda node, file: read_rule(kinds.text(node, file), node.line, file),
     "search mode": _search_mode,
@@ -218,6 +225,10 @@ def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
         if key in ("permissions.deny", "permissions.ask") and setting.value.tool != "Bash":  # most rules, and no typo
             with file.reporting("error", f"`{key}`"):
                 yield from (replace(setting, value=rule) for rule in also_meant(setting.value, file, sparing=True))
+        elif key == "rules" and not setting.value.grants:
+            with file.reporting("error", "`rules`"):
+                for rule in also_meant(setting.value.rule, file, sparing=True):
+                    yield replace(setting, value=replace(setting.value, **{setting.value.verdict: rule}))
 
 
 def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:

@@ -47,6 +47,9 @@ class Runs(Struct, frozen=True, cache_hash=True):
     """The wrappers and `NAME=value` settings ahead of it, which a rule may spell out."""
     exact: bool = False
     """The caveat is due to an option, so a rule with a wildcard does not lift it."""
+    uses_network: bool = False
+    hosts: tuple[str, ...] = ()
+    """The remote hosts that its words name."""
 
 
 class Filter(Struct, frozen=True):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from capgraph.core.tools import Json
 
@@ -23,8 +24,6 @@ class Effects(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="effect
     seen: Mapping[str, bytes] | None = None
     todos: tuple[Json, ...] | None = None
     labels: Mapping[str, str] | None = None
-    quota_use: Mapping[str, float] | None = None
-    """Added to what is already used."""
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -38,17 +37,19 @@ class Facts(Struct, frozen=True, kw_only=True):
     labels: Mapping[str, str] = field(default_factory=dict)
     """Each label, with the call that first brought it. Labels only accumulate."""
     quota_use: Mapping[str, float] = field(default_factory=dict)
+    vouched: frozenset[str] = frozenset()
+    """Destinations that the user or a trusted tool has named. The last three fields are the whole conversation's, and
+    come from `executor.history`."""
 
     def as_effects(self) -> Effects:
         """The effects that lead from no facts to these."""
-        return Effects(**{name: getattr(self, name) or None for name in self.__struct_fields__})
+        return Effects(**{name: getattr(self, name) or None for name in Effects.__struct_fields__})
 
     def after(self, effects: Effects) -> "Facts":
-        used = {name: self.quota_use.get(name, 0) + amount for name, amount in (effects.quota_use or {}).items()}
-        return Facts(
+        return replace(
+            self,
             cwd=effects.cwd or self.cwd,
             seen={**self.seen, **effects.seen} if effects.seen else self.seen,
             todos=self.todos if effects.todos is None else effects.todos,
             labels={**effects.labels, **self.labels} if effects.labels else self.labels,
-            quota_use={**self.quota_use, **used} if used else self.quota_use,
         )

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from capgraph.core.diagnostics import Source
 from capgraph.core.keys import Key
 from capgraph.core.rules import Mode, Rule
+from capgraph.core.tables import ConditionalRule, FlowSettings, Quota, ToolTraits
 from capgraph.core.tools import SEARCH_TOOL, Platform
 
 Count = Annotated[int, Meta(ge=1)]
@@ -449,6 +450,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     """Every table of `capgraph.toml` but those that the loader turns into servers, agents and hooks."""
 
     permissions: Annotated[Permissions, Key("Which calls may happen.")] = Permissions()
+    rules: Annotated[tuple[ConditionalRule, ...], Key("A rule with a condition.", "grants", strict=True)] = ()
+    quotas: Annotated[tuple[Quota, ...], Key("A limit on the use of a tool.", "fewer", strict=True)] = ()
+    tools: Annotated[
+        Mapping[str, ToolTraits], Key("What the tools of this name or glob do.", "grants", strict=True)
+    ] = field(default_factory=dict)
+    flow: Annotated[FlowSettings, Key("What may follow untrusted text.", strict=True)] = FlowSettings()
     sandbox: Annotated[SandboxSettings, Key("What a shell command can reach.")] = SandboxSettings()
     search: Annotated[SearchSettings, Key("Deferred tools.", name="tool_search")] = SearchSettings()
     roles: Annotated[Roles, Key("The tools of each kind of agent. A list replaces the default one.")] = Roles()

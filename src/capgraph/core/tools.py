@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct, json
 
 from capgraph.core.diagnostics import Source
+from capgraph.core.tables import ToolTraits
 
 Json = dict[str, Any]
 Origin = Literal["builtin", "mcp", "agent-mcp"]
@@ -87,6 +88,8 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     always_ask: bool = False
     main_field: str | None = None
     """The input field that plain text stands for, and that `Tool(pattern)` rules match."""
+    traits: ToolTraits | None = None
+    """What its author says that it reads, sends and returns. The policy's `[tools]` adds to this."""
     passthrough: Mapping[str, Any] | None = None
     """The rest of an MCP definition (title, annotations, outputSchema). Untrusted, and never sent to a model."""
 

@@ -60,6 +60,7 @@ class Authorisation:
     async def authorise(self) -> Decision:
         """The verdict is "ask" only when the call is now `pending`."""
         context = self.context
+        await self._recall()
         await self._consult_hooks()
         decision, underway = self._decide(), context.options.resumed.get(context.call_id)
         if underway and decision.verdict == "ask":
@@ -71,10 +72,12 @@ class Authorisation:
     async def authorise_late(self, action: Action) -> Decision:
         """A running call cannot pause, so the verdict is allow or deny."""
         self.answer = None
+        await self._recall(action)
         return await self._settle(self._decide(action), action)
 
     async def request_approval(self) -> Decision:
         """For a call that waits behind another: store its question now, so that one pause collects them all."""
+        await self._recall()
         if self._decide().verdict == "ask":
             await self._consult_hooks()
         if (decision := self._decide()).verdict == "ask":
@@ -91,7 +94,15 @@ class Authorisation:
         )
 
     def _decide(self, late: Action | None = None) -> Decision:
-        return decide(self._prepared(late), self.context.caller.context)
+        context = self.context.caller.context
+        if self.context.options.resumed.get(self.context.call_id) and context.policy.quotas:
+            context = replace(context, policy=context.policy.replace(quotas=()))  # it was counted when it began
+        return decide(self._prepared(late), context)
+
+    async def _recall(self, late: Action | None = None) -> None:
+        caller = self.context.caller
+        if history := caller.history:
+            await self._services.store.run(history.recall, self._prepared(late), caller.context)
 
     def _prepared(self, late: Action | None) -> PreparedCall:
         return replace(self.context.prepared, late=late) if late else self.context.prepared
@@ -114,6 +125,7 @@ class Authorisation:
     async def _consult_hooks(self) -> None:
         if self.context.caller.hooks:
             await self._consult_guards()
+            await self._recall()  # a hook takes time, and may rewrite a destination
             if self._decide().verdict == "ask":
                 await self._consult_permission_hooks()
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from capgraph.core.actions import Action
-from capgraph.core.calls import Done, Outcome, Paused, Pending, Refused
+from capgraph.core.calls import Done, Outcome, Paused, Pending, PreparedCall, Refused
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolCall, ToolResult
@@ -23,6 +23,8 @@ from capgraph.executor.hook_results import SHELLS, as_response, with_output
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
 from capgraph.executor.validation import is_slow_to_validate
+from capgraph.store.backend import StoreDown
+from capgraph.store.quotas import Reservation
 from capgraph.system.failures import report_failure
 
 _PARTS_SHOWN = 10
@@ -47,6 +49,9 @@ class Call:
         self._options = options
         self._auth: Authorisation | None = None
         self._running = False
+        self._reservation: Reservation | None = None
+        if history := caller.history:
+            history.is_new(given.id)
         self._approved: dict[Action, Decision] = {}
 
     async def prepare(self) -> None:
@@ -76,6 +81,8 @@ class Call:
         proposed = context.arguments
         try:
             context.decision = decision = await auth.authorise()
+            if decision.verdict == "allow" and not self._options.resumed.get(self.given.id):
+                context.decision = decision = await self._enter_in_history(context.prepared, decision)
             if context.arguments is not proposed:
                 self.concurrent = context.tool.is_concurrent(context.arguments, context.actions)
         except Exception as error:
@@ -115,6 +122,7 @@ class Call:
             result = ToolResult.error("The call was cancelled while it ran, so it may have had some effect.")
             self.outcome = Done(self.given, result, context.decision)
         else:
+            self._release_quotas()
             self.outcome = Refused(self.given, ToolResult.error("The call was cancelled before it ran."))
 
     def change_agent(self) -> None:
@@ -124,6 +132,22 @@ class Call:
             self._caller.load(self.outcome.result.found)
         for mode in self._auth.context.modes if self._auth else ():
             self._caller.switch_mode(mode)
+
+    async def _enter_in_history(self, call: PreparedCall, decision: Decision) -> Decision:
+        """Reserve an allowed call's quotas and add its labels. Deny it if another call has just used up a quota."""
+        if (history := self._caller.history) is None:
+            return decision
+        admitted = await self._services.store.run(history.admit, call, self._caller.context)
+        if isinstance(admitted, Decision):
+            return admitted
+        self._reservation = admitted
+        return decision
+
+    def _release_quotas(self) -> None:
+        reservation, self._reservation = self._reservation, None
+        if reservation and not self._running:
+            with suppress(StoreDown):
+                self._services.store.quotas.release(reservation)
 
     async def _begin(self, context: CallContext) -> bool:
         """The last step before any allowed call runs. False when it refused the call after all."""
@@ -157,6 +181,9 @@ class Call:
         """The first step after any call has run. The agent's facts change before anyone sees the result."""
         assert self._auth and context.decision
         context.apply_effects()
+        if history := self._caller.history:
+            with suppress(StoreDown):  # a value that goes unrecorded only makes a later call ask
+                await self._services.store.run(history.finish, context.prepared, self._caller.context, result)
         self._try_to_record("failed" if result.is_error else "succeeded")
         self.outcome = Done(self.given, result, context.decision, self._auth.stop)
 
@@ -164,6 +191,7 @@ class Call:
         assert self._auth
         decision = self._approved.get(action) or await self._auth.authorise_late(action)
         if decision.verdict == "allow" and action not in self._approved:
+            await self._enter_in_history(replace(self._auth.context.prepared, late=action), decision)
             self._record("allowed", decision)
             self._approved[action] = decision
         elif decision.verdict != "allow":
@@ -204,6 +232,7 @@ class Call:
         return ToolResult.error(f"{self.meant.name} failed: {report_failure(f'Tool {self.meant.name}', error)}")
 
     def _reject(self, error: Exception) -> None:
+        self._release_quotas()
         text = encodable(self._failure(error).text)
         self._try_to_record("rejected", detail=text.partition(":")[0])  # what follows may quote a secret
         self.outcome = Refused(self.given, ToolResult.error(text))
@@ -218,6 +247,7 @@ class Call:
 
     def _refuse(self, decision: Decision) -> None:
         assert self._auth
+        self._release_quotas()
         auth = self._auth
         self._try_to_record("unanswered" if auth.unanswered else "refused", decision)
         lines = ["Permission denied. The call did not run."]

@@ -21,6 +21,7 @@ from capgraph.core.rules import Decision, Mode, Reason, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
+from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
 from capgraph.executor.screen import ReadScreen
 from capgraph.policy.case import Case
@@ -38,6 +39,10 @@ class Caller(Protocol):
 
     @property
     def context(self) -> AgentContext: ...
+
+    @property
+    def history(self) -> History | None:
+        """None unless the policy has quotas or uses labels."""
 
     @property
     def hooks(self) -> Sequence[Hook]: ...
@@ -111,7 +116,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
 
 
 def view_of(caller: Caller, graph: ToolGraph) -> AgentView:
-    return AgentView(caller.context, graph, caller.resolve, lambda: caller.sandbox)
+    return AgentView(caller.context, graph, caller.resolve, lambda: caller.sandbox, caller.history)
 
 
 class CallContext:

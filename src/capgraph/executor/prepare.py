@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
@@ -22,6 +23,9 @@ from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, undecided
 
+if TYPE_CHECKING:
+    from capgraph.executor.history import History
+
 
 class AgentView(Struct, frozen=True):
     """One agent at one moment: its context, the graph that its calls resolve against, and the tools in that graph."""
@@ -31,6 +35,11 @@ class AgentView(Struct, frozen=True):
     resolve: Callable[[str], Tool | None]
     open_sandbox: Callable[[], Sandbox | None] = lambda: None
     """A function, because choosing a backend is slow and only commands need one."""
+    history: "History | None" = None
+
+    def context_for(self, call: PreparedCall) -> AgentContext:
+        """With what the store now holds of the conversation's labels and quota use."""
+        return self.history.recall(call, self.context) if self.history else self.context
 
     @property
     def workspace(self) -> Workspace:
@@ -109,7 +118,8 @@ def check(view: AgentView, name: str, given: Json | str) -> Decision:
     """The verdict that this call would get. Nothing runs, no hook either."""
     call = written(view, name, given)
     try:
-        return decide(prepare(call, view, hypothetical=True)[1], view.context)
+        _, prepared = prepare(call, view, hypothetical=True)
+        return decide(prepared, view.context_for(prepared))
     except Unavailable as error:
         return error.decision
     except CapgraphError as error:

@@ -20,13 +20,18 @@ class ReadScreen:
         lists = (*case.denies, asking)
         self._shut = any(rules.every_path("read") for rules in lists)
         self._matchers = [paths for rules in lists if (paths := rules.paths("read", case.workspace))]
+        self._defaults = case.defaults
+        self._approved = approved
         self._real_folders: dict[str, str] = {}
 
     def passes(self, path: str) -> bool:
-        if self._shut or not self._matchers:
-            return not self._shut
+        if self._shut:
+            return False
         real, is_dir = self._look(path)
-        return not any(paths.match(path, is_dir, real=real) for paths in self._matchers)
+        if any(paths.match(path, is_dir, real=real) for paths in self._matchers):
+            return False
+        asks = self._defaults.on_read("ask", path, is_dir, real)
+        return (asks is None or asks in self._approved) and not self._defaults.on_read("deny", path, is_dir, real)
 
     def _look(self, path: str) -> tuple[str, bool]:
         try:

@@ -60,6 +60,12 @@ class Bridge:
         """Load what the searches in a history found. A name that the agent may not see counts for nothing."""
         self._actor.load(names)
 
+    def observe(
+        self, user_messages: Iterable[str], answered: Iterable[ToolCall], *, has_unseen_part: bool = False
+    ) -> None:
+        """Tell `[flow]` what a history holds."""
+        self._actor.observe(user_messages, answered, has_unseen_part=has_unseen_part)
+
     def offer(self, *, beside: Collection[str] = ()) -> list[ToolSpec]:
         """The tools of the next request: the resident ones, then those loaded, in discovery order.
 
@@ -120,9 +126,9 @@ class Bridge:
         view = view_of(self._actor, self.graph)
         try:
             _, prepared = prepare(call, view)
+            decision = decide(prepared, view.context_for(prepared))
         except CapgraphError:  # the run will say so
             return None
-        decision = decide(prepared, view.context)
         return ask_about(self._actor, call.id, prepared, decision, self._bound) if decision.verdict == "ask" else None
 
     def _request(self, ask: Ask) -> StoredApproval:

@@ -27,7 +27,7 @@ try:
         ReviewConfig,
     )
     from langchain.agents.middleware.types import ExtendedModelResponse, PrivateStateAttr
-    from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+    from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
     from langgraph.runtime import Runtime
     from langgraph.types import Command, interrupt
     from pydantic import Field, create_model
@@ -64,7 +64,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ExtendedModelResponse[Any]:
         self._queued.clear()
-        self._bridge.recall(_found_in(request.state["messages"]))
+        self._take_in(request.state["messages"])
         specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
         response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
         update = {"capgraph_asked": [each async for each in self._questions(response.result)], "capgraph_approved": []}
@@ -86,7 +86,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolMessage | Command[Any]]]
     ) -> ToolMessage | Command[Any]:
-        self._bridge.recall(_found_in(request.state["messages"]))  # a resumed run may begin here
+        self._take_in(request.state["messages"])  # a resumed run may begin here
         call = ToolCall(request.tool_call["id"] or "", request.tool_call["name"], request.tool_call["args"])
         if request.tool is not None or self._bridge.graph.state(call.name) == "removed":
             theirs = await handler(request)  # other middleware may have tools of its own
@@ -102,6 +102,10 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
             status="error" if result.is_error else "success",
             artifact=result.structured,
         )
+
+    def _take_in(self, messages: list[AnyMessage]) -> None:
+        self._bridge.recall(_found_in(messages))
+        self._bridge.observe(_user_texts(messages), _answered(messages))
 
     async def _queue_up(self, call: ToolCall, messages: list[AnyMessage]) -> None:
         """LangGraph starts the calls of a reply at once, and they can overtake each other on their way here."""
@@ -159,6 +163,19 @@ def _unanswered(messages: list[AnyMessage]) -> Iterator[ToolCall]:
     for call in reply.tool_calls if reply else ():
         if call["id"] not in answered:
             yield ToolCall(call["id"] or "", call["name"], call["args"])
+
+
+def _user_texts(messages: Iterable[AnyMessage]) -> Iterator[str]:
+    """LangChain's middleware marks the messages that it writes itself, such as a summary."""
+    for message in messages:
+        if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
+            yield message.text
+
+
+def _answered(messages: list[AnyMessage]) -> Iterator[ToolCall]:
+    ids = {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
+    calls = (call for message in messages if isinstance(message, AIMessage) for call in message.tool_calls)
+    yield from (ToolCall(call["id"] or "", call["name"], call["args"]) for call in calls if call["id"] in ids)
 
 
 def _found_in(messages: Iterable[AnyMessage]) -> Iterator[str]:

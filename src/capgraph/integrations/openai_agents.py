@@ -44,6 +44,8 @@ class CapgraphAgent(agents.Agent[TContext]):
         own = await super().get_all_tools(run_context)
         items = native.plain(run_context.turn_input)
         self._bridge.recall(name for _, name in native.mentions(items))
+        is_under_way = run_context.usage.requests > 0  # the SDK shows us a run's input, and not what has followed it
+        self._bridge.observe(native.user_texts(items), native.answered_calls(items), has_unseen_part=is_under_way)
         await self._bridge.forget(item["call_id"] for item in items if item.get("type") == "function_call_output")
         specs = self._bridge.offer(beside=[tool.name for tool in own])
         return [*own, *(_tool(self._bridge, spec) for spec in specs)]

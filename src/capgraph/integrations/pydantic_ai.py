@@ -1,7 +1,7 @@
 """A Pydantic AI toolset."""
 
 from base64 import b64decode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from capgraph.agents.agent import Agent
@@ -13,7 +13,7 @@ from capgraph.wire.native import read_receipt
 
 try:
     from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolFailed
-    from pydantic_ai.messages import ModelMessage, ToolReturnPart
+    from pydantic_ai.messages import ModelMessage, ToolCallPart, ToolReturnPart, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
     from pydantic_core import SchemaValidator, core_schema
 except ImportError as error:
@@ -38,6 +38,7 @@ class CapgraphToolset(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         self._bridge.recall(_found_in(ctx.messages))
+        self._bridge.observe(_user_texts(ctx), _answered(ctx.messages))
         await self._bridge.forget(part.tool_call_id for part in _results(ctx.messages))
         return {spec.name: self._tool(spec, ctx) for spec in self._bridge.offer()}
 
@@ -61,6 +62,21 @@ class CapgraphToolset(AbstractToolset[Any]):
 
 def _results(messages: Iterable[ModelMessage]) -> Iterator[ToolReturnPart]:
     return (part for message in messages for part in message.parts if isinstance(part, ToolReturnPart))
+
+
+def _user_texts(ctx: RunContext[Any]) -> Iterator[str]:
+    """A tool's images also travel as a user's prompt, beside its result."""
+    requests = (each.parts for each in ctx.messages if not any(isinstance(part, ToolReturnPart) for part in each.parts))
+    prompts = [part.content for parts in requests for part in parts if isinstance(part, UserPromptPart)]
+    for prompt in filter(None, (*prompts, ctx.prompt)):
+        yield prompt if isinstance(prompt, str) else "\n".join(part for part in prompt if isinstance(part, str))
+
+
+def _answered(messages: Sequence[ModelMessage]) -> Iterator[ToolCall]:
+    ids = {part.tool_call_id for part in _results(messages)}
+    for part in (part for message in messages for part in message.parts):
+        if isinstance(part, ToolCallPart) and part.tool_call_id in ids:
+            yield ToolCall(part.tool_call_id, part.tool_name, part.args_as_dict())
 
 
 def _found_in(messages: Iterable[ModelMessage]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo
+from capgraph.policy.conditions import Conditions
 from capgraph.policy.context import AgentContext
 from capgraph.policy.lifting import Protections, protections
 from capgraph.policy.lists import RuleList
@@ -30,7 +31,9 @@ class Case:
         self.tool = tool = call.tool
         self.arguments = arguments = call.arguments
         self.actions = actions = call.actions
-        self.policy = policy = context.policy
+        self.conditions = Conditions(call, context)
+        self.policy = policy = self.conditions.policy
+        """With the conditional rules that hold for this call."""
         self.agent = agent = context.definition
         self.launch = launch = context.launch
         self.workspace = context.workspace

@@ -31,12 +31,14 @@ from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.arguments import named_paths
 from capgraph.policy.case import Case
 from capgraph.policy.context import AgentContext
+from capgraph.policy.flow import declared_paths, judge_flow, misdescribed
 from capgraph.policy.items import ResourceMatcher
 from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable
 from capgraph.policy.judge_paths import judge_committed, judge_read, judge_write
 from capgraph.policy.lists import RuleList
 from capgraph.policy.names import ToolNames
 from capgraph.policy.paths import shown
+from capgraph.policy.quotas import judge_quotas
 from capgraph.policy.rules import MATCHERS
 
 _SHELLS = ("Bash", "PowerShell")
@@ -47,6 +49,7 @@ def decide(call: PreparedCall, context: AgentContext) -> Decision:
     try:
         case = Case(call, context)
         decision = weigh_action(case, call.late) if call.late else _with_hooks(call, weigh(case))
+        decision = replace(decision, reasons=tuple(map(case.conditions.explained, decision.reasons)))
     except Exception as error:
         return undecided(call.tool.name, error)
     if decision.verdict == "ask" and (why := why_nobody_is_asked(context)):
@@ -60,20 +63,28 @@ def weigh(case: Case) -> Decision:
     refusal = (
         case.denied(name, lambda rules: rules.whole(case.tool) or rules.parameter(case.tool, case.arguments))
         or _broken_restriction(case)
+        or next(misdescribed(case.tool, case.policy), None)
         or _beyond_parameter_limits(case)
         or (case.not_read_only(name) if case.tool.access == "unknown" else None)
     )
     if refusal:
         return Decision("deny", (refusal,))
-    actions = (*case.actions, *named_paths(case.tool, case.arguments, case.workspace, case.context.cwd))
-    reasons = [*_judge_tool(case), *(_JUDGES[type(action)](case, action) for action in actions)]
+    call, context = case.call, case.context
+    guessed = named_paths(case.tool, case.arguments, case.workspace, context.cwd)
+    reasons = [
+        *_judge_tool(case),
+        *(_JUDGES[type(action)](case, action) for action in (*case.actions, *declared_paths(call, context), *guessed)),
+        *judge_quotas(call, context),
+        *judge_flow(call, context, case.policy),
+    ]
     return decision_of([reason for reason in reasons if reason] or [Reason(name, "allow", "it does nothing")])
 
 
 def weigh_action(case: Case, action: Action) -> Decision:
     """The decision on an action that came up while the call ran."""
     reason = _JUDGES[type(action)](case, action)
-    return decision_of([reason] if reason else [])
+    flow = judge_flow(replace(case.call, late=action), case.context, case.policy)
+    return decision_of(filter(None, (reason, *flow)))
 
 
 def _with_hooks(call: PreparedCall, decision: Decision) -> Decision:

@@ -130,10 +130,11 @@ def _grants(field: str, pattern: str, text: str) -> bool:
     addresses = [text] if re.search(_SEPARATORS, pattern) else re.split(_SEPARATORS, text.strip())
     if "://" in pattern:  # a comma is at home in a URL's path, so only a second scheme starts another
         addresses = re.split(rf"{_SEPARATORS}(?=\w+://)", text.strip())
-    return all(_grants_address(pattern, address) for address in addresses)
+    return all(matches_address(pattern, address) for address in addresses)
 
 
-def _grants_address(pattern: str, address: str) -> bool:
+def matches_address(pattern: str, address: str) -> bool:
+    """For one address, in which `*` spans neither an `@` nor the end of a host."""
     if "://" in pattern or pattern.startswith("*."):
         wanted, host = (re.split(r"[/?#\\]", each.split("://", 1)[-1])[0] for each in (pattern, address))
         if "@" in host or not wildcard_matches(wanted, host):

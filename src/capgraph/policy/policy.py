@@ -1,19 +1,28 @@
 """The rules of every source, as one immutable value."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from capgraph.core.diagnostics import CapgraphError
+from msgspec import Struct
+
+from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
+from capgraph.core.tables import ConditionalRule, FlowSettings, Quota, ToolTraits
 from capgraph.core.tools import ToolInfo
+from capgraph.policy.expressions import compiled
 from capgraph.policy.lists import RuleList
-from capgraph.policy.rules import parse_rule, why_not_granting
+from capgraph.policy.rules import RuleError, parse_rule, why_not_granting
 
 Rules = Iterable[str | Rule] | str
+Table = Mapping[str, Any]
+"""A dict with the keys of the TOML table."""
+S = TypeVar("S", bound=Struct)
 
 _LISTS = ("allow", "ask", "deny")
+_TABLES = ("rules", "quotas", "tools")
 _FLAGS = ("block_reads_outside", "block_writes_outside", "disable_bypass", "never_prompt")
+_FIELDS = (*_LISTS, *_TABLES, "flow", "mode", *_FLAGS)
 
 
 class Policy:
@@ -21,11 +30,19 @@ class Policy:
 
     >>> Policy(allow=["Bash(git *)"]) | Policy(deny=["Bash(git push *)"])
     Policy(allow=['Bash(git *)'], deny=['Bash(git push *)'])
+
+    `rules`, `quotas`, `tools` and `flow` take dicts in the shape of the tables of those names in `capgraph.toml`. A
+    `when` or an `of` may also be a function, whose parameters are among `input`, `principal`, `agent` and `labels`.
     """
 
     allow: tuple[Rule, ...]
     ask: tuple[Rule, ...]
     deny: tuple[Rule, ...]
+    rules: tuple[ConditionalRule, ...]
+    quotas: tuple[Quota, ...]
+    tools: tuple[tuple[str, ToolTraits], ...]
+    """Each description, with the name or glob of the tools that it is for."""
+    flow: FlowSettings
     mode: Mode | None
     """The mode that a session starts in."""
     block_reads_outside: bool
@@ -42,6 +59,10 @@ class Policy:
         allow: Rules = (),
         ask: Rules = (),
         deny: Rules = (),
+        rules: Iterable[Table | ConditionalRule] = (),
+        quotas: Iterable[Table | Quota] = (),
+        tools: Mapping[str, Table | ToolTraits] | Iterable[tuple[str, ToolTraits]] = (),
+        flow: Table | FlowSettings | bool = False,
         mode: Mode | None = None,
         block_reads_outside: bool = False,
         block_writes_outside: bool = False,
@@ -54,6 +75,13 @@ class Policy:
             allow=_parsed(allow),
             ask=_parsed(ask),
             deny=_parsed(deny),
+            rules=tuple(map(_conditional, _listed(rules, "rules"))),
+            quotas=tuple(map(_quota, _listed(quotas, "quotas"))),
+            tools=tuple(
+                (described_name(name), traits_from(traits, f"tools[{name!r}]"))
+                for name, traits in (tools.items() if isinstance(tools, Mapping) else tools)
+            ),
+            flow=_record(FlowSettings, {"enabled": flow} if isinstance(flow, bool) else flow, "flow"),
             mode=mode,
             block_reads_outside=block_reads_outside,
             block_writes_outside=block_writes_outside,
@@ -64,6 +92,15 @@ class Policy:
     def hiding(self, tool: ToolInfo) -> Rule | None:
         """The rule that denies every call of the tool, and so keeps it from the model."""
         return self.denying.whole(tool)
+
+    @cached_property
+    def uses_history(self) -> bool:
+        """Whether a verdict can depend on what the conversation has done so far."""
+        reads_labels = any(each.when and "labels" in compiled(each.when).uses for each in self.rules)
+        return bool(reads_labels or self.quotas or self.tools or self.flow.enabled)
+
+    def replace(self, **changes: Any) -> "Policy":
+        return Policy(**{name: getattr(self, name) for name in _FIELDS} | changes)
 
     @cached_property
     def allowing(self) -> RuleList:
@@ -82,9 +119,14 @@ class Policy:
         if not isinstance(other, Policy):
             return NotImplemented
         modes = [mode for mode in (self.mode, other.mode) if mode]
-        lists = {name: getattr(self, name) + getattr(other, name) for name in _LISTS}
+        lists = {name: getattr(self, name) + getattr(other, name) for name in (*_LISTS, *_TABLES)}
         flags = {name: getattr(self, name) or getattr(other, name) for name in _FLAGS}
-        return Policy(mode=stricter_mode(*modes) if modes else None, **lists, **flags)
+        flow = FlowSettings(
+            enabled=self.flow.enabled or other.flow.enabled,
+            trusted_destinations=self.flow.trusted_destinations + other.flow.trusted_destinations,
+            source=self.flow.source or other.flow.source,
+        )
+        return Policy(mode=stricter_mode(*modes) if modes else None, flow=flow, **lists, **flags)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Policy cannot be changed; merge it with another: policy | Policy(...)")
@@ -96,8 +138,9 @@ class Policy:
         return self._hash
 
     def __repr__(self) -> str:
-        shown = {name: [rule.text for rule in getattr(self, name)] for name in _LISTS}
-        shown |= {name: getattr(self, name) for name in ("mode", *_FLAGS)}
+        shown: dict[str, object] = {name: [rule.text for rule in getattr(self, name)] for name in _LISTS}
+        shown |= {name: getattr(self, name) for name in (*_TABLES, "mode", *_FLAGS)}
+        shown["flow"] = self.flow.enabled and self.flow
         return f"Policy({', '.join(f'{name}={value!r}' for name, value in shown.items() if value)})"
 
     @cached_property
@@ -105,9 +148,72 @@ class Policy:
         return hash(self._values())
 
     def _values(self) -> tuple[object, ...]:
-        return tuple(getattr(self, name) for name in (*_LISTS, "mode", *_FLAGS))
+        return tuple(getattr(self, name) for name in _FIELDS)
 
 
 def _parsed(rules: Rules) -> tuple[Rule, ...]:
     listed = [rules] if isinstance(rules, str) else rules
     return tuple(rule if isinstance(rule, Rule) else parse_rule(rule) for rule in listed)
+
+
+def described_name(name: str) -> str:
+    """A key of `[tools]`."""
+    rule = parse_rule(name)
+    if rule.argument is not None:
+        raise RuleError(f"{name!r} is a rule, and a description is of a whole tool", f"write {rule.tool}")
+    return rule.tool
+
+
+def traits_from(given: Table | ToolTraits, where: str) -> ToolTraits:
+    return _record(ToolTraits, given, where)
+
+
+def _conditional(given: Table | ConditionalRule) -> ConditionalRule:
+    rule = _record(ConditionalRule, given, "rules")
+    if rule.when is not None:
+        compiled(rule.when)
+    return rule
+
+
+def _quota(given: Table | Quota) -> Quota:
+    quota = _record(Quota, given, "quotas")
+    if quota.of is not None:
+        compiled(quota.of, "amount")
+    return quota
+
+
+def _listed(given: Iterable[Any], where: str) -> Iterable[Any]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise CapgraphError(f"{where} takes a list of dicts. Write {where}=[{{...}}].")
+    return given
+
+
+def _record(cls: type[S], given: object, where: str) -> S:
+    """The struct that a dict from a program stands for."""
+    if isinstance(given, cls):
+        return given
+    keys = [key for key in cls.__struct_fields__ if key not in ("source", "trusted")]
+    if not isinstance(given, Mapping):
+        raise CapgraphError(f"{where}: {given!r} is not a dict. Its keys are {', '.join(keys)}.")
+    try:
+        return cls(**{key: _field(key, value, keys) for key, value in given.items() if value is not None})
+    except (TypeError, ValueError) as error:
+        raise CapgraphError(f"{where}: {error}") from None
+
+
+def _field(key: str, value: Any, keys: list[str]) -> object:
+    if key not in keys:
+        near = did_you_mean(str(key), keys)
+        raise ValueError(
+            f"unknown key {key!r}; " + (f"did you mean {near}?" if near else f"the keys are {', '.join(keys)}")
+        )
+    if key in (*_LISTS, "tool"):
+        return value if isinstance(value, Rule) else parse_rule(value)
+    if key in ("enabled", "irreversible") and not isinstance(value, bool):
+        raise ValueError(f"`{key}` must be True or False, and not {value!r}")
+    if key in ("reads", "writes", "sends_to", "returns", "vouches", "trusted_destinations"):
+        words = (value,) if isinstance(value, str) else tuple(value)
+        if not all(isinstance(word, str) for word in words):
+            raise ValueError(f"`{key}` must be a list of strings")
+        return words
+    return value

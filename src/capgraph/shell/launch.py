@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from capgraph.core.actions import HOLE, ReadsVariable, Runs
 from capgraph.shell.calls import Call, ShellContext
 from capgraph.shell.interpret import interpret
+from capgraph.shell.network import network_use
 from capgraph.shell.outputs import output_of
 from capgraph.shell.programs import UNFAMILIAR
 from capgraph.shell.values import NAME, Listed, shown
@@ -67,8 +68,11 @@ def _runs(
     host, dash, subcommand = call.name.partition("-")
     if dash and call.programs.get(host).commands:  # as `git-push` and `docker-compose` are
         spellings.append((host, subcommand, *words[1:]))
+    uses_network, hosts = network_use(call.family, plain[1:], call.nature)
     run = Runs(
         argv,
+        uses_network=uses_network,
+        hosts=hosts,
         wrapper=call.nature == "wrapper" or context.cover is not None,
         words=words if words != argv else (),
         plain=plain if plain != words else (),

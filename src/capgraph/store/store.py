@@ -11,6 +11,7 @@ from capgraph.store.embedded import Embedded
 from capgraph.store.labels import Labels
 from capgraph.store.quotas import Quotas
 from capgraph.store.remembered import Remembered
+from capgraph.store.vouched import Vouched
 from capgraph.system.folders import project_folder
 
 P = ParamSpec("P")
@@ -33,6 +34,7 @@ class Store:
         self.labels = Labels(self._backend)
         self.remembered = Remembered(self._backend)
         self.quotas = Quotas(self._backend)
+        self.vouched = Vouched(self._backend)
 
     @property
     def shared(self) -> bool:

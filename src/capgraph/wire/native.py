@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
+from capgraph.core.messages import ToolCall
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.wire.anthropic import THINKING
 from capgraph.wire.codec import LoadedTools, encode
@@ -52,6 +55,36 @@ def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
                 yield from ((at, name) for name in references)
             elif answers in searches:
                 yield from ((at, name) for name in read_receipt(_first_text(part)))
+
+
+def user_texts(items: Sequence[Json]) -> Iterator[str]:
+    """What the user wrote. Some formats put a tool's result, or its images, in a user's turn, so those are left out."""
+    after_result = False
+    for item in items:
+        is_result = any(key in part for part in (item, *_blocks(item)) for key in _RESULT_IDS)
+        if item.get("role") == "user" and not (is_result or after_result):
+            content = item.get("content")
+            yield content if isinstance(content, str) else "\n".join(each.get("text", "") for each in _blocks(item))
+        after_result = is_result
+
+
+def answered_calls(items: Sequence[Json]) -> Iterator[ToolCall]:
+    calls: dict[object, ToolCall] = {}
+    for item in items:
+        for part in (item, *_blocks(item), *(item.get("tool_calls") or ())):
+            function = part.get("function") or part
+            if "name" in function and (given := function.get("input", function.get("arguments"))) is not None:
+                call_id = str(part.get("call_id") or part.get("id"))
+                calls[call_id] = ToolCall(call_id, function["name"], _decoded(given))
+            elif call := calls.pop(next((part[key] for key in _RESULT_IDS if key in part), None), None):
+                yield call
+
+
+def _decoded(arguments: Any) -> Any:
+    try:
+        return msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return {}
 
 
 def revised(item: Json, loaded: LoadedTools, *, thinking: bool) -> Json | None:

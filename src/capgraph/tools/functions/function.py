@@ -1,7 +1,7 @@
 """`@tool`: a typed Python function as a tool."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
@@ -11,7 +11,9 @@ from capgraph.core.actions import Action
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Image, Text, ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
+from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
+from capgraph.policy.policy import traits_from
 from capgraph.system.failures import report_failure
 from capgraph.tools.disk import in_thread
 from capgraph.tools.images import as_image
@@ -28,6 +30,12 @@ class Options(TypedDict, total=False):
     concurrent: bool
     defer: bool
     background: bool
+    reads: Sequence[str]
+    writes: Sequence[str]
+    sends_to: Sequence[str]
+    returns: Sequence[str]
+    vouches: Sequence[str]
+    irreversible: bool
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -53,6 +61,7 @@ class FunctionTool(Tool, Generic[P, R]):
             access="reads" if read_only else "unknown",
             should_defer=options.get("defer", False),
             background=options.get("background", False),
+            traits=_traits(name, schema, options),
             main_field=_main_field(schema),
         )
         update_wrapper(self, function, updated=())
@@ -100,6 +109,11 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         concurrent: Calls may run beside others. By default the same as `read_only`.
         defer: The model sees only its name until it searches for it.
         background: Background agents and teammates may have it.
+        reads: The parameters that hold paths which it reads, so that Read rules hold for them. Likewise `writes`.
+        sends_to: The parameters that name a destination, such as an address or an account.
+        returns: The labels that its result puts on the conversation. `[]` says that no stranger writes any of it.
+        vouches: The fields of its result that no stranger can write, where the rest is untrusted.
+        irreversible: Its effect cannot be undone, so it asks after untrusted text.
     """
     if function is None:
         return lambda function: FunctionTool(function, **options)
@@ -115,6 +129,16 @@ def _check_use(function: Any, options: Options) -> None:
         raise TypeError(f"tool() takes a function, not {function!r}. To name a tool, write @tool(name=...).")
     if isgeneratorfunction(function) or isasyncgenfunction(function):
         raise CapgraphError(f"{function.__name__} is a generator, and a tool has one result. Return a list.")
+
+
+def _traits(name: str, schema: Json, options: Mapping[str, Any]) -> ToolTraits | None:
+    given = {key: options[key] for key in ToolTraits.__struct_fields__ if key in options}
+    traits = traits_from(given, f"tool {name}") if given else None
+    fields = schema.get("properties", {})
+    for field in (*traits.reads, *traits.writes, *traits.sends_to) if traits and fields else ():
+        if field.partition(".")[0] not in fields:
+            raise CapgraphError(f"Tool {name} has no parameter {field!r}. It has: {', '.join(fields)}.")
+    return traits
 
 
 def _checked_name(name: str) -> str:

@@ -1,0 +1,114 @@
+"""Restrictions that name no tool, and nearly name one. Each holds for the tool that was meant.
+
+The loader cannot do this: whether `Cash` is a typo for Bash depends on the tools that code and servers bring later.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from capgraph.config.rules import is_known
+from capgraph.config.spelling import fold, near_miss
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Rule
+from capgraph.core.tools import Catalogue
+from capgraph.policy.names import ToolNames
+from capgraph.policy.policy import Policy
+
+
+class Corrections:
+    """For one catalogue. A value with nothing to correct comes back as the same object, and any other is cached."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self._policies: dict[Policy, Policy | None] = {}
+        self._disallowed: dict[int, tuple[AgentDefinition, AgentDefinition]] = {}
+
+    def policy(self, policy: Policy) -> Policy:
+        if policy not in self._policies:
+            if len(self._policies) >= 256:
+                self._policies.clear()
+            self._policies[policy] = self._corrected(policy)
+        return self._policies[policy] or policy
+
+    def definition(self, agent: AgentDefinition) -> AgentDefinition:
+        if not agent.disallowed or agent.inline_servers:  # its own servers' tools are not in the catalogue
+            return agent
+        if id(agent) not in self._disallowed:
+            meant = tuple(self._meant(agent.disallowed).values())
+            self._disallowed[id(agent)] = agent, replace(agent, disallowed=agent.disallowed + meant) if meant else agent
+        return self._disallowed[id(agent)][1]
+
+    def _corrected(self, policy: Policy) -> Policy | None:
+        conditional = [each for each in policy.rules if not each.grants]
+        described = [(Rule(name, name), traits) for name, traits in policy.tools]
+        meant = self._meant(
+            (
+                *(*policy.deny, *policy.ask, *(each.rule for each in conditional)),
+                *(*(quota.tool for quota in policy.quotas), *(rule for rule, _ in described)),
+            )
+        )
+        if not meant:
+            return None
+        return policy | Policy(
+            deny=[meant[rule] for rule in policy.deny if rule in meant],
+            ask=[meant[rule] for rule in policy.ask if rule in meant],
+            rules=[replace(each, **{each.verdict: meant[each.rule]}) for each in conditional if each.rule in meant],
+            quotas=[replace(quota, tool=meant[quota.tool]) for quota in policy.quotas if quota.tool in meant],
+            tools=[(meant[rule].tool, replace(traits, trusted=False)) for rule, traits in described if rule in meant],
+        )
+
+    def _meant(self, rules: Iterable[Rule]) -> dict[Rule, Rule]:
+        doubtful = [rule for rule in rules if _may_be_misspelt(rule.tool) and rule.tool not in self._names]
+        if not doubtful:
+            return {}
+        index = ToolNames(doubtful)
+        matched = {rule for tool in self.catalogue.tools for rule in index.matching(tool)}
+        names = {rule: list(self._nearly(rule.tool)) for rule in doubtful if rule not in matched}
+        return {
+            rule: replace(rule, text=f"{rule}, read as {near[0]}", tool=near[0])
+            for rule, near in names.items()
+            if len(near) == 1
+        }
+
+    def _nearly(self, name: str) -> Iterator[str]:
+        """Names that are a typo away: in the tool's part, in the server's, or for want of the `mcp__server__`."""
+        servers = self._by_server
+        if not name.startswith("mcp__"):
+            yield from _near(name, servers.get("", ()))
+            for server, tools in servers.items():
+                spellings = {fold(each): raw for raw in tools for each in (raw, server + raw, f"mcp{server}{raw}")}
+                if server and (raw := spellings.get(fold(name))):
+                    yield f"mcp__{server}__{raw}"
+            return
+        server, _, tool = name.removeprefix("mcp__").partition("__")
+        is_configured = any(plain_name(each.name) == server for each in self.catalogue.servers)
+        for meant in [server] if is_configured else _near(server, filter(None, servers)):
+            if tool in ("", "*"):
+                yield from () if is_configured or len(meant) <= 3 else (f"mcp__{meant}",)
+            else:
+                yield from (f"mcp__{meant}__{each}" for each in _near(tool, servers.get(meant, ())))
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {tool.name for tool in self.catalogue.tools}
+
+    @cached_property
+    def _by_server(self) -> dict[str, list[str]]:
+        """Tools of no server are under the empty name."""
+        tools: dict[str, list[str]] = {}
+        for tool in self.catalogue.tools:
+            tools.setdefault(plain_name(tool.server or ""), []).append(tool.raw_name or tool.name)
+        return tools
+
+
+def _may_be_misspelt(name: str) -> bool:
+    return "*" not in name.removesuffix("__*") and (name.startswith("mcp__") or not is_known(name))
+
+
+def _near(word: str, known: Iterable[str]) -> list[str]:
+    """The closest one. `drop_tabel` is nearer to `drop_table` than to `drop_tables`."""
+    known = list(known)
+    return [word] if word in known else list(filter(None, [near_miss(word, known)]))

@@ -1,0 +1,147 @@
+"""What one conversation has done, as far as the policy cares: its labels, its quota use and its vouched values.
+
+The store holds the truth, under the conversation's id. So every agent in the conversation shares it, and neither
+compaction, a resume nor a second process can shed any. A decision reads only the few entries that bear on its call,
+and so costs the same however long the conversation is.
+
+A call's labels and quota use are recorded when it is admitted, before it runs. The next call of the same reply then
+sees them, and so does a resume after a crash.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from capgraph.core.calls import PreparedCall
+from capgraph.core.facts import Facts
+from capgraph.core.messages import ToolResult
+from capgraph.core.redaction import Redactor
+from capgraph.core.rules import Decision
+from capgraph.core.tables import UNTRUSTED
+from capgraph.core.text import printable
+from capgraph.policy.context import AgentContext
+from capgraph.policy.flow import destinations, labels_brought, values_vouched
+from capgraph.policy.quotas import uses_of
+from capgraph.policy.vouching import values_in
+from capgraph.store.quotas import Charge, OverQuota, Reservation
+
+if TYPE_CHECKING:
+    from capgraph.store.store import Store
+
+
+class History:
+    """The methods block, and may raise `StoreDown`. Call them only for a policy that `uses_history`."""
+
+    def __init__(self, store: Store, conversation: str) -> None:
+        self._store = store
+        self._conversation = conversation
+        self._known = Facts()
+        self._unstored: dict[str, str] = {}
+        self._call_ids: set[str] = set()
+        self._observed: set[str] = set()
+
+    def added_to(self, facts: Facts) -> Facts:
+        """An agent's own facts, with what was last read or recorded here."""
+        known = self._known
+        return replace(facts, labels={**facts.labels, **known.labels}, quota_use=known.quota_use, vouched=known.vouched)
+
+    def recall(self, call: PreparedCall, context: AgentContext) -> AgentContext:
+        """Read what bears on this call. Another process may have added to it."""
+        policy, store = context.policy, self._store
+        self.labels()
+        if policy.quotas:
+            scopes = {self._scope(quota.per, context) for quota in policy.quotas}
+            used = {key: float(amount) for scope in scopes for key, amount in store.quotas.used(scope).items()}
+            self._known = replace(self._known, quota_use=used)
+        if policy.flow.enabled and UNTRUSTED in self.added_to(context.facts).labels:
+            wanted = {value for each in destinations(call, policy) for value in each.spellings} - self._known.vouched
+            vouched = store.vouched.among(self._conversation, wanted)
+            self._known = replace(self._known, vouched=self._known.vouched | vouched) if vouched else self._known
+        return replace(context, facts=self.added_to(context.facts))
+
+    def admit(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
+        """Record a call that is about to run. A decision denies it, since another has used up a quota meanwhile."""
+        uses = {use.key: use for use in ([] if call.late else uses_of(call, context))}
+        charges = [
+            Charge(self._scope(use.quota.per, context), key, use.amount, use.quota.max, use.quota.seconds)
+            for key, use in uses.items()
+        ]
+        try:
+            reservation = self._store.quotas.reserve(charges)
+        except OverQuota as over:
+            return Decision("deny", (uses[over.charge.quota].refusal(call.tool.readable_name, over.left),))
+        self.label_for(call, context)
+        if self._unstored:
+            self.label({})
+        return reservation
+
+    def finish(self, call: PreparedCall, context: AgentContext, result: ToolResult) -> None:
+        if context.policy.flow.enabled:
+            self._store.vouched.add(self._conversation, values_vouched(call, result, context.policy))
+
+    def labels(self) -> Mapping[str, str]:
+        self._learn(self._store.labels.of(self._conversation))
+        return self._known.labels
+
+    def assume(self, labels: Mapping[str, str]) -> None:
+        """Start with these labels. They are stored with the first call that runs, so inspection stores nothing."""
+        self._learn(labels)
+        self._unstored.update(labels)
+
+    def label(self, labels: Mapping[str, str]) -> None:
+        """Each label with the call that brought it. It holds in this process even if the store is down."""
+        self.assume(labels)
+        self._learn(self._store.labels.add(self._conversation, self._unstored))
+        self._unstored.clear()
+
+    def vouch(self, text: str) -> None:
+        """Take the text as the user's own, so that the destinations in it are trusted."""
+        self._store.vouched.add(self._conversation, values_in(text))
+
+    def vouch_messages(self, messages: Iterable[str], *, has_unseen_part: bool = False) -> None:
+        """Take in the user's messages of a history that a program or a framework keeps.
+
+        A nested agent's prompt and a summary look like the user's, and a model wrote them. Both begin a new history. So
+        after untrusted text, messages vouch only in a history that begins as an earlier one did.
+        """
+        texts = list(messages)
+        if self._observed.issuperset(texts):
+            return
+        opening = {f"opening:{texts[0]}"}
+        is_known = self._store.vouched.among(self._conversation, opening)
+        if is_known or UNTRUSTED not in self.labels():
+            values = (value for text in texts if text not in self._observed for value in values_in(text))
+            self._store.vouched.add(self._conversation, {*opening, *values})
+            self._observed.update(texts)
+        if has_unseen_part and not is_known:
+            self.label({UNTRUSTED: "a part of this run that capgraph did not see; give the agent a conversation_id"})
+
+    def is_new(self, call_id: str) -> bool:
+        """True once for each id. A call in a history that is new to us ran elsewhere, and its labels count here too."""
+        is_new = call_id not in self._call_ids
+        self._call_ids.add(call_id)
+        return is_new
+
+    def label_for(self, call: PreparedCall, context: AgentContext) -> None:
+        if labels := set(labels_brought(call, context.policy)) - self._known.labels.keys():
+            self.label(dict.fromkeys(labels, _described(call, context)))
+
+    def _learn(self, labels: Mapping[str, str]) -> None:
+        if not labels.keys() <= self._known.labels.keys():
+            self._known = replace(self._known, labels={**labels, **self._known.labels})
+
+    def _scope(self, per: str, context: AgentContext) -> str:
+        if per == "conversation":
+            return self._conversation
+        return f"principal:{context.principal.name if context.principal else ''}"
+
+
+def _described(call: PreparedCall, context: AgentContext) -> str:
+    """Such as `read_ticket(id=7) in agent support`."""
+    masked = Redactor(context.workspace.files.environment()).value(call.arguments)
+    fields = ", ".join(f"{name}={value!r}" for name, value in masked.items() if isinstance(value, str | int | float))
+    who = "" if context.role == "main" else f" in agent {context.definition.name}"
+    return f"{call.tool.readable_name}({printable(fields, 100)}){who}"

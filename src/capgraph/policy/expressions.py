@@ -1,0 +1,202 @@
+"""The expressions of `when` and `of`: CEL, or a Python function. The CEL library is loaded by the first that needs it.
+
+CEL has no recursion or I/O, and matches regular expressions in linear time. The library stops at 10,000 iterations,
+which leaves only the size of a value to bound here.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import cache, cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import json
+
+from capgraph.core.diagnostics import cause_of
+from capgraph.core.facts import Principal
+from capgraph.core.secrets import is_secret_name
+from capgraph.core.tables import Expression
+from capgraph.core.text import elided, encodable, printable
+from capgraph.core.tools import Json
+from capgraph.policy.matcher import RuleError
+
+if TYPE_CHECKING:
+    from cel_expr_python import cel  # type: ignore[import-untyped]
+
+VARIABLES = ("input", "principal", "agent", "labels")
+Result = Literal["condition", "amount"]
+
+_LONGEST = 2_000
+_MOST_GROWING = 3
+_GROWING = r"\.\s*(?:map|replace|join|format)\s*\("
+"""Each of these can multiply the size of a value, so a chain of them could exhaust memory."""
+_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_PATH = r"(?<![\w.])(?:input|principal|agent|labels)\b(?:\.\w+\b(?!\s*\())*"
+_ANONYMOUS = Principal("")
+
+
+class Failed(Exception):
+    """The expression has no value for this call. The text says why."""
+
+
+class Bindings:
+    """The values of the variables for one call."""
+
+    def __init__(self, input: Json, principal: Principal | None, agent: str, labels: Mapping[str, str]) -> None:
+        self.input = input
+        self.principal = principal or _ANONYMOUS
+        self.agent = agent
+        self.labels = frozenset(labels)
+
+    @cached_property
+    def plain(self) -> dict[str, Any]:
+        who = {"name": self.principal.name, "groups": self.principal.groups, "claims": self.principal.claims}
+        values = {"input": self.input, "principal": who, "agent": self.agent, "labels": sorted(self.labels)}
+        return {name: _for_cel(value) for name, value in values.items()}
+
+    @cached_property
+    def activation(self) -> "cel.Activation":
+        return _environment(VARIABLES).Activation(self.plain)
+
+    def describe(self, path: str) -> str | None:
+        """Such as `input.amount is 500`. None if nothing is there."""
+        value: Any = self.plain
+        for name in path.split("."):
+            if not isinstance(value, dict) or name not in value:
+                return None
+            value = value[name]
+        if isinstance(value, dict) or is_secret_name(path.rpartition(".")[2]):
+            return None
+        return f"{path} is {printable(json.encode(value).decode(), 80)}"
+
+
+class Compiled:
+    """An expression that is ready to evaluate."""
+
+    text: str
+    uses: frozenset[str]
+    """The variables that it reads."""
+    paths: tuple[str, ...] = ()
+    """The values that it names, such as `input.amount`."""
+
+    def value(self, bindings: Bindings) -> object:
+        """Raises `Failed`."""
+        raise NotImplementedError
+
+    def holds(self, bindings: Bindings) -> bool:
+        value = self.value(bindings)
+        if not isinstance(value, bool):
+            raise Failed(f"it gave {elided(repr(value), 60)}, not true or false")
+        return value
+
+    def evidence(self, bindings: Bindings) -> str:
+        return ", ".join(filter(None, map(bindings.describe, self.paths)))
+
+
+class _Cel(Compiled):
+    def __init__(self, source: str, result: Result) -> None:
+        self._source = source
+        self.text = " ".join(source.split())
+        code = re.sub(_STRING, '""', source)
+        if len(source) > _LONGEST or len(re.findall(_GROWING, code)) > _MOST_GROWING:
+            limit = f"{_LONGEST:,} characters, and {_MOST_GROWING} uses of map, replace, join and format"
+            raise RuleError(f"an expression may have at most {limit}", "split it over several rules")
+        try:
+            self._program = _environment(VARIABLES).compile(encodable(source))
+        except RuntimeError as error:
+            fault = re.sub(r"^.*?<input>:\d+:(\d+): | \(in container ''\)", "", str(error).partition("\n")[0])
+            remedy = "write CEL over input, principal, agent and labels, such as input.amount > 100 && agent == 'x'"
+            raise RuleError(f"`{elided(self.text, 80)}` does not compile: {fault}", remedy) from None
+        wanted = ("BOOL", "DYN") if result == "condition" else ("INT", "UINT", "DOUBLE", "DYN")
+        if (kind := self._program.return_type().name()) not in wanted:
+            example = "input.amount > 100" if result == "condition" else "input.amount"
+            raise RuleError(f"`{self.text}` gives {kind.lower()}, which is no {result}", f"write one such as {example}")
+        self.paths = tuple(dict.fromkeys(re.findall(_PATH, code)))
+        self.uses = frozenset(name for name in VARIABLES if name in source and self._needs(name))
+
+    def _needs(self, variable: str) -> bool:
+        try:
+            _environment(tuple(name for name in VARIABLES if name != variable)).compile(encodable(self._source))
+        except RuntimeError:
+            return True
+        return False
+
+    def value(self, bindings: Bindings) -> object:
+        try:
+            result = self._program.eval(bindings.activation)
+            value = result.value()
+        except RuntimeError as error:
+            raise Failed(_plain_fault(str(error))) from None
+        if isinstance(value, str) and result.type().name() == "ERROR":
+            raise Failed(_plain_fault(value))
+        return value
+
+
+class _Function(Compiled):
+    """Its parameters are named after the variables that it needs. A lone one of another name is given the input."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from inspect import iscoroutinefunction, signature  # slow to import
+
+        self._function = function
+        self.text = f"{getattr(function, '__name__', type(function).__name__)}()"
+        parameters = signature(function).parameters.values()
+        needed = [each.name for each in parameters if each.name in VARIABLES or each.default is each.empty]
+        self._given_input = len(needed) == 1 and needed[0] not in VARIABLES
+        self.uses = frozenset(["input"] if self._given_input else needed)
+        if iscoroutinefunction(function) or not self.uses <= set(VARIABLES):
+            remedy = f"write a plain function whose parameters are among {', '.join(VARIABLES)}"
+            raise RuleError(f"{self.text} cannot be used in a policy: {remedy}", remedy)
+
+    def value(self, bindings: Bindings) -> object:
+        given = {name: getattr(bindings, name) for name in self.uses}
+        if "input" in given:
+            given["input"] = deepcopy(given["input"])  # the value that is judged must be the value that runs
+        try:
+            return self._function(given["input"]) if self._given_input else self._function(**given)
+        except Exception as error:
+            raise Failed(f"{type(error).__name__}: {printable(cause_of(error), 120)}") from None
+
+
+@lru_cache(maxsize=4096)
+def compiled(expression: Expression, result: Result = "condition") -> Compiled:
+    """Raises `RuleError`."""
+    if isinstance(expression, str):
+        return _Cel(expression, result)
+    if not callable(expression):
+        raise RuleError(f"{expression!r} is neither CEL nor a function", "give the expression as text")
+    return _Function(expression)
+
+
+@cache
+def _environment(variables: tuple[str, ...]) -> "cel.Env":
+    from cel_expr_python import cel
+    from cel_expr_python.ext import ext_strings  # type: ignore[import-untyped]
+
+    table = cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
+    types = {"input": table, "principal": table, "agent": cel.Type.STRING, "labels": cel.Type.List(cel.Type.STRING)}
+    return cel.NewEnv(variables={name: types[name] for name in variables}, extensions=[ext_strings.ExtStrings()])
+
+
+def _for_cel(value: object) -> Any:
+    """The library cuts a string at its first NUL, and refuses a whole input for one huge number. NaN compares false."""
+    if isinstance(value, str):
+        return encodable(value).replace("\0", "\ufffd")
+    if isinstance(value, Mapping):
+        return {_for_cel(str(key)): _for_cel(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_for_cel(item) for item in value]
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return float(max(-(10**308), min(value, 10**308)))
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _plain_fault(message: str) -> str:
+    if missing := re.search(r'Key not found in map : "(.*)"', message):
+        return f"there is no field {printable(missing[1], 60)}"
+    if mismatch := re.search(r"No matching overloads found : _?(.*?)_?\((.*)\)", message):
+        return f"{mismatch[1]} does not apply to {mismatch[2].replace(', ', ' and ')}"
+    return printable(re.sub(r"^[A-Z_]+: | \[[A-Z_]+\]$", "", message), 120)
