@@ -20,6 +20,7 @@ def home(tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith(INHERITED)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(REAL_HOME / ".cache/huggingface")))
+    monkeypatch.setenv("CAPGRAPH_RESIDENT", "0")  # it would outlive the test
     monkeypatch.setenv("HOME", str(folder))
     programs = [Path(sys.executable).parent, TOOLS / "node/bin", TOOLS / "node_modules/.bin"]
     if (TOOLS / "powershell").exists():

@@ -4,9 +4,10 @@ The names below, `capgraph.events` and `capgraph.integrations` are the public AP
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from capgraph.core.version import __version__
+
+TYPE_CHECKING = False  # type checkers know the name, and importing `typing` would slow every hook
 
 if TYPE_CHECKING:
     from capgraph.agents.agent import Agent

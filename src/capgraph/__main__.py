@@ -3,9 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
 
-__all__ = ["main"]
+__all__ = ["hook_status", "main"]
 
 _BLOCK, _INTERRUPTED = 2, 130
 
@@ -14,7 +13,6 @@ def main() -> None:
     gc.set_threshold(100_000)  # importing makes many objects and no garbage
     if _command(sys.argv[1:]) == "hook":
         _run_as_hook()
-        return
     try:
         if sys.argv[1:3] == ["exec", "--call"] and len(sys.argv) == 5:
             _run_ticket(*sys.argv[3:])
@@ -23,7 +21,7 @@ def main() -> None:
         sys.exit(_INTERRUPTED)
 
 
-def _command(arguments: Sequence[str]) -> str | None:
+def _command(arguments: list[str]) -> str | None:
     after = zip(("", *arguments), arguments, strict=False)
     return next((word for before, word in after if before != "-C" and not word.startswith("-")), None)
 
@@ -48,28 +46,47 @@ def _run_as_hook() -> None:
     """A host lets the call go on after any status but 2, so every failure has to end in that one."""
     import signal
 
-    if sys.stdout is None:
-        _block("stdout is closed")
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: os._exit(_blocked("interrupted")))
     try:
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda *_: _block("interrupted"))
-        _run()
-    except SystemExit as ending:
-        if ending.code:
-            _block()
+        from capgraph.cli import resident
+
+        is_wanted = resident.is_wanted() and None not in (sys.stdin, sys.stdout, sys.stderr)
+        status = resident.run_there() if is_wanted else None
+        if status is None:
+            status = hook_status()
+            if status == 0 and is_wanted:
+                resident.start_if_busy()
     except BaseException as error:
-        _block(f"{type(error).__name__}: {error}")
+        status = _blocked(f"{type(error).__name__}: {error}")
+    os._exit(status)  # Python's own exit is slow, and would turn a failure to flush into another status
 
 
-def _block(why: str = "") -> None:
-    """Python's own exit would turn a failure to flush into another status."""
+def hook_status() -> int:
+    """Run the hook in this process, to the end of its output."""
+    if sys.stdout is None:
+        return _blocked("stdout is closed")
+    try:
+        try:
+            _run()
+        except SystemExit as ending:
+            if ending.code:
+                return _blocked()
+        sys.stdout.flush()
+    except BaseException as error:
+        return _blocked(f"{type(error).__name__}: {error}")
+    return 0
+
+
+def _blocked(why: str = "") -> int:
     try:
         if why:
             os.write(2, f"error: capgraph could not judge the call ({why})\n".encode(errors="replace"))
         sys.stderr.flush()
-    finally:
-        os._exit(_BLOCK)
+    except (OSError, AttributeError, RuntimeError):  # stderr is closed, or the signal came during a write to it
+        return _BLOCK
+    return _BLOCK
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ def _run(id: str, script: str) -> int:
     sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
         config.policy, agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
     )
+    if sandbox.backend.name != ticket.backend:
+        raise CapgraphError(f"it was judged for {ticket.backend}, which cannot run here. Run `capgraph doctor`")
     step = undoing.begin(config.workspace, ticket.change)
     with Bash().invoke(script) as bash:
         status = run_confined(

@@ -202,6 +202,7 @@ class Hook:
             script=script,
             cwd=context.cwd,
             sandboxed=sandboxed,
+            backend=self._judged.backend,
             disallowed=context.definition.disallowed,
             change=self._change(),
             reports_cwd=self._host.keeps_cwd and re.search(_MAY_MOVE, script) is not None,

@@ -47,6 +47,8 @@ class Judgement(Struct, frozen=True):
     """The host's call as one of ours. That of a patch has the actions of all its files."""
     decision: Decision | None
     """None leaves the call to the host's own rules."""
+    backend: str = ""
+    """The sandbox that a command was judged to run in."""
 
 
 class _HostTool(Tool):
@@ -95,7 +97,8 @@ def judge(host: Host, event: Event, config: Config, facts: Facts, *, confines: b
     decision = decision_of(reason for each in decisions for reason in each.reasons)
     actions = tuple(action for part in parts for action in part.actions)
     call = parts[0] if len(parts) == 1 else PreparedCall(parts[0].tool, event.input, actions)
-    return Judgement(view.context, call, None if _is_hosts_affair(event, call, decision) else decision)
+    backend = sandbox.backend.name if name == "Bash" and isinstance(sandbox := view.sandbox, AgentSandbox) else ""
+    return Judgement(view.context, call, None if _is_hosts_affair(event, call, decision) else decision, backend)
 
 
 def is_for_gateway(event: Event) -> bool:

@@ -36,6 +36,8 @@ class Ticket(Struct, frozen=True, kw_only=True):
     script: str
     cwd: str
     sandboxed: Sandboxed
+    backend: str
+    """The sandbox that the verdict relied on."""
     disallowed: tuple[Rule, ...]
     """The agent's own deny rules."""
     change: Change | None

@@ -1,0 +1,82 @@
+"""A resident process that spares each hook its imports, which are most of its time.
+
+The process holds code and nothing else: it never reads a project. For each hook it forks, and the child takes over the
+caller's streams, folder, environment and arguments, and runs the ordinary command from its start. So there is no cached
+policy to go stale. If the process is absent, busy or out of date, the hook simply runs by itself.
+
+Its socket is in the state folder, which holds the trust records too, and which no confined command can write to. It
+serves only callers that are confined exactly as it is, so it is no way out of a sandbox.
+
+This module is the caller's side, and imports next to nothing. `resident_server` is the other.
+"""
+
+import _socket
+import marshal
+import os
+import sys
+import time
+from zlib import crc32
+
+from capgraph.system.confinement import confinement
+
+ACCEPTED = b"+"
+_PATIENCE_SECONDS = 2
+_REPEATED_SECONDS = 120
+
+
+def is_wanted() -> bool:
+    return sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
+
+
+def run_there() -> int | None:
+    """Have the resident process run this command, and return its status. None if it has not started on it."""
+    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        connection.settimeout(_PATIENCE_SECONDS)
+        folder, name = os.path.split(_path())
+        connection.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}.socket")  # the real path may be too long
+        os.umask(mask := os.umask(0))
+        request = marshal.dumps((sys.argv, dict(os.environb), mask, __file__))
+        streams = b"".join(each.to_bytes(4, sys.byteorder) for each in (0, 1, 2, os.open(".", os.O_PATH)))
+        connection.sendmsg([len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+        connection.sendall(request)
+        if connection.recv(1) != ACCEPTED:
+            raise ConnectionError
+        connection.sendall(ACCEPTED)  # only now may it read the event, so that never do both of us
+    except OSError:
+        connection.close()
+        return None
+    connection.settimeout(None)
+    if status := connection.recv(1):
+        return status[0]
+    raise ConnectionError("the resident process ended before it answered")
+
+
+def start_if_busy() -> None:
+    """Start the resident process if another hook ran a moment ago. A single call leaves nothing running."""
+    lock = f"{_path()}.lock"
+    try:
+        os.makedirs(os.path.dirname(lock), mode=0o700, exist_ok=True)
+        is_busy = os.path.exists(lock) and time.time() - os.path.getmtime(lock) < _REPEATED_SECONDS
+        os.close(os.open(lock, os.O_CREAT, 0o600))
+        os.utime(lock)
+        if is_busy:
+            command = [sys.executable, "-P", "-m", "capgraph.cli.resident_server", _path(), *sys.modules]
+            silent = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
+            os.posix_spawn(sys.executable, command, _interpreter_variables(), file_actions=silent, setsid=True)
+    except OSError:
+        return
+
+
+def _path() -> str:
+    """One for each installation and confinement. It repeats `user_folder`, whose imports would cost too much here."""
+    base = os.environ.get("XDG_STATE_HOME", "")
+    state = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
+    identity = sys.executable, __file__, _interpreter_variables(), confinement("self")
+    return os.path.join(state, "capgraph", "resident", f"{crc32(ascii(identity).encode()):08x}")
+
+
+def _interpreter_variables() -> dict[str, str]:
+    """Those that Python reads as it starts. The resident process gets no others, so it holds no secret."""
+    names = ("PYTHON", "LANG", "LC_", "LD_LIBRARY_PATH", "HOME", "TZ")
+    return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(names)}

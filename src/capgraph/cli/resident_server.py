@@ -1,0 +1,105 @@
+"""The resident process. `resident` describes it, and starts it with its path and the modules to import."""
+
+import fcntl
+import gc
+import marshal
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+
+from capgraph.__main__ import hook_status
+from capgraph.cli import resident
+from capgraph.core.redaction import Redactor
+from capgraph.system.confinement import confinement
+
+_IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
+"""The more it has been used, the longer it waits for the next call."""
+
+
+def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None:
+    """`command` runs what `sys.argv` says, and returns the exit status."""
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # a host waits for its pipes to close
+    os.chdir(os.path.dirname(path))
+    name = os.path.basename(path)
+    with open(f"{name}.lock") as lock, socket.socket(socket.AF_UNIX) as listener:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # of two that start, one ends here
+        for module in modules:
+            with suppress(ImportError):
+                import_module(module)
+        _warm_up()
+        files = _loaded_files()
+        state, own = _state_of(files), confinement("self")
+        gc.freeze()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with suppress(FileNotFoundError):
+            os.unlink(f"{name}.socket")
+        listener.bind(f"{name}.socket")
+        listener.listen(64)
+        idle = _IDLE_SECONDS
+        with suppress(TimeoutError):
+            while True:
+                listener.settimeout(idle := min(idle + _MORE_PER_CALL, _MOST_IDLE_SECONDS))
+                with listener.accept()[0] as caller:
+                    if _state_of(files) != state:  # capgraph has been upgraded or edited
+                        break
+                    if os.fork() == 0:
+                        listener.close()
+                        lock.close()
+                        _serve_one(caller, own, command)
+        os.unlink(f"{name}.socket")
+
+
+def _serve_one(caller: socket.socket, own: list[str], command: Callable[[], int]) -> None:
+    """Become the caller, run its command, and end."""
+    try:
+        pid, uid, _ = struct.unpack("3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid != os.getuid() or confinement(pid) != own:
+            return
+        size, (*streams, folder), _, _ = socket.recv_fds(caller, 4, 4)
+        argv, variables, mask, code = marshal.loads(caller.recv(int.from_bytes(size), socket.MSG_WAITALL))
+        if code != resident.__file__:
+            return
+        caller.sendall(resident.ACCEPTED)
+        if caller.recv(1) != resident.ACCEPTED:
+            return
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        sys.stdin, sys.stdout, sys.stderr = map(os.fdopen, range(3), "rww")
+        os.fchdir(folder)
+        os.umask(mask)
+        os.environb.clear()
+        os.environb.update(variables)
+        sys.argv[:] = argv
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        status = command()
+        os.closerange(0, 3)
+        caller.sendall(bytes([status]))
+    finally:
+        os._exit(0)
+
+
+def _warm_up() -> None:
+    """Compile the patterns that every call needs, which their modules leave until first use."""
+    Redactor({"NAME": "name=value"}).value({"command": "a command line"})
+
+
+def _loaded_files() -> list[str]:
+    """Our own modules, and the folders that an installer changes when it replaces any other."""
+    ours = (module for name, module in sys.modules.items() if name.startswith("capgraph"))
+    return [__file__, *filter(None, (module.__file__ for module in ours)), *filter(os.path.isdir, sys.path)]
+
+
+def _state_of(files: Sequence[str]) -> list[tuple[int, int]] | None:
+    with suppress(OSError):
+        return [(found.st_ino, found.st_ctime_ns) for found in map(os.stat, files)]
+    return None
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], sys.argv[2:], hook_status)

@@ -1,0 +1,62 @@
+"""The resident process answers as the hook itself would, from the files as they are now."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import capgraph
+
+EVENT = json.dumps({"tool_name": "Bash", "tool_input": {"command": "make"}})
+
+
+@pytest.fixture
+def hook(project, home, tmp_path, monkeypatch):
+    """Runs the hook from a copy of the package, once the resident process is up. Gives the verdict, and who gave it."""
+    shutil.copytree(Path(capgraph.__file__).parent, tmp_path / "code/capgraph")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    monkeypatch.delenv("CAPGRAPH_RESIDENT")
+
+    def run(*prefix, **variables):
+        command = [*prefix, sys.executable, "-m", "capgraph", "--trust", "hook"]
+        options = {"cwd": project, "env": os.environ | variables, "capture_output": True, "text": True}
+        done = subprocess.run(command, input=EVENT, timeout=60, **options)
+        verdict = (
+            json.loads(done.stdout)["hookSpecificOutput"]["permissionDecision"] if done.stdout else done.returncode
+        )
+        return verdict, "itself" if "capgraph.hosts.judging" in done.stderr else "resident"
+
+    def residents():
+        return [each for each in psutil.process_iter(["cmdline"]) if str(home) in " ".join(each.info["cmdline"] or ())]
+
+    assert run() == ("ask", "itself") and not residents()
+    run(API_TOKEN="hunter2")
+    deadline = time.monotonic() + 60
+    while not any(home.rglob("*.socket")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    [resident] = residents()
+    assert "API_TOKEN" not in resident.environ()
+    yield run
+    for each in residents():
+        each.kill()
+
+
+def test_it_holds_no_policy_serves_no_confined_caller_and_ends_when_the_code_changes(hook, project, tmp_path):
+    assert hook() == ("ask", "resident")
+    assert hook(CLAUDE_CODE_SESSION_ATTENDED="0") == ("deny", "resident")
+    for listing in ("allow", "deny"):
+        project.write("capgraph.toml", f'[permissions]\n{listing} = ["Bash(make)"]')
+        assert hook() == (listing, "resident")
+    assert hook("setpriv", "--no-new-privs") == ("deny", "itself")
+
+    project.write("capgraph.toml", "[permissions")
+    assert hook() == (2, "resident")
+    (tmp_path / "code/capgraph/policy/decide.py").touch()
+    assert hook() == (2, "itself")
