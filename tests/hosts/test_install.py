@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -224,6 +225,32 @@ def test_each_hosts_wiring_is_checked(team, home):
     assert "server `new` bypasses the gateway" in run(team, "lint", "--offline", status=1)
     run(team, "install")
     assert (faults(team, home)["claude"], faults(team, home)["opencode"]) == ([], [])
+
+
+def test_a_hook_that_codex_has_reviewed_is_known_by_its_hash(project, home):
+    """The hash is the one that Codex 0.177 gave for this entry."""
+    run(project, "install", "codex")
+    hooks = project.root / ".codex/hooks.json"
+    hooks.write_text(json.dumps({"hooks": {"PreToolUse": json.loads(hooks.read_text())["hooks"]["PreToolUse"]}}))
+    digest = "sha256:a693bad638f309fc164b2a45f5663a14a2b8dfc96a93b8bc21b2cf9fb80cfd0c"
+    for stored, is_reviewed in ((digest, True), ("sha256:0", False)):
+        Project(home).write(".codex/config.toml", f'hooks.state."{hooks}:pre_tool_use:0:0".trusted_hash = "{stored}"')
+        assert ("reviewed" not in str(faults(project, home)["codex"])) == is_reviewed
+
+
+def test_doctor_names_a_denied_file_that_git_holds(project):
+    project.write("capgraph.toml", 'permissions.deny = ["Read(*.key)"]'), project.write("old.key"), project.write("a")
+    subprocess.run(
+        "git init -q && git add . && git -c user.name=a -c user.email=a@a.test commit -qm a && git rm -q old.key",
+        shell=True,
+        cwd=project.root,
+        env={"PATH": os.defpath},
+        check=True,
+    )
+    findings = json.loads(run(project, "doctor", "--json"))["findings"]
+    assert [each["message"] for each in findings if each["area"] == "git"] == [
+        "old.key is denied by Read(*.key), but git holds it"
+    ]
 
 
 def test_init_names_the_hosts_files(team):

@@ -183,3 +183,15 @@ async def test_a_tool_with_an_invalid_header_annotation_is_set_aside():
     async with offered(Server("s", on_list_tools=list_tools), "http") as config, running(config) as pool:
         assert not pool.tool("mcp__c__good").info.set_aside
         assert "x-mcp-header" in pool.tool("mcp__c__bad").info.set_aside
+
+
+@pytest.mark.parametrize(("from_project", "key"), [(True, ""), (False, "sk-users-own")])
+async def test_a_helper_is_told_its_server_and_a_projects_gets_no_secret(
+    server, tmp_path, monkeypatch, from_project, key
+):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-users-own")
+    told = "$CLAUDE_CODE_MCP_SERVER_NAME|$CLAUDE_CODE_MCP_SERVER_URL|$ANTHROPIC_API_KEY"
+    helper = f'printf %s "{told}" > "$CLAUDE_PROJECT_DIR/told"; echo {{}}'
+    config = remote(server, headers_helper=helper, project=str(tmp_path), from_project=from_project)
+    async with running(config):
+        assert (tmp_path / "told").read_text() == f"s|{config.url}|{key}"

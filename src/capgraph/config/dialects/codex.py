@@ -11,6 +11,7 @@ from capgraph.config.dialects.translation import (
     command_rule,
     in_seconds,
     literal,
+    tool_rule,
     with_entries,
     with_texts,
 )
@@ -27,12 +28,12 @@ def translate(table: Node) -> Translation:
     for name, entry in at(table, "mcp_servers").entries:
         found.servers[name] = with_entries(with_texts(entry, literal), _key)
         if (mode := at(entry, "default_tools_approval_mode")).value not in _UNRESTRICTED:
-            found.restrict("ask", f"mcp__{name}", mode.line)
+            found.restrict("ask", tool_rule(name), mode.line)
         for tool, settings in at(entry, "tools").entries:
             if at(settings, "enabled").value is False:
-                found.restrict("deny", f"mcp__{name}__{tool}", settings.line)
+                found.restrict("deny", tool_rule(name, tool), settings.line)
             elif at(settings, "approval_mode").value not in _UNRESTRICTED:
-                found.restrict("ask", f"mcp__{name}__{tool}", settings.line)
+                found.restrict("ask", tool_rule(name, tool), settings.line)
     for key, strict in (("sandbox_mode", "read-only"), ("approval_policy", "untrusted")):
         if (node := at(table, key)).value == strict:
             found.gap(f'`{key} = "{strict}"`', node.line)

@@ -10,6 +10,7 @@ from capgraph.config.dialects.translation import (
     command_rule,
     in_seconds,
     texts,
+    tool_rule,
     with_entries,
     with_texts,
 )
@@ -82,7 +83,7 @@ def translate_policy(table: Node, servers: Collection[str]) -> Translation:
             tools = [f"run_shell_command({prefix})" for prefix in prefixes]
         for tool in tools:
             if server:
-                found.restrict(verdict, f"mcp__{server}__{tool}", rule.line)
+                found.restrict(verdict, tool_rule(str(server), tool), rule.line)
             else:
                 _restrict(found, verdict, tool, rule.line, servers)
     return found
@@ -105,7 +106,7 @@ def _restrict(found: Translation, verdict: Restriction, tool: str, line: int | N
     name, _, argument = tool.removesuffix(")").partition("(")
     prefixes = {prefix: server for server in servers for prefix in (f"mcp_{server}_", f"{server}__")}
     if prefix := max(filter(name.startswith, prefixes), key=len, default=None):
-        found.restrict(verdict, f"mcp__{prefixes[prefix]}__{name.removeprefix(prefix)}", line)
+        found.restrict(verdict, tool_rule(prefixes[prefix], name.removeprefix(prefix)), line)
     elif name == "mcp_*":
         found.restrict(verdict, "mcp__*", line)
     elif _TOOLS.get(name) == "Bash" and argument:

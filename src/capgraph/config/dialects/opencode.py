@@ -16,6 +16,7 @@ from capgraph.config.dialects.translation import (
     at,
     in_seconds,
     literal,
+    tool_rule,
     with_entries,
     with_texts,
 )
@@ -152,7 +153,7 @@ def _restrict_server(found: Translation, server: str, permissions: list[_Permiss
             only = Node([Node(name, each.line) for name in kept], each.line)
             found.servers[server] = Node((*entry.entries, ("enabled_tools", only)), entry.line)
             continue
-        found.restrict("ask" if exceptions else each.verdict, f"mcp__{server}__{each.pattern}", each.line)
+        found.restrict("ask" if exceptions else each.verdict, tool_rule(server, each.pattern), each.line)
         if exceptions:
             what = f"the restriction on `{server}_{each.pattern}`"
             found.gap(what, each.line, "has exceptions, so it asks about all the calls that it matches")

@@ -1,5 +1,6 @@
 """What one file of another product says, and helpers for saying it our way."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
@@ -64,6 +65,10 @@ def literal(text: str) -> str:
 def in_seconds(key: str, milliseconds: Node) -> Iterator[tuple[str, Node]]:
     number = milliseconds.value
     yield key, Node(number / 1000, milliseconds.line) if isinstance(number, int | float) else milliseconds
+
+
+def tool_rule(server: str, tool: str = "") -> str:
+    return "__".join(filter(None, ("mcp", re.sub(r"[^\w*.-]", "_", server), tool)))
 
 
 def command_rule(prefix: str) -> str:
