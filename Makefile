@@ -2,10 +2,13 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-day test-deployment test-install test-live bench
+.PHONY: demo reference test lint test-day test-deployment test-install test-live bench
 
 demo: .venv/demo
 	@sh examples/demo.sh
+
+reference: .venv/dev
+	.venv/bin/python scripts/reference.py
 
 test: .venv/dev
 	.venv/bin/pytest --quiet --numprocesses 3 --dist worksteal

@@ -80,7 +80,12 @@ class ServerEntry(Struct, frozen=True, kw_only=True):
     ] = None
     disabled_tools: Annotated[
         tuple[tuple[str, ...], ...],
-        Key("Tools to leave out, by name or glob.", "fewer", also="excludeTools disallowedTools", read=kinds.names),
+        Key(
+            "Tools to leave out, by either name or a glob.",
+            "fewer",
+            also="excludeTools disallowedTools",
+            read=kinds.names,
+        ),
     ] = ()
     trust_hints: Annotated[
         bool, Key("Tools that it marks `readOnlyHint` count as read-only, and run unasked.", "on", strict=False)

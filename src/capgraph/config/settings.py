@@ -49,7 +49,7 @@ def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
     try:
         convert(abilities if node.is_table else node.plain(), Abilities)
     except ValidationError as error:
-        raise Malformed(str(error), node.line, "see [model] in docs/configuration.md") from None
+        raise Malformed(str(error), node.line, "see [model] in docs/reference.md") from None
     return abilities
 
 

@@ -1,7 +1,7 @@
 """The `capgraph.toml` that `init` writes."""
 
 _STARTER = """\
-# What agents may see and do in this project. Every key is described in capgraph's docs/configuration.md.
+# What agents may see and do in this project. Every key is described in capgraph's docs/reference.md.
 # Denies apply at once. Whatever allows more waits until you have run `capgraph trust`.
 #
 #   capgraph show                       what the model sees, and why
