@@ -116,7 +116,7 @@ async def test_a_server_that_changes_its_tools_is_seen_by_the_next_request(frame
 async def test_images_and_errors_come_through_and_no_error_ends_the_run(framework, project):
     @tool(read_only=True)
     def chart() -> list:
-        return ["Sales.", Image("image/png", PNG)]
+        return ["Sales.", Image("image/jpeg", PNG)]  # mislabelled, which the mock refuses
 
     @tool(read_only=True)
     def broken(size: int) -> str:

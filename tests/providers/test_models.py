@@ -101,13 +101,13 @@ async def test_no_total_is_given_when_a_price_is_unknown(project):
 
 def test_run_shows_the_cost_and_looks_it_up_once(project, home, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    with MockModel([Say("Hi.", input_tokens=100_000)] * 2) as model:
+    with MockModel([Say("Hi.", input_tokens=100_000, output_tokens=100)] * 2) as model:
         options = model.options(model="claude-haiku-4-5")
         first = project.cli("run", "Go.", *options)
         model.forget()
         second = project.cli("run", "Go.", *options, "--output-format", "json")
-    assert "$0.1001 (estimated)" in first.stderr or "$0.1000 (estimated)" in first.stderr
-    assert json.loads(second.stdout)["usage"]["estimated_cost_usd"] == 0.10005
+    assert "$0.1005 (estimated)" in first.stderr
+    assert json.loads(second.stdout)["usage"]["estimated_cost_usd"] == 0.1005
     assert ("genai_prices" in first.stderr, "genai_prices" in second.stderr) == (True, False)
 
 

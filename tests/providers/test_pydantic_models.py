@@ -162,3 +162,15 @@ async def test_a_missing_extra_is_named(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_ai", None)
     with pytest.raises(CapgraphError, match=r"pip install '\.\[pydantic-ai\]'"):
         await last_event(project, model=NAMES["google"])
+
+
+async def test_a_fallback_model_moves_on_from_one_that_fails(project):
+    from pydantic_ai.exceptions import ModelHTTPError
+    from pydantic_ai.models.fallback import FallbackModel
+
+    def down(messages, info):
+        raise ModelHTTPError(503, "down")
+
+    model = FallbackModel(FunctionModel(down), TestModel(call_tools=[], custom_output_text="Hi."))
+    assert (await last_event(project, model=model)).text == "Hi."
+    assert (await last_event(project, model=FallbackModel(FunctionModel(down)))).outcome == "error"

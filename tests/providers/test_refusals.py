@@ -122,6 +122,22 @@ async def test_a_result_that_a_filter_refuses_is_withheld(project):
     assert "left out" in run.model.requests[-1].result.text
 
 
+async def test_withheld_text_stays_out_of_a_summary_and_is_withheld_from_the_next_model_too(project):
+    def script(request):
+        if "forbidden" in request.text:
+            return Fault(400, "Content Exists Risk")
+        if not request.tools:
+            return "Notes."
+        if request.prompt == "Overflow." and request.turn:
+            return Fault(413)
+        return READ if (request.prompt, request.turn) == ("Start.", 0) else "Done."
+
+    project.write("a.txt", "forbidden words")
+    async with running(project, script, format="openai-chat") as run:
+        ends = [await run(), await run("More.", model="another"), await run("Overflow.", model="another")]
+    assert ([end.text for end in ends], len(run.of(events.Compacted))) == (["Done."] * 3, 1)
+
+
 async def test_a_refused_prompt_fails_its_own_run_and_no_later_one(project):
     async with running(project, lambda request: Fault(400, "No.") if "forbidden" in request.text else "Fine.") as run:
         outcomes = [(await run(prompt)).outcome for prompt in ("Hello.", "forbidden", "Something else.")]

@@ -6,8 +6,8 @@ import random
 import jsonschema_rs
 import pytest
 
-from capgraph.wire.schemas import Unfit, fit_schema
-from tests.support.model_rules import check_schema
+from capgraph.wire.schemas import Unfit, basic_schema, fit_schema
+from tests.support.model_rules import check_openai_schema, check_schema
 
 STRING = {"type": "string"}
 
@@ -149,3 +149,49 @@ def test_any_json_is_fitted_or_refused():
         except Unfit:
             continue
     assert taken > 100
+
+
+def random_schema(rng, depth=0):
+    values = [
+        None,
+        True,
+        1,
+        "string",
+        "array",
+        "object",
+        "#",
+        "#/$defs/a",
+        "#/default",
+        "(?=a)",
+        [],
+        [1, "a", None],
+        {},
+    ]
+    if depth > 3 or rng.random() < 0.1:
+        return rng.choice(values)
+    shapes = {
+        "properties patternProperties": lambda: {name: random_schema(rng, depth + 1) for name in ("a", "(?!b)")},
+        "anyOf oneOf allOf prefixItems": lambda: [random_schema(rng, depth + 1) for _ in range(2)],
+        "items default": lambda: random_schema(rng, depth + 1),
+        "type $ref enum const required description pattern": lambda: rng.choice(values),
+    }
+    keywords = [(keyword, make) for names, make in shapes.items() for keyword in names.split()]
+    return {keyword: make() for keyword, make in rng.sample(keywords, rng.randint(0, 4))}
+
+
+def test_any_schema_is_made_portable_and_basic():
+    for rng in map(random.Random, range(500)):
+        given = with_field(random_schema(rng)) | {"$defs": {"a": random_schema(rng)}, "default": random_schema(rng)}
+        portable = fit_schema(given, portable=True)
+        for schema, is_gemini in ((portable, False), (basic_schema(portable), True)):
+            check_schema(json.dumps(schema))
+            check_openai_schema(json.dumps(schema), is_gemini)
+
+
+def test_references_expand_only_so_far_in_a_basic_schema():
+    definitions = {
+        str(n): {"description": "x" * 10_000, "properties": {name: {"$ref": f"#/$defs/{n + 1}"} for name in "abcd"}}
+        for n in range(50)
+    }
+    schema = fit_schema(with_field({"$ref": "#/$defs/0"}) | {"$defs": definitions})
+    assert 10_000 < len(json.dumps(basic_schema(schema))) < 200_000

@@ -200,7 +200,7 @@ class Conversation:
             return reply.text
 
         window = (await actor.tree.models.learn(actor.model)).context_window
-        self.thread.restart([await compaction.compacted(self.thread.messages, window, summarise)])
+        self.thread.restart([await compaction.compacted(self.thread.sent_messages, window, summarise)])
         if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
             self._tell(f"Still running in the background: {', '.join(running)}")
         self._briefing = Briefing(self.thread.messages)

@@ -6,6 +6,7 @@ the framework's yes is recorded as its answer, which the executor then checks ag
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -29,6 +30,7 @@ from capgraph.policy.decide import decide
 from capgraph.store.approvals import NotPending, StoredApproval
 from capgraph.store.backend import StoreDown
 from capgraph.wire.announce import announcement
+from capgraph.wire.codec import sendable
 from capgraph.wire.overlay import receipted
 
 _BRIDGES: WeakKeyDictionary[Agent, Bridge] = WeakKeyDictionary()
@@ -109,7 +111,10 @@ class Bridge:
             options = replace(options, await_turn=await_turn, framework=framework)
             [outcome] = await actor.runtime.executor.run(actor, self.graph, [call], options)
         await self.forget([call.id])
-        return receipted(outcome.result)
+        result = outcome.result
+        if result.has_images:  # the framework sends them on as they are
+            result = replace(result, content=tuple(await asyncio.to_thread(sendable, result.content)))
+        return receipted(result)
 
     def _announcing(self, spec: ToolSpec) -> ToolSpec:
         """Not every framework lets tools add a message, and servers' words must stay out of the system prompt."""

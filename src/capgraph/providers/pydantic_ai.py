@@ -27,6 +27,7 @@ class PydanticClient(ModelClient):
     def __init__(self, model: str | models.Model, given: ModelSettings, api_key: str | None = None) -> None:
         self._is_ours = isinstance(model, str)
         self._model = _named(model, given, api_key) if isinstance(model, str) else model
+        self._defaults = {"cache": True} if _can_cache(self._model) else {}
         self._streams = True
         self._opened: AsyncExitStack | None = None
 
@@ -54,11 +55,9 @@ class PydanticClient(ModelClient):
             history[-1].instructions = fields.get("instructions")
         tools = [ToolDefinition(**tool, strict=False) for tool in fields.pop("tools", ())]
         parameters = models.ModelRequestParameters(function_tools=tools)
-        caches = self._model.profile.get("supports_cache") and "cache" not in (self._model.settings or {})
-        own = {"cache": True} if caches else {}
         chosen = {key: value for key, value in fields.items() if key not in ("model", "stream", "instructions")}
         options: dict[str, Any] = {
-            "model_settings": cast("settings.ModelSettings", own | chosen),
+            "model_settings": cast("settings.ModelSettings", self._defaults | chosen),
             "model_request_parameters": parameters,
         }
         if self._streams and fields.get("stream"):
@@ -92,6 +91,14 @@ def name_of(model: object) -> str:
     return model.model_id
 
 
+def _can_cache(model: models.Model) -> bool:
+    """Whether to turn prompt caching on, which Pydantic AI leaves off. The model's own setting stands."""
+    try:
+        return bool(model.profile.get("supports_cache")) and "cache" not in (model.settings or {})
+    except NotImplementedError:  # a FallbackModel has no one profile
+        return False
+
+
 def _named(name: str, given: ModelSettings, api_key: str | None) -> models.Model:
     options = {
         key: each for key, each in (("base_url", given.base_url), ("api_key", given_key(given, api_key))) if each
@@ -109,6 +116,8 @@ def _named(name: str, given: ModelSettings, api_key: str | None) -> models.Model
 
 def _translated(error: Exception, model: models.Model) -> ProviderError:
     """Pydantic AI's own category decides where it has one, since it knows each provider's codes."""
+    if isinstance(error, ExceptionGroup):  # every model of a FallbackModel failed
+        return _translated(error.exceptions[-1], model)
     text = f"{model.model_id} failed: {flattened(cause_of(error))[:600]}"
     if isinstance(error, exceptions.ModelContextWindowExceededError):
         return ContextFull(text)

@@ -77,8 +77,9 @@ def read_reply(payload: Json) -> Reply:
         function = call.get("function") or {}
         blocks.append(codec.read_call(call.get("id"), function.get("name"), function.get("arguments")))
     total = Usage(
-        codec.count(usage, "prompt_tokens"),
-        codec.count(usage, "completion_tokens"),
+        prompt := codec.count(usage, "prompt_tokens"),
+        # Gemini and Grok count thinking only in the total.
+        max(codec.count(usage, "completion_tokens"), codec.count(usage, "total_tokens") - prompt),
         codec.count(usage, "prompt_tokens_details", "cached_tokens"),
         codec.count(usage, "prompt_tokens_details", "cache_write_tokens"),
     )

@@ -1,7 +1,7 @@
 """A conversation as bytes. Each exchange is encoded once, when the reply that closes it has arrived."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from copy import copy
 
 from msgspec import structs
@@ -43,6 +43,17 @@ def content_of(message: Message) -> tuple[Content, ...]:
     if isinstance(message, Answer):
         return message.result.content
     return message.content if isinstance(message, Prompt) else ()
+
+
+def without_omitted(message: Message, at: int, omitted: Container[Part]) -> Message:
+    """The message at this position, with a note in place of each omitted part."""
+    content = tuple(
+        (_NO_IMAGE if isinstance(part, Image) else _NO_TEXT) if (at, number) in omitted else part
+        for number, part in enumerate(content_of(message))
+    )
+    if isinstance(message, Answer):
+        return Answer(message.call_id, structs.replace(message.result, content=content))
+    return Prompt(content) if isinstance(message, Prompt) else message
 
 
 def notice_text(text: str) -> str:
@@ -115,7 +126,7 @@ class History:
     def _turn(self, messages: Sequence[Message], tools: ToolList) -> list[Json]:
         """Exactly one result for each call, whatever a crash or a compaction left; then notices; then prompts."""
         if self._omitted:
-            messages = [self._without_omitted(message, at) for at, message in enumerate(messages, self._next)]
+            messages = [without_omitted(message, at, self._omitted) for at, message in enumerate(messages, self._next)]
         results = {message.call_id: message.result for message in messages if isinstance(message, Answer)}
         answered = [(sent, results.pop(id, _NO_RESULT)) for id, sent in self._calls]
         user_content: list[Content] = []
@@ -127,15 +138,6 @@ class History:
                 user_content += sendable(message.content) or [Text("(empty)")]
         found = [name for _, result in answered for name in result.found]
         return self._codec.write_turn(answered, user_content, tools.loaded(self._next, found))
-
-    def _without_omitted(self, message: Message, at: int) -> Message:
-        content = tuple(
-            (_NO_IMAGE if isinstance(part, Image) else _NO_TEXT) if (at, number) in self._omitted else part
-            for number, part in enumerate(content_of(message))
-        )
-        if isinstance(message, Answer):
-            return Answer(message.call_id, structs.replace(message.result, content=content))
-        return Prompt(content) if isinstance(message, Prompt) else message
 
     def _with_lookback_marker(self, tail: list[Json]) -> bytearray:
         """The closed history, marked where the last request ended if the marker at the end cannot see that far."""

@@ -66,11 +66,10 @@ def _project(content: bytes, format: Format, basic: bool) -> bytes:
     spec = json.decode(content, type=ToolSpec)
     try:
         schema = fit_schema(spec.input_schema, portable=True)
-    except Unfit:  # a Python tool's: an MCP tool with such a schema was set aside when it was listed
+        schema = basic_schema(schema) if basic else schema
+    except Unfit:  # one tool must not fail the request. An MCP tool like this was set aside when it was listed
         schema = {"type": "object", "properties": {}}
-    return json.encode(
-        codec_of(format).write_tool(spec.name, spec.description, basic_schema(schema) if basic else schema)
-    )
+    return json.encode(codec_of(format).write_tool(spec.name, spec.description, schema))
 
 
 def _marked(definition: bytes, **markers: object) -> bytes:

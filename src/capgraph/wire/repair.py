@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 
 from msgspec import Struct, structs
 
-from capgraph.core.messages import Opaque, Prompt, Reply
+from capgraph.core.messages import Answer, Opaque, Prompt, Reply
 from capgraph.core.text import counted
 from capgraph.wire.history import Part, content_of
 from capgraph.wire.thread import Baseline, Thread
@@ -36,7 +36,7 @@ def next_repair(thread: Thread, refusal: str, tried: Container[str], *, every: b
 
     Images are always suspect: some text-only models refuse them with no more than "invalid parameter".
     """
-    kinds = [(_THINKING, _without_thinking), (_SCHEMA, _with_basic_schemas), (_FILTERED, _without_new_content)]
+    kinds = [(_THINKING, _without_thinking), (_SCHEMA, _with_basic_schemas), (_FILTERED, _without_content)]
     hinted = [repair for hint, kind in kinds if hint.search(refusal) for repair in kind(thread)]
     others = [repair for hint, kind in kinds if every and not hint.search(refusal) for repair in kind(thread)]
     images = list(_without_images(thread, too_many=bool(_TOO_MANY_IMAGES.search(refusal))))
@@ -80,15 +80,18 @@ def _with_basic_schemas(thread: Thread) -> Iterator[Repair]:
         yield Repair("with simpler tool schemas", structs.replace(baseline, floor=floor, basic_schemas=True))
 
 
-def _without_new_content(thread: Thread) -> Iterator[Repair]:
-    """Prompts that were never answered, then new results too. The newest prompt stays: it is the request itself."""
-    new = list(enumerate(thread.messages))[thread.tail :]
-    prompts = [at for at, message in new if isinstance(message, Prompt)]
-    parts: list[Part] = [
-        (at, n) for at, message in new for n in range(len(content_of(message))) if [at] != prompts[-1:]
-    ]
-    parts = [part for part in parts if part not in thread.baseline.omitted]
-    if unanswered := [part for part in parts if part[0] in prompts]:
-        yield Repair("without an earlier prompt that it refused", thread.omitting(unanswered))
-    if len(parts) > len(unanswered):
-        yield Repair("without the latest tool results", thread.omitting(parts))
+def _without_content(thread: Thread) -> Iterator[Repair]:
+    """Each step adds to the one before. The newest prompt always stays: it is the request itself."""
+    messages, omitted = thread.messages, set(thread.baseline.omitted)
+    prompts = [at for at in range(thread.tail, len(messages)) if isinstance(messages[at], Prompt)]
+    answers = [at for at, message in enumerate(messages) if isinstance(message, Answer)]
+    steps = {
+        "without an earlier prompt that it refused": prompts[:-1],
+        "without the latest tool results": [at for at in answers if at >= thread.tail],
+        "without any tool results": [at for at in answers if at < thread.tail],
+    }
+    parts: list[Part] = []
+    for action, places in steps.items():
+        if more := [(at, n) for at in places for n in range(len(content_of(messages[at]))) if (at, n) not in omitted]:
+            parts += more
+            yield Repair(action, thread.omitting(parts))

@@ -307,53 +307,57 @@ def _legal_names(root: Json) -> Json:
     }
 
 
-_DESCRIBED = re.compile(r"pattern.*|format|default|enum|multipleOf|uniqueItems|(exclusiveM|m)(in|ax).*")
-_MAX_EXPANSIONS = 200
+_DESCRIBED = re.compile(r"pattern.*|format|default|enum|const|multipleOf|uniqueItems|(exclusiveM|m)(in|ax).*")
+_EXPANDED_DEPTH = 16
 
 
 def basic_schema(root: Json) -> Json:
     """A fitted schema in the subset that Gemini, Grok and Kimi all take: typed nodes, with no references."""
-    expansions = iter(range(_MAX_EXPANSIONS))
+    return _Basic(root).schema(root, (), 0)
 
-    def basic(node: Any, references: tuple[str, ...]) -> Json:
-        node = dict(node) if isinstance(node, dict) else {}
+
+class _Basic:
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._room = MAX_BYTES // 8
+        """Bytes that references may still expand to."""
+
+    def schema(self, given: object, followed: tuple[str, ...], depth: int) -> Json:
+        node = dict(given) if isinstance(given, dict) else {}
         if reference := node.pop("$ref", None):
-            target = _resolve(root, reference)
-            if reference in references or len(references) >= 8 or next(expansions, None) is None:
-                target = {"type": "object"}
-            return basic((target if isinstance(target, dict) else {}) | node, (*references, reference))
-        for part in (basic(each, references) for each in node.pop("allOf", ())):
+            target = self._expanded(reference) if reference not in followed and depth < _EXPANDED_DEPTH else None
+            return self.schema((target or {"type": "object"}) | node, (*followed, reference), depth + 1)
+        for part in [self.schema(each, followed, depth + 1) for each in node.pop("allOf", ())]:
             properties = part.get("properties", {}) | node.get("properties", {})
-            node = (
-                part
-                | node
-                | {"properties": properties, "required": part.get("required", []) + node.get("required", [])}
-            )
-        branches = node.pop("anyOf", None) or node.pop("oneOf", ())
+            required = part.get("required", []) + node.get("required", [])
+            node = part | node | ({"properties": properties, "required": required} if properties else {})
+        about = {"description": node["description"]} if "description" in node else {}
+        branches = node.get("anyOf") or node.get("oneOf") or ()
+        branches = [each for each in branches if isinstance(each, dict) and each.get("type") != "null"]
         if branches and "properties" not in node:
-            options = [
-                basic(each, references) for each in branches if isinstance(each, dict) and each.get("type") != "null"
-            ]
-            about = {"description": node["description"]} if "description" in node else {}
-            return (options[0] if len(options) == 1 else {"anyOf": options} if options else {"type": "string"}) | about
-        return leaf(node, references)
-
-    def leaf(node: Json, references: tuple[str, ...]) -> Json:
-        choices = [node["const"]] if "const" in node else [each for each in node.get("enum", ()) if each is not None]
-        implied = _TYPES.get(type(choices[0]).__name__) if choices else "object" if "properties" in node else "string"
-        kind = next((each for each in _listed(node.get("type")) if each not in (None, "null")), implied)
-        kept: Json = {"type": kind} | ({"description": node["description"]} if "description" in node else {})
-        if choices and kind == "string" and all(isinstance(each, str) and each for each in choices):
-            kept["enum"] = choices
-        elif choices:
-            node["enum"] = choices
-        if kind == "array":
-            kept["items"] = basic(node.get("items"), references)
-        elif kind == "object":
-            kept["properties"] = {name: basic(each, references) for name, each in node.get("properties", {}).items()}
-            if required := [name for name in _names(node.get("required", [])) if name in kept["properties"]]:
-                kept["required"] = required
+            options = [self.schema(each, followed, depth + 1) for each in branches]
+            return (options[0] if len(options) == 1 else {"anyOf": options}) | about
+        kept = self._typed(node, followed, depth + 1) | about
         _describe(kept, {key: each for key, each in node.items() if key not in kept and _DESCRIBED.fullmatch(key)})
         return kept
 
-    return basic(root, ())
+    def _expanded(self, reference: str) -> Json | None:
+        target = _resolve(self._root, reference) if self._room > 0 else None
+        self._room -= len(json.encode(target))
+        if not isinstance(target, dict) or self._room <= 0:
+            return None
+        return _Walk(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
+
+    def _typed(self, node: Json, followed: tuple[str, ...], depth: int) -> Json:
+        """The node's one type, and what goes with it. A node that takes anything is shown as a string."""
+        choices = [each for each in ([node["const"]] if "const" in node else node.get("enum", ())) if each is not None]
+        implied = _TYPES[type(choices[0]).__name__] if choices else "object" if "properties" in node else "string"
+        kind = next((each for each in _listed(node.get("type")) if each not in (None, "null")), implied)
+        if kind == "array":
+            return {"type": kind, "items": self.schema(node.get("items"), followed, depth)}
+        if kind == "object":
+            properties = {name: self.schema(each, followed, depth) for name, each in node.get("properties", {}).items()}
+            required = [name for name in _names(node.get("required", [])) if name in properties]
+            return {"type": kind, "properties": properties} | ({"required": required} if required else {})
+        is_enum = choices and kind == "string" and all(isinstance(each, str) and each for each in choices)
+        return {"type": kind, "enum": choices} if is_enum else {"type": kind}

@@ -15,7 +15,7 @@ from capgraph.core.tools import estimate_tokens
 from capgraph.wire.abilities import api_id
 from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
 from capgraph.wire.codec import encode
-from capgraph.wire.history import History, Part, content_of
+from capgraph.wire.history import History, Part, content_of, without_omitted
 from capgraph.wire.registry import codec_of
 from capgraph.wire.tool_list import ToolList, ToolsChanged
 
@@ -96,6 +96,12 @@ class Thread:
     @property
     def messages(self) -> Sequence[Message]:
         return self._messages
+
+    @property
+    def sent_messages(self) -> list[Message]:
+        """The messages as the provider gets them, without the parts that it refused."""
+        omitted = set(self.baseline.omitted)
+        return [without_omitted(message, at, omitted) for at, message in enumerate(self._messages)]
 
     @property
     def entries(self) -> Sequence[Entry]:
