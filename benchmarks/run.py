@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.measure import Skip, clean_slate
 
 BENCHMARKS = (
-    *("turns", "run_turn", "launch", "startup", "show", "scaling", "agents"),
+    *("turns", "run_turn", "launch", "startup", "show", "scaling", "agents", "paused"),
     *("decide", "sandbox", "undo", "search", "retrieval", "servers", "gateway", "cache"),
 )
 """Each is a module here, whose `rows()` is a generator of `Row`, plain or async."""

@@ -170,18 +170,19 @@ class Session:
     ) -> Agent:
         """The agent of that definition, or the plain main thread, once the servers have connected or failed.
 
-        `principal`, `policy`, `instructions` and `deps` hold for this conversation alone, subagents included. Where you
-        or a framework keep the messages, give your own `conversation_id`: agents with the same one share their labels
-        and quota use, in any process.
+        `principal`, `policy`, `instructions` and `deps` hold for this conversation alone, subagents included. Agents
+        with the same `conversation_id` share their labels and quota use, in any process. If capgraph has a transcript
+        of that id, this resumes it.
         """
         if conversation_id is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", str(conversation_id)):
             raise CapgraphError(f"conversation_id takes up to 128 letters, digits, _ and -, not {conversation_id!r}.")
         owner = await self._owner(principal, policy, instructions, deps)
         runtime, tree = self._runtime, Tree(self._runtime, conversation_id, owner)
-        if conversation_id is not None:
-            is_stored = await runtime.store.run(runtime.store.conversations(owner.name).exists, conversation_id)
-            if is_stored:
-                raise CapgraphError(f"Conversation {conversation_id} is stored. Go on with it by session.resume.")
+        records = None if conversation_id is None else await runtime.store.run(tree.transcripts.read)
+        if records:
+            from capgraph.agents.starting import restore
+
+            return await self._open(restore(tree, name=name, mode=mode))
         return await self._open(actor_for(runtime, name, role, mode, tree=tree))
 
     async def resume(

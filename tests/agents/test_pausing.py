@@ -205,7 +205,7 @@ async def test_no_tool_and_no_script_answers_the_agents_own_approval(shop, proje
     project.write("yes.sh", shlex.join(project.command("approvals", "allow", approval.id)))
     async with Session(project, tools=[tool(approve)], policy=Policy(allow=["approve", "Bash"])) as session:
         agent = await session.agent()
-        for result in (await agent.call("approve", approval.id),):
+        for result in (await agent.call("approve", approval.id), await agent.call("Bash", "sh yes.sh")):
             assert result.is_error and "An agent cannot answer" in result.text
     assert await shop.waiting() == [approval]
 

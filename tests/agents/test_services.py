@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from capgraph import Approval, CapgraphError, Paused, Policy, Principal, Session, ToolContext, tool
+from capgraph import Approval, Busy, CapgraphError, Paused, Policy, Principal, Session, ToolContext, tool
 from capgraph.events import CallProgress
 from capgraph.integrations.otel import Spans
 from tests.endurance.stored import command
@@ -173,3 +173,14 @@ async def test_a_tools_own_span_is_under_that_of_its_call(project):
     spans = {span.context.span_id: span for span in exporter.get_finished_spans()}
     parents = [spans[span.parent.span_id] for span in spans.values() if span.name in ("a", "b")]
     assert [span.name for span in parents] == ["execute_tool query"] * 2 and parents[0] is not parents[1]
+
+
+async def test_of_two_workers_with_one_conversation_id_only_one_begins_it(project):
+    async with Session(project) as session:
+        first, second, other = [await session.agent(principal=name, conversation_id="t1") for name in "aab"]
+        assert first.status == "new"
+        await talk(session, first, ["Hello."])
+        await first.aclose()
+        with pytest.raises(Busy):
+            await talk(session, second, [])
+        assert ((await session.agent(principal="a", conversation_id="t1")).status, other.status) == ("done", "new")

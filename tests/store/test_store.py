@@ -188,10 +188,10 @@ def test_pruning_spares_what_is_open_waiting_or_new(store):
     leases["old"].close()
     leases["waiting"].close()
     ask(store, conversation="waiting")
-    store.labels.add("old", {"untrusted": "x"})
+    store.labels.add(conversations.key("old"), {"untrusted": "x"})
     assert store.prune(time.time() - 60) == []
     assert store.prune(time.time() + 1) == ["old"]
-    assert (set(conversations.latest(9)), store.labels.of("old")) == ({"waiting", "open"}, {})
+    assert (set(conversations.latest(9)), store.labels.of(conversations.key("old"))) == ({"waiting", "open"}, {})
     leases["open"].close()
 
 

@@ -1,7 +1,6 @@
 """The ways in which a conversation begins: afresh, as a fork, or from a transcript."""
 
 import os
-from contextlib import closing
 
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.loop import Conversation
@@ -10,7 +9,7 @@ from capgraph.agents.records import Header, ModeSet
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.transcript import VERSION, Past
 from capgraph.agents.tree import NOBODY, Owner, Tree
-from capgraph.core.agents import MAIN, Role
+from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.redaction import MASK, Redactor
@@ -54,7 +53,7 @@ def open_transcript(actor: Actor) -> None:
     """Start recording, from the agent's present mode and facts."""
     is_new, tree = actor.transcript is None, actor.tree
     if is_new:
-        actor.transcript = tree.transcripts.open(actor.id) if actor.call_id else tree.transcripts.open()
+        actor.transcript = tree.transcripts.open(actor.id) if actor.call_id else tree.transcripts.create()
         actor.started_in = actor.facts.cwd
     where = tree.models.settings
     header = Header(
@@ -90,16 +89,6 @@ def resume(
     known = f"The latest are: {', '.join(newest)}." if newest else "It has none yet."
     whose = f"Principal {owner.name}" if owner.name else "This project"
     raise CapgraphError(f"{whose} has no conversation {wanted!r}. {known}")
-
-
-def claim(tree: Tree, name: str | None, role: Role, mode: Mode | None) -> Actor:
-    """The agent of a conversation whose id the program chose: the stored one, or else a new one."""
-    with closing(tree.transcripts.open()):  # under one lease, so that of two workers only one begins it
-        if tree.transcripts.read():
-            return restore(tree, name=name, mode=mode)
-        actor = actor_for(tree.runtime, name, role, mode, tree=tree)
-        open_transcript(actor)
-        return actor
 
 
 def restore(tree: Tree, *, name: str | None = None, mode: Mode | None = None) -> Actor:

@@ -5,6 +5,7 @@ call with no result may have run, and is never repeated, unless a `Waiting` reco
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 
 import msgspec
 
@@ -13,7 +14,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Answer, Reply
 from capgraph.core.rules import Mode
-from capgraph.store.backend import MAIN, Lease, StoreDown
+from capgraph.store.backend import MAIN, Busy, Lease, StoreDown
 from capgraph.store.conversations import Conversations
 from capgraph.wire.thread import Entry
 
@@ -38,6 +39,16 @@ class Transcripts:
         self._lease = self._lease or self._conversations.open(self._id)
         transcript = Transcript(self, self._lease, part, self._conversations.path(self._id, part))
         self._open.add(transcript)
+        return transcript
+
+    def create(self) -> "Transcript":
+        """The main transcript of a new conversation. Raises `Busy` if another worker has begun it first."""
+        transcript = self.open()
+        with ExitStack() as on_failure:
+            on_failure.callback(transcript.close)
+            if self.read():
+                raise Busy
+            on_failure.pop_all()
         return transcript
 
     def read(self, part: str = MAIN) -> list[Record]:

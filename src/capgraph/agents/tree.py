@@ -73,7 +73,7 @@ class Tree:
     def history(self) -> History:
         from capgraph.executor.history import History  # most policies need none, and `check` must start quickly
 
-        return History(self.runtime.store, self.id if self.owner.name is None else f"{self.id}@{self.owner.name}")
+        return History(self.runtime.store, self.runtime.store.conversations(self.owner.name).key(self.id))
 
     @cached_property
     def spill_folder(self) -> str:

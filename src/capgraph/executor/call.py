@@ -157,7 +157,8 @@ class Call:
     async def _run(self, context: CallContext) -> ToolResult:
         assert self._auth
         context.authoriser, self._running = self._authorise_late, True
-        started, token = time.perf_counter(), running_call.set(context)
+        delegates = context.tool.info.name == "Agent"  # what runs inside it is our own loop
+        started, token = time.perf_counter(), running_call.set(None if delegates else context)
         try:
             async with checkpointed(self._services.checkpoints, context, self._auth.notes):  # a hook may reformat
                 result = await context.tool.run(context.arguments, context)
@@ -170,7 +171,7 @@ class Call:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and is_cancelling():
                 raise
-            if isinstance(error, Paused) and self._options.pause and context.tool.info.name == "Agent":
+            if isinstance(error, Paused) and delegates:
                 raise
             return await fit_result(self._failure(error), context.tool.info, self._spill_folder())
         finally:

@@ -12,6 +12,11 @@ _NAME = re.compile(r"\w[\w.@-]{0,199}", re.ASCII)
 _IMPORTED = ".imported"
 
 
+def key_of(owner: str, conversation: str) -> str:
+    """What names a conversation in the tables. Two principals may choose the same id."""
+    return f"{conversation}@{owner}" if owner else conversation
+
+
 class Conversations:
     def __init__(self, backend: Backend, files: Embedded, principal: str | None) -> None:
         """`files` is this machine's store. Conversations from before a move to Redis are still found there."""
@@ -37,6 +42,9 @@ class Conversations:
             return []
         source = self._files if self._only_in_files(conversation) else self._backend
         return source.lines(self._owner, conversation, part)
+
+    def key(self, conversation: str) -> str:
+        return key_of(self._owner, conversation)
 
     def exists(self, conversation: str) -> bool:
         sources = (self._backend, self._files) if _NAME.fullmatch(conversation) else ()

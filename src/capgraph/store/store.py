@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar
 
 from capgraph.store.approvals import Approvals
 from capgraph.store.backend import Backend, Busy, Table
-from capgraph.store.conversations import Conversations
+from capgraph.store.conversations import Conversations, key_of
 from capgraph.store.embedded import Embedded
 from capgraph.store.labels import Labels
 from capgraph.store.quotas import Quotas
@@ -68,8 +68,8 @@ class Store:
                     with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
                         if backend.modified(owner, conversation) == modified:
                             lease.erase()
-                            self.labels.forget(conversation)
-                            self.quotas.forget(conversation)
+                            self.labels.forget(key_of(owner, conversation))
+                            self.quotas.forget(key_of(owner, conversation))
                             pruned.append(conversation)
         return pruned
 

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from msgspec import Struct
 
 from capgraph.core.actions import Action, Reads, Runs, Sandboxed
+from capgraph.core.agents import AGENT_VARIABLE
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Sandbox, Tool, ToolError
@@ -28,7 +29,13 @@ SCHEMA = fields(
     dangerouslyDisableSandbox=boolean("Ask the user to let it run outside the sandbox, after that has blocked it."),
 )
 
-_UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0"}
+_UNATTENDED = {
+    AGENT_VARIABLE: "1",
+    "PAGER": "cat",
+    "GIT_PAGER": "cat",
+    "GIT_EDITOR": "true",
+    "GIT_TERMINAL_PROMPT": "0",
+}
 _MOVES = re.compile(r"(?i)\b(cd|pushd|popd|chdir|sl|(set|push|pop)-location)\b")
 
 
