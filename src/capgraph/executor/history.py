@@ -10,9 +10,13 @@ sees them, and so does a resume after a crash.
 
 from __future__ import annotations
 
+import re
+import time
 from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
+from msgspec import json
 from msgspec.structs import replace
 
 from capgraph.core.calls import PreparedCall
@@ -22,6 +26,7 @@ from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision
 from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import printable
+from capgraph.core.tools import Json
 from capgraph.policy.context import AgentContext
 from capgraph.policy.flow import destinations, labels_brought, values_vouched
 from capgraph.policy.quotas import uses_of
@@ -31,13 +36,16 @@ from capgraph.store.quotas import Charge, OverQuota, Reservation
 if TYPE_CHECKING:
     from capgraph.store.store import Store
 
+_HANDOVER_SECONDS = 3600
+"""The host may ask its user between the hook and the call."""
+
 
 class History:
     """The methods block, and may raise `StoreDown`. Call them only for a policy that `uses_history`."""
 
     def __init__(self, store: Store, conversation: str) -> None:
         self._store = store
-        self._conversation = conversation
+        self.conversation = conversation
         self._known = Facts()
         self._unstored: dict[str, str] = {}
         self._call_ids: set[str] = set()
@@ -58,7 +66,7 @@ class History:
             self._known = replace(self._known, quota_use=used)
         if policy.flow.enabled and UNTRUSTED in self.added_to(context.facts).labels:
             wanted = {value for each in destinations(call, policy) for value in each.spellings} - self._known.vouched
-            vouched = store.vouched.among(self._conversation, wanted)
+            vouched = store.vouched.among(self.conversation, wanted)
             self._known = replace(self._known, vouched=self._known.vouched | vouched) if vouched else self._known
         return replace(context, facts=self.added_to(context.facts))
 
@@ -80,10 +88,10 @@ class History:
 
     def finish(self, call: PreparedCall, context: AgentContext, result: ToolResult) -> None:
         if context.policy.flow.enabled:
-            self._store.vouched.add(self._conversation, values_vouched(call, result, context.policy))
+            self._store.vouched.add(self.conversation, values_vouched(call, result, context.policy))
 
     def labels(self) -> Mapping[str, str]:
-        self._learn(self._store.labels.of(self._conversation))
+        self._learn(self._store.labels.of(self.conversation))
         return self._known.labels
 
     def assume(self, labels: Mapping[str, str]) -> None:
@@ -94,12 +102,12 @@ class History:
     def label(self, labels: Mapping[str, str]) -> None:
         """Each label with the call that brought it. It holds in this process even if the store is down."""
         self.assume(labels)
-        self._learn(self._store.labels.add(self._conversation, self._unstored))
+        self._learn(self._store.labels.add(self.conversation, self._unstored))
         self._unstored.clear()
 
     def vouch(self, text: str) -> None:
         """Take the text as the user's own, so that the destinations in it are trusted."""
-        self._store.vouched.add(self._conversation, values_in(text))
+        self._store.vouched.add(self.conversation, values_in(text))
 
     def vouch_messages(self, messages: Iterable[str], *, has_unseen_part: bool = False) -> None:
         """Take in the user's messages of a history that a program or a framework keeps.
@@ -111,10 +119,10 @@ class History:
         if self._observed.issuperset(texts):
             return
         opening = {f"opening:{texts[0]}"}
-        is_known = self._store.vouched.among(self._conversation, opening)
+        is_known = self._store.vouched.among(self.conversation, opening)
         if is_known or UNTRUSTED not in self.labels():
             values = (value for text in texts if text not in self._observed for value in values_in(text))
-            self._store.vouched.add(self._conversation, {*opening, *values})
+            self._store.vouched.add(self.conversation, {*opening, *values})
             self._observed.update(texts)
         if has_unseen_part and not is_known:
             self.label({UNTRUSTED: "a part of this run that capgraph did not see; give the agent a conversation_id"})
@@ -135,8 +143,22 @@ class History:
 
     def _scope(self, per: str, context: AgentContext) -> str:
         if per == "conversation":
-            return self._conversation
+            return self.conversation
         return f"principal:{context.principal.name if context.principal else ''}"
+
+
+def hand_over(store: Store, conversation: str, tool: str, arguments: Json) -> None:
+    """A host's hook says which conversation a call to the gateway is of. MCP has no way to tell the gateway that."""
+    store.table("handed_over", str).put(_call_key(tool, arguments), conversation, time.time() + _HANDOVER_SECONDS)
+
+
+def take_over(store: Store, tool: str, arguments: Json) -> str | None:
+    return store.table("handed_over", str).take(_call_key(tool, arguments))
+
+
+def _call_key(tool: str, arguments: Json) -> str:
+    """Hosts respell the marks in a tool's name."""
+    return sha256(json.encode([re.sub(r"[\W_]", "", tool), arguments], order="sorted")).hexdigest()
 
 
 def _described(call: PreparedCall, context: AgentContext) -> str:

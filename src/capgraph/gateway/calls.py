@@ -37,6 +37,7 @@ from capgraph.mcp.vocabulary import (
     mapping,
 )
 from capgraph.store.approvals import NotPending
+from capgraph.store.backend import StoreDown
 
 NOT_PERMITTED = 403
 """The JSON-RPC code for a read or a prompt that was not approved. MCP leaves positive codes to applications."""
@@ -94,6 +95,8 @@ class Call:
 
     async def _call_tool(self) -> Json:
         client, agent = self.client, self.client.agent
+        with suppress(StoreDown):  # the call will say so
+            await agent.join_host(self.name, self.arguments)
         graph = agent.offered
         call = agent.meant_by(ToolCall(self._id, self.name, self.arguments), graph)
         node = graph.by_name.get(call.name)

@@ -24,6 +24,7 @@ from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.settings import Environment, Model, ServerConfig
 from capgraph.core.tools import Catalogue, Json
+from capgraph.executor.history import History, take_over
 from capgraph.executor.prepare import unwrap
 from capgraph.executor.turns import Turns
 from capgraph.gateway.access import Grant
@@ -102,17 +103,32 @@ class ClientAgent(Actor):
         tree = Tree(runtime, conversation, Owner(client.grant.principal))
         super().__init__(runtime, tree, chosen, self._given_mode, _dispatching(tree.models.named(chosen.model)))
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
+        self._hosts_history: History | None = None
         self._undeferred: tuple[Environment, Environment] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
     def policy(self) -> Policy:
-        config, allowed = self.runtime.config, self._client.state.allowed
-        if not allowed or config.managed_rules_only:
-            return config.policy
-        if self._merged[0] is not config.policy or self._merged[1] != allowed:
-            self._merged = config.policy, allowed, config.policy | Policy(allow=map(parse_rule, allowed))
+        policy, allowed = self.runtime.corrections.policy(self.runtime.config.policy), self._client.state.allowed
+        if not allowed or self.runtime.config.managed_rules_only:
+            return policy
+        if self._merged[0] is not policy or self._merged[1] != allowed:
+            self._merged = policy, allowed, policy | Policy(allow=map(parse_rule, allowed))
         return self._merged[2]
+
+    @property
+    def history(self) -> History | None:
+        own = super().history
+        return own and (self._hosts_history or own)
+
+    async def join_host(self, tool: str, arguments: Json) -> None:
+        """Share labels, quotas and the user's words with the host's conversation, if its hook has named one."""
+        store, own = self.runtime.store, super().history
+        joined = await store.run(take_over, store, tool, arguments) if own and self._client.kind == "stdio" else None
+        if own and joined and not (self._hosts_history and self._hosts_history.conversation == joined):
+            earlier = {} if self._hosts_history else await store.run(own.labels)
+            self._hosts_history = History(store, joined)
+            self._hosts_history.assume(earlier)
 
     @property
     def context(self) -> AgentContext:

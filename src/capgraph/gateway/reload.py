@@ -20,6 +20,8 @@ from capgraph.config.settings import SETTINGS
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
+from capgraph.policy.comparison import TableChange, table_changes
+from capgraph.policy.covering import Covering
 from capgraph.policy.policy import Policy
 from capgraph.system.folders import user_folder
 
@@ -27,7 +29,7 @@ _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 0.05
 _LOOSER_SETTLE_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 3.0
-_RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny")
+_RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny", "rules", "quotas", "tools")
 _RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or restart"
 
 Stamps = list[tuple[int, int, int] | None]
@@ -155,6 +157,7 @@ def _may_be_looser(before: Config, after: Config) -> bool:
     return (
         any(loosens(field.declared.looser, old, new) for field, old, new in changes)
         or any(_dropped(before.policy, after.policy))
+        or bool(_loosened_tables(before, after))
         or len(after.hooks) < len(before.hooks)
         or before.agents != after.agents
         or before.servers != after.servers
@@ -172,7 +175,13 @@ def _dropped(before: Policy, after: Policy) -> tuple[list[Rule], list[Rule]]:
     return _missing(before.deny, after.deny), _missing(before.ask, (*after.ask, *after.deny))
 
 
+def _loosened_tables(before: Config, after: Config) -> list[TableChange]:
+    covering = Covering(after.workspace, (server.name for server in after.servers), sandboxed=after.sandbox.enabled)
+    return [change for change in table_changes(before.policy, after.policy, covering) if change.widens]
+
+
 def _warnings(before: Config, after: Config) -> Iterator[str]:
+    yield from (f"no longer in force: {each.before}" for each in _loosened_tables(before, after) if not each.after)
     for what, rules in zip(("denied", "an ask rule"), _dropped(before.policy, after.policy), strict=True):
         if rules:
             yield f"no longer {what}: {', '.join(map(str, rules))}"

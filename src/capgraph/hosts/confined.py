@@ -14,6 +14,7 @@ from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision
 from capgraph.hosts import tickets, undoing
+from capgraph.policy.policy import Policy
 from capgraph.sandbox.command import Authorise
 from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import SandboxHost
@@ -36,7 +37,7 @@ def _run(id: str, script: str) -> int:
     ticket = tickets.redeem(id, script)
     config = configure(ticket.root, ticket.overrides, trust=ticket.trust)
     sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
-        config.policy, agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
+        _policy(ticket, config), agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
     )
     if sandbox.backend.name != ticket.backend:
         raise CapgraphError(f"it was judged for {ticket.backend}, which cannot run here. Run `capgraph doctor`")
@@ -56,6 +57,15 @@ def _run(id: str, script: str) -> int:
     if ticket.reports_cwd:
         os.symlink(folder if os.path.isdir(folder) else ticket.cwd, tickets.cwd_link(id))
     return status
+
+
+def _policy(ticket: tickets.Ticket, config: Config) -> Policy:
+    if not config.policy.rules:
+        return config.policy
+    from capgraph.hosts.hook import Hook
+
+    with closing(Hook.of_ticket(ticket, config)) as hook:
+        return hook.sandbox_policy
 
 
 def _authoriser(ticket: tickets.Ticket, config: Config) -> Authorise:

@@ -10,6 +10,7 @@ import time
 from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
@@ -19,9 +20,10 @@ from capgraph.config.current import configure
 from capgraph.config.load import Config, Overrides
 from capgraph.config.scopes import find_root
 from capgraph.core.actions import Action, Sandboxed, Writes
-from capgraph.core.calls import PendingApproval
+from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
+from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision
@@ -37,11 +39,16 @@ from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import Ticket
 from capgraph.hosts.undoing import Change
 from capgraph.policy.case import Case
+from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.decide import answered, decide
+from capgraph.policy.policy import Policy
 from capgraph.policy.suggest import suggest_rules
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import paths_changed_by
+
+if TYPE_CHECKING:
+    from capgraph.executor.history import History
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
@@ -128,16 +135,24 @@ class Hook:
     def prompt(self) -> Answer:
         label = Redactor(os.environ).text(f'the turn "{self._event.text[:1000]}"')
         self._turns.put(self._conversation, (os.urandom(6).hex(), label), time.time() + _KEPT_SECONDS)
+        # Claude Code also sends a background agent's report as a prompt, inside a tag.
+        if self._history and not (self._event.agent or self._event.text.lstrip().startswith("<")):
+            self._history.vouch(self._event.text)
         return Answer()
 
     def before(self) -> Answer:
         decision = self._judged.decision
         if is_for_gateway(self._event) and not (decision and decision.verdict == "deny"):
+            if self._history:
+                from capgraph.executor.history import hand_over
+
+                hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
             return Answer(
                 None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides"
             )
         if decision is None:
-            return Answer()
+            refusal = self._admit(self._judged.call)
+            return Answer("deny", _worded(refusal)) if refusal else Answer()
         approval = None
         if decision.verdict == "ask" and not self._event.can_ask:
             settled = settle(self._store.approvals, self._ask(decision), self._config.limits.approval_seconds)
@@ -145,6 +160,8 @@ class Hook:
                 self._record("pending", decision, waits=settled)
                 return Answer("deny", encodable(f"capgraph: {waiting_notice(settled)}"))
             approval, decision = settled, self._with_answer(decision, settled)
+        if decision.verdict != "deny":  # an ask counts too, since no event tells us that the host's user said yes
+            decision = self._admit(self._judged.call) or decision
         if decision.verdict == "deny":
             self._record("refused", decision, answer=approval)
             return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
@@ -159,13 +176,16 @@ class Hook:
     def meanwhile(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
         call, approval = replace(self._judged.call, late=action), None
-        decision = decide(call, self._judged.context)
+        context = self._judged.context
+        decision = decide(call, self._history.recall(call, context) if self._history else context)
         if decision.verdict == "ask":
             settled = settle(self._store.approvals, self._ask(decision, action), self._config.limits.approval_seconds)
             if isinstance(settled, PendingApproval):
                 self._record("pending", decision, waits=settled)
                 return answered(decision, allowed=False, why=how_to_allow(settled))
             approval, decision = settled, self._with_answer(decision, settled, action)
+        if decision.verdict == "allow":
+            self._admit(call)
         self._record("allowed" if decision.verdict == "allow" else "refused", decision, answer=approval)
         return decision
 
@@ -177,12 +197,34 @@ class Hook:
                     answer = Approval(True, by=f"the user of {self._host.title}")
                     self._record("allowed", self._with_answer(started.asked, answer), answer=answer)
                 self._record("failed" if self._event.failed else "succeeded")
+                if self._history and self._event.tool.startswith("mcp__"):
+                    result = ToolResult((Text(self._event.text),), is_error=self._event.failed)
+                    self._history.finish(self._judged.call, self._judged.context, result)
         return Answer(result=self._screened_search())
 
     @cached_property
     def _judged(self) -> Judgement:
         confines = self._config.sandbox.enabled and not self._obstacle
-        return judge(self._host, self._event, self._config, _facts(self._event), confines=confines)
+        return judge(
+            self._host, self._event, self._config, _facts(self._event), confines=confines, history=self._history
+        )
+
+    @cached_property
+    def _history(self) -> "History | None":
+        if not self._config.policy.uses_history:
+            return None
+        from capgraph.executor.history import History  # most policies need none, and the hook must start quickly
+
+        return History(self._store, self._conversation)
+
+    def _admit(self, call: PreparedCall) -> Decision | None:
+        """Reserve the call's quotas and add its labels. Gives the refusal if another call has just used up a quota."""
+        admitted = self._history.admit(call, self._judged.context) if self._history else None
+        return admitted if isinstance(admitted, Decision) else None
+
+    @property
+    def sandbox_policy(self) -> Policy:
+        return policy_for_sandbox(self._judged.context)
 
     @cached_property
     def _obstacle(self) -> str | None:

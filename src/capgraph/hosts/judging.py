@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,10 +19,12 @@ from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.paths import within
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, Rule, stricter_mode
+from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import Json, Platform, ToolInfo
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.hosts.host import GATEWAY, Call, Event, Host
 from capgraph.mcp.fetch import FETCHES
+from capgraph.policy.conditions import Conditions, policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.defaults import BUILT_IN
@@ -30,6 +33,9 @@ from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.session import inspect
+
+if TYPE_CHECKING:
+    from capgraph.executor.history import History
 
 UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
@@ -68,7 +74,9 @@ class _HostsSandbox(AgentSandbox):
         return path
 
 
-def judge(host: Host, event: Event, config: Config, facts: Facts, *, confines: bool) -> Judgement:
+def judge(
+    host: Host, event: Event, config: Config, facts: Facts, *, confines: bool, history: "History | None" = None
+) -> Judgement:
     """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
     translate = host.tools.get(event.tool)
     calls = (translate(event.input) if translate else ()) or [Call(_as_in_rules(event.tool, config), event.input)]
@@ -77,9 +85,15 @@ def judge(host: Host, event: Event, config: Config, facts: Facts, *, confines: b
         calls = [Call(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
     is_passive = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
     view = _view(event, config, facts, calls, is_ours=bool(translate))
+
+    def recalling(view: AgentView, call: PreparedCall) -> AgentView:
+        return replace(view, context=history.recall(call, view.context)) if history else view
+
     if is_passive:
         call = _by_name(name, calls[0].arguments)
+        view = recalling(view, call)
         return Judgement(view.context, call, _by_rules_alone(view.context, call, _by_name(event.tool, event.input)))
+    view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
     if confines and name != "PowerShell":
         view = replace(view, open_sandbox=cache(partial(_sandbox, config, view.context, event.conversation)))
 
@@ -87,6 +101,7 @@ def judge(host: Host, event: Event, config: Config, facts: Facts, *, confines: b
         parts = [prepare(ToolCall("", call.tool, call.arguments), view, hypothetical=True)[1] for call in calls]
     except Unavailable as error:
         return Judgement(view.context, _by_name(name, event.input), error.decision)
+    view = reduce(recalling, parts, view)
     decisions = [decide(part, view.context) for part in parts]
     if fault := next((each for each in decisions if each.fault), None):
         raise ToolError(fault.reasons[0].why)
@@ -111,7 +126,11 @@ def is_for_gateway(event: Event) -> bool:
 def _sandbox(config: Config, context: AgentContext, conversation: str) -> AgentSandbox:
     read_only = context.launch.refuses_writes
     boundary = Boundary(
-        config.sandbox, config.workspace, config.policy, context.definition.disallowed, read_only=read_only
+        config.sandbox,
+        config.workspace,
+        policy_for_sandbox(context),
+        context.definition.disallowed,
+        read_only=read_only,
     )
     return _HostsSandbox(SandboxHost(config.sandbox, config.workspace, session=conversation), boundary)
 
@@ -145,7 +164,9 @@ def _agent(event: Event, config: Config, name: str) -> AgentDefinition:
 def _as_in_rules(name: str, config: Config) -> str:
     """Codex writes `_` for each `-` in the name of a server or its tool, and the rules do not."""
     policy = config.policy
-    named = [rule.tool for rule in (*policy.deny, *policy.ask, *policy.allow) if rule.tool.startswith("mcp__")]
+    rules = (*policy.deny, *policy.ask, *policy.allow, *(each.rule for each in policy.rules))
+    written = (*(rule.tool for rule in rules), *(quota.tool.tool for quota in policy.quotas), *dict(policy.tools))
+    named = [each for each in written if each.startswith("mcp__")]
     starts = [*(each.rstrip("*") for each in named), *(prefix_of(server.name) for server in config.servers)]
     fitting = (start for start in starts if "-" in start and name.startswith(start.replace("-", "_")))
     if name in named or (start := max(fitting, key=len, default=None)) is None:
@@ -155,7 +176,9 @@ def _as_in_rules(name: str, config: Config) -> str:
 
 
 def _by_name(name: str, arguments: Json) -> PreparedCall:
-    return PreparedCall(replace(tool_named(name), access="free"), arguments)
+    """Of the tools that we leave to the host, only its web search brings in a stranger's text."""
+    traits = None if name == "WebSearch" else ToolTraits(returns=())
+    return PreparedCall(replace(tool_named(name), access="free", traits=traits), arguments)
 
 
 def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | None:
@@ -171,7 +194,7 @@ def _unfiltered_search(search: PreparedCall, context: AgentContext) -> Iterator[
     def unseen(rules: Sequence[Rule]) -> list[Rule]:
         return [rule for rule in rules if not (rule.source and rule.source.file.endswith(_CLAUDE_SETTINGS))]
 
-    policy = context.policy
+    policy = Conditions(search, context).policy
     ours = Policy(allow=["Read", *policy.allow], ask=policy.ask, deny=unseen(policy.deny))
     if (decision := whole_search(search, replace(context, policy=ours, definition=MAIN))).verdict != "allow":
         yield decision

@@ -97,7 +97,7 @@ class Compiled:
 class _Cel(Compiled):
     def __init__(self, source: str, result: Result) -> None:
         self._source = source
-        self.text = " ".join(source.split())
+        self.text = re.sub(rf"({_STRING})|\s+", lambda found: found[1] or " ", source.strip())
         code = re.sub(_STRING, '""', source)
         if len(source) > _LONGEST or len(re.findall(_GROWING, code)) > _MOST_GROWING:
             limit = f"{_LONGEST:,} characters, and {_MOST_GROWING} uses of map, replace, join and format"

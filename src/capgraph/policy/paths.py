@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from unicodedata import normalize
 
@@ -273,6 +274,8 @@ class PathRules:
     def _spelt(self, text: str) -> str:
         """A restriction holds for a name in any Unicode form, since editors, keyboards and file systems differ."""
         if not (self._granting or text.isascii()):
+            with suppress(UnicodeError):  # under an ASCII locale, a name's bytes arrive as surrogates
+                text = text.encode(errors="surrogateescape").decode()
             text = normalize("NFC", text)
         return text.casefold() if self._folds else text
 

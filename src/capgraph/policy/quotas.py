@@ -112,12 +112,15 @@ def _matching(rules: RuleList, action: Action, workspace: Workspace) -> object:
     return None
 
 
-def _refusal(quota: Quota, action: str, why: str) -> Reason:
+def limit_of(quota: Quota) -> str:
     counted = "calls" if quota.of is None else f"of {compiled(quota.of, 'amount').text}"
-    limit = f"{_figure(quota.max)} {counted} per {quota.per}" + (f" in {quota.window}" if quota.window else "")
+    return f"{_figure(quota.max)} {counted} per {quota.per}" + (f" in {quota.window}" if quota.window else "")
+
+
+def _refusal(quota: Quota, action: str, why: str) -> Reason:
     note = f". {quota.why.rstrip('.')}" if quota.why else ""
     rule = Rule(f"quota on {quota.tool}", quota.tool.tool, quota.tool.argument, quota.source)
-    return Reason(action, "deny", f"the {rule} is {limit}; {why}{note}", rule)
+    return Reason(action, "deny", f"the {rule} is {limit_of(quota)}; {why}{note}", rule)
 
 
 def _figure(number: float | Decimal) -> str:

@@ -83,11 +83,7 @@ def values_in(text: str) -> set[str]:
 
 def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] | None = None) -> set[str]:
     """The values in a result, or in some fields of it, less any that the model put into the call."""
-    data = result.structured
-    if data is None:
-        data = result.text
-        with suppress(DecodeError, RecursionError, UnicodeError):
-            data = json.decode(data)
+    data = _unwrapped(result.text if result.structured is None else result.structured)
     if fields is None:
         texts = list(scalars(data, keys=True))
     else:
@@ -95,6 +91,18 @@ def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] |
     values = {value for text in texts[:_MOST_VALUES] for value in (_normal(text), *values_in(text))}
     written = "\n".join(scalars(arguments, keys=True)).translate(_LOWER)
     return {value for value in values if len(value) <= _LONGEST_VALUE and value.removeprefix("//") not in written}
+
+
+def _unwrapped(data: object) -> object:
+    """A result's JSON, out of the text and the MCP content blocks that servers and hosts put it in."""
+    if isinstance(data, str):
+        with suppress(DecodeError, RecursionError, UnicodeError):
+            return _unwrapped(inner) if isinstance(inner := json.decode(data), str | list | dict) else data
+    if isinstance(data, dict) and (data.keys() == {"result"} or data.get("type") == "text"):
+        return _unwrapped(data.get("result", data.get("text")))
+    if isinstance(data, dict) and isinstance(data.get("content"), list):
+        return {**data, "content": _unwrapped(data["content"])}
+    return [_unwrapped(item) for item in data] if isinstance(data, list) else data
 
 
 def at_path(value: object, path: str) -> object:

@@ -19,6 +19,8 @@ from capgraph.config.load import Config, Overrides
 from capgraph.core.actions import Opening, Sandboxed
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError, Topic
+from capgraph.policy.conditions import policy_for_sandbox
+from capgraph.policy.context import AgentContext
 from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.shell.analysis import analyse
@@ -92,7 +94,8 @@ def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool
         raise CapgraphError(f"there is no agent {agent!r} in this project's files")
     definition = config.agents[agent] if agent else MAIN
     host = SandboxHost(config.sandbox, config.workspace, session=session)
-    return host.sandbox(config.policy, agent=definition, read_only=read_only or definition.read_only)
+    policy = policy_for_sandbox(AgentContext(policy=config.policy, workspace=config.workspace, definition=definition))
+    return host.sandbox(policy, agent=definition, read_only=read_only or definition.read_only)
 
 
 def _run(sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening]) -> int:

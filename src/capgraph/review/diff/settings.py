@@ -9,6 +9,7 @@ from capgraph.config.load import Config
 from capgraph.config.settings import SETTINGS
 from capgraph.core.paths import within
 from capgraph.core.settings import Hook, SandboxSettings
+from capgraph.policy.comparison import table_changes
 from capgraph.policy.covering import Covering, Entry, Listing
 from capgraph.policy.paths import placements, shown
 from capgraph.policy.rules import kind_of
@@ -21,11 +22,15 @@ from capgraph.sandbox.boundary import LISTS, as_rules
 _COMPARED_BY_MEANING = {
     *(f"permissions.{name}" for name in ("allow", "ask", "deny", "default_mode", "additional_directories")),
     *(f"sandbox.{name}" for name in ("enabled", "excluded_commands", *LISTS)),
+    *("rules", "quotas", "tools"),
 }
 
 
 def setting_changes(before: Config, after: Config, covering: Covering) -> Iterator[Change]:
     yield from _declared_changes("permissions.default_mode", before.mode, after.mode)
+    for each in table_changes(before.policy, after.policy, covering):
+        was, now = (text and fields.shown(text) for text in (each.before, each.after))
+        yield Change("rule", each.table, was, now, "widens" if each.widens else "narrows", each.source)
     yield from _directory_changes(before, after)
     yield from _sandbox_changes(before, after, covering)
     for field, old, new in SETTINGS.changes(before, after):
