@@ -30,6 +30,20 @@ async def test_large_input_and_backtracking_patterns_still_get_their_fault_named
     assert "name: " in (await bench.call("put", name="x")).result.text
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"items": {"enum": [*range(20_000)]}}, ["x"] * 5_000),
+        ({"items": {"required": [*map(str, range(5_000))]}}, [{}] * 2_000),
+        ({"items": {"type": "string"}}, [1] * 300_000),
+    ],
+    ids=["enum", "required", "type"],
+)
+async def test_millions_of_faults_cost_no_more_than_the_first(bench, schema, value):
+    bench.add("put", schema={"properties": {"rows": schema}})
+    assert "Invalid input for put: rows.0: " in (await bench.call("put", rows=value)).result.text
+
+
 async def test_a_check_that_would_never_end_is_refused(bench, monkeypatch):
     monkeypatch.setattr(validation, "TIME_LIMIT", 0.3)
     schema = {"type": "object"}

@@ -41,7 +41,7 @@ def decode_document(data: bytes, *, legacy: bool = False) -> str:
 def encoding_of(data: bytes, declared: str | None = None) -> Encoding | None:
     """None for binary data. `declared` is a name that came with the data, such as an HTTP charset."""
     zeros = data.count(0, 0, _SAMPLE)
-    sample = data[: 8 * _SAMPLE] if zeros else _outside_ascii(data)
+    sample = data if zeros else _outside_ascii(data)
     if not zeros and _is_plainly_utf8(sample):
         return Encoding()  # spares nearly every run the library's import
     from charset_normalizer import from_bytes, utils
@@ -49,7 +49,7 @@ def encoding_of(data: bytes, declared: str | None = None) -> Encoding | None:
     names = ["utf_16", "utf_32"]  # the library tries these two only after their byte order marks
     if not zeros:
         declared = utils.iana_name(declared or utils.any_specified_encoding(data) or "utf_8", strict=False)
-        names += ["utf_8", _SUPERSETS.get(declared, declared), *_LEGACY]
+        names += ["utf_8", *([] if declared in _WIDE else [_SUPERSETS.get(declared, declared)]), *_LEGACY]
     elif 4 * zeros > min(len(data), _SAMPLE) > 4:
         names += _WIDE
     matches = from_bytes(sample, cp_isolation=names, threshold=0.5, preemptive_behaviour=False)

@@ -23,9 +23,9 @@ SECRET_SHAPE = (
     r"|(?<=://)[\w-]{20,}(?=@)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|gsk_|xai-|dop_v1_|hvs\.)"
-    r"(?=[\w-]*[A-Z0-9])[\w-]{16,}"
+    r"(?=[\w-]{0,200}[A-Z0-9])[\w-]{16,}"
     r"|\b(?:AIza|A[KS]IA)[\w-]{16,}"
-    r"|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*"
+    r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]+\.[\w-]*"
 )
 """Text that is a secret under any name. Group 1, where it takes part, is only what leads up to the secret."""
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jsonschema_rs import Validator
 
 _FAULTS_SHOWN = 5
+_LARGEST_PATTERN = 1 << 16
 _MEMORY_LIMIT = 1 << 30
 _CPU_SECONDS = 6
 
@@ -20,10 +21,10 @@ class UnusableSchema(Exception):
 
 
 def compiled(schema: Any, *, linear: bool) -> "Validator":
-    """With `linear`, a pattern that needs backtracking makes the schema unusable."""
+    """With `linear`, a pattern that is large or needs backtracking makes the schema unusable."""
     import jsonschema_rs
 
-    patterns = jsonschema_rs.RegexOptions() if linear else None
+    patterns = jsonschema_rs.RegexOptions(size_limit=_LARGEST_PATTERN) if linear else None
     try:
         # `format` is an annotation, and servers accept more than a strict reading of it would.
         return jsonschema_rs.validator_for(schema, offline=True, validate_formats=False, pattern_options=patterns)
@@ -39,13 +40,17 @@ def faults(validator: "Validator", arguments: Any, *, partial: bool) -> list[str
         if validator.is_valid(arguments):
             return []
         found = (
-            ": ".join(filter(None, (".".join(map(str, error.instance_path)), error.message)))
+            _described(error)
             for error in validator.iter_errors(arguments)
             if not (partial and not error.instance_path and error.schema_path[-1:] == ["required"])
         )
         return list(islice(found, _FAULTS_SHOWN))
     except (ValueError, RecursionError) as error:  # not JSON at all
         return [str(error)]
+
+
+def _described(error: Any) -> str:
+    return ": ".join(filter(None, (".".join(map(str, error.instance_path)), error.message)))
 
 
 def main() -> None:
@@ -67,8 +72,13 @@ def main() -> None:
         return
     valid = validator.is_valid(arguments)
     print(json.dumps([] if valid else ["it does not fit the schema, and is too complex to say where"]), flush=True)
-    if explain and not valid:
-        print(json.dumps(faults(validator, arguments, partial=partial)))
+    if explain and partial:
+        print(json.dumps(faults(validator, arguments, partial=True)))
+    elif explain and not valid:
+        try:
+            validator.validate(arguments)  # which stops at the first fault, of perhaps millions
+        except ValueError as error:
+            print(json.dumps([_described(error)]))
 
 
 if __name__ == "__main__":

@@ -25,9 +25,13 @@ _FAULT_WIDTH = 300
 _STEPS = 20_000
 """The most pairs of a subschema and a value that are checked in this process."""
 _LARGEST_SCHEMA = 1 << 18
+_MOST_PATTERNS = 100
+_MOST_MATCHED = 1 << 14
+"""Characters of input to a schema that has patterns."""
 TIME_LIMIT = 5
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _ON_MEMBERS = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames")
+_LISTS = ("enum", "const", "dependentRequired", "dependencies")
 _UNESTIMATED = (b'"unevaluatedProperties"', b'"unevaluatedItems"', b'"$dynamicRef"', b'"$recursiveRef"')
 
 
@@ -75,13 +79,15 @@ def is_slow_to_validate(tool: Tool, arguments: Json) -> bool:
 
 
 def _local_validator(schema: bytes, arguments: Json) -> "Validator | None":
-    size, depth = _measure(arguments)
+    size, depth, characters = _measure(arguments)
+    if (patterns := schema.count(b'"pattern')) and (patterns > _MOST_PATTERNS or characters > _MOST_MATCHED):
+        return None
     return _compiled(schema) if size * _fan_out(schema, depth) <= _STEPS else None
 
 
 @lru_cache(maxsize=2_048)
 def _compiled(schema: bytes) -> "Validator | None":
-    """Keyed by content, since a server may change a schema and keep the name. None if a pattern must backtrack."""
+    """Keyed by content, since a server may change a schema and keep the name. None for a costly pattern."""
     try:
         return _validate.compiled(json.decode(schema), linear=True)
     except _validate.UnusableSchema:
@@ -108,26 +114,26 @@ def _faults_from_child(schema: bytes, arguments: Json, partial: bool) -> list[st
     return list(answer)
 
 
-def _measure(arguments: Json) -> tuple[int, int]:
-    """The number of values in the input, where a long string counts as several, and how deep they lie."""
-    size, depth = 0, -1
+def _measure(arguments: Json) -> tuple[int, int, int]:
+    """How many values the input has, where a long string counts as several; how deep they lie; and their characters."""
+    size, depth, characters = 0, -1, 0
     level: list[Any] = [arguments]
     while level and size <= _STEPS:
         size, depth = size + len(level), depth + 1
         below: list[Any] = []
         for value in level if size <= _STEPS else ():
             if isinstance(value, str):
-                size += len(value) >> 12
+                characters += len(value)
             elif isinstance(value, dict | list | tuple):
-                below += value.values() if isinstance(value, dict) else value
+                below += [*value, *value.values()] if isinstance(value, dict) else value
         level = below
-    return size, depth
+    return size + (characters >> 10), depth, characters
 
 
 @lru_cache(maxsize=4_096)
 def _fan_out(schema: bytes, depth: int) -> float:
     """At most how many subschemas apply along one path into an input of this depth. Infinite when that is unknown."""
-    rebased = b'"$ref"' in schema and schema.count(b'"$id"') + schema.count(b'"id":"') > 0
+    rebased = b'"$ref"' in schema and (b'"$id"' in schema or b'"id":"' in schema)
     if rebased or len(schema) > _LARGEST_SCHEMA or any(word in schema for word in _UNESTIMATED):
         return math.inf
     root = json.decode(schema)
@@ -148,7 +154,8 @@ def _fan_out(schema: bytes, depth: int) -> float:
         same = [*map(node.get, _IN_PLACE), dependent, "$ref" in node and _target(root, node["$ref"])]
         members = [*map(node.get, _ON_MEMBERS), *node.get("patternProperties", {}).values()]
         named = max((count(field, depth - 1) for field in node.get("properties", {}).values()), default=0)
-        return 1.0 + count(same, depth) + count(members, depth - 1) + named
+        own = 1.0 + len(node.get("required", ())) + len(json.encode([*map(node.get, _LISTS)])) // 64
+        return own + count(same, depth) + count(members, depth - 1) + named
 
     try:
         return count(root, depth) or 1

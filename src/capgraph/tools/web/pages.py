@@ -2,11 +2,12 @@
 
 import re
 import time
+import warnings
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin
 
-from bs4 import BeautifulSoup, Tag
+from bs4 import BeautifulSoup, Tag, UnusualUsageWarning
 from markdownify import MarkdownConverter
 
 from capgraph.core.encoding import encoding_of
@@ -18,6 +19,8 @@ from capgraph.tools.web.urls import Url
 
 _UNSEEN = frozenset({"script", "style", "template", "svg", "noscript", "iframe", "select", "nav"})
 _TIME_LIMIT = 10.0
+
+warnings.filterwarnings("ignore", category=UnusualUsageWarning, module=__name__)  # for XHTML, or a page of one URL
 
 
 def present(page: Page, requested: Url) -> ToolResult:
