@@ -324,6 +324,14 @@ def test_deleting_what_no_checkpoint_holds_asks(repository, command, expected):
     assert verdict(repository, command, "Edit(data)", "Edit(web)").startswith("allow")
 
 
+def test_with_undo_off_nothing_is_recorded_and_nothing_asks(repository):
+    repository.write("capgraph.toml", "[undo]\nenabled = false")
+    repository.write("data/x", "1")
+    call = ["-C", str(repository.root), "--trust", "call", "--allow", "Bash", "Bash", "rm -r data src"]
+    assert CliRunner().invoke(capgraph, call).exit_code == 0
+    assert not os.path.exists(repository.checkpoints.coverage.folder)
+
+
 def test_once_a_checkpoint_has_failed_every_deletion_asks(repository, monkeypatch):
     monkeypatch.setattr(scan, "MOST_ENTRIES", 3)
     with pytest.raises(CheckpointError, match="list its data folders"):

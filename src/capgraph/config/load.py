@@ -137,7 +137,9 @@ def load_config(
     mode, directories = permissions.pop("default_mode"), permissions.pop("additional_directories")
     return Config(
         **asdict(given),
-        workspace=replace(_workspace(place, directories, _also_protected(scopes)), passed_env=given.sandbox.pass_env),
+        workspace=replace(
+            _workspace(place, directories, _also_protected(scopes), given.undo), passed_env=given.sandbox.pass_env
+        ),
         trust=trust,
         policy=Policy(mode=mode, **permissions) | tables,
         mode=mode or "default",
@@ -285,7 +287,9 @@ def _also_protected(scopes: Scopes) -> list[str]:
     return [*scopes.named, *(real for path in present if (real := os.path.realpath(path)) != path)]
 
 
-def _workspace(place: Place, extra: tuple[str, ...] = (), protected: Sequence[str] = ()) -> Workspace:
+def _workspace(
+    place: Place, extra: tuple[str, ...] = (), protected: Sequence[str] = (), undo: bool = True
+) -> Workspace:
     ours = [os.path.join(place.root, name) for name in (PROJECT_FILE, SNAPSHOT_FILE)]
     folders = [user_folder("config"), user_folder("state"), user_folder("cache")]
     return Workspace(
@@ -295,7 +299,7 @@ def _workspace(place: Place, extra: tuple[str, ...] = (), protected: Sequence[st
         extra=extra,
         protected=tuple(dict.fromkeys([*ours, *protected, *folders])),
         readable=(project_folder(place.root, "results"),),
-        unheld=partial(_unheld, place),
+        unheld=partial(_unheld, place) if undo else None,
     )
 
 

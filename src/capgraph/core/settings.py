@@ -469,6 +469,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         Key("What a program's options mean, for shell analysis.", "changed", read="table", strict=True, restart=True),
     ] = field(default_factory=dict)
     audit: Annotated[bool, Key("Log every call.", "off", name="audit.enabled", also="audit", restart=True)] = True
+    undo: Annotated[bool, Key("Take checkpoints for `capgraph undo`.", "off", name="undo.enabled")] = True
     strict_trust: Annotated[
         bool, Key("Only managed agents may define servers inline.", "off", name="trust.strict", sticky=True)
     ] = False
