@@ -6,11 +6,14 @@ import random
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import tomlkit
 from click.testing import CliRunner
 
+from capgraph import CapgraphError
 from capgraph.cli.main import capgraph
 from capgraph.config.files import Place
 from capgraph.config.syntax.editing import edit_json
@@ -125,6 +128,28 @@ def test_no_secret_is_shown_or_left_in_the_project(team, home):
     assert all("built-in default" in run(team, "check", "Read", str(path), status=1) for path in kept)
 
 
+@pytest.mark.parametrize(
+    ("entry", "hidden"),
+    [
+        ({"env": {"POSTGRES_PASSWORD": "p@ss w0rd"}}, "p@ss w0rd"),
+        ({"args": ["-e", "GH_TOKEN=abc123"]}, "abc123"),
+        ({"args": ["https://h.test/s/Ab3dEf6hIj9kLm2nOp5q/mcp"]}, "Ab3dEf6hIj9kLm2nOp5q"),
+        ({"env": {"custom": "hunter2-xyz"}}, "hunter2-xyz"),
+        (
+            {"args": ["mcp-server-sqlite3-v2"], "env": {"NODE_OPTIONS": "--require ./x.js", "U": "https://a.test/v1"}},
+            None,
+        ),
+    ],
+)
+def test_a_secret_is_taken_out_of_an_entry_and_what_trust_must_show_is_not(project, entry, hidden):
+    project.write(".mcp.json", {"mcpServers": {"db": {"command": "db", **entry}}})
+    (before,) = load(project).servers
+    run(project, "install", "claude")
+    (after,), written = load(project).servers, (project.root / "capgraph.toml").read_text()
+    assert (after.command, after.env) == (before.command, before.env)
+    assert hidden not in written if hidden else "${" not in written
+
+
 def test_a_projects_server_still_waits_for_trust_and_the_users_does_not(team):
     run(team, "install")
     found = servers(load(team, trusted=None))
@@ -160,7 +185,9 @@ def test_it_can_be_run_twice_and_undone(team, home, resave):
     assert files(team)[team.root / ".codex/config.toml"] == before[team.root / ".codex/config.toml"]
     assert "git" in servers(load(team))
     run(team, "uninstall")
-    assert files(team, home) == before and not (team.root / ".opencode").exists()
+    assert (
+        files(team, home) == before and not (team.root / ".opencode").exists() and not (home / ".codex/rules").exists()
+    )
     assert "Nothing is installed" in run(team, "uninstall")
 
 
@@ -288,3 +315,38 @@ def test_an_edit_of_json_changes_one_value_in_any_layout():
         else:
             holder[key if name == "a" else slice(key, key + 1)] = new if name == "a" else [new]
         assert parse_json(edit_json(text, (name, key), new)).plain() == value, text
+
+
+def test_no_value_in_a_hosts_file_makes_it_raise(project, home):
+    chance = random.Random(5)
+    keys = """mcp mcpServers mcp_servers servers capgraph db command args env environment url headers type tools
+        permission bash * hooks PreToolUse BeforeTool matcher allowed excluded exclude enabled oauth projects state
+        timeout env_vars agent sandbox enabled_tools disabled_tools rule decision toolName""".split()  # noqa: SIM905
+    scalars = [True, False, 3, "", "deny", "ask", "x", "a(", "capgraph", "capgraph hook '", "${input:a}", "$A {env:B}"]
+
+    def value(depth):
+        kind = chance.randrange(5 if depth < 3 else 1)
+        if kind > 1:
+            return {chance.choice(keys): value(depth + 1) for _ in range(chance.randrange(4))}
+        return [value(depth + 1) for _ in range(chance.randrange(3))] if kind else chance.choice(scalars)
+
+    def table():
+        entry = {chance.choice(["command", "url"]): chance.choice(scalars), chance.choice(keys): value(2)}
+        listed = {chance.choice(["db", "capgraph"]): entry}
+        return {chance.choice(keys[:4]): listed, chance.choice(keys): value(0), "permission": value(1)}
+
+    names = [".mcp.json", ".claude.json", ".gemini/settings.json", ".config/opencode/opencode.json", "opencode.json"]
+    names += [".codex/config.toml", ".codex/hooks.json", ".gemini/policies/a.toml", ".cursor/mcp.json"]
+    config = load(project)
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 60))):
+        folders = (project, Project(home))
+        written = [
+            chance.choice(folders).write(name, tomlkit.dumps(table()) if name.endswith(".toml") else table())
+            for name in chance.sample(names, 3)
+        ]
+        place = Place(str(project.root), str(home))
+        list(Installer(place).check(config)), list(Installer(place).bypasses())
+        with suppress(CapgraphError):
+            Installer(place).install((), config)
+        for path in written:
+            path.unlink()

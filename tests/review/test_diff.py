@@ -270,3 +270,10 @@ def test_no_secret_and_no_scratch_path_is_printed(project, monkeypatch):
     assert "written-" not in printed
     assert "value-from" not in printed
     assert f'db-server",\n      "after": "{project.root}/db \'${{FROM_CI}}\'' in printed
+
+
+def test_taking_a_host_out_of_the_policy_widens(project):
+    project.cli("install", "gemini")
+    commit(project.root)
+    project.write(".gemini/settings.json", {"mcpServers": {"capgraph": {"command": "capgraph", "args": ["serve"]}}})
+    assert [(change.before, change.effect) for change in since(project).settings] == [("capgraph's hook", "widens")]

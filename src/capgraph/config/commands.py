@@ -22,6 +22,7 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("npx", "bunx", "pnpx"), _NPM),
     **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), (*_NPM, "package.json")),
     **dict.fromkeys(("uv", "poetry", "pdm", "hatch"), ("pyproject.toml", "uv.toml", ".venv")),
+    "node": ("node_modules/{word}",),
     "make": ("Makefile", "makefile", "GNUmakefile"),
     "just": ("justfile", "Justfile"),
     "deno": ("deno.json", "deno.jsonc"),
@@ -39,7 +40,7 @@ def is_own_hook(command: str) -> bool:
     command = command.strip().removesuffix("|| exit 2")
     if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(", command):
         return False
-    return _own_subcommand(_words(command))[0] == "hook"
+    return _own_subcommand(shell_words(command))[0] == "hook"
 
 
 def is_own_gateway(argv: Sequence[str], root: str) -> bool:
@@ -117,14 +118,14 @@ def _by_convention(words: list[str], cwd: str) -> Iterator[str]:
                     yield name if name.endswith(".py") else f"{name}/__init__.py"
 
 
-def _words(line: str) -> list[str]:
+def shell_words(line: str) -> list[str]:
     return [re.sub(r"""["']""", "", word) for word in re.findall(_SHELL_WORD, line)]
 
 
 def _all_words(line: str) -> list[str]:
     """The words of a shell command, and then those inside its quotes, which may be commands too."""
-    words = _words(line)
-    return [*words, *(inner for word in words if " " in word for inner in _words(word))]
+    words = shell_words(line)
+    return [*words, *(inner for word in words if " " in word for inner in shell_words(word))]
 
 
 def _inside(root: str, cwd: str, names: Iterable[str]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
+from functools import cache, reduce
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
@@ -177,10 +177,13 @@ def _whole(read: Reader, each: str) -> Reader:
 def _record(cls: type[Struct], readers: Mapping[str, Reader]) -> Reader:
     """Reads a table into a struct. Any fault voids all of it, since half a rule may mean something else."""
 
+    @cache
+    def schema_of_record() -> Schema:
+        return Schema((replace(field, closed=True) for field in declared_fields(cls, readers)), unknown="error")
+
     def read_record(node: Node, file: ConfigFile) -> Struct:
         kinds.table(node, file)
-        schema = Schema((replace(field, closed=True) for field in declared_fields(cls, readers)), unknown="error")
-        own = replace(file, diagnostics=[])
+        schema, own = schema_of_record(), replace(file, diagnostics=[])
         values = {key: (found[0].field, combined(found)) for key, found in by_key(schema.read(node, own)).items()}
         for found in own.diagnostics:
             if found.level == "error":

@@ -128,7 +128,7 @@ class ServerDraft(Struct, frozen=True):
     def argv(self) -> list[str]:
         """Its command as written."""
         values = {setting.field.key: setting.value for setting in self.settings}
-        return [*values.get("command", ()), *values.get("args", ())]
+        return [*values["command"], *values.get("args", ())] if values.get("command") else []
 
     @property
     def is_own_gateway(self) -> bool:

@@ -4,10 +4,10 @@ import click
 
 from capgraph.cli.installing import carry_out, hosts_argument, plan_options
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.current import configure
 from capgraph.config.files import Place
 from capgraph.config.load import Overrides
 from capgraph.hosts.install.installer import Installer
-from capgraph.session import configure
 
 
 @click.command()

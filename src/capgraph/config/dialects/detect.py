@@ -24,7 +24,8 @@ def translated(table: Node, path: str, *, lists_servers: bool) -> Translation | 
     lists = (("mcp", "allowed"), ("mcp", "excluded"), ("tools", "exclude"), ("tools", "core"))
     is_gemini = (
         folder == ".gemini"
+        or "gemini" in name
         or any(isinstance(at(table, *keys).value, list) for keys in lists)
-        or any(entry.get("httpUrl") for _, entry in at(table, "mcpServers").entries)
+        or any(entry.get(key) for _, entry in at(table, "mcpServers").entries for key in ("httpUrl", "trust"))
     )
     return gemini.translate(table) if is_gemini and not is_claudes else None

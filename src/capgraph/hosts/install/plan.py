@@ -44,6 +44,8 @@ class Step(Struct, kw_only=True):
     before: bytes | None
     after: bytes | None = None
     edits: list[Edit] = []
+    folders: list[str] = []
+    """Those made for the file, deepest first."""
 
 
 class Document:
@@ -128,6 +130,8 @@ class Plan:
         self.host: str | None = None
         self.steps: list[Step] = []
         self.notes: list[Diagnostic] = []
+        self.spare_folders: list[str] = []
+        """To remove, if they are left empty."""
         self._documents: dict[str, Document] = {}
 
     def __getitem__(self, path: str) -> Document:
@@ -181,7 +185,9 @@ class Plan:
     def step(self, path: str) -> Step:
         last = next((step for step in reversed(self.steps) if step.path == path), None)
         if last is None or last.host != self.host:
-            self.steps.append(last := Step(host=self.host, path=path, before=self[path].data))
+            self.steps.append(
+                last := Step(host=self.host, path=path, before=self[path].data, folders=_missing_above(path))
+            )
         return last
 
     def check(self) -> None:
@@ -203,14 +209,18 @@ class Plan:
             path = os.path.realpath(document.file.path)
             if document.data is None:
                 os.unlink(path)
-                with suppress(OSError):  # the folders made for it go too, if nothing else is in them
-                    for folder in (os.path.dirname(path), os.path.dirname(os.path.dirname(path))):
-                        if folder != self.place.root and within(folder, self.place.root):
-                            os.rmdir(folder)
             elif document.on_disk is None:
                 write_atomic(path, document.data, mode=None if document.file.needs_trust else 0o600)
             else:
                 rewrite(path, document.data)
+        for folder in sorted(self.spare_folders, key=len, reverse=True):
+            with suppress(OSError):  # something else is in it by now
+                os.rmdir(folder)
+
+
+def _missing_above(path: str) -> list[str]:
+    folder = os.path.dirname(path)
+    return [] if os.path.lexists(folder) else [folder, *_missing_above(folder)]
 
 
 def _bytes_of(path: str) -> bytes | None:

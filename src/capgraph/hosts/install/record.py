@@ -39,12 +39,17 @@ def read_steps(root: str) -> list[Step]:
 
 def write_steps(root: str, steps: Sequence[Step]) -> None:
     """The file is private, since it holds the hosts' files as they were, secrets included."""
-    write_atomic(private_folder(root, "install.json"), json.encode(_Record(VERSION, list(steps))), mode=0o600)
+    path = private_folder(root, "install.json")
+    if steps:
+        write_atomic(path, json.encode(_Record(VERSION, list(steps))), mode=0o600)
+    elif os.path.exists(path):
+        os.unlink(path)
 
 
 def undo(plan: Plan, step: Step) -> None:
     """A file that is as `install` left it gets its old bytes back. In any other, only our own edits are reversed."""
     document = plan[step.path]
+    plan.spare_folders += step.folders
     if document.data == step.after:
         undoing = plan.step(step.path)
         undoing.edits += map(_reverse, reversed(step.edits))

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterable
+from itertools import count, pairwise
 from typing import Any
 
 from capgraph.config.commands import is_own_gateway
@@ -22,6 +22,7 @@ from capgraph.hosts.install.wiring import Wiring
 
 _TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
 _PLAIN_URL = r"https?://[\w.:-]+(?:/[a-z/._-]*\d?)*"
+_PACKAGE = r"(?=.*[g-z])[a-z][a-z0-9]{,11}(?:-[a-z0-9]{1,12})+"
 
 
 class Importer:
@@ -137,7 +138,7 @@ class Importer:
             start, end = _secret_span(entry.name, label, text)
             if start == end:
                 return text
-            stem = re.sub(r"\W+", "_", f"MCP_{name}_{label or 'SECRET'}").upper()
+            stem = re.sub(r"\W+", "_", f"MCP_{name}_{label.lstrip('-') or 'SECRET'}").upper()
             variables, secret = (stem if n == 1 else f"{stem}_{n}" for n in count(1)), text[start:end]
             variable = next(each for each in variables if self._plan[self._private].get("env", each) in (None, secret))
             self._plan.set(self._private, ("env", variable), secret)
@@ -202,10 +203,15 @@ def why_unmovable(entry: ServerDraft) -> str | None:
     return "it is another gateway" if is_own_gateway(entry.argv, entry.file.place.root) else None
 
 
-def _values(entry: Json) -> Iterator[tuple[str, str]]:
+def _values(entry: Json) -> list[tuple[str, str]]:
     found: list[tuple[str, str]] = []
-    _with_values(entry, lambda label, text: found.append((label, text)) or text)  # type: ignore[func-returns-value]
-    return iter(found)
+
+    def collect(label: str, text: str) -> str:
+        found.append((label, text))
+        return text
+
+    _with_values(entry, collect)
+    return found
 
 
 def _with_values(entry: Json, change: Callable[[str, str], str]) -> Json:
@@ -213,28 +219,27 @@ def _with_values(entry: Json, change: Callable[[str, str], str]) -> Json:
 
     def changed(key: str, value: Any) -> Any:
         if key in ("env", "headers"):
-            return {
-                name: change(name, str(text).lower() if isinstance(text, bool) else str(text))
-                for name, text in value.items()
-            }
+            return {name: change(name, text) for name, text in value.items()}
         if key == "args":
-            before = ["", *value]
-            return [
-                change(label.lstrip("-") if re.fullmatch(r"-[\w-]+", label) else "", word)
-                for label, word in zip(before, value, strict=False)
-            ]
+            pairs = pairwise(["", *value])
+            return [change(before if re.fullmatch(r"-[\w-]+", before) else "", word) for before, word in pairs]
         return change("", value) if key in ("url", "command", "headers_helper") else value
 
     return {key: changed(key, value) for key, value in entry.items()}
 
 
 def _secret_span(server: str, label: str, text: str) -> tuple[int, int]:
-    """Where the secret is in a text. When in doubt a value counts as one, which costs a colleague only a variable."""
+    """Where the secret is in a text: by its label or its shape, or else because it is opaque.
+
+    What is merely opaque stays if it could be a command, a path or a package, which `trust` must show.
+    """
     if REFERENCE.search(text):
         return 0, 0
-    is_named_value = bool(label) and not re.fullmatch(_PLAIN_URL, text) and (label.isupper() or label[0].isupper())
-    config = ServerConfig(name=server, command=(text,), env={label: text} if is_named_value else {})
-    masked = Redactor(os.environ, [config]).value(text, label)
+    masked = Redactor(os.environ).value(text, label.lstrip("-"))
+    is_argument = not label or label.startswith("-")
+    if masked == text and not re.fullmatch(_PACKAGE if is_argument else _PLAIN_URL, text):
+        config = ServerConfig(name=server, command=(text,), env={} if is_argument else {label: text})
+        masked = Redactor(servers=[config], for_review=True).text(text)
     if masked == text:
         return 0, 0
     head, tail = masked.partition("***")[0], masked.rpartition("***")[2]
@@ -246,9 +251,8 @@ def _secret_span(server: str, label: str, text: str) -> tuple[int, int]:
 
 def _has_tangled_secret(label: str, text: str) -> bool:
     """A text with variables cannot be cut up, so it may move only if nothing in it looks like a secret."""
-    defaults = [(match[2], match[3]) for match in REFERENCE.finditer(text) if match[3]]
-    bare = REFERENCE.sub("${X}", text)
-    if bare == text and not defaults and "${X}" not in text:
-        return False
-    redactor = Redactor(servers=[ServerConfig(name="", command=(bare,))])
-    return redactor.text(bare) != bare or any(redactor.value(value, label or name) != value for name, value in defaults)
+    matches = list(REFERENCE.finditer(text))
+    defaults = [(match[2], match[3]) for match in matches if match[3]]
+    bare, redactor = REFERENCE.sub("${X}", text), Redactor()
+    is_in_default = any(redactor.value(value, label.lstrip("-") or name) != value for name, value in defaults)
+    return is_in_default or (bool(matches) and redactor.text(bare) != bare)

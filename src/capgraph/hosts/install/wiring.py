@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from capgraph.config.commands import is_own_gateway, is_own_hook
+from capgraph.config.commands import is_own_gateway, is_own_hook, shell_words
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
 from capgraph.config.mcp_files import input_defaults
@@ -48,7 +48,7 @@ class WiredHook(Struct, frozen=True):
 
     @property
     def words(self) -> list[str]:
-        return shlex.split(self.entry["command"].replace("--host=", "--host "))
+        return shell_words(self.entry["command"].replace("--host=", "--host "))
 
 
 class Wiring(ABC):
@@ -195,18 +195,19 @@ class Wiring(ABC):
         self.wire_hook(launch)
         path, keys, wanted = self.project_files[-1], (self.servers_key, GATEWAY), self.gateway_entry(launch)
         current = self.plan[path].get(*keys)
-        if not isinstance(current, dict):
-            if not self.gateways or any(self.gateway_faults(launch)):
+        own = next((entry for entry in self.gateways if entry.file.path == path and not entry.fault), None)
+        if own is None or not isinstance(current, dict):
+            if current is not None or not self.gateways or any(self.gateway_faults(launch)):
                 self.plan.set(path, keys, wanted)
-        elif argv := self.gateways[-1].argv:  # the options that the user gave it stay
+        elif argv := own.argv:  # the options that the user gave it stay
             if not_on_path(argv[0]):
-                is_list = isinstance(current["command"], list)
+                is_list = isinstance(current.get("command"), list)
                 command = [launch.program, *current["command"][1:]] if is_list else launch.program
                 self.plan.set(path, (*keys, "command"), command)
             for variable in wanted.get("env_vars", ()):
                 self.plan.add(path, (*keys, "env_vars"), variable)
             for variable, value in wanted.get("env", {}).items():
-                self.plan.set(path, (*keys, "env", variable), current.get("env", {}).get(variable, value))
+                self.plan.set(path, (*keys, "env", variable), self.plan[path].get(*keys, "env", variable) or value)
 
     def wire_hook(self, launch: Launch) -> None:
         for event in self.host.events if self.host else ():

@@ -86,6 +86,8 @@ def _file_changes(before: Side, after: Side) -> Iterator[Change]:
         old, new = before.unread.get(name), after.unread.get(name)
         if old != new:
             yield Change("file", f"file {name}", old, new, "widens", note="what it says cannot be compared")
+    for name, part in sorted(before.wiring - after.wiring):
+        yield Change("file", f"file {name}", f"capgraph's {part}", None, "widens", note="that host leaves the policy")
     for name in sorted(before.scripts.keys() & after.scripts.keys()):
         old, new = before.scripts[name], after.scripts[name]
         if old != new:

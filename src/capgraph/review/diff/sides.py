@@ -6,8 +6,10 @@ link leads the loader out of the repository, and no secret of the environment ge
 
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -26,6 +28,11 @@ from capgraph.review.reach import every_server
 
 _LOCAL_FILE = ".claude/settings.local.json"
 _FILES = (PROJECT_FILE, SNAPSHOT_FILE, ".mcp.json", ".claude/settings.json", ".claude/agents")
+_HOST_FILES = (
+    *(".mcp.json", ".codex/config.toml", ".codex/hooks.json", ".gemini/settings.json", "opencode.json"),
+    *("opencode.jsonc", ".opencode/plugins/capgraph.js", ".cursor/mcp.json", ".vscode/mcp.json"),
+)
+_WIRING = {"hook": rb"""capgraph["',\s]+hook\b""", "gateway": rb"""(?s)capgraph["'].{0,100}?["']serve["']"""}
 
 
 class Side(Struct, frozen=True):
@@ -40,6 +47,8 @@ class Side(Struct, frozen=True):
     outside: Mapping[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     """The project files that git ignores. They are one person's, and no part of a change."""
+    wiring: frozenset[tuple[str, str]] = frozenset()
+    """Each file by which another host runs the hook or the gateway, with which of the two."""
 
 
 def read_side(tree: FileTree, root: str, scratch: str) -> Side:
@@ -63,7 +72,9 @@ def read_side(tree: FileTree, root: str, scratch: str) -> Side:
     config = _moved(replace(config, snapshot=None), scratch, drive)
     scripts = {name: copy.digest(name) for name in _scripts(config)}
     errors = (found for found in config.diagnostics if found.level == "error")
-    return Side(config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty, outside, ignored)
+    return Side(
+        config, snapshot, scripts, copy.unread, (*errors, *faults), is_empty, outside, ignored, frozenset(copy.wiring())
+    )
 
 
 class _Copy:
@@ -102,6 +113,13 @@ class _Copy:
         if self._tree.kind(path) != "file" or self._tree.ignores(path):
             return None
         return sha256(self._tree.read(path).replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+    def wiring(self) -> Iterator[tuple[str, str]]:
+        for name in _HOST_FILES:
+            with suppress(Unreachable):
+                path = resolve(self._tree, f"{self._project}/{name}")
+                text = self._tree.read(path) if self._tree.kind(path) == "file" and self.is_shared(name) else b""
+                yield from ((name, part) for part, pattern in _WIRING.items() if re.search(pattern, text))
 
     def is_ignored(self, name: str) -> bool:
         """Whether the file, or the folder with all that it holds, is there and would be left out of a commit."""
