@@ -19,9 +19,10 @@ step "A verdict follows what a command means" 1 "check Bash 'git status && git -
 step "An allowed call runs, on a real MCP server" 0 "call mcp__time__get_current_time Asia/Tokyo"
 step "A denied call does not" 1 "call Bash 'cd shop && cat ../secrets/*.key'"
 if capgraph -C examples/team --trust check Bash 'python3 tools/backup.py' >/dev/null 2>&1; then
-  step "A rule allows this script. Without bubblewrap, the verdict names the rules that will not hold" 0 \
-    "check Bash 'python3 tools/backup.py'"
-  step "An allowed script is still confined" 0 "call Bash 'python3 tools/backup.py'"
+  step "A rule allows this script" 0 "check Bash 'python3 tools/backup.py'"
+  shown=$(step "It runs, and still cannot get the secret" 0 "call Bash 'python3 tools/backup.py'") || exit 1
+  printf '%s\n' "$shown"
+  case $shown in *"payments.key: [Errno 13]"*) ;; *) echo "demo: the secret was not kept" >&2; exit 1 ;; esac
 else
   step "No sandbox here can confine a script, so it does not run" "1 3" "check Bash 'python3 tools/backup.py'"
 fi

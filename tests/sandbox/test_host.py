@@ -146,7 +146,10 @@ def test_describing_imports_nothing_heavy(strong):
 
 
 @linux
-def test_it_all_holds_for_an_ordinary_user(strong):
+@pytest.mark.parametrize(
+    "names", ["files guards network processes", pytest.param("secrets world git exec", marks=pytest.mark.day)]
+)
+def test_it_all_holds_for_an_ordinary_user(strong, names):
     """Root runs this folder's behavioural tests again as nobody. Anyone else has just run them as one."""
     if os.geteuid():
         pytest.skip("the other tests are running as an ordinary user")
@@ -157,7 +160,7 @@ def test_it_all_holds_for_an_ordinary_user(strong):
     for path in needed:
         view += [*(word for folder in reversed(path.parents) for word in ("--dir", folder)), "--ro-bind", path, path]
     nobody = [need("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
-    files = [f"tests/sandbox/test_{name}.py" for name in ("files", "guards", "network", "processes")]
+    files = [f"tests/sandbox/test_{name}.py" for name in names.split()]
     tests = [
         sys.executable,
         "-m",
