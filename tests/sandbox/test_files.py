@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import capgraph
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.ports import ToolError
 from capgraph.policy.rules import parse_rule
@@ -108,6 +109,13 @@ async def test_capgraphs_own_files_are_out_of_reach_but_for_results(box):
     )
     assert done.output.startswith("result") and "SECRET" not in done.output
     assert (token.read_text(), result.read_text()) == ("SECRET", "result")
+
+
+async def test_the_supervisors_code_cannot_be_changed_where_capgraph_is_inside_a_writable_folder(strong):
+    package = Path(capgraph.__file__).parent
+    strong.configure(allow_write=(str(package),))
+    done = await strong.run(f"cd {package}; test -w . && echo writable; test -w sandbox/supervisor/main.py")
+    assert done.status == 1 and ("writable" in done.output) == os.access(package, os.W_OK)
 
 
 async def test_a_writable_home_still_keeps_state_and_shell_files(strong):

@@ -88,7 +88,12 @@ async def test_a_script_cannot_get_a_tracked_secret_from_git_and_git_still_works
         assert "SECRET" not in await day.works("git diff && git stash -q && git stash pop -q && git commit -qam b")
         assert ".env" in await day.works("git log --stat") and not day.asked
         assert "SECRET" not in await day.bash("git status; grep -r . --exclude-dir=.git .")
-        for command in ("git status && sh show.sh", "git show HEAD~"):
+        for command in (
+            "git status && sh show.sh",
+            "git show HEAD~",
+            "git read-tree --prefix=x/ HEAD",
+            "git clone . x",
+        ):
             assert "SECRET" not in await day.bash(command) and ".env" in day.asked.pop()
 
 

@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from capgraph import Approval
+from capgraph.tools.files.write import Write
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
 
@@ -135,6 +136,19 @@ async def test_the_file_tools_ask_only_where_a_command_would(day, home):
         assert verdict("Edit", "a.txt") == verdict("Read", os.__file__) == "allow"
         assert {verdict("Edit", path) for path in (".vscode/tasks.json", "kept", home / "x")} == {"ask"}
         assert verdict("Read", home / "private") == agent.check("Grep", {"pattern": "x", "path": "~"}).verdict == "ask"
+
+
+async def test_a_file_tool_gets_no_further_than_a_command_that_swaps_its_folder_for_a_link(day, home, monkeypatch):
+    folder, change = day.project.write("src/a").parent, Write.change
+
+    def swap_and_change(*arguments):
+        folder.rename(day.root / "old"), folder.symlink_to(home)
+        return change(*arguments)
+
+    monkeypatch.setattr(Write, "change", swap_and_change)
+    async with day.session() as agent:
+        result = await agent.call("Write", {"file_path": "src/new", "content": "x"})
+    assert "no longer leads" in result.text and not (home / "new").exists()
 
 
 async def test_what_the_user_makes_beside_a_command_stays_and_what_the_command_plants_does_not(strong, project):

@@ -7,6 +7,7 @@ import os
 import shlex
 import socket
 import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Self
@@ -57,6 +58,7 @@ class Command:
         """Other programs can reach the proxy's address too."""
         self._listener: socket.socket | None = None
         self._network: Network | None = None
+        self._inspecting = threading.Lock()
         self._told: list[str] = []
         self._has_ended = False
         self.on_status: Callable[[int], object] = lambda status: None
@@ -170,14 +172,17 @@ class Command:
 
         if self._listener:
             start(network.serve_proxy(self._listener))
+        pause = _PATROL_SECONDS
         loop.add_reader(descriptor := self.channel.fileno(), on_message)
         try:
             while not is_over.is_set() and not until():
                 try:
-                    await asyncio.wait_for(is_over.wait(), _PATROL_SECONDS)
+                    await asyncio.wait_for(is_over.wait(), pause)
                 except TimeoutError:
+                    began = loop.time()
                     with suppress(ToolError, OSError):  # the report at the end raises it again
-                        await asyncio.to_thread(self._patrol)
+                        await asyncio.to_thread(self._patrol_unless_closed)
+                    pause = max(_PATROL_SECONDS, min(10 * (loop.time() - began), 5))  # a vast tree is slow to search
         finally:
             loop.remove_reader(descriptor)
             for task in tasks:
@@ -215,7 +220,8 @@ class Command:
         journal = self._record.journal
         if failure := next(iter(journal.subjects("failed")), None) or self._wrapped.failure(status, output):
             raise ToolError(f"The sandbox failed, and the command did not run: {failure}. Try `capgraph doctor`.")
-        self._told = self._settle()
+        with self._inspecting:
+            self._told = self._settle()
         self._has_ended = status is not None
         earlier = self._untold.copy()
         self._untold.clear()
@@ -225,7 +231,7 @@ class Command:
 
     def close(self) -> None:
         """If a planted file cannot be moved, this raises `ToolError` and leaves the record for the next sweep."""
-        with self._cleanup:
+        with self._inspecting, self._cleanup:
             notes = self._record.enforce() if self._has_ended else self._settle()
             self._untold += (note for note in notes if note not in self._told)
             self._record.discard()
@@ -297,6 +303,11 @@ class Command:
         if paths := repository.changes(command, is_closed):
             self._record.journal.add("git", f"{shlex.join(['git', *argv[1:]])}\n{paths[0]}")
         return not paths
+
+    def _patrol_unless_closed(self) -> None:
+        with self._inspecting:
+            if self.channel.fileno() >= 0:
+                self._patrol()
 
     def _patrol(self) -> None:
         """Move planted files before another program reads them, and close what the user has made since the start."""

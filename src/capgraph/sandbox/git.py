@@ -34,7 +34,7 @@ SHOWS_NO_FILES = (CHANGES_FILES - {"worktree"}) | {"status", "add", "commit", "d
 
 _GLOBALS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _OPTIONS_WITH_VALUES = ("-b", "-B", "-c", "-C", "--create", "--orphan", "--message", "-X", "--strategy", "--reason")
-_NOTHING_RUNS = ("-c", "core.fsmonitor=false", "-c", "protocol.allow=never", "--no-optional-locks")
+_NOTHING_RUNS = ("-c", "core.fsmonitor=false", "--no-optional-locks")
 
 
 class GitCommand(Struct, frozen=True):
@@ -191,5 +191,6 @@ class Repository:
 
     def _ask(self, *arguments: str) -> str:
         env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
-        status, output = run([self._program, "-C", self.top, *_NOTHING_RUNS, *arguments], env | {"PATH": os.defpath})
+        env |= {"PATH": os.defpath, "GIT_ALLOW_PROTOCOL": "none"}  # a partial clone would fetch what it lacks
+        status, output = run([self._program, "-C", self.top, *_NOTHING_RUNS, *arguments], env)
         return "" if status else os.fsdecode(output)

@@ -123,6 +123,8 @@ class AgentSandbox:
 
     def permits(self, action: Reads | Writes) -> InSandbox:
         path, boundary = os.path.realpath(action.path), self.boundary
+        if isinstance(action, Writes) and self.backend.name == "seatbelt":
+            return None  # only on Linux can a file tool pin its path against a command that swaps in a link
         if within(path, self.host.world.temp):
             return "temp"
         is_unasked = boundary.settings.auto_allow and not self._unenforced and self.backend.carves

@@ -32,6 +32,7 @@ class Needs:
         self._boundary, self._actions, self._closed_history = boundary, actions, history
         self._runs = [action for action in actions if isinstance(action, Runs)]
         self._git: list[tuple[GitCommand, Repository]] = []
+        self._everyday_git: list[Runs] = []
         for run in self._runs:
             if run.argv[:1] == ("cd",) and len(run.argv) == 2:
                 cwd = os.path.normpath(os.path.join(cwd, run.argv[1]))
@@ -42,14 +43,15 @@ class Needs:
                     repository := Repository.holding(command.folder, boundary.writable)
                 ):
                     self._git.append((command, repository))
+                    if is_git and not _may_copy_objects(command, within(boundary.working[0], repository.top)):
+                        self._everyday_git.append(run)
 
     @cached_property
     def programs(self) -> Programs:
-        kinds = [(_program(run), run) for run in self._runs if not run.wrapper]
+        others = (run for run in self._runs if not run.wrapper and run not in self._everyday_git)
         unknown = [action for action in self._actions if isinstance(action, Unknown)]
-        if any(run.caveat or (run.nature == "other" and name != "git") for name, run in kinds) or any(
-            action.kind == "run" for action in unknown
-        ):
+        is_known = all(run.nature != "other" for run in others) and not any(run.caveat for run in self._runs)
+        if not is_known or any(action.kind == "run" for action in unknown):
             return "any"
         reads_trees = any(isinstance(action, Reads) and action.recursive for action in self._actions)
         is_quiet = self._git and all(command.name in SHOWS_NO_FILES for command, _ in self._git)
@@ -96,9 +98,10 @@ class Needs:
 
     def _history(self) -> Iterator[Opening]:
         """Git's objects hold a copy of each tracked file. Only a git command that was judged may read them unasked."""
-        if self.programs == "any" and self._git and self._boundary.denied.spans and (found := self._closed_history()):
-            why = f"git holds the denied {found[1]}, and another program in this call could read that copy"
-            yield Opening(found[0], "read", f"{why}. Run git in a call of its own")
+        runs_git = any(_program(run) == "git" for run in self._runs)
+        if self.programs == "any" and runs_git and self._boundary.denied.spans and (found := self._closed_history()):
+            why = f"git holds the denied {found[1]}, and this call could read or copy that"
+            yield Opening(found[0], "read", f"{why}. Everyday git, in a call of its own, does not ask")
 
     def _git_controls(self) -> Iterator[Opening]:
         for command, repository in self._git:
@@ -131,12 +134,27 @@ class Needs:
         removers = [run for run in self._runs if _program(run) == "rm" or run.argv[1:3] in _WORKTREE_REMOVERS]
         others = [run for run in self._runs if run not in removers and run.nature != "reads"]
         writes = [action for action in self._actions if isinstance(action, Writes) and not action.removes]
-        only_removes = self.programs != "any" and not writes and all(run.argv[1:2] == ("branch",) for run in others)
+        is_computed = any(isinstance(action, Unknown) for action in self._actions)
+        only_removes = (
+            self.programs != "any"
+            and not (writes or is_computed)
+            and all(run.argv[1:2] == ("branch",) for run in others)
+        )
         return Opening(folder, "write", None if only_removes else _PROTECTED)
 
 
 def _program(run: Runs) -> str:
     return "".join((run.plain or run.argv)[:1])
+
+
+def _may_copy_objects(command: GitCommand, in_project: bool) -> bool:
+    """Whether it could put a file that git holds somewhere else, where no rule would cover it."""
+    first = "".join(command.operands[:1])
+    if command.name in ("fetch", "pull", "push"):
+        return not in_project or "/" in first or first.startswith(".")
+    if command.name == "worktree":
+        return first == "add"
+    return command.name not in SHOWS_NO_FILES | {"tag", "mv", "rm", "remote", "config", "init"}
 
 
 def _sets_what_could_run(command: GitCommand) -> bool:

@@ -17,6 +17,10 @@ UNKNOWN_CALL = Sandboxed(auto_allow=False)
 """For a command that no rule has judged, such as a server: it may run anything, and nothing is opened for it."""
 
 
+_OWN_CODE = os.path.dirname(__file__)
+"""Each command's supervisor is loaded afresh from here, and capgraph may be installed inside the project."""
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     layout: Layout
     guards: Guards
@@ -96,7 +100,7 @@ class Planner:
                 shared=shared,
             )
 
-        protected = (path for path in _reachable(boundary.protected) if not guards.is_opened(path))
+        protected = (path for path in _reachable([*boundary.protected, _OWN_CODE]) if not guards.is_opened(path))
         pins = [*guards.git_folders, *map(os.path.dirname, guards.links), *boundary.working]
         whole = layout({*frozen, *shown, *guards.present, *protected}, [at for at in pins if not guards.is_opened(at)])
         by_rules = whole if self._carves else layout(frozen, exposing=writable if call.unsealed else ())

@@ -38,6 +38,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of ARCHITECTURES
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 _STREAM, _SEQPACKET, _TYPE_MASK, _TCP = 1, 5, 0xF, 6
 _TIOCSTI, _TIOCLINUX, _MSG_FASTOPEN = 0x5412, 0x541C, 0x20000000
+_AT_FDCWD = -100 & 0xFFFFFFFF
 _WRITING = 0o1103
 """O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
 
@@ -103,8 +104,11 @@ METADATA = tuple(Rule(call) for call in _NUMBERS if any(word in call for word in
 FILE_TRAPS = (
     *(Rule(call, (Argument(at, 0, False, _WRITING),), None) for call, at in (("open", 1), ("openat", 2))),
     *_traps("creat truncate mkdir mkdirat mknod mknodat link linkat symlink symlinkat"),
-    *_traps("rename renameat renameat2 unlink unlinkat rmdir execve"),
+    *_traps("rename renameat renameat2 unlink rmdir execve"),
+    Rule("unlinkat", (Argument(0, _AT_FDCWD),), None),
 )
+TREE_REMOVAL_TRAP = _traps("unlinkat")
+"""What `rm -r` uses. Trapping it makes that several times slower."""
 READ_TRAPS = _traps("open openat")
 SOCKET_TRAPS = _traps("connect listen")
 BIND_TRAP = _traps("bind")

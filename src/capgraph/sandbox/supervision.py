@@ -41,6 +41,7 @@ def supervised(
     bans: Iterable[seccomp.Rule] = (),
     unsupervised_bans: Iterable[seccomp.Rule] = (),
     traps: Iterable[seccomp.Rule] = (),
+    namespaces: bool = False,
     **instructions: object,
 ) -> tuple[Sequence[str], Sequence[int]]:
     """The supervisor's command, and the descriptors that it needs."""
@@ -49,15 +50,18 @@ def supervised(
     bans = (*bans, *(() if is_open else seccomp.UNIX_DATAGRAMS))
     unsupervised_bans = (*bans, *unsupervised_bans, *(() if is_open else seccomp.UNIX_SOCKETS))
     # A mount goes when its file is replaced, and Landlock's refusals leave no trace, so these need every open seen.
-    sees_reads = (job.lasting and job.plan.hides_in_workspace) or not instructions.get("namespaces")
+    sees_reads = (job.lasting and job.plan.hides_in_workspace) or not namespaces
     traps = (*traps, *seccomp.FILE_TRAPS, *(seccomp.READ_TRAPS if sees_reads else ()))
+    if guards.links or not namespaces:  # no mount holds these in place
+        traps += seccomp.TREE_REMOVAL_TRAP
     if can_connect_for_others():
         traps += seccomp.SOCKET_TRAPS
     else:
         bans = unsupervised_bans
     sockets = [job.world.temp, *map(os.path.realpath, settings.allow_unix_sockets)]
-    shared_memory = {} if instructions.get("namespaces") else {"/dev/shm": "read"}
+    shared_memory = {} if namespaces else {"/dev/shm": "read"}
     instructions |= {
+        "namespaces": namespaces,
         "channel": job.channel,
         "journal": job.journal,
         "traps": seccomp.compile_filter(traps, machine) if can_supervise() else b"",

@@ -62,7 +62,10 @@ def write_atomic(path: str, data: bytes, *, mode: int | None = None) -> None:
         with suppress(FileNotFoundError):
             mode = os.stat(path).st_mode & 0o7777
     with _replacing(path, data, 0o666 if mode is None else 0o600) as draft:
-        if mode is not None:
+        if mode is not None and sys.platform == "linux":
+            with open(draft, "rb", opener=no_link) as file:
+                os.chmod(file.fileno(), mode)
+        elif mode is not None:
             os.chmod(draft, mode)
 
 
@@ -73,16 +76,16 @@ def rewrite(path: str, data: bytes) -> None:
     """
     old = os.stat(path)
     if sys.platform == "linux" and old.st_nlink == 1:
-        with suppress(PermissionError), _replacing(path, data, 0o600) as draft:
-            os.chown(draft, old.st_uid, old.st_gid)
+        with suppress(PermissionError), _replacing(path, data, 0o600) as name, open(name, "rb", opener=no_link) as new:
+            os.chown(draft := new.fileno(), old.st_uid, old.st_gid)
             wanted, inherited = _attributes(path), _attributes(draft)
-            for name in inherited.keys() - wanted.keys():
-                os.removexattr(draft, name)
-            for name, value in wanted.items() - inherited.items():
-                os.setxattr(draft, name, value)
+            for key in inherited.keys() - wanted.keys():
+                os.removexattr(draft, key)
+            for key, value in wanted.items() - inherited.items():
+                os.setxattr(draft, key, value)
             os.chmod(draft, old.st_mode & 0o7777)
             return
-    with open(path, "r+b") as file:
+    with open(path, "r+b", opener=no_link) as file:
         try:  # the file grows first, so that a full disk fails before any old byte is overwritten
             file.seek(old.st_size)
             _write_through(file, data[old.st_size :])
@@ -94,7 +97,12 @@ def rewrite(path: str, data: bytes) -> None:
         file.truncate(len(data))
 
 
-def _attributes(path: str) -> dict[str, bytes]:
+def no_link(path: str, flags: int) -> int:
+    """An opener that follows no link at the path's end, and does not wait on a pipe."""
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
+
+
+def _attributes(path: str | int) -> dict[str, bytes]:
     """A file's extended attributes, among which Linux keeps its ACL."""
     try:
         return {name: os.getxattr(path, name) for name in os.listxattr(path)}

@@ -3,10 +3,11 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, ParamSpec, TypeVar
 
 from capgraph.core.ports import ToolError
+from capgraph.system.files import no_link
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,12 +48,37 @@ def explained(verb: str, path: str) -> Iterator[None]:
         raise ToolError(f"Cannot {verb} {path}: {error.strerror or error}.") from None
 
 
-def open_regular(path: str) -> BinaryIO:
+def open_regular(path: str, *, follow: bool = True) -> BinaryIO:
     """Open a file for reading. A pipe or a device could block or never end, so it is not even opened."""
     kind = stat.S_IFMT(os.stat(path).st_mode)
     if kind != stat.S_IFREG:
         raise ToolError(f"{path} is {_KINDS.get(kind, 'a device')}, not a regular file.")
+    if not follow:
+        return open(path, "rb", opener=no_link)
     return open(path, "rb", opener=lambda at, flags: os.open(at, flags | getattr(os, "O_NONBLOCK", 0)))
+
+
+@contextmanager
+def pinned(path: str, is_permitted: Callable[[str], object]) -> Iterator[str]:
+    """A name for a file that leads to one folder for as long as it is held, on Linux. Missing folders are made.
+
+    A sandboxed command that is still running could otherwise swap a folder for a link after the path was judged.
+    """
+    folder, names = os.path.dirname(path), [os.path.basename(path)]
+    while not os.path.exists(folder):
+        folder, names = os.path.dirname(folder), [os.path.basename(folder), *names]
+    with ExitStack() as stack:
+        stack.callback(os.close, held := os.open(folder, os.O_PATH))
+        if not is_permitted(os.path.join(os.readlink(f"/proc/self/fd/{held}"), *names)):
+            raise ToolError(f"{path} no longer leads where it did when this call was allowed. Try again.")
+        for name in names[:-1]:
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=held)
+            stack.callback(os.close, held := os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=held))
+        try:
+            yield (name := f"/proc/self/fd/{held}/{names[-1]}")
+        except ToolError as error:
+            raise ToolError(str(error).replace(name, path)) from None
 
 
 def read_whole(file: BinaryIO) -> bytes:

@@ -26,7 +26,8 @@ class SocketCalls:
     def __init__(self, given: Instructions, channel: _socket.socket) -> None:
         self._given, self._channel = given, channel
         self._unpublished = {port: _socket.socket() for port in given.published if given.namespaces}
-        self._own_ports: set[int] = set()
+        self._own: set[tuple[str, int]] = set()
+        """The addresses that this command listens on."""
 
     def bind(self, call: TrappedCall) -> int:
         """Only trapped where listening is refused, to say so."""
@@ -44,7 +45,9 @@ class SocketCalls:
             checked(libc.listen(socket.fileno(), call.integer(1)))
             if is_tcp:
                 host, port = socket.getsockname()[:2]
-                self._own_ports.add(port)
+                self._own.add((host, port))
+                if host == "::" and not socket.getsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY):
+                    self._own.add(("0.0.0.0", port))
                 if port in self._unpublished:
                     self._publish(socket.family, host, port)
         return 0
@@ -90,7 +93,8 @@ class SocketCalls:
             if port == _DNS:
                 record(given.journal, "dns")
             return _connect(socket, address) if given.namespaces else errno.EACCES
-        if (host, port) == given.proxy or (is_local and port in self._own_ports):
+        is_own = is_local and not self._own.isdisjoint([(host, port), ("::" if ":" in host else "0.0.0.0", port)])
+        if is_own or (host, port) == given.proxy:
             return _connect(socket, address)
         if not is_local:
             record(given.journal, "direct", f"{host}:{port}")

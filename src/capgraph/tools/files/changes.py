@@ -4,7 +4,7 @@ import os
 from _thread import allocate_lock
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from msgspec import Struct
 
@@ -16,7 +16,7 @@ from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
-from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, read_whole
+from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, pinned, read_whole
 from capgraph.tools.inputs import file_action, shown, with_absolute, without_nulls
 
 _CONTEXT = 3
@@ -78,10 +78,9 @@ class FileChanger(Tool):
         with _alone(), explained("write", path):
             before, known = self._current(arguments, context)
             change = self.change(arguments, before)
-            if before is None:
-                write_atomic(path, change.data)
-            elif change.data != before:
-                _replace(path, change.data)
+            if change.data != before:
+                with _held(path, context) as held:
+                    _save(held, before, change.data)
         if known or change.whole:
             context.report(Effects(seen={os.path.realpath(path): fingerprint(change.data)}))
         return ToolResult.of(f"{shown(path, context.cwd)}: {change.summary}")
@@ -140,7 +139,20 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def _replace(path: str, data: bytes) -> None:
+def _held(path: str, context: Context) -> AbstractContextManager[str]:
+    """A write that is allowed because a sandboxed command could make it must not get any further than one."""
+    if sandbox := any(isinstance(each, Writes) and each.in_sandbox for each in context.actions) and context.sandbox:
+        return pinned(path, lambda real: sandbox.permits(Writes(real)))
+    return nullcontext(path)
+
+
+def _save(path: str, before: bytes | None, data: bytes) -> None:
+    if before is None:
+        write_atomic(path, data)
+        return
+    with open_regular(path, follow=False) as file:
+        if read_whole(file) != before:
+            raise ToolError(f"{path} changed while it was being edited. Read it again, then redo this.")
     # Renaming over a file needs no permission on it, so that is checked here.
     if not os.stat(path).st_mode & 0o222 or not os.access(path, os.W_OK):
         raise ToolError(f"{path} is read-only.")
