@@ -22,7 +22,7 @@ async def run(query, context=None, **arguments):
 def indexed(monkeypatch):
     """Every tool that has been put into any index."""
     added, add = [], Lexicon.add
-    monkeypatch.setattr(Lexicon, "add", lambda self, tool: (added.append(tool), add(self, tool)))
+    monkeypatch.setattr(Lexicon, "add", lambda self, tools: (added.extend(tools), add(self, tools)))
     return added
 
 
@@ -94,7 +94,7 @@ async def test_warming_is_done_later_and_in_slices(indexed):
     while len(indexed) < 400:
         await asyncio.sleep(0)
         seen.add(len(indexed))
-    assert len(seen) > 10
+    assert len(seen) > 5
     await search.find(graph, "job")
     assert len(indexed) == 400
     await search.aclose()

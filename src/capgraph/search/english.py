@@ -208,13 +208,13 @@ def stem(word: str) -> str:
     """What the forms of a lower-case English word have in common. It need not be a word itself."""
     if word in _UNSTEMMED or not (word.isascii() and word.isalpha()):
         return word
-    singular = _without(_PLURAL, word)
+    singular = _without(_PLURAL, word) if word[-1] == "s" else word
     if singular in _UNSTEMMED:
         return singular
-    root = _without(_DERIVATION, _without(_INFLECTION, singular))
+    root = _without(_DERIVATION, _without(_INFLECTION, singular) if singular[-1] in "gd" else singular)
     if root != singular and _SILENT_E.fullmatch(f"{root}e"):
         return f"{root}e"
-    word = root if _SILENT_E.fullmatch(root) else _without(_ENDING, root)
+    word = root if root[-1] == "e" and _SILENT_E.fullmatch(root) else _without(_ENDING, root)
     return word[:-1] + "i" if len(word) > 3 and word.endswith("y") else word
 
 

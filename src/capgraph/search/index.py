@@ -66,7 +66,8 @@ class Index:
     def advance(self, count: int) -> bool:
         """Index up to `count` more tools, and say whether any are left."""
         done, by_name = self._lexicon.size, self._by_name
-        for place, tool in enumerate(self.tools[done : done + count], done):
+        self._lexicon.add(tools := self.tools[done : done + count])
+        for place, tool in enumerate(tools, done):
             own = own_name(tool).casefold()
             by_name[own] += (place,)
             by_name[tool.spec.name.casefold()] += (place,)
@@ -74,7 +75,6 @@ class Index:
                 by_name[plain_name(own)] += (place,)
             if server := _server_key(tool.server or ""):
                 self._by_server[server].append(place)
-            self._lexicon.add(tool)
         return self._lexicon.size < len(self.tools)
 
     def search(

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from string import ascii_lowercase
 from typing import NamedTuple
 
@@ -41,29 +42,6 @@ _SEPARATORS = bytes(byte if byte > 127 or chr(byte).isalnum() or byte == ord("'"
 """Turns ASCII punctuation into spaces. Splitting bytes into tokens this way is several times faster than a regex."""
 
 
-class _Vocabulary(dict[bytes, tuple[list[int], ...]]):
-    """Maps a token to the posting lists of its terms, so that each distinct token is analysed once."""
-
-    def __init__(self) -> None:
-        self.postings: dict[str, list[int]] = {}
-        self.by_start: dict[str, list[str]] = defaultdict(list)
-        self.plain: set[str] = set()
-
-    def __missing__(self, token: bytes) -> tuple[list[int], ...]:
-        text, lists = token.decode(), []
-        is_word = token.isalnum() and len(token) <= _MAX_INEXACT
-        plain = plain_words(text) if is_word else [each for word in words(text) for each in plain_words(word)]
-        self.plain.update(plain)
-        for term in map(stem, plain):
-            if (postings := self.postings.get(term)) is None:
-                postings = self.postings[term] = []
-                if len(term) >= _MIN_INEXACT:
-                    self.by_start[term[:_MIN_INEXACT]].append(term)
-            lists.append(postings)
-        found = self[token] = tuple(lists)
-        return found
-
-
 class Lexicon:
     """Adding a tool only records where its terms occur. A term is scored when a query first asks for it.
 
@@ -72,26 +50,33 @@ class Lexicon:
 
     def __init__(self) -> None:
         self.size = 0
-        self._vocabulary = _Vocabulary()
-        self._postings = self._vocabulary.postings
+        self._postings: dict[str, list[int]] = {}
+        self._lists: dict[bytes, tuple[list[int], ...]] = {}
+        """For each token seen, the posting lists of its terms, so that a token is analysed only once."""
+        self._by_start: dict[str, list[str]] = defaultdict(list)
+        self._words: set[str] = set()
         self._shares: list[float] = []
         """By the number of a field: what one occurrence in it counts for."""
         self._scored: dict[str, Scores] = {}
         self._remembered: dict[str, Scores] = {}
         self._remembered_size = 0
 
-    def add(self, tool: ToolInfo) -> None:
+    def add(self, tools: Sequence[ToolInfo]) -> None:
         """Every tool must be added before the first query."""
-        shares, vocabulary = self._shares, self._vocabulary
-        for text in fields_of(tool):
-            number, length = len(shares), 0
+        shares, known = self._shares, self._lists
+        for number, text in enumerate(chain.from_iterable(map(fields_of, tools)), len(shares)):
+            length = 0
             for token in text.encode("utf-8", "replace").translate(_SEPARATORS).split():
-                for postings in vocabulary[token]:
+                try:
+                    lists = known[token]
+                except KeyError:
+                    lists = known[token] = self._analyse(token)
+                for postings in lists:
                     postings.append(number)
                     length += 1
             base, slope = _NORMS[number & 3]
             shares.append(1 / (base + slope * length))
-        self.size += 1
+        self.size += len(tools)
 
     def scores(self, query: str) -> Scores:
         weighted = [(self._matches(term), weight) for term, weight in weighted_terms(query, self._corrections).items()]
@@ -107,6 +92,19 @@ class Lexicon:
     def having(self, word: str) -> set[int]:
         """The tools with this word in their name, server or description."""
         return set().union(*map(self._with_all, spellings(word)))
+
+    def _analyse(self, token: bytes) -> tuple[list[int], ...]:
+        text, lists = token.decode(), []
+        is_word = token.isalnum() and len(token) <= _MAX_INEXACT
+        plain = plain_words(text) if is_word else [each for word in words(text) for each in plain_words(word)]
+        self._words.update(plain)
+        for term in map(stem, plain):
+            if (postings := self._postings.get(term)) is None:
+                postings = self._postings[term] = []
+                if len(term) >= _MIN_INEXACT:
+                    self._by_start[term[:_MIN_INEXACT]].append(term)
+            lists.append(postings)
+        return tuple(lists)
 
     def _with_all(self, wanted: list[str]) -> set[int]:
         fields = (self._postings.get(term, ()) for term in wanted)
@@ -155,7 +153,7 @@ class Lexicon:
         yield from ((synonym, _SYNONYM) for synonym in synonyms().get(term, ()))
         if len(term) < _MIN_INEXACT or not (term.isascii() and term.isalpha()):
             return
-        for other in self._vocabulary.by_start.get(term[:_MIN_INEXACT], ()):
+        for other in self._by_start.get(term[:_MIN_INEXACT], ()):
             if other != term and (other.startswith(term) or term.startswith(other)):
                 yield other, _SHARED_START
 
@@ -163,7 +161,7 @@ class Lexicon:
         """The terms that a word may be a misspelling of. Whole words are compared: a typing error can hide a suffix."""
         if not _MIN_INEXACT <= len(word) <= _MAX_INEXACT or stem(word) in self._postings or stem(word) in synonyms():
             return []
-        return sorted({stem(edit) for edit in self._vocabulary.plain.intersection(_edits(word))})
+        return sorted({stem(edit) for edit in self._words.intersection(_edits(word))})
 
 
 def _edits(word: str) -> Iterator[str]:

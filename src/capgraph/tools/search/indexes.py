@@ -10,7 +10,7 @@ from capgraph.search.index import Index, parse_query
 from capgraph.tools.search.semantic import Semantic
 
 _KEPT = 16
-_SLICE = 32
+_SLICE = 64
 """Tools indexed between two turns of the event loop: about a millisecond of work."""
 _HEAD_START = 0.25
 """Seconds that the request in hand has to itself before a background build begins."""
