@@ -177,6 +177,11 @@ async def test_a_loop_of_ones_own_pauses_and_repeats_no_call(shop):
             results = await (await session.resume(agent.conversation_id)).execute(reply)
         assert "noted" in str(results) and "refunded A" in str(results) and shop.done == ["first", "A"]
     assert shop.keys == [f"{agent.conversation_id}:{agent.id}:{reply['content'][-1]['id']}"]
+    async with shop.session() as session:
+        agent = await session.resume(agent.conversation_id)
+        for _ in range(2):  # the second is a new turn, from a model that numbers its calls afresh
+            await agent.execute(reply)
+    assert shop.done == ["first", "A", "first"]
 
 
 async def test_a_direct_call_goes_through_once_and_only_in_its_own_conversation(shop):

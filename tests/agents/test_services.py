@@ -53,6 +53,7 @@ async def test_a_remembered_approval_belongs_to_its_principal_and_the_log_names_
         assert [await refused(session, principal) for principal in ("a", "b")] == [False, True]
     async with Session.from_project(project, tools=[refund]) as session:
         assert [await refused(session, principal) for principal in ("a", "b", None)] == [False, True, True]
+        assert await session.approvals.forget("a") and await refused(session, "a")
     first = json.loads(next(home.rglob("audit.jsonl")).read_text().splitlines()[0])
     assert (first["principal"], first["approved_by"]) == ("a", "manager")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from capgraph import Approval, Policy, Session, tool
+from capgraph import Approval, Policy, Session, ToolContext, tool
 from capgraph.core.actions import Connects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
@@ -221,3 +221,26 @@ async def test_langchain_approval_does_not_cover_a_call_that_other_middleware_ed
             await host.run()
             await host.answer(True)
     assert paid == [] and host.result["messages"][-2].status == "error"
+
+
+async def test_a_question_is_listed_like_any_other_and_a_deny_there_is_final(framework, shop, paid):
+    with mock_model([[refund("A"), refund("B")], "Done."]) as model:
+        async with shop() as session:
+            host = framework(await session.agent(principal="ann"), model)
+            await host.run()
+            waiting = {each.input["order"]: each for each in await session.approvals.pending(principal="ann")}
+            await session.approvals.deny(waiting["A"].id)
+            await host.answer(True, False)
+            assert (len(waiting), paid, await session.approvals.pending()) == (2, [], [])
+
+
+async def test_a_tool_reaches_the_frameworks_own_context(framework, shop):
+    @tool(read_only=True)
+    def where(context: ToolContext) -> str:
+        return f"{type(context.framework).__name__} {context.deps}"
+
+    with mock_model([call("where"), "Done."]) as model:
+        async with shop(where) as session:
+            await framework(await session.agent(deps="db"), model).run()
+    names = {PydanticAI: "RunContext", OpenAIAgents: "ToolContext", LangChain: "ToolRuntime"}
+    assert model.requests[-1].result.text == f"{names[framework]} db"

@@ -70,9 +70,8 @@ class Agent:
             return "paused"
         if last is None:
             return "new"
-        return (
-            "done" if isinstance(last, Reply) and last.stop in ("end", "refusal") and not last.calls else "unfinished"
-        )
+        has_ended = isinstance(last, Reply) and last.stop in ("end", "refusal") and not last.calls
+        return "done" if has_ended else "unfinished"
 
     @property
     def graph(self) -> ToolGraph:
@@ -102,7 +101,8 @@ class Agent:
         actor = await self._opened()
         outcome = await calls.call(actor, tool, input, pause=self._pauses(on_ask))
         if isinstance(outcome, Pending):
-            await self._release()
+            if not self._running:
+                await self._release()
             raise Paused(outcome.approvals)
         return outcome.result
 
@@ -152,7 +152,7 @@ class Agent:
             raise
         if stop:
             raise CapgraphError(stop)
-        answers = actor.turn.in_order()
+        answers, actor.turn = actor.turn.in_order(), Turn()  # a model may repeat a call, id and all, in its next turn
         return overlay.results(actor.graph, answers) if answers else []
 
     async def run(
@@ -227,8 +227,8 @@ class Agent:
         if self._paused and not before.runtime.closed:
             actor = starting.restore(before.tree, mode=before.mode)
             actor.use_model(before.model)
-            await actor.open()
             self._actor, self._paused = actor, False
+            await actor.open()
         self._actor.require_open()
         return self._actor
 

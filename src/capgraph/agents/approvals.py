@@ -46,6 +46,10 @@ class Approvals:
         await self._require(id, principal)
         return as_pending(await self._store.run(self._store.approvals.answer, id, False, by=by, message=message))
 
+    async def forget(self, principal: str) -> bool:
+        """Drop the rules that `remember` saved for a principal, from its next agent on. Says whether there were any."""
+        return await self._store.run(self._store.remembered.forget, principal)
+
     async def _require(self, id: str, principal: str | None) -> None:
         stored = await self._store.run(self._store.approvals.get, id)
         if stored is None or principal not in (None, stored.principal):

@@ -82,6 +82,7 @@ class Conversation:
 
         try:
             if actor.turn.waiting:  # a new prompt cannot wait behind it, so then what is unanswered is refused
+                await actor.runtime.ready()
                 await self._answer(actor.graph, pause=self._pause and not prompt)
             if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
                 self.thread.append(Prompt((Text(encodable(prompt)),)))

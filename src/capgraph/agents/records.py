@@ -16,6 +16,9 @@ INTERRUPTED = ToolResult.error(
 )
 
 
+_NOT_STARTED = ToolResult.error("The call did not run: the turn ended while it waited for approval.")
+
+
 class Restriction(Struct, frozen=True):
     verdict: Literal["ask", "deny"]
     rule: str
@@ -94,4 +97,9 @@ class Turn(Struct):
         self.waiting.pop(answer.call_id, None)
 
     def in_order(self) -> list[Answer]:
-        return [self.answers.get(call.id) or Answer(call.id, INTERRUPTED) for call in self.calls]
+        """An answer for every call, as if the turn ended now."""
+        unstarted = {call_id for call_id, subagent in self.waiting.items() if subagent is None}
+        return [
+            self.answers.get(call.id) or Answer(call.id, _NOT_STARTED if call.id in unstarted else INTERRUPTED)
+            for call in self.calls
+        ]

@@ -83,11 +83,13 @@ class Options(Struct, frozen=True):
             offline=self.offline,
         )
 
-    def actor(self, runtime: Runtime) -> Actor:
-        principal = Principal(self.principal or "", self.groups) if self.principal or self.groups else None
+    def owner(self, runtime: Runtime) -> Owner:
         if self.principal:
             runtime.recall(self.principal)
-        actor = actor_for(runtime, self.agent, self.role, self.mode, tree=Tree(runtime, owner=Owner(principal)))
+        return Owner(Principal(self.principal or "", self.groups) if self.principal or self.groups else None)
+
+    def actor(self, runtime: Runtime) -> Actor:
+        actor = actor_for(runtime, self.agent, self.role, self.mode, tree=Tree(runtime, owner=self.owner(runtime)))
         if actor.history:
             actor.history.assume({label: f"--label {label}" for label in self.labels})
         actor.apply(Effects(cwd=self.project.start))

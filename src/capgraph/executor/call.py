@@ -50,9 +50,9 @@ class Call:
         self._auth: Authorisation | None = None
         self._running = False
         self._reservation: Reservation | None = None
+        self._approved: dict[Action, Decision] = {}
         if history := caller.history:
             history.is_new(given.id)
-        self._approved: dict[Action, Decision] = {}
 
     async def prepare(self) -> None:
         """Read the input against the state of this moment. It may be done again."""
@@ -68,12 +68,12 @@ class Call:
             self.concurrent = tool.is_concurrent(prepared.arguments, prepared.actions)
         except Unavailable as error:
             if error.hidden is None:
-                return self._reject(error)
-            self._try_to_record("refused", error.decision, tool=error.hidden.name)
-            self.outcome = Refused(self.given, ToolResult.error(encodable(str(error))), error.decision)
+                self._reject(error)
+            else:
+                self._try_to_record("refused", error.decision, tool=error.hidden.name)
+                self.outcome = Refused(self.given, ToolResult.error(encodable(str(error))), error.decision)
         except Exception as error:
             self._reject(error)
-        return None
 
     async def admit(self) -> None:
         assert self._auth
@@ -86,12 +86,12 @@ class Call:
             if context.arguments is not proposed:
                 self.concurrent = context.tool.is_concurrent(context.arguments, context.actions)
         except Exception as error:
-            return self._reject(error)
+            self._reject(error)
+            return
         if decision.verdict == "ask":
             self._wait(decision)
         elif decision.verdict == "deny":
             self._refuse(decision)
-        return None
 
     async def hold(self) -> None:
         """Leave the call for when an earlier one, which it must follow, has its approval."""
@@ -107,8 +107,8 @@ class Call:
         context = self._auth.context
         try:
             with self._caller.running(self.given.id):
-                if await self._begin(context):
-                    await self._finish(context, await self._run(context))
+                self._record("allowed", context.decision)  # raises if the line cannot be written
+                await self._finish(context, await self._run(context))
         except Paused as paused:  # a subagent waits
             self.outcome = Pending(self.given, ToolResult.error(str(paused)), context.decision, paused.approvals)
         except CapgraphError as error:
@@ -148,11 +148,6 @@ class Call:
         if reservation and not self._running:
             with suppress(StoreDown):
                 self._services.store.quotas.release(reservation)
-
-    async def _begin(self, context: CallContext) -> bool:
-        """The last step before any allowed call runs. False when it refused the call after all."""
-        self._record("allowed", context.decision)
-        return True
 
     async def _run(self, context: CallContext) -> ToolResult:
         assert self._auth
@@ -216,12 +211,8 @@ class Call:
 
     def _spill_folder(self) -> str | None:
         """None when the model has no tool to read a saved result with."""
-        options = self._options
-        if not (
-            options.direct or options.reads_files or any(self._graph.state(name) != "removed" for name in _READERS)
-        ):
-            return None
-        return self._caller.spill_folder
+        has_reader = any(self._graph.state(name) != "removed" for name in _READERS)
+        return self._caller.spill_folder if has_reader or self._options.direct or self._options.reads_files else None
 
     def _with_notes(self, result: ToolResult) -> ToolResult:
         notes = self._auth.notes if self._auth else ()

@@ -43,8 +43,8 @@ class Bridge:
         self._store = actor.runtime.store
         self._sent: ToolGraph | None = None
         self._turns = Turns()
-        self._asked: dict[str, str] = {}
-        """The key of each question that this process stored, by call id."""
+        self._asked: dict[str, tuple[ToolCall, str]] = {}
+        """Each call that this process has asked about, with the key of its approval, by call id."""
 
     @classmethod
     def of(cls, agent: Agent, host: str) -> Bridge:
@@ -84,20 +84,24 @@ class Bridge:
         """Why the call needs approval, if it does. Nothing runs, no hook either."""
         if (ask := self._ask(call)) is None:
             return None
-        self._asked[call.id] = ask.key
+        self._asked[call.id] = call, ask.key
         with suppress(StoreDown):  # the run will say so
             await self._store.run(self._request, ask)
         return str(ask.decision)
+
+    @property
+    def asked(self) -> list[ToolCall]:
+        return [call for call, _ in self._asked.values()]
 
     async def has_asked(self, call: ToolCall) -> bool:
         ask = self._ask(call)
         return ask is not None and await self._store.run(self._store.approvals.peek, ask.key) is not None
 
     async def forget(self, call_ids: Iterable[str]) -> None:
-        """Withdraw the questions about calls that have a result, which the framework gives one that it rejects."""
+        """Withdraw the questions about calls that have run, or that the framework has rejected."""
         for call_id in self._asked.keys() & call_ids if self._asked else ():
             with suppress(StoreDown):  # it will expire
-                await self._store.run(self._store.approvals.withdraw, self._asked.pop(call_id))
+                await self._store.run(self._store.approvals.withdraw, self._asked.pop(call_id)[1])
 
     async def run(self, call: ToolCall, *, approved: bool, framework: object) -> ToolResult:
         """Authorise and run it. A refusal is an error result."""

@@ -46,7 +46,8 @@ class CapgraphAgent(agents.Agent[TContext]):
         self._bridge.recall(name for _, name in native.mentions(items))
         is_under_way = run_context.usage.requests > 0  # the SDK shows us a run's input, and not what has followed it
         self._bridge.observe(native.user_texts(items), native.answered_calls(items), has_unseen_part=is_under_way)
-        await self._bridge.forget(item["call_id"] for item in items if item.get("type") == "function_call_output")
+        rejected = [call for call in self._bridge.asked if run_context.is_tool_approved(call.name, call.id) is False]
+        await self._bridge.forget(call.id for call in rejected)
         specs = self._bridge.offer(beside=[tool.name for tool in own])
         return [*own, *(_tool(self._bridge, spec) for spec in specs)]
 

@@ -66,6 +66,15 @@ def deny(project: Project, id: str, by: str | None, message: str | None) -> None
     print(f"Denied: {_call(answered)}")
 
 
+@command.command()
+@click.argument("principal")
+@pass_project
+def forget(project: Project, principal: str) -> None:
+    """Drop the rules that "always allow" has saved for one principal."""
+    had_any = _using(project, lambda approvals: approvals.forget(principal))
+    print("The saved approvals are forgotten." if had_any else "No approvals were saved.")
+
+
 def _using(project: Project, operation: Callable[[Approvals], Coroutine[None, None, T]]) -> T:
     config = configure(project.root, Overrides(), trust=project.trust)
     with closing(Store(config.workspace.root, config.store_url, config.store.prefix)) as store:

@@ -33,7 +33,7 @@ class Start(Struct, frozen=True):
         """Raises `CapgraphError` when there is no model to run it on."""
         options = self.options
         if self.resume:
-            actor = starting.resume(runtime, self.resume, name=options.agent, mode=options.mode)
+            actor = starting.resume(runtime, self.resume, options.owner(runtime), name=options.agent, mode=options.mode)
         else:
             actor = options.actor(runtime)
         actor.use_model(actor.tree.models.to_run(options.model or actor.model.id, actor.definition.model))
