@@ -18,6 +18,7 @@ DRIVERS = REPOSITORY / "benchmarks/drivers"
 CAPGRAPH = (sys.executable, "-m", "capgraph")
 
 PEERS = {
+    "agentdojo": "agentdojo==0.1.35 charset-normalizer jsonschema-rs msgspec platformdirs",  # and what capgraph needs
     "fastmcp": "fastmcp==4.2.10",
     "langchain": "langchain==1.7.1 langchain-anthropic==1.9.3",
     "openai-agents": "openai-agents==0.28.0",
