@@ -20,7 +20,6 @@ FILES_A_FOLDER = 10
 OFF, ON = {"enabled": False}, {"enabled": True}
 SETUPS = {
     "bubblewrap": ON,
-    "bubblewrap and proxy": ON | {"network": {"allowedDomains": ["example.test"]}},
     "Landlock": ON | {"backend": "landlock"},
 }
 
@@ -44,13 +43,13 @@ def configure(root, sandbox):
     (root / ".claude/settings.json").write_text(json.dumps(settings))
 
 
-def srt_adds(root):
+def srt_times(root):
+    """For `true`, with `srt` and without."""
     settings = new_folder() / "srt.json"
     files = {"denyRead": ["**/.env", "**/*.pem"], "allowWrite": ["."], "denyWrite": []}
     settings.write_text(json.dumps({"filesystem": files, "network": {"allowedDomains": [], "deniedDomains": []}}))
     commands = [peer_from_npm("srt"), "--settings", settings, "true"], ["true"]
-    confined, plain = in_turn(ROUNDS, *(partial(milliseconds, finish, command, cwd=root) for command in commands))
-    return confined - plain
+    return in_turn(ROUNDS, *(partial(milliseconds, finish, command, cwd=root) for command in commands))
 
 
 async def in_a_session(root, sandbox):
@@ -72,15 +71,26 @@ def as_a_process(root, sandbox, *, cached=True):
     return milliseconds(finish, [*CAPGRAPH, "-C", root, "--trust", "call", "Bash", "true"])
 
 
+def through_a_host(root):
+    """As Claude Code runs a command: the hook rewrites it, and a shell runs what the hook gave."""
+    call = {"tool_name": "Bash", "tool_input": {"command": "true"}}
+    event = json.dumps({"hook_event_name": "PreToolUse", "session_id": "a", "cwd": str(root), **call})
+    answer = json.loads(finish([*CAPGRAPH, "--trust", "hook"], input=event, cwd=root))
+    finish(["sh", "-c", answer["hookSpecificOutput"]["updatedInput"]["command"]], cwd=root)
+
+
 async def rows():
     for program in ("bwrap", "socat", "rg"):
         need(program)
     for files in (100, 100_000):
         root = make_project(files)
-        peer, plain = srt_adds(root), await in_a_session(root, OFF)
+        (whole, bare), plain = srt_times(root), await in_a_session(root, OFF)
         added = {f"in a session, {name}": await in_a_session(root, setup) - plain for name, setup in SETUPS.items()}
         call = partial(as_a_process, root)
         off, on, first = in_turn(ROUNDS * 2, partial(call, OFF), partial(call, ON), partial(call, ON, cached=False))
         added |= {"by `capgraph call`": on - off, "by a project's first `call`": first - off}
         for where, ours in added.items():
-            yield Row(f"Added {where}, {files:,} files", "ms", ours, "srt", peer, at_most=1 / 10)
+            yield Row(f"Added {where}, {files:,} files", "ms", ours, "srt", whole - bare, at_most=1 / 10)
+        configure(root, ON)
+        [hosted] = in_turn(ROUNDS * 2, partial(milliseconds, through_a_host, root))
+        yield Row(f"`hook` and then `exec`, {files:,} files", "ms", hosted, "srt", whole, at_most=1 / 3)

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from capgraph import Approval
+from tests.sandbox.day import python
 
 pytestmark = pytest.mark.spec("R48")
 
@@ -103,6 +104,19 @@ async def test_a_worktree_may_not_bring_a_policy_of_its_own(repository):
     day.project.write(".wt/go.sh", f"git worktree add -q .wt/fix -b fix; echo x > .wt/fix/{COMMAND}")
     async with day.session():
         assert "Quarantined" in await day.works("sh .wt/go.sh")
+
+
+async def test_a_worktree_outside_the_project_asks_and_one_in_a_hosts_folder_can_be_worked_in(repository):
+    day = repository
+    day.git("worktree", "add", "-q", ".claude/worktrees/w")
+    day.project.write(".env"), day.project.write("new")
+    async with day.session() as agent:
+        assert "leave the sandbox" in str(agent.check("Bash", "git worktree add ../other -b other").deciding)
+        await day.works("git stash -qu")
+        await day.works("cd .claude/worktrees/w && echo b > a.txt && git commit -qam b")
+        assert not day.asked and agent.check("Bash", f"touch {COMMAND}").verdict == "ask"
+        assert "it is protected" in await day.bash(python(f"open('{COMMAND}', 'w')"))
+    assert (day.root / ".env").exists() and not (day.root / "new").exists()
 
 
 async def test_a_switch_across_a_denied_file_asks_to_leave_the_sandbox(day):

@@ -8,7 +8,7 @@ from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
-from capgraph.policy.defaults import ASKED_READS, DENIED_READS, PROTECTED_FILES, PROTECTED_FOLDERS
+from capgraph.policy.defaults import ASKED_READS, DENIED_READS, OPEN_FOLDERS, PROTECTED_FILES, PROTECTED_FOLDERS
 from capgraph.policy.lifting import protections
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
@@ -114,6 +114,15 @@ class Boundary:
     def denies_of(self, kind: str) -> list[Rule]:
         return [rule for rule in self.denies if kind_of(rule) == kind]
 
+    def is_in_own_temp(self, path: str) -> bool:
+        return within(path, TEMP) and self.can_replace_temp and not within_any(path, self.shared_temp)
+
+    @property
+    def working_spaces(self) -> list[str]:
+        """The folders inside guarded ones that hold no configuration, such as a host's worktrees."""
+        paths = (os.path.join(top, name) for top in self.working for name in OPEN_FOLDERS)
+        return [path for path in paths if os.path.isdir(path) and os.path.realpath(path) == path]
+
     def lifts(self, path: str) -> bool:
         return bool(self.lifted.match(path)) or os.path.realpath(path) in self.unveiled
 
@@ -157,7 +166,7 @@ class Boundary:
             else:
                 tops = (top for top in (*self.working, *self.writable) if place.startswith(f"{top}/"))
                 is_guarded = place in self.protected or any(place[len(top) + 1 :] in _TOP_NAMES for top in tops)
-            if is_guarded:
+            if is_guarded and not any(within(path, at) and within(at, place) for at in self.working_spaces):
                 return place
         return None
 

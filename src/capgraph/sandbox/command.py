@@ -300,7 +300,7 @@ class Command:
                 boundary.closes(path) and not within_any(path, [at.path for at in self._call.opens])
             )
 
-        if paths := repository.changes(command, is_closed):
+        if paths := repository.changes(command, is_closed, boundary.hides):
             self._record.journal.add("git", f"{shlex.join(['git', *argv[1:]])}\n{paths[0]}")
         return not paths
 

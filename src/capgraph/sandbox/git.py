@@ -13,6 +13,8 @@ from msgspec import Struct
 from capgraph.sandbox.layout import lineage
 from capgraph.sandbox.programs import run, trusted_program
 
+PathTest = Callable[[str], object]
+
 CHANGES_FILES = frozenset(
     [
         "switch",
@@ -61,6 +63,11 @@ class GitCommand(Struct, frozen=True):
                     next(words, "")
         return cls(folder, name, tuple(options), tuple(operands), tuple(words))
 
+    @property
+    def new_worktree(self) -> str | None:
+        is_adding = self.name == "worktree" and self.operands[:1] == ("add",) and self.operands[1:]
+        return os.path.normpath(os.path.join(self.folder, self.operands[1])) if is_adding else None
+
     def has(self, *options: str) -> bool:
         """Short options count in a cluster too."""
         letters = "".join(word[1:] for word in self.options if not word.startswith("--"))
@@ -80,12 +87,12 @@ class Repository:
         program = top and trusted_program("git", writable)
         return cls(top, program) if top and program else None
 
-    def changes(self, command: GitCommand, is_closed: Callable[[str], object]) -> list[str]:
-        """The closed paths that the command would write or remove."""
+    def changes(self, command: GitCommand, is_closed: PathTest, is_hidden: PathTest) -> list[str]:
+        """The closed paths that the command would write or remove. In the sandbox, git ignores a hidden file."""
         if command.name == "worktree":
             return self._new_worktree(command, is_closed)
         paths = (os.path.join(self.top, name) for name in self._changed_names(command, is_closed))
-        return sorted(set(filter(is_closed, paths)))
+        return sorted(set(filter(is_closed, (*paths, *self._cleaned(command, is_hidden)))))
 
     def states(self, paths: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         """Of the files at or below these paths: the tracked, with their ids, and those that `git add -A` would add."""
@@ -112,7 +119,7 @@ class Repository:
     def setting(self, key: str) -> str:
         return self._ask("config", "--path", "--get", key).rstrip("\n")
 
-    def _changed_names(self, command: GitCommand, is_closed: Callable[[str], object]) -> Iterator[str]:
+    def _changed_names(self, command: GitCommand, is_closed: PathTest) -> Iterator[str]:
         name, operands = command.name, command.operands
         first = operands[0] if operands else ""
         if name == "checkout" and (command.paths or operands[1:] or (first and not self._commit(first))):
@@ -144,22 +151,28 @@ class Repository:
             yield from self._list("ls-tree", "-r", "--name-only", f"{stash}^3")
         elif name == "stash" and first in ("", "push", "save"):
             yield from self._edited("HEAD", is_closed, command, operands[1:] if first == "push" else ())
-        is_cleaning = name == "clean" and not command.has("-n", "--dry-run")
-        if is_cleaning or (name == "stash" and command.has("-u", "--include-untracked", "-a", "--all")):
-            ignoring = [] if command.has("-x", "-a", "--all") else ["--exclude-standard"]
-            limits = self._from_top(command, operands if is_cleaning else ())
-            yield from self._list("ls-files", "--others", *ignoring, "--", *limits)
 
-    def _new_worktree(self, command: GitCommand, is_closed: Callable[[str], object]) -> list[str]:
-        """A copy of the project's own guarded file may stay in a new worktree. Any other needs approval."""
-        if command.operands[:1] != ("add",) or not command.operands[1:]:
+    def _cleaned(self, command: GitCommand, is_hidden: PathTest) -> list[str]:
+        """The untracked files that the command would take away."""
+        is_cleaning = command.name == "clean" and not command.has("-n", "--dry-run")
+        if not is_cleaning and not (
+            command.name == "stash" and command.has("-u", "--include-untracked", "-a", "--all")
+        ):
             return []
-        place = os.path.normpath(os.path.join(command.folder, command.operands[1]))
+        ignoring = [] if command.has("-x", "-X", "-a", "--all") else ["--exclude-standard"]
+        limits = self._from_top(command, command.operands if is_cleaning else ())
+        paths = (os.path.join(self.top, name) for name in self._list("ls-files", "--others", *ignoring, "--", *limits))
+        return [path for path in paths if not (ignoring and is_hidden(path))]
+
+    def _new_worktree(self, command: GitCommand, is_closed: PathTest) -> list[str]:
+        """A copy of the project's own guarded file may stay in a new worktree. Any other needs approval."""
+        if not (place := command.new_worktree):
+            return []
         commit = self._commit(command.operands[2] if command.operands[2:] else os.path.basename(place)) or "HEAD"
         return [path for name in self._edited(commit, is_closed) if is_closed(path := os.path.join(place, name))]
 
     def _edited(
-        self, commit: str, is_closed: Callable[[str], object], by: GitCommand | None = None, only: Sequence[str] = ()
+        self, commit: str, is_closed: PathTest, by: GitCommand | None = None, only: Sequence[str] = ()
     ) -> set[str]:
         """The closed files that are not as a commit has them. `git diff` would run the repository's filters."""
         entries = (line.partition("\t") for line in self._list("ls-tree", "-r", "--end-of-options", commit))

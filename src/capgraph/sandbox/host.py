@@ -107,7 +107,7 @@ class AgentSandbox:
             return LeavesSandbox(permitted=may_leave)
         needs = Needs(boundary, actions, cwd, lambda: self.planner.plan().history)
         if path := needs.must_leave:
-            why = f"git would change {shown(path, boundary.workspace)}, which a deny rule keeps closed in the sandbox"
+            why = f"git would change {shown(path, boundary.workspace)}, which the sandbox opens to no call"
             return LeavesSandbox(permitted=may_leave, why=why)
         exposed = self._exposed(needs)
         return Sandboxed(
@@ -137,8 +137,7 @@ class AgentSandbox:
         return None if within_any(path, unseen[:2]) or any(within(place, path) for place in unseen) else "unasked"
 
     def locate(self, path: str) -> str:
-        is_private = self.backend.namespaces and within(path, TEMP) and self.boundary.can_replace_temp
-        if not is_private or within_any(path, self.boundary.shared_temp):
+        if not (self.backend.namespaces and self.boundary.is_in_own_temp(path)):
             return path
         self.host.world.enter()
         return self.host.world.temp + path[len(TEMP) :]

@@ -49,6 +49,8 @@ def lay_out(
     *,
     writable: Collection[str] = (),
     frozen: Collection[str] = (),
+    guarded: Collection[str] = (),
+    unguarded: Collection[str] = (),
     denied: Collection[str] = (),
     veiled: Collection[str] = (),
     unveiled: Collection[str] = (),
@@ -60,9 +62,11 @@ def lay_out(
     """Settle overlaps, so that neither order nor nesting matters.
 
     Nothing reopens what is `denied`, or makes what is `frozen` writable. What is `veiled` is unreadable except
-    where something deeper is `unveiled`. Our `own` zones are what they say.
+    where something deeper is `unveiled`, and what is `guarded` is read-only except where something deeper is
+    `unguarded`. Our `own` zones are what they say.
     """
     writable, frozen, denied, veiled, unveiled = map(set, (writable, frozen, denied, veiled, unveiled))
+    guarded, unguarded = set(guarded), set(unguarded)
     fixed = {zone.path: zone.access for zone in own}
 
     def access(path: str) -> Access:
@@ -73,10 +77,11 @@ def lay_out(
         if nearest in veiled or any(place in denied for place in line):
             return "none"
         may_write = any(place in writable for place in line) and not any(place in frozen for place in line)
-        return "write" if may_write else "read"
+        guard = next((place for place in line if place in guarded or place in unguarded), None)
+        return "write" if may_write and guard not in guarded else "read"
 
     zones: dict[str, Access] = {}
-    for path in sorted({*writable, *frozen, *denied, *veiled, *unveiled, *fixed}):
+    for path in sorted({*writable, *frozen, *guarded, *unguarded, *denied, *veiled, *unveiled, *fixed}):
         outer = next((zones[place] for place in lineage(path) if place in zones), "read")
         if (inner := access(path)) != outer:
             zones[path] = inner

@@ -6,12 +6,14 @@ rest, and everything where there is no supervisor. A path is blamed on the sandb
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
 from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.paths import shown
+from capgraph.policy.protected import is_protected
 from capgraph.sandbox.backend import Backend, Job
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.journal import CommandJournal
@@ -139,12 +141,15 @@ class Notes:
             why = f"{cite(rule)} asks first. {asking}"
         elif boundary.guarded(path):
             why = f"it is protected. {asking}"
-        elif within_any(path, boundary.writable):
+        elif within_any(path, boundary.writable) or is_protected(path.removesuffix(".lock"), boundary.workspace):
             leave = ", with dangerouslyDisableSandbox and approval" if self._settings.allow_unsandboxed else ""
             why = f"it is protected, and can only be changed outside the sandbox{leave}"
         else:
-            folder = existing if os.path.isdir(existing) else os.path.dirname(existing)
-            why = f'to allow it, add "{folder}" to sandbox.filesystem.allowWrite. For scratch files, use $TMPDIR'
+            grant, step = existing if os.path.isdir(existing) else os.path.dirname(existing), ""
+            if grant == boundary.workspace.home and path != grant:  # too much to give for one file
+                grant = next(place for place in lineage(path) if os.path.dirname(place) == grant)
+                step = "" if os.path.lexists(grant) else "create it and "
+            why = f'to allow it, {step}add "{grant}" to sandbox.filesystem.allowWrite. For scratch files, use $TMPDIR'
         return f"The sandbox refused a write to {self._name(path)}: {why}."
 
     def _pinned(self, path: str) -> str:
@@ -190,8 +195,6 @@ class Notes:
         return shown(path, self._boundary.workspace)
 
     def _word(self, path: str) -> str:
-        import shlex
-
         return shlex.quote(os.path.relpath(path, self._job.cwd) if within(path, self._job.cwd) else path)
 
 

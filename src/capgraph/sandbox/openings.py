@@ -69,8 +69,11 @@ class Needs:
 
     @property
     def must_leave(self) -> str | None:
-        """A path that git would change and that a deny rule keeps closed to every call."""
-        return next(filter(self._boundary.forbids_writing, self._changed_by_git), None)
+        """A path that git would change, and that the sandbox opens to no call."""
+        boundary = self._boundary
+        places = (os.path.realpath(place) for command, _ in self._git if (place := command.new_worktree))
+        outside = (at for at in places if not within_any(at, boundary.writable) and not boundary.is_in_own_temp(at))
+        return next(outside, None) or next(filter(boundary.forbids_writing, self._changed_by_git), None)
 
     def openings(self) -> Iterator[Opening]:
         boundary = self._boundary
@@ -93,8 +96,11 @@ class Needs:
 
     @cached_property
     def _changed_by_git(self) -> list[str]:
-        changing = [] if self._boundary.read_only else [pair for pair in self._git if pair[0].name in CHANGES_FILES]
-        return [path for command, repository in changing for path in repository.changes(command, self._boundary.closes)]
+        boundary = self._boundary
+        changing = [] if boundary.read_only else [pair for pair in self._git if pair[0].name in CHANGES_FILES]
+        return [
+            path for git, repository in changing for path in repository.changes(git, boundary.closes, boundary.hides)
+        ]
 
     def _history(self) -> Iterator[Opening]:
         """Git's objects hold a copy of each tracked file. Only a git command that was judged may read them unasked."""

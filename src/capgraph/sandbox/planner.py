@@ -82,7 +82,7 @@ class Planner:
         denied, veiled = denied - shown | {*(history or ())[:1]}, veiled - shown | {*boundary.own}
         shared = self._shared([*mentioned, *call.opened("read")])
 
-        def layout(frozen: set[str], pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
+        def layout(guarded: Iterable[str] = (), pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
             def kept(paths: Iterable[str]) -> list[str]:
                 inner = (path for path in paths if not within_any(os.path.dirname(path), exposing))
                 return [at for at in inner if shared is None or not within(at, TEMP) or within_any(at, shared)]
@@ -91,6 +91,8 @@ class Planner:
             return lay_out(
                 writable=writable,
                 frozen=kept(frozen),
+                guarded=kept(guarded),
+                unguarded=boundary.working_spaces,
                 denied=kept(denied),
                 veiled=kept(veiled),
                 unveiled=[*unveiled, *(at for at in boundary.working if within_any(at, boundary.own))],
@@ -102,8 +104,8 @@ class Planner:
 
         protected = (path for path in _reachable([*boundary.protected, _OWN_CODE]) if not guards.is_opened(path))
         pins = [*guards.git_folders, *map(os.path.dirname, guards.links), *boundary.working]
-        whole = layout({*frozen, *shown, *guards.present, *protected}, [at for at in pins if not guards.is_opened(at)])
-        by_rules = whole if self._carves else layout(frozen, exposing=writable if call.unsealed else ())
+        whole = layout([*shown, *guards.present, *protected], [at for at in pins if not guards.is_opened(at)])
+        by_rules = whole if self._carves else layout(exposing=writable if call.unsealed else ())
         return Plan(
             layout=whole,
             guards=guards,
