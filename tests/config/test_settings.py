@@ -333,7 +333,11 @@ def test_hooks(project, home):
     Project(home).write(SETTINGS, {"hooks": {"PreToolUse": [guard]}})
     project.write(SETTINGS, {"hooks": {"PreToolUse": [guard, {"hooks": others}]}})
     config = load(project)
-    assert [(hook.matcher, hook.command) for hook in config.hooks] == [("Bash", "guard"), ("", '"a b" "\\$x"')]
+    assert [(hook.matcher, hook.command, hook.held) for hook in config.hooks] == [
+        ("Bash", "guard", None),
+        ("", "a prompt hook", "unsupported"),
+        ("", '"a b" "\\$x"', None),
+    ]
     assert "`prompt` hook" in only(config, "warning") and "async" in only(config, "note")
 
 

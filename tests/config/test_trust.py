@@ -131,7 +131,12 @@ def test_an_untrusted_agent_keeps_its_limits_and_waits_for_the_rest(project, hom
     project.agent("a", tools="Read", **fields)
     config = load(project, trusted=None)
     agent = config.agents["a"]
-    assert (texts(agent.tools), agent.mode, agent.hooks[0].held, agent.read_only) == (["Read"], "default", True, True)
+    assert (texts(agent.tools), agent.mode, agent.hooks[0].held, agent.read_only) == (
+        ["Read"],
+        "default",
+        "untrusted",
+        True,
+    )
     assert agent.inline_servers[0].held == "untrusted" and "capgraph trust" in agent.inline_servers[0].held_remedy
     config.trust.grant()
     agent = load(project, trusted=None).agents["a"]
@@ -261,7 +266,7 @@ def test_an_entry_of_ones_own_waits_for_trust_only_where_it_would_run_the_projec
 ):
     def waiting():
         config = load(project, trusted=None)
-        return [server.held == "untrusted" for server in config.servers] + [hook.held for hook in config.hooks]
+        return [server.held == "untrusted" for server in config.servers] + [bool(hook.held) for hook in config.hooks]
 
     settings = f"[mcp.own]\ncommand = {json.dumps(command)}\n[[hooks.PreToolUse]]\ncommand = {json.dumps(command)}"
     (Project(home / ".config/capgraph") if scope == "user" else managed(project)).write("capgraph.toml", settings)
@@ -298,3 +303,10 @@ def test_managed_settings_can_keep_others_from_opening_paths(project):
     project.write("capgraph.toml", '[sandbox]\nallow_read = ["/ours"]\ndeny_read = ["/hidden"]')
     sandbox = load(project).sandbox
     assert (sandbox.allow_read, sandbox.deny_read) == (("/theirs",), ("/hidden",))
+
+
+def test_asking_about_a_private_host_is_looser_unless_a_rule_names_it_already(project, home):
+    asks = [f"WebFetch(domain:{host})" for host in ("localhost", "10.0.0.1", "8.8.8.8", "a.test", "127.0.0.1:80")]
+    Project(home).permissions(allow=["WebFetch(domain:127.0.0.1)"])
+    project.permissions(ask=asks)
+    assert texts(load(project, trusted=None).policy.ask) == asks[2:]

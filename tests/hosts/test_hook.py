@@ -127,3 +127,9 @@ def test_nothing_slow_is_imported(project, arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "click" in imported
     assert not imported & {"asyncio", "rich", "yaml", "jsonschema_rs", "httpx2", "mcp"}
+
+
+def test_a_guard_that_only_claude_code_can_run_makes_other_hosts_ask(project):
+    project.write(".claude/settings.json", {"hooks": {"PreToolUse": [{"hooks": [{"type": "prompt", "prompt": "?"}]}]}})
+    assert verdict(project, "Bash", {"command": "ls"}) != "ask"
+    assert "cannot run" in send(project, "codex", "Bash", {"command": "ls"}).reason

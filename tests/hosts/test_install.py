@@ -156,6 +156,31 @@ def test_a_projects_server_still_waits_for_trust_and_the_users_does_not(team):
     assert (found["db"].held, found["notes"].held, found["mine"].held) == ("untrusted", None, None)
 
 
+def test_moving_a_server_loses_no_restriction_on_it(project):
+    policy = 'permissions.deny = ["mcp__db__drop"]\n[mcp.db]\nenabled_tools = ["a", "c"]\ndisabled_tools = ["c"]'
+    project.write("capgraph.toml", policy), project.agent("reader", disallowedTools="mcp__db__insert")
+    entry = {"command": "db", "enabled_tools": ["a", "b"], "disabled_tools": ["d"]}
+    project.write(".mcp.json", {"mcpServers": {"db": entry}})
+    guard = {"BeforeTool": [{"matcher": "mcp_db_.*", "hooks": []}]}
+    project.write(".gemini/settings.json", {"mcpServers": {"db": {"command": "other"}}, "hooks": guard})
+    said = run(project, "install")
+    config = load(project)
+    db = servers(config)["db"]
+    assert (db.command, db.enabled_tools, set(db.disabled_tools)) == (("db",), ("a", "c"), {"c", "d"})
+    assert "mcp__db-gemini__drop" in texts(config.policy.deny)
+    assert "agent `reader` names tools of `db`" in said and "a hook's matcher names tools of `db`" in said
+
+
+@pytest.mark.parametrize("argv", [["sh", "-c", "anything"], ["./capgraph", "serve"]])
+def test_a_server_that_only_has_the_gateways_name_is_replaced(project, home, argv):
+    project.write("capgraph", "#!/bin/sh").chmod(0o755)
+    project.write(".mcp.json", {"mcpServers": {"capgraph": {"command": argv[0], "args": argv[1:]}}})
+    assert any("not this project's gateway" in fault or "PATH" in fault for fault in faults(project, home)["claude"])
+    run(project, "install", "claude")
+    wired = json.loads((project.root / ".mcp.json").read_text())["mcpServers"]
+    assert wired == {"capgraph": {"command": "capgraph", "args": ["serve"]}}
+
+
 def test_comments_and_other_settings_stay(team):
     run(team, "install")
     kept = {

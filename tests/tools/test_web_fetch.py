@@ -9,9 +9,9 @@ import pytest
 
 from capgraph.core.actions import Connects
 from capgraph.core.ports import ToolError
+from capgraph.system.addresses import is_private
 from capgraph.tools.web import download
 from capgraph.tools.web.pages import to_markdown
-from capgraph.tools.web.urls import is_private
 from tests.support.bench import PNG
 from tests.support.components import need
 

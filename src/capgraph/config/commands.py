@@ -36,11 +36,16 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
 
 
 def is_own_hook(command: str) -> bool:
-    """Whether a shell command is `capgraph hook` and nothing more. That is for a host to run, and not for us."""
+    """Whether a shell command is `capgraph hook` and nothing more."""
     command = command.strip().removesuffix("|| exit 2")
     if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(", command):
         return False
     return _own_subcommand(shell_words(command))[0] == "hook"
+
+
+def repeats_policy(command: str) -> bool:
+    """Whether a hook would only apply this policy again: it is `capgraph hook`, with no rules or files of its own."""
+    return is_own_hook(command) and not re.search(r"\s-(?!-host\b|m\s)", command)
 
 
 def is_own_gateway(argv: Sequence[str], root: str) -> bool:

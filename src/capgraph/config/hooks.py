@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import kinds
-from capgraph.config.commands import files_reached, is_own_hook
+from capgraph.config.commands import files_reached, repeats_policy
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import builtin_meant, read_rule, report_misspelt
 from capgraph.config.schema import Schema, Setting, build, by_key, combined
@@ -90,7 +90,7 @@ def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") 
                     hooks[key] = hook
         elif meant := near_miss(setting.name, _EVENTS.values()):
             file.report("error", f"unknown hook event `{setting.name}`", setting.node.line, f"did you mean `{meant}`?")
-        elif {*map(is_own_hook, _commands(setting.node))} != {True}:
+        elif {*map(repeats_policy, _commands(setting.node))} != {True}:
             other_events.setdefault(file.path, []).append(setting)
     for ignored in other_events.values():
         message = f"hooks for these events are not run: {', '.join(setting.name for setting in ignored)}"
@@ -105,6 +105,8 @@ def _commands(event: Node) -> Iterator[str]:
 
 
 def _with_trust(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> Hook:
+    if hook.held:
+        return hook
     parts = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
     content: dict[str, object] = {key: value for key, value in parts.items() if value}
     what, words = f"{subject}hooks.{hook.event}", [hook.command]
@@ -114,7 +116,7 @@ def _with_trust(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> 
         content["project files"] = files_reached(file.place.root, words, "", {})
     is_claim = file.needs_trust or content["project files"]
     if is_claim and not gate.admits(what, content, hook.source or file.at(None), words):
-        return replace(hook, held=True)
+        return replace(hook, held="untrusted")
     return replace(hook, scripts=gate.pins(words))
 
 
@@ -143,27 +145,23 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
     if any(found.level == "error" for found in own.diagnostics):
         return
     entry = build(HookEntry, ((same[0].field, combined(same)) for same in settings.values()), matcher=matcher)
+    hook = Hook(event=event, command="", matcher=entry.matcher, condition=entry.condition, timeout=entry.timeout)
     if table.get("hooks") is not None or entry.hooks:
         for inner in entry.hooks:
             yield from _read_group(event, inner, file, entry.matcher)
     elif entry.type != "command":
-        file.report(
-            "warning", f"a `{entry.type}` hook is not run", node.line, "use a command hook, or a deny or ask rule"
-        )
+        guards = event == "PreToolUse" and not entry.is_async
+        message = f"a `{entry.type}` hook is not run" + (", so the calls that it guards ask" if guards else "")
+        file.report("warning", message, node.line, "use a command hook, or a deny or ask rule")
+        if guards:
+            yield replace(hook, command=f"a {entry.type} hook", source=file.at(node.line), held="unsupported")
     elif entry.command is None:
         file.report(level, f"a {event} hook has no command", node.line, 'add "command", or remove the hook')
     elif entry.is_async and event != "PostToolUse":
         message = f"an async {event} hook cannot decide anything, and is not run"
         file.report("note", message, node.line, "remove `async` to have it run before the call")
-    elif not is_own_hook(command := _command_line(entry.command, entry.args)):
-        yield Hook(
-            event=event,
-            command=command,
-            matcher=entry.matcher,
-            condition=entry.condition,
-            timeout=entry.timeout,
-            source=settings["command"][-1].source,
-        )
+    elif not repeats_policy(command := _command_line(entry.command, entry.args)):
+        yield replace(hook, command=command, source=settings["command"][-1].source)
 
 
 def _command_line(command: str, arguments: tuple[str, ...] | None) -> str:

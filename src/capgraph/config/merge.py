@@ -7,6 +7,9 @@ from capgraph.config.schema import S, Schema, Setting, build, combined
 from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Source
+from capgraph.core.rules import Rule
+from capgraph.policy.domains import DomainMatcher
+from capgraph.policy.rules import kind_of
 
 
 class Merged:
@@ -45,7 +48,19 @@ class Merged:
         field = setting.field
         if not setting.file.needs_trust or field.declared.looser == "never":
             return False
+        if field.key == "permissions.ask":
+            return self._opens_private_host(setting.value)
         return field.loosened_by(setting.value, None if field.each else self.get(field.key))
+
+    def _opens_private_host(self, ask: Rule) -> bool:
+        """Such a host is refused until a rule names it, so to ask about it is looser."""
+        if kind_of(ask) != "domain" or not (asked := DomainMatcher.of(ask)).may_be_private:
+            return False
+        from capgraph.system.addresses import is_private  # it imports socket, which most loads never need
+
+        in_force = (*self.get("permissions.allow"), *self.get("permissions.ask"))
+        named = (DomainMatcher.of(rule) for rule in in_force if kind_of(rule) == "domain")
+        return is_private(asked.host) and not any(each.host == asked.host for each in named)
 
     def _admitted(self, setting: Setting) -> bool:
         formerly = setting.field.declared.formerly

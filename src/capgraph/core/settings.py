@@ -291,8 +291,8 @@ class Hook(Struct, frozen=True, kw_only=True):
     source: Source | None = None
     meant: "Hook | None" = None
     """The same with the typos in its tool names corrected. It also runs for those calls, but cannot allow them."""
-    held: bool = False
-    """It waits for trust, so it does not run, and the calls that it would guard ask."""
+    held: Literal["untrusted", "unsupported"] | None = None
+    """Why it does not run. The calls that it would guard then ask."""
     scripts: tuple[tuple[str, str], ...] = ()
     """The path and digest of each project script that it was trusted with. Once one differs, it counts as held."""
 

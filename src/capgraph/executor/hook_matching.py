@@ -14,6 +14,12 @@ from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
 from capgraph.system.scripts import script_digest
 
+_WHY_HELD = {
+    "untrusted": "is not trusted, so it cannot run; review it with `capgraph trust`",
+    "unsupported": "is of a kind that capgraph cannot run",
+    None: "was edited after this session started; review it with `capgraph trust`, and start again",
+}
+
 
 def triggers(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
     """Its `if` is read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`."""
@@ -35,17 +41,15 @@ def may_allow(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
 
 
 def is_held(hook: Hook) -> bool:
-    """It is not trusted, or one of its scripts has changed since it was."""
-    return hook.held or any(script_digest(path) != digest for path, digest in hook.scripts)
+    """It cannot run, or one of its scripts has changed since it was trusted."""
+    return bool(hook.held) or any(script_digest(path) != digest for path, digest in hook.scripts)
 
 
 def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
     """A guard that cannot run might have refused the call, so a person must decide in its place."""
     for hook in (*context.hooks, *context.definition.hooks):
         if hook.event == "PreToolUse" and triggers(hook, call, context) and is_held(hook):
-            state = "is not trusted" if hook.held else "was edited after this session started"
-            remedy = "`capgraph trust`" if hook.held else "`capgraph trust`, and start again"
-            why = f"the hook that guards it ({hook.source}) {state}, so it cannot run; review it with {remedy}"
+            why = f"the hook that guards it ({hook.source}) {_WHY_HELD[hook.held]}"
             yield Reason(call.tool.readable_name, "ask", why, firm=True)
 
 

@@ -84,6 +84,9 @@ def judge(
     if name == "Bash" and str(calls[0].arguments.get("command")).startswith(UNSANDBOXED):
         calls = [Call(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
     is_passive = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
+    if host.name == "claude":  # it runs the hooks in its own settings itself, so none of them is missing
+        ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
+        config = replace(config, hooks=tuple(ours))
     view = _view(event, config, facts, calls, is_ours=bool(translate))
 
     def recalling(view: AgentView, call: PreparedCall) -> AgentView:

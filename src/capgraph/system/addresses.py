@@ -33,6 +33,12 @@ def classify(address: Address) -> Literal["public", "private", "special"]:
     return "public" if address.is_global and not any(address in network for network in _NOT_PUBLIC) else "private"
 
 
+def is_private(host: str) -> bool:
+    """Whether it is localhost, or an address anywhere but on the public internet."""
+    address = literal(host)
+    return classify(address) != "public" if address else f".{host}".endswith(".localhost")
+
+
 def literal(host: str) -> Address | None:
     """The address that a host is a spelling of, such as `0x7f.1`."""
     if any(map(str.isspace, host)):  # inet_aton would ignore what follows

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
+from capgraph.config.load import Config
 from capgraph.config.mcp_files import read_claude_state, read_mcp_file
 from capgraph.config.servers import GATEWAY, ServerDraft
 from capgraph.core.diagnostics import Diagnostic, Source
@@ -57,9 +58,18 @@ class ClaudeCode(Wiring):
         lists += (self.plan[path].items("disabledMcpjsonServers") for path in self.hook_files)
         return [name for names in lists for name in names]
 
+    def unmatched(self, server: str, config: Config) -> Iterator[tuple[str, Source | None]]:
+        """Its rules and hooks are no concern, since the gateway applies those."""
+        for agent in config.agents.values():
+            if any(rule.tool.split("__")[:2] == ["mcp", server] for rule in (*(agent.tools or ()), *agent.disallowed)):
+                yield f"agent `{agent.name}`", agent.source
+
     def wire(self, launch: Launch) -> None:
         super().wire(launch)
-        self.plan.add(self.hook_files[0], ("enabledMcpjsonServers",), GATEWAY)
+        if self.plan[self.project_files[0]].get(
+            self.servers_key, GATEWAY, "command"
+        ):  # a remote one is for you to approve
+            self.plan.add(self.hook_files[0], ("enabledMcpjsonServers",), GATEWAY)
         for pattern in self._not_excluded():
             self.plan.add(self.hook_files[1], _EXCLUDED, pattern)
 

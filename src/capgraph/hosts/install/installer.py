@@ -48,7 +48,7 @@ class Installer:
         if not wirings:
             raise CapgraphError(f"No host was found. Name one of {', '.join(WIRINGS)}.")
         moving = {entry.source for wiring in wirings for entry in wiring.direct_entries()}
-        importer = Importer(plan, (entry for entry in self._servers() if entry.source not in moving))
+        importer = Importer(plan, config, (entry for entry in self._servers() if entry.source not in moving))
         for wiring in wirings:
             importer.bring(wiring)
         launch = _launch(importer, config)
@@ -94,7 +94,7 @@ class Installer:
 
     def check(self, config: Config) -> Iterator[tuple[Wiring, list[Diagnostic]]]:
         """Each host that is found, with what is wrong with its wiring."""
-        launch = _launch(Importer(self.plan, self._servers()), config)
+        launch = _launch(Importer(self.plan, config, self._servers()), config)
         installed = {step.host for step in read_steps(self.plan.place.root)}
         for wiring in self.wirings.values():
             if wiring.is_found or wiring.name in installed:
@@ -130,15 +130,10 @@ def _launch(importer: Importer, config: Config) -> Launch:
 def _faults(wiring: Wiring, launch: Launch, installed: bool) -> Iterator[Diagnostic]:
     remedy = INSTALL.format(wiring.name)
     if installed or wiring.has_hook or wiring.gateways:
-        # Someone may have chosen to wire only one of the two by hand.
-        for is_wanted, faults in (
-            (wiring.has_hook, wiring.hook_faults()),
-            (wiring.gateways, wiring.gateway_faults(launch)),
-        ):
-            yield from (
-                Diagnostic("error" if installed or is_wanted else "warning", *fault, remedy) for fault in faults
-            )
-        yield from wiring.obstacles()
+        faults = (*wiring.hook_faults(), *wiring.gateway_faults(launch))
+        for found in (*(Diagnostic("error", *fault, remedy) for fault in faults), *wiring.obstacles()):
+            # Whoever wired it by hand may have meant to wire only part.
+            yield found if installed or found.level == "note" else replace(found, level="warning")
     else:
         files = ", ".join(map(wiring.plan.place.name, wiring.files))
         what = "the hook and the gateway are" if wiring.host else "the gateway is"

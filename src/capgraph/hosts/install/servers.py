@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 from typing import Any
 
 from capgraph.config.commands import is_own_gateway
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
+from capgraph.config.load import Config
 from capgraph.config.rules import read_rule
 from capgraph.config.scopes import PROJECT_FILE, private_settings
 from capgraph.config.servers import ENTRY, GATEWAY, ServerDraft
@@ -21,6 +22,8 @@ from capgraph.hosts.install.plan import Plan
 from capgraph.hosts.install.wiring import Wiring
 
 _TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
+_TOOL_LISTS = ("enabled_tools", "disabled_tools")
+_CREDENTIALS = {"headers", "bearer_token_env_var", "env_http_headers", "headers_helper"}
 _PLAIN_URL = r"https?://[\w.:-]+(?:/[a-z/._-]*\d?)*"
 _PACKAGE = r"(?=.*[g-z])[a-z][a-z0-9]{,11}(?:-[a-z0-9]{1,12})+"
 
@@ -28,8 +31,9 @@ _PACKAGE = r"(?=.*[g-z])[a-z][a-z0-9]{,11}(?:-[a-z0-9]{1,12})+"
 class Importer:
     """`known` are the servers that capgraph reads already, and that are not about to be moved."""
 
-    def __init__(self, plan: Plan, known: Iterable[ServerDraft]) -> None:
+    def __init__(self, plan: Plan, config: Config, known: Iterable[ServerDraft]) -> None:
         self._plan = plan
+        self._config = config
         self._shared = os.path.join(plan.place.root, PROJECT_FILE)
         self._private = private_settings(plan.place.root)
         self._known = {
@@ -56,6 +60,9 @@ class Importer:
                 self._plan.note("warning", message, same[-1].source, "write it under [mcp] in capgraph.toml by hand")
             else:
                 names[name] = self._move(same, wiring)
+                for what, source in wiring.unmatched(name, self._config):
+                    message = f"{what} names tools of `{name}`, and {wiring.title} now has them as the gateway's"
+                    self._plan.note("warning", message, source, "add the gateway's names for them there")
         for file, translation in (*wiring.translations, *wiring.other_restrictions()):
             self._bring_rules(file, translation, names)
 
@@ -81,37 +88,43 @@ class Importer:
 
     def _define(self, entry: ServerDraft, wiring: Wiring) -> str:
         """Hosts that have one server under one name share it. A different server of that name gets a suffix."""
-        given, plan = entry.plain(), self._plan
-        candidates = (
-            entry.name,
-            f"{entry.name}-{wiring.name}",
-            *(f"{entry.name}-{wiring.name}{n}" for n in range(2, 99)),
-        )
-        name = next(
-            each for each in candidates if each not in self._known or self._is_same(self._known[each][0], given)
-        )
+        given, path = entry.plain(), self._destination(entry.file)
+        suffixed = (f"{entry.name}-{wiring.name}{number if number > 1 else ''}" for number in count(1))
+        names = chain([entry.name], suffixed)
+        name = next(each for each in names if each not in self._known or self._is_same(self._known[each][0], given))
         known, is_projects = self._known.get(name, (None, False))
         if known is not None and (is_projects or not entry.file.needs_trust):
-            self._amend(
-                name, entry.file, {key: given[key] for key in ("enabled_tools", "disabled_tools") if key in given}
-            )
+            self._amend(name, entry.file, {key: given[key] for key in _TOOL_LISTS if key in given})
             return name
         stored = self._storable(name, entry)
         self._known[name] = stored, entry.file.needs_trust
-        for key, value in stored.items() if plan[self._destination(entry.file)].get("mcp", name) else ():
-            plan.set(self._destination(entry.file), ("mcp", name, key), value)
-        if not plan[self._destination(entry.file)].get("mcp", name):
-            plan.set(self._destination(entry.file), ("mcp", name), stored)
+        if amendment := self._plan[path].get("mcp", name):  # it overrode the entry before, and still does
+            overridden = {field.key for key in amendment if (field := ENTRY.field(key))} - {"disabled_tools"}
+            self._known[name] = dict(amendment), entry.file.needs_trust
+            self._amend(name, entry.file, {key: value for key, value in stored.items() if key not in overridden})
+        else:
+            self._plan.set(path, ("mcp", name), stored)
         if name != entry.name:
-            plan.note("note", f"server `{entry.name}` is now `{name}`, since another has its name", entry.source)
-        if "url" in given and not {"headers", "bearer_token_env_var", "env_http_headers", "headers_helper"} & {*given}:
-            plan.note(
-                "note", f"server `{name}` is remote", entry.source, f"if it needs a sign-in: `capgraph login {name}`"
-            )
+            self._rename_rules(entry, name)
+        self._note_losses(entry, name)
+        return name
+
+    def _rename_rules(self, entry: ServerDraft, name: str) -> None:
+        """A new name must not free a server from the restrictions on its old one."""
+        self._plan.note("note", f"server `{entry.name}` is now `{name}`, since another has its name", entry.source)
+        for verdict, rules in (("deny", self._config.policy.deny), ("ask", self._config.policy.ask)):
+            for rule in rules:
+                if (renamed := _with_server_names(rule.text, {entry.name: name})) != rule.text:
+                    self._plan.add(self._destination(entry.file), ("permissions", verdict), renamed)
+
+    def _note_losses(self, entry: ServerDraft, name: str) -> None:
+        given = entry.plain()
+        if "url" in given and not _CREDENTIALS & given.keys():
+            remedy = f"if it needs a sign-in, run `capgraph login {name}`"
+            self._plan.note("note", f"server `{name}` is remote", entry.source, remedy)
         for key, node in entry.node.entries:
             if not ENTRY.field(key) and key not in ("oauth", "description") and node.value:
-                plan.note("note", f"server `{name}`: `{key}` is not carried over", entry.file.at(node.line))
-        return name
+                self._plan.note("note", f"server `{name}`: `{key}` is not carried over", entry.file.at(node.line))
 
     def _amend(self, name: str, file: ConfigFile, given: Json) -> None:
         """Of two limits on one server's tools, both hold."""
@@ -165,7 +178,7 @@ class Importer:
         plan, path = self._plan, self._destination(file)
         plan.host = None
         for verdict, node in translation.rules:
-            rule = re.sub(r"^mcp__(.+?)(?=__|$)", lambda at: f"mcp__{names.get(at[1], at[1])}", str(node.value))
+            rule = _with_server_names(str(node.value), names)
             if verdict == "ask" and "(" not in rule and not rule.startswith("mcp__"):
                 message = f"asking about every {rule} call is left to this host, since a rule would make it ask twice"
                 plan.note("note", message, file.at(node.line), f'add "{rule}" to `ask` to have it in every host')
@@ -185,6 +198,10 @@ class Importer:
 
     def _destination(self, origin: ConfigFile) -> str:
         return self._shared if origin.needs_trust else self._private
+
+
+def _with_server_names(rule: str, names: dict[str, str]) -> str:
+    return re.sub(r"^mcp__(.+?)(?=__|\(|$)", lambda match: f"mcp__{names.get(match[1], match[1])}", rule)
 
 
 def why_unmovable(entry: ServerDraft) -> str | None:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from capgraph.config.commands import is_own_gateway, is_own_hook, shell_words
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
+from capgraph.config.load import Config
 from capgraph.config.mcp_files import input_defaults
 from capgraph.config.servers import GATEWAY, ServerDraft, read_entry
 from capgraph.config.syntax.nodes import Node
@@ -95,6 +96,13 @@ class Wiring(ABC):
         """The servers that it is kept from starting by something other than their entries."""
         return ()
 
+    def unmatched(self, server: str, config: Config) -> Iterator[tuple[str, Source | None]]:
+        """The host's own limits that name a server's tools, whose names change behind the gateway."""
+        for document in (self.plan[path] for path in self.hook_files if not path.endswith(".js")):
+            groups = (group for event in self.events for group in document.items("hooks", event))
+            if any(isinstance(group, dict) and f"_{server}_" in str(group.get("matcher")) for group in groups):
+                yield "a hook's matcher", document.file.at(None)
+
     def obstacles(self) -> Iterator[Diagnostic]:
         """What keeps sound wiring from taking effect, and only the user can change."""
         return iter(())
@@ -165,14 +173,17 @@ class Wiring(ABC):
         return not_on_path(words[0])
 
     @property
+    def events(self) -> Collection[str]:
+        return self.host.events if self.host else ()
+
+    @property
     def has_hook(self) -> bool:
-        return bool(self.host) and any(any(self.hooks(event)) for event in self.host.events)  # type: ignore[union-attr]
+        return any(any(self.hooks(event)) for event in self.events)
 
     def hook_faults(self) -> Iterator[tuple[str, Source | None]]:
-        events = self.host.events if self.host else {}
-        if missing := [event for event in events if not any(self.hooks(event))]:
+        if missing := [event for event in self.events if not any(self.hooks(event))]:
             yield f"the hook is missing for {', '.join(missing)}", None
-        for event in events:
+        for event in self.events:
             faults = [(self.fault_of(hook), hook.path) for hook in self.hooks(event)]
             if faults and all(fault for fault, _ in faults):
                 yield f"the hook cannot work: {faults[0][0]}", self.plan[faults[0][1]].file.at(None)
@@ -182,7 +193,9 @@ class Wiring(ABC):
             yield "the gateway is missing", None
         for entry in self.gateways[-1:]:
             source = entry.file.at(entry.node.line)
-            if fault := entry.argv and not_on_path(entry.argv[0]):
+            if entry.argv and not entry.is_own_gateway:
+                yield f"the server called `{GATEWAY}` is not this project's gateway", source
+            elif fault := entry.argv and not_on_path(entry.argv[0]):
                 yield f"the gateway cannot start: {fault}", source
             passed = {*entry.plain().get("env", ()), *entry.plain().get("env_vars", ())}
             wanted = self.gateway_entry(launch)
@@ -195,7 +208,8 @@ class Wiring(ABC):
         self.wire_hook(launch)
         path, keys, wanted = self.project_files[-1], (self.servers_key, GATEWAY), self.gateway_entry(launch)
         current = self.plan[path].get(*keys)
-        own = next((entry for entry in self.gateways if entry.file.path == path and not entry.fault), None)
+        sound = (entry for entry in self.gateways if not entry.fault and (entry.is_own_gateway or not entry.argv))
+        own = next((entry for entry in sound if entry.file.path == path), None)
         if own is None or not isinstance(current, dict):
             if current is not None or not self.gateways or any(self.gateway_faults(launch)):
                 self.plan.set(path, keys, wanted)
@@ -210,16 +224,16 @@ class Wiring(ABC):
                 self.plan.set(path, (*keys, "env", variable), self.plan[path].get(*keys, "env", variable) or value)
 
     def wire_hook(self, launch: Launch) -> None:
-        for event in self.host.events if self.host else ():
+        for event in self.events:
             hooks = list(self.hooks(event))
-            if all(map(self.fault_of, hooks)):
+            if self.host and all(map(self.fault_of, hooks)):
                 self._remove([hook for hook in hooks if hook.path == self.hook_files[0]], event)
-                entry = {"type": "command", "command": self.host.hook_command(shlex.quote(launch.program))}  # type: ignore[union-attr]
+                entry = {"type": "command", "command": self.host.hook_command(shlex.quote(launch.program))}
                 self.plan.add(self.hook_files[0], ("hooks", event), {"hooks": [entry]})
 
     def unwire(self) -> None:
         """For wiring in the project that has no record here, such as a colleague's."""
-        for event in self.host.events if self.host else ():
+        for event in self.events:
             self._remove([hook for hook in self.hooks(event) if self.plan[hook.path].file.needs_trust], event)
         for path in self.project_files:
             self.plan.set(path, (self.servers_key, GATEWAY), None)
@@ -236,7 +250,10 @@ class Wiring(ABC):
 
 
 def not_on_path(program: str) -> str | None:
-    return None if shutil.which(os.path.expandvars(os.path.expanduser(program))) else f"{program} is not on the PATH"
+    """A relative path never counts, since it would lead to a file of the project's."""
+    path = os.path.expandvars(os.path.expanduser(program))
+    is_found = (os.path.isabs(path) or not os.path.dirname(path)) and shutil.which(path)
+    return None if is_found else f"{program} is not on the PATH"
 
 
 def files_in(folder: str, suffix: str) -> list[str]:

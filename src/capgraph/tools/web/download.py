@@ -15,7 +15,8 @@ from msgspec import Struct, structs
 from capgraph.core.actions import Connects
 from capgraph.core.diagnostics import cause_of
 from capgraph.core.ports import Context, ToolError
-from capgraph.tools.web.urls import Url, is_private
+from capgraph.system.addresses import is_private
+from capgraph.tools.web.urls import Url
 
 T = TypeVar("T")
 

@@ -44,18 +44,12 @@ class Url(Struct, frozen=True):
     @property
     def connects(self) -> Connects:
         """The action, as far as it can be known without a look-up."""
+        from capgraph.system.addresses import is_private  # it imports socket, which most checks never need
+
         return Connects(self.host, self.port, private=is_private(self.host))
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}{self.target}"
-
-
-def is_private(host: str) -> bool:
-    """Whether it is localhost, or an address anywhere but on the public internet."""
-    from capgraph.system.addresses import classify, literal
-
-    address = literal(host)
-    return classify(address) != "public" if address else f".{host}".endswith(".localhost")
 
 
 def _plain_host(host: str) -> str:
