@@ -70,6 +70,7 @@ async def test_an_ollama_that_does_not_tell_is_warned_of_and_no_other_server_is(
         ("claude-fable-5-2", 128_000, 1_000_000),
         ("openai/gpt-oss-120b", 32_000, 131_072),
         ("kimi-k2-thinking", 32_000, 262_144),
+        ("gemini-2.5-pro", 8_192, 1_048_576),
         ("nobody-knows", 8_192, 200_000),
     ],
 )

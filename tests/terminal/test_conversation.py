@@ -198,6 +198,7 @@ def test_questions_plans_todos_and_commands(project):
             "/tools": "○ removed",
             "/agents": "None is running",
             "/cost": "output            50 tokens",
+            "/cost ": "(estimated)",
             "/mode fast": "There is no mode fast",
             "/tols": "Did you mean /tools?",
             "/help": "Ctrl-D",

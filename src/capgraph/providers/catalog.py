@@ -5,6 +5,7 @@ and the answer for each model is kept on disk until the package or the date chan
 """
 
 import os
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
@@ -33,13 +34,13 @@ class _Cached(Struct, frozen=True):
 
 def look_up(id: str, base_url: str | None) -> dict[str, Any]:
     """The fields of `Abilities` that the package knows for this model. It may block for a fraction of a second."""
-    name = sha256(json.encode([api_id(id), base_url])).hexdigest()[:24]
+    host = re.sub(r":\d+", "", base_url or "")  # a local server's port may differ on every run
+    name = sha256(json.encode([api_id(id), host])).hexdigest()[:24]
     path, stamp, found = user_folder("cache", "models", f"v{_VERSION}", f"{name}.json"), _stamp(), None
     with suppress(OSError, MsgspecError), open(path, "rb") as file:
         found = json.decode(file.read(), type=_Cached)
     if found is None or found.stamp != stamp:
-        info = _find(api_id(id), base_url)
-        found = _Cached(stamp, info.context_window, _prices(info)) if info else _Cached(stamp)
+        found = _Cached(stamp, *_find(api_id(id), base_url))
         with suppress(OSError):
             write_atomic(path, json.encode(found))
     return {key: value for key in ("context_window", "prices") if (value := getattr(found, key))}
@@ -51,17 +52,24 @@ def _stamp() -> str:
     return f"{installed} {datetime.now(UTC).date()}"
 
 
-def _find(id: str, base_url: str | None) -> "ModelInfo | None":
+def _find(id: str, base_url: str | None) -> tuple[int | None, Prices | None]:
     """By who serves the model, where the address or the id tells, and else by who made it."""
     from genai_prices.data_snapshot import get_snapshot
 
+    find = get_snapshot().find_provider_model
     host, _, name = id.partition(":") if is_pydantic_name(id) else ("", "", id)
-    host = host.removeprefix("gateway/") or ("aws" if "anthropic.claude" in id else "")
+    host = host.removeprefix("gateway/") or ("aws" if "anthropic.claude" in id or id.endswith(":0") else "")
     guesses = [(name, None, base_url), (name, host or None, None), (base_id(id), None, None)]
-    for reference, provider, url in (*guesses, *[(name, "openrouter", None)] * ("/" in name)):
+    if "/" in name:
+        guesses.append((name, "openrouter", None))
+    for reference, provider_id, url in guesses:
         with suppress(LookupError):
-            return get_snapshot().find_provider_model(reference, None, provider, url)[1]
-    return None
+            provider, info = find(reference, None, provider_id, url)
+            window = info.context_window
+            with suppress(LookupError):  # OpenRouter's list has some windows that the makers' own lack
+                window = window or find(f"{provider.id}/{info.id}", None, "openrouter", None)[1].context_window
+            return window, _prices(info)
+    return None, None
 
 
 def _prices(info: "ModelInfo") -> Prices | None:

@@ -110,8 +110,9 @@ def _named(name: str, given: ModelSettings, api_key: str | None) -> models.Model
     try:
         return models.infer_model(name, provider if options else providers.infer_provider)
     except Exception as error:  # an unknown name, or a missing package, key or region: each says which
-        remedy = "if this id is for another server, give --provider and --base-url"
-        raise ProviderError(f"Pydantic AI cannot use {name}: {flattened(cause_of(error))} ({remedy})") from None
+        cause = flattened(cause_of(error))
+        hint = " (for another server's id, give --provider and --base-url)" if "Unknown model" in cause else ""
+        raise ProviderError(f"Pydantic AI cannot use {name}: {cause}{hint}") from None
 
 
 def _translated(error: Exception, model: models.Model) -> ProviderError:
