@@ -270,7 +270,7 @@ def test_an_allows_wildcard_stays_within_one_address(root, rule, value, verdict)
     ("rule", "remedy"),
     [
         ("amount:>100", 'when = "input.amount > 100"'),
-        ("amout:500*", "write refund(amount:500*)"),
+        ("amout:500*", "did you mean amount?"),
         ("amount:$500", "amount is a number"),
         ("kind:Full", "it is one of full, part"),
         ("urgent:yes", "it is one of true, false"),

@@ -28,7 +28,9 @@ def recorded(project, servers, agents=None):
 def team(project):
     """Every state occurs, and one agent delegates past its own list."""
     recorded(project, {"wiki": ["find", "purge"]}, {"dba": {"db": ["query", "drop"]}})
-    project.write("capgraph.toml", '[permissions]\ndeny = [\n  "mcp__wiki__purge",\n  "mcp__db__drop",\n  "Wrte",\n]\n')
+    project.write(
+        "capgraph.toml", '[permissions]\ndeny = [\n  "mcp__wiki__purge",\n  "mcp__db__drop"]\nask = ["Wrte"]\n'
+    )
     project.agent("dba", tools="Read", background=True, mcpServers=[{"db": {"command": "never-started"}}])
     project.agent("lead", tools="Read, Agent")
     project.agent("reader", tools="Read, mcp__wiki__find", readOnly=True)

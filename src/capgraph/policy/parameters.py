@@ -54,7 +54,7 @@ class ParameterMatcher(Matcher):
         ):
             return None
         if near := did_you_mean(field, fields):
-            return f"{tool.readable_name} has no field {field}", f"write {self.tool}({near}:{self.pattern})"
+            return f"{tool.readable_name} has no field {field}", f"did you mean {near}?"
         if tool.main_field and _why_never_value(field, f"{field}:{self.pattern}", fields.get(tool.main_field)) is None:
             return None  # `npm:build` may be a value of the main field
         return f"{tool.readable_name} has no field {field}", f"its fields are {some(list(fields), 12)}"

@@ -26,6 +26,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Decision, Mode, Rule
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.policy.conditions import policy_for_visibility
 from capgraph.policy.covering import Covering, entries
 from capgraph.policy.decide import decide
 from capgraph.policy.names import ToolNames
@@ -186,7 +187,9 @@ def judge(actor: Actor, tool: ToolInfo, *actions: Action) -> Decision:
 
 def _assembled(actor: Actor, catalogue: Catalogue, own: Catalogue = NO_TOOLS) -> ToolGraph:
     environment = replace(actor.runtime.environment, abilities=actor.model.abilities)
-    return assemble(catalogue, environment, actor.policy, actor.definition, actor.launch, own=own)
+    return assemble(
+        catalogue, environment, policy_for_visibility(actor.context), actor.definition, actor.launch, own=own
+    )
 
 
 def _callable(graph: ToolGraph) -> dict[str, ToolInfo]:

@@ -39,6 +39,13 @@ def announcement(graph: ToolGraph, tokens: int = DEFAULT_TOKENS) -> str:
     return _opening(groups, graph, tokens) if groups else ""
 
 
+def tokens_saved(graph: ToolGraph) -> int:
+    """What deferral saves in each request, less the search tools and the announcement. It may be negative."""
+    deferred = sum(node.tool.spec.tokens for node in graph.nodes if node.tool and node.state == "deferred")
+    searching = sum(tool.spec.tokens for tool in graph.resident if tool.name in (SEARCH_TOOL, DISPATCH_TOOL))
+    return deferred - searching - estimate_tokens(announcement(graph).encode())
+
+
 def definitions_notice(specs: Iterable[ToolSpec]) -> str:
     """In dispatch, the definitions that no search result in the conversation holds."""
     lines = (spec.content.decode() for spec in specs)

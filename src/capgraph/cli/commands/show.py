@@ -73,7 +73,7 @@ def _as_json(actor: Actor) -> Json:
     return {
         "viewpoint": {"agent": actor.definition.name, "role": actor.role, "mode": actor.mode},
         "tools": [node_json(node) for node in graph.nodes],
-        "estimated_tokens": {"loaded": flow.loaded.tokens, "deferred": flow.deferred.tokens},
+        "estimated_tokens": {"loaded": flow.loaded.tokens, "deferred": flow.deferred.tokens, "saved": flow.saved},
         "resources": [item_json(item) for item in items if item.kind != "prompt"],
         "prompts": [item_json(item) for item in items if item.kind == "prompt"],
         "servers": [server_json(server) for server in graph.servers],

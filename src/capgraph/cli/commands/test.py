@@ -48,7 +48,15 @@ def _path(root: str, given: str | None) -> str:
 async def _results(options: Options, runtime: Runtime, expectations: Sequence[Expectation]) -> list[Result]:
     async with options.connected(runtime):
         eprint(*runtime.diagnostics)
-        return await run_expectations(runtime, expectations, Scenario(options.agent, options.role, options.mode))
+        default = Scenario(
+            options.agent,
+            options.role,
+            options.mode,
+            principal=options.principal,
+            groups=options.groups,
+            labels=options.labels,
+        )
+        return await run_expectations(runtime, expectations, default)
 
 
 def _failure(result: Result) -> str:

@@ -17,6 +17,7 @@ from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.review.reach import availability
+from capgraph.wire.announce import tokens_saved
 
 MARKS: Mapping[State, tuple[str, str]] = {
     "loaded": ("●", "green"),
@@ -31,8 +32,6 @@ _FOLDED_ROWS = 20
 _ITEMS_WHEN_FOLDED = 8
 _ITEM_MARKS = {"allow": MARKS["loaded"], "ask": ("?", "yellow"), "deny": MARKS["removed"]}
 _INDENT = 4
-
-_COST: Mapping[State, str] = {"loaded": "in every request", "deferred": "saved until they are found"}
 
 
 def tokens(nodes: Iterable[Node]) -> int:
@@ -65,7 +64,7 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
             continue
         if state == "removed":  # what the agent's author chose comes first, and what the platform rules out last
             nodes.sort(key=lambda node: -STAGES.index(node.trail[-1].stage))
-        cost = f", ~{tokens(nodes):,} tokens {_COST[state]}" if state in _COST else ""
+        cost = {"loaded": f", ~{tokens(nodes):,} tokens in every request", "deferred": _saving(graph)}.get(state, "")
         yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {counted(len(nodes), 'tool')}{cost}")
         groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in nodes:
@@ -74,6 +73,12 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
             style = "yellow" if group[0].refused else "italic"
             yield _indented(Text.assemble((reason, style), (f"  {source}" if source else "", "dim")))
             yield from (_folded if fold else _named)(group, width)
+
+
+def _saving(graph: ToolGraph) -> str:
+    saved = tokens_saved(graph)
+    outcome = f"~{saved:,} tokens saved" if saved >= 0 else f"which costs ~{-saved:,} tokens more than loading them"
+    return f", {outcome}, counting ToolSearch and the announcement"
 
 
 def _heading(node: Node) -> tuple[str, str]:

@@ -35,6 +35,13 @@ class Scenario(Struct, frozen=True):
     flags: tuple[tuple[str, bool], ...] = ()
     headless: bool | None = None
     simple: bool | None = None
+    principal: str | None = None
+    groups: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    user: str = ""
+    """What the user has said, which vouches for the destinations in it."""
+    sequence: int | None = None
+    """Set for a table with `calls`, whose expectations are one conversation."""
 
 
 class Expectation(Struct, frozen=True):
@@ -47,6 +54,8 @@ class Expectation(Struct, frozen=True):
     """None when it is about seeing the tool, and not about a call."""
     rule: str | None = None
     """The rule that has to be behind the verdict."""
+    result: Json | str | None = None
+    """Set for a step of `calls`. Unless it is denied, the step counts as having run and given this."""
 
 
 def _text(node: Node, file: ConfigFile) -> str:
@@ -72,12 +81,17 @@ _SETTINGS: Mapping[str, Reader] = {
     "flags": _flags,
     "headless": kinds.boolean,
     "simple": kinds.boolean,
+    "principal": _text,
+    "groups": kinds.names,
+    "labels": kinds.names,
+    "user": _text,
     "tool": _text,
     "rule": _text,
 }
 _STATES: tuple[Wanted, ...] = ("sees", "does_not_see", "loaded", "deferred")
 _CLAIMS: tuple[Wanted, ...] = (*_STATES, *VERDICTS)
-_KEYS = (*_SETTINGS, *_CLAIMS)
+_KEYS = (*_SETTINGS, "calls", *_CLAIMS)
+_STEP = '{ tool = "refund", allow = { amount = 50 }, result = "done" }'
 _GUESSES = {
     "as": "write `role`",
     **dict.fromkeys(("input", "inputs", "command", "verdict", "expect"), 'list inputs by verdict: deny = ["git push"]'),
@@ -118,21 +132,34 @@ def _read_table(table: Node, file: ConfigFile) -> Iterator[Expectation]:
         raise kinds.mismatch(table, "an [[expect]] table")
     given = _settings(table, file)
     title, tool, rule = (given.pop(key, None) for key in ("name", "tool", "rule"))
-    scenario = Scenario(**given)
+    steps = table.get("calls")
+    scenario = Scenario(**given, sequence=table.line if steps else None)
     claims = [(wanted, node) for key, node in table.entries for wanted in _CLAIMS if wanted == key]
     has_calls = any(wanted in VERDICTS for wanted, _ in claims)
-    if not claims:
+    if not (claims or (steps and steps.items)):
         raise Malformed("this table expects nothing", table.line, f"add one of {', '.join(_CLAIMS)}")
     if has_calls and tool is None:
         raise Malformed("the inputs are for no tool", table.line, 'add its name, such as tool = "Bash"')
     if (tool or rule) and not has_calls:
         raise Malformed("`tool` and `rule` have no inputs to go with", table.line, "add allow, ask or deny")
+    yield from (_step(step, title, scenario, file) for step in (steps.items if steps else ()))
     for wanted, node in claims:
         if not node.items:
             raise Malformed(f"`{wanted}` is empty, so it checks nothing", node.line, "fill it, or remove it")
         for item in node.items:
             subject = (_text(item, file),) if wanted in _STATES else (tool, _input(item), rule)
             yield Expectation(file.at(item.line), title, scenario, wanted, *subject)
+
+
+def _step(step: Node, title: str | None, scenario: Scenario, file: ConfigFile) -> Expectation:
+    given = dict(step.entries) if step.is_table else {}
+    verdicts = [verdict for verdict in VERDICTS if verdict in given]
+    if len(verdicts) != 1 or "tool" not in given or given.keys() - {"tool", "result", *verdicts}:
+        remedy = f"write each as {_STEP}, with one of allow, ask and deny"
+        raise Malformed("a step of `calls` needs a tool, and its input under the verdict", step.line, remedy)
+    tool, input = _text(given["tool"], file), _input(given[verdicts[0]])
+    result = given["result"].plain() if "result" in given else ""
+    return Expectation(file.at(step.line), title, scenario, verdicts[0], tool, input, result=result)
 
 
 def _settings(table: Node, file: ConfigFile) -> dict[str, Any]:

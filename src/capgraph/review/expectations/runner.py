@@ -1,21 +1,28 @@
 """Checking expectations against the real graph and the real policy. No model is asked, and no call runs."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.tree import Owner, Tree
 from capgraph.assembly.mentions import servers_named
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.facts import Facts, Principal
 from capgraph.core.graph import Node, State, ToolGraph
+from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import Catalogue, Json, ServerStatus, ToolInfo
 from capgraph.executor import prepare
+from capgraph.policy.flow import labels_brought, values_vouched
 from capgraph.policy.names import ToolNames
+from capgraph.policy.quotas import uses_of
+from capgraph.policy.vouching import values_in
 from capgraph.review.expectations.reader import Expectation, Scenario
 from capgraph.review.reach import Reach
 
@@ -36,7 +43,7 @@ class Result(Struct, frozen=True):
 
 
 async def run_expectations(runtime: Runtime, expectations: Sequence[Expectation], default: Scenario) -> list[Result]:
-    """For a runtime whose servers have connected. `default` fills in the agent, role and mode."""
+    """For a runtime whose servers have connected. `default` fills in the agent, role, mode and principal."""
     results: dict[int, Result] = {}
     usual, inline_tools = runtime.environment, await _inline_tools(runtime, expectations)
     try:
@@ -77,21 +84,53 @@ async def _run_scenario(
     inline_tools: Sequence[ToolInfo],
 ) -> list[Result]:
     try:
-        actor = actor_for(runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode)
+        name, groups = at.principal or default.principal, at.groups or default.groups
+        tree = Tree(runtime, owner=Owner(Principal(name or "", groups) if name or groups else None))
+        actor = actor_for(
+            runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode, tree=tree
+        )
     except CapgraphError as error:
         return [_cannot_tell(each, str(error)) for each in expectations]
     owner = actor.parent if actor.role == "fork" and actor.parent else actor
     await owner.open(require=False)
     try:
         actor = actor if owner is actor else owner.child(owner.definition, "fork")  # now with its own servers' tools
-        return [_check(actor, each, inline_tools) for each in expectations]
+        conversation = _Conversation(actor, (*default.labels, *at.labels), at.user)
+        return [_check(conversation, each, inline_tools) for each in expectations]
     finally:
         await owner.aclose()
 
 
-def _check(actor: Actor, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result:
+class _Conversation:
+    """The facts that a table's steps establish. They are kept here, so real use of a quota never changes a test."""
+
+    def __init__(self, actor: Actor, labels: Sequence[str], user: str) -> None:
+        self.actor = actor
+        self._facts = Facts(labels=dict.fromkeys(labels, "the test's `labels`"), vouched=frozenset(values_in(user)))
+
+    @property
+    def view(self) -> prepare.AgentView:
+        view = self.actor.view
+        return replace(view, context=replace(view.context, facts=self._facts), history=None)
+
+    def run(self, name: str, given: Json | str, result: Json | str) -> None:
+        view, facts = self.view, self._facts
+        _, call = prepare.prepare(prepare.written(view, name, given), view, hypothetical=True)
+        policy = view.context.policy
+        used = {
+            use.key: float(Decimal(str(facts.quota_use.get(use.key, 0))) + use.amount)
+            for use in uses_of(call, view.context)
+        }
+        self._facts = Facts(
+            labels={**dict.fromkeys(labels_brought(call, policy), name), **facts.labels},
+            quota_use={**facts.quota_use, **used},
+            vouched=facts.vouched | values_vouched(call, ToolResult(structured=result), policy),
+        )
+
+
+def _check(conversation: _Conversation, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result:
     """`inline_tools` are the agents' own tools, which exist though this one may not have them."""
-    graph = actor.graph
+    graph = conversation.actor.graph
     node = graph.explain(graph.wire_name(expectation.tool))
     exists = node.tool is not None or any(tool.name == expectation.tool for tool in inline_tools)
     if not exists:  # a misspelt name must not pass for a hidden tool
@@ -99,20 +138,23 @@ def _check(actor: Actor, expectation: Expectation, inline_tools: Sequence[ToolIn
         return result or _cannot_tell(expectation, _why(node))
     if expectation.input is None:
         return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, _why(node))
-    return _check_call(actor, node.name, expectation.input, expectation)
+    return _check_call(conversation, node.name, expectation.input, expectation)
 
 
-def _check_call(actor: Actor, name: str, given: Json | str, expectation: Expectation) -> Result:
-    if problem := _stray_field(actor.resolve(name), given):
+def _check_call(conversation: _Conversation, name: str, given: Json | str, expectation: Expectation) -> Result:
+    if problem := _stray_field(conversation.actor.resolve(name), given):
         return _cannot_tell(expectation, f"{expectation.tool} {problem}")
     try:
-        decision = prepare.check(actor.view, name, given)
+        decision = prepare.check(conversation.view, name, given)
     except CapgraphError as error:
         return _cannot_tell(expectation, str(error))
     why = str(decision).partition(": ")[2]
     if decision.fault:  # its verdict is deny, but no rule said so
         return _cannot_tell(expectation, why)
-    by_rule = expectation.rule in (None, *(reason.rule.text for reason in decision.deciding if reason.rule))
+    if expectation.result is not None and decision.verdict != "deny":
+        conversation.run(name, given, expectation.result)
+    cited = [reason.rule.text for reason in decision.deciding if reason.rule]
+    by_rule = expectation.rule in (None, *cited, *(text.partition(" when ")[0] for text in cited))
     return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
 
 

@@ -12,6 +12,7 @@ from capgraph.core.tools import Catalogue
 from capgraph.review.lint.names import misnamed
 from capgraph.review.lint.overlap import overruled, redundant
 from capgraph.review.lint.rules import misleading
+from capgraph.review.lint.tables import unguarded_exits
 from capgraph.review.lint.uncallable import uncallable
 from capgraph.review.lint.writers import hidden_writers
 from capgraph.review.reach import Reach, covering_for, every_server
@@ -34,6 +35,7 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
         *redundant(config.policy, covering),
         *misnamed(judged, reach),
         *hidden_writers(judged, reach),
+        *unguarded_exits(judged, reach),
         *uncallable(judged, reach, undecided),
     )
     mask = Redactor(os.environ).text  # remembered commands hold tokens, and CI logs are widely read

@@ -3,7 +3,7 @@
 An unknown name may be another product's, or come from code, so only a near miss is a warning.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.graphs import NO_TOOLS
 from capgraph.agents.runtime import Runtime
@@ -11,7 +11,7 @@ from capgraph.assembly.mentions import servers_named, unoffered
 from capgraph.config.rules import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
-from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
+from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
@@ -20,18 +20,22 @@ from capgraph.policy.names import ToolNames
 from capgraph.policy.parameters import ParameterMatcher
 from capgraph.policy.rules import kind_of
 from capgraph.review.lint.rules import not_yet_reported
+from capgraph.review.lint.tables import table_faults
 from capgraph.review.reach import Reach
 
 
 def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     policy = runtime.config.policy
-    rules = (*policy.deny, *policy.ask, *policy.allow)
+    tabled = (*(each.rule for each in policy.rules), *(quota.tool for quota in policy.quotas))
+    rules = (*policy.deny, *policy.ask, *policy.allow, *tabled)
+    granting = {*policy.allow, *(each.rule for each in policy.rules if each.grants)}
     everything = _joined(reach.catalogue, *reach.inline.values())
-    yield from _among(rules, everything, runtime)
+    yield from _among(rules, granting, everything, runtime)
+    yield from table_faults(policy, everything.tools)
     yield from _unknown_names(not_yet_reported(rules, runtime.config), everything)
     for name, agent in runtime.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
-        yield from _among((*(agent.tools or ()), *agent.disallowed), catalogue, runtime)
+        yield from _among((*(agent.tools or ()), *agent.disallowed), agent.tools or (), catalogue, runtime)
         yield from _absent_servers(agent, [server.name for server in catalogue.servers])
 
 
@@ -51,9 +55,11 @@ def _joined(*catalogues: Catalogue) -> Catalogue:
     return Catalogue(tools, tuple(server for catalogue in catalogues for server in catalogue.servers))
 
 
-def _among(rules: Sequence[Rule], catalogue: Catalogue, runtime: Runtime) -> Iterator[Diagnostic]:
+def _among(
+    rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue, runtime: Runtime
+) -> Iterator[Diagnostic]:
     yield from unoffered(rules, catalogue)
-    yield from _fields(rules, catalogue)
+    yield from _fields(rules, granting, catalogue)
     for rule, meant in _meant(rules, catalogue).items():
         yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
     agents = [*runtime.definitions, FORK]
@@ -97,13 +103,17 @@ def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
     return meant
 
 
-def _fields(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
-    """A rule on a field that the input does not have never matches."""
+def _fields(rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+    """Rules on a field that can never match. For a restriction that is an error, and its tool is refused."""
     names = ToolNames(rule for rule in rules if kind_of(rule) == "parameter")
     fields: dict[Rule, set[str]] = {}
     for tool in (tool for tool in catalogue.tools if tool.server):
         for rule in names.matching(tool):
-            fields.setdefault(rule, set()).update(tool.spec.input_schema.get("properties", ()))
+            if fault := ParameterMatcher.of(rule).why_never(tool):
+                level: Level = "warning" if rule in granting else "error"
+                yield Diagnostic(level, f"{rule} can never match: {fault[0]}", rule.source, fault[1])
+            else:
+                fields.setdefault(rule, set()).update(tool.spec.input_schema.get("properties", ()))
     for rule, known in fields.items():
         if (field := ParameterMatcher.of(rule).field) and known and field not in known:
             near = did_you_mean(field, known)

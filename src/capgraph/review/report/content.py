@@ -12,6 +12,9 @@ from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.graph import Node, Stage, Step
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
+from capgraph.policy.comparison import describe_rule, describe_traits
+from capgraph.policy.policy import Policy
+from capgraph.policy.quotas import limit_of
 from capgraph.review.reach import Delegation, Reach
 from capgraph.review.report.matrix import CellState, Column, Group, Matrix, cell_state, matrix_of
 from capgraph.review.report.sanitizer import Sanitizer
@@ -64,6 +67,7 @@ def content(
         "steps": list(trails.steps),
         "trails": list(trails.trails),
         "gains": list(delegations.gains),
+        "tables": list(_tables(runtime.config.policy)),
         "findings": [_finding(found) for found in findings],
     }
     names = [*(row.tool.name for row in matrix.rows), *(actor.definition.name for actor in actors), data["project"]]
@@ -166,6 +170,21 @@ def _tools(group: Group, number: int) -> Iterator[Json]:
             "tokens": spec.tokens,
             "description": spec.description,
         }
+
+
+def _tables(policy: Policy) -> Iterator[Json]:
+    """The conditional rules, the quotas and what `[flow]` goes by, each in a line."""
+
+    def line(table: str, text: str, source: Source | None, why: str | None = None) -> Json:
+        return {"table": table, "text": text, "why": why, "source": _place(source)}
+
+    yield from (line("rules", describe_rule(each), each.source, each.why) for each in policy.rules)
+    yield from (line("quotas", f"{each.tool}: {limit_of(each)}", each.source, each.why) for each in policy.quotas)
+    if policy.flow.enabled:
+        trusted = ", ".join(policy.flow.trusted_destinations) or "none"
+        yield line("flow", f"on; trusted destinations: {trusted}", policy.flow.source)
+    for name, traits in policy.tools:
+        yield line("tools", describe_traits(name, traits), traits.source, None if traits.trusted else "waits for trust")
 
 
 def _finding(found: Diagnostic) -> Json:

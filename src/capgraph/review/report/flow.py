@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from capgraph.core.graph import STAGES, Node, Stage, ToolGraph
+from capgraph.wire.announce import tokens_saved
 
 LABELS: Mapping[Stage, str] = {
     "pool": "Pool",
@@ -37,6 +38,8 @@ class StageFlow(Struct, frozen=True):
     deferred: Total
     refused: Total
     """Those of the loaded and the deferred that can never be called."""
+    saved: int
+    """Tokens that deferral saves in each request, net of its own cost."""
 
 
 def flow_of(graph: ToolGraph) -> StageFlow:
@@ -52,6 +55,7 @@ def flow_of(graph: ToolGraph) -> StageFlow:
         loaded=_total(node for node in graph.nodes if node.state == "loaded"),
         deferred=_total(node for node in graph.nodes if node.state == "deferred"),
         refused=_total(node for node in graph.nodes if node.refused),
+        saved=tokens_saved(graph),
     )
 
 

@@ -128,6 +128,23 @@ documentView("delegation", [], () => {
   ];
 });
 
+// Conditions, quotas and flow
+
+const TABLES = [
+  ["rules", "Conditional rules", "No rule has a condition."],
+  ["quotas", "Quotas", "There is no quota."],
+  ["flow", "After untrusted text", "Flow is off, so nothing changes once a conversation has read untrusted text."],
+  ["tools", "What tools do", "No tool is described."],
+];
+
+documentView("conditions", [], () =>
+  TABLES.map(([name, title, empty]) => {
+    const entries = report.tables.filter((entry) => entry.table === name);
+    const line = ({ text, why, source }) => [el("code", {}, text), why ?? "", el("code.muted", {}, source ?? "")];
+    return [el("h2", {}, title), entries.length ? table(["Entry", "Note", "Source"], entries.map(line)) : el("p", {}, empty)];
+  }),
+);
+
 // Findings
 
 function finding({ level, message, source, remedy }) {

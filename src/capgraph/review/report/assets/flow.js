@@ -46,7 +46,7 @@ function outcome(state, share, cost) {
 }
 
 watch(["agent", "stage"], () => {
-  const { stages, loaded, deferred, refused } = view.agent.flow;
+  const { stages, loaded, deferred, refused, saved } = view.agent.flow;
   const most = Math.max(1, ...stages.map((stage) => stage.left + stage.removed));
   const thickness = (number) => (number ? Math.max(1.5, (number / most) * (HEIGHT - 4)) : 0);
   refill(
@@ -56,7 +56,7 @@ watch(["agent", "stage"], () => {
       "div",
       { id: "outcome" },
       outcome("loaded", loaded, "a request"),
-      outcome("deferred", deferred, "saved"),
+      outcome("deferred", { ...deferred, tokens: Math.abs(saved) }, saved < 0 ? "more than loading them" : "saved"),
       refused.tools > 0 && el("p", {}, mark("refused"), el("b", {}, numeral(refused.tools)), " of these always refused"),
     ),
   );
