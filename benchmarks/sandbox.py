@@ -91,6 +91,7 @@ async def rows():
         added |= {"by `capgraph call`": on - off, "by a project's first `call`": first - off}
         for where, ours in added.items():
             yield Row(f"Added {where}, {files:,} files", "ms", ours, "srt", whole - bare, at_most=1 / 10)
-        configure(root, ON)
+        configure(root, {})  # Claude Code would read the switch there as one for its own sandbox
+        (root / "capgraph.toml").write_text("[sandbox]\nenabled = true")
         [hosted] = in_turn(ROUNDS * 2, partial(milliseconds, through_a_host, root))
         yield Row(f"`hook` and then `exec`, {files:,} files", "ms", hosted, "srt", whole, at_most=1 / 3)

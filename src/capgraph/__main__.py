@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-__all__ = ["hook_status", "main"]
+__all__ = ["hosted_status", "main"]
 
 _BLOCK, _INTERRUPTED = 2, 130
 
@@ -14,8 +14,8 @@ def main() -> None:
     if _command(sys.argv[1:]) == "hook":
         _run_as_hook()
     try:
-        if sys.argv[1:3] == ["exec", "--call"] and len(sys.argv) == 5:
-            _run_ticket(*sys.argv[3:])
+        if _is_ticket():
+            _run_ticket()
         _run()
     except KeyboardInterrupt:  # during the imports, before click is there to catch it
         sys.exit(_INTERRUPTED)
@@ -35,11 +35,19 @@ def _run() -> None:
         gc.freeze()  # or the interpreter would search them all for garbage on its way out
 
 
-def _run_ticket(id: str, script: str) -> None:
-    """A host starts every shell command this way, so it does without click."""
-    from capgraph.hosts.confined import main
+def _is_ticket() -> bool:
+    return sys.argv[1:3] == ["exec", "--call"] and len(sys.argv) == 5
 
-    main(id, script)
+
+def _run_ticket() -> None:
+    """A host starts every shell command this way, so it does without click."""
+    from capgraph.cli import resident
+
+    try:
+        status = resident.run_there(with_signals=True) if resident.is_wanted() else None
+    except ConnectionError:  # a signal has ended it
+        status = _INTERRUPTED
+    os._exit(hosted_status() if status is None else status)
 
 
 def _run_as_hook() -> None:
@@ -52,10 +60,10 @@ def _run_as_hook() -> None:
     try:
         from capgraph.cli import resident
 
-        is_wanted = resident.is_wanted() and None not in (sys.stdin, sys.stdout, sys.stderr)
+        is_wanted = resident.is_wanted()
         status = resident.run_there() if is_wanted else None
         if status is None:
-            status = hook_status()
+            status = hosted_status()
             if status == 0 and is_wanted:
                 resident.start_if_busy()
     except BaseException as error:
@@ -63,8 +71,12 @@ def _run_as_hook() -> None:
     os._exit(status)  # Python's own exit is slow, and would turn a failure to flush into another status
 
 
-def hook_status() -> int:
-    """Run the hook in this process, to the end of its output."""
+def hosted_status() -> int:
+    """Run the hook, or the command of a ticket, in this process, to the end of its output."""
+    if _is_ticket():
+        from capgraph.hosts.confined import main
+
+        return main(*sys.argv[3:])
     if sys.stdout is None:
         return _blocked("stdout is closed")
     try:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ import psutil
 import pytest
 
 import capgraph
+from tests.support.components import need
 
 EVENT = json.dumps({"tool_name": "Bash", "tool_input": {"command": "make"}})
 
@@ -60,3 +63,22 @@ def test_it_holds_no_policy_serves_no_confined_caller_and_ends_when_the_code_cha
     assert hook() == (2, "resident")
     (tmp_path / "code/capgraph/policy/decide.py").touch()
     assert hook() == (2, "itself")
+
+
+def test_it_runs_a_rewritten_command_with_its_streams_status_and_signals(hook, project):
+    need("bwrap"), project.write("capgraph.toml", "[sandbox]\nenabled = true")
+
+    def start(script):
+        event = json.dumps({"tool_name": "Bash", "tool_input": {"command": script}})
+        rewritten = json.loads(project.cli("hook", stdin=event, cwd=project).stdout)["hookSpecificOutput"]
+        words = shlex.split(rewritten["updatedInput"]["command"])[1:]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen([sys.executable, "-m", "capgraph", *words], text=True, **pipes)
+
+    with start("cat; exit 7") as process:
+        output, imports = process.communicate("typed")
+        assert (process.returncode, output) == (7, "typed") and "capgraph.sandbox" not in imports
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with start("echo ready; sleep 100") as process:
+            process.stdout.readline(), process.send_signal(number)
+            assert process.stdout.read() == "" and process.wait() in (128 + number, -number)

@@ -1,6 +1,6 @@
-"""A resident process that spares each hook its imports, which are most of its time.
+"""A resident process that spares each hook, and each `exec` that it hands out, the imports that are most of its time.
 
-The process holds code and nothing else: it never reads a project. For each hook it forks, and the child takes over the
+The process holds code and nothing else: it never reads a project. For each call it forks, and the child takes over the
 caller's streams, folder, environment and arguments, and runs the ordinary command from its start. So there is no cached
 policy to go stale. If the process is absent, busy or out of date, the hook simply runs by itself.
 
@@ -10,6 +10,7 @@ serves only callers that are confined exactly as it is, so it is no way out of a
 This module is the caller's side, and imports next to nothing. `resident_server` is the other.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
@@ -25,10 +26,11 @@ _REPEATED_SECONDS = 120
 
 
 def is_wanted() -> bool:
-    return sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
+    has_streams = None not in (sys.stdin, sys.stdout, sys.stderr)
+    return has_streams and sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
 
 
-def run_there() -> int | None:
+def run_there(*, with_signals: bool = False) -> int | None:
     """Have the resident process run this command, and return its status. None if it has not started on it."""
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
@@ -47,6 +49,8 @@ def run_there() -> int | None:
         connection.close()
         return None
     connection.settimeout(None)
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2") if with_signals else ():
+        _signal.signal(getattr(_signal, name), lambda number, _: connection.send(bytes([number])))
     if status := connection.recv(1):
         return status[0]
     raise ConnectionError("the resident process ended before it answered")

@@ -12,13 +12,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from capgraph.__main__ import hook_status
+from capgraph.__main__ import hosted_status
 from capgraph.cli import resident
 from capgraph.core.redaction import Redactor
 from capgraph.system.confinement import confinement
 
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
+_FOR_COMMANDS = (
+    *("capgraph.hosts.confined", "capgraph.sandbox.supervision", "capgraph.sandbox.network", "capgraph.sandbox.proxy"),
+    *("capgraph.undo.checkpoints", "shutil"),
+)
+"""What `exec` imports beyond what the hook does."""
 
 
 def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None:
@@ -77,11 +82,26 @@ def _serve_one(caller: socket.socket, own: list[str], command: Callable[[], int]
         os.environb.update(variables)
         sys.argv[:] = argv
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _take_signals(caller)
         status = command()
         os.closerange(0, 3)
         caller.sendall(bytes([status]))
     finally:
         os._exit(0)
+
+
+def _take_signals(caller: socket.socket) -> None:
+    """The caller sends the number of each signal that it gets. If it is killed, so are we."""
+
+    def on_input(*_: object) -> None:
+        with suppress(BlockingIOError):
+            for number in caller.recv(64, socket.MSG_DONTWAIT) or [signal.SIGKILL]:
+                os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGIO, on_input)
+    fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)
+    on_input()
 
 
 def _warm_up() -> None:
@@ -102,4 +122,4 @@ def _state_of(files: Sequence[str]) -> list[tuple[int, int]] | None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], sys.argv[2:], hook_status)
+    serve(sys.argv[1], [*sys.argv[2:], *_FOR_COMMANDS], hosted_status)

@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import closing
-from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -23,14 +22,14 @@ from capgraph.tools.shells.bash import Bash
 _NOT_STARTED = 125
 
 
-def main(id: str, script: str) -> NoReturn:
-    """Ends the process at once, since a forked copy of it may be serving what the command left running."""
+def main(id: str, script: str) -> int:
+    """End the process at once afterwards, since a forked copy of it may be serving what the command left running."""
     try:
         status = _run(id, script)
     except (CapgraphError, OSError) as error:
         print(f"capgraph: the command did not run: {error}", file=sys.stderr, flush=True)
         status = _NOT_STARTED
-    os._exit(128 - status if status < 0 else status)
+    return 128 - status if status < 0 else status
 
 
 def _run(id: str, script: str) -> int:
