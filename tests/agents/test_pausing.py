@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import shlex
 import subprocess
 import time
@@ -34,7 +35,9 @@ class Shop:
             return "noted"
 
         policy = Policy(allow=["note"]) | options.pop("policy", Policy())
-        return Session(self.project, tools=[tool(refund), tool(note)], policy=policy, **options)
+        return Session.from_project(
+            self.project, trust=True, tools=[tool(refund), tool(note)], policy=policy, **options
+        )
 
     async def pause(self, model, format="anthropic", **options):
         async with self.session(on_ask="pause", **options) as session:
@@ -291,3 +294,49 @@ async def test_a_slow_approver_holds_up_only_its_own_conversation(shop):
         release.set()
         await asyncio.gather(*slow)
     assert shop.done == ["quick", "slow", "slow"]
+
+
+@pytest.mark.parametrize("since", [Policy(deny="refund"), Policy(allow="refund"), Policy(deny="Agent")])
+async def test_an_approval_that_a_new_rule_makes_needless_is_withdrawn(shop, since):
+    with MockModel({"": [delegate("Pay."), "Over."], "Pay.": [refund("A"), "Ended."]}) as model:
+        await shop.pause(model)
+        assert (await shop.resume(model, policy=since)).outcome == "done"
+    assert await shop.waiting() == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_each_approved_call_runs_once_and_in_order_whatever_the_order_of_the_answers(shop, seed):
+    chooser, script, plans = random.Random(seed), {}, {}
+
+    def step(name, depth):
+        label = f"{name}{len(plans[name])}"
+        plans[name].append(label)
+        kind = chooser.choice(["note", "refund", "refund", *["agent"] * (depth < 2)])
+        if kind == "agent":
+            plan(label, depth + 1)
+            return delegate(f"<{label}>")
+        kinds[label] = kind
+        return call("note", text=label) if kind == "note" else refund(label)
+
+    def plan(name, depth):
+        plans[name] = []
+        script[f"<{name}>" if depth else ""] = [
+            *([step(name, depth) for _ in range(chooser.randint(1, 3))] for _ in range(2)),
+            "Over.",
+        ]
+
+    kinds, denied = {}, set()
+    shop.project.write("capgraph.toml", "[roles]\nsubagent_banned = []")
+    plan("m", 0)
+    with MockModel(script) as model:
+        async with shop.session(on_ask="pause") as session:
+            finished = await Run(session, await session.agent(), model, "anthropic")()
+        while finished.outcome == "paused":
+            approval, allowed = chooser.choice(finished.approvals), chooser.random() < 0.7
+            denied |= set() if allowed else {approval.input["order"]}
+            await shop.answer(approval, allowed)
+            finished = await shop.resume(model, on_ask="pause")
+    assert finished.text == "Over." and sorted(shop.done) == sorted(kinds.keys() - denied)
+    for labels in plans.values():
+        ran = [label for label in shop.done if label in labels]
+        assert ran == sorted(ran)

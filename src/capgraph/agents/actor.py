@@ -150,11 +150,13 @@ class Actor:
     @property
     def graph(self) -> ToolGraph:
         """The graph of the next request (R02)."""
-        return self._graph.current(self.context, self.runtime.catalogue, self.own)
+        return self._graph.current(self.context, self.catalogue, self.own)
 
     @property
     def view(self) -> AgentView:
-        return AgentView(self.context, self.graph, self.resolve, lambda: self.sandbox, self.history)
+        context = self.context
+        graph = self._graph.current(context, self.catalogue, self.own)
+        return AgentView(context, graph, self.resolve, lambda: self.sandbox, self.history)
 
     @property
     def conversation_id(self) -> str:
@@ -193,6 +195,10 @@ class Actor:
         return self.tree.owner.deps
 
     @property
+    def catalogue(self) -> Catalogue:
+        return self.runtime.catalogue
+
+    @property
     def own(self) -> Catalogue:
         return self._own_pool.catalogue if self._own_pool else NO_TOOLS
 
@@ -225,6 +231,8 @@ class Actor:
     @property
     def elicitor(self) -> Elicitor | None:
         """A server's question is a dialog too."""
+        if self.runtime.elicitor is None:
+            return None
         launch = self.launch
         return None if launch.never_asks or launch.mode == "dontAsk" or launch.in_background else self.runtime.elicitor
 

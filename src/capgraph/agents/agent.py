@@ -13,6 +13,7 @@ from capgraph.agents.records import Turn
 from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import AgentFinished, Event
+from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Prompt, Reply, ToolResult
 from capgraph.core.rules import Decision
@@ -54,6 +55,10 @@ class Agent:
     def conversation_id(self) -> str:
         """What `Session.resume` takes, once `run` has been used."""
         return self._actor.tree.id
+
+    @property
+    def principal(self) -> Principal | None:
+        return self._actor.tree.owner.principal
 
     @property
     def prompt(self) -> str:

@@ -1,23 +1,30 @@
 """An agent's calls: a single one that a program makes, or those of one reply."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
 from capgraph.agents.actor import Actor
+from capgraph.agents.records import Asked
 from capgraph.core.calls import Outcome, Paused, Pending
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer
 from capgraph.core.tools import Json
 from capgraph.executor import prepare
 from capgraph.executor.context import RunOptions
+from capgraph.store.backend import StoreDown
+from capgraph.store.store import Store
 
 
 async def call(actor: Actor, name: str, given: Json | str, *, pause: bool = False) -> Outcome:
     """Run one call through the executor, loading its tool first if that is deferred."""
-    request = prepare.written(actor.view, name, given, f"call_{os.urandom(6).hex()}")
-    if actor.graph.state(meant := prepare.unwrap(request, actor.graph).name) == "deferred":
+    view = actor.view
+    request, graph = prepare.written(view, name, given, f"call_{os.urandom(6).hex()}"), view.graph
+    if graph.state(meant := prepare.unwrap(request, graph).name) == "deferred":
         actor.load([meant])
+        graph = actor.graph
     options = RunOptions(elicitor=actor.elicitor, pause=pause, direct=True)
-    [outcome] = await actor.runtime.executor.run(actor, actor.graph, [request], options)
+    [outcome] = await actor.runtime.executor.run(actor, graph, [request], options)
     return outcome
 
 
@@ -31,7 +38,11 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
 
     def keep(outcome: Outcome) -> None:
         if isinstance(outcome, Pending):
-            return actor.record_waiting()
+            asked = Asked(tuple(approval.id for approval in outcome.approvals))
+            turn.approvals.update(asked.approvals)
+            actor.record_waiting()
+            actor.record(asked)
+            return
         turn.answer(answer := Answer(outcome.call.id, outcome.result))
         actor.record(answer)
         is_visible = graph.state(prepare.unwrap(outcome.call, graph).name) != "removed"  # a parent's model reads these
@@ -39,7 +50,6 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
             for told in actor.lineage():
                 whose = "" if told is actor else f"{actor.definition.name}: "
                 told.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
-        return None
 
     options = RunOptions(
         elicitor=actor.elicitor,
@@ -55,4 +65,13 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
     if pending := [outcome for outcome in outcomes if isinstance(outcome, Pending)]:
         actor.require_transcript()
         raise Paused([approval for outcome in pending for approval in outcome.approvals])
+    if turn.approvals:
+        with suppress(StoreDown):  # they expire anyway
+            await actor.runtime.store.run(_withdraw, actor.runtime.store, turn.approvals)
     return next((outcome.stop for outcome in outcomes if not isinstance(outcome, Pending) and outcome.stop), None)
+
+
+def _withdraw(store: Store, approvals: Iterable[str]) -> None:
+    """A call may end without using its approval, as when a new rule settles it. Nobody should still be asked."""
+    for stored in filter(None, map(store.approvals.get, approvals)):
+        store.approvals.withdraw(stored.key)

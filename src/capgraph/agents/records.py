@@ -75,6 +75,12 @@ class Waiting(Struct, frozen=True, tag="waiting"):
     """By call id, the subagent that waits inside the call. None when the call has not started."""
 
 
+class Asked(Struct, frozen=True, tag="asked"):
+    """The ids of approvals that the latest reply's calls wait for."""
+
+    approvals: tuple[str, ...]
+
+
 class Released(Struct, frozen=True, tag="released"):
     """A call that waited is about to run."""
 
@@ -88,6 +94,7 @@ class Turn(Struct):
     answers: dict[str, Answer] = field(default_factory=dict)
     waiting: dict[str, str | None] = field(default_factory=dict)
     """As in `Waiting`."""
+    approvals: set[str] = field(default_factory=set)
     started: set[str] = field(default_factory=set)
     pause: bool = False
     """Whether a call that asks pauses, here and in the subagents that these calls run."""

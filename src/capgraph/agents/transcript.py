@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from capgraph.agents.records import Delivered, Header, ModeSet, Posted, Released, TaskStarted, Turn, Waiting
+from capgraph.agents.records import Asked, Delivered, Header, ModeSet, Posted, Released, TaskStarted, Turn, Waiting
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Answer, Reply
@@ -21,7 +21,7 @@ from capgraph.wire.thread import Entry
 VERSION = 2
 """Version 2 only added records and fields, so version 1 is read as it is."""
 
-Record = Entry | Effects | Header | ModeSet | TaskStarted | Posted | Delivered | Waiting | Released
+Record = Entry | Effects | Header | ModeSet | TaskStarted | Posted | Delivered | Waiting | Asked | Released
 
 _DECODER = msgspec.json.Decoder(Record)
 
@@ -146,6 +146,8 @@ class Past:
                     self.undelivered.clear()
                 case Waiting(calls):
                     self.turn.waiting.update(calls)
+                case Asked(approvals):
+                    self.turn.approvals.update(approvals)
                 case Released(call_id):
                     self.turn.waiting.pop(call_id, None)
                 case Answer():

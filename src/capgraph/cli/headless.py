@@ -1,5 +1,6 @@
 """What a run that nobody attends prints."""
 
+import shlex
 import sys
 from asyncio import CancelledError
 from collections import deque
@@ -68,7 +69,8 @@ def _print_text(agent: Agent, finished: AgentFinished) -> None:
     for approval in finished.approvals:
         eprint(f"paused: {one_line('; '.join(approval.reasons))}")
         eprint(f"  to answer: capgraph approvals allow {approval.id}, or deny")
-    eprint(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}")
+    whose = f" --principal {shlex.quote(agent.principal.name)}" if agent.principal and agent.principal.name else ""
+    eprint(f"{usage_summary(finished.usage)}; to go on: --resume {agent.conversation_id}{whose}")
 
 
 def _print_event(agent: Agent, event: Event) -> None:

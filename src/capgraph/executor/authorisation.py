@@ -205,8 +205,6 @@ class Authorisation:
                 answer = await store.run(approvals.settle, store.approvals, ask, self._services.approval_seconds)
             else:
                 answer = await store.run(approvals.take_answer, store.approvals, ask)
-                if answer is None and self.context.call_id in options.resumed:
-                    await store.run(store.approvals.withdraw, ask.key)
         except StoreDown as error:
             if approver is None:
                 return answered(decision, allowed=False, why=f"that needs approval, and the store is down: {error}")
@@ -223,10 +221,9 @@ class Authorisation:
         return self._with_answer(decision, answer, late)
 
     async def _unless_rejected(self, decision: Decision) -> Decision:
-        """A call that waited no longer asks. Its question goes, but a rejection still holds."""
+        """A call that waited no longer asks, but a rejection of it still holds."""
         store, ask = self._services.store, self._ask(decision)
         answer = await store.run(approvals.take_answer, store.approvals, ask)
-        await store.run(store.approvals.withdraw, ask.key)
         if answer is None or answer.allowed or decision.verdict == "deny":
             return decision
         asked = Decision("ask", (Reason(self.context.tool.info.name, "ask", "it waited for approval"),))
