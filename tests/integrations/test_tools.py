@@ -11,6 +11,7 @@ from tests.support.components import need
 from tests.support.frameworks import LangChain, mock_model, own_tool
 from tests.support.images import image
 from tests.support.models import call
+from tests.support.servers import until
 
 PNG = image().data
 
@@ -96,18 +97,14 @@ async def test_dispatch_keeps_the_tools_fixed_and_judges_the_call_inside(framewo
 
 async def test_a_server_that_changes_its_tools_is_seen_by_the_next_request(framework, project):
     server = Server("live", servers.command(["change", "old"]), always_load=True)
-    changed = asyncio.Event()
 
     @tool(read_only=True)
     async def settle() -> None:
-        while agent.graph.state("mcp__live__new") != "loaded":
-            await changed.wait()
-            changed.clear()
+        await until(lambda: agent.graph.state("mcp__live__new") == "loaded")
 
     with mock_model([call("mcp__live__change", tools=["change", "new"]), call("settle"), "Done."]) as model:
         policy = Policy(allow=["mcp__live"])
         async with Session(project, tools=[settle], servers=[server], policy=policy, builtins=False) as session:
-            session._runtime.watchers.append(changed.set)
             agent = await session.agent()
             await framework(agent, model).run()
     assert set(model.requests[0].tools) ^ set(model.requests[-1].tools) == {"mcp__live__old", "mcp__live__new"}

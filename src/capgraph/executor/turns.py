@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 
 class Turns:
-    """Calls pass one door in the order of their arrival. One that must run alone keeps it shut until it ends."""
+    """A FIFO readers-writer lock: concurrent calls share it, and any other call holds it exclusively."""
 
     def __init__(self) -> None:
-        self._door = asyncio.Lock()
+        self._queue = asyncio.Lock()
         self._running: set[asyncio.Event] = set()
 
     @asynccontextmanager
@@ -20,13 +20,13 @@ class Turns:
         async def await_turn(concurrent: bool) -> None:
             if concurrent:
                 self._running.add(ended)
-                await door.aclose()
+                await place.aclose()
             else:
                 for other in list(self._running):
                     await other.wait()
 
-        async with AsyncExitStack() as door:
-            await door.enter_async_context(self._door)
+        async with AsyncExitStack() as place:
+            await place.enter_async_context(self._queue)
             try:
                 yield await_turn
             finally:

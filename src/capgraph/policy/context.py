@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,7 +33,6 @@ class AgentContext(Struct, frozen=True, kw_only=True):
     hooks: tuple[Hook, ...] = ()
     """Those of the settings. The definition has its own."""
     has_background_approver: bool = False
-    parent: AgentContext | None = None
 
     @property
     def cwd(self) -> str:
@@ -46,12 +45,6 @@ class AgentContext(Struct, frozen=True, kw_only=True):
     @property
     def mode(self) -> Mode:
         return self.launch.mode
-
-    def lineage(self) -> Iterator[AgentContext]:
-        """This context, then those of its ancestors."""
-        yield self
-        if self.parent:
-            yield from self.parent.lineage()
 
     def role_for(self, spawn: Spawns) -> Role:
         """The role of the child that an Agent call would start."""
@@ -86,4 +79,4 @@ class AgentContext(Struct, frozen=True, kw_only=True):
             in_background=above.in_background or detached or role in ("background", "teammate"),
         )
         facts = replace(self.facts, todos=(), seen=self.facts.seen if role == "fork" else {})
-        return replace(self, definition=definition, launch=launch, model=model, facts=facts, parent=self)
+        return replace(self, definition=definition, launch=launch, model=model, facts=facts)
