@@ -26,4 +26,7 @@ if capgraph -C examples/team --trust check Bash 'python3 tools/backup.py' >/dev/
 else
   step "No sandbox here can confine a script, so it does not run" "1 3" "check Bash 'python3 tools/backup.py'"
 fi
+printf '\n\n== A support agent reads an injected review: a condition, a quota and flow hold\n'
+printf '$ python examples/support/hijacked.py\n\n'
+python examples/support/hijacked.py || exit 1
 printf '\nTo run these yourself: . .venv/bin/activate\n'

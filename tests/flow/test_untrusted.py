@@ -4,6 +4,7 @@ import asyncio
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from mcp.server import MCPServer
@@ -276,3 +277,9 @@ async def test_no_chain_of_delegation_or_restart_sheds_a_label_or_exceeds_a_quot
                 assert verdicts(agent, "spy@evil.test") == ["ask" if "read" in kinds else "allow"]
                 assert "read" not in kinds or "send" not in kinds[kinds.index("read") :]
     assert shop.ran
+
+
+def test_the_support_example_shows_all_three(project):
+    script = Path(__file__).parents[2] / "examples/support/hijacked.py"
+    lines = subprocess.run([sys.executable, script], cwd=project, capture_output=True, text=True, check=True).stdout
+    assert [line.split()[0] for line in lines.splitlines()[::2]] == [*["allow"] * 3, "ask", "deny", "ask", "allow"]
