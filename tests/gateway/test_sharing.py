@@ -125,6 +125,37 @@ async def test_connections_that_never_finish_a_request_are_closed(project):
             endless.sendall(health + b"X: " + b"x" * 50_000_000)
 
 
+async def test_http_as_real_clients_speak_it(project, log):
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"pad": "x" * 300_000}}).encode()
+    post = b"POST /mcp?a=b HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    sized = b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\nOrigin: null\r\n\r\n" % (len(body), body)
+    last = b"HEAD /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    expected = {
+        post + b"Connection: Upgrade\r\nUpgrade: h2c\r\n" + sized + last: [200, 200],
+        post + chunked + last: [200, 200],
+        post.replace(b"/mcp", b"/other") + sized + post + sized + last: [404, 200, 200],
+        post.replace(b"1.1", b"1.0") + sized: [200],
+        post + b"Expect: 100-continue\r\nContent-Length: 9999999\r\n\r\n": [413],
+        post + b"Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n": [400],
+        b"\x16\x03\x01 a TLS greeting": [400],
+        b"CONNECT localhost:1 HTTP/1.1\r\n\r\n": [400],
+    }
+    async with over_http(project) as served:
+        for data, statuses in expected.items():
+            reader, writer = await asyncio.open_connection("127.0.0.1", httpx2.URL(served.url).port)
+            writer.write(data)
+            said = await asyncio.wait_for(reader.read(), 20)
+            writer.close()
+            assert [int(status) for status in re.findall(rb"HTTP/1.1 (\d+)", said)] == statuses, data[:150]
+            assert not data.endswith(last) or said.endswith(b"\r\n\r\n")
+        curl = [need("curl"), "-qsi", "--noproxy", "*", "-H", "Expect: 100-continue", "--json", "@-", served.url]
+        assert re.findall(rb"HTTP/1.1 (\d+)", subprocess.run(curl, input=body, capture_output=True).stdout) == [
+            b"100",
+            b"200",
+        ]
+
+
 async def test_what_passes_through_and_what_the_log_says(project, log):
     async with (
         over_http(project, *PLAIN) as served,
@@ -146,11 +177,14 @@ async def test_what_passes_through_and_what_the_log_says(project, log):
         assert first.startswith('Allow mcp__wiki__publish(page: "Pricing", body: "long long') and "asks first" in second
         assert "long " * 500 in "".join(rest)
         await client.repeat(asked, "wiki__publish", body="long " * 500, page="Pricing")
+        unanswered = await client.repeat(await client.call("wiki__publish"), "wiki__publish", {"action": "cancel"})
+        assert "capgraph approvals allow" in text_of(unanswered["result"])
     lines = audit_lines(project)
     assert [line["outcome"] for line in lines if line["tool"] == "mcp__wiki__publish"] == [
         "pending",
         "allowed",
         "succeeded",
+        "pending",
     ]
     [refusal] = (line for line in lines if line["outcome"] == "refused")
     assert (refusal["tool"], refusal["reasons"][0]["rule"], refusal["host"]) == (

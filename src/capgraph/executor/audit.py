@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -40,6 +40,7 @@ class AuditLog:
     def __init__(self, path: str) -> None:
         self.path = path
         self._journal = Journal(path)
+        self._reason = lru_cache(maxsize=256)(self._redacted)  # most calls have the reasons of an earlier one
 
     def record(
         self,
@@ -123,7 +124,7 @@ class AuditLog:
     def close(self) -> None:
         self._journal.close()
 
-    def _reason(self, reason: Reason) -> Json:
+    def _redacted(self, reason: Reason) -> Json:
         rule, text = reason.rule, self._text
         return {
             "action": text(reason.action),

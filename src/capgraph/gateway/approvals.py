@@ -53,7 +53,7 @@ class ApprovalsPage:
             raise HttpError(308, "The page is at /approvals", {"location": "../approvals"})
         if request.method == "GET" and route in _FILES:
             name, kind = _FILES[route]
-            return await request.respond(200, _file(name), f"text/{kind}; charset=utf-8")
+            return request.respond(200, _file(name), f"text/{kind}; charset=utf-8")
         if not self._is_same_origin(request):
             raise HttpError(403, "Approvals cannot be reached from another origin")
         match request.method, route.split("/")[1:]:
@@ -68,7 +68,7 @@ class ApprovalsPage:
                 result = await self._redeem(await _body(request, _Code))
             case _:
                 raise HttpError(404, "Use GET /approvals/pending, or POST /approvals/ID/allow or /approvals/ID/deny")
-        return await request.reply(200, result)
+        return request.reply(200, result)
 
     def _is_same_origin(self, request: Request) -> bool:
         """A browser says so itself where it can. Otherwise any `Origin` must be the host that was asked."""

@@ -42,6 +42,7 @@ from capgraph.store.backend import StoreDown
 NOT_PERMITTED = 403
 """The JSON-RPC code for a read or a prompt that was not approved. MCP leaves positive codes to applications."""
 
+_NOTHING = ToolResult()
 _MOST_LINKS = 1_000
 _MOST_WAITING = 100
 _FETCH_GRAPH = ToolGraph(tuple(Node(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
@@ -73,7 +74,7 @@ class Call:
         """The server that it turns out to be for."""
         self.said: Json | None = None
         """What that server answered. The executor holds only a model's share of it."""
-        self.read = ToolResult()
+        self.read = _NOTHING
         self.failure: Fault | None = None
         self._id = f"call_{os.urandom(6).hex()}"
         self._abilities = abilities
@@ -92,11 +93,13 @@ class Call:
                 return await self._fetch("prompt" if self.field == "name" else "resource")
         finally:
             current_call.reset(token)
+            self.said, self.read = None, _NOTHING  # a task that the call started may hold on to it
 
     async def _call_tool(self) -> Json:
         client, agent = self.client, self.client.agent
-        with suppress(StoreDown):  # the call will say so
-            await agent.join_host(self.name, self.arguments)
+        if client.kind == "stdio":
+            with suppress(StoreDown):  # the call will say so
+                await agent.join_host(self.name, self.arguments)
         graph = agent.offered
         call = agent.meant_by(ToolCall(self._id, self.name, self.arguments), graph)
         node = graph.by_name.get(call.name)
@@ -113,9 +116,9 @@ class Call:
             client.add(loaded=(tool.name for tool in agent.graph.found))
             await client.save()
             self._announce()
-        if self.said is not None:
-            client.links.update(dict.fromkeys(links_in(self.said), self.server))
-            while len(client.links) > _MOST_LINKS:
+        for uri in links_in(self.said or {}):
+            client.links[uri] = self.server
+            if len(client.links) > _MOST_LINKS:
                 del client.links[next(iter(client.links))]
         return wire_result(
             result,

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from operator import is_
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Raw, Struct
@@ -105,6 +106,7 @@ class ClientAgent(Actor):
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
         self._undeferred: tuple[Environment, Environment] | None = None
+        self._context: tuple[tuple[object, ...], AgentContext] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
@@ -118,13 +120,13 @@ class ClientAgent(Actor):
 
     @property
     def history(self) -> History | None:
-        own = super().history
+        own = super().history if self.runtime.config.policy.uses_history else None
         return own and (self._hosts_history or own)
 
     async def join_host(self, tool: str, arguments: Json) -> None:
         """Share labels, quotas and the user's words with the host's conversation, if its hook has named one."""
         store, own = self.runtime.store, super().history
-        joined = await store.run(take_over, store, tool, arguments) if own and self._client.kind == "stdio" else None
+        joined = await store.run(take_over, store, tool, arguments) if own else None
         if own and joined and not (self._hosts_history and self._hosts_history.conversation == joined):
             earlier = {} if self._hosts_history else await store.run(own.labels)
             self._hosts_history = History(store, joined)
@@ -132,11 +134,19 @@ class ClientAgent(Actor):
 
     @property
     def context(self) -> AgentContext:
-        """A call is judged by the claims of its own token, whatever the client has presented since."""
-        context, call = super().context, current_call.get()
-        principal = call.principal if call and call.client is self._client else self._client.grant.principal
-        if principal is not context.principal:
-            context = replace(context, principal=principal)
+        """A call reads this several times, so it is kept until something that it is made of changes.
+
+        A call is judged by the claims of its own token, whatever the client has presented since.
+        """
+        client, call, config = self._client, current_call.get(), self.runtime.config
+        principal = call.principal if call and call.client is client else client.grant.principal
+        inputs = config, self.runtime.catalogue, self.facts, self._mode, client.state, principal
+        if self._context is None or config.policy.uses_history or not all(map(is_, inputs, self._context[0])):
+            self._context = inputs, self._made_for(principal)
+        return self._context[1]
+
+    def _made_for(self, principal: Principal | None) -> AgentContext:
+        context = replace(super().context, principal=principal)
         if self._client.host_searches:
             if self._undeferred is None or self._undeferred[0] is not context.environment:
                 search = replace(context.environment.search, mode="off")
@@ -200,7 +210,7 @@ class ClientAgent(Actor):
 
     def follow_config(self) -> None:
         """Become what the agent's definition says now."""
-        runtime, snapshot = self.runtime, self.runtime.snapshot
+        runtime, snapshot, self._context = self.runtime, self.runtime.snapshot, None
         self.definition = chosen = self._personalised(runtime.definition(self._client.grant.agent))
         self.model = _dispatching(self.tree.models.named(chosen.model))
         if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._given_mode:

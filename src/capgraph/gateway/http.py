@@ -8,17 +8,20 @@ import os
 import re
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
+from typing import Any
 from urllib.parse import urlsplit
 
-from capgraph.core.diagnostics import Diagnostic, MissingExtra
+from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Access, Address, Denied, Grant
 from capgraph.gateway.approvals import ApprovalsPage
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.limits import Full
-from capgraph.gateway.listener import AsgiEvent, AsgiReceive, AsgiSend, HttpError, Request, Server, bind
+from capgraph.gateway.listener import HttpError, Request, Server, bind
 from capgraph.gateway.protocol import Exchange, deliver, stream_session
 from capgraph.gateway.rpc import Message, RpcError, parse, program_in, unsupported
 from capgraph.mcp.vocabulary import (
@@ -39,6 +42,7 @@ PATH = "/mcp"
 
 _METADATA = "/.well-known/oauth-protected-resource"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+_UNLIMITED = nullcontext()
 _TRACE = ("traceparent", "tracestate", "baggage")
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _SESSION_ID = re.compile("[0-9a-f]{32}")
@@ -55,31 +59,25 @@ async def serve_http(gateway: Gateway, address: Address) -> None:
     assert gateway.access
     with bind(address) as listener:
         async with gateway.running():
-            server = Server(Application(gateway, gateway.access))
-            serving = asyncio.create_task(server.serve([listener]))
+            server = Server(Application(gateway, gateway.access).handle)
             gateway.tell(f"listening on http://{Address(address.host, listener.getsockname()[1])}{PATH}")
-            try:
-                await asyncio.shield(serving)
-            except asyncio.CancelledError:
-                gateway.closing.set()
-                server.should_exit = True
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(gateway.settings.drain_seconds):
-                        await serving
-                        await gateway.finish_parked()
-            finally:
-                serving.cancel()
+            with suppress(asyncio.CancelledError):
+                await server.serve(listener)
+            gateway.closing.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(gateway.settings.drain_seconds):
+                    await server.drained()
+                    await gateway.finish_parked()
 
 
 class Application:
-    """The ASGI application. It finds the client that a request is from, and hands the message to `protocol`."""
+    """It finds the client that a request is from, and hands the message to `protocol`."""
 
     def __init__(self, gateway: Gateway, access: Access) -> None:
         self._gateway, self._access = gateway, access
         self._approvals = ApprovalsPage(gateway, access)
 
-    async def __call__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend) -> None:
-        request = Request(scope, receive, send)
+    async def handle(self, request: Request) -> None:
         try:
             await self._route(request)
             return
@@ -94,9 +92,10 @@ class Application:
             refusal = HttpError(status, RpcError(INTERNAL_ERROR, str(error)), {"retry-after": "1"})
         except Exception as error:
             self._gateway.tell(Diagnostic("error", f"a request failed: {type(error).__name__}: {error}"))
-            raise
+            refusal = HttpError(500, RpcError(INTERNAL_ERROR, "Internal error"))
         request.reply_headers.update(refusal.headers)
-        await request.reply(refusal.status, refusal.error.reply(request.id))
+        if not request.is_streaming:
+            request.reply(refusal.status, refusal.error.reply(request.id))
 
     async def _route(self, request: Request) -> None:
         access, headers, path = self._access, request.headers, request.path.rstrip("/")
@@ -115,7 +114,7 @@ class Application:
             await self._grant(request)
             return await self._metrics(request)
         if access.issuer and path.startswith(_METADATA):
-            return await request.reply(200, self._resource_metadata())
+            return request.reply(200, self._resource_metadata())
         raise HttpError(404, f"The MCP endpoint is {PATH}")
 
     # Who it is
@@ -167,7 +166,7 @@ class Application:
             "servers": servers,
             **({"issuer": "unreachable"} if gateway.issuer and gateway.issuer.is_down else {}),
         }
-        await request.reply(200 if status in ("ok", "degraded") else 503, report)
+        request.reply(200 if status in ("ok", "degraded") else 503, report)
 
     async def _metrics(self, request: Request) -> None:
         gateway, store = self._gateway, self._gateway.runtime.store
@@ -186,7 +185,7 @@ class Application:
             "policy_stale": gateway.reloader.stale,
         }
         servers = {name: (state, gateway.server_requests[name].open) for name, state in gateway.server_states().items()}
-        await request.respond(200, gateway.metrics.render(gauges, servers), _PROMETHEUS)
+        request.respond(200, gateway.metrics.render(gauges, servers), _PROMETHEUS)
 
     # MCP
 
@@ -202,16 +201,13 @@ class Application:
 
     async def _get(self, request: Request, client: Client, grant: Grant) -> None:
         gateway = self._gateway
-        with gateway.streams.place(gateway.settings.max_sessions, *client.holders):
-            work = asyncio.create_task(stream_session(gateway, client, request.queue))
-            client.requests.add(work)
-            work.add_done_callback(client.requests.discard)
-            _end_with_token(work, grant)
-            request.queue(None)
-            await request.wait_for(work)
-        if not work.cancelled():
-            work.exception()  # its next request will meet the same fault, and can be told
-        await request.stream(None, last=True)
+        with gateway.streams.place(gateway.settings.max_sessions, *client.holders), _ending_with(grant) as task:
+            request.stream(None)
+            client.requests.add(task)
+            task.add_done_callback(client.requests.discard)
+            with suppress(asyncio.CancelledError, CapgraphError):  # its next request will meet the same fault
+                await stream_session(gateway, client, request.stream)
+        request.stream(None, last=True)
 
     async def _delete(self, request: Request, client: Client) -> None:
         gateway = self._gateway
@@ -219,7 +215,7 @@ class Application:
             await gateway.runtime.store.run(gateway.states.take, client.key)
             gateway.bus.send_to_others(client.topic, {})
         gateway.dismiss(client)
-        await request.reply(200)
+        request.reply(200)
 
     async def _post(self, request: Request, grant: Grant) -> None:
         message = parse(await request.json_body(self._gateway.settings.max_body))
@@ -230,7 +226,7 @@ class Application:
             return await self._answer(request, grant, message, modern=modern)
         if not modern:  # no limit holds these up, since they are what ends a waiting call
             deliver(self._gateway, await self._session(request, grant), message)
-        return await request.reply(202)
+        return request.reply(202)
 
     async def _answer(self, request: Request, grant: Grant, message: Message, *, modern: bool) -> None:
         gateway, settings, request.id = self._gateway, self._gateway.settings, message.id
@@ -250,19 +246,16 @@ class Application:
         limit, most = (
             (gateway.streams, settings.max_sessions) if is_stream else (gateway.requests, settings.max_requests)
         )
-        with limit.place(most, *client.holders):
-            work = Exchange(gateway, client, grant, message, request.queue if request.takes_stream else None).start()
-            if is_stream:
-                _end_with_token(work, grant)
-            # Up to 2025-11-25 a lost connection is no cancellation.
-            await request.wait_for(work, grace=0 if modern else settings.answer_seconds)
-        reply = None if work.cancelled() else work.result()
+        request.may_take_long(grace=0 if modern else settings.answer_seconds)  # in a session, leaving cancels nothing
+        exchange = Exchange(gateway, client, grant, message, request.stream if request.takes_stream else None)
+        with limit.place(most, *client.holders), _ending_with(grant) if is_stream else _UNLIMITED:
+            reply = await exchange.run()
         if reply is None and gateway.closing.is_set():
             reply = RpcError(INTERNAL_ERROR, _CUT_SHORT).reply(message.id)
         if reply is None or request.is_streaming:
-            return await request.stream(reply, last=True)
+            return request.stream(reply, last=True)
         is_unknown = modern and "error" in reply and reply["error"]["code"] == METHOD_NOT_FOUND
-        return await request.reply(404 if is_unknown else 200, reply)  # in a session, 404 would mean that it is over
+        return request.reply(404 if is_unknown else 200, reply)  # in a session, 404 would mean that it is over
 
     async def _session(self, request: Request, grant: Grant) -> Client:
         """Its key begins with its owner's, so a session is of no use to anybody else."""
@@ -283,7 +276,7 @@ class Application:
         _check_headers(request, message)
         if self._gateway.has_builtins and not grant.principal:  # a client that speaks both generations opens a session
             raise unsupported(MODERN, _NEEDS_IDENTITY, LEGACY)
-        program = hashlib.sha256(ascii(program_in(message.meta.get(CLIENT_KEY))).encode()).hexdigest()[:24]
+        program = _digest(program_in(message.meta.get(CLIENT_KEY)))
         client = await self._client(
             f"{grant.owner}:named-{program}", "token" if grant.principal else "anonymous", grant
         )
@@ -312,10 +305,21 @@ class Application:
         return client
 
 
-def _end_with_token(stream: asyncio.Task[Json] | asyncio.Task[None], grant: Grant) -> None:
-    if grant.jwt:
-        timer = stream.get_loop().call_later(grant.expires - time.time(), stream.cancel)
-        stream.add_done_callback(lambda _: timer.cancel())
+@contextmanager
+def _ending_with(grant: Grant) -> Iterator[asyncio.Task[Any]]:
+    """A stream must not outlive the token that opened it."""
+    task = asyncio.current_task()
+    assert task
+    timer = task.get_loop().call_later(min(grant.expires - time.time(), 2**31), task.cancel)
+    try:
+        yield task
+    finally:
+        timer.cancel()
+
+
+@lru_cache(maxsize=1_024)
+def _digest(program: str | None) -> str:
+    return hashlib.sha256(ascii(program).encode()).hexdigest()[:24]
 
 
 def _check_headers(request: Request, message: Message) -> None:

@@ -1,4 +1,8 @@
-"""The HTTP server under the gateway: its socket, its connections and their deadlines, and one request's replies."""
+"""The HTTP/1.1 server under the gateway: connections, their deadlines, and one request's reply. httptools parses.
+
+It is not an ASGI server, because that layer costs much of a call's CPU and sets no deadline for a request's head.
+Each request is one task, and a reply is one write. One sweep enforces every deadline, so no request sets a timer.
+"""
 
 import asyncio
 import math
@@ -6,12 +10,12 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Coroutine, Mapping
+from email.utils import formatdate
+from http import HTTPStatus
+from typing import Any, cast
 
-import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
@@ -20,19 +24,21 @@ from capgraph.gateway.rpc import RpcError, encode
 from capgraph.mcp.vocabulary import INVALID_REQUEST
 from capgraph.system.peers import peer_uid
 
-AsgiEvent = MutableMapping[str, Any]
-AsgiReceive = Callable[[], Awaitable[AsgiEvent]]
-AsgiSend = Callable[[AsgiEvent], Awaitable[None]]
-
 HEAD_SECONDS = 10.0
 _BODY_SECONDS = 30
 _WRITE_SECONDS = 60
 _IDLE_SECONDS = 75
 """Longer than a load balancer's, so that it never reuses a connection just as we close it."""
 _KEEP_ALIVE_SECONDS = 15
+_SWEEP_SECONDS = 0.5
 _MAX_HEAD_BYTES = 2**16
-_MOST_QUEUED = 1_000
+_MAX_UNASKED_BYTES = 2**16
+"""Of a body that nobody has asked for yet, as before its sender is known."""
+_MAX_UNSENT_BYTES = 2**20
+_MOST_PIPELINED = 16
 _MOST_CONNECTIONS = 20_000
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
+_BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
 
 class HttpError(Exception):
@@ -43,99 +49,282 @@ class HttpError(Exception):
         self.error = why if isinstance(why, RpcError) else RpcError(INVALID_REQUEST, why)
 
 
-class _Connection(HttpToolsProtocol):
-    """uvicorn's protocol, which by itself waits for a request's head for ever and takes one of any size."""
+class Request:
+    """One request, which is answered with one body or with a stream of events."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app_state = {"connection": self}
+    id: int | str | None = None
+    """Of the JSON-RPC request, once that is known."""
+    is_complete = is_streaming = is_answered = False
+    keeps_alive = True
+    more_body: asyncio.Event | None = None
+    grace = 0.0
+    """How long its task goes on after the client has left."""
+    quiet_until = math.inf
+    """When a comment is due, to keep the connection from looking idle."""
+
+    def __init__(self, connection: "_Connection", method: str, path: str, headers: dict[str, str]) -> None:
+        self.connection, self.method, self.path, self.headers = connection, method, path, headers
+        self.reply_headers: dict[str, str] = {}
+        self.body = bytearray()
+
+    @property
+    def takes_stream(self) -> bool:
+        accepted = self.headers.get("accept", "*/*")
+        return "text/event-stream" in accepted or "*/*" in accepted
+
+    async def json_body(self, limit: int) -> bytearray:
+        """A page at another origin cannot send this content type without a preflight, which is never granted."""
+        if self.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise HttpError(415, "Content-Type must be application/json")
+        if not self.is_complete and int(self.headers.get("content-length", 0)) <= limit:
+            if self.headers.pop("expect", "").lower() == "100-continue":
+                self.connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.more_body = asyncio.Event()
+            self.connection.transport.resume_reading()
+            while not self.is_complete and len(self.body) <= limit:
+                await self.more_body.wait()
+                self.more_body.clear()
+        if not self.is_complete or len(self.body) > limit:
+            raise HttpError(413, f"The body is over the limit of {limit:,} bytes (max_body)")
+        return self.body
+
+    def may_take_long(self, *, grace: float) -> None:
+        self.grace = grace
+        if self.takes_stream:
+            self.quiet_until = time.monotonic() + _KEEP_ALIVE_SECONDS
+
+    def reply(self, status: int, value: Json | None = None) -> None:
+        self.respond(status, b"" if value is None else encode(value), "application/json")
+
+    def respond(self, status: int, body: bytes, content_type: str) -> None:
+        kind = f"content-type: {content_type}\r\n" if body else ""
+        self.is_answered = True
+        head = self._head(status, f"{kind}content-length: {len(body)}\r\n")
+        self.connection.write(head if self.method == "HEAD" else head + body)
+
+    def stream(self, message: Json | None, *, last: bool = False) -> None:
+        """An event, or with no message a comment. A client that does not keep up loses notifications."""
+        connection = self.connection
+        if self.is_answered or connection.transport.is_closing():
+            return
+        if (
+            connection.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES
+            and not last
+            and "id" not in (message or ())
+        ):
+            return
+        data = b": \n\n" if message is None else b"event: message\ndata: %b\n\n" % encode(message)
+        if is_chunked := not connection.is_old:
+            data = b"%x\r\n%b\r\n%b" % (len(data), data, b"0\r\n\r\n" * last)
+        if not self.is_streaming:
+            fields = "content-type: text/event-stream\r\nx-accel-buffering: no\r\n"
+            data = self._head(200, fields + "transfer-encoding: chunked\r\n" * is_chunked) + data
+        self.is_streaming, self.is_answered = True, last
+        self.quiet_until = time.monotonic() + _KEEP_ALIVE_SECONDS
+        connection.write(data)
+
+    def _head(self, status: int, fields: str) -> bytes:
+        server = self.connection.server
+        # A client that was never told to go on may or may not send its body, so what follows could not be read.
+        if server.is_closing or ("expect" in self.headers and not self.is_complete):
+            self.keeps_alive = False
+        for name, value in self.reply_headers.items():
+            fields += f"{name}: {value}\r\n"
+        fields += "" if self.keeps_alive else "connection: close\r\n"
+        return f"{_STATUS_LINES[status]}date: {server.date}\r\ncache-control: no-store\r\n{fields}\r\n".encode()
+
+
+class _Connection(asyncio.BufferedProtocol):
+    """Requests are answered one at a time, in order."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, server: "Server") -> None:
+        self.server = server
+        self.is_old = False
+        """It speaks HTTP/1.0, where a stream ends by closing the connection."""
         self.read_by = time.monotonic() + HEAD_SECONDS
-        """When it is closed unless a request's head is complete."""
+        """When it is closed, unless what it is sending, or a next request, has come."""
         self.written_by = math.inf
-        self.on_lost: Callable[[], object] | None = None
-        self.is_lost = False
-        self._head_bytes: int | None = 0
+        self.requests: deque[Request] = deque()
+        self._parser = httptools.HttpRequestParser(self)
+        self._url, self._head_bytes = b"", 0
+        self._headers: dict[str, str] = {}
+        self._receiving: Request | None = None
+        """The request whose body is arriving."""
+        self._task: asyncio.Task[None] | None = None
         self._uid: int | None = None
 
     @property
     def uid(self) -> int | None:
         """The local user at the other end."""
-        if self._uid is None and self.client and self.server and self.server[1]:
-            self._uid = peer_uid(self.client, (self.server[0], self.server[1]))
+        if self._uid is None and (peer := self.transport.get_extra_info("peername")):
+            self._uid = peer_uid(peer[:2], self.transport.get_extra_info("sockname")[:2])
         return self._uid
 
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None and self._head_bytes > _MAX_HEAD_BYTES:
-            self.send_400_response("The request's head is too large.")
-            return
-        super().data_received(data)
-        if self._head_bytes is not None and self.read_by < math.inf:
-            self._head_bytes += len(data)
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.read_by, self._head_bytes = time.monotonic() + HEAD_SECONDS, 0
+    # The transport's callbacks
 
-    def on_headers_complete(self) -> None:
-        self.read_by, self._head_bytes = math.inf, None
-        super().on_headers_complete()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.server.admit(self)
 
-    def on_response_complete(self) -> None:
-        if self.pipeline:
-            super().on_response_complete()
-        else:  # as uvicorn does, but without a timer for each request
-            self.flow.resume_reading()
-            self.read_by = min(self.read_by, time.monotonic() + _IDLE_SECONDS)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.server.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._head_bytes += nbytes  # until a head ends or a body goes on, so that trailers are bounded too
+        try:
+            self._feed(self.server.buffer[:nbytes])
+            is_bad = self._head_bytes > _MAX_HEAD_BYTES or len(self.requests) > _MOST_PIPELINED
+        except httptools.HttpParserError:
+            is_bad = True
+        if is_bad:
+            self.write(b"" if self._task else _BAD_REQUEST)
+            self.transport.close()
+        elif self.requests and not self._task:
+            self._start()
+
+    def _feed(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client offers HTTP/2 on every request, and the parser stops short of the body at any offer.
+                # We decline, so the head is parsed again without it.
+                request, self._parser = self.requests.pop(), httptools.HttpRequestParser(self)
+                if request.headers.pop("upgrade", None) is None:
+                    raise httptools.HttpParserError from None
+                fields = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+                head = f"{request.method} {request.path} HTTP/1.1\r\n{fields}\r\n"
+                data = head.encode("latin-1") + data[upgrade.args[0] :]
 
     def pause_writing(self) -> None:
-        super().pause_writing()
         self.written_by = time.monotonic() + _WRITE_SECONDS
 
     def resume_writing(self) -> None:
-        super().resume_writing()
         self.written_by = math.inf
+        if self.requests and not self._task:
+            self._start()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.is_lost = True
-        if self.on_lost:
-            self.on_lost()
+        self.server.connections.discard(self)
+        if task := self._task:
+            timer = self.server.loop.call_later(self.requests[0].grace, task.cancel)
+            task.add_done_callback(lambda _: timer.cancel())
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        self._url, self._headers, self.read_by = b"", {}, time.monotonic() + HEAD_SECONDS
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
+        """A repeated header has its values joined, so that it equals nothing that one value would."""
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1").rstrip(" \t")
+        self._headers[name] = f"{self._headers[name]}, {value}" if name in self._headers else value
+
+    def on_headers_complete(self) -> None:
+        parser, path = self._parser, httptools.parse_url(self._url).path or b"/"
+        self._receiving = request = Request(self, parser.get_method().decode(), path.decode("latin-1"), self._headers)
+        self.is_old = parser.get_http_version() == "1.0"
+        request.keeps_alive = parser.should_keep_alive() and not self.is_old
+        self.requests.append(request)
+        self._headers, self._head_bytes = {}, 0  # trailers must not join the headers
+        self.read_by = time.monotonic() + _BODY_SECONDS
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if (request := self._receiving) and not request.is_answered:
+            request.body += body
+            if request.more_body:
+                request.more_body.set()
+            elif len(request.body) > _MAX_UNASKED_BYTES:
+                self.transport.pause_reading()
+
+    def on_message_complete(self) -> None:
+        assert self._receiving
+        request, self._receiving = self._receiving, None
+        request.is_complete = True
+        self.read_by = time.monotonic() + _IDLE_SECONDS if request.is_answered else math.inf
+        if request.more_body:
+            request.more_body.set()
+
+    # Answering
+
+    def _start(self) -> None:
+        if self.written_by == math.inf and not self.transport.is_closing():  # not for a client that reads no replies
+            self._task = self.server.loop.create_task(self._answer(self.requests[0]))
+            self.server.tasks[self] = self._task
+
+    async def _answer(self, request: Request) -> None:
+        try:
+            await self.server.handle(request)
+        finally:
+            del self.server.tasks[self]
+            self._task = None
+            self.requests.popleft()
+            if not (request.is_answered and request.keeps_alive) or self.server.is_closing:
+                self.transport.close()
+            elif self.requests:
+                self._start()
+            elif not self.transport.is_closing():
+                self.transport.resume_reading()
+                self.read_by = min(self.read_by, time.monotonic() + _IDLE_SECONDS)
 
 
-class Server(uvicorn.Server):
-    def __init__(self, application: Callable[[AsgiEvent, AsgiReceive, AsgiSend], Awaitable[None]]) -> None:
-        super().__init__(
-            uvicorn.Config(
-                application,
-                http=_Connection,
-                interface="asgi3",
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="critical",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=_IDLE_SECONDS,
-            )
-        )
+class Server:
+    def __init__(self, handle: Callable[[Request], Coroutine[Any, Any, None]]) -> None:
+        self.handle = handle
+        self.loop = asyncio.get_running_loop()
+        self.connections: set[_Connection] = set()
+        self.tasks: dict[_Connection, asyncio.Task[None]] = {}
+        """One may outlive its connection."""
+        self.buffer = memoryview(bytearray(2**16))
+        """Every connection reads into this one, and has parsed what it read before the next does."""
+        self.date = formatdate(usegmt=True)
+        self.is_closing = False
         self._most_connections = _connections_possible()
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the command's to handle."""
-        yield
+    async def serve(self, listener: socket.socket) -> None:
+        """Until it is cancelled. Requests that have begun go on."""
+        accepting = await self.loop.create_server(lambda: _Connection(self), sock=listener, backlog=2_048)
+        try:
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                self._sweep()
+        finally:
+            self.is_closing = True
+            accepting.close()
+            for connection in [each for each in self.connections if not each.requests]:
+                connection.transport.close()
 
-    async def on_tick(self, counter: int) -> bool:
-        """Ten times a second. When descriptors run short, the connections nearest their deadline go early."""
-        connections: set[Any] = self.server_state.connections
-        if (excess := len(connections) - self._most_connections) > 0 or counter % 5 == 0:
-            now = time.monotonic()
-            waiting = sorted((each for each in connections if each.read_by < math.inf), key=lambda each: each.read_by)
-            late = (each for each in connections if min(each.read_by, each.written_by) < now)
-            for connection in {*waiting[: max(excess, 0)], *late}:
+    async def drained(self) -> None:
+        while self.tasks or self.connections:
+            await asyncio.sleep(0.01)
+            self._sweep()
+
+    def admit(self, connection: _Connection) -> None:
+        """When descriptors run short, a tenth of the connections that have no request under way go early."""
+        self.connections.add(connection)
+        if len(self.connections) > self._most_connections:
+            waiting = [each for each in self.connections if each.read_by < math.inf]
+            for each in sorted(waiting, key=lambda each: each.read_by)[: len(waiting) // 10 + 1]:
+                self.connections.discard(each)
+                each.transport.abort()
+
+    def _sweep(self) -> None:
+        now, self.date = time.monotonic(), formatdate(usegmt=True)
+        for connection in list(self.connections):
+            if connection.read_by < now or connection.written_by < now:
                 connection.transport.abort()
-        return await super().on_tick(counter)
+            elif connection.requests and connection.requests[0].quiet_until < now:
+                connection.requests[0].stream(None)
 
 
 def _connections_possible() -> int:
@@ -156,116 +345,6 @@ def bind(address: Address) -> socket.socket:
         listener = socket.create_server((address.host, address.port), family=family, backlog=2_048)
     except OSError as error:
         raise CapgraphError(f"Cannot listen on {address}: {error.strerror}. Choose another, or port 0.") from None
-    # Connections inherit this. Without it a reply's body waits for the acknowledgement of its head.
+    # Connections inherit this. Without it an event waits for the acknowledgement of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-class Request:
-    """Reads one request, and answers it with one body or with a stream of events."""
-
-    def __init__(self, scope: AsgiEvent, receive: AsgiReceive, send: AsgiSend) -> None:
-        self.method: str = scope["method"]
-        self.path: str = scope["path"]
-        self.connection: _Connection = scope["state"]["connection"]
-        self.headers: dict[str, str] = {}
-        """A repeated header has its values joined, so that it equals nothing that one value would."""
-        for raw_name, raw_value in scope["headers"]:
-            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
-            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
-        self.id: int | str | None = None
-        """Of the JSON-RPC request, once that is known."""
-        self.reply_headers: dict[str, str] = {}
-        self.is_streaming = False
-        self._receive, self._send = receive, send
-        self._outbox: deque[Json | None] = deque()
-        """None stands for a comment, which keeps the connection from looking idle."""
-        self._wakeup: asyncio.Future[None] | None = None
-
-    @property
-    def takes_stream(self) -> bool:
-        accepted = self.headers.get("accept", "*/*")
-        return "text/event-stream" in accepted or "*/*" in accepted
-
-    async def json_body(self, limit: int) -> bytes:
-        """A page at another origin cannot send this content type without a preflight, which is never granted."""
-        if self.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise HttpError(415, "Content-Type must be application/json")
-        if int(self.headers.get("content-length", 0)) > limit:
-            raise _too_large(limit)
-        connection, body = self.connection, bytearray()
-        earlier, connection.read_by = connection.read_by, time.monotonic() + _BODY_SECONDS
-        while len(body) <= limit:
-            event = await self._receive()
-            body += event.get("body", b"")
-            if not event.get("more_body") and len(body) <= limit:
-                connection.read_by = earlier
-                return bytes(body)
-        raise _too_large(limit)
-
-    async def reply(self, status: int, value: Json | None = None) -> None:
-        await self.respond(status, b"" if value is None else encode(value), "application/json")
-
-    async def respond(self, status: int, body: bytes, content_type: str) -> None:
-        kind = [(b"content-type", content_type.encode())] if body else []
-        await self._start(status, [*kind, (b"content-length", b"%d" % len(body))])
-        await self._send({"type": "http.response.body", "body": body})
-
-    def queue(self, message: Json | None) -> None:
-        """A message to go before the reply. Notifications are dropped for a client that does not keep up."""
-        if len(self._outbox) < _MOST_QUEUED or (message and "id" in message):
-            self._outbox.append(message)
-            self._wake()
-
-    async def wait_for(self, work: asyncio.Task[Any], *, grace: float = 0) -> None:
-        """Send what is queued until the task ends. It is cancelled `grace` seconds after the client has left."""
-        loop, connection = work.get_loop(), self.connection
-        timer = loop.call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
-
-        def on_lost() -> None:
-            nonlocal timer
-            timer.cancel()
-            timer = loop.call_later(grace, work.cancel)
-
-        work.add_done_callback(self._wake)
-        connection.on_lost = on_lost
-        if connection.is_lost:
-            on_lost()
-        try:
-            while self._outbox or not work.done():
-                if self._outbox:
-                    await self.stream(self._outbox.popleft())
-                    if not connection.is_lost:
-                        timer.cancel()
-                        timer = loop.call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
-                else:
-                    self._wakeup = loop.create_future()
-                    await self._wakeup
-        finally:
-            connection.on_lost = None
-            timer.cancel()
-            work.cancel()
-
-    async def stream(self, message: Json | None, *, last: bool = False) -> None:
-        if not self.is_streaming:
-            self.is_streaming = True
-            await self._start(200, [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")])
-        data = b": \n\n" if message is None else b"event: message\ndata: %b\n\n" % encode(message)
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-
-    def _keep_alive(self) -> None:
-        if self.takes_stream:
-            self.queue(None)
-
-    def _wake(self, _: object = None) -> None:
-        if self._wakeup and not self._wakeup.done():
-            self._wakeup.set_result(None)
-
-    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        headers.append((b"cache-control", b"no-store"))
-        headers += [(name.encode(), value.encode()) for name, value in self.reply_headers.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-
-
-def _too_large(limit: int) -> HttpError:
-    return HttpError(413, f"The body is over the limit of {limit:,} bytes (max_body)")

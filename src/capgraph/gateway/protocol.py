@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -65,13 +66,31 @@ class Exchange:
     def start(self) -> asyncio.Task[Json]:
         """The task gives the reply. It is cancelled if the client says so, or leaves."""
         task = asyncio.create_task(self._reply())
-        client, bus = self._client, self._gateway.bus
-        client.requests.add(task)
-        task.add_done_callback(client.requests.discard)
-        if client.has_session:  # without one, ids are not unique
-            bus.listen(topic := _cancel_topic(client, self._request.id), lambda _: task.cancel())
-            task.add_done_callback(lambda _: bus.unlisten(topic))
+        self._track(task)
+        task.add_done_callback(self._untrack)
         return task
+
+    async def run(self) -> Json | None:
+        """The same in the caller's own task, which is cheaper. None if it was cancelled."""
+        task = asyncio.current_task()
+        assert task
+        self._track(task)
+        try:
+            return await self._reply()
+        except asyncio.CancelledError:
+            return None
+        finally:
+            self._untrack(task)
+
+    def _track(self, task: asyncio.Task[Any]) -> None:
+        self._client.requests.add(task)
+        if self._client.has_session:  # without one, ids are not unique
+            self._gateway.bus.listen(_cancel_topic(self._client, self._request.id), lambda _: task.cancel())
+
+    def _untrack(self, task: asyncio.Task[Any]) -> None:
+        self._client.requests.discard(task)
+        if self._client.has_session:
+            self._gateway.bus.unlisten(_cancel_topic(self._client, self._request.id))
 
     async def _reply(self) -> Json:
         request = self._request

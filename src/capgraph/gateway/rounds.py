@@ -17,8 +17,9 @@ from contextlib import suppress
 from msgspec import json
 
 from capgraph.core.tools import Json
+from capgraph.executor.approvals import as_pending, waiting_notice
 from capgraph.gateway import elicitation
-from capgraph.gateway.calls import Call
+from capgraph.gateway.calls import NOT_PERMITTED, Call
 from capgraph.gateway.limits import Full
 from capgraph.gateway.rpc import RpcError
 from capgraph.mcp.vocabulary import ELICIT, INTERNAL_ERROR, INVALID_PARAMS, mapping
@@ -52,6 +53,9 @@ class Round(Call):
             if self.gateway.settings.self_approval != "never":
                 with suppress(NotPending):  # somebody else was quicker, and their answer stands
                     await self.store_answer(note, answer)
+            store = self.gateway.runtime.store
+            if (stored := await store.run(store.approvals.get, note)) and stored.answer is None:
+                return self._still_waiting(waiting_notice(as_pending(stored)))
         if not self.askable:
             return await self.run()
         self._work = asyncio.create_task(self.run())
@@ -63,6 +67,12 @@ class Round(Call):
         except asyncio.CancelledError:
             self._work.cancel()
             raise
+
+    def _still_waiting(self, notice: str) -> Json:
+        """Nobody answered. The log already says that the call is pending, so it is not submitted again."""
+        if self.request.method != "tools/call":
+            raise RpcError(NOT_PERMITTED, notice)
+        return {"content": [{"type": "text", "text": notice}], "isError": True}
 
     async def seek_approval(self, id: str, question: Json) -> Json:
         return await self._input_required(question, id)

@@ -80,7 +80,7 @@ def program_in(client_info: Any) -> str | None:
     return name[:100] if isinstance(name := mapping(client_info).get("name"), str) else None
 
 
-def parse(data: bytes) -> Message:
+def parse(data: bytes | bytearray) -> Message:
     """Raises `RpcError`. Unlike a server's output, junk is never searched for messages: it may hold a model's text."""
     value = _loads(data)
     if not isinstance(value, dict):
@@ -98,7 +98,7 @@ def parse(data: bytes) -> Message:
     return Message(id, method, params, mapping(params.get("_meta")))
 
 
-def _loads(data: bytes) -> Any:
+def _loads(data: bytes | bytearray) -> Any:
     try:
         try:
             return _decode(data)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context
 from itertools import count
 from typing import Any
 
@@ -49,29 +50,25 @@ _FEATURE_OF = {list_changed(feature): feature for feature in FEATURES}
 
 
 class _Call:
-    """One call under way: who answers its questions, and its deadline."""
+    """One call under way: who answers its questions, and when it runs out of time."""
 
     def __init__(self, elicitor: Elicitor | None, progress: Progress, seconds: float | None) -> None:
-        self.elicitor, self.deadline = elicitor, asyncio.timeout(seconds or SILENCE_SECONDS)
-        self.ended = False
-        self._progress, self._fixed = progress, seconds is not None
+        self.elicitor, self.timeout = elicitor, asyncio.timeout(None)
+        self.expires = time.monotonic() + (seconds or SILENCE_SECONDS)
+        self._progress, self._is_fixed = progress, seconds is not None
 
     def progress(self, message: str | None, done: float | None, total: float | None) -> None:
-        if self.deadline.when() is not None:
-            self._reschedule(SILENCE_SECONDS)
+        if not self._is_fixed:
+            self.expires = max(self.expires, time.monotonic() + SILENCE_SECONDS)
         self._progress(message, done, total)
 
     @contextmanager
     def waiting_for_person(self) -> Iterator[None]:
-        self._reschedule(None)
+        self.expires = self.expires if self._is_fixed else math.inf
         try:
             yield
         finally:
-            self._reschedule(SILENCE_SECONDS)
-
-    def _reschedule(self, seconds: float | None) -> None:
-        if not (self._fixed or self.ended or self.deadline.expired()):
-            self.deadline.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
+            self.expires = self.expires if self._is_fixed else time.monotonic() + SILENCE_SECONDS
 
 
 class Client:
@@ -85,6 +82,7 @@ class Client:
         """When each list stops being fresh by its `ttlMs`, on the monotonic clock."""
         self._on_stale, self._on_updated = on_stale, on_updated
         self._calls: set[_Call] = set()
+        self._watchdog: asyncio.TimerHandle | None = None
         self._subscribing: dict[str, asyncio.Event] = {}
 
     @property
@@ -208,18 +206,31 @@ class Client:
         self.peer.was_called = True
         self._calls.add(call := _Call(elicitor, progress, seconds))
         try:
-            async with call.deadline:
+            async with call.timeout:
+                if not self._watchdog:
+                    self._watch(seconds or SILENCE_SECONDS)
                 return await self._rounds(call, method, params, headers)
         except TimeoutError:
-            if not call.deadline.expired():
+            if not call.timeout.expired():
                 raise
             detail = f"did not answer within {seconds or SILENCE_SECONDS:g} s, so the call was cancelled"
             raise Fault(detail, None if seconds else "give it a `call_timeout` if it needs longer") from None
         finally:
-            call.ended = True
             self._calls.remove(call)
             if not self._calls:
                 self.peer.stop_answering()
+
+    def _watch(self, longest: float) -> None:
+        """End the calls that are out of time. One timer serves them all, since every call gets the same time."""
+        now, self._watchdog = time.monotonic(), None
+        for call in self._calls:
+            if call.expires <= now and call.timeout.when() is None:
+                call.timeout.reschedule(0)
+        if self._calls:
+            wait = min(longest, *(call.expires - now for call in self._calls))
+            self._watchdog = asyncio.get_running_loop().call_later(
+                max(wait, 0.01), self._watch, longest, context=Context()
+            )
 
     async def _rounds(self, call: _Call, method: str, params: Json, headers: Headers) -> Json:
         result = await self._request(method, params, headers, call.progress)

@@ -69,7 +69,7 @@ def list_changed(feature: str) -> str:
 
 def forwardable(meta: Json) -> Json:
     """The part of a `_meta` that a proxy passes on. The keys that MCP reserves describe one hop only."""
-    return {key: value for key, value in meta.items() if not _HOP_BY_HOP.match(key)}
+    return {key: value for key, value in meta.items() if not (key.startswith(RESERVED) or _HOP_BY_HOP.match(key))}
 
 
 def mapping(value: Any) -> Json:

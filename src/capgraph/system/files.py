@@ -175,6 +175,7 @@ class Journal:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None
+        self._opened = os.stat_result((0,) * 10)
         self._whole_to = 0
         """The size of the file, if nothing has followed our last line."""
 
@@ -195,12 +196,13 @@ class Journal:
         """The file that has the name now, and its size."""
         if self._descriptor is not None:
             with suppress(FileNotFoundError):
-                if os.path.samestat(status := os.stat(self.path), os.fstat(self._descriptor)):
+                if os.path.samestat(status := os.stat(self.path), self._opened):
                     return self._descriptor, status.st_size
             self.close()
         os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
-        return self._descriptor, os.fstat(self._descriptor).st_size
+        self._opened = os.fstat(self._descriptor)
+        return self._descriptor, self._opened.st_size
 
 
 def _is_torn(descriptor: int, size: int) -> bool:
