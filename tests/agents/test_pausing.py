@@ -16,6 +16,7 @@ from tests.support.models import FORMATS, MODELS, MockModel, call
 from tests.support.redis import running_redis
 from tests.support.runs import Run, delegate
 from tests.support.servers import until
+from tests.support.terminal import Terminal
 
 
 class Shop:
@@ -340,3 +341,13 @@ async def test_each_approved_call_runs_once_and_in_order_whatever_the_order_of_t
     for labels in plans.values():
         ran = [label for label in shop.done if label in labels]
         assert ran == sorted(ran)
+
+
+def test_the_terminal_takes_up_a_paused_run_and_asks(project):
+    with MockModel([call("Write", file_path="out.txt", content="x"), "All written."]) as model:
+        project.cli("run", "Start.", "--on-ask", "pause", *model.options())
+        with Terminal(project.command("run", "--resume", "last"), cwd=project) as terminal:
+            terminal.wait("Going on from the pause.", "out.txt", "yes")
+            terminal.enter("y")
+            terminal.wait("All written.")
+    assert (project.root / "out.txt").exists() and project.json("approvals") == {"approvals": []}
