@@ -78,6 +78,11 @@ def test_what_an_untrusted_project_may_add_lifts_nothing(root):
         ("jq -n env", "ask"),
         ("awk 'BEGIN { print ENVIRON[\"GITHUB_TOKEN\"] }'", "ask"),
         ("cat /proc/1/environ", "ask"),
+        ("ps eww", "ask"),
+        ("envsubst <<< 'a $GITHUB_TOKEN'", "ask"),
+        ('set -x; [ -n "$GITHUB_TOKEN" ]', "ask"),
+        ('[ -n "$GITHUB_TOKEN" ] && echo "$GITHUB_TOKEN"', "ask"),
+        ('[ -n "$GITHUB_TOKEN" ] || [[ -z $DATABASE_URL ]] || ps aux', "allow"),
         ("echo $HOME $PATH $EDITOR $SSH_AUTH_SOCK", "allow"),
         ("echo ${GITHUB_TOKEN:+set} ${#GITHUB_TOKEN}", "allow"),
         ("GITHUB_TOKEN=x; echo $GITHUB_TOKEN", "allow"),
@@ -111,6 +116,9 @@ def test_a_secret_is_opened_by_naming_it(root, monkeypatch):
         ".venv/bin/capgraph show --trust",
         "capgraph $(cat verb)",
         "$(which capgraph) trust",
+        "python -m capgraph.__main__ trust",
+        "capgraph hook < event.json",
+        "gh auth token",
         "claude mcp add x -- y",
         "echo x > capgraph.toml",
         "cp lock.json .codex/config.toml",
@@ -145,6 +153,11 @@ def test_every_hosts_configuration_is_protected_until_a_rule_names_the_file(root
         ({"files": {"secrets/new.txt": "hello"}}, "deny"),
         ({"repo_path": "src", "name": "../.env"}, "deny"),
         ({"destination": "lock.json"}, "deny"),
+        ({"files": "src/a.py,.env"}, "deny"),
+        ({"args": ["--file=secrets/key.txt"]}, "deny"),
+        ({"command": "cat .env"}, "deny"),
+        ({"paths": [f"f{n}" for n in range(3000)]}, "ask"),
+        ({"rows": [{"version": f"1.{n}"} for n in range(3000)]}, "allow"),
         ({"path": "capgraph.toml", "content": ""}, "ask"),
         ({"path": ".gitignore", "content": ".env"}, "allow"),
         ({"note": "secrets/ holds the keys, and .env the rest", "url": "https://example.com/.env"}, "allow"),
@@ -192,6 +205,7 @@ def test_git_asks_exactly_when_it_would_print_a_denied_file(root):
         "status -v",
         "show HEAD:src/a.py",
     ]
+    quiet += ["diff $(git merge-base HEAD main) -- src", "log -p --follow -- src/a.py", "diff nothing -- src"]
     assert asking(*quiet, f"show {git(root, 'rev-parse', 'HEAD').strip()}", "grep x HEAD -- src") == []
     loud = ["show HEAD~1", "-C src show HEAD~1", "log -p", "log -p -1 --grep one", f"cat-file -p {blob}", "grep x HEAD"]
     loud += [

@@ -7,37 +7,47 @@ refuse the call for it, and nothing is allowed by it.
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count, islice
 from urllib.parse import unquote
 
-from capgraph.core.actions import Reads, Writes
+from capgraph.core.actions import Reads, Unknown, Writes
 from capgraph.core.paths import posix
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
 from capgraph.core.workspace import Workspace
 
 _LONGEST_PATH = 4096
-_MOST_BASES = 4
+_MOST_BASES = 2
+_MOST_PATHS = 2_000
+_MOST_GUESSES = 50
+"""Each path takes time to judge, and a table of data may hold any number of dates and versions."""
 _NO_PATH = r"(?i)[\n\0]|^(?!file:)[a-z][a-z0-9+.-]+://"
-_PATH_FIELD = r"path|file(?!_?(?:text|content|data))|dir|folder|attachment"
-_PROSE_FIELD = (
-    r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string|thought)$"
-)
+_FIELD_ROLES = {
+    "prose": r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string)$",
+    "path": r"path|file(?!_?data)|dir(?!ection)|folder|attachment|^cwd$",
+    "command": r"^(?:command|cmd|args|argv|arguments)$",
+}
+"""What a field holds, going by its name. A value in any other field is a path if it looks like one, or is there."""
 
 
-def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str) -> Iterator[Reads | Writes]:
+def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str) -> Iterator[Reads | Writes | Unknown]:
     """Each is a read, and a write too unless the tool is known to be read-only."""
     if tool.access not in ("unknown", "reads") or (tool.server is None and tool.name in BUILTIN_NAMES):
         return
-    values = [(field, text) for field, text in _strings("", arguments) if not _is_field(_PROSE_FIELD, field)]
+    values = dict.fromkeys(_values("", arguments))
     # A relative path may start at the project, or at a folder that another argument names, as `repo_path` does.
-    folders = (resolved(text, workspace, cwd) for field, text in values if _is_field(_PATH_FIELD + "|repo|cwd", field))
-    bases = dict.fromkeys((cwd, workspace.root, *(at for at in folders if workspace.files.kind(at) == "folder")))
+    folders = (resolved(text, workspace, cwd) for role, text in values if role == "path")
+    named = islice((folder for folder in folders if workspace.files.kind(folder) == "folder"), _MOST_BASES)
+    bases, guesses = dict.fromkeys((cwd, workspace.root, *named)), count()
     paths: dict[str, None] = {}
-    for field, text in values:
-        is_path = _is_field(_PATH_FIELD, field) or bool(re.fullmatch(r"[^\s]*[./][^\s]*", text))
-        for base in list(bases)[:_MOST_BASES]:
-            path = resolved(text, workspace, base)
-            if path not in paths and (is_path or workspace.files.kind(path)):
+    for role, text in values:
+        is_path = role == "path" or (bool(re.fullmatch(r"\S*[./]\S*", text)) and next(guesses) < _MOST_GUESSES)
+        for path in (resolved(text, workspace, base) for base in bases):
+            if is_path or workspace.files.kind(path):
                 paths[path] = None
+        if len(paths) > _MOST_PATHS:
+            yield Unknown(tool.readable_name, f"it names more than {_MOST_PATHS:,} paths to check", "read", firm=True)
+            return
     for path in paths:
         yield Reads(path, guess=True)
         if tool.access == "unknown":
@@ -49,8 +59,8 @@ def resolved(text: str, workspace: Workspace, base: str) -> str:
     text = text.strip()
     if uri := re.match(r"(?is)file:(?://[^/]*)?(/[^?#]*)", text):
         text = unquote(uri[1])
-    if text == "~" or text.startswith("~/"):
-        text = workspace.home + text[1:]
+    if home := re.match(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)", text):
+        text = workspace.home + text[home.end() :]
     path = text if posix(text) != text else posixpath.join(base, text)
     return posixpath.normpath(path).replace("//", "/")  # `normpath` keeps two slashes at the start
 
@@ -62,19 +72,23 @@ def seems_read_only(tool: ToolInfo) -> bool:
     return hinted or re.match(r"(?i)read|get|list|search|find|view|show", tool.raw_name or tool.name) is not None
 
 
-def _is_field(pattern: str, field: str) -> bool:
-    return re.search(pattern, field, re.IGNORECASE) is not None
+@lru_cache(maxsize=1024)
+def _role(field: str) -> str:
+    return next((role for role, pattern in _FIELD_ROLES.items() if re.search(pattern, field, re.IGNORECASE)), "other")
 
 
-def _strings(field: str, value: object) -> Iterator[tuple[str, str]]:
-    """Each string that could be a path, at any depth, with the name of the nearest field."""
+def _values(field: str, value: object) -> Iterator[tuple[str, str]]:
+    """Each string that could be a path, at any depth, with the role of the nearest field."""
     if isinstance(value, dict):
         for key, item in value.items():
-            if "." in key or "/" in key:  # as in {"files": {"src/a.py": "..."}}
-                yield from _strings(field, key)
-            yield from _strings("text" if "." in key or "/" in key else key, item)
+            is_name = "." in key or "/" in key  # as in {"files": {"src/a.py": "..."}}
+            yield from _values(field, key) if is_name else ()
+            yield from _values("text" if is_name else key, item)
     elif isinstance(value, list):
         for item in value:
-            yield from _strings(field, item)
-    elif isinstance(value, str) and 0 < len(value) <= _LONGEST_PATH and not re.search(_NO_PATH, value.strip()):
-        yield field, value
+            yield from _values(field, item)
+    elif isinstance(value, str) and (role := _role(field)) != "prose" and len(value) <= _LONGEST_PATH:
+        parts = re.split(r"[\s,;|&<>='\"]+" if role == "command" else r"[,\n]|^--?[\w-]+=", value)
+        for text in (value, *parts, *([value.replace("\\", "/")] if role == "path" else ())):
+            if text.strip() and not re.search(_NO_PATH, text.strip()):
+                yield role, text

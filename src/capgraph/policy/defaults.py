@@ -62,17 +62,23 @@ ASKED_READS = _rules(
 """`.env` and its kin, less the templates that projects check in."""
 
 
-# Commands that change what an agent may do.
+# Commands that change what an agent may do, or print what a credential store holds.
 
 _OWN_COMMANDS = (
     *("trust", "--trust", "approvals allow", "approvals deny", "install", "uninstall", "init", "login", "undo"),
+    "hook",  # an event that it is handed counts as the user's own words
     *("prune", "snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
 )
 _HOST_COMMANDS = (f"{host} mcp {verb}" for host in ("claude", "codex", "gemini") for verb in ("add*", "remove"))
+_PRINTING_CREDENTIALS = (
+    *("gh auth token", "gh auth status --show-token", "git credential fill", "gcloud auth print-*"),
+    *("aws configure export-credentials", "aws configure get *secret*", "az account get-access-token"),
+    *("kubectl config view --raw", "security find-*-password", "secret-tool lookup"),
+)
 
 ASKED_COMMANDS = tuple(
     rule
-    for command in (*(f"capgraph {words}" for words in _OWN_COMMANDS), *_HOST_COMMANDS)
+    for command in (*(f"capgraph {words}" for words in _OWN_COMMANDS), *_HOST_COMMANDS, *_PRINTING_CREDENTIALS)
     for shell in ("Bash", "PowerShell")
     for rule in _rules(shell, [f"{command} *"])
 )

@@ -49,7 +49,7 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
         or (None if harmless or case.cannot_write else case.not_read_only(action))
         or case.asked(action, catching)
         or _might_be_caught(case, run, action)
-        or _reconfigures(action, case.defaults.on_command(run))
+        or _asked_by_default(action, case.defaults.on_command(run))
     )
     if objection or needs_no_rule:
         return objection
@@ -70,8 +70,8 @@ def _might_be_caught(case: Case, run: Runs, action: str) -> Reason | None:
     return None
 
 
-def _reconfigures(action: str, rule: Rule | None) -> Reason | None:
-    why = f"{rule} can change what an agent may do, so only a rule that names that command allows it"
+def _asked_by_default(action: str, rule: Rule | None) -> Reason | None:
+    why = f"{rule} asks first, as it reaches credentials or the rules themselves; an allow that names it lifts that"
     return Reason(action, "ask", why, rule, firm=True) if rule else None
 
 

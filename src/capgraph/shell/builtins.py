@@ -139,6 +139,7 @@ class Builtin:
             setting = words.pop(0) if option.endswith("o") and words else "errexit"
             if not re.fullmatch(r"[-+][euxvCETmba]*o?", option) or setting not in SETTINGS:
                 self.call.unknown("it changes how the shell reads commands")
+            self.walker.ledger.traces |= "x" in option or setting == "xtrace"
             if "a" in option or setting == "allexport":
                 self._switch("allexport", on=option[0] == "-")
         if words and may_be_option(words[0]):

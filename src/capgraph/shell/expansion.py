@@ -1,8 +1,9 @@
 """Word expansion, as far as it can be done before the command runs."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell import syntax
@@ -40,6 +41,14 @@ class Expander(Scope):
                     self.ledger.spend(1)
                     fields += self._glob(pieces)
         return fields
+
+    def note_presence_tests(self, words: Sequence[object], *, splits: bool) -> None:
+        """Call before expanding the words of a test. One that `splits` would quote part of a value in an error."""
+        for option, word in pairwise(() if self.ledger.traces else words):
+            if option in (("-n",), ("-z",)) and isinstance(word, tuple):
+                self.only_tested += (
+                    part for part in word if isinstance(part, Parameter) and (part.quoted or not splits)
+                )
 
     def text(self, word: Word) -> str:
         """A word where the shell neither splits nor globs."""
@@ -145,7 +154,8 @@ class Expander(Scope):
         index = None if parameter.index is None else self.text(parameter.index)
         selector = name if name in ("@", "*") else index
         values = self._select(name, selector)
-        if not parameter.prefix and operator not in ("+", ":+"):  # those show only a length, or that it is set
+        shows_value = not parameter.prefix and operator not in ("+", ":+")  # those give a length, or that it is set
+        if shows_value and not any(parameter is tested for tested in self.only_tested):
             self.note_read(name)
         operand = self.text(parameter.operand)
         if operator in (":", "@", "=", ":=") or (parameter.prefix and operator):

@@ -21,6 +21,7 @@ SPECIAL = {
     "ln": "files.copy", "install": "files.copy", "rsync": "files.copy", "jq": "editors.jq",
     "make": "wrappers.make", "ls": "files.ls", "unzip": "archives.unzip", "fd": "searchers.fd",
     "pnpm": "wrappers.package_manager", "tee": "files.tee", "parallel": "wrappers.parallel",
+    "ps": "wrappers.ps", "envsubst": "wrappers.envsubst",
     "printenv": "wrappers.printenv", "tree": "files.tree", "kubectl": "kubectl.kubectl", "oc": "kubectl.kubectl",
     **dict.fromkeys(("at", "batch", "su"), "wrappers.input_runner"),
 }  # fmt: skip
@@ -65,6 +66,8 @@ def _runs(
     spellings = list(call.spellings)
     if call.name != call.family and call.name.rstrip("0123456789.") == call.family:  # as `pip3` is
         spellings.append((call.family, *plain[1:]))
+    if call.name.endswith(".__main__"):  # under `python -m`
+        spellings.append((call.name.removesuffix(".__main__"), *plain[1:]))
     host, dash, subcommand = call.name.partition("-")
     if dash and call.programs.get(host).commands:  # as `git-push` and `docker-compose` are
         spellings.append((host, subcommand, *words[1:]))

@@ -30,6 +30,8 @@ class Ledger:
         """Whether something has run that may have removed a folder."""
         self.blurred = False
         """Whether files with computed names may have been made."""
+        self.traces = False
+        """Whether `set -x` may be on, which prints every word of a command."""
         self.staged: list[tuple[str, tuple[str, ...]]] = []
         """What earlier steps added to git's index, as `ReadsCommitted.listings`."""
         self._made: dict[str, set[str]] = {}

@@ -10,7 +10,7 @@ from capgraph.core.actions import HOLE, HOLES, Reads, ReadsVariable
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import Parser, parse
 from capgraph.shell.state import ANYTHING, State, Value
-from capgraph.shell.syntax import Case, Node, NotUnderstood
+from capgraph.shell.syntax import Case, Node, NotUnderstood, Part
 from capgraph.shell.values import NAME, NUMBER, known, numeric, word_set
 from capgraph.shell.variables import COMMANDS, risk_of
 
@@ -32,6 +32,8 @@ class Scope:
         """Walks a script in a subshell, and gives what it prints."""
         self.aborts = aborts
         """The states in which an error may abandon the line."""
+        self.only_tested: list[Part] = []
+        """The expansions that `-n` or `-z` looks at, whose values never show."""
         self.tainted = False
         """Whether an expansion has given computed text that is not simply the environment's."""
 

@@ -21,12 +21,16 @@ if TYPE_CHECKING:
 
 LASTING = BUILTINS.keys() - {"read", "printf", "test", "[", "exec", "cd"}
 """Builtins after which the assignments ahead of them may still hold."""
+PRESENCE_TESTS = ((("[",), 4), (("test",), 3))
+"""The first word and the length of `[ -n WORD ]` and `test -n WORD`. With more, an error message may quote one."""
 
 
 def run_simple(walker: "Walker", node: Simple, state: State, context: ShellContext) -> Flow:
     expander = walker.expander(state, context)
     words: list[str] = []
     declared: dict[int, Value] = {}
+    if node.words and (node.words[0], len(node.words)) in PRESENCE_TESTS and not {"[", "test"} & state.functions.keys():
+        expander.note_presence_tests(node.words, splits=True)
     for word in node.words:
         if isinstance(word, Assignment):
             value = declared[len(words)] = expander.assignment(word)

@@ -253,6 +253,7 @@ def _joined(flows: Sequence[Flow]) -> Flow:
 
 
 def _test(node: syntax.Test, expander: Expander) -> None:
+    expander.note_presence_tests(node.words, splits=False)
     texts = [expander.text(word) for word in node.words]
     for at, word in enumerate(node.words[:-1]):
         if word in COMPARISONS:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 _SECONDS = 3
 _SYSTEM_PATH = os.pathsep.join(("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin"))
-_TRACKED = ("ls-files", "--full-name", "--", ":/")
 _HISTORY = ("log", "--all", "--reflog", "--format=", "--name-only", "--no-renames")
 _RUN_NOTHING = (("core.fsmonitor", "false"), ("core.hooksPath", os.devnull), ("log.showSignature", "false"))
 _PLAIN_NAMES = (("diff.relative", "false"), ("log.showRoot", "true"), ("diff.autoRefreshIndex", "true"))
@@ -24,7 +23,10 @@ def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
         keys = _run(folder, ("config", "--name-only", "--list"), ()) or ()
         settings += ((key, "") for key in keys if key.startswith("filter."))
     names = _run(folder, arguments, settings)
-    return (_run(folder, _TRACKED, settings) or []) if names is None else names
+    if names is None:
+        paths = arguments[arguments.index("--") + 1 :] if "--" in arguments and "--follow" not in arguments else ()
+        names = _run(folder, ("ls-files", "--full-name", "--", *(paths or [":/"])), settings)
+    return names or []
 
 
 def _run(folder: str, arguments: Sequence[str], settings: Iterable[tuple[str, str]]) -> list[str] | None:

@@ -30,10 +30,10 @@ NAMES = ("--name-only", "--no-renames", "--no-ext-diff", "--no-textconv", "--ign
 LOG = ("log", "--format=", "-m", *NAMES)
 EVERY_COMMIT = ("--all", "--reflog")
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
-TRACKED = ("ls-files", "--full-name", "--", ":/")
-LOGS = word_set("log whatchanged reflog diff-tree diff-index")
+TRACKED = ("ls-files", "--full-name", "--")
+LOGS = word_set("log whatchanged reflog diff-tree diff-index diff-files")
 """They print a file's contents only when an option asks for a patch."""
-DUMPS = word_set("format-patch range-diff fast-export")
+DUMPS = word_set("format-patch range-diff fast-export bundle")
 
 
 def listings(call: Call, name: str, last: str, arguments: Arguments) -> list[Listing]:
@@ -42,15 +42,15 @@ def listings(call: Call, name: str, last: str, arguments: Arguments) -> list[Lis
     patch = arguments.computed or _has(options, PATCH)
     words = arguments.words
     end = words.index("--") if "--" in words else len(words)
-    paths = (
-        tuple(words[end:]) if all(map(known, words[end:])) and not _has(options, {"--full-diff", "--follow"}) else ()
-    )
+    paths = tuple(words[end:]) if all(map(known, words[end:])) and not _has(options, {"--full-diff"}) else ()
     operands = arguments.operands[: len(arguments.operands) - len(words[end + 1 :])]
     revisions = tuple(word for word in operands if ":" not in word or word.startswith(":"))  # `REV:path` is a read
     if name in ("show", "diff") and ((options & SUMMARY and not patch) or (operands and not revisions)):
         return []
     if not all(map(known, revisions)):
-        return [TRACKED] if patch or name in ("show", "diff", "grep", "archive", *DUMPS) else []
+        return (
+            [(*TRACKED, *(paths[1:] or [":/"]))] if patch or name in ("show", "diff", "grep", "archive", *DUMPS) else []
+        )
     everywhere = EVERY_COMMIT if _has(options, OTHER_STARTS) else ()
     match name:
         case "show":
@@ -58,7 +58,9 @@ def listings(call: Call, name: str, last: str, arguments: Arguments) -> list[Lis
             return [(*LOG, *walk, *_count(arguments, options), *revisions, *paths), *_blobs(revisions)]
         case "cat-file" if not options & {"-t", "-s", "-e"}:
             return [(*LOG, *everywhere)] if everywhere else _blobs(revisions)
-        case "diff" | "diff-index" | "diff-files" if "--no-index" not in options and (patch or name == "diff"):
+        case "diff" | "difftool" | "diff-index" | "diff-files" if "--no-index" not in options and (
+            patch or name not in LOGS
+        ):
             staged = ("--cached",) if _has(options, {"--cached", "--staged"}) else ()
             return [("diff", *NAMES, *staged, *revisions, *paths)]
         case "status" if _has(options, {"-v", "--verbose"}):
@@ -68,7 +70,8 @@ def listings(call: Call, name: str, last: str, arguments: Arguments) -> list[Lis
         case "grep" | "archive" if not options & {"-l", "-L", "-c", "--name-only", "--count"}:
             return _trees(call, name, arguments, operands, paths)
         case "log" | "whatchanged" if patch:
-            return [(*LOG, *everywhere, *_count(arguments, options), *revisions, *paths)]
+            follow = ("--follow", "--find-renames") if _has(options, {"--follow"}) else ()
+            return [(*LOG, *everywhere, *follow, *_count(arguments, options), *revisions, *paths)]
         case "format-patch":
             return [(*LOG, *_count(arguments, options), *(_since(word, arguments) for word in revisions), *paths)]
     return [(*LOG, *EVERY_COMMIT)] if name in DUMPS or (name in LOGS and patch) else []

@@ -52,6 +52,17 @@ def printenv(call: Call) -> None:
     call.variables += [name if known(name) else None for name in names] or [None]
 
 
+def ps(call: Call) -> None:
+    """The BSD option `e` shows each process's environment."""
+    if any(re.fullmatch(r"[auxwjl]*e[auxwjl]*", word) for word in interpret(call).operands):
+        call.variables.append(None)
+
+
+def envsubst(call: Call) -> None:
+    template = " ".join(interpret(call).operands) or call.stdin or HOLE
+    call.variables += re.findall(r"\$\{?(\w+)", template) if known(template) else [None]
+
+
 def xargs(call: Call) -> None:
     arguments = Arguments(call.program, call.words[1:], ordered=True)
     apply_options(call, call.program, arguments)
@@ -149,6 +160,7 @@ def shell(call: Call) -> None:
         if not re.fullmatch(PLAIN_SHELL_OPTION, option) or setting not in PLAIN_SETTINGS:
             call.guess(setting)
             call.unknown(f"{option} changes how the shell reads its script")
+    call.ledger.traces |= "x" in letters or "xtrace" in call.words
     if "c" in letters and words:
         _script(call, words[0], words[1:])
     elif words and "s" not in letters and words[0] not in ("/dev/stdin", "/dev/fd/0"):
