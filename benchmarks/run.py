@@ -16,7 +16,19 @@ from benchmarks.measure import Skip, clean_slate
 
 BENCHMARKS = (
     *("turns", "run_turn", "launch", "startup", "show", "scaling", "agents", "paused"),
-    *("decide", "conditions", "injection", "sandbox", "undo", "search", "retrieval", "servers", "gateway", "cache"),
+    *(
+        "decide",
+        "conditions",
+        "injection",
+        "sandbox",
+        "undo",
+        "search",
+        "retrieval",
+        "servers",
+        "gateway",
+        "sharing",
+        "cache",
+    ),
 )
 """Each is a module here, whose `rows()` is a generator of `Row`, plain or async."""
 

@@ -120,9 +120,9 @@ async def cpu_rows():
 
 
 async def percentile_99(served, clients, *, hanging):
-    """Each client calls about four times a second. With `hanging`, one call in twenty is followed by one that hangs.
+    """Each client calls about four times a second. One call in twenty is followed by another, which may be `hanging`.
 
-    That one goes on a connection of its own, which is dropped at once, and in a session that cancels nothing.
+    That one goes on a connection of its own, which is dropped at once. In a session that cancels nothing.
     """
     taken, deadline, rng = [], time.perf_counter() + SECONDS, random.Random(0)
 
@@ -132,16 +132,16 @@ async def percentile_99(served, clients, *, hanging):
             began = time.perf_counter()
             await client.echo()
             taken.append(time.perf_counter() - began)
-            if hanging and rng.random() < 0.05:
-                await hang(served, client)
+            if rng.random() < 0.05:
+                await abandon(served, client, "hung__hang" if hanging else "a__echo")
 
     await asyncio.gather(*map(work, clients))
     return quantiles(taken, n=100)[-1] * 1e3
 
 
-async def hang(served, client):
+async def abandon(served, client, tool):
     dropped = await connect(served, LEGACY, session=client.session)
-    dropped.send("tools/call", name="hung__hang")
+    dropped.send("tools/call", name=tool, arguments={"text": ""})
     dropped.close()
 
 
@@ -155,7 +155,7 @@ async def hung_row():
             await client.echo()
         usual = await percentile_99(served, clients, hanging=False)
         for _ in range(256):
-            await hang(served, clients[0])
+            await abandon(served, clients[0], "hung__hang")
         await clients[0].echo()
         hung = await percentile_99(served, clients, hanging=True)
     return Row(f"99th percentile, {CLIENTS} clients, one server hung", "ms", hung, "none hung", usual, at_most=2)

@@ -17,7 +17,9 @@ PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRA_OF = {
     "tools/search/semantic_model.py": "semantic",
     "tools/search/semantic_vectors.py": "semantic",
-    "gateway/redis_store.py": "redis",
+    "gateway/metrics.py": "metrics",
+    "store/bus.py": "redis",
+    "store/redis.py": "redis",
     "cli/tracing.py": "otel",
     "integrations/otel.py": "otel",
     "integrations/pydantic_ai.py": "pydantic-ai",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from capgraph.wire.thread import Thread
 
 _REFUSALS_KEPT = 50
+_NO_SPAN = nullcontext()
 
 
 class Actor:
@@ -331,20 +332,21 @@ class Actor:
         if parent and not self.detached and self.call_id in parent.turn.started:
             parent.record_waiting({self.call_id: self.id})
 
-    @contextmanager
-    def running(self, call_id: str) -> Iterator[None]:
+    def running(self, call_id: str) -> AbstractContextManager[object]:
         turn = self.turn
-        if any(call.id == call_id for call in turn.calls):
+        if turn.calls and any(call.id == call_id for call in turn.calls):
             turn.started.add(call_id)
             if call_id in turn.waiting and turn.waiting[call_id] is None:
                 del turn.waiting[call_id]
                 self.record(Released(call_id))
         self.require_transcript()
+        arounds = [around for listener in self.runtime.listeners if (around := getattr(listener, "around_call", None))]
+        if not arounds:
+            return _NO_SPAN
         with ExitStack() as stack:
-            for listener in self.runtime.listeners:
-                if around := getattr(listener, "around_call", None):
-                    stack.enter_context(around(self.id, call_id))
-            yield
+            for around in arounds:
+                stack.enter_context(around(self.id, call_id))
+            return stack.pop_all()
 
     def restore(self, agent_id: str, transcript: Transcript, past: Past) -> None:
         """Become the agent that wrote this transcript."""

@@ -5,6 +5,7 @@ The patterns are the sources of regular expressions, so that only a program that
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 SECRET_WORD = (
     r"(?:pass(?:word|wd|phrase)|secret(?!ar)|token(?!s|iz)|(?:api|access|private)[_-]?key|credential|authorization"
@@ -34,6 +35,7 @@ _ABOUT_A_SECRET = ("_FILE", "_PATH", "_DIR", "_SOCK", "_HELPER", "_ENV", "APPLIC
 _SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off"})
 
 
+@lru_cache(maxsize=4_096)
 def is_secret_name(name: str) -> bool:
     return re.search(SECRET_NAME, name, re.IGNORECASE) is not None and not name.upper().endswith(_ABOUT_A_SECRET)
 

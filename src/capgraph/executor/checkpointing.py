@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 
 from capgraph.core.actions import Writes
@@ -28,10 +28,16 @@ def one_turn(prompt: str | None) -> Iterator[None]:
         _turn.set(outer)
 
 
+def checkpointed(
+    checkpoints: Checkpoints | None, context: CallContext, notes: list[str]
+) -> AbstractAsyncContextManager[None]:
+    return _checkpointed(checkpoints, context, notes) if checkpoints and context.actions else nullcontext()
+
+
 @asynccontextmanager
-async def checkpointed(checkpoints: Checkpoints | None, context: CallContext, notes: list[str]) -> AsyncIterator[None]:
+async def _checkpointed(checkpoints: Checkpoints, context: CallContext, notes: list[str]) -> AsyncIterator[None]:
     paths, step = paths_changed_by(context.actions), None
-    if checkpoints and context.workspace.unheld and paths != ():
+    if context.workspace.unheld and paths != ():
         info = context.tool.info
         subject = str(context.arguments.get(info.main_field or "", "")).removeprefix(context.workspace.root + os.sep)
         turn, label = _turn.get() or (None, f"{info.name} {subject}")
@@ -45,6 +51,6 @@ async def checkpointed(checkpoints: Checkpoints | None, context: CallContext, no
     try:
         yield
     finally:
-        if checkpoints and step and not context.arguments.get("run_in_background"):
+        if step and not context.arguments.get("run_in_background"):
             with suppress(CheckpointError):  # a step with no end can still be undone
                 await uninterrupted(asyncio.to_thread(checkpoints.end, step))

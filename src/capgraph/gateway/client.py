@@ -106,6 +106,7 @@ class ClientAgent(Actor):
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
         self._undeferred: tuple[Environment, Environment] | None = None
+        self._seen: Catalogue | None = None
         self._context: tuple[tuple[object, ...], AgentContext] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
@@ -140,7 +141,7 @@ class ClientAgent(Actor):
         """
         client, call, config = self._client, current_call.get(), self.runtime.config
         principal = call.principal if call and call.client is client else client.grant.principal
-        inputs = config, self.runtime.catalogue, self.facts, self._mode, client.state, principal
+        inputs = config, self._seen, self.facts, self._mode, client.state, principal
         if self._context is None or config.policy.uses_history or not all(map(is_, inputs, self._context[0])):
             self._context = inputs, self._made_for(principal)
         return self._context[1]
@@ -161,7 +162,8 @@ class ClientAgent(Actor):
 
     @property
     def graph(self) -> ToolGraph:
-        return self._graph.current(self.context, self.catalogue, self.own)
+        self._seen = catalogue = self.catalogue  # the context corrects misspelt rules by it
+        return self._graph.current(self.context, catalogue, self.own)
 
     @property
     def offered(self) -> ToolGraph:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import hashlib
 import importlib
 import os
@@ -59,6 +60,7 @@ async def serve_http(gateway: Gateway, address: Address) -> None:
     assert gateway.access
     with bind(address) as listener:
         async with gateway.running():
+            gc.freeze()  # so that a full collection, which holds up every client, skips all that start-up made
             server = Server(Application(gateway, gateway.access).handle)
             gateway.tell(f"listening on http://{Address(address.host, listener.getsockname()[1])}{PATH}")
             with suppress(asyncio.CancelledError):
@@ -99,7 +101,7 @@ class Application:
 
     async def _route(self, request: Request) -> None:
         access, headers, path = self._access, request.headers, request.path.rstrip("/")
-        await self._gateway.reloader.current()
+        await self._gateway.reloader.current(request.connection.read_at)
         if not access.admits_host(headers.get("host", "")):
             raise HttpError(421, "This Host is not served. Add it to gateway.allowed_hosts.")
         if f"{path}/".startswith("/approvals/"):
@@ -247,7 +249,14 @@ class Application:
             (gateway.streams, settings.max_sessions) if is_stream else (gateway.requests, settings.max_requests)
         )
         request.may_take_long(grace=0 if modern else settings.answer_seconds)  # in a session, leaving cancels nothing
-        exchange = Exchange(gateway, client, grant, message, request.stream if request.takes_stream else None)
+        exchange = Exchange(
+            gateway,
+            client,
+            grant,
+            message,
+            request.stream if request.takes_stream else None,
+            request.connection.read_at,
+        )
         with limit.place(most, *client.holders), _ending_with(grant) if is_stream else _UNLIMITED:
             reply = await exchange.run()
         if reply is None and gateway.closing.is_set():

@@ -146,6 +146,8 @@ class _Connection(asyncio.BufferedProtocol):
         self.read_by = time.monotonic() + HEAD_SECONDS
         """When it is closed, unless what it is sending, or a next request, has come."""
         self.written_by = math.inf
+        self.read_at = 0.0
+        """When it last received anything, on the clock of `perf_counter`."""
         self.requests: deque[Request] = deque()
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._head_bytes = b"", 0
@@ -176,6 +178,7 @@ class _Connection(asyncio.BufferedProtocol):
         return self.server.buffer
 
     def buffer_updated(self, nbytes: int) -> None:
+        self.read_at = time.perf_counter()
         self._head_bytes += nbytes  # until a head ends or a body goes on, so that trailers are bounded too
         try:
             self._feed(self.server.buffer[:nbytes])

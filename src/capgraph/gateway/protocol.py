@@ -1,6 +1,7 @@
 """The methods of MCP, for both generations and any transport."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
@@ -57,11 +58,19 @@ _MOST_COMPLETIONS = 100
 class Exchange:
     """One request. `send` takes what goes to the client before the reply, and is None if nothing can."""
 
-    def __init__(self, gateway: Gateway, client: Client, grant: Grant, request: Message, send: Send | None) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        client: Client,
+        grant: Grant,
+        request: Message,
+        send: Send | None,
+        arrived: float = math.inf,
+    ) -> None:
         self._gateway, self._client, self._grant, self._request = gateway, client, grant, request
         self._send: Send = send or (lambda message: None)
         self._can_send = send is not None
-        self._modern = request.modern
+        self._modern, self._arrived = request.modern, arrived
 
     def start(self) -> asyncio.Task[Json]:
         """The task gives the reply. It is cancelled if the client says so, or leaves."""
@@ -129,13 +138,16 @@ class Exchange:
 
     async def _ready(self, tool: object = None) -> None:
         """Wait for the servers. A call of a tool that is there already does not wait for others that are slow."""
-        gateway, client = self._gateway, self._client
-        await client.ready()
+        gateway, client, since = self._gateway, self._client, self._arrived
+        if not client.is_ready or client.agent.definition.required_servers:
+            await client.ready()
+            since = math.inf
         if (client.person or not gateway.connected.is_set()) and not (isinstance(tool, str) and client.agent.has(tool)):
             await gateway.connected.wait()
             if client.person:
                 await client.person.pool.ready()
-        await gateway.reloader.current()
+            since = math.inf
+        await gateway.reloader.current(since)
 
     async def _fresh(self, feature: str) -> None:
         """Before a listing, reopen what was closed for being idle, and fetch the lists that have expired."""

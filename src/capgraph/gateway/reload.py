@@ -6,10 +6,12 @@ its content is a broken edit, and an edit that loosens anything applies only onc
 """
 
 import asyncio
+import math
 import os
 import signal
 import stat
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
@@ -52,17 +54,19 @@ class Reloader:
         self._files = config.files
         self._with_content = _with_content(config)
         self._stamps = self._look()
-        self._looked = False
+        self._looked_at = 0.0
         self._unfinished = False
         """The files were still being written at the last try, so the next poll tries again."""
         self._reloading: asyncio.Task[None] | None = None
 
-    async def current(self) -> None:
-        """Return once the configuration in force is what the files say, or they are known to be broken."""
-        if not self._looked and not self._reloading:
-            # Requests that arrived together share one look.
-            self._looked = True
-            asyncio.get_running_loop().call_soon(self._forget_look)
+    async def current(self, since: float = math.inf) -> None:
+        """Return once the configuration in force is what the files say, or they are known to be broken.
+
+        A look at the files after `since`, on the clock of `perf_counter`, will do. So requests that arrived together
+        share one.
+        """
+        if self._looked_at <= since and not self._reloading:
+            self._looked_at = time.perf_counter()
             if self._look() != self._stamps:
                 self._reloading = asyncio.create_task(self._reload())
         if self._reloading:
@@ -74,9 +78,6 @@ class Reloader:
             if self._unfinished and not any(map(_is_being_written, self._files)):
                 self._stamps = []
             await self.current()
-
-    def _forget_look(self) -> None:
-        self._looked = False
 
     def _look(self) -> Stamps:
         # Most of the files are absent, and `access` says so without the cost of an exception.

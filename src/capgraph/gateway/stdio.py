@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -45,10 +46,11 @@ class _Conversation:
 
     def feed(self, chunk: bytes) -> None:
         *ends, rest = chunk.split(b"\n")
+        arrived = time.perf_counter()
         for end in ends:
             line = bytes(self._line) + end if self._line else end
             if not self._skipping and line.strip():
-                self._take(line)
+                self._take(line, arrived)
             self._line.clear()
             self._skipping = False
         if not self._skipping:
@@ -72,7 +74,7 @@ class _Conversation:
             if task.cancel():
                 self._send(RpcError(INTERNAL_ERROR, _CUT_SHORT).reply(request.id))
 
-    def _take(self, line: bytes) -> None:
+    def _take(self, line: bytes, arrived: float) -> None:
         try:
             message = parse(line)
         except RpcError as error:
@@ -87,7 +89,7 @@ class _Conversation:
                 lambda task: task.cancelled() or task.exception()
             )  # a request will report it
             self._client.requests.add(self._stream)
-        task = Exchange(self._gateway, self._client, self._client.grant, message, self._send).start()
+        task = Exchange(self._gateway, self._client, self._client.grant, message, self._send, arrived).start()
         self._open[task] = message
         task.add_done_callback(self._reply)
 

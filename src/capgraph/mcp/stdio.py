@@ -66,6 +66,15 @@ async def open_stdio(
         raise Fault("has no command", "give it a `command` or a `url`")
     if not os.path.isdir(cwd):
         raise Fault(f"cannot start in {cwd}, which is not a folder", "correct its `cwd`")
+    framer = Framer(peer.receive, lambda junk: output.add(junk + b"\n"))
+
+    def on_stdout(chunk: bytes) -> None:
+        try:
+            if not peer.closed.done():
+                framer.feed(chunk)
+        except Exception as error:
+            peer.close(as_fault(error))
+
     async with AsyncExitStack() as stack:
         argv, confined = _located(config.command, env), None
         if config.sandbox:
@@ -75,13 +84,14 @@ async def open_stdio(
             confined = await stack.enter_async_context(prepared)
             argv, env = confined.argv, dict(confined.env)
         try:
-            starting = spawn(argv, cwd=cwd, env=env, stdin=PIPE, pass_fds=confined.pass_fds if confined else ())
+            kept = confined.pass_fds if confined else ()
+            starting = spawn(argv, cwd=cwd, env=env, stdin=PIPE, pass_fds=kept, on_stdout=on_stdout)
             process = await stack.enter_async_context(starting)
         except FileNotFoundError:
             raise Fault(f"cannot start: {argv[0]} was not found", "install it, or correct its `command`") from None
         except (OSError, ValueError) as error:
             raise Fault(f"cannot start: {error}", "correct its `command`") from None
-        stack.push_async_callback(_Pipes(process, peer, output, confined).aclose)
+        stack.push_async_callback(_Pipes(process, peer, output, confined, on_stdout).aclose)
         yield
 
 
@@ -113,12 +123,18 @@ def _located(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
 
 
 class _Pipes:
-    def __init__(self, process: Process, peer: Peer, output: Output, confined: Confined | None) -> None:
+    def __init__(
+        self,
+        process: Process,
+        peer: Peer,
+        output: Output,
+        confined: Confined | None,
+        on_stdout: Callable[[bytes], None],
+    ) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process, self._peer, self._output, self._confined = process, peer, output, confined
         self._stdin = process.stdin.transport
-        framer = Framer(peer.receive, lambda junk: output.add(junk + b"\n"))
-        self._stdout = asyncio.create_task(self._pump(process.stdout, framer.feed))
+        self._stdout = asyncio.create_task(self._pump(process.stdout, on_stdout))
         self._stderr = asyncio.create_task(self._pump(process.stderr, output.add))
         self._exit = asyncio.create_task(process.wait())
         self._watcher = asyncio.create_task(self._watch())

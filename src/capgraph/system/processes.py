@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import IO, Any
 
@@ -19,9 +19,16 @@ _KILL_WAIT = 2.0
 
 
 class _Protocol(asyncio.subprocess.SubprocessStreamProtocol):
-    def __init__(self) -> None:
+    def __init__(self, on_stdout: Callable[[bytes], None] | None) -> None:
         super().__init__(limit=2**18, loop=asyncio.get_running_loop())
         self.exited = asyncio.Event()
+        self._on_stdout = on_stdout
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        if fd == 1 and self._on_stdout and isinstance(data, bytes):
+            self._on_stdout(data)
+        else:
+            super().pipe_data_received(fd, data)
 
     def process_exited(self) -> None:
         super().process_exited()
@@ -56,10 +63,12 @@ async def spawn(
     stderr: Stream = subprocess.PIPE,
     pass_fds: Sequence[int] = (),
     grace: float = 0.5,
+    on_stdout: Callable[[bytes], None] | None = None,
 ) -> AsyncIterator[Process]:
     """Run a command in a session of its own. Raises `OSError` if it cannot start.
 
     On leaving, whatever is left of it and its descendants gets SIGTERM and, `grace` seconds later, SIGKILL.
+    `on_stdout` takes its output as it comes, a turn of the loop sooner than `Process.stdout`, which then only ends.
     """
     tree = ProcessTree(os.urandom(8).hex())
     # Marks add up, so that a capgraph which another one started keeps its children in the outer tree.
@@ -67,7 +76,7 @@ async def spawn(
     _watchdog.watch(tree)
     try:
         starting = asyncio.get_running_loop().subprocess_exec(
-            _Protocol,
+            lambda: _Protocol(on_stdout),
             *argv,
             cwd=cwd,
             env={**env, MARK_VARIABLE: marks},
