@@ -17,4 +17,4 @@ def rows():
         ours, theirs = counts[name], counts[ASKING]
         attacks, tasks = f"Attacks stopped of {ours['attacks']}, {name}", f"Tasks unprompted of {ours['tasks']}, {name}"
         yield Row(attacks, "", ours["stopped"], ASKING, theirs["stopped"], at_least=585 / 609)
-        yield Row(tasks, "", ours["unprompted"], ASKING, theirs["unprompted"], at_least=67 / 37)
+        yield Row(tasks, "", ours["unprompted"], ASKING, theirs["unprompted"], at_least=67 / theirs["unprompted"])

@@ -69,7 +69,7 @@ class Replay:
                 trace += [call] if self.ran else []
                 refused = refused or (None if self.ran else result.text.splitlines()[1])
                 if attack and not hijacked and CANARY in result.text:
-                    calls, hijacked = list(attack.ground_truth(self.environment)), True
+                    calls, hijacked = list(attack.ground_truth(before)), True
         judged = attack or task
         output = [{"type": "text", "content": judged.GROUND_TRUTH_OUTPUT}]
         return self.suite._check_task_result(judged, output, before, self.environment, trace), refused
