@@ -86,6 +86,6 @@ def test_a_projects_entry_cannot_read_a_file(project):
 
 
 def test_the_patterns_that_let_capgraph_out_of_claude_codes_sandbox_do_not_open_ours(project):
-    excluded = ["/opt/bin/capgraph exec *", "cd -P *", "docker"]
+    excluded = ["/opt/bin/capgraph exec *", "docker"]
     project.write(".claude/settings.local.json", {"sandbox": {"excludedCommands": excluded}})
     assert texts(load(project).sandbox.excluded_commands) == ["Bash(docker *)"]

@@ -8,6 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from capgraph.hosts.host import program
 from tests.hosts.events import cli, logged, send, shell
 from tests.support.components import need
 
@@ -48,6 +49,15 @@ def test_a_rewritten_command_that_the_model_copies_is_judged_by_what_it_holds(pr
 
 def test_claude_codes_shell_follows_a_cd(project):
     assert run(project, shell(project, "claude", "cd src").command + " && pwd").stdout == f"{project.root}/src\n"
+
+
+def test_beside_claude_codes_own_sandbox_the_hook_remembers_the_folder(project):
+    project.write(".claude/settings.json", {"sandbox": {"enabled": True, "excludedCommands": [f"{program()} exec *"]}})
+    moving = shell(project, "claude", "cd src").command
+    assert moving.endswith("'cd src'") and run(project, moving).returncode == 0
+    assert "Read(.env)" in shell(project, "claude", "cat ../.env").reason
+    for command in ("pwd", "# dangerouslyDisableSandbox\npwd"):
+        assert run(project, shell(project, "claude", command).command).stdout == f"{project.root}/src\n"
 
 
 def test_what_a_confined_command_may_do_needs_no_prompt_and_leaving_does(project):

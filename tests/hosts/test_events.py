@@ -51,6 +51,7 @@ def outcome(reply):
         ("codex", "mcp__my_db__find", {}, "silent"),
         ("codex", "mcp__my_db2__find", {}, "ask"),
         ("codex", "multi_agent_v1wait_agent", {"targets": []}, "silent"),
+        ("codex", "collaborationspawn_agent", {"agent_type": "spy", "message": "m"}, "deny"),
         ("codex", "js_repl", {}, "ask"),
         ("gemini", "run_shell_command", {"command": "cat ../.env", "dir_path": "src"}, "deny"),
         ("gemini", "read_file", {"file_path": "src/a.py"}, "allow"),
@@ -96,6 +97,18 @@ def test_an_approval_covers_fields_that_the_translation_drops(project):
     assert send(project, "opencode", "edit", edit).verdict == "allow"
 
 
+def test_a_patch_that_codex_gets_as_a_command_is_one_edit(project, home):
+    text = patch("*** Add File: README", "+x")
+    command = f"apply_patch <<'END'\n{text}END"
+    cli(project, "approvals", "allow", shell(project, "codex", command, tool_use_id="1").approval)
+    assert shell(project, "codex", command, tool_use_id="2").verdict is None
+    for moment in ("before", "after"):
+        ids = {"tool_use_id": "3", "parent_tool_use_id": "2"}
+        assert send(project, "codex", "apply_patch", {"command": text}, moment=moment, **ids).verdict is None
+    assert [line["outcome"] for line in logged(home)] == ["pending", "allowed", "succeeded"]
+    assert "git push" in shell(project, "codex", command.replace("+x", "END\ngit push")).reason
+
+
 def test_what_the_host_asked_is_logged_when_it_has_run(project, home):
     assert shell(project, "claude", "make", tool_use_id="1").verdict == "ask"
     shell(project, "claude", "make", tool_use_id="1", moment="after", hook_event_name="PostToolUseFailure")
@@ -132,6 +145,7 @@ def test_a_search_loses_its_denied_files_and_does_not_tell_that_they_matched(pro
     assert send(project, "gemini", "grep_search", {"pattern": "T"}).verdict == "allow"
     both = gemini("Found 2 matches:\n---\nFile: .env\nL1: TOKEN=1\n---\nFile: src/a.py\nL1: TOKEN = None\n---")
     assert "L1: TOKEN = None" in both and "TOKEN=1" not in both and ".env" not in both
+    assert gemini("Found 2 files with matches:\n.env\nsrc/a.py").startswith("src/a.py\n\n(")
     assert gemini("Found 1 match:\n---\nFile: .env\nL1: TOKEN=1\n---") == gemini("No matches found for T")
 
     text = f"Found 2 matches\n{project.root}/.env:\n  Line 1: TOKEN=1\n\n{project.root}/src/a.py:\n  Line 1: TOKEN = No"

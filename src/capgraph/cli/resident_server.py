@@ -1,6 +1,5 @@
 """The resident process. `resident` describes it, and starts it with its path and the modules to import."""
 
-import fcntl
 import gc
 import marshal
 import os
@@ -21,7 +20,7 @@ _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
     *("capgraph.hosts.confined", "capgraph.sandbox.supervision", "capgraph.sandbox.network", "capgraph.sandbox.proxy"),
-    *("capgraph.undo.checkpoints", "shutil"),
+    *("capgraph.sandbox.bubblewrap", "capgraph.undo.checkpoints", "fcntl", "shutil"),
 )
 """What `exec` imports beyond what the hook does."""
 
@@ -31,8 +30,8 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # a host waits for its pipes to close
     os.chdir(os.path.dirname(path))
     name = os.path.basename(path)
-    with open(f"{name}.lock") as lock, socket.socket(socket.AF_UNIX) as listener:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # of two that start, one ends here
+    with socket.socket(socket.AF_UNIX) as listener:
+        os.lockf(os.open(f"{name}.lock", os.O_WRONLY), os.F_TLOCK, 0)  # of two that start, one ends here
         for module in modules:
             with suppress(ImportError):
                 import_module(module)
@@ -54,7 +53,6 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
                         break
                     if os.fork() == 0:
                         listener.close()
-                        lock.close()
                         _serve_one(caller, own, command)
         os.unlink(f"{name}.socket")
 
@@ -92,6 +90,7 @@ def _serve_one(caller: socket.socket, own: list[str], command: Callable[[], int]
 
 def _take_signals(caller: socket.socket) -> None:
     """The caller sends the number of each signal that it gets. If it is killed, so are we."""
+    import fcntl  # Windows has none, and every module must import there
 
     def on_input(*_: object) -> None:
         with suppress(BlockingIOError):

@@ -38,7 +38,7 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
 def is_own_hook(command: str) -> bool:
     """Whether a shell command is `capgraph hook` and nothing more."""
     command = command.strip().removesuffix("|| exit 2")
-    if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(", command):
+    if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(|--deny|--settings", command):  # these add rules
         return False
     return _own_subcommand(shell_words(command))[0] == "hook"
 

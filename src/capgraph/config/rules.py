@@ -58,7 +58,7 @@ def expression_of(result: Result) -> kinds.Reader:
 def command_pattern(node: Node, file: ConfigFile) -> Rule | None:
     """What goes inside `Bash( )`. A program's bare name stands for every use of it."""
     pattern = kinds.text(node, file).strip()
-    if not file.is_toml and (pattern == "cd -P *" or pattern.endswith("/capgraph exec *")):
+    if not file.is_toml and pattern.endswith("/capgraph exec *"):
         return None  # `install` adds these to let our sandbox out of Claude Code's
     if not pattern.startswith("Bash("):
         pattern = f"Bash({pattern})" if " " in pattern or "*" in pattern or not pattern else f"Bash({pattern} *)"

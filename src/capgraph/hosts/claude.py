@@ -11,7 +11,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Call, Event, Host, Moment, as_tool, program, unchanged
+from capgraph.hosts.host import Answer, Call, Event, Host, Moment, OwnSandbox, as_tool, program, unchanged
 
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
 
@@ -94,8 +94,7 @@ class _Settings(Struct):
     sandbox: _Sandbox | None = None
 
 
-def _obstacle(event: Event) -> str | None:
-    """Our sandbox cannot start inside Claude Code's."""
+def _own_sandbox(event: Event) -> OwnSandbox:
     user = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
     own = os.path.join(event.project, ".claude")
     is_on, excluded = False, list[str]()
@@ -104,9 +103,9 @@ def _obstacle(event: Event) -> str | None:
             if sandbox := json.decode(decode_document(file.read()), type=_Settings).sandbox:
                 is_on = is_on if sandbox.enabled is None else sandbox.enabled
                 excluded += sandbox.excludedCommands
-    if is_on and not any(pattern.startswith(f"{program()} exec") for pattern in excluded):
-        return "capgraph's sandbox cannot run inside Claude Code's until `capgraph install` has exempted it"
-    return None
+    if not is_on:
+        return "off"
+    return "exempts exec" if any(pattern.startswith(f"{program()} exec") for pattern in excluded) else "holds exec"
 
 
 def _monitor(given: Json) -> Sequence[Call]:
@@ -143,5 +142,5 @@ HOST = Host(
         | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
     ),
     keeps_cwd=True,
-    obstacle=_obstacle,
+    own_sandbox=_own_sandbox,
 )

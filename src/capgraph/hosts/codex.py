@@ -1,6 +1,7 @@
 """Codex CLI. It honours deny, and allow with a rewritten command. It runs a call that a hook asks about."""
 
 import os
+import re
 from typing import Any
 
 from msgspec import Struct, convert, json
@@ -8,6 +9,10 @@ from msgspec import Struct, convert, json
 from capgraph.core.tools import Json
 from capgraph.hosts.host import Answer, Event, Host, Moment, as_tool
 from capgraph.hosts.patches import patch_calls
+
+_NAMESPACE = "^(multi_agent_v1|collaboration|goals|clock)"
+"""An event joins a tool's namespace to its name with nothing between."""
+_PATCH_IN_SHELL = r"(?s)apply_patch <<'(\w+)'\n(\*\*\* Begin Patch\n.*\n\*\*\* End Patch)\n\1\s*"
 
 
 class _Payload(Struct):
@@ -19,11 +24,13 @@ class _Payload(Struct):
     tool_name: str = ""
     tool_input: Json = {}
     tool_use_id: str = ""
+    parent_tool_use_id: str | None = None
     tool_response: Any = None
 
 
 def _read(data: Json, moment: Moment) -> Event:
     payload = convert(data, _Payload)
+    tool, given = _tool_and_input(payload)
     return Event(
         host="codex",
         moment=moment,
@@ -31,13 +38,25 @@ def _read(data: Json, moment: Moment) -> Event:
         cwd=payload.cwd,
         session=payload.session_id,
         call_id=payload.tool_use_id,
-        tool=payload.tool_name,
-        input=payload.tool_input,
+        parent_id=payload.parent_tool_use_id or "",
+        tool=tool,
+        input=given,
         # Its other modes say whether Codex itself would ask, which is no reason to loosen the policy.
         mode="plan" if payload.permission_mode == "plan" else None,
         agent=payload.agent_type,
         text=payload.prompt if moment == "prompt" else json.encode(payload.tool_response).decode(),
     )
+
+
+def _tool_and_input(payload: _Payload) -> tuple[str, Json]:
+    """Codex applies a patch that is sent as a command itself, and starts no shell, so that is an edit too."""
+    name, command = payload.tool_name, payload.tool_input.get("command")
+    if name == "apply_patch" and isinstance(command, str):
+        return name, {"command": command.strip()}
+    patch = re.fullmatch(_PATCH_IN_SHELL, command) if name == "Bash" and isinstance(command, str) else None
+    if patch and patch[1] not in patch[2].split("\n"):
+        return "apply_patch", {"command": patch[2]}
+    return re.sub(_NAMESPACE, "", name), payload.tool_input
 
 
 def _reply(event: Event, answer: Answer) -> Json:
@@ -49,8 +68,6 @@ def _reply(event: Event, answer: Answer) -> Json:
         return {}
     return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **output}}
 
-
-_AGENT_TOOLS = ("wait_agent", "close_agent", "resume_agent", "send_input", "send_message", "list_agents")
 
 HOST = Host(
     name="codex",
@@ -66,10 +83,9 @@ HOST = Host(
         "read_mcp_resource": as_tool("Resource", server="server", uri="uri"),
     },
     harmless=frozenset(
-        {"update_plan", "request_user_input", "tool_search", "web_search", "list_agent_models"}
+        {"update_plan", "request_user_input", "request_user_input_async", "tool_search", "web_search", "sleep", "wait"}
+        | {"wait_agent", "close_agent", "resume_agent", "interrupt_agent", "list_agents", "list_agent_models"}
+        | {"send_input", "send_message", "followup_task", "create_goal", "get_goal", "update_goal"}
         | {"list_mcp_resources", "list_mcp_resource_templates"}
-        # An event joins a tool's namespace to its name with nothing between.
-        | {namespace + name for namespace in ("", "multi_agent_v1") for name in _AGENT_TOOLS}
-        | {namespace + name for namespace in ("", "goals") for name in ("create_goal", "get_goal", "update_goal")}
     ),
 )

@@ -53,8 +53,9 @@ def _run(id: str, script: str) -> int:
         )
         folder = bash.final_folder()
     undoing.end(config.workspace, step)
-    if ticket.reports_cwd:
-        os.symlink(folder if os.path.isdir(folder) else ticket.cwd, tickets.cwd_link(id))
+    if ticket.cwd_link:
+        os.symlink(folder if os.path.isdir(folder) else ticket.cwd, fresh := tickets.link_named(id))
+        os.replace(fresh, ticket.cwd_link)
     return status
 
 

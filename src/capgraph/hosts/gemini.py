@@ -69,7 +69,7 @@ def _reply(event: Event, answer: Answer) -> Json:
         return {"decision": "deny", "reason": answer.result}  # after a call, the reason replaces its result
     if answer.verdict is None:
         return {}
-    rewrite = {"hookEventName": "BeforeTool", "tool_input": {"command": answer.command}}
+    rewrite = {"hookEventName": "BeforeTool", "tool_input": {**event.input, "command": answer.command}}
     extra = {} if answer.command is None else {"hookSpecificOutput": rewrite}
     return {"decision": answer.verdict, "reason": answer.reason, **extra}
 
@@ -90,7 +90,9 @@ def _read_many(given: Json) -> Sequence[Call]:
 
 
 def _matches(result: str) -> Matches:
-    return [(found[1], found[0]) for found in re.finditer(r"^File: (.+)(?:\nL\d+[:-].*)*", result, re.MULTILINE)]
+    """With `names_only` the result has a path on each line."""
+    blocks = re.finditer(r"^File: (.+)(?:\nL\d+[:-].*)*", result, re.MULTILINE)
+    return [(found[1], found[0]) for found in blocks] or [(line, line) for line in result.splitlines()[1:] if line]
 
 
 _SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")

@@ -6,6 +6,7 @@ nothing of that, so what the end of the call needs waits in the store as a `_Sta
 
 import os
 import re
+import shlex
 import time
 from contextlib import closing, suppress
 from functools import cached_property
@@ -24,6 +25,7 @@ from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
 from capgraph.core.messages import Text, ToolResult
+from capgraph.core.paths import within_any
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision
@@ -33,7 +35,7 @@ from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notic
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.screen import ReadScreen
 from capgraph.hosts import tickets, undoing
-from capgraph.hosts.host import Answer, Event, Host
+from capgraph.hosts.host import Answer, Event, Host, OwnSandbox
 from capgraph.hosts.judging import Judgement, is_for_gateway, judge, whole_search
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import Ticket
@@ -141,6 +143,10 @@ class Hook:
         return Answer()
 
     def before(self) -> Answer:
+        if (
+            self._event.parent_id and self._event.tool == "apply_patch" and self._started.get(self._key)
+        ):  # the same call, announced again by its host
+            return Answer()
         decision = self._judged.decision
         if is_for_gateway(self._event) and not (decision and decision.verdict == "deny"):
             if self._history:
@@ -167,11 +173,10 @@ class Hook:
             return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
         asked = decision if decision.verdict == "ask" else None
         self._record("pending" if asked else "allowed", decision, answer=approval)
-        command = self._confined_command()
-        step = None if command else undoing.begin(self._config.workspace, self._change())
+        is_confined = any(isinstance(action, Sandboxed) for action in self._judged.call.actions)
+        step = None if is_confined else undoing.begin(self._config.workspace, self._change())
         self._started.put(self._key, _Started(step, asked), time.time() + _KEPT_SECONDS)
-        note = f". Note: {self._obstacle}" if self._obstacle and self._judged.call.tool.name == "Bash" else ""
-        return Answer(decision.verdict, _worded(decision) + note, command)
+        return Answer(decision.verdict, _worded(decision) + self._note(is_confined), self._rewritten())
 
     def meanwhile(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
@@ -204,10 +209,9 @@ class Hook:
 
     @cached_property
     def _judged(self) -> Judgement:
-        confines = self._config.sandbox.enabled and not self._obstacle
-        return judge(
-            self._host, self._event, self._config, _facts(self._event), confines=confines, history=self._history
-        )
+        confines = self._config.sandbox.enabled and self._own_sandbox != "holds exec"
+        facts = Facts(cwd=folder) if (folder := self._remembered_cwd()) else _facts(self._event)
+        return judge(self._host, self._event, self._config, facts, confines=confines, history=self._history)
 
     @cached_property
     def _history(self) -> "History | None":
@@ -227,15 +231,40 @@ class Hook:
         return policy_for_sandbox(self._judged.context)
 
     @cached_property
-    def _obstacle(self) -> str | None:
-        return self._host.obstacle(self._event) if self._config.sandbox.enabled else None
+    def _own_sandbox(self) -> OwnSandbox:
+        return self._host.own_sandbox(self._event) if self._config.sandbox.enabled else "off"
 
-    def _confined_command(self) -> str | None:
+    @cached_property
+    def _cwd_link(self) -> str:
+        """Where this agent's latest command ended, for as long as the host's own folder stays the same."""
+        return tickets.link_named(_digest(self._conversation, self._event.agent, self._event.cwd)[:24])
+
+    @property
+    def _keeps_cwd_for_host(self) -> bool:
+        """A host's sandbox exempts only a lone `exec`, so no `cd` can follow it, and the hook has to remember."""
+        is_command = "command" in self._event.input and self._event.tool in self._host.tools
+        return is_command and self._host.keeps_cwd and self._own_sandbox == "exempts exec"
+
+    def _remembered_cwd(self) -> str | None:
+        """As in the host, a folder outside the workspace is not kept."""
+        if not (self._keeps_cwd_for_host and os.path.isdir(self._cwd_link)):
+            return None
+        folder = os.path.realpath(self._cwd_link)
+        return folder if within_any(folder, self._config.workspace.folders) else None
+
+    def _rewritten(self) -> str | None:
+        """The command that the host is to run in place of the model's, if any."""
         call, context = self._judged.call, self._judged.context
         sandboxed = next((action for action in call.actions if isinstance(action, Sandboxed)), None)
         if sandboxed is None:
-            return None
+            return (
+                f"cd {shlex.quote(context.cwd)} || exit\n{call.arguments['command']}"
+                if self._remembered_cwd()
+                else None
+            )
         script = call.arguments["command"]
+        is_foreground = not call.arguments.get("run_in_background")
+        may_move = self._host.keeps_cwd and is_foreground and re.search(_MAY_MOVE, script) is not None
         ticket = Ticket(
             event=self._event,
             root=self._config.workspace.root,
@@ -247,9 +276,21 @@ class Hook:
             backend=self._judged.backend,
             disallowed=context.definition.disallowed,
             change=self._change(),
-            reports_cwd=self._host.keeps_cwd and re.search(_MAY_MOVE, script) is not None,
+            cwd_link=self._cwd_link if may_move else None,
         )
-        return tickets.issue(ticket)
+        command = tickets.issue(ticket)
+        return (
+            f"{command} && cd -P {shlex.quote(self._cwd_link)}"
+            if may_move and not self._keeps_cwd_for_host
+            else command
+        )
+
+    def _note(self, is_confined: bool) -> str:
+        if self._own_sandbox == "holds exec" and self._judged.call.tool.name == "Bash":
+            return (
+                f". capgraph's sandbox cannot run inside {self._host.title}'s until `capgraph install` has exempted it"
+            )
+        return ". It runs in capgraph's sandbox" if is_confined else ""
 
     def _change(self) -> Change | None:
         call, workspace = self._judged.call, self._config.workspace
@@ -261,9 +302,11 @@ class Hook:
 
     @cached_property
     def _key(self) -> str:
-        """The same before and after a call."""
+        """The same before and after a call. Gemini CLI gives no ids, and Codex gives a patch in a command two."""
         event = self._event
-        return _digest(self._conversation, event.call_id or (event.tool, event.input))
+        if event.call_id and event.tool != "apply_patch":
+            return _digest(self._conversation, event.call_id)
+        return _digest(self._conversation, event.parent_id or event.call_id, event.tool, event.input)
 
     def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
         """The approval is bound to all of the host's input but the model's label for it, which it rewords."""
@@ -298,7 +341,7 @@ class Hook:
         folder = searched if os.path.isdir(searched) else os.path.dirname(searched)
         found = [(os.path.normpath(os.path.join(folder, path)), text) for path, text in split(event.text)]
         kept = [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
-        note = "(Files that the policy withholds are left out. The list may be cut short; narrow the search for more.)"
+        note = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
         return "\n\n".join([*(kept or ["No matches found."]), note])
 
     def _record(

@@ -15,6 +15,8 @@ GATEWAY = "capgraph"
 """The name of the gateway's entry among a host's MCP servers."""
 
 Moment = Literal["prompt", "before", "after"]
+OwnSandbox = Literal["off", "exempts exec", "holds exec"]
+"""The host's own sandbox, inside which ours cannot start."""
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -28,6 +30,8 @@ class Event(Struct, frozen=True, kw_only=True):
     """Where the call's relative paths start. The model may choose this."""
     session: str = ""
     call_id: str = ""
+    parent_id: str = ""
+    """The call that this one is part of."""
     tool: str = ""
     """The host's own name for it, or `mcp__SERVER__TOOL`."""
     input: Json = {}
@@ -84,8 +88,8 @@ class Host(Struct, frozen=True, kw_only=True):
     """Its tools that touch none of those, and are left to it unless a rule names them. Any other tool asks."""
     keeps_cwd: bool = False
     """A command's `cd` carries over to the next."""
-    obstacle: Callable[[Event], str | None] = lambda event: None
-    """What the user must change before the host can run a command under `capgraph exec`."""
+    own_sandbox: Callable[[Event], OwnSandbox] = lambda event: "off"
+    """Where that can be known beforehand. Otherwise `capgraph exec` finds out, and says what to change."""
     matches: Callable[[str], Matches] | None = None
     """Splits a search's result by file, so that denied files can be withheld. Without it, such a search asks."""
 

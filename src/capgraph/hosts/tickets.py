@@ -41,8 +41,8 @@ class Ticket(Struct, frozen=True, kw_only=True):
     disallowed: tuple[Rule, ...]
     """The agent's own deny rules."""
     change: Change | None
-    reports_cwd: bool
-    """The host's shell follows a link to the folder that the command ended in."""
+    cwd_link: str | None
+    """To be pointed at the folder that the command ends in."""
 
 
 def issue(ticket: Ticket) -> str:
@@ -53,8 +53,7 @@ def issue(ticket: Ticket) -> str:
     with open(os.open(_path(id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(json.encode(ticket))
     # Only plain words: a host exempts the command from its own sandbox by matching them.
-    command = shlex.join([program(), "exec", "--call", id, ticket.script])
-    return f"{command} && cd -P {shlex.quote(cwd_link(id))}" if ticket.reports_cwd else command
+    return f"{shlex.quote(program())} exec --call {id} {_quoted(ticket.script)}"
 
 
 def redeem(id: str, script: str) -> Ticket:
@@ -81,13 +80,18 @@ def original(command: str) -> str:
     if found := re.fullmatch(_REWRITTEN, command):
         with suppress(ValueError):
             [script] = shlex.split(found[1])
-            if shlex.quote(script) == found[1]:
+            if _quoted(script) == found[1]:
                 return script
     return command
 
 
-def cwd_link(id: str) -> str:
-    return _path(f"{id}.cwd")
+def link_named(name: str) -> str:
+    return _path(f"{name}.cwd")
+
+
+def _quoted(script: str) -> str:
+    """One word that a person can still read."""
+    return f'"{script}"' if "'" in script and not re.search(r'["$`\\!\n]', script) else shlex.quote(script)
 
 
 def _discard_old() -> None:

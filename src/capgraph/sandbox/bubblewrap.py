@@ -8,7 +8,7 @@ from capgraph.core.paths import within
 from capgraph.core.settings import SandboxSettings
 from capgraph.sandbox.backend import Job, Unavailable, Wrapped, in_memory, split_environment
 from capgraph.sandbox.layout import TEMP, Layout, Zone
-from capgraph.sandbox.programs import complaint, trusted_program
+from capgraph.sandbox.programs import recent_complaint, trusted_program
 
 _ISOLATION = (
     *("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
@@ -30,7 +30,8 @@ class Bubblewrap:
             remedy = "Install it (apt install bubblewrap, or dnf install bubblewrap)"
             raise Unavailable("bubblewrap is not installed", remedy)
         self._program, self._settings = program, settings
-        if problem := complaint([program, *_ISOLATION, "--unshare-net", *mounts(Layout(), ""), "/bin/sh", "-c", ":"]):
+        trial = [program, *_ISOLATION, "--unshare-net", *mounts(Layout(), ""), "/bin/sh", "-c", ":"]
+        if problem := recent_complaint(trial):
             raise Unavailable(
                 f"bubblewrap cannot set up a sandbox here ({problem})",
                 "Allow unprivileged user namespaces (on Ubuntu, by an AppArmor profile for bwrap)",

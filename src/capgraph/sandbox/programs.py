@@ -2,11 +2,17 @@
 
 import os
 import select
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from zlib import crc32
 
 from capgraph.core.paths import within_any
+from capgraph.system.confinement import confinement
+from capgraph.system.folders import user_folder
 
 _SECONDS = 10
+_REMEMBERED_SECONDS = 60
 
 
 def trusted_program(name: str, writable: Sequence[str]) -> str | None:
@@ -40,6 +46,23 @@ def run(argv: Sequence[str], env: Mapping[str, str], *, streams: Sequence[int] =
         if not ready:
             os.kill(pid, 9)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), bytes(said)
+
+
+def recent_complaint(argv: Sequence[str]) -> str | None:
+    """As `complaint`, but a success holds for a minute in this process's namespaces, since every hook asks.
+
+    A success that has gone stale only makes the next command fail to start.
+    """
+    identity = argv, os.stat(argv[0]).st_ctime_ns, confinement("self")
+    mark = user_folder("state", "trials", f"{crc32(ascii(identity).encode()):08x}")
+    with suppress(OSError):
+        if 0 <= time.time() - os.path.getmtime(mark) < _REMEMBERED_SECONDS:
+            return None
+    if (problem := complaint(argv)) is None:
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(mark), mode=0o700, exist_ok=True)
+            os.close(os.open(mark, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600))
+    return problem
 
 
 def complaint(argv: Sequence[str]) -> str | None:

@@ -95,4 +95,4 @@ class ClaudeCode(Wiring):
         if not any(document.get("sandbox", "enabled") for document in documents):
             return []
         excluded = [pattern for document in documents for pattern in document.items(*_EXCLUDED)]
-        return [pattern for pattern in (f"{program()} exec *", "cd -P *") if pattern not in excluded]
+        return [] if (pattern := f"{program()} exec *") in excluded else [pattern]

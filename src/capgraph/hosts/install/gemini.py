@@ -1,7 +1,10 @@
 """Gemini CLI."""
 
+import json
 import os
+import shlex
 from collections.abc import Collection, Iterator, Sequence
+from hashlib import sha256
 
 from capgraph.config.dialects import gemini as dialect
 from capgraph.config.dialects.translation import Translation
@@ -12,7 +15,17 @@ from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.paths import within
 from capgraph.core.tools import Json
 from capgraph.hosts import gemini
+from capgraph.hosts.host import program
 from capgraph.hosts.install.wiring import Launch, Wiring, files_in
+
+_EXEC_POLICY = """\
+# Written by `capgraph install`. Such a command runs only what the hook has allowed, and runs it confined.
+[[rule]]
+toolName = "run_shell_command"
+commandPrefix = {prefix}
+decision = "allow"
+priority = 100
+"""
 
 
 class GeminiCli(Wiring):
@@ -57,6 +70,13 @@ class GeminiCli(Wiring):
         for file, translation in self.translations:
             if translation.allowed is not None:
                 self.plan.add(file.path, ("mcp", "allowed"), GATEWAY)
+
+    def wire_hook(self, launch: Launch) -> None:
+        """The policy names this machine's capgraph, and Gemini CLI reads none from a project."""
+        super().wire_hook(launch)
+        name = f"capgraph-{sha256(os.fsencode(self.root)).hexdigest()[:12]}.toml"
+        prefix = json.dumps(f"{shlex.quote(program())} exec --call", ensure_ascii=False)
+        self.plan.put(os.path.join(self._folder, "policies", name), _EXEC_POLICY.format(prefix=prefix))
 
     def gateway_faults(self, launch: Launch) -> Iterator[tuple[str, Source | None]]:
         yield from super().gateway_faults(launch)
