@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -19,12 +20,12 @@ from capgraph.assembly.availability import unavailable
 from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
-from capgraph.core.facts import Effects, Facts
+from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.messages import ToolCall, Usage
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, ToolError, User, Work
 from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
-from capgraph.core.settings import Hook, Model
+from capgraph.core.settings import Environment, Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
 from capgraph.executor.prepare import AgentView, prepare, unwrap
@@ -72,6 +73,8 @@ class Actor:
         self._mode = mode
         self._mode_after_plan: Mode = "default" if mode == "plan" else mode
         self._inherited: ToolGraph | None = None
+        self._context: AgentContext | None = None
+        self._context_inputs: tuple[object, ...] = ()
         self._graph = AgentGraph(runtime.graphs)
         self._own_pool: ServerPool | None = None
 
@@ -126,9 +129,18 @@ class Actor:
 
     @property
     def context(self) -> AgentContext:
-        """Made afresh each time, so that a parent which enters plan mode binds the children that already run."""
+        """Made again whenever an input has changed, so a parent that enters plan mode binds its running children."""
+        runtime, history = self.runtime, self.history
+        facts = history.added_to(self.facts) if history else self.facts
+        shared = runtime.config, runtime.catalogue, runtime.background_approver
+        own = self.definition, self.written_policy, self.principal, self.environment, self._mode, self.model, facts
+        inputs = (*shared, *own, self.parent and self.parent.context)
+        if self._context is None or any(map(is_not, inputs, self._context_inputs)):
+            self._context, self._context_inputs = self._new_context(facts), inputs
+        return self._context
+
+    def _new_context(self, facts: Facts) -> AgentContext:
         definition = self.runtime.corrections.definition(self.definition)
-        facts = history.added_to(self.facts) if (history := self.history) else self.facts
         if self.parent:
             below = self.parent.context.child(
                 definition, self.role, self.model, graph=self._inherited, mode=self._mode, detached=self.detached
@@ -139,10 +151,10 @@ class Actor:
             workspace=self.workspace,
             definition=definition,
             launch=Launch("main", self._mode, self.definition.read_only),
-            principal=self.tree.owner.principal,
+            principal=self.principal,
             facts=facts,
             hooks=self.runtime.config.hooks,
-            environment=self.runtime.environment,
+            environment=self.environment,
             model=self.model,
             agent_types=self.runtime.definitions,
             has_background_approver=self.runtime.background_approver is not None,
@@ -164,6 +176,14 @@ class Actor:
         return self.tree.id
 
     @property
+    def principal(self) -> Principal | None:
+        return self.tree.owner.principal
+
+    @property
+    def environment(self) -> Environment:
+        return self.runtime.environment
+
+    @property
     def launch(self) -> Launch:
         return self.context.launch
 
@@ -173,7 +193,12 @@ class Actor:
 
     @property
     def policy(self) -> Policy:
-        return self.runtime.corrections.policy(self.tree.policy)
+        return self.runtime.corrections.policy(self.written_policy)
+
+    @property
+    def written_policy(self) -> Policy:
+        """Before its misspelt tool names are corrected."""
+        return self.tree.policy
 
     @property
     def history(self) -> History | None:
@@ -223,7 +248,7 @@ class Actor:
 
     @property
     def hooks(self) -> Sequence[Hook]:
-        return (*self.runtime.config.hooks, *self.definition.hooks)
+        return self.runtime.config.hooks + self.definition.hooks
 
     @property
     def approver(self) -> Approver | None:
@@ -254,9 +279,11 @@ class Actor:
     def emit(self, event: Event) -> None:
         for listener in self.runtime.listeners:
             listener(event)
-        for actor in self.lineage():
+        actor: Actor | None = self
+        while actor:
             for listener in actor.listeners:
                 listener(event)
+            actor = actor.parent
 
     def apply(self, effects: Effects) -> None:
         self.facts = self.facts.after(effects)

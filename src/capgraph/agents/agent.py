@@ -58,7 +58,7 @@ class Agent:
 
     @property
     def principal(self) -> Principal | None:
-        return self._actor.tree.owner.principal
+        return self._actor.principal
 
     @property
     def prompt(self) -> str:
@@ -213,10 +213,10 @@ class Agent:
     def _pauses(self, on_ask: OnAsk | None, *, continuing: bool = False) -> bool:
         """Unless told otherwise, work that waited goes on waiting when there is no approver to ask."""
         chosen = on_ask or self._on_ask
-        if chosen not in (None, *get_args(OnAsk)):
-            raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
         if chosen is None:
             return continuing and bool(self._actor.turn.waiting) and self._actor.approver is None
+        if chosen not in get_args(OnAsk):
+            raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
         return chosen == "pause"
 
     async def _release(self) -> None:

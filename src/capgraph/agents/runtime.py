@@ -119,8 +119,8 @@ class Runtime:
 
     @property
     def corrections(self) -> Corrections:
-        if self._corrections.catalogue is not self.catalogue:
-            self._corrections = Corrections(self.catalogue)
+        if self._corrections.catalogue is not (catalogue := self.catalogue):
+            self._corrections = Corrections(catalogue)
         return self._corrections
 
     @cached_property

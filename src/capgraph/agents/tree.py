@@ -61,7 +61,8 @@ class Tree:
     def policy(self) -> Policy:
         """The session's, with the owner's rules. It stays the same object until one of them changes."""
         config, owner = self.runtime.config, self.owner
-        remembered = self.runtime.remembered(owner.name) if owner.name and not config.managed_rules_only else ()
+        principal = None if config.managed_rules_only else owner.principal
+        remembered = self.runtime.remembered(principal.name) if principal else ()
         if owner.policy is None and self.kept is None and not remembered:
             return config.policy
         if self._merged is None or self._merged[0] is not config.policy or self._merged[1] != remembered:

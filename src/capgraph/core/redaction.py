@@ -95,14 +95,14 @@ class Redactor:
 
     def value(self, value: Any, label: str = "", depth: int = 0) -> Any:
         """A copy of a JSON value, in which a field's name or the option before an argument counts as a label."""
-        if isinstance(value, bool | None) or depth > _DEEPEST:
+        if value is None or isinstance(value, bool) or depth > _DEEPEST:
             return MASK if depth > _DEEPEST else value
         is_table = isinstance(value, dict)
         if label and is_secret_name(label) and not (is_table and self._for_review) and self._may_hide(value):
             return MASK
         if is_table:
             return {self.text(str(key)): self.value(item, str(key), depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.value(item, _option(before), depth + 1) for before, item in pairwise((None, *value))]
         return self.text(value) if isinstance(value, str) else value
 

@@ -100,6 +100,8 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     @property
     def readable_name(self) -> str:
         """For people. A name on the wire has `_` for each letter outside ASCII, which leaves nothing of Chinese."""
+        if self.server is None:
+            return self.spec.name
         written = f"mcp__{self.server}__{self.raw_name}"
         is_clearer = not written.isascii() and written.isprintable() and self.name.startswith("mcp__")
         return written if is_clearer else self.name

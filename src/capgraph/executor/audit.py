@@ -62,7 +62,7 @@ class AuditLog:
         """Raises `OSError` when the line cannot be written."""
         entry: Json = {
             "version": VERSION,
-            "time": round(time.time(), 3),
+            "time": time.time_ns() // 1_000_000 / 1_000,
             "session": session,
             "agent": context.definition.name,
             "agent_id": agent_id,
@@ -77,7 +77,7 @@ class AuditLog:
             entry["input"] = self._redactor.value(_abridged(arguments))
         if decision:
             reasons = decision.reasons if len(decision.reasons) <= _MOST_REASONS else decision.deciding[:_MOST_REASONS]
-            entry |= {"mode": context.mode, "verdict": decision.verdict, "reasons": [*map(self._reason, reasons)]}
+            entry.update(mode=context.mode, verdict=decision.verdict, reasons=[*map(self._reason, reasons)])
         if approval:
             entry["approval"] = approval
         if answer:
@@ -144,15 +144,19 @@ class AuditLog:
 
 def _abridged(value: object, depth: int = 0) -> Any:
     """A copy of a JSON value that is small enough to log."""
-    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+    if isinstance(value, str):
+        if len(value) <= _LONGEST_TEXT:
+            return value
         # The cut falls between words where it can, since half of a secret would not be recognised.
         end = re.sub(r"\S*\Z", "", value[_LONGEST_TEXT - 300 : _LONGEST_TEXT])
         return f"{value[: _LONGEST_TEXT - 300]}{end} … [{len(value)} characters in all]"
+    if value is None or isinstance(value, (int, float)):
+        return value
     if isinstance(value, dict) and depth < _DEEPEST:
         return {_abridged(str(key)): _abridged(item, depth + 1) for key, item in islice(value.items(), _MOST_ITEMS)}
-    if isinstance(value, list | tuple) and depth < _DEEPEST:
+    if isinstance(value, (list, tuple)) and depth < _DEEPEST:
         return [_abridged(item, depth + 1) for item in value[:_MOST_ITEMS]]
-    return value if isinstance(value, str | int | float | None) else f"[{type(value).__name__}]"
+    return f"[{type(value).__name__}]"
 
 
 def _time_of(line: bytes) -> float:

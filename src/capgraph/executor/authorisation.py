@@ -22,6 +22,7 @@ from capgraph.executor.context import CallContext, Caller, RunOptions, view_of
 from capgraph.executor.hooks import HookReply, run_hooks
 from capgraph.executor.prepare import describe
 from capgraph.policy.case import Case
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import answered, decide
 from capgraph.policy.suggest import suggest_rules
 from capgraph.store.backend import StoreDown
@@ -44,8 +45,10 @@ class CallServices(Struct, frozen=True):
 class Authorisation:
     """Settles one call. `context.prepared` is always the input that was last judged, and so the one that runs (R45)."""
 
-    def __init__(self, context: CallContext, services: CallServices) -> None:
+    def __init__(self, context: CallContext, agent: AgentContext, services: CallServices) -> None:
         self.context = context
+        self.agent = agent
+        """The agent as it was at the latest verdict, which is what the audit log records."""
         self.pending: PendingApproval | None = None
         self.request: ApprovalRequest | None = None
         """What an approver would be shown of the pending call."""
@@ -61,7 +64,8 @@ class Authorisation:
         """The verdict is "ask" only when the call is now `pending`."""
         context = self.context
         await self._recall()
-        await self._consult_hooks()
+        if context.caller.hooks:
+            await self._consult_hooks()
         decision, underway = self._decide(), context.options.resumed.get(context.call_id)
         if underway and decision.verdict == "ask":
             return answered(decision, allowed=True, why="approved before it paused")
@@ -78,7 +82,7 @@ class Authorisation:
     async def request_approval(self) -> Decision:
         """For a call that waits behind another: store its question now, so that one pause collects them all."""
         await self._recall()
-        if self._decide().verdict == "ask":
+        if self.context.caller.hooks and self._decide().verdict == "ask":
             await self._consult_hooks()
         if (decision := self._decide()).verdict == "ask":
             store, seconds = self._services.store, self._services.approval_seconds
@@ -94,7 +98,7 @@ class Authorisation:
         )
 
     def _decide(self, late: Action | None = None) -> Decision:
-        context = self.context.caller.context
+        self.agent = context = self.context.caller.context
         if self.context.options.resumed.get(self.context.call_id) and context.policy.quotas:
             context = replace(context, policy=context.policy.replace(quotas=()))  # it was counted when it began
         return decide(self._prepared(late), context)
@@ -123,11 +127,10 @@ class Authorisation:
         return replies
 
     async def _consult_hooks(self) -> None:
-        if self.context.caller.hooks:
-            await self._consult_guards()
-            await self._recall()  # a hook takes time, and may rewrite a destination
-            if self._decide().verdict == "ask":
-                await self._consult_permission_hooks()
+        await self._consult_guards()
+        await self._recall()  # a hook takes time, and may rewrite a destination
+        if self._decide().verdict == "ask":
+            await self._consult_permission_hooks()
 
     async def _consult_guards(self) -> None:
         """After a rewrite, every other hook sees the new input. Each may rewrite only once, so this ends."""

@@ -22,7 +22,7 @@ from capgraph.executor.context import CallContext, Caller, RunOptions, running_c
 from capgraph.executor.hook_results import SHELLS, as_response, with_output
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
-from capgraph.executor.validation import is_slow_to_validate
+from capgraph.executor.validation import WouldBlock
 from capgraph.store.backend import StoreDown
 from capgraph.store.quotas import Reservation
 from capgraph.system.failures import report_failure
@@ -59,12 +59,12 @@ class Call:
         try:
             view, arguments = view_of(self._caller, self._graph), self.meant.arguments
             tool = find_tool(self.meant, view)
-            if is_slow_to_validate(tool, arguments):
+            try:
+                prepared = describe(tool, arguments, view, may_block=False)
+            except WouldBlock:
                 prepared = await asyncio.to_thread(describe, tool, arguments, view)
-            else:
-                prepared = describe(tool, arguments, view)
             context = CallContext(self._caller, tool, prepared, self._graph, self.given.id, self._options)
-            self._auth = Authorisation(context, self._services)
+            self._auth = Authorisation(context, view.context, self._services)
             self.concurrent = tool.is_concurrent(prepared.arguments, prepared.actions)
         except Unavailable as error:
             if error.hidden is None:
@@ -162,13 +162,13 @@ class Call:
                 # A command that failed has output too, which a hook may need to redact.
                 if self._caller.hooks and (not result.is_error or context.tool.info.name in SHELLS):
                     result = await self._after_hooks(result, time.perf_counter() - started)
-            return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder())
+            return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and is_cancelling():
                 raise
             if isinstance(error, Paused) and delegates:
                 raise
-            return await fit_result(self._failure(error), context.tool.info, self._spill_folder())
+            return await fit_result(self._failure(error), context.tool.info, self._spill_folder)
         finally:
             running_call.reset(token)
             context.authoriser = None  # it closes a cycle, which would hold a large result until the next collection
@@ -266,7 +266,7 @@ class Call:
         try:
             audit.record(
                 outcome,
-                self._caller.context,
+                auth.agent if auth else self._caller.context,
                 session=self._services.session_id,
                 conversation=self._caller.conversation_id,
                 agent_id=self._caller.id,

@@ -55,7 +55,8 @@ class _Batch:
         cancellations = task.cancelling()
         try:
             for call in self._calls:
-                await self._wait(parallel - 1)
+                if len(self._running) >= parallel:
+                    await self._wait(parallel - 1)
                 await self._start(call)
                 if task.cancelling() > cancellations:  # a tool swallowed the cancellation
                     raise asyncio.CancelledError

@@ -101,17 +101,22 @@ def find_tool(call: ToolCall, view: AgentView, *, deferred: bool = False) -> Too
     return tool
 
 
-def describe(tool: Tool, arguments: Json, view: AgentView, *, partial: bool = False) -> PreparedCall:
+def describe(
+    tool: Tool, arguments: Json, view: AgentView, *, partial: bool = False, may_block: bool = True
+) -> PreparedCall:
     """The second half of `prepare`, for input whose tool is already known."""
     arguments = tool.normalise(arguments, view)
-    (validate_given if partial else validate)(tool, arguments)
+    if partial:
+        validate_given(tool, arguments)
+    else:
+        validate(tool, arguments, may_block=may_block)
     try:
         call = PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, view)))
     except (LookupError, TypeError, AttributeError):
         validate(tool, arguments)  # names the missing field, if that is the cause
         raise
-    objections = tuple(held_guards(call, view.context))
-    return replace(call, objections=objections) if objections else call
+    has_hooks = view.context.hooks or view.context.definition.hooks
+    return replace(call, objections=tuple(held_guards(call, view.context))) if has_hooks else call
 
 
 def check(view: AgentView, name: str, given: Json | str) -> Decision:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import json
@@ -26,13 +27,14 @@ _ASK_FOR_LESS = "The rest is too long to show: call again and ask for less, with
 _SAVED = re.compile(r"-[0-9a-f]{12}\.(txt|json)$")
 
 
-async def fit_result(result: ToolResult, tool: ToolInfo, folder: str | None) -> ToolResult:
-    """With no `folder` nothing is saved, and the model is told to ask for less."""
+async def fit_result(result: ToolResult, tool: ToolInfo, find_folder: Callable[[], str | None]) -> ToolResult:
+    """With no folder nothing is saved, and the model is told to ask for less."""
     limit = _limit_of(tool)
     texts = [part.text for part in result.content if isinstance(part, Text)]
     data = b"" if result.structured is None else json.encode(result.structured)
     long_text, long_data = sum(map(len, texts)) > limit, len(data) > limit and len(data.decode()) > limit
     if long_text or long_data:
+        folder = find_folder()
         stem = folder and os.path.join(folder, f"{plain_name(tool.name)[:64]}-{os.urandom(6).hex()}")
         return await asyncio.to_thread(_spill, result, stem, long_text, data if long_data else None)
     if all(map(str.isascii, texts)):

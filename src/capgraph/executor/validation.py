@@ -29,10 +29,15 @@ _MOST_PATTERNS = 100
 _MOST_MATCHED = 1 << 14
 """Characters of input to a schema that has patterns."""
 TIME_LIMIT = 5
+_PLAIN_KEYWORDS = frozenset({"type", "description", "minLength", "minimum"})
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _ON_MEMBERS = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames")
 _LISTS = ("enum", "const", "dependentRequired", "dependencies")
 _UNESTIMATED = (b'"unevaluatedProperties"', b'"unevaluatedItems"', b'"$dynamicRef"', b'"$recursiveRef"')
+
+
+class WouldBlock(Exception):
+    """The input needs a child process, so validate it again off the event loop."""
 
 
 def validate_given(tool: Tool, arguments: Json) -> None:
@@ -40,42 +45,37 @@ def validate_given(tool: Tool, arguments: Json) -> None:
     if not isinstance(arguments, dict):
         raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
     fields = tool.schema.get("properties", {})
-    if not all(_plainly_fits(value, fields.get(name)) for name, value in arguments.items()):
+    if not all(map(_plainly_fits, arguments.values(), map(fields.get, arguments))):
         validate(tool, arguments, partial=True)
 
 
 def _plainly_fits(value: object, schema: object) -> bool:
     """A plain value in a plainly typed field, as a command or a path is. It spares `check` and `hook` a slow import."""
-    if not isinstance(schema, dict) or not schema.keys() <= {"type", "description", "minLength", "minimum"}:
+    if not isinstance(schema, dict) or not schema.keys() <= _PLAIN_KEYWORDS:
         return False
-    match schema.get("type"), value:
-        case "string", str(text):
-            return bool(len(text) >= schema.get("minLength", 0))
-        case kind, bool():
-            return kind == "boolean"
-        case "integer", int(number):
-            return bool(number >= schema.get("minimum", number))
-    return False
+    kind = schema.get("type")
+    if isinstance(value, str):
+        return kind == "string" and len(value) >= schema.get("minLength", 0)
+    if isinstance(value, bool):
+        return kind == "boolean"
+    return kind == "integer" and isinstance(value, int) and value >= schema.get("minimum", value)
 
 
-def validate(tool: Tool, arguments: Json, *, partial: bool = False) -> None:
+def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: bool = True) -> None:
     """Raise `ToolError` unless the input fits."""
     name, schema = tool.info.name, json.encode(tool.schema)
     try:
         if validator := _local_validator(schema, arguments):
             faults = _validate.faults(validator, arguments, partial=partial)
-        else:
+        elif may_block:
             faults = _faults_from_child(schema, arguments, partial)
+        else:
+            raise WouldBlock
     except _validate.UnusableSchema as error:
         fault = elided(str(error), _FAULT_WIDTH)
         raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
     if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
         raise ToolError(f"Invalid input for {name}: {'; '.join(elided(fault, _FAULT_WIDTH) for fault in faults)}")
-
-
-def is_slow_to_validate(tool: Tool, arguments: Json) -> bool:
-    """Whether `validate` would wait for a child process, and so belongs off the event loop."""
-    return _local_validator(json.encode(tool.schema), arguments) is None
 
 
 def _local_validator(schema: bytes, arguments: Json) -> "Validator | None":
@@ -124,8 +124,11 @@ def _measure(arguments: Json) -> tuple[int, int, int]:
         for value in level if size <= _STEPS else ():
             if isinstance(value, str):
                 characters += len(value)
-            elif isinstance(value, dict | list | tuple):
-                below += [*value, *value.values()] if isinstance(value, dict) else value
+            elif isinstance(value, dict):
+                below += value
+                below += value.values()
+            elif isinstance(value, (list, tuple)):
+                below += value
         level = below
     return size + (characters >> 10), depth, characters
 

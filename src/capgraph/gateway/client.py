@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from operator import is_
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Raw, Struct
@@ -34,7 +33,6 @@ from capgraph.gateway.rpc import encode
 from capgraph.mcp.pool import ServerPool
 from capgraph.mcp.server import PooledServer
 from capgraph.mcp.vocabulary import LEGACY
-from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
 from capgraph.store.backend import Row, Table
@@ -106,13 +104,11 @@ class ClientAgent(Actor):
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
         self._undeferred: tuple[Environment, Environment] | None = None
-        self._seen: Catalogue | None = None
-        self._context: tuple[tuple[object, ...], AgentContext] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
-    def policy(self) -> Policy:
-        policy, allowed = self.runtime.corrections.policy(self.runtime.config.policy), self._client.state.allowed
+    def written_policy(self) -> Policy:
+        policy, allowed = self.runtime.config.policy, self._client.state.allowed
         if not allowed or self.runtime.config.managed_rules_only:
             return policy
         if self._merged[0] is not policy or self._merged[1] != allowed:
@@ -134,36 +130,24 @@ class ClientAgent(Actor):
             self._hosts_history.assume(earlier)
 
     @property
-    def context(self) -> AgentContext:
-        """A call reads this several times, so it is kept until something that it is made of changes.
+    def principal(self) -> Principal | None:
+        """A call is judged by the claims of its own token, whatever the client has presented since."""
+        call = current_call.get()
+        return call.principal if call and call.client is self._client else self._client.grant.principal
 
-        A call is judged by the claims of its own token, whatever the client has presented since.
-        """
-        client, call, config = self._client, current_call.get(), self.runtime.config
-        principal = call.principal if call and call.client is client else client.grant.principal
-        inputs = config, self._seen, self.facts, self._mode, client.state, principal
-        if self._context is None or config.policy.uses_history or not all(map(is_, inputs, self._context[0])):
-            self._context = inputs, self._made_for(principal)
-        return self._context[1]
-
-    def _made_for(self, principal: Principal | None) -> AgentContext:
-        context = replace(super().context, principal=principal)
-        if self._client.host_searches:
-            if self._undeferred is None or self._undeferred[0] is not context.environment:
-                search = replace(context.environment.search, mode="off")
-                self._undeferred = context.environment, replace(context.environment, search=search)
-            context = replace(context, environment=self._undeferred[1])
-        return context
+    @property
+    def environment(self) -> Environment:
+        shared = self.runtime.environment
+        if not self._client.host_searches:
+            return shared
+        if self._undeferred is None or self._undeferred[0] is not shared:
+            self._undeferred = shared, replace(shared, search=replace(shared.search, mode="off"))
+        return self._undeferred[1]
 
     @property
     def catalogue(self) -> Catalogue:
         person = self._client.person
         return person.catalogue if person else self.runtime.catalogue
-
-    @property
-    def graph(self) -> ToolGraph:
-        self._seen = catalogue = self.catalogue  # the context corrects misspelt rules by it
-        return self._graph.current(self.context, catalogue, self.own)
 
     @property
     def offered(self) -> ToolGraph:
@@ -212,7 +196,7 @@ class ClientAgent(Actor):
 
     def follow_config(self) -> None:
         """Become what the agent's definition says now."""
-        runtime, snapshot, self._context = self.runtime, self.runtime.snapshot, None
+        runtime, snapshot = self.runtime, self.runtime.snapshot
         self.definition = chosen = self._personalised(runtime.definition(self._client.grant.agent))
         self.model = _dispatching(self.tree.models.named(chosen.model))
         if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._given_mode:

@@ -34,7 +34,8 @@ def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str)
     """Each is a read, and a write too unless the tool is known to be read-only."""
     if tool.access not in ("unknown", "reads") or (tool.server is None and tool.name in BUILTIN_NAMES):
         return
-    values = dict.fromkeys(_values("", arguments))
+    if not (values := dict.fromkeys(_values("", arguments))):
+        return
     # A relative path may start at the project, or at a folder that another argument names, as `repo_path` does.
     folders = (resolved(text, workspace, cwd) for role, text in values if role == "path")
     named = islice((folder for folder in folders if workspace.files.kind(folder) == "folder"), _MOST_BASES)

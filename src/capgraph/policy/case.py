@@ -1,11 +1,11 @@
 """One call before the judge: the rules that bind it, and the steps that every kind of action goes through."""
 
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Runs, Sandboxed
+from capgraph.core.actions import Action, Runs, Sandboxed
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
@@ -41,14 +41,14 @@ class Case:
         self.denies = (policy.denying, _disallowing(agent.disallowed)) if agent.disallowed else (policy.denying,)
         self.limits = _limits(agent, tool, arguments)
         """The arguments that the agent's `tools` confines this tool to."""
-        self.sandbox = box = next((action for action in actions if isinstance(action, Sandboxed)), None)
+        self.sandbox = box = _sandboxed(actions)
         self.auto_allowed = bool(box and box.auto_allow and not box.unenforced and not self._denies_every_path())
         self.blanket = policy.allowing.whole(tool) or policy.allowing.parameter(tool, arguments)
         """The allow rule that covers the call as a whole."""
         self.commands: dict[Runs, Reason | None] = {}
         """The verdicts on commands so far, which those on their files refer to."""
 
-    @cached_property
+    @property
     def defaults(self) -> Protections:
         return protections(self.policy, self.workspace)
 
@@ -135,6 +135,13 @@ def _confining(rules: tuple[Rule, ...]) -> RuleList:
 @lru_cache(maxsize=256)
 def _named(rules: tuple[Rule, ...]) -> ToolNames:
     return ToolNames(rules)  # read as assembly reads it, so that whatever it shows is confined
+
+
+def _sandboxed(actions: Sequence[Action]) -> Sandboxed | None:
+    for action in actions:
+        if isinstance(action, Sandboxed):
+            return action
+    return None
 
 
 def _limits(agent: AgentDefinition, tool: ToolInfo, arguments: Json) -> RuleList | None:

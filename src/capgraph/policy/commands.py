@@ -92,6 +92,10 @@ class SortedWords:
         return "" if equals else name
 
 
+_sorted_words = lru_cache(maxsize=16)(SortedWords)
+"""One decision looks a command up in several lists."""
+
+
 class CommandMatcher(Matcher):
     """The argument of one command rule. It is split into words only when a call first needs them."""
 
@@ -267,8 +271,18 @@ class CommandRules:
                     return rule
         return None
 
+    def _may_apply(self, run: Runs) -> bool:
+        """Whether any rule is on a program that some spelling of the command starts with. For most, none is."""
+        programs = self._by_program
+        if not programs or "" in programs:
+            return bool(programs)
+        for words in (run.words or run.argv, run.plain, run.written, run.prefix, *run.spellings):
+            if words and program_name(words[0]) in programs:
+                return True
+        return False
+
     def catching(self, run: Runs) -> Rule | None:
-        if not self._by_program:
+        if not self._may_apply(run):
             return None
         words = run.words or run.argv
         literal = _forms(run, words, run.written, (*run.prefix, *words) if run.prefix else ())
@@ -283,7 +297,9 @@ class CommandRules:
 
     def might_catch(self, run: Runs) -> Rule | None:
         """A rule that catches the command for some value of its computed words."""
-        for command in self._commands(run) if run.words else ():
+        if not run.words:
+            return None
+        for command in self._commands(run):
             for program in (command.program, ""):
                 for parsed in self._keyed(program).values():
                     for rule, matcher in parsed:
@@ -293,17 +309,23 @@ class CommandRules:
 
     def _matching(self, forms: Iterable[tuple[str, ...]]) -> Iterator[_Parsed]:
         """The rules that match one of these word for word."""
-        return (each for words in forms for each in self._candidates(words[0], words) if each[1].matches(words))
+        for words in forms:
+            for parsed in self._candidates(words[0], words):
+                if parsed[1].matches(words):
+                    yield parsed
 
     def _commands(self, run: Runs, written: tuple[str, ...] = ()) -> Iterator[SortedWords]:
         for words in _forms(run, run.plain or run.words or run.argv, written, *run.spellings):
             if "" in self._by_program or program_name(words[0]) in self._by_program:
-                yield SortedWords(words)
+                yield _sorted_words(words)
 
-    def _candidates(self, program: str, words: Iterable[str]) -> Iterator[_Parsed]:
-        for keyed in filter(None, (self._keyed(program_name(program)), self._keyed(""))):
-            for word in dict.fromkeys((*words, "")):
-                yield from keyed.get(word, ())
+    def _candidates(self, program: str, words: Sequence[str]) -> list[_Parsed]:
+        found: list[_Parsed] = []
+        for name in (program_name(program), ""):
+            if name in self._by_program and (keyed := self._keyed(name)):
+                for word in dict.fromkeys((*words, "")):
+                    found += keyed.get(word, ())
+        return found
 
     def _keyed(self, program: str) -> dict[str, list[_Parsed]]:
         """A program's rules are split into words when it is first met, since one call meets few programs."""
@@ -327,7 +349,7 @@ def _other_path(words: tuple[str, ...]) -> tuple[str, ...]:
 def _forms(run: Runs, *forms: tuple[str, ...]) -> list[tuple[str, ...]]:
     if run.shell == "PowerShell":
         return [tuple(word.lower() for word in form) for form in forms if form]
-    return [form for form in forms if form]
+    return [*filter(None, forms)]
 
 
 def _binds(wanted: Operand, given: Operand) -> bool:

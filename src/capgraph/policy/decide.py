@@ -3,7 +3,7 @@
 Every part goes the same way: deny rules, the agent's limits, plan mode, ask rules, protected paths, allow rules, mode.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,7 +49,8 @@ def decide(call: PreparedCall, context: AgentContext) -> Decision:
     try:
         case = Case(call, context)
         decision = weigh_action(case, call.late) if call.late else _with_hooks(call, weigh(case))
-        decision = replace(decision, reasons=tuple(map(case.conditions.explained, decision.reasons)))
+        if context.policy.rules:
+            decision = replace(decision, reasons=tuple(map(case.conditions.explained, decision.reasons)))
     except Exception as error:
         return undecided(call.tool.name, error)
     if decision.verdict == "ask" and (why := _why_nobody_is_asked(context)):
@@ -59,25 +60,24 @@ def decide(call: PreparedCall, context: AgentContext) -> Decision:
 
 def weigh(case: Case) -> Decision:
     """Apply the rules. The result may be "ask", even where prompts are off."""
-    name = case.tool.readable_name
+    call, context, policy, tool = case.call, case.context, case.policy, case.tool
+    name, is_described = tool.readable_name, bool(policy.tools or tool.traits)
     refusal = (
-        case.denied(name, lambda rules: rules.whole(case.tool) or rules.parameter(case.tool, case.arguments))
+        case.denied(name, lambda rules: rules.whole(tool) or rules.parameter(tool, case.arguments))
         or _broken_restriction(case)
-        or next(misdescribed(case.tool, case.policy), None)
+        or (next(misdescribed(tool, policy), None) if is_described else None)
         or _beyond_parameter_limits(case)
-        or (case.not_read_only(name) if case.tool.access == "unknown" else None)
+        or (case.not_read_only(name) if tool.access == "unknown" else None)
     )
     if refusal:
         return Decision("deny", (refusal,))
-    call, context = case.call, case.context
-    guessed = named_paths(case.tool, case.arguments, case.workspace, context.cwd)
-    reasons = [
-        *_judge_tool(case),
-        *(_JUDGES[type(action)](case, action) for action in (*case.actions, *declared_paths(call, context), *guessed)),
-        *judge_quotas(call, context),
-        *judge_flow(call, context, case.policy),
-    ]
-    return decision_of([reason for reason in reasons if reason] or [Reason(name, "allow", "it does nothing")])
+    declared = declared_paths(call, context) if is_described else ()
+    reasons = [_judge_tool(case, name)]
+    for action in (*case.actions, *declared, *named_paths(tool, case.arguments, case.workspace, context.cwd)):
+        reasons.append(_JUDGES[type(action)](case, action))
+    if policy.uses_history:
+        reasons += (*judge_quotas(call, context), *judge_flow(call, context, policy))
+    return decision_of([*filter(None, reasons)] or [Reason(name, "allow", "it does nothing")])
 
 
 def weigh_action(case: Case, action: Action) -> Decision:
@@ -122,8 +122,10 @@ def undecided(tool: str, error: Exception) -> Decision:
 
 
 def decision_of(reasons: Iterable[Reason]) -> Decision:
-    distinct = tuple(dict.fromkeys(reasons))
-    return Decision(strictest(reason.verdict for reason in distinct), distinct)
+    distinct = tuple(reasons)
+    if len(distinct) == 1:
+        return Decision(distinct[0].verdict, distinct)
+    return Decision(strictest([reason.verdict for reason in distinct]), tuple(dict.fromkeys(distinct)))
 
 
 def _broken_restriction(case: Case) -> Reason | None:
@@ -142,22 +144,24 @@ def _beyond_parameter_limits(case: Case) -> Reason | None:
     return None
 
 
-def _judge_tool(case: Case) -> Iterator[Reason | None]:
+def _judge_tool(case: Case, name: str) -> Reason | None:
     """The verdict on the call as a whole. A tool that its actions describe fully needs none."""
-    tool, name = case.tool, case.tool.readable_name
+    tool = case.tool
 
     def asking(rules: RuleList) -> Rule | None:
         return rules.parameter(tool, case.arguments) or (None if case.auto_allowed else rules.whole(tool))
 
     if asked := case.asked(name, asking):
-        yield asked
-    elif tool.always_ask:
-        yield Reason(name, "ask", "this tool always asks", firm=True)
-    elif tool.access == "unknown":
-        yield case.allowed(name, case.blanket) or case.by_default(name)
-    elif tool.access != "actions":
-        why = "it only reads" if tool.access == "reads" else "it needs no permission"
-        yield case.allowed(name, case.blanket) or Reason(name, "allow", why)
+        return asked
+    if tool.always_ask:
+        return Reason(name, "ask", "this tool always asks", firm=True)
+    if tool.access == "actions":
+        return None
+    if allowed := case.allowed(name, case.blanket):
+        return allowed
+    if tool.access == "unknown":
+        return case.by_default(name)
+    return Reason(name, "allow", "it only reads" if tool.access == "reads" else "it needs no permission")
 
 
 def _judge_connect(case: Case, connect: Connects) -> Reason:

@@ -32,7 +32,7 @@ def rule_allowing(case: Case, run: Runs | None) -> Rule | None:
 
 
 def _judge_run(case: Case, run: Runs) -> Reason | None:
-    action = " ".join(word if "…" in word else shlex.quote(word) for word in run.argv)
+    action = " ".join([word if "…" in word else shlex.quote(word) for word in run.argv])
     harmless = run.caveat is None and (run.wrapper or run.nature == "reads")
     needs_no_rule = run.wrapper and harmless
     unconfined = needs_no_rule or (harmless and run.argv[:1] == ("cd",))  # it only says where the others run

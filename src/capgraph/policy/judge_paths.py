@@ -29,8 +29,9 @@ class _Target:
         self.real = case.workspace.files.real(path)
         self.kind = case.workspace.files.kind(path)
         self._is_dir = self.kind == "folder" or (self.kind is None and touch.recursive)  # or it may become one
-        self.action = f"{verb} {shown(path, case.workspace)}"
-        if shown(self.real, case.workspace) != shown(path, case.workspace) and not self._root_is_the_link():
+        name = shown(path, case.workspace)
+        self.action = f"{verb} {name}"
+        if self.real != path and shown(self.real, case.workspace) != name and not self._root_is_the_link():
             self.action += f" (a link to {shown(self.real, case.workspace)})"
 
     def finder(self, *accesses: Access, bare: bool = True) -> Finder:

@@ -170,6 +170,8 @@ def _looks_like_a_path(call: Call, word: str) -> bool:
 def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
     roles = program.operands.split()[1 if arguments.has("instead") else 0 :]
     operands = arguments.operands
+    if not (operands or program.implied):
+        return
     if roles and roles[-1] in ("command", "script"):
         operands, rest = operands[: len(roles) - 1], operands[len(roles) - 1 :]
         _start(call, program, roles.pop(), rest)

@@ -1,6 +1,7 @@
 """From the words of one external command to its actions, and to those of the commands that it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 
 from msgspec.structs import replace
@@ -30,10 +31,16 @@ SPECIAL = {
 
 def describe(call: Call) -> None:
     if call.family in SPECIAL:
-        module, _, function = SPECIAL[call.family].partition(".")
-        getattr(import_module(f"capgraph.shell.special.{module}"), function)(call)
+        _special(call.family)(call)
     else:
         call.output = output_of(call, interpret(call))
+
+
+@cache
+def _special(family: str) -> Callable[[Call], None]:
+    module, _, function = SPECIAL[family].partition(".")
+    reader: Callable[[Call], None] = getattr(import_module(f"capgraph.shell.special.{module}"), function)
+    return reader
 
 
 def record(call: Call, context: ShellContext, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:

@@ -69,8 +69,10 @@ class Lexer(ABC):
 
     def blanks(self) -> str:
         """Pass over blanks and a comment, and give the next character without consuming it."""
-        self.match(BLANKS)
-        return self.source[self.at : self.at + 1]
+        if (char := self.source[self.at : self.at + 1]) and char in " \t\\#":
+            self.match(BLANKS)
+            return self.source[self.at : self.at + 1]
+        return char
 
     def newlines(self) -> str:
         while (char := self.blanks()) == "\n":

@@ -62,7 +62,10 @@ class Arguments:
         return [option.value for option in self.options if option.value is not None and option.is_among(keys)]
 
     def has(self, *keys: str) -> bool:
-        return any(option.is_among(keys) for option in self.options)
+        for option in self.options:  # noqa: SIM110  (a generator costs more than the test, and this runs often)
+            if option.is_among(keys):
+                return True
+        return False
 
     def only(self, names: str) -> bool:
         return not self.computed and {option.name for option in self.options}.issubset(names.split())

@@ -6,6 +6,7 @@ what is known about them.
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Self
 
 from msgspec import Struct
@@ -99,6 +100,7 @@ def shown(word: str) -> str:
     return word if word.isascii() else MARKER.sub("…", word)
 
 
+@lru_cache(maxsize=1024)
 def program_name(word: str) -> str:
     """What is left of a program's path on a system that ignores case, less `.exe` or a package's `@version`."""
     name = word.rpartition("/")[2].lower().removesuffix(".exe")

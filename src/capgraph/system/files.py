@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,10 @@ class LocalFiles:
             return path
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
-        return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+        try:
+            return "folder" if stat.S_ISDIR(os.stat(path).st_mode) else "file"
+        except (OSError, ValueError):
+            return None
 
     def names(self, folder: str) -> Sequence[str]:
         try:
@@ -195,9 +199,11 @@ class Journal:
     def _current(self) -> tuple[int, int]:
         """The file that has the name now, and its size."""
         if self._descriptor is not None:
-            with suppress(FileNotFoundError):
+            try:
                 if os.path.samestat(status := os.stat(self.path), self._opened):
                     return self._descriptor, status.st_size
+            except FileNotFoundError:
+                pass
             self.close()
         os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)

@@ -68,13 +68,17 @@ def git(call: Call) -> None:
 
 
 def _committed(call: Call, name: str, last: str, arguments: Arguments) -> None:
+    staged = staged_by(name, arguments)
+    listed = () if staged else listings(call, name, last, arguments)
+    if not (staged or listed):
+        return
     folder = call.cwd or call.ledger.workspace.root
     top = _top(call) or folder
     if not call.ledger.workspace.files.kind(join(top, ".git")):
         return
-    if staged := staged_by(name, arguments):
+    if staged:
         call.ledger.staged.append((folder, staged))
-    elif listed := listings(call, name, last, arguments):
+    else:
         call.ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *call.ledger.staged)))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
+from inspect import isasyncgenfunction, isawaitable, iscoroutinefunction, isgeneratorfunction
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
@@ -16,13 +17,15 @@ from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
 from capgraph.policy.policy import traits_from
 from capgraph.system.failures import report_failure
 from capgraph.tools.disk import in_thread
+from capgraph.tools.functions.docstrings import parse_docstring
+from capgraph.tools.functions.signatures import Parameters, to_json
 from capgraph.tools.images import as_image
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Options(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     schema: Json
@@ -41,10 +44,7 @@ class Options(TypedDict, total=False):
 class FunctionTool(Tool, Generic[P, R]):
     """What `tool` makes. Calling it calls the function, with no policy in between."""
 
-    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
-        from capgraph.tools.functions.docstrings import parse_docstring
-        from capgraph.tools.functions.signatures import Parameters
-
+    def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         _check_use(function, options)
         named: Any = function
         while isinstance(named, partial) and not hasattr(named, "__name__"):
@@ -55,6 +55,7 @@ class FunctionTool(Tool, Generic[P, R]):
         schema = self._parameters.schema if self._parameters else _checked_schema(name, options["schema"])
         read_only = options.get("read_only", False)
         self._function = function
+        self._is_async = iscoroutinefunction(function)
         self._concurrent = options.get("concurrent", read_only)
         self.info = ToolInfo(
             spec=ToolSpec(name, options.get("description", summary), schema),
@@ -80,13 +81,11 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._concurrent
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from inspect import isawaitable, iscoroutinefunction
-
         function: Callable[..., Any] = self._function
         try:
             args, kwargs = self._parameters.bind(arguments, context) if self._parameters else ([], arguments)
             call = _guarded(function, args, kwargs)
-            value = call() if iscoroutinefunction(function) else await in_thread(call)
+            value = call() if self._is_async else await in_thread(call)
             return _result(await value if isawaitable(value) else value)
         except ToolError as error:
             return ToolResult.error(str(error))
@@ -95,10 +94,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 @overload
-def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> FunctionTool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
 @overload
-def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, sync or async. Its annotations give the schema, and its docstring the description.
 
     Args:
@@ -120,11 +119,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     return FunctionTool(function, **options)
 
 
-def _check_use(function: Any, options: Options) -> None:
-    from inspect import isasyncgenfunction, isgeneratorfunction
-
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"tool() has no option {min(unknown)!r}. It takes: {', '.join(Options.__annotations__)}.")
+def _check_use(function: Any, options: ToolOptions) -> None:
+    if unknown := options.keys() - ToolOptions.__optional_keys__:
+        raise TypeError(f"tool() has no option {min(unknown)!r}. It takes: {', '.join(ToolOptions.__annotations__)}.")
     if not callable(function):
         raise TypeError(f"tool() takes a function, not {function!r}. To name a tool, write @tool(name=...).")
     if isgeneratorfunction(function) or isasyncgenfunction(function):
@@ -183,8 +180,6 @@ def _guarded(function: Callable[..., Any], args: list[Any], kwargs: Json) -> Cal
 
 
 def _result(value: object) -> ToolResult:
-    from capgraph.tools.functions.signatures import to_json
-
     match value:
         case ToolResult():
             return value
