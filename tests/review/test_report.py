@@ -43,12 +43,13 @@ def visit(page, reports, tmp_path):
     for listener in listeners.items():
         page.on(*listener)
 
-    def open_report(kind):
+    def open_report(kind, address=""):
         if kind not in reports:
             kind(project := Project(tmp_path / "shop"))
             reports[kind] = tmp_path / "report.html"
             assert project.cli("report", "--offline", "-o", reports[kind]).returncode == 0
-        page.goto(reports[kind].as_uri())
+        page.goto("about:blank")
+        page.goto(reports[kind].as_uri() + address)
         return page
 
     open_report.faults = faults
@@ -74,7 +75,7 @@ def press(page, *keys):
 
 def test_the_keyboard_alone_reaches_a_trail_with_its_rule_place_and_remedy(visit):
     page = visit(crowds.team)
-    press(page, "/", *"purge", "Enter", "ArrowDown")
+    press(page, "/", *"purge", "Enter")
     assert cursor(page) == ["purge", "Removed"]
     assert page.evaluate(f"getComputedStyle({ACTIVE}).outlineStyle") == "solid"
     press(page, "ArrowRight", "Enter")
@@ -82,7 +83,7 @@ def test_the_keyboard_alone_reaches_a_trail_with_its_rule_place_and_remedy(visit
     assert page.locator(".stops dd").all_inner_texts() == [
         "mcp__wiki__purge",
         "capgraph.toml:3",
-        "remove or narrow that deny rule",
+        "remove or narrow that deny rule; then add mcp__wiki__purge to the agent's tools (.claude/agents/dba.md:4)",
     ]
     press(page, "Escape", "ArrowUp", "Enter")
     assert page.locator(".verdict").count() == 0 and tools_shown(page) == []
@@ -146,6 +147,72 @@ def test_dark_and_narrow_keep_the_shapes_and_the_chosen_cell_in_view(visit):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+def test_every_view_has_an_address(visit):
+    page = visit(crowds.team)
+    page.select_option("#agent", "reader")
+    press(page, "/", *"wiki find", "Enter", "Enter")
+    assert page.inner_text(".verdict") == "Visible, refused for reader"
+    page.click("#tab-cost")
+    page.reload()
+    assert page.is_visible("#cost")
+    page.go_back()
+    page.reload()
+    assert (page.inner_text(".verdict"), tools_shown(page)) == ("Visible, refused for reader", ["find"])
+    page.go_back(), page.go_back()
+    assert (page.input_value("#agent"), page.input_value("#search")) == ("reader", "")
+    assert "Write" in tools_shown(visit(crowds.team, "#agent=gone&tool=%&states=x&tab=none"))
+
+
+def test_a_trail_goes_on_to_the_call_and_a_remedy_names_every_obstacle(visit):
+    notes = visit(crowds.guarded, "#agent=reviewer&tool=Bash").inner_text("#inspector")
+    assert all(part in notes for part in ("refuses Bash(git push *)", "read-only", "reviewer.md:4", "not confined"))
+    remedy = visit(crowds.guarded, "#agent=reviewer&tool=Write").inner_text(".stops")
+    assert "add Write to the agent's tools; then take readOnly off the agent (.claude/agents/reviewer.md:4)" in remedy
+    for tool, state in (("commit", "Visible, refused"), ("add", "Visible, refused"), ("log", "Loaded")):
+        page = visit(crowds.guarded, f"#agent=fixer&tool=mcp__git__{tool}")
+        assert page.inner_text(".verdict") == f"{state} for fixer"
+        assert ("never callable" in page.inner_text("#inspector")) == (tool != "log")
+    page.click("#tab-delegation")
+    assert page.inner_text(".delegator tr:has(th:has-text('fixer')) .number") == "2"
+
+
+def test_search_takes_rules_plurals_and_servers_that_have_no_tools(visit):
+    page = visit(crowds.guarded)
+    for query, expected in (
+        ("mcp__git__*", {"log", "commit", "add"}),
+        ("write files", {"Write"}),
+        ("Bash(ls)", {"Bash"}),
+    ):
+        page.fill("#search", query)
+        assert expected <= set(tools_shown(page)) and "Read" not in tools_shown(page)
+    for query in ("tracker", "mcp__tracker__*", "mcp__tracker__find"):
+        page.fill("#search", query)
+        assert page.is_hidden("#no-match") and "snapshot" in page.inner_text("#inspector")
+
+
+def test_print_has_every_tool_and_a_phone_every_column(visit):
+    page = visit(crowds.team)
+    total = int(page.inner_text("#shown").split()[0])
+    page.set_viewport_size({"width": 390, "height": 400})
+    page.click("#grid-body .group")
+    page.emulate_media(media="print")
+    page.wait_for_selector("#grid [role=rowheader][title=Write]")
+    assert len(tools_shown(page)) == total
+    page.emulate_media(media="screen")
+    for tab in ("cost", "delegation"):
+        page.click(f"#tab-{tab}")
+        page.wait_for_selector(f"#{tab} td")
+        assert page.locator(f"#{tab} td").evaluate_all(
+            "all => all.every(td => td.getBoundingClientRect().right <= 390)"
+        )
+
+
+def test_it_says_when_and_how_it_was_made(project, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "86400")
+    html = Project(project.root).cli("report", "--headless", "--deny", "Bash(rm *)", "-o", "-", trust=False).stdout
+    assert "Made 1970-01-02 00:00 UTC by `capgraph report --headless --deny 'Bash(rm *)'`" in html
+
+
 def test_a_crowd_stays_small_and_only_what_is_in_view_is_drawn(visit, reports):
     page = visit(crowds.crowd)
     assert reports[crowds.crowd].stat().st_size < 600_000
@@ -160,7 +227,7 @@ def test_a_crowd_stays_small_and_only_what_is_in_view_is_drawn(visit, reports):
     assert cursor(page)[0].startswith("查询_99_")  # scrolled out of view, and still there for a screen reader
 
 
-def test_strangers_text_stays_text(visit):
+def test_untrusted_text_stays_text(visit):
     page = visit(crowds.hostile)
     assert "\\u202e" in page.inner_text("#server") and "<!--<script>" in page.inner_text("#server")
     page.select_option("#server", "plain")

@@ -28,12 +28,20 @@ def recorded(project, servers, agents=None):
 def team(project):
     """Every state occurs, and one agent delegates past its own list."""
     recorded(project, {"wiki": ["find", "purge"]}, {"dba": {"db": ["query", "drop"]}})
-    project.write(
-        "capgraph.toml", '[permissions]\ndeny = [\n  "mcp__wiki__purge",\n  "mcp__db__drop"]\nask = ["Wrte"]\n'
-    )
+    restrictions = 'deny = [\n  "mcp__wiki__purge",\n  "mcp__db__drop"]\nask = ["Wrte"]'
+    project.write("capgraph.toml", f'[permissions]\n{restrictions}\nallow = ["mcp__db__query"]\n')
     project.agent("dba", tools="Read", background=True, mcpServers=[{"db": {"command": "never-started"}}])
     project.agent("lead", tools="Read, Agent")
     project.agent("reader", tools="Read, mcp__wiki__find", readOnly=True)
+
+
+def guarded(project):
+    """Rules on arguments, agents that cannot write or cannot ask, and a server that is not running."""
+    recorded(project, {"git": ["log", "commit", "add"]})
+    rules = 'deny = ["Bash(git push *)"]\nask = ["mcp__git__commit"]\nallow = ["mcp__git__log"]'
+    project.write("capgraph.toml", f'[permissions]\n{rules}\n[mcp.tracker]\ncommand = "absent"\n')
+    project.write(".claude/agents/reviewer.md", "---\nname: reviewer\ntools: Read, Bash\nreadOnly: true\n---\nLook.")
+    project.agent("fixer", tools="Read, mcp__git", background=True)
 
 
 def crowd(project):

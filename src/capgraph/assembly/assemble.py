@@ -59,6 +59,17 @@ def assemble(
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 
+def with_every_obstacle(node: Node, view: Viewpoint) -> Node:
+    """A removed tool's remedy, followed by that of each later stage that would stop it too. For showing to people."""
+    if node.state != "removed" or node.tool is None or not (last := node.trail[-1]).remedy:
+        return node
+    later = FOR_POOL[len(node.trail) :] if node.tool.origin != "agent-mcp" else ()
+    obstacles = [verdict.step for stage in later if not (verdict := stage(node.tool, view)).keep]
+    obstacles += filter(None, [write_refusal(node.tool, view)])
+    remedies = [last.remedy, *(f"{step.remedy} ({step.source})" if step.source else step.remedy for step in obstacles)]
+    return replace(node, trail=(*node.trail[:-1], replace(last, remedy="; then ".join(map(str, remedies)))))
+
+
 def _sift(tool: ToolInfo, stages: Sequence[StageFilter], view: Viewpoint) -> Node:
     trail = []
     for stage in stages:

@@ -164,6 +164,7 @@ def write_refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
     if tool.server:
         way_out += ", or set trust_hints on a server that marks its read-only tools"
     source = view.agent.source if view.agent.read_only or view.agent.mode == "plan" else None
+    source = view.agent.read_only_source or source
     return Step("agent", f"{who} refuses what is not known to be read-only", source, remedy=way_out)
 
 

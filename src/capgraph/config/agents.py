@@ -89,6 +89,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
             disallowed=disallowed,
             mode=self._mode(name, given["permission_mode"], file),
             read_only=name in _ALWAYS_READ_ONLY or any(setting.value for setting in given["read_only"]),
+            read_only_source=next((file.at(each.node.line) for each in given["read_only"] if each.value), None),
             model=last.get("model"),
             max_turns=last.get("max_turns") or None,
             background=last.get("background", False),

@@ -27,6 +27,7 @@ class AgentDefinition(Struct, frozen=True, kw_only=True):
 
     mode: Mode | None = None
     read_only: bool = False
+    read_only_source: Source | None = None
     model: str | None = None
     """None inherits."""
     max_turns: int | None = None

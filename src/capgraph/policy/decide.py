@@ -53,7 +53,7 @@ def decide(call: PreparedCall, context: AgentContext) -> Decision:
             decision = replace(decision, reasons=tuple(map(case.conditions.explained, decision.reasons)))
     except Exception as error:
         return undecided(call.tool.name, error)
-    if decision.verdict == "ask" and (why := _why_nobody_is_asked(context)):
+    if decision.verdict == "ask" and (why := why_nobody_is_asked(context)):
         return answered(decision, allowed=False, why=why)
     return decision
 
@@ -96,7 +96,7 @@ def _with_hooks(call: PreparedCall, decision: Decision) -> Decision:
     return decision
 
 
-def _why_nobody_is_asked(context: AgentContext) -> str | None:
+def why_nobody_is_asked(context: AgentContext) -> str | None:
     if context.mode == "dontAsk" or context.launch.never_asks:
         return "dontAsk mode refuses what would ask"
     if context.policy.never_prompt:

@@ -4,7 +4,9 @@ import sys
 
 import click
 
-from capgraph.assembly.items import ItemNode, explain_item
+from capgraph.assembly.assemble import with_every_obstacle
+from capgraph.assembly.items import explain_item
+from capgraph.assembly.stages import Viewpoint
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.render.graph_json import item_json, node_json
@@ -12,6 +14,7 @@ from capgraph.cli.render.graph_text import explanation, item_explanation
 from capgraph.cli.running import run_async
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus
+from capgraph.policy.context import AgentContext
 
 
 @click.command()
@@ -26,14 +29,16 @@ def command(options: Options, tool: str, as_json: bool) -> None:
     Exits 1 only for a name that no tool and no server accounts for.
     """
 
-    async def look() -> tuple[ToolGraph, ItemNode | None]:
+    async def look() -> tuple[ToolGraph, AgentContext]:
         async with options.opened() as actor:
-            return actor.graph, explain_item(tool, actor.graph, actor.context)
+            return actor.graph, actor.context
 
-    graph, item = run_async(look())
+    graph, context = run_async(look())
+    item = explain_item(tool, graph, context)
     if item:
         return print_json(item_json(item)) if as_json else display(item_explanation(item))
-    node = graph.explain(graph.wire_name(tool))
+    view = Viewpoint(context.environment, context.policy, context.definition, context.launch)
+    node = with_every_obstacle(graph.explain(graph.wire_name(tool)), view)
     server = _server_of(node, graph)
     recorded = bool(node.tool and server and server.recorded)
     if as_json:

@@ -1,6 +1,8 @@
 """`capgraph report`."""
 
 import os
+import shlex
+import time
 
 import click
 
@@ -27,7 +29,7 @@ def command(options: Options, output: str) -> None:
 
     The page needs no other file and makes no network request. --agent picks the agent that it opens on.
     """
-    data = run_async(_gather(options))
+    data = run_async(_gather(options, _provenance(options)))
     if output == "-":
         print_bytes(page(data))
     else:
@@ -36,12 +38,26 @@ def command(options: Options, output: str) -> None:
         eprint(f"Wrote {output}: {', '.join(sizes)}.")
 
 
-async def _gather(options: Options) -> Json:
+async def _gather(options: Options, made: str) -> Json:
     async with options.connected() as runtime:
         reach = await Reach.of(runtime)
     eprint(*reach.diagnostics)
     findings = lint(reach, options.as_written(runtime.config))
-    return content(reach.agents(options.agent, options.role, options.mode), reach, findings, chosen=options.agent)
+    actors = reach.agents(options.agent, options.role, options.mode)
+    return content(actors, reach, findings, made=made, chosen=options.agent)
+
+
+def _provenance(options: Options) -> str:
+    """When the report was made, and with which options. SOURCE_DATE_EPOCH fixes the time, for a reproducible file."""
+    words, context = ["capgraph", *["--trust"] * options.project.trust, "report"], click.get_current_context()
+    for option in context.command.params:
+        given = context.params.get(option.name or "") if option.name != "output" else None
+        for value in given if isinstance(given, tuple) else [given] if given else ():
+            private = isinstance(option.type, click.Path) and os.path.isabs(value)
+            words += [option.opts[0], *([] if value is True else [os.path.basename(value) if private else str(value)])]
+    epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
+    when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(int(epoch) if epoch.isdecimal() else None))
+    return f"Made {when} by `{shlex.join(words)}`"
 
 
 def _write(path: str, html: bytes) -> None:

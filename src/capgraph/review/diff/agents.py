@@ -36,7 +36,19 @@ class AgentView(Struct, frozen=True):
 
 _TEXTS = ("description", "prompt")
 _FIELDS = declared(
-    AGENT, skip=("name", "source", "tools", "tools_source", "disallowed", "mode", "hooks", "inline_servers", *_TEXTS)
+    AGENT,
+    skip=(
+        "name",
+        "source",
+        "tools",
+        "tools_source",
+        "read_only_source",
+        "disallowed",
+        "mode",
+        "hooks",
+        "inline_servers",
+        *_TEXTS,
+    ),
 )
 
 

@@ -6,16 +6,18 @@ from itertools import groupby
 from typing import Generic, TypeVar
 
 from msgspec import Struct, to_builtins
+from msgspec.structs import asdict, replace
 
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.core.diagnostics import Diagnostic, Source
-from capgraph.core.graph import Node, Stage, Step
+from capgraph.core.graph import Node, Stage, Step, prefix_of
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
 from capgraph.policy.comparison import describe_rule, describe_traits
 from capgraph.policy.policy import Policy
 from capgraph.policy.quotas import limit_of
 from capgraph.review.reach import Delegation, Reach
+from capgraph.review.report.calls import CallNote, CallNotes
 from capgraph.review.report.matrix import CellState, Column, Group, Matrix, cell_state, matrix_of
 from capgraph.review.report.sanitizer import Sanitizer
 
@@ -43,13 +45,16 @@ class _PackedTrail(Struct, frozen=True):
     deferred: bool = False
     steps: tuple[int, ...] = ()
     refused: int | None = None
+    calls: tuple[int, ...] = ()
 
 
 def content(
-    actors: Sequence[Actor], reach: Reach, findings: Sequence[Diagnostic], *, chosen: str | None = None
+    actors: Sequence[Actor], reach: Reach, findings: Sequence[Diagnostic], *, made: str, chosen: str | None = None
 ) -> Json:
-    """`actors` are the columns, the main thread first. The page opens on the agent named `chosen`."""
-    runtime, matrix = actors[0].runtime, matrix_of(actors, reach)
+    """`actors` are the columns, the main thread first. `made` says when and how. The page opens on `chosen`."""
+    runtime, notes = actors[0].runtime, [CallNotes(actor) for actor in actors]
+    graphs = [own.marked(reach.graph(actor)) for actor, own in zip(actors, notes, strict=True)]
+    matrix = matrix_of(actors, reach, graphs)
     trails, delegations = _Trails(), _Delegations(matrix, reach)
     cells = zip(*(row.cells for row in matrix.rows), strict=True)
     recorded = any(group.state == "recorded" for group in matrix.groups)
@@ -57,15 +62,18 @@ def content(
     data = {
         "project": os.path.basename(runtime.config.workspace.root),
         "facts": [fact for fact in facts if fact],
+        "made": made,
         "chosen": delegations.columns.get(chosen or "", 0),
         "agents": [
-            _agent(column) | {"runs": _runs(map(trails.number, nodes)), "delegates": delegations.of(actor)}
-            for actor, column, nodes in zip(actors, matrix.columns, cells, strict=True)
+            _agent(column)
+            | {"runs": _runs(trails.number(node, own) for node in nodes), "delegates": delegations.of(actor)}
+            for actor, column, own, nodes in zip(actors, matrix.columns, notes, cells, strict=True)
         ],
         "groups": [_group(group) for group in matrix.groups],
         "tools": [tool for number, group in enumerate(matrix.groups) for tool in _tools(group, number)],
         "steps": list(trails.steps),
         "trails": list(trails.trails),
+        "calls": [asdict(note) | {"source": _place(note.source)} for note in trails.calls],
         "gains": list(delegations.gains),
         "tables": list(_tables(runtime.config.policy)),
         "findings": [_finding(found) for found in findings],
@@ -79,14 +87,16 @@ class _Trails:
     def __init__(self) -> None:
         self.steps: _Numbering[_PackedStep] = _Numbering()
         self.trails: _Numbering[_PackedTrail] = _Numbering()
+        self.calls: _Numbering[CallNote] = _Numbering()
         self._known: dict[Step, int] = {}
 
-    def number(self, node: Node | None) -> int:
+    def number(self, node: Node | None, notes: CallNotes) -> int:
         if node is None:
             return self.trails[_PackedTrail("absent")]
         steps = tuple([self._step(step, node.name) for step in node.trail])
         refused = self._step(node.refused, node.name) if node.refused else None
-        return self.trails[_PackedTrail(cell_state(node), node.state == "deferred", steps, refused)]
+        calls = tuple([self.calls[note] for note in notes.of(node)])
+        return self.trails[_PackedTrail(cell_state(node), node.state == "deferred", steps, refused, calls)]
 
     def _step(self, step: Step, tool: str) -> int:
         if step.remedy and tool in step.remedy:
@@ -105,6 +115,7 @@ class _Delegations:
         self.gains: _Numbering[tuple[tuple[int, int], ...]] = _Numbering()
         """Sets of rows, each as spans from a start to an end."""
         self._reach = reach
+        self._callable: dict[int, set[str]] = {}
         named = ((group.owner, row.tool.name) for group in matrix.groups for row in group.rows)
         self._rows = {key: number for number, key in enumerate(named)}
 
@@ -118,16 +129,25 @@ class _Delegations:
 
     def _delegation(self, delegation: Delegation) -> Json:
         name, launch = delegation.path[-1], delegation.actor.launch
-        rows = sorted(self._rows.get((name, tool.name)) or self._rows[None, tool.name] for tool in delegation.gains)
+        usable = self._callable_by(delegation.actor)
+        gains = (tool.name for tool in delegation.gains if tool.name in usable)
+        rows = sorted(self._rows.get((name, tool)) or self._rows[None, tool] for tool in gains)
         return {
             "agent": self.columns[name],
             "through": delegation.path[:-1],
             "role": launch.role,
             "mode": launch.mode,
             "read_only": launch.read_only,
-            "tools": len(self._reach.tools(delegation.actor)),
+            "tools": len(usable),
             "gains": self.gains[tuple(_spans(rows))],
         }
+
+    def _callable_by(self, actor: Actor) -> set[str]:
+        graph = self._reach.graph(actor)
+        if id(graph) not in self._callable:  # `Reach` keeps its graphs alive, so their ids are not reused
+            visible = replace(graph, nodes=tuple(node for node in graph.nodes if node.state != "removed"))
+            self._callable[id(graph)] = {n.name for n in CallNotes(actor).marked(visible).nodes if not n.refused}
+        return self._callable[id(graph)]
 
 
 def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
@@ -156,8 +176,11 @@ def _agent(column: Column) -> Json:
 
 
 def _group(group: Group) -> Json:
-    detail = group.server.detail if group.server else None
-    return {"name": group.name, "owner": group.owner, "state": group.state, "detail": detail}
+    known = {"name": group.name, "owner": group.owner, "state": group.state}
+    if not (server := group.server):
+        return known
+    place = {"prefix": prefix_of(server.name), "source": _place(server.source)}
+    return known | place | {"detail": server.detail, "remedy": server.remedy}
 
 
 def _tools(group: Group, number: int) -> Iterator[Json]:

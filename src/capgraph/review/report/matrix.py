@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from capgraph.agents.actor import Actor
 from capgraph.core.agents import AgentDefinition, Launch
-from capgraph.core.graph import Node
+from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus, ToolInfo
 from capgraph.review.reach import Reach
 from capgraph.review.report.flow import StageFlow, flow_of
@@ -66,16 +66,17 @@ def cell_state(cell: Node | None) -> CellState:
     return "refused" if cell.refused else cell.state
 
 
-def matrix_of(actors: Sequence[Actor], reach: Reach) -> Matrix:
-    return Matrix(tuple(_column(actor, reach) for actor in actors), tuple(_groups(actors, reach)))
+def matrix_of(actors: Sequence[Actor], reach: Reach, graphs: Sequence[ToolGraph] = ()) -> Matrix:
+    """`graphs` take the place of the actors' own."""
+    graphs = graphs or [reach.graph(actor) for actor in actors]
+    columns = (
+        Column(actor.definition, actor.launch, reach.unavailable(actor.definition), flow_of(graph))
+        for actor, graph in zip(actors, graphs, strict=True)
+    )
+    return Matrix(tuple(columns), tuple(_groups(actors, reach, [graph.by_name for graph in graphs])))
 
 
-def _column(actor: Actor, reach: Reach) -> Column:
-    return Column(actor.definition, actor.launch, reach.unavailable(actor.definition), flow_of(reach.graph(actor)))
-
-
-def _groups(actors: Sequence[Actor], reach: Reach) -> Iterator[Group]:
-    everyone = [reach.graph(actor).by_name for actor in actors]
+def _groups(actors: Sequence[Actor], reach: Reach, everyone: Sequence[Mapping[str, Node]]) -> Iterator[Group]:
     tools = sorted(reach.catalogue.tools, key=lambda tool: tool.name)
     servers = sorted(reach.catalogue.servers, key=lambda server: server.name.casefold())
     yield from _grouped(tools, (None, *servers), None, everyone)

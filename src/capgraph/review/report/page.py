@@ -10,7 +10,7 @@ from msgspec import json
 from capgraph.core.tools import Json
 
 _STYLES = ("base.css", "matrix.css")
-_SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "main.js")
+_SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "address.js", "main.js")
 """They become one module, in this order, and so share its scope."""
 
 

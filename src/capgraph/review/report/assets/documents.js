@@ -12,7 +12,7 @@ function documentView(id, keys, draw) {
 function table(headings, lines) {
   const kind = (column) => (headings[column].startsWith("#") ? ".number" : "");
   const heading = (text, column) => el(`th${kind(column)}`, { scope: "col" }, text.replace("#", ""));
-  const cell = (content, column) => (column ? el(`td${kind(column)}`, {}, content) : el("th", { scope: "row" }, content));
+  const cell = (content, column) => (column ? el(`td${kind(column)}`, { "data-heading": headings[column].replace("#", "") }, content) : el("th", { scope: "row" }, content));
   const head = el("thead", {}, el("tr", {}, headings.map(heading)));
   return el("div.scroller", {}, el("table", {}, head, el("tbody", {}, lines.map((line) => el("tr", {}, line.map(cell))))));
 }

@@ -12,9 +12,26 @@ function turnedAt(stage, trail) {
   return stage === "agent-mcp" && steps.some((step) => step.stage === stage);
 }
 
+/** A test of some text for each word of the query. `*` is any text, and `files` also finds `file`. */
+function queryTests() {
+  const words = view.query.toLowerCase().replace(/\(.*/, "").split(/\s+/).filter(Boolean);
+  return words.map((word) => {
+    const parts = word.includes("*") ? word.split("*") : [word.replace(/(?<=^[a-z]{3,})(s|ing|ed)$/, "")];
+    return (text) => parts.reduce((at, part) => (at < 0 ? at : text.indexOf(part, at)), 0) >= 0;
+  });
+}
+
+/** The servers without tools that the query finds: by name, state or reason, or by a tool that they would have. */
+function serversFound() {
+  const tests = queryTests();
+  const typed = view.query.trim().toLowerCase();
+  const finds = (group) => tests.every((test) => test(group.haystack)) || typed.startsWith(group.prefix.toLowerCase());
+  return groups.filter((group) => group.prefix && !group.tools.length && (group === view.group || (typed && finds(group))));
+}
+
 /** The test that a tool must pass to be shown. */
 function currentFilter() {
-  const words = view.query.toLowerCase().split(/\s+/).filter(Boolean);
+  const tests = queryTests();
   return (tool) => {
     const trail = trailOf(view.agent, tool);
     return (
@@ -22,7 +39,7 @@ function currentFilter() {
       (!view.states.length || view.states.includes(trail.state)) &&
       (!view.stage || turnedAt(view.stage, trail)) &&
       (!view.differing || agents.some((agent) => trailOf(agent, tool).state !== trail.state)) &&
-      words.every((word) => tool.haystack.includes(word))
+      tests.every((test) => test(tool.haystack))
     );
   };
 }
@@ -47,7 +64,11 @@ byId("search").addEventListener("input", ({ target }) => update({ query: target.
 byId("search").addEventListener("keydown", (event) => {
   if (event.isComposing || !["ArrowDown", "Enter"].includes(event.key)) return;
   event.preventDefault();
-  byId("grid").focus();
+  const hits = rows.filter((row) => row.tool).map((row) => row.tool);
+  const firstWord = view.query.trim().toLowerCase().split(" ")[0];
+  const best = hits.find((tool) => [tool.name, tool.label].some((name) => name.toLowerCase() === firstWord)) ?? hits[0];
+  if (best) pointAt(best);
+  grid.focus();
 });
 byId("differing").addEventListener("click", () => update({ differing: !view.differing }));
 byId("clear").addEventListener("click", () => {

@@ -17,16 +17,19 @@ let cursor = { row: 0, column: LEAD + report.chosen };
 /** A filter opens every server, and what is folded meanwhile lasts only as long as it does. */
 let foldedInFilter = new Set();
 
-const folded = () => (isFiltered() ? foldedInFilter : view.folded);
+let printing = false;
+
+const folded = () => (printing ? new Set() : isFiltered() ? foldedInFilter : view.folded);
 const cellId = (row, column) => `cell-${row + 1}-${column}`;
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
 function layOut() {
   const passes = currentFilter();
+  const found = serversFound();
   let shown = 0;
   rows = groups.flatMap((group) => {
     const members = group.tools.filter(passes);
-    if (!members.length && isFiltered() && group !== view.group) return [];
+    if (!members.length && isFiltered() && group !== view.group && !found.includes(group)) return [];
     const open = !folded().has(group);
     shown += members.length;
     return [{ group, tools: members, open }, ...(open ? members.map((tool) => ({ tool })) : [])];
@@ -47,7 +50,7 @@ function headerCells() {
 
 function groupCells({ group, tools: members, open }) {
   const troubled = !["connected", "recorded", null].includes(group.state);
-  const note = dotted(group.owner && `of ${group.owner}`, group.state !== USUAL_STATE && group.state);
+  const note = dotted(group.owner && `of ${group.owner}`, group.state !== USUAL_STATE && group.state, !group.tools.length && group.detail);
   const agentCell = (agent) => {
     const states = new Set(members.map((tool) => trailOf(agent, tool).state));
     const [state] = states;
@@ -58,7 +61,7 @@ function groupCells({ group, tools: members, open }) {
   };
   return [
     el(
-      members.length ? "div" : "div.barren",
+      members.length ? "div" : group.tools.length ? "div.barren" : "div.barren.wide",
       { role: "rowheader", "aria-expanded": members.length ? open : null, title: dotted(groupTitle(group), group.detail) },
       el("bdi.clip", {}, group.name),
       members.length > 0 && el("span", {}, numeral(members.length)),
@@ -95,8 +98,8 @@ const drawn = new Map();
 
 /** Keep the rows in view and the cursor's, in order, touching none that is there already. */
 function drawRows() {
-  const first = Math.max(0, Math.floor(grid.scrollTop / ROW) - OVERSCAN);
-  const last = Math.min(rows.length, Math.ceil((grid.scrollTop + grid.clientHeight) / ROW) + OVERSCAN);
+  const first = printing ? 0 : Math.max(0, Math.floor(grid.scrollTop / ROW) - OVERSCAN);
+  const last = Math.min(rows.length, printing ? Infinity : Math.ceil((grid.scrollTop + grid.clientHeight) / ROW) + OVERSCAN);
   const wanted = new Set(cursor.row < 0 ? [] : [cursor.row]);
   for (let index = first; index < last; index++) wanted.add(index);
   for (const [index, node] of drawn) {
@@ -134,18 +137,25 @@ function moveTo(row, column) {
   grid.scrollLeft = cursor.column ? clamp(grid.scrollLeft, least, cell.offsetLeft - covered) : 0;
 }
 
+/** Put the cursor on the chosen agent's cell of a tool. */
+function pointAt(tool) {
+  redraw();
+  moveTo(rows.findIndex((row) => row.tool === tool), LEAD + agents.indexOf(view.agent));
+}
+
 /** Go to a tool's cell from elsewhere in the page. */
 function reveal(tool, agent) {
   view.folded.delete(tool.group);
   update({ ...NO_FILTER, tab: "matrix", agent, tool });
-  redraw();
-  moveTo(rows.findIndex((row) => row.tool === tool), LEAD + agents.indexOf(agent));
+  pointAt(tool);
   grid.focus();
 }
 
 function activate() {
   const row = rows[cursor.row];
-  if (row?.group) {
+  if (row?.group && !row.group.tools.length) {
+    update({ ...NO_FILTER, group: row.group, tool: null });
+  } else if (row?.group) {
     if (!folded().delete(row.group)) folded().add(row.group);
     redraw();
   } else {
@@ -199,4 +209,14 @@ watch(FILTERS, () => {
   cursor.row = 0;
   grid.scrollTop = 0;
 });
+watch(["agent"], () => (cursor.column = LEAD + agents.indexOf(view.agent)));
 watch([...FILTERS, "agent", "tool"], redraw);
+
+// Paper has no scrolling and no folding, so every row is drawn for it.
+function setPrinting(on) {
+  printing = on;
+  redraw();
+}
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(false));
+matchMedia("print").addEventListener("change", ({ matches }) => setPrinting(matches));

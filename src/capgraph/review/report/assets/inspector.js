@@ -1,4 +1,4 @@
-// Beside the grid: the trail of the chosen tool, or else what the chosen agent loses and why.
+// Beside the grid: the trail of the chosen tool, or else a server that a search found, or what the chosen agent loses.
 
 const REASONS_LISTED = 12;
 
@@ -15,6 +15,18 @@ function stepItem(step, tool, { stops, stage = step.stage }) {
     el("span.stage-name", {}, stage),
     el("span.reason", {}, step.reason),
     details.length > 0 && el("dl", {}, details.map(([term, value]) => [el("dt", {}, term), el("dd", {}, value)])),
+  );
+}
+
+const SIGNS = { allow: "✓", ask: "?", deny: "✕", confined: "▣" };
+
+function callItem({ verdict, topic, text, source }) {
+  return el(
+    `li.step.${verdict}`,
+    {},
+    el("span.sign", { role: "img", "aria-label": verdict }, SIGNS[verdict]),
+    el("span.stage-name", {}, topic),
+    el("span.reason", {}, prose(text), source && el("code.place", {}, source)),
   );
 }
 
@@ -36,11 +48,15 @@ function toolDetails(tool, agent) {
       steps.map((step, index) => stepItem(step, tool, { stops: index === stopsAt })),
       trail.refused !== null && stepItem(report.steps[trail.refused], tool, { stops: true, stage: "call" }),
     ),
+    trail.calls.length > 0 && [
+      el("h3", {}, "On each call"),
+      el("ol", { "aria-label": "On each call" }, trail.calls.map((note) => callItem(report.calls[note]))),
+    ],
     tool.description && el("details", {}, el("summary.muted", {}, "Description"), el("p.quoted", {}, tool.description)),
   ];
 }
 
-/** The commonest last words on the agent's tools that are in this state. */
+/** The commonest reasons for the agent's tools that are in this state. */
 function tally(agent, state, title) {
   const counts = new Map();
   for (const trail of agent.cells.filter((trail) => trail.state === state)) {
@@ -65,13 +81,20 @@ function agentDetails(agent) {
   ];
 }
 
+function serverDetails({ name, state, detail, source, remedy }) {
+  const step = { stage: state, reason: detail ?? "it offers no tools", source, remedy: remedy && [remedy] };
+  return [el("h2", {}, named(name)), el("p.muted", {}, "server"), el("ol.server", {}, stepItem(step, {}, { stops: true }))];
+}
+
 function closeTrail() {
   update({ tool: null });
   grid.focus({ preventScroll: true });
 }
 
-watch(["agent", "tool"], () => {
-  const inspector = fill(byId("inspector"), view.tool ? toolDetails(view.tool, view.agent) : agentDetails(view.agent));
+watch(["agent", "tool", "query", "group"], () => {
+  const servers = serversFound().flatMap(serverDetails);
+  const details = view.tool ? toolDetails(view.tool, view.agent) : servers.length ? servers : agentDetails(view.agent);
+  const inspector = fill(byId("inspector"), details);
   inspector.classList.toggle("open", view.tool !== null);
   inspector.scrollTop = 0;
 });

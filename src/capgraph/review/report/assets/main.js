@@ -62,4 +62,7 @@ byId("facts").textContent = dotted(
 );
 byId("finding-count").textContent = numeral(report.findings.length);
 showTheme();
+fill(byId("made"), prose(report.made));
 for (const { paint } of painters) paint();
+followAddress();
+watch(Object.keys(ADDRESSED), recordAddress);

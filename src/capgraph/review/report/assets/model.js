@@ -3,6 +3,8 @@
 const report = JSON.parse(document.getElementById("data").textContent);
 const { agents, groups, tools } = report;
 
+const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+
 const STATES = { loaded: "Loaded", deferred: "Deferred", removed: "Removed", refused: "Visible, refused" };
 const FOLD_ABOVE = 200;
 
@@ -11,7 +13,10 @@ for (const agent of agents) {
   let start = 0;
   for (const [trail, length] of agent.runs) agent.cells.fill(report.trails[trail], start, (start += length));
 }
-for (const group of groups) group.tools = [];
+for (const group of groups) {
+  group.tools = [];
+  group.haystack = dotted(group.name, group.prefix, group.state, group.detail).toLowerCase();
+}
 tools.forEach((tool, index) => {
   tool.index = index;
   tool.group = groups[tool.group];
@@ -54,7 +59,6 @@ const byId = (id) => document.getElementById(id);
 const numeral = new Intl.NumberFormat("en").format;
 const count = (number, noun) => `${numeral(number)} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 
 /** An element from `tag.class.class`. Strings become text nodes: nothing here ever parses markup. */
 function el(selector, attributes, ...children) {
@@ -85,5 +89,5 @@ function refill(node, ...children) {
 const mark = (state) => el(`i.mark.${state}`, { "aria-hidden": true });
 /** A message of capgraph's, with what stands in backticks set as code. */
 const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
-/** A stranger's name, whose direction of writing cannot leak into its neighbours. */
+/** An untrusted name, whose direction of writing cannot leak into its neighbours. */
 const named = (name) => el("bdi", {}, name);
