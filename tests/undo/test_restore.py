@@ -179,6 +179,13 @@ def test_what_no_checkpoint_holds_is_named_and_left(repository, monkeypatch):
     assert repository.sh("cat big src/a.py") == "small\none\n"
 
 
+def test_the_only_copy_of_a_moved_file_is_never_removed(repository):
+    repository.sh("mkdir data; echo 1 > data/x; echo 2 > data/y; sleep 0.05")
+    repository.agent("mv data/x x; cp -p data/y copy; mv data old; mv src/a.py b.py")
+    assert "moved here: old/y, x" in repository.undo()
+    assert repository.sh("cat x old/y src/a.py; ls") == "1\n2\none\nold\nsrc\nx\n"
+
+
 def test_undo_never_writes_through_a_link(work, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     work.write("src/a", "1")

@@ -65,6 +65,9 @@ def plan_lines(chosen: UndoPlan) -> Iterator[str]:
             yield _line("revert", name, edited=folder in edited)
     if chosen.lost:
         yield f"No checkpoint holds {some([*map(printable, chosen.lost)])}, which cannot be put back."
+    if chosen.moved_in:
+        names = some([*map(printable, chosen.moved_in)])
+        yield f"Left in place, as the only copy of what was moved here: {names}"
 
 
 def headline(chosen: UndoPlan) -> str:

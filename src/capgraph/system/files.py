@@ -59,6 +59,21 @@ def find_program(*names: str) -> str | None:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
+def birth_time(path: str) -> float | None:
+    """When the file was created, which a rename keeps and nothing can set. None if the file system does not say."""
+    if sys.platform != "linux":
+        return getattr(os.lstat(path), "st_birthtime", None)
+    import ctypes
+    import struct
+
+    here, no_follow, wants_birth, answer = -100, 0x100, 0x800, ctypes.create_string_buffer(256)  # see statx(2)
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    if not statx or statx(here, os.fsencode(path), no_follow, wants_birth, answer):
+        return None
+    given, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
+    return seconds + nanoseconds / 1e9 if given & wants_birth else None
+
+
 def write_atomic(path: str, data: bytes, *, mode: int | None = None) -> None:
     """Replace a file whole or not at all. Without `mode`, a file that exists keeps its own."""
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)

@@ -8,8 +8,9 @@ from functools import cache
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from capgraph.system.files import rewrite
+from capgraph.system.files import birth_time, rewrite
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.coverage import NOT_HELD, is_git_object
 from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeEntry
@@ -63,6 +64,8 @@ class UndoPlan(Struct, frozen=True):
     changes: tuple[PathChange, ...]
     lost: tuple[str, ...]
     """Paths that the turn removed or replaced and that no checkpoint holds."""
+    moved_in: tuple[str, ...] = ()
+    """Files that the turn moved here from where no checkpoint reaches. They stay, as they may be the only copy."""
 
     @property
     def later_edits(self) -> list[str]:
@@ -76,7 +79,7 @@ class UndoPlan(Struct, frozen=True):
             for change in self.changes
             if not change.discards_edit and (repository_of(change.path) not in edited or change.action == "restore")
         )
-        return UndoPlan(self.turn, tuple(kept), self.lost)
+        return replace(self, changes=tuple(kept))
 
 
 def repository_of(path: str) -> str | None:
@@ -124,7 +127,10 @@ def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
                 edited = path in turn.shared or not _same(checkpoints, path, entry, expected)
                 has_content = entry is not None and not stat.S_ISDIR(entry.mode)
                 changes.append(PathChange(path, entry, target, edited and has_content))
-    return UndoPlan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)))
+    moved_in = _moved_in(checkpoints.coverage.root, turn, changes)
+    filled = {path[:end] for path in moved_in for end, character in enumerate(f"{path}/") if character == "/"}
+    changes = [change for change in changes if change.target or change.path not in filled]
+    return UndoPlan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)), moved_in)
 
 
 def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
@@ -160,6 +166,19 @@ def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
         failures += [f"{each.path} could not be removed" for each in left if os.path.lexists(f"{root}/{each.path}")]
         checkpoints.end(step)
     return failures
+
+
+def _moved_in(root: str, turn: UndoTurn, changes: Sequence[PathChange]) -> tuple[str, ...]:
+    """The files to be removed that are older than the turn, and whose content is not put back anywhere else."""
+    began, known = turn.steps[0].time - 0.02, {old.blob for old, _ in turn.changes.values() if old}
+    moved = []
+    for change in changes:
+        if not change.target and change.current and stat.S_ISREG(change.current.mode):
+            state = os.lstat(path := os.path.join(root, change.path))
+            is_sole = state.st_nlink == 1 and change.current.blob not in known
+            if is_sole and state.st_mtime < began and (birth_time(path) or began) < began:  # tar sets old times too
+                moved.append(change.path)
+    return tuple(moved)
 
 
 def _net_changes(
