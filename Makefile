@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo reference test lint test-day test-deployment test-install test-live bench
+.PHONY: demo reference test lint test-day test-deployment test-hosts test-install test-live bench
 
 demo: .venv/demo
 	@sh examples/demo.sh
@@ -25,6 +25,9 @@ test-day: .venv/dev
 test-deployment: .venv/dev
 	.venv/bin/pytest --quiet -m deployment tests/deployment
 
+test-hosts: .venv/dev .tools/hosts/installed
+	sh tests/hosts/isolate.sh .venv/bin/pytest --quiet -m hosts tests/hosts
+
 test-install: .venv/dev
 	.venv/bin/pytest --quiet -m registry tests/install
 
@@ -33,6 +36,10 @@ test-live: .venv/dev
 
 bench: .venv/dev
 	.venv/bin/python -m benchmarks.run $(ONLY)
+
+.tools/hosts/installed: .ci/host-packages.txt
+	PATH="$(CURDIR)/.tools/node/bin:$$PATH" xargs npm install --silent --prefix $(@D) --no-package-lock --save-exact <$<
+	@touch $@
 
 .venv/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "capgraph needs Python 3.11+: make PYTHON=python3.11")'

@@ -1,6 +1,7 @@
-"""`check` and `hook` as whole processes, against a bare interpreter, with 1,000 rules."""
+"""`check` and `hook` as whole processes, against a bare interpreter: in a starter project, and with 1,000 rules."""
 
 import json
+import os
 import sys
 from functools import partial
 
@@ -41,7 +42,25 @@ def furnish(root, *, crowded):
     return root
 
 
+def starter_rows():
+    root = new_folder()
+    for command in (["init"], ["trust", "--yes"]):
+        finish([*CAPGRAPH, *command], cwd=root)
+    event = json.dumps({"session_id": "a", "cwd": str(root), "tool_name": "Bash", "tool_input": {"command": COMMAND}})
+    hook = partial(finish, [*CAPGRAPH, "hook"], input=event, cwd=root)
+    assert "exec --call" in hook()
+    bare, usual, alone = in_turn(
+        ROUNDS,
+        partial(milliseconds, finish, [sys.executable, "-c", "pass"]),
+        partial(milliseconds, hook),
+        partial(milliseconds, hook, env=os.environ | {"CAPGRAPH_RESIDENT": "0"}),
+    )
+    yield Row("`hook`, whole process, starter project", "ms", usual, "`python -c pass`", bare, at_most=4)
+    yield Row("`hook`, the same with no resident process", "ms", alone, "`python -c pass`", bare)
+
+
 def rows():
+    yield from starter_rows()
     given = {"command": COMMAND, "description": "Run a task", "timeout": 60_000}
     for crowded, setting in ((False, f"{RULES:,} rules"), (True, "also agents and the sandbox")):
         root = furnish(new_folder(), crowded=crowded)
