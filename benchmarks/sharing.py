@@ -24,7 +24,7 @@ from tests.support.servers import definition, entry
 
 RELEASE = "a3f3dda"
 TURNS, CALLS = 7, 2_000
-CLIENTS, SECONDS, PAUSE = 200, 10, 0.25
+CLIENTS, SECONDS, PAUSE = 200, 4, 0.25
 PLAIN = ("--tool-search", "off")
 
 
@@ -146,18 +146,21 @@ async def abandon(served, client, tool):
 
 
 async def hung_row():
-    project = configured()
-    project.write("capgraph.toml", "[gateway]\ndrain_seconds = 0.1")
-    async with over_http(project, *PLAIN) as served, AsyncExitStack() as stack:
-        clients = [await connect(served, LEGACY) for _ in range(CLIENTS)]
-        for client in clients:
-            stack.callback(client.close)
-            await client.echo()
-        usual = await percentile_99(served, clients, hanging=False)
+    """Two gateways take turns here too, and the server hangs behind one of them."""
+    async with AsyncExitStack() as stack:
+        sides = []
+        for project in (configured(), configured()):
+            project.write("capgraph.toml", "[gateway]\ndrain_seconds = 0.1")
+            served = await stack.enter_async_context(over_http(project, *PLAIN))
+            sides.append((served, clients := [await connect(served, LEGACY) for _ in range(CLIENTS)]))
+            for client in clients:
+                stack.callback(client.close)
+                await client.echo()
         for _ in range(256):
             await abandon(served, clients[0], "hung__hang")
         await clients[0].echo()
-        hung = await percentile_99(served, clients, hanging=True)
+        turns = [[await percentile_99(*side, hanging=side is sides[1]) for side in sides] for _ in range(TURNS)]
+    usual, hung = map(median, zip(*turns, strict=True))
     return Row(f"99th percentile, {CLIENTS} clients, one server hung", "ms", hung, "none hung", usual, at_most=2)
 
 

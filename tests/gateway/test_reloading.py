@@ -127,3 +127,16 @@ async def test_the_sandbox(project):
         project.write("capgraph.toml", (project.root / "capgraph.toml").read_text() + 'deny_write = ["./out"]\n')
         await client.call("Bash", command="touch out/second")
     assert [path.name for path in (project.root / "out").iterdir()] == ["first"]
+
+
+async def test_a_new_rule_reaches_a_sandboxed_server(project):
+    need("bwrap")
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(["write"]) | {"sandbox": True}}})
+    project.permissions(allow=["mcp__wiki"])
+    project.write("capgraph.toml", "[sandbox]\nenabled = true\n")
+    (project.root / "out").mkdir()
+    async with over_stdio(project, *PLAIN) as client:
+        await client.call("wiki__write", path="out/first")
+        project.write("capgraph.toml", '[sandbox]\nenabled = true\ndeny_write = ["./out"]\n')
+        assert "Read-only" in text_of(await client.call("wiki__write", path="out/second"))
+    assert [path.name for path in (project.root / "out").iterdir()] == ["first"]

@@ -256,3 +256,16 @@ async def test_while_the_store_is_down_nothing_that_asks_is_allowed(project, log
         audit.with_name("store.sqlite").write_text("not a database, and long enough to be read as one" * 10)
         assert "store is down" in text_of(await client.call("wiki__publish"))
     assert "publish" not in log.calls
+
+
+async def test_a_client_without_a_session_keeps_its_quota_over_a_restart_and_not_for_ever(project, log):
+    quota = '[[quotas]]\ntool = "mcp__wiki__echo"\nmax = 1\nper = "conversation"\n'
+    project.write("capgraph.toml", quota)
+    async with over_http(project, *PLAIN) as served, Posting(served.url) as client:
+        assert not (await client.call("wiki__echo"))["isError"]
+    async with over_http(project, *PLAIN) as served, Posting(served.url) as client:
+        assert (await client.call("wiki__echo"))["isError"]
+        project.write("capgraph.toml", f"{quota}[gateway]\nidle_seconds = 0.5")
+        await client.tools()
+        await asyncio.sleep(0.6)
+        assert not (await client.call("wiki__echo"))["isError"]

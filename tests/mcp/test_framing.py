@@ -8,7 +8,7 @@ import pytest
 
 from capgraph.mcp.faults import Refusal
 from capgraph.mcp.framing import Framer
-from capgraph.mcp.peer import Peer
+from capgraph.mcp.peer import RpcPeer
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 JUNK = [
@@ -79,7 +79,7 @@ async def test_no_shape_of_message_upsets_the_peer():
     async def answer(method, params):
         return {}
 
-    peer = Peer(answer, lambda method, params: None)
+    peer = RpcPeer(answer, lambda method, params: None)
     peer.send = lambda message, headers: None
     values = [None, True, 1, 1.5, "1", "²", "9" * 5000, [], {}, "notifications/progress", "notifications/cancelled"]
     values += [{key: value} for key in ("progressToken", "requestId", "code") for value in values]
@@ -98,7 +98,7 @@ async def test_no_shape_of_message_upsets_the_peer():
     ],
 )
 async def test_an_error_reaches_its_call_with_what_can_be_done(reply, said):
-    peer = Peer(None, None)
+    peer = RpcPeer(None, None)
     peer.send = lambda message, headers: asyncio.get_running_loop().call_soon(peer.receive, reply)
     with pytest.raises(Refusal, match=said):
         await peer.request("tools/call", {}, {}, progress=print)

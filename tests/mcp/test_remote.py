@@ -59,9 +59,9 @@ async def offered(server, transport):
     [("http", "2026-07-28"), ("http", "2025-11-25"), ("sse", "2025-11-25"), ("in-process", "2026-07-28")],
 )
 async def test_calls_progress_cancellation_and_list_changes(transport, version, monkeypatch):
-    monkeypatch.setattr("capgraph.mcp.client._PATIENCE", 30)  # so that a busy machine cannot change the version
+    monkeypatch.setattr("capgraph.mcp.client.GREETING_SECONDS", 30)  # so that a busy machine cannot change the version
     if version < "2026":
-        monkeypatch.setattr("capgraph.mcp.client.Client._adopt_modern", lambda self, answer: False)
+        monkeypatch.setattr("capgraph.mcp.client.MODERN", "a revision that the server lacks")
     events, reports = [], []
     async with offered(calculator(events), transport) as config, running(config) as pool:
         result = await call(pool, "mcp__c__add", context(progress=lambda *report: reports.append(report)), a=1, b=2)

@@ -13,7 +13,7 @@ from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.ports import Approval
 from capgraph.core.rules import Decision
 from capgraph.policy.context import AgentContext
-from capgraph.store.approvals import Approvals, StoredApproval
+from capgraph.store.approvals import ApprovalTable, StoredApproval
 
 
 class Ask(Struct, frozen=True):
@@ -55,7 +55,7 @@ class Ask(Struct, frozen=True):
         return _digest(self.reasons, self.context.cwd if self.call.tool.access == "actions" else None)
 
 
-def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
+def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
     """The approval of this call, answered or not. One that was shown with other reasons is replaced."""
     if (stored := store.peek(ask.key)) and not _covers(stored, ask):
         store.withdraw(ask.key)
@@ -73,7 +73,7 @@ def request(store: Approvals, ask: Ask, seconds: float) -> StoredApproval:
     )
 
 
-def take_answer(store: Approvals, ask: Ask) -> Approval | None:
+def take_answer(store: ApprovalTable, ask: Ask) -> Approval | None:
     """Use up the answer to this call, if there is one that covers it."""
     stored = store.take(ask.key)
     if stored is None or stored.answer is None or not _covers(stored, ask):
@@ -81,7 +81,7 @@ def take_answer(store: Approvals, ask: Ask) -> Approval | None:
     return Approval(stored.answer.allowed, stored.answer.remember, stored.answer.message, stored.answer.by)
 
 
-def settle(store: Approvals, ask: Ask, seconds: float) -> Approval | PendingApproval:
+def settle(store: ApprovalTable, ask: Ask, seconds: float) -> Approval | PendingApproval:
     """The stored answer, or else the approval that the call now waits for."""
     return take_answer(store, ask) or as_pending(request(store, ask, seconds))
 

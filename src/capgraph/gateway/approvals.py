@@ -33,11 +33,11 @@ _HEADERS = {
 _MAX_BODY = 16_384
 
 
-class _Answer(Struct):
+class _AnswerBody(Struct):
     message: str | None = None
 
 
-class _Code(Struct):
+class _SignInCode(Struct):
     code: str
     verifier: str
 
@@ -61,11 +61,11 @@ class ApprovalsPage:
                 result = await self._pending(await self._approver(request))
             case "POST", [id, "allow" | "deny" as verb]:
                 approver = await self._approver(request)
-                result = await self._answer(approver, id, verb == "allow", await _body(request, _Answer))
+                result = await self._answer(approver, id, verb == "allow", await _body(request, _AnswerBody))
             case "GET", ["sign-in"]:
                 result = {"url": await self._sign_in_url()}
             case "POST", ["sign-in"]:
-                result = await self._redeem(await _body(request, _Code))
+                result = await self._redeem(await _body(request, _SignInCode))
             case _:
                 raise HttpError(404, "Use GET /approvals/pending, or POST /approvals/ID/allow or /approvals/ID/deny")
         return request.reply(200, result)
@@ -106,7 +106,7 @@ class ApprovalsPage:
             "may_allow": self._may_allow(approver, approval),
         }
 
-    async def _answer(self, approver: str, id: str, allowed: bool, answer: _Answer) -> Json:
+    async def _answer(self, approver: str, id: str, allowed: bool, answer: _AnswerBody) -> Json:
         approvals = self._store.approvals
         approval = await self._store.run(approvals.get, id)
         if approval and allowed and not self._may_allow(approver, approval):
@@ -138,7 +138,7 @@ class ApprovalsPage:
         query = urlencode({**client, "response_type": "code", "scope": scope})
         return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}"
 
-    async def _redeem(self, given: _Code) -> Json:
+    async def _redeem(self, given: _SignInCode) -> Json:
         if not (self._gateway.issuer and (client := self._client())):
             raise HttpError(404, "Signing in needs `client_id` under [gateway.oauth].")
         try:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,13 +13,14 @@ from capgraph.core.events import CallProgress
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
+from capgraph.core.rules import Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ItemKind, Json
 from capgraph.executor.context import RunOptions
 from capgraph.gateway import elicitation
 from capgraph.gateway.access import Grant
 from capgraph.gateway.client import Client, current_call
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.items import Items, Target, has_changed
+from capgraph.gateway.items import ItemRef, Items, has_changed
 from capgraph.gateway.results import links_in, upstream_error, wire_result
 from capgraph.gateway.rpc import Message, RpcError, Send, not_found, notification
 from capgraph.mcp.definitions import read_result
@@ -48,7 +50,7 @@ _MOST_WAITING = 100
 _FETCH_GRAPH = ToolGraph(tuple(Node(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
 
 
-class Call:
+class ClientCall:
     """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
 
     def __init__(
@@ -159,14 +161,14 @@ class Call:
             return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
         return {"contents": [{"uri": self.name, "mimeType": "text/plain", "text": text}]}
 
-    def _screened(self, said: Json, target: Target) -> Json:
+    def _screened(self, said: Json, target: ItemRef) -> Json:
         """A folder's contents, or a prompt, may bring other resources along. Those that a rule restricts stay out."""
         items = Items.of(self.client)
 
         def passes(resource: object) -> bool:
             uri = mapping(resource).get("uri")
             is_other = isinstance(uri, str) and (target.kind, target.name) != ("resource", uri)
-            return not (is_other and items.is_restricted(Target("resource", target.server, str(uri))))
+            return not (is_other and items.is_restricted(ItemRef("resource", target.server, str(uri))))
 
         key = "messages" if target.kind == "prompt" else "contents"
         if not isinstance(entries := said.get(key), list):
@@ -210,10 +212,20 @@ class Call:
                 break
             graph = graph if graph is _FETCH_GRAPH else self.client.agent.offered
         await self.client.save()
-        if isinstance(outcome, Pending) and outcome.request and (rules := outcome.request.suggested):
-            hint = f"The user can also permit it by allowing: {', '.join(map(str, rules))}"
-            return replace(outcome, result=ToolResult.error(f"{outcome.result.text}\n{hint}"))
+        if isinstance(outcome, Pending):
+            return replace(
+                outcome, result=self.notice(outcome.result.text, outcome.request.suggested if outcome.request else ())
+            )
         return outcome
+
+    def notice(self, waiting: str, suggested: Sequence[Rule] = ()) -> ToolResult:
+        """What the model reads of a call that waits, with the other ways to permit it."""
+        lines = [waiting]
+        if self.principal and self.gateway.settings.approvers:
+            lines.append("An approver can also answer it on this gateway's page, /approvals.")
+        if suggested:
+            lines.append(f"The user can also permit it by allowing: {', '.join(map(str, suggested))}")
+        return ToolResult.error("\n".join(lines))
 
     async def _execute(self, call: ToolCall, graph: ToolGraph) -> Outcome:
         """Calls of servers' tools run side by side, as they would with no gateway between."""
@@ -321,7 +333,7 @@ class Call:
 class _RelayedTool(Tool):
     """A server's tool for one call."""
 
-    def __init__(self, tool: ServerTool, call: Call) -> None:
+    def __init__(self, tool: ServerTool, call: ClientCall) -> None:
         self.info, self._tool, self._call = tool.info, tool, call
 
     @property
@@ -337,7 +349,7 @@ class _RelayedTool(Tool):
 
 
 class _RelayedFetch(Fetch):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ClientCall) -> None:
         super().__init__("prompt" if call.field == "name" else "resource")
         self._call = call
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -231,6 +230,7 @@ class Client:
         self,
         key: str,
         kind: Kind,
+        conversation: str,
         grant: Grant,
         person: "Person | None",
         runtime: Runtime,
@@ -258,6 +258,8 @@ class Client:
         """The ids of its latest approvals, oldest first."""
         self.requests: set[asyncio.Task[Any]] = set()
         self.last_used = time.monotonic()
+        self.renewed = self.last_used
+        """When its conversation was last extended in the store."""
         self.links: dict[str, str] = {}
         """The server whose result linked to each URI."""
         self.told: dict[str, bytes] = {}
@@ -267,8 +269,6 @@ class Client:
         self._unsaved = False
         self._opening: asyncio.Task[None] | None = None
         self._listing: tuple[ToolGraph, bytes, bytes] | None = None
-        # The key holds the session's id, which is a secret, and the conversation's id goes into the log.
-        conversation = os.urandom(6).hex() if kind == "stdio" else hashlib.sha256(key.encode()).hexdigest()[:24]
         self.agent = ClientAgent(self, runtime, offer, mode, conversation)
 
     @property

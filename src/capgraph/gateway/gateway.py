@@ -1,6 +1,8 @@
 """What all clients share: the session with its servers, the configuration in force, the limits and the bus."""
 
 import asyncio
+import hashlib
+import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -18,10 +20,11 @@ from capgraph.core.rules import Mode
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.gateway.access import Access, Address, Grant, served_agents
 from capgraph.gateway.client import Client, ClientState, Kind, without_credentials
-from capgraph.gateway.limits import Full, Limit, Place
+from capgraph.gateway.limits import Full, Limit, Slot
 from capgraph.gateway.offer import Offer
 from capgraph.gateway.reload import Reloader
-from capgraph.store.backend import StoreDown
+from capgraph.policy.rules import kind_of
+from capgraph.store.backend import Row, StoreDown
 from capgraph.store.bus import Bus
 
 if TYPE_CHECKING:
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from capgraph.gateway.people import Person
 
 _SWEEP_SECONDS = 30
+_CONFINING = ("read", "edit", "domain")
 _ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
 
 
@@ -108,7 +112,7 @@ class Gateway:
         await self.runtime.store.run(self.runtime.store.ping)
         await self.bus.connected()
 
-    def place_at(self, server: str, client: Client) -> Place:
+    def place_at(self, server: str, client: Client) -> Slot:
         """A place among the requests that wait for that server. A client on stdio has nobody to share with."""
         capacity = 2**62 if client.kind == "stdio" else self.settings.max_server_requests
         return self.server_requests[server].place(capacity, *client.holders)
@@ -125,7 +129,7 @@ class Gateway:
 
     # Its clients
 
-    def admit(self, key: str, kind: Kind, grant: Grant) -> Client:
+    def admit(self, key: str, kind: Kind, grant: Grant, conversation: str | None = None) -> Client:
         """A new client. At the limit an idle one makes way, and if none is idle this raises `Full`."""
         if len(self.clients) >= self.settings.max_sessions:
             idle = [client for client in self.clients.values() if not client.requests]
@@ -134,11 +138,23 @@ class Gateway:
             self.dismiss(min(idle, key=lambda client: (client.grant.owner != grant.owner, client.last_used)))
         states = self.states if self.runtime.store.shared and kind in ("session", "token") else None
         person = self._person(grant)
-        client = Client(key, kind, grant, person, self.runtime, self._offer, states, self._mode, self._dispatch)
+        # The key holds a session's id, which is a secret, and the conversation's id goes into the log.
+        conversation = conversation or hashlib.sha256(key.encode()).hexdigest()[:24]
+        client = Client(
+            key, kind, conversation, grant, person, self.runtime, self._offer, states, self._mode, self._dispatch
+        )
         self.clients[key] = client
         if states:
             self.bus.listen(client.topic, lambda _: self._spawn(self._catch_up(client)))
         return client
+
+    async def conversation_of(self, key: str) -> str:
+        """For a client without a session. Its labels and quotas last until it has been idle for `idle_seconds`."""
+        store, expires, client = self.runtime.store, time.time() + self.settings.idle_seconds, self.clients.get(key)
+        is_current = client and time.monotonic() - client.last_used < self.settings.idle_seconds
+        new = client.agent.conversation_id if client and is_current else os.urandom(12).hex()
+        table = store.table("client_conversations", str)
+        return (await store.run(table.update, key, lambda old: Row(old or new, expires)))[1] or new
 
     def _person(self, grant: Grant) -> "Person | None":
         if not (self.issuer and grant.jwt):
@@ -244,6 +260,7 @@ class Gateway:
             self.access.follow(config)
             if self.access.is_shut:
                 self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))
+        is_confined_anew = _confinement(config) != _confinement(self.runtime.config)
         self._configure(config)
         self.runtime.start()
         for person in self._people.values():
@@ -254,7 +271,17 @@ class Gateway:
             else:
                 client.choose_search()
                 client.agent.follow_config()
+        if is_confined_anew:
+            own = (pool for client in self.clients.values() for pool in client.agent.pools)
+            for pool in filter(None, {self.runtime.pool, *own}):
+                pool.restart_sandboxed()
         self._changed()
+
+
+def _confinement(config: Config) -> object:
+    """What a sandboxed server is held to. Its sandbox is built when it starts."""
+    rules = [rule.text for rule in (*config.policy.deny, *config.policy.ask) if kind_of(rule) in _CONFINING]
+    return rules, replace(config.sandbox, source=None, sources=(), excluded_commands=())
 
 
 def _issuer(config: Config, tell: Callable[[Diagnostic], None]) -> "Issuer | None":

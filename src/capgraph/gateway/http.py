@@ -22,7 +22,7 @@ from capgraph.gateway.approvals import ApprovalsPage
 from capgraph.gateway.client import Client, Kind
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.limits import Full
-from capgraph.gateway.listener import HttpError, Request, Server, bind
+from capgraph.gateway.listener import HttpError, HttpServer, Request, bind
 from capgraph.gateway.protocol import Exchange, deliver, stream_session
 from capgraph.gateway.rpc import Message, RpcError, parse, program_in, unsupported
 from capgraph.mcp.vocabulary import (
@@ -61,7 +61,7 @@ async def serve_http(gateway: Gateway, address: Address) -> None:
     with bind(address) as listener:
         async with gateway.running():
             gc.freeze()  # so that a full collection, which holds up every client, skips all that start-up made
-            server = Server(Application(gateway, gateway.access).handle)
+            server = HttpServer(Application(gateway, gateway.access).handle)
             gateway.tell(f"listening on http://{Address(address.host, listener.getsockname()[1])}{PATH}")
             with suppress(asyncio.CancelledError):
                 await server.serve(listener)
@@ -305,12 +305,25 @@ class Application:
             if client:
                 gateway.dismiss(client)
             return None
+        if kind != "session" and gateway.runtime.config.policy.uses_history:
+            client = await self._in_its_conversation(key, kind, grant)
         client = client or gateway.admit(key, kind, grant)
         client.present(grant)
         if state:
             client.adopt(state)
             if time.time() - state.saved > gateway.settings.idle_seconds / 100:
                 await client.save(lambda state: state)
+        return client
+
+    async def _in_its_conversation(self, key: str, kind: Kind, grant: Grant) -> Client:
+        gateway, now = self._gateway, time.monotonic()
+        if (client := gateway.clients.get(key)) and now - client.renewed < gateway.settings.idle_seconds / 100:
+            return client
+        conversation = await gateway.conversation_of(key)
+        if (client := gateway.clients.get(key)) and client.agent.conversation_id != conversation:
+            gateway.dismiss(client)
+        client = gateway.clients.get(key) or gateway.admit(key, kind, grant, conversation)
+        client.renewed = now
         return client
 
 

@@ -32,7 +32,7 @@ VARIABLE = re.compile(r"\{[^{}]*\}")
 """An expression in a URI template."""
 
 
-class Target(Struct, frozen=True):
+class ItemRef(Struct, frozen=True):
     """What a name of the client's stands for at a server."""
 
     kind: ItemKind
@@ -49,7 +49,7 @@ class Items:
         self._context, self._links = client.agent.context, client.links
         self._unprefixed = client.agent.runtime.config.gateway.unprefixed
         self._servers = [server for server in servers if server.state == "connected"]
-        self._listed: dict[ItemKind, dict[str, tuple[Target, ServerItem]]] = {}
+        self._listed: dict[ItemKind, dict[str, tuple[ItemRef, ServerItem]]] = {}
 
     @staticmethod
     def of(client: Client) -> "Items":
@@ -60,14 +60,14 @@ class Items:
             known = _CACHE[client] = inputs, Items(client, servers)
         return known[1]
 
-    def verdict(self, target: Target) -> Verdict:
+    def verdict(self, target: ItemRef) -> Verdict:
         return self._decision(target).verdict
 
-    def is_restricted(self, target: Target) -> bool:
+    def is_restricted(self, target: ItemRef) -> bool:
         """Whether a deny or ask rule covers it, as opposed to no rule at all."""
         return any(reason.verdict != "allow" and reason.rule for reason in self._decision(target).reasons)
 
-    def _decision(self, target: Target) -> Decision:
+    def _decision(self, target: ItemRef) -> Decision:
         return decide(fetching(target.kind, target.server, target.name, self._context.workspace), self._context)
 
     def entries(self, kind: ItemKind) -> list[Json]:
@@ -79,20 +79,20 @@ class Items:
         kinds = [kind for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
         return hashlib.sha256(encode([self.entries(kind) for kind in kinds])).digest()
 
-    def _by_name(self, kind: ItemKind) -> dict[str, tuple[Target, ServerItem]]:
+    def _by_name(self, kind: ItemKind) -> dict[str, tuple[ItemRef, ServerItem]]:
         if kind not in self._listed:
             listed = self._listed[kind] = {}
             for server, item in self._all(kind):
-                if not item.set_aside and self.verdict(Target(kind, server, item.name)) != "deny":
+                if not item.set_aside and self.verdict(ItemRef(kind, server, item.name)) != "deny":
                     is_own = item.name not in listed and (kind != "prompt" or server == self._unprefixed)
                     prefix = "" if is_own else _prefix(kind, server)
-                    listed.setdefault(prefix + item.name, (Target(kind, server, item.name, prefix), item))
+                    listed.setdefault(prefix + item.name, (ItemRef(kind, server, item.name, prefix), item))
         return self._listed[kind]
 
     def _all(self, kind: ItemKind) -> Iterator[tuple[str, ServerItem]]:
         return ((server.name, item) for server in self._servers for item in server.items if item.kind == kind)
 
-    def find(self, kind: ItemKind, name: str) -> Target | None:
+    def find(self, kind: ItemKind, name: str) -> ItemRef | None:
         """What the client means. That may be something that it is denied, so that the refusal is logged."""
         if listed := self._by_name(kind).get(name):
             return listed[0]
@@ -101,17 +101,17 @@ class Items:
         found = [target for target in found if (target.server, target.name) not in withheld]
         return next((target for target in found if self.verdict(target) != "deny"), found[0] if found else None)
 
-    def _unlisted(self, kind: ItemKind, name: str) -> Iterator[Target]:
+    def _unlisted(self, kind: ItemKind, name: str) -> Iterator[ItemRef]:
         for server, item in self._all(kind):
             if name == _prefix(kind, server) + item.name or (name == item.name and kind != "prompt"):
-                yield Target(kind, server, item.name)
+                yield ItemRef(kind, server, item.name)
 
-    def _resources(self, uri: str) -> Iterator[Target]:
+    def _resources(self, uri: str) -> Iterator[ItemRef]:
         """A URI goes to a server only on the best evidence that there is, so no other server learns of it."""
         servers = [server.name for server in self._servers if "resources" in server.offers]
         for server in servers:
             if uri.startswith(prefix := _prefix("resource", server)):
-                yield Target("resource", server, uri.removeprefix(prefix), prefix)
+                yield ItemRef("resource", server, uri.removeprefix(prefix), prefix)
                 return
         templates = [
             (server, VARIABLE.sub("*", item.name)) for server, item in self._all("template") if not item.set_aside
@@ -128,7 +128,7 @@ class Items:
             unpinned if len(servers) == 1 else [],
         )
         for server in next(filter(None, evidence), ()):
-            yield Target("resource", server, uri)
+            yield ItemRef("resource", server, uri)
 
 
 _CACHE: WeakKeyDictionary[Client, tuple[tuple[object, ...], Items]] = WeakKeyDictionary()
@@ -155,7 +155,7 @@ def has_changed(client: Client, feature: str) -> bool:
     return told != digest
 
 
-class Stream:
+class ChangeStream:
     """Tells a client when its lists change, and when the resources that it subscribes to do."""
 
     def __init__(
@@ -170,7 +170,7 @@ class Stream:
         """`stamp` goes into the parameters of each notification, and none goes before the `acknowledgment`."""
         self._client, self._send, self._features, self._uris, self._stamp = client, send, features, uris, stamp
         self._acknowledgment = acknowledgment
-        self._subscribed: dict[tuple[PooledServer, Target], Callable[[str], None]] = {}
+        self._subscribed: dict[tuple[PooledServer, ItemRef], Callable[[str], None]] = {}
         self._woken = asyncio.Event()
         self._has_lists = False
 
@@ -216,13 +216,13 @@ class Stream:
         self._subscribed |= new
         await asyncio.gather(*(server.subscribe(target.name, each) for (server, target), each in new.items()))
 
-    def _updated(self, subscribed: Target, uri: str) -> None:
-        verdict = Items.of(self._client).verdict(Target("resource", subscribed.server, uri))
+    def _updated(self, subscribed: ItemRef, uri: str) -> None:
+        verdict = Items.of(self._client).verdict(ItemRef("resource", subscribed.server, uri))
         if verdict != "deny" and not self._acknowledgment:
             self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._stamp}))
 
 
-def subscribable(client: Client, uri: Any) -> tuple[PooledServer, Target] | None:
+def subscribable(client: Client, uri: Any) -> tuple[PooledServer, ItemRef] | None:
     """A notification holds only a URI, so whatever may be listed may be subscribed to."""
     items = Items.of(client)
     target = items.find("resource", uri) if isinstance(uri, str) else None

@@ -29,7 +29,7 @@ class Limit:
         self._held: dict[str, int] = {}
         self._last_answer = 0.0
 
-    def place(self, capacity: int, client: str, principal: str | None) -> "Place":
+    def place(self, capacity: int, client: str, principal: str | None) -> "Slot":
         """Take a place until the end of a `with` block. Raises `Full`."""
         held, free = self._held, capacity - self.open
         if held.get(client, 0) >= free or (principal is not None and held.get(principal, 0) >= 3 * free):
@@ -42,7 +42,7 @@ class Limit:
         holders = (client,) if principal is None else (client, principal)
         for holder in holders:
             held[holder] = held.get(holder, 0) + 1
-        return Place(self, holders)
+        return Slot(self, holders)
 
     def release(self, holders: tuple[str, ...], *, answered: bool) -> None:
         self.open -= 1
@@ -62,7 +62,7 @@ class Limit:
         return self.open > 0 and time.monotonic() - self._last_answer > _STALLED_SECONDS
 
 
-class Place:
+class Slot:
     __slots__ = ("_holders", "_limit")
 
     def __init__(self, limit: Limit, holders: tuple[str, ...]) -> None:

@@ -62,7 +62,7 @@ class Request:
     quiet_until = math.inf
     """When a comment is due, to keep the connection from looking idle."""
 
-    def __init__(self, connection: "_Connection", method: str, path: str, headers: dict[str, str]) -> None:
+    def __init__(self, connection: "_HttpConnection", method: str, path: str, headers: dict[str, str]) -> None:
         self.connection, self.method, self.path, self.headers = connection, method, path, headers
         self.reply_headers: dict[str, str] = {}
         self.body = bytearray()
@@ -134,12 +134,12 @@ class Request:
         return f"{_STATUS_LINES[status]}date: {server.date}\r\ncache-control: no-store\r\n{fields}\r\n".encode()
 
 
-class _Connection(asyncio.BufferedProtocol):
+class _HttpConnection(asyncio.BufferedProtocol):
     """Requests are answered one at a time, in order."""
 
     transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: "HttpServer") -> None:
         self.server = server
         self.is_old = False
         """It speaks HTTP/1.0, where a stream ends by closing the connection."""
@@ -281,12 +281,12 @@ class _Connection(asyncio.BufferedProtocol):
                 self.read_by = min(self.read_by, time.monotonic() + _IDLE_SECONDS)
 
 
-class Server:
+class HttpServer:
     def __init__(self, handle: Callable[[Request], Coroutine[Any, Any, None]]) -> None:
         self.handle = handle
         self.loop = asyncio.get_running_loop()
-        self.connections: set[_Connection] = set()
-        self.tasks: dict[_Connection, asyncio.Task[None]] = {}
+        self.connections: set[_HttpConnection] = set()
+        self.tasks: dict[_HttpConnection, asyncio.Task[None]] = {}
         """One may outlive its connection."""
         self.buffer = memoryview(bytearray(2**16))
         """Every connection reads into this one, and has parsed what it read before the next does."""
@@ -296,7 +296,7 @@ class Server:
 
     async def serve(self, listener: socket.socket) -> None:
         """Until it is cancelled. Requests that have begun go on."""
-        accepting = await self.loop.create_server(lambda: _Connection(self), sock=listener, backlog=2_048)
+        accepting = await self.loop.create_server(lambda: _HttpConnection(self), sock=listener, backlog=2_048)
         try:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
@@ -312,7 +312,7 @@ class Server:
             await asyncio.sleep(0.01)
             self._sweep()
 
-    def admit(self, connection: _Connection) -> None:
+    def admit(self, connection: _HttpConnection) -> None:
         """When descriptors run short, a tenth of the connections that have no request under way go early."""
         self.connections.add(connection)
         if len(self.connections) > self._most_connections:

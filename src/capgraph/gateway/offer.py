@@ -73,7 +73,9 @@ class Offer:
             schema = {"type": "object", **live.schema} if live else tool.spec.input_schema
             if invalid_header(schema):  # a client over HTTP would have to drop the tool
                 schema = _without_headers(schema)
-            spec = ToolSpec(name, tool.spec.description, schema if _fits(schema, _Schema) else tool.spec.input_schema)
+            spec = ToolSpec(
+                name, tool.spec.description, schema if _fits(schema, _ObjectSchema) else tool.spec.input_schema
+            )
             known = self._offered[tool.name] = tool, replace(tool, spec=spec)
         return known[1]
 
@@ -95,7 +97,7 @@ class Offer:
         return name
 
 
-class _Schema(Struct):
+class _ObjectSchema(Struct):
     """The shapes that clients insist on. They reject a whole list for one tool that strays from them."""
 
     type: Literal["object"]
@@ -114,7 +116,7 @@ class _Annotations(Struct, rename="camel"):
     last_modified: str = ""
 
 
-class _Argument(Struct):
+class _PromptArgument(Struct):
     name: str
     description: str = ""
     required: bool = False
@@ -130,9 +132,9 @@ class _Icon(Struct, rename="camel"):
 _SHAPES: dict[str, Any] = {
     **dict.fromkeys(("name", "title", "description", "mimeType"), str),
     "annotations": _Annotations,
-    "arguments": list[_Argument],
+    "arguments": list[_PromptArgument],
     "icons": list[_Icon],
-    "outputSchema": _Schema,
+    "outputSchema": _ObjectSchema,
     "size": int,
     "_meta": dict[str, Any],
 }

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.tools import SEARCH_TOOL, ItemKind, Json
 from capgraph.gateway.access import Grant
-from capgraph.gateway.calls import Call, answer_topic
+from capgraph.gateway.calls import ClientCall, answer_topic
 from capgraph.gateway.client import Client, ClientState
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.items import MAX_SUBSCRIPTIONS, VARIABLE, Items, Stream, Target, subscribable
+from capgraph.gateway.items import MAX_SUBSCRIPTIONS, VARIABLE, ChangeStream, ItemRef, Items, subscribable
 from capgraph.gateway.results import upstream_error
 from capgraph.gateway.rounds import Round
 from capgraph.gateway.rpc import Message, RpcError, Send, not_found, notification, program_in
@@ -197,7 +197,7 @@ class Exchange:
         parties = self._gateway, self._client, self._grant, request, self._send, self._version
         if self._modern:
             return await Round(*parties, request.meta[CAPABILITIES_KEY]).play()
-        return await Call(*parties, self._client.state.capabilities if self._can_send else {}).run()
+        return await ClientCall(*parties, self._client.state.capabilities if self._can_send else {}).run()
 
     async def complete(self) -> Json:
         """It comes with every keystroke and cannot ask, so only what a rule allows is completed."""
@@ -270,29 +270,29 @@ class Exchange:
         acknowledgment = notification(SUBSCRIBED, {"notifications": agreed, **stamp})
         if features or uris:
             await _until_closing(
-                self._gateway, Stream(client, self._send, features, lambda: uris, stamp, acknowledgment)
+                self._gateway, ChangeStream(client, self._send, features, lambda: uris, stamp, acknowledgment)
             )
         else:
             self._send(acknowledgment)
         return stamp
 
 
-def _expanded(template: Target, params: Json, value: str) -> Target:
+def _expanded(template: ItemRef, params: Json, value: str) -> ItemRef:
     """The resource that a completed value leads to, as far as the template's other variables are known."""
     known = {
         **mapping(mapping(params.get("context")).get("arguments")),
         str(mapping(params.get("argument")).get("name")): value,
     }
     uri = VARIABLE.sub(lambda found: quote(str(known.get(found[0].strip("{}+#./;?&*"), "x")), "/"), template.name)
-    return Target("resource", template.server, uri)
+    return ItemRef("resource", template.server, uri)
 
 
 async def stream_session(gateway: Gateway, client: Client, send: Send) -> None:
     """Up to 2025-11-25, a client is told of every list, and of the resources in its session's state."""
-    await _until_closing(gateway, Stream(client, send, FEATURES, lambda: client.state.subscriptions, {}))
+    await _until_closing(gateway, ChangeStream(client, send, FEATURES, lambda: client.state.subscriptions, {}))
 
 
-async def _until_closing(gateway: Gateway, stream: Stream) -> None:
+async def _until_closing(gateway: Gateway, stream: ChangeStream) -> None:
     tasks = asyncio.create_task(stream.run(gateway.connected)), asyncio.create_task(gateway.closing.wait())
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

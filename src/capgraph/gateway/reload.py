@@ -161,7 +161,8 @@ def _may_be_looser(before: Config, after: Config) -> bool:
         or bool(_loosened_tables(before, after))
         or len(after.hooks) < len(before.hooks)
         or before.agents != after.agents
-        or before.servers != after.servers
+        or [replace(each, source=None) for each in before.servers]
+        != [replace(each, source=None) for each in after.servers]
     )
 
 

@@ -19,7 +19,7 @@ from msgspec import json
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import as_pending, waiting_notice
 from capgraph.gateway import elicitation
-from capgraph.gateway.calls import NOT_PERMITTED, Call
+from capgraph.gateway.calls import NOT_PERMITTED, ClientCall
 from capgraph.gateway.limits import Full
 from capgraph.gateway.rpc import RpcError
 from capgraph.mcp.vocabulary import ELICIT, INTERNAL_ERROR, INVALID_PARAMS, mapping
@@ -31,7 +31,7 @@ _HEARTBEAT_SECONDS = 2
 _LOST = "The call was waiting on a replica that no longer answers. It may have had some effect, and was not repeated."
 
 
-class Round(Call):
+class Round(ClientCall):
     """One request of a call. The first runs it, and lives on for as long as it is parked."""
 
     _work: asyncio.Task[Json]
@@ -55,7 +55,7 @@ class Round(Call):
                     await self.store_answer(note, answer)
             store = self.gateway.runtime.store
             if (stored := await store.run(store.approvals.get, note)) and stored.answer is None:
-                return self._still_waiting(waiting_notice(as_pending(stored)))
+                return self._still_waiting(self.notice(waiting_notice(as_pending(stored))).text)
         if not self.askable:
             return await self.run()
         self._work = asyncio.create_task(self.run())

@@ -25,9 +25,9 @@ _CUT_SHORT = "The input ended before this request did, so it was cancelled. Keep
 
 async def serve_stdio(gateway: Gateway) -> None:
     """Until the input ends, or the output does."""
-    with _Pipes() as pipes:
+    with _StandardStreams() as pipes:
         async with gateway.running():
-            conversation = _Conversation(gateway, pipes.write)
+            conversation = _StdioClient(gateway, pipes.write)
             await pipes.read(conversation.feed)
             gateway.closing.set()
             await conversation.finish()
@@ -35,10 +35,10 @@ async def serve_stdio(gateway: Gateway) -> None:
                 await asyncio.wait_for(pipes.flushed.wait(), _FLUSH_SECONDS)
 
 
-class _Conversation:
+class _StdioClient:
     def __init__(self, gateway: Gateway, write: Callable[[bytes], None]) -> None:
         self._gateway, self._write = gateway, write
-        self._client = gateway.admit("stdio", "stdio", Grant(gateway.agent))
+        self._client = gateway.admit("stdio", "stdio", Grant(gateway.agent), os.urandom(6).hex())
         self._open: dict[asyncio.Task[Json], Message] = {}
         self._stream: asyncio.Task[None] | None = None
         self._line = bytearray()
@@ -102,7 +102,7 @@ class _Conversation:
         self._write(encode(message) + b"\n")
 
 
-class _Pipes:
+class _StandardStreams:
     """Standard input and output, without blocking. What else this process or a child prints goes to standard error.
 
     They may be pipes, sockets, files or a terminal, of which asyncio's own transports take only some.
@@ -115,7 +115,7 @@ class _Pipes:
         self.flushed = asyncio.Event()
         self.flushed.set()
 
-    def __enter__(self) -> "_Pipes":
+    def __enter__(self) -> "_StandardStreams":
         self._input, self._output = os.dup(0), os.dup(1)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)

@@ -15,8 +15,17 @@ from typing import Any
 
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
-from capgraph.mcp.faults import MAX_ITEMS, MAX_TOOLS, Fault, Refusal, Rejected, Unanswered, Unsent, too_many_tools
-from capgraph.mcp.peer import Headers, Peer, Progress
+from capgraph.mcp.faults import (
+    MAX_ITEMS,
+    MAX_TOOLS,
+    Fault,
+    Refusal,
+    RequestRejected,
+    Unanswered,
+    Unsent,
+    too_many_tools,
+)
+from capgraph.mcp.peer import Headers, Progress, RpcPeer
 from capgraph.mcp.vocabulary import (
     CAPABILITIES_KEY,
     CLIENT_KEY,
@@ -41,15 +50,16 @@ SILENCE_SECONDS = 300.0
 
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
 _ENVELOPE = {VERSION_KEY: MODERN, CLIENT_KEY: IDENTITY, CAPABILITIES_KEY: _CAPABILITIES}
-_PATIENCE = 0.5
+GREETING_SECONDS = 0.5
 """Seconds of silence on one kind of greeting before the other kind is tried as well."""
-_LAST_PATIENCE = 3.0
+LAST_GREETING_SECONDS = 3.0
+"""For the newer greeting, once the older one has been refused."""
 _MAX_INPUT_ROUNDS = 10
 _MAX_EMPTY_PAGES = 1_000
 _FEATURE_OF = {list_changed(feature): feature for feature in FEATURES}
 
 
-class _Call:
+class _OpenCall:
     """One call under way: who answers its questions, and when it runs out of time."""
 
     def __init__(self, elicitor: Elicitor | None, progress: Progress, seconds: float | None) -> None:
@@ -71,17 +81,17 @@ class _Call:
             self.expires = self.expires if self._is_fixed else time.monotonic() + SILENCE_SECONDS
 
 
-class Client:
+class ServerSession:
     def __init__(self, on_stale: Callable[[Sequence[str]], None], on_updated: Callable[[str], None]) -> None:
         """`on_stale` gets the features whose lists have changed, and `on_updated` the URI of a changed resource."""
-        self.peer = Peer(self._answer, self._notified)
+        self.peer = RpcPeer(self._answer, self._notified)
         self.version = ""
         """Empty until the greeting is over."""
         self.introduction: Json = {}
         self.expiry: dict[ListMethod, float] = {}
         """When each list stops being fresh by its `ttlMs`, on the monotonic clock."""
         self._on_stale, self._on_updated = on_stale, on_updated
-        self._calls: set[_Call] = set()
+        self._calls: set[_OpenCall] = set()
         self._watchdog: asyncio.TimerHandle | None = None
         self._subscribing: dict[str, asyncio.Event] = {}
 
@@ -97,7 +107,7 @@ class Client:
         with ExitStack() as greetings:
             discovery = asyncio.create_task(self._discover())
             greetings.callback(discovery.cancel)
-            await asyncio.wait([discovery], timeout=_PATIENCE)
+            await asyncio.wait([discovery], timeout=GREETING_SECONDS)
             if discovery.done() and self._adopt_modern(discovery.result()):
                 return
 
@@ -105,7 +115,7 @@ class Client:
             handshake = asyncio.create_task(self._initialize())
             greetings.callback(handshake.cancel)
             await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.wait([handshake], timeout=_PATIENCE)
+            await asyncio.wait([handshake], timeout=GREETING_SECONDS)
             if not handshake.done() and self._adopt_modern(discovery.result()):
                 return
             await self._conclude(await handshake, discovery)
@@ -115,9 +125,9 @@ class Client:
         if not isinstance(handshake, Fault):
             self._adopt_legacy(handshake)
             return
-        if isinstance(handshake, Rejected):
+        if isinstance(handshake, RequestRejected):
             with suppress(TimeoutError):  # then its reason for that is all that it has to say
-                if self._adopt_modern(await asyncio.wait_for(discovery or self._discover(), _LAST_PATIENCE)):
+                if self._adopt_modern(await asyncio.wait_for(discovery or self._discover(), LAST_GREETING_SECONDS)):
                     return
         raise handshake
 
@@ -204,7 +214,7 @@ class Client:
     ) -> Json:
         """A request that does work: it may report progress and ask questions. `seconds` is its deadline, if fixed."""
         self.peer.was_called = True
-        self._calls.add(call := _Call(elicitor, progress, seconds))
+        self._calls.add(call := _OpenCall(elicitor, progress, seconds))
         try:
             async with call.timeout:
                 if not self._watchdog:
@@ -232,7 +242,7 @@ class Client:
                 max(wait, 0.01), self._watch, longest, context=Context()
             )
 
-    async def _rounds(self, call: _Call, method: str, params: Json, headers: Headers) -> Json:
+    async def _rounds(self, call: _OpenCall, method: str, params: Json, headers: Headers) -> Json:
         result = await self._request(method, params, headers, call.progress)
         for _ in range(_MAX_INPUT_ROUNDS):
             if result.get("resultType") != "input_required":

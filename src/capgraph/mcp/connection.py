@@ -13,9 +13,9 @@ from typing import Any
 
 from capgraph.core.ports import Sandbox
 from capgraph.core.settings import ServerConfig
-from capgraph.mcp.client import Client
-from capgraph.mcp.faults import Exited, Fault, NeedsAuth, Rejected, Unsent, as_fault
-from capgraph.mcp.stdio import Output, open_stdio
+from capgraph.mcp.client import ServerSession
+from capgraph.mcp.faults import Exited, Fault, NeedsAuth, RequestRejected, Unsent, as_fault
+from capgraph.mcp.stdio import ProcessOutput, open_stdio
 from capgraph.mcp.tokens import TokenFile
 from capgraph.mcp.vocabulary import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
 
@@ -33,17 +33,17 @@ _LOGIN_POLL_SECONDS = 0.5
 _CLOSE_SECONDS = 4.0
 
 
-class Connection:
+class ServerConnection:
     def __init__(
         self,
         config: ServerConfig,
         sandbox: Callable[[], Sandbox] | None,
-        on_lists: Callable[[Client, Lists], Awaitable[None]],
+        on_lists: Callable[[ServerSession, Lists], Awaitable[None]],
         on_fault: Callable[[Fault], None],
         on_updated: Callable[[str], None],
     ) -> None:
         self.config = config
-        self.output = Output(config)
+        self.output = ProcessOutput(config)
         self._sandbox = sandbox
         self._on_lists = on_lists
         self._on_updated = on_updated
@@ -57,7 +57,7 @@ class Connection:
         self._retried_at_once = False
         """This connection was opened straight after the last one died."""
         self._connected_at = 0.0
-        self._client: Client | None = None
+        self._client: ServerSession | None = None
         self._fault: Fault | None = None
         self._settled = asyncio.Event()
         """Set while there is either a client or a fault. Calls wait for it."""
@@ -91,7 +91,7 @@ class Connection:
     async def settled(self) -> None:
         await self._settled.wait()
 
-    async def client(self) -> Client:
+    async def client(self) -> ServerSession:
         """Start if need be, and wait out the first try at connecting or reconnecting. Raises `Fault`."""
         self.start()
         while True:
@@ -127,6 +127,10 @@ class Connection:
         self.start()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._subscriptions[uri][0].wait(), _RELIST_SECONDS)
+
+    def resume_subscriptions(self, uris: Collection[str]) -> None:
+        for uri in uris:
+            self._begin_subscription(uri, asyncio.Event())
 
     def unsubscribe(self, uri: str) -> None:
         if task := self._subscriptions.pop(uri, (None, None))[1]:
@@ -165,8 +169,8 @@ class Connection:
 
     async def _attempt(self) -> None:
         """One connection, from its start to its end."""
-        client = Client(self._mark_stale, self._on_updated)
-        self.output = Output(self.config)
+        client = ServerSession(self._mark_stale, self._on_updated)
+        self.output = ProcessOutput(self.config)
         with suppress(Exception):  # from a transport that is being left: the fault is already known
             async with AsyncExitStack() as stack:
                 try:
@@ -180,7 +184,7 @@ class Connection:
                     client.peer.close(Fault("was stopped" if self._closing else "lost its connection"))
                     self._ended(client)
 
-    async def _connect(self, client: Client, stack: AsyncExitStack) -> None:
+    async def _connect(self, client: ServerSession, stack: AsyncExitStack) -> None:
         if self.config.transport != "stdio":
             # Importing the SDK takes over a second, in which the loop must go on.
             await asyncio.to_thread(importlib.import_module, "capgraph.mcp.sdk")
@@ -198,14 +202,14 @@ class Connection:
         if not self._closing:
             self._client, self._fault, self._connected_at = client, None, time.monotonic()
 
-    def _transport(self, client: Client) -> AbstractAsyncContextManager[None]:
+    def _transport(self, client: ServerSession) -> AbstractAsyncContextManager[None]:
         if self.config.transport == "stdio":
             return open_stdio(self.config, client.peer, self.output, self._sandbox)
         from capgraph.mcp.sdk import open_through_sdk
 
         return open_through_sdk(self.config, client.peer)
 
-    async def _follow(self, client: Client) -> None:
+    async def _follow(self, client: ServerSession) -> None:
         helpers = [asyncio.create_task(client.follow_lists()), asyncio.create_task(self._relist(client))]
         for uri, (begun, _) in self._subscriptions.items():
             self._begin_subscription(uri, begun)
@@ -227,7 +231,7 @@ class Connection:
         self._stale.clear()
         return features
 
-    async def _relist(self, client: Client) -> None:
+    async def _relist(self, client: ServerSession) -> None:
         while True:
             if not self._stale.is_set():
                 self._relisted.set()
@@ -240,7 +244,7 @@ class Connection:
                 items = {each: entries for each, entries in fresh.items() if not isinstance(entries, Fault)}
                 self._lists = {**self._lists, **tools, **items}
                 await self._on_lists(client, self._lists)
-            except (TimeoutError, Rejected):  # it may only be busy, so its old list stands for now
+            except (TimeoutError, RequestRejected):  # it may only be busy, so its old list stands for now
                 self._relisted.set()
                 await asyncio.sleep(_RELIST_SECONDS)
                 self._mark_stale(features)
@@ -251,7 +255,7 @@ class Connection:
             if self._stale.is_set():
                 await asyncio.sleep(_PAUSE_SECONDS)  # some announce a change whenever they are asked for the list
 
-    def _ended(self, client: Client) -> None:
+    def _ended(self, client: ServerSession) -> None:
         """Decide between another try at once, with the tools still listed, and reporting the fault."""
         self._relisted.set()
         if self._closing:
@@ -267,14 +271,14 @@ class Connection:
             self._on_fault(fault)
             self._settled.set()
 
-    def _should_reconnect(self, client: Client, fault: Fault) -> bool:
+    def _should_reconnect(self, client: ServerSession, fault: Fault) -> bool:
         """Whether to reconnect at once. That is not done twice running, unless the server was of use in between."""
         if client.peer.was_called or time.monotonic() - self._connected_at > _STEADY_SECONDS:
             self._failures, self._retried_at_once = 0, False
         self._retried_at_once = not self._retried_at_once and not isinstance(fault, NeedsAuth)
         return self._retried_at_once
 
-    def _should_restart(self, client: Client, fault: Fault) -> bool:
+    def _should_restart(self, client: ServerSession, fault: Fault) -> bool:
         """Whether to start again at once. Some older servers crash or hang on any first message but `initialize`."""
         self._retried_at_once = False
         never_greeted = not client.version and not self._connected_at
@@ -295,7 +299,7 @@ class Connection:
                 return
 
 
-async def _item_lists(client: Client, features: Collection[str]) -> Lists:
+async def _item_lists(client: ServerSession, features: Collection[str]) -> Lists:
     """A list that fails or hangs costs only its own entries, and never the server's tools."""
 
     async def fetch(wanted: ListMethod) -> list[Any] | Fault:

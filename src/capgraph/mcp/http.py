@@ -23,7 +23,7 @@ from capgraph.mcp.faults import (
     MAX_MESSAGE_BYTES,
     Fault,
     NeedsAuth,
-    Rejected,
+    RequestRejected,
     Unanswered,
     Unsent,
     as_fault,
@@ -31,7 +31,7 @@ from capgraph.mcp.faults import (
     too_large,
 )
 from capgraph.mcp.oauth import login_remedy, stored_auth
-from capgraph.mcp.peer import Peer
+from capgraph.mcp.peer import RpcPeer
 from capgraph.mcp.tokens import TokenFile
 from capgraph.mcp.vocabulary import SESSION_HEADER, mapping
 from capgraph.system.processes import spawn
@@ -45,7 +45,7 @@ _REMEDIES = {400: _WRONG_ADDRESS, 403: "check its credentials", 404: _WRONG_ADDR
 
 
 @asynccontextmanager
-async def open_http(config: ServerConfig, peer: Peer) -> AsyncIterator[Any]:
+async def open_http(config: ServerConfig, peer: RpcPeer) -> AsyncIterator[Any]:
     url = config.url or ""
     headers = httpx2.Headers(_HEADERS)
     headers.update(config.headers)
@@ -113,7 +113,9 @@ def reword(complaint: str) -> Fault | None:
     if complaint.startswith(("Failed to parse JSON response", "Failed to parse SSE message")):
         return Unanswered("sent a reply that is not valid JSON-RPC", _WRONG_ADDRESS)
     if complaint.startswith("Unexpected content type: "):
-        return Rejected(f"answered with {complaint.partition(': ')[2] or 'no content'}, not with MCP", _WRONG_ADDRESS)
+        return RequestRejected(
+            f"answered with {complaint.partition(': ')[2] or 'no content'}, not with MCP", _WRONG_ADDRESS
+        )
     if complaint.startswith("SSE stream ended"):
         return Unanswered("hung up before it answered", _WRONG_ADDRESS)
     return None
@@ -155,13 +157,13 @@ def _helper_environment(config: ServerConfig) -> dict[str, str]:
 
 def _http_fault(response: httpx2.Response) -> Fault:
     remedy = _REMEDIES.get(response.status_code)
-    return Rejected(f"answered HTTP {response.status_code} {response.reason_phrase}".rstrip(), remedy)
+    return RequestRejected(f"answered HTTP {response.status_code} {response.reason_phrase}".rstrip(), remedy)
 
 
 class _Inspector:
     """Sees each response before the SDK does, which would neither limit its size nor keep its status."""
 
-    def __init__(self, config: ServerConfig, peer: Peer, auth_remedy: str | None) -> None:
+    def __init__(self, config: ServerConfig, peer: RpcPeer, auth_remedy: str | None) -> None:
         """`auth_remedy` is None when the SDK holds tokens, and so deals with challenges itself."""
         self._streaming = config.transport == "sse"
         self._peer = peer

@@ -17,7 +17,7 @@ Send = Callable[[Json, Headers], None]
 _NEVER_CANCELLED = ("initialize", "server/discover")
 
 
-class Peer:
+class RpcPeer:
     """A transport sets `send`, hands what arrives to `receive`, and calls `close` when it breaks."""
 
     send: Send

@@ -11,7 +11,7 @@ from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import Sandbox, Tool
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
-from capgraph.mcp.connection import Connection
+from capgraph.mcp.connection import ServerConnection
 from capgraph.mcp.faults import MAX_TOOLS
 from capgraph.mcp.names import WireNames
 from capgraph.mcp.server import PooledServer
@@ -53,7 +53,7 @@ class ServerPool:
         self._servers: dict[str, PooledServer] = {}
         self._made_of: dict[str, object] = {}
         """For each server, all that it must be started again for if it changes."""
-        self._retired: list[Connection] = []
+        self._retired: list[ServerConnection] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
         self.configure(configs, recorded, recorded_items)
@@ -117,7 +117,14 @@ class ServerPool:
                 self._retire(server.disconnect())
                 server.connection.start()
 
-    def _retire(self, connection: Connection) -> None:
+    def restart_sandboxed(self) -> None:
+        """Their calls under way fail."""
+        for server in self._servers.values():
+            if server.config.sandbox and server.connection.started:
+                self._retire(server.disconnect())
+                server.connection.start()
+
+    def _retire(self, connection: ServerConnection) -> None:
         connection.stop()
         self._retired = [*(each for each in self._retired if not each.has_ended), connection]
 

@@ -20,7 +20,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import Fault, Unanswered
 from capgraph.mcp.http import SESSION_LOST, explain, is_fatal, open_http, reword
-from capgraph.mcp.peer import Headers, Peer
+from capgraph.mcp.peer import Headers, RpcPeer
 
 _FAREWELL_SECONDS = 2.5
 
@@ -37,8 +37,8 @@ def routing_headers(params: Json, schema: Json) -> Headers:
 
 
 @asynccontextmanager
-async def open_through_sdk(config: ServerConfig, peer: Peer) -> AsyncIterator[None]:
-    bridge = _Bridge(config, peer)
+async def open_through_sdk(config: ServerConfig, peer: RpcPeer) -> AsyncIterator[None]:
+    bridge = _SdkBridge(config, peer)
     # A task of its own keeps the SDK's cancel scopes from cancelling ours.
     task = asyncio.create_task(bridge.run())
     try:
@@ -52,10 +52,10 @@ async def open_through_sdk(config: ServerConfig, peer: Peer) -> AsyncIterator[No
                 await asyncio.wait([task], timeout=0.5)
 
 
-class _Bridge:
+class _SdkBridge:
     """Carries messages between a peer and the SDK's pair of streams."""
 
-    def __init__(self, config: ServerConfig, peer: Peer) -> None:
+    def __init__(self, config: ServerConfig, peer: RpcPeer) -> None:
         self._config, self._peer = config, peer
         self.outbox: asyncio.Queue[SessionMessage | None] = asyncio.Queue()
         peer.send = self._send

@@ -14,8 +14,8 @@ from capgraph.core.ports import Context, Elicitor, Sandbox, Tool, ToolError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import some
 from capgraph.core.tools import Json, Origin, ServerItem, ServerState, ServerStatus, ToolInfo
-from capgraph.mcp.client import Client
-from capgraph.mcp.connection import Connection, Lists
+from capgraph.mcp.client import ServerSession
+from capgraph.mcp.connection import Lists, ServerConnection
 from capgraph.mcp.definitions import (
     UPDATE_SNAPSHOT,
     by_name,
@@ -76,7 +76,7 @@ class PooledServer:
     ) -> None:
         """`room` says how many more tools the pool may hold."""
         self.config = replace(config, trust_hints=False) if config.held == "untrusted" else config
-        self._new_connection = partial(Connection, config, sandbox, self._connected, self._failed, self._updated)
+        self._new_connection = partial(ServerConnection, config, sandbox, self._connected, self._failed, self._updated)
         self.connection = self._new_connection()
         self.tools: dict[str, ServerTool] = {}
         """By raw name. They count only while the status is `connected`."""
@@ -120,7 +120,7 @@ class PooledServer:
             self.status = status
             self._on_change()
 
-    async def _connected(self, client: Client, lists: Lists) -> None:
+    async def _connected(self, client: ServerSession, lists: Lists) -> None:
         definitions, problems = by_name(lists[TOOL_LIST])
         problems += [f"failed {each.method}: it {why.detail}" for each, why in lists.items() if isinstance(why, Fault)]
         items = tuple(self._items(lists))
@@ -233,10 +233,11 @@ class PooledServer:
             return False
         return time.monotonic() - max(since, self._last_used) >= seconds
 
-    def disconnect(self) -> Connection:
+    def disconnect(self) -> ServerConnection:
         """Stop the connection, and return it. The lists stay, and the next request opens another."""
         old, self.connection = self.connection, self._new_connection()
         old.stop()
+        self.connection.resume_subscriptions(self._subscribers)
         return old
 
     async def request(
@@ -265,7 +266,7 @@ class PooledServer:
 
     async def _send(
         self,
-        client: Client,
+        client: ServerSession,
         method: str,
         params: Json,
         progress: Progress,

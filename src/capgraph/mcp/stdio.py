@@ -16,7 +16,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
 from capgraph.mcp.framing import Framer
-from capgraph.mcp.peer import Headers, Peer
+from capgraph.mcp.peer import Headers, RpcPeer
 from capgraph.mcp.records import Recorder
 from capgraph.system.processes import Process, spawn
 
@@ -36,7 +36,7 @@ _LAST_WORDS_SECONDS = 0.2
 _encoder = msgspec.json.Encoder()
 
 
-class Output:
+class ProcessOutput:
     """The end of what a server printed besides its messages, without the secrets that it was given."""
 
     def __init__(self, config: ServerConfig) -> None:
@@ -57,7 +57,7 @@ class Output:
 
 @asynccontextmanager
 async def open_stdio(
-    config: ServerConfig, peer: Peer, output: Output, sandbox: Callable[[], Sandbox] | None
+    config: ServerConfig, peer: RpcPeer, output: ProcessOutput, sandbox: Callable[[], Sandbox] | None
 ) -> AsyncIterator[None]:
     inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
     env = {**inherited, **config.project_variables, **config.env, **_ancestry(config)}
@@ -126,8 +126,8 @@ class _Pipes:
     def __init__(
         self,
         process: Process,
-        peer: Peer,
-        output: Output,
+        peer: RpcPeer,
+        output: ProcessOutput,
         confined: Confined | None,
         on_stdout: Callable[[bytes], None],
     ) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
-from capgraph.store.backend import Backend, Row, Table
+from capgraph.store.backend import Row, StoreBackend, Table
 
 _ROW_DIGITS = 12
 
@@ -44,8 +44,8 @@ class StoredApproval(Struct, frozen=True, kw_only=True):
     answer: StoredAnswer | None = None
 
 
-class Approvals:
-    def __init__(self, backend: Backend) -> None:
+class ApprovalTable:
+    def __init__(self, backend: StoreBackend) -> None:
         self._table = Table(backend, "approvals", StoredApproval)
 
     def request(

@@ -53,7 +53,7 @@ class Lease(Protocol):
     def close(self) -> None: ...
 
 
-class Backend(Protocol):
+class StoreBackend(Protocol):
     """`owner` is a digest of a principal's name, and empty for no principal."""
 
     def get(self, table: str, key: str) -> bytes | None: ...
@@ -84,7 +84,7 @@ class Backend(Protocol):
 class Table(Generic[T]):
     """Values of one type by key, stored as JSON."""
 
-    def __init__(self, backend: Backend, name: str, kind: type[T]) -> None:
+    def __init__(self, backend: StoreBackend, name: str, kind: type[T]) -> None:
         self._backend, self._name, self._decoder = backend, name, json.Decoder(kind)
 
     def get(self, key: str) -> T | None:

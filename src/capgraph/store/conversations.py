@@ -5,7 +5,7 @@ import re
 from hashlib import sha256
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.store.backend import MAIN, Backend, Lease
+from capgraph.store.backend import MAIN, Lease, StoreBackend
 from capgraph.store.embedded import Embedded
 
 _NAME = re.compile(r"\w[\w.@-]{0,199}", re.ASCII)
@@ -18,7 +18,7 @@ def key_of(owner: str, conversation: str) -> str:
 
 
 class Conversations:
-    def __init__(self, backend: Backend, files: Embedded, principal: str | None) -> None:
+    def __init__(self, backend: StoreBackend, files: Embedded, principal: str | None) -> None:
         """`files` is this machine's store. Conversations from before a move to Redis are still found there."""
         self._backend, self._files = backend, files
         self._owner = "" if principal is None else sha256(ascii(principal).encode()).hexdigest()[:32]

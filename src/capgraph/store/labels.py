@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from capgraph.store.backend import Backend, Row, Table
+from capgraph.store.backend import Row, StoreBackend, Table
 
 
 class Labels:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: StoreBackend) -> None:
         self._table = Table(backend, "labels", dict[str, str])
 
     def of(self, conversation: str) -> dict[str, str]:

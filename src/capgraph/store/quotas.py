@@ -13,7 +13,7 @@ from decimal import Decimal
 from msgspec import Struct
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.store.backend import Backend, Row, Table, Writes
+from capgraph.store.backend import Row, StoreBackend, Table, Writes
 
 _SLOTS = 100
 _NEVER = 0
@@ -44,7 +44,7 @@ class OverQuota(CapgraphError):
 
 
 class Quotas:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: StoreBackend) -> None:
         self._table = Table(backend, "quotas", Use)
 
     def reserve(self, charges: Sequence[Charge]) -> Reservation:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from capgraph.store.backend import Backend, Row, Table
+from capgraph.store.backend import Row, StoreBackend, Table
 
 
 class Remembered:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: StoreBackend) -> None:
         self._table = Table(backend, "remembered", list[str])
 
     def of(self, principal: str) -> list[str]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
 
-from capgraph.store.approvals import Approvals
-from capgraph.store.backend import Backend, Busy, Table
+from capgraph.store.approvals import ApprovalTable
+from capgraph.store.backend import Busy, StoreBackend, Table
 from capgraph.store.conversations import Conversations, key_of
 from capgraph.store.embedded import Embedded
 from capgraph.store.labels import Labels
@@ -25,12 +25,12 @@ class Store:
         """With a Redis `url`, all who give the same `prefix` share it, and a dead worker's leases last that long."""
         self.url, self.prefix = url, prefix
         self._files = Embedded(project_folder(root))
-        self._backend: Backend = self._files
+        self._backend: StoreBackend = self._files
         if url is not None:
             from capgraph.store.redis import RedisBackend  # an extra, and slow to import
 
             self._backend = RedisBackend(url, prefix, lease_seconds)
-        self.approvals = Approvals(self._backend)
+        self.approvals = ApprovalTable(self._backend)
         self.labels = Labels(self._backend)
         self.remembered = Remembered(self._backend)
         self.quotas = Quotas(self._backend)

@@ -4,14 +4,14 @@ import time
 from collections.abc import Collection
 from hashlib import sha256
 
-from capgraph.store.backend import Backend, Row, Table
+from capgraph.store.backend import Row, StoreBackend, Table
 
 _SECONDS = 30 * 24 * 3600
 """A value that has expired only makes a call ask."""
 
 
 class Vouched:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: StoreBackend) -> None:
         self._table = Table(backend, "vouched", bool)
 
     def add(self, conversation: str, values: Collection[str]) -> None:
