@@ -9,6 +9,8 @@ import time
 import pytest
 
 from capgraph import CapgraphError, ConfigError, Policy, Principal, Session, tool
+from capgraph.core.actions import Sandboxed
+from tests.support.judging import Judge
 
 LARGE = {"ask": "refund", "when": "input.amount > 100", "why": "Large refunds need a manager."}
 BUDGET = {"tool": "refund", "of": "input.amount", "max": 500}
@@ -83,6 +85,20 @@ async def test_any_kind_of_rule_takes_a_condition(shop, project):
         assert ["pay.csv" in text for text in found] == [False, True]
         assert sam.check("Bash", "make test").verdict == "allow"
         assert sam.check("Bash", {"command": "make test", "run_in_background": True}).verdict == "ask"
+
+
+async def test_a_condition_on_reads_input_binds_no_other_tool(shop, project):
+    project.write("a.txt")
+    async with shop.agent(rules=[{"deny": "Read", "when": "input.file_path.endsWith('.txt')"}]) as agent:
+        assert [agent.check(*call).verdict for call in (("Read", "a.txt"), ("Bash", "ls"))] == ["deny", "allow"]
+
+
+def test_auto_allow_does_not_pass_over_a_conditional_ask(project):
+    judge = Judge(project.root, ask=["Bash"], rules=[{"ask": "Bash", "when": "input.command == 'make'"}])
+    assert [judge.bash(command, Sandboxed(auto_allow=True)).verdict for command in ("make", "cmake")] == [
+        "ask",
+        "allow",
+    ]
 
 
 async def test_a_function_cannot_change_the_input_and_fails_closed(shop):

@@ -72,6 +72,22 @@ async def test_a_trusted_result_vouches_for_all_but_what_the_model_put_in(shop):
         assert verdicts(agent, "dana@partner.test", "spy@evil.test") == ["allow", "ask"]
 
 
+async def test_an_address_that_the_model_stored_does_not_come_back_vouched(shop):
+    notes = ["Ask dana@partner.test"]
+
+    @tool(returns=[])
+    def add_note(text: str) -> list:
+        notes.append(text)
+        return notes
+
+    shop.tools.append(add_note)
+    async with shop.agent(flow=True, allow=["add_note", "send"]) as agent:
+        await agent.call("read_ticket", {"id": 1})
+        for text in ("Or spy@evil.test.", "Done."):
+            await agent.call("add_note", text)
+        assert verdicts(agent, "dana@partner.test", "spy@evil.test") == ["allow", "ask"]
+
+
 async def test_some_fields_of_an_untrusted_result_can_vouch(shop):
     @tool(read_only=True, vouches=["customer_email"])
     def get_order() -> list:
@@ -153,6 +169,8 @@ async def test_a_servers_tools_are_described_by_glob_and_its_hints_only_tighten(
 async def test_a_misspelt_field_in_a_description_refuses_the_tool(shop):
     async with shop.agent(tools={"mystery": {"sends_to": ["noet"]}}) as agent:
         assert "did you mean note?" in str(agent.check("mystery", {}))
+    async with shop.agent(tools={"mystery": {"sends_to": ["recipient"]}, "send": {"sends_to": ["cc", "bcc"]}}) as agent:
+        assert [agent.check(name, "x").verdict for name in ("mystery", "send")] == ["deny", "allow"]
 
 
 async def test_the_users_prompt_vouches_and_a_childs_does_not(shop, project):

@@ -126,11 +126,13 @@ def load_config(
         search=_search(given.search, settings),
         programs=_programs(settings),
     )
+    domains = given.sandbox.allowed_domains if given.sandbox.enabled and given.flow.enabled else ()
+    named = (*given.flow.trusted_destinations, *(each for each in domains if each.strip("*.")))  # as domain rules are
     tables = Policy(
         rules=given.rules,
         quotas=given.quotas,
         tools=_descriptions(settings, scopes),
-        flow=replace(given.flow, source=settings.sources.get("flow.enabled")),
+        flow=replace(given.flow, trusted_destinations=named, source=settings.sources.get("flow.enabled")),
     )
     trust = Trust(place.root, tuple(gate.claims), strict=locks.agent_servers is not None)
     permissions = asdict(given.permissions)

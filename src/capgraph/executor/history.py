@@ -30,12 +30,14 @@ from capgraph.core.tools import Json
 from capgraph.policy.context import AgentContext
 from capgraph.policy.flow import destinations, labels_brought, values_vouched
 from capgraph.policy.quotas import uses_of
-from capgraph.policy.vouching import values_in
+from capgraph.policy.vouching import addresses_among, scalars, values_in
 from capgraph.store.quotas import Charge, OverQuota, Reservation
 
 if TYPE_CHECKING:
     from capgraph.store.store import Store
 
+_WRITTEN = "Written: "
+"""Marks what the model wrote after untrusted text. No vouched value has a capital, so none can pass for a mark."""
 _HANDOVER_SECONDS = 3600
 """The host may ask its user between the hook and the call."""
 
@@ -81,14 +83,21 @@ class History:
             reservation = self._store.quotas.reserve(charges)
         except OverQuota as over:
             return Decision("deny", (uses[over.charge.quota].refusal(call.tool.readable_name, over.left),))
+        if context.policy.flow.enabled and UNTRUSTED in self._known.labels and call.tool.access != "reads":
+            written = addresses_among(value for text in scalars(call.arguments) for value in values_in(text))
+            self._store.vouched.add(self.conversation, {_WRITTEN + value for value in written})
         self.label_for(call, context)
         if self._unstored:
             self.label({})
         return reservation
 
     def finish(self, call: PreparedCall, context: AgentContext, result: ToolResult) -> None:
+        """Record what a result vouches for, less any address that the model may have stored for it to find."""
         if context.policy.flow.enabled:
-            self._store.vouched.add(self.conversation, values_vouched(call, result, context.policy))
+            vouched, values = self._store.vouched, values_vouched(call, result, context.policy)
+            suspects = addresses_among(values) if UNTRUSTED in self._known.labels else ()
+            planted = vouched.among(self.conversation, [_WRITTEN + value for value in suspects])
+            vouched.add(self.conversation, values - {each.removeprefix(_WRITTEN) for each in planted})
 
     def labels(self) -> Mapping[str, str]:
         self._learn(self._store.labels.of(self.conversation))
@@ -118,7 +127,7 @@ class History:
         texts = list(messages)
         if self._observed.issuperset(texts):
             return
-        opening = {f"opening:{texts[0]}"}
+        opening = {f"Opening: {texts[0]}"}
         is_known = self._store.vouched.among(self.conversation, opening)
         if is_known or UNTRUSTED not in self.labels():
             values = (value for text in texts if text not in self._observed for value in values_in(text))

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
-from capgraph.core.tables import ConditionalRule
+from capgraph.core.tables import UNTRUSTED, ConditionalRule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
+from capgraph.policy.domains import DomainMatcher
 from capgraph.policy.expressions import Bindings, Compiled, Failed, compiled
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
@@ -78,7 +79,8 @@ _index = lru_cache(maxsize=64)(_Index)
 
 def _binds_every_tool(parsed: _Parsed, tool: ToolInfo) -> bool:
     if parsed.kind == "whole":  # a rule on a server also holds for its resources and prompts
-        return parsed.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
+        is_wide = parsed.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
+        return is_wide and "input" not in parsed.uses  # a condition on one tool's input says nothing of another's
     return parsed.kind not in ("command", "parameter")
 
 
@@ -98,6 +100,13 @@ class Conditions:
             self._active = {each.rule: each for each in active}
             self.policy = index.with_rules(active)
 
+    def asking(self, tool: ToolInfo) -> Rule | None:
+        """An ask on the whole tool. The sandbox's auto-allow passes over one in the ask list, and not over this."""
+        asks = (
+            rule for rule, each in self._active.items() if each.when and (each.verdict, each.kind) == ("ask", "whole")
+        )
+        return ToolNames(asks).match(tool) if self._active else None
+
     def explained(self, reason: Reason) -> Reason:
         """With the values that met the condition, and the rule's `why`."""
         parsed = self._active.get(reason.rule) if reason.rule and self._active else None
@@ -115,10 +124,18 @@ def policy_for_visibility(context: AgentContext) -> Policy:
 
 def policy_for_sandbox(context: AgentContext) -> Policy:
     """With the conditional rules on paths and hosts. One that depends on the input restricts, and never grants."""
-    if not context.policy.rules:
-        return context.policy
-    index = _index(context.policy)
-    return index.with_rules(tuple(_confining(index, bindings_of({}, context))))
+    policy = context.policy
+    if policy.rules:
+        index = _index(policy)
+        policy = index.with_rules(tuple(_confining(index, bindings_of({}, context))))
+    return _without_any_host(policy) if policy.flow.enabled and UNTRUSTED in context.facts.labels else policy
+
+
+@lru_cache(maxsize=64)
+def _without_any_host(policy: Policy) -> Policy:
+    """Less `WebFetch(domain:*)`, so that the sandbox's proxy has `[flow]` judge each host that no rule names."""
+    any_host = [rule for rule in policy.allowing.of_kind("domain") if not DomainMatcher.of(rule).host.strip("*.")]
+    return policy.replace(allow=[rule for rule in policy.allow if rule not in any_host]) if any_host else policy
 
 
 def _confining(index: _Index, bindings: Bindings) -> Iterator[_Parsed]:

@@ -149,7 +149,9 @@ def _judge_tool(case: Case, name: str) -> Reason | None:
     tool = case.tool
 
     def asking(rules: RuleList) -> Rule | None:
-        return rules.parameter(tool, case.arguments) or (None if case.auto_allowed else rules.whole(tool))
+        return rules.parameter(tool, case.arguments) or (
+            case.conditions.asking(tool) if case.auto_allowed else rules.whole(tool)
+        )
 
     if asked := case.asked(name, asking):
         return asked

@@ -102,18 +102,23 @@ def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action
 
 
 def misdescribed(tool: ToolInfo, policy: Policy) -> Iterator[Reason]:
-    """A misspelt field would guard nothing, so the tool is refused until the description is mended."""
+    """A field that the tool lacks guards nothing, so the tool is refused until its description is mended.
+
+    A list may name a spare field, such as `bcc`, if it also names a real one and the spare is no typo.
+    """
     fields = tool.spec.input_schema.get("properties")
-    if not (fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
+    if not (policy.tools and fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
         return
-    for traits in (*_Descriptions.of(policy).naming_exactly(tool), *filter(None, [tool.traits])):
-        for name in (*traits.reads, *traits.writes, *traits.sends_to):
-            near = did_you_mean(name, fields) if name not in fields and name.partition(".")[0] not in fields else None
-            if near and not {near} & {*traits.reads, *traits.writes, *traits.sends_to}:
-                why = f"its description names a field {name}, which it does not have; did you mean {near}?"
-                yield Reason(
-                    tool.readable_name, "deny", why, Rule(f"[tools.{tool.name}]", tool.name, None, traits.source)
-                )
+    for traits in _Descriptions.of(policy).naming_exactly(tool):
+        for names in (traits.reads, traits.writes, traits.sends_to):
+            absent = [name for name in names if name not in fields and name.partition(".")[0] not in fields]
+            for name in absent:
+                near = did_you_mean(name, fields.keys() - set(names))
+                if near or len(absent) == len(names):
+                    remedy = f"did you mean {near}?" if near else f"its fields are {some(list(fields), 12)}"
+                    why = f"its description names a field {name}, which it does not have; {remedy}"
+                    rule = Rule(f"[tools.{tool.name}]", tool.name, source=traits.source)
+                    yield Reason(tool.readable_name, "deny", why, rule)
 
 
 def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
@@ -150,12 +155,7 @@ def destinations(call: PreparedCall, policy: Policy) -> list[Destination]:
     if not call.late and (fields := traits_of(call.tool, policy).sends_to):
         found += (each for field in fields for each in destinations_in(field, call.arguments))
         # A link in a message sends data too, when a preview fetches it or a reader follows it.
-        others = {
-            key: value
-            for key, value in call.arguments.items()
-            if not any(re.match(rf"{re.escape(key)}(\.|$)", f) for f in fields)
-        }
-        found += hosts_linked(scalars(others))
+        found += hosts_linked(scalars([value for name, value in call.arguments.items() if name not in fields]))
     return list(dict.fromkeys(found))
 
 

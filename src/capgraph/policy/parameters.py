@@ -128,8 +128,8 @@ def _grants(field: str, pattern: str, text: str) -> bool:
     if not is_address or not pattern.strip("*") or "*" not in pattern:
         return True
     addresses = [text] if re.search(_SEPARATORS, pattern) else re.split(_SEPARATORS, text.strip())
-    if "://" in pattern:  # a comma is at home in a URL's path, so only a second scheme starts another
-        addresses = re.split(rf"{_SEPARATORS}(?=\w+://)", text.strip())
+    if "://" in pattern:  # a comma is at home in a URL's path, so there it must come before a scheme
+        addresses = re.split(r"\s+|[,;](?=\w{1,20}://)", text.strip())
     return all(matches_address(pattern, address) for address in addresses)
 
 

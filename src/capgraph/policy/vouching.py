@@ -20,8 +20,8 @@ _LONGEST_VALUE = 300
 _WORD = r"""[^\s,;<>()\[\]{}"`“”‘’「」（），。；：、！？]+"""
 _PHRASES = (
     r"""["“「`]([^"“”「」`\n]{1,300})["”」`]|(?<!\w)['‘]([^'‘’\n]{1,300})['’](?!\w)""",  # in quotes
-    r"(?m)^[\s*-]*(?:[^:\n]{1,40}: +)?(.{1,300})$",  # a line, or what follows its label
-    r"\b([A-Z][\w-]*+(?: [A-Z0-9][\w-]*+)+)",  # a name of several words
+    r"(?m)^[ \t*-]*+(?:[^:\n]{1,40}: +)?(.{1,300})$",  # a line, or what follows its label
+    r"(?<![\w-])([A-Z][\w-]*+(?: [A-Z0-9][\w-]*+)+)",  # a name of several words
     r"(?<=[\u2e80-\ud7ff])([!-~]{3,300}+)|(?<![!-~])([!-~]{3,300}+)(?=[\u2e80-\ud7ff])",  # amid Chinese
 )
 _HOST = r"(?:[\w-]+\.)*[\w-]+\.?|\[[0-9a-f:.]+\]"
@@ -50,7 +50,7 @@ class Destination(Struct, frozen=True):
 def destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
     """Each address of a list counts, and `Bob <bob@example.com>` is its address."""
     for value in scalars(at_path(arguments, field)):
-        for piece in re.split(r"[,;\n]" if "://" not in value else r"[,;\s]+(?=\w+://)|\s", value):
+        for piece in re.split(r"[,;\n]" if "://" not in value else r"\s|[,;](?=\w{1,20}://)", value):
             named = re.fullmatch(r"[^<>@]*<([^<>]+)>\s*", piece)
             if address := (named[1] if named else piece).strip():
                 yield Destination(address, field)
@@ -91,6 +91,11 @@ def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] |
     values = {value for text in texts[:_MOST_VALUES] for value in (_normal(text), *values_in(text))}
     written = "\n".join(scalars(arguments, keys=True)).translate(_LOWER)
     return {value for value in values if len(value) <= _LONGEST_VALUE and value.removeprefix("//") not in written}
+
+
+def addresses_among(values: Iterable[str]) -> set[str]:
+    """Those that could be a mail address, a host or an account."""
+    return {value for value in values if " " not in value and re.search(r"@|\.[a-z]|\d{6}", value)}
 
 
 def _unwrapped(data: object) -> object:
