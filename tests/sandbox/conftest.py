@@ -14,7 +14,7 @@ from capgraph.core.agents import MAIN
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import Unavailable
+from capgraph.sandbox.backend import BackendUnavailable
 from capgraph.sandbox.host import SandboxHost, choose_backend
 from capgraph.system.files import LocalFiles
 from capgraph.system.processes import spawn
@@ -28,7 +28,7 @@ BACKENDS = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landloc
 def why_unavailable(backend):
     try:
         choose_backend(SandboxSettings(backend=backend), Workspace("/nowhere", "/nowhere", LocalFiles()))
-    except Unavailable as error:
+    except BackendUnavailable as error:
         return error.problem
 
 

@@ -18,7 +18,7 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import NetworkGate, Refused
+from capgraph.sandbox.gate import HostRefused, NetworkGate
 from capgraph.sandbox.network import Network
 from capgraph.sandbox.proxy import parse_target
 from capgraph.system.addresses import classify, literal
@@ -55,7 +55,7 @@ class World:
     async def admits(self, host):
         try:
             return bool(await self.gate.admit(host, 443))
-        except Refused:
+        except HostRefused:
             return False
 
     @asynccontextmanager

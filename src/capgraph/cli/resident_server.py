@@ -19,7 +19,7 @@ from capgraph.system.confinement import confinement
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
-    *("capgraph.hosts.confined", "capgraph.sandbox.supervision", "capgraph.sandbox.network", "capgraph.sandbox.proxy"),
+    *("capgraph.hosts.confined", "capgraph.sandbox.supervision", "capgraph.sandbox.serving", "capgraph.sandbox.proxy"),
     *("capgraph.sandbox.bubblewrap", "capgraph.undo.checkpoints", "fcntl", "shutil"),
 )
 """What `exec` imports beyond what the hook does."""

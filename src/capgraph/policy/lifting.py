@@ -75,10 +75,6 @@ class Protections:
 protections = lru_cache(maxsize=64)(Protections)
 
 
-def lifting(policy: Policy, workspace: Workspace) -> tuple[Rule, ...]:
-    return protections(policy, workspace).lifting
-
-
 def names_a_default(rule: Rule, workspace: Workspace) -> bool:
     """Whether an allow rule may lift a default protection, which a wider rule would not.
 

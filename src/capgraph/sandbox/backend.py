@@ -12,11 +12,11 @@ from msgspec import Struct
 from capgraph.core.ports import ToolError
 
 if TYPE_CHECKING:
-    from capgraph.sandbox.planner import Plan
+    from capgraph.sandbox.planner import CommandPlan
     from capgraph.sandbox.world import World
 
 
-class Unavailable(ToolError):
+class BackendUnavailable(ToolError):
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(f"{problem}. {remedy}.")
         self.problem, self.remedy = problem, remedy
@@ -28,7 +28,7 @@ class Job(Struct, frozen=True, kw_only=True):
     argv: Sequence[str]
     cwd: str
     env: Mapping[str, str]
-    plan: Plan
+    plan: CommandPlan
     world: World
     proxy: tuple[str, int] | None
     """The proxy's address. None is a read-only command, which has no network."""
@@ -51,8 +51,8 @@ class Wrapped(Struct, frozen=True, kw_only=True):
     """From the exit status and the output: why the command never started, if that is so."""
 
 
-class Backend(Protocol):
-    """Making one checks that it works here, and raises `Unavailable` if not."""
+class SandboxBackend(Protocol):
+    """Making one checks that it works here, and raises `BackendUnavailable` if not."""
 
     name: str
     carves: bool

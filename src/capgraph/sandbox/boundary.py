@@ -76,8 +76,8 @@ class Boundary:
         return Cover(self.policy.asking.of_kind("edit"), self.workspace)
 
     @cached_property
-    def closed_by_default(self) -> Cover:
-        return Cover((*DENIED_READS, *ASKED_READS), self.workspace)
+    def closed_by_default(self) -> tuple[Cover, Cover]:
+        return Cover(DENIED_READS, self.workspace), Cover(ASKED_READS, self.workspace)
 
     @cached_property
     def lifted(self) -> Cover:
@@ -134,8 +134,9 @@ class Boundary:
                 return Rule(f"the privacy of {own}", "Read", f"/{own}")
         is_reopened = within_any(path, self.unveiled)
         listed = None if is_reopened else self.veiled.match(path)
-        by_default = None if is_reopened or self.lifts(path) else self.closed_by_default.match(path)
-        return self.denied.match(path) or listed or self.asked_reads.match(path) or by_default
+        defaults, is_dir = protections(self.policy, self.workspace), os.path.isdir(path)
+        store, env_file = (None if is_reopened else defaults.on_read(kind, path, is_dir) for kind in ("deny", "ask"))
+        return self.denied.match(path) or listed or store or self.asked_reads.match(path) or env_file
 
     def asks_to_read(self, path: str) -> Rule | None:
         """The rule that hides a path, if an approval opens it."""

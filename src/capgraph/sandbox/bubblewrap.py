@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 from capgraph.core.paths import within
 from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, in_memory, split_environment
+from capgraph.sandbox.backend import BackendUnavailable, Job, Wrapped, in_memory, split_environment
 from capgraph.sandbox.layout import TEMP, Layout, Zone
 from capgraph.sandbox.programs import recent_complaint, trusted_program
 
@@ -28,11 +28,11 @@ class Bubblewrap:
     def __init__(self, settings: SandboxSettings, writable: Sequence[str]) -> None:
         if not (program := trusted_program("bwrap", writable)):
             remedy = "Install it (apt install bubblewrap, or dnf install bubblewrap)"
-            raise Unavailable("bubblewrap is not installed", remedy)
+            raise BackendUnavailable("bubblewrap is not installed", remedy)
         self._program, self._settings = program, settings
         trial = [program, *_ISOLATION, "--unshare-net", *mounts(Layout(), ""), "/bin/sh", "-c", ":"]
         if problem := recent_complaint(trial):
-            raise Unavailable(
+            raise BackendUnavailable(
                 f"bubblewrap cannot set up a sandbox here ({problem})",
                 "Allow unprivileged user namespaces (on Ubuntu, by an AppArmor profile for bwrap)",
             )
@@ -57,7 +57,7 @@ class Bubblewrap:
         options += ("--chdir", job.cwd, "--seccomp", str(bans), "--json-status-fd", str(status_sink))
         options += (word for variable in late.items() for word in ("--setenv", *variable))
         if len(options) + len(job.argv) >= _MAX_ARGUMENTS:
-            raise Unavailable(
+            raise BackendUnavailable(
                 f"Rules close {len(job.plan.layout.zones):,} separate paths, more than bubblewrap can cover",
                 "Deny the folders that hold them instead",
             )

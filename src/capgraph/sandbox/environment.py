@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from capgraph.core.paths import within_any
 from capgraph.core.secrets import is_secret
 from capgraph.policy.domains import DomainMatcher
-from capgraph.sandbox.backend import Backend
+from capgraph.sandbox.backend import SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, Layout
-from capgraph.sandbox.planner import Plan
+from capgraph.sandbox.planner import CommandPlan
 from capgraph.sandbox.world import World
 
 _CACHES = {
@@ -31,7 +31,7 @@ _MOST_SKIPPED = 100
 
 
 def confined_environment(
-    env: Mapping[str, str], boundary: Boundary, plan: Plan, world: World, passed: Collection[str] = ()
+    env: Mapping[str, str], boundary: Boundary, plan: CommandPlan, world: World, passed: Collection[str] = ()
 ) -> dict[str, str]:
     """`passed` are variables that the user gave to this very command, as in a server's `env`."""
     layout, home = plan.layout, boundary.workspace.home
@@ -62,7 +62,9 @@ def confined_environment(
     return kept
 
 
-def proxy_variables(address: tuple[str, int], password: str, boundary: Boundary, backend: Backend) -> dict[str, str]:
+def proxy_variables(
+    address: tuple[str, int], password: str, boundary: Boundary, backend: SandboxBackend
+) -> dict[str, str]:
     """Under Seatbelt, only the proxy can take a command to a server on this machine that a rule names."""
     is_named = any(host in DomainMatcher.of(rule).host for rule in boundary.allowed_domains for host in _LOOPBACK)
     direct = "" if is_named and (backend.name == "seatbelt" or not backend.opens_sockets) else ",".join(_LOOPBACK)

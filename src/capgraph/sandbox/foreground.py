@@ -36,25 +36,23 @@ def run_confined(
     The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
     process stays to serve them, so do not close the sandbox's host afterwards.
     """
-    world = sandbox.host.world
-    command = Command(sandbox.boundary, sandbox.backend, sandbox.planner, world, call, sandbox.untold)
-    command.prepare(argv, cwd, env, lingers=True)
-    early: list[int] = []
-    command.on_status = early.append
+    command = Command(sandbox.surroundings, argv, cwd, env, call)
+    command.wrap(command.plan(), lingers=True)
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
         wait = _waiter(command, pid)
         _serve(command, authorise)
-        status = early[0] if early else os.waitstatus_to_exitcode(wait())
-        _tell(*command.finish(None if early else status, ""))
+        early = command.channel.status
+        status = os.waitstatus_to_exitcode(wait()) if early is None else early
+        _tell(*command.finish(status if early is None else None, ""))
     except BaseException:
         command.close()
         raise
     sandbox.host.forest.close()
-    if early:
-        _linger(command, world)
-    else:
+    if early is None:
         command.close()
+    else:
+        _linger(command, sandbox.host.world)
     return 128 - status if status - 128 in forwarded else status  # bubblewrap reports a signal as a shell does
 
 
@@ -86,20 +84,23 @@ def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int,
 
 def _waiter(command: Command, pid: int) -> Callable[[], int]:
     """Arrange for the channel to close when the command ends. Gives a function that waits for its status."""
-    if command.is_supervised:
-        command.release_channel()
+    theirs = command.channel.theirs
+    if theirs.fileno() in command.pass_fds:  # a supervisor has it
+        theirs.close()
         return lambda: os.waitpid(pid, 0)[1]
     from concurrent.futures import ThreadPoolExecutor
 
     ending = ThreadPoolExecutor(1).submit(os.waitpid, pid, 0)
-    ending.add_done_callback(lambda _: command.release_channel())
+    ending.add_done_callback(lambda _: theirs.close())
     return lambda: ending.result()[1]
 
 
 def _serve(command: Command, authorise: Authorise | None) -> None:
     """Until the supervisor has gone, or has said that the command itself has."""
-    while select.select([command.channel], [], [], _BRIEF_SECONDS)[0] and not command.has_request():
-        if command.next_message()[1] is None:
+    channel = command.channel
+    while select.select([channel.ours], [], [], _BRIEF_SECONDS)[0] and not channel.has_request():
+        channel.take()
+        if channel.is_over:
             return
     import asyncio
 
@@ -126,7 +127,7 @@ def _linger(command: Command, world: World) -> None:
         asyncio.run(
             command.serve(None, until=lambda: not os.path.exists(handle) or world.idle_seconds() > _IDLE_SECONDS)
         )
-        command.end()
+        command.channel.end_command()
         command.close()
         os.unlink(handle)
     finally:

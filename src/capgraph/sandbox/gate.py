@@ -15,7 +15,7 @@ Authorise = Callable[[Action], Awaitable[Decision]]
 Resolve = Callable[[str, int], Awaitable[Sequence[str]]]
 
 
-class Refused(Exception):
+class HostRefused(Exception):
     """Its text says why, and what would allow it."""
 
 
@@ -37,7 +37,7 @@ class NetworkGate:
         self._asking = asyncio.Lock()
 
     async def admit(self, host: str, port: int) -> list[Address]:
-        """The addresses that may be connected to. Raises `Refused`, or `OSError` if the name leads nowhere."""
+        """The addresses that may be connected to. Raises `HostRefused`, or `OSError` if the name leads nowhere."""
         address = literal(host := canonical_host(host))
         host = str(plain(address)) if address else host
         self._check_denies(host, port)
@@ -61,14 +61,16 @@ class NetworkGate:
         for address in map(plain, addresses):
             self._check_denies(str(address), port, by_name_only=approved)
             if classify(address) == "special" and not self._allowed.naming(str(address), port):
-                raise Refused(f"it leads to the special address {address}, which only a rule for that address allows")
+                raise HostRefused(
+                    f"it leads to the special address {address}, which only a rule for that address allows"
+                )
         private = any(classify(address) != "public" for address in addresses)
         if private or not approved:
             await self._check(Connects(host, port, private))
 
     def _check_denies(self, host: str, port: int, *, by_name_only: bool = False) -> None:
         if rule := (self._denied.naming if by_name_only else self._denied.match)(host, port):
-            raise Refused(f"it is denied by {cite(rule)}")
+            raise HostRefused(f"it is denied by {cite(rule)}")
 
     async def _check(self, action: Connects) -> None:
         host, port = action.host, action.port
@@ -79,10 +81,10 @@ class NetworkGate:
         name = f"[{host}]" if ":" in host else host
         remedy = f'To allow it, add "{name}{f":{port}" * action.private}" to sandbox.network.allowedDomains'
         if self._authorise is None or (self._strict and not allowed):
-            raise Refused("an ask rule covers it, and nobody can be asked" if allowed else f"{problem}. {remedy}")
+            raise HostRefused("an ask rule covers it, and nobody can be asked" if allowed else f"{problem}. {remedy}")
         async with self._asking:
             if action not in self._answers:
                 self._answers[action] = await self._authorise(action)
         if (decision := self._answers[action]).verdict != "allow":
             why = "; ".join(reason.why for reason in decision.deciding) or "it was not approved"
-            raise Refused(why if allowed else f"{why}. {remedy}")
+            raise HostRefused(why if allowed else f"{why}. {remedy}")

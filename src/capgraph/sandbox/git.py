@@ -75,7 +75,7 @@ class GitCommand(Struct, frozen=True):
         return any(option in named or (len(option) == 2 and option[1] in letters) for option in options)
 
 
-class Repository:
+class WorkTree:
     """The work tree that holds a folder."""
 
     def __init__(self, top: str, program: str) -> None:

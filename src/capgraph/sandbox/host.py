@@ -17,7 +17,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import shown
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import Backend, Unavailable
+from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, lineage
 from capgraph.sandbox.openings import Needs
@@ -27,7 +27,7 @@ from capgraph.system.folders import this_platform
 if TYPE_CHECKING:
     from contextlib import AbstractAsyncContextManager
 
-    from capgraph.sandbox.planner import Planner
+    from capgraph.sandbox.command import Surroundings
     from capgraph.sandbox.tree import Forest
 
 ACCEPT_WEAKER = "accept_weaker = true under [sandbox] in capgraph.toml"
@@ -52,8 +52,8 @@ class SandboxHost:
         return self._sandboxes[key]
 
     @property
-    def backend(self) -> Backend:
-        if isinstance(self._choice, Unavailable):
+    def backend(self) -> SandboxBackend:
+        if isinstance(self._choice, BackendUnavailable):
             raise ToolError(f"The sandbox is on, but cannot run here. {self._choice}")
         return self._choice
 
@@ -72,10 +72,10 @@ class SandboxHost:
         self.close()
 
     @cached_property
-    def _choice(self) -> Backend | Unavailable:
+    def _choice(self) -> SandboxBackend | BackendUnavailable:
         try:
             return choose_backend(self.settings, self.workspace)
-        except Unavailable as error:
+        except BackendUnavailable as error:
             return error
 
 
@@ -86,17 +86,17 @@ class AgentSandbox:
         self.host, self.boundary, self.backend = host, boundary, host.backend
         self._excluded = RuleList(boundary.settings.excluded_commands, granting=True)
         self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
-        self.untold: list[str] = []
-        """The notes of a cancelled command, which had nobody to tell. The next command's result carries them."""
 
     @cached_property
-    def planner(self) -> Planner:
+    def surroundings(self) -> Surroundings:
+        from capgraph.sandbox.command import Surroundings
         from capgraph.sandbox.planner import Planner
 
         host, backend = self.host, self.backend
-        return Planner(
+        planner = Planner(
             self.boundary, host.forest, host.world.temp, carves=backend.carves, namespaces=backend.namespaces
         )
+        return Surroundings(self.boundary, backend, planner, host.world)
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         boundary, settings, read_only = self.boundary, self.boundary.settings, self.boundary.read_only
@@ -105,7 +105,7 @@ class AgentSandbox:
             return None
         if leave:
             return LeavesSandbox(permitted=may_leave)
-        needs = Needs(boundary, actions, cwd, lambda: self.planner.plan().history)
+        needs = Needs(boundary, actions, cwd, lambda: self.surroundings.planner.plan().history)
         if path := needs.must_leave:
             why = f"git would change {shown(path, boundary.workspace)}, which the sandbox opens to no call"
             return LeavesSandbox(permitted=may_leave, why=why)
@@ -155,14 +155,13 @@ class AgentSandbox:
     ) -> AbstractAsyncContextManager[Confined]:
         from capgraph.sandbox.command import Command
 
-        command = Command(self.boundary, self.backend, self.planner, self.host.world, call, self.untold)
-        return command.running(argv, cwd, env, authorise, lasting=lasting, passed=passed)
+        return Command(self.surroundings, argv, cwd, env, call).running(authorise, lasting, passed)
 
     def _exposed(self, needs: Needs) -> list[Rule]:
         """The rules that Landlock must give up for this call, since it adds or removes a file beside a closed one."""
         if self.backend.carves or self.boundary.read_only or not (needs.written or needs.changes_tree):
             return []
-        plan = self.planner.plan()
+        plan = self.surroundings.planner.plan()
         folders = (next(filter(os.path.exists, lineage(os.path.dirname(path)))) for path in needs.written)
         if not needs.changes_tree and set(plan.sealed).isdisjoint(folders):
             return []
@@ -177,26 +176,28 @@ class AgentSandbox:
         return all(self._excluded.commands(run.shell).allowing(run) for run in runs)
 
 
-def choose_backend(settings: SandboxSettings, workspace: Workspace) -> Backend:
-    """The strongest that works. Raises `Unavailable`, naming all that is missing."""
+def choose_backend(settings: SandboxSettings, workspace: Workspace) -> SandboxBackend:
+    """The strongest that works. Raises `BackendUnavailable`, naming all that is missing."""
     names = [name for name in _BACKENDS[this_platform()] if settings.backend in ("auto", name)]
     if not names:
         wanted = "No sandbox backend runs" if settings.backend == "auto" else f"{settings.backend} does not run"
-        raise Unavailable(f"{wanted} on {this_platform()}", 'Use WSL 2 on Windows, and elsewhere backend = "auto"')
-    failures: list[Unavailable] = []
+        raise BackendUnavailable(
+            f"{wanted} on {this_platform()}", 'Use WSL 2 on Windows, and elsewhere backend = "auto"'
+        )
+    failures: list[BackendUnavailable] = []
     for name in names:
         try:
             backend = _open(name, settings, workspace)
-        except Unavailable as failure:
+        except BackendUnavailable as failure:
             failures.append(failure)
             continue
         if backend.carves or settings.accept_weaker or settings.backend == name:
             return backend
-        failures.append(Unavailable("Landlock works, but is weaker", f"Or accept Landlock: set {ACCEPT_WEAKER}"))
-    raise Unavailable(". ".join(one.problem for one in failures), ". ".join(one.remedy for one in failures))
+        failures.append(BackendUnavailable("Landlock works, but is weaker", f"Or accept Landlock: set {ACCEPT_WEAKER}"))
+    raise BackendUnavailable(". ".join(one.problem for one in failures), ". ".join(one.remedy for one in failures))
 
 
-def _open(name: str, settings: SandboxSettings, workspace: Workspace) -> Backend:
+def _open(name: str, settings: SandboxSettings, workspace: Workspace) -> SandboxBackend:
     if name == "seatbelt":
         from capgraph.sandbox.seatbelt import Seatbelt
 
@@ -204,7 +205,7 @@ def _open(name: str, settings: SandboxSettings, workspace: Workspace) -> Backend
     from capgraph.sandbox.seccomp import ARCHITECTURES
 
     if (machine := os.uname().machine) not in ARCHITECTURES:
-        raise Unavailable(f"{name} has no system call filter for {machine}", f"Use {' or '.join(ARCHITECTURES)}")
+        raise BackendUnavailable(f"{name} has no system call filter for {machine}", f"Use {' or '.join(ARCHITECTURES)}")
     if name == "landlock":
         from capgraph.sandbox.landlock import Landlock
 

@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 
 from capgraph.core.settings import SandboxSettings
 from capgraph.sandbox import seccomp
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, split_environment
+from capgraph.sandbox.backend import BackendUnavailable, Job, Wrapped, split_environment
 from capgraph.sandbox.layout import Layout, Zone, lineage
 from capgraph.sandbox.supervision import can_connect_for_others, supervised
 
@@ -54,7 +54,9 @@ class Landlock:
         self._settings = settings
         self._version = version()
         if self._version < _TRUNCATION:
-            raise Unavailable("This kernel has no usable Landlock", "It needs Linux 6.2 or later, with Landlock on")
+            raise BackendUnavailable(
+                "This kernel has no usable Landlock", "It needs Linux 6.2 or later, with Landlock on"
+            )
         self.holds_to_proxy = self.opens_sockets = can_connect_for_others()
 
     def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:

@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from capgraph.sandbox.gate import NetworkGate, Refused
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.gate import Authorise, HostRefused, NetworkGate
 from capgraph.system.files import Journal
 from capgraph.system.folders import project_folder
 
@@ -25,6 +26,10 @@ class Network:
         self._gate, self._root, self._password = gate, root, password
         self.hosts: list[str] = []
         self.notes: list[str] = []
+
+    @classmethod
+    def of(cls, boundary: Boundary, authorise: Authorise | None, password: str) -> "Network":
+        return cls(NetworkGate(boundary, authorise), boundary.workspace.root, password)
 
     async def serve_proxy(self, listener: socket.socket) -> None:
         """Until it is cancelled."""
@@ -51,7 +56,7 @@ class Network:
         try:
             await self._gate.admit_loopback(found, port)
             connection = await asyncio.to_thread(socket.create_connection, (found, port), 5)
-        except Refused as refusal:
+        except HostRefused as refusal:
             self._refused(found, port, refusal)
             return None
         except OSError as error:
@@ -66,7 +71,7 @@ class Network:
 
         return Proxy(self._gate, self._password, self._log, self._refused)
 
-    def _refused(self, host: str, port: int, refusal: Refused) -> str:
+    def _refused(self, host: str, port: int, refusal: HostRefused) -> str:
         self._log(host, port, f"refused: {refusal}")
         note = f"The sandbox refused a connection to {host}:{port}: {refusal}."
         if note not in self.notes and len(self.notes) < _MOST_NOTES:

@@ -7,14 +7,14 @@ rest, and everything where there is no supervisor. A path is blamed on the sandb
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
 from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.paths import shown
 from capgraph.policy.protected import is_protected
-from capgraph.sandbox.backend import Backend, Job
+from capgraph.sandbox.backend import Job, SandboxBackend
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.journal import CommandJournal
 from capgraph.sandbox.layout import TEMP, lineage
@@ -39,16 +39,17 @@ _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 
 class Notes:
-    def __init__(self, boundary: Boundary, job: Job, call: Sandboxed, backend: Backend) -> None:
+    def __init__(self, boundary: Boundary, job: Job, call: Sandboxed, backend: SandboxBackend) -> None:
         self._boundary, self._job, self._call, self._backend = boundary, job, call, backend
         self._layout, self._settings = job.plan.layout, boundary.settings
         self._explained: set[str] = set()
 
-    def about(self, journal: CommandJournal, status: int | None, output: str, has_refusals: bool) -> list[str]:
+    def about(self, journal: CommandJournal, status: int | None, output: str, refusals: Sequence[str]) -> list[str]:
+        """`refusals` are the network's own notes."""
         complaints = list(self._from_output(output))
         files = [*self._from_journal(journal, status), *complaints]
-        network = list(self._about_network(journal, status, has_refusals))
-        if not network and not has_refusals and not journal.is_supervised and status and _OFFLINE.search(output):
+        network = [*refusals, *self._about_network(journal, status, bool(refusals))]
+        if not network and not journal.is_supervised and status and _OFFLINE.search(output):
             is_local = not self._backend.namespaces and re.search(r"localhost|127\.0\.0\.1", output)
             network = [self._no_listening() if is_local and self._job.proxy else self._offline()]
         return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]

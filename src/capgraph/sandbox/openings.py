@@ -7,12 +7,12 @@ from functools import cached_property
 from capgraph.core.actions import Action, Opening, Programs, Reads, Runs, Unknown, Writes
 from capgraph.core.paths import within, within_any
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.git import CHANGES_FILES, SHOWS_NO_FILES, GitCommand, Repository
+from capgraph.sandbox.git import CHANGES_FILES, SHOWS_NO_FILES, GitCommand, WorkTree
 from capgraph.sandbox.layout import TEMP
 from capgraph.sandbox.repositories import is_harmless_key
 
 History = Callable[[], tuple[str, str] | None]
-"""Searches the project, and gives its `Plan.history`."""
+"""Searches the project, and gives its `CommandPlan.history`."""
 
 _WORKTREE_REMOVERS = (("worktree", "remove"), ("worktree", "prune"))
 _HOOK_INSTALLERS = ("pre-commit", "pre_commit", "prek", "lefthook")
@@ -31,7 +31,7 @@ class Needs:
     def __init__(self, boundary: Boundary, actions: Sequence[Action], cwd: str, history: History) -> None:
         self._boundary, self._actions, self._closed_history = boundary, actions, history
         self._runs = [action for action in actions if isinstance(action, Runs)]
-        self._git: list[tuple[GitCommand, Repository]] = []
+        self._git: list[tuple[GitCommand, WorkTree]] = []
         self._everyday_git: list[Runs] = []
         for run in self._runs:
             if run.argv[:1] == ("cd",) and len(run.argv) == 2:
@@ -40,7 +40,7 @@ class Needs:
                 is_git = _program(run) == "git"
                 command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd)
                 if within_any(os.path.realpath(command.folder), boundary.working) and (
-                    repository := Repository.holding(command.folder, boundary.writable)
+                    repository := WorkTree.holding(command.folder, boundary.writable)
                 ):
                     self._git.append((command, repository))
                     if is_git and not _may_copy_objects(command, within(boundary.working[0], repository.top)):

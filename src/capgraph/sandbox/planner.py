@@ -8,7 +8,7 @@ from msgspec import Struct
 from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
 from capgraph.sandbox.boundary import AT_ANY_DEPTH, Boundary
-from capgraph.sandbox.git import Repository
+from capgraph.sandbox.git import WorkTree
 from capgraph.sandbox.guards import Guards, survey
 from capgraph.sandbox.layout import TEMP, Access, Layout, Zone, lay_out, lineage, outermost, top_in_temp
 from capgraph.sandbox.tree import Forest, Found
@@ -21,7 +21,7 @@ _OWN_CODE = os.path.dirname(__file__)
 """Each command's supervisor is loaded afresh from here, and capgraph may be installed inside the project."""
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class CommandPlan(Struct, frozen=True, kw_only=True):
     layout: Layout
     guards: Guards
     frozen: frozenset[str]
@@ -41,7 +41,7 @@ class Planner:
     def __init__(self, boundary: Boundary, forest: Forest, temp: str, *, carves: bool, namespaces: bool) -> None:
         self._boundary, self._forest, self._temp = boundary, forest, temp
         self._carves, self._has_own_temp = carves, namespaces and boundary.can_replace_temp
-        self._hiding = [boundary.denied, boundary.veiled, boundary.asked_reads, boundary.closed_by_default]
+        self._hiding = [boundary.denied, boundary.veiled, boundary.asked_reads, *boundary.closed_by_default]
         self._freezing = [boundary.frozen, boundary.asked_writes] if boundary.writable else []
         self._link_targets: set[str] = set()
 
@@ -64,13 +64,12 @@ class Planner:
         )
         return frozenset(filter(os.path.lexists, (*self._boundary.frozen.paths(found.paths), *asked)))
 
-    def closed(self, call: Sandboxed) -> dict[str, Access]:
+    def closed(self, found: Found, call: Sandboxed) -> dict[str, Access]:
         """The paths that rules close now, for a command that is running already."""
-        found = self.search()
         hidden = {*self._denied(found), *self._veiled(found, call)[0]}
         return {path: "none" if path in hidden else "read" for path in (*self.frozen(found, call), *hidden)}
 
-    def plan(self, call: Sandboxed = UNKNOWN_CALL, mentioned: Iterable[str] = ()) -> Plan:
+    def plan(self, call: Sandboxed = UNKNOWN_CALL, mentioned: Iterable[str] = ()) -> CommandPlan:
         """`mentioned` are paths in the host's /tmp that the command is told of, and so should see."""
         boundary, found = self._boundary, self.search()
         writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
@@ -106,7 +105,7 @@ class Planner:
         pins = [*guards.git_folders, *map(os.path.dirname, guards.links), *boundary.working]
         whole = layout([*shown, *guards.present, *protected], [at for at in pins if not guards.is_opened(at)])
         by_rules = whole if self._carves else layout(exposing=writable if call.unsealed else ())
-        return Plan(
+        return CommandPlan(
             layout=whole,
             guards=guards,
             frozen=by_rule,
@@ -133,7 +132,8 @@ class Planner:
         """What is hidden although something inside may be shown, and what is shown so."""
         boundary = self._boundary
         listed = set(_reachable(boundary.veiled.paths(found.paths)))
-        defaults = (path for path in boundary.closed_by_default.paths(found.paths) if not boundary.lifts(path))
+        covered = (path for cover in boundary.closed_by_default for path in cover.paths(found.paths))
+        defaults = (path for path in covered if not boundary.lifts(path))
         asked = {*_reachable(defaults), *_reachable(boundary.asked_reads.paths(found.paths))}
         approved = [path for path in call.opened("read") if boundary.asks_to_read(path)]
         closed = {
@@ -148,8 +148,8 @@ class Planner:
     def _in_git(
         self, hidden: Sequence[str], denied: set[str], call: Sandboxed
     ) -> tuple[tuple[str, str] | None, set[str], str]:
-        """`Plan.history`, the hidden files that git may see because it has them already, and `Plan.git_ignores`."""
-        repository = Repository.holding(self._boundary.working[0], self._boundary.writable) if hidden else None
+        """The plan's `history`, the hidden files that git may see as it has them already, and its `git_ignores`."""
+        repository = WorkTree.holding(self._boundary.working[0], self._boundary.writable) if hidden else None
         if not repository or not (inside := [path for path in hidden if within(path, repository.top)]):
             return None, set(), ""
         tracked, untracked = repository.states(inside)
@@ -179,7 +179,7 @@ class Planner:
         return sorted({*filter(os.path.exists, self._boundary.shared_temp), *folders})
 
 
-def _holds_only(path: str, tracked: dict[str, str], repository: Repository) -> bool:
+def _holds_only(path: str, tracked: dict[str, str], repository: WorkTree) -> bool:
     """A hidden folder may also hold files that git ignores, and so has no copy of."""
     files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     return all(os.path.relpath(file, repository.top) in tracked for file in files)

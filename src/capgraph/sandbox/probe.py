@@ -19,7 +19,7 @@ from capgraph.core.ports import ToolError
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import Backend, Unavailable
+from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.host import ACCEPT_WEAKER, SandboxHost, choose_backend
 from capgraph.system.files import write_atomic
@@ -73,7 +73,7 @@ def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None
     """
     try:
         backend = choose_backend(replace(settings, accept_weaker=True), workspace)
-    except Unavailable as error:
+    except BackendUnavailable as error:
         return Report(None, (Check("A sandbox backend works", False, error.problem, error.remedy),))
     try:
         with ThreadPoolExecutor(1) as thread:
@@ -99,7 +99,7 @@ def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None
 
 
 def _judge(
-    guarantee: str, wanted: dict[str, bool], worked: dict[str, bool], settings: SandboxSettings, backend: Backend
+    guarantee: str, wanted: dict[str, bool], worked: dict[str, bool], settings: SandboxSettings, backend: SandboxBackend
 ) -> Check:
     wrong = [f"'{name}' {'worked' if worked[name] else 'failed'}" for name in wanted if worked[name] != wanted[name]]
     if not wrong:
@@ -119,7 +119,7 @@ def _own_code(writable: list[str]) -> Check:
     return Check(guarantee, True)
 
 
-async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Backend) -> dict[str, bool]:
+async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: SandboxBackend) -> dict[str, bool]:
     async with AsyncExitStack() as cleanup:
         top = os.path.realpath(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cg")))
         root = os.path.join(top, "project")

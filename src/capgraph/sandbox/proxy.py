@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 import h11
 from msgspec import Struct
 
-from capgraph.sandbox.gate import NetworkGate, Refused
+from capgraph.sandbox.gate import HostRefused, NetworkGate
 from capgraph.system.addresses import Address
 
 Log = Callable[[str, int, str], None]
@@ -27,7 +27,7 @@ _URL = re.compile(rf"http://{_AUTHORITY}(?P<path>[/?][^#]*)?", re.ASCII | re.IGN
 _FOR_THE_PROXY = {b"host", b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
 
 
-class Target(Struct, frozen=True):
+class ProxyTarget(Struct, frozen=True):
     host: str
     port: int
     authority: str
@@ -35,13 +35,13 @@ class Target(Struct, frozen=True):
     """None is a tunnel."""
 
 
-def parse_target(method: bytes, target: bytes) -> Target | None:
+def parse_target(method: bytes, target: bytes) -> ProxyTarget | None:
     tunnel = method == b"CONNECT"
     found = (_TUNNEL if tunnel else _URL).fullmatch(target.decode("latin-1"))
     if not found or not 0 < (port := int(found["port"] or (0 if tunnel else 80))) < 65536:
         return None
     path = None if tunnel else "/" + (found["path"] or "").removeprefix("/")
-    return Target(found["host"], port, found["authority"], path)
+    return ProxyTarget(found["host"], port, found["authority"], path)
 
 
 class _Rejected(Exception):
@@ -70,7 +70,9 @@ class _Peer:
 
 
 class Proxy:
-    def __init__(self, gate: NetworkGate, password: str, log: Log, refuse: Callable[[str, int, Refused], str]) -> None:
+    def __init__(
+        self, gate: NetworkGate, password: str, log: Log, refuse: Callable[[str, int, HostRefused], str]
+    ) -> None:
         """`refuse` records a refusal, and gives the text that tells of it."""
         self._gate, self._password, self._log, self._refuse = gate, password, log, refuse
 
@@ -88,7 +90,7 @@ class Proxy:
             with closing(server):
                 await (_tunnel(client, server) if target.path is None else _forward(client, server, request, target))
 
-    async def _request(self, client: _Peer) -> tuple[h11.Request, Target]:
+    async def _request(self, client: _Peer) -> tuple[h11.Request, ProxyTarget]:
         try:
             async with asyncio.timeout(_HEAD_SECONDS):
                 request = await client.receive()
@@ -101,10 +103,10 @@ class Proxy:
             raise _Rejected(407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
         return request, target
 
-    async def _connect(self, target: Target) -> _Peer:
+    async def _connect(self, target: ProxyTarget) -> _Peer:
         try:
             address, server = await _first_to_answer(await self._gate.admit(target.host, target.port), target.port)
-        except Refused as refusal:
+        except HostRefused as refusal:
             raise _Rejected(403, self._refuse(target.host, target.port, refusal)) from None
         except OSError as error:
             self._log(target.host, target.port, f"failed: {error}")
@@ -149,7 +151,7 @@ async def _pour(source: _Peer, sink: _Peer) -> None:
         source.writer.transport.abort()
 
 
-async def _forward(client: _Peer, server: _Peer, request: h11.Request, target: Target) -> None:
+async def _forward(client: _Peer, server: _Peer, request: h11.Request, target: ProxyTarget) -> None:
     """The `Host` header is the URL's, so that a server with several sites gives the one that was checked."""
     headers = [(b"Host", target.authority.encode()), *_passed_on(request)]
     await server.send(h11.Request(method=request.method, target=target.path or "/", headers=headers))

@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 
 from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox.backend import Job, Unavailable, Wrapped, split_environment
+from capgraph.sandbox.backend import BackendUnavailable, Job, Wrapped, split_environment
 from capgraph.sandbox.layout import Access, Layout
 from capgraph.sandbox.programs import complaint
 
@@ -47,7 +47,9 @@ class Seatbelt:
     def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings
         if problem := complaint([PROGRAM, "-p", _BASE, "/usr/bin/true"]):
-            raise Unavailable(f"Seatbelt does not work here ({problem})", "It needs macOS, outside any other sandbox")
+            raise BackendUnavailable(
+                f"Seatbelt does not work here ({problem})", "It needs macOS, outside any other sandbox"
+            )
 
     def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
         early, late = split_environment(job.env)

@@ -52,7 +52,7 @@ class Argument(Struct, frozen=True):
     mask: int = 0xFFFFFFFF
 
 
-class Rule(Struct, frozen=True):
+class CallRule(Struct, frozen=True):
     call: str
     when: tuple[Argument, ...] = ()
     error: int | None = errno.EPERM
@@ -63,49 +63,49 @@ def _none_of(index: int, *values: int, mask: int = 0xFFFFFFFF) -> tuple[Argument
     return tuple(Argument(index, value, equal=False, mask=mask) for value in values)
 
 
-def _outright(calls: str) -> tuple[Rule, ...]:
-    return tuple(map(Rule, calls.split()))
+def _outright(calls: str) -> tuple[CallRule, ...]:
+    return tuple(map(CallRule, calls.split()))
 
 
-def _traps(calls: str) -> tuple[Rule, ...]:
-    return tuple(Rule(call, error=None) for call in calls.split())
+def _traps(calls: str) -> tuple[CallRule, ...]:
+    return tuple(CallRule(call, error=None) for call in calls.split())
 
 
 ALWAYS = (
     # In a user namespace of its own, a command could otherwise shed the mounts that pin folders.
     *_outright("mount umount2 pivot_root open_tree open_tree_attr move_mount fsopen"),
     *_outright("add_key request_key keyctl"),
-    Rule("io_uring_setup", error=errno.ENOSYS),  # a ring makes sockets without a system call
-    Rule("openat2", error=errno.ENOSYS),  # no filter can read its flags, and programs fall back to `openat`
-    Rule("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace holds vsock, for one
-    *(Rule("ioctl", (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),  # typing into a terminal
+    CallRule("io_uring_setup", error=errno.ENOSYS),  # a ring makes sockets without a system call
+    CallRule("openat2", error=errno.ENOSYS),  # no filter can read its flags, and programs fall back to `openat`
+    CallRule("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace holds vsock, for one
+    *(CallRule("ioctl", (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),  # typing into a terminal
 )
-UNIX_SOCKETS = (Rule("socket", (Argument(0, _UNIX),)),)
+UNIX_SOCKETS = (CallRule("socket", (Argument(0, _UNIX),)),)
 UNIX_DATAGRAMS = tuple(  # one can be sent to any address, without `connect`
-    Rule(call, (Argument(0, _UNIX), *_none_of(1, _STREAM, _SEQPACKET, mask=_TYPE_MASK)))
+    CallRule(call, (Argument(0, _UNIX), *_none_of(1, _STREAM, _SEQPACKET, mask=_TYPE_MASK)))
     for call in ("socket", "socketpair")
 )
-INTERNET = tuple(Rule("socket", (Argument(0, family),)) for family in (_INET, _INET6))
+INTERNET = tuple(CallRule("socket", (Argument(0, family),)) for family in (_INET, _INET6))
 ALL_BUT_TCP = (
     *(
-        Rule("socket", (Argument(0, family), *other))
+        CallRule("socket", (Argument(0, family), *other))
         for family in (_INET, _INET6)
         for other in (_none_of(1, _STREAM, mask=_TYPE_MASK), _none_of(2, 0, _TCP))
     ),
     *(  # Fast Open connects without `connect`, which is where Landlock looks
-        Rule(call, (Argument(index, _MSG_FASTOPEN, mask=_MSG_FASTOPEN),))
+        CallRule(call, (Argument(index, _MSG_FASTOPEN, mask=_MSG_FASTOPEN),))
         for call, index in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     ),
 )
 LISTENING = _outright("listen")
 SYSTEM_V = _outright("shmat shmctl semop semtimedop semctl msgsnd msgrcv msgctl")
-METADATA = tuple(Rule(call) for call in _NUMBERS if any(word in call for word in ("chmod", "chown", "xattr")))
+METADATA = tuple(CallRule(call) for call in _NUMBERS if any(word in call for word in ("chmod", "chown", "xattr")))
 
 FILE_TRAPS = (
-    *(Rule(call, (Argument(at, 0, False, _WRITING),), None) for call, at in (("open", 1), ("openat", 2))),
+    *(CallRule(call, (Argument(at, 0, False, _WRITING),), None) for call, at in (("open", 1), ("openat", 2))),
     *_traps("creat truncate mkdir mkdirat mknod mknodat link linkat symlink symlinkat"),
     *_traps("rename renameat renameat2 unlink rmdir execve"),
-    Rule("unlinkat", (Argument(0, _AT_FDCWD),), None),
+    CallRule("unlinkat", (Argument(0, _AT_FDCWD),), None),
 )
 TREE_REMOVAL_TRAP = _traps("unlinkat")
 """What `rm -r` uses. Trapping it makes that several times slower."""
@@ -126,7 +126,7 @@ def number(call: str, machine: str) -> int | None:
     return _NUMBERS[call][list(ARCHITECTURES).index(machine)]
 
 
-def compile_filter(rules: Iterable[Rule], machine: str) -> bytes:
+def compile_filter(rules: Iterable[CallRule], machine: str) -> bytes:
     program: list[Instruction] = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),  # a 32-bit program numbers its calls differently
         (_IF_EQUAL, 1, 0, ARCHITECTURES[machine]),
@@ -142,7 +142,7 @@ def compile_filter(rules: Iterable[Rule], machine: str) -> bytes:
     return b"".join(struct.pack("<HBBI", *instruction) for instruction in program)
 
 
-def _compile_rule(rule: Rule, call: int) -> list[Instruction]:
+def _compile_rule(rule: CallRule, call: int) -> list[Instruction]:
     """Built from the end, so that each test knows how much to skip when it fails."""
     rest: list[Instruction] = [(_RETURN, 0, 0, _NOTIFY if rule.error is None else _FAIL | rule.error)]
     for test in reversed(rule.when):

@@ -47,11 +47,18 @@ class Cover:
         plain = [rule for rule in rules if not PathMatcher.of(rule).exempts]
         self._has_exemptions = len(plain) < len(rules) and any((rule.argument or "").endswith("**") for rule in plain)
         real = cache(os.path.realpath)  # most rules share an anchor
+        self._is_plain = not granting and len(plain) == len(rules)
         self.spans = [span for rule in plain for span in _spans(rule, workspace, granting, real)]
 
     @cached_property
     def matcher(self) -> PathRules:
         return PathRules(self._rules, self._workspace, granting=self._granting)
+
+    @cached_property
+    def _exact(self) -> set[str]:
+        """The paths that a rule spells out, which spare us building the matcher."""
+        spelt = (span for span in self.spans if not span.names and not (span.rule.argument or "").endswith(("/", "*")))
+        return {span.path for span in spelt} if self._is_plain else set()
 
     def match(self, path: str) -> Rule | None:
         return self.matcher.match(path, os.path.isdir(path)) if self._rules else None
@@ -74,7 +81,7 @@ class Cover:
         candidates = {path for path in found if within_any(path, roots)} if roots else set()
         candidates.update(path for span in self.spans if not span.is_deep for path in _expand(span.path, span.names))
         for path in filter(_may_exist, candidates):
-            if self.matcher.match(path, is_dir=os.path.isdir(path) or not os.path.lexists(path)):
+            if path in self._exact or self.matcher.match(path, is_dir=os.path.isdir(path) or not os.path.lexists(path)):
                 yield path
             elif self._has_exemptions and os.path.isdir(path) and not os.path.islink(path):
                 yield from self._inside(path)

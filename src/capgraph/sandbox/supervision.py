@@ -38,9 +38,9 @@ def supervised(
     settings: SandboxSettings,
     cleanup: ExitStack,
     *,
-    bans: Iterable[seccomp.Rule] = (),
-    unsupervised_bans: Iterable[seccomp.Rule] = (),
-    traps: Iterable[seccomp.Rule] = (),
+    bans: Iterable[seccomp.CallRule] = (),
+    unsupervised_bans: Iterable[seccomp.CallRule] = (),
+    traps: Iterable[seccomp.CallRule] = (),
     namespaces: bool = False,
     **instructions: object,
 ) -> tuple[Sequence[str], Sequence[int]]:

@@ -7,6 +7,7 @@ last member has gone, nothing is left in the namespace either, so a new one is a
 
 import os
 import stat
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
@@ -31,9 +32,14 @@ class World:
         self.temp = os.path.join(self.folder, "tmp")
         self._cleanup: ExitStack | None = None
         self._network: int | None = None
+        self._entering = threading.Lock()
 
     def enter(self) -> ExitStack:
         """Also removes the worlds that crashed or idle sessions left."""
+        with self._entering:
+            return self._enter()
+
+    def _enter(self) -> ExitStack:
         if self._cleanup is None:
             import fcntl  # Windows has none
 

@@ -145,7 +145,7 @@ class TrappedCall:
                 target = self._link(step) if (names or follow) and step != "/proc/self" else ""
             except OSError:
                 target = ""
-            if not target:
+            if not target or (step.startswith("/proc/") and target.endswith(" (deleted)")):  # an open file with no name
                 place = step
             elif (links := links + 1) > 40:
                 raise OSError(errno.ELOOP, path)
