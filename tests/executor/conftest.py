@@ -1,112 +1,88 @@
 import inspect
-from contextlib import nullcontext
+import json
+from contextlib import asynccontextmanager
+from itertools import count
 
 import pytest
 
-from capgraph.core.agents import AgentDefinition, Launch
-from capgraph.core.facts import Facts
-from capgraph.core.graph import Node, Step, ToolGraph
-from capgraph.core.messages import ToolCall, ToolResult
-from capgraph.core.ports import Tool
-from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.executor.audit import AuditLog
-from capgraph.executor.context import RunOptions
-from capgraph.executor.executor import CallServices, Executor
-from capgraph.policy.context import AgentContext
-from capgraph.policy.policy import Policy
-from capgraph.store.store import Store
-from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.search.tool_search import CallTool
-from tests.support.judging import workspace_of
-
-
-class Scripted(Tool):
-    def __init__(self, name, work, schema, **fields):
-        self.info = ToolInfo(spec=ToolSpec(name, "", schema), **fields)
-        self.work = work
-        self.received = []
-
-    def is_concurrent(self, arguments, actions):
-        return not arguments.get("alone")
-
-    async def run(self, arguments, context):
-        self.received.append(arguments)
-        result = self.work(arguments, context)
-        result = await result if inspect.isawaitable(result) else result
-        return ToolResult.of(result) if isinstance(result, str) else result
+from capgraph import Session, tool
+from capgraph.events import CallFinished
 
 
 class Bench:
-    """A `Caller` whose every part a test can set, with the real built-in tools and an executor of its own."""
+    """A project whose agent gets its calls as a model's reply. Set the fields, then `run` or `call`."""
 
-    history = None
+    def __init__(self, project, home):
+        self.project, self.root, self._home = project, project.root, home
+        self.policy = self.approver = self.mode = None
+        self.tools, self.servers, self.events = {}, [], []
+        self._ids = count()
 
-    id, conversation_id = "worker-1", "c1"
-    definition = AgentDefinition(name="worker")
-    launch = Launch()
-    policy = Policy()
-    hooks = ()
-    approver = user = sandbox = transcript_path = None
-    servers = ()
+    def add(self, name, work=lambda arguments: "ok", *, schema=None, read_only=True, concurrent=True, defer=False):
+        """Add a tool, and give the list of the inputs that it runs with."""
+        received = []
 
-    def __init__(self, root, state):
-        self.root, self.spill_folder = root, f"{state}/results"
-        self.workspace = workspace_of(root, readable=(f"{state}/results",))
-        self.facts = Facts()
-        self.tools = {tool.info.name: tool for tool in (*builtin_tools(), CallTool())}
-        self.states = {}
-        self.events, self.loaded = [], []
-        self.audit = AuditLog(f"{state}/audit.jsonl")
-        self.executor = Executor(CallServices("s1", self.audit, Store(str(root)), 60), parallel=4)
+        async def function(**arguments):
+            received.append(arguments)
+            result = work(arguments)
+            return await result if inspect.isawaitable(result) else result
 
-    def add(self, name, work=lambda arguments, context: "ok", *, schema=None, access="reads", **fields):
-        self.tools[name] = Scripted(name, work, schema or {"type": "object"}, access=access, **fields)
-        return self.tools[name]
-
-    @property
-    def graph(self):
-        trail = (Step("pool", "a test's"),)
-        nodes = tuple(
-            Node(name, self.states.get(name, "loaded"), trail, tool.info) for name, tool in self.tools.items()
+        schema = schema or {"type": "object"}
+        self.tools[name] = tool(
+            function, name=name, schema=schema, read_only=read_only, concurrent=concurrent, defer=defer
         )
-        return ToolGraph(nodes, tuple(node.tool for node in nodes if node.state == "loaded"), servers=self.servers)
+        return received
 
-    async def run(self, *calls, graph=None, **options):
-        calls = [ToolCall(f"c{number}", name, arguments) for number, (name, arguments) in enumerate(calls)]
-        return await self.executor.run(self, graph or self.graph, calls, RunOptions(**options))
+    def hooks(self, *hooks):
+        events = {}
+        for event, group in hooks:
+            events.setdefault(event, []).append(group)
+        self.project.write(".claude/settings.json", {"hooks": events})
 
-    async def call(self, tool, /, **arguments):
-        return (await self.run((tool, arguments)))[0]
+    @asynccontextmanager
+    async def agent(self, name=None, role="main", **options):
+        given = {
+            "tools": self.tools.values(),
+            "servers": self.servers,
+            "policy": self.policy,
+            "approver": self.approver,
+        }
+        async with Session.from_project(self.project, trust=True, **given | options) as session:
+            session.listen(self.events.append)
+            yield await session.agent(name, role=role, mode=self.mode)
 
-    @property
-    def context(self):
-        parts = {name: getattr(self, name) for name in ("policy", "workspace", "definition", "launch", "facts")}
-        return AgentContext(**parts, has_background_approver=True)
+    def reply(self, *calls):
+        blocks = [
+            {"type": "tool_use", "id": f"c{next(self._ids)}", "name": name, "input": given} for name, given in calls
+        ]
+        return {"role": "assistant", "content": blocks, "stop_reason": "tool_use"}
 
-    def apply(self, effects):
-        self.facts = self.facts.after(effects)
+    async def run(self, *calls, agent=None):
+        """The `CallFinished` event of each call, in call order. Without `agent`, in a session of its own."""
+        if agent is None:
+            async with self.agent() as agent:
+                return await self.run(*calls, agent=agent)
+        reply = self.reply(*calls)
+        await agent.execute(reply)
+        finished = {event.call.id: event for event in self.of(CallFinished)}
+        return [finished[block["id"]] for block in reply["content"]]
 
-    def running(self, call_id):
-        return nullcontext()
+    async def call(self, name, /, **arguments):
+        return (await self.run((name, arguments)))[0]
 
-    def resolve(self, name):
-        return self.tools.get(name)
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
 
-    def emit(self, event):
-        self.events.append(event)
+    def stored(self, name):
+        return next(self._home.rglob(name))
 
-    def load(self, names):
-        self.loaded += names
+    def audit(self):
+        return [json.loads(line) for line in self.stored("audit.jsonl").read_text().splitlines()]
 
-    def switch_mode(self, mode):
-        self.launch = Launch(mode=mode or "default")
-
-    def remember(self, rules):
-        self.policy |= Policy(allow=rules)
+    def written(self):
+        return [path.name for path in self.root.iterdir() if path.name != ".claude"]
 
 
 @pytest.fixture
-def bench(project, tmp_path):
-    made = Bench(project.root, tmp_path / "state")
-    yield made
-    made.audit.close()
+def bench(project, home):
+    return Bench(project, home)

@@ -2,8 +2,6 @@
 
 import pytest
 
-from capgraph.executor import validation
-
 NODE = {"$ref": "#/$defs/node"}
 BRANCHES = [
     {"type": "object", "properties": {"args": {"type": "array", "items": NODE}, "op": {"const": op}}} for op in range(8)
@@ -45,10 +43,10 @@ async def test_millions_of_faults_cost_no_more_than_the_first(bench, schema, val
 
 
 async def test_a_check_that_would_never_end_is_refused(bench, monkeypatch):
-    monkeypatch.setattr(validation, "TIME_LIMIT", 0.3)
+    monkeypatch.setattr("capgraph.executor.validation.TIME_LIMIT", 0.3)
     schema = {"type": "object"}
     for _ in range(40):
         schema = {"anyOf": [schema, {"type": "object"}], "unevaluatedProperties": False}
-    tool = bench.add("spin", schema=schema)
+    received = bench.add("spin", schema=schema)
     assert "takes too long" in (await bench.call("spin", a=1)).result.text
-    assert not tool.received
+    assert not received
