@@ -104,6 +104,7 @@ async def test_lists_reads_and_prompts_follow_the_rules(project, log, version, u
         assert await completed(type="ref/resource", uri="docs://{page}") == {"values": ["public"]}
         assert await completed(type="ref/prompt", name="wiki__greet") == {"values": ["public", "secret"]}
         assert await completed(type="ref/prompt", name="wiki__fire") is None
+    assert '"Resource(wiki:notes://draft)"' in project.cli("log", "--suggest").stdout
     refusals = [
         (line["tool"], line["input"]["server"], line["reasons"][-1]["rule"])
         for line in audit_lines(project)

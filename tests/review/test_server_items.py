@@ -88,3 +88,14 @@ def test_show_explain_snapshot_and_diff(project):
     assert "new: prompt exfiltrate; changed: prompt greet (description)" in project.cli("snapshot").stdout
     diff = project.cli("diff", "HEAD").stdout
     assert "prompt exfiltrate" in diff and "Now reworded." in diff
+
+
+def test_a_misspelt_restriction_holds_and_is_reported(project):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(**OFFERS | {"prompts": ["greet", "purge", "reset"]})}})
+    denied = ["Resource(wikki:docs://guide)", "Resources(wiki:*pay)", "Prompt(wiki:pruge)", "Prompt(wiki:wiki__reset)"]
+    project.permissions(allow=["Resource", "Prompt"], deny=[*denied, "Resource(urn:isbn:1)"])
+    shown = project.json("show")
+    allowed = [item["name"] for item in (*shown["resources"], *shown["prompts"]) if item["verdict"] != "deny"]
+    assert allowed == ["docs://{page}", "greet"]
+    said = project.cli("lint").stdout
+    assert "did you mean Resource(wiki:docs://guide)?" in said and "Resource(urn:isbn:1) names no server" in said

@@ -3,7 +3,7 @@
 The loader cannot do this: whether `Cash` is a typo for Bash depends on the tools that code and servers bring later.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Catalogue
+from capgraph.policy.items import ResourceMatcher
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
 
@@ -60,7 +61,28 @@ class Corrections:
             tools=[(meant[rule].tool, replace(traits, trusted=False)) for rule, traits in described if rule in meant],
         )
 
-    def _meant(self, rules: Iterable[Rule]) -> dict[Rule, Rule]:
+    def _meant(self, rules: Sequence[Rule]) -> dict[Rule, Rule]:
+        items = {rule: self.item_meant(rule) for rule in rules if rule.tool in ("Resource", "Prompt") and rule.argument}
+        return self._tools_meant(rules) | {
+            rule: replace(rule, text=f"{rule}, read as {rule.tool}({argument})", argument=argument)
+            for rule, argument in items.items()
+            if argument
+        }
+
+    def item_meant(self, rule: Rule) -> str | None:
+        """The argument of a `Resource` or `Prompt` rule, if its server or its prompt's name needs correcting."""
+        given, servers = ResourceMatcher.of(rule), self.catalogue.servers
+        named = [each for each in servers if given.is_for(each.name)]
+        server, name = given.server, given.name
+        if not named and "*" not in server and (near := near_miss(server, (each.name for each in servers))):
+            named, server = [each for each in servers if each.name == near], near
+        if rule.tool == "Prompt" and len(named) == 1:
+            name = name.removeprefix(f"{plain_name(named[0].name)}__")  # as the gateway offers it
+            prompts = [item.name for item in named[0].items if item.kind == "prompt"]
+            name = next(iter(_near(name, prompts)), name) if "*" not in name else name
+        return f"{server}:{name}" if (server, name) != (given.server, given.name) else None
+
+    def _tools_meant(self, rules: Iterable[Rule]) -> dict[Rule, Rule]:
         doubtful = [rule for rule in rules if _may_be_misspelt(rule.tool) and rule.tool not in self._names]
         if not doubtful:
             return {}

@@ -65,7 +65,7 @@ def command_pattern(node: Node, file: ConfigFile) -> Rule | None:
     return read_rule(pattern, node.line, file)
 
 
-_BUILTINS = sorted(BUILTIN_NAMES)
+_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
 _OTHER_PRODUCTS = frozenset(
     """
     Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool

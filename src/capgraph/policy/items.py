@@ -43,7 +43,7 @@ class ResourceMatcher(Matcher):
 
     def matches(self, subject: tuple[str, str]) -> bool:
         server, name = subject
-        return self._is_for(server) and wildcard_matches(self.name, name)
+        return self.is_for(server) and wildcard_matches(self.name, name)
 
     def grants(self, server: str, name: str) -> bool:
         decoded = _decoded(name)
@@ -53,11 +53,11 @@ class ResourceMatcher(Matcher):
         decoded = _decoded(name).casefold()
         forms = decoded, _resolved(decoded), _resolved(decoded, query=False), _resolved(name.casefold(), query=False)
         pattern = _decoded(self.name).casefold()
-        return self._is_for(server) and any(
+        return self.is_for(server) and any(
             wildcard_matches(pattern, each) for form in forms for each in (form, form.rstrip("/"))
         )
 
-    def _is_for(self, server: str) -> bool:
+    def is_for(self, server: str) -> bool:
         return wildcard_matches(self.server, server) or wildcard_matches(self.server, plain_name(server))
 
     @classmethod

@@ -14,6 +14,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolCall
 from capgraph.core.tools import Json
 from capgraph.executor.prepare import AgentView, prepare
+from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.case import Case
 from capgraph.policy.names import tool_named
 from capgraph.policy.suggest import suggest_rules
@@ -148,7 +149,7 @@ def _was_answered(line: Json) -> bool:
 def _rules_for(line: Json, view: AgentView) -> tuple[str, ...]:
     name, given = line["tool"], line.get("input") or {}
     with suppress(CapgraphError):  # the tool is denied by now, or the log has only part of its input
-        if view.resolve(name):
+        if view.resolve(name) or name in FETCHES:
             call = prepare(ToolCall("", name, given), view, hypothetical=True)[1]
         else:
             call = PreparedCall(tool_named(name), given)

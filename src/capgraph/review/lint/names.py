@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from capgraph.agents.graphs import NO_TOOLS
 from capgraph.agents.runtime import Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
+from capgraph.config.misspellings import Corrections
 from capgraph.config.rules import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
@@ -16,6 +17,7 @@ from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Catalogue
+from capgraph.policy.items import ResourceMatcher
 from capgraph.policy.names import ToolNames
 from capgraph.policy.parameters import ParameterMatcher
 from capgraph.policy.rules import kind_of
@@ -31,12 +33,23 @@ def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
     granting = {*policy.allow, *(each.rule for each in policy.rules if each.grants)}
     everything = _joined(reach.catalogue, *reach.inline.values())
     yield from _among(rules, granting, everything, runtime)
+    yield from _misnamed_items(rules, everything)
     yield from table_faults(policy, everything.tools)
     yield from _unknown_names(not_yet_reported(rules, runtime.config), everything)
     for name, agent in runtime.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
         yield from _among((*(agent.tools or ()), *agent.disallowed), agent.tools or (), catalogue, runtime)
         yield from _absent_servers(agent, [server.name for server in catalogue.servers])
+
+
+def _misnamed_items(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+    for rule in (rule for rule in rules if kind_of(rule) in ("resource", "prompt")):
+        if meant := Corrections(catalogue).item_meant(rule):
+            yield Diagnostic("warning", f"{rule} names nothing", rule.source, f"did you mean {rule.tool}({meant})?")
+        elif not any(ResourceMatcher.of(rule).is_for(server.name) for server in catalogue.servers):
+            yield Diagnostic(
+                "warning", f"{rule} names no server", rule.source, "write the server's name before the colon"
+            )
 
 
 def _absent_servers(agent: AgentDefinition, configured: Sequence[str]) -> Iterator[Diagnostic]:
