@@ -160,3 +160,19 @@ async def test_a_pinned_server_withholds_what_is_new_and_a_lazy_one_starts_at_it
         assert "error" in await client.request("prompts/get", name="wiki__greet")
         assert list(await read(client, "docs://guide")) == ["docs://guide"] and log.starts == 2
         assert await listed(client, "prompts/list", "prompts", "name") == []
+
+
+async def test_a_rule_on_the_principal_gives_each_person_their_own_list(project, monkeypatch):
+    project.write(".mcp.json", {"mcpServers": {"wiki": entry(resources=["docs://guide", "docs://hr/pay"])}})
+    settings = '[[rules]]\ndeny = "Resource(wiki:docs://hr/*)"\nwhen = "!(\'hr\' in principal.groups)"\n'
+    for name in ("hr", "sales"):
+        monkeypatch.setenv(f"{name}_token", name * 10)
+        settings += f'[gateway.tokens.{name}]\nagent = "main"\ngroups = ["{name}"]\nenv = "{name}_token"\n'
+    project.write("capgraph.toml", settings)
+    async with (
+        over_http(project) as served,
+        Posting(served.url, token="hr" * 10) as hr,
+        Posting(served.url, token="sales" * 10) as sales,
+    ):
+        lists = [await listed(client, "resources/list", "resources", "uri") for client in (hr, sales, hr)]
+    assert [len(uris) for uris in lists] == [2, 1, 2]

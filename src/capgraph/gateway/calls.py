@@ -134,7 +134,7 @@ class ClientCall:
 
     async def _fetch(self, kind: ItemKind) -> Json:
         items = Items.of(self.client)
-        if (target := items.find(kind, self.name)) is None:
+        if (target := items.find(kind, self.name, self.client.links)) is None:
             raise not_found(kind, self.name, self.version)
         self.server, is_hidden = target.server, items.verdict(target) == "deny"
         given = {"server": target.server, self.field: target.name} | (

@@ -7,10 +7,10 @@ same one does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a too
 import asyncio
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from msgspec import Struct
 
@@ -22,6 +22,7 @@ from capgraph.gateway.offer import well_formed
 from capgraph.gateway.rpc import Send, encode, notification
 from capgraph.mcp.server import PooledServer
 from capgraph.mcp.vocabulary import ITEM_LISTS, RESOURCE_UPDATED, list_changed
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.items import fetching
 from capgraph.policy.wildcards import wildcard_matches
@@ -43,22 +44,26 @@ class ItemRef(Struct, frozen=True):
 
 
 class Items:
-    """It holds for one policy, agent, principal and set of servers. `of` makes another when one of those changes."""
+    """What one agent sees under one policy. Clients that are alike share one, since it may judge thousands of URIs."""
 
-    def __init__(self, client: Client, servers: tuple[ServerStatus, ...]) -> None:
-        self._context, self._links = client.agent.context, client.links
-        self._unprefixed = client.agent.runtime.config.gateway.unprefixed
-        self._servers = [server for server in servers if server.state == "connected"]
+    def __init__(self, context: AgentContext, servers: tuple[ServerStatus, ...], unprefixed: str | None) -> None:
+        self._context, self._servers, self._unprefixed = context, servers, unprefixed
         self._listed: dict[ItemKind, dict[str, tuple[ItemRef, ServerItem]]] = {}
+        self._digests: dict[str, bytes] = {}
 
     @staticmethod
     def of(client: Client) -> "Items":
-        context, servers = client.agent.context, client.agent.graph.servers
-        inputs = context.policy, context.definition, context.principal, context.mode, context.facts.labels, servers
-        known = _CACHE.get(client)
-        if known is None or any(old is not new and (old or new) for old, new in zip(known[0], inputs, strict=True)):
-            known = _CACHE[client] = inputs, Items(client, servers)
-        return known[1]
+        agent = client.agent
+        servers, context = tuple(each for each in agent.graph.servers if each.state == "connected"), agent.context
+        # The key holds `id()`s, which the value keeps alive. Only conditions and quotas tell principals apart.
+        is_personal = context.policy.rules or context.policy.uses_history
+        who = (id(context.principal), *context.facts.labels, *context.facts.quota_use.items()) if is_personal else ()
+        offers = [(each.name, each.offers, id(each.items)) for each in servers]
+        key = id(context.policy), id(context.definition), context.mode, who, *offers
+        if (items := _IN_USE.get(key)) is None:
+            items = _IN_USE[key] = Items(context, servers, agent.runtime.config.gateway.unprefixed)
+        _LATEST[client] = items
+        return items
 
     def verdict(self, target: ItemRef) -> Verdict:
         return self._decision(target).verdict
@@ -76,8 +81,10 @@ class Items:
         return [{"name": offered, **well_formed(item.definition), identity: offered} for offered, (_, item) in listed]
 
     def digest(self, feature: str) -> bytes:
-        kinds = [kind for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
-        return hashlib.sha256(encode([self.entries(kind) for kind in kinds])).digest()
+        if feature not in self._digests:
+            kinds = [kind for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
+            self._digests[feature] = hashlib.sha256(encode([self.entries(kind) for kind in kinds])).digest()
+        return self._digests[feature]
 
     def _by_name(self, kind: ItemKind) -> dict[str, tuple[ItemRef, ServerItem]]:
         if kind not in self._listed:
@@ -92,11 +99,11 @@ class Items:
     def _all(self, kind: ItemKind) -> Iterator[tuple[str, ServerItem]]:
         return ((server.name, item) for server in self._servers for item in server.items if item.kind == kind)
 
-    def find(self, kind: ItemKind, name: str) -> ItemRef | None:
+    def find(self, kind: ItemKind, name: str, links: Mapping[str, str]) -> ItemRef | None:
         """What the client means. That may be something that it is denied, so that the refusal is logged."""
         if listed := self._by_name(kind).get(name):
             return listed[0]
-        found = [*(self._resources(name) if kind == "resource" else self._unlisted(kind, name))]
+        found = [*(self._resources(name, links) if kind == "resource" else self._unlisted(kind, name))]
         withheld = {(server, item.name) for server, item in self._all(kind) if item.set_aside}
         found = [target for target in found if (target.server, target.name) not in withheld]
         return next((target for target in found if self.verdict(target) != "deny"), found[0] if found else None)
@@ -106,7 +113,7 @@ class Items:
             if name == _prefix(kind, server) + item.name or (name == item.name and kind != "prompt"):
                 yield ItemRef(kind, server, item.name)
 
-    def _resources(self, uri: str) -> Iterator[ItemRef]:
+    def _resources(self, uri: str, links: Mapping[str, str]) -> Iterator[ItemRef]:
         """A URI goes to a server only on the best evidence that there is, so no other server learns of it."""
         servers = [server.name for server in self._servers if "resources" in server.offers]
         for server in servers:
@@ -123,7 +130,7 @@ class Items:
         evidence = (
             [server for server, item in self._all("resource") if item.name == uri],
             [server for server, pattern in templates if wildcard_matches(pattern, uri)],
-            [self._links[uri]] if self._links.get(uri) in unpinned else [],
+            [links[uri]] if links.get(uri) in unpinned else [],
             [server for server, item in known if item.name.lower().startswith(scheme) and server in unpinned][:1],
             unpinned if len(servers) == 1 else [],
         )
@@ -131,7 +138,8 @@ class Items:
             yield ItemRef("resource", server, uri)
 
 
-_CACHE: WeakKeyDictionary[Client, tuple[tuple[object, ...], Items]] = WeakKeyDictionary()
+_IN_USE: WeakValueDictionary[object, Items] = WeakValueDictionary()
+_LATEST: WeakKeyDictionary[Client, Items] = WeakKeyDictionary()
 
 
 def _withholds(server: ServerStatus) -> bool:
@@ -225,6 +233,6 @@ class ChangeStream:
 def subscribable(client: Client, uri: Any) -> tuple[PooledServer, ItemRef] | None:
     """A notification holds only a URI, so whatever may be listed may be subscribed to."""
     items = Items.of(client)
-    target = items.find("resource", uri) if isinstance(uri, str) else None
+    target = items.find("resource", uri, client.links) if isinstance(uri, str) else None
     server = client.agent.server(target.server) if target and items.verdict(target) != "deny" else None
     return (server, target) if server and target else None

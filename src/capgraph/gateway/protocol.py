@@ -207,7 +207,7 @@ class Exchange:
         kind: ItemKind = "prompt" if reference.get("type") == "ref/prompt" else "template"
         field = "name" if kind == "prompt" else "uri"
         name = str(reference.get(field))
-        target = items.find(kind, name) or (items.find("resource", name) if kind == "template" else None)
+        target = items.find(kind, name, {}) or (items.find("resource", name, {}) if kind == "template" else None)
         if target is None or (verdict := items.verdict(target)) == "deny":
             raise RpcError(INVALID_PARAMS, f"There is no {kind} {name[:200]}")
         server = self._client.agent.server(target.server)
