@@ -3,6 +3,7 @@ import json
 import pytest
 
 from capgraph.core.redaction import Redactor
+from capgraph.core.secrets import secret_variables
 from capgraph.core.settings import ServerConfig
 from tests.support.servers import definition, entry
 
@@ -31,6 +32,9 @@ SECRET = "made" + "Up0123456789value"
         "https://x.test/?access_token={}&a=1",
         '{{"client_secret": "{}"}}',
         "echo ghp_{}",
+        "me:{}@tcp(db:3306)/app",
+        "https://hooks.slack.com/services/T0/B0/{}",
+        '{{"auths": {{"r": {{"auth": "{}"}}}}}}',
         "echo sk-ant-{}",
         "-----BEGIN RSA PRIVATE KEY-----\n{}",
         "x" * 3_990 + " sk-{}",
@@ -54,6 +58,30 @@ def test_ordinary_input_is_left_alone():
     ordinary = {"command": "git log --grep token -- src/secrets.py", "max_tokens": 5, "url": "https://x.test:8/a@b"}
     assert Redactor().value(ordinary) == ordinary
     assert Redactor().text("TOKEN=$(vault read x)") == "TOKEN=$(vault read x)"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "invalid token: expected a number",
+        "def f(token: str, secret: bool = False)",
+        "the bearer of bad news",
+        "token_count=5 TOKEN_URL=https://x.test/t CACHE_KEY=v2",
+        "docker run -u 1000:1000 app | sort --key=2",
+        "git switch sk-1234-fix-the-login-page",
+        "https://x.test:8080?to=a@b.test",
+    ],
+)
+def test_text_that_only_sounds_like_a_secret_is_left_alone(text):
+    assert Redactor().text(text) == text
+
+
+def test_a_variable_is_secret_by_its_name_or_by_what_the_redactor_would_mask_in_it():
+    secret = dict.fromkeys(("DB_PW", "OPENAI_KEY_2", "SSHPASS", "BW_SESSION", "SIGNING_CREDS", "MNEMONIC"), SECRET)
+    secret |= {"A": f"--token {SECRET}", "B": f'{{"private_key": "{SECRET}"}}', "C": f"https://x.test/?sig={SECRET}"}
+    names = "PATH SSH_AUTH_SOCK MAX_TOKENS TOKEN_LIMIT TOKEN_URL SECRET_NAME CACHE_KEY COOKIE_DOMAIN GIT_CONFIG_KEY_0"
+    ordinary = dict.fromkeys(names.split(), "some.value") | {"TOKENIZERS_PARALLELISM": "false", "AUTH": "oauth"}
+    assert set(secret_variables(secret | ordinary)) == set(secret)
 
 
 def test_a_password_that_is_also_a_word_damages_no_name():

@@ -1,7 +1,7 @@
 """The one redactor, for all that capgraph logs, stores or shows.
 
 It masks two things: values that are known to be secret, from the environment and from servers' entries, and text that
-looks like a secret, by its shape or by the label before it. `secrets` says which names and shapes those are.
+looks like a secret, by its shape or by the label before it. `secrets` says which those are.
 """
 
 import re
@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
-from capgraph.core.secrets import SECRET_SHAPE, SECRET_WORD, is_secret, is_secret_name
+from capgraph.core.secrets import LABELLED_SECRET, NO_SECRET, SECRET_SHAPE, is_secret, is_secret_name
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import encodable
 
@@ -21,19 +21,6 @@ _NAME_FIELDS = ("name", "required", "type", "enum")
 """Fields of a tool's definition whose values a caller must be able to repeat."""
 
 # Patterns stay as text until they are used, since compiling them would slow every start.
-_SOME_WORDS = r"\s(?:[^|;&\n]{0,200}?\s)?"
-_LABELS = (
-    rf"""{SECRET_WORD}[\w-]{{0,40}}["']?\s{{0,9}}[=:]\s{{0,9}}(?:(?:bearer|basic|token)\s+)?""",  # "api_key":
-    r"""_(?:key|pass|pwd)=|(?-i:_(?:KEY|PASS|PWD))["']?\s{0,9}[=:]\s{0,9}""",  # STRIPE_KEY =
-    r"[?&;](?:key|pwd|sig|auth|[\w-]{0,20}signature)=",  # in a URL or a connection string
-    r"\bbearer\s+",
-    rf"--(?:[\w-]{{0,40}}{SECRET_WORD}|pass)\s+|--(?:key|pass|pwd|auth)=",
-    r"""\s(?:-u\s?|--user[\s=])["']?[^\s:]{1,80}:""",  # curl -u name:
-    rf"\b(?:config|configure)\s+set\s+\S{{0,80}}{SECRET_WORD}\s+",
-    rf"\b(?:mysql\w*|mariadb|sshpass|login){_SOME_WORDS}(?-i:-p)\s?",
-    rf"\bredis-cli{_SOME_WORDS}-a\s",
-)
-_LABELLED = rf"""(?i)({"|".join(_LABELS)})(?:"(?:\\.|[^"\\])*"?|'[^']*'?|(?!\$\()[^\s"'&;,]+)"""
 _NO_VALUE = r"""["']?(?:(?:Bearer|Basic) )?(?:\$\{[\w:]+\}|\$[A-Z_][A-Z0-9_]*|\*+)?["')]*"""
 """A reference to a variable, or a rule's wildcard."""
 _INERT = (
@@ -41,8 +28,6 @@ _INERT = (
     r"|-----BEGIN [A-Z ]+-----(?:\s*[A-Za-z0-9+/]{40,}+)+\s*[A-Za-z0-9+/=]*\s*-----END [A-Z ]+-----\s*"
 )
 """One word that is no path and runs nothing, or a private key."""
-_SWITCH = r"(?i)true|false|none|null|basic|bearer|token|oauth2?|(?:en|dis)abled|required|optional"
-"""What a setting with a secret's name may hold that is no secret, as in AUTH=oauth."""
 _OPAQUE = r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}"
 _ORDINARY = r"[a-zA-Z]{,12}|[\d.]{,11}|(?:[/~.]|[a-zA-Z]:\\).*|application/\S+"
 """A word, a number, a path or a media type."""
@@ -83,7 +68,7 @@ class Redactor:
         text = self.known(text)
         if len(text) < 8:
             return text
-        return re.sub(_LABELLED, self._masked_match, re.sub(SECRET_SHAPE, self._masked_match, text))
+        return re.sub(LABELLED_SECRET, self._masked_match, re.sub(SECRET_SHAPE, self._masked_match, text))
 
     def known(self, text: str, *, is_name: bool = False) -> str:
         """Mask only the known values. A plain word counts where it stands alone, and never in a name."""
@@ -158,7 +143,7 @@ def _secret_parts(name: str, value: str) -> Iterator[str]:
     named = is_secret_name(name) and not re.search(r"\s", name) and not value.startswith(("-", "/", "~", "."))
     if named or re.fullmatch(_OPAQUE, value):
         parts = (value, *re.findall(_INNER_SECRET, value))
-        yield from (part for part in parts if len(part) >= 6 and not re.fullmatch(_SWITCH, part))
+        yield from (part for part in parts if len(part) >= 6 and not re.fullmatch(NO_SECRET, part))
     for user, password, path, query in re.findall(_URL, value):
         yield from _secret_parts("password", password or user)
         yield from (part for part in path.split("/") if re.fullmatch(_OPAQUE, part))
