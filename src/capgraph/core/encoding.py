@@ -9,6 +9,9 @@ _LEGACY = ("gb2312", "cp1252", "big5", "cp932", "euc_jp", "cp949", "gb18030", "c
 """The candidates. A few words fit several of them equally well, and then the earlier one wins."""
 _WIDE = ("utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be")
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "big5": "cp950", "shift_jis": "cp932", "latin_1": "cp1252"}
+_ALPHABETS = ("cp1252", "cp1251", "cp1250", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257")
+_NO_GBK_WORD = rb"[\x80-\xa0\xe0-\xff]|(?<![\x80-\xff])[\x80-\xff]{2}(?![\x80-\xff])"
+"""A byte that no GBK word has if it is valid UTF-8 too, or a character that stands alone."""
 _SAMPLE = 8192
 
 
@@ -48,8 +51,8 @@ def encoding_of(data: bytes, declared: str | None = None) -> Encoding | None:
 
     names = ["utf_16", "utf_32"]  # the library tries these two only after their byte order marks
     if not zeros:
-        declared = utils.iana_name(declared or utils.any_specified_encoding(data) or "utf_8", strict=False)
-        names += ["utf_8", *([] if declared in _WIDE else [_SUPERSETS.get(declared, declared)]), *_LEGACY]
+        declared = utils.iana_name(declared or utils.any_specified_encoding(data) or "ascii", strict=False)
+        names += [*([] if declared in _WIDE else [_SUPERSETS.get(declared, declared)]), *_LEGACY]
     elif 4 * zeros > min(len(data), _SAMPLE) > 4:
         names += _WIDE
     matches = from_bytes(sample, cp_isolation=names, threshold=0.5, preemptive_behaviour=False)
@@ -77,4 +80,5 @@ def _is_plainly_utf8(sample: bytes) -> bool:
     text = sample.decode(errors="ignore")
     if stray := len(sample) - len(text.encode()):
         return 3 * stray < len(text) - len(text.encode("ascii", "ignore"))
-    return max(text) < "\u0100" or bool(re.search("[^\0-\u07ff]|(?<![^\0-\x7f])[^\0-\x7f](?![^\0-\x7f])", text))
+    is_one_alphabet = any(text.encode(page, "ignore").decode(page) == text for page in _ALPHABETS)
+    return bool(re.search(_NO_GBK_WORD, sample)) or is_one_alphabet

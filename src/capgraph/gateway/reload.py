@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from capgraph.config.load import Config
 from capgraph.config.settings import SETTINGS
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
+from capgraph.core.encoding import decode
 from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
 from capgraph.policy.comparison import TableChange, table_changes
@@ -202,7 +203,7 @@ def _has_content(path: str) -> bool:
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return bool(file.read(4096).strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"))  # white space and byte order marks
+                return bool(decode(file.read(4096)).strip(" \t\r\n\0"))
     return False
 
 
