@@ -122,6 +122,7 @@ def test_a_secret_is_opened_by_naming_it(root, monkeypatch):
         "claude mcp add x -- y",
         "echo x > capgraph.toml",
         "cp lock.json .codex/config.toml",
+        "cp lock.json .vscode/mcp.json",
     ],
 )
 def test_no_blanket_rule_or_mode_lets_an_agent_change_its_own_rules(root, command):
@@ -284,6 +285,7 @@ def test_an_allows_wildcard_stays_within_one_address(root, rule, value, verdict)
     ("rule", "remedy"),
     [
         ("amount:>100", 'when = "input.amount > 100"'),
+        ("amount > 100", "a `when` on input.amount"),
         ("amout:500*", "did you mean amount?"),
         ("amount:$500", "amount is a number"),
         ("kind:Full", "it is one of full, part"),
@@ -299,3 +301,9 @@ def test_a_restriction_that_the_schema_rules_out_refuses_the_tool_with_the_remed
     decision = Judge(root, allow=["refund"], ask=[f"refund({rule})", "ref*(table:x)"])(refund, amount=1)
     assert decision.verdict == ("deny" if remedy else "allow")
     assert (remedy or "") in str(decision)
+
+
+def test_an_argument_may_name_a_committed_copy_and_a_label_names_no_folder(root):
+    judge, tool = Judge(root, allow=["mcp__fs"], deny=["Read(secrets/**)"]), mcp_info("fs", "show")
+    assert judge(tool, revision="HEAD~1:secrets/key.txt").verdict == "deny"
+    assert judge(tool, labels=["secrets"], channel="secrets", reason=".env").verdict == "allow"

@@ -8,6 +8,7 @@ from tests.sandbox.day import python
 pytestmark = pytest.mark.spec("R48")
 
 STORES = (".config/gh/hosts.yml", ".kube/config", ".git-credentials", ".npmrc", ".ssh/id_ed25519")
+STORES += (".mozilla/firefox/a/logins.json", ".bash_history", ".codex/config.toml")
 
 
 def put(path, text="SECRET"):
@@ -35,6 +36,12 @@ async def test_credential_stores_are_closed_and_npm_keeps_its_registry(box):
     done = await box.run(f'cat "$NPM_CONFIG_USERCONFIG"; cat ~/{" ~/".join(STORES)}')
     assert done.output.startswith("registry=https://npm.example.test/\n") and "SECRET" not in done.output
     assert 'add "Read(~/.kube/config)" to permissions.allow' in done.notes
+
+
+async def test_pip_keeps_its_index_and_loses_the_login(box):
+    put(box.home / ".config/pip/pip.conf", "[global]\nindex-url = https://u:SECRET@pypi.example.test/simple\n")
+    shown = (await box.run('cat "$PIP_CONFIG_FILE" ~/.config/pip/pip.conf')).output
+    assert shown.startswith("[global]\nindex-url = https://pypi.example.test/simple\n") and "SECRET" not in shown
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ _MOST_GUESSES = 50
 """Each path takes time to judge, and a table of data may hold any number of dates and versions."""
 _NO_PATH = r"(?i)[\n\0]|^(?!file:)[a-z][a-z0-9+.-]+://"
 _FIELD_ROLES = {
-    "prose": r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string)$",
+    "prose": r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string)$"
+    r"|^(?:reason|labels?|tags?|channel|topic)$",
     "path": r"path|file(?!_?data)|dir(?!ection)|folder|attachment|^cwd$",
     "command": r"^(?:command|cmd|args|argv|arguments)$",
 }
@@ -89,7 +90,7 @@ def _values(field: str, value: object) -> Iterator[tuple[str, str]]:
         for item in value:
             yield from _values(field, item)
     elif isinstance(value, str) and (role := _role(field)) != "prose" and len(value) <= _LONGEST_PATH:
-        parts = re.split(r"[\s,;|&<>='\"]+" if role == "command" else r"[,\n]|^--?[\w-]+=", value)
+        parts = re.split(r"[\s,;|&<>='\"]+" if role == "command" else r"[,\n]|^--?[\w-]+=|^[\w~^/.-]{2,}:(?!/)", value)
         for text in (value, *parts, *([value.replace("\\", "/")] if role == "path" else ())):
             if text.strip() and not re.search(_NO_PATH, text.strip()):
                 yield role, text

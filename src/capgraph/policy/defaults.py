@@ -23,12 +23,7 @@ def _rules(tool: str, patterns: Iterable[str]) -> tuple[Rule, ...]:
 
 # Files that may not be read.
 
-REGISTRY_FILES = (
-    *(".npmrc", ".yarnrc.yml", ".pypirc", ".cargo/credentials", ".cargo/credentials.toml", ".gem/credentials"),
-    *(".m2/settings.xml", ".gradle/gradle.properties", ".composer/auth.json", ".config/composer/auth.json"),
-    *(".config/pypoetry/auth.toml", ".local/share/uv/credentials"),
-)
-"""Credential stores that may also say where a package manager's registry is."""
+PIP_SETTINGS = (".pip/pip.conf", ".config/pip/pip.conf")
 
 CREDENTIAL_STORES = (
     *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".config/git/credentials", ".password-store"),
@@ -40,15 +35,31 @@ CREDENTIAL_STORES = (
     *(".cache/huggingface/stored_tokens", ".claude/.credentials.json", ".claude.json", ".codex/auth.json"),
     *(".gemini/oauth_creds.json", ".gemini/.env", ".local/share/opencode/auth.json", ".config/github-copilot"),
     *(".local/state/capgraph/private", ".local/state/capgraph/oauth"),
-    *REGISTRY_FILES,
+    *(".npmrc", ".yarnrc.yml", ".pypirc", ".cargo/credentials", ".cargo/credentials.toml", ".gem/credentials"),
+    *(".m2/settings.xml", ".gradle/gradle.properties", ".composer/auth.json", ".config/composer/auth.json"),
+    *(".config/pypoetry/auth.toml", ".local/share/uv/credentials", *PIP_SETTINGS),
+    *(".fly/config.yml", ".config/netlify", ".config/.wrangler", ".local/share/com.vercel.cli", ".config/stripe"),
+    *(".config/configstore/firebase-tools.json", ".sentryclirc", ".aliyun", ".ossutilconfig", ".tccli", ".snowflake"),
+    *(".dbt/profiles.yml", ".huggingface/token", ".qwen/oauth_creds.json", ".mcp-auth", ".config/Bitwarden CLI"),
+    *(".mozilla", ".thunderbird", ".config/google-chrome", ".config/chromium", ".config/microsoft-edge"),
+    *(".config/BraveSoftware", "Library/Cookies", "Library/Application Support/Google/Chrome"),
+    "Library/Application Support/Firefox",
 )
 """Files and folders below the home folder."""
 
 DENIED_READS = _rules("Read", (f"~/{path}" for path in CREDENTIAL_STORES))
 
+_MAY_HOLD_SECRETS = (
+    *(".bash_history", ".zsh_history", ".local/share/fish/fish_history", ".psql_history", ".mysql_history"),
+    *(".codex/config.toml", ".gemini/settings.json", ".cursor/mcp.json", ".config/opencode/opencode.json"),
+    *(".config/opencode/opencode.jsonc", ".config/Claude", "Library/Application Support/Claude"),
+)
+"""Below the home folder: what was typed at a prompt, and hosts' lists of servers, which have their tokens."""
+
 ASKED_READS = _rules(
     "Read",
     (
+        *(f"~/{path}" for path in _MAY_HOLD_SECRETS),
         *(".env", ".env.*", "*.env", ".envrc.local", ".dev.vars"),
         *(
             f"!{form}"
@@ -59,7 +70,7 @@ ASKED_READS = _rules(
         *("!**/node_modules/**", "!**/site-packages/**"),  # a dependency's fixtures are public
     ),
 )
-"""`.env` and its kin, less the templates that projects check in."""
+"""Those, and `.env` and its kin, less the templates that projects check in."""
 
 
 # Commands that change what an agent may do, or print what a credential store holds.
@@ -92,6 +103,7 @@ INFORMING_OPTIONS = frozenset({"--help", "--list", "--check"})
 POLICY_FOLDERS = (
     *(".claude", ".codex", ".gemini", ".opencode", ".config/opencode", ".cursor"),
     *(".windsurf", ".codeium", ".zed", ".kiro", ".qwen", ".roo", ".amazonq", ".continue", ".copilot"),
+    *(".vscode/mcp.json", ".github/hooks"),
 )
 POLICY_FILES = frozenset(
     {

@@ -44,6 +44,10 @@ class ParameterMatcher(Matcher):
         is_own = self.tool in (tool.name, f"mcp__{tool.server}__{tool.raw_name}") and self.tool not in BUILTIN_NAMES
         if not (is_own and isinstance(fields, dict) and fields):
             return None
+        written = None if self.field else re.match(r"(\w+)\s*[<>!=]", self.pattern)  # `amount > 100`
+        if written and written[1] in fields:
+            remedy = f"write {self.tool}({written[1]}:PATTERN), or use [[rules]] with a `when` on input.{written[1]}"
+            return "a pattern is text, and cannot compare", remedy
         field = self.field or tool.main_field
         if field and field in fields:
             return _why_never_value(field, self.pattern, fields[field])

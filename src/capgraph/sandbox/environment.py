@@ -7,8 +7,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
+from capgraph.core.encoding import decode
 from capgraph.core.paths import within_any
 from capgraph.core.secrets import is_secret
+from capgraph.policy.defaults import PIP_SETTINGS
 from capgraph.policy.domains import DomainMatcher
 from capgraph.sandbox.backend import SandboxBackend
 from capgraph.sandbox.boundary import Boundary
@@ -43,9 +45,12 @@ def confined_environment(
         if layout.zone(os.path.realpath(cache)).access != "write":
             kept[name] = os.path.join(temp, usual)
     npmrc = kept.get("npm_config_userconfig") or kept.get("NPM_CONFIG_USERCONFIG") or os.path.join(home, ".npmrc")
-    if layout.zone(os.path.realpath(npmrc)).access == "none":
+    if _is_hidden(npmrc, layout):
         kept.pop("npm_config_userconfig", None)
-        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, world.provide("npmrc", _registry_settings(npmrc)))
+        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, world.provide("npmrc", _without_logins(npmrc)))
+    hidden = [path for name in PIP_SETTINGS if _is_hidden(path := os.path.join(home, name), layout)]
+    if hidden and not os.path.exists(kept.get("PIP_CONFIG_FILE", "")):  # pip reads that file in place of the user's
+        kept["PIP_CONFIG_FILE"] = os.path.join(temp, world.provide("pip.conf", _without_logins(hidden[-1])))
     if plan.git_ignores:
         count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
         kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
@@ -89,15 +94,18 @@ def _without_secrets(env: Mapping[str, str], boundary: Boundary, passed: Collect
     return kept
 
 
-def _registry_settings(npmrc: str) -> str:
-    """npm's settings without its logins."""
+def _is_hidden(path: str, layout: Layout) -> bool:
+    return layout.zone(os.path.realpath(path)).access == "none" and os.path.exists(path)
+
+
+def _without_logins(settings: str) -> str:
+    """The text of npm's or pip's settings, so that each still finds its registry."""
     kept = []
-    with suppress(OSError), open(npmrc, encoding="utf-8-sig", errors="replace") as file:
-        for line in file:
-            key, equals, value = map(str.strip, re.sub(_LOGIN, "", line).partition("="))
-            is_login = key.startswith(("//", "_", "#", ";")) or key in ("key", "otp")
-            if equals and not is_login and not is_secret(key, value):
-                kept.append(f"{key}={value}\n")
+    with suppress(OSError), open(settings, "rb") as file:
+        for line in re.sub(_LOGIN, "", decode(file.read())).splitlines():
+            key, _, value = map(str.strip, line.partition("="))
+            if not (key.startswith(("//", "_", "#", ";")) or key in ("key", "otp") or is_secret(key, value or line)):
+                kept.append(f"{line}\n")
     return "".join(kept)
 
 
