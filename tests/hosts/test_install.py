@@ -156,6 +156,15 @@ def test_a_projects_server_still_waits_for_trust_and_the_users_does_not(team):
     assert (found["db"].held, found["notes"].held, found["mine"].held) == ("untrusted", None, None)
 
 
+def test_a_list_written_as_one_string_is_added_to(project):
+    project.write("capgraph.toml", policy := '[permissions]\ndeny = "Read(a)"\n')
+    project.write("opencode.json", {"permission": {"bash": {"rm *": "deny"}}})
+    run(project, "install", "opencode")
+    assert texts(load(project).policy.deny) == ["Read(a)", "Bash(rm *)"]
+    run(project, "uninstall")
+    assert (project.root / "capgraph.toml").read_text() == policy
+
+
 def test_moving_a_server_loses_no_restriction_on_it(project):
     policy = 'permissions.deny = ["mcp__db__drop"]\n[mcp.db]\nenabled_tools = ["a", "c"]\ndisabled_tools = ["c"]'
     project.write("capgraph.toml", policy), project.agent("reader", disallowedTools="mcp__db__insert")

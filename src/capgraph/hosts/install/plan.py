@@ -156,6 +156,8 @@ class Plan:
             self.apply(path, Edit(keys, old, value))
 
     def add(self, path: str, keys: tuple[str, ...], item: Any) -> None:
+        if isinstance(only := self[path].get(*keys), str):  # one string stands for a list of it
+            self.set(path, keys, [only])
         if item not in self[path].items(*keys):
             self.apply(path, Edit(keys, None, item, is_item=True))
 
