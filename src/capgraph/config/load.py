@@ -134,6 +134,7 @@ def load_config(
         tools=_descriptions(settings, scopes),
         flow=replace(given.flow, trusted_destinations=named, source=settings.sources.get("flow.enabled")),
     )
+    gate.upgrade()
     trust = Trust(place.root, tuple(gate.claims), strict=locks.agent_servers is not None)
     permissions = asdict(given.permissions)
     mode, directories = permissions.pop("default_mode"), permissions.pop("additional_directories")

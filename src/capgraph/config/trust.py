@@ -8,6 +8,7 @@ a claim too where it would run one of the project's files.
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -16,7 +17,7 @@ from msgspec import Struct, json
 from capgraph.config.commands import evident_scripts, scripts_of
 from capgraph.config.stored_set import StoredSet
 from capgraph.config.syntax.text import MAX_BYTES
-from capgraph.core.diagnostics import Diagnostic, Source, Topic
+from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source, Topic
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
@@ -100,9 +101,16 @@ class TrustGate:
         return granted
 
     def _approved_before_others(self, first: str) -> bool:
-        """The first release hashed only evident scripts. Such an approval holds until the claim is approved again."""
+        """The first release hashed only evident scripts. Such an approval holds until `upgrade` has replaced it."""
         approved = self._approved or ()
         return first in approved and not any(digest.startswith(f"{first}:") for digest in approved)
+
+    def upgrade(self) -> None:
+        """Store the full digest of each claim that the first release approved, so that its next edit is noticed."""
+        approved = self._approved or ()
+        if approved and (full := [each.digest for each in self.claims if each.granted and each.digest not in approved]):
+            with suppress(CapgraphError):  # calls are refused anyway while the state folder cannot be written
+                trust_store(self._root).add(full)
 
     def pins(self, words: Sequence[str]) -> tuple[tuple[str, str], ...]:
         """The path and digest of each script that a command names, so that a later edit can be noticed."""
