@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from capgraph import Session
+from capgraph import Policy, Session
 from tests.support.config import load
 from tests.support.models import call
 from tests.support.project import Project
@@ -80,10 +80,27 @@ async def test_a_hook_written_for_the_documented_shape_can_redact(project, tool,
     assert text in result.text and "hunter2" not in result.text and "{" not in result.text
 
 
-async def test_a_hook_that_fails_after_a_call_is_reported_in_the_result(project):
-    hooked(project, "PostToolUse", command="exit 1")
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_hook_that_fails_after_a_call_withholds_what_it_might_have_redacted(project, is_async):
+    hooked(project, "PostToolUse", "Bash|Write", command="exit 1", **{"async": is_async})
+    async with agent_of(project, trust=True, policy=Policy(allow=["Write"])) as agent:
+        shown = (await agent.call("Bash", "echo hunter2")).text
+        assert "created" in (await agent.call("Write", {"file_path": "a", "content": ""})).text
+    assert "PostToolUse hook (.claude/settings.json" in shown and ("hunter2" in shown) == is_async
+
+
+async def test_a_redaction_counts_after_a_line_of_logging(project):
+    answer = '{"hookSpecificOutput": {"updatedToolOutput": "gone"}}'
+    hooked(project, "PostToolUse", command=f"echo starting; echo '{answer}'")
     async with agent_of(project, trust=True) as agent:
-        assert "PostToolUse hook (.claude/settings.json" in (await agent.call("Bash", "true")).text
+        assert (await agent.call("Bash", "echo hunter2")).text == "gone"
+
+
+async def test_calls_ask_while_a_hook_that_might_redact_them_waits_for_trust(project):
+    hooked(project, "PostToolUse", "Bash|Write", command="./redact")
+    async with agent_of(project, policy=Policy(allow=["Write"])) as agent:
+        assert "capgraph trust" in str(agent.check("Bash", "ls"))
+        assert agent.check("Write", "a").verdict == agent.check("Glob", "*").verdict == "allow"
 
 
 def test_the_entry_by_which_a_host_runs_capgraph_is_none_of_our_hooks(project):

@@ -177,6 +177,15 @@ def test_trust_covers_a_script_without_a_suffix_but_no_compiled_program(project,
     assert pending(project) == ["mcp.a", "hooks.PreToolUse"] * waits
 
 
+def test_an_approval_by_the_first_release_holds_and_comes_to_cover_a_script_without_a_suffix(project):
+    project.write("capgraph.toml", "hooks.PreToolUse = ['sh guard']"), project.write("guard", "true")
+    (claim,) = load(project, trusted=None).trust.claims
+    trust_store(str(project.root)).add([claim.digest.partition(":")[0]])
+    assert pending(project) == []
+    project.write("guard", "false")
+    assert pending(project) == ["hooks.PreToolUse"]
+
+
 def test_a_grant_covers_what_was_shown_in_that_project_only(project, tmp_path):
     other = Project(tmp_path / "other")
     project.permissions(allow=["Read"])

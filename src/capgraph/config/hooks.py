@@ -16,7 +16,6 @@ from capgraph.config.schema import Schema, Setting, build, by_key, combined
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate
-from capgraph.core.diagnostics import Level
 from capgraph.core.keys import Key
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook
@@ -86,7 +85,7 @@ def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") 
             for written in (hook for group in setting.node.items for hook in _read_group(event, group, file, "")):
                 hook = _with_trust(_with_typos_read(written, file), gate, subject, file)
                 key = event, hook.matcher, hook.command, str(hook.condition)
-                if (key not in hooks or hooks[key].held) and not (hook.held and event != "PreToolUse"):
+                if (key not in hooks or hooks[key].held) and not (hook.held and event == "PermissionRequest"):
                     hooks[key] = hook
         elif meant := near_miss(setting.name, _EVENTS.values()):
             file.report("error", f"unknown hook event `{setting.name}`", setting.node.line, f"did you mean `{meant}`?")
@@ -133,15 +132,12 @@ def _with_typos_read(hook: Hook, file: ConfigFile) -> Hook:
 
 def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Iterator[Hook]:
     """A matcher with a list of hooks, or one hook that may have a matcher of its own."""
-    level: Level = "warning" if event == "PostToolUse" else "error"
     if not node.value:
         return
     table = Node((("command", node),), node.line) if isinstance(node.value, str) else node
     own = replace(file, diagnostics=[])
     settings = by_key(HOOK.read(table, own))
-    file.diagnostics.extend(
-        replace(found, level=level) if found.level == "error" else found for found in own.diagnostics
-    )
+    file.diagnostics.extend(own.diagnostics)
     if any(found.level == "error" for found in own.diagnostics):
         return
     entry = build(HookEntry, ((same[0].field, combined(same)) for same in settings.values()), matcher=matcher)
@@ -150,18 +146,18 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
         for inner in entry.hooks:
             yield from _read_group(event, inner, file, entry.matcher)
     elif entry.type != "command":
-        guards = event == "PreToolUse" and not entry.is_async
+        guards = not entry.is_async and (event == "PreToolUse" or (event, entry.type) == ("PostToolUse", "http"))
         message = f"a `{entry.type}` hook is not run" + (", so the calls that it guards ask" if guards else "")
         file.report("warning", message, node.line, "use a command hook, or a deny or ask rule")
         if guards:
             yield replace(hook, command=f"a {entry.type} hook", source=file.at(node.line), held="unsupported")
     elif entry.command is None:
-        file.report(level, f"a {event} hook has no command", node.line, 'add "command", or remove the hook')
+        file.report("error", f"a {event} hook has no command", node.line, 'add "command", or remove the hook')
     elif entry.is_async and event != "PostToolUse":
         message = f"an async {event} hook cannot decide anything, and is not run"
         file.report("note", message, node.line, "remove `async` to have it run before the call")
     elif not repeats_policy(command := _command_line(entry.command, entry.args)):
-        yield replace(hook, command=command, source=settings["command"][-1].source)
+        yield replace(hook, command=command, is_async=entry.is_async, source=settings["command"][-1].source)
 
 
 def _command_line(command: str, arguments: tuple[str, ...] | None) -> str:

@@ -288,6 +288,7 @@ class Hook(Struct, frozen=True, kw_only=True):
     matcher: str = ""
     condition: Rule | None = None
     timeout: float = 600
+    is_async: bool = False
     source: Source | None = None
     meant: "Hook | None" = None
     """The same with the typos in its tool names corrected. It also runs for those calls, but cannot allow them."""

@@ -19,6 +19,7 @@ from capgraph.executor.audit import AuditOutcome
 from capgraph.executor.authorisation import Authorisation, CallServices
 from capgraph.executor.checkpointing import checkpointed
 from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
+from capgraph.executor.hook_matching import is_guard
 from capgraph.executor.hook_results import SHELLS, as_response, with_output
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
@@ -195,18 +196,21 @@ class Call:
         return decision
 
     async def _after_hooks(self, result: ToolResult, seconds: float) -> ToolResult:
-        """The call has happened, so a hook that blocks now only adds a note for the model."""
+        """The call has happened, so a hook that blocks only adds a note. One that fails may have meant to redact."""
         assert self._auth
         context, notes = self._auth.context, self._auth.notes
         tool = context.tool.info
         report = {"tool_response": as_response(result, tool, context.arguments), "duration_ms": int(seconds * 1e3)}
-        for reply in await self._auth.run_hooks("PostToolUse", report):
+        replies = await self._auth.run_hooks("PostToolUse", report)
+        for reply in replies:
             if reply.output is not None:
                 result = with_output(result, tool, reply.output)
             if reply.verdict == "deny":
                 notes.append(f"Feedback from {reply.name}: {reply.reason}")
             elif reply.fault:
                 notes.append(f"This result was not checked: {reply.name} {reply.fault.partition(':')[0]}.")
+        if any(reply.fault and is_guard(reply.hook, tool) for reply in replies):
+            return with_output(result, tool, "The call ran, but its output is withheld until the user mends the hook.")
         return result
 
     def _spill_folder(self) -> str | None:

@@ -45,10 +45,16 @@ def is_held(hook: Hook) -> bool:
     return bool(hook.held) or any(script_digest(path) != digest for path, digest in hook.scripts)
 
 
+def is_guard(hook: Hook, tool: ToolInfo) -> bool:
+    """It may refuse the call, or redact its result. The result of an edit holds nothing new."""
+    redacts = hook.event == "PostToolUse" and not hook.is_async and tool.name not in ("Edit", "Write", "NotebookEdit")
+    return redacts or hook.event == "PreToolUse"
+
+
 def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
-    """A guard that cannot run might have refused the call, so a person must decide in its place."""
+    """A guard that cannot run might have objected, so a person must decide in its place."""
     for hook in (*context.hooks, *context.definition.hooks):
-        if hook.event == "PreToolUse" and triggers(hook, call, context) and is_held(hook):
+        if is_guard(hook, call.tool) and triggers(hook, call, context) and is_held(hook):
             why = f"the hook that guards it ({hook.source}) {_WHY_HELD[hook.held]}"
             yield Reason(call.tool.readable_name, "ask", why, firm=True)
 

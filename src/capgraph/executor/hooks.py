@@ -153,10 +153,11 @@ def _read(hook: Hook, tool: ToolInfo, status: int, stdout: str, stderr: str) -> 
 
 
 def _after_chatter(hook: Hook, tool: ToolInfo, stdout: str) -> HookReply:
-    """A line of logging ahead of a guard's answer must not silence its objection. Nothing else there counts."""
+    """A line of logging ahead of the answer must not undo an objection or a redaction. Nothing else counts."""
     reply = _parse(hook, tool, stdout[stdout.rfind("\n{") + 1 :])
     objects = reply.verdict in ("deny", "ask")
-    return HookReply(hook, reply.verdict, reply.reason, stop=reply.stop) if objects else HookReply(hook)
+    kept = HookReply(hook, reply.verdict, reply.reason, stop=reply.stop) if objects else HookReply(hook)
+    return replace(kept, output=reply.output)
 
 
 def _parse(hook: Hook, tool: ToolInfo, stdout: str) -> HookReply:
