@@ -47,7 +47,7 @@ def pending(project):
         *(f'sandbox.{key} = ["x"]' for key in ("allow_write", "allow_read", "allowed_domains", "allow_unix_sockets")),
         'sandbox.pass_env = ["GITHUB_TOKEN"]',
         'sandbox.excluded_commands = ["sh"]',
-        'hooks.PostToolUse = ["x"]',
+        'hooks.PermissionRequest = ["x"]',
         "disable_all_hooks = true",
         'env.OPTION = "--evil"',
         *(f"mcp.mine.{change}" for change in ("trust_hints = true", "sandbox = false", "pinned = false")),

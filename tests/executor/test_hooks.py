@@ -120,7 +120,7 @@ async def test_hooks_after_a_call_add_to_its_result_and_cannot_fail_it(bench):
         saying(additionalContext="before"),
         saying("PostToolUse", additionalContext="after", updatedToolOutput="redacted"),
         hook("PostToolUse", 'grep -o \'"tool_response":"ok"\' >&2; exit 2'),
-        hook("PostToolUse", "exit 1"),
+        hook("PostToolUse", "exit 1", **{"async": True}),
     )
     result = (await bench.call("work")).result
     assert result.text.splitlines()[:3] == ["redacted", "before", "after"]
