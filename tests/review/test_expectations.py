@@ -1,26 +1,16 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from capgraph.config.load import load_config
-from capgraph.core.diagnostics import ConfigError
-from capgraph.review.expectations.reader import Scenario, read_expectations
-from capgraph.review.expectations.runner import run_expectations
-from capgraph.session import wire
 from tests.support.components import need
 from tests.support.servers import ServerLog, entry
 
 
-async def results(project, text):
-    runtime = wire(load_config(project, trusted=True))
-    expectations = read_expectations(project.write("t.toml", text), runtime.config.workspace)
-    try:
-        runtime.start()
-        await runtime.ready()
-        return await run_expectations(runtime, expectations, Scenario())
-    finally:
-        await runtime.aclose()
+def results(project, text):
+    project.write("t.toml", text)
+    return [SimpleNamespace(**result) for result in project.json("test", "t.toml")["results"]]
 
 
 @pytest.mark.parametrize(
@@ -42,9 +32,9 @@ async def results(project, text):
     ],
 )
 def test_a_file_that_would_check_less_than_it_seems_to_is_refused(project, text, line, said):
-    with pytest.raises(ConfigError) as raised:
-        read_expectations(project.write("t.toml", text), load_config(project).workspace)
-    assert str(raised.value).startswith(f"t.toml:{line}: ") and said in str(raised.value)
+    project.write("t.toml", text)
+    done = project.cli("test", "t.toml")
+    assert done.returncode == 2 and f"t.toml:{line}: " in done.stderr and said in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -61,13 +51,13 @@ def test_a_file_that_would_check_less_than_it_seems_to_is_refused(project, text,
         ('tool = "Bash"\ndeny = {}', "Invalid input"),
     ],
 )
-async def test_a_slip_never_passes_for_a_refusal(project, text, said):
+def test_a_slip_never_passes_for_a_refusal(project, text, said):
     project.write(".mcp.json", {"mcpServers": {"down": entry(exit=1)}})
-    [result] = await results(project, f"[[expect]]\n{text}")
+    [result] = results(project, f"[[expect]]\n{text}")
     assert (result.passed, result.actual) == (False, None) and said in result.why
 
 
-async def test_each_table_has_its_own_scenario(project):
+def test_each_table_has_its_own_scenario(project):
     project.agent("a", mcpServers=[{"own": entry(["x"])}])
     tables = [
         'sees = "Agent"\ndoes_not_see = ["PowerShell", "mcp__own__x", "SendMessage"]\ndeferred = "WebFetch"',
@@ -78,21 +68,21 @@ async def test_each_table_has_its_own_scenario(project):
         'headless = true\nflags = { teams = true }\nsees = "SendMessage"\ndoes_not_see = "AskUserQuestion"',
         'mode = "acceptEdits"\ntool = "Write"\nallow = "a.txt"\nask = { file_path = ".git/config" }',
     ]
-    tried = await results(project, "".join(f"[[expect]]\n{table}\n" for table in tables))
+    tried = results(project, "".join(f"[[expect]]\n{table}\n" for table in tables))
     assert len(tried) == 15 and [result for result in tried if not result.passed] == []
 
 
-async def test_a_server_or_a_glob_stands_for_each_of_its_tools(project):
+def test_a_server_or_a_glob_stands_for_each_of_its_tools(project):
     project.write(".mcp.json", {"mcpServers": {"db": entry(["drop_a", "drop_b", "get.row"])}})
     project.permissions(deny=["mcp__db__drop_*"])
     names = 'does_not_see = ["mcp__db__drop*", "mcp__db"]\nsees = "mcp__db__get.row"'
-    tried = await results(project, f'[[expect]]\nagent = "main"\n{names}')
+    tried = results(project, f'[[expect]]\nagent = "main"\n{names}')
     assert [result.passed for result in tried] == [True, False, True] and "mcp__db__get_row" in tried[1].why
 
 
-async def test_the_right_verdict_by_another_rule_fails(project):
+def test_the_right_verdict_by_another_rule_fails(project):
     project.permissions(deny=["Bash(rm *)", "Bash(curl *)"])
-    tried = await results(project, '[[expect]]\ntool = "Bash"\nrule = "Bash(rm *)"\ndeny = ["rm x", "curl x"]')
+    tried = results(project, '[[expect]]\ntool = "Bash"\nrule = "Bash(rm *)"\ndeny = ["rm x", "curl x"]')
     assert [result.passed for result in tried] == [True, False]
 
 

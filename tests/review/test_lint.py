@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from capgraph.agents.actor import actor_for
 from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
-from capgraph.review.lint.findings import lint
 from capgraph.review.lint.overlap import overruled, redundant
 from capgraph.review.reach import Reach, covering_for
 from capgraph.session import wire
@@ -23,16 +21,15 @@ QUERY = definition("query", schema={"type": "object", "properties": {"sql": {"ty
 DB = ["drop_table", "list_tables", QUERY, definition("peek", annotations={"readOnlyHint": True})]
 
 
-async def findings(project, *levels):
-    runtime = wire(load_config(project, trusted=True))
-    try:
-        runtime.start()
-        await runtime.ready()
-        found = lint(await Reach.of(runtime), runtime.config)
-    finally:
-        await runtime.aclose()
-    assert all(each.remedy and each.source for each in found), found
-    return [str(each) for each in found if each.level in (levels or ("error", "warning"))]
+def diagnostics(project, *options, trust=True):
+    return project.json("lint", *options, trust=trust)["diagnostics"]
+
+
+def findings(project, *levels):
+    found = diagnostics(project)
+    assert all(each["remedy"] and each["source"] for each in found), found
+    wanted = levels or ("error", "warning")
+    return ["{source}: {message} ({remedy})".format(**each) for each in found if each["level"] in wanted]
 
 
 @pytest.mark.parametrize(
@@ -65,28 +62,28 @@ async def findings(project, *levels):
         ("Agent(Explore)", "Agent(Explore, Plan)", False),
     ],
 )
-async def test_an_allow_is_dead_only_if_a_deny_catches_all_of_it(project, deny, allow, dead):
+def test_an_allow_is_dead_only_if_a_deny_catches_all_of_it(project, deny, allow, dead):
     project.permissions(deny=deny, allow=[allow])
-    assert [f"allow rule {allow} is dead" in each for each in await findings(project)] == [True] * dead
+    assert [f"allow rule {allow} is dead" in each for each in findings(project)] == [True] * dead
 
 
-async def test_a_server_that_an_agent_declares_must_exist(project):
+def test_a_server_that_an_agent_declares_must_exist(project):
     project.write(".mcp.json", {"mcpServers": {"wiki": entry(["find"])}})
     project.agent("a", mcpServers=["wiki", "wikki", "tracker"])
-    [warning], [note] = await findings(project), await findings(project, "note")
+    [warning], [note] = findings(project), findings(project, "note")
     assert "did you mean wiki?" in warning and "declares server tracker" in note
 
 
-async def test_an_ask_shadows_an_allow(project):
+def test_an_ask_shadows_an_allow(project):
     project.permissions(ask=["Bash(npm *)"], allow=["Bash(npm test)"])
-    [found] = await findings(project)
+    [found] = findings(project)
     assert "is shadowed: ask rule Bash(npm *) (.claude/settings.json:4)" in found
 
 
-async def test_rules_that_a_wider_one_makes_idle_get_one_note_and_the_wider_one_stays(project):
+def test_rules_that_a_wider_one_makes_idle_get_one_note_and_the_wider_one_stays(project):
     needless = ["Bash(git log *)", "Bash(git log:*)", "Bash(git log -p)"]
     project.permissions(allow=[*needless, "Bash(git *)"], deny=["Bash(git push --force*)", "Bash(git push -f *)"])
-    [note] = await findings(project, "note", "warning")
+    [note] = findings(project, "note", "warning")
     assert f"Bash(git *) (line 7) shadows {', '.join(needless)}" in note
 
 
@@ -130,14 +127,14 @@ def test_long_lists_are_not_compared_pair_by_pair(project, monkeypatch):
         ("deny", "Agent(Explor)", "did you mean Explore?"),
     ],
 )
-async def test_a_rule_that_does_not_mean_what_it_seems_to(project, verdict, rule, said):
+def test_a_rule_that_does_not_mean_what_it_seems_to(project, verdict, rule, said):
     project.write("vault/key")
     project.permissions(**{verdict: [rule]})
-    [found] = await findings(project)
+    [found] = findings(project)
     assert found.startswith(".claude/settings.json:4") and said in found
 
 
-async def test_sound_rules_raise_nothing(project):
+def test_sound_rules_raise_nothing(project):
     commands = [
         "git commit -m ' *",
         "NODE_ENV=test npm *",
@@ -147,23 +144,23 @@ async def test_sound_rules_raise_nothing(project):
         "grep 'a|b' *",
     ]
     project.permissions(allow=[*(f"Bash({each})" for each in commands), "WebSearch", "Skill(x)", "mcp__ide__x"])
-    assert await findings(project) == []
+    assert findings(project) == []
 
 
-async def test_a_users_rule_with_one_slash_is_anchored_at_their_settings(project, home):
+def test_a_users_rule_with_one_slash_is_anchored_at_their_settings(project, home):
     (home / ".claude").mkdir()
     (home / ".claude/settings.json").write_text('{"permissions": {"deny": ["Read(/secrets/**)"]}}')
-    [found] = await findings(project)
+    [found] = findings(project)
     assert "anchored at ~/.claude" in found
 
 
-async def test_names_are_checked_against_the_servers_that_answer(project):
+def test_names_are_checked_against_the_servers_that_answer(project):
     servers = {"store": entry(DB), "down": entry(exit=1)}
     project.write(".mcp.json", {"mcpServers": servers})
     slips = ["mcp__store__drop_tabel", "mcp__stoer__drop_table", "drop_table", "mcp__store_drop_table"]
     project.permissions(deny=[*slips, "mcp__store__query(sqll:x)", "mcp__down__x", "mcp__other__x", "mcp__store__p*"])
     project.agent("a", tools="Edit, mcp__store__drop_tble")
-    found = await findings(project)
+    found = findings(project)
     assert [each.rpartition("did you mean ")[2] for each in found] == [*["mcp__store__drop_table?)"] * 5, "sql?)"]
 
 
@@ -191,10 +188,10 @@ def test_a_misspelt_deny_fails_lint_and_a_run_warns(project):
         ({"tools": "Read, Edit, Bash"}, None, ""),
     ],
 )
-async def test_an_agent_that_looks_read_only(project, fields, level, said):
+def test_an_agent_that_looks_read_only(project, fields, level, said):
     project.write(".mcp.json", {"mcpServers": {"db": entry(DB)}})
     project.agent("a", **fields)
-    found = await findings(project, *([level] if level else ["note", "warning"]))
+    found = findings(project, *([level] if level else ["note", "warning"]))
     assert [said in each for each in found] == [True] * bool(level), found
 
 
@@ -231,8 +228,8 @@ async def test_delegation_is_followed_through_other_agents(project):
     project.agent("a", tools="Read, Agent(b)")
     project.agent("b", tools="Agent(c)")
     project.agent("c", tools="Write")
-    runtime = wire(load_config(project, trusted=True))
-    reached = (await Reach.of(runtime)).delegations(actor_for(runtime, "a"))
+    reach = await Reach.of(wire(load_config(project, trusted=True)))
+    reached = reach.delegations(reach.agent("a"))
     assert [(each.path, [tool.name for tool in each.gains]) for each in reached] == [
         (("b",), []),
         (("b", "c"), ["Write"]),
@@ -274,8 +271,8 @@ def test_similar_rules_are_not_compared_pair_by_pair(project, monkeypatch, shape
 async def test_delegating_gains_a_tool_whose_limits_are_wider(project, lead, worker, gained):
     project.agent("lead", **lead)
     project.agent("worker", **worker)
-    runtime = wire(load_config(project, trusted=True))
-    reached = (await Reach.of(runtime)).delegations(actor_for(runtime, "lead", "main"))
+    reach = await Reach.of(wire(load_config(project, trusted=True)))
+    reached = reach.delegations(reach.agent("lead", "main"))
     assert [tool.name for each in reached if each.path == ("worker",) for tool in each.gains] == gained
 
 
@@ -302,9 +299,7 @@ def test_notes_do_not_fail_it_and_the_example_is_clean(project):
     assert done.returncode == 0 and done.stdout.endswith("3 notes\n")
 
 
-async def test_no_real_settings_file_breaks_it(project):
+def test_no_real_settings_file_breaks_it(project):
     for path in sorted(Path(shared("data", "real-configs", "settings")).iterdir()):
         project.write(".claude/settings.json", path.read_bytes())
-        runtime = wire(load_config(project, trusted=False), offline=True)
-        found = lint(await Reach.of(runtime), load_config(project, trusted=True))
-        assert all(each.remedy for each in found), path.name
+        assert all(each["remedy"] for each in diagnostics(project, "--offline", trust=False)), path.name

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from capgraph.agents.definitions import choose_role
 from capgraph.agents.graphs import NO_TOOLS, AgentGraph
 from capgraph.agents.records import ModeSet, Released, Turn, Waiting
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Tree
 from capgraph.assembly.availability import unavailable
-from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Launch, Role
+from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.facts import Effects, Facts, Principal
@@ -231,6 +232,15 @@ class Actor:
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         return (*self.runtime.diagnostics, *(self._own_pool.diagnostics if self._own_pool else ()))
+
+    @property
+    def availability(self) -> dict[str, str | None]:
+        """Why each agent type is unavailable, or None. Only this agent's inline servers are running."""
+        running = None if self.role == "fork" else self.definition
+        return {
+            name: unavailable(definition, self.runtime.catalogue, self.own if definition is running else None)
+            for name, definition in self.runtime.definitions.items()
+        }
 
     @property
     def transcript_path(self) -> str | None:
@@ -456,21 +466,12 @@ def actor_for(
     runtime: Runtime, name: str | None, role: Role | None = None, mode: Mode | None = None, *, tree: Tree | None = None
 ) -> Actor:
     """Without a role, the one that the Agent tool would give it. `mode` is the main thread's."""
-    for value, known, what in ((role, ROLES, "role"), (mode, MODES, "mode")):
-        if value is not None and value not in known:
-            raise CapgraphError(f"There is no {what} {value!r}. Choose from {', '.join(known)}.")
+    if mode is not None and mode not in MODES:
+        raise CapgraphError(f"There is no mode {mode!r}. Choose from {', '.join(MODES)}.")
     definition = runtime.definition(name)
-    role = role or _usual_role(definition)
-    if role == "fork" and "fork" not in runtime.environment.flags:
-        raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
+    role = choose_role(definition, role, runtime.environment.flags)
     main = Actor.main(runtime, definition if role in ("main", "fork") else MAIN, mode=mode, tree=tree)
     return main if role == "main" else main.child(definition, role)
-
-
-def _usual_role(definition: AgentDefinition) -> Role:
-    if definition is MAIN:
-        return "main"
-    return "background" if definition.background else "subagent"
 
 
 def _new_id(label: str) -> str:

@@ -1,10 +1,36 @@
-"""The agents that come with capgraph. A user's definition of the same name replaces one."""
+"""Choosing a definition and its role, and the agents that come with capgraph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from capgraph.core.agents import AgentDefinition
-from capgraph.core.diagnostics import Source
+from capgraph.core.agents import MAIN, ROLES, AgentDefinition, Role
+from capgraph.core.diagnostics import CapgraphError, Source, did_you_mean
 from capgraph.core.rules import Rule
+
+
+class UnknownAgent(CapgraphError):
+    def __init__(self, name: str, known: Collection[str]) -> None:
+        near = did_you_mean(name, known)
+        hint = f" Did you mean {near}?" if near else ""
+        super().__init__(f"There is no agent {name!r}.{hint} The agents are: {', '.join(known) or 'none'}.")
+
+
+def find_definition(definitions: Mapping[str, AgentDefinition], name: str | None) -> AgentDefinition:
+    if name is None or (name == MAIN.name and name not in definitions):
+        return MAIN
+    if name not in definitions:
+        raise UnknownAgent(name, definitions)
+    return definitions[name]
+
+
+def choose_role(definition: AgentDefinition, role: Role | None, flags: Collection[str]) -> Role:
+    """The role that was asked for, or else the one that the Agent tool would give this definition."""
+    if role is None:
+        return "main" if definition is MAIN else "background" if definition.background else "subagent"
+    if role not in ROLES:
+        raise CapgraphError(f"There is no role {role!r}. Choose from {', '.join(ROLES)}.")
+    if role == "fork" and "fork" not in flags:
+        raise CapgraphError("There are no forks while the fork flag is off. Pass --flag fork.")
+    return role
 
 
 def _reader(name: str, description: str, prompt: str) -> AgentDefinition:
@@ -39,3 +65,4 @@ _DEFINITIONS = (
 )
 
 BUILTIN_AGENTS: Mapping[str, AgentDefinition] = {definition.name: definition for definition in _DEFINITIONS}
+"""A user's definition of the same name replaces one."""

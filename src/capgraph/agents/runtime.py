@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
-from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.definitions import BUILTIN_AGENTS, find_definition
 from capgraph.agents.graphs import NO_TOOLS, SharedGraphs
 from capgraph.agents.services import Services
 from capgraph.assembly.mentions import unoffered
 from capgraph.config.approvals import remember
 from capgraph.config.misspellings import Corrections
 from capgraph.core.agents import MAIN, AgentDefinition
-from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, did_you_mean
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
@@ -42,13 +42,6 @@ if TYPE_CHECKING:
 _PARALLEL_CALLS = 32
 _RELIST_GRACE_SECONDS = 30
 """Many servers say that their list is stale at once, and fetching it on every turn would cost more than it finds."""
-
-
-class UnknownAgent(CapgraphError):
-    def __init__(self, name: str, known: Collection[str]) -> None:
-        near = did_you_mean(name, known)
-        hint = f" Did you mean {near}?" if near else ""
-        super().__init__(f"There is no agent {name!r}.{hint} The agents are: {', '.join(known) or 'none'}.")
 
 
 class _Closeable(Protocol):
@@ -128,11 +121,7 @@ class Runtime:
         return {**BUILTIN_AGENTS, **self.config.agents}
 
     def definition(self, name: str | None) -> AgentDefinition:
-        if name is None or (name == MAIN.name and name not in self.definitions):
-            return MAIN
-        if name not in self.definitions:
-            raise UnknownAgent(name, self.definitions)
-        return self.definitions[name]
+        return find_definition(self.definitions, name)
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from capgraph.agents.definitions import BUILTIN_AGENTS
-from capgraph.agents.runtime import Runtime, UnknownAgent
+from capgraph.agents.definitions import BUILTIN_AGENTS, UnknownAgent
+from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic, MissingExtra
 from capgraph.core.events import Event, Warned

@@ -43,8 +43,8 @@ async def _gather(options: Options, made: str) -> Json:
         reach = await Reach.of(runtime)
     eprint(*reach.diagnostics)
     findings = lint(reach, options.as_written(runtime.config))
-    actors = reach.agents(options.agent, options.role, options.mode)
-    return content(actors, reach, findings, made=made, chosen=options.agent)
+    agents = reach.agents(options.agent, options.role, options.mode)
+    return content(agents, reach, findings, made=made, chosen=options.agent)
 
 
 def _provenance(options: Options) -> str:

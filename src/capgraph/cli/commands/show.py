@@ -12,7 +12,7 @@ from capgraph.cli.output import console, diagnostic_json, display, eprint, locat
 from capgraph.cli.render.graph_json import item_json, matrix_json, node_json, server_json
 from capgraph.cli.running import run_async
 from capgraph.core.tools import Json
-from capgraph.review.reach import Reach, availability
+from capgraph.review.reach import Reach
 from capgraph.review.report.flow import flow_of
 from capgraph.review.report.matrix import matrix_of
 from capgraph.review.report.mermaid import mermaid
@@ -58,7 +58,7 @@ async def _show_matrix(options: Options, form: str | None, *, unfolded: bool) ->
     async with options.connected() as runtime:
         reach = await Reach.of(runtime)
     main, *others = reach.agents(options.agent, options.role, options.mode)
-    matrix = matrix_of([main, *(actor for actor in others if options.agent in (None, actor.definition.name))], reach)
+    matrix = matrix_of([main, *(each for each in others if options.agent in (None, each.definition.name))], reach)
     if form == "json":
         print_json(matrix_json(matrix) | {"diagnostics": [diagnostic_json(found) for found in reach.diagnostics]})
     else:
@@ -79,7 +79,7 @@ def _as_json(actor: Actor) -> Json:
         "servers": [server_json(server) for server in graph.servers],
         "agents": [
             {"name": name, "available": why is None, "reason": why, "source": location(definitions[name].source)}
-            for name, why in availability(actor).items()
+            for name, why in actor.availability.items()
         ],
         "diagnostics": [diagnostic_json(diagnostic) for diagnostic in actor.diagnostics],
     }

@@ -16,7 +16,6 @@ from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
-from capgraph.review.reach import availability
 from capgraph.wire.announce import tokens_saved
 
 MARKS: Mapping[State, tuple[str, str]] = {
@@ -52,7 +51,7 @@ def agent_page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[
     yield from tool_sections(graph, width, fold=fold)
     yield from item_section([*item_nodes(graph, actor.context)], fold=not unfolded)
     yield from server_section(graph, fold=fold)
-    yield from agent_section(availability(actor))
+    yield from agent_section(actor.availability)
     more = "; --all names every tool" if fold else ""
     yield Text(f"\nToken counts are estimates. `explain TOOL` says more{more}.", "dim")
 

@@ -18,7 +18,6 @@ from capgraph.cli.terminal.paint import brief, remark
 from capgraph.cli.terminal.results import todo_list
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.rules import MODES, Mode
-from capgraph.review.reach import availability
 
 Page = Iterable[RenderableType]
 
@@ -102,7 +101,7 @@ def _agents(actor: Actor, argument: str, width: int) -> Page:
     yield Text("agent types", "bold")
     yield _table(
         (brief(name), brief(f"unavailable: {why}" if why else definitions[name].description))
-        for name, why in availability(actor).items()
+        for name, why in actor.availability.items()
     )
     running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.descendants()}
     running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}

@@ -58,10 +58,10 @@ async def view_agents(side: Side) -> dict[Owner, AgentView]:
     async with aclosing(runtime):
         reach = await Reach.of(runtime)
     return {
-        actor.definition.name if actor.parent else None: AgentView(
-            actor.definition, reach.graph(actor), actor.mode, side.config.mode
+        None if context.role == "main" else context.definition.name: AgentView(
+            context.definition, reach.graph(context), context.mode, side.config.mode
         )
-        for actor in reach.agents()
+        for context in reach.agents()
     }
 
 

@@ -16,16 +16,13 @@ from capgraph.review.lint.tables import unguarded_exits
 from capgraph.review.lint.uncallable import uncallable
 from capgraph.review.lint.writers import hidden_writers
 from capgraph.review.reach import Reach, covering_for, every_server
-from capgraph.session import wire
 
 
 def lint(reach: Reach, config: Config) -> list[Diagnostic]:
     """All findings, by file and line. `config` is what would hold if trusted: it is judged, and nothing is started."""
-    runtime = reach.runtime
-    judged = wire(replace(config, servers=()))
-    judged.use_environment(replace(runtime.environment, flags=config.flags, search=config.search, roles=config.roles))
+    judged = reach.under(config)
     covering = covering_for(config)
-    undecided = {each.name for each in every_server(config) if each.trust_hints and runtime.config.trust.pending}
+    undecided = {each.name for each in every_server(config) if each.trust_hints and reach.config.trust.pending}
     found = (
         *reach.diagnostics,
         *config.diagnostics,
@@ -33,10 +30,10 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
         *misleading(config),
         *overruled(config.policy, covering),
         *redundant(config.policy, covering),
-        *misnamed(judged, reach),
-        *hidden_writers(judged, reach),
-        *unguarded_exits(judged, reach),
-        *uncallable(judged, reach, undecided),
+        *misnamed(judged),
+        *hidden_writers(judged),
+        *unguarded_exits(judged),
+        *uncallable(judged, undecided),
     )
     mask = Redactor(os.environ).text  # remembered commands hold tokens, and CI logs are widely read
     return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)

@@ -6,7 +6,6 @@ An unknown name may be another product's, or come from code, so only a near miss
 from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.graphs import NO_TOOLS
-from capgraph.agents.runtime import Runtime
 from capgraph.assembly.mentions import servers_named, unoffered
 from capgraph.config.misspellings import Corrections
 from capgraph.config.rules import is_known, misspelt
@@ -26,19 +25,19 @@ from capgraph.review.lint.tables import table_faults
 from capgraph.review.reach import Reach
 
 
-def misnamed(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
-    policy = runtime.config.policy
+def misnamed(reach: Reach) -> Iterator[Diagnostic]:
+    policy = reach.config.policy
     tabled = (*(each.rule for each in policy.rules), *(quota.tool for quota in policy.quotas))
     rules = (*policy.deny, *policy.ask, *policy.allow, *tabled)
     granting = {*policy.allow, *(each.rule for each in policy.rules if each.grants)}
     everything = _joined(reach.catalogue, *reach.inline.values())
-    yield from _among(rules, granting, everything, runtime)
+    yield from _among(rules, granting, everything, reach)
     yield from _misnamed_items(rules, everything)
     yield from table_faults(policy, everything.tools)
-    yield from _unknown_names(not_yet_reported(rules, runtime.config), everything)
-    for name, agent in runtime.config.agents.items():
+    yield from _unknown_names(not_yet_reported(rules, reach.config), everything)
+    for name, agent in reach.config.agents.items():
         catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
-        yield from _among((*(agent.tools or ()), *agent.disallowed), agent.tools or (), catalogue, runtime)
+        yield from _among((*(agent.tools or ()), *agent.disallowed), agent.tools or (), catalogue, reach)
         yield from _absent_servers(agent, [server.name for server in catalogue.servers])
 
 
@@ -69,13 +68,13 @@ def _joined(*catalogues: Catalogue) -> Catalogue:
 
 
 def _among(
-    rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue, runtime: Runtime
+    rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue, reach: Reach
 ) -> Iterator[Diagnostic]:
     yield from unoffered(rules, catalogue)
     yield from _fields(rules, granting, catalogue)
     for rule, meant in _meant(rules, catalogue).items():
         yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
-    agents = [*runtime.definitions, FORK]
+    agents = [*reach.definitions, FORK]
     for rule in (rule for rule in rules if kind_of(rule) == "agent"):
         for name in map(str.strip, (rule.argument or "").split(",")):
             if "*" not in name and (near := near_miss(name, agents)) and near.casefold() != name.casefold():

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.runtime import Runtime
+from capgraph.config.load import Config
 from capgraph.core.actions import Connects, Reads, Runs
 from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Diagnostic, Source, did_you_mean
@@ -14,6 +13,7 @@ from capgraph.core.rules import Rule
 from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.expressions import Compiled, compiled
 from capgraph.policy.flow import labels_brought, misdescribed, traits_of
@@ -65,22 +65,26 @@ def _missing_fields(
                 break
 
 
-def unguarded_exits(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
+def unguarded_exits(reach: Reach) -> Iterator[Diagnostic]:
     """An agent that can read untrusted text, read private data, and then send to any destination unasked."""
-    for name in (None, *runtime.config.agents):
-        actor = actor_for(runtime, name)
-        tools = list(reach.tools(actor).values())
-        brought = {tool.name: _labels_from(tool, actor.policy) for tool in tools}
+    for name in (None, *reach.config.agents):
+        context = reach.agent(name)
+        tools = list(reach.tools(context).values())
+        brought = {tool.name: _labels_from(tool, context.policy) for tool in tools}
         sources = [name for name, labels in brought.items() if UNTRUSTED in labels]
-        private = [tool.name for tool in tools if set(brought[tool.name]) - {UNTRUSTED} or _reads_project(actor, tool)]
+        private = [
+            tool.name for tool in tools if set(brought[tool.name]) - {UNTRUSTED} or _reads_project(context, tool)
+        ]
         labels = {label: name for name, each in brought.items() for label in each}
-        exits = [tool.name for tool in tools if sources and private and _sends_anywhere(actor, tool, labels)]
+        exits = [
+            tool.name for tool in tools if sources and private and _sends_anywhere(context, tool, labels, reach.config)
+        ]
         if exits:
             yield Diagnostic(
                 "warning",
                 f"{f'agent {name}' if name else 'the main thread'} can read untrusted text ({some(sources, 2)}), read "
                 f"private data ({some(private, 2)}) and send it anywhere unasked ({some(exits, 2)})",
-                actor.definition.source,
+                context.definition.source,
                 "set enabled = true under [flow], or allow only the destinations that you need",
             )
 
@@ -92,14 +96,14 @@ def _labels_from(tool: ToolInfo, policy: Policy) -> tuple[str, ...]:
     return (UNTRUSTED,) if is_undescribed else labels_brought(PreparedCall(tool, {}, actions), policy)
 
 
-def _reads_project(actor: Actor, tool: ToolInfo) -> bool:
+def _reads_project(context: AgentContext, tool: ToolInfo) -> bool:
     if tool.name in ("Read", "Grep", "Bash"):
-        return decide(PreparedCall(tool, {}, [Reads(actor.workspace.root)]), actor.context).verdict == "allow"
-    return traits_of(tool, actor.policy).returns == () and not traits_of(tool, actor.policy).sends_to
+        return decide(PreparedCall(tool, {}, [Reads(context.workspace.root)]), context).verdict == "allow"
+    return traits_of(tool, context.policy).returns == () and not traits_of(tool, context.policy).sends_to
 
 
-def _sends_anywhere(actor: Actor, tool: ToolInfo, labels: dict[str, str]) -> bool:
-    traits = traits_of(tool, actor.policy)
+def _sends_anywhere(context: AgentContext, tool: ToolInfo, labels: dict[str, str], config: Config) -> bool:
+    traits = traits_of(tool, context.policy)
     guessed = [] if traits.trusted or not tool.server else tool.spec.input_schema.get("properties") or []
     fields = traits.sends_to or [field for field in _ADDRESS_FIELDS if field in guessed]
     if fields:
@@ -108,8 +112,8 @@ def _sends_anywhere(actor: Actor, tool: ToolInfo, labels: dict[str, str]) -> boo
         call = PreparedCall(tool, {"url": f"https://{_ELSEWHERE}"}, [Connects(_ELSEWHERE, 443)])
     elif tool.name == "Bash":
         curl = Runs(("curl", _ELSEWHERE), uses_network=True, hosts=(_ELSEWHERE,))
-        through_proxy = [Connects(_ELSEWHERE, 443)] if actor.runtime.config.sandbox.enabled else []
+        through_proxy = [Connects(_ELSEWHERE, 443)] if config.sandbox.enabled else []
         call = PreparedCall(tool, {"command": f"curl {_ELSEWHERE}"}, [curl, *through_proxy])
     else:
         return False
-    return decide(call, replace(actor.context, facts=Facts(labels=labels))).verdict == "allow"
+    return decide(call, replace(context, facts=Facts(labels=labels))).verdict == "allow"

@@ -2,22 +2,21 @@
 
 from collections.abc import Collection, Iterator
 
-from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.runtime import Runtime
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import Node, Step
 from capgraph.core.text import some
+from capgraph.policy.context import AgentContext
 from capgraph.policy.names import ToolNames
 from capgraph.review.reach import Reach
 
 
-def uncallable(runtime: Runtime, reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
+def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
     """A warning where the model is shown the tool all the same. The servers `undecided` may grant more once trusted."""
-    for name, agent in runtime.config.agents.items():
-        actor = actor_for(runtime, name, mode="default")  # a session that only starts in plan mode is no obstacle
+    for name, agent in reach.config.agents.items():
+        context = reach.agent(name, mode="default")  # a session that only starts in plan mode is no obstacle
         faults: dict[tuple[bool, Step], list[str]] = {}
-        for entry, nodes in _given(actor, reach).items():
-            obstacles = [_obstacle(actor, node) for node in nodes]
+        for entry, nodes in _given(context, reach).items():
+            obstacles = [_obstacle(context, node) for node in nodes]
             if obstacles[0] and all(obstacles) and not (nodes[0].tool and nodes[0].tool.server in undecided):
                 faults.setdefault((nodes[0].state != "removed", obstacles[0]), []).append(entry)
         for (is_shown, step), entries in faults.items():
@@ -29,11 +28,11 @@ def uncallable(runtime: Runtime, reach: Reach, undecided: Collection[str]) -> It
             )
 
 
-def _given(actor: Actor, reach: Reach) -> dict[str, list[Node]]:
+def _given(context: AgentContext, reach: Reach) -> dict[str, list[Node]]:
     """The tools that each entry stands for."""
     given: dict[str, list[Node]] = {}
-    names = ToolNames(actor.definition.tools or ())
-    for node in reach.graph(actor).nodes:
+    names = ToolNames(context.definition.tools or ())
+    for node in reach.graph(context).nodes:
         if node.tool and node.tool.origin == "agent-mcp":
             given.setdefault(f"server {node.tool.server}", []).append(node)
         elif node.tool and (node.trail[-1].stage != "agent" or node.trail[-1].rule):  # else no entry names it
@@ -42,8 +41,8 @@ def _given(actor: Actor, reach: Reach) -> dict[str, list[Node]]:
     return given
 
 
-def _obstacle(actor: Actor, node: Node) -> Step | None:
+def _obstacle(context: AgentContext, node: Node) -> Step | None:
     """Another platform or flag may bring a tool back, and so may running the agent as the main thread."""
     last = node.trail[-1]
-    is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and actor.definition.background)
+    is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and context.definition.background)
     return last if node.state == "removed" and is_final else node.refused

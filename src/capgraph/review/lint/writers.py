@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.runtime import Runtime
+from capgraph.config.load import Config
 from capgraph.core.actions import Action, Runs, Writes
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Verdict
 from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo
+from capgraph.policy.context import AgentContext
 from capgraph.policy.names import ToolNames, tool_named
 from capgraph.policy.rules import kind_of
 from capgraph.review.lint.samples import FILLER, actions_of, samples
@@ -34,14 +34,14 @@ class _Route(Struct, frozen=True):
     """The agent's `tools` names this tool, so its author knows of it."""
 
 
-def hidden_writers(runtime: Runtime, reach: Reach) -> Iterator[Diagnostic]:
+def hidden_writers(reach: Reach) -> Iterator[Diagnostic]:
     """A note where the author named the tool, a person is asked first, and nothing claims otherwise."""
-    for name, agent in runtime.config.agents.items():
+    for name, agent in reach.config.agents.items():
         if not _looks_read_only(agent) or reach.unavailable(agent):
             continue
-        actor = actor_for(runtime, name)
-        routes = list(_routes(actor, reach.tools(actor).values()))
-        if delegation := _delegation(runtime, name, reach):
+        context = reach.agent(name)
+        routes = list(_routes(context, reach.tools(context).values(), reach.config))
+        if delegation := _delegation(reach, name):
             routes.append(delegation)
         if routes:
             expected = not _claims(agent) and all(route.listed and route.verdict == "ask" for route in routes)
@@ -77,27 +77,26 @@ def _claims(agent: AgentDefinition) -> bool:
     return withholds or _CLAIM.search(f"{agent.name} {agent.description}") is not None
 
 
-def _routes(actor: Actor, tools: Iterable[ToolInfo]) -> Iterator[_Route]:
-    listed = {rule.tool for rule in actor.definition.tools or ()}
+def _routes(context: AgentContext, tools: Iterable[ToolInfo], config: Config) -> Iterator[_Route]:
+    listed = {rule.tool for rule in context.definition.tools or ()}
     for tool in tools:
         name = tool.name
         if name in _EDITORS:
-            verdict = judge(actor, tool, Writes(posixpath.join(actor.workspace.root, FILLER))).verdict
+            verdict = judge(context, tool, Writes(posixpath.join(context.workspace.root, FILLER))).verdict
         elif name in ("Bash", "PowerShell"):
-            verdict = _shell_verdict(actor, tool)
+            verdict = _shell_verdict(context, tool, config)
         else:
-            verdict = judge(actor, tool).verdict if _may_write(tool) else "deny"
+            verdict = judge(context, tool).verdict if _may_write(tool) else "deny"
         if verdict != "deny":
             yield _Route(name, verdict, name in listed)
 
 
-def _shell_verdict(actor: Actor, tool: ToolInfo) -> Verdict:
+def _shell_verdict(context: AgentContext, tool: ToolInfo, config: Config) -> Verdict:
     """The most lenient verdict on a command that may write: any at all, or one that its `tools` confine it to."""
-    own = (rule for rule in actor.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
-    config = actor.runtime.config
+    own = (rule for rule in context.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
     confined = (actions for rule in own for actions in samples(rule, config) if _is_writing(actions))
     writing = (actions_of(tool.name, f"touch {FILLER}", config), *confined)
-    verdicts = {judge(actor, tool, *actions).verdict for actions in writing}
+    verdicts = {judge(context, tool, *actions).verdict for actions in writing}
     if "allow" in verdicts or ("ask" in verdicts and config.sandbox.enabled and config.sandbox.auto_allow):
         return "allow"
     return "ask" if "ask" in verdicts else "deny"
@@ -119,12 +118,12 @@ def _may_write(tool: ToolInfo) -> bool:
     return hint is False or not words.isdisjoint(_WRITING) or (hint is not True and words.isdisjoint(_READING))
 
 
-def _delegation(runtime: Runtime, name: str, reach: Reach) -> _Route | None:
+def _delegation(reach: Reach, name: str) -> _Route | None:
     """Subagents lack the Agent tool unless `[roles]` says otherwise, but any agent can be run as the main thread."""
-    for actor, when in ((actor_for(runtime, name), ""), (actor_for(runtime, name, "main"), " as the main thread")):
-        for delegation in reach.delegations(actor):
+    for context, when in ((reach.agent(name), ""), (reach.agent(name, "main"), " as the main thread")):
+        for delegation in reach.delegations(context):
             gains = sorted(delegation.gains, key=lambda tool: tool.name not in _EDITORS)
-            if route := next(_routes(delegation.actor, gains), None):
+            if route := next(_routes(delegation.context, gains, reach.config), None):
                 way = f"delegation{when} ({' > '.join(delegation.path)} has {route.through})"
                 return _Route(way, "ask", listed=False)
     return None

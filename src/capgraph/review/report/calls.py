@@ -6,7 +6,6 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.stages import Viewpoint
 from capgraph.core.actions import Action, Connects, Writes
@@ -14,8 +13,10 @@ from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Source
 from capgraph.core.graph import Node, Step, ToolGraph
 from capgraph.core.rules import Reason, Rule, Verdict
+from capgraph.core.settings import SandboxSettings
 from capgraph.core.tools import ToolInfo
 from capgraph.policy.case import Case
+from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import weigh, why_nobody_is_asked
 from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import kind_of
@@ -41,10 +42,9 @@ class CallNote(Struct, frozen=True):
 class CallNotes:
     """The notes of one agent."""
 
-    def __init__(self, actor: Actor) -> None:
-        self._actor = actor
-        self._context = context = actor.context
-        self._sandbox = actor.runtime.config.sandbox
+    def __init__(self, context: AgentContext, sandbox: SandboxSettings) -> None:
+        self._context = context
+        self._sandbox = sandbox
         self._unattended = why_nobody_is_asked(context)
         self._notes: dict[str, tuple[CallNote, ...]] = {}
         policy = context.policy

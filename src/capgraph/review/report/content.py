@@ -8,12 +8,12 @@ from typing import Generic, TypeVar
 from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, replace
 
-from capgraph.agents.actor import Actor, actor_for
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.graph import Node, Stage, Step, prefix_of
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
 from capgraph.policy.comparison import describe_rule, describe_traits
+from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.quotas import limit_of
 from capgraph.review.reach import Delegation, Reach
@@ -49,25 +49,31 @@ class _PackedTrail(Struct, frozen=True):
 
 
 def content(
-    actors: Sequence[Actor], reach: Reach, findings: Sequence[Diagnostic], *, made: str, chosen: str | None = None
+    contexts: Sequence[AgentContext],
+    reach: Reach,
+    findings: Sequence[Diagnostic],
+    *,
+    made: str,
+    chosen: str | None = None,
 ) -> Json:
-    """`actors` are the columns, the main thread first. `made` says when and how. The page opens on `chosen`."""
-    runtime, notes = actors[0].runtime, [CallNotes(actor) for actor in actors]
-    graphs = [own.marked(reach.graph(actor)) for actor, own in zip(actors, notes, strict=True)]
-    matrix = matrix_of(actors, reach, graphs)
+    """`contexts` are the columns, the main thread first. `made` says when and how. The page opens on `chosen`."""
+    config, main = reach.config, contexts[0]
+    notes = [CallNotes(context, config.sandbox) for context in contexts]
+    graphs = [own.marked(reach.graph(context)) for context, own in zip(contexts, notes, strict=True)]
+    matrix = matrix_of(contexts, reach, graphs)
     trails, delegations = _Trails(), _Delegations(matrix, reach)
     cells = zip(*(row.cells for row in matrix.rows), strict=True)
     recorded = any(group.state == "recorded" for group in matrix.groups)
-    facts = [runtime.environment.platform, actors[0].model.id, recorded and "recorded", f"capgraph {__version__}"]
+    facts = [main.environment.platform, main.model.id, recorded and "recorded", f"capgraph {__version__}"]
     data = {
-        "project": os.path.basename(runtime.config.workspace.root),
+        "project": os.path.basename(config.workspace.root),
         "facts": [fact for fact in facts if fact],
         "made": made,
         "chosen": delegations.columns.get(chosen or "", 0),
         "agents": [
             _agent(column)
-            | {"runs": _runs(trails.number(node, own) for node in nodes), "delegates": delegations.of(actor)}
-            for actor, column, own, nodes in zip(actors, matrix.columns, notes, cells, strict=True)
+            | {"runs": _runs(trails.number(node, own) for node in nodes), "delegates": delegations.of(context)}
+            for context, column, own, nodes in zip(contexts, matrix.columns, notes, cells, strict=True)
         ],
         "groups": [_group(group) for group in matrix.groups],
         "tools": [tool for number, group in enumerate(matrix.groups) for tool in _tools(group, number)],
@@ -75,11 +81,15 @@ def content(
         "trails": list(trails.trails),
         "calls": [asdict(note) | {"source": _place(note.source)} for note in trails.calls],
         "gains": list(delegations.gains),
-        "tables": list(_tables(runtime.config.policy)),
+        "tables": list(_tables(config.policy)),
         "findings": [_finding(found) for found in findings],
     }
-    names = [*(row.tool.name for row in matrix.rows), *(actor.definition.name for actor in actors), data["project"]]
-    sanitized: Json = Sanitizer(runtime.config, map(str, names)).apply(to_builtins(data))
+    names = [
+        *(row.tool.name for row in matrix.rows),
+        *(context.definition.name for context in contexts),
+        data["project"],
+    ]
+    sanitized: Json = Sanitizer(config, map(str, names)).apply(to_builtins(data))
     return sanitized
 
 
@@ -115,21 +125,22 @@ class _Delegations:
         self.gains: _Numbering[tuple[tuple[int, int], ...]] = _Numbering()
         """Sets of rows, each as spans from a start to an end."""
         self._reach = reach
+        self._main_mode = matrix.columns[0].launch.mode
         self._callable: dict[int, set[str]] = {}
         named = ((group.owner, row.tool.name) for group in matrix.groups for row in group.rows)
         self._rows = {key: number for number, key in enumerate(named)}
 
-    def of(self, actor: Actor) -> Json:
+    def of(self, context: AgentContext) -> Json:
         """An agent that can start none as a subagent may still do so when it is run as the main thread."""
-        found = self._reach.delegations(actor)
-        if not found and actor.parent:
-            actor = actor_for(actor.runtime, actor.definition.name, "main", actor.definition.mode or actor.parent.mode)
-            found = self._reach.delegations(actor)
-        return {"role": actor.role, "to": [self._delegation(delegation) for delegation in found]}
+        found = self._reach.delegations(context)
+        if not found and context.role != "main":
+            context = self._reach.agent(context.definition.name, "main", context.definition.mode or self._main_mode)
+            found = self._reach.delegations(context)
+        return {"role": context.role, "to": [self._delegation(delegation) for delegation in found]}
 
     def _delegation(self, delegation: Delegation) -> Json:
-        name, launch = delegation.path[-1], delegation.actor.launch
-        usable = self._callable_by(delegation.actor)
+        name, launch = delegation.path[-1], delegation.context.launch
+        usable = self._callable_by(delegation.context)
         gains = (tool.name for tool in delegation.gains if tool.name in usable)
         rows = sorted(self._rows.get((name, tool)) or self._rows[None, tool] for tool in gains)
         return {
@@ -142,11 +153,12 @@ class _Delegations:
             "gains": self.gains[tuple(_spans(rows))],
         }
 
-    def _callable_by(self, actor: Actor) -> set[str]:
-        graph = self._reach.graph(actor)
+    def _callable_by(self, context: AgentContext) -> set[str]:
+        graph = self._reach.graph(context)
         if id(graph) not in self._callable:  # `Reach` keeps its graphs alive, so their ids are not reused
+            notes = CallNotes(context, self._reach.config.sandbox)
             visible = replace(graph, nodes=tuple(node for node in graph.nodes if node.state != "removed"))
-            self._callable[id(graph)] = {n.name for n in CallNotes(actor).marked(visible).nodes if not n.refused}
+            self._callable[id(graph)] = {n.name for n in notes.marked(visible).nodes if not n.refused}
         return self._callable[id(graph)]
 
 

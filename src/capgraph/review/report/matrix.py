@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus, ToolInfo
+from capgraph.policy.context import AgentContext
 from capgraph.review.reach import Reach
 from capgraph.review.report.flow import StageFlow, flow_of
 
@@ -66,25 +66,25 @@ def cell_state(cell: Node | None) -> CellState:
     return "refused" if cell.refused else cell.state
 
 
-def matrix_of(actors: Sequence[Actor], reach: Reach, graphs: Sequence[ToolGraph] = ()) -> Matrix:
-    """`graphs` take the place of the actors' own."""
-    graphs = graphs or [reach.graph(actor) for actor in actors]
+def matrix_of(contexts: Sequence[AgentContext], reach: Reach, graphs: Sequence[ToolGraph] = ()) -> Matrix:
+    """`graphs` take the place of the contexts' own."""
+    graphs = graphs or [reach.graph(context) for context in contexts]
     columns = (
-        Column(actor.definition, actor.launch, reach.unavailable(actor.definition), flow_of(graph))
-        for actor, graph in zip(actors, graphs, strict=True)
+        Column(context.definition, context.launch, reach.unavailable(context.definition), flow_of(graph))
+        for context, graph in zip(contexts, graphs, strict=True)
     )
-    return Matrix(tuple(columns), tuple(_groups(actors, reach, [graph.by_name for graph in graphs])))
+    return Matrix(tuple(columns), tuple(_groups(contexts, reach, [graph.by_name for graph in graphs])))
 
 
-def _groups(actors: Sequence[Actor], reach: Reach, everyone: Sequence[Mapping[str, Node]]) -> Iterator[Group]:
+def _groups(contexts: Sequence[AgentContext], reach: Reach, everyone: Sequence[Mapping[str, Node]]) -> Iterator[Group]:
     tools = sorted(reach.catalogue.tools, key=lambda tool: tool.name)
     servers = sorted(reach.catalogue.servers, key=lambda server: server.name.casefold())
     yield from _grouped(tools, (None, *servers), None, everyone)
-    for owner in actors:
+    for owner in contexts:
         if owner.definition.inline_servers:
             # Two agents may use one name for different servers, so each has rows of its own.
             own = reach.inline[owner.definition.name]
-            only = [nodes if actor is owner else {} for actor, nodes in zip(actors, everyone, strict=True)]
+            only = [nodes if context is owner else {} for context, nodes in zip(contexts, everyone, strict=True)]
             yield from _grouped(own.tools, own.servers, owner.definition.name, only)
 
 
