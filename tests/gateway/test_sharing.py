@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import httpx2
 import pytest
@@ -123,6 +124,15 @@ async def test_connections_that_never_finish_a_request_are_closed(project):
         assert [reply[:12] for reply in replies] == [b"", b"", b"", b"HTTP/1.1 200"]
         with socket.create_connection(("127.0.0.1", port)) as endless, pytest.raises(ConnectionError):
             endless.sendall(health + b"X: " + b"x" * 50_000_000)
+
+
+async def test_more_silent_connections_than_descriptors_shut_nobody_out(project):
+    patch = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))"
+    async with over_http(project, patch=patch) as served, Posting(served.url) as client:
+        with ExitStack() as silent:
+            for _ in range(700):
+                silent.enter_context(socket.create_connection(("127.0.0.1", httpx2.URL(served.url).port)))
+            assert await asyncio.wait_for(client.tools(), 8)
 
 
 async def test_http_as_real_clients_speak_it(project, log):

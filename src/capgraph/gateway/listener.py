@@ -35,6 +35,7 @@ _MAX_HEAD_BYTES = 2**16
 _MAX_UNASKED_BYTES = 2**16
 """Of a body that nobody has asked for yet, as before its sender is known."""
 _MAX_UNSENT_BYTES = 2**20
+_BACKLOG = 2_048
 _MOST_PIPELINED = 16
 _MOST_CONNECTIONS = 20_000
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
@@ -296,7 +297,9 @@ class HttpServer:
 
     async def serve(self, listener: socket.socket) -> None:
         """Until it is cancelled. Requests that have begun go on."""
-        accepting = await self.loop.create_server(lambda: _HttpConnection(self), sock=listener, backlog=2_048)
+        # asyncio accepts a whole backlog in one go, which could use up the descriptors before `admit` frees any.
+        accepting = await self.loop.create_server(lambda: _HttpConnection(self), sock=listener, backlog=16)
+        listener.listen(_BACKLOG)
         try:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
@@ -345,7 +348,7 @@ def _connections_possible() -> int:
 def bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        listener = socket.create_server((address.host, address.port), family=family, backlog=2_048)
+        listener = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise CapgraphError(f"Cannot listen on {address}: {error.strerror}. Choose another, or port 0.") from None
     # Connections inherit this. Without it an event waits for the acknowledgement of the one before.
