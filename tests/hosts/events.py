@@ -19,7 +19,7 @@ NAMES = {
 SHELLS = {"claude": "Bash", "codex": "Bash", "gemini": "run_shell_command", "opencode": "bash"}
 
 
-class Reply(namedtuple("Reply", "verdict reason command result")):
+class Reply(namedtuple("Reply", "verdict reason command result input")):
     @property
     def approval(self):
         return re.search(r"approvals allow (\w+)", self.reason)[1]
@@ -41,9 +41,11 @@ def send(project, host, tool=None, given=None, *, moment="before", env=None, **f
     reply = json.loads(cli(project, "hook", "--host", host, stdin=json.dumps(event), env=env))
     inner = reply.get("hookSpecificOutput", {})
     reason = inner.get("permissionDecisionReason") or reply.get("reason")
-    command = (inner.get("updatedInput") or inner.get("tool_input") or reply).get("command")
+    changed = inner.get("updatedInput") or inner.get("tool_input") or reply.get("changes", {})
     result = (reply.get("result") or reason) if moment == "after" else None
-    return Reply(inner.get("permissionDecision") or reply.get("decision"), reason, command, result)
+    return Reply(
+        inner.get("permissionDecision") or reply.get("decision"), reason, changed.get("command"), result, changed
+    )
 
 
 def shell(project, host, command, **fields):

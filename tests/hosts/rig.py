@@ -93,7 +93,17 @@ class Rig:
 
 class Claude(Rig):
     name, gateway_prefix = "claude", "mcp__capgraph__"
-    headless = ("-p", "go", "--output-format", "stream-json", "--verbose", "--model", "claude-sonnet-4-5")
+    headless = (
+        "-p",
+        "go",
+        "--output-format",
+        "stream-json",
+        "--verbose",
+        "--model",
+        "claude-sonnet-4-5",
+        "--allowedTools",
+        "Grep",
+    )
 
     def configure(self, url):
         state = {"hasCompletedOnboarding": True, "theme": "dark", "customApiKeyResponses": {"approved": [KEY]}}
@@ -109,6 +119,9 @@ class Claude(Rig):
 
     def write(self, name, text):
         return self.model.call("Write", {"file_path": self.path(name), "content": text})
+
+    def search(self, pattern):
+        return self.model.call("Grep", {"pattern": pattern, "output_mode": "content", "glob": "*"})
 
     def subagent(self):
         return "Agent", {"description": "d", "prompt": "Work.", "subagent_type": "general-purpose"}

@@ -64,7 +64,7 @@ def test_what_a_confined_command_may_do_needs_no_prompt_and_leaving_does(project
     assert send(project, "gemini", "write_file", {"file_path": "src/b.py", "content": ""}).verdict == "allow"
     leaving = "# dangerouslyDisableSandbox\ndocker ps"
     cli(project, "approvals", "allow", shell(project, "gemini", leaving).approval)
-    assert shell(project, "gemini", leaving)[::2] == ("allow", None)
+    assert shell(project, "gemini", leaving)[:3:2] == ("allow", None)
 
 
 def test_inside_claude_codes_own_sandbox_nothing_is_assumed_and_the_remedy_is_given(project):

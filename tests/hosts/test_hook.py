@@ -56,11 +56,14 @@ def test_it_goes_by_the_events_mode_folder_and_agent(project):
     assert [verdict(project, f"mcp__{at}__x", {}, agent_type="reader") for at in ("own", "db")] == ["ask", "deny"]
 
 
-def test_the_hosts_grep_asks_before_it_reaches_a_deny_that_the_host_cannot_see(project):
-    project.write("hr/pay.csv")
-    project.write("src/a.py")
-    project.write("capgraph.toml", '[permissions]\ndeny = ["Read(hr/**)"]')
-    assert [verdict(project, "Grep", {"pattern": "x", "path": at}) for at in ("", "src")] == ["ask", "allow"]
+def test_the_hosts_grep_is_told_to_skip_what_is_denied(project):
+    for name in ("hr/pay.csv", "src/a.py", "docs/my {key}.pem"):
+        project.write(name)
+    project.write("capgraph.toml", '[permissions]\ndeny = ["Read(hr/**)", "Read(*.pem)"]')
+    wide, narrow = (send(project, "claude", "Grep", {"pattern": "x", "path": at, "glob": "*"}) for at in ("", "src"))
+    assert (wide.verdict, narrow.verdict, narrow.input) == ("allow", "allow", {})
+    first, *skipped = wide.input["glob"].split()
+    assert first == "*" and "!**/docs/my??key?.pem" in skipped and any("!**/hr" in glob for glob in skipped)
 
 
 def test_the_entry_does_not_get_in_the_way_when_capgraph_is_the_host(project):

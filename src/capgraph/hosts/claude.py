@@ -1,6 +1,7 @@
 """Claude Code. It honours allow, deny and ask, but turns an ask into a refusal when nobody attends the session."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from capgraph.core.rules import MODES, Mode
 from capgraph.core.tools import Json
 from capgraph.hosts.host import Answer, Call, Event, Host, Moment, OwnSandbox, as_tool, program, unchanged
 
+_MOST_SKIPPED = 1000
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
 
 
@@ -80,8 +82,8 @@ def _reply(event: Event, answer: Answer) -> Json:
         "permissionDecision": answer.verdict,
         "permissionDecisionReason": answer.reason,
     }
-    if answer.command is not None:
-        output["updatedInput"] = {**event.input, "command": answer.command}
+    if answer.changes:
+        output["updatedInput"] = event.input | answer.changes
     return {"hookSpecificOutput": output}
 
 
@@ -106,6 +108,16 @@ def _own_sandbox(event: Event) -> OwnSandbox:
     if not is_on:
         return "off"
     return "exempts exec" if any(pattern.startswith(f"{program()} exec") for pattern in excluded) else "holds exec"
+
+
+def _skipping(given: Json, paths: Sequence[str]) -> Json:
+    """Its `glob` is a list for ripgrep, split at spaces and commas, in which the last that matches decides."""
+    if len(paths) > _MOST_SKIPPED:
+        raise CapgraphError(
+            f"this folder holds over {_MOST_SKIPPED} files that the policy withholds. Search a smaller one"
+        )
+    globs = ("!**/" + re.sub(rb"[^\w./-]", b"?", os.fsencode(path)).decode() for path in paths)
+    return {"glob": " ".join([given.get("glob") or "", *globs]).strip()} if paths else {}
 
 
 def _monitor(given: Json) -> Sequence[Call]:
@@ -142,5 +154,7 @@ HOST = Host(
         | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
     ),
     keeps_cwd=True,
+    skipping=_skipping,
+    takes_paths=True,
     own_sandbox=_own_sandbox,
 )

@@ -62,8 +62,8 @@ def _tool_and_input(payload: _Payload) -> tuple[str, Json]:
 def _reply(event: Event, answer: Answer) -> Json:
     if answer.verdict == "deny":
         output: Json = {"permissionDecision": "deny", "permissionDecisionReason": answer.reason}
-    elif answer.command is not None:
-        output = {"permissionDecision": "allow", "updatedInput": {"command": answer.command}}
+    elif answer.changes:
+        output = {"permissionDecision": "allow", "updatedInput": answer.changes}
     else:
         return {}
     return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **output}}

@@ -34,7 +34,7 @@ def main(id: str, script: str) -> int:
 
 def _run(id: str, script: str) -> int:
     ticket = tickets.redeem(id, script)
-    config = configure(ticket.root, ticket.overrides, trust=ticket.trust)
+    config = configure(ticket.options.root or ".", ticket.options.overrides, trust=ticket.options.trust)
     sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
         _policy(ticket, config), agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
     )
@@ -54,7 +54,7 @@ def _run(id: str, script: str) -> int:
         folder = bash.final_folder()
     undoing.end(config.workspace, step)
     if ticket.cwd_link:
-        os.symlink(folder if os.path.isdir(folder) else ticket.cwd, fresh := tickets.link_named(id))
+        os.symlink(folder if os.path.isdir(folder) else ticket.cwd, fresh := tickets.link_for(id))
         os.replace(fresh, ticket.cwd_link)
     return status
 

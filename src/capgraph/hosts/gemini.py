@@ -69,8 +69,8 @@ def _reply(event: Event, answer: Answer) -> Json:
         return {"decision": "deny", "reason": answer.result}  # after a call, the reason replaces its result
     if answer.verdict is None:
         return {}
-    rewrite = {"hookEventName": "BeforeTool", "tool_input": {**event.input, "command": answer.command}}
-    extra = {} if answer.command is None else {"hookSpecificOutput": rewrite}
+    rewrite = {"hookEventName": "BeforeTool", "tool_input": event.input | answer.changes}
+    extra = {"hookSpecificOutput": rewrite} if answer.changes else {}
     return {"decision": answer.verdict, "reason": answer.reason, **extra}
 
 

@@ -5,40 +5,37 @@ nothing of that, so what the end of the call needs waits in the store as a `_Sta
 """
 
 import os
-import re
-import shlex
 import time
 from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
 from capgraph.config.approvals import remember
 from capgraph.config.current import configure
-from capgraph.config.load import Config, Overrides
+from capgraph.config.load import Config
 from capgraph.config.scopes import find_root
-from capgraph.core.actions import Action, Sandboxed, Writes
+from capgraph.core.actions import Action, Writes
 from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
 from capgraph.core.messages import Text, ToolResult
-from capgraph.core.paths import within_any
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
-from capgraph.core.rules import Decision
+from capgraph.core.rules import Decision, Verdict
 from capgraph.core.text import encodable, flattened
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notice
 from capgraph.executor.audit import AuditLog, AuditOutcome
-from capgraph.executor.screen import ReadScreen
-from capgraph.hosts import tickets, undoing
-from capgraph.hosts.host import Answer, Event, Host, OwnSandbox
-from capgraph.hosts.judging import Judgement, is_for_gateway, judge, whole_search
+from capgraph.executor.history import History, hand_over
+from capgraph.hosts import searches, tickets, undoing
+from capgraph.hosts.commands import HostShell
+from capgraph.hosts.host import Answer, Event, Host
+from capgraph.hosts.judging import Judgement, is_for_gateway, judge
 from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.tickets import Ticket
+from capgraph.hosts.tickets import HookOptions, Ticket
 from capgraph.hosts.undoing import Change
 from capgraph.policy.case import Case
 from capgraph.policy.conditions import policy_for_sandbox
@@ -49,20 +46,9 @@ from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import paths_changed_by
 
-if TYPE_CHECKING:
-    from capgraph.executor.history import History
-
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
-_MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"
-
-
-class HookOptions(Struct, frozen=True):
-    """What the hook's command line adds to the event."""
-
-    root: str | None = None
-    trust: bool = False
-    overrides: Overrides = Overrides()
+_OUTCOMES: dict[Verdict, AuditOutcome] = {"allow": "allowed", "ask": "pending", "deny": "refused"}
 
 
 def respond(host: Host, data: Json, options: HookOptions) -> Json:
@@ -97,7 +83,9 @@ def _event_of(host: Host, data: Json) -> Event:
 
 def _under_capgraph(host: Host, event: Event, config: Config) -> Answer:
     """capgraph reads Claude Code's settings, so it runs this hook too. It knows more than we do, but for our denies."""
-    decision = judge(host, event, config, _facts(event), confines=False).decision if event.moment == "before" else None
+    if event.moment != "before":
+        return Answer()
+    decision = judge(host, event, config, Facts(cwd=event.cwd or None), confines=False).decision
     cited = {reason.rule.text for reason in decision.deciding if reason.rule} if decision else set()
     if decision and decision.verdict == "deny" and any(rule.text in cited for rule in config.policy.deny):
         return Answer("deny", _worded(decision))
@@ -123,12 +111,12 @@ class Hook:
         self._turns = self._store.table("host_turns", tuple[str, str])
         """The id and the label of each conversation's latest turn, whose calls are undone together."""
         self._conversation = event.conversation
+        self._history = History(self._store, event.conversation) if config.policy.uses_history else None
+        self._shell = HostShell(host, event, config)
 
     @classmethod
     def of_ticket(cls, ticket: Ticket, config: Config) -> "Hook":
-        return cls(
-            HOSTS[ticket.event.host], ticket.event, config, HookOptions(ticket.root, ticket.trust, ticket.overrides)
-        )
+        return cls(HOSTS[ticket.event.host], ticket.event, config, ticket.options)
 
     def close(self) -> None:
         self._store.close()
@@ -143,56 +131,33 @@ class Hook:
         return Answer()
 
     def before(self) -> Answer:
-        if (
-            self._event.parent_id and self._event.tool == "apply_patch" and self._started.get(self._key)
-        ):  # the same call, announced again by its host
+        if self._event.parent_id and self._started.get(self._key):  # the same call, announced a second time
             return Answer()
-        decision = self._judged.decision
-        if is_for_gateway(self._event) and not (decision and decision.verdict == "deny"):
-            if self._history:
-                from capgraph.executor.history import hand_over
-
-                hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
-            return Answer(
-                None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides"
-            )
-        if decision is None:
-            refusal = self._admit(self._judged.call)
+        judged = self._judged
+        if is_for_gateway(self._event) and not (judged.decision and judged.decision.verdict == "deny"):
+            return self._pass_to_gateway()
+        if judged.decision is None:
+            refusal = self._admit(judged.call)
             return Answer("deny", _worded(refusal)) if refusal else Answer()
-        approval = None
-        if decision.verdict == "ask" and not self._event.can_ask:
-            settled = settle(self._store.approvals, self._ask(decision), self._config.limits.approval_seconds)
-            if isinstance(settled, PendingApproval):
-                self._record("pending", decision, waits=settled)
-                return Answer("deny", encodable(f"capgraph: {waiting_notice(settled)}"))
-            approval, decision = settled, self._with_answer(decision, settled)
-        if decision.verdict != "deny":  # an ask counts too, since no event tells us that the host's user said yes
-            decision = self._admit(self._judged.call) or decision
+
+        decision, waits = self._settle(judged.call, judged.decision, can_ask=self._event.can_ask)
+        if waits:
+            return Answer("deny", encodable(f"capgraph: {waiting_notice(waits)}"))
         if decision.verdict == "deny":
-            self._record("refused", decision, answer=approval)
             return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
-        asked = decision if decision.verdict == "ask" else None
-        self._record("pending" if asked else "allowed", decision, answer=approval)
-        is_confined = any(isinstance(action, Sandboxed) for action in self._judged.call.actions)
-        step = None if is_confined else undoing.begin(self._config.workspace, self._change())
-        self._started.put(self._key, _Started(step, asked), time.time() + _KEPT_SECONDS)
-        return Answer(decision.verdict, _worded(decision) + self._note(is_confined), self._rewritten())
+        change = self._change()
+        changes = self._changed_input(change)
+        step = None if judged.sandboxed else undoing.begin(self._config.workspace, change)  # `exec` takes its own
+        started = _Started(step, decision if decision.verdict == "ask" else None)
+        self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
+        return Answer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
 
     def meanwhile(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
-        call, approval = replace(self._judged.call, late=action), None
-        context = self._judged.context
+        call, context = replace(self._judged.call, late=action), self._judged.context
         decision = decide(call, self._history.recall(call, context) if self._history else context)
-        if decision.verdict == "ask":
-            settled = settle(self._store.approvals, self._ask(decision, action), self._config.limits.approval_seconds)
-            if isinstance(settled, PendingApproval):
-                self._record("pending", decision, waits=settled)
-                return answered(decision, allowed=False, why=how_to_allow(settled))
-            approval, decision = settled, self._with_answer(decision, settled, action)
-        if decision.verdict == "allow":
-            self._admit(call)
-        self._record("allowed" if decision.verdict == "allow" else "refused", decision, answer=approval)
-        return decision
+        decision, waits = self._settle(call, decision, can_ask=False)
+        return answered(decision, allowed=False, why=how_to_allow(waits)) if waits else decision
 
     def after(self) -> Answer:
         if started := self._started.take(self._key):
@@ -205,21 +170,50 @@ class Hook:
                 if self._history and self._event.tool.startswith("mcp__"):
                     result = ToolResult((Text(self._event.text),), is_error=self._event.failed)
                     self._history.finish(self._judged.call, self._judged.context, result)
-        return Answer(result=self._screened_search())
+        split, event = self._host.matches, self._event
+        if split and event.tool in self._host.tools and not event.failed and self._is_search_to_screen():
+            return Answer(result=searches.screened(self._judged, split(event.text)))
+        return Answer()
+
+    def _is_search_to_screen(self) -> bool:
+        """Only a search is judged again, since what a call has changed may alter the reading of any other."""
+        is_search = any(call.tool == "Grep" for call in self._host.tools[self._event.tool](self._event.input))
+        return is_search and searches.reaches_withheld(self._judged)
+
+    def _pass_to_gateway(self) -> Answer:
+        if self._history:
+            hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
+        return Answer(None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides")
+
+    def _settle(
+        self, call: PreparedCall, decision: Decision, *, can_ask: bool
+    ) -> tuple[Decision, PendingApproval | None]:
+        """The final decision, counted and logged, and the approval that it waits for if there is one."""
+        answer = None
+        if decision.verdict == "ask" and not can_ask:
+            ask = self._ask(decision, call.late)
+            settled = settle(self._store.approvals, ask, self._config.limits.approval_seconds)
+            if isinstance(settled, PendingApproval):
+                self._record("pending", decision, waits=settled)
+                return decision, settled
+            answer, decision = settled, self._with_answer(decision, settled, call.late)
+        if decision.verdict != "deny":  # an ask counts too: no event comes between the user's yes and the call
+            decision = self._admit(call) or decision
+        self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
+        return decision, None
+
+    def _changed_input(self, change: Change | None) -> Json:
+        judged, event = self._judged, self._event
+        if command := self._shell.rewritten(judged, self._options, change):
+            return {"command": command}
+        if self._host.skipping and searches.reaches_withheld(judged):
+            return self._host.skipping(event.input, list(searches.withheld_paths(judged)))
+        return judged.relocated
 
     @cached_property
     def _judged(self) -> Judgement:
-        confines = self._config.sandbox.enabled and self._own_sandbox != "holds exec"
-        facts = Facts(cwd=folder) if (folder := self._remembered_cwd()) else _facts(self._event)
+        facts, confines = Facts(cwd=self._shell.cwd), self._shell.confines
         return judge(self._host, self._event, self._config, facts, confines=confines, history=self._history)
-
-    @cached_property
-    def _history(self) -> "History | None":
-        if not self._config.policy.uses_history:
-            return None
-        from capgraph.executor.history import History  # most policies need none, and the hook must start quickly
-
-        return History(self._store, self._conversation)
 
     def _admit(self, call: PreparedCall) -> Decision | None:
         """Reserve the call's quotas and add its labels. Gives the refusal if another call has just used up a quota."""
@@ -229,68 +223,6 @@ class Hook:
     @property
     def sandbox_policy(self) -> Policy:
         return policy_for_sandbox(self._judged.context)
-
-    @cached_property
-    def _own_sandbox(self) -> OwnSandbox:
-        return self._host.own_sandbox(self._event) if self._config.sandbox.enabled else "off"
-
-    @cached_property
-    def _cwd_link(self) -> str:
-        """Where this agent's latest command ended, for as long as the host's own folder stays the same."""
-        return tickets.link_named(_digest(self._conversation, self._event.agent, self._event.cwd)[:24])
-
-    @property
-    def _keeps_cwd_for_host(self) -> bool:
-        """A host's sandbox exempts only a lone `exec`, so no `cd` can follow it, and the hook has to remember."""
-        is_command = "command" in self._event.input and self._event.tool in self._host.tools
-        return is_command and self._host.keeps_cwd and self._own_sandbox == "exempts exec"
-
-    def _remembered_cwd(self) -> str | None:
-        """As in the host, a folder outside the workspace is not kept."""
-        if not (self._keeps_cwd_for_host and os.path.isdir(self._cwd_link)):
-            return None
-        folder = os.path.realpath(self._cwd_link)
-        return folder if within_any(folder, self._config.workspace.folders) else None
-
-    def _rewritten(self) -> str | None:
-        """The command that the host is to run in place of the model's, if any."""
-        call, context = self._judged.call, self._judged.context
-        sandboxed = next((action for action in call.actions if isinstance(action, Sandboxed)), None)
-        if sandboxed is None:
-            return (
-                f"cd {shlex.quote(context.cwd)} || exit\n{call.arguments['command']}"
-                if self._remembered_cwd()
-                else None
-            )
-        script = call.arguments["command"]
-        is_foreground = not call.arguments.get("run_in_background")
-        may_move = self._host.keeps_cwd and is_foreground and re.search(_MAY_MOVE, script) is not None
-        ticket = Ticket(
-            event=self._event,
-            root=self._config.workspace.root,
-            trust=self._options.trust,
-            overrides=self._options.overrides,
-            script=script,
-            cwd=context.cwd,
-            sandboxed=sandboxed,
-            backend=self._judged.backend,
-            disallowed=context.definition.disallowed,
-            change=self._change(),
-            cwd_link=self._cwd_link if may_move else None,
-        )
-        command = tickets.issue(ticket)
-        return (
-            f"{command} && cd -P {shlex.quote(self._cwd_link)}"
-            if may_move and not self._keeps_cwd_for_host
-            else command
-        )
-
-    def _note(self, is_confined: bool) -> str:
-        if self._own_sandbox == "holds exec" and self._judged.call.tool.name == "Bash":
-            return (
-                f". capgraph's sandbox cannot run inside {self._host.title}'s until `capgraph install` has exempted it"
-            )
-        return ". It runs in capgraph's sandbox" if is_confined else ""
 
     def _change(self) -> Change | None:
         call, workspace = self._judged.call, self._config.workspace
@@ -326,24 +258,6 @@ class Hook:
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
 
-    def _screened_search(self) -> str | None:
-        """The result of a search without the files that the rules withhold, if it could have reached any.
-
-        It is rebuilt even when nothing is dropped, so that its wording does not tell whether a denied file matched.
-        """
-        split, event = self._host.matches, self._event
-        if split is None or event.failed or event.tool not in self._host.tools:
-            return None
-        call, context = self._judged.call, self._judged.context
-        if call.tool.name != "Grep" or whole_search(call, context).verdict == "allow":
-            return None
-        screen, searched = ReadScreen(Case(call, context), self._judged.decision), call.arguments["path"]
-        folder = searched if os.path.isdir(searched) else os.path.dirname(searched)
-        found = [(os.path.normpath(os.path.join(folder, path)), text) for path, text in split(event.text)]
-        kept = [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
-        note = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
-        return "\n\n".join([*(kept or ["No matches found."]), note])
-
     def _record(
         self,
         outcome: AuditOutcome,
@@ -372,10 +286,6 @@ class Hook:
         except OSError as error:
             cause = f"the audit log {self._audit.path} cannot be written: {error.strerror or error}"
             raise CapgraphError(f"{cause}. Move it with XDG_STATE_HOME.") from None
-
-
-def _facts(event: Event) -> Facts:
-    return Facts(cwd=os.path.realpath(event.cwd) if event.cwd else None)
 
 
 def _worded(decision: Decision) -> str:

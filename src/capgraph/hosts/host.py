@@ -63,8 +63,8 @@ class Answer(Struct, frozen=True):
     verdict: Verdict | None = None
     """None leaves the call to the host's own rules."""
     reason: str = ""
-    command: str | None = None
-    """The shell command to run in place of the model's."""
+    changes: Json = {}
+    """Fields of the host's input to replace, such as its command."""
     result: str | None = None
     """After a call: what the model gets in place of its result."""
 
@@ -91,7 +91,11 @@ class Host(Struct, frozen=True, kw_only=True):
     own_sandbox: Callable[[Event], OwnSandbox] = lambda event: "off"
     """Where that can be known beforehand. Otherwise `capgraph exec` finds out, and says what to change."""
     matches: Callable[[str], Matches] | None = None
-    """Splits a search's result by file, so that denied files can be withheld. Without it, such a search asks."""
+    """Splits a search's result by file, so that denied files can be taken out."""
+    skipping: Callable[[Json, Sequence[str]], Json] | None = None
+    """In place of that: the changes to a search's input that make it skip these paths."""
+    takes_paths: bool = False
+    """Its file tools can be sent to another path, and so can share the sandbox's private /tmp."""
 
     def hook_command(self, program: str = "capgraph") -> str:
         """A host lets the call go on after any status but 2, including the shell's for a missing program."""

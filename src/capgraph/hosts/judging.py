@@ -1,16 +1,15 @@
 """The verdict on a host's call: translated into ours, then prepared and decided like any other. Nothing is changed."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, partial, reduce
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.config.load import Config
-from capgraph.core.actions import Reads, Writes
+from capgraph.core.actions import Reads, Sandboxed, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.calls import PreparedCall
 from capgraph.core.facts import Facts
@@ -18,24 +17,22 @@ from capgraph.core.graph import prefix_of
 from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.paths import within
 from capgraph.core.ports import Context, Tool, ToolError
-from capgraph.core.rules import Decision, Reason, Rule, stricter_mode
+from capgraph.core.rules import Decision, Reason, stricter_mode
 from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import Json, Platform, ToolInfo
+from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.hosts.host import GATEWAY, Call, Event, Host
 from capgraph.mcp.fetch import FETCHES
-from capgraph.policy.conditions import Conditions, policy_for_sandbox
+from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.names import tool_named
-from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
+from capgraph.sandbox.layout import TEMP
 from capgraph.session import inspect
-
-if TYPE_CHECKING:
-    from capgraph.executor.history import History
 
 UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
@@ -44,7 +41,6 @@ _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
 """The host has the shell that it calls, wherever it runs."""
 _LEFT_TO_HOSTS = ("WebSearch", "Skill")
 """Tools that several hosts have and we lack. One rule names them in all."""
-_CLAUDE_SETTINGS = ("settings.json", "settings.local.json")
 
 
 class Judgement(Struct, frozen=True):
@@ -55,6 +51,12 @@ class Judgement(Struct, frozen=True):
     """None leaves the call to the host's own rules."""
     backend: str = ""
     """The sandbox that a command was judged to run in."""
+    relocated: Json = {}
+    """The fields of the host's input whose paths were judged at another place."""
+
+    @property
+    def sandboxed(self) -> Sandboxed | None:
+        return next((action for action in self.call.actions if isinstance(action, Sandboxed)), None)
 
 
 class _HostTool(Tool):
@@ -68,14 +70,14 @@ class _HostTool(Tool):
 
 
 class _HostsSandbox(AgentSandbox):
-    """The host's own file tools run outside, so a path means for them what it says."""
+    """For a host whose file tools see only the real /tmp."""
 
     def locate(self, path: str) -> str:
         return path
 
 
 def judge(
-    host: Host, event: Event, config: Config, facts: Facts, *, confines: bool, history: "History | None" = None
+    host: Host, event: Event, config: Config, facts: Facts, *, confines: bool, history: History | None = None
 ) -> Judgement:
     """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
     translate = host.tools.get(event.tool)
@@ -98,7 +100,7 @@ def judge(
         return Judgement(view.context, call, _by_rules_alone(view.context, call, _by_name(event.tool, event.input)))
     view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
     if confines and name != "PowerShell":
-        view = replace(view, open_sandbox=cache(partial(_sandbox, config, view.context, event.conversation)))
+        view = replace(view, open_sandbox=cache(partial(_sandbox, host, config, view.context, event.conversation)))
 
     try:
         parts = [prepare(ToolCall("", call.tool, call.arguments), view, hypothetical=True)[1] for call in calls]
@@ -110,13 +112,26 @@ def judge(
         raise ToolError(fault.reasons[0].why)
     if event.tool != name and (named := _by_rules_alone(view.context, _by_name(event.tool, event.input))):
         decisions += [named] if named.verdict != "allow" else []
-    if name == "Grep" and host.matches is None:
-        decisions += _unfiltered_search(parts[0], view.context)
     decision = decision_of(reason for each in decisions for reason in each.reasons)
     actions = tuple(action for part in parts for action in part.actions)
     call = parts[0] if len(parts) == 1 else PreparedCall(parts[0].tool, event.input, actions)
-    backend = sandbox.backend.name if name == "Bash" and isinstance(sandbox := view.sandbox, AgentSandbox) else ""
-    return Judgement(view.context, call, None if _is_hosts_affair(event, call, decision) else decision, backend)
+    sandbox = view.sandbox if name == "Bash" else None
+    # An allow would skip the host's question about leaving its own sandbox.
+    leaves = decision.verdict == "allow" and not confines and event.input.get("dangerouslyDisableSandbox")
+    return Judgement(
+        view.context,
+        call,
+        None if leaves or _is_in_scratch(event, call, decision) else decision,
+        backend=sandbox.backend.name if isinstance(sandbox, AgentSandbox) else "",
+        relocated=_relocated(event, call) if host.takes_paths and confines and event.tool == name else {},
+    )
+
+
+def _relocated(event: Event, call: PreparedCall) -> Json:
+    """The paths in /tmp that preparing has moved into the sandbox's own."""
+    given = ((field, event.input.get(field)) for field in ("file_path", "notebook_path", "path"))
+    in_temp = (field for field, path in given if isinstance(path, str) and within(os.path.normpath(path), TEMP))
+    return {field: call.arguments[field] for field in in_temp if call.arguments[field] != event.input[field]}
 
 
 def is_for_gateway(event: Event) -> bool:
@@ -126,7 +141,7 @@ def is_for_gateway(event: Event) -> bool:
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
 
 
-def _sandbox(config: Config, context: AgentContext, conversation: str) -> AgentSandbox:
+def _sandbox(host: Host, config: Config, context: AgentContext, conversation: str) -> AgentSandbox:
     read_only = context.launch.refuses_writes
     boundary = Boundary(
         config.sandbox,
@@ -135,7 +150,9 @@ def _sandbox(config: Config, context: AgentContext, conversation: str) -> AgentS
         context.definition.disallowed,
         read_only=read_only,
     )
-    return _HostsSandbox(SandboxHost(config.sandbox, config.workspace, session=conversation), boundary)
+    return (AgentSandbox if host.takes_paths else _HostsSandbox)(
+        SandboxHost(config.sandbox, config.workspace, session=conversation), boundary
+    )
 
 
 def _view(event: Event, config: Config, facts: Facts, calls: Sequence[Call], *, is_ours: bool) -> AgentView:
@@ -179,7 +196,7 @@ def _as_in_rules(name: str, config: Config) -> str:
 
 
 def _by_name(name: str, arguments: Json) -> PreparedCall:
-    """Of the tools that we leave to the host, only its web search brings in a stranger's text."""
+    """Of the tools that we leave to the host, only its web search brings in untrusted text."""
     traits = None if name == "WebSearch" else ToolTraits(returns=())
     return PreparedCall(replace(tool_named(name), access="free", traits=traits), arguments)
 
@@ -191,29 +208,12 @@ def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | N
     return decision if reasons and not (decision.verdict == "allow" and context.launch.refuses_writes) else None
 
 
-def _unfiltered_search(search: PreparedCall, context: AgentContext) -> Iterator[Decision]:
-    """Claude Code withholds what its own settings deny, but knows nothing of the rules in our files."""
-
-    def unseen(rules: Sequence[Rule]) -> list[Rule]:
-        return [rule for rule in rules if not (rule.source and rule.source.file.endswith(_CLAUDE_SETTINGS))]
-
-    policy = Conditions(search, context).policy
-    ours = Policy(allow=["Read", *policy.allow], ask=policy.ask, deny=unseen(policy.deny))
-    if (decision := whole_search(search, replace(context, policy=ours, definition=MAIN))).verdict != "allow":
-        yield decision
-
-
-def whole_search(search: PreparedCall, context: AgentContext) -> Decision:
-    """The verdict on a search from which nobody withholds any file."""
-    return decide(replace(search, actions=[Reads(search.arguments["path"], recursive=True)]), context)
-
-
-def _is_hosts_affair(event: Event, call: PreparedCall, decision: Decision) -> bool:
-    if decision.verdict == "allow":  # an allow would skip the host's question about leaving its own sandbox
-        return bool(event.input.get("dangerouslyDisableSandbox"))
+def _is_in_scratch(event: Event, call: PreparedCall, decision: Decision) -> bool:
+    """Whether only our defaults object, to a call that touches nothing but the host's own folders."""
     scratch = [os.path.realpath(folder) for folder in event.scratch]
     return (
-        bool(call.actions)
+        decision.verdict != "allow"
+        and bool(call.actions)
         and not any(map(_cites_users_rule, decision.deciding))
         and all(
             isinstance(action, Reads | Writes) and any(within(os.path.realpath(action.path), at) for at in scratch)

@@ -48,9 +48,9 @@ export const Capgraph = async ({ directory }) => {
       if (!parents.has(input.sessionID)) await send("chat.message", input, { text: typed.join("\\n") })
     },
     "tool.execute.before": async (input, output) => {
-      const { decision, reason, command } = await send("tool.execute.before", input, { tool_input: output.args })
+      const { decision, reason, changes } = await send("tool.execute.before", input, { tool_input: output.args })
       if (decision === "deny") throw new Error(reason)
-      if (command) output.args.command = command
+      Object.assign(output.args, changes)
     },
     "tool.execute.after": async (input, output) => {
       const text = output?.output ?? JSON.stringify(output?.content ?? "")
@@ -109,7 +109,7 @@ def _server_and_tool(payload: _Payload) -> tuple[str | None, str]:
 
 
 def _reply(event: Event, answer: Answer) -> Json:
-    fields = {"decision": answer.verdict, "reason": answer.reason, "command": answer.command, "result": answer.result}
+    fields = {"decision": answer.verdict, "reason": answer.reason, "changes": answer.changes, "result": answer.result}
     return {name: value for name, value in fields.items() if value}
 
 

@@ -12,6 +12,7 @@ import re
 import shlex
 import time
 from contextlib import suppress
+from hashlib import sha256
 
 from msgspec import DecodeError, Struct, json
 
@@ -27,12 +28,18 @@ _GOOD_SECONDS = 24 * 3600
 _REWRITTEN = r"(?s)(?:[^\s']|'[^']*')*capgraph'? exec --call [0-9a-f]{12} (.+?)( && cd -P (?:[^\s']+|'[^']*'))?"
 
 
+class HookOptions(Struct, frozen=True):
+    """What the hook's command line adds to the event."""
+
+    root: str | None = None
+    trust: bool = False
+    overrides: Overrides = Overrides()
+
+
 class Ticket(Struct, frozen=True, kw_only=True):
     version: int = 1
     event: Event
-    root: str
-    trust: bool
-    overrides: Overrides
+    options: HookOptions
     script: str
     cwd: str
     sandboxed: Sandboxed
@@ -85,8 +92,8 @@ def original(command: str) -> str:
     return command
 
 
-def link_named(name: str) -> str:
-    return _path(f"{name}.cwd")
+def link_for(*owner: str | None) -> str:
+    return _path(f"{sha256(json.encode(owner)).hexdigest()[:24]}.cwd")
 
 
 def _quoted(script: str) -> str:

@@ -11,8 +11,9 @@ from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
-from capgraph.hosts.hook import EXAMPLE, HookOptions, respond
+from capgraph.hosts.hook import EXAMPLE, respond
 from capgraph.hosts.registry import HOSTS
+from capgraph.hosts.tickets import HookOptions
 
 _LARGEST_EVENT = 64 * 1024 * 1024
 

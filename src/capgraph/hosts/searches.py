@@ -1,0 +1,48 @@
+"""Keeping denied files out of a host's own search, which knows nothing of our rules.
+
+Asking would stop nearly every search of a project that has a `.env`. So the hook either names the files to skip
+beforehand, or takes them out of the result, whichever the host allows.
+"""
+
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import Reads
+from capgraph.executor.screen import ReadScreen
+from capgraph.hosts.host import Matches
+from capgraph.hosts.judging import Judgement
+from capgraph.policy.case import Case
+from capgraph.policy.decide import decide
+
+_NOTE = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
+
+
+def reaches_withheld(judged: Judgement) -> bool:
+    if judged.call.tool.name != "Grep":
+        return False
+    everything = Reads(judged.call.arguments["path"], recursive=True)
+    return decide(replace(judged.call, actions=[everything]), judged.context).verdict != "allow"
+
+
+def withheld_paths(judged: Judgement) -> Iterator[str]:
+    """The files and folders to skip, from the folder that is searched. Searches follow no links."""
+    screen, top = _screen(judged), judged.call.arguments["path"]
+    for folder, folders, files in os.walk(top):
+        closed = [name for name in (*folders, *files) if not screen.passes(os.path.join(folder, name))]
+        yield from (os.path.relpath(os.path.join(folder, name), top) for name in closed)
+        folders[:] = [name for name in folders if name not in closed and name != ".git"]
+
+
+def screened(judged: Judgement, matches: Matches) -> str:
+    """The result is rebuilt even when nothing is dropped, so its wording never tells that a denied file matched."""
+    screen, top = _screen(judged), judged.call.arguments["path"]
+    folder = top if os.path.isdir(top) else os.path.dirname(top)
+    found = ((os.path.normpath(os.path.join(folder, path)), text) for path, text in matches)
+    kept = [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
+    return "\n\n".join([*(kept or ["No matches found."]), _NOTE])
+
+
+def _screen(judged: Judgement) -> ReadScreen:
+    return ReadScreen(Case(judged.call, judged.context), judged.decision)
