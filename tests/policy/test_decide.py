@@ -271,4 +271,4 @@ def test_a_pattern_for_the_main_field_may_hold_a_colon(judge):
 
 def test_what_is_past_the_limits_of_the_analysis_is_never_allowed(judge):
     j = judge(mode="bypassPermissions", allow=["Bash"])
-    assert j("Bash", Unknown("echo …", "it is too long", firm=True), Sandboxed(True)).verdict == "ask"
+    assert j("Bash", Unknown("echo …", "it is too long", past_limits=True), Sandboxed(True)).verdict == "ask"

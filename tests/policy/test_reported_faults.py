@@ -5,7 +5,7 @@ import json
 import pytest
 
 from capgraph.core.calls import PreparedCall
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.suggest import suggest_rules
 from tests.support.components import need
 from tests.support.judging import Judge, info
@@ -108,7 +108,7 @@ def test_an_allowed_writer_stops_at_the_workspace_and_at_protected_paths(project
 def test_always_allow_never_opens_an_interpreter(project, command, offered):
     judge = Judge(project.root)
     call = PreparedCall(info("Bash"), {"command": command}, judge.actions(command))
-    suggested = suggest_rules(Case(call, judge.context))
+    suggested = suggest_rules(CallCheck(call, judge.context))
     after = Judge(project.root, allow=suggested)
     assert offered in (None, after.bash(command).verdict == "allow")
     assert {after.bash(other).verdict for other in ("python -c 'print(2)'", "npm publish", "date > a")} == {"ask"}

@@ -1,8 +1,7 @@
 import pytest
 
 from capgraph.core.actions import Runs, Unknown, Writes
-from capgraph.policy.command_breadth import is_everything, suggest_command_rule
-from capgraph.policy.commands import CommandRules
+from capgraph.policy.commands import CommandRules, is_everything, suggest_command_rule
 from capgraph.policy.rules import parse_rule
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell

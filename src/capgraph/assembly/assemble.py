@@ -8,8 +8,8 @@ from capgraph.assembly import deferral
 from capgraph.assembly.stages import (
     FOR_APPENDED,
     FOR_POOL,
+    StageContext,
     StageFilter,
-    Viewpoint,
     out_of_reach,
     refusal,
     write_refusal,
@@ -45,9 +45,9 @@ def assemble(
             raise ValueError("a fork repeats its parent's graph, so its launch needs one")
         return launch.parent
 
-    view = Viewpoint(environment, policy, agent, launch)
+    view = StageContext(environment, policy, agent, launch)
     pool = sorted(catalogue.tools, key=lambda tool: (tool.origin != "builtin", tool.name))
-    nodes = {tool.name: _sift(tool, FOR_POOL, view) for tool in pool}
+    nodes = {tool.name: _through_stages(tool, FOR_POOL, view) for tool in pool}
     for tool in _declared(agent, pool, own):
         if tool.name not in nodes or nodes[tool.name].state == "removed":
             nodes.pop(tool.name, None)  # so that it joins at the end, unsorted (R09)
@@ -59,7 +59,7 @@ def assemble(
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 
-def with_every_obstacle(node: Node, view: Viewpoint) -> Node:
+def with_every_obstacle(node: Node, view: StageContext) -> Node:
     """A removed tool's remedy, followed by that of each later stage that would stop it too. For showing to people."""
     if node.state != "removed" or node.tool is None or not (last := node.trail[-1]).remedy:
         return node
@@ -70,7 +70,7 @@ def with_every_obstacle(node: Node, view: Viewpoint) -> Node:
     return replace(node, trail=(*node.trail[:-1], replace(last, remedy="; then ".join(map(str, remedies)))))
 
 
-def _sift(tool: ToolInfo, stages: Sequence[StageFilter], view: Viewpoint) -> Node:
+def _through_stages(tool: ToolInfo, stages: Sequence[StageFilter], view: StageContext) -> Node:
     trail = []
     for stage in stages:
         verdict = stage(tool, view)
@@ -87,8 +87,8 @@ def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) 
     yield from own.tools
 
 
-def _append(tool: ToolInfo, view: Viewpoint) -> Node:
-    node = _sift(tool, FOR_APPENDED, view)
+def _append(tool: ToolInfo, view: StageContext) -> Node:
+    node = _through_stages(tool, FOR_APPENDED, view)
     return node if node.state == "removed" else replace(node, refused=refusal(tool, view) or node.refused)
 
 

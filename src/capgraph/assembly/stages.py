@@ -26,8 +26,8 @@ class StageVerdict(Struct, frozen=True):
     step: Step
 
 
-class Viewpoint:
-    """Who is looking, and from where: all that a stage may know besides the tool."""
+class StageContext:
+    """All that a stage may know besides the tool."""
 
     def __init__(self, environment: Environment, policy: Policy, agent: AgentDefinition, launch: Launch) -> None:
         self.environment = environment
@@ -52,13 +52,13 @@ def drop(
     )
 
 
-def pool(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def pool(tool: ToolInfo, view: StageContext) -> StageVerdict:
     if tool.set_aside:
         return drop("pool", f"set aside: {tool.set_aside}", tool.set_aside_remedy)
     return keep("pool", "built in" if tool.origin == "builtin" else "offered by its server")
 
 
-def environment(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def environment(tool: ToolInfo, view: StageContext) -> StageVerdict:
     here = view.environment
     if tool.platforms is not None and here.platform not in tool.platforms:
         return drop("environment", f"not for {here.platform}", f"it runs on {' and '.join(sorted(tool.platforms))}")
@@ -86,13 +86,13 @@ def _search_tools(tool: ToolInfo, here: Environment) -> StageVerdict:
     return keep("environment", "available here")
 
 
-def deny(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def deny(tool: ToolInfo, view: StageContext) -> StageVerdict:
     if rule := view.policy.hiding(tool):
         return drop("deny", f"denied by {rule}", "remove or narrow that deny rule", rule=rule)
     return keep("deny", "no rule denies it outright")
 
 
-def role(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def role(tool: ToolInfo, view: StageContext) -> StageVerdict:
     launch, tables = view.launch, view.environment.roles
     name = SEARCH_TOOL if tool.name == DISPATCH_TOOL else tool.name
     if launch.role == "main":
@@ -113,14 +113,14 @@ def role(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     return keep("role", "subagents may have it" if launch.role == "subagent" else "allowed in the background")
 
 
-def beyond_parent(tool: ToolInfo, view: Viewpoint, stage: Stage) -> StageVerdict | None:
+def beyond_parent(tool: ToolInfo, view: StageContext, stage: Stage) -> StageVerdict | None:
     parent = view.launch.parent
     if view.environment.roles.confine_children and parent and parent.state(tool.name) == "removed":
         return drop(stage, "its parent lacks it", "give it to the parent, or turn off confine_children in [roles]")
     return None
 
 
-def agent(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def agent(tool: ToolInfo, view: StageContext) -> StageVerdict:
     if rule := view.disallowed.match(tool):
         return drop("agent", "in disallowedTools", f"remove {rule} from disallowedTools", rule=rule)
     if view.listed is None:
@@ -134,7 +134,7 @@ def agent(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     return drop("agent", "not in tools", f"add {tool.name} to the agent's tools", source=source)
 
 
-def agent_mcp(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
+def agent_mcp(tool: ToolInfo, view: StageContext) -> StageVerdict:
     """The one stage of a tool from a server that the agent declares. It skips every filter above (R35)."""
     if beyond := beyond_parent(tool, view, "agent-mcp"):
         return beyond
@@ -144,7 +144,7 @@ def agent_mcp(tool: ToolInfo, view: Viewpoint) -> StageVerdict:
     return StageVerdict(True, Step("agent-mcp", reason, view.agent.source))
 
 
-def refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
+def refusal(tool: ToolInfo, view: StageContext) -> Step | None:
     """Why every call to an appended tool would be refused, though the model sees it (R36)."""
     if rule := view.policy.hiding(tool):
         return Step("agent-mcp", f"denied by {rule}", rule.source, rule.text, "remove or narrow that deny rule")
@@ -153,7 +153,7 @@ def refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
     return None
 
 
-def write_refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
+def write_refusal(tool: ToolInfo, view: StageContext) -> Step | None:
     """Why every call would be refused to an agent that may not write, which sees the tool all the same (R19)."""
     if not view.launch.refuses_writes or not (tool.access == "unknown" or tool.name in _EDITORS):
         return None
@@ -168,7 +168,7 @@ def write_refusal(tool: ToolInfo, view: Viewpoint) -> Step | None:
     return Step("agent", f"{who} refuses what is not known to be read-only", source, remedy=way_out)
 
 
-def out_of_reach(server: str, view: Viewpoint) -> bool:
+def out_of_reach(server: str, view: StageContext) -> bool:
     """Whether the agent could see no tool of a session server, whatever that server turns out to offer (R14)."""
     if server in view.agent.shared_servers:
         return False
@@ -180,7 +180,7 @@ def out_of_reach(server: str, view: Viewpoint) -> bool:
     return not (names_one or agent(any_tool, view).keep)
 
 
-StageFilter = Callable[[ToolInfo, Viewpoint], StageVerdict]
+StageFilter = Callable[[ToolInfo, StageContext], StageVerdict]
 
 FOR_POOL: tuple[StageFilter, ...] = (pool, environment, deny, role, agent)
 FOR_APPENDED: tuple[StageFilter, ...] = (pool, agent_mcp)

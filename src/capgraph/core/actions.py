@@ -162,7 +162,7 @@ class Unknown(Struct, frozen=True):
     text: str
     why: str
     kind: Literal["run", "read", "write"] = "run"
-    firm: bool = False
+    past_limits: bool = False
     """It asks whatever the rules and the mode: the command is past the limits of the analysis."""
     unparsed: bool = False
     """The script cannot be parsed, so not even a bare `Bash` covers it."""

@@ -54,7 +54,7 @@ class Reason(Struct, frozen=True):
     verdict: Verdict
     why: str
     rule: Rule | None = None
-    firm: bool = False
+    mandatory: bool = False
     """An ask that only an approver can answer: no allow rule or hook does."""
 
 

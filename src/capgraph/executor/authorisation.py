@@ -21,7 +21,7 @@ from capgraph.executor.audit import AuditLog
 from capgraph.executor.context import CallContext, Caller, RunOptions, view_of
 from capgraph.executor.hooks import HookReply, run_hooks
 from capgraph.executor.prepare import describe
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import answered, decide
 from capgraph.policy.suggest import suggest_rules
@@ -94,7 +94,9 @@ class Authorisation:
         """The rules that would have let the call through unasked."""
         prepared = self.context.prepared
         return (
-            () if prepared.objections and not late else suggest_rules(Case(prepared, self.context.caller.context), late)
+            ()
+            if prepared.objections and not late
+            else suggest_rules(CallCheck(prepared, self.context.caller.context), late)
         )
 
     def _decide(self, late: Action | None = None) -> Decision:
@@ -180,7 +182,7 @@ class Authorisation:
         elif reply.verdict == "deny":
             objection = Reason(name, "deny", f"blocked by {reply.name}{because}")
         elif reply.verdict == "ask":
-            objection = Reason(name, "ask", f"{reply.name} asks first{because}", firm=True)
+            objection = Reason(name, "ask", f"{reply.name} asks first{because}", mandatory=True)
         else:
             self.context.prepared = replace(prepared, allowed_by=reply.name if reply.verdict else prepared.allowed_by)
             return

@@ -24,7 +24,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
 from capgraph.executor.screen import ReadScreen
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
 
 
@@ -227,7 +227,7 @@ class CallContext:
 
     @cached_property
     def _screen(self) -> ReadScreen:
-        return ReadScreen(Case(self.prepared, self.caller.context), self.decision)
+        return ReadScreen(CallCheck(self.prepared, self.caller.context), self.decision)
 
     async def authorise(self, action: Action) -> Decision:
         if self.authoriser is None:

@@ -56,7 +56,7 @@ def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
     for hook in (*context.hooks, *context.definition.hooks):
         if is_guard(hook, call.tool) and triggers(hook, call, context) and is_held(hook):
             why = f"the hook that guards it ({hook.source}) {_WHY_HELD[hook.held]}"
-            yield Reason(call.tool.readable_name, "ask", why, firm=True)
+            yield Reason(call.tool.readable_name, "ask", why, mandatory=True)
 
 
 def _under(policy: Policy, call: PreparedCall, context: AgentContext) -> Decision:

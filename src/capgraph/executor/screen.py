@@ -4,23 +4,23 @@ import os
 import stat
 
 from capgraph.core.rules import Decision
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.lists import RuleList
 
 
 class ReadScreen:
     """Which paths a search may show. It is asked about every file, so it looks at the disk just once for each."""
 
-    def __init__(self, case: Case, decision: Decision | None) -> None:
+    def __init__(self, check: CallCheck, decision: Decision | None) -> None:
         # An ask rule withholds too, unless this very call was asked about under it, and approved.
         approved = {reason.rule for reason in decision.reasons} if decision else set()
-        asking = case.policy.asking
-        if approved.intersection(case.policy.ask):
-            asking = RuleList(rule for rule in case.policy.ask if rule not in approved)
-        lists = (*case.denies, asking)
+        asking = check.policy.asking
+        if approved.intersection(check.policy.ask):
+            asking = RuleList(rule for rule in check.policy.ask if rule not in approved)
+        lists = (*check.denies, asking)
         self._shut = any(rules.every_path("read") for rules in lists)
-        self._matchers = [paths for rules in lists if (paths := rules.paths("read", case.workspace))]
-        self._defaults = case.defaults
+        self._matchers = [paths for rules in lists if (paths := rules.paths("read", check.workspace))]
+        self._defaults = check.defaults
         self._approved = approved
         self._real_folders: dict[str, str] = {}
 

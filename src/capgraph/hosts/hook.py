@@ -37,7 +37,7 @@ from capgraph.hosts.judging import Judgement, is_for_gateway, judge
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import HookOptions, Ticket
 from capgraph.hosts.undoing import Change
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.decide import answered, decide
 from capgraph.policy.policy import Policy
@@ -254,7 +254,9 @@ class Hook:
 
     def _with_answer(self, decision: Decision, answer: Approval, late: Action | None = None) -> Decision:
         if answer.allowed and answer.remember and not self._config.managed_rules_only:
-            remember(self._config.workspace.root, suggest_rules(Case(self._judged.call, self._judged.context), late))
+            remember(
+                self._config.workspace.root, suggest_rules(CallCheck(self._judged.call, self._judged.context), late)
+            )
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
 

@@ -13,7 +13,7 @@ from capgraph.core.actions import Reads
 from capgraph.executor.screen import ReadScreen
 from capgraph.hosts.host import Matches
 from capgraph.hosts.judging import Judgement
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.decide import decide
 
 _NOTE = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
@@ -45,4 +45,4 @@ def screened(judged: Judgement, matches: Matches) -> str:
 
 
 def _screen(judged: Judgement) -> ReadScreen:
-    return ReadScreen(Case(judged.call, judged.context), judged.decision)
+    return ReadScreen(CallCheck(judged.call, judged.context), judged.decision)

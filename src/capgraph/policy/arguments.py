@@ -48,7 +48,9 @@ def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str)
             if is_path or workspace.files.kind(path):
                 paths[path] = None
         if len(paths) > _MOST_PATHS:
-            yield Unknown(tool.readable_name, f"it names more than {_MOST_PATHS:,} paths to check", "read", firm=True)
+            yield Unknown(
+                tool.readable_name, f"it names more than {_MOST_PATHS:,} paths to check", "read", past_limits=True
+            )
             return
     for path in paths:
         yield Reads(path, guess=True)

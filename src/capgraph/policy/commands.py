@@ -206,11 +206,7 @@ class CommandMatcher(Matcher):
 
     @classmethod
     def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
-        if not isinstance(action, Runs):
-            return []
-        from capgraph.policy.command_breadth import suggest_command_rule  # loads the table of programs
-
-        return list(filter(None, [suggest_command_rule(action)]))
+        return list(filter(None, [suggest_command_rule(action)])) if isinstance(action, Runs) else []
 
     def syntax_error(self) -> Advice | None:
         if self.pattern.endswith("：*") and self.pattern[:-2].isascii():
@@ -336,6 +332,40 @@ class CommandRules:
                     keyed.setdefault(matcher.key, []).append((rule, matcher))
             self._by_key[program] = keyed
         return self._by_key.get(program, {})
+
+
+def suggest_command_rule(run: Runs) -> str | None:
+    """The narrowest rule that is likely to serve again: a subcommand with any arguments, or else the exact command."""
+    from capgraph.shell.breadth import stem_of  # loading a policy must not load the table of programs
+
+    words = run.plain or run.words or run.argv
+    prefix = run.prefix if run.caveat else ()
+    stem = () if run.exact else stem_of(words)
+    exact = ((*prefix, *words), "")
+    for fixed, tail in [((*prefix, *stem), " *"), exact] if stem else [exact]:
+        if all(known(word) and "*" not in word and word.isprintable() for word in fixed):
+            argument = " ".join(map(_quoted, fixed)) + tail
+            rule = Rule(f"{run.shell}({argument})", run.shell, argument)
+            if not is_everything(rule) and CommandRules([rule]).allowing(run):
+                return rule.text
+    return None
+
+
+def _quoted(word: str) -> str:
+    return word if re.fullmatch(r"[\w@%+=:,./~^-]+", word) else "'" + word.replace("'", "'\"'\"'") + "'"
+
+
+def is_everything(rule: Rule) -> bool:
+    """Whether an allow rule with an argument lets any code run, as `Bash(python *)` does."""
+    from capgraph.shell.breadth import runs_anything  # loading a policy must not load the table of programs
+
+    pattern = CommandMatcher.of(rule)
+    if pattern.is_exact or not pattern.words:
+        return False
+    fixed, open_word = pattern.words[: pattern.fixed], pattern.words[pattern.fixed]
+    if not fixed:
+        return len(pattern.words) == 1 and (not open_word.strip("*") or runs_anything([open_word.rstrip("*")]))
+    return not open_word.strip("*") and runs_anything(fixed)
 
 
 def _other_path(words: tuple[str, ...]) -> tuple[str, ...]:

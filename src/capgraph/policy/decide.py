@@ -29,7 +29,7 @@ from capgraph.core.text import some
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.arguments import named_paths
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
 from capgraph.policy.flow import declared_paths, judge_flow, misdescribed
 from capgraph.policy.items import ResourceMatcher
@@ -47,10 +47,10 @@ _SHELLS = ("Bash", "PowerShell")
 def decide(call: PreparedCall, context: AgentContext) -> Decision:
     """The only place where a verdict is made. It never raises: an error while deciding denies."""
     try:
-        case = Case(call, context)
-        decision = weigh_action(case, call.late) if call.late else _with_hooks(call, weigh(case))
+        check = CallCheck(call, context)
+        decision = apply_rules_to(check, call.late) if call.late else _with_hooks(call, apply_rules(check))
         if context.policy.rules:
-            decision = replace(decision, reasons=tuple(map(case.conditions.explained, decision.reasons)))
+            decision = replace(decision, reasons=tuple(map(check.conditions.explained, decision.reasons)))
     except Exception as error:
         return undecided(call.tool.name, error)
     if decision.verdict == "ask" and (why := why_nobody_is_asked(context)):
@@ -58,32 +58,32 @@ def decide(call: PreparedCall, context: AgentContext) -> Decision:
     return decision
 
 
-def weigh(case: Case) -> Decision:
+def apply_rules(check: CallCheck) -> Decision:
     """Apply the rules. The result may be "ask", even where prompts are off."""
-    call, context, policy, tool = case.call, case.context, case.policy, case.tool
+    call, context, policy, tool = check.call, check.context, check.policy, check.tool
     name, is_described = tool.readable_name, bool(policy.tools or tool.traits)
     refusal = (
-        case.denied(name, lambda rules: rules.whole(tool) or rules.parameter(tool, case.arguments))
-        or _broken_restriction(case)
+        check.denied(name, lambda rules: rules.whole(tool) or rules.parameter(tool, check.arguments))
+        or _broken_restriction(check)
         or (next(misdescribed(tool, policy), None) if is_described else None)
-        or _beyond_parameter_limits(case)
-        or (case.not_read_only(name) if tool.access == "unknown" else None)
+        or _beyond_parameter_limits(check)
+        or (check.not_read_only(name) if tool.access == "unknown" else None)
     )
     if refusal:
         return Decision("deny", (refusal,))
     declared = declared_paths(call, context) if is_described else ()
-    reasons = [_judge_tool(case, name)]
-    for action in (*case.actions, *declared, *named_paths(tool, case.arguments, case.workspace, context.cwd)):
-        reasons.append(_JUDGES[type(action)](case, action))
+    reasons = [_judge_tool(check, name)]
+    for action in (*check.actions, *declared, *named_paths(tool, check.arguments, check.workspace, context.cwd)):
+        reasons.append(_JUDGES[type(action)](check, action))
     if policy.uses_history:
         reasons += (*judge_quotas(call, context), *judge_flow(call, context, policy))
     return decision_of([*filter(None, reasons)] or [Reason(name, "allow", "it does nothing")])
 
 
-def weigh_action(case: Case, action: Action) -> Decision:
+def apply_rules_to(check: CallCheck, action: Action) -> Decision:
     """The decision on an action that came up while the call ran."""
-    reason = _JUDGES[type(action)](case, action)
-    flow = judge_flow(replace(case.call, late=action), case.context, case.policy)
+    reason = _JUDGES[type(action)](check, action)
+    flow = judge_flow(replace(check.call, late=action), check.context, check.policy)
     return decision_of(filter(None, (reason, *flow)))
 
 
@@ -91,7 +91,7 @@ def _with_hooks(call: PreparedCall, decision: Decision) -> Decision:
     """Hooks can always tighten a decision, but lift only an ordinary ask."""
     if call.objections:
         decision = decision_of((*call.objections, *decision.reasons))
-    if call.allowed_by and decision.verdict == "ask" and not any(reason.firm for reason in decision.deciding):
+    if call.allowed_by and decision.verdict == "ask" and not any(reason.mandatory for reason in decision.deciding):
         return answered(decision, allowed=True, why=f"{call.allowed_by} allowed it")
     return decision
 
@@ -128,87 +128,87 @@ def decision_of(reasons: Iterable[Reason]) -> Decision:
     return Decision(strictest([reason.verdict for reason in distinct]), tuple(dict.fromkeys(distinct)))
 
 
-def _broken_restriction(case: Case) -> Reason | None:
+def _broken_restriction(check: CallCheck) -> Reason | None:
     """A deny or ask that can never match protects nothing, so the tool is refused until the rule is mended."""
-    for rules in (*case.denies, case.policy.asking):
-        if broken := rules.broken(case.tool):
+    for rules in (*check.denies, check.policy.asking):
+        if broken := rules.broken(check.tool):
             rule, (why, remedy) = broken
-            return Reason(case.tool.readable_name, "deny", f"{rule} can never match: {why}; {remedy}", rule)
+            return Reason(check.tool.readable_name, "deny", f"{rule} can never match: {why}; {remedy}", rule)
     return None
 
 
-def _beyond_parameter_limits(case: Case) -> Reason | None:
-    """`Case.limits` is set only if no parameter entry matched, so what is left is to see whether any other could."""
-    if case.limits and not any(case.limits.of_kind(matcher.kind) for matcher in MATCHERS.values()):
-        return case.beyond_limits(case.tool.name, "parameter", lambda _: None)
+def _beyond_parameter_limits(check: CallCheck) -> Reason | None:
+    """`limits` is set only if no parameter entry matched. Refuse the call unless an entry of another kind could."""
+    if check.limits and not any(check.limits.of_kind(matcher.kind) for matcher in MATCHERS.values()):
+        return check.beyond_limits(check.tool.name, "parameter", lambda _: None)
     return None
 
 
-def _judge_tool(case: Case, name: str) -> Reason | None:
+def _judge_tool(check: CallCheck, name: str) -> Reason | None:
     """The verdict on the call as a whole. A tool that its actions describe fully needs none."""
-    tool = case.tool
+    tool = check.tool
 
     def asking(rules: RuleList) -> Rule | None:
-        return rules.parameter(tool, case.arguments) or (
-            case.conditions.asking(tool) if case.auto_allowed else rules.whole(tool)
+        return rules.parameter(tool, check.arguments) or (
+            check.conditions.asking(tool) if check.auto_allowed else rules.whole(tool)
         )
 
-    if asked := case.asked(name, asking):
+    if asked := check.asked(name, asking):
         return asked
     if tool.always_ask:
-        return Reason(name, "ask", "this tool always asks", firm=True)
+        return Reason(name, "ask", "this tool always asks", mandatory=True)
     if tool.access == "actions":
         return None
-    if allowed := case.allowed(name, case.blanket):
+    if allowed := check.allowed(name, check.blanket):
         return allowed
     if tool.access == "unknown":
-        return case.by_default(name)
+        return check.by_default(name)
     return Reason(name, "allow", "it only reads" if tool.access == "reads" else "it needs no permission")
 
 
-def _judge_connect(case: Case, connect: Connects) -> Reason:
+def _judge_connect(check: CallCheck, connect: Connects) -> Reason:
     host, port = connect.host, connect.port
     action = f"connect to {host}" + (f":{port}" if port not in (None, 80, 443) else "")
 
     def find(rules: RuleList) -> Rule | None:
         return rules.domains.match(host, port)
 
-    if refusal := case.denied(action, find) or case.beyond_limits(action, "domain", find):
+    if refusal := check.denied(action, find) or check.beyond_limits(action, "domain", find):
         return refusal
-    by_command = case.tool.name in _SHELLS
-    if connect.private and not any(r.domains.naming(host, port) for r in (case.policy.allowing, case.policy.asking)):
+    by_command = check.tool.name in _SHELLS
+    if connect.private and not any(r.domains.naming(host, port) for r in (check.policy.allowing, check.policy.asking)):
         if by_command:  # a registry or a database is often on the user's own network
             why = "it is a private address, outside the sandbox, which no mode or wildcard allows"
-            return case.not_read_only(action) or Reason(action, "ask", why, firm=True)
+            return check.not_read_only(action) or Reason(action, "ask", why, mandatory=True)
         return Reason(action, "deny", f"it is a private address, which only WebFetch(domain:{host}) would allow")
-    if by_command and (refusal := case.not_read_only(action)):  # unlike WebFetch, it might send anything
+    if by_command and (refusal := check.not_read_only(action)):  # unlike WebFetch, it might send anything
         return refusal
-    blanket = None if by_command else case.blanket  # allowing a command does not open the sandbox's network to it
-    if settled := case.asked(action, find) or case.allowed(action, find(case.policy.allowing) or blanket):
+    blanket = None if by_command else check.blanket  # allowing a command does not open the sandbox's network to it
+    if settled := check.asked(action, find) or check.allowed(action, find(check.policy.allowing) or blanket):
         return settled
-    return Reason(action, "ask", "no rule allows it") if case.mode != "bypassPermissions" else case.by_default(action)
+    return Reason(action, "ask", "no rule allows it") if check.mode != "bypassPermissions" else check.by_default(action)
 
 
-def _judge_spawn(case: Case, spawn: Spawns) -> Reason:
+def _judge_spawn(check: CallCheck, spawn: Spawns) -> Reason:
     action = f"start agent {spawn.agent_type}"
 
     def find(rules: RuleList) -> Rule | None:
         return rules.first(AgentMatcher, spawn.agent_type)
 
-    if case.launch.role == "fork":  # R23: the tool stays in its array
+    if check.launch.role == "fork":  # R23: the tool stays in its array
         return Reason(action, "deny", "a fork cannot start agents")
     return (
-        case.denied(action, find)
-        or case.beyond_limits(action, "agent", find)
-        or _cannot_start(case, spawn, action)
-        or case.asked(action, find)
+        check.denied(action, find)
+        or check.beyond_limits(action, "agent", find)
+        or _cannot_start(check, spawn, action)
+        or check.asked(action, find)
         or Reason(action, "allow", "each of its calls is judged in turn")
     )
 
 
-def _cannot_start(case: Case, spawn: Spawns, action: str) -> Reason | None:
+def _cannot_start(check: CallCheck, spawn: Spawns, action: str) -> Reason | None:
     """What the parent's role, the flags and the definitions have against a child, whatever the rules say (R21, R28)."""
-    context, name = case.context, spawn.agent_type
+    context, name = check.context, spawn.agent_type
     if context.agent_types is None:
         return None
     match context.role_for(spawn):
@@ -217,7 +217,7 @@ def _cannot_start(case: Case, spawn: Spawns, action: str) -> Reason | None:
         case "fork" if context.role != "main":
             why = "only the main thread can fork"
         case role if role != "fork" and name not in context.agent_types:
-            permitted = [each for each in context.agent_types if _judge_spawn(case, Spawns(each)).verdict != "deny"]
+            permitted = [each for each in context.agent_types if _judge_spawn(check, Spawns(each)).verdict != "deny"]
             why = f"there is no agent {name!r}; the agents are: {', '.join(permitted) or 'none'}"
         case "teammate" if context.role != "main":
             why = "only the lead can start teammates; leave out `name` to delegate in the foreground"
@@ -229,7 +229,7 @@ def _cannot_start(case: Case, spawn: Spawns, action: str) -> Reason | None:
     return Reason(action, "deny", why)
 
 
-def _judge_fetch(case: Case, fetch: Fetches) -> Reason:
+def _judge_fetch(check: CallCheck, fetch: Fetches) -> Reason:
     """A rule that denies a whole server holds here too. One that allows a server speaks only of its tools."""
     action, server, name = str(fetch), fetch.server, fetch.name
     any_tool = ToolInfo(spec=ToolSpec(prefix_of(server), "", {}), origin="mcp", server=server, raw_name="")
@@ -242,44 +242,47 @@ def _judge_fetch(case: Case, fetch: Fetches) -> Reason:
         return next((rule for rule in rules.of_kind(fetch.kind) if ResourceMatcher.of(rule).grants(server, name)), None)
 
     return (
-        case.denied(action, restricting)
-        or _server_out_of_reach(case, any_tool, action)
-        or case.beyond_limits(action, fetch.kind, granting)
-        or case.asked(action, restricting)
-        or case.allowed(action, granting(case.policy.allowing) or case.blanket)
-        or case.by_default(action)
+        check.denied(action, restricting)
+        or _server_out_of_reach(check, any_tool, action)
+        or check.beyond_limits(action, fetch.kind, granting)
+        or check.asked(action, restricting)
+        or check.allowed(action, granting(check.policy.allowing) or check.blanket)
+        or check.by_default(action)
     )
 
 
-def _server_out_of_reach(case: Case, any_tool: ToolInfo, action: str) -> Reason | None:
-    agent = case.agent
+def _server_out_of_reach(check: CallCheck, any_tool: ToolInfo, action: str) -> Reason | None:
+    agent = check.agent
     if agent.tools is None or any_tool.server in (*agent.shared_servers, *(each.name for each in agent.inline_servers)):
         return None
-    named = (rule.tool == case.tool.name or plain_name(rule.tool).startswith(any_tool.name) for rule in agent.tools)
+    named = (rule.tool == check.tool.name or plain_name(rule.tool).startswith(any_tool.name) for rule in agent.tools)
     if any(named) or ToolNames(agent.tools).match(any_tool):
         return None
     return Reason(action, "deny", f"this agent's tools name nothing of server {any_tool.server}")
 
 
-def _judge_leaving(case: Case, leaving: LeavesSandbox) -> Reason:
+def _judge_leaving(check: CallCheck, leaving: LeavesSandbox) -> Reason:
     if leaving.permitted:
-        return Reason("leave the sandbox", "ask", leaving.why, firm=True)
+        return Reason("leave the sandbox", "ask", leaving.why, mandatory=True)
     cause = "" if leaving.why == LeavesSandbox().why else f"{leaving.why}; "
     return Reason("leave the sandbox", "deny", f"{cause}the sandbox settings do not permit that")
 
 
-def _judge_openings(case: Case, sandboxed: Sandboxed) -> Reason | None:
+def _judge_openings(check: CallCheck, sandboxed: Sandboxed) -> Reason | None:
     """For the rest, being sandboxed only changes the verdicts on the call's other actions."""
-    asking = [each for each in sandboxed.opens if each.why and not case.defaults.lifting_write(each.path)]
+    asking = [each for each in sandboxed.opens if each.why and not check.defaults.lifting_write(each.path)]
     if not asking:
         return None
-    paths = some([*dict.fromkeys(shown(each.path, case.workspace) for each in asking)])
+    paths = some([*dict.fromkeys(shown(each.path, check.workspace) for each in asking)])
     return Reason(
-        f"open {paths} to the command", "ask", "; ".join(dict.fromkeys(str(each.why) for each in asking)), firm=True
+        f"open {paths} to the command",
+        "ask",
+        "; ".join(dict.fromkeys(str(each.why) for each in asking)),
+        mandatory=True,
     )
 
 
-_JUDGES: dict[type[Action], Callable[[Case, Any], Reason | None]] = {
+_JUDGES: dict[type[Action], Callable[[CallCheck, Any], Reason | None]] = {
     Runs: judge_run,
     Unknown: judge_unknown,
     Reads: judge_read,

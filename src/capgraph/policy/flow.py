@@ -1,6 +1,6 @@
 """`[tools]` and `[flow]`: what a call brings into a conversation, and what it may do after untrusted text has come in.
 
-Nothing can tell which of the model's words a stranger's text has steered. So once a conversation has the label
+Nothing can tell which of the model's words injected text has steered. So once a conversation has the label
 `untrusted`, a call asks if it cannot be undone, or if it sends data to a destination that nobody trusted has named.
 """
 
@@ -167,14 +167,14 @@ def judge_flow(call: PreparedCall, context: AgentContext, policy: Policy) -> Ite
     tool, traits = call.tool, traits_of(call.tool, policy)
     rule, after = Rule("[flow]", tool.name, source=policy.flow.source), f"untrusted text came in with {origin}"
     if traits.irreversible and not call.late:
-        yield Reason(tool.readable_name, "ask", f"it cannot be undone, and {after}", rule, firm=True)
+        yield Reason(tool.readable_name, "ask", f"it cannot be undone, and {after}", rule, mandatory=True)
     elif not traits.trusted and tool.access == "unknown" and not call.late:
         why = f"nothing says what it does, and {after}; describe it under [tools] or in @tool"
-        yield Reason(tool.readable_name, "ask", why, rule, firm=True)
+        yield Reason(tool.readable_name, "ask", why, rule, mandatory=True)
     unvouched = [each.text for each in destinations(call, policy) if not _is_vouched(each, tool, context, policy)]
     if unvouched:
         why = f"neither the user nor a trusted source named that destination, and {after}"
-        yield Reason(f"send to {some([printable(text, 120) for text in unvouched])}", "ask", why, rule, firm=True)
+        yield Reason(f"send to {some([printable(text, 120) for text in unvouched])}", "ask", why, rule, mandatory=True)
 
 
 def _is_vouched(destination: Destination, tool: ToolInfo, context: AgentContext, policy: Policy) -> bool:

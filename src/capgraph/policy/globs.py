@@ -38,42 +38,42 @@ def escape(name: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", name)
 
 
-class Node(Generic[T]):
+class GlobNode(Generic[T]):
     """The place after some names of a pattern. `values` belong to the patterns that end here."""
 
     __slots__ = ("children", "deep", "globs", "repeats", "values")
 
     def __init__(self, *, repeats: bool = False) -> None:
         self.repeats = repeats
-        self.children: dict[tuple[str, bool], Node[T]] = {}
-        self.globs: Ends[tuple[str, Node[T]]] | None = None
-        self.deep: Node[T] | None = None
+        self.children: dict[tuple[str, bool], GlobNode[T]] = {}
+        self.globs: Ends[tuple[str, GlobNode[T]]] | None = None
+        self.deep: GlobNode[T] | None = None
         self.values: list[T] = []
 
-    def literal(self, name: str) -> "Node[T]":
-        return self.children.get((name, False)) or self.children.setdefault((name, False), Node())
+    def literal(self, name: str) -> "GlobNode[T]":
+        return self.children.get((name, False)) or self.children.setdefault((name, False), GlobNode())
 
-    def pattern(self, name: str) -> "Node[T]":
+    def pattern(self, name: str) -> "GlobNode[T]":
         if name == "**":
-            self.deep = self.deep or (None if self.repeats else Node(repeats=True))
+            self.deep = self.deep or (None if self.repeats else GlobNode(repeats=True))
             return self.deep or self
         if not is_glob(name):
             return self.literal(name)
         if (name, True) not in self.children:
-            child = self.children[name, True] = Node()
+            child = self.children[name, True] = GlobNode()
             fixed = _SPECIAL.split(name)
             self.globs = self.globs or Ends()
             self.globs.add(fixed[0], fixed[-1], (name, child))
         return self.children[name, True]
 
 
-def start(root: Node[T]) -> Sequence[Node[T]]:
+def start(root: GlobNode[T]) -> Sequence[GlobNode[T]]:
     return [root, root.deep] if root.deep else [root]
 
 
-def step(nodes: Iterable[Node[T]], name: str) -> Sequence[Node[T]]:
+def step(nodes: Iterable[GlobNode[T]], name: str) -> Sequence[GlobNode[T]]:
     """The nodes that one more name leads to."""
-    reached: list[Node[T]] = []
+    reached: list[GlobNode[T]] = []
     for node in nodes:
         if node.repeats:
             reached.append(node)

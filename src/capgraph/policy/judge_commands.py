@@ -8,7 +8,7 @@ from capgraph.core.actions import ReadsVariable, Runs, Unknown
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.secrets import is_secret
 from capgraph.core.text import some
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.commands import CommandRules
 from capgraph.policy.defaults import ASKED_COMMANDS, BUILT_IN
 from capgraph.policy.lifting import names_the_environment
@@ -19,19 +19,19 @@ from capgraph.policy.wildcards import wildcard_matches
 _AT_STAKE: dict[str, tuple[Access, ...]] = {"read": ("read",), "write": ("edit", "read"), "run": ("read", "edit")}
 
 
-def judge_run(case: Case, run: Runs) -> Reason | None:
+def judge_run(check: CallCheck, run: Runs) -> Reason | None:
     """None for a wrapper that no rule objects to."""
-    if run not in case.commands:
-        case.commands[run] = _judge_run(case, run)
-    return case.commands[run]
+    if run not in check.commands:
+        check.commands[run] = _judge_run(check, run)
+    return check.commands[run]
 
 
-def rule_allowing(case: Case, run: Runs | None) -> Rule | None:
-    reason = judge_run(case, run) if run else None
+def rule_allowing(check: CallCheck, run: Runs | None) -> Rule | None:
+    reason = judge_run(check, run) if run else None
     return reason.rule if reason and reason.verdict == "allow" else None
 
 
-def _judge_run(case: Case, run: Runs) -> Reason | None:
+def _judge_run(check: CallCheck, run: Runs) -> Reason | None:
     action = " ".join([word if "…" in word else shlex.quote(word) for word in run.argv])
     harmless = run.caveat is None and (run.wrapper or run.nature == "reads")
     needs_no_rule = run.wrapper and harmless
@@ -44,94 +44,94 @@ def _judge_run(case: Case, run: Runs) -> Reason | None:
         return rules.commands(run.shell).allowing(run)
 
     objection = (
-        case.denied(action, catching)
-        or (None if unconfined else case.beyond_limits(action, "command", allowing))
-        or (None if harmless or case.cannot_write else case.not_read_only(action))
-        or case.asked(action, catching)
-        or _might_be_caught(case, run, action)
-        or _asked_by_default(action, case.defaults.on_command(run))
+        check.denied(action, catching)
+        or (None if unconfined else check.beyond_limits(action, "command", allowing))
+        or (None if harmless or check.cannot_write else check.not_read_only(action))
+        or check.asked(action, catching)
+        or _might_be_caught(check, run, action)
+        or _asked_by_default(action, check.defaults.on_command(run))
     )
     if objection or needs_no_rule:
         return objection
-    if granted := case.allowed(action, allowing(case.policy.allowing) or case.blanket):
-        return granted if harmless or (run.nature == "edits" and not run.caveat) else case.naming_gaps(granted)
+    if granted := check.allowed(action, allowing(check.policy.allowing) or check.blanket):
+        return granted if harmless or (run.nature == "edits" and not run.caveat) else check.unless_unenforced(granted)
     if harmless:
         return Reason(action, "allow", "it only reads")
-    if run.nature == "edits" and run.caveat is None and case.mode == "acceptEdits":
+    if run.nature == "edits" and run.caveat is None and check.mode == "acceptEdits":
         return Reason(action, "allow", "it only edits files, in acceptEdits mode")
-    reason = case.by_default(action, run.caveat or "no rule allows it")
-    return reason if run.nature == "edits" and not run.caveat else case.naming_gaps(reason)
+    reason = check.by_default(action, run.caveat or "no rule allows it")
+    return reason if run.nature == "edits" and not run.caveat else check.unless_unenforced(reason)
 
 
-def _might_be_caught(case: Case, run: Runs, action: str) -> Reason | None:
-    for rules in (*case.denies, case.policy.asking):
+def _might_be_caught(check: CallCheck, run: Runs, action: str) -> Reason | None:
+    for rules in (*check.denies, check.policy.asking):
         if rule := rules.commands(run.shell).might_catch(run):
-            return Reason(action, "ask", f"part of it is computed, so {rule} might apply", rule, firm=True)
+            return Reason(action, "ask", f"part of it is computed, so {rule} might apply", rule, mandatory=True)
     return None
 
 
 def _asked_by_default(action: str, rule: Rule | None) -> Reason | None:
     why = f"{rule} asks first, as it reaches credentials or the rules themselves; an allow that names it lifts that"
-    return Reason(action, "ask", why, rule, firm=True) if rule else None
+    return Reason(action, "ask", why, rule, mandatory=True) if rule else None
 
 
-def judge_variable(case: Case, read: ReadsVariable) -> Reason | None:
+def judge_variable(check: CallCheck, read: ReadsVariable) -> Reason | None:
     """None unless it is a secret. The sandbox passes on no secret but those that the user names."""
-    if case.sandbox:
+    if check.sandbox:
         return None
-    environment = case.workspace.files.environment()
+    environment = check.workspace.files.environment()
     if read.name is None:
-        rule = rule_allowing(case, read.by)
+        rule = rule_allowing(check, read.by)
         names = [] if rule and names_the_environment(rule) else list(environment)
     else:  # by its name alone if we lack it, as a host that asks us may have variables that we do not
         names = [read.name] if read.name in environment or read.name.isupper() else []
-    secrets = [name for name in names if is_secret(name, environment.get(name, "?")) and not _is_opened(case, name)]
+    secrets = [name for name in names if is_secret(name, environment.get(name, "?")) and not _is_opened(check, name)]
     if not secrets:
         return None
     action = f"read ${read.name}" if read.name else "read the environment"
     what = "it is a secret" if read.name else f"it holds secrets ({some(sorted(secrets), 3)})"
     why = f"{what}, which only [sandbox] pass_env or a rule that names the variable opens"
-    return Reason(action, "ask", why, Rule("secret variables", case.tool.name, source=BUILT_IN), firm=True)
+    return Reason(action, "ask", why, Rule("secret variables", check.tool.name, source=BUILT_IN), mandatory=True)
 
 
-def _is_opened(case: Case, variable: str) -> bool:
-    if any(wildcard_matches(pattern, variable) for pattern in case.workspace.passed_env):
+def _is_opened(check: CallCheck, variable: str) -> bool:
+    if any(wildcard_matches(pattern, variable) for pattern in check.workspace.passed_env):
         return True
     word = rf"\b{re.escape(variable)}\b"
-    naming = CommandRules(rule for rule in case.policy.allowing.of_kind("command") if re.search(word, rule.text))
-    return any(naming.allowing(action) for action in case.actions if isinstance(action, Runs))
+    naming = CommandRules(rule for rule in check.policy.allowing.of_kind("command") if re.search(word, rule.text))
+    return any(naming.allowing(action) for action in check.actions if isinstance(action, Runs))
 
 
-def judge_unknown(case: Case, unknown: Unknown) -> Reason:
+def judge_unknown(check: CallCheck, unknown: Unknown) -> Reason:
     action, reads = unknown.text, unknown.kind == "read"
-    refusal = (case.beyond_limits(action, "command", lambda _: None) if unknown.kind == "run" else None) or (
-        None if reads or case.cannot_write else case.not_read_only(action)
+    refusal = (check.beyond_limits(action, "command", lambda _: None) if unknown.kind == "run" else None) or (
+        None if reads or check.cannot_write else check.not_read_only(action)
     )
     if refusal:
         return refusal
-    if unknown.firm:
-        return Reason(action, "ask", unknown.why, firm=True)
-    if rule := next(_rules_at_stake(case, unknown), None):
-        return Reason(action, "ask", f"{unknown.why}, so {rule} might apply", rule, firm=True)
-    if _might_leave_bounds(case, unknown):
-        return Reason(action, "ask", f"{unknown.why}, so it might leave the working directories", firm=True)
-    reading = (case.policy.allowing.every_path("read") or rule_allowing(case, unknown.by)) if reads else None
-    rule = None if unknown.unparsed else case.blanket or reading
-    return case.allowed(action, rule) or case.by_default(action, unknown.why)
+    if unknown.past_limits:
+        return Reason(action, "ask", unknown.why, mandatory=True)
+    if rule := next(_rules_at_stake(check, unknown), None):
+        return Reason(action, "ask", f"{unknown.why}, so {rule} might apply", rule, mandatory=True)
+    if _might_leave_bounds(check, unknown):
+        return Reason(action, "ask", f"{unknown.why}, so it might leave the working directories", mandatory=True)
+    reading = (check.policy.allowing.every_path("read") or rule_allowing(check, unknown.by)) if reads else None
+    rule = None if unknown.unparsed else check.blanket or reading
+    return check.allowed(action, rule) or check.by_default(action, unknown.why)
 
 
-def _rules_at_stake(case: Case, unknown: Unknown) -> Iterator[Rule]:
-    if unknown.kind == "run" and re.search(r"(?<![\w./-])capgraph(?![\w./-])", str(case.arguments.get("command"))):
+def _rules_at_stake(check: CallCheck, unknown: Unknown) -> Iterator[Rule]:
+    if unknown.kind == "run" and re.search(r"(?<![\w./-])capgraph(?![\w./-])", str(check.arguments.get("command"))):
         yield ASKED_COMMANDS[0]
-    for rules in (*case.denies, case.policy.asking):
+    for rules in (*check.denies, check.policy.asking):
         if unknown.kind == "run":
-            yield from (rule for rule in rules.of_kind("command") if rule.tool == case.tool.name)
+            yield from (rule for rule in rules.of_kind("command") if rule.tool == check.tool.name)
         for access in _AT_STAKE[unknown.kind]:
             for rule in filter(None, (rules.every_path(access), *rules.of_kind(access))):
-                if not case.is_enforced(rule):
+                if not check.is_enforced(rule):
                     yield rule
 
 
-def _might_leave_bounds(case: Case, unknown: Unknown) -> bool:
-    reads = case.policy.block_reads_outside and unknown.kind != "write"
-    return reads or (case.policy.block_writes_outside and unknown.kind != "read" and case.sandbox is None)
+def _might_leave_bounds(check: CallCheck, unknown: Unknown) -> bool:
+    reads = check.policy.block_reads_outside and unknown.kind != "write"
+    return reads or (check.policy.block_writes_outside and unknown.kind != "read" and check.sandbox is None)

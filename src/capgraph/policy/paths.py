@@ -133,7 +133,7 @@ def _file(ending: _Ending) -> tuple[str, str] | None:
     return (source.file, source.scope) if source else None
 
 
-_Nodes = Sequence[globs.Node[_Ending]]
+_Nodes = Sequence[globs.GlobNode[_Ending]]
 
 
 class PathRules:
@@ -146,7 +146,7 @@ class PathRules:
         self.rules = tuple(rules)
         self._workspace = workspace
         self._granting = granting
-        self._root: globs.Node[_Ending] = globs.Node()
+        self._root: globs.GlobNode[_Ending] = globs.GlobNode()
         self._has_exemptions = any(PathMatcher.of(rule).exempts for rule in self.rules)
         self._anchors: dict[str, str] = {}
         self._entered: dict[str, tuple[Rule | None, _Nodes]] = {}

@@ -3,8 +3,8 @@
 from capgraph.core.actions import Action, Reads
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo
-from capgraph.policy.case import Case
-from capgraph.policy.decide import weigh, weigh_action
+from capgraph.policy.check import CallCheck
+from capgraph.policy.decide import apply_rules, apply_rules_to
 from capgraph.policy.defaults import BUILT_IN
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import MATCHERS, RuleError, parse_rule
@@ -13,25 +13,25 @@ _MOST_RULES = 8
 """Nobody reads a longer list before saying yes to it."""
 
 
-def suggest_rules(case: Case, late: Action | None = None) -> tuple[Rule, ...]:
+def suggest_rules(check: CallCheck, late: Action | None = None) -> tuple[Rule, ...]:
     """Rules for the call, or for an action that came up `late` in it. Empty unless they parse and would suffice."""
-    texts = [_name_of(case.tool)] if late is None and case.tool.access == "unknown" and not case.blanket else []
-    for action in [late] if late else case.actions:
-        decision = weigh_action(case, action)
+    texts = [_name_of(check.tool)] if late is None and check.tool.access == "unknown" and not check.blanket else []
+    for action in [late] if late else check.actions:
+        decision = apply_rules_to(check, action)
         if not isinstance(action, Reads) and any(
             each.rule and each.rule.source == BUILT_IN for each in decision.deciding
         ):
             return ()  # one keypress must not open a protected path, or capgraph's own commands, for good
         if decision.verdict == "ask":
-            texts += (text for kind in set(MATCHERS.values()) for text in kind.suggest(action, case.workspace))
+            texts += (text for kind in set(MATCHERS.values()) for text in kind.suggest(action, check.workspace))
     try:
         rules = tuple(map(parse_rule, dict.fromkeys(texts)))
     except RuleError:
         return ()
     if not 0 < len(rules) <= _MOST_RULES:
         return ()
-    trial = case.under(case.policy | Policy(allow=rules))
-    return rules if (weigh_action(trial, late) if late else weigh(trial)).verdict == "allow" else ()
+    trial = check.under(check.policy | Policy(allow=rules))
+    return rules if (apply_rules_to(trial, late) if late else apply_rules(trial)).verdict == "allow" else ()
 
 
 def _name_of(tool: ToolInfo) -> str:

@@ -15,7 +15,7 @@ from capgraph.core.messages import ToolCall
 from capgraph.core.tools import Json
 from capgraph.executor.prepare import AgentView, prepare
 from capgraph.mcp.fetch import FETCHES
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.names import tool_named
 from capgraph.policy.suggest import suggest_rules
 
@@ -153,7 +153,7 @@ def _rules_for(line: Json, view: AgentView) -> tuple[str, ...]:
             call = prepare(ToolCall("", name, given), view, hypothetical=True)[1]
         else:
             call = PreparedCall(tool_named(name), given)
-        rules = tuple(rule.text for rule in suggest_rules(Case(call, view.context), _late_action(line)))
+        rules = tuple(rule.text for rule in suggest_rules(CallCheck(call, view.context), _late_action(line)))
         return () if any("***" in rule or "…" in rule for rule in rules) else rules  # masked, or cut short
     return ()
 

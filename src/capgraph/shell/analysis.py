@@ -5,12 +5,12 @@ from typing import Any
 
 from capgraph.core.actions import Action
 from capgraph.core.workspace import Workspace
-from capgraph.shell.calls import ShellContext
+from capgraph.shell.invocation import ShellContext
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs import Programs
 from capgraph.shell.state import State
 from capgraph.shell.syntax import NotUnderstood, PastLimit
-from capgraph.shell.values import defused
+from capgraph.shell.values import without_markers
 from capgraph.shell.walk import Walker
 
 MAX_LENGTH = 100_000
@@ -25,14 +25,14 @@ def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[s
     try:
         follow(command, cwd, ledger, Programs(programs))
     except Exception as error:
-        ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})", firm=True)
+        ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})", past_limits=True)
     return tuple(ledger.actions)
 
 
 def admit(command: str, ledger: Ledger) -> bool:
-    """Whether the command is short enough to be read. The ledger hears of one that is not."""
+    """Whether the command is short enough to be read. One that is not goes into the ledger as unknown."""
     if len(command) > MAX_LENGTH or len(command.encode(errors="replace")) > MAX_LENGTH:
-        ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB", firm=True)
+        ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB", past_limits=True)
         return False
     return True
 
@@ -40,13 +40,13 @@ def admit(command: str, ledger: Ledger) -> bool:
 def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
     if not admit(command, ledger):
         return
-    source = defused(command).replace("\0", "")
+    source = without_markers(command).replace("\0", "")
     if source != command:
         ledger.unknown(source, "it holds characters that have no place in text")
     try:
         Walker(ledger, programs).whole(source, State(cwd))
     except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
         why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
-        ledger.unknown(source, why, firm=isinstance(error, PastLimit | RecursionError))
+        ledger.unknown(source, why, past_limits=isinstance(error, PastLimit | RecursionError))
         ledger.renew()
-        Walker(ledger, programs).glimpse(source, [State(cwd)], ShellContext())
+        Walker(ledger, programs).scan(source, [State(cwd)], ShellContext())

@@ -3,21 +3,18 @@
 import re
 from collections.abc import Callable
 from posixpath import join, normpath
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.calls import Call, ShellContext
+from capgraph.shell.control import Control
 from capgraph.shell.expansion import Expander
+from capgraph.shell.invocation import Invocation, ShellContext
 from capgraph.shell.launch import describe
 from capgraph.shell.options import Arguments, without_dashes
 from capgraph.shell.programs import Program
 from capgraph.shell.state import ANYTHING, PLAIN_SETTINGS, Flow, Value, union
 from capgraph.shell.values import NUMBER, Listed, known, may_be_option, several, single, word_set
-
-if TYPE_CHECKING:
-    from capgraph.shell.walk import Walker
 
 SETTINGS = (*PLAIN_SETTINGS, "functrace", "monitor", "notify", "allexport")
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
@@ -36,7 +33,7 @@ class Builtin:
     """One call of a builtin. A method gives a flow only if the outcome is not simply the expander's state."""
 
     def __init__(
-        self, walker: "Walker", scope: Expander, call: Call, context: ShellContext, declared: dict[int, Value]
+        self, walker: Control, scope: Expander, call: Invocation, context: ShellContext, declared: dict[int, Value]
     ):
         self.walker = walker
         self.scope = scope
@@ -68,7 +65,7 @@ class Builtin:
         moved = union([replace(state, cwd=place, variables=variables, folders=stack) for place in places])
         plain = target and known(target) and len(arguments.operands) < 2 and arguments.only("-L -P")
         is_there = plain and ledger.workspace.files.kind(join(state.cwd or "/", target, ".")) == "folder"
-        return Flow(moved, () if is_there and not ledger.disturbed else [state])
+        return Flow(moved, () if is_there and not ledger.may_have_removed else [state])
 
     def _destination(self, arguments: Arguments) -> tuple[str, tuple[str | None, ...]]:
         """Where it goes, and the stack of folders afterwards."""
@@ -104,7 +101,7 @@ class Builtin:
             self.call.unknown("it sets variables whose names are computed")
             return
         if (value is None or len(value) == 1) and (text[:1] == "(" or (text[:1] == HOLE and "a" in letters.lower())):
-            self.scope.distrust(text, "it may read a value as a list and expand that")
+            self.scope.mark_unknown(text, "it may read a value as a list and expand that")
         whole = re.split(r"[\[+]", name)[0]
         local = self.name not in ("export", "readonly") and bool(self.walker.locals) and "g" not in letters
         if local:
@@ -176,7 +173,7 @@ class Builtin:
     def mapfile(self) -> None:
         arguments = Arguments(MAPFILE, self.words, ordered=True)
         for script in arguments.values("script"):
-            self.scope.glimpse(script, as_script=True)
+            self.scope.scan(script, as_script=True)
             self.call.unknown("it runs a command on what it reads")
         if isinstance(self.call.stdin, Listed) and self.words[:-1] == ["-t"] and not arguments.computed:
             self.scope.assign_named(self.words[-1], (several(self.call.stdin),))
@@ -253,7 +250,7 @@ class Builtin:
     def alias(self) -> None:
         for word in self.words:
             if "=" in word or not known(word):
-                self.scope.glimpse(f"{word.partition('=')[2]} {HOLES}", as_script=True)
+                self.scope.scan(f"{word.partition('=')[2]} {HOLES}", as_script=True)
                 self.call.unknown("an alias changes what a name runs")
 
     def rebind(self) -> None:
@@ -273,7 +270,7 @@ class Builtin:
     def exec(self) -> None:
         arguments = Arguments(Program(text="-a"), self.words, ordered=True)
         self.call.start(arguments.operands)
-        self.walker.rewired |= not arguments.operands and self.call.stdin is not None
+        self.walker.input_replaced |= not arguments.operands and self.call.stdin is not None
         if arguments.options:
             self.call.unknown("it starts a program under another name or environment")
 

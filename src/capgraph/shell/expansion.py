@@ -144,7 +144,7 @@ class Expander(Scope):
             case syntax.Arithmetic():
                 self.calculate(self.text(part.expression))
                 return (NUMBER,)
-            case syntax.Process():
+            case syntax.ProcessSubstitution():
                 return (Pipe(self.substitute(part.body, self.state)),)
         output = self.substitute(part.body, self.state)
         return (output if isinstance(output, Listed) else output.rstrip("\n"),)
@@ -165,7 +165,7 @@ class Expander(Scope):
         if parameter.prefix == "#":
             return (NUMBER,)
         if (parameter.prefix == "!" and index not in ("@", "*")) or (operator, operand) == ("@", "P"):
-            self.distrust(_one(values), f"${{{parameter.prefix}{name}}} evaluates a variable's value")
+            self.mark_unknown(_one(values), f"${{{parameter.prefix}{name}}} evaluates a variable's value")
         if operator in ("=", ":=") and not (known(_one(values)) and _one(values)):
             self.assign(name, ANYTHING)
         if parameter.prefix or operator:

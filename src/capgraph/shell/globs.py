@@ -7,7 +7,7 @@ from posixpath import join
 
 from capgraph.core.actions import HOLES, Filter
 from capgraph.shell.ledger import MAX_PATH, Ledger
-from capgraph.shell.values import Listed, PathTree, defused
+from capgraph.shell.values import Listed, PathTree, without_markers
 
 MAX_MATCHES = 500
 MAX_ENTRIES = 20_000
@@ -64,8 +64,8 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
         paths = matches
     ledger.spend(seen // 20)
     paths = [path for path in paths if is_pattern(components[-1]) or ledger.exists(join(cwd or "/", path))]
-    words = [_perhaps(path) if ledger.is_in_doubt(join(cwd or "/", path)) else defused(path) for path in paths]
-    if ledger.blurred:
+    words = [_perhaps(path) if ledger.is_in_doubt(join(cwd or "/", path)) else without_markers(path) for path in paths]
+    if ledger.made_unknown_files:
         return [HOLES, *(_perhaps(path) for path in paths), HOLES]
     if all(isinstance(word, Listed) for word in words) and words:  # with no match at all, the pattern itself is left
         words.append(_perhaps(pattern))
@@ -74,7 +74,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
 
 def _perhaps(path: str) -> str:
     """A match that an earlier step makes or removes, if that step runs."""
-    return HOLES if path.startswith("-") else Listed([PathTree(defused(path), files_only=True)], HOLES)
+    return HOLES if path.startswith("-") else Listed([PathTree(without_markers(path), files_only=True)], HOLES)
 
 
 def _matches(name: str, pattern: str, options: Collection[str]) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from posixpath import join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
-from capgraph.shell.calls import Call
 from capgraph.shell.globs import portable
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments, Option, without_dashes
 from capgraph.shell.programs import UNFAMILIAR, Program
 from capgraph.shell.spellings import add_synonyms, add_twins, attached, rename_global_options
@@ -21,7 +21,7 @@ ROOT_IF_UNSET = rf"[{HOLE}{HOLES}]/+(?:\.?[{HOLE}{HOLES}])?"
 """`"$X"/`, `"$X"/*` and `"$X"/.*`."""
 
 
-def interpret(call: Call) -> Arguments:
+def interpret(call: Invocation) -> Arguments:
     program, words = call.program, call.words[1:]
     path: tuple[str, ...] = ()
     while program.commands:
@@ -37,7 +37,7 @@ def interpret(call: Call) -> Arguments:
 
 
 def enter_subcommand(
-    call: Call, program: Program, arguments: Arguments, path: tuple[str, ...]
+    call: Invocation, program: Program, arguments: Arguments, path: tuple[str, ...]
 ) -> tuple[Program, tuple[str, ...], tuple[str, ...]]:
     """Deal with the options ahead of a subcommand. Gives its entry, the words up to it, and those after it."""
     harmless = apply_options(call, program, arguments) and call.caveat is None
@@ -63,7 +63,7 @@ def enter_subcommand(
     return subcommand, path, tuple(rest)
 
 
-def _from_subcommand(call: Call, program: Program, arguments: Arguments) -> list[str]:
+def _from_subcommand(call: Invocation, program: Program, arguments: Arguments) -> list[str]:
     """The words from the subcommand on. The first operand may instead be the value of an unlisted option."""
     first, *rest = arguments.operands
     if arguments.unlisted and not program.has_command(first):
@@ -75,7 +75,7 @@ def _from_subcommand(call: Call, program: Program, arguments: Arguments) -> list
     return arguments.operands
 
 
-def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, ...] = ()) -> Arguments:
+def apply(call: Invocation, program: Program, words: Sequence[str], path: tuple[str, ...] = ()) -> Arguments:
     starts_another = program.operands.endswith(("command", "script")) or bool(program.command)
     arguments = Arguments(program, words, ordered=starts_another)
     call.plain = (*path, *arguments.words)
@@ -102,7 +102,7 @@ def apply(call: Call, program: Program, words: Sequence[str], path: tuple[str, .
     return arguments
 
 
-def _launched(call: Call, words: Sequence[str]) -> Sequence[str]:
+def _launched(call: Invocation, words: Sequence[str]) -> Sequence[str]:
     """The command that an unknown program seems to start: `NAME run -- COMMAND`, `NAME git ...`, `NAME sh -c ...`."""
     ahead = words[: words.index("--")] if "--" in words else ()
     if ahead and (ahead[0] == "x" or "run" in ahead or "exec" in ahead):
@@ -113,7 +113,7 @@ def _launched(call: Call, words: Sequence[str]) -> Sequence[str]:
     return words if is_script or call.programs.get(words[0]).commands else ()
 
 
-def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
+def apply_options(call: Invocation, program: Program, arguments: Arguments) -> bool:
     """Gives whether the options are all harmless."""
     for folder in arguments.values("folder"):
         call.enter(folder)
@@ -129,10 +129,10 @@ def apply_options(call: Call, program: Program, arguments: Arguments) -> bool:
     return _are_harmless(call, arguments)
 
 
-def _apply_option(call: Call, option: Option) -> None:
+def _apply_option(call: Invocation, option: Option) -> None:
     roles, value = option.roles, option.value
     if "risky" in roles:
-        call.distrust(option.name)
+        call.mark_unknown(option.name)
     if value is None:
         return
     if not roles or "output" in roles:
@@ -150,24 +150,24 @@ def _apply_option(call: Call, option: Option) -> None:
         call.unknown(f"{option.name} takes the names of files from elsewhere", "read")
 
 
-def _are_harmless(call: Call, arguments: Arguments) -> bool:
+def _are_harmless(call: Invocation, arguments: Arguments) -> bool:
     """Listed as such, and going to no folder outside the workspace."""
     listed = all(option.roles and option.roles <= HARMLESS for option in arguments.options)
     return listed and not arguments.computed and (not arguments.has("folder") or call.ledger.is_inside(call.cwd))
 
 
-def _drop_leading_options(call: Call, leading: Arguments, path: tuple[str, ...]) -> None:
+def _drop_leading_options(call: Invocation, leading: Arguments, path: tuple[str, ...]) -> None:
     if leading.operands != leading.words and _are_harmless(call, leading):
         call.plain = (*path, *leading.operands)
         call.spellings.append((call.name, *attached(leading), *call.plain))
 
 
-def _looks_like_a_path(call: Call, word: str) -> bool:
+def _looks_like_a_path(call: Invocation, word: str) -> bool:
     """As against the name of a format, as in `--output json`."""
     return "." in word or "/" in word or call.ledger.exists(join(call.cwd or "/", word))
 
 
-def apply_operands(call: Call, program: Program, arguments: Arguments) -> None:
+def apply_operands(call: Invocation, program: Program, arguments: Arguments) -> None:
     roles = program.operands.split()[1 if arguments.has("instead") else 0 :]
     operands = arguments.operands
     if not (operands or program.implied):
@@ -214,7 +214,7 @@ def name_glob(pattern: str) -> str:
     return (portable(pattern) or "") if known(pattern) and not any(char in pattern for char in "/\\{") else ""
 
 
-def try_every_start(call: Call, operands: Sequence[str]) -> None:
+def try_every_start(call: Invocation, operands: Sequence[str]) -> None:
     """An unlisted option may take a value, so the inner command may start at any of the first few words."""
     if call.nature == "wrapper":
         call.unknown("it has an option that is not known, so the command that it starts is not either")
@@ -226,7 +226,7 @@ def try_every_start(call: Call, operands: Sequence[str]) -> None:
             call.guess(word)
 
 
-def _start(call: Call, program: Program, role: str, words: Sequence[str]) -> None:
+def _start(call: Invocation, program: Program, role: str, words: Sequence[str]) -> None:
     words = without_dashes(words)
     if len(words) > 1 and "script" in program.options.get(words[0], ()):
         call.start_script(words[1])
@@ -252,7 +252,7 @@ def _assign(roles: list[str], operands: Sequence[str]) -> list[tuple[str, str]]:
     return assigned
 
 
-def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter | None) -> None:
+def _touch(call: Invocation, role: str, word: str, recursive: bool, narrowing: Filter | None) -> None:
     match role:
         case "path":
             call.guess(word)
@@ -273,14 +273,14 @@ def _touch(call: Call, role: str, word: str, recursive: bool, narrowing: Filter 
         call.write("/", recursive=recursive, removes=True)
 
 
-def _rewrite(call: Call, program: Program, word: str, recursive: bool) -> None:
+def _rewrite(call: Invocation, program: Program, word: str, recursive: bool) -> None:
     if program.files and call.ledger.is_folder(word, call.cwd):
         call.write(word, recursive=True, filter=Filter(only=tuple(program.files.split()), prune=UNFORMATTED))
     else:
         call.write(word, recursive=recursive)
 
 
-def _suppose_any_option(call: Call, program: Program) -> None:
+def _suppose_any_option(call: Invocation, program: Program) -> None:
     """Programs that need a rule anyway get the benefit of the doubt: the rule's `*` stands for these words too."""
     why = "a computed word may be an option that makes it "
     if call.nature == "wrapper" or (call.nature == "reads" and (program.script or program.risky)):

@@ -7,8 +7,8 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, ReadsVariable, Runs
-from capgraph.shell.calls import Call, ShellContext
 from capgraph.shell.interpret import interpret
+from capgraph.shell.invocation import Invocation, ShellContext
 from capgraph.shell.network import network_use
 from capgraph.shell.outputs import output_of
 from capgraph.shell.programs import UNFAMILIAR
@@ -29,7 +29,7 @@ SPECIAL = {
 """Each is imported when its program first comes up, which keeps start-up short."""
 
 
-def describe(call: Call) -> None:
+def describe(call: Invocation) -> None:
     if call.family in SPECIAL:
         _special(call.family)(call)
     else:
@@ -37,13 +37,13 @@ def describe(call: Call) -> None:
 
 
 @cache
-def _special(family: str) -> Callable[[Call], None]:
+def _special(family: str) -> Callable[[Invocation], None]:
     module, _, function = SPECIAL[family].partition(".")
-    reader: Callable[[Call], None] = getattr(import_module(f"capgraph.shell.special.{module}"), function)
+    reader: Callable[[Invocation], None] = getattr(import_module(f"capgraph.shell.special.{module}"), function)
     return reader
 
 
-def record(call: Call, context: ShellContext, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
+def record(call: Invocation, context: ShellContext, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
     """Enter a described call in the ledger. Gives the command whose rule covers what it does."""
     folder, slash, name = call.words[0].rpartition("/")
     # A program elsewhere may be anything. What its name suggests counts against it, and never for it.
@@ -54,7 +54,7 @@ def record(call: Call, context: ShellContext, settings: Sequence[str], written: 
         call.guess(call.words[0])
     run = _runs(call, context, settings, written, (name if genuine else call.words[0], *call.plain))
     call.ledger.add(run)
-    call.ledger.disturbed |= call.nature not in ("reads", "wrapper", "edits")
+    call.ledger.may_have_removed |= call.nature not in ("reads", "wrapper", "edits")
     responsible = context.cover or run
     for touch in call.touches:
         call.ledger.touch(touch.access if touch.incidental else replace(touch.access, by=responsible), touch.cwd)
@@ -66,7 +66,7 @@ def record(call: Call, context: ShellContext, settings: Sequence[str], written: 
 
 
 def _runs(
-    call: Call, context: ShellContext, settings: Sequence[str], written: tuple[str, ...], plain: tuple[str, ...]
+    call: Invocation, context: ShellContext, settings: Sequence[str], written: tuple[str, ...], plain: tuple[str, ...]
 ) -> Runs:
     words, argv = _matchable(call.words), tuple(map(shown, call.words))
     plain = _matchable(plain)
@@ -92,13 +92,13 @@ def _runs(
     )
     if context.cover:
         return run
-    if call.caveat or (settings and _heeds(call, settings)):
+    if call.caveat or (settings and _is_steered_by(call, settings)):
         caveat = call.caveat or f"{settings[0].partition('=')[0]} may change what it runs"
         return replace(run, caveat=caveat, exact=call.caveat is not None, wrapper=False)
     return replace(run, nature=call.nature) if call.nature == "reads" or call.nature == "edits" else run
 
 
-def _heeds(call: Call, settings: Sequence[str]) -> bool:
+def _is_steered_by(call: Invocation, settings: Sequence[str]) -> bool:
     """Steering variables mean nothing to plain readers and editors. `npm --version` is none: it is still node."""
     if call.nature in ("other", "runner"):
         return True

@@ -26,9 +26,9 @@ class Ledger:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.actions: dict[Action, None] = {}
-        self.disturbed = False
+        self.may_have_removed = False
         """Whether something has run that may have removed a folder."""
-        self.blurred = False
+        self.made_unknown_files = False
         """Whether files with computed names may have been made."""
         self.traces = False
         """Whether `set -x` may be on, which prints every word of a command."""
@@ -48,11 +48,11 @@ class Ledger:
         why: str,
         kind: Literal["run", "read", "write"] = "run",
         *,
-        firm: bool = False,
+        past_limits: bool = False,
         unparsed: bool = False,
         by: Runs | None = None,
     ) -> None:
-        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, firm, unparsed, by))
+        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, past_limits, unparsed, by))
 
     def spend(self, steps: int) -> None:
         """Count work, so that loops, functions and expansions cannot multiply it without bound."""
@@ -119,7 +119,7 @@ class Ledger:
 
     def is_in_doubt(self, path: str) -> bool:
         """Whether it depends on the earlier steps that anything is at the path."""
-        return self.was_written(path) and (self.disturbed or not self.workspace.files.kind(path))
+        return self.was_written(path) and (self.may_have_removed or not self.workspace.files.kind(path))
 
     def was_written(self, path: str) -> bool:
         folder, name = split(_normal(path))
@@ -130,7 +130,7 @@ class Ledger:
 
     def is_plain_folder(self, word: str, cwd: str | None) -> bool:
         """A folder that no earlier step may have replaced."""
-        return not self._made and not self.disturbed and self.is_folder(word, cwd)
+        return not self._made and not self.may_have_removed and self.is_folder(word, cwd)
 
     def is_inside(self, path: str | None) -> bool:
         real = self.workspace.files.real
@@ -142,7 +142,7 @@ class Ledger:
             access = replace(access, recursive=False, filter=None)
         self.add(access)
         if isinstance(access, Writes) and not access.guess:
-            self.disturbed |= access.removes or self.workspace.files.kind(access.path) == "folder"
+            self.may_have_removed |= access.removes or self.workspace.files.kind(access.path) == "folder"
             self._made.setdefault(dirname(access.path), set()).add(basename(access.path))
 
     def _touch_tree(self, access: Reads | Writes, tree: PathTree, cwd: str | None) -> None:
@@ -189,7 +189,7 @@ class Ledger:
             return
         text = " ".join(access.by.argv) if access.by else access.path
         if isinstance(access, Writes):
-            self.disturbed = self.blurred = True
+            self.may_have_removed = self.made_unknown_files = True
             self.unknown(text, "it writes to a path that is only known when it runs", "write")
         else:
             self.unknown(text, "it reads a path that is only known when it runs", "read", by=access.by)

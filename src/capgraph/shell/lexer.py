@@ -8,14 +8,14 @@ import re
 from abc import ABC, abstractmethod
 from typing import NoReturn, Self
 
-from capgraph.shell.escapes import decode_escapes
+from capgraph.core.actions import HOLE
 from capgraph.shell.syntax import (
     Arithmetic,
     Node,
     NotUnderstood,
     Parameter,
     Part,
-    Process,
+    ProcessSubstitution,
     Quoted,
     Redirect,
     Substitution,
@@ -31,6 +31,8 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-]")
 BRACED = r"([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]+|[@*#?$!-])"
 OPERATOR = r":?[-=?+]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@]|(?=\})"
 DELIMITER = r"""(?:[\w.:+=@%!/-]|\\\w|'[^'\n]*'|"[^"\\$`\n]*")+(?=[ \t\n;&|)<>]|\Z)"""
+LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
+ESCAPE = r"(?s)\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|U([0-9a-fA-F]{1,8})|(.))"
 
 
 class Lexer(ABC):
@@ -90,7 +92,7 @@ class Lexer(ABC):
                 parts.append(bare[0])
             char = self.source[self.at : self.at + 1]
             if char in ("<", ">") and self.take(char + "("):
-                parts.append(Process(self._substitution()))
+                parts.append(ProcessSubstitution(self._substitution()))
             elif char in " \t\n;&|()<>" or self.source.startswith(("\\\n ", "\\\n\t"), self.at):
                 return tuple(parts)
             else:
@@ -249,3 +251,16 @@ class Lexer(ABC):
             self.refuse("a backslash inside these backticks is ambiguous")
         body = re.sub(r'\\([$`\\"])' if in_quotes else r"\\([$`\\])", r"\1", body)
         return Substitution(self._nested(body).script(), quoted)
+
+
+def decode_escapes(text: str) -> str:
+    """As `$'...'` reads them. Bash's strings end at a NUL. What depends on the locale comes out as computed."""
+    return re.sub(ESCAPE, _decode, text).partition("\0")[0]
+
+
+def _decode(escape: re.Match[str]) -> str:
+    octal, byte, short, long, letter = escape.groups()
+    if letter:
+        return HOLE if letter in "cx" else LETTERS.get(letter, escape[0])
+    code = int(octal, 8) & 0xFF if octal else int(byte or short or long, 16)
+    return chr(code) if code < (0x80 if octal or byte else 0xD800) else HOLE

@@ -15,7 +15,7 @@ FETCHING = {
     "git": word_set("clone fetch pull ls-remote"),
     **dict.fromkeys(("gh", "glab"), word_set("api issue pr mr gist release search repo run")),
 }
-"""These subcommands print what strangers wrote, from a host that the project's settings name."""
+"""These subcommands print untrusted text, from a host that the project's settings name."""
 URL = r"(?i)(?:^|[=\s])(?!file:)[a-z][a-z0-9+.-]*://(?:[^/?#\s]*@)?(\[[^\]]*\]|[^/?#:\s]+)"
 BARE_HOST = r"(?:[^/@\s]*@)?([^/?#:@\s]+)(?::\d+)?(?:[/?#].*)?"
 LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]|0\.0\.0\.0"

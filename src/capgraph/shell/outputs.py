@@ -5,28 +5,28 @@ from collections.abc import Callable
 from posixpath import basename, dirname
 
 from capgraph.core.actions import HOLE, Filter
-from capgraph.shell.calls import Call
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments
-from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, defused, known, single
+from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, known, single, without_markers
 
 PLAIN_PATH = r"[\w.][\w.-]*(?:/[\w.-]+)*"
 """Relative, and with no slash to spare."""
 
 
-def output_of(call: Call, arguments: Arguments) -> str:
+def output_of(call: Invocation, arguments: Arguments) -> str:
     return PRINTERS[call.family](call, arguments) if call.family in PRINTERS else HOLE
 
 
-def same_lines(call: Call) -> str:
+def same_lines(call: Invocation) -> str:
     """Some of the input's lines, in some order."""
     return call.stdin if isinstance(call.stdin, Listed) else HOLE
 
 
-def _selecting(options: str) -> Callable[[Call, Arguments], str]:
+def _selecting(options: str) -> Callable[[Invocation, Arguments], str]:
     return lambda call, arguments: same_lines(call) if arguments.only(options) and not arguments.operands else HOLE
 
 
-def _echo(call: Call, arguments: Arguments) -> str:
+def _echo(call: Invocation, arguments: Arguments) -> str:
     words = call.words[1:]
     if len(words) == 1 and isinstance(words[0], Listed):
         return single(words[0])
@@ -34,7 +34,7 @@ def _echo(call: Call, arguments: Arguments) -> str:
     return HOLE if text.startswith("-") or "\\" in text else text + "\n"
 
 
-def _printf(call: Call, arguments: Arguments) -> str:
+def _printf(call: Invocation, arguments: Arguments) -> str:
     form, *values = call.words[1:] or ("",)
     if form in ("%s", "%s\\n") and values:
         ending = "" if form == "%s" else "\n"
@@ -43,34 +43,34 @@ def _printf(call: Call, arguments: Arguments) -> str:
     return text if known(text) and not re.search(r"^-|[%\\]", text) else HOLE
 
 
-def _cat(call: Call, arguments: Arguments) -> str:
+def _cat(call: Invocation, arguments: Arguments) -> str:
     return call.stdin if call.stdin is not None and len(call.words) == 1 else HOLE
 
 
-def _basename(call: Call, arguments: Arguments) -> str:
+def _basename(call: Invocation, arguments: Arguments) -> str:
     if not _are_plain_paths(call, most=2):
         return HOLE
     name, suffix = basename(call.words[1]), "".join(call.words[2:])
     return (name.removesuffix(suffix) or name) + "\n"
 
 
-def _dirname(call: Call, arguments: Arguments) -> str:
+def _dirname(call: Invocation, arguments: Arguments) -> str:
     return (dirname(call.words[1]) or ".") + "\n" if _are_plain_paths(call, most=1) else HOLE
 
 
-def _realpath(call: Call, arguments: Arguments) -> str:
+def _realpath(call: Invocation, arguments: Arguments) -> str:
     paths = call.ledger.resolve(call.words[1], call.cwd) if _are_plain_paths(call, most=1) else []
-    if len(paths) != 1 or not call.ledger.workspace.files.kind(paths[0]) or call.ledger.disturbed:
+    if len(paths) != 1 or not call.ledger.workspace.files.kind(paths[0]) or call.ledger.may_have_removed:
         return HOLE
-    return defused(call.ledger.workspace.files.real(paths[0])) + "\n"
+    return without_markers(call.ledger.workspace.files.real(paths[0])) + "\n"
 
 
-def _are_plain_paths(call: Call, most: int) -> bool:
+def _are_plain_paths(call: Invocation, most: int) -> bool:
     words = call.words[1:]
     return 0 < len(words) <= most and all(re.fullmatch(PLAIN_PATH, word) for word in words)
 
 
-def _mktemp(call: Call, arguments: Arguments) -> str:
+def _mktemp(call: Invocation, arguments: Arguments) -> str:
     """The template itself stands for the new name."""
     template, *more = arguments.operands or ["tmp.XXXXXXXXXX"]
     if more or not known(template) or not arguments.only("-d -q -t --directory"):
@@ -78,7 +78,7 @@ def _mktemp(call: Call, arguments: Arguments) -> str:
     return f"/tmp/{template}" if arguments.has("-t") or not arguments.operands else template
 
 
-def _date(call: Call, arguments: Arguments) -> str:
+def _date(call: Invocation, arguments: Arguments) -> str:
     """Each run of digits in a format such as `+%Y-%m-%d` is one number."""
     digits = arguments.only("-u") and re.fullmatch(
         r"\+%[YymdHMSsNFj]([-_T]?%[YymdHMSsNFj])*", " ".join(arguments.operands)
@@ -86,7 +86,7 @@ def _date(call: Call, arguments: Arguments) -> str:
     return NUMBER if digits else HOLE
 
 
-def _ls(call: Call, arguments: Arguments) -> str:
+def _ls(call: Invocation, arguments: Arguments) -> str:
     if not arguments.only("-1 -t -r -S -d"):
         return HOLE
     if not arguments.operands:
@@ -96,7 +96,7 @@ def _ls(call: Call, arguments: Arguments) -> str:
     return HOLE
 
 
-PRINTERS: dict[str, Callable[[Call, Arguments], str]] = {
+PRINTERS: dict[str, Callable[[Invocation, Arguments], str]] = {
     "echo": _echo,
     "printf": _printf,
     "cat": _cat,

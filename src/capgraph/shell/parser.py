@@ -200,7 +200,7 @@ class Parser(Lexer):
             arms.append((self._patterns(), self._list()))
             if not self.match(r";;&?|;&"):
                 break
-        return syntax.Case(subject, tuple(arms)) if self._accept("esac") else self.refuse("`esac` is missing")
+        return syntax.CaseStatement(subject, tuple(arms)) if self._accept("esac") else self.refuse("`esac` is missing")
 
     def _patterns(self) -> tuple[Word, ...]:
         self.take("(")

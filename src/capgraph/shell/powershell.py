@@ -49,23 +49,23 @@ def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple
         plain = re.fullmatch(PLAIN, command, re.ASCII) is not None
         words = [word[1:-1] if word[0] in "'\"" else word for word in re.findall(WORD, command)] if plain else []
         if plain:
-            _command(words, cwd, ledger, glimpsed=False)
+            _command(words, cwd, ledger, guessed=False)
         if not plain or _names(words[0])[0] in EVALUATORS:
             ledger.unknown(command, "only a single plain PowerShell command can be understood")
             for piece in re.split(r"[;|&(){}\r\n='\"]|\s[-/][cC]\w*\s", command.replace("`", "")):
                 if words := re.sub(r"^\s*\.\s+(?=\S)", "", piece).split():  # `. x` runs x
-                    _command(words, cwd, ledger, glimpsed=True)
+                    _command(words, cwd, ledger, guessed=True)
     except NotUnderstood as error:
         ledger.unknown(command, str(error))
     return tuple(ledger.actions)
 
 
-def _command(words: list[str], cwd: str, ledger: Ledger, *, glimpsed: bool) -> None:
+def _command(words: list[str], cwd: str, ledger: Ledger, *, guessed: bool) -> None:
     ledger.spend(10)
     names = _names(words[0])
     spellings = tuple((name, *words[1:]) for name in names)
-    run = Runs(tuple(words), "PowerShell", wrapper=glimpsed, spellings=spellings)
-    if not glimpsed and len(names) == 1 and names[0] not in EVALUATORS and Programs({}).get(names[0]) is not UNFAMILIAR:
+    run = Runs(tuple(words), "PowerShell", wrapper=guessed, spellings=spellings)
+    if not guessed and len(names) == 1 and names[0] not in EVALUATORS and Programs({}).get(names[0]) is not UNFAMILIAR:
         run = _program(run, names[0], cwd, ledger)
     ledger.add(run)
     _files(run, names[0], cwd, ledger)

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Reads, Writes
-from capgraph.shell.calls import ShellContext
 from capgraph.shell.expansion import Expander
+from capgraph.shell.invocation import ShellContext
 from capgraph.shell.syntax import Redirect
 from capgraph.shell.values import NUMBER, Listed, Pipe
 
@@ -72,7 +72,7 @@ def _open(expander: Expander, descriptor: str, operator: str, target: str) -> No
             expander.ledger.unknown(f"{descriptor}{operator}{target}", "it makes its input its output", "write")
         return
     if operator == ">&" and re.search(r"[$`]", target):
-        expander.distrust(target, "bash expands the word after >& twice")
+        expander.mark_unknown(target, "bash expands the word after >& twice")
     if operator in ("<", "<>"):
         expander.ledger.redirect(Reads(target), expander.state.cwd)
     if operator != "<" or descriptor in ("1", "2"):

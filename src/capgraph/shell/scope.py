@@ -10,7 +10,7 @@ from capgraph.core.actions import HOLE, HOLES, Reads, ReadsVariable
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import Parser, parse
 from capgraph.shell.state import ANYTHING, State, Value
-from capgraph.shell.syntax import Case, Node, NotUnderstood, Part
+from capgraph.shell.syntax import CaseStatement, Node, NotUnderstood, Part
 from capgraph.shell.values import NAME, NUMBER, known, numeric, word_set
 from capgraph.shell.variables import COMMANDS, risk_of
 
@@ -64,7 +64,7 @@ class Scope:
             self.calculate(text)
         risk = risk_of(name, text)
         if risk == "hijacks" or name == "DIRSTACK":
-            self.glimpse(text, as_script=name in COMMANDS)
+            self.scan(text, as_script=name in COMMANDS)
             self.ledger.unknown(f"{name}={text}", f"{name} changes what commands run")
         if name in self.state.readonly:
             self.aborts.append(self.state)
@@ -85,7 +85,7 @@ class Scope:
     def check_name(self, word: str) -> bool:
         """An argument that names a variable may have a subscript, and bash evaluates that."""
         if not known(word):
-            self.distrust(word, "the name of a variable is computed")
+            self.mark_unknown(word, "the name of a variable is computed")
         elif "[" in word:
             self.calculate(word.partition("[")[2])
         return known(word)
@@ -97,9 +97,9 @@ class Scope:
             self.note_read(name)
         values = [value for name in names for value in self.state.variables.get(name, ())]
         if re.search(rf"[$`{HOLE}{HOLES}{NAME}]|[A-Za-z_]{NUMBER}", expression):
-            self.distrust(expression, "arithmetic on computed text can run commands")
+            self.mark_unknown(expression, "arithmetic on computed text can run commands")
         elif not all(map(numeric, values)) or any(name in VOLATILE or name.startswith("BASH_") for name in names):
-            self.glimpse(" ".join(values))
+            self.scan(" ".join(values))
             self.ledger.unknown(expression, "arithmetic on a variable that may not be a number can run commands")
         if not re.fullmatch(SURE_SUM, expression) or not all(re.fullmatch(f"-?{TERM}|", value) for value in values):
             self.aborts.append(self.state)
@@ -107,13 +107,15 @@ class Scope:
             for name in set(names) - NUMBERS:
                 self.assign(name, (NUMBER,) if len(self.state.variables.get(name, "_")) == 1 else ANYTHING)
 
-    def distrust(self, text: str, why: str) -> None:
-        self.glimpse(text)
+    def mark_unknown(self, text: str, why: str) -> None:
+        self.scan(text)
         self.ledger.unknown(text, why)
 
-    def glimpse(self, text: str, *, as_script: bool = False) -> None:
+    def scan(self, text: str, *, as_script: bool = False) -> None:
         """Walk the commands in text that bash may evaluate later, so that deny rules see them."""
         if as_script or "$(" in text or "`" in text:
             self.ledger.spend(len(text) // 16)
             with suppress(NotUnderstood):
-                self.substitute(parse(text) if as_script else Case(Parser(text).text(), ()), State(self.state.cwd))
+                self.substitute(
+                    parse(text) if as_script else CaseStatement(Parser(text).text(), ()), State(self.state.cwd)
+                )

@@ -1,23 +1,20 @@
 """One simple command in one state: expand its words, then find out whether it is a function, a builtin or a program."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Runs
 from capgraph.shell.builtins import BUILTINS, Builtin
-from capgraph.shell.calls import Call, Inner, ShellContext
+from capgraph.shell.control import Control
 from capgraph.shell.expansion import Expander, as_written
 from capgraph.shell.globs import is_pattern
+from capgraph.shell.invocation import Inner, Invocation, ShellContext
 from capgraph.shell.launch import describe, record
 from capgraph.shell.redirects import Redirection, redirect
 from capgraph.shell.state import ANYTHING, Flow, State, Value, union
 from capgraph.shell.syntax import Assignment, Node, Part, Simple, Substitution
 from capgraph.shell.values import known, shown
-
-if TYPE_CHECKING:
-    from capgraph.shell.walk import Walker
 
 LASTING = BUILTINS.keys() - {"read", "printf", "test", "[", "exec", "cd"}
 """Builtins after which the assignments ahead of them may still hold."""
@@ -25,7 +22,7 @@ PRESENCE_TESTS = ((("[",), 4), (("test",), 3))
 """The first word and the length of `[ -n WORD ]` and `test -n WORD`. With more, an error message may quote one."""
 
 
-def run_simple(walker: "Walker", node: Simple, state: State, context: ShellContext) -> Flow:
+def run_simple(walker: Control, node: Simple, state: State, context: ShellContext) -> Flow:
     expander = walker.expander(state, context)
     words: list[str] = []
     declared: dict[int, Value] = {}
@@ -37,7 +34,7 @@ def run_simple(walker: "Walker", node: Simple, state: State, context: ShellConte
             words.append(f"{word.name}={value[0] if len(value) == 1 and HOLES not in value[0] else HOLE}")
         else:
             words += expander.fields([word])
-    if walker.rewired:
+    if walker.input_replaced:
         context = replace(context, stdin=None)
     if not words:  # with no command, the assignments come first, and they last
         for assignment in node.assignments:
@@ -64,12 +61,12 @@ def run_simple(walker: "Walker", node: Simple, state: State, context: ShellConte
 
 
 def _is_computed(part: Part) -> bool:
-    """A substitution or a glob can be foreseen well enough to deny a command, but not to allow it."""
+    """A substitution or a glob can be predicted well enough to deny a command, but not to allow it."""
     return isinstance(part, Substitution) or (isinstance(part, str) and is_pattern(part))
 
 
 def _dispatch(
-    walker: "Walker",
+    walker: Control,
     expander: Expander,
     words: Sequence[str],
     context: ShellContext,
@@ -82,7 +79,7 @@ def _dispatch(
     if functions and words[0] in state.functions:
         return _call_function(walker, state.functions[words[0]], state, tuple(words[1:]), context)
     if words[0] in BUILTINS:
-        call = Call(words, state.cwd, context, walker.ledger, walker.programs)
+        call = Invocation(words, state.cwd, context, walker.ledger, walker.programs)
         call.nature = "wrapper"
         flow = Builtin(walker, expander, call, context, declared).run()
         _start_inners(walker, call, record(call, context, state.settings, written), state, context)
@@ -94,9 +91,7 @@ def _dispatch(
     return Flow.either([state], _start(walker, words, state, context, written))
 
 
-def _start(
-    walker: "Walker", words: Sequence[str], state: State, context: ShellContext, written: tuple[str, ...]
-) -> str:
+def _start(walker: Control, words: Sequence[str], state: State, context: ShellContext, written: tuple[str, ...]) -> str:
     """An external program. Gives what it prints."""
     walker.ledger.spend(1 + len(words) // 8)
     if not known(words[0]):
@@ -106,13 +101,13 @@ def _start(
             _start(walker, words[1:], state, replace(context, cover=cover), ())
         if not known(words[0].rpartition("/")[2]):
             return HOLE
-    call = Call(words, state.cwd, context, walker.ledger, walker.programs)
+    call = Invocation(words, state.cwd, context, walker.ledger, walker.programs)
     describe(call)
     _start_inners(walker, call, record(call, context, state.settings, written), state, context)
     return call.output
 
 
-def _start_inners(walker: "Walker", call: Call, run: Runs, state: State, context: ShellContext) -> None:
+def _start_inners(walker: Control, call: Invocation, run: Runs, state: State, context: ShellContext) -> None:
     for inner in call.inners:
         suffix = inner.script is None and call.nature == "wrapper" and call.words[-len(inner.words) :] == inner.words
         prefix = (*context.prefix, *call.words[: -len(inner.words)]) if suffix else ()
@@ -121,7 +116,7 @@ def _start_inners(walker: "Walker", call: Call, run: Runs, state: State, context
             _start_inner(walker, inner, state, ShellContext(inner.stdin, context.piped, prefix, cover))
 
 
-def _start_inner(walker: "Walker", inner: Inner, state: State, context: ShellContext) -> None:
+def _start_inner(walker: Control, inner: Inner, state: State, context: ShellContext) -> None:
     state = replace(state if inner.same_environment else state.forgetting(state.variables), cwd=inner.cwd)
     expander = walker.expander(state, context)
     for assignment in inner.assignments:
@@ -138,7 +133,7 @@ def _start_inner(walker: "Walker", inner: Inner, state: State, context: ShellCon
     walker.new_shell(inner.script, union([child, with_functions]), context)
 
 
-def _call_function(walker: "Walker", body: Node, state: State, arguments: Value, context: ShellContext) -> Flow:
+def _call_function(walker: Control, body: Node, state: State, arguments: Value, context: ShellContext) -> Flow:
     walker.uncalled = [entry for entry in walker.uncalled if entry[0] is not body]
     mark, aborts = len(walker.jumps), len(walker.aborts)
     walker.locals.append(set())

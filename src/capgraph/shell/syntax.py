@@ -48,7 +48,7 @@ class Substitution(Struct, frozen=True):
     quoted: bool
 
 
-class Process(Struct, frozen=True):
+class ProcessSubstitution(Struct, frozen=True):
     """`<(body)` or `>(body)`."""
 
     body: Node
@@ -69,7 +69,7 @@ class Assignment(Struct, frozen=True):
     appends: bool = False
 
 
-Part = str | Quoted | Parameter | Substitution | Process | Arithmetic
+Part = str | Quoted | Parameter | Substitution | ProcessSubstitution | Arithmetic
 """A plain `str` is unquoted text, in which braces, `~` and glob characters are live."""
 Word = tuple[Part, ...]
 
@@ -138,7 +138,7 @@ class For(Struct, frozen=True):
     body: Node
 
 
-class Case(Struct, frozen=True):
+class CaseStatement(Struct, frozen=True):
     subject: Word
     arms: tuple[tuple[tuple[Word, ...], Node], ...]
 
@@ -160,6 +160,6 @@ class Redirected(Struct, frozen=True):
 
 
 Node = (
-    Simple | Pipeline | Negation | Chain | Block | Subshell | If | While | For | Case | Test | Arithmetic | Function
-    | Redirected | Lines
+    Simple | Pipeline | Negation | Chain | Block | Subshell | If | While | For | CaseStatement | Test | Arithmetic
+    | Function | Redirected | Lines
 )  # fmt: skip

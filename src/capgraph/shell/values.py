@@ -20,7 +20,7 @@ NUMBER = "\ufdd3"
 MARKER = re.compile(f"[{HOLE}-{NUMBER}]")
 
 
-def defused(text: str) -> str:
+def without_markers(text: str) -> str:
     """Text from outside, in which whatever looks like a marker is taken for the least that can be known."""
     return text if text.isascii() else MARKER.sub(HOLES, text)
 

@@ -1,105 +1,27 @@
 """Following a script's control flow, with every state that the shell may be in along the way."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell import syntax
-from capgraph.shell.calls import ShellContext
+from capgraph.shell.control import Control
 from capgraph.shell.expansion import Expander
-from capgraph.shell.ledger import Ledger
-from capgraph.shell.parser import parse
-from capgraph.shell.programs import Programs
+from capgraph.shell.invocation import ShellContext
 from capgraph.shell.redirects import redirect
-from capgraph.shell.salvage import salvage
 from capgraph.shell.simple import run_simple
-from capgraph.shell.state import ANYTHING, Flow, State, States, merged, union
-from capgraph.shell.syntax import Node, NotUnderstood, PastLimit, check_depth
-from capgraph.shell.values import MARKER, Listed, known, single
+from capgraph.shell.state import Flow, State, States, merged, union
+from capgraph.shell.syntax import Node
+from capgraph.shell.values import Listed, known, single
 
 COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
 NOWHERE = Flow((), ())
 
 
-class Walker:
+class Walker(Control):
     """An abstract interpreter. Each step takes the states before a node, and gives those after it as a `Flow`."""
-
-    def __init__(self, ledger: Ledger, programs: Programs) -> None:
-        self.ledger = ledger
-        self.programs = programs
-        self.depth = 0
-        self.jumps: list[State] = []
-        """The states at each `break`, `continue` and `return`. The walk also goes on past them."""
-        self.aborts: list[State] = []
-        self.locals: list[set[str]] = []
-        """The names made local in each function call under way."""
-        self.uncalled: list[tuple[Node, State, ShellContext]] = []
-        self.traps: list[tuple[str, ShellContext]] = []
-        self.since_trap: States = ()
-        """Every state in which a trap might fire."""
-        self.rewired = False
-        """Whether `exec` has replaced the shell's input."""
-
-    def whole(self, source: str, state: State) -> None:
-        self.script(source, [state], ShellContext())
-        while self.traps or self.uncalled:
-            if self.traps:
-                script, context = self.traps.pop()
-                self.script(script, self.since_trap, context)
-            else:  # something that is not seen here may call it, such as a sourced file
-                body, defined, context = self.uncalled.pop()
-                self.walk(body, [defined.having("@", ANYTHING)], context)
-
-    def script(self, source: str, states: States, context: ShellContext) -> Flow:
-        self.ledger.spend(len(source) // 64)
-        if not MARKER.sub("", source).strip():
-            return Flow.either(states)
-        try:
-            body = parse(source, self.depth)
-        except NotUnderstood as error:
-            why = f"it cannot be parsed: {error}"
-            self.ledger.unknown(source, why, firm=isinstance(error, PastLimit), unparsed=True)
-            self.glimpse(source, states, context)
-            return Flow.either(states)
-        return self.walk(body, states, context)
-
-    def glimpse(self, source: str, states: States, context: ShellContext) -> None:
-        """Show deny rules whatever looks like a command in a script that could not be followed."""
-        for body in salvage(source):
-            with suppress(NotUnderstood):
-                self.walk(body, states[:1], context)
-
-    @contextmanager
-    def deeper(self) -> Iterator[None]:
-        check_depth(self.depth + 1)
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
-
-    def expander(self, state: State, context: ShellContext) -> Expander:
-        inner = ShellContext(None if context.stdin is None else HOLE, context.piped, cover=context.cover)
-        return Expander(state, self.ledger, lambda body, state: self.subshell(body, [state], inner), self.aborts)
-
-    def subshell(self, body: Node, states: States, context: ShellContext) -> str:
-        """Nothing of its state comes back, only its output."""
-        jumps, aborts = len(self.jumps), len(self.aborts)
-        with self.deeper():
-            output = self.walk(body, states, context).output
-        del self.jumps[jumps:], self.aborts[aborts:]
-        return output
-
-    def new_shell(self, source: str, states: States, context: ShellContext) -> None:
-        """A script that a shell of its own runs, outside every loop and function of this one."""
-        jumps, aborts = len(self.jumps), len(self.aborts)
-        outer_locals, self.locals = self.locals, []
-        self.script(source, states, context)
-        del self.jumps[jumps:], self.aborts[aborts:]
-        self.locals = outer_locals
 
     def walk(self, node: Node, states: States, context: ShellContext) -> Flow:
         self.ledger.spend(len(states))
@@ -147,7 +69,7 @@ class Walker:
                 return Flow(flow.succeeded, failed)
             case syntax.For():
                 return self._for(node, expander.fields(node.items), expander.state, context)
-            case syntax.Case():
+            case syntax.CaseStatement():
                 return self._case(node, expander, context)
             case syntax.Arithmetic():
                 expander.calculate(expander.text(node.expression))
@@ -198,7 +120,7 @@ class Walker:
         ends.append(self._from(node.otherwise, untaken, states, context).states if node.otherwise else untaken)
         return Flow.either(union(*ends))
 
-    def _case(self, node: syntax.Case, expander: Expander, context: ShellContext) -> Flow:
+    def _case(self, node: syntax.CaseStatement, expander: Expander, context: ShellContext) -> Flow:
         for word in (node.subject, *(pattern for patterns, _ in node.arms for pattern in patterns)):
             expander.text(word)
         states: States = [expander.state]

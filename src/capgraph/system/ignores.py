@@ -26,7 +26,7 @@ class _Pattern(Struct, frozen=True, order=True):
 class Ignores(Struct, frozen=True):
     """The patterns in force among the entries of one folder."""
 
-    nodes: Sequence[globs.Node[_Pattern]] = ()
+    nodes: Sequence[globs.GlobNode[_Pattern]] = ()
     files_read: int = 0
 
     @classmethod
@@ -63,7 +63,7 @@ class Ignores(Struct, frozen=True):
         text = _text_of(os.path.join(*path))
         if not text:
             return self
-        root: globs.Node[_Pattern] = globs.Node()
+        root: globs.GlobNode[_Pattern] = globs.GlobNode()
         for number, line in enumerate(re.split(r"\r?\n", text)):
             pattern = line.rstrip(" ")
             if pattern != line and pattern.endswith("\\"):  # an escaped space stays
@@ -79,7 +79,7 @@ def floating(pattern: str) -> str:
     return pattern if "/" in pattern.rstrip("/") else f"**/{pattern}"
 
 
-def end_of(node: globs.Node[globs.T], pattern: str) -> globs.Node[globs.T]:
+def end_of(node: globs.GlobNode[globs.T], pattern: str) -> globs.GlobNode[globs.T]:
     """Add a pattern below `node`. A final `**` is what lies inside a folder, and not the folder."""
     names = [name for name in pattern.split("/") if name not in ("", ".")]
     if names[-1:] == ["**"]:

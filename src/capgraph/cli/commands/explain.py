@@ -6,7 +6,7 @@ import click
 
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.items import explain_item
-from capgraph.assembly.stages import Viewpoint
+from capgraph.assembly.stages import StageContext
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.render.graph_json import item_json, node_json
@@ -37,7 +37,7 @@ def command(options: Options, tool: str, as_json: bool) -> None:
     item = explain_item(tool, graph, context)
     if item:
         return print_json(item_json(item)) if as_json else display(item_explanation(item))
-    view = Viewpoint(context.environment, context.policy, context.definition, context.launch)
+    view = StageContext(context.environment, context.policy, context.definition, context.launch)
     node = with_every_obstacle(graph.explain(graph.wire_name(tool)), view)
     server = _server_of(node, graph)
     recorded = bool(node.tool and server and server.recorded)

@@ -9,7 +9,7 @@ from capgraph.core.actions import Runs
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
-from capgraph.policy.command_breadth import is_everything
+from capgraph.policy.commands import is_everything
 from capgraph.policy.globs import is_glob
 from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import shown

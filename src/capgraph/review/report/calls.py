@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.assembly.assemble import with_every_obstacle
-from capgraph.assembly.stages import Viewpoint
+from capgraph.assembly.stages import StageContext
 from capgraph.core.actions import Action, Connects, Writes
 from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Source
@@ -15,9 +15,9 @@ from capgraph.core.graph import Node, Step, ToolGraph
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.tools import ToolInfo
-from capgraph.policy.case import Case
+from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
-from capgraph.policy.decide import weigh, why_nobody_is_asked
+from capgraph.policy.decide import apply_rules, why_nobody_is_asked
 from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import kind_of
 
@@ -62,7 +62,7 @@ class CallNotes:
     def marked(self, graph: ToolGraph) -> ToolGraph:
         """The graph with whole remedies, and with `refused` on each tool that always asks an agent that cannot."""
         context = self._context
-        view = Viewpoint(context.environment, context.policy, context.definition, context.launch)
+        view = StageContext(context.environment, context.policy, context.definition, context.launch)
         return replace(graph, nodes=tuple(self._marked(with_every_obstacle(node, view)) for node in graph.nodes))
 
     def of(self, node: Node) -> tuple[CallNote, ...]:
@@ -75,7 +75,7 @@ class CallNotes:
         usual = self._usual(tool)
         if usual and usual.verdict == "ask" and self._unattended and not self._has_a_way(tool, usual):
             rule = usual.rule
-            first = f"remove {rule} from ask" if rule else None if usual.firm else f"allow {tool.name} by a rule"
+            first = f"remove {rule} from ask" if rule else None if usual.mandatory else f"allow {tool.name} by a rule"
             remedy = ", or ".join(filter(None, (first, "run the agent where it can ask")))
             reason = f"never callable: {usual.why}; {self._unattended}"
             return replace(node, refused=Step("agent", reason, _source(usual), rule.text if rule else None, remedy))
@@ -92,20 +92,20 @@ class CallNotes:
             probe = (Writes(f"{self._context.workspace.root}/\N{HORIZONTAL ELLIPSIS}"),)
         elif tool.name == "WebFetch":
             probe = (Connects("any.invalid"),)
-        decision = weigh(Case(PreparedCall(tool, {}, probe), self._unconditional))
+        decision = apply_rules(CallCheck(PreparedCall(tool, {}, probe), self._unconditional))
         if decision.verdict == "deny" or (tool.access == "actions" and not probe and decision.verdict == "allow"):
             return None
         return decision.deciding[0]
 
     def _has_a_way(self, tool: ToolInfo, ask: Reason) -> bool:
         """Whether the sandbox, a narrower rule or a hook might let some call through unasked."""
-        if self._runs_in_sandbox_unasked(tool) and (tool.name in _SHELLS or not ask.firm):
+        if self._runs_in_sandbox_unasked(tool) and (tool.name in _SHELLS or not ask.mandatory):
             return True
         conditional = (each for each, names in self._conditional if each.grants and names.match(tool))
         hooks = (
             hook for hook in (*self._context.hooks, *self._context.definition.hooks) if hook.event != "PostToolUse"
         )
-        return not ask.firm and any((*self._about(tool, "allow"), *conditional, *hooks))
+        return not ask.mandatory and any((*self._about(tool, "allow"), *conditional, *hooks))
 
     def _runs_in_sandbox_unasked(self, tool: ToolInfo) -> bool:
         return self._sandbox.enabled and self._sandbox.auto_allow and tool.name in (*_SHELLS, *_EDITORS)
@@ -146,7 +146,7 @@ class CallNotes:
             yield CallNote("ask", "sandbox", "off, so an allowed command is not confined")
 
     def _otherwise(self, tool: ToolInfo, usual: Reason | None) -> Iterator[CallNote]:
-        if self._runs_in_sandbox_unasked(tool) and not (usual and usual.firm and tool.name in _EDITORS):
+        if self._runs_in_sandbox_unasked(tool) and not (usual and usual.mandatory and tool.name in _EDITORS):
             yield CallNote("allow", "otherwise", "runs unasked, within the sandbox's bounds")
         elif usual and usual.verdict == "allow":
             yield CallNote("allow", "otherwise", f"runs unasked: {usual.why}", _source(usual))

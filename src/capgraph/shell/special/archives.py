@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from posixpath import join
 
 from capgraph.core.actions import HOLE, Filter
-from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply_options, interpret, name_glob
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments
 from capgraph.shell.programs import Program
 
 
-def unzip(call: Call) -> None:
+def unzip(call: Invocation) -> None:
     arguments = interpret(call)
     if arguments.has("dry") and arguments.only(f"{call.program.dry} -q"):
         call.nature = "reads"
@@ -22,7 +22,7 @@ def unzip(call: Call) -> None:
         call.write(join(folder, member), guess=True)
 
 
-def tar(call: Call) -> None:
+def tar(call: Invocation) -> None:
     words = _with_dashes(call.program, call.words[1:])
     arguments = Arguments(call.program, words)
     lists = arguments.has("-t", "--list")
@@ -59,7 +59,7 @@ def _with_dashes(program: Program, words: Sequence[str]) -> list[str]:
     return spelt + rest
 
 
-def _pack(call: Call, arguments: Arguments, folders: list[str | None]) -> None:
+def _pack(call: Invocation, arguments: Arguments, folders: list[str | None]) -> None:
     """`--exclude` and `-C` hold only for the operands after them."""
     words = arguments.words
     first = next((at for at, word in enumerate(words) if word in arguments.operands), len(words))

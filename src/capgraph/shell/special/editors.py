@@ -3,8 +3,8 @@
 import re
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.values import NAME, NUMBER, known
 
 BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|(?!\[[:.=])[^\]\n])*+\]"
@@ -22,7 +22,7 @@ AWK_TOKEN = r'"(?:\\.|[^"\\\n])*+"|#.*|[\w.]+|\|\||\+\+|--|>>|\\\n|\S|\n'
 AWK_STRING = r'\s?\(?\s?"((?:[^"\\\n]|\\")*+)"\s*+'
 
 
-def sed(call: Call) -> None:
+def sed(call: Invocation) -> None:
     words = list(call.words[1:])
     for at in range(len(words) - 1):  # BSD takes the backup's suffix as a word of its own
         if words[at : at + 2] == ["-i", ""]:
@@ -42,7 +42,7 @@ def sed(call: Call) -> None:
         call.unknown("its script is computed or not understood, and sed can write files and run commands")
 
 
-def _read_sed(call: Call, script: str) -> bool:
+def _read_sed(call: Invocation, script: str) -> bool:
     at = 0
     while at < len(script):
         if not (command := re.compile(SED_COMMAND).match(script, at)):
@@ -69,7 +69,7 @@ def _change(letter: str, mark: str) -> str:
     return rf"{pattern}{mark}{text}{mark}(?P<flags>[gpiImMe\d \t]*)(?:w[ \t]*(?P<file>.+))?"
 
 
-def jq(call: Call) -> None:
+def jq(call: Invocation) -> None:
     words = list(call.words[1:])
     for at in reversed(range(len(words) - 2)):  # these take a name and a value
         if words[at] in ("--arg", "--argjson") and HOLES not in words[at + 1] + words[at + 2]:
@@ -82,7 +82,7 @@ def jq(call: Call) -> None:
         call.variables += [name or None for name in re.findall(r'(?:\$ENV|(?<![\w."$-])env)\b(?:\.(\w+))?', word)]
 
 
-def awk(call: Call) -> None:
+def awk(call: Invocation) -> None:
     """A program that only prints needs no rule. Any other does, and shows the files and commands that it spells out."""
     arguments = apply(call, call.program, call.words[1:])
     sources = arguments.values("-e", "--source")
@@ -115,7 +115,7 @@ def awk(call: Call) -> None:
         call.write(HOLE, incidental=True)
 
 
-def _awk_commands(call: Call, source: str, count: int) -> None:
+def _awk_commands(call: Invocation, source: str, count: int) -> None:
     """Each is a string, and whatever character follows it, which shows that more is joined on."""
     commands = [
         *re.findall(rf"(?:system|\|&?){AWK_STRING}([^\s);}}]?)", source),

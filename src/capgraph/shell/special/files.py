@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from posixpath import basename, dirname, join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
-from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply_options, interpret
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.ledger import SINKS
 from capgraph.shell.options import Arguments
 from capgraph.shell.outputs import output_of
 from capgraph.shell.values import Listed, PathTree, known
 
 
-def copy(call: Call) -> None:
+def copy(call: Invocation) -> None:
     """`cp`, `mv`, `ln`, `install`, `rsync` and `git mv`."""
     transfer(call, call.family, Arguments(call.program, call.words[1:]))
 
 
-def transfer(call: Call, verb: str, arguments: Arguments) -> None:
+def transfer(call: Invocation, verb: str, arguments: Arguments) -> None:
     apply_options(call, call.program, arguments)
     folders = arguments.values("-t", "--target-directory")
     sources = list(arguments.operands)
@@ -45,7 +45,7 @@ def transfer(call: Call, verb: str, arguments: Arguments) -> None:
                 _note_link(call, source, place, symbolic=symbolic)
 
 
-def _places(call: Call, verb: str, source: str, target: str, arguments: Arguments) -> list[str]:
+def _places(call: Invocation, verb: str, source: str, target: str, arguments: Arguments) -> list[str]:
     """Where a source may end up. A target that is no folder now may be one by then."""
     if arguments.has("-T", "--no-target-directory") or (verb == "rsync" and source.endswith("/")):
         return [target]
@@ -60,13 +60,13 @@ def _places(call: Call, verb: str, source: str, target: str, arguments: Argument
     return [target, inside] if made or is_folder else [target]
 
 
-def _places_of_tree(call: Call, verb: str, tree: PathTree, target: str, arguments: Arguments) -> list[str]:
+def _places_of_tree(call: Invocation, verb: str, tree: PathTree, target: str, arguments: Arguments) -> list[str]:
     if tree.filter is None and not call.ledger.is_folder(tree.root, call.cwd):
         return _places(call, verb, tree.root, target, arguments)
     return [Listed([PathTree(target, Filter(only=tree.filter.only if tree.filter else ()), files_only=True)])]
 
 
-def _note_link(call: Call, source: str, place: str, *, symbolic: bool) -> None:
+def _note_link(call: Invocation, source: str, place: str, *, symbolic: bool) -> None:
     """A link that is made, moved or copied leads elsewhere for the rest of the command."""
     places = call.ledger.resolve(place, call.cwd)
     if not symbolic:
@@ -85,7 +85,7 @@ def _note_link(call: Call, source: str, place: str, *, symbolic: bool) -> None:
             call.guess(join(dirname(path), source))
 
 
-def ls(call: Call) -> None:
+def ls(call: Invocation) -> None:
     arguments = interpret(call)
     call.output = output_of(call, arguments)
     if arguments.has("-d", "--directory"):  # it shows no more than the names that it was given
@@ -94,26 +94,26 @@ def ls(call: Call) -> None:
         _list_below(call, arguments, hidden=arguments.has("-a", "-A", "--all", "--almost-all"))
 
 
-def tree(call: Call) -> None:
+def tree(call: Invocation) -> None:
     arguments = interpret(call)
     if arguments.values("-L") != ["1"] and not arguments.has("-d"):
         ignored = [glob for value in arguments.values("-I") for glob in value.split("|")]
         _list_below(call, arguments, hidden=arguments.has("-a"), ignored=ignored)
 
 
-def _list_below(call: Call, arguments: Arguments, *, hidden: bool, ignored: Sequence[str] = ()) -> None:
+def _list_below(call: Invocation, arguments: Arguments, *, hidden: bool, ignored: Sequence[str] = ()) -> None:
     unseen = (*ignored, *(() if hidden else (".*",)))
     for word in arguments.operands or ["."]:
         call.list_below(word, Filter(skip=unseen, prune=unseen))
 
 
-def tee(call: Call) -> None:
+def tee(call: Invocation) -> None:
     arguments = interpret(call)
     if not arguments.computed and SINKS.issuperset(arguments.operands):
         call.nature = "reads"
 
 
-def dd(call: Call) -> None:
+def dd(call: Invocation) -> None:
     for word in call.words[1:]:
         key, _, value = word.partition("=")
         if key == "if" or not known(key) or HOLES in value:

@@ -6,9 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Filter
-from capgraph.shell.calls import Call, Inner
 from capgraph.shell.globs import caseless, is_pattern
 from capgraph.shell.interpret import name_glob
+from capgraph.shell.invocation import Inner, Invocation
 from capgraph.shell.special.wrappers import filled
 from capgraph.shell.values import Listed, PathTree, known, may_be_option, word_set
 
@@ -28,12 +28,12 @@ class Passed(Struct, frozen=True):
     files_only: bool = False
 
 
-def find(call: Call) -> None:
+def find(call: Invocation) -> None:
     _Find(call).read()
 
 
 class _Find:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Invocation) -> None:
         self.call = call
         self.words = list(call.words[1:])
         """Those that are still to be read."""

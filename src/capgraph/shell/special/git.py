@@ -4,9 +4,9 @@ import re
 from posixpath import basename, dirname, join, relpath
 
 from capgraph.core.actions import HOLE, Filter, Reads, ReadsCommitted
-from capgraph.shell.calls import Call, Touch
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.interpret import apply, enter_subcommand, name_glob
+from capgraph.shell.invocation import Invocation, Touch
 from capgraph.shell.options import Arguments
 from capgraph.shell.special.files import transfer
 from capgraph.shell.special.git_history import listings, staged_by
@@ -35,7 +35,7 @@ NAMING = {
 """With no options but these, a subcommand prints only the names of revisions."""
 
 
-def git(call: Call) -> None:
+def git(call: Invocation) -> None:
     arguments = Arguments(call.program, call.words[1:], ordered=True)
     if not arguments.operands:
         apply(call, call.program, call.words[1:])
@@ -44,7 +44,7 @@ def git(call: Call) -> None:
     for setting in arguments.values("-c"):
         key, _, value = setting.partition("=")
         if not _is_harmless(call, key, value, arguments.operands):
-            call.distrust(f"-c {key}")
+            call.mark_unknown(f"-c {key}")
     arguments.options = [option for option in arguments.options if option.name != "-c"]
     program, path, words = enter_subcommand(call, call.program, arguments, ())
     name = call.program.aliases.get(path[-1], path[-1])
@@ -67,7 +67,7 @@ def git(call: Call) -> None:
     call.output = _output(call, name, arguments)
 
 
-def _committed(call: Call, name: str, last: str, arguments: Arguments) -> None:
+def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> None:
     staged = staged_by(name, arguments)
     listed = () if staged else listings(call, name, last, arguments)
     if not (staged or listed):
@@ -82,7 +82,7 @@ def _committed(call: Call, name: str, last: str, arguments: Arguments) -> None:
         call.ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *call.ledger.staged)))
 
 
-def _is_harmless(call: Call, key: str, value: str, command: list[str]) -> bool:
+def _is_harmless(call: Invocation, key: str, value: str, command: list[str]) -> bool:
     """Lets deny rules see a command that the setting holds, too."""
     key = key.lower()
     if key.startswith("alias."):
@@ -98,7 +98,7 @@ def _is_harmless(call: Call, key: str, value: str, command: list[str]) -> bool:
     return known(key) and re.fullmatch(HARMLESS_SETTING, key) is not None
 
 
-def _config(call: Call, arguments: Arguments) -> None:
+def _config(call: Invocation, arguments: Arguments) -> None:
     operands = arguments.operands
     verb = operands[0] if operands and operands[0] in ("get", "list", "set", "unset", "edit") else ""
     key, value, *_ = [*(operands[1:] if verb else operands), "", ""]
@@ -113,14 +113,14 @@ def _config(call: Call, arguments: Arguments) -> None:
         call.write(personal if arguments.has("--global") else join(_top(call) or HOLE, ".git/config"))
 
 
-def _push(call: Call, arguments: Arguments) -> None:
+def _push(call: Invocation, arguments: Arguments) -> None:
     """`+branch` forces and `:branch` deletes."""
     for mark, options in (("+", ("--force=", "-f=")), (":", ("--delete=", "-d="))):
         if any(word.startswith(mark) for word in arguments.operands):
             call.spellings.append(("git", *options, *(word.removeprefix(mark) for word in call.plain)))
 
 
-def _content(call: Call, name: str, arguments: Arguments) -> None:
+def _content(call: Invocation, name: str, arguments: Arguments) -> None:
     """A committed copy of a file counts as the file."""
     operands = arguments.subjects if name == "grep" else arguments.operands
     ranges = [word.rpartition(":")[2] for word in arguments.values("-L")]
@@ -141,13 +141,13 @@ def _content(call: Call, name: str, arguments: Arguments) -> None:
             call.read(tree.root, recursive=True, filter=tree.filter)
 
 
-def _outside(call: Call, operands: list[str]) -> bool:
+def _outside(call: Invocation, operands: list[str]) -> bool:
     """Given a path outside the repository, `git diff` compares plain files."""
     paths = (path for word in operands if word.startswith(("/", "../")) for path in call.ledger.resolve(word, call.cwd))
     return not all(map(call.ledger.is_inside, paths))
 
 
-def _rewrites(call: Call, name: str, arguments: Arguments) -> None:
+def _rewrites(call: Invocation, name: str, arguments: Arguments) -> None:
     if name == "restore" and arguments.has("--staged", "-S") and not arguments.has("--worktree", "-W"):
         return
     after_dashes = call.words[call.words.index("--") :] if "--" in call.words else ()
@@ -169,7 +169,7 @@ def _pathspec(word: str) -> PathTree:
     return PathTree(root, Filter(only=("*" + ending,) if name_glob(ending) and not is_pattern(ending) else ()), True)
 
 
-def _top(call: Call) -> str | None:
+def _top(call: Invocation) -> str | None:
     """The root of the repository, or the workspace's where there is none."""
     folder = call.cwd
     while folder and not call.ledger.workspace.files.kind(join(folder, ".git")):
@@ -179,7 +179,7 @@ def _top(call: Call) -> str | None:
     return folder
 
 
-def _output(call: Call, name: str, arguments: Arguments) -> str:
+def _output(call: Invocation, name: str, arguments: Arguments) -> str:
     operands = arguments.operands
     if not all(map(known, operands)) or any(word.startswith((":", "-")) for word in operands):
         return HOLE

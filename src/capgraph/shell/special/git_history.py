@@ -6,7 +6,7 @@ widens the listing, and never narrows it.
 
 import re
 
-from capgraph.shell.calls import Call
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments
 from capgraph.shell.values import known, word_set
 
@@ -36,7 +36,7 @@ LOGS = word_set("log whatchanged reflog diff-tree diff-index diff-files")
 DUMPS = word_set("format-patch range-diff fast-export bundle")
 
 
-def listings(call: Call, name: str, last: str, arguments: Arguments) -> list[Listing]:
+def listings(call: Invocation, name: str, last: str, arguments: Arguments) -> list[Listing]:
     """Empty when the command prints no file's contents. In `git stash show`, `name` is stash and `last` is show."""
     options = {option.name for option in arguments.options}
     patch = arguments.computed or _has(options, PATCH)
@@ -112,7 +112,7 @@ def _blobs(revisions: Listing) -> list[Listing]:
     return [("blob", word) for word in ids]
 
 
-def _trees(call: Call, name: str, arguments: Arguments, operands: list[str], paths: Listing) -> list[Listing]:
+def _trees(call: Invocation, name: str, arguments: Arguments, operands: list[str], paths: Listing) -> list[Listing]:
     """A search or an archive of a revision. One of the working tree is judged as a read of the folder."""
     words = operands[1:] if name == "grep" and not arguments.has("instead") else operands
     revisions = [word for word in words if not call.ledger.exists(f"{call.cwd}/{word}") and "*" not in word]

@@ -1,7 +1,7 @@
 """`kubectl`, which has many spellings for one type of resource. A deny on any of them holds for all."""
 
-from capgraph.shell.calls import Call
 from capgraph.shell.interpret import interpret
+from capgraph.shell.invocation import Invocation
 
 SHORT_NAMES = {
     "cm": "configmap", "cj": "cronjob", "crd": "customresourcedefinition", "deploy": "deployment", "ds": "daemonset",
@@ -11,7 +11,7 @@ SHORT_NAMES = {
 MAX_RESOURCES = 32
 
 
-def kubectl(call: Call) -> None:
+def kubectl(call: Invocation) -> None:
     """`secret`, `Secrets`, `secret/db`, `secrets.v1` and `pods,secrets` all name secrets."""
     operands = interpret(call).operands
     verb = next((word for word in call.plain if word in call.program.commands), None)

@@ -5,9 +5,9 @@ import re
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES, Filter
-from capgraph.shell.calls import Call
 from capgraph.shell.globs import caseless
 from capgraph.shell.interpret import apply, apply_options, filter_of, interpret, name_glob
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments
 from capgraph.shell.outputs import same_lines
 from capgraph.shell.values import NUMBER, Listed, PathTree, known, single
@@ -25,7 +25,7 @@ GREP_SELECTS = "-v -i -E -F -e -w -x"
 GREP_NAMES = "-l -L --files-with-matches -r -R -i -E -F -e -w -I -Z -s -n -H --null --include --exclude --exclude-dir"
 
 
-def grep(call: Call) -> None:
+def grep(call: Invocation) -> None:
     recurses = any(word.endswith(("recurse", "=rec")) for word in call.words) or call.name == "rgrep"
     implied = ("-r",) if recurses else ()
     arguments = apply(call, call.program, (*implied, *call.words[1:]))
@@ -55,7 +55,7 @@ def _ending_in(tree: PathTree, only: tuple[str, ...]) -> PathTree:
     return replace(tree, filter=replace(narrowing, only=narrowing.only or only))
 
 
-def fd(call: Call) -> None:
+def fd(call: Invocation) -> None:
     """The plain forms, in which `-e` narrows the paths and hidden ones are left out. The table has the others."""
     words = call.words[1:]
     at = next((at for at, word in enumerate(words) if word in call.program.command.split()), len(words))
@@ -83,7 +83,7 @@ def _choices(glob: str) -> list[str]:
     return [found[1] + choice + found[3] for choice in found[2].split(",")] if found else [glob]
 
 
-def ripgrep(call: Call) -> None:
+def ripgrep(call: Invocation) -> None:
     arguments = Arguments(call.program, call.words[1:])
     apply_options(call, call.program, arguments)
     call.plain = tuple(arguments.words)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.calls import Call
 from capgraph.shell.interpret import apply, apply_options, interpret, try_every_start
+from capgraph.shell.invocation import Invocation
 from capgraph.shell.options import Arguments
 from capgraph.shell.state import PLAIN_SETTINGS
 from capgraph.shell.values import NAME, Listed, known, may_be_option, several, single
@@ -20,7 +20,7 @@ TAKES_INPUT = r"[^|]*\b(?:read|mapfile|readarray|head|dd)\b"
 MAX_ITEMS = 64
 
 
-def env(call: Call) -> None:
+def env(call: Invocation) -> None:
     """Also `sudo`, which takes `NAME=value` in the same place."""
     arguments = Arguments(call.program, call.words[1:], ordered=True)
     if arguments.operands and re.fullmatch(rf"\w+=[^{HOLES}]*", arguments.operands[0]):
@@ -47,23 +47,23 @@ def env(call: Call) -> None:
         call.variables += [None] if call.family == "env" else []
 
 
-def printenv(call: Call) -> None:
+def printenv(call: Invocation) -> None:
     names = Arguments(call.program, call.words[1:]).operands
     call.variables += [name if known(name) else None for name in names] or [None]
 
 
-def ps(call: Call) -> None:
+def ps(call: Invocation) -> None:
     """The BSD option `e` shows each process's environment."""
     if any(re.fullmatch(r"[auxwjl]*e[auxwjl]*", word) for word in interpret(call).operands):
         call.variables.append(None)
 
 
-def envsubst(call: Call) -> None:
+def envsubst(call: Invocation) -> None:
     template = " ".join(interpret(call).operands) or call.stdin or HOLE
     call.variables += re.findall(r"\$\{?(\w+)", template) if known(template) else [None]
 
 
-def xargs(call: Call) -> None:
+def xargs(call: Invocation) -> None:
     arguments = Arguments(call.program, call.words[1:], ordered=True)
     apply_options(call, call.program, arguments)
     command = arguments.operands or ["echo"]
@@ -100,15 +100,15 @@ def _items(source: str) -> list[str]:
     return items if known(source) and len(items) <= MAX_ITEMS and not re.search(r"""['"\\]""", source) else [HOLES]
 
 
-def make(call: Call) -> None:
+def make(call: Invocation) -> None:
     """`NAME=value` overrides what the recipes say."""
     operands = apply(call, call.program, call.words[1:]).operands
     for name, _, value in (word.partition("=") for word in operands if "=" in word):
         if name.endswith("!") or "$" in value or risk_of(name.rstrip(":+?"), value) == "hijacks":
-            call.distrust(f"{name}=")
+            call.mark_unknown(f"{name}=")
 
 
-def package_manager(call: Call) -> None:
+def package_manager(call: Invocation) -> None:
     """To pnpm, yarn and bun, a word that is no subcommand is a script, as after `run`, or else a package's program."""
     interpret(call)
     words = Arguments(call.program, call.words[1:], ordered=True).operands
@@ -121,14 +121,14 @@ def package_manager(call: Call) -> None:
         call.start(words, covered=True)
 
 
-def input_runner(call: Call) -> None:
+def input_runner(call: Invocation) -> None:
     """`at`, `su` and `parallel`, which run their input unless they are given a command."""
     interpret(call)
     if not call.inners and call.stdin is not None:
         _script_from_input(call, ())
 
 
-def parallel(call: Call) -> None:
+def parallel(call: Invocation) -> None:
     """Its command is a script, run once for each word after `:::`, or else for each line of its input."""
     source = HOLE if call.stdin is None else call.stdin
     input_runner(call)
@@ -145,7 +145,7 @@ def parallel(call: Call) -> None:
         call.start_script(script if places else f'{script} "$@"', [call.name, item], covered=True)
 
 
-def shell(call: Call) -> None:
+def shell(call: Invocation) -> None:
     words, letters = list(call.words[1:]), ""
     while words and words[0].startswith(("-", "+")):
         option = words.pop(0)
@@ -169,7 +169,7 @@ def shell(call: Call) -> None:
         _script_from_input(call, words if "s" in letters else words[1:])
 
 
-def script_file(call: Call, words: Sequence[str]) -> None:
+def script_file(call: Invocation, words: Sequence[str]) -> None:
     """What a file holds is beyond the analysis, but text that is fed in through a pipe is no file."""
     call.nature = "other"
     call.read(words[0])
@@ -181,7 +181,7 @@ def script_file(call: Call, words: Sequence[str]) -> None:
         call.start([words[0] if "/" in words[0] else f"./{words[0]}", *words[1:]], covered=True)
 
 
-def _script_from_input(call: Call, arguments: Sequence[str]) -> None:
+def _script_from_input(call: Invocation, arguments: Sequence[str]) -> None:
     if call.stdin is None:
         call.nature = "other"
         call.unknown("it starts a shell that takes its commands from its input")
@@ -193,7 +193,7 @@ def _script_from_input(call: Call, arguments: Sequence[str]) -> None:
         call.unknown("its script may read its own next lines as data")
 
 
-def _script(call: Call, script: str, arguments: list[str]) -> None:
+def _script(call: Invocation, script: str, arguments: list[str]) -> None:
     call.start_script(script, arguments)
     if call.name not in ("bash", "sh", "dash", "ash") and call.family == "bash":
         call.unknown(f"{call.name} has a syntax of its own")

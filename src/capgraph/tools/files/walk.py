@@ -14,7 +14,7 @@ _SKIPPED = frozenset({".git", ".hg", ".svn", ".jj"})
 _MAX_ENTRIES = 1_000_000
 _MAX_PATTERNS = 1_000
 
-_Place = tuple[str, Ignores, Sequence[globs.Node[bool]]]
+_Place = tuple[str, Ignores, Sequence[globs.GlobNode[bool]]]
 
 
 class Walk:
@@ -23,7 +23,7 @@ class Walk:
     def __init__(self, root: str, patterns: Iterable[str], context: Context) -> None:
         self._root = root
         self._context = context
-        self._patterns: globs.Node[bool] = globs.Node()
+        self._patterns: globs.GlobNode[bool] = globs.GlobNode()
         for pattern in patterns:
             for plain in _expand_braces(pattern.removeprefix("!")):
                 end_of(self._patterns, plain).values.append(not pattern.startswith("!"))

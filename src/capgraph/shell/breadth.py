@@ -1,14 +1,11 @@
-"""How much a command rule lets through: the narrowest one worth saving, and those that amount to everything."""
+"""How much a command's first words say about it: where its name ends, and whether any code could follow."""
 
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from capgraph.core.actions import Runs
-from capgraph.core.rules import Rule
-from capgraph.policy.commands import CommandMatcher, CommandRules
 from capgraph.shell.programs import UNFAMILIAR, Programs
-from capgraph.shell.values import known, program_name, word_set
+from capgraph.shell.values import program_name, word_set
 
 INTERPRETERS = word_set("""
     python pypy ipython node nodejs deno bun tsx ts-node ruby irb perl php lua luajit rscript julia osascript awk gawk
@@ -23,22 +20,7 @@ DESTRUCTIVE = word_set("""
 """)
 
 
-def suggest_command_rule(run: Runs) -> str | None:
-    """The narrowest rule that is likely to serve again: a subcommand with any arguments, or else the exact command."""
-    words = run.plain or run.words or run.argv
-    prefix = run.prefix if run.caveat else ()
-    stem = () if run.exact else _stem(words)
-    exact = ((*prefix, *words), "")
-    for fixed, tail in [((*prefix, *stem), " *"), exact] if stem else [exact]:
-        if all(known(word) and "*" not in word and word.isprintable() for word in fixed):
-            argument = " ".join(map(_quoted, fixed)) + tail
-            rule = Rule(f"{run.shell}({argument})", run.shell, argument)
-            if not is_everything(rule) and CommandRules([rule]).allowing(run):
-                return rule.text
-    return None
-
-
-def _stem(words: Sequence[str]) -> Sequence[str]:
+def stem_of(words: Sequence[str]) -> Sequence[str]:
     """The words that say what the command is, as against what it is applied to. Empty if only the whole will do."""
     name = program_name(words[0])
     if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
@@ -48,7 +30,7 @@ def _stem(words: Sequence[str]) -> Sequence[str]:
     while count < len(verbs) and verbs[count] in program.commands:
         program, count = program.commands[verbs[count]], count + 1
     if program.nature in ("runner", "wrapper"):
-        inner = _stem(words[count + 1 :]) if count < len(verbs) else ()
+        inner = stem_of(words[count + 1 :]) if count < len(verbs) else ()
         return words[: count + 1 + len(inner)] if inner else ()
     if count and not program.commands:
         if verbs[count - 1] == "run" and count < len(verbs):  # `npm run` says too little without the script's name
@@ -66,22 +48,7 @@ def _is_verb(word: str) -> bool:
     return re.fullmatch(r"[a-z][a-z0-9:_-]*", word) is not None
 
 
-def _quoted(word: str) -> str:
-    return word if re.fullmatch(r"[\w@%+=:,./~^-]+", word) else "'" + word.replace("'", "'\"'\"'") + "'"
-
-
-def is_everything(rule: Rule) -> bool:
-    """Whether an allow rule with an argument lets any code run, as `Bash(python *)` does."""
-    pattern = CommandMatcher.of(rule)
-    if pattern.is_exact or not pattern.words:
-        return False
-    fixed, open_word = pattern.words[: pattern.fixed], pattern.words[pattern.fixed]
-    if not fixed:
-        return len(pattern.words) == 1 and (not open_word.strip("*") or _runs_anything([open_word.rstrip("*")]))
-    return not open_word.strip("*") and _runs_anything(fixed)
-
-
-def _runs_anything(words: Sequence[str]) -> bool:
+def runs_anything(words: Sequence[str]) -> bool:
     words = [word for word in words if not re.match(r"\w+=", word)] or ["env"]
     name, rest = program_name(words[0]), words[1:]
     programs = Programs({})
@@ -93,4 +60,4 @@ def _runs_anything(words: Sequence[str]) -> bool:
     if program.nature not in ("wrapper", "runner"):
         return False
     inner = [word for word in rest if not re.match(r"-|\d", word)]
-    return _runs_anything(inner) if inner else True
+    return runs_anything(inner) if inner else True

@@ -50,7 +50,7 @@ class Touch(Struct, frozen=True):
     """A write by a program that normally reads, which no rule on the command covers."""
 
 
-class _Manner(TypedDict, total=False):
+class _WriteOptions(TypedDict, total=False):
     """The fields of `Writes` that say how."""
 
     recursive: bool
@@ -60,7 +60,7 @@ class _Manner(TypedDict, total=False):
     reverts: bool
 
 
-class Call:
+class Invocation:
     """Gathers what the program reads, writes and starts, which `launch.record` then enters in the ledger."""
 
     def __init__(
@@ -116,7 +116,7 @@ class Call:
                 path = join(self.ledger.workspace.home, path[2:]) if path.startswith("~/") else path
                 self.touches.append(Touch(Reads(path, guess=True), self.cwd))
 
-    def write(self, word: str, *, incidental: bool = False, **how: Unpack[_Manner]) -> None:
+    def write(self, word: str, *, incidental: bool = False, **how: Unpack[_WriteOptions]) -> None:
         self.touches.append(Touch(Writes(word, **how), self.cwd, incidental or self.nature == "reads"))
 
     def enter(self, word: str) -> None:
@@ -144,7 +144,7 @@ class Call:
     def unknown(self, why: str, kind: Literal["run", "read", "write"] = "run") -> None:
         self.ledger.unknown(" ".join(self.words), why, kind)
 
-    def distrust(self, option: str) -> None:
+    def mark_unknown(self, option: str) -> None:
         self.caveat = f"{shown(option)} changes what it runs"
         self.unknown(self.caveat)
 

@@ -1,4 +1,4 @@
-"""One call before the judge: the rules that bind it, and the steps that every kind of action goes through."""
+"""One call while it is checked: the rules that bind it, and the steps that every kind of action goes through."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -22,7 +22,7 @@ Finder = Callable[[RuleList], Rule | None]
 """Looks one action up in one list."""
 
 
-class Case:
+class CallCheck:
     """Each step gives a `Reason` when it settles the action, and None to pass it on. So judges chain them with `or`."""
 
     def __init__(self, call: PreparedCall, context: AgentContext) -> None:
@@ -52,9 +52,9 @@ class Case:
     def defaults(self) -> Protections:
         return protections(self.policy, self.workspace)
 
-    def under(self, policy: Policy) -> "Case":
+    def under(self, policy: Policy) -> "CallCheck":
         """The same call, judged afresh by this policy."""
-        return Case(self.call, replace(self.context, policy=policy))
+        return CallCheck(self.call, replace(self.context, policy=policy))
 
     def denied(self, action: str, find: Finder) -> Reason | None:
         for rules in self.denies:
@@ -78,7 +78,7 @@ class Case:
 
     def asked(self, action: str, find: Finder) -> Reason | None:
         rule = find(self.policy.asking)
-        return Reason(action, "ask", f"{rule} asks first", rule, firm=True) if rule else None
+        return Reason(action, "ask", f"{rule} asks first", rule, mandatory=True) if rule else None
 
     def allowed(self, action: str, rule: Rule | None) -> Reason | None:
         return Reason(action, "allow", f"allowed by {rule}", rule) if rule else None
@@ -91,7 +91,7 @@ class Case:
             return Reason(action, "allow", "allowed in bypassPermissions mode")
         return Reason(action, "ask", why)
 
-    def naming_gaps(self, reason: Reason) -> Reason:
+    def unless_unenforced(self, reason: Reason) -> Reason:
         """A program that could break a rule which the sandbox does not enforce must ask, whatever allows it."""
         if not (self.sandbox and self.sandbox.unenforced):
             return reason
@@ -103,7 +103,7 @@ class Case:
         else:
             remedy = "bubblewrap would"
         why = f"this sandbox does not enforce {some([rule.text for rule in gaps])} ({remedy}); {reason.why}"
-        return replace(reason, verdict="ask", why=why, firm=True)
+        return replace(reason, verdict="ask", why=why, mandatory=True)
 
     def is_enforced(self, rule: Rule) -> bool:
         """Whether the sandbox itself keeps the command to this path rule. It could not run under a bare `Read`."""
