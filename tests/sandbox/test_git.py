@@ -70,16 +70,15 @@ async def test_git_that_a_script_or_a_pull_starts_is_stopped_before_it_begins(re
     assert (day.root / COMMAND).read_text() == "two"
 
 
-async def test_remotes_hooks_and_worktrees_with_other_policy_ask(repository, tmp_path, monkeypatch):
+async def test_remotes_hooks_and_worktrees_with_other_policy_ask(repository, tmp_path):
     day = repository
     installer = tmp_path / "bin/pre-commit"
     installer.parent.mkdir(), installer.write_text("#!/bin/sh\ntouch .git/hooks/pre-commit"), installer.chmod(0o755)
-    monkeypatch.setenv("PATH", str(installer.parent), prepend=":")
     day.answer = Approval(True)
     async with day.session():
         for command in (
             "git remote add o https://example.test/o",
-            "pre-commit install",
+            f"{installer} install",
             "git worktree add -q .wt/n next",
         ):
             assert await day.works(command) == "(no output)" and "protected" in day.asked.pop()
