@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from capgraph import Policy, Session
 from tests.sandbox.day import PYTHON, free_port
 from tests.support.components import need
 
@@ -82,3 +83,11 @@ def test_a_protected_path_opens_only_by_the_option_and_the_change_can_be_undone(
     assert project.cli("exec", *advice.groups(), *add).returncode == 0 and strong.git("remote") == "o\n"
     project.cli("exec", "rm", "notes.txt"), project.cli("undo")
     assert (project.root / "notes.txt").read_text() == "kept"
+
+
+async def test_an_agent_cannot_widen_the_sandbox_by_its_options_unasked(project):
+    async with Session(project, policy=Policy(allow=["Bash"])) as session:
+        agent = await session.agent()
+        for options in ("--open write:.claude", "--session a --allow=Edit", "--settings mine.json"):
+            assert agent.check("Bash", f"capgraph exec {options} -- make").verdict == "ask", options
+        assert agent.check("Bash", "capgraph exec -- make").verdict == "allow"

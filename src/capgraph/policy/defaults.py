@@ -78,6 +78,7 @@ ASKED_READS = _rules(
 _OWN_COMMANDS = (
     *("trust", "--trust", "approvals allow", "approvals deny", "install", "uninstall", "init", "login", "undo"),
     "hook",  # an event that it is handed counts as the user's own words
+    *("exec --open", "exec --allow", "exec --settings"),  # a host exempts `exec` from its own sandbox
     *("prune", "snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
 )
 _HOST_COMMANDS = (f"{host} mcp {verb}" for host in ("claude", "codex", "gemini") for verb in ("add*", "remove"))

@@ -36,7 +36,9 @@ class Needs:
         for run in self._runs:
             if run.argv[:1] == ("cd",) and len(run.argv) == 2:
                 cwd = os.path.normpath(os.path.join(cwd, run.argv[1]))
-            elif _program(run) == "git" or (os.path.basename(_program(run)) in _HOOK_INSTALLERS and "install" in run.argv):
+            elif _program(run) == "git" or (
+                os.path.basename(_program(run)) in _HOOK_INSTALLERS and "install" in run.argv
+            ):
                 is_git = _program(run) == "git"
                 command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd)
                 if within_any(os.path.realpath(command.folder), boundary.working) and (
