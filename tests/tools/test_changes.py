@@ -145,7 +145,7 @@ async def test_the_longest_names_can_be_written(bench, project, name):
 @pytest.mark.parametrize("padding", [0, 200_000], ids=["at the start", "after a megabyte"])
 @pytest.mark.parametrize(
     ("word", "encoding"),
-    [("目录", "gbk"), ("計算訂單的總價", "big5"), ("顧客名", "cp932"), ("café", "cp1252")],
+    [("订单", "gbk"), ("計算訂單的總價", "big5"), ("顧客名", "cp932"), ("café", "cp1252")],
 )
 async def test_an_edit_never_mixes_encodings(bench, project, word, encoding, padding):
     text = "pass  \n" * padding + f"x = '{word}'\ny = 1\n"
@@ -157,6 +157,15 @@ async def test_an_edit_never_mixes_encodings(bench, project, word, encoding, pad
         assert "include some of it in old_string" in unsure.text
         await edit(bench, f"{word}'\ny = 1", f"{word}'\ny = '{word}'")
     assert path.read_bytes() == text.replace("y = 1", f"y = '{word}'").encode(encoding)
+
+
+@pytest.mark.parametrize("word", ["目录", "系统", "学校"])
+async def test_chinese_is_not_added_to_gbk_that_is_valid_utf8_too(bench, project, word):
+    before = f"x = '{word}'\ny = 1\n".encode("gbk")
+    path = project.write("a.txt", before)
+    assert "would mix two encodings" in (await edit(bench, "y = 1", f"y = '{word}'")).text
+    await edit(bench, "y = 1", "y = 2")
+    assert path.read_bytes() == before.replace(b"y = 1", b"y = 2")
 
 
 async def test_a_long_edit_in_a_repetitive_file_with_crlf(bench, project):

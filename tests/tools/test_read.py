@@ -54,13 +54,16 @@ async def test_one_line_alone_is_shown_much_further(bench, project):
     ("text", "encoding"),
     [
         *(("héllo 世界", name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
-        *(("héllo, 世界 and more", name) for name in ("utf-16-le", "utf-16-be")),
+        *(
+            ("héllo, 世界 and then enough of a sentence to tell its language", name)
+            for name in ("utf-16-le", "utf-16-be")
+        ),
         ("// 计算订单的总价", "gbk"),
         ("// これはテストです", "cp932"),
         ("// これはテストです", "euc-jp"),
         ("売上高,営業利益,経常利益", "cp932"),
         ("# 這是一個測試檔案，用來檢查編碼", "big5"),
-        *((text, "gbk") for text in ("x = '目录'", '    print("目录")', "系统", "学校,1")),
+        ('    print("读取配置文件")', "gbk"),
         ("이 함수는 설정 파일을 읽고 각 필드가 올바른지 확인합니다", "cp949"),
         ("Проверка файла настроек", "cp1251"),
         *((text, "utf-8") for text in ("pää", "§§", "да", "µΩ", "Հայ", "Łódź")),

@@ -94,3 +94,8 @@ def fingerprint(data: bytes) -> bytes:
     from hashlib import sha256
 
     return sha256(data).digest()
+
+
+def whole_characters(start: bytes) -> bytes:
+    """The start of a file, less the character that the cut may have split, which would make it invalid text."""
+    return start[: len(start) // 4 * 4] if b"\0" in start else start.rstrip(bytes(range(0x80, 0x100)))

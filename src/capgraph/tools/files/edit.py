@@ -64,16 +64,27 @@ class Edit(FileChanger):
             replacement = new if "\r" in old else with_line_end(new, _line_end_at(text, start) or usual)
             parts += [before[offset : offset + kept], encoded(replacement, encoding)]
             position, offset = end, offset + kept + dropped
-        if not encoding.certain and old.isascii() and not new.isascii():
+        if old.isascii() and _could_mix(new, before, encoding):
             raise ToolError(
-                "The file is not UTF-8, and has too little text outside ASCII to be sure of its encoding, so this "
-                "could mix two. If Read shows that text correctly, include some of it in old_string. Otherwise use "
-                "escape sequences, or convert the file first. Nothing was written."
+                f"The file was read as {encoding.name}, and if that is wrong, this would mix two encodings. If Read "
+                "shows its text outside ASCII correctly, include some of it in old_string. Otherwise use escape "
+                "sequences, or convert the file first. Nothing was written."
             )
         where = f"{'the first ' * (len(spans) > 1)}at line {_line(text, spans[0][0])}"
         return NewContent(
             b"".join([*parts, before[offset:]]), f"replaced {counted(len(spans), 'occurrence')}, {where}."
         )
+
+
+def _could_mix(new: str, before: bytes, encoding: Encoding) -> bool:
+    """Whether `new` would be damaged if the file's encoding was misjudged.
+
+    Only Unicode is sure, and it has one exception: some GBK words are valid UTF-8 too, as `目录` is `Ŀ¼`.
+    """
+    if not encoding.is_unicode:
+        return not new.isascii()
+    may_be_gbk = not before.isascii() and not re.search(rb"[\x80-\xa0\xe0-\xff]", before)
+    return may_be_gbk and bool(re.search("[\u4e00-\u9fff]", new))
 
 
 def _exactly(data: bytes, encoding: Encoding) -> str:

@@ -11,7 +11,7 @@ from capgraph.core.ports import ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import find_program
 from capgraph.system.processes import spawn
-from capgraph.tools.disk import MAX_WHOLE, in_thread, open_regular
+from capgraph.tools.disk import MAX_WHOLE, in_thread, open_regular, whole_characters
 from capgraph.tools.inputs import shown
 
 TIME_LIMIT = 60.0
@@ -138,9 +138,11 @@ async def _commands(arguments: Json, files: Sequence[str]) -> list[list[str]]:
 def _by_encoding(files: Iterable[str], pattern: str) -> dict[str | None, list[str]]:
     groups: dict[str | None, list[str]] = {None: []}
     for path in files:
-        if found := encoding_of(_start_of(path, _SAMPLE if pattern.isascii() else MAX_WHOLE)):
-            label = _LABELS.get(found.name) if found.is_unicode or not pattern.isascii() else None
-            groups.setdefault(label, []).append(path)
+        start = _start_of(path, _SAMPLE if pattern.isascii() else MAX_WHOLE)
+        if b"\0" not in start and (pattern.isascii() or start.isascii()):  # the encoding cannot change what matches
+            groups[None].append(path)
+        elif found := encoding_of(start):
+            groups.setdefault(_LABELS.get(found.name), []).append(path)
     return groups
 
 
@@ -176,7 +178,8 @@ def _batches(files: Sequence[str]) -> Iterator[list[str]]:
 def _start_of(path: str, size: int) -> bytes:
     try:
         with open_regular(path) as file:
-            return file.read(size)
+            start = file.read(size + 1)
+            return start if len(start) <= size else whole_characters(start)
     except (OSError, ToolError):
         return b""
 

@@ -24,6 +24,7 @@ from capgraph.tools.disk import (
     is_small,
     open_regular,
     read_whole,
+    whole_characters,
 )
 from capgraph.tools.files import notebooks
 from capgraph.tools.images import as_image
@@ -106,18 +107,17 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
         return ToolResult.of("[The file is empty.]")
     if image := as_image(head):
         return ToolResult((image,))
-    if not (encoding := encoding_of(head)):
-        size = counted(os.fstat(file.fileno()).st_size, "byte")
-        raise ToolError(f"{file.name} is a binary file of {size}, which cannot be shown as text.")
+    size = os.fstat(file.fileno()).st_size
+    if not (encoding := encoding_of(head if len(head) == size else whole_characters(head))):
+        raise ToolError(f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text.")
     if file.name.lower().endswith(".ipynb"):
         with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
             return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
     file.seek(0)
     with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
         shown = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
-    if not (encoding.is_unicode and encoding.certain):
-        guess = f"was read as {encoding.name}. If it looks garbled, that is wrong"
-        shown += f"\n[The file is not UTF-8, and {'its encoding is unknown' if encoding.is_unicode else guess}.]"
+    if not encoding.is_unicode:
+        shown += f"\n[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]"
     return ToolResult.of(shown)
 
 
