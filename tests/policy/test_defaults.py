@@ -307,3 +307,10 @@ def test_an_argument_may_name_a_committed_copy_and_a_label_names_no_folder(root)
     judge, tool = Judge(root, allow=["mcp__fs"], deny=["Read(secrets/**)"]), mcp_info("fs", "show")
     assert judge(tool, revision="HEAD~1:secrets/key.txt").verdict == "deny"
     assert judge(tool, labels=["secrets"], channel="secrets", reason=".env").verdict == "allow"
+
+
+def test_explain_shows_the_defaults_that_bear_on_a_tool(project):
+    shown = project.json("explain", "Read")["defaults"]
+    assert [(each["verdict"], each["source"]) for each in shown] == [
+        (each, "built-in default") for each in ("deny", "ask")
+    ]

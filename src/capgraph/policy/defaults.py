@@ -8,7 +8,9 @@ hold secrets.
 from collections.abc import Iterable
 
 from capgraph.core.diagnostics import Source
-from capgraph.core.rules import Rule
+from capgraph.core.rules import Rule, Verdict
+from capgraph.core.text import some
+from capgraph.core.tools import BUILTIN_NAMES, ToolInfo
 
 BUILT_IN = Source("built-in default", scope="builtin")
 
@@ -131,3 +133,18 @@ PROTECTED_FILES = POLICY_FILES | {
 
 OPEN_FOLDERS = (".claude/worktrees", ".claude/plans", ".claude/memory", ".codex/worktrees", ".cursor/worktrees")
 """Working space inside a protected folder."""
+
+
+def summaries(tool: ToolInfo) -> list[tuple[Verdict, str]]:
+    """The protections that bear on a tool, in words."""
+    is_shell, is_ours = tool.name in ("Bash", "PowerShell"), tool.server is None and tool.name in BUILTIN_NAMES
+    reads = is_shell or not is_ours or tool.name in ("Read", "Grep", "Glob")
+    writes = is_shell or tool.access == "unknown" or tool.name in ("Write", "Edit", "NotebookEdit")
+    lines: list[tuple[bool, Verdict, str]] = [
+        (reads or writes, "deny", f"credential stores in the home folder: {some(CREDENTIAL_STORES, 4)}"),
+        (reads, "ask", "reading .env and its kin"),
+        (writes, "ask", f"writing protected paths: {some([*sorted(POLICY_FILES), *PROTECTED_FOLDERS], 4)}"),
+        (is_shell, "ask", "expanding a secret variable outside the sandbox"),
+        (is_shell, "ask", "commands that change the rules or print credentials, such as capgraph trust"),
+    ]
+    return [(verdict, text) for applies, verdict, text in lines if applies]

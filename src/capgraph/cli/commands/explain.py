@@ -15,6 +15,7 @@ from capgraph.cli.running import run_async
 from capgraph.core.graph import Node, ToolGraph
 from capgraph.core.tools import ServerStatus
 from capgraph.policy.context import AgentContext
+from capgraph.policy.defaults import BUILT_IN, summaries
 
 
 @click.command()
@@ -41,11 +42,17 @@ def command(options: Options, tool: str, as_json: bool) -> None:
     node = with_every_obstacle(graph.explain(graph.wire_name(tool)), view)
     server = _server_of(node, graph)
     recorded = bool(node.tool and server and server.recorded)
+    defaults = summaries(node.tool) if node.tool and node.state != "removed" else []
     if as_json:
         entry = node_json(node) | {"server": server.name if server else None}
+        if defaults:
+            entry["defaults"] = [{"verdict": each, "what": what, "source": str(BUILT_IN)} for each, what in defaults]
         print_json(entry | {"recorded": True} if recorded else entry)
     else:
         display(explanation(node))
+        if defaults:
+            print(f"\nIts calls are also held to each {BUILT_IN}, unless an allow rule names the thing:")
+            print(*(f"  {verdict:6}{what}" for verdict, what in defaults), sep="\n")
         if recorded:
             print("\nAs recorded in the snapshot. Its server was not started.")
     sys.exit(0 if node.tool or (server and server.state != "connected") else FAILED)
