@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
-from urllib.parse import quote, unquote
 
 from capgraph.core.secrets import LABELLED_SECRET, NO_SECRET, SECRET_SHAPE, is_secret, is_secret_name
 from capgraph.core.settings import ServerConfig
@@ -59,7 +58,7 @@ class Redactor:
             spelling
             for secret in _known_secrets(environment or {}, servers)
             if self._may_hide(secret) and (secret.lower() not in all_names or re.fullmatch(_OPAQUE, secret))
-            for spelling in (secret, unquote(secret), quote(encodable(secret), safe=""))
+            for spelling in _spellings(secret)
         }
         self._words = {secret for secret in secrets if secret.isalpha() and len(secret) <= 12}
         self._tokens = sorted(secrets - self._words, key=lambda secret: (-len(secret), secret))
@@ -111,6 +110,12 @@ class Redactor:
         if not isinstance(value, str):
             return not self._for_review
         return not re.fullmatch(_NO_VALUE, value) and (not self._for_review or bool(re.fullmatch(_INERT, value)))
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    from urllib.parse import quote, unquote  # slow to import, and needed only where a secret is known
+
+    return secret, unquote(secret), quote(encodable(secret), safe="")
 
 
 def _option(word: object) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.tools import Json, ToolInfo
+from capgraph.mcp.definitions import read_result
 
 SHELLS = ("Bash", "PowerShell")
 
@@ -47,8 +48,6 @@ def with_output(result: ToolResult, tool: ToolInfo, output: Any) -> ToolResult:
     """The result with a hook's output in place of all that the tool gave."""
     match {"content": output} if isinstance(output, list) else output:
         case {"content": [{"type": str()}, *_]} as given if tool.server or tool.name == "Agent":
-            from capgraph.mcp.definitions import read_result
-
             read = read_result(given)
             return replace(result, content=read.content, structured=read.structured)
     if isinstance(output, dict) and result.structured is not None:  # the hook's edit of what it was shown

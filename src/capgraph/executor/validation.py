@@ -9,12 +9,11 @@ import math
 import sys
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
 from msgspec import json
 
 from capgraph.core.ports import Tool, ToolError
-from capgraph.core.text import elided
+from capgraph.core.text import elided, percent_decoded
 from capgraph.core.tools import Json
 from capgraph.executor import _validate
 
@@ -167,7 +166,7 @@ def _fan_out(schema: bytes, depth: int) -> float:
 
 
 def _target(root: Any, reference: str) -> Any:
-    start, *steps = unquote(reference).split("/")
+    start, *steps = percent_decoded(reference).split("/")
     if start != "#":
         raise LookupError(reference)
     for step in steps:

@@ -20,7 +20,7 @@ from capgraph.mcp.faults import (
     MAX_TOOLS,
     Fault,
     Refusal,
-    RequestRejected,
+    ServerRejected,
     Unanswered,
     Unsent,
     too_many_tools,
@@ -125,7 +125,7 @@ class ServerSession:
         if not isinstance(handshake, Fault):
             self._adopt_legacy(handshake)
             return
-        if isinstance(handshake, RequestRejected):
+        if isinstance(handshake, ServerRejected):
             with suppress(TimeoutError):  # then its reason for that is all that it has to say
                 if self._adopt_modern(await asyncio.wait_for(discovery or self._discover(), LAST_GREETING_SECONDS)):
                     return

@@ -14,7 +14,7 @@ from typing import Any
 from capgraph.core.ports import Sandbox
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.client import ServerSession
-from capgraph.mcp.faults import Exited, Fault, NeedsAuth, RequestRejected, Unsent, as_fault
+from capgraph.mcp.faults import Exited, Fault, NeedsAuth, ServerRejected, Unsent, as_fault
 from capgraph.mcp.stdio import ProcessOutput, open_stdio
 from capgraph.mcp.tokens import TokenFile
 from capgraph.mcp.vocabulary import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
@@ -244,7 +244,7 @@ class ServerConnection:
                 items = {each: entries for each, entries in fresh.items() if not isinstance(entries, Fault)}
                 self._lists = {**self._lists, **tools, **items}
                 await self._on_lists(client, self._lists)
-            except (TimeoutError, RequestRejected):  # it may only be busy, so its old list stands for now
+            except (TimeoutError, ServerRejected):  # it may only be busy, so its old list stands for now
                 self._relisted.set()
                 await asyncio.sleep(_RELIST_SECONDS)
                 self._mark_stale(features)

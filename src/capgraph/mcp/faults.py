@@ -36,11 +36,11 @@ class Unanswered(Fault):
     """One request left, and no usable reply to it can come any more. The connection may be sound."""
 
 
-class RequestRejected(Fault):
+class ServerRejected(Fault):
     """The server would not serve one request. The connection is sound."""
 
 
-class Refusal(RequestRejected):
+class Refusal(ServerRejected):
     """A JSON-RPC error."""
 
     def __init__(self, code: Any, message: Any, data: Any = None) -> None:

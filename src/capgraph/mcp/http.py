@@ -23,7 +23,7 @@ from capgraph.mcp.faults import (
     MAX_MESSAGE_BYTES,
     Fault,
     NeedsAuth,
-    RequestRejected,
+    ServerRejected,
     Unanswered,
     Unsent,
     as_fault,
@@ -113,7 +113,7 @@ def reword(complaint: str) -> Fault | None:
     if complaint.startswith(("Failed to parse JSON response", "Failed to parse SSE message")):
         return Unanswered("sent a reply that is not valid JSON-RPC", _WRONG_ADDRESS)
     if complaint.startswith("Unexpected content type: "):
-        return RequestRejected(
+        return ServerRejected(
             f"answered with {complaint.partition(': ')[2] or 'no content'}, not with MCP", _WRONG_ADDRESS
         )
     if complaint.startswith("SSE stream ended"):
@@ -157,7 +157,7 @@ def _helper_environment(config: ServerConfig) -> dict[str, str]:
 
 def _http_fault(response: httpx2.Response) -> Fault:
     remedy = _REMEDIES.get(response.status_code)
-    return RequestRejected(f"answered HTTP {response.status_code} {response.reason_phrase}".rstrip(), remedy)
+    return ServerRejected(f"answered HTTP {response.status_code} {response.reason_phrase}".rstrip(), remedy)
 
 
 class _Inspector:

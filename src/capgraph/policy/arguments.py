@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count, islice
-from urllib.parse import unquote
 
 from capgraph.core.actions import Reads, Unknown, Writes
 from capgraph.core.paths import posix
+from capgraph.core.text import percent_decoded
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
 from capgraph.core.workspace import Workspace
 
@@ -62,7 +62,7 @@ def resolved(text: str, workspace: Workspace, base: str) -> str:
     """The absolute path that a value means, which may be a `file:` URI or start with `~`."""
     text = text.strip()
     if uri := re.match(r"(?is)file:(?://[^/]*)?(/[^?#]*)", text):
-        text = unquote(uri[1])
+        text = percent_decoded(uri[1])
     if home := re.match(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)", text):
         text = workspace.home + text[home.end() :]
     path = text if posix(text) != text else posixpath.join(base, text)

@@ -8,11 +8,11 @@ restricts is tried on every form that the URI could take, and a rule that allows
 import posixpath
 import re
 import unicodedata
-from urllib.parse import unquote
 
 from capgraph.core.actions import Action, Fetches, Reads
 from capgraph.core.calls import PreparedCall
 from capgraph.core.graph import plain_name
+from capgraph.core.text import percent_decoded
 from capgraph.core.tools import ItemKind, ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
 from capgraph.policy.matcher import Advice, Entry, Matcher
@@ -98,7 +98,7 @@ def _paths(uri: str, root: str) -> list[str]:
     if scheme.lower() != "file:":
         return []
     texts = {path, path + query, *([path.partition("/")[2]] if len(slashes) == 2 else ())}
-    names = {name.lstrip("/") for text in texts for name in (unquote(text), _decoded(text)) if "\0" not in name}
+    names = {name.lstrip("/") for text in texts for name in (percent_decoded(text), _decoded(text)) if "\0" not in name}
     return sorted({posixpath.normpath(posixpath.join(start, name)) for name in names for start in ("/", root)})
 
 
@@ -109,7 +109,9 @@ def _parts(uri: str) -> tuple[str, str, str, str]:
 
 
 def _decoded(uri: str) -> str:
-    text = unquote(unquote(uri)).replace("\\", "/")  # twice, since a template's variable may be decoded again
+    text = percent_decoded(percent_decoded(uri)).replace(
+        "\\", "/"
+    )  # twice, since a template's variable may be decoded again
     return unicodedata.normalize("NFC", re.sub("[\t\r\n]", "", text).strip())
 
 

@@ -60,7 +60,7 @@ def notice_text(text: str) -> str:
     return f"<notice>\n{text}\n</notice>"
 
 
-class History:
+class EncodedHistory:
     """Encodes an append-only list of messages.
 
     Replies before `floor` lose their opaque blocks, such as signed thinking: those are valid only for the model, and
@@ -81,7 +81,7 @@ class History:
         self._last_turn: tuple[int, int, list[Json], int] | None = None
         """Where the turn before the last reply lies in `_encoded`, that turn, and the blocks of the reply."""
 
-    def fork(self) -> "History":
+    def fork(self) -> "EncodedHistory":
         twin = copy(self)
         twin._encoded, twin._ids = self._encoded.copy(), self._ids.copy()
         return twin

@@ -15,7 +15,7 @@ from capgraph.core.tools import estimate_tokens
 from capgraph.wire.abilities import api_id
 from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
 from capgraph.wire.codec import encode
-from capgraph.wire.history import History, Part, content_of, without_omitted
+from capgraph.wire.history import EncodedHistory, Part, content_of, without_omitted
 from capgraph.wire.registry import codec_of
 from capgraph.wire.tool_list import ToolList, ToolsChanged
 
@@ -229,7 +229,7 @@ class Thread:
         self._restarted = False
         self._tools = ToolList(self.model)
         self._announcer = Announcer(self._announce_tokens)
-        self._history = History(self.model)
+        self._history = EncodedHistory(self.model)
         self._counted = self._uncounted = 0
 
     def _commit(self, entry: Entry) -> None:
@@ -246,7 +246,7 @@ class Thread:
                 self._add(message, measured=False)
         elif isinstance(entry, Baseline):
             self._baseline, self._restarted = entry, False
-            self._history = History(self.model, entry.floor, entry.omitted)
+            self._history = EncodedHistory(self.model, entry.floor, entry.omitted)
         elif isinstance(entry, ToolsChanged):
             self._found |= dict.fromkeys(slot.spec.name for slot in entry.put)
         elif not isinstance(entry, Announced):

@@ -11,7 +11,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import InlineTable
 
-from capgraph.config.syntax.jsonc import Member, members_of
+from capgraph.config.syntax.jsonc import JsonMember, members_of
 
 Keys = Sequence[str | int]
 """The way to a value. An index one past the end of a list adds an item."""
@@ -112,7 +112,7 @@ def _indent_at(text: str, at: int) -> str:
     return line[: len(line) - len(line.lstrip())]
 
 
-def _inserted(text: str, members: list[Member], opener: int, closer: int, added: str, unit: str) -> str:
+def _inserted(text: str, members: list[JsonMember], opener: int, closer: int, added: str, unit: str) -> str:
     outer, last = _indent_at(text, opener), members[-1] if members else None
     end = len(text[:closer].rstrip())  # after any comment that follows the last member
     if last and "\n" not in text[opener:closer]:
@@ -127,7 +127,7 @@ def _inserted(text: str, members: list[Member], opener: int, closer: int, added:
     return text[: last.end] + "," + text[last.end :] if last and not last.comma else text
 
 
-def _removed(text: str, members: list[Member], member: Member, opener: int, closer: int) -> str:
+def _removed(text: str, members: list[JsonMember], member: JsonMember, opener: int, closer: int) -> str:
     start, end = member.start, member.comma + 1 if member.comma else member.end
     if len(members) == 1 and not (text[opener + 1 : start] + text[end:closer]).strip():
         return text[: opener + 1] + text[closer:]

@@ -73,16 +73,14 @@ class KeyBlock(Struct):
         return self._read_nested() if items is None else Node(items, self.line)
 
     def _read_nested(self) -> Node:
-        from capgraph.config.syntax.yaml import parse_yaml
-
         spaced = [_SPACING.sub(lambda gap: " " * len(gap[0].expandtabs(2)), line) for line in self.lines]
-        entries = parse_yaml("value: " + "\n".join(spaced), self.line).entries
+        entries = _parse_yaml("value: " + "\n".join(spaced), self.line).entries
         if len(entries) != 1:
             raise Malformed("not valid YAML: a line is not indented", self.line, "indent all of the value")
         return Node(entries[0][1].value, self.line)
 
 
-class Repair(Struct, frozen=True):
+class HeaderRepair(Struct, frozen=True):
     """Something that a YAML parser would refuse or misread."""
 
     line: int
@@ -95,7 +93,7 @@ class Frontmatter(Struct):
     doubtful: list[KeyBlock]
     """What looks like a key inside an example, a quotation or another value."""
     body: str
-    repairs: list[Repair]
+    repairs: list[HeaderRepair]
 
 
 def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: bool = True) -> Frontmatter | None:
@@ -110,12 +108,12 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
     lines = text[opening.end() :].split("\n")
     found = Frontmatter([], [], "", [])
     if opening.re is not _OPENING:
-        found.repairs.append(Repair(1, "the file does not start with ---", _FENCE_IT))
+        found.repairs.append(HeaderRepair(1, "the file does not start with ---", _FENCE_IT))
     end = _closing_fence(lines[:MAX_LINES], is_key)
     if end is None:
         if len(lines) > MAX_LINES:
             raise Malformed(f"the frontmatter does not end within {MAX_LINES:,} lines", 1, "close it with ---")
-        found.repairs.append(Repair(max(first_line - 1, 1), "it has no closing ---", _FENCE_IT))
+        found.repairs.append(HeaderRepair(max(first_line - 1, 1), "it has no closing ---", _FENCE_IT))
         last = max((index for index, line in enumerate(lines) if _starts_key(line, is_key)), default=0)
         end = next((index for index in range(last, len(lines)) if not lines[index].strip()), len(lines))
     found.body = "\n".join(line.rstrip() for line in lines[end + 1 :]).strip()
@@ -155,10 +153,8 @@ def _as_one_document(header: list[str], first_line: int) -> list[KeyBlock]:
     text = "\n".join(header)
     if not _WHOLE_DOCUMENT.search(text):
         return []
-    from capgraph.config.syntax.yaml import parse_yaml
-
     try:
-        return [KeyBlock(key, node.line or first_line, [], node) for key, node in parse_yaml(text, first_line).entries]
+        return [KeyBlock(key, node.line or first_line, [], node) for key, node in _parse_yaml(text, first_line).entries]
     except Malformed:
         if re.search(r"\A\s*\{|^(?:<<|\?)[\s:]", text, re.MULTILINE):
             raise  # these could hide any key
@@ -188,7 +184,7 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
         if line[:1].strip() and (block is prose or not _goes_on(block, line)):
             block = prose or KeyBlock("", number, [""])
             if not found.repairs and not block.lines[0].startswith(('"', "'")):
-                found.repairs.append(Repair(number, "this line of text is not indented", _QUOTE_IT))
+                found.repairs.append(HeaderRepair(number, "this line of text is not indented", _QUOTE_IT))
         block.lines.append(line)
 
 
@@ -237,12 +233,12 @@ def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
         yield line
 
 
-def _unquoted_values(blocks: list[KeyBlock]) -> Iterator[Repair]:
+def _unquoted_values(blocks: list[KeyBlock]) -> Iterator[HeaderRepair]:
     for block in blocks:
         text = "\n".join(block.lines).strip()
         is_plain = block.lines[0] and not _QUOTED.fullmatch(text) and not _BLOCK_SCALAR.fullmatch(block.lines[0])
         if is_plain and _NOT_PLAIN.search(text if block.key == _PROSE_KEY else text[:1].strip("[{")):
-            yield Repair(block.line, f"the value of `{block.key}` needs quotes", _QUOTE_IT)
+            yield HeaderRepair(block.line, f"the value of `{block.key}` needs quotes", _QUOTE_IT)
 
 
 def _indent(line: str) -> int:
@@ -279,10 +275,8 @@ def _unquote(text: str) -> str:
         return inner
     with suppress(DecodeError):
         return json.decode(quoted[1], type=str)
-    from capgraph.config.syntax.yaml import parse_yaml
-
     with suppress(Malformed):  # else a backslash is meant as itself, as in a Windows path
-        return str(parse_yaml(quoted[1], 1).value)
+        return str(_parse_yaml(quoted[1], 1).value)
     return inner
 
 
@@ -312,3 +306,9 @@ def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
             items.append(Node(_unquote(item[1].strip()), number))
             at = item.end()
     return items
+
+
+def _parse_yaml(text: str, first_line: int) -> Node:
+    from capgraph.config.syntax.yaml import parse_yaml  # most headers are flat, and PyYAML is slow to import
+
+    return parse_yaml(text, first_line)

@@ -34,7 +34,7 @@ def parse_json(text: str, wanted: Callable[[Path], bool] | None = None) -> Node:
     return node
 
 
-class Member(Struct, frozen=True):
+class JsonMember(Struct, frozen=True):
     """Where one entry of a table, or one item of a list, stands in the text."""
 
     key: str | int
@@ -44,12 +44,12 @@ class Member(Struct, frozen=True):
     comma: int | None
 
 
-def members_of(text: str, at: int) -> tuple[list[Member], int, int]:
+def members_of(text: str, at: int) -> tuple[list[JsonMember], int, int]:
     """The members of the table or list that starts at or after `at`, and where its two brackets are."""
     parser = _Parser(text, None)
     parser.at = at
     is_table, opener = parser.peek()[0] == "{", parser.at
-    members: list[Member] = []
+    members: list[JsonMember] = []
     for _ in parser.members("}" if is_table else "]"):
         start, key = parser.at, parser.string() if is_table else len(members)
         parser.take(":")
@@ -58,7 +58,7 @@ def members_of(text: str, at: int) -> tuple[list[Member], int, int]:
         if not parser.skip():
             parser.value((), parser.line)
         end = parser.at
-        members.append(Member(key, start, value, end, parser.at if parser.peek() == "," else None))
+        members.append(JsonMember(key, start, value, end, parser.at if parser.peek() == "," else None))
     return members, opener, parser.at - 1
 
 

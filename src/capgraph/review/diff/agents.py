@@ -18,7 +18,7 @@ from capgraph.review.reach import Owner, Reach
 from capgraph.session import wire
 
 
-class AgentView(Struct, frozen=True):
+class AgentState(Struct, frozen=True):
     """An agent in the role that it is started in by default."""
 
     definition: AgentDefinition
@@ -52,20 +52,20 @@ _FIELDS = declared(
 )
 
 
-async def view_agents(side: Side) -> dict[Owner, AgentView]:
+async def view_agents(side: Side) -> dict[Owner, AgentState]:
     """The main thread, under None, and every agent. Nothing is started."""
     runtime = wire(side.config, offline=True, snapshot=side.snapshot)
     async with aclosing(runtime):
         reach = await Reach.of(runtime)
     return {
-        None if context.role == "main" else context.definition.name: AgentView(
+        None if context.role == "main" else context.definition.name: AgentState(
             context.definition, reach.graph(context), context.mode, side.config.mode
         )
         for context in reach.agents()
     }
 
 
-def tool_changes(agent: str, before: AgentView | None, after: AgentView | None) -> Iterator[ToolChange]:
+def tool_changes(agent: str, before: AgentState | None, after: AgentState | None) -> Iterator[ToolChange]:
     old, new = (seen.graph if seen else ToolGraph() for seen in (before, after))
     powerless = {SEARCH_TOOL}  # it finds only what the agent has
     if before and after and before.mode != "plan" and after.mode == "plan":
@@ -81,7 +81,7 @@ def _effect(before: State, after: State) -> Effect:
     return "widens" if before == "removed" else "narrows" if after == "removed" else "neutral"
 
 
-def definition_changes(before: AgentView, after: AgentView) -> Iterator[Change]:
+def definition_changes(before: AgentState, after: AgentState) -> Iterator[Change]:
     old, new = before.definition, after.definition
     source = new.source or old.source
     for name in _TEXTS:
@@ -96,13 +96,13 @@ def definition_changes(before: AgentView, after: AgentView) -> Iterator[Change]:
         yield Change("setting", "mode", before.mode, after.mode, "widens", note="it follows the main thread's")
 
 
-def _modes(seen: AgentView) -> list[Mode]:
+def _modes(seen: AgentState) -> list[Mode]:
     """Its mode as it is launched, as the main thread, and below a parent that `--mode` has loosened."""
     own = seen.definition.mode
     return [seen.mode, own or seen.session_mode, own or MODES[-1]]
 
 
-def _mode(seen: AgentView) -> str:
+def _mode(seen: AgentState) -> str:
     return seen.definition.mode or f"inherited ({seen.session_mode})"
 
 

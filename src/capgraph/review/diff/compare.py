@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.policy.covering import Covering
-from capgraph.review.diff.agents import AgentView, definition_changes, introduction, tool_changes, view_agents
+from capgraph.review.diff.agents import AgentState, definition_changes, introduction, tool_changes, view_agents
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
 from capgraph.review.diff.outside import outside_changes
 from capgraph.review.diff.rules import agent_changes, policy_changes
@@ -62,7 +62,7 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
 
 
 def _own_changes(
-    name: str, sides: tuple[Side, Side], was: AgentView | None, now: AgentView | None, covering: Covering
+    name: str, sides: tuple[Side, Side], was: AgentState | None, now: AgentState | None, covering: Covering
 ) -> Iterator[Change]:
     if was and now:
         policies = sides[0].config.policy, sides[1].config.policy

@@ -23,7 +23,7 @@ from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.config.syntax.nodes import MAX_DEPTH
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.review.diff.outside import read_outside
-from capgraph.review.diff.trees import FileTree, Unreachable, resolve
+from capgraph.review.diff.trees import FileTree, OutsideTree, resolve
 from capgraph.review.reach import every_server
 
 _LOCAL_FILE = ".claude/settings.local.json"
@@ -88,7 +88,7 @@ class _Copy:
         """Copy a file, or a folder's agent files. What a link leads to takes the link's place."""
         try:
             path = resolve(self._tree, f"{self._project}/{name}")
-        except Unreachable as where:
+        except OutsideTree as where:
             self.unread[name] = str(where)
             return
         kind, target = self._tree.kind(path), os.path.join(self.folder, name)
@@ -108,7 +108,7 @@ class _Copy:
         """That of a file that is, or would be, in a commit. Git may have converted its line ends."""
         try:
             path = resolve(self._tree, f"{self._project}/{name}")
-        except Unreachable as unreachable:
+        except OutsideTree as unreachable:
             return None if self._tree.ignores(unreachable.entrance) else str(unreachable)
         if self._tree.kind(path) != "file" or self._tree.ignores(path):
             return None
@@ -116,7 +116,7 @@ class _Copy:
 
     def wiring(self) -> Iterator[tuple[str, str]]:
         for name in _HOST_FILES:
-            with suppress(Unreachable):
+            with suppress(OutsideTree):
                 path = resolve(self._tree, f"{self._project}/{name}")
                 text = self._tree.read(path) if self._tree.kind(path) == "file" and self.is_shared(name) else b""
                 yield from ((name, part) for part, pattern in _WIRING.items() if re.search(pattern, text))
@@ -125,7 +125,7 @@ class _Copy:
         """Whether the file, or the folder with all that it holds, is there and would be left out of a commit."""
         try:
             entry = self._entry(name)
-        except Unreachable:
+        except OutsideTree:
             return False
         kind = self._tree.kind(entry)
         is_there = bool(self._tree.names(entry)) if kind == "folder" else kind is not None
@@ -135,7 +135,7 @@ class _Copy:
         """Whether the file is, or would be, in a commit."""
         try:
             return not self._tree.ignores(self._entry(name))
-        except Unreachable:
+        except OutsideTree:
             return False
 
     def _entry(self, name: str) -> str:

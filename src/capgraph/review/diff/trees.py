@@ -43,7 +43,7 @@ class FileTree(Protocol):
         """Whether git would leave this file out of a commit."""
 
 
-class Unreachable(Exception):
+class OutsideTree(Exception):
     """A path that leads out of the tree. The text says where to."""
 
     def __init__(self, where: str, entrance: str) -> None:
@@ -53,7 +53,7 @@ class Unreachable(Exception):
 
 
 def resolve(tree: FileTree, path: str) -> str:
-    """The path with every link followed, whether or not something is there. Raises `Unreachable`."""
+    """The path with every link followed, whether or not something is there. Raises `OutsideTree`."""
     done: list[str] = []
     links: list[str] = []
     ahead = path.split("/")
@@ -62,21 +62,21 @@ def resolve(tree: FileTree, path: str) -> str:
         here = "/".join((*done, name))
         entrance = links[0] if links else here
         if name == ".git" or (name == ".." and not done):
-            raise Unreachable(f"a link out of the repository, to {'/'.join((name, *ahead))}", entrance)
+            raise OutsideTree(f"a link out of the repository, to {'/'.join((name, *ahead))}", entrance)
         if name in ("", ".", ".."):
             done = done[:-1] if name == ".." else done
         elif (kind := tree.kind(here)) == "submodule":
-            raise Unreachable(f"in the submodule {here}, at {tree.read(here).decode()[:12]}", entrance)
+            raise OutsideTree(f"in the submodule {here}, at {tree.read(here).decode()[:12]}", entrance)
         elif kind != "link":
             done.append(name)
         elif len(links) == _MOST_LINKS:
-            raise Unreachable("a loop of links", entrance)
+            raise OutsideTree("a loop of links", entrance)
         else:
             links.append(here)
             target = os.fsdecode(tree.read(here))
             if os.path.isabs(target):
                 if not target.startswith(os.path.join(tree.top, "")):
-                    raise Unreachable(f"a link out of the repository, to {posixpath.join(target, *ahead)}", entrance)
+                    raise OutsideTree(f"a link out of the repository, to {posixpath.join(target, *ahead)}", entrance)
                 done, target = [], target[len(tree.top) :].replace(os.sep, "/")
             ahead[:0] = target.split("/")
     return "/".join(done)

@@ -9,7 +9,7 @@ from capgraph.core.actions import Action
 from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.system.files import find_program
-from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
+from capgraph.tools.shells.commands import SCHEMA, CommandTool, ShellCommand
 
 _CHANGES_MEANING = frozenset(
     {"BASH_ENV", "ENV", "SHELLOPTS", "BASHOPTS", "BASH_COMPAT", "BASH_XTRACEFD", "POSIXLY_CORRECT", "POSIX_PEDANTIC"}
@@ -51,7 +51,7 @@ class Bash(CommandTool):
         return analyse(command, cwd=context.cwd, workspace=context.workspace, programs=self._programs)
 
     @contextmanager
-    def invoke(self, command: str) -> Iterator[Invocation]:
+    def invoke(self, command: str) -> Iterator[ShellCommand]:
         bash = find_program("bash")
         if bash is None:
             raise ToolError("bash is not on PATH.")
@@ -63,7 +63,7 @@ class Bash(CommandTool):
         # The shell reports its last folder through a pipe, which reaches into a sandbox where a file would not.
         with _pipe() as (source, sink):
             argv = [bash, "--noprofile", "--norc", "-c", _SCRIPT.format(report=sink), "bash", command]
-            yield Invocation(argv, env, lambda: _reported(source), (sink,))
+            yield ShellCommand(argv, env, lambda: _reported(source), (sink,))
 
 
 @contextmanager

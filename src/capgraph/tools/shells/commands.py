@@ -39,7 +39,7 @@ _UNATTENDED = {
 _MOVES = re.compile(r"(?i)\b(cd|pushd|popd|chdir|sl|(set|push|pop)-location)\b")
 
 
-class Invocation(Struct, frozen=True):
+class ShellCommand(Struct, frozen=True):
     argv: Sequence[str]
     env: Mapping[str, str]
     final_folder: Callable[[], str]
@@ -54,7 +54,7 @@ class CommandTool(Tool):
     def analyse(self, command: str, context: InputContext) -> Sequence[Action]: ...
 
     @abstractmethod
-    def invoke(self, command: str) -> AbstractContextManager[Invocation]: ...
+    def invoke(self, command: str) -> AbstractContextManager[ShellCommand]: ...
 
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments)

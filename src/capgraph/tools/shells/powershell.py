@@ -8,7 +8,7 @@ from capgraph.core.actions import Action
 from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.system.files import find_program
-from capgraph.tools.shells.commands import SCHEMA, CommandTool, Invocation
+from capgraph.tools.shells.commands import SCHEMA, CommandTool, ShellCommand
 
 # The command comes in a variable, since no quoting survives every Windows command line.
 _SCRIPT = (
@@ -42,7 +42,7 @@ class PowerShell(CommandTool):
         return analyse_powershell(command, cwd=context.cwd, workspace=context.workspace)
 
     @contextmanager
-    def invoke(self, command: str) -> Iterator[Invocation]:
+    def invoke(self, command: str) -> Iterator[ShellCommand]:
         from pathlib import Path
         from tempfile import TemporaryDirectory
 
@@ -52,7 +52,7 @@ class PowerShell(CommandTool):
         with TemporaryDirectory(prefix="capgraph-", ignore_cleanup_errors=True) as folder:
             report = Path(folder, "cwd")
             report.touch()
-            yield Invocation(
+            yield ShellCommand(
                 [program, "-NoLogo", "-NoProfile", "-NonInteractive", "-Command", _SCRIPT],
                 {**os.environ, "CAPGRAPH_COMMAND": command, "CAPGRAPH_REPORT": str(report), "NO_COLOR": "1"},
                 lambda: report.read_text("utf-8", "replace") if report.is_file() else "",
