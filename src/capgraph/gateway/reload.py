@@ -35,7 +35,22 @@ _LONGEST_WAIT_SECONDS = 3.0
 _RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny", "rules", "quotas", "tools")
 _RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or restart"
 
-Stamps = list[tuple[int, int, int] | None]
+
+class _Look:
+    """The state of some files at one moment. Most are absent, and one missing folder stands for all of its own."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        stamps = {path: _stamp(path) for path in files}
+        self._present = [(path, stamp) for path, stamp in stamps.items() if stamp]
+        self._absent = [path for path, stamp in stamps.items() if not stamp]
+        self._missing = set(map(_first_missing, self._absent))
+
+    def has_changed(self) -> bool:
+        if any(os.access(path, os.F_OK) for path in self._missing):  # unlike `stat`, it raises nothing
+            self._missing = set(map(_first_missing, self._absent))
+            if any(map(_stamp, self._absent)):
+                return True
+        return any(_stamp(path) != stamp for path, stamp in self._present)
 
 
 class Reloader:
@@ -54,7 +69,7 @@ class Reloader:
         self._served_agents = served_agents
         self._files = config.files
         self._with_content = _with_content(config)
-        self._stamps = self._look()
+        self._seen: _Look | None = _Look(self._files)
         self._looked_at = 0.0
         self._unfinished = False
         """The files were still being written at the last try, so the next poll tries again."""
@@ -68,7 +83,7 @@ class Reloader:
         """
         if self._looked_at <= since and not self._reloading:
             self._looked_at = time.perf_counter()
-            if self._look() != self._stamps:
+            if self._seen is None or self._seen.has_changed():
                 self._reloading = asyncio.create_task(self._reload())
         if self._reloading:
             await asyncio.shield(self._reloading)
@@ -77,12 +92,8 @@ class Reloader:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             if self._unfinished and not any(map(_is_being_written, self._files)):
-                self._stamps = []
+                self._seen = None
             await self.current()
-
-    def _look(self) -> Stamps:
-        # Most of the files are absent, and `access` says so without the cost of an exception.
-        return [_stamp(path) if os.access(path, os.F_OK) else None for path in self._files]
 
     async def _reload(self) -> None:
         self._unfinished = False
@@ -101,11 +112,11 @@ class Reloader:
     async def _settled(self) -> Config:
         """The configuration, from files that did not change around the time that it was read."""
         while True:
-            self._stamps = self._look()
+            self._seen = seen = _Look(self._files)
             await asyncio.sleep(_SETTLE_SECONDS)
             watched, config = self._files, self._load().require_sound()
             self._files = tuple(dict.fromkeys((*config.files, *self._with_content)))
-            if watched != self._files or self._look() != self._stamps:
+            if watched != self._files or seen.has_changed():
                 continue
             if lost := [*self._lost_files()]:
                 self._add_restrictions(config)
@@ -115,7 +126,7 @@ class Reloader:
                 if any(map(_is_being_written, self._files)):
                     raise TimeoutError
                 await asyncio.sleep(_LOOSER_SETTLE_SECONDS)
-            if self._look() == self._stamps:
+            if not seen.has_changed():
                 return config
 
     def _lost_files(self) -> Iterator[Diagnostic]:
@@ -220,6 +231,12 @@ def _is_being_written(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def _first_missing(path: str) -> str:
+    """The path, or the highest of its folders that does not exist either."""
+    folder = os.path.dirname(path)
+    return path if folder == path or os.access(folder, os.F_OK) else _first_missing(folder)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
