@@ -24,6 +24,12 @@ class _Protocol(asyncio.subprocess.SubprocessStreamProtocol):
         self.exited = asyncio.Event()
         self._on_stdout = on_stdout
 
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if self._on_stdout:
+            # A pipe holds 64 KiB. For asyncio's usual 256, glibc maps and unmaps memory at every read.
+            transport.get_pipe_transport(1).max_size = 2**16
+
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         if fd == 1 and self._on_stdout and isinstance(data, bytes):
             self._on_stdout(data)
