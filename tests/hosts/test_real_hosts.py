@@ -111,14 +111,14 @@ def test_a_server_in_the_background_answers_the_next_command(host):
     assert "TOKEN = None" in host.shell("curl -s --retry 20 --retry-all-errors --retry-delay 1 127.0.0.1:8179/app.py")
 
 
-def test_a_command_finds_what_claude_code_wrote_to_tmp(host):
-    if host.name == "claude":
-        host.write("/tmp/note.txt", "first draft")
-        assert "first draft" in host.shell("cat /tmp/note.txt; echo made > /tmp/made.txt")
-        assert "made" in host.read("/tmp/made.txt").split("<system")[0].replace("made.txt", "")
-        edit = {"file_path": "/tmp/note.txt", "old_string": "first", "new_string": "second"}
-        print(host.model.call("Edit", edit))
-        assert "second draft" in host.shell("cat /tmp/note.txt")
+@pytest.mark.parametrize("host", ["claude"], indirect=True)
+def test_claude_codes_file_tools_share_tmp_with_its_commands(host):
+    stored = re.search(r"/\S+/note.txt", host.write("/tmp/note.txt", "first draft"))[0]
+    assert "first draft" in host.shell("cat /tmp/note.txt; echo made > /tmp/made.txt")
+    assert "made" in host.read("/tmp/made.txt").split("<system")[0].replace("made.txt", "")
+    edit = {"file_path": stored, "old_string": "first", "new_string": "second"}
+    host.model.call("Edit", edit)
+    assert "second draft" in host.shell("cat /tmp/note.txt")
 
 
 def test_cd_carries_over_where_the_host_has_it_so(host):

@@ -79,7 +79,7 @@ class LazyGroup(click.Group):
                 formatter.write_dl([(name.ljust(9), summary) for name, summary in group.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
-        """From the table, where click would import every command."""
+        """Complete from the table of commands, because click would import every command to do so."""
         from click.shell_completion import CompletionItem
 
         summaries = (entry for group in COMMANDS.values() for entry in group.items())

@@ -50,7 +50,7 @@ def coloured(word: str, *, stderr: bool = False) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup, so pass `rich.text.Text` for style, and pass untrusted text through `sanitize`."""
+    """The console reads no markup: pass `rich.text.Text` for style, and pass untrusted text through `sanitize`."""
     from rich.console import Console
 
     terminal = (sys.stderr if stderr else sys.stdout).isatty()

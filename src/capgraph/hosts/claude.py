@@ -12,7 +12,17 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Call, Event, Host, Moment, OwnSandbox, as_tool, program, unchanged
+from capgraph.hosts.host import (
+    HookAnswer,
+    Host,
+    HostEvent,
+    Moment,
+    OwnSandbox,
+    TranslatedCall,
+    as_tool,
+    program,
+    unchanged,
+)
 
 _MOST_SKIPPED = 1000
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
@@ -37,11 +47,11 @@ class _Payload(Struct):
     mcp_server: _Server | None = None
 
 
-def _read(data: Json, moment: Moment) -> Event:
+def _read(data: Json, moment: Moment) -> HostEvent:
     payload = convert(data, _Payload)
     if payload.permission_mode is not None and payload.permission_mode not in _MODES:
         raise CapgraphError(f"unknown permission_mode {payload.permission_mode!r}; the modes are {', '.join(_MODES)}")
-    return Event(
+    return HostEvent(
         host="claude",
         moment=moment,
         project=os.environ.get("CLAUDE_PROJECT_DIR") or payload.cwd or ".",
@@ -74,7 +84,7 @@ def _scratch(payload: _Payload) -> tuple[str, ...]:
     )
 
 
-def _reply(event: Event, answer: Answer) -> Json:
+def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     if answer.verdict is None:
         return {}
     output: Json = {
@@ -96,7 +106,7 @@ class _Settings(Struct):
     sandbox: _Sandbox | None = None
 
 
-def _own_sandbox(event: Event) -> OwnSandbox:
+def _own_sandbox(event: HostEvent) -> OwnSandbox:
     user = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
     own = os.path.join(event.project, ".claude")
     is_on, excluded = False, list[str]()
@@ -120,9 +130,9 @@ def _skipping(given: Json, paths: Sequence[str]) -> Json:
     return {"glob": " ".join([given.get("glob") or "", *globs]).strip()} if paths else {}
 
 
-def _monitor(given: Json) -> Sequence[Call]:
+def _monitor(given: Json) -> Sequence[TranslatedCall]:
     """It watches either a command or a WebSocket."""
-    return [Call("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
+    return [TranslatedCall("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
 
 
 HOST = Host(

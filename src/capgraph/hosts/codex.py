@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, convert, json
 
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Event, Host, Moment, as_tool
+from capgraph.hosts.host import HookAnswer, Host, HostEvent, Moment, as_tool
 from capgraph.hosts.patches import patch_calls
 
 _NAMESPACE = "^(multi_agent_v1|collaboration|goals|clock)"
@@ -28,10 +28,10 @@ class _Payload(Struct):
     tool_response: Any = None
 
 
-def _read(data: Json, moment: Moment) -> Event:
+def _read(data: Json, moment: Moment) -> HostEvent:
     payload = convert(data, _Payload)
     tool, given = _tool_and_input(payload)
-    return Event(
+    return HostEvent(
         host="codex",
         moment=moment,
         project=os.getcwd(),  # Codex starts a hook in the session's folder; `cwd` is the model's `workdir`
@@ -59,7 +59,7 @@ def _tool_and_input(payload: _Payload) -> tuple[str, Json]:
     return re.sub(_NAMESPACE, "", name), payload.tool_input
 
 
-def _reply(event: Event, answer: Answer) -> Json:
+def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     if answer.verdict == "deny":
         output: Json = {"permissionDecision": "deny", "permissionDecisionReason": answer.reason}
     elif answer.changes:

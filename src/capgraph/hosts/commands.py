@@ -8,10 +8,10 @@ from functools import cached_property
 from capgraph.config.load import Config
 from capgraph.core.paths import within_any
 from capgraph.hosts import tickets
-from capgraph.hosts.host import Event, Host, OwnSandbox
+from capgraph.hosts.host import Host, HostEvent, OwnSandbox
 from capgraph.hosts.judging import Judgement
 from capgraph.hosts.tickets import HookOptions, Ticket
-from capgraph.hosts.undoing import Change
+from capgraph.hosts.undoing import PlannedChange
 
 _MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"
 
@@ -23,7 +23,7 @@ class HostShell:
     follows the link instead, and starts the next command there.
     """
 
-    def __init__(self, host: Host, event: Event, config: Config) -> None:
+    def __init__(self, host: Host, event: HostEvent, config: Config) -> None:
         self._host, self._event, self._config = host, event, config
 
     @property
@@ -43,7 +43,7 @@ class HostShell:
             )
         return ". It runs in capgraph's sandbox" if judged.sandboxed else ""
 
-    def rewritten(self, judged: Judgement, options: HookOptions, change: Change | None) -> str | None:
+    def rewritten(self, judged: Judgement, options: HookOptions, change: PlannedChange | None) -> str | None:
         """The command that the host is to run in place of the model's, if any."""
         arguments, context = judged.call.arguments, judged.context
         if judged.sandboxed is None:

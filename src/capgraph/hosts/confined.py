@@ -62,9 +62,9 @@ def _run(id: str, script: str) -> int:
 def _policy(ticket: tickets.Ticket, config: Config) -> Policy:
     if not config.policy.rules:
         return config.policy
-    from capgraph.hosts.hook import Hook
+    from capgraph.hosts.hook import EventHandler
 
-    with closing(Hook.of_ticket(ticket, config)) as hook:
+    with closing(EventHandler.of_ticket(ticket, config)) as hook:
         return hook.sandbox_policy
 
 
@@ -73,11 +73,11 @@ def _authoriser(ticket: tickets.Ticket, config: Config) -> Authorise:
     allowed: dict[Action, Decision] = {}
 
     async def authorise(action: Action) -> Decision:
-        from capgraph.hosts.hook import Hook  # most commands never come here, and start sooner without it
+        from capgraph.hosts.hook import EventHandler  # most commands never come here, and start sooner without it
 
         if action in allowed:
             return allowed[action]
-        with closing(Hook.of_ticket(ticket, config)) as hook:
+        with closing(EventHandler.of_ticket(ticket, config)) as hook:
             decision = hook.meanwhile(action)
         if decision.verdict == "allow":
             allowed[action] = decision

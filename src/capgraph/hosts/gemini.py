@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, convert, json
 
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Call, Event, Host, Matches, Moment, as_tool, below
+from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, TranslatedCall, as_tool, below
 
 _SHELL = "run_shell_command"
 
@@ -37,11 +37,11 @@ class _Payload(Struct):
     mcp_context: _Mcp | None = None
 
 
-def _read(data: Json, moment: Moment) -> Event:
+def _read(data: Json, moment: Moment) -> HostEvent:
     payload = convert(data, _Payload)
     mcp, response = payload.mcp_context, payload.tool_response or _Response(payload.prompt)
     content = response.llmContent
-    return Event(
+    return HostEvent(
         host="gemini",
         moment=moment,
         project=os.environ.get("GEMINI_PROJECT_DIR") or payload.cwd,
@@ -64,7 +64,7 @@ def _scratch(payload: _Payload) -> tuple[str, ...]:
     return os.path.join(stored, payload.session_id), os.path.join(stored, "tool-outputs")
 
 
-def _reply(event: Event, answer: Answer) -> Json:
+def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     if answer.result is not None:
         return {"decision": "deny", "reason": answer.result}  # after a call, the reason replaces its result
     if answer.verdict is None:
@@ -74,18 +74,18 @@ def _reply(event: Event, answer: Answer) -> Json:
     return {"decision": answer.verdict, "reason": answer.reason, **extra}
 
 
-def _fetch(given: Json) -> Sequence[Call]:
+def _fetch(given: Json) -> Sequence[TranslatedCall]:
     """It fetches every URL that its prompt holds."""
     text = f"{given.get('url', '')} {given.get('prompt', '')}"
     urls = [word[found.start() :] for word in text.split() if (found := re.search(r"(?i)https?:", word))]
-    return [Call("WebFetch", {"url": url, "prompt": text.strip()}) for url in dict.fromkeys(urls)]
+    return [TranslatedCall("WebFetch", {"url": url, "prompt": text.strip()}) for url in dict.fromkeys(urls)]
 
 
-def _read_many(given: Json) -> Sequence[Call]:
+def _read_many(given: Json) -> Sequence[TranslatedCall]:
     """Plain paths are reads. What a pattern or a folder would reach is unknown, so such a call asks."""
     paths = given.get("include")
     if isinstance(paths, list) and all(isinstance(path, str) and os.path.isfile(path) for path in paths):
-        return [Call("Read", {"file_path": path}) for path in paths]
+        return [TranslatedCall("Read", {"file_path": path}) for path in paths]
     return []
 
 

@@ -32,11 +32,11 @@ from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.history import History, hand_over
 from capgraph.hosts import searches, tickets, undoing
 from capgraph.hosts.commands import HostShell
-from capgraph.hosts.host import Answer, Event, Host
+from capgraph.hosts.host import HookAnswer, Host, HostEvent
 from capgraph.hosts.judging import Judgement, is_for_gateway, judge
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import HookOptions, Ticket
-from capgraph.hosts.undoing import Change
+from capgraph.hosts.undoing import PlannedChange
 from capgraph.policy.check import CallCheck
 from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.decide import answered, decide
@@ -60,11 +60,11 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
     config = configure(options.root or ".", options.overrides, trust=options.trust)
     if data.get("host") == "capgraph":
         return host.reply(event, _under_capgraph(host, event, config))
-    with closing(Hook(host, event, config, options)) as hook:
+    with closing(EventHandler(host, event, config, options)) as hook:
         return host.reply(event, {"prompt": hook.prompt, "before": hook.before, "after": hook.after}[event.moment]())
 
 
-def _event_of(host: Host, data: Json) -> Event:
+def _event_of(host: Host, data: Json) -> HostEvent:
     first = next(name for name, moment in host.events.items() if moment == "before")
     name = data.get("hook_event_name", first)
     if not isinstance(name, str) or name not in host.events:
@@ -81,15 +81,15 @@ def _event_of(host: Host, data: Json) -> Event:
     return event
 
 
-def _under_capgraph(host: Host, event: Event, config: Config) -> Answer:
+def _under_capgraph(host: Host, event: HostEvent, config: Config) -> HookAnswer:
     """capgraph reads Claude Code's settings, so it runs this hook too. It knows more than we do, but for our denies."""
     if event.moment != "before":
-        return Answer()
+        return HookAnswer()
     decision = judge(host, event, config, Facts(cwd=event.cwd or None), confines=False).decision
     cited = {reason.rule.text for reason in decision.deciding if reason.rule} if decision else set()
     if decision and decision.verdict == "deny" and any(rule.text in cited for rule in config.policy.deny):
-        return Answer("deny", _worded(decision))
-    return Answer()
+        return HookAnswer("deny", _worded(decision))
+    return HookAnswer()
 
 
 class _Started(Struct, frozen=True):
@@ -99,10 +99,10 @@ class _Started(Struct, frozen=True):
     """What the host was told to ask. If the call ends, someone approved it."""
 
 
-class Hook:
+class EventHandler:
     """One event, with the project's store and log."""
 
-    def __init__(self, host: Host, event: Event, config: Config, options: HookOptions) -> None:
+    def __init__(self, host: Host, event: HostEvent, config: Config, options: HookOptions) -> None:
         self._host, self._event, self._config, self._options = host, event, config, options
         root = config.workspace.root
         self._store = Store(root, config.store_url, config.store.prefix)
@@ -115,42 +115,42 @@ class Hook:
         self._shell = HostShell(host, event, config)
 
     @classmethod
-    def of_ticket(cls, ticket: Ticket, config: Config) -> "Hook":
+    def of_ticket(cls, ticket: Ticket, config: Config) -> "EventHandler":
         return cls(HOSTS[ticket.event.host], ticket.event, config, ticket.options)
 
     def close(self) -> None:
         self._store.close()
         self._audit.close()
 
-    def prompt(self) -> Answer:
+    def prompt(self) -> HookAnswer:
         label = Redactor(os.environ).text(f'the turn "{self._event.text[:1000]}"')
         self._turns.put(self._conversation, (os.urandom(6).hex(), label), time.time() + _KEPT_SECONDS)
         # Claude Code also sends a background agent's report as a prompt, inside a tag.
         if self._history and not (self._event.agent or self._event.text.lstrip().startswith("<")):
             self._history.vouch(self._event.text)
-        return Answer()
+        return HookAnswer()
 
-    def before(self) -> Answer:
+    def before(self) -> HookAnswer:
         if self._event.parent_id and self._started.get(self._key):  # the same call, announced a second time
-            return Answer()
+            return HookAnswer()
         judged = self._judged
         if is_for_gateway(self._event) and not (judged.decision and judged.decision.verdict == "deny"):
             return self._pass_to_gateway()
         if judged.decision is None:
             refusal = self._admit(judged.call)
-            return Answer("deny", _worded(refusal)) if refusal else Answer()
+            return HookAnswer("deny", _worded(refusal)) if refusal else HookAnswer()
 
         decision, waits = self._settle(judged.call, judged.decision, can_ask=self._event.can_ask)
         if waits:
-            return Answer("deny", encodable(f"capgraph: {waiting_notice(waits)}"))
+            return HookAnswer("deny", encodable(f"capgraph: {waiting_notice(waits)}"))
         if decision.verdict == "deny":
-            return Answer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
+            return HookAnswer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
         change = self._change()
         changes = self._changed_input(change)
         step = None if judged.sandboxed else undoing.begin(self._config.workspace, change)  # `exec` takes its own
         started = _Started(step, decision if decision.verdict == "ask" else None)
         self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
-        return Answer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
+        return HookAnswer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
 
     def meanwhile(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
@@ -159,7 +159,7 @@ class Hook:
         decision, waits = self._settle(call, decision, can_ask=False)
         return answered(decision, allowed=False, why=how_to_allow(waits)) if waits else decision
 
-    def after(self) -> Answer:
+    def after(self) -> HookAnswer:
         if started := self._started.take(self._key):
             undoing.end(self._config.workspace, started.step)
             with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
@@ -172,18 +172,20 @@ class Hook:
                     self._history.finish(self._judged.call, self._judged.context, result)
         split, event = self._host.matches, self._event
         if split and event.tool in self._host.tools and not event.failed and self._is_search_to_screen():
-            return Answer(result=searches.screened(self._judged, split(event.text)))
-        return Answer()
+            return HookAnswer(result=searches.screened(self._judged, split(event.text)))
+        return HookAnswer()
 
     def _is_search_to_screen(self) -> bool:
         """Only a search is judged again, since what a call has changed may alter the reading of any other."""
         is_search = any(call.tool == "Grep" for call in self._host.tools[self._event.tool](self._event.input))
         return is_search and searches.reaches_withheld(self._judged)
 
-    def _pass_to_gateway(self) -> Answer:
+    def _pass_to_gateway(self) -> HookAnswer:
         if self._history:
             hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
-        return Answer(None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides")
+        return HookAnswer(
+            None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides"
+        )
 
     def _settle(
         self, call: PreparedCall, decision: Decision, *, can_ask: bool
@@ -202,7 +204,7 @@ class Hook:
         self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
         return decision, None
 
-    def _changed_input(self, change: Change | None) -> Json:
+    def _changed_input(self, change: PlannedChange | None) -> Json:
         judged, event = self._judged, self._event
         if command := self._shell.rewritten(judged, self._options, change):
             return {"command": command}
@@ -224,13 +226,15 @@ class Hook:
     def sandbox_policy(self) -> Policy:
         return policy_for_sandbox(self._judged.context)
 
-    def _change(self) -> Change | None:
+    def _change(self) -> PlannedChange | None:
         call, workspace = self._judged.call, self._config.workspace
         if not workspace.unheld or (paths := paths_changed_by(call.actions)) == ():
             return None
         subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
         turn, label = self._turns.get(self._conversation) or (None, f"{call.tool.name} {subject}")
-        return Change(label, paths, turn, any(isinstance(each, Writes) and each.removes for each in call.actions))
+        return PlannedChange(
+            label, paths, turn, any(isinstance(each, Writes) and each.removes for each in call.actions)
+        )
 
     @cached_property
     def _key(self) -> str:

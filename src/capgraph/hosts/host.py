@@ -19,7 +19,7 @@ OwnSandbox = Literal["off", "exempts exec", "holds exec"]
 """The host's own sandbox, inside which ours cannot start."""
 
 
-class Event(Struct, frozen=True, kw_only=True):
+class HostEvent(Struct, frozen=True, kw_only=True):
     """The user has sent a prompt, or a call is about to run, or has run."""
 
     host: str
@@ -52,14 +52,14 @@ class Event(Struct, frozen=True, kw_only=True):
         return f"{self.host}-{self.session}"
 
 
-class Call(Struct, frozen=True):
+class TranslatedCall(Struct, frozen=True):
     """A call of one of our tools that does what the host's call does, or one part of it."""
 
     tool: str
     arguments: Json
 
 
-class Answer(Struct, frozen=True):
+class HookAnswer(Struct, frozen=True):
     verdict: Verdict | None = None
     """None leaves the call to the host's own rules."""
     reason: str = ""
@@ -69,7 +69,7 @@ class Answer(Struct, frozen=True):
     """After a call: what the model gets in place of its result."""
 
 
-Translation = Callable[[Json], Sequence[Call]]
+Translation = Callable[[Json], Sequence[TranslatedCall]]
 Matches = Sequence[tuple[str, str]]
 """The result of a search: each file, with the text that the host shows for it."""
 
@@ -80,15 +80,15 @@ class Host(Struct, frozen=True, kw_only=True):
     title: str
     events: Mapping[str, Moment]
     """The host's names for the events that the hook must be wired to."""
-    read: Callable[[Json, Moment], Event]
-    reply: Callable[[Event, Answer], Json]
+    read: Callable[[Json, Moment], HostEvent]
+    reply: Callable[[HostEvent, HookAnswer], Json]
     tools: Mapping[str, Translation]
     """Its tools that touch files, commands, the network or agents. A translation into no call means unknown."""
     harmless: frozenset[str]
     """Its tools that touch none of those, and are left to it unless a rule names them. Any other tool asks."""
     keeps_cwd: bool = False
     """A command's `cd` carries over to the next."""
-    own_sandbox: Callable[[Event], OwnSandbox] = lambda event: "off"
+    own_sandbox: Callable[[HostEvent], OwnSandbox] = lambda event: "off"
     """Where that can be known beforehand. Otherwise `capgraph exec` finds out, and says what to change."""
     matches: Callable[[str], Matches] | None = None
     """Splits a search's result by file, so that denied files can be taken out."""
@@ -115,15 +115,15 @@ def program() -> str:
 def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> Translation:
     """The translation into one call of `tool`. `fields` gives the host's name for each of our fields."""
 
-    def translate(given: Json) -> Sequence[Call]:
+    def translate(given: Json) -> Sequence[TranslatedCall]:
         renamed = {ours: given[theirs] for ours, theirs in fields.items() if given.get(theirs) is not None}
-        return [Call(tool, {**(fixed or {}), **renamed})]
+        return [TranslatedCall(tool, {**(fixed or {}), **renamed})]
 
     return translate
 
 
 def unchanged(tool: str) -> Translation:
-    return lambda given: [Call(tool, given)]
+    return lambda given: [TranslatedCall(tool, given)]
 
 
 def below(folder: str, relative: object) -> str:

@@ -22,7 +22,7 @@ from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import Json, Platform, ToolInfo
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
-from capgraph.hosts.host import GATEWAY, Call, Event, Host
+from capgraph.hosts.host import GATEWAY, Host, HostEvent, TranslatedCall
 from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.context import AgentContext
@@ -77,14 +77,16 @@ class _HostsSandbox(AgentSandbox):
 
 
 def judge(
-    host: Host, event: Event, config: Config, facts: Facts, *, confines: bool, history: History | None = None
+    host: Host, event: HostEvent, config: Config, facts: Facts, *, confines: bool, history: History | None = None
 ) -> Judgement:
     """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
     translate = host.tools.get(event.tool)
-    calls = (translate(event.input) if translate else ()) or [Call(_as_in_rules(event.tool, config), event.input)]
+    calls = (translate(event.input) if translate else ()) or [
+        TranslatedCall(_as_in_rules(event.tool, config), event.input)
+    ]
     name = calls[0].tool
     if name == "Bash" and str(calls[0].arguments.get("command")).startswith(UNSANDBOXED):
-        calls = [Call(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
+        calls = [TranslatedCall(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
     is_passive = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
     if host.name == "claude":  # it runs the hooks in its own settings itself, so none of them is missing
         ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
@@ -127,14 +129,14 @@ def judge(
     )
 
 
-def _relocated(event: Event, call: PreparedCall) -> Json:
+def _relocated(event: HostEvent, call: PreparedCall) -> Json:
     """The paths in /tmp that preparing has moved into the sandbox's own."""
     given = ((field, event.input.get(field)) for field in ("file_path", "notebook_path", "path"))
     in_temp = (field for field, path in given if isinstance(path, str) and within(os.path.normpath(path), TEMP))
     return {field: call.arguments[field] for field in in_temp if call.arguments[field] != event.input[field]}
 
 
-def is_for_gateway(event: Event) -> bool:
+def is_for_gateway(event: HostEvent) -> bool:
     """The gateway judges, asks about, counts and logs these calls, so the hook must not."""
     if not event.tool.startswith("mcp__"):
         return "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY  # one of its resources
@@ -155,7 +157,9 @@ def _sandbox(host: Host, config: Config, context: AgentContext, conversation: st
     )
 
 
-def _view(event: Event, config: Config, facts: Facts, calls: Sequence[Call], *, is_ours: bool) -> AgentView:
+def _view(
+    event: HostEvent, config: Config, facts: Facts, calls: Sequence[TranslatedCall], *, is_ours: bool
+) -> AgentView:
     name = calls[0].tool
     agent = _agent(event, config, name)
     mode = event.mode or config.mode
@@ -173,7 +177,7 @@ def _view(event: Event, config: Config, facts: Facts, calls: Sequence[Call], *, 
     return replace(view, context=replace(view.context, launch=launch))
 
 
-def _agent(event: Event, config: Config, name: str) -> AgentDefinition:
+def _agent(event: HostEvent, config: Config, name: str) -> AgentDefinition:
     """Its own lists apply. Which tools a role has is the host's affair, and so is an agent that we do not know."""
     agent = {**BUILTIN_AGENTS, **config.agents}.get(event.agent or "", MAIN)
     aliased = tuple(replace(rule, tool=name) for rule in agent.tools or () if rule.tool == event.tool != name)
@@ -208,7 +212,7 @@ def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | N
     return decision if reasons and not (decision.verdict == "allow" and context.launch.refuses_writes) else None
 
 
-def _is_in_scratch(event: Event, call: PreparedCall, decision: Decision) -> bool:
+def _is_in_scratch(event: HostEvent, call: PreparedCall, decision: Decision) -> bool:
     """Whether only our defaults object, to a call that touches nothing but the host's own folders."""
     scratch = [os.path.realpath(folder) for folder in event.scratch]
     return (

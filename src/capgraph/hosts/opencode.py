@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct, convert, json
 
 from capgraph.core.tools import Json
-from capgraph.hosts.host import Answer, Event, Host, Matches, Moment, as_tool, below
+from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, as_tool, below
 from capgraph.hosts.patches import patch_calls
 
 _PLUGIN = """\
@@ -78,11 +78,11 @@ class _Payload(Struct):
     text: str = ""
 
 
-def _read(data: Json, moment: Moment) -> Event:
+def _read(data: Json, moment: Moment) -> HostEvent:
     payload = convert(data, _Payload)
     server, tool = _server_and_tool(payload)
     stored = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Event(
+    return HostEvent(
         host="opencode",
         moment=moment,
         project=payload.directory,
@@ -108,7 +108,7 @@ def _server_and_tool(payload: _Payload) -> tuple[str | None, str]:
     return server, f"mcp__{server}__{name[len(server) + 1 :]}"
 
 
-def _reply(event: Event, answer: Answer) -> Json:
+def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     fields = {"decision": answer.verdict, "reason": answer.reason, "changes": answer.changes, "result": answer.result}
     return {name: value for name, value in fields.items() if value}
 

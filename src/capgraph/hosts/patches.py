@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.hosts.host import Call
+from capgraph.hosts.host import TranslatedCall
 
 _HEADER = re.compile(r"\*\*\* (Add File|Update File|Delete File|Move to):(.*)", re.DOTALL)
 
 
-def patch_calls(patch: object) -> Sequence[Call]:
+def patch_calls(patch: object) -> Sequence[TranslatedCall]:
     """A call for each file that the patch creates, changes, deletes or moves to.
 
     The hosts accept a header with space around it, so any line that could be one counts.
@@ -27,8 +27,8 @@ def patch_calls(patch: object) -> Sequence[Call]:
     return [_call(*section) for section in sections]
 
 
-def _call(kind: str, path: str, lines: Sequence[str]) -> Call:
+def _call(kind: str, path: str, lines: Sequence[str]) -> TranslatedCall:
     old, new = ("\n".join(line[1:] for line in lines if line.startswith((" ", sign))) for sign in "-+")
     if kind == "Update File":
-        return Call("Edit", {"file_path": path, "old_string": old, "new_string": new})
-    return Call("Write", {"file_path": path, "content": new})
+        return TranslatedCall("Edit", {"file_path": path, "old_string": old, "new_string": new})
+    return TranslatedCall("Write", {"file_path": path, "content": new})

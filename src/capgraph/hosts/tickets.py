@@ -20,8 +20,8 @@ from capgraph.config.load import Overrides
 from capgraph.core.actions import Sandboxed
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Rule
-from capgraph.hosts.host import Event, program
-from capgraph.hosts.undoing import Change
+from capgraph.hosts.host import HostEvent, program
+from capgraph.hosts.undoing import PlannedChange
 from capgraph.system.folders import user_folder
 
 _GOOD_SECONDS = 24 * 3600
@@ -38,7 +38,7 @@ class HookOptions(Struct, frozen=True):
 
 class Ticket(Struct, frozen=True, kw_only=True):
     version: int = 1
-    event: Event
+    event: HostEvent
     options: HookOptions
     script: str
     cwd: str
@@ -47,7 +47,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     """The sandbox that the verdict relied on."""
     disallowed: tuple[Rule, ...]
     """The agent's own deny rules."""
-    change: Change | None
+    change: PlannedChange | None
     cwd_link: str | None
     """To be pointed at the folder that the command ends in."""
 

@@ -10,7 +10,7 @@ from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.repository import CheckpointError
 
 
-class Change(Struct, frozen=True):
+class PlannedChange(Struct, frozen=True):
     """What a call may change."""
 
     label: str
@@ -20,7 +20,7 @@ class Change(Struct, frozen=True):
     removes: bool
 
 
-def begin(workspace: Workspace, change: Change | None) -> str | None:
+def begin(workspace: Workspace, change: PlannedChange | None) -> str | None:
     """The id of the step. A call goes on without one, unless it deletes: that was allowed because it can be undone."""
     if change is None:
         return None

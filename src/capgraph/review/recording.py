@@ -81,7 +81,7 @@ def _eager(servers: Sequence[ServerConfig]) -> tuple[ServerConfig, ...]:
 
 
 def _tools(server: ServerConfig, pool: ServerPool, before: Sequence[Json], owner: Owner) -> Sequence[Json]:
-    """What has not changed keeps its old spelling and order, so a server that shuffles its keys moves no line."""
+    """The tools to record. An unchanged tool keeps its old JSON, so a server that reorders keys causes no diff."""
     old, live = by_name(before)[0], by_name(map(Recorder(server).record, pool.listed(server.name)))[0]
     tools = {
         name: old[name] if name in old and not differences(old[name], tool) else tool for name, tool in live.items()

@@ -49,7 +49,8 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
         await actor.require_servers()
         tool = actor.graph.wire_name(tool)
         node = actor.graph.explain(tool)
-        if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):  # the result never says why
+        # The result is worded for a model, so it never tells why a tool is hidden.
+        if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):
             remedy = node.trail[-1].remedy
             eprint(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
         actor.listeners.append(prompter.show_progress)

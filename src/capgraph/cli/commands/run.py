@@ -98,7 +98,7 @@ async def _interactive(runtime: Runtime, start: Start) -> int:
 
 
 def _resuming(conversation_id: str) -> str:
-    """This command again, since its options may name the provider and the rules."""
+    """The command that resumes this run. It repeats the options, which may name the provider and the rules."""
     words = sys.argv[1:]
     kept = (word for before, word in pairwise(["", *words]) if "--resume" not in (before, word.partition("=")[0]))
     return shlex.join(["capgraph", *kept, "--resume", conversation_id])

@@ -40,7 +40,7 @@ def command(options: Options, file: str | None, as_json: bool) -> None:
 
 
 def _path(root: str, given: str | None) -> str:
-    """As for the files of other options: from the project, or else from the working directory."""
+    """Resolve the file from the project, or else from the working directory, as other options do."""
     inside = os.path.join(root, given or DEFAULT_FILE)
     return given if given and not os.path.lexists(inside) else inside
 

@@ -167,7 +167,8 @@ def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
         good = server.state == "connected"
         state = Text("recorded" if server.recorded else server.state, "green" if good else "yellow")
         detail = _server_detail(server, offered[server.name])
-        if server.remedy and not (following and following.remedy == server.remedy):  # once for a run of them
+        # Consecutive servers with the same remedy show it once, after the last.
+        if server.remedy and not (following and following.remedy == server.remedy):
             detail.append(f"\n→ {one_line(server.remedy)}", "dim")
         table.add_row(one_line(server.name), state, detail)
     if unnamed:

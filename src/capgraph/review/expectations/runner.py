@@ -58,7 +58,7 @@ async def run_expectations(runtime: Runtime, expectations: Sequence[Expectation]
 
 
 async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -> list[ToolInfo]:
-    """One agent may be expected not to see another's own tools, which then have to exist."""
+    """The tools of every agent's inline servers, since an expectation may say that another agent cannot see them."""
     shared = {tool.name for tool in runtime.catalogue.tools}
     if all(each.tool in shared for each in expectations if each.wanted in ("does_not_see", "deny")):
         return []
@@ -149,7 +149,7 @@ def _check_call(conversation: _Conversation, name: str, given: Json | str, expec
     except CapgraphError as error:
         return _cannot_tell(expectation, str(error))
     why = str(decision).partition(": ")[2]
-    if decision.fault:  # its verdict is deny, but no rule said so
+    if decision.fault:  # invalid input is denied too, and must not satisfy `deny`
         return _cannot_tell(expectation, why)
     if expectation.result is not None and decision.verdict != "deny":
         conversation.run(name, given, expectation.result)
@@ -192,7 +192,7 @@ def _why(node: Node) -> str:
 
 
 def _stray_field(tool: Tool | None, given: Json | str) -> str | None:
-    """Most schemas let a misspelt field pass, and the call would then be another than was meant."""
+    """A field that the tool does not have. Most schemas allow one, so a typo would test the wrong call."""
     known = tool.schema.get("properties") if tool else None
     if not known or isinstance(given, str):
         return None

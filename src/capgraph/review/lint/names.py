@@ -52,7 +52,7 @@ def _misnamed_items(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Dia
 
 
 def _absent_servers(agent: AgentDefinition, configured: Sequence[str]) -> Iterator[Diagnostic]:
-    """To require a server that only some users have is no fault: the agent is then not offered."""
+    """Servers that an agent names and nobody configured. A required one is no fault: the agent is just not offered."""
     for verb, servers in (("requires", agent.required_servers), ("declares", agent.shared_servers)):
         for server in (server for server in servers if server not in configured):
             message = f"agent {agent.name} {verb} server {server}, which is not configured"
@@ -134,7 +134,7 @@ def _fields(rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalo
 
 
 def _unknown_names(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
-    """For the permission lists. The loader has done this for the agents' lists."""
+    """Unknown names in the permission lists. The loader reports those in agents' lists."""
     explained = _meant(rules, catalogue)
     files: dict[str, dict[str, Source | None]] = {}
     for rule in (rule for rule in _unmatched(rules, catalogue) if rule not in explained):

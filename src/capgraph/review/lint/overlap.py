@@ -29,7 +29,7 @@ def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
 
 
 def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
-    """Within one file only: a project's rule still serves those who lack this user's settings."""
+    """Rules that a wider rule in the same file covers. Across files, each may serve a user who lacks the other."""
     files: dict[tuple[str, str | None], list[Entry]] = {}
     for entry in (entry for entries in listed(policy).values() for entry in entries):
         files.setdefault((entry.listing, entry.rule.source.file if entry.rule.source else None), []).append(entry)

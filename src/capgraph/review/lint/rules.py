@@ -94,7 +94,7 @@ def _matches_itself(rule: Rule, config: Config, grants: bool) -> bool:
 
 
 def _misanchored(rule: Rule, pattern: str, workspace: Workspace) -> Fault | None:
-    """The path's first name is not where the rule looks, and is somewhere that another anchor would look."""
+    """A fault if the path's first folder is missing at the rule's anchor, and another anchor was probably meant."""
     path = pattern.lstrip("/")
     top = path.partition("/")[0]
     if not pattern.startswith("/") or not top or is_glob(top):

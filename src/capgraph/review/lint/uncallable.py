@@ -11,7 +11,7 @@ from capgraph.review.reach import Reach
 
 
 def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
-    """A warning where the model is shown the tool all the same. The servers `undecided` may grant more once trusted."""
+    """Entries that an agent can never call. Servers in `undecided` are skipped: trust may change their verdicts."""
     for name, agent in reach.config.agents.items():
         context = reach.agent(name, mode="default")  # a session that only starts in plan mode is no obstacle
         faults: dict[tuple[bool, Step], list[str]] = {}
@@ -42,7 +42,7 @@ def _given(context: AgentContext, reach: Reach) -> dict[str, list[Node]]:
 
 
 def _obstacle(context: AgentContext, node: Node) -> Step | None:
-    """Another platform or flag may bring a tool back, and so may running the agent as the main thread."""
+    """Why the tool can never be called. A platform, flag or role does not count, since another run may differ."""
     last = node.trail[-1]
     is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and context.definition.background)
     return last if node.state == "removed" and is_final else node.refused

@@ -35,7 +35,7 @@ class _Route(Struct, frozen=True):
 
 
 def hidden_writers(reach: Reach) -> Iterator[Diagnostic]:
-    """A note where the author named the tool, a person is asked first, and nothing claims otherwise."""
+    """Agents that look read-only and can write. Only a note if the writing tool is listed by name and asks first."""
     for name, agent in reach.config.agents.items():
         if not _looks_read_only(agent) or reach.unavailable(agent):
             continue
@@ -55,7 +55,7 @@ def hidden_writers(reach: Reach) -> Iterator[Diagnostic]:
 
 
 def _ranked(routes: list[_Route]) -> list[_Route]:
-    """A server's many tools must not crowd out the other ways."""
+    """Built-in routes first, so that a server's many tools do not crowd them out of the message."""
     return sorted(routes, key=lambda route: (route.through.startswith("mcp__"), route.verdict != "allow"))
 
 
@@ -119,7 +119,7 @@ def _may_write(tool: ToolInfo) -> bool:
 
 
 def _delegation(reach: Reach, name: str) -> _Route | None:
-    """Subagents lack the Agent tool unless `[roles]` says otherwise, but any agent can be run as the main thread."""
+    """A way to write through another agent. The main role is tried too, since subagents lack the Agent tool."""
     for context, when in ((reach.agent(name), ""), (reach.agent(name, "main"), " as the main thread")):
         for delegation in reach.delegations(context):
             gains = sorted(delegation.gains, key=lambda tool: tool.name not in _EDITORS)
