@@ -102,6 +102,7 @@ async def test_a_model_must_read_a_file_before_it_writes_over_it(bench, project)
     path = project.write("a.txt", "one\ntwo\n")
     project.write("empty", "")
     await edit(bench, "one", "1")
+    assert "past the end" in await bench.error("Read", file_path="a.txt", offset=9)
     assert "you have not read it" in await bench.error("Write", file_path="a.txt", content="")
     assert path.read_text() == "1\ntwo\n"
     await bench.text("Read", file_path="a.txt")

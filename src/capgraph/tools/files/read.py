@@ -72,9 +72,11 @@ class Read(Tool):
         step = in_place if is_small(path) else in_thread
         with explained("read", path), await step(_open, path, context) as file:
             # Closing the file on cancellation also stops the thread that is reading it.
-            head = await step(_note_as_seen, file, context)
-            if not head.startswith(b"%PDF-"):
-                return await step(_show, file, head, first, limit)
+            head, seen = await step(_content, file)
+            shown = None if head.startswith(b"%PDF-") else await step(_show, file, head, first, limit)
+        context.report(Effects(seen={os.path.realpath(path): seen}))  # not after an offset that showed nothing
+        if shown:
+            return shown
         from capgraph.tools.files.pdf import pdf_text
 
         return await pdf_text(path, arguments.get("pages"))
@@ -94,12 +96,11 @@ def _open(path: str, context: Context) -> BinaryIO:
         raise ToolError(f"{path} does not exist.{hint}") from None
 
 
-def _note_as_seen(file: BinaryIO, context: Context) -> bytes:
-    """Record the file's state, and give its content, or the start of one that is too large to hold."""
+def _content(file: BinaryIO) -> tuple[bytes, bytes]:
+    """The file's content, or the start of one that is too large to hold, with its fingerprint."""
     editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
     data = file.read(MAX_WHOLE if editable else MAX_BYTES + 1)
-    context.report(Effects(seen={os.path.realpath(file.name): fingerprint(data)}))
-    return data
+    return data, fingerprint(data)
 
 
 def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
@@ -109,7 +110,9 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
         return ToolResult((image,))
     size = os.fstat(file.fileno()).st_size
     if not (encoding := encoding_of(head if len(head) == size else whole_characters(head))):
-        raise ToolError(f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text.")
+        return ToolResult.error(
+            f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text."
+        )
     if file.name.lower().endswith(".ipynb"):
         with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
             return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
