@@ -106,7 +106,7 @@ def test_trust_shows_no_secret_and_hides_no_command(project):
         "token": {
             "type": "http",
             "url": f"https://h.test/{SECRET}/mcp",
-            "headers": {"Authorization": "Bearer hunter2"},
+            "headers": {"Authorization": "Bearer hunter2", "Cookie": "a=1; id=hunter2"},
         },
     }
     project.write(".mcp.json", {"mcpServers": servers})

@@ -314,3 +314,9 @@ def test_explain_shows_the_defaults_that_bear_on_a_tool(project):
     assert [(each["verdict"], each["source"]) for each in shown] == [
         (each, "built-in default") for each in ("deny", "ask")
     ]
+
+
+def test_printing_an_ordinary_variable_needs_no_rule(root, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", "abc")
+    verdicts = [Judge(root).bash(f"printenv {name}").verdict for name in ("PATH", "GITHUB_TOKEN", "")]
+    assert verdicts == ["allow", "ask", "ask"]

@@ -24,9 +24,10 @@ _NO_VALUE = r"""["']?(?:(?:Bearer|Basic) )?(?:\$\{[\w:]+\}|\$[A-Z_][A-Z0-9_]*|\*
 """A reference to a variable, or a rule's wildcard."""
 _INERT = (
     r"""["']?(?:(?:Bearer|Basic|Token) )?(?![/.~$-])(?:(?!\$[({])[^\s`;|&<>()])+["')]*"""
+    r"|[\w-]+=[\w.%+=-]+(?:; [\w-]+=[\w.%+=-]+)+"
     r"|-----BEGIN [A-Z ]+-----(?:\s*[A-Za-z0-9+/]{40,}+)+\s*[A-Za-z0-9+/=]*\s*-----END [A-Z ]+-----\s*"
 )
-"""One word that is no path and runs nothing, or a private key."""
+"""One word that is no path and runs nothing, a list of cookies, or a private key."""
 _OPAQUE = r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}"
 _ORDINARY = r"[a-zA-Z]{,12}|[\d.]{,11}|(?:[/~.]|[a-zA-Z]:\\).*|application/\S+"
 """A word, a number, a path or a media type."""

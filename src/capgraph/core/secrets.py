@@ -35,7 +35,7 @@ SECRET_SHAPE = (
     r"|(?:(?<=hooks\.slack\.com/)|(?<=/api/webhooks/))[\w/-]{20,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|gsk_|xai-|dop_v1_|hvs\.|whsec_|shpat_"
-    r"|ya29\.|lin_api_|ntn_|tvly-|SG\.[\w-]{22}\.|AGE-SECRET-KEY-)(?=[\w-]{0,200}(?:[A-Z]|[a-z]\d|\d{8}))[\w-]{16,}"
+    r"|ya29\.|lin_api_|ntn_|tvly-|SG\.[\w-]{22}\.|AGE-SECRET-KEY-)(?=[\w-]{0,40}?(?:[A-Z]|[a-z]\d|\d{8}))[\w-]{16,}"
     r"|\b(?:AIza|A[KS]IA|\d{8,10}:AA)[\w-]{16,}"
     r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]+\.[\w-]*"
 )

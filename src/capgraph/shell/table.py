@@ -58,7 +58,7 @@ _READERS = {
     **_each(
         ": true false echo printf pwd whoami id uname nproc seq sleep expr basename dirname which type tr yes tty"
         " groups uptime locale getconf free df cal dirs umask times help pgrep realpath readlink"
-        " ulimit clear tput",
+        " ulimit clear tput printenv",
         _reader("text*"),
     ),
     **_each(

@@ -10,6 +10,7 @@ from capgraph.cli.output import print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.encoding import decode_document
 from capgraph.core.tools import Json
 from capgraph.hosts.hook import EXAMPLE, respond
 from capgraph.hosts.registry import HOSTS
@@ -46,6 +47,6 @@ def _read_event() -> Json:
         if len(data) > _LARGEST_EVENT:
             raise CapgraphError(f"the event is over the limit of {_LARGEST_EVENT >> 20} MB")
     try:
-        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
+        return msgspec.json.decode(decode_document(bytes(data)), type=Json)
     except (ValueError, RecursionError) as error:
         raise CapgraphError(f"stdin is not an event: {error}. One looks like {EXAMPLE}.") from None
