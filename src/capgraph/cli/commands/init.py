@@ -16,7 +16,7 @@ from capgraph.hosts.install.installer import Installer
 from capgraph.sandbox.probe import Report, probe
 from capgraph.system.files import write_atomic
 
-_WEAKER = "Only the Landlock sandbox works here. It cannot hide or protect a file inside the project."
+_WEAKER = "Only the Landlock sandbox works here. It has no private network or /tmp, and commands still ask."
 
 
 @click.command()
