@@ -48,6 +48,17 @@ async def test_a_condition_that_fails_counts_against_the_call(project, given):
             assert agent.check("anything", {"n": 1, "s": "", "other": 10**40}).verdict == "allow"
 
 
+@pytest.mark.parametrize(
+    ("written", "given"),
+    [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9"), ("caf\u00e9", "caf\udcc3\udca9"), (">", ">\u0338")],
+)
+async def test_a_conditional_deny_holds_in_any_unicode_form(project, written, given):
+    policy = Policy(allow="anything", rules=[{"deny": "anything", "when": f"input.s.contains('{written}')"}])
+    async with Session(project, tools=[anything], policy=policy) as session:
+        agent = await session.agent()
+        assert [agent.check("anything", {"s": text}).verdict for text in (given, "the\u0301")] == ["deny", "allow"]
+
+
 async def test_the_cost_of_a_condition_is_bounded(project):
     cubic = "input.l.all(a, input.l.all(b, input.l.all(c, a + b + c >= 0)))"
     async with Session(

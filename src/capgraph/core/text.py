@@ -1,11 +1,25 @@
 """Text on its way out to people and models."""
 
 from collections.abc import Sequence
+from unicodedata import normalize
 
 
 def encodable(text: str) -> str:
     """The text with `?` for each lone surrogate, which could be neither stored nor sent."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def redecoded(text: str) -> str:
+    """Under an ASCII locale, the bytes of an argument or a file's name arrive as surrogates. Read them as UTF-8."""
+    try:
+        return text if text.isascii() else text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        return text
+
+
+def composed(text: str) -> str:
+    """One spelling for all the Unicode forms of a text, since editors, keyboards and file systems differ."""
+    return text if text.isascii() else normalize("NFC", redecoded(text))
 
 
 def percent_decoded(text: str) -> str:

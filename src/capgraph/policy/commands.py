@@ -8,12 +8,12 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from unicodedata import normalize
 
 from msgspec import Struct
 
 from capgraph.core.actions import HOLES, Action, Runs
 from capgraph.core.rules import Rule, Verdict
+from capgraph.core.text import composed
 from capgraph.core.workspace import Workspace
 from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
 from capgraph.policy.wildcards import wildcard_matches
@@ -40,7 +40,7 @@ class SortedWords:
     """A command's words, sorted into options and operands without knowing the program."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        words = [normalize("NFC", word) for word in words]
+        words = [composed(word) for word in words]
         self.program = program_name(words[0])
         self.words = (self.program, *words[1:])
         self.options: set[str] = set()
@@ -107,7 +107,7 @@ class CommandMatcher(Matcher):
 
     @cached_property
     def words(self) -> list[str]:
-        text = normalize("NFC", self.pattern.strip())
+        text = composed(self.pattern.strip())
         text = text[:-2] + " *" if text.endswith(":*") else text
         return _split(text.lower() if self.tool == "PowerShell" else text, self.tool)
 

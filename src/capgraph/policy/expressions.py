@@ -17,7 +17,7 @@ from capgraph.core.diagnostics import cause_of
 from capgraph.core.facts import Principal
 from capgraph.core.secrets import is_secret_name
 from capgraph.core.tables import Expression
-from capgraph.core.text import elided, encodable, printable
+from capgraph.core.text import composed, elided, encodable, printable, redecoded
 from capgraph.core.tools import Json
 from capgraph.policy.matcher import RuleError
 
@@ -53,11 +53,17 @@ class Bindings:
     def plain(self) -> dict[str, Any]:
         who = {"name": self.principal.name, "groups": self.principal.groups, "claims": self.principal.claims}
         values = {"input": self.input, "principal": who, "agent": self.agent, "labels": sorted(self.labels)}
-        return {name: _for_cel(value) for name, value in values.items()}
+        return {name: _for_cel(value, redecoded) for name, value in values.items()}
 
     @cached_property
     def activation(self) -> "cel.Activation":
         return _environment(VARIABLES).Activation(self.plain)
+
+    @cached_property
+    def composed_activation(self) -> "cel.Activation":
+        """The same object as `activation`, unless some text has another Unicode form."""
+        values = _for_cel(self.plain, composed)
+        return self.activation if values == self.plain else _environment(VARIABLES).Activation(values)
 
     def describe(self, path: str) -> str | None:
         """Such as `input.amount is 500`. None if nothing is there."""
@@ -96,7 +102,7 @@ class Compiled:
 
 class _Cel(Compiled):
     def __init__(self, source: str, result: Result) -> None:
-        self._source = source
+        self._source = source = redecoded(source)
         self.text = re.sub(rf"({_STRING})|\s+", lambda found: found[1] or " ", source.strip())
         code = re.sub(_STRING, '""', source)
         if len(source) > _LONGEST or len(re.findall(_GROWING, code)) > _MOST_GROWING:
@@ -104,6 +110,9 @@ class _Cel(Compiled):
             raise RuleError(f"an expression may have at most {limit}", "split it over several rules")
         try:
             self._program = _environment(VARIABLES).compile(encodable(source))
+            self._composed_program = self._program
+            if composed(source) != source:
+                self._composed_program = _environment(VARIABLES).compile(encodable(composed(source)))
         except RuntimeError as error:
             fault = re.sub(r"^.*?<input>:\d+:(\d+): | \(in container ''\)", "", str(error).partition("\n")[0])
             remedy = "write CEL over input, principal, agent and labels, such as input.amount > 100 && agent == 'x'"
@@ -123,13 +132,11 @@ class _Cel(Compiled):
         return False
 
     def value(self, bindings: Bindings) -> object:
-        try:
-            result = self._program.eval(bindings.activation)
-            value = result.value()
-        except RuntimeError as error:
-            raise Failed(_plain_fault(str(error))) from None
-        if isinstance(value, str) and result.type().name() == "ERROR":
-            raise Failed(_plain_fault(value))
+        """Composing can make a match or break one, so a result that depends on it is a failure."""
+        value = _evaluate(self._program, bindings.activation)
+        is_composed = self._composed_program is self._program and bindings.composed_activation is bindings.activation
+        if not is_composed and value != _evaluate(self._composed_program, bindings.composed_activation):
+            raise Failed("its result depends on the Unicode form of the text")
         return value
 
 
@@ -179,14 +186,25 @@ def _environment(variables: tuple[str, ...]) -> "cel.Env":
     return cel.NewEnv(variables={name: types[name] for name in variables}, extensions=[ext_strings.ExtStrings()])
 
 
-def _for_cel(value: object) -> Any:
+def _evaluate(program: "cel.Expression", activation: "cel.Activation") -> object:
+    try:
+        result = program.eval(activation)
+        value = result.value()
+    except RuntimeError as error:
+        raise Failed(_plain_fault(str(error))) from None
+    if isinstance(value, str) and result.type().name() == "ERROR":
+        raise Failed(_plain_fault(value))
+    return value
+
+
+def _for_cel(value: object, spelt: Callable[[str], str]) -> Any:
     """The library cuts a string at its first NUL, and refuses a whole input for one huge number. NaN compares false."""
     if isinstance(value, str):
-        return encodable(value).replace("\0", "\ufffd")
+        return encodable(spelt(value)).replace("\0", "\ufffd")
     if isinstance(value, Mapping):
-        return {_for_cel(str(key)): _for_cel(item) for key, item in value.items()}
+        return {_for_cel(str(key), spelt): _for_cel(item, spelt) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_for_cel(item) for item in value]
+        return [_for_cel(item, spelt) for item in value]
     if isinstance(value, int) and abs(value) >= 2**63:
         return float(max(-(10**308), min(value, 10**308)))
     if isinstance(value, float) and math.isnan(value):

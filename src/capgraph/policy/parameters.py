@@ -4,11 +4,10 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unicodedata import normalize
 
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.rules import Rule
-from capgraph.core.text import some
+from capgraph.core.text import composed, some
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.matcher import Advice, Entry, Matcher
@@ -114,13 +113,13 @@ class ParameterRules:
                 self._add("*", pattern, rule)
 
     def _add(self, field: str, pattern: str, rule: Rule) -> None:
-        self._fields.setdefault(field, Wildcards()).add(normalize("NFC", pattern), (pattern, rule))
+        self._fields.setdefault(field, Wildcards()).add(composed(pattern), (pattern, rule))
 
     def match(self, arguments: Json) -> Rule | None:
         for field, patterns in self._fields.items():
             value = list(arguments.values()) if field == "*" else arguments.get(field)
             for text in _plain_reading(value) if self._granting else _readings(value):
-                for pattern, rule in patterns.matching(normalize("NFC", text)):
+                for pattern, rule in patterns.matching(composed(text)):
                     if not self._granting or _grants(field, pattern, text):
                         return rule
         return None

@@ -2,15 +2,14 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
-from unicodedata import normalize
 
 from msgspec import Struct
 
 from capgraph.core.actions import Action, Reads, Writes
 from capgraph.core.paths import posix, within
 from capgraph.core.rules import Rule, Verdict
+from capgraph.core.text import composed
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
 from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
@@ -272,11 +271,7 @@ class PathRules:
         return [name for name in self._spelt(posix(path)).split("/") if name]
 
     def _spelt(self, text: str) -> str:
-        """A restriction holds for a name in any Unicode form, since editors, keyboards and file systems differ."""
-        if not (self._granting or text.isascii()):
-            with suppress(UnicodeError):  # under an ASCII locale, a name's bytes arrive as surrogates
-                text = text.encode(errors="surrogateescape").decode()
-            text = normalize("NFC", text)
+        text = text if self._granting else composed(text)
         return text.casefold() if self._folds else text
 
 
