@@ -32,7 +32,7 @@ def _run() -> None:
     try:
         main()
     finally:
-        gc.freeze()  # or the interpreter would search them all for garbage on its way out
+        gc.freeze()  # or Python would scan every object for garbage as it exits
 
 
 def _is_ticket() -> bool:

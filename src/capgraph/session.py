@@ -103,7 +103,7 @@ class Session:
             builtins=builtins,
             interactive=user is not None,
         )
-        self._runtime.attend(approver=approver, background_approver=background_approver, user=user)
+        self._runtime.set_responders(approver=approver, background_approver=background_approver, user=user)
         self._on_ask = on_ask
 
     @classmethod
@@ -351,7 +351,7 @@ def _with_servers(config: Config, servers: Iterable[Server]) -> Config:
 
 
 def _with_policy(config: Config, policy: Policy, tools: Collection[str]) -> Config:
-    """A slip in a deny or ask rule is read as it was meant, and reported, as it would be in a file."""
+    """A typo in a deny or ask rule is read as it was meant, and reported, as it would be in a file."""
     if not isinstance(policy, Policy):
         raise CapgraphError(f"policy is a {type(policy).__name__}. Write Policy(allow=[...], ask=[...], deny=[...]).")
     grants = policy.allow or policy.flow.trusted_destinations or any(rule.grants for rule in policy.rules)

@@ -131,14 +131,14 @@ class Sheet:
 def test_live_rows_show_progress_and_give_way_to_many_agents(project):
     main = actor_for(wire(Config.empty(os.fspath(project))), None, None, None)
     activity = Activity(Sheet(), main)
-    activity.hear(AgentStarted(main.id, "main", "main"))
-    activity.hear(CallStarted(main.id, ToolCall("1", "mcp__ci__build", {"target": "\x1b[2J"})))
-    activity.hear(CallProgress(main.id, "1", "linking", 3, 10))
+    activity.on_event(AgentStarted(main.id, "main", "main"))
+    activity.on_event(CallStarted(main.id, ToolCall("1", "mcp__ci__build", {"target": "\x1b[2J"})))
+    activity.on_event(CallProgress(main.id, "1", "linking", 3, 10))
     _, running, progress = activity.lines(20)
     assert r"mcp__ci__build target=\x1b[2J" in running and progress == "  ███░░░░░░░ 30% linking"
 
     for number in range(30):
-        activity.hear(AgentStarted(f"child-{number}", "Explore", "subagent", main.id, f"job {number}"))
-        activity.hear(CallStarted(f"child-{number}", ToolCall("1", "Grep", {"pattern": "x"})))
+        activity.on_event(AgentStarted(f"child-{number}", "Explore", "subagent", main.id, f"job {number}"))
+        activity.on_event(CallStarted(f"child-{number}", ToolCall("1", "Grep", {"pattern": "x"})))
     rows = activity.lines(8)
     assert len(rows) == 8 and "Explore job 4 · 1 call" in rows[-2] and rows[-1] == "  … and 25 more"

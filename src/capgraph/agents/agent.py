@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from capgraph.agents import calls, starting
 from capgraph.agents.actor import Actor
-from capgraph.agents.loop import Conversation
+from capgraph.agents.loop import AgentLoop
 from capgraph.agents.records import Turn
 from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
@@ -41,7 +41,7 @@ class Agent:
         self._actor = actor
         self._on_ask = on_ask
         self._paused = False
-        self._conversation: Conversation | None = None
+        self._loop: AgentLoop | None = None
         self._running = False
         self._overlay: Overlay | None = None
         self._sent: ToolGraph | None = None
@@ -181,13 +181,11 @@ class Agent:
             raise CapgraphError("This agent is already running. Ask the session for another.")
         actor = await self._opened()
         pause = self._pauses(on_ask, continuing=not prompt)
-        conversation = self._converse(actor.tree.models.use(model, provider, base_url, api_key))
+        loop = self._loop_on(actor.tree.models.use(model, provider, base_url, api_key))
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         actor.listeners.append(events.put_nowait)
-        work = asyncio.ensure_future(
-            conversation.run(prompt, max_turns=max_turns or actor.definition.max_turns, pause=pause)
-        )
+        work = asyncio.ensure_future(loop.run(prompt, max_turns=max_turns or actor.definition.max_turns, pause=pause))
         work.add_done_callback(lambda _: events.put_nowait(None))
         self._running = True
         try:
@@ -202,13 +200,13 @@ class Agent:
             if work.cancel():
                 await uninterrupted(asyncio.wait([work]))
 
-    def _converse(self, model: str | None) -> Conversation:
+    def _loop_on(self, model: str | None) -> AgentLoop:
         actor = self._actor
         before = actor.model
         actor.use_model(actor.tree.models.to_run(model or before.id, actor.definition.model))
-        if self._conversation is None or actor.model != before:
-            self._conversation = starting.begin(actor)
-        return self._conversation
+        if self._loop is None or actor.model != before:
+            self._loop = starting.begin(actor)
+        return self._loop
 
     def _pauses(self, on_ask: OnAsk | None, *, continuing: bool = False) -> bool:
         """Unless told otherwise, work that waited goes on waiting when there is no approver to ask."""
@@ -224,7 +222,7 @@ class Agent:
         if self._actor.transcript is None:
             starting.open_transcript(self._actor)
         await self._actor.aclose()
-        self._paused, self._conversation = True, None
+        self._paused, self._loop = True, None
 
     async def _opened(self) -> Actor:
         """After a pause the conversation is read again, since another process may have moved it on."""

@@ -18,7 +18,7 @@ class Approvals:
         self._store = store
 
     async def pending(self, *, principal: str | None = None, conversation: str | None = None) -> list[PendingApproval]:
-        """Those that nobody has answered, oldest first."""
+        """The approvals that nobody has answered, oldest first."""
         return [
             as_pending(stored)
             for stored in await self._store.run(self._store.approvals.pending)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.briefing import startable
-from capgraph.agents.loop import Conversation
+from capgraph.agents.loop import AgentLoop
 from capgraph.core.actions import Spawns
 from capgraph.core.calls import Paused
 from capgraph.core.events import AgentFinished, CallStarted, Event, Replied, Warned
@@ -65,10 +65,10 @@ def _cannot_fork(parent: Actor, request: Spawn) -> str | None:
 class _Job:
     """What one Agent call runs, in the foreground or as a background task."""
 
-    def __init__(self, actor: Actor, request: Spawn, conversation: Conversation, prompt: str | None) -> None:
+    def __init__(self, actor: Actor, request: Spawn, loop: AgentLoop, prompt: str | None) -> None:
         self._actor = actor
         self._request = request
-        self._conversation = conversation
+        self._loop = loop
         self._prompt = prompt
         self._idle = False
 
@@ -111,10 +111,10 @@ class _Job:
     async def _work(self, pause: bool) -> AgentFinished:
         actor = self._actor
         max_turns = _MAX_TURNS if actor.role == "fork" else actor.definition.max_turns or _MAX_TURNS
-        finished = await self._conversation.run(self._prompt, max_turns=max_turns, pause=pause)
+        finished = await self._loop.run(self._prompt, max_turns=max_turns, pause=pause)
         while actor.role == "teammate" and finished.outcome == "done":
             await self._rest(finished)
-            finished = await self._conversation.run(None, max_turns=max_turns)
+            finished = await self._loop.run(None, max_turns=max_turns)
         return finished
 
     async def _rest(self, finished: AgentFinished) -> None:

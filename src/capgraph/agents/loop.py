@@ -31,7 +31,7 @@ _GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating any
 _CONTINUATIONS = 3
 
 
-class Conversation:
+class AgentLoop:
     """One agent's exchange with its model. Each `run` goes on from where the last one ended."""
 
     def __init__(self, actor: Actor, thread: Thread, description: str = "") -> None:

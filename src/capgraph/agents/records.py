@@ -42,7 +42,7 @@ class Header(Struct, frozen=True, tag="header"):
     has_policy: bool = False
     """The program gave the conversation a policy of its own, and must give one again to resume it."""
     restrictions: tuple[Restriction, ...] = ()
-    """Those of the command line, which a later one need not repeat."""
+    """The command line's deny and ask rules. A resume keeps them without being told again."""
 
     @property
     def settings(self) -> ModelSettings:

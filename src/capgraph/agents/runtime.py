@@ -79,7 +79,7 @@ class Runtime:
         self._corrections = Corrections(NO_TOOLS)
         self._catalogue: tuple[Catalogue, Catalogue] | None = None
 
-    def attend(
+    def set_responders(
         self,
         *,
         approver: Approver | None = None,

@@ -3,7 +3,7 @@
 import os
 
 from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.loop import Conversation
+from capgraph.agents.loop import AgentLoop
 from capgraph.agents.prompts import system_prompt
 from capgraph.agents.records import Header, ModeSet
 from capgraph.agents.runtime import Runtime
@@ -19,7 +19,7 @@ from capgraph.wire.thread import Thread
 _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 
 
-def begin(actor: Actor, description: str = "") -> Conversation:
+def begin(actor: Actor, description: str = "") -> AgentLoop:
     """A conversation with its own system prompt, after whatever the agent has said before."""
     settings = actor.tree.models.settings
     if MASK in (settings.base_url or ""):
@@ -36,17 +36,17 @@ def begin(actor: Actor, description: str = "") -> Conversation:
     )
     actor.past = None
     actor.load(thread.found)
-    return Conversation(actor, thread, description)
+    return AgentLoop(actor, thread, description)
 
 
-def fork(actor: Actor, original: Thread, description: str) -> Conversation:
+def fork(actor: Actor, original: Thread, description: str) -> AgentLoop:
     """The calls of the turn that forks get one fixed answer, so that all its forks share their prefix."""
     open_transcript(actor)
     thread = original.fork(record=actor.record)
     last = thread.messages[-1] if thread.messages else None
     for call in last.calls if isinstance(last, Reply) else ():
         thread.append(Answer(call.id, _TAKEN_OVER))
-    return Conversation(actor, thread, description)
+    return AgentLoop(actor, thread, description)
 
 
 def open_transcript(actor: Actor) -> None:

@@ -1,4 +1,4 @@
-"""Background work, of commands and agents alike, and the inbox through which an agent hears of it."""
+"""Background work, of commands and agents alike, and the inbox that brings an agent its notices."""
 
 import asyncio
 import os

@@ -27,7 +27,7 @@ _DECODER = msgspec.json.Decoder(Record)
 
 
 class Transcripts:
-    """Those of one conversation. Its lease is held while any of them is open, since two writers would interleave."""
+    """One conversation's transcripts. While any is open we hold the lease, since two writers would interleave."""
 
     def __init__(self, conversations: Conversations, conversation_id: str) -> None:
         self._conversations, self._id = conversations, conversation_id

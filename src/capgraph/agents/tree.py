@@ -114,7 +114,7 @@ class Tree:
 
     @property
     def restrictions(self) -> tuple[Restriction, ...]:
-        """Those of this and earlier command lines."""
+        """The deny and ask rules of every command line that has run this conversation."""
         policy = self.policy
         lists: dict[Literal["ask", "deny"], tuple[Rule, ...]] = {"ask": policy.ask, "deny": policy.deny}
         given = (

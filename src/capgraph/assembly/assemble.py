@@ -15,7 +15,7 @@ from capgraph.assembly.stages import (
     write_refusal,
 )
 from capgraph.core.agents import MAIN, AgentDefinition, Launch
-from capgraph.core.graph import Node, State, ToolGraph
+from capgraph.core.graph import State, ToolGraph, ToolNode
 from capgraph.core.settings import Environment
 from capgraph.core.tools import Catalogue, ToolInfo
 from capgraph.policy.policy import Policy
@@ -59,7 +59,7 @@ def assemble(
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 
-def with_every_obstacle(node: Node, view: StageContext) -> Node:
+def with_every_obstacle(node: ToolNode, view: StageContext) -> ToolNode:
     """A removed tool's remedy, followed by that of each later stage that would stop it too. For showing to people."""
     if node.state != "removed" or node.tool is None or not (last := node.trail[-1]).remedy:
         return node
@@ -70,14 +70,14 @@ def with_every_obstacle(node: Node, view: StageContext) -> Node:
     return replace(node, trail=(*node.trail[:-1], replace(last, remedy="; then ".join(map(str, remedies)))))
 
 
-def _through_stages(tool: ToolInfo, stages: Sequence[StageFilter], view: StageContext) -> Node:
+def _through_stages(tool: ToolInfo, stages: Sequence[StageFilter], view: StageContext) -> ToolNode:
     trail = []
     for stage in stages:
         verdict = stage(tool, view)
         trail.append(verdict.step)
         if not verdict.keep:
-            return Node(tool.name, "removed", tuple(trail), tool)
-    return Node(tool.name, "loaded", tuple(trail), tool, write_refusal(tool, view))
+            return ToolNode(tool.name, "removed", tuple(trail), tool)
+    return ToolNode(tool.name, "loaded", tuple(trail), tool, write_refusal(tool, view))
 
 
 def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) -> Iterator[ToolInfo]:
@@ -87,18 +87,18 @@ def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) 
     yield from own.tools
 
 
-def _append(tool: ToolInfo, view: StageContext) -> Node:
+def _append(tool: ToolInfo, view: StageContext) -> ToolNode:
     node = _through_stages(tool, FOR_APPENDED, view)
     return node if node.state == "removed" else replace(node, refused=refusal(tool, view) or node.refused)
 
 
-def _defer(nodes: Sequence[Node], environment: Environment, deferring: bool) -> ToolGraph:
+def _defer(nodes: Sequence[ToolNode], environment: Environment, deferring: bool) -> ToolGraph:
     passed = [node for node in nodes if node.state != "removed"]
     tools = _tools(passed, "loaded")
     strategy = deferral.strategy(tools, environment)
     states = deferral.settle(tools, environment, strategy, deferring=deferring)
     settled = [
-        Node(node.name, state, (*node.trail, step), node.tool, None if state == "removed" else node.refused)
+        ToolNode(node.name, state, (*node.trail, step), node.tool, None if state == "removed" else node.refused)
         for node, (state, step) in zip(passed, states, strict=True)
     ]
     return ToolGraph(
@@ -112,5 +112,5 @@ def _defer(nodes: Sequence[Node], environment: Environment, deferring: bool) -> 
     )
 
 
-def _tools(nodes: Sequence[Node], state: State) -> tuple[ToolInfo, ...]:
+def _tools(nodes: Sequence[ToolNode], state: State) -> tuple[ToolInfo, ...]:
     return tuple(node.tool for node in nodes if node.tool and node.state == state)

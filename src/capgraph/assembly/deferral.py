@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from capgraph.core.graph import Node, State, Step, ToolGraph
+from capgraph.core.graph import State, Step, ToolGraph, ToolNode
 from capgraph.core.settings import Deferral, Environment
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo
 
@@ -81,5 +81,5 @@ def load(graph: ToolGraph, names: Sequence[str], max_tools: int | None = None) -
     return graph.having_found({name: _found(graph.by_name[name]) for name in wanted})
 
 
-def _found(node: Node) -> Node:
+def _found(node: ToolNode) -> ToolNode:
     return replace(node, state="loaded", trail=(*node.trail[:-1], _FOUND))

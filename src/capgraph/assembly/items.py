@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from capgraph.core.graph import Node, Step, ToolGraph
+from capgraph.core.graph import Step, ToolGraph, ToolNode
 from capgraph.core.rules import Verdict
 from capgraph.core.tools import ItemKind, ServerItem, ServerStatus
 from capgraph.policy.context import AgentContext
@@ -17,7 +17,7 @@ class ItemNode(Struct, frozen=True):
     server: str
     name: str
     verdict: Verdict
-    node: Node
+    node: ToolNode
     """Named as a rule would name it. It is `loaded` if it is listed, and else `removed`."""
 
 
@@ -44,7 +44,7 @@ def _judged(server: ServerStatus, item: ServerItem, context: AgentContext) -> It
     name = str(call.actions[0])
     if item.set_aside:
         step = Step("pool", item.set_aside, server.source, remedy="review the change, then run `capgraph snapshot`")
-        return ItemNode(item.kind, server.name, item.name, "deny", Node(name, "removed", (step,)))
+        return ItemNode(item.kind, server.name, item.name, "deny", ToolNode(name, "removed", (step,)))
     decision = decide(call, context)
     reason = decision.deciding[0]
     rule, is_denied = reason.rule, decision.verdict == "deny"
@@ -53,5 +53,5 @@ def _judged(server: ServerStatus, item: ServerItem, context: AgentContext) -> It
     offered = f"server {server.name} {'lists' if item.definition else 'may have'} this {item.kind}"
     source, text = (rule.source, rule.text) if rule else (None, None)
     trail = Step("pool", offered, server.source), Step("deny", why, source, text, remedy)
-    node = Node(name, "removed" if is_denied else "loaded", trail)
+    node = ToolNode(name, "removed" if is_denied else "loaded", trail)
     return ItemNode(item.kind, server.name, item.name, decision.verdict, node)

@@ -14,11 +14,9 @@ from capgraph.core.diagnostics import Source
 from capgraph.core.graph import Stage, Step, plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
-from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec
+from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SEARCH_TOOL, ToolInfo, ToolSpec
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
-
-_EDITORS = frozenset({"Write", "Edit", "NotebookEdit"})
 
 
 class StageVerdict(Struct, frozen=True):
@@ -155,7 +153,7 @@ def refusal(tool: ToolInfo, view: StageContext) -> Step | None:
 
 def write_refusal(tool: ToolInfo, view: StageContext) -> Step | None:
     """Why every call would be refused to an agent that may not write, which sees the tool all the same (R19)."""
-    if not view.launch.refuses_writes or not (tool.access == "unknown" or tool.name in _EDITORS):
+    if not view.launch.refuses_writes or not (tool.access == "unknown" or tool.name in EDIT_TOOLS):
         return None
     if view.launch.read_only:
         who, way_out = "the agent is read-only, and", "take readOnly off the agent"

@@ -81,6 +81,6 @@ def _path() -> str:
 
 
 def _interpreter_variables() -> dict[str, str]:
-    """Those that Python reads as it starts. The resident process gets no others, so it holds no secret."""
+    """The variables that Python reads at start-up. The resident process gets no others, so it holds no secret."""
     names = ("PYTHON", "LANG", "LC_", "LD_LIBRARY_PATH", "HOME", "TZ")
     return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(names)}

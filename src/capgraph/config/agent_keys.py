@@ -89,7 +89,7 @@ AGENT = Schema(
 FIELDS = {each.key: each for each in AGENT.fields}
 
 LIMITS = ("tools", "disallowed_tools", "read_only", "permission_mode")
-"""Of two readings of one of these, the narrower counts."""
+"""When a file gives one of these keys twice, the stricter value counts."""
 
 _CLAUDE_CODE_ONLY = frozenset(
     {"color", "skills", "memory", "effort", "isolation", "initialprompt", "omitclaudemd", "autocompactwindow"}

@@ -31,7 +31,7 @@ class AgentDraft(Struct, frozen=True):
     """An agent as written."""
 
     name: str
-    """That of its file or table, for when it gives none."""
+    """The name of its file or table, used when the agent has no `name` key."""
     table: Node
     file: ConfigFile
     diagnostics: list[Diagnostic] = field(default_factory=list)

@@ -73,7 +73,7 @@ def scripts_of(root: str, words: Sequence[str], cwd: str = "") -> list[str]:
 
 
 def evident_scripts(root: str, words: Sequence[str], cwd: str) -> Iterator[str]:
-    """Those that it starts by their path, or whose suffix shows what they are."""
+    """The scripts that a command starts by their path, or that have a script's suffix."""
     line = " ".join(words)
     starts = {word for word in (*words[:1], *re.findall(r"(?:^|[;&|(])\s*([^\s;&|()]+)", line)) if "/" in word}
     every = (*words, *re.split(r"[\s;&|()=]+", line))
@@ -83,7 +83,7 @@ def evident_scripts(root: str, words: Sequence[str], cwd: str) -> Iterator[str]:
 
 
 def _implied_scripts(words: Sequence[str]) -> Iterator[str]:
-    """Those in quotes, those that it sources, and those that it hands to an interpreter."""
+    """The scripts that a command names in quotes, sources, or hands to an interpreter."""
     line = " ".join(words)
     split = _all_words(line)
     yield from (word for at, word in enumerate(split) if word.endswith(SCRIPT_SUFFIXES) or (not at and "/" in word))

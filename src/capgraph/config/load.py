@@ -274,7 +274,7 @@ def _programs(settings: Merged) -> dict[str, Any]:
 
 
 def _descriptions(settings: Merged, scopes: Scopes) -> list[tuple[str, ToolTraits]]:
-    """Those of every file add up. One that waits for trust still restricts."""
+    """The `[tools]` entries of every file add up. An entry that waits for trust can still restrict."""
     admitted, described = set(map(id, settings.all("tools"))), []
     for setting in (each for each in scopes.settings if each.field.key == "tools"):
         try:

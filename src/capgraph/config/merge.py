@@ -53,7 +53,7 @@ class Merged:
         return field.loosened_by(setting.value, None if field.each else self.get(field.key))
 
     def _opens_private_host(self, ask: Rule) -> bool:
-        """Such a host is refused until a rule names it, so to ask about it is looser."""
+        """A private host is denied until a rule names it, so an ask rule on one loosens the policy."""
         if kind_of(ask) != "domain" or not (asked := DomainMatcher.of(ask)).may_be_private:
             return False
         from capgraph.system.addresses import is_private  # it imports socket, which most loads never need

@@ -55,7 +55,7 @@ class Field(Struct, frozen=True):
     """The way to its value, from the struct that the schema was made of."""
     default: Any = None
     type: Any = Any
-    """Of one value: of an item or an entry, where it has those."""
+    """The type of one value. For a list or a table, that is the type of an item or an entry."""
     each: Literal["item", "entry"] | None = None
     """Each item of its list, or entry of its table, is a setting of its own, and those of all files add up."""
     closed: bool = False
@@ -331,7 +331,7 @@ class Schema:
         return remedy if fold(section) in ("", "permissions") else self.keys_beside(path)
 
     def keys_beside(self, path: str) -> str:
-        """A remedy for whoever guessed a key: those of its table, or of the nearest one above that has any."""
+        """The remedy for an unknown key: list the keys of its table, or of the nearest table above that has any."""
         section = path.rpartition(".")[0].lower()
         prefix = f"{section}." if section else ""
         paths = (field.key for field in self.fields if field.attributes and not field.declared.managed_only)

@@ -197,7 +197,7 @@ _CLAUDE_CODE_ONLY = """
 """
 
 SETTINGS = Schema(declared_fields(Settings, READERS))
-"""Those whose value a `Config` holds."""
+"""The settings whose values a `Config` holds."""
 
 _EVERY = (*SETTINGS.fields, *declared_fields(LoaderKeys, READERS), *_UNSUPPORTED)
 _OURS = {"agents"} | {each.key for each in SETTINGS.fields if each.attributes[0] not in ("permissions", "sandbox")}

@@ -143,7 +143,7 @@ def _table(value: Any, *path: str) -> Json:
 
 
 def _line(text: str, path: Sequence[str | int]) -> int | None:
-    """That of the value at the path, or of the nearest one above it."""
+    """The line of the value at this path, or of its nearest ancestor."""
     node = Node(None, 1)
     with suppress(Malformed):
         node = parse_json(text, lambda keys: keys[-2:-1] != ("",))  # a tool's fields are passed over

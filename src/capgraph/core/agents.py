@@ -55,7 +55,7 @@ class Launch(Struct, frozen=True):
     mode: Mode = "default"
     """The mode that it executes under, already no looser than its parent's."""
     read_only: bool = False
-    """Its own definition or an ancestor's says so."""
+    """Set by the agent's definition or by an ancestor's."""
     parent: ToolGraph | None = None
     """What a fork repeats, and what `confine_children` intersects with."""
     never_asks: bool = False

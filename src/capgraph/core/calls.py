@@ -79,9 +79,9 @@ class Pending(Struct, frozen=True):
     """What to tell the model if the caller cannot wait. It gives the ids."""
     decision: Decision | None = None
     approvals: tuple[PendingApproval, ...] = ()
-    """Its own, or those of the subagent that it runs. Empty when it only waits behind an earlier call."""
+    """The approvals that the call, or the subagent it runs, waits for. Empty if it only waits behind another call."""
     request: ApprovalRequest | None = None
-    """Its own question, for a caller that can put it to somebody and store the answer."""
+    """The approval request, for a caller that can show it to a person and store the answer."""
 
 
 Outcome = Done | Refused | Pending

@@ -112,7 +112,7 @@ class AgentFinished(Event, frozen=True, tag="agent_finished"):
     text: str
     turns: int = 0
     usage: Usage = Usage()
-    """Its own and its descendants'."""
+    """The agent's usage, with that of its descendants."""
     refused: tuple[str, ...] = ()
     approvals: tuple[PendingApproval, ...] = ()
     """What a paused run waits for."""

@@ -34,7 +34,7 @@ class Step(Struct, frozen=True):
         return f"{self.reason} ({self.source})" if self.source else self.reason
 
 
-class Node(Struct, frozen=True):
+class ToolNode(Struct, frozen=True):
     """A candidate and its way through the stages. The last step is what settled its state."""
 
     name: str
@@ -52,19 +52,19 @@ class Node(Struct, frozen=True):
 
 
 class ToolGraph(Struct, frozen=True, dict=True):
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[ToolNode, ...] = ()
     """Loaded and deferred tools in assembly order, then the removed ones."""
     resident: tuple[ToolInfo, ...] = ()
     """The tools that are never deferred, in assembly order: the stable start of `tools[]`."""
     deferrable: tuple[ToolInfo, ...] = ()
     """The tools that ToolSearch may find, whether or not it has. The same object until the set changes."""
     found: tuple[ToolInfo, ...] = ()
-    """Those of `deferrable` that this agent has loaded, in discovery order."""
+    """The deferrable tools that this agent has loaded, in discovery order."""
     deferral: Deferral = "none"
     servers: tuple[ServerStatus, ...] = ()
 
     @cached_property
-    def by_name(self) -> Mapping[str, Node]:
+    def by_name(self) -> Mapping[str, ToolNode]:
         return {node.name: node for node in reversed(self.nodes)}
 
     @cached_property
@@ -79,7 +79,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
     def _places(self) -> Mapping[str, int]:
         return {node.name: place for place, node in enumerate(self.nodes) if node.state == "deferred"}
 
-    def having_found(self, found: Mapping[str, Node]) -> "ToolGraph":
+    def having_found(self, found: Mapping[str, ToolNode]) -> "ToolGraph":
         """This graph with these nodes in the place of deferred ones. The others are copied in bulk, never visited."""
         nodes = list(self.nodes)
         for name, node in found.items():
@@ -105,9 +105,9 @@ class ToolGraph(Struct, frozen=True, dict=True):
         owners = [server for server in self.servers if plain_name(name).startswith(prefix_of(server.name))]
         return max(owners, key=lambda server: len(server.name), default=None)
 
-    def explain(self, name: str) -> Node:
+    def explain(self, name: str) -> ToolNode:
         """Why the tool is in its state. A name that no tool has is explained too."""
-        return self.by_name.get(name) or Node(name, "removed", (self._absence(name),))
+        return self.by_name.get(name) or ToolNode(name, "removed", (self._absence(name),))
 
     def _absence(self, name: str) -> Step:
         server = self.server_of(name)
@@ -121,7 +121,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
         return Step("pool", "no such tool", remedy=remedy)
 
     def _advice(self, name: str) -> str:
-        """For a name that is no tool's: it may be a server's, a rule or a slip."""
+        """For a name that is no tool's: it may be a server's name, a rule or a typo."""
         for server in self.servers:
             if name.removeprefix("mcp__").removesuffix("__*") in (server.name, plain_name(server.name)):
                 return f"{server.name} is a server, and `capgraph show --all` lists its tools"

@@ -83,7 +83,7 @@ class Confined(Protocol):
 
     @property
     def hosts(self) -> Sequence[str]:
-        """Those outside the sandbox that it has connected to."""
+        """The hosts outside the sandbox that the command has connected to."""
 
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         """Call once it has ended. Gives notes on what was blocked or quarantined, each with its remedy.

@@ -291,7 +291,7 @@ class Hook(Struct, frozen=True, kw_only=True):
     is_async: bool = False
     source: Source | None = None
     meant: "Hook | None" = None
-    """The same with the typos in its tool names corrected. It also runs for those calls, but cannot allow them."""
+    """This hook with misspelt tool names corrected. It runs for the corrected tools too, but cannot allow them."""
     held: Literal["untrusted", "unsupported"] | None = None
     """Why it does not run. The calls that it would guard then ask."""
     scripts: tuple[tuple[str, str], ...] = ()

@@ -87,7 +87,7 @@ class ToolTraits(Struct, frozen=True, kw_only=True):
     returns: Annotated[
         Words | None, Key("The labels that its result puts on the conversation. By default `untrusted`.", replaces=True)
     ] = None
-    vouches: Annotated[Words, Key("Fields of its result that no stranger can write, whatever it returns.")] = ()
+    vouches: Annotated[Words, Key("Fields of its result that no outsider can write, whatever it returns.")] = ()
     irreversible: Annotated[bool | None, Key("Its effect cannot be undone.")] = None
     source: Source | None = None
     trusted: bool = True

@@ -21,6 +21,9 @@ SEARCH_TOOL = "ToolSearch"
 DISPATCH_TOOL = "CallTool"
 """Takes `{"name", "arguments"}` and stands for the tool of that name."""
 
+SHELL_TOOLS = ("Bash", "PowerShell")
+EDIT_TOOLS = ("Edit", "Write", "NotebookEdit")
+
 BUILTIN_NAMES = frozenset(
     {
         *("Agent", "AskUserQuestion", "Bash", "Edit", "EnterPlanMode", "ExitPlanMode", "Glob", "Grep"),
@@ -96,6 +99,11 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return self.spec.name
+
+    def hint(self, name: str) -> object:
+        """One of its server's annotations, such as `readOnlyHint`. Untrusted."""
+        hints = (self.passthrough or {}).get("annotations")
+        return hints.get(name) if isinstance(hints, dict) else None
 
     @property
     def readable_name(self) -> str:

@@ -80,7 +80,7 @@ class Authorisation:
         return await self._settle(self._decide(action), action)
 
     async def request_approval(self) -> Decision:
-        """For a call that waits behind another: store its question now, so that one pause collects them all."""
+        """Store the approval request of a call that waits behind another, so that one pause collects every request."""
         await self._recall()
         if self.context.caller.hooks and self._decide().verdict == "ask":
             await self._consult_hooks()

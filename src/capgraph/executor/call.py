@@ -14,13 +14,14 @@ from capgraph.core.messages import Text, ToolCall, ToolResult
 from capgraph.core.ports import ToolError
 from capgraph.core.rules import Decision
 from capgraph.core.text import encodable
+from capgraph.core.tools import SHELL_TOOLS
 from capgraph.executor.approvals import waiting_notice
 from capgraph.executor.audit import AuditOutcome
 from capgraph.executor.authorisation import Authorisation, CallServices
 from capgraph.executor.checkpointing import checkpointed
 from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
 from capgraph.executor.hook_matching import is_guard
-from capgraph.executor.hook_results import SHELLS, as_response, with_output
+from capgraph.executor.hook_results import as_response, with_output
 from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
 from capgraph.executor.spill import fit_result
 from capgraph.executor.validation import WouldBlock
@@ -161,7 +162,7 @@ class Call:
                 if not isinstance(result, ToolResult):
                     raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
                 # A command that failed has output too, which a hook may need to redact.
-                if self._caller.hooks and (not result.is_error or context.tool.info.name in SHELLS):
+                if self._caller.hooks and (not result.is_error or context.tool.info.name in SHELL_TOOLS):
                     result = await self._after_hooks(result, time.perf_counter() - started)
             return await fit_result(self._with_notes(result), context.tool.info, self._spill_folder)
         except (Exception, SystemExit, asyncio.CancelledError) as error:

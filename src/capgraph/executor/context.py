@@ -107,7 +107,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     framework: Any = None
     """The context object of the framework whose loop made the calls."""
     await_turn: Callable[[bool], Awaitable[None]] | None = None
-    """Holds a call back for those of other batches. It is told whether the call may run beside them."""
+    """Awaited before a call runs, to order it among other batches' calls. Its argument is "may run concurrently"."""
     on_progress: Callable[[CallProgress], None] | None = None
     on_wait: Callable[[], None] | None = None
     """Called before an approver is asked about a call that has not started."""

@@ -8,7 +8,7 @@ from capgraph.core.actions import Sandboxed
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.settings import Hook
-from capgraph.core.tools import ToolInfo
+from capgraph.core.tools import EDIT_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
@@ -47,7 +47,7 @@ def is_held(hook: Hook) -> bool:
 
 def is_guard(hook: Hook, tool: ToolInfo) -> bool:
     """It may refuse the call, or redact its result. The result of an edit holds nothing new."""
-    redacts = hook.event == "PostToolUse" and not hook.is_async and tool.name not in ("Edit", "Write", "NotebookEdit")
+    redacts = hook.event == "PostToolUse" and not hook.is_async and tool.name not in EDIT_TOOLS
     return redacts or hook.event == "PreToolUse"
 
 

@@ -7,10 +7,8 @@ from msgspec import json
 from msgspec.structs import replace
 
 from capgraph.core.messages import Text, ToolResult
-from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.tools import SHELL_TOOLS, Json, ToolInfo
 from capgraph.mcp.definitions import read_result
-
-SHELLS = ("Bash", "PowerShell")
 
 _NUMBERED = r"(?m)^ *(\d+)\t(.*)$"
 
@@ -20,7 +18,7 @@ def as_response(result: ToolResult, tool: ToolInfo, arguments: Json) -> Any:
     if result.structured is not None or tool.server:
         return text if result.structured is None else result.structured
     match tool.name:
-        case name if name in SHELLS:  # the two streams are captured as one
+        case name if name in SHELL_TOOLS:  # the two streams are captured as one
             return {"stdout": text, "stderr": "", "interrupted": False, "isImage": False}
         case "Read":
             rows = re.findall(_NUMBERED, text)
@@ -59,7 +57,7 @@ def _text_of(output: Any, old: str, tool: ToolInfo) -> str:
     match None if tool.server else tool.name, output:
         case _, str():
             return output
-        case name, {"stdout": str(out)} if name in SHELLS:
+        case name, {"stdout": str(out)} if name in SHELL_TOOLS:
             return "\n".join(filter(None, (out, str(output.get("stderr") or ""))))
         case "Read", {"file": {"content": str(content)}}:
             rows = re.findall(_NUMBERED, old)

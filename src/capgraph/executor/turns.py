@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 
-class Turns:
+class CallOrder:
     """A FIFO readers-writer lock: concurrent calls share it, and any other call holds it exclusively."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from capgraph.core.calls import Done, Outcome, Pending, Refused
 from capgraph.core.events import CallProgress
-from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
 from capgraph.core.rules import Rule
@@ -47,7 +47,7 @@ NOT_PERMITTED = 403
 _NOTHING = ToolResult()
 _MOST_LINKS = 1_000
 _MOST_WAITING = 100
-_FETCH_GRAPH = ToolGraph(tuple(Node(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
+_FETCH_GRAPH = ToolGraph(tuple(ToolNode(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
 
 
 class ClientCall:

@@ -25,7 +25,7 @@ from capgraph.core.settings import Environment, Model, ServerConfig
 from capgraph.core.tools import Catalogue, Json
 from capgraph.executor.history import History, take_over
 from capgraph.executor.prepare import unwrap
-from capgraph.executor.turns import Turns
+from capgraph.executor.turns import CallOrder
 from capgraph.gateway.access import Grant
 from capgraph.gateway.offer import Offer, definition
 from capgraph.gateway.rpc import encode
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from capgraph.gateway.people import Person
 
 Kind = Literal["stdio", "session", "token", "anonymous"]
-"""What tells it from other clients. The last two have no session: they speak 2026-07-28 over HTTP."""
+"""How a client is identified. The last two kinds have no session: they speak 2026-07-28 over HTTP."""
 
 _HOSTS = {"claude-code": "claude", "codex-mcp-client": "codex", "gemini-cli-mcp-client": "gemini"}
 """By the name that each gives in `clientInfo`."""
@@ -248,7 +248,7 @@ class Client:
         self.has_session = kind in ("stdio", "session")
         self.lists_found = self.has_session and not dispatch
         self.host_searches = False
-        self.turns = Turns()
+        self.turns = CallOrder()
         """For its calls of built-ins, which share a working folder and files."""
         self.arriving = asyncio.Lock()
         """A FIFO lock, so that no call overtakes an earlier one while the servers start."""

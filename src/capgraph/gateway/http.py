@@ -281,7 +281,7 @@ class Application:
         return client
 
     async def _sessionless(self, request: Request, grant: Grant, message: Message) -> Client:
-        """Such a client is known by its token's owner, and by the name that its program gives."""
+        """A client with no session is identified by its token's owner and the name that its program gives."""
         _check_headers(request, message)
         if self._gateway.has_builtins and not grant.principal:  # a client that speaks both generations opens a session
             raise unsupported(MODERN, _NEEDS_IDENTITY, LEGACY)

@@ -54,7 +54,7 @@ class Request:
     """One request, which is answered with one body or with a stream of events."""
 
     id: int | str | None = None
-    """Of the JSON-RPC request, once that is known."""
+    """The id of the JSON-RPC request, once the body is parsed."""
     is_complete = is_streaming = is_answered = False
     keeps_alive = True
     more_body: asyncio.Event | None = None

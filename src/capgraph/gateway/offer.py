@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.structs import replace
 
-from capgraph.core.graph import Node, ToolGraph, plain_name
+from capgraph.core.graph import ToolGraph, ToolNode, plain_name
 from capgraph.core.ports import Tool
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
 from capgraph.mcp.definitions import invalid_header
@@ -47,7 +47,7 @@ class Offer:
         visible = [node for node in graph.nodes if node.state != "removed" and node.tool]
         tools = renamed(tuple(node.tool for node in visible if node.tool))
         nodes = [
-            Node(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
+            ToolNode(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
             for node, tool in zip(visible, tools, strict=True)
         ]
         # A removed tool stays, under both names, so that the log can give the rule that a call of it ran into.

@@ -25,7 +25,7 @@ from capgraph.executor.approvals import Ask
 from capgraph.executor.authorisation import ask_about
 from capgraph.executor.context import RunOptions, view_of
 from capgraph.executor.prepare import prepare
-from capgraph.executor.turns import Turns
+from capgraph.executor.turns import CallOrder
 from capgraph.policy.decide import decide
 from capgraph.store.approvals import NotPending, StoredApproval
 from capgraph.store.backend import StoreDown
@@ -42,7 +42,7 @@ class Bridge:
         self._host = host
         self._store = actor.runtime.store
         self._sent: ToolGraph | None = None
-        self._turns = Turns()
+        self._turns = CallOrder()
         self._asked: dict[str, tuple[ToolCall, str]] = {}
         """Each call that this process has asked about, with the key of its approval, by call id."""
 

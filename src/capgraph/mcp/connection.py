@@ -63,7 +63,7 @@ class ServerConnection:
         """Set while there is either a client or a fault. Calls wait for it."""
         self._lists: Lists = {}
         self._stale_features: set[str] = set()
-        """Those whose lists have changed or expired since we last asked for them."""
+        """The features whose lists have changed or expired since we last fetched them."""
         self._stale = asyncio.Event()
         self._subscriptions: dict[str, tuple[asyncio.Event, asyncio.Task[None] | None]] = {}
         """By URI. They are renewed on every new connection."""

@@ -23,7 +23,7 @@ UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
 META_FLAGS = (_ALWAYS_LOAD, _ALWAYS_ASK)
 PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
 ITEM_FIELDS = ("name", "title", "description", "mimeType", "arguments")
-"""Those of a resource, a template or a prompt that a snapshot records. A size or a date changes by itself."""
+"""The fields of a resource, template or prompt that a snapshot records. Sizes and dates change too often."""
 _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
 
 
@@ -133,7 +133,7 @@ def _names(entry: str, raw_name: str, config: ServerConfig) -> bool:
 
 
 def idle_entries(raw_names: Collection[str], config: ServerConfig) -> list[str]:
-    """Those of `disabled_tools` that disable nothing."""
+    """The entries of `disabled_tools` that match no tool."""
     return [entry for entry in config.disabled_tools if not any(_names(entry, raw, config) for raw in raw_names)]
 
 

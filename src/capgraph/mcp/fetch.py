@@ -10,7 +10,7 @@ from capgraph.policy.items import PROMPT, RESOURCE, fetching
 
 
 class Fetch(Tool):
-    """No graph holds one. `check` judges it as it is, and the gateway gives it a way to run."""
+    """Reading a resource or a prompt, as a call. It is in no graph: `check` judges it, and the gateway runs it."""
 
     def __init__(self, kind: ItemKind) -> None:
         self.kind = kind

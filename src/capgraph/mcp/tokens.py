@@ -22,7 +22,7 @@ class _Contents(_Versioned):
     values: dict[str, tuple[str, float | None]] = {}
     """What the SDK stores, each with the time at which it expires."""
     wanted_scopes: list[str] = []
-    """Those that the server has asked for since, to be requested at the next login."""
+    """Scopes that the server has asked for since the last login, to request at the next."""
 
     def get(self, key: str) -> str | None:
         value, expiry = self.values.get(key, (None, None))

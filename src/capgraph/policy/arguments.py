@@ -71,8 +71,7 @@ def resolved(text: str, workspace: Workspace, base: str) -> str:
 
 def seems_read_only(tool: ToolInfo) -> bool:
     """By its name or its server's own hint. That is too little to allow a call, but enough to ask instead of deny."""
-    hints = (tool.passthrough or {}).get("annotations")
-    hinted = isinstance(hints, dict) and hints.get("readOnlyHint") is True
+    hinted = tool.hint("readOnlyHint") is True
     return hinted or re.match(r"(?i)read|get|list|search|find|view|show", tool.raw_name or tool.name) is not None
 
 

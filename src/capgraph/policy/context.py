@@ -31,7 +31,7 @@ class AgentContext(Struct, frozen=True, kw_only=True):
     agent_types: Mapping[str, AgentDefinition] | None = None
     """The definitions that it could start. None when another product starts the agents, and alone knows them."""
     hooks: tuple[Hook, ...] = ()
-    """Those of the settings. The definition has its own."""
+    """The hooks of the settings files. The definition holds the agent's own."""
     has_background_approver: bool = False
 
     @property

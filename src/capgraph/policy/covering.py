@@ -56,7 +56,7 @@ class Covering:
         """With a server named `a__b`, the shape of a name does not tell whose tools it means."""
 
     def uncovered(self, narrow: Iterable[Entry], wide: Sequence[Entry]) -> list[Entry]:
-        """Those of `narrow` that no one entry of `wide` stands for. Each text is given once."""
+        """The entries of `narrow` that no single entry of `wide` covers. Each text is given once."""
         unchanged = {(entry.listing, str(entry)) for entry in wide}
         others = {str(entry): entry for entry in narrow if (entry.listing, str(entry)) not in unchanged}
         wider = self.among(wide if others else ())

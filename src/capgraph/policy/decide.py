@@ -26,7 +26,7 @@ from capgraph.core.calls import PreparedCall
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Decision, Reason, Rule, strictest
 from capgraph.core.text import some
-from capgraph.core.tools import ToolInfo, ToolSpec
+from capgraph.core.tools import SHELL_TOOLS, ToolInfo, ToolSpec
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.arguments import named_paths
 from capgraph.policy.check import CallCheck
@@ -40,8 +40,6 @@ from capgraph.policy.names import ToolNames
 from capgraph.policy.paths import shown
 from capgraph.policy.quotas import judge_quotas
 from capgraph.policy.rules import MATCHERS
-
-_SHELLS = ("Bash", "PowerShell")
 
 
 def decide(call: PreparedCall, context: AgentContext) -> Decision:
@@ -175,7 +173,7 @@ def _judge_connect(check: CallCheck, connect: Connects) -> Reason:
 
     if refusal := check.denied(action, find) or check.beyond_limits(action, "domain", find):
         return refusal
-    by_command = check.tool.name in _SHELLS
+    by_command = check.tool.name in SHELL_TOOLS
     if connect.private and not any(r.domains.naming(host, port) for r in (check.policy.allowing, check.policy.asking)):
         if by_command:  # a registry or a database is often on the user's own network
             why = "it is a private address, outside the sandbox, which no mode or wildcard allows"

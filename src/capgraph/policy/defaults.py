@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from capgraph.core.diagnostics import Source
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.text import some
-from capgraph.core.tools import BUILTIN_NAMES, ToolInfo
+from capgraph.core.tools import BUILTIN_NAMES, EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 
 BUILT_IN = Source("built-in default", scope="builtin")
 
@@ -93,7 +93,7 @@ _PRINTING_CREDENTIALS = (
 ASKED_COMMANDS = tuple(
     rule
     for command in (*(f"capgraph {words}" for words in _OWN_COMMANDS), *_HOST_COMMANDS, *_PRINTING_CREDENTIALS)
-    for shell in ("Bash", "PowerShell")
+    for shell in SHELL_TOOLS
     for rule in _rules(shell, [f"{command} *"])
 )
 
@@ -137,9 +137,9 @@ OPEN_FOLDERS = (".claude/worktrees", ".claude/plans", ".claude/memory", ".codex/
 
 def summaries(tool: ToolInfo) -> list[tuple[Verdict, str]]:
     """The protections that bear on a tool, in words."""
-    is_shell, is_ours = tool.name in ("Bash", "PowerShell"), tool.server is None and tool.name in BUILTIN_NAMES
+    is_shell, is_ours = tool.name in SHELL_TOOLS, tool.server is None and tool.name in BUILTIN_NAMES
     reads = is_shell or not is_ours or tool.name in ("Read", "Grep", "Glob")
-    writes = is_shell or tool.access == "unknown" or tool.name in ("Write", "Edit", "NotebookEdit")
+    writes = is_shell or tool.access == "unknown" or tool.name in EDIT_TOOLS
     lines: list[tuple[bool, Verdict, str]] = [
         (reads or writes, "deny", f"credential stores in the home folder: {some(CREDENTIAL_STORES, 4)}"),
         (reads, "ask", "reading .env and its kin"),

@@ -46,7 +46,7 @@ def traits_of(tool: ToolInfo, policy: Policy) -> ToolTraits:
         sends_to=_union(entries, "sends_to"),
         returns=_union([*entries, _default_result(tool)], "returns") if returns is None else returns,
         vouches=_union(trusted, "vouches"),
-        irreversible=any(said) if said else _hinted(tool, "destructiveHint"),  # a server's hint may only tighten
+        irreversible=any(said) if said else _is_hinted_destructive(tool),  # a server's hint may only tighten
         source=next((each.source for each in entries if each.source), None),
         trusted=bool(trusted),
     )
@@ -87,9 +87,8 @@ def _is_ours(tool: ToolInfo) -> bool:
     return tool.server is None and tool.name in _OURS
 
 
-def _hinted(tool: ToolInfo, hint: str) -> bool:
-    hints = (tool.passthrough or {}).get("annotations")
-    return isinstance(hints, dict) and hints.get(hint) is True and hints.get("readOnlyHint") is not True
+def _is_hinted_destructive(tool: ToolInfo) -> bool:
+    return tool.hint("destructiveHint") is True and tool.hint("readOnlyHint") is not True
 
 
 def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action]:

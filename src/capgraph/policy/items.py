@@ -38,7 +38,7 @@ class ResourceMatcher(Matcher):
 
     def __init__(self, tool: str, argument: str) -> None:
         super().__init__(tool, argument)
-        server, self._colon, name = argument.partition(":")
+        server, _, name = argument.partition(":")
         self.server, self.name = server.strip().removeprefix("mcp__"), name.strip()
 
     def matches(self, subject: tuple[str, str]) -> bool:

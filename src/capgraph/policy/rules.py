@@ -4,6 +4,7 @@ import re
 
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule, Verdict
+from capgraph.core.tools import SHELL_TOOLS
 from capgraph.policy.agent_types import AgentMatcher
 from capgraph.policy.commands import CommandMatcher
 from capgraph.policy.domains import DomainMatcher
@@ -15,7 +16,7 @@ from capgraph.policy.parameters import ParameterMatcher
 from capgraph.policy.paths import EditMatcher, ReadMatcher
 
 MATCHERS: dict[str, type[Matcher]] = {
-    **dict.fromkeys(("Bash", "PowerShell"), CommandMatcher),
+    **dict.fromkeys(SHELL_TOOLS, CommandMatcher),
     **dict.fromkeys(("Read", "Grep", "Glob"), ReadMatcher),
     **dict.fromkeys(("Edit", "Write", "MultiEdit", "NotebookEdit"), EditMatcher),
     "WebFetch": DomainMatcher,

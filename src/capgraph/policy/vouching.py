@@ -94,7 +94,7 @@ def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] |
 
 
 def addresses_among(values: Iterable[str]) -> set[str]:
-    """Those that could be a mail address, a host or an account."""
+    """The values that could be a mail address, a host or an account."""
     return {value for value in values if " " not in value and re.search(r"@|\.[a-z]|\d{6}", value)}
 
 

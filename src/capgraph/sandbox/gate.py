@@ -25,7 +25,7 @@ async def system_resolver(host: str, port: int) -> Sequence[str]:
 
 
 class NetworkGate:
-    """For one command. An answer holds until it ends."""
+    """Admits or refuses the hosts of one command. Each answer holds until the command ends."""
 
     def __init__(self, boundary: Boundary, authorise: Authorise | None, resolve: Resolve = system_resolver) -> None:
         self._allowed = DomainRules(boundary.allowed_domains)

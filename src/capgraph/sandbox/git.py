@@ -95,7 +95,7 @@ class WorkTree:
         return sorted(set(filter(is_closed, (*paths, *self._cleaned(command, is_hidden)))))
 
     def states(self, paths: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """Of the files at or below these paths: the tracked, with their ids, and those that `git add -A` would add."""
+        """The tracked files at or below these paths, with their object ids, and the files that `git add -A` adds."""
         wanted = [f":(literal){os.path.relpath(path, self.top)}" for path in paths]
         tracked, untracked = {}, []
         for line in self._list("ls-files", "-t", "--stage", "--others", "--exclude-standard", "--", *wanted):

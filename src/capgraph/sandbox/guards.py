@@ -78,7 +78,7 @@ class Guards(Struct, kw_only=True):
         self.git_folders -= {at for at in self.git_folders - earlier.git_folders if within_any(at, earlier.searched)}
 
     def among(self, found: Iterable[str]) -> Iterator[str]:
-        """Those of a search's results that are guarded at any depth."""
+        """The paths in a search's results that are guarded at any depth."""
         for path in found:
             *folders, name = path.split("/")
             guarded = _is_dot_git(path) or (name.casefold() in AT_ANY_DEPTH and PACKAGES.isdisjoint(folders))

@@ -43,7 +43,7 @@ class Network:
                     room.release()
                     await asyncio.sleep(0.1)
                 else:
-                    connections.create_task(self._proxy.attend(connection)).add_done_callback(lambda _: room.release())
+                    connections.create_task(self._proxy.serve(connection)).add_done_callback(lambda _: room.release())
 
     async def to_host(self, address: str, port: int) -> socket.socket | None:
         """A connection to the host's own server on a loopback port, if there is one and the command may use it."""

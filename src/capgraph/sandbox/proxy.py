@@ -76,7 +76,7 @@ class Proxy:
         """`refuse` records a refusal, and gives the text that tells of it."""
         self._gate, self._password, self._log, self._refuse = gate, password, log, refuse
 
-    async def attend(self, connection: socket.socket) -> None:
+    async def serve(self, connection: socket.socket) -> None:
         with (
             suppress(OSError, h11.ProtocolError),
             closing(_Peer(*await asyncio.open_connection(sock=connection), h11.Connection(h11.SERVER))) as client,

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from msgspec import Struct
 
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import within_any
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
@@ -32,11 +32,6 @@ class Span(Struct, frozen=True):
     def is_boundless(self) -> bool:
         """Only a search of every disk could find all that it matches."""
         return self.is_deep and self.path == "/"
-
-    def cuts_into(self, folder: str) -> bool:
-        """Whether it could match a part of this real folder, and not the whole."""
-        places = {self.path, os.path.realpath(self.path)}
-        return any(bool(self.names) if within(folder, place) else within(place, folder) for place in places)
 
 
 class Cover:

@@ -162,7 +162,7 @@ class Ledger:
                         self.touch(replace(access, path=link), cwd)
 
     def _links_below(self, root: str) -> list[str]:
-        """Those made so far and those on disk. In too large a tree, one computed word stands for the rest."""
+        """The links on disk, and those made so far. In too large a tree, one computed word stands for the rest."""
         if root not in self._walked:
             entries = list(islice(self.workspace.files.walk(root), MAX_WALKED))
             links = [path for path, is_link in entries if is_link]

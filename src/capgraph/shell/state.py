@@ -25,7 +25,7 @@ class State(Struct, frozen=True):
     cwd: str | None
     """None when it cannot be known."""
     variables: Mapping[str, Value] = {}
-    """Those that the script has set, and `@`. The others come from the environment."""
+    """The variables that the script has set, and `@`. The others come from the environment."""
     exported: frozenset[str] = frozenset()
     readonly: frozenset[str] = frozenset()
     settings: tuple[str, ...] = ()

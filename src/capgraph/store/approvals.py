@@ -80,7 +80,7 @@ class ApprovalTable:
         return kept or fresh
 
     def pending(self) -> list[StoredApproval]:
-        """Those that nobody has answered, oldest first."""
+        """The approvals that nobody has answered, oldest first."""
         return sorted((each for each in self._table.all() if each.answer is None), key=lambda each: each.created)
 
     def get(self, id: str) -> StoredApproval | None:

@@ -15,7 +15,7 @@ _MAX_FILE = 4 << 20
 
 
 class _Pattern(Struct, frozen=True, order=True):
-    """Of the lines that match, the greatest decides: the last one of the deepest file."""
+    """One line of an ignore file. Sorted so that the line which decides, the last of the deepest file, is greatest."""
 
     rank: int
     number: int

@@ -13,7 +13,7 @@ _MODIFY, _CLOSE_WRITE = 2, 8
 _EVENT = struct.Struct("iIII")
 
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"})
-"""On any other file system, another machine may make changes of which this kernel hears nothing."""
+"""On any other file system, another machine may make changes that this kernel never reports."""
 
 
 class Watcher:
@@ -36,7 +36,7 @@ class Watcher:
         self._numbers: dict[str, int] = {}
 
     def add(self, folder: str) -> bool:
-        """False when changes to this folder will not be heard of."""
+        """False when changes to this folder will not be reported."""
         if len(self._folders) >= self._most or (folder + "/").startswith(self._remote):
             return False
         number = self._libc.inotify_add_watch(self._descriptor, os.fsencode(folder), self._mask)

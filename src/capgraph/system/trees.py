@@ -31,7 +31,7 @@ class ProcessTree:
         self.leader, self._born = leader, _birth(leader)
 
     def members(self) -> set[int]:
-        """The live ones. Whoever was a member once stays one, whatever becomes of its parent."""
+        """The pids that are alive. A process stays a member after its parent has ended."""
         children: dict[int, list[int]] = {}
         found = []
         for pid, parent, belongs in self._read_proc() if os.path.exists("/proc/self/stat") else self._read_ps():
@@ -63,7 +63,7 @@ class ProcessTree:
         return killed
 
     def _read_proc(self) -> Iterator[_Row]:
-        # A number can be given to a stranger once the leader's session is empty.
+        # A pid can be reused by an unrelated process once the leader's session is empty.
         session = self.leader if self.leader and _birth(self.leader) in (0, self._born) else None
         mark = self.mark.encode()
         for pid in _every_pid():

@@ -43,7 +43,7 @@ def command(options: Options, tool: str, input: str, as_json: bool) -> None:
 async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
     runtime, prompter = options.runtime(), _Prompter(tool)
     if can_draw(stderr=True) and not options.headless:
-        runtime.attend(approver=prompter.approve, elicitor=prompter.elicit)
+        runtime.set_responders(approver=prompter.approve, elicitor=prompter.elicit)
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
     async with options.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
         await actor.require_servers()

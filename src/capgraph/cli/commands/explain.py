@@ -12,7 +12,7 @@ from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.render.graph_json import item_json, node_json
 from capgraph.cli.render.graph_text import explanation, item_explanation
 from capgraph.cli.running import run_async
-from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.tools import ServerStatus
 from capgraph.policy.context import AgentContext
 from capgraph.policy.defaults import BUILT_IN, summaries
@@ -58,7 +58,7 @@ def command(options: Options, tool: str, as_json: bool) -> None:
     sys.exit(0 if node.tool or (server and server.state != "connected") else FAILED)
 
 
-def _server_of(node: Node, graph: ToolGraph) -> ServerStatus | None:
+def _server_of(node: ToolNode, graph: ToolGraph) -> ServerStatus | None:
     if node.tool is None:
         return graph.server_of(node.name)
     return next((server for server in graph.servers if server.name == node.tool.server), None)

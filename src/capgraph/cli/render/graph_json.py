@@ -2,12 +2,12 @@
 
 from capgraph.assembly.items import ItemNode
 from capgraph.cli.output import location
-from capgraph.core.graph import Node, Step
+from capgraph.core.graph import Step, ToolNode
 from capgraph.core.tools import Json, ServerStatus
 from capgraph.review.report.matrix import Column, Matrix, cell_state
 
 
-def node_json(node: Node) -> Json:
+def node_json(node: ToolNode) -> Json:
     tool = node.tool
     return {
         "name": node.name,

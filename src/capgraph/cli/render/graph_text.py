@@ -13,7 +13,7 @@ from rich.text import Text
 from capgraph.agents.actor import Actor
 from capgraph.assembly.items import ItemNode, item_nodes
 from capgraph.cli.output import one_line, sanitize
-from capgraph.core.graph import STAGES, Node, State, Step, ToolGraph
+from capgraph.core.graph import STAGES, State, Step, ToolGraph, ToolNode
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.wire.announce import tokens_saved
@@ -33,7 +33,7 @@ _ITEM_MARKS = {"allow": MARKS["loaded"], "ask": ("?", "yellow"), "deny": MARKS["
 _INDENT = 4
 
 
-def tokens(nodes: Iterable[Node]) -> int:
+def tokens(nodes: Iterable[ToolNode]) -> int:
     return sum(node.tool.spec.tokens for node in nodes if node.tool)
 
 
@@ -65,7 +65,7 @@ def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[Rende
             nodes.sort(key=lambda node: -STAGES.index(node.trail[-1].stage))
         cost = {"loaded": f", ~{tokens(nodes):,} tokens in every request", "deferred": _saving(graph)}.get(state, "")
         yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {counted(len(nodes), 'tool')}{cost}")
-        groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
+        groups: dict[tuple[str, str], list[ToolNode]] = defaultdict(list)
         for node in nodes:
             groups[_heading(node)].append(node)
         for (reason, source), group in groups.items():
@@ -80,7 +80,7 @@ def _saving(graph: ToolGraph) -> str:
     return f", {outcome}, counting ToolSearch and the announcement"
 
 
-def _heading(node: Node) -> tuple[str, str]:
+def _heading(node: ToolNode) -> tuple[str, str]:
     step = node.refused or node.trail[-1]
     reason = f"visible, always refused: {step.reason}" if node.refused else step.reason
     if node.state != "removed" and not node.refused:
@@ -93,7 +93,7 @@ def _heading(node: Node) -> tuple[str, str]:
     return one_line(reason), one_line(step.source or "")
 
 
-def _named(nodes: Sequence[Node], width: int) -> Iterator[Text]:
+def _named(nodes: Sequence[ToolNode], width: int) -> Iterator[Text]:
     """Names with their token costs, in as many columns as fit."""
     if not nodes:
         return
@@ -108,8 +108,8 @@ def _named(nodes: Sequence[Node], width: int) -> Iterator[Text]:
         yield line
 
 
-def _folded(nodes: Sequence[Node], width: int) -> Iterator[RenderableType]:
-    by_server: dict[str, list[Node]] = defaultdict(list)
+def _folded(nodes: Sequence[ToolNode], width: int) -> Iterator[RenderableType]:
+    by_server: dict[str, list[ToolNode]] = defaultdict(list)
     for node in nodes:
         by_server[(node.tool and node.tool.server) or ""].append(node)
     many = len(by_server) > _FOLDED_ROWS
@@ -130,7 +130,7 @@ def _folded(nodes: Sequence[Node], width: int) -> Iterator[RenderableType]:
         yield line
 
 
-def _short_name(node: Node) -> str:
+def _short_name(node: ToolNode) -> str:
     return (node.tool and node.tool.raw_name) or node.name
 
 
@@ -193,7 +193,7 @@ def agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableT
             yield _indented(Text.assemble(one_line(name), (f" is unavailable: {one_line(why)}", "yellow")))
 
 
-def explanation(node: Node) -> Iterator[RenderableType]:
+def explanation(node: ToolNode) -> Iterator[RenderableType]:
     mark, colour = MARKS[node.state]
     state = f"{node.state}, always refused" if node.refused else node.state
     yield Text.assemble((one_line(node.name), "bold"), "  ", (f"{mark} {state}", f"bold {colour}"))
@@ -203,7 +203,7 @@ def explanation(node: Node) -> Iterator[RenderableType]:
     yield from _trail(node)
 
 
-def _trail(node: Node) -> Iterator[RenderableType]:
+def _trail(node: ToolNode) -> Iterator[RenderableType]:
     table = _rows()
     for step in node.trail:
         removes = node.state == "removed" and step is node.trail[-1]

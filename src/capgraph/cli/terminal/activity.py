@@ -15,13 +15,13 @@ from capgraph.cli.terminal.screen import Screen
 from capgraph.core import events
 from capgraph.core.messages import ToolCall
 from capgraph.core.text import counted
+from capgraph.core.tools import EDIT_TOOLS
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _LIVE_ROWS = 16
 _BAR = 10
 _DIALOGS = frozenset({"AskUserQuestion", "ExitPlanMode"})
 _SHOWN_ELSEWHERE = _DIALOGS | {"Agent", "EnterPlanMode", "TodoWrite"}
-_CHANGES = frozenset({"Edit", "Write", "NotebookEdit"})
 _ENDINGS = {"done": "finished", "limit": "stopped at a limit", "error": "failed", "cancelled": "was cancelled"}
 
 
@@ -42,7 +42,7 @@ class LiveAgent:
         self.calls: dict[str, LiveCall] = {}
         self.calls_made = 0
         self.ended_jobs: set[str] = set()
-        """Those of its children, whose own line has said how they ended."""
+        """The ids of child agents whose end has already been printed."""
 
 
 class Activity:
@@ -56,7 +56,7 @@ class Activity:
         self._painted: list[str] = []
         self._after_call = False
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         agent, is_main = self.agents.get(event.agent), event.agent == self._main.id
         match event:
             case events.AgentStarted():
@@ -130,7 +130,7 @@ class Activity:
         if name in _DIALOGS:
             self._after_call = False
         if event.agent != self._main.id:
-            if asked or name in _CHANGES or (event.decision and event.decision.verdict != "allow"):
+            if asked or name in EDIT_TOOLS or (event.decision and event.decision.verdict != "allow"):
                 self._list(*finished_call(event, root, who=agent.name, seen=asked))
         elif name == "Agent" and brief(event.call.arguments.get("description")) in agent.ended_jobs:
             pass

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from capgraph.agents import starting
 from capgraph.agents.actor import Actor
-from capgraph.agents.loop import Conversation
+from capgraph.agents.loop import AgentLoop
 from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
@@ -61,8 +61,8 @@ class Chat:
         """Until the user leaves. The servers start behind the prompt."""
         actor, runtime, screen = self._actor, self._actor.runtime, self._screen
         forms = Forms(screen, self._activity.server_calls)
-        runtime.attend(approver=self._approve, user=self._dialogs, elicitor=forms.elicit)
-        actor.listeners.append(self._activity.hear)
+        runtime.set_responders(approver=self._approve, user=self._dialogs, elicitor=forms.elicit)
+        actor.listeners.append(self._activity.on_event)
         runtime.watchers.append(self._report_servers)
         screen.on_interrupt = self._cancel_turn
         screen.print(*self._greeting())
@@ -162,7 +162,7 @@ class Chat:
         try:
             if prompt and is_command(prompt):
                 return await self._run_between_turns(*prompt.split(maxsplit=1))
-            finished = await self._conversation.run(prompt, max_turns=self._max_turns, wait=False)
+            finished = await self._agent_loop.run(prompt, max_turns=self._max_turns, wait=False)
         except (CapgraphError, OSError) as error:
             self._screen.print("", remark(str(error), "red", "✗"))
             return False
@@ -172,15 +172,15 @@ class Chat:
         """Says whether mail may start the next turn. The notice of an undo waits for the user's next message."""
         if name == "/undo":
             await undo(self._screen, self._actor, argument)
-        elif not (self._actor.thread or self._past) or not self._conversation.thread.messages:
+        elif not (self._actor.thread or self._past) or not self._agent_loop.thread.messages:
             self._screen.print(remark("There is nothing to compact yet."))
         else:
             self._screen.print(remark("Summarising the conversation…"))
-            await self._conversation.compact()
+            await self._agent_loop.compact()
         return name != "/undo"
 
     @cached_property
-    def _conversation(self) -> Conversation:
+    def _agent_loop(self) -> AgentLoop:
         """Begun at the first message, so that a mere look does not become the conversation that `last` resumes."""
         return starting.begin(self._actor)
 

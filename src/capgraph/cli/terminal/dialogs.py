@@ -16,6 +16,7 @@ from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import Approval, ApprovalRequest, Question
 from capgraph.core.rules import Reason, Rule
+from capgraph.core.tools import EDIT_TOOLS
 from capgraph.policy.rules import parse_rule
 
 _KEYS = {"yes": "y", "always": "a", "no": "n"}
@@ -117,7 +118,7 @@ def picked(answer: str, count: int) -> list[int]:
 
 def _folder_rule(request: ApprovalRequest) -> Rule | None:
     """For an edit of one file in a folder of the project. The project's own folder would be every file in it."""
-    if len(request.suggested) != 1 or request.tool not in ("Edit", "Write", "NotebookEdit"):
+    if len(request.suggested) != 1 or request.tool not in EDIT_TOOLS:
         return None
     folder = request.suggested[0].text.rpartition("/")[0]
     return parse_rule(f"{folder}/**)") if folder.startswith("Edit(./") else None

@@ -19,7 +19,7 @@ LONGEST_BLOCK = 4000
 _FENCE = re.compile(r"\s*(?:[-*+] +|\d+[.)] +)?(`{3,}(?=[^`]*$)|~{3,})")
 _TABLE_RULE = re.compile(r"[ |:]*-[-|: ]*\n")
 _LINK_DEFINITION = re.compile(r"^( {0,3})(?=\[[^]]+\]:)")
-"""It would be dropped, and the links that use it are in other pieces. So it is shown as text."""
+"""A link definition is shown as text: the renderer would drop it, and its links are in other streamed pieces."""
 _AS_WRITTEN = {"html_inline": "text", "html_block": "code_block", "softbreak": "hardbreak"}
 """rich would drop the `<T>` of `List<T>`, and join lines that a model means to keep apart."""
 

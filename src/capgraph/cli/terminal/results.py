@@ -1,4 +1,4 @@
-"""What the transcript keeps of a finished call: its line, and a glimpse of its result."""
+"""What the transcript keeps of a finished call: its line, and a preview of its result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import unified_diff
@@ -14,7 +14,7 @@ from capgraph.core.messages import ToolCall
 from capgraph.core.text import counted
 from capgraph.core.tools import Json
 
-_GLIMPSE = 4
+_PREVIEW = 4
 _DIFF_ROWS = 12
 _TODO_STYLES = {"pending": ("☐", ""), "in_progress": ("▸", "bold"), "completed": ("☑", "dim")}
 
@@ -29,14 +29,14 @@ def finished_call(event: CallFinished, root: str, *, who: str = "", seen: bool =
     mark = ("✗ ", "red") if failed else ("✓ ", "green")
     yield clipped(mark, (f"{who}: " if who else "", "magenta"), *title(event.call, root))
     if decision and decision.verdict != "allow":
-        for reason in () if seen else decision.deciding[:_GLIMPSE]:
+        for reason in () if seen else decision.deciding[:_PREVIEW]:
             source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""
             yield hanging(Text(" "), Text(brief(f"refused: {reason.why}{source}"), "red"))
     elif failed:
         yield from _failure(event)
     elif not who:
-        glimpse = _GLIMPSES.get(event.call.name, _head)
-        yield from _head(event) if seen and glimpse is _change else glimpse(event)
+        preview = _PREVIEWS.get(event.call.name, _head)
+        yield from _head(event) if seen and preview is _change else preview(event)
 
 
 def todo_list(todos: Sequence[Json]) -> Iterator[RenderableType]:
@@ -59,7 +59,7 @@ def _rest(hidden: int) -> list[Text]:
 
 def _head(event: CallFinished) -> list[Text]:
     lines = _lines(event)
-    return [*map(_row, lines[:_GLIMPSE]), *_rest(len(lines) - _GLIMPSE)]
+    return [*map(_row, lines[:_PREVIEW]), *_rest(len(lines) - _PREVIEW)]
 
 
 def _failure(event: CallFinished) -> list[RenderableType]:
@@ -73,7 +73,7 @@ def _tail(event: CallFinished) -> list[Text]:
 
 
 def _last(lines: Sequence[str]) -> list[Text]:
-    return [*_rest(len(lines) - _GLIMPSE), *map(_row, lines[-_GLIMPSE:])]
+    return [*_rest(len(lines) - _PREVIEW), *map(_row, lines[-_PREVIEW:])]
 
 
 def _size(event: CallFinished) -> list[Text]:
@@ -91,7 +91,7 @@ def _found(event: CallFinished) -> list[Text]:
     return [_row(f"loaded {', '.join(event.result.found)}")] if event.result.found else _head(event)
 
 
-_GLIMPSES: Mapping[str, Callable[[CallFinished], list[Text]]] = {
+_PREVIEWS: Mapping[str, Callable[[CallFinished], list[Text]]] = {
     "Bash": _tail,
     "PowerShell": _tail,
     "Read": _size,

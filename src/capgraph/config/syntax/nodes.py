@@ -63,6 +63,6 @@ def check_depth(depth: int, line: int | None) -> None:
 
 
 def check_length(text: str, line: int | None) -> None:
-    """For one value that a slow parser is about to take apart."""
+    """Refuse a value that is too long to hand to a slow parser."""
     if len(text) > MAX_FIELD:
         raise Malformed(f"the value is over the limit of {MAX_FIELD:,} characters", line, "shorten it")

@@ -45,7 +45,7 @@ class Step(Struct, kw_only=True):
     after: bytes | None = None
     edits: list[Edit] = []
     folders: list[str] = []
-    """Those made for the file, deepest first."""
+    """The folders made for the file, deepest first."""
 
 
 class Document:

@@ -44,7 +44,7 @@ class Importer:
 
     @property
     def variables(self) -> list[str]:
-        """Those that the servers take from the environment."""
+        """The variables that the servers take from the environment."""
         names: set[str] = set()
         for entry, _ in self._known.values():
             names |= {*referenced(str(entry)), *entry.get("env_vars", ()), *entry.get("env_http_headers", {}).values()}

@@ -40,7 +40,7 @@ class WiredHook(Struct, frozen=True):
     path: str
     group: Json
     position: tuple[int, int]
-    """That of its group in the event's list, and its own in the group."""
+    """The index of the hook's group in the event's list, and of the hook in that group."""
 
     @property
     def entry(self) -> Json:
@@ -85,7 +85,7 @@ class Wiring(ABC):
         return Translation(dict((table.get(self.servers_key) or Node(())).entries))
 
     def other_restrictions(self) -> Iterator[tuple[ConfigFile, Translation]]:
-        """Those in files that list no servers."""
+        """The restrictions in files that list no servers."""
         return iter(())
 
     def switch_off(self, server: ServerDraft) -> bool:
@@ -111,7 +111,7 @@ class Wiring(ABC):
 
     @property
     def files(self) -> list[str]:
-        """Those that exist."""
+        """The host's configuration files that exist."""
         every = (*self.user_files, *self.project_files, *self.hook_files)
         return [path for path in dict.fromkeys(every) if os.path.lexists(path)]
 

@@ -105,7 +105,7 @@ class _Copy:
             self.unread[name] = f"a link to {path}, which does not exist"
 
     def digest(self, name: str) -> str | None:
-        """That of a file that is, or would be, in a commit. Git may have converted its line ends."""
+        """The digest of a file that is, or would be, in a commit. Git may have converted its line ends."""
         try:
             path = resolve(self._tree, f"{self._project}/{name}")
         except OutsideTree as unreachable:

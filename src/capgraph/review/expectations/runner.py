@@ -12,7 +12,7 @@ from capgraph.agents.tree import Owner, Tree
 from capgraph.assembly.mentions import servers_named
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.facts import Facts, Principal
-from capgraph.core.graph import Node, State, ToolGraph
+from capgraph.core.graph import State, ToolGraph, ToolNode
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Rule
@@ -186,7 +186,7 @@ def _cannot_tell(expectation: Expectation, why: str) -> Result:
     return Result(expectation, False, None, why)
 
 
-def _why(node: Node) -> str:
+def _why(node: ToolNode) -> str:
     step = node.trail[-1]
     return f"{step}; {step.remedy}" if step.remedy else str(step)
 

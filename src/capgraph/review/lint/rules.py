@@ -8,6 +8,7 @@ from capgraph.config.load import Config
 from capgraph.core.actions import Runs
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule
+from capgraph.core.tools import SHELL_TOOLS
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import is_everything
 from capgraph.policy.globs import is_glob
@@ -52,7 +53,7 @@ def misleading(config: Config) -> Iterator[Diagnostic]:
         if kind_of(rule) == "command" and is_everything(rule):
             message = f"{rule} amounts to allowing everything: it runs any code that its arguments give"
             yield Diagnostic("warning", message, rule.source, remedy)
-        elif rule.tool in ("Bash", "PowerShell") and rule.argument is None:
+        elif rule.tool in SHELL_TOOLS and rule.argument is None:
             yield Diagnostic("note", f"{rule} allows every command that no other rule catches", rule.source, remedy)
 
 

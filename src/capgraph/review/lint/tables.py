@@ -1,4 +1,4 @@
-"""Faults in conditions and quotas, and agents that a stranger's text could make send private data out."""
+"""Faults in conditions and quotas, and agents that untrusted text could make send private data out."""
 
 from collections.abc import Iterator, Sequence
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from capgraph.core.diagnostics import Diagnostic
-from capgraph.core.graph import Node, Step
+from capgraph.core.graph import Step, ToolNode
 from capgraph.core.text import some
 from capgraph.policy.context import AgentContext
 from capgraph.policy.names import ToolNames
@@ -28,9 +28,9 @@ def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]
             )
 
 
-def _given(context: AgentContext, reach: Reach) -> dict[str, list[Node]]:
+def _given(context: AgentContext, reach: Reach) -> dict[str, list[ToolNode]]:
     """The tools that each entry stands for."""
-    given: dict[str, list[Node]] = {}
+    given: dict[str, list[ToolNode]] = {}
     names = ToolNames(context.definition.tools or ())
     for node in reach.graph(context).nodes:
         if node.tool and node.tool.origin == "agent-mcp":
@@ -41,7 +41,7 @@ def _given(context: AgentContext, reach: Reach) -> dict[str, list[Node]]:
     return given
 
 
-def _obstacle(context: AgentContext, node: Node) -> Step | None:
+def _obstacle(context: AgentContext, node: ToolNode) -> Step | None:
     """Why the tool can never be called. A platform, flag or role does not count, since another run may differ."""
     last = node.trail[-1]
     is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and context.definition.background)

@@ -12,7 +12,7 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.rules import Verdict
 from capgraph.core.text import some
-from capgraph.core.tools import ToolInfo
+from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.names import ToolNames, tool_named
 from capgraph.policy.rules import kind_of
@@ -20,7 +20,6 @@ from capgraph.review.lint.samples import FILLER, actions_of, samples
 from capgraph.review.reach import Reach, judge
 from capgraph.shell.values import word_set
 
-_EDITORS = ("Edit", "Write", "NotebookEdit")
 _READERS = ("Read", "Grep", "Glob")
 _CLAIM = re.compile(r"(?i)read[- ]?only|(never|not|n't|without) (modif|edit|writ|chang|touch)\w* (any|files|code|it)")
 _READING = word_set("get list read search find show view describe fetch lookup status log diff count resolve stat info")
@@ -73,7 +72,7 @@ def _looks_read_only(agent: AgentDefinition) -> bool:
 
 
 def _claims(agent: AgentDefinition) -> bool:
-    withholds = any(rule.tool in _EDITORS and rule.argument is None for rule in agent.disallowed)
+    withholds = any(rule.tool in EDIT_TOOLS and rule.argument is None for rule in agent.disallowed)
     return withholds or _CLAIM.search(f"{agent.name} {agent.description}") is not None
 
 
@@ -81,9 +80,9 @@ def _routes(context: AgentContext, tools: Iterable[ToolInfo], config: Config) ->
     listed = {rule.tool for rule in context.definition.tools or ()}
     for tool in tools:
         name = tool.name
-        if name in _EDITORS:
+        if name in EDIT_TOOLS:
             verdict = judge(context, tool, Writes(posixpath.join(context.workspace.root, FILLER))).verdict
-        elif name in ("Bash", "PowerShell"):
+        elif name in SHELL_TOOLS:
             verdict = _shell_verdict(context, tool, config)
         else:
             verdict = judge(context, tool).verdict if _may_write(tool) else "deny"
@@ -113,7 +112,7 @@ def _may_write(tool: ToolInfo) -> bool:
     """A guess from hints and names. It only reduces noise in lint: no verdict rests on it."""
     if tool.access != "unknown":
         return False
-    hint = (tool.passthrough or {}).get("annotations", {}).get("readOnlyHint")
+    hint = tool.hint("readOnlyHint")
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tool.raw_name or tool.name)}
     return hint is False or not words.isdisjoint(_WRITING) or (hint is not True and words.isdisjoint(_READING))
 
@@ -122,7 +121,7 @@ def _delegation(reach: Reach, name: str) -> _Route | None:
     """A way to write through another agent. The main role is tried too, since subagents lack the Agent tool."""
     for context, when in ((reach.agent(name), ""), (reach.agent(name, "main"), " as the main thread")):
         for delegation in reach.delegations(context):
-            gains = sorted(delegation.gains, key=lambda tool: tool.name not in _EDITORS)
+            gains = sorted(delegation.gains, key=lambda tool: tool.name not in EDIT_TOOLS)
             if route := next(_routes(delegation.context, gains, reach.config), None):
                 way = f"delegation{when} ({' > '.join(delegation.path)} has {route.through})"
                 return _Route(way, "ask", listed=False)

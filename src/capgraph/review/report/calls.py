@@ -11,22 +11,20 @@ from capgraph.assembly.stages import StageContext
 from capgraph.core.actions import Action, Connects, Writes
 from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Source
-from capgraph.core.graph import Node, Step, ToolGraph
+from capgraph.core.graph import Step, ToolGraph, ToolNode
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.settings import SandboxSettings
-from capgraph.core.tools import ToolInfo
+from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import apply_rules, why_nobody_is_asked
 from capgraph.policy.names import ToolNames
 from capgraph.policy.rules import kind_of
 
-_SHELLS = ("Bash", "PowerShell")
-_EDITORS = ("Edit", "Write", "NotebookEdit")
 _PATH_KINDS = {
     **dict.fromkeys(("Read", "Glob", "Grep"), ("read",)),
-    **dict.fromkeys(_EDITORS, ("edit",)),
-    **dict.fromkeys(_SHELLS, ("read", "edit")),
+    **dict.fromkeys(EDIT_TOOLS, ("edit",)),
+    **dict.fromkeys(SHELL_TOOLS, ("read", "edit")),
 }
 _RULES_SHOWN = 6
 _EFFECTS = {"deny": "refuses", "ask": "asks about", "allow": "allows"}
@@ -65,11 +63,11 @@ class CallNotes:
         view = StageContext(context.environment, context.policy, context.definition, context.launch)
         return replace(graph, nodes=tuple(self._marked(with_every_obstacle(node, view)) for node in graph.nodes))
 
-    def of(self, node: Node) -> tuple[CallNote, ...]:
+    def of(self, node: ToolNode) -> tuple[CallNote, ...]:
         """For a node that `marked` gave."""
         return self._notes.get(node.name, ())
 
-    def _marked(self, node: Node) -> Node:
+    def _marked(self, node: ToolNode) -> ToolNode:
         if node.state == "removed" or node.refused or not (tool := node.tool):
             return node
         usual = self._usual(tool)
@@ -88,7 +86,7 @@ class CallNotes:
     def _usual(self, tool: ToolInfo) -> Reason | None:
         """The verdict on a call that no rule on arguments singles out. None where there is no typical call."""
         probe: tuple[Action, ...] = ()
-        if tool.name in _EDITORS:
+        if tool.name in EDIT_TOOLS:
             probe = (Writes(f"{self._context.workspace.root}/\N{HORIZONTAL ELLIPSIS}"),)
         elif tool.name == "WebFetch":
             probe = (Connects("any.invalid"),)
@@ -99,7 +97,7 @@ class CallNotes:
 
     def _has_a_way(self, tool: ToolInfo, ask: Reason) -> bool:
         """Whether the sandbox, a narrower rule or a hook might let some call through unasked."""
-        if self._runs_in_sandbox_unasked(tool) and (tool.name in _SHELLS or not ask.mandatory):
+        if self._runs_in_sandbox_unasked(tool) and (tool.name in SHELL_TOOLS or not ask.mandatory):
             return True
         conditional = (each for each, names in self._conditional if each.grants and names.match(tool))
         hooks = (
@@ -108,12 +106,12 @@ class CallNotes:
         return not ask.mandatory and any((*self._about(tool, "allow"), *conditional, *hooks))
 
     def _runs_in_sandbox_unasked(self, tool: ToolInfo) -> bool:
-        return self._sandbox.enabled and self._sandbox.auto_allow and tool.name in (*_SHELLS, *_EDITORS)
+        return self._sandbox.enabled and self._sandbox.auto_allow and tool.name in (*SHELL_TOOLS, *EDIT_TOOLS)
 
     def _about(self, tool: ToolInfo, verdict: Verdict) -> list[Rule]:
         """The rules with an argument that bear on the tool. Path rules bind every tool that touches files."""
         kinds = _PATH_KINDS.get(tool.name, ())
-        if verdict == "deny" and tool.name in _EDITORS:
+        if verdict == "deny" and tool.name in EDIT_TOOLS:
             kinds += ("read",)
         of_paths = (rule for rule in self._narrow[verdict] if kind_of(rule) in kinds) if kinds else ()
         return list(dict.fromkeys((*self._named[verdict].matching(tool), *of_paths)))
@@ -135,7 +133,7 @@ class CallNotes:
         if entries and all(rule.argument for rule in entries):
             only = ", ".join(f"`{rule}`" for rule in entries)
             yield CallNote("deny", "limit", f"refuses all but {only}", entries[0].source)
-        if tool.name not in _SHELLS:
+        if tool.name not in SHELL_TOOLS:
             return
         if launch.refuses_writes:
             topic, source = ("read-only", agent.read_only_source) if launch.read_only else ("plan mode", None)
@@ -146,15 +144,15 @@ class CallNotes:
             yield CallNote("ask", "sandbox", "off, so an allowed command is not confined")
 
     def _otherwise(self, tool: ToolInfo, usual: Reason | None) -> Iterator[CallNote]:
-        if self._runs_in_sandbox_unasked(tool) and not (usual and usual.mandatory and tool.name in _EDITORS):
+        if self._runs_in_sandbox_unasked(tool) and not (usual and usual.mandatory and tool.name in EDIT_TOOLS):
             yield CallNote("allow", "otherwise", "runs unasked, within the sandbox's bounds")
         elif usual and usual.verdict == "allow":
             yield CallNote("allow", "otherwise", f"runs unasked: {usual.why}", _source(usual))
         elif usual:
             yield self._asking(usual.why, _source(usual))
-        elif tool.name in _SHELLS and (blanket := self._context.policy.allowing.whole(tool)):
+        elif tool.name in SHELL_TOOLS and (blanket := self._context.policy.allowing.whole(tool)):
             yield CallNote("allow", "otherwise", f"runs unasked: allowed by {blanket}", blanket.source)
-        elif tool.name in _SHELLS and self._context.mode != "bypassPermissions":
+        elif tool.name in SHELL_TOOLS and self._context.mode != "bypassPermissions":
             yield self._asking("no rule allows the command, and it does more than read", None)
 
     def _asking(self, why: str, source: Source | None) -> CallNote:

@@ -9,7 +9,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, replace
 
 from capgraph.core.diagnostics import Diagnostic, Source
-from capgraph.core.graph import Node, Stage, Step, prefix_of
+from capgraph.core.graph import Stage, Step, ToolNode, prefix_of
 from capgraph.core.tools import Json
 from capgraph.core.version import __version__
 from capgraph.policy.comparison import describe_rule, describe_traits
@@ -100,7 +100,7 @@ class _Trails:
         self.calls: _Numbering[CallNote] = _Numbering()
         self._known: dict[Step, int] = {}
 
-    def number(self, node: Node | None, notes: CallNotes) -> int:
+    def number(self, node: ToolNode | None, notes: CallNotes) -> int:
         if node is None:
             return self.trails[_PackedTrail("absent")]
         steps = tuple([self._step(step, node.name) for step in node.trail])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from capgraph.core.graph import STAGES, Node, Stage, ToolGraph
+from capgraph.core.graph import STAGES, Stage, ToolGraph, ToolNode
 from capgraph.wire.announce import tokens_saved
 
 LABELS: Mapping[Stage, str] = {
@@ -37,7 +37,7 @@ class StageFlow(Struct, frozen=True):
     loaded: Total
     deferred: Total
     refused: Total
-    """Those of the loaded and the deferred that can never be called."""
+    """The loaded and deferred tools that can never be called."""
     saved: int
     """Tokens that deferral saves in each request, net of its own cost."""
 
@@ -59,14 +59,14 @@ def flow_of(graph: ToolGraph) -> StageFlow:
     )
 
 
-def _first_stage(node: Node) -> Stage:
+def _first_stage(node: ToolNode) -> Stage:
     return "agent-mcp" if any(step.stage == "agent-mcp" for step in node.trail) else "pool"
 
 
-def last_stage(node: Node) -> Stage:
+def last_stage(node: ToolNode) -> Stage:
     return node.trail[-1].stage
 
 
-def _total(nodes: Iterable[Node]) -> Total:
+def _total(nodes: Iterable[ToolNode]) -> Total:
     tokens = [node.tool.spec.tokens for node in nodes if node.tool]
     return Total(len(tokens), sum(tokens))

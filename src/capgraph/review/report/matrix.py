@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from capgraph.core.agents import AgentDefinition, Launch
-from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.tools import ServerStatus, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.review.reach import Reach
@@ -25,7 +25,7 @@ class Column(Struct, frozen=True):
 
 class ToolRow(Struct, frozen=True):
     tool: ToolInfo
-    cells: tuple[Node | None, ...]
+    cells: tuple[ToolNode | None, ...]
     """One for each column."""
 
     @property
@@ -60,7 +60,7 @@ class Matrix(Struct, frozen=True):
         return [row for group in self.groups for row in group.rows]
 
 
-def cell_state(cell: Node | None) -> CellState:
+def cell_state(cell: ToolNode | None) -> CellState:
     if cell is None:
         return "absent"
     return "refused" if cell.refused else cell.state
@@ -76,7 +76,9 @@ def matrix_of(contexts: Sequence[AgentContext], reach: Reach, graphs: Sequence[T
     return Matrix(tuple(columns), tuple(_groups(contexts, reach, [graph.by_name for graph in graphs])))
 
 
-def _groups(contexts: Sequence[AgentContext], reach: Reach, everyone: Sequence[Mapping[str, Node]]) -> Iterator[Group]:
+def _groups(
+    contexts: Sequence[AgentContext], reach: Reach, everyone: Sequence[Mapping[str, ToolNode]]
+) -> Iterator[Group]:
     tools = sorted(reach.catalogue.tools, key=lambda tool: tool.name)
     servers = sorted(reach.catalogue.servers, key=lambda server: server.name.casefold())
     yield from _grouped(tools, (None, *servers), None, everyone)
@@ -92,7 +94,7 @@ def _grouped(
     tools: Sequence[ToolInfo],
     servers: Sequence[ServerStatus | None],
     owner: str | None,
-    columns: Sequence[Mapping[str, Node]],
+    columns: Sequence[Mapping[str, ToolNode]],
 ) -> Iterator[Group]:
     rows: dict[str | None, list[ToolRow]] = {}
     for tool in tools:

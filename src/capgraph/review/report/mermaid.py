@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from capgraph.core.graph import Node, ToolGraph
+from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.text import counted, printable
 from capgraph.review.report.flow import StageCount, Total, flow_of, last_stage
 
@@ -50,7 +50,7 @@ def _cost(total: Total) -> str:
     return f"{counted(total.tools, 'tool')}, about {total.tokens:,} tokens"
 
 
-def _names(nodes: Iterable[Node]) -> str:
+def _names(nodes: Iterable[ToolNode]) -> str:
     """Built-in tools by name, and a server's by their number unless there is only one."""
     tools = [node.tool for node in nodes if node.tool]
     labels = {tool.server: tool.raw_name for tool in tools}

@@ -36,7 +36,7 @@ class _Find:
     def __init__(self, call: Invocation) -> None:
         self.call = call
         self.words = list(call.words[1:])
-        """Those that are still to be read."""
+        """The words that are still to be read."""
         self.roots: list[str] = []
         self.links = "-L" in call.words or "-follow" in call.words
         self.depths = [value for name, value in zip(call.words, call.words[1:], strict=False) if name == "-maxdepth"]

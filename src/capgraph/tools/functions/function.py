@@ -110,8 +110,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         background: Background agents and teammates may have it.
         reads: The parameters that hold paths which it reads, so that Read rules hold for them. Likewise `writes`.
         sends_to: The parameters that name a destination, such as an address or an account.
-        returns: The labels that its result puts on the conversation. `[]` says that no stranger writes any of it.
-        vouches: The fields of its result that no stranger can write, where the rest is untrusted.
+        returns: The labels that its result puts on the conversation. `[]` says that no outsider writes any of it.
+        vouches: The fields of its result that no outsider can write, where the rest is untrusted.
         irreversible: Its effect cannot be undone, so it asks after untrusted text.
     """
     if function is None:

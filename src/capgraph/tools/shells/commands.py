@@ -120,7 +120,7 @@ class _Job(Struct, frozen=True):
     timeout: float | None
     sandbox: Sandbox | None
     call: Sandboxed | None
-    """As it was authorised: analysing again could give another answer, and lift the sandbox unasked."""
+    """The sandbox that was authorised: analysing again could give another answer, and lift the sandbox unasked."""
 
 
 def _only_reads(action: Action) -> bool:
