@@ -1,48 +1,33 @@
-"""The wiring of configuration, tools, servers and agents. Nothing is decided here."""
+"""The library's way in. A session checks what a program gives it, and hands out agents."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.graphs import graph_of
-from capgraph.agents.runtime import Runtime
+from capgraph.agents.agent import Agent, OnAsk
+from capgraph.agents.approvals import Approvals
+from capgraph.agents.starting import restore, resume
 from capgraph.agents.tree import Owner, Tree
-from capgraph.config.current import configure as configure
+from capgraph.config.current import configure
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides
-from capgraph.config.misspellings import Corrections
 from capgraph.config.rules import also_meant_in_code
-from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
+from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source
 from capgraph.core.events import Event
-from capgraph.core.facts import Facts, Principal
-from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Approver, Context, Tool, User
+from capgraph.core.facts import Principal
+from capgraph.core.ports import Approver, Tool, User
 from capgraph.core.rules import Mode
-from capgraph.core.settings import Environment, ServerConfig
-from capgraph.core.tools import Catalogue, Platform
-from capgraph.executor.prepare import AgentView
-from capgraph.policy.context import AgentContext
+from capgraph.core.settings import ServerConfig
 from capgraph.policy.policy import Policy
-from capgraph.system.folders import this_platform
-from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.coordination.delegation import AgentTool, Spawn
-from capgraph.tools.coordination.tasks import TaskOutput, TaskStop
-from capgraph.tools.coordination.team import Member, SendMessage, TaskCreate, TaskList, TaskUpdate
-from capgraph.tools.search.tool_search import CallTool, ToolSearch
-
-if TYPE_CHECKING:
-    from capgraph.agents.agent import Agent, OnAsk
-    from capgraph.agents.approvals import Approvals
-    from capgraph.config.snapshot import Snapshot
-    from capgraph.executor.context import CallContext
+from capgraph.wiring import wire
 
 Path = str | os.PathLike[str]
 
@@ -152,8 +137,6 @@ class Session:
     @property
     def approvals(self) -> Approvals:
         """The approvals that wait in this session's store, whichever process asked for them."""
-        from capgraph.agents.approvals import Approvals
-
         return Approvals(self._runtime.store)
 
     async def agent(
@@ -180,8 +163,6 @@ class Session:
         runtime, tree = self._runtime, Tree(self._runtime, conversation_id, owner)
         records = None if conversation_id is None else await runtime.store.run(tree.transcripts.read)
         if records:
-            from capgraph.agents.starting import restore
-
             return await self._open(restore(tree, name=name, mode=mode))
         return await self._open(actor_for(runtime, name, role, mode, tree=tree))
 
@@ -196,8 +177,6 @@ class Session:
         deps: Any = None,
     ) -> Agent:
         """The agent of one of the principal's stored conversations, ready to `run` on."""
-        from capgraph.agents.starting import resume
-
         owner = await self._owner(principal, policy, instructions, deps)
         return await self._open(resume(self._runtime, conversation_id, owner, mode=mode))
 
@@ -217,8 +196,6 @@ class Session:
         return Owner(principal, policy, instructions, deps)
 
     async def _open(self, actor: Actor) -> Agent:
-        from capgraph.agents.agent import Agent
-
         await actor.open()
         return Agent(actor, self._on_ask)
 
@@ -244,86 +221,6 @@ class Session:
             raise TypeError("Use `async with Session(...)` in an async function, and start that with asyncio.run.")
 
         __exit__ = __enter__
-
-
-def wire(
-    config: Config,
-    *,
-    tools: Iterable[Tool] = (),
-    builtins: bool = True,
-    platform: Platform | None = None,
-    interactive: bool = True,
-    simple: bool = False,
-    offline: bool = False,
-    snapshot: Snapshot | None = None,
-) -> Runtime:
-    environment = Environment(
-        platform=platform or this_platform(),
-        flags=config.flags,
-        interactive=interactive,
-        simple=simple,
-        search=config.search,
-        roles=config.roles,
-    )
-    runtime = Runtime(config, environment, offline=offline, snapshot=snapshot)
-    runtime.offer([*_standard_tools(config, builtins), *tools])
-    return runtime
-
-
-def inspect(
-    config: Config,
-    definition: AgentDefinition = MAIN,
-    *,
-    mode: Mode | None = None,
-    facts: Facts | None = None,
-    tools: Iterable[Tool] = (),
-    platform: Platform | None = None,
-) -> AgentView:
-    """An agent whose calls another product runs, to be judged with no runtime, server, sandbox or event loop."""
-    standard = list(_standard_tools(config, builtins=True))
-    offered = {tool.info.name: tool for tool in (*standard, *tools)}
-    context = AgentContext(
-        policy=Corrections(Catalogue(tuple(tool.info for tool in standard))).policy(config.policy),
-        hooks=config.hooks,
-        workspace=config.workspace,
-        definition=definition,
-        launch=Launch("main", mode or definition.mode or config.mode, definition.read_only),
-        facts=facts or Facts(),
-        environment=Environment(
-            platform=platform or this_platform(), flags=config.flags, search=config.search, roles=config.roles
-        ),
-    )
-    return AgentView(context, graph_of(context, Catalogue(tuple(tool.info for tool in offered.values()))), offered.get)
-
-
-def _standard_tools(config: Config, builtins: bool) -> Iterator[Tool]:
-    yield from (ToolSearch(config.search), CallTool())
-    if builtins:
-        yield from builtin_tools(config.programs)
-        yield AgentTool(_spawn)
-        yield from (kind(lambda context: _actor_of(context).tasks) for kind in (TaskOutput, TaskStop))
-        yield from (kind(_member_of) for kind in (SendMessage, TaskCreate, TaskList, TaskUpdate))
-
-
-def _actor_of(context: Context) -> Actor:
-    """The tools that act on other agents reach their own through ports, so that no tool imports the loop."""
-    actor = cast("CallContext", context).caller
-    assert isinstance(actor, Actor)
-    return actor
-
-
-async def _spawn(request: Spawn, context: Context) -> ToolResult:
-    from capgraph.agents.delegation import spawn
-
-    return await spawn(_actor_of(context), request, context.call_id, context.graph)
-
-
-def _member_of(context: Context) -> Member:
-    from capgraph.agents.team import Membership
-
-    actor = _actor_of(context)
-    *_, lead = actor.lineage()
-    return Membership(actor.tree.team, (lead.id, lead.inbox.post), actor.id)
 
 
 def _folder(root: Path) -> str:

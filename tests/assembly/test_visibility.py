@@ -10,8 +10,8 @@ from capgraph.config.load import Config
 from capgraph.core.agents import MAIN, Launch
 from capgraph.core.settings import Abilities, Environment, Roles, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus
-from capgraph.session import wire
 from capgraph.wire.projection import tools_json
+from capgraph.wiring import wire
 from tests.support.graphs import builtin, definition, served
 
 BUILTINS = wire(Config.empty(".")).catalogue.tools

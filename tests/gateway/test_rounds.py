@@ -13,7 +13,7 @@ from capgraph.gateway.access import Grant
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.protocol import Exchange
 from capgraph.gateway.rpc import parse
-from capgraph.session import wire
+from capgraph.wiring import wire
 from tests.support.gateway import ACCEPT, ASKABLE, envelope, text_of
 
 

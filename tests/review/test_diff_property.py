@@ -17,7 +17,7 @@ from capgraph.executor import prepare
 from capgraph.policy.covering import Covering, entries
 from capgraph.review.diff.compare import compare
 from capgraph.review.diff.sides import Side
-from capgraph.session import wire
+from capgraph.wiring import wire
 from tests.support.servers import definition
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))

@@ -10,7 +10,7 @@ from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
 from capgraph.review.lint.overlap import overruled, redundant
 from capgraph.review.reach import Reach, covering_for
-from capgraph.session import wire
+from capgraph.wiring import wire
 from tests.support import crowds
 from tests.support.components import shared
 from tests.support.servers import ServerLog, definition, entry

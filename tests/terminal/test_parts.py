@@ -14,7 +14,7 @@ from capgraph.cli.terminal.paint import Painter, Verbatim, spelt_out
 from capgraph.config.load import Config
 from capgraph.core.events import AgentStarted, CallProgress, CallStarted
 from capgraph.core.messages import ToolCall
-from capgraph.session import wire
+from capgraph.wiring import wire
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
 MARKUP = [

@@ -15,6 +15,7 @@ from capgraph.agents.budget import Budget
 from capgraph.agents.models import Models
 from capgraph.agents.records import Header, Restriction
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.team import Team
 from capgraph.core.diagnostics import CapgraphError, Source
 from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
@@ -24,7 +25,6 @@ from capgraph.policy.rules import parse_rule
 from capgraph.system.folders import project_folder
 
 if TYPE_CHECKING:
-    from capgraph.agents.team import Team
     from capgraph.agents.transcript import Transcripts
     from capgraph.executor.history import History
 
@@ -96,8 +96,6 @@ class Tree:
 
     @cached_property
     def team(self) -> Team:
-        from capgraph.agents.team import Team
-
         return Team()
 
     def adopt(self, header: Header) -> None:

@@ -1,4 +1,4 @@
-"""The command line. `main` has the table of commands, and imports one module of `commands` for each run.
+"""The command line. `process` starts it. `main` has the table of commands, and imports one of `commands` for each run.
 
 A command parses its arguments, calls a lower layer and prints; it decides nothing. `options` turns the shared options
 into a configuration and an agent. `output` and `render` print. `run` is interactive through `terminal`, and otherwise

@@ -15,6 +15,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
+from capgraph.config.current import configure
 from capgraph.config.load import Config, Overrides, load_config
 from capgraph.config.scopes import find_root
 from capgraph.core.agents import ROLES, Role
@@ -24,7 +25,7 @@ from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import PLATFORMS, Platform
-from capgraph.session import configure, wire
+from capgraph.wiring import wire
 
 _SURE_PREFIX = 20
 """How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""

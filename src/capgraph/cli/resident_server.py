@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from capgraph.__main__ import hosted_status
 from capgraph.cli import resident
+from capgraph.cli.process import hosted_status
 from capgraph.core.redaction import Redactor
 from capgraph.system.confinement import confinement
 

@@ -32,7 +32,7 @@ from capgraph.policy.names import tool_named
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.sandbox.layout import TEMP
-from capgraph.session import inspect
+from capgraph.wiring import inspect
 
 UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""

@@ -16,7 +16,7 @@ from capgraph.mcp.definitions import by_name, differences, item_differences
 from capgraph.mcp.pool import ServerPool
 from capgraph.mcp.records import Recorder
 from capgraph.review.reach import Owner, inline_pools, servers_by_owner
-from capgraph.session import wire
+from capgraph.wiring import wire
 
 
 class Drift(Struct, frozen=True):

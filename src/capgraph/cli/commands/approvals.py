@@ -14,9 +14,9 @@ from capgraph.agents.approvals import Approvals
 from capgraph.cli.options import json_option
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.current import configure
 from capgraph.config.load import Overrides
 from capgraph.core.calls import PendingApproval
-from capgraph.session import configure
 from capgraph.store.store import Store
 
 T = TypeVar("T")

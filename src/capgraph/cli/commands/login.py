@@ -7,10 +7,10 @@ import click
 from capgraph.cli.output import eprint, sanitize
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
+from capgraph.config.current import configure
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.mcp.oauth import login
-from capgraph.session import configure
 
 
 @click.command()

@@ -6,10 +6,10 @@ from contextlib import closing
 import click
 
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.current import configure
 from capgraph.config.load import Overrides
 from capgraph.core.text import counted
 from capgraph.executor.audit import AuditLog
-from capgraph.session import configure
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 

@@ -11,13 +11,13 @@ from capgraph.cli.options import json_option
 from capgraph.cli.output import FAILED, diagnostic_json, eprint, one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
+from capgraph.config.current import configure
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.core.text import counted, some
 from capgraph.mcp.vocabulary import ITEM_LISTS
 from capgraph.review.recording import Drift, record
-from capgraph.session import configure
 from capgraph.system.files import write_atomic
 
 

@@ -7,8 +7,8 @@ import click
 from capgraph.cli.output import FAILED, eprint, sanitize
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.approvals import forget
+from capgraph.config.current import configure
 from capgraph.config.load import Overrides
-from capgraph.session import configure
 
 
 @click.command()

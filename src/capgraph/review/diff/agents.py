@@ -15,7 +15,7 @@ from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
 from capgraph.review.diff.fields import declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, Reach
-from capgraph.session import wire
+from capgraph.wiring import wire
 
 
 class AgentState(Struct, frozen=True):
