@@ -96,3 +96,16 @@ def test_a_connection_that_no_rule_names_waits_for_approval(project, home):
         cli(project, "approvals", "allow", waiting["id"])
         assert "from the server" in run(project, shell(project, "codex", command).command).stdout
     assert [line["outcome"] for line in logged(home)] == ["allowed", "pending", "allowed", "allowed"]
+
+
+def test_what_a_script_fetches_from_an_allowed_host_is_untrusted(project):
+    project.write("page", "from the server")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=project)) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        project.write("fetch.sh", f"curl -sS --noproxy '' http://{address}/page")
+        sandbox = f'[sandbox]\nenabled = true\nallowed_domains = ["{address}"]\n'
+        project.write("capgraph.toml", f'[permissions]\nallow = ["mcp__mail"]\n[flow]\nenabled = true\n{sandbox}')
+        command = shell(project, "claude", "sh fetch.sh").command
+        assert "from the server" in run(project, command).stdout
+    assert "a command that fetched from 127.0.0.1" in send(project, "claude", "mcp__mail__send", {}).reason

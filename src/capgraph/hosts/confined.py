@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -50,6 +52,7 @@ def _run(id: str, script: str) -> int:
             call=ticket.sandboxed,
             authorise=_authoriser(ticket, config),
             pass_fds=bash.pass_fds,
+            on_fetched=partial(_label, ticket, config) if config.policy.uses_history else None,
         )
         folder = bash.final_folder()
     undoing.end(config.workspace, step)
@@ -60,12 +63,19 @@ def _run(id: str, script: str) -> int:
 
 
 def _policy(ticket: tickets.Ticket, config: Config) -> Policy:
-    if not config.policy.rules:
+    if not (config.policy.rules or config.policy.flow.enabled):
         return config.policy
     from capgraph.hosts.hook import EventHandler
 
     with closing(EventHandler.of_ticket(ticket, config)) as hook:
         return hook.sandbox_policy
+
+
+def _label(ticket: tickets.Ticket, config: Config, hosts: Sequence[str]) -> None:
+    from capgraph.hosts.hook import EventHandler
+
+    with closing(EventHandler.of_ticket(ticket, config)) as hook:
+        hook.fetched_from(hosts)
 
 
 def _authoriser(ticket: tickets.Ticket, config: Config) -> Authorise:

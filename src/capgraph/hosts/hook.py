@@ -6,6 +6,7 @@ nothing of that, so what the end of the call needs waits in the store as a `_Sta
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
@@ -25,7 +26,8 @@ from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Verdict
-from capgraph.core.text import encodable, flattened
+from capgraph.core.tables import UNTRUSTED
+from capgraph.core.text import encodable, flattened, some
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notice
 from capgraph.executor.audit import AuditLog, AuditOutcome
@@ -158,6 +160,11 @@ class EventHandler:
         decision = decide(call, self._history.recall(call, context) if self._history else context)
         decision, waits = self._settle(call, decision, can_ask=False)
         return answered(decision, allowed=False, why=how_to_allow(waits)) if waits else decision
+
+    def fetched_from(self, hosts: Sequence[str]) -> None:
+        """A script can connect to an allowed host without its command saying so."""
+        if self._history:
+            self._history.label({UNTRUSTED: f"a command that fetched from {some(hosts)}"})
 
     def after(self) -> HookAnswer:
         if started := self._started.take(self._key):

@@ -30,11 +30,13 @@ def run_confined(
     call: Sandboxed | None = None,
     authorise: Authorise | None = None,
     pass_fds: Sequence[int] = (),
+    on_fetched: Callable[[Sequence[str]], None] | None = None,
 ) -> int:
     """The exit status, negative for a signal. Notes go to standard error. Raises `ToolError` if it cannot start.
 
     The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
-    process stays to serve them, so do not close the sandbox's host afterwards.
+    process stays to serve them, so do not close the sandbox's host afterwards. `on_fetched` is told the hosts that
+    the command connected to, if there are any.
     """
     command = Command(sandbox.surroundings, argv, cwd, env, call)
     command.wrap(command.plan(), lingers=True)
@@ -45,6 +47,8 @@ def run_confined(
         early = command.channel.status
         status = os.waitstatus_to_exitcode(wait()) if early is None else early
         _tell(*command.finish(status if early is None else None, ""))
+        if on_fetched and command.hosts:
+            on_fetched(command.hosts)
     except BaseException:
         command.close()
         raise
