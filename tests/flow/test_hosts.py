@@ -3,7 +3,7 @@
 import pytest
 
 from tests.hosts.events import NAMES, send, shell
-from tests.support.gateway import over_stdio, text_of
+from tests.support.gateway import Posting, over_http, over_stdio, text_of
 from tests.support.servers import entry
 
 POLICY = """
@@ -79,3 +79,24 @@ async def test_the_gateway_shares_the_conversation_of_the_host_that_calls_it(pro
         answers = [await sending("bob@x.test") for _ in range(3)]
         assert ["0 is left" in text for text in answers] == [False, False, True]
         assert "untrusted" not in answers[0]
+
+
+async def test_a_token_is_the_principal_of_conditions_and_quotas(project, monkeypatch):
+    project.write(".mcp.json", {"mcpServers": {"crm": entry(["refund"])}})
+    tokens, text = {"ada": "a" * 40, "bo": "b" * 40}, '[permissions]\nallow = ["mcp__crm"]\n'
+    text += '[[quotas]]\ntool = "mcp__crm__refund"\nmax = 1\nper = "principal"\n'
+    text += (
+        """[[rules]]\ndeny = "mcp__crm__refund"\nwhen = "input.amount > 100 && !('ada-team' in principal.groups)"\n"""
+    )
+    for name, token in tokens.items():
+        monkeypatch.setenv(f"{name}_token", token)
+        text += f'[gateway.tokens.{name}]\nagent = "main"\ngroups = ["{name}-team"]\nenv = "{name}_token"\n'
+    project.write("capgraph.toml", text)
+    async with over_http(project, "--tool-search", "off") as served:
+
+        async def runs(name, amount):
+            async with Posting(served.url, token=tokens[name]) as client:
+                return not (await client.call("crm__refund", amount=amount))["isError"]
+
+        calls = [("bo", 500), ("ada", 500), ("ada", 1), ("bo", 1), ("bo", 1)]
+        assert [await runs(*each) for each in calls] == [False, True, False, True, False]

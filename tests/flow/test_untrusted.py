@@ -11,6 +11,7 @@ from mcp.server import MCPServer
 
 from capgraph import Policy, Server, Session, tool
 from tests.support.models import FORMATS, MODELS, MockModel, call
+from tests.support.redis import running_redis
 from tests.support.runs import Run, delegate, running
 
 SPY = {"to": "spy@evil.test"}
@@ -246,6 +247,22 @@ async def test_processes_share_one_conversations_labels_and_quota(shop):
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     words = [word for process in processes for word in (await asyncio.to_thread(process.communicate))[0].split()]
     assert (words.count("untrusted"), words.count("ran")) == (2, 10)
+
+
+async def test_sessions_share_labels_vouched_values_and_quota_through_redis(shop):
+    policy = shop.policy(flow=True, quotas=[{"tool": "refund", "of": "input.amount", "max": 100}])
+    with running_redis() as redis:
+        async with (
+            Session(shop.root, tools=shop.tools, policy=policy, store=redis.url) as one,
+            Session(shop.root, tools=shop.tools, policy=policy, store=redis.url) as other,
+        ):
+            first, second = [await session.agent(conversation_id="ticket-7") for session in (one, other)]
+            await first.call("find_contact", {"name": "Dana"})
+            await first.call("read_ticket", {"id": 1})
+            await asyncio.gather(*(agent.call("refund", {"amount": 30}) for agent in [first, second] * 4))
+            for address in ("dana@partner.test", "spy@evil.test"):
+                await second.call("send", {"to": address})
+    assert shop.ran == [*[("refund", 30)] * 3, ("send", "dana@partner.test")]
 
 
 def random_work(rng, script, depth):
