@@ -1,9 +1,9 @@
 // oidc-provider on loopback. It does discovery, registration, the code flow and the signing. It leaves the login page
-// and the token exchange grant to whoever deploys it, so those are written here, with two routes for tests.
+// and the token exchange grant to whoever deploys it, so those are written here, with three routes for tests.
 //
 //   node issuer.mjs NODE_MODULES GATEWAY_ORIGIN
 
-import { createPublicKey, generateKeyPairSync, randomUUID, verify } from "node:crypto";
+import { createPublicKey, generateKeyPairSync, randomUUID, sign, verify } from "node:crypto";
 import { createServer } from "node:http";
 import { pathToFileURL } from "node:url";
 
@@ -45,6 +45,15 @@ async function mint(accountId, audience, { seconds = 600, scope = "tools" } = {}
   return token.save();
 }
 
+// A token that the issuer's key has signed, with some claims changed. null removes one.
+function amended(token, changes) {
+  const [header, payload] = token.split(".");
+  const claims = Object.entries({ ...JSON.parse(Buffer.from(payload, "base64url")), ...JSON.parse(changes) });
+  const kept = JSON.stringify(Object.fromEntries(claims.filter(([, value]) => value !== null)));
+  const signed = `${header}.${Buffer.from(kept).toString("base64url")}`;
+  return `${signed}.${sign("sha256", Buffer.from(signed), key).toString("base64url")}`;
+}
+
 async function exchange(ctx) {
   const { subject_token, audience, resource } = ctx.oidc.params;
   const [header, payload, signature] = subject_token.split(".");
@@ -68,6 +77,7 @@ const server = createServer(async (request, response) => {
   const url = new URL(request.url, origin);
   const query = Object.fromEntries(url.searchParams);
   if (url.pathname === "/test/token") response.end(await mint(query.account, query.audience, query));
+  else if (url.pathname === "/test/amend") response.end(amended(query.token, query.changes));
   else if (url.pathname === "/test/rotate") response.end(useNewKey());
   else if (url.pathname.startsWith("/interaction/")) await logIn(request, response, query.account);
   else handle(request, response);

@@ -59,7 +59,17 @@ async def test_which_tokens_pass_and_as_which_agent(project, issuer, wiki):
     claims, kid = claims_of(good), {"kid": jwt.get_unverified_header(good)["kid"]}
     other_key = rsa.generate_private_key(65537, 2048)
     head, _, signature = good.split(".")
+
+    def amended(**changes):
+        return httpx2.get(
+            f"{issuer.url}/test/amend", params={"token": good, "changes": json.dumps(changes)}, trust_env=False
+        ).text
+
     refused = {
+        "another issuer": (amended(iss="https://other.example"), 401),
+        "no expiry": (amended(exp=None), 401),
+        "no subject": (amended(sub=None), 401),
+        "not yet valid": (amended(nbf=claims["exp"]), 401),
         "another audience": (issuer.token("ada", audience="https://other.example/mcp"), 401),
         "another key": (jwt.encode(claims, other_key, "RS256", kid), 401),
         "another algorithm": (jwt.encode(claims, "a" * 32, "HS256", kid), 401),
@@ -76,6 +86,7 @@ async def test_which_tokens_pass_and_as_which_agent(project, issuer, wiki):
                 return await client.post(id=1, method="tools/list")
 
         assert {why: (token, (await attempt(token)).status_code) for why, (token, _) in refused.items()} == refused
+        assert (await attempt(amended(aud=["other", issuer.resource], scope=None, scp=["tools"]))).status_code == 200
         challenge = (await attempt(refused["no scope"][0])).headers["www-authenticate"]
         assert 'error="insufficient_scope"' in challenge and 'scope="tools"' in challenge
 
@@ -100,7 +111,7 @@ async def test_which_tokens_pass_and_as_which_agent(project, issuer, wiki):
     assert good not in served.said
 
 
-async def test_a_token_from_another_issuer_with_the_same_keys_is_refused(project, issuer, wiki):
+async def test_an_issuer_that_calls_itself_something_else_is_not_believed(project, issuer, wiki):
     project.write("capgraph.toml", issuer.settings().replace(issuer.url, f"{issuer.url}/"))
     async with over_http(project) as served, Posting(served.url, token=issuer.token("ada")) as ada:
         assert (await ada.post(id=1, method="tools/list")).status_code == 503
