@@ -83,7 +83,7 @@ class Access:
         self.issuer = issuer
         self.follow(config)
         if waiting := _untrusted(config):
-            raise ConfigError(waiting)
+            raise ConfigError(dict.fromkeys(waiting))  # each entry of a list is a claim of its own
         if not (config.gateway.tokens or self.issuer) and (reason := self._why_credentials_are_needed()):
             raise CapgraphError(
                 f"{reason}, so every client needs a bearer token. Name an issuer under [gateway.oauth], or add a token "
