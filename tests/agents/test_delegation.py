@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from capgraph import Approval, Policy, Server, events, tool
-from capgraph.agents.models import FAMILIES
 from capgraph.core.rules import MODES
 from tests.support.models import FORMATS, call
 from tests.support.runs import delegate, running
@@ -216,10 +215,10 @@ async def test_no_chain_of_delegation_executes_what_the_session_forbids(project,
 @pytest.mark.parametrize(
     ("format", "parent", "asked", "expected", "warnings"),
     [
-        ("anthropic", "claude-opus-5", "haiku", FAMILIES["haiku"], 0),
-        ("anthropic", "claude-opus-5", "Claude Haiku 4.5", FAMILIES["haiku"], 0),
+        ("anthropic", "claude-opus-5", "haiku", "claude-haiku-5-5", 0),
+        ("anthropic", "claude-opus-5", "Claude Haiku 4.5", "claude-haiku-5-5", 0),
         ("anthropic", "claude-opus-5", "opus[1m]", "claude-opus-5", 0),
-        ("anthropic", "opus", "inherit", FAMILIES["opus"], 0),
+        ("anthropic", "opus", "inherit", "claude-opus-5-6", 0),
         ("anthropic", "claude-opus-5", "sonnet", "from-the-variable", 0),
         ("anthropic", "qwen3", "haiku", "qwen3", 1),
         ("openai-chat", "qwen3", "sonnet", "qwen3", 1),

@@ -1,20 +1,25 @@
 """Each visibility requirement, against the mistake that is usually made with it."""
 
+import asyncio
+
 import pytest
 
-from capgraph import Policy
-from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph import Policy, Session
 from capgraph.assembly.assemble import assemble
 from capgraph.assembly.availability import unavailable
-from capgraph.config.load import Config
 from capgraph.core.agents import MAIN, Launch
 from capgraph.core.settings import Abilities, Environment, Roles, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus
 from capgraph.wire.projection import tools_json
-from capgraph.wiring import wire
 from tests.support.graphs import builtin, definition, served
 
-BUILTINS = wire(Config.empty(".")).catalogue.tools
+
+async def builtin_tools():
+    async with Session() as session:
+        return tuple(node.tool for node in (await session.agent()).graph.nodes)
+
+
+BUILTINS = asyncio.run(builtin_tools())
 TEAMS = frozenset({"fork", "teams"})
 FIND, PURGE = served("wiki", "find"), served("wiki", "purge")
 spec = pytest.mark.spec
@@ -177,8 +182,9 @@ def test_plan_mode_lets_only_exit_plan_mode_through(role):
 
 
 @spec("R20")
-def test_the_plan_agent_loses_them_by_its_own_list():
-    seen = graph(agent=BUILTIN_AGENTS["Plan"], role="subagent", mode="plan")
+async def test_the_plan_agent_loses_them_by_its_own_list(project):
+    async with Session(project) as session:
+        seen = (await session.agent("Plan", role="subagent", mode="plan")).graph
     assert {removed_by(seen, name) for name in ("Write", "Edit", "NotebookEdit", "ExitPlanMode")} == {"agent"}
 
 

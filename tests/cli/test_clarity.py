@@ -5,8 +5,7 @@ import os
 
 import pytest
 
-from capgraph.cli.inputs import tool_input
-from capgraph.core.diagnostics import CapgraphError
+from tests.support.project import InProcess
 from tests.support.servers import command, entry
 
 
@@ -90,14 +89,15 @@ def test_json_is_printed_for_an_argument_that_is_not_utf8(project):
 
 
 @pytest.mark.parametrize("text", ["{'file_path': '.env'}", "{file_path: .env}", r"{\"file_path\": \".env\"}"])
-def test_an_object_that_lost_its_quotes_is_not_judged_as_plain_text(text):
-    with pytest.raises(CapgraphError, match="quoting"):
-        tool_input(text)
+def test_an_object_that_lost_its_quotes_is_not_judged_as_plain_text(project, text):
+    done = InProcess(project.root).cli("check", "Read", text)
+    assert done.returncode == 2 and "quoting" in done.stderr
 
 
 @pytest.mark.parametrize("text", ["{ ls; }", "{ build:all; }", "{ a:b\n}", "{a,b}.txt", "{a:b,c}.txt"])
-def test_braces_that_are_the_shells_stay_plain_text(text):
-    assert tool_input(text) == text
+def test_braces_that_are_the_shells_stay_plain_text(project, text):
+    [reason] = InProcess(project.root).json("check", "Read", text)["reasons"]
+    assert reason["action"] == f"read {text}"
 
 
 def test_a_batch_line_whose_input_fits_no_tool_still_gets_its_verdict(project):

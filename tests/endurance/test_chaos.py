@@ -13,7 +13,6 @@ import pytest
 
 from capgraph import Session
 from capgraph.core.events import CallFinished, Retrying
-from capgraph.providers import client as provider_client
 from tests.endurance.chaos import Chaos
 from tests.support.gateway import LEGACY, Posting, over_http, over_stdio, text_of
 from tests.support.models import FORMATS, Cut, Fault, MockModel, call
@@ -121,7 +120,7 @@ class Script:
 
 
 async def test_through_the_loop_while_the_model_api_fails(project, home, monkeypatch):
-    monkeypatch.setattr(provider_client, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr("capgraph.providers.client.FIRST_DELAY", 0.001)
     project.write("capgraph.toml", '[tool_search]\nmode = "off"')
     chaos, formats, faults, retries = Chaos(project), itertools.cycle(FORMATS), 0, 0
     with nothing_left() as me, MockModel() as model:

@@ -6,7 +6,6 @@ import time
 import psutil
 
 from capgraph import Policy, Session, tool
-from capgraph.executor import spill
 from tests.endurance.stored import audited, state
 from tests.support.gateway import over_stdio
 from tests.support.servers import entry
@@ -23,8 +22,8 @@ def session_of(project):
 
 
 async def test_large_results_are_bounded_in_size_number_and_age(project, monkeypatch):
-    monkeypatch.setattr(spill, "_KEPT_BYTES", 1_000_000)
-    monkeypatch.setattr(spill, "_KEPT_FILES", 5)
+    monkeypatch.setattr("capgraph.executor.spill.KEPT_BYTES", 1_000_000)
+    monkeypatch.setattr("capgraph.executor.spill.KEPT_FILES", 5)
     folder = state(project, "results")
     async with session_of(project) as session:
         agent = await session.agent()

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from capgraph.config.load import load_config
 from tests.support.components import need
 from tests.support.gateway import over_stdio, text_of
 from tests.support.servers import ServerLog, entry, until
@@ -110,10 +109,10 @@ async def test_trust(project, tmp_path):
     project.write(".mcp.json", {"mcpServers": {"wiki": entry(log=log)}})
     async with over_stdio(project, *PLAIN, trust=False) as client:
         assert not await client.tools() and not log.starts
-        load_config(project.root).trust.grant()
+        project.cli("trust", "--yes", trust=False)
         await client.receive(is_list_change)
         assert list(await client.tools()) == ["wiki__echo"]
-        load_config(project.root).trust.revoke()
+        project.cli("trust", "--revoke", trust=False)
         assert not await client.tools()
         await until(lambda: not log.alive)
 

@@ -5,7 +5,6 @@ import pytest
 
 from capgraph.core.messages import Image, Text
 from capgraph.core.ports import ToolError
-from capgraph.mcp.definitions import read_result
 from tests.support.pools import call, context, names, running, status
 from tests.support.servers import ServerLog, config, until
 
@@ -63,8 +62,9 @@ async def test_results(protocol):
         ({"content": [{"type": "text", "text": 5}, None]}, (Text('{"type":"text","text":5}'), Text("null"))),
     ],
 )
-def test_any_content_becomes_something_a_model_can_read(result, content):
-    assert read_result(result).content == content
+async def test_any_content_becomes_something_a_model_can_read(result, content):
+    async with running(config("a", ["reply"])) as pool:
+        assert (await call(pool, "mcp__a__reply", result=result)).content == content
 
 
 @generations

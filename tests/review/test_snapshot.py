@@ -1,11 +1,10 @@
 import json
 import os
+import re
 
 import pytest
 
 from capgraph import Session
-from capgraph.config.snapshot import read_snapshot
-from capgraph.core.diagnostics import ConfigError
 from tests.support.servers import ServerLog, definition, entry
 
 FILE = "capgraph.snapshot.json"
@@ -88,8 +87,11 @@ def test_a_server_that_fails_keeps_its_record(project):
     assert "server down keeps its old record" in done.stderr
     assert "server never is not recorded" in done.stderr
     assert "~ up: new: new; gone: old" in done.stdout
-    now = read_snapshot(str(project.root / FILE)).servers
-    assert {name: [tool["name"] for tool in tools] for name, tools in now.items()} == {"down": ["kept"], "up": ["new"]}
+    now = json.loads((project.root / FILE).read_text())["servers"]
+    assert {name: [tool["name"] for tool in record["tools"]] for name, record in now.items()} == {
+        "down": ["kept"],
+        "up": ["new"],
+    }
 
 
 def test_an_untrusted_server_is_not_started_to_be_recorded(project, log):
@@ -213,15 +215,16 @@ def test_a_broken_snapshot_stops_what_needs_it_and_closes_a_pinned_server(projec
     ids=range(10),
 )
 def test_each_fault_has_a_line_and_a_remedy(project, text, line, words):
-    with pytest.raises(ConfigError, match=words) as raised:
-        read_snapshot(str(project.write(FILE, text)))
-    [fault] = raised.value.diagnostics
-    assert (str(fault.source), bool(fault.remedy)) == (f"{FILE}:{line}", True)
+    servers(project, wiki=entry())
+    project.write(FILE, text)
+    [fault] = [each for each in project.json("lint", "--offline")["diagnostics"] if each["level"] == "error"]
+    assert re.search(words, "{message} ({remedy})".format(**fault))
+    assert (fault["source"], bool(fault["remedy"])) == (f"{FILE}:{line}", True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_snapshot_survives_an_editor(project, encoding):
     path = recorded(project, wiki=["find"])
-    expected = read_snapshot(str(path))
+    servers(project, wiki=entry())
     path.write_bytes(("// reviewed\n" + path.read_text()).replace("\n", "\r\n").encode(encoding))
-    assert read_snapshot(str(path)) == expected
+    assert list(states(project.json("show", "--offline"))) == ["mcp__wiki__find"]

@@ -1,7 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 import textwrap
+
+from click.testing import CliRunner
+
+from capgraph.cli.main import capgraph
 
 
 class Project:
@@ -42,3 +47,12 @@ class Project:
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+
+class InProcess(Project):
+    """Runs commands in the test's own process, since importing capgraph anew costs more than most tests do."""
+
+    def cli(self, *arguments, trust=True, stdin="", env=None):
+        line = ["-C", os.fspath(self), *["--trust"] * trust, *map(str, arguments)]
+        done = CliRunner().invoke(capgraph, line, input=stdin, env=env, catch_exceptions=False)
+        return subprocess.CompletedProcess(line, done.exit_code, done.stdout, done.stderr)

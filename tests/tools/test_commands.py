@@ -6,7 +6,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from capgraph.tools import capture
 from tests.support.bench import TOOLS
 from tests.support.components import need
 
@@ -82,7 +81,7 @@ async def test_progress_arrives_while_it_runs_and_cancelling_kills_the_tree(benc
 async def test_a_flood_keeps_its_start_and_its_end(bench):
     text = await bench.text("Bash", command="echo start; yes | head -c 100000000; echo end")
     assert text.startswith("start\n") and text.endswith("\nend") and "bytes of output left out" in text
-    assert capture.HEAD < len(text) < capture.HEAD + capture.TAIL + 100
+    assert 8_388_608 < len(text) < 9_437_284
 
 
 async def test_a_background_command_streams_and_moves_nobody(bench, project):

@@ -15,10 +15,10 @@ import msgspec
 import pydantic
 import pytest
 
+from capgraph import tool
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Image, Text, ToolResult
 from capgraph.core.ports import ToolError
-from capgraph.tools.functions.function import tool
 from tests.support.bench import PNG
 
 
@@ -241,7 +241,7 @@ def test_defining_tools_imports_nothing_heavy():
     script = """
 import sys
 from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.functions.function import tool
+from capgraph import tool
 builtin_tools()
 assert not {"asyncio", "difflib", "hashlib", "httpx2", "socket", "subprocess"} & set(sys.modules)
 @tool

@@ -9,7 +9,7 @@ import click
 from capgraph.cli.output import FAILED, eprint, one_line
 from capgraph.core.redaction import Redactor
 from capgraph.hosts.install.installer import WIRINGS, Installer
-from capgraph.hosts.install.plan import Edit, Plan
+from capgraph.hosts.install.plan import FileEdit, Plan
 
 _BY_NAME = ("env", "environment", "headers", "http_headers")
 
@@ -48,7 +48,7 @@ def _changes(plan: Plan) -> Iterator[str]:
         yield ""
 
 
-def _described(edit: Edit) -> str:
+def _described(edit: FileEdit) -> str:
     """The values of variables and headers are never shown."""
     name = ".".join(edit.keys)
     if edit.new is None and not edit.is_item:

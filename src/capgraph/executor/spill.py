@@ -20,9 +20,9 @@ _HIGHEST_LIMIT = 500_000
 _HEAD = 7_000
 _TAIL = 2_000
 """A test run or a build sums itself up at the end."""
-_KEPT_SECONDS = 30 * 24 * 3600
-_KEPT_BYTES = 2**30
-_KEPT_FILES = 2_000
+KEPT_SECONDS = 30 * 24 * 3600
+KEPT_BYTES = 2**30
+KEPT_FILES = 2_000
 _ASK_FOR_LESS = "The rest is too long to show: call again and ask for less, with a filter or a page."
 _SAVED = re.compile(r"-[0-9a-f]{12}\.(txt|json)$")
 
@@ -88,9 +88,9 @@ def _remove_old(folder: str) -> None:
             with suppress(OSError):
                 if _SAVED.search(entry.name):
                     saved.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    total, long_ago = 0, time.time() - _KEPT_SECONDS
+    total, long_ago = 0, time.time() - KEPT_SECONDS
     for count, (written, size, path) in enumerate(sorted(saved, reverse=True), 1):
         total += size
-        if written < long_ago or count > _KEPT_FILES or total > _KEPT_BYTES:
+        if written < long_ago or count > KEPT_FILES or total > KEPT_BYTES:
             with suppress(OSError):
                 os.unlink(path)

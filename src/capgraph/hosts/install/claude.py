@@ -13,7 +13,7 @@ from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.tools import Json
 from capgraph.hosts import claude
 from capgraph.hosts.host import program
-from capgraph.hosts.install.wiring import Launch, Wiring
+from capgraph.hosts.install.wiring import LaunchCommand, Wiring
 
 _EXCLUDED = ("sandbox", "excludedCommands")
 
@@ -45,7 +45,7 @@ class ClaudeCode(Wiring):
         user, local, _ = read_claude_state(state.file)
         return [*user, *read_mcp_file(project.file, "warning"), *local]
 
-    def gateway_entry(self, launch: Launch) -> Json:
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
         return {"command": launch.program, "args": ["serve"]}
 
     def switch_off(self, server: ServerDraft) -> bool:
@@ -64,7 +64,7 @@ class ClaudeCode(Wiring):
             if any(rule.tool.split("__")[:2] == ["mcp", server] for rule in (*(agent.tools or ()), *agent.disallowed)):
                 yield f"agent `{agent.name}`", agent.source
 
-    def wire(self, launch: Launch) -> None:
+    def wire(self, launch: LaunchCommand) -> None:
         super().wire(launch)
         if self.plan[self.project_files[0]].get(
             self.servers_key, GATEWAY, "command"

@@ -16,7 +16,7 @@ from capgraph.core.paths import within
 from capgraph.core.tools import Json
 from capgraph.hosts import codex
 from capgraph.hosts.host import program
-from capgraph.hosts.install.wiring import Launch, WiredHook, Wiring, files_in
+from capgraph.hosts.install.wiring import LaunchCommand, WiredHook, Wiring, files_in
 
 _FOLDER_VARIABLES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "CLAUDE_CONFIG_DIR")
 """Without them the gateway would look for the user's policy elsewhere than the hook does."""
@@ -59,7 +59,7 @@ class Codex(Wiring):
                 except Malformed as fault:
                     raise document.error(fault) from None
 
-    def gateway_entry(self, launch: Launch) -> Json:
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
         """Unless the gateway is required, a turn may start without it. It asks for approvals itself."""
         entry = {"command": launch.program, "args": ["serve"], "required": True, "startup_timeout_sec": 60}
         entry |= {"tool_timeout_sec": 3600, "default_tools_approval_mode": "approve"}
@@ -71,7 +71,7 @@ class Codex(Wiring):
         self.plan.set(self.project_files[-1], (self.servers_key, server.name), target | {"enabled": False})
         return True
 
-    def wire_hook(self, launch: Launch) -> None:
+    def wire_hook(self, launch: LaunchCommand) -> None:
         super().wire_hook(launch)
         self.plan.put(*self._exec_rule)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.tools import Json
-from capgraph.hosts.install.wiring import Launch, Wiring
+from capgraph.hosts.install.wiring import LaunchCommand, Wiring
 
 
 class _Editor(Wiring):
@@ -21,7 +21,7 @@ class _Editor(Wiring):
     def is_found(self) -> bool:
         return bool(self.files)
 
-    def gateway_entry(self, launch: Launch) -> Json:
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
         env = {"env": {name: f"${{env:{name}}}" for name in launch.variables}} if launch.variables else {}
         return {"type": "stdio", "command": launch.program, "args": ["-C", "${workspaceFolder}", "serve"], **env}
 

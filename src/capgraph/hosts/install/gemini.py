@@ -16,7 +16,7 @@ from capgraph.core.paths import within
 from capgraph.core.tools import Json
 from capgraph.hosts import gemini
 from capgraph.hosts.host import program
-from capgraph.hosts.install.wiring import Launch, Wiring, files_in
+from capgraph.hosts.install.wiring import LaunchCommand, Wiring, files_in
 
 _EXEC_POLICY = """\
 # Written by `capgraph install`. Such a command runs only what the hook has allowed, and runs it confined.
@@ -56,7 +56,7 @@ class GeminiCli(Wiring):
             for document in (self.plan[path] for path in files_in(os.path.join(folder, "policies"), ".toml")):
                 yield document.file, dialect.translate_policy(document.tree(), servers)
 
-    def gateway_entry(self, launch: Launch) -> Json:
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
         """The gateway asks for approvals itself. A server gets a variable that looks secret only by name."""
         env = {"env": {name: f"${name}" for name in launch.variables}} if launch.variables else {}
         return {"command": launch.program, "args": ["serve"], "trust": True, **env}
@@ -65,20 +65,20 @@ class GeminiCli(Wiring):
         self.plan.add(self.project_files[-1], ("mcp", "excluded"), server.name)
         return True
 
-    def wire(self, launch: Launch) -> None:
+    def wire(self, launch: LaunchCommand) -> None:
         super().wire(launch)
         for file, translation in self.translations:
             if translation.allowed is not None:
                 self.plan.add(file.path, ("mcp", "allowed"), GATEWAY)
 
-    def wire_hook(self, launch: Launch) -> None:
+    def wire_hook(self, launch: LaunchCommand) -> None:
         """The policy names this machine's capgraph, and Gemini CLI reads none from a project."""
         super().wire_hook(launch)
         name = f"capgraph-{sha256(os.fsencode(self.root)).hexdigest()[:12]}.toml"
         prefix = json.dumps(f"{shlex.quote(program())} exec --call", ensure_ascii=False)
         self.plan.put(os.path.join(self._folder, "policies", name), _EXEC_POLICY.format(prefix=prefix))
 
-    def gateway_faults(self, launch: Launch) -> Iterator[tuple[str, Source | None]]:
+    def gateway_faults(self, launch: LaunchCommand) -> Iterator[tuple[str, Source | None]]:
         yield from super().gateway_faults(launch)
         for file, translation in self.translations:
             if self.gateways and not translation.admits(GATEWAY):

@@ -17,10 +17,10 @@ from capgraph.hosts.install.codex import Codex
 from capgraph.hosts.install.editors import Cursor, VsCode
 from capgraph.hosts.install.gemini import GeminiCli
 from capgraph.hosts.install.opencode import OpenCode
-from capgraph.hosts.install.plan import Plan, Step
+from capgraph.hosts.install.plan import InstallStep, Plan
 from capgraph.hosts.install.record import read_steps, undo, write_steps
 from capgraph.hosts.install.servers import Importer, why_unmovable
-from capgraph.hosts.install.wiring import INSTALL, Launch, Wiring
+from capgraph.hosts.install.wiring import INSTALL, LaunchCommand, Wiring
 
 WIRINGS: dict[str, type[Wiring]] = {
     each.name: each for each in (ClaudeCode, Codex, GeminiCli, OpenCode, Cursor, VsCode)
@@ -33,7 +33,7 @@ class Installer:
     def __init__(self, place: Place) -> None:
         self.plan = Plan(place)
         self.wirings = {name: wiring(self.plan) for name, wiring in WIRINGS.items()}
-        self._record: list[Step] = []
+        self._record: list[InstallStep] = []
 
     @property
     def found(self) -> list[Wiring]:
@@ -122,12 +122,12 @@ class Installer:
         return scopes.servers
 
 
-def _launch(importer: Importer, config: Config) -> Launch:
+def _launch(importer: Importer, config: Config) -> LaunchCommand:
     variables = [*importer.variables, *([config.store.url_env] if config.store.url_env else [])]
-    return Launch("capgraph" if shutil.which("capgraph") else program(), tuple(variables))
+    return LaunchCommand("capgraph" if shutil.which("capgraph") else program(), tuple(variables))
 
 
-def _faults(wiring: Wiring, launch: Launch, installed: bool) -> Iterator[Diagnostic]:
+def _faults(wiring: Wiring, launch: LaunchCommand, installed: bool) -> Iterator[Diagnostic]:
     remedy = INSTALL.format(wiring.name)
     if installed or wiring.has_hook or wiring.gateways:
         faults = (*wiring.hook_faults(), *wiring.gateway_faults(launch))

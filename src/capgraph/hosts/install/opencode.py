@@ -12,7 +12,7 @@ from capgraph.config.syntax.nodes import Node
 from capgraph.core.diagnostics import Source
 from capgraph.core.tools import Json
 from capgraph.hosts import opencode
-from capgraph.hosts.install.wiring import Launch, WiredHook, Wiring, not_on_path
+from capgraph.hosts.install.wiring import LaunchCommand, WiredHook, Wiring, not_on_path
 
 _NAMES = ("opencode.json", "opencode.jsonc")
 
@@ -39,7 +39,7 @@ class OpenCode(Wiring):
     def translate(self, table: Node, others: Collection[str]) -> Translation:
         return dialect.translate(table, others)
 
-    def gateway_entry(self, launch: Launch) -> Json:
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
         return {"type": "local", "command": [launch.program, "serve"], "timeout": 600_000}
 
     def switch_off(self, server: ServerDraft) -> bool:
@@ -63,11 +63,11 @@ class OpenCode(Wiring):
         elif fault := not_on_path(json.loads(written[1])):
             yield f"the hook cannot work: {fault}", plugin.file.at(None)
 
-    def wire_hook(self, launch: Launch) -> None:
+    def wire_hook(self, launch: LaunchCommand) -> None:
         if any(self.hook_faults()):
             self.plan.put(self.hook_files[0], _plugin(launch.program))
 
-    def wire(self, launch: Launch) -> None:
+    def wire(self, launch: LaunchCommand) -> None:
         """The gateway asks for approvals itself, so a catch-all must not ask about its tools too, or hide them."""
         super().wire(launch)
         path, documents = self.project_files[-1], [self.plan[path] for path in (*self.user_files, *self.project_files)]

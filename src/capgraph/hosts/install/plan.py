@@ -23,7 +23,7 @@ from capgraph.system.files import rewrite, write_atomic
 from capgraph.system.folders import can_create
 
 
-class Edit(Struct, frozen=True, omit_defaults=True):
+class FileEdit(Struct, frozen=True, omit_defaults=True):
     """The value at `keys` goes from `old` to `new`. None is absent, and no keys is the whole file."""
 
     keys: tuple[str, ...]
@@ -35,7 +35,7 @@ class Edit(Struct, frozen=True, omit_defaults=True):
     """How many of the keys were there before, so that the tables made for it can be removed with it."""
 
 
-class Step(Struct, kw_only=True):
+class InstallStep(Struct, kw_only=True):
     """The edits made to one file for one host."""
 
     host: str | None
@@ -43,7 +43,7 @@ class Step(Struct, kw_only=True):
     path: str
     before: bytes | None
     after: bytes | None = None
-    edits: list[Edit] = []
+    edits: list[FileEdit] = []
     folders: list[str] = []
     """The folders made for the file, deepest first."""
 
@@ -128,7 +128,7 @@ class Plan:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.host: str | None = None
-        self.steps: list[Step] = []
+        self.steps: list[InstallStep] = []
         self.notes: list[Diagnostic] = []
         self.spare_folders: list[str] = []
         """To remove, if they are left empty."""
@@ -153,24 +153,24 @@ class Plan:
     def set(self, path: str, keys: tuple[str, ...], value: Any) -> None:
         """None removes the key."""
         if (old := self[path].get(*keys)) != value:
-            self.apply(path, Edit(keys, old, value))
+            self.apply(path, FileEdit(keys, old, value))
 
     def add(self, path: str, keys: tuple[str, ...], item: Any) -> None:
         if isinstance(only := self[path].get(*keys), str):  # one string stands for a list of it
             self.set(path, keys, [only])
         if item not in self[path].items(*keys):
-            self.apply(path, Edit(keys, None, item, is_item=True))
+            self.apply(path, FileEdit(keys, None, item, is_item=True))
 
     def discard(self, path: str, keys: tuple[str, ...], item: Any) -> None:
         if item in self[path].items(*keys):
-            self.apply(path, Edit(keys, item, None, is_item=True))
+            self.apply(path, FileEdit(keys, item, None, is_item=True))
 
     def put(self, path: str, text: str | None) -> None:
         """For a file that is wholly ours. None removes it."""
         if self[path].text != text:
-            self.apply(path, Edit((), self[path].text, text))
+            self.apply(path, FileEdit((), self[path].text, text))
 
-    def apply(self, path: str, edit: Edit) -> None:
+    def apply(self, path: str, edit: FileEdit) -> None:
         document, keys = self[path], edit.keys
         step = self.step(path)
         existing = sum(document.get(*keys[: depth + 1]) is not None for depth in range(len(keys)))
@@ -181,14 +181,14 @@ class Plan:
         else:
             items = document.items(*keys)
             document.change((*keys, len(items) if edit.old is None else items.index(edit.old)), edit.new)
-        step.edits.append(Edit(keys, edit.old, edit.new, edit.is_item, existing))
+        step.edits.append(FileEdit(keys, edit.old, edit.new, edit.is_item, existing))
         step.after = document.data
 
-    def step(self, path: str) -> Step:
+    def step(self, path: str) -> InstallStep:
         last = next((step for step in reversed(self.steps) if step.path == path), None)
         if last is None or last.host != self.host:
             self.steps.append(
-                last := Step(host=self.host, path=path, before=self[path].data, folders=_missing_above(path))
+                last := InstallStep(host=self.host, path=path, before=self[path].data, folders=_missing_above(path))
             )
         return last
 

@@ -7,7 +7,7 @@ from msgspec import DecodeError, Struct, json
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
-from capgraph.hosts.install.plan import Edit, Plan, Step
+from capgraph.hosts.install.plan import FileEdit, InstallStep, Plan
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import private_folder
 
@@ -16,14 +16,14 @@ VERSION = 1
 
 class _Record(Struct):
     version: int
-    steps: list[Step] = []
+    steps: list[InstallStep] = []
 
 
 class _Version(Struct):
     version: int
 
 
-def read_steps(root: str) -> list[Step]:
+def read_steps(root: str) -> list[InstallStep]:
     path = private_folder(root, "install.json")
     if not os.path.exists(path):
         return []
@@ -37,7 +37,7 @@ def read_steps(root: str) -> list[Step]:
         raise CapgraphError(f"{path} is damaged. Delete it; `uninstall` then cannot move servers back.") from None
 
 
-def write_steps(root: str, steps: Sequence[Step]) -> None:
+def write_steps(root: str, steps: Sequence[InstallStep]) -> None:
     """The file is private, since it holds the hosts' files as they were, secrets included."""
     path = private_folder(root, "install.json")
     if steps:
@@ -46,7 +46,7 @@ def write_steps(root: str, steps: Sequence[Step]) -> None:
         os.unlink(path)
 
 
-def undo(plan: Plan, step: Step) -> None:
+def undo(plan: Plan, step: InstallStep) -> None:
     """A file that is as `install` left it gets its old bytes back. In any other, only our own edits are reversed."""
     document = plan[step.path]
     plan.spare_folders += step.folders
@@ -63,7 +63,7 @@ def undo(plan: Plan, step: Step) -> None:
         plan.put(step.path, None)
 
 
-def _undo_edit(plan: Plan, path: str, edit: Edit) -> None:
+def _undo_edit(plan: Plan, path: str, edit: FileEdit) -> None:
     document, keys = plan[path], edit.keys
     current = document.get(*keys) if keys else document.text
     if edit.is_item:
@@ -78,5 +78,5 @@ def _undo_edit(plan: Plan, path: str, edit: Edit) -> None:
             plan.set(path, keys[:depth], None)
 
 
-def _reverse(edit: Edit) -> Edit:
-    return Edit(edit.keys, edit.new, edit.old, edit.is_item)
+def _reverse(edit: FileEdit) -> FileEdit:
+    return FileEdit(edit.keys, edit.new, edit.old, edit.is_item)

@@ -26,7 +26,7 @@ from capgraph.hosts.install.plan import Plan
 INSTALL = "run `capgraph install {}`"
 
 
-class Launch(Struct, frozen=True):
+class LaunchCommand(Struct, frozen=True):
     """How a host is to start capgraph."""
 
     program: str
@@ -79,7 +79,7 @@ class Wiring(ABC):
         return ()
 
     @abstractmethod
-    def gateway_entry(self, launch: Launch) -> Json: ...
+    def gateway_entry(self, launch: LaunchCommand) -> Json: ...
 
     def translate(self, table: Node, others: Collection[str]) -> Translation:
         return Translation(dict((table.get(self.servers_key) or Node(())).entries))
@@ -188,7 +188,7 @@ class Wiring(ABC):
             if faults and all(fault for fault, _ in faults):
                 yield f"the hook cannot work: {faults[0][0]}", self.plan[faults[0][1]].file.at(None)
 
-    def gateway_faults(self, launch: Launch) -> Iterator[tuple[str, Source | None]]:
+    def gateway_faults(self, launch: LaunchCommand) -> Iterator[tuple[str, Source | None]]:
         if not self.gateways:
             yield "the gateway is missing", None
         for entry in self.gateways[-1:]:
@@ -204,7 +204,7 @@ class Wiring(ABC):
 
     # Writing
 
-    def wire(self, launch: Launch) -> None:
+    def wire(self, launch: LaunchCommand) -> None:
         self.wire_hook(launch)
         path, keys, wanted = self.project_files[-1], (self.servers_key, GATEWAY), self.gateway_entry(launch)
         current = self.plan[path].get(*keys)
@@ -223,7 +223,7 @@ class Wiring(ABC):
             for variable, value in wanted.get("env", {}).items():
                 self.plan.set(path, (*keys, "env", variable), self.plan[path].get(*keys, "env", variable) or value)
 
-    def wire_hook(self, launch: Launch) -> None:
+    def wire_hook(self, launch: LaunchCommand) -> None:
         for event in self.events:
             hooks = list(self.hooks(event))
             if self.host and all(map(self.fault_of, hooks)):

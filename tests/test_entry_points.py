@@ -1,0 +1,53 @@
+"""Tests reach capgraph through its entry points, so that everything behind those can change freely."""
+
+import ast
+import re
+
+from tests.support.components import REPOSITORY
+
+PUBLIC = ("events", "integrations", "cli.main")
+PURE_LAYERS = ("core", "shell", "policy", "wire", "search", "assembly")
+COMPONENTS = ("config.load", "mcp.pool", "sandbox.host", "store.store", "tools.builtins", "system")
+"""Each is the one way into a package that is tested against the real thing: files, servers, a kernel or a database."""
+
+# Files that still reach further in. Take one off the list when you convert it, and add none.
+EXCEPTIONS = """
+    compatibility/record.py compatibility/test_version_1.py config/test_any_value.py config/test_managed.py
+    config/test_settings.py config/test_syntax.py config/test_trust.py endurance/stored.py gateway/test_http.py
+    gateway/test_rounds.py hosts/test_confinement.py hosts/test_install.py mcp/test_catalogue.py mcp/test_framing.py
+    mcp/test_lifecycle.py mcp/test_oauth.py providers/test_client.py providers/test_models.py
+    review/test_diff_property.py review/test_lint.py sandbox/conftest.py sandbox/day.py sandbox/test_end_to_end.py
+    sandbox/test_guards.py sandbox/test_host.py sandbox/test_processes.py sandbox/test_proxy.py sandbox/test_search.py
+    sandbox/test_seatbelt.py sandbox/test_world.py search/test_semantic.py search/test_tool.py store/test_store.py
+    support/conformance_client.py support/history.py terminal/test_parts.py tools/test_web_fetch.py
+    undo/test_restore.py wire/world.py
+"""
+
+
+def names_used(path):
+    """Each module or name of capgraph's that the file imports or patches, without `capgraph.`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case ast.ImportFrom(module=str(module)) if module.startswith("capgraph."):
+                yield from (f"{module}.{alias.name}".removeprefix("capgraph.") for alias in node.names)
+            case ast.Import():
+                yield from (
+                    each.name.removeprefix("capgraph.") for each in node.names if each.name.startswith("capgraph.")
+                )
+            case ast.Call(func=ast.Attribute(attr="setattr"), args=[ast.Constant(value=str(target)), *_]):
+                if target.startswith("capgraph.") and not re.search(
+                    r"\.[A-Z][A-Z_]+$", target
+                ):  # a limit may be lowered
+                    yield target.removeprefix("capgraph.")
+
+
+def is_internal(name):
+    return "._" in name or not any(f"{name}.".startswith(f"{entry}.") for entry in (*PUBLIC, *PURE_LAYERS, *COMPONENTS))
+
+
+def test_only_the_listed_files_reach_past_an_entry_point():
+    tests = REPOSITORY / "tests"
+    reaching = {
+        path.relative_to(tests).as_posix() for path in tests.rglob("*.py") if any(map(is_internal, names_used(path)))
+    }
+    assert reaching == set(EXCEPTIONS.split())
