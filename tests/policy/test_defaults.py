@@ -218,6 +218,9 @@ def test_git_asks_exactly_when_it_would_print_a_denied_file(root):
     assert asking(*loud) == loud
     (root / ".env").write_text("KEY=1\n")
     assert asking("diff", "diff --stat", "diff src", "diff --cached", "status -v") == ["diff", "status -v"]
+    hunks = ["add -p", "add -i", "commit -p", "commit -av --dry-run", "stash -p", "stash push -p", "reset -p HEAD~1"]
+    hunks += ["checkout -p HEAD~1", "restore -p -s HEAD~1"]
+    assert asking(*hunks, "add -p -- src", "commit -vm three", "checkout -p HEAD~1 -- src", "add src") == hunks
     assert Judge(root).bash("git diff").verdict == "ask"
 
 

@@ -69,7 +69,7 @@ def git(call: Invocation) -> None:
 
 def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> None:
     staged = staged_by(name, arguments)
-    listed = () if staged else listings(call, name, last, arguments)
+    listed = listings(call, name, last, arguments)
     if not (staged or listed):
         return
     folder = call.cwd or call.ledger.workspace.root
@@ -78,7 +78,7 @@ def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> 
         return
     if staged:
         call.ledger.staged.append((folder, staged))
-    else:
+    if listed:
         call.ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *call.ledger.staged)))
 
 

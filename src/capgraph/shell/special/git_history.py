@@ -33,6 +33,8 @@ EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 TRACKED = ("ls-files", "--full-name", "--")
 LOGS = word_set("log whatchanged reflog diff-tree diff-index diff-files")
 """They print a file's contents only when an option asks for a patch."""
+BY_HUNK = word_set("-p --patch --interactive")
+"""With these, a command that changes files prints each hunk and asks about it."""
 DUMPS = word_set("format-patch range-diff fast-export bundle")
 
 
@@ -67,6 +69,12 @@ def listings(call: Invocation, name: str, last: str, arguments: Arguments) -> li
             return [("diff", *NAMES, "HEAD")]
         case "stash" if patch and last in ("show", "list"):
             return [(*LOG, "--walk-reflogs", "refs/stash")]
+        case "add" | "commit" | "stash" if _has(options, BY_HUNK) or (name == "add" and "-i" in options):
+            return [("diff", *NAMES, "HEAD", *paths)]
+        case "commit" if _has(options, {"-v", "--verbose"}) and _has(options, {"--dry-run", "--long"}):
+            return [("diff", *NAMES, "HEAD")]
+        case "checkout" | "restore" | "reset" if _has(options, BY_HUNK):
+            return [(*LOG, *EVERY_COMMIT, *paths)]
         case "grep" | "archive" if not options & {"-l", "-L", "-c", "--name-only", "--count"}:
             return _trees(call, name, arguments, operands, paths)
         case "log" | "whatchanged" if patch:
