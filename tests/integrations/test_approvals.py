@@ -1,6 +1,7 @@
 """An ask becomes the framework's own approval, and that approval covers one call as it was shown."""
 
 import json
+from copy import copy, deepcopy
 
 import pytest
 
@@ -9,8 +10,9 @@ from capgraph.core.actions import Connects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
 from capgraph.core.tools import ToolInfo, ToolSpec
+from tests.endurance.stored import audited
 from tests.support.frameworks import LangChain, OpenAIAgents, PydanticAI, mock_model
-from tests.support.models import call
+from tests.support.models import Call, call
 
 
 @pytest.fixture
@@ -50,7 +52,9 @@ async def test_only_the_approved_call_runs_and_the_next_asks_again(framework, sh
             assert await host.answer(False) == []
     assert paid == ["A"] and model.requests[-1].text.count("refunded") == 1
     [log] = home.rglob("audit.jsonl")
-    allowed, ended = map(json.loads, log.read_text().splitlines())
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [line["input"]["order"] for line in lines if line.get("denied_by")] == ["B", "A"]
+    allowed, ended = (line for line in lines if line["outcome"] != "refused")
     assert (allowed["outcome"], allowed["input"]["order"], ended["outcome"]) == ("allowed", "A", "succeeded")
     assert "approved" in json.dumps(allowed["reasons"])
 
@@ -77,6 +81,45 @@ async def test_the_answer_may_come_to_another_session(framework, shop, paid, ans
             host.attach(await session.agent())
             assert await host.answer(answer) == []
     assert paid == expected
+
+
+async def test_a_rejection_in_another_session_is_logged_and_no_longer_listed(framework, project, shop):
+    with mock_model([refund("A"), "Done."]) as model:
+        async with shop() as session:
+            host = framework(await session.agent(principal="ann"), model)
+            await host.run()
+        async with shop() as session:
+            host.attach(await session.agent(principal="ann"))
+            await host.answer(False)
+            assert await session.approvals.pending() == []
+    [line] = audited(project)
+    assert (line["outcome"], line["principal"], line["denied_by"]) == ("refused", "ann", line["host"])
+
+
+@pytest.mark.parametrize("first", [True, False])
+async def test_replaying_an_answered_state_runs_nothing(framework, shop, paid, first):
+    with mock_model([refund("A"), "Done.", "Done."]) as model:
+        async with shop() as session:
+            host = framework(await session.agent(), model)
+            await host.run()
+            replay = copy(host)
+            replay.saver = deepcopy(getattr(host, "saver", None))
+            await host.answer(first)
+        async with shop() as session:
+            replay.attach(await session.agent())
+            await replay.answer(True)
+    assert paid == ["A"] * first and "an approval is good once" in model.requests[-1].result.text
+
+
+async def test_a_call_that_is_repeated_id_and_all_can_be_approved_again(framework, shop, paid):
+    same = Call("refund", '{"order": "A"}', "call_0")
+    with mock_model([same, "Done.", same, "Done."]) as model:
+        async with shop() as session:
+            for _ in range(2):
+                host = framework(await session.agent(), model)
+                await host.run()
+                await host.answer(True)
+    assert paid == ["A", "A"]
 
 
 async def test_another_session_can_run_an_approved_tool_that_was_deferred(framework, shop, paid):

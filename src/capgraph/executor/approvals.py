@@ -69,7 +69,13 @@ def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
         principal=ask.principal,
         conversation=ask.conversation,
         reasons=ask.reasons,
-        extra={"digest": ask.digest, "sources": sources, "preview": ask.preview, "account": ask.account},
+        extra={
+            "digest": ask.digest,
+            "sources": sources,
+            "preview": ask.preview,
+            "account": ask.account,
+            "call_id": ask.call_id,
+        },
     )
 
 

@@ -1,12 +1,14 @@
 """What every adapter needs of an agent: the tools of a request, whether a call must ask, and its result.
 
 A framework keeps its own paused runs, and only tells us yes or no. So a question is stored like any other approval, and
-the framework's yes is recorded as its answer, which the executor then checks against the call as it stands.
+the framework's yes is recorded as its answer, which the executor then checks against the call as it stands. Each
+question takes one answer, so replaying a framework's approved state runs nothing.
 """
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -19,6 +21,7 @@ from capgraph.agents.agent import Agent, actor_of
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall, ToolResult
+from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import SEARCH_TOOL, ToolSpec
 from capgraph.executor import approvals
 from capgraph.executor.approvals import Ask
@@ -26,14 +29,15 @@ from capgraph.executor.authorisation import ask_about
 from capgraph.executor.context import RunOptions, view_of
 from capgraph.executor.prepare import prepare
 from capgraph.executor.turns import CallOrder
-from capgraph.policy.decide import decide
+from capgraph.policy.decide import answered, decide
 from capgraph.store.approvals import NotPending, StoredApproval
-from capgraph.store.backend import StoreDown
+from capgraph.store.backend import Row, StoreDown
 from capgraph.wire.announce import announcement
 from capgraph.wire.codec import sendable
 from capgraph.wire.overlay import receipted
 
 _BRIDGES: WeakKeyDictionary[Agent, Bridge] = WeakKeyDictionary()
+_ANSWERS_KEPT_SECONDS = 90 * 24 * 3600
 
 
 class Bridge:
@@ -41,6 +45,7 @@ class Bridge:
         self._actor = actor
         self._host = host
         self._store = actor.runtime.store
+        self._answered = self._store.table("framework_answers", bool)
         self._sent: ToolGraph | None = None
         self._turns = CallOrder()
         self._asked: dict[str, tuple[ToolCall, str]] = {}
@@ -63,10 +68,10 @@ class Bridge:
         self._actor.load(names)
 
     def observe(
-        self, user_messages: Iterable[str], answered: Iterable[ToolCall], *, has_unseen_part: bool = False
+        self, user_messages: Iterable[str], finished: Iterable[ToolCall], *, has_unseen_part: bool = False
     ) -> None:
         """Tell `[flow]` what a history holds."""
-        self._actor.observe(user_messages, answered, has_unseen_part=has_unseen_part)
+        self._actor.observe(user_messages, finished, has_unseen_part=has_unseen_part)
 
     def offer(self, *, beside: Collection[str] = ()) -> list[ToolSpec]:
         """The tools of the next request: the resident ones, then those loaded, in discovery order.
@@ -86,22 +91,37 @@ class Bridge:
             return None
         self._asked[call.id] = call, ask.key
         with suppress(StoreDown):  # the run will say so
+            await self._store.run(self._answered.take, ask.key)  # a model may repeat a call, id and all
             await self._store.run(self._request, ask)
         return str(ask.decision)
 
-    @property
-    def asked(self) -> list[ToolCall]:
-        return [call for call, _ in self._asked.values()]
+    async def asked(self, *, elsewhere: bool) -> list[ToolCall]:
+        """The calls that this process has asked about, or with `elsewhere` all that wait for the principal."""
+        if not elsewhere:
+            return [call for call, _ in self._asked.values()]
+        return [
+            ToolCall(call_id.removeprefix(f"{self._actor.id}/"), each.tool, each.input)
+            for each in await self._store.run(self._store.approvals.pending)
+            if (call_id := each.extra.get("call_id")) and each.principal == self._actor.tree.owner.name
+        ]
 
     async def has_asked(self, call: ToolCall) -> bool:
         ask = self._ask(call)
         return ask is not None and await self._store.run(self._store.approvals.peek, ask.key) is not None
 
     async def forget(self, call_ids: Iterable[str]) -> None:
-        """Withdraw the questions about calls that have run, or that the framework has rejected."""
+        """Withdraw the questions about calls that have a result."""
         for call_id in self._asked.keys() & call_ids if self._asked else ():
             with suppress(StoreDown):  # it will expire
                 await self._store.run(self._store.approvals.withdraw, self._asked.pop(call_id)[1])
+
+    async def reject(self, calls: Iterable[ToolCall]) -> None:
+        """Withdraw the questions that the framework's user has said no to, and log each once."""
+        for call in calls:
+            if ask := self._ask(call):
+                with suppress(StoreDown, OSError):  # nothing runs either way
+                    await self._store.run(self._reject, call.id, ask)
+            await self.forget([call.id])
 
     async def run(self, call: ToolCall, *, approved: bool, framework: object) -> ToolResult:
         """Authorise and run it. A refusal is an error result."""
@@ -111,7 +131,8 @@ class Bridge:
             options = self._bound if approved else RunOptions(host=self._host)
             if approved and (ask := self._ask(call)):
                 with suppress(StoreDown, NotPending):
-                    await self._store.run(self._approve, ask)
+                    if not await self._store.run(self._approve, ask):
+                        options = RunOptions(host=self._host, approver=_refuse_replay)
             options = replace(options, await_turn=await_turn, framework=framework)
             [outcome] = await actor.runtime.executor.run(actor, self.graph, [call], options)
         await self.forget([call.id])
@@ -145,5 +166,34 @@ class Bridge:
         seconds = self._actor.runtime.config.limits.approval_seconds
         return self._store.approvals.peek(ask.key) or approvals.request(self._store.approvals, ask, seconds)
 
-    def _approve(self, ask: Ask) -> None:
-        self._store.approvals.answer(self._request(ask).id, True, by=self._host)
+    def _is_first_answer(self, ask: Ask) -> bool:
+        was_answered, _ = self._answered.update(ask.key, lambda _: Row(True, time.time() + _ANSWERS_KEPT_SECONDS))
+        return not was_answered
+
+    def _approve(self, ask: Ask) -> bool:
+        if is_first := self._is_first_answer(ask):
+            self._store.approvals.answer(self._request(ask).id, True, by=self._host)
+        return is_first
+
+    def _reject(self, call_id: str, ask: Ask) -> None:
+        runtime = self._actor.runtime
+        if self._is_first_answer(ask):
+            self._store.approvals.withdraw(ask.key)
+            if runtime.audit:
+                runtime.audit.record(
+                    "refused",
+                    ask.context,
+                    session=runtime.id,
+                    agent_id=self._actor.id,
+                    conversation=ask.conversation,
+                    call_id=call_id,
+                    tool=ask.call.tool.name,
+                    arguments=ask.call.arguments,
+                    decision=answered(ask.decision, allowed=False, why=f"not approved by {self._host}"),
+                    answer=Approval(False, by=self._host),
+                    host=self._host,
+                )
+
+
+async def _refuse_replay(_: ApprovalRequest) -> Approval:
+    return Approval(False, message="this call was answered before and may have run then, and an approval is good once")

@@ -80,7 +80,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
                 approved.append(question)
             elif question["call_id"] not in answered:
                 rejections.append(_rejection(question, decision))
-        await self._bridge.forget(question["call_id"] for question in asked if question not in approved)
+        await self._bridge.reject(_call_of(question) for question in asked if question not in approved)
         return {"capgraph_asked": [], "capgraph_approved": approved, "messages": rejections}
 
     async def awrap_tool_call(

@@ -39,6 +39,7 @@ class CapgraphAgent(agents.Agent[TContext]):
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
         self._bridge = Bridge.of(self.capgraph, "openai-agents")
+        self._began_run = False
 
     async def get_all_tools(self, run_context: RunContextWrapper[TContext]) -> list[Tool]:
         own = await super().get_all_tools(run_context)
@@ -46,10 +47,16 @@ class CapgraphAgent(agents.Agent[TContext]):
         self._bridge.recall(name for _, name in native.mentions(items))
         is_under_way = run_context.usage.requests > 0  # the SDK shows us a run's input, and not what has followed it
         self._bridge.observe(native.user_texts(items), native.answered_calls(items), has_unseen_part=is_under_way)
-        rejected = [call for call in self._bridge.asked if run_context.is_tool_approved(call.name, call.id) is False]
-        await self._bridge.forget(call.id for call in rejected)
+        self._began_run |= not is_under_way
+        asked = await self._bridge.asked(elsewhere=not self._began_run)
+        await self._bridge.reject(call for call in asked if self._is_rejected(call, run_context))
         specs = self._bridge.offer(beside=[tool.name for tool in own])
         return [*own, *(_tool(self._bridge, spec) for spec in specs)]
+
+    def _is_rejected(self, call: ToolCall, context: RunContextWrapper[TContext]) -> bool:
+        """`always_reject` answers for any id, and so also for the calls of the principal's other runs."""
+        may_be_ours = self._began_run or context.is_tool_approved(call.name, _NO_CALL) is None
+        return may_be_ours and context.is_tool_approved(call.name, call.id) is False
 
 
 def _tool(bridge: Bridge, spec: ToolSpec) -> FunctionTool:
