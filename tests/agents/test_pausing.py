@@ -351,3 +351,21 @@ def test_the_terminal_takes_up_a_paused_run_and_asks(project):
             terminal.enter("y")
             terminal.wait("All written.")
     assert (project.root / "out.txt").exists() and project.json("approvals") == {"approvals": []}
+
+
+async def test_cancelling_a_run_withdraws_its_questions(shop):
+    @tool(read_only=True)
+    async def look(key: str) -> None:
+        if key == "slow":
+            started.set()
+            await asyncio.Event().wait()
+
+    started = asyncio.Event()
+    with MockModel([[call("look", key="private"), call("look", key="slow")]]) as model:
+        async with Session(shop.project, tools=[look], policy=Policy(ask="look(key:private)")) as session:
+            work = asyncio.create_task(Run(session, await session.agent(), model, "anthropic")(on_ask="pause"))
+            await started.wait()
+            assert len(await session.approvals.pending()) == 1
+            work.cancel()
+            await asyncio.wait([work])
+            assert await session.approvals.pending() == []

@@ -1,5 +1,6 @@
 """An agent's calls: a single one that a program makes, or those of one reply."""
 
+import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from capgraph.executor import prepare
 from capgraph.executor.context import RunOptions
 from capgraph.store.backend import StoreDown
 from capgraph.store.store import Store
+from capgraph.system.cancellation import uninterrupted
 
 
 async def call(actor: Actor, name: str, given: Json | str, *, pause: bool = False) -> Outcome:
@@ -61,17 +63,21 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
     )
     actor.require_transcript()
     calls = [call for call in turn.calls if call.id not in turn.answers]
-    outcomes = await actor.runtime.executor.run(actor, graph, calls, options)
+    try:
+        outcomes = await actor.runtime.executor.run(actor, graph, calls, options)
+    except asyncio.CancelledError:
+        await uninterrupted(_withdraw(actor.runtime.store, turn.approvals))
+        raise
     if pending := [outcome for outcome in outcomes if isinstance(outcome, Pending)]:
         actor.require_transcript()
         raise Paused([approval for outcome in pending for approval in outcome.approvals])
-    if turn.approvals:
-        with suppress(StoreDown):  # they expire anyway
-            await actor.runtime.store.run(_withdraw, actor.runtime.store, turn.approvals)
+    await _withdraw(actor.runtime.store, turn.approvals)
     return next((outcome.stop for outcome in outcomes if not isinstance(outcome, Pending) and outcome.stop), None)
 
 
-def _withdraw(store: Store, approvals: Iterable[str]) -> None:
-    """A call may end without using its approval, as when a new rule settles it. Nobody should still be asked."""
-    for stored in filter(None, map(store.approvals.get, approvals)):
-        store.approvals.withdraw(stored.key)
+async def _withdraw(store: Store, approvals: Iterable[str]) -> None:
+    """A call may end without using its approval, when cancelled or settled by a new rule. Nobody is still asked."""
+    with suppress(StoreDown):  # they expire anyway
+        for id in approvals:
+            if stored := await store.run(store.approvals.get, id):
+                await store.run(store.approvals.withdraw, stored.key)
