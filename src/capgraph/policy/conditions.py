@@ -5,6 +5,8 @@ judged as any other is. So every kind of rule can have a condition, and no judge
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -88,6 +90,25 @@ def bindings_of(arguments: Json, context: AgentContext) -> Bindings:
     return Bindings(arguments, context.principal, context.definition.name, context.facts.labels)
 
 
+def judged_input(call: PreparedCall) -> Json:
+    """The input, with each decimal as a number. Its schema also takes one as text, and models send either."""
+    fields = call.tool.spec.input_schema.get("properties")
+    numbers = {}
+    for name, value in call.arguments.items() if isinstance(fields, dict) else ():
+        if isinstance(value, Decimal) or (isinstance(value, str) and fields and _is_decimal(fields.get(name))):
+            with suppress(ValueError):
+                numbers[name] = float(value)
+    return call.arguments | numbers if numbers else call.arguments
+
+
+def _is_decimal(schema: object) -> bool:
+    """A number, or text with a pattern. Free text is no decimal: it may be an id such as `007`."""
+    choices = schema.get("anyOf") if isinstance(schema, dict) else None
+    kinds = [each for each in choices if isinstance(each, dict)] if isinstance(choices, list) else []
+    is_number = any(each.get("type") == "number" for each in kinds) and any("pattern" in each for each in kinds)
+    return is_number or any(map(_is_decimal, kinds))
+
+
 class Conditions:
     """The conditional rules that hold for one call, and the policy that they make."""
 
@@ -95,7 +116,7 @@ class Conditions:
         self.policy = context.policy
         self._active: dict[Rule, _Parsed] = {}
         if context.policy.rules:
-            index, self._bindings = _index(context.policy), bindings_of(call.arguments, context)
+            index, self._bindings = _index(context.policy), bindings_of(judged_input(call), context)
             active = tuple(each for each in index.relevant(call.tool) if each.applies(self._bindings))
             self._active = {each.rule: each for each in active}
             self.policy = index.with_rules(active)

@@ -14,7 +14,7 @@ from capgraph.core.tables import Quota
 from capgraph.core.text import elided
 from capgraph.core.workspace import Workspace
 from capgraph.policy.agent_types import AgentMatcher
-from capgraph.policy.conditions import bindings_of
+from capgraph.policy.conditions import bindings_of, judged_input
 from capgraph.policy.context import AgentContext
 from capgraph.policy.expressions import Failed, compiled
 from capgraph.policy.items import ResourceMatcher
@@ -73,7 +73,7 @@ def _uses(call: PreparedCall, context: AgentContext) -> Iterator[QuotaUse | Reas
 
 def _amount(quota: Quota, call: PreparedCall, context: AgentContext) -> Decimal:
     assert quota.of is not None
-    value = compiled(quota.of, "amount").value(bindings_of(call.arguments, context))
+    value = compiled(quota.of, "amount").value(bindings_of(judged_input(call), context))
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not 0 <= value < math.inf:
         raise Failed(f"the amount is {elided(repr(value), 60)}, and must be a number, 0 or more")
     return Decimal(str(value))
@@ -113,7 +113,8 @@ def _matching(rules: RuleList, action: Action, workspace: Workspace) -> object:
 
 
 def limit_of(quota: Quota) -> str:
-    counted = "calls" if quota.of is None else f"of {compiled(quota.of, 'amount').text}"
+    calls = "call" if quota.max == 1 else "calls"
+    counted = calls if quota.of is None else f"of {compiled(quota.of, 'amount').text}"
     return f"{_figure(quota.max)} {counted} per {quota.per}" + (f" in {quota.window}" if quota.window else "")
 
 
@@ -124,4 +125,5 @@ def _refusal(quota: Quota, action: str, why: str) -> Reason:
 
 
 def _figure(number: float | Decimal) -> str:
-    return format(Decimal(str(number)).normalize(), "f")
+    figure = Decimal(str(number)).normalize()
+    return format(figure, "f" if abs(figure.adjusted()) < 20 else ".3g")

@@ -48,9 +48,11 @@ class Destination(Struct, frozen=True):
 
 
 def destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
-    """Each address of a list counts, and `Bob <bob@example.com>` is its address."""
-    for value in scalars(at_path(arguments, field)):
-        for piece in re.split(r"[,;\n]" if "://" not in value else r"\s|[,;](?=\w{1,20}://)", value):
+    """Each address counts, in a list or as an object's key, and `"Lee, Bo" <bo@example.com>` is its address."""
+    given = at_path(arguments, field)
+    for value in dict.fromkeys((*scalars(given), *sorted(addresses_among(scalars(given, keys=True))))):
+        bare = re.sub(r'"[^"@<>]{0,200}" ?(?=<)', "", value)
+        for piece in re.split(r"[,;\n]" if "://" not in bare else r"\s|[,;](?=\w{1,20}://)", bare):
             named = re.fullmatch(r"[^<>@]*<([^<>]+)>\s*", piece)
             if address := (named[1] if named else piece).strip():
                 yield Destination(address, field)
