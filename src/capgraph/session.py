@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
+from uuid import UUID
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -26,6 +27,7 @@ from capgraph.core.facts import Principal
 from capgraph.core.ports import Approver, Tool, User
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import encodable
 from capgraph.policy.policy import Policy
 from capgraph.wiring import wire
 
@@ -149,7 +151,7 @@ class Session:
         policy: Policy | None = None,
         instructions: str | None = None,
         deps: Any = None,
-        conversation_id: str | None = None,
+        conversation_id: str | int | UUID | None = None,
     ) -> Agent:
         """The agent of that definition, or the plain main thread, once the servers have connected or failed.
 
@@ -157,8 +159,8 @@ class Session:
         with the same `conversation_id` share their labels and quota use, in any process. If capgraph has a transcript
         of that id, this resumes it.
         """
-        if conversation_id is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", str(conversation_id)):
-            raise CapgraphError(f"conversation_id takes up to 128 letters, digits, _ and -, not {conversation_id!r}.")
+        if conversation_id is not None:
+            conversation_id = _conversation_id(conversation_id)
         owner = await self._owner(principal, policy, instructions, deps)
         runtime, tree = self._runtime, Tree(self._runtime, conversation_id, owner)
         records = None if conversation_id is None else await runtime.store.run(tree.transcripts.read)
@@ -168,7 +170,7 @@ class Session:
 
     async def resume(
         self,
-        conversation_id: str,
+        conversation_id: str | int | UUID,
         *,
         mode: Mode | None = None,
         principal: Principal | str | None = None,
@@ -178,17 +180,15 @@ class Session:
     ) -> Agent:
         """The agent of one of the principal's stored conversations, ready to `run` on."""
         owner = await self._owner(principal, policy, instructions, deps)
-        return await self._open(resume(self._runtime, conversation_id, owner, mode=mode))
+        return await self._open(resume(self._runtime, str(conversation_id), owner, mode=mode))
 
     async def _owner(
         self, principal: Principal | str | None, policy: Policy | None, instructions: str | None, deps: Any
     ) -> Owner:
         await self._ready()
         runtime = self._runtime
-        principal = Principal(principal) if isinstance(principal, str) else principal
         if principal is not None:
-            if not (isinstance(principal, Principal) and isinstance(principal.name, str) and principal.name):
-                raise CapgraphError(f"principal takes a name or Principal(name, groups, claims), not {principal!r}.")
+            principal = _principal(principal)
             await runtime.store.run(runtime.recall, principal.name)
         if policy is not None:
             alone = replace(runtime.config, policy=Policy(), diagnostics=())
@@ -228,6 +228,23 @@ def _folder(root: Path) -> str:
     if not os.path.isdir(root):
         raise CapgraphError(f"{os.fspath(root)} is not a folder. Give the root of the project.")
     return os.fspath(root)
+
+
+def _conversation_id(given: str | int | UUID) -> str:
+    if given == "last":
+        raise CapgraphError("To go on with the newest conversation, write session.resume('last').")
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", str(given)):
+        raise CapgraphError(f"conversation_id takes up to 128 letters, digits, _ and -, not {given!r}.")
+    return str(given)
+
+
+def _principal(given: Principal | str) -> Principal:
+    principal = given if isinstance(given, Principal) else Principal(given)
+    if not (isinstance(name := principal.name, str) and name and name == encodable(name)):
+        raise CapgraphError(f"principal takes a name or Principal(name, groups, claims), not {given!r}.")
+    if isinstance(principal.groups, str):  # `"admin" in groups` would hold for "not-admin"
+        raise CapgraphError(f"groups takes a list. Write groups=[{principal.groups!r}].")
+    return principal
 
 
 def _require_tools(tools: Iterable[Tool]) -> Iterator[Tool]:
