@@ -107,4 +107,4 @@ async def _spawn(request: Spawn, context: Context) -> ToolResult:
 def _member_of(context: Context) -> Member:
     actor = _actor_of(context)
     *_, lead = actor.lineage()
-    return Membership(actor.tree.team, (lead.id, lead.inbox.post), actor.id)
+    return Membership(actor.tree.team, (lead.id, lead.inbox.post), actor.id, lead.record)

@@ -175,6 +175,20 @@ async def test_teammates_write_to_each_other_and_never_hold_the_same_task(projec
     assert "Teammate ann is idle" in run.requests()[-1].text
 
 
+async def test_the_task_list_survives_a_resume_and_a_lost_teammates_task_is_free(project):
+    project.write("capgraph.toml", TEAMS)
+    tasks = [call("TaskCreate", subject=subject) for subject in ("Paint", "Sand")]
+    done, held = (
+        call("TaskUpdate", task_id=id, status=status) for id, status in ((1, "completed"), (2, "in_progress"))
+    )
+    script = {"": then_idle([*tasks, delegate("Be Ann.", name="ann")]), "Be Ann.": then_idle([done, held])}
+    async with running(project, script) as run:
+        await run()
+    async with running(project, []) as later:
+        listing = await (await later.session.resume(run.agent.conversation_id)).call("TaskList", {})
+    assert listing.text == "1 [completed, ann] Paint\n2 [pending] Sand"
+
+
 @spec("R28")
 async def test_a_teammate_delegates_only_in_the_foreground(project):
     project.write("capgraph.toml", TEAMS)

@@ -5,6 +5,7 @@ import json
 import re
 from decimal import Decimal
 from functools import partial
+from uuid import UUID
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -14,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from capgraph import Approval, Busy, CapgraphError, Paused, Policy, Principal, Session, ToolContext, tool
 from capgraph.events import CallProgress
 from capgraph.integrations.otel import Spans
-from tests.endurance.stored import command
+from tests.endurance.stored import command, state
 from tests.support.models import MockModel, call
 from tests.support.runs import Run, delegate, running
 
@@ -185,3 +186,31 @@ async def test_of_two_workers_with_one_conversation_id_only_one_begins_it(projec
         with pytest.raises(Busy):
             await talk(session, second, [])
         assert ((await session.agent(principal="a", conversation_id="t1")).status, other.status) == ("done", "new")
+
+
+@pytest.mark.parametrize("id", [7, UUID(int=7), "-x_7"])
+async def test_a_conversations_id_may_be_whatever_a_service_has(project, id):
+    async with Session(project, tools=[refund], on_ask="pause") as session:
+        with pytest.raises(Paused):
+            await (await session.agent(conversation_id=id)).call("refund", "A")
+        assert (await session.resume(id)).conversation_id == str(id)
+
+
+@pytest.mark.parametrize(
+    "given", [{"principal": Principal("a", "not-admin")}, {"principal": "\udc80"}, {"conversation_id": "last"}]
+)
+async def test_an_identity_that_would_be_misread_is_refused(project, given):
+    async with Session(project) as session:
+        with pytest.raises(CapgraphError, match=r"takes a|resume"):
+            await session.agent(**given)
+
+
+async def test_pruning_keeps_an_answered_conversation_and_covers_the_network_log(project):
+    async with Session(project, tools=[refund], on_ask="pause") as session:
+        with pytest.raises(Paused) as paused:
+            await (await session.agent()).call("refund", "A")
+        await session.approvals.allow(paused.value.approvals[0].id)
+        state(project, "network.jsonl").write_text('{"version": 1, "time": 1}\n')
+        await asyncio.to_thread(command, project, "prune", "--older-than", "0")
+        assert (await (await session.resume("last")).call("refund", "A")).text == "refunded A"
+    assert state(project, "network.jsonl").read_text() == ""

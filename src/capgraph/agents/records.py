@@ -9,6 +9,7 @@ from capgraph.core.agents import Role
 from capgraph.core.messages import Answer, ToolCall, ToolResult
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ModelSettings, ProviderName
+from capgraph.tools.coordination.team import Status
 
 INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
@@ -44,6 +45,9 @@ class Header(Struct, frozen=True, tag="header"):
     restrictions: tuple[Restriction, ...] = ()
     """The command line's deny and ask rules. A resume keeps them without being told again."""
 
+    has_flow: bool = False
+    """Whether `[flow]` labelled the calls that follow."""
+
     @property
     def settings(self) -> ModelSettings:
         return ModelSettings(provider=self.provider, id=self.model, base_url=self.base_url)
@@ -56,6 +60,16 @@ class ModeSet(Struct, frozen=True, tag="mode"):
 class TaskStarted(Struct, frozen=True, tag="task"):
     id: str
     description: str
+
+
+class SharedTask(Struct, frozen=True, tag="shared_task"):
+    """An entry of a team's list, as it now stands."""
+
+    id: str
+    subject: str
+    description: str
+    status: Status = "pending"
+    owner: str | None = None
 
 
 class Posted(Struct, frozen=True, tag="posted"):

@@ -14,6 +14,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.redaction import MASK, Redactor
 from capgraph.core.rules import Mode, stricter_mode
+from capgraph.core.tables import UNTRUSTED
 from capgraph.wire.thread import Thread
 
 _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
@@ -69,6 +70,7 @@ def open_transcript(actor: Actor) -> None:
         tree.owner.instructions,
         has_policy=tree.owner.policy is not None,
         restrictions=tree.restrictions,
+        has_flow=tree.policy.flow.enabled,
     )
     actor.record(header)
     actor.record(ModeSet(actor.mode))
@@ -104,6 +106,9 @@ def restore(tree: Tree, *, name: str | None = None, mode: Mode | None = None) ->
         transcript.close()
         raise
     actor.restore(header.agent, transcript, past)
+    tree.team.restore(past.shared_tasks)
+    if past.has_unlabelled_calls and tree.policy.flow.enabled:
+        tree.history.assume({UNTRUSTED: "calls that this conversation made while [flow] was off"})
     if past.mode and not mode:
         actor.switch_mode(stricter_mode(past.mode, actor.mode))
     return actor

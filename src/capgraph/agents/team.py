@@ -4,11 +4,12 @@ All members run on one event loop and nothing here awaits, so two can never hold
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec.structs import replace
 
+from capgraph.agents.records import SharedTask
 from capgraph.core.ports import ToolError
 from capgraph.tools.coordination.team import Status
 
@@ -16,13 +17,6 @@ Post = Callable[[str], None]
 """Puts a message in one member's inbox."""
 
 LEAD = "lead"
-
-
-class SharedTask(Struct):
-    subject: str
-    description: str
-    status: Status = "pending"
-    owner: str | None = None
 
 
 class Team:
@@ -41,16 +35,26 @@ class Team:
             yield
         finally:
             del self.teammates[name]
-            for task in self.tasks.values():
-                if task.owner == name and task.status == "in_progress":
-                    task.status, task.owner = "pending", None
+            self._free(name)
+
+    def restore(self, tasks: Mapping[str, SharedTask]) -> None:
+        """Only the lead is resumed, so what the others had not finished is free again."""
+        self.tasks = dict(tasks)
+        for owner in {task.owner for task in tasks.values()} - {LEAD}:
+            self._free(owner)
+
+    def _free(self, owner: str | None) -> None:
+        for task in self.tasks.values():
+            if task.owner == owner and task.status == "in_progress":
+                self.tasks[task.id] = replace(task, status="pending", owner=None)
 
 
 class Membership:
     """The team as one agent acts on it. A subagent acts under its own id."""
 
-    def __init__(self, team: Team, lead: tuple[str, Post], agent_id: str) -> None:
-        self._team = team
+    def __init__(self, team: Team, lead: tuple[str, Post], agent_id: str, record: Callable[[SharedTask], None]) -> None:
+        """`record` writes to the lead's transcript."""
+        self._team, self._record = team, record
         self._members = {LEAD: lead, **team.teammates}
         self._name = next((name for name, (member, _) in self._members.items() if member == agent_id), agent_id)
 
@@ -65,13 +69,11 @@ class Membership:
 
     def create(self, subject: str, description: str) -> str:
         task_id = str(len(self._team.tasks) + 1)
-        self._team.tasks[task_id] = SharedTask(subject, description)
+        self._put(SharedTask(task_id, subject, description))
         return f"Created task {task_id}."
 
     def listing(self) -> str:
-        return (
-            "\n".join(_describe(task_id, task) for task_id, task in self._team.tasks.items()) or "There are no tasks."
-        )
+        return "\n".join(map(_describe, self._team.tasks.values())) or "There are no tasks."
 
     def update(self, task_id: str, status: Status) -> str:
         task = self._team.tasks.get(task_id)
@@ -80,10 +82,14 @@ class Membership:
         taken_back = self._name == LEAD and status == "pending"
         if task.owner not in (None, self._name) and not taken_back:
             raise ToolError(f"Task {task_id} is held by {task.owner}. Choose another.")
-        task.status, task.owner = status, None if status == "pending" else self._name
-        return _describe(task_id, task)
+        self._put(task := replace(task, status=status, owner=None if status == "pending" else self._name))
+        return _describe(task)
+
+    def _put(self, task: SharedTask) -> None:
+        self._team.tasks[task.id] = task
+        self._record(task)
 
 
-def _describe(task_id: str, task: SharedTask) -> str:
+def _describe(task: SharedTask) -> str:
     state = f"{task.status}, {task.owner}" if task.owner else task.status
-    return f"{task_id} [{state}] {task.subject}" + (f": {task.description}" if task.description else "")
+    return f"{task.id} [{state}] {task.subject}" + (f": {task.description}" if task.description else "")

@@ -9,7 +9,18 @@ from contextlib import ExitStack
 
 import msgspec
 
-from capgraph.agents.records import Asked, Delivered, Header, ModeSet, Posted, Released, TaskStarted, Turn, Waiting
+from capgraph.agents.records import (
+    Asked,
+    Delivered,
+    Header,
+    ModeSet,
+    Posted,
+    Released,
+    SharedTask,
+    TaskStarted,
+    Turn,
+    Waiting,
+)
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Answer, Reply
@@ -21,7 +32,7 @@ from capgraph.wire.thread import Entry
 VERSION = 2
 """Version 2 only added records and fields, so version 1 is read as it is."""
 
-Record = Entry | Effects | Header | ModeSet | TaskStarted | Posted | Delivered | Waiting | Asked | Released
+Record = Entry | Effects | Header | ModeSet | TaskStarted | SharedTask | Posted | Delivered | Waiting | Asked | Released
 
 _DECODER = msgspec.json.Decoder(Record)
 
@@ -126,6 +137,8 @@ class Past:
         self.undelivered: list[str] = []
         self.unfinished: dict[str, str] = {}
         """The background tasks that were running, by id."""
+        self.shared_tasks: dict[str, SharedTask] = {}
+        self.has_unlabelled_calls = False
         self.turn = Turn()
         """The latest. While any of its calls waits, `entries` ends without its answers."""
         steps: list[Entry | Turn] = []
@@ -139,6 +152,8 @@ class Past:
                     self.effects.append(record)
                 case TaskStarted(task_id, description):
                     self.unfinished[task_id] = description
+                case SharedTask():
+                    self.shared_tasks[record.id] = record
                 case Posted(text, ended):
                     self.undelivered.append(text)
                     self.unfinished.pop(ended or "", None)
@@ -152,6 +167,7 @@ class Past:
                     self.turn.waiting.pop(call_id, None)
                 case Answer():
                     self.turn.answer(record)
+                    self.has_unlabelled_calls |= not (self.header and self.header.has_flow)
                 case Reply():
                     self.turn = Turn(record.calls)
                     steps += [record, self.turn]

@@ -79,6 +79,9 @@ class ApprovalTable:
         _, kept = self._table.update(row_key, lambda old: _row(old if old and old.key == key else fresh))
         return kept or fresh
 
+    def all(self) -> list[StoredApproval]:
+        return self._table.all()
+
     def pending(self) -> list[StoredApproval]:
         """The approvals that nobody has answered, oldest first."""
         return sorted((each for each in self._table.all() if each.answer is None), key=lambda each: each.created)

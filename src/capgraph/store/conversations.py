@@ -5,10 +5,10 @@ import re
 from hashlib import sha256
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.store.backend import MAIN, Lease, StoreBackend
+from capgraph.store.backend import MAIN, Lease, Row, StoreBackend
 from capgraph.store.embedded import Embedded
 
-_NAME = re.compile(r"\w[\w.@-]{0,199}", re.ASCII)
+_NAME = re.compile(r"[\w-][\w.@-]{0,199}", re.ASCII)
 _IMPORTED = ".imported"
 
 
@@ -73,4 +73,10 @@ class Conversations:
         for part in (name.removesuffix(".jsonl") for name in os.listdir(folder) if name.endswith(".jsonl")):
             for line in self._files.lines(self._owner, conversation, part):
                 lease.append(part, line)
+        self._import_row("labels", self.key(conversation))
+        self._import_row("quotas", self.key(conversation))
         lease.append(_IMPORTED, b"")
+
+    def _import_row(self, table: str, key: str) -> None:
+        if value := self._files.get(table, key):
+            self._backend.update(table, [key], lambda old: {} if old[0] else {key: Row(value)})

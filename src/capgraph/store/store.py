@@ -1,6 +1,6 @@
 """The store of one project, or of one deployment on Redis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
 
@@ -58,23 +58,27 @@ class Store:
     def prune(self, before: float) -> list[str]:
         """Delete the conversations last written before that time, and return their ids.
 
-        One that is open, or that waits for an approval, stays.
+        One that is open, or that has an approval still to use, stays. With Redis, this machine's files are pruned too,
+        since a conversation that was left there would come back.
         """
-        backend, pruned = self._backend, []
-        waiting = {approval.conversation for approval in self.approvals.pending()}
-        for owner in backend.owners():
-            for conversation, modified in backend.conversations(owner).items():
-                if modified < before and conversation not in waiting:
-                    with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
-                        if backend.modified(owner, conversation) == modified:
-                            lease.erase()
-                            self.labels.forget(key_of(owner, conversation))
-                            self.quotas.forget(key_of(owner, conversation))
-                            pruned.append(conversation)
-        return pruned
+        waiting = {approval.conversation for approval in self.approvals.all()}
+        backends = dict.fromkeys((self._files, self._backend))
+        return list(dict.fromkeys(each for backend in backends for each in _prune(backend, before, waiting)))
 
     def ping(self) -> None:
         self._backend.ping()
 
     def close(self) -> None:
         self._backend.close()
+
+
+def _prune(backend: StoreBackend, before: float, kept: Collection[str | None]) -> Iterator[str]:
+    for owner in backend.owners():
+        for conversation, modified in backend.conversations(owner).items():
+            if modified < before and conversation not in kept:
+                with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
+                    if backend.modified(owner, conversation) == modified:
+                        lease.erase()
+                        Labels(backend).forget(key_of(owner, conversation))
+                        Quotas(backend).forget(key_of(owner, conversation))
+                        yield conversation

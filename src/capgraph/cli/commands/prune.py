@@ -18,7 +18,7 @@ from capgraph.system.folders import project_folder
 @click.option("--older-than", "days", metavar="DAYS", type=click.IntRange(min=0), required=True, help="What goes.")
 @pass_project
 def command(project: Project, days: int) -> None:
-    """Delete old conversations, of every principal, and old lines of the audit log.
+    """Delete old conversations, of every principal, and old lines of the audit log and the network log.
 
     A conversation that is open, or that waits for an approval, stays.
     """
@@ -26,6 +26,8 @@ def command(project: Project, days: int) -> None:
     root = config.workspace.root
     with closing(Store(root, config.store_url, config.store.prefix)) as store:
         conversations = store.prune(before)
-    with closing(AuditLog(project_folder(root, "audit.jsonl"))) as log:
-        lines = log.prune(before)
-    print(f"Deleted {counted(len(conversations), 'conversation')} and {counted(lines, 'line')} of the audit log.")
+    lines = 0
+    for name in ("audit.jsonl", "network.jsonl"):
+        with closing(AuditLog(project_folder(root, name))) as log:
+            lines += log.prune(before)
+    print(f"Deleted {counted(len(conversations), 'conversation')} and {counted(lines, 'line')} of the logs.")
