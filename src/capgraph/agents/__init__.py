@@ -6,7 +6,7 @@ State lives at three levels, and each knows only those above it:
     tree      one for a conversation    its principal, budget, models, team and transcripts
     actor     one for an agent          its mode, facts, loaded tools and tasks
 
-An actor makes an immutable `AgentContext` for each decision, and `graphs` caches what is assembled from that. `calls`
+Each decision reads the actor's immutable `AgentContext`, and `graphs` caches what is assembled from that. `calls`
 runs an actor's calls, `loop` its exchange with a model, and `delegation` its children. `starting` begins or resumes a
 conversation from its `transcript`. `agent` is the public face of all this.
 

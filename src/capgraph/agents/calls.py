@@ -21,7 +21,7 @@ from capgraph.system.cancellation import uninterrupted
 async def call(actor: Actor, name: str, given: Json | str, *, pause: bool = False) -> Outcome:
     """Run one call through the executor, loading its tool first if that is deferred."""
     view = actor.view
-    request, graph = prepare.written(view, name, given, f"call_{os.urandom(6).hex()}"), view.graph
+    request, graph = prepare.as_call(view, name, given, f"call_{os.urandom(6).hex()}"), view.graph
     if graph.state(meant := prepare.unwrap(request, graph).name) == "deferred":
         actor.load([meant])
         graph = actor.graph

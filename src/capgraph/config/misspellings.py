@@ -20,7 +20,7 @@ from capgraph.policy.policy import Policy
 
 
 class Corrections:
-    """For one catalogue. A value with nothing to correct comes back as the same object, and any other is cached."""
+    """Corrects rules against one catalogue. Results are cached, and a correct value comes back as the same object."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue

@@ -5,7 +5,7 @@ Every call is prepared and decided in the same way, whoever asks:
     prepare(call, view)         find the tool in the graph, normalise, validate, describe as actions    `prepare`
     decide(prepared, context)   allow, ask or deny                                                      `policy.decide`
 
-`check` stops there. It needs only an immutable `AgentView`, and no event loop. A real call goes on:
+`check` stops there, and needs only an immutable `AgentView`, and no event loop. A real call goes on:
 
     hooks       may object or rewrite; rewritten input is prepared again                                `hooks`
     approval    an ask is settled by a stored answer or by an approver, or else it waits                `authorisation`

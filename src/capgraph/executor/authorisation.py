@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capgraph.core.actions import Action
@@ -16,9 +15,7 @@ from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
 from capgraph.executor import approvals
 from capgraph.executor.approvals import Ask
-from capgraph.executor.approvers import ApproverLocks
-from capgraph.executor.audit import AuditLog
-from capgraph.executor.context import CallContext, Caller, RunOptions, view_of
+from capgraph.executor.context import CallContext, Caller, CallServices, RunOptions, view_of
 from capgraph.executor.hooks import HookReply, run_hooks
 from capgraph.executor.prepare import describe
 from capgraph.policy.check import CallCheck
@@ -26,20 +23,7 @@ from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import answered, decide
 from capgraph.policy.suggest import suggest_rules
 from capgraph.store.backend import StoreDown
-from capgraph.store.store import Store
 from capgraph.system.failures import report_failure
-from capgraph.undo.checkpoints import Checkpoints
-
-
-class CallServices(Struct, frozen=True):
-    """What the calls of one session share."""
-
-    session_id: str
-    audit: AuditLog | None
-    store: Store
-    approval_seconds: float
-    checkpoints: Checkpoints | None = None
-    approver_locks: ApproverLocks = field(default_factory=ApproverLocks)
 
 
 class Authorisation:

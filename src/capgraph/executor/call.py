@@ -17,12 +17,12 @@ from capgraph.core.text import encodable
 from capgraph.core.tools import SHELL_TOOLS
 from capgraph.executor.approvals import waiting_notice
 from capgraph.executor.audit import AuditOutcome
-from capgraph.executor.authorisation import Authorisation, CallServices
+from capgraph.executor.authorisation import Authorisation
 from capgraph.executor.checkpointing import checkpointed
-from capgraph.executor.context import CallContext, Caller, RunOptions, running_call, view_of
+from capgraph.executor.context import CallContext, Caller, CallServices, RunOptions, running_call, view_of
 from capgraph.executor.hook_matching import is_guard
 from capgraph.executor.hook_results import as_response, with_output
-from capgraph.executor.prepare import Unavailable, describe, find_tool, unwrap
+from capgraph.executor.prepare import Unavailable, prepare, unwrap
 from capgraph.executor.spill import fit_result
 from capgraph.executor.validation import WouldBlock
 from capgraph.store.backend import StoreDown
@@ -59,12 +59,11 @@ class Call:
     async def prepare(self) -> None:
         """Read the input against the state of this moment. It may be done again."""
         try:
-            view, arguments = view_of(self._caller, self._graph), self.meant.arguments
-            tool = find_tool(self.meant, view)
+            view = view_of(self._caller, self._graph)
             try:
-                prepared = describe(tool, arguments, view, may_block=False)
+                tool, prepared = prepare(self.given, view, may_block=False)
             except WouldBlock:
-                prepared = await asyncio.to_thread(describe, tool, arguments, view)
+                tool, prepared = await asyncio.to_thread(prepare, self.given, view)
             context = CallContext(self._caller, tool, prepared, self._graph, self.given.id, self._options)
             self._auth = Authorisation(context, view.context, self._services)
             self.concurrent = tool.is_concurrent(prepared.arguments, prepared.actions)

@@ -1,4 +1,4 @@
-"""What surrounds a running call: the agent that made it, the options of its batch, and what its tool may use."""
+"""What surrounds a running call: its agent, its session's services, its batch's options, and its tool's context."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from capgraph.core.actions import Action
 from capgraph.core.agents import Launch
@@ -21,11 +21,15 @@ from capgraph.core.rules import Decision, Mode, Reason, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
+from capgraph.executor.approvers import ApproverLocks
+from capgraph.executor.audit import AuditLog
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
-from capgraph.executor.screen import ReadScreen
+from capgraph.executor.read_filter import ReadFilter
 from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
+from capgraph.store.store import Store
+from capgraph.undo.checkpoints import Checkpoints
 
 
 class Caller(Protocol):
@@ -82,6 +86,17 @@ class Caller(Protocol):
     def start_task(self, description: str, work: Work) -> str: ...
 
     def remember(self, rules: Sequence[Rule]) -> None: ...
+
+
+class CallServices(Struct, frozen=True):
+    """What the calls of one session share."""
+
+    session_id: str
+    audit: AuditLog | None
+    store: Store
+    approval_seconds: float
+    checkpoints: Checkpoints | None = None
+    approver_locks: ApproverLocks = field(default_factory=ApproverLocks)
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
@@ -223,11 +238,11 @@ class CallContext:
             self.caller.apply(effects)
 
     def may_read(self, path: str) -> bool:
-        return self._screen.passes(path)
+        return self._read_filter.passes(path)
 
     @cached_property
-    def _screen(self) -> ReadScreen:
-        return ReadScreen(CallCheck(self.prepared, self.caller.context), self.decision)
+    def _read_filter(self) -> ReadFilter:
+        return ReadFilter(CallCheck(self.prepared, self.caller.context), self.decision)
 
     async def authorise(self, action: Action) -> Decision:
         if self.authoriser is None:

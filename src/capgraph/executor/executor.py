@@ -11,9 +11,8 @@ from capgraph.core.calls import Outcome, Pending
 from capgraph.core.events import CallFinished, CallPaused, CallStarted
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.executor.authorisation import CallServices
 from capgraph.executor.call import Call
-from capgraph.executor.context import Caller, RunOptions
+from capgraph.executor.context import Caller, CallServices, RunOptions
 
 __all__ = ["CallServices", "Executor"]
 

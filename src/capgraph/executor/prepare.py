@@ -81,24 +81,20 @@ class Unavailable(ToolError):
         """The tool, when it exists and the agent may not see it."""
 
 
-def prepare(call: ToolCall, view: AgentView, *, hypothetical: bool = False) -> tuple[Tool, PreparedCall]:
-    """Raises `ToolError` for a call that cannot be made.
+def prepare(
+    call: ToolCall, view: AgentView, *, hypothetical: bool = False, may_block: bool = True
+) -> tuple[Tool, PreparedCall]:
+    """Raises `ToolError` for a call that cannot be made. Without `may_block`, may raise `WouldBlock`.
 
     A `hypothetical` call will not run, so its tool may still be deferred, and fields that do not bear on the verdict
     may be missing.
     """
     call = unwrap(call, view.graph)
-    tool = find_tool(call, view, deferred=hypothetical)
-    return tool, describe(tool, call.arguments, view, partial=hypothetical)
-
-
-def find_tool(call: ToolCall, view: AgentView, *, deferred: bool = False) -> Tool:
-    """The first half of `prepare`, for a call that is already unwrapped."""
-    tool = _resolve(call.name, view, deferred=deferred)
+    tool = _resolve(call.name, view, deferred=hypothetical)
     if call.malformed is not None or not isinstance(call.arguments, dict):
         sent = str(call.arguments if call.malformed is None else call.malformed)[:200]
         raise ToolError(f"The input for {call.name} must be one complete JSON object, not: {sent}")
-    return tool
+    return tool, describe(tool, call.arguments, view, partial=hypothetical, may_block=may_block)
 
 
 def describe(
@@ -121,7 +117,7 @@ def describe(
 
 def check(view: AgentView, name: str, given: Json | str) -> Decision:
     """The verdict that this call would get. Nothing runs, no hook either."""
-    call = written(view, name, given)
+    call = as_call(view, name, given)
     try:
         _, prepared = prepare(call, view, hypothetical=True)
         return decide(prepared, view.context_for(prepared))
@@ -133,7 +129,7 @@ def check(view: AgentView, name: str, given: Json | str) -> Decision:
         return undecided(name, error)
 
 
-def written(view: AgentView, name: str, given: Json | str, call_id: str = "") -> ToolCall:
+def as_call(view: AgentView, name: str, given: Json | str, call_id: str = "") -> ToolCall:
     """A call as a person writes it: plain text stands for the tool's main field, or for the only one that it needs."""
     if not isinstance(name, str):
         raise CapgraphError(f"Give the tool's name as text, and not {name!r}.")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from capgraph.core.actions import Reads
-from capgraph.executor.screen import ReadScreen
+from capgraph.executor.read_filter import ReadFilter
 from capgraph.hosts.host import Matches
 from capgraph.hosts.judging import Judgement
 from capgraph.policy.check import CallCheck
@@ -44,5 +44,5 @@ def screened(judged: Judgement, matches: Matches) -> str:
     return "\n\n".join([*(kept or ["No matches found."]), _NOTE])
 
 
-def _screen(judged: Judgement) -> ReadScreen:
-    return ReadScreen(CallCheck(judged.call, judged.context), judged.decision)
+def _screen(judged: Judgement) -> ReadFilter:
+    return ReadFilter(CallCheck(judged.call, judged.context), judged.decision)

@@ -18,7 +18,7 @@ from capgraph.policy.policy import Policy
 
 
 class AgentContext(Struct, frozen=True, kw_only=True):
-    """Inspection needs only this. A live agent makes a new one for each decision, so every change binds at once."""
+    """Inspection needs only this. A live agent makes a new one after any change, so the change binds at once."""
 
     policy: Policy
     workspace: Workspace

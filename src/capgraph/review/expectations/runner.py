@@ -115,7 +115,7 @@ class _Conversation:
 
     def run(self, name: str, given: Json | str, result: Json | str) -> None:
         view, facts = self.view, self._facts
-        _, call = prepare.prepare(prepare.written(view, name, given), view, hypothetical=True)
+        _, call = prepare.prepare(prepare.as_call(view, name, given), view, hypothetical=True)
         policy = view.context.policy
         used = {
             use.key: float(Decimal(str(facts.quota_use.get(use.key, 0))) + use.amount)

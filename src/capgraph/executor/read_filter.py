@@ -8,7 +8,7 @@ from capgraph.policy.check import CallCheck
 from capgraph.policy.lists import RuleList
 
 
-class ReadScreen:
+class ReadFilter:
     """Which paths a search may show. It is asked about every file, so it looks at the disk just once for each."""
 
     def __init__(self, check: CallCheck, decision: Decision | None) -> None:
