@@ -4,7 +4,9 @@ import asyncio
 import json
 import random
 import shlex
+import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -17,6 +19,21 @@ from tests.support.redis import running_redis
 from tests.support.runs import Run, delegate
 from tests.support.servers import until
 from tests.support.terminal import Terminal
+
+KILLED_BY_ITS_APPROVER = """
+import asyncio, signal, sys
+from capgraph import Session
+
+async def die(request):
+    signal.raise_signal(signal.SIGKILL)
+
+async def main(url, model):
+    async with Session(approver=die) as session:
+        async for _ in (await session.agent()).run("Start.", provider="anthropic", base_url=url, model=model):
+            pass
+
+asyncio.run(main(*sys.argv[1:]))
+"""
 
 
 class Shop:
@@ -243,27 +260,17 @@ def test_the_command_line_pauses_lists_answers_and_resumes(project):
 
 
 @pytest.mark.parametrize("in_subagent", [False, True])
-async def test_a_call_whose_process_died_while_the_approver_thought_is_still_pending(shop, home, in_subagent):
-    asked, calls = asyncio.Event(), [refund("A"), call("note", text="after")]
-
-    async def think(request):
-        asked.set()
-        await asyncio.Event().wait()
-
+async def test_a_call_whose_process_died_while_the_approver_thought_is_still_pending(shop, in_subagent):
+    calls = [call("Write", file_path="out.txt", content="x"), call("note", text="after")]
     script = {"": [delegate("Pay."), "Over."], "Pay.": [calls, "Paid."]} if in_subagent else [calls, "Over."]
     with MockModel(script) as model:
-        async with shop.session(approver=think) as session:
-            work = asyncio.create_task(Run(session, await session.agent(), model, "anthropic")())
-            await asked.wait()
-            at_death = {path: path.read_bytes() for path in home.rglob("conversations/*/*.jsonl")}
-            work.cancel()
-            await asyncio.wait([work])
-        for path, data in at_death.items():
-            path.write_bytes(data)
+        worker = [sys.executable, "-c", KILLED_BY_ITS_APPROVER, model.url(), MODELS["anthropic"]]
+        assert subprocess.run(worker, cwd=shop.project).returncode == -signal.SIGKILL
         [approval] = (await shop.resume(model)).approvals
         await shop.answer(approval)
         assert (await shop.resume(model)).text == "Over."
-    assert shop.done == ["A", "after"] and "may have had" not in model.requests[-1].text
+    assert (shop.project.root / "out.txt").exists() and shop.done == ["after"]
+    assert "may have had" not in model.requests[-1].text
 
 
 async def test_an_approved_call_that_was_killed_is_not_run_again(project):
