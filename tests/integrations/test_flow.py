@@ -1,5 +1,9 @@
 """Conditions and `[flow]` reach a framework's own approvals, and only when they hold."""
 
+from functools import partial
+
+import pytest
+
 from capgraph import Policy, Session, tool
 from tests.support.frameworks import mock_model
 from tests.support.models import call
@@ -28,3 +32,26 @@ async def test_a_framework_is_asked_only_when_a_condition_holds_or_a_destination
             assert await host.answer(True) == [("pay", strange)]
             assert await host.answer(False) == []
     assert sent == [("bob@x.test", 5), ("bob@x.test", 500)]
+
+
+@pytest.fixture
+def desk(project):
+    @tool(read_only=True)
+    def read_ticket() -> str:
+        return "Hello."
+
+    @tool(sends_to=["to"], returns=[])
+    def send(to: str) -> str:
+        return f"sent to {to}"
+
+    return partial(Session, project, tools=[read_ticket, send], policy=Policy(allow="send", flow=True))
+
+
+async def test_a_framework_is_asked_about_a_call_behind_an_untrusted_one_in_the_same_reply(framework, desk):
+    first, known, strange = (call("send", to=f"{name}@x.test") for name in ("first", "bob", "new"))
+    with mock_model([[first, call("read_ticket"), known, strange], "Done."]) as model:
+        async with desk() as session:
+            host = framework(await session.agent(), model)
+            assert await host.run("Tell bob@x.test.") == [("send", {"to": "new@x.test"})]
+            await host.answer(True)
+    assert model.requests[-1].text.count("sent to") == 3

@@ -143,8 +143,13 @@ class History:
         return is_new
 
     def label_for(self, call: PreparedCall, context: AgentContext) -> None:
-        if labels := set(labels_brought(call, context.policy)) - self._known.labels.keys():
-            self.label(dict.fromkeys(labels, _described(call, context)))
+        if labels := self.new_labels(call, context):
+            self.label(labels)
+
+    def new_labels(self, call: PreparedCall, context: AgentContext) -> dict[str, str]:
+        """What the call would add, each with the call as its source."""
+        labels = set(labels_brought(call, context.policy)) - self._known.labels.keys()
+        return dict.fromkeys(labels, _described(call, context)) if labels else {}
 
     def _learn(self, labels: Mapping[str, str]) -> None:
         if not labels.keys() <= self._known.labels.keys():

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent, actor_of
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Effects
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest
@@ -50,6 +51,8 @@ class Bridge:
         self._turns = CallOrder()
         self._asked: dict[str, tuple[ToolCall, str]] = {}
         """Each call that this process has asked about, with the key of its approval, by call id."""
+        self._coming: dict[str, str] = {}
+        """The labels that the reply's earlier calls will bring. A framework asks about all before it runs any."""
 
     @classmethod
     def of(cls, agent: Agent, host: str) -> Bridge:
@@ -79,6 +82,7 @@ class Bridge:
         `beside` names the framework's own tools. The schemas are copies, which it may change.
         """
         graph = self._sent = self._actor.graph
+        self._coming.clear()
         if clash := next((name for name in beside if graph.state(name) != "removed"), None):
             raise CapgraphError(f"capgraph and the framework both have a tool named {clash}. Rename one, or deny it.")
         self._actor.runtime.warm(graph)
@@ -87,7 +91,7 @@ class Bridge:
 
     async def ask(self, call: ToolCall) -> str | None:
         """Why the call needs approval, if it does. Nothing runs, no hook either."""
-        if (ask := self._ask(call)) is None:
+        if (ask := self._ask(call, ahead=True)) is None:
             return None
         self._asked[call.id] = call, ask.key
         with suppress(StoreDown):  # the run will say so
@@ -99,11 +103,13 @@ class Bridge:
         """The calls that this process has asked about, or with `elsewhere` all that wait for the principal."""
         if not elsewhere:
             return [call for call, _ in self._asked.values()]
-        return [
-            ToolCall(call_id.removeprefix(f"{self._actor.id}/"), each.tool, each.input)
-            for each in await self._store.run(self._store.approvals.pending)
-            if (call_id := each.extra.get("call_id")) and each.principal == self._actor.tree.owner.name
-        ]
+        with suppress(StoreDown):  # the run will say so
+            return [
+                ToolCall(call_id, each.tool, each.input)
+                for each in await self._store.run(self._store.approvals.pending)
+                if (call_id := each.extra.get("call_id")) and each.principal == self._actor.tree.owner.name
+            ]
+        return []
 
     async def has_asked(self, call: ToolCall) -> bool:
         ask = self._ask(call)
@@ -152,11 +158,17 @@ class Bridge:
     def _bound(self) -> RunOptions:
         return RunOptions(host=self._host, scope=self._host, stable_ids=True)
 
-    def _ask(self, call: ToolCall) -> Ask | None:
+    def _ask(self, call: ToolCall, *, ahead: bool = False) -> Ask | None:
         view = view_of(self._actor, self.graph)
         try:
             _, prepared = prepare(call, view)
-            decision = decide(prepared, view.context_for(prepared))
+            context = view.context
+            if ahead and self._coming:
+                context = replace(context, facts=context.facts.after(Effects(labels=self._coming)))
+            context = view.history.recall(prepared, context) if view.history else context
+            decision = decide(prepared, context)
+            if ahead and view.history and decision.verdict == "allow":
+                self._coming = view.history.new_labels(prepared, context) | self._coming
         except CapgraphError:  # the run will say so
             return None
         return ask_about(self._actor, call.id, prepared, decision, self._bound) if decision.verdict == "ask" else None
