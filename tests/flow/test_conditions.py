@@ -59,6 +59,17 @@ async def test_a_conditional_deny_holds_in_any_unicode_form(project, written, gi
         assert [agent.check("anything", {"s": text}).verdict for text in (given, "the\u0301")] == ["deny", "allow"]
 
 
+async def test_many_conditions_give_the_verdicts_that_each_would_alone(project):
+    rules = [{"deny": "anything", "when": f"input.n == {n} // a comment"} for n in range(10)]
+    rules += [{"ask": "anything", "when": "input.flag"}, {"ask": "anything", "when": lambda input: input["n"] == 20}]
+    rules += [{"ask": "anything", "when": "input.s == 'caf\u00e9'"}]
+    async with Session(project, tools=[anything], policy=Policy(allow="anything", rules=rules)) as session:
+        agent, plain = await session.agent(), {"n": 50, "flag": False, "s": ""}
+        changes = [{}, {"n": 9}, {"n": 20}, {"flag": True}, {"flag": 0}, {"s": "cafe\u0301"}]
+        assert [agent.check("anything", plain | each).verdict for each in changes] == ["allow", "deny", *["ask"] * 4]
+        assert [agent.check("anything", {"n": n, "s": ""}).verdict for n in (50, 3)] == ["ask", "deny"]
+
+
 async def test_the_cost_of_a_condition_is_bounded(project):
     cubic = "input.l.all(a, input.l.all(b, input.l.all(c, a + b + c >= 0)))"
     async with Session(

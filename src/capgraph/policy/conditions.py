@@ -17,7 +17,7 @@ from capgraph.core.tables import UNTRUSTED, ConditionalRule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.domains import DomainMatcher
-from capgraph.policy.expressions import Bindings, Compiled, Failed, compiled
+from capgraph.policy.expressions import Batch, Bindings, Compiled, Failed, compiled
 from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
@@ -58,16 +58,19 @@ class _Index:
         self.parsed = [_Parsed(each) for each in policy.rules]
         self._unconditional = policy.replace(rules=())
         self._names = ToolNames(each.rule for each in self.parsed)
-        self._by_tool: dict[tuple[str, str | None], list[_Parsed]] = {}
+        self._by_tool: dict[tuple[str, str | None], tuple[list[_Parsed], Batch]] = {}
         self.with_rules = lru_cache(maxsize=256)(self._with_rules)
 
-    def relevant(self, tool: ToolInfo) -> list[_Parsed]:
+    def active(self, tool: ToolInfo, bindings: Bindings) -> tuple[_Parsed, ...]:
         """Rules on paths, hosts and agents bind every tool, as do a bare `Read` and `Edit`."""
         key = (tool.name, tool.server)
         if key not in self._by_tool:
             naming = set(self._names.matching(tool))
-            self._by_tool[key] = [each for each in self.parsed if each.rule in naming or _binds_every_tool(each, tool)]
-        return self._by_tool[key]
+            relevant = [each for each in self.parsed if each.rule in naming or _binds_every_tool(each, tool)]
+            self._by_tool[key] = relevant, Batch([each.when for each in relevant])
+        relevant, batch = self._by_tool[key]
+        unmet = batch.unmet(bindings)
+        return tuple(each for each in relevant if each.when not in unmet and each.applies(bindings))
 
     def _with_rules(self, active: tuple[_Parsed, ...]) -> Policy:
         lists = {
@@ -117,7 +120,7 @@ class Conditions:
         self._active: dict[Rule, _Parsed] = {}
         if context.policy.rules:
             index, self._bindings = _index(context.policy), bindings_of(judged_input(call), context)
-            active = tuple(each for each in index.relevant(call.tool) if each.applies(self._bindings))
+            active = index.active(call.tool, self._bindings)
             self._active = {each.rule: each for each in active}
             self.policy = index.with_rules(active)
 

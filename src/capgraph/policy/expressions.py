@@ -6,10 +6,12 @@ which leaves only the size of a value to bound here.
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache, cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
+from unicodedata import is_normalized
 
 from msgspec import json
 
@@ -28,6 +30,7 @@ VARIABLES = ("input", "principal", "agent", "labels")
 Result = Literal["condition", "amount"]
 
 _LONGEST = 2_000
+_FEWEST_BATCHED = 8
 _MOST_GROWING = 3
 _GROWING = r"\.\s*(?:map|replace|join|format)\s*\("
 """Each of these can multiply the size of a value, so a chain of them could exhaust memory."""
@@ -62,8 +65,9 @@ class Bindings:
     @cached_property
     def composed_activation(self) -> "cel.Activation":
         """The same object as `activation`, unless some text has another Unicode form."""
-        values = _for_cel(self.plain, composed)
-        return self.activation if values == self.plain else _environment(VARIABLES).Activation(values)
+        if is_normalized("NFC", json.encode(self.plain).decode()):
+            return self.activation
+        return _environment(VARIABLES).Activation(_for_cel(self.plain, composed))
 
     def describe(self, path: str) -> str | None:
         """Such as `input.amount is 500`. None if nothing is there."""
@@ -102,7 +106,7 @@ class Compiled:
 
 class _Cel(Compiled):
     def __init__(self, source: str, result: Result) -> None:
-        self._source = source = redecoded(source)
+        self.source = source = redecoded(source)
         self.text = re.sub(rf"({_STRING})|\s+", lambda found: found[1] or " ", source.strip())
         code = re.sub(_STRING, '""', source)
         if len(source) > _LONGEST or len(re.findall(_GROWING, code)) > _MOST_GROWING:
@@ -126,7 +130,7 @@ class _Cel(Compiled):
 
     def _needs(self, variable: str) -> bool:
         try:
-            _environment(tuple(name for name in VARIABLES if name != variable)).compile(encodable(self._source))
+            _environment(tuple(name for name in VARIABLES if name != variable)).compile(encodable(self.source))
         except RuntimeError:
             return True
         return False
@@ -164,6 +168,26 @@ class _Function(Compiled):
             return self._function(given["input"]) if self._given_input else self._function(**given)
         except Exception as error:
             raise Failed(f"{type(error).__name__}: {printable(cause_of(error), 120)}") from None
+
+
+class Batch:
+    """Many conditions as one CEL list, since most of the cost of an evaluation is in starting it."""
+
+    def __init__(self, conditions: Sequence[Compiled | None]) -> None:
+        self._members = [each for each in conditions if isinstance(each, _Cel) and each.source == composed(each.source)]
+        self._program = None
+        if len(self._members) >= _FEWEST_BATCHED:
+            source = ",".join(f"({each.source}\n)" for each in self._members)  # a source may end in a comment
+            with suppress(RuntimeError):  # too large
+                self._program = _environment(VARIABLES).compile(encodable(f"[{source}]"))
+
+    def unmet(self, bindings: Bindings) -> set[Compiled]:
+        """Conditions that are known to be false. Any other must be evaluated alone, as all must if one fails."""
+        if self._program and bindings.composed_activation is bindings.activation:
+            with suppress(Failed):
+                values = cast("list[cel.Value]", _evaluate(self._program, bindings.activation))
+                return {each for each, value in zip(self._members, values, strict=True) if value.value() is False}
+        return set()
 
 
 @lru_cache(maxsize=4096)
