@@ -312,6 +312,13 @@ def test_an_argument_may_name_a_committed_copy_and_a_label_names_no_folder(root)
     assert judge(tool, labels=["secrets"], channel="secrets", reason=".env").verdict == "allow"
 
 
+def test_a_recipients_address_is_a_path_only_if_it_is_there(root):
+    judge, tool = Judge(root, allow=["mcp__fs"], deny=["Read(*.sh)"]), mcp_info("fs", "send")
+    (root / "run@2.sh").touch()
+    verdicts = [judge(tool, to=[to]).verdict for to in ("bob@example.sh", "run@2.sh", "new.sh")]
+    assert verdicts == ["allow", "deny", "deny"]
+
+
 def test_explain_shows_the_defaults_that_bear_on_a_tool(project):
     shown = project.json("explain", "Read")["defaults"]
     assert [(each["verdict"], each["source"]) for each in shown] == [

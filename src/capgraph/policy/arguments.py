@@ -26,6 +26,7 @@ _FIELD_ROLES = {
     "prose": r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string)$"
     r"|^(?:reason|labels?|tags?|channel|topic)$",
     "path": r"path|file(?!_?data)|dir(?!ection)|folder|attachment|^cwd$",
+    "recipient": r"^(?:to|cc|bcc|from)$|email|recipient",
     "command": r"^(?:command|cmd|args|argv|arguments)$",
 }
 """What a field holds, going by its name. A value in any other field is a path if it looks like one, or is there."""
@@ -43,7 +44,7 @@ def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str)
     bases, guesses = dict.fromkeys((cwd, workspace.root, *named)), count()
     paths: dict[str, None] = {}
     for role, text in values:
-        is_path = role == "path" or (bool(re.fullmatch(r"\S*[./]\S*", text)) and next(guesses) < _MOST_GUESSES)
+        is_path = role == "path" or (_looks_like_path(role, text) and next(guesses) < _MOST_GUESSES)
         for path in (resolved(text, workspace, base) for base in bases):
             if is_path or workspace.files.kind(path):
                 paths[path] = None
@@ -56,6 +57,12 @@ def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str)
         yield Reads(path, guess=True)
         if tool.access == "unknown":
             yield Writes(path, guess=True)
+
+
+def _looks_like_path(role: str, text: str) -> bool:
+    """A deny on `*.sh` must not stop mail to `bob@example.sh`."""
+    is_address = role == "recipient" and re.fullmatch(r"\w[\w.+-]*@[\w.-]+", text)
+    return not is_address and bool(re.fullmatch(r"\S*[./]\S*", text))
 
 
 def resolved(text: str, workspace: Workspace, base: str) -> str:
