@@ -74,3 +74,9 @@ async def test_a_destination_is_found_behind_a_display_name_and_in_a_key(shop, t
         agent.vouch("Write to kim@shop.test")
         await agent.call("read_ticket", {"id": 1})
         assert agent.check("share", {"to": to}).verdict == verdict
+
+
+async def test_a_hidden_tools_trail_gives_the_rules_reason(shop):
+    async with shop.agent(rules=[{"deny": "refund", "when": "principal.name == ''", "why": "Sign in."}]) as agent:
+        assert "Sign in" in str(agent.graph.explain("refund"))
+        assert "Sign in" in str(agent.check("refund", {"amount": 1}))

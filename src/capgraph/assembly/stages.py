@@ -86,7 +86,8 @@ def _search_tools(tool: ToolInfo, here: Environment) -> StageVerdict:
 
 def deny(tool: ToolInfo, view: StageContext) -> StageVerdict:
     if rule := view.policy.hiding(tool):
-        return drop("deny", f"denied by {rule}", "remove or narrow that deny rule", rule=rule)
+        note = f". {rule.why.rstrip('.')}" if rule.why else ""
+        return drop("deny", f"denied by {rule}{note}", "remove or narrow that deny rule", rule=rule)
     return keep("deny", "no rule denies it outright")
 
 

@@ -42,6 +42,8 @@ class Rule(Struct, frozen=True):
     source: Source | None = None
     base: str | None = None
     """The folder that a `/path` argument is anchored at. None is the project root."""
+    why: str | None = None
+    """Its author's reason, under `[[rules]]`."""
 
     def __str__(self) -> str:
         return self.text

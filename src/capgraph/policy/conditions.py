@@ -31,7 +31,7 @@ class _Parsed:
         self.verdict, self.why = conditional.verdict, conditional.why
         self.when: Compiled | None = None if conditional.when is None else compiled(conditional.when)
         self.uses = self.when.uses if self.when else frozenset()
-        rule = conditional.rule
+        rule = replace(conditional.rule, why=conditional.why)
         self.rule = replace(rule, text=f"{rule} when {self.when.text}") if self.when else rule
         self.kind = kind_of(rule)
 
