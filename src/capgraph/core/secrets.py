@@ -5,6 +5,7 @@ The patterns are the sources of regular expressions, so that only a program that
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 _WORD = (
     r"(?:pass(?:word|wd|phrase)|secret(?!ar)|token(?!s|iz)|(?:api|access|private|account)[_-]?key|credential"
@@ -66,6 +67,7 @@ LABELLED_SECRET = (
 """Text that is a secret by the label before it, which is group 1."""
 
 
+@lru_cache(maxsize=1_024)  # the audit log asks about every field of every call
 def is_secret_name(name: str) -> bool:
     return re.search(_NAME, name) is not None and not name.upper().endswith(_ABOUT_A_SECRET)
 

@@ -31,6 +31,7 @@ AuditOutcome = Literal["allowed", "pending", "refused", "unanswered", "rejected"
 _MOST_REASONS = 100
 _WRITER_SECONDS = 0.1
 """How long a writer may take between finding that it has the current file and appending to it."""
+_LONGEST_NAME = 200
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
 _DEEPEST = 16
@@ -69,8 +70,8 @@ class AuditLog:
             "conversation": conversation,
             "principal": context.principal.name if context.principal else None,
             "host": host,
-            "call": _legible(call_id),
-            "tool": _legible(tool),
+            "call": encodable(call_id[:_LONGEST_NAME]),
+            "tool": encodable(tool[:_LONGEST_NAME]),
             "outcome": outcome,
         }
         if arguments is not None:
@@ -81,7 +82,9 @@ class AuditLog:
         if approval:
             entry["approval"] = approval
         if answer:
-            entry["approved_by" if answer.allowed else "denied_by"] = _legible(answer.by or "approver")
+            entry["approved_by" if answer.allowed else "denied_by"] = encodable(
+                (answer.by or "approver")[:_LONGEST_NAME]
+            )
         if detail:
             entry["detail"] = self._text(detail)
         self._journal.append(json.encode(entry))
@@ -165,7 +168,3 @@ def _time_of(line: bytes) -> float:
         return float(json.decode(line)["time"])
     except (DecodeError, ValueError, LookupError, TypeError):
         return float("inf")
-
-
-def _legible(name: str) -> str:
-    return encodable(name[:200])

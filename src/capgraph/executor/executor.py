@@ -59,7 +59,8 @@ class _Batch:
                 await self._start(call)
                 if task.cancelling() > cancellations:  # a tool swallowed the cancellation
                     raise asyncio.CancelledError
-            await self._wait(0)
+            if self._running:
+                await self._wait(0)
         except BaseException:
             await self._abandon()
             raise
@@ -69,7 +70,8 @@ class _Batch:
         await call.prepare()
         if call.outcome is None and not call.concurrent and (self._running or self._options.await_turn):
             await self._wait(0)
-            await self._wait_for_others(call)
+            if self._options.await_turn:
+                await self._options.await_turn(call.concurrent)
             await call.prepare()
         self._announce(call)
         if call.outcome is None and self._is_stopped:
@@ -81,20 +83,18 @@ class _Batch:
         elif call.concurrent and (self._running or call is not self._calls[-1]):
             self._running.add(asyncio.create_task(self._perform(call)))
         else:
-            await self._wait(0)  # a hook's rewrite may have made it unsafe
+            if self._running:  # a hook's rewrite may have made the call unsafe beside them
+                await self._wait(0)
             await self._perform(call)
 
     def _is_held(self, call: Call) -> bool:
         return any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
 
     async def _perform(self, call: Call) -> None:
-        await self._wait_for_others(call)
-        await call.perform()
-        self._report(call)
-
-    async def _wait_for_others(self, call: Call) -> None:
         if self._options.await_turn:
             await self._options.await_turn(call.concurrent)
+        await call.perform()
+        self._report(call)
 
     async def _wait(self, most: int) -> None:
         """Until no more than this many are running."""

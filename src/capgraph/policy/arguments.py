@@ -93,7 +93,8 @@ def _values(field: str, value: object) -> Iterator[tuple[str, str]]:
         for key, item in value.items():
             is_name = "." in key or "/" in key  # as in {"files": {"src/a.py": "..."}}
             yield from _values(field, key) if is_name else ()
-            yield from _values("text" if is_name else key, item)
+            if isinstance(item, (str, list, dict)):
+                yield from _values("text" if is_name else key, item)
     elif isinstance(value, list):
         for item in value:
             yield from _values(field, item)

@@ -17,7 +17,7 @@ class LocalFiles:
 
     def real(self, path: str) -> str:
         try:
-            return os.path.realpath(path)
+            return path if _is_real(path) else os.path.realpath(path)
         except (OSError, ValueError):
             return path
 
@@ -49,6 +49,15 @@ class LocalFiles:
 
     def environment(self) -> Mapping[str, str]:
         return os.environ
+
+
+def _is_real(path: str) -> bool:
+    """Whether a path is absolute, normal and free of links. Most are, and this takes a third of `realpath`'s time."""
+    if not path.startswith("/") or path.startswith("//") or os.path.normpath(path) != path:
+        return False
+    while path and not os.path.islink(path):
+        path = path.rpartition("/")[0]
+    return not path
 
 
 def find_program(*names: str) -> str | None:

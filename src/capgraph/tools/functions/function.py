@@ -84,8 +84,9 @@ class FunctionTool(Tool, Generic[P, R]):
         function: Callable[..., Any] = self._function
         try:
             args, kwargs = self._parameters.bind(arguments, context) if self._parameters else ([], arguments)
-            call = _guarded(function, args, kwargs)
-            value = call() if self._is_async else await in_thread(call)
+            if self._is_async:
+                return _result(await function(*args, **kwargs))
+            value = await in_thread(_guarded(function, args, kwargs))
             return _result(await value if isawaitable(value) else value)
         except ToolError as error:
             return ToolResult.error(str(error))
