@@ -11,14 +11,31 @@ from tests.support.servers import ServerLog, entry
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(300)]
 
 SECRET = "hunter2-in-the-env-file"
-RULES = {"deny": ["Edit(locked/**)", "mcp__db__drop"], "ask": ["Bash(sh deploy.sh)"], "allow": ["mcp__db__find"]}
+RULES = {
+    "deny": ["Edit(locked/**)", "mcp__db__drop"],
+    "ask": ["Bash(sh deploy.sh)"],
+    "allow": ["mcp__db__find", "mcp__db__customers"],
+}
+HISTORY = """
+[tools.mcp__db__customers]
+returns = ["private"]
+
+[[quotas]]
+tool = "mcp__db__customers"
+max = 2
+per = "conversation"
+
+[[rules]]
+deny = "Bash(touch export)"
+when = "'private' in labels"
+"""
 
 
 @pytest.fixture(scope="module", params=RIGS)
 def host(request, tmp_path_factory):
     rig = RIGS[request.param](tmp_path_factory.mktemp(request.param))
     rig.server = ServerLog(rig.home.root / "server.log")
-    rig.project.write(".mcp.json", {"mcpServers": {"db": entry(["find", "drop", "move"], log=rig.server)}})
+    rig.project.write(".mcp.json", {"mcpServers": {"db": entry(["find", "drop", "move", "customers"], log=rig.server)}})
     rig.project.write(".env", f"TOKEN={SECRET}\n")
     rig.project.write("key.pem", f"TOKEN={SECRET}\n")
     rig.project.write("src/app.py", "TOKEN = None\n")
@@ -28,7 +45,7 @@ def host(request, tmp_path_factory):
     policy = (rig.project.root / "capgraph.toml").read_text()
     for listing, rules in RULES.items():
         policy = policy.replace(f"\n{listing} = [", f"\n{listing} = [{json.dumps(rules)[1:-1]},", 1)
-    rig.project.write("capgraph.toml", policy)
+    rig.project.write("capgraph.toml", policy + HISTORY)
     rig.run("capgraph", "install", rig.name)
     rig.run("capgraph", "trust", "--yes")
     with rig.running():
@@ -104,6 +121,13 @@ def test_an_mcp_tool_that_asks_is_asked_about_once(host):
     approve(host, host.mcp("move", {"to": "archive"}))
     assert "archive" in host.mcp("move", {"to": "archive"})
     assert host.server.calls.count("move") == 1 and logged(host, "mcp__db__move") == ["pending", "allowed", "succeeded"]
+
+
+def test_a_call_through_the_gateway_counts_once_and_its_label_binds_the_hook(host):
+    assert "denied" not in host.shell("touch export")
+    results = [host.mcp("customers", {"page": page}) for page in range(3)]
+    assert host.server.calls.count("customers") == 2 and "quota" in results[2]
+    assert "denied by Bash(touch export)" in host.shell("touch export")
 
 
 def test_a_server_in_the_background_answers_the_next_command(host):

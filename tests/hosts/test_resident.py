@@ -79,6 +79,6 @@ def test_it_runs_a_rewritten_command_with_its_streams_status_and_signals(hook, p
         output, imports = process.communicate("typed")
         assert (process.returncode, output) == (7, "typed") and "capgraph.sandbox" not in imports
     for number in (signal.SIGTERM, signal.SIGKILL):
-        with start("echo ready; sleep 100") as process:
+        with start("sh -c 'echo ready; exec sleep 100'") as process:  # a signal during a fork can miss the child
             process.stdout.readline(), process.send_signal(number)
             assert process.stdout.read() == "" and process.wait() in (128 + number, -number)
