@@ -48,7 +48,8 @@ def starter_rows():
         finish([*CAPGRAPH, *command], cwd=root)
     event = json.dumps({"session_id": "a", "cwd": str(root), "tool_name": "Bash", "tool_input": {"command": COMMAND}})
     hook = partial(finish, [*CAPGRAPH, "hook"], input=event, cwd=root)
-    assert "exec --call" in hook()
+    for _ in range(10):  # the second starts the resident process
+        assert "exec --call" in hook()
     bare, usual, alone = in_turn(
         ROUNDS,
         partial(milliseconds, finish, [sys.executable, "-c", "pass"]),

@@ -186,6 +186,7 @@ class Gemini(Rig):
     def configure(self, url):
         settings = {
             "security": {"auth": {"selectedType": "gemini-api-key"}},
+            "model": {"disableLoopDetection": True},  # after 30 turns it asks a second model for an opinion
             "privacy": {"usageStatisticsEnabled": False},
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
         }

@@ -151,7 +151,8 @@ class EventHandler:
         changes = self._changed_input(change)
         step = None if judged.sandboxed else undoing.begin(self._config.workspace, change)  # `exec` takes its own
         started = _Started(step, decision if decision.verdict == "ask" else None)
-        self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
+        if started != _Started() or self._event.tool == "apply_patch":  # a write is a fifth of the hook's work
+            self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
         return HookAnswer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
 
     def meanwhile(self, action: Action) -> Decision:
@@ -167,20 +168,25 @@ class EventHandler:
             self._history.label({UNTRUSTED: f"a command that fetched from {some(hosts)}"})
 
     def after(self) -> HookAnswer:
-        if started := self._started.take(self._key):
-            undoing.end(self._config.workspace, started.step)
-            with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
-                if started.asked:
-                    answer = Approval(True, by=f"the user of {self._host.title}")
-                    self._record("allowed", self._with_answer(started.asked, answer), answer=answer)
-                self._record("failed" if self._event.failed else "succeeded")
-                if self._history and self._event.tool.startswith("mcp__"):
-                    result = ToolResult((Text(self._event.text),), is_error=self._event.failed)
-                    self._history.finish(self._judged.call, self._judged.context, result)
+        started = self._started.get(self._key) and self._started.take(self._key)  # reading takes no write lock
+        undoing.end(self._config.workspace, started.step if started else None)
+        with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
+            if not is_for_gateway(self._event) and (started or self._judged.decision):
+                self._record_end(started.asked if started else None)
         split, event = self._host.matches, self._event
         if split and event.tool in self._host.tools and not event.failed and self._is_search_to_screen():
             return HookAnswer(result=searches.screened(self._judged, split(event.text)))
         return HookAnswer()
+
+    def _record_end(self, asked: Decision | None) -> None:
+        event = self._event
+        if asked:
+            answer = Approval(True, by=f"the user of {self._host.title}")
+            self._record("allowed", self._with_answer(asked, answer), answer=answer)
+        self._record("failed" if event.failed else "succeeded")
+        if self._history and event.tool.startswith("mcp__"):
+            result = ToolResult((Text(event.text),), is_error=event.failed)
+            self._history.finish(self._judged.call, self._judged.context, result)
 
     def _is_search_to_screen(self) -> bool:
         """Only a search is judged again, since what a call has changed may alter the reading of any other."""
