@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from capgraph.core.encoding import decode
 from capgraph.core.paths import within_any
@@ -30,6 +31,9 @@ _NAMES_A_REGISTRY = ("INDEX", "REGISTRY", "FIND_LINKS", "GOPROXY")
 _LOGIN = r"(?<=://)[^/\s]*@"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _MOST_SKIPPED = 100
+
+_is_secret = lru_cache(1024)(is_secret)
+"""Every command brings the same variables."""
 
 
 def confined_environment(
@@ -83,7 +87,7 @@ def _without_secrets(env: Mapping[str, str], boundary: Boundary, passed: Collect
     for name, value in env.items():
         if any(fnmatchcase(name, glob) for glob in settings.hidden_env):
             continue
-        if name in passed or any(fnmatchcase(name, glob) for glob in settings.pass_env) or not is_secret(name, value):
+        if name in passed or any(fnmatchcase(name, glob) for glob in settings.pass_env) or not _is_secret(name, value):
             kept[name] = value
         elif any(word in name.upper() for word in _NAMES_A_REGISTRY):
             # Without the address, a package manager would quietly install from the public registry.

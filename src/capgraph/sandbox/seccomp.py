@@ -6,7 +6,7 @@ rule names is allowed.
 
 import errno
 import struct
-from collections.abc import Iterable
+from functools import cache
 
 from msgspec import Struct
 
@@ -126,7 +126,8 @@ def number(call: str, machine: str) -> int | None:
     return _NUMBERS[call][list(ARCHITECTURES).index(machine)]
 
 
-def compile_filter(rules: Iterable[CallRule], machine: str) -> bytes:
+@cache
+def compile_filter(rules: tuple[CallRule, ...], machine: str) -> bytes:
     program: list[Instruction] = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),  # a 32-bit program numbers its calls differently
         (_IF_EQUAL, 1, 0, ARCHITECTURES[machine]),

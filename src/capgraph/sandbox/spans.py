@@ -65,7 +65,7 @@ class Cover:
         tops = (top for span in deep for top in (self._workspace.folders if span.is_boundless else [span.path]))
         return set(map(os.path.realpath, tops))
 
-    @property
+    @cached_property
     def last_names(self) -> frozenset[str]:
         """The names to search those folders for."""
         return frozenset(_widened(span.names[-1]) for span in self.spans if span.is_deep)

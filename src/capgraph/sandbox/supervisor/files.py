@@ -5,8 +5,8 @@ import errno
 import os
 import struct
 import time
-from contextlib import suppress
 
+from .contexts import suppress
 from .instructions import BUSY_SECONDS, Instructions, record, request
 from .kernel import CONTINUE, TrappedCall
 

@@ -7,9 +7,9 @@ import errno
 import marshal
 import os
 import select
-from contextlib import suppress
 
 from . import kernel
+from .contexts import suppress
 from .files import FileCalls
 from .instructions import FORWARDED, Instructions, receive, record, request, send
 from .kernel import CONTINUE, Listener, TrappedCall

@@ -8,8 +8,8 @@ import select
 import stat
 import struct
 import sys
-from contextlib import closing, suppress
 
+from .contexts import closing, suppress
 from .instructions import ANY_SIZE, Instructions, record, request
 from .kernel import CONTINUE, TrappedCall, checked, libc
 
