@@ -125,3 +125,12 @@ async def test_a_switch_across_a_denied_file_asks_to_leave_the_sandbox(day):
         await day.works("git switch -q next")
     assert "git would change .env" in day.asked[0] and (day.root / ".env").read_text() == "two"
     assert subprocess.run(["git", "-C", day.root, "diff", "--quiet"]).returncode == 0
+
+
+async def test_everyday_settings_and_a_new_repository_need_no_prompt(day):
+    day.commit({})
+    async with day.session():
+        await day.works("git config color.ui auto && git config merge.conflictStyle diff3")
+        made = "git init -q sub && cd sub && git config commit.gpgsign false && git remote add o https://x.test/y"
+        assert "Quarantined" not in await day.works(made)
+    assert not day.asked and day.git("config", "color.ui") + day.git("-C", "sub", "remote") == "auto\no\n"

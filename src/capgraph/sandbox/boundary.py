@@ -13,9 +13,9 @@ from capgraph.policy.lifting import protections
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import kind_of
 from capgraph.sandbox.layout import TEMP, lineage, links_on, outermost, top_in_temp
-from capgraph.sandbox.repositories import shared_with_worktree
 from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder
+from capgraph.system.git_folders import shared_with_worktree
 
 AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
 """Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""

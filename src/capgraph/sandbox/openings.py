@@ -15,6 +15,7 @@ History = Callable[[], tuple[str, str] | None]
 """Searches the project, and gives its `CommandPlan.history`."""
 
 _WORKTREE_REMOVERS = (("worktree", "remove"), ("worktree", "prune"))
+_CREATORS = (("init",), ("clone",))
 _HOOK_INSTALLERS = ("pre-commit", "pre_commit", "prek", "lefthook")
 _CONFIG_WRITERS = {
     "remote": ("add", "remove", "rm", "rename", "set-url", "set-branches"),
@@ -41,6 +42,8 @@ class Needs:
             ):
                 is_git = _program(run) == "git"
                 command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd)
+                if not os.path.isdir(command.folder) and any(each.argv[1:2] in _CREATORS for each in self._runs):
+                    continue  # it is in a repository that this call makes, and not in the project's
                 if within_any(os.path.realpath(command.folder), boundary.working) and (
                     repository := WorkTree.holding(command.folder, boundary.writable)
                 ):

@@ -2,38 +2,47 @@
 
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
 from capgraph.core.paths import within
 from capgraph.sandbox.layout import links_on
+from capgraph.system.git_folders import pointed_to, small_text
 
 _CONFIGS = ("config", "config.worktree")
-_LARGEST = 1 << 20
-
-_HARMLESS = {
-    "core": "repositoryformatversion filemode bare logallrefupdates ignorecase precomposeunicode symlinks autocrlf"
-    " sparsecheckout sparsecheckoutcone worktree",
-    "extensions": "objectformat refstorage partialclone worktreeconfig",
-    "remote": "url fetch mirror promisor partialclonefilter tagopt",
-    "branch": "remote merge rebase",
-    "submodule": "url active",
-    "user": "name email",
-}
-"""What `git init` and `git clone` write, and a little more. None of it names a program."""
 
 _EVERYDAY = {
-    "branch": "merge rebase description vscode-merge-base",
+    "branch": "merge rebase description vscode-merge-base autosetupmerge autosetuprebase sort",
     "user": "name email",
-    "core": "autocrlf",
+    "core": "autocrlf safecrlf eol filemode ignorecase quotepath whitespace",
+    "color": "ui diff status branch",
+    "advice": "detachedhead",
+    "commit": "gpgsign verbose",
+    "tag": "gpgsign sort",
+    "diff": "algorithm renames",
+    "merge": "conflictstyle ff",
+    "rebase": "autostash autosquash updaterefs",
+    "rerere": "enabled",
+    "init": "defaultbranch",
+    "gc": "auto",
+    "fetch": "prune",
     "pull": "rebase ff",
-    "push": "default autosetupremote",
+    "push": "default autosetupremote followtags",
 }
-"""What a command may change in the user's own config. A branch's `remote` too, to one that the config defines."""
+"""What a command may change in a repository's config. A branch's `remote` too, to one that the config defines."""
+
+_INITIAL = {
+    "core": "repositoryformatversion bare logallrefupdates precomposeunicode symlinks sparsecheckout"
+    " sparsecheckoutcone worktree",
+    "extensions": "objectformat refstorage partialclone worktreeconfig",
+    "remote": "url fetch mirror promisor partialclonefilter tagopt",
+    "branch": "remote",
+    "submodule": "url active",
+}
+"""What `git init` and `git clone` write besides, in a repository that a command makes. None of it names a program."""
 
 _SECTION = r'\[(\w+)(?: "[^"\\]*")?\]'
-_SETTING = r"(\w+) *= *([^\\]*)"
+_SETTING = r"([\w-]+) *= *([^\\]*)"
 
 
 def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
@@ -46,11 +55,11 @@ def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
     while pending:
         path, detour = pending.pop()
         detour = detour or next(iter(links_on(path)), None) or (path if os.path.isfile(path) else None)
-        folder = _pointed_to(path, "gitdir: ") or os.path.realpath(path)
+        folder = pointed_to(path, "gitdir: ") or os.path.realpath(path)
         if folder not in seen and os.path.isdir(folder):
             seen.add(folder)
             yield folder, detour
-            if common := _pointed_to(pointer := os.path.join(folder, "commondir")):
+            if common := pointed_to(pointer := os.path.join(folder, "commondir")):
                 pending.append((common, detour or pointer))
             pending += ((inner, detour) for name in ("modules", "worktrees") for inner in _nested(f"{folder}/{name}"))
 
@@ -58,7 +67,7 @@ def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
 def controls(folder: str, top: str) -> Iterator[str]:
     """What must not change in a git folder, and the files elsewhere that its config defers to."""
     yield from (os.path.join(folder, name) for name in (*_CONFIGS, "hooks", "commondir"))
-    config = _text(os.path.join(folder, "config"))
+    config = small_text(os.path.join(folder, "config"))
     yield from (*_paths(config, "path", folder), *_paths(config, "hooksPath", top))
 
 
@@ -66,10 +75,10 @@ def dangers(folder: str, top: str) -> Iterator[str]:
     """What could run a program, or check files out beyond `top`, in a git folder that a command has made."""
     if not os.access(folder, os.X_OK):
         yield folder
-    if os.path.lexists(pointer := os.path.join(folder, "commondir")) and not _pointed_to(pointer):
+    if os.path.lexists(pointer := os.path.join(folder, "commondir")) and not pointed_to(pointer):
         yield pointer
     for config in filter(os.path.lexists, (os.path.join(folder, name) for name in _CONFIGS)):
-        text = None if os.path.islink(config) else _text(config)
+        text = None if os.path.islink(config) else small_text(config)
         if not is_harmless(text) or not all(
             within(os.path.realpath(tree), top) for tree in _paths(text, "worktree", folder)
         ):
@@ -88,7 +97,7 @@ def is_harmless(config: str | None) -> bool:
     keys: list[str] = []
     for line in filter(None, (line.strip(" \t") for line in config.split("\n"))):
         if section := re.fullmatch(_SECTION, line):
-            keys = _HARMLESS.get(section[1].lower(), "").split()
+            keys = [key for table in (_INITIAL, _EVERYDAY) for key in table.get(section[1].lower(), "").split()]
         elif not (setting := re.fullmatch(_SETTING, line)) or setting[1].lower() not in keys or "::" in setting[2]:
             return False
     return True
@@ -104,7 +113,7 @@ def save_harmless_config(config: str) -> bool:
 
     It writes in place: a new file would drop the mounts that guard this one from every running command.
     """
-    old, new = _text(config), _text(lock := f"{config}.lock")
+    old, new = small_text(config), small_text(lock := f"{config}.lock")
     if old is None or new is None or os.path.islink(lock) or re.search(r"\\\r?$|\0", old + new, re.MULTILINE):
         return False
     remotes = {".", *re.findall(r'(?m)^\[remote "(.*)"\]$', old)}
@@ -132,17 +141,6 @@ def _sensitive_lines(config: str, remotes: set[str]) -> Iterator[tuple[str, str]
             yield header, line
 
 
-def shared_with_worktree(root: str) -> list[str]:
-    """The main repository's git folder, if `root` is a worktree that it acknowledges. A commit writes there."""
-    dot_git = os.path.join(root, ".git")
-    folder = _pointed_to(dot_git, "gitdir: ")
-    if folder is None or _pointed_to(os.path.join(folder, "gitdir")) != dot_git:
-        return []
-    # By its place and not by its `commondir`, which a folder that a command made could point anywhere.
-    common, name = os.path.split(os.path.dirname(folder))
-    return [common] if name == "worktrees" and _pointed_to(os.path.join(folder, "commondir")) == common else []
-
-
 def _paths(config: str | None, key: str, base: str) -> Iterator[str]:
     for value in re.findall(rf"(?im)^[ \t]*{key}[ \t]*=([^\n\0#;]*)", config or ""):
         yield os.path.normpath(os.path.join(base, os.path.expanduser(value.replace('"', "").strip())))
@@ -160,24 +158,7 @@ def _nested(folder: str) -> Iterator[str]:
                 pending.append(path)
 
 
-def _pointed_to(file: str, prefix: str = "") -> str | None:
-    text = _text(file)
-    if not text or not text.startswith(prefix):
-        return None
-    target = text.removeprefix(prefix).partition("\0")[0].rstrip("\r\n")
-    return os.path.realpath(os.path.join(os.path.dirname(file), target))
-
-
 def _names(folder: str) -> list[str]:
     with suppress(OSError):
         return os.listdir(folder)
     return []
-
-
-def _text(file: str) -> str | None:
-    """A command may have left a pipe or a huge file in its place."""
-    with suppress(OSError):
-        if stat.S_ISREG((state := os.stat(file)).st_mode) and state.st_size <= _LARGEST:
-            with open(file, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as opened:
-                return os.fsdecode(opened.read(_LARGEST))
-    return None
