@@ -62,7 +62,7 @@ class Guards(Struct, kw_only=True):
             return
         (self.present if os.path.lexists(real) else self.absent).add(real)
         if os.path.basename(path) in _POLICY_FOLDERS and os.path.isdir(real):
-            inside = list(_policy_files(real))
+            inside = list(policy_files(real))
             if not self.carves:
                 self.contents |= {at: [*LocalFiles().names(at)] for at in (real, *filter(_is_folder, inside))}
             for link in filter(os.path.islink, inside):
@@ -109,7 +109,7 @@ class Guards(Struct, kw_only=True):
         top = next((at for at in lineage(os.path.dirname(path)) if os.path.lexists(f"{at}/.git")), None)
         if top is None or top in self.searched:
             return False
-        files = _policy_files(path) if _is_folder(path) else [path]
+        files = policy_files(path) if _is_folder(path) else [path]
         originals = {file: os.path.realpath(self.root) + file[len(top) :] for file in files if not _is_folder(file)}
         return all(within_any(at, self.present) and _is_same(file, at) for file, at in originals.items())
 
@@ -175,7 +175,7 @@ def _dot_gits(tops: Iterable[str]) -> Iterator[str]:
     return (top if top.endswith(".git") and os.path.isfile(f"{top}/HEAD") else f"{top}/.git" for top in tops)
 
 
-def _policy_files(folder: str) -> Iterator[str]:
+def policy_files(folder: str) -> Iterator[str]:
     pending = [folder]
     while pending:
         folder = pending.pop()

@@ -10,9 +10,12 @@ Each running command has a record in the state folder, locked for as long as its
 from __future__ import annotations
 
 import os
+import re
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from shlex import quote
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -24,12 +27,15 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.protected import is_configuration
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.git_folders import small_text
 
 if TYPE_CHECKING:
     from capgraph.sandbox.guards import Guards
 
 _VERSION = 1
 _REPORT, _UNVOUCHED = "report.txt", "unvouched"
+_RUNS_A_PROGRAM = r"""(?i)(hooks?|command|helper|plugins?|servers|mcp|notify|env|entry)\b["']?\s*[]:=.]|\\[ux]|\0"""
+"""The keys by which hosts and editors name a program, and the escapes and encodings that could spell one."""
 
 
 def sweep() -> list[Diagnostic]:
@@ -106,6 +112,9 @@ class Record:
 
     def enforce(self, found: Iterable[str] = ()) -> list[str]:
         notes, failures = [], []
+        for path in self.journal.subjects("held").keys() - self.journal.subjects("held-again").keys():
+            _disable(path)  # until a mount covered it, the command could put the mode back
+            self.journal.add("held-again", path)
         for path in sorted(set(self.guards.intruders(found))):
             try:
                 notes += self.take_planted(path)
@@ -131,24 +140,24 @@ class Record:
         """Decide, once, about a path that has appeared and that the journal does not show the command making."""
         with suppress(OSError):
             if path not in self.journal.subjects("seen") and not self.journal.made(path):
-                is_doubtful = self.journal.may_have_made(path)
+                is_prevented = sys.platform == "darwin" and path in self.guards.absent  # Seatbelt closes absent paths
+                is_doubtful = not is_prevented and self.journal.may_have_made(path)
                 os.close(self.journal.open())
                 self.journal.add("seen", path)
                 return [self._note(self._hold(path))] if is_doubtful else []
         return []
 
     def _hold(self, path: str) -> str:
-        advice = "The user should check it"
-        if "/hooks/" in f"{path}/" and "/.git/" in path and os.path.realpath(path) == path:
-            advice = "Git will not run it until the user makes it executable"
-            for hook in (path, *(os.path.join(path, name) for name in LocalFiles().names(path))):
-                if stat.S_ISREG(mode := _mode(hook, None)):
-                    os.chmod(hook, mode & 0o666)
-        elif is_configuration(path, Workspace(self.guards.root, "/", LocalFiles())):
-            advice = "What it allows waits for `capgraph trust`"
+        """capgraph waits for trust. Git and the hosts know nothing of that, so what they would run loses its mode."""
+        advice = ["The user should check it"]
+        if is_configuration(path, Workspace(self.guards.root, "/", LocalFiles())):
+            advice += ["What it allows waits for `capgraph trust`"]
             os.makedirs(folder := project_folder(self.guards.root, _UNVOUCHED), mode=0o700, exist_ok=True)
             os.symlink(path, os.path.join(folder, os.urandom(6).hex()))
-        return f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays. {advice}."
+        self.journal.add("held", path)
+        advice += (f"It could start a program, so it is closed until `{remedy}`" for remedy in _disable(path))
+        unknown = f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"
+        return ". ".join([unknown, *advice]) + "."
 
     def _seize(self, path: str, why: str) -> list[str]:
         """Move a path into quarantine, or else the link that now leads to it."""
@@ -195,6 +204,30 @@ class Record:
             journal.append(note.encode())
             journal.close()
         return note
+
+
+def _disable(path: str) -> list[str]:
+    """Take the mode off each file here that could start a program. Gives the commands that restore the modes."""
+    from capgraph.sandbox.guards import policy_files
+
+    remedies = []
+    for file in (path, *policy_files(path)) if os.path.realpath(path) == path else ():
+        with suppress(OSError, NotImplementedError):
+            if stat.S_ISREG(mode := _mode(file, None)) and mode & 0o777 and _could_run(file, mode):
+                os.chmod(file, 0, follow_symlinks=False)
+                remedies.append(f"chmod {mode & 0o777:o} {quote(file)}")
+    return remedies
+
+
+def _could_run(file: str, mode: int) -> bool:
+    """Prose cannot, and settings can only through certain keys. capgraph's own wait for trust instead."""
+    name, ending = os.path.splitext(os.path.basename(file))
+    if ending == ".sample" or name.startswith("capgraph"):
+        return False
+    if mode & 0o111 or ending not in (".json", ".jsonc", ".toml", ".yaml", ".yml", ".md", ".txt", ".xml"):
+        return True
+    text = small_text(file)
+    return text is None or bool(re.search(_RUNS_A_PROGRAM, text))
 
 
 def _move_out(parent: int, name: str, place: str, target: str) -> None:

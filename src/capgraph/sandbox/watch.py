@@ -36,12 +36,15 @@ class Watch:
             # What lies deeper is moved only at the end: a checkout that is under way is not yet a faithful copy.
             for path in guards.intruders(found.paths) if guards.tops else ():
                 notes += self._record.hold_if_doubtful(path)
-            new = {
+            new: dict[str, Access] = {
                 path: access
                 for path, access in self._planner.closed(found, self._call).items()
                 if path not in self._closed and layout.zone(path).access not in (access, "none")
                 if self.journal.is_supervised and not self.journal.made(path)
             }
+            # A guarded file that has stayed is somebody else's now, and is decided about only once.
+            stayed = {*guards.absent.intersection(self.journal.subjects("seen")), *self.journal.subjects("held")}
+            new |= {path: "read" for path in stayed - self._closed if path not in new}
             self._closed.update(new)
             return notes, new
 
