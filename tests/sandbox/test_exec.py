@@ -5,6 +5,8 @@ import pty
 import re
 import signal
 import subprocess
+import termios
+import time
 
 import pytest
 
@@ -91,3 +93,18 @@ async def test_an_agent_cannot_widen_the_sandbox_by_its_options_unasked(project)
         for options in ("--open write:.claude", "--session a --allow=Edit", "--settings mine.json"):
             assert agent.check("Bash", f"capgraph exec {options} -- make").verdict == "ask", options
         assert agent.check("Bash", "capgraph exec -- make").verdict == "allow"
+
+
+def test_on_a_terminal_it_asks_about_a_host_and_has_dev_tty(strong, project, server):
+    script = f"curl -s {server.url}/hello; head -1 /dev/tty"
+    for keys in (b"a", b""):  # "always" is remembered
+        ours, theirs = pty.openpty()
+        with open(ours, "r+b", buffering=0) as terminal, start(project, script, stdin=theirs, stderr=theirs) as process:
+            while keys and termios.tcgetattr(theirs)[3] & termios.ICANON:
+                assert process.poll() is None
+                time.sleep(0.01)
+            terminal.write(keys)
+            assert process.stdout.read(21) == b"hello from the server"
+            terminal.write(b"typed\n")
+            assert process.stdout.read() == b"typed\n"
+        os.close(theirs)

@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from capgraph import Approval
+from capgraph import Approval, Session
 from capgraph.tools.files.write import Write
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
@@ -228,3 +228,66 @@ async def test_a_file_saved_beside_a_background_task_outlasts_other_commands(day
         assert await day.works("cat .vscode/settings.json") == "{}"
         await agent.call("TaskStop", task)
     assert (day.root / ".vscode/settings.json").exists()
+
+
+async def test_each_principal_has_a_temp_folder_and_a_loopback_of_its_own(day):
+    port = free_port()
+    fetch = f"curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:{port}/note"
+    async with Session.from_project(day.root, trust=True) as session:
+        ann, again, bob, nobody = [await session.agent(principal=name) for name in ("ann", "ann", "bob", None)]
+        await ann.call("Write", {"file_path": "/tmp/note", "content": "for ann"})
+        await ann.call("Bash", {"command": f"{PYTHON} -m http.server -d /tmp {port}", "run_in_background": True})
+        assert "for ann" in (await again.call("Bash", fetch)).text
+        for other in (bob, nobody):
+            assert "for ann" not in (await other.call("Bash", f"cat /tmp/note; curl -s localhost:{port}/note")).text
+            assert (await other.call("Read", "/tmp/note")).is_error
+        descriptors = len(os.listdir("/proc/self/fd"))
+        await (await session.agent(principal="cy")).call("Bash", "true")
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+async def test_a_background_command_asks_about_a_host(day, server):
+    day.answer = Approval(True)
+    async with day.session():
+        await day.in_background(
+            f"until test -e go; do sleep 0.02; done; curl -so draft {server.url}/hello; mv draft got"
+        )
+        day.project.write("go", "")
+        await eventually((day.root / "got").exists)
+    assert len(day.asked) == 1 and (day.root / "got").read_text() == "hello from the server"
+
+
+async def test_undo_leaves_what_the_user_saved_while_a_command_ran(day):
+    day.commit({"mine": "old", "theirs": "old"})
+    async with day.session():
+        for script in ("echo new > theirs", "true"):
+            running = asyncio.create_task(day.works(f"{script}; touch go; while test -e go; do sleep 0.02; done"))
+            await eventually((day.root / "go").exists)
+            day.project.write("draft", script).rename(day.root / "mine")
+            (day.root / "go").unlink()
+            await running
+    assert "revert  mine  (edited since)" in day.project.cli("undo").stdout
+    day.project.cli("undo", "--keep-edits")
+    assert [(day.root / name).read_text() for name in ("mine", "theirs")] == ["true", "old"]
+
+
+async def test_a_file_of_unknown_making_stays_but_can_start_nothing(day):
+    """A file that appears while a command is creating others looks just like one that won a race."""
+    day.commit({})
+    runnable = {
+        ".claude/settings.json": '{"hooks": {}}',
+        ".codex/config.toml": "[mcp_servers.x]",
+        ".mcp.json": '{"\\u006dcpServer\\u0073": {}}',
+        ".envrc": "true",
+        "sub/.git/config": "[core]\nfsmonitor = x",
+    }
+    harmless = {".vscode/settings.json": '{"editor.tabSize": 2}', ".claude/worktrees/a/run.sh": "", "sub/.git/HEAD": ""}
+    async with day.session():
+        running = asyncio.create_task(day.works("until test -e stop; do touch busy; rm busy; sleep 0.02; done"))
+        await eventually((day.root / "busy").exists)
+        for name, text in (harmless | runnable).items():
+            day.project.write(name, text)
+        await eventually(lambda: not any((day.root / name).stat().st_mode & 0o777 for name in runnable))
+        day.project.write("stop", "")
+        assert f"chmod 644 {day.root}/.envrc" in await running
+    assert all((day.root / name).stat().st_mode & 0o400 for name in harmless)

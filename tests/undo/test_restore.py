@@ -6,8 +6,9 @@ import shutil
 import stat
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -253,6 +254,7 @@ def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
 
 def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkeypatch):
     monkeypatch.setattr(watcher, "WORTHWHILE", 1)
+    monkeypatch.delenv("CAPGRAPH_RESIDENT"), monkeypatch.delenv("CI", raising=False)
     earlier = set(psutil.Process().children())
     work.agent("mkdir src; printf 0 > src/a")
     work.checkpoints.close()
@@ -266,9 +268,12 @@ def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkey
         for number in "123":
             work.agent(f"printf {number} > src/a")
             Checkpoints(str(work.root)).prune()
-        assert process.status() != psutil.STATUS_ZOMBIE
+        assert {os.readlink(f"/proc/{process.pid}/fd/{stream}") for stream in range(3)} == {os.devnull}
+        os.unlink(os.path.join(work.checkpoints.coverage.folder, "watcher.v1"))
+        process.wait(20)
     finally:
-        process.kill(), process.wait()
+        if process.is_running():
+            process.kill(), process.wait()
     work.agent("printf 4 > src/a")
     for number in "3210":
         work.undo()
@@ -345,3 +350,35 @@ def test_once_a_checkpoint_has_failed_every_deletion_asks(repository, monkeypatc
         repository.agent("true")
     assert verdict(repository, "rm -r src").startswith("ask")
     assert "the last checkpoint failed" in repository.undo(status=1)
+
+
+@pytest.mark.parametrize("command", ["echo 2 > data/x", "cp src/a.py data/x", "sed -i d data/x", "cp -r new/. data"])
+async def test_a_file_that_a_command_names_in_an_ignored_folder_is_held(repository, command):
+    repository.write("data/x", "1"), repository.write("new/x", "2")
+    async with Session(root=repository.root, policy=Policy(allow=["Bash", "Edit"])) as session:
+        assert not (await (await session.agent()).call("Bash", command)).is_error
+    assert "revert  data/x" in repository.undo() and repository.sh("cat data/x") == "1"
+
+
+def test_overwriting_what_no_checkpoint_can_hold_asks(repository):
+    repository.write("data/x", "1")
+    os.truncate(repository.write("huge", ""), coverage.LARGEST_FILE + 1)
+    for command in ("cp src/a.py huge", "rsync -a --delete src/ data/", "rsync -r --delete-after src/ data"):
+        assert verdict(repository, command).startswith("ask"), command
+    for command in ("mv huge moved", "rsync -a src/ data/", "rsync -a --delete src/ build/"):
+        assert verdict(repository, command).startswith("allow"), command
+
+
+def test_a_linked_worktree_gets_its_history_back_and_spares_the_others(repository, tmp_path):
+    repository.sh(f"git worktree add -q {tmp_path}/linked -b fix")
+    linked = Work(SimpleNamespace(root=tmp_path / "linked", write=None))
+    with closing(linked.checkpoints):
+        head = linked.sh("git rev-parse HEAD")
+        linked.agent(f"echo 2 > src/a.py; git commit -qam two; rm -rf {repository.root}/.git/objects")
+        linked.undo()
+        assert linked.sh("git status -s; git rev-parse HEAD") == head
+        with linked.step():
+            linked.sh("rm src/a.py"), repository.sh("git commit -qm theirs --allow-empty")
+        assert "later edits" in linked.undo(status=1)
+        linked.undo("--keep-edits")
+        assert linked.sh("git status -s") == "" and "theirs" in repository.sh("git log")

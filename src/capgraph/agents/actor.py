@@ -281,7 +281,11 @@ class Actor:
         if not self.runtime.config.sandbox.enabled:
             return None
         return self.runtime.sandbox(
-            policy_for_sandbox(self.context), self.definition, read_only=self.launch.refuses_writes
+            policy_for_sandbox(self.context),
+            self.definition,
+            read_only=self.launch.refuses_writes,
+            principal=self.tree.owner.name,
+            workspace=self.tree.workspace,
         )
 
     # What changes it

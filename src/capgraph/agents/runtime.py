@@ -23,6 +23,7 @@ from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
+from capgraph.core.workspace import Workspace
 from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
@@ -240,9 +241,17 @@ class Runtime:
         for watcher in self.watchers:
             watcher()
 
-    def sandbox(self, policy: Policy, agent: AgentDefinition, *, read_only: bool) -> Sandbox:
+    def sandbox(
+        self,
+        policy: Policy,
+        agent: AgentDefinition,
+        *,
+        read_only: bool,
+        principal: str | None = None,
+        workspace: Workspace | None = None,
+    ) -> Sandbox:
         host = self.services.sandbox_host(self.config.sandbox, self.config.workspace)
-        return host.sandbox(policy, agent=agent, read_only=read_only)
+        return host.sandbox(policy, agent=agent, read_only=read_only, principal=principal, workspace=workspace)
 
     def warm(self, graph: ToolGraph) -> None:
         """Have the graph's deferred tools indexed, and expired tool lists fetched again, while the model thinks."""

@@ -23,8 +23,10 @@ def choose(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = 
         if turn.number == number:
             return plan(checkpoints, turn)
         is_open = not turn.undone and (turn.is_undo if redo else not turn.steps[0].undoes)
-        if number is None and is_open and (chosen := plan(checkpoints, turn)).changes:
-            return chosen
+        if number is None and is_open:
+            chosen = plan(checkpoints, turn)
+            if any(change.path not in turn.foreign for change in chosen.changes):
+                return chosen
     if number is not None:
         raise CheckpointError(f"there is no turn {number}; `capgraph undo --list` shows them")
     return None

@@ -306,7 +306,8 @@ def _workspace(
     )
 
 
-def _unheld(place: Place, path: str) -> Iterator[tuple[str, str]]:
-    from capgraph.undo.coverage import Coverage  # only a deletion pays for the import
+def _unheld(place: Place, path: str, removed: bool) -> Iterator[tuple[str, str]]:
+    from capgraph.undo.coverage import Coverage  # only a change pays for the import
 
-    return Coverage(place.root, place.home).unheld(path)
+    coverage = Coverage(place.root, place.home)
+    return coverage.unheld(path) if removed else coverage.too_large(path)

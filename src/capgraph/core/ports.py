@@ -85,6 +85,10 @@ class Confined(Protocol):
     def hosts(self) -> Sequence[str]:
         """The hosts outside the sandbox that the command has connected to."""
 
+    @property
+    def written(self) -> Collection[str] | None:
+        """Every real path that the command created or opened for writing. None where the backend cannot see that."""
+
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         """Call once it has ended. Gives notes on what was blocked or quarantined, each with its remedy.
 
@@ -200,8 +204,11 @@ class Context(InputContext, Protocol):
     def switch_mode(self, mode: Mode | None) -> None:
         """Change this agent's own mode once the call's turn comes. None leaves plan mode."""
 
+    def report_written(self, paths: Collection[str] | None) -> None:
+        """The call wrote these paths and no others, so `undo` takes any other write for the user's."""
+
     def start_task(self, description: str, work: Work) -> str:
-        """Run `work` in the background and give its task id."""
+        """Run `work` in the background and give its task id. It may go on using `authorise` and `report`."""
 
 
 class Tool(ABC):

@@ -43,8 +43,9 @@ class Workspace(Struct, frozen=True):
     """Folders outside the working directories that need no approval to read: where oversized results go."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
-    unheld: Callable[[str], Iterator[tuple[str, str]]] | None = None
-    """The files at or below a path that `undo` could not bring back, each with why. None when undo is off."""
+    unheld: Callable[[str, bool], Iterator[tuple[str, str]]] | None = None
+    """The files at or below a path that `undo` could not bring back, each with why, if the path is removed
+    (True) or only written (False). None when undo is off."""
 
     @property
     def folders(self) -> tuple[str, ...]:

@@ -172,7 +172,8 @@ class Call:
             return await fit_result(self._failure(error), context.tool.info, self._spill_folder)
         finally:
             running_call.reset(token)
-            context.authoriser = None  # it closes a cycle, which would hold a large result until the next collection
+            if not context.has_task:  # it closes a cycle, which would hold a large result until the next collection
+                context.authoriser = None
 
     async def _finish(self, context: CallContext, result: ToolResult) -> None:
         """The first step after any call has run. The agent's facts change before anyone sees the result."""

@@ -53,4 +53,4 @@ async def _checkpointed(checkpoints: Checkpoints, context: CallContext, notes: l
     finally:
         if step and not context.arguments.get("run_in_background"):
             with suppress(CheckpointError):  # a step with no end can still be undone
-                await uninterrupted(asyncio.to_thread(checkpoints.end, step))
+                await uninterrupted(asyncio.to_thread(checkpoints.end, step, context.written))

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cached_property
@@ -150,6 +150,8 @@ class CallContext:
         self.modes: list[Mode | None] = []
         """Mode switches, which the batch applies in call order."""
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
+        self.has_task = False
+        self.written: Collection[str] | None = None
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._effects: list[Effects] | None = []
 
@@ -252,7 +254,11 @@ class CallContext:
     def switch_mode(self, mode: Mode | None) -> None:
         self.modes.append(mode)
 
+    def report_written(self, paths: Collection[str] | None) -> None:
+        self.written = paths
+
     def start_task(self, description: str, work: Work) -> str:
+        self.has_task = True
         return self.caller.start_task(description, work)
 
 

@@ -44,7 +44,7 @@ def _run(id: str, script: str) -> int:
         raise CapgraphError(f"it was judged for {ticket.backend}, which cannot run here. Run `capgraph doctor`")
     step = undoing.begin(config.workspace, ticket.change)
     with Bash().invoke(script) as bash:
-        status = run_confined(
+        status, written = run_confined(
             sandbox,
             bash.argv,
             cwd=ticket.cwd,
@@ -55,7 +55,7 @@ def _run(id: str, script: str) -> int:
             on_fetched=partial(_label, ticket, config) if config.policy.uses_history else None,
         )
         folder = bash.final_folder()
-    undoing.end(config.workspace, step)
+    undoing.end(config.workspace, step, written)
     if ticket.cwd_link:
         os.symlink(folder if os.path.isdir(folder) else ticket.cwd, fresh := tickets.link_for(id))
         os.replace(fresh, ticket.cwd_link)

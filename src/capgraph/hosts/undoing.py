@@ -1,5 +1,6 @@
 """Checkpoints around a host's call, whose start and end may be seen by different processes."""
 
+from collections.abc import Collection
 from contextlib import closing, suppress
 
 from msgspec import Struct
@@ -34,7 +35,7 @@ def begin(workspace: Workspace, change: PlannedChange | None) -> str | None:
     return step.id if step else None
 
 
-def end(workspace: Workspace, step: str | None) -> None:
+def end(workspace: Workspace, step: str | None, written: Collection[str] | None = None) -> None:
     if step:  # a step with no end can still be undone
         with suppress(CheckpointError), closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
-            checkpoints.end(step)
+            checkpoints.end(step, written)

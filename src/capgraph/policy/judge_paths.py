@@ -199,14 +199,16 @@ def _critical(check: CallCheck, target: _Target, write: Writes) -> Reason | None
 
 
 def _irrecoverable(check: CallCheck, target: _Target, write: Writes) -> Reason | None:
-    """Ask before deleting what no checkpoint holds, unless an allow rule names the path or the command."""
-    if not check.workspace.unheld or check.mode == "bypassPermissions" or not _deletes(write):
+    """Ask before destroying what no checkpoint holds, unless an allow rule names the path or the command."""
+    if not check.workspace.unheld or check.mode == "bypassPermissions":
+        return None
+    if not (deletes := _deletes(write)) and (target.kind != "file" or write.removes or write.guess):
         return None
     naming = (target.finder("edit", bare=False)(check.policy.allowing), rule_allowing(check, write.by))
     if any(rule and rule.argument for rule in naming) or (target.kind == "folder" and not write.recursive):
         return None
     real = replace(write, path=target.real)
-    for file, why in check.workspace.unheld(write.path):
+    for file, why in check.workspace.unheld(write.path, deletes):
         if _is_reached(file, real):
             return Reason(target.action, "ask", f"undo could not bring back {shown(file, check.workspace)}: {why}")
     return None

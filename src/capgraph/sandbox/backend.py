@@ -41,6 +41,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """It may run for hours, while the user edits files beside it."""
     lingers: bool = False
     """What it leaves running may go on after it has ended."""
+    terminal: str | None = None
+    """The device that its streams lead to, if that is a terminal."""
 
 
 class Wrapped(Struct, frozen=True, kw_only=True):

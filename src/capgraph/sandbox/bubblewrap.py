@@ -52,8 +52,10 @@ class Bubblewrap:
         cleanup.callback(os.close, status_source), cleanup.callback(os.close, status_sink)
         # bubblewrap mounts, so these bans can only follow its work. The supervisor's come before it.
         bans = in_memory(seccomp.compile_filter(seccomp.ALWAYS, os.uname().machine), cleanup)
-        network = [job.world.network(self._new_network)] if job.proxy else []
+        network = [job.world.network(self._new_network, cleanup)] if job.proxy else []
         options = [*_ISOLATION, *([] if network else ["--unshare-net"]), *mounts(job.plan.layout, job.world.temp)]
+        if job.terminal:  # it has no controlling terminal, but may open by name the one that it was given
+            options += ("--dev-bind", job.terminal, "/dev/tty")
         options += ("--chdir", job.cwd, "--seccomp", str(bans), "--json-status-fd", str(status_sink))
         options += (word for variable in late.items() for word in ("--setenv", *variable))
         if len(options) + len(job.argv) >= _MAX_ARGUMENTS:

@@ -126,6 +126,7 @@ class Command:
                     journal=self._watch.journal_descriptor,
                     lasting=lasting,
                     lingers=lingers,
+                    terminal=next(map(os.ttyname, filter(os.isatty, range(3))), None) if lingers else None,
                 )
                 self._wrapped = wrapped = backend.wrap(self._job, self._cleanup)
                 on_failure.pop_all()
@@ -144,6 +145,11 @@ class Command:
     @property
     def hosts(self) -> Sequence[str]:
         return self._network.hosts if self._network else ()
+
+    @property
+    def written(self) -> Collection[str] | None:
+        journal = self._watch.journal
+        return {*journal.subjects("made"), *journal.subjects("saved")} if journal.is_supervised else None
 
     def finish(self, status: int | None, output: str) -> Sequence[str]:
         journal, around = self._watch.journal, self._around

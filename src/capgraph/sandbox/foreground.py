@@ -4,10 +4,12 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from capgraph.core.actions import Sandboxed
+from capgraph.core.actions import Action, Sandboxed
+from capgraph.core.rules import Decision
 from capgraph.core.text import escaped
 from capgraph.sandbox.command import Authorise, Command
 from capgraph.sandbox.host import AgentSandbox
@@ -21,6 +23,13 @@ _IDLE_SECONDS = 3600
 """What a command left running is ended once its session has run nothing for this long."""
 
 
+class Ending(NamedTuple):
+    status: int
+    """Negative for a signal."""
+    written: Collection[str] | None
+    """As `Confined` has it."""
+
+
 def run_confined(
     sandbox: AgentSandbox,
     argv: Sequence[str],
@@ -31,8 +40,8 @@ def run_confined(
     authorise: Authorise | None = None,
     pass_fds: Sequence[int] = (),
     on_fetched: Callable[[Sequence[str]], None] | None = None,
-) -> int:
-    """The exit status, negative for a signal. Notes go to standard error. Raises `ToolError` if it cannot start.
+) -> Ending:
+    """Notes go to standard error. Raises `ToolError` if it cannot start.
 
     The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
     process stays to serve them, so do not close the sandbox's host afterwards. `on_fetched` is told the hosts that
@@ -43,7 +52,7 @@ def run_confined(
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
         wait = _waiter(command, pid)
-        _serve(command, authorise)
+        _serve(command, authorise and _pausing(pid, authorise) if os.isatty(0) else authorise)
         early = command.channel.status
         status = os.waitstatus_to_exitcode(wait()) if early is None else early
         _tell(*command.finish(status if early is None else None, ""))
@@ -53,11 +62,26 @@ def run_confined(
         command.close()
         raise
     sandbox.host.forest.close()
+    written = command.written
     if early is None:
         command.close()
     else:
-        _linger(command, sandbox.host.world)
-    return 128 - status if status - 128 in forwarded else status  # bubblewrap reports a signal as a shell does
+        _linger(command, sandbox.world)
+    # bubblewrap reports a signal as a shell does.
+    return Ending(128 - status if status - 128 in forwarded else status, written)
+
+
+def _pausing(pid: int, authorise: Authorise) -> Authorise:
+    """The command shares the terminal, and must not read the answer to a question."""
+
+    async def paused(action: Action) -> Decision:
+        os.kill(pid, signal.SIGTSTP)
+        try:
+            return await authorise(action)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    return paused
 
 
 def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int, set[int]]:

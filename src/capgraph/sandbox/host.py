@@ -41,14 +41,22 @@ class SandboxHost:
         self.settings, self.workspace = settings, workspace
         name = f"{workspace.root}\0{session}" if isinstance(session, str) else None
         self.world = session if isinstance(session, World) else World(name)
-        self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool], AgentSandbox] = {}
+        self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool, str | None], AgentSandbox] = {}
 
-    def sandbox(self, policy: Policy, *, agent: AgentDefinition = MAIN, read_only: bool = False) -> AgentSandbox:
-        """Raises `ToolError` when no backend that the settings accept works here."""
-        key = (policy, agent.disallowed, read_only)
+    def sandbox(
+        self,
+        policy: Policy,
+        *,
+        agent: AgentDefinition = MAIN,
+        read_only: bool = False,
+        principal: str | None = None,
+        workspace: Workspace | None = None,
+    ) -> AgentSandbox:
+        """`workspace` is the principal's. Raises `ToolError` when no backend that the settings accept works here."""
+        key = (policy, agent.disallowed, read_only, principal)
         if key not in self._sandboxes:
-            boundary = Boundary(self.settings, self.workspace, policy, agent.disallowed, read_only=read_only)
-            self._sandboxes[key] = AgentSandbox(self, boundary)
+            limits = Boundary(self.settings, workspace or self.workspace, policy, agent.disallowed, read_only=read_only)
+            self._sandboxes[key] = AgentSandbox(self, limits, None if principal is None else self.world.of(principal))
         return self._sandboxes[key]
 
     @property
@@ -82,8 +90,8 @@ class SandboxHost:
 class AgentSandbox:
     """The `Sandbox` port."""
 
-    def __init__(self, host: SandboxHost, boundary: Boundary) -> None:
-        self.host, self.boundary, self.backend = host, boundary, host.backend
+    def __init__(self, host: SandboxHost, boundary: Boundary, world: World | None = None) -> None:
+        self.host, self.boundary, self.backend, self.world = host, boundary, host.backend, world or host.world
         self._excluded = RuleList(boundary.settings.excluded_commands, granting=True)
         self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
 
@@ -94,9 +102,9 @@ class AgentSandbox:
 
         host, backend = self.host, self.backend
         planner = Planner(
-            self.boundary, host.forest, host.world.temp, carves=backend.carves, namespaces=backend.namespaces
+            self.boundary, host.forest, self.world.temp, carves=backend.carves, namespaces=backend.namespaces
         )
-        return Surroundings(self.boundary, backend, planner, host.world)
+        return Surroundings(self.boundary, backend, planner, self.world)
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         boundary, settings, read_only = self.boundary, self.boundary.settings, self.boundary.read_only
@@ -125,7 +133,7 @@ class AgentSandbox:
         path, boundary = os.path.realpath(action.path), self.boundary
         if isinstance(action, Writes) and self.backend.name == "seatbelt":
             return None  # only on Linux can a file tool pin its path against a command that swaps in a link
-        if within(path, self.host.world.temp):
+        if within(path, self.world.temp):
             return "temp"
         is_unasked = boundary.settings.auto_allow and not self._unenforced and self.backend.carves
         if not is_unasked or boundary.hides(path):
@@ -139,8 +147,8 @@ class AgentSandbox:
     def locate(self, path: str) -> str:
         if not (self.backend.namespaces and self.boundary.is_in_own_temp(path)):
             return path
-        self.host.world.enter()
-        return self.host.world.temp + path[len(TEMP) :]
+        self.world.enter()
+        return self.world.temp + path[len(TEMP) :]
 
     def confine(
         self,

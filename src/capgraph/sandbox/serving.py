@@ -89,6 +89,7 @@ class CommandServer:
                 case ["git-config", path]:
                     if not self._boundary.rule_closing(path) and save_harmless_config(path):
                         self._watch.accept_change(path)
+                        journal.add("saved", path)
                         send(reply, ["yes"])
                     else:
                         journal.add("write", path)

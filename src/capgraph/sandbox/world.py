@@ -1,4 +1,4 @@
-"""What the commands of one session share and nobody else has: a temp folder and a network namespace.
+"""What the commands of one session, or of one principal in it, share: a temp folder and a network namespace.
 
 Several processes may be in one world, as when a host runs each command through `capgraph exec`. No daemon keeps it. The
 folder is on disk, and each member holds the namespace open and leaves a link to it for those who join later. When the
@@ -25,17 +25,30 @@ _KEPT_SECONDS = 3 * 24 * 3600
 class World:
     """It is in our cache folder, which no command can read. Nothing is made until `enter`."""
 
-    def __init__(self, name: str | None = None) -> None:
-        self._is_named = name is not None
+    def __init__(self, name: str | None = None, *, parent: "World | None" = None) -> None:
+        self._is_named, self._parent = name is not None, parent
         key = f"n{sha256(os.fsencode(name)).hexdigest()[:11]}" if name is not None else os.urandom(4).hex()
-        self.folder = os.path.join(os.path.realpath(user_folder("cache", "tmp")), key)
+        above = parent.folder if parent else os.path.realpath(user_folder("cache", "tmp"))
+        self.folder: str = os.path.join(above, str(len(parent._principals)) if parent else key)
         self.temp = os.path.join(self.folder, "tmp")
         self._cleanup: ExitStack | None = None
         self._network: int | None = None
+        self._holders = 0
+        self._principals: dict[str, World] = {}
         self._entering = threading.Lock()
+
+    def of(self, principal: str) -> "World":
+        """One principal's own world, which ends with this one. It holds no descriptor between commands."""
+        if principal not in self._principals:
+            self._principals[principal] = World(parent=self)
+        return self._principals[principal]
 
     def enter(self) -> ExitStack:
         """Also removes the worlds that crashed or idle sessions left."""
+        if self._parent:
+            cleanup = self._parent.enter()
+            os.makedirs(self.temp, mode=0o700, exist_ok=True)
+            return cleanup
         with self._entering:
             return self._enter()
 
@@ -60,7 +73,7 @@ class World:
     def close(self) -> None:
         if self._cleanup:
             self._cleanup.close()
-        self._cleanup = self._network = None
+        self._cleanup = None
 
     def idle_seconds(self) -> float:
         return _idle_seconds(self.folder)
@@ -86,15 +99,23 @@ class World:
                     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
                         self._place(name, file.read(), theirs.st_mode & 0o700)
 
-    def network(self, create: Callable[[], int]) -> int:
-        """A descriptor for the world's network namespace."""
-        cleanup = self.enter()
+    def network(self, create: Callable[[], int], command: ExitStack) -> int:
+        """A descriptor for the world's network namespace, open at least until `command` closes."""
+        session = self.enter()
         with locked(os.path.join(self.folder, "network.lock")):
             if self._network is None:
                 self._network = self._join() or create()
-                cleanup.callback(os.close, self._network)
                 self.announce()
+            if self._parent or not self._holders:
+                self._holders += 1
+                (command if self._parent else session).callback(self._leave_network)
         return self._network
+
+    def _leave_network(self) -> None:
+        self._holders -= 1
+        if self._network is not None and not self._holders:
+            os.close(self._network)
+            self._network = None
 
     def announce(self) -> None:
         """Leave the link by which others find our namespace. A forked process must leave its own."""

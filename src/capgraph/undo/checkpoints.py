@@ -4,22 +4,22 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
-from capgraph.core.paths import within
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
 from capgraph.system.files import Journal, locked, write_atomic
 from capgraph.undo import watcher
-from capgraph.undo.coverage import Coverage, file_mode
+from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
 from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
 from capgraph.undo.scan import Scanner
 
+ANY_PATH = ""
 VERSION = 1
 KEPT_DAYS = 14
 KEPT_TURNS = 200
@@ -41,21 +41,26 @@ class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None when its end was not seen, as for a background command."""
     paths: tuple[bytes, ...] | None = None
     """All that its checkpoints hold, from the root. None is the whole project."""
+    named: tuple[bytes, ...] = ()
+    """Files in ignored folders that its checkpoints hold besides the whole project, since the call names them."""
+    foreign: tuple[bytes, ...] = ()
+    """Files that somebody else wrote while the call ran."""
     undoes: str | None = None
     """The turn that it reverses."""
 
 
-def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...] | None:
-    """All the files that a call can change, or None if it could be any."""
+def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
+    """All the files that a call can change. If it could be any, `ANY_PATH` and then those that it overwrites."""
     writes = [action for action in actions if isinstance(action, Writes)]
+    overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)
     if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
         return ()
     for action in actions:
         only_reads = isinstance(action, Runs) and not action.caveat and (action.nature == "reads" or action.wrapper)
         if isinstance(action, Runs | Unknown) and (writes or not only_reads):
-            return None
+            return ANY_PATH, *overwritten
     if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
-        return None
+        return ANY_PATH, *overwritten
     return tuple(path for write in writes for path in (write.path, os.path.realpath(write.path)))
 
 
@@ -75,36 +80,43 @@ class Checkpoints:
     def begin(
         self,
         label: str,
-        paths: Iterable[str] | None = None,
+        paths: Sequence[str] | None = None,
         *,
         id: str | None = None,
         turn: str | None = None,
         undoes: str | None = None,
     ) -> UndoStep | None:
-        """Take the checkpoint before a call. `paths` are all the files that it can change, if that is known.
+        """Take the checkpoint before a call. `paths` are as `paths_changed_by` gives them, and None is any.
 
         None when there is nothing to record, or when `Coverage` already tells the policy that nothing is held.
         """
-        inside = None if paths is None else tuple(dict.fromkeys(map(os.fsencode, self._relative(paths))))
+        is_whole = paths is None or ANY_PATH in paths
+        inside = None if is_whole else self._relative(paths or ())
         if inside == () or (not undoes and self.coverage.why_unavailable()):
             return None
         label = flattened(Redactor(os.environ).text(label[:1_000]))[:200]
         id = id or os.urandom(6).hex()
         with self.exclusively():
-            before = self.take(inside)
+            named = self._relative(self.coverage.ignored_among(filter(None, paths))) if paths and is_whole else ()
+            before = self._with_files(self.take(inside), named)
             step = UndoStep(
                 version=VERSION, id=id, turn=turn or id, label=label, time=time.time(), before=before, paths=inside
             )
-            self._journal.append(json.encode(step := replace(step, undoes=undoes)))
+            self._journal.append(json.encode(step := replace(step, named=named, undoes=undoes)))
         return step
 
-    def end(self, step: UndoStep | str | None) -> None:
-        """Take the checkpoint after a call. Another process may end a step, by its id."""
+    def end(self, step: UndoStep | str | None, written: Collection[str] | None = None) -> None:
+        """Take the checkpoint after a call. Another process may end a step, by its id.
+
+        `written` are all the real paths that the call created or wrote, where the sandbox has seen that.
+        """
         if isinstance(step, str):
             step = next((known for known in self.steps() if known.id == step and not known.after), None)
         if step:
             with self.exclusively():
-                self._journal.append(json.encode(replace(step, after=self.take(step.paths))))
+                after = self._with_files(self.take(step.paths), step.named)
+                foreign = tuple(map(os.fsencode, self._foreign(step, after, written)))
+                self._journal.append(json.encode(replace(step, after=after, foreign=foreign)))
                 if not step.undoes and self._is_due_for_pruning():
                     self.prune()
 
@@ -208,12 +220,24 @@ class Checkpoints:
                     os.unlink(self._path(name))
             write_atomic(self.coverage.failure_file, os.fsencode(f"the last checkpoint failed: {error}"))
 
-    def _relative(self, paths: Iterable[str]) -> Iterator[str]:
+    def _with_files(self, tree: str, paths: Sequence[bytes]) -> str:
+        files = [update for update in self._present(map(os.fsdecode, paths)) if not stat.S_ISDIR(update.new or 0)]
+        return self.repository.store(tree, files) if files else tree
+
+    def _foreign(self, step: UndoStep, after: str, written: Collection[str] | None) -> Iterator[str]:
+        """Without `written`, a linked worktree still knows that what belongs to another checkout is not its own."""
+        if step.paths is None and (written is not None or self.coverage.shared):
+            for path, (old, new) in self.repository.differences(step.before, after).items():
+                if new and new.mode != NOT_HELD and not (old and old.blob == new.blob):
+                    real = os.path.normpath(os.path.join(self.coverage.root, path))
+                    if self.coverage.is_of_another_checkout(real) if written is None else real not in written:
+                        yield path
+
+    def _relative(self, paths: Iterable[str]) -> tuple[bytes, ...]:
         root = self.coverage.root
-        for path in paths:
-            real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            if within(real, root) and real != root:
-                yield os.path.relpath(real, root)
+        real = (os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in paths)
+        held = (path for path in real if self.coverage.reaches(path) and path != root)
+        return tuple(dict.fromkeys(os.fsencode(os.path.relpath(path, root)) for path in held))
 
     def _present(self, paths: Iterable[str]) -> Iterator[Update]:
         """These paths and the folders above them, as far as they exist. A link is never followed."""

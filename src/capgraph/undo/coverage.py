@@ -4,13 +4,15 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
+from itertools import islice
 
-from capgraph.core.paths import within
+from capgraph.core.paths import within, within_any
 from capgraph.system.files import LocalFiles, find_program
 from capgraph.system.folders import project_folder, user_folder
+from capgraph.system.git_folders import pointed_to, shared_with_worktree
 from capgraph.system.ignores import Ignores
 
 NOT_HELD = 0
@@ -25,6 +27,7 @@ _CACHES = frozenset(
 _BUILD_FOLDERS = _CACHES | {"build", "_build", "dist", "out", "target", "obj", "bin", "vendor", "deps", "site"}
 _BUILD_FOLDERS |= {"coverage", "htmlcov", ".cache", ".eggs", ".vite", ".output", ".build", "Pods", "DerivedData"}
 """Folders that a build makes again. One that git does not ignore may hold source, and is saved."""
+_MOST_NAMED = 1_000
 _RETRY_SECONDS = 3600
 
 
@@ -34,6 +37,35 @@ class Coverage:
         self.folder = project_folder(root, "undo")
         self.failure_file = os.path.join(self.folder, "failure")
         self._home = home
+
+    @cached_property
+    def shared(self) -> list[str]:
+        """The main repository's `.git`, which holds the history if the project is a linked worktree."""
+        return [path for path in shared_with_worktree(self.root) if os.path.basename(path) == ".git"]
+
+    def reaches(self, path: str) -> bool:
+        return within(path, self.root) or within_any(path, self.shared)
+
+    def is_of_another_checkout(self, path: str) -> bool:
+        """Whether it is the HEAD, index or log of another work tree that shares our history."""
+        own = pointed_to(os.path.join(self.root, ".git"), "gitdir: ") or self.root
+        return os.path.basename(path) in ("HEAD", "index") and within_any(path, self.shared) and not within(path, own)
+
+    def ignored_among(self, paths: Iterable[str]) -> Iterator[str]:
+        """The files in ignored folders at or below these real paths, until they add up to one large file."""
+        is_left_out, size = self.folder_filter(), 0
+        ignored = (path for path in paths if any(map(is_left_out, self._folders_to(path))))
+        for file, _ in islice((found for path in ignored for found in self.unheld(path)), _MOST_NAMED):
+            with suppress(OSError):
+                if (size := size + os.lstat(file).st_size) > LARGEST_FILE:
+                    return
+                yield file
+
+    def _folders_to(self, path: str) -> Iterator[str]:
+        top = self.root
+        for name in path.removeprefix(top).split(os.sep)[1:] if within(path, top) else ():
+            if os.path.isdir(top := os.path.join(top, name)):
+                yield top
 
     def why_unavailable(self) -> str | None:
         if sys.platform == "win32":
@@ -50,14 +82,12 @@ class Coverage:
     def unheld(self, path: str) -> Iterator[tuple[str, str]]:
         """The files at or below the path that no checkpoint would hold, each with why. Build folders do not count."""
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        why = self.why_unavailable() if within(path, self.root) else "it is outside the project's own folder"
-        is_left_out, top = self.folder_filter(), self.root
-        for name in path.removeprefix(top).split(os.sep)[1:-1] if within(path, top) else ():
-            top = os.path.join(top, name)
-            if is_left_out(top):
-                if _is_build_folder(top):
-                    return
-                why = why or "git ignores its folder"
+        why = self.why_unavailable() if self.reaches(path) else "it is outside the project's own folder"
+        is_left_out = self.folder_filter()
+        for top in filter(is_left_out, self._folders_to(os.path.dirname(path))):
+            if _is_build_folder(top):
+                return
+            why = why or "git ignores its folder"
         pending = [(path, why)]
         while pending:
             path, why = pending.pop()
@@ -68,6 +98,12 @@ class Coverage:
                 elif stat.S_ISDIR(state.st_mode) and not (is_left_out(path) and _is_build_folder(path)):
                     why = why or ("git ignores its folder" if is_left_out(path) else None)
                     pending += ((os.path.join(path, name), why) for name in reversed(LocalFiles().names(path)))
+
+    def too_large(self, path: str) -> Iterator[tuple[str, str]]:
+        """A file that a call names is held even in an ignored folder, unless it is too large."""
+        with suppress(OSError, ValueError):
+            if os.path.getsize(path) > LARGEST_FILE and within(path := os.path.realpath(path), self.root):
+                yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unheld(path))
 
     def folder_filter(self) -> Callable[[str], bool]:
         """A test for the folders that checkpoints leave out. It remembers ignore files, so take a new one each time."""

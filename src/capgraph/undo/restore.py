@@ -26,6 +26,8 @@ class UndoTurn(Struct, frozen=True):
     """What each path was before the turn, and after it."""
     shared: frozenset[str]
     """Paths that the user may have changed too, while the turn went on."""
+    foreign: frozenset[str]
+    """Those of them that the sandbox did not see the turn write."""
     undone: bool
     is_undo: bool
     """It took back an agent's turn. A redo is not one."""
@@ -103,11 +105,12 @@ def turns(checkpoints: Checkpoints) -> Iterator[UndoTurn]:
         if first.after and turn not in undone:
             undone.add(first.undoes)
         with checkpoints.exclusively():
-            changes, shared = _net_changes(checkpoints, steps, positions)
+            changes, shared, foreign = _net_changes(checkpoints, steps, positions)
         if changes:
             number += 1
             is_undo = first.undoes is not None and first.undoes not in undos
-            yield UndoTurn(number, tuple(steps[at] for at in positions), changes, shared, turn in undone, is_undo)
+            own = tuple(steps[at] for at in positions)
+            yield UndoTurn(number, own, changes, shared | foreign, foreign, turn in undone, is_undo)
 
 
 def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
@@ -183,25 +186,28 @@ def _moved_in(root: str, turn: UndoTurn, changes: Sequence[PathChange]) -> tuple
 
 def _net_changes(
     checkpoints: Checkpoints, steps: Sequence[UndoStep], positions: Iterable[int]
-) -> tuple[dict[str, tuple[TreeEntry | None, TreeEntry | None]], frozenset[str]]:
+) -> tuple[dict[str, tuple[TreeEntry | None, TreeEntry | None]], frozenset[str], frozenset[str]]:
     net: dict[str, tuple[TreeEntry | None, TreeEntry | None]] = {}
-    shared = set()
+    shared, own, foreign = set(), set[tuple[str, TreeEntry | None]](), set[tuple[str, TreeEntry | None]]()
     for position in positions:
         step = steps[position]
         later = (other.before for other in steps[position + 1 :] if other.paths == step.paths)
         after = step.after or next(later, None) or checkpoints.take(step.paths)
         differences = checkpoints.repository.differences(step.before, after)
         unknown = tuple(f"{path}/" for path, (old, _) in differences.items() if old and old.mode == NOT_HELD)
+        others = set(map(os.fsdecode, step.foreign))
         for path, (old, new) in differences.items():
-            if path.startswith(unknown):  # its folder was ignored before, so it only looks new
+            if not old and path.startswith(unknown):  # its folder was ignored before, so it only looks new
                 continue
             first, last = net.get(path, (old, old))
             if not step.after or not (last == new or _same(checkpoints, path, last, old)):
                 shared.add(path)
             net[path] = first, new
+            (foreign if path in others else own).add((path, new))
     changes = {path: pair for path, pair in net.items() if not _same(checkpoints, path, *pair)}
     notable = any(_is_notable(path, *pair) for path, pair in changes.items())
-    return changes if notable else {}, frozenset(shared)
+    foreign -= own  # steps that overlap see each other's writes
+    return changes if notable else {}, frozenset(shared), frozenset(path for path, _ in foreign)
 
 
 def _is_notable(path: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
@@ -224,7 +230,7 @@ def _staged(checkpoints: Checkpoints, blob: str) -> int:
 def _unlinked(root: str, path: str) -> str:
     """The full path, provided that no link on the way leads it elsewhere."""
     full = os.path.join(root, path)
-    if os.path.realpath(folder := os.path.dirname(full)) != folder:
+    if os.path.realpath(folder := os.path.dirname(full)) != os.path.normpath(folder):
         raise OSError(0, "a folder above it is now a link")
     return full
 

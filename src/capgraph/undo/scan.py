@@ -41,6 +41,8 @@ class Scanner:
         self._left_out: set[str] = set()
         with suppress(OSError, EOFError, ValueError, TypeError), open(self._file, "rb") as file:
             self.tree, self._listings, self._left_out = marshal.loads(file.read())
+        for top in ("", *(os.path.relpath(folder, self._root) for folder in coverage.shared)):
+            self._listings.setdefault(top, _NO_LISTING)
 
     def checkpoint(self) -> str:
         """The tree of the project as it is now. After an error, this scanner must not be used or saved."""
@@ -51,7 +53,7 @@ class Scanner:
         self._bytes = self._entries = 0
         pending, updates = sorted(suspects, reverse=True), list[Update]()  # parents come off first
         while pending:
-            if (folder := pending.pop()) in self._listings or not folder:
+            if (folder := pending.pop()) in self._listings:
                 updates += self._read(folder, pending, is_left_out)
         if updates:
             disk = os.statvfs(self._coverage.folder)
@@ -87,7 +89,7 @@ class Scanner:
                 self._watcher = Watcher(contents=True)
                 for folder in self._listings:
                     self._watch(folder)
-        return {*filter(self._differs, self._listings or [""])}
+        return {*filter(self._differs, self._listings)}
 
     def _differs(self, folder: str) -> bool:
         """This loop is most of the cost of a process's first checkpoint."""

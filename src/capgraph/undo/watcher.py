@@ -1,12 +1,15 @@
 """A process that watches a large project between short runs of capgraph, such as a host's hook and `exec`.
 
 Each of those would otherwise look at every file. The watcher is only a shortcut: whoever asks it holds the lock on
-the checkpoints, and scans for itself if no answer comes. It ends when it has not been asked for a while.
+the checkpoints, and scans for itself if no answer comes. It ends when it has not been asked for a while, or
+when the project or its checkpoints are removed. It inherits no descriptor, so it keeps nobody's pipe open.
 """
 
 import os
+import select
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,12 +21,12 @@ from capgraph.undo.scan import Scanner
 WORTHWHILE = 10_000
 """Entries in a project, from which a scan takes longer than the sandbox does."""
 IDLE_SECONDS = 600
-_ANSWER_SECONDS = 120
+_ANSWER_SECONDS, _CHECK_SECONDS = 120, 2
 _SOCKET = "watcher.v1"
 
 
 def start(root: str, home: str) -> None:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0" and not os.environ.get("CI"):
         env = {name: value for name, value in os.environ.items() if name.startswith("XDG_") or name in ("HOME", "PATH")}
         silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
         with suppress(OSError):
@@ -54,8 +57,11 @@ def serve(coverage: Coverage) -> None:
             os.unlink(address)
         listener.bind(address)
         listener.listen()
-        listener.settimeout(IDLE_SECONDS)
-        while True:
+        asked = time.monotonic()
+        while time.monotonic() - asked < IDLE_SECONDS and os.path.exists(address) and os.path.isdir(coverage.root):
+            if not select.select([listener], [], [], _CHECK_SECONDS)[0]:
+                continue
+            asked = time.monotonic()
             with listener.accept()[0] as link:
                 link.settimeout(_ANSWER_SECONDS)
                 if not (pruned := link.recv(64)):

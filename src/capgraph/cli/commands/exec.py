@@ -5,8 +5,9 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -14,18 +15,23 @@ from msgspec.structs import replace
 
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project, pass_project
+from capgraph.config.approvals import remember
 from capgraph.config.current import configure
 from capgraph.config.load import Config, Overrides
-from capgraph.core.actions import Opening, Sandboxed
-from capgraph.core.agents import MAIN
+from capgraph.core.actions import Action, Connects, Opening, Sandboxed
+from capgraph.core.agents import AGENT_VARIABLE, MAIN
 from capgraph.core.diagnostics import CapgraphError, Topic
+from capgraph.core.rules import Decision, Reason, Verdict
+from capgraph.core.text import printable
+from capgraph.core.workspace import Workspace
 from capgraph.policy.conditions import policy_for_sandbox
 from capgraph.policy.context import AgentContext
+from capgraph.policy.domains import DomainMatcher
 from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.shell.analysis import analyse
 from capgraph.tools.shells.bash import Bash
-from capgraph.undo.checkpoints import Checkpoints, paths_changed_by
+from capgraph.undo.checkpoints import Checkpoints, UndoStep, paths_changed_by
 from capgraph.undo.repository import CheckpointError
 
 SANDBOX_FAILED, NOT_FOUND = 125, 127
@@ -111,29 +117,48 @@ def _run(sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str
     withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
     call = replace(call, opens=(*opens, *(each for each in call.opens if each not in withheld)))
     call = replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write"))))
+    workspace = sandbox.boundary.workspace
     with ExitStack() as stack:
-        if sandbox.boundary.workspace.unheld and (paths := paths_changed_by((*actions, call))) != ():
-            stack.enter_context(_undoable(sandbox.boundary.workspace.root, f"exec {script}", paths))
+        checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
+        step = _begin(checkpoints, f"exec {script}", paths_changed_by((*actions, call)) if workspace.unheld else ())
+        is_attended = os.isatty(0) and os.isatty(2) and not os.environ.get(AGENT_VARIABLE)
         bash = None if shell is None else stack.enter_context(Bash().invoke(shell))
         argv, env, inherited = (bash.argv, dict(bash.env), bash.pass_fds) if bash else (argv, dict(os.environ), ())
-        status = run_confined(sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, call=call, pass_fds=inherited)
+        ask = partial(_ask_about_host, workspace) if is_attended else None
+        status, written = run_confined(
+            sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, call=call, authorise=ask, pass_fds=inherited
+        )
+        with suppress(CheckpointError):  # a step with no end can still be undone
+            checkpoints.end(step, written)
     for each in withheld if status else ():
         if each.path not in call.opened(each.access):
             eprint(f"capgraph: to approve that here, add --open {shlex.quote(f'{each.access}:{each.path}')}")
     return status
 
 
-@contextmanager
-def _undoable(root: str, label: str, paths: Sequence[str] | None) -> Iterator[None]:
-    with closing(Checkpoints(root)) as checkpoints:
-        step = None
-        try:
-            step = checkpoints.begin(label, paths)
-        except CheckpointError as error:
-            eprint(f"capgraph: this cannot be undone, because no checkpoint could be taken: {error}")
-        yield
-        with suppress(CheckpointError):  # a step with no end can still be undone
-            checkpoints.end(step)
+def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) -> UndoStep | None:
+    try:
+        return checkpoints.begin(label, paths)
+    except CheckpointError as error:
+        eprint(f"capgraph: this cannot be undone, because no checkpoint could be taken: {error}")
+        return None
+
+
+async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
+    """One key answers, since the command may have left the terminal in any mode."""
+    import termios
+
+    assert isinstance(action, Connects)
+    rules, place = DomainMatcher.suggest(action, workspace), printable(f"{action.host}:{action.port}")
+    eprint(f"\r\ncapgraph: let the command connect to {place}? y: yes, a: always, n: no\r")
+    termios.tcflush(0, termios.TCIFLUSH)  # what was typed for the command is no answer
+    answer = ""
+    with suppress(KeyboardInterrupt, EOFError):
+        answer = click.getchar().strip().lower()
+    if answer == "a":
+        remember(workspace.root, rules)
+    verdict: Verdict = "allow" if answer in ("y", "a") else "deny"
+    return Decision(verdict, (Reason(f"connect to {place}", verdict, "it was refused" * (verdict == "deny")),))
 
 
 def _end_as(status: int) -> NoReturn:

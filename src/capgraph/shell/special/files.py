@@ -39,6 +39,8 @@ def transfer(call: Invocation, verb: str, arguments: Arguments) -> None:
         whole = recursive and (not known(source) or call.ledger.is_folder(source, call.cwd))
         for place in (place for target in targets for place in _places(call, verb, source, target, arguments)):
             call.write(place, recursive=whole)
+            if whole and verb == "rsync" and any(word.startswith("--del") for word in call.words[1:]):
+                call.write(place, recursive=True, removes=True)
             for suffix in arguments.values("-S", "--suffix"):
                 call.write(place + suffix)
             if symbolic or verb == "mv" or recursive or arguments.has("-P", "-d"):

@@ -77,14 +77,16 @@ class CommandTool(Tool):
         call = next((action for action in context.actions if isinstance(action, Sandboxed)), None)
         sandbox = _sandbox_of(context) if call else None
         timeout = _seconds(arguments.get("timeout"), background)
-        job = _Job(command, _working_folder(context, sandbox), timeout, sandbox, call)
+        job = _Job(command, _working_folder(context, sandbox), timeout, sandbox, call, background)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
-        task = context.start_task(arguments.get("description") or command, lambda sink: self._execute(job, sink, None))
+        task = context.start_task(
+            arguments.get("description") or command, lambda sink: self._execute(job, sink, context)
+        )
         return ToolResult.of(f"Started in the background as task {task}.")
 
-    async def _execute(self, job: "_Job", on_output: Callable[[str], None], context: Context | None) -> ToolResult:
-        """A background job outlives its call, so it has no context: it asks nobody, and moves nobody."""
+    async def _execute(self, job: "_Job", on_output: Callable[[str], None], context: Context) -> ToolResult:
+        """A background job outlives its call, so it never changes the working directory."""
         from capgraph.tools.capture import Capture, run_captured
 
         output, confined = Capture(), None
@@ -92,11 +94,10 @@ class CommandTool(Tool):
             shell = stack.enter_context(self.invoke(job.command))
             argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
             if job.sandbox:
-                authorise = context.authorise if context else None
                 prepared = job.sandbox.confine(
-                    argv, cwd=job.cwd, env=env, call=job.call, authorise=authorise, lasting=context is None
+                    argv, cwd=job.cwd, env=env, call=job.call, authorise=context.authorise, lasting=job.background
                 )
-                with _returning_to_root(context):
+                with _returning_to_root(None if job.background else context):
                     confined = await stack.enter_async_context(prepared)
                 argv, env, descriptors = confined.argv, dict(confined.env), (*descriptors, *confined.pass_fds)
             folder = _real(job.cwd, job.sandbox)
@@ -105,9 +106,11 @@ class CommandTool(Tool):
             )
             text = output.text()
             notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
-            if context and confined and confined.hosts:
+            if confined:
+                context.report_written(confined.written)
+            if confined and confined.hosts:
                 context.report(Effects(labels={"untrusted": f"a command that fetched from {some(confined.hosts)}"}))
-            if context and status is not None:
+            if not job.background and status is not None:
                 notes += _move(context, job, shell.final_folder())
         # The notes go first, where no shortening of a long result can lose them.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
@@ -121,6 +124,7 @@ class _Job(Struct, frozen=True):
     sandbox: Sandbox | None
     call: Sandboxed | None
     """The sandbox that was authorised: analysing again could give another answer, and lift the sandbox unasked."""
+    background: bool
 
 
 def _only_reads(action: Action) -> bool:
