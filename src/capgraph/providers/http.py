@@ -146,21 +146,21 @@ class HttpClient(ModelClient):
 
     async def _gather(self, source: "_EventStream", on_text: OnText) -> tuple[Stream, bool]:
         """The complete stream, and whether any of its text was shown on the way."""
-        stream, shown = self._codec.stream(), False
+        stream, shown, done = self._codec.stream(), False, False
         try:
             async with asyncio.timeout(None) as deadline:
                 async for event in httpx2.EventSource(source, max_event_size=None):
-                    if (data := event.data.strip()) == "[DONE]":
-                        stream.done = True
-                    elif data and (text := self._feed(stream, data, may_be_cut=source.at_end)):
+                    data = event.data.strip()
+                    if data not in ("", "[DONE]") and (text := self._feed(stream, data, may_be_cut=source.at_end)):
                         shown = True
                         on_text(text)
-                    if stream.done and deadline.when() is None:
+                    done = done or stream.done or data == "[DONE]"
+                    if done and deadline.when() is None:
                         deadline.reschedule(asyncio.get_running_loop().time() + _LINGER)
         except (httpx2.HTTPError, TimeoutError):
-            if not stream.done:
+            if not done:
                 raise
-        if not stream.done:
+        if not done:
             raise _cut_short()
         return stream, shown
 

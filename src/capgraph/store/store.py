@@ -8,10 +8,8 @@ from capgraph.store.approvals import ApprovalTable
 from capgraph.store.backend import Busy, StoreBackend, Table
 from capgraph.store.conversations import Conversations, key_of
 from capgraph.store.embedded import Embedded
-from capgraph.store.labels import Labels
+from capgraph.store.memory import Labels, Remembered, Vouched
 from capgraph.store.quotas import Quotas
-from capgraph.store.remembered import Remembered
-from capgraph.store.vouched import Vouched
 from capgraph.system.folders import project_folder
 
 P = ParamSpec("P")

@@ -4,38 +4,13 @@ The files are chosen first and the engine is handed their names, so one that a r
 nothing in a result depends on its content.
 """
 
-import os
-import re
 from collections.abc import Sequence
 
 from capgraph.core.actions import Action, Reads
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, InputContext, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Tool
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.disk import explained, open_regular
 from capgraph.tools.inputs import boolean, choice, fields, file_action, integer, string, with_folder
-
-_TYPES = {
-    "c": "c h",
-    "cpp c++": "cpp cc cxx hpp hh hxx h inl",
-    "cs csharp": "cs",
-    "css": "css scss",
-    "elixir": "ex exs eex heex",
-    "haskell": "hs lhs",
-    "html": "html htm",
-    "js javascript": "js jsx mjs cjs vue",
-    "kotlin": "kt kts",
-    "md markdown": "md markdown mdx",
-    "perl": "pl pm t",
-    "protobuf": "proto",
-    "py python": "py pyi",
-    "ruby": "rb gemspec rake",
-    "rust": "rs",
-    "sh shell bash": "sh bash zsh",
-    "ts typescript": "ts tsx mts cts",
-    "yaml": "yaml yml",
-}
-"""Extensions, by the names of a type. Any other type is its own extension."""
 
 
 class Grep(Tool):
@@ -79,31 +54,7 @@ class Grep(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        from capgraph.tools.files.grep_search import search
+        from capgraph.tools.files.grep_search import files_to_search, search
 
-        files, notes = await _files(arguments, context)
+        files, notes = await files_to_search(arguments, context)
         return ToolResult.of("\n".join(await search(arguments, files, context.cwd) + notes))
-
-
-async def _files(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
-    from capgraph.system.ignores import floating
-    from capgraph.tools.files.walk import Walk
-
-    path = arguments["path"]
-    if not os.path.isdir(path):
-        with explained("search", path), open_regular(path):
-            if not context.may_read(path):
-                raise ToolError("The file was withheld: a rule denies it.")
-        return [path], []
-
-    words = re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.get("glob", ""))
-    patterns = [f"!{floating(word[1:])}" if word.startswith("!") else floating(word) for word in words]
-    if all(word.startswith("!") for word in words):
-        patterns.append("**")
-    walk = Walk(path, patterns, context)
-    files = await walk.files()
-    if kind := arguments.get("type", "").lower():
-        extensions = next((known for names, known in _TYPES.items() if kind in names.split()), kind)
-        endings = tuple(f".{extension}" for extension in extensions.split())
-        files = [file for file in files if file.lower().endswith(endings)]
-    return files, walk.notes

@@ -1,17 +1,20 @@
-"""Running Grep's engine, which is ripgrep or our stand-in for it, and paging what it prints."""
+"""Running Grep: choosing the files, searching them with ripgrep or our stand-in, and paging the output."""
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
 from capgraph.core.encoding import Encoding, encoding_of
-from capgraph.core.ports import ToolError
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import find_program
+from capgraph.system.ignores import floating
 from capgraph.system.processes import spawn
-from capgraph.tools.disk import MAX_WHOLE, in_thread, open_regular, whole_characters
+from capgraph.tools.disk import MAX_WHOLE, explained, in_thread, open_regular, whole_characters
+from capgraph.tools.files.walk import Walk
 from capgraph.tools.inputs import shown
 
 TIME_LIMIT = 60.0
@@ -40,6 +43,48 @@ _RIPGREP = (
     "--threads=1",  # keeps the order of the files, so that paging is stable and a full page can end the search
     *(f"--max-columns={8 * _WIDTH}", "--max-columns-preview"),
 )
+_TYPES = {
+    "c": "c h",
+    "cpp c++": "cpp cc cxx hpp hh hxx h inl",
+    "cs csharp": "cs",
+    "css": "css scss",
+    "elixir": "ex exs eex heex",
+    "haskell": "hs lhs",
+    "html": "html htm",
+    "js javascript": "js jsx mjs cjs vue",
+    "kotlin": "kt kts",
+    "md markdown": "md markdown mdx",
+    "perl": "pl pm t",
+    "protobuf": "proto",
+    "py python": "py pyi",
+    "ruby": "rb gemspec rake",
+    "rust": "rs",
+    "sh shell bash": "sh bash zsh",
+    "ts typescript": "ts tsx mts cts",
+    "yaml": "yaml yml",
+}
+"""Extensions, by the names of a type. Any other type is its own extension."""
+
+
+async def files_to_search(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
+    path = arguments["path"]
+    if not os.path.isdir(path):
+        with explained("search", path), open_regular(path):
+            if not context.may_read(path):
+                raise ToolError("The file was withheld: a rule denies it.")
+        return [path], []
+
+    words = re.findall(r"(?:\{[^{}]*\}|[^\s,])+", arguments.get("glob", ""))
+    patterns = [f"!{floating(word[1:])}" if word.startswith("!") else floating(word) for word in words]
+    if all(word.startswith("!") for word in words):
+        patterns.append("**")
+    walk = Walk(path, patterns, context)
+    files = await walk.files()
+    if kind := arguments.get("type", "").lower():
+        extensions = next((known for names, known in _TYPES.items() if kind in names.split()), kind)
+        endings = tuple(f".{extension}" for extension in extensions.split())
+        files = [file for file in files if file.lower().endswith(endings)]
+    return files, walk.notes
 
 
 async def search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
