@@ -23,7 +23,7 @@ _TRIES = 4
 async def compacted(
     messages: Sequence[Message], context_window: int, summarise: Callable[[str], Awaitable[str]]
 ) -> Prompt:
-    """One message that stands for all of these. The latest request stays word for word, if it is short enough."""
+    """One message that replaces the history. The latest request stays word for word, if it is short enough."""
     record = "\n\n".join(map(_render, messages))
     room = context_window * 2  # in characters, so about half of the window
     for tries_left in reversed(range(_TRIES)):

@@ -182,7 +182,7 @@ class AgentLoop:
             raise CapgraphError(stop)
 
     async def _is_full(self) -> bool:
-        """Not when it is mostly tools and system prompt that fill it, which compacting again would not help."""
+        """False if tools and the system prompt fill most of the context window, since compacting would not help."""
         if len(self.thread.messages) <= 2:
             return False
         window = (await self.actor.tree.models.learn(self.actor.model)).context_window

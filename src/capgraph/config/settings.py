@@ -239,7 +239,7 @@ def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:
 
 
 def _is_our_table(name: str, node: Node) -> bool:
-    """It goes by the keys inside, since the name alone may be another product's."""
+    """Go by the keys inside the table, since another product may use the same name."""
     fields = (CAPGRAPH.field(f"{name}.{key}") for key, _ in node.entries)
     return any(each.key in _OURS and not each.closed for each in fields if each)
 

@@ -34,7 +34,7 @@ class Runs(Struct, frozen=True, cache_hash=True):
     caveat: str | None = None
     """Why only an allow rule that spells it out, or a bare `Bash`, covers it. `CommandRules.allowing` knows."""
     wrapper: bool = False
-    """It only starts another listed command. Deny and ask rules see it, and it needs no allow rule itself."""
+    """The command only starts another listed command. Deny and ask rules see it, and it needs no allow rule itself."""
     words: tuple[str, ...] = ()
     """`argv` with `HOLE` or `HOLES` for each computed part. Empty when there is none."""
     plain: tuple[str, ...] = ()

@@ -61,7 +61,7 @@ class Launch(Struct, frozen=True):
     never_asks: bool = False
     """`dontAsk` is set on it or an ancestor, which holds even where the stricter `plan` is the effective mode."""
     in_background: bool = False
-    """It is a background task, or works for one, and so may never wait on a dialog (R24)."""
+    """The agent is a background task or works for one, so it may never wait on a dialog (R24)."""
 
     @property
     def refuses_writes(self) -> bool:

@@ -66,7 +66,7 @@ class Decision(Struct, frozen=True):
     verdict: Verdict
     reasons: tuple[Reason, ...] = ()
     fault: bool = False
-    """It is denied because it could not be judged: its input is invalid, or something failed."""
+    """The call is denied because it could not be judged: its input is invalid, or something failed."""
 
     @property
     def deciding(self) -> tuple[Reason, ...]:

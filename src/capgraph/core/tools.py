@@ -140,7 +140,7 @@ class ServerStatus(Struct, frozen=True):
     purpose: str | None = None
     """What the server says it is for. Untrusted."""
     recorded: bool = False
-    """Its tools come from the snapshot, and it is not running. Its state is then `connected`."""
+    """The server is not running, and its tools come from the snapshot. `state` is then `connected`."""
     hidden: bool = False
     """In a graph: the agent would see none of its tools, so the model is not told that it is missing either."""
     offers: tuple[str, ...] = ()

@@ -41,12 +41,12 @@ def may_allow(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
 
 
 def is_held(hook: Hook) -> bool:
-    """It cannot run, or one of its scripts has changed since it was trusted."""
+    """Whether the hook cannot run, or one of its scripts has changed since it was trusted."""
     return bool(hook.held) or any(script_digest(path) != digest for path, digest in hook.scripts)
 
 
 def is_guard(hook: Hook, tool: ToolInfo) -> bool:
-    """It may refuse the call, or redact its result. The result of an edit holds nothing new."""
+    """Whether the hook may refuse the call or redact its result. The result of an edit holds nothing new."""
     redacts = hook.event == "PostToolUse" and not hook.is_async and tool.name not in EDIT_TOOLS
     return redacts or hook.event == "PreToolUse"
 

@@ -47,7 +47,7 @@ class HookReply(Struct, frozen=True):
     stop: str | None = None
     """Why the agent must stop altogether."""
     fault: str | None = None
-    """It crashed, timed out or made no sense. Each event has its own answer to that."""
+    """The hook crashed, timed out or printed nonsense. What follows depends on the event."""
 
     @property
     def name(self) -> str:

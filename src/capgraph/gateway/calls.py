@@ -51,7 +51,7 @@ _FETCH_GRAPH = ToolGraph(tuple(ToolNode(name, "loaded", (), fetch.info) for name
 
 
 class ClientCall:
-    """It asks its questions as requests of the server's own, as the generations up to 2025-11-25 do."""
+    """A call that asks its questions by server-to-client requests, as protocol versions up to 2025-11-25 do."""
 
     def __init__(
         self,

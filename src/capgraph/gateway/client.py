@@ -224,7 +224,7 @@ def _dispatching(model: Model) -> Model:
 
 
 class Client:
-    """With a shared store, `state` is this replica's copy of a row there. Otherwise it is the only one."""
+    """With a shared store, `state` is this replica's copy of a row there. Otherwise there is no other copy."""
 
     def __init__(
         self,

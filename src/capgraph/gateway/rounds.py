@@ -32,7 +32,7 @@ _LOST = "The call was waiting on a replica that no longer answers. It may have h
 
 
 class Round(ClientCall):
-    """One request of a call. The first runs it, and lives on for as long as it is parked."""
+    """One request of a call. The first round runs the call, and lives on while the call waits for an answer."""
 
     _work: asyncio.Task[Json]
     """The call, in a task that can outlive this request. Only for a client that can be asked."""

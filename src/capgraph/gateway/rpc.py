@@ -44,7 +44,7 @@ class Message(msgspec.Struct, frozen=True):
     id: int | str | None
     method: str | None
     params: Json
-    """For an answer, its result. That is empty if it was an error."""
+    """For a response, the result, which is empty after an error."""
     meta: Json
 
     @property

@@ -33,7 +33,7 @@ class Unsent(Fault):
 
 
 class Unanswered(Fault):
-    """One request left, and no usable reply to it can come any more. The connection may be sound."""
+    """A request was sent, and no usable reply can come any more. The connection may be sound."""
 
 
 class ServerRejected(Fault):

@@ -52,7 +52,7 @@ class ServerPool:
         self._on_change = on_change
         self._servers: dict[str, PooledServer] = {}
         self._made_of: dict[str, object] = {}
-        """For each server, all that it must be started again for if it changes."""
+        """For each server, the settings whose change requires a restart."""
         self._retired: list[ServerConnection] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None

@@ -125,7 +125,7 @@ def _birth(pid: int) -> int:
 
 
 def _environment(pid: int) -> bytes:
-    """It reads as empty for a moment during `exec`, which is just where a new daemon is when its parent exits."""
+    """The environment reads as empty for a moment during `exec`, which a new daemon is in as its parent exits."""
     for _ in range(50):
         between_programs = (fields := _stat(pid))[48:49] == [b"0"] and fields[0] in b"RD" and fields[3] != b"0"
         try:

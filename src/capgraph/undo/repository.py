@@ -150,7 +150,7 @@ class TreeStore:
 
     @contextmanager
     def _git(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """Its input and output. It sees none of the user's git settings or variables, and no Ctrl-C."""
+        """Gives git's input and output. Git sees none of the user's git settings or variables, and no Ctrl-C."""
         env = {"GIT_DIR": self._folder, "GIT_CONFIG_NOSYSTEM": "1", "PATH": os.environ.get("PATH", os.defpath)}
         command = [find_program("git") or "git", *arguments]
         git = Popen(command, cwd=self._folder, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)

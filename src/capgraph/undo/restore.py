@@ -30,7 +30,7 @@ class UndoTurn(Struct, frozen=True):
     """Those of them that the sandbox did not see the turn write."""
     undone: bool
     is_undo: bool
-    """It took back an agent's turn. A redo is not one."""
+    """The step took back an agent's turn. False for a redo."""
 
     @property
     def id(self) -> str:
