@@ -106,6 +106,7 @@ def test_a_patch_that_codex_gets_as_a_command_is_one_edit(project, home):
         ids = {"tool_use_id": "3", "parent_tool_use_id": "2"}
         assert send(project, "codex", "apply_patch", {"command": text}, moment=moment, **ids).verdict is None
     assert [line["outcome"] for line in logged(home)] == ["pending", "allowed", "succeeded"]
+    assert [line["call"] for line in logged(home)] == ["1", "2", "2"]
     assert "git push" in shell(project, "codex", command.replace("+x", "END\ngit push")).reason
 
 

@@ -249,13 +249,19 @@ class EventHandler:
             label, paths, turn, any(isinstance(each, Writes) and each.removes for each in call.actions)
         )
 
+    @property
+    def _call_id(self) -> str:
+        """Codex announces a patch that was sent as a command twice, the second time as a part of the first."""
+        event = self._event
+        return (event.parent_id if event.tool == "apply_patch" else "") or event.call_id
+
     @cached_property
     def _key(self) -> str:
-        """The same before and after a call. Gemini CLI gives no ids, and Codex gives a patch in a command two."""
+        """The same before and after a call. Gemini CLI gives no ids, and one script may hold several patches."""
         event = self._event
         if event.call_id and event.tool != "apply_patch":
             return _digest(self._conversation, event.call_id)
-        return _digest(self._conversation, event.parent_id or event.call_id, event.tool, event.input)
+        return _digest(self._conversation, self._call_id, event.tool, event.input)
 
     def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
         """The approval is bound to all of the host's input but the model's label for it, which it rewords."""
@@ -294,7 +300,7 @@ class EventHandler:
                 self._judged.context,
                 session=self._event.session,
                 conversation=self._conversation,
-                call_id=self._event.call_id or self._key[:12],
+                call_id=self._call_id or self._key[:12],
                 tool=call.tool.name,
                 arguments=call.arguments if decision else None,
                 decision=decision,

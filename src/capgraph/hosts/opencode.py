@@ -19,7 +19,7 @@ import { execFile } from "node:child_process"
 
 const [program, ...options] = COMMAND
 
-export const Capgraph = async ({ directory }) => {
+export const Capgraph = async ({ directory, client }) => {
   const agents = new Map(), parents = new Map()
   let servers = []
   const root = (session) => (parents.has(session) ? root(parents.get(session)) : session)
@@ -49,7 +49,11 @@ export const Capgraph = async ({ directory }) => {
     },
     "tool.execute.before": async (input, output) => {
       const { decision, reason, changes } = await send("tool.execute.before", input, { tool_input: output.args })
-      if (decision === "deny") throw new Error(reason)
+      if (decision === "deny") {
+        // The screen shows a refused call without its reason, and so without the id of its approval.
+        client.tui.showToast({ body: { message: reason, variant: "warning", duration: 20000 } }).catch(() => {})
+        throw new Error(reason)
+      }
       Object.assign(output.args, changes)
     },
     "tool.execute.after": async (input, output) => {
