@@ -62,14 +62,19 @@ async def serve_http(gateway: Gateway, address: Address) -> None:
         async with gateway.running():
             gc.freeze()  # so that a full collection, which holds up every client, skips all that start-up made
             server = HttpServer(Application(gateway, gateway.access).handle)
+            serving = asyncio.create_task(server.serve([listener]))
             gateway.tell(f"listening on http://{Address(address.host, listener.getsockname()[1])}{PATH}")
-            with suppress(asyncio.CancelledError):
-                await server.serve(listener)
-            gateway.closing.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(gateway.settings.drain_seconds):
-                    await server.drained()
-                    await gateway.finish_parked()
+            try:
+                await asyncio.shield(serving)
+            except asyncio.CancelledError:
+                gateway.closing.set()
+                server.should_exit = True
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(gateway.settings.drain_seconds):
+                        await serving
+                        await gateway.finish_parked()
+            finally:
+                serving.cancel()
 
 
 class Application:
