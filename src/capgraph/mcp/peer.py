@@ -37,6 +37,10 @@ class RpcPeer:
         self.was_called = False
         """A tool was called, so the server may have something to save."""
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
     async def request(self, method: str, params: Json, headers: Headers, progress: Progress | None = None) -> Json:
         """Raises `Fault`. If it is cancelled, the server is told."""
         if self.closed.done():

@@ -134,6 +134,7 @@ class _Pipes:
         assert process.stdin and process.stdout and process.stderr
         self._process, self._peer, self._output, self._confined = process, peer, output, confined
         self._stdin = process.stdin.transport
+        self._batch: list[bytes] = []
         self._stdout = asyncio.create_task(self._pump(process.stdout, on_stdout))
         self._stderr = asyncio.create_task(self._pump(process.stderr, output.add))
         self._exit = asyncio.create_task(process.wait())
@@ -149,9 +150,19 @@ class _Pipes:
             raise Unsent("stopped reading its input")
         if self._stdout.done() or self._exit.done() or self._stdin.is_closing():
             raise Unsent("has closed its input")
-        self._stdin.write(data + b"\n")
-        if self._stdin.is_closing():  # a write to a broken pipe closes it at once
-            raise Unsent("has closed its input")
+        self._batch.append(data + b"\n")
+        if not self._peer.is_busy:
+            self._flush()
+            if self._stdin.is_closing():  # a write to a broken pipe closes it at once
+                raise Unsent("has closed its input")
+        elif len(self._batch) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        """Each write wakes the server, so a busy one gets all the messages of a turn of the loop in one."""
+        batch, self._batch = self._batch, []
+        if batch and not self._stdin.is_closing():
+            self._stdin.write(b"".join(batch))
 
     async def _pump(self, stream: asyncio.StreamReader, take: Callable[[bytes], None]) -> None:
         try:
@@ -185,6 +196,7 @@ class _Pipes:
         try:
             self._watcher.cancel()
             self._process.tree.members()  # learn who its children are while it is still their parent
+            self._flush()
             self._stdin.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._process.wait(), 1.0 if self._peer.was_called else 0.1)
