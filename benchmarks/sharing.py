@@ -6,6 +6,7 @@ taken from git and run on h11 as it was installed. The two take turns, and the m
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import random
@@ -24,7 +25,7 @@ from tests.support.servers import definition, entry
 
 RELEASE = "a3f3dda"
 TURNS, CALLS = 7, 2_000
-CLIENTS, SECONDS, PAUSE = 200, 4, 0.25
+CLIENTS, ROUNDS, SECONDS, PAUSE = 200, 30, 2, 0.25
 PLAIN = ("--tool-search", "off")
 
 
@@ -119,23 +120,28 @@ async def cpu_rows():
                 connection.close()
 
 
-async def percentile_99(served, clients, *, hanging):
+async def percentile_99(served, clients, seed, *, hanging):
     """Each client calls about four times a second. One call in twenty is followed by another, which may be `hanging`.
 
     That one goes on a connection of its own, which is dropped at once. In a session that cancels nothing.
     """
-    taken, deadline, rng = [], time.perf_counter() + SECONDS, random.Random(0)
+    taken, deadline = [], time.perf_counter() + SECONDS
 
-    async def work(client):
-        while time.perf_counter() < deadline:
-            await asyncio.sleep(rng.uniform(0, 2 * PAUSE))
+    async def work(client, rng):
+        while time.perf_counter() + (pause := rng.expovariate(1 / PAUSE)) < deadline:
+            await asyncio.sleep(pause)
             began = time.perf_counter()
             await client.echo()
             taken.append(time.perf_counter() - began)
             if rng.random() < 0.05:
                 await abandon(served, client, "hung__hang" if hanging else "a__echo")
 
-    await asyncio.gather(*map(work, clients))
+    gc.collect()
+    gc.disable()  # a pause of the driver's own would count against the gateway
+    try:
+        await asyncio.gather(*(work(client, random.Random(f"{seed}.{n}")) for n, client in enumerate(clients)))
+    finally:
+        gc.enable()
     return quantiles(taken, n=100)[-1] * 1e3
 
 
@@ -145,26 +151,36 @@ async def abandon(served, client, tool):
     dropped.close()
 
 
-async def hung_row():
-    """Two gateways take turns here too, and the server hangs behind one of them."""
+async def hung_rows():
+    """Three gateways take short turns, in every order, and the server hangs behind one of them.
+
+    In a round all three get the same arrivals. One stall of the machine decides a turn's 99th percentile, so the median
+    turn counts. The third gateway is like the first: unless those two agree, the machine is too noisy to tell.
+    """
     async with AsyncExitStack() as stack:
-        sides = []
-        for project in (configured(), configured()):
-            project.write("capgraph.toml", "[gateway]\ndrain_seconds = 0.1")
+        sides, turns = {}, {"usual": [], "hung": [], "control": []}
+        for name in turns:
+            (project := configured()).write("capgraph.toml", "[gateway]\ndrain_seconds = 0.1")
             served = await stack.enter_async_context(over_http(project, *PLAIN))
-            sides.append((served, clients := [await connect(served, LEGACY) for _ in range(CLIENTS)]))
+            sides[name] = served, (clients := [await connect(served, LEGACY) for _ in range(CLIENTS)])
             for client in clients:
                 stack.callback(client.close)
                 await client.echo()
+        served, clients = sides["hung"]
         for _ in range(256):
             await abandon(served, clients[0], "hung__hang")
-        await clients[0].echo()
-        turns = [[await percentile_99(*side, hanging=side is sides[1]) for side in sides] for _ in range(TURNS)]
-    usual, hung = map(median, zip(*turns, strict=True))
-    return Row(f"99th percentile, {CLIENTS} clients, one server hung", "ms", hung, "none hung", usual, at_most=2)
+        for number, order in enumerate(itertools.islice(itertools.cycle(itertools.permutations(turns)), 1 + ROUNDS)):
+            for name in order:
+                turns[name].append(await percentile_99(*sides[name], number, hanging=name == "hung"))
+    usual, hung, control = (median(each[1:]) for each in turns.values())  # the first round warms up
+    return (
+        Row(f"99th percentile, {CLIENTS} clients, one server hung", "ms", hung, "none hung", usual, at_most=2),
+        Row("The same with none hung, as a control", "ms", control, "none hung", usual, at_most=1.25, at_least=0.8),
+    )
 
 
 async def rows():
     async for row in cpu_rows():
         yield row
-    yield await hung_row()
+    for row in await hung_rows():
+        yield row
