@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.support.gateway import ASKABLE, LEGACY, MODERN, Posting, audit_lines, events, over_http
+from tests.support.gateway import ASKABLE, LEGACY, MODERN, Posting, audit_lines, events, over_http, over_stdio
 from tests.support.servers import ServerLog, entry, until
 
 WIKI = {
@@ -176,3 +176,16 @@ async def test_a_rule_on_the_principal_gives_each_person_their_own_list(project,
     ):
         lists = [await listed(client, "resources/list", "resources", "uri") for client in (hr, sales, hr)]
     assert [len(uris) for uris in lists] == [2, 1, 2]
+
+
+async def test_a_long_list_of_files_holds_up_no_other_request(project):
+    uris = [f"file:///srv/{n}" for n in range(3_000)]
+    project.write(".mcp.json", {"mcpServers": {"disk": entry(resources=uris)}})
+    project.permissions(deny=["Read(//srv/1*)"])
+    async with over_stdio(project) as client:
+        await client.tools()
+        client.send(id="list", method="resources/list")
+        for _ in range(3):
+            await client.request("ping")
+        assert not client.heard
+        assert len((await client.receive(lambda reply: reply.get("id") == "list"))["result"]["resources"]) == 1_889

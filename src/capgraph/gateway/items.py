@@ -28,6 +28,8 @@ from capgraph.policy.items import fetching
 from capgraph.policy.wildcards import wildcard_matches
 
 MAX_SUBSCRIPTIONS = 256
+_JUDGED_AT_ONCE = 16
+"""A `file:` URI is judged on the disk, so a long list would hold up every other client."""
 
 VARIABLE = re.compile(r"\{[^{}]*\}")
 """An expression in a URI template."""
@@ -48,7 +50,8 @@ class Items:
 
     def __init__(self, context: AgentContext, servers: tuple[ServerStatus, ...], unprefixed: str | None) -> None:
         self._context, self._servers, self._unprefixed = context, servers, unprefixed
-        self._listed: dict[ItemKind, dict[str, tuple[ItemRef, ServerItem]]] = {}
+        self._entries: dict[ItemKind, list[Json]] = {}
+        self._listing = asyncio.Lock()
         self._digests: dict[str, bytes] = {}
 
     @staticmethod
@@ -75,34 +78,44 @@ class Items:
     def _decision(self, target: ItemRef) -> Decision:
         return decide(fetching(target.kind, target.server, target.name, self._context.workspace), self._context)
 
-    def entries(self, kind: ItemKind) -> list[Json]:
+    async def entries(self, kind: ItemKind) -> list[Json]:
         """A client rejects a whole list for one malformed entry, so each has only fields of the right shape."""
-        listed, identity = self._by_name(kind).items(), ITEM_LISTS[kind].identity
-        return [{"name": offered, **well_formed(item.definition), identity: offered} for offered, (_, item) in listed]
+        async with self._listing:
+            if kind not in self._entries:
+                entries, identity = [], ITEM_LISTS[kind].identity
+                for count, (offered, _, item) in enumerate(self._offers(self._all(kind)), 1):
+                    if offered:
+                        entries.append({"name": offered, **well_formed(item.definition), identity: offered})
+                    if count % _JUDGED_AT_ONCE == 0:
+                        await asyncio.sleep(0)
+                self._entries[kind] = entries
+        return self._entries[kind]
 
-    def digest(self, feature: str) -> bytes:
+    async def digest(self, feature: str) -> bytes:
         if feature not in self._digests:
-            kinds = [kind for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
-            self._digests[feature] = hashlib.sha256(encode([self.entries(kind) for kind in kinds])).digest()
+            lists = [await self.entries(kind) for kind, listed in ITEM_LISTS.items() if listed.feature == feature]
+            self._digests[feature] = hashlib.sha256(encode(lists)).digest()
         return self._digests[feature]
 
-    def _by_name(self, kind: ItemKind) -> dict[str, tuple[ItemRef, ServerItem]]:
-        if kind not in self._listed:
-            listed = self._listed[kind] = {}
-            for server, item in self._all(kind):
-                if not item.set_aside and self.verdict(ItemRef(kind, server, item.name)) != "deny":
-                    is_own = item.name not in listed and (kind != "prompt" or server == self._unprefixed)
-                    prefix = "" if is_own else _prefix(kind, server)
-                    listed.setdefault(prefix + item.name, (ItemRef(kind, server, item.name, prefix), item))
-        return self._listed[kind]
+    def _offers(self, items: Iterable[tuple[str, ServerItem]]) -> Iterator[tuple[str | None, ItemRef, ServerItem]]:
+        """Each item with the name that it is listed under, or None if it is not listed."""
+        taken: set[str] = set()
+        for server, item in items:
+            is_own = item.name not in taken and (item.kind != "prompt" or server == self._unprefixed)
+            target = ItemRef(item.kind, server, item.name, "" if is_own else _prefix(item.kind, server))
+            name = target.prefix + item.name
+            if is_listed := not item.set_aside and name not in taken and self.verdict(target) != "deny":
+                taken.add(name)
+            yield name if is_listed else None, target, item
 
     def _all(self, kind: ItemKind) -> Iterator[tuple[str, ServerItem]]:
         return ((server.name, item) for server in self._servers for item in server.items if item.kind == kind)
 
     def find(self, kind: ItemKind, name: str, links: Mapping[str, str]) -> ItemRef | None:
         """What the client means. That may be something that it is denied, so that the refusal is logged."""
-        if listed := self._by_name(kind).get(name):
-            return listed[0]
+        for offered, target, _ in self._offers(each for each in self._all(kind) if name.endswith(each[1].name)):
+            if offered == name:
+                return target
         found = [*(self._resources(name, links) if kind == "resource" else self._unlisted(kind, name))]
         withheld = {(server, item.name) for server, item in self._all(kind) if item.set_aside}
         found = [target for target in found if (target.server, target.name) not in withheld]
@@ -154,11 +167,9 @@ def _prefix(kind: ItemKind, server: str) -> str:
     return f"{name}+" if name[:1].isalpha() else f"s{name}+"
 
 
-def has_changed(client: Client, feature: str) -> bool:
+def has_changed(client: Client, feature: str, digest: bytes | None = None) -> bool:
     """Whether a list differs from what the client last had. If so, it counts as told from now on."""
-    if feature not in client.told and feature != "tools":
-        return False
-    digest = client.tools()[1] if feature == "tools" else Items.of(client).digest(feature)
+    digest = digest or client.tools()[1]
     told, client.told[feature] = client.told.get(feature, digest), digest
     return told != digest
 
@@ -193,9 +204,12 @@ class ChangeStream:
             await connected.wait()
             await self._client.ready()
             self._has_lists = True
-            self._compare_lists()  # what changed between its last listing and now
+            self.wake()  # for what changed between its last listing and now
             while True:
                 self._woken.clear()
+                for feature in self._features:
+                    if feature != "tools" and feature in self._client.told:
+                        self._compare(feature, await Items.of(self._client).digest(feature))
                 await self.subscribe()
                 await self._woken.wait()
         finally:
@@ -206,14 +220,13 @@ class ChangeStream:
             self._subscribed = {}
 
     def wake(self) -> None:
-        if self._has_lists:
-            self._compare_lists()
+        if self._has_lists and "tools" in self._features:  # at once, so that it precedes a search's result
+            self._compare("tools")
         self._woken.set()
 
-    def _compare_lists(self) -> None:
-        for feature in self._features:
-            if has_changed(self._client, feature):
-                self._send(notification(list_changed(feature), self._stamp))
+    def _compare(self, feature: str, digest: bytes | None = None) -> None:
+        if has_changed(self._client, feature, digest):
+            self._send(notification(list_changed(feature), self._stamp))
 
     async def subscribe(self) -> None:
         """Bring the subscriptions at the servers into line with the client's, and with the rules of this moment."""

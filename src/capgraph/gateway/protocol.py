@@ -187,8 +187,9 @@ class Exchange:
         await self._fresh(listed.feature)
         items = Items.of(client)
         if listed.feature not in client.told:
-            client.told[listed.feature] = items.digest(listed.feature)
-        return {listed.key: items.entries(kind)}
+            client.told[listed.feature] = await items.digest(listed.feature)
+            client.announce()  # the list may have changed while it was judged
+        return {listed.key: await items.entries(kind)}
 
     async def call(self) -> Json:
         request = self._request
