@@ -108,3 +108,9 @@ def test_on_a_terminal_it_asks_about_a_host_and_has_dev_tty(strong, project, ser
             terminal.write(b"typed\n")
             assert process.stdout.read() == b"typed\n"
         os.close(theirs)
+
+
+def test_what_one_call_leaves_in_tmp_the_next_finds(day):
+    day.project.cli("call", "Bash", "echo kept > /tmp/left-by-a-call")
+    assert "kept" in day.project.cli("call", "Read", "/tmp/left-by-a-call").stdout
+    assert day.project.cli("exec", "cat", "/tmp/left-by-a-call").stdout == "kept\n"
