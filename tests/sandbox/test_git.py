@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from capgraph import Approval
+from capgraph import Approval, Session
 from tests.sandbox.day import python
 
 pytestmark = pytest.mark.spec("R48")
@@ -134,3 +134,29 @@ async def test_everyday_settings_and_a_new_repository_need_no_prompt(day):
         made = "git init -q sub && cd sub && git config commit.gpgsign false && git remote add o https://x.test/y"
         assert "Quarantined" not in await day.works(made)
     assert not day.asked and day.git("config", "color.ui") + day.git("-C", "sub", "remote") == "auto\no\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["git apply /tmp/fix", "git am /tmp/fix", "git read-tree -u --reset next", "git bisect start next main"],
+)
+async def test_patches_and_bisection_that_reach_a_policy_file_ask_first(repository, command):
+    day = repository
+    async with day.session() as agent:
+        await agent.call(
+            "Write", {"file_path": "/tmp/fix", "content": day.git("format-patch", "-1", "--stdout", "next")}
+        )
+        await day.bash(command)
+        assert ".claude" in day.asked.pop()
+        assert "did not start" in await day.bash(python(f"import os; os.system({command!r})"))
+        assert day.git("status", "--short") == ""
+        day.answer = Approval(True)
+        assert "sandbox" not in await day.works(command)
+
+
+async def test_committing_from_a_subfolder_of_a_repository_asks_first(repository):
+    root = repository.project.write("package/capgraph.toml", "[sandbox]\nenabled = true").parent
+    async with Session.from_project(root, trust=True) as session:
+        agent = await session.agent()
+        assert "leave the sandbox" in str(agent.check("Bash", "git add -A").deciding)
+        assert agent.check("Bash", "git status; git stash list").verdict == "allow"

@@ -15,23 +15,9 @@ from capgraph.sandbox.programs import run, trusted_program
 
 PathTest = Callable[[str], object]
 
-CHANGES_FILES = frozenset(
-    [
-        "switch",
-        "checkout",
-        "restore",
-        "merge",
-        "pull",
-        "rebase",
-        "cherry-pick",
-        "revert",
-        "reset",
-        "stash",
-        "clean",
-        "worktree",
-    ]
-)
-SHOWS_NO_FILES = (CHANGES_FILES - {"worktree"}) | {"status", "add", "commit", "diff", "branch", "fetch", "push"}
+_CHECKS_OUT = {"switch", "checkout", "restore", "merge", "pull", "rebase", "cherry-pick", "revert", "reset", "stash"}
+CHANGES_FILES = frozenset(_CHECKS_OUT | {"clean", "worktree", "apply", "am", "read-tree", "bisect"})
+SHOWS_NO_FILES = frozenset(_CHECKS_OUT | {"clean", "status", "add", "commit", "diff", "branch", "fetch", "push"})
 """These print nothing of a file that is as the index has it, but for what git's objects hold anyway."""
 
 _GLOBALS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
@@ -48,7 +34,8 @@ class GitCommand(Struct, frozen=True):
     """What follows `--`."""
 
     @classmethod
-    def parse(cls, argv: Sequence[str], folder: str) -> Self:
+    def parse(cls, argv: Sequence[str], folder: str, locate: Callable[[str], str] = str) -> Self:
+        """`locate` gives the path by which we can read a patch, which may be in the session's own /tmp."""
         words = iter(argv[1:])
         while (name := next(words, "")).startswith("-"):
             value = next(words, "") if name in _GLOBALS_WITH_VALUES else ""
@@ -61,6 +48,8 @@ class GitCommand(Struct, frozen=True):
                 options.append(word)
                 if word in _OPTIONS_WITH_VALUES or (word == "-m" and name not in ("switch", "checkout")):
                     next(words, "")
+        if name in ("apply", "am"):
+            operands = [locate(os.path.join(folder, patch)) for patch in operands]
         return cls(folder, name, tuple(options), tuple(operands), tuple(words))
 
     @property
@@ -151,6 +140,17 @@ class WorkTree:
             yield from self._list("ls-tree", "-r", "--name-only", f"{stash}^3")
         elif name == "stash" and first in ("", "push", "save"):
             yield from self._edited("HEAD", is_closed, command, operands[1:] if first == "push" else ())
+        elif name in ("apply", "am") and not command.has("--check", "--stat", "--numstat", "--summary", "--cached"):
+            for patch in filter(os.path.isfile, operands):
+                for side in ((), ("--reverse",)):  # each lists only one name of a renamed file
+                    yield from (line.split("\t", 2)[-1] for line in self._list("apply", "--numstat", *side, patch))
+        elif name == "read-tree" and command.has("-u") and operands:
+            yield from self._edited(operands[-1], is_closed)
+            yield from self._between("HEAD", self._commit(operands[-1]))
+        elif name == "bisect" and first not in ("log", "terms", "visualize", "view", "help"):
+            marked = self._ask("for-each-ref", "--format=%(objectname)", "refs/bisect").split()
+            for end in (*marked, *(() if first == "run" else operands[1:])):
+                yield from self._between("HEAD", self._commit(end))
 
     def _cleaned(self, command: GitCommand, is_hidden: PathTest) -> list[str]:
         """The untracked files that the command would take away."""

@@ -113,7 +113,7 @@ class AgentSandbox:
             return None
         if leave:
             return LeavesSandbox(permitted=may_leave)
-        needs = Needs(boundary, actions, cwd, lambda: self.surroundings.planner.plan().history)
+        needs = Needs(boundary, actions, cwd, lambda: self.surroundings.planner.plan().history, self.locate)
         if path := needs.must_leave:
             why = f"git would change {shown(path, boundary.workspace)}, which the sandbox opens to no call"
             return LeavesSandbox(permitted=may_leave, why=why)

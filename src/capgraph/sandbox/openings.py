@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 from capgraph.core.actions import Action, Opening, Programs, Reads, Runs, Unknown, Writes
 from capgraph.core.paths import within, within_any
@@ -15,6 +16,7 @@ History = Callable[[], tuple[str, str] | None]
 """Searches the project, and gives its `CommandPlan.history`."""
 
 _WORKTREE_REMOVERS = (("worktree", "remove"), ("worktree", "prune"))
+_WRITES_HISTORY = (CHANGES_FILES - {"apply", "clean"}) | {"add", "commit", "mv", "rm", "fetch"}
 _CREATORS = (("init",), ("clone",))
 _HOOK_INSTALLERS = ("pre-commit", "pre_commit", "prek", "lefthook")
 _CONFIG_WRITERS = {
@@ -29,7 +31,9 @@ _PROTECTED = "it is a protected path, which the sandbox opens only for a call th
 class Needs:
     """What one call needs of the sandbox."""
 
-    def __init__(self, boundary: Boundary, actions: Sequence[Action], cwd: str, history: History) -> None:
+    def __init__(
+        self, boundary: Boundary, actions: Sequence[Action], cwd: str, history: History, locate: Callable[[str], str]
+    ) -> None:
         self._boundary, self._actions, self._closed_history = boundary, actions, history
         self._runs = [action for action in actions if isinstance(action, Runs)]
         self._git: list[tuple[GitCommand, WorkTree]] = []
@@ -41,7 +45,7 @@ class Needs:
                 os.path.basename(_program(run)) in _HOOK_INSTALLERS and "install" in run.argv
             ):
                 is_git = _program(run) == "git"
-                command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd)
+                command = GitCommand.parse(run.argv if is_git else ("git", "hooks"), cwd, locate)
                 if not os.path.isdir(command.folder) and any(each.argv[1:2] in _CREATORS for each in self._runs):
                     continue  # it is in a repository that this call makes, and not in the project's
                 if within_any(os.path.realpath(command.folder), boundary.working) and (
@@ -78,7 +82,14 @@ class Needs:
         boundary = self._boundary
         places = (os.path.realpath(place) for command, _ in self._git if (place := command.new_worktree))
         outside = (at for at in places if not within_any(at, boundary.writable) and not boundary.is_in_own_temp(at))
-        return next(outside, None) or next(filter(boundary.forbids_writing, self._changed_by_git), None)
+        above = (  # the project is a subfolder of its repository
+            folder
+            for command, repository in self._git
+            if command.name in _WRITES_HISTORY and command.operands[:1] not in (("list",), ("show",))
+            if not boundary.read_only and not within_any(repository.top, boundary.writable)
+            if not within_any(folder := repository.path("."), boundary.writable)
+        )
+        return next(chain(outside, above, filter(boundary.forbids_writing, self._changed_by_git)), None)
 
     def openings(self) -> Iterator[Opening]:
         boundary = self._boundary

@@ -15,6 +15,7 @@ from capgraph.sandbox.backend import Job
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.channel import Channel
 from capgraph.sandbox.git import CHANGES_FILES, GitCommand, WorkTree
+from capgraph.sandbox.layout import TEMP
 from capgraph.sandbox.network import Network
 from capgraph.sandbox.repositories import save_harmless_config
 from capgraph.sandbox.supervisor.instructions import send
@@ -101,7 +102,10 @@ class CommandServer:
 
     def _in_the_way_of_git(self, folder: str, argv: Sequence[str]) -> list[str]:
         """For what the call's text did not show: git run by a script, or a merge of what was fetched just now."""
-        command, plan, boundary = GitCommand.parse(argv, folder), self._job.plan, self._boundary
+        plan, boundary, temp = self._job.plan, self._boundary, self._job.world.temp
+        command = GitCommand.parse(
+            argv, folder, lambda at: temp + at[len(TEMP) :] if boundary.is_in_own_temp(at) else at
+        )
         repository = WorkTree.holding(command.folder, boundary.writable) if command.name in CHANGES_FILES else None
         if repository is None or os.path.join(repository.top, ".git") not in plan.guards.nested:
             return []
