@@ -1,6 +1,6 @@
 """The support agent as a service: FastAPI takes tickets and approvals, and Celery workers run the agent.
 
-    pip install 'capgraph[redis]' fastapi uvicorn celery
+    pip install '../..[conditions,redis]' fastapi uvicorn celery
     export SUPPORT_TOKENS='{"TOKEN-1": ["ann", "customers"], "TOKEN-2": ["max", "managers"]}' SUPPORT_MODEL=MODEL
     redis-server &
     celery --app service worker &

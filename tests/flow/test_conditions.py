@@ -285,3 +285,11 @@ async def test_a_misspelt_restriction_holds_for_the_tool_that_it_nearly_names(sh
     async with shop.agent(**tables) as agent:
         assert f"read as {name}" in str(agent.graph.explain(name))
         assert agent.graph.state(name) == "removed"
+
+
+def test_without_its_extra_a_condition_stops_the_call_and_names_the_command(project):
+    project.write("capgraph.toml", '[[rules]]\ndeny = "Read"\nwhen = "agent == \'main\'"')
+    script = "import sys; sys.modules['cel_expr_python'] = None; from capgraph.cli.main import main; main()"
+    command = [sys.executable, "-c", script, *project.command("check", "Read", "notes.txt")[3:]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and "capgraph.toml:3" in done.stderr and "pip install '.[conditions]'" in done.stderr

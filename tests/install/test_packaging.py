@@ -17,6 +17,7 @@ PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRA_OF = {
     "tools/search/semantic_model.py": "semantic",
     "tools/search/semantic_vectors.py": "semantic",
+    "policy/expressions.py": "conditions",
     "gateway/metrics.py": "metrics",
     "store/bus.py": "redis",
     "store/redis.py": "redis",

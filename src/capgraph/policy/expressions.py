@@ -15,7 +15,7 @@ from unicodedata import is_normalized
 
 from msgspec import json
 
-from capgraph.core.diagnostics import cause_of
+from capgraph.core.diagnostics import MissingExtra, cause_of
 from capgraph.core.facts import Principal
 from capgraph.core.secrets import is_secret_name
 from capgraph.core.tables import Expression
@@ -117,6 +117,9 @@ class _Cel(Compiled):
             self._composed_program = self._program
             if composed(source) != source:
                 self._composed_program = _environment(VARIABLES).compile(encodable(composed(source)))
+        except ImportError:
+            remedy = "install it: a rule is never skipped for want of it"
+            raise RuleError(str(MissingExtra("conditions", "A CEL expression")), remedy) from None
         except RuntimeError as error:
             fault = re.sub(r"^.*?<input>:\d+:(\d+): | \(in container ''\)", "", str(error).partition("\n")[0])
             remedy = "write CEL over input, principal, agent and labels, such as input.amount > 100 && agent == 'x'"
