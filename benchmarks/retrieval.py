@@ -1,6 +1,6 @@
 """How often tool search finds a relevant tool, beside fastmcp's BM25 search.
 
-As a program, `python -m benchmarks.retrieval`, it prints the fuller tables of docs/tool-search.md.
+As a program, `python -m benchmarks.retrieval`, it prints the fuller tables of docs/benchmarks.md.
 """
 
 import argparse

@@ -21,7 +21,7 @@ QUERIES = 40
 def data_sets(data=DATA):
     if folders := sorted(path.parent for path in data.glob("*/queries.jsonl")):
         return folders
-    raise Skip("it needs public data that is not distributed with capgraph; see docs/tool-search.md")
+    raise Skip("it needs public data that is not distributed with capgraph; see docs/benchmarks.md")
 
 
 def records(path):

@@ -35,13 +35,13 @@ a running gateway does not reload.
 """
 
 BUILT = {
-    "mcp": ("[mcp.NAME]", "An [MCP server](configuration.md#servers). A project's needs trust as a whole.", ENTRY),
+    "mcp": ("[mcp.NAME]", "An [MCP server](servers.md). A project's needs trust as a whole.", ENTRY),
     "agents": (
         "[agents.NAME]",
-        "An [agent](configuration.md#agents). Its file's frontmatter has the same keys.",
+        "An [agent](agents.md#define-an-agent). Its file's frontmatter has the same keys.",
         AGENT,
     ),
-    "hooks": ("[[hooks.EVENT]]", "A [hook](hooks.md). A project's needs trust.", HOOK),
+    "hooks": ("[[hooks.EVENT]]", "A [hook](permissions.md#hooks). A project's needs trust.", HOOK),
 }
 """The tables that the loader reads with a schema of their own."""
 
@@ -132,7 +132,7 @@ def commands() -> Iterator[str]:
     root = click.Context(capgraph, info_name="capgraph")
     shared = click.command()(with_agent_options(lambda options: None)).params
     yield "## Commands\n"
-    yield "[The command line](cli.md) has the exit statuses and the JSON. These options go before the command:\n"
+    yield "[Another page](cli.md) has the exit statuses and the JSON. These options go before the command:\n"
     yield from options(capgraph.params, root)
     for name in (name for group in COMMANDS.values() for name in group):
         yield from command(capgraph.get_command(root, name), root, {each.name for each in shared})

@@ -1,4 +1,4 @@
-"""Every requirement in docs/graph.md has a test, and every tag names a requirement."""
+"""Every requirement in requirements.md has a test, and every tag names a requirement."""
 
 import re
 
@@ -6,7 +6,7 @@ from tests.support.components import REPOSITORY
 
 
 def test_requirements_and_tags_match():
-    required = set(re.findall(r"^\| ?(R\d\d) ?\|", (REPOSITORY / "docs/graph.md").read_text(), re.MULTILINE))
+    required = set(re.findall(r"^\| ?(R\d\d) ?\|", (REPOSITORY / "tests/requirements.md").read_text(), re.MULTILINE))
     tags = (
         tag
         for path in (REPOSITORY / "tests").rglob("test_*.py")

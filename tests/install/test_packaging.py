@@ -23,6 +23,7 @@ EXTRA_OF = {
     "store/redis.py": "redis",
     "cli/tracing.py": "otel",
     "integrations/otel.py": "otel",
+    "providers/pydantic_ai.py": "pydantic-ai",
     "integrations/pydantic_ai.py": "pydantic-ai",
     "integrations/openai_agents.py": "openai-agents",
     "integrations/langchain.py": "langchain",

@@ -20,42 +20,50 @@ OPTION_KEYS = (*VALUE_ROLES, *EFFECTS, "switches", "attached")
 
 
 class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
-    """Each key that lists options is a string of them, separated by blanks. docs/shell.md explains every key."""
+    """One program or subcommand. Each key that lists options is a string of them, separated by blanks.
 
+    An entry in `[programs]` adds its options to those of a built-in one. A program of the nature `other` also gets the
+    customary meanings of `--output`, `--exclude`, `--fix` and a few more, unless its entry lists them.
+
+    The role of an operand is `text`, `path` (may be read), `list` (only names show), `read`, `tree` (read with all
+    below it), `write`, `output` (may be written), `edit`, `remove`, `command` (this word and the rest) or `script`.
+    """
+
+    # `edits` changes only the files that it names. A `runner` needs a rule of its own, and a `wrapper` does not.
     nature: Literal["reads", "edits", "other", "wrapper", "runner"] = "other"
-    operands: str = "path*"
-    implied: str = ""
-    strict: bool = False
-    tasks: bool = False
-    files: str = ""
-    like: str = ""
-    commands: dict[str, "Program"] = {}
-    aliases: dict[str, str] = {}
+    operands: str = "path*"  # a role for each, of which one may end in `*`
+    implied: str = ""  # the operand that it takes when given none, such as `.`
+    strict: bool = False  # an option that is not listed makes its nature `other`
+    tasks: bool = False  # each operand is a task that runs, as in `mvn clean deploy`
+    files: str = ""  # globs for the files that it rewrites when given a folder
+    like: str = ""  # another program, whose entry this one starts from
+    commands: dict[str, "Program"] = {}  # an entry for each subcommand
+    aliases: dict[str, str] = {}  # other names for subcommands
     # Options that take a value, by what the value is.
-    text: str = ""
-    harmless: str = ""
-    read: str = ""
-    write: str = ""
-    output: str = ""
-    folder: str = ""
-    script: str = ""
-    command: str = ""
-    listing: str = ""
-    only: str = ""
-    skip: str = ""
-    prune: str = ""
+    text: str = ""  # plain text
+    harmless: str = ""  # anything, and an allow rule looks past it. It may be a word: `yarn workspace web test`
+    read: str = ""  # a file that is read
+    write: str = ""  # a file that is written
+    output: str = ""  # a file that may be written, which only counts against the call
+    folder: str = ""  # a folder to work in
+    script: str = ""  # shell code
+    command: str = ""  # a command, made of the remaining words
+    listing: str = ""  # a file that names more files
+    only: str = ""  # a glob for the files that are read
+    skip: str = ""  # a glob for the files that are passed over
+    prune: str = ""  # a glob for the folders that are not entered
     # Options by what they do. They take no value unless they are listed above too.
-    instead: str = ""
-    recursive: str = ""
-    follow: str = ""
-    in_place: str = ""
-    fixes: str = ""
-    dry: str = ""
-    risky: str = ""
-    informs: str = ""
-    switches: str = ""
-    attached: str = ""
-    synonyms: str = ""
+    instead: str = ""  # stands in for the first operand, as `grep -e` does
+    recursive: str = ""  # descends into folders
+    follow: str = ""  # follows links
+    in_place: str = ""  # writes the files that it reads
+    fixes: str = ""  # may write its operands, which only counts against the call
+    dry: str = ""  # keeps it from rewriting them
+    risky: str = ""  # changes what runs
+    informs: str = ""  # given alone, only prints something, as `--version` does
+    switches: str = ""  # is harmless
+    attached: str = ""  # takes a value only in the same word
+    synonyms: str = ""  # groups of names for one option: `-f=--force -r=-R=--recursive -D=--delete+--force`
 
     @cached_property
     def options(self) -> dict[str, frozenset[str]]:
