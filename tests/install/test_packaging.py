@@ -36,9 +36,10 @@ def names(requirements):
 
 
 def imported(path):
-    """The top-level names from outside the standard library, wherever in the file they are imported."""
-    found = set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    """The top-level names from outside the standard library, wherever in the file a run imports them."""
+    found, module = set(), ast.parse(path.read_bytes())
+    module.body = [node for node in module.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(module):
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             found.update([node.module] if isinstance(node, ast.ImportFrom) else (alias.name for alias in node.names))
     return {name.partition(".")[0] for name in found} - sys.stdlib_module_names - {"capgraph"}
