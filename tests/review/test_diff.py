@@ -224,7 +224,7 @@ def test_the_json_names_each_agents_tools_and_their_cost(project):
         ("old", "Grep", "loaded", "removed"),
     }
     [cost] = [cost for cost in found["tokens"] if cost["agent"] == "reviewer"]
-    assert cost["after"] == project.json("show", "--agent", "reviewer", "--offline")["estimated_tokens"]
+    assert cost["after"] | {"saved": 0} == project.json("show", "--agent", "reviewer", "--offline")["estimated_tokens"]
     assert project.cli("diff", "HEAD", "--offline").returncode == 0
 
 
