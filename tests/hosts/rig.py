@@ -13,6 +13,8 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from tests.hosts.model import Model
 from tests.support.components import TOOLS
 from tests.support.project import Project
@@ -67,6 +69,14 @@ class Rig:
                 os.killpg(host.pid, signal.SIGKILL)
             host.wait()
             self.model.close()
+            self._end_leftovers()
+
+    def _end_leftovers(self):
+        """Background servers and the hook's resident process have left the host's group, but keep its scratch home."""
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("HOME") == str(self.home.root):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def path(self, name):
         return str(self.project.root / name)
