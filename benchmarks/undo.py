@@ -14,8 +14,9 @@ from capgraph.undo.checkpoints import Checkpoints
 
 SIZES = (100, 100_000)
 IN_A_NEW_PROCESS = """
-import sys, time
+import os, sys, time
 from capgraph.undo.checkpoints import Checkpoints
+os.environ.pop("CI", None)  # the watcher is to be measured there too
 started = time.perf_counter()
 checkpoints = Checkpoints(sys.argv[1])
 checkpoints.begin("true")

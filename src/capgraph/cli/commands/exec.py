@@ -150,7 +150,7 @@ async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
 
     assert isinstance(action, Connects)
     rules, place = DomainMatcher.suggest(action, workspace), printable(f"{action.host}:{action.port}")
-    eprint(f"\r\ncapgraph: let the command connect to {place}? y: yes, a: always, n: no\r")
+    eprint(f"capgraph: let the command connect to {place}? y: yes, a: always, n: no")
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed for the command is no answer
     answer = ""
     with suppress(KeyboardInterrupt, EOFError):
