@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from capgraph import Approval, Session
+from capgraph import Approval, Policy, Session
 from capgraph.tools.files.write import Write
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
@@ -230,7 +230,7 @@ async def test_a_file_saved_beside_a_background_task_outlasts_other_commands(day
     assert (day.root / ".vscode/settings.json").exists()
 
 
-async def test_each_principal_has_a_temp_folder_and_a_loopback_of_its_own(day):
+async def test_each_principal_has_a_temp_folder_and_a_loopback_of_its_own(day, home):
     port = free_port()
     fetch = f"curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:{port}/note"
     async with Session.from_project(day.root, trust=True) as session:
@@ -241,6 +241,11 @@ async def test_each_principal_has_a_temp_folder_and_a_loopback_of_its_own(day):
         for other in (bob, nobody):
             assert "for ann" not in (await other.call("Bash", f"cat /tmp/note; curl -s localhost:{port}/note")).text
             assert (await other.call("Read", "/tmp/note")).is_error
+        (real,) = home.glob(".cache/capgraph/tmp/*/*/tmp/note")
+        reader = await session.agent(principal="bob", policy=Policy(allow=["Read", "Grep"]))
+        assert (await reader.call("Read", str(real))).is_error
+        assert "note" not in (await reader.call("Grep", {"pattern": "for ann", "path": str(home / ".cache")})).text
+        assert "note" in (await ann.call("Grep", {"pattern": "for ann", "path": "/tmp"})).text
         descriptors = len(os.listdir("/proc/self/fd"))
         await (await session.agent(principal="cy")).call("Bash", "true")
         assert len(os.listdir("/proc/self/fd")) <= descriptors

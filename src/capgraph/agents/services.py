@@ -11,13 +11,14 @@ from capgraph.core.workspace import Workspace
 if TYPE_CHECKING:
     from capgraph.providers.client import ModelClient
     from capgraph.sandbox.host import SandboxHost
+    from capgraph.sandbox.world import World
 
 
 class Services:
     def __init__(self) -> None:
         self._providers: dict[tuple[str | None, ...], ModelClient] = {}
         self._hosts: list[tuple[SandboxSettings, Workspace, SandboxHost]] = []
-        self._world_name: str | None = None
+        self._world: World | None = None
 
     def __iter__(self) -> Iterator[ModelClient | SandboxHost]:
         yield from (host for *_, host in self._hosts)
@@ -36,15 +37,18 @@ class Services:
             self._providers[key] = HttpClient(format, settings, api_key)
         return self._providers[key]
 
-    def join_world(self, name: str) -> None:
-        """Share a /tmp and a loopback with the project's other processes that use this name."""
-        self._world_name = name
+    def world(self, root: str, name: str | None = None) -> World:
+        """The first call decides. With a name, it is shared with the project's other processes that use that name."""
+        from capgraph.sandbox.world import World
+
+        self._world = self._world or World(root, name)
+        return self._world
 
     def sandbox_host(self, settings: SandboxSettings, workspace: Workspace) -> SandboxHost:
         """Edited settings get a new host. The one before stays open, as commands may still be running in it."""
         from capgraph.sandbox.host import SandboxHost
 
         if not self._hosts or self._hosts[-1][:2] != (settings, workspace):
-            world = self._hosts[-1][2].world if self._hosts else self._world_name
+            world = self.world(workspace.root)
             self._hosts.append((settings, workspace, SandboxHost(settings, workspace, session=world)))
         return self._hosts[-1][2]

@@ -22,7 +22,7 @@ from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules import parse_rule
-from capgraph.system.folders import project_folder
+from capgraph.system.folders import project_folder, user_folder
 
 if TYPE_CHECKING:
     from capgraph.agents.transcript import Transcripts
@@ -91,7 +91,9 @@ class Tree:
             return shared
         if self._workspace is None or self._workspace[0] is not shared:
             others = (folder for folder in shared.readable if folder != project_folder(shared.root, "results"))
-            self._workspace = shared, replace(shared, readable=(*others, self.spill_folder))
+            private = tuple(os.path.realpath(user_folder(kind)) for kind in ("state", "cache"))
+            temp = self.runtime.services.world(shared.root).of(self.owner.name).temp
+            self._workspace = shared, replace(shared, readable=(*others, self.spill_folder), private=private, temp=temp)
         return self._workspace[1]
 
     @cached_property

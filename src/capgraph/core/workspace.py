@@ -41,6 +41,10 @@ class Workspace(Struct, frozen=True):
     """Files and folders that hold policy or state, beyond the names that are protected everywhere."""
     readable: tuple[str, ...] = ()
     """Folders outside the working directories that need no approval to read: where oversized results go."""
+    private: tuple[str, ...] = ()
+    """Folders that hold what other principals own. No rule opens them, but for `readable` and `temp` inside."""
+    temp: str | None = None
+    """Where this principal's /tmp really is."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
     unheld: Callable[[str, bool], Iterator[tuple[str, str]]] | None = None

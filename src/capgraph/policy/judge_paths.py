@@ -15,6 +15,7 @@ from capgraph.policy.arguments import seems_read_only
 from capgraph.policy.check import CallCheck, Finder
 from capgraph.policy.defaults import BUILT_IN, built_in
 from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable, rule_allowing
+from capgraph.policy.lifting import OTHER_PRINCIPALS
 from capgraph.policy.lists import Access, RuleList
 from capgraph.policy.paths import PathRules, TooManyFiles, shown
 from capgraph.policy.protected import any_protected, holds_protected, is_configuration, is_critical, is_protected
@@ -51,6 +52,8 @@ class _Target:
         rule = self.check.defaults.on_read(verdict, self.path, self._is_dir, self.real)
         if rule is None:
             return None
+        if rule is OTHER_PRINCIPALS:
+            return Reason(self.action, verdict, "capgraph keeps other principals' files there", rule, mandatory=True)
         what = f"denied by {rule}, as a credential store" if verdict == "deny" else f"{rule} asks first"
         return Reason(self.action, verdict, f"{what}; an allow rule that names it lifts that", rule, mandatory=True)
 

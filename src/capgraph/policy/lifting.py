@@ -11,17 +11,19 @@ from functools import cached_property, lru_cache
 from msgspec.structs import replace
 
 from capgraph.core.actions import Runs
+from capgraph.core.paths import within_any
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.secrets import is_secret
 from capgraph.core.workspace import Workspace
 from capgraph.policy.commands import CommandMatcher, CommandRules, SortedWords
-from capgraph.policy.defaults import ASKED_COMMANDS, ASKED_READS, DENIED_READS, INFORMING_OPTIONS
+from capgraph.policy.defaults import ASKED_COMMANDS, ASKED_READS, BUILT_IN, DENIED_READS, INFORMING_OPTIONS
 from capgraph.policy.lists import RuleList
 from capgraph.policy.paths import PathMatcher, PathRules, placements
 from capgraph.policy.policy import Policy
 from capgraph.policy.protected import is_configuration, is_protected
 from capgraph.policy.rules import kind_of
 
+OTHER_PRINCIPALS = Rule("the privacy of other principals", "Read", source=BUILT_IN)
 _ASKED_COMMANDS = RuleList(ASKED_COMMANDS)
 
 
@@ -35,6 +37,10 @@ class Protections:
         return _default_reads(verdict, self._workspace)
 
     def on_read(self, verdict: Verdict, path: str, is_dir: bool = False, real: str | None = None) -> Rule | None:
+        if verdict == "deny" and within_any(real or path, (workspace := self._workspace).private):
+            own = (*workspace.folders, *workspace.readable, *filter(None, [workspace.temp]))
+            if not within_any(real or path, [*map(workspace.files.real, own)]):
+                return OTHER_PRINCIPALS
         rule = self.reading(verdict).match(path, is_dir, real=real)
         return None if rule is None or self.lifts_read(path, is_dir) else rule
 

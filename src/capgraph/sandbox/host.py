@@ -39,8 +39,7 @@ class SandboxHost:
     def __init__(self, settings: SandboxSettings, workspace: Workspace, *, session: World | str | None = None) -> None:
         """Hosts with the same `session` share a world, in this process or, by name, in several."""
         self.settings, self.workspace = settings, workspace
-        name = f"{workspace.root}\0{session}" if isinstance(session, str) else None
-        self.world = session if isinstance(session, World) else World(name)
+        self.world = session if isinstance(session, World) else World(workspace.root, session)
         self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool, str | None], AgentSandbox] = {}
 
     def sandbox(

@@ -25,9 +25,9 @@ _KEPT_SECONDS = 3 * 24 * 3600
 class World:
     """It is in our cache folder, which no command can read. Nothing is made until `enter`."""
 
-    def __init__(self, name: str | None = None, *, parent: "World | None" = None) -> None:
+    def __init__(self, root: str = "", name: str | None = None, *, parent: "World | None" = None) -> None:
         self._is_named, self._parent = name is not None, parent
-        key = f"n{sha256(os.fsencode(name)).hexdigest()[:11]}" if name is not None else os.urandom(4).hex()
+        key = "n" + sha256(os.fsencode(f"{root}\0{name}")).hexdigest()[:11] if name is not None else os.urandom(4).hex()
         above = parent.folder if parent else os.path.realpath(user_folder("cache", "tmp"))
         self.folder: str = os.path.join(above, str(len(parent._principals)) if parent else key)
         self.temp = os.path.join(self.folder, "tmp")

@@ -42,7 +42,7 @@ def command(options: Options, tool: str, input: str, as_json: bool) -> None:
 
 async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
     runtime, prompter = options.runtime(), _Prompter(tool)
-    runtime.services.join_world("")  # as `exec` does, so that the next call finds what this one left in /tmp
+    runtime.services.world(runtime.config.workspace.root, "")  # as `exec` does, so /tmp lasts to the next call
     if can_draw(stderr=True) and not options.headless:
         runtime.set_responders(approver=prompter.approve, elicitor=prompter.elicit)
     sees_all = tool in ("ToolSearch", "CallTool", "Agent")
