@@ -136,3 +136,13 @@ def test_a_guard_that_only_claude_code_can_run_makes_other_hosts_ask(project):
     project.write(".claude/settings.json", {"hooks": {"PreToolUse": [{"hooks": [{"type": "prompt", "prompt": "?"}]}]}})
     assert verdict(project, "Bash", {"command": "ls"}) != "ask"
     assert "cannot run" in send(project, "codex", "Bash", {"command": "ls"}).reason
+
+
+@pytest.mark.parametrize("arguments", [["hook"], ["hook", "--host", "claude"]])
+def test_the_installed_hook_loads_only_what_judges(project, arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "capgraph", *arguments]
+    done = subprocess.run(command, input=LS, cwd=project.root, capture_output=True, text=True)
+    assert json.loads(done.stdout)["hookSpecificOutput"]["permissionDecision"] == "allow"
+    loaded = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
+    assert "capgraph.policy.decide" in loaded
+    assert not loaded & {"click"}

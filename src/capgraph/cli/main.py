@@ -1,16 +1,15 @@
 """The entry point: global options, the table of commands, and errors without tracebacks."""
 
 import os
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from capgraph.cli.output import USAGE, eprint
+from capgraph.cli.output import errors_reported, prepare_streams
 from capgraph.cli.project import Project
 from capgraph.config.scopes import find_root
-from capgraph.core.diagnostics import CapgraphError, ConfigError, did_you_mean
+from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.version import __version__
 
 if TYPE_CHECKING:
@@ -88,7 +87,8 @@ class LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with errors_reported():
+                return super().invoke(ctx)
         except click.UsageError as error:
             option = error.option_name if isinstance(error, click.NoSuchOption) else ""
             if option in ("-C", "--trust"):
@@ -97,15 +97,6 @@ class LazyGroup(click.Group):
             if is_split and (example := _QUOTED.get(ctx.invoked_subcommand or "")):
                 ctx.fail(f"{error.message.rstrip('.')}. Put text of several words in quotes: capgraph {example}")
             raise
-        except ConfigError as error:
-            eprint(*error.diagnostics)
-        except CapgraphError as error:
-            eprint(f"error: {error}")
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except OSError as error:
-            eprint(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        sys.exit(USAGE)
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -127,10 +118,5 @@ def capgraph(ctx: click.Context, root: str | None, trust: bool) -> None:
 
 
 def main() -> None:
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed by whoever started us
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")  # untrusted text may not fit the terminal's encoding
+    prepare_streams()
     capgraph(prog_name="capgraph")

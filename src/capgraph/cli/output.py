@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from capgraph.core.diagnostics import Diagnostic, Source
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Source
 from capgraph.core.rules import Verdict
 from capgraph.core.text import encodable
 from capgraph.core.tools import Json
@@ -23,6 +24,32 @@ STATUS_OF: dict[Verdict, int] = {"allow": 0, "deny": FAILED, "ask": WOULD_ASK}
 
 _CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _COLOURS = {"allow": 32, "ask": 33, "deny": 31, "error": 31, "warning": 33, "note": 36}
+
+
+def prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")  # untrusted text may not fit the terminal's encoding
+
+
+@contextmanager
+def errors_reported() -> Iterator[None]:
+    """Turn an error that the user can mend into a message and an exit status, with no traceback."""
+    try:
+        yield
+        return
+    except ConfigError as error:
+        eprint(*error.diagnostics)
+    except CapgraphError as error:
+        eprint(f"error: {error}")
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except OSError as error:
+        eprint(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    sys.exit(USAGE)
 
 
 def sanitize(text: object) -> str:

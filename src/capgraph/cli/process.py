@@ -9,7 +9,8 @@ _BLOCK, _INTERRUPTED = 2, 130
 
 def main() -> None:
     gc.set_threshold(100_000)  # importing makes many objects and no garbage
-    if _command(sys.argv[1:]) == "hook":
+    command = _command(sys.argv[1:])
+    if command == "hook":
         _run_as_hook()
     try:
         if _is_ticket():
@@ -17,6 +18,20 @@ def main() -> None:
         _run()
     except KeyboardInterrupt:  # during the imports, before click is there to catch it
         sys.exit(_INTERRUPTED)
+    except SystemExit as ending:
+        if command == "check" and isinstance(ending.code, int):
+            _end_at_once(ending.code)
+        raise
+
+
+def _end_at_once(status: int) -> None:
+    """Skip Python's freeing of every module, for a command that has closed all that it opened."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:  # Python's own exit reports it
+        return
+    os._exit(status)
 
 
 def _command(arguments: list[str]) -> str | None:
@@ -78,8 +93,13 @@ def hosted_status() -> int:
     if sys.stdout is None:
         return _blocked("stdout is closed")
     try:
+        from capgraph.cli import hooking
+
         try:
-            _run()
+            if host := hooking.installed_host(sys.argv[1:]):
+                hooking.main(host)
+            else:
+                _run()
         except SystemExit as ending:
             if ending.code:
                 return _blocked()

@@ -1,22 +1,14 @@
 """`capgraph hook`. The entry point makes whatever goes wrong exit 2."""
 
 import os
-import sys
 
 import click
-import msgspec
 
-from capgraph.cli.output import print_json
+from capgraph.cli.hooking import answer
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
-from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.encoding import decode_document
-from capgraph.core.tools import Json
-from capgraph.hosts.hook import EXAMPLE, respond
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import HookOptions
-
-_LARGEST_EVENT = 64 * 1024 * 1024
 
 
 @click.command()
@@ -35,18 +27,4 @@ def command(
     is_chosen = click.get_current_context().find_root().params["root"] is not None
     overrides = Overrides(allow=allow, deny=deny, settings_files=tuple(map(os.path.abspath, settings_files)))
     options = HookOptions(project.root if is_chosen else None, project.trust, overrides)
-    print_json(respond(HOSTS[host], _read_event(), options), indent=False)
-
-
-def _read_event() -> Json:
-    if sys.stdin.isatty():
-        raise click.UsageError(f"Give an event on stdin, such as {EXAMPLE}.")
-    data = bytearray()
-    while chunk := sys.stdin.buffer.read1(1 << 20):  # type: ignore[union-attr]  # a long read holds back signals
-        data += chunk
-        if len(data) > _LARGEST_EVENT:
-            raise CapgraphError(f"the event is over the limit of {_LARGEST_EVENT >> 20} MB")
-    try:
-        return msgspec.json.decode(decode_document(bytes(data)), type=Json)
-    except (ValueError, RecursionError) as error:
-        raise CapgraphError(f"stdin is not an event: {error}. One looks like {EXAMPLE}.") from None
+    answer(host, options)

@@ -1,0 +1,50 @@
+"""A hook's event from stdin, and its reply to stdout. Hosts run this for every call, so it does without click."""
+
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+from capgraph.cli.output import errors_reported, prepare_streams, print_json
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.encoding import decode_document
+from capgraph.core.tools import Json
+from capgraph.hosts.hook import EXAMPLE, respond
+from capgraph.hosts.registry import HOSTS
+from capgraph.hosts.tickets import HookOptions
+
+_LARGEST_EVENT = 64 * 1024 * 1024
+
+
+def installed_host(arguments: Sequence[str]) -> str | None:
+    """The host, if the arguments are exactly those that `install` writes. Any others are for click to parse."""
+    match arguments:
+        case ["hook"]:
+            return "claude"
+        case ["hook", "--host", host] if host in HOSTS:
+            return host
+    return None
+
+
+def main(host: str) -> None:
+    prepare_streams()
+    with errors_reported():
+        answer(host, HookOptions())
+
+
+def answer(host: str, options: HookOptions) -> None:
+    print_json(respond(HOSTS[host], _read_event(), options), indent=False)
+
+
+def _read_event() -> Json:
+    if sys.stdin.isatty():
+        raise CapgraphError(f"Give an event on stdin, such as {EXAMPLE}.")
+    data = bytearray()
+    while chunk := sys.stdin.buffer.read1(1 << 20):  # type: ignore[union-attr]  # a long read holds back signals
+        data += chunk
+        if len(data) > _LARGEST_EVENT:
+            raise CapgraphError(f"the event is over the limit of {_LARGEST_EVENT >> 20} MB")
+    try:
+        return msgspec.json.decode(decode_document(bytes(data)), type=Json)
+    except (ValueError, RecursionError) as error:
+        raise CapgraphError(f"stdin is not an event: {error}. One looks like {EXAMPLE}.") from None
