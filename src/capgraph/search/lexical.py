@@ -126,11 +126,13 @@ class Lexicon:
             found = self._frequencies(reading)
             # A rare synonym of a common word is no more telling than that word.
             weight = worth * self._rarity(max(frequency, len(found)))
-            scores = {place: weight * each for place, each in found.items()}
-            for place in scores.keys() & best.keys():
-                if best[place] > scores[place]:
-                    del scores[place]
-            best |= scores
+            if not best:
+                best = {place: weight * each for place, each in found.items()}
+                continue
+            so_far = best.get
+            for place, each in found.items():
+                if weight * each > so_far(place, 0.0):
+                    best[place] = weight * each
         return best
 
     def _frequencies(self, term: str) -> Scores:
@@ -138,11 +140,14 @@ class Lexicon:
         if term not in self._postings:
             return {}
         if term not in self._scored:
-            counts: Scores = {}
-            shares, so_far = self._shares, counts.get
-            for number in self._postings[term]:
-                counts[number >> 2] = so_far(number >> 2, 0.0) + shares[number]
-            self._scored[term] = {place: count / (count + _SATURATION) for place, count in counts.items()}
+            scored: Scores = {}
+            shares = self._shares
+            last, count = -1, 0.0
+            for number in self._postings[term]:  # in order, so a tool's occurrences are together
+                place = number >> 2
+                count = count + shares[number] if place == last else shares[number]
+                scored[last := place] = count / (count + _SATURATION)
+            self._scored[term] = scored
         return self._scored[term]
 
     def _rarity(self, frequency: int) -> float:
