@@ -260,7 +260,7 @@ class PathRules:
         count = next((at for at, name in enumerate(placed.names) if globs.is_glob(name)), len(placed.names))
         if placed.folder not in self._anchors:
             self._anchors[placed.folder] = self._workspace.files.real(placed.folder)
-        anchors = (placed.folder, self._anchors[placed.folder])
+        anchors = {placed.folder, self._anchors[placed.folder]}
         folders = {posixpath.normpath(posixpath.join(posix(at), *placed.names[:count])) for at in anchors}
         # A link that came with the project must not widen a grant.
         if count and not (self._granting and any(within(at, self._workspace.root) for at in folders)):

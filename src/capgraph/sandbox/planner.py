@@ -116,6 +116,11 @@ class Planner:
             git_ignores=ignores,
         )
 
+    def history(self) -> tuple[str, str] | None:
+        """The `history` of an unknown call's plan, without the cost of the rest."""
+        denied = self._denied(self.search())
+        return self._in_git([at for at in denied if within_any(at, self._boundary.working)], denied, UNKNOWN_CALL)[0]
+
     def _denied(self, found: Found) -> set[str]:
         boundary = self._boundary
         covered = list(boundary.denied.paths(found.paths))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 
 from msgspec import Struct
@@ -117,8 +118,6 @@ def _expand(path: str, names: Sequence[str]) -> Iterator[str]:
     if not names:
         yield path
         return
-    from fnmatch import fnmatchcase
-
     wanted = _widened(names[0]).lower()
     with suppress(OSError):
         for name in os.listdir(path):

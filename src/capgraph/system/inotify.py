@@ -1,6 +1,5 @@
 """Which folders have changed, by Linux's inotify."""
 
-import ctypes
 import os
 import struct
 from collections.abc import Iterator
@@ -20,6 +19,8 @@ class Watcher:
     """Raises `OSError` where there is no inotify to be had. With `contents`, writing to a file changes its folder."""
 
     def __init__(self, *, contents: bool = False) -> None:
+        import ctypes  # slow to import, and a process that looks only once makes no watcher
+
         self._mask = _MASK | (_MODIFY | _CLOSE_WRITE if contents else 0)
         with open("/proc/sys/fs/inotify/max_user_watches") as limit:
             self._most = int(limit.read()) // 3  # the sandbox and undo each have a watcher, and so do editors
