@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractAsyncContextManager
 
     from capgraph.sandbox.command import Surroundings
+    from capgraph.sandbox.planner import Planner
     from capgraph.sandbox.tree import Forest
 
 ACCEPT_WEAKER = "accept_weaker = true under [sandbox] in capgraph.toml"
@@ -95,15 +96,17 @@ class AgentSandbox:
         self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
 
     @cached_property
-    def surroundings(self) -> Surroundings:
-        from capgraph.sandbox.command import Surroundings
-        from capgraph.sandbox.planner import Planner
+    def planner(self) -> Planner:
+        from capgraph.sandbox.planner import Planner  # few verdicts depend on a search of the project
 
-        host, backend = self.host, self.backend
-        planner = Planner(
-            self.boundary, host.forest, self.world.temp, carves=backend.carves, namespaces=backend.namespaces
-        )
-        return Surroundings(self.boundary, backend, planner, self.world)
+        forest, backend = self.host.forest, self.backend
+        return Planner(self.boundary, forest, self.world.temp, carves=backend.carves, namespaces=backend.namespaces)
+
+    @cached_property
+    def surroundings(self) -> Surroundings:
+        from capgraph.sandbox.command import Surroundings  # no verdict needs what runs a command
+
+        return Surroundings(self.boundary, self.backend, self.planner, self.world)
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         boundary, settings, read_only = self.boundary, self.boundary.settings, self.boundary.read_only
@@ -112,7 +115,7 @@ class AgentSandbox:
             return None
         if leave:
             return LeavesSandbox(permitted=may_leave)
-        needs = Needs(boundary, actions, cwd, lambda: self.surroundings.planner.plan().history, self.locate)
+        needs = Needs(boundary, actions, cwd, lambda: self.planner.history(), self.locate)
         if path := needs.must_leave:
             why = f"git would change {shown(path, boundary.workspace)}, which the sandbox opens to no call"
             return LeavesSandbox(permitted=may_leave, why=why)
@@ -168,7 +171,7 @@ class AgentSandbox:
         """The rules that Landlock must give up for this call, since it adds or removes a file beside a closed one."""
         if self.backend.carves or self.boundary.read_only or not (needs.written or needs.changes_tree):
             return []
-        plan = self.surroundings.planner.plan()
+        plan = self.planner.plan()
         folders = (next(filter(os.path.exists, lineage(os.path.dirname(path)))) for path in needs.written)
         if not needs.changes_tree and set(plan.sealed).isdisjoint(folders):
             return []
