@@ -76,6 +76,8 @@ def _event_of(host: Host, data: Json) -> HostEvent:
         event = host.read(data, host.events[name])
     except ValidationError as error:
         raise CapgraphError(f"stdin is not a {name} event: {error}. One looks like {EXAMPLE}.") from None
+    if "\0" in "".join((event.project, event.cwd, *event.scratch)):
+        raise CapgraphError("a folder in the event has a NUL character, which no path can hold")
     if event.moment != "prompt" and not (event.tool.strip() and "tool_input" in data):
         raise CapgraphError(f"the event lacks tool_name or tool_input. One looks like {EXAMPLE}.")
     if isinstance(command := event.input.get("command"), str) and event.tool in host.tools:

@@ -32,6 +32,7 @@ from capgraph.policy.names import tool_named
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.sandbox.layout import TEMP
+from capgraph.system.files import LocalFiles
 from capgraph.wiring import inspect
 
 UNSANDBOXED = "# dangerouslyDisableSandbox"
@@ -214,13 +215,14 @@ def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | N
 
 def _is_in_scratch(event: HostEvent, call: PreparedCall, decision: Decision) -> bool:
     """Whether only our defaults object, to a call that touches nothing but the host's own folders."""
-    scratch = [os.path.realpath(folder) for folder in event.scratch]
+    real = LocalFiles().real
+    scratch = [real(folder) for folder in event.scratch]
     return (
         decision.verdict != "allow"
         and bool(call.actions)
         and not any(map(_cites_users_rule, decision.deciding))
         and all(
-            isinstance(action, Reads | Writes) and any(within(os.path.realpath(action.path), at) for at in scratch)
+            isinstance(action, Reads | Writes) and any(within(real(action.path), at) for at in scratch)
             for action in call.actions
         )
     )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
-from capgraph.system.files import Journal, locked, write_atomic
+from capgraph.system.files import Journal, LocalFiles, locked, write_atomic
 from capgraph.undo import watcher
 from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
 from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
@@ -61,7 +61,7 @@ def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
             return ANY_PATH, *overwritten
     if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
         return ANY_PATH, *overwritten
-    return tuple(path for write in writes for path in (write.path, os.path.realpath(write.path)))
+    return tuple(path for write in writes for path in (write.path, LocalFiles().real(write.path)))
 
 
 class Checkpoints:
