@@ -77,7 +77,7 @@ async def test_the_cost_of_a_condition_is_bounded(project):
     ) as session:
         agent = await session.agent()
         assert [agent.check("anything", {"l": [0] * size}).verdict for size in (3, 5000)] == ["allow", "ask"]
-    with pytest.raises(CapgraphError, match="at most"):
+    with pytest.raises(CapgraphError, match="exhausts memory"):
         Policy(rules=[{"deny": "Bash", "when": "['x']" + ".map(a, a + a)" * 40 + ".size() > 0"}])
 
 

@@ -6,6 +6,7 @@ which leaves only the size of a value to bound here.
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -31,10 +32,11 @@ Result = Literal["condition", "amount"]
 
 _LONGEST = 2_000
 _FEWEST_BATCHED = 8
-_MOST_GROWING = 3
-_GROWING = r"\.\s*(?:map|replace|join|format)\s*\("
-"""Each of these can multiply the size of a value, so a chain of them could exhaust memory."""
-_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_LARGEST_VALUE = 10**7
+_LOOP = r"\.\s*(?:all|exists|exists_one|filter|map)\s*\([\s(]*(\w+)"
+_INSERTS = r"""\.\s*(?:replace|join)\s*\((?:(?:"x*",\s*)?"(x*)"\)|\))?"""
+"""Group 1 is the text that is put in, if the call spells it out."""
+_STRING = r"""(?s:[rR](?P<raw>\"{3}|'{3}|["']).*?(?P=raw)|(?P<quote>\"{3}|'{3}|["'])(?:\\.|[^\\])*?(?P=quote))"""
 _PATH = r"(?<![\w.])(?:input|principal|agent|labels)\b(?:\.\w+\b(?!\s*\())*"
 _ANONYMOUS = Principal("")
 
@@ -108,10 +110,12 @@ class _Cel(Compiled):
     def __init__(self, source: str, result: Result) -> None:
         self.source = source = redecoded(source)
         self.text = re.sub(rf"({_STRING})|\s+", lambda found: found[1] or " ", source.strip())
-        code = re.sub(_STRING, '""', source)
-        if len(source) > _LONGEST or len(re.findall(_GROWING, code)) > _MOST_GROWING:
-            limit = f"{_LONGEST:,} characters, and {_MOST_GROWING} uses of map, replace, join and format"
-            raise RuleError(f"an expression may have at most {limit}", "split it over several rules")
+        if len(source) > _LONGEST:
+            raise RuleError(f"an expression may have at most {_LONGEST:,} characters", "split it over several rules")
+        code = re.sub(rf"({_STRING})|//[^\n]*", lambda found: f'"{"x" * len(found[1])}"' if found[1] else "", source)
+        if _largest_value(code) > _LARGEST_VALUE:
+            remedy = "split it over several rules, with fewer loops and uses of replace and join in each"
+            raise RuleError(f"`{elided(self.text, 80)}` could build a value that exhausts memory", remedy)
         try:
             self._program = _environment(VARIABLES).compile(encodable(source))
             self._composed_program = self._program
@@ -201,6 +205,21 @@ def compiled(expression: Expression, result: Result = "condition") -> Compiled:
     if not callable(expression):
         raise RuleError(f"{expression!r} is neither CEL nor a function", "give the expression as text")
     return _Function(expression)
+
+
+def _largest_value(code: str) -> float:
+    """How large a value could grow from the expression's own text. In `code`, each string holds only x's.
+
+    A loop multiplies a value by the uses of its variable, and `replace` and `join` by the text that they put in.
+    """
+    size = float(max(map(len, re.findall('"x*"', code)), default=2))
+    for name, loops in Counter(re.findall(_LOOP, code)).items():
+        uses = len(re.findall(rf"\b{name}\b", code)) - loops
+        size *= max(1, *((uses / nested) ** nested for nested in range(1, loops + 1)))
+    inserted = [len(found[1] or "x") if found[0].endswith(")") else 0 for found in re.finditer(_INSERTS, code)]
+    for length in sorted(inserted, reverse=True):
+        size *= length or size
+    return size
 
 
 @cache
