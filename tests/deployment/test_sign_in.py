@@ -162,7 +162,7 @@ async def test_each_person_reaches_a_server_with_their_own_token_over_their_own_
     crm, tokens = Crm(), {account: issuer.token(account) for account in ("ada", "bo", "dee")}
     async with serving(crm) as origin:
         settings = (
-            issuer.settings("upstream_idle_seconds = 1") + '[gateway.tokens.ci]\nagent = "main"\nenv = "CI_TOKEN"\n'
+            issuer.settings("upstream_idle_seconds = 1") + '[gateway.tokens.cy]\nagent = "main"\nenv = "CI_TOKEN"\n'
         )
         server = f'[mcp.crm]\nurl = "{origin}/mcp"\noauth = {{ exchange = true, audience = "crm" }}\n'
         project.write("capgraph.toml", settings + server)
@@ -180,6 +180,8 @@ async def test_each_person_reaches_a_server_with_their_own_token_over_their_own_
             assert [set(await each.tools()) for each in (ada, bo)] == [
                 {"crm__whoami", f"crm__only_{who}"} for who in ("ada", "bo")
             ]
+            namesake = {"authorization": f"Bearer {issuer.token('cy')}"}
+            assert "Rename that token" in (await bo.post(namesake, id=1, method="tools/list")).text
             assert not await dee.tools() and not await ci.tools()
             await served.says("got no token for you from the issuer: invalid_grant")
 

@@ -107,7 +107,7 @@ async def test_a_client_that_floods_a_hung_tool_holds_up_nobody_else(project, lo
 
 
 async def test_connections_that_never_finish_a_request_are_closed(project):
-    patch = "import capgraph.gateway.listener as module; module.HEAD_SECONDS = 0.3"
+    patch = "import capgraph.gateway.listener as module; module.HEAD_SECONDS = module.BODY_SECONDS = 0.3"
     async with over_http(project, patch=patch) as served:
         port = httpx2.URL(served.url).port
         health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
@@ -120,8 +120,9 @@ async def test_connections_that_never_finish_a_request_are_closed(project):
             finally:
                 writer.close()
 
-        replies = await asyncio.gather(*map(said_after, (b"", b"\r\n", health, health + b"\r\n" + health)))
-        assert [reply[:12] for reply in replies] == [b"", b"", b"", b"HTTP/1.1 200"]
+        half = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"
+        replies = await asyncio.gather(*map(said_after, (b"", b"\r\n", health, half, health + b"\r\n" + health)))
+        assert [reply[:12] for reply in replies] == [b"", b"", b"", b"", b"HTTP/1.1 200"]
         with socket.create_connection(("127.0.0.1", port)) as endless, pytest.raises(ConnectionError):
             endless.sendall(health + b"X: " + b"x" * 50_000_000)
 

@@ -161,6 +161,8 @@ class Access:
         chosen = (each.agent for each in settings.agents if not each.claim or each.value in _claim(claims, each.claim))
         if (name := next(chosen, None)) is None and settings.agents:
             raise Denied(403, "No entry of gateway.oauth.agents matches this account")
+        if claims["sub"] in self._settings.tokens:  # it would get that token's approvals, quotas and rules
+            raise Denied(403, "This account's subject is also a name under [gateway.tokens]. Rename that token.")
         principal = Principal(claims["sub"], _claim(claims, settings.groups_claim), claims)
         agent = self._agent if name is None else _agent(name, self._config)
         return Grant(agent, principal, f"{claims['iss']} {claims['sub']}", token, float(claims["exp"]))

@@ -26,7 +26,7 @@ from capgraph.mcp.vocabulary import INVALID_REQUEST
 from capgraph.system.peers import peer_uid
 
 HEAD_SECONDS = 10.0
-_BODY_SECONDS = 30
+BODY_SECONDS = 30
 _WRITE_SECONDS = 60
 _IDLE_SECONDS = 75
 """Longer than a load balancer's, so that it never reuses a connection just as we close it."""
@@ -232,7 +232,7 @@ class _HttpConnection(HttpToolsProtocol):
             super().on_headers_complete()
             self.cycle.transport = cast(asyncio.Transport, self.output)
             self.headers, self._head_bytes = [], 0  # trailers must not join the headers
-            self.read_by = time.monotonic() + _BODY_SECONDS
+            self.read_by = time.monotonic() + BODY_SECONDS
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
