@@ -144,4 +144,4 @@ class Chaos:
         )
         for what, before, after, slack in zip(("MiB", "descriptors", "children"), early, late, (16, 6, 1), strict=True):
             assert after <= before + slack, f"{what} grew: {self.samples}"
-        assert stored["results"] <= 1_100 * MEGABYTE
+        assert stored["results"] + stored["principal-results"] <= 1_100 * MEGABYTE
