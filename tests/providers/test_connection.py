@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import re
+import socket
 import ssl
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from capgraph import Session, events
-from tests.providers.talking import delta, stream
+from tests.providers.talking import delta, last_event, stream
 
 BODY = stream(delta(content="Hi."), delta("stop")).body
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -19,7 +20,7 @@ FRAMED = OK + b"content-length: %d\r\n\r\n%b" % (len(BODY), BODY)
 
 
 @asynccontextmanager
-async def serving(answer, *, hang_up=False, tls=None):
+async def serving(answer, *, hang_up=False, tls=None, host="127.0.0.1"):
     """Gives the port, and for each connection the heads of its requests and an event that is set when it closes."""
     connections = []
 
@@ -33,12 +34,12 @@ async def serving(answer, *, hang_up=False, tls=None):
         writer.close()
         closed.set()
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls) as server:
+    async with await asyncio.start_server(serve, host, 0, ssl=tls) as server:
         yield server.sockets[0].getsockname()[1], connections
 
 
-def ask(agent, port):
-    return agent.run("Go.", model="any", provider="openai-chat", base_url=f"http://127.0.0.1:{port}")
+def ask(agent, port, prompt="Go."):
+    return agent.run(prompt, model="any", provider="openai-chat", base_url=f"http://127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,9 @@ def ask(agent, port):
     [
         (FRAMED, False, 1),
         (FRAMED, True, 2),
+        (FRAMED + b"\r\n", False, 1),
+        (FRAMED + b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n", False, 2),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + FRAMED, False, 1),
         (b"HTTP/1.1 103 Early Hints\r\nlink: x\r\n\r\n" + FRAMED, False, 1),
         (b"HTTP/1.0 200 OK\r\n\r\n" + BODY, True, 2),
         (OK + b"content-encoding: gzip\r\nconnection: close\r\n\r\n" + gzip.compress(BODY), True, 2),
@@ -83,6 +87,42 @@ async def test_cancelling_hangs_up_so_that_the_provider_stops(project):
             pass
         await steps.aclose()
         await asyncio.wait_for(seen[0][1].wait(), 10)
+
+
+async def test_an_ipv6_address_is_reached(project):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    async with serving(FRAMED, host="::1") as (port, seen):
+        end = await last_event(project, model="any", provider="openai-chat", base_url=f"http://[::1]:{port}")
+    assert (end.text, b"[::1]:%d" % port in seen[0][0][0]) == ("Hi.", True)
+
+
+async def test_a_kept_connection_that_the_server_has_dropped_is_replaced(project):
+    async def serve(reader, writer):
+        await reader.readuntil(b"POST")
+        writer.write(FRAMED)
+        await reader.readuntil(b"POST")
+        writer.transport.abort()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Session.from_project(project) as session:
+        agent, port = await session.agent(), server.sockets[0].getsockname()[1]
+        assert [[event async for event in ask(agent, port)][-1].text for _ in range(2)] == ["Hi.", "Hi."]
+
+
+async def test_a_refusal_is_read_while_the_server_takes_no_more_of_a_large_request(project):
+    writers = []
+
+    def refuse(reader, writer):
+        writers.append(writer)
+        writer.write(b"HTTP/1.1 401 Unauthorized\r\ncontent-length: 0\r\n\r\n")
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server, Session.from_project(project) as session:
+        steps = ask(await session.agent(), server.sockets[0].getsockname()[1], "x" * 8_000_000)
+        end = [event async for event in steps][-1]
+        writers[0].close()
+    assert "401" in end.text
 
 
 async def run(project, url):

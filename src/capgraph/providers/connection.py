@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection, as a transport for httpx2. asyncio does the sockets and TLS, and httptools the parsing.
 
 httpx2's own transport takes a third of a turn's time in its pool, h11 and anyio. It is still used behind a proxy.
+Reading is never paused: `http` takes each chunk as it comes, and keeps the whole reply in any case.
 """
 
 import asyncio
@@ -97,13 +98,11 @@ class _Socket(asyncio.Protocol, httpx2.AsyncByteStream):
         self.transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        if self._ended_at is not None:  # such as a 408 on an idle connection
-            return self._fail("the server spoke out of turn")
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(f"the answer is not HTTP ({error})")
-        return self._changed.set()
+        self._changed.set()
 
     def connection_lost(self, error: Exception | None) -> None:
         is_framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self._headers)
@@ -112,6 +111,8 @@ class _Socket(asyncio.Protocol, httpx2.AsyncByteStream):
         self._fail(str(error or "the server hung up"))
 
     def on_message_begin(self) -> None:
+        if self._ended_at is not None:  # such as a 408 on an idle connection
+            raise ValueError("the server spoke out of turn")
         self._headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
