@@ -1,3 +1,4 @@
+import base64
 import io
 import random
 
@@ -6,6 +7,7 @@ import pytest
 
 from capgraph import events, tool
 from capgraph.core.messages import ToolResult
+from capgraph.wire.images import fit_image
 from tests.providers.talking import failure, talk
 from tests.support.images import image, picture
 from tests.support.models import FORMATS, Fault, call
@@ -31,6 +33,12 @@ async def test_a_tall_screenshot_is_scaled_and_the_model_is_told(project, format
 async def test_a_photograph_over_the_size_limit_is_read(project):
     project.write("a.png", noise(1200, "PNG"))
     assert (await talk(project, [LOOK, "Seen."])).model.requests[-1].image_sizes == [(1200, 1200)]
+
+
+@pytest.mark.parametrize(("format", "mode"), [("PNG", "I;16"), ("TIFF", "I;16B")])
+def test_sixteen_bit_grey_keeps_its_shade(format, mode):
+    fitted, _ = fit_image(image(picture((3000, 4), format, mode, 0x4040)))
+    assert PIL.Image.open(io.BytesIO(base64.b64decode(fitted.data))).getpixel((0, 0)) == (64, 64, 64)
 
 
 SHOWN = {

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from capgraph import events
+from capgraph.agents.models import FAMILIES
 from capgraph.core.settings import ModelSettings, SearchSettings
 from capgraph.providers.environment import endpoint, with_environment
 from capgraph.wire.abilities import resolve_model
@@ -95,6 +96,11 @@ async def test_cost_is_estimated_for_each_request_at_its_own_models_prices(proje
     assert run.end.usage.estimated_cost_usd == pytest.approx(sum(costs))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_each_family_has_a_price(project, family):
+    assert (await talk(project, ["Hi."], model=family)).end.usage.estimated_cost_usd > 0
+
+
 async def test_no_total_is_given_when_a_price_is_unknown(project):
     run = await talk(project, [delegate("Help.", model="mine"), "Helped.", "Done."], model="claude-sonnet-4-5")
     assert run.end.usage.estimated_cost_usd is None
@@ -134,7 +140,7 @@ def test_openais_newest_models_get_responses_in_place_of_a_refusal(id, more, pro
 
 
 @pytest.mark.parametrize(
-    "id", ["mistral:7b", "gemma:latest", "ft:gpt-4o:acme::x", "meta/llama:free", "llama3:instruct"]
+    "id", ["mistral:7b", "gemma:latest", "ft:gpt-4o:acme::x", "meta/llama:free", "llama3:instruct", "arn:aws:bedrock:x"]
 )
 def test_other_ids_with_a_colon_are_not_taken_for_pydantic_ais(id):
     assert resolve_model(ModelSettings(id=id), SearchSettings()).format != "pydantic-ai"
@@ -188,7 +194,7 @@ async def test_each_request_is_a_span_with_its_tokens(project):
         run.session.listen(Spans(provider))
         await run()
     *requests, agent = exporter.get_finished_spans()
-    assert [span.attributes.get("gen_ai.usage.input_tokens") for span in requests] == [None, 5, 7]
-    assert [span.status.is_ok for span in requests] == [False, True, True]
-    assert [(span.name, span.parent) for span in requests] == [("chat claude-opus-5-5", agent.context)] * 3
+    assert [span.attributes.get("gen_ai.usage.input_tokens") for span in requests] == [None, None, 5, 7]
+    assert [span.status.is_ok for span in requests] == [False, False, True, True]
+    assert [(span.name, span.parent) for span in requests] == [("chat claude-opus-5-5", agent.context)] * 4
     assert all(agent.start_time < span.start_time < span.end_time for span in requests)

@@ -10,7 +10,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from capgraph import CapgraphError, Policy, Session, events, tool
-from tests.providers.talking import last_event
+from tests.providers.talking import last_event, stream, talk
 from tests.support.images import picture
 from tests.support.models import Fault, MockModel, Say, call
 from tests.support.runs import delegate, running
@@ -174,3 +174,30 @@ async def test_a_fallback_model_moves_on_from_one_that_fails(project):
     model = FallbackModel(FunctionModel(down), TestModel(call_tools=[], custom_output_text="Hi."))
     assert (await last_event(project, model=model)).text == "Hi."
     assert (await last_event(project, model=FallbackModel(FunctionModel(down)))).outcome == "error"
+
+
+async def test_an_ending_that_pydantic_ai_does_not_know_is_no_answer(project):
+    half = {"candidates": [{"content": {"role": "model", "parts": [{"text": "Half"}]}, "finishReason": "OTHER"}]}
+    async with on("google", project, [stream(half), "Whole."]) as run:
+        assert (await run()).text == "Whole."
+
+
+async def test_the_test_model_reaches_no_provider_whose_key_is_set(project, monkeypatch):
+    with MockModel(["From the provider."]) as provider:
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url())
+        async with Session(tools=[], builtins=False) as session:
+            end = [event async for event in (await session.agent()).run("Go.", model="test")][-1]
+    assert (end.outcome, provider.requests) == ("done", [])
+
+
+async def test_azure_takes_a_base_url_and_its_sdk_adds_no_retries(project):
+    run = await talk(project, [Fault(500), "Hi."], "openai-chat", model="azure:mine", provider=None, api_key="made-up")
+    assert (run.end.text, len(run.of(events.Retrying))) == ("Hi.", 1)
+
+
+async def test_ollama_is_warned_of_and_costs_nothing(project):
+    run = await talk(project, ["Hi."], "openai-chat", model="ollama:gpt-oss:20b", provider=None)
+    assert ("OLLAMA_CONTEXT_LENGTH" in run.warnings, run.end.usage.estimated_cost_usd) == (True, None)
+    project.write("capgraph.toml", '[model.abilities."ollama:*"]\ncontext_window = 64000')
+    assert not (await talk(project, ["Hi."], "openai-chat", model="ollama:gpt-oss:20b", provider=None)).warnings

@@ -70,6 +70,11 @@ GEMINI = "The input token count (1196265) exceeds the maximum number of tokens a
         Fault(400, "The input (210000 tokens) is longer than the model's context length (200000 tokens)."),
         failure(400, openrouter({"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}})),
         stream(openrouter({"error": {"message": GEMINI}})),
+        Fault(500, "Context size has been exceeded."),
+        Fault(429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 40000."),
+        Fault(422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 8192."),
+        Fault(400, "The decoder prompt (length 9000) is longer than the maximum model length of 8192."),
+        Fault(400, "However, the model is loaded with context length of only 4096 tokens, which is not enough."),
     ],
 )
 async def test_an_overflow_in_any_providers_words_is_compacted(project, answer):
@@ -83,6 +88,10 @@ async def test_an_overflow_in_any_providers_words_is_compacted(project, answer):
         (failure(400, openrouter({"error": {"message": "temperature is out of range"}})), "temperature is out of"),
         (stream(delta(content="Hi"), {"error": {"code": 402, "message": "Add funds."}}), "credit"),
         (stream({"choices": [{"delta": {}, "error": {"code": "401", "message": "No."}}]}), "check the key"),
+        (stream({"error": {"status": "UNAUTHENTICATED", "message": "No."}}), "check the key"),
+        (stream({"error": {"code": "bio_policy", "message": "No."}}), "bio_policy"),
+        (stream({"error": {"code": "data_residency_mismatch", "message": "No."}}), "data_residency"),
+        (stream(delta("guardrail_intervened", content="Half")), "declined"),
         (failure(429, {"error": {"type": "exceeded_current_quota_error", "message": "Suspended."}}), "credit"),
         (Fault(400, "Your credit balance is too low to access the API."), "credit"),
         (
@@ -94,6 +103,23 @@ async def test_an_overflow_in_any_providers_words_is_compacted(project, answer):
 async def test_a_lasting_error_is_not_retried_and_shows_its_cause(project, answer, shown):
     end = (await talk(project, [answer], "openai-chat")).end
     assert (end.outcome, shown in end.text) == ("error", True)
+
+
+async def test_a_call_that_the_provider_cannot_parse_is_sampled_again(project):
+    error = {
+        "error": {"message": "Failed to call a function.", "type": "invalid_request_error", "code": "tool_use_failed"}
+    }
+    run = await talk(project, [failure(400, error), stream(error), "Done."], "openai-chat")
+    assert (run.end.text, len(run.of(events.Retrying)), run.warnings) == ("Done.", 2, "")
+
+
+@every_format
+async def test_a_failed_generation_is_paid_for(project, format):
+    script = [Say("Half", stop="error", input_tokens=1_000), Say("Whole.", input_tokens=1_000)]
+    run = await talk(project, script, format, model="claude-haiku-4-5")
+    (failed,), (whole,) = run.of(events.RequestFailed), run.replies
+    assert (run.end.usage.input, run.end.usage) == (2_000, failed.request.usage + whole.usage)
+    assert run.end.usage.estimated_cost_usd > whole.usage.estimated_cost_usd
 
 
 async def test_a_rate_limit_that_speaks_of_tokens_is_no_overflow(project):

@@ -171,6 +171,8 @@ class Models:
         if window is None:
             return None
         self._learned[model.id] = self._with(model, {"context_window": window} if window else {}).abilities
+        if not window and self._learned[model.id].context_window != Abilities().context_window:  # config tells it
+            return None
         size = f"{window:,} tokens" if window else "a size that it did not tell, perhaps only 4,096 tokens"
         warning = f"Ollama gives {model.id} a context of {size}, and silently cuts any longer prompt."
         return f"{warning} Start it with OLLAMA_CONTEXT_LENGTH=64000." if window < _SMALL_CONTEXT else None

@@ -6,11 +6,11 @@ import time
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
-from capgraph.core.events import PrefixBroken, RequestInfo, Retrying, TextDelta, Warned
+from capgraph.core.events import PrefixBroken, RequestFailed, RequestInfo, Retrying, TextDelta, Warned
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Notice, Reply
+from capgraph.core.messages import Notice, Reply, Usage
 from capgraph.core.tools import estimate_tokens
-from capgraph.providers.errors import ContextFull, RequestRejected
+from capgraph.providers.errors import ContextFull, ProviderError, RequestRejected
 from capgraph.wire import repair
 from capgraph.wire.abilities import served_by
 from capgraph.wire.history import content_of
@@ -53,26 +53,31 @@ class Requests:
         actor.runtime.warm(graph)
         started = time.monotonic()
 
-        def ended() -> RequestInfo:
-            return RequestInfo(*served_by(actor.model), round(time.monotonic() - started, 6))
+        async def ended(usage: Usage) -> RequestInfo:
+            """Price an attempt, and charge it to this agent, its ancestors and the budget."""
+            seconds = round(time.monotonic() - started, 6)
+            if usage.input and (prices := (await models.learn(actor.model)).prices):
+                usage = usage.priced(prices)
+            actor.tree.budget.spend(usage.input + usage.output)
+            for spender in actor.lineage():
+                spender.usage += usage
+            return RequestInfo(*served_by(actor.model), seconds, usage)
 
-        def on_retry(cause: str, delay: float) -> None:
+        async def on_failure(error: ProviderError, delay: float | None) -> None:
             nonlocal started
-            actor.emit(Retrying(actor.id, cause, delay, ended()))
-            started = time.monotonic() + delay
+            actor.emit(RequestFailed(actor.id, str(error), await ended(error.usage)))
+            if delay is not None:
+                actor.emit(Retrying(actor.id, str(error), delay))
+                started = time.monotonic() + delay
 
         on_text = None if quiet else lambda text: actor.emit(TextDelta(actor.id, text))
-        reply = await models.provider(actor.model).complete(request, on_text=on_text, on_retry=on_retry)
+        reply = await models.provider(actor.model).complete(request, on_text=on_text, on_failure=on_failure)
         if warning := await models.check_server(actor.model):
             actor.emit(Warned(actor.id, warning))
-        prices = (await models.learn(actor.model)).prices
-        if prices and reply.usage.input:
-            reply = replace(reply, usage=reply.usage.priced(prices))
-        # A server that reports no usage must not lift the bound on tokens.
-        actor.tree.budget.spend((reply.usage.input or estimate_tokens(request.body)) + reply.usage.output)
-        for spender in actor.lineage():
-            spender.usage += reply.usage
-        return reply, replace(ended(), usage=reply.usage)
+        if not reply.usage.input:  # a server that reports no usage must not lift the bound on tokens
+            actor.tree.budget.spend(estimate_tokens(request.body))
+        sent = await ended(reply.usage)
+        return replace(reply, usage=sent.usage), sent
 
     async def _repaired(
         self, thread: Thread, graph: ToolGraph, first: RequestRejected, *, every: bool

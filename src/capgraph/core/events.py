@@ -44,12 +44,18 @@ class TextDelta(Event, frozen=True, tag="text_delta"):
     text: str
 
 
+class RequestFailed(Event, frozen=True, tag="request_failed"):
+    """One attempt gave no reply. A retry, a repair, a compaction or the agent's end follows."""
+
+    cause: str
+    request: RequestInfo
+
+
 class Retrying(Event, frozen=True, tag="retrying"):
     """The request is made again. Text streamed since the last `Replied` is void."""
 
     cause: str
     delay: float
-    request: RequestInfo | None = None
 
 
 class Replied(Event, frozen=True, tag="replied"):

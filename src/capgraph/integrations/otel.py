@@ -14,8 +14,8 @@ from capgraph.core.events import (
     Compacted,
     Event,
     Replied,
+    RequestFailed,
     RequestInfo,
-    Retrying,
 )
 from capgraph.core.rules import Decision
 from capgraph.core.version import __version__
@@ -47,8 +47,8 @@ class Spans:
                 self._request(event, request, {"gen_ai.response.finish_reasons": [event.reply.stop]})
             case Compacted(request=RequestInfo() as request):
                 self._request(event, request, {"capgraph.compaction": True})
-            case Retrying(request=RequestInfo() as request):
-                self._request(event, request, {}, error="retried")
+            case RequestFailed():
+                self._request(event, event.request, {}, error="provider_error")
             case CallStarted(call=call):
                 name = call.name[:128]
                 about = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
@@ -73,7 +73,7 @@ class Spans:
     def _request(self, event: Event, request: RequestInfo, about: dict[str, Any], error: str | None = None) -> None:
         """A request is reported when it ends, so its span starts in the past."""
         about |= {"gen_ai.provider.name": request.provider, "gen_ai.request.model": request.model}
-        if not error:
+        if request.usage.input or not error:
             about |= {
                 "gen_ai.usage.input_tokens": request.usage.input,
                 "gen_ai.usage.output_tokens": request.usage.output,

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from capgraph.core.messages import Reply
 from capgraph.providers.errors import ProviderError, Unreachable
@@ -27,21 +27,22 @@ class ModelClient(ABC):
         request: ModelRequest,
         *,
         on_text: OnText | None = None,
-        on_retry: Callable[[str, float], None] | None = None,
+        on_failure: Callable[[ProviderError, float | None], Awaitable[None]] | None = None,
     ) -> Reply:
-        """The model's reply. `on_retry` gets the cause and the delay; text given to `on_text` before it is void."""
+        """The model's reply. `on_failure` gets each failed attempt, whose text is void, and any delay to follow."""
         attempt = 0
         while True:
             try:
                 return await self._attempt(request.body, on_text or (lambda _: None))
             except ProviderError as error:
                 delay = _backoff(attempt) if error.retry_after is None else error.retry_after
-                if not error.retry or attempt >= (_CONNECT_RETRIES if isinstance(error, Unreachable) else _RETRIES):
+                again = error.retry and attempt < (_CONNECT_RETRIES if isinstance(error, Unreachable) else _RETRIES)
+                if on_failure:
+                    await on_failure(error, delay if again and delay <= _LONGEST_RETRY_AFTER else None)
+                if not again:
                     raise
                 if delay > _LONGEST_RETRY_AFTER:
                     raise ProviderError(f"{error} (try again in {delay:.0f} s)") from None
-                if on_retry:
-                    on_retry(str(error), delay)
             await asyncio.sleep(delay)
             attempt += 1
 
@@ -49,7 +50,9 @@ class ModelClient(ABC):
         try:
             return await self.send(body, on_text)
         except GenerationFailed as failure:
-            raise ProviderError(str(failure), retry=True) from None
+            error = ProviderError(str(failure), retry=True)
+            error.usage = failure.usage
+            raise error from None
 
     async def served_context(self, model: str) -> int | None:
         """After a reply: the context that the server gives this model, if it cuts prompts silently. 0 is unknown."""

@@ -27,8 +27,9 @@ def with_environment(settings: ModelSettings) -> ModelSettings:
     """The settings with a provider, and with whatever else they leave open taken from that provider's variables."""
     named = settings.aliases.get(settings.id or "", settings.id or "")
     configured = (each.name for each in PROVIDERS.values() if _usual_key(each) or _variable(each, "BASE_URL"))
-    last_resort: ProviderName = "pydantic-ai" if named == "test" and not settings.base_url else "anthropic"
-    provider = PROVIDERS[FORMATS[provider_of(named, settings) or next(configured, last_resort)]]
+    is_test_model = named == "test" and not settings.base_url  # which must reach no provider, whatever keys are set
+    usual: ProviderName = "pydantic-ai" if is_test_model else next(configured, "anthropic")
+    provider = PROVIDERS[FORMATS[provider_of(named, settings) or usual]]
     id, url = settings.id or _variable(provider, "MODEL"), settings.base_url or _variable(provider, "BASE_URL")
     is_refused = provider.name == "openai-chat" and (named or id).startswith(_TOOLS_NEED_RESPONSES)
     if is_refused and url.rstrip("/") in ("", provider.base_url) and "reasoning_effort" not in settings.extra_body:

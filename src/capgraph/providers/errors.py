@@ -7,14 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.messages import Usage
 from capgraph.core.text import flattened
 
 _SHOWN, _READ = 600, 8_000
 """Characters of a provider's message."""
 
 _CONTEXT_FULL = re.compile(
-    r"context.(length|window|size).exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"
-    r"|max(imum)? (context|prompt|allowed input) length|(exceed|(long|great|larg)er than).{0,30}context"
+    r"context.(length|window|size).{1,12}exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"
+    r"|max(imum)? (context|prompt|model|allowed input) length|(exceed|(long|great|larg)er than).{0,30}context"
+    r"|context length of only|`inputs` tokens|max message tokens|total text bytes"  # LM Studio, TGI, Doubao, Bedrock
     r"|model token limit"  # Kimi
     r"|range of input length"  # Qwen
     r"|token count.{0,40}exceeds|number of tokens allowed|input tokens exceed"  # Gemini, Copilot, Bedrock
@@ -22,6 +24,10 @@ _CONTEXT_FULL = re.compile(
     r"|too many (input )?tokens|prompt exceeds max length",  # Cohere, GLM
     re.IGNORECASE,
 )
+_OVER_THE_RATE = "Request too large"
+"""A 429 that no wait will end: this one request has more tokens than the account may send in a minute."""
+_BAD_CALL = re.compile(r"tool_use_failed|output_parse_failed")
+"""Groq's 400 for a call that the model wrote wrongly. The request is sound, and the next sample may be too."""
 _OUT_OF_CREDIT = re.compile(
     r"insufficient.(quota|balance|credits)|billing_(error|hard)|(spend|usage).limit|credit.balance"
     r"|exceeded_current_quota",
@@ -30,11 +36,11 @@ _OUT_OF_CREDIT = re.compile(
 _REJECTED_ANYWAY = re.compile(r"image (input|data)|support (image|vision)|multimodal|moderation|flagged", re.IGNORECASE)
 """Refusals of content that come with another status: OpenRouter's 403 and 404, and llama.cpp's and Ollama's 500."""
 _STATUS_IN_STREAM = {
-    400: r"invalid_(request|prompt|argument|image|base64)|image_|content_filter|data_inspection",
-    401: r"authentication_error|invalid_api_key",
-    403: r"permission_error",
-    404: r"not_found",
-    429: r"rate_limit",
+    400: r"invalid_(request|prompt|argument|image|base64)|bad_?request|image_|content_filter|_policy|data_inspection",
+    401: r"authenticat|unauthorized|invalid_api_key",
+    403: r"permission|forbidden|data_residency",
+    404: r"not_?found",
+    429: r"rate_?limit",
 }
 _REMEDIES = {
     r"/v1/responses": "this model takes tools only through the Responses API: use --provider openai",
@@ -50,6 +56,9 @@ _REMEDIES = {
 
 class ProviderError(CapgraphError):
     """A request that failed."""
+
+    usage = Usage()
+    """What the provider counted for it all the same."""
 
     def __init__(self, message: str, *, retry: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -77,15 +86,18 @@ class RequestRejected(ProviderError):
 def error_for(status: int | None, payload: Any, headers: Mapping[str, str], url: str, key: str) -> ProviderError:
     """The error for a response with this body. With no status, it came inside a stream. `key` describes the key."""
     codes, words = _described(payload)
-    code = status or _status_of(codes)
-    lead = [str(status or f"{code} in mid-stream"), *(each for each in codes if not each.isdigit())]
+    known = status or _status_of(codes)
+    code = known or 500
+    lead = [str(status or f"{known or 'an error'} in mid-stream"), *(each for each in codes if not each.isdigit())]
     reason = " ".join(lead) + (f": {words}" if words else "")
     shown = f"the provider answered {reason[:_SHOWN]}"
     if code == 402 or (code != 413 and _OUT_OF_CREDIT.search(reason)):
         return ProviderError(f"{shown} (check the account's credit)")
-    if code == 413 or (code != 429 and _CONTEXT_FULL.search(reason)):
+    if code == 413 or (_OVER_THE_RATE in reason if code == 429 else _CONTEXT_FULL.search(reason)):
         remedy = "start a new conversation, or set context_window for this model under [model.abilities]"
         return ContextFull(f"{shown} ({remedy})")
+    if _BAD_CALL.search(reason):
+        return ProviderError(shown, retry=True)
     remedies = (f" ({remedy})" for sign, remedy in _REMEDIES.items() if re.search(sign, reason))
     message = shown + next(remedies, "").format(key=key, url=url)
     told = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
@@ -109,12 +121,12 @@ def _described(payload: Any) -> tuple[list[str], str]:
     return codes, flattened(message[:_READ])
 
 
-def _status_of(codes: list[str]) -> int:
+def _status_of(codes: list[str]) -> int | None:
     """The status that an error inside a stream would have had before the stream began."""
     if number := next((each for each in codes if re.fullmatch(r"[45]\d\d", each)), None):
         return int(number)
     text = " ".join(codes).lower()
-    return next((status for status, sign in _STATUS_IN_STREAM.items() if re.search(sign, text)), 500)
+    return next((status for status, sign in _STATUS_IN_STREAM.items() if re.search(sign, text)), None)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -48,6 +48,9 @@ class PydanticClient(ModelClient):
         if opened:
             await opened.aclose()
 
+    async def served_context(self, model: str) -> int | None:
+        return 0 if self._model.system == "ollama" and not model.endswith("cloud") else None
+
     async def _request(self, fields: dict[str, Any], on_text: OnText) -> messages.ModelResponse:
         """`fields` is the request. Those that are left at the end, from `extra_body`, are model settings."""
         history = messages.ModelMessagesTypeAdapter.validate_json(json.encode(fields.pop("messages")))
@@ -100,19 +103,21 @@ def _can_cache(model: models.Model) -> bool:
 
 
 def _named(name: str, given: ModelSettings, api_key: str | None) -> models.Model:
-    options = {
-        key: each for key, each in (("base_url", given.base_url), ("api_key", given_key(given, api_key))) if each
-    }
+    address = "azure_endpoint" if name.startswith("azure") else "base_url"
+    options = {key: each for key, each in ((address, given.base_url), ("api_key", given_key(given, api_key))) if each}
 
     def provider(kind: str) -> "providers.Provider[Any]":
         return providers.infer_provider_class(kind)(**options)
 
     try:
-        return models.infer_model(name, provider if options else providers.infer_provider)
+        model = models.infer_model(name, provider if options else providers.infer_provider)
     except Exception as error:  # an unknown name, or a missing package, key or region: each says which
         cause = flattened(cause_of(error))
         hint = " (for another server's id, give --provider and --base-url)" if "Unknown model" in cause else ""
         raise ProviderError(f"Pydantic AI cannot use {name}: {cause}{hint}") from None
+    if hasattr(sdk := getattr(model, "client", None), "max_retries"):  # its retries would multiply ours, unseen
+        cast("Any", sdk).max_retries = 0
+    return model
 
 
 def _translated(error: Exception, model: models.Model) -> ProviderError:

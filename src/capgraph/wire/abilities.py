@@ -95,8 +95,8 @@ def provider_of(id: str, settings: ModelSettings) -> ProviderName | None:
 
 
 def is_pydantic_name(id: str) -> bool:
-    """`google:gemini-3-pro` is one. Ollama's `mistral:7b` and OpenAI's `ft:gpt-4o:acme` are not."""
-    return ":" in id and bool(re.match(r"(?!ft:)(gateway/)?[a-z][a-z-]*:(?!latest$|cloud$|\d)\S", id))
+    """`google:gemini-3-pro` is one. Ollama's `mistral:7b`, OpenAI's `ft:gpt-4o:acme` and an ARN are not."""
+    return ":" in id and bool(re.match(r"(?!ft:|arn:)(gateway/)?[a-z][a-z-]*:(?!latest$|cloud$|\d)\S", id))
 
 
 def served_by(model: Model) -> tuple[str, str]:

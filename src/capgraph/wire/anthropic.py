@@ -68,7 +68,7 @@ def read_reply(payload: Json) -> Reply:
         codec.count(usage, "input_tokens") + cached + written, codec.count(usage, "output_tokens"), cached, written
     )
     blocks = tuple(map(_read_block, codec.read_parts(payload["content"])))
-    return codec.normalised(Reply(blocks, codec.read_stop(payload.get("stop_reason")), total))
+    return codec.normalised(Reply(blocks, codec.read_stop(payload.get("stop_reason"), total), total))
 
 
 def _read_block(block: Json) -> codec.Block:

@@ -83,7 +83,7 @@ def read_reply(payload: Json) -> Reply:
         codec.count(usage, "prompt_tokens_details", "cached_tokens"),
         codec.count(usage, "prompt_tokens_details", "cache_write_tokens"),
     )
-    stop: Stop = "refusal" if message.get("refusal") else codec.read_stop(choice.get("finish_reason"))
+    stop: Stop = "refusal" if message.get("refusal") else codec.read_stop(choice.get("finish_reason"), total)
     return codec.normalised(Reply(tuple(blocks), stop, total))
 
 

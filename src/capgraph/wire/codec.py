@@ -7,7 +7,7 @@ from msgspec import DecodeError, Struct, field, json, structs
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import plain_name
-from capgraph.core.messages import Content, Image, Opaque, Reply, Stop, Text, ToolCall, ToolResult
+from capgraph.core.messages import Content, Image, Opaque, Reply, Stop, Text, ToolCall, ToolResult, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json, ToolSpec
 from capgraph.wire.images import fit_image
@@ -21,8 +21,9 @@ Answered = tuple[ToolCall, ToolResult]
 class GenerationFailed(CapgraphError):
     """The provider ended a reply in a way that is neither a normal ending, a limit nor a refusal."""
 
-    def __init__(self, reason: object) -> None:
+    def __init__(self, reason: object, usage: Usage) -> None:
         super().__init__(f"the provider did not finish the reply: it ended with {str(reason)[:80]!r}")
+        self.usage = usage
 
 
 class LoadedTools(Struct, frozen=True):
@@ -175,19 +176,20 @@ _REASONS: Mapping[Stop, str] = {
     "end": "stop end end_turn stop_sequence eos eos_token complete completed",
     "calls": "tool_calls tool_call tool_use function_call",
     "length": "length max_tokens max_output_tokens incomplete",
-    "context": "model_context_window_exceeded model_length",
+    "context": "model_context_window_exceeded context_length_exceeded model_length",
     "pause": "pause_turn",
-    "refusal": "refusal content_filter sensitive safety recitation prohibited_content schema_enforcement_failed",
+    "refusal": "refusal content_filter content_filtered guardrail_intervened sensitive safety recitation blocklist "
+    "spii prohibited_content schema_enforcement_failed",
 }
 _STOPS = {reason: stop for stop, reasons in _REASONS.items() for reason in reasons.split()}
 """One table for all formats, because proxies pass the words of one through another."""
 
 
-def read_stop(reason: object) -> Stop:
+def read_stop(reason: object, usage: Usage) -> Stop:
     """Any other reason, such as `error` or `insufficient_system_resource`, means that the reply is not whole."""
     if stop := _STOPS.get(str(reason or "end").lower()):
         return stop
-    raise GenerationFailed(reason)
+    raise GenerationFailed(reason, usage)
 
 
 def normalised(reply: Reply) -> Reply:

@@ -48,6 +48,8 @@ def _converted(original: "PIL.Image.Image") -> tuple[Content, ...]:
     import PIL.ImageOps
 
     upright = PIL.ImageOps.exif_transpose(original)
+    if upright.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
+        upright = upright.convert("I").point(lambda grey: grey / 256)
     picture = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
     picture.thumbnail((MAX_SIDE, MAX_SIDE))
     kind, data = "png", BytesIO()

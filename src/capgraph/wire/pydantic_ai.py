@@ -65,8 +65,10 @@ def read_reply(payload: Json) -> Reply:
     blocks = [block for part in payload["parts"] for block in _read_part(part)]
     if any(isinstance(block, Opaque) for block in blocks):
         blocks.insert(0, Opaque("pydantic-ai", {"response": {key: payload.get(key) for key in _RESPONSE_FIELDS}}))
-    reason = payload["finish_reason"] if payload.get("state", "complete") == "complete" else "error"
-    return codec.normalised(Reply(tuple(blocks), codec.read_stop(reason), usage))
+    # Pydantic AI gives no reason for an ending that it does not know, such as Gemini's OTHER, but keeps the word.
+    reason = payload["finish_reason"] or (payload.get("provider_details") or {}).get("finish_reason")
+    stop = codec.read_stop(reason if payload.get("state", "complete") == "complete" else "error", usage)
+    return codec.normalised(Reply(tuple(blocks), stop, usage))
 
 
 def _read_part(part: Json) -> Iterator[codec.Block]:

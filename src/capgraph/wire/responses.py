@@ -80,11 +80,11 @@ def read_reply(payload: Json) -> Reply:
         codec.count(usage, "input_tokens_details", "cache_write_tokens"),
     )
     blocks = tuple(block for item in payload["output"] for block in _read_item(item))
-    return codec.normalised(Reply(blocks, _stop(payload), total))
+    return codec.normalised(Reply(blocks, _stop(payload, total), total))
 
 
-def _stop(payload: Json) -> Stop:
-    stop = codec.read_stop((payload.get("incomplete_details") or {}).get("reason") or payload.get("status"))
+def _stop(payload: Json, usage: Usage) -> Stop:
+    stop = codec.read_stop((payload.get("incomplete_details") or {}).get("reason") or payload.get("status"), usage)
     messages = (item for item in payload["output"] if item.get("type") == "message")
     parts = (part for item in messages for part in codec.read_parts(item["content"]))
     return "refusal" if any(part.get("refusal") for part in parts) else stop
