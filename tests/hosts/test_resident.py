@@ -46,6 +46,7 @@ def hook(project, home, tmp_path, monkeypatch):
         time.sleep(0.01)
     [resident] = residents()
     assert "API_TOKEN" not in resident.environ()
+    run.resident = resident
     yield run
     for each in residents():
         each.kill()
@@ -57,12 +58,19 @@ def test_it_holds_no_policy_serves_no_confined_caller_and_ends_when_the_code_cha
     for listing in ("allow", "deny"):
         project.write("capgraph.toml", f'[permissions]\n{listing} = ["Bash(make)"]')
         assert hook() == (listing, "resident")
-    assert hook("setpriv", "--no-new-privs") == ("deny", "itself")
+    assert hook("setpriv", "--no-new-privs") == hook("prlimit", "--nofile=99") == ("deny", "itself")
 
     project.write("capgraph.toml", "[permissions")
     assert hook() == (2, "resident")
     (tmp_path / "code/capgraph/policy/decide.py").touch()
     assert hook() == (2, "itself")
+
+
+def test_when_it_hangs_or_dies_the_hook_answers_in_time_and_the_hosts_pipes_close(hook, project):
+    hook.resident.suspend()
+    assert hook() == ("ask", "itself")
+    hook.resident.kill()
+    assert hook() == ("ask", "itself")
 
 
 def test_it_runs_a_rewritten_command_with_its_streams_status_and_signals(hook, project):

@@ -4,8 +4,8 @@ The process holds code and nothing else: it never reads a project. For each call
 caller's streams, folder, environment and arguments, and runs the ordinary command from its start. So there is no cached
 policy to go stale. If the process is absent, busy or out of date, the hook simply runs by itself.
 
-Its socket is in the state folder, which holds the trust records too, and which no confined command can write to. It
-serves only callers that are confined exactly as it is, so it is no way out of a sandbox.
+Its socket is in the state folder, which holds the trust records too, and which no confined command can write to. Each
+side talks only to a process that is confined exactly as itself, so it is no way out of a sandbox or into another user.
 
 This module is the caller's side, and imports next to nothing. `resident_server` is the other.
 """
@@ -37,14 +37,16 @@ def run_there(*, with_signals: bool = False) -> int | None:
         connection.settimeout(_PATIENCE_SECONDS)
         folder, name = os.path.split(_path())
         connection.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}.socket")  # the real path may be too long
+        if not is_alike(connection):
+            raise ConnectionError
         os.umask(mask := os.umask(0))
         request = marshal.dumps((sys.argv, dict(os.environb), mask, __file__))
         streams = b"".join(each.to_bytes(4, sys.byteorder) for each in (0, 1, 2, os.open(".", os.O_PATH)))
-        connection.sendmsg([len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
-        connection.sendall(request)
+        connection.sendall(len(request).to_bytes(4) + request)
         if connection.recv(1) != ACCEPTED:
             raise ConnectionError
-        connection.sendall(ACCEPTED)  # only now may it read the event, so that never do both of us
+        # The streams go last. In the queue of a hung process they would stay open, and the host would wait for them.
+        connection.sendmsg([ACCEPTED], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
     except OSError:
         connection.close()
         return None
@@ -56,10 +58,22 @@ def run_there(*, with_signals: bool = False) -> int | None:
     raise ConnectionError("the resident process ended before it answered")
 
 
+def is_alike(connection: _socket.socket) -> bool:
+    """Whether the process at the other end may do just what this one may."""
+    pid = int.from_bytes(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[:4], sys.byteorder)
+    return _bounds(pid) == _bounds("self")
+
+
+def _bounds(process: int | str) -> list[object]:
+    """A command that runs there inherits the resource limits and control groups too."""
+    with open(f"/proc/{process}/limits", "rb") as limits, open(f"/proc/{process}/cgroup", "rb") as groups:
+        return [*confinement(process), limits.read(), groups.read()]
+
+
 def start_if_busy() -> None:
     """Start the resident process if another hook ran a moment ago. A single call leaves nothing running."""
-    lock = f"{_path()}.lock"
     try:
+        lock = f"{_path()}.lock"
         os.makedirs(os.path.dirname(lock), mode=0o700, exist_ok=True)
         is_busy = os.path.exists(lock) and time.time() - os.path.getmtime(lock) < _REPEATED_SECONDS
         os.close(os.open(lock, os.O_CREAT, 0o600))
@@ -76,7 +90,7 @@ def _path() -> str:
     """One for each installation and confinement. It repeats `user_folder`, whose imports would cost too much here."""
     base = os.environ.get("XDG_STATE_HOME", "")
     state = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
-    identity = sys.executable, __file__, _interpreter_variables(), confinement("self")
+    identity = sys.executable, __file__, _interpreter_variables(), _bounds("self")
     return os.path.join(state, "capgraph", "resident", f"{crc32(ascii(identity).encode()):08x}")
 
 

@@ -5,8 +5,8 @@ import marshal
 import os
 import signal
 import socket
-import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -14,7 +14,6 @@ from importlib import import_module
 from capgraph.cli import resident
 from capgraph.cli.process import hosted_status
 from capgraph.core.redaction import Redactor
-from capgraph.system.confinement import confinement
 
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
@@ -32,12 +31,15 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
     name = os.path.basename(path)
     with socket.socket(socket.AF_UNIX) as listener:
         os.lockf(os.open(f"{name}.lock", os.O_WRONLY), os.F_TLOCK, 0)  # of two that start, one ends here
+        started = time.time_ns()
         for module in modules:
             with suppress(ImportError):
                 import_module(module)
         _warm_up()
         files = _loaded_files()
-        state, own = _state_of(files), confinement("self")
+        state = _state_of(files)
+        if state is None or any(changed > started for _, changed in state):  # it may have loaded half an upgrade
+            return
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         with suppress(FileNotFoundError):
@@ -53,23 +55,21 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
                         break
                     if os.fork() == 0:
                         listener.close()
-                        _serve_one(caller, own, command)
+                        _serve_one(caller, command)
         os.unlink(f"{name}.socket")
 
 
-def _serve_one(caller: socket.socket, own: list[str], command: Callable[[], int]) -> None:
+def _serve_one(caller: socket.socket, command: Callable[[], int]) -> None:
     """Become the caller, run its command, and end."""
     try:
-        pid, uid, _ = struct.unpack("3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if uid != os.getuid() or confinement(pid) != own:
+        if not resident.is_alike(caller):
             return
-        size, (*streams, folder), _, _ = socket.recv_fds(caller, 4, 4)
-        argv, variables, mask, code = marshal.loads(caller.recv(int.from_bytes(size), socket.MSG_WAITALL))
+        size = int.from_bytes(caller.recv(4, socket.MSG_WAITALL))
+        argv, variables, mask, code = marshal.loads(caller.recv(size, socket.MSG_WAITALL))
         if code != resident.__file__:
             return
         caller.sendall(resident.ACCEPTED)
-        if caller.recv(1) != resident.ACCEPTED:
-            return
+        _, (*streams, folder), _, _ = socket.recv_fds(caller, 1, 4)  # fails if the caller has given up
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
             os.close(stream)
