@@ -165,6 +165,15 @@ def test_a_list_written_as_one_string_is_added_to(project):
     assert (project.root / "capgraph.toml").read_text() == policy
 
 
+@pytest.mark.parametrize("setting", [{"timeout": 5}, {"async": True}])
+def test_a_hook_that_the_host_would_not_wait_for_is_reported_and_replaced(project, home, setting):
+    hook = {"type": "command", "command": "capgraph hook || exit 2", **setting}
+    project.write(".claude/settings.json", {"hooks": {"PreToolUse": [{"hooks": [hook]}]}})
+    assert "must wait" in str(faults(project, home)["claude"])
+    run(project, "install", "claude")
+    assert "must wait" not in str(faults(project, home))
+
+
 def test_moving_a_server_loses_no_restriction_on_it(project):
     policy = 'permissions.deny = ["mcp__db__drop"]\n[mcp.db]\nenabled_tools = ["a", "c"]\ndisabled_tools = ["c"]'
     project.write("capgraph.toml", policy), project.agent("reader", disallowedTools="mcp__db__insert")

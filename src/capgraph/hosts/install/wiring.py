@@ -170,6 +170,9 @@ class Wiring(ABC):
             return f"it lacks `--host {self.name}`"
         if hook.group.get("matcher") not in (None, "", "*", ".*"):
             return "its matcher leaves out some tools"
+        timeout, minute = hook.entry.get("timeout"), 60_000 if self.name == "gemini" else 60
+        if hook.entry.get("async") or (isinstance(timeout, int | float) and timeout < minute):
+            return "the host must wait a minute for it, or a slow verdict lets the call through"
         return not_on_path(words[0])
 
     @property
