@@ -57,11 +57,12 @@ def outcome(reply):
         ("gemini", "read_file", {"file_path": "src/a.py"}, "allow"),
         ("gemini", "read_many_files", {"include": ["src/a.py", ".env"]}, "deny"),
         ("gemini", "read_many_files", {"include": ["**"]}, "ask"),
-        ("gemini", "replace", {"file_path": "locked/a", "old_string": "a", "new_string": "b"}, "deny"),
+        ("gemini", "replace", {"file_path": "locked/a", "old_string": "", "new_string": "b"}, "deny"),
         ("gemini", "web_fetch", {"prompt": "Compare https://good.test/a with https://bad.test/b"}, "deny"),
         ("gemini", "web_fetch", {"prompt": "Summarise https://good.test/a"}, "allow"),
         ("gemini", "google_web_search", {"query": "q"}, "deny"),
         ("gemini", "invoke_agent", {"agent_name": "spy", "prompt": "p"}, "deny"),
+        ("gemini", "read_mcp_resource", {"uri": "wiki:docs://a", "server": "capgraph"}, "ask"),
         ("gemini", "save_memory", {"fact": "f"}, "ask"),
         ("opencode", "bash", {"command": "cat ../.env", "workdir": "src"}, "deny"),
         ("opencode", "write", {"filePath": "src/b.py", "content": ""}, "allow"),
@@ -136,6 +137,21 @@ def test_a_call_to_the_gateway_is_left_to_the_gateway(project, home, host, tool,
     assert send(project, host, tool, {"a": 1}, **fields).verdict in ("allow", None)
     send(project, host, tool, {"a": 1}, moment="after", **fields)
     assert logged(home) == [] and json.loads(cli(project, "approvals", "--json")) == {"approvals": []}
+
+
+@pytest.mark.parametrize("uri", ["docs://a", "capgraph:docs://a"])
+def test_geminis_resource_goes_to_the_gateway_which_alone_judges_it(project, home, uri):
+    reply = send(project, "gemini", "read_mcp_resource", {"uri": uri})
+    assert (reply.verdict, reply.input, logged(home)) == ("allow", {"uri": "capgraph:docs://a"}, [])
+
+
+@pytest.mark.parametrize(("tool", "path"), [("read_file", "%2Eenv"), ("write_file", "@locked/a"), ("replace", "a.py")])
+def test_a_path_that_gemini_would_take_for_another_is_refused(project, tool, path):
+    given = {"file_path": path, "content": "", "old_string": "a", "new_string": "b"}
+    with pytest.raises(AssertionError, match="absolute path"):
+        send(project, "gemini", tool, given)
+    project.write("@types/a.py", "a")
+    assert send(project, "gemini", tool, given | {"file_path": "@types/a.py"}).verdict
 
 
 def test_a_search_loses_its_denied_files_and_does_not_tell_that_they_matched(project):

@@ -10,10 +10,11 @@ from typing import Any
 
 from msgspec import Struct, convert, json
 
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
-from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, TranslatedCall, as_tool, below
+from capgraph.hosts.host import GATEWAY, HookAnswer, Host, HostEvent, Matches, Moment, TranslatedCall, as_tool, below
 
-_SHELL = "run_shell_command"
+_SHELL, _RESOURCE = "run_shell_command", "read_mcp_resource"
 
 
 class _Mcp(Struct):
@@ -41,6 +42,8 @@ def _read(data: Json, moment: Moment) -> HostEvent:
     payload = convert(data, _Payload)
     mcp, response = payload.mcp_context, payload.tool_response or _Response(payload.prompt)
     content = response.llmContent
+    if moment == "before" and payload.tool_name in HOST.tools:
+        _require_literal_path(payload)
     return HostEvent(
         host="gemini",
         moment=moment,
@@ -48,12 +51,31 @@ def _read(data: Json, moment: Moment) -> HostEvent:
         cwd=below(payload.cwd, payload.tool_input.get("dir_path") if payload.tool_name == _SHELL else None),
         session=payload.session_id,
         tool=f"mcp__{mcp.server_name}__{mcp.tool_name}" if mcp else payload.tool_name,
-        input=payload.tool_input,
+        input=_resource(payload.tool_input) if payload.tool_name == _RESOURCE else payload.tool_input,
         server=mcp.server_name if mcp else None,
         scratch=_scratch(payload),
         text=content if isinstance(content, str) else json.encode(content).decode(),
         failed=bool(response.error),
     )
+
+
+def _require_literal_path(payload: _Payload) -> None:
+    """Gemini CLI decodes `%2E`, drops a leading `@`, and searches the project for a file to edit that is not there.
+
+    Each would open another file than the one that was judged.
+    """
+    given = payload.tool_input
+    path = str(given.get("file_path") or given.get("dir_path") or "")
+    is_sought = payload.tool_name == "replace" and given.get("old_string") and not os.path.isabs(path)
+    must_exist = path if is_sought else path.split("/")[0] if path.startswith("@") else None
+    if re.search("%[0-9A-Fa-f]{2}", path) or (must_exist and not os.path.exists(below(payload.cwd, must_exist))):
+        raise CapgraphError(f"Gemini CLI would guess which file {path!r} means. Give its absolute path, unescaped")
+
+
+def _resource(given: Json) -> Json:
+    """Its `uri` is `SERVER:URI`, or a bare URI that any server may answer. `_reply` sends that one to the gateway."""
+    named = re.fullmatch(rf"(?s)({GATEWAY}|[^:/]+(?=:[\w+.-]+://)):(.*)", uri := str(given.get("uri", "")))
+    return {"server": named[1], "uri": named[2]} if named else {"server": GATEWAY, "uri": uri}
 
 
 def _scratch(payload: _Payload) -> tuple[str, ...]:
@@ -67,11 +89,11 @@ def _scratch(payload: _Payload) -> tuple[str, ...]:
 def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     if answer.result is not None:
         return {"decision": "deny", "reason": answer.result}  # after a call, the reason replaces its result
-    if answer.verdict is None:
-        return {}
-    rewrite = {"hookEventName": "BeforeTool", "tool_input": event.input | answer.changes}
-    extra = {"hookSpecificOutput": rewrite} if answer.changes else {}
-    return {"decision": answer.verdict, "reason": answer.reason, **extra}
+    reply: Json = {"decision": answer.verdict, "reason": answer.reason} if answer.verdict else {}
+    changed = answer.changes and event.input | answer.changes
+    if (event.tool, event.moment) == (_RESOURCE, "before"):
+        changed = {"uri": "{server}:{uri}".format_map(event.input)}
+    return reply | ({"hookSpecificOutput": {"hookEventName": "BeforeTool", "tool_input": changed}} if changed else {})
 
 
 def _fetch(given: Json) -> Sequence[TranslatedCall]:
@@ -114,6 +136,7 @@ HOST = Host(
         "grep_search": _SEARCH,
         "search_file_content": _SEARCH,
         "web_fetch": _fetch,
+        _RESOURCE: as_tool("Resource", server="server", uri="uri"),
         "google_web_search": as_tool("WebSearch", query="query"),
         "activate_skill": as_tool("Skill", skill="name"),
         "invoke_agent": as_tool("Agent", subagent_type="agent_name", prompt="prompt"),
