@@ -122,8 +122,7 @@ class _Cel(Compiled):
             if composed(source) != source:
                 self._composed_program = _environment(VARIABLES).compile(encodable(composed(source)))
         except ImportError:
-            remedy = "install it: a rule is never skipped for want of it"
-            raise RuleError(str(MissingExtra("conditions", "A CEL expression")), remedy) from None
+            raise RuleError(str(MissingExtra("conditions", "CEL")), "or remove the expression") from None
         except RuntimeError as error:
             fault = re.sub(r"^.*?<input>:\d+:(\d+): | \(in container ''\)", "", str(error).partition("\n")[0])
             remedy = "write CEL over input, principal, agent and labels, such as input.amount > 100 && agent == 'x'"
