@@ -54,7 +54,7 @@ def test_the_core_and_each_extra_declare_exactly_what_they_import():
         declared = names(PROJECT["optional-dependencies"][extra]) if extra else core
         needed = {module: names(providers[module]) for module in modules}
         assert [module for module in modules if not needed[module] & (declared | core)] == [], extra
-        assert declared <= set().union(*needed.values()), extra
+        assert declared <= {"lxml"}.union(*needed.values()), extra  # Beautiful Soup loads lxml by its name
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(tmp_path):
