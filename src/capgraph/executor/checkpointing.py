@@ -10,7 +10,8 @@ from capgraph.core.actions import Writes
 from capgraph.core.ports import ToolError
 from capgraph.executor.context import CallContext
 from capgraph.system.cancellation import uninterrupted
-from capgraph.undo.checkpoints import Checkpoints, paths_changed_by
+from capgraph.undo.changes import paths_changed_by
+from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.repository import CheckpointError
 
 _turn: ContextVar[tuple[str, str] | None] = ContextVar("turn", default=None)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.inspection import inspect
 from capgraph.config.load import Config
 from capgraph.core.actions import Reads, Sandboxed, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
@@ -33,7 +34,6 @@ from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.sandbox.layout import TEMP
 from capgraph.system.files import LocalFiles
-from capgraph.wiring import inspect
 
 UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""

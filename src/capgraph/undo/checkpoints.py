@@ -10,16 +10,15 @@ from contextlib import contextmanager, suppress
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
-from capgraph.system.files import Journal, LocalFiles, locked, write_atomic
+from capgraph.system.files import Journal, locked, write_atomic
 from capgraph.undo import watcher
+from capgraph.undo.changes import ANY_PATH
 from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
 from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
 from capgraph.undo.scan import Scanner
 
-ANY_PATH = ""
 VERSION = 1
 KEPT_DAYS = 14
 KEPT_TURNS = 200
@@ -47,21 +46,6 @@ class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Files that somebody else wrote while the call ran."""
     undoes: str | None = None
     """The turn that it reverses."""
-
-
-def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
-    """All the files that a call can change. If it could be any, `ANY_PATH` and then those that it overwrites."""
-    writes = [action for action in actions if isinstance(action, Writes)]
-    overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)
-    if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
-        return ()
-    for action in actions:
-        only_reads = isinstance(action, Runs) and not action.caveat and (action.nature == "reads" or action.wrapper)
-        if isinstance(action, Runs | Unknown) and (writes or not only_reads):
-            return ANY_PATH, *overwritten
-    if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
-        return ANY_PATH, *overwritten
-    return tuple(path for write in writes for path in (write.path, LocalFiles().real(write.path)))
 
 
 class Checkpoints:

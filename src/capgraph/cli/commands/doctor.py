@@ -15,6 +15,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from capgraph.agents.inspection import inspect
 from capgraph.cli.options import Options, json_option, with_agent_options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.running import run_async
@@ -28,7 +29,6 @@ from capgraph.providers.environment import key_variable, with_environment
 from capgraph.sandbox.probe import probe
 from capgraph.system.folders import can_create, project_folder
 from capgraph.wire.abilities import resolve_model
-from capgraph.wiring import inspect
 
 _MARKS = {"ok": ("✓", "green"), "note": ("·", "cyan"), "warning": ("!", "yellow"), "error": ("✗", "red")}
 _STDERR_LINES = 10

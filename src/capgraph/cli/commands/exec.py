@@ -31,7 +31,8 @@ from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.shell.analysis import analyse
 from capgraph.tools.shells.bash import Bash
-from capgraph.undo.checkpoints import Checkpoints, UndoStep, paths_changed_by
+from capgraph.undo.changes import paths_changed_by
+from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.repository import CheckpointError
 
 SANDBOX_FAILED, NOT_FOUND = 125, 127
