@@ -181,6 +181,7 @@ def test_after_a_crash_nothing_planted_takes_effect(box, project):
         signal_pipe.read_text()
         crashing.send_signal(signal.SIGKILL)
     assert (project.root / "a/capgraph.toml").exists()
+    os.mkdir(abandoned := user_folder("cache", "tmp", "0a1b2c3d"))
     assert "Quarantined" in project.cli("call", "Bash", "true").stderr
     assert sorted(path.name for path in project.root.rglob("*")) == [
         ".claude",
@@ -189,7 +190,7 @@ def test_after_a_crash_nothing_planted_takes_effect(box, project):
         "plant.sh",
         "settings.json",
     ]
-    assert os.listdir(user_folder("cache", "tmp")) == ["lock"]
+    assert not os.path.exists(abandoned)
 
 
 def test_records_of_another_version_or_none():

@@ -73,7 +73,7 @@ class CommandServer:
             notes, closed = await asyncio.to_thread(self._watch.patrol)
             for path, access in closed.items():
                 self._channel.close_path(path, access)
-            for note in notes if self._job.lasting else ():  # its result may be hours away, and a server has none
+            for note in notes:  # its result may be hours away, and is for the model
                 logging.getLogger("capgraph").warning(note)
 
     async def _answer(self, request: list[str], reply: socket.socket) -> None:
