@@ -122,6 +122,12 @@ async def test_a_failed_generation_is_paid_for(project, format):
     assert run.end.usage.estimated_cost_usd > whole.usage.estimated_cost_usd
 
 
+async def test_a_history_that_the_servers_template_refuses_is_summarised(project):
+    refusal = Fault(500, "Jinja Exception: Conversation roles must alternate user/assistant/user/assistant/...")
+    run = await talk(project, [READ, refusal, "Notes.", "Done."], "openai-chat")
+    assert (run.end.text, "a summary is to replace it" in run.warnings) == ("Done.", True)
+
+
 async def test_a_rate_limit_that_speaks_of_tokens_is_no_overflow(project):
     run = await talk(project, [Fault(429, "Too many tokens, please wait before trying again."), "Done."])
     assert (run.end.text, run.of(events.Compacted)) == ("Done.", [])
@@ -233,11 +239,22 @@ async def test_a_schema_is_fitted_for_the_model_and_calls_are_held_to_the_origin
     assert EMAIL in last.schemas["send"]["properties"]["to"]["description"]
 
 
-@every_format
-async def test_a_schema_that_is_refused_all_the_same_is_simplified(project, format):
+@pytest.mark.parametrize(
+    ("format", "refusal"),
+    [
+        *(
+            (each, Fault(400, "tools.function.parameters is not a valid moonshot flavored json schema"))
+            for each in FORMATS
+        ),
+        ("openai-chat", Fault(400, "Unsupported keyword '$defs' in tools[3]")),
+        ("openai-chat", Fault(400, "Invalid API parameter, please check the documentation.")),
+        ("openai-chat", Fault(500, "JSON schema conversion failed")),
+    ],
+)
+async def test_a_schema_that_is_refused_all_the_same_is_simplified(project, format, refusal):
     def script(request):
         if "$defs" in request.schemas.get("send", ()):
-            return Fault(400, "tools.function.parameters is not a valid moonshot flavored json schema")
+            return refusal
         return [call("ToolSearch", query="select:send"), call("send", to="a@example.com"), "Done."][request.turn]
 
     async with running(project, script, format=format, tools=[sender(defer=True)], mode="bypassPermissions") as run:

@@ -33,7 +33,9 @@ _OUT_OF_CREDIT = re.compile(
     r"|exceeded_current_quota",
     re.IGNORECASE,
 )
-_REJECTED_ANYWAY = re.compile(r"image (input|data)|support (image|vision)|multimodal|moderation|flagged", re.IGNORECASE)
+_REJECTED_ANYWAY = re.compile(
+    r"image (input|data)|support (image|vision)|multimodal|moderation|flagged|jinja|schema conversion", re.IGNORECASE
+)
 """Refusals of content that come with another status: OpenRouter's 403 and 404, and llama.cpp's and Ollama's 500."""
 _STATUS_IN_STREAM = {
     400: r"invalid_(request|prompt|argument|image|base64)|bad_?request|image_|content_filter|_policy|data_inspection",

@@ -15,14 +15,18 @@ from capgraph.wire.history import Part, content_of
 from capgraph.wire.thread import Baseline, Thread
 
 _THINKING = re.compile(r"thinking|reasoning|thought|signature|encrypted", re.IGNORECASE)
-_SCHEMA = re.compile(r"schema|function_?declarations|\bparameters\b|pattern|regex|grammar", re.IGNORECASE)
+_SCHEMA = re.compile(
+    r"schema|function_?declarations|\bparameters?\b|pattern|regex|grammar|keyword"
+    r"|\btools\W\d|tool definition|function '",
+    re.IGNORECASE,
+)
 _FILTERED = re.compile(
     r"content.?(filter|policy|management|exists risk)|moderation|flagged|inspection|inappropriate|invalid_prompt"
     r"|sensitive|high risk|guardrail",
     re.IGNORECASE,
 )
 _TOO_MANY_IMAGES = re.compile(r"(too many|number of|at most|up to|more than|maximum of) (\d+ )?image", re.IGNORECASE)
-_HISTORY = re.compile(r"\b(messages|input|contents)[.\[]\d|tool_use|tool.call|function.call", re.IGNORECASE)
+_HISTORY = re.compile(r"\b(messages|input|contents)[.\[]\d|tool_use|tool.call|function.call|\broles?\b", re.IGNORECASE)
 
 
 class Repair(Struct, frozen=True):
