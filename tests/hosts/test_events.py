@@ -154,6 +154,10 @@ def test_a_path_that_gemini_would_take_for_another_is_refused(project, tool, pat
     assert send(project, "gemini", tool, given | {"file_path": "@types/a.py"}).verdict
 
 
+def test_a_text_that_the_host_cut_inside_a_character_is_read(project):
+    assert send(project, "opencode", "write", {"filePath": "src/b", "content": "\ud83d"}).verdict == "allow"
+
+
 def test_a_search_loses_its_denied_files_and_does_not_tell_that_they_matched(project):
     def gemini(text):
         response = {"llmContent": text}

@@ -1,5 +1,6 @@
 """A hook's event from stdin, and its reply to stdout. Hosts run this for every call, so it does without click."""
 
+import json
 import sys
 from collections.abc import Sequence
 
@@ -45,6 +46,8 @@ def _read_event() -> Json:
         if len(data) > _LARGEST_EVENT:
             raise CapgraphError(f"the event is over the limit of {_LARGEST_EVENT >> 20} MB")
     try:
-        return msgspec.json.decode(decode_document(bytes(data)), type=Json)
+        # A host that cuts a long text can leave half a surrogate pair, which is U+FFFD when JavaScript writes it out.
+        text = json.dumps(json.loads(decode_document(bytes(data))), ensure_ascii=False)
+        return msgspec.json.decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), type=Json)
     except (ValueError, RecursionError) as error:
         raise CapgraphError(f"stdin is not an event: {error}. One looks like {EXAMPLE}.") from None

@@ -5,6 +5,8 @@ import os
 import sys
 
 _BLOCK, _INTERRUPTED = 2, 130
+DEADLINE_SECONDS = 50
+"""A host may let the call go on when its hook times out, which Gemini CLI's does after a minute. So we refuse first."""
 
 
 def main() -> None:
@@ -70,6 +72,9 @@ def _run_as_hook() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: os._exit(_blocked("interrupted")))
+    if hasattr(signal, "alarm"):
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(_blocked(f"no verdict within {DEADLINE_SECONDS} s")))
+        signal.alarm(DEADLINE_SECONDS)
     try:
         from capgraph.cli import resident
 

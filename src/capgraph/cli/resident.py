@@ -40,7 +40,9 @@ def run_there(*, with_signals: bool = False) -> int | None:
         if not is_alike(connection):
             raise ConnectionError
         os.umask(mask := os.umask(0))
-        request = marshal.dumps((sys.argv, dict(os.environb), mask, __file__))
+        request = marshal.dumps(
+            (sys.argv, dict(os.environb), mask, __file__, _signal.getitimer(_signal.ITIMER_REAL)[0])
+        )
         streams = b"".join(each.to_bytes(4, sys.byteorder) for each in (0, 1, 2, os.open(".", os.O_PATH)))
         connection.sendall(len(request).to_bytes(4) + request)
         if connection.recv(1) != ACCEPTED:

@@ -65,7 +65,7 @@ def _serve_one(caller: socket.socket, command: Callable[[], int]) -> None:
         if not resident.is_alike(caller):
             return
         size = int.from_bytes(caller.recv(4, socket.MSG_WAITALL))
-        argv, variables, mask, code = marshal.loads(caller.recv(size, socket.MSG_WAITALL))
+        argv, variables, mask, code, seconds_left = marshal.loads(caller.recv(size, socket.MSG_WAITALL))
         if code != resident.__file__:
             return
         caller.sendall(resident.ACCEPTED)
@@ -80,6 +80,7 @@ def _serve_one(caller: socket.socket, command: Callable[[], int]) -> None:
         os.environb.update(variables)
         sys.argv[:] = argv
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds_left and seconds_left + 1)  # a hung copy holds the host's pipes
         _take_signals(caller)
         status = command()
         os.closerange(0, 3)
