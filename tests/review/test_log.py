@@ -58,3 +58,11 @@ def test_the_log_of_the_first_release_is_read(project):
     shutil.copy(sample, path)
     assert len(project.json("log")["entries"]) == len(sample.read_text().splitlines())
     assert [project.cli("log", *options).returncode for options in ((), ["--suggest"])] == [0, 0]
+
+
+def test_a_patch_of_several_files_gets_a_rule_for_each(project):
+    text = f"*** Begin Patch\n*** Add File: src/a\n+{'long ' * 2000}\n*** Delete File: lib/b\n*** End Patch"
+    assert send(project, "codex", "apply_patch", {"command": text}).verdict == "deny"
+    [found] = json.loads(cli(project, "log", "--suggest", "--json"))["suggestions"]
+    project.write("capgraph.toml", f"permissions.allow = {json.dumps(found['rules'])}")
+    assert len(found["rules"]) == 2 and send(project, "codex", "apply_patch", {"command": text}).verdict is None

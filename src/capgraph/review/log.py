@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from capgraph.core.actions import Connects
+from capgraph.core.actions import Connects, Writes
 from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolCall
@@ -149,7 +149,10 @@ def _was_answered(line: Json) -> bool:
 def _rules_for(line: Json, view: AgentView) -> tuple[str, ...]:
     name, given = line["tool"], line.get("input") or {}
     with suppress(CapgraphError):  # the tool is denied by now, or the log has only part of its input
-        if view.resolve(name) or name in FETCHES:
+        tool = view.resolve(name)
+        if tool and name in ("Edit", "Write") and "file_path" not in given and isinstance(given.get("files"), list):
+            call = PreparedCall(tool.info, given, [Writes(str(path)) for path in given["files"]])  # a host's patch
+        elif tool or name in FETCHES:
             call = prepare(ToolCall("", name, given), view, hypothetical=True)[1]
         else:
             call = PreparedCall(tool_named(name), given)
