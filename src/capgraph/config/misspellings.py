@@ -42,15 +42,15 @@ class Corrections:
             self._disallowed[id(agent)] = agent, replace(agent, disallowed=agent.disallowed + meant) if meant else agent
         return self._disallowed[id(agent)][1]
 
+    def doubts(self, policy: Policy) -> Policy:
+        """For a catalogue that is only a part. A near miss may then be the name of another tool, so it only asks."""
+        meant = self._tools_meant(_restrictions(policy))
+        return policy | Policy(ask=list(meant.values())) if meant else policy
+
     def _corrected(self, policy: Policy) -> Policy | None:
         conditional = [each for each in policy.rules if not each.grants]
         described = [(Rule(name, name), traits) for name, traits in policy.tools]
-        meant = self._meant(
-            (
-                *(*policy.deny, *policy.ask, *(each.rule for each in conditional)),
-                *(*(quota.tool for quota in policy.quotas), *(rule for rule, _ in described)),
-            )
-        )
+        meant = self._meant([*_restrictions(policy), *(rule for rule, _ in described)])
         if not meant:
             return None
         return policy | Policy(
@@ -124,6 +124,11 @@ class Corrections:
         for tool in self.catalogue.tools:
             tools.setdefault(plain_name(tool.server or ""), []).append(tool.raw_name or tool.name)
         return tools
+
+
+def _restrictions(policy: Policy) -> list[Rule]:
+    conditional = (each.rule for each in policy.rules if not each.grants)
+    return [*policy.deny, *policy.ask, *conditional, *(quota.tool for quota in policy.quotas)]
 
 
 def _may_be_misspelt(name: str) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.inspection import inspect
 from capgraph.config.load import Config
+from capgraph.config.misspellings import Corrections
 from capgraph.core.actions import Reads, Sandboxed, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.calls import PreparedCall
@@ -20,7 +21,7 @@ from capgraph.core.paths import within
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, stricter_mode
 from capgraph.core.tables import ToolTraits
-from capgraph.core.tools import Json, Platform, ToolInfo
+from capgraph.core.tools import Catalogue, Json, Platform, ToolInfo
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.hosts.host import GATEWAY, Host, HostEvent, TranslatedCall
@@ -117,7 +118,9 @@ def judge(
         decisions += [named] if named.verdict != "allow" else []
     decision = decision_of(reason for each in decisions for reason in each.reasons)
     actions = tuple(action for part in parts for action in part.actions)
-    call = parts[0] if len(parts) == 1 else PreparedCall(parts[0].tool, event.input, actions)
+    files = [action.path for action in actions if isinstance(action, Writes)]
+    whole = event.input | {"files": files} if files else event.input  # the log keeps only the start of a patch
+    call = parts[0] if len(parts) == 1 else PreparedCall(parts[0].tool, whole, actions)
     sandbox = view.sandbox if name == "Bash" else None
     # An allow would skip the host's question about leaving its own sandbox.
     leaves = decision.verdict == "allow" and not confines and event.input.get("dangerouslyDisableSandbox")
@@ -166,6 +169,9 @@ def _view(
     mode = event.mode or config.mode
     servers = [*(server.name for server in config.servers), *agent.shared_servers, *filter(None, [event.server])]
     unknown = [_HostTool(tool_named(name, servers))]
+    is_direct = name.startswith("mcp__") and not is_for_gateway(event)
+    if is_direct and all(rule.tool != name for rule in config.policy.allow):
+        config = replace(config, policy=Corrections(Catalogue((unknown[0].info,))).doubts(config.policy))
 
     def seen_with(tools: Sequence[Tool]) -> AgentView:
         own_mode = stricter_mode(mode, agent.mode or mode)
