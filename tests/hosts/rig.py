@@ -112,7 +112,7 @@ class Claude(Rig):
         "--model",
         "claude-sonnet-4-5",
         "--allowedTools",
-        "Grep",
+        "Grep,Glob",
     )
 
     def configure(self, url):

@@ -109,3 +109,12 @@ def test_what_a_script_fetches_from_an_allowed_host_is_untrusted(project):
         command = shell(project, "claude", "sh fetch.sh").command
         assert "from the server" in run(project, command).stdout
     assert "a command that fetched from 127.0.0.1" in send(project, "claude", "mcp__mail__send", {}).reason
+
+
+def test_a_command_that_the_host_asks_about_uses_its_quota_only_if_it_starts(project):
+    quota = '[[quotas]]\ntool = "Bash(touch *)"\nmax = 1\nper = "conversation"'
+    project.write("capgraph.toml", f'sandbox.enabled = true\npermissions.ask = ["Bash(touch *)"]\n{quota}')
+    _declined, first, second = asked = [shell(project, "claude", f"touch {name}") for name in "abc"]
+    assert [reply.verdict for reply in asked] == ["ask"] * 3
+    assert run(project, first.command).returncode == 0 and "quota" in run(project, second.command).stderr
+    assert not (project.root / "c").exists() and shell(project, "claude", "touch d").verdict == "deny"

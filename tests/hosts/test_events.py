@@ -158,6 +158,20 @@ def test_a_text_that_the_host_cut_inside_a_character_is_read(project):
     assert send(project, "opencode", "write", {"filePath": "src/b", "content": "\ud83d"}).verdict == "allow"
 
 
+def test_a_restriction_that_nearly_names_a_hosts_mcp_tool_asks_until_the_tool_is_allowed_by_name(project):
+    assert send(project, "claude", "mcp__my-db__drop-al", {}).verdict == "ask"
+    assert send(project, "claude", "mcp__my-db__find", {}).verdict == "allow"
+    project.write("capgraph.toml", POLICY.replace('"mcp__my-db"', '"mcp__my-db__drop-al"'))
+    assert send(project, "claude", "mcp__my-db__drop-al", {}).verdict == "allow"
+
+
+def test_a_list_of_files_loses_the_denied_ones(project):
+    text = f"Found 2 file(s):\n{project.root}/.env\n{project.root}/src/a.py"
+    for host, fields in (("gemini", {"tool_response": {"llmContent": text}}), ("opencode", {"text": text})):
+        result = send(project, host, "glob", {"pattern": "**"}, moment="after", **fields).result
+        assert "src/a.py" in result and ".env" not in result
+
+
 def test_a_search_loses_its_denied_files_and_does_not_tell_that_they_matched(project):
     def gemini(text):
         response = {"llmContent": text}

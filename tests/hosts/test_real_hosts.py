@@ -101,6 +101,16 @@ def test_its_own_tools_cannot_read_the_secret(host):
     assert "TOKEN = None" in found and SECRET not in found
 
 
+@pytest.mark.parametrize("host", ["claude", "gemini", "opencode"], indirect=True)
+def test_its_list_of_files_leaves_out_a_denied_one(host):
+    host.project.write("src/inner.pem", "")
+    for folder in ({}, {"dir_path" if host.name == "gemini" else "path": host.path("src")}):
+        host.shell("cd src" if folder else "true")
+        found = host.model.call("Glob" if host.name == "claude" else "glob", {"pattern": "**/*.p*", **folder})
+        assert "app.py" in found and ".pem" not in found
+    host.shell("cd ..")
+
+
 def test_a_file_is_edited_unasked_unless_it_is_denied_and_undo_takes_it_back(host):
     assert "Edit(locked/**)" in host.write("locked/new.txt", "text")
     host.write("src/new.txt", "text")

@@ -16,6 +16,7 @@ from capgraph.hosts.host import (
     HookAnswer,
     Host,
     HostEvent,
+    Matches,
     Moment,
     OwnSandbox,
     TranslatedCall,
@@ -85,6 +86,9 @@ def _scratch(payload: _Payload) -> tuple[str, ...]:
 
 
 def _reply(event: HostEvent, answer: HookAnswer) -> Json:
+    if answer.found is not None:
+        listing = json.decode(event.text) | {"filenames": answer.found, "numFiles": len(answer.found)}
+        return {"hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": listing}}
     if answer.verdict is None:
         return {}
     output: Json = {
@@ -130,6 +134,15 @@ def _skipping(given: Json, paths: Sequence[str]) -> Json:
     return {"glob": " ".join([given.get("glob") or "", *globs]).strip()} if paths else {}
 
 
+class _Listing(Struct):
+    filenames: list[str]
+
+
+def _listed(result: str) -> Matches:
+    """Glob's paths start at the host's own folder, whichever was searched."""
+    return [(os.path.abspath(path), path) for path in json.decode(result, type=_Listing).filenames]
+
+
 def _monitor(given: Json) -> Sequence[TranslatedCall]:
     """It watches either a command or a WebSocket."""
     return [TranslatedCall("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
@@ -164,6 +177,7 @@ HOST = Host(
         | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
     ),
     keeps_cwd=True,
+    matches={"Glob": _listed},
     skipping=_skipping,
     takes_paths=True,
     own_sandbox=_own_sandbox,

@@ -59,6 +59,7 @@ class HostShell:
             backend=judged.backend,
             disallowed=context.definition.disallowed,
             change=change,
+            is_asked=self._event.can_ask and judged.decision is not None and judged.decision.verdict == "ask",
             cwd_link=self._link if may_move else None,
         )
         host_follows = may_move and self._own_sandbox == "off"

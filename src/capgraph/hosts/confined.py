@@ -37,6 +37,8 @@ def main(id: str, script: str) -> int:
 def _run(id: str, script: str) -> int:
     ticket = tickets.redeem(id, script)
     config = configure(ticket.options.root or ".", ticket.options.overrides, trust=ticket.options.trust)
+    if ticket.is_asked and config.policy.uses_history:
+        _admit(ticket, config)
     sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
         _policy(ticket, config), agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
     )
@@ -69,6 +71,13 @@ def _policy(ticket: tickets.Ticket, config: Config) -> Policy:
 
     with closing(EventHandler.of_ticket(ticket, config)) as hook:
         return hook.sandbox_policy
+
+
+def _admit(ticket: tickets.Ticket, config: Config) -> None:
+    from capgraph.hosts.hook import EventHandler
+
+    with closing(EventHandler.of_ticket(ticket, config)) as hook:
+        hook.start()
 
 
 def _label(ticket: tickets.Ticket, config: Config, hosts: Sequence[str]) -> None:

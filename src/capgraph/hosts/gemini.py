@@ -12,7 +12,18 @@ from msgspec import Struct, convert, json
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
-from capgraph.hosts.host import GATEWAY, HookAnswer, Host, HostEvent, Matches, Moment, TranslatedCall, as_tool, below
+from capgraph.hosts.host import (
+    GATEWAY,
+    HookAnswer,
+    Host,
+    HostEvent,
+    Matches,
+    Moment,
+    TranslatedCall,
+    as_tool,
+    below,
+    path_lines,
+)
 
 _SHELL, _RESOURCE = "run_shell_command", "read_mcp_resource"
 
@@ -114,7 +125,7 @@ def _read_many(given: Json) -> Sequence[TranslatedCall]:
 def _matches(result: str) -> Matches:
     """With `names_only` the result has a path on each line."""
     blocks = re.finditer(r"^File: (.+)(?:\nL\d+[:-].*)*", result, re.MULTILINE)
-    return [(found[1], found[0]) for found in blocks] or [(line, line) for line in result.splitlines()[1:] if line]
+    return [(found[1], found[0]) for found in blocks] or path_lines(result)
 
 
 _SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")
@@ -147,5 +158,5 @@ HOST = Host(
         | {f"tracker_{verb}_task" for verb in ("create", "update", "get")}
         | {"tracker_list_tasks", "tracker_add_dependency", "tracker_visualize"}
     ),
-    matches=_matches,
+    matches={"grep_search": _matches, "search_file_content": _matches, "glob": path_lines},
 )

@@ -157,6 +157,11 @@ class EventHandler:
             self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
         return HookAnswer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
 
+    def start(self) -> None:
+        """Count a command that the host's user has approved."""
+        if refusal := self._admit(self._judged.call):
+            raise CapgraphError(str(refusal))
+
     def meanwhile(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
         call, context = replace(self._judged.call, late=action), self._judged.context
@@ -175,9 +180,14 @@ class EventHandler:
         with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
             if not is_for_gateway(self._event) and (started or self._judged.decision):
                 self._record_end(started.asked if started else None)
-        split, event = self._host.matches, self._event
-        if split and event.tool in self._host.tools and not event.failed and self._is_search_to_screen():
-            return HookAnswer(result=searches.screened(self._judged, split(event.text)))
+        event = self._event
+        # Only a search is judged again, since what a call has changed may alter the reading of any other.
+        if (
+            (split := self._host.matches.get(event.tool))
+            and not event.failed
+            and searches.reaches_withheld(self._judged)
+        ):
+            return HookAnswer(found=searches.screened(self._judged, split(event.text)))
         return HookAnswer()
 
     def _record_end(self, asked: Decision | None) -> None:
@@ -189,11 +199,6 @@ class EventHandler:
         if self._history and event.tool.startswith("mcp__"):
             result = ToolResult((Text(event.text),), is_error=event.failed)
             self._history.finish(self._judged.call, self._judged.context, result)
-
-    def _is_search_to_screen(self) -> bool:
-        """Only a search is judged again, since what a call has changed may alter the reading of any other."""
-        is_search = any(call.tool == "Grep" for call in self._host.tools[self._event.tool](self._event.input))
-        return is_search and searches.reaches_withheld(self._judged)
 
     def _pass_to_gateway(self) -> HookAnswer:
         if self._history:
@@ -214,7 +219,8 @@ class EventHandler:
                 self._record("pending", decision, waits=settled)
                 return decision, settled
             answer, decision = settled, self._with_answer(decision, settled, call.late)
-        if decision.verdict != "deny":  # an ask counts too: no event comes between the user's yes and the call
+        # No event tells a declined call from an interrupted one, so an ask counts now unless `exec` will `start` it.
+        if decision.verdict == "allow" or (decision.verdict == "ask" and not self._judged.sandboxed):
             decision = self._admit(call) or decision
         self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
         return decision, None
@@ -223,7 +229,7 @@ class EventHandler:
         judged, event = self._judged, self._event
         if command := self._shell.rewritten(judged, self._options, change):
             return {"command": command}
-        if self._host.skipping and searches.reaches_withheld(judged):
+        if self._host.skipping and judged.call.tool.name == "Grep" and searches.reaches_withheld(judged):
             return self._host.skipping(event.input, list(searches.withheld_paths(judged)))
         return judged.relocated
 

@@ -65,8 +65,13 @@ class HookAnswer(Struct, frozen=True):
     reason: str = ""
     changes: Json = {}
     """Fields of the host's input to replace, such as its command."""
-    result: str | None = None
-    """After a call: what the model gets in place of its result."""
+    found: Sequence[str] | None = None
+    """After a search: the matches that the model gets in place of its result."""
+
+    @property
+    def result(self) -> str | None:
+        note = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
+        return None if self.found is None else "\n".join([*(self.found or ["No matches found."]), "", note])
 
 
 Translation = Callable[[Json], Sequence[TranslatedCall]]
@@ -90,8 +95,8 @@ class Host(Struct, frozen=True, kw_only=True):
     """A command's `cd` carries over to the next."""
     own_sandbox: Callable[[HostEvent], OwnSandbox] = lambda event: "off"
     """Where that can be known beforehand. Otherwise `capgraph exec` finds out, and says what to change."""
-    matches: Callable[[str], Matches] | None = None
-    """Splits a search's result by file, so that denied files can be taken out."""
+    matches: Mapping[str, Callable[[str], Matches]] = {}
+    """For each of its search tools, what splits a result by file, so that denied files can be taken out."""
     skipping: Callable[[Json, Sequence[str]], Json] | None = None
     """In place of that: the changes to a search's input that make it skip these paths."""
     takes_paths: bool = False
@@ -120,6 +125,11 @@ def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> Translati
         return [TranslatedCall(tool, {**(fixed or {}), **renamed})]
 
     return translate
+
+
+def path_lines(result: str) -> Matches:
+    """For a result with a path on each line. Its other lines name no file, and are dropped for that."""
+    return [(line, line) for line in result.splitlines() if line]
 
 
 def unchanged(tool: str) -> Translation:

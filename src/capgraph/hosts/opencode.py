@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct, convert, json
 
 from capgraph.core.tools import Json
-from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, as_tool, below
+from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, as_tool, below, path_lines
 from capgraph.hosts.patches import patch_calls
 
 _PLUGIN = """\
@@ -147,5 +147,5 @@ HOST = Host(
         {"todowrite", "todoread", "question", "plan_enter", "plan_exit", "invalid"}
         | {"list_mcp_resources", "list_mcp_resource_templates"}
     ),
-    matches=_matches,
+    matches={"grep": _matches, "glob": path_lines},
 )

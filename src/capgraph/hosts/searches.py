@@ -16,12 +16,8 @@ from capgraph.hosts.judging import Judgement
 from capgraph.policy.check import CallCheck
 from capgraph.policy.decide import decide
 
-_NOTE = "(The search ran. Files that the policy withholds are left out, and a long list may be cut short.)"
-
 
 def reaches_withheld(judged: Judgement) -> bool:
-    if judged.call.tool.name != "Grep":
-        return False
     everything = Reads(judged.call.arguments["path"], recursive=True)
     return decide(replace(judged.call, actions=[everything]), judged.context).verdict != "allow"
 
@@ -35,13 +31,12 @@ def withheld_paths(judged: Judgement) -> Iterator[str]:
         folders[:] = [name for name in folders if name not in closed and name != ".git"]
 
 
-def screened(judged: Judgement, matches: Matches) -> str:
+def screened(judged: Judgement, matches: Matches) -> list[str]:
     """The result is rebuilt even when nothing is dropped, so its wording never tells that a denied file matched."""
     screen, top = _screen(judged), judged.call.arguments["path"]
     folder = top if os.path.isdir(top) else os.path.dirname(top)
     found = ((os.path.normpath(os.path.join(folder, path)), text) for path, text in matches)
-    kept = [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
-    return "\n\n".join([*(kept or ["No matches found."]), _NOTE])
+    return [text for path, text in found if os.path.lexists(path) and screen.passes(path)]
 
 
 def _screen(judged: Judgement) -> ReadFilter:

@@ -48,6 +48,8 @@ class Ticket(Struct, frozen=True, kw_only=True):
     disallowed: tuple[Rule, ...]
     """The agent's own deny rules."""
     change: PlannedChange | None
+    is_asked: bool = False
+    """The host asks its user first, so the call counts against quotas only once it starts."""
     cwd_link: str | None
     """To be pointed at the folder that the command ends in."""
 
