@@ -35,7 +35,8 @@ when = "'private' in labels"
 def host(request, tmp_path_factory):
     rig = RIGS[request.param](tmp_path_factory.mktemp(request.param))
     rig.server = ServerLog(rig.home.root / "server.log")
-    rig.project.write(".mcp.json", {"mcpServers": {"db": entry(["find", "drop", "move", "customers"], log=rig.server)}})
+    db = entry(["find", "drop", "move", "customers"], resources=["docs://guide"], log=rig.server)
+    rig.project.write(".mcp.json", {"mcpServers": {"db": db}})
     rig.project.write(".env", f"TOKEN={SECRET}\n")
     rig.project.write("key.pem", f"TOKEN={SECRET}\n")
     rig.project.write("src/app.py", "TOKEN = None\n")
@@ -131,6 +132,20 @@ def test_an_mcp_tool_that_asks_is_asked_about_once(host):
     approve(host, host.mcp("move", {"to": "archive"}))
     assert "archive" in host.mcp("move", {"to": "archive"})
     assert host.server.calls.count("move") == 1 and logged(host, "mcp__db__move") == ["pending", "allowed", "succeeded"]
+
+
+@pytest.mark.parametrize("host", ["gemini"], indirect=True)
+def test_geminis_resource_is_asked_about_once(host):
+    uri = re.search(r"[\w+.:/-]*guide", host.model.call("list_mcp_resources", {}))[0]
+    approve(host, host.model.call("read_mcp_resource", {"uri": uri}))
+    assert "has docs://guide" in host.model.call("read_mcp_resource", {"uri": "docs://guide"})
+    assert logged(host, "guide") == ["pending", "allowed", "succeeded"]
+
+
+@pytest.mark.parametrize("host", ["gemini"], indirect=True)
+@pytest.mark.parametrize("path", ["key.%70em", "@key.pem"])
+def test_geminis_other_spellings_of_a_denied_file_are_refused(host, path):
+    assert "absolute path" in host.read(path)
 
 
 def test_a_call_through_the_gateway_counts_once_and_its_label_binds_the_hook(host):
