@@ -15,6 +15,7 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from statistics import median, quantiles
 
+import httpx2
 import psutil
 
 from benchmarks.gateway import SCHEMA
@@ -27,19 +28,20 @@ RELEASE = "a3f3dda"
 TURNS, CALLS = 7, 2_000
 CLIENTS, ROUNDS, SECONDS, PAUSE = 200, 30, 2, 0.25
 PLAIN = ("--tool-search", "off")
+_IDS = itertools.count(1)
 
 
 class Connection:
     def __init__(self, streams, version, name):
         (self._reader, self._writer), self._version, self._name = streams, version, name
-        self._ids, self.session = itertools.count(1), ""
+        self.session = ""
 
     def send(self, method, **params):
         head = f"mcp-protocol-version: {self._version}\r\n{self.session}"
         if self._version == MODERN:
             params["_meta"] = envelope(name=self._name)
             head += f"mcp-method: {method}\r\nmcp-name: {params.get('name')}\r\n"
-        body = json.dumps({"jsonrpc": "2.0", "id": f"{id(self)}.{next(self._ids)}", "method": method, "params": params})
+        body = json.dumps({"jsonrpc": "2.0", "id": next(_IDS), "method": method, "params": params})
         head += "accept: application/json, text/event-stream\r\ncontent-type: application/json\r\n"
         head += f"content-length: {len(body)}"
         self._writer.write(f"POST /mcp HTTP/1.1\r\nhost: localhost\r\n{head}\r\n\r\n{body}".encode())
@@ -147,7 +149,8 @@ async def percentile_99(served, clients, seed, *, hanging):
 
 async def abandon(served, client, tool):
     dropped = await connect(served, LEGACY, session=client.session)
-    dropped.send("tools/call", name=tool, arguments={"text": ""})
+    await dropped.request("ping")  # without tokens, the gateway refuses a peer that left before it was identified
+    dropped.send("tools/call", name=tool, arguments={"text": ""} if tool == "a__echo" else {})
     dropped.close()
 
 
@@ -172,6 +175,9 @@ async def hung_rows():
         for number, order in enumerate(itertools.islice(itertools.cycle(itertools.permutations(turns)), 1 + ROUNDS)):
             for name in order:
                 turns[name].append(await percentile_99(*sides[name], number, hanging=name == "hung"))
+        async with httpx2.AsyncClient(trust_env=False) as http:
+            health = (await http.get(served.url.replace("/mcp", "/health"))).json()
+        assert health["requests"]["open"] >= 256, f"the server did not hang: {health}"
     usual, hung, control = (median(each[1:]) for each in turns.values())  # the first round warms up
     return (
         Row(f"99th percentile, {CLIENTS} clients, one server hung", "ms", hung, "none hung", usual, at_most=2),
