@@ -6,12 +6,14 @@ from contextlib import chdir, suppress
 import pytest
 import tomlkit
 
+from capgraph.config.dialects.codex import translate_rules
 from capgraph.config.load import Overrides
+from capgraph.config.syntax.nodes import Malformed
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.hosts.hook import respond
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import HookOptions
-from tests.fuzz.damage import damaged, damaged_text, rounds
+from tests.fuzz.damage import PIECES, damaged, damaged_text, rounds
 from tests.hosts.events import NAMES
 from tests.support.config import load
 
@@ -104,3 +106,12 @@ def test_a_hosts_file_loads_or_says_what_to_mend(project):
         project.write(name, damaged_text(rng, text) if rng.random() < 0.5 else text)
         config = load(project, **{rng.choice(["mcp_files", "settings_files"]): [name]})
         assert all(found.source and found.remedy for found in config.diagnostics), text
+
+
+@pytest.mark.filterwarnings("ignore:invalid .*escape")
+def test_codex_rules_are_translated_or_refused():
+    rule = 'prefix_rule(pattern=["git", ["push", "pull"]], decision="forbidden")'
+    for rng in rounds(300):
+        with suppress(Malformed):
+            translate_rules(damaged_text(rng, rule, [*PIECES, "-" * 20_000, '["a", "b"], ' * 60]))
+    assert translate_rules(rule.replace('"git", ', '["a", "b"], ' * 60)).gaps

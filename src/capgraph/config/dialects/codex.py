@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from itertools import product
+from math import prod
 
 from capgraph.config.dialects.translation import (
     Restriction,
@@ -20,6 +21,8 @@ from capgraph.config.syntax.nodes import Malformed, Node
 _UNRESTRICTED = (None, "auto", "approve")
 """The approval modes that ask no more than capgraph does by default."""
 _READ_ELSEWHERE = ("default_tools_approval_mode", "supports_parallel_tool_calls")
+_MOST_COMMANDS = 10_000
+"""A pattern's alternatives multiply."""
 _DECISIONS: dict[object, Restriction] = {"forbidden": "deny", "prompt": "ask"}
 
 
@@ -57,8 +60,9 @@ def translate_rules(text: str) -> Translation:
     found = Translation()
     try:
         statements = ast.parse(text).body
-    except (SyntaxError, ValueError, RecursionError) as error:
-        raise Malformed(f"the rules cannot be read: {error}", getattr(error, "lineno", None), "mend the file") from None
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # the last two are for deep nesting
+        why = str(error) or "they are nested too deep"
+        raise Malformed(f"the rules cannot be read: {why}", getattr(error, "lineno", None), "mend the file") from None
     for statement in statements:
         try:
             match statement:
@@ -67,7 +71,10 @@ def translate_rules(text: str) -> Translation:
                 case _:
                     raise ValueError
             if verdict := _DECISIONS.get(rule.get("decision")):
-                for words in product(*([word] if isinstance(word, str) else word for word in rule["pattern"])):
+                choices = [[word] if isinstance(word, str) else word for word in rule["pattern"]]
+                if prod(map(len, choices)) > _MOST_COMMANDS:
+                    raise ValueError
+                for words in product(*choices):
                     found.restrict(verdict, command_rule(" ".join(words)), statement.lineno)
         except (ValueError, TypeError, KeyError):
             found.gap("this statement", statement.lineno, "is no plain `prefix_rule`, and is not translated")
