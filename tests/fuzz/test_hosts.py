@@ -36,7 +36,7 @@ EVENT = {
     "permission_mode": "default",
     "servers": ["wiki"],
     "text": "hr/pay:\n  Line 1: a",
-    "tool_response": {"llmContent": "File: hr/pay\nL1: a"},
+    "tool_response": {"llmContent": "File: hr/pay\nL1: a", "filenames": ["hr/pay", "src/a.py"]},
 }
 
 
@@ -57,6 +57,13 @@ def test_an_event_is_answered_or_refused_with_a_reason(project, host):
         for name in NAMES[host].values():
             with chdir(project), suppress(CapgraphError):
                 json.dumps(respond(HOSTS[host], event | {"hook_event_name": name, "tool_input": given}, options))
+
+
+def test_a_listing_of_another_shape_is_refused_with_a_reason(project):
+    project.write("hr/pay", "a"), project.permissions(deny=["Read(hr/**)"])
+    event = {"hook_event_name": "PostToolUse", "cwd": str(project.root), "tool_name": "Glob", "tool_response": "hr/pay"}
+    with pytest.raises(CapgraphError, match="cannot be checked"):
+        respond(HOSTS["claude"], event | {"tool_input": {"pattern": "**"}}, HookOptions(None, True, Overrides()))
 
 
 def test_a_header_for_a_denied_file_is_found_anywhere_in_a_patch(project):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct, convert, json
+from msgspec import Struct, ValidationError, convert, json
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
@@ -140,7 +140,10 @@ class _Listing(Struct):
 
 def _listed(result: str) -> Matches:
     """Glob's paths start at the host's own folder, whichever was searched."""
-    return [(os.path.abspath(path), path) for path in json.decode(result, type=_Listing).filenames]
+    try:
+        return [(os.path.abspath(path), path) for path in json.decode(result, type=_Listing).filenames]
+    except ValidationError as error:
+        raise CapgraphError(f"Glob's result cannot be checked for files that the policy withholds: {error}") from None
 
 
 def _monitor(given: Json) -> Sequence[TranslatedCall]:
