@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 
 from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
-from capgraph.system.files import LocalFiles
 
 ANY_PATH = ""
 
 
 def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
     """All the files that a call can change. If it could be any, `ANY_PATH` and then those that it overwrites."""
-    writes = [action for action in actions if isinstance(action, Writes)]
+    # No file has a NUL in its name, and the system calls would raise.
+    writes = [action for action in actions if isinstance(action, Writes) and "\0" not in action.path]
     overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)
     if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
         return ()
@@ -21,4 +21,4 @@ def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
             return ANY_PATH, *overwritten
     if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
         return ANY_PATH, *overwritten
-    return tuple(path for write in writes for path in (write.path, LocalFiles().real(write.path)))
+    return tuple(path for write in writes for path in (write.path, os.path.realpath(write.path)))
