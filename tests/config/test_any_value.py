@@ -3,10 +3,9 @@
 import json
 import os
 import random
+import re
 
-from capgraph.config.agent_keys import FIELDS
-from capgraph.config.servers import ENTRY
-from capgraph.config.settings import CAPGRAPH
+from tests.support.components import REPOSITORY
 from tests.support.config import load
 
 SCALARS = [
@@ -30,7 +29,32 @@ SCALARS = [
     "é\0",
 ]
 HOOK_KEYS = ["PreToolUse", "hooks", "matcher", "command", "args", "if", "type", "timeout"]
-INNER_KEYS = [*(field.key for field in ENTRY.fields), *FIELDS, *HOOK_KEYS * 3, "serverUrl", "serverCommand", "path", ""]
+
+
+def documented():
+    """The keys under each heading of the reference, which is written from their declarations."""
+    page = (REPOSITORY / "docs/reference.md").read_text().partition("\n## Commands")[0]
+    for section in page.split("\n### ")[1:]:
+        yield section.partition("\n")[0].strip("`●† "), re.findall(r"(?m)^\|`([\w.]+?)(?:\.NAME)?`", section)
+
+
+def top_level(heading, keys):
+    if not heading.startswith("["):
+        return keys
+    name = re.sub(r"\.[A-Z]+$", "", heading.strip("[]"))
+    return [f"{name}.{key}" for key in keys] if heading == f"[{name}]" else [name]
+
+
+TABLES = dict(documented())
+UNSUPPORTED = [
+    "ignorePatterns",
+    "sandbox.filesystem.disabled",
+    "sandbox.network.httpProxyPort",
+    "sandbox.network.socksProxyPort",
+]
+SETTINGS = sorted({key for table in TABLES.items() for key in top_level(*table)}.union(UNSUPPORTED))
+AGENT_KEYS = [*TABLES["[agents.NAME]"], "permission"]
+INNER_KEYS = [*TABLES["[mcp.NAME]"], *AGENT_KEYS, *HOOK_KEYS * 3, "serverUrl", "serverCommand", "path", ""]
 
 
 def value(rng, depth=0):
@@ -50,14 +74,15 @@ def toml(data):
 
 def test_no_value_makes_loading_raise(project):
     rng = random.Random(7)
-    keys = [field.key for field in CAPGRAPH.fields]
     for _ in range(int(os.environ.get("FUZZ_ROUNDS", 150))):
-        settings = {key: value(rng) for key in rng.sample(keys, 6)}
+        settings = {key: value(rng) for key in rng.sample(SETTINGS, 6)}
         server = {rng.choice(["command", "url"]): rng.choice(SCALARS)} | {rng.choice(INNER_KEYS): value(rng, 3)}
         project.write("capgraph.toml", "".join(f'"{key}" = {toml(item)}\n' for key, item in settings.items()))
         project.write(".claude/settings.json", settings | {"hooks": {"PreToolUse": value(rng)}, "env": {"A": None}})
         project.write(".mcp.json", {"servers": {"a": server, "b": value(rng)}, "inputs": value(rng)})
-        project.agent("a", **{key: value(rng, 1) for key in rng.sample(sorted(set(FIELDS) - {"name", "prompt"}), 3)})
+        project.agent(
+            "a", **{key: value(rng, 1) for key in rng.sample(sorted(set(AGENT_KEYS) - {"name", "prompt"}), 3)}
+        )
         config = load(project, trusted=rng.choice([True, None]))
         assert all(found.source and found.source.line and found.remedy for found in config.diagnostics)
         assert all(str(claim).isprintable() for claim in config.trust.claims)

@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 
-from capgraph.config.approvals import remember
+from capgraph.system.folders import project_folder
 from tests.support.config import load, managed, only, servers, texts
 from tests.support.project import Project
 
@@ -12,10 +14,11 @@ def hooks(command):
 
 
 def test_managed_rules_only_drops_every_other_allow_and_keeps_denies(project):
+    Project(Path(project_folder(str(project.root)))).write("approvals.json", {"version": 1, "allow": ["Remembered"]})
+    assert texts(load(project).policy.allow) == ["Remembered"]
     lock = {"allowManagedPermissionRulesOnly": True, "permissions": {"allow": ["Managed"]}}
     managed(project).write("managed-settings.json", lock)
     project.permissions(allow=["Project"], deny=["Bash"])
-    remember(project, ["Remembered"])
     config = load(project, allow=["Option"])
     assert (texts(config.policy.allow), texts(config.policy.deny)) == (["Managed"], ["Bash"])
     assert config.managed_rules_only

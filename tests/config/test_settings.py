@@ -4,17 +4,18 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import chdir
 
 import pytest
+from click.testing import CliRunner
 
+from capgraph.cli.main import capgraph
 from capgraph.config.load import Config, load_config
-from capgraph.config.scopes import find_root
-from capgraph.config.starter import starter_text
 from capgraph.core.diagnostics import ConfigError
 from capgraph.core.settings import Limits, ModelSettings, Roles, SandboxSettings, SearchSettings, Token
 from capgraph.system.folders import project_folder, user_folder
 from tests.support.config import load, managed, only, reported, servers, texts
-from tests.support.project import Project
+from tests.support.project import InProcess, Project
 
 SETTINGS = ".claude/settings.json"
 
@@ -358,6 +359,16 @@ def test_in_the_home_folder_the_users_files_are_read_once(home):
     assert (texts(config.policy.allow), config.trust.claims) == (["Bash"], ())
 
 
+def root_from(folder):
+    """The project that a command takes for its own when it is run in the folder: where it saves a snapshot."""
+    with chdir(folder):
+        done = CliRunner().invoke(capgraph, ["snapshot"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    [saved] = [path for each in (folder, *folder.parents) if (path := each / "capgraph.snapshot.json").exists()]
+    saved.unlink()
+    return saved.parent
+
+
 def test_a_subfolder_of_a_repository(project):
     project.write(".git/HEAD")
     project.permissions(deny=["Top"])
@@ -366,22 +377,22 @@ def test_a_subfolder_of_a_repository(project):
     below = Project(project.write("a/b/x").parent)
     config = load(below)
     assert (texts(config.policy.deny), list(config.agents)) == (["Local"], ["shared"])
-    assert f"pass -C {project.root}" in only(config, "warning") and find_root(below) == str(project.root)
+    assert f"pass -C {project.root}" in only(config, "warning") and root_from(below.root) == project.root
 
 
 def test_a_subfolder_outside_a_repository_is_told_of_the_policy_above_it(project):
     project.permissions(deny=["Top"])
     below = Project(project.write("a/b/x").parent)
-    assert f"pass -C {project.root}" in only(load(below), "warning") and find_root(below) == str(below.root)
+    assert f"pass -C {project.root}" in only(load(below), "warning") and root_from(below.root) == below.root
 
 
 def test_servers_alone_mark_a_project_but_never_hide_a_policy(project):
     project.write(".git/HEAD")
     servers = project.write("a/.mcp.json", {}).parent
     below = project.write("a/b/x").parent
-    assert find_root(below) == str(servers)
+    assert root_from(below) == servers
     project.permissions(deny=["Top"])
-    assert find_root(below) == str(project.root)
+    assert root_from(below) == project.root
 
 
 def test_project_only_leaves_out_the_user_and_the_machine(project, home, monkeypatch):
@@ -413,8 +424,8 @@ def test_an_empty_project_has_the_defaults(project):
 
 @pytest.mark.parametrize("weaker", [False, True])
 def test_the_starter_is_sound_and_so_are_its_examples(project, weaker):
-    text = starter_text(accept_weaker=weaker)
-    project.write("capgraph.toml", text)
+    InProcess(project.root).cli("init", *["--accept-weaker"] * weaker)
+    text = (project.root / "capgraph.toml").read_text()
     config = load(project)
     assert (config.diagnostics, config.sandbox.enabled, config.sandbox.accept_weaker) == ((), True, weaker)
     project.write("capgraph.toml", re.sub(r'(?m)^ *# (?=\[|\w+ = |")', "", text))

@@ -2,13 +2,14 @@
 
 import json
 import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 
-from capgraph.hosts.host import program
 from tests.hosts.events import cli, logged, send, shell
 from tests.support.components import need
 
@@ -52,7 +53,8 @@ def test_claude_codes_shell_follows_a_cd(project):
 
 
 def test_beside_claude_codes_own_sandbox_the_hook_remembers_the_folder(project):
-    project.write(".claude/settings.json", {"sandbox": {"enabled": True, "excludedCommands": [f"{program()} exec *"]}})
+    program = Path(sys.executable).with_name("capgraph")
+    project.write(".claude/settings.json", {"sandbox": {"enabled": True, "excludedCommands": [f"{program} exec *"]}})
     moving = shell(project, "claude", "cd src").command
     assert moving.endswith("'cd src'") and run(project, moving).returncode == 0
     assert "Read(.env)" in shell(project, "claude", "cat ../.env").reason

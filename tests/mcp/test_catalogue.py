@@ -8,7 +8,7 @@ import pytest
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES
-from capgraph.mcp.names import WireNames
+from capgraph.mcp.pool import ServerPool
 from tests.support.pools import call, context, names, running, status
 from tests.support.servers import config, definition
 
@@ -17,6 +17,14 @@ LEGAL = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 def by_raw_name(pool):
     return {tool.raw_name: tool for tool in pool.catalogue.tools}
+
+
+def wire_names(configs, raw_names, taken):
+    """The name of each server's each tool, when all the servers are recorded as listing these."""
+    recorded = {each.name: [definition(raw) for raw in raw_names] for each in configs}
+    tools = ServerPool(configs, taken=taken, recorded=recorded, offline=True).catalogue.tools
+    assert len(tools) == len(configs) * len(set(raw_names))
+    return {(tool.server, tool.raw_name): tool.name for tool in tools}
 
 
 @pytest.mark.spec("R05")
@@ -41,8 +49,7 @@ def test_names_are_legal_unique_and_independent_of_order():
         for _ in range(2):
             rng.shuffle(configs)
             rng.shuffle(words)
-            wire = WireNames(configs, taken={"mcp__a__a"})
-            outcomes.append({(c.name, raw): name for c in configs for raw, name in wire.assign(c, words).items()})
+            outcomes.append(wire_names(configs, words, taken={"mcp__a__a"}))
         given = list(outcomes[0].values())
         assert outcomes[0] == outcomes[1], seed
         assert len({*given, "mcp__a__a"}) == len(given) + 1, seed
@@ -52,8 +59,8 @@ def test_names_are_legal_unique_and_independent_of_order():
 @pytest.mark.spec("R06")
 def test_a_bare_name_never_takes_a_reserved_one_or_another_servers():
     bare, git = ServerConfig(name="own", prefix=False), ServerConfig(name="git")
-    given = WireNames([bare, git], taken={"mine"}).assign(bare, ["Aaa", "Read", "mine", "mcp__git__log"])
-    assert given["Aaa"] == "Aaa"
+    given = wire_names([bare, git], ["Aaa", "Read", "mine", "mcp__git__log"], taken={"mine"})
+    assert given["own", "Aaa"] == "Aaa"
     assert not set(given.values()) & {*BUILTIN_NAMES, "mine", "mcp__git__log"}
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import ServerConfig
-from capgraph.mcp import connection
 from capgraph.mcp.pool import ServerPool
 from tests.support.components import REPOSITORY
 from tests.support.pools import call, names, running, status
@@ -105,7 +104,7 @@ async def test_a_call_to_a_server_that_died_unnoticed_waits_for_the_next(log):
 
 @pytest.mark.spec("R13")
 async def test_if_it_stays_down_its_tools_leave_until_it_is_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_BACKOFF", 0.02)
+    monkeypatch.setattr("capgraph.mcp.connection.FIRST_BACKOFF", 0.02)
     broken = tmp_path / "broken"
     async with running(config("s", ["die", "echo"], exit_if=broken)) as pool:
         broken.touch()
@@ -121,7 +120,7 @@ async def test_if_it_stays_down_its_tools_leave_until_it_is_back(tmp_path, monke
 
 
 async def test_a_crash_loop_backs_off(log, monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_BACKOFF", 300)
+    monkeypatch.setattr("capgraph.mcp.connection.FIRST_BACKOFF", 300)
     async with running(config("s", log=log)) as pool:
         os.kill(log.alive[0], signal.SIGKILL)
         await until(lambda: log.starts == 2)

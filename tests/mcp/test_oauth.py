@@ -9,7 +9,6 @@ import pytest
 
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import OAuthSettings, ServerConfig
-from capgraph.mcp import connection
 from capgraph.mcp.oauth import LoginError, login
 from capgraph.mcp.tokens import TokenFile
 from tests.support.components import REPOSITORY
@@ -30,7 +29,7 @@ def remote(server, **fields):
 
 @pytest.mark.spec("R13")
 async def test_a_server_needs_auth_until_a_login_which_a_running_pool_notices(server, monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_BACKOFF", 300)
+    monkeypatch.setattr("capgraph.mcp.connection.FIRST_BACKOFF", 300)
     async with running(remote(server)) as pool:
         assert (status(pool).state, status(pool).remedy, names(pool)) == ("needs-auth", "run `capgraph login crm`", [])
         await login(remote(server), open_url=browse)

@@ -124,7 +124,7 @@ async def test_a_bad_base_url_is_explained(project, url):
 
 @pytest.mark.parametrize("provider", ["anthropic", "openai", "openai-chat"])
 async def test_the_providers_own_address_needs_a_key(project, provider, monkeypatch):
-    monkeypatch.setattr("capgraph.providers.http.Connection", None)
+    monkeypatch.setattr("asyncio.BaseEventLoop.create_connection", None)
     monkeypatch.setattr("httpx2.AsyncHTTPTransport", None)  # nothing may be sent
     text = (await last_event(project, model="any", provider=provider)).text
     assert text.startswith(f"no API key: set {provider.removesuffix('-chat').upper()}_API_KEY")

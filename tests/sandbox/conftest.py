@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from capgraph import ToolError
 from capgraph.core.agents import MAIN
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import BackendUnavailable
 from capgraph.sandbox.host import SandboxHost, choose_backend
 from capgraph.system.files import LocalFiles
 from capgraph.system.processes import spawn
@@ -28,8 +28,8 @@ BACKENDS = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landloc
 def why_unavailable(backend):
     try:
         choose_backend(SandboxSettings(backend=backend), Workspace("/nowhere", "/nowhere", LocalFiles()))
-    except BackendUnavailable as error:
-        return error.problem
+    except ToolError as error:
+        return str(error)
 
 
 class Box:

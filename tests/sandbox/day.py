@@ -7,10 +7,13 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import asynccontextmanager
+from functools import cache
+from pathlib import Path
 
 from capgraph import Approval, Session
-from capgraph.config.starter import starter_text
+from tests.support.project import InProcess
 
 GIT_USER = {f"GIT_{role}_{field}": "t" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
 PYTHON = f"{shlex.quote(os.path.realpath(sys.executable))} -I -S"
@@ -31,6 +34,14 @@ async def eventually(condition):
             await asyncio.sleep(0.01)
 
 
+@cache
+def starter():
+    """What `init` writes. It probes the sandbox, so it runs once, and in a home that is no test's."""
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as home:
+        InProcess(Path(root)).cli("init", env={"HOME": home})
+        return Path(root, "capgraph.toml").read_text()
+
+
 class Day:
     def __init__(self, project, backend):
         self.project, self.root, self.backend = project, project.root, backend
@@ -38,7 +49,7 @@ class Day:
         self.configure()
 
     def configure(self, sandbox="", **rules):
-        text = starter_text().replace("enabled = true\n", f'enabled = true\nbackend = "{self.backend}"\n{sandbox}\n')
+        text = starter().replace("enabled = true\n", f'enabled = true\nbackend = "{self.backend}"\n{sandbox}\n')
         for listing, added in rules.items():
             text = text.replace(f"\n{listing} = [\n", f"\n{listing} = [\n" + "".join(f'"{rule}",\n' for rule in added))
         self.project.write("capgraph.toml", text)

@@ -3,15 +3,14 @@
 import asyncio
 import os
 import re
+import shlex
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from capgraph.core.ports import ToolError
-from capgraph.sandbox.quarantine import sweep
-from capgraph.sandbox.repositories import is_harmless
+from capgraph import Session, ToolError
 from capgraph.system.folders import user_folder
 
 pytestmark = pytest.mark.spec("R48")
@@ -129,14 +128,15 @@ async def test_a_new_repository_may_not_check_out_elsewhere(box):
     assert not (box.root / "a/.git/config").exists()
 
 
-async def test_a_sweep_catches_a_command_that_is_still_running(box):
+async def test_loading_the_project_catches_a_command_that_is_still_running(box):
     async with box.start("echo planted > capgraph.toml; echo ready; read line") as (process, confined):
         await process.stdout.readline()
-        sweep()
+        Session.from_project(box.root)
         assert os.listdir(box.root) == []
         await process.communicate(b"\n")
         assert "Quarantined" in "".join(confined.finish(0, ""))
-    assert sweep() == [] and os.listdir(user_folder("state", "sandbox", "running")) == []
+    assert Session.from_project(box.root).diagnostics == ()
+    assert os.listdir(user_folder("state", "sandbox", "running")) == []
 
 
 async def test_one_command_cannot_vouch_for_what_another_planted(box):
@@ -193,13 +193,13 @@ def test_after_a_crash_nothing_planted_takes_effect(box, project):
     assert not os.path.exists(abandoned)
 
 
-def test_records_of_another_version_or_none():
+def test_records_of_another_version_or_none(project):
     record = Path(user_folder("state", "sandbox", "running", "a"))
     record.parent.mkdir(parents=True), record.write_text("")
-    assert sweep() == [] and not record.exists()
+    assert Session.from_project(project).diagnostics == () and not record.exists()
     record.write_text('{"version": 99}')
     with pytest.raises(ToolError, match="newer capgraph"):
-        sweep()
+        Session.from_project(project)
 
 
 async def test_the_weaker_backend_refuses_changes_to_guarded_files(weak, project):
@@ -209,9 +209,8 @@ async def test_the_weaker_backend_refuses_changes_to_guarded_files(weak, project
     assert done.notes.count("it is protected") == 3 and (weak.root / ".claude/settings.json").read_text() == "{}"
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
+async def test_git_config_that_is_not_plainly_harmless(strong):
+    harmful = [
         "[core]\n\tfsmonitor = x",
         "[core] pager = x",
         "[CORE]\nhooksPath=x",
@@ -220,7 +219,11 @@ async def test_the_weaker_backend_refuses_changes_to_guarded_files(weak, project
         '[remote "o"]\nuploadpack = x',
         "[core]\nbare = \\\n[user]\nname = x",
         "name = x",
-    ],
-)
-def test_git_config_that_is_not_plainly_harmless(config):
-    assert not is_harmless(config)
+    ]
+    harmless = "[core]\n\tbare = false"
+    configs = {f"r{number}": text for number, text in enumerate([harmless, *harmful])}
+    script = (
+        f"git init -q {name}; printf %s {shlex.quote(text)} > {name}/.git/config" for name, text in configs.items()
+    )
+    assert (await strong.run("set -e; " + "; ".join(script))).status == 0
+    assert [text for name, text in configs.items() if (strong.root / name / ".git/config").exists()] == [harmless]

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from capgraph.core.diagnostics import CapgraphError
+from capgraph import Busy, CapgraphError, StoreDown
 from capgraph.store.approvals import NotPending
-from capgraph.store.backend import Busy, LeaseLost, StoreDown
+from capgraph.store.backend import LeaseLost
 from capgraph.store.quotas import Charge, OverQuota
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder

@@ -11,7 +11,6 @@ from capgraph.core.actions import Connects
 from capgraph.core.ports import ToolError
 from capgraph.system.addresses import is_private
 from capgraph.tools.web import download
-from capgraph.tools.web.pages import to_markdown
 from tests.support.bench import PNG
 from tests.support.components import need
 
@@ -137,7 +136,7 @@ async def test_kinds_of_reply_and_limits(bench, monkeypatch):
             == "[Only the first 5 MB were fetched.]\n" + "x" * 5 * 2**20
         )
         assert "Cannot fetch" in await bench.error("WebFetch", url=f"{site}/torn")
-        monkeypatch.setattr(download, "TIME_LIMIT", 0.1)
+        monkeypatch.setattr("capgraph.tools.web.download.TIME_LIMIT", 0.1)
         assert "timed out" in await bench.error("WebFetch", url=f"{site}/slow")
 
 
@@ -156,12 +155,14 @@ async def test_the_certificate_is_checked_against_the_name(bench, tmp_path, monk
         assert "mismatch" in await bench.error("WebFetch", url=f"https://b.test:{port}")
 
 
-def test_html_reads_as_markdown():
+async def test_html_reads_as_markdown(bench):
     html = """<title>Guide</title><style>p{}</style><nav><a href=/>Home</a></nav><![odd x]>
     <h2>Set   <code>up</code></h2><div hidden><div>no</div>no</div><p>See <a href="b?x=1&amp;y">the <b>docs</b></a>.
     <a href=/icon><svg><g/></svg></a><script>if (a<b) {}</script><ol><li>one<ul><li>deep</ul><li>two</ol>
     <pre>\n<code>a  &lt; b\n  c</code></pre><table><tr><th>k<th>v<tr><td>1<td>2</table>R&D"""
-    assert to_markdown(html, "https://h.test/a/") == (
-        "Guide\n\n## Set `up`\n\nSee [the **docs**](https://h.test/a/b?x=1&y).\n\n1. one\n   - deep\n2. two\n\n"
+    async with serving({"/a/": reply(html.encode(), Content_Type="text/html")}) as (port, _):
+        text = await bench.text("WebFetch", url=f"http://h.test:{port}/a/")
+    assert text == (
+        f"Guide\n\n## Set `up`\n\nSee [the **docs**](http://h.test:{port}/a/b?x=1&y).\n\n1. one\n   - deep\n2. two\n\n"
         "```\na  < b\n  c\n```\n\n| k | v |\n| --- | --- |\n| 1 | 2 |\n\nR&D"
     )

@@ -1,14 +1,18 @@
 """Servers that come and go, and a conversation with the strict mock, without HTTP or an event loop."""
 
+import asyncio
+import tempfile
+from functools import cache
+
 from msgspec import json
 
+from capgraph import Session
 from capgraph.assembly.assemble import assemble
 from capgraph.core.agents import Launch
 from capgraph.core.messages import Answer, Prompt, Text, ToolResult
 from capgraph.core.settings import Environment, ModelSettings, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
-from capgraph.tools.search.tool_search import CallTool, ToolSearch
 from capgraph.wire.abilities import resolve_model
 from capgraph.wire.registry import codec_of
 from capgraph.wire.thread import Entry, Thread
@@ -36,6 +40,19 @@ def spec(name, field="text"):
     return ToolSpec(name, f"Does {name}.", {"type": "object", "properties": {field: {"type": "string"}}})
 
 
+@cache
+def search_tools():
+    """ToolSearch and CallTool, as a session defines them."""
+
+    async def tools():
+        with tempfile.TemporaryDirectory() as root:
+            async with Session(root, dispatch=True) as session:
+                return {node.name: node.tool for node in (await session.agent()).graph.nodes}
+
+    found = asyncio.run(tools())
+    return found["ToolSearch"], found["CallTool"]
+
+
 class World:
     def __init__(self, **servers):
         self.servers = {server: dict.fromkeys(tools, "text") for server, tools in servers.items()}
@@ -44,7 +61,7 @@ class World:
         self.mode, self.role = "default", "main"
 
     def tools(self):
-        yield from (ToolSearch.info, CallTool.info, ToolInfo(spec=spec("Read")), ToolInfo(spec=spec("ExitPlanMode")))
+        yield from (*search_tools(), ToolInfo(spec=spec("Read")), ToolInfo(spec=spec("ExitPlanMode")))
         for server, tools in self.servers.items():
             for name, field in () if server in self.down else tools.items():
                 more = {"server": server, "raw_name": name, "always_load": server in self.resident}
