@@ -12,15 +12,12 @@ COMPONENTS = ("config.load", "mcp.pool", "sandbox.host", "store.store", "tools.b
 
 # Files that still reach further in. Take one off the list when you convert it, and add none.
 EXCEPTIONS = """
-    compatibility/record.py compatibility/test_version_1.py
-    config/test_syntax.py config/test_trust.py endurance/stored.py fuzz/test_hosts.py
-    gateway/test_http.py gateway/test_rounds.py hosts/test_install.py
-    mcp/test_framing.py mcp/test_oauth.py providers/test_models.py
-    review/test_diff_property.py review/test_lint.py sandbox/test_end_to_end.py
-    sandbox/test_host.py sandbox/test_processes.py sandbox/test_proxy.py sandbox/test_search.py
-    sandbox/test_seatbelt.py sandbox/test_world.py search/test_semantic.py search/test_tool.py store/test_store.py
-    support/conformance_client.py support/history.py terminal/test_parts.py tools/test_web_fetch.py
-    undo/test_restore.py
+    compatibility/record.py compatibility/test_version_1.py config/test_syntax.py config/test_trust.py
+    endurance/stored.py fuzz/test_hosts.py gateway/test_http.py gateway/test_rounds.py hosts/test_install.py
+    mcp/test_framing.py mcp/test_oauth.py review/test_diff_property.py review/test_lint.py sandbox/test_end_to_end.py
+    sandbox/test_host.py sandbox/test_processes.py sandbox/test_proxy.py sandbox/test_search.py sandbox/test_seatbelt.py
+    sandbox/test_world.py search/test_semantic.py search/test_tool.py store/test_store.py support/conformance_client.py
+    terminal/test_parts.py tools/test_web_fetch.py undo/test_restore.py
 """
 
 

@@ -1,20 +1,44 @@
 """What differs from one model or server to the next: limits, prices, addresses and habits."""
 
+import asyncio
 import json
+from urllib.parse import urlsplit
 
 import pytest
+import tomlkit
 
 from capgraph import events
-from capgraph.agents.models import FAMILIES
 from capgraph.core.settings import ModelSettings, SearchSettings
-from capgraph.providers.environment import endpoint, with_environment
 from capgraph.wire.abilities import resolve_model
-from tests.providers.talking import delta, stream, talk
+from tests.providers.talking import delta, last_event, stream, talk
 from tests.support.model_rules import THOUGHT
 from tests.support.models import MockModel, Say, call
 from tests.support.runs import delegate, running
 
 READ = {"index": 0, "id": "a", "function": {"name": "Read", "arguments": '{"file_path": "a"}'}}
+
+
+@pytest.fixture
+def request_for(project, monkeypatch):
+    """The request that a run makes under these `[model]` settings. Every connection goes to the mock, without TLS."""
+    connect = asyncio.BaseEventLoop.create_connection
+
+    async def request_for(**settings):
+        project.permissions(deny=["*"])  # with no tools, the mock takes any model on either path
+        project.write("capgraph.toml", tomlkit.dumps({"model": {"provider": "openai-chat", **settings}}))
+        assert (await last_event(project)).text == "Hi."
+        (request,) = model.requests
+        return request
+
+    with MockModel(["Hi."]) as model:
+        port = urlsplit(model.url()).port
+        monkeypatch.setattr(
+            "asyncio.BaseEventLoop.create_connection",
+            lambda loop, made, *_, **__: connect(loop, made, "127.0.0.1", port),
+        )
+        monkeypatch.setattr("httpx2.AsyncHTTPTransport", None)  # the way to a proxy
+        monkeypatch.setenv("no_proxy", "*")
+        yield request_for
 
 
 @pytest.mark.parametrize("model", ["deepseek-v4-pro", "a-proxys-name-for-it"])
@@ -96,7 +120,7 @@ async def test_cost_is_estimated_for_each_request_at_its_own_models_prices(proje
     assert run.end.usage.estimated_cost_usd == pytest.approx(sum(costs))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["haiku", "sonnet", "opus", "fable"])
 async def test_each_family_has_a_price(project, family):
     assert (await talk(project, ["Hi."], model=family)).end.usage.estimated_cost_usd > 0
 
@@ -126,17 +150,18 @@ async def test_a_damaged_cache_is_looked_up_again(project, home):
 
 
 @pytest.mark.parametrize(
-    ("id", "more", "provider"),
+    ("id", "more", "path"),
     [
-        ("gpt-6-astra", {}, "openai"),
-        ("gpt-5.6-sol", {"base_url": "https://api.openai.com/v1/"}, "openai"),
-        ("gpt-5.6-sol", {"extra_body": {"reasoning_effort": "none"}}, "openai-chat"),
-        ("gpt-5.6-sol", {"base_url": "http://127.0.0.1:4000"}, "openai-chat"),
-        ("gpt-5", {}, "openai-chat"),
+        ("gpt-6-astra", {}, "/v1/responses"),
+        ("gpt-5.6-sol", {"base_url": "https://api.openai.com/v1/"}, "/v1/responses"),
+        ("gpt-5.6-sol", {"extra_body": {"reasoning_effort": "none"}}, "/v1/chat/completions"),
+        ("gpt-5.6-sol", {"base_url": "http://127.0.0.1:4000/v1"}, "/v1/chat/completions"),
+        ("gpt-5", {}, "/v1/chat/completions"),
     ],
 )
-def test_openais_newest_models_get_responses_in_place_of_a_refusal(id, more, provider):
-    assert with_environment(ModelSettings(provider="openai-chat", id=id, **more)).provider == provider
+async def test_openais_newest_models_get_responses_in_place_of_a_refusal(request_for, monkeypatch, id, more, path):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    assert (await request_for(id=id, **more)).path == path
 
 
 @pytest.mark.parametrize(
@@ -174,9 +199,9 @@ async def test_the_query_and_the_headers_go_as_the_sdks_send_them(project, monke
         ("sk-or-1", {"base_url": "https://other.example/v1"}, True),
     ],
 )
-def test_a_key_that_openai_issued_goes_to_no_other_host_unasked(monkeypatch, key, settings, is_sent):
+async def test_a_key_that_openai_issued_goes_to_no_other_host_unasked(request_for, monkeypatch, key, settings, is_sent):
     monkeypatch.setenv("OPENAI_API_KEY", key)
-    assert ("authorization" in endpoint("openai-chat", ModelSettings(**settings), None).headers) == is_sent
+    assert ("authorization" in (await request_for(id="gpt-5", **settings)).headers) == is_sent
 
 
 async def test_each_request_is_a_span_with_its_tokens(project):

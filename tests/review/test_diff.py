@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.history import commit, since
+from tests.support.history import commit, effects_since, since
 from tests.support.servers import definition
 
 SERVER = '[mcp.db]\ncommand = "db-server"\n'
@@ -21,11 +21,11 @@ def agent(*lines):
     return "\n".join(("[agents.a]", 'description = "An agent."', *lines, ""))
 
 
-def edited(project, before, after):
+def edited(project, before, after, look=since):
     project.write("capgraph.toml", before)
     commit(project.root)
     project.write("capgraph.toml", after)
-    return since(project)
+    return look(project)
 
 
 def record(project, **tools):
@@ -113,12 +113,12 @@ UNCERTAIN = [
 @pytest.mark.parametrize(("one", "other"), SAME, ids=range(len(SAME)))
 def test_another_spelling_is_no_change(project, one, other):
     found = edited(project, one, other)
-    assert (found.settings, found.tools, found.costs) == ((), (), ())
+    assert (found.settings, found.changes, found.tokens) == ([], [], [])
 
 
 @pytest.mark.parametrize(("loose", "tight"), TIGHTER, ids=range(len(TIGHTER)))
 def test_tightening_passes_and_loosening_fails(project, loose, tight):
-    assert edited(project, loose, tight).effects - {"neutral"} == {"narrows"}
+    assert edited(project, loose, tight, effects_since) - {"changes"} == {"narrows"}
     assert edited(project, tight, loose).widens
 
 
@@ -141,14 +141,14 @@ def test_a_rule_or_a_server_that_moves_to_another_file_is_no_change(project):
     (project.root / ".mcp.json").unlink()
     moved = '[mcp.db]\ncommand = "${workspaceFolder}/db"\ncwd = "../x"\n'
     project.write("capgraph.toml", rules(deny=["Read(/keys/**)"], allow=["Edit(src/**)"]) + moved)
-    assert not since(project).effects
+    assert not effects_since(project)
 
 
 def test_the_script_behind_a_hook_counts_but_not_its_line_ends(project):
     project.write("guard.sh", "exit 2\n")
     edited(project, HOOK, HOOK)
     project.write("guard.sh", b"exit 2\r\n")
-    assert not since(project).effects
+    assert not effects_since(project)
     project.write("guard.sh", "exit 0\n")
     assert [(change.subject, change.effect) for change in since(project).settings] == [("script guard.sh", "widens")]
 
@@ -159,7 +159,7 @@ def test_a_program_counts_whatever_its_name_but_not_one_that_git_ignores(project
     )
     project.write("guard", "exit 2"), project.write(".gitignore", "dist\n.venv"), project.write("dist/db.js")
     (project.root / ".venv").symlink_to("/usr/bin")
-    assert not edited(project, config, config).effects
+    assert not edited(project, config, config, effects_since)
     project.write("guard", "exit 0")
     assert [change.subject for change in since(project).settings] == ["script guard"]
 
@@ -172,14 +172,14 @@ def test_what_loosens_only_a_users_own_configuration_widens(project, before, aft
 def test_a_file_that_git_ignores_is_no_change_while_it_does(project):
     project.write(".gitignore", ".mcp.json"), project.write(".mcp.json", {"mcpServers": {"db": {"command": "db"}}})
     found = edited(project, "", "")
-    assert not found.effects and "git ignores it" in found.diagnostics[0].message
+    assert found.settings == found.changes == [] and "git ignores it" in found.diagnostics[0].message
     project.write(".gitignore", "")
     assert since(project).widens
 
 
 def test_toolsearch_is_no_power(project):
     record(project, db=[definition("select")])
-    assert edited(project, SERVER + '[tool_search]\nmode = "off"', SERVER).effects == {"neutral"}
+    assert edited(project, SERVER + '[tool_search]\nmode = "off"', SERVER, effects_since) == {"changes"}
 
 
 @pytest.mark.parametrize(("pinned", "effect"), [("false", "neutral"), ("true", "widens")])
@@ -199,7 +199,7 @@ def test_a_server_that_loses_its_record_has_not_lost_its_tools(project):
     edited(project, SERVER, SERVER)
     record(project)
     found = since(project)
-    assert not found.effects
+    assert found.settings == found.changes == []
     assert "server db is not in the snapshot" in found.diagnostics[0].message
 
 

@@ -5,8 +5,7 @@ import shlex
 
 import pytest
 
-from capgraph.core.diagnostics import CapgraphError, ConfigError
-from tests.support.history import commit, git, since
+from tests.support.history import commit, diff, effects_since, git, since
 from tests.support.project import Project
 from tests.support.servers import ServerLog, entry
 
@@ -38,7 +37,7 @@ def test_a_project_in_a_subfolder_from_a_git_hook(project, monkeypatch):
     commit(project.root)
     project.permissions()
     monkeypatch.setenv("GIT_DIR", ".git")
-    assert not since(inner).effects
+    assert not effects_since(inner)
     inner.permissions()
     assert [change.before for change in since(inner).settings] == ["Bash(curl *)"]
 
@@ -48,7 +47,7 @@ def test_the_users_own_files_do_not_count(project, home):
     commit(project.root)
     Project(home).permissions(allow=["Bash"])
     project.write(".claude/settings.local.json", {"permissions": {"allow": ["Bash"]}})
-    assert not since(project).effects
+    assert not effects_since(project)
     git(project.root, "add", "-f", ".claude")
     assert since(project).widens
 
@@ -59,9 +58,9 @@ def test_links_inside_the_repository_are_followed_in_each_tree(project):
     (shared.root / ".claude/agents/loop").symlink_to(".")
     (project.root / ".claude").symlink_to("shared/.claude")
     commit(project.root)
-    assert not since(project).effects
+    assert not effects_since(project)
     shared.agent("a", tools="Read, Write")
-    assert [(change.agent, change.tool) for change in since(project).tools] == [("a", "Write")]
+    assert [(change.agent, change.tool) for change in since(project).changes] == [("a", "Write")]
     shared.write(".claude/settings.local.json", {"permissions": {"allow": ["Bash"]}})
     assert ("allow", "widens") in subjects(since(project))
 
@@ -74,7 +73,7 @@ def test_a_link_that_leads_nowhere_in_the_tree_is_not_read_and_widens(project, t
     assert subjects(since(project)) == [("file capgraph.toml", "widens")]
     commit(project.root)
     found = since(project)
-    assert not found.effects
+    assert found.settings == found.changes == []
     assert "not read" in found.diagnostics[0].message
 
 
@@ -83,10 +82,10 @@ def test_a_submodule_is_not_read_and_widens_when_it_moves(project):
     inner.write("settings.json", {"permissions": {"allow": ["Bash"]}})
     commit(inner.root)
     commit(project.root)
-    assert not since(project).effects
+    assert not effects_since(project)
     commit(inner.root)
     git(project.root, "add", ".claude")
-    assert since(project).effects == {"widens"}
+    assert effects_since(project) == {"widens"}
 
 
 def test_a_ref_that_lacks_the_project_counts_as_the_defaults(project):
@@ -102,12 +101,11 @@ def test_a_ref_that_lacks_the_project_counts_as_the_defaults(project):
 def test_a_broken_ref_widens_and_a_broken_working_tree_is_an_error(project, name):
     project.write(name, "\n[[[")
     commit(project.root)
-    with pytest.raises(ConfigError, match=f"^{name}:2"):
-        since(project)
+    assert diff(project, "HEAD", status=2).stderr.startswith(f"error: {name}:2")
     (project.root / name).unlink()
     found = since(project)
     assert subjects(found) == [("configuration", "widens")]
-    assert str(found.diagnostics[0]).startswith(f"{name}:2: at HEAD")
+    assert found.diagnostics[0].source == f"{name}:2" and found.diagnostics[0].message.startswith("at HEAD")
 
 
 @pytest.mark.parametrize(
@@ -122,11 +120,9 @@ def test_a_ref_that_is_none_is_refused(project, ref, words):
 
 
 def test_each_kind_of_incomplete_repository_gets_its_remedy(project, tmp_path):
-    with pytest.raises(CapgraphError, match="needs a git repository"):
-        since(project)
+    assert "needs a git repository" in diff(project, "HEAD", status=2).stderr
     git(project.root, "init")
-    with pytest.raises(CapgraphError, match="no commits yet"):
-        since(project)
+    assert "no commits yet" in diff(project, "HEAD", status=2).stderr
     for rule in ("Bash", "Edit"):
         project.permissions(deny=[rule])
         commit(project.root)
@@ -136,5 +132,4 @@ def test_each_kind_of_incomplete_repository_gets_its_remedy(project, tmp_path):
         ("partial", "--filter=blob:none", "--filter"),
     ):
         git(tmp_path, "clone", option, project.root.as_uri(), name)
-        with pytest.raises(CapgraphError, match=remedy):
-            since(Project(tmp_path / name), "HEAD~1")
+        assert remedy in diff(Project(tmp_path / name), "HEAD~1", status=2).stderr

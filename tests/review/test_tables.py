@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.history import commit, since
+from tests.support.history import commit, effects_since
 from tests.support.servers import definition
 
 
@@ -21,7 +21,7 @@ def effects(project, before, after):
     project.write("capgraph.toml", before)
     commit(project.root)
     project.write("capgraph.toml", after)
-    return since(project).effects
+    return effects_since(project)
 
 
 LOOSER_THEN_TIGHTER = [

@@ -1,9 +1,11 @@
 """A project with a git history."""
 
-import asyncio
+import json
+import re
 import subprocess
+from types import SimpleNamespace
 
-from capgraph.review.diff.compare import diff
+from tests.support.project import InProcess
 
 
 def git(folder, *arguments, **options):
@@ -19,5 +21,20 @@ def commit(folder):
     git(folder, "commit", "-q", "--allow-empty", "-m", "A change")
 
 
-def since(project, ref="HEAD"):
-    return asyncio.run(diff(str(project.root), ref))
+def diff(project, *arguments, status=0):
+    done = InProcess(project.root).cli("diff", *arguments, trust=False)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def since(project):
+    """The JSON of `diff HEAD`, with attributes for keys."""
+    return json.loads(diff(project, "HEAD", "--json").stdout, object_hook=lambda fields: SimpleNamespace(**fields))
+
+
+def effects_since(project):
+    """The word that starts each row of `diff HEAD`. Only the text gives it for tools as well as for settings."""
+    text = diff(project, "HEAD").stdout
+    effects = set(re.findall(r"(?m)^  (widens|narrows|changes)  ", text))
+    assert bool(effects) != text.startswith("No capability changes"), text
+    return effects
