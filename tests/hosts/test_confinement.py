@@ -12,14 +12,15 @@ import pytest
 
 from tests.hosts.events import cli, logged, send, shell
 from tests.support.components import need
+from tests.support.project import starter
 
 READ_SECRET = "import os; print(open('.e' + 'nv').read())"
 
 
 @pytest.fixture(autouse=True)
-def starter(project):
+def started(project):
     need("bwrap")
-    cli(project, "init")
+    project.write("capgraph.toml", starter())
     project.write(".env", "TOKEN=hunter2")
     project.write("src/a.py", "a = 1\n")
     project.write("build.py", READ_SECRET)

@@ -7,13 +7,10 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 from contextlib import asynccontextmanager
-from functools import cache
-from pathlib import Path
 
 from capgraph import Approval, Session
-from tests.support.project import InProcess
+from tests.support.project import starter
 
 GIT_USER = {f"GIT_{role}_{field}": "t" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
 PYTHON = f"{shlex.quote(os.path.realpath(sys.executable))} -I -S"
@@ -32,14 +29,6 @@ async def eventually(condition):
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.01)
-
-
-@cache
-def starter():
-    """What `init` writes. It probes the sandbox, so it runs once, and in a home that is no test's."""
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as home:
-        InProcess(Path(root)).cli("init", env={"HOME": home})
-        return Path(root, "capgraph.toml").read_text()
 
 
 class Day:

@@ -15,6 +15,7 @@ from capgraph import Approval, Policy, Session
 from capgraph.tools.files.write import Write
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
+from tests.support.project import InProcess
 
 pytestmark = pytest.mark.spec("R48")
 
@@ -202,10 +203,10 @@ async def test_with_no_supervisor_a_new_file_stays_and_is_held_out_of_force(day,
     )
     async with day.session():
         assert "Who made it is not known" in await day.works("sh plant.sh")
-    check = ("check", "WebFetch", "https://example.com")
-    assert (held := day.project.cli(*check)).returncode == 3 and "capgraph trust" in held.stderr
-    day.project.cli("trust", "--yes", trust=False)
-    assert day.project.cli(*check).returncode == 0
+    check, cli = ("check", "WebFetch", "https://example.com"), InProcess(day.root).cli
+    assert (held := cli(*check)).returncode == 3 and "capgraph trust" in held.stderr
+    cli("trust", "--yes", trust=False)
+    assert cli(*check).returncode == 0
 
 
 @pytest.mark.parametrize("lasting", [True, False])

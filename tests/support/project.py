@@ -2,7 +2,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+from functools import cache
+from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -56,3 +59,11 @@ class InProcess(Project):
         line = ["-C", os.fspath(self), *["--trust"] * trust, *map(str, arguments)]
         done = CliRunner().invoke(capgraph, line, input=stdin, env=env, catch_exceptions=False)
         return subprocess.CompletedProcess(line, done.exit_code, done.stdout, done.stderr)
+
+
+@cache
+def starter():
+    """What `init` writes. It probes the sandbox, so it runs once, and in a home that is no test's."""
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as home:
+        InProcess(Path(root)).cli("init", env={"HOME": home})
+        return Path(root, "capgraph.toml").read_text()
