@@ -60,7 +60,7 @@ class Index:
         self.tools = tuple(tools)
         self._lexicon = Lexicon()
         # Tuples, since this many lists would set off a full garbage collection in the middle of a build.
-        self._by_name: dict[str, tuple[int, ...]] = defaultdict(tuple)
+        self._by_name: dict[str, tuple[int, ...]] = {}
         self._by_server: dict[str, list[int]] = defaultdict(list)
 
     def advance(self, count: int) -> bool:
@@ -68,11 +68,11 @@ class Index:
         done, by_name = self._lexicon.size, self._by_name
         self._lexicon.add(tools := self.tools[done : done + count])
         for place, tool in enumerate(tools, done):
-            own = own_name(tool).casefold()
-            by_name[own] += (place,)
-            by_name[tool.spec.name.casefold()] += (place,)
-            if not (own.isascii() and own.isidentifier()):
-                by_name[plain_name(own)] += (place,)
+            own, full, here = own_name(tool).casefold(), tool.spec.name.casefold(), (place,)
+            by_name[own] = by_name.get(own, ()) + here
+            by_name[full] = by_name.get(full, ()) + here
+            if not (own.isascii() and own.isidentifier()) and (plain := plain_name(own)) != own:
+                by_name[plain] = by_name.get(plain, ()) + here
             if server := _server_key(tool.server or ""):
                 self._by_server[server].append(place)
         return self._lexicon.size < len(self.tools)

@@ -54,7 +54,8 @@ class Lexicon:
         self._lists: dict[bytes, tuple[list[int], ...]] = {}
         """For each token seen, the posting lists of its terms, so that a token is analysed only once."""
         self._by_start: dict[str, list[str]] = defaultdict(list)
-        self._words: set[str] = set()
+        self._words: dict[str, list[int]] = {}
+        """For each word seen, the posting list of its stem, so that a word is stemmed only once."""
         self._shares: list[float] = []
         """By the number of a field: what one occurrence in it counts for."""
         self._scored: dict[str, Scores] = {}
@@ -65,17 +66,16 @@ class Lexicon:
         """Every tool must be added before the first query."""
         shares, known = self._shares, self._lists
         for number, text in enumerate(chain.from_iterable(map(fields_of, tools)), len(shares)):
-            length = 0
+            found: list[list[int]] = []
             for token in text.encode("utf-8", "replace").translate(_SEPARATORS).split():
                 try:
-                    lists = known[token]
+                    found += known[token]
                 except KeyError:
-                    lists = known[token] = self._analyse(token)
-                for postings in lists:
-                    postings.append(number)
-                    length += 1
+                    found += known.setdefault(token, self._analyse(token))
+            for postings in found:
+                postings.append(number)
             base, slope = _NORMS[number & 3]
-            shares.append(1 / (base + slope * length))
+            shares.append(1 / (base + slope * len(found)))
         self.size += len(tools)
 
     def scores(self, query: str) -> Scores:
@@ -97,12 +97,13 @@ class Lexicon:
         text, lists = token.decode(), []
         is_word = token.isalnum() and len(token) <= _MAX_INEXACT
         plain = plain_words(text) if is_word else [each for word in words(text) for each in plain_words(word)]
-        self._words.update(plain)
-        for term in map(stem, plain):
-            if (postings := self._postings.get(term)) is None:
-                postings = self._postings[term] = []
-                if len(term) >= _MIN_INEXACT:
-                    self._by_start[term[:_MIN_INEXACT]].append(term)
+        for word in plain:
+            if (postings := self._words.get(word)) is None:
+                if (postings := self._postings.get(term := stem(word))) is None:
+                    postings = self._postings[term] = []
+                    if len(term) >= _MIN_INEXACT:
+                        self._by_start[term[:_MIN_INEXACT]].append(term)
+                self._words[word] = postings
             lists.append(postings)
         return tuple(lists)
 
@@ -166,7 +167,7 @@ class Lexicon:
         """The terms that a word may be a misspelling of. Whole words are compared: a typing error can hide a suffix."""
         if not _MIN_INEXACT <= len(word) <= _MAX_INEXACT or stem(word) in self._postings or stem(word) in synonyms():
             return []
-        return sorted({stem(edit) for edit in self._words.intersection(_edits(word))})
+        return sorted({stem(edit) for edit in self._words.keys() & _edits(word)})
 
 
 def _edits(word: str) -> Iterator[str]:
