@@ -19,10 +19,11 @@ def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
         if _run(folder, ("log", "--no-walk", "--format=", f"{arguments[1]}^{{commit}}"), settings) is not None:
             return []
         arguments = (*_HISTORY, f"--find-object={arguments[1]}")
+    keys: list[str] | None = []
     if arguments[0] == "diff" or "--modified" in arguments:  # comparing the working tree would run content filters
-        keys = _run(folder, ("config", "--name-only", "--list"), ()) or ()
-        settings += ((key, "") for key in keys if key.startswith("filter."))
-    names = _run(folder, arguments, settings)
+        keys = _run(folder, ("config", "--name-only", "--list"), ())
+        settings += ((key, "") for key in keys or () if key.startswith("filter."))
+    names = None if keys is None else _run(folder, arguments, settings)  # unknown filters cannot be turned off
     if names is None:
         paths = arguments[arguments.index("--") + 1 :] if "--" in arguments and "--follow" not in arguments else ()
         names = _run(folder, ("ls-files", "--full-name", "--", *(paths or [":/"])), settings)
