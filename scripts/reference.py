@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from msgspec import NODEFAULT, Struct, structs
 
+from capgraph.cli.decorators import with_agent_options
 from capgraph.cli.main import COMMANDS, capgraph
-from capgraph.cli.options import with_agent_options
 from capgraph.config.agent_keys import AGENT
 from capgraph.config.hooks import HOOK
 from capgraph.config.schema import Field, declared_fields

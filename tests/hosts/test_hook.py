@@ -128,8 +128,21 @@ def test_nothing_slow_is_imported(project, arguments):
     event = LS.replace('"ls"', '"ls", "timeout": 5, "run_in_background": false')
     done = project.cli(*arguments, stdin=event, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "click" in imported
+    assert done.returncode == 0 and "capgraph.policy.decide" in imported
     assert not imported & {"asyncio", "rich", "yaml", "jsonschema_rs", "httpx2", "mcp"}
+
+
+@pytest.mark.parametrize("call", [("Bash", "ls"), ("Bash", "make"), ("Read", ".env"), ("Bash", "{a: 1}"), ("Bsh", "")])
+def test_a_plain_check_does_without_click_and_answers_the_same(project, call):
+    def check(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "capgraph", "-C", project.root, "check", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True)
+        said = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+        return "click.core" in done.stderr, (done.returncode, done.stdout, said)
+
+    plain, parsed = check(*call), check("--", *call)
+    assert (plain[0], parsed[0]) == (False, True)
+    assert plain[1] == parsed[1]
 
 
 def test_a_guard_that_only_claude_code_can_run_makes_other_hosts_ask(project):

@@ -1,9 +1,10 @@
 """Input to a command: what is typed for a tool, and files of JSON lines."""
 
 import re
+import sys
+from contextlib import nullcontext
 from typing import TypeVar
 
-import click
 import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
@@ -30,7 +31,7 @@ def tool_input(text: str) -> Json | str:
 def read_lines(file: str, kind: type[T], example: str) -> list[T]:
     """The JSON lines of a file, or of stdin for `-`, however it was saved. Blank lines do not count."""
     name = "stdin" if file == "-" else file
-    with click.open_file(file, "rb") as stream:
+    with nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as stream:
         data = stream.read()
     try:
         text = decode_document(data)

@@ -1,6 +1,5 @@
 """The entry point: global options, the table of commands, and errors without tracebacks."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,6 @@ import click
 
 from capgraph.cli.output import errors_reported, prepare_streams
 from capgraph.cli.project import Project
-from capgraph.config.scopes import find_root
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.version import __version__
 
@@ -114,7 +112,7 @@ def capgraph(ctx: click.Context, root: str | None, trust: bool) -> None:
 
     Exit status: 0 success or allow; 1 deny, findings or a failed tool; 2 bad usage or configuration; 3 would ask.
     """
-    ctx.obj = Project(os.path.realpath(root or find_root(".")), trust, os.path.realpath(root or "."))
+    ctx.obj = Project.chosen(root, trust=trust)
 
 
 def main() -> None:

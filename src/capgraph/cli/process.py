@@ -17,7 +17,12 @@ def main() -> None:
     try:
         if _is_ticket():
             _run_ticket()
-        _run()
+        if call := _plain_check(sys.argv[1:]):
+            from capgraph.cli import checking
+
+            checking.main(*call)
+        else:
+            _run()
     except KeyboardInterrupt:  # during the imports, before click is there to catch it
         sys.exit(_INTERRUPTED)
     except SystemExit as ending:
@@ -39,6 +44,19 @@ def _end_at_once(status: int) -> None:
 def _command(arguments: list[str]) -> str | None:
     after = zip(("", *arguments), arguments, strict=False)
     return next((word for before, word in after if before != "-C" and not word.startswith("-")), None)
+
+
+def _plain_check(arguments: list[str]) -> tuple[str | None, str, str] | None:
+    """The folder, tool and input of `[-C FOLDER] check TOOL INPUT`. Any other arguments are for click to parse."""
+    match arguments:
+        case ["check", tool, text]:
+            folder = None
+        case ["-C", folder, "check", tool, text] if os.path.isdir(folder) and os.access(folder, os.R_OK):
+            pass
+        case _:
+            return None
+    is_literal = os.name != "nt"  # there click expands `~` and wildcards
+    return (folder, tool, text) if is_literal and "-" not in (tool[:1], text[:1]) else None
 
 
 def _run() -> None:

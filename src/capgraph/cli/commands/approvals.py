@@ -11,7 +11,7 @@ import click
 from msgspec import json
 
 from capgraph.agents.approvals import Approvals
-from capgraph.cli.options import json_option
+from capgraph.cli.decorators import json_option
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.current import configure

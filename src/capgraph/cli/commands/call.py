@@ -6,8 +6,9 @@ import sys
 import click
 
 from capgraph.agents import calls
+from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.options import Options, json_option, servers_of, with_agent_options
+from capgraph.cli.options import Options, servers_of
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json, sanitize
 from capgraph.cli.running import run_async
 from capgraph.core.calls import Outcome, Refused

@@ -5,7 +5,7 @@ import sys
 import click
 from msgspec.structs import asdict
 
-from capgraph.cli.options import json_option
+from capgraph.cli.decorators import json_option
 from capgraph.cli.output import FAILED, diagnostic_json, eprint, has_colour, location, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async

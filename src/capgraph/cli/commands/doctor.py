@@ -16,7 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.inspection import inspect
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.running import run_async
 from capgraph.config.files import Place

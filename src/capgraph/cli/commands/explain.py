@@ -7,7 +7,8 @@ import click
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.items import explain_item
 from capgraph.assembly.stages import StageContext
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, display, print_json
 from capgraph.cli.render.graph_json import item_json, node_json
 from capgraph.cli.render.graph_text import explanation, item_explanation

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import click
 from msgspec.structs import replace
 
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, one_line, print_json
 from capgraph.cli.running import run_async
 from capgraph.config.files import Place

@@ -14,7 +14,8 @@ from msgspec import json
 from msgspec.structs import asdict, replace
 
 from capgraph.agents.actor import actor_for
-from capgraph.cli.options import Options, json_option
+from capgraph.cli.decorators import json_option
+from capgraph.cli.options import Options
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.core.text import counted, elided, some

@@ -6,7 +6,8 @@ import time
 
 import click
 
-from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.decorators import with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import eprint, print_bytes
 from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError

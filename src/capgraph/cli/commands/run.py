@@ -13,8 +13,9 @@ from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import OnAsk
 from capgraph.agents.runtime import Runtime
+from capgraph.cli.decorators import with_agent_options
 from capgraph.cli.headless import OUTPUT_FORMATS, work
-from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async

@@ -10,8 +10,9 @@ import click
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.inputs import read_lines
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import console, eprint, one_line, print_json
 from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra

@@ -6,7 +6,8 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
-from capgraph.cli.options import Options, with_agent_options
+from capgraph.cli.decorators import with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import eprint
 from capgraph.cli.running import run_async
 from capgraph.config.load import Config

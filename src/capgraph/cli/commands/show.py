@@ -7,7 +7,8 @@ import click
 
 from capgraph.agents.actor import Actor
 from capgraph.assembly.items import item_nodes
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import console, diagnostic_json, display, eprint, location, print_json
 from capgraph.cli.render.graph_json import item_json, matrix_json, node_json, server_json
 from capgraph.cli.running import run_async

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import click
 
-from capgraph.cli.options import json_option
+from capgraph.cli.decorators import json_option
 from capgraph.cli.output import FAILED, diagnostic_json, eprint, one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async

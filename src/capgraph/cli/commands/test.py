@@ -8,7 +8,8 @@ import click
 import msgspec
 
 from capgraph.agents.runtime import Runtime
-from capgraph.cli.options import Options, json_option, with_agent_options
+from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, eprint, one_line, print_json
 from capgraph.cli.running import run_async
 from capgraph.core.tools import Json
