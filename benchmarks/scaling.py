@@ -15,6 +15,7 @@ FLAT = 1.5
 
 def of_tools():
     script = [call("ToolSearch", query="invoice"), *[USE] * TURNS]  # the search waits for the index to be built
+    drive("capgraph", 2, "deferred", script, runs=TURNS)  # a first run loads the table of models, which takes memory
     base, small, large = (drive("capgraph", count, "deferred", script, runs=TURNS) for count in (2, 1_000, 10_000))
     against = "1,000 tools"
     yield Row("CPU a turn, 10,000 tools deferred", "ms", each(large), against, each(small), at_most=FLAT)
