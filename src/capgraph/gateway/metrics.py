@@ -1,16 +1,21 @@
 """Prometheus metrics, for one replica. A label holds a configured server's name or a fixed word, and nothing else."""
 
-from collections.abc import Mapping
-from functools import cache
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 from capgraph.core.diagnostics import MissingExtra
 
 try:
-    from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+    from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector, generate_latest
+    from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+    from prometheus_client.registry import Collector
+    from prometheus_client.utils import INF, floatToGoString
 except ImportError:
     raise MissingExtra("metrics", "/metrics") from None
 
-_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 300)
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 300, INF)
 _GAUGES = {
     "requests": "Requests in progress.",
     "streams": "Open notification streams.",
@@ -21,16 +26,17 @@ _GAUGES = {
 }
 
 
-class Metrics:
+class Metrics(Collector):
+    """Calls are tallied in plain numbers, since the library's own counters take a lock for each addition."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        calls = Counter(
-            "capgraph_calls", "Calls, reads and prompts.", ("server", "method", "verdict"), registry=registry
-        )
-        errors = Counter("capgraph_call_errors", "Allowed calls that failed.", ("server",), registry=registry)
-        seconds = Histogram("capgraph_call_seconds", "Allowed calls.", ("server",), buckets=_BUCKETS, registry=registry)
-        self._calls, self._errors, self._seconds = cache(calls.labels), cache(errors.labels), cache(seconds.labels)
+        self._calls: dict[tuple[str, str, str], int] = defaultdict(int)
+        self._errors: dict[str, int] = defaultdict(int)
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._buckets: dict[str, list[int]] = defaultdict(lambda: [0] * len(_BUCKETS))
+        registry.register(self)
         self._gauges = {name: Gauge(f"capgraph_{name}", help, registry=registry) for name, help in _GAUGES.items()}
         self._state = Gauge(
             "capgraph_upstream_state", "1 for a server's state.", ("server", "state"), registry=registry
@@ -38,11 +44,26 @@ class Metrics:
         self._open = Gauge("capgraph_upstream_requests", "Requests that wait for it.", ("server",), registry=registry)
 
     def count(self, server: str, method: str, verdict: str, seconds: float, *, failed: bool) -> None:
-        self._calls(server, method, verdict).inc()
+        self._calls[server, method, verdict] += 1
         if verdict == "allow":
-            self._seconds(server).observe(seconds)
+            self._seconds[server] += seconds
+            self._buckets[server][bisect_left(_BUCKETS, seconds)] += 1
             if failed:
-                self._errors(server).inc()
+                self._errors[server] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        labels = "server", "method", "verdict"
+        calls = CounterMetricFamily("capgraph_calls", "Calls, reads and prompts.", labels=labels)
+        errors = CounterMetricFamily("capgraph_call_errors", "Allowed calls that failed.", labels=["server"])
+        seconds = HistogramMetricFamily("capgraph_call_seconds", "Allowed calls.", labels=["server"])
+        for values, count in self._calls.items():
+            calls.add_metric(values, count)
+        for server, count in self._errors.items():
+            errors.add_metric([server], count)
+        for server, counts in self._buckets.items():
+            buckets = zip(map(floatToGoString, _BUCKETS), accumulate(counts), strict=True)
+            seconds.add_metric([server], [*buckets], self._seconds[server])
+        yield from (calls, errors, seconds)
 
     def render(self, gauges: Mapping[str, float], servers: Mapping[str, tuple[str, int]]) -> bytes:
         """`servers` gives each one's state and its open requests."""
