@@ -99,6 +99,7 @@ async def test_a_client_that_floods_a_hung_tool_holds_up_nobody_else(project, lo
             ("capgraph_calls_total", "tools/call", "wiki", "deny"): 1,
             ("capgraph_calls_total", "tools/call", "wiki", "ask"): 1,
             ("capgraph_call_seconds_count", "time"): 1,
+            ("capgraph_call_seconds_bucket", "300.0", "time"): 1,
             ("capgraph_pending_approvals",): 1,
             ("capgraph_upstream_state", "wiki", "saturated"): 1,
             ("capgraph_upstream_requests", "wiki"): 8,
@@ -108,6 +109,7 @@ async def test_a_client_that_floods_a_hung_tool_holds_up_nobody_else(project, lo
 
 async def test_connections_that_never_finish_a_request_are_closed(project):
     patch = "import capgraph.gateway.listener as module; module.HEAD_SECONDS = module.BODY_SECONDS = 0.3"
+    patch += "; module.IDLE_SECONDS = 0.3"
     async with over_http(project, patch=patch) as served:
         port = httpx2.URL(served.url).port
         health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
@@ -123,6 +125,8 @@ async def test_connections_that_never_finish_a_request_are_closed(project):
         half = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"
         replies = await asyncio.gather(*map(said_after, (b"", b"\r\n", health, half, health + b"\r\n" + health)))
         assert [reply[:12] for reply in replies] == [b"", b"", b"", b"", b"HTTP/1.1 200"]
+        idle = await asyncio.gather(*(said_after((health + b"\r\n") * count) for count in (1, 2)))
+        assert [reply.count(b"HTTP/1.1 200") for reply in idle] == [1, 2]
         with socket.create_connection(("127.0.0.1", port)) as endless, pytest.raises(ConnectionError):
             endless.sendall(health + b"X: " + b"x" * 50_000_000)
 

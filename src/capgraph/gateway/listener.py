@@ -28,7 +28,7 @@ from capgraph.system.peers import peer_uid
 HEAD_SECONDS = 10.0
 BODY_SECONDS = 30
 _WRITE_SECONDS = 60
-_IDLE_SECONDS = 75
+IDLE_SECONDS = 75
 """Longer than a load balancer's, so that it never reuses a connection just as we close it."""
 _KEEP_ALIVE_SECONDS = 15
 _MAX_HEAD_BYTES = 2**16
@@ -66,13 +66,14 @@ class Request:
         self.connection: _HttpConnection = scope["state"]["connection"]
         self.method: str = scope["method"]
         self.path: str = scope["path"]
-        self.headers = headers = dict[str, str]()
+        headers: dict[str, str] = {}
+        self.headers = headers
         """A repeated header has its values joined, so that it equals nothing that one value would."""
         for raw_name, raw_value in scope["headers"]:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
         self.reply_headers: dict[str, str] = {}
-        self.task = cast(asyncio.Task[None], asyncio.current_task())
+        self.task = cast("asyncio.Task[None]", asyncio.current_task())
         self._receive, self._send = receive, send
         self._unsent: deque[Json] = deque()
         self._unsent_bytes = 0
@@ -120,14 +121,15 @@ class Request:
         if not self._writing or self._writing.done():
             self._writing = asyncio.create_task(self._write())
 
-    async def flush(self) -> None:
-        await (self._writing or self._write())
+    def flush(self) -> Awaitable[None]:
+        return self._writing or self._write()
 
     def _queue_head(self, status: int, *fields: tuple[bytes, bytes]) -> None:
         if "expect" in self.headers:  # never told to go on, it may or may not send its body, so nothing can follow
             self.reply_headers["connection"] = "close"
-        more = [(name.encode(), value.encode()) for name, value in self.reply_headers.items()]
-        self._unsent.append({"type": "http.response.start", "status": status, "headers": [*fields, *more]})
+        for name, value in self.reply_headers.items():
+            fields += ((name.encode(), value.encode()),)
+        self._unsent.append({"type": "http.response.start", "status": status, "headers": fields})
 
     def _queue_body(self, body: bytes, *, last: bool) -> None:
         self._unsent.append({"type": "http.response.body", "body": body, "more_body": not last})
@@ -184,13 +186,11 @@ class _HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         if request := self.request:
             timer = self.loop.call_later(request.grace, request.task.cancel)
             request.task.add_done_callback(lambda _: timer.cancel())
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self.read_at = time.perf_counter()
         self._head_bytes += len(data)  # until a head ends or a body goes on, so that trailers are bounded too
         try:
@@ -241,12 +241,14 @@ class _HttpConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
-            self.read_by = time.monotonic() + _IDLE_SECONDS if self.cycle.response_complete else math.inf
+            self.read_by = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
 
     def on_response_complete(self) -> None:
-        if not self.pipeline:
-            self.read_by = min(self.read_by, time.monotonic() + _IDLE_SECONDS)
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        else:  # uvicorn would set a timer for the idle connection, which the sweep closes in any case
+            self.read_by = min(self.read_by, time.monotonic() + IDLE_SECONDS)
+            self.flow.resume_reading()
 
 
 class HttpServer(uvicorn.Server):
@@ -265,7 +267,6 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             headers=[("cache-control", "no-store")],
-            timeout_keep_alive=_IDLE_SECONDS,
             backlog=16,  # asyncio accepts a whole backlog in one go, which could use up the descriptors
         )
         super().__init__(config)
