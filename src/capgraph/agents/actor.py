@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
 from operator import is_not
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -133,9 +134,9 @@ class Actor:
         """Made again whenever an input has changed, so a parent that enters plan mode binds its running children."""
         runtime, history = self.runtime, self.history
         facts = history.added_to(self.facts) if history else self.facts
-        shared = runtime.config, runtime.catalogue, runtime.background_approver
+        shared = runtime.config, runtime.catalogue, runtime.background_approver, self.parent and self.parent.context
         own = self.definition, self.written_policy, self.principal, self.environment, self._mode, self.model, facts
-        inputs = (*shared, *own, self.parent and self.parent.context)
+        inputs = shared + own
         if self._context is None or any(map(is_not, inputs, self._context_inputs)):
             self._context, self._context_inputs = self._new_context(facts), inputs
         return self._context
@@ -381,7 +382,12 @@ class Actor:
                 del turn.waiting[call_id]
                 self.record(Released(call_id))
         self.require_transcript()
-        arounds = [around for listener in self.runtime.listeners if (around := getattr(listener, "around_call", None))]
+        arounds = [
+            around
+            for listener in self.runtime.listeners
+            # A bound method has no `around_call`, and is slow to say so.
+            if type(listener) is not MethodType and (around := getattr(listener, "around_call", None))
+        ]
         if not arounds:
             return _NO_SPAN
         with ExitStack() as stack:

@@ -63,6 +63,7 @@ class AgentGraph:
         self._shared = shared
         self._loaded: dict[str, None] = {}
         self._inputs: tuple[object, ...] = ()
+        self._asked: tuple[object, object, object] = None, None, None
         self._unloaded = ToolGraph()
         self._graph: ToolGraph | None = None
         self._deferring = False
@@ -77,6 +78,9 @@ class AgentGraph:
             self._graph = None
 
     def current(self, context: AgentContext, catalogue: Catalogue, own: Catalogue) -> ToolGraph:
+        last_context, last_catalogue, last_own = self._asked
+        if self._graph and context is last_context and catalogue is last_catalogue and own is last_own:
+            return self._graph
         abilities = context.model.abilities
         inputs = (*_inputs(context), catalogue, own, abilities, context.mode == "plan")
         if not self._inputs or not all(map(operator.is_, inputs, self._inputs)):
@@ -87,4 +91,5 @@ class AgentGraph:
         if self._graph is None:
             frozen = context.role == "fork"  # R22
             self._graph = self._unloaded if frozen else load(self._unloaded, list(self._loaded), abilities.max_tools)
+        self._asked = context, catalogue, own
         return self._graph

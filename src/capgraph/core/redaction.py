@@ -6,6 +6,7 @@ looks like a secret, by its shape or by the label before it. `secrets` says whic
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -68,7 +69,8 @@ class Redactor:
         text = self.known(text)
         if len(text) < 8:
             return text
-        return re.sub(LABELLED_SECRET, self._masked_match, re.sub(SECRET_SHAPE, self._masked_match, text))
+        shaped, labelled = _secret_patterns()
+        return labelled.sub(self._masked_match, shaped.sub(self._masked_match, text))
 
     def known(self, text: str, *, is_name: bool = False) -> str:
         """Mask only the known values. A plain word counts where it stands alone, and never in a name."""
@@ -111,6 +113,11 @@ class Redactor:
         if not isinstance(value, str):
             return not self._for_review
         return not re.fullmatch(_NO_VALUE, value) and (not self._for_review or bool(re.fullmatch(_INERT, value)))
+
+
+@cache
+def _secret_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    return re.compile(SECRET_SHAPE), re.compile(LABELLED_SECRET)
 
 
 def _spellings(secret: str) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Raw, json
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.redaction import Redactor
@@ -127,15 +127,16 @@ class AuditLog:
     def close(self) -> None:
         self._journal.close()
 
-    def _redacted(self, reason: Reason) -> Json:
+    def _redacted(self, reason: Reason) -> Raw:
         rule, text = reason.rule, self._text
-        return {
+        fields = {
             "action": text(reason.action),
             "verdict": reason.verdict,
             "why": text(reason.why),
             "rule": text(rule.text) if rule else None,
             "source": str(rule.source) if rule and rule.source else None,
         }
+        return Raw(json.encode(fields))
 
     def _text(self, text: str) -> str:
         return self._redactor.text(_abridged(text))

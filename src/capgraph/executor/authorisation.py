@@ -47,7 +47,8 @@ class Authorisation:
     async def authorise(self) -> Decision:
         """The verdict is "ask" only when the call is now `pending`."""
         context = self.context
-        await self._recall()
+        if context.caller.history:
+            await self._recall()
         if context.caller.hooks:
             await self._consult_hooks()
         decision, underway = self._decide(), context.options.resumed.get(context.call_id)
@@ -55,7 +56,7 @@ class Authorisation:
             return answered(decision, allowed=True, why="approved before it paused")
         if underway is False and decision.verdict != "ask":
             return await self._unless_rejected(decision)
-        return await self._settle(decision)
+        return await self._settle(decision) if decision.verdict == "ask" else decision
 
     async def authorise_late(self, action: Action) -> Decision:
         """A running call cannot pause, so the verdict is allow or deny."""

@@ -258,8 +258,10 @@ class Call:
         self.outcome = Refused(self.given, result, decision, auth.unanswered, auth.stop)
 
     def _try_to_record(self, outcome: AuditOutcome, decision: Decision | None = None, **more: str) -> None:
-        with suppress(ToolError):  # only a call that is about to run can still be stopped
+        try:
             self._record(outcome, decision, **more)
+        except ToolError:  # only a call that is about to run can still be stopped
+            return
 
     def _record(
         self, outcome: AuditOutcome, decision: Decision | None = None, tool: str = "", detail: str | None = None

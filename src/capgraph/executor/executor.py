@@ -88,7 +88,7 @@ class _Batch:
             await self._perform(call)
 
     def _is_held(self, call: Call) -> bool:
-        return any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
+        return bool(self._pending) and any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
 
     async def _perform(self, call: Call) -> None:
         if self._options.await_turn:

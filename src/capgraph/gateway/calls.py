@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -71,7 +70,7 @@ class ClientCall:
         self.gateway, self.client, self.request, self.send = gateway, client, request, send
         self.name, self.arguments, self.principal = name, arguments or {}, grant.principal
         self.version, self.askable = version, "elicitation" in abilities
-        self.may_approve = elicitation.can_ask(abilities) and gateway.settings.self_approval != "never"
+        self.may_approve = self.askable and elicitation.can_ask(abilities) and gateway.settings.self_approval != "never"
         self.server = ""
         """The server that it turns out to be for."""
         self.said: Json | None = None
@@ -230,8 +229,7 @@ class ClientCall:
     async def _execute(self, call: ToolCall, graph: ToolGraph) -> Outcome:
         """Calls of servers' tools run side by side, as they would with no gateway between."""
         client, node = self.client, graph.by_name.get(call.name)
-        options = partial(
-            RunOptions,
+        options = RunOptions(
             pause=True,
             approver=self._approve_running if self.may_approve else None,
             elicitor=self._elicit if self.askable else None,
@@ -240,15 +238,15 @@ class ClientCall:
             host=client.host,
             reads_files=True,
         )
-        run, started = partial(self.gateway.runtime.executor.run, client.agent, graph, [call]), time.perf_counter()
+        run, started = self.gateway.runtime.executor.run, time.perf_counter()
         if call.name == SEARCH_TOOL:
             async with client.searching:
-                [outcome] = await run(options())
+                [outcome] = await run(client.agent, graph, [call], options)
         elif node and node.tool and node.tool.server is None and graph is not _FETCH_GRAPH:
             async with client.turns.take() as await_turn:
-                [outcome] = await run(options(await_turn=await_turn))
+                [outcome] = await run(client.agent, graph, [call], replace(options, await_turn=await_turn))
         else:
-            [outcome] = await run(options())
+            [outcome] = await run(client.agent, graph, [call], options)
         if metrics := self.gateway.metrics:
             server = self.server or (node and node.tool and node.tool.server) or ""
             seconds = time.perf_counter() - started

@@ -114,7 +114,8 @@ class Application:
         if not access.admits_origin(headers.get("origin")):
             raise HttpError(403, "This Origin is not admitted. Add it to gateway.allowed_origins.")
         if path == PATH:
-            return await self._mcp(request, await self._grant(request))
+            serve = self._post if request.method == "POST" else self._get_or_delete
+            return await serve(request, await self._grant(request))
         if path == "/health":
             return await self._health(request)
         if path == "/metrics":
@@ -196,12 +197,10 @@ class Application:
 
     # MCP
 
-    async def _mcp(self, request: Request, grant: Grant) -> None:
-        if request.method == "POST":
-            await self._post(request, grant)
-        elif request.method not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
+    async def _get_or_delete(self, request: Request, grant: Grant) -> None:
+        if request.method not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
             raise HttpError(405, "Use POST, or GET and DELETE with a session", {"allow": "POST, GET, DELETE"})
-        elif request.method == "GET":
+        if request.method == "GET":
             await self._get(request, await self._session(request, grant), grant)
         else:
             await self._delete(request, await self._session(request, grant))

@@ -71,6 +71,8 @@ class Exchange:
         self._send: Send = send or (lambda message: None)
         self._can_send = send is not None
         self._modern, self._arrived = request.modern, arrived
+        self._topic = _cancel_topic(client, request.id) if client.has_session else None
+        """Where a cancellation of it would come. Without a session, ids are not unique."""
 
     def start(self) -> asyncio.Task[Json]:
         """The task gives the reply. It is cancelled if the client says so, or leaves."""
@@ -93,13 +95,13 @@ class Exchange:
 
     def _track(self, task: asyncio.Task[Any]) -> None:
         self._client.requests.add(task)
-        if self._client.has_session:  # without one, ids are not unique
-            self._gateway.bus.listen(_cancel_topic(self._client, self._request.id), lambda _: task.cancel())
+        if self._topic:
+            self._gateway.bus.listen(self._topic, lambda _: task.cancel())
 
     def _untrack(self, task: asyncio.Task[Any]) -> None:
         self._client.requests.discard(task)
-        if self._client.has_session:
-            self._gateway.bus.unlisten(_cancel_topic(self._client, self._request.id))
+        if self._topic:
+            self._gateway.bus.unlisten(self._topic)
 
     async def _reply(self) -> Json:
         request = self._request
@@ -193,8 +195,11 @@ class Exchange:
 
     async def call(self) -> Json:
         request = self._request
-        async with self._client.arriving:
+        await self._client.arriving.acquire()  # `async with` would cost two more coroutines
+        try:
             await self._ready(request.params.get("name") if request.method == "tools/call" else None)
+        finally:
+            self._client.arriving.release()
         parties = self._gateway, self._client, self._grant, request, self._send, self._version
         if self._modern:
             return await Round(*parties, request.meta[CAPABILITIES_KEY]).play()

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import repeat
 
 from msgspec.structs import replace
 
@@ -41,16 +42,17 @@ class _Look:
 
     def __init__(self, files: Iterable[str]) -> None:
         stamps = {path: _stamp(path) for path in files}
-        self._present = [(path, stamp) for path, stamp in stamps.items() if stamp]
+        self._present = [path for path, stamp in stamps.items() if stamp]
+        self._stamps = [stamps[path] for path in self._present]
         self._absent = [path for path, stamp in stamps.items() if not stamp]
         self._missing = set(map(_first_missing, self._absent))
 
     def has_changed(self) -> bool:
-        if any(os.access(path, os.F_OK) for path in self._missing):  # unlike `stat`, it raises nothing
+        if any(map(os.access, self._missing, repeat(os.F_OK))):  # unlike `stat`, it raises nothing
             self._missing = set(map(_first_missing, self._absent))
             if any(map(_stamp, self._absent)):
                 return True
-        return any(_stamp(path) != stamp for path, stamp in self._present)
+        return [*map(_stamp, self._present)] != self._stamps
 
 
 class Reloader:

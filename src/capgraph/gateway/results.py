@@ -5,6 +5,7 @@ from typing import Any
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.tools import Json
 from capgraph.gateway.rpc import RpcError, encode
+from capgraph.mcp.definitions import text_in
 from capgraph.mcp.faults import Fault, Refusal
 from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_PARAMS, MODERN, RESOURCE_NOT_FOUND, forwardable, mapping
 
@@ -85,10 +86,11 @@ def _knows(version: str, block: Any) -> bool:
 
 def _block(part: Content, given: Any = None) -> Json:
     """The block as it was given, if that is one that clients know."""
+    if text_in(given) is not None:
+        return mapping(given)
     match given:
         case (
-            {"type": "text", "text": str()}
-            | {"type": "image" | "audio", "data": str(), "mimeType": str()}
+            {"type": "image" | "audio", "data": str(), "mimeType": str()}
             | {"type": "resource", "resource": {"uri": str(), "text": str()} | {"uri": str(), "blob": str()}}
             | {"type": "resource_link", "uri": str(), "name": str()}
         ):

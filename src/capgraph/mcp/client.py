@@ -259,15 +259,15 @@ class ServerSession:
             raise Unanswered(f"gave a result of type {kind!r:.60}, which capgraph does not know")
         return result
 
-    async def _request(
+    def _request(
         self, method: str, params: Json, headers: Headers | None = None, progress: Progress | None = None
-    ) -> Json:
+    ) -> Awaitable[Json]:
         if self.version == MODERN or method == "server/discover":
             params = {**params, "_meta": {**params.get("_meta", {}), **_ENVELOPE}}
             headers = {VERSION_HEADER: MODERN, "mcp-method": method, **(headers or {})}
         else:
             headers = {VERSION_HEADER: self.version} if self.version else {}
-        return await self.peer.request(method, params, headers, progress)
+        return self.peer.request(method, params, headers, progress)
 
     async def _discover(self) -> Json | Fault:
         return await self._attempt("server/discover", {})

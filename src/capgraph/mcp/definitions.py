@@ -159,9 +159,17 @@ def _parsed(text: str) -> Any:
     return text
 
 
+def text_in(block: Any) -> str | None:
+    """The text of a text block. Most blocks are, and `match` would take several times as long to say so."""
+    is_text = isinstance(block, dict) and block.get("type") == "text"
+    return text if is_text and isinstance(text := block.get("text"), str) else None
+
+
 def _read_block(block: Any) -> Content:
+    if (text := text_in(block)) is not None:
+        return Text(text)
     match block:
-        case {"type": "text", "text": str(text)} | str(text):
+        case str(text):
             return Text(text)
         case {"type": "image", "data": str(data), "mimeType": str(media_type)}:
             return Image(media_type, data)

@@ -69,6 +69,8 @@ def list_changed(feature: str) -> str:
 
 def forwardable(meta: Json) -> Json:
     """The part of a `_meta` that a proxy passes on. The keys that MCP reserves describe one hop only."""
+    if not meta:
+        return {}
     return {key: value for key, value in meta.items() if not (key.startswith(RESERVED) or _HOP_BY_HOP.match(key))}
 
 

@@ -92,7 +92,8 @@ def _values(field: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
             is_name = "." in key or "/" in key  # as in {"files": {"src/a.py": "..."}}
-            yield from _values(field, key) if is_name else ()
+            if is_name:
+                yield from _values(field, key)
             if isinstance(item, (str, list, dict)):
                 yield from _values("text" if is_name else key, item)
     elif isinstance(value, list):

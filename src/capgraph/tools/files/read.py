@@ -74,7 +74,7 @@ class Read(Tool):
             # Closing the file on cancellation also stops the thread that is reading it.
             head, seen = await step(_content, file)
             shown = None if head.startswith(b"%PDF-") else await step(_show, file, head, first, limit)
-        context.report(Effects(seen={os.path.realpath(path): seen}))  # not after an offset that showed nothing
+        context.report(Effects(seen={context.workspace.files.real(path): seen}))  # not after an offset past the end
         if shown:
             return shown
         from capgraph.tools.files.pdf import pdf_text
