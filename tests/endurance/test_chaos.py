@@ -17,6 +17,7 @@ from tests.endurance.chaos import Chaos
 from tests.support.gateway import LEGACY, Posting, over_http, over_stdio, text_of
 from tests.support.models import FORMATS, Cut, Fault, MockModel, call
 from tests.support.runs import Run
+from tests.support.servers import entry
 
 pytestmark = pytest.mark.timeout(3600 if "CHAOS_CALLS" in os.environ else 120)
 
@@ -47,6 +48,21 @@ async def test_through_the_library(project, home):
     assert finished[CallFinished] == chaos.kinds.total()
     assert asyncio.all_tasks() == {asyncio.current_task()}
     await chaos.settle(home)
+
+
+async def test_a_server_that_died_is_not_kept_in_memory(project):
+    def sessions():
+        gc.collect()
+        return sum(type(each).__name__ == "ServerSession" for each in gc.get_objects())
+
+    project.write(".mcp.json", {"mcpServers": {"a": entry(["die", "echo"])}})
+    project.permissions(allow=["mcp__a"])
+    async with Session.from_project(project, trust=True) as session:
+        agent, before = await session.agent(), sessions()
+        for _ in range(6):
+            assert not (await agent.call("mcp__a__echo", {"text": "hi"})).is_error
+            assert (await agent.call("mcp__a__die", {})).is_error
+        assert sessions() - before <= 2
 
 
 def served_as(tool):

@@ -94,6 +94,7 @@ class ServerSession:
         self._calls: set[_OpenCall] = set()
         self._watchdog: asyncio.TimerHandle | None = None
         self._subscribing: dict[str, asyncio.Event] = {}
+        self.peer.closed.add_done_callback(lambda _: self._stop_watching(), context=Context())
 
     @property
     def capabilities(self) -> Json:
@@ -229,6 +230,13 @@ class ServerSession:
             self._calls.remove(call)
             if not self._calls:
                 self.peer.stop_answering()
+                self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        """Drop the timer of a closed session. It would keep the session, and the calls that failed in it, in memory."""
+        if self._watchdog and self.peer.closed.done() and not self._calls:
+            self._watchdog.cancel()
+            self._watchdog = None
 
     def _watch(self, longest: float) -> None:
         """End the calls that are out of time. One timer serves them all, since every call gets the same time."""
