@@ -94,6 +94,7 @@ async def released(project):
         raise Skip(f"it needs commit {RELEASE}; run `git fetch --unshallow`")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     patch = f"import sys; sys.path.insert(0, '{folder}/src'); sys.modules['httptools'] = None"
+    patch += "; import gc; gc.set_threshold(100_000)"  # as its own entry point does
     async with over_http(project, *PLAIN, patch=patch) as served:
         yield served
 
