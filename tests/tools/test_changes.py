@@ -97,6 +97,22 @@ async def test_a_file_that_changed_since_it_was_read_is_refused(bench, project):
     assert path.read_text() == "1 2"
 
 
+async def test_reading_part_of_a_file_does_not_let_a_model_write_over_it(bench, project):
+    bench.direct = False
+    path = project.write("a.txt", "one\ntwo\nthree\n")
+    for page in ({"limit": 1}, {"offset": 3}):
+        await bench.text("Read", file_path="a.txt", **page)
+        assert "you have not read it all" in await bench.error("Write", file_path="a.txt", content="")
+    for old, new in (("one", "1"), ("two", "2")):
+        assert not (await edit(bench, old, new, replace_all=True)).is_error
+    assert "you have not read it all" in await bench.error("Write", file_path="a.txt", content="")
+    assert path.read_text() == "1\n2\nthree\n"
+    await bench.text("Read", file_path="a.txt", limit=2)
+    await bench.text("Read", file_path="a.txt", offset=3)
+    await bench.text("Write", file_path="a.txt", content="x")
+    assert path.read_text() == "x"
+
+
 async def test_a_model_must_read_a_file_before_it_writes_over_it(bench, project):
     bench.direct = False
     path = project.write("a.txt", "one\ntwo\n")

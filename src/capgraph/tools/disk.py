@@ -90,10 +90,22 @@ def read_whole(file: BinaryIO) -> bytes:
 
 
 def fingerprint(data: bytes) -> bytes:
-    """What `Facts.seen` holds. It goes by content: times are too coarse, and change when nothing else does."""
+    """Whether a file changed goes by content: times are too coarse, and change when nothing else does."""
     from hashlib import sha256
 
     return sha256(data).digest()
+
+
+def read_up_to(content: bytes, unread: int | None) -> bytes:
+    """A fingerprint for `Facts.seen`, followed by the first line that was not read, if there is one."""
+    return content if unread is None else b"%s%d" % (content, unread)
+
+
+def first_unread(seen: bytes | None, content: bytes) -> int | None:
+    """The first line of the content with this fingerprint that the agent has not read. None if it has read them all."""
+    if seen is None or not seen.startswith(content):
+        return 1
+    return None if seen == content else int(seen.removeprefix(content))
 
 
 def whole_characters(start: bytes) -> bytes:

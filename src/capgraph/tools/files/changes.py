@@ -16,7 +16,7 @@ from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
-from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, pinned, read_whole
+from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, pinned, read_up_to, read_whole
 from capgraph.tools.inputs import file_action, shown, with_absolute, without_nulls
 
 _CONTEXT = 3
@@ -42,7 +42,7 @@ class FileChanger(Tool):
         """The new content, given the old. None is a file that does not exist."""
 
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
-        """Refuse, if need be, to change content that the agent has not seen. Unless `changed`, it never read any."""
+        """Refuse, if need be, to change content that the agent has not seen. Unless `changed`, it read part or none."""
         if changed:
             raise ToolError(f"{arguments[self._field]} has changed since it was read. Read it again, then redo this.")
 
@@ -81,12 +81,15 @@ class FileChanger(Tool):
             if change.data != before:
                 with _held(path, context) as held:
                     _save(held, before, change.data)
+        real = os.path.realpath(path)
         if known or change.whole:
-            context.report(Effects(seen={os.path.realpath(path): fingerprint(change.data)}))
+            context.report(Effects(seen={real: fingerprint(change.data)}))
+        elif context.facts.seen.get(real, b"").startswith(fingerprint(before or b"")):  # read in part; lines have moved
+            context.report(Effects(seen={real: read_up_to(fingerprint(change.data), 1)}))
         return ToolResult.of(f"{shown(path, context.cwd)}: {change.summary}")
 
     def _current(self, arguments: Json, context: Context) -> tuple[bytes | None, bool]:
-        """The content of a file that may be changed, and whether the agent has seen that content."""
+        """The content of a file that may be changed, and whether the agent has seen all of it."""
         path = arguments[self._field]
         if os.path.islink(path):
             raise ToolError(f"{path} is a symbolic link. To change its target, name that: {os.path.realpath(path)}")
@@ -96,9 +99,10 @@ class FileChanger(Tool):
         except FileNotFoundError:
             return None, True
         seen = context.facts.seen.get(os.path.realpath(path))
-        known = seen == fingerprint(data) or (seen is None and not data)
+        content = fingerprint(data)
+        known = seen == content or (seen is None and not data)
         if not known:
-            self.check_seen(arguments, changed=seen is not None, context=context)
+            self.check_seen(arguments, changed=seen is not None and not seen.startswith(content), context=context)
         return data, known
 
 

@@ -19,10 +19,12 @@ from capgraph.tools.disk import (
     MAX_WHOLE,
     explained,
     fingerprint,
+    first_unread,
     in_place,
     in_thread,
     is_small,
     open_regular,
+    read_up_to,
     read_whole,
     whole_characters,
 )
@@ -72,9 +74,15 @@ class Read(Tool):
         step = in_place if is_small(path) else in_thread
         with explained("read", path), await step(_open, path, context) as file:
             # Closing the file on cancellation also stops the thread that is reading it.
-            head, seen = await step(_content, file)
-            shown = None if head.startswith(b"%PDF-") else await step(_show, file, head, first, limit)
-        context.report(Effects(seen={context.workspace.files.real(path): seen}))  # not after an offset past the end
+            head, content = await step(_content, file)
+            shown, following = (
+                (None, None) if head.startswith(b"%PDF-") else await step(_show, file, head, first, limit)
+            )
+        real = context.workspace.files.real(path)
+        unread = first_unread(context.facts.seen.get(real), content)
+        if unread is not None and first <= unread:  # a page counts only if it leaves no gap before it
+            unread = following and max(unread, following)
+        context.report(Effects(seen={real: read_up_to(content, unread)}))
         if shown:
             return shown
         from capgraph.tools.files.pdf import pdf_text
@@ -103,25 +111,25 @@ def _content(file: BinaryIO) -> tuple[bytes, bytes]:
     return data, fingerprint(data)
 
 
-def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> ToolResult:
+def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> tuple[ToolResult, int | None]:
+    """One page, and the offset of the next if the file goes on."""
     if not head:
-        return ToolResult.of("[The file is empty.]")
+        return ToolResult.of("[The file is empty.]"), None
     if image := as_image(head):
-        return ToolResult((image,))
+        return ToolResult((image,)), None
     size = os.fstat(file.fileno()).st_size
     if not (encoding := encoding_of(head if len(head) == size else whole_characters(head))):
-        return ToolResult.error(
-            f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text."
-        )
+        problem = f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text."
+        return ToolResult.error(problem), None
     if file.name.lower().endswith(".ipynb"):
         with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
             return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
     file.seek(0)
     with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
-        shown = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+        shown, following = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
     if not encoding.is_unicode:
         shown += f"\n[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]"
-    return ToolResult.of(shown)
+    return ToolResult.of(shown), following
 
 
 def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
@@ -138,7 +146,7 @@ def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
         yield line
 
 
-def _numbered(lines: Iterator[str], first: int, limit: int) -> str:
+def _numbered(lines: Iterator[str], first: int, limit: int) -> tuple[str, int | None]:
     rows: list[str] = []
     number = spent = 0
     for number, line in enumerate(lines, 1):
@@ -147,15 +155,14 @@ def _numbered(lines: Iterator[str], first: int, limit: int) -> str:
         row = f"{number:6}\t{line}"
         spent += len(row) + 1
         if len(rows) == limit or (rows and spent > _BUDGET):
-            rows.append(f"[The file goes on. Continue with offset {number}.]")
-            break
+            return "\n".join([*rows, f"[The file goes on. Continue with offset {number}.]"]), number
         rows.append(row)
     if number and not rows:
         raise ToolError(f"offset {first} is past the end: the file has {counted(number, 'line')}.")
-    return "\n".join(rows) or "[The file is empty.]"
+    return "\n".join(rows) or "[The file is empty.]", None
 
 
-def _show_cells(cells: list[Json], first: int, limit: int) -> ToolResult:
+def _show_cells(cells: list[Json], first: int, limit: int) -> tuple[ToolResult, int | None]:
     content: list[Content] = []
     spent = 0
     for index, cell in islice(enumerate(cells), min(first - 1, len(cells)), None):
@@ -163,6 +170,6 @@ def _show_cells(cells: list[Json], first: int, limit: int) -> ToolResult:
         spent += sum(len(part.text) if isinstance(part, Text) else _IMAGE_COST for part in parts)
         if index + 1 - first == limit or (content and spent > _BUDGET):
             content.append(Text(f"[The notebook goes on. Continue with offset {index + 1}.]"))
-            break
+            return ToolResult(tuple(content)), index + 1
         content += parts
-    return ToolResult(tuple(content) or (Text(f"[The notebook has {counted(len(cells), 'cell')}.]"),))
+    return ToolResult(tuple(content) or (Text(f"[The notebook has {counted(len(cells), 'cell')}.]"),)), None

@@ -28,7 +28,9 @@ class Write(FileChanger):
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
         super().check_seen(arguments, changed=changed, context=context)
         if not context.direct:
-            raise ToolError(f"{arguments['file_path']} exists, and you have not read it. Read it first, or use Edit.")
+            raise ToolError(
+                f"{arguments['file_path']} exists, and you have not read it all. Read the rest, or use Edit."
+            )
 
     def change(self, arguments: Json, before: bytes | None) -> NewContent:
         content = arguments["content"]
