@@ -28,7 +28,25 @@ def source_of(decision):
     return str(decision.deciding[0].rule.source)
 
 
-@pytest.mark.parametrize("store", [".ssh/id_rsa", ".config/gh/hosts.yml", ".kube/config", ".git-credentials", ".npmrc"])
+@pytest.mark.parametrize(
+    "path", [".claude/projects/p/s.jsonl", ".codex/sessions/2026/s.jsonl", ".gemini/tmp/p/chats/s"]
+)
+def test_a_hosts_transcripts_are_asked_about(root, path):
+    assert Judge(root, allow=EVERYTHING).bash(f"cat ~/{path}").verdict == "ask"
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        ".ssh/id_rsa",
+        ".config/gh/hosts.yml",
+        ".kube/config",
+        ".git-credentials",
+        ".npmrc",
+        ".bundle/config",
+        ".nuget/NuGet/NuGet.Config",
+    ],
+)
 def test_credential_stores_are_closed_to_every_tool_until_a_rule_names_one(root, store):
     path = os.path.join(os.environ["HOME"], store)
     for allow, verdict in ((EVERYTHING, "deny"), ([*EVERYTHING, f"Read(~/{store})"], "allow")):

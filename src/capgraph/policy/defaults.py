@@ -39,6 +39,7 @@ CREDENTIAL_STORES = (
     *(".local/state/capgraph/private", ".local/state/capgraph/oauth"),
     *(".npmrc", ".yarnrc.yml", ".pypirc", ".cargo/credentials", ".cargo/credentials.toml", ".gem/credentials"),
     *(".m2/settings.xml", ".gradle/gradle.properties", ".composer/auth.json", ".config/composer/auth.json"),
+    *(".bundle/config", ".nuget/NuGet/NuGet.Config", ".config/NuGet"),
     *(".config/pypoetry/auth.toml", ".local/share/uv/credentials", *PIP_SETTINGS),
     *(".fly/config.yml", ".config/netlify", ".config/.wrangler", ".local/share/com.vercel.cli", ".config/stripe"),
     *(".config/configstore/firebase-tools.json", ".sentryclirc", ".aliyun", ".ossutilconfig", ".tccli", ".snowflake"),
@@ -53,10 +54,12 @@ DENIED_READS = _rules("Read", (f"~/{path}" for path in CREDENTIAL_STORES))
 
 _MAY_HOLD_SECRETS = (
     *(".bash_history", ".zsh_history", ".local/share/fish/fish_history", ".psql_history", ".mysql_history"),
+    *(".claude/history.jsonl", ".claude/projects", ".codex/history.jsonl", ".codex/sessions", ".gemini/tmp"),
+    *(".codex/archived_sessions", ".local/share/opencode/storage", ".local/share/opencode/opencode.db*"),
     *(".codex/config.toml", ".gemini/settings.json", ".cursor/mcp.json", ".config/opencode/opencode.json"),
     *(".config/opencode/opencode.jsonc", ".config/Claude", "Library/Application Support/Claude"),
 )
-"""Below the home folder: what was typed at a prompt, and hosts' lists of servers, which have their tokens."""
+"""Below the home folder: what was typed at a prompt, and hosts' transcripts and lists of servers."""
 
 ASKED_READS = _rules(
     "Read",
