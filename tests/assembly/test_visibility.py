@@ -6,7 +6,7 @@ import pytest
 
 from capgraph import Policy, Session
 from capgraph.assembly.assemble import assemble
-from capgraph.assembly.availability import unavailable
+from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import MAIN, Launch
 from capgraph.core.settings import Abilities, Environment, Roles, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus

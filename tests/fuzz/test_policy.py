@@ -8,8 +8,9 @@ import pytest
 from capgraph.core.redaction import Redactor
 from capgraph.policy.decide import decide
 from capgraph.policy.expressions import Bindings, Failed, compiled
-from capgraph.policy.items import fetching
-from capgraph.policy.rules import RuleError, parse_rule, rule_notes
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.parse import parse_rule, rule_notes
+from capgraph.policy.rules.resources import fetching
 from tests.fuzz.damage import PIECES, damaged, damaged_text, rounds
 from tests.support.judging import Judge, mcp_info, rules
 

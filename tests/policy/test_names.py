@@ -1,7 +1,7 @@
 import pytest
 
-from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules.names import ToolNames
 from tests.support.judging import info, mcp_info, rules
 
 LONG = "list_" + "very_" * 14 + "long.name"

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Source
 from capgraph.core.workspace import Workspace
-from capgraph.policy.domains import DomainMatcher
-from capgraph.policy.paths import PathRules
-from capgraph.policy.protected import is_critical, is_protected
+from capgraph.policy.protections import is_critical, is_protected
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.paths import PathRules
 from capgraph.system.files import LocalFiles
 from tests.support.components import need
 from tests.support.judging import ROUNDS, rules, workspace_of

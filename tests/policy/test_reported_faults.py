@@ -5,8 +5,8 @@ import json
 import pytest
 
 from capgraph.core.calls import PreparedCall
-from capgraph.policy.check import CallCheck
-from capgraph.policy.suggest import suggest_rules
+from capgraph.policy.decide import suggest_rules
+from capgraph.policy.judges.check import CallCheck
 from tests.support.components import need
 from tests.support.judging import Judge, info
 

@@ -5,9 +5,10 @@ import pytest
 
 from capgraph.core.actions import Connects, Reads, Spawns, Writes
 from capgraph.core.diagnostics import CapgraphError, Source
+from capgraph.policy.globs import Wildcards, wildcard_matches
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import RuleError, kind_of, parse_rule, rule_notes, split_rules
-from capgraph.policy.wildcards import Wildcards, wildcard_matches
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.parse import kind_of, parse_rule, rule_notes, split_rules
 from tests.support.judging import ROUNDS, Judge, info, mcp_info
 
 

@@ -14,7 +14,7 @@ from capgraph.config.load import load_config
 from capgraph.config.snapshot import Snapshot
 from capgraph.core.rules import MODES, VERDICTS
 from capgraph.executor import prepare
-from capgraph.policy.covering import Covering, entries
+from capgraph.policy.comparison import Covering, entries
 from capgraph.review.diff.compare import compare
 from capgraph.review.diff.sides import Side
 from capgraph.wiring import wire

@@ -9,7 +9,7 @@ import pytest
 import capgraph
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.ports import ToolError
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.folders import project_folder, user_folder
 
 pytestmark = pytest.mark.spec("R48")

@@ -13,7 +13,7 @@ from capgraph.core.ports import ToolError
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.sandbox import bubblewrap
 from capgraph.sandbox.backend import Wrapped
 from capgraph.sandbox.host import SandboxHost

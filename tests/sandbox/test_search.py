@@ -9,9 +9,9 @@ import pytest
 
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
-from capgraph.policy.defaults import ASKED_READS
-from capgraph.policy.paths import PathRules
 from capgraph.policy.policy import Policy
+from capgraph.policy.protections import ASKED_READS
+from capgraph.policy.rules.paths import PathRules
 from capgraph.sandbox import tree
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.planner import Planner

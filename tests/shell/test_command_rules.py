@@ -1,8 +1,8 @@
 import pytest
 
 from capgraph.core.actions import Runs, Unknown, Writes
-from capgraph.policy.commands import CommandRules, is_everything, suggest_command_rule
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.commands import CommandRules, is_everything, suggest_command_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell
 from tests.support.shell import furnish

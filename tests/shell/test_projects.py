@@ -10,7 +10,7 @@ from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell
 from tests.support.shell import BASH, decision, furnish

@@ -3,7 +3,7 @@
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Source
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 
 
 def builtin(name, description="Does a thing.", **fields):

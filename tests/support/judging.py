@@ -11,7 +11,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.files import LocalFiles
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))

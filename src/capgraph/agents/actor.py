@@ -18,7 +18,7 @@ from capgraph.agents.graphs import NO_TOOLS, AgentGraph
 from capgraph.agents.records import ModeSet, Released, Turn, Waiting
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Tree
-from capgraph.assembly.availability import unavailable
+from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
@@ -31,7 +31,7 @@ from capgraph.core.settings import Environment, Hook, Model
 from capgraph.core.tools import Catalogue
 from capgraph.core.workspace import Workspace
 from capgraph.executor.prepare import AgentView, prepare, unwrap
-from capgraph.policy.conditions import policy_for_sandbox
+from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 

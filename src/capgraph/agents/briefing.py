@@ -7,7 +7,7 @@ are also the only record of what was told, which therefore stays true across a f
 from collections.abc import Iterable, Iterator, Sequence
 
 from capgraph.agents.actor import Actor
-from capgraph.assembly.availability import unavailable
+from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import FORK
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Message, Notice

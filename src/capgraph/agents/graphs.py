@@ -9,7 +9,7 @@ from capgraph.assembly.assemble import assemble
 from capgraph.assembly.deferral import load
 from capgraph.core.graph import ToolGraph
 from capgraph.core.tools import Catalogue
-from capgraph.policy.conditions import policy_for_visibility
+from capgraph.policy.conditional_rules import policy_for_visibility
 from capgraph.policy.context import AgentContext
 
 NO_TOOLS = Catalogue()

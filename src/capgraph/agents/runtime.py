@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from capgraph.agents.definitions import BUILTIN_AGENTS, find_definition
 from capgraph.agents.graphs import NO_TOOLS, SharedGraphs
 from capgraph.agents.services import Services
-from capgraph.assembly.mentions import unoffered
+from capgraph.assembly.servers import unoffered
 from capgraph.config.approvals import remember
 from capgraph.config.misspellings import Corrections
 from capgraph.core.agents import MAIN, AgentDefinition
@@ -24,10 +24,10 @@ from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Catalogue, Origin
 from capgraph.core.workspace import Workspace
-from capgraph.policy.conditions import policy_for_sandbox
+from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.folders import project_folder
 from capgraph.tools.search.tool_search import ToolSearch
 

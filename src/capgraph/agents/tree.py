@@ -21,7 +21,7 @@ from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.folders import project_folder, user_folder
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from capgraph.core.graph import Stage, Step, plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SEARCH_TOOL, ToolInfo, ToolSpec
-from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules.names import ToolNames
 
 
 class StageVerdict(Struct, frozen=True):

@@ -17,7 +17,7 @@ from capgraph.core.diagnostics import Level
 from capgraph.core.keys import Key
 from capgraph.core.rules import Mode, Rule
 from capgraph.core.tools import BUILTIN_NAMES
-from capgraph.policy.rules import rule_notes
+from capgraph.policy.rules.parse import rule_notes
 
 
 def _unless_inherited(read: kinds.Reader) -> kinds.Reader:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from capgraph.config.stored_set import StoredSet
 from capgraph.core.rules import Rule
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 
 
 def approvals_store(root: str | os.PathLike[str]) -> StoredSet:

@@ -28,7 +28,7 @@ from capgraph.core.settings import Hook, SandboxSettings, SearchSettings, Server
 from capgraph.core.tables import ToolTraits
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy, described_name
-from capgraph.policy.rules import RuleError
+from capgraph.policy.rules.matcher import RuleError
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 

@@ -8,7 +8,7 @@ from capgraph.config.schema import Setting
 from capgraph.config.scopes import Scopes
 from capgraph.config.servers import Ban
 from capgraph.core.diagnostics import Scope
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.parse import kind_of
 
 _ASK_ADMINISTRATOR = "ask your administrator to provide it"
 _CUSTOMIZATION = "strictPluginOnlyCustomization"

@@ -8,8 +8,8 @@ from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Source
 from capgraph.core.rules import Rule
-from capgraph.policy.domains import DomainMatcher
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.parse import kind_of
 
 
 class Merged:

@@ -14,9 +14,9 @@ from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Catalogue
-from capgraph.policy.items import ResourceMatcher
-from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.resources import ResourceMatcher
 
 
 class Corrections:

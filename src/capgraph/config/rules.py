@@ -13,7 +13,8 @@ from capgraph.core.paths import posix
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.tools import BUILTIN_NAMES
 from capgraph.policy.expressions import Result, compiled
-from capgraph.policy.rules import RuleError, kind_of, parse_rule, pattern_of, rule_notes
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.parse import kind_of, parse_rule, pattern_of, rule_notes
 
 _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
 """What comes along, unseen, with text copied from a web page."""

@@ -17,7 +17,7 @@ from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
-from capgraph.policy.rules import split_rules
+from capgraph.policy.rules.parse import split_rules
 from capgraph.system.folders import private_folder, user_folder
 
 PROJECT_FILE = "capgraph.toml"

@@ -18,10 +18,9 @@ from capgraph.executor.approvals import Ask
 from capgraph.executor.context import CallContext, Caller, CallServices, RunOptions, view_of
 from capgraph.executor.hooks import HookReply, run_hooks
 from capgraph.executor.prepare import describe
-from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
-from capgraph.policy.decide import answered, decide
-from capgraph.policy.suggest import suggest_rules
+from capgraph.policy.decide import answered, decide, suggest_rules
+from capgraph.policy.judges.check import CallCheck
 from capgraph.store.backend import StoreDown
 from capgraph.system.failures import report_failure
 

@@ -26,8 +26,8 @@ from capgraph.executor.audit import AuditLog
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
 from capgraph.executor.read_filter import ReadFilter
-from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
+from capgraph.policy.judges.check import CallCheck
 from capgraph.store.store import Store
 from capgraph.undo.checkpoints import Checkpoints
 

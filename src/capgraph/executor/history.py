@@ -28,9 +28,9 @@ from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import printable
 from capgraph.core.tools import Json
 from capgraph.policy.context import AgentContext
-from capgraph.policy.flow import destinations, labels_brought, values_vouched
+from capgraph.policy.flow import addresses_among, destinations, labels_brought, values_in, values_vouched
 from capgraph.policy.quotas import uses_of
-from capgraph.policy.vouching import addresses_among, scalars, values_in
+from capgraph.policy.traits import scalars
 from capgraph.store.quotas import Charge, OverQuota, Reservation
 
 if TYPE_CHECKING:

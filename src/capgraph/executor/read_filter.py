@@ -4,8 +4,8 @@ import os
 import stat
 
 from capgraph.core.rules import Decision
-from capgraph.policy.check import CallCheck
-from capgraph.policy.lists import RuleList
+from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.rules.index import RuleList
 
 
 class ReadFilter:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capgraph.agents.actor import Actor
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Owner, Tree
-from capgraph.assembly.availability import unavailable
+from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Principal
@@ -33,7 +33,7 @@ from capgraph.mcp.pool import ServerPool
 from capgraph.mcp.server import PooledServer
 from capgraph.mcp.vocabulary import LEGACY
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.backend import Row, Table
 
 if TYPE_CHECKING:

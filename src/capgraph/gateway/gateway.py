@@ -23,7 +23,7 @@ from capgraph.gateway.client import Client, ClientState, Kind, without_credentia
 from capgraph.gateway.limits import Full, Limit, Slot
 from capgraph.gateway.offer import Offer
 from capgraph.gateway.reload import Reloader
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.parse import kind_of
 from capgraph.store.backend import Row, StoreDown
 from capgraph.store.bus import Bus
 

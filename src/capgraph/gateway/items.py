@@ -24,8 +24,8 @@ from capgraph.mcp.server import PooledServer
 from capgraph.mcp.vocabulary import ITEM_LISTS, RESOURCE_UPDATED, list_changed
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
-from capgraph.policy.items import fetching
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.rules.resources import fetching
 
 MAX_SUBSCRIPTIONS = 256
 _JUDGED_AT_ONCE = 16

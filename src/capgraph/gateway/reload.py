@@ -24,8 +24,7 @@ from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.encoding import decode
 from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
-from capgraph.policy.comparison import TableChange, table_changes
-from capgraph.policy.covering import Covering
+from capgraph.policy.comparison import Covering, TableChange, table_changes
 from capgraph.policy.policy import Policy
 from capgraph.system.folders import user_folder
 

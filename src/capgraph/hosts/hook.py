@@ -39,11 +39,10 @@ from capgraph.hosts.judging import Judgement, is_for_gateway, judge
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.tickets import HookOptions, Ticket
 from capgraph.hosts.undoing import PlannedChange
-from capgraph.policy.check import CallCheck
-from capgraph.policy.conditions import policy_for_sandbox
-from capgraph.policy.decide import answered, decide
+from capgraph.policy.conditional_rules import policy_for_sandbox
+from capgraph.policy.decide import answered, decide, suggest_rules
+from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.policy import Policy
-from capgraph.policy.suggest import suggest_rules
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.changes import paths_changed_by

@@ -13,8 +13,8 @@ from capgraph.core.actions import Reads
 from capgraph.executor.read_filter import ReadFilter
 from capgraph.hosts.host import Matches
 from capgraph.hosts.judging import Judgement
-from capgraph.policy.check import CallCheck
 from capgraph.policy.decide import decide
+from capgraph.policy.judges.check import CallCheck
 
 
 def reaches_withheld(judged: Judgement) -> bool:

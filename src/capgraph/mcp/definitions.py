@@ -12,7 +12,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
 from capgraph.core.tools import ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
 from capgraph.mcp.vocabulary import ITEM_LISTS, mapping
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 
 MAX_DESCRIPTION = 16_384

@@ -6,7 +6,7 @@ from capgraph.core.actions import Action
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.tools import ItemKind, Json
-from capgraph.policy.items import PROMPT, RESOURCE, fetching
+from capgraph.policy.rules.resources import PROMPT, RESOURCE, fetching
 
 
 class Fetch(Tool):

@@ -1,20 +1,164 @@
 """How two policies differ in `[[rules]]`, `[[quotas]]` and `[tools]`. A change widens unless it is provably tighter."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
 from capgraph.core.diagnostics import Source
-from capgraph.core.rules import VERDICTS
+from capgraph.core.rules import VERDICTS, Rule
 from capgraph.core.tables import UNTRUSTED, ConditionalRule, Quota, ToolTraits
-from capgraph.policy.covering import Covering, Entry, listed
-from capgraph.policy.domains import DomainMatcher
+from capgraph.core.workspace import Workspace
 from capgraph.policy.expressions import compiled
+from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.policy import Policy
+from capgraph.policy.protections import names_a_default
 from capgraph.policy.quotas import key_of, limit_of
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.matcher import Entry, Key, Listing
+from capgraph.policy.rules.parse import kind_of, matcher_of, pattern_of, why_not_granting
+from capgraph.policy.rules.paths import stays_in_project
+
+_CROWD = 32
+"""Up to this many rules under one key are simply all tried."""
+_RESPELT = r"(?<!\S)-[A-Za-z-]+(?!\S)|\S*[\[\\]\S*"
+"""Text that a covered rule may write another way: an option, or a word with a character class or an escape."""
+
+
+def entries(rules: Sequence[Rule], listing: Listing) -> list[Entry]:
+    """The rules that have an effect. A `!` rule has one only on the path rules above it in its file."""
+    found: list[Entry] = []
+    exemptions: list[Rule] = []
+    for rule in reversed([rule for rule in rules if listing != "allow" or not why_not_granting(rule)]):
+        if kind_of(rule) in ("read", "edit") and pattern_of(rule).startswith("!"):
+            exemptions.append(rule)
+        else:
+            holes = {pattern_of(other)[1:] for other in exemptions if _lifts(other, rule, listing)}
+            found.append(Entry(rule, listing, tuple(sorted(holes))))
+    return found[::-1]
+
+
+def listed(policy: Policy) -> dict[Listing, list[Entry]]:
+    names: tuple[Listing, ...] = ("allow", "ask", "deny")
+    return {name: entries(getattr(policy, name), name) for name in names}
+
+
+def _lifts(exemption: Rule, rule: Rule, listing: Listing) -> bool:
+    files = {each.source.file if each.source else None for each in (exemption, rule)}
+    alike = kind_of(exemption) == kind_of(rule) and (listing != "tools" or exemption.tool == rule.tool)
+    return alike and len(files) == 1
+
+
+class Covering:
+    def __init__(self, workspace: Workspace, servers: Iterable[str], *, sandboxed: bool) -> None:
+        self._workspace = workspace
+        self._sandboxed = sandboxed
+        self._ambiguous = any("__" in f"_{server}_" for server in servers)
+        """With a server named `a__b`, the shape of a name does not tell whose tools it means."""
+
+    def uncovered(self, narrow: Iterable[Entry], wide: Sequence[Entry]) -> list[Entry]:
+        """The entries of `narrow` that no single entry of `wide` covers. Each text is given once."""
+        unchanged = {(entry.listing, str(entry)) for entry in wide}
+        others = {str(entry): entry for entry in narrow if (entry.listing, str(entry)) not in unchanged}
+        wider = self.among(wide if others else ())
+        return [entry for entry in others.values() if next(wider(entry), None) is None]
+
+    def among(self, wide: Sequence[Entry]) -> Callable[[Entry], Iterator[Entry]]:
+        """A look-up of those that cover an entry, in their order. Long lists are not tried pair by pair."""
+        filed: dict[Key, list[int]] = {}
+        for at, entry in enumerate(wide):
+            for key in matcher_of(entry.rule).keys(entry, self._workspace):
+                filed.setdefault(key, []).append(at)
+        buckets = {key: _Bucket({at: wide[at] for at in places}) for key, places in filed.items()}
+
+        def wider(narrow: Entry) -> Iterator[Entry]:
+            matcher = matcher_of(narrow.rule)
+            probes = [*matcher.probes(narrow, self._workspace), (matcher.tool,), (matcher.kind.title(),)]
+            prefixes = {probe[:end] for probe in probes for end in range(len(probe) + 1)}
+            text = " ".join((narrow.rule.text, *(part for probe in probes for part in probe))).casefold()
+            candidates = sorted({at for key in prefixes & buckets.keys() for at in buckets[key].candidates(text)})
+            return (wide[at] for at in candidates if self.covers(wide[at], narrow))
+
+        return wider
+
+    def covers(self, wide: Entry, narrow: Entry) -> bool:
+        kind, wide_kind = kind_of(narrow.rule), kind_of(wide.rule)
+        if wide.listing == narrow.listing == "allow" and names_a_default(narrow.rule, self._workspace):
+            return (wide.rule.tool, wide.rule.argument, wide.rule.base) == (
+                narrow.rule.tool,
+                narrow.rule.argument,
+                narrow.rule.base,
+            )
+        if wide_kind == "whole":
+            return self._whole(wide, narrow)
+        if narrow.listing == "tools" and not self.names(wide.rule.tool, narrow.rule.tool):
+            return False
+        if {kind, wide_kind} <= {"read", "edit"}:
+            unreadable = wide_kind == "read" and wide.listing in ("deny", "disallowedTools")  # so it cannot be edited
+            comparable = kind == wide_kind or unreadable
+        else:
+            comparable = kind == wide_kind and self.names(wide.rule.tool, narrow.rule.tool)
+        return comparable and matcher_of(wide.rule).covers(wide, narrow, self._workspace)
+
+    def names(self, wide: str, narrow: str) -> bool:
+        """Whether one name reaches every tool that another does."""
+        if self._ambiguous and narrow.startswith("mcp__"):
+            return wide in (narrow, "*")
+        return wildcard_matches(_as_glob(wide), _as_glob(narrow))
+
+    def overlap(self, one: str, other: str) -> bool:
+        """Whether two names might reach the same tool."""
+        heads = [re.sub(r"[^A-Za-z0-9]", "_", _as_glob(name).partition("*")[0]) for name in (one, other)]
+        return self._ambiguous or heads[0].startswith(heads[1]) or heads[1].startswith(heads[0])
+
+    def _whole(self, wide: Entry, narrow: Entry) -> bool:
+        """A bare name says less to the sandbox than a path or a domain does, and auto-allow passes over its ask."""
+        name, rule, kind = wide.rule.tool, narrow.rule, kind_of(narrow.rule)
+        of_agent = wide.listing in ("tools", "disallowedTools")
+        if narrow.listing == "tools" or (name == "*" and wide.listing != "ask"):
+            return self.names(name, rule.tool)
+        if kind in ("read", "edit"):
+            inside = narrow.granting and stays_in_project(narrow, self._workspace)
+            return name == kind.title() and not of_agent and (inside or not self._sandboxed)
+        if kind == "domain":  # it binds commands too
+            return False
+        if kind == "command" and wide.listing == "ask" and self._sandboxed:
+            return False
+        if kind == "whole" and rule.tool in ("Read", "Edit") and not of_agent:  # they speak for every path
+            return name == rule.tool
+        return self.names(name, rule.tool)
+
+
+class _Bucket:
+    """The entries under one key. In a crowd of similar rules, each is found by its rarest word.
+
+    A rule covers only text that holds its literal words, so the others need not be tried.
+    """
+
+    def __init__(self, entries: dict[int, Entry]) -> None:
+        words = {at: _literal_words(entry.rule) if len(entries) > _CROWD else [] for at, entry in entries.items()}
+        counts = Counter(word for each in words.values() for word in each)
+        self._by_word: dict[str, list[int]] = {}
+        for at, each in words.items():
+            self._by_word.setdefault(min(each, key=counts.__getitem__, default=""), []).append(at)
+        self._lengths = {len(word) for word in self._by_word if word}
+
+    def candidates(self, text: str) -> Iterator[int]:
+        parts = {"", *(text[start : start + length] for length in self._lengths for start in range(len(text)))}
+        return (at for part in parts for at in self._by_word.get(part, ()))
+
+
+def _literal_words(rule: Rule) -> list[str]:
+    text = rule.tool if rule.argument is None else pattern_of(rule)
+    return re.findall("[a-z0-9]+", re.sub(_RESPELT, " ", text).lower()) if text.isascii() else []
+
+
+def _as_glob(name: str) -> str:
+    is_server = name.startswith("mcp__") and "__" not in name[5:] and "*" not in name
+    return f"{name}__*" if is_server else name
+
 
 T = TypeVar("T", Quota, ToolTraits)
 

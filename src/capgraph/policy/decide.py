@@ -27,19 +27,22 @@ from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Decision, Reason, Rule, strictest
 from capgraph.core.text import some
 from capgraph.core.tools import SHELL_TOOLS, ToolInfo, ToolSpec
-from capgraph.policy.agent_types import AgentMatcher
-from capgraph.policy.arguments import named_paths
-from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
-from capgraph.policy.flow import declared_paths, judge_flow, misdescribed
-from capgraph.policy.items import ResourceMatcher
-from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable
-from capgraph.policy.judge_paths import judge_committed, judge_read, judge_write
-from capgraph.policy.lists import RuleList
-from capgraph.policy.names import ToolNames
-from capgraph.policy.paths import shown
+from capgraph.policy.flow import judge_flow
+from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.commands import judge_run, judge_unknown, judge_variable
+from capgraph.policy.judges.files import judge_committed, judge_read, judge_write
+from capgraph.policy.policy import Policy
+from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.quotas import judge_quotas
-from capgraph.policy.rules import MATCHERS
+from capgraph.policy.rules.agents import AgentMatcher
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parse import MATCHERS, parse_rule
+from capgraph.policy.rules.paths import shown
+from capgraph.policy.rules.resources import ResourceMatcher
+from capgraph.policy.traits import declared_paths, misdescribed, named_paths
 
 
 def decide(call: PreparedCall, context: AgentContext) -> Decision:
@@ -293,3 +296,33 @@ _JUDGES: dict[type[Action], Callable[[CallCheck, Any], Reason | None]] = {
     LeavesSandbox: _judge_leaving,
     Sandboxed: _judge_openings,
 }
+
+
+_MOST_RULES = 8
+"""Nobody reads a longer list before saying yes to it."""
+
+
+def suggest_rules(check: CallCheck, late: Action | None = None) -> tuple[Rule, ...]:
+    """Rules for the call, or for an action that came up `late` in it. Empty unless they parse and would suffice."""
+    texts = [_name_of(check.tool)] if late is None and check.tool.access == "unknown" and not check.blanket else []
+    for action in [late] if late else check.actions:
+        decision = apply_rules_to(check, action)
+        if not isinstance(action, Reads) and any(
+            each.rule and each.rule.source == BUILT_IN for each in decision.deciding
+        ):
+            return ()  # one keypress must not open a protected path, or capgraph's own commands, for good
+        if decision.verdict == "ask":
+            texts += (text for kind in set(MATCHERS.values()) for text in kind.suggest(action, check.workspace))
+    try:
+        rules = tuple(map(parse_rule, dict.fromkeys(texts)))
+    except RuleError:
+        return ()
+    if not 0 < len(rules) <= _MOST_RULES:
+        return ()
+    trial = check.under(check.policy | Policy(allow=rules))
+    return rules if (apply_rules_to(trial, late) if late else apply_rules(trial)).verdict == "allow" else ()
+
+
+def _name_of(tool: ToolInfo) -> str:
+    """As a person would write it, unless its server has put something in the name that a rule would read as syntax."""
+    return tool.readable_name if tool.readable_name.replace("-", "_").isidentifier() else tool.name

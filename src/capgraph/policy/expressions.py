@@ -22,7 +22,7 @@ from capgraph.core.secrets import is_secret_name
 from capgraph.core.tables import Expression
 from capgraph.core.text import composed, elided, encodable, printable, redecoded
 from capgraph.core.tools import Json
-from capgraph.policy.matcher import RuleError
+from capgraph.policy.rules.matcher import RuleError
 
 if TYPE_CHECKING:
     from cel_expr_python import cel  # type: ignore[import-untyped]

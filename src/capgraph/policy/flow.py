@@ -5,126 +5,139 @@ Nothing can tell which of the model's words injected text has steered. So once a
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 
-from msgspec.structs import replace
+from msgspec import DecodeError, Struct, json
 
-from capgraph.core.actions import Action, Connects, Fetches, Reads, Runs, Writes
+from capgraph.core.actions import Connects, Fetches, Runs
 from capgraph.core.calls import PreparedCall
-from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.messages import ToolResult
 from capgraph.core.rules import Reason, Rule
-from capgraph.core.tables import UNTRUSTED, ToolTraits
+from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import printable, some
-from capgraph.core.tools import BUILTIN_NAMES, ToolInfo
-from capgraph.policy.arguments import resolved
+from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
-from capgraph.policy.domains import DomainMatcher
-from capgraph.policy.names import ToolNames
-from capgraph.policy.parameters import ParameterMatcher, matches_address
 from capgraph.policy.policy import Policy
-from capgraph.policy.vouching import Destination, at_path, destinations_in, hosts_linked, scalars, values_returned
+from capgraph.policy.rules.domains import DomainMatcher, canonical_host
+from capgraph.policy.rules.parameters import ParameterMatcher, matches_address
+from capgraph.policy.traits import at_path, default_result, is_builtin, scalars, traits_of
 
-_OURS = BUILTIN_NAMES | {"Resource", "Prompt"}
-_NOTHING = ToolTraits(trusted=False)
-
-
-def traits_of(tool: ToolInfo, policy: Policy) -> ToolTraits:
-    """All that is said of a tool, added up. `trusted` is False for one that nobody has described."""
-    if not policy.tools and tool.traits is None:
-        return _NOTHING
-    entries = [*_Descriptions.of(policy).naming(tool), *filter(None, [tool.traits])]
-    trusted = [each for each in entries if each.trusted]
-    returns = None if all(each.returns is None for each in trusted) else _union(entries, "returns")
-    said = [
-        each.irreversible for each in entries if each.irreversible or (each.trusted and each.irreversible is not None)
-    ]
-    return ToolTraits(
-        reads=_union(entries, "reads"),
-        writes=_union(entries, "writes"),
-        sends_to=_union(entries, "sends_to"),
-        returns=_union([*entries, _default_result(tool)], "returns") if returns is None else returns,
-        vouches=_union(trusted, "vouches"),
-        irreversible=any(said) if said else _is_hinted_destructive(tool),  # a server's hint may only tighten
-        source=next((each.source for each in entries if each.source), None),
-        trusted=bool(trusted),
-    )
+_MOST_VALUES = 20_000
+_LONGEST_VALUE = 300
+_WORD = r"""[^\s,;<>()\[\]{}"`“”‘’「」（），。；：、！？]+"""
+_PHRASES = (
+    r"""["“「`]([^"“”「」`\n]{1,300})["”」`]|(?<!\w)['‘]([^'‘’\n]{1,300})['’](?!\w)""",  # in quotes
+    r"(?m)^[ \t*-]*+(?:[^:\n]{1,40}: +)?(.{1,300})$",  # a line, or what follows its label
+    r"(?<![\w-])([A-Z][\w-]*+(?: [A-Z0-9][\w-]*+)+)",  # a name of several words
+    r"(?<=[\u2e80-\ud7ff])([!-~]{3,300}+)|(?<![!-~])([!-~]{3,300}+)(?=[\u2e80-\ud7ff])",  # amid Chinese
+)
+_HOST = r"(?:[\w-]+\.)*[\w-]+\.?|\[[0-9a-f:.]+\]"
+_URL = rf"(?i)(?:[a-z][a-z0-9+.-]*://)?(?:[^/?#\\\s]*@)?({_HOST})(?::\d+)?(?:[/?#\\]\S*)?"
+_LINK = r"""(?i)(?<![\w@.-])(?:https?://|www\.)[^\s<>"'`)\]]+"""
+_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 
 
-class _Descriptions:
-    """As with rules, a name that could mean two tools restricts both, and describes only the one."""
+class Destination(Struct, frozen=True):
+    text: str
+    field: str | None = None
+    """The field of the input that names it. None for a host that is reached, where any URL on it vouches."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._entries = {Rule(str(at), name): traits for at, (name, traits) in enumerate(policy.tools)}
-        self._widely, self._narrowly = ToolNames(self._entries), ToolNames(self._entries, granting=True)
+    @property
+    def host(self) -> str | None:
+        return host_of(self.text) if self.field else canonical_host(self.text)
 
-    @classmethod
-    @lru_cache(maxsize=64)
-    def of(cls, policy: Policy) -> "_Descriptions":
-        return cls(policy)
-
-    def naming(self, tool: ToolInfo) -> Iterator[ToolTraits]:
-        surely = self._narrowly.matching(tool)
-        for rule in self._widely.matching(tool):
-            if "*" not in rule.tool or not _is_ours(tool):  # `[tools."*"]` must not make WebFetch trusted
-                yield self._entries[rule] if rule in surely else replace(self._entries[rule], trusted=False)
-
-    def naming_exactly(self, tool: ToolInfo) -> Iterator[ToolTraits]:
-        return (self._entries[rule] for rule in self._widely.matching(tool) if rule.tool == tool.name)
+    @property
+    def spellings(self) -> list[str]:
+        """The values that vouch for it. A URL in a field needs that very URL, or else its bare host."""
+        if self.field is None:
+            return [f"//{self.host}"]
+        return [_normal(self.text), *filter(None, [self.host])]
 
 
-def _union(entries: Sequence[ToolTraits], field: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(word for each in entries for word in getattr(each, field) or ()))
+def destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
+    """Each address counts, in a list or as an object's key, and `"Lee, Bo" <bo@example.com>` is its address."""
+    given = at_path(arguments, field)
+    for value in dict.fromkeys((*scalars(given), *sorted(addresses_among(scalars(given, keys=True))))):
+        bare = re.sub(r'"[^"@<>]{0,200}" ?(?=<)', "", value)
+        for piece in re.split(r"[,;\n]" if "://" not in bare else r"\s|[,;](?=\w{1,20}://)", bare):
+            named = re.fullmatch(r"[^<>@]*<([^<>]+)>\s*", piece)
+            if address := (named[1] if named else piece).strip():
+                yield Destination(address, field)
 
 
-def _default_result(tool: ToolInfo) -> ToolTraits:
-    return ToolTraits(returns=() if _is_ours(tool) else (UNTRUSTED,))
+def hosts_linked(texts: Iterable[str]) -> Iterator[Destination]:
+    for text in texts:
+        for link in re.findall(_LINK, text):
+            yield Destination(host_of(link.rstrip(".,;:!?")) or link)
 
 
-def _is_ours(tool: ToolInfo) -> bool:
-    """A built-in is described by its actions."""
-    return tool.server is None and tool.name in _OURS
+def host_of(text: str) -> str | None:
+    """The host of a URL, with or without its scheme. An email address has none: it does not vouch for its domain."""
+    has_scheme = "://" in text
+    found = re.fullmatch(_URL, text) if has_scheme or ("." in text and "@" not in text.partition("/")[0]) else None
+    return canonical_host(found[1]) if found else None
 
 
-def _is_hinted_destructive(tool: ToolInfo) -> bool:
-    return tool.hint("destructiveHint") is True and tool.hint("readOnlyHint") is not True
+def values_in(text: str) -> set[str]:
+    words = (re.sub(r"['’]s$", "", word.strip(".:!?'*_|")) for word in re.findall(_WORD, text))
+    phrases = (found[found.lastindex or 0] for pattern in _PHRASES for found in re.finditer(pattern, text))
+    values = set()
+    for value in islice((*words, *phrases), _MOST_VALUES):
+        if 0 < len(value) <= _LONGEST_VALUE:
+            values.add(_normal(value.rstrip(". ")))
+            if "." in value and (host := host_of(value)):
+                values.add(f"//{host}")
+    return values
 
 
-def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action]:
-    """The files that `reads` and `writes` point to. They are judged as those of Read and Write are."""
-    traits, workspace = traits_of(call.tool, context.policy), context.workspace
-    for fields, kind in ((traits.reads, Reads), (traits.writes, Writes)):
-        for text in (text for field in fields for text in scalars(at_path(call.arguments, field))):
-            path = resolved(text, workspace, context.cwd)
-            yield kind(path, recursive=workspace.files.kind(path) == "folder")
+def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] | None = None) -> set[str]:
+    """The values in a result, or in some fields of it, less any that the model put into the call."""
+    data = _unwrapped(result.text if result.structured is None else result.structured)
+    if fields is None:
+        texts = list(scalars(data, keys=True))
+    else:
+        texts = [text for name in fields for text in scalars(_named(data, name))]
+    values = {value for text in texts[:_MOST_VALUES] for value in (_normal(text), *values_in(text))}
+    written = "\n".join(scalars(arguments, keys=True)).translate(_LOWER)
+    return {value for value in values if len(value) <= _LONGEST_VALUE and value.removeprefix("//") not in written}
 
 
-def misdescribed(tool: ToolInfo, policy: Policy) -> Iterator[Reason]:
-    """A field that the tool lacks guards nothing, so the tool is refused until its description is mended.
+def addresses_among(values: Iterable[str]) -> set[str]:
+    """The values that could be a mail address, a host or an account."""
+    return {value for value in values if " " not in value and re.search(r"@|\.[a-z]|\d{6}", value)}
 
-    A list may name a spare field, such as `bcc`, if it also names a real one and the spare is no typo.
-    """
-    fields = tool.spec.input_schema.get("properties")
-    if not (policy.tools and fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
-        return
-    for traits in _Descriptions.of(policy).naming_exactly(tool):
-        for names in (traits.reads, traits.writes, traits.sends_to):
-            absent = [name for name in names if name not in fields and name.partition(".")[0] not in fields]
-            for name in absent:
-                near = did_you_mean(name, fields.keys() - set(names))
-                if near or len(absent) == len(names):
-                    remedy = f"did you mean {near}?" if near else f"its fields are {some(list(fields), 12)}"
-                    why = f"its description names a field {name}, which it does not have; {remedy}"
-                    rule = Rule(f"[tools.{tool.name}]", tool.name, source=traits.source)
-                    yield Reason(tool.readable_name, "deny", why, rule)
+
+def _unwrapped(data: object) -> object:
+    """A result's JSON, out of the text and the MCP content blocks that servers and hosts put it in."""
+    if isinstance(data, str):
+        with suppress(DecodeError, RecursionError, UnicodeError):
+            return _unwrapped(inner) if isinstance(inner := json.decode(data), str | list | dict) else data
+    if isinstance(data, dict) and (data.keys() == {"result"} or data.get("type") == "text"):
+        return _unwrapped(data.get("result", data.get("text")))
+    if isinstance(data, dict) and isinstance(data.get("content"), list):
+        return {**data, "content": _unwrapped(data["content"])}
+    return [_unwrapped(item) for item in data] if isinstance(data, list) else data
+
+
+def _named(value: object, name: str) -> list[object]:
+    """The values of every field of this name, at any depth."""
+    if isinstance(value, dict):
+        return [item if key == name else _named(item, name) for key, item in value.items()]
+    return [_named(item, name) for item in value] if isinstance(value, list) else []
+
+
+def _normal(value: str) -> str:
+    """Only ASCII changes case, so that no lookalike letter becomes the real one."""
+    return re.sub(r"^(?:https?://|mailto:|[#@](?=\w))", "", " ".join(value.translate(_LOWER).split())).rstrip("/")
 
 
 def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
     """The labels that the call's result will put on the conversation."""
     labels = traits_of(call.tool, policy).returns
     if labels is None:
-        labels = _default_result(call.tool).returns if policy.flow.enabled else ()
+        labels = default_result(call.tool).returns if policy.flow.enabled else ()
     actions = [call.late] if call.late else call.actions
     fetches = any(
         isinstance(each, Connects | Fetches) or (isinstance(each, Runs) and each.uses_network) for each in actions
@@ -135,9 +148,9 @@ def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
 def values_vouched(call: PreparedCall, result: ToolResult, policy: Policy) -> set[str]:
     """The values that a result vouches for. Of the built-ins only the user's answers do: a model can write files."""
     traits = traits_of(call.tool, policy)
-    if _is_ours(call.tool) and call.tool.name == "AskUserQuestion" and not result.is_error:
+    if is_builtin(call.tool) and call.tool.name == "AskUserQuestion" and not result.is_error:
         return values_returned(result, call.arguments)
-    if result.is_error or not traits.trusted or _is_ours(call.tool):
+    if result.is_error or not traits.trusted or is_builtin(call.tool):
         return set()
     if traits.returns == ():
         return values_returned(result, call.arguments)

@@ -11,8 +11,9 @@ from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.tables import ConditionalRule, FlowSettings, Quota, ToolTraits
 from capgraph.core.tools import ToolInfo
 from capgraph.policy.expressions import compiled
-from capgraph.policy.lists import RuleList
-from capgraph.policy.rules import RuleError, parse_rule, why_not_granting
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.parse import parse_rule, why_not_granting
 
 Rules = Iterable[str | Rule] | str
 Table = Mapping[str, Any]

@@ -13,12 +13,12 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import Quota
 from capgraph.core.text import elided
 from capgraph.core.workspace import Workspace
-from capgraph.policy.agent_types import AgentMatcher
-from capgraph.policy.conditions import bindings_of, judged_input
+from capgraph.policy.conditional_rules import bindings_of, judged_input
 from capgraph.policy.context import AgentContext
 from capgraph.policy.expressions import Failed, compiled
-from capgraph.policy.items import ResourceMatcher
-from capgraph.policy.lists import RuleList
+from capgraph.policy.rules.agents import AgentMatcher
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.resources import ResourceMatcher
 
 
 class QuotaUse(Struct, frozen=True):

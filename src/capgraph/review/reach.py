@@ -16,7 +16,7 @@ from capgraph.agents.definitions import BUILTIN_AGENTS, choose_role, find_defini
 from capgraph.agents.graphs import NO_TOOLS, graph_of
 from capgraph.agents.models import Models
 from capgraph.agents.runtime import Runtime
-from capgraph.assembly.availability import unavailable
+from capgraph.assembly.servers import unavailable
 from capgraph.config.load import Config
 from capgraph.config.misspellings import Corrections
 from capgraph.core.actions import Action, Spawns
@@ -27,10 +27,10 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Decision, Mode, Rule
 from capgraph.core.settings import Environment, ServerConfig
 from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.policy.comparison import Covering, entries
 from capgraph.policy.context import AgentContext
-from capgraph.policy.covering import Covering, entries
 from capgraph.policy.decide import decide
-from capgraph.policy.names import ToolNames
+from capgraph.policy.rules.names import ToolNames
 
 if TYPE_CHECKING:
     from capgraph.mcp.pool import ServerPool

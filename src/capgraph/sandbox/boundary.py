@@ -8,10 +8,16 @@ from capgraph.core.paths import within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
-from capgraph.policy.defaults import ASKED_READS, DENIED_READS, OPEN_FOLDERS, PROTECTED_FILES, PROTECTED_FOLDERS
-from capgraph.policy.lifting import protections
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import kind_of
+from capgraph.policy.protections import (
+    ASKED_READS,
+    DENIED_READS,
+    OPEN_FOLDERS,
+    PROTECTED_FILES,
+    PROTECTED_FOLDERS,
+    protections,
+)
+from capgraph.policy.rules.parse import kind_of
 from capgraph.sandbox.layout import TEMP, lineage, links_on, outermost, top_in_temp
 from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder

@@ -11,8 +11,8 @@ from functools import lru_cache
 from capgraph.core.encoding import decode
 from capgraph.core.paths import within_any
 from capgraph.core.secrets import is_secret
-from capgraph.policy.defaults import PIP_SETTINGS
-from capgraph.policy.domains import DomainMatcher
+from capgraph.policy.protections import PIP_SETTINGS
+from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.sandbox.backend import SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, Layout

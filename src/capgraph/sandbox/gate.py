@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 from capgraph.core.actions import Action, Connects
 from capgraph.core.rules import Decision
-from capgraph.policy.domains import DomainRules, canonical_host
+from capgraph.policy.rules.domains import DomainRules, canonical_host
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.system.addresses import Address, classify, literal, plain
 

@@ -14,9 +14,9 @@ from capgraph.core.ports import Confined, ToolError
 from capgraph.core.rules import Decision, Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
-from capgraph.policy.lists import RuleList
-from capgraph.policy.paths import shown
 from capgraph.policy.policy import Policy
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.paths import shown
 from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, lineage

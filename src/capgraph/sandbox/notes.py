@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
-from capgraph.policy.defaults import BUILT_IN
-from capgraph.policy.paths import shown
-from capgraph.policy.protected import is_protected
+from capgraph.policy.protections import BUILT_IN, is_protected
+from capgraph.policy.rules.paths import shown
 from capgraph.sandbox.backend import Job, SandboxBackend
 from capgraph.sandbox.boundary import Boundary, cite
 from capgraph.sandbox.journal import CommandJournal

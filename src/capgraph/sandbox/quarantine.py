@@ -24,7 +24,7 @@ from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.ports import ToolError
 from capgraph.core.text import escaped
 from capgraph.core.workspace import Workspace
-from capgraph.policy.protected import is_configuration
+from capgraph.policy.protections import is_configuration
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
 from capgraph.system.git_folders import small_text

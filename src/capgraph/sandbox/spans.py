@@ -13,7 +13,7 @@ from capgraph.core.paths import within_any
 from capgraph.core.rules import Rule
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
-from capgraph.policy.paths import PathMatcher, PathRules, placements
+from capgraph.policy.rules.paths import PathMatcher, PathRules, placements
 
 
 class Span(Struct, frozen=True):

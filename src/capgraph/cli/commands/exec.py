@@ -24,9 +24,9 @@ from capgraph.core.diagnostics import CapgraphError, Topic
 from capgraph.core.rules import Decision, Reason, Verdict
 from capgraph.core.text import printable
 from capgraph.core.workspace import Workspace
-from capgraph.policy.conditions import policy_for_sandbox
+from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
-from capgraph.policy.domains import DomainMatcher
+from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.sandbox.foreground import run_confined
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.shell.analysis import analyse

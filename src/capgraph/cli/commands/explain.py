@@ -5,7 +5,7 @@ import sys
 import click
 
 from capgraph.assembly.assemble import with_every_obstacle
-from capgraph.assembly.items import explain_item
+from capgraph.assembly.resources import explain_item
 from capgraph.assembly.stages import StageContext
 from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.options import Options
@@ -16,7 +16,7 @@ from capgraph.cli.running import run_async
 from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.tools import ServerStatus
 from capgraph.policy.context import AgentContext
-from capgraph.policy.defaults import BUILT_IN, summaries
+from capgraph.policy.protections import BUILT_IN, summaries
 
 
 @click.command()

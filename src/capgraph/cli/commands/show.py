@@ -6,7 +6,7 @@ from importlib import import_module
 import click
 
 from capgraph.agents.actor import Actor
-from capgraph.assembly.items import item_nodes
+from capgraph.assembly.resources import item_nodes
 from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.options import Options
 from capgraph.cli.output import console, diagnostic_json, display, eprint, location, print_json

@@ -1,6 +1,6 @@
 """A graph in the JSON that scripts rely on."""
 
-from capgraph.assembly.items import ItemNode
+from capgraph.assembly.resources import ItemNode
 from capgraph.cli.output import location
 from capgraph.core.graph import Step, ToolNode
 from capgraph.core.tools import Json, ServerStatus

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.assembly.items import ItemNode, item_nodes
+from capgraph.assembly.resources import ItemNode, item_nodes
 from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, State, Step, ToolGraph, ToolNode
 from capgraph.core.text import counted

@@ -17,7 +17,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import Approval, ApprovalRequest, Question
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tools import EDIT_TOOLS
-from capgraph.policy.rules import parse_rule
+from capgraph.policy.rules.parse import parse_rule
 
 _KEYS = {"yes": "y", "always": "a", "no": "n"}
 _IN_THE_DIFF = frozenset({"content", "old_string", "new_string", "new_source"})

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
-from capgraph.policy.covering import Covering
+from capgraph.policy.comparison import Covering
 from capgraph.review.diff.agents import AgentState, definition_changes, introduction, tool_changes, view_agents
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
 from capgraph.review.diff.outside import outside_changes

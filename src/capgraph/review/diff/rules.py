@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.rules import Rule
-from capgraph.policy.covering import Covering, Entry, Listing, entries, listed
-from capgraph.policy.domains import DomainMatcher
+from capgraph.policy.comparison import Covering, entries, listed
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.matcher import Entry, Listing
+from capgraph.policy.rules.parse import kind_of
 from capgraph.review.diff.changes import Change, Effect
 
 _EVERY_TOOL = (Rule("every tool", "*"),)

@@ -9,10 +9,10 @@ from capgraph.config.load import Config
 from capgraph.config.settings import SETTINGS
 from capgraph.core.paths import within
 from capgraph.core.settings import Hook, SandboxSettings
-from capgraph.policy.comparison import table_changes
-from capgraph.policy.covering import Covering, Entry, Listing
-from capgraph.policy.paths import placements, shown
-from capgraph.policy.rules import kind_of
+from capgraph.policy.comparison import Covering, table_changes
+from capgraph.policy.rules.matcher import Entry, Listing
+from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.paths import placements, shown
 from capgraph.review.diff import fields
 from capgraph.review.diff.changes import Change
 from capgraph.review.diff.fields import field_changes

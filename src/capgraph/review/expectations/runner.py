@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Owner, Tree
-from capgraph.assembly.mentions import servers_named
+from capgraph.assembly.servers import servers_named
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.facts import Facts, Principal
 from capgraph.core.graph import State, ToolGraph, ToolNode
@@ -19,10 +19,9 @@ from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
 from capgraph.core.tools import Catalogue, Json, ServerStatus, ToolInfo
 from capgraph.executor import prepare
-from capgraph.policy.flow import labels_brought, values_vouched
-from capgraph.policy.names import ToolNames
+from capgraph.policy.flow import labels_brought, values_in, values_vouched
 from capgraph.policy.quotas import uses_of
-from capgraph.policy.vouching import values_in
+from capgraph.policy.rules.names import ToolNames
 from capgraph.review.expectations.reader import Expectation, Scenario
 from capgraph.review.reach import Reach
 

@@ -6,7 +6,7 @@ An unknown name may be another product's, or come from code, so only a near miss
 from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.graphs import NO_TOOLS
-from capgraph.assembly.mentions import servers_named, unoffered
+from capgraph.assembly.servers import servers_named, unoffered
 from capgraph.config.misspellings import Corrections
 from capgraph.config.rules import is_known, misspelt
 from capgraph.config.spelling import fold, near_miss
@@ -16,10 +16,10 @@ from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Catalogue
-from capgraph.policy.items import ResourceMatcher
-from capgraph.policy.names import ToolNames
-from capgraph.policy.parameters import ParameterMatcher
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parameters import ParameterMatcher
+from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.resources import ResourceMatcher
 from capgraph.review.lint.rules import not_yet_reported
 from capgraph.review.lint.tables import table_faults
 from capgraph.review.reach import Reach

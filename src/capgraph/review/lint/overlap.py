@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.text import some
-from capgraph.policy.commands import CommandMatcher
-from capgraph.policy.covering import Covering, Entry, listed
+from capgraph.policy.comparison import Covering, listed
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.commands import CommandMatcher
+from capgraph.policy.rules.matcher import Entry
+from capgraph.policy.rules.parse import kind_of
 
 
 def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:

@@ -10,11 +10,11 @@ from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule
 from capgraph.core.tools import SHELL_TOOLS
 from capgraph.core.workspace import Workspace
-from capgraph.policy.commands import is_everything
 from capgraph.policy.globs import is_glob
-from capgraph.policy.lists import RuleList
-from capgraph.policy.paths import shown
-from capgraph.policy.rules import kind_of, pattern_of
+from capgraph.policy.rules.commands import is_everything
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.parse import kind_of, pattern_of
+from capgraph.policy.rules.paths import shown
 from capgraph.review.lint.samples import samples
 
 Fault = tuple[str, str]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from capgraph.config.load import Config
 from capgraph.core.actions import Action
 from capgraph.core.rules import Rule
-from capgraph.policy.commands import CommandMatcher
-from capgraph.policy.rules import pattern_of
+from capgraph.policy.rules.commands import CommandMatcher
+from capgraph.policy.rules.parse import pattern_of
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell
 

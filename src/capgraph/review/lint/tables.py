@@ -16,10 +16,11 @@ from capgraph.core.tools import ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.expressions import Compiled, compiled
-from capgraph.policy.flow import labels_brought, misdescribed, traits_of
-from capgraph.policy.names import ToolNames
+from capgraph.policy.flow import labels_brought
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.traits import misdescribed, traits_of
 from capgraph.review.reach import Reach
 
 _ELSEWHERE = "elsewhere.example"

@@ -6,7 +6,7 @@ from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import Step, ToolNode
 from capgraph.core.text import some
 from capgraph.policy.context import AgentContext
-from capgraph.policy.names import ToolNames
+from capgraph.policy.rules.names import ToolNames
 from capgraph.review.reach import Reach
 
 

@@ -14,8 +14,8 @@ from capgraph.core.rules import Verdict
 from capgraph.core.text import some
 from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
-from capgraph.policy.names import ToolNames, tool_named
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.names import ToolNames, tool_named
+from capgraph.policy.rules.parse import kind_of
 from capgraph.review.lint.samples import FILLER, actions_of, samples
 from capgraph.review.reach import Reach, judge
 from capgraph.shell.values import word_set

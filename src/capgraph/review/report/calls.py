@@ -15,11 +15,11 @@ from capgraph.core.graph import Step, ToolGraph, ToolNode
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
-from capgraph.policy.check import CallCheck
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import apply_rules, why_nobody_is_asked
-from capgraph.policy.names import ToolNames
-from capgraph.policy.rules import kind_of
+from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parse import kind_of
 
 _PATH_KINDS = {
     **dict.fromkeys(("Read", "Glob", "Grep"), ("read",)),

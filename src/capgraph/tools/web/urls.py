@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from capgraph.core.actions import Connects
 from capgraph.core.ports import ToolError
-from capgraph.policy.domains import canonical_host
+from capgraph.policy.rules.domains import canonical_host
 
 _PORTS = {"http": 80, "https": 443}
 _PATH_CHARACTERS = "%/?:@!$&'()*+,;=[]"

@@ -11,8 +11,7 @@ from capgraph.core.actions import Action
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.workspace import Workspace
-from capgraph.policy.globs import is_glob
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import is_glob, wildcard_matches
 
 Listing = Literal["allow", "ask", "deny", "tools", "disallowedTools"]
 Advice = tuple[str, str]

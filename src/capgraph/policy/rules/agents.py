@@ -1,8 +1,8 @@
 """`Agent(Explore)` and `Agent(a, b)`: rules on the types of agent that may be started."""
 
 from capgraph.core.workspace import Workspace
-from capgraph.policy.matcher import Entry, Matcher
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.rules.matcher import Entry, Matcher
 
 
 class AgentMatcher(Matcher):

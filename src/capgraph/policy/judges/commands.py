@@ -8,12 +8,11 @@ from capgraph.core.actions import ReadsVariable, Runs, Unknown
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.secrets import is_secret
 from capgraph.core.text import some
-from capgraph.policy.check import CallCheck
-from capgraph.policy.commands import CommandRules
-from capgraph.policy.defaults import ASKED_COMMANDS, BUILT_IN
-from capgraph.policy.lifting import names_the_environment
-from capgraph.policy.lists import Access, RuleList
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.protections import ASKED_COMMANDS, BUILT_IN, names_the_environment
+from capgraph.policy.rules.commands import CommandRules
+from capgraph.policy.rules.index import Access, RuleList
 
 # A path that may not be read may not be edited either, and an unknown command might do both.
 _AT_STAKE: dict[str, tuple[Access, ...]] = {"read": ("read",), "write": ("edit", "read"), "run": ("read", "edit")}

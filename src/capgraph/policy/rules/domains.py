@@ -7,8 +7,8 @@ from contextlib import suppress
 from capgraph.core.actions import Action, Connects
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.workspace import Workspace
-from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start
-from capgraph.policy.wildcards import Ends, wildcard_matches
+from capgraph.policy.globs import Ends, wildcard_matches
+from capgraph.policy.rules.matcher import Advice, Entry, Key, Matcher, fixed_start
 
 _PUBLIC_HOST = r"(?:[\w*-]+\.)+(?!(?:localhost|local|internal|lan|home|arpa)$)[a-z][a-z0-9-]+"
 

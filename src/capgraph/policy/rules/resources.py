@@ -15,8 +15,8 @@ from capgraph.core.graph import plain_name
 from capgraph.core.text import percent_decoded
 from capgraph.core.tools import ItemKind, ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
-from capgraph.policy.matcher import Advice, Entry, Matcher
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.rules.matcher import Advice, Entry, Matcher
 
 _URI = re.compile(r"([^:/?#]*:)?(/*)([^?#]*)(.*)", re.DOTALL)
 """The scheme, the slashes after it, the host with the path, and the query with the fragment."""

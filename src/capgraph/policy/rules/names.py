@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.policy.matcher import Matcher
-from capgraph.policy.wildcards import Wildcards
+from capgraph.policy.globs import Wildcards
+from capgraph.policy.rules.matcher import Matcher
 
 _LONGEST_WIRE_NAME = 64
 

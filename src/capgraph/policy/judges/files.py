@@ -11,14 +11,21 @@ from capgraph.core.actions import Filter, Reads, ReadsCommitted, ReadsVariable, 
 from capgraph.core.paths import posix, within
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.text import some
-from capgraph.policy.arguments import seems_read_only
-from capgraph.policy.check import CallCheck, Finder
-from capgraph.policy.defaults import BUILT_IN, built_in
-from capgraph.policy.judge_commands import judge_run, judge_unknown, judge_variable, rule_allowing
-from capgraph.policy.lifting import OTHER_PRINCIPALS
-from capgraph.policy.lists import Access, RuleList
-from capgraph.policy.paths import PathRules, TooManyFiles, shown
-from capgraph.policy.protected import any_protected, holds_protected, is_configuration, is_critical, is_protected
+from capgraph.policy.judges.check import CallCheck, Finder
+from capgraph.policy.judges.commands import judge_run, judge_unknown, judge_variable, rule_allowing
+from capgraph.policy.protections import (
+    BUILT_IN,
+    OTHER_PRINCIPALS,
+    any_protected,
+    built_in,
+    holds_protected,
+    is_configuration,
+    is_critical,
+    is_protected,
+)
+from capgraph.policy.rules.index import Access, RuleList
+from capgraph.policy.rules.paths import PathRules, TooManyFiles, shown
+from capgraph.policy.traits import seems_read_only
 
 
 class _Target:

@@ -5,15 +5,14 @@ import re
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.tools import SHELL_TOOLS
-from capgraph.policy.agent_types import AgentMatcher
-from capgraph.policy.commands import CommandMatcher
-from capgraph.policy.domains import DomainMatcher
-from capgraph.policy.items import PromptMatcher, ResourceMatcher
-from capgraph.policy.matcher import Advice, Matcher
-from capgraph.policy.matcher import RuleError as RuleError
-from capgraph.policy.names import WholeToolMatcher
-from capgraph.policy.parameters import ParameterMatcher
-from capgraph.policy.paths import EditMatcher, ReadMatcher
+from capgraph.policy.rules.agents import AgentMatcher
+from capgraph.policy.rules.commands import CommandMatcher
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.matcher import Advice, Matcher, RuleError
+from capgraph.policy.rules.names import WholeToolMatcher
+from capgraph.policy.rules.parameters import ParameterMatcher
+from capgraph.policy.rules.paths import EditMatcher, ReadMatcher
+from capgraph.policy.rules.resources import PromptMatcher, ResourceMatcher
 
 MATCHERS: dict[str, type[Matcher]] = {
     **dict.fromkeys(SHELL_TOOLS, CommandMatcher),

@@ -12,8 +12,8 @@ from capgraph.core.rules import Rule, Verdict
 from capgraph.core.text import composed
 from capgraph.core.workspace import Workspace
 from capgraph.policy import globs
-from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.rules.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
 
 _MOST_ENTRIES = 500_000
 _FOLDERS_KEPT = 4_096

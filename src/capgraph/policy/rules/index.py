@@ -7,13 +7,13 @@ from typing import Literal
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.core.workspace import Workspace
-from capgraph.policy.commands import CommandRules
-from capgraph.policy.domains import DomainRules
-from capgraph.policy.matcher import Advice, Matcher
-from capgraph.policy.names import ToolNames
-from capgraph.policy.parameters import ParameterMatcher, ParameterRules
-from capgraph.policy.paths import PathRules
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.commands import CommandRules
+from capgraph.policy.rules.domains import DomainRules
+from capgraph.policy.rules.matcher import Advice, Matcher
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parameters import ParameterMatcher, ParameterRules
+from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.paths import PathRules
 
 Access = Literal["read", "edit"]
 

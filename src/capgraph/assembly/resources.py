@@ -9,7 +9,7 @@ from capgraph.core.rules import Verdict
 from capgraph.core.tools import ItemKind, ServerItem, ServerStatus
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
-from capgraph.policy.items import fetching
+from capgraph.policy.rules.resources import fetching
 
 
 class ItemNode(Struct, frozen=True):

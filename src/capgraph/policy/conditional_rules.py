@@ -16,11 +16,11 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import UNTRUSTED, ConditionalRule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
-from capgraph.policy.domains import DomainMatcher
 from capgraph.policy.expressions import Batch, Bindings, Compiled, Failed, compiled
-from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules import kind_of
+from capgraph.policy.rules.domains import DomainMatcher
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.parse import kind_of
 
 _STATIC = frozenset({"principal", "agent"})
 """The variables that keep their values throughout a conversation."""

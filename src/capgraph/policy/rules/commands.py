@@ -15,8 +15,8 @@ from capgraph.core.actions import HOLES, Action, Runs
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.text import composed
 from capgraph.core.workspace import Workspace
-from capgraph.policy.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
-from capgraph.policy.wildcards import wildcard_matches
+from capgraph.policy.globs import wildcard_matches
+from capgraph.policy.rules.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
 from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option, program_name, word_set
 
 GAP = "\0"

@@ -10,8 +10,8 @@ from capgraph.core.rules import Rule
 from capgraph.core.text import composed, some
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
 from capgraph.core.workspace import Workspace
-from capgraph.policy.matcher import Advice, Entry, Matcher
-from capgraph.policy.wildcards import Wildcards, wildcard_matches
+from capgraph.policy.globs import Wildcards, wildcard_matches
+from capgraph.policy.rules.matcher import Advice, Entry, Matcher
 
 _NAMED = re.compile(r"([\w$@.-]+)\s*:(?!//)\s*(.*)", re.DOTALL)
 _ADDRESS_FIELD = r"(?i)^(?:to|b?cc)$|recipient|address|mail|phone|channel|host|domain|ur[li]s?$"

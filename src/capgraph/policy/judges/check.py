@@ -11,12 +11,12 @@ from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo
-from capgraph.policy.conditions import Conditions
+from capgraph.policy.conditional_rules import Conditions
 from capgraph.policy.context import AgentContext
-from capgraph.policy.lifting import Protections, protections
-from capgraph.policy.lists import RuleList
-from capgraph.policy.names import ToolNames
 from capgraph.policy.policy import Policy
+from capgraph.policy.protections import Protections, protections
+from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.names import ToolNames
 
 Finder = Callable[[RuleList], Rule | None]
 """Looks one action up in one list."""

@@ -1,0 +1,230 @@
+"""The paths that the input of an MCP or Python tool names.
+
+Nothing says what such a tool does with a path, so each is a guess, as an unknown program's operand is: a rule can
+refuse the call for it, and nothing is allowed by it.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import count, islice
+
+from msgspec.structs import replace
+
+from capgraph.core.actions import Action, Reads, Unknown, Writes
+from capgraph.core.calls import PreparedCall
+from capgraph.core.diagnostics import did_you_mean
+from capgraph.core.paths import posix
+from capgraph.core.rules import Reason, Rule
+from capgraph.core.tables import UNTRUSTED, ToolTraits
+from capgraph.core.text import percent_decoded, some
+from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
+from capgraph.core.workspace import Workspace
+from capgraph.policy.context import AgentContext
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules.names import ToolNames
+
+_OURS = BUILTIN_NAMES | {"Resource", "Prompt"}
+_NOTHING = ToolTraits(trusted=False)
+
+
+def traits_of(tool: ToolInfo, policy: Policy) -> ToolTraits:
+    """All that is said of a tool, added up. `trusted` is False for one that nobody has described."""
+    if not policy.tools and tool.traits is None:
+        return _NOTHING
+    entries = [*_Descriptions.of(policy).naming(tool), *filter(None, [tool.traits])]
+    trusted = [each for each in entries if each.trusted]
+    returns = None if all(each.returns is None for each in trusted) else _union(entries, "returns")
+    said = [
+        each.irreversible for each in entries if each.irreversible or (each.trusted and each.irreversible is not None)
+    ]
+    return ToolTraits(
+        reads=_union(entries, "reads"),
+        writes=_union(entries, "writes"),
+        sends_to=_union(entries, "sends_to"),
+        returns=_union([*entries, default_result(tool)], "returns") if returns is None else returns,
+        vouches=_union(trusted, "vouches"),
+        irreversible=any(said) if said else _is_hinted_destructive(tool),  # a server's hint may only tighten
+        source=next((each.source for each in entries if each.source), None),
+        trusted=bool(trusted),
+    )
+
+
+class _Descriptions:
+    """As with rules, a name that could mean two tools restricts both, and describes only the one."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._entries = {Rule(str(at), name): traits for at, (name, traits) in enumerate(policy.tools)}
+        self._widely, self._narrowly = ToolNames(self._entries), ToolNames(self._entries, granting=True)
+
+    @classmethod
+    @lru_cache(maxsize=64)
+    def of(cls, policy: Policy) -> "_Descriptions":
+        return cls(policy)
+
+    def naming(self, tool: ToolInfo) -> Iterator[ToolTraits]:
+        surely = self._narrowly.matching(tool)
+        for rule in self._widely.matching(tool):
+            if "*" not in rule.tool or not is_builtin(tool):  # `[tools."*"]` must not make WebFetch trusted
+                yield self._entries[rule] if rule in surely else replace(self._entries[rule], trusted=False)
+
+    def naming_exactly(self, tool: ToolInfo) -> Iterator[ToolTraits]:
+        return (self._entries[rule] for rule in self._widely.matching(tool) if rule.tool == tool.name)
+
+
+def _union(entries: Sequence[ToolTraits], field: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(word for each in entries for word in getattr(each, field) or ()))
+
+
+def default_result(tool: ToolInfo) -> ToolTraits:
+    return ToolTraits(returns=() if is_builtin(tool) else (UNTRUSTED,))
+
+
+def is_builtin(tool: ToolInfo) -> bool:
+    """A built-in is described by its actions."""
+    return tool.server is None and tool.name in _OURS
+
+
+def _is_hinted_destructive(tool: ToolInfo) -> bool:
+    return tool.hint("destructiveHint") is True and tool.hint("readOnlyHint") is not True
+
+
+def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action]:
+    """The files that `reads` and `writes` point to. They are judged as those of Read and Write are."""
+    traits, workspace = traits_of(call.tool, context.policy), context.workspace
+    for fields, kind in ((traits.reads, Reads), (traits.writes, Writes)):
+        for text in (text for field in fields for text in scalars(at_path(call.arguments, field))):
+            path = resolved(text, workspace, context.cwd)
+            yield kind(path, recursive=workspace.files.kind(path) == "folder")
+
+
+def misdescribed(tool: ToolInfo, policy: Policy) -> Iterator[Reason]:
+    """A field that the tool lacks guards nothing, so the tool is refused until its description is mended.
+
+    A list may name a spare field, such as `bcc`, if it also names a real one and the spare is no typo.
+    """
+    fields = tool.spec.input_schema.get("properties")
+    if not (policy.tools and fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
+        return
+    for traits in _Descriptions.of(policy).naming_exactly(tool):
+        for names in (traits.reads, traits.writes, traits.sends_to):
+            absent = [name for name in names if name not in fields and name.partition(".")[0] not in fields]
+            for name in absent:
+                near = did_you_mean(name, fields.keys() - set(names))
+                if near or len(absent) == len(names):
+                    remedy = f"did you mean {near}?" if near else f"its fields are {some(list(fields), 12)}"
+                    why = f"its description names a field {name}, which it does not have; {remedy}"
+                    rule = Rule(f"[tools.{tool.name}]", tool.name, source=traits.source)
+                    yield Reason(tool.readable_name, "deny", why, rule)
+
+
+def at_path(value: object, path: str) -> object:
+    """The value at `a.b`, looking through lists."""
+    if isinstance(value, list):
+        return [at_path(item, path) for item in value]
+    if not isinstance(value, dict):
+        return None
+    name, _, rest = path.partition(".")
+    return value[path] if path in value else at_path(value.get(name), rest) if rest else None
+
+
+def scalars(value: object, *, keys: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from map(str, value) if keys else ()
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from scalars(item, keys=keys)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+_LONGEST_PATH = 4096
+_MOST_BASES = 2
+_MOST_PATHS = 2_000
+_MOST_GUESSES = 50
+"""Each path takes time to judge, and a table of data may hold any number of dates and versions."""
+_NO_PATH = r"(?i)[\n\0]|^(?!file:)[a-z][a-z0-9+.-]+://"
+_FIELD_ROLES = {
+    "prose": r"(?:text|contents?|body|message|title|subject|description|summary|comment|query|pattern|prompt|string)$"
+    r"|^(?:reason|labels?|tags?|channel|topic)$",
+    "path": r"path|file(?!_?data)|dir(?!ection)|folder|attachment|^cwd$",
+    "recipient": r"^(?:to|cc|bcc|from)$|email|recipient",
+    "command": r"^(?:command|cmd|args|argv|arguments)$",
+}
+"""What a field holds, going by its name. A value in any other field is a path if it looks like one, or is there."""
+
+
+def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str) -> Iterator[Reads | Writes | Unknown]:
+    """Each is a read, and a write too unless the tool is known to be read-only."""
+    if tool.access not in ("unknown", "reads") or (tool.server is None and tool.name in BUILTIN_NAMES):
+        return
+    if not (values := dict.fromkeys(_values("", arguments))):
+        return
+    # A relative path may start at the project, or at a folder that another argument names, as `repo_path` does.
+    folders = (resolved(text, workspace, cwd) for role, text in values if role == "path")
+    named = islice((folder for folder in folders if workspace.files.kind(folder) == "folder"), _MOST_BASES)
+    bases, guesses = dict.fromkeys((cwd, workspace.root, *named)), count()
+    paths: dict[str, None] = {}
+    for role, text in values:
+        is_path = role == "path" or (_looks_like_path(role, text) and next(guesses) < _MOST_GUESSES)
+        for path in (resolved(text, workspace, base) for base in bases):
+            if is_path or workspace.files.kind(path):
+                paths[path] = None
+        if len(paths) > _MOST_PATHS:
+            yield Unknown(
+                tool.readable_name, f"it names more than {_MOST_PATHS:,} paths to check", "read", past_limits=True
+            )
+            return
+    for path in paths:
+        yield Reads(path, guess=True)
+        if tool.access == "unknown":
+            yield Writes(path, guess=True)
+
+
+def _looks_like_path(role: str, text: str) -> bool:
+    """A deny on `*.sh` must not stop mail to `bob@example.sh`."""
+    is_address = role == "recipient" and re.fullmatch(r"\w[\w.+-]*@[\w.-]+", text)
+    return not is_address and bool(re.fullmatch(r"\S*[./]\S*", text))
+
+
+def resolved(text: str, workspace: Workspace, base: str) -> str:
+    """The absolute path that a value means, which may be a `file:` URI or start with `~`."""
+    text = text.strip()
+    if uri := re.match(r"(?is)file:(?://[^/]*)?(/[^?#]*)", text):
+        text = percent_decoded(uri[1])
+    if home := re.match(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)", text):
+        text = workspace.home + text[home.end() :]
+    path = text if posix(text) != text else posixpath.join(base, text)
+    return posixpath.normpath(path).replace("//", "/")  # `normpath` keeps two slashes at the start
+
+
+def seems_read_only(tool: ToolInfo) -> bool:
+    """By its name or its server's own hint. That is too little to allow a call, but enough to ask instead of deny."""
+    hinted = tool.hint("readOnlyHint") is True
+    return hinted or re.match(r"(?i)read|get|list|search|find|view|show", tool.raw_name or tool.name) is not None
+
+
+@lru_cache(maxsize=1024)
+def _role(field: str) -> str:
+    return next((role for role, pattern in _FIELD_ROLES.items() if re.search(pattern, field, re.IGNORECASE)), "other")
+
+
+def _values(field: str, value: object) -> Iterator[tuple[str, str]]:
+    """Each string that could be a path, at any depth, with the role of the nearest field."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            is_name = "." in key or "/" in key  # as in {"files": {"src/a.py": "..."}}
+            if is_name:
+                yield from _values(field, key)
+            if isinstance(item, (str, list, dict)):
+                yield from _values("text" if is_name else key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _values(field, item)
+    elif isinstance(value, str) and (role := _role(field)) != "prose" and len(value) <= _LONGEST_PATH:
+        parts = re.split(r"[\s,;|&<>='\"]+" if role == "command" else r"[,\n]|^--?[\w-]+=|^[\w~^/.-]{2,}:(?!/)", value)
+        for text in (value, *parts, *([value.replace("\\", "/")] if role == "path" else ())):
+            if text.strip() and not re.search(_NO_PATH, text.strip()):
+                yield role, text
