@@ -14,7 +14,7 @@ from capgraph.config.syntax.text import MEGABYTE, read_text
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.text import printable
 from capgraph.core.tools import Json, ServerItem
-from capgraph.mcp.vocabulary import ITEM_LISTS, TOOL_LIST, ListMethod
+from capgraph.mcp.protocol import ITEM_LISTS, TOOL_LIST, ListMethod
 
 VERSION = 1
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.tools import SHELL_TOOLS, Json, ToolInfo
-from capgraph.mcp.definitions import read_result
+from capgraph.mcp.results import read_result
 
 _NUMBERED = r"(?m)^ *(\d+)\t(.*)$"
 

@@ -19,9 +19,9 @@ from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
 from capgraph.executor.hook_matching import held_guards
 from capgraph.executor.validation import validate, validate_given
-from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, undecided
+from capgraph.policy.rules.resources import FETCHES
 
 if TYPE_CHECKING:
     from capgraph.executor.history import History

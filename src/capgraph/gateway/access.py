@@ -19,7 +19,7 @@ from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.facts import Principal
 from capgraph.core.settings import IssuerSettings, Token
-from capgraph.mcp.vocabulary import mapping
+from capgraph.mcp.protocol import mapping
 
 _SHORTEST_TOKEN = 16
 _MOST_CACHED = 10_000

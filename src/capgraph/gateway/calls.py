@@ -22,11 +22,8 @@ from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.items import ItemRef, Items, has_changed
 from capgraph.gateway.results import links_in, upstream_error, wire_result
 from capgraph.gateway.rpc import Message, RpcError, Send, not_found, notification
-from capgraph.mcp.definitions import read_result
 from capgraph.mcp.faults import Fault
-from capgraph.mcp.fetch import FETCHES, Fetch
-from capgraph.mcp.server import ServerTool
-from capgraph.mcp.vocabulary import (
+from capgraph.mcp.protocol import (
     CANCELLED,
     ELICIT,
     INTERNAL_ERROR,
@@ -37,6 +34,9 @@ from capgraph.mcp.vocabulary import (
     list_changed,
     mapping,
 )
+from capgraph.mcp.results import read_result
+from capgraph.mcp.server import ServerTool
+from capgraph.policy.rules.resources import FETCHES, Fetch
 from capgraph.store.approvals import NotPending
 from capgraph.store.backend import StoreDown
 

@@ -30,8 +30,8 @@ from capgraph.gateway.access import Grant
 from capgraph.gateway.offer import Offer, definition
 from capgraph.gateway.rpc import encode
 from capgraph.mcp.pool import ServerPool
+from capgraph.mcp.protocol import LEGACY
 from capgraph.mcp.server import PooledServer
-from capgraph.mcp.vocabulary import LEGACY
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.backend import Row, Table

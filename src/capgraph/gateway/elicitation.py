@@ -5,7 +5,7 @@ from msgspec import json
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import elided, escaped
 from capgraph.core.tools import Json
-from capgraph.mcp.vocabulary import mapping
+from capgraph.mcp.protocol import mapping
 
 DECLINE: Json = {"action": "decline"}
 CANCEL: Json = {"action": "cancel"}

@@ -25,7 +25,7 @@ from capgraph.gateway.limits import Full
 from capgraph.gateway.listener import HttpError, HttpServer, Request, bind
 from capgraph.gateway.protocol import Exchange, deliver, stream_session
 from capgraph.gateway.rpc import Message, RpcError, parse, program_in, unsupported
-from capgraph.mcp.vocabulary import (
+from capgraph.mcp.protocol import (
     CLIENT_KEY,
     HEADER_MISMATCH,
     INTERNAL_ERROR,

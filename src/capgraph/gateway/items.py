@@ -20,8 +20,8 @@ from capgraph.core.tools import ItemKind, Json, ServerItem, ServerStatus
 from capgraph.gateway.client import Client
 from capgraph.gateway.offer import well_formed
 from capgraph.gateway.rpc import Send, encode, notification
+from capgraph.mcp.protocol import ITEM_LISTS, RESOURCE_UPDATED, list_changed
 from capgraph.mcp.server import PooledServer
-from capgraph.mcp.vocabulary import ITEM_LISTS, RESOURCE_UPDATED, list_changed
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.globs import wildcard_matches

@@ -22,7 +22,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Address
 from capgraph.gateway.rpc import RpcError, encode
-from capgraph.mcp.vocabulary import INVALID_REQUEST
+from capgraph.mcp.protocol import INVALID_REQUEST
 from capgraph.system.peers import peer_uid
 
 HEAD_SECONDS = 10.0

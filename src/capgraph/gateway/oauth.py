@@ -15,7 +15,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic, cause_of
 from capgraph.core.settings import IssuerSettings, ServerConfig
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Denied
-from capgraph.mcp.vocabulary import mapping
+from capgraph.mcp.protocol import mapping
 
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 """Public-key only. With a shared secret, whoever can check a token can also forge one."""

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from capgraph.core.graph import ToolGraph, ToolNode, plain_name
 from capgraph.core.ports import Tool
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
-from capgraph.mcp.definitions import invalid_header
-from capgraph.mcp.names import digested
+from capgraph.mcp.definitions import digested, invalid_header
 from capgraph.wire.announce import announcement
 
 _PREFIX = "mcp__"

@@ -20,7 +20,7 @@ from capgraph.gateway.results import upstream_error
 from capgraph.gateway.rounds import Round
 from capgraph.gateway.rpc import Message, RpcError, Send, not_found, notification, program_in
 from capgraph.mcp.faults import Fault
-from capgraph.mcp.vocabulary import (
+from capgraph.mcp.protocol import (
     CANCELLED,
     CAPABILITIES_KEY,
     CLIENT_KEY,

@@ -5,9 +5,9 @@ from typing import Any
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.tools import Json
 from capgraph.gateway.rpc import RpcError, encode
-from capgraph.mcp.definitions import text_in
 from capgraph.mcp.faults import Fault, Refusal
-from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_PARAMS, MODERN, RESOURCE_NOT_FOUND, forwardable, mapping
+from capgraph.mcp.protocol import INTERNAL_ERROR, INVALID_PARAMS, MODERN, RESOURCE_NOT_FOUND, forwardable, mapping
+from capgraph.mcp.results import text_in
 
 MAX_STRUCTURED = 2**20
 """Bytes of a structured result that are still sent whole, because an output schema promises it."""

@@ -22,7 +22,7 @@ from capgraph.gateway import elicitation
 from capgraph.gateway.calls import NOT_PERMITTED, ClientCall
 from capgraph.gateway.limits import Full
 from capgraph.gateway.rpc import RpcError
-from capgraph.mcp.vocabulary import ELICIT, INTERNAL_ERROR, INVALID_PARAMS, mapping
+from capgraph.mcp.protocol import ELICIT, INTERNAL_ERROR, INVALID_PARAMS, mapping
 from capgraph.store.approvals import NotPending
 
 _KEY = "question"

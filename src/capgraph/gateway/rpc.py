@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from capgraph.core.tools import Json
-from capgraph.mcp.vocabulary import (
+from capgraph.mcp.protocol import (
     CAPABILITIES_KEY,
     INVALID_PARAMS,
     INVALID_REQUEST,

@@ -14,7 +14,7 @@ from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.protocol import Exchange, deliver, stream_session
 from capgraph.gateway.rpc import Message, RpcError, encode, parse
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES
-from capgraph.mcp.vocabulary import INTERNAL_ERROR, INVALID_REQUEST
+from capgraph.mcp.protocol import INTERNAL_ERROR, INVALID_REQUEST
 
 _LAST_REPLIES_SECONDS = 5
 """How long requests that were made before the end of input get to finish, once the servers have connected."""

@@ -25,12 +25,12 @@ from capgraph.core.tools import Catalogue, Json, Platform, ToolInfo
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.hosts.host import GATEWAY, Host, HostEvent, TranslatedCall
-from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.rules.names import tool_named
+from capgraph.policy.rules.resources import FETCHES
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.host import AgentSandbox, SandboxHost
 from capgraph.sandbox.layout import TEMP

@@ -26,7 +26,7 @@ from capgraph.mcp.faults import (
     too_many_tools,
 )
 from capgraph.mcp.peer import Headers, Progress, RpcPeer
-from capgraph.mcp.vocabulary import (
+from capgraph.mcp.protocol import (
     CAPABILITIES_KEY,
     CLIENT_KEY,
     ELICIT,

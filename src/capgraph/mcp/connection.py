@@ -15,9 +15,9 @@ from capgraph.core.ports import Sandbox
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.client import ServerSession
 from capgraph.mcp.faults import Exited, Fault, NeedsAuth, ServerRejected, Unsent, as_fault
+from capgraph.mcp.protocol import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
 from capgraph.mcp.stdio import ProcessOutput, open_stdio
 from capgraph.mcp.tokens import TokenFile
-from capgraph.mcp.vocabulary import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
 
 Lists = Mapping[ListMethod, list[Any] | Fault]
 """The entries of each list, unchecked. Only a list of resources, templates or prompts can be a fault."""

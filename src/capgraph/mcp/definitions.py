@@ -1,21 +1,26 @@
 """From a server's wire forms to our values. Nothing in them is taken on trust, not even its type."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+import os
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import msgspec
 
-from capgraph.core.graph import plain_name
-from capgraph.core.messages import Content, Image, Text, ToolResult
+from capgraph.core.graph import plain_name, prefix_of
+from capgraph.core.redaction import Redactor, entry_text
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
-from capgraph.core.tools import ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
-from capgraph.mcp.vocabulary import ITEM_LISTS, mapping
+from capgraph.core.tools import BUILTIN_NAMES, ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
+from capgraph.mcp.protocol import ITEM_LISTS, mapping
 from capgraph.policy.globs import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 
 MAX_DESCRIPTION = 16_384
+MAX_LENGTH = 64
+_DIGEST_LENGTH = 6
+_SHORTEST_SERVER = 16
 
 _ALWAYS_LOAD = "anthropic/alwaysLoad"
 _ALWAYS_ASK = "anthropic/requiresUserInteraction"
@@ -137,59 +142,62 @@ def idle_entries(raw_names: Collection[str], config: ServerConfig) -> list[str]:
     return [entry for entry in config.disabled_tools if not any(_names(entry, raw, config) for raw in raw_names)]
 
 
-def read_result(result: Json) -> ToolResult:
-    blocks, structured = result.get("content") or [], result.get("structuredContent")
-    content = tuple(map(_read_block, blocks if isinstance(blocks, list) else [blocks]))
-    if structured is not None and not _repeats(content, structured):  # the model reads only the content
-        content = (*content, _as_json(structured))
-    return ToolResult(content, is_error=bool(result.get("isError")), structured=structured)
+class Recorder:
+    def __init__(self, server: ServerConfig) -> None:
+        # Only the variables in the server's entry count, so that a record is the same on every machine.
+        entry = entry_text(server)
+        self.redactor = Redactor({name: value for name, value in os.environ.items() if value in entry}, [server])
+
+    def record(self, definition: Json) -> Json:
+        kept = {key: definition[key] for key in ("name", *PINNED_FIELDS) if definition.get(key) is not None}
+        if flags := {flag: True for flag in META_FLAGS if mapping(definition.get("_meta")).get(flag) is True}:
+            kept["_meta"] = flags
+        return {key: self.redactor.definition(value, key) for key, value in kept.items()}
+
+    def record_item(self, item: ServerItem) -> ServerItem:
+        keys = ITEM_LISTS[item.kind].identity, *ITEM_FIELDS
+        given = {key: item.definition[key] for key in keys if item.definition.get(key) is not None}
+        kept = self.redactor.definition(given)
+        return ServerItem(item.kind, kept[keys[0]], kept)
 
 
-def _repeats(content: tuple[Content, ...], structured: Any) -> bool:
-    """Whether the blocks already hold the structured result: as JSON, or as the value that a one-field object wraps."""
-    texts = [part.text for part in content if isinstance(part, Text)]
-    values = list(map(_parsed, texts))
-    wrapped = list(structured.values()) if isinstance(structured, dict) and len(structured) == 1 else []
-    return bool(texts) and any(each in (*texts, *values, texts, values) for each in (structured, *wrapped))
+class WireNames:
+    def __init__(self, configs: Sequence[ServerConfig], taken: Collection[str]) -> None:
+        self._taken = taken
+        self._used = set(BUILTIN_NAMES)
+        self._given: dict[str, dict[str, str]] = {}
+        self.configure(configs)
+
+    def configure(self, configs: Sequence[ServerConfig]) -> None:
+        # The longest prefix owns a name. Of equal ones, that of a server whose name needed no change.
+        claims = [(prefix_of(config.name), config.name) for config in configs if config.prefix]
+        self._claims = sorted(claims, key=lambda claim: (-len(claim[0]), plain_name(claim[1]) != claim[1], claim[1]))
+
+    def assign(self, config: ServerConfig, raw_names: Iterable[str]) -> dict[str, str]:
+        """The wire name of each tool that this server has ever listed. A name is never passed on to another tool."""
+        given = self._given.setdefault(config.name, {})
+        server = plain_name(config.name) if config.prefix else None
+        prefix = f"mcp__{server}__" if config.prefix else ""
+        claims = [claim for claim in self._claims if claim[0].startswith(prefix)]
+        fresh = {raw: plain_name(raw) for raw in raw_names if raw not in given}
+        for raw, tool in sorted(fresh.items(), key=lambda names: (names[0] != names[1], names[0])):
+            name = prefix + tool
+            owner = next((claimant for claimed, claimant in claims if name.startswith(claimed)), config.name)
+            if owner != config.name or not self._is_free(name):
+                variants = (digested(server, tool, f"{config.name}\0{raw}\0{salt}") for salt in count())
+                name = next(filter(self._is_free, variants))
+            given[raw] = name
+            self._used.add(name)
+        return given
+
+    def _is_free(self, name: str) -> bool:
+        return len(name) <= MAX_LENGTH and name not in self._used and name not in self._taken
 
 
-def _parsed(text: str) -> Any:
-    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
-        return msgspec.json.decode(text)
-    return text
-
-
-def text_in(block: Any) -> str | None:
-    """The text of a text block. Most blocks are, and `match` would take several times as long to say so."""
-    is_text = isinstance(block, dict) and block.get("type") == "text"
-    return text if is_text and isinstance(text := block.get("text"), str) else None
-
-
-def _read_block(block: Any) -> Content:
-    if (text := text_in(block)) is not None:
-        return Text(text)
-    match block:
-        case str(text):
-            return Text(text)
-        case {"type": "image", "data": str(data), "mimeType": str(media_type)}:
-            return Image(media_type, data)
-        case {"type": "resource", "resource": {"text": str(text)} as resource}:
-            return Text(f"[resource {resource.get('uri')}]\n{text}")
-        case {"type": "resource", "resource": {"blob": str(data)} as resource}:
-            if str(resource.get("mimeType")).startswith("image/"):
-                return Image(resource["mimeType"], data)
-            return _omitted(f"resource {resource.get('uri')}", resource.get("mimeType"), data)
-        case {"type": "audio", "data": str(data)}:
-            return _omitted("audio", block.get("mimeType"), data)
-        case {"type": "resource_link", "uri": str(uri)}:
-            about = [str(block[key]) for key in ("name", "description") if block.get(key)]
-            return Text(" ".join([f"[link to resource {uri}]", ": ".join(about)]).rstrip())
-    return _as_json(block)
-
-
-def _omitted(what: str, media_type: Any, data: str) -> Text:
-    return Text(f"[{what}: about {len(data) * 3 // 4:,} bytes of {media_type or 'binary data'}, not shown]")
-
-
-def _as_json(value: Any) -> Text:
-    return Text(msgspec.json.encode(value).decode())
+def digested(server: str | None, tool: str, identity: str, length: int = MAX_LENGTH) -> str:
+    room = length - _DIGEST_LENGTH - 1
+    if server is not None:
+        # The tool's own name tells the model more, so the server's gives way first.
+        tool = f"mcp__{server[: max(_SHORTEST_SERVER, room - len('mcp____') - len(tool))]}__{tool}"
+    digest = f"{zlib.crc32(identity.encode(errors='replace')):08x}"
+    return f"{tool[:room]}_{digest[:_DIGEST_LENGTH]}"

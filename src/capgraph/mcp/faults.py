@@ -3,7 +3,7 @@
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.mcp.vocabulary import VISIT_REQUIRED, mapping
+from capgraph.mcp.protocol import VISIT_REQUIRED, mapping
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 50_000

@@ -32,8 +32,8 @@ from capgraph.mcp.faults import (
 )
 from capgraph.mcp.oauth import login_remedy, stored_auth
 from capgraph.mcp.peer import RpcPeer
+from capgraph.mcp.protocol import SESSION_HEADER, mapping
 from capgraph.mcp.tokens import TokenFile
-from capgraph.mcp.vocabulary import SESSION_HEADER, mapping
 from capgraph.system.processes import spawn
 
 SESSION_LOST = "forgot our session"

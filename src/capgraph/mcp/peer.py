@@ -7,7 +7,7 @@ from typing import Any
 
 from capgraph.core.tools import Json
 from capgraph.mcp.faults import Fault, Refusal, Unsent
-from capgraph.mcp.vocabulary import CANCELLED, INTERNAL_ERROR, PARSE_ERROR, PROGRESS, mapping
+from capgraph.mcp.protocol import CANCELLED, INTERNAL_ERROR, PARSE_ERROR, PROGRESS, mapping
 
 Headers = Mapping[str, str]
 Progress = Callable[[str | None, float | None, float | None], None]

@@ -12,8 +12,8 @@ from capgraph.core.ports import Sandbox, Tool
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
 from capgraph.mcp.connection import ServerConnection
+from capgraph.mcp.definitions import WireNames
 from capgraph.mcp.faults import MAX_TOOLS
-from capgraph.mcp.names import WireNames
 from capgraph.mcp.server import PooledServer
 
 _NO_ITEMS: Mapping[str, Sequence[ServerItem]] = MappingProxyType({})

@@ -18,6 +18,8 @@ from capgraph.mcp.client import ServerSession
 from capgraph.mcp.connection import Lists, ServerConnection
 from capgraph.mcp.definitions import (
     UPDATE_SNAPSHOT,
+    Recorder,
+    WireNames,
     by_name,
     describe,
     differences,
@@ -25,13 +27,11 @@ from capgraph.mcp.definitions import (
     input_schema,
     item_differences,
     read_items,
-    read_result,
 )
 from capgraph.mcp.faults import Fault, NeedsAuth, Unanswered, Unsent, too_many_tools
-from capgraph.mcp.names import WireNames
 from capgraph.mcp.peer import Headers, Progress
-from capgraph.mcp.records import Recorder
-from capgraph.mcp.vocabulary import ITEM_LISTS, MODERN, TOOL_LIST, mapping
+from capgraph.mcp.protocol import ITEM_LISTS, MODERN, TOOL_LIST, mapping
+from capgraph.mcp.results import read_result
 
 _MAX_PURPOSE = 2_000
 _MANY_TOOLS = 500

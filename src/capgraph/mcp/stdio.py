@@ -14,10 +14,10 @@ import msgspec
 from capgraph.core.ports import Confined, Sandbox
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
+from capgraph.mcp.definitions import Recorder
 from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
 from capgraph.mcp.framing import Framer
 from capgraph.mcp.peer import Headers, RpcPeer
-from capgraph.mcp.records import Recorder
 from capgraph.system.processes import Process, spawn
 
 INHERITED = (

@@ -14,10 +14,10 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolCall
 from capgraph.core.tools import Json
 from capgraph.executor.prepare import AgentView, prepare
-from capgraph.mcp.fetch import FETCHES
 from capgraph.policy.decide import suggest_rules
 from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.rules.names import tool_named
+from capgraph.policy.rules.resources import FETCHES
 
 _ENDINGS = ("succeeded", "failed")
 _CONNECTION = r"connect to (\S+?)(?::(\d+))?"

@@ -12,9 +12,8 @@ from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, ServerItem, ServerStatus
-from capgraph.mcp.definitions import by_name, differences, item_differences
+from capgraph.mcp.definitions import Recorder, by_name, differences, item_differences
 from capgraph.mcp.pool import ServerPool
-from capgraph.mcp.records import Recorder
 from capgraph.review.reach import Owner, inline_pools, servers_by_owner
 from capgraph.wiring import wire
 

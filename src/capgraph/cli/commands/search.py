@@ -19,7 +19,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings, ServerConfig
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.mcp.names import WireNames
+from capgraph.mcp.definitions import WireNames
 from capgraph.search.fields import own_name
 from capgraph.tools.search.tool_search import DEFAULT_RESULTS, ToolSearch
 

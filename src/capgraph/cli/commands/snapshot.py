@@ -16,7 +16,7 @@ from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.core.text import counted, some
-from capgraph.mcp.vocabulary import ITEM_LISTS
+from capgraph.mcp.protocol import ITEM_LISTS
 from capgraph.review.recording import Drift, record
 from capgraph.system.files import write_atomic
 

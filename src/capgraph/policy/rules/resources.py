@@ -8,12 +8,15 @@ restricts is tried on every form that the URI could take, and a rule that allows
 import posixpath
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from capgraph.core.actions import Action, Fetches, Reads
 from capgraph.core.calls import PreparedCall
 from capgraph.core.graph import plain_name
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.text import percent_decoded
-from capgraph.core.tools import ItemKind, ToolInfo, ToolSpec
+from capgraph.core.tools import ItemKind, Json, ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
 from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.rules.matcher import Advice, Entry, Matcher
@@ -89,6 +92,34 @@ def fetching(kind: ItemKind, server: str, name: str, workspace: Workspace) -> Pr
     paths = _paths(name, workspace.root) if kind == "resource" else ()
     actions: list[Action] = [Fetches("resource", server, name), *(Reads(path, guess=True) for path in paths)]
     return PreparedCall(RESOURCE, {"server": server, "uri": name}, tuple(actions))
+
+
+class Fetch(Tool):
+    """Reading a resource or getting a prompt, as a tool that is in no graph. Only the gateway can run it."""
+
+    def __init__(self, kind: ItemKind) -> None:
+        self.kind = kind
+        self.info = PROMPT if kind == "prompt" else RESOURCE
+        self.field = self.info.main_field or ""
+
+    def written(self, text: str) -> Json:
+        """The input that `SERVER:URI` or `SERVER:NAME` stands for."""
+        server, _, name = text.partition(":")
+        if not name or name.startswith("//"):
+            raise ToolError(f"Give {self.info.name} its server too, as SERVER:{self.field.upper()}.")
+        return {"server": server, self.field: name}
+
+    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
+        return fetching(self.kind, arguments["server"], arguments[self.field], context.workspace).actions
+
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return True
+
+    async def run(self, arguments: Json, context: Context) -> ToolResult:
+        raise ToolError("Only `capgraph serve` passes resources and prompts on.")
+
+
+FETCHES = {fetch.info.name: fetch for fetch in (Fetch("resource"), Fetch("prompt"))}
 
 
 def _paths(uri: str, root: str) -> list[str]:
