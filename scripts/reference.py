@@ -11,11 +11,11 @@ from msgspec import NODEFAULT, Struct, structs
 
 from capgraph.cli.decorators import with_agent_options
 from capgraph.cli.main import COMMANDS, capgraph
-from capgraph.config.agent_keys import AGENT
+from capgraph.config.agents import AGENT
 from capgraph.config.hooks import HOOK
+from capgraph.config.mcp_files import ENTRY
 from capgraph.config.schema import Field, declared_fields
-from capgraph.config.servers import ENTRY
-from capgraph.config.settings import CAPGRAPH, READERS
+from capgraph.config.settings_file import CAPGRAPH, READERS
 from capgraph.config.spelling import fold
 from capgraph.core.keys import Key
 from capgraph.core.settings import Abilities, Settings

@@ -16,9 +16,8 @@ from capgraph.agents.agent import Agent, OnAsk
 from capgraph.agents.approvals import Approvals
 from capgraph.agents.starting import restore, resume
 from capgraph.agents.tree import Owner, Tree
-from capgraph.config.current import configure
 from capgraph.config.files import ConfigFile, Place
-from capgraph.config.load import Config, Overrides
+from capgraph.config.load import Config, Overrides, configure
 from capgraph.config.rules import also_meant_in_code
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source

@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from capgraph.cli.terminal.history import StoredHistory
-from capgraph.config.approvals import remember
+from capgraph.config.trust import remember
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.oauth import login
 from capgraph.mcp.tokens import TokenFile

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from capgraph.config.agent_keys import is_agent_key
+from capgraph.config.agents import is_agent_key
 from capgraph.config.spelling import near_miss
 from capgraph.config.syntax.frontmatter import parse_frontmatter
 from capgraph.config.syntax.jsonc import parse_json

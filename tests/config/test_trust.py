@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from capgraph.config.approvals import approvals_store, forget, remember
 from capgraph.config.load import Config
-from capgraph.config.trust import trust_store
+from capgraph.config.trust import approvals_store, forget, remember, trust_store
 from capgraph.core.diagnostics import CapgraphError
 from tests.support.config import load, managed, only, servers, texts
 from tests.support.project import Project
@@ -232,7 +231,7 @@ def test_remembered_approvals_are_allow_rules_kept_outside_the_project(project):
 def test_processes_that_write_at_once_lose_nothing(project):
     code = """
 import sys
-from capgraph.config.approvals import remember
+from capgraph.config.trust import remember
 for n in range(20):
     remember(sys.argv[1], [f"{sys.argv[2]}{n}"])
 """

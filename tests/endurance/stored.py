@@ -14,9 +14,8 @@ from capgraph.agents.records import Posted
 from capgraph.agents.transcript import Transcripts
 from capgraph.cli.main import capgraph
 from capgraph.cli.terminal.history import StoredHistory
-from capgraph.config.approvals import approvals_store, remember
 from capgraph.config.snapshot import read_snapshot
-from capgraph.config.trust import trust_store
+from capgraph.config.trust import approvals_store, remember, trust_store
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.executor.audit import AuditLog
 from capgraph.mcp.tokens import TokenFile

@@ -8,7 +8,7 @@ import pytest
 
 from capgraph.config.load import load_config
 from capgraph.policy.policy import Policy
-from capgraph.review.lint.overlap import overruled, redundant
+from capgraph.review.lint.rules import overruled, redundant
 from capgraph.review.reach import Reach, covering_for
 from capgraph.wiring import wire
 from tests.support import crowds

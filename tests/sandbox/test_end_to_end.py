@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from capgraph.config import current
+from capgraph.config import load as current
 from capgraph.config.load import Overrides, load_config
 
 pytestmark = pytest.mark.spec("R48")

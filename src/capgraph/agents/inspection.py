@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from capgraph.agents.graphs import graph_of
 from capgraph.agents.toolset import standard_tools
 from capgraph.config.load import Config
-from capgraph.config.misspellings import Corrections
+from capgraph.config.spelling import Corrections
 from capgraph.core.agents import MAIN, AgentDefinition, Launch
 from capgraph.core.facts import Facts
 from capgraph.core.ports import Tool

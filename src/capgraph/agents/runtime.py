@@ -13,8 +13,8 @@ from capgraph.agents.definitions import BUILTIN_AGENTS, find_definition
 from capgraph.agents.graphs import NO_TOOLS, SharedGraphs
 from capgraph.agents.services import Services
 from capgraph.assembly.servers import unoffered
-from capgraph.config.approvals import remember
-from capgraph.config.misspellings import Corrections
+from capgraph.config.spelling import Corrections
+from capgraph.config.trust import remember
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.events import Event

@@ -10,8 +10,7 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
-from capgraph.config.current import configure
-from capgraph.config.load import Config, Overrides, load_config
+from capgraph.config.load import Config, Overrides, configure, load_config
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.facts import Effects, Principal

@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.config import kinds
+from capgraph.config import readers
 from capgraph.config.commands import files_reached, repeats_policy
 from capgraph.config.files import ConfigFile
-from capgraph.config.rules import builtin_meant, read_rule, report_misspelt
+from capgraph.config.rules import read_rule, report_misspelt
 from capgraph.config.schema import Schema, Setting, build, by_key, combined
-from capgraph.config.spelling import fold, near_miss
+from capgraph.config.spelling import builtin_meant, fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate
 from capgraph.core.keys import Key
@@ -32,7 +32,7 @@ _NAMES = r"\*|[\w|, -]*"
 
 
 def _matcher(node: Node, file: ConfigFile) -> str:
-    matcher = "|".join(kinds.texts(node, file)).strip()
+    matcher = "|".join(readers.texts(node, file)).strip()
     try:
         if re.fullmatch(_NAMES, matcher):
             report_misspelt(re.findall(r"[\w-]+", matcher), node.line, file)
@@ -47,7 +47,7 @@ def _matcher(node: Node, file: ConfigFile) -> str:
 
 
 def _condition(node: Node, file: ConfigFile) -> Rule:
-    rule = read_rule(kinds.text(node, file), node.line, file)
+    rule = read_rule(readers.text(node, file), node.line, file)
     report_misspelt([rule.tool], node.line, file)
     return rule
 
@@ -59,7 +59,9 @@ class HookEntry(Struct, frozen=True, kw_only=True):
     command: Annotated[str | None, Key("A shell command, run in the project root.", strict=True)] = None
     args: Annotated[
         tuple[str, ...] | None,
-        Key("With these, `command` is a program, and no shell splits it.", read=kinds.text, replaces=True, strict=True),
+        Key(
+            "With these, `command` is a program, and no shell splits it.", read=readers.text, replaces=True, strict=True
+        ),
     ] = None
     condition: Annotated[
         Rule | None, Key("One rule, which the call must match.", name="if", also="condition", read=_condition)

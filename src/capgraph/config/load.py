@@ -12,12 +12,11 @@ from capgraph.config.agents import AgentBuilder
 from capgraph.config.files import Place
 from capgraph.config.hooks import read_hooks
 from capgraph.config.managed import Locks
-from capgraph.config.mcp_files import session_servers
 from capgraph.config.merge import Merged
 from capgraph.config.schema import Setting
 from capgraph.config.scopes import MANAGED_FOLDERS, PROJECT_FILE, SNAPSHOT_FILE, Overrides, Scopes
-from capgraph.config.servers import ServerBuilder
-from capgraph.config.settings import CAPGRAPH, SETTINGS, auto_threshold
+from capgraph.config.servers import ServerBuilder, session_servers
+from capgraph.config.settings_file import CAPGRAPH, SETTINGS, auto_threshold
 from capgraph.config.syntax.nodes import Node
 from capgraph.config.trust import Trust, TrustGate, trust_store
 from capgraph.config.variables import referenced
@@ -29,6 +28,7 @@ from capgraph.core.tables import ToolTraits
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy, described_name
 from capgraph.policy.rules.matcher import RuleError
+from capgraph.sandbox import quarantine
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 
@@ -311,3 +311,25 @@ def _unheld(place: Place, path: str, removed: bool) -> Iterator[tuple[str, str]]
 
     coverage = Coverage(place.root, place.home)
     return coverage.unheld(path) if removed else coverage.too_large(path)
+
+
+_LOADS = 3
+
+
+def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
+    """With `sound`, a configuration that is too broken to decide by raises `ConfigError`."""
+    notes = quarantine.sweep()
+    for _ in range(_LOADS):
+        unvouched = quarantine.unvouched(root)
+        config = load_config(root, overrides, trusted=True if trust and not unvouched else None)
+        if planted := quarantine.sweep():  # a command that is still running may have made a file in the meantime
+            notes += planted
+            continue
+        if unvouched and config.trust.pending:
+            message = f"{unvouched[0]} appeared while a sandboxed command ran, so the project must be trusted afresh"
+            notes.append(Diagnostic("warning", message, remedy="check it, and run `capgraph trust`"))
+        elif unvouched and not quarantine.running():
+            quarantine.vouch(root)
+        config = replace(config, diagnostics=(*notes, *config.diagnostics))
+        return config.require_sound() if sound else config
+    raise CapgraphError(f"A sandboxed command keeps creating protected files. End it, and try again. {notes[-1]}")

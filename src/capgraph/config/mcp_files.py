@@ -1,19 +1,171 @@
 """Files that list MCP servers, and which entry counts when several have one name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.config.files import ConfigFile
-from capgraph.config.schema import Setting
-from capgraph.config.servers import Ban, ServerBuilder, ServerDraft, read_entry
-from capgraph.config.settings import read_settings
+from capgraph.config import readers
+from capgraph.config.commands import is_own_gateway
+from capgraph.config.files import MEGABYTE, ConfigFile, read_text
+from capgraph.config.readers import text
+from capgraph.config.schema import Schema, Setting, by_key, combined
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.jsonc import Path, parse_json
-from capgraph.config.syntax.nodes import Node
-from capgraph.config.syntax.text import MEGABYTE, read_text
-from capgraph.core.diagnostics import Level
-from capgraph.core.settings import ServerConfig
+from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.core.diagnostics import Level, Source, Topic
+from capgraph.core.keys import Key
+from capgraph.core.settings import OAuthSettings
+
+GATEWAY = "capgraph"
+"""The name of the gateway among a host's servers."""
+
+
+def _timeout(node: Node, file: ConfigFile) -> float:
+    """Claude Code counts milliseconds and some other clients seconds. Nobody means less than a second."""
+    number = readers.number(node, file)
+    return number if number < 1000 else number / 1000
+
+
+_transport = readers.one_of(
+    "stdio", "http", "sse", also={"streamable-http": "http", "local": "stdio", "remote": "http"}
+)
+
+
+def _target(help: str, also: str = "", **more: Any) -> Key:
+    """A key that says what runs, or where: with a fault in it, the server must not start."""
+    return Key(help, "changed", also=also, strict=True, **more)
+
+
+class ServerEntry(Struct, frozen=True, kw_only=True):
+    transport: Annotated[
+        Literal["stdio", "http", "sse"] | None,
+        _target("Implied by `command` or `url`.", "type transportType", read=_transport),
+    ] = None
+    command: Annotated[tuple[str, ...], _target("The program of a local server.", read=text, replaces=True)] = ()
+    args: Annotated[tuple[str, ...], _target("Its arguments.", read=text, replaces=True)] = ()
+    env: Annotated[Mapping[str, str], _target("A variable to set for it.", "environment", read=text, secret=True)] = (
+        field(default_factory=dict)
+    )
+    env_vars: Annotated[tuple[str, ...], Key("Variables to pass on to it.", "more")] = ()
+    env_file: Annotated[str | None, Key("A file of `NAME=value` lines for it.", "changed")] = None
+    cwd: Annotated[str, _target("Where it starts, from the project root.")] = "."
+    sandbox: Annotated[bool, Key("Run it in the sandbox.", "off", also="sandboxEnabled")] = False
+
+    url: Annotated[str | None, _target("The address of a remote server.", "serverUrl httpUrl")] = None
+    headers: Annotated[
+        Mapping[str, str], Key("A header to send.", "changed", also="http_headers", read=text, secret=True)
+    ] = field(default_factory=dict)
+    env_http_headers: Annotated[Mapping[str, str], Key("A header to take from a variable.", "changed")] = field(
+        default_factory=dict
+    )
+    bearer_token_env_var: Annotated[str | None, Key("The variable that holds its bearer token.", "changed")] = None
+    headers_helper: Annotated[str | None, Key("A command that prints more headers, as JSON.", "changed")] = None
+    oauth: Annotated[OAuthSettings, Key("For `capgraph login`.")] = OAuthSettings()
+
+    enabled: Annotated[bool, Key("A server that is off is listed as `blocked`.", "on")] = True
+    disabled: Annotated[bool, Key("The reverse of `enabled`.", "off")] = False
+    connect_timeout: Annotated[float | None, Key("In seconds; 30 by default.", also="startup_timeout_sec")] = None
+    call_timeout: Annotated[float | None, Key("In seconds.", also="tool_timeout_sec")] = None
+    timeout: Annotated[
+        float | None, Key("`call_timeout` in milliseconds, or in seconds if it is under 1,000.", read=_timeout)
+    ] = None
+    always_load: Annotated[bool | None, Key("True never defers its tools, and false always does.")] = None
+    enabled_tools: Annotated[
+        Sequence[str] | None,
+        Key("Its only tools, by its own names.", "more", also="includeTools allowedTools tools", read=readers.names),
+    ] = None
+    disabled_tools: Annotated[
+        tuple[tuple[str, ...], ...],
+        Key(
+            "Tools to leave out, by either name or a glob.",
+            "fewer",
+            also="excludeTools disallowedTools",
+            read=readers.names,
+        ),
+    ] = ()
+    trust_hints: Annotated[
+        bool, Key("Tools that it marks `readOnlyHint` count as read-only, and run unasked.", "on", strict=False)
+    ] = False
+    required: Annotated[bool, Key("An interactive run waits for it.")] = False
+    lazy: Annotated[bool, Key("List its tools from the snapshot, and start it at its first call.")] = False
+    pinned: Annotated[bool, Key("Withhold its tools that differ from the snapshot.", "off")] = False
+
+
+ENTRY = Schema.of(
+    ServerEntry,
+    foreign="description name title category complexity version gallery dev targets tags autoApprove alwaysAllow trust",
+)
+
+
+class ServerDraft(Struct, frozen=True):
+    """A server as one file describes it. With neither a command nor a URL, it amends one described elsewhere."""
+
+    name: str
+    node: Node
+    file: ConfigFile
+    settings: list[Setting]
+    fault: Malformed | None
+    inputs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def source(self) -> Source:
+        return self.file.at(self.node.line)
+
+    @property
+    def argv(self) -> list[str]:
+        """Its command as written."""
+        values = {setting.field.key: setting.value for setting in self.settings}
+        return [*values["command"], *values.get("args", ())] if values.get("command") else []
+
+    @property
+    def is_own_gateway(self) -> bool:
+        """The entry by which a host reaches this project's gateway."""
+        return self.name == GATEWAY and is_own_gateway(self.argv, self.file.place.root)
+
+    def plain(self) -> dict[str, Any]:
+        """The entry under our own keys."""
+        entry: dict[str, Any] = {}
+        for key, settings in by_key(self.settings).items():
+            section, _, name = key.rpartition(".")
+            value = combined(settings)
+            value = [tool for tools in value for tool in tools] if key == "disabled_tools" else value
+            (entry.setdefault(section, {}) if section else entry)[name] = (
+                list(value) if isinstance(value, tuple) else value
+            )
+        if argv := self.argv:
+            entry |= {"command": argv[0], "args": argv[1:]}
+        return {
+            key: value for key, value in entry.items() if (key, value) not in (("args", []), ("transport", "stdio"))
+        }
+
+    @property
+    def amends(self) -> bool:
+        return self.node.is_table and not any(_is_target(key) for key, _ in self.node.entries)
+
+
+def _is_target(key: str) -> bool:
+    return (known := ENTRY.field(key)) is not None and known.key in ("command", "url")
+
+
+def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> ServerDraft:
+    """A fault here costs only this server, so none is an error."""
+    file = replace(file, about=Topic("server", name))
+    own = replace(file, diagnostics=[])
+    settings = list(ENTRY.read(node, own))
+    if not node.is_table:
+        own.report("error", "its entry must be a table", node.line, "give it a `command` or a `url`")
+    fault = None
+    for found in own.diagnostics:
+        line = found.source.line if found.source else None
+        if found.level == "error" and fault is None:
+            fault = Malformed(found.message, line, found.remedy)
+        else:
+            level = "warning" if found.level == "error" else found.level
+            file.report(level, f"server `{name}`: {found.message}", line, found.remedy)
+    return ServerDraft(name, node, file, settings, fault, inputs or {})
+
 
 _WRAPPERS = ("mcpServers", "servers", "context_servers", "mcp")
 _SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
@@ -59,7 +211,7 @@ def input_defaults(table: Node) -> dict[str, str]:
     return {str(item.get("id")): str(item["default"]) for item in inputs if "default" in item}
 
 
-def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerDraft], list[Setting]]:
+def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerDraft], Node]:
     """From `~/.claude.json`: the user's servers, those for this project alone, and the switches for this project.
 
     The file is mostly history, often megabytes of it, so only these parts are parsed with care.
@@ -80,30 +232,4 @@ def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerD
         [read_entry(name, entry, scoped) for name, entry in (holder.get("mcpServers") or Node(())).entries]
         for holder, scoped in ((table, file), (project, replace(file, scope="local")))
     )
-    switches = [read_settings(Node(((key, node),)), file) for key, node in project.entries if key in _SWITCHES]
-    return user, local, [setting for settings in switches for setting in settings]
-
-
-def session_servers(
-    entries: Sequence[ServerDraft], builder: ServerBuilder, barred: Ban | None
-) -> tuple[ServerConfig, ...]:
-    """One server for each name, from entries given lowest precedence first. `barred` holds all but managed ones."""
-    by_name: dict[str, list[ServerDraft]] = {}
-    for entry in (entry for entry in entries if not entry.is_own_gateway):
-        same = by_name.setdefault(entry.name, [])
-        if same and same[-1].file.at(None) == entry.file.at(None):
-            message = f"server `{entry.name}` is given twice; the last one counts"
-            entry.file.report("warning", message, entry.node.line, "remove or rename one")
-        same.append(entry)
-    return tuple(_chosen(same, builder, barred) for same in by_name.values())
-
-
-def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
-    """The highest entry wins whole. While it waits for trust, a server of the user's own keeps its place."""
-    whole = [entry for entry in entries if not entry.amends] or entries[-1:]
-    amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]
-    if whole[-1].file.scope == "managed":
-        return builder.build(whole[-1])
-    server = builder.build(whole[-1], amendments, barred=barred)
-    own = [entry for entry in whole if not entry.file.needs_trust]
-    return builder.build(own[-1], amendments) if server.held == "untrusted" and own and server.from_project else server
+    return user, local, Node(tuple(entry for entry in project.entries if entry[0] in _SWITCHES))

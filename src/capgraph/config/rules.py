@@ -3,18 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from capgraph.config import kinds
 from capgraph.config.files import ConfigFile
-from capgraph.config.spelling import fold, near_miss
-from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.spelling import builtin_meant, fold, is_known
+from capgraph.config.syntax.nodes import Malformed
 from capgraph.config.variables import spelt_as_place
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.paths import posix
-from capgraph.core.rules import Rule, Verdict
-from capgraph.core.tools import BUILTIN_NAMES
-from capgraph.policy.expressions import Result, compiled
+from capgraph.core.rules import Rule
 from capgraph.policy.rules.matcher import RuleError
-from capgraph.policy.rules.parse import kind_of, parse_rule, pattern_of, rule_notes
+from capgraph.policy.rules.parse import kind_of, parse_rule, pattern_of
 
 _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
 """What comes along, unseen, with text copied from a web page."""
@@ -33,61 +30,10 @@ def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
         raise Malformed(str(error), line, error.remedy) from None
 
 
-def rule_of(verdict: Verdict) -> kinds.Reader:
-    def read(node: Node, file: ConfigFile) -> Rule:
-        if not isinstance(node.value, str):
-            raise kinds.mismatch(node, "a rule", 'write it as text, such as "Bash(git push *)"')
-        rule = read_rule(node.value, node.line, file)
-        file.diagnostics.extend(rule_notes(rule, verdict))
-        return rule
-
-    return read
-
-
-def expression_of(result: Result) -> kinds.Reader:
-    def read(node: Node, file: ConfigFile) -> str:
-        source = kinds.text(node, file)
-        try:
-            compiled(source, result)
-        except RuleError as error:
-            raise Malformed(str(error), node.line, error.remedy) from None
-        return source
-
-    return read
-
-
-def command_pattern(node: Node, file: ConfigFile) -> Rule | None:
-    """What goes inside `Bash( )`. A program's bare name stands for every use of it."""
-    pattern = kinds.text(node, file).strip()
-    if not file.is_toml and pattern.endswith("/capgraph exec *"):
-        return None  # `install` adds these to let our sandbox out of Claude Code's
-    if not pattern.startswith("Bash("):
-        pattern = f"Bash({pattern})" if " " in pattern or "*" in pattern or not pattern else f"Bash({pattern} *)"
-    return read_rule(pattern, node.line, file)
-
-
-_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
-_OTHER_PRODUCTS = frozenset(
-    """
-    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
-    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
-    Workflow
-    """.split()  # noqa: SIM905
-)
 _BARE_PATH = re.compile(r"\.[\w/]|\*\.\w|/|[\w*-]+/(?:\*\*|\*\.|$)")
 """Such as `.env`, `*.pem` or `secrets/**`, but not `github/*`, which is how VS Code names a server's tools."""
 _WINDOWS_SEPARATOR = re.compile(r"\\++(?=[\w.]|\*\*|\*\.)")
 """A backslash that cannot be meant as an escape: one before a letter, a dot, `**` or `*.`."""
-
-
-def is_known(word: str) -> bool:
-    name = word.partition("(")[0].strip()
-    return (
-        name in BUILTIN_NAMES
-        or name in _OTHER_PRODUCTS
-        or name in ("Task", "Resource", "Prompt")
-        or name.startswith("mcp__")
-    )
 
 
 def misspelt(rule: Rule) -> str | None:
@@ -101,10 +47,6 @@ def report_misspelt(names: Iterable[str], line: int | None, file: ConfigFile) ->
     for name, meant in typos.items():
         file.report("warning", f"`{name}` is not a built-in tool", line, f"did you mean {meant}?")
     return list(typos.values())
-
-
-def builtin_meant(name: str) -> str | None:
-    return None if is_known(name) or "*" in name else near_miss(name, _BUILTINS)
 
 
 def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterator[Rule]:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_
 from msgspec import NODEFAULT, Meta, Struct, ValidationError, convert, structs
 from msgspec.structs import replace
 
-from capgraph.config import kinds
+from capgraph.config import readers
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import Reader
+from capgraph.config.readers import Reader
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source
@@ -33,14 +33,14 @@ FORBIDDING = re.compile(
 
 
 _BY_TYPE: Mapping[Any, Reader] = {
-    bool: kinds.boolean,
-    int: kinds.count,
-    float: kinds.number,
-    str: kinds.word,
-    Any: kinds.anything,
-    Node: kinds.subtree,
-    Mode: kinds.mode,
-    frozenset[str]: lambda node, file: frozenset(kinds.names(node, file)),
+    bool: readers.boolean,
+    int: readers.count,
+    float: readers.number,
+    str: readers.word,
+    Any: readers.anything,
+    Node: readers.subtree,
+    Mode: readers.mode,
+    frozenset[str]: lambda node, file: frozenset(readers.names(node, file)),
 }
 
 
@@ -91,7 +91,7 @@ class Field(Struct, frozen=True):
 
 
 def declared_fields(
-    cls: type[Struct], readers: Mapping[str, Reader], prefix: str = "", above: tuple[str, ...] = ()
+    cls: type[Struct], named: Mapping[str, Reader], prefix: str = "", above: tuple[str, ...] = ()
 ) -> Iterator[Field]:
     """The settings that a struct declares, with those of its tables."""
     for member in structs.fields(cls):
@@ -101,12 +101,12 @@ def declared_fields(
         key, attributes = prefix + (declared.name or member.name), (*above, member.name)
         default = member.default if member.default_factory is NODEFAULT else member.default_factory()
         if isinstance(default, Struct):
-            inner = declared_fields(hint, readers, f"{key}.", attributes)
+            inner = declared_fields(hint, named, f"{key}.", attributes)
             yield from (replace(field, closed=True) for field in inner) if declared.strict else inner
             continue
         each, item = _container(_required(hint))
-        read = readers[declared.read] if isinstance(declared.read, str) else declared.read
-        read = _bounded(read or _reader(item, readers), item, notes)
+        read = named[declared.read] if isinstance(declared.read, str) else declared.read
+        read = _bounded(read or _reader(item, named), item, notes)
         if each and declared.replaces:
             read = _whole(read, each)
             each, item = None, hint
@@ -140,16 +140,16 @@ def _container(hint: Any) -> tuple[Literal["item", "entry"] | None, Any]:
     return ("entry", get_args(hint)[1]) if get_origin(hint) is Mapping else (None, hint)
 
 
-def _reader(hint: Any, readers: Mapping[str, Reader]) -> Reader:
+def _reader(hint: Any, named: Mapping[str, Reader]) -> Reader:
     if hint in _BY_TYPE:
         return _BY_TYPE[hint]
     if get_origin(hint) is Annotated:
         inner, *notes = get_args(hint)
-        return _bounded(_reader(inner, readers), inner, notes)
+        return _bounded(_reader(inner, named), inner, notes)
     if get_origin(hint) is Literal:
-        return kinds.one_of(*get_args(hint))
+        return readers.one_of(*get_args(hint))
     each, item = _container(hint)
-    return _whole(_reader(item, readers), each) if each else _record(hint, readers)
+    return _whole(_reader(item, named), each) if each else _record(hint, named)
 
 
 def _bounded(read: Reader, hint: Any, notes: list[Meta]) -> Reader:
@@ -168,21 +168,21 @@ def _whole(read: Reader, each: str) -> Reader:
     def read_whole(node: Node, file: ConfigFile) -> Any:
         if each == "item":
             return tuple(value for item in node.items if (value := read(item, file)) is not None)
-        kinds.table(node, file)
+        readers.table(node, file)
         return {name: value for name, entry in node.entries if (value := read(entry, file)) is not None}
 
     return read_whole
 
 
-def _record(cls: type[Struct], readers: Mapping[str, Reader]) -> Reader:
+def _record(cls: type[Struct], named: Mapping[str, Reader]) -> Reader:
     """Reads a table into a struct. Any fault voids all of it, since half a rule may mean something else."""
 
     @cache
     def schema_of_record() -> Schema:
-        return Schema((replace(field, closed=True) for field in declared_fields(cls, readers)), unknown="error")
+        return Schema((replace(field, closed=True) for field in declared_fields(cls, named)), unknown="error")
 
     def read_record(node: Node, file: ConfigFile) -> Struct:
-        kinds.table(node, file)
+        readers.table(node, file)
         schema, own = schema_of_record(), replace(file, diagnostics=[])
         values = {key: (found[0].field, combined(found)) for key, found in by_key(schema.read(node, own)).items()}
         for found in own.diagnostics:
@@ -255,7 +255,7 @@ class Schema:
 
     @classmethod
     def of(cls, struct: type[Struct], *, foreign: str = "") -> Self:
-        return cls(declared_fields(struct, {"joined": kinds.joined}), foreign=foreign)
+        return cls(declared_fields(struct, {"joined": readers.joined}), foreign=foreign)
 
     def __getitem__(self, key: str) -> Field:
         return self._spelt[key]

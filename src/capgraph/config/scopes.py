@@ -6,14 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.config.agents import AgentDraft
-from capgraph.config.approvals import approvals_store
+from capgraph.config.agents import AgentDraft, read_agent_file
 from capgraph.config.files import ConfigFile, Place
-from capgraph.config.mcp_files import named_entries, read_claude_state, read_mcp_file, server_entries
+from capgraph.config.mcp_files import (
+    ServerDraft,
+    named_entries,
+    read_claude_state,
+    read_entry,
+    read_mcp_file,
+    server_entries,
+)
 from capgraph.config.schema import Setting, read_field
-from capgraph.config.servers import ServerDraft, read_entry
-from capgraph.config.settings import CAPGRAPH, VARIABLES, read_settings
+from capgraph.config.settings_file import CAPGRAPH, VARIABLES, read_settings
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
+from capgraph.config.trust import approvals_store
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
 from capgraph.core.settings import FLAGS
 from capgraph.core.tools import Platform
@@ -71,7 +77,7 @@ class Scopes:
         self.consulted.append(state.path)
         servers, self._local_servers, switches = read_claude_state(state)
         self.servers += servers
-        self.settings += switches
+        self._add_settings(switches, state)
         self._read_settings(self.file(os.path.join(claude, "settings.json"), "user", base=claude))
         self._read_agents(self.file(os.path.join(claude, "agents"), "user"))
         self._read_settings(self.file(user_folder("config", PROJECT_FILE), "user", base=user_folder("config")))
@@ -198,8 +204,6 @@ class Scopes:
 
     def _read_agents(self, folder: ConfigFile) -> None:
         for file in self._markdown_files(folder, set()) if self._is_new(folder) else ():
-            from capgraph.config.agent_files import read_agent_file  # its patterns are slow to compile
-
             self.consulted.append(file.path)
             if draft := read_agent_file(file):
                 self.agents.append(draft)

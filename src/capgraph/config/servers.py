@@ -2,103 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from fnmatch import fnmatchcase
+from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.config import kinds
-from capgraph.config.commands import files_reached, is_own_gateway
+from capgraph.config import readers
+from capgraph.config.commands import files_reached
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import text
+from capgraph.config.mcp_files import ENTRY, ServerDraft, ServerEntry
 from capgraph.config.merge import Merged
-from capgraph.config.schema import Schema, Setting, by_key, combined
-from capgraph.config.server_lists import refusal
+from capgraph.config.schema import Setting
+from capgraph.config.spelling import fold
 from capgraph.config.syntax.nodes import Malformed, Node, check_length
 from capgraph.config.trust import REMEDY, TrustGate
 from capgraph.config.variables import Variables, read_env_file
-from capgraph.core.diagnostics import Source, Topic
-from capgraph.core.keys import Key
-from capgraph.core.settings import OAuthSettings, ServerConfig
+from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
-
-GATEWAY = "capgraph"
-"""The name of the gateway among a host's servers."""
-
-
-def _timeout(node: Node, file: ConfigFile) -> float:
-    """Claude Code counts milliseconds and some other clients seconds. Nobody means less than a second."""
-    number = kinds.number(node, file)
-    return number if number < 1000 else number / 1000
-
-
-_transport = kinds.one_of("stdio", "http", "sse", also={"streamable-http": "http", "local": "stdio", "remote": "http"})
-
-
-def _target(help: str, also: str = "", **more: Any) -> Key:
-    """A key that says what runs, or where: with a fault in it, the server must not start."""
-    return Key(help, "changed", also=also, strict=True, **more)
-
-
-class ServerEntry(Struct, frozen=True, kw_only=True):
-    transport: Annotated[
-        Literal["stdio", "http", "sse"] | None,
-        _target("Implied by `command` or `url`.", "type transportType", read=_transport),
-    ] = None
-    command: Annotated[tuple[str, ...], _target("The program of a local server.", read=text, replaces=True)] = ()
-    args: Annotated[tuple[str, ...], _target("Its arguments.", read=text, replaces=True)] = ()
-    env: Annotated[Mapping[str, str], _target("A variable to set for it.", "environment", read=text, secret=True)] = (
-        field(default_factory=dict)
-    )
-    env_vars: Annotated[tuple[str, ...], Key("Variables to pass on to it.", "more")] = ()
-    env_file: Annotated[str | None, Key("A file of `NAME=value` lines for it.", "changed")] = None
-    cwd: Annotated[str, _target("Where it starts, from the project root.")] = "."
-    sandbox: Annotated[bool, Key("Run it in the sandbox.", "off", also="sandboxEnabled")] = False
-
-    url: Annotated[str | None, _target("The address of a remote server.", "serverUrl httpUrl")] = None
-    headers: Annotated[
-        Mapping[str, str], Key("A header to send.", "changed", also="http_headers", read=text, secret=True)
-    ] = field(default_factory=dict)
-    env_http_headers: Annotated[Mapping[str, str], Key("A header to take from a variable.", "changed")] = field(
-        default_factory=dict
-    )
-    bearer_token_env_var: Annotated[str | None, Key("The variable that holds its bearer token.", "changed")] = None
-    headers_helper: Annotated[str | None, Key("A command that prints more headers, as JSON.", "changed")] = None
-    oauth: Annotated[OAuthSettings, Key("For `capgraph login`.")] = OAuthSettings()
-
-    enabled: Annotated[bool, Key("A server that is off is listed as `blocked`.", "on")] = True
-    disabled: Annotated[bool, Key("The reverse of `enabled`.", "off")] = False
-    connect_timeout: Annotated[float | None, Key("In seconds; 30 by default.", also="startup_timeout_sec")] = None
-    call_timeout: Annotated[float | None, Key("In seconds.", also="tool_timeout_sec")] = None
-    timeout: Annotated[
-        float | None, Key("`call_timeout` in milliseconds, or in seconds if it is under 1,000.", read=_timeout)
-    ] = None
-    always_load: Annotated[bool | None, Key("True never defers its tools, and false always does.")] = None
-    enabled_tools: Annotated[
-        Sequence[str] | None,
-        Key("Its only tools, by its own names.", "more", also="includeTools allowedTools tools", read=kinds.names),
-    ] = None
-    disabled_tools: Annotated[
-        tuple[tuple[str, ...], ...],
-        Key(
-            "Tools to leave out, by either name or a glob.",
-            "fewer",
-            also="excludeTools disallowedTools",
-            read=kinds.names,
-        ),
-    ] = ()
-    trust_hints: Annotated[
-        bool, Key("Tools that it marks `readOnlyHint` count as read-only, and run unasked.", "on", strict=False)
-    ] = False
-    required: Annotated[bool, Key("An interactive run waits for it.")] = False
-    lazy: Annotated[bool, Key("List its tools from the snapshot, and start it at its first call.")] = False
-    pinned: Annotated[bool, Key("Withhold its tools that differ from the snapshot.", "off")] = False
-
-
-ENTRY = Schema.of(
-    ServerEntry,
-    foreign="description name title category complexity version gallery dev targets tags autoApprove alwaysAllow trust",
-)
 
 _AS_GIVEN = ("sandbox", "headers_helper", "oauth", "always_load", "trust_hints", "required", "lazy", "pinned")
 
@@ -108,74 +29,6 @@ class Ban(Struct, frozen=True):
 
     reason: str
     remedy: str
-
-
-class ServerDraft(Struct, frozen=True):
-    """A server as one file describes it. With neither a command nor a URL, it amends one described elsewhere."""
-
-    name: str
-    node: Node
-    file: ConfigFile
-    settings: list[Setting]
-    fault: Malformed | None
-    inputs: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def source(self) -> Source:
-        return self.file.at(self.node.line)
-
-    @property
-    def argv(self) -> list[str]:
-        """Its command as written."""
-        values = {setting.field.key: setting.value for setting in self.settings}
-        return [*values["command"], *values.get("args", ())] if values.get("command") else []
-
-    @property
-    def is_own_gateway(self) -> bool:
-        """The entry by which a host reaches this project's gateway."""
-        return self.name == GATEWAY and is_own_gateway(self.argv, self.file.place.root)
-
-    def plain(self) -> dict[str, Any]:
-        """The entry under our own keys."""
-        entry: dict[str, Any] = {}
-        for key, settings in by_key(self.settings).items():
-            section, _, name = key.rpartition(".")
-            value = combined(settings)
-            value = [tool for tools in value for tool in tools] if key == "disabled_tools" else value
-            (entry.setdefault(section, {}) if section else entry)[name] = (
-                list(value) if isinstance(value, tuple) else value
-            )
-        if argv := self.argv:
-            entry |= {"command": argv[0], "args": argv[1:]}
-        return {
-            key: value for key, value in entry.items() if (key, value) not in (("args", []), ("transport", "stdio"))
-        }
-
-    @property
-    def amends(self) -> bool:
-        return self.node.is_table and not any(_is_target(key) for key, _ in self.node.entries)
-
-
-def _is_target(key: str) -> bool:
-    return (known := ENTRY.field(key)) is not None and known.key in ("command", "url")
-
-
-def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> ServerDraft:
-    """A fault here costs only this server, so none is an error."""
-    file = replace(file, about=Topic("server", name))
-    own = replace(file, diagnostics=[])
-    settings = list(ENTRY.read(node, own))
-    if not node.is_table:
-        own.report("error", "its entry must be a table", node.line, "give it a `command` or a `url`")
-    fault = None
-    for found in own.diagnostics:
-        line = found.source.line if found.source else None
-        if found.level == "error" and fault is None:
-            fault = Malformed(found.message, line, found.remedy)
-        else:
-            level = "warning" if found.level == "error" else found.level
-            file.report(level, f"server `{name}`: {found.message}", line, found.remedy)
-    return ServerDraft(name, node, file, settings, fault, inputs or {})
 
 
 class ServerBuilder:
@@ -361,3 +214,87 @@ def _helper_folder(file: ConfigFile) -> str:
     if file.scope not in ("user", "managed"):
         return file.place.root
     return next(filter(os.path.isdir, (file.base or file.place.claude_folder, file.place.home)), os.sep)
+
+
+def session_servers(
+    entries: Sequence[ServerDraft], builder: ServerBuilder, barred: Ban | None
+) -> tuple[ServerConfig, ...]:
+    """One server for each name, from entries given lowest precedence first. `barred` holds all but managed ones."""
+    by_name: dict[str, list[ServerDraft]] = {}
+    for entry in (entry for entry in entries if not entry.is_own_gateway):
+        same = by_name.setdefault(entry.name, [])
+        if same and same[-1].file.at(None) == entry.file.at(None):
+            message = f"server `{entry.name}` is given twice; the last one counts"
+            entry.file.report("warning", message, entry.node.line, "remove or rename one")
+        same.append(entry)
+    return tuple(_chosen(same, builder, barred) for same in by_name.values())
+
+
+def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
+    """The highest entry wins whole. While it waits for trust, a server of the user's own keeps its place."""
+    whole = [entry for entry in entries if not entry.amends] or entries[-1:]
+    amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]
+    if whole[-1].file.scope == "managed":
+        return builder.build(whole[-1])
+    server = builder.build(whole[-1], amendments, barred=barred)
+    own = [entry for entry in whole if not entry.file.needs_trust]
+    return builder.build(own[-1], amendments) if server.held == "untrusted" and own and server.from_project else server
+
+
+Kind = Literal["name", "command", "url"]
+_KINDS: dict[str, Kind] = {"name": "name", "command": "command", "url": "url"}
+
+
+class ServerPattern(Struct, frozen=True):
+    kind: Kind
+    words: tuple[str, ...]
+
+    def matches(self, server: ServerConfig) -> bool:
+        if self.kind == "url":
+            return server.url is not None and _url_matches(self.words[0], server.url)
+        return self.words == ((server.name,) if self.kind == "name" else server.command)
+
+
+def server_patterns(node: Node, file: ConfigFile) -> frozenset[ServerPattern]:
+    return frozenset(server_pattern(item, file) for item in node.items)
+
+
+def server_pattern(node: Node, file: ConfigFile) -> ServerPattern:
+    entries = node.entries if node.is_table else (("name", node),)
+    kind = _KINDS.get(fold(entries[0][0]).removeprefix("server")) if len(entries) == 1 else None
+    if kind is None:
+        raise readers.mismatch(node, "exactly one of serverName, serverCommand and serverUrl")
+    value = entries[0][1]
+    return ServerPattern(kind, readers.texts(value, file) if kind == "command" else (readers.text(value, file),))
+
+
+def refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[Setting]) -> str | None:
+    """Why the lists do not admit the server. With no allow list, all that is not denied is admitted."""
+    for setting in denied:
+        if setting.value.matches(server):
+            return f"deniedMcpServers names it ({setting.source})"
+    patterns: list[ServerPattern] = [pattern for setting in allowed for pattern in setting.value]
+    # A name is whatever the server's author likes, so it counts only where no entry goes by what really runs.
+    by_target = [pattern for pattern in patterns if pattern.kind == ("command" if server.command else "url")]
+    if allowed and not any(pattern.matches(server) for pattern in by_target or patterns):
+        return f"it is not in allowedMcpServers ({allowed[-1].source})"
+    return None
+
+
+def _url_matches(pattern: str, url: str) -> bool:
+    """Part by part, so that a `*` in the host cannot reach into the path. A pattern with no path takes any."""
+    wanted, actual = _parts(pattern, default_path="*"), _parts(url, default_path="/")
+    globs = (part.replace("[", "[[]").replace("?", "[?]") for part in wanted)  # only `*` is special
+    return all(map(fnmatchcase, actual, globs))
+
+
+def _parts(url: str, default_path: str) -> tuple[str, str, str, str]:
+    """The scheme, the host, the port unless it is the usual one, and the rest."""
+    scheme, _, rest = url.partition("://") if "://" in url else ("*", "", url)
+    end = min((rest.index(mark) for mark in "/?#\\" if mark in rest), default=len(rest))
+    authority = rest[:end].rpartition("@")[2].lower()
+    host, colon, port = authority.rpartition(":")
+    if not colon or "]" in port:
+        host, port = authority, "*" if authority == "*" else ""
+    usual = {"http": "80", "https": "443"}.get(scheme.lower())
+    return scheme.lower(), host.rstrip("."), "" if port == usual else port, rest[end:] or default_path

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, field, json
 
+from capgraph.config.files import MEGABYTE, read_text
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.config.syntax.text import MEGABYTE, read_text
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.text import printable
 from capgraph.core.tools import Json, ServerItem

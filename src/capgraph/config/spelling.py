@@ -1,6 +1,17 @@
 """Telling a key that is spelt another way from one that is misspelt."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from capgraph.core.agents import AgentDefinition
+from capgraph.core.graph import plain_name
+from capgraph.core.rules import Rule
+from capgraph.core.tools import BUILTIN_NAMES, Catalogue
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.resources import ResourceMatcher
 
 
 def fold(key: str) -> str:
@@ -36,3 +47,149 @@ def _within(a: str, b: str, typos: int) -> bool:
     if a[:2] == b[1::-1]:
         edits.append((a[2:], b[2:]))
     return any(_within(x, y, typos - 1) for x, y in edits)
+
+
+_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
+_OTHER_PRODUCTS = frozenset(
+    """
+    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
+    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
+    Workflow
+    """.split()  # noqa: SIM905
+)
+
+
+def is_known(word: str) -> bool:
+    name = word.partition("(")[0].strip()
+    return (
+        name in BUILTIN_NAMES
+        or name in _OTHER_PRODUCTS
+        or name in ("Task", "Resource", "Prompt")
+        or name.startswith("mcp__")
+    )
+
+
+def builtin_meant(name: str) -> str | None:
+    return None if is_known(name) or "*" in name else near_miss(name, _BUILTINS)
+
+
+class Corrections:
+    """Corrects rules against one catalogue. Results are cached, and a correct value comes back as the same object."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self._policies: dict[Policy, Policy | None] = {}
+        self._disallowed: dict[int, tuple[AgentDefinition, AgentDefinition]] = {}
+
+    def policy(self, policy: Policy) -> Policy:
+        if policy not in self._policies:
+            if len(self._policies) >= 256:
+                self._policies.clear()
+            self._policies[policy] = self._corrected(policy)
+        return self._policies[policy] or policy
+
+    def definition(self, agent: AgentDefinition) -> AgentDefinition:
+        if not agent.disallowed or agent.inline_servers:  # its own servers' tools are not in the catalogue
+            return agent
+        if id(agent) not in self._disallowed:
+            meant = tuple(self._meant(agent.disallowed).values())
+            self._disallowed[id(agent)] = agent, replace(agent, disallowed=agent.disallowed + meant) if meant else agent
+        return self._disallowed[id(agent)][1]
+
+    def doubts(self, policy: Policy) -> Policy:
+        """For a catalogue that is only a part. A near miss may then be the name of another tool, so it only asks."""
+        meant = self._tools_meant(_restrictions(policy))
+        return policy | Policy(ask=list(meant.values())) if meant else policy
+
+    def _corrected(self, policy: Policy) -> Policy | None:
+        conditional = [each for each in policy.rules if not each.grants]
+        described = [(Rule(name, name), traits) for name, traits in policy.tools]
+        meant = self._meant([*_restrictions(policy), *(rule for rule, _ in described)])
+        if not meant:
+            return None
+        return policy | Policy(
+            deny=[meant[rule] for rule in policy.deny if rule in meant],
+            ask=[meant[rule] for rule in policy.ask if rule in meant],
+            rules=[replace(each, **{each.verdict: meant[each.rule]}) for each in conditional if each.rule in meant],
+            quotas=[replace(quota, tool=meant[quota.tool]) for quota in policy.quotas if quota.tool in meant],
+            tools=[(meant[rule].tool, replace(traits, trusted=False)) for rule, traits in described if rule in meant],
+        )
+
+    def _meant(self, rules: Sequence[Rule]) -> dict[Rule, Rule]:
+        items = {rule: self.item_meant(rule) for rule in rules if rule.tool in ("Resource", "Prompt") and rule.argument}
+        return self._tools_meant(rules) | {
+            rule: replace(rule, text=f"{rule}, read as {rule.tool}({argument})", argument=argument)
+            for rule, argument in items.items()
+            if argument
+        }
+
+    def item_meant(self, rule: Rule) -> str | None:
+        """The argument of a `Resource` or `Prompt` rule, if its server or its prompt's name needs correcting."""
+        given, servers = ResourceMatcher.of(rule), self.catalogue.servers
+        named = [each for each in servers if given.is_for(each.name)]
+        server, name = given.server, given.name
+        if not named and "*" not in server and (near := near_miss(server, (each.name for each in servers))):
+            named, server = [each for each in servers if each.name == near], near
+        if rule.tool == "Prompt" and len(named) == 1:
+            name = name.removeprefix(f"{plain_name(named[0].name)}__")  # as the gateway offers it
+            prompts = [item.name for item in named[0].items if item.kind == "prompt"]
+            name = next(iter(_near(name, prompts)), name) if "*" not in name else name
+        return f"{server}:{name}" if (server, name) != (given.server, given.name) else None
+
+    def _tools_meant(self, rules: Iterable[Rule]) -> dict[Rule, Rule]:
+        doubtful = [rule for rule in rules if _may_be_misspelt(rule.tool) and rule.tool not in self._names]
+        if not doubtful:
+            return {}
+        index = ToolNames(doubtful)
+        matched = {rule for tool in self.catalogue.tools for rule in index.matching(tool)}
+        names = {rule: list(self._nearly(rule.tool)) for rule in doubtful if rule not in matched}
+        return {
+            rule: replace(rule, text=f"{rule}, read as {near[0]}", tool=near[0])
+            for rule, near in names.items()
+            if len(near) == 1
+        }
+
+    def _nearly(self, name: str) -> Iterator[str]:
+        """Names that are a typo away: in the tool's part, in the server's, or for want of the `mcp__server__`."""
+        servers = self._by_server
+        if not name.startswith("mcp__"):
+            yield from _near(name, servers.get("", ()))
+            for server, tools in servers.items():
+                spellings = {fold(each): raw for raw in tools for each in (raw, server + raw, f"mcp{server}{raw}")}
+                if server and (raw := spellings.get(fold(name))):
+                    yield f"mcp__{server}__{raw}"
+            return
+        server, _, tool = name.removeprefix("mcp__").partition("__")
+        is_configured = any(plain_name(each.name) == server for each in self.catalogue.servers)
+        for meant in [server] if is_configured else _near(server, filter(None, servers)):
+            if tool in ("", "*"):
+                yield from () if is_configured or len(meant) <= 3 else (f"mcp__{meant}",)
+            else:
+                yield from (f"mcp__{meant}__{each}" for each in _near(tool, servers.get(meant, ())))
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {tool.name for tool in self.catalogue.tools}
+
+    @cached_property
+    def _by_server(self) -> dict[str, list[str]]:
+        """Tools of no server are under the empty name."""
+        tools: dict[str, list[str]] = {}
+        for tool in self.catalogue.tools:
+            tools.setdefault(plain_name(tool.server or ""), []).append(tool.raw_name or tool.name)
+        return tools
+
+
+def _restrictions(policy: Policy) -> list[Rule]:
+    conditional = (each.rule for each in policy.rules if not each.grants)
+    return [*policy.deny, *policy.ask, *conditional, *(quota.tool for quota in policy.quotas)]
+
+
+def _may_be_misspelt(name: str) -> bool:
+    return "*" not in name.removesuffix("__*") and (name.startswith("mcp__") or not is_known(name))
+
+
+def _near(word: str, known: Iterable[str]) -> list[str]:
+    """The closest one. `drop_tabel` is nearer to `drop_table` than to `drop_tables`."""
+    known = list(known)
+    return [word] if word in known else list(filter(None, [near_miss(word, known)]))

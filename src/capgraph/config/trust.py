@@ -7,21 +7,75 @@ a claim too where it would run one of the project's files.
 
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import DecodeError, Struct, json
 
 from capgraph.config.commands import evident_scripts, scripts_of
-from capgraph.config.stored_set import StoredSet
-from capgraph.config.syntax.text import MAX_BYTES
+from capgraph.config.files import MAX_BYTES, read_text
+from capgraph.config.syntax.nodes import Malformed
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source, Topic
 from capgraph.core.redaction import Redactor
+from capgraph.core.rules import Rule
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
+from capgraph.policy.rules.parse import parse_rule
+from capgraph.system.files import locked, write_atomic
+from capgraph.system.folders import project_folder
 from capgraph.system.scripts import is_marked_as_script, script_digest
+
+VERSION = 1
+
+
+class StoredSet:
+    def __init__(self, root: str | os.PathLike[str], name: str, key: str) -> None:
+        self.root = os.path.realpath(root)
+        self.path = project_folder(self.root, name)
+        self._key = key
+
+    def read(self) -> list[str]:
+        """Raises `Malformed`."""
+        text = read_text(self.path)
+        if text is None:
+            return []
+        with suppress(DecodeError, RecursionError):
+            match json.decode(text):
+                case {"version": int(version)} if version > VERSION:
+                    message = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
+                    raise Malformed(message, remedy="upgrade capgraph, or delete the file to start afresh")
+                case {"version": int(), self._key: list(items)} if all(isinstance(item, str) for item in items):
+                    return items
+        raise Malformed("the file is damaged", remedy="mend it, or delete it to start afresh")
+
+    def add(self, items: Iterable[str]) -> None:
+        """A file that cannot be read is left as it is."""
+        try:
+            with locked(f"{self.path}.lock"):
+                merged = list(dict.fromkeys([*self.read(), *items]))
+                document = json.encode({"version": VERSION, "project": ascii(self.root)[1:-1], self._key: merged})
+                write_atomic(self.path, json.format(document) + b"\n", mode=0o600)
+        except Malformed as fault:
+            raise CapgraphError(f"{self.path}: {fault} ({fault.remedy})") from None
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def clear(self) -> bool:
+        """Whether there was anything to clear."""
+        if not os.path.lexists(self.path):
+            return False
+        try:
+            with locked(f"{self.path}.lock"), suppress(FileNotFoundError):
+                os.unlink(self.path)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return True
+
+    def _unwritable(self, error: OSError) -> CapgraphError:
+        return CapgraphError(f"cannot write {self.path}: {error.strerror} (XDG_STATE_HOME moves this folder)")
+
 
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
@@ -124,3 +178,17 @@ class TrustGate:
 
 def _hashed(value: Any) -> str:
     return sha256(json.encode(value, order="sorted")).hexdigest()
+
+
+def approvals_store(root: str | os.PathLike[str]) -> StoredSet:
+    return StoredSet(root, "approvals.json", "allow")
+
+
+def remember(root: str | os.PathLike[str], rules: Iterable[Rule | str]) -> None:
+    """Add allow rules for this project: all of them, or none if one does not parse."""
+    approvals_store(root).add([parse_rule(str(rule)).text for rule in rules])
+
+
+def forget(root: str | os.PathLike[str]) -> bool:
+    """Drop every remembered approval of this project, and say whether there were any."""
+    return approvals_store(root).clear()

@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Collection, Mapping
 
-from capgraph.config.files import ConfigFile
+from capgraph.config.files import ConfigFile, read_text
 from capgraph.config.syntax.nodes import Malformed
-from capgraph.config.syntax.text import read_text
 
 PROVIDER_KEYS = frozenset({"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"})
 

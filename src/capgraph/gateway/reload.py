@@ -19,7 +19,7 @@ from itertools import repeat
 from msgspec.structs import replace
 
 from capgraph.config.load import Config
-from capgraph.config.settings import SETTINGS
+from capgraph.config.settings_file import SETTINGS
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.encoding import decode
 from capgraph.core.keys import loosens

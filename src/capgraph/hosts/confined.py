@@ -8,8 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from capgraph.config.current import configure
-from capgraph.config.load import Config
+from capgraph.config.load import Config, configure
 from capgraph.core.actions import Action
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError

@@ -14,10 +14,9 @@ from hashlib import sha256
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
-from capgraph.config.approvals import remember
-from capgraph.config.current import configure
-from capgraph.config.load import Config
+from capgraph.config.load import Config, configure
 from capgraph.config.scopes import find_root
+from capgraph.config.trust import remember
 from capgraph.core.actions import Action, Writes
 from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.inspection import inspect
 from capgraph.config.load import Config
-from capgraph.config.misspellings import Corrections
+from capgraph.config.spelling import Corrections
 from capgraph.core.actions import Reads, Sandboxed, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.calls import PreparedCall

@@ -18,7 +18,7 @@ from capgraph.agents.models import Models
 from capgraph.agents.runtime import Runtime
 from capgraph.assembly.servers import unavailable
 from capgraph.config.load import Config
-from capgraph.config.misspellings import Corrections
+from capgraph.config.spelling import Corrections
 from capgraph.core.actions import Action, Spawns
 from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
 from capgraph.core.calls import PreparedCall

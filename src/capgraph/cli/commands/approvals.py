@@ -14,8 +14,7 @@ from capgraph.agents.approvals import Approvals
 from capgraph.cli.decorators import json_option
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.project import Project, pass_project
-from capgraph.config.current import configure
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
 from capgraph.core.calls import PendingApproval
 from capgraph.store.store import Store
 

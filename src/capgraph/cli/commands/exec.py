@@ -15,9 +15,8 @@ from msgspec.structs import replace
 
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project, pass_project
-from capgraph.config.approvals import remember
-from capgraph.config.current import configure
-from capgraph.config.load import Config, Overrides
+from capgraph.config.load import Config, Overrides, configure
+from capgraph.config.trust import remember
 from capgraph.core.actions import Action, Connects, Opening, Sandboxed
 from capgraph.core.agents import AGENT_VARIABLE, MAIN
 from capgraph.core.diagnostics import CapgraphError, Topic

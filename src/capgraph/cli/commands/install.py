@@ -4,9 +4,8 @@ import click
 
 from capgraph.cli.installing import carry_out, hosts_argument, plan_options
 from capgraph.cli.project import Project, pass_project
-from capgraph.config.current import configure
 from capgraph.config.files import Place
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
 from capgraph.hosts.install.installer import Installer
 
 

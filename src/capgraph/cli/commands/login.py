@@ -7,8 +7,7 @@ import click
 from capgraph.cli.output import eprint, sanitize
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
-from capgraph.config.current import configure
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.mcp.oauth import login
 

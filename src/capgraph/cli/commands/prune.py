@@ -6,8 +6,7 @@ from contextlib import closing
 import click
 
 from capgraph.cli.project import Project, pass_project
-from capgraph.config.current import configure
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
 from capgraph.core.text import counted
 from capgraph.executor.audit import AuditLog
 from capgraph.store.store import Store

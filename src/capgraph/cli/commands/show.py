@@ -14,8 +14,7 @@ from capgraph.cli.render.graph_json import item_json, matrix_json, node_json, se
 from capgraph.cli.running import run_async
 from capgraph.core.tools import Json
 from capgraph.review.reach import Reach
-from capgraph.review.report.flow import flow_of
-from capgraph.review.report.matrix import matrix_of
+from capgraph.review.report.matrix import flow_of, matrix_of
 from capgraph.review.report.mermaid import mermaid
 
 _SPAWNING = 0.05

@@ -11,8 +11,7 @@ from capgraph.cli.decorators import json_option
 from capgraph.cli.output import FAILED, diagnostic_json, eprint, one_line, print_json
 from capgraph.cli.project import Project, pass_project
 from capgraph.cli.running import run_async
-from capgraph.config.current import configure
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.core.text import counted, some

@@ -13,8 +13,14 @@ from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, eprint, one_line, print_json
 from capgraph.cli.running import run_async
 from capgraph.core.tools import Json
-from capgraph.review.expectations.reader import DEFAULT_FILE, Expectation, Scenario, read_expectations
-from capgraph.review.expectations.runner import Result, run_expectations
+from capgraph.review.expectations import (
+    DEFAULT_FILE,
+    Expectation,
+    Result,
+    Scenario,
+    read_expectations,
+    run_expectations,
+)
 
 _CLAIMS = {"sees": "to see {}", "does_not_see": "not to see {}", "loaded": "{} loaded", "deferred": "{} deferred"}
 

@@ -6,9 +6,8 @@ import click
 
 from capgraph.cli.output import FAILED, eprint, sanitize
 from capgraph.cli.project import Project, pass_project
-from capgraph.config.approvals import forget
-from capgraph.config.current import configure
-from capgraph.config.load import Overrides
+from capgraph.config.load import Overrides, configure
+from capgraph.config.trust import forget
 
 
 @click.command()

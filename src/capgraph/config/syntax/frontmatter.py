@@ -18,25 +18,26 @@ from capgraph.config.syntax.nodes import Malformed, Node, check_length
 
 MAX_LINES = 5_000
 
-_OPENING = re.compile(r"\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n", re.DOTALL)
+# Patterns are left for `re` to compile on first use: all of them take 2 ms, and most headers need few.
+_OPENING = r"(?s)\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n"
 _MISPLACED = (
     r"(?:[^\S\n]*+(?:#[^\n]*+|```\w*+|[-+—–]++|<!--[^\n]*+)?[^\S\n]*+\n)*+(?=(?:name|description|tools) *+[:：=])"
 )
 """What may stand for a proper opening: titles, code fences, other rules, or nothing. Never prose."""
-_FENCE = re.compile(r"(?:-{3,}+|\.\.\.|\+\+\+|[—–]++-*+)\s*+(?:#.*)?")
-_KEY = re.compile(r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[:：=](?!//)\s*+(.*)""")
-_QUOTED = re.compile(r"""("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)""", re.DOTALL)
-_BLOCK_SCALAR = re.compile(r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?")
-_FLOW_ITEM = re.compile(r"""\s*+("[^"\\]*+"|'[^']*+'|(?:[^\s,\[\]{}"'#&(]|\([^()]*+\)| (?!#))++)\s*+(?:,|\Z)""")
-_SPACING = re.compile(r"^\s+|(?<=[-:,])\t")
-_INVISIBLE = re.compile(r"\x1b\[[0-9;]*+m|[\u200b\u2060\ufeff]")
-_MARKED_UP = re.compile(r"(?:[-*] )?[*`]*+(\w++)[*`]*+:[*`]*+ (.*)")
-_COMMENT = re.compile(r"(?:^|\s)#.*")
-_NESTED = re.compile(r"""[\[{&!]|[-*]\s|["']?[\w.-]++["']?:(?:\s|$)""")
-_NOT_PLAIN = re.compile(r"""^[*@`%"'\[{]|:(?:\s|$)""")
-_WHOLE_DOCUMENT = re.compile(r"\A\s*+\{|^(?:<<|\?)[\s:]|[:-] ++[&*]\w", re.MULTILINE)
-_LIMITING = re.compile(r"(?i)tool|read.?only|permission")
-_BARE_NAMES = re.compile(r"(?:[\w*-]++(?:\([^()]*+\))?(?:, *+|$))++")
+_FENCE = r"(?:-{3,}+|\.\.\.|\+\+\+|[—–]++-*+)\s*+(?:#.*)?"
+_KEY = r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[:：=](?!//)\s*+(.*)"""
+_QUOTED = r"""(?s)("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)"""
+_BLOCK_SCALAR = r"([|>])[-+0-9]{0,2}\s*+(?:#.*)?"
+_FLOW_ITEM = r"""\s*+("[^"\\]*+"|'[^']*+'|(?:[^\s,\[\]{}"'#&(]|\([^()]*+\)| (?!#))++)\s*+(?:,|\Z)"""
+_SPACING = r"^\s+|(?<=[-:,])\t"
+_INVISIBLE = r"\x1b\[[0-9;]*+m|[\u200b\u2060\ufeff]"
+_MARKED_UP = r"(?:[-*] )?[*`]*+(\w++)[*`]*+:[*`]*+ (.*)"
+_COMMENT = r"(?:^|\s)#.*"
+_NESTED = r"""[\[{&!]|[-*]\s|["']?[\w.-]++["']?:(?:\s|$)"""
+_NOT_PLAIN = r"""^[*@`%"'\[{]|:(?:\s|$)"""
+_WHOLE_DOCUMENT = r"(?m)\A\s*+\{|^(?:<<|\?)[\s:]|[:-] ++[&*]\w"
+_LIMITING = r"(?i)tool|read.?only|permission"
+_BARE_NAMES = r"(?:[\w*-]++(?:\([^()]*+\))?(?:, *+|$))++"
 _SPEAKERS = frozenset({"user", "assistant", "context", "commentary", "example", "examples"})
 _HEADINGS = frozenset({"Background", "Description", "Mode", "Prompt", "Tool"})
 _PROSE_KEY = "description"
@@ -59,21 +60,21 @@ class KeyBlock(Struct):
             return self.parsed
         first, text = self.lines[0], "\n".join(self.lines).strip()
         check_length(text, self.line)
-        if style := _BLOCK_SCALAR.fullmatch(first):
+        if style := re.fullmatch(_BLOCK_SCALAR, first):
             return Node(_block_scalar(self.lines[1:], folded=style[1] == ">"), self.line)
-        if _QUOTED.fullmatch(text) or self.key == _PROSE_KEY:
+        if re.fullmatch(_QUOTED, text) or self.key == _PROSE_KEY:
             return Node(_unquote(text), self.line)
         rows = [(row, number) for number, line in enumerate(self.lines, self.line) if (row := _uncommented(line))]
         if not rows:
             return Node(None, self.line)
-        if not _NESTED.match(rows[0][0]):
+        if not re.match(_NESTED, rows[0][0]):
             plain = " ".join(row for row, _ in rows)
             return Node(None if plain in ("~", "null") else plain, self.line)
         items = _dash_list(rows) or _flow_list(rows)
         return self._read_nested() if items is None else Node(items, self.line)
 
     def _read_nested(self) -> Node:
-        spaced = [_SPACING.sub(lambda gap: " " * len(gap[0].expandtabs(2)), line) for line in self.lines]
+        spaced = [re.sub(_SPACING, lambda gap: " " * len(gap[0].expandtabs(2)), line) for line in self.lines]
         entries = _parse_yaml("value: " + "\n".join(spaced), self.line).entries
         if len(entries) != 1:
             raise Malformed("not valid YAML: a line is not indented", self.line, "indent all of the value")
@@ -101,13 +102,13 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
 
     A header that is `expected` is found without its opening line too.
     """
-    opening = _OPENING.match(text) or (expected and re.match(_MISPLACED, text))
+    opening = re.match(_OPENING, text) or (expected and re.match(_MISPLACED, text))
     if not opening:
         return None
     first_line = opening[0].count("\n") + 1
     lines = text[opening.end() :].split("\n")
     found = Frontmatter([], [], "", [])
-    if opening.re is not _OPENING:
+    if opening.re.pattern != _OPENING:
         found.repairs.append(HeaderRepair(1, "the file does not start with ---", _FENCE_IT))
     end = _closing_fence(lines[:MAX_LINES], is_key)
     if end is None:
@@ -117,7 +118,7 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
         last = max((index for index, line in enumerate(lines) if _starts_key(line, is_key)), default=0)
         end = next((index for index in range(last, len(lines)) if not lines[index].strip()), len(lines))
     found.body = "\n".join(line.rstrip() for line in lines[end + 1 :]).strip()
-    header = _dedent([_INVISIBLE.sub("", line) for line in lines[:end]])
+    header = _dedent([re.sub(_INVISIBLE, "", line) for line in lines[:end]])
     found.blocks = _as_one_document(header, first_line)
     if not found.blocks:
         _cut(header, first_line, is_key, found)
@@ -126,15 +127,15 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
 
 
 def _starts_key(line: str, is_key: Callable[[str], bool]) -> str | None:
-    key = _KEY.fullmatch(line)
+    key = re.fullmatch(_KEY, line)
     return key[2] if key and not key[1] and is_key(key[2]) else None
 
 
 def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | None:
     """The first fence, unless it is a rule drawn in the description and a limit follows it."""
-    fences = [index for index, line in enumerate(lines) if _FENCE.fullmatch(line)]
+    fences = [index for index, line in enumerate(lines) if re.fullmatch(_FENCE, line)]
     if not fences:
-        return next((index for index, line in enumerate(lines) if _FENCE.fullmatch(line.strip())), None)
+        return next((index for index, line in enumerate(lines) if re.fullmatch(_FENCE, line.strip())), None)
     end, in_code = fences[0], False
     seen = {_starts_key(line, is_key) for line in lines[:end]}
     for previous, fence in pairwise(fences):
@@ -143,7 +144,7 @@ def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | Non
         in_code ^= sum(line.startswith(("```", "~~~")) for line in between) % 2 == 1
         if keys & seen or in_code:
             break  # this is the prompt, which may well quote a header
-        if any(map(_LIMITING.search, keys)):
+        if any(re.search(_LIMITING, key) for key in keys):
             end = fence
     return end
 
@@ -151,7 +152,7 @@ def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | Non
 def _as_one_document(header: list[str], first_line: int) -> list[KeyBlock]:
     """Anchors and flow tables tie keys together, so such a header cannot be read block by block."""
     text = "\n".join(header)
-    if not _WHOLE_DOCUMENT.search(text):
+    if not re.search(_WHOLE_DOCUMENT, text):
         return []
     try:
         return [KeyBlock(key, node.line or first_line, [], node) for key, node in _parse_yaml(text, first_line).entries]
@@ -166,7 +167,7 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
     prose: KeyBlock | None = None
     block = KeyBlock("", first_line, [""])
     for index, line in enumerate(header):
-        number, key = first_line + index, _KEY.fullmatch(line)
+        number, key = first_line + index, re.fullmatch(_KEY, line)
         if key and not key[1] and index not in quoted and not (prose and _is_speech(key[2], is_key)):
             block = KeyBlock(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
             prose = block if block.key == _PROSE_KEY else prose
@@ -175,7 +176,7 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
         if line.startswith("#") and index not in quoted:
             block.lines.append("")
             continue
-        if not key and (marked := _MARKED_UP.fullmatch(line)) and is_key(marked[1]):
+        if not key and (marked := re.fullmatch(_MARKED_UP, line)) and is_key(marked[1]):
             found.doubtful.append(KeyBlock(marked[1], number, [marked[2]]))
         if key and is_key(key[2]) and not _inside_block_scalar(block, len(key[1])):
             found.doubtful.append(KeyBlock(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
@@ -204,7 +205,7 @@ def _quoted_lines(header: list[str]) -> Iterator[int]:
         if "example>" in line:
             opened = index if line.rfind("<example>") > line.rfind("</example>") else None
     start = next((index for index, line in enumerate(header) if line.startswith(f"{_PROSE_KEY}:")), len(header))
-    if quotation := _QUOTED.match("\n".join(header[start:]).partition(":")[2].lstrip(" \t")):
+    if quotation := re.match(_QUOTED, "\n".join(header[start:]).partition(":")[2].lstrip(" \t")):
         yield from range(start + 1, start + 1 + quotation[0].count("\n"))
 
 
@@ -213,7 +214,7 @@ def _goes_on(block: KeyBlock, line: str) -> bool:
     last = next((row for row in reversed(block.lines) if row), "")
     if line[0] in "-*]}" or last.endswith(("[", "{", ",")):
         return True
-    return bool(_LIMITING.search(block.key) and _BARE_NAMES.fullmatch(line))
+    return bool(re.search(_LIMITING, block.key) and re.fullmatch(_BARE_NAMES, line))
 
 
 def _is_plain(first: str) -> bool:
@@ -221,14 +222,14 @@ def _is_plain(first: str) -> bool:
 
 
 def _inside_block_scalar(block: KeyBlock, indent: int) -> bool:
-    if not indent or not _BLOCK_SCALAR.fullmatch(block.lines[0]):
+    if not indent or not re.fullmatch(_BLOCK_SCALAR, block.lines[0]):
         return False
     return indent >= next((_indent(line) for line in block.lines[1:] if line), 0)
 
 
 def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
     for line in header[index + 1 :]:
-        if _KEY.fullmatch(line) or (_indent(line) <= indent and not line.lstrip().startswith(("-", "]"))):
+        if re.fullmatch(_KEY, line) or (_indent(line) <= indent and not line.lstrip().startswith(("-", "]"))):
             return
         yield line
 
@@ -236,8 +237,10 @@ def _continuation(header: list[str], index: int, indent: int) -> Iterator[str]:
 def _unquoted_values(blocks: list[KeyBlock]) -> Iterator[HeaderRepair]:
     for block in blocks:
         text = "\n".join(block.lines).strip()
-        is_plain = block.lines[0] and not _QUOTED.fullmatch(text) and not _BLOCK_SCALAR.fullmatch(block.lines[0])
-        if is_plain and _NOT_PLAIN.search(text if block.key == _PROSE_KEY else text[:1].strip("[{")):
+        is_plain = (
+            block.lines[0] and not re.fullmatch(_QUOTED, text) and not re.fullmatch(_BLOCK_SCALAR, block.lines[0])
+        )
+        if is_plain and re.search(_NOT_PLAIN, text if block.key == _PROSE_KEY else text[:1].strip("[{")):
             yield HeaderRepair(block.line, f"the value of `{block.key}` needs quotes", _QUOTE_IT)
 
 
@@ -260,12 +263,14 @@ def _fold(text: str) -> str:
 
 
 def _uncommented(line: str) -> str:
-    quoted = _QUOTED.search(line) if "#" in line and len(line) < 1_000 else None
-    return (line[: quoted.end(1)] if quoted and "#" not in line[: quoted.start()] else _COMMENT.sub("", line)).strip()
+    quoted = re.search(_QUOTED, line) if "#" in line and len(line) < 1_000 else None
+    return (
+        line[: quoted.end(1)] if quoted and "#" not in line[: quoted.start()] else re.sub(_COMMENT, "", line)
+    ).strip()
 
 
 def _unquote(text: str) -> str:
-    quoted = _QUOTED.fullmatch(text)
+    quoted = re.fullmatch(_QUOTED, text)
     if not quoted:
         return text if "<example>" in text else _fold(text)
     inner = _fold(quoted[1][1:-1])
@@ -283,7 +288,7 @@ def _unquote(text: str) -> str:
 def _dash_list(rows: list[tuple[str, int]]) -> list[Node] | None:
     """A list of scalars, one to a line. None if the rows are anything else."""
     items = [(row[1:].strip(), number) for row, number in rows if row[:2] in ("- ", "-\t", "* ")]
-    if len(items) < len(rows) or any(_NESTED.match(item) for item, _ in items):
+    if len(items) < len(rows) or any(re.match(_NESTED, item) for item, _ in items):
         return None
     return [Node(_unquote(item), number) for item, number in items]
 
@@ -300,8 +305,8 @@ def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
             row = row.removesuffix("]")
         inside, at = row.rstrip(), 0
         while at < len(inside):
-            item = _FLOW_ITEM.match(inside, at)
-            if not item or _NESTED.match(item[1]):
+            item = re.match(_FLOW_ITEM, inside, at)
+            if not item or re.match(_NESTED, item[1]):
                 return None
             items.append(Node(_unquote(item[1].strip()), number))
             at = item.end()

@@ -7,8 +7,7 @@ from functools import cached_property
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
 from capgraph.config.load import Config
-from capgraph.config.mcp_files import read_claude_state, read_mcp_file
-from capgraph.config.servers import GATEWAY, ServerDraft
+from capgraph.config.mcp_files import GATEWAY, ServerDraft, read_claude_state, read_mcp_file
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.tools import Json
 from capgraph.hosts import claude

@@ -9,7 +9,7 @@ from hashlib import sha256
 from capgraph.config.dialects import codex as dialect
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
-from capgraph.config.servers import ServerDraft
+from capgraph.config.mcp_files import ServerDraft
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.paths import within

@@ -9,7 +9,7 @@ from hashlib import sha256
 from capgraph.config.dialects import gemini as dialect
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
-from capgraph.config.servers import GATEWAY, ServerDraft
+from capgraph.config.mcp_files import GATEWAY, ServerDraft
 from capgraph.config.syntax.nodes import Node
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.paths import within

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from capgraph.config.files import Place
 from capgraph.config.load import Config
+from capgraph.config.mcp_files import ServerDraft
 from capgraph.config.scopes import Scopes
-from capgraph.config.servers import ServerDraft
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.hosts.host import program
 from capgraph.hosts.install.claude import ClaudeCode

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.config.dialects import opencode as dialect
 from capgraph.config.dialects.translation import Translation
-from capgraph.config.servers import GATEWAY, ServerDraft
+from capgraph.config.mcp_files import GATEWAY, ServerDraft
 from capgraph.config.syntax.nodes import Node
 from capgraph.core.diagnostics import Source
 from capgraph.core.tools import Json

@@ -10,11 +10,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from capgraph.config.files import ConfigFile, Place
+from capgraph.config.files import MEGABYTE, ConfigFile, Place, read_text
 from capgraph.config.syntax.editing import Keys, edit_json, edit_toml
 from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
-from capgraph.config.syntax.text import MEGABYTE, read_text
 from capgraph.config.syntax.toml import parse_toml
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Level, Source
 from capgraph.core.encoding import Encoding, encoding_of

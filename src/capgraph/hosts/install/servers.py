@@ -10,9 +10,9 @@ from capgraph.config.commands import is_own_gateway
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
 from capgraph.config.load import Config
+from capgraph.config.mcp_files import ENTRY, GATEWAY, ServerDraft
 from capgraph.config.rules import read_rule
 from capgraph.config.scopes import PROJECT_FILE, private_settings
-from capgraph.config.servers import ENTRY, GATEWAY, ServerDraft
 from capgraph.config.syntax.nodes import Malformed
 from capgraph.config.variables import REFERENCE, referenced
 from capgraph.core.redaction import Redactor

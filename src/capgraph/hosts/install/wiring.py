@@ -15,8 +15,7 @@ from capgraph.config.commands import is_own_gateway, is_own_hook, shell_words
 from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile
 from capgraph.config.load import Config
-from capgraph.config.mcp_files import input_defaults
-from capgraph.config.servers import GATEWAY, ServerDraft, read_entry
+from capgraph.config.mcp_files import GATEWAY, ServerDraft, input_defaults, read_entry
 from capgraph.config.syntax.nodes import Node
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.tools import Json

@@ -6,13 +6,12 @@ from contextlib import aclosing
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from capgraph.config.agent_keys import AGENT
+from capgraph.config.agents import AGENT
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import State, ToolGraph
 from capgraph.core.rules import MODES, Mode, is_looser
 from capgraph.core.tools import SEARCH_TOOL
-from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange
-from capgraph.review.diff.fields import declared, field_changes
+from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange, declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, Reach
 from capgraph.wiring import wire

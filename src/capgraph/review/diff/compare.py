@@ -12,9 +12,8 @@ from capgraph.policy.comparison import Covering
 from capgraph.review.diff.agents import AgentState, definition_changes, introduction, tool_changes, view_agents
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
 from capgraph.review.diff.outside import outside_changes
-from capgraph.review.diff.rules import agent_changes, policy_changes
 from capgraph.review.diff.servers import in_force, server_changes
-from capgraph.review.diff.settings import hook_changes, setting_changes
+from capgraph.review.diff.settings import agent_changes, hook_changes, policy_changes, setting_changes
 from capgraph.review.diff.sides import Side, read_side
 from capgraph.review.diff.trees import Repository
 from capgraph.review.reach import Owner, covering_for, servers_by_owner

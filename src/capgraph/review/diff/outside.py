@@ -13,13 +13,12 @@ from capgraph.config.hooks import Event
 from capgraph.config.load import Config
 from capgraph.config.merge import Merged
 from capgraph.config.scopes import Scopes
-from capgraph.config.server_lists import ServerPattern
-from capgraph.config.settings import CAPGRAPH
+from capgraph.config.servers import ServerPattern
+from capgraph.config.settings_file import CAPGRAPH
 from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.keys import Key
-from capgraph.review.diff.changes import Change
-from capgraph.review.diff.fields import field_changes
+from capgraph.review.diff.changes import Change, field_changes
 
 _NAMES_ONLY = Key("", "changed", secret=True)
 _FOR_USERS = {

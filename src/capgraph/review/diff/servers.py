@@ -7,15 +7,14 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import asdict, replace
 
-from capgraph.config.servers import ENTRY
+from capgraph.config.mcp_files import ENTRY
 from capgraph.config.variables import referenced
 from capgraph.core.keys import Key
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, ServerItem
 from capgraph.mcp.definitions import by_name, differences, item_differences
-from capgraph.review.diff.changes import Change, Effect
-from capgraph.review.diff.fields import declared, field_changes
+from capgraph.review.diff.changes import Change, Effect, declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, servers_by_owner
 

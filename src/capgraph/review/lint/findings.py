@@ -9,12 +9,9 @@ from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.redaction import Redactor
 from capgraph.core.tools import Catalogue
+from capgraph.review.lint.agents import hidden_writers, uncallable, unguarded_exits
 from capgraph.review.lint.names import misnamed
-from capgraph.review.lint.overlap import overruled, redundant
-from capgraph.review.lint.rules import misleading
-from capgraph.review.lint.tables import unguarded_exits
-from capgraph.review.lint.uncallable import uncallable
-from capgraph.review.lint.writers import hidden_writers
+from capgraph.review.lint.rules import misleading, overruled, redundant
 from capgraph.review.reach import Reach, covering_for, every_server
 
 

@@ -7,21 +7,23 @@ from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.graphs import NO_TOOLS
 from capgraph.assembly.servers import servers_named, unoffered
-from capgraph.config.misspellings import Corrections
-from capgraph.config.rules import is_known, misspelt
-from capgraph.config.spelling import fold, near_miss
+from capgraph.config.rules import misspelt
+from capgraph.config.spelling import Corrections, fold, is_known, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
+from capgraph.core.facts import Principal
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
-from capgraph.core.tools import Catalogue
+from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.policy.expressions import Compiled, compiled
+from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.parameters import ParameterMatcher
 from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.resources import ResourceMatcher
+from capgraph.policy.traits import misdescribed
 from capgraph.review.lint.rules import not_yet_reported
-from capgraph.review.lint.tables import table_faults
 from capgraph.review.reach import Reach
 
 
@@ -148,3 +150,42 @@ def _unknown_names(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diag
         message = f"rules name what is neither built in nor configured here: {some(list(names))}"
         remedy = "keep them if your code or another product provides them"
         yield Diagnostic("note", message, next(iter(names.values())), remedy)
+
+
+def table_faults(policy: Policy, tools: Sequence[ToolInfo]) -> Iterator[Diagnostic]:
+    for each in policy.rules:
+        if each.when is not None:
+            yield from _missing_fields(compiled(each.when), each.rule, each.source, tools)
+    for quota in policy.quotas:
+        if quota.of is not None:
+            yield from _missing_fields(compiled(quota.of, "amount"), quota.tool, quota.source, tools)
+    for reason in (reason for tool in tools for reason in misdescribed(tool, policy)):
+        message, _, remedy = reason.why.partition("; ")
+        yield Diagnostic("error", f"{reason.action}: {message}", reason.rule.source if reason.rule else None, remedy)
+
+
+def _missing_fields(
+    expression: Compiled, rule: Rule, source: Source | None, tools: Sequence[ToolInfo]
+) -> Iterator[Diagnostic]:
+    """A rule on paths or hosts binds many tools, so its condition may name the field of any."""
+    names = ToolNames([rule])
+    named = [tool for tool in tools if kind_of(rule) in ("read", "edit", "domain") or names.match(tool)]
+    schemas = [tool.spec.input_schema for tool in named]
+    for path in expression.paths:
+        variable, *fields = path.split(".")
+        at: Sequence[object] = (
+            schemas if variable == "input" else [{"properties": dict.fromkeys(Principal.__struct_fields__, True)}]
+        )
+        for field in fields if variable in ("input", "principal") else ():
+            tables = [each.get("properties") if isinstance(each, dict) else None for each in at]
+            known = [table for table in tables if table]
+            if not known or len(known) < len(tables):  # a schema that lists no fields may have any
+                break
+            if not (at := [table[field] for table in known if field in table]):
+                choices = sorted({name for table in known for name in table})
+                near = did_you_mean(field, choices)
+                owner = rule.tool if variable == "input" else "a principal"
+                message = f"`{expression.text}` reads {path}, which {owner} does not have, so it fails on every call"
+                remedy = f"did you mean {near}?" if near else f"its fields are {some(choices, 12)}"
+                yield Diagnostic("warning", message, source, remedy)
+                break

@@ -2,20 +2,26 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 
 from capgraph.config.load import Config
-from capgraph.core.actions import Runs
+from capgraph.core.actions import Action, Runs
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule
+from capgraph.core.text import some
 from capgraph.core.tools import SHELL_TOOLS
 from capgraph.core.workspace import Workspace
+from capgraph.policy.comparison import Covering, listed
 from capgraph.policy.globs import is_glob
-from capgraph.policy.rules.commands import is_everything
+from capgraph.policy.policy import Policy
+from capgraph.policy.rules.commands import CommandMatcher, is_everything
 from capgraph.policy.rules.index import RuleList
+from capgraph.policy.rules.matcher import Entry
 from capgraph.policy.rules.parse import kind_of, pattern_of
 from capgraph.policy.rules.paths import shown
-from capgraph.review.lint.samples import samples
+from capgraph.shell.analysis import analyse
+from capgraph.shell.powershell import analyse_powershell
 
 Fault = tuple[str, str]
 """What is wrong, to follow the rule's text, and the remedy."""
@@ -111,3 +117,92 @@ def _misanchored(rule: Rule, pattern: str, workspace: Workspace) -> Fault | None
     if holds(workspace.root) or (rule.source and rule.source.scope == "user" and anchor != "/"):
         return what, f"write {rule.tool}(./{path}) for the project's, or {rule.tool}(~/{path}) for your home's"
     return None
+
+
+def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
+    """Deny beats ask, and ask beats allow, however specific the loser is."""
+    lists = listed(policy)
+    for losers, stricter in ((lists["allow"], lists["deny"] + lists["ask"]), (lists["ask"], lists["deny"])):
+        winners = covering.among(stricter)
+        for loser in losers if stricter else ():
+            if winner := next(winners(loser), None):
+                status = "dead" if winner.listing == "deny" else "shadowed"
+                where = f" ({winner.rule.source})" if winner.rule.source else ""
+                yield Diagnostic(
+                    "warning",
+                    f"{loser.listing} rule {loser} is {status}: "
+                    f"{winner.listing} rule {winner}{where} catches all that it matches",
+                    loser.rule.source,
+                    f"remove it, or narrow the {winner.listing} rule, which wins however specific this one is",
+                )
+
+
+def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
+    """Rules that a wider rule in the same file covers. Across files, each may serve a user who lacks the other."""
+    files: dict[tuple[str, str | None], list[Entry]] = {}
+    for entry in (entry for entries in listed(policy).values() for entry in entries):
+        files.setdefault((entry.listing, entry.rule.source.file if entry.rule.source else None), []).append(entry)
+    for entries in files.values():
+        for wider, needless in _redundant_by_cover(entries, covering).items():
+            source = wider.rule.source
+            line = f" (line {source.line})" if source and source.line else ""
+            message = f"{wider.listing} rule {wider}{line} shadows {some([str(entry) for entry in needless])}"
+            remedy = f"remove {'them' if len(needless) > 1 else needless[0]}, or narrow the wider rule"
+            if all(str(entry) == str(wider) for entry in needless):
+                message, remedy = f"{wider.listing} rule {wider}{line} is repeated", "keep only the first"
+            yield Diagnostic("note", message, needless[0].rule.source, remedy)
+
+
+def _redundant_by_cover(entries: Sequence[Entry], covering: Covering) -> dict[Entry, list[Entry]]:
+    """Removable entries, grouped by the kept entry that covers them. Of two equivalent entries the first is kept."""
+    wider, staying = covering.among(entries), set(map(id, entries))
+
+    def keeper(entry: Entry) -> Entry | None:
+        others = (other for other in wider(entry) if other is not entry and id(other) in staying)
+        return next((other for other in others if _is_plainly_wider(other, entry)), None)
+
+    for entry in reversed(entries):
+        if keeper(entry):
+            staying.remove(id(entry))
+    groups: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        if id(entry) not in staying and (kept := keeper(entry)):
+            groups.setdefault(kept, []).append(entry)
+    return groups
+
+
+def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
+    """Other products match the same file literally, so they need `push -f` even beside `push --force`."""
+    return kind_of(wider.rule) != "command" or CommandMatcher.of(wider.rule).matches(
+        CommandMatcher.of(entry.rule).words
+    )
+
+
+FILLER = "zq7any0qz"
+
+
+def samples(rule: Rule, config: Config) -> Iterator[Sequence[Action]]:
+    """The actions of each sample command, most general sample first."""
+    pattern = pattern_of(rule)
+    pattern = pattern[:-2] + " *" if pattern.endswith(":*") else pattern
+    if rule.tool == "Bash" and not _is_balanced(pattern):
+        pattern = shlex.join(CommandMatcher.of(rule).words)
+    texts = [pattern.replace("*", f"{FILLER} {FILLER}"), pattern.replace("*", FILLER)]
+    if pattern.endswith(" *") and pattern.count("*") == 1:
+        texts.append(pattern[:-2])
+    return (actions_of(rule.tool, text, config) for text in dict.fromkeys(texts))
+
+
+def actions_of(shell: str, command: str, config: Config) -> Sequence[Action]:
+    workspace = config.workspace
+    if shell == "Bash":
+        return analyse(command, cwd=workspace.root, workspace=workspace, programs=config.programs)
+    return analyse_powershell(command, cwd=workspace.root, workspace=workspace)
+
+
+def _is_balanced(pattern: str) -> bool:
+    try:
+        shlex.split(pattern)
+    except ValueError:
+        return False
+    return True

@@ -19,7 +19,7 @@ from capgraph.policy.quotas import limit_of
 from capgraph.review.reach import Delegation, Reach
 from capgraph.review.report.calls import CallNote, CallNotes
 from capgraph.review.report.matrix import CellState, Column, Group, Matrix, cell_state, matrix_of
-from capgraph.review.report.sanitizer import Sanitizer
+from capgraph.review.report.page import Sanitizer
 
 T = TypeVar("T", bound=Hashable)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.text import counted, printable
-from capgraph.review.report.flow import StageCount, Total, flow_of, last_stage
+from capgraph.review.report.matrix import StageCount, Total, flow_of, last_stage
 
 _NAMED = 5
 _NAME_LENGTH = 40

@@ -1,13 +1,21 @@
 """The report as one file. Its policy lets its own style and script run, by their digests, and nothing load."""
 
+import os
+import re
 from base64 import b64encode
+from collections.abc import Iterable
 from hashlib import sha256
 from importlib.resources import files
 from string import Template
+from typing import Any
 
 from msgspec import json
 
+from capgraph.config.load import Config
+from capgraph.core.redaction import Redactor
+from capgraph.core.text import escaped
 from capgraph.core.tools import Json
+from capgraph.review.reach import every_server
 
 _STYLES = ("base.css", "matrix.css")
 _SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "address.js", "main.js")
@@ -39,3 +47,33 @@ def _read(*names: str) -> str:
 
 def _digest(text: str) -> str:
     return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
+
+
+_LONGEST = 2_000
+
+
+class Sanitizer:
+    def __init__(self, config: Config, names: Iterable[str]) -> None:
+        self._redactor = Redactor(os.environ, every_server(config), names=names)
+        folders = ((config.workspace.root, "."), (config.workspace.home, "~"))
+        self._folders = [
+            (re.compile(rf"(?<![\w.~-])/?{re.escape(folder)}(?![\w-])"), short)
+            for folder, short in folders
+            if os.path.dirname(folder) != folder
+        ]
+
+    def apply(self, value: Any) -> Any:
+        """The same JSON value, with every string in it fit to show."""
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {key: self.apply(item) for key, item in value.items()}
+        return [self.apply(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _text(self, text: str) -> str:
+        text = self._redactor.text(text)
+        for folder, short in self._folders:
+            text = folder.sub(short, text)
+        if len(text) > _LONGEST:
+            text = f"{text[:_LONGEST]}… ({len(text) - _LONGEST:,} more characters)"
+        return escaped(text.replace("\r\n", "\n").expandtabs(4), keep="\n")

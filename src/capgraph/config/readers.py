@@ -4,10 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from capgraph.config.files import ConfigFile
+from capgraph.config.rules import read_rule
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.variables import spelt_as_place
-from capgraph.core.rules import MODES, Mode
+from capgraph.core.rules import MODES, Mode, Rule, Verdict
+from capgraph.policy.expressions import Result, compiled
+from capgraph.policy.rules.matcher import RuleError
+from capgraph.policy.rules.parse import rule_notes
 
 Reader = Callable[[Node, ConfigFile], Any]
 """Gives the value of a node, or None to leave it out. Raises `Malformed`."""
@@ -123,3 +127,36 @@ def mode(node: Node, file: ConfigFile) -> Mode | None:
         file.report("warning", message, node.line, "pass --mode bypassPermissions if you mean it")
         return None
     return value
+
+
+def rule_of(verdict: Verdict) -> Reader:
+    def read(node: Node, file: ConfigFile) -> Rule:
+        if not isinstance(node.value, str):
+            raise mismatch(node, "a rule", 'write it as text, such as "Bash(git push *)"')
+        rule = read_rule(node.value, node.line, file)
+        file.diagnostics.extend(rule_notes(rule, verdict))
+        return rule
+
+    return read
+
+
+def expression_of(result: Result) -> Reader:
+    def read(node: Node, file: ConfigFile) -> str:
+        source = text(node, file)
+        try:
+            compiled(source, result)
+        except RuleError as error:
+            raise Malformed(str(error), node.line, error.remedy) from None
+        return source
+
+    return read
+
+
+def command_pattern(node: Node, file: ConfigFile) -> Rule | None:
+    """What goes inside `Bash( )`. A program's bare name stands for every use of it."""
+    pattern = text(node, file).strip()
+    if not file.is_toml and pattern.endswith("/capgraph exec *"):
+        return None  # `install` adds these to let our sandbox out of Claude Code's
+    if not pattern.startswith("Bash("):
+        pattern = f"Bash({pattern})" if " " in pattern or "*" in pattern or not pattern else f"Bash({pattern} *)"
+    return read_rule(pattern, node.line, file)

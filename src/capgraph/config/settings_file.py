@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from msgspec import Struct, ValidationError, convert, field
 from msgspec.structs import replace
 
-from capgraph.config import kinds
+from capgraph.config import readers
 from capgraph.config.files import ConfigFile
-from capgraph.config.kinds import Reader, boolean
-from capgraph.config.rules import also_meant, command_pattern, expression_of, read_rule, report_misspelt, rule_of
+from capgraph.config.readers import Reader, boolean, command_pattern, expression_of, rule_of
+from capgraph.config.rules import also_meant, read_rule, report_misspelt
 from capgraph.config.schema import Field, Schema, Setting, declared_fields, read_field
-from capgraph.config.server_lists import ServerPattern, server_pattern, server_patterns
+from capgraph.config.servers import ServerPattern, server_pattern, server_patterns
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.keys import Key
 from capgraph.core.settings import Abilities, Settings
@@ -22,25 +22,25 @@ def _disable(node: Node, file: ConfigFile) -> bool:
 
 
 def _search_mode(node: Node, file: ConfigFile) -> str:
-    if kinds.text(node, file).strip().lower().partition(":")[0] == "auto":
+    if readers.text(node, file).strip().lower().partition(":")[0] == "auto":
         auto_threshold(node, file)
         return "auto"
     try:
         return "on" if boolean(node, file) else "off"
     except Malformed:
-        raise kinds.mismatch(node, "on, off, auto or auto:N") from None
+        raise readers.mismatch(node, "on, off, auto or auto:N") from None
 
 
 def auto_threshold(node: Node, file: ConfigFile) -> float | None:
     """The N of a search mode that is given as `auto:N`."""
-    _, colon, percent = kinds.text(node, file).partition(":")
+    _, colon, percent = readers.text(node, file).partition(":")
     return _percentage(Node(percent, node.line), file) if colon else None
 
 
 def _percentage(node: Node, file: ConfigFile) -> float:
-    number = kinds.text(node, file).strip().removesuffix("%")
+    number = readers.text(node, file).strip().removesuffix("%")
     if not (number.replace(".", "", 1).isdecimal() and float(number) <= 100):
-        raise kinds.mismatch(node, "a percentage from 0 to 100")
+        raise readers.mismatch(node, "a percentage from 0 to 100")
     return float(number)
 
 
@@ -54,25 +54,25 @@ def _abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
 
 
 def _limit(node: Node, file: ConfigFile) -> float:
-    return 0 if node.value == 0 and node.value is not False else kinds.number(node, file)
+    return 0 if node.value == 0 and node.value is not False else readers.number(node, file)
 
 
 def _kept_tools(node: Node, file: ConfigFile) -> frozenset[str]:
-    names = kinds.names(node, file)
+    names = readers.names(node, file)
     report_misspelt(names, node.line, file)
     return frozenset(names)
 
 
 def _banned_tools(node: Node, file: ConfigFile) -> frozenset[str]:
     """A misspelt built-in is banned under its right name too."""
-    names = kinds.names(node, file)
+    names = readers.names(node, file)
     return frozenset((*names, *report_misspelt(names, node.line, file)))
 
 
 def _sandbox_path(node: Node, file: ConfigFile) -> str | None:
     """In the user's `settings.json` a relative path starts at that file's folder, as it does for Claude Code."""
     is_users = file.scope == "user" and not file.is_toml and not str(node.value).lstrip().startswith(("$", "%"))
-    return kinds.path(node, file, file.base if is_users else None)
+    return readers.path(node, file, file.base if is_users else None)
 
 
 def _credential(key: str, read: Reader) -> Reader:
@@ -83,7 +83,7 @@ def _credential(key: str, read: Reader) -> Reader:
 def _locked_kinds(node: Node, file: ConfigFile) -> frozenset[str]:
     everything = ("skills", "agents", "hooks", "mcp")
     if isinstance(node.value, list):
-        return frozenset(kinds.one_of(*everything)(item, file) for item in node.value)
+        return frozenset(readers.one_of(*everything)(item, file) for item in node.value)
     return frozenset(everything if boolean(node, file) else ())
 
 
@@ -112,16 +112,16 @@ READERS: Mapping[str, Reader] = {
     "credential": _credential("path", _sandbox_path),
     "deny rule": rule_of("deny"),
     "disable": _disable,
-    "folder": kinds.path,
+    "folder": readers.path,
     "kept": _kept_tools,
     "path": _sandbox_path,
     "limit": _limit,
     "percentage": _percentage,
-    "rule": lambda node, file: read_rule(kinds.text(node, file), node.line, file),
+    "rule": lambda node, file: read_rule(readers.text(node, file), node.line, file),
     "search mode": _search_mode,
-    "table": kinds.table,
-    "text": kinds.text,
-    "variable": _credential("name", kinds.word),
+    "table": readers.table,
+    "text": readers.text,
+    "variable": _credential("name", readers.word),
 }
 """What a declaration's `read` can name."""
 
@@ -175,7 +175,7 @@ class LoaderKeys(Struct, frozen=True, kw_only=True):
 
 
 _ABILITIES = Schema(
-    (Field(name, kinds.anything, attributes=(name,)) for name in Abilities.__struct_fields__), unknown="warning"
+    (Field(name, readers.anything, attributes=(name,)) for name in Abilities.__struct_fields__), unknown="warning"
 )
 
 _UNSUPPORTED = (
@@ -209,8 +209,8 @@ CAPGRAPH = Schema(_EVERY, foreign=_CLAUDE_CODE_ONLY, strict=True, unknown="warni
 
 VARIABLES = {
     "ENABLE_TOOL_SEARCH": CAPGRAPH["tool_search.mode"],
-    "MCP_TIMEOUT": Field("connect_timeout", kinds.milliseconds),
-    "MCP_TOOL_TIMEOUT": Field("call_timeout", kinds.milliseconds),
+    "MCP_TIMEOUT": Field("connect_timeout", readers.milliseconds),
+    "MCP_TOOL_TIMEOUT": Field("call_timeout", readers.milliseconds),
 }
 """Environment variables that are settings, in the process's environment and in `env` alike."""
 

@@ -2,21 +2,30 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capgraph.config.load import Config
-from capgraph.core.actions import Action, Runs, Writes
+from capgraph.core.actions import Action, Connects, Reads, Runs, Writes
 from capgraph.core.agents import AgentDefinition
+from capgraph.core.calls import PreparedCall
 from capgraph.core.diagnostics import Diagnostic
+from capgraph.core.facts import Facts
+from capgraph.core.graph import Step, ToolNode
 from capgraph.core.rules import Verdict
+from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import some
 from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
+from capgraph.policy.decide import decide
+from capgraph.policy.flow import labels_brought
+from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames, tool_named
 from capgraph.policy.rules.parse import kind_of
-from capgraph.review.lint.samples import FILLER, actions_of, samples
+from capgraph.policy.traits import traits_of
+from capgraph.review.lint.rules import FILLER, actions_of, samples
 from capgraph.review.reach import Reach, judge
 from capgraph.shell.values import word_set
 
@@ -126,3 +135,99 @@ def _delegation(reach: Reach, name: str) -> _Route | None:
                 way = f"delegation{when} ({' > '.join(delegation.path)} has {route.through})"
                 return _Route(way, "ask", listed=False)
     return None
+
+
+def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
+    """Entries that an agent can never call. Servers in `undecided` are skipped: trust may change their verdicts."""
+    for name, agent in reach.config.agents.items():
+        context = reach.agent(name, mode="default")  # a session that only starts in plan mode is no obstacle
+        faults: dict[tuple[bool, Step], list[str]] = {}
+        for entry, nodes in _given(context, reach).items():
+            obstacles = [_obstacle(context, node) for node in nodes]
+            if obstacles[0] and all(obstacles) and not (nodes[0].tool and nodes[0].tool.server in undecided):
+                faults.setdefault((nodes[0].state != "removed", obstacles[0]), []).append(entry)
+        for (is_shown, step), entries in faults.items():
+            yield Diagnostic(
+                "warning" if is_shown else "note",
+                f"agent {name} lists {some(entries)}, which it can never call: {step if step.rule else step.reason}",
+                agent.tools_source or agent.source,
+                f"{step.remedy}; or drop {'these entries' if len(entries) > 1 else 'the entry'}",
+            )
+
+
+def _given(context: AgentContext, reach: Reach) -> dict[str, list[ToolNode]]:
+    """The tools that each entry stands for."""
+    given: dict[str, list[ToolNode]] = {}
+    names = ToolNames(context.definition.tools or ())
+    for node in reach.graph(context).nodes:
+        if node.tool and node.tool.origin == "agent-mcp":
+            given.setdefault(f"server {node.tool.server}", []).append(node)
+        elif node.tool and (node.trail[-1].stage != "agent" or node.trail[-1].rule):  # else no entry names it
+            for rule in names.matching(node.tool):
+                given.setdefault(rule.text, []).append(node)
+    return given
+
+
+def _obstacle(context: AgentContext, node: ToolNode) -> Step | None:
+    """Why the tool can never be called. A platform, flag or role does not count, since another run may differ."""
+    last = node.trail[-1]
+    is_final = last.stage in ("deny", "agent", "agent-mcp") or (last.stage == "role" and context.definition.background)
+    return last if node.state == "removed" and is_final else node.refused
+
+
+_ELSEWHERE = "elsewhere.example"
+_ADDRESS_FIELDS = ("to", "cc", "bcc", "recipient", "recipients", "url", "webhook_url")
+
+
+def unguarded_exits(reach: Reach) -> Iterator[Diagnostic]:
+    """An agent that can read untrusted text, read private data, and then send to any destination unasked."""
+    for name in (None, *reach.config.agents):
+        context = reach.agent(name)
+        tools = list(reach.tools(context).values())
+        brought = {tool.name: _labels_from(tool, context.policy) for tool in tools}
+        sources = [name for name, labels in brought.items() if UNTRUSTED in labels]
+        private = [
+            tool.name for tool in tools if set(brought[tool.name]) - {UNTRUSTED} or _reads_project(context, tool)
+        ]
+        labels = {label: name for name, each in brought.items() for label in each}
+        exits = [
+            tool.name for tool in tools if sources and private and _sends_anywhere(context, tool, labels, reach.config)
+        ]
+        if exits:
+            yield Diagnostic(
+                "warning",
+                f"{f'agent {name}' if name else 'the main thread'} can read untrusted text ({some(sources, 2)}), read "
+                f"private data ({some(private, 2)}) and send it anywhere unasked ({some(exits, 2)})",
+                context.definition.source,
+                "set enabled = true under [flow], or allow only the destinations that you need",
+            )
+
+
+def _labels_from(tool: ToolInfo, policy: Policy) -> tuple[str, ...]:
+    """With `[flow]` off, a server's tool that nobody has described brings untrusted text all the same."""
+    actions = [Connects(_ELSEWHERE)] if tool.name == "WebFetch" else []
+    is_undescribed = tool.server is not None and traits_of(tool, policy).returns is None
+    return (UNTRUSTED,) if is_undescribed else labels_brought(PreparedCall(tool, {}, actions), policy)
+
+
+def _reads_project(context: AgentContext, tool: ToolInfo) -> bool:
+    if tool.name in ("Read", "Grep", "Bash"):
+        return decide(PreparedCall(tool, {}, [Reads(context.workspace.root)]), context).verdict == "allow"
+    return traits_of(tool, context.policy).returns == () and not traits_of(tool, context.policy).sends_to
+
+
+def _sends_anywhere(context: AgentContext, tool: ToolInfo, labels: dict[str, str], config: Config) -> bool:
+    traits = traits_of(tool, context.policy)
+    guessed = [] if traits.trusted or not tool.server else tool.spec.input_schema.get("properties") or []
+    fields = traits.sends_to or [field for field in _ADDRESS_FIELDS if field in guessed]
+    if fields:
+        call = PreparedCall(tool, dict.fromkeys(fields, f"someone@{_ELSEWHERE}"))
+    elif tool.name == "WebFetch":
+        call = PreparedCall(tool, {"url": f"https://{_ELSEWHERE}"}, [Connects(_ELSEWHERE, 443)])
+    elif tool.name == "Bash":
+        curl = Runs(("curl", _ELSEWHERE), uses_network=True, hosts=(_ELSEWHERE,))
+        through_proxy = [Connects(_ELSEWHERE, 443)] if config.sandbox.enabled else []
+        call = PreparedCall(tool, {"command": f"curl {_ELSEWHERE}"}, [curl, *through_proxy])
+    else:
+        return False
+    return decide(call, replace(context, facts=Facts(labels=labels))).verdict == "allow"

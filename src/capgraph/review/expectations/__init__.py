@@ -1,1 +1,0 @@
-"""`capgraph test`: `reader` parses a file of expectations, and `runner` checks them."""
