@@ -305,7 +305,7 @@ def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
             row = row.removesuffix("]")
         inside, at = row.rstrip(), 0
         while at < len(inside):
-            item = re.match(_FLOW_ITEM, inside, at)
+            item = re.compile(_FLOW_ITEM).match(inside, at)
             if not item or re.match(_NESTED, item[1]):
                 return None
             items.append(Node(_unquote(item[1].strip()), number))
