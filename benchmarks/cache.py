@@ -14,9 +14,9 @@ from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
 from capgraph.providers.http import HttpClient
 from capgraph.search.index import Index
+from capgraph.tools.builtins import CallTool, ToolSearch
 from capgraph.tools.search.answers import answer
-from capgraph.tools.search.tool_search import CallTool, ToolSearch
-from capgraph.wire.thread import Thread
+from capgraph.wire.message_thread import Thread
 
 THINGS = {"calendar": "event", "mail": "message", "tracker": "ticket", "wiki": "page", "billing": "invoice"}
 VERBS = ("create", "get", "list", "update", "delete", "archive", "share", "export")

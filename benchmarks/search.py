@@ -10,7 +10,7 @@ from benchmarks.measure import DRIVERS, REPOSITORY, Row, Skip, finish, peer_pyth
 from capgraph.core.graph import ToolGraph, plain_name
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.tools.search.tool_search import ToolSearch
+from capgraph.tools.builtins import ToolSearch
 
 DATA = REPOSITORY.parent / "shared/data/tool-search"
 TOOLS = 10_000

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
     from capgraph.store.backend import Busy, StoreDown
-    from capgraph.tools.functions.context import ToolContext
-    from capgraph.tools.functions.function import tool
+    from capgraph.tools.function import tool
+    from capgraph.tools.signatures import ToolContext
 
 __all__ = [
     "Agent",
@@ -66,8 +66,8 @@ _HOMES = {
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
     "store.backend": ("Busy", "StoreDown"),
-    "tools.functions.context": ("ToolContext",),
-    "tools.functions.function": ("tool",),
+    "tools.signatures": ("ToolContext",),
+    "tools.function": ("tool",),
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -13,7 +13,7 @@ from capgraph.core.agents import Launch
 from capgraph.core.rules import MODES
 from capgraph.core.settings import Environment, SearchSettings
 from capgraph.core.tools import Catalogue
-from capgraph.wire.projection import tools_json
+from capgraph.wire.tool_list import tools_json
 from tests.support.graphs import builtin, definition, served
 
 BANNED = {"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TaskOutput", "TaskStop"}

@@ -10,7 +10,7 @@ from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import MAIN, Launch
 from capgraph.core.settings import Abilities, Environment, Roles, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus
-from capgraph.wire.projection import tools_json
+from capgraph.wire.tool_list import tools_json
 from tests.support.graphs import builtin, definition, served
 
 

@@ -15,7 +15,7 @@ from capgraph.config.trust import remember
 from capgraph.mcp.tokens import TokenFile
 from capgraph.sandbox import quarantine
 from capgraph.system.folders import user_folder
-from capgraph.tools.search.semantic_cache import VectorCache
+from capgraph.system.vector_cache import VectorCache
 from tests.compatibility.record import TYPED, VECTOR, configure, connect
 from tests.endurance.stored import audited, command, state
 from tests.support.components import need

@@ -14,8 +14,8 @@ from capgraph import CapgraphError, Session, events
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Reply
 from capgraph.core.settings import Model
-from capgraph.wire.registry import codec_of
-from capgraph.wire.thread import Thread
+from capgraph.wire.formats.registry import CODECS
+from capgraph.wire.message_thread import Thread
 from tests.providers.talking import delta, last_event, stream, talk
 from tests.support.models import FORMATS, MODELS, Cut, Fault, MockModel, Raw, Say, call
 from tests.support.runs import running
@@ -301,7 +301,7 @@ def test_a_reply_of_any_shape_is_refused_or_can_be_stored_and_sent_back(format):
     read = 0
     for payload in mutants(sound):
         try:
-            reply = codec_of(format).read_reply(payload)
+            reply = CODECS[format].read_reply(payload)
         except (CapgraphError, ValueError, LookupError, TypeError, AttributeError):  # the client reports these
             continue
         thread = Thread(model, "")

@@ -9,7 +9,7 @@ import tomlkit
 
 from capgraph import events
 from capgraph.core.settings import ModelSettings, SearchSettings
-from capgraph.wire.abilities import resolve_model
+from capgraph.wire.models import resolve_model
 from tests.providers.talking import delta, last_event, stream, talk
 from tests.support.model_rules import THOUGHT
 from tests.support.models import MockModel, Say, call

@@ -9,9 +9,9 @@ import pytest
 
 from capgraph.core.diagnostics import CapgraphError, MissingExtra
 from capgraph.core.settings import SearchSettings
+from capgraph.system.vector_cache import VectorCache
+from capgraph.tools.builtins import ToolSearch
 from capgraph.tools.search import semantic, semantic_model
-from capgraph.tools.search.semantic_cache import VectorCache
-from capgraph.tools.search.tool_search import ToolSearch
 from tests.search.catalog import TOOLS, graph_of, ids, tool
 from tests.support.components import REPOSITORY, missing
 

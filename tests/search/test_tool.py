@@ -8,7 +8,7 @@ import pytest
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import ServerStatus, ToolInfo, ToolSpec
 from capgraph.search.lexical import Lexicon
-from capgraph.tools.search.tool_search import CallTool, ToolSearch
+from capgraph.tools.builtins import CallTool, ToolSearch
 from tests.search.catalog import TOOLS, context_of, graph_of, many
 
 READ = ToolInfo(spec=ToolSpec("Read", "Reads a file.", {"type": "object"}))
@@ -135,7 +135,7 @@ async def test_call_tool_runs_nothing_itself():
 def test_the_definitions_are_light_and_the_default_needs_no_numpy():
     script = """if True:
         import sys
-        from capgraph.tools.search.tool_search import ToolSearch, ToolGraph
+        from capgraph.tools.builtins import ToolSearch, ToolGraph
         search = ToolSearch()
         assert not {"asyncio", "capgraph.search"} & set(sys.modules)
         import asyncio

@@ -1,7 +1,7 @@
 import pytest
 
 from capgraph.core.tools import estimate_tokens
-from capgraph.wire.announce import announcement
+from capgraph.wire.announcements import announcement
 from tests.wire.world import KINDS, Talk, World
 
 MANY = [f"tool_{n}" for n in range(200)]

@@ -8,7 +8,7 @@ import pytest
 
 from capgraph import Policy, Session, tool
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.wire.overlay import Overlay, format_of
+from capgraph.wire.sdk_thread import SdkThread, format_of
 from tests.support.models import FORMATS, MODELS, MockModel, call
 from tests.wire.world import KINDS, World, extends
 
@@ -70,7 +70,7 @@ async def test_search_then_call_with_the_official_sdk(format, stream, project):
 @pytest.mark.spec("R44")
 def test_what_a_caller_does_to_a_request_changes_no_later_one():
     model, messages = KINDS["reference"], [{"role": "user", "content": [{"type": "text", "text": "Hi."}]}]
-    overlay, graph = Overlay(model), World(cal=["add"]).graph(model)
+    overlay, graph = SdkThread(model), World(cal=["add"]).graph(model)
     request = overlay.request(graph, messages)
     expected = copy.deepcopy(request)
     request["tools"][0]["input_schema"].clear()
@@ -83,7 +83,7 @@ def test_a_caller_who_places_cache_markers_gets_none_of_ours():
         KINDS["reference"],
         {"type": "text", "text": "Hi.", "cache_control": {"type": "ephemeral", "ttl": "1h"}},
     )
-    request = Overlay(model).request(World().graph(model), [{"role": "user", "content": [block]}])
+    request = SdkThread(model).request(World().graph(model), [{"role": "user", "content": [block]}])
     assert str(request).count("cache_control") == 1
 
 
@@ -94,11 +94,11 @@ def test_only_a_search_result_loads_a_tool():
         yield {"role": "tool", "tool_call_id": id, "content": f"[Loaded: by_{name}]"}
 
     messages = [*exchange("1", "Read"), *exchange("2", "ToolSearch")]
-    assert Overlay(KINDS["append"]).found_in(messages) == ["by_ToolSearch"]
+    assert SdkThread(KINDS["append"]).found_in(messages) == ["by_ToolSearch"]
 
 
 def test_mistakes_are_explained():
     with pytest.raises(CapgraphError, match="not a model's reply"):
         format_of({"role": "assistant", "content": "Hi."})
     with pytest.raises(CapgraphError, match=r"messages\[1\].*extend"):
-        Overlay(KINDS["append"]).found_in([{"role": "user", "content": "Hi."}, [{"role": "tool"}]])
+        SdkThread(KINDS["append"]).found_in([{"role": "user", "content": "Hi."}, [{"role": "tool"}]])

@@ -6,10 +6,10 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import ModelSettings, SearchSettings
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.wire.abilities import resolve_model
-from capgraph.wire.projection import tools_json
+from capgraph.wire.message_thread import Thread
+from capgraph.wire.models import resolve_model
 from capgraph.wire.schemas import fit_schema
-from capgraph.wire.thread import Thread
+from capgraph.wire.tool_list import tools_json
 from tests.support.components import shared
 from tests.support.model_rules import read_request
 from tests.support.models import FORMATS

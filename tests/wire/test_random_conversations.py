@@ -7,7 +7,7 @@ import pytest
 from msgspec import json
 
 from capgraph.core.messages import Answer, Image, Notice, Prompt, Text, ToolResult
-from capgraph.wire.overlay import Overlay
+from capgraph.wire.sdk_thread import SdkThread
 from tests.support.images import image
 from tests.support.models import MockModel, Say, call
 from tests.wire.world import KINDS, Talk, World, extends
@@ -133,7 +133,7 @@ def test_no_request_of_a_callers_own_loop_is_refused(kind):
         "openai-chat": lambda reply: [reply["choices"][0]["message"]],
     }[model.format]
     for seed in range(ROUNDS):
-        rng, world, overlay, mock = random.Random(f"{kind}{seed}"), new_world(), Overlay(model), MockModel()
+        rng, world, overlay, mock = random.Random(f"{kind}{seed}"), new_world(), SdkThread(model), MockModel()
         messages, before = [{"role": "user", "content": "Begin."}], None
         for _ in range(14):
             if rng.random() < 0.4:

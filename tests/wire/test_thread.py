@@ -4,7 +4,8 @@ from itertools import pairwise
 import pytest
 
 from capgraph.core.messages import Answer, Prompt, Text, ToolResult
-from capgraph.wire import anthropic, tool_list
+from capgraph.wire import tool_list
+from capgraph.wire.formats import anthropic
 from tests.support.images import image
 from tests.support.model_rules import Rejected, read_request
 from tests.support.models import Say, call

@@ -13,9 +13,9 @@ from capgraph.core.messages import Answer, Prompt, Text, ToolResult
 from capgraph.core.settings import Environment, ModelSettings, SearchSettings
 from capgraph.core.tools import Catalogue, ServerStatus, ToolInfo, ToolSpec
 from capgraph.policy.policy import Policy
-from capgraph.wire.abilities import resolve_model
-from capgraph.wire.registry import codec_of
-from capgraph.wire.thread import Entry, Thread
+from capgraph.wire.formats.registry import CODECS
+from capgraph.wire.message_thread import Entry, Thread
+from capgraph.wire.models import resolve_model
 from tests.support.models import MockModel, call
 
 
@@ -95,7 +95,7 @@ class Talk:
 
     def ask(self, reply):
         prepared, format = self.prepare(), self.thread.model.format
-        self.reply = codec_of(format).read_reply(self.mock.answer(format, prepared.body, reply))
+        self.reply = CODECS[format].read_reply(self.mock.answer(format, prepared.body, reply))
         self.request, self.broke = self.mock.requests[-1], prepared.broke
         self.thread.append(self.reply)
         return self.reply

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from capgraph.agents.transcript import Past, Record, Transcript
     from capgraph.executor.history import History
     from capgraph.mcp.pool import ServerPool
-    from capgraph.wire.thread import Thread
+    from capgraph.wire.message_thread import Thread
 
 _REFUSALS_KEPT = 50
 _NO_SPAN = nullcontext()

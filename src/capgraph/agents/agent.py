@@ -21,11 +21,10 @@ from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
 from capgraph.executor import prepare
 from capgraph.system.cancellation import uninterrupted
-from capgraph.wire import native
-from capgraph.wire.abilities import api_id
-from capgraph.wire.overlay import Overlay, format_of
-from capgraph.wire.registry import HTTP_FORMATS
-from capgraph.wire.thread import Restarted
+from capgraph.wire import sdk_messages
+from capgraph.wire.message_thread import Restarted
+from capgraph.wire.models import HTTP_FORMATS, api_id
+from capgraph.wire.sdk_thread import SdkThread, format_of
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model as PydanticModel
@@ -43,7 +42,7 @@ class Agent:
         self._paused = False
         self._loop: AgentLoop | None = None
         self._running = False
-        self._overlay: Overlay | None = None
+        self._overlay: SdkThread | None = None
         self._sent: ToolGraph | None = None
 
     @property
@@ -125,11 +124,11 @@ class Agent:
         named = models.resolved(model, format) if model else None
         if self._overlay is None or format != actor.model.format or named not in (None, actor.model):
             actor.use_model(named or models.named(actor.definition.model, format=format))
-            self._overlay = Overlay(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
+            self._overlay = SdkThread(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
         actor.load(self._overlay.found_in(messages))
         if actor.history:
-            items = native.plain(list(messages))
-            actor.observe(native.user_texts(items), native.answered_calls(items))
+            items = sdk_messages.plain(list(messages))
+            actor.observe(sdk_messages.user_texts(items), sdk_messages.answered_calls(items))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
         return self._overlay.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})
@@ -140,7 +139,7 @@ class Agent:
         Raises `Paused` if a call waits for approval. Execute the same reply again then: no call runs twice.
         """
         actor = await self._opened()
-        overlay = self._overlay or Overlay(actor.tree.models.named(actor.definition.model, format=format_of(reply)))
+        overlay = self._overlay or SdkThread(actor.tree.models.named(actor.definition.model, format=format_of(reply)))
         wanted = tuple(overlay.calls(reply))
         is_resumed = actor.past is not None and actor.past.turn is actor.turn and actor.turn.calls == wanted
         pause = self._pauses(on_ask, continuing=is_resumed)

@@ -14,7 +14,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import ToolError
 from capgraph.core.tools import ServerStatus
-from capgraph.tools.coordination.delegation import Spawn
+from capgraph.tools.coordination import Spawn
 
 _MAX_TURNS = 200
 """For a fork, and for a child whose definition sets none."""

@@ -24,7 +24,7 @@ from capgraph.core.text import counted, encodable
 from capgraph.executor.checkpointing import one_turn
 from capgraph.providers.errors import ContextFull
 from capgraph.system.cancellation import uninterrupted
-from capgraph.wire.thread import Thread
+from capgraph.wire.message_thread import Thread
 
 _CUT_OFF = "The reply was cut off at the limit on output tokens."
 _GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating anything, and think more briefly."

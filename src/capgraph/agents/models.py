@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Abilities, Format, Model, ModelSettings
-from capgraph.wire.abilities import api_id, is_pydantic_name, provider_of, resolve_model, served_by
-from capgraph.wire.registry import FORMATS
+from capgraph.wire.models import FORMATS, api_id, is_pydantic_name, provider_of, resolve_model, served_by
 
 if TYPE_CHECKING:
     from capgraph.agents.runtime import Runtime

@@ -9,7 +9,7 @@ from capgraph.core.agents import Role
 from capgraph.core.messages import Answer, ToolCall, ToolResult
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ModelSettings, ProviderName
-from capgraph.tools.coordination.team import Status
+from capgraph.tools.coordination import Status
 
 INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "

@@ -11,11 +11,11 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Notice, Reply, Usage
 from capgraph.core.tools import estimate_tokens
 from capgraph.providers.errors import ContextFull, ProviderError, RequestRejected
-from capgraph.wire import repair
-from capgraph.wire.abilities import served_by
-from capgraph.wire.history import content_of
+from capgraph.wire import request_repairs
+from capgraph.wire.encoded_history import content_of
 from capgraph.wire.images import fit_image
-from capgraph.wire.thread import Thread
+from capgraph.wire.message_thread import Thread
+from capgraph.wire.models import served_by
 
 
 class Requests:
@@ -90,14 +90,14 @@ class Requests:
         kept: list[str] = []
         tried: set[str] = set()
         try:
-            while attempt := repair.next_repair(thread, refusal.reason, tried, every=every):
+            while attempt := request_repairs.next_repair(thread, refusal.reason, tried, every=every):
                 before = thread.baseline
                 tried.add(attempt.action)
                 thread.rebase(attempt.baseline)
                 try:
                     answer = await self.send(thread, graph)
                 except RequestRejected as again:
-                    if repair.is_same(again.reason, refusal.reason):
+                    if request_repairs.is_same(again.reason, refusal.reason):
                         thread.rebase(before)
                     else:
                         kept.append(attempt.action)
@@ -110,7 +110,7 @@ class Requests:
         finally:
             if thread.baseline != original:
                 thread.rebase(original)
-        if not repair.needs_summary(thread, refusal.reason, every=every):
+        if not request_repairs.needs_summary(thread, refusal.reason, every=every):
             raise first
         actor.emit(Warned(actor.id, f"The history was refused, so a summary is to replace it: {first.reason[:300]}"))
         raise ContextFull(str(first))

@@ -29,7 +29,7 @@ from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.folders import project_folder
-from capgraph.tools.search.tool_search import ToolSearch
+from capgraph.tools.builtins import ToolSearch
 
 if TYPE_CHECKING:
     from capgraph.config.load import Config

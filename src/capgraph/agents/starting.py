@@ -15,7 +15,7 @@ from capgraph.core.messages import Answer, Reply, ToolResult
 from capgraph.core.redaction import MASK, Redactor
 from capgraph.core.rules import Mode, stricter_mode
 from capgraph.core.tables import UNTRUSTED
-from capgraph.wire.thread import Thread
+from capgraph.wire.message_thread import Thread
 
 _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from capgraph.agents.records import SharedTask
 from capgraph.core.ports import ToolError
-from capgraph.tools.coordination.team import Status
+from capgraph.tools.coordination import Status
 
 Post = Callable[[str], None]
 """Puts a message in one member's inbox."""

@@ -9,11 +9,18 @@ from capgraph.agents.team import Membership
 from capgraph.config.load import Config
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Tool
-from capgraph.tools.builtins import builtin_tools
-from capgraph.tools.coordination.delegation import AgentTool, Spawn
-from capgraph.tools.coordination.tasks import TaskOutput, TaskStop
-from capgraph.tools.coordination.team import Member, SendMessage, TaskCreate, TaskList, TaskUpdate
-from capgraph.tools.search.tool_search import CallTool, ToolSearch
+from capgraph.tools.builtins import CallTool, ToolSearch, builtin_tools
+from capgraph.tools.coordination import (
+    AgentTool,
+    Member,
+    SendMessage,
+    Spawn,
+    TaskCreate,
+    TaskList,
+    TaskOutput,
+    TaskStop,
+    TaskUpdate,
+)
 
 if TYPE_CHECKING:
     from capgraph.agents.actor import Actor

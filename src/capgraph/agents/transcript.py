@@ -27,7 +27,7 @@ from capgraph.core.messages import Answer, Reply
 from capgraph.core.rules import Mode
 from capgraph.store.backend import MAIN, Busy, Lease, StoreDown
 from capgraph.store.conversations import Conversations
-from capgraph.wire.thread import Entry
+from capgraph.wire.message_thread import Entry
 
 VERSION = 2
 """Version 2 only added records and fields, so version 1 is read as it is."""

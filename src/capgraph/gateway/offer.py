@@ -11,7 +11,7 @@ from capgraph.core.graph import ToolGraph, ToolNode, plain_name
 from capgraph.core.ports import Tool
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
 from capgraph.mcp.definitions import digested, invalid_header
-from capgraph.wire.announce import announcement
+from capgraph.wire.announcements import announcement
 
 _PREFIX = "mcp__"
 

@@ -33,9 +33,9 @@ from capgraph.executor.turns import CallOrder
 from capgraph.policy.decide import answered, decide
 from capgraph.store.approvals import NotPending, StoredApproval
 from capgraph.store.backend import Row, StoreDown
-from capgraph.wire.announce import announcement
-from capgraph.wire.codec import sendable
-from capgraph.wire.overlay import receipted
+from capgraph.wire.announcements import announcement
+from capgraph.wire.formats.codec import sendable
+from capgraph.wire.sdk_thread import receipted
 
 _BRIDGES: WeakKeyDictionary[Agent, Bridge] = WeakKeyDictionary()
 _ANSWERS_KEPT_SECONDS = 90 * 24 * 3600

@@ -15,7 +15,7 @@ from capgraph.core.diagnostics import MissingExtra
 from capgraph.core.messages import Content, Image, ToolCall
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
 from capgraph.integrations._bridge import Bridge
-from capgraph.wire.native import read_receipt
+from capgraph.wire.sdk_messages import read_receipt
 
 try:
     from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, ToolCallRequest

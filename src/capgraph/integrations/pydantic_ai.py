@@ -9,7 +9,7 @@ from capgraph.core.diagnostics import MissingExtra
 from capgraph.core.messages import Content, Image, ToolCall
 from capgraph.core.tools import SEARCH_TOOL, ToolSpec
 from capgraph.integrations._bridge import Bridge
-from capgraph.wire.native import read_receipt
+from capgraph.wire.sdk_messages import read_receipt
 
 try:
     from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolFailed

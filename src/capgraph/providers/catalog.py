@@ -17,7 +17,7 @@ from msgspec import MsgspecError, Struct, json
 from capgraph.core.settings import Prices
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import user_folder
-from capgraph.wire.abilities import api_id, base_id, is_pydantic_name
+from capgraph.wire.models import api_id, base_id, is_pydantic_name
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from capgraph.core.messages import Reply
 from capgraph.providers.errors import ProviderError, Unreachable
-from capgraph.wire.codec import GenerationFailed
-from capgraph.wire.thread import ModelRequest
+from capgraph.wire.formats.codec import GenerationFailed
+from capgraph.wire.message_thread import ModelRequest
 
 OnText = Callable[[str], None]
 

@@ -21,8 +21,8 @@ from capgraph.providers import environment
 from capgraph.providers.client import ModelClient, OnText
 from capgraph.providers.connection import CONNECT_SECONDS, IDLE_SECONDS, SILENCE_SECONDS, Connection
 from capgraph.providers.errors import ProviderError, Unreachable, error_for
-from capgraph.wire.codec import Stream, encode
-from capgraph.wire.registry import PROVIDERS, codec_of
+from capgraph.wire.formats.codec import Stream, encode
+from capgraph.wire.formats.registry import CODECS
 
 _TIMEOUTS = {"timeout": {"connect": CONNECT_SECONDS, "read": SILENCE_SECONDS, "write": SILENCE_SECONDS}}
 _LINGER = 1.0
@@ -42,7 +42,7 @@ class HttpClient(ModelClient):
 
     def __init__(self, format: Format, settings: ModelSettings, api_key: str | None = None) -> None:
         self._format, self._settings, self._api_key = format, settings, api_key
-        self._codec = codec_of(format)
+        self._codec = CODECS[format]
         self._is_ollama = False
         self._idle: list[httpx2.AsyncBaseTransport] = []
 
@@ -69,7 +69,7 @@ class HttpClient(ModelClient):
         certain = self._is_ollama or self._url.port == _OLLAMA_PORT
         if not certain and not (":" in model and self._url.host in environment.LOOPBACK):
             return None
-        prefix = self._url.path.removesuffix(PROVIDERS[self._format].path).removesuffix("/v1")
+        prefix = self._url.path.removesuffix(self._codec.API.path).removesuffix("/v1")
         with suppress(httpx2.HTTPError, TimeoutError, ValueError, LookupError, TypeError, AttributeError):
             request = self._request("GET", self._url.copy_with(path=f"{prefix}/api/ps"))
             async with asyncio.timeout(5), self._exchange(request) as response:

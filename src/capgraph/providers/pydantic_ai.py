@@ -12,7 +12,7 @@ from capgraph.core.text import flattened
 from capgraph.providers.client import ModelClient, OnText
 from capgraph.providers.environment import given_key
 from capgraph.providers.errors import ContextFull, ProviderError, RequestRejected, Unreachable, error_for
-from capgraph.wire.pydantic_ai import read_reply
+from capgraph.wire.formats.pydantic_ai import read_reply
 
 try:
     from pydantic_ai import direct, exceptions, messages, models, providers, settings

@@ -10,15 +10,70 @@ and some bind thinking to it, so a change is one of three kinds:
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from capgraph.core.graph import ToolGraph
-from capgraph.core.settings import Deferral, Model
-from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.wire.announce import digest
-from capgraph.wire.codec import LoadedTools
-from capgraph.wire.projection import Projection, array
-from capgraph.wire.registry import deferral_in
+from capgraph.core.settings import Deferral, Format, Model
+from capgraph.core.tools import SEARCH_TOOL, ToolInfo, ToolSpec
+from capgraph.wire.announcements import digest
+from capgraph.wire.formats.codec import CACHE_MARKER, LoadedTools, definition
+from capgraph.wire.formats.registry import CODECS
+from capgraph.wire.models import deferral_in
+
+
+def tools_json(graph: ToolGraph, format: Format, *, basic: bool = False) -> bytes:
+    """The exact `tools[]` of a request, taking the graph's found tools to have come from a search."""
+    projection = Projection(format, deferral_in(format, graph.deferral), basic)
+    found = (projection.found(tool.spec, by_result=True) for tool in graph.found)
+    return array([*projection.resident(graph.resident), *found])
+
+
+class Projection(Struct, frozen=True):
+    """How one request writes its tools."""
+
+    format: Format
+    deferral: Deferral = "none"
+    basic: bool = False
+    """Schemas are cut down to `schemas.basic_schema`."""
+
+    def resident(self, tools: Sequence[ToolInfo], *, marker: bool = True) -> list[bytes]:
+        native_search = SEARCH_TOOL if self.deferral == "client-search" else None
+        definitions = [
+            _native_search(tool.spec) if tool.name == native_search else self._definition(tool.spec) for tool in tools
+        ]
+        # The marker is on the last built-in, not the last tool, so that no server ever moves it.
+        builtins = next((at for at, tool in enumerate(tools) if tool.origin != "builtin"), len(tools))
+        if marker and builtins and self.format == "anthropic":
+            definitions[builtins - 1] = _marked(definitions[builtins - 1], cache_control=CACHE_MARKER)
+        return definitions
+
+    def found(self, spec: ToolSpec, *, by_result: bool) -> bytes:
+        """What a found tool adds to `tools[]`, which may be nothing. `by_result`: a search result brings it."""
+        if self.deferral == "dispatch" or (by_result and self.deferral == "client-search"):
+            return b""
+        return self.deferred(spec) if by_result and self.deferral == "reference" else self._definition(spec)
+
+    def deferred(self, spec: ToolSpec) -> bytes:
+        return _marked(self._definition(spec), defer_loading=True)
+
+    def _definition(self, spec: ToolSpec) -> bytes:
+        return definition(spec, CODECS[self.format].write_tool, basic=self.basic)
+
+
+def array(items: Iterable[bytes]) -> bytes:
+    """A JSON array of the items that are not empty."""
+    return b"[%b]" % b",".join(filter(None, items))
+
+
+def _marked(definition: bytes, **markers: object) -> bytes:
+    return definition[:-1] + b"," + json.encode(markers)[1:]
+
+
+def _native_search(spec: ToolSpec) -> bytes:
+    return json.encode(
+        {"type": "tool_search", "execution": "client", "description": spec.description, "parameters": spec.input_schema}
+    )
+
 
 _NAMED_CAUSES = 3
 

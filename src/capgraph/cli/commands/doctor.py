@@ -29,7 +29,7 @@ from capgraph.hosts.install.installer import Installer
 from capgraph.providers.environment import key_variable, with_environment
 from capgraph.sandbox.probe import probe
 from capgraph.system.folders import can_create, project_folder
-from capgraph.wire.abilities import resolve_model
+from capgraph.wire.models import resolve_model
 
 _MARKS = {"ok": ("✓", "green"), "note": ("·", "cyan"), "warning": ("!", "yellow"), "error": ("✗", "red")}
 _STDERR_LINES = 10

@@ -8,8 +8,8 @@ from capgraph.cli.output import print_bytes
 from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import Format
-from capgraph.wire.projection import tools_json
-from capgraph.wire.registry import HTTP_FORMATS
+from capgraph.wire.models import HTTP_FORMATS
+from capgraph.wire.tool_list import tools_json
 
 
 @click.command()

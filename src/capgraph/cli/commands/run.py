@@ -19,7 +19,7 @@ from capgraph.cli.options import Options
 from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
-from capgraph.wire.registry import FORMATS
+from capgraph.wire.models import FORMATS
 
 
 class Start(Struct, frozen=True):

@@ -21,7 +21,7 @@ from capgraph.core.settings import SearchSettings, ServerConfig
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.mcp.definitions import WireNames
 from capgraph.search.fields import own_name
-from capgraph.tools.search.tool_search import DEFAULT_RESULTS, ToolSearch
+from capgraph.tools.builtins import DEFAULT_RESULTS, ToolSearch
 
 _MAX_TOOLS = 50_000
 _SUMMARY = 72

@@ -16,7 +16,7 @@ from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, State, Step, ToolGraph, ToolNode
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
-from capgraph.wire.announce import tokens_saved
+from capgraph.wire.announcements import tokens_saved
 
 MARKS: Mapping[State, tuple[str, str]] = {
     "loaded": ("●", "green"),

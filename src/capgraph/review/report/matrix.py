@@ -11,7 +11,7 @@ from capgraph.core.graph import STAGES, Stage, ToolGraph, ToolNode
 from capgraph.core.tools import ServerStatus, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.review.reach import Reach
-from capgraph.wire.announce import tokens_saved
+from capgraph.wire.announcements import tokens_saved
 
 LABELS: Mapping[Stage, str] = {
     "pool": "Pool",

@@ -8,7 +8,7 @@ from capgraph.core.messages import Text, ToolResult
 from capgraph.core.text import some
 from capgraph.core.tools import DISPATCH_TOOL, ToolInfo
 from capgraph.search.index import Index, parse_query
-from capgraph.wire.codec import loaded_line
+from capgraph.wire.formats.codec import loaded_line
 
 _MAX_LISTED = 30
 _MAX_SUGGESTED = 3

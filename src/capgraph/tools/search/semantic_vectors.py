@@ -10,7 +10,7 @@ from capgraph.core.tools import ToolInfo
 from capgraph.search.chinese import in_english
 from capgraph.search.fields import sentences
 from capgraph.search.index import MAX_QUERY, Blend
-from capgraph.tools.search.semantic_cache import VectorCache
+from capgraph.system.vector_cache import VectorCache
 from capgraph.tools.search.semantic_model import Embedder, Vector, unit
 
 _LEXICAL_SHARE = 0.3

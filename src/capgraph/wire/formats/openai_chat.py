@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import structs
+
 from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
-from capgraph.wire import codec
-from capgraph.wire.codec import encode
+from capgraph.wire.formats import codec, openai_responses
+from capgraph.wire.formats.codec import encode
 
+API = structs.replace(openai_responses.API, path="/chat/completions")
 HISTORY = "messages"
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")

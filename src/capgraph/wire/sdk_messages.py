@@ -11,9 +11,9 @@ import msgspec
 
 from capgraph.core.messages import ToolCall
 from capgraph.core.tools import SEARCH_TOOL, Json
-from capgraph.wire.anthropic import THINKING
-from capgraph.wire.codec import LoadedTools, encode
-from capgraph.wire.responses import found_tools
+from capgraph.wire.formats.anthropic import THINKING
+from capgraph.wire.formats.codec import LoadedTools, encode
+from capgraph.wire.formats.openai_responses import found_tools
 
 _RECEIPT = re.compile(r"\[Loaded: ([\w, -]+)\]")
 _RESULT_IDS = ("tool_use_id", "tool_call_id", "call_id")

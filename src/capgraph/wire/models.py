@@ -7,15 +7,20 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from types import MappingProxyType
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import ValidationError, convert, structs, to_builtins
 
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
-from capgraph.core.settings import Abilities, Format, Model, ModelSettings, ProviderName, SearchSettings
-from capgraph.wire.registry import FORMATS, PROVIDERS, deferral_in
+from capgraph.core.settings import Abilities, Deferral, Format, Model, ModelSettings, ProviderName, SearchSettings
 
-_ALL = tuple(PROVIDERS)
+FORMATS: Mapping[ProviderName, Format] = dict(zip(get_args(ProviderName), get_args(Format), strict=True))
+"""By the provider's name."""
+HTTP_FORMATS = tuple(format for format in FORMATS.values() if format != "pydantic-ai")
+"""The formats that capgraph speaks itself, and that a caller's own loop can use."""
+_NATIVE_DEFERRAL: Mapping[Format, Deferral] = {"anthropic": "reference", "openai-responses": "client-search"}
+
+_ALL = tuple(FORMATS.values())
 _ANTHROPIC: tuple[Format, ...] = ("anthropic",)
 _CHAT: tuple[Format, ...] = ("openai-chat",)
 _RESPONSES: tuple[Format, ...] = ("openai-responses",)
@@ -82,6 +87,11 @@ def resolve_model(
     return Model(format, id, structs.replace(abilities, deferral=deferral_in(format, abilities.deferral)))
 
 
+def deferral_in(format: Format, deferral: Deferral) -> Deferral:
+    """The nearest kind of deferral that the format can express."""
+    return deferral if deferral in ("dispatch", "none", _NATIVE_DEFERRAL.get(format)) else "append"
+
+
 def provider_of(id: str, settings: ModelSettings) -> ProviderName | None:
     """The configured provider, else the one that the id tells.
 
@@ -104,7 +114,7 @@ def served_by(model: Model) -> tuple[str, str]:
     if model.format == "pydantic-ai":
         host, _, name = api_id(model.id).partition(":")
         return host, name or host
-    return PROVIDERS[model.format].variables.lower(), api_id(model.id)
+    return model.format.partition("-")[0], api_id(model.id)
 
 
 def api_id(id: str) -> str:

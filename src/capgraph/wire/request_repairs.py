@@ -11,8 +11,8 @@ from msgspec import Struct, structs
 
 from capgraph.core.messages import Answer, Opaque, Prompt, Reply
 from capgraph.core.text import counted
-from capgraph.wire.history import Part, content_of
-from capgraph.wire.thread import Baseline, Thread
+from capgraph.wire.encoded_history import Part, content_of
+from capgraph.wire.message_thread import Baseline, Thread
 
 _THINKING = re.compile(r"thinking|reasoning|thought|signature|encrypted", re.IGNORECASE)
 _SCHEMA = re.compile(

@@ -21,8 +21,8 @@ from capgraph.core.messages import (
 )
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
-from capgraph.wire.codec import CACHE_MARKER, Block, encode, result_content, sendable
-from capgraph.wire.registry import codec_of
+from capgraph.wire.formats.codec import CACHE_MARKER, Block, encode, result_content, sendable
+from capgraph.wire.formats.registry import CODECS
 from capgraph.wire.tool_list import ToolList
 
 Part = tuple[int, int]
@@ -69,7 +69,7 @@ class EncodedHistory:
 
     def __init__(self, model: Model, floor: int = 0, omitted: Iterable[Part] = ()) -> None:
         self._model = model
-        self._codec = codec_of(model.format)
+        self._codec = CODECS[model.format]
         self._omitted = frozenset(omitted)
         self._floor = floor
         self._encoded = bytearray()

@@ -14,11 +14,12 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Text, ToolCall, ToolResult
 from capgraph.core.settings import Format, Model
 from capgraph.core.tools import SEARCH_TOOL, Json
-from capgraph.wire import native
-from capgraph.wire.announce import DEFAULT_TOKENS, Announcer, definitions_notice
-from capgraph.wire.codec import CACHE_MARKER, LoadedTools
-from capgraph.wire.history import notice_text
-from capgraph.wire.registry import codec_of, deferral_in
+from capgraph.wire import sdk_messages
+from capgraph.wire.announcements import DEFAULT_TOKENS, Announcer, definitions_notice
+from capgraph.wire.encoded_history import notice_text
+from capgraph.wire.formats.codec import CACHE_MARKER, LoadedTools
+from capgraph.wire.formats.registry import CODECS
+from capgraph.wire.models import deferral_in
 from capgraph.wire.tool_list import ToolList
 
 _FIELDS: dict[str, Format] = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic"}
@@ -37,14 +38,14 @@ def format_of(reply: object) -> Format:
     raise CapgraphError(f"a {type(reply).__name__} is not a model's reply: {_WHOLE_REPLY}")
 
 
-class Overlay:
+class SdkThread:
     """One conversation. Without `cache`, Anthropic's cache markers are left to the caller."""
 
     def __init__(self, model: Model, *, announce_tokens: int = DEFAULT_TOKENS, cache: bool = True) -> None:
         self.model = model
         self.broke: str | None = None
         """Why the last request could not reuse all of the provider's cache of the one before."""
-        self._codec = codec_of(model.format)
+        self._codec = CODECS[model.format]
         self._announce_tokens = announce_tokens
         self._cache = cache
         self._calls: dict[str, ToolCall] = {}
@@ -61,17 +62,17 @@ class Overlay:
     def request(self, graph: ToolGraph, messages: Iterable[Any] | str) -> Json:
         """Keyword arguments for the SDK's `create`: the tools and the history."""
         items = _items(messages)
-        unmarked = [native.unmarked(item) for item in items]
+        unmarked = [sdk_messages.unmarked(item) for item in items]
         edited = unmarked[: len(self._seen)] != self._seen  # or cut short, or another conversation
         if edited:
             self._start()
-        mentions = list(native.mentions(items))
+        mentions = list(sdk_messages.mentions(items))
         self._sync(graph, items, mentions, edited=edited)
         self._seen = unmarked
 
         history = self._history(items, [name for _, name in mentions])
         marked = self._cache and self.model.format == "anthropic" and unmarked == items
-        arguments: Json = {self._codec.HISTORY: native.plain(history)}
+        arguments: Json = {self._codec.HISTORY: sdk_messages.plain(history)}
         if tools := json.decode(self._tools.tools if marked else self._tools.unmarked_tools):
             arguments["tools"] = tools
         return {**arguments, "cache_control": dict(CACHE_MARKER)} if marked else arguments
@@ -79,7 +80,7 @@ class Overlay:
     def calls(self, reply: object) -> list[ToolCall]:
         """The calls in a reply, which is an SDK's object or its JSON."""
         try:
-            calls = self._codec.read_reply(native.plain(reply)).calls
+            calls = self._codec.read_reply(sdk_messages.plain(reply)).calls
         except (LookupError, TypeError, AttributeError):
             raise CapgraphError(
                 f"this is not a whole reply in the {self.model.format} format: {_WHOLE_REPLY}"
@@ -99,7 +100,7 @@ class Overlay:
 
     def found_in(self, messages: Iterable[Any] | str) -> list[str]:
         """The tools that the searches in these messages loaded, in discovery order."""
-        return list(dict.fromkeys(name for _, name in native.mentions(_items(messages))))
+        return list(dict.fromkeys(name for _, name in sdk_messages.mentions(_items(messages))))
 
     def _sync(
         self, graph: ToolGraph, items: Sequence[Json], mentions: Sequence[tuple[int, str]], *, edited: bool
@@ -126,7 +127,7 @@ class Overlay:
             if texts := self._notices.get(at):
                 history.append({"role": "user", "content": "\n\n".join(map(notice_text, texts))})
             if at < len(items):
-                item = native.revised(items[at], self._tools.loaded(at, found), thinking=at >= self._floor)
+                item = sdk_messages.revised(items[at], self._tools.loaded(at, found), thinking=at >= self._floor)
                 history += [item] if item else []
         return history
 
@@ -136,7 +137,7 @@ class Overlay:
 
 
 def _items(messages: Iterable[Any] | str) -> list[Json]:
-    items = [{"role": "user", "content": messages}] if isinstance(messages, str) else native.plain(list(messages))
+    items = [{"role": "user", "content": messages}] if isinstance(messages, str) else sdk_messages.plain(list(messages))
     for at, item in enumerate(items):
         content = item.get("content") if isinstance(item, dict) else [item]
         if isinstance(content, list) and not all(isinstance(block, dict) for block in content):
@@ -147,4 +148,4 @@ def _items(messages: Iterable[Any] | str) -> list[Json]:
 def receipted(result: ToolResult) -> ToolResult:
     if not result.found:
         return result
-    return structs.replace(result, content=(Text(native.receipt(result.found)), *result.content))
+    return structs.replace(result, content=(Text(sdk_messages.receipt(result.found)), *result.content))

@@ -6,20 +6,51 @@ known by their attributes, so Pydantic is imported only once the user has done s
 
 import inspect
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
+from textwrap import dedent
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.facts import Principal
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json
-from capgraph.tools.functions.context import ToolContext
+
+Deps = TypeVar("Deps")
+
+
+class ToolContext(Generic[Deps]):
+    """Annotate a parameter with this type to receive it. The model neither sees that parameter nor can set it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.deps: Deps = context.deps
+        """What was given to `Session.agent`."""
+        self.principal: Principal | None = context.principal
+        self.conversation_id = context.conversation_id
+        self.call_id = context.call_id
+        """The model's id for the call. It stays the same across a pause and a resume."""
+        self.framework: Any = context.framework
+        """Through an adapter, the framework's own context object."""
+
+    @property
+    def idempotency_key(self) -> str:
+        """Stable like `call_id`, and also unique across agents and conversations."""
+        if self.framework is not None:  # the framework holds the conversation, and may resume it with another agent
+            return f"{self.principal.name if self.principal else ''}:{self.call_id}"
+        return f"{self.conversation_id}:{self._context.agent_id}:{self.call_id}"
+
+    def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:
+        """Emit a `CallProgress` event. A synchronous tool may call this from its thread."""
+        self._context.progress(message, done, total)
+
 
 Converter = Callable[[Any], Any]
 
@@ -241,3 +272,29 @@ def _constrained(annotation: Any) -> Any:
         case (inner, none) | (none, inner) if none is type(None):  # msgspec constrains no union
             return Annotated[inner, meta] | None
     return Annotated[annotation, meta]
+
+
+_HEADING = r"(?:Args|Arguments|Parameters|Keyword Args|参数)"
+_BLOCK = r"(?:\n*^[ \t]+.*)*"
+"""The indented lines that go on from the line before."""
+
+_GOOGLE = re.compile(rf"^{_HEADING}[:：][ \t]*$({_BLOCK})\n?", re.MULTILINE)
+_GOOGLE_ENTRY = re.compile(rf"^(\w+)(?: *[(（].*?[)）])?[:：](.*{_BLOCK})", re.MULTILINE)
+_NUMPY = re.compile(rf"^{_HEADING}\n-{{3,}}$((?:\n(?!.+\n-{{3,}}$).*)*)\n?", re.MULTILINE)
+_NUMPY_ENTRY = re.compile(rf"^(\w+)(?: *:.*)?$({_BLOCK})", re.MULTILINE)
+_SPHINX_ENTRY = re.compile(rf"^:param (?:[^:\n]* )?(\w+):(.*{_BLOCK})\n?", re.MULTILINE)
+_SPHINX_TYPE = re.compile(r"^:r?type\b.*\n?", re.MULTILINE)
+
+
+def parse_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The docstring without its parameters, and what it says of each of those."""
+    while isinstance(function, partial):
+        function = function.func
+    text = inspect.getdoc(function) or ""
+    entries = _SPHINX_ENTRY.findall(text)
+    for section, entry in ((_GOOGLE, _GOOGLE_ENTRY), (_NUMPY, _NUMPY_ENTRY)):
+        for body in section.findall(text):
+            entries += entry.findall(dedent(body))
+    for pattern in (_GOOGLE, _NUMPY, _SPHINX_ENTRY, _SPHINX_TYPE):
+        text = pattern.sub("", text)
+    return re.sub(r"\n{3,}", "\n\n", text).strip(), {name: " ".join(note.split()) for name, note in entries}

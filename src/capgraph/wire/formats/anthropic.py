@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
-from capgraph.wire import codec
-from capgraph.wire.codec import CACHE_MARKER
+from capgraph.wire.formats import codec
+from capgraph.wire.formats.codec import CACHE_MARKER
 
+API = codec.Api(
+    base_url="https://api.anthropic.com",
+    path="/v1/messages",
+    variables="ANTHROPIC",
+    key_header="x-api-key",
+    key_prefixes=("sk-ant-",),
+    headers={"anthropic-version": "2023-06-01"},
+)
 HISTORY = "messages"
 THINKING = frozenset({"thinking", "redacted_thinking"})
 

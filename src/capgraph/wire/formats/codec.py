@@ -1,9 +1,10 @@
 """The interface that each format's module fulfils, and the helpers that those modules share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
-from msgspec import DecodeError, Struct, field, json, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import plain_name
@@ -11,11 +12,15 @@ from capgraph.core.messages import Content, Image, Opaque, Reply, Stop, Text, To
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json, ToolSpec
 from capgraph.wire.images import fit_image
+from capgraph.wire.schemas import Unfit, basic_schema, fit_schema
 
 CACHE_MARKER = {"type": "ephemeral"}
 
 Block = Text | ToolCall | Opaque
 Answered = tuple[ToolCall, ToolResult]
+ToolWriter = Callable[[str, str, object], Json]
+
+_CACHED_BYTES = 16_384
 
 
 class GenerationFailed(CapgraphError):
@@ -26,10 +31,27 @@ class GenerationFailed(CapgraphError):
         self.usage = usage
 
 
+class Api(Struct, frozen=True, kw_only=True):
+    """Where a format is served and how a request is authorised, as the provider's own SDK has it."""
+
+    base_url: str = ""
+    path: str = ""
+    """What the SDK adds to a base URL."""
+    variables: str = ""
+    """The prefix of the environment variables, such as `OPENAI` for `OPENAI_API_KEY`."""
+    key_header: str | None = None
+    """None sends the key as a bearer token."""
+    key_prefixes: tuple[str, ...] = ()
+    """How the keys that this provider issues begin."""
+    headers: Mapping[str, str] = {}
+    header_variables: Mapping[str, str] = {}
+    """Further headers, each with the environment variable that holds its value."""
+
+
 class LoadedTools(Struct, frozen=True):
     """How searches are written at one point of a conversation."""
 
-    specs: Mapping[str, ToolSpec] = field(default_factory=dict)
+    specs: Mapping[str, ToolSpec] = {}
     """The tools that a search result brings by itself, as a reference or as a definition."""
     native_search: bool = False
     basic_schemas: bool = False
@@ -52,8 +74,9 @@ class Stream(Protocol):
 
 
 class Codec(Protocol):
-    """A module that writes and reads one format. `registry.codec_of` loads it."""
+    """A module that writes and reads one format."""
 
+    API: Api
     HISTORY: str
     """The request field that holds the conversation."""
 
@@ -72,6 +95,23 @@ class Codec(Protocol):
     def read_reply(self, payload: Json) -> Reply: ...
 
     def stream(self) -> Stream: ...
+
+
+def definition(spec: ToolSpec, write_tool: ToolWriter, *, basic: bool) -> bytes:
+    """A tool's entry in `tools[]`, with its schema fitted. A large entry is not cached, to bound the cache's bytes."""
+    write = _definition if len(spec.content) <= _CACHED_BYTES else _definition.__wrapped__
+    return write(spec.content, write_tool, basic)
+
+
+@lru_cache(maxsize=16_384)
+def _definition(content: bytes, write_tool: ToolWriter, basic: bool) -> bytes:
+    spec = json.decode(content, type=ToolSpec)
+    try:
+        schema = fit_schema(spec.input_schema, portable=True)
+        schema = basic_schema(schema) if basic else schema
+    except Unfit:  # one tool must not fail the request; an MCP tool like this was set aside when it was listed
+        schema = {"type": "object", "properties": {}}
+    return json.encode(write_tool(spec.name, spec.description, schema))
 
 
 def encode(value: object) -> bytes:

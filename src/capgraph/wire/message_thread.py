@@ -12,11 +12,11 @@ from capgraph.core.messages import Answer, Image, Message, Notice, Reply
 from capgraph.core.settings import Model
 from capgraph.core.text import counted
 from capgraph.core.tools import estimate_tokens
-from capgraph.wire.abilities import api_id
-from capgraph.wire.announce import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
-from capgraph.wire.codec import encode
-from capgraph.wire.history import EncodedHistory, Part, content_of, without_omitted
-from capgraph.wire.registry import codec_of
+from capgraph.wire.announcements import DEFAULT_TOKENS, Announced, Announcer, definitions_notice, digest
+from capgraph.wire.encoded_history import EncodedHistory, Part, content_of, without_omitted
+from capgraph.wire.formats.codec import encode
+from capgraph.wire.formats.registry import CODECS
+from capgraph.wire.models import api_id
 from capgraph.wire.tool_list import ToolList, ToolsChanged
 
 _IMAGE_TOKENS = 1_600
@@ -274,7 +274,7 @@ def _loaded_by(answer: Answer) -> tuple[str, ...]:
 
 def _head(model: Model, system: str, max_tokens: int | None, extra_body: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """A body's bytes before the tools, and between the tools and the history. A field that is None is left out."""
-    codec = codec_of(model.format)
+    codec = CODECS[model.format]
     own, opening = codec.head(model, system, max_tokens)
     fields = {"model": api_id(model.id), "stream": True, **own, **extra_body, "tools": None, codec.HISTORY: None}
     if not fields["stream"]:

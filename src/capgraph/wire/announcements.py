@@ -12,7 +12,7 @@ from msgspec import Struct
 from capgraph.core.graph import ToolGraph
 from capgraph.core.text import counted, flattened
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec, estimate_tokens
-from capgraph.wire.codec import encode
+from capgraph.wire.formats.codec import encode
 
 DEFAULT_TOKENS = 2_000
 

@@ -7,10 +7,16 @@ from msgspec import json
 from capgraph.core.messages import Content, Opaque, Reply, Stop, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import SEARCH_TOOL, Json, ToolSpec
-from capgraph.wire import codec
-from capgraph.wire.codec import encode
-from capgraph.wire.projection import Projection
+from capgraph.wire.formats import codec
+from capgraph.wire.formats.codec import encode
 
+API = codec.Api(
+    base_url="https://api.openai.com/v1",
+    path="/responses",
+    variables="OPENAI",
+    key_prefixes=("sk-proj-", "sk-svcacct-", "sk-admin-"),
+    header_variables={"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
+)
 HISTORY = "input"
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")
@@ -68,7 +74,8 @@ def write_turn(
 
 
 def found_tools(specs: Iterable[ToolSpec], loaded: codec.LoadedTools) -> list[Json]:
-    return [json.decode(Projection("openai-responses", basic=loaded.basic_schemas).deferred(spec)) for spec in specs]
+    definitions = (codec.definition(spec, write_tool, basic=loaded.basic_schemas) for spec in specs)
+    return [json.decode(each) | {"defer_loading": True} for each in definitions]
 
 
 def read_reply(payload: Json) -> Reply:

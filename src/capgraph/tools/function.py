@@ -17,9 +17,8 @@ from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
 from capgraph.policy.policy import traits_from
 from capgraph.system.failures import report_failure
 from capgraph.tools.disk import in_thread
-from capgraph.tools.functions.docstrings import parse_docstring
-from capgraph.tools.functions.signatures import Parameters, to_json
 from capgraph.tools.images import as_image
+from capgraph.tools.signatures import Parameters, parse_docstring, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")

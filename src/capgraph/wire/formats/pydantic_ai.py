@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from capgraph.core.messages import Content, Opaque, Reply, Text, ToolCall, Usage
 from capgraph.core.settings import Model
 from capgraph.core.tools import Json
-from capgraph.wire import codec
+from capgraph.wire.formats import codec
 
+API = codec.Api()
+"""Empty, because Pydantic AI finds the address and the key itself."""
 HISTORY = "messages"
 
 # An opaque block is {"part": a whole part}, {"next": fields of the part after it} or {"response": fields}.
