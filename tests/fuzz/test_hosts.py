@@ -1,21 +1,17 @@
 """Damaged events, patches and configuration files of other hosts."""
 
+import errno
 import json
-from contextlib import chdir, suppress
+import os
+from contextlib import chdir
 
 import pytest
 import tomlkit
 
-from capgraph.config.dialects.codex import translate_rules
-from capgraph.config.load import Overrides
-from capgraph.config.syntax.nodes import Malformed
-from capgraph.core.diagnostics import CapgraphError
-from capgraph.hosts.hook import respond
-from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.tickets import HookOptions
 from tests.fuzz.damage import PIECES, damaged, damaged_text, rounds
 from tests.hosts.events import NAMES
 from tests.support.config import load
+from tests.support.project import InProcess
 
 PATCH = "*** Begin Patch\n*** Update File: a.py\n*** Move to: b.py\n@@\n-a\n+b\n*** Add File: c\n+c\n*** End Patch"
 FIELDS = {
@@ -38,16 +34,34 @@ EVENT = {
     "text": "hr/pay:\n  Line 1: a",
     "tool_response": {"llmContent": "File: hr/pay\nL1: a", "filenames": ["hr/pay", "src/a.py"]},
 }
+TOOLS = {
+    "claude": """Bash PowerShell Read Write Edit NotebookEdit Glob Grep WebFetch Agent Task Monitor MultiEdit
+        NotebookRead LSP LS ReadMcpResourceTool""",
+    "codex": "Bash apply_patch view_image spawn_agent read_mcp_resource",
+    "gemini": """run_shell_command read_file read_many_files write_file replace list_directory glob grep_search
+        search_file_content web_fetch read_mcp_resource google_web_search activate_skill invoke_agent""",
+    "opencode": "bash read lsp write edit apply_patch list glob grep webfetch websearch skill task read_mcp_resource",
+}
+SYSTEM_ERRORS = tuple(map(os.strerror, errno.errorcode))
 
 
-@pytest.mark.parametrize("host", HOSTS)
+def answered(project, *arguments, event=None):
+    """The command succeeds, or gives a reason of its own. An error that the system raised is no such reason."""
+    with chdir(project):
+        done = InProcess(project.root).cli(*arguments, stdin=json.dumps(event))
+    assert done.returncode == 0 or (done.returncode == 2 and done.stderr and "[Errno" not in done.stderr)
+    assert not done.stderr.rstrip().endswith(SYSTEM_ERRORS), done.stderr
+    return done
+
+
+@pytest.mark.parametrize("host", TOOLS)
 def test_an_event_is_answered_or_refused_with_a_reason(project, host):
     project.write("src/a.py", "a"), project.write("hr/pay", "a")
     project.permissions(deny=["Read(hr/**)"])
     project.write("capgraph.toml", 'flow.enabled = true\nquotas = [{ tool = "Bash", max = 1000000 }]')
-    options, root = HookOptions(str(project.root), True, Overrides()), str(project.root)
+    root = str(project.root)
     for rng in rounds(40):
-        tool = rng.choice([*HOSTS[host].tools, "mcp__wiki__find", "wiki_find"])
+        tool = rng.choice([*TOOLS[host].split(), "mcp__wiki__find", "wiki_find"])
         given = FIELDS | ({"command": PATCH} if tool == "apply_patch" else {})
         event = EVENT | {"cwd": root, "directory": root, "tool_name": tool, "tool_input": given}
         for _ in range(rng.randrange(3)):
@@ -55,15 +69,14 @@ def test_an_event_is_answered_or_refused_with_a_reason(project, host):
         for _ in range(8):
             given = changed if isinstance(changed := damaged(rng, given), dict) and changed else given
         for name in NAMES[host].values():
-            with chdir(project), suppress(CapgraphError):
-                json.dumps(respond(HOSTS[host], event | {"hook_event_name": name, "tool_input": given}, options))
+            answered(project, "hook", "--host", host, event=event | {"hook_event_name": name, "tool_input": given})
 
 
 def test_a_listing_of_another_shape_is_refused_with_a_reason(project):
     project.write("hr/pay", "a"), project.permissions(deny=["Read(hr/**)"])
     event = {"hook_event_name": "PostToolUse", "cwd": str(project.root), "tool_name": "Glob", "tool_response": "hr/pay"}
-    with pytest.raises(CapgraphError, match="cannot be checked"):
-        respond(HOSTS["claude"], event | {"tool_input": {"pattern": "**"}}, HookOptions(None, True, Overrides()))
+    done = answered(project, "hook", event=event | {"tool_input": {"pattern": "**"}})
+    assert done.returncode == 2 and "cannot be checked" in done.stderr
 
 
 def test_a_header_for_a_denied_file_is_found_anywhere_in_a_patch(project):
@@ -78,8 +91,8 @@ def test_a_header_for_a_denied_file_is_found_anywhere_in_a_patch(project):
             "tool_name": "apply_patch",
             "tool_input": {"patchText": "\n".join(lines)},
         }
-        with suppress(CapgraphError):
-            assert respond(HOSTS["opencode"], event, HookOptions(None, True, Overrides()))["decision"] == "deny", lines
+        done = answered(project, "hook", "--host", "opencode", event=event)
+        assert done.returncode == 2 or json.loads(done.stdout)["decision"] == "deny", lines
 
 
 ENTRY = {"command": "db", "args": ["$A", "{env:B}"], "env": {"A": "b"}, "timeout": 900, "oauth": {"scope": "a"}}
@@ -116,9 +129,13 @@ def test_a_hosts_file_loads_or_says_what_to_mend(project):
 
 
 @pytest.mark.filterwarnings("ignore:invalid .*escape")
-def test_codex_rules_are_translated_or_refused():
+def test_codex_rules_are_translated_or_refused(project):
+    def install(rules):
+        project.write(".codex/rules/a.rules", rules.encode())
+        return answered(project, "install", "codex", "--dry-run")
+
     rule = 'prefix_rule(pattern=["git", ["push", "pull"]], decision="forbidden")'
     for rng in rounds(300):
-        with suppress(Malformed):
-            translate_rules(damaged_text(rng, rule, [*PIECES, "-" * 20_000, '["a", "b"], ' * 60]))
-    assert translate_rules(rule.replace('"git", ', '["a", "b"], ' * 60)).gaps
+        install(damaged_text(rng, rule, [*PIECES, "-" * 20_000, '["a", "b"], ' * 60]))
+    assert "a.rules" not in install(rule).stderr
+    assert "add a rule to capgraph.toml" in install(rule.replace('"git", ', '["a", "b"], ' * 60)).stderr

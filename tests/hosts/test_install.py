@@ -3,22 +3,17 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import tomlkit
 from click.testing import CliRunner
 
-from capgraph import CapgraphError
 from capgraph.cli.main import capgraph
-from capgraph.config.files import Place
-from capgraph.config.syntax.editing import edit_json
-from capgraph.config.syntax.jsonc import parse_json
-from capgraph.hosts.install.installer import Installer
 from tests.support.config import load, servers, texts
 from tests.support.project import Project
 
@@ -74,8 +69,9 @@ USER_FILES = {
 
 
 def run(project, *arguments, status=0):
+    """With `status=None` any will do, but an exception is still a failure."""
     done = CliRunner().invoke(capgraph, ["-C", str(project.root), *arguments], catch_exceptions=False)
-    assert done.exit_code == status, done.output
+    assert status in (None, done.exit_code), done.output
     return done.output
 
 
@@ -85,8 +81,22 @@ def files(*folders):
 
 
 def faults(project, home):
-    checked = Installer(Place(str(project.root), str(home))).check(load(project))
-    return {wiring.name: [f"{each.level}: {each.message}" for each in found] for wiring, found in checked}
+    """What `doctor` finds in each host. It is given a sandbox that Linux lacks, since probing one is slow."""
+    no_sandbox = Project(home.parent).write("no-sandbox.toml", 'sandbox.backend = "seatbelt"')
+    report = json.loads(run(project, "doctor", "--json", "--offline", "--settings", str(no_sandbox), status=None))
+    found = {}
+    for finding in (finding for finding in report["findings"] if finding["area"] == "hosts"):
+        title, message = re.fullmatch(r"(?s)(.+?): (.*?)(?: \(\S+\))?", finding["message"]).groups()
+        listed = found.setdefault(title.split()[0].lower(), [])
+        listed += [f"{finding['level']}: {message}"] * (finding["level"] != "ok")
+    return found
+
+
+def without_comments(text):
+    """The value of JSON that has comments and trailing commas."""
+    for noise in (r"//.*|/\*(?s:.*?)\*/", r",(?=\s*[]}])"):
+        text = re.sub(rf'("(?:[^"\\]|\\.)*")|{noise}', lambda found: found[1] or "", text)
+    return json.loads(text)
 
 
 @pytest.fixture(autouse=True)
@@ -236,7 +246,7 @@ def test_it_can_be_run_twice_and_undone(team, home, resave):
 
 def test_uninstall_keeps_what_was_changed_since(team, home):
     def values():
-        readers = {".toml": tomllib.loads, ".json": lambda text: parse_json(text).plain()}
+        readers = {".toml": tomllib.loads, ".json": without_comments}
         return {
             path: readers[path.suffix[:5]](data.decode())
             for path, data in files(team, home).items()
@@ -331,7 +341,7 @@ def test_init_names_the_hosts_files(team):
     )
 
 
-def test_an_edit_of_json_changes_one_value_in_any_layout():
+def test_an_edit_of_json_changes_one_value_in_any_layout(project):
     chance = random.Random(3)
 
     def written(value):
@@ -346,18 +356,43 @@ def test_an_edit_of_json_changes_one_value_in_any_layout():
         body = ",".join(gap() + part + gap() for part in parts) + ("," if parts and chance.random() < 0.3 else "")
         return json.dumps(type(value)())[0] + body + gap() + json.dumps(type(value)())[1]
 
-    for _ in range(300):
-        value = {"a": dict.fromkeys("xyz"[: chance.randrange(4)], 1), "b": [7, 8][: chance.randrange(3)], "c": "}"}
-        text, name = written(value), chance.choice("ab")
-        holder = value[name]
-        key = chance.choice([*holder, "w"]) if name == "a" else chance.randrange(len(holder) + 1)
-        exists = key in holder if name == "a" else key < len(holder)
-        new = None if exists and chance.random() < 0.6 else {"long": ["word " * 9] * 3}
-        if new is None:
-            del holder[key]
-        else:
-            holder[key if name == "a" else slice(key, key + 1)] = new if name == "a" else [new]
-        assert parse_json(edit_json(text, (name, key), new)).plain() == value, text
+    def some(**members):
+        return dict(chance.sample([*members.items()], chance.randint(0, len(members))))
+
+    def mixed(*groups):
+        items = [item for group in groups for item in group]
+        return chance.sample(items, len(items))
+
+    hook = {"hooks": [{"type": "command", "command": "capgraph hook --host claude || exit 2"}]}
+    events = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure")
+    for _ in range(25):  # each adds and removes about twelve members and items
+        own = {
+            event: [{"hooks": []}, {"matcher": "a", "hooks": []}][: chance.randrange(3)]
+            for event in events
+            if chance.randrange(4)
+        }
+        off = some(x={"command": "x", "disabled": True}, y={"command": "}", "disabled": True})
+        enabled = ["a", "b"][: chance.randrange(3)]
+        settings = project.write(".claude/settings.json", written({"hooks": own, "enabledMcpjsonServers": enabled}))
+        listed = project.write(".mcp.json", written({"mcpServers": off | {"capgraph": {"command": "other"}}, "c": "}"}))
+
+        run(project, "install", "claude")
+        hooks = {event: [*own.get(event, ()), hook] for event in events}
+        assert without_comments(settings.read_text()) == {
+            "hooks": hooks,
+            "enabledMcpjsonServers": [*enabled, "capgraph"],
+        }
+        gateway = {"capgraph": {"command": "capgraph", "args": ["serve"]}}
+        assert without_comments(listed.read_text()) == {"mcpServers": off | gateway, "c": "}"}
+
+        next(Path.home().rglob("install.json")).unlink()  # so that the wiring is edited out, wherever it stands
+        hooks = {event: mixed(groups) for event, groups in hooks.items()}
+        settings.write_text(written({"hooks": hooks, "enabledMcpjsonServers": ["capgraph", *enabled]}))
+        listed.write_text(written({"mcpServers": dict(mixed(off.items(), gateway.items())), "c": "}"}))
+        run(project, "uninstall", "claude")
+        hooks = {event: [group for group in groups if group != hook] for event, groups in hooks.items()}
+        assert without_comments(settings.read_text()) == {"hooks": hooks, "enabledMcpjsonServers": enabled}
+        assert without_comments(listed.read_text()) == {"mcpServers": off, "c": "}"}
 
 
 def test_no_value_in_a_hosts_file_makes_it_raise(project, home):
@@ -380,16 +415,13 @@ def test_no_value_in_a_hosts_file_makes_it_raise(project, home):
 
     names = [".mcp.json", ".claude.json", ".gemini/settings.json", ".config/opencode/opencode.json", "opencode.json"]
     names += [".codex/config.toml", ".codex/hooks.json", ".gemini/policies/a.toml", ".cursor/mcp.json"]
-    config = load(project)
     for _ in range(int(os.environ.get("FUZZ_ROUNDS", 60))):
         folders = (project, Project(home))
         written = [
             chance.choice(folders).write(name, tomlkit.dumps(table()) if name.endswith(".toml") else table())
             for name in chance.sample(names, 3)
         ]
-        place = Place(str(project.root), str(home))
-        list(Installer(place).check(config)), list(Installer(place).bypasses())
-        with suppress(CapgraphError):
-            Installer(place).install((), config)
+        faults(project, home)
+        run(project, "lint", "--offline", status=None), run(project, "install", "--dry-run", status=None)
         for path in written:
             path.unlink()
