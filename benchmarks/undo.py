@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.measure import Row, finish, in_turn, milliseconds, need
 from benchmarks.sandbox import OFF, ON, ROUNDS, as_a_process, in_a_session, make_project
-from capgraph.undo import watcher
+from capgraph.undo import daemon
 from capgraph.undo.checkpoints import Checkpoints
 
 SIZES = (100, 100_000)
@@ -41,7 +41,7 @@ async def rows():
         unwatched = in_a_new_process(root)  # in a large project it leaves a watcher behind
         (fresh,) = in_turn(ROUNDS * 2, partial(in_a_new_process, root))
         for child in psutil.process_iter(["cmdline"]):
-            if child.info["cmdline"] and child.info["cmdline"][-3:-1] == [watcher.__name__, str(root)]:
+            if child.info["cmdline"] and child.info["cmdline"][-3:-1] == [daemon.__name__, str(root)]:
                 child.kill()
         yield Row(f"A checkpoint in a session, {files:,} files", "ms", median(later), "the sandbox", sandbox, at_most=1)
         yield Row(f"A checkpoint in a new process, {files:,} files", "ms", fresh, "the sandbox", on - off, at_most=1)

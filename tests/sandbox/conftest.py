@@ -15,7 +15,7 @@ from capgraph.core.agents import MAIN
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.host import SandboxHost, choose_backend
+from capgraph.sandbox.manager import SandboxManager
 from capgraph.system.files import LocalFiles
 from capgraph.system.processes import spawn
 from tests.sandbox.day import GIT_USER, Day
@@ -27,7 +27,8 @@ BACKENDS = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landloc
 @cache
 def why_unavailable(backend):
     try:
-        choose_backend(SandboxSettings(backend=backend), Workspace("/nowhere", "/nowhere", LocalFiles()))
+        workspace = Workspace("/nowhere", "/nowhere", LocalFiles())
+        SandboxManager(SandboxSettings(backend=backend), workspace).sandbox(Policy())
     except ToolError as error:
         return str(error)
 
@@ -48,7 +49,7 @@ class Box:
             **{"root": str(self.root), "home": str(self.home), "files": LocalFiles()} | (workspace or {})
         )
         self.policy = Policy(allow=allow, ask=ask, deny=deny)
-        self.hosts.append(host := SandboxHost(self.settings, self.workspace))
+        self.hosts.append(host := SandboxManager(self.settings, self.workspace))
         self._sandbox = lambda: host.sandbox(self.policy, agent=agent, read_only=read_only)
         return self
 

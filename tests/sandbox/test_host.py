@@ -16,7 +16,7 @@ from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.sandbox import bubblewrap
 from capgraph.sandbox.backend import Wrapped
-from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.manager import SandboxManager
 from capgraph.sandbox.probe import probe
 from capgraph.shell.analysis import analyse
 from capgraph.system.files import LocalFiles
@@ -33,7 +33,9 @@ def describe(box, command, leave=False):
 
 
 def host_of(project, home, **settings):
-    return SandboxHost(SandboxSettings(enabled=True, **settings), Workspace(str(project.root), str(home), LocalFiles()))
+    return SandboxManager(
+        SandboxSettings(enabled=True, **settings), Workspace(str(project.root), str(home), LocalFiles())
+    )
 
 
 def fake_bwrap(folder, script):
@@ -72,7 +74,7 @@ async def test_a_bwrap_that_a_command_could_have_written_is_passed_over(strong, 
 
 
 def test_windows_is_told_what_to_use(project, home, monkeypatch):
-    monkeypatch.setattr("capgraph.sandbox.host.this_platform", lambda: "windows")
+    monkeypatch.setattr("capgraph.sandbox.inspection.this_platform", lambda: "windows")
     with pytest.raises(ToolError, match="WSL"):
         host_of(project, home).sandbox(Policy())
 
@@ -137,9 +139,9 @@ def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
 def test_describing_imports_nothing_heavy(strong):
     code = (
         "import sys; before = set(sys.modules);"
-        "from capgraph.sandbox.host import *; from capgraph.system.files import LocalFiles;"
-        "host = SandboxHost(SandboxSettings(), Workspace('/a', '/b', LocalFiles()));"
-        "host.sandbox(Policy()).describe((), cwd='/a', leave=False);"
+        "from capgraph.sandbox.inspection import *; from capgraph.system.files import LocalFiles;"
+        "sandbox = SandboxInspector.of(SandboxSettings(), Workspace('/a', '/b', LocalFiles()), Policy());"
+        "sandbox.describe((), cwd='/a', leave=False);"
         "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules) - before)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

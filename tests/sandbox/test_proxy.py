@@ -18,9 +18,9 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import HostRefused, NetworkGate
-from capgraph.sandbox.network import Network
-from capgraph.sandbox.proxy import parse_target
+from capgraph.sandbox.run.gate import HostRefused, NetworkGate
+from capgraph.sandbox.run.network import Network
+from capgraph.sandbox.run.proxy import parse_target
 from capgraph.system.addresses import classify, literal
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder

@@ -17,9 +17,10 @@ from click.testing import CliRunner
 from capgraph import Policy, Session
 from capgraph.cli.main import capgraph
 from capgraph.undo import checkpoints as recording
-from capgraph.undo import coverage, scan, watcher
+from capgraph.undo import coverage, scan
+from capgraph.undo import daemon as watcher
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.repository import CheckpointError
+from capgraph.undo.tree_store import CheckpointError
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 GIT = "git -c user.name=a -c user.email=a@b.test -c gc.auto=0"

@@ -10,17 +10,17 @@ from capgraph.core.workspace import Workspace
 
 if TYPE_CHECKING:
     from capgraph.providers.client import ModelClient
-    from capgraph.sandbox.host import SandboxHost
-    from capgraph.sandbox.world import World
+    from capgraph.sandbox.manager import SandboxManager
+    from capgraph.sandbox.session import SandboxSession
 
 
 class Services:
     def __init__(self) -> None:
         self._providers: dict[tuple[str | None, ...], ModelClient] = {}
-        self._hosts: list[tuple[SandboxSettings, Workspace, SandboxHost]] = []
-        self._world: World | None = None
+        self._hosts: list[tuple[SandboxSettings, Workspace, SandboxManager]] = []
+        self._world: SandboxSession | None = None
 
-    def __iter__(self) -> Iterator[ModelClient | SandboxHost]:
+    def __iter__(self) -> Iterator[ModelClient | SandboxManager]:
         yield from (host for *_, host in self._hosts)
         yield from self._providers.values()
 
@@ -37,18 +37,18 @@ class Services:
             self._providers[key] = HttpClient(format, settings, api_key)
         return self._providers[key]
 
-    def world(self, root: str, name: str | None = None) -> World:
+    def world(self, root: str, name: str | None = None) -> SandboxSession:
         """The first call decides. With a name, it is shared with the project's other processes that use that name."""
-        from capgraph.sandbox.world import World
+        from capgraph.sandbox.session import SandboxSession
 
-        self._world = self._world or World(root, name)
+        self._world = self._world or SandboxSession(root, name)
         return self._world
 
-    def sandbox_host(self, settings: SandboxSettings, workspace: Workspace) -> SandboxHost:
+    def sandbox_host(self, settings: SandboxSettings, workspace: Workspace) -> SandboxManager:
         """Edited settings get a new host. The one before stays open, as commands may still be running in it."""
-        from capgraph.sandbox.host import SandboxHost
+        from capgraph.sandbox.manager import SandboxManager
 
         if not self._hosts or self._hosts[-1][:2] != (settings, workspace):
             world = self.world(workspace.root)
-            self._hosts.append((settings, workspace, SandboxHost(settings, workspace, session=world)))
+            self._hosts.append((settings, workspace, SandboxManager(settings, workspace, session=world)))
         return self._hosts[-1][2]

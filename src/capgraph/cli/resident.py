@@ -18,7 +18,7 @@ import sys
 import time
 from zlib import crc32
 
-from capgraph.system.confinement import confinement
+from capgraph.system.linux import confinement
 
 ACCEPTED = b"+"
 _PATIENCE_SECONDS = 2

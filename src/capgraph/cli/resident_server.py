@@ -18,7 +18,12 @@ from capgraph.core.redaction import Redactor
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
-    *("capgraph.hosts.confined", "capgraph.sandbox.supervision", "capgraph.sandbox.serving", "capgraph.sandbox.proxy"),
+    *(
+        "capgraph.hosts.confined",
+        "capgraph.sandbox.supervision",
+        "capgraph.sandbox.run.server",
+        "capgraph.sandbox.run.proxy",
+    ),
     *("capgraph.sandbox.bubblewrap", "capgraph.undo.checkpoints", "fcntl", "shutil"),
 )
 """What `exec` imports beyond what the hook does."""

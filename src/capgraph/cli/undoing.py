@@ -10,8 +10,8 @@ from itertools import islice
 from capgraph.core.text import counted, printable, some
 from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.repository import CheckpointError
 from capgraph.undo.restore import PathChange, UndoPlan, UndoTurn, plan, repository_of, turns
+from capgraph.undo.tree_store import CheckpointError
 
 _CHANGES_SHOWN = 40
 _TURNS_SHOWN = 20

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from capgraph.core.paths import within
-from capgraph.system.scripts import SCRIPT_SUFFIXES
+from capgraph.system.programs import SCRIPT_SUFFIXES
 
 _ROOT_VARIABLE = r"""["']?(?:\$\{?(?:CLAUDE_PROJECT_DIR|CAPGRAPH_PROJECT_DIR|workspaceFolder|PWD)\}?|\$\(pwd\))["']?"""
 _SHELL_WORD = r"""(?:"[^"]*"|'[^']*'|\$\(pwd\)|[^\s;&|()<>`"'])+"""

@@ -28,7 +28,7 @@ from capgraph.core.tables import ToolTraits
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy, described_name
 from capgraph.policy.rules.matcher import RuleError
-from capgraph.sandbox import quarantine
+from capgraph.sandbox.state import clear_unverified, running_commands, unverified_files
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 
@@ -318,18 +318,28 @@ _LOADS = 3
 
 def configure(root: str, overrides: Overrides, *, trust: bool = False, sound: bool = True) -> Config:
     """With `sound`, a configuration that is too broken to decide by raises `ConfigError`."""
-    notes = quarantine.sweep()
+    notes = _quarantine_planted_files()
     for _ in range(_LOADS):
-        unvouched = quarantine.unvouched(root)
-        config = load_config(root, overrides, trusted=True if trust and not unvouched else None)
-        if planted := quarantine.sweep():  # a command that is still running may have made a file in the meantime
+        unverified = unverified_files(root)
+        config = load_config(root, overrides, trusted=True if trust and not unverified else None)
+        if (
+            planted := _quarantine_planted_files()
+        ):  # a command that is still running may have made a file in the meantime
             notes += planted
             continue
-        if unvouched and config.trust.pending:
-            message = f"{unvouched[0]} appeared while a sandboxed command ran, so the project must be trusted afresh"
+        if unverified and config.trust.pending:
+            message = f"{unverified[0]} appeared while a sandboxed command ran, so the project must be trusted afresh"
             notes.append(Diagnostic("warning", message, remedy="check it, and run `capgraph trust`"))
-        elif unvouched and not quarantine.running():
-            quarantine.vouch(root)
+        elif unverified and not running_commands():
+            clear_unverified(root)
         config = replace(config, diagnostics=(*notes, *config.diagnostics))
         return config.require_sound() if sound else config
     raise CapgraphError(f"A sandboxed command keeps creating protected files. End it, and try again. {notes[-1]}")
+
+
+def _quarantine_planted_files() -> list[Diagnostic]:
+    if not running_commands():
+        return []
+    from capgraph.sandbox.quarantine import sweep  # a dozen modules, and most loads find no command running
+
+    return sweep()

@@ -25,7 +25,7 @@ from capgraph.core.text import printable, some
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.system.files import locked, write_atomic
 from capgraph.system.folders import project_folder
-from capgraph.system.scripts import is_marked_as_script, script_digest
+from capgraph.system.programs import is_marked_as_script, script_digest
 
 VERSION = 1
 

@@ -96,8 +96,8 @@ class Confined(Protocol):
         """
 
 
-class Sandbox(Protocol):
-    """The sandbox, as it confines one agent now."""
+class SandboxInfo(Protocol):
+    """What one agent's sandbox would do with a call. It runs nothing, so `check` and the hook have it too."""
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         """How a command with these actions would run. None is outside, because the settings exclude it."""
@@ -107,6 +107,10 @@ class Sandbox(Protocol):
 
     def locate(self, path: str) -> str:
         """Where the file that a command knows by this path really is. They differ in the session's own /tmp."""
+
+
+class Sandbox(SandboxInfo, Protocol):
+    """The sandbox of a live agent, which also runs its commands."""
 
     def confine(
         self,
@@ -146,12 +150,15 @@ class InputContext(Protocol):
     def launch(self) -> Launch: ...
 
     @property
-    def sandbox(self) -> Sandbox | None:
+    def sandbox(self) -> SandboxInfo | None:
         """None when it is off. Raises `ToolError` when it is on and unavailable."""
 
 
 class Context(InputContext, Protocol):
     """What a tool may use while it runs."""
+
+    @property
+    def sandbox(self) -> Sandbox | None: ...
 
     @property
     def call_id(self) -> str: ...

@@ -10,9 +10,9 @@ from capgraph.core.actions import Writes
 from capgraph.core.ports import ToolError
 from capgraph.executor.context import CallContext
 from capgraph.system.cancellation import uninterrupted
-from capgraph.undo.changes import paths_changed_by
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.repository import CheckpointError
+from capgraph.undo.coverage import paths_changed_by
+from capgraph.undo.tree_store import CheckpointError
 
 _turn: ContextVar[tuple[str, str] | None] = ContextVar("turn", default=None)
 """The id and the label of the turn under way. The tasks of subagents inherit it."""

@@ -12,7 +12,7 @@ from capgraph.core.tools import EDIT_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.policy import Policy
-from capgraph.system.scripts import script_digest
+from capgraph.system.programs import script_digest
 
 _WHY_HELD = {
     "untrusted": "is not trusted, so it cannot run; review it with `capgraph trust`",

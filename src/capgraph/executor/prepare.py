@@ -13,7 +13,7 @@ from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.facts import Facts
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
-from capgraph.core.ports import Sandbox, Tool, ToolError
+from capgraph.core.ports import SandboxInfo, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
@@ -33,7 +33,7 @@ class AgentView(Struct, frozen=True):
     context: AgentContext
     graph: ToolGraph
     resolve: Callable[[str], Tool | None]
-    open_sandbox: Callable[[], Sandbox | None] = lambda: None
+    open_sandbox: Callable[[], SandboxInfo | None] = lambda: None
     """A function, because choosing a backend is slow and only commands need one."""
     history: "History | None" = None
 
@@ -58,7 +58,7 @@ class AgentView(Struct, frozen=True):
         return self.context.launch
 
     @property
-    def sandbox(self) -> Sandbox | None:
+    def sandbox(self) -> SandboxInfo | None:
         return self.open_sandbox()
 
 

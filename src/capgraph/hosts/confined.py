@@ -15,9 +15,9 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision
 from capgraph.hosts import tickets, undoing
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.command import Authorise
-from capgraph.sandbox.foreground import run_confined
-from capgraph.sandbox.host import SandboxHost
+from capgraph.sandbox.inspection import SandboxInspector
+from capgraph.sandbox.run.command import Authorise
+from capgraph.sandbox.run.foreground import run_confined
 from capgraph.tools.shells.bash import Bash
 
 _NOT_STARTED = 125
@@ -38,8 +38,13 @@ def _run(id: str, script: str) -> int:
     config = configure(ticket.options.root or ".", ticket.options.overrides, trust=ticket.options.trust)
     if ticket.is_asked and config.policy.uses_history:
         _admit(ticket, config)
-    sandbox = SandboxHost(config.sandbox, config.workspace, session=ticket.event.conversation).sandbox(
-        _policy(ticket, config), agent=replace(MAIN, disallowed=ticket.disallowed), read_only=ticket.sandboxed.read_only
+    sandbox = SandboxInspector.of(
+        config.sandbox,
+        config.workspace,
+        _policy(ticket, config),
+        agent=replace(MAIN, disallowed=ticket.disallowed),
+        read_only=ticket.sandboxed.read_only,
+        session=ticket.event.conversation,
     )
     if sandbox.backend.name != ticket.backend:
         raise CapgraphError(f"it was judged for {ticket.backend}, which cannot run here. Run `capgraph doctor`")

@@ -44,7 +44,7 @@ from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.policy import Policy
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
-from capgraph.undo.changes import paths_changed_by
+from capgraph.undo.coverage import paths_changed_by
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600

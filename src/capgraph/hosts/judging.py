@@ -31,8 +31,7 @@ from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.rules.names import tool_named
 from capgraph.policy.rules.resources import FETCHES
-from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.host import AgentSandbox, SandboxHost
+from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.layout import TEMP
 from capgraph.system.files import LocalFiles
 
@@ -69,13 +68,6 @@ class _HostTool(Tool):
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         raise ToolError(f"Only its host can run {self.info.name}.")
-
-
-class _HostsSandbox(AgentSandbox):
-    """For a host whose file tools see only the real /tmp."""
-
-    def locate(self, path: str) -> str:
-        return path
 
 
 def judge(
@@ -128,7 +120,7 @@ def judge(
         view.context,
         call,
         None if leaves or _is_in_scratch(event, call, decision) else decision,
-        backend=sandbox.backend.name if isinstance(sandbox, AgentSandbox) else "",
+        backend=sandbox.backend.name if isinstance(sandbox, SandboxInspector) else "",
         relocated=_relocated(event, call) if host.takes_paths and confines and event.tool == name else {},
     )
 
@@ -147,17 +139,15 @@ def is_for_gateway(event: HostEvent) -> bool:
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
 
 
-def _sandbox(host: Host, config: Config, context: AgentContext, conversation: str) -> AgentSandbox:
-    read_only = context.launch.refuses_writes
-    boundary = Boundary(
+def _sandbox(host: Host, config: Config, context: AgentContext, conversation: str) -> SandboxInspector:
+    return SandboxInspector.of(
         config.sandbox,
         config.workspace,
         policy_for_sandbox(context),
-        context.definition.disallowed,
-        read_only=read_only,
-    )
-    return (AgentSandbox if host.takes_paths else _HostsSandbox)(
-        SandboxHost(config.sandbox, config.workspace, session=conversation), boundary
+        agent=context.definition,
+        read_only=context.launch.refuses_writes,
+        session=conversation,
+        relocates=host.takes_paths,
     )
 
 

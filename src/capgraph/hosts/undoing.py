@@ -39,12 +39,12 @@ def end(workspace: Workspace, step: str | None, written: Collection[str] | None 
 
 
 def _attempt(workspace: Workspace, work: "Callable[[Checkpoints], T]", is_required: bool) -> T | None:
-    from capgraph.undo import checkpoints, repository  # slow to import, and most hooks take no checkpoint
+    from capgraph.undo import checkpoints, tree_store  # slow to import, and most hooks take no checkpoint
 
     try:
         with closing(checkpoints.Checkpoints(workspace.root, workspace.home)) as opened:
             return work(opened)
-    except repository.CheckpointError as error:
+    except tree_store.CheckpointError as error:
         if is_required:
             raise CapgraphError(f"the call did not run, because no checkpoint could be taken: {error}") from None
         return None

@@ -13,7 +13,7 @@ from capgraph.core.ports import ToolError
 
 if TYPE_CHECKING:
     from capgraph.sandbox.planner import CommandPlan
-    from capgraph.sandbox.world import World
+    from capgraph.sandbox.session import SandboxSession
 
 
 class BackendUnavailable(ToolError):
@@ -29,7 +29,7 @@ class Job(Struct, frozen=True, kw_only=True):
     cwd: str
     env: Mapping[str, str]
     plan: CommandPlan
-    world: World
+    world: SandboxSession
     proxy: tuple[str, int] | None
     """The proxy's address. None is a read-only command, which has no network."""
     needs_network: bool

@@ -21,7 +21,8 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
 from capgraph.sandbox.boundary import Boundary, cite
-from capgraph.sandbox.host import ACCEPT_WEAKER, SandboxHost, choose_backend
+from capgraph.sandbox.inspection import ACCEPT_WEAKER, choose_backend
+from capgraph.sandbox.manager import SandboxManager
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import can_create, project_folder, user_folder
 from capgraph.system.processes import spawn
@@ -130,7 +131,7 @@ async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: San
             deny_read=(os.path.join(top, "secret"),),
             allowed_domains=(f"127.0.0.1:{given['allowed_port']}",),
         )
-        host = SandboxHost(trial, Workspace(root, workspace.home, workspace.files))
+        host = SandboxManager(trial, Workspace(root, workspace.home, workspace.files))
         cleanup.callback(shutil.rmtree, project_folder(root), ignore_errors=True)
         cleanup.push_async_callback(host.aclose)
         argv = [os.path.realpath(sys.executable), "-I", "-S", _ATTEMPTS, json.dumps(given)]

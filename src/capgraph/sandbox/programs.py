@@ -8,8 +8,8 @@ from contextlib import suppress
 from zlib import crc32
 
 from capgraph.core.paths import within_any
-from capgraph.system.confinement import confinement
 from capgraph.system.folders import user_folder
+from capgraph.system.linux import confinement
 
 _SECONDS = 10
 _REMEMBERED_SECONDS = 60

@@ -25,6 +25,7 @@ from capgraph.core.ports import ToolError
 from capgraph.core.text import escaped
 from capgraph.core.workspace import Workspace
 from capgraph.policy.protections import is_configuration
+from capgraph.sandbox.state import mark_unverified
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
 from capgraph.system.git_folders import small_text
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from capgraph.sandbox.guards import Guards
 
 _VERSION = 1
-_REPORT, _UNVOUCHED = "report.txt", "unvouched"
+_REPORT = "report.txt"
 _RUNS_A_PROGRAM = r"""(?i)(hooks?|command|helper|plugins?|servers|mcp|notify|env|entry)\b["']?\s*[]:=.]|\\[ux]|\0"""
 """The keys by which hosts and editors name a program, and the escapes and encodings that could spell one."""
 
@@ -54,20 +55,6 @@ def sweep() -> list[Diagnostic]:
                 notes += record.enforce(_search(record.guards))
                 record.discard()
     return [Diagnostic("warning", note) for note in notes]
-
-
-def unvouched(root: str) -> list[str]:
-    """The guarded files that appeared in a project while a command ran, with nothing to show who made them."""
-    folder = project_folder(root, _UNVOUCHED)
-    paths = (os.readlink(os.path.join(folder, name)) for name in LocalFiles().names(folder))
-    return sorted(set(filter(os.path.lexists, paths)))
-
-
-def vouch(root: str) -> None:
-    """The user has trusted the project as it now is."""
-    for name in LocalFiles().names(folder := project_folder(root, _UNVOUCHED)):
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, name))
 
 
 def running() -> list[Guards]:
@@ -152,8 +139,7 @@ class Record:
         advice = ["The user should check it"]
         if is_configuration(path, Workspace(self.guards.root, "/", LocalFiles())):
             advice += ["What it allows waits for `capgraph trust`"]
-            os.makedirs(folder := project_folder(self.guards.root, _UNVOUCHED), mode=0o700, exist_ok=True)
-            os.symlink(path, os.path.join(folder, os.urandom(6).hex()))
+            mark_unverified(self.guards.root, path)
         self.journal.add("held", path)
         advice += (f"It could start a program, so it is closed until `{remedy}`" for remedy in _disable(path))
         unknown = f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"

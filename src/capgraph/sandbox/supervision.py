@@ -81,4 +81,8 @@ def supervised(
     }
     given = in_memory(marshal.dumps(instructions), cleanup)
     python = [os.path.realpath(sys.executable), "-I", "-S"]  # nothing of a virtual environment is loaded
-    return [*python, "-c", _START, os.path.dirname(__file__), str(given)], [given, job.channel, job.journal]
+    return [*python, "-c", _START, os.path.dirname(__file__), str(given)], [
+        given,
+        job.channel,
+        job.journal,
+    ]

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager, suppress
 from typing import IO, Any
 
-from capgraph.system import trees
-from capgraph.system.trees import MARK_VARIABLE, ProcessTree
+from capgraph.system import process_tree
+from capgraph.system.process_tree import MARK_VARIABLE, ProcessTree
 
 Stream = int | IO[Any] | None
 
@@ -139,7 +139,7 @@ async def _end(process: Process, grace: float) -> None:
 async def _gone(pids: Collection[int], seconds: float) -> None:
     """Most of these are not our children, so there is nothing to do but poll."""
     pause = 0.001
-    while seconds > 0 and any(map(trees.is_running, pids)):
+    while seconds > 0 and any(map(process_tree.is_running, pids)):
         await asyncio.sleep(min(pause, seconds))
         seconds, pause = seconds - pause, min(pause * 2, 0.05)
 
@@ -190,7 +190,7 @@ class _Watchdog:
         if self._shell is None or self._shell.poll() is not None:
             self._dismiss()
             self._shell = subprocess.Popen(
-                ["/bin/sh", "-c", self._SCRIPT, sys.executable, trees.__file__],
+                ["/bin/sh", "-c", self._SCRIPT, sys.executable, process_tree.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

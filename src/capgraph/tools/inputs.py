@@ -4,7 +4,7 @@ import os
 
 from capgraph.core.actions import Reads, Writes
 from capgraph.core.paths import within_any
-from capgraph.core.ports import InputContext, Sandbox, ToolError
+from capgraph.core.ports import InputContext, SandboxInfo, ToolError
 from capgraph.core.tools import Json
 
 
@@ -70,7 +70,7 @@ def file_action(kind: type[Reads | Writes], path: str, context: InputContext) ->
     return (kind(path, in_sandbox=sandbox.permits(kind(path)) if sandbox else None),)
 
 
-def _sandbox(context: InputContext) -> Sandbox | None:
+def _sandbox(context: InputContext) -> SandboxInfo | None:
     try:
         return context.sandbox
     except ToolError:  # the file tools work without one

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
 from capgraph.system.files import Journal, locked, write_atomic
-from capgraph.undo import watcher
-from capgraph.undo.changes import ANY_PATH
-from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
+from capgraph.undo import daemon
+from capgraph.undo.coverage import ANY_PATH, NOT_HELD, Coverage, file_mode
 from capgraph.undo.scan import Scanner
+from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
 VERSION = 1
 KEPT_DAYS = 14
@@ -109,7 +108,7 @@ class Checkpoints:
         with self.exclusively():
             if paths is not None:
                 return self.repository.store(EMPTY_TREE, self._present(map(os.fsdecode, paths)))
-            if not self._scanner and (tree := watcher.ask(self.coverage, self._pruned)):
+            if not self._scanner and (tree := daemon.ask(self.coverage, self._pruned)):
                 return tree
             scanner, self._scanner = self._scanner or Scanner(self.coverage, self.repository), None
             try:
@@ -156,8 +155,8 @@ class Checkpoints:
             with suppress(CheckpointError), self.exclusively():
                 if self._scanner:
                     self._scanner.save()
-                    if self._scanner.polled_entries > watcher.WORTHWHILE:
-                        watcher.start(*self._place)
+                    if self._scanner.polled_entries > daemon.WORTHWHILE:
+                        daemon.start(*self._place)
                     self._drop_scanner()
         self._journal.close()
 

@@ -4,17 +4,20 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import islice
 
+from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.paths import within, within_any
-from capgraph.system.files import LocalFiles, find_program
+from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, user_folder
 from capgraph.system.git_folders import pointed_to, shared_with_worktree
 from capgraph.system.ignores import Ignores
+from capgraph.system.programs import find_program
 
+ANY_PATH = ""
 NOT_HELD = 0
 """The mode of an entry of which a checkpoint knows only that it was there."""
 LARGEST_FILE = 100 << 20
@@ -123,6 +126,22 @@ class Coverage:
             return _is_cache(folder) or folder == own_state or ignores_in(parent).past(name).ignored(is_folder=True)
 
         return is_left_out
+
+
+def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
+    """All the files that a call can change. If it could be any, `ANY_PATH` and then those that it overwrites."""
+    # No file has a NUL in its name, and the system calls would raise.
+    writes = [action for action in actions if isinstance(action, Writes) and "\0" not in action.path]
+    overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)
+    if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
+        return ()
+    for action in actions:
+        only_reads = isinstance(action, Runs) and not action.caveat and (action.nature == "reads" or action.wrapper)
+        if isinstance(action, Runs | Unknown) and (writes or not only_reads):
+            return ANY_PATH, *overwritten
+    if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
+        return ANY_PATH, *overwritten
+    return tuple(path for write in writes for path in (write.path, os.path.realpath(write.path)))
 
 
 def file_mode(path: str, state: os.stat_result) -> int:

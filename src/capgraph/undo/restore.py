@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capgraph.system.files import birth_time, rewrite
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.coverage import NOT_HELD, is_git_object
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeEntry
+from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeEntry
 
 
 class UndoTurn(Struct, frozen=True):

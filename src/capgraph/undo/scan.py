@@ -14,7 +14,7 @@ from contextlib import suppress
 from capgraph.system.files import write_atomic
 from capgraph.system.inotify import Watcher
 from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
-from capgraph.undo.repository import EMPTY_TREE, CheckpointError, TreeStore, Update
+from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
 MOST_ENTRIES = 1_000_000
 MOST_BYTES = 4 << 30

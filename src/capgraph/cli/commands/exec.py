@@ -26,13 +26,13 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.rules.domains import DomainMatcher
-from capgraph.sandbox.foreground import run_confined
-from capgraph.sandbox.host import AgentSandbox, SandboxHost
+from capgraph.sandbox.inspection import SandboxInspector
+from capgraph.sandbox.run.foreground import run_confined
 from capgraph.shell.analysis import analyse
 from capgraph.tools.shells.bash import Bash
-from capgraph.undo.changes import paths_changed_by
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
-from capgraph.undo.repository import CheckpointError
+from capgraph.undo.coverage import paths_changed_by
+from capgraph.undo.tree_store import CheckpointError
 
 SANDBOX_FAILED, NOT_FOUND = 125, 127
 
@@ -95,16 +95,18 @@ def _is_inside(config: Config) -> bool:
     return any(os.path.commonpath((os.getcwd(), folder)) == folder for folder in config.workspace.folders)
 
 
-def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool) -> AgentSandbox:
+def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool) -> SandboxInspector:
     if agent is not None and agent not in config.agents:
         raise CapgraphError(f"there is no agent {agent!r} in this project's files")
     definition = config.agents[agent] if agent else MAIN
-    host = SandboxHost(config.sandbox, config.workspace, session=session)
     policy = policy_for_sandbox(AgentContext(policy=config.policy, workspace=config.workspace, definition=definition))
-    return host.sandbox(policy, agent=definition, read_only=read_only or definition.read_only)
+    read_only = read_only or definition.read_only
+    return SandboxInspector.of(
+        config.sandbox, config.workspace, policy, agent=definition, read_only=read_only, session=session
+    )
 
 
-def _run(sandbox: AgentSandbox, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening]) -> int:
+def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd: str, opens: Sequence[Opening]) -> int:
     program = os.path.join(cwd, argv[0]) if argv and "/" in argv[0] else "".join(argv[:1])
     if program and not (shutil.which(program) or shutil.which(sandbox.locate(program))):
         eprint(f"error: {argv[0]}: command not found")

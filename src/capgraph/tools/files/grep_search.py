@@ -10,9 +10,9 @@ from contextlib import aclosing
 from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json
-from capgraph.system.files import find_program
 from capgraph.system.ignores import floating
 from capgraph.system.processes import spawn
+from capgraph.system.programs import find_program
 from capgraph.tools.disk import MAX_WHOLE, explained, in_thread, open_regular, whole_characters
 from capgraph.tools.files.walk import Walk
 from capgraph.tools.inputs import shown

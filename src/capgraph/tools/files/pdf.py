@@ -5,7 +5,7 @@ import re
 
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError
-from capgraph.system.files import find_program
+from capgraph.system.programs import find_program
 from capgraph.tools.capture import Capture, run_captured
 
 _PAGES = 20

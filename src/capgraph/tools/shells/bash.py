@@ -8,7 +8,7 @@ from typing import Any
 from capgraph.core.actions import Action
 from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.system.files import find_program
+from capgraph.system.programs import find_program
 from capgraph.tools.shells.commands import SCHEMA, CommandTool, ShellCommand
 
 _CHANGES_MEANING = frozenset(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from capgraph.core.actions import Action
 from capgraph.core.ports import InputContext, ToolError
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.system.files import find_program
+from capgraph.system.programs import find_program
 from capgraph.tools.shells.commands import SCHEMA, CommandTool, ShellCommand
 
 # The command comes in a variable, since no quoting survives every Windows command line.

@@ -22,10 +22,10 @@ _KEPT_SECONDS = 3 * 24 * 3600
 """How long a named world outlasts its latest command."""
 
 
-class World:
+class SandboxSession:
     """It is in our cache folder, which no command can read. Nothing is made until `enter`."""
 
-    def __init__(self, root: str = "", name: str | None = None, *, parent: "World | None" = None) -> None:
+    def __init__(self, root: str = "", name: str | None = None, *, parent: "SandboxSession | None" = None) -> None:
         self._is_named, self._parent = name is not None, parent
         key = "n" + sha256(os.fsencode(f"{root}\0{name}")).hexdigest()[:11] if name is not None else os.urandom(4).hex()
         above = parent.folder if parent else os.path.realpath(user_folder("cache", "tmp"))
@@ -34,13 +34,13 @@ class World:
         self._cleanup: ExitStack | None = None
         self._network: int | None = None
         self._holders = 0
-        self._principals: dict[str, World] = {}
+        self._principals: dict[str, SandboxSession] = {}
         self._entering = threading.Lock()
 
-    def of(self, principal: str) -> "World":
+    def of(self, principal: str) -> "SandboxSession":
         """One principal's own world, which ends with this one. It holds no descriptor between commands."""
         if principal not in self._principals:
-            self._principals[principal] = World(parent=self)
+            self._principals[principal] = SandboxSession(parent=self)
         return self._principals[principal]
 
     def enter(self) -> ExitStack:

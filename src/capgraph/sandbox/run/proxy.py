@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 import h11
 from msgspec import Struct
 
-from capgraph.sandbox.gate import HostRefused, NetworkGate
+from capgraph.sandbox.run.gate import HostRefused, NetworkGate
 from capgraph.system.addresses import Address
 
 Log = Callable[[str, int, str], None]

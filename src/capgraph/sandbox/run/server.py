@@ -13,13 +13,13 @@ from capgraph.core.paths import within_any
 from capgraph.core.ports import ToolError
 from capgraph.sandbox.backend import Job
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.channel import Channel
 from capgraph.sandbox.git import CHANGES_FILES, GitCommand, WorkTree
 from capgraph.sandbox.layout import TEMP
-from capgraph.sandbox.network import Network
 from capgraph.sandbox.repositories import save_harmless_config
+from capgraph.sandbox.run.channel import Channel
+from capgraph.sandbox.run.network import Network
+from capgraph.sandbox.run.watch import Watch
 from capgraph.sandbox.supervisor.instructions import send
-from capgraph.sandbox.watch import Watch
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5
 

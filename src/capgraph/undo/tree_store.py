@@ -13,7 +13,7 @@ from subprocess import PIPE, Popen
 from typing import IO, NamedTuple
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.system.files import find_program
+from capgraph.system.programs import find_program
 from capgraph.undo.coverage import NOT_HELD, Coverage
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"

@@ -17,16 +17,16 @@ from capgraph.core.rules import Decision
 from capgraph.sandbox import quarantine
 from capgraph.sandbox.backend import Job, SandboxBackend
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.channel import Channel
-from capgraph.sandbox.environment import confined_environment, proxy_variables
 from capgraph.sandbox.layout import TEMP
-from capgraph.sandbox.notes import Notes
 from capgraph.sandbox.planner import UNKNOWN_CALL, CommandPlan, Planner
-from capgraph.sandbox.watch import Watch
-from capgraph.sandbox.world import World
+from capgraph.sandbox.run.channel import Channel
+from capgraph.sandbox.run.environment import confined_environment, proxy_variables
+from capgraph.sandbox.run.notes import Notes
+from capgraph.sandbox.run.watch import Watch
+from capgraph.sandbox.session import SandboxSession
 
 if TYPE_CHECKING:
-    from capgraph.sandbox.network import Network
+    from capgraph.sandbox.run.network import Network
 
 Authorise = Callable[[Action], Awaitable[Decision]]
 
@@ -40,7 +40,7 @@ class Surroundings(Struct, frozen=True):
     boundary: Boundary
     backend: SandboxBackend
     planner: Planner
-    world: World
+    world: SandboxSession
     untold: list[str] = []
     """The notes of a cancelled command, which had nobody to tell. The next command's result carries them."""
 
@@ -135,8 +135,8 @@ class Command:
         self.argv, self.env, self.pass_fds = wrapped.argv, wrapped.env, wrapped.pass_fds
 
     async def serve(self, authorise: Authorise | None, *, until: Callable[[], bool] = lambda: False) -> None:
-        from capgraph.sandbox.network import Network
-        from capgraph.sandbox.serving import CommandServer
+        from capgraph.sandbox.run.network import Network
+        from capgraph.sandbox.run.server import CommandServer
 
         boundary = self._around.boundary
         self._network = Network.of(boundary, authorise, self._password)

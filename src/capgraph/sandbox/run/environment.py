@@ -17,7 +17,7 @@ from capgraph.sandbox.backend import SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, Layout
 from capgraph.sandbox.planner import CommandPlan
-from capgraph.sandbox.world import World
+from capgraph.sandbox.session import SandboxSession
 
 _CACHES = {
     "npm_config_cache": ".npm",
@@ -37,7 +37,7 @@ _is_secret = lru_cache(1024)(is_secret)
 
 
 def confined_environment(
-    env: Mapping[str, str], boundary: Boundary, plan: CommandPlan, world: World, passed: Collection[str] = ()
+    env: Mapping[str, str], boundary: Boundary, plan: CommandPlan, world: SandboxSession, passed: Collection[str] = ()
 ) -> dict[str, str]:
     """`passed` are variables that the user gave to this very command, as in a server's `env`."""
     layout, home = plan.layout, boundary.workspace.home

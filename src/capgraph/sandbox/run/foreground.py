@@ -11,11 +11,11 @@ from typing import NamedTuple
 from capgraph.core.actions import Action, Sandboxed
 from capgraph.core.rules import Decision
 from capgraph.core.text import escaped
-from capgraph.sandbox.command import Authorise, Command
-from capgraph.sandbox.host import AgentSandbox
+from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.layout import TEMP
+from capgraph.sandbox.run.command import Authorise, Command, Surroundings
+from capgraph.sandbox.session import SandboxSession
 from capgraph.sandbox.supervisor.instructions import FORWARDED
-from capgraph.sandbox.world import World
 
 _BRIEF_SECONDS = 0.1
 """A command that ends this soon is spared the import of an event loop."""
@@ -31,7 +31,7 @@ class Ending(NamedTuple):
 
 
 def run_confined(
-    sandbox: AgentSandbox,
+    sandbox: SandboxInspector,
     argv: Sequence[str],
     *,
     cwd: str,
@@ -47,7 +47,9 @@ def run_confined(
     process stays to serve them, so do not close the sandbox's host afterwards. `on_fetched` is told the hosts that
     the command connected to, if there are any.
     """
-    command = Command(sandbox.surroundings, argv, cwd, env, call)
+    command = Command(
+        Surroundings(sandbox.boundary, sandbox.backend, sandbox.planner, sandbox.world), argv, cwd, env, call
+    )
     command.wrap(command.plan(), lingers=True)
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
@@ -61,7 +63,7 @@ def run_confined(
     except BaseException:
         command.close()
         raise
-    sandbox.host.forest.close()
+    sandbox.forest.close()
     written = command.written
     if early is None:
         command.close()
@@ -135,7 +137,7 @@ def _serve(command: Command, authorise: Authorise | None) -> None:
     asyncio.run(command.serve(authorise))
 
 
-def _linger(command: Command, world: World) -> None:
+def _linger(command: Command, world: SandboxSession) -> None:
     """Later commands cannot see these processes to kill them, so a file in /tmp stands for them."""
     import asyncio
 

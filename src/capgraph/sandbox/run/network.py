@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.gate import Authorise, HostRefused, NetworkGate
+from capgraph.sandbox.run.gate import Authorise, HostRefused, NetworkGate
 from capgraph.system.files import Journal
 from capgraph.system.folders import project_folder
 
 if TYPE_CHECKING:
-    from capgraph.sandbox.proxy import Proxy
+    from capgraph.sandbox.run.proxy import Proxy
 
 _MOST_CONNECTIONS, _MOST_NOTES = 256, 10
 _LISTENING = "0A"
@@ -67,7 +67,7 @@ class Network:
 
     @cached_property
     def _proxy(self) -> "Proxy":
-        from capgraph.sandbox.proxy import Proxy  # most commands never connect, and h11 is slow to import
+        from capgraph.sandbox.run.proxy import Proxy  # most commands never connect, and h11 is slow to import
 
         return Proxy(self._gate, self._password, self._log, self._refused)
 

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 
 from capgraph.system.files import locked
 from capgraph.undo.coverage import Coverage
-from capgraph.undo.repository import TreeStore
 from capgraph.undo.scan import Scanner
+from capgraph.undo.tree_store import TreeStore
 
 WORTHWHILE = 10_000
 """Entries in a project, from which a scan takes longer than the sandbox does."""

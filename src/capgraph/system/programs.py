@@ -1,6 +1,7 @@
 """The digest by which a trusted script is known."""
 
 import os
+import sys
 from contextlib import suppress
 from hashlib import file_digest
 
@@ -27,3 +28,11 @@ def _start(path: str) -> bytes:
         with suppress(OSError), open(path, "rb") as file:
             return file.read(64)
     return b""
+
+
+def find_program(*names: str) -> str | None:
+    """The first of these on PATH. A relative entry is skipped, or a project could supply its own."""
+    folders = [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
+    suffix = ".exe" if sys.platform == "win32" else ""
+    paths = (os.path.join(folder, name + suffix) for name in names for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from capgraph.core.actions import Action, InSandbox, LeavesSandbox, Reads, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.paths import within, within_any
-from capgraph.core.ports import Confined, ToolError
-from capgraph.core.rules import Decision, Rule
+from capgraph.core.ports import ToolError
+from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
@@ -21,92 +21,72 @@ from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, lineage
 from capgraph.sandbox.openings import Needs
-from capgraph.sandbox.world import World
+from capgraph.sandbox.session import SandboxSession
+from capgraph.sandbox.tree import Forest
 from capgraph.system.folders import this_platform
 
 if TYPE_CHECKING:
-    from contextlib import AbstractAsyncContextManager
-
-    from capgraph.sandbox.command import Surroundings
     from capgraph.sandbox.planner import Planner
-    from capgraph.sandbox.tree import Forest
 
 ACCEPT_WEAKER = "accept_weaker = true under [sandbox] in capgraph.toml"
 
 _BACKENDS = {"linux": ("bubblewrap", "landlock"), "macos": ("seatbelt",), "windows": ()}
 
 
-class SandboxHost:
-    def __init__(self, settings: SandboxSettings, workspace: Workspace, *, session: World | str | None = None) -> None:
-        """Hosts with the same `session` share a world, in this process or, by name, in several."""
-        self.settings, self.workspace = settings, workspace
-        self.world = session if isinstance(session, World) else World(workspace.root, session)
-        self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool, str | None], AgentSandbox] = {}
+class SandboxInspector:
+    """The `SandboxInfo` port."""
 
-    def sandbox(
+    def __init__(
         self,
+        boundary: Boundary,
+        backend: SandboxBackend,
+        world: SandboxSession,
+        forest: Forest,
+        *,
+        relocates: bool = True,
+    ) -> None:
+        self.boundary, self.backend, self.world, self.forest, self._relocates = (
+            boundary,
+            backend,
+            world,
+            forest,
+            relocates,
+        )
+        self._excluded = RuleList(boundary.settings.excluded_commands, granting=True)
+        self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
+
+    @classmethod
+    def of(
+        cls,
+        settings: SandboxSettings,
+        workspace: Workspace,
         policy: Policy,
         *,
         agent: AgentDefinition = MAIN,
         read_only: bool = False,
-        principal: str | None = None,
-        workspace: Workspace | None = None,
-    ) -> AgentSandbox:
-        """`workspace` is the principal's. Raises `ToolError` when no backend that the settings accept works here."""
-        key = (policy, agent.disallowed, read_only, principal)
-        if key not in self._sandboxes:
-            limits = Boundary(self.settings, workspace or self.workspace, policy, agent.disallowed, read_only=read_only)
-            self._sandboxes[key] = AgentSandbox(self, limits, None if principal is None else self.world.of(principal))
-        return self._sandboxes[key]
-
-    @property
-    def backend(self) -> SandboxBackend:
-        if isinstance(self._choice, BackendUnavailable):
-            raise ToolError(f"The sandbox is on, but cannot run here. {self._choice}")
-        return self._choice
-
-    @cached_property
-    def forest(self) -> Forest:
-        from capgraph.sandbox.tree import Forest
-
-        return Forest()
+        session: str | None = None,
+        relocates: bool = True,
+    ) -> Self:
+        """Raises `ToolError` when no backend works. Without `relocates`, file tools see only the real /tmp."""
+        try:
+            backend = choose_backend(settings, workspace)
+        except BackendUnavailable as error:
+            raise ToolError(f"The sandbox is on, but cannot run here. {error}") from None
+        boundary = Boundary(settings, workspace, policy, agent.disallowed, read_only=read_only)
+        return cls(boundary, backend, SandboxSession(workspace.root, session), Forest(), relocates=relocates)
 
     def close(self) -> None:
-        if forest := vars(self).get("forest"):
-            forest.close()
+        self.forest.close()
         self.world.close()
-
-    async def aclose(self) -> None:
-        self.close()
-
-    @cached_property
-    def _choice(self) -> SandboxBackend | BackendUnavailable:
-        try:
-            return choose_backend(self.settings, self.workspace)
-        except BackendUnavailable as error:
-            return error
-
-
-class AgentSandbox:
-    """The `Sandbox` port."""
-
-    def __init__(self, host: SandboxHost, boundary: Boundary, world: World | None = None) -> None:
-        self.host, self.boundary, self.backend, self.world = host, boundary, host.backend, world or host.world
-        self._excluded = RuleList(boundary.settings.excluded_commands, granting=True)
-        self._unenforced = boundary.unenforced(holds_to_proxy=self.backend.holds_to_proxy)
 
     @cached_property
     def planner(self) -> Planner:
-        from capgraph.sandbox.planner import Planner  # few verdicts depend on a search of the project
+        from capgraph.sandbox.planner import Planner
 
-        forest, backend = self.host.forest, self.backend
-        return Planner(self.boundary, forest, self.world.temp, carves=backend.carves, namespaces=backend.namespaces)
-
-    @cached_property
-    def surroundings(self) -> Surroundings:
-        from capgraph.sandbox.command import Surroundings  # no verdict needs what runs a command
-
-        return Surroundings(self.boundary, self.backend, self.planner, self.world)
+        backend = self.backend
+        return Planner(
+            self.boundary, self.forest, self.world.temp, carves=backend.carves, namespaces=backend.namespaces
+        )
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
         boundary, settings, read_only = self.boundary, self.boundary.settings, self.boundary.read_only
@@ -147,25 +127,10 @@ class AgentSandbox:
         return None if within_any(path, unseen[:2]) or any(within(place, path) for place in unseen) else "unasked"
 
     def locate(self, path: str) -> str:
-        if not (self.backend.namespaces and self.boundary.is_in_own_temp(path)):
+        if not (self._relocates and self.backend.namespaces and self.boundary.is_in_own_temp(path)):
             return path
         self.world.enter()
         return self.world.temp + path[len(TEMP) :]
-
-    def confine(
-        self,
-        argv: Sequence[str],
-        *,
-        cwd: str,
-        env: Mapping[str, str],
-        call: Sandboxed | None = None,
-        authorise: Callable[[Action], Awaitable[Decision]] | None = None,
-        lasting: bool = False,
-        passed: Collection[str] = (),
-    ) -> AbstractAsyncContextManager[Confined]:
-        from capgraph.sandbox.command import Command
-
-        return Command(self.surroundings, argv, cwd, env, call).running(authorise, lasting, passed)
 
     def _exposed(self, needs: Needs) -> list[Rule]:
         """The rules that Landlock must give up for this call, since it adds or removes a file beside a closed one."""
