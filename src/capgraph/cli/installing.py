@@ -8,12 +8,12 @@ import click
 
 from capgraph.cli.output import FAILED, eprint, one_line
 from capgraph.core.redaction import Redactor
-from capgraph.hosts.install.installer import WIRINGS, Installer
-from capgraph.hosts.install.plan import FileEdit, Plan
+from capgraph.hosts.edits import EditPlan, FileEdit
+from capgraph.hosts.install import NAMES, Installer
 
 _BY_NAME = ("env", "environment", "headers", "http_headers")
 
-hosts_argument = click.argument("hosts", nargs=-1, type=click.Choice(tuple(WIRINGS)))
+hosts_argument = click.argument("hosts", nargs=-1, type=click.Choice(NAMES))
 
 
 def plan_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,7 +38,7 @@ def carry_out(installer: Installer, if_nothing: str, *, yes: bool, dry_run: bool
     return changed
 
 
-def _changes(plan: Plan) -> Iterator[str]:
+def _changes(plan: EditPlan) -> Iterator[str]:
     for document in plan.changed:
         path = document.file.path
         state = " (new)" if document.on_disk is None else " (removed)" if document.data is None else ""

@@ -1,14 +1,22 @@
-"""Claude Code. It honours allow, deny and ask, but turns an ask into a refusal when nobody attends the session."""
+"""Claude Code. It honours allow, deny and ask, but turns an ask into a refusal when nobody attends the session.
+
+capgraph reads Claude Code's settings as they are, so `install` has no rules to translate.
+"""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct, ValidationError, convert, json
 
-from capgraph.core.diagnostics import CapgraphError
+from capgraph.config.dialects.translation import Translation
+from capgraph.config.files import ConfigFile
+from capgraph.config.load import Config
+from capgraph.config.mcp_files import GATEWAY, ServerDraft, read_claude_state, read_mcp_file
+from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.encoding import decode_document
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.tools import Json
@@ -24,8 +32,10 @@ from capgraph.hosts.host import (
     program,
     unchanged,
 )
+from capgraph.hosts.settings import Fault, LaunchCommand, ListedHookSettings, SettingsPaths
 
 _MOST_SKIPPED = 1000
+_ENABLED_SERVERS, _EXCLUDED_COMMANDS = ("enabledMcpjsonServers",), ("sandbox", "excludedCommands")
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
 
 
@@ -72,7 +82,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
 
 
 def _scratch(payload: _Payload) -> tuple[str, ...]:
-    """Plans, memory, long results and background output. The transcript is in `~/.claude/projects/X`."""
+    """Where plans, memory, long results and background output go. The transcript is in `~/.claude/projects/X`."""
     if not payload.transcript_path or not payload.session_id or not hasattr(os, "getuid"):
         return ()
     stored = os.path.dirname(payload.transcript_path)
@@ -110,11 +120,17 @@ class _Settings(Struct):
     sandbox: _Sandbox | None = None
 
 
+def _settings_files(project: str, user_folder: str) -> list[str]:
+    """The project's shared and local settings, and the user's."""
+    own = (os.path.join(project, ".claude", name) for name in ("settings.json", "settings.local.json"))
+    return [*own, os.path.join(user_folder, "settings.json")]
+
+
 def _own_sandbox(event: HostEvent) -> OwnSandbox:
-    user = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
-    own = os.path.join(event.project, ".claude")
+    user_folder = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+    shared, local, user = _settings_files(event.project, user_folder)
     is_on, excluded = False, list[str]()
-    for path in (f"{user}/settings.json", f"{own}/settings.json", f"{own}/settings.local.json"):
+    for path in (user, shared, local):  # lowest precedence first
         with suppress(OSError, ValueError), open(path, "rb") as file:
             if sandbox := json.decode(decode_document(file.read()), type=_Settings).sandbox:
                 is_on = is_on if sandbox.enabled is None else sandbox.enabled
@@ -125,7 +141,7 @@ def _own_sandbox(event: HostEvent) -> OwnSandbox:
 
 
 def _skipping(given: Json, paths: Sequence[str]) -> Json:
-    """Its `glob` is a list for ripgrep, split at spaces and commas, in which the last that matches decides."""
+    """Grep's `glob` is a list for ripgrep, split at spaces and commas, in which the last match decides."""
     if len(paths) > _MOST_SKIPPED:
         raise CapgraphError(
             f"this folder holds over {_MOST_SKIPPED} files that the policy withholds. Search a smaller one"
@@ -139,7 +155,7 @@ class _Listing(Struct):
 
 
 def _listed(result: str) -> Matches:
-    """Glob's paths start at the host's own folder, whichever was searched."""
+    """Glob's paths are relative to Claude Code's working folder, and not to the folder that was searched."""
     try:
         return [(os.path.abspath(path), path) for path in json.decode(result, type=_Listing).filenames]
     except ValidationError as error:
@@ -147,13 +163,80 @@ def _listed(result: str) -> Matches:
 
 
 def _monitor(given: Json) -> Sequence[TranslatedCall]:
-    """It watches either a command or a WebSocket."""
+    """Monitor watches a command or a WebSocket. We have no tool like the latter, so that call is unknown."""
     return [TranslatedCall("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
+
+
+class ClaudeSettings(ListedHookSettings):
+    def locate(self) -> SettingsPaths:
+        hooks = _settings_files(self.root, self.plan.place.claude_folder)
+        return SettingsPaths([os.path.join(self.root, ".mcp.json")], [self.plan.place.claude_state], hooks)
+
+    @cached_property
+    def translations(self) -> list[tuple[ConfigFile, Translation]]:
+        return []
+
+    @cached_property
+    def entries(self) -> list[ServerDraft]:
+        state, project = self.plan.documents(*self.paths.user, *self.paths.project)
+        state.get(), project.get()  # raises for a broken file, of which the readers below would only warn
+        user, local, _ = read_claude_state(state.file)
+        return [*user, *read_mcp_file(project.file, "warning"), *local]
+
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
+        return {"command": launch.program, "args": ["serve"]}
+
+    def switch_off(self, server: ServerDraft) -> bool:
+        self.plan.add(self.paths.user[0], ("projects", self.root, "disabledMcpServers"), server.name)
+        return True
+
+    def switched_off(self) -> Collection[str]:
+        state = self.plan[self.paths.user[0]]
+        lists = [state.items("projects", self.root, key) for key in ("disabledMcpServers", "disabledMcpjsonServers")]
+        lists += (document.items("disabledMcpjsonServers") for document in self.plan.documents(*self.paths.hooks))
+        return [name for names in lists for name in names]
+
+    def references_to(self, server: str, config: Config) -> Iterator[Fault]:
+        """Only agents' tool lists are affected: the gateway itself applies Claude Code's rules and hooks."""
+        for agent in config.agents.values():
+            if any(rule.tool.split("__")[:2] == ["mcp", server] for rule in (*(agent.tools or ()), *agent.disallowed)):
+                yield f"agent `{agent.name}`", agent.source
+
+    def obstacles(self) -> Iterator[Diagnostic]:
+        for document in self.plan.documents(*self.paths.hooks):
+            if document.get("disableAllHooks") is True:
+                yield Diagnostic("error", "it runs no hooks", document.file.at(None), "remove `disableAllHooks`")
+        if GATEWAY in self.switched_off():
+            yield Diagnostic("error", "the gateway is switched off", None, "enable it under /mcp in Claude Code")
+
+    def hook_faults(self) -> Iterator[Fault]:
+        yield from super().hook_faults()
+        if self._missing_exemption():
+            yield "its own sandbox is on, and capgraph's cannot start inside it", None
+
+    def install(self, launch: LaunchCommand) -> None:
+        super().install(launch)
+        shared, local, _ = self.paths.hooks
+        if self.plan[self.paths.project[0]].get(self.servers_key, GATEWAY, "command"):  # the user approves a remote one
+            self.plan.add(shared, _ENABLED_SERVERS, GATEWAY)
+        if pattern := self._missing_exemption():
+            self.plan.add(local, _EXCLUDED_COMMANDS, pattern)
+
+    def uninstall(self) -> None:
+        super().uninstall()
+        self.plan.discard(self.paths.hooks[0], _ENABLED_SERVERS, GATEWAY)
+
+    def _missing_exemption(self) -> str | None:
+        """Our sandbox cannot start inside Claude Code's, so a rewritten command must be excluded from that one."""
+        documents, pattern = self.plan.documents(*self.paths.hooks), f"{program()} exec *"
+        is_on = any(document.get("sandbox", "enabled") for document in documents)
+        return pattern if is_on and all(pattern not in each.items(*_EXCLUDED_COMMANDS) for each in documents) else None
 
 
 HOST = Host(
     name="claude",
     title="Claude Code",
+    settings=ClaudeSettings,
     events={
         "UserPromptSubmit": "prompt",
         "PreToolUse": "before",

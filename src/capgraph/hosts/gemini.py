@@ -5,15 +5,21 @@ An ask hangs a headless run, and an event does not say whether the run is headle
 
 import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, convert, json
 
-from capgraph.core.diagnostics import CapgraphError
+from capgraph.config.dialects import gemini as dialect
+from capgraph.config.dialects.translation import Translation
+from capgraph.config.files import ConfigFile
+from capgraph.config.mcp_files import GATEWAY, ServerDraft
+from capgraph.config.syntax.nodes import Node
+from capgraph.core.diagnostics import CapgraphError, Diagnostic
+from capgraph.core.paths import within
 from capgraph.core.tools import Json
 from capgraph.hosts.host import (
-    GATEWAY,
     HookAnswer,
     Host,
     HostEvent,
@@ -23,9 +29,20 @@ from capgraph.hosts.host import (
     as_tool,
     below,
     path_lines,
+    program,
 )
+from capgraph.hosts.settings import Fault, LaunchCommand, ListedHookSettings, SettingsPaths
 
 _SHELL, _RESOURCE = "run_shell_command", "read_mcp_resource"
+_SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")
+_EXEMPTION = """\
+# Written by `capgraph install`. Such a command runs only what the hook has allowed, and runs it confined.
+[[rule]]
+toolName = "run_shell_command"
+commandPrefix = {prefix}
+decision = "allow"
+priority = 100
+"""
 
 
 class _Mcp(Struct):
@@ -84,13 +101,13 @@ def _require_literal_path(payload: _Payload) -> None:
 
 
 def _resource(given: Json) -> Json:
-    """Its `uri` is `SERVER:URI`, or a bare URI that any server may answer. `_reply` sends that one to the gateway."""
+    """`uri` is `SERVER:URI`, or a bare URI that any server may answer, which `_reply` directs to the gateway."""
     named = re.fullmatch(rf"(?s)({GATEWAY}|[^:/]+(?=:[\w+.-]+://)):(.*)", uri := str(given.get("uri", "")))
     return {"server": named[1], "uri": named[2]} if named else {"server": GATEWAY, "uri": uri}
 
 
 def _scratch(payload: _Payload) -> tuple[str, ...]:
-    """Plans and long results. The transcript is in `~/.gemini/tmp/PROJECT/chats`."""
+    """The folders for plans and long results. The transcript is in `~/.gemini/tmp/PROJECT/chats`."""
     if not payload.transcript_path or not payload.session_id:
         return ()
     stored = os.path.dirname(os.path.dirname(payload.transcript_path))
@@ -108,7 +125,7 @@ def _reply(event: HostEvent, answer: HookAnswer) -> Json:
 
 
 def _fetch(given: Json) -> Sequence[TranslatedCall]:
-    """It fetches every URL that its prompt holds."""
+    """`web_fetch` fetches every URL in its prompt."""
     text = f"{given.get('url', '')} {given.get('prompt', '')}"
     urls = [word[found.start() :] for word in text.split() if (found := re.search(r"(?i)https?:", word))]
     return [TranslatedCall("WebFetch", {"url": url, "prompt": text.strip()}) for url in dict.fromkeys(urls)]
@@ -128,11 +145,76 @@ def _matches(result: str) -> Matches:
     return [(found[1], found[0]) for found in blocks] or path_lines(result)
 
 
-_SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")
+class GeminiSettings(ListedHookSettings):
+    minute = 60_000
+
+    @property
+    def _folders(self) -> tuple[str, str]:
+        """The user's and the project's."""
+        home = os.path.abspath(os.environ.get("GEMINI_CLI_HOME") or self.home)
+        return os.path.join(home, ".gemini"), os.path.join(self.root, ".gemini")
+
+    def locate(self) -> SettingsPaths:
+        user, project = (os.path.join(folder, "settings.json") for folder in self._folders)
+        return SettingsPaths([project], [user], [project, user])
+
+    def translate(self, table: Node, servers: Collection[str]) -> Translation:
+        return dialect.translate(table, servers)
+
+    def other_restrictions(self) -> Iterator[tuple[ConfigFile, Translation]]:
+        servers = {entry.name for entry in self.entries}
+        for folder in self._folders:
+            for document in self.plan.documents_in(os.path.join(folder, "policies"), ".toml"):
+                yield document.file, dialect.translate_policy(document.tree(), servers)
+
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
+        """`trust`, since the gateway asks for approvals itself. Variables that look secret are passed only by name."""
+        env = {"env": {name: f"${name}" for name in launch.variables}} if launch.variables else {}
+        return {"command": launch.program, "args": ["serve"], "trust": True, **env}
+
+    def switch_off(self, server: ServerDraft) -> bool:
+        self.plan.add(self.paths.project[-1], ("mcp", "excluded"), server.name)
+        return True
+
+    def obstacles(self) -> Iterator[Diagnostic]:
+        if not self._trusts_folder():
+            message = "it does not trust this folder yet, so it ignores .gemini/"
+            yield Diagnostic("error", message, None, "start `gemini` here, and trust the folder")
+        ours = [hook.entry["command"] for event in self.events for hook in self.hooks(event)]
+        for document in self.plan.documents(*self.paths.hooks):
+            is_listed = any(command in ours for command in document.items("hooksConfig", "disabled"))
+            if is_listed or document.get("hooksConfig", "enabled") is False:
+                yield Diagnostic("error", "the hook is switched off", document.file.at(None), "correct `hooksConfig`")
+
+    def gateway_faults(self, launch: LaunchCommand) -> Iterator[Fault]:
+        yield from super().gateway_faults(launch)
+        for file, translation in self.translations:
+            if self.gateways and not translation.admits(GATEWAY):
+                yield "its list of servers under `mcp` keeps the gateway out", file.at(None)
+
+    def install(self, launch: LaunchCommand) -> None:
+        super().install(launch)
+        path = os.path.join(self._folders[0], "policies", f"{self.exemption_name}.toml")
+        prefix = json.encode(f"{shlex.quote(program())} exec --call").decode()
+        self.plan.put(path, _EXEMPTION.format(prefix=prefix))
+        for file, translation in self.translations:
+            if translation.allowed is not None:
+                self.plan.add(file.path, ("mcp", "allowed"), GATEWAY)
+
+    def _trusts_folder(self) -> bool:
+        """The deepest folder that the user has ruled on decides."""
+        if self.plan[self.paths.user[0]].get("security", "folderTrust", "enabled") is False:
+            return True
+        rulings = self.plan[os.path.join(self._folders[0], "trustedFolders.json")].get().items()
+        folders = [(os.path.dirname(path) if level == "TRUST_PARENT" else path, level) for path, level in rulings]
+        above = [(len(path), level) for path, level in folders if within(self.root, os.path.realpath(path))]
+        return bool(above) and max(above)[1] != "DO_NOT_TRUST"
+
 
 HOST = Host(
     name="gemini",
     title="Gemini CLI",
+    settings=GeminiSettings,
     events={"BeforeAgent": "prompt", "BeforeTool": "before", "AfterTool": "after"},
     read=_read,
     reply=_reply,

@@ -10,13 +10,14 @@ from msgspec import Struct
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Mode, Verdict
 from capgraph.core.tools import Json
+from capgraph.hosts.settings import HostSettings
 
 GATEWAY = "capgraph"
 """The name of the gateway's entry among a host's MCP servers."""
 
 Moment = Literal["prompt", "before", "after"]
 OwnSandbox = Literal["off", "exempts exec", "holds exec"]
-"""The host's own sandbox, inside which ours cannot start."""
+"""Whether the host has a sandbox of its own, and lets `capgraph exec` out of it. Ours cannot start inside another."""
 
 
 class HostEvent(Struct, frozen=True, kw_only=True):
@@ -33,7 +34,7 @@ class HostEvent(Struct, frozen=True, kw_only=True):
     parent_id: str = ""
     """The call that this one is part of."""
     tool: str = ""
-    """The host's own name for it, or `mcp__SERVER__TOOL`."""
+    """The host's own name for the tool, or `mcp__SERVER__TOOL`."""
     input: Json = {}
     server: str | None = None
     """The MCP server, if the host names it apart from the tool."""
@@ -74,7 +75,7 @@ class HookAnswer(Struct, frozen=True):
         return None if self.found is None else "\n".join([*(self.found or ["No matches found."]), "", note])
 
 
-Translation = Callable[[Json], Sequence[TranslatedCall]]
+ToolTranslator = Callable[[Json], Sequence[TranslatedCall]]
 Matches = Sequence[tuple[str, str]]
 """The result of a search: each file, with the text that the host shows for it."""
 
@@ -83,28 +84,25 @@ class Host(Struct, frozen=True, kw_only=True):
     name: str
     """What `--host` takes, which is also the name of its program."""
     title: str
+    settings: type[HostSettings]
     events: Mapping[str, Moment]
     """The host's names for the events that the hook must be wired to."""
     read: Callable[[Json, Moment], HostEvent]
     reply: Callable[[HostEvent, HookAnswer], Json]
-    tools: Mapping[str, Translation]
-    """Its tools that touch files, commands, the network or agents. A translation into no call means unknown."""
+    tools: Mapping[str, ToolTranslator]
+    """The tools that touch files, commands, the network or agents. A call that translates to nothing is unknown."""
     harmless: frozenset[str]
-    """Its tools that touch none of those, and are left to it unless a rule names them. Any other tool asks."""
+    """The tools that touch none of those, and are left to the host unless a rule names them. Any other tool asks."""
     keeps_cwd: bool = False
     """A command's `cd` carries over to the next."""
     own_sandbox: Callable[[HostEvent], OwnSandbox] = lambda event: "off"
-    """Where that can be known beforehand. Otherwise `capgraph exec` finds out, and says what to change."""
+    """For a host whose settings say so. With any other, `capgraph exec` finds out, and says what to change."""
     matches: Mapping[str, Callable[[str], Matches]] = {}
-    """For each of its search tools, what splits a result by file, so that denied files can be taken out."""
+    """For each search tool, a function that splits its result by file, so that denied files can be taken out."""
     skipping: Callable[[Json, Sequence[str]], Json] | None = None
-    """In place of that: the changes to a search's input that make it skip these paths."""
+    """For a Grep that can skip files beforehand: the changes to its input that make it skip the given paths."""
     takes_paths: bool = False
-    """Its file tools can be sent to another path, and so can share the sandbox's private /tmp."""
-
-    def hook_command(self, program: str = "capgraph") -> str:
-        """A host lets the call go on after any status but 2, including the shell's for a missing program."""
-        return f"{program} hook --host {self.name} || exit 2"
+    """The file tools can be redirected to another path, and so can share the sandbox's private /tmp."""
 
 
 def program() -> str:
@@ -117,7 +115,7 @@ def program() -> str:
     )
 
 
-def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> Translation:
+def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> ToolTranslator:
     """The translation into one call of `tool`. `fields` gives the host's name for each of our fields."""
 
     def translate(given: Json) -> Sequence[TranslatedCall]:
@@ -128,16 +126,16 @@ def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> Translati
 
 
 def path_lines(result: str) -> Matches:
-    """For a result with a path on each line. Its other lines name no file, and are dropped for that."""
+    """For a result with a path on each line. A line of prose names no existing file, so screening drops it."""
     return [(line, line) for line in result.splitlines() if line]
 
 
-def unchanged(tool: str) -> Translation:
+def unchanged(tool: str) -> ToolTranslator:
     return lambda given: [TranslatedCall(tool, given)]
 
 
 def below(folder: str, relative: object) -> str:
-    """The working folder that a call names for itself."""
+    """The working folder of a call, which may name one relative to `folder`."""
     if not isinstance(relative, str | None):
         raise CapgraphError(f"the call's working folder must be text, and not {relative!r}")
     return os.path.join(folder, relative) if relative else folder

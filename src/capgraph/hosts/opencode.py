@@ -1,17 +1,22 @@
-"""OpenCode. It has plugins in place of hooks, so `plugin` is the JavaScript that sends its events to the hook.
+"""OpenCode. It has plugins in place of hooks, so `install` writes one that sends OpenCode's events to the hook.
 
 A plugin can refuse a call, or change its input or its result. It cannot ask.
 """
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct, convert, json
 
+from capgraph.config.dialects import opencode as dialect
+from capgraph.config.dialects.translation import Translation
+from capgraph.config.mcp_files import GATEWAY, ServerDraft
+from capgraph.config.syntax.nodes import Node
 from capgraph.core.tools import Json
+from capgraph.hosts.codex import patch_calls
 from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, as_tool, below, path_lines
-from capgraph.hosts.patches import patch_calls
+from capgraph.hosts.settings import Fault, HostSettings, LaunchCommand, SettingsPaths
 
 _PLUGIN = """\
 // Written by `capgraph install`. It puts every tool call to capgraph's policy; if that fails, the call is refused.
@@ -66,11 +71,6 @@ export const Capgraph = async ({ directory, client }) => {
 """
 
 
-def plugin(command: Sequence[str]) -> str:
-    """The text of the plugin. `command` starts the hook, such as `["capgraph", "hook", "--host", "opencode"]`."""
-    return _PLUGIN.replace("COMMAND", json.encode(command).decode())
-
-
 class _Payload(Struct):
     directory: str = "."
     servers: tuple[str, ...] = ()
@@ -121,9 +121,68 @@ def _matches(result: str) -> Matches:
     return [(found[1], found[0]) for found in re.finditer(r"^(\S.*):(?:\n+  Line \d+: .*)+", result, re.MULTILINE)]
 
 
+class OpenCodeSettings(HostSettings):
+    servers_key = "mcp"
+
+    def locate(self) -> SettingsPaths:
+        names = ("opencode.json", "opencode.jsonc")
+        project = [os.path.join(self.root, folder, name) for folder in ("", ".opencode") for name in names]
+        user = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.join(self.home, ".config"), "opencode")
+        named = [os.path.abspath(path)] if (path := os.environ.get("OPENCODE_CONFIG")) else []
+        return SettingsPaths(
+            project=list(filter(os.path.lexists, project)) or project[:1],
+            user=[*(os.path.join(user, name) for name in ("config.json", *names)), *named],
+            hooks=[os.path.join(self.root, ".opencode", "plugins", "capgraph.js")],
+        )
+
+    def translate(self, table: Node, servers: Collection[str]) -> Translation:
+        return dialect.translate(table, servers)
+
+    def gateway_entry(self, launch: LaunchCommand) -> Json:
+        return {"type": "local", "command": [launch.program, "serve"], "timeout": 600_000}
+
+    def switch_off(self, server: ServerDraft) -> bool:
+        self.plan.set(self.paths.project[-1], (self.servers_key, server.name), {"enabled": False})
+        return True
+
+    @property
+    def has_hook(self) -> bool:
+        return self.plan[self.paths.hooks[0]].text is not None
+
+    def hook_faults(self) -> Iterator[Fault]:
+        plugin = self.plan[self.paths.hooks[0]]
+        written = re.search(r'= \[("(?:[^"\\]|\\.)*")', plugin.text or "")
+        if plugin.text is None:
+            yield "the hook is missing", None
+        elif not written or plugin.text != _plugin(program := json.decode(written[1])):
+            yield "the hook's plugin was edited, or is of another release", plugin.file.at(None)
+        elif fault := self.not_on_path(program):
+            yield f"the hook cannot work: {fault}", plugin.file.at(None)
+
+    def install(self, launch: LaunchCommand) -> None:
+        if any(self.hook_faults()):
+            self.plan.put(self.paths.hooks[0], _plugin(launch.program))
+        super().install(launch)
+        # The gateway asks for approvals itself, so a catch-all must not ask about its tools too, or hide them.
+        path, documents = self.paths.project[-1], self.plan.documents(*self.paths.user, *self.paths.project)
+        if any((each.get("permission", "*") or each.get("permission")) in ("ask", "deny") for each in documents):
+            if isinstance(for_all := self.plan[path].get("permission"), str):
+                self.plan.set(path, ("permission",), {"*": for_all})
+            self.plan.set(path, ("permission", f"{GATEWAY}_*"), "allow")
+
+    def uninstall(self) -> None:
+        super().uninstall()
+        self.plan.put(self.paths.hooks[0], None)
+
+
+def _plugin(program: str) -> str:
+    return _PLUGIN.replace("COMMAND", json.encode([program, "hook", "--host", "opencode"]).decode())
+
+
 HOST = Host(
     name="opencode",
     title="OpenCode",
+    settings=OpenCodeSettings,
     events={"chat.message": "prompt", "tool.execute.before": "before", "tool.execute.after": "after"},
     read=_read,
     reply=_reply,

@@ -25,7 +25,7 @@ from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
 from capgraph.executor.prepare import check
-from capgraph.hosts.install.installer import Installer
+from capgraph.hosts.install import Installer
 from capgraph.providers.environment import key_variable, with_environment
 from capgraph.sandbox.probe import probe
 from capgraph.system.folders import can_create, project_folder

@@ -12,7 +12,7 @@ from capgraph.config.load import Config
 from capgraph.config.scopes import PROJECT_FILE
 from capgraph.config.starter import starter_text
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
-from capgraph.hosts.install.installer import Installer
+from capgraph.hosts.install import Installer
 from capgraph.sandbox.probe import Report, probe
 from capgraph.system.files import write_atomic
 

@@ -6,7 +6,7 @@ from capgraph.cli.installing import carry_out, hosts_argument, plan_options
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.files import Place
 from capgraph.config.load import Overrides, configure
-from capgraph.hosts.install.installer import Installer
+from capgraph.hosts.install import Installer
 
 
 @click.command()

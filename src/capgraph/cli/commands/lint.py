@@ -15,7 +15,7 @@ from capgraph.config.files import Place
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import ConfigError, Diagnostic
 from capgraph.core.text import counted
-from capgraph.hosts.install.installer import Installer
+from capgraph.hosts.install import Installer
 from capgraph.review.lint.findings import lint
 from capgraph.review.reach import Reach
 

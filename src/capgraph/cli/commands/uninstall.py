@@ -7,7 +7,7 @@ import click
 from capgraph.cli.installing import carry_out, hosts_argument, plan_options
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.files import Place
-from capgraph.hosts.install.installer import Installer
+from capgraph.hosts.install import Installer
 
 
 @click.command()

@@ -1,4 +1,9 @@
-"""Bringing a host's servers and restrictions under the policy, with no secret going into a file that is committed."""
+"""Moving a host's servers and restrictions into the policy, for one project.
+
+What the project's files define moves to its `capgraph.toml`, but for secrets, which must not be committed. Those go to
+the user's private settings for the project, and leave a variable behind. What the user's own files define is copied to
+the private settings, and switched off in the host for this project.
+"""
 
 import os
 import re
@@ -18,8 +23,8 @@ from capgraph.config.variables import REFERENCE, referenced
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
-from capgraph.hosts.install.plan import Plan
-from capgraph.hosts.install.wiring import Wiring
+from capgraph.hosts.edits import EditPlan
+from capgraph.hosts.settings import HostSettings
 
 _TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
 _TOOL_LISTS = ("enabled_tools", "disabled_tools")
@@ -28,10 +33,10 @@ _PLAIN_URL = r"https?://[\w.:-]+(?:/[a-z/._-]*\d?)*"
 _PACKAGE = r"(?=.*[g-z])[a-z][a-z0-9]{,11}(?:-[a-z0-9]{1,12})+"
 
 
-class Importer:
+class Migration:
     """`known` are the servers that capgraph reads already, and that are not about to be moved."""
 
-    def __init__(self, plan: Plan, config: Config, known: Iterable[ServerDraft]) -> None:
+    def __init__(self, plan: EditPlan, config: Config, known: Iterable[ServerDraft]) -> None:
         self._plan = plan
         self._config = config
         self._shared = os.path.join(plan.place.root, PROJECT_FILE)
@@ -41,6 +46,7 @@ class Importer:
             for entry in known
             if not entry.amends and entry.name != GATEWAY
         }
+        """Each server's entry, and whether a project's file defines it."""
 
     @property
     def variables(self) -> list[str]:
@@ -51,45 +57,43 @@ class Importer:
             names |= {entry["bearer_token_env_var"]} if "bearer_token_env_var" in entry else set()
         return sorted(names - {"HOME", "PATH", "PWD", "USER", *(self._plan[self._private].get("env") or ())})
 
-    def bring(self, wiring: Wiring) -> None:
-        entries, names = wiring.direct_entries(), {}
+    def add(self, host: HostSettings) -> None:
+        entries, names = host.direct_entries(), {}
         for name in dict.fromkeys(entry.name for entry in entries):
             same = [entry for entry in entries if entry.name == name]
             if why := next(filter(None, map(why_unmovable, same)), None):
-                message = f"server `{name}` stays in {wiring.title}, beside the gateway: {why}"
+                message = f"server `{name}` stays in {host.title}, beside the gateway: {why}"
                 self._plan.note("warning", message, same[-1].source, "write it under [mcp] in capgraph.toml by hand")
             else:
-                names[name] = self._move(same, wiring)
-                for what, source in wiring.unmatched(name, self._config):
-                    message = f"{what} names tools of `{name}`, and {wiring.title} now has them as the gateway's"
+                names[name] = self._move(same, host)
+                for what, source in host.references_to(name, self._config):
+                    message = f"{what} names tools of `{name}`, and {host.title} now has them as the gateway's"
                     self._plan.note("warning", message, source, "add the gateway's names for them there")
-        for file, translation in (*wiring.translations, *wiring.other_restrictions()):
-            self._bring_rules(file, translation, names)
+        for file, translation in (*host.translations, *host.other_restrictions()):
+            self._move_rules(file, translation, names)
 
-    def _move(self, entries: list[ServerDraft], wiring: Wiring) -> str:
-        """The highest whole entry counts, with any that only amend it. Gives the server's name under the policy."""
+    def _move(self, entries: list[ServerDraft], host: HostSettings) -> str:
+        """Move one server: the complete entry of highest precedence, and any amendments. Returns its new name."""
         plan, name = self._plan, entries[0].name
         plan.host = None
         whole = [entry for entry in entries if not entry.amends]
-        ours = self._define(whole[-1], wiring) if whole else name
+        ours = self._define(whole[-1], host) if whole else name
         for entry in (entry for entry in entries if entry.amends):
             self._amend(ours, entry.file, self._storable(ours, entry))
-        plan.host = wiring.name
+        plan.host = host.name
         for entry in (entry for entry in entries if entry.file.needs_trust):
-            holder = next(
-                (key for key in (wiring.servers_key, "servers") if plan[entry.file.path].get(key, name)), None
-            )
-            plan.set(entry.file.path, (holder, name) if holder else (name,), None)
+            path, places = entry.file.path, ((host.servers_key, name), ("servers", name))
+            plan.set(path, next((keys for keys in places if plan[path].get(*keys)), (name,)), None)
         users = [entry for entry in whole if not entry.file.needs_trust]
-        if users and not wiring.switch_off(users[-1]):
-            message = f"server `{name}` is now behind the gateway, but {wiring.title} still starts it directly too"
-            plan.note("warning", message, users[-1].source, f"switch it off in {wiring.title}'s settings")
+        if users and not host.switch_off(users[-1]):
+            message = f"server `{name}` is now behind the gateway, but {host.title} still starts it directly too"
+            plan.note("warning", message, users[-1].source, f"switch it off in {host.title}'s settings")
         return ours
 
-    def _define(self, entry: ServerDraft, wiring: Wiring) -> str:
-        """Hosts that have one server under one name share it. A different server of that name gets a suffix."""
+    def _define(self, entry: ServerDraft, host: HostSettings) -> str:
+        """Hosts that define the same server under the same name share one entry. A different server gets a suffix."""
         given, path = entry.plain(), self._destination(entry.file)
-        suffixed = (f"{entry.name}-{wiring.name}{number if number > 1 else ''}" for number in count(1))
+        suffixed = (f"{entry.name}-{host.name}{number if number > 1 else ''}" for number in count(1))
         names = chain([entry.name], suffixed)
         name = next(each for each in names if each not in self._known or self._is_same(self._known[each][0], given))
         known, is_projects = self._known.get(name, (None, False))
@@ -98,7 +102,7 @@ class Importer:
             return name
         stored = self._storable(name, entry)
         self._known[name] = stored, entry.file.needs_trust
-        if amendment := self._plan[path].get("mcp", name):  # it overrode the entry before, and still does
+        if amendment := self._plan[path].get("mcp", name):  # the policy amended the host's entry, and still wins
             overridden = {field.key for key in amendment if (field := ENTRY.field(key))} - {"disabled_tools"}
             self._known[name] = dict(amendment), entry.file.needs_trust
             self._amend(name, entry.file, {key: value for key, value in stored.items() if key not in overridden})
@@ -127,7 +131,7 @@ class Importer:
                 self._plan.note("note", f"server `{name}`: `{key}` is not carried over", entry.file.at(node.line))
 
     def _amend(self, name: str, file: ConfigFile, given: Json) -> None:
-        """Of two limits on one server's tools, both hold."""
+        """Apply these keys to a known server. Where both limit its tools, both limits hold."""
         known, path = self._known.get(name, ({}, False))[0], self._destination(file)
         for key, value in given.items():
             if key == "disabled_tools":
@@ -141,7 +145,7 @@ class Importer:
                 self._plan.set(path, ("mcp", name, key), value)
 
     def _storable(self, name: str, entry: ServerDraft) -> Json:
-        """The entry as it may stand in its new file."""
+        """The entry for its new file: a project's has its secrets taken out, and a user's has absolute file paths."""
         folder = os.path.dirname(entry.file.path)
 
         def anchored(label: str, text: str) -> str:
@@ -174,7 +178,7 @@ class Importer:
 
         return target(known) == target(given)
 
-    def _bring_rules(self, file: ConfigFile, translation: Translation, names: dict[str, str]) -> None:
+    def _move_rules(self, file: ConfigFile, translation: Translation, names: dict[str, str]) -> None:
         plan, path = self._plan, self._destination(file)
         plan.host = None
         for verdict, node in translation.rules:
@@ -188,10 +192,8 @@ class Importer:
             except Malformed as fault:
                 plan.note("warning", f"{rule} is not carried over: {fault}", file.at(node.line), fault.remedy)
                 continue
-            if rule not in plan[self._shared].items("permissions", verdict) and rule.split("__")[:2] != [
-                "mcp",
-                GATEWAY,
-            ]:
+            is_about_gateway = rule.split("__")[:2] == ["mcp", GATEWAY]
+            if not is_about_gateway and rule not in plan[self._shared].items("permissions", verdict):
                 plan.add(path, ("permissions", verdict), rule)
         for gap in translation.gaps:
             plan.note("warning", str(gap.value), file.at(gap.line), "add a rule to capgraph.toml if it matters")
@@ -232,7 +234,7 @@ def _values(entry: Json) -> list[tuple[str, str]]:
 
 
 def _with_values(entry: Json, change: Callable[[str, str], str]) -> Json:
-    """The entry with each text that could hold a secret changed. Its label is its name, or the option before it."""
+    """Apply `change(label, text)` to each text that could hold a secret. A label is a key, or the option before."""
 
     def changed(key: str, value: Any) -> Any:
         if key in ("env", "headers"):
@@ -246,9 +248,9 @@ def _with_values(entry: Json, change: Callable[[str, str], str]) -> Json:
 
 
 def _secret_span(server: str, label: str, text: str) -> tuple[int, int]:
-    """Where the secret is in a text: by its label or its shape, or else because it is opaque.
+    """The start and end of a secret in the text, recognised by its label or its shape, or else by looking random.
 
-    What is merely opaque stays if it could be a command, a path or a package, which `trust` must show.
+    A text that only looks random is no secret if it could be a command, a path or a package, which `trust` must show.
     """
     if REFERENCE.search(text):
         return 0, 0
@@ -267,7 +269,7 @@ def _secret_span(server: str, label: str, text: str) -> tuple[int, int]:
 
 
 def _has_tangled_secret(label: str, text: str) -> bool:
-    """A text with variables cannot be cut up, so it may move only if nothing in it looks like a secret."""
+    """A secret cannot be cut out of a text that has variables, so a server with such a text is not moved."""
     matches = list(REFERENCE.finditer(text))
     defaults = [(match[2], match[3]) for match in matches if match[3]]
     bare, redactor = REFERENCE.sub("${X}", text), Redactor()

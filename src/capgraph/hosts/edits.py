@@ -1,9 +1,15 @@
-"""Changes to settings files, made in memory first, and each of them reversible."""
+"""Reversible edits to settings files, in JSON or TOML.
+
+An `EditPlan` holds each file in memory as a `Document`, so that every change can be shown and checked before any is
+written. It records each edit in an `InstallStep`, from which a later plan can revert that edit and keep the user's own.
+"""
 
 import json
 import os
+import shutil
 import tomllib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from itertools import pairwise
 from typing import Any
@@ -15,8 +21,8 @@ from capgraph.config.syntax.editing import Keys, edit_json, edit_toml
 from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.toml import parse_toml
-from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Level, Source
-from capgraph.core.encoding import Encoding, encoding_of
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic, Level, Scope, Source
+from capgraph.core.encoding import Encoding, decode_document, encoding_of
 from capgraph.core.paths import within
 from capgraph.system.files import rewrite, write_atomic
 from capgraph.system.folders import can_create
@@ -29,9 +35,12 @@ class FileEdit(Struct, frozen=True, omit_defaults=True):
     old: Any = None
     new: Any = None
     is_item: bool = False
-    """They are items of the list at `keys`."""
+    """`old` and `new` are items of the list at `keys`, and not the list itself."""
     existing: int = 0
     """How many of the keys were there before, so that the tables made for it can be removed with it."""
+
+    def reversed(self) -> "FileEdit":
+        return FileEdit(self.keys, self.new, self.old, self.is_item)
 
 
 class InstallStep(Struct, kw_only=True):
@@ -48,11 +57,12 @@ class InstallStep(Struct, kw_only=True):
 
 
 class Document:
-    """One file as it will be. It keeps its encoding and its line ends."""
+    """One file with the planned edits applied. Its encoding, line ends, comments and layout are kept."""
 
     def __init__(self, file: ConfigFile) -> None:
         self.file = file
-        self.text = self._read()
+        with self.locating_faults():
+            self.text = read_text(file.path, limit=64 * MEGABYTE)
         self.on_disk = self.data = None if self.text is None else _bytes_of(file.path)
         self._value: Any = None
 
@@ -68,19 +78,17 @@ class Document:
         return value if isinstance(value := self.get(*keys), list) else []
 
     def tree(self) -> Node:
-        try:
+        with self.locating_faults():
             return (parse_toml if self.file.is_toml else parse_json)(self.text or "")
-        except Malformed as fault:
-            raise self.error(fault) from None
 
     def change(self, keys: Keys, value: Any) -> None:
-        """The edited text is read back, so that an unusual layout can cost an error and never a setting."""
+        """Set or remove one value. The new text is parsed again, so an odd layout raises and never loses a setting."""
         expected = holder = deepcopy(self.get())
         for key, following in pairwise(keys):
             kind = list if isinstance(following, int) else dict
             if not isinstance(holder := holder.setdefault(key, kind()), kind):
                 fault = f"`{key}` must be a {'list' if kind is list else 'table'}"
-                raise self.error(Malformed(fault, remedy="correct it, or remove it"))
+                raise self._error(Malformed(fault, remedy="correct it, or remove it"))
         if value is None:
             del holder[keys[-1]]
         elif keys[-1] == len(holder):
@@ -92,7 +100,7 @@ class Document:
             if _without_empty(self._parsed(text)) == _without_empty(expected):
                 return self.replace(text)
         where = ".".join(map(str, keys))
-        raise self.error(Malformed(f"`{where}` cannot be edited safely", remedy="write that table out plainly, once"))
+        raise self._error(Malformed(f"`{where}` cannot be edited safely", remedy="write that table out plainly, once"))
 
     def replace(self, text: str | None) -> None:
         encoding = encoding_of(self.data or b"") or Encoding()
@@ -102,14 +110,16 @@ class Document:
             mark = "\ufeff" if old.startswith("\ufeff") else ""
             self.data = (mark + (text.replace("\n", "\r\n") if "\r\n" in old else text)).encode(encoding.name)
 
-    def error(self, fault: Malformed) -> ConfigError:
-        return ConfigError([Diagnostic("error", str(fault), self.file.at(fault.line), fault.remedy)])
-
-    def _read(self) -> str | None:
+    @contextmanager
+    def locating_faults(self) -> Iterator[None]:
+        """Turn a syntax fault in this file's text into an error that names the file."""
         try:
-            return read_text(self.file.path, limit=64 * MEGABYTE)
+            yield
         except Malformed as fault:
-            raise self.error(fault) from None
+            raise self._error(fault) from None
+
+    def _error(self, fault: Malformed) -> ConfigError:
+        return ConfigError([Diagnostic("error", str(fault), self.file.at(fault.line), fault.remedy)])
 
     def _parsed(self, text: str) -> Any:
         try:
@@ -117,29 +127,43 @@ class Document:
         except (ValueError, RecursionError):  # comments, or a fault whose line our own parser can tell
             value = self.tree().plain() if text == (self.text or "") else parse_json(text).plain()
         if not isinstance(value, dict):
-            raise self.error(Malformed("the file must hold one JSON object", 1, "put the settings inside { }"))
+            raise self._error(Malformed("the file must hold one JSON object", 1, "put the settings inside { }"))
         return value
 
 
-class Plan:
-    """Edits are booked to `host`. Nothing is written until `write`."""
+class EditPlan:
+    """Nothing is written until `write`."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
         self.host: str | None = None
+        """Whom the next edits are recorded for, so that one host can be uninstalled alone."""
         self.steps: list[InstallStep] = []
         self.notes: list[Diagnostic] = []
-        self.spare_folders: list[str] = []
-        """To remove, if they are left empty."""
+        self._spare_folders: list[str] = []
+        """Made by an install that is being reverted. Each is removed if it is left empty."""
         self._documents: dict[str, Document] = {}
 
     def __getitem__(self, path: str) -> Document:
         if path not in self._documents:
             in_project = within(path, self.place.root) and not within(self.place.home, self.place.root)
-            scope = "project" if in_project else "user"
-            file = ConfigFile(path=path, scope=scope, place=self.place, diagnostics=[], needs_trust=in_project)  # type: ignore[arg-type]
+            scope: Scope = "project" if in_project else "user"
+            file = ConfigFile(path=path, scope=scope, place=self.place, diagnostics=[], needs_trust=in_project)
             self._documents[path] = Document(file)
         return self._documents[path]
+
+    def documents(self, *paths: str) -> list[Document]:
+        return [self[path] for path in paths]
+
+    def documents_in(self, folder: str, suffix: str) -> list[Document]:
+        names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+        return [self[os.path.join(folder, name)] for name in names if name.endswith(suffix)]
+
+    @staticmethod
+    def finds_program(program: str) -> bool:
+        """Whether a host could start the program. A relative path never counts: it leads to a file of the project's."""
+        path = os.path.expandvars(os.path.expanduser(program))
+        return bool((os.path.isabs(path) or not os.path.dirname(path)) and shutil.which(path))
 
     @property
     def changed(self) -> list[Document]:
@@ -152,26 +176,57 @@ class Plan:
     def set(self, path: str, keys: tuple[str, ...], value: Any) -> None:
         """None removes the key."""
         if (old := self[path].get(*keys)) != value:
-            self.apply(path, FileEdit(keys, old, value))
+            self._apply(path, FileEdit(keys, old, value))
 
     def add(self, path: str, keys: tuple[str, ...], item: Any) -> None:
         if isinstance(only := self[path].get(*keys), str):  # one string stands for a list of it
             self.set(path, keys, [only])
         if item not in self[path].items(*keys):
-            self.apply(path, FileEdit(keys, None, item, is_item=True))
+            self._apply(path, FileEdit(keys, None, item, is_item=True))
 
     def discard(self, path: str, keys: tuple[str, ...], item: Any) -> None:
         if item in self[path].items(*keys):
-            self.apply(path, FileEdit(keys, item, None, is_item=True))
+            self._apply(path, FileEdit(keys, item, None, is_item=True))
 
     def put(self, path: str, text: str | None) -> None:
         """For a file that is wholly ours. None removes it."""
         if self[path].text != text:
-            self.apply(path, FileEdit((), self[path].text, text))
+            self._apply(path, FileEdit((), self[path].text, text))
 
-    def apply(self, path: str, edit: FileEdit) -> None:
+    def revert(self, step: InstallStep) -> None:
+        """A file that is as `install` left it gets its old bytes back. In any other, only our edits are reversed."""
+        document = self[step.path]
+        self._spare_folders += step.folders
+        if document.data == step.after:
+            self._step(step.path).edits += (edit.reversed() for edit in reversed(step.edits))
+            document.replace(None if step.before is None else decode_document(step.before))
+            document.data = step.before
+            return
+        for edit in reversed(step.edits):
+            self._revert_edit(step.path, edit)
+        is_settings = all(edit.keys for edit in step.edits)
+        if step.before is None and is_settings and not (document.text or "").strip("{} \n"):
+            self.put(step.path, None)
+
+    def _revert_edit(self, path: str, edit: FileEdit) -> None:
         document, keys = self[path], edit.keys
-        step = self.step(path)
+        current = document.get(*keys) if keys else document.text
+        if edit.is_item and edit.old is None:
+            self.discard(path, keys, edit.new)
+        elif edit.is_item:
+            self.add(path, keys, edit.old)
+        elif current == edit.new:
+            self._apply(path, edit.reversed())
+        elif current != edit.old:
+            what = f"`{'.'.join(keys)}`" if keys else "this file"
+            self.note("warning", f"{what} has changed since the install, and is left as it is", document.file.at(None))
+        for depth in range(len(keys), edit.existing, -1):
+            if document.get(*keys[:depth]) in ({}, []):
+                self.set(path, keys[:depth], None)
+
+    def _apply(self, path: str, edit: FileEdit) -> None:
+        document, keys = self[path], edit.keys
+        step = self._step(path)
         existing = sum(document.get(*keys[: depth + 1]) is not None for depth in range(len(keys)))
         if not keys:
             document.replace(edit.new)
@@ -183,7 +238,7 @@ class Plan:
         step.edits.append(FileEdit(keys, edit.old, edit.new, edit.is_item, existing))
         step.after = document.data
 
-    def step(self, path: str) -> InstallStep:
+    def _step(self, path: str) -> InstallStep:
         last = next((step for step in reversed(self.steps) if step.path == path), None)
         if last is None or last.host != self.host:
             self.steps.append(
@@ -202,7 +257,7 @@ class Plan:
 
     def write(self) -> None:
         """In the order of the steps, so a server is in its new place before it leaves the old one."""
-        documents = [self[path] for path in dict.fromkeys(step.path for step in self.steps)]
+        documents = self.documents(*dict.fromkeys(step.path for step in self.steps))
         for document in documents:
             if _bytes_of(document.file.path) != document.on_disk:
                 raise CapgraphError(f"{document.file.at(None)} changed just now, so nothing was written. Try again.")
@@ -214,7 +269,7 @@ class Plan:
                 write_atomic(path, document.data, mode=None if document.file.needs_trust else 0o600)
             else:
                 rewrite(path, document.data)
-        for folder in sorted(self.spare_folders, key=len, reverse=True):
+        for folder in sorted(self._spare_folders, key=len, reverse=True):
             with suppress(OSError):  # something else is in it by now
                 os.rmdir(folder)
 
