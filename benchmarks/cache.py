@@ -15,7 +15,7 @@ from capgraph.policy.policy import Policy
 from capgraph.providers.http import HttpClient
 from capgraph.search.index import Index
 from capgraph.tools.builtins import CallTool, ToolSearch
-from capgraph.tools.search.answers import answer
+from capgraph.tools.search.indexes import search_result
 from capgraph.wire.message_thread import Thread
 
 THINGS = {"calendar": "event", "mail": "message", "tracker": "ticket", "wiki": "page", "billing": "invoice"}
@@ -59,7 +59,7 @@ async def run(url, deferral):
         if deferral != "none":
             graph, query = await ask(), f"select:{name}"
             indexes = {"deferrable": Index(graph.deferrable), "resident": Index(graph.resident)}
-            act("ToolSearch", {"query": query}, answer(graph, query, [graph.by_name[name].tool], **indexes))
+            act("ToolSearch", {"query": query}, search_result(graph, query, [graph.by_name[name].tool], **indexes))
         await ask()
         call = ("CallTool", {"name": name, "arguments": {"id": "7"}}) if deferral == "dispatch" else (name, {"id": "7"})
         act(*call, ToolResult.of(RECORD))

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from capgraph import Approval, Policy, Session
-from capgraph.tools.files.write import Write
+from capgraph.tools.files.edit import Write
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
 from tests.support.project import InProcess

@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,27 +12,39 @@ from capgraph.core.diagnostics import CapgraphError, MissingExtra
 from capgraph.core.settings import SearchSettings
 from capgraph.system.vector_cache import VectorCache
 from capgraph.tools.builtins import ToolSearch
-from capgraph.tools.search import semantic, semantic_model
 from tests.search.catalog import TOOLS, graph_of, ids, tool
 from tests.support.components import REPOSITORY, missing
 
 PARAPHRASE = "will I need an umbrella in Paris"
 GRAPH = graph_of()
+MODEL, FILES = "Xenova/all-MiniLM-L6-v2", ("tokenizer.json", "onnx/model_quantized.onnx")
 
 
 @pytest.fixture(scope="module")
 def folder():
     """The real default model, as a folder."""
-    try:
-        return str(Path(semantic_model.locate(semantic.DEFAULT_MODEL)[0]).parent)
-    except OSError:
-        return missing(f"{semantic.DEFAULT_MODEL} cannot be downloaded")
+    from huggingface_hub import hf_hub_download
+
+    for local in (True, False):
+        with suppress(OSError):
+            paths = [hf_hub_download(MODEL, name, local_files_only=local) for name in FILES]
+            return str(Path(paths[0]).parent)
+    return missing(f"{MODEL} cannot be downloaded")
 
 
 @pytest.fixture
-def embedded(monkeypatch):
-    texts, embed = [], semantic_model.Embedder.embed
-    monkeypatch.setattr(semantic_model.Embedder, "embed", lambda self, text: texts.append(text) or embed(self, text))
+def embedded(folder, monkeypatch):
+    """Every text that the model has been run on, as its tokenizer spells it."""
+    from onnxruntime import InferenceSession
+    from tokenizers import Tokenizer
+
+    texts, run, tokenizer = [], InferenceSession.run, Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
+
+    def recorded(self, outputs, feed):
+        texts.append(tokenizer.decode(feed["input_ids"][0]))
+        return run(self, outputs, feed)
+
+    monkeypatch.setattr(InferenceSession, "run", recorded)
     return texts
 
 
@@ -52,9 +65,9 @@ async def test_meaning_adds_to_words_and_overrides_no_rule(folder):
 
 
 async def test_results_are_lexical_until_the_model_is_there(folder, monkeypatch):
-    arrived, locate = threading.Event(), semantic_model.locate
-    monkeypatch.setattr(semantic_model, "locate", lambda model: arrived.wait() and locate(model))
-    search = searcher(folder)
+    arrived = threading.Event()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: arrived.wait() and f"{folder}/{name}")
+    search = searcher()
     assert ids(await search.find(GRAPH, "weather")) == ["sky/get_forecast"]
     assert await search.find(GRAPH, PARAPHRASE) == []
     impatient = asyncio.create_task(search.ready(GRAPH))
@@ -72,7 +85,7 @@ async def test_only_changed_tools_are_embedded_again(folder, embedded):
         search = searcher(folder)
         await search.ready(graph_of(tools))
         await search.aclose()
-    assert embedded == ["git log: Now says otherwise.", "Now says otherwise.", "git log"]
+    assert embedded == ["git log : now says otherwise.", "now says otherwise.", "git log"]
 
 
 @pytest.mark.parametrize("files", [(), ("tokenizer.json",), ("tokenizer.json", "model.onnx")])

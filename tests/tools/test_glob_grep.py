@@ -160,7 +160,7 @@ async def test_bad_input_is_explained(bench, project, engine):
 
 
 async def test_many_files_and_odd_names(bench, project, engine, monkeypatch):
-    monkeypatch.setattr("capgraph.tools.files.grep_search.BATCH_BYTES", 200)
+    monkeypatch.setattr("capgraph.tools.files.grep.BATCH_BYTES", 200)
     for name in ("-e", "a\nb", os.fsdecode(b"c\xff"), "d", "e"):
         project.write(name, "x")
     assert await bench.text("Grep", pattern="x") == "-e\na\nb\nc\ufffd\nd\ne"
@@ -168,6 +168,6 @@ async def test_many_files_and_odd_names(bench, project, engine, monkeypatch):
 
 async def test_runaway_backtracking_is_stopped(bench, project, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("capgraph.tools.files.grep_search.TIME_LIMIT", 0.3)
+    monkeypatch.setattr("capgraph.tools.files.grep.TIME_LIMIT", 0.3)
     project.write("a", "a" * 100 + "!")
     assert "was stopped" in await bench.error("Grep", pattern="(a+)+$")

@@ -10,7 +10,6 @@ import pytest
 from capgraph.core.actions import Connects
 from capgraph.core.ports import ToolError
 from capgraph.system.addresses import is_private
-from capgraph.tools.web import download
 from tests.support.bench import PNG
 from tests.support.components import need
 
@@ -136,7 +135,7 @@ async def test_kinds_of_reply_and_limits(bench, monkeypatch):
             == "[Only the first 5 MB were fetched.]\n" + "x" * 5 * 2**20
         )
         assert "Cannot fetch" in await bench.error("WebFetch", url=f"{site}/torn")
-        monkeypatch.setattr("capgraph.tools.web.download.TIME_LIMIT", 0.1)
+        monkeypatch.setattr("capgraph.tools.web.TIME_LIMIT", 0.1)
         assert "timed out" in await bench.error("WebFetch", url=f"{site}/slow")
 
 
@@ -149,7 +148,6 @@ async def test_the_certificate_is_checked_against_the_name(bench, tmp_path, monk
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pem)
     monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-    monkeypatch.setattr(download, "tls_context", download.tls_context.__wrapped__)
     async with serving({"/": reply(b"safe")}, tls) as (port, _):
         assert await bench.text("WebFetch", url=f"https://a.test:{port}") == "safe"
         assert "mismatch" in await bench.error("WebFetch", url=f"https://b.test:{port}")

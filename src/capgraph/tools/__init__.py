@@ -4,7 +4,9 @@ A tool does three things in turn. `normalise` gives its input one spelling, such
 what that input would read, write, run or connect to, which is all that the policy judges. `run` then gets the very
 input that was judged. No tool decides whether it may run, and none imports the agent loop.
 
-Each subpackage is one family of tools. The modules at this level are what the families share, and `builtins` lists the
-tools that need nothing of a session. `check` and `hook` import every tool's module, so what only `run` needs is
-imported there.
+`check` and the hook need only the first two, so a tool's definition is apart from the code that runs it:
+
+- `builtins` defines the tools, with the help of `inputs`. The tools in `coordination` and `shells` join them there.
+- `handlers` names the code that runs them, in `files` and `web`. ToolSearch runs in `search`.
+- `function` is `@tool`, and `signatures` reads a function's schema.
 """

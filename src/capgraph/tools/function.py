@@ -16,9 +16,8 @@ from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo, ToolSpec
 from capgraph.policy.policy import traits_from
 from capgraph.system.failures import report_failure
-from capgraph.tools.disk import in_thread
-from capgraph.tools.images import as_image
 from capgraph.tools.signatures import Parameters, parse_docstring, to_json
+from capgraph.wire.images import as_image
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,12 +79,14 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._concurrent
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
+        import asyncio  # defining a tool does not pay for it
+
         function: Callable[..., Any] = self._function
         try:
             args, kwargs = self._parameters.bind(arguments, context) if self._parameters else ([], arguments)
             if self._is_async:
                 return _result(await function(*args, **kwargs))
-            value = await in_thread(_guarded(function, args, kwargs))
+            value = await asyncio.to_thread(_call_in_thread, function, args, kwargs)
             return _result(await value if isawaitable(value) else value)
         except ToolError as error:
             return ToolResult.error(str(error))
@@ -169,14 +170,11 @@ def _main_field(schema: Json) -> str | None:
     return None
 
 
-def _guarded(function: Callable[..., Any], args: list[Any], kwargs: Json) -> Callable[[], Any]:
-    def call() -> Any:
-        try:
-            return function(*args, **kwargs)
-        except StopIteration as error:  # a future cannot carry it, and the call would never end
-            raise ToolError(f"StopIteration: {error}".removesuffix(": ")) from None
-
-    return call
+def _call_in_thread(function: Callable[..., Any], args: list[Any], kwargs: Json) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:  # a future cannot carry this exception, so the call would never end
+        raise ToolError(f"StopIteration: {error}".removesuffix(": ")) from None
 
 
 def _result(value: object) -> ToolResult:

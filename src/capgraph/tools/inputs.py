@@ -1,11 +1,21 @@
-"""Small builders for input schemas, and the canonical form of a path in a tool's input."""
+"""A built-in tool's input: builders for its schema, and the canonical form of its paths and URLs."""
 
 import os
+import re
 
-from capgraph.core.actions import Reads, Writes
+from msgspec import Struct
+
+from capgraph.core.actions import Connects, Reads, Writes
 from capgraph.core.paths import within_any
 from capgraph.core.ports import InputContext, SandboxInfo, ToolError
 from capgraph.core.tools import Json
+from capgraph.policy.rules.domains import canonical_host
+
+READ_LINES = 2_000
+"""How many lines Read shows by default."""
+
+_PORTS = {"http": 80, "https": 443}
+_PATH_CHARACTERS = "%/?:@!$&'()*+,;=[]"
 
 
 def fields(*required: str, **properties: Json) -> Json:
@@ -49,9 +59,9 @@ def expand_home(path: str, context: InputContext) -> str:
 
 
 def with_absolute(arguments: Json, field: str, context: InputContext, *, creates: bool = False) -> Json:
-    """The input with the path in `field` made absolute. What is not a path is left for validation to refuse.
+    """The input with the path in `field` made absolute. A value that is not a path is left for validation to refuse.
 
-    /tmp is the session's own, as its commands see it. A file that only the host's has is still found there.
+    A path in /tmp means the sandbox's private /tmp, as it does in commands, unless only the real /tmp has the file.
     """
     path = arguments.get(field)
     if not isinstance(path, str) or not path:
@@ -73,7 +83,7 @@ def file_action(kind: type[Reads | Writes], path: str, context: InputContext) ->
 def _sandbox(context: InputContext) -> SandboxInfo | None:
     try:
         return context.sandbox
-    except ToolError:  # the file tools work without one
+    except ToolError:  # the file tools work where the sandbox is unavailable
         return None
 
 
@@ -82,6 +92,57 @@ def with_folder(arguments: Json, context: InputContext) -> Json:
     return with_absolute(without_nulls(arguments) | {"path": arguments.get("path") or "."}, "path", context)
 
 
-def shown(path: str, folder: str) -> str:
-    """A path as results name it: relative when it is below `folder`, and always valid Unicode."""
-    return os.fsencode(path.removeprefix(os.path.join(folder, ""))).decode(errors="replace")
+def glob_scope(arguments: Json) -> tuple[str, str]:
+    """The folder that Glob really searches, and the rest of its pattern. A pattern's fixed start may lead anywhere."""
+    pattern = arguments["pattern"].replace(os.sep, "/")
+    if pattern.endswith("/"):
+        pattern += "**"
+    cut = re.split(r"[*?\[{\\]", pattern, maxsplit=1)[0].rfind("/") + 1
+    return absolute(pattern[:cut], arguments["path"]), pattern[cut:]
+
+
+class Url(Struct, frozen=True):
+    """A URL parsed once, so that the host that is authorised is the host that is reached."""
+
+    scheme: str
+    host: str
+    port: int
+    target: str
+    """The path and the query."""
+    private: bool
+    """The host is localhost or a private address. A name that resolves to one is found out only when it is fetched."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Url":
+        from urllib.parse import quote, urlsplit
+
+        from capgraph.system.addresses import is_private, literal  # needs socket, which no other tool's `check` does
+
+        try:
+            parts = urlsplit(text.strip())
+            host, port = canonical_host(parts.hostname or ""), parts.port
+            if address := literal(host):  # resolvers read `0x7f.1` as an address, so rules must too
+                host = str(getattr(address, "ipv4_mapped", None) or address)
+            elif host and not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", host):
+                raise ValueError("its host is not a host name")
+            query = f"?{parts.query}" if parts.query else ""
+            target = quote((parts.path or "/") + query, _PATH_CHARACTERS)
+        except ValueError as error:
+            raise ToolError(f"{text!r} is not a valid URL: {error}.") from None
+        if parts.scheme not in _PORTS or not host:
+            raise ToolError(f"{text!r} is not an http or https URL.")
+        if "@" in parts.netloc:
+            raise ToolError("A URL with a user name or a password is not fetched.")
+        return cls(parts.scheme, host, _PORTS[parts.scheme] if port is None else port, target, is_private(host))
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+
+    @property
+    def connects(self) -> Connects:
+        return Connects(self.host, self.port, private=self.private)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.target}"

@@ -1,7 +1,7 @@
 """A function's parameters as a JSON schema, and JSON input as its arguments.
 
-msgspec does both, except for a parameter that names a model, type or validator of Pydantic's. Those and its fields are
-known by their attributes, so Pydantic is imported only once the user has done so.
+msgspec does both, except for a parameter whose type is a Pydantic model, type or validator. Pydantic's objects are
+recognised by their attributes, so Pydantic is imported only if the program has imported it already.
 """
 
 import inspect
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import PurePath
+from os import PathLike, fspath
 from textwrap import dedent
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -106,7 +106,7 @@ class Parameters:
         if _is_context(annotation):
             self._contexts.add(name)
             return
-        if _is_field(parameter.default):
+        if _is_pydantic_field(parameter.default):
             annotation = Annotated[annotation, parameter.default]
         read = self._by_pydantic if _needs_pydantic(annotation) else self._by_msgspec
         schema, self._converters[name] = read(annotation)
@@ -118,7 +118,7 @@ class Parameters:
         if default is _ABSENT:
             self.schema["required"].append(name)
             return
-        with suppress(TypeError, ToolError):  # a sentinel is the function's own business
+        with suppress(TypeError, ToolError):  # a default with no JSON form, such as a sentinel, is not shown
             plain = to_json(default)
             scalar = isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain))
             if scalar and self._converted(name, plain) == default:
@@ -154,7 +154,7 @@ class Parameters:
         return schema, lambda value: adapter.validate_json(msgspec.json.encode(value))
 
     def _foreign_schema(self, kind: Any) -> Json:
-        if issubclass(kind, PurePath):
+        if issubclass(kind, PathLike) and not inspect.isabstract(kind):
             return {"type": "string"}
         if not hasattr(kind, "model_json_schema"):
             raise TypeError(f"{kind.__name__} has no JSON form. Use a dataclass, a TypedDict or a model.")
@@ -183,8 +183,8 @@ def to_json(value: object) -> Any:
 
 
 def _foreign_value(value: object) -> Any:
-    if isinstance(value, PurePath):
-        return str(value)
+    if isinstance(value, PathLike):
+        return fspath(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     if hasattr(value, "__get_pydantic_core_schema__"):
@@ -195,18 +195,18 @@ def _foreign_value(value: object) -> Any:
 
 
 def _from_json(kind: Any, value: Any) -> Any:
-    if issubclass(kind, PurePath):
+    if issubclass(kind, PathLike):
         return kind(value)
     return kind.model_validate_json(msgspec.json.encode(value)) if hasattr(kind, "model_validate_json") else value
 
 
 def _shape(definition: Json) -> tuple[set[str], set[object]]:
-    """Enough to tell two types apart, given that msgspec and Pydantic word the same type differently."""
+    """Enough of a definition to tell two types apart, though msgspec and Pydantic word the same type differently."""
     return set(definition.get("properties", ())), set(definition.get("enum", ()))
 
 
 def _scopes(function: Any) -> tuple[Json, Json]:
-    """The globals and locals that its annotations were written among. The locals last only while their scope runs."""
+    """The globals and locals in which to evaluate annotations. Locals exist only while their scope runs."""
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -227,7 +227,7 @@ def _is_context(annotation: Any) -> bool:
 
 
 def _needs_pydantic(annotation: Any) -> bool:
-    """Whether it holds what msgspec would refuse, as `HttpUrl`, or pass over, as `AfterValidator`."""
+    """Whether msgspec would refuse part of the type (`HttpUrl`) or ignore part of it (`AfterValidator`)."""
     own = hasattr(annotation, "__get_pydantic_core_schema__") or type(annotation).__name__ == "StringConstraints"
     return own or any(map(_needs_pydantic, get_args(annotation)))
 
@@ -243,21 +243,22 @@ def _complaint(error: Exception) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors())
 
 
-def _is_field(value: object) -> bool:
-    """Whether it is what Pydantic's `Field` returns."""
+def _is_pydantic_field(value: object) -> bool:
     return hasattr(value, "is_required") and hasattr(value, "metadata")
 
 
 def _default(parameter: inspect.Parameter) -> Any:
     default = parameter.default
-    if not _is_field(default):
+    if not _is_pydantic_field(default):
         return default
     return _ABSENT if default.is_required() else default.get_default(call_default_factory=True)
 
 
 def _constrained(annotation: Any) -> Any:
     """The type, with the constraints of Pydantic's fields restated for msgspec."""
-    parts = [part for extra in _extras(annotation) for part in (extra.metadata if _is_field(extra) else [extra])]
+    parts = [
+        part for extra in _extras(annotation) for part in (extra.metadata if _is_pydantic_field(extra) else [extra])
+    ]
     limits: Json = {
         key: getattr(part, key)
         for part in parts
@@ -278,23 +279,24 @@ _HEADING = r"(?:Args|Arguments|Parameters|Keyword Args|参数)"
 _BLOCK = r"(?:\n*^[ \t]+.*)*"
 """The indented lines that go on from the line before."""
 
-_GOOGLE = re.compile(rf"^{_HEADING}[:：][ \t]*$({_BLOCK})\n?", re.MULTILINE)
-_GOOGLE_ENTRY = re.compile(rf"^(\w+)(?: *[(（].*?[)）])?[:：](.*{_BLOCK})", re.MULTILINE)
-_NUMPY = re.compile(rf"^{_HEADING}\n-{{3,}}$((?:\n(?!.+\n-{{3,}}$).*)*)\n?", re.MULTILINE)
-_NUMPY_ENTRY = re.compile(rf"^(\w+)(?: *:.*)?$({_BLOCK})", re.MULTILINE)
-_SPHINX_ENTRY = re.compile(rf"^:param (?:[^:\n]* )?(\w+):(.*{_BLOCK})\n?", re.MULTILINE)
-_SPHINX_TYPE = re.compile(r"^:r?type\b.*\n?", re.MULTILINE)
+# Compiled on first use, so that importing `tool` stays quick.
+_GOOGLE = rf"(?m)^{_HEADING}[:：][ \t]*$({_BLOCK})\n?"
+_GOOGLE_ENTRY = rf"(?m)^(\w+)(?: *[(（].*?[)）])?[:：](.*{_BLOCK})"
+_NUMPY = rf"(?m)^{_HEADING}\n-{{3,}}$((?:\n(?!.+\n-{{3,}}$).*)*)\n?"
+_NUMPY_ENTRY = rf"(?m)^(\w+)(?: *:.*)?$({_BLOCK})"
+_SPHINX_ENTRY = rf"(?m)^:param (?:[^:\n]* )?(\w+):(.*{_BLOCK})\n?"
+_SPHINX_TYPE = r"(?m)^:r?type\b.*\n?"
 
 
 def parse_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The docstring without its parameters, and what it says of each of those."""
+    """A docstring in Google, NumPy or Sphinx style: its text without the parameters, and each parameter's note."""
     while isinstance(function, partial):
         function = function.func
     text = inspect.getdoc(function) or ""
-    entries = _SPHINX_ENTRY.findall(text)
+    entries = re.findall(_SPHINX_ENTRY, text)
     for section, entry in ((_GOOGLE, _GOOGLE_ENTRY), (_NUMPY, _NUMPY_ENTRY)):
-        for body in section.findall(text):
-            entries += entry.findall(dedent(body))
+        for body in re.findall(section, text):
+            entries += re.findall(entry, dedent(body))
     for pattern in (_GOOGLE, _NUMPY, _SPHINX_ENTRY, _SPHINX_TYPE):
-        text = pattern.sub("", text)
+        text = re.sub(pattern, "", text)
     return re.sub(r"\n{3,}", "\n\n", text).strip(), {name: " ".join(note.split()) for name, note in entries}

@@ -1,11 +1,13 @@
-"""Fit an image to what every provider takes. One that is refused stays in the history and fails each later request."""
+"""Fit an image to what every provider takes. A refused image would stay in the history and fail each later request."""
 
+import re
 from binascii import a2b_base64, b2a_base64
 from functools import lru_cache
 from io import BytesIO
 from typing import TYPE_CHECKING
 
 from capgraph.core.messages import Content, Image, Text
+from capgraph.core.ports import ToolError
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -17,9 +19,27 @@ MAX_BYTES = 3_750_000
 
 _MAX_PIXELS = 80_000_000
 """A small file can unpack to gigabytes."""
-_SENT_AS_IS = ("PNG", "JPEG", "GIF", "WEBP")
+_SENT_AS_IS = {
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "JPEG": rb"\xff\xd8\xff",
+    "GIF": rb"GIF8[79]a",
+    "WEBP": rb"(?s)RIFF....WEBP",
+}
+"""The formats that every provider takes, each with its first bytes."""
 _READ = (*_SENT_AS_IS, "BMP", "TIFF", "AVIF")
 """Pillow opens many more, some by running other programs, and these bytes are untrusted."""
+
+
+def as_image(data: bytes) -> Image | None:
+    """The data as a tool's result, if it is an image. A large one is scaled now, since MCP clients get results too."""
+    kind = next((kind for kind, signature in _SENT_AS_IS.items() if re.match(signature, data)), None)
+    if kind is None:
+        return None
+    image = _image(kind, data)
+    fitted = image if len(data) <= MAX_BYTES else fit_image(image)[0]
+    if not isinstance(fitted, Image):
+        raise ToolError(f"The image is over {MAX_BYTES / 1e6} MB, and could not be scaled. Make a smaller copy.")
+    return fitted
 
 
 @lru_cache(maxsize=16)

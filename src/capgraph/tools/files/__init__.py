@@ -1,1 +1,1 @@
-"""Read, Write, Edit, NotebookEdit, Glob and Grep, each in the module of its name, and what they share."""
+"""Running Read, Write, Edit, NotebookEdit, Glob and Grep. `changes` guards every write, and `disk` opens every file."""

@@ -1,30 +1,30 @@
 """What Write, Edit and NotebookEdit share: the guards before a change, its preview, and the write."""
 
+import asyncio
 import os
-from _thread import allocate_lock
-from abc import abstractmethod
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
-from capgraph.core.actions import Action, Writes
+from capgraph.core.actions import Writes
 from capgraph.core.encoding import Encoding, decode
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, InputContext, Tool, ToolError
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
-from capgraph.tools.disk import explained, fingerprint, in_thread, open_regular, pinned, read_up_to, read_whole
-from capgraph.tools.inputs import file_action, shown, with_absolute, without_nulls
+from capgraph.tools.files.disk import explained, fingerprint, open_regular, read_up_to, read_whole, shown
 
 _CONTEXT = 3
 _MAX_COMPARED = 2_000**2
 _MAX_PREVIEWED = 5_000
 
-_changing = allocate_lock()
-"""Agents run side by side, and no change may land between another's read and its write."""
+_changing = threading.Lock()
+"""Agents run side by side, so each change holds this lock from its read to its write."""
 
 
 class NewContent(Struct, frozen=True):
@@ -34,34 +34,23 @@ class NewContent(Struct, frozen=True):
     """The agent gave all of the content, and so knows it."""
 
 
-class FileChanger(Tool):
-    """A tool that replaces the content of the one file that its main field names."""
+class FileChanger(ABC):
+    """Replaces the content of one file. A subclass says what the new content is."""
+
+    field = "file_path"
+    """The input field that names the file."""
 
     @abstractmethod
     def change(self, arguments: Json, before: bytes | None) -> NewContent:
         """The new content, given the old. None is a file that does not exist."""
 
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
-        """Refuse, if need be, to change content that the agent has not seen. Unless `changed`, it read part or none."""
+        """Guard content that the agent has not seen: the file `changed` after its Read, or was not all read."""
         if changed:
-            raise ToolError(f"{arguments[self._field]} has changed since it was read. Read it again, then redo this.")
-
-    @property
-    def _field(self) -> str:
-        assert self.info.main_field
-        return self.info.main_field
-
-    def normalise(self, arguments: Json, context: InputContext) -> Json:
-        path = arguments.get(self._field)
-        if isinstance(path, str) and path.endswith(("/", os.sep)):
-            raise ToolError(f"{path} names a folder. Give the path of a file.")
-        return with_absolute(without_nulls(arguments), self._field, context, creates=self.info.name == "Write")
-
-    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return file_action(Writes, arguments[self._field], context)
+            raise ToolError(f"{arguments[self.field]} has changed since it was read. Read it again, then redo this.")
 
     def preview(self, arguments: Json, context: Context) -> str | None:
-        path = arguments[self._field]
+        path = arguments[self.field]
         try:
             with explained("read", path):
                 before, _ = self._current(arguments, context)
@@ -71,16 +60,16 @@ class FileChanger(Tool):
         return _diff(shown(path, context.workspace.root), before, after)
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return await in_thread(self._apply, arguments, context)
+        return await asyncio.to_thread(self._apply, arguments, context)
 
     def _apply(self, arguments: Json, context: Context) -> ToolResult:
-        path = arguments[self._field]
-        with _alone(), explained("write", path):
+        path = arguments[self.field]
+        with _exclusively(), explained("write", path):
             before, known = self._current(arguments, context)
             change = self.change(arguments, before)
             if change.data != before:
-                with _held(path, context) as held:
-                    _save(held, before, change.data)
+                with _pinned(path, context) as pinned:
+                    _save(pinned, before, change.data)
         real = os.path.realpath(path)
         if known or change.whole:
             context.report(Effects(seen={real: fingerprint(change.data)}))
@@ -90,7 +79,7 @@ class FileChanger(Tool):
 
     def _current(self, arguments: Json, context: Context) -> tuple[bytes | None, bool]:
         """The content of a file that may be changed, and whether the agent has seen all of it."""
-        path = arguments[self._field]
+        path = arguments[self.field]
         if os.path.islink(path):
             raise ToolError(f"{path} is a symbolic link. To change its target, name that: {os.path.realpath(path)}")
         try:
@@ -135,19 +124,40 @@ def with_line_end(text: str, end: str) -> str:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
-    """Against the agents of other processes too, unless the state folder cannot be written."""
+def _exclusively() -> Iterator[None]:
+    """Lock out other changes: those of other processes too, unless the state folder cannot be written."""
     with _changing, ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(locked(user_folder("state", "editing.lock")))
         yield
 
 
-def _held(path: str, context: Context) -> AbstractContextManager[str]:
-    """A write that is allowed because a sandboxed command could make it must not get any further than one."""
-    if sandbox := any(isinstance(each, Writes) and each.in_sandbox for each in context.actions) and context.sandbox:
-        return pinned(path, lambda real: sandbox.permits(Writes(real)))
-    return nullcontext(path)
+@contextmanager
+def _pinned(path: str, context: Context) -> Iterator[str]:
+    """The name to write to, which stays inside the sandbox if the write was allowed for being inside it.
+
+    A sandboxed command that is still running could swap a folder for a link after the path was judged. So the folder
+    is opened, judged again, and reached through its descriptor. Missing folders are made.
+    """
+    sandbox = any(isinstance(each, Writes) and each.in_sandbox for each in context.actions) and context.sandbox
+    if not sandbox:
+        yield path
+        return
+    folder, names = os.path.dirname(path), [os.path.basename(path)]
+    while not os.path.exists(folder):
+        folder, names = os.path.dirname(folder), [os.path.basename(folder), *names]
+    with ExitStack() as stack:
+        stack.callback(os.close, held := os.open(folder, os.O_PATH))
+        if not sandbox.permits(Writes(os.path.join(os.readlink(f"/proc/self/fd/{held}"), *names))):
+            raise ToolError(f"{path} no longer leads where it did when this call was allowed. Try again.")
+        for name in names[:-1]:
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=held)
+            stack.callback(os.close, held := os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=held))
+        try:
+            yield (name := f"/proc/self/fd/{held}/{names[-1]}")
+        except ToolError as error:
+            raise ToolError(str(error).replace(name, path)) from None
 
 
 def _save(path: str, before: bytes | None, data: bytes) -> None:
@@ -179,7 +189,7 @@ def _lines(data: bytes) -> list[str]:
 
 def _hunks(old: list[str], new: list[str]) -> list[str]:
     """Comparing is quadratic, so equal ends are set aside first, and a vast rest is shown as one replacement."""
-    from difflib import SequenceMatcher
+    from difflib import SequenceMatcher  # only a preview needs it
 
     start = max(_common(old, new) - _CONTEXT, 0)
     end = max(_common(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)

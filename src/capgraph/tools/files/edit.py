@@ -1,4 +1,4 @@
-"""Edit: replace exact text in a file, and leave every other byte as it was."""
+"""Write, which sets a file's whole content, and Edit, which replaces exact text and keeps every other byte."""
 
 import re
 from bisect import bisect_left
@@ -9,34 +9,32 @@ from itertools import islice
 from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
-from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.files.changes import FileChanger, NewContent, encoded, line_end, with_line_end
-from capgraph.tools.inputs import boolean, fields, string
+from capgraph.core.tools import Json
+from capgraph.tools.files.changes import FileChanger, NewContent, encoded, line_end, saved_like, with_line_end
 
 _STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 
 
-class Edit(FileChanger):
-    info = ToolInfo(
-        spec=ToolSpec(
-            "Edit",
-            "Replace exact text in a file. old_string must occur once, unless replace_all is set: "
-            "add neighbouring lines to make it unique. Copy its indentation exactly, without line numbers.",
-            fields(
-                "file_path",
-                "old_string",
-                "new_string",
-                file_path=string("Absolute, or relative to the working directory."),
-                old_string=string("The text to replace. Empty only for a new or empty file.", empty=True),
-                new_string=string("What takes its place.", empty=True),
-                replace_all=boolean("Replace every occurrence."),
-            ),
-        ),
-        simple=True,
-        access="actions",
-        main_field="file_path",
-    )
+class Write(FileChanger):
+    def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
+        super().check_seen(arguments, changed=changed, context=context)
+        if not context.direct:
+            raise ToolError(
+                f"{arguments['file_path']} exists, and you have not read it all. Read the rest, or use Edit."
+            )
 
+    def change(self, arguments: Json, before: bytes | None) -> NewContent:
+        content = arguments["content"]
+        size = counted(len(content.splitlines()), "line")
+        if before is None:
+            return NewContent(encoded(content, Encoding()), f"created with {size}.", whole=True)
+        if not (encoding := encoding_of(before)):
+            return NewContent(encoded(content, Encoding()), f"replaced binary data with {size}.", whole=True)
+        old_size = counted(len(encoding.decode(before).splitlines()), "line")
+        return NewContent(saved_like(content, before, encoding), f"replaced {old_size} with {size}.", whole=True)
+
+
+class Edit(FileChanger):
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
         """A unique old_string is its own guard, so a formatter that changed other lines does not stop an edit."""
         if arguments.get("replace_all"):
@@ -102,7 +100,7 @@ def _spans(text: str, old: str, *, every: bool) -> list[tuple[int, int]]:
     starts = list(_occurrences(plain, old))
     if not starts:
         raise ToolError(f"old_string is not in the file. {_hint(plain, old)}")
-    if not every and (second := plain.find(old, starts[0] + 1)) >= 0:  # one that overlaps is ambiguous too
+    if not every and (second := plain.find(old, starts[0] + 1)) >= 0:  # an overlapping match is ambiguous too
         raise ToolError(
             f"old_string occurs {max(len(starts), 2)} times, first at lines {_line(plain, starts[0])} and "
             f"{_line(plain, second)}. Add neighbouring text to pick one, or set replace_all."

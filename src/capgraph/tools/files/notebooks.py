@@ -1,47 +1,26 @@
 """Jupyter notebooks: NotebookEdit, and the cells as Read shows them."""
 
+import json
 import os
 import re
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from capgraph.core.encoding import Encoding, decode, encoding_of
 from capgraph.core.messages import Content, Text
-from capgraph.core.ports import InputContext, ToolError
+from capgraph.core.ports import ToolError
 from capgraph.core.text import encodable
-from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.core.tools import Json
 from capgraph.tools.files.changes import FileChanger, NewContent, saved_like
-from capgraph.tools.images import as_image
-from capgraph.tools.inputs import choice, fields, string
+from capgraph.wire.images import as_image
 
 _MAX_OUTPUT = 4_000
 
 
 class NotebookEdit(FileChanger):
-    info = ToolInfo(
-        spec=ToolSpec(
-            "NotebookEdit",
-            "Change one cell of a Jupyter notebook. edit_mode replace, the default, sets the source of cell_id and "
-            "clears its outputs; insert adds a cell after cell_id, or first without one; delete removes cell_id.",
-            fields(
-                "notebook_path",
-                "new_source",
-                notebook_path=string("The .ipynb file."),
-                new_source=string("The cell's whole source. Ignored by delete.", empty=True),
-                cell_id=string("The cell's id, or cell-N for the cell at position N, from 0."),
-                cell_type=choice("code", "markdown", "raw"),
-                edit_mode=choice("replace", "insert", "delete"),
-            ),
-        ),
-        should_defer=True,
-        access="actions",
-        main_field="notebook_path",
-    )
-
-    def normalise(self, arguments: Json, context: InputContext) -> Json:
-        arguments = super().normalise(arguments, context)
-        return {"new_source": ""} | arguments if arguments.get("edit_mode") == "delete" else arguments
+    field = "notebook_path"
 
     def change(self, arguments: Json, before: bytes | None) -> NewContent:
         if before is None:
@@ -89,8 +68,6 @@ def _filled(cell: Json, arguments: Json) -> Json:
 
 def _serialised(notebook: Json, *, like: bytes) -> bytes:
     """Laid out as the file was, so that version control shows only the cell."""
-    import json
-
     encoding = encoding_of(like) or Encoding()
     old = encoding.decode(like)
     indent = re.match(r"\s*\{\r?\n([ \t]*)", old)
@@ -102,8 +79,6 @@ def _serialised(notebook: Json, *, like: bytes) -> bytes:
 
 
 def parse(data: bytes) -> Json:
-    import json
-
     try:
         notebook = json.loads(decode(data))
     except (ValueError, RecursionError) as error:
@@ -128,8 +103,6 @@ def render(cell: Json, index: int) -> Iterator[Content]:
 
 
 def _output(output: Json) -> Iterator[Content]:
-    from base64 import b64decode
-
     data = output["data"] if isinstance(output.get("data"), dict) else {}
     text = _joined(output.get("text") or data.get("text/plain")) or _joined(output.get("traceback"), "\n")
     if not text and "ename" in output:

@@ -1,96 +1,64 @@
 """Read: numbered lines of a text file of any size, an image, a notebook's cells or a PDF's text."""
 
+import asyncio
 import io
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import BinaryIO
 
-from capgraph.core.actions import Action, Reads
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.encoding import encoding_of
 from capgraph.core.facts import Effects
 from capgraph.core.messages import Content, Text, ToolResult
-from capgraph.core.ports import Context, InputContext, Tool, ToolError
+from capgraph.core.ports import Context, ToolError
 from capgraph.core.text import counted
-from capgraph.core.tools import Json, ToolInfo, ToolSpec
-from capgraph.tools.disk import (
+from capgraph.core.tools import Json
+from capgraph.system.programs import find_program
+from capgraph.tools.capture import Capture, run_captured
+from capgraph.tools.files import notebooks
+from capgraph.tools.files.disk import (
     MAX_WHOLE,
     explained,
     fingerprint,
     first_unread,
-    in_place,
-    in_thread,
-    is_small,
     open_regular,
     read_up_to,
     read_whole,
     whole_characters,
 )
-from capgraph.tools.files import notebooks
-from capgraph.tools.images import as_image
-from capgraph.tools.inputs import fields, file_action, integer, string, with_absolute, without_nulls
-from capgraph.wire.images import MAX_BYTES
+from capgraph.tools.inputs import READ_LINES
+from capgraph.wire.images import MAX_BYTES, as_image
 
-_LINES = 2_000
+_SMALL = 16 << 10
+"""Reading a file of up to this size costs the event loop less than starting a thread would."""
 _LINE_WIDTH = 2_000
 _BUDGET = 45_000
-"""Characters in one result. It is under the size at which a result goes to a file, which would need reading in turn."""
+"""Characters in one result. A longer result would be saved to a file, which would need a Read of its own."""
 _IMAGE_COST = 4_000
+_PDF_PAGES = 20
+_PDF_SECONDS = 60
 
 
-class Read(Tool):
-    info = ToolInfo(
-        spec=ToolSpec(
-            "Read",
-            f"Read a file. Text comes as numbered lines, up to {_LINES} at a time. "
-            "Also shows images, the cells of a Jupyter notebook and the text of a PDF.",
-            fields(
-                "file_path",
-                file_path=string("Absolute, or relative to the working directory."),
-                offset=integer("The first line (or cell) to show, from 1."),
-                limit=integer("How many to show.", 1),
-                pages=string('The pages of a PDF, such as "3" or "1-5".', empty=True),
-            ),
-        ),
-        simple=True,
-        access="actions",
-        main_field="file_path",
-    )
-
-    def normalise(self, arguments: Json, context: InputContext) -> Json:
-        return with_absolute(without_nulls(arguments), "file_path", context)
-
-    def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
-        return file_action(Reads, arguments["file_path"], context)
-
-    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
-        return True
-
-    async def run(self, arguments: Json, context: Context) -> ToolResult:
-        path = arguments["file_path"]
-        first, limit = max(int(arguments.get("offset", 1)), 1), int(arguments.get("limit", _LINES))
-        step = in_place if is_small(path) else in_thread
-        with explained("read", path), await step(_open, path, context) as file:
-            # Closing the file on cancellation also stops the thread that is reading it.
-            head, content = await step(_content, file)
-            shown, following = (
-                (None, None) if head.startswith(b"%PDF-") else await step(_show, file, head, first, limit)
-            )
-        real = context.workspace.files.real(path)
-        unread = first_unread(context.facts.seen.get(real), content)
-        if unread is not None and first <= unread:  # a page counts only if it leaves no gap before it
-            unread = following and max(unread, following)
-        context.report(Effects(seen={real: read_up_to(content, unread)}))
-        if shown:
-            return shown
-        from capgraph.tools.files.pdf import pdf_text
-
-        return await pdf_text(path, arguments.get("pages"))
+async def read(arguments: Json, context: Context) -> ToolResult:
+    path = arguments["file_path"]
+    first, limit = max(int(arguments.get("offset", 1)), 1), int(arguments.get("limit", READ_LINES))
+    with explained("read", path), await _open(path, context) as file:
+        if 0 < os.fstat(file.fileno()).st_size <= _SMALL:  # files in /proc claim to be empty
+            content, page, following = _page(file, first, limit)
+        else:  # on cancellation, closing the file also stops this thread
+            content, page, following = await asyncio.to_thread(_page, file, first, limit)
+    real = context.workspace.files.real(path)
+    unread = first_unread(context.facts.seen.get(real), content)
+    if unread is not None and first <= unread:  # a page counts only if it leaves no gap before it
+        unread = following and max(unread, following)
+    context.report(Effects(seen={real: read_up_to(content, unread)}))
+    return page or await _pdf_text(path, arguments.get("pages"))
 
 
-def _open(path: str, context: Context) -> BinaryIO:
+async def _open(path: str, context: Context) -> BinaryIO:
     if os.path.isdir(path):
         raise ToolError(f"{path} is a folder, not a regular file. Glob lists what is in it.")
     try:
@@ -99,20 +67,20 @@ def _open(path: str, context: Context) -> BinaryIO:
         if os.path.islink(path):
             raise ToolError(f"{path} is a link to {os.readlink(path)}, which does not exist.") from None
         folder, name = os.path.split(path)
-        near = did_you_mean(name, context.workspace.files.names(folder)[:5_000])
+        near = await asyncio.to_thread(lambda: did_you_mean(name, context.workspace.files.names(folder)[:5_000]))
         hint = f" Did you mean {near}?" if near and context.may_read(os.path.join(folder, near)) else ""
         raise ToolError(f"{path} does not exist.{hint}") from None
 
 
-def _content(file: BinaryIO) -> tuple[bytes, bytes]:
-    """The file's content, or the start of one that is too large to hold, with its fingerprint."""
-    editable = os.fstat(file.fileno()).st_size <= MAX_WHOLE
-    data = file.read(MAX_WHOLE if editable else MAX_BYTES + 1)
-    return data, fingerprint(data)
+def _page(file: BinaryIO, first: int, limit: int) -> tuple[bytes, ToolResult | None, int | None]:
+    """The file's fingerprint, one page, and the offset of the next page. A PDF gives no page here."""
+    fits = os.fstat(file.fileno()).st_size <= MAX_WHOLE
+    head = file.read(MAX_WHOLE if fits else MAX_BYTES + 1)
+    page, following = (None, None) if head.startswith(b"%PDF-") else _show(file, head, first, limit)
+    return fingerprint(head), page, following
 
 
 def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> tuple[ToolResult, int | None]:
-    """One page, and the offset of the next if the file goes on."""
     if not head:
         return ToolResult.of("[The file is empty.]"), None
     if image := as_image(head):
@@ -133,7 +101,7 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> tuple[ToolResu
 
 
 def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
-    """Each line, cut to `width`. No more than that of one is ever in memory."""
+    """Each line, cut to `width`. The rest of a long line is counted, and never held whole."""
     while piece := text.readline(width + 3):
         line = piece.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
         length = len(line)
@@ -173,3 +141,26 @@ def _show_cells(cells: list[Json], first: int, limit: int) -> tuple[ToolResult, 
             return ToolResult(tuple(content)), index + 1
         content += parts
     return ToolResult(tuple(content) or (Text(f"[The notebook has {counted(len(cells), 'cell')}.]"),)), None
+
+
+async def _pdf_text(path: str, pages: str | None) -> ToolResult:
+    program = find_program("pdftotext")
+    if program is None:
+        raise ToolError("Reading a PDF needs the pdftotext program, which is part of poppler, and it is not installed.")
+    first, last = _page_range(pages or f"1-{_PDF_PAGES}")
+    output = Capture()
+    argv = [program, "-q", "-layout", "-enc", "UTF-8", "-f", str(first), "-l", str(last), path, "-"]
+    if await run_captured(argv, output, cwd=None, env=os.environ, timeout=_PDF_SECONDS) != 0:
+        raise ToolError(f"Cannot read {path}: it is damaged or encrypted, or has no page {first}.")
+    texts = output.text().removesuffix("\f").split("\f")
+    parts = [f"[page {number}]\n{text.rstrip() or '(no text)'}" for number, text in enumerate(texts, first)]
+    if not pages and len(texts) == _PDF_PAGES:
+        parts.append(f'[There may be more. Continue with pages "{_PDF_PAGES + 1}-{2 * _PDF_PAGES}".]')
+    return ToolResult.of("\n\n".join(parts))
+
+
+def _page_range(pages: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,5})(?:-([0-9]{1,6}))?", pages.replace(" ", ""))
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ToolError(f'pages is {pages!r}. Give one page or a range, such as "3" or "1-5".')
+    return int(match[1]), int(match[2] or match[1])

@@ -1,1 +1,1 @@
-"""ToolSearch and CallTool, with a session's indexes and the `semantic` extra. `capgraph.search` does the ranking."""
+"""Running ToolSearch. `capgraph.search` ranks by words, and `semantic` adds meaning, with the model in `embeddings`."""

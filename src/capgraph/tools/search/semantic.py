@@ -1,4 +1,4 @@
-"""The `semantic` extra: a thread that fetches the model and embeds tools, and that nothing ever has to wait for."""
+"""The `semantic` extra: a thread fetches the model and embeds the tools. Searches match words until it is done."""
 
 import asyncio
 import atexit
@@ -9,16 +9,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from importlib.util import find_spec
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from capgraph.core.diagnostics import CapgraphError, MissingExtra
 from capgraph.core.tools import ToolInfo
 from capgraph.search.index import Blend, Index
-
-if TYPE_CHECKING:
-    from capgraph.tools.search.semantic_model import Vector
-    from capgraph.tools.search.semantic_vectors import Vectors
+from capgraph.tools.search.embeddings import Embedder, Vector, locate
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -32,7 +28,7 @@ class Semantic:
         if not all(map(find_spec, _LIBRARIES)):
             raise MissingExtra("semantic", "Semantic tool search")
         self._model = model or DEFAULT_MODEL
-        self._vectors: Vectors | None = None
+        self._embedder: Embedder | None = None
         self._failure: CapgraphError | None = None
         self._awaited = False
         self._matrices: WeakKeyDictionary[Index, Future[Vector]] = WeakKeyDictionary()
@@ -41,7 +37,7 @@ class Semantic:
         self._closed = threading.Event()
         self._computing = threading.Lock()
 
-    def request(self, index: Index, *, delay: float = 0) -> "Future[Vector]":
+    def request(self, index: Index, *, delay: float = 0) -> Future[Vector]:
         """Have the index's tools embedded. The first request starts the work, after `delay` seconds."""
         if index not in self._matrices:
             matrix = self._matrices[index] = Future()
@@ -63,22 +59,22 @@ class Semantic:
     async def blend(self, index: Index, query: str) -> Blend | None:
         """None until the index is ready, and for good if the model failed."""
         matrix = self.request(index)
-        if self._vectors is None or self._failure or not matrix.done() or matrix.exception():
+        if self._embedder is None or self._failure or not matrix.done() or matrix.exception():
             return None
         try:
-            return await asyncio.to_thread(self._vectors.blend, matrix.result(), query)
+            return await asyncio.to_thread(self._embedder.blend, matrix.result(), query)
         except Exception as error:
             self._fail(error)
             return None
 
     def close(self) -> None:
-        """Waits for the step in hand, since native code that outlives the interpreter aborts it. Not for a download."""
+        """Wait for the current step, but not for a download: native code that outlives the interpreter aborts it."""
         self._closed.set()
         self._jobs.put(None)
         atexit.unregister(self.close)
         with self._computing:
-            if self._vectors is not None:
-                self._vectors.close()
+            if self._embedder is not None:
+                self._embedder.close()
 
     def _work(self, delay: float) -> None:
         self._closed.wait(delay)
@@ -89,24 +85,19 @@ class Semantic:
             except Exception as error:  # the hub, the tokenizer and the runtime share no base class
                 matrix.set_exception(self._fail(error))
 
-    def _embed(self, tools: Sequence[ToolInfo]) -> "Vector":
+    def _embed(self, tools: Sequence[ToolInfo]) -> Vector:
         if self._failure:
             raise self._failure
-        vectors = self._vectors = self._vectors or self._load()
+        if self._embedder is None:
+            files = locate(self._model)
+            with self._step():
+                self._embedder = Embedder(*files)
         rows = []
         for tool in tools:
             with self._step():
-                rows.append(vectors.of_tool(tool))
+                rows.append(self._embedder.row(tool))
         with self._step():
-            return vectors.stack(rows)
-
-    def _load(self) -> "Vectors":
-        with self._step():
-            from capgraph.tools.search.semantic_model import locate
-            from capgraph.tools.search.semantic_vectors import Vectors
-        files = locate(self._model)
-        with self._step():
-            return Vectors(files)
+            return self._embedder.matrix(rows)
 
     @contextmanager
     def _step(self) -> Iterator[None]:

@@ -1,1 +1,0 @@
-"""WebFetch: `urls` reads the address, `download` fetches it, and `pages` turns the reply into a result."""
