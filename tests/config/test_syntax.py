@@ -6,13 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from capgraph.config.agents import is_agent_key
-from capgraph.config.spelling import near_miss
-from capgraph.config.syntax.frontmatter import parse_frontmatter
-from capgraph.config.syntax.jsonc import parse_json
-from capgraph.config.syntax.nodes import Malformed
-from capgraph.config.syntax.toml import parse_toml
-from capgraph.config.syntax.yaml import parse_yaml
+from tests.support.config import load, only, reported, texts
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 WORDS = ["", "a b", "//", "/*", "*/", '"', "\\", "\n", "中文", "😀", ",]", "#", "x: y", "'", "[a]", "a.b", "="]
@@ -47,142 +41,173 @@ def mutated(rng, text):
     return text
 
 
-def test_json_with_comments_and_trailing_commas_reads_as_clean_json():
+def load_each(project, suffix, contents):
+    """Load each content as a settings file, all at once. Gives the configuration, and each file's syntax error."""
+    names = [f"{number}.{suffix}" for number in range(len(contents))]
+    for name, content in zip(names, contents, strict=True):
+        project.write(name, content.encode())
+    config = load(project, settings_files=names)
+    errors = {found.source.file: found for found in config.diagnostics if found.message.startswith("not valid")}
+    return config, [errors.get(name) for name in names]
+
+
+def holding(name, text):
+    """A settings file with this JSON as a value of `model.extra_body`, which takes anything."""
+    return f'{{"model": {{"extra_body": {{"{name}": [{text}]}}}}}}'
+
+
+def test_json_with_comments_and_trailing_commas_reads_as_clean_json(project):
     rng = random.Random(1)
-    for _ in range(ROUNDS):
-        value = random_value(rng)
-        assert parse_json(loose_json(rng, value)).plain() == value
+    values = [random_value(rng) for _ in range(ROUNDS)]
+    config, _ = load_each(project, "json", [holding("v", ",".join(loose_json(rng, value) for value in values))])
+    assert config.model.extra_body["v"] == values
 
 
-def test_damaged_json_is_refused_with_a_line_or_read_as_the_standard_library_reads_it():
+def test_damaged_json_is_refused_with_a_line_or_read_as_the_standard_library_reads_it(project):
     rng = random.Random(2)
-    for _ in range(ROUNDS * 3):
-        text = mutated(rng, json.dumps({"a": random_value(rng)}, indent=1, ensure_ascii=False))
+    clean = (json.dumps({"a": random_value(rng)}, indent=1, ensure_ascii=False) for _ in range(ROUNDS * 3))
+    contents = [holding(number, mutated(rng, text)) for number, text in enumerate(clean)]
+    config, errors = load_each(project, "json", contents)
+    for number, (text, error) in enumerate(zip(contents, errors, strict=True)):
         try:
-            expected = json.loads(text)
+            expected = json.loads(text)["model"]["extra_body"][str(number)]
         except ValueError:
-            expected = ...
-        try:
-            found = parse_json(text).plain()
-        except Malformed as fault:
-            assert expected is ... and 1 <= fault.line <= text.count("\n") + 1, text
+            assert error is None or 1 <= error.source.line <= text.count("\n") + 1, text
         else:
-            assert expected in (..., found), text
+            assert (error, config.model.extra_body[str(number)]) == (None, expected), text
+    assert ROUNDS < sum(map(bool, errors)) < len(errors)
 
 
-def test_json_values_know_their_lines():
-    table = parse_json('/* one\n two */ {\n"a":\n [\n"x", // y\n\n "z"]}')
-    assert [table.line, table.get("a").line, *(item.line for item in table.get("a").items)] == [2, 3, 5, 7]
+def test_json_values_know_their_lines(project):
+    project.write(".mcp.json", '/* one\n two */ {\n"a": 1}')
+    project.write(".claude/settings.json", '/* one\n two */ {\n"a":\n 1, "disallowedTools": [\n"X", // y\n\n "Z"]}')
+    config = load(project)
+    lines = {found.level: found.source.line for found in config.diagnostics}
+    assert [lines["warning"], lines["note"], *(rule.source.line for rule in config.policy.deny)] == [2, 3, 5, 7]
 
 
-TOML = '''\
+TOML = """\
 # [not.a.table]
-text = """
+agents.a.prompt = \"""
 [neither] # nor this
-x = "1"""""
+x = "1\"\"\"""
 "quoted.key" = 'a#b'
-[[hooks.Pre]]
-n = 7
-[[hooks.Pre]]
-n = 9
-[[hooks.Pre.inner]]
-n = 11
-[ table . 'sub' ]
-list = [ 13,  # ]
-  14, [
-  15], {n = 15, m.k = [
-  16]},
-]
+[[hooks.PreToolUse]]
+command = "7"
+[[hooks.PreToolUse]]
+timeout = "9s"
+[[hooks.PreToolUse.hooks]]
+command = "11"
+[ mcp . 'sub' ]
+disabled_tools = [ {},  # ]
+  {}, [
+  {}]]
 when = 1979-05-27 07:32:00.5
-after.dotted = 19
-'''
+oauth.dotted = 17
+[agents.b]
+hooks.PostToolUse = [ "19", {hooks = [
+  "20"]}, {a.b = [
+  ], command = "21"},
+]
+"""
 
 
-def test_toml_values_know_their_lines():
-    def numbers(node):
-        children = [child for _, child in node.entries] if node.is_table else node.value
-        if isinstance(children, list):
-            return [pair for child in children for pair in numbers(child)]
-        return [(node.value, node.line)] if isinstance(node.value, int) else []
+def test_toml_values_know_their_lines(project):
+    project.write("capgraph.toml", TOML)
+    config = load(project)
+    hooks = (*config.hooks, *config.agents["b"].hooks)
+    assert [(int(hook.command), hook.source.line) for hook in hooks] == [(line, line) for line in (7, 11, 19, 20, 21)]
 
-    table = parse_toml(TOML)
-    assert numbers(table) == [(line, line) for line in (7, 9, 11, 13, 14, 15, 15, 16, 19)]
-    assert table.get("quoted.key").line == 5
+    def lines(word):
+        return sorted(found.source.line for found in config.diagnostics if word in found.message)
+
+    words = ("quoted.key", "timeout", "disabled_tools", "when", "dotted")
+    assert list(map(lines, words)) == [[5], [9], [13, 14, 15], [16], [17]]
 
 
-def test_damaged_toml_is_refused_exactly_when_tomllib_refuses_it():
+def test_damaged_toml_is_refused_exactly_when_tomllib_refuses_it(project):
     rng = random.Random(3)
-    for _ in range(ROUNDS):
-        text = mutated(rng, TOML)
+    contents = [f"model.extra_body.{number} = 1\n{mutated(rng, TOML)}" for number in range(ROUNDS)]
+    config, errors = load_each(project, "toml", contents)
+    for number, (text, error) in enumerate(zip(contents, errors, strict=True)):
         try:
-            keys = list(tomllib.loads(text))
+            tomllib.loads(text)
         except ValueError:
-            with pytest.raises(Malformed, match="not valid TOML"):
-                parse_toml(text)
+            assert "not valid TOML" in error.message
         else:
-            assert [key for key, _ in parse_toml(text).entries] == keys
+            assert error is None and str(number) in config.model.extra_body
 
 
 @pytest.mark.parametrize(
-    ("parse", "text"),
+    ("name", "text"),
     [
-        (parse_json, "[" * 500_000),
-        (parse_json, '{"a":' * 500_000),
-        (parse_toml, "a = " + "[" * 500_000),
-        (parse_toml, "a." * 500_000 + "a = 1"),
-        (parse_toml, "a = " + "{b = " * 500_000),
-        (lambda text: parse_yaml(text, 1), "a: " + "[" * 500),
+        (".claude/settings.json", "[" * 500_000),
+        (".claude/settings.json", '{"a":' * 500_000),
+        ("capgraph.toml", "a = " + "[" * 500_000),
+        ("capgraph.toml", "a." * 500_000 + "a = 1"),
+        ("capgraph.toml", "a = " + "{b = " * 500_000),
+        (".claude/agents/a.md", "---\nhooks: " + "[" * 500 + "\n---"),
         (
-            lambda text: parse_yaml(text, 1),
-            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+            ".claude/agents/a.md",
+            "---\nhooks:\n a0: &a0 [x]\n"
+            + "".join(f" a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+            + "---",
         ),
     ],
     ids=range(7),
 )
-def test_nesting_and_aliases_stop_at_a_named_limit(parse, text):
-    with pytest.raises(Malformed, match="limit of"):
-        parse(text)
+def test_nesting_and_aliases_stop_at_a_named_limit(project, name, text):
+    project.write(name, text)
+    assert any("limit of" in found.message for found in load(project).diagnostics)
 
 
-def test_frontmatter_that_is_valid_yaml_reads_as_yaml_reads_it():
+def test_frontmatter_that_is_valid_yaml_reads_as_the_same_values_in_toml_do(project):
     rng = random.Random(4)
     words = ["Read", "Bash(git diff:*)", "Bash(a, b)", "mcp__a__*", "*", "it's", "a #b", "x: y", "中文", 'say "so"']
-    for _ in range(ROUNDS // 2):
+    written, toml = {}, ""
+    for number in range(ROUNDS // 2):
         fields = {
-            "name": rng.choice(words),
+            "name": f"{rng.choice(words)} {number}",
             "description": " ".join(rng.choices([*words, "tools: Bash"], k=rng.randrange(1, 30))),
             "tools": rng.choice([rng.choices(words, k=rng.randrange(4)), ", ".join(rng.choices(words, k=9))]),
-            "hooks": {"PreToolUse": [{"matcher": rng.choice(words)}]},
+            "hooks": {"PreToolUse": [{"matcher": rng.choice(words), "command": "x"}]},
         }
         style = {
             "default_flow_style": rng.choice([None, False, True]),
             "default_style": rng.choice([None, None, '"', "'"]),
         }
         text = yaml.safe_dump(fields, width=rng.choice([30, 200]), allow_unicode=rng.random() < 0.7, **style)
-        header = parse_frontmatter(f"---\n{text}---\nbody", is_agent_key)
-        assert {block.key: block.read().plain() for block in header.blocks} == fields, text
-        assert (header.body, header.repairs) == ("body", []), text
+        project.write(f".claude/agents/{number}.md", f"---\n{text}---\nbody".encode())
+        written[str(number)] = fields, text
+        toml += f"agents.{number}.tools = {json.dumps(fields['tools'])}\n"
+    project.write("capgraph.toml", toml)
+    config = load(project)
+    for number, (fields, text) in written.items():
+        agent = config.agents[fields["name"]]
+        assert (agent.description, agent.prompt) == (fields["description"], "body"), text
+        assert [hook.matcher for hook in agent.hooks] == [fields["hooks"]["PreToolUse"][0]["matcher"]], text
+        assert texts(agent.tools) == texts(config.agents[number].tools), text
+    assert not [found for found in reported(config, "warning") if "not valid YAML" in found]
 
 
-def test_damaged_frontmatter_is_read_or_refused():
+def test_damaged_frontmatter_is_read_or_refused(project):
     rng = random.Random(5)
-    text = (
-        "---\nname: a\ndescription: |\n  x\ntools: [Read, 'Grep']\nhooks:\n  A:\n  - b: &x \"c\"\n    d: *x\n---\nbody"
-    )
-    read = 0
-    for _ in range(ROUNDS * 2):
-        try:
-            header = parse_frontmatter(mutated(rng, text), is_agent_key)
-            read += len([block.read() for block in (*header.blocks, *header.doubtful)] if header else [])
-        except Malformed as fault:
-            assert fault.line and fault.remedy
-    assert read > ROUNDS
+    hooks = 'hooks:\n  A:\n  - b: &x "c"\n    d: *x'
+    for number in range(ROUNDS * 2):
+        text = f"---\nname: a{number}\ndescription: |\n  x\ntools: [Read, 'Grep']\n{hooks}\n---\nbody"
+        project.write(f".claude/agents/{number}.md", mutated(rng, text).encode())
+    config = load(project).require_sound()
+    assert all(found.source.line and found.remedy for found in config.diagnostics)
+    assert sum(texts(agent.tools) == ["Read", "Grep"] for agent in config.agents.values()) > ROUNDS / 2
 
 
 @pytest.mark.parametrize(
-    ("word", "meant"),
-    [("denny", "deny"), ("dney", "deny"), ("DENY_", "deny"), ("permisions", "permissions"), ("premision", None),
-     ("premisions", "permissions"), ("dev", None), ("version", None)],
+    ("key", "meant"),
+    [("permissions.denny", "permissions.deny"), ("permissions.dney", "permissions.deny"),
+     ("permissions.DENNY_", "permissions.deny"), ("permisions", "permissions"), ("premision", None),
+     ("premisions", "permissions"), ("permissions.dev", None), ("version", None)],
 )  # fmt: skip
-def test_near_misses(word, meant):
-    assert near_miss(word, ["deny", "permissions"]) == meant
+def test_near_misses(project, key, meant):
+    project.write("capgraph.toml", f"{key} = 1")
+    said = only(load(project), "error" if meant else "warning")
+    assert f"did you mean `{meant}`?" in said if meant else "did you mean" not in said

@@ -1,5 +1,6 @@
 """Whenever an edit loosens a verdict or shows a tool, the diff says that it widens. The real judge is the oracle."""
 
+import asyncio
 import copy
 import json
 import os
@@ -7,17 +8,12 @@ import random
 from itertools import permutations
 
 import pytest
-from msgspec.structs import replace
 
-from capgraph.agents.actor import actor_for
+from capgraph import Policy, Session
 from capgraph.config.load import load_config
-from capgraph.config.snapshot import Snapshot
 from capgraph.core.rules import MODES, VERDICTS
-from capgraph.executor import prepare
 from capgraph.policy.comparison import Covering, entries
-from capgraph.review.diff.compare import compare
-from capgraph.review.diff.sides import Side
-from capgraph.wiring import wire
+from tests.support.history import commit, git, since
 from tests.support.servers import definition
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
@@ -52,7 +48,8 @@ FAMILIES = {
     ),
 }
 TOOLS = [definition("select", annotations={"readOnlyHint": True}), definition("drop")]
-LIVE = Snapshot({"db": TOOLS, "web": TOOLS})
+SNAPSHOT = {"version": 1, "servers": {"db": {"tools": TOOLS}, "web": {"tools": TOOLS}}}
+LAZY = {"mcp.db.lazy": True, "mcp.web.lazy": True}
 
 LISTS = ("permissions.allow", "permissions.ask", "permissions.deny", "agents.a.tools", "agents.a.disallowed_tools")
 SCALARS = {
@@ -90,12 +87,11 @@ def edit(settings, rules, chance):
         listed.insert(chance.randint(0, len(listed)), chance.choice(rules))
 
 
-def load(project, settings):
+def write(project, settings):
     base = {"mcp.db.command": "db", "mcp.web.command": "web", "agents.a.description": "An agent."}
     project.write(
         "capgraph.toml", "".join(f"{key} = {json.dumps(value)}\n" for key, value in (base | settings).items())
     )
-    return load_config(project, trusted=True, project_only=True).require_sound()
 
 
 def probes(family):
@@ -106,23 +102,33 @@ def probes(family):
             yield family, {"file_path": text, "content": ""} if family == "Write" else text
 
 
-def powers(config, family, views=((None, None), ("a", None), ("a", "main"))):
-    """How loose each probe's verdict is, and whether each tool is shown, with every server up."""
-    runtime = wire(config, offline=True)
-    runtime.snapshot = LIVE
-    found = {}
-    for view in views:
-        actor = actor_for(runtime, *view)
-        shown = (node.name for node in actor.graph.nodes if node.state != "removed" and node.name != "ExitPlanMode")
-        found |= {(view, name): 1 for name in shown}
-        for tool, given in probes(family):
-            found[view, tool, str(given)] = VERDICTS.index(prepare.check(actor.view, tool, given).verdict)
-    return found
+def session_of(project, settings):
+    """Every server's tools are listed from the snapshot, and none is started."""
+    write(project, settings | LAZY)
+    project.write("capgraph.snapshot.json", SNAPSHOT)
+    return Session.from_project(project.root, trust=True, approver=lambda request: False)
 
 
-async def test_no_gain_of_power_goes_unreported(project):
+def powers(agent, family):
+    """Whether each tool is shown, and how loose each probe's verdict is."""
+    shown = {node.name: 1 for node in agent.graph.nodes if node.state != "removed" and node.name != "ExitPlanMode"}
+    return shown | {
+        (tool, str(given)): VERDICTS.index(agent.check(tool, given).verdict) for tool, given in probes(family)
+    }
+
+
+async def powers_of_all(project, settings, family):
+    usual = "background" if settings.get("agents.a.background") else "subagent"
+    async with session_of(project, settings) as session:
+        views = ((None, "main"), ("a", usual), ("a", "main"))
+        agents = [await session.agent(name, role=role) for name, role in views]
+        return {(at, probe): power for at, agent in enumerate(agents) for probe, power in powers(agent, family).items()}
+
+
+def test_no_gain_of_power_goes_unreported(project):
     for name in (".env", "src/.env", "src/a.py", "src/deep/b.txt", "../other/.env"):
         project.write(name)
+    commit(project.root)
     gains = passes = 0
     for seed in range(ROUNDS):
         chance = random.Random(seed)
@@ -133,33 +139,41 @@ async def test_no_gain_of_power_goes_unreported(project):
         edited = copy.deepcopy(settings)
         for _ in range(chance.choice((1, 1, 2))):
             edit(edited, rules, chance)
-        snapshot = chance.choice((LIVE, Snapshot()))
-        one, other = (
-            Side(replace(load(project, s), snapshot=None), snapshot, {}, {}, (), False) for s in (settings, edited)
-        )
-        measured = [(side, powers(side.config, family)) for side in (one, other)]
+        measured = [(side, asyncio.run(powers_of_all(project, side, family))) for side in (settings, edited)]
+        if chance.choice((False, True)):
+            (project.root / "capgraph.snapshot.json").unlink()
         for (before, old), (after, new) in (measured, measured[::-1]):
+            write(project, before)
+            git(project.root, "add", "-A"), git(project.root, "commit", "--allow-empty", "-m", "Before")
+            write(project, after)
             gained = [probe for probe in new if new[probe] > old.get(probe, 0)]
-            widens = (await compare(before, after, "HEAD", "0")).widens
-            assert widens or not gained, (seed, before is one, settings, edited, gained)
+            widens = since(project).widens
+            assert widens or not gained, (seed, before, after, gained)
             gains, passes = gains + bool(gained), passes + (not widens)
     assert min(gains, passes) > ROUNDS / 4  # neither the probes nor the diff always say the same
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("key", LISTS)
-def test_a_rule_that_covers_another_does_all_that_it_does(project, family, key):
+async def test_a_rule_that_covers_another_does_all_that_it_does(project, family, key):
     """Random edits seldom put one given rule for another, so every pair is tried."""
     project.write(".env")
-    listing, granting = key.rpartition(".")[2].replace("_t", "T"), key.endswith(("allow", ".tools"))
-    mode = {} if key.endswith("allow") else {"permissions.default_mode": "bypassPermissions"}
-    measured = []
-    for text in FAMILIES[family][0].split("|"):
-        config = load(project, {key: [text], **mode})
-        own = config.agents["a"]
-        rules = (*config.policy.allow, *config.policy.ask, *config.policy.deny, *(own.tools or ()), *own.disallowed)
-        measured += [(entry, powers(config, family, [("a", "main")])) for entry in entries(rules, listing)]
-    covering = Covering(config.workspace, LIVE.servers, sandboxed=False)
+    name = key.rpartition(".")[2]
+    listing, granting = name.replace("_t", "T"), name in ("allow", "tools")
+    mode = "default" if name == "allow" else "bypassPermissions"
+    rules, measured = FAMILIES[family][0].split("|"), []
+    agents = {f"agents.a{at}.{name}": [text] for at, text in enumerate(rules) if name not in VERDICTS}
+    async with session_of(project, agents) as session:
+        config = load_config(project, trusted=True)
+        for at, text in enumerate(rules):
+            if name in VERDICTS:
+                policy = Policy(**{name: [text]})
+                agent, listed = await session.agent("a", mode=mode, policy=policy), getattr(policy, name)
+            else:
+                own = config.agents[f"a{at}"]
+                agent, listed = await session.agent(own.name, mode=mode), (*(own.tools or ()), *own.disallowed)
+            measured += [(entry, powers(agent, family)) for entry in entries(listed, listing)]
+    covering = Covering(config.workspace, SNAPSHOT["servers"], sandboxed=False)
     pairs = [(wide, narrow) for wide, narrow in permutations(measured, 2) if covering.covers(wide[0], narrow[0])]
     for (wide, of_wide), (narrow, of_narrow) in pairs:
         more, less = (of_wide, of_narrow) if granting else (of_narrow, of_wide)

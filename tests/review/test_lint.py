@@ -1,16 +1,16 @@
 import itertools
+import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from capgraph.config.load import load_config
+from capgraph.policy.comparison import Covering
 from capgraph.policy.policy import Policy
-from capgraph.review.lint.rules import overruled, redundant
-from capgraph.review.reach import Reach, covering_for
-from capgraph.wiring import wire
 from tests.support import crowds
 from tests.support.components import shared
 from tests.support.servers import ServerLog, definition, entry
@@ -30,6 +30,20 @@ def findings(project, *levels):
     assert all(each["remedy"] and each["source"] for each in found), found
     wanted = levels or ("error", "warning")
     return ["{source}: {message} ({remedy})".format(**each) for each in found if each["level"] in wanted]
+
+
+def delegations(project, agent):
+    """From the report's data: the path to each agent that this one can reach, and the tools gained there."""
+    project.cli("report", "--offline", "-o", project.root / "report.html")
+    data = json.loads(re.search(r'\{"project".*\}', (project.root / "report.html").read_text())[0])
+    agents, tools = data["agents"], [tool["name"] for tool in data["tools"]]
+    [reached] = [each["delegates"]["to"] for each in agents if each["name"] == agent]
+    return {
+        (*each["through"], agents[each["agent"]]["name"]): [
+            tool for start, end in data["gains"][each["gains"]] for tool in tools[start:end]
+        ]
+        for each in reached
+    }
 
 
 @pytest.mark.parametrize(
@@ -88,26 +102,37 @@ def test_rules_that_a_wider_one_makes_idle_get_one_note_and_the_wider_one_stays(
 
 
 def test_no_command_that_a_dead_rule_allows_escapes_the_deny(project):
-    config, rng = load_config(project), random.Random(5)
-    words, dead = ["a", "b", "-f", "--all"], 0
-    commands = [" ".join(("prog", *rest)) for count in range(4) for rest in itertools.product(words, repeat=count)]
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 120))):
-        allow, deny = (f"Bash(prog {' '.join(rng.choices([*words, '*', '*'], k=rng.randint(1, 3)))})" for _ in "ad")
-        if list(overruled(Policy(allow=allow, deny=deny), covering_for(config))):
-            dead += 1
-            both = Policy(allow=allow, deny=deny)
-            assert not [each for each in commands if decision(each, both, config.workspace).verdict == "allow"], both
+    rng, words = random.Random(5), ["a", "b", "-f", "--all"]
+    pairs = {
+        f"prog{number}": [
+            f"Bash(prog{number} {' '.join(rng.choices([*words, '*', '*'], k=rng.randint(1, 3)))})" for _ in "ad"
+        ]
+        for number in range(int(os.environ.get("FUZZ_ROUNDS", 120)))
+    }
+    project.permissions(allow=[allow for allow, _ in pairs.values()], deny=[deny for _, deny in pairs.values()])
+    dead = re.findall(r"allow rule Bash\((\w+) [^)]*\) is dead", str(findings(project)))
+    workspace = load_config(project).workspace
+    for program in dead:
+        both = Policy(allow=pairs[program][0], deny=pairs[program][1])
+        commands = (" ".join((program, *rest)) for count in range(4) for rest in itertools.product(words, repeat=count))
+        assert not [each for each in commands if decision(each, both, workspace).verdict == "allow"], both
     assert dead
+
+
+def overlaps_and_comparisons(project, monkeypatch):
+    """What lint says of rules that cover others, and how many pairs it compared."""
+    covers, compared = Covering.covers, itertools.count()
+    monkeypatch.setattr(Covering, "covers", lambda *pair: next(compared) >= 0 and covers(*pair))
+    said = [each["message"] for each in diagnostics(project)]
+    return [message for message in said if re.match("(allow|deny) rule", message)], next(compared)
 
 
 def test_long_lists_are_not_compared_pair_by_pair(project, monkeypatch):
     shapes = ("Bash(git c{} *)", "Read(src/d{}/**)", "WebFetch(domain:h{}.a.test)", "mcp__db__t{}")
     allow, deny = ([shape.format(n) for shape in shapes for n in range(start, start + 100)] for start in (0, 99))
-    policy, covering, tried = Policy(allow=allow, deny=deny), covering_for(load_config(project)), []
-    covers = covering.covers
-    monkeypatch.setattr(covering, "covers", lambda *pair: tried.append(pair) or covers(*pair))
-    assert len([*overruled(policy, covering), *redundant(policy, covering)]) == len(shapes)
-    assert len(tried) < 1_000
+    project.permissions(allow=allow, deny=deny)
+    found, compared = overlaps_and_comparisons(project, monkeypatch)
+    assert len(found) == len(shapes) and 0 < compared < 1_000
 
 
 @pytest.mark.parametrize(
@@ -223,17 +248,12 @@ def test_what_an_agent_lists_and_can_never_call(project, fields, level, said, tr
 
 
 @pytest.mark.spec("R04")
-async def test_delegation_is_followed_through_other_agents(project):
+def test_delegation_is_followed_through_other_agents(project):
     project.write("capgraph.toml", '[roles]\nsubagent_banned = ["AskUserQuestion"]')
     project.agent("a", tools="Read, Agent(b)")
     project.agent("b", tools="Agent(c)")
     project.agent("c", tools="Write")
-    reach = await Reach.of(wire(load_config(project, trusted=True)))
-    reached = reach.delegations(reach.agent("a"))
-    assert [(each.path, [tool.name for tool in each.gains]) for each in reached] == [
-        (("b",), []),
-        (("b", "c"), ["Write"]),
-    ]
+    assert delegations(project, "a") == {("b",): [], ("b", "c"): ["Write"]}
 
 
 @pytest.mark.parametrize(
@@ -249,12 +269,9 @@ async def test_delegation_is_followed_through_other_agents(project):
 )
 def test_similar_rules_are_not_compared_pair_by_pair(project, monkeypatch, shape, dead):
     rules = [shape.format(number) for number in range(1000, 1300)]
-    policy = Policy(allow=[*rules[:150], dead], deny=[*rules[150:], shape.format(77)])
-    covering, compared = covering_for(load_config(project)), itertools.count()
-    covers = covering.covers
-    monkeypatch.setattr(covering, "covers", lambda *pair: next(compared) >= 0 and covers(*pair))
-    [found] = [*overruled(policy, covering), *redundant(policy, covering)]
-    assert f"allow rule {dead} is dead" in found.message and next(compared) < 3 * len(rules)
+    project.permissions(allow=[*rules[:150], dead], deny=[*rules[150:], shape.format(77)])
+    [found], compared = overlaps_and_comparisons(project, monkeypatch)
+    assert f"allow rule {dead} is dead" in found and 0 < compared < 3 * len(rules)
 
 
 @pytest.mark.parametrize(
@@ -268,12 +285,10 @@ def test_similar_rules_are_not_compared_pair_by_pair(project, monkeypatch, shape
         ({"disallowedTools": "Bash(rm -r *)"}, {"tools": "Bash", "disallowedTools": "Bash(rm *)"}, []),
     ],
 )
-async def test_delegating_gains_a_tool_whose_limits_are_wider(project, lead, worker, gained):
+def test_delegating_gains_a_tool_whose_limits_are_wider(project, lead, worker, gained):
     project.agent("lead", **lead)
     project.agent("worker", **worker)
-    reach = await Reach.of(wire(load_config(project, trusted=True)))
-    reached = reach.delegations(reach.agent("lead", "main"))
-    assert [tool.name for each in reached if each.path == ("worker",) for tool in each.gains] == gained
+    assert delegations(project, "lead")["worker",] == gained
 
 
 def test_an_untrusted_project_is_judged_and_none_of_its_servers_starts(project, tmp_path):
