@@ -97,7 +97,12 @@ def record(project):
     with closing(VectorCache("model")) as cache:
         cache.put("a tool's text", VECTOR)
     with GuardedServer() as server:
-        asyncio.run(login(ServerConfig(name="crm", transport="http", url=server.url), open_url=browse))
+        asyncio.run(
+            login(
+                ServerConfig(name="crm", transport="http", url=server.url),
+                open_url=lambda url: asyncio.run(browse(url)),
+            )
+        )
     return files | {
         "capgraph.snapshot.json": project.root / "capgraph.snapshot.json",
         "tokens.json": TokenFile(server.url).path,

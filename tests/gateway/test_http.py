@@ -5,12 +5,8 @@ import signal
 import socket
 
 import pytest
-from msgspec.structs import replace
 
-from capgraph.config.load import Config
-from capgraph.core.settings import GatewaySettings, Token
-from capgraph.gateway.access import Access, Address
-from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, events, over_http, text_of
+from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, audit_lines, events, over_http, text_of
 from tests.support.servers import ServerLog, definition, entry, until
 
 PLAIN = ("--tool-search", "off")
@@ -69,14 +65,24 @@ def test_tokens_that_wait_for_trust_do_not_leave_it_open(project, log):
     assert done.returncode == 2 and "`gateway.tokens` is not trusted yet" in done.stderr
 
 
-async def test_the_rules_off_loopback_without_listening(project):
-    tokens = {"alice": Token(agent="main", sha256=hashlib.sha256(ALICE.encode()).hexdigest())}
-    settings = GatewaySettings(tokens=tokens, allowed_hosts=("tools.example",))
-    access = Access(Address("0.0.0.0", 0), replace(Config.empty(project), gateway=settings), None)
-    hosts = ("Tools.Example:443", "192.0.2.7:8700", "other.example", "tools.example@other.example", "")
-    assert [access.admits_host(host) for host in hosts] == [True, True, False, False, False]
-    assert not access.admits_origin("http://localhost")
-    assert (await access.grant(f"bearer {ALICE}")).principal.name == "alice" and access.local_user is None
+async def test_the_rules_off_loopback(project, log):
+    """The gateway is told to listen on every interface, and its socket is bound to loopback all the same."""
+    project.write("capgraph.toml", f'[gateway]\nallowed_hosts = ["tools.example"]\n{TOKENS}')
+    patch = (
+        "import socket; bind = socket.socket.bind; socket.socket.bind = lambda self, _: bind(self, ('127.0.0.1', 0))"
+    )
+    async with (
+        over_http(project, *PLAIN, host="0.0.0.0", patch=patch) as served,
+        Posting(url := served.url.replace("0.0.0.0", "127.0.0.1")) as stranger,
+        Posting(url) as alice,
+    ):
+        alice.headers["authorization"] = f"bearer {ALICE}"
+        hosts = ("Tools.Example:443", "192.0.2.7:8700", "other.example", "tools.example@other.example", "")
+        assert [await status_of(alice, {"host": host}) for host in hosts] == [200, 200, 421, 421, 421]
+        assert await status_of(alice, {"origin": "http://localhost"}) == 403
+        assert await status_of(stranger) == 401
+        await alice.call("wiki__echo")
+    assert {line["principal"] for line in audit_lines(project)} == {"alice"}
 
 
 def test_a_port_in_use(project):

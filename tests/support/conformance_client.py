@@ -7,13 +7,15 @@ import asyncio
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 from urllib.parse import urljoin
 
 from capgraph.core.ports import ToolError
 from capgraph.core.settings import OAuthSettings, ServerConfig
-from capgraph.mcp.oauth import SECRET_VARIABLE, login
-from tests.support.http_servers import browse
+from tests.support.http_servers import log_in
 from tests.support.pools import context, running, status
+from tests.support.project import Project
 
 LOGINS = 3
 
@@ -38,27 +40,31 @@ async def use(config):
         return status(pool).state == "connected"
 
 
-def settings(scenario, url):
+def settings(scenario, url, given):
     """What a user would write under `oauth` for the scenarios that need it."""
     if scenario == "auth/basic-cimd":
-        return OAuthSettings(client_id="https://conformance-test.local/client-metadata.json")
+        return {"client_id": "https://conformance-test.local/client-metadata.json"}
     if scenario == "auth/2025-03-26-oauth-metadata-backcompat":
-        return OAuthSettings(metadata_url=urljoin(url, "/.well-known/oauth-authorization-server"))
-    return None
+        return {"metadata_url": urljoin(url, "/.well-known/oauth-authorization-server")}
+    return {"client_id": given["client_id"]} if "client_id" in given else {}
 
 
-async def main(url):
+async def main(url, project):
     given = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
     if "client_secret" in given:
-        os.environ[SECRET_VARIABLE] = given["client_secret"]
-    oauth = settings(os.environ.get("MCP_CONFORMANCE_SCENARIO"), url) or OAuthSettings(client_id=given.get("client_id"))
-    config = ServerConfig(name="suite", transport="http", url=url, oauth=oauth)
+        os.environ["MCP_CLIENT_SECRET"] = given["client_secret"]
+    oauth = settings(os.environ.get("MCP_CONFORMANCE_SCENARIO"), url, given)
+    keys = "".join(f'oauth.{key} = "{value}"\n' for key, value in oauth.items())
+    project.write("capgraph.toml", f'[mcp.suite]\nurl = "{url}"\n{keys}')
+    config = ServerConfig(name="suite", transport="http", url=url, oauth=OAuthSettings(**oauth))
     for _ in range(LOGINS):
         if await use(config):
             return
-        await login(config, open_url=browse, timeout=10)
+        if error := await log_in(project, "suite"):
+            sys.exit(error)
     sys.exit("the server keeps asking for a login")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[-1]))
+    with tempfile.TemporaryDirectory() as root:
+        asyncio.run(main(sys.argv[-1], Project(Path(root))))

@@ -83,9 +83,9 @@ async def _served(command, **streams):
 
 
 @asynccontextmanager
-async def over_http(project, *options, trust=True, port=0, patch=None):
+async def over_http(project, *options, trust=True, host="127.0.0.1", port=0, patch=None):
     """`patch` is Python to run in the gateway's process before it starts."""
-    command = project.command("serve", "--http", f"127.0.0.1:{port}", *options, trust=trust)
+    command = project.command("serve", "--http", f"{host}:{port}", *options, trust=trust)
     if patch:
         command[1:3] = "-c", f"{patch}; from capgraph.cli.main import main; main()"
     async with _served(command, stdin=DEVNULL) as served:

@@ -10,11 +10,13 @@ import sys
 import threading
 from contextlib import asynccontextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx2
 import uvicorn
 
+from tests.support.project import InProcess
 from tests.support.servers import definition, until
 
 
@@ -36,6 +38,13 @@ async def browse(url):
     """A user who opens the page and agrees."""
     async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
         await browser.get(url)
+
+
+async def log_in(project, server, *, browser=browse, trust=True):
+    """Run `capgraph login` in this process, with a user at the `browser`. Returns its error, which is empty if none."""
+    with mock.patch("webbrowser.open", lambda url: asyncio.run(browser(url))):
+        done = await asyncio.to_thread(InProcess(project.root).cli, "login", server, trust=trust)
+    return done.stderr if done.returncode else ""
 
 
 class GuardedServer(ThreadingHTTPServer):

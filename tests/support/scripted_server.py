@@ -3,10 +3,12 @@
 It shares no code with the SDK or with capgraph, and starts in a few hundredths of a second.
 """
 
+import fcntl
 import json
 import os
 import signal
 import sys
+import termios
 import threading
 import time
 
@@ -91,7 +93,8 @@ class Server:
             if self.script.get("mute"):
                 continue
             if method is None:
-                self.send(id=self.asking.pop(message["id"]), result=text(message.get("result") or message["error"]))
+                if call := self.asking.pop(str(message["id"]), None):
+                    self.send(id=call, result=text(message.get("result") or message["error"]))
             elif method == "notifications/cancelled":
                 self.log("cancelled", id=params["requestId"])
             elif method == "tools/call" and params["name"] == "sleep":
@@ -204,6 +207,14 @@ class Server:
 
     def tool_reply(self, id, params, result):
         return result
+
+    def tool_raw(self, id, params, output, cuts):
+        data = output.encode("latin-1").replace(b'"@ID"', b"%d" % id)
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+            sys.stdout.buffer.write(data[start:end])
+            sys.stdout.buffer.flush()
+            while end is not None and any(fcntl.ioctl(1, termios.FIONREAD, bytes(4))):  # so each is a read of its own
+                os.sched_yield()
 
     def tool_fail(self, id, params):
         return text("it failed", isError=True)

@@ -10,6 +10,7 @@
     echo(text)     sleep(seconds)   hang      die          fail (isError)      refuse (a JSON-RPC error)
     big(size)      flood(count)     image     environment  structured(**any)   progress(steps)
     change(tools)  reply(result)    elicit    write(path)  meta                touch(uri)
+    raw(output, cuts) prints that Latin-1 text in pieces, with the request's id in place of "@ID"
 
 The rest of the script:
 

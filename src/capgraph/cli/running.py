@@ -27,7 +27,7 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
             task.cancel()
 
         for number in _ENDING:
-            with suppress(NotImplementedError):  # Windows
+            with suppress(NotImplementedError, RuntimeError):  # Windows, or not the main thread
                 asyncio.get_running_loop().add_signal_handler(number, end, number)
         return await task
 

@@ -4,7 +4,6 @@ Importing this module imports the SDK.
 """
 
 import asyncio
-import inspect
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from capgraph.mcp.faults import Fault
 from capgraph.mcp.tokens import TokenFile
 
 SECRET_VARIABLE = "MCP_CLIENT_SECRET"
+LOGIN_SECONDS = 300
 
 _ADVICE = {"issuer_mismatch": ". If you trust that metadata, give its address as `oauth.authServerMetadataUrl`."}
 
@@ -27,10 +27,10 @@ class LoginError(CapgraphError):
     """No new tokens were stored. Any earlier ones are as they were."""
 
 
-async def login(config: ServerConfig, *, open_url: Callable[[str], object], timeout: float = 300) -> None:
+async def login(config: ServerConfig, *, open_url: Callable[[str], object]) -> None:
     """Have the user authorise us in a browser, and keep the tokens.
 
-    `open_url` is given the page to show. It may be a coroutine function, and may block.
+    `open_url` is given the page to show. It may block.
     """
     if config.held:
         raise LoginError(f"Server {config.name} is {config.held}: {config.held_reason} ({config.held_remedy})")
@@ -39,16 +39,14 @@ async def login(config: ServerConfig, *, open_url: Callable[[str], object], time
     if "authorization" in map(str.lower, config.headers):
         raise LoginError(f"Server {config.name} has an Authorization header. Remove it, or a login would go unused")
 
-    async def show(url: str) -> None:
-        if inspect.isawaitable(shown := await asyncio.to_thread(open_url, url)):
-            await shown
-
     try:
         challenge = None
         if wanted := TokenFile(config.url).wanted_scopes():
             asked = {"error": "insufficient_scope", "scope": " ".join(wanted)}
             challenge = sdk.Challenge(server_url=config.url, params=asked)
-        await sdk.authorize_in_browser(_auth(config), challenge, open_url=show, timeout=timeout)
+        await sdk.authorize_in_browser(
+            _auth(config), challenge, open_url=lambda url: asyncio.to_thread(open_url, url), timeout=LOGIN_SECONDS
+        )
     except sdk.PreRegistrationRequiredError as error:
         raise LoginError(
             f"{error.issuer} does not register clients by itself. Register one there, and give server "
