@@ -60,7 +60,7 @@ def test_links_inside_the_repository_are_followed_in_each_tree(project):
     commit(project.root)
     assert not effects_since(project)
     shared.agent("a", tools="Read, Write")
-    assert [(change.agent, change.tool) for change in since(project).changes] == [("a", "Write")]
+    assert [(each.agent, each.tool, each.effect) for each in since(project).changes] == [("a", "Write", "widens")]
     shared.write(".claude/settings.local.json", {"permissions": {"allow": ["Bash"]}})
     assert ("allow", "widens") in subjects(since(project))
 

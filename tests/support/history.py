@@ -33,7 +33,7 @@ def since(project):
 
 
 def effects_since(project):
-    """The word that starts each row of `diff HEAD`. Only the text gives it for tools as well as for settings."""
+    """The word that starts each row of `diff HEAD`."""
     text = diff(project, "HEAD").stdout
     effects = set(re.findall(r"(?m)^  (widens|narrows|changes)  ", text))
     assert bool(effects) != text.startswith("No capability changes"), text

@@ -50,10 +50,7 @@ def _as_json(found: Diff) -> Json:
         "ref": found.ref,
         "commit": found.commit,
         "widens": found.widens,
-        "changes": [
-            {"agent": change.agent, "tool": change.tool, "before": change.before, "after": change.after}
-            for change in found.tools
-        ],
+        "changes": found.tools,
         "settings": [asdict(change) | {"source": location(change.source)} for change in found.settings],
         "tokens": found.costs,
         "diagnostics": [diagnostic_json(diagnostic) for diagnostic in found.diagnostics],
