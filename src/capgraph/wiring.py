@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.toolset import standard_tools
+from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
+from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
-from capgraph.core.settings import Environment
 from capgraph.core.tools import Platform
-from capgraph.system.folders import this_platform
 
 if TYPE_CHECKING:
     from capgraph.config.snapshot import Snapshot
@@ -28,14 +27,13 @@ def wire(
     offline: bool = False,
     snapshot: Snapshot | None = None,
 ) -> Runtime:
-    environment = Environment(
-        platform=platform or this_platform(),
-        flags=config.flags,
-        interactive=interactive,
-        simple=simple,
-        search=config.search,
-        roles=config.roles,
-    )
-    runtime = Runtime(config, environment, offline=offline, snapshot=snapshot)
-    runtime.offer([*standard_tools(config, builtins), *tools])
+    setup = Setup.of(config, tools=tools, builtins=builtins, platform=platform, interactive=interactive, simple=simple)
+    runtime = Runtime(config, setup.environment, _spawn, offline=offline, snapshot=snapshot)
+    runtime.offer(setup.tools.values())
     return runtime
+
+
+async def _spawn(*arguments: Any) -> ToolResult:
+    from capgraph.agents.delegation import spawn  # the agent loop, which `check` never needs
+
+    return await spawn(*arguments)

@@ -17,6 +17,7 @@ from capgraph.agents.definitions import choose_role
 from capgraph.agents.graphs import NO_TOOLS, AgentGraph
 from capgraph.agents.records import ModeSet, Released, Turn, Waiting
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.team import Membership
 from capgraph.agents.tree import Tree
 from capgraph.assembly.servers import unavailable
 from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
@@ -24,8 +25,8 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph, plain_name
-from capgraph.core.messages import ToolCall, Usage
-from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, ToolError, User, Work
+from capgraph.core.messages import ToolCall, ToolResult, Usage
+from capgraph.core.ports import Approver, Elicitor, Sandbox, SpawnRequest, Tool, ToolError, User, Work
 from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.settings import Environment, Hook, Model
 from capgraph.core.tools import Catalogue
@@ -351,6 +352,14 @@ class Actor:
         from capgraph.agents.tasks import Tasks
 
         return Tasks(self.inbox, self.record)
+
+    @property
+    def team(self) -> Membership:
+        *_, lead = self.lineage()
+        return Membership(self.tree.team, (lead.id, lead.inbox.post), self.id, lead.record)
+
+    async def spawn(self, request: SpawnRequest, call_id: str, graph: ToolGraph) -> ToolResult:
+        return await self.runtime.spawn(self, request, call_id, graph)
 
     # Its transcript
 

@@ -12,9 +12,8 @@ from capgraph.core.calls import Paused
 from capgraph.core.events import AgentFinished, CallStarted, Event, Replied, Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolResult
-from capgraph.core.ports import ToolError
+from capgraph.core.ports import SpawnRequest, ToolError
 from capgraph.core.tools import ServerStatus
-from capgraph.tools.coordination import Spawn
 
 _MAX_TURNS = 200
 """For a fork, and for a child whose definition sets none."""
@@ -26,7 +25,7 @@ last message is all that it will see.
 """
 
 
-async def spawn(parent: Actor, request: Spawn, call_id: str, graph: ToolGraph) -> ToolResult:
+async def spawn(parent: Actor, request: SpawnRequest, call_id: str, graph: ToolGraph) -> ToolResult:
     """The policy has allowed the spawn. `graph` is the one that the parent was sent in the turn of this call."""
     role = parent.context.role_for(Spawns(request.agent_type, request.background, request.name))
     if role == "fork" and (why := _cannot_fork(parent, request)):
@@ -54,7 +53,7 @@ async def spawn(parent: Actor, request: Spawn, call_id: str, graph: ToolGraph) -
     return ToolResult.of(f"{what} is running in the background as task {child.id}. You will be told what it reports.")
 
 
-def _cannot_fork(parent: Actor, request: Spawn) -> str | None:
+def _cannot_fork(parent: Actor, request: SpawnRequest) -> str | None:
     if parent.thread is None:
         return "there is no conversation to fork, as capgraph does not run this agent's loop"
     if parent.tree.models.named(request.model, parent=parent.model).id != parent.model.id:
@@ -65,7 +64,7 @@ def _cannot_fork(parent: Actor, request: Spawn) -> str | None:
 class _Job:
     """What one Agent call runs, in the foreground or as a background task."""
 
-    def __init__(self, actor: Actor, request: Spawn, loop: AgentLoop, prompt: str | None) -> None:
+    def __init__(self, actor: Actor, request: SpawnRequest, loop: AgentLoop, prompt: str | None) -> None:
         self._actor = actor
         self._request = request
         self._loop = loop
@@ -73,7 +72,7 @@ class _Job:
         self._idle = False
 
     @classmethod
-    async def open(cls, actor: Actor, request: Spawn, paused_as: str | None) -> "_Job":
+    async def open(cls, actor: Actor, request: SpawnRequest, paused_as: str | None) -> "_Job":
         """Connect the child's servers and begin its conversation. A failure leaves nothing behind."""
         actor.tree.models.provider(actor.model)  # fails without a model, before any server starts
         await actor.open()

@@ -5,31 +5,15 @@ from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
-from capgraph.assembly.assemble import assemble
+from capgraph.agents.setup import NO_TOOLS, graph_of
 from capgraph.assembly.deferral import load
 from capgraph.core.graph import ToolGraph
 from capgraph.core.tools import Catalogue
-from capgraph.policy.conditional_rules import policy_for_visibility
 from capgraph.policy.context import AgentContext
 
-NO_TOOLS = Catalogue()
+__all__ = ["NO_TOOLS", "AgentGraph", "SharedGraphs", "graph_of"]
+
 _KEPT = 16
-
-
-def graph_of(
-    context: AgentContext, catalogue: Catalogue, own: Catalogue = NO_TOOLS, *, deferring: bool = False
-) -> ToolGraph:
-    """The graph with nothing loaded. `own` holds the tools of the agent's inline servers."""
-    environment = replace(context.environment, abilities=context.model.abilities)
-    return assemble(
-        catalogue,
-        environment,
-        policy_for_visibility(context),
-        context.definition,
-        context.launch,
-        own=own,
-        deferring=deferring,
-    )
 
 
 class SharedGraphs:

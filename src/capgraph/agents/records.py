@@ -7,9 +7,9 @@ from msgspec import Struct, field
 
 from capgraph.core.agents import Role
 from capgraph.core.messages import Answer, ToolCall, ToolResult
+from capgraph.core.ports import TaskStatus
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ModelSettings, ProviderName
-from capgraph.tools.coordination import Status
 
 INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
@@ -68,7 +68,7 @@ class SharedTask(Struct, frozen=True, tag="shared_task"):
     id: str
     subject: str
     description: str
-    status: Status = "pending"
+    status: TaskStatus = "pending"
     owner: str | None = None
 
 

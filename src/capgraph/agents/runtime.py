@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,6 +19,7 @@ from capgraph.core.agents import MAIN, AgentDefinition
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
+from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment, ServerConfig
@@ -53,12 +54,19 @@ class Runtime:
     """Nothing is started or imported before it is needed, so that `check` and `hook` stay quick."""
 
     def __init__(
-        self, config: Config, environment: Environment, *, offline: bool = False, snapshot: Snapshot | None = None
+        self,
+        config: Config,
+        environment: Environment,
+        spawn: Callable[..., Awaitable[ToolResult]],
+        *,
+        offline: bool = False,
+        snapshot: Snapshot | None = None,
     ) -> None:
         """A `snapshot` takes the place of the configured file."""
         self.id = os.urandom(6).hex()
         self.config = config
         self.environment = environment
+        self.spawn = spawn
         self.approver: Approver | None = None
         self.background_approver: Approver | None = None
         self.user: User | None = None

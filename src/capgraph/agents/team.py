@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from capgraph.agents.records import SharedTask
-from capgraph.core.ports import ToolError
-from capgraph.tools.coordination import Status
+from capgraph.core.ports import TaskStatus, ToolError
 
 Post = Callable[[str], None]
 """Puts a message in one member's inbox."""
@@ -75,7 +74,7 @@ class Membership:
     def listing(self) -> str:
         return "\n".join(map(_describe, self._team.tasks.values())) or "There are no tasks."
 
-    def update(self, task_id: str, status: Status) -> str:
+    def update(self, task_id: str, status: TaskStatus) -> str:
         task = self._team.tasks.get(task_id)
         if task is None:
             raise ToolError(f"There is no task {task_id}. TaskList shows them.")

@@ -5,12 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import msgspec
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.options import Options, servers_of
+from capgraph.cli.options import Options
 from capgraph.cli.output import (
     FAILED,
     STATUS_OF,
@@ -53,30 +51,29 @@ def answer(options: Options, tool: str, text: str, *, as_json: bool = False) -> 
 
 
 def judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
-    runtime = options.runtime()
+    """With `lenient`, a question that cannot be read is denied, and does not end the command."""
+    setup = options.setup()
 
-    def verdict(actor: Actor, question: ProposedCall) -> Decision:
+    def verdict(view: prepare.AgentView, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
         try:
-            return prepare.check(actor.view, actor.graph.wire_name(question.tool), given)
+            return prepare.check(view, view.graph.wire_name(question.tool), given)
         except CapgraphError as error:
             if not lenient:
                 raise
             return Decision("deny", (Reason(question.tool, "deny", str(error)),))
 
-    async def with_servers(names: set[str]) -> list[Decision]:
-        async with options.opened(runtime, only=names) as actor:
-            return [verdict(actor, question) for question in questions]
-
     named = [_innermost(question.tool, question.input) for question in questions]
-    if any(name.startswith("mcp__") for name in named):
-        from capgraph.cli.running import run_async
+    if not any(name.startswith("mcp__") for name in named):  # no server bears on a built-in's verdict
+        setup = setup.without_servers()
+        if not (options.principal or setup.config.policy.quotas):
+            options.print_relevant(setup.diagnostics, servers=())
+            view = setup.view(options.context(setup))
+            return [verdict(view, question) for question in questions]
 
-        return run_async(with_servers(servers_of(runtime, named)))
-    runtime.reconfigure(msgspec.structs.replace(runtime.config, servers=()))  # no server bears on a built-in's verdict
-    options.print_relevant(runtime.diagnostics, servers=())
-    actor = options.actor(runtime)
-    return [verdict(actor, question) for question in questions]
+    from capgraph.cli.inspection import with_view  # servers and the store, which most checks do without
+
+    return with_view(options, setup, named, lambda view: [verdict(view, question) for question in questions])
 
 
 def _innermost(tool: str, given: object) -> str:

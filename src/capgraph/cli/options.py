@@ -7,16 +7,18 @@ from msgspec import Struct
 
 from capgraph.agents.actor import Actor, actor_for
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.setup import Setup
 from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
 from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, configure, load_config
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import Diagnostic, Topic
-from capgraph.core.facts import Effects, Principal
+from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Mode
 from capgraph.core.tools import Platform
+from capgraph.policy.context import AgentContext
 from capgraph.wiring import wire
 
 _SURE_PREFIX = 20
@@ -65,6 +67,21 @@ class Options(Struct, frozen=True):
     def as_written(self, config: Config) -> Config:
         """The configuration as if the project were trusted. Use it to inspect, never to run anything."""
         return load_config(self.project.root, self.overrides, trusted=True) if config.trust.pending else config
+
+    def setup(self, config: Config | None = None, *, builtins: bool = True) -> Setup:
+        config, interactive = config or self.config(), not self.headless
+        return Setup.of(config, builtins=builtins, platform=self.platform, interactive=interactive, simple=self.simple)
+
+    @property
+    def acting_for(self) -> Principal | None:
+        return Principal(self.principal or "", self.groups) if self.principal or self.groups else None
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(cwd=self.project.start, labels={label: f"--label {label}" for label in self.labels})
+
+    def context(self, setup: Setup) -> AgentContext:
+        return setup.agent(self.agent, self.role, self.mode, principal=self.acting_for, facts=self.facts)
 
     def runtime(self, config: Config | None = None, *, builtins: bool = True) -> Runtime:
         return wire(
@@ -130,11 +147,11 @@ class Options(Struct, frozen=True):
             await runtime.aclose()
 
 
-def servers_of(runtime: Runtime, tools: Iterable[str]) -> set[str]:
+def servers_of(setup: Setup | Runtime, tools: Iterable[str]) -> set[str]:
     """The servers that might offer tools of these names."""
     names = set(map(plain_name, tools))
     return {
         server.name
-        for server in runtime.config.servers
+        for server in setup.config.servers
         if any(name.startswith(prefix_of(server.name)[:_SURE_PREFIX]) for name in names)
     }

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -134,6 +134,40 @@ Work = Callable[[Callable[[str], None]], Awaitable[ToolResult]]
 """What a background task does. It is handed a function that takes its output."""
 
 
+class BackgroundTasks(Protocol):
+    """The commands and agents that one agent runs in the background."""
+
+    async def output(self, task_id: str, wait: float) -> ToolResult: ...
+
+    async def stop(self, task_id: str) -> ToolResult: ...
+
+
+class SpawnRequest(Struct, frozen=True):
+    """What an Agent call asks for."""
+
+    description: str
+    prompt: str
+    agent_type: str
+    model: str | None = None
+    background: bool = False
+    name: str | None = None
+
+
+TaskStatus = Literal["pending", "in_progress", "completed"]
+
+
+class TeamMember(Protocol):
+    """A team, as one of its members acts on it. Each method gives the text of the result."""
+
+    def send(self, to: str, message: str) -> str: ...
+
+    def create(self, subject: str, description: str) -> str: ...
+
+    def listing(self) -> str: ...
+
+    def update(self, task_id: str, status: TaskStatus) -> str: ...
+
+
 class InputContext(Protocol):
     """What a tool may use to read its input. `check` has this too, so nothing in it needs a live agent."""
 
@@ -196,6 +230,15 @@ class Context(InputContext, Protocol):
 
     @property
     def elicitor(self) -> Elicitor | None: ...
+
+    @property
+    def tasks(self) -> BackgroundTasks: ...
+
+    @property
+    def team(self) -> TeamMember: ...
+
+    async def spawn(self, request: SpawnRequest) -> ToolResult:
+        """Start a child agent. Gives its report, or its task id if it runs in the background."""
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None: ...
 

@@ -16,7 +16,8 @@ from capgraph.core.calls import Outcome, PreparedCall
 from capgraph.core.events import CallProgress, Event
 from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph
-from capgraph.core.ports import Approver, Elicitor, Sandbox, Tool, User, Work
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Approver, BackgroundTasks, Elicitor, Sandbox, SpawnRequest, TeamMember, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Reason, Rule
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json
@@ -69,6 +70,14 @@ class Caller(Protocol):
 
     @property
     def spill_folder(self) -> str: ...
+
+    @property
+    def tasks(self) -> BackgroundTasks: ...
+
+    @property
+    def team(self) -> TeamMember: ...
+
+    async def spawn(self, request: SpawnRequest, call_id: str, graph: ToolGraph) -> ToolResult: ...
 
     def resolve(self, name: str) -> Tool | None: ...
 
@@ -214,6 +223,17 @@ class CallContext:
     @property
     def elicitor(self) -> Elicitor | None:
         return self.options.elicitor
+
+    @property
+    def tasks(self) -> BackgroundTasks:
+        return self.caller.tasks
+
+    @property
+    def team(self) -> TeamMember:
+        return self.caller.team
+
+    async def spawn(self, request: SpawnRequest) -> ToolResult:
+        return await self.caller.spawn(request, self.call_id, self.graph)
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:
         event = CallProgress(self.caller.id, self.call_id, message, done, total)

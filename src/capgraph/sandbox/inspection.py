@@ -64,7 +64,7 @@ class SandboxInspector:
         *,
         agent: AgentDefinition = MAIN,
         read_only: bool = False,
-        session: str | None = None,
+        session: SandboxSession | str | None = None,
         relocates: bool = True,
     ) -> Self:
         """Raises `ToolError` when no backend works. Without `relocates`, file tools see only the real /tmp."""
@@ -73,7 +73,8 @@ class SandboxInspector:
         except BackendUnavailable as error:
             raise ToolError(f"The sandbox is on, but cannot run here. {error}") from None
         boundary = Boundary(settings, workspace, policy, agent.disallowed, read_only=read_only)
-        return cls(boundary, backend, SandboxSession(workspace.root, session), Forest(), relocates=relocates)
+        session = session if isinstance(session, SandboxSession) else SandboxSession(workspace.root, session)
+        return cls(boundary, backend, session, Forest(), relocates=relocates)
 
     def close(self) -> None:
         self.forest.close()

@@ -11,7 +11,19 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Tool, ToolError
 from capgraph.core.settings import SearchSettings
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json, ToolInfo, ToolSpec
-from capgraph.tools.coordination import AskUserQuestion, EnterPlanMode, ExitPlanMode, TodoWrite
+from capgraph.tools.coordination import (
+    AgentTool,
+    AskUserQuestion,
+    EnterPlanMode,
+    ExitPlanMode,
+    SendMessage,
+    TaskCreate,
+    TaskList,
+    TaskOutput,
+    TaskStop,
+    TaskUpdate,
+    TodoWrite,
+)
 from capgraph.tools.inputs import (
     READ_LINES,
     Url,
@@ -41,6 +53,7 @@ MAX_RESULTS = 50
 def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:
     """The tools of every platform: assembly does the gating. `programs` is the user's `[programs.NAME]` tables."""
     return [
+        AgentTool(),
         AskUserQuestion(),
         Bash(programs),
         _FileWriter(_EDIT),
@@ -51,6 +64,12 @@ def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:
         _FileWriter(_NOTEBOOK_EDIT),
         PowerShell(),
         _FileReader(_READ),
+        SendMessage(),
+        TaskCreate(),
+        TaskList(),
+        TaskOutput(),
+        TaskStop(),
+        TaskUpdate(),
         TodoWrite(),
         _WebFetch(_WEB_FETCH),
         _FileWriter(_WRITE),

@@ -4,15 +4,13 @@ They reach other agents through ports, so no tool imports the agent loop. Only t
 thread, ends plan mode.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, Protocol, get_args
-
-from msgspec import Struct
+from collections.abc import Sequence
+from typing import get_args
 
 from capgraph.core.actions import Action, Spawns
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
-from capgraph.core.ports import Context, InputContext, Question, Tool, ToolError
+from capgraph.core.ports import Context, InputContext, Question, SpawnRequest, TaskStatus, Tool, ToolError
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.tools.inputs import array, boolean, choice, fields, integer, string, without_nulls
 
@@ -149,25 +147,10 @@ _AGENT_INPUT = fields(
 )
 
 
-class Spawn(Struct, frozen=True):
-    description: str
-    prompt: str
-    agent_type: str
-    model: str | None = None
-    background: bool = False
-    name: str | None = None
-
-
-Spawner = Callable[[Spawn, Context], Awaitable[ToolResult]]
-
-
 class AgentTool(Tool):
     info = ToolInfo(
         spec=ToolSpec("Agent", _AGENT_DESCRIPTION, _AGENT_INPUT), access="actions", main_field="subagent_type"
     )
-
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
 
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments) | {"subagent_type": arguments.get("subagent_type") or DEFAULT_TYPE}
@@ -179,7 +162,7 @@ class AgentTool(Tool):
         return True
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        request = Spawn(
+        request = SpawnRequest(
             arguments["description"],
             arguments["prompt"],
             arguments["subagent_type"],
@@ -187,7 +170,7 @@ class AgentTool(Tool):
             arguments.get("run_in_background", False),
             arguments.get("name"),
         )
-        return await self._spawner(request, context)
+        return await context.spawn(request)
 
 
 _TASK_ID = string("The id that starting it gave.")
@@ -195,20 +178,7 @@ _DEFAULT_WAIT_MS = 30_000
 _LONGEST_WAIT_MS = 600_000
 
 
-class Background(Protocol):
-    """The background tasks of one agent."""
-
-    async def output(self, task_id: str, wait: float) -> ToolResult: ...
-
-    async def stop(self, task_id: str) -> ToolResult: ...
-
-
-class _TaskTool(Tool):
-    def __init__(self, background_of: Callable[[Context], Background]) -> None:
-        self._background_of = background_of
-
-
-class TaskOutput(_TaskTool):
+class TaskOutput(Tool):
     info = ToolInfo(
         spec=ToolSpec(
             "TaskOutput",
@@ -228,10 +198,10 @@ class TaskOutput(_TaskTool):
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         timeout = min(arguments.get("timeout", _DEFAULT_WAIT_MS), _LONGEST_WAIT_MS)
         wait = timeout / 1000 if arguments.get("block", True) else 0
-        return await self._background_of(context).output(arguments["task_id"], wait)
+        return await context.tasks.output(arguments["task_id"], wait)
 
 
-class TaskStop(_TaskTool):
+class TaskStop(Tool):
     info = ToolInfo(
         spec=ToolSpec(
             "TaskStop",
@@ -243,22 +213,7 @@ class TaskStop(_TaskTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return await self._background_of(context).stop(arguments["task_id"])
-
-
-Status = Literal["pending", "in_progress", "completed"]
-
-
-class Member(Protocol):
-    """A team, as one of its members acts on it. Each method gives the text of the result."""
-
-    def send(self, to: str, message: str) -> str: ...
-
-    def create(self, subject: str, description: str) -> str: ...
-
-    def listing(self) -> str: ...
-
-    def update(self, task_id: str, status: Status) -> str: ...
+        return await context.tasks.stop(arguments["task_id"])
 
 
 def _team_tool(name: str, description: str, schema: Json, *, defer: bool) -> ToolInfo:
@@ -271,12 +226,7 @@ def _team_tool(name: str, description: str, schema: Json, *, defer: bool) -> Too
     )
 
 
-class _TeamTool(Tool):
-    def __init__(self, member_of: Callable[[Context], Member]) -> None:
-        self._member_of = member_of
-
-
-class SendMessage(_TeamTool):
+class SendMessage(Tool):
     info = _team_tool(
         "SendMessage",
         "Send a message to another member of the team. An idle teammate wakes up to read it.",
@@ -290,10 +240,10 @@ class SendMessage(_TeamTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context).send(arguments["to"], arguments["message"]))
+        return ToolResult.of(context.team.send(arguments["to"], arguments["message"]))
 
 
-class TaskCreate(_TeamTool):
+class TaskCreate(Tool):
     info = _team_tool(
         "TaskCreate",
         "Add a task to the team's shared list, for any member to claim.",
@@ -306,23 +256,22 @@ class TaskCreate(_TeamTool):
     )
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        member = self._member_of(context)
-        return ToolResult.of(member.create(arguments["subject"], arguments.get("description", "")))
+        return ToolResult.of(context.team.create(arguments["subject"], arguments.get("description", "")))
 
 
-class TaskList(_TeamTool):
+class TaskList(Tool):
     info = _team_tool("TaskList", "Show the team's shared tasks, each with its status and owner.", fields(), defer=True)
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context).listing())
+        return ToolResult.of(context.team.listing())
 
 
-class TaskUpdate(_TeamTool):
+class TaskUpdate(Tool):
     info = _team_tool(
         "TaskUpdate",
         "Claim a shared task (in_progress), finish it (completed) or give it back (pending). Claiming fails if "
         "another member holds it.",
-        fields("task_id", "status", task_id=string("As TaskList shows it."), status=choice(*get_args(Status))),
+        fields("task_id", "status", task_id=string("As TaskList shows it."), status=choice(*get_args(TaskStatus))),
         defer=True,
     )
 
@@ -332,4 +281,4 @@ class TaskUpdate(_TeamTool):
         return arguments if task_id is None else {**arguments, "task_id": str(task_id)}
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
-        return ToolResult.of(self._member_of(context).update(arguments["task_id"], arguments["status"]))
+        return ToolResult.of(context.team.update(arguments["task_id"], arguments["status"]))
