@@ -34,7 +34,7 @@ def hook(project, home, tmp_path, monkeypatch):
         verdict = (
             json.loads(done.stdout)["hookSpecificOutput"]["permissionDecision"] if done.stdout else done.returncode
         )
-        return verdict, "itself" if "capgraph.hosts.judging" in done.stderr else "resident"
+        return verdict, "itself" if "capgraph.hosts.judgement" in done.stderr else "resident"
 
     def residents():
         return [each for each in psutil.process_iter(["cmdline"]) if str(home) in " ".join(each.info["cmdline"] or ())]

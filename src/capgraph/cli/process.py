@@ -110,7 +110,7 @@ def _run_as_hook() -> None:
 def hosted_status() -> int:
     """Run the hook, or the command of a ticket, in this process, to the end of its output."""
     if _is_ticket():
-        from capgraph.hosts.confined import main
+        from capgraph.hosts.exec import main
 
         return main(*sys.argv[3:])
     if sys.stdout is None:

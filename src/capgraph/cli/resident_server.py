@@ -19,7 +19,7 @@ _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more it has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
     *(
-        "capgraph.hosts.confined",
+        "capgraph.hosts.exec",
         "capgraph.sandbox.supervision",
         "capgraph.sandbox.run.server",
         "capgraph.sandbox.run.proxy",

@@ -1,13 +1,15 @@
-"""The policy inside another product's agent: Claude Code, Codex, Gemini CLI or OpenCode.
+"""The policy inside another product's agent, which we call a host: Claude Code, Codex, Gemini CLI or OpenCode.
 
-A host runs `capgraph hook` around each tool call, and then runs the call itself.
+A host runs `capgraph hook` before and after each tool call, and runs the call itself. For one event:
 
-    the host's module   turns its JSON into a `HostEvent`, and its tool into calls of ours     `claude`, `codex`, ...
-    judging             prepares and decides those, as for any other call                      `judging`
-    the hook            settles an ask, counts, logs and takes a checkpoint                    `hook`, `undoing`
-    rewriting           sends a command to `capgraph exec`, and a search past denied files     `commands`, `searches`
-    the host's module   words the `HookAnswer` in the terms that this host really honours
+1. The host's module (`claude`, `codex`, ...) reads its JSON as a `HostEvent`, and translates its tool into ours.
+2. `judgement` prepares and decides that call like any other.
+3. `hook` does what the executor would: it settles an ask, counts quotas, takes a checkpoint and writes the audit line.
+4. `rewrite` replaces a shell command with `capgraph exec --call`, which the host then runs. `exec` confines it.
+5. The host's module words the `HookAnswer` in the terms that this host really honours.
 
-`tickets` carries a judged command to `confined`, which runs it. `install` writes the hosts' own config files. To add a
-host, write one module with a `Host` record, and name it in `registry`.
+`install` puts the hook and the gateway into the hosts' own files, which `settings` knows how to read and edit.
+`migration` moves their servers and rules into the policy. Every change goes through `edits`, and can be reverted.
+
+To add a host, write one module with a `Host` record, and name it in `registry`.
 """

@@ -1,15 +1,16 @@
 """Answering one event of a host: all that the executor does around a call, in a process that ends before it runs.
 
-Before a call the hook judges it, settles an ask, takes a checkpoint and writes the audit line. The next process knows
-nothing of that, so what the end of the call needs waits in the store as a `_Started`.
+Before a call the hook judges it, settles an ask, takes a checkpoint and writes the audit line. The event after the call
+reaches another process, so what that process needs waits in the store as a `_StartedCall`.
 """
 
 import os
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
@@ -28,16 +29,13 @@ from capgraph.core.rules import Decision, Verdict
 from capgraph.core.tables import UNTRUSTED
 from capgraph.core.text import encodable, flattened, some
 from capgraph.core.tools import Json
+from capgraph.core.workspace import Workspace
 from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notice
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.history import History, hand_over
-from capgraph.hosts import searches, tickets, undoing
-from capgraph.hosts.commands import HostShell
 from capgraph.hosts.host import HookAnswer, Host, HostEvent
-from capgraph.hosts.judging import Judgement, is_for_gateway, judge
-from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.tickets import HookOptions, Ticket
-from capgraph.hosts.undoing import PlannedChange
+from capgraph.hosts.judgement import Judgement, PlannedChange, SearchFilter, is_for_gateway, judge
+from capgraph.hosts.rewrite import HookOptions, HostShell, original_command
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.decide import answered, decide, suggest_rules
 from capgraph.policy.judges.check import CallCheck
@@ -46,6 +44,9 @@ from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.coverage import paths_changed_by
 
+if TYPE_CHECKING:
+    from capgraph.undo.checkpoints import Checkpoints
+
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
 _OUTCOMES: dict[Verdict, AuditOutcome] = {"allow": "allowed", "ask": "pending", "deny": "refused"}
@@ -53,7 +54,7 @@ _OUTCOMES: dict[Verdict, AuditOutcome] = {"allow": "allowed", "ask": "pending", 
 
 def respond(host: Host, data: Json, options: HookOptions) -> Json:
     """The reply to one event. Raises `CapgraphError` when the call cannot be judged, which must block it."""
-    event = _event_of(host, data)
+    event = _read_event(host, data)
     if options.root is None and not os.path.isdir(event.project):
         raise CapgraphError(f"the project's folder {event.project} does not exist. Pass -C DIR.")
     options = replace(options, root=options.root or os.path.realpath(find_root(event.project)))
@@ -61,10 +62,11 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
     if data.get("host") == "capgraph":
         return host.reply(event, _under_capgraph(host, event, config))
     with closing(EventHandler(host, event, config, options)) as hook:
-        return host.reply(event, {"prompt": hook.prompt, "before": hook.before, "after": hook.after}[event.moment]())
+        handle = {"prompt": hook.start_turn, "before": hook.before_call, "after": hook.after_call}[event.moment]
+        return host.reply(event, handle())
 
 
-def _event_of(host: Host, data: Json) -> HostEvent:
+def _read_event(host: Host, data: Json) -> HostEvent:
     first = next(name for name, moment in host.events.items() if moment == "before")
     name = data.get("hook_event_name", first)
     if not isinstance(name, str) or name not in host.events:
@@ -79,12 +81,15 @@ def _event_of(host: Host, data: Json) -> HostEvent:
     if event.moment != "prompt" and not (event.tool.strip() and "tool_input" in data):
         raise CapgraphError(f"the event lacks tool_name or tool_input. One looks like {EXAMPLE}.")
     if isinstance(command := event.input.get("command"), str) and event.tool in host.tools:
-        return replace(event, input=event.input | {"command": tickets.original(command)})
+        return replace(event, input=event.input | {"command": original_command(command)})
     return event
 
 
 def _under_capgraph(host: Host, event: HostEvent, config: Config) -> HookAnswer:
-    """capgraph reads Claude Code's settings, so it runs this hook too. It knows more than we do, but for our denies."""
+    """capgraph's own executor runs the hooks in Claude Code's settings, including this one.
+
+    The executor judges the call with more knowledge, so only a deny rule counts here, such as one from `hook --deny`.
+    """
     if event.moment != "before":
         return HookAnswer()
     decision = judge(host, event, config, Facts(cwd=event.cwd or None), confines=False).decision
@@ -94,37 +99,36 @@ def _under_capgraph(host: Host, event: HostEvent, config: Config) -> HookAnswer:
     return HookAnswer()
 
 
-class _Started(Struct, frozen=True):
+class _StartedCall(Struct, frozen=True):
     step: str | None = None
-    """The checkpoint that it began."""
+    """The undo step that was begun for the call."""
     asked: Decision | None = None
     """What the host was told to ask. If the call ends, someone approved it."""
 
 
 class EventHandler:
-    """One event, with the project's store and log."""
+    """One event, with the project's store and audit log. `exec` makes one too, from the event in a command's ticket."""
 
     def __init__(self, host: Host, event: HostEvent, config: Config, options: HookOptions) -> None:
         self._host, self._event, self._config, self._options = host, event, config, options
         root = config.workspace.root
         self._store = Store(root, config.store_url, config.store.prefix)
         self._audit = AuditLog(project_folder(root, "audit.jsonl"))
-        self._started = self._store.table("host_calls", _Started)
+        self._started = self._store.table("host_calls", _StartedCall)
         self._turns = self._store.table("host_turns", tuple[str, str])
         """The id and the label of each conversation's latest turn, whose calls are undone together."""
         self._conversation = event.conversation
         self._history = History(self._store, event.conversation) if config.policy.uses_history else None
         self._shell = HostShell(host, event, config)
-
-    @classmethod
-    def of_ticket(cls, ticket: Ticket, config: Config) -> "EventHandler":
-        return cls(HOSTS[ticket.event.host], ticket.event, config, ticket.options)
+        self._undo = UndoSteps(config.workspace)
 
     def close(self) -> None:
         self._store.close()
         self._audit.close()
 
-    def prompt(self) -> HookAnswer:
+    # The host's events
+
+    def start_turn(self) -> HookAnswer:
         label = Redactor(os.environ).text(f'the turn "{self._event.text[:1000]}"')
         self._turns.put(self._conversation, (os.urandom(6).hex(), label), time.time() + _KEPT_SECONDS)
         # Claude Code also sends a background agent's report as a prompt, inside a tag.
@@ -132,7 +136,7 @@ class EventHandler:
             self._history.vouch(self._event.text)
         return HookAnswer()
 
-    def before(self) -> HookAnswer:
+    def before_call(self) -> HookAnswer:
         if self._event.parent_id and self._started.get(self._key):  # the same call, announced a second time
             return HookAnswer()
         judged = self._judged
@@ -149,44 +153,49 @@ class EventHandler:
             return HookAnswer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
         change = self._change()
         changes = self._changed_input(change)
-        step = None if judged.sandboxed else undoing.begin(self._config.workspace, change)  # `exec` takes its own
-        started = _Started(step, decision if decision.verdict == "ask" else None)
-        if started != _Started() or self._event.tool == "apply_patch":  # a write is a fifth of the hook's work
+        step = None if judged.sandboxed else self._undo.begin(change)  # or else `exec` takes the checkpoint
+        started = _StartedCall(step, decision if decision.verdict == "ask" else None)
+        # Writing to the store is a fifth of the hook's work, so skip it when the next event will need nothing.
+        if started != _StartedCall() or self._event.tool == "apply_patch":
             self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
         return HookAnswer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
 
-    def start(self) -> None:
-        """Count a command that the host's user has approved."""
+    def after_call(self) -> HookAnswer:
+        event = self._event
+        started = self._started.get(self._key) and self._started.take(self._key)  # `get` takes no write lock
+        self._undo.end(started.step if started else None)
+        with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
+            if not is_for_gateway(event) and (started or self._judged.decision):
+                self._record_end(started.asked if started else None)
+        # Only a search is judged again, since what any other call has changed may alter its verdict.
+        split = None if event.failed else self._host.matches.get(event.tool)
+        if split and (search := SearchFilter(self._judged)).is_needed:
+            return HookAnswer(found=search.screened(split(event.text)))
+        return HookAnswer()
+
+    # What `exec` needs while it runs a rewritten command
+
+    def sandbox_policy(self) -> Policy:
+        return policy_for_sandbox(self._judged.context)
+
+    def count_approved(self) -> None:
+        """Count a command against the quotas, now that the host's user has approved it."""
         if refusal := self._admit(self._judged.call):
             raise CapgraphError(str(refusal))
 
-    def meanwhile(self, action: Action) -> Decision:
+    def decide_late(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
         call, context = replace(self._judged.call, late=action), self._judged.context
         decision = decide(call, self._history.recall(call, context) if self._history else context)
         decision, waits = self._settle(call, decision, can_ask=False)
         return answered(decision, allowed=False, why=how_to_allow(waits)) if waits else decision
 
-    def fetched_from(self, hosts: Sequence[str]) -> None:
-        """A script can connect to an allowed host without its command saying so."""
+    def label_fetch(self, hosts: Sequence[str]) -> None:
+        """Mark the conversation untrusted: a script can connect to an allowed host without its command saying so."""
         if self._history:
             self._history.label({UNTRUSTED: f"a command that fetched from {some(hosts)}"})
 
-    def after(self) -> HookAnswer:
-        started = self._started.get(self._key) and self._started.take(self._key)  # reading takes no write lock
-        undoing.end(self._config.workspace, started.step if started else None)
-        with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
-            if not is_for_gateway(self._event) and (started or self._judged.decision):
-                self._record_end(started.asked if started else None)
-        event = self._event
-        # Only a search is judged again, since what a call has changed may alter the reading of any other.
-        if (
-            (split := self._host.matches.get(event.tool))
-            and not event.failed
-            and searches.reaches_withheld(self._judged)
-        ):
-            return HookAnswer(found=searches.screened(self._judged, split(event.text)))
-        return HookAnswer()
+    # Settling and recording
 
     def _record_end(self, asked: Decision | None) -> None:
         event = self._event
@@ -201,9 +210,8 @@ class EventHandler:
     def _pass_to_gateway(self) -> HookAnswer:
         if self._history:
             hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
-        return HookAnswer(
-            None if self._judged.context.launch.refuses_writes else "allow", "capgraph: the gateway decides"
-        )
+        is_planning = self._judged.context.launch.refuses_writes  # which the gateway cannot know, so allow nothing
+        return HookAnswer(None if is_planning else "allow", "capgraph: the gateway decides")
 
     def _settle(
         self, call: PreparedCall, decision: Decision, *, can_ask: bool
@@ -217,7 +225,7 @@ class EventHandler:
                 self._record("pending", decision, waits=settled)
                 return decision, settled
             answer, decision = settled, self._with_answer(decision, settled, call.late)
-        # No event tells a declined call from an interrupted one, so an ask counts now unless `exec` will `start` it.
+        # No event tells a declined call from an interrupted one, so an ask counts now unless `exec` will count it.
         if decision.verdict == "allow" or (decision.verdict == "ask" and not self._judged.sandboxed):
             decision = self._admit(call) or decision
         self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
@@ -227,8 +235,8 @@ class EventHandler:
         judged, event = self._judged, self._event
         if command := self._shell.rewritten(judged, self._options, change):
             return {"command": command}
-        if self._host.skipping and judged.call.tool.name == "Grep" and searches.reaches_withheld(judged):
-            return self._host.skipping(event.input, list(searches.withheld_paths(judged)))
+        if self._host.skipping and judged.call.tool.name == "Grep" and (search := SearchFilter(judged)).is_needed:
+            return self._host.skipping(event.input, list(search.withheld()))
         return judged.relocated
 
     @cached_property
@@ -241,19 +249,14 @@ class EventHandler:
         admitted = self._history.admit(call, self._judged.context) if self._history else None
         return admitted if isinstance(admitted, Decision) else None
 
-    @property
-    def sandbox_policy(self) -> Policy:
-        return policy_for_sandbox(self._judged.context)
-
     def _change(self) -> PlannedChange | None:
         call, workspace = self._judged.call, self._config.workspace
         if not workspace.unheld or (paths := paths_changed_by(call.actions)) == ():
             return None
         subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
         turn, label = self._turns.get(self._conversation) or (None, f"{call.tool.name} {subject}")
-        return PlannedChange(
-            label, paths, turn, any(isinstance(each, Writes) and each.removes for each in call.actions)
-        )
+        removes = any(isinstance(action, Writes) and action.removes for action in call.actions)
+        return PlannedChange(label, paths, turn, removes)
 
     @property
     def _call_id(self) -> str:
@@ -263,19 +266,19 @@ class EventHandler:
 
     @cached_property
     def _key(self) -> str:
-        """The same before and after a call. Gemini CLI gives no ids, and one script may hold several patches."""
+        """Pairs the events before and after a call. Gemini CLI gives no ids, and a script may hold several patches."""
         event = self._event
         if event.call_id and event.tool != "apply_patch":
             return _digest(self._conversation, event.call_id)
         return _digest(self._conversation, self._call_id, event.tool, event.input)
 
     def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
-        """The approval is bound to all of the host's input but the model's label for it, which it rewords."""
+        """An approval is bound to the host's whole input but `description`, which a model rewords on a retry."""
         call, event = self._judged.call, self._event
-        is_labelled = not event.tool.startswith("mcp__")
+        is_described = not event.tool.startswith("mcp__")
 
         def bare(given: Json) -> Json:
-            return {name: value for name, value in given.items() if not (is_labelled and name == "description")}
+            return {name: value for name, value in given.items() if not (is_described and name == "description")}
 
         bound = _digest(event.tool, bare(event.input))
         shown = replace(call, arguments=bare(call.arguments), late=late)
@@ -283,9 +286,8 @@ class EventHandler:
 
     def _with_answer(self, decision: Decision, answer: Approval, late: Action | None = None) -> Decision:
         if answer.allowed and answer.remember and not self._config.managed_rules_only:
-            remember(
-                self._config.workspace.root, suggest_rules(CallCheck(self._judged.call, self._judged.context), late)
-            )
+            rules = suggest_rules(CallCheck(self._judged.call, self._judged.context), late)
+            remember(self._config.workspace.root, rules)
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
 
@@ -317,6 +319,38 @@ class EventHandler:
         except OSError as error:
             cause = f"the audit log {self._audit.path} cannot be written: {error.strerror or error}"
             raise CapgraphError(f"{cause}. Move it with XDG_STATE_HOME.") from None
+
+
+class UndoSteps:
+    """The checkpoints before and after a call, which different processes may take."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def begin(self, change: PlannedChange | None) -> str | None:
+        """Returns the step's id. A call goes on without a checkpoint, unless it deletes: that relied on undo."""
+        if change is None:
+            return None
+        with self._checkpoints(is_required=change.removes) as checkpoints:
+            step = checkpoints.begin(change.label, change.paths, turn=change.turn)
+            return step.id if step else None
+        return None
+
+    def end(self, step: str | None, written: Collection[str] | None = None) -> None:
+        if step:
+            with self._checkpoints(is_required=False) as checkpoints:  # a step with no end can still be undone
+                checkpoints.end(step, written)
+
+    @contextmanager
+    def _checkpoints(self, *, is_required: bool) -> Iterator["Checkpoints"]:
+        from capgraph.undo import checkpoints, tree_store  # costs a hook 7 ms, and most hooks take no checkpoint
+
+        try:
+            with closing(checkpoints.Checkpoints(self._workspace.root, self._workspace.home)) as opened:
+                yield opened
+        except tree_store.CheckpointError as error:
+            if is_required:
+                raise CapgraphError(f"the call did not run, because no checkpoint could be taken: {error}") from None
 
 
 def _worded(decision: Decision) -> str:

@@ -12,9 +12,6 @@ from capgraph.core.rules import Mode, Verdict
 from capgraph.core.tools import Json
 from capgraph.hosts.settings import HostSettings
 
-GATEWAY = "capgraph"
-"""The name of the gateway's entry among a host's MCP servers."""
-
 Moment = Literal["prompt", "before", "after"]
 OwnSandbox = Literal["off", "exempts exec", "holds exec"]
 """Whether the host has a sandbox of its own, and lets `capgraph exec` out of it. Ours cannot start inside another."""

@@ -8,7 +8,7 @@ from capgraph.cli.hooking import answer
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.tickets import HookOptions
+from capgraph.hosts.rewrite import HookOptions
 
 
 @click.command()

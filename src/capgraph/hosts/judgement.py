@@ -1,7 +1,11 @@
-"""The verdict on a host's call: translated into ours, then prepared and decided like any other. Nothing is changed."""
+"""The verdict on a host's call: translated into ours, then prepared and decided like any other. Nothing is changed.
+
+A host's own search knows nothing of our rules, and asking would stop nearly every search of a project that has a
+`.env`. So a search is allowed, and `SearchFilter` finds the denied files, to skip them or drop them from the result.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial, reduce
 
 from msgspec import Struct
@@ -10,6 +14,7 @@ from msgspec.structs import replace
 from capgraph.agents.definitions import BUILTIN_AGENTS
 from capgraph.agents.inspection import inspect
 from capgraph.config.load import Config
+from capgraph.config.mcp_files import GATEWAY
 from capgraph.config.spelling import Corrections
 from capgraph.core.actions import Reads, Sandboxed, Writes
 from capgraph.core.agents import MAIN, AgentDefinition
@@ -24,10 +29,12 @@ from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import Catalogue, Json, Platform, ToolInfo
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
-from capgraph.hosts.host import GATEWAY, Host, HostEvent, TranslatedCall
+from capgraph.executor.read_filter import ReadFilter
+from capgraph.hosts.host import Host, HostEvent, Matches, TranslatedCall
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
+from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.rules.names import tool_named
 from capgraph.policy.rules.resources import FETCHES
@@ -39,7 +46,7 @@ UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
 
 _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
-"""The host has the shell that it calls, wherever it runs."""
+"""A host that calls one of these shells has it, whatever the platform."""
 _LEFT_TO_HOSTS = ("WebSearch", "Skill")
 """Tools that several hosts have and we lack. One rule names them in all."""
 
@@ -47,7 +54,7 @@ _LEFT_TO_HOSTS = ("WebSearch", "Skill")
 class Judgement(Struct, frozen=True):
     context: AgentContext
     call: PreparedCall
-    """The host's call as one of ours. That of a patch has the actions of all its files."""
+    """The host's call as a call of our tool. For a patch, one call with the actions on all its files."""
     decision: Decision | None
     """None leaves the call to the host's own rules."""
     backend: str = ""
@@ -58,6 +65,16 @@ class Judgement(Struct, frozen=True):
     @property
     def sandboxed(self) -> Sandboxed | None:
         return next((action for action in self.call.actions if isinstance(action, Sandboxed)), None)
+
+
+class PlannedChange(Struct, frozen=True):
+    """What a call may change, for the checkpoint that is taken before it."""
+
+    label: str
+    paths: tuple[str, ...] | None
+    """None is the whole project."""
+    turn: str | None
+    removes: bool
 
 
 class _HostTool(Tool):
@@ -81,8 +98,8 @@ def judge(
     name = calls[0].tool
     if name == "Bash" and str(calls[0].arguments.get("command")).startswith(UNSANDBOXED):
         calls = [TranslatedCall(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
-    is_passive = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
-    if host.name == "claude":  # it runs the hooks in its own settings itself, so none of them is missing
+    is_left_to_host = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
+    if host.name == "claude":  # Claude Code runs the hooks in its own settings, so we need not ask in their place
         ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
         config = replace(config, hooks=tuple(ours))
     view = _view(event, config, facts, calls, is_ours=bool(translate))
@@ -90,7 +107,7 @@ def judge(
     def recalling(view: AgentView, call: PreparedCall) -> AgentView:
         return replace(view, context=history.recall(call, view.context)) if history else view
 
-    if is_passive:
+    if is_left_to_host:
         call = _by_name(name, calls[0].arguments)
         view = recalling(view, call)
         return Judgement(view.context, call, _by_rules_alone(view.context, call, _by_name(event.tool, event.input)))
@@ -119,7 +136,7 @@ def judge(
     return Judgement(
         view.context,
         call,
-        None if leaves or _is_in_scratch(event, call, decision) else decision,
+        None if leaves or _is_only_in_scratch(event, call, decision) else decision,
         backend=sandbox.backend.name if isinstance(sandbox, SandboxInspector) else "",
         relocated=_relocated(event, call) if host.takes_paths and confines and event.tool == name else {},
     )
@@ -135,7 +152,9 @@ def _relocated(event: HostEvent, call: PreparedCall) -> Json:
 def is_for_gateway(event: HostEvent) -> bool:
     """The gateway judges, asks about, counts and logs these calls, so the hook must not."""
     if not event.tool.startswith("mcp__"):
-        return "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY  # one of its resources
+        return (
+            "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY
+        )  # a tool that reads one of its resources
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
 
 
@@ -175,7 +194,7 @@ def _view(
 
 
 def _agent(event: HostEvent, config: Config, name: str) -> AgentDefinition:
-    """Its own lists apply. Which tools a role has is the host's affair, and so is an agent that we do not know."""
+    """The agent's own tool lists apply. The limits of its role, and an agent that we do not know, are the host's."""
     agent = {**BUILTIN_AGENTS, **config.agents}.get(event.agent or "", MAIN)
     aliased = tuple(replace(rule, tool=name) for rule in agent.tools or () if rule.tool == event.tool != name)
     declared = (*agent.shared_servers, *(server.name for server in agent.inline_servers))
@@ -209,7 +228,7 @@ def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | N
     return decision if reasons and not (decision.verdict == "allow" and context.launch.refuses_writes) else None
 
 
-def _is_in_scratch(event: HostEvent, call: PreparedCall, decision: Decision) -> bool:
+def _is_only_in_scratch(event: HostEvent, call: PreparedCall, decision: Decision) -> bool:
     """Whether only our defaults object, to a call that touches nothing but the host's own folders."""
     real = LocalFiles().real
     scratch = [real(folder) for folder in event.scratch]
@@ -226,3 +245,29 @@ def _is_in_scratch(event: HostEvent, call: PreparedCall, decision: Decision) -> 
 
 def _cites_users_rule(reason: Reason) -> bool:
     return reason.rule is not None and reason.rule.source != BUILT_IN
+
+
+class SearchFilter:
+    """The files that the policy withholds from one search."""
+
+    def __init__(self, judged: Judgement) -> None:
+        self._judged, self._top = judged, judged.call.arguments["path"]
+        self._filter = ReadFilter(CallCheck(judged.call, judged.context), judged.decision)
+
+    @property
+    def is_needed(self) -> bool:
+        read_everything = replace(self._judged.call, actions=[Reads(self._top, recursive=True)])
+        return decide(read_everything, self._judged.context).verdict != "allow"
+
+    def withheld(self) -> Iterator[str]:
+        """The files and folders to skip, relative to the folder that is searched. Searches follow no links."""
+        for folder, folders, files in os.walk(self._top):
+            closed = [name for name in (*folders, *files) if not self._filter.passes(os.path.join(folder, name))]
+            yield from (os.path.relpath(os.path.join(folder, name), self._top) for name in closed)
+            folders[:] = [name for name in folders if name not in closed and name != ".git"]
+
+    def screened(self, matches: Matches) -> list[str]:
+        """Rebuild the result even when nothing is dropped, so its wording never shows that a denied file matched."""
+        folder = self._top if os.path.isdir(self._top) else os.path.dirname(self._top)
+        found = ((os.path.normpath(os.path.join(folder, path)), text) for path, text in matches)
+        return [text for path, text in found if os.path.lexists(path) and self._filter.passes(path)]
