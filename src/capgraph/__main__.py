@@ -1,6 +1,6 @@
 """`python -m capgraph`."""
 
-from capgraph.cli.process import main
+from capgraph.cli.entry import main
 
 __all__ = ["main"]
 

@@ -14,7 +14,7 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from capgraph.cli.terminal.history import StoredHistory
+from capgraph.cli.terminal.composer import StoredHistory
 from capgraph.config.trust import remember
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.oauth import login

@@ -10,7 +10,7 @@ import pytest
 
 from capgraph import CapgraphError, Session
 from capgraph.agents.transcript import read_records
-from capgraph.cli.terminal.history import StoredHistory
+from capgraph.cli.terminal.composer import StoredHistory
 from capgraph.config.trust import remember
 from capgraph.mcp.tokens import TokenFile
 from capgraph.sandbox import quarantine

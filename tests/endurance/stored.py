@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from capgraph.agents.records import Posted
 from capgraph.agents.transcript import Transcripts
 from capgraph.cli.main import capgraph
-from capgraph.cli.terminal.history import StoredHistory
+from capgraph.cli.terminal.composer import StoredHistory
 from capgraph.config.snapshot import read_snapshot
 from capgraph.config.trust import approvals_store, remember, trust_store
 from capgraph.core.diagnostics import CapgraphError

@@ -67,7 +67,7 @@ def test_it_holds_no_policy_serves_no_confined_caller_and_ends_when_the_code_cha
 
 
 def test_when_it_hangs_or_dies_the_hook_answers_in_time_and_the_hosts_pipes_close(hook, project):
-    hasty = "from capgraph.cli import process; process.DEADLINE_SECONDS = 1; process.main()"
+    hasty = "from capgraph.cli import entry; entry.DEADLINE_SECONDS = 1; entry.main()"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     for is_on in "01":  # an event that never ends stands for any wait
         variables = os.environ | {"CAPGRAPH_RESIDENT": is_on}

@@ -8,8 +8,8 @@ from rich.cells import cell_len
 from capgraph.agents.actor import actor_for
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
-from capgraph.cli.terminal.forms import parsed
-from capgraph.cli.terminal.history import StoredHistory
+from capgraph.cli.terminal.composer import StoredHistory
+from capgraph.cli.terminal.dialogs import parsed
 from capgraph.cli.terminal.paint import Painter, Verbatim, spelt_out
 from capgraph.config.load import Config
 from capgraph.core.events import AgentStarted, CallProgress, CallStarted

@@ -1,10 +1,10 @@
 """The entry point: global options, the table of commands, and errors without tracebacks."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from capgraph.cli.entry import load
 from capgraph.cli.output import errors_reported, prepare_streams
 from capgraph.cli.project import Project
 from capgraph.core.diagnostics import did_you_mean
@@ -66,7 +66,7 @@ class LazyGroup(click.Group):
             if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, known)):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near}?")
             return None
-        command: click.Command = import_module(f"capgraph.cli.commands.{cmd_name}").command
+        command: click.Command = load(f"cli.commands.{cmd_name}").command
         command.name = cmd_name
         return command
 

@@ -79,7 +79,7 @@ class _Prompter:
             return await Dialogs(screen).approve(request)
 
     async def elicit(self, params: Json) -> Json:
-        from capgraph.cli.terminal.forms import Forms
+        from capgraph.cli.terminal.dialogs import Forms
         from capgraph.cli.terminal.screen import Screen
 
         async with self._asking, (screen := Screen(stderr=True)).opened():

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from capgraph.cli.hooking import answer
+from capgraph.cli.hook import answer
 from capgraph.cli.project import Project, pass_project
 from capgraph.config.load import Overrides
 from capgraph.hosts.registry import HOSTS

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import click
 
-from capgraph.cli import undoing
 from capgraph.cli.output import FAILED, eprint, print_json
 from capgraph.cli.project import Project, pass_project
+from capgraph.cli.render import undo_text
 from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.restore import UndoPlan, perform
 
@@ -42,12 +42,12 @@ def command(
     with closing(Checkpoints(project.root)) as checkpoints:
         if only_list:
             return _list(checkpoints, as_json)
-        chosen = undoing.choose(checkpoints, number, redo=redo)
+        chosen = undo_text.choose(checkpoints, number, redo=redo)
         if not (chosen and chosen.changes):
-            eprint(undoing.nothing_to("redo" if redo else "undo", checkpoints))
+            eprint(undo_text.nothing_to("redo" if redo else "undo", checkpoints))
             sys.exit(FAILED)
         chosen = chosen.keeping_edits() if edits == "keep" else chosen
-        print(f"{undoing.headline(chosen)}:", *undoing.plan_lines(chosen), sep="\n", flush=True)
+        print(f"{undo_text.headline(chosen)}:", *undo_text.plan_lines(chosen), sep="\n", flush=True)
         if dry_run:
             return None
         if not (agreed := _agreed(chosen, asks=sys.stdin.isatty() and not yes, forced=edits == "discard")):
@@ -74,10 +74,10 @@ def _agreed(chosen: UndoPlan, *, asks: bool, forced: bool) -> UndoPlan | None:
 
 
 def _list(checkpoints: Checkpoints, as_json: bool) -> None:
-    turns = undoing.recent(checkpoints)
+    turns = undo_text.recent(checkpoints)
     if as_json:
         fields = ("number", "label", "time", "undone")
         listed = [{name: getattr(turn, name) for name in fields} | {"paths": sorted(turn.changes)} for turn in turns]
         print_json({"turns": listed})
     else:
-        print("\n".join(map(undoing.turn_line, turns)) or undoing.nothing_to("undo", checkpoints))
+        print("\n".join(map(undo_text.turn_line, turns)) or undo_text.nothing_to("undo", checkpoints))

@@ -14,14 +14,11 @@ from capgraph.agents.loop import AgentLoop
 from capgraph.cli.output import sanitize
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
-from capgraph.cli.terminal.commands import Commands, Leaving, is_command, run_command, waits_its_turn
-from capgraph.cli.terminal.composer import Composer
-from capgraph.cli.terminal.dialogs import Dialogs
-from capgraph.cli.terminal.forms import Forms
-from capgraph.cli.terminal.history import StoredHistory
+from capgraph.cli.terminal.composer import Composer, StoredHistory
+from capgraph.cli.terminal.dialogs import Dialogs, Forms
 from capgraph.cli.terminal.paint import brief, clipped, hanging, remark
 from capgraph.cli.terminal.screen import Screen
-from capgraph.cli.terminal.undo import undo
+from capgraph.cli.terminal.slash_commands import Commands, Leaving, is_command, run_command, undo, waits_its_turn
 from capgraph.core import messages
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.ports import Approval, ApprovalRequest

@@ -1,8 +1,11 @@
-"""Where the user writes: an input of several lines, with history and completion, between live rows and a status."""
+"""Where the user writes: an input of several lines, with completion, and a history that is kept for each project."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from typing import Any, Protocol
 
+from msgspec import DecodeError, Struct, json
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.document import Document
@@ -14,6 +17,7 @@ from prompt_toolkit.widgets import SearchToolbar
 
 from capgraph.cli.terminal.screen import entry, rows_of
 from capgraph.core.text import encodable
+from capgraph.system.files import Journal
 
 Rows = Callable[[], Sequence[str]]
 
@@ -64,3 +68,49 @@ class Composer:
         keys.add("c-d", filter=writing & Condition(lambda: not draft.text))(lambda _: self._reader.leave())
         keys.add("c-z")(lambda event: event.app.suspend_to_background())
         return keys
+
+
+VERSION = 1
+_RECALLED = 2000
+
+
+class _Line(Struct, frozen=True):
+    version: int
+    text: Any = None
+
+
+class StoredHistory(History):
+    """A file that cannot be used costs a warning and the history, and never the conversation."""
+
+    def __init__(self, path: str, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self._path = path
+        self._warn = warn
+        self._usable = True
+
+    def load_history_strings(self) -> Iterable[str]:
+        lines: list[_Line] = []
+        try:
+            with suppress(FileNotFoundError), open(self._path, "rb") as file:
+                for raw in deque(file, _RECALLED):
+                    with suppress(DecodeError, UnicodeError):  # torn by a crash
+                        lines.append(json.decode(raw, type=_Line))
+        except OSError as error:
+            self._give_up(f"cannot be read ({error.strerror})")
+        if any(line.version > VERSION for line in lines):
+            self._give_up("is from a newer capgraph. Upgrade, or delete it")
+            return []
+        return [line.text for line in reversed(lines) if isinstance(line.text, str)]
+
+    def store_string(self, string: str) -> None:
+        if not self._usable or string.startswith(" "):
+            return
+        try:
+            with closing(Journal(self._path)) as journal:
+                journal.append(json.encode(_Line(VERSION, encodable(string))))
+        except OSError as error:
+            self._give_up(f"cannot be written ({error.strerror})")
+
+    def _give_up(self, why: str) -> None:
+        self._usable = False
+        self._warn(f"No history is kept, because {self._path} {why}.")

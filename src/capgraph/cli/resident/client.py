@@ -1,14 +1,4 @@
-"""A resident process that spares each hook, and each `exec` that it hands out, the imports that are most of its time.
-
-The process holds code and nothing else: it never reads a project. For each call it forks, and the child takes over the
-caller's streams, folder, environment and arguments, and runs the ordinary command from its start. So there is no cached
-policy to go stale. If the process is absent, busy or out of date, the hook simply runs by itself.
-
-Its socket is in the state folder, which holds the trust records too, and which no confined command can write to. Each
-side talks only to a process that is confined exactly as itself, so it is no way out of a sandbox or into another user.
-
-This module is the caller's side, and imports next to nothing. `resident_server` is the other.
-"""
+"""The client of the resident process. Every hook runs this, so it imports next to nothing."""
 
 import _signal  # type: ignore[import-not-found]
 import _socket
@@ -25,24 +15,20 @@ _PATIENCE_SECONDS = 2
 _REPEATED_SECONDS = 120
 
 
-def is_wanted() -> bool:
-    has_streams = None not in (sys.stdin, sys.stdout, sys.stderr)
-    return has_streams and sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
-
-
-def run_there(*, with_signals: bool = False) -> int | None:
-    """Have the resident process run this command, and return its status. None if it has not started on it."""
+def forward(*, with_signals: bool = False) -> int | None:
+    """Have the resident process run this command, and return its status. None if it has not begun to run it."""
+    if not _is_enabled():
+        return None
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         connection.settimeout(_PATIENCE_SECONDS)
         folder, name = os.path.split(_path())
         connection.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}.socket")  # the real path may be too long
-        if not is_alike(connection):
+        if not is_equally_confined(connection):
             raise ConnectionError
         os.umask(mask := os.umask(0))
-        request = marshal.dumps(
-            (sys.argv, dict(os.environb), mask, __file__, _signal.getitimer(_signal.ITIMER_REAL)[0])
-        )
+        seconds_left, _ = _signal.getitimer(_signal.ITIMER_REAL)
+        request = marshal.dumps((sys.argv, dict(os.environb), mask, __file__, seconds_left))
         streams = b"".join(each.to_bytes(4, sys.byteorder) for each in (0, 1, 2, os.open(".", os.O_PATH)))
         connection.sendall(len(request).to_bytes(4) + request)
         if connection.recv(1) != ACCEPTED:
@@ -60,20 +46,22 @@ def run_there(*, with_signals: bool = False) -> int | None:
     raise ConnectionError("the resident process ended before it answered")
 
 
-def is_alike(connection: _socket.socket) -> bool:
+def is_equally_confined(connection: _socket.socket) -> bool:
     """Whether the process at the other end may do just what this one may."""
     pid = int.from_bytes(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[:4], sys.byteorder)
-    return _bounds(pid) == _bounds("self")
+    return _restrictions(pid) == _restrictions("self")
 
 
-def _bounds(process: int | str) -> list[object]:
-    """A command that runs there inherits the resource limits and control groups too."""
+def _restrictions(process: int | str) -> list[object]:
+    """Resource limits and control groups count too, since a command that the server runs inherits the server's."""
     with open(f"/proc/{process}/limits", "rb") as limits, open(f"/proc/{process}/cgroup", "rb") as groups:
         return [*confinement(process), limits.read(), groups.read()]
 
 
 def start_if_busy() -> None:
     """Start the resident process if another hook ran a moment ago. A single call leaves nothing running."""
+    if not _is_enabled():
+        return
     try:
         lock = f"{_path()}.lock"
         os.makedirs(os.path.dirname(lock), mode=0o700, exist_ok=True)
@@ -81,18 +69,23 @@ def start_if_busy() -> None:
         os.close(os.open(lock, os.O_CREAT, 0o600))
         os.utime(lock)
         if is_busy:
-            command = [sys.executable, "-P", "-m", "capgraph.cli.resident_server", _path(), *sys.modules]
+            command = [sys.executable, "-P", "-m", "capgraph.cli.resident.server", _path(), *sys.modules]
             silent = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
             os.posix_spawn(sys.executable, command, _interpreter_variables(), file_actions=silent, setsid=True)
     except OSError:
         return
 
 
+def _is_enabled() -> bool:
+    has_streams = None not in (sys.stdin, sys.stdout, sys.stderr)
+    return has_streams and sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
+
+
 def _path() -> str:
-    """One for each installation and confinement. It repeats `user_folder`, whose imports would cost too much here."""
+    """A server for each installation and confinement. This repeats `user_folder`, which is too slow to import."""
     base = os.environ.get("XDG_STATE_HOME", "")
     state = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
-    identity = sys.executable, __file__, _interpreter_variables(), _bounds("self")
+    identity = sys.executable, __file__, _interpreter_variables(), _restrictions("self")
     return os.path.join(state, "capgraph", "resident", f"{crc32(ascii(identity).encode()):08x}")
 
 

@@ -1,4 +1,4 @@
-"""The resident process. `resident` describes it, and starts it with its path and the modules to import."""
+"""The resident process. The client starts it with its path, and the names of the modules to import."""
 
 import gc
 import marshal
@@ -7,35 +7,30 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from capgraph.cli import resident
-from capgraph.cli.process import hosted_status
+from capgraph.cli.entry import run_here
+from capgraph.cli.resident import client
 from capgraph.core.redaction import Redactor
 
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
-"""The more it has been used, the longer it waits for the next call."""
+"""The more the server has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
-    *(
-        "capgraph.hosts.exec",
-        "capgraph.sandbox.supervision",
-        "capgraph.sandbox.run.server",
-        "capgraph.sandbox.run.proxy",
-    ),
-    *("capgraph.sandbox.bubblewrap", "capgraph.undo.checkpoints", "fcntl", "shutil"),
+    *("capgraph.hosts.exec", "capgraph.sandbox.bubblewrap", "capgraph.sandbox.supervision"),
+    *("capgraph.sandbox.run.server", "capgraph.sandbox.run.proxy", "capgraph.sandbox.quarantine"),
+    *("capgraph.undo.checkpoints", "ctypes", "fcntl", "shutil", "subprocess"),
 )
-"""What `exec` imports beyond what the hook does."""
+"""What `exec --call` imports beyond what the hook does."""
 
 
-def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None:
-    """`command` runs what `sys.argv` says, and returns the exit status."""
+def serve(path: str, modules: Sequence[str]) -> None:
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # a host waits for its pipes to close
     os.chdir(os.path.dirname(path))
     name = os.path.basename(path)
     with socket.socket(socket.AF_UNIX) as listener:
-        os.lockf(os.open(f"{name}.lock", os.O_WRONLY), os.F_TLOCK, 0)  # of two that start, one ends here
+        os.lockf(os.open(f"{name}.lock", os.O_WRONLY), os.F_TLOCK, 0)  # if two servers start, one ends here
         started = time.time_ns()
         for module in modules:
             with suppress(ImportError):
@@ -43,7 +38,7 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
         _warm_up()
         files = _loaded_files()
         state = _state_of(files)
-        if state is None or any(changed > started for _, changed in state):  # it may have loaded half an upgrade
+        if state is None or any(changed > started for _, changed in state):  # we may have loaded half an upgrade
             return
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -60,20 +55,20 @@ def serve(path: str, modules: Sequence[str], command: Callable[[], int]) -> None
                         break
                     if os.fork() == 0:
                         listener.close()
-                        _serve_one(caller, command)
+                        _serve_one(caller)
         os.unlink(f"{name}.socket")
 
 
-def _serve_one(caller: socket.socket, command: Callable[[], int]) -> None:
+def _serve_one(caller: socket.socket) -> None:
     """Become the caller, run its command, and end."""
     try:
-        if not resident.is_alike(caller):
+        if not client.is_equally_confined(caller):
             return
         size = int.from_bytes(caller.recv(4, socket.MSG_WAITALL))
         argv, variables, mask, code, seconds_left = marshal.loads(caller.recv(size, socket.MSG_WAITALL))
-        if code != resident.__file__:
+        if code != client.__file__:
             return
-        caller.sendall(resident.ACCEPTED)
+        caller.sendall(client.ACCEPTED)
         _, (*streams, folder), _, _ = socket.recv_fds(caller, 1, 4)  # fails if the caller has given up
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
@@ -87,7 +82,7 @@ def _serve_one(caller: socket.socket, command: Callable[[], int]) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, seconds_left and seconds_left + 1)  # a hung copy holds the host's pipes
         _take_signals(caller)
-        status = command()
+        status = run_here()
         os.closerange(0, 3)
         caller.sendall(bytes([status]))
     finally:
@@ -127,4 +122,4 @@ def _state_of(files: Sequence[str]) -> list[tuple[int, int]] | None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], [*sys.argv[2:], *_FOR_COMMANDS], hosted_status)
+    serve(sys.argv[1], [*sys.argv[2:], *_FOR_COMMANDS])

@@ -1,8 +1,7 @@
-"""A hook's event from stdin, and its reply to stdout. Hosts run this for every call, so it does without click."""
+"""The work of `hook`: a host's event from stdin, and the reply to stdout. It does without click."""
 
 import json
 import sys
-from collections.abc import Sequence
 
 import msgspec
 
@@ -17,19 +16,11 @@ from capgraph.hosts.rewrite import HookOptions
 _LARGEST_EVENT = 64 * 1024 * 1024
 
 
-def installed_host(arguments: Sequence[str]) -> str | None:
-    """The host, if the arguments are exactly those that `install` writes. Any others are for click to parse."""
-    match arguments:
-        case ["hook"]:
-            return "claude"
-        case ["hook", "--host", host] if host in HOSTS:
-            return host
-    return None
-
-
 def main(host: str) -> None:
     prepare_streams()
     with errors_reported():
+        if host not in HOSTS:
+            raise CapgraphError(f"--host is {host!r}. Choose from {', '.join(HOSTS)}.")
         answer(host, HookOptions())
 
 

@@ -1,4 +1,4 @@
-"""What `capgraph undo` and the terminal's `/undo` share: choosing a turn, and putting an undo into words."""
+"""Turns and undo plans in words, for `capgraph undo` and the terminal's `/undo`."""
 
 import os
 import shlex

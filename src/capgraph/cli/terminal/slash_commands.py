@@ -1,7 +1,9 @@
 """The slash commands. They look at the conversation or steer it, and the model never sees them."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -12,12 +14,17 @@ from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.actor import Actor
-from capgraph.cli.render import graph_text
+from capgraph.cli.render import graph_text, undo_text
 from capgraph.cli.render.narration import cost_text
+from capgraph.cli.terminal.activity import todo_list
+from capgraph.cli.terminal.dialogs import heading
 from capgraph.cli.terminal.paint import brief, remark
-from capgraph.cli.terminal.results import todo_list
+from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.rules import MODES, Mode
+from capgraph.core.text import some
+from capgraph.system.cancellation import uninterrupted
+from capgraph.undo.restore import UndoPlan, perform, repository_of
 
 Page = Iterable[RenderableType]
 
@@ -185,3 +192,35 @@ class Commands(Completer):
         elif name in COMMANDS:
             values = [value for value in COMMANDS[name].values(self._actor) if begun.lower() in value.lower()]
             yield from (Completion(value, -len(begun)) for value in values[:_MOST_COMPLETIONS])
+
+
+async def undo(screen: Screen, actor: Actor, argument: str) -> None:
+    checkpoints = actor.runtime.checkpoints
+    if argument == "list":
+        lines = [undo_text.turn_line(turn) for turn in await asyncio.to_thread(undo_text.recent, checkpoints)]
+        return screen.print(*map(Text, lines or [undo_text.nothing_to("undo", checkpoints)]))
+    if argument not in ("", "redo") and not argument.isdecimal():
+        raise CapgraphError("/undo takes `list`, a number from that list, or `redo`.")
+    number, redo = int(argument) if argument.isdecimal() else None, argument == "redo"
+    chosen = await asyncio.to_thread(undo_text.choose, checkpoints, number, redo=redo)
+    if not (chosen and chosen.changes):
+        return screen.print(remark(undo_text.nothing_to("redo" if redo else "undo", checkpoints)))
+    if not (agreed := await _agreed(screen, chosen)) or not agreed.changes:
+        return screen.print(remark("Nothing was changed."))
+    await uninterrupted(performing := asyncio.ensure_future(asyncio.to_thread(perform, checkpoints, agreed)))
+    paths = some(list(dict.fromkeys(repository_of(each.path) or each.path for each in agreed.changes)), 30)
+    actor.inbox.put_back(f"The user has changed the project with: {undo_text.headline(agreed)}. Affected: {paths}.")
+    done = "Done." if chosen.turn.is_undo else "Done. /undo redo takes it back."
+    return screen.print(*(remark(failure, "red", "✗") for failure in performing.result()), remark(done))
+
+
+async def _agreed(screen: Screen, chosen: UndoPlan) -> UndoPlan | None:
+    options = {"y": ("yes", chosen)}
+    if chosen.later_edits:
+        options = {"k": ("keep the later edits", chosen.keeping_edits()), "d": ("discard them", chosen)}
+    body = [*heading(f"{undo_text.headline(chosen)}?"), *map(Text, undo_text.plan_lines(chosen))]
+    choices = [*((key, words) for key, (words, _) in options.items()), ("n", "no")]
+    with suppress(Dismissed):
+        answer = (await screen.ask(Dialog(body, choices, "then Enter", expected=True))).lower()
+        return next((plan for key, (words, plan) in options.items() if answer in (key, words.split()[0])), None)
+    return None
