@@ -206,7 +206,7 @@ def test_any_changes_can_be_undone_in_turn(work, fresh):
             for _ in range(4):
                 change_at_random(work.root, chooser, number)
         states += [before] if work.state() != before else []
-        time.sleep(0.021 * (number % 2))  # so that some stamps are old enough to be trusted
+        time.sleep(0.051 * (number % 2))  # so that some stamps are old enough to be trusted
         if fresh:
             work.checkpoints.close()
     for state in reversed(states):
@@ -254,13 +254,13 @@ def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
 
 
 def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkeypatch):
-    monkeypatch.setattr(watcher, "WORTHWHILE", 1)
+    monkeypatch.setattr(watcher, "ENTRIES_WORTH_WATCHING", 1)
     monkeypatch.delenv("CAPGRAPH_RESIDENT"), monkeypatch.delenv("CI", raising=False)
     earlier = set(psutil.Process().children())
     work.agent("mkdir src; printf 0 > src/a")
     work.checkpoints.close()
     (process,) = set(psutil.Process().children()) - earlier
-    monkeypatch.setattr(watcher, "WORTHWHILE", 10_000)
+    monkeypatch.setattr(watcher, "ENTRIES_WORTH_WATCHING", 10_000)
     try:
         deadline = time.monotonic() + 30
         while not watcher.ask(work.checkpoints.coverage, 0):

@@ -21,7 +21,7 @@ from capgraph.policy.rules.parse import kind_of
 from capgraph.sandbox.layout import TEMP, lineage, links_on, outermost, top_in_temp
 from capgraph.sandbox.spans import Cover
 from capgraph.system.folders import user_folder
-from capgraph.system.git_folders import shared_with_worktree
+from capgraph.system.git import main_git_folder
 
 AT_THE_TOP = (*sorted(PROTECTED_FILES), *(name for name in PROTECTED_FOLDERS if name != ".git"))
 """Guarded in each working directory and writable folder. Deeper down they mostly belong to installed packages."""
@@ -114,7 +114,7 @@ class Boundary:
     @cached_property
     def _granted(self) -> list[str]:
         rules = self.policy.allowing.of_kind("edit") + self._listed("allow_write")
-        paths = [*Cover(rules, self.workspace, granting=True).paths(), *shared_with_worktree(self.working[0])]
+        paths = [*Cover(rules, self.workspace, granting=True).paths(), *main_git_folder(self.working[0])]
         return outermost([*self.working, *_resolved(paths, self.working)])
 
     def denies_of(self, kind: str) -> list[Rule]:

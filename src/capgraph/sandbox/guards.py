@@ -14,8 +14,8 @@ from capgraph.core.paths import within, within_any
 from capgraph.sandbox import repositories
 from capgraph.sandbox.boundary import AT_ANY_DEPTH, AT_THE_TOP, PACKAGES, Boundary
 from capgraph.sandbox.layout import lineage, links_on, outermost
-from capgraph.sandbox.tree import Found
 from capgraph.system.files import LocalFiles
+from capgraph.system.name_index import Found
 
 _POLICY_FOLDERS = (".claude", "hooks")
 _WORKING_SPACE = frozenset({"worktrees", "plans", "memory", "projects", "plugins"})

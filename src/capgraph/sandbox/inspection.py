@@ -22,8 +22,8 @@ from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, lineage
 from capgraph.sandbox.openings import Needs
 from capgraph.sandbox.session import SandboxSession
-from capgraph.sandbox.tree import Forest
 from capgraph.system.folders import this_platform
+from capgraph.system.name_index import NameIndex
 
 if TYPE_CHECKING:
     from capgraph.sandbox.planner import Planner
@@ -41,7 +41,7 @@ class SandboxInspector:
         boundary: Boundary,
         backend: SandboxBackend,
         world: SandboxSession,
-        forest: Forest,
+        forest: NameIndex,
         *,
         relocates: bool = True,
     ) -> None:
@@ -74,7 +74,7 @@ class SandboxInspector:
             raise ToolError(f"The sandbox is on, but cannot run here. {error}") from None
         boundary = Boundary(settings, workspace, policy, agent.disallowed, read_only=read_only)
         session = session if isinstance(session, SandboxSession) else SandboxSession(workspace.root, session)
-        return cls(boundary, backend, session, Forest(), relocates=relocates)
+        return cls(boundary, backend, session, NameIndex(), relocates=relocates)
 
     def close(self) -> None:
         self.forest.close()

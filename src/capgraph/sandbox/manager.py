@@ -18,7 +18,7 @@ from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.inspection import SandboxInspector, choose_backend
 from capgraph.sandbox.run.command import Command, Surroundings
 from capgraph.sandbox.session import SandboxSession
-from capgraph.sandbox.tree import Forest
+from capgraph.system.name_index import NameIndex
 
 
 class SandboxManager:
@@ -55,8 +55,8 @@ class SandboxManager:
         return self._choice
 
     @cached_property
-    def forest(self) -> Forest:
-        return Forest()
+    def forest(self) -> NameIndex:
+        return NameIndex()
 
     def close(self) -> None:
         if forest := vars(self).get("forest"):

@@ -11,7 +11,7 @@ from capgraph.sandbox.boundary import AT_ANY_DEPTH, Boundary
 from capgraph.sandbox.git import WorkTree
 from capgraph.sandbox.guards import Guards, survey
 from capgraph.sandbox.layout import TEMP, Access, Layout, Zone, lay_out, lineage, outermost, top_in_temp
-from capgraph.sandbox.tree import Forest, Found
+from capgraph.system.name_index import Found, NameIndex
 
 UNKNOWN_CALL = Sandboxed(auto_allow=False)
 """For a command that no rule has judged, such as a server: it may run anything, and nothing is opened for it."""
@@ -38,7 +38,7 @@ class CommandPlan(Struct, frozen=True, kw_only=True):
 
 
 class Planner:
-    def __init__(self, boundary: Boundary, forest: Forest, temp: str, *, carves: bool, namespaces: bool) -> None:
+    def __init__(self, boundary: Boundary, forest: NameIndex, temp: str, *, carves: bool, namespaces: bool) -> None:
         self._boundary, self._forest, self._temp = boundary, forest, temp
         self._carves, self._has_own_temp = carves, namespaces and boundary.can_replace_temp
         self._hiding = [boundary.denied, boundary.veiled, boundary.asked_reads, *boundary.closed_by_default]

@@ -28,7 +28,7 @@ from capgraph.policy.protections import is_configuration
 from capgraph.sandbox.state import mark_unverified
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
-from capgraph.system.git_folders import small_text
+from capgraph.system.git import small_text
 
 if TYPE_CHECKING:
     from capgraph.sandbox.guards import Guards
@@ -287,7 +287,7 @@ def _load(path: str) -> Guards | None:
 def _search(guards: Guards) -> list[str]:
     from capgraph.sandbox.boundary import AT_ANY_DEPTH
     from capgraph.sandbox.guards import search_unlocking
-    from capgraph.sandbox.tree import Forest
+    from capgraph.system.name_index import NameIndex
 
-    with closing(Forest()) as forest:
+    with closing(NameIndex()) as forest:
         return search_unlocking(lambda: forest.find(guards.searched, AT_ANY_DEPTH), guards).paths

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from capgraph.core.paths import within
 from capgraph.sandbox.layout import links_on
-from capgraph.system.git_folders import pointed_to, small_text
+from capgraph.system.git import pointed_to, small_text
 
 _CONFIGS = ("config", "config.worktree")
 

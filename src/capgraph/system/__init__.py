@@ -1,1 +1,5 @@
-"""Files, folders and processes of the machine."""
+"""The machine: its files, folders, programs, processes and addresses. Nothing here knows about agents or tools.
+
+`files` and `folders` are on the start-up path of every command, with `git` and `programs` behind them. So those four
+import `subprocess`, `ctypes` and the like only at the one place that uses each.
+"""

@@ -1,4 +1,4 @@
-"""An exception from a program's own code has two readers: the program's log, and a model."""
+"""Reporting an exception from the embedding program's code: in full to its log, and in one line to the model."""
 
 import os
 

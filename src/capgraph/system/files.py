@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Literal
 
+from capgraph.system.git import git_names
+
 _WRITE_SECONDS = 0.002
 
 
@@ -43,8 +45,6 @@ class LocalFiles:
                         folders.append(entry.path)
 
     def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
-        from capgraph.system.git import git_names  # most checks never need subprocess, which is slow to import
-
         return git_names(folder, arguments)
 
     def environment(self) -> Mapping[str, str]:
@@ -188,8 +188,9 @@ def locked(path: str, *, wait: bool = True) -> Iterator[None]:
 class Journal:
     """An append-only file of lines, private to the user, that several processes may share.
 
-    A line goes out in one write. One that a crash or a full disk tore, in any process, is closed off before the next,
-    so that it costs only itself. The file may be moved or deleted at any time: the next line begins a new one.
+    A line goes out in one write. If a crash or a full disk tore the last line, in any process, a newline is added
+    first, so that only the torn line is lost. The file may be moved or deleted at any time: the next line then starts
+    a new file.
     """
 
     def __init__(self, path: str) -> None:

@@ -1,48 +1,89 @@
-"""Asking git for the names of files, in a repository whose settings may not be trusted."""
+"""Looking into a git repository that may not be trusted: following its pointer files, and asking git about it.
+
+Git runs here with the user's full rights, and a repository's settings can name programs. So each is switched off.
+"""
 
 import os
-import shutil
-import subprocess
-from collections.abc import Iterable, Sequence
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
-_SECONDS = 3
-_SYSTEM_PATH = os.pathsep.join(("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin"))
+from capgraph.system.programs import find_program, run_program
+
+_LARGEST_TEXT = 1 << 20
+_NAMES_SECONDS = 3
+_SYSTEM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin")
 _HISTORY = ("log", "--all", "--reflog", "--format=", "--name-only", "--no-renames")
-_RUN_NOTHING = (("core.fsmonitor", "false"), ("core.hooksPath", os.devnull), ("log.showSignature", "false"))
+_RUN_NOTHING = (("core.hooksPath", os.devnull), ("log.showSignature", "false"))
 _PLAIN_NAMES = (("diff.relative", "false"), ("log.showRoot", "true"), ("diff.autoRefreshIndex", "true"))
+
+Settings = Iterable[tuple[str, str]]
+
+
+def git_output(
+    git: str, folder: str, arguments: Sequence[str], env: Mapping[str, str], *, seconds: float, settings: Settings = ()
+) -> str | None:
+    """None if git fails or is slow. It starts no file monitor, takes no lock, and lets no partial clone fetch."""
+    env = {**env, "GIT_ALLOW_PROTOCOL": "none", "GIT_OPTIONAL_LOCKS": "0"}
+    for at, (key, value) in enumerate(settings):
+        env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
+    with suppress(OSError):
+        return os.fsdecode(
+            run_program([git, "-c", "core.fsmonitor=false", *arguments], env, cwd=folder, seconds=seconds)
+        )
+    return None
 
 
 def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
-    """`Files.git_names`. It runs outside any sandbox, so every setting that can start a program is turned off."""
+    """`Files.git_names`: the files that a git command lists, or else all tracked files that it could list."""
     settings = [*_RUN_NOTHING, *_PLAIN_NAMES]
+    git = find_program("git", preferring=_SYSTEM_FOLDERS)  # PATH may hold the project's own folders
+
+    def listed(command: str, *rest: str) -> list[str] | None:
+        text = git and git_output(
+            git, folder, (command, "-z", *rest), os.environ, seconds=_NAMES_SECONDS, settings=settings
+        )
+        return None if text is None else list(dict.fromkeys(filter(None, text.split("\0"))))
+
     if arguments[0] == "blob":
-        if _run(folder, ("log", "--no-walk", "--format=", f"{arguments[1]}^{{commit}}"), settings) is not None:
+        if listed("log", "--no-walk", "--format=", f"{arguments[1]}^{{commit}}") is not None:
             return []
         arguments = (*_HISTORY, f"--find-object={arguments[1]}")
     keys: list[str] | None = []
     if arguments[0] == "diff" or "--modified" in arguments:  # comparing the working tree would run content filters
-        keys = _run(folder, ("config", "--name-only", "--list"), ())
+        keys = listed("config", "--name-only", "--list")
         settings += ((key, "") for key in keys or () if key.startswith("filter."))
-    names = None if keys is None else _run(folder, arguments, settings)  # unknown filters cannot be turned off
+    names = None if keys is None else listed(*arguments)  # unknown filters cannot be turned off
     if names is None:
         paths = arguments[arguments.index("--") + 1 :] if "--" in arguments and "--follow" not in arguments else ()
-        names = _run(folder, ("ls-files", "--full-name", "--", *(paths or [":/"])), settings)
+        names = listed("ls-files", "--full-name", "--", *(paths or [":/"]))
     return names or []
 
 
-def _run(folder: str, arguments: Sequence[str], settings: Iterable[tuple[str, str]]) -> list[str] | None:
-    """None if git fails or is slow."""
-    git = shutil.which("git", path=_SYSTEM_PATH) or shutil.which("git")  # PATH may hold the project's own folders
-    if git is None:
+def main_git_folder(root: str) -> list[str]:
+    """The main repository's git folder, if `root` is a worktree that it acknowledges. A commit writes there."""
+    dot_git = os.path.join(root, ".git")
+    folder = pointed_to(dot_git, "gitdir: ")
+    if folder is None or pointed_to(os.path.join(folder, "gitdir")) != dot_git:
+        return []
+    # Go by where the folder is. A command could make a folder whose `commondir` points anywhere.
+    common, name = os.path.split(os.path.dirname(folder))
+    return [common] if name == "worktrees" and pointed_to(os.path.join(folder, "commondir")) == common else []
+
+
+def pointed_to(file: str, prefix: str = "") -> str | None:
+    """The real path that a pointer file names, such as `.git` in a worktree or `commondir`."""
+    text = small_text(file)
+    if not text or not text.startswith(prefix):
         return None
-    env = {**os.environ, "GIT_ALLOW_PROTOCOL": "none", "GIT_OPTIONAL_LOCKS": "0", "GIT_CONFIG_COUNT": "0"}
-    for at, (key, value) in enumerate(settings):
-        env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
-    command = [git, arguments[0], "-z", *arguments[1:]]
-    try:
-        done = subprocess.run(
-            command, cwd=folder, env=env, input=b"", capture_output=True, timeout=_SECONDS, check=True
-        )
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
-    return list(dict.fromkeys(filter(None, os.fsdecode(done.stdout).split("\0"))))
+    target = text.removeprefix(prefix).partition("\0")[0].rstrip("\r\n")
+    return os.path.realpath(os.path.join(os.path.dirname(file), target))
+
+
+def small_text(file: str) -> str | None:
+    """None unless it is a small regular file: a command may have left a pipe or a huge file in its place."""
+    with suppress(OSError):
+        if stat.S_ISREG((state := os.stat(file)).st_mode) and state.st_size <= _LARGEST_TEXT:
+            with open(file, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as opened:
+                return os.fsdecode(opened.read(_LARGEST_TEXT))
+    return None

@@ -15,7 +15,7 @@ _MAX_FILE = 4 << 20
 
 
 class _Pattern(Struct, frozen=True, order=True):
-    """One line of an ignore file. Sorted so that the line which decides, the last of the deepest file, is greatest."""
+    """One line of an ignore file. The greatest that matches decides: the last line of the deepest file."""
 
     rank: int
     number: int

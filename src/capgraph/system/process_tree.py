@@ -1,7 +1,7 @@
 """Finding and signalling everything that one command started.
 
 A process belongs to a tree if it is in the leader's session, carries the tree's mark in its environment, or descends
-from one that does. So a daemon is found although it left the session and lost its parent.
+from such a process. So a daemon is found although it left the session and lost its parent.
 
 The watchdog runs this file as a script once capgraph is dead, so it imports the standard library only.
 """
@@ -92,7 +92,7 @@ def is_running(pid: int) -> bool:
 
 
 def _every_pid() -> Iterator[int]:
-    """Listed again for newcomers, because a daemon's parent may fork and exit while we read."""
+    """/proc is listed again for new processes, because a daemon's parent may fork and exit while we read."""
     seen: set[str] = set()
     for _ in range(3):
         fresh = set(os.listdir("/proc")) - seen
@@ -125,7 +125,7 @@ def _birth(pid: int) -> int:
 
 
 def _environment(pid: int) -> bytes:
-    """The environment reads as empty for a moment during `exec`, which a new daemon is in as its parent exits."""
+    """Retry while the process is inside `exec`, when its environment reads as empty. A new daemon often is."""
     for _ in range(50):
         between_programs = (fields := _stat(pid))[48:49] == [b"0"] and fields[0] in b"RD" and fields[3] != b"0"
         try:

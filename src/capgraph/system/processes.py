@@ -15,7 +15,7 @@ from capgraph.system.process_tree import MARK_VARIABLE, ProcessTree
 Stream = int | IO[Any] | None
 
 _KILL_WAIT = 2.0
-"""Seconds to wait for the killed. Only a process stuck in the kernel takes them."""
+"""Seconds to wait after SIGKILL. Only a process that is stuck in the kernel takes so long."""
 
 
 class _Protocol(asyncio.subprocess.SubprocessStreamProtocol):
@@ -77,7 +77,7 @@ async def spawn(
     `on_stdout` takes its output as it comes, a turn of the loop sooner than `Process.stdout`, which then only ends.
     """
     tree = ProcessTree(os.urandom(8).hex())
-    # Marks add up, so that a capgraph which another one started keeps its children in the outer tree.
+    # Marks accumulate, so that the children of a nested capgraph stay in the outer capgraph's tree too.
     marks = f"{os.environ.get(MARK_VARIABLE, '')} {tree.mark}".lstrip()
     _watchdog.watch(tree)
     try:
@@ -107,7 +107,7 @@ async def spawn(
 
 
 async def _started(starting: asyncio.Task[_Started], tree: ProcessTree) -> _Started:
-    """Cancelled at this point, asyncio would kill only the leader and then wait for ever on its children's pipes."""
+    """Shield the start. Cancelled there, asyncio kills only the leader, and waits for ever on its children's pipes."""
     try:
         await asyncio.wait([starting])
     except asyncio.CancelledError:
@@ -137,7 +137,7 @@ async def _end(process: Process, grace: float) -> None:
 
 
 async def _gone(pids: Collection[int], seconds: float) -> None:
-    """Most of these are not our children, so there is nothing to do but poll."""
+    """Poll until the processes have ended. Most are not our children, so we cannot wait for them."""
     pause = 0.001
     while seconds > 0 and any(map(process_tree.is_running, pids)):
         await asyncio.sleep(min(pause, seconds))

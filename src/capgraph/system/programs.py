@@ -1,13 +1,48 @@
-"""The digest by which a trusted script is known."""
+"""Other programs: finding one, running one briefly, and the digest by which a trusted script is known."""
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import file_digest
+
+from capgraph.core.paths import within_any
 
 SCRIPT_SUFFIXES = (
     ".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd",
 )  # fmt: skip
+
+
+def find_program(*names: str, outside: Sequence[str] = (), preferring: Sequence[str] = ()) -> str | None:
+    """The first of these programs in the `preferring` folders or on PATH.
+
+    A project must not supply its own. So a relative entry of PATH is skipped, and so is a program that lies in, or is
+    linked to from, the `outside` folders: pass those that a sandboxed command can write to.
+    """
+    folders = [folder for folder in (*preferring, *os.get_exec_path()) if os.path.isabs(folder)]
+    suffix = ".exe" if sys.platform == "win32" else ""
+    outside = [*outside, *map(os.path.realpath, outside)]
+    for path in (os.path.join(folder, name + suffix) for name in names for folder in folders):
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            if not outside:
+                return path
+            places = path, os.path.realpath(os.path.dirname(path)), os.path.realpath(path)
+            if not any(within_any(place, outside) for place in places):
+                return places[-1]
+    return None
+
+
+def run_program(argv: Sequence[str], env: Mapping[str, str], *, seconds: float, cwd: str | None = None) -> bytes:
+    """What the program prints. Raises `OSError`, with its complaint, if it cannot start, fails or runs out of time."""
+    import subprocess
+
+    try:
+        done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+    except (ValueError, subprocess.TimeoutExpired) as error:
+        raise OSError(str(error)) from None
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace").strip().rstrip(".") or f"exit status {done.returncode}")
+    return done.stdout
 
 
 def is_marked_as_script(path: str) -> bool:
@@ -15,7 +50,7 @@ def is_marked_as_script(path: str) -> bool:
 
 
 def script_digest(path: str) -> str:
-    """Empty if there is no script there. A compiled program counts as none, since it changes with each build."""
+    """Empty if there is no script there. A compiled program is not a script, since it changes with each build."""
     is_compiled = b"\0" in (start := _start(path)) or start.startswith(b"\x7fELF")
     if os.path.isfile(path) and (not is_compiled or is_marked_as_script(path)):
         with suppress(OSError), open(path, "rb") as file:
@@ -28,11 +63,3 @@ def _start(path: str) -> bytes:
         with suppress(OSError), open(path, "rb") as file:
             return file.read(64)
     return b""
-
-
-def find_program(*names: str) -> str | None:
-    """The first of these on PATH. A relative entry is skipped, or a project could supply its own."""
-    folders = [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
-    suffix = ".exe" if sys.platform == "win32" else ""
-    paths = (os.path.join(folder, name + suffix) for name in names for folder in folders)
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)

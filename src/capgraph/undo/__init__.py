@@ -8,6 +8,6 @@ A checkpoint is a tree in a bare git repository in the state folder. The project
 git never runs inside the project, whose settings could name a command.
 
 Start at `checkpoints`, which records the steps. `coverage` says what a checkpoint holds, `scan` finds what changed
-since the last one, `repository` stores it, and `restore` plans and performs an undo. `watcher` keeps a large
+since the last one, `tree_store` stores it, and `restore` plans and performs an undo. `daemon` keeps a large
 project's scan alive between processes.
 """

@@ -2,8 +2,8 @@
 
 import os
 import stat
-import threading
 import time
+from _thread import RLock  # the hook does without `threading`
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -38,13 +38,13 @@ class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after: str | None = None
     """None when its end was not seen, as for a background command."""
     paths: tuple[bytes, ...] | None = None
-    """All that its checkpoints hold, from the root. None is the whole project."""
+    """The paths that its checkpoints hold, relative to the root. None is the whole project."""
     named: tuple[bytes, ...] = ()
-    """Files in ignored folders that its checkpoints hold besides the whole project, since the call names them."""
+    """Files in ignored folders that the call names, and that its checkpoints therefore hold as well."""
     foreign: tuple[bytes, ...] = ()
     """Files that somebody else wrote while the call ran."""
     undoes: str | None = None
-    """The turn that it reverses."""
+    """The turn that this step reverses."""
 
 
 class Checkpoints:
@@ -55,7 +55,7 @@ class Checkpoints:
         self.coverage = Coverage(*self._place)
         self.repository = TreeStore(self.coverage)
         self._journal = Journal(self._path("steps.jsonl"))
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._locked = False
         self._scanner: Scanner | None = None
         self._pruned = 0.0
@@ -71,7 +71,7 @@ class Checkpoints:
     ) -> UndoStep | None:
         """Take the checkpoint before a call. `paths` are as `paths_changed_by` gives them, and None is any.
 
-        None when there is nothing to record, or when `Coverage` already tells the policy that nothing is held.
+        Gives None if there is nothing to record, or if checkpoints are unavailable, which the policy already knows.
         """
         is_whole = paths is None or ANY_PATH in paths
         inside = None if is_whole else self._relative(paths or ())
@@ -119,7 +119,7 @@ class Checkpoints:
                     self._give_up(error)
                 raise
             self._scanner = scanner
-            if is_first:  # too costly to lose to a kill
+            if is_first:  # a first scan is too costly to repeat if this process is killed
                 scanner.save()
             return tree
 
@@ -155,7 +155,7 @@ class Checkpoints:
             with suppress(CheckpointError), self.exclusively():
                 if self._scanner:
                     self._scanner.save()
-                    if self._scanner.polled_entries > daemon.WORTHWHILE:
+                    if self._scanner.polled_entries > daemon.ENTRIES_WORTH_WATCHING:
                         daemon.start(*self._place)
                     self._drop_scanner()
         self._journal.close()
@@ -208,7 +208,7 @@ class Checkpoints:
         return self.repository.store(tree, files) if files else tree
 
     def _foreign(self, step: UndoStep, after: str, written: Collection[str] | None) -> Iterator[str]:
-        """Without `written`, a linked worktree still knows that what belongs to another checkout is not its own."""
+        """The changed files that the call did not write. Without `written`, only other worktrees' files are known."""
         if step.paths is None and (written is not None or self.coverage.shared):
             for path, (old, new) in self.repository.differences(step.before, after).items():
                 if new and new.mode != NOT_HELD and not (old and old.blob == new.blob):

@@ -13,13 +13,13 @@ from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.paths import within, within_any
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, user_folder
-from capgraph.system.git_folders import pointed_to, shared_with_worktree
+from capgraph.system.git import main_git_folder, pointed_to
 from capgraph.system.ignores import Ignores
 from capgraph.system.programs import find_program
 
 ANY_PATH = ""
 NOT_HELD = 0
-"""The mode of an entry of which a checkpoint knows only that it was there."""
+"""The mode recorded for an entry whose content a checkpoint does not hold."""
 LARGEST_FILE = 100 << 20
 
 _CACHES = frozenset(
@@ -29,7 +29,7 @@ _CACHES = frozenset(
 """Folders that a tool fills, whether or not git ignores them."""
 _BUILD_FOLDERS = _CACHES | {"build", "_build", "dist", "out", "target", "obj", "bin", "vendor", "deps", "site"}
 _BUILD_FOLDERS |= {"coverage", "htmlcov", ".cache", ".eggs", ".vite", ".output", ".build", "Pods", "DerivedData"}
-"""Folders that a build makes again. One that git does not ignore may hold source, and is saved."""
+"""Folders that a build makes again, provided that git ignores them. Otherwise they may hold source, and are saved."""
 _MOST_NAMED = 1_000
 _RETRY_SECONDS = 3600
 
@@ -44,7 +44,7 @@ class Coverage:
     @cached_property
     def shared(self) -> list[str]:
         """The main repository's `.git`, which holds the history if the project is a linked worktree."""
-        return [path for path in shared_with_worktree(self.root) if os.path.basename(path) == ".git"]
+        return [path for path in main_git_folder(self.root) if os.path.basename(path) == ".git"]
 
     def reaches(self, path: str) -> bool:
         return within(path, self.root) or within_any(path, self.shared)
@@ -55,7 +55,7 @@ class Coverage:
         return os.path.basename(path) in ("HEAD", "index") and within_any(path, self.shared) and not within(path, own)
 
     def ignored_among(self, paths: Iterable[str]) -> Iterator[str]:
-        """The files in ignored folders at or below these real paths, until they add up to one large file."""
+        """The files in ignored folders at or below these real paths, up to `LARGEST_FILE` bytes in all."""
         is_left_out, size = self.folder_filter(), 0
         ignored = (path for path in paths if any(map(is_left_out, self._folders_to(path))))
         for file, _ in islice((found for path in ignored for found in self.unheld(path)), _MOST_NAMED):
@@ -109,7 +109,7 @@ class Coverage:
                 yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unheld(path))
 
     def folder_filter(self) -> Callable[[str], bool]:
-        """A test for the folders that checkpoints leave out. It remembers ignore files, so take a new one each time."""
+        """A test for the folders that checkpoints leave out. It caches ignore files, so make a new test for each scan."""
         own_state = os.path.realpath(user_folder("state"))
 
         @cache
@@ -129,7 +129,7 @@ class Coverage:
 
 
 def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
-    """All the files that a call can change. If it could be any, `ANY_PATH` and then those that it overwrites."""
+    """All the files that a call can change. If they could be any: `ANY_PATH`, and those that it overwrites."""
     # No file has a NUL in its name, and the system calls would raise.
     writes = [action for action in actions if isinstance(action, Writes) and "\0" not in action.path]
     overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)

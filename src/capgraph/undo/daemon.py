@@ -1,25 +1,24 @@
 """A process that watches a large project between short runs of capgraph, such as a host's hook and `exec`.
 
-Each of those would otherwise look at every file. The watcher is only a shortcut: whoever asks it holds the lock on
-the checkpoints, and scans for itself if no answer comes. It ends when it has not been asked for a while, or
-when the project or its checkpoints are removed. It inherits no descriptor, so it keeps nobody's pipe open.
+Each of those would otherwise look at every file. The daemon is only a shortcut: its client holds the lock on the
+checkpoints, and scans for itself if no answer comes. It ends when it has been idle for a while, or when the project or
+its checkpoints are removed. It inherits no descriptor, so it keeps nobody's pipe open.
 """
 
 import os
-import select
-import socket
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from capgraph.system.files import locked
 from capgraph.undo.coverage import Coverage
 from capgraph.undo.scan import Scanner
 from capgraph.undo.tree_store import TreeStore
 
-WORTHWHILE = 10_000
-"""Entries in a project, from which a scan takes longer than the sandbox does."""
+ENTRIES_WORTH_WATCHING = 10_000
+"""In a project of this size, a scan takes longer than the sandbox does."""
 IDLE_SECONDS = 600
 _ANSWER_SECONDS, _CHECK_SECONDS = 120, 2
 _SOCKET = "watcher.v1"
@@ -35,11 +34,10 @@ def start(root: str, home: str) -> None:
 
 
 def ask(coverage: Coverage, pruned: float) -> str | None:
-    """A checkpoint of the whole project, if a watcher runs. `pruned` is when old ones were last removed."""
+    """A checkpoint of the whole project, if the daemon runs. `pruned` is when old ones were last removed."""
     if not os.path.exists(os.path.join(coverage.folder, _SOCKET)):
         return None
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as link, _address(coverage) as address:
-        link.settimeout(_ANSWER_SECONDS)
+    with suppress(OSError), _unix_socket(coverage, _ANSWER_SECONDS) as (link, address):
         link.connect(address)
         link.sendall(repr(pruned).encode())
         return link.recv(64).decode() or None
@@ -50,8 +48,7 @@ def serve(coverage: Coverage) -> None:
     repository, scanner, known = TreeStore(coverage), None, b""
     with (
         locked(os.path.join(coverage.folder, "watcher.lock"), wait=False),
-        socket.socket(socket.AF_UNIX) as listener,
-        _address(coverage) as address,
+        _unix_socket(coverage, _CHECK_SECONDS) as (listener, address),
     ):
         with suppress(FileNotFoundError):
             os.unlink(address)
@@ -59,26 +56,32 @@ def serve(coverage: Coverage) -> None:
         listener.listen()
         asked = time.monotonic()
         while time.monotonic() - asked < IDLE_SECONDS and os.path.exists(address) and os.path.isdir(coverage.root):
-            if not select.select([listener], [], [], _CHECK_SECONDS)[0]:
+            try:
+                link = listener.accept()[0]
+            except TimeoutError:
                 continue
             asked = time.monotonic()
-            with listener.accept()[0] as link:
+            with link:
                 link.settimeout(_ANSWER_SECONDS)
                 if not (pruned := link.recv(64)):
                     return
-                if not scanner or pruned != known:  # its last tree may be gone
+                if not scanner or pruned != known:  # the scanner's last tree may have been pruned
                     if scanner:
                         scanner.close()
-                    scanner, known = Scanner(coverage, repository, watch_after=0), pruned
+                    scanner, known = Scanner(coverage, repository, watch_at_once=True), pruned
                 link.sendall(scanner.checkpoint().encode())
 
 
 @contextmanager
-def _address(coverage: Coverage) -> Iterator[str]:
-    """A socket's path may have only about 100 bytes, so it is given from a descriptor of its folder."""
+def _unix_socket(coverage: Coverage, timeout: float) -> Iterator[tuple[Any, str]]:
+    """A new socket, and the daemon's address. That may have only about 100 bytes, so it goes through a descriptor."""
+    import socket  # slow to import, and most projects have no daemon
+
     folder = os.open(coverage.folder, os.O_RDONLY)
     try:
-        yield f"/proc/self/fd/{folder}/{_SOCKET}"
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(timeout)
+            yield link, f"/proc/self/fd/{folder}/{_SOCKET}"
     finally:
         os.close(folder)
 

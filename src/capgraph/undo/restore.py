@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capgraph.system.files import birth_time, rewrite
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.coverage import NOT_HELD, is_git_object
-from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeEntry
+from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, Difference, TreeEntry
 
 
 class UndoTurn(Struct, frozen=True):
@@ -22,12 +22,12 @@ class UndoTurn(Struct, frozen=True):
     number: int
     """1 is the latest."""
     steps: tuple[UndoStep, ...]
-    changes: Mapping[str, tuple[TreeEntry | None, TreeEntry | None]]
+    changes: Mapping[str, Difference]
     """What each path was before the turn, and after it."""
     shared: frozenset[str]
     """Paths that the user may have changed too, while the turn went on."""
     foreign: frozenset[str]
-    """Those of them that the sandbox did not see the turn write."""
+    """The `shared` paths that the sandbox did not see the turn write."""
     undone: bool
     is_undo: bool
     """The step took back an agent's turn. False for a redo."""
@@ -58,7 +58,7 @@ class PathChange(Struct, frozen=True):
 
     @property
     def is_folder(self) -> bool:
-        return stat.S_ISDIR((self.target or self.current or TreeEntry(0, "")).mode)
+        return _file_type(self.target or self.current) == stat.S_IFDIR
 
 
 class UndoPlan(Struct, frozen=True):
@@ -74,7 +74,7 @@ class UndoPlan(Struct, frozen=True):
         return [change.path for change in self.changes if change.discards_edit]
 
     def keeping_edits(self) -> "UndoPlan":
-        """A repository's files only make sense together, so after an edit to one, its others are only filled in."""
+        """A repository's files only make sense together, so in an edited repository only missing files are restored."""
         edited = set(map(repository_of, self.later_edits)) - {None}
         kept = (
             change
@@ -147,16 +147,14 @@ def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
         paths = [os.path.join(root, change.path) for change in chosen.changes]
         step = checkpoints.begin(label, paths, undoes=turn.id)
         for change in reversed(chosen.changes):  # a folder's content goes before the folder does
-            if change.current and stat.S_IFMT(change.current.mode) != stat.S_IFMT(
-                (change.target or TreeEntry(0, "")).mode
-            ):
+            if change.current and _file_type(change.current) != _file_type(change.target):
                 with suppress(OSError):  # a folder stays if it holds anything else
-                    (os.rmdir if stat.S_ISDIR(change.current.mode) else os.unlink)(_unlinked(root, change.path))
+                    (os.rmdir if stat.S_ISDIR(change.current.mode) else os.unlink)(_direct_path(root, change.path))
         wanted = [(change.path, change.target) for change in chosen.changes if change.target]
         with closing(checkpoints.repository.contents(target.blob for _, target in wanted)) as contents:
             for (path, target), chunks in zip(wanted, contents, strict=True):
                 try:
-                    _put(_unlinked(root, path), target.mode, chunks)
+                    _put(_direct_path(root, path), target.mode, chunks)
                 except OSError as error:
                     failures.append(f"{path} could not be put back: {error.strerror}")
                 for _ in chunks:
@@ -164,7 +162,7 @@ def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
         for path, target in reversed(wanted):  # last, since a folder's own mode may forbid writing in it
             if stat.S_ISDIR(target.mode):
                 with suppress(OSError):
-                    os.chmod(_unlinked(root, f"{path}/."), stat.S_IMODE(target.mode))
+                    os.chmod(_direct_path(root, f"{path}/."), stat.S_IMODE(target.mode))
         left = (change for change in chosen.changes if not change.target and not change.is_folder)
         failures += [f"{each.path} could not be removed" for each in left if os.path.lexists(f"{root}/{each.path}")]
         checkpoints.end(step)
@@ -186,8 +184,8 @@ def _moved_in(root: str, turn: UndoTurn, changes: Sequence[PathChange]) -> tuple
 
 def _net_changes(
     checkpoints: Checkpoints, steps: Sequence[UndoStep], positions: Iterable[int]
-) -> tuple[dict[str, tuple[TreeEntry | None, TreeEntry | None]], frozenset[str], frozenset[str]]:
-    net: dict[str, tuple[TreeEntry | None, TreeEntry | None]] = {}
+) -> tuple[dict[str, Difference], frozenset[str], frozenset[str]]:
+    net: dict[str, Difference] = {}
     shared, own, foreign = set(), set[tuple[str, TreeEntry | None]](), set[tuple[str, TreeEntry | None]]()
     for position in positions:
         step = steps[position]
@@ -227,7 +225,11 @@ def _staged(checkpoints: Checkpoints, blob: str) -> int:
     return hash(checkpoints.repository.staged(blob))
 
 
-def _unlinked(root: str, path: str) -> str:
+def _file_type(entry: TreeEntry | None) -> int:
+    return stat.S_IFMT(entry.mode) if entry else 0
+
+
+def _direct_path(root: str, path: str) -> str:
     """The full path, provided that no link on the way leads it elsewhere."""
     full = os.path.join(root, path)
     if os.path.realpath(folder := os.path.dirname(full)) != os.path.normpath(folder):

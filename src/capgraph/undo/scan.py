@@ -1,18 +1,17 @@
 """Checkpoints of the whole project that cost only as much as has changed.
 
-Each folder's listing is remembered with a stamp of every entry, and kept on disk between processes. A new process
-compares the stamps. One that goes on to take more checkpoints asks inotify which folders are worth a look.
+Each folder's listing is remembered with a stamp of every entry, and kept on disk between processes. A scan reads again
+only the folders that `FolderWatcher` calls stale.
 """
 
 import marshal
 import os
 import stat
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from capgraph.system.files import write_atomic
-from capgraph.system.inotify import Watcher
+from capgraph.system.folder_watcher import FolderWatcher, has_settled
 from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
 from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
@@ -25,16 +24,13 @@ _NO_LISTING: _Listing = [], [], []
 
 
 class Scanner:
-    def __init__(self, coverage: Coverage, repository: TreeStore, *, watch_after: int = 2) -> None:
-        """By default the scans before and after one command set no watches, since most processes run no more."""
-        self._watch_after = watch_after
+    def __init__(self, coverage: Coverage, repository: TreeStore, *, watch_at_once: bool = False) -> None:
         self._coverage = coverage
         self._root = coverage.root
         self._repository = repository
         self._file = os.path.join(coverage.folder, f"listings.v{marshal.version}")
-        self._watcher: Watcher | None = None
-        self._unwatched: set[str] = set()
-        self._scans = self._bytes = self._entries = 0
+        self._watcher = FolderWatcher(f"{self._root}/", contents=True, at_once=watch_at_once)
+        self._bytes = self._entries = 0
         self._unsaved = False
         self.tree = EMPTY_TREE
         self._listings: dict[str, _Listing] = {}
@@ -46,12 +42,14 @@ class Scanner:
 
     def checkpoint(self) -> str:
         """The tree of the project as it is now. After an error, this scanner must not be used or saved."""
-        suspects = self._suspects()
+        stale = self._watcher.stale(self._listings, self._differs)
+        if self._watcher.is_watching and self._differs(""):  # nothing watches the root's parent
+            stale.add("")
         is_left_out = self._coverage.folder_filter()
-        if suspects or not self._watcher:  # an ignore file may have changed
-            suspects |= {os.path.dirname(path) for path in self._left_out if not is_left_out(f"{self._root}/{path}")}
+        if stale or not self._watcher.is_watching:  # an ignore file may have changed
+            stale |= {os.path.dirname(path) for path in self._left_out if not is_left_out(f"{self._root}/{path}")}
         self._bytes = self._entries = 0
-        pending, updates = sorted(suspects, reverse=True), list[Update]()  # parents come off first
+        pending, updates = sorted(stale, reverse=True), list[Update]()  # parents come off first
         while pending:
             if (folder := pending.pop()) in self._listings:
                 updates += self._read(folder, pending, is_left_out)
@@ -65,7 +63,7 @@ class Scanner:
     @property
     def polled_entries(self) -> int:
         """How many entries each scan looks at one by one."""
-        return 0 if self._watcher else sum(len(names) for names, _, _ in self._listings.values())
+        return 0 if self._watcher.is_watching else sum(len(names) for names, _, _ in self._listings.values())
 
     def save(self) -> None:
         if self._unsaved:
@@ -74,25 +72,10 @@ class Scanner:
             self._unsaved = False
 
     def close(self) -> None:
-        if self._watcher:
-            self._watcher.close()
-            self._watcher = None
-
-    def _suspects(self) -> set[str]:
-        """The folders, by their paths from the root, that may not be as they are listed."""
-        self._scans += 1
-        if self._watcher:
-            changed = {folder[len(self._root) + 1 :] for folder in self._watcher.changed()}
-            return changed | {*filter(self._differs, self._unwatched | {""})}
-        if self._scans > self._watch_after:
-            with suppress(OSError):
-                self._watcher = Watcher(contents=True)
-                for folder in self._listings:
-                    self._watch(folder)
-        return {*filter(self._differs, self._listings)}
+        self._watcher.close()
 
     def _differs(self, folder: str) -> bool:
-        """This loop is most of the cost of a process's first checkpoint."""
+        """The loop over a folder's entries is most of the cost of a process's first checkpoint."""
         names, stamps, _ = self._listings.get(folder, _NO_LISTING)
         try:
             descriptor = os.open(f"{self._root}/{folder}", os.O_RDONLY | os.O_DIRECTORY)
@@ -104,15 +87,9 @@ class Scanner:
             return True
         return not names or now != stamps
 
-    def _watch(self, folder: str) -> None:
-        if self._watcher and self._watcher.add(f"{self._root}/{folder}"):
-            self._unwatched.discard(folder)
-        elif self._watcher:
-            self._unwatched.add(folder)
-
     def _read(self, folder: str, pending: list[str], is_left_out: Callable[[str], bool]) -> Iterator[Update]:
-        """Bring one folder's listing up to date, and add the folders in it that need a look to `pending`."""
-        self._watch(folder)  # first, so that no change slips between
+        """Bring one folder's listing up to date, and add the folders in it that must be read to `pending`."""
+        self._watcher.add(folder)
         old = {name: (stamp, mode) for name, stamp, mode in zip(*self._listings.get(folder, _NO_LISTING), strict=True)}
         old.pop(".", None)
         names, stamps, modes = self._listings[folder] = list[str](), list[int](), list[int]()
@@ -150,9 +127,7 @@ class Scanner:
                 inside = [os.path.join(folder, name) for name in listing[0][1:]]
                 folders += inside
                 self._left_out.difference_update(inside)
-                self._unwatched.discard(folder)
-                if self._watcher:
-                    self._watcher.remove(f"{self._root}/{folder}")
+                self._watcher.remove(folder)
 
     def _count(self, size: int) -> None:
         self._bytes, self._entries = self._bytes + size, self._entries + 1
@@ -170,9 +145,8 @@ def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _stamp(state: os.stat_result) -> int:
-    """0 for an entry so new that its next change could get the same time: clocks tick in milliseconds, or seconds."""
-    tick = 20_000_000 if state.st_ctime_ns % 1_000_000_000 else 3_000_000_000
-    return state.st_ctime_ns + state.st_ino if time.time_ns() - state.st_ctime_ns > tick else 0
+    """0 until the entry's time has settled, so that it is read again."""
+    return state.st_ctime_ns + state.st_ino if has_settled(state.st_ctime_ns) else 0
 
 
 def _is_scratch(path: str) -> bool:

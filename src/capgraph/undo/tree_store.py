@@ -9,7 +9,6 @@ import stat
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from subprocess import PIPE, Popen
 from typing import IO, NamedTuple
 
 from capgraph.core.diagnostics import CapgraphError
@@ -35,6 +34,10 @@ class CheckpointError(CapgraphError):
 class TreeEntry(NamedTuple):
     mode: int
     blob: str
+
+
+Difference = tuple[TreeEntry | None, TreeEntry | None]
+"""What a path was, and what it became."""
 
 
 class Update(NamedTuple):
@@ -69,7 +72,7 @@ class TreeStore:
             answer = answers.read()
         return answer.split()[2].decode()
 
-    def differences(self, before: str, after: str) -> dict[str, tuple[TreeEntry | None, TreeEntry | None]]:
+    def differences(self, before: str, after: str) -> dict[str, Difference]:
         """Each path that differs, with what it is in the two trees."""
         sides: tuple[dict[str, TreeEntry], dict[str, TreeEntry]] = {}, {}
         fields = self._output("diff-tree", "-r", "-z", "--no-renames", before, after) if before != after else b""
@@ -82,7 +85,7 @@ class TreeStore:
         return {path: (sides[0].get(path), sides[1].get(path)) for path in sides[0] | sides[1]}
 
     def contents(self, blobs: Iterable[str]) -> Generator[Iterator[bytes], None, None]:
-        """Each blob in turn, in chunks. All of one must be taken before the next."""
+        """Each blob in turn, in chunks. Take every chunk of a blob before asking for the next blob."""
         with self._git("cat-file", "--batch") as (requests, answers):
             for blob in blobs:
                 requests.write(f"{blob}\n".encode())
@@ -151,12 +154,14 @@ class TreeStore:
     @contextmanager
     def _git(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """Gives git's input and output. Git sees none of the user's git settings or variables, and no Ctrl-C."""
+        from subprocess import PIPE, Popen  # slow to import, and a checkpoint of an unchanged project runs no git
+
         env = {"GIT_DIR": self._folder, "GIT_CONFIG_NOSYSTEM": "1", "PATH": os.environ.get("PATH", os.defpath)}
         command = [find_program("git") or "git", *arguments]
         git = Popen(command, cwd=self._folder, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
         assert git.stdin and git.stdout and git.stderr
         try:
-            with suppress(BrokenPipeError):  # its own message says more
+            with suppress(BrokenPipeError):  # git's own message says more
                 yield git.stdin, git.stdout
         finally:
             with suppress(BrokenPipeError):
