@@ -1,12 +1,13 @@
 """Checkpoints and undo, against real files and real git."""
 
+import asyncio
 import os
 import random
 import shutil
 import stat
 import subprocess
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,36 +15,74 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from capgraph import Policy, Session
+from capgraph import Approval, Policy, Session, tool
 from capgraph.cli.main import capgraph
-from capgraph.undo import checkpoints as recording
-from capgraph.undo import coverage, scan
-from capgraph.undo import daemon as watcher
-from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.tree_store import CheckpointError
+from capgraph.system.folders import project_folder
+from tests.hosts.events import send
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 GIT = "git -c user.name=a -c user.email=a@b.test -c gc.auto=0"
 
 
 class Work:
+    """A project whose calls a host runs, so that each checkpoint is taken afresh, as by a new process."""
+
     def __init__(self, project):
         self.root, self.write = project.root, project.write
-        self.checkpoints = Checkpoints(str(project.root))
+        self.folder = Path(project_folder(str(self.root), "undo"))
 
     def sh(self, script):
         script = script.replace("git ", f"{GIT} ")
         return subprocess.run(script, shell=True, cwd=self.root, check=True, capture_output=True, text=True).stdout
 
+    def turn(self, prompt):
+        """Gives the id of a conversation whose calls are undone together."""
+        send(self.root, "claude", moment="prompt", prompt=prompt, session_id=prompt)
+        return prompt
+
+    def announce(self, moment, path=None, turn="none"):
+        """A write to one path, or else a command that could change anything."""
+        call = ("Write", {"file_path": str(self.root / path), "content": ""}) if path else ("Bash", {"command": "work"})
+        send(self.root, "claude", *call, moment=moment, session_id=turn, tool_use_id="call")
+
     @contextmanager
-    def step(self, label="work", paths=None, **options):
-        step = self.checkpoints.begin(label, paths and [str(self.root / path) for path in paths], **options)
+    def step(self, **options):
+        self.announce("before", **options)
         yield
-        self.checkpoints.end(step)
+        self.announce("after", **options)
 
     def agent(self, script, **options):
-        with self.step(script, **options):
+        with self.step(**options):
             self.sh(script)
+
+    @contextmanager
+    def session(self):
+        """One process that takes many checkpoints. Gives a function that runs some code as one call."""
+        pending = []
+
+        @tool(writes=["folder"])
+        def change(folder: str) -> str:
+            """Change anything."""
+            pending.pop()()
+            return "done"
+
+        async def approve(request):
+            return Approval(True)
+
+        def call(code):
+            pending.append(code)
+            result = runner.run(agent.call("change", {"folder": "."}))
+            assert result.text == "done"
+
+        with asyncio.Runner() as runner:
+            session = Session(root=self.root, tools=[change], approver=approve)
+            agent = runner.run(runner.run(session.__aenter__()).agent())
+            yield call
+            runner.run(session.__aexit__(None, None, None))
+
+    def by_a_host(self, code):
+        with self.step():
+            code()
 
     def undo(self, *arguments, status=0):
         result = CliRunner().invoke(capgraph, ["-C", str(self.root), "undo", *arguments], catch_exceptions=False)
@@ -66,9 +105,7 @@ def read(path):
 
 @pytest.fixture
 def work(project):
-    made = Work(project)
-    yield made
-    made.checkpoints.close()
+    return Work(project)
 
 
 @pytest.fixture
@@ -110,9 +147,11 @@ def test_recording_changes_nothing_and_runs_nothing_of_the_projects(repository):
 def test_each_undo_goes_one_turn_further_back(work):
     file = work.write("a", "0")
     work.agent("printf 1 > a")
-    with work.step("second turn", ["a", "new/b"], turn="t"):
-        work.write("a", "2"), work.write("new/b", "")
-    work.agent("printf 3 > a", turn="t")
+    turn = work.turn("second turn")
+    for path, text in (("a", "2"), ("new/b", "")):
+        with work.step(path=path, turn=turn):
+            work.write(path, text)
+    work.agent("printf 3 > a", turn=turn)
     work.agent("cat a")
     assert "second turn" in work.undo("--dry-run") and file.read_text() == "3"
     work.undo()
@@ -138,7 +177,7 @@ def test_later_edits_are_kept_unless_forced(work):
 
 
 def test_an_edit_between_two_calls_of_a_turn_is_the_users(work):
-    work.agent("echo 1 > a", turn="t")
+    work.agent("echo 1 > a", turn=work.turn("t"))
     work.sh("echo user >> a")
     work.agent("echo 2 >> a", turn="t")
     assert "edited since" in work.undo(status=1)
@@ -146,7 +185,7 @@ def test_an_edit_between_two_calls_of_a_turn_is_the_users(work):
 
 def test_a_step_whose_end_nobody_saw_discards_nothing_unasked(work):
     work.sh("echo 0 > gone; echo 0 > changed")
-    work.checkpoints.begin("in the background")
+    work.announce("before")
     work.sh("rm gone; echo who > changed")
     work.undo(status=1)
     work.undo("--keep-edits")
@@ -174,7 +213,7 @@ def test_a_folder_that_stops_being_ignored_is_not_taken_for_new(repository):
 
 
 def test_what_no_checkpoint_holds_is_named_and_left(repository, monkeypatch):
-    monkeypatch.setattr(coverage, "LARGEST_FILE", 100)
+    monkeypatch.setattr("capgraph.undo.coverage.LARGEST_FILE", 100)
     repository.sh("mkdir data; echo 1 > data/x; head -c 200 /dev/zero > big")
     repository.agent("rm -r data src; echo small > big")
     assert "No checkpoint holds big, data" in repository.undo()
@@ -200,15 +239,12 @@ def test_undo_never_writes_through_a_link(work, tmp_path):
 @pytest.mark.parametrize("fresh", [False, True], ids=["one process", "a process for each call"])
 def test_any_changes_can_be_undone_in_turn(work, fresh):
     chooser, states = random.Random(fresh), []
-    for number in range(ROUNDS):
-        before = work.state()
-        with work.step():
-            for _ in range(4):
-                change_at_random(work.root, chooser, number)
-        states += [before] if work.state() != before else []
-        time.sleep(0.051 * (number % 2))  # so that some stamps are old enough to be trusted
-        if fresh:
-            work.checkpoints.close()
+    with nullcontext(work.by_a_host) if fresh else work.session() as call:
+        for number in range(ROUNDS):
+            before = work.state()
+            call(lambda number=number: [change_at_random(work.root, chooser, number) for _ in range(4)])
+            states += [before] if work.state() != before else []
+            time.sleep(0.051 * (number % 2))  # so that some stamps are old enough to be trusted
     for state in reversed(states):
         work.undo()
         assert work.state() == state
@@ -238,39 +274,47 @@ def change_at_random(root, chooser, number):
         pass
 
 
+def prune(work):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("capgraph.undo.checkpoints.JOURNAL_GROWTH", -1)
+        work.agent("true")
+
+
 def test_old_checkpoints_are_pruned_under_a_running_session(work, monkeypatch):
-    monkeypatch.setattr(recording, "KEPT_TURNS", 2)
-    for number in range(8):
-        with work.step(f"turn {number}"):
-            work.write("a", os.urandom(100_000))
-    Checkpoints(str(work.root)).prune()
-    assert [line.split()[-1] for line in work.undo("--list").splitlines()[::2]] == ["7", "6"]
-    stored = Path(work.checkpoints.coverage.folder, "git/objects").glob("*/*")
-    assert 300_000 < sum(file.stat().st_size for file in stored) < 450_000
-    before = work.state()
-    work.agent("rm a")
+    monkeypatch.setattr("capgraph.undo.checkpoints.KEPT_TURNS", 2)
+    with work.session() as call:
+        for number in range(8):
+            call(lambda number=number: (work.write("a", os.urandom(100_000)), work.write(f"turn{number}")))
+        prune(work)
+        assert [line.split()[-1] for line in work.undo("--list").splitlines()[1::2]] == ["turn7", "turn6"]
+        assert 300_000 < sum(file.stat().st_size for file in work.folder.glob("git/objects/*/*")) < 450_000
+        before = work.state()
+        call((work.root / "a").unlink)
     work.undo()
     assert work.state() == before
 
 
-def test_a_watcher_serves_short_runs_and_is_not_missed_when_it_dies(work, monkeypatch):
-    monkeypatch.setattr(watcher, "ENTRIES_WORTH_WATCHING", 1)
-    monkeypatch.delenv("CAPGRAPH_RESIDENT"), monkeypatch.delenv("CI", raising=False)
+def test_a_daemon_serves_short_runs_and_is_not_missed_when_it_dies(work, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
     earlier = set(psutil.Process().children())
-    work.agent("mkdir src; printf 0 > src/a")
-    work.checkpoints.close()
+    with work.step():
+        work.sh("mkdir src; printf 0 > src/a")
+        monkeypatch.setattr("capgraph.undo.daemon.ENTRIES_WORTH_WATCHING", 1)
+        monkeypatch.delenv("CAPGRAPH_RESIDENT")
     (process,) = set(psutil.Process().children()) - earlier
-    monkeypatch.setattr(watcher, "ENTRIES_WORTH_WATCHING", 10_000)
+    monkeypatch.setenv("CAPGRAPH_RESIDENT", "0")
     try:
         deadline = time.monotonic() + 30
-        while not watcher.ask(work.checkpoints.coverage, 0):
+        while not (work.folder / "watcher.v1").exists():
             assert time.monotonic() < deadline
             time.sleep(0.02)
         for number in "123":
             work.agent(f"printf {number} > src/a")
-            Checkpoints(str(work.root)).prune()
-        assert {os.readlink(f"/proc/{process.pid}/fd/{stream}") for stream in range(3)} == {os.devnull}
-        os.unlink(os.path.join(work.checkpoints.coverage.folder, "watcher.v1"))
+            prune(work)
+        held = {int(link.name): os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
+        assert "anon_inode:inotify" in held.values()  # it watches only once it has been asked
+        assert {held[stream] for stream in range(3)} == {os.devnull}
+        (work.folder / "watcher.v1").unlink()
         process.wait(20)
     finally:
         if process.is_running():
@@ -288,7 +332,7 @@ def test_undo_in_a_subfolder_points_to_the_project(work):
 
 def test_a_newer_journal_is_refused_by_name(work):
     work.agent("touch a")
-    with open(os.path.join(work.checkpoints.coverage.folder, "steps.jsonl"), "a") as journal:
+    with open(work.folder / "steps.jsonl", "a") as journal:
         journal.write('{"version": 1, "torn\n{"version": 2}\n')
     assert "steps.jsonl was written by a newer capgraph" in work.undo(status=2)
 
@@ -309,7 +353,7 @@ async def test_edits_and_commands_of_a_session_are_recorded(work):
 
 
 async def test_a_deletion_does_not_run_when_its_checkpoint_fails(repository, monkeypatch):
-    monkeypatch.setattr(scan, "MOST_ENTRIES", 3)
+    monkeypatch.setattr("capgraph.undo.scan.MOST_ENTRIES", 3)
     async with Session(root=repository.root, policy=Policy(allow=["Bash"])) as session:
         agent = await session.agent()
         assert "no checkpoint could be taken" in (await agent.call("Bash", "rm -r src")).text
@@ -342,13 +386,13 @@ def test_with_undo_off_nothing_is_recorded_and_nothing_asks(repository):
     repository.write("data/x", "1")
     call = ["-C", str(repository.root), "--trust", "call", "--allow", "Bash", "Bash", "rm -r data src"]
     assert CliRunner().invoke(capgraph, call).exit_code == 0
-    assert not os.path.exists(repository.checkpoints.coverage.folder)
+    assert not repository.folder.exists()
 
 
-def test_once_a_checkpoint_has_failed_every_deletion_asks(repository, monkeypatch):
-    monkeypatch.setattr(scan, "MOST_ENTRIES", 3)
-    with pytest.raises(CheckpointError, match="list its data folders"):
-        repository.agent("true")
+async def test_once_a_checkpoint_has_failed_every_deletion_asks(repository, monkeypatch):
+    monkeypatch.setattr("capgraph.undo.scan.MOST_ENTRIES", 3)
+    async with Session(root=repository.root, policy=Policy(allow=["Bash"])) as session:
+        assert "list its data folders" in (await (await session.agent()).call("Bash", "sh -c 'touch b'")).text
     assert verdict(repository, "rm -r src").startswith("ask")
     assert "the last checkpoint failed" in repository.undo(status=1)
 
@@ -363,7 +407,7 @@ async def test_a_file_that_a_command_names_in_an_ignored_folder_is_held(reposito
 
 def test_overwriting_what_no_checkpoint_can_hold_asks(repository):
     repository.write("data/x", "1")
-    os.truncate(repository.write("huge", ""), coverage.LARGEST_FILE + 1)
+    os.truncate(repository.write("huge", ""), (100 << 20) + 1)
     for command in ("cp src/a.py huge", "rsync -a --delete src/ data/", "rsync -r --delete-after src/ data"):
         assert verdict(repository, command).startswith("ask"), command
     for command in ("mv huge moved", "rsync -a src/ data/", "rsync -a --delete src/ build/"):
@@ -373,13 +417,12 @@ def test_overwriting_what_no_checkpoint_can_hold_asks(repository):
 def test_a_linked_worktree_gets_its_history_back_and_spares_the_others(repository, tmp_path):
     repository.sh(f"git worktree add -q {tmp_path}/linked -b fix")
     linked = Work(SimpleNamespace(root=tmp_path / "linked", write=None))
-    with closing(linked.checkpoints):
-        head = linked.sh("git rev-parse HEAD")
-        linked.agent(f"echo 2 > src/a.py; git commit -qam two; rm -rf {repository.root}/.git/objects")
-        linked.undo()
-        assert linked.sh("git status -s; git rev-parse HEAD") == head
-        with linked.step():
-            linked.sh("rm src/a.py"), repository.sh("git commit -qm theirs --allow-empty")
-        assert "later edits" in linked.undo(status=1)
-        linked.undo("--keep-edits")
-        assert linked.sh("git status -s") == "" and "theirs" in repository.sh("git log")
+    head = linked.sh("git rev-parse HEAD")
+    linked.agent(f"echo 2 > src/a.py; git commit -qam two; rm -rf {repository.root}/.git/objects")
+    linked.undo()
+    assert linked.sh("git status -s; git rev-parse HEAD") == head
+    with linked.step():
+        linked.sh("rm src/a.py"), repository.sh("git commit -qm theirs --allow-empty")
+    assert "later edits" in linked.undo(status=1)
+    linked.undo("--keep-edits")
+    assert linked.sh("git status -s") == "" and "theirs" in repository.sh("git log")

@@ -21,7 +21,8 @@ from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Upd
 VERSION = 1
 KEPT_DAYS = 14
 KEPT_TURNS = 200
-_LARGEST_JOURNAL = 1 << 20
+JOURNAL_GROWTH = 1 << 20
+"""Old steps are pruned once the journal has grown by this many bytes, and daily."""
 _DAY = 24 * 3600
 
 
@@ -188,7 +189,7 @@ class Checkpoints:
     def _is_due_for_pruning(self) -> bool:
         with open(self._path("pruned"), "rb") as marker:
             grown = os.stat(self._journal.path).st_size - int(marker.read() or 0)
-        return grown > _LARGEST_JOURNAL or time.time() - self._pruned > _DAY
+        return grown > JOURNAL_GROWTH or time.time() - self._pruned > _DAY
 
     def _drop_scanner(self) -> None:
         if self._scanner:
