@@ -144,6 +144,14 @@ def test_recording_changes_nothing_and_runs_nothing_of_the_projects(repository):
     assert "nothing to undo" in repository.undo(status=1)
 
 
+def test_a_git_that_a_command_leaves_on_the_path_is_never_run(work, monkeypatch):
+    """An activated virtual environment puts a folder on PATH that a sandboxed command can write to."""
+    monkeypatch.setenv("PATH", f"{work.root}/.venv/bin:{os.environ['PATH']}")
+    with work.step():
+        work.write("a"), work.write(".venv/bin/git", f"#!/bin/sh\ntouch {work.root}/ran").chmod(0o755)
+    assert "remove  a" in work.undo() and not (work.root / "ran").exists()
+
+
 def test_each_undo_goes_one_turn_further_back(work):
     file = work.write("a", "0")
     work.agent("printf 1 > a")

@@ -20,6 +20,11 @@ _PLAIN_NAMES = (("diff.relative", "false"), ("log.showRoot", "true"), ("diff.aut
 Settings = Iterable[tuple[str, str]]
 
 
+def find_git(*outside: str) -> str | None:
+    """The system's own git comes first, since PATH may hold folders that a sandboxed command can write to."""
+    return find_program("git", preferring=_SYSTEM_FOLDERS, outside=outside)
+
+
 def git_output(
     git: str, folder: str, arguments: Sequence[str], env: Mapping[str, str], *, seconds: float, settings: Settings = ()
 ) -> str | None:
@@ -37,7 +42,7 @@ def git_output(
 def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
     """`Files.git_names`: the files that a git command lists, or else all tracked files that it could list."""
     settings = [*_RUN_NOTHING, *_PLAIN_NAMES]
-    git = find_program("git", preferring=_SYSTEM_FOLDERS)  # PATH may hold the project's own folders
+    git = find_git()
 
     def listed(command: str, *rest: str) -> list[str] | None:
         text = git and git_output(

@@ -13,9 +13,8 @@ from capgraph.core.actions import Action, Runs, Sandboxed, Unknown, Writes
 from capgraph.core.paths import within, within_any
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, user_folder
-from capgraph.system.git import main_git_folder, pointed_to
+from capgraph.system.git import find_git, main_git_folder, pointed_to
 from capgraph.system.ignores import Ignores
-from capgraph.system.programs import find_program
 
 ANY_PATH = ""
 NOT_HELD = 0
@@ -75,7 +74,7 @@ class Coverage:
             return "checkpoints do not work on Windows"
         if within(os.path.realpath(self._home), self.root):
             return "the project is a whole home folder"
-        if not find_program("git"):
+        if not find_git(self.root):
             return "checkpoints need git, which is not installed"
         with suppress(OSError), open(self.failure_file, errors="replace") as file:
             if time.time() - os.fstat(file.fileno()).st_mtime < _RETRY_SECONDS:

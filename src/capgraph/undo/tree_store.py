@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.system.programs import find_program
+from capgraph.system.git import find_git
 from capgraph.undo.coverage import NOT_HELD, Coverage
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
@@ -157,7 +157,9 @@ class TreeStore:
         from subprocess import PIPE, Popen  # slow to import, and a checkpoint of an unchanged project runs no git
 
         env = {"GIT_DIR": self._folder, "GIT_CONFIG_NOSYSTEM": "1", "PATH": os.environ.get("PATH", os.defpath)}
-        command = [find_program("git") or "git", *arguments]
+        if not (program := find_git(self._root)):
+            raise CheckpointError("checkpoints need git, which is not installed")
+        command = [program, *arguments]
         git = Popen(command, cwd=self._folder, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
         assert git.stdin and git.stdout and git.stderr
         try:
