@@ -15,13 +15,30 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from capgraph import Approval, Policy, Session, tool
+from capgraph import Approval, Policy, Session
 from capgraph.cli.main import capgraph
+from capgraph.core.actions import Writes
+from capgraph.core.messages import ToolResult
+from capgraph.core.ports import Tool
+from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.system.folders import project_folder
 from tests.hosts.events import send
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 GIT = "git -c user.name=a -c user.email=a@b.test -c gc.auto=0"
+
+
+class Change(Tool):
+    """Runs a test's code as a call that could change anything."""
+
+    info = ToolInfo(spec=ToolSpec("change", "Change anything.", {"type": "object"}), access="actions")
+
+    def actions(self, arguments, context):
+        return [Writes(context.workspace.root, recursive=True)]
+
+    async def run(self, arguments, context):
+        self.code()
+        return ToolResult.of("done")
 
 
 class Work:
@@ -58,21 +75,14 @@ class Work:
     @contextmanager
     def session(self):
         """One process that takes many checkpoints. Gives a function that runs some code as one call."""
-        pending = []
-
-        @tool(writes=["folder"])
-        def change(folder: str) -> str:
-            """Change anything."""
-            pending.pop()()
-            return "done"
+        change = Change()
 
         async def approve(request):
             return Approval(True)
 
         def call(code):
-            pending.append(code)
-            result = runner.run(agent.call("change", {"folder": "."}))
-            assert result.text == "done"
+            change.code = code
+            assert runner.run(agent.call("change", {})).text == "done"
 
         with asyncio.Runner() as runner:
             session = Session(root=self.root, tools=[change], approver=approve)

@@ -108,7 +108,7 @@ class Coverage:
                 yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unheld(path))
 
     def folder_filter(self) -> Callable[[str], bool]:
-        """A test for the folders that checkpoints leave out. It caches ignore files, so make a new test for each scan."""
+        """A test for the folders that checkpoints leave out. It caches ignore files, so make one for each scan."""
         own_state = os.path.realpath(user_folder("state"))
 
         @cache
