@@ -12,11 +12,10 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.policy.protections import ASKED_READS
 from capgraph.policy.rules.paths import PathRules
-from capgraph.sandbox import tree
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.planner import Planner
-from capgraph.sandbox.tree import FolderTree, Forest
 from capgraph.system.files import LocalFiles
+from capgraph.system.name_index import NameIndex
 
 pytestmark = pytest.mark.spec("R48")
 
@@ -45,25 +44,25 @@ def change(root, chance):
         change(root, chance)
 
 
-def no_inotify():
+def no_inotify(*arguments):
     raise OSError
 
 
 @pytest.mark.parametrize("watched", [True, False])
 def test_the_index_keeps_up_with_any_change(project, monkeypatch, watched):
     if not watched:
-        monkeypatch.setattr(tree, "Watcher", no_inotify)
-    monkeypatch.setattr(tree, "_WORTH_SAVING", 0)
+        monkeypatch.setattr("capgraph.system.folder_watcher.libc_call", no_inotify)
+    monkeypatch.setattr("capgraph.system.name_index.LISTINGS_WORTH_SAVING", 0)
     root, chance = str(project.root), random.Random(48)
-    index = FolderTree(root)
+    index = NameIndex()
     for _ in range(ROUNDS):
         for _ in range(chance.randrange(6)):
             change(root, chance)
         if chance.random() < 0.03:  # a new process, with the index from the cache
             index.close()
-            index = FolderTree(root)
+            index = NameIndex()
             change(root, chance)
-        assert sorted(index.find(["*.pem", ".env"]).paths) == [
+        assert sorted(index.find([root], ["*.pem", ".env"]).paths) == [
             p for p in everything(root) if p.endswith(("pem", "env"))
         ]
     index.close()
@@ -72,15 +71,15 @@ def test_the_index_keeps_up_with_any_change(project, monkeypatch, watched):
 def test_only_folders_that_changed_are_read_again(project, monkeypatch):
     for number in range(60):
         project.write(f"{number}/file")
-    monkeypatch.setattr(tree, "_has_settled", lambda changed: True)
-    first = FolderTree(str(project.root))
-    first.find([".env"]), first.close()
+    monkeypatch.setattr("capgraph.system.folder_watcher.TICK_NANOSECONDS", 0)
+    first = NameIndex()
+    first.find([str(project.root)], [".env"]), first.close()
     read, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: read.append(folder) or scandir(folder))
-    index = FolderTree(str(project.root))
-    assert [index.find([".env"]).paths for _ in range(4)] == [[]] * 4 and read == []
+    index = NameIndex()
+    assert [index.find([str(project.root)], [".env"]).paths for _ in range(4)] == [[]] * 4 and read == []
     secret = project.write("7/.env")
-    assert index.find([".env"]).paths == [str(secret)] and read == [str(secret.parent)]
+    assert index.find([str(project.root)], [".env"]).paths == [str(secret)] and read == [str(secret.parent)]
     index.close()
 
 
@@ -88,14 +87,14 @@ def test_only_folders_that_changed_are_read_again(project, monkeypatch):
 def test_more_changes_than_inotify_can_queue(project):
     moving = project.write("busy/a")
     project.write("quiet/file")
-    index = FolderTree(str(project.root))
+    index = NameIndex()
     for _ in range(4):
-        index.find([".env"])
+        index.find([str(project.root)], [".env"])
     with open("/proc/sys/fs/inotify/max_queued_events") as limit:
         for _ in range(min(int(limit.read()), 100_000) // 4 + 1):
             os.rename(moving, f"{moving}2"), os.rename(f"{moving}2", moving)
     secret = project.write("quiet/.env")
-    assert index.find([".env"]).paths == [str(secret)]
+    assert index.find([str(project.root)], [".env"]).paths == [str(secret)]
     index.close()
 
 
@@ -104,7 +103,7 @@ def test_the_sandbox_hides_exactly_the_files_that_the_policy_denies(project, hom
     for _ in range(120):
         change(root, chance)
     files = [path for path in everything(root) if os.path.isfile(path)]
-    workspace, forest, hidden = Workspace(root, str(home), LocalFiles()), Forest(), 0
+    workspace, forest, hidden = Workspace(root, str(home), LocalFiles()), NameIndex(), 0
     for _ in range(ROUNDS):
         parts = (*NAMES, "*", "**", "*.pem", "[ab]", "?")
         patterns = ("/".join(chance.choices(parts, k=chance.randint(1, 3))) for _ in range(chance.randint(1, 3)))

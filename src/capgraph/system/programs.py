@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import file_digest
 
 from capgraph.core.paths import within_any
 
@@ -51,6 +50,8 @@ def is_marked_as_script(path: str) -> bool:
 
 def script_digest(path: str) -> str:
     """Empty if there is no script there. A compiled program is not a script, since it changes with each build."""
+    from hashlib import file_digest
+
     is_compiled = b"\0" in (start := _start(path)) or start.startswith(b"\x7fELF")
     if os.path.isfile(path) and (not is_compiled or is_marked_as_script(path)):
         with suppress(OSError), open(path, "rb") as file:
