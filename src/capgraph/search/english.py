@@ -23,7 +23,7 @@ WEAK_WORDS = """
     specific specifically specified still suggest sure take tell think tool top try two type under up use used using
     various way work
 """.split()  # noqa: SIM905
-"""Common in any request, so that a small catalogue in which one happens to be rare must not make much of it."""
+"""Words that are common in any request. They weigh little, even in a small catalogue where they happen to be rare."""
 
 SYNONYMS = """
     create add new make insert
@@ -194,13 +194,13 @@ ABBREVIATIONS = {
 }
 
 # The suffix patterns are written backwards and matched against the reversed word. A regex that is anchored only at
-# its end is tried at every position, and stemming was a quarter of the time that an index took to build.
+# its end is tried at every position, which would make stemming a quarter of the time to build an index.
 _PLURAL = re.compile(r"s(?=[^su]..)(?!is)")
 _INFLECTION = re.compile(r"(?:gni|de(?!e))(?=.*[aeiouy])")
 _DERIVATION = re.compile(r"(?:tnem|ssen|luf|[ey]lba|(?:noi|evi|ro)(?=[st])|yl(?!pp)|re|la(?=ci|no))(?=....)")
 _ENDING = re.compile(r"e?(?:ta[sz]i|taci|ta|[sz]i|ci)(?=.....)|(?:e|([^aeious])(?=\1))(?=...)")
 _SILENT_E = re.compile(r"[^aeiou]*[aeiouy][^aeiouwxy]e")
-"""One short syllable, whose e is all that tells state from stat, and must come back in stating."""
+"""One short syllable and an e. The e is kept, to tell "state" from "stat", and restored in "stating"."""
 _UNSTEMMED = frozenset({"news", "canvas", "alias", "series", "string", "spring", "notion", "docker", "redis"})
 
 

@@ -11,9 +11,8 @@ from msgspec import Struct
 
 from capgraph.core.graph import plain_name
 from capgraph.core.tools import ToolInfo
-from capgraph.search.fields import own_name
 from capgraph.search.lexical import Lexicon
-from capgraph.search.terms import spellings
+from capgraph.search.terms import own_name, spellings
 
 Blend = Callable[[Mapping[int, float]], Mapping[int, float]]
 """Takes the lexical scores, by each tool's place in the index, and gives the scores to rank by."""

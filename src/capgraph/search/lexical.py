@@ -3,33 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from string import ascii_lowercase
-from typing import NamedTuple
+from itertools import chain, starmap
 
 from capgraph.core.tools import ToolInfo
 from capgraph.search.english import stem
-from capgraph.search.fields import fields_of
-from capgraph.search.terms import plain_words, spellings, synonyms, weighted_terms, words
+from capgraph.search.terms import fields_of, plain_words, spellings, synonyms, weighted_terms, words
 
 Scores = dict[int, float]
 """By each tool's place in the order of adding. A tool that does not match is absent."""
 
 
-class _Field(NamedTuple):
-    weight: float
-    usual_length: int
-    """In terms. BM25 takes the catalogue's mean; a constant lets tools be added one by one, in a single pass."""
-    length_penalty: float
+_FIELDS = ((3, 3, 0.6), (2, 2, 0.3), (1, 12, 0.6), (0.25, 12, 0.6))
+"""The weight, usual length in terms, and length penalty of the name, the server, the description and the parameters.
 
-
-_FIELDS = (_Field(3, 3, 0.6), _Field(2, 2, 0.3), _Field(1, 12, 0.6), _Field(0.25, 12, 0.6))
-"""Name, server, description and parameters."""
+BM25 takes the catalogue's mean length. A constant lets tools be added one by one, in a single pass.
+"""
 _NORMS = [((1 - penalty) / weight, penalty / usual / weight) for weight, usual, penalty in _FIELDS]
 _PARAMETERS = 3
 _SATURATION = 1.5
 
-# What another term is worth beside the one that was asked for.
+# The worth of a match with another term, where a match with the query's own term is worth 1.
 _SYNONYM = 0.5
 _SHARED_START = 0.4
 
@@ -59,7 +52,7 @@ class Lexicon:
         self._shares: list[float] = []
         """By the number of a field: what one occurrence in it counts for."""
         self._scored: dict[str, Scores] = {}
-        self._remembered: dict[str, Scores] = {}
+        self._remembered: dict[tuple[str, float], Scores] = {}
         self._remembered_size = 0
 
     def add(self, tools: Sequence[ToolInfo]) -> None:
@@ -79,14 +72,13 @@ class Lexicon:
         self.size += len(tools)
 
     def scores(self, query: str) -> Scores:
-        weighted = [(self._matches(term), weight) for term, weight in weighted_terms(query, self._corrections).items()]
-        # The longest list of full weight is copied whole, which is far quicker than adding it up.
-        weighted.sort(key=lambda each: len(each[0]) * (each[1] == 1))
-        total = dict(weighted.pop()[0]) if weighted and weighted[-1][1] == 1 else {}
+        terms = weighted_terms(query, self._corrections)
+        matches = sorted(starmap(self._matches, terms.items()), key=len)
+        total = matches.pop().copy() if matches else {}  # copying the longest is far quicker than adding it up
         so_far = total.get
-        for matches, weight in weighted:
-            for place, score in matches.items():
-                total[place] = so_far(place, 0.0) + weight * score
+        for each in matches:
+            for place, score in each.items():
+                total[place] = so_far(place, 0.0) + score
         return total
 
     def having(self, word: str) -> set[int]:
@@ -111,29 +103,33 @@ class Lexicon:
         fields = (self._postings.get(term, ()) for term in wanted)
         return set.intersection(*({number // 4 for number in each if number % 4 != _PARAMETERS} for each in fields))
 
-    def _matches(self, term: str) -> Scores:
-        if term not in self._remembered:
+    def _matches(self, term: str, weight: float) -> Scores:
+        """`_best_reading`, cached within a bound, since queries can hold any number of different terms."""
+        key = term, weight
+        if key not in self._remembered:
             if self._remembered_size > _MAX_REMEMBERED:
                 self._remembered, self._remembered_size = {}, 0
-            self._remembered[term] = self._best_reading(term)
-            self._remembered_size += len(self._remembered[term]) + 1
-        return self._remembered[term]
+            self._remembered[key] = self._best_reading(term, weight)
+            self._remembered_size += len(self._remembered[key]) + 1
+        return self._remembered[key]
 
-    def _best_reading(self, term: str) -> Scores:
+    def _best_reading(self, term: str, weight: float) -> Scores:
         """A tool scores by its best reading of the term alone, so that listing synonyms gains it nothing."""
-        best: Scores = {}
         frequency = len(self._frequencies(term))
-        for reading, worth in self._readings(term):
-            found = self._frequencies(reading)
-            # A rare synonym of a common word is no more telling than that word.
-            weight = worth * self._rarity(max(frequency, len(found)))
-            if not best:
-                best = {place: weight * each for place, each in found.items()}
-                continue
-            so_far = best.get
+        # A rare synonym of a common word is no more telling than that word.
+        readings = [
+            (found, weight * worth * self._rarity(max(frequency, len(found))))
+            for reading, worth in self._readings(term)
+            if (found := self._frequencies(reading))
+        ]
+        readings.sort(key=lambda reading: len(reading[0]))
+        found, factor = readings.pop() if readings else ({}, 0)
+        best = {place: factor * each for place, each in found.items()}
+        so_far = best.get
+        for found, factor in readings:
             for place, each in found.items():
-                if weight * each > so_far(place, 0.0):
-                    best[place] = weight * each
+                if (score := factor * each) > so_far(place, 0.0):
+                    best[place] = score
         return best
 
     def _frequencies(self, term: str) -> Scores:
@@ -176,6 +172,6 @@ def _edits(word: str) -> Iterator[str]:
         head, tail = word[:cut], word[cut:]
         yield head + tail[1:]
         yield head + tail[1:2] + tail[:1] + tail[2:]
-        for letter in ascii_lowercase:
+        for letter in "abcdefghijklmnopqrstuvwxyz":
             yield head + letter + tail
             yield head + letter + tail[1:]

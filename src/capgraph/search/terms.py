@@ -1,13 +1,17 @@
-"""From text to terms: identifiers are split, English is stemmed, and scripts without spaces are cut into pairs."""
+"""From a tool or a query to terms: identifiers are split, English is stemmed, and unspaced scripts are cut in pairs."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 
+from capgraph.core.tools import ToolInfo
 from capgraph.search.chinese import gloss
 from capgraph.search.english import ABBREVIATIONS, STOP_WORDS, SYNONYMS, WEAK_WORDS, stem
+
+_MAX_TEXT = 4_000
+_MAX_ITEMS = 50
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]{{1,64}}")
@@ -15,11 +19,40 @@ _PART = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _ACCENT = re.compile("[\u0300-\u036f]")
 _CONTRACTION = re.compile(r"['’](?<=[a-zA-Z].)(?:s|m|d|t|re|ve|ll)\b")
 
-# How much a term of the query says, beside a plain word.
+# The weights of a query's terms, where a word as it was written weighs 1.
 _CORRECTED = 0.6
 _EXPANDED = 0.6
 _FRAGMENT = 0.5
 _WEAK = 0.4
+
+
+def own_name(tool: ToolInfo) -> str:
+    """The name without its server's prefix."""
+    return tool.raw_name or tool.spec.name
+
+
+def fields_of(tool: ToolInfo) -> tuple[str, str, str, str]:
+    """Name, server, description and parameters. Each is cut short, so that no definition can make indexing slow."""
+    properties, texts = tool.spec.input_schema.get("properties"), []
+    for name, schema in islice(properties.items(), _MAX_ITEMS) if isinstance(properties, dict) else ():
+        texts.append(name)
+        if isinstance(schema, dict):
+            if isinstance(about := schema.get("description"), str):
+                texts.append(about)
+            if isinstance(choices := schema.get("enum"), list):
+                texts += [each for each in choices[:_MAX_ITEMS] if isinstance(each, str)]
+    server, description = tool.server or "", tool.spec.description
+    return own_name(tool)[:_MAX_TEXT], server[:_MAX_TEXT], description[:_MAX_TEXT], " ".join(texts)[:_MAX_TEXT]
+
+
+def sentences(tool: ToolInfo) -> list[tuple[str, float]]:
+    """Texts to embed, with weights. Their mean vector ranks better than that of any one of them.
+
+    The server is left to the lexical score: its name would draw all of its tools together.
+    """
+    name, server, description, _ = fields_of(tool)
+    name = " ".join(part for word in words(name) for part in ([word] if is_unspaced(word) else parts(word)))
+    return [(f"{name}: {description or server}", 1), (description or name, 1), (name, 0.5)]
 
 
 def words(text: str) -> list[str]:

@@ -20,7 +20,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings, ServerConfig
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.mcp.definitions import WireNames
-from capgraph.search.fields import own_name
+from capgraph.search.terms import own_name
 from capgraph.tools.builtins import DEFAULT_RESULTS, ToolSearch
 
 _MAX_TOOLS = 50_000

@@ -14,8 +14,8 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import encodable
 from capgraph.core.tools import ToolInfo
 from capgraph.search.chinese import in_english
-from capgraph.search.fields import sentences
 from capgraph.search.index import MAX_QUERY, Blend
+from capgraph.search.terms import sentences
 from capgraph.system.vector_cache import VectorCache
 
 Vector = Any
