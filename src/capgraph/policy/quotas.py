@@ -16,9 +16,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.conditional_rules import bindings_of, judged_input
 from capgraph.policy.context import AgentContext
 from capgraph.policy.expressions import Failed, compiled
-from capgraph.policy.rules.agents import AgentMatcher
 from capgraph.policy.rules.index import RuleList
-from capgraph.policy.rules.resources import ResourceMatcher
 
 
 class QuotaUse(Struct, frozen=True):
@@ -86,7 +84,7 @@ def _alone(rule: Rule) -> RuleList:
 
 def _matches(rules: RuleList, call: PreparedCall, workspace: Workspace) -> int:
     """How many times the call meets the rule, which is read as a deny is. Each command or file counts."""
-    if rules.whole(call.tool) or rules.parameter(call.tool, call.arguments):
+    if rules.call(call.tool, call.arguments):
         return 1
     return sum(bool(_matching(rules, action, workspace)) for action in call.actions)
 
@@ -94,7 +92,7 @@ def _matches(rules: RuleList, call: PreparedCall, workspace: Workspace) -> int:
 def _matching(rules: RuleList, action: Action, workspace: Workspace) -> object:
     match action:
         case Runs():
-            return rules.commands(action.shell).catching(action) or rules.commands(action.shell).might_catch(action)
+            return rules.command(action) or rules.commands(action.shell).might_catch(action)
         case Unknown(kind="run"):
             return rules.of_kind("command")
         case Reads():
@@ -104,11 +102,9 @@ def _matching(rules: RuleList, action: Action, workspace: Workspace) -> object:
         case Connects():
             return rules.domains.match(action.host, action.port)
         case Spawns():
-            return rules.first(AgentMatcher, action.agent_type)
+            return rules.agent(action.agent_type)
         case Fetches():
-            return any(
-                ResourceMatcher.of(rule).restricts(action.server, action.name) for rule in rules.of_kind(action.kind)
-            )
+            return rules.fetch(action)
     return None
 
 

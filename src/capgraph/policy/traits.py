@@ -19,7 +19,7 @@ from capgraph.core.paths import posix
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import UNTRUSTED, ToolTraits
 from capgraph.core.text import percent_decoded, some
-from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
+from capgraph.core.tools import BUILTIN_NAMES, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
@@ -156,11 +156,12 @@ _FIELD_ROLES = {
 """What a field holds, going by its name. A value in any other field is a path if it looks like one, or is there."""
 
 
-def named_paths(tool: ToolInfo, arguments: Json, workspace: Workspace, cwd: str) -> Iterator[Reads | Writes | Unknown]:
+def guessed_paths(call: PreparedCall, context: AgentContext) -> Iterator[Reads | Writes | Unknown]:
     """Each is a read, and a write too unless the tool is known to be read-only."""
+    tool, workspace, cwd = call.tool, context.workspace, context.cwd
     if tool.access not in ("unknown", "reads") or (tool.server is None and tool.name in BUILTIN_NAMES):
         return
-    if not (values := dict.fromkeys(_values("", arguments))):
+    if not (values := dict.fromkeys(_values("", call.arguments))):
         return
     # A relative path may start at the project, or at a folder that another argument names, as `repo_path` does.
     folders = (resolved(text, workspace, cwd) for role, text in values if role == "path")

@@ -1,1 +1,9 @@
-"""Rules: `parse` reads one, `index` looks a list of them up, and each other module is one kind of `Matcher`."""
+"""Rules such as `Bash(git push *)`: what each kind matches, and how a list of them is searched.
+
+`parse` reads a rule's text, and picks the `matcher.Matcher` for its argument. Each kind of rule is one module, which
+says what a rule matches, whether one rule covers another, and which rule to suggest for an action: `names`,
+`parameters`, `commands`, `paths`, `domains`, `agents` and `resources`. `index` files a list of rules by kind, so that
+the time of a decision does not grow with the policy.
+
+To add a kind, write its module, list it in `parse.MATCHERS`, and give its action a judge.
+"""

@@ -1,8 +1,8 @@
 """`Tool`, `mcp__server` and globs: which tools a rule's name reaches. Visibility and calls both go by this."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from capgraph.core.graph import plain_name
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo, ToolSpec
 from capgraph.policy.globs import Wildcards
@@ -95,6 +95,17 @@ def tool_named(name: str, servers: Iterable[str] = ()) -> ToolInfo:
     fitting = (server for server in servers if rest.startswith(f"{plain_name(server)}__"))
     server = max(fitting, key=len, default=rest.partition("__")[0])
     return ToolInfo(spec=spec, origin="mcp", server=server, raw_name=rest[len(server) + 2 :])
+
+
+def any_tool_of(server: str) -> ToolInfo:
+    """A stand-in for all of a server's tools. Only a rule on the whole server, or a glob as wide, matches it."""
+    return ToolInfo(spec=ToolSpec(prefix_of(server), "", {}), origin="mcp", server=server, raw_name="")
+
+
+def reaches_server(rules: Sequence[Rule], server: str) -> bool:
+    """Whether any of the rules could name a tool of this server, whatever the server turns out to offer."""
+    names_one = any(plain_name(rule.tool).startswith(prefix_of(server)) for rule in rules)
+    return names_one or ToolNames(rules).match(any_tool_of(server)) is not None
 
 
 def _is_for_another_server(pattern: str, servers: set[str]) -> bool:
