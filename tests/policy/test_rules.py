@@ -5,7 +5,7 @@ import pytest
 
 from capgraph.core.actions import Connects, Reads, Spawns, Writes
 from capgraph.core.diagnostics import CapgraphError, Source
-from capgraph.policy.globs import Wildcards, wildcard_matches
+from capgraph.policy.globs import WildcardIndex, wildcard_matches
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.matcher import RuleError
 from capgraph.policy.rules.parse import kind_of, parse_rule, rule_notes, split_rules
@@ -127,7 +127,7 @@ def test_wildcards_agree_with_regular_expressions():
     chance = random.Random(2)
     for _ in range(100 * ROUNDS):
         patterns = {"".join(chance.choices("ab*", k=chance.randrange(6))) for _ in range(10)}
-        index = Wildcards()
+        index = WildcardIndex()
         for pattern in patterns:
             index.add(pattern, pattern)
         text = "".join(chance.choices("ab", k=chance.randrange(7)))

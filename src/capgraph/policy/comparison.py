@@ -1,4 +1,9 @@
-"""How two policies differ in `[[rules]]`, `[[quotas]]` and `[tools]`. A change widens unless it is provably tighter."""
+"""Whether one policy is looser than another, for `diff`, `lint` and the gateway's reload.
+
+One rule covers another if it does all that the other does. A yes is certain, and a no may only mean that we cannot
+tell, so a change widens unless it is provably tighter. Two rules of one kind are compared by their `Matcher`. This
+module compares across kinds and across tools' names, and then the tables `[[rules]]`, `[[quotas]]` and `[tools]`.
+"""
 
 import re
 from collections import Counter
@@ -28,7 +33,7 @@ _RESPELT = r"(?<!\S)-[A-Za-z-]+(?!\S)|\S*[\[\\]\S*"
 
 
 def entries(rules: Sequence[Rule], listing: Listing) -> list[Entry]:
-    """The rules that have an effect. A `!` rule has one only on the path rules above it in its file."""
+    """The rules that have an effect. A `!` rule becomes a hole in the path rules above it in its file."""
     found: list[Entry] = []
     exemptions: list[Rule] = []
     for rule in reversed([rule for rule in rules if listing != "allow" or not why_not_granting(rule)]):
@@ -66,7 +71,7 @@ class Covering:
         return [entry for entry in others.values() if next(wider(entry), None) is None]
 
     def among(self, wide: Sequence[Entry]) -> Callable[[Entry], Iterator[Entry]]:
-        """A look-up of those that cover an entry, in their order. Long lists are not tried pair by pair."""
+        """A look-up of the entries of `wide` that cover an entry, in order. Long lists are not tried pair by pair."""
         filed: dict[Key, list[int]] = {}
         for at, entry in enumerate(wide):
             for key in matcher_of(entry.rule).keys(entry, self._workspace):
@@ -86,11 +91,8 @@ class Covering:
     def covers(self, wide: Entry, narrow: Entry) -> bool:
         kind, wide_kind = kind_of(narrow.rule), kind_of(wide.rule)
         if wide.listing == narrow.listing == "allow" and names_a_default(narrow.rule, self._workspace):
-            return (wide.rule.tool, wide.rule.argument, wide.rule.base) == (
-                narrow.rule.tool,
-                narrow.rule.argument,
-                narrow.rule.base,
-            )
+            # Only the same rule lifts the same default protection.
+            return all(getattr(wide.rule, key) == getattr(narrow.rule, key) for key in ("tool", "argument", "base"))
         if wide_kind == "whole":
             return self._whole(wide, narrow)
         if narrow.listing == "tools" and not self.names(wide.rule.tool, narrow.rule.tool):
@@ -114,7 +116,10 @@ class Covering:
         return self._ambiguous or heads[0].startswith(heads[1]) or heads[1].startswith(heads[0])
 
     def _whole(self, wide: Entry, narrow: Entry) -> bool:
-        """A bare name says less to the sandbox than a path or a domain does, and auto-allow passes over its ask."""
+        """Whether a rule with no argument covers another rule.
+
+        Not always: the sandbox enforces rules on paths and domains but no bare name, and auto-allow skips a bare ask.
+        """
         name, rule, kind = wide.rule.tool, narrow.rule, kind_of(narrow.rule)
         of_agent = wide.listing in ("tools", "disallowedTools")
         if narrow.listing == "tools" or (name == "*" and wide.listing != "ask"):
@@ -122,11 +127,11 @@ class Covering:
         if kind in ("read", "edit"):
             inside = narrow.granting and stays_in_project(narrow, self._workspace)
             return name == kind.title() and not of_agent and (inside or not self._sandboxed)
-        if kind == "domain":  # it binds commands too
+        if kind == "domain":  # a domain rule binds commands too
             return False
         if kind == "command" and wide.listing == "ask" and self._sandboxed:
             return False
-        if kind == "whole" and rule.tool in ("Read", "Edit") and not of_agent:  # they speak for every path
+        if kind == "whole" and rule.tool in ("Read", "Edit") and not of_agent:  # these speak for every path
             return name == rule.tool
         return self.names(name, rule.tool)
 
@@ -160,6 +165,8 @@ def _as_glob(name: str) -> str:
     return f"{name}__*" if is_server else name
 
 
+# Tables
+
 T = TypeVar("T", Quota, ToolTraits)
 
 _THRESHOLD = r"([\w.]+) ?([<>])(=?) ?(-?\d+(?:\.\d+)?)"
@@ -176,11 +183,10 @@ class TableChange(Struct, frozen=True):
 def table_changes(before: Policy, after: Policy, covering: Covering) -> Iterator[TableChange]:
     yield from _rule_changes(before, after, covering)
     yield from _changes("quotas", _quotas(before), _quotas(after), _describe_quota, _quota_widens)
-    # A label can switch an allow on or a deny off, so where a condition reads labels, any change to them may widen.
-    reads_labels = any(each.when and "labels" in compiled(each.when).uses for each in after.rules)
 
     def widens(old: ToolTraits | None, new: ToolTraits | None) -> bool:
-        return _traits_widen(old, new) or (reads_labels and _labels(old) != _labels(new))
+        """A label can switch an allow on or a deny off, so where a condition reads labels, any change may widen."""
+        return _traits_widen(old, new) or (after.reads_labels and _labels(old) != _labels(new))
 
     yield from _changes("tools", _descriptions(before), _descriptions(after), describe_traits, widens)
 
@@ -197,9 +203,6 @@ def _changes(
         was, now = (None if each is None else describe(key, each) for each in (old, new))
         if was != now:
             yield TableChange(table, was, now, widens(old, new), latest.source)
-
-
-# Conditional rules
 
 
 def describe_rule(rule: ConditionalRule) -> str:
@@ -228,7 +231,7 @@ def _is_covered(rule: ConditionalRule, policy: Policy, covering: Covering) -> bo
 
 
 def _implies(narrow: ConditionalRule, wide: ConditionalRule) -> bool:
-    """It sees only through `&&` and through comparisons with a number."""
+    """Whether `wide` holds whenever `narrow` does. Only `&&` and comparisons with a number are understood."""
     if wide.when is None or wide.when == narrow.when:
         return True
     if not (isinstance(wide.when, str) and isinstance(narrow.when, str)):
@@ -258,9 +261,6 @@ def _term_implies(given: str, wanted: str) -> bool:
     return margin > 0 or (margin == 0 and len(one[3]) <= len(other[3]))
 
 
-# Quotas
-
-
 def _quotas(policy: Policy) -> dict[str, Quota]:
     return {key_of(quota): quota for quota in sorted(policy.quotas, key=lambda quota: -quota.max)}
 
@@ -273,11 +273,8 @@ def _quota_widens(old: Quota | None, new: Quota | None) -> bool:
     return old is not None and (new is None or new.max > old.max)
 
 
-# Descriptions of tools
-
-
 def _descriptions(policy: Policy) -> dict[str, ToolTraits]:
-    """Several files may describe one name, and each is compared with itself."""
+    """Several files may describe one name, so each file's description gets a key of its own."""
     described: dict[str, ToolTraits] = {}
     for name, traits in policy.tools:
         described[f"{name} ({traits.source.file})" if name in described and traits.source else name] = traits
@@ -286,11 +283,8 @@ def _descriptions(policy: Policy) -> dict[str, ToolTraits]:
 
 def describe_traits(name: str, traits: ToolTraits) -> str:
     lists = {key: getattr(traits, key) for key in ("reads", "writes", "sends_to", "returns", "vouches")}
-    said = [
-        f"{key} [{', '.join(sorted(words))}]"
-        for key, words in lists.items()
-        if words or (key, words) == ("returns", ())
-    ]
+    given = {key: words for key, words in lists.items() if words or (key, words) == ("returns", ())}
+    said = [f"{key} [{', '.join(sorted(words))}]" for key, words in given.items()]
     said += [] if traits.irreversible is None else ["irreversible" if traits.irreversible else "reversible"]
     return f"{name}: {', '.join(said) or 'described'}"
 
@@ -309,5 +303,5 @@ def _traits_widen(old: ToolTraits | None, new: ToolTraits | None) -> bool:
         or not set(new.vouches) <= set(old.vouches)
         or caution.index(new.irreversible) < caution.index(old.irreversible)
         or not _labels(old) <= _labels(new)
-        or (bool(old.returns) and new.returns is None)  # a glob may then speak for it
+        or (bool(old.returns) and new.returns is None)  # a glob's description may then apply
     )

@@ -4,7 +4,6 @@ The conditions are evaluated first. The rules whose conditions hold then join th
 judged as any other is. So every kind of rule can have a condition, and no judge needs to know.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -12,11 +11,11 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from capgraph.core.calls import PreparedCall
-from capgraph.core.rules import Reason, Rule
+from capgraph.core.rules import VERDICTS, Reason, Rule
 from capgraph.core.tables import UNTRUSTED, ConditionalRule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.policy.context import AgentContext
-from capgraph.policy.expressions import Batch, Bindings, Compiled, Failed, compiled
+from capgraph.policy.expressions import Bindings, Compiled, ConditionBatch, Failed, compiled
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.policy.rules.names import ToolNames
@@ -26,7 +25,56 @@ _STATIC = frozenset({"principal", "agent"})
 """The variables that keep their values throughout a conversation."""
 
 
-class _Parsed:
+class Conditions:
+    """The conditional rules that hold for one call, and the policy that they make."""
+
+    def __init__(self, call: PreparedCall, context: AgentContext) -> None:
+        self.policy = context.policy
+        self._active: dict[Rule, _CompiledRule] = {}
+        if context.policy.rules:
+            index, self._bindings = _compiled_rules(context.policy), bindings_of(context, call)
+            active = index.active(call.tool, self._bindings)
+            self._active = {each.rule: each for each in active}
+            self.policy = index.with_rules(active)
+
+    def asking(self, tool: ToolInfo) -> Rule | None:
+        """An ask on the whole tool whose condition holds."""
+        asks = [each for each in self._active.values() if each.when and (each.verdict, each.kind) == ("ask", "whole")]
+        return ToolNames(each.rule for each in asks).match(tool) if asks else None
+
+    def explained(self, reason: Reason) -> Reason:
+        """The reason, with the values that met its rule's condition, and the rule's `why`."""
+        conditional = self._active.get(reason.rule) if reason.rule and self._active else None
+        return replace(reason, why=conditional.explained(reason.why, self._bindings)) if conditional else reason
+
+
+def policy_for_visibility(context: AgentContext) -> Policy:
+    """The policy that assembly uses. A deny on the input or on labels hides no tool, so `tools[]` holds still."""
+    if not context.policy.rules:
+        return context.policy
+    index, bindings = _compiled_rules(context.policy), bindings_of(context)
+    static = (each for each in index.all if each.verdict == "deny" and each.uses <= _STATIC)
+    return index.with_rules(tuple(each for each in static if each.applies(bindings)))
+
+
+def policy_for_sandbox(context: AgentContext) -> Policy:
+    """The policy that the sandbox enforces. It sees no input, so a rule that reads the input can only restrict."""
+    policy = context.policy
+    if policy.rules:
+        index, bindings = _compiled_rules(policy), bindings_of(context)
+        enforced = (each for each in index.all if each.kind in ("read", "edit", "domain"))
+        policy = index.with_rules(tuple(each for each in enforced if each.applies_without_input(bindings)))
+    return _without_any_host(policy) if policy.flow.enabled and UNTRUSTED in context.facts.labels else policy
+
+
+@lru_cache(maxsize=64)
+def _without_any_host(policy: Policy) -> Policy:
+    """Drop `WebFetch(domain:*)`, so that the sandbox's proxy has `[flow]` judge each host that no rule names."""
+    any_host = [rule for rule in policy.allowing.of_kind("domain") if not DomainMatcher.of(rule).host.strip("*.")]
+    return policy.replace(allow=[rule for rule in policy.allow if rule not in any_host]) if any_host else policy
+
+
+class _CompiledRule:
     def __init__(self, conditional: ConditionalRule) -> None:
         self.verdict, self.why = conditional.verdict, conditional.why
         self.when: Compiled | None = None if conditional.when is None else compiled(conditional.when)
@@ -42,6 +90,9 @@ class _Parsed:
         except Failed:
             return self.verdict != "allow"
 
+    def applies_without_input(self, bindings: Bindings) -> bool:
+        return self.verdict != "allow" if "input" in self.uses else self.applies(bindings)
+
     def explained(self, why: str, bindings: Bindings) -> str:
         if self.when:
             try:
@@ -53,48 +104,50 @@ class _Parsed:
         return f"{why}. {self.why.rstrip('.')}" if self.why else why
 
 
-class _Index:
+class _CompiledRules:
+    """One policy's `[[rules]]`. The policy for each set of them that holds is kept, since indexing it is slow."""
+
     def __init__(self, policy: Policy) -> None:
-        self.parsed = [_Parsed(each) for each in policy.rules]
+        self.all = [_CompiledRule(each) for each in policy.rules]
         self._unconditional = policy.replace(rules=())
-        self._names = ToolNames(each.rule for each in self.parsed)
-        self._by_tool: dict[tuple[str, str | None], tuple[list[_Parsed], Batch]] = {}
+        self._names = ToolNames(each.rule for each in self.all)
+        self._by_tool: dict[tuple[str, str | None], tuple[list[_CompiledRule], ConditionBatch]] = {}
         self.with_rules = lru_cache(maxsize=256)(self._with_rules)
 
-    def active(self, tool: ToolInfo, bindings: Bindings) -> tuple[_Parsed, ...]:
-        """Rules on paths, hosts and agents bind every tool, as do a bare `Read` and `Edit`."""
+    def active(self, tool: ToolInfo, bindings: Bindings) -> tuple[_CompiledRule, ...]:
+        """The rules that bear on this tool and whose conditions hold."""
         key = (tool.name, tool.server)
         if key not in self._by_tool:
             naming = set(self._names.matching(tool))
-            relevant = [each for each in self.parsed if each.rule in naming or _binds_every_tool(each, tool)]
-            self._by_tool[key] = relevant, Batch([each.when for each in relevant])
+            relevant = [each for each in self.all if each.rule in naming or _binds_every_tool(each, tool)]
+            self._by_tool[key] = relevant, ConditionBatch([each.when for each in relevant])
         relevant, batch = self._by_tool[key]
         unmet = batch.unmet(bindings)
         return tuple(each for each in relevant if each.when not in unmet and each.applies(bindings))
 
-    def _with_rules(self, active: tuple[_Parsed, ...]) -> Policy:
-        lists = {
-            verdict: [each.rule for each in active if each.verdict == verdict] for verdict in ("allow", "ask", "deny")
-        }
-        return self._unconditional | Policy(allow=lists["allow"], ask=lists["ask"], deny=lists["deny"])
+    def _with_rules(self, active: tuple[_CompiledRule, ...]) -> Policy:
+        deny, ask, allow = ([each.rule for each in active if each.verdict == verdict] for verdict in VERDICTS)
+        return self._unconditional | Policy(allow=allow, ask=ask, deny=deny)
 
 
-_index = lru_cache(maxsize=64)(_Index)
+_compiled_rules = lru_cache(maxsize=64)(_CompiledRules)
 
 
-def _binds_every_tool(parsed: _Parsed, tool: ToolInfo) -> bool:
-    if parsed.kind == "whole":  # a rule on a server also holds for its resources and prompts
-        is_wide = parsed.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
-        return is_wide and "input" not in parsed.uses  # a condition on one tool's input says nothing of another's
-    return parsed.kind not in ("command", "parameter")
+def _binds_every_tool(conditional: _CompiledRule, tool: ToolInfo) -> bool:
+    """Rules on paths, hosts and agents do, and a bare `Read` or `Edit`. A rule on a server binds its resources."""
+    if conditional.kind == "whole":
+        is_wide = conditional.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
+        return is_wide and "input" not in conditional.uses  # a condition on one tool's input says nothing of another's
+    return conditional.kind not in ("command", "parameter")
 
 
-def bindings_of(arguments: Json, context: AgentContext) -> Bindings:
+def bindings_of(context: AgentContext, call: PreparedCall | None = None) -> Bindings:
+    arguments = _with_numbers(call) if call else {}
     return Bindings(arguments, context.principal, context.definition.name, context.facts.labels)
 
 
-def judged_input(call: PreparedCall) -> Json:
-    """The input, with each decimal as a number. Its schema also takes one as text, and models send either."""
+def _with_numbers(call: PreparedCall) -> Json:
+    """The input, with each decimal as a number. A decimal's schema also accepts text, and models send either."""
     fields = call.tool.spec.input_schema.get("properties")
     numbers = {}
     for name, value in call.arguments.items() if isinstance(fields, dict) else ():
@@ -105,66 +158,8 @@ def judged_input(call: PreparedCall) -> Json:
 
 
 def _is_decimal(schema: object) -> bool:
-    """A number, or text with a pattern. Free text is no decimal: it may be an id such as `007`."""
+    """Whether a schema takes a number or patterned text. Free text is no decimal: it may be an id such as `007`."""
     choices = schema.get("anyOf") if isinstance(schema, dict) else None
     kinds = [each for each in choices if isinstance(each, dict)] if isinstance(choices, list) else []
     is_number = any(each.get("type") == "number" for each in kinds) and any("pattern" in each for each in kinds)
     return is_number or any(map(_is_decimal, kinds))
-
-
-class Conditions:
-    """The conditional rules that hold for one call, and the policy that they make."""
-
-    def __init__(self, call: PreparedCall, context: AgentContext) -> None:
-        self.policy = context.policy
-        self._active: dict[Rule, _Parsed] = {}
-        if context.policy.rules:
-            index, self._bindings = _index(context.policy), bindings_of(judged_input(call), context)
-            active = index.active(call.tool, self._bindings)
-            self._active = {each.rule: each for each in active}
-            self.policy = index.with_rules(active)
-
-    def asking(self, tool: ToolInfo) -> Rule | None:
-        """An ask on the whole tool. The sandbox's auto-allow passes over one in the ask list, and not over this."""
-        asks = (
-            rule for rule, each in self._active.items() if each.when and (each.verdict, each.kind) == ("ask", "whole")
-        )
-        return ToolNames(asks).match(tool) if self._active else None
-
-    def explained(self, reason: Reason) -> Reason:
-        """With the values that met the condition, and the rule's `why`."""
-        parsed = self._active.get(reason.rule) if reason.rule and self._active else None
-        return replace(reason, why=parsed.explained(reason.why, self._bindings)) if parsed else reason
-
-
-def policy_for_visibility(context: AgentContext) -> Policy:
-    """With the denies that need neither the input nor the labels. Only those hide a tool, so `tools[]` holds still."""
-    if not context.policy.rules:
-        return context.policy
-    index, bindings = _index(context.policy), bindings_of({}, context)
-    static = (each for each in index.parsed if each.verdict == "deny" and each.uses <= _STATIC)
-    return index.with_rules(tuple(each for each in static if each.applies(bindings)))
-
-
-def policy_for_sandbox(context: AgentContext) -> Policy:
-    """With the conditional rules on paths and hosts. One that depends on the input restricts, and never grants."""
-    policy = context.policy
-    if policy.rules:
-        index = _index(policy)
-        policy = index.with_rules(tuple(_confining(index, bindings_of({}, context))))
-    return _without_any_host(policy) if policy.flow.enabled and UNTRUSTED in context.facts.labels else policy
-
-
-@lru_cache(maxsize=64)
-def _without_any_host(policy: Policy) -> Policy:
-    """Less `WebFetch(domain:*)`, so that the sandbox's proxy has `[flow]` judge each host that no rule names."""
-    any_host = [rule for rule in policy.allowing.of_kind("domain") if not DomainMatcher.of(rule).host.strip("*.")]
-    return policy.replace(allow=[rule for rule in policy.allow if rule not in any_host]) if any_host else policy
-
-
-def _confining(index: _Index, bindings: Bindings) -> Iterator[_Parsed]:
-    for each in index.parsed:
-        if each.kind in ("read", "edit", "domain") and (
-            each.verdict != "allow" if "input" in each.uses else each.applies(bindings)
-        ):
-            yield each

@@ -18,7 +18,7 @@ from capgraph.policy.policy import Policy
 
 
 class AgentContext(Struct, frozen=True, kw_only=True):
-    """Inspection needs only this. A live agent makes a new one after any change, so the change binds at once."""
+    """`check` and `explain` need nothing else. A live agent makes a new context after any change."""
 
     policy: Policy
     workspace: Workspace
@@ -29,7 +29,7 @@ class AgentContext(Struct, frozen=True, kw_only=True):
     environment: Environment = Environment()
     model: Model = Model("anthropic", "")
     agent_types: Mapping[str, AgentDefinition] | None = None
-    """The definitions that it could start. None when another product starts the agents, and alone knows them."""
+    """The definitions that the agent could start. None under a host, which starts its own agents."""
     hooks: tuple[Hook, ...] = ()
     """The hooks of the settings files. The definition holds the agent's own."""
     has_background_approver: bool = False

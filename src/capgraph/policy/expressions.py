@@ -1,7 +1,8 @@
-"""The expressions of `when` and `of`: CEL, or a Python function. The CEL library is loaded by the first that needs it.
+"""The expressions of `when` and `of`: CEL, or a Python function.
 
-CEL has no recursion or I/O, and matches regular expressions in linear time. The library stops at 10,000 iterations,
-which leaves only the size of a value to bound here.
+The CEL library is an extra, and is imported when the first expression is compiled. CEL has no recursion or I/O, and
+matches regular expressions in linear time. The library stops at 10,000 iterations, which leaves only the size of a
+value to bound here.
 """
 
 import math
@@ -142,7 +143,7 @@ class _Cel(Compiled):
         return False
 
     def value(self, bindings: Bindings) -> object:
-        """Composing can make a match or break one, so a result that depends on it is a failure."""
+        """Unicode normalisation can make or break a match, so the expression fails if the two forms disagree."""
         value = _evaluate(self._program, bindings.activation)
         is_composed = self._composed_program is self._program and bindings.composed_activation is bindings.activation
         if not is_composed and value != _evaluate(self._composed_program, bindings.composed_activation):
@@ -150,8 +151,8 @@ class _Cel(Compiled):
         return value
 
 
-class _Function(Compiled):
-    """Its parameters are named after the variables that it needs. A lone one of another name is given the input."""
+class _PythonFunction(Compiled):
+    """A function's parameters name the variables that it needs. A lone parameter of another name gets the input."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         from inspect import iscoroutinefunction, signature  # slow to import
@@ -176,8 +177,8 @@ class _Function(Compiled):
             raise Failed(f"{type(error).__name__}: {printable(cause_of(error), 120)}") from None
 
 
-class Batch:
-    """Many conditions as one CEL list, since most of the cost of an evaluation is in starting it."""
+class ConditionBatch:
+    """Many conditions as one CEL list, since most of an evaluation's cost is a fixed overhead."""
 
     def __init__(self, conditions: Sequence[Compiled | None]) -> None:
         self._members = [each for each in conditions if isinstance(each, _Cel) and each.source == composed(each.source)]
@@ -188,7 +189,7 @@ class Batch:
                 self._program = _environment(VARIABLES).compile(encodable(f"[{source}]"))
 
     def unmet(self, bindings: Bindings) -> set[Compiled]:
-        """Conditions that are known to be false. Any other must be evaluated alone, as all must if one fails."""
+        """The conditions known to be false. The caller evaluates the others alone, which is all of them on an error."""
         if self._program and bindings.composed_activation is bindings.activation:
             with suppress(Failed):
                 values = cast("list[cel.Value]", _evaluate(self._program, bindings.activation))
@@ -203,7 +204,7 @@ def compiled(expression: Expression, result: Result = "condition") -> Compiled:
         return _Cel(expression, result)
     if not callable(expression):
         raise RuleError(f"{expression!r} is neither CEL nor a function", "give the expression as text")
-    return _Function(expression)
+    return _PythonFunction(expression)
 
 
 def _largest_value(code: str) -> float:
@@ -243,7 +244,10 @@ def _evaluate(program: "cel.Expression", activation: "cel.Activation") -> object
 
 
 def _for_cel(value: object, spelt: Callable[[str], str]) -> Any:
-    """The library cuts a string at its first NUL, and refuses a whole input for one huge number. NaN compares false."""
+    """The value in a form that the library cannot misread.
+
+    It would cut a string at its first NUL, refuse a whole input for one huge number, and let NaN pass every limit.
+    """
     if isinstance(value, str):
         return encodable(spelt(value)).replace("\0", "\ufffd")
     if isinstance(value, Mapping):

@@ -1,7 +1,10 @@
-"""`[tools]` and `[flow]`: what a call brings into a conversation, and what it may do after untrusted text has come in.
+"""`[flow]`: what a call brings into a conversation, and what a call may do after untrusted text has come in.
 
 Nothing can tell which of the model's words injected text has steered. So once a conversation has the label
-`untrusted`, a call asks if it cannot be undone, or if it sends data to a destination that nobody trusted has named.
+`untrusted`, a call asks if it cannot be undone, or if it sends data to a destination that nobody has vouched for.
+
+The user's messages and trusted results vouch. Their text is cut into whole values, and a destination must equal one
+of those values. So `bob@example.com` never vouches for `ob@example.com`, or for `example.com`.
 """
 
 import re
@@ -22,7 +25,7 @@ from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.domains import DomainMatcher, canonical_host
 from capgraph.policy.rules.parameters import ParameterMatcher, matches_address
-from capgraph.policy.traits import at_path, default_result, is_builtin, scalars, traits_of
+from capgraph.policy.traits import at_path, default_labels, is_builtin, scalars, traits_of
 
 _MOST_VALUES = 20_000
 _LONGEST_VALUE = 300
@@ -39,25 +42,98 @@ _LINK = r"""(?i)(?<![\w@.-])(?:https?://|www\.)[^\s<>"'`)\]]+"""
 _LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 
 
+def judge_flow(call: PreparedCall, context: AgentContext, policy: Policy) -> Iterator[Reason]:
+    """`policy` is the one in force for this call, whose allow rules may name a destination."""
+    origin = context.facts.labels.get(UNTRUSTED)
+    if origin is None or not policy.flow.enabled:
+        return
+    tool, traits = call.tool, traits_of(call.tool, policy)
+    rule, after = Rule("[flow]", tool.name, source=policy.flow.source), f"untrusted text came in with {origin}"
+    if traits.irreversible and not call.late:
+        yield Reason(tool.readable_name, "ask", f"it cannot be undone, and {after}", rule, mandatory=True)
+    elif not traits.trusted and tool.access == "unknown" and not call.late:
+        why = f"nothing says what it does, and {after}; describe it under [tools] or in @tool"
+        yield Reason(tool.readable_name, "ask", why, rule, mandatory=True)
+    unvouched = [each.text for each in destinations(call, policy) if not _is_vouched(each, tool, context, policy)]
+    if unvouched:
+        why = f"neither the user nor a trusted source named that destination, and {after}"
+        yield Reason(f"send to {some([printable(text, 120) for text in unvouched])}", "ask", why, rule, mandatory=True)
+
+
+def _is_vouched(destination: "Destination", tool: ToolInfo, context: AgentContext, policy: Policy) -> bool:
+    if not context.facts.vouched.isdisjoint(destination.spellings):
+        return True
+    host, field = destination.host, destination.field
+    for pattern in policy.flow.trusted_destinations:
+        if field and matches_address(pattern.lower(), destination.text.lower()):
+            return True
+        if host and not re.search("[@/]", pattern) and DomainMatcher("WebFetch", pattern).matches((host, None)):
+            return True
+    if host and policy.allowing.domains.naming(host, 443):
+        return True
+    rule = policy.allowing.parameter(tool, {field: destination.text}) if field else None
+    return rule is not None and bool(ParameterMatcher.of(rule).pattern.strip("*"))
+
+
+def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
+    """The labels that the call's result will put on the conversation."""
+    labels = traits_of(call.tool, policy).returns
+    if labels is None:
+        labels = default_labels(call.tool) if policy.flow.enabled else ()
+    actions = [call.late] if call.late else call.actions
+    fetches = any(
+        isinstance(each, Connects | Fetches) or (isinstance(each, Runs) and each.uses_network) for each in actions
+    )
+    return (*labels, *([UNTRUSTED] if fetches else ()))
+
+
+def values_vouched(call: PreparedCall, result: ToolResult, policy: Policy) -> set[str]:
+    """The values that a result vouches for. Of the built-ins only the user's answers do: a model can write files."""
+    traits = traits_of(call.tool, policy)
+    if result.is_error or (is_builtin(call.tool) and call.tool.name != "AskUserQuestion"):
+        return set()
+    if is_builtin(call.tool) or (traits.trusted and traits.returns == ()):
+        return _values_returned(result, call.arguments)
+    return _values_returned(result, call.arguments, traits.vouches) if traits.vouches else set()
+
+
+# Destinations
+
+
 class Destination(Struct, frozen=True):
     text: str
     field: str | None = None
-    """The field of the input that names it. None for a host that is reached, where any URL on it vouches."""
+    """The input field that names the destination. None for a host that is connected to: any URL on it vouches."""
 
     @property
     def host(self) -> str | None:
-        return host_of(self.text) if self.field else canonical_host(self.text)
+        return _host_of(self.text) if self.field else canonical_host(self.text)
 
     @property
     def spellings(self) -> list[str]:
-        """The values that vouch for it. A URL in a field needs that very URL, or else its bare host."""
+        """The values that vouch for the destination. A URL in a field needs that very URL, or else its bare host."""
         if self.field is None:
             return [f"//{self.host}"]
         return [_normal(self.text), *filter(None, [self.host])]
 
 
-def destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
-    """Each address counts, in a list or as an object's key, and `"Lee, Bo" <bo@example.com>` is its address."""
+def destinations(call: PreparedCall, policy: Policy) -> list[Destination]:
+    found: list[Destination] = []
+    for action in [call.late] if call.late else call.actions:
+        if isinstance(action, Connects):
+            found.append(Destination(action.host))
+        elif isinstance(action, Runs):
+            found += map(Destination, action.hosts)
+    if not call.late and (fields := traits_of(call.tool, policy).sends_to):
+        found += (each for field in fields for each in _destinations_in(field, call.arguments))
+        # A link in a message sends data too, when a preview fetches it or a reader follows it.
+        for text in scalars([value for name, value in call.arguments.items() if name not in fields]):
+            found += (Destination(_host_of(link.rstrip(".,;:!?")) or link) for link in re.findall(_LINK, text))
+    return list(dict.fromkeys(found))
+
+
+def _destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
+    """Each address in a field, in a list or as an object's key. `"Lee, Bo" <bo@example.com>` gives the address."""
     given = at_path(arguments, field)
     for value in dict.fromkeys((*scalars(given), *sorted(addresses_among(scalars(given, keys=True))))):
         bare = re.sub(r'"[^"@<>]{0,200}" ?(?=<)', "", value)
@@ -67,32 +143,30 @@ def destinations_in(field: str, arguments: Json) -> Iterator[Destination]:
                 yield Destination(address, field)
 
 
-def hosts_linked(texts: Iterable[str]) -> Iterator[Destination]:
-    for text in texts:
-        for link in re.findall(_LINK, text):
-            yield Destination(host_of(link.rstrip(".,;:!?")) or link)
-
-
-def host_of(text: str) -> str | None:
+def _host_of(text: str) -> str | None:
     """The host of a URL, with or without its scheme. An email address has none: it does not vouch for its domain."""
     has_scheme = "://" in text
     found = re.fullmatch(_URL, text) if has_scheme or ("." in text and "@" not in text.partition("/")[0]) else None
     return canonical_host(found[1]) if found else None
 
 
+# Values that vouch
+
+
 def values_in(text: str) -> set[str]:
+    """The words and phrases of a text, and `//host` for each of them that names a host."""
     words = (re.sub(r"['’]s$", "", word.strip(".:!?'*_|")) for word in re.findall(_WORD, text))
     phrases = (found[found.lastindex or 0] for pattern in _PHRASES for found in re.finditer(pattern, text))
     values = set()
     for value in islice((*words, *phrases), _MOST_VALUES):
         if 0 < len(value) <= _LONGEST_VALUE:
             values.add(_normal(value.rstrip(". ")))
-            if "." in value and (host := host_of(value)):
+            if "." in value and (host := _host_of(value)):
                 values.add(f"//{host}")
     return values
 
 
-def values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] | None = None) -> set[str]:
+def _values_returned(result: ToolResult, arguments: Json, fields: Iterable[str] | None = None) -> set[str]:
     """The values in a result, or in some fields of it, less any that the model put into the call."""
     data = _unwrapped(result.text if result.structured is None else result.structured)
     if fields is None:
@@ -131,74 +205,3 @@ def _named(value: object, name: str) -> list[object]:
 def _normal(value: str) -> str:
     """Only ASCII changes case, so that no lookalike letter becomes the real one."""
     return re.sub(r"^(?:https?://|mailto:|[#@](?=\w))", "", " ".join(value.translate(_LOWER).split())).rstrip("/")
-
-
-def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
-    """The labels that the call's result will put on the conversation."""
-    labels = traits_of(call.tool, policy).returns
-    if labels is None:
-        labels = default_result(call.tool).returns if policy.flow.enabled else ()
-    actions = [call.late] if call.late else call.actions
-    fetches = any(
-        isinstance(each, Connects | Fetches) or (isinstance(each, Runs) and each.uses_network) for each in actions
-    )
-    return (*(labels or ()), *([UNTRUSTED] if fetches else ()))
-
-
-def values_vouched(call: PreparedCall, result: ToolResult, policy: Policy) -> set[str]:
-    """The values that a result vouches for. Of the built-ins only the user's answers do: a model can write files."""
-    traits = traits_of(call.tool, policy)
-    if is_builtin(call.tool) and call.tool.name == "AskUserQuestion" and not result.is_error:
-        return values_returned(result, call.arguments)
-    if result.is_error or not traits.trusted or is_builtin(call.tool):
-        return set()
-    if traits.returns == ():
-        return values_returned(result, call.arguments)
-    return values_returned(result, call.arguments, traits.vouches) if traits.vouches else set()
-
-
-def destinations(call: PreparedCall, policy: Policy) -> list[Destination]:
-    found: list[Destination] = []
-    for action in [call.late] if call.late else call.actions:
-        if isinstance(action, Connects):
-            found.append(Destination(action.host))
-        elif isinstance(action, Runs):
-            found += map(Destination, action.hosts)
-    if not call.late and (fields := traits_of(call.tool, policy).sends_to):
-        found += (each for field in fields for each in destinations_in(field, call.arguments))
-        # A link in a message sends data too, when a preview fetches it or a reader follows it.
-        found += hosts_linked(scalars([value for name, value in call.arguments.items() if name not in fields]))
-    return list(dict.fromkeys(found))
-
-
-def judge_flow(call: PreparedCall, context: AgentContext, policy: Policy) -> Iterator[Reason]:
-    """`policy` is the one in force for this call, whose allow rules may name a destination."""
-    origin = context.facts.labels.get(UNTRUSTED)
-    if origin is None or not policy.flow.enabled:
-        return
-    tool, traits = call.tool, traits_of(call.tool, policy)
-    rule, after = Rule("[flow]", tool.name, source=policy.flow.source), f"untrusted text came in with {origin}"
-    if traits.irreversible and not call.late:
-        yield Reason(tool.readable_name, "ask", f"it cannot be undone, and {after}", rule, mandatory=True)
-    elif not traits.trusted and tool.access == "unknown" and not call.late:
-        why = f"nothing says what it does, and {after}; describe it under [tools] or in @tool"
-        yield Reason(tool.readable_name, "ask", why, rule, mandatory=True)
-    unvouched = [each.text for each in destinations(call, policy) if not _is_vouched(each, tool, context, policy)]
-    if unvouched:
-        why = f"neither the user nor a trusted source named that destination, and {after}"
-        yield Reason(f"send to {some([printable(text, 120) for text in unvouched])}", "ask", why, rule, mandatory=True)
-
-
-def _is_vouched(destination: Destination, tool: ToolInfo, context: AgentContext, policy: Policy) -> bool:
-    if not context.facts.vouched.isdisjoint(destination.spellings):
-        return True
-    host, field = destination.host, destination.field
-    for pattern in policy.flow.trusted_destinations:
-        if field and matches_address(pattern.lower(), destination.text.lower()):
-            return True
-        if host and not re.search("[@/]", pattern) and DomainMatcher("WebFetch", pattern).matches((host, None)):
-            return True
-    if host and policy.allowing.domains.naming(host, 443):
-        return True
-    rule = policy.allowing.parameter(tool, {field: destination.text}) if field else None
-    return rule is not None and bool(ParameterMatcher.of(rule).pattern.strip("*"))

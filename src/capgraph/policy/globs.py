@@ -1,7 +1,7 @@
-"""Many gitignore patterns as one automaton over the names in a path.
+"""The two kinds of pattern in rules, each with an index that does not slow down as patterns are added.
 
-The patterns form a tree with one name on each edge. Matching carries the set of nodes that the path so far can have
-reached, so it takes one step a name, however many patterns there are and however many `**` they hold.
+In a wildcard pattern, for a command or a name, `*` stands for any text. A gitignore pattern is for paths. Neither is
+matched by backtracking, so no pattern can take exponential time.
 """
 
 import re
@@ -10,59 +10,6 @@ from functools import cache
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-def wildcard_matches(pattern: str, text: str) -> bool:
-    """Taking the first place where each fixed piece fits is never wrong, so nothing is tried twice."""
-    if "*" not in pattern:
-        return pattern == text
-    head, *middle, tail = pattern.split("*")
-    position, end = len(head), len(text) - len(tail)
-    if position > end or not text.startswith(head) or not text.endswith(tail):
-        return False
-    for piece in middle:
-        position = text.find(piece, position, end)
-        if position < 0:
-            return False
-        position += len(piece)
-    return True
-
-
-class Ends(Generic[T]):
-    """Values filed by how a text must start and end. A look-up costs one probe for each distinct pair of lengths."""
-
-    def __init__(self) -> None:
-        self._shelves: dict[tuple[int, int], dict[tuple[str, str], list[T]]] = {}
-
-    def add(self, head: str, tail: str, value: T) -> None:
-        self._shelves.setdefault((len(head), len(tail)), {}).setdefault((head, tail), []).append(value)
-
-    def candidates(self, text: str) -> Iterator[T]:
-        size = len(text)
-        for (head, tail), shelf in self._shelves.items():
-            if head + tail <= size:
-                yield from shelf.get((text[:head], text[size - tail :]), ())
-
-
-class Wildcards(Generic[T]):
-    """Values filed by pattern."""
-
-    def __init__(self) -> None:
-        self._exact: dict[str, list[T]] = {}
-        self._open: Ends[tuple[str, T]] = Ends()
-
-    def add(self, pattern: str, value: T) -> None:
-        if "*" in pattern:
-            self._open.add(pattern.partition("*")[0], pattern.rpartition("*")[2], (pattern, value))
-        else:
-            self._exact.setdefault(pattern, []).append(value)
-
-    def matching(self, text: str) -> Iterator[T]:
-        """Exact patterns come first."""
-        yield from self._exact.get(text, ())
-        for pattern, value in self._open.candidates(text):
-            if wildcard_matches(pattern, text):
-                yield value
 
 
 _SPECIAL = re.compile(r"[*?\[\]\\]")
@@ -81,6 +28,61 @@ _CLASSES = {
 }
 
 
+def wildcard_matches(pattern: str, text: str) -> bool:
+    """Each fixed piece is taken at the first place where it fits, which leaves the most room for the rest."""
+    if "*" not in pattern:
+        return pattern == text
+    head, *middle, tail = pattern.split("*")
+    position, end = len(head), len(text) - len(tail)
+    if position > end or not text.startswith(head) or not text.endswith(tail):
+        return False
+    for piece in middle:
+        position = text.find(piece, position, end)
+        if position < 0:
+            return False
+        position += len(piece)
+    return True
+
+
+class AffixIndex(Generic[T]):
+    """Values filed by the prefix and suffix that a text must have. A look-up probes each distinct pair of lengths."""
+
+    def __init__(self) -> None:
+        self._by_lengths: dict[tuple[int, int], dict[tuple[str, str], list[T]]] = {}
+
+    def add(self, head: str, tail: str, value: T) -> None:
+        self._by_lengths.setdefault((len(head), len(tail)), {}).setdefault((head, tail), []).append(value)
+
+    def candidates(self, text: str) -> list[T]:
+        size = len(text)
+        found: list[T] = []
+        for (head, tail), values in self._by_lengths.items():
+            if head + tail <= size:
+                found += values.get((text[:head], text[size - tail :]), ())
+        return found
+
+
+class WildcardIndex(Generic[T]):
+    """Values filed by wildcard pattern."""
+
+    def __init__(self) -> None:
+        self._exact: dict[str, list[T]] = {}
+        self._open: AffixIndex[tuple[str, T]] = AffixIndex()
+
+    def add(self, pattern: str, value: T) -> None:
+        if "*" in pattern:
+            self._open.add(pattern.partition("*")[0], pattern.rpartition("*")[2], (pattern, value))
+        else:
+            self._exact.setdefault(pattern, []).append(value)
+
+    def matching(self, text: str) -> Iterator[T]:
+        """Exact patterns come first."""
+        yield from self._exact.get(text, ())
+        for pattern, value in self._open.candidates(text):
+            if wildcard_matches(pattern, text):
+                yield value
+
+
 def is_glob(name: str) -> bool:
     return _SPECIAL.search(name) is not None
 
@@ -91,14 +93,19 @@ def escape(name: str) -> str:
 
 
 class GlobNode(Generic[T]):
-    """The place after some names of a pattern. `values` belong to the patterns that end here."""
+    """Many gitignore patterns as one automaton: a tree with one name of a path on each edge.
+
+    Matching carries the set of nodes that the path so far can have reached, so it takes one `step` a name, however
+    many patterns there are. `values` belong to the patterns that end at this node. `deep` is its child for `**`, and
+    that child `repeats`.
+    """
 
     __slots__ = ("children", "deep", "globs", "repeats", "values")
 
     def __init__(self, *, repeats: bool = False) -> None:
         self.repeats = repeats
         self.children: dict[tuple[str, bool], GlobNode[T]] = {}
-        self.globs: Ends[tuple[str, GlobNode[T]]] | None = None
+        self.globs: AffixIndex[tuple[str, GlobNode[T]]] | None = None
         self.deep: GlobNode[T] | None = None
         self.values: list[T] = []
 
@@ -114,7 +121,7 @@ class GlobNode(Generic[T]):
         if (name, True) not in self.children:
             child = self.children[name, True] = GlobNode()
             fixed = _SPECIAL.split(name)
-            self.globs = self.globs or Ends()
+            self.globs = self.globs or AffixIndex()
             self.globs.add(fixed[0], fixed[-1], (name, child))
         return self.children[name, True]
 
@@ -131,9 +138,9 @@ def step(nodes: Iterable[GlobNode[T]], name: str) -> Sequence[GlobNode[T]]:
             reached.append(node)
         if child := node.children.get((name, False)):
             reached.append(child)
-        if node.globs:
-            # Folders such as `[id]` are common, and a rule that spells one out means it.
-            reached += [to for glob, to in node.globs.candidates(name) if glob == name or _compiled(glob).match(name)]
+        for glob, child in node.globs.candidates(name) if node.globs else ():
+            if glob == name or _compiled(glob).match(name):  # a rule that spells out a folder such as `[id]` means it
+                reached.append(child)
     reached += [node.deep for node in reached if node.deep]
     return list(dict.fromkeys(reached)) if len(reached) > 1 else reached
 

@@ -95,10 +95,13 @@ class Policy:
         return self.denying.whole(tool)
 
     @cached_property
+    def reads_labels(self) -> bool:
+        return any(each.when and "labels" in compiled(each.when).uses for each in self.rules)
+
+    @cached_property
     def uses_history(self) -> bool:
         """Whether a verdict can depend on what the conversation has done so far."""
-        reads_labels = any(each.when and "labels" in compiled(each.when).uses for each in self.rules)
-        return bool(reads_labels or self.quotas or self.tools or self.flow.enabled)
+        return bool(self.reads_labels or self.quotas or self.tools or self.flow.enabled)
 
     def replace(self, **changes: Any) -> "Policy":
         return Policy(**{name: getattr(self, name) for name in _FIELDS} | changes)
@@ -158,7 +161,7 @@ def _parsed(rules: Rules) -> tuple[Rule, ...]:
 
 
 def described_name(name: str) -> str:
-    """A key of `[tools]`."""
+    """Check a key of `[tools]`, and give the name or glob that it stands for."""
     rule = parse_rule(name)
     if rule.argument is not None:
         raise RuleError(f"{name!r} is a rule, and a description is of a whole tool", f"write {rule.tool}")
@@ -190,7 +193,7 @@ def _listed(given: Iterable[Any], where: str) -> Iterable[Any]:
 
 
 def _record(cls: type[S], given: object, where: str) -> S:
-    """The struct that a dict from a program stands for."""
+    """The struct for a table that a program gave as a dict. Tables from files come as structs already."""
     if isinstance(given, cls):
         return given
     keys = [key for key in cls.__struct_fields__ if key not in ("source", "trusted")]
@@ -205,9 +208,8 @@ def _record(cls: type[S], given: object, where: str) -> S:
 def _field(key: str, value: Any, keys: list[str]) -> object:
     if key not in keys:
         near = did_you_mean(str(key), keys)
-        raise ValueError(
-            f"unknown key {key!r}; " + (f"did you mean {near}?" if near else f"the keys are {', '.join(keys)}")
-        )
+        remedy = f"did you mean {near}?" if near else f"the keys are {', '.join(keys)}"
+        raise ValueError(f"unknown key {key!r}; {remedy}")
     if key in (*_LISTS, "tool"):
         return value if isinstance(value, Rule) else parse_rule(value)
     if key in ("enabled", "irreversible") and not isinstance(value, bool):

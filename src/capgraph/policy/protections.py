@@ -1,8 +1,8 @@
-"""The table of default protections: what capgraph guards before the user has written a rule.
+"""The default protections: what capgraph guards before the user has written a rule.
 
-The judge and the sandbox both read this table. Each protection is an ordinary rule whose source is `BUILT_IN`. The user
-lifts one by naming the thing (see `lifting`), never by a blanket allow or a mode. `core.secrets` says which variables
-hold secrets.
+The judges and the sandbox both read these tables. Each protection is an ordinary rule whose source is `BUILT_IN`. Only
+an allow rule that names the thing lifts one: never a blanket allow or a mode, and never a deny or an ask, since a
+project may add those without being trusted. `core.secrets` says which variables hold secrets.
 """
 
 import posixpath
@@ -21,12 +21,13 @@ from capgraph.core.text import some
 from capgraph.core.tools import BUILTIN_NAMES, EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules.commands import CommandMatcher, CommandRules, SortedWords
+from capgraph.policy.rules.commands import CommandMatcher, CommandParts, CommandRules
 from capgraph.policy.rules.index import RuleList
 from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.paths import PathMatcher, PathRules, placements
 
 BUILT_IN = Source("built-in default", scope="builtin")
+OTHER_PRINCIPALS = Rule("the privacy of other principals", "Read", source=BUILT_IN)
 
 
 def built_in(tool: str, pattern: str) -> Rule:
@@ -89,14 +90,14 @@ ASKED_READS = _rules(
         *("!**/node_modules/**", "!**/site-packages/**"),  # a dependency's fixtures are public
     ),
 )
-"""Those, and `.env` and its kin, less the templates that projects check in."""
+"""The files that often hold a secret, less the templates that projects check in."""
 
 
 # Commands that change what an agent may do, or print what a credential store holds.
 
 _OWN_COMMANDS = (
     *("trust", "--trust", "approvals allow", "approvals deny", "install", "uninstall", "init", "login", "undo"),
-    "hook",  # an event that it is handed counts as the user's own words
+    "hook",  # the event that `hook` is handed counts as the user's own words
     *("exec --open", "exec --allow", "exec --settings"),  # a host exempts `exec` from its own sandbox
     *("prune", "snapshot", "call", "run", "serve"),  # the last three take rules and a mode of the caller's choosing
 )
@@ -114,8 +115,8 @@ ASKED_COMMANDS = tuple(
     for rule in _rules(shell, [f"{command} *"])
 )
 
-INFORMING_OPTIONS = frozenset({"--help", "--list", "--check"})
-"""With one of these as its only option, such a command changes nothing."""
+_INFORMING_OPTIONS = frozenset({"--help", "--list", "--check"})
+"""Given only these options, one of `ASKED_COMMANDS` changes nothing."""
 
 
 # Files that may not be written without approval. Each name counts at any depth, and a folder with all that it holds.
@@ -167,6 +168,8 @@ def summaries(tool: ToolInfo) -> list[tuple[Verdict, str]]:
     return [(verdict, text) for applies, verdict, text in lines if applies]
 
 
+# Protected paths
+
 _Names = tuple[frozenset[str], tuple[str, ...]]
 """Files, and folders."""
 _PROTECTED: _Names = (PROTECTED_FILES, PROTECTED_FOLDERS)
@@ -179,12 +182,12 @@ def is_protected(path: str, workspace: Workspace) -> bool:
 
 
 def is_configuration(path: str, workspace: Workspace) -> bool:
-    """Whether it is among the protected paths that configure capgraph or a host, or hold capgraph's state."""
+    """Whether the path is among the protected paths that configure capgraph or a host, or hold capgraph's state."""
     return any_protected([path], workspace, _CONFIGURATION)
 
 
 def any_protected(paths: Iterable[str], workspace: Workspace, names: _Names = _PROTECTED) -> bool:
-    kept = [folder.casefold() for folder in _kept(workspace, names)]
+    kept = [folder.casefold() for folder in _protected_places(workspace, names)]
     return any(
         _is_among(_from_root(spelling, workspace), names) or any(within(spelling.casefold(), at) for at in kept)
         for path in paths
@@ -196,7 +199,7 @@ def holds_protected(folder: str, workspace: Workspace) -> bool:
     """Whether a change to all of a folder reaches the project's own protected files, or capgraph's."""
     real = workspace.files.real(folder)
     roots = [workspace.files.real(root) for root in (*workspace.folders, workspace.home)]
-    return any(within(kept, real) for kept in (*roots, *_kept(workspace)))
+    return any(within(kept, real) for kept in (*roots, *_protected_places(workspace)))
 
 
 def is_critical(path: str, workspace: Workspace) -> bool:
@@ -208,16 +211,17 @@ def is_critical(path: str, workspace: Workspace) -> bool:
     )
 
 
-def _kept(workspace: Workspace, names: _Names = _PROTECTED) -> set[str]:
-    """The workspace's own list, and wherever a link with a protected name in the project's root leads."""
+def _protected_places(workspace: Workspace, names: _Names = _PROTECTED) -> set[str]:
+    """Paths that are protected whatever their names: the workspace's own, and the targets of protected links."""
     files, root = workspace.files, workspace.files.real(workspace.root)
-    named = {posixpath.join(root, name) for name in files.names(root) if _is_among(name, names)}
+    wanted = names[0].union(names[1])
+    named = {posixpath.join(root, name) for name in files.names(root) if name.casefold() in wanted}
     targets = set(map(files.real, named)) - named
     return {*workspace.protected, *map(files.real, workspace.protected), *targets}
 
 
 def _from_root(path: str, workspace: Workspace) -> str:
-    """A project may itself live below a protected name, as a plugin in `~/.claude/plugins` does."""
+    """The path from the project's own folder on, since a project may live below a protected name, as a plugin does."""
     root, path = posix(workspace.root), posix(path)
     return path[root.rfind("/") :] if within(path, root) else path
 
@@ -232,11 +236,14 @@ def _is_among(path: str, names: _Names) -> bool:
     return any(f"/{folder}/" in text for folder in folders)
 
 
-OTHER_PRINCIPALS = Rule("the privacy of other principals", "Read", source=BUILT_IN)
+# Lifting a protection
+
 _ASKED_COMMANDS = RuleList(ASKED_COMMANDS)
 
 
 class Protections:
+    """The default protections that still hold under one policy."""
+
     def __init__(self, policy: Policy, workspace: Workspace) -> None:
         self._policy = policy
         self._workspace = workspace
@@ -246,9 +253,11 @@ class Protections:
         return _default_reads(verdict, self._workspace)
 
     def on_read(self, verdict: Verdict, path: str, is_dir: bool = False, real: str | None = None) -> Rule | None:
-        if verdict == "deny" and within_any(real or path, (workspace := self._workspace).private):
+        """The default rule with this verdict that covers the path, unless the policy lifts it."""
+        workspace = self._workspace
+        if verdict == "deny" and workspace.private and within_any(real or path, workspace.private):
             own = (*workspace.folders, *workspace.readable, *filter(None, [workspace.temp]))
-            if not within_any(real or path, [*map(workspace.files.real, own)]):
+            if not within_any(real or path, map(workspace.files.real, own)):
                 return OTHER_PRINCIPALS
         rule = self.reading(verdict).match(path, is_dir, real=real)
         return None if rule is None or self.lifts_read(path, is_dir) else rule
@@ -257,7 +266,7 @@ class Protections:
         return self._lifted.match(path, is_dir) is not None
 
     def lifting_write(self, path: str) -> Rule | None:
-        """The allow rule that opens a protected path. For configuration it must name that very file."""
+        """The allow rule that opens a protected path. For a configuration file, the rule must name that very file."""
         workspace = self._workspace
         for rule in self._policy.allowing.of_kind("edit"):
             if is_configuration(path, workspace):
@@ -314,7 +323,7 @@ def names_a_default(rule: Rule, workspace: Workspace) -> bool:
 
 
 def names_the_environment(rule: Rule) -> bool:
-    """As `Bash(env)` does."""
+    """Whether an allow rule is for printing every variable, as `Bash(env)` is."""
     return kind_of(rule) == "command" and CommandMatcher.of(rule).words in (["env"], ["printenv"])
 
 
@@ -333,11 +342,10 @@ def _without_wildcards(rule: Rule, workspace: Workspace) -> Iterator[str]:
 
 def _only_informs(run: Runs) -> bool:
     options = {word for word in run.argv[1:] if word.startswith("-")}
-    return bool(options) and options <= INFORMING_OPTIONS
+    return bool(options) and options <= _INFORMING_OPTIONS
 
 
 def _spells_out(allow: Rule, default: Rule) -> bool:
-    """`Bash(capgraph trust *)` does, and `Bash(capgraph *)` does not."""
-    words, wanted = CommandMatcher.of(allow), CommandMatcher.of(default)
-    fixed = words.words[: words.fixed]
-    return words.program == wanted.program and wanted.catches(SortedWords(fixed))
+    """Whether an allow rule names a protected command: `Bash(capgraph trust *)` does, but not `Bash(capgraph *)`."""
+    given, wanted = CommandMatcher.of(allow), CommandMatcher.of(default)
+    return given.program == wanted.program and wanted.catches(CommandParts(given.fixed))

@@ -1,4 +1,4 @@
-"""`[[quotas]]`: what a call would count against each one. The executor reserves that in the store before it runs."""
+"""`[[quotas]]`: what a call counts against each quota. The executor reserves that in the store before the call runs."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import Quota
 from capgraph.core.text import elided
 from capgraph.core.workspace import Workspace
-from capgraph.policy.conditional_rules import bindings_of, judged_input
+from capgraph.policy.conditional_rules import bindings_of
 from capgraph.policy.context import AgentContext
 from capgraph.policy.expressions import Failed, compiled
 from capgraph.policy.rules.index import RuleList
@@ -32,7 +32,7 @@ class QuotaUse(Struct, frozen=True):
 
 
 def key_of(quota: Quota) -> str:
-    """What its use is stored under. `max` is no part of it, so that changing a limit forgets nothing."""
+    """The key that a quota's use is stored under. It leaves out `max`, so that changing a limit forgets nothing."""
     code = getattr(quota.of, "__code__", None)
     counted = quota.of if isinstance(quota.of, str) else code.co_qualname if code else ""
     if code and code.co_name == "<lambda>":
@@ -41,7 +41,7 @@ def key_of(quota: Quota) -> str:
 
 
 def uses_of(call: PreparedCall, context: AgentContext) -> list[QuotaUse]:
-    """For a call that `judge_quotas` has let through. Of quotas that count the same thing, the lowest stands."""
+    """What to reserve for a call that `judge_quotas` let through. Of quotas with one key, the lowest stands."""
     uses = (use for use in _uses(call, context) if isinstance(use, QuotaUse))
     return list({use.key: use for use in sorted(uses, key=lambda use: -use.quota.max)}.values())
 
@@ -57,12 +57,12 @@ def judge_quotas(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
 
 
 def _uses(call: PreparedCall, context: AgentContext) -> Iterator[QuotaUse | Reason]:
-    """A reason to deny stands in for an amount that cannot be counted."""
+    """The call's use of each quota that it meets, or a reason to deny where the amount cannot be counted."""
     for quota in context.policy.quotas:
-        rules = _alone(quota.tool)
+        rules = _list_of(quota.tool)
         if broken := rules.broken(call.tool):
             yield _refusal(quota, call.tool.readable_name, "it can never match: {}; {}".format(*broken[1]))
-        elif count := _matches(rules, call, context.workspace):
+        elif count := _count(rules, call, context.workspace):
             try:
                 yield QuotaUse(quota, Decimal(count) if quota.of is None else _amount(quota, call, context))
             except Failed as error:
@@ -71,18 +71,18 @@ def _uses(call: PreparedCall, context: AgentContext) -> Iterator[QuotaUse | Reas
 
 def _amount(quota: Quota, call: PreparedCall, context: AgentContext) -> Decimal:
     assert quota.of is not None
-    value = compiled(quota.of, "amount").value(bindings_of(judged_input(call), context))
+    value = compiled(quota.of, "amount").value(bindings_of(context, call))
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not 0 <= value < math.inf:
         raise Failed(f"the amount is {elided(repr(value), 60)}, and must be a number, 0 or more")
     return Decimal(str(value))
 
 
 @lru_cache(maxsize=1024)
-def _alone(rule: Rule) -> RuleList:
+def _list_of(rule: Rule) -> RuleList:
     return RuleList([rule])
 
 
-def _matches(rules: RuleList, call: PreparedCall, workspace: Workspace) -> int:
+def _count(rules: RuleList, call: PreparedCall, workspace: Workspace) -> int:
     """How many times the call meets the rule, which is read as a deny is. Each command or file counts."""
     if rules.call(call.tool, call.arguments):
         return 1

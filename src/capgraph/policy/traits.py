@@ -1,7 +1,8 @@
-"""The paths that the input of an MCP or Python tool names.
+"""What an MCP or Python tool does, which no actions describe.
 
-Nothing says what such a tool does with a path, so each is a guess, as an unknown program's operand is: a rule can
-refuse the call for it, and nothing is allowed by it.
+`[tools]` and `@tool` may declare it: the fields that hold paths or destinations, and what the result brings. A declared
+path is judged as Read's or Write's would be. Any other value that seems to be a path is only a guess, like an unknown
+program's operand: a rule can refuse the call for it, but nothing is allowed by it.
 """
 
 import posixpath
@@ -25,43 +26,38 @@ from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 
-_OURS = BUILTIN_NAMES | {"Resource", "Prompt"}
-_NOTHING = ToolTraits(trusted=False)
+_BUILTINS = BUILTIN_NAMES | {"Resource", "Prompt"}
+_UNDESCRIBED = ToolTraits(trusted=False)
 
 
 def traits_of(tool: ToolInfo, policy: Policy) -> ToolTraits:
-    """All that is said of a tool, added up. `trusted` is False for one that nobody has described."""
+    """Every description of the tool, added up. `trusted` is False if no trusted source has described it."""
     if not policy.tools and tool.traits is None:
-        return _NOTHING
-    entries = [*_Descriptions.of(policy).naming(tool), *filter(None, [tool.traits])]
+        return _UNDESCRIBED
+    entries = [*_descriptions(policy).naming(tool), *filter(None, [tool.traits])]
     trusted = [each for each in entries if each.trusted]
-    returns = None if all(each.returns is None for each in trusted) else _union(entries, "returns")
-    said = [
-        each.irreversible for each in entries if each.irreversible or (each.trusted and each.irreversible is not None)
-    ]
+    # An untrusted description, like a server's hint, may only tighten.
+    declares_result = any(each.returns is not None for each in trusted)
+    declares_reversible = any(each.irreversible is False for each in trusted)
+    is_hinted_destructive = tool.hint("destructiveHint") is True and tool.hint("readOnlyHint") is not True
     return ToolTraits(
         reads=_union(entries, "reads"),
         writes=_union(entries, "writes"),
         sends_to=_union(entries, "sends_to"),
-        returns=_union([*entries, default_result(tool)], "returns") if returns is None else returns,
+        returns=_union(entries if declares_result else [*entries, ToolTraits(returns=default_labels(tool))], "returns"),
         vouches=_union(trusted, "vouches"),
-        irreversible=any(said) if said else _is_hinted_destructive(tool),  # a server's hint may only tighten
+        irreversible=any(each.irreversible for each in entries) or (is_hinted_destructive and not declares_reversible),
         source=next((each.source for each in entries if each.source), None),
         trusted=bool(trusted),
     )
 
 
 class _Descriptions:
-    """As with rules, a name that could mean two tools restricts both, and describes only the one."""
+    """The `[tools]` table, by name. A name that could mean two tools restricts both, and is trusted for only one."""
 
     def __init__(self, policy: Policy) -> None:
         self._entries = {Rule(str(at), name): traits for at, (name, traits) in enumerate(policy.tools)}
         self._widely, self._narrowly = ToolNames(self._entries), ToolNames(self._entries, granting=True)
-
-    @classmethod
-    @lru_cache(maxsize=64)
-    def of(cls, policy: Policy) -> "_Descriptions":
-        return cls(policy)
 
     def naming(self, tool: ToolInfo) -> Iterator[ToolTraits]:
         surely = self._narrowly.matching(tool)
@@ -73,29 +69,28 @@ class _Descriptions:
         return (self._entries[rule] for rule in self._widely.matching(tool) if rule.tool == tool.name)
 
 
+_descriptions = lru_cache(maxsize=64)(_Descriptions)
+
+
 def _union(entries: Sequence[ToolTraits], field: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(word for each in entries for word in getattr(each, field) or ()))
 
 
-def default_result(tool: ToolInfo) -> ToolTraits:
-    return ToolTraits(returns=() if is_builtin(tool) else (UNTRUSTED,))
+def default_labels(tool: ToolInfo) -> tuple[str, ...]:
+    """What a tool returns if no description says. A built-in's labels follow from its actions instead."""
+    return () if is_builtin(tool) else (UNTRUSTED,)
 
 
 def is_builtin(tool: ToolInfo) -> bool:
-    """A built-in is described by its actions."""
-    return tool.server is None and tool.name in _OURS
-
-
-def _is_hinted_destructive(tool: ToolInfo) -> bool:
-    return tool.hint("destructiveHint") is True and tool.hint("readOnlyHint") is not True
+    return tool.server is None and tool.name in _BUILTINS
 
 
 def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action]:
-    """The files that `reads` and `writes` point to. They are judged as those of Read and Write are."""
+    """The files in the fields that `reads` and `writes` name."""
     traits, workspace = traits_of(call.tool, context.policy), context.workspace
     for fields, kind in ((traits.reads, Reads), (traits.writes, Writes)):
         for text in (text for field in fields for text in scalars(at_path(call.arguments, field))):
-            path = resolved(text, workspace, context.cwd)
+            path = _absolute(text, workspace, context.cwd)
             yield kind(path, recursive=workspace.files.kind(path) == "folder")
 
 
@@ -107,7 +102,7 @@ def misdescribed(tool: ToolInfo, policy: Policy) -> Iterator[Reason]:
     fields = tool.spec.input_schema.get("properties")
     if not (policy.tools and fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
         return
-    for traits in _Descriptions.of(policy).naming_exactly(tool):
+    for traits in _descriptions(policy).naming_exactly(tool):
         for names in (traits.reads, traits.writes, traits.sends_to):
             absent = [name for name in names if name not in fields and name.partition(".")[0] not in fields]
             for name in absent:
@@ -130,6 +125,7 @@ def at_path(value: object, path: str) -> object:
 
 
 def scalars(value: object, *, keys: bool = False) -> Iterator[str]:
+    """Every string and number in a JSON value, as text."""
     if isinstance(value, dict):
         yield from map(str, value) if keys else ()
         value = list(value.values())
@@ -139,6 +135,8 @@ def scalars(value: object, *, keys: bool = False) -> Iterator[str]:
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 
+
+# Guessing
 
 _LONGEST_PATH = 4096
 _MOST_BASES = 2
@@ -157,26 +155,25 @@ _FIELD_ROLES = {
 
 
 def guessed_paths(call: PreparedCall, context: AgentContext) -> Iterator[Reads | Writes | Unknown]:
-    """Each is a read, and a write too unless the tool is known to be read-only."""
+    """Each value that seems to be a path, as a read, and as a write too unless the tool is known to be read-only."""
     tool, workspace, cwd = call.tool, context.workspace, context.cwd
     if tool.access not in ("unknown", "reads") or (tool.server is None and tool.name in BUILTIN_NAMES):
         return
     if not (values := dict.fromkeys(_values("", call.arguments))):
         return
     # A relative path may start at the project, or at a folder that another argument names, as `repo_path` does.
-    folders = (resolved(text, workspace, cwd) for role, text in values if role == "path")
+    folders = (_absolute(text, workspace, cwd) for role, text in values if role == "path")
     named = islice((folder for folder in folders if workspace.files.kind(folder) == "folder"), _MOST_BASES)
     bases, guesses = dict.fromkeys((cwd, workspace.root, *named)), count()
     paths: dict[str, None] = {}
     for role, text in values:
         is_path = role == "path" or (_looks_like_path(role, text) and next(guesses) < _MOST_GUESSES)
-        for path in (resolved(text, workspace, base) for base in bases):
+        for path in (_absolute(text, workspace, base) for base in bases):
             if is_path or workspace.files.kind(path):
                 paths[path] = None
         if len(paths) > _MOST_PATHS:
-            yield Unknown(
-                tool.readable_name, f"it names more than {_MOST_PATHS:,} paths to check", "read", past_limits=True
-            )
+            why = f"it names more than {_MOST_PATHS:,} paths to check"
+            yield Unknown(tool.readable_name, why, "read", past_limits=True)
             return
     for path in paths:
         yield Reads(path, guess=True)
@@ -185,12 +182,12 @@ def guessed_paths(call: PreparedCall, context: AgentContext) -> Iterator[Reads |
 
 
 def _looks_like_path(role: str, text: str) -> bool:
-    """A deny on `*.sh` must not stop mail to `bob@example.sh`."""
+    """A mail address does not, or a deny on `*.sh` would stop mail to `bob@example.sh`."""
     is_address = role == "recipient" and re.fullmatch(r"\w[\w.+-]*@[\w.-]+", text)
     return not is_address and bool(re.fullmatch(r"\S*[./]\S*", text))
 
 
-def resolved(text: str, workspace: Workspace, base: str) -> str:
+def _absolute(text: str, workspace: Workspace, base: str) -> str:
     """The absolute path that a value means, which may be a `file:` URI or start with `~`."""
     text = text.strip()
     if uri := re.match(r"(?is)file:(?://[^/]*)?(/[^?#]*)", text):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from capgraph.core.actions import Action, Connects
 from capgraph.core.rules import Rule, Verdict
 from capgraph.core.workspace import Workspace
-from capgraph.policy.globs import Ends, wildcard_matches
+from capgraph.policy.globs import AffixIndex, wildcard_matches
 from capgraph.policy.rules.matcher import Advice, Entry, Key, Matcher, fixed_start
 
 _PUBLIC_HOST = r"(?:[\w*-]+\.)+(?!(?:localhost|local|internal|lan|home|arpa)$)[a-z][a-z0-9-]+"
@@ -29,7 +29,7 @@ class DomainMatcher(Matcher):
 
     @property
     def may_be_private(self) -> bool:
-        """Whether it names a host that is refused unless a rule names it."""
+        """Whether the host may be private. A connection to a private host is refused unless a rule names the host."""
         return self.host != "*" and not re.fullmatch(_PUBLIC_HOST, self.host)
 
     def matches(self, subject: tuple[str, int | None]) -> bool:
@@ -46,7 +46,7 @@ class DomainMatcher(Matcher):
         outer, inner = cls.of(wide.rule), cls.of(narrow.rule)
         if outer.host == "*" and narrow.listing == "allow" and inner.may_be_private:
             return False
-        # A leading `*` of its own stands for many labels, so only another can cover it.
+        # A leading `*` stands for any number of labels, so only another leading `*` can cover it.
         spans = inner.host.split(".")[0] != "*" or outer.host.split(".")[0] == "*"
         return spans and outer.matches((inner.host, inner.port))
 
@@ -69,7 +69,7 @@ class DomainMatcher(Matcher):
             return "rules go by host, which is more than this URL", f"write WebFetch(domain:{self.pattern})"
         return None
 
-    def warnings(self, rule: Rule, verdict: Verdict) -> Iterator[Advice]:
+    def warnings(self, rule: Rule, verdict: Verdict) -> Iterable[Advice]:
         if rule.argument != f"domain:{self.pattern}":
             yield f"{rule} is read as WebFetch(domain:{self.pattern})", f"write WebFetch(domain:{self.pattern})"
 
@@ -82,7 +82,7 @@ class DomainRules:
     """An index over the domain rules of one list."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self._rules: Ends[Rule] = Ends()
+        self._rules: AffixIndex[Rule] = AffixIndex()
         for rule in rules:
             self._rules.add("", DomainMatcher.of(rule).host.rpartition("*")[2], rule)
 

@@ -1,6 +1,6 @@
 """What every kind of rule has in common. Each kind is a subclass of `Matcher`, in a module of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, ClassVar, Literal, Self
@@ -17,7 +17,7 @@ Listing = Literal["allow", "ask", "deny", "tools", "disallowedTools"]
 Advice = tuple[str, str]
 """What is wrong with a rule, and the remedy."""
 Key = tuple[str, ...]
-"""A path in the index that `Covering` searches, such as a tool, a program and a subcommand."""
+"""A path in the index that `comparison.Covering` searches, such as a tool, a program and a subcommand."""
 
 _MAIN_FIELDS = ("command:", "file_path:", "path:", "notebook_path:")
 
@@ -34,7 +34,7 @@ class Entry(Struct, frozen=True):
     rule: Rule
     listing: Listing
     holes: tuple[str, ...] = ()
-    """The `!` patterns that make exceptions to it."""
+    """The `!` patterns that make exceptions to the rule."""
 
     @property
     def granting(self) -> bool:
@@ -56,11 +56,11 @@ class Matcher:
     @classmethod
     def of(cls, rule: Rule) -> Self:
         """The rule's matcher. Rules with the same text share one."""
-        return cls._parse(rule.tool, rule.argument or "*")
+        return cls.parse(rule.tool, rule.argument or "*")
 
     @classmethod
     @lru_cache(maxsize=100_000)
-    def _parse(cls, tool: str, argument: str) -> Self:
+    def parse(cls, tool: str, argument: str) -> Self:
         return cls(tool, argument)
 
     def matches(self, subject: Any) -> bool:
@@ -78,15 +78,16 @@ class Matcher:
         return []
 
     def syntax_error(self) -> Advice | None:
+        """What makes the rule unusable in any list."""
         return None
 
     def why_not_granting(self) -> Advice | None:
         """Why the rule allows nothing when it stands in an allow list."""
         return None
 
-    def warnings(self, rule: Rule, verdict: Verdict) -> Iterator[Advice]:
+    def warnings(self, rule: Rule, verdict: Verdict) -> Iterable[Advice]:
         """The ways in which the rule may not mean what it seems to."""
-        return iter(())
+        return ()
 
     @classmethod
     def keys(cls, entry: Entry, workspace: Workspace) -> list[Key]:
@@ -111,6 +112,6 @@ def without_field(argument: str) -> str:
     return argument
 
 
-def unusual_spelling(rule: Rule, usual: str) -> Iterator[Advice]:
+def unusual_spelling(rule: Rule, usual: str) -> Iterable[Advice]:
     if usual != f"{rule.tool}({rule.argument})":
         yield f"{rule} is read as {usual}; Claude Code never matches it", f"write {usual}"

@@ -1,11 +1,11 @@
-"""`Tool`, `mcp__server` and globs: which tools a rule's name reaches. Visibility and calls both go by this."""
+"""`Tool`, `mcp__server` and globs: which tools a rule's name reaches. Assembly and the judges both go by this."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.rules import Rule
 from capgraph.core.tools import ToolInfo, ToolSpec
-from capgraph.policy.globs import Wildcards
+from capgraph.policy.globs import WildcardIndex
 from capgraph.policy.rules.matcher import Matcher
 
 _LONGEST_WIRE_NAME = 64
@@ -21,21 +21,19 @@ class ToolNames:
     """An index of rules by name: a tool's, a server's or a glob. Arguments are ignored.
 
     A server's tools are known by their identity, never by the shape of their names. Where a name could mean two
-    things, a list that takes away reads it both ways, and a `granting` list only the narrow way.
+    things, a list that restricts reads it both ways, and a `granting` list only the narrow way.
     """
 
     def __init__(self, rules: Iterable[Rule], *, granting: bool = False) -> None:
         self._granting = granting
-        self._names: Wildcards[tuple[int, Rule]] = Wildcards()
-        self._servers: dict[str, list[tuple[int, Rule]]] = {}
-        self._empty = True
+        self._rules = tuple(rules)
+        self._names: WildcardIndex[int] = WildcardIndex()
+        self._servers: dict[str, list[int]] = {}
         self._known: dict[tuple[str, str | None, str | None], tuple[Rule, ...]] = {}
-        for entry in enumerate(rules):
-            name = entry[1].tool
-            self._empty = False
-            self._names.add(name, entry)
-            if name.startswith("mcp__"):
-                self._servers.setdefault(name.removeprefix("mcp__"), []).append(entry)
+        for at, rule in enumerate(self._rules):
+            self._names.add(rule.tool, at)
+            if rule.tool.startswith("mcp__"):
+                self._servers.setdefault(rule.tool.removeprefix("mcp__"), []).append(at)
 
     def match(self, tool: ToolInfo) -> Rule | None:
         """The first rule that names the tool."""
@@ -44,35 +42,34 @@ class ToolNames:
 
     def matching(self, tool: ToolInfo) -> tuple[Rule, ...]:
         """Every rule that names the tool, in the order given."""
-        if self._empty:
+        if not self._rules:
             return ()
         identity = (tool.spec.name, tool.server, tool.raw_name)
         rules = self._known.get(identity)
         if rules is None:
-            found = dict(self._search(tool))
-            rules = self._known[identity] = tuple(found[position] for position in sorted(found))
+            rules = self._known[identity] = tuple(self._rules[at] for at in sorted(set(self._search(tool))))
         return rules
 
-    def _search(self, tool: ToolInfo) -> Iterator[tuple[int, Rule]]:
+    def _search(self, tool: ToolInfo) -> Iterator[int]:
         servers, spellings = self._spellings(tool)
         for spelling in spellings:
-            for entry in self._names.matching(spelling):
-                if not (self._granting and _is_for_another_server(entry[1].tool, servers)):
-                    yield entry
+            for at in self._names.matching(spelling):
+                if not (self._granting and _is_for_another_server(self._rules[at].tool, servers)):
+                    yield at
         for server in servers:
             for name in self._server_names(server):
                 yield from self._servers.get(name, ())
 
     def _spellings(self, tool: ToolInfo) -> tuple[set[str], set[str]]:
-        """The ways to write its server, and the tool itself."""
+        """The ways in which a rule may write the tool's server, and the tool itself."""
         if tool.server is None:
             return set(), {tool.name}
         raw = tool.raw_name or tool.name
         plain = plain_name(f"mcp__{tool.server}__{raw}")
-        # A plain name that fits, and that this tool was not given, belongs to another.
+        # If the plain name is short enough and this tool did not get it, another tool has it.
         taken = tool.name != plain and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME
         if self._granting and taken:
-            # A raw name that had to change lost to another tool. One that did not lost to another server.
+            # If the tool's own name was already plain, it is the server's plain name that belongs to another server.
             granted = {tool.server} if raw == plain_name(raw) else {tool.server, plain_name(tool.server)}
             return granted, {tool.name, f"mcp__{tool.server}__{raw}"}
         servers = {tool.server, plain_name(tool.server)}
@@ -87,7 +84,7 @@ class ToolNames:
 
 
 def tool_named(name: str, servers: Iterable[str] = ()) -> ToolInfo:
-    """A tool of which only the name is known. The longest of `servers` that fits is taken to own it."""
+    """A tool of which only the name is known. Its server is the longest of `servers` that the name starts with."""
     spec = ToolSpec(name, "", {"type": "object"})
     if not name.startswith("mcp__"):
         return ToolInfo(spec=spec)

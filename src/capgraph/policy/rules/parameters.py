@@ -10,7 +10,7 @@ from capgraph.core.rules import Rule
 from capgraph.core.text import composed, some
 from capgraph.core.tools import BUILTIN_NAMES, Json, ToolInfo
 from capgraph.core.workspace import Workspace
-from capgraph.policy.globs import Wildcards, wildcard_matches
+from capgraph.policy.globs import WildcardIndex, wildcard_matches
 from capgraph.policy.rules.matcher import Advice, Entry, Matcher
 
 _NAMED = re.compile(r"([\w$@.-]+)\s*:(?!//)\s*(.*)", re.DOTALL)
@@ -50,11 +50,8 @@ class ParameterMatcher(Matcher):
         field = self.field or tool.main_field
         if field and field in fields:
             return _why_never_value(field, self.pattern, fields[field])
-        if (
-            field is None
-            or schema.get("additionalProperties")
-            or schema.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
-        ):
+        is_open = schema.get("additionalProperties") or schema.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
+        if field is None or is_open:
             return None
         if near := did_you_mean(field, fields):
             return f"{tool.readable_name} has no field {field}", f"did you mean {near}?"
@@ -101,7 +98,7 @@ class ParameterRules:
 
     def __init__(self, rules: Iterable[Rule], main_field: str | None, *, granting: bool) -> None:
         self._granting = granting
-        self._fields: dict[str, Wildcards[tuple[str, Rule]]] = {}
+        self._fields: dict[str, WildcardIndex[tuple[str, Rule]]] = {}
         for rule in rules:
             matcher = ParameterMatcher.of(rule)
             field, pattern = matcher.field, matcher.pattern
@@ -113,7 +110,7 @@ class ParameterRules:
                 self._add("*", pattern, rule)
 
     def _add(self, field: str, pattern: str, rule: Rule) -> None:
-        self._fields.setdefault(field, Wildcards()).add(composed(pattern), (pattern, rule))
+        self._fields.setdefault(field, WildcardIndex()).add(composed(pattern), (pattern, rule))
 
     def match(self, arguments: Json) -> Rule | None:
         for field, patterns in self._fields.items():
@@ -131,13 +128,13 @@ def _grants(field: str, pattern: str, text: str) -> bool:
     if not is_address or not pattern.strip("*") or "*" not in pattern:
         return True
     addresses = [text] if re.search(_SEPARATORS, pattern) else re.split(_SEPARATORS, text.strip())
-    if "://" in pattern:  # a comma is at home in a URL's path, so there it must come before a scheme
+    if "://" in pattern:  # a URL's path may hold a comma, so a comma separates only where a scheme follows
         addresses = re.split(r"\s+|[,;](?=\w{1,20}://)", text.strip())
     return all(matches_address(pattern, address) for address in addresses)
 
 
 def matches_address(pattern: str, address: str) -> bool:
-    """For one address, in which `*` spans neither an `@` nor the end of a host."""
+    """Match one mail address or URL. The pattern's `*` spans neither an `@` nor the end of a host."""
     if "://" in pattern or pattern.startswith("*."):
         wanted, host = (re.split(r"[/?#\\]", each.split("://", 1)[-1])[0] for each in (pattern, address))
         if "@" in host or not wildcard_matches(wanted, host):
@@ -148,14 +145,14 @@ def matches_address(pattern: str, address: str) -> bool:
 
 
 def _plain_reading(value: object) -> Iterator[str]:
-    """`docs/*` must not grant `docs/../.env`."""
+    """The value as an allow rule sees it. `docs/*` must not grant `docs/../.env`, so a path with `..` is nothing."""
     text = _scalar(value)
     if text is not None and ".." not in text.replace("\\", "/").split("/"):
         yield text
 
 
 def _readings(value: object) -> Iterator[str]:
-    """Wrapping a value in a list, padding it or respelling a path does not get it past a deny."""
+    """The value as a deny or ask sees it. Wrapping it in a list, padding it or respelling a path changes nothing."""
     if isinstance(value, list):
         for item in value:
             yield from _readings(item)

@@ -1,6 +1,7 @@
 """The text of a rule: parsing it, and finding the matcher for its argument."""
 
 import re
+from functools import lru_cache
 
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule, Verdict
@@ -45,6 +46,7 @@ _MCP_NAME = re.compile(r"mcp__(?!.*\smcp__)(?!.*:\*$)[^(),\x00-\x1f]+")  # serve
 
 
 def parse_rule(text: str, source: Source | None = None, base: str | None = None) -> Rule:
+    """Raises `RuleError`, with a remedy. `base` is the folder that a path with one leading slash starts at."""
     if not isinstance(text, str) or not text.strip():
         raise RuleError(f"{text!r} is not a rule", "write Tool or Tool(pattern), as a string")
     text = text.strip()
@@ -60,26 +62,26 @@ def parse_rule(text: str, source: Source | None = None, base: str | None = None)
 
 
 def matcher_of(rule: Rule) -> Matcher:
-    return _matcher_type(rule).of(rule)
+    return _matcher(rule.tool, rule.argument)
 
 
 def kind_of(rule: Rule) -> str:
-    return _matcher_type(rule).kind
+    return _matcher(rule.tool, rule.argument).kind
 
 
 def pattern_of(rule: Rule) -> str:
-    return matcher_of(rule).pattern
+    return _matcher(rule.tool, rule.argument).pattern
 
 
-def _matcher_type(rule: Rule) -> type[Matcher]:
-    if rule.argument is None:
-        return WholeToolMatcher
-    usual = MATCHERS.get(rule.tool, ParameterMatcher)
-    field, colon, value = rule.argument.partition(":")
-    if not colon:
-        return usual
+@lru_cache(maxsize=100_000)  # loading a policy asks about each of its rules five times
+def _matcher(tool: str, argument: str | None) -> Matcher:
+    if argument is None:
+        return WholeToolMatcher.parse(tool, "*")
+    usual = MATCHERS.get(tool, ParameterMatcher)
+    field, colon, value = argument.partition(":")
     is_timeout = usual is CommandMatcher and field == "timeout" and value.strip().isdecimal()  # not `timeout:*`
-    return ParameterMatcher if is_timeout or field.strip() in _FIELDS.get(rule.tool, "").split() else usual
+    names_a_field = colon and (is_timeout or field.strip() in _FIELDS.get(tool, "").split())
+    return (ParameterMatcher if names_a_field else usual).parse(tool, argument)
 
 
 def _argument(text: str, name: str, rest: str) -> str | None:
@@ -87,7 +89,7 @@ def _argument(text: str, name: str, rest: str) -> str | None:
         raise RuleError(f"rule {text!r} has no closing parenthesis", f"write {text})")
     if not rest.endswith(")"):
         raise RuleError(f"rule {text!r} goes on after its closing parenthesis", "give each rule an entry of its own")
-    if len(parts := split_rules(text)) > 1 and all(part.endswith(")") for part in parts):
+    if "," in text and len(parts := split_rules(text)) > 1 and all(part.endswith(")") for part in parts):
         raise RuleError(f"{text!r} holds several rules", "give each rule an entry of its own")
     argument = rest[:-1].strip()
     if argument in ("", ":*", "!") or "\0" in argument:
@@ -110,8 +112,6 @@ def _remedy(text: str) -> str:
 
 def split_rules(text: str) -> list[str]:
     """Split at the commas that are outside parentheses."""
-    if "," not in text:
-        return [text.strip()] if text.strip() else []
     parts, start, depth = [], 0, 0
     for position, char in enumerate(text):
         depth = max(0, depth + (char == "(") - (char == ")"))
@@ -131,7 +131,7 @@ def why_not_granting(rule: Rule) -> Advice | None:
 
 def rule_notes(rule: Rule, verdict: Verdict) -> list[Diagnostic]:
     """Warnings for a rule that may not mean what it seems to, each saying how it is read."""
-    if rule.tool == "Bash" and ":" not in (rule.argument or ""):  # most rules, and never a trap
+    if rule.tool == "Bash" and ":" not in (rule.argument or ""):  # most rules are such, and none earns a warning
         return []
     if verdict == "allow" and (fault := why_not_granting(rule)):
         return [Diagnostic("warning", f"{rule} allows nothing: {fault[0]}", rule.source, fault[1])]

@@ -2,9 +2,10 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capgraph.core.actions import Action, Reads, Writes
 from capgraph.core.paths import posix, within
@@ -42,7 +43,7 @@ class PathMatcher(Matcher):
             return "`!` exempts only in deny and ask lists", "put the path in the deny or ask list"
         return None
 
-    def warnings(self, rule: Rule, verdict: Verdict) -> Iterator[Advice]:
+    def warnings(self, rule: Rule, verdict: Verdict) -> Iterable[Advice]:
         yield from unusual_spelling(rule, f"{self.kind.title()}({self.pattern})")
         top = self.pattern[1:].partition("/")[0] if self.pattern.startswith("/") else ""
         if top and (top in _SYSTEM_FOLDERS or (rule.base or "").startswith(f"/{top}/")):
@@ -89,14 +90,22 @@ class Placed(Struct, frozen=True):
     folder: str
     names: tuple[str, ...]
     relative: bool = False
+    """The rule's pattern has no anchor of its own. Only such a rule can have exceptions made to it by `!`."""
+
+    def split(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names before the first that holds a wildcard, and the rest."""
+        for at, name in enumerate(self.names):
+            if globs.is_glob(name):
+                return self.names[:at], self.names[at:]
+        return self.names, ()
 
 
 def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[Placed]:
-    """Every reading of a rule's anchor. A list that restricts takes the wider ones too."""
+    """Every reading of where a rule's pattern starts. A list that restricts takes the wider readings too."""
     pattern = PathMatcher.of(rule).pattern.removeprefix("!") if rule.argument else "//**"
     if posix(pattern) != pattern:
         pattern = "/" + posix(pattern)
-    names = tuple(name for name in pattern.split("/") if name not in ("", "."))
+    names = tuple([name for name in pattern.split("/") if name not in ("", ".")])
     if pattern.startswith("//"):
         yield Placed("/", names)
     elif pattern.startswith("/"):
@@ -114,8 +123,8 @@ def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[
             yield Placed(folder, names, relative=True)
 
 
-class _Ending(Struct, frozen=True):
-    """What it means that a path has reached the end of a pattern."""
+class _PatternEnd(Struct, frozen=True):
+    """The value of a node in the automaton where a rule's pattern ends."""
 
     rule: Rule
     position: int
@@ -123,31 +132,41 @@ class _Ending(Struct, frozen=True):
     relative: bool
     folders_only: bool
 
-    def is_lifted_by(self, other: "_Ending") -> bool:
+    def is_lifted_by(self, other: "_PatternEnd") -> bool:
+        """As in gitignore, a `!` rule makes exceptions only to the rules above it in its own file."""
         return other.exempts and self.relative and other.position > self.position and _file(other) == _file(self)
 
 
-def _file(ending: _Ending) -> tuple[str, str] | None:
+def _file(ending: _PatternEnd) -> tuple[str, str] | None:
     source = ending.rule.source
     return (source.file, source.scope) if source else None
 
 
-_Nodes = Sequence[globs.GlobNode[_Ending]]
+_Node = globs.GlobNode[_PatternEnd]
+_Nodes = Sequence[_Node]
+
+
+class _Anchor(Struct, frozen=True):
+    """A folder that patterns start at. Many rules share one, so the disk is asked about it once."""
+
+    spellings: dict[str, _Node]
+    """The folder and its real path, each with its node."""
+    entries: frozenset[str]
 
 
 class PathRules:
     """An index over the path rules of one list. A rule with no argument covers every path.
 
-    A `granting` list must match both a link and its target. Any other matches on either.
+    A `granting` list must match both a link and its target. A list that restricts matches on either.
     """
 
     def __init__(self, rules: Iterable[Rule], workspace: Workspace, *, granting: bool) -> None:
         self.rules = tuple(rules)
         self._workspace = workspace
         self._granting = granting
-        self._root: globs.GlobNode[_Ending] = globs.GlobNode()
+        self._root: _Node = globs.GlobNode()
         self._has_exemptions = any(PathMatcher.of(rule).exempts for rule in self.rules)
-        self._anchors: dict[str, str] = {}
+        self._anchors: dict[str, _Anchor] = {}
         self._entered: dict[str, tuple[Rule | None, _Nodes]] = {}
         self._folds = bool(self.rules) and not granting and _ignores_case(workspace)
         for position, rule in enumerate(self.rules):
@@ -201,17 +220,19 @@ class PathRules:
                     yield from self._entries(posixpath.join(folder, name))
 
     def _may_end_at(self, path: str) -> bool:
-        """Spares `below` a look at the disk for nearly every entry."""
+        """Whether any pattern ends at the path. This spares `below` a look at the disk for nearly every entry."""
         folder, _, name = posix(path).rpartition("/")
         return any(node.values for node in globs.step(self._enter(folder)[1], self._spelt(name)))
 
     def _covering(self, path: str, is_dir: bool) -> Rule | None:
         folder, _, name = posix(path).rstrip("/").rpartition("/")
         rule, nodes = self._enter(folder)
-        return rule or self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
+        if rule or not nodes:
+            return rule
+        return self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
 
     def _enter(self, folder: str) -> tuple[Rule | None, _Nodes]:
-        """The first rule met on the way into a folder, and the nodes there. A search asks for the same one often."""
+        """The first rule met on the way into a folder, and the nodes there. Kept, as a search asks often."""
         entered = self._entered.get(folder)
         if entered is None:
             nodes = globs.start(self._root)
@@ -234,43 +255,54 @@ class PathRules:
 
     def _add(self, rule: Rule, position: int, placed: Placed) -> None:
         matcher = PathMatcher.of(rule)
-        exempts = matcher.exempts
-        ending = _Ending(rule, position, exempts, placed.relative, matcher.folders_only)
-        # `d/**` shuts `d` itself, so no `!` opens a file in it. `**` names no folder, and leaves `!` its use.
-        names_a_folder = not self._granting and not (placed.relative and set(placed.names) == {"**"})
-        grants_subfolders = self._granting and ending.folders_only  # `d/**/`, as git reads it
-        covers_folder = not (exempts or grants_subfolders) and (names_a_folder or not self._has_exemptions)
-        folders, names = self._fixed_part(placed)
-        for folder in folders:
-            node = self._root
-            for name in self._names(folder):
-                node = node.literal(name)
-            for name in names[:-1]:
+        end = _PatternEnd(rule, position, matcher.exempts, placed.relative, matcher.folders_only)
+        fixed, rest = placed.split()
+        for node in self._nodes_at(placed.folder, fixed):
+            for name in rest[:-1]:
                 node = node.pattern(self._spelt(name))
-            if names and names[-1] == "**":
-                if covers_folder:
-                    node.values.append(_Ending(rule, position, False, placed.relative, folders_only=True))
+            if rest[-1:] == ("**",):
+                if self._covers_own_folder(matcher, placed):
+                    node.values.append(replace(end, folders_only=True))
                 node = node.pattern("**").pattern("*")
-            elif names:
-                node = node.pattern(self._spelt(names[-1]))
-            node.values.append(ending)
+            elif rest:
+                node = node.pattern(self._spelt(rest[-1]))
+            node.values.append(end)
 
-    def _fixed_part(self, placed: Placed) -> tuple[set[str], tuple[str, ...]]:
-        """Each spelling of the path that a pattern starts with, and the rest of the pattern."""
-        count = next((at for at, name in enumerate(placed.names) if globs.is_glob(name)), len(placed.names))
-        if placed.folder not in self._anchors:
-            self._anchors[placed.folder] = self._workspace.files.real(placed.folder)
-        anchors = {placed.folder, self._anchors[placed.folder]}
-        folders = {posixpath.normpath(posixpath.join(posix(at), *placed.names[:count])) for at in anchors}
+    def _covers_own_folder(self, matcher: PathMatcher, placed: Placed) -> bool:
+        """Whether `d/**` covers `d` itself. A restriction does, so that no `!` opens a file in `d`.
+
+        A lone `**` names no folder, and must leave `!` its use. An allow of `d/**/` is for the subfolders, as in git.
+        """
+        if matcher.exempts or (self._granting and matcher.folders_only):
+            return False
+        names_a_folder = not self._granting and not (placed.relative and set(placed.names) == {"**"})
+        return names_a_folder or not self._has_exemptions
+
+    def _nodes_at(self, folder: str, fixed: tuple[str, ...]) -> list[_Node]:
+        """The node for each spelling of the path that a pattern starts with: as written, and with links resolved."""
+        files = self._workspace.files
+        if folder not in self._anchors:
+            spellings = {at: self._node_at(posixpath.normpath(posix(at))) for at in (folder, files.real(folder))}
+            self._anchors[folder] = _Anchor(spellings, frozenset(files.names(folder)))
+        anchor = self._anchors[folder]
+        # A path that is not there has no links to resolve. The listing is for dangling links, which `kind` misses.
+        if not fixed or not (".." in fixed or fixed[0] in anchor.entries or files.kind(f"{folder}/{fixed[0]}")):
+            names = [*map(self._spelt, fixed)]
+            return [reduce(globs.GlobNode.literal, names, node) for node in anchor.spellings.values()]
+        paths = {posixpath.normpath(posixpath.join(posix(at), *fixed)) for at in anchor.spellings}
         # A link that came with the project must not widen a grant.
-        if count and not (self._granting and any(within(at, self._workspace.root) for at in folders)):
-            folders |= {self._workspace.files.real(folder) for folder in folders}
-        return folders, placed.names[count:]
+        if not (self._granting and any(within(path, self._workspace.root) for path in paths)):
+            paths |= set(map(files.real, paths))
+        return [*map(self._node_at, paths)]
+
+    def _node_at(self, path: str) -> _Node:
+        return reduce(globs.GlobNode.literal, self._names(path), self._root)
 
     def _names(self, path: str) -> list[str]:
         return [name for name in self._spelt(posix(path)).split("/") if name]
 
     def _spelt(self, text: str) -> str:
+        """A restriction ignores Unicode forms, and case too where the file system does."""
         text = text if self._granting else composed(text)
         return text.casefold() if self._folds else text
 
@@ -290,8 +322,11 @@ def _ignores_case(workspace: Workspace) -> bool:
     return swapped != workspace.root and workspace.files.kind(swapped) is not None
 
 
+# Suggesting and comparing rules
+
+
 def _rules_naming(tool: str, path: str, workspace: Workspace) -> list[str]:
-    """A grant must cover both a link and its target."""
+    """A rule for the path and one for its target, since a grant must cover both."""
     below = "/**" if workspace.files.kind(path) == "folder" else ""
     rules = []
     for spelling in (path, workspace.files.real(path)):
@@ -313,9 +348,8 @@ def _absolute_patterns(entry: Entry, workspace: Workspace) -> frozenset[tuple[st
     """Each reading of a path rule, as patterns for the names from the root of the disk."""
     readings = set()
     for placed in placements(entry.rule, workspace, granting=entry.granting):
-        count = next((at for at, name in enumerate(placed.names) if globs.is_glob(name)), len(placed.names))
-        start = posixpath.normpath(posixpath.join(posix(placed.folder), *placed.names[:count]))
-        rest = placed.names[count:]
+        fixed, rest = placed.split()
+        start = posixpath.normpath(posixpath.join(posix(placed.folder), *fixed))
         if PathMatcher.of(entry.rule).folders_only and rest[-1:] != ("**",):
             rest += ("**",)
         follows_links = not (entry.granting and within(start, workspace.root))
@@ -325,7 +359,7 @@ def _absolute_patterns(entry: Entry, workspace: Workspace) -> frozenset[tuple[st
 
 
 def _includes(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
-    """A pattern that matches a folder covers all that is in it."""
+    """Whether one pattern matches all that another does. A pattern that matches a folder covers all that is in it."""
     reached = {0}
     for position, name in enumerate(wide):
         if name == "**" and position == len(wide) - 1:

@@ -1,8 +1,10 @@
 """`Resource(SERVER:URI)` and `Prompt(SERVER:NAME)`: rules on what MCP servers offer besides tools.
 
-A request for one is judged as a call of a tool named `Resource` or `Prompt`, so modes, conditions, hooks, approvals and
-the log all treat it like any other. Servers decode and normalise URIs in ways that we cannot see. So a rule that
-restricts is tried on every form that the URI could take, and a rule that allows must also cover where `..` leads.
+A request for a resource or a prompt is judged as a call of a tool named `Resource` or `Prompt`, so modes, conditions,
+hooks, approvals and the log treat it like any other call.
+
+Servers decode and normalise URIs in ways that we cannot see. So a rule that restricts is tried on every form that the
+URI could take, and a rule that allows must also cover where `..` leads.
 """
 
 import posixpath
@@ -20,9 +22,6 @@ from capgraph.core.tools import ItemKind, Json, ToolInfo, ToolSpec
 from capgraph.core.workspace import Workspace
 from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.rules.matcher import Advice, Entry, Matcher
-
-_URI = re.compile(r"([^:/?#]*:)?(/*)([^?#]*)(.*)", re.DOTALL)
-"""The scheme, the slashes after it, the host with the path, and the query with the fragment."""
 
 
 def _tool(name: str, field: str) -> ToolInfo:
@@ -124,8 +123,7 @@ FETCHES = {fetch.info.name: fetch for fetch in (Fetch("resource"), Fetch("prompt
 
 def _paths(uri: str, root: str) -> list[str]:
     """The files that a `file:` URI may mean. Servers differ on the host and the query, and on where a path starts."""
-    uri = "".join(char for char in uri.strip() if char not in "\t\r\n")  # as URL parsers do
-    scheme, slashes, path, query = _parts(uri)
+    scheme, slashes, path, query = _parts(re.sub("[\t\r\n]", "", uri.strip()))  # URL parsers drop these
     if scheme.lower() != "file:":
         return []
     texts = {path, path + query, *([path.partition("/")[2]] if len(slashes) == 2 else ())}
@@ -134,15 +132,14 @@ def _paths(uri: str, root: str) -> list[str]:
 
 
 def _parts(uri: str) -> tuple[str, str, str, str]:
-    match = _URI.fullmatch(uri)
-    assert match
-    return match[1] or "", match[2], match[3], match[4]
+    """The scheme, the slashes after it, the host with the path, and the query with the fragment."""
+    parts: tuple[str, str, str, str] = re.findall(r"(?s)^([^:/?#]*:)?(/*)([^?#]*)(.*)", uri)[0]
+    return parts
 
 
 def _decoded(uri: str) -> str:
-    text = percent_decoded(percent_decoded(uri)).replace(
-        "\\", "/"
-    )  # twice, since a template's variable may be decoded again
+    """Decoded twice, since a server may decode a template's variable again."""
+    text = percent_decoded(percent_decoded(uri)).replace("\\", "/")
     return unicodedata.normalize("NFC", re.sub("[\t\r\n]", "", text).strip())
 
 
