@@ -14,8 +14,8 @@ from capgraph.cli.main import COMMANDS, capgraph
 from capgraph.config.agents import AGENT
 from capgraph.config.hooks import HOOK
 from capgraph.config.mcp_files import ENTRY
-from capgraph.config.schema import Field, declared_fields
-from capgraph.config.settings_file import CAPGRAPH, READERS
+from capgraph.config.schema import Field, Schema
+from capgraph.config.settings_file import CAPGRAPH
 from capgraph.config.spelling import fold
 from capgraph.core.keys import Key
 from capgraph.core.settings import Abilities, Settings
@@ -76,7 +76,7 @@ def keys() -> Iterator[str]:
 
 
 def is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Struct) and any(declared_fields(kind, READERS))
+    return isinstance(kind, type) and issubclass(kind, Struct) and bool(Schema(kind).fields)
 
 
 def record_section(field: Field) -> Iterator[str]:
@@ -90,9 +90,7 @@ def record_section(field: Field) -> Iterator[str]:
             if field.each or get_origin(field.type) is tuple
             else f"[{field.key}]"
         )
-        yield from section(
-            f"`{title}`{marks_of(field)}", field.declared.help, declared_fields(kind, READERS), marks=False
-        )
+        yield from section(f"`{title}`{marks_of(field)}", field.declared.help, Schema(kind).fields, marks=False)
 
 
 def section(title: str, text: str, fields: Iterable[Field], prefix: str = "", *, marks: bool = True) -> Iterator[str]:

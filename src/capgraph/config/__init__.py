@@ -1,10 +1,14 @@
 """From configuration files to one `Config`. Start at `load.load_config`.
 
+A setting is declared once, as a field of a struct (see `core.keys`). The declaration drives every step:
+
 1. `scopes` finds the files, lowest precedence first, and `syntax` parses each into nodes that keep their lines.
-2. `schema` reads the nodes against the declarations (see `core.keys`), into settings that know their file and line.
-   `settings` holds the schema of a settings file. A fault becomes a diagnostic, and is an error if a restriction
-   could be lost by it.
-3. `managed` drops what an administrator has locked. `merge` adds up the rest, and asks `trust` about each setting of
-   a project's that is looser than what is in force.
-4. `servers`, `agents` and `hooks` build their values. A project's entry for one is trusted, or not, as a whole.
+   `dialects` translates the files of other products.
+2. `schema` matches the nodes to the declarations, and `readers` converts each value. `settings_file` has the schema of
+   a settings file. A fault becomes a diagnostic, which is an error if ignoring it could lose a restriction. For the
+   same reason `rules` and `spelling` read a misspelt restriction as it was meant.
+3. `managed` drops what an administrator has locked. `merge` adds up the rest, and asks `trust` about each value of a
+   project's that is looser than the value in force.
+4. `servers` (from the entries that `mcp_files` reads), `agents` and `hooks` have keys of their own, and build their
+   values. A project's server or hook is trusted as a whole, with the scripts that `commands` finds it would run.
 """

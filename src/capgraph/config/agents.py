@@ -1,7 +1,10 @@
-"""Agent definitions, from frontmatter and from `[agents.NAME]`.
+"""Agent definitions, from `[agents.NAME]` and from agent files.
 
-A fault in one agent never stops the others. If it leaves the agent's limits in doubt, the agent is sealed: it keeps
-its name and has no tools.
+`AgentEntry` declares the keys. `read_agent_file` turns a file into the same table that `[agents.NAME]` is, and
+`AgentBuilder` makes a definition from either. Any key that may be meant as a limit is read as one, however it is spelt.
+
+A fault in one agent never stops the others. If it leaves the agent's limits in doubt, the agent keeps its name and
+gets no tools.
 """
 
 import os
@@ -10,19 +13,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import readers
 from capgraph.config.files import ConfigFile, read_text
 from capgraph.config.hooks import read_hooks
 from capgraph.config.mcp_files import read_entry
-from capgraph.config.rules import also_meant, read_rule, report_misspelt
-from capgraph.config.schema import FORBIDDING, Field, Schema, Setting, declared_fields, read_field
+from capgraph.config.rules import allowed_tools, disallowed_tools
+from capgraph.config.schema import FORBIDDING, Field, Schema, Setting
 from capgraph.config.servers import Ban, ServerBuilder
-from capgraph.config.spelling import fold, is_known
+from capgraph.config.spelling import fold
 from capgraph.config.syntax.frontmatter import Frontmatter, KeyBlock, parse_frontmatter
-from capgraph.config.syntax.nodes import Malformed, Node, check_length
+from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Level, Topic
@@ -30,8 +33,18 @@ from capgraph.core.keys import Key
 from capgraph.core.rules import Mode, Rule, is_looser, stricter_mode
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable
-from capgraph.core.tools import BUILTIN_NAMES
-from capgraph.policy.rules.parse import rule_notes
+
+_ALWAYS_READ_ONLY = ("Explore", "Plan")
+
+_LIMITS = ("tools", "disallowed_tools", "read_only", "permission_mode")
+"""When a file gives one of these keys twice, the stricter value counts."""
+
+_CLAUDE_CODE_ONLY = frozenset(
+    {"color", "skills", "memory", "effort", "isolation", "initialprompt", "omitclaudemd", "autocompactwindow"}
+    | {"experimental"}
+)
+_FOREIGN_MODES = ("subagent", "primary", "all", "agent")
+"""What `mode` holds in the files of OpenCode and VS Code."""
 
 
 def _unless_inherited(read: readers.Reader) -> readers.Reader:
@@ -72,9 +85,7 @@ class AgentEntry(Struct, frozen=True, kw_only=True):
     background: Annotated[bool, Key("It always runs in the background.", "off", also="is_background", strict=False)] = (
         False
     )
-    hooks: Annotated[Mapping[str, Node], Key("Hooks for its calls, by event.", strict=True)] = field(
-        default_factory=dict
-    )
+    hooks: Annotated[Mapping[str, Node], Key("Hooks for its calls, by event.", strict=True)] = {}
     required_servers: Annotated[
         Sequence[str],
         Key(
@@ -96,147 +107,7 @@ class AgentEntry(Struct, frozen=True, kw_only=True):
     ] = ()
 
 
-AGENT = Schema(
-    (
-        *declared_fields(AgentEntry, {}),
-        Field("permission", _foreign_permissions, Key("", also="permissions", strict=True)),
-    )
-)
-FIELDS = {each.key: each for each in AGENT.fields}
-
-LIMITS = ("tools", "disallowed_tools", "read_only", "permission_mode")
-"""When a file gives one of these keys twice, the stricter value counts."""
-
-_CLAUDE_CODE_ONLY = frozenset(
-    {"color", "skills", "memory", "effort", "isolation", "initialprompt", "omitclaudemd", "autocompactwindow"}
-    | {"experimental"}
-)
-_FOREIGN_MODES = ("subagent", "primary", "all", "agent")
-"""What `mode` holds in the files of OpenCode and VS Code."""
-
-
-@lru_cache(maxsize=1024)
-def field_of(key: str) -> str | None:
-    """The field that a key is for, or was probably meant for."""
-    if exact := AGENT.field(key):
-        return exact.key
-    folded = fold(key)
-    if (near := AGENT.field(AGENT.misspelt(key) or "")) and near.key not in ("name", "model", "prompt"):
-        return near.key if len(folded) > 4 or near.key in ("tools", "hooks") else None
-    is_about_tools = "tool" in folded and " " not in key
-    forbids = FORBIDDING.search(folded) or folded.startswith(("disable", "no"))
-    if (forbids and is_about_tools) or folded in ("deny", "denied", "denylist", "disallow", "disallowed"):
-        return "disallowed_tools"
-    return "tools" if is_about_tools or folded in ("allow", "allowed", "allowlist") else None
-
-
-def is_agent_key(key: str) -> bool:
-    return field_of(key) is not None
-
-
-def is_exact(key: str) -> bool:
-    return AGENT.field(key) is not None
-
-
-def agent_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
-    has_tools = any(is_exact(key) and field_of(key) == "tools" for key, _ in table.entries)
-    seen, unknown = set(), []
-    for key, node in table.entries:
-        meant = field_of(key)
-        if meant is None or (meant == "tools" and has_tools and not is_exact(key)):
-            if fold(key) not in _CLAUDE_CODE_ONLY:
-                unknown.append((key, node.line))
-        elif not (fold(key) == "mode" and node.value in _FOREIGN_MODES):
-            _report_spelling(key, FIELDS[meant], node.line, file, repeated=meant in seen)
-            seen.add(meant)
-            is_blank_list = meant == "tools" and node.value is None
-            yield from read_field(FIELDS[meant], key, Node([], node.line) if is_blank_list else node, file)
-    if unknown:
-        message = f"unknown keys are ignored: {', '.join(key for key, _ in unknown)}"
-        level: Level = "warning" if file.is_toml else "note"
-        file.report(level, message, unknown[0][1], "remove them, unless another tool reads them")
-
-
-def _report_spelling(key: str, field: Field, line: int | None, file: ConfigFile, *, repeated: bool) -> None:
-    if not is_exact(key) or fold(key) == "allowedtools":
-        usual = field.key if file.is_toml else (*field.declared.also.split(), field.key)[0]
-        file.report("warning", f"`{key}` is read as `{usual}`", line, f"write `{usual}`")
-    if repeated and field.key != "prompt":
-        outcome = "the narrower reading counts" if field.key in LIMITS else field.when_repeated
-        file.report("warning", f"`{key}` is given twice; {outcome}", line, "remove one")
-
-
-_MARK = re.compile(r"\\.|[()]|[,;|\n，、；]|(?<!\s)[^\S\n]++(?!\()")
-_EXCEPTION = re.compile(r"(?i)^[-!^~]|(?:^|\s)(?:except|excluding|but|no|not|never|without|minus)(?:[\s:]|$)")
-
-
-def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
-    """None is every tool. An entry that cannot be read gives nothing, and the others hold."""
-    words = list(_words(node, file))
-    for word, line in words:
-        if _EXCEPTION.search(word.partition("(")[0]):
-            raise Malformed(f"{word!r} reads like an exception", line, "list what to leave out in `disallowedTools`")
-    is_everything = any(word == "*" for word, _ in words)
-    rules: dict[str, Rule] = {}
-    for word, line in words:
-        with file.reporting("error" if is_everything else "warning", "`tools`"):
-            rules.setdefault(word, read_rule(word, line, file))
-    _report_unknown_tools(list(rules.values()), node.line, file)
-    return None if is_everything else tuple(rules.values())
-
-
-def disallowed_tools(node: Node, file: ConfigFile) -> Iterator[Rule]:
-    for word, line in _words(node, file):
-        rule = read_rule(word, line, file)
-        file.diagnostics.extend(rule_notes(rule, "deny"))
-        yield rule
-        yield from also_meant(rule, file)
-
-
-def split_switches(node: Node, file: ConfigFile) -> tuple[Node, Node]:
-    """`tools: {write: false}`, as OpenCode has it, as a list of those switched on and one of those switched off."""
-    on = [Node(name, switch.line) for name, switch in node.entries if readers.boolean(switch, file)]
-    off = [Node(name, switch.line) for name, switch in node.entries if not readers.boolean(switch, file)]
-    return Node("*" if off and not on else on, node.line), Node(off, node.line)
-
-
-def _words(node: Node, file: ConfigFile) -> Iterator[tuple[str, int | None]]:
-    for item in node.items:
-        if item.value is not None and not isinstance(item.value, str):
-            raise readers.mismatch(item, "tool names", "list them like `Read, Grep`")
-        check_length(item.value or "", item.line)
-        for part in _split(item.value or "", at_spaces=False):
-            # Spaces divide a list only if every piece is a tool. Else `all but Bash` would give Bash.
-            pieces = list(_split(part, at_spaces=True))
-            words = pieces if all(map(is_known, pieces)) else [part]
-            yield from ((word, item.line) for word in words if word.lower() != "none")
-
-
-def _split(text: str, *, at_spaces: bool) -> Iterator[str]:
-    """At commas and their like, outside parentheses."""
-    depth, start, parts = 0, 0, []
-    for mark in _MARK.finditer(text):
-        if mark[0] in ("(", ")"):
-            depth = max(0, depth + (1 if mark[0] == "(" else -1))
-        elif not depth and mark[0][0] != "\\" and (at_spaces or mark[0] == "\n" or not mark[0].isspace()):
-            parts.append(text[start : mark.start()])
-            start = mark.end()
-    return filter(None, (part.strip().strip("\"'`“”‘’") for part in (*parts, text[start:])))
-
-
-def _report_unknown_tools(rules: list[Rule], line: int | None, file: ConfigFile) -> None:
-    unknown = []
-    for rule in rules:
-        if report_misspelt([rule.tool], rule.source.line if rule.source else line, file):
-            continue
-        if rule.tool not in BUILTIN_NAMES and not rule.tool.startswith("mcp__") and "*" not in rule.tool:
-            unknown.append(rule.tool)
-    if unknown:
-        message = f"`tools` names what is not built in: {', '.join(unknown)}"
-        file.report("note", message, line, "keep them if your code or another product provides them")
-
-
-_ALWAYS_READ_ONLY = ("Explore", "Plan")
+AGENT = Schema(AgentEntry, extra=[Field("permission", _foreign_permissions, Key("", also="permissions", strict=True))])
 
 
 class AgentDraft(Struct, frozen=True):
@@ -246,8 +117,70 @@ class AgentDraft(Struct, frozen=True):
     """The name of its file or table, used when the agent has no `name` key."""
     table: Node
     file: ConfigFile
-    diagnostics: list[Diagnostic] = field(default_factory=list)
-    """What was found in getting this far."""
+    diagnostics: Sequence[Diagnostic] = ()
+    """The faults in its frontmatter."""
+
+
+def read_agent_file(file: ConfigFile) -> AgentDraft | None:
+    """An unreadable file still defines its agent, so that no other definition of that name takes its place."""
+    stem = os.path.basename(file.path)[: -len(".md")]
+    expected = not stem.isupper()  # README.md and its like are no agents
+    own = file.buffered()
+    entries: list[tuple[str, Node]] = []
+    with own.reporting("error"):
+        header = parse_frontmatter(read_text(file.path, legacy=True) or "", _field_meant, expected=expected)
+        if header is None:
+            level: Level = "warning" if expected else "note"
+            named = replace(file, about=Topic("agent", stem))
+            named.report(level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line")
+            return None
+        if header.repairs:
+            repair = header.repairs[0]
+            message = f"the frontmatter is not valid YAML ({repair.problem}); its fields were recovered"
+            own.report("warning", message, repair.line, repair.remedy)
+        entries += _header_entries(header, own)
+        if header.body:
+            entries.append(("prompt", Node(header.body)))
+    return AgentDraft(stem, Node(tuple(entries), 1), file, own.diagnostics)
+
+
+def _header_entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+    given = {_field_meant(block.key) for block in header.blocks}
+    for block in header.blocks:
+        if _field_meant(block.key):
+            yield from _header_entry(block, file)
+        elif block.key != "meta":
+            yield block.key, Node(None, block.line)  # never parsed, so it cannot fail
+    for block in header.doubtful:
+        key, owner = _field_meant(block.key), _owner(block, header)
+        if _narrows(block, given) and owner not in ("hooks", "mcp_servers", "permission"):
+            message = f"`{block.key}` stands inside another value, and is taken as the agent's own to be safe"
+            file.report("warning", message, block.line, "start the line with it, outside any example")
+            yield from _header_entry(block, file)
+        elif key in ("name", "description") and key not in given and owner == "meta":
+            yield from _header_entry(block, file)
+
+
+def _narrows(doubtful: KeyBlock, given: set[str | None]) -> bool:
+    """Whether a key in a doubtful place is safe to honour, because it can only restrict the agent."""
+    key = _field_meant(doubtful.key)
+    if key == "permission_mode":
+        return doubtful.lines[0].strip("\"'") in ("plan", "dontAsk")
+    if key == "tools":
+        return key not in given and (_is_exact(doubtful.key) or fold(doubtful.key) == "tool")
+    return key in _LIMITS
+
+
+def _owner(doubtful: KeyBlock, header: Frontmatter) -> str:
+    """The top-level key whose value holds the doubtful one. `metadata` counts as `meta`."""
+    key = next((block.key for block in reversed(header.blocks) if block.line < doubtful.line), "")
+    return _field_meant(key) or key.removesuffix("data")
+
+
+def _header_entry(block: KeyBlock, file: ConfigFile) -> Iterator[tuple[str, Node]]:
+    harmless = _field_meant(block.key) in ("name", "description", "prompt", "model", "background")
+    with file.reporting("warning" if harmless else "error", f"`{block.key}`"):
+        yield block.key, block.read()
 
 
 class AgentBuilder(Struct, frozen=True, kw_only=True):
@@ -255,9 +188,9 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
     servers: ServerBuilder
     session_servers: Collection[str]
     mode: Mode
-    """The loosest that an agent may have without trust."""
+    """The loosest mode that a project's agent may have without trust."""
     servers_barred: str | None
-    """Why only managed agents may bring servers."""
+    """If set, the reason why only managed agents may define servers."""
     hook_scopes: Collection[str]
     """The scopes whose hooks run."""
 
@@ -276,8 +209,8 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         if earlier.source and earlier.source.scope == file.scope:
             message = f"agent `{agent.name}` is also defined at {earlier.source}; this one counts"
             file.report("warning", message, here.line, "rename or remove one")
-        frees = earlier.read_only and not agent.read_only and file.needs_trust
-        if frees and not self.gate.admits(f"agents.{agent.name}.read_only", False, here):
+        lifts_read_only = earlier.read_only and not agent.read_only and file.needs_trust
+        if lifts_read_only and not self.gate.admits(f"agents.{agent.name}.read_only", False, here):
             return replace(agent, read_only=True)
         return agent
 
@@ -285,20 +218,17 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         file = replace(draft.file, diagnostics=list(draft.diagnostics))
         if not draft.table.is_table:
             file.report("error", "an agent must be a table", draft.table.line, "write [agents.NAME]")
-        given: dict[str, list[Setting]] = {key: [] for key in FIELDS}
-        for setting in agent_settings(draft.table, file):
+        given: dict[str, list[Setting]] = {field.key: [] for field in AGENT.fields}
+        for setting in _read_keys(draft.table, file):
             given[setting.field.key].append(setting)
         last: dict[str, Any] = {key: settings[-1].value for key, settings in given.items() if settings}
         name = draft.name if file.is_toml else last.get("name", draft.name)
-        tools, tools_line, disallowed = _tool_lists(given, file)
         agent = AgentDefinition(
             name=name,
             description=last.get("description", "").strip(),
             prompt=last.get("prompt", "").strip(),
             source=file.at(draft.table.line),
-            tools=tools,
-            tools_source=None if tools is None else file.at(tools_line),
-            disallowed=disallowed,
+            **_tool_lists(given, file),
             mode=self._mode(name, given["permission_mode"], file),
             read_only=name in _ALWAYS_READ_ONLY or any(setting.value for setting in given["read_only"]),
             read_only_source=next((file.at(each.node.line) for each in given["read_only"] if each.value), None),
@@ -308,8 +238,7 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
             hooks=read_hooks(given["hooks"] if file.scope in self.hook_scopes else (), self.gate, f"agents.{name}."),
             required_servers=tuple(server for setting in given["required_mcp_servers"] for server in setting.value),
         )
-        errors = [found for found in file.diagnostics if found.level == "error"]
-        if errors:
+        if errors := file.errors:
             agent = replace(agent, tools=(), tools_source=errors[0].source, read_only=True)
         else:
             agent = self._with_servers(agent, [setting.value for setting in given["mcp_servers"]], file)
@@ -352,26 +281,78 @@ class AgentBuilder(Struct, frozen=True, kw_only=True):
         return self.servers.build(read_entry(name, node, file), subject=f"agents.{agent}.", barred=barred)
 
 
-def _tool_lists(
-    given: dict[str, list[Setting]], file: ConfigFile
-) -> tuple[tuple[Rule, ...] | None, int | None, tuple[Rule, ...]]:
-    """The allowlist, its line and the denylist. Of several allowlists, only what is in all of them counts."""
+def _read_keys(table: Node, file: ConfigFile) -> Iterator[Setting]:
+    has_tools = any(_is_exact(key) and _field_meant(key) == "tools" for key, _ in table.entries)
+    seen, unknown = set(), []
+    for key, node in table.entries:
+        meant = _field_meant(key)
+        if meant is None or (meant == "tools" and has_tools and not _is_exact(key)):
+            if fold(key) not in _CLAUDE_CODE_ONLY:
+                unknown.append((key, node.line))
+        elif not (fold(key) == "mode" and node.value in _FOREIGN_MODES):
+            _report_spelling(key, AGENT[meant], node.line, file, repeated=meant in seen)
+            seen.add(meant)
+            is_blank_list = meant == "tools" and node.value is None
+            yield from AGENT[meant].settings(key, Node([], node.line) if is_blank_list else node, file)
+    if unknown:
+        message = f"unknown keys are ignored: {', '.join(key for key, _ in unknown)}"
+        level: Level = "warning" if file.is_toml else "note"
+        file.report(level, message, unknown[0][1], "remove them, unless another tool reads them")
+
+
+@lru_cache(maxsize=1024)
+def _field_meant(key: str) -> str | None:
+    """The field that a key is for, or was probably meant for."""
+    if exact := AGENT.field(key):
+        return exact.key
+    folded = fold(key)
+    if (near := AGENT.field(AGENT.misspelt(key) or "")) and near.key not in ("name", "model", "prompt"):
+        return near.key if len(folded) > 4 or near.key in ("tools", "hooks") else None
+    is_about_tools = "tool" in folded and " " not in key
+    forbids = re.search(FORBIDDING, folded) or folded.startswith(("disable", "no"))
+    if (forbids and is_about_tools) or folded in ("deny", "denied", "denylist", "disallow", "disallowed"):
+        return "disallowed_tools"
+    return "tools" if is_about_tools or folded in ("allow", "allowed", "allowlist") else None
+
+
+def _is_exact(key: str) -> bool:
+    return AGENT.field(key) is not None
+
+
+def _report_spelling(key: str, field: Field, line: int | None, file: ConfigFile, *, repeated: bool) -> None:
+    if not _is_exact(key) or fold(key) == "allowedtools":
+        usual = field.key if file.is_toml else (*field.declared.also.split(), field.key)[0]
+        file.report("warning", f"`{key}` is read as `{usual}`", line, f"write `{usual}`")
+    if repeated and field.key != "prompt":
+        outcome = "the narrower reading counts" if field.key in _LIMITS else field.when_repeated
+        file.report("warning", f"`{key}` is given twice; {outcome}", line, "remove one")
+
+
+def _tool_lists(given: Mapping[str, list[Setting]], file: ConfigFile) -> dict[str, Any]:
+    """The definition's fields for its allowlist and denylist. Several allowlists are intersected."""
     tools: tuple[Rule, ...] | None = None
-    line = None
+    source = None
     denied = [setting.value for setting in given["disallowed_tools"]]
     for node in (setting.value for setting in given["tools"]):
         with file.reporting("error", "`tools`"):
             if node.is_table:
-                node, switched_off = split_switches(node, file)
+                node, switched_off = _split_switches(node, file)
                 denied.append(switched_off)
             if (listed := allowed_tools(node, file)) is not None:
                 texts = {rule.text for rule in (listed if tools is None else tools)}
-                tools, line = tuple(rule for rule in listed if rule.text in texts), node.line
+                tools, source = tuple(rule for rule in listed if rule.text in texts), file.at(node.line)
     disallowed: list[Rule] = []
     for node in denied:
         with file.reporting("error", "`disallowedTools`"):
             disallowed += disallowed_tools(node, file)
-    return tools, line, tuple(disallowed)
+    return {"tools": tools, "tools_source": source, "disallowed": tuple(disallowed)}
+
+
+def _split_switches(node: Node, file: ConfigFile) -> tuple[Node, Node]:
+    """Turn OpenCode's `tools: {write: false}` into two lists: the tools switched on, and those switched off."""
+    on = [Node(name, switch.line) for name, switch in node.entries if readers.boolean(switch, file)]
+    off = [Node(name, switch.line) for name, switch in node.entries if not readers.boolean(switch, file)]
+    return Node("*" if off and not on else on, node.line), Node(off, node.line)
 
 
 def _report_gaps(agent: AgentDefinition, is_named: bool, file: ConfigFile) -> None:
@@ -383,69 +364,8 @@ def _report_gaps(agent: AgentDefinition, is_named: bool, file: ConfigFile) -> No
 
 
 def _for_agent(found: Diagnostic, agent: str) -> Diagnostic:
-    """An error has sealed this agent, and so need not stop the others."""
+    """An error has already cost this agent its tools, so it becomes a warning that stops no other agent."""
     found = replace(found, about=Topic("agent", agent))
     if found.level != "error":
         return found
     return replace(found, level="warning", message=f"{found.message}; agent `{printable(agent)}` gets no tools")
-
-
-def read_agent_file(file: ConfigFile) -> AgentDraft | None:
-    """A file that cannot be read still defines its agent, so that no other of that name takes its place."""
-    stem = os.path.basename(file.path)[: -len(".md")]
-    expected = not stem.isupper()  # README.md and its like are no agents
-    own = replace(file, diagnostics=[])
-    entries: list[tuple[str, Node]] = []
-    with own.reporting("error"):
-        header = parse_frontmatter(read_text(file.path, legacy=True) or "", is_agent_key, expected=expected)
-        if header is None:
-            level: Level = "warning" if expected else "note"
-            named = replace(file, about=Topic("agent", stem))
-            named.report(level, "no frontmatter, so this is not an agent", 1, "start the file with a --- line")
-            return None
-        if header.repairs:
-            repair = header.repairs[0]
-            message = f"the frontmatter is not valid YAML ({repair.problem}); its fields were recovered"
-            own.report("warning", message, repair.line, repair.remedy)
-        entries += _entries(header, own)
-        if header.body:
-            entries.append(("prompt", Node(header.body)))
-    return AgentDraft(stem, Node(tuple(entries), 1), file, own.diagnostics)
-
-
-def _entries(header: Frontmatter, file: ConfigFile) -> Iterator[tuple[str, Node]]:
-    given = {field_of(block.key) for block in header.blocks}
-    for block in header.blocks:
-        if field_of(block.key):
-            yield from _entry(block, file)
-        elif block.key != "meta":
-            yield block.key, Node(None, block.line)  # never parsed, so it cannot fail
-    for block in header.doubtful:
-        key, owner = field_of(block.key), _owner(block, header)
-        if _narrows(block, given) and owner not in ("hooks", "mcp_servers", "permission"):
-            message = f"`{block.key}` stands inside another value, and is taken as the agent's own to be safe"
-            file.report("warning", message, block.line, "start the line with it, outside any example")
-            yield from _entry(block, file)
-        elif key in ("name", "description") and key not in given and owner == "meta":
-            yield from _entry(block, file)
-
-
-def _narrows(doubtful: KeyBlock, given: set[str | None]) -> bool:
-    """Whether honouring it could only take something away that the author may have meant to take."""
-    key = field_of(doubtful.key)
-    if key == "permission_mode":
-        return doubtful.lines[0].strip("\"'") in ("plan", "dontAsk")
-    if key == "tools":
-        return key not in given and (is_exact(doubtful.key) or fold(doubtful.key) == "tool")
-    return key in LIMITS
-
-
-def _owner(doubtful: KeyBlock, header: Frontmatter) -> str:
-    key = next((block.key for block in reversed(header.blocks) if block.line < doubtful.line), "")
-    return field_of(key) or key.removesuffix("data")
-
-
-def _entry(block: KeyBlock, file: ConfigFile) -> Iterator[tuple[str, Node]]:
-    harmless = field_of(block.key) in ("name", "description", "prompt", "model", "background")
-    with file.reporting("warning" if harmless else "error", f"`{block.key}`"):
-        yield block.key, block.read()

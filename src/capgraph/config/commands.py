@@ -1,6 +1,6 @@
 """What the command of a hook or a server would run: which of a project's files, or capgraph itself.
 
-Trust hashes the scripts. For an entry of the user's own, any file of the project's is a reason to wait for trust.
+Trust hashes the scripts. A user's own entry waits for trust if it would use any of the project's files.
 """
 
 import os
@@ -32,7 +32,10 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
     "pytest": ("conftest.py", "tests"),
     "pre-commit": (".pre-commit-config.yaml",),
 }
-"""Programs that take code, or where to fetch it, from the folder that they start in. `{word}` is any argument."""
+"""The files in its working directory from which each program takes code, or where to fetch code.
+
+`{word}` stands for each argument.
+"""
 
 
 def is_own_hook(command: str) -> bool:
@@ -65,7 +68,7 @@ def _own_subcommand(argv: Sequence[str]) -> tuple[str | None, str]:
 
 
 def scripts_of(root: str, words: Sequence[str], cwd: str = "") -> list[str]:
-    """The project's files that a command would run as scripts: from the root, and whether or not they exist.
+    """The project's files that a command would run as scripts, relative to the root. They need not exist.
 
     `words` is an argument list, any word of which may itself be a shell command.
     """
@@ -96,7 +99,7 @@ def _implied_scripts(words: Sequence[str]) -> Iterator[str]:
 
 
 def files_reached(root: str, words: Sequence[str], cwd: str, env: Mapping[str, str], *more: str) -> list[str]:
-    """All that exists in the project and could decide what a command runs. `env` is what its entry sets."""
+    """Every existing file of the project that could decide what a command runs. `env` is what its entry sets."""
     split = _all_words(" ".join(words))
     names = [*more, *_by_convention(split, os.path.join(root, cwd))]
     for name, value in {"PATH": os.environ.get("PATH", ""), **env}.items():

@@ -1,26 +1,36 @@
-"""One configuration file: where it stands among the others, and where its faults are reported."""
+"""One configuration file: its scope, its text, and the list that its faults are reported to."""
 
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capgraph.config.syntax.jsonc import parse_json
 from capgraph.config.syntax.nodes import Malformed, Node
+from capgraph.config.syntax.toml import parse_toml
 from capgraph.core.diagnostics import Diagnostic, Level, Scope, Source, Topic
 from capgraph.core.encoding import decode_document
 from capgraph.core.text import printable
 
+MEGABYTE = 1024 * 1024
+MAX_BYTES = 4 * MEGABYTE
+
 
 class Place(Struct, frozen=True):
-    """The project and the user that a load is for."""
+    """The project's root and the user's home, from which paths in configuration start."""
 
     root: str
     home: str
+
+    @classmethod
+    def of(cls, root: str | os.PathLike[str]) -> Self:
+        return cls(os.path.realpath(root), os.path.realpath(os.path.expanduser("~")))
 
     @property
     def claude_folder(self) -> str:
@@ -31,7 +41,7 @@ class Place(Struct, frozen=True):
     def claude_state(self) -> str:
         return os.path.join(self.claude_folder if os.environ.get("CLAUDE_CONFIG_DIR") else self.home, ".claude.json")
 
-    @lru_cache(maxsize=256)  # noqa: B019 (asked once for every rule)
+    @lru_cache(maxsize=256)  # noqa: B019 (called once for every rule)
     def name(self, path: str) -> str:
         """The path as the user would write it."""
         for folder, prefix in ((self.root, ""), (self.home, "~/")):
@@ -48,14 +58,14 @@ class Place(Struct, frozen=True):
 
 
 class ConfigFile(Struct, frozen=True, kw_only=True):
-    """A file, or something that speaks like one: a command-line option, an environment variable."""
+    """A source of settings: a file, a command-line option or an environment variable."""
 
     path: str
     scope: Scope
     place: Place
     diagnostics: list[Diagnostic]
     needs_trust: bool = False
-    """It came with the project, and so may not be the user's own."""
+    """The file came with the project, so someone other than the user may have written it."""
     base: str | None = None
     """The folder that `/path` in its rules is anchored at. None is the project root."""
     about: Topic | None = None
@@ -64,8 +74,8 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     def at(self, line: int | None) -> Source:
         return Source(self.place.name(self.path), line, self.scope)
 
-    def speaks_for_project(self, entry: object) -> bool:
-        """Whether an entry that is not the project's was written for this very project, by someone who chose to."""
+    def names_project(self, entry: object) -> bool:
+        """Whether the user wrote an entry for this very project: it spells out the root, or came by an option."""
         root, home = self.place.root, self.place.home
         if self.scope == "cli" or root == home:
             return True
@@ -73,6 +83,14 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
         if root.startswith(home + os.sep):
             spellings.append(r"(?:~|HOME\}?|userHome\})" + re.escape(root.removeprefix(home)))
         return re.search(rf"(?:{'|'.join(spellings)})(?![\w.-])", str(entry)) is not None
+
+    def buffered(self) -> Self:
+        """A copy with an empty list of diagnostics, for a caller that decides later what a fault costs."""
+        return replace(self, diagnostics=[])
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [found for found in self.diagnostics if found.level == "error"]
 
     def report(self, level: Level, message: str, line: int | None, remedy: str | None) -> None:
         remedy = remedy and printable(remedy)
@@ -94,7 +112,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
                 return None
             if not text.strip():
                 self.report("note", "the file is empty", 1, "restore its content, or remove it")
-            node = self._parser()(text)
+            node = parse_toml(text) if self.is_toml else parse_json(text)
             if not node.is_table:
                 raise Malformed("the file must hold one JSON object", node.line, "put the settings inside { }")
             return node
@@ -106,7 +124,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
             try:
                 return sorted(name for name in os.listdir(self.path) if not name.startswith("."))
             except (FileNotFoundError, NotADirectoryError):
-                refuse_dangling(self.path)
+                _refuse_dangling(self.path)
             except OSError as error:
                 raise Malformed(f"the folder cannot be read: {error.strerror}", remedy="make it readable") from None
         return []
@@ -115,22 +133,11 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
     def is_toml(self) -> bool:
         return self.path.lower().endswith(".toml")
 
-    def _parser(self) -> Callable[[str], Node]:
-        if not self.is_toml:
-            return parse_json
-        from capgraph.config.syntax.toml import parse_toml
-
-        return parse_toml
-
-
-MEGABYTE = 1024 * 1024
-MAX_BYTES = 4 * MEGABYTE
-
 
 def read_text(path: str, *, limit: int = MAX_BYTES, legacy: bool = False) -> str | None:
     """The file's text with `\\n` line ends, or None if there is no such file.
 
-    Unless `legacy` is set, what is not Unicode is refused: a wrong guess would change the paths that rules name.
+    Unless `legacy` is set, text that is not Unicode is refused: a wrong guess would change the paths that rules name.
     """
     data = _read_bytes(path, limit)
     if data is None:
@@ -152,7 +159,7 @@ def _read_bytes(path: str, limit: int) -> bytes | None:
         with open(path, "rb") as file:
             data = file.read(limit + 1)
     except (FileNotFoundError, NotADirectoryError):
-        refuse_dangling(path)
+        _refuse_dangling(path)
         return None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -162,8 +169,8 @@ def _read_bytes(path: str, limit: int) -> bytes | None:
     return data
 
 
-def refuse_dangling(path: str) -> None:
-    """A link to nothing, at the path or at its folder, is a file gone missing and not one that never was."""
+def _refuse_dangling(path: str) -> None:
+    """Report a dangling link at the path or its folder: to treat it as an absent file would drop its denies."""
     for link in (path, os.path.dirname(path)):
         if os.path.islink(link) and not os.path.exists(link):
             message = f"{os.path.basename(link)} is a link to {os.readlink(link)}, which does not exist"

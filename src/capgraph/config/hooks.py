@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from capgraph.config import readers
 from capgraph.config.commands import files_reached, repeats_policy
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule, report_misspelt
-from capgraph.config.schema import Schema, Setting, build, by_key, combined
+from capgraph.config.schema import Schema, Setting, build, by_key
 from capgraph.config.spelling import builtin_meant, fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.trust import TrustGate
@@ -22,13 +22,10 @@ from capgraph.core.settings import Hook
 
 Event = Literal["PreToolUse", "PermissionRequest", "PostToolUse"]
 
-_EVENTS: dict[str, Event] = {
-    "pretooluse": "PreToolUse",
-    "permissionrequest": "PermissionRequest",
-    "posttooluse": "PostToolUse",
-}
+EVENTS: dict[str, Event] = {fold(event): event for event in get_args(Event)}
+"""The events whose hooks run, by their folded names."""
 _NAMES = r"\*|[\w|, -]*"
-"""A matcher that is no regular expression."""
+"""A matcher that lists tool names, and is not a regular expression."""
 
 
 def _matcher(node: Node, file: ConfigFile) -> str:
@@ -72,30 +69,28 @@ class HookEntry(Struct, frozen=True, kw_only=True):
     hooks: Annotated[tuple[Node, ...], Key("Several hooks under one `matcher`.", strict=True)] = ()
 
 
-HOOK = Schema.of(
-    HookEntry, foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars"
-)
+HOOK = Schema(HookEntry, foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars")
 
 
 def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") -> tuple[Hook, ...]:
-    """The hooks of settings that are named after their events. One that several files give runs once."""
+    """The hooks in the entries of `hooks` tables. A hook that several files give runs once."""
     hooks: dict[tuple[str, ...], Hook] = {}
     other_events: dict[str, list[Setting]] = {}
     for setting in settings:
         file = setting.file
-        if event := _EVENTS.get(fold(setting.name)):
+        if event := EVENTS.get(fold(setting.name)):
             for written in (hook for group in setting.node.items for hook in _read_group(event, group, file, "")):
                 hook = _with_trust(_with_typos_read(written, file), gate, subject, file)
                 key = event, hook.matcher, hook.command, str(hook.condition)
                 if (key not in hooks or hooks[key].held) and not (hook.held and event == "PermissionRequest"):
                     hooks[key] = hook
-        elif meant := near_miss(setting.name, _EVENTS.values()):
+        elif meant := near_miss(setting.name, EVENTS.values()):
             file.report("error", f"unknown hook event `{setting.name}`", setting.node.line, f"did you mean `{meant}`?")
         elif {*map(repeats_policy, _commands(setting.node))} != {True}:
             other_events.setdefault(file.path, []).append(setting)
     for ignored in other_events.values():
         message = f"hooks for these events are not run: {', '.join(setting.name for setting in ignored)}"
-        ignored[0].file.report("note", message, ignored[0].node.line, f"only {', '.join(_EVENTS.values())} hooks are")
+        ignored[0].file.report("note", message, ignored[0].node.line, f"only {', '.join(EVENTS.values())} hooks are")
     return tuple(hooks.values())
 
 
@@ -106,13 +101,14 @@ def _commands(event: Node) -> Iterator[str]:
 
 
 def _with_trust(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> Hook:
+    """A project's hook needs trust, and so does a user's hook that would run one of the project's files."""
     if hook.held:
         return hook
     parts = {"matcher": hook.matcher, "if": hook.condition and hook.condition.text, "command": hook.command}
     content: dict[str, object] = {key: value for key, value in parts.items() if value}
     what, words = f"{subject}hooks.{hook.event}", [hook.command]
     if not file.needs_trust:
-        if file.speaks_for_project(hook.command):
+        if file.names_project(hook.command):
             return hook
         content["project files"] = files_reached(file.place.root, words, "", {})
     is_claim = file.needs_trust or content["project files"]
@@ -122,7 +118,7 @@ def _with_trust(hook: Hook, gate: TrustGate, subject: str, file: ConfigFile) -> 
 
 
 def _with_typos_read(hook: Hook, file: ConfigFile) -> Hook:
-    """A guard on `bash` was meant for Bash."""
+    """Attach the hook's reading with misspelt built-ins corrected, so that a guard on `bash` guards Bash."""
     meant, rule = hook, hook.condition
     if re.fullmatch(_NAMES, hook.matcher):
         meant = replace(meant, matcher=re.sub(r"[\w-]+", lambda name: builtin_meant(name[0]) or name[0], hook.matcher))
@@ -137,12 +133,12 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
     if not node.value:
         return
     table = Node((("command", node),), node.line) if isinstance(node.value, str) else node
-    own = replace(file, diagnostics=[])
-    settings = by_key(HOOK.read(table, own))
+    own = file.buffered()
+    settings = list(HOOK.read(table, own))
     file.diagnostics.extend(own.diagnostics)
-    if any(found.level == "error" for found in own.diagnostics):
+    if own.errors:
         return
-    entry = build(HookEntry, ((same[0].field, combined(same)) for same in settings.values()), matcher=matcher)
+    entry = build(HookEntry, settings, matcher=matcher)
     hook = Hook(event=event, command="", matcher=entry.matcher, condition=entry.condition, timeout=entry.timeout)
     if table.get("hooks") is not None or entry.hooks:
         for inner in entry.hooks:
@@ -159,11 +155,11 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
         message = f"an async {event} hook cannot decide anything, and is not run"
         file.report("note", message, node.line, "remove `async` to have it run before the call")
     elif not repeats_policy(command := _command_line(entry.command, entry.args)):
-        yield replace(hook, command=command, is_async=entry.is_async, source=settings["command"][-1].source)
+        yield replace(hook, command=command, is_async=entry.is_async, source=by_key(settings)["command"][-1].source)
 
 
 def _command_line(command: str, arguments: tuple[str, ...] | None) -> str:
-    """With `args` each word stands as it is, but for `${NAME}`, which the shell is left to fill in."""
+    """With `args`, quote each word so that the shell expands nothing in it but `${NAME}`."""
     if arguments is None:
         return command
     return " ".join('"' + re.sub(r'[\\"`]|\$(?!\{\w+\})', r"\\\g<0>", word) + '"' for word in (command, *arguments))

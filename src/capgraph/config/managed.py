@@ -1,4 +1,4 @@
-"""Locks: what managed settings and strict trust keep the other scopes from saying."""
+"""Locks: the settings by which an administrator, or strict trust, restricts what the other scopes may set."""
 
 from typing import get_args
 
@@ -15,6 +15,8 @@ _CUSTOMIZATION = "strictPluginOnlyCustomization"
 
 
 class Locks:
+    """Each lock is the reason to give for it, or None if it is not set."""
+
     def __init__(self, scopes: Scopes) -> None:
         self._set = {setting.field.key: setting for setting in scopes.settings if setting.value}
         self._noted: set[tuple[str, str]] = set()
@@ -26,10 +28,10 @@ class Locks:
         if scopes.managed_servers:
             only_managed = f"managed settings list the only servers ({scopes.managed_servers.at(None)})"
         self.servers = Ban(only_managed, _ASK_ADMINISTRATOR) if only_managed else None
-        """What bars every session server but the managed ones."""
+        """If set, it bars every session server but the managed ones."""
         strict = self._set.get("trust.strict") or self._set.get(_CUSTOMIZATION)
         self.agent_servers = only_managed or (f"strict trust is on ({strict.source})" if strict else None)
-        """Why an agent that is not managed may bring no server."""
+        """If set, the reason why only managed agents may define servers."""
 
     def admits(self, setting: Setting) -> bool:
         """Other scopes' deny and ask rules always count: no lock is meant to allow more."""

@@ -1,9 +1,12 @@
-"""Files that list MCP servers, and which entry counts when several have one name."""
+"""How files describe MCP servers, in any client's spelling: the keys of one entry, and the files that list entries.
+
+The result is a `ServerDraft` for each entry. `servers` turns drafts into servers.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config import readers
@@ -17,9 +20,14 @@ from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source, Topic
 from capgraph.core.keys import Key
 from capgraph.core.settings import OAuthSettings
+from capgraph.core.text import printable
 
 GATEWAY = "capgraph"
 """The name of the gateway among a host's servers."""
+
+
+_WRAPPERS = ("mcpServers", "servers", "context_servers", "mcp")
+_SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
 
 
 def _timeout(node: Node, file: ConfigFile) -> float:
@@ -34,7 +42,7 @@ _transport = readers.one_of(
 
 
 def _target(help: str, also: str = "", **more: Any) -> Key:
-    """A key that says what runs, or where: with a fault in it, the server must not start."""
+    """Declare a key that says what runs, or where. A fault in such a key keeps the server from starting."""
     return Key(help, "changed", also=also, strict=True, **more)
 
 
@@ -45,9 +53,7 @@ class ServerEntry(Struct, frozen=True, kw_only=True):
     ] = None
     command: Annotated[tuple[str, ...], _target("The program of a local server.", read=text, replaces=True)] = ()
     args: Annotated[tuple[str, ...], _target("Its arguments.", read=text, replaces=True)] = ()
-    env: Annotated[Mapping[str, str], _target("A variable to set for it.", "environment", read=text, secret=True)] = (
-        field(default_factory=dict)
-    )
+    env: Annotated[Mapping[str, str], _target("A variable to set for it.", "environment", read=text, secret=True)] = {}
     env_vars: Annotated[tuple[str, ...], Key("Variables to pass on to it.", "more")] = ()
     env_file: Annotated[str | None, Key("A file of `NAME=value` lines for it.", "changed")] = None
     cwd: Annotated[str, _target("Where it starts, from the project root.")] = "."
@@ -56,10 +62,8 @@ class ServerEntry(Struct, frozen=True, kw_only=True):
     url: Annotated[str | None, _target("The address of a remote server.", "serverUrl httpUrl")] = None
     headers: Annotated[
         Mapping[str, str], Key("A header to send.", "changed", also="http_headers", read=text, secret=True)
-    ] = field(default_factory=dict)
-    env_http_headers: Annotated[Mapping[str, str], Key("A header to take from a variable.", "changed")] = field(
-        default_factory=dict
-    )
+    ] = {}
+    env_http_headers: Annotated[Mapping[str, str], Key("A header to take from a variable.", "changed")] = {}
     bearer_token_env_var: Annotated[str | None, Key("The variable that holds its bearer token.", "changed")] = None
     headers_helper: Annotated[str | None, Key("A command that prints more headers, as JSON.", "changed")] = None
     oauth: Annotated[OAuthSettings, Key("For `capgraph login`.")] = OAuthSettings()
@@ -93,7 +97,7 @@ class ServerEntry(Struct, frozen=True, kw_only=True):
     pinned: Annotated[bool, Key("Withhold its tools that differ from the snapshot.", "off")] = False
 
 
-ENTRY = Schema.of(
+ENTRY = Schema(
     ServerEntry,
     foreign="description name title category complexity version gallery dev targets tags autoApprove alwaysAllow trust",
 )
@@ -107,7 +111,7 @@ class ServerDraft(Struct, frozen=True):
     file: ConfigFile
     settings: list[Setting]
     fault: Malformed | None
-    inputs: Mapping[str, str] = field(default_factory=dict)
+    inputs: Mapping[str, str] = {}
 
     @property
     def source(self) -> Source:
@@ -115,13 +119,13 @@ class ServerDraft(Struct, frozen=True):
 
     @property
     def argv(self) -> list[str]:
-        """Its command as written."""
+        """The command as written."""
         values = {setting.field.key: setting.value for setting in self.settings}
         return [*values["command"], *values.get("args", ())] if values.get("command") else []
 
     @property
     def is_own_gateway(self) -> bool:
-        """The entry by which a host reaches this project's gateway."""
+        """Whether this is the entry by which a host reaches this project's gateway."""
         return self.name == GATEWAY and is_own_gateway(self.argv, self.file.place.root)
 
     def plain(self) -> dict[str, Any]:
@@ -150,29 +154,27 @@ def _is_target(key: str) -> bool:
 
 
 def read_entry(name: str, node: Node, file: ConfigFile, inputs: Mapping[str, str] | None = None) -> ServerDraft:
-    """A fault here costs only this server, so none is an error."""
+    """A fault costs only this server. So the first error is kept in the draft, and the rest become warnings."""
     file = replace(file, about=Topic("server", name))
-    own = replace(file, diagnostics=[])
+    own = file.buffered()
     settings = list(ENTRY.read(node, own))
     if not node.is_table:
         own.report("error", "its entry must be a table", node.line, "give it a `command` or a `url`")
-    fault = None
-    for found in own.diagnostics:
-        line = found.source.line if found.source else None
-        if found.level == "error" and fault is None:
-            fault = Malformed(found.message, line, found.remedy)
-        else:
-            level = "warning" if found.level == "error" else found.level
-            file.report(level, f"server `{name}`: {found.message}", line, found.remedy)
-    return ServerDraft(name, node, file, settings, fault, inputs or {})
-
-
-_WRAPPERS = ("mcpServers", "servers", "context_servers", "mcp")
-_SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
+    fault = next(iter(own.errors), None)
+    file.diagnostics.extend(
+        replace(
+            found,
+            level="note" if found.level == "note" else "warning",
+            message=printable(f"server `{name}`: {found.message}"),
+        )
+        for found in own.diagnostics
+        if found is not fault
+    )
+    return ServerDraft(name, node, file, settings, Malformed.of(fault) if fault else None, inputs or {})
 
 
 def read_mcp_file(file: ConfigFile, level: Level) -> list[ServerDraft]:
-    """Of Claude Code, Claude Desktop, Cursor or VS Code. `level` is for a file that cannot be parsed."""
+    """Read a file of Claude Code, Claude Desktop, Cursor or VS Code. A syntax error is reported at `level`."""
     table = file.parse(level)
     return list(server_entries(table, file)) if table else []
 
@@ -197,7 +199,7 @@ def server_entries(table: Node, file: ConfigFile) -> Iterator[ServerDraft]:
 
 
 def named_entries(name: str, node: Node, file: ConfigFile) -> list[ServerDraft]:
-    """What stands under `[mcp]` in a settings file: one server, or `servers` and then their names."""
+    """Read one entry of `[mcp]` in a settings file: a server, or a `servers` table that holds servers."""
     is_wrapper = name == "servers" and any(_is_entry(inner) for _, inner in node.entries) and not _is_entry(node)
     return [read_entry(*named, file) for named in (node.entries if is_wrapper else [(name, node)])]
 
@@ -207,14 +209,15 @@ def _is_entry(node: Node) -> bool:
 
 
 def input_defaults(table: Node) -> dict[str, str]:
-    inputs = (item.plain() for item in (table.get("inputs") or Node(None)).items if item.is_table)
+    """The default of each of VS Code's `inputs`."""
+    inputs = (item.plain() for item in table.at("inputs").items if item.is_table)
     return {str(item.get("id")): str(item["default"]) for item in inputs if "default" in item}
 
 
 def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerDraft], Node]:
     """From `~/.claude.json`: the user's servers, those for this project alone, and the switches for this project.
 
-    The file is mostly history, often megabytes of it, so only these parts are parsed with care.
+    The file is mostly history, often megabytes of it, so the parser skips all other parts.
     """
     roots = (file.place.root, file.place.root.replace("\\", "/"))
 
@@ -226,10 +229,9 @@ def read_claude_state(file: ConfigFile) -> tuple[list[ServerDraft], list[ServerD
     table = Node(())
     with file.reporting("warning"):
         table = parse_json(read_text(file.path, limit=64 * MEGABYTE) or "", wanted)
-    projects = table.get("projects") or Node(())
-    project = next(filter(None, map(projects.get, roots)), Node(()))
+    project = next(filter(None, map(table.at("projects").get, roots)), Node(()))
     user, local = (
-        [read_entry(name, entry, scoped) for name, entry in (holder.get("mcpServers") or Node(())).entries]
+        [read_entry(name, entry, scoped) for name, entry in holder.at("mcpServers").entries]
         for holder, scoped in ((table, file), (project, replace(file, scope="local")))
     )
     return user, local, Node(tuple(entry for entry in project.entries if entry[0] in _SWITCHES))

@@ -1,21 +1,24 @@
-"""Adding up the settings of all files, short of those that wait for trust."""
+"""Adding up the settings of all files. A project's value that loosens anything counts only once it is trusted."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from capgraph.config.schema import S, Schema, Setting, build, combined
 from capgraph.config.spelling import fold
 from capgraph.config.trust import TrustGate
 from capgraph.core.diagnostics import Source
+from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
 from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.policy.rules.parse import kind_of
 
 
 class Merged:
-    """The settings in force, added lowest precedence first."""
+    """The settings in force. Add them lowest precedence first."""
 
     def __init__(self, gate: TrustGate, schema: Schema, subject: str = "") -> None:
+        """`subject` goes before the key in the name of each claim, as `mcp.git.` does."""
         self._gate = gate
         self._schema = schema
         self._subject = subject
@@ -25,7 +28,7 @@ class Merged:
         for setting in settings:
             if setting.field.declared.sticky and not setting.value:
                 continue
-            if trusted or not self._needs_trust(setting) or self._admitted(setting):
+            if trusted or not (setting.file.needs_trust and self._loosens(setting)) or self._is_approved(setting):
                 self._by_key.setdefault(setting.field.key, []).append(setting)
 
     def all(self, key: str) -> list[Setting]:
@@ -35,34 +38,35 @@ class Merged:
         return combined(settings) if (settings := self.all(key)) else self._schema[key].default
 
     def build(self, cls: type[S]) -> S:
-        """The struct that these settings were declared in."""
-        fields = (settings[0].field for settings in self._by_key.values())
-        own = (field for field in fields if field.attributes[:1] and field.attributes[0] in cls.__struct_fields__)
-        return build(cls, ((field, self.get(field.key)) for field in own))
+        """One of the schema's structs, with the settings that it declares."""
+        return build(cls, chain.from_iterable(self.all(field.key) for field in Schema(cls).fields))
 
     @property
     def sources(self) -> dict[str, Source]:
+        """Where each key was last set."""
         return {key: settings[-1].source for key, settings in self._by_key.items()}
 
-    def _needs_trust(self, setting: Setting) -> bool:
+    def _loosens(self, setting: Setting) -> bool:
+        """Whether a value allows more than the files below it do."""
         field = setting.field
-        if not setting.file.needs_trust or field.declared.looser == "never":
-            return False
         if field.key == "permissions.ask":
             return self._opens_private_host(setting.value)
-        return field.loosened_by(setting.value, None if field.each else self.get(field.key))
+        if field.declared.looser == "never":
+            return False
+        old, new = ((), (setting.value,)) if field.each else (self.get(field.key), setting.value)
+        return loosens(field.declared.looser, old, new)
 
     def _opens_private_host(self, ask: Rule) -> bool:
         """A private host is denied until a rule names it, so an ask rule on one loosens the policy."""
         if kind_of(ask) != "domain" or not (asked := DomainMatcher.of(ask)).may_be_private:
             return False
-        from capgraph.system.addresses import is_private  # it imports socket, which most loads never need
+        from capgraph.system.addresses import is_private  # socket and ipaddress take 4 ms, and few loads get here
 
         in_force = (*self.get("permissions.allow"), *self.get("permissions.ask"))
         named = (DomainMatcher.of(rule) for rule in in_force if kind_of(rule) == "domain")
         return is_private(asked.host) and not any(each.host == asked.host for each in named)
 
-    def _admitted(self, setting: Setting) -> bool:
+    def _is_approved(self, setting: Setting) -> bool:
         formerly = setting.field.declared.formerly
         key = formerly if formerly and fold(setting.written) == fold(formerly) else setting.field.key
         what = f"{key}.{setting.name}" if setting.name else key

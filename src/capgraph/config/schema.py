@@ -1,10 +1,15 @@
-"""Reading a tree against a struct's declarations, into settings that each know where they came from."""
+"""Reading a file's tree by the declarations of a struct (see `core.keys`).
+
+A `Schema` turns each declaration into a `Field`. Its `read` matches a table's keys to fields, and yields a
+`Setting` for each value, with its file and line. `build` makes the struct from the settings of any number of files.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial, reduce
+from itertools import chain, repeat
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from msgspec import NODEFAULT, Meta, Struct, ValidationError, convert, structs
 from msgspec.structs import replace
@@ -15,7 +20,7 @@ from capgraph.config.readers import Reader
 from capgraph.config.spelling import fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source
-from capgraph.core.keys import Key, loosens
+from capgraph.core.keys import Key
 from capgraph.core.rules import Mode
 
 S = TypeVar("S", bound=Struct)
@@ -26,10 +31,10 @@ _COMMENT_KEYS = ("$", "_", "//", "#")
 """How keys such as `$schema` and `_comment` start."""
 _TOOLS_BY_KEY = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
 
-FORBIDDING = re.compile(
+FORBIDDING = (
     r"den(y|ie)|disallow|forbid|block|blacklist|exclude|reject|prohibit|restrict|banned|^bans?$|^never|^ask|confirm"
 )
-"""A folded key with one of these in it is meant to take something away."""
+"""A pattern for folded keys that are meant to take something away."""
 
 
 _BY_TYPE: Mapping[Any, Reader] = {
@@ -48,30 +53,27 @@ class Field(Struct, frozen=True):
     """One declared setting, ready to be read."""
 
     key: str
-    """Its full path in a file."""
+    """The setting's full path in a file, such as `sandbox.enabled`."""
     read: Reader
     declared: Key = Key("")
     attributes: tuple[str, ...] = ()
-    """The way to its value, from the struct that the schema was made of."""
+    """The attribute path to its value in the declaring struct. Empty for a setting that no struct holds."""
     default: Any = None
     type: Any = Any
-    """The type of one value. For a list or a table, that is the type of an item or an entry."""
+    """The type of one value: for a list or a table of names, the type of an item or an entry."""
     each: Literal["item", "entry"] | None = None
-    """Each item of its list, or entry of its table, is a setting of its own, and those of all files add up."""
+    """Set if each item of a list, or entry of a table, is a `Setting` of its own. Those of all files add up."""
     closed: bool = False
-    """Its table admits no unknown key."""
-
-    @property
-    def guards(self) -> bool:
-        """To ignore it could allow more, so a fault in it is an error."""
-        if self.closed or self.declared.strict is not None:
-            return self.closed or bool(self.declared.strict)
-        only_grants = self.each and self.declared.looser == "more"
-        return not only_grants and self.declared.looser not in ("never", "changed")
+    """Every fault in the field's table is an error, an unknown key included."""
 
     @property
     def level(self) -> Level:
-        return "error" if self.guards else "warning"
+        """A fault is an error if ignoring the value could allow more."""
+        declared = self.declared
+        if self.closed or declared.strict is not None:
+            return "error" if self.closed or declared.strict else "warning"
+        only_grants = self.each and declared.looser == "more"
+        return "warning" if only_grants or declared.looser in ("never", "changed") else "error"
 
     @property
     def spellings(self) -> list[str]:
@@ -81,135 +83,37 @@ class Field(Struct, frozen=True):
     def when_repeated(self) -> str:
         return "both are read" if self.each else "the last one counts"
 
-    def of(self, settings: object) -> Any:
-        return reduce(getattr, self.attributes, settings)
-
-    def loosened_by(self, value: Any, current: Any) -> bool:
-        """Whether a value in one file allows more than what the files below it gave."""
-        old, new = ((), (value,)) if self.each else (current, value)
-        return loosens(self.declared.looser, old, new)
-
-
-def declared_fields(
-    cls: type[Struct], named: Mapping[str, Reader], prefix: str = "", above: tuple[str, ...] = ()
-) -> Iterator[Field]:
-    """The settings that a struct declares, with those of its tables."""
-    for member in structs.fields(cls):
-        hint, *notes = get_args(member.type) if get_origin(member.type) is Annotated else (member.type,)
-        if not notes or not isinstance(declared := notes.pop(), Key):
-            continue
-        key, attributes = prefix + (declared.name or member.name), (*above, member.name)
-        default = member.default if member.default_factory is NODEFAULT else member.default_factory()
-        if isinstance(default, Struct):
-            inner = declared_fields(hint, named, f"{key}.", attributes)
-            yield from (replace(field, closed=True) for field in inner) if declared.strict else inner
-            continue
-        each, item = _container(_required(hint))
-        read = named[declared.read] if isinstance(declared.read, str) else declared.read
-        read = _bounded(read or _reader(item, named), item, notes)
-        if each and declared.replaces:
-            read = _whole(read, each)
-            each, item = None, hint
-        yield Field(key, read, declared, attributes, default, item, each)
-
-
-def build(cls: type[S], values: Iterable[tuple[Field, Any]], **more: Any) -> S:
-    """The struct with these values, and its defaults for the rest."""
-    given, nested = dict(more), []
-    for field, value in values:
-        if len(field.attributes) == 1:
-            given[field.attributes[0]] = value
-        else:
-            nested.append((field.attributes, value))
-    return reduce(lambda built, entry: _with(built, *entry), nested, cls(**given))
-
-
-def _with(struct: S, attributes: tuple[str, ...], value: Any) -> S:
-    name, below = attributes[0], attributes[1:]
-    return replace(struct, **{name: _with(getattr(struct, name), below, value) if below else value})
-
-
-def _required(hint: Any) -> Any:
-    is_optional = get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint)
-    return get_args(hint)[0] if is_optional else hint
-
-
-def _container(hint: Any) -> tuple[Literal["item", "entry"] | None, Any]:
-    if get_origin(hint) is tuple:
-        return "item", get_args(hint)[0]
-    return ("entry", get_args(hint)[1]) if get_origin(hint) is Mapping else (None, hint)
-
-
-def _reader(hint: Any, named: Mapping[str, Reader]) -> Reader:
-    if hint in _BY_TYPE:
-        return _BY_TYPE[hint]
-    if get_origin(hint) is Annotated:
-        inner, *notes = get_args(hint)
-        return _bounded(_reader(inner, named), inner, notes)
-    if get_origin(hint) is Literal:
-        return readers.one_of(*get_args(hint))
-    each, item = _container(hint)
-    return _whole(_reader(item, named), each) if each else _record(hint, named)
-
-
-def _bounded(read: Reader, hint: Any, notes: list[Meta]) -> Reader:
-    def read_bounded(node: Node, file: ConfigFile) -> Any:
-        try:
-            return convert(read(node, file), Annotated[hint, *notes])
-        except ValidationError as error:
-            raise Malformed(str(error), node.line, "correct the value") from None
-
-    return read_bounded if notes else read
-
-
-def _whole(read: Reader, each: str) -> Reader:
-    """Reads a list or a table as one value."""
-
-    def read_whole(node: Node, file: ConfigFile) -> Any:
-        if each == "item":
-            return tuple(value for item in node.items if (value := read(item, file)) is not None)
-        readers.table(node, file)
-        return {name: value for name, entry in node.entries if (value := read(entry, file)) is not None}
-
-    return read_whole
-
-
-def _record(cls: type[Struct], named: Mapping[str, Reader]) -> Reader:
-    """Reads a table into a struct. Any fault voids all of it, since half a rule may mean something else."""
-
-    @cache
-    def schema_of_record() -> Schema:
-        return Schema((replace(field, closed=True) for field in declared_fields(cls, named)), unknown="error")
-
-    def read_record(node: Node, file: ConfigFile) -> Struct:
-        readers.table(node, file)
-        schema, own = schema_of_record(), replace(file, diagnostics=[])
-        values = {key: (found[0].field, combined(found)) for key, found in by_key(schema.read(node, own)).items()}
-        for found in own.diagnostics:
-            if found.level == "error":
-                raise Malformed(found.message, found.source.line if found.source else node.line, found.remedy)
-        file.diagnostics.extend(own.diagnostics)
-        for field in schema.fields:
-            if field.default is NODEFAULT and field.key not in values:
-                raise Malformed(f"`{field.key}` is missing", node.line, f"add it. {field.declared.help}")
-        try:
-            source = {"source": file.at(node.line)} if "source" in cls.__struct_fields__ else {}
-            return build(cls, values.values(), **source)
-        except ValueError as error:
-            raise Malformed(str(error), node.line, schema.keys_beside("")) from None
-
-    return read_record
+    def settings(self, written: str, node: Node, file: ConfigFile) -> Iterator["Setting"]:
+        """Read the value that a file gives at the path `written`. Each faulty item is reported and skipped."""
+        if self.declared.managed_only and file.scope != "managed":
+            remedy = "move it there, or remove it"
+            file.report("warning", f"`{written}` counts only in managed settings", node.line, remedy)
+            return
+        if self.each == "entry" and not node.is_table and node.value not in (None, []):
+            remedy = "give each entry a name as its key"
+            file.report(self.level, f"`{written}` must be a table of names", node.line, remedy)
+            return
+        unnamed = node.items if self.each else [node]
+        for name, part in node.entries if self.each == "entry" else zip(repeat(""), unnamed):
+            try:  # not `file.reporting`, which costs as much as reading a rule
+                if part.value is not None and (value := self.read(part, file)) is not None:
+                    yield Setting(self, value, part, file, name, written)
+            except Malformed as fault:
+                where = f"{written}.{name}" if name else written
+                file.report(self.level, f"`{where}`: {fault}", fault.line, fault.remedy)
 
 
 class Setting(Struct, frozen=True):
+    """One value that one file gives to a field."""
+
     field: Field
     value: Any
     node: Node
     file: ConfigFile
     name: str = ""
-    """The key of its entry, for a field that is a table of names."""
+    """The entry's key, if the field is a table of names."""
     written: str = ""
-    """The path that led to it."""
+    """The field's path as the file spells it."""
 
     @property
     def source(self) -> Source:
@@ -233,32 +137,62 @@ def combined(settings: list[Setting]) -> Any:
     return settings[-1].value
 
 
-class Schema:
-    """The fields of one kind of table.
+def build(cls: type[S], settings: Iterable[Setting], **more: Any) -> S:
+    """The declaring struct with these settings, and its defaults for the rest. `more` takes the place of defaults."""
+    values = [(same[0].field.attributes, combined(same)) for same in by_key(settings).values()]
+    built = cls(**more | {attributes[0]: value for attributes, value in values if len(attributes) == 1})
+    for attributes, value in values:
+        if len(attributes) > 1:
+            built = _with(built, attributes, value)
+    return built
 
-    `foreign` holds the keys of other products, which are passed over. In a `strict` table any misspelt key is an
-    error; elsewhere only one that guards. `unknown` is the level for a key that resembles nothing.
+
+def _with(struct: S, attributes: tuple[str, ...], value: Any) -> S:
+    name, below = attributes[0], attributes[1:]
+    return replace(struct, **{name: _with(getattr(struct, name), below, value) if below else value})
+
+
+class Schema:
+    """The fields of one kind of table: those that `structs` declare and `only` accepts, and the `extra` ones.
+
+    `foreign` lists other products' keys, which are skipped in silence. `unknown` is the level for a key that resembles
+    nothing. In a `strict` schema every misspelt key is an error, and elsewhere it has the level of the field meant.
+    In a `closed` one every fault is an error. The indexes are built on first use, since a load needs few schemas.
     """
 
     def __init__(
-        self, fields: Iterable[Field], *, foreign: str = "", strict: bool = False, unknown: Level = "note"
+        self,
+        *structs: type[Struct],
+        extra: Sequence[Field] = (),
+        only: Callable[[Field], bool] | None = None,
+        foreign: str = "",
+        strict: bool = False,
+        closed: bool = False,
+        unknown: Level = "note",
     ) -> None:
-        self.fields = tuple(fields)
-        self._spelt = {path: field for field in self.fields for path in field.spellings}
-        self._by_path = {fold(path): field for path, field in self._spelt.items()}
-        self._sections = {path[:at] for path in self._spelt for at, letter in enumerate(path) if letter == "."}
-        self._folded_sections = set(map(fold, self._sections))
-        self._closed = {fold(field.key.rpartition(".")[0]) for field in self.fields if field.closed}
-        self._foreign = set(map(fold, foreign.split()))
-        self._strict = strict
-        self._unknown = unknown
+        self._structs, self._extra, self._only, self._closed = structs, extra, only, closed
+        self._foreign, self._strict, self._unknown = foreign, strict, unknown
 
-    @classmethod
-    def of(cls, struct: type[Struct], *, foreign: str = "") -> Self:
-        return cls(declared_fields(struct, {"joined": readers.joined}), foreign=foreign)
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        declared = (_declared_fields(struct, self._closed) for struct in self._structs)
+        return tuple(filter(self._only, chain(*declared, self._extra)))
 
-    def __getitem__(self, key: str) -> Field:
-        return self._spelt[key]
+    @cached_property
+    def _by_path(self) -> dict[str, Field]:
+        return {fold(path): field for field in self.fields for path in field.spellings}
+
+    @cached_property
+    def _ignored(self) -> set[str]:
+        return set(map(fold, self._foreign.split()))
+
+    @cached_property
+    def _sections(self) -> set[str]:
+        """The folded path of each table that holds fields."""
+        return _sections_of(self._by_path)
+
+    def __getitem__(self, path: str) -> Field:
+        return self._by_path[fold(path)]
 
     def field(self, path: str) -> Field | None:
         return self._by_path.get(fold(path))
@@ -266,23 +200,16 @@ class Schema:
     def changes(self, before: object, after: object) -> Iterator[tuple[Field, Any, Any]]:
         """Each setting in which two structs differ, with its old and its new value."""
         for field in self.fields:
-            if (old := field.of(before)) != (new := field.of(after)):
+            old, new = (reduce(getattr, field.attributes, side) for side in (before, after))
+            if old != new:
                 yield field, old, new
-
-    def misspelt(self, path: str) -> str | None:
-        """The path that was probably meant."""
-        section, dot, key = path.rpartition(".")
-        known = (*self._spelt, *sorted(self._sections))
-        siblings = [name for table, _, name in (each.rpartition(".") for each in known) if fold(table) == fold(section)]
-        meant = near_miss(key, siblings)
-        return meant and section + dot + meant
 
     def read(self, table: Node, file: ConfigFile, prefix: str = "") -> Iterator[Setting]:
         seen, unknown = set(), 0
         for key, node in table.entries:
             path = prefix + key
             folded = fold(path)
-            field, is_section = self._by_path.get(folded), folded in self._folded_sections
+            field, is_section = self._by_path.get(folded), folded in self._sections
             if folded in seen and (field or is_section):
                 outcome = field.when_repeated if field else "both are read"
                 file.report("warning", f"`{path}` is given twice; {outcome}", node.line, "join the two")
@@ -290,10 +217,10 @@ class Schema:
             if is_section and node.is_table:
                 yield from self.read(node, file, f"{path}.")
             elif field:
-                yield from read_field(field, path, node, file)
+                yield from field.settings(path, node, file)
             elif is_section and node.value not in (None, []):
                 file.report("error", f"`{path}` must be a table", node.line, self.keys_beside(f"{path}."))
-            elif not is_section and folded not in self._foreign and not key.startswith(_COMMENT_KEYS):
+            elif not (is_section or key.startswith(_COMMENT_KEYS) or folded in self._ignored):
                 unknown += 1
                 if unknown > MAX_UNKNOWN_KEYS:
                     file.report("error", f"over the limit of {MAX_UNKNOWN_KEYS} unknown keys", node.line, "remove them")
@@ -301,38 +228,44 @@ class Schema:
                 self._report_unknown(path, node, file)
 
     def _report_unknown(self, path: str, node: Node, file: ConfigFile) -> None:
+        section = _section_of(path)
         if meant := self.misspelt(path):
             field = self.field(meant)
             level = field.level if field and not self._strict else "error"
             file.report(level, f"unknown key `{path}`", node.line, f"did you mean `{meant}`?")
-        elif fold(path.rpartition(".")[0]) in self._closed:
+        elif any(field.closed and fold(_section_of(field.key)) == fold(section) for field in self.fields):
             file.report("error", f"unknown key `{path}`", node.line, self.keys_beside(path))
-        elif home := self.home_of(path, file):
+        elif home := self.misplaced(path, file):
             level = home.level if home.each or home.declared.sticky or file.is_toml else "warning"
             file.report(level, f"`{path}` means nothing here", node.line, f"move it to `{home.key}`")
-        elif self._strict and (remedy := self._lost_restriction(path, node, file)):
+        elif self._strict and (remedy := _as_restriction(path, node, file)):
+            remedy = remedy if fold(section) in ("", "permissions") else self.keys_beside(path)
             file.report("error", f"unknown key `{path}`, so it would restrict nothing", node.line, remedy)
         else:
-            level = "warning" if "." in path else self._unknown
             remedy = self.keys_beside(path) if file.is_toml else "remove it, unless another tool reads it"
-            file.report(level, f"unknown key `{path}` is ignored", node.line, remedy)
+            file.report(
+                "warning" if "." in path else self._unknown, f"unknown key `{path}` is ignored", node.line, remedy
+            )
 
-    def _lost_restriction(self, path: str, node: Node, file: ConfigFile) -> str | None:
-        """If an unknown key holds what looks like a list of things to refuse, how to say that."""
-        section, _, key = path.rpartition(".")
-        if not section and not file.is_toml:  # the top of a JSON file is shared with other products
+    def misspelt(self, path: str) -> str | None:
+        """The path in the same table that an unknown path is a typo for."""
+        section, dot, key = path.rpartition(".")
+        spelt = [spelling for field in self.fields for spelling in field.spellings]
+        known = (each.rpartition(".") for each in (*spelt, *sorted(_sections_of(spelt))))
+        meant = near_miss(key, [name for table, _, name in known if fold(table) == fold(section)])
+        return meant and section + dot + meant
+
+    def misplaced(self, path: str, file: ConfigFile) -> Field | None:
+        """The field of another table that has this key."""
+        key = fold(path.rpartition(".")[2])
+        if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
             return None
-        if _forbids(key, node) and not isinstance(node.value, str):
-            remedy = f"write its rules in permissions.{_verdict_of(key)}"
-        elif inner := next((entry for entry in node.entries if _forbids(*entry)), None):
-            remedy = _as_rule(key, *inner)
-        else:
-            return None
-        return remedy if fold(section) in ("", "permissions") else self.keys_beside(path)
+        homes = (field for other, field in self._by_path.items() if other.rpartition(".")[2] == key)
+        return next((field for field in homes if field.level == "error" or field.each or file.is_toml), None)
 
     def keys_beside(self, path: str) -> str:
         """The remedy for an unknown key: list the keys of its table, or of the nearest table above that has any."""
-        section = path.rpartition(".")[0].lower()
+        section = _section_of(path).lower()
         prefix = f"{section}." if section else ""
         paths = (field.key for field in self.fields if field.attributes and not field.declared.managed_only)
         keys = dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in paths if key.startswith(prefix))
@@ -341,51 +274,118 @@ class Schema:
         where = f"of [{section}]" if section else "here"
         return f"the keys {where} are {', '.join(keys)}"
 
-    def home_of(self, path: str, file: ConfigFile) -> Field | None:
-        """The field that a key in the wrong table was meant for."""
-        key = fold(path.rpartition(".")[2])
-        if key in ("enabled", "disabled", "files", "mode", "name", "id"):  # too common to say anything
-            return None
-        homes = (field for other, field in self._by_path.items() if other.rpartition(".")[2] == key)
-        return next((field for field in homes if field.guards or field.each or file.is_toml), None)
+
+def _section_of(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
-def read_field(field: Field, path: str, node: Node, file: ConfigFile) -> Iterator[Setting]:
-    if field.declared.managed_only and file.scope != "managed":
-        file.report("warning", f"`{path}` counts only in managed settings", node.line, "move it there, or remove it")
-        return
-    if field.each == "entry" and not node.is_table and node.value not in (None, []):
-        file.report(field.level, f"`{path}` must be a table of names", node.line, "give each entry a name as its key")
-        return
-    for name, part in _parts(field, node):
-        try:  # not `file.reporting`, which costs as much as reading a rule
-            value = None if part.value is None else field.read(part, file)
-        except Malformed as fault:
-            where = f"{path}.{name}" if name else path
-            file.report(field.level, f"`{where}`: {fault}", fault.line, fault.remedy)
-            continue
-        if value is not None:
-            yield Setting(field, value, part, file, name, path)
+def _sections_of(paths: Iterable[str]) -> set[str]:
+    tables = set(map(_section_of, paths)) - {""}
+    return tables | _sections_of(tables) if tables else tables
 
 
-def _parts(field: Field, node: Node) -> Iterable[tuple[str, Node]]:
-    """Each value that is a setting of its own, with its name if it has one."""
-    if field.each == "entry":
-        return node.entries
-    return [("", item) for item in node.items] if field.each == "item" else [("", node)]
+def _as_restriction(path: str, node: Node, file: ConfigFile) -> str | None:
+    """If an unknown key looks like a list of things to refuse, the remedy that says how to write it as rules."""
+    section, _, key = path.rpartition(".")
+    if not section and not file.is_toml:  # the top of a JSON file is shared with other products
+        return None
+    if _forbids(key, node) and not isinstance(node.value, str):
+        return f"write its rules in {_list_for(key)}"
+    for inner, patterns in node.entries:
+        if _forbids(inner, patterns):  # such as "write": {"deny": ["*.db"]}
+            tool, pattern = _TOOLS_BY_KEY.get(fold(key)), patterns.items[0].value
+            what = f'it as the rule "{tool}({pattern})"' if tool and isinstance(pattern, str) else "its rules"
+            return f"write {what} in {_list_for(inner)}"
+    return None
 
 
 def _forbids(key: str, node: Node) -> bool:
-    return bool(FORBIDDING.search(fold(key)) and node.value and isinstance(node.value, list | tuple | str))
+    return bool(re.search(FORBIDDING, fold(key)) and node.value and isinstance(node.value, list | tuple | str))
 
 
-def _verdict_of(key: str) -> str:
-    return "ask" if fold(key).startswith(("ask", "confirm")) else "deny"
+def _list_for(key: str) -> str:
+    return "permissions.ask" if fold(key).startswith(("ask", "confirm")) else "permissions.deny"
 
 
-def _as_rule(kind: str, key: str, patterns: Node) -> str:
-    """The remedy for such as `"write": {"deny": ["*.db"]}`."""
-    tool, pattern = _TOOLS_BY_KEY.get(fold(kind)), patterns.items[0].value
-    if tool and isinstance(pattern, str):
-        return f'write it as the rule "{tool}({pattern})" in permissions.{_verdict_of(key)}'
-    return f"write its rules in permissions.{_verdict_of(key)}"
+@cache
+def _declared_fields(cls: type[Struct], closed: bool, prefix: str = "", above: tuple[str, ...] = ()) -> list[Field]:
+    """The settings that a struct declares, with those of the tables in it."""
+    fields = []
+    for member in structs.fields(cls):
+        hint, *notes = get_args(member.type) if get_origin(member.type) is Annotated else (member.type,)
+        if not notes or not isinstance(declared := notes.pop(), Key):
+            continue
+        key, attributes = prefix + (declared.name or member.name), (*above, member.name)
+        default = member.default if member.default_factory is NODEFAULT else member.default_factory()
+        if isinstance(default, Struct):
+            fields += _declared_fields(hint, closed or bool(declared.strict), f"{key}.", attributes)
+            continue
+        each, item = _container(_without_none(hint))
+        read = getattr(readers, declared.read) if isinstance(declared.read, str) else declared.read
+        read = _bounded(read or _reader(item), item, notes)
+        if each and declared.replaces:
+            read, each, item = _whole(read, each), None, hint
+        fields.append(Field(key, read, declared, attributes, default, item, each, closed))
+    return fields
+
+
+def _without_none(hint: Any) -> Any:
+    is_optional = get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint)
+    return get_args(hint)[0] if is_optional else hint
+
+
+def _container(hint: Any) -> tuple[Literal["item", "entry"] | None, Any]:
+    if get_origin(hint) is tuple:
+        return "item", get_args(hint)[0]
+    return ("entry", get_args(hint)[1]) if get_origin(hint) is Mapping else (None, hint)
+
+
+def _reader(hint: Any) -> Reader:
+    if hint in _BY_TYPE:
+        return _BY_TYPE[hint]
+    if get_origin(hint) is Annotated:
+        inner, *notes = get_args(hint)
+        return _bounded(_reader(inner), inner, notes)
+    if get_origin(hint) is Literal:
+        return readers.one_of(*get_args(hint))
+    each, item = _container(hint)
+    return _whole(_reader(item), each) if each else partial(_read_record, hint, Schema(hint, closed=True))
+
+
+def _bounded(read: Reader, hint: Any, notes: list[Meta]) -> Reader:
+    def read_bounded(node: Node, file: ConfigFile) -> Any:
+        try:
+            return convert(read(node, file), Annotated[hint, *notes])
+        except ValidationError as error:
+            raise Malformed(str(error), node.line, "correct the value") from None
+
+    return read_bounded if notes else read
+
+
+def _whole(read: Reader, each: str) -> Reader:
+    """A reader of a whole list or table as one value."""
+
+    def read_whole(node: Node, file: ConfigFile) -> Any:
+        if each == "item":
+            return tuple(value for item in node.items if (value := read(item, file)) is not None)
+        readers.table(node, file)
+        return {name: value for name, entry in node.entries if (value := read(entry, file)) is not None}
+
+    return read_whole
+
+
+def _read_record(cls: type[Struct], schema: Schema, node: Node, file: ConfigFile) -> Struct:
+    """Read a table into a struct. Any error voids the whole record, since half a rule may mean something else."""
+    readers.table(node, file)
+    own = file.buffered()
+    settings = list(schema.read(node, own))
+    if own.errors:
+        raise Malformed.of(own.errors[0])
+    file.diagnostics.extend(own.diagnostics)
+    for field in schema.fields:
+        if field.default is NODEFAULT and not any(setting.field is field for setting in settings):
+            raise Malformed(f"`{field.key}` is missing", node.line, f"add it. {field.declared.help}")
+    try:
+        return build(cls, settings, **{"source": file.at(node.line)} if "source" in cls.__struct_fields__ else {})
+    except ValueError as error:
+        raise Malformed(str(error), node.line, schema.keys_beside("")) from None

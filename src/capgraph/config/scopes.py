@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.config.agents import AgentDraft, read_agent_file
+from capgraph.config.dialects.detect import translated
+from capgraph.config.dialects.translation import Translation
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.mcp_files import (
     ServerDraft,
@@ -16,8 +18,8 @@ from capgraph.config.mcp_files import (
     read_mcp_file,
     server_entries,
 )
-from capgraph.config.schema import Setting, read_field
-from capgraph.config.settings_file import CAPGRAPH, VARIABLES, read_settings
+from capgraph.config.schema import Setting
+from capgraph.config.settings_file import CAPGRAPH, VARIABLES, read_settings, read_variable
 from capgraph.config.syntax.nodes import MAX_DEPTH, Node
 from capgraph.config.trust import approvals_store
 from capgraph.core.diagnostics import Diagnostic, Level, Scope
@@ -47,26 +49,28 @@ class Overrides(Struct, frozen=True, kw_only=True):
     settings_files: Sequence[str] = ()
     mcp_files: Sequence[str] = ()
     mode: str | None = None
-    flags: Mapping[str, bool] = field(default_factory=dict)
+    flags: Mapping[str, bool] = {}
     tool_search: str | None = None
     model: str | None = None
 
 
 class Scopes:
-    """Reads one scope after another. What it gathers is in that order, so lowest precedence first."""
+    """Gathers settings, servers and agents from one scope after another, lowest precedence first."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, *, agent_files: bool = True) -> None:
         self.place = place
+        self._agent_files = agent_files
         self.settings: list[Setting] = []
         self.servers: list[ServerDraft] = []
         self.agents: list[AgentDraft] = []
         self.diagnostics: list[Diagnostic] = []
         self.consulted: list[str] = []
+        """Every path that was looked at, whether or not it exists."""
         self.named: list[str] = []
         """Files and folders that an option or a variable made part of the configuration."""
         self.managed_servers: ConfigFile | None = None
         """`managed-mcp.json` if it exists, since it then excludes all other servers."""
-        self._users: set[str] = set()
+        self._user_paths: set[str] = set()
         self._local_servers: list[ServerDraft] = []
 
     def read_user(self) -> None:
@@ -81,7 +85,7 @@ class Scopes:
         self._read_settings(self.file(os.path.join(claude, "settings.json"), "user", base=claude))
         self._read_agents(self.file(os.path.join(claude, "agents"), "user"))
         self._read_settings(self.file(user_folder("config", PROJECT_FILE), "user", base=user_folder("config")))
-        self._users = set(map(os.path.realpath, self.consulted))
+        self._user_paths = set(map(os.path.realpath, self.consulted))
 
     def read_project(self, *, upwards: bool) -> None:
         """`upwards` also reads what Claude Code takes from the folders above, up to the top of the repository."""
@@ -107,23 +111,19 @@ class Scopes:
         self.consulted.append(store.path)
         with file.reporting("warning", "remembered approvals are ignored"):
             store.read()  # checks the format, before the file is read again for its lines
-            if rules := (file.parse("warning") or Node(())).get("allow"):
-                self._set(file, "permissions.allow", rules)
+            if table := file.parse("warning"):
+                self._set(file, "permissions.allow", table.at("allow"))
 
     def read_variables(self) -> None:
-        for name, known in VARIABLES.items():
+        for name in VARIABLES:
             if value := os.environ.get(name, "").strip():
-                self.settings += read_field(known, name, Node(value), self.file(f"${name}", "cli"))
+                self.settings += read_variable(name, Node(value), self.file(f"${name}", "cli"))
 
     def read_options(self, overrides: Overrides) -> None:
-        for file in self._named_files(overrides.settings_files):
-            self.consulted.append(file.path)
-            if (table := file.parse()) and not self._read_foreign(table, file, lists_servers=False):
-                self._add_settings(table, replace(file, base=os.path.dirname(file.path)))
-        for file in self._named_files(overrides.mcp_files):
-            self.consulted.append(file.path)
-            if (table := file.parse()) and not self._read_foreign(table, file, lists_servers=True):
-                self.servers += server_entries(table, file)
+        for file, table in self._named_files(overrides.settings_files, lists_servers=False):
+            self._add_settings(table, replace(file, base=os.path.dirname(file.path)))
+        for file, table in self._named_files(overrides.mcp_files, lists_servers=True):
+            self.servers += server_entries(table, file)
         for option, key, value in (
             ("--allow", "permissions.allow", _rules(overrides.allow)),
             ("--deny", "permissions.deny", _rules(overrides.deny)),
@@ -154,40 +154,39 @@ class Scopes:
     def _project_file(self, scope: Scope, *parts: str) -> ConfigFile:
         return replace(self.file(os.path.join(*parts), scope), needs_trust=True)
 
-    def _named_files(self, paths: Iterable[str]) -> Iterator[ConfigFile]:
+    def _named_files(self, paths: Iterable[str], *, lists_servers: bool) -> Iterator[tuple[ConfigFile, Node]]:
+        """The files that an option names, parsed. Another product's file is translated and added here instead."""
         for given in map(os.fspath, paths):
             candidates = (self.place.absolute(given), os.path.abspath(given))
             file = self.file(next(filter(os.path.lexists, candidates), candidates[0]), "cli")
             self.named.append(file.path)
+            self.consulted.append(file.path)
             if not os.path.lexists(file.path):
                 file.report("error", "there is no such file", None, "check the path given on the command line")
-            yield file
+            if not (table := file.parse()):
+                continue
+            if translation := translated(table, file.path, lists_servers=lists_servers):
+                self._add_translation(translation, file)
+            else:
+                yield file, table
 
     def _is_new(self, file: ConfigFile) -> bool:
-        """In the home folder the project's files are the user's, and have been read as such."""
-        return not (file.needs_trust and os.path.realpath(file.path) in self._users)
+        """False if the project is the home folder, and the file has already been read as the user's."""
+        return not (file.needs_trust and os.path.realpath(file.path) in self._user_paths)
 
     def _read_settings(self, file: ConfigFile) -> None:
         self.consulted.append(file.path)
         if self._is_new(file) and (table := file.parse()):
             self._add_settings(table, file)
 
-    def _read_foreign(self, table: Node, file: ConfigFile, *, lists_servers: bool) -> bool:
-        """False if the file is no other product's."""
-        from capgraph.config.dialects.detect import translated  # few runs name a file
-
-        if (found := translated(table, file.path, lists_servers=lists_servers)) is None:
-            return False
+    def _add_translation(self, found: Translation, file: ConfigFile) -> None:
         for name, entry in found.servers.items():
-            switch = () if found.admits(name) else (("enabled", Node(False, entry.line)),)
-            self.servers.append(
-                read_entry(name, Node((*entry.entries, *switch), entry.line) if switch else entry, file)
-            )
+            switched_off = Node((*entry.entries, ("enabled", Node(False, entry.line))), entry.line)
+            self.servers.append(read_entry(name, entry if found.admits(name) else switched_off, file))
         for verdict, rule in found.rules:
             self._set(file, f"permissions.{verdict}", rule)
         for gap in found.gaps:
             file.report("warning", str(gap.value), gap.line, "add a rule to capgraph.toml if it matters")
-        return True
 
     def _add_settings(self, table: Node, file: ConfigFile) -> None:
         for setting in read_settings(table, file):
@@ -205,7 +204,7 @@ class Scopes:
     def _read_agents(self, folder: ConfigFile) -> None:
         for file in self._markdown_files(folder, set()) if self._is_new(folder) else ():
             self.consulted.append(file.path)
-            if draft := read_agent_file(file):
+            if self._agent_files and (draft := read_agent_file(file)):
                 self.agents.append(draft)
 
     def _markdown_files(self, folder: ConfigFile, seen: set[str], depth: int = 0) -> Iterator[ConfigFile]:
@@ -222,11 +221,11 @@ class Scopes:
                 yield below
 
     def _set(self, file: ConfigFile, key: str, node: Node) -> None:
-        """A value that was not in a settings file. One on the command line that cannot be read is an error."""
+        """Add a value from outside a settings file. A scalar comes from an option, so any fault is an error."""
         if (known := CAPGRAPH.field(key)) is None:
             file.report("error", f"unknown flag `{key.partition('.')[2]}`", None, f"the flags are {', '.join(FLAGS)}")
         else:
-            self.settings += read_field(known if known.each else replace(known, closed=True), key, node, file)
+            self.settings += (known if known.each else replace(known, closed=True)).settings(key, node, file)
 
     def _report_policy_above(self) -> None:
         """Starting in a subfolder must not shed the project's denies in silence."""
@@ -247,7 +246,7 @@ def private_settings(root: str) -> str:
 def find_root(start: str | os.PathLike[str]) -> str:
     """The nearest folder with a policy file, or else `.mcp.json`, up to the top of the repository. Else `start`."""
     start = os.path.realpath(start)
-    folders = (start, *reversed(_folders_above(start, os.path.realpath(os.path.expanduser("~")))))
+    folders = (start, *reversed(_folders_above(start, Place.of(start).home)))
     with_servers = (folder for folder in folders if os.path.lexists(os.path.join(folder, ".mcp.json")))
     return next(filter(_policy_file, folders), None) or next(with_servers, start)
 
@@ -257,7 +256,7 @@ def _policy_file(folder: str) -> str | None:
 
 
 def _folders_above(root: str, home: str) -> list[str]:
-    """From the top of the git repository down to the parent of `root`. None outside a repository."""
+    """From the top of the git repository down to the parent of `root`. Empty outside a repository."""
     folders = _path_to(root, home)
     return folders[:-1] if os.path.exists(os.path.join(folders[0], ".git")) else []
 

@@ -1,9 +1,13 @@
-"""One MCP server's entry, in any client's spelling, made into a `ServerConfig`."""
+"""From the drafts of `mcp_files` to one `ServerConfig` for each name.
+
+A server that must not start is still built, and is `held`: `blocked` by a switch or a list, `untrusted`, or `failed`.
+"""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +26,11 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
 
 _AS_GIVEN = ("sandbox", "headers_helper", "oauth", "always_load", "trust_hints", "required", "lazy", "pinned")
+"""The keys of an entry that `ServerConfig` takes unchanged."""
+
+
+Kind = Literal["name", "command", "url"]
+_KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 
 
 class Ban(Struct, frozen=True):
@@ -32,7 +41,7 @@ class Ban(Struct, frozen=True):
 
 
 class ServerBuilder:
-    """Holds what the settings say about all servers."""
+    """Builds servers under the settings that apply to them all: variables, timeouts, switches and lists."""
 
     def __init__(self, settings: Merged, gate: TrustGate, environment: Mapping[str, str]) -> None:
         self._gate = gate
@@ -76,7 +85,7 @@ class ServerBuilder:
             if culprit.fault:
                 raise culprit.fault
             server = self._connection(server, merged.build(ServerEntry), variables, entry)
-            if reason := refusal(server, self._allowed, self._denied):
+            if reason := _refusal(server, self._allowed, self._denied):
                 return _held(server, "blocked", reason, "change that list, or ask whoever keeps it")
             if reason := self._why_untrusted(entry, server, subject):
                 return _held(server, "untrusted", reason, REMEDY)
@@ -90,7 +99,7 @@ class ServerBuilder:
         if merged.get("disabled") or not merged.get("enabled"):
             return merged.all("disabled" if merged.get("disabled") else "enabled")[-1]
         switches = (each for each in self._disabled if each.value == entry.name and entry.file.scope != "managed")
-        # What the user switches off in Claude Code is Claude Code's own entry, and not ours of the same name.
+        # A switch in Claude Code's state file is for Claude Code's own entry, and not for ours of the same name.
         is_ours, state = entry.file.is_toml, entry.file.place.claude_state
         return next((each for each in switches if not (is_ours and each.file.path == state)), None)
 
@@ -112,7 +121,7 @@ class ServerBuilder:
         if not file.needs_trust:
             env_file = [str(content["env_file"])] if "env_file" in content else []
             reached = files_reached(file.place.root, words, cwd, server.env, *env_file)
-            if not reached or file.speaks_for_project(entry.node.plain()):
+            if not reached or file.names_project(entry.node.plain()):
                 return None
             content["project files"], reason = reached, f"it would use this project's {some(reached)}, not trusted yet"
         admitted = self._gate.admits(f"{subject}mcp.{entry.name}", content, entry.source, words, cwd)
@@ -134,7 +143,7 @@ class ServerBuilder:
     def _completed(
         self, server: ServerConfig, env_file: str | None, variables: Variables, entry: ServerDraft
     ) -> ServerConfig:
-        """What is worth reading, or worth saying, only about a server that may start."""
+        """The last steps, taken only for a server that may start: read its `env_file`, and check its variables."""
         file, line = entry.file, entry.node.line
         if env_file:
             from_file = read_env_file(file.place.absolute(variables.local(env_file)), line)
@@ -153,6 +162,31 @@ class ServerBuilder:
             message = f"server `{entry.name}`: {name} is a model provider's key, and is not sent to it"
             file.report("warning", message, line, "put the server's token in a variable of its own")
         return server
+
+
+def session_servers(
+    entries: Sequence[ServerDraft], builder: ServerBuilder, barred: Ban | None
+) -> tuple[ServerConfig, ...]:
+    """One server for each name, from entries given lowest precedence first. `barred` spares managed servers."""
+    by_name: dict[str, list[ServerDraft]] = {}
+    for entry in (entry for entry in entries if not entry.is_own_gateway):
+        same = by_name.setdefault(entry.name, [])
+        if same and same[-1].file.at(None) == entry.file.at(None):
+            message = f"server `{entry.name}` is given twice; the last one counts"
+            entry.file.report("warning", message, entry.node.line, "remove or rename one")
+        same.append(entry)
+    return tuple(_chosen(same, builder, barred) for same in by_name.values())
+
+
+def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
+    """The highest entry replaces the lower ones. While a project's entry waits for trust, the user's own counts."""
+    whole = [entry for entry in entries if not entry.amends] or entries[-1:]
+    amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]
+    if whole[-1].file.scope == "managed":
+        return builder.build(whole[-1])
+    server = builder.build(whole[-1], amendments, barred=barred)
+    own = [entry for entry in whole if not entry.file.needs_trust]
+    return builder.build(own[-1], amendments) if server.held == "untrusted" and own and server.from_project else server
 
 
 def _held(
@@ -187,8 +221,6 @@ def _local(given: ServerEntry, variables: Variables, entry: ServerDraft) -> dict
 
 def _split(command: str) -> list[str]:
     """A whole command line given as `command`, which Cursor accepts."""
-    import shlex
-
     check_length(command, None)
     try:
         return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
@@ -216,36 +248,9 @@ def _helper_folder(file: ConfigFile) -> str:
     return next(filter(os.path.isdir, (file.base or file.place.claude_folder, file.place.home)), os.sep)
 
 
-def session_servers(
-    entries: Sequence[ServerDraft], builder: ServerBuilder, barred: Ban | None
-) -> tuple[ServerConfig, ...]:
-    """One server for each name, from entries given lowest precedence first. `barred` holds all but managed ones."""
-    by_name: dict[str, list[ServerDraft]] = {}
-    for entry in (entry for entry in entries if not entry.is_own_gateway):
-        same = by_name.setdefault(entry.name, [])
-        if same and same[-1].file.at(None) == entry.file.at(None):
-            message = f"server `{entry.name}` is given twice; the last one counts"
-            entry.file.report("warning", message, entry.node.line, "remove or rename one")
-        same.append(entry)
-    return tuple(_chosen(same, builder, barred) for same in by_name.values())
-
-
-def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
-    """The highest entry wins whole. While it waits for trust, a server of the user's own keeps its place."""
-    whole = [entry for entry in entries if not entry.amends] or entries[-1:]
-    amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]
-    if whole[-1].file.scope == "managed":
-        return builder.build(whole[-1])
-    server = builder.build(whole[-1], amendments, barred=barred)
-    own = [entry for entry in whole if not entry.file.needs_trust]
-    return builder.build(own[-1], amendments) if server.held == "untrusted" and own and server.from_project else server
-
-
-Kind = Literal["name", "command", "url"]
-_KINDS: dict[str, Kind] = {"name": "name", "command": "command", "url": "url"}
-
-
 class ServerPattern(Struct, frozen=True):
+    """One entry of `allowedMcpServers` or `deniedMcpServers`."""
+
     kind: Kind
     words: tuple[str, ...]
 
@@ -263,18 +268,18 @@ def server_pattern(node: Node, file: ConfigFile) -> ServerPattern:
     entries = node.entries if node.is_table else (("name", node),)
     kind = _KINDS.get(fold(entries[0][0]).removeprefix("server")) if len(entries) == 1 else None
     if kind is None:
-        raise readers.mismatch(node, "exactly one of serverName, serverCommand and serverUrl")
+        raise node.mismatch("exactly one of serverName, serverCommand and serverUrl")
     value = entries[0][1]
     return ServerPattern(kind, readers.texts(value, file) if kind == "command" else (readers.text(value, file),))
 
 
-def refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[Setting]) -> str | None:
-    """Why the lists do not admit the server. With no allow list, all that is not denied is admitted."""
+def _refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[Setting]) -> str | None:
+    """Why the lists refuse the server, if they do. With no allow list, every server that is not denied is admitted."""
     for setting in denied:
         if setting.value.matches(server):
             return f"deniedMcpServers names it ({setting.source})"
     patterns: list[ServerPattern] = [pattern for setting in allowed for pattern in setting.value]
-    # A name is whatever the server's author likes, so it counts only where no entry goes by what really runs.
+    # Anyone can choose a server's name, so names count only if no pattern matches by command or URL.
     by_target = [pattern for pattern in patterns if pattern.kind == ("command" if server.command else "url")]
     if allowed and not any(pattern.matches(server) for pattern in by_target or patterns):
         return f"it is not in allowedMcpServers ({allowed[-1].source})"
@@ -282,13 +287,13 @@ def refusal(server: ServerConfig, allowed: Sequence[Setting], denied: Sequence[S
 
 
 def _url_matches(pattern: str, url: str) -> bool:
-    """Part by part, so that a `*` in the host cannot reach into the path. A pattern with no path takes any."""
-    wanted, actual = _parts(pattern, default_path="*"), _parts(url, default_path="/")
+    """Match part by part, so that a `*` in the host cannot reach into the path. No path means any path."""
+    wanted, actual = _url_parts(pattern, default_path="*"), _url_parts(url, default_path="/")
     globs = (part.replace("[", "[[]").replace("?", "[?]") for part in wanted)  # only `*` is special
     return all(map(fnmatchcase, actual, globs))
 
 
-def _parts(url: str, default_path: str) -> tuple[str, str, str, str]:
+def _url_parts(url: str, default_path: str) -> tuple[str, str, str, str]:
     """The scheme, the host, the port unless it is the usual one, and the rest."""
     scheme, _, rest = url.partition("://") if "://" in url else ("*", "", url)
     end = min((rest.index(mark) for mark in "/?#\\" if mark in rest), default=len(rest))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import DecodeError, Struct, field, json
+from msgspec import DecodeError, Struct, json
 
 from capgraph.config.files import MEGABYTE, read_text
 from capgraph.config.scopes import SNAPSHOT_FILE
@@ -29,10 +29,10 @@ _BEYOND_ASCII = re.compile("[^\x00-\x7e]")
 
 
 class Snapshot(Struct, frozen=True):
-    servers: Records = field(default_factory=dict)
-    agents: Mapping[str, Records] = field(default_factory=dict)
+    servers: Records = {}
+    agents: Mapping[str, Records] = {}
     """Inline servers, by agent: two agents may use one name for different servers."""
-    items: Mapping[str | None, Items] = field(default_factory=dict)
+    items: Mapping[str | None, Items] = {}
     """By the agent whose inline servers they are, or None."""
 
     def items_of(self, agent: str | None) -> Items:

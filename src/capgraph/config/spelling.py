@@ -1,4 +1,8 @@
-"""Telling a key that is spelt another way from one that is misspelt."""
+"""Typos in keys and in the names of tools. A misspelt restriction holds for what it nearly names.
+
+The loader corrects the names of built-ins. All other names wait for `Corrections`, because whether `Cash` is a typo
+depends on the tools that code and servers bring later.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -12,6 +16,15 @@ from capgraph.core.tools import BUILTIN_NAMES, Catalogue
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.resources import ResourceMatcher
+
+_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
+_OTHER_PRODUCTS = frozenset(
+    """
+    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
+    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
+    Workflow
+    """.split()  # noqa: SIM905
+)
 
 
 def fold(key: str) -> str:
@@ -35,6 +48,7 @@ def near_miss(word: str, known: Iterable[str]) -> str | None:
 
 
 def _within(a: str, b: str, typos: int) -> bool:
+    """Whether at most `typos` insertions, deletions, replacements or swaps turn one word into the other."""
     if abs(len(a) - len(b)) > typos:
         return False
     same = next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
@@ -49,27 +63,14 @@ def _within(a: str, b: str, typos: int) -> bool:
     return any(_within(x, y, typos - 1) for x, y in edits)
 
 
-_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
-_OTHER_PRODUCTS = frozenset(
-    """
-    Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
-    Monitor MultiEdit NotebookRead ReadMcpResourceTool ScheduleWakeup Skill SlashCommand TaskGet TodoRead WebSearch
-    Workflow
-    """.split()  # noqa: SIM905
-)
-
-
 def is_known(word: str) -> bool:
+    """Whether a rule names a built-in, another product's tool or an MCP tool."""
     name = word.partition("(")[0].strip()
-    return (
-        name in BUILTIN_NAMES
-        or name in _OTHER_PRODUCTS
-        or name in ("Task", "Resource", "Prompt")
-        or name.startswith("mcp__")
-    )
+    return name in _BUILTINS or name in _OTHER_PRODUCTS or name == "Task" or name.startswith("mcp__")
 
 
 def builtin_meant(name: str) -> str | None:
+    """The built-in that a name is a typo for."""
     return None if is_known(name) or "*" in name else near_miss(name, _BUILTINS)
 
 
@@ -97,7 +98,7 @@ class Corrections:
         return self._disallowed[id(agent)][1]
 
     def doubts(self, policy: Policy) -> Policy:
-        """For a catalogue that is only a part. A near miss may then be the name of another tool, so it only asks."""
+        """Correct against a partial catalogue. A near miss may be the name of an unlisted tool, so it only asks."""
         meant = self._tools_meant(_restrictions(policy))
         return policy | Policy(ask=list(meant.values())) if meant else policy
 
@@ -142,15 +143,15 @@ class Corrections:
             return {}
         index = ToolNames(doubtful)
         matched = {rule for tool in self.catalogue.tools for rule in index.matching(tool)}
-        names = {rule: list(self._nearly(rule.tool)) for rule in doubtful if rule not in matched}
+        names = {rule: list(self._candidates(rule.tool)) for rule in doubtful if rule not in matched}
         return {
             rule: replace(rule, text=f"{rule}, read as {near[0]}", tool=near[0])
             for rule, near in names.items()
             if len(near) == 1
         }
 
-    def _nearly(self, name: str) -> Iterator[str]:
-        """Names that are a typo away: in the tool's part, in the server's, or for want of the `mcp__server__`."""
+    def _candidates(self, name: str) -> Iterator[str]:
+        """Names that are a typo away, in the tool's part or in the server's, or that only lack `mcp__server__`."""
         servers = self._by_server
         if not name.startswith("mcp__"):
             yield from _near(name, servers.get("", ()))
@@ -173,7 +174,7 @@ class Corrections:
 
     @cached_property
     def _by_server(self) -> dict[str, list[str]]:
-        """Tools of no server are under the empty name."""
+        """Each server's own names for its tools. Built-in and Python tools are under ""."""
         tools: dict[str, list[str]] = {}
         for tool in self.catalogue.tools:
             tools.setdefault(plain_name(tool.server or ""), []).append(tool.raw_name or tool.name)
@@ -190,6 +191,6 @@ def _may_be_misspelt(name: str) -> bool:
 
 
 def _near(word: str, known: Iterable[str]) -> list[str]:
-    """The closest one. `drop_tabel` is nearer to `drop_table` than to `drop_tables`."""
+    """The word if it is known, or else its closest near miss, as a list of at most one."""
     known = list(known)
     return [word] if word in known else list(filter(None, [near_miss(word, known)]))

@@ -1,13 +1,15 @@
-"""Trust in what a project's own files would run or allow.
+"""What the user has approved for one project. It is kept in the user's state folder, where no pull can change it.
 
-Each such thing is a claim, approved by a hash of its content. So a pull that changes one server's command holds
-that server back and nothing else, and an edit that only tightens needs no new approval. An entry of the user's own is
-a claim too where it would run one of the project's files.
+Each thing that a project's files would run or allow is a claim, approved by a hash of its content. So a pull that
+changes one server's command holds back that server and nothing else, and an edit that only tightens needs no new
+approval. One of the user's own entries is a claim too if it would run a file of the project's.
+
+The rules that the user answered "always allow" to are stored beside the claims.
 """
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
@@ -30,53 +32,6 @@ from capgraph.system.programs import is_marked_as_script, script_digest
 VERSION = 1
 
 
-class StoredSet:
-    def __init__(self, root: str | os.PathLike[str], name: str, key: str) -> None:
-        self.root = os.path.realpath(root)
-        self.path = project_folder(self.root, name)
-        self._key = key
-
-    def read(self) -> list[str]:
-        """Raises `Malformed`."""
-        text = read_text(self.path)
-        if text is None:
-            return []
-        with suppress(DecodeError, RecursionError):
-            match json.decode(text):
-                case {"version": int(version)} if version > VERSION:
-                    message = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
-                    raise Malformed(message, remedy="upgrade capgraph, or delete the file to start afresh")
-                case {"version": int(), self._key: list(items)} if all(isinstance(item, str) for item in items):
-                    return items
-        raise Malformed("the file is damaged", remedy="mend it, or delete it to start afresh")
-
-    def add(self, items: Iterable[str]) -> None:
-        """A file that cannot be read is left as it is."""
-        try:
-            with locked(f"{self.path}.lock"):
-                merged = list(dict.fromkeys([*self.read(), *items]))
-                document = json.encode({"version": VERSION, "project": ascii(self.root)[1:-1], self._key: merged})
-                write_atomic(self.path, json.format(document) + b"\n", mode=0o600)
-        except Malformed as fault:
-            raise CapgraphError(f"{self.path}: {fault} ({fault.remedy})") from None
-        except OSError as error:
-            raise self._unwritable(error) from None
-
-    def clear(self) -> bool:
-        """Whether there was anything to clear."""
-        if not os.path.lexists(self.path):
-            return False
-        try:
-            with locked(f"{self.path}.lock"), suppress(FileNotFoundError):
-                os.unlink(self.path)
-        except OSError as error:
-            raise self._unwritable(error) from None
-        return True
-
-    def _unwritable(self, error: OSError) -> CapgraphError:
-        return CapgraphError(f"cannot write {self.path}: {error.strerror} (XDG_STATE_HOME moves this folder)")
-
-
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
 
@@ -86,15 +41,15 @@ class Claim(Struct, frozen=True):
     what: str
     """The setting, such as `mcp.git` or `permissions.allow`."""
     content: Any
-    """Its value as written, with variables unexpanded."""
+    """The value as written, with variables unexpanded."""
     source: Source
     scripts: tuple[str, ...]
-    """The project's scripts that it names. Their content is part of the digest."""
+    """The project's scripts that its command names. Their content is part of the digest."""
     digest: str
     granted: bool
 
     def __str__(self) -> str:
-        """In full, safe to print, and without the secrets that are written into it."""
+        """The whole claim, safe to print, with its secrets masked."""
         url = self.content.get("url") if isinstance(self.content, dict) else None
         redactor = Redactor(servers=[ServerConfig(name=self.what, url=str(url))], for_review=True)
         content = redactor.value(self.content, self.what.rpartition(".")[2])
@@ -120,8 +75,16 @@ class Trust(Struct, frozen=True):
         """Withdraw all trust in the project, and say whether it had any."""
         return trust_store(self.root).clear()
 
+    def remember(self, rules: Iterable[Rule | str]) -> None:
+        """Allow these rules in the project from now on: all of them, or none if one does not parse."""
+        approvals_store(self.root).add([parse_rule(str(rule)).text for rule in rules])
+
+    def forget(self) -> bool:
+        """Drop the remembered rules, and say whether there were any."""
+        return approvals_store(self.root).clear()
+
     def notes(self) -> list[Diagnostic]:
-        """One note for all that is waiting."""
+        """One note that lists the pending claims, if there are any."""
         counts = Counter(claim.what for claim in self.pending)
         if not counts:
             return []
@@ -130,12 +93,8 @@ class Trust(Struct, frozen=True):
         return [Diagnostic("note", message, self.pending[0].source, REMEDY, Topic("trust"))]
 
 
-def trust_store(root: str) -> StoredSet:
-    return StoredSet(root, "trust.json", "approved")
-
-
 class TrustGate:
-    """Answers whether a claim is approved, and keeps the list of those made. `approved=None` approves all."""
+    """Answers whether a claim is approved, and records every claim made. `approved=None` approves all."""
 
     def __init__(self, root: str, approved: Collection[str] | None) -> None:
         self._root = root
@@ -143,19 +102,23 @@ class TrustGate:
         self.claims: list[Claim] = []
 
     def admits(self, what: str, content: Any, source: Source, words: Sequence[str] = (), cwd: str = "") -> bool:
-        """`words` are those of the command that it would run in `cwd`, if any."""
-        found = self._digests(words, cwd)
-        named = dict.fromkeys(evident_scripts(self._root, words, cwd) if words else ())
-        evident = [name for name in named if found[name] and is_marked_as_script(os.path.join(self._root, name))]
-        digest = first = _hashed([ascii(what), content, [found[name] for name in evident]])
-        if others := [found[name] for name in found if name not in evident]:
+        """`words` is the command that the claim would run in `cwd`, if any."""
+        scripts = self._digests(words, cwd) if words else {}
+        evident = self._evident(scripts, words, cwd) if scripts else []
+        digest = first = _hashed([ascii(what), content, [scripts[name] for name in evident]])
+        if others := [scripts[name] for name in scripts if name not in evident]:
             digest += f":{_hashed(others)}"
-        granted = self._approved is None or digest in self._approved or self._approved_before_others(first)
-        self.claims.append(Claim(what, content, source, tuple(name for name in found if found[name]), digest, granted))
+        granted = self._approved is None or digest in self._approved or self._has_release_approval(first)
+        self.claims.append(Claim(what, content, source, tuple(filter(scripts.get, scripts)), digest, granted))
         return granted
 
-    def _approved_before_others(self, first: str) -> bool:
-        """The first release hashed only evident scripts. Such an approval holds until `upgrade` has replaced it."""
+    def _evident(self, scripts: Mapping[str, str], words: Sequence[str], cwd: str) -> list[str]:
+        """The scripts in the first half of a digest, which is all that the first release hashed."""
+        named = dict.fromkeys(evident_scripts(self._root, words, cwd))
+        return [name for name in named if scripts[name] and is_marked_as_script(os.path.join(self._root, name))]
+
+    def _has_release_approval(self, first: str) -> bool:
+        """An approval of only the first half of a digest holds until `upgrade` has stored the whole."""
         approved = self._approved or ()
         return first in approved and not any(digest.startswith(f"{first}:") for digest in approved)
 
@@ -172,12 +135,65 @@ class TrustGate:
         return tuple((os.path.join(self._root, name), digest) for name, digest in digests.items())
 
     def _digests(self, words: Sequence[str], cwd: str) -> dict[str, str]:
-        names = scripts_of(self._root, words, cwd) if words else ()
+        names = scripts_of(self._root, words, cwd)
         return {name: script_digest(os.path.join(self._root, name)) for name in names}
 
 
 def _hashed(value: Any) -> str:
     return sha256(json.encode(value, order="sorted")).hexdigest()
+
+
+class StoredSet:
+    """A versioned set of strings in a file, which several processes may add to at once."""
+
+    def __init__(self, root: str | os.PathLike[str], name: str, key: str) -> None:
+        self.root = os.path.realpath(root)
+        self.path = project_folder(self.root, name)
+        self._key = key
+
+    def read(self) -> list[str]:
+        """Raises `Malformed`."""
+        text = read_text(self.path)
+        if text is None:
+            return []
+        with suppress(DecodeError, RecursionError):
+            match json.decode(text):
+                case {"version": int(version)} if version > VERSION:
+                    message = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
+                    raise Malformed(message, remedy="upgrade capgraph, or delete the file to start afresh")
+                case {"version": int(), self._key: list(items)} if all(isinstance(item, str) for item in items):
+                    return items
+        raise Malformed("the file is damaged", remedy="mend it, or delete it to start afresh")
+
+    def add(self, items: Iterable[str]) -> None:
+        """Raises `CapgraphError`, and changes nothing, if the file cannot be read."""
+        try:
+            with locked(f"{self.path}.lock"):
+                merged = list(dict.fromkeys([*self.read(), *items]))
+                document = json.encode({"version": VERSION, "project": ascii(self.root)[1:-1], self._key: merged})
+                write_atomic(self.path, json.format(document) + b"\n", mode=0o600)
+        except Malformed as fault:
+            raise CapgraphError(f"{self.path}: {fault} ({fault.remedy})") from None
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def clear(self) -> bool:
+        """Whether there was anything to clear."""
+        if not os.path.lexists(self.path):
+            return False
+        try:
+            with locked(f"{self.path}.lock"), suppress(FileNotFoundError):
+                os.unlink(self.path)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return True
+
+    def _unwritable(self, error: OSError) -> CapgraphError:
+        return CapgraphError(f"cannot write {self.path}: {error.strerror} (XDG_STATE_HOME moves this folder)")
+
+
+def trust_store(root: str) -> StoredSet:
+    return StoredSet(root, "trust.json", "approved")
 
 
 def approvals_store(root: str | os.PathLike[str]) -> StoredSet:

@@ -24,7 +24,7 @@ def referenced(text: str) -> set[str]:
 
 
 def spelt_as_place(path: str) -> str:
-    """A path that starts at a variable for the home or the project, in the spelling that rules and settings take."""
+    """Replace a leading variable for the home or the project with `~` or `.`, as rules and settings spell those."""
     if path[:1] in ("$", "%"):
         for names, place in _PLACES.items():
             if start := re.match(rf"(?:\$(?:{names})|\$\{{(?:{names})\}}|%(?:{names})%)(?=[/\\]|$)", path):
@@ -33,12 +33,12 @@ def spelt_as_place(path: str) -> str:
 
 
 def _variable(kind: str | None, name: str) -> str:
-    """VS Code would prompt for an input. We take it from the environment."""
+    """The environment variable behind a reference. VS Code would prompt for an `input`, which we cannot do."""
     return "CAPGRAPH_INPUT_" + re.sub(r"\W", "_", name).upper() if kind == "input" else name
 
 
 class Variables:
-    """Fills in one server's variables, and keeps the names of those that it could not."""
+    """Expands one server's variables, and records those that are unset or withheld."""
 
     def __init__(self, environment: Mapping[str, str], file: ConfigFile, inputs: Mapping[str, str]) -> None:
         place, self._file = file.place, file
@@ -51,14 +51,14 @@ class Variables:
             "userHome": place.home,
         }
         self.unset: dict[str, bool] = {}
-        """By name, whether the server is of no use without it."""
+        """Each unset variable, and whether the server cannot start without it."""
         self.withheld: set[str] = set()
 
     def local(self, text: str) -> str:
         return self._expand(text, ())
 
     def remote(self, text: str) -> str:
-        """For what is sent to another host, which is never given a model provider's key."""
+        """Expand text that is sent to another host. A model provider's key expands to nothing."""
         self.withheld |= referenced(text) & PROVIDER_KEYS
         return self._expand(text, PROVIDER_KEYS)
 
@@ -78,7 +78,7 @@ class Variables:
         return re.sub(f"{_FILE_OR_ESCAPE}|{REFERENCE.pattern}", expanded, text) if "${" in text else text
 
     def _content(self, name: str) -> str:
-        """A project may not, or `diff` would print any file that a pull request named."""
+        """Expand `${file:NAME}`. A project may not use it, or `diff` would print any file that a pull request named."""
         if self._file.needs_trust:
             raise Malformed("a project's entry cannot take a value from a file", remedy="use a variable, or `env_file`")
         path = self._file.place.absolute(name, os.path.dirname(self._file.path))

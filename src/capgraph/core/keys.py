@@ -28,26 +28,28 @@ Looser = Literal["never", "on", "off", "higher", "more", "fewer", "mode", "chang
 """Which change to a setting lets an agent do more. In a project's file such a change waits for trust.
 
 `on` and `off` are for switches, `higher` for limits, and `more` and `fewer` for lists. `changed` is for what cannot be
-ranked. `grants` is for a list of records that are each of one kind or the other, and say which by a `grants` property.
+ranked. `grants` is for a list of records that may each allow or restrict, and say which by a `grants` property.
 """
 
 
 class Key(Struct, frozen=True):
+    """All that a declaration says beyond the field's type and default."""
+
     help: str
     looser: Looser = "never"
     name: str = ""
     """The key in a file, where that is not the field's name."""
     also: str = ""
-    """Other full paths that lead to it, apart by spaces. Case, `_` and `-` never matter."""
+    """Other full paths that lead to it, separated by spaces. Case, `_` and `-` never matter."""
     formerly: str = ""
     """The path that an earlier release had for it, which is still read, and keeps the trust given to it."""
     read: str | Callable[..., Any] | None = None
-    """What reads one value, where the type does not say: a function, or a name in `config.settings.READERS`."""
+    """The reader of one value, where the type does not say: a function, or the name of one in `config.readers`."""
     replaces: bool = False
     """The highest file's list or table replaces the others'."""
     strict: bool | None = None
-    """Whether a fault is an error. By default it is where `looser` shows that a restriction could be lost. On a table,
-    every fault inside it is one, an unknown key included."""
+    """Whether a fault is an error. By default it is if `looser` shows that a restriction could be lost. On a table,
+    True makes every fault inside the table an error, an unknown key included."""
     sticky: bool = False
     """Once any file turns it on, no other can turn it off."""
     managed_only: bool = False

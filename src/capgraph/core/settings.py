@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from capgraph.core.diagnostics import Source
@@ -53,13 +53,13 @@ class Abilities(Struct, frozen=True, kw_only=True):
     max_output: int = 8_192
     max_tools: int | None = None
     binds_thinking: bool = False
-    """A thinking block is valid only after the very prefix that it was made with."""
+    """A thinking block is valid only after the exact prefix that produced it."""
     needs_reasoning: bool = False
     """On Chat Completions, a message with calls must have `reasoning_content`, even if the model gave none."""
     basic_schemas: bool = False
-    """It refuses all but a few keywords of JSON Schema."""
+    """The model accepts only a few keywords of JSON Schema."""
     max_images: Annotated[int, Meta(ge=0)] = 100
-    """In one request. 0 is a model that reads only text."""
+    """The most images in one request: 0 for a model that reads only text."""
     prices: Prices | None = None
 
 
@@ -74,16 +74,14 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     id: Annotated[str | None, Key("The model.", also="model model.name")] = None
     base_url: Annotated[str | None, Key("The API's address, if it is not the provider's own.", "changed")] = None
     api_key_env: Annotated[str | None, Key("The variable that holds the key, if not the usual one.", "changed")] = None
-    aliases: Annotated[Mapping[str, str], Key("The model id for a name that agent files use, such as `haiku`.")] = (
-        field(default_factory=dict)
-    )
+    aliases: Annotated[Mapping[str, str], Key("The model id for a name that agent files use, such as `haiku`.")] = {}
     abilities: Annotated[
         Mapping[str, Mapping[str, Any]],
         Key("What the models whose id matches this glob can do, in place of what capgraph knows.", read="abilities"),
-    ] = field(default_factory=dict)
+    ] = {}
     extra_body: Annotated[
         Mapping[str, Any], Key("A further field of each request, such as `temperature`.", "changed", secret=True)
-    ] = field(default_factory=dict)
+    ] = {}
 
 
 class SearchSettings(Struct, frozen=True, kw_only=True):
@@ -92,7 +90,7 @@ class SearchSettings(Struct, frozen=True, kw_only=True):
         Key(
             "When to defer tools. `auto:N` also sets the threshold.",
             also="tool_search tool_search.enabled",
-            read="search mode",
+            read="search_mode",
         ),
     ] = "on"
     threshold: Annotated[
@@ -109,17 +107,23 @@ class Roles(Struct, frozen=True, kw_only=True):
     """The tool names that each kind of launch loses or keeps."""
 
     subagent_banned: Annotated[
-        frozenset[str], Key("The tools that no subagent has.", "fewer", also="roles.subagent.banned", read="banned")
+        frozenset[str],
+        Key("The tools that no subagent has.", "fewer", also="roles.subagent.banned", read="banned_tools"),
     ] = frozenset({"Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "TaskOutput", "TaskStop"})
     background_allowed: Annotated[
         frozenset[str],
-        Key("The only built-ins that a background agent keeps.", "more", also="roles.background.allowed", read="kept"),
+        Key(
+            "The only built-ins that a background agent keeps.",
+            "more",
+            also="roles.background.allowed",
+            read="kept_tools",
+        ),
     ] = frozenset(
         {"Read", "Write", "Edit", "NotebookEdit", "Glob", "Grep", "Bash", "PowerShell", "WebFetch", "TodoWrite"}
         | {SEARCH_TOOL}
     )
     teammate_extra: Annotated[
-        frozenset[str], Key("What a teammate keeps besides.", "more", also="roles.teammate.extra", read="kept")
+        frozenset[str], Key("What a teammate keeps besides.", "more", also="roles.teammate.extra", read="kept_tools")
     ] = frozenset({"SendMessage", "TaskCreate", "TaskList", "TaskUpdate", "Agent"})
     confine_children: Annotated[bool, Key("A child agent has no tool that its parent lacks.", "off")] = False
     filter_agent_mcp: Annotated[bool, Key("An agent's tool lists also apply to its own servers.", "off")] = False
@@ -169,23 +173,23 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     transport: Literal["stdio", "http", "sse", "in-process"] = "stdio"
     source: Source | None = None
     held: Literal["untrusted", "blocked", "failed"] | None = None
-    """Set when it must not be started, with the reason and the remedy below."""
+    """Set if the server must not be started, with the reason and the remedy below."""
     held_reason: str | None = None
     held_remedy: str | None = None
 
     project: str | None = None
-    """The root of the project that it is started for."""
+    """The root of the project that the server is started for."""
     from_project: bool = False
     """The project's own files define it, so its headers helper gets none of the user's secrets."""
 
     command: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     cwd: str | None = None
     """Where its command, or its headers helper, starts."""
     sandbox: bool = False
 
     url: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
     headers_helper: str | None = None
     oauth: OAuthSettings = OAuthSettings()
     auth: Any = None
@@ -228,21 +232,28 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
         bool, Key("A call may ask to leave the sandbox.", "on", also="sandbox.allowUnsandboxedCommands")
     ] = True
     excluded_commands: Annotated[
-        tuple[Rule, ...], Key("Commands that run outside it. `docker` means `docker *`.", "more", read="command")
+        tuple[Rule, ...],
+        Key("Commands that run outside it. `docker` means `docker *`.", "more", read="command_pattern"),
     ] = ()
     allow_write: Annotated[
-        tuple[str, ...], Key("More paths to write to.", "more", also="sandbox.filesystem.allowWrite", read="path")
+        tuple[str, ...],
+        Key("More paths to write to.", "more", also="sandbox.filesystem.allowWrite", read="sandbox_path"),
     ] = ()
     deny_write: Annotated[
-        tuple[str, ...], Key("Paths that stay read-only.", "fewer", also="sandbox.filesystem.denyWrite", read="path")
+        tuple[str, ...],
+        Key("Paths that stay read-only.", "fewer", also="sandbox.filesystem.denyWrite", read="sandbox_path"),
     ] = ()
     allow_read: Annotated[
         tuple[str, ...],
-        Key("Paths to open again, inside hidden ones.", "more", also="sandbox.filesystem.allowRead", read="path"),
+        Key(
+            "Paths to open again, inside hidden ones.", "more", also="sandbox.filesystem.allowRead", read="sandbox_path"
+        ),
     ] = ()
     deny_read: Annotated[
         tuple[str, ...],
-        Key("Paths to hide.", "fewer", also="sandbox.filesystem.denyRead sandbox.credentials.files", read="credential"),
+        Key(
+            "Paths to hide.", "fewer", also="sandbox.filesystem.denyRead sandbox.credentials.files", read="hidden_path"
+        ),
     ] = ()
     allowed_domains: Annotated[
         tuple[str, ...], Key("Hosts that commands may reach.", "more", also="sandbox.network.allowedDomains")
@@ -255,7 +266,9 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
     ] = False
     allow_unix_sockets: Annotated[
         tuple[str, ...],
-        Key("Unix sockets that commands may use.", "more", also="sandbox.network.allowUnixSockets", read="path"),
+        Key(
+            "Unix sockets that commands may use.", "more", also="sandbox.network.allowUnixSockets", read="sandbox_path"
+        ),
     ] = ()
     allow_all_unix_sockets: Annotated[
         bool, Key("Commands may use any Unix socket.", "on", also="sandbox.network.allowAllUnixSockets")
@@ -273,11 +286,13 @@ class SandboxSettings(Struct, frozen=True, kw_only=True):
     ] = ()
     hidden_env: Annotated[
         tuple[str, ...],
-        Key("More variables to keep from commands.", "fewer", also="sandbox.credentials.envVars", read="variable"),
+        Key(
+            "More variables to keep from commands.", "fewer", also="sandbox.credentials.envVars", read="hidden_variable"
+        ),
     ] = ()
     pass_env: Annotated[tuple[str, ...], Key("Secret variables that commands get all the same.", "more")] = ()
     source: Source | None = None
-    """Where it is switched on or off."""
+    """Where the sandbox is switched on or off."""
     sources: tuple[tuple[str, str, Source], ...] = ()
     """The field, the value and the place of each path and host that a file gave."""
 
@@ -293,37 +308,37 @@ class Hook(Struct, frozen=True, kw_only=True):
     meant: "Hook | None" = None
     """This hook with misspelt tool names corrected. It runs for the corrected tools too, but cannot allow them."""
     held: Literal["untrusted", "unsupported"] | None = None
-    """Why it does not run. The calls that it would guard then ask."""
+    """Why the hook does not run. The calls that it would guard then ask."""
     scripts: tuple[tuple[str, str], ...] = ()
-    """The path and digest of each project script that it was trusted with. Once one differs, it counts as held."""
+    """The path and digest of each project script that the hook was trusted with. An edit to one holds the hook."""
 
 
 class Permissions(Struct, frozen=True, kw_only=True):
-    """As the files give them. `Config.policy` is what is in force."""
+    """The permissions as the files give them. `Config.policy` has the policy in force."""
 
-    allow: Annotated[tuple[Rule, ...], Key("Calls that run without asking.", "more", read="allow rule")] = ()
-    ask: Annotated[tuple[Rule, ...], Key("Calls that need approval. Beats `allow`.", "fewer", read="ask rule")] = ()
+    allow: Annotated[tuple[Rule, ...], Key("Calls that run without asking.", "more", read="allow_rule")] = ()
+    ask: Annotated[tuple[Rule, ...], Key("Calls that need approval. Beats `allow`.", "fewer", read="ask_rule")] = ()
     deny: Annotated[
         tuple[Rule, ...],
         Key(
             "Calls that never run. Beats `ask`.",
             "fewer",
             also="disallowedTools permissions.disallowedTools",
-            read="deny rule",
+            read="deny_rule",
         ),
     ] = ()
     default_mode: Annotated[
         Mode | None,
         Key("The mode to start in. No project may choose `bypassPermissions`.", "mode", also="permissions.mode"),
     ] = None
-    additional_directories: Annotated[tuple[str, ...], Key("More working directories.", "more", read="folder")] = ()
+    additional_directories: Annotated[tuple[str, ...], Key("More working directories.", "more", read="path")] = ()
     disable_bypass: Annotated[
         bool,
         Key(
             "Refuse `bypassPermissions`.",
             "off",
             also="permissions.disableBypassPermissionsMode",
-            read="disable",
+            read="disable_switch",
             sticky=True,
         ),
     ] = False
@@ -408,7 +423,7 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
 
     tokens: Annotated[
         Mapping[str, Token], Key("A bearer token, under its holder's name.", "changed", replaces=True, secret=True)
-    ] = field(default_factory=dict)
+    ] = {}
     oauth: Annotated[IssuerSettings, Key("Sign-in with the company's issuer.")] = IssuerSettings()
     approvers: Annotated[
         tuple[str, ...], Key("Who may use the approvals page: principals, and groups as `group:NAME`.", "more")
@@ -455,7 +470,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     quotas: Annotated[tuple[Quota, ...], Key("A limit on the use of a tool.", "fewer", strict=True)] = ()
     tools: Annotated[
         Mapping[str, ToolTraits], Key("What the tools of this name or glob do.", "grants", strict=True)
-    ] = field(default_factory=dict)
+    ] = {}
     flow: Annotated[FlowSettings, Key("What may follow untrusted text.", strict=True)] = FlowSettings()
     sandbox: Annotated[SandboxSettings, Key("What a shell command can reach.")] = SandboxSettings()
     search: Annotated[SearchSettings, Key("Deferred tools.", name="tool_search")] = SearchSettings()
@@ -468,7 +483,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     programs: Annotated[
         Mapping[str, Mapping[str, Any]],
         Key("What a program's options mean, for shell analysis.", "changed", read="table", strict=True, restart=True),
-    ] = field(default_factory=dict)
+    ] = {}
     audit: Annotated[bool, Key("Log every call.", "off", name="audit.enabled", also="audit", restart=True)] = True
     undo: Annotated[bool, Key("Take checkpoints for `capgraph undo`.", "off", name="undo.enabled")] = True
     strict_trust: Annotated[

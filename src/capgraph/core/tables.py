@@ -20,9 +20,9 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 class ConditionalRule(Struct, frozen=True, kw_only=True):
-    allow: Annotated[Rule | None, Key("A rule that allows while the condition holds.", read="allow rule")] = None
-    ask: Annotated[Rule | None, Key("A rule that asks while it holds.", read="ask rule")] = None
-    deny: Annotated[Rule | None, Key("A rule that denies while it holds.", read="deny rule")] = None
+    allow: Annotated[Rule | None, Key("A rule that allows while the condition holds.", read="allow_rule")] = None
+    ask: Annotated[Rule | None, Key("A rule that asks while it holds.", read="ask_rule")] = None
+    deny: Annotated[Rule | None, Key("A rule that denies while it holds.", read="deny_rule")] = None
     when: Annotated[
         Expression | None, Key("CEL, over `input`, `principal`, `agent` and `labels`.", read="condition")
     ] = None
@@ -49,9 +49,9 @@ class ConditionalRule(Struct, frozen=True, kw_only=True):
 
 
 class Quota(Struct, frozen=True, kw_only=True):
-    tool: Annotated[Rule, Key("The calls that count: a tool, or any rule.", read="deny rule")]
+    tool: Annotated[Rule, Key("The calls that count: a tool, or any rule.", read="deny_rule")]
     of: Annotated[Expression | None, Key("What each call counts, in CEL. By default 1.", read="amount")] = None
-    max: Annotated[float, Key("The most that they may add up to.", read="limit")]
+    max: Annotated[float, Key("The most that they may add up to.", read="number_or_zero")]
     per: Annotated[Literal["conversation", "principal"], Key("Whose use is added up.")] = "conversation"
     window: Annotated[str | None, Key("How long a use counts, such as `30m`, `24h` or `7d`. By default for ever.")] = (
         None

@@ -74,13 +74,13 @@ class Expectation(Struct, frozen=True):
 
 def _text(node: Node, file: ConfigFile) -> str:
     if not (isinstance(node.value, str) and node.value.strip()):
-        raise readers.mismatch(node, "text in quotes")
+        raise node.mismatch("text in quotes")
     return node.value.strip()
 
 
 def _flags(node: Node, file: ConfigFile) -> tuple[tuple[str, bool], ...]:
     if not node.is_table:
-        raise readers.mismatch(node, "a table such as { teams = true }")
+        raise node.mismatch("a table such as { teams = true }")
     return tuple(
         (readers.one_of(*FLAGS)(Node(name, on.line), file), readers.boolean(on, file)) for name, on in node.entries
     )
@@ -143,7 +143,7 @@ def _tables(file: ConfigFile) -> Iterator[Node]:
 
 def _read_table(table: Node, file: ConfigFile) -> Iterator[Expectation]:
     if not table.is_table:
-        raise readers.mismatch(table, "an [[expect]] table")
+        raise table.mismatch("an [[expect]] table")
     given = _settings(table, file)
     title, tool, rule = (given.pop(key, None) for key in ("name", "tool", "rule"))
     steps = table.get("calls")
@@ -187,7 +187,7 @@ def _settings(table: Node, file: ConfigFile) -> dict[str, Any]:
 
 def _input(node: Node) -> Json | str:
     if not (node.is_table or isinstance(node.value, str)):
-        raise readers.mismatch(node, "an input", "write text for the tool's main field, or a table of fields")
+        raise node.mismatch("an input", "write text for the tool's main field, or a table of fields")
     given: Json | str = node.plain()
     return given
 

@@ -8,7 +8,6 @@ from math import prod
 from capgraph.config.dialects.translation import (
     Restriction,
     Translation,
-    at,
     command_rule,
     in_seconds,
     literal,
@@ -22,26 +21,26 @@ _UNRESTRICTED = (None, "auto", "approve")
 """The approval modes that ask no more than capgraph does by default."""
 _READ_ELSEWHERE = ("default_tools_approval_mode", "supports_parallel_tool_calls")
 _MOST_COMMANDS = 10_000
-"""A pattern's alternatives multiply."""
+"""The most rules made from one pattern, whose alternatives multiply."""
 _DECISIONS: dict[object, Restriction] = {"forbidden": "deny", "prompt": "ask"}
 
 
 def translate(table: Node) -> Translation:
     found = Translation()
-    for name, entry in at(table, "mcp_servers").entries:
+    for name, entry in table.at("mcp_servers").entries:
         found.servers[name] = with_entries(with_texts(entry, literal), _key)
-        if (mode := at(entry, "default_tools_approval_mode")).value not in _UNRESTRICTED:
+        if (mode := entry.at("default_tools_approval_mode")).value not in _UNRESTRICTED:
             found.restrict("ask", tool_rule(name), mode.line)
-        for tool, settings in at(entry, "tools").entries:
-            if at(settings, "enabled").value is False:
+        for tool, settings in entry.at("tools").entries:
+            if settings.at("enabled").value is False:
                 found.restrict("deny", tool_rule(name, tool), settings.line)
-            elif at(settings, "approval_mode").value not in _UNRESTRICTED:
+            elif settings.at("approval_mode").value not in _UNRESTRICTED:
                 found.restrict("ask", tool_rule(name, tool), settings.line)
     for key, strict in (("sandbox_mode", "read-only"), ("approval_policy", "untrusted")):
-        if (node := at(table, key)).value == strict:
+        if (node := table.at(key)).value == strict:
             found.gap(f'`{key} = "{strict}"`', node.line)
     for key in ("default_permissions", "permissions"):
-        if (node := at(table, key)).value:
+        if (node := table.at(key)).value:
             found.gap(f"`{key}`", node.line)
     return found
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from capgraph.config.dialects.translation import (
     Restriction,
     Translation,
-    at,
     command_rule,
     in_seconds,
     texts,
@@ -37,17 +36,17 @@ _VARIABLE = r"\$([A-Za-z_]\w*)|\$\{(\w+)\}"
 
 
 def translate(table: Node, others: Collection[str] = ()) -> Translation:
-    found = Translation({name: with_entries(entry, _key) for name, entry in at(table, "mcpServers").entries})
-    if (allowed := at(table, "mcp", "allowed")).value is not None:
+    found = Translation({name: with_entries(entry, _key) for name, entry in table.at("mcpServers").entries})
+    if (allowed := table.at("mcp", "allowed")).value is not None:
         found.allowed = frozenset(texts(allowed))
-    found.excluded = frozenset(texts(at(table, "mcp", "excluded")))
+    found.excluded = frozenset(texts(table.at("mcp", "excluded")))
     for keys, verdict in _LISTS.items():
-        for item in at(table, *keys).items:
+        for item in table.at(*keys).items:
             _restrict(found, verdict, str(item.value), item.line, {*found.servers, *others})
     for keys in (("tools", "core"), ("coreTools",), ("policyPaths",), ("adminPolicyPaths",)):
-        if (node := at(table, *keys)).value:
+        if (node := table.at(*keys)).value:
             found.gap(f"`{'.'.join(keys)}`", node.line)
-    if (mode := at(table, "general", "defaultApprovalMode")).value == "plan":
+    if (mode := table.at("general", "defaultApprovalMode")).value == "plan":
         found.gap("starting in plan mode", mode.line, 'is not translated; `default_mode = "plan"` says the same')
     return found
 
@@ -67,10 +66,10 @@ def _key(key: str, node: Node) -> Iterator[tuple[str, Node]]:
 
 
 def translate_policy(table: Node, servers: Collection[str]) -> Translation:
-    """A rule that one of higher priority may override asks at most, since in our rules a deny has no exceptions."""
-    found, rules = Translation(), at(table, "rule").items
+    """A deny that a higher-priority allow may override becomes an ask, since our denies have no exceptions."""
+    found, rules = Translation(), table.at("rule").items
     for rule in rules:
-        if not (verdict := _DECISIONS.get(str(at(rule, "decision").value))):
+        if not (verdict := _DECISIONS.get(str(rule.at("decision").value))):
             continue
         if extra := sorted(dict(rule.entries).keys() - _PLAIN_RULE):
             found.gap(f"a rule with `{extra[0]}`", rule.line)
@@ -78,8 +77,8 @@ def translate_policy(table: Node, servers: Collection[str]) -> Translation:
         if any(_overrides(other, rule) for other in rules):
             found.gap("this rule has exceptions, so it", rule.line, "asks about all the calls that it matches")
             verdict = "ask"
-        tools, server = texts(at(rule, "toolName")) or ["*"], at(rule, "mcpName").value
-        if prefixes := texts(at(rule, "commandPrefix")):
+        tools, server = texts(rule.at("toolName")) or ["*"], rule.at("mcpName").value
+        if prefixes := texts(rule.at("commandPrefix")):
             tools = [f"run_shell_command({prefix})" for prefix in prefixes]
         for tool in tools:
             if server:
@@ -91,14 +90,14 @@ def translate_policy(table: Node, servers: Collection[str]) -> Translation:
 
 def _overrides(other: Node, rule: Node) -> bool:
     def priority(node: Node) -> float:
-        value = at(node, "priority").value
+        value = node.at("priority").value
         return value if isinstance(value, int | float) else 0
 
     def overlap(key: str) -> bool:
-        ours, theirs = texts(at(rule, key)) or [""], texts(at(other, key)) or [""]
+        ours, theirs = texts(rule.at(key)) or [""], texts(other.at(key)) or [""]
         return any(a.startswith(b.rstrip("*")) or b.startswith(a.rstrip("*")) for a in ours for b in theirs)
 
-    is_higher = at(other, "decision").value == "allow" and priority(other) > priority(rule)
+    is_higher = other.at("decision").value == "allow" and priority(other) > priority(rule)
     return is_higher and all(map(overlap, ("toolName", "mcpName", "commandPrefix")))
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 from capgraph.config.dialects.translation import (
     Restriction,
     Translation,
-    at,
     in_seconds,
     literal,
     tool_rule,
@@ -53,10 +52,10 @@ class _Permission(Struct, frozen=True):
 
 def translate(table: Node, others: Collection[str] = ()) -> Translation:
     found = Translation(
-        {name: with_entries(with_texts(entry, _variables), _key) for name, entry in at(table, "mcp").entries}
+        {name: with_entries(with_texts(entry, _variables), _key) for name, entry in table.at("mcp").entries}
     )
-    switches = [(tool, Node("allow" if on.value else "deny", on.line)) for tool, on in at(table, "tools").entries]
-    permission = at(table, "permission")
+    switches = [(tool, Node("allow" if on.value else "deny", on.line)) for tool, on in table.at("tools").entries]
+    permission = table.at("permission")
     entries = [*switches, *(permission.entries if permission.is_table else [("*", item) for item in permission.items])]
     by_server: dict[str, list[_Permission]] = {name: [] for name in (*found.servers, *others)}
     for tool, node in entries:
@@ -73,14 +72,14 @@ def translate(table: Node, others: Collection[str] = ()) -> Translation:
             found.gap(f"the permission `{tool}`", node.line)
     for server, permissions in by_server.items():
         _restrict_server(found, server, permissions)
-    for name, agent in at(table, "agent").entries:
-        if at(agent, "permission").value or at(agent, "tools").value:
+    for name, agent in table.at("agent").entries:
+        if agent.at("permission").value or agent.at("tools").value:
             found.gap(f"the limits of agent `{name}`", agent.line, f"are not translated; [agents.{name}] can say them")
     return found
 
 
 def _variables(text: str) -> str:
-    """A variable that is not set is empty."""
+    """Translate `{env:NAME}` and `{file:PATH}`. An unset variable is empty."""
     return re.sub(
         r"\{(env|file):([^{}]+)\}", lambda m: f"${{{m[2]}:-}}" if m[1] == "env" else f"${m[0]}", literal(text)
     )
@@ -138,7 +137,7 @@ def _rule(tool: str, pattern: str) -> str | None:
 
 
 def _path(pattern: str) -> str:
-    """Its `*` also spans folders."""
+    """Translate a path pattern. In OpenCode `*` also spans folders."""
     pattern = re.sub(r"^\$HOME(?=/)", "~", pattern)
     pattern = re.sub(r"(?<=/)\*+$", "**", re.sub(r"^\*+/", "**/", pattern))
     return re.sub(r"(?<=/)\*(?=[^*/])", "**/*", "/" + pattern if pattern.startswith("/") else pattern)

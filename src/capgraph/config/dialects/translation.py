@@ -1,4 +1,4 @@
-"""What one file of another product says, and helpers for saying it our way."""
+"""The result of translating one file of another product, and the helpers that the dialects share."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,6 @@ from msgspec import Struct
 from capgraph.config.syntax.nodes import Node
 
 Restriction = Literal["deny", "ask"]
-NOTHING = Node(None)
 
 
 class Translation(Struct):
@@ -31,18 +30,12 @@ class Translation(Struct):
         self.gaps.append(Node(f"{what} {why}", line))
 
 
-def at(table: Node, *keys: str) -> Node:
-    for key in keys:
-        table = table.get(key) or NOTHING
-    return table
-
-
 def texts(node: Node) -> list[str]:
     return [str(item.value) for item in node.items]
 
 
 def with_texts(node: Node, change: Callable[[str], str]) -> Node:
-    """The tree with each text in it changed."""
+    """A copy of the tree with `change` applied to every string."""
     if isinstance(node.value, tuple):
         return Node(tuple((key, with_texts(inner, change)) for key, inner in node.value), node.line)
     if isinstance(node.value, list):
@@ -51,14 +44,14 @@ def with_texts(node: Node, change: Callable[[str], str]) -> Node:
 
 
 def with_entries(entry: Node, translate: Callable[[str, Node], Iterable[tuple[str, Node]]]) -> Node:
-    """The table with each key put through `translate`. What is no table is left for the loader to report."""
+    """A copy of the table with each entry translated. Any other value is left for the loader to report."""
     if not entry.is_table:
         return entry
     return Node(tuple(pair for key, node in entry.entries for pair in translate(key, node)), entry.line)
 
 
 def literal(text: str) -> str:
-    """For a product that does not expand `${NAME}`."""
+    """Escape `${NAME}`, for a product that does not expand it."""
     return text.replace("${", "$${")
 
 

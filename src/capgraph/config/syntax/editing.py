@@ -14,7 +14,7 @@ from tomlkit.items import InlineTable
 from capgraph.config.syntax.jsonc import JsonMember, members_of
 
 Keys = Sequence[str | int]
-"""The way to a value. An index one past the end of a list adds an item."""
+"""The path to a value. An index one past the end of a list adds an item."""
 
 
 def edit_toml(text: str, keys: Keys, value: Any) -> str:

@@ -1,29 +1,34 @@
 """The header of an agent file, which is often not quite YAML.
 
-The header is cut into one block for each top-level key, and each block is read by itself. So a description that no
+The header is split into one block for each top-level key, and each block is read by itself. So a description that no
 YAML parser accepts cannot take the `tools` line down with it, and ordinary headers need no YAML parser at all.
 
-Cutting can go wrong in two ways: prose may look like a key, and a key may look like prose. A key in a doubtful
+Splitting can go wrong in two ways: prose may look like a key, and a key may look like prose. A key in a doubtful
 place is therefore reported apart from the rest, for the caller to honour only where that takes something away.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import count, pairwise
 
 from msgspec import DecodeError, Struct, json
 
-from capgraph.config.syntax.nodes import Malformed, Node, check_length
+from capgraph.config.syntax.nodes import Malformed, Node, check_depth, check_length, too_deep
+from capgraph.core.text import encodable
+
+KeyTest = Callable[[str], object]
+"""True for a word that is one of the caller's keys, and so must not be mistaken for prose."""
 
 MAX_LINES = 5_000
+MAX_VALUES = 10_000
 
 # Patterns are left for `re` to compile on first use: all of them take 2 ms, and most headers need few.
 _OPENING = r"(?s)\s*+(?:<!--.*?-->\s*+)?-{3,}+[^\S\n]*+(?:yaml)?\n"
 _MISPLACED = (
     r"(?:[^\S\n]*+(?:#[^\n]*+|```\w*+|[-+—–]++|<!--[^\n]*+)?[^\S\n]*+\n)*+(?=(?:name|description|tools) *+[:：=])"
 )
-"""What may stand for a proper opening: titles, code fences, other rules, or nothing. Never prose."""
+"""What is accepted in place of the opening `---`: titles, code fences, other rules or nothing, but never prose."""
 _FENCE = r"(?:-{3,}+|\.\.\.|\+\+\+|[—–]++-*+)\s*+(?:#.*)?"
 _KEY = r"""(\s*+)["']?([A-Za-z_<][\w.<-]*+(?: [A-Za-z]++)?)["']?\s*+[:：=](?!//)\s*+(.*)"""
 _QUOTED = r"""(?s)("(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')[^\S\n]*+(?:#[^\n]*+)?(?=\n|\Z)"""
@@ -92,16 +97,13 @@ class HeaderRepair(Struct, frozen=True):
 class Frontmatter(Struct):
     blocks: list[KeyBlock]
     doubtful: list[KeyBlock]
-    """What looks like a key inside an example, a quotation or another value."""
+    """Lines that look like keys, inside an example, a quotation or another value."""
     body: str
     repairs: list[HeaderRepair]
 
 
-def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: bool = True) -> Frontmatter | None:
-    """None if the text has no header. `is_key` knows the keys that must not be mistaken for prose.
-
-    A header that is `expected` is found without its opening line too.
-    """
+def parse_frontmatter(text: str, is_key: KeyTest, *, expected: bool = True) -> Frontmatter | None:
+    """None if the text has no header. A header that is `expected` is found even without its opening line."""
     opening = re.match(_OPENING, text) or (expected and re.match(_MISPLACED, text))
     if not opening:
         return None
@@ -121,17 +123,17 @@ def parse_frontmatter(text: str, is_key: Callable[[str], bool], *, expected: boo
     header = _dedent([re.sub(_INVISIBLE, "", line) for line in lines[:end]])
     found.blocks = _as_one_document(header, first_line)
     if not found.blocks:
-        _cut(header, first_line, is_key, found)
+        _split_into_blocks(header, first_line, is_key, found)
         found.repairs += _unquoted_values(found.blocks)
     return found
 
 
-def _starts_key(line: str, is_key: Callable[[str], bool]) -> str | None:
+def _starts_key(line: str, is_key: KeyTest) -> str | None:
     key = re.fullmatch(_KEY, line)
     return key[2] if key and not key[1] and is_key(key[2]) else None
 
 
-def _closing_fence(lines: list[str], is_key: Callable[[str], bool]) -> int | None:
+def _closing_fence(lines: list[str], is_key: KeyTest) -> int | None:
     """The first fence, unless it is a rule drawn in the description and a limit follows it."""
     fences = [index for index, line in enumerate(lines) if re.fullmatch(_FENCE, line)]
     if not fences:
@@ -162,7 +164,7 @@ def _as_one_document(header: list[str], first_line: int) -> list[KeyBlock]:
         return []
 
 
-def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], found: Frontmatter) -> None:
+def _split_into_blocks(header: list[str], first_line: int, is_key: KeyTest, found: Frontmatter) -> None:
     quoted = set(_quoted_lines(header))
     prose: KeyBlock | None = None
     block = KeyBlock("", first_line, [""])
@@ -182,15 +184,15 @@ def _cut(header: list[str], first_line: int, is_key: Callable[[str], bool], foun
             found.doubtful.append(KeyBlock(key[2], number, [key[3], *_continuation(header, index, len(key[1]))]))
             if key[1] and block is not prose and _is_plain(block.lines[0]):
                 continue  # a key indented by mistake is no part of the value above it
-        if line[:1].strip() and (block is prose or not _goes_on(block, line)):
+        if line[:1].strip() and (block is prose or not _continues_list(block, line)):
             block = prose or KeyBlock("", number, [""])
             if not found.repairs and not block.lines[0].startswith(('"', "'")):
                 found.repairs.append(HeaderRepair(number, "this line of text is not indented", _QUOTE_IT))
         block.lines.append(line)
 
 
-def _is_speech(key: str, is_key: Callable[[str], bool]) -> bool:
-    """Whether a word before a colon more likely goes on with the description than starts a field."""
+def _is_speech(key: str, is_key: KeyTest) -> bool:
+    """Whether a word before a colon more likely continues the description than starts a field."""
     if key in _HEADINGS or key.lower() in _SPEAKERS:
         return True
     return not is_key(key) and (not key[0].islower() or " " in key)
@@ -209,7 +211,7 @@ def _quoted_lines(header: list[str]) -> Iterator[int]:
         yield from range(start + 1, start + 1 + quotation[0].count("\n"))
 
 
-def _goes_on(block: KeyBlock, line: str) -> bool:
+def _continues_list(block: KeyBlock, line: str) -> bool:
     """Whether a line that is not indented still belongs to a list."""
     last = next((row for row in reversed(block.lines) if row), "")
     if line[0] in "-*]}" or last.endswith(("[", "{", ",")):
@@ -255,10 +257,10 @@ def _dedent(lines: list[str]) -> list[str]:
 
 def _block_scalar(lines: list[str], *, folded: bool) -> str:
     text = "\n".join(_dedent(lines)).strip()
-    return _fold(text) if folded else text
+    return _folded(text) if folded else text
 
 
-def _fold(text: str) -> str:
+def _folded(text: str) -> str:
     return "\n".join(" ".join(line.strip() for line in paragraph.split("\n")) for paragraph in text.split("\n\n"))
 
 
@@ -272,8 +274,8 @@ def _uncommented(line: str) -> str:
 def _unquote(text: str) -> str:
     quoted = re.fullmatch(_QUOTED, text)
     if not quoted:
-        return text if "<example>" in text else _fold(text)
-    inner = _fold(quoted[1][1:-1])
+        return text if "<example>" in text else _folded(text)
+    inner = _folded(quoted[1][1:-1])
     if text[0] == "'":
         return inner.replace("''", "'")
     if "\\" not in inner:
@@ -314,6 +316,40 @@ def _flow_list(rows: list[tuple[str, int]]) -> list[Node] | None:
 
 
 def _parse_yaml(text: str, first_line: int) -> Node:
-    from capgraph.config.syntax.yaml import parse_yaml  # most headers are flat, and PyYAML is slow to import
+    """Real YAML, for the few values that are nested. Scalars stay text, and no tag is ever acted on."""
+    import yaml  # slow to import, and most headers are flat
 
-    return parse_yaml(text, first_line)
+    check_length(text, first_line)
+    visited = count(1)
+
+    def convert(node: yaml.Node, depth: int) -> Node:
+        """An alias is converted once for each use, so both limits apply to the expanded tree."""
+        line = first_line + node.start_mark.line
+        check_depth(depth, line)
+        if next(visited) > MAX_VALUES:
+            raise Malformed(f"the YAML expands past the limit of {MAX_VALUES:,} values", line, "use fewer aliases")
+        if isinstance(node, yaml.ScalarNode):
+            return Node(None if node.style is None and node.value in ("", "~", "null") else encodable(node.value), line)
+        if isinstance(node, yaml.SequenceNode):
+            return Node([convert(item, depth + 1) for item in node.value], line)
+        return Node(_merged((convert(key, depth + 1), convert(value, depth + 1)) for key, value in node.value), line)
+
+    try:
+        document = yaml.compose(text, yaml.BaseLoader)
+    except RecursionError:
+        raise too_deep(first_line) from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "a bad character"
+        remedy = "put it in quotes" if "undefined alias" in problem else "check the indentation and the quotes"
+        raise Malformed(f"not valid YAML: {problem}", first_line + (mark.line if mark else 0), remedy) from None
+    return convert(document, 0) if document else Node(None, first_line)
+
+
+def _merged(pairs: Iterable[tuple[Node, Node]]) -> tuple[tuple[str, Node], ...]:
+    """A table's entries, with each `<<` merge key replaced by the entries that the table does not have itself."""
+    given = [(str(key.value), Node(value.value, key.line)) for key, value in pairs]
+    own, entries = dict(given), []
+    for key, value in given:
+        inherited = (pair for table in value.items for pair in table.entries if pair[0] not in own)
+        entries += list(inherited) if key == "<<" else [(key, value)]
+    return tuple(entries)

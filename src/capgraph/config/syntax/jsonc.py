@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from json import JSONDecoder
 
 from msgspec import DecodeError, Struct, json
 
@@ -70,7 +71,7 @@ class _Parser:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that matters, or nothing at the end."""
+        """The next character after blanks and comments, or "" at the end."""
         if blank := _BLANK.match(self.text, self.at):
             self.move(blank.end())
         return self.text[self.at : self.at + 1]
@@ -110,7 +111,7 @@ class _Parser:
             raise Malformed("this number is out of range", line, "use a smaller one") from None
 
     def plain_strings(self) -> list[Node]:
-        """A list of nothing but strings without escapes, as long lists of rules are, in one step. Else nothing."""
+        """A fast path for long lists of rules: read a list of strings without escapes in one step, or return []."""
         listed = _PLAIN_STRINGS.match(self.text, self.at)
         if not listed:
             return []
@@ -153,8 +154,6 @@ class _Parser:
 
     def skip(self) -> bool:
         """Pass over one value at the speed of C, if it is strict JSON."""
-        from json import JSONDecoder
-
         self.peek()
         try:
             self.move(JSONDecoder().raw_decode(self.text, self.at)[1])

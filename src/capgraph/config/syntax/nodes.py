@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.diagnostics import CapgraphError, Diagnostic
 
 MAX_DEPTH = 64
 MAX_FIELD = 100_000
@@ -17,6 +17,10 @@ class Malformed(CapgraphError):
         super().__init__(message)
         self.line = line
         self.remedy = remedy
+
+    @classmethod
+    def of(cls, found: Diagnostic) -> "Malformed":
+        return cls(found.message, found.source.line if found.source else None, found.remedy)
 
 
 class Node(Struct, frozen=True):
@@ -48,6 +52,18 @@ class Node(Struct, frozen=True):
     def get(self, key: str) -> "Node | None":
         return dict(self.entries).get(key)
 
+    def at(self, *keys: str) -> "Node":
+        """The value at a path of keys, or a null node if there is none."""
+        node = self
+        for key in keys:
+            node = node.get(key) or Node(None)
+        return node
+
+    def mismatch(self, expected: str, remedy: str | None = None) -> Malformed:
+        """The error for a value of the wrong type."""
+        found = "a table" if self.is_table else "a list" if isinstance(self.value, list) else repr(self.value)
+        return Malformed(f"expected {expected}, found {found}", self.line, remedy or f"write {expected}")
+
     def plain(self) -> Any:
         """The value as ordinary lists and dicts."""
         if isinstance(self.value, tuple):
@@ -59,7 +75,11 @@ class Node(Struct, frozen=True):
 
 def check_depth(depth: int, line: int | None) -> None:
     if depth > MAX_DEPTH:
-        raise Malformed(f"nested deeper than the limit of {MAX_DEPTH} levels", line, "flatten it")
+        raise too_deep(line)
+
+
+def too_deep(line: int | None) -> Malformed:
+    return Malformed(f"nested deeper than the limit of {MAX_DEPTH} levels", line, "flatten it")
 
 
 def check_length(text: str, line: int | None) -> None:

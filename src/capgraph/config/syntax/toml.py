@@ -1,7 +1,6 @@
 """TOML with line numbers. `tomllib` gives the values, and a scan of the same text says where each one is."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +8,7 @@ from capgraph.config.syntax.nodes import Malformed, Node, check_depth
 
 Path = tuple[str | int, ...]
 
-_TOKEN = re.compile(
-    r"""
+_TOKEN = r"""(?xs)
       \#[^\n]*+
     | \"{3} (?:[^"\\]++ | \\. | "(?!""))*+ (?:"{3,5})?
     | '{3} (?:[^']++ | '(?!''))*+ (?:'{3,5})?
@@ -18,10 +16,8 @@ _TOKEN = re.compile(
     | ' [^'\n]*+ '?
     | [^\s\[\]{}=,.\#"']++
     | [\[\]{}=,.\n]
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_PLACE = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
+"""
+_PLACE = r" \(at (?:line (\d+), column \d+|end of document)\)"
 _REMEDIES = {
     "\xa0": "this line has a no-break space; type an ordinary one",
     "```": "remove the Markdown fence",
@@ -34,13 +30,15 @@ _REMEDIES = {
 
 
 def parse_toml(text: str) -> Node:
+    import tomllib  # takes 4 ms, which a project without a TOML file should not pay
+
     lines = _Locator(text).locate()  # first, as it refuses the deep nesting that tomllib is slow on
     try:
         values = tomllib.loads(text)
     except ValueError as error:
-        place = _PLACE.search(str(error))
+        place = re.search(_PLACE, str(error))
         line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
-        problem = _PLACE.sub("", str(error))
+        problem = re.sub(_PLACE, "", str(error))
         clues = problem + "".join(text.split("\n")[line - 1 : line])
         remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in clues)
         raise Malformed(f"not valid TOML: {problem}", line, next(remedies, "check the quotes and brackets")) from None
@@ -57,7 +55,7 @@ def _node(value: Any, path: Path, lines: dict[Path, int], line: int) -> Node:
 
 
 class _Locator:
-    """Finds the first line of every path. It gets through any text, and is right about valid TOML."""
+    """Finds the first line of every path. It accepts any text, and its answers are right for valid TOML."""
 
     def __init__(self, text: str) -> None:
         self.tokens = self.scan(text)
@@ -69,7 +67,7 @@ class _Locator:
     @staticmethod
     def scan(text: str) -> Iterator[tuple[str, int]]:
         line = 1
-        for match in _TOKEN.finditer(text):
+        for match in re.finditer(_TOKEN, text):
             if match[0][0] != "#":
                 yield match[0], line
                 line += match[0].count("\n")

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.graphs import NO_TOOLS
 from capgraph.assembly.servers import servers_named, unoffered
-from capgraph.config.rules import misspelt
-from capgraph.config.spelling import Corrections, fold, is_known, near_miss
+from capgraph.config.spelling import Corrections, builtin_meant, fold, is_known, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
 from capgraph.core.facts import Principal
@@ -140,7 +139,7 @@ def _unknown_names(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diag
     explained = _meant(rules, catalogue)
     files: dict[str, dict[str, Source | None]] = {}
     for rule in (rule for rule in _unmatched(rules, catalogue) if rule not in explained):
-        if meant := misspelt(rule):
+        if meant := builtin_meant(rule.tool):
             yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
         elif rule.tool.startswith("mcp__") or not is_known(rule.tool):
             name = "__".join(rule.tool.split("__")[:2])
