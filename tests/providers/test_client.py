@@ -68,6 +68,16 @@ async def test_passing_faults_are_retried_with_the_same_bytes(project, format):
     assert len({request.raw for request in run.model.requests}) == 1
 
 
+@every_format
+@pytest.mark.parametrize("error", [None, "overloaded_error"])
+async def test_a_stream_that_breaks_midway_is_costed(project, format, error):
+    run = await talk(project, [Cut(error=error), Fault(529), "At last."], format)
+    (broken, refused), (whole,) = (event.request.usage for event in run.of(events.RequestFailed)), run.replies
+    assert broken.output > 0 and whole.usage.input / 2 < broken.input < whole.usage.input * 2
+    assert (refused.input, refused.output) == (0, 0)
+    assert run.end.usage == broken + whole.usage
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [

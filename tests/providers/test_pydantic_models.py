@@ -201,3 +201,13 @@ async def test_ollama_is_warned_of_and_costs_nothing(project):
     assert ("OLLAMA_CONTEXT_LENGTH" in run.warnings, run.end.usage.estimated_cost_usd) == (True, None)
     project.write("capgraph.toml", '[model.abilities."ollama:*"]\ncontext_window = 64000')
     assert not (await talk(project, ["Hi."], "openai-chat", model="ollama:gpt-oss:20b", provider=None)).warnings
+
+
+async def test_a_stream_that_breaks_midway_is_costed(project):
+    async def breaking(messages, info):
+        yield "The first half"
+        raise OSError("the line went dead")
+
+    end = await last_event(project, model=FunctionModel(stream_function=breaking))
+    assert "the line went dead" in end.text
+    assert end.usage.input > 0 and end.usage.output > 0

@@ -5,9 +5,12 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
-from capgraph.core.messages import Reply
+from msgspec.structs import replace
+
+from capgraph.core.messages import Reply, Usage
+from capgraph.core.tools import Json, estimate_tokens
 from capgraph.providers.errors import ProviderError, Unreachable
-from capgraph.wire.formats.codec import GenerationFailed
+from capgraph.wire.formats.codec import GenerationFailed, encode
 from capgraph.wire.message_thread import ModelRequest
 
 OnText = Callable[[str], None]
@@ -33,7 +36,7 @@ class ModelClient(ABC):
         attempt = 0
         while True:
             try:
-                return await self._attempt(request.body, on_text or (lambda _: None))
+                return await self._attempt(request, on_text or (lambda _: None))
             except ProviderError as error:
                 delay = _backoff(attempt) if error.retry_after is None else error.retry_after
                 again = error.retry and attempt < (_CONNECT_RETRIES if isinstance(error, Unreachable) else _RETRIES)
@@ -46,13 +49,17 @@ class ModelClient(ABC):
             await asyncio.sleep(delay)
             attempt += 1
 
-    async def _attempt(self, body: bytes, on_text: OnText) -> Reply:
+    async def _attempt(self, request: ModelRequest, on_text: OnText) -> Reply:
         try:
-            return await self.send(body, on_text)
+            return await self.send(request.body, on_text)
         except GenerationFailed as failure:
             error = ProviderError(str(failure), retry=True)
             error.usage = failure.usage
             raise error from None
+        except ProviderError as error:
+            if error.usage.output and not error.usage.input:  # a model that wrote anything has read the whole request
+                error.usage = replace(error.usage, input=request.tokens)
+            raise
 
     async def served_context(self, model: str) -> int | None:
         """After a reply: the context that the server gives this model, if it cuts prompts silently. 0 is unknown."""
@@ -64,6 +71,16 @@ class ModelClient(ABC):
 
     @abstractmethod
     async def aclose(self) -> None: ...
+
+
+def partial_usage(read_reply: Callable[[Json], Reply], payload: Json) -> Usage:
+    """The usage of a stream that broke. Providers count output only at the end, so that is estimated."""
+    try:
+        reply = read_reply(payload)
+    except GenerationFailed as failure:
+        return failure.usage
+    written = sum(estimate_tokens(encode(block)) for block in reply.content)
+    return replace(reply.usage, output=max(reply.usage.output, written))
 
 
 def _backoff(attempt: int) -> float:

@@ -60,7 +60,7 @@ class ProviderError(CapgraphError):
     """A request that failed."""
 
     usage = Usage()
-    """What the provider counted for it all the same."""
+    """The tokens that the failed attempt used, since a provider charges for a reply that breaks off."""
 
     def __init__(self, message: str, *, retry: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)

@@ -18,7 +18,7 @@ from capgraph.core.diagnostics import cause_of
 from capgraph.core.messages import Reply
 from capgraph.core.settings import Format, ModelSettings
 from capgraph.providers import environment
-from capgraph.providers.client import ModelClient, OnText
+from capgraph.providers.client import ModelClient, OnText, partial_usage
 from capgraph.providers.connection import CONNECT_SECONDS, IDLE_SECONDS, SILENCE_SECONDS, Connection
 from capgraph.providers.errors import ProviderError, Unreachable, error_for
 from capgraph.wire.formats.codec import Stream, encode
@@ -56,7 +56,7 @@ class HttpClient(ModelClient):
             remedy = "check --base-url, and that the server is running"
             raise Unreachable(f"cannot reach {self._address}: {cause_of(error)} ({remedy})", retry=True) from None
         except httpx2.HTTPError as error:
-            raise ProviderError(f"the connection to the provider broke: {cause_of(error)}", retry=True) from None
+            raise _broken(error) from None
 
     async def aclose(self) -> None:
         """Close the idle connections now, and each of the others when its request ends."""
@@ -130,10 +130,16 @@ class HttpClient(ModelClient):
         rest, start = response.aiter_text(), ""
         while len(start) < len("event:") and (text := await anext(rest, None)) is not None:
             start = (start + text).lstrip()
-        stream, shown = None, False
+        stream: Stream | None = None
+        shown = False
         if _EVENT_STREAM.match(start):
-            body = "a stream with parts missing"
-            stream, shown = await self._gather(_EventStream(start, rest, response.request), on_text)
+            body, stream = "a stream with parts missing", self._codec.stream()
+            try:
+                shown = await self._gather(stream, _EventStream(start, rest, response.request), on_text)
+            except ProviderError as error:
+                with suppress(*_MALFORMED):
+                    error.usage = partial_usage(self._codec.read_reply, stream.payload())
+                raise
         elif not (body := start + "".join([text async for text in rest])):
             raise _cut_short()
         try:
@@ -144,9 +150,9 @@ class HttpClient(ModelClient):
             on_text(reply.text)
         return reply
 
-    async def _gather(self, source: "_EventStream", on_text: OnText) -> tuple[Stream, bool]:
-        """The complete stream, and whether any of its text was shown on the way."""
-        stream, shown, done = self._codec.stream(), False, False
+    async def _gather(self, stream: Stream, source: "_EventStream", on_text: OnText) -> bool:
+        """Feed the stream to its end, and say whether any of its text was shown on the way."""
+        shown = done = False
         try:
             async with asyncio.timeout(None) as deadline:
                 async for event in httpx2.EventSource(source, max_event_size=None):
@@ -157,12 +163,12 @@ class HttpClient(ModelClient):
                     done = done or stream.done or data == "[DONE]"
                     if done and deadline.when() is None:
                         deadline.reschedule(asyncio.get_running_loop().time() + _LINGER)
-        except (httpx2.HTTPError, TimeoutError):
+        except (httpx2.HTTPError, TimeoutError) as error:
             if not done:
-                raise
+                raise _broken(error) from None
         if not done:
             raise _cut_short()
-        return stream, shown
+        return shown
 
     def _feed(self, stream: Stream, data: str, *, may_be_cut: bool) -> str:
         try:
@@ -207,6 +213,10 @@ class _EventStream(httpx2.Response):
             yield text
         self.at_end = True
         yield "\n\n"  # the last event may lack its blank line
+
+
+def _broken(error: Exception) -> ProviderError:
+    return ProviderError(f"the connection to the provider broke: {cause_of(error)}", retry=True)
 
 
 def _cut_short() -> ProviderError:

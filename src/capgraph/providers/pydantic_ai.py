@@ -9,7 +9,8 @@ from capgraph.core.diagnostics import CapgraphError, MissingExtra, cause_of
 from capgraph.core.messages import Reply
 from capgraph.core.settings import ModelSettings
 from capgraph.core.text import flattened
-from capgraph.providers.client import ModelClient, OnText
+from capgraph.core.tools import Json
+from capgraph.providers.client import ModelClient, OnText, partial_usage
 from capgraph.providers.environment import given_key
 from capgraph.providers.errors import ContextFull, ProviderError, RequestRejected, Unreachable, error_for
 from capgraph.wire.formats.pydantic_ai import read_reply
@@ -37,11 +38,11 @@ class PydanticClient(ModelClient):
                 self._opened = AsyncExitStack()
                 await self._opened.enter_async_context(self._model)
             response = await self._request(json.decode(body), on_text)
-        except AssertionError:  # from a user's FunctionModel, for their test to see
+        except (AssertionError, ProviderError):  # a user's test must see the assertions of their FunctionModel
             raise
         except Exception as error:  # the SDKs under Pydantic AI raise types of their own, as for missing credentials
             raise _translated(error, self._model) from error
-        return read_reply(json.decode(messages.ModelMessagesTypeAdapter.dump_json([response]))[0])
+        return read_reply(_as_json(response))
 
     async def aclose(self) -> None:
         opened, self._opened = self._opened, None
@@ -51,7 +52,7 @@ class PydanticClient(ModelClient):
     async def served_context(self, model: str) -> int | None:
         return 0 if self._model.system == "ollama" and not model.endswith("cloud") else None
 
-    async def _request(self, fields: dict[str, Any], on_text: OnText) -> messages.ModelResponse:
+    async def _request(self, fields: Json, on_text: OnText) -> messages.ModelResponse:
         """`fields` is the request. Those that are left at the end, from `extra_body`, are model settings."""
         history = messages.ModelMessagesTypeAdapter.validate_json(json.encode(fields.pop("messages")))
         if isinstance(history[-1], messages.ModelRequest):
@@ -59,7 +60,7 @@ class PydanticClient(ModelClient):
         tools = [ToolDefinition(**tool, strict=False) for tool in fields.pop("tools", ())]
         parameters = models.ModelRequestParameters(function_tools=tools)
         chosen = {key: value for key, value in fields.items() if key not in ("model", "stream", "instructions")}
-        options: dict[str, Any] = {
+        options: Json = {
             "model_settings": cast("settings.ModelSettings", self._defaults | chosen),
             "model_request_parameters": parameters,
         }
@@ -76,15 +77,22 @@ class PydanticClient(ModelClient):
         return response
 
     async def _stream(
-        self, history: list[messages.ModelMessage], options: dict[str, Any], on_text: OnText
+        self, history: list[messages.ModelMessage], options: Json, on_text: OnText
     ) -> messages.ModelResponse:
         async with direct.model_request_stream(self._model, history, **options) as stream:
-            async for event in stream:
-                match event:
-                    case messages.PartStartEvent(part=messages.TextPart(content=text)) if text:
-                        on_text(text)
-                    case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)) if text:
-                        on_text(text)
+            try:
+                async for event in stream:
+                    match event:
+                        case messages.PartStartEvent(part=messages.TextPart(content=text)) if text:
+                            on_text(text)
+                        case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)) if text:
+                            on_text(text)
+            except (AssertionError, NotImplementedError):
+                raise
+            except Exception as error:
+                failure = _translated(error, self._model)
+                failure.usage = partial_usage(read_reply, _as_json(stream.get()) | {"state": "complete"})
+                raise failure from error
             return stream.get()
 
 
@@ -92,6 +100,10 @@ def name_of(model: object) -> str:
     if not isinstance(model, models.Model):
         raise CapgraphError(f"model= takes a model id or a model of Pydantic AI, not a {type(model).__name__}.")
     return model.model_id
+
+
+def _as_json(response: messages.ModelResponse) -> Json:
+    return dict(json.decode(messages.ModelMessagesTypeAdapter.dump_json([response]))[0])
 
 
 def _can_cache(model: models.Model) -> bool:

@@ -52,6 +52,8 @@ class ModelRequest(Struct, frozen=True):
     body: bytes
     broke: str | None = None
     """Why this request cannot reuse all of the provider's cache of the one before."""
+    tokens: int = 0
+    """An estimate of its input."""
 
 
 class Thread:
@@ -176,7 +178,7 @@ class Thread:
         while len(body) > _MAX_BODY and self.images:
             broke = self._omit_images(keep=len(self.images) // 2)
             body = self._body()
-        return ModelRequest(body, broke)
+        return ModelRequest(body, broke, self.tokens)
 
     def _body(self) -> bytes:
         tools = (b',"tools":', self._tools.tools) if len(self._tools.tools) > len(b"[]") else ()
