@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from msgspec import NODEFAULT, Struct, structs
 
-from capgraph.cli.decorators import with_agent_options
 from capgraph.cli.main import COMMANDS, capgraph
+from capgraph.cli.parameters import with_agent_options
 from capgraph.config.agents import AGENT
 from capgraph.config.hooks import HOOK
 from capgraph.config.mcp_files import ENTRY

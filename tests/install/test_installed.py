@@ -91,8 +91,8 @@ def test_the_library_and_every_command_load(project, installed):
     code = """
 import asyncio, importlib, capgraph
 from capgraph.cli.main import COMMANDS
-for name in (name for group in COMMANDS.values() for name in group):
-    importlib.import_module(f"capgraph.cli.commands.{name}")
+for module, _ in (entry for group in COMMANDS.values() for entry in group.values()):
+    importlib.import_module(f"capgraph.cli.commands.{module}")
 importlib.import_module("capgraph.cli.terminal.chat")
 
 @capgraph.tool

@@ -30,7 +30,7 @@ def main() -> None:
         if _is_exec_call():
             os._exit(_exec_call())
         elif call := _plain_check():
-            load("cli.checking").main(*call)
+            load("cli.check").main(*call)
         else:
             load("cli.main").main()
     except KeyboardInterrupt:  # during the imports, before click is there to catch it

@@ -21,10 +21,10 @@ def main(host: str) -> None:
     with errors_reported():
         if host not in HOSTS:
             raise CapgraphError(f"--host is {host!r}. Choose from {', '.join(HOSTS)}.")
-        answer(host, HookOptions())
+        answer_event(host, HookOptions())
 
 
-def answer(host: str, options: HookOptions) -> None:
+def answer_event(host: str, options: HookOptions) -> None:
     print_json(respond(HOSTS[host], _read_event(), options), indent=False)
 
 

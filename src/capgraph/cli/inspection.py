@@ -58,6 +58,16 @@ async def inspected(
             yield setup, replace(view, history=History(store, "inspection") if config.policy.quotas else None)
 
 
+def inspect(options: Options, *, quiet: bool = False) -> tuple[Setup, AgentView]:
+    """The setup and the chosen agent's view, for reading its graph after the servers have stopped."""
+
+    async def work() -> tuple[Setup, AgentView]:
+        async with inspected(options, quiet=quiet) as seen:
+            return seen
+
+    return run_async(work())
+
+
 def with_view(options: Options, setup: Setup, tools: Iterable[str], use: Callable[[AgentView], T]) -> T:
     """Use the chosen agent's view, having started only the servers that might offer these tools."""
 

@@ -1,4 +1,4 @@
-"""The entry point: global options, the table of commands, and errors without tracebacks."""
+"""The click program: global options, the table of commands, and errors without tracebacks."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,6 @@ import click
 
 from capgraph.cli.entry import load
 from capgraph.cli.output import errors_reported, prepare_streams
-from capgraph.cli.project import Project
 from capgraph.core.diagnostics import did_you_mean
 from capgraph.core.version import __version__
 
@@ -15,40 +14,41 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "See": {
-        "show": "Every tool with its state, cost and reason.",
-        "explain": "One tool's way through the stages.",
-        "request": "The tools[] array, exactly as it is sent.",
-        "search": "What ToolSearch would find.",
-        "check": "The verdict on a call. Runs nothing.",
+        "show": ("graph", "Every tool with its state, cost and reason."),
+        "explain": ("graph", "One tool's way through the stages."),
+        "request": ("graph", "The tools[] array, exactly as it is sent."),
+        "search": ("search", "What ToolSearch would find."),
+        "check": ("verdicts", "The verdict on a call. Runs nothing."),
     },
     "Act": {
-        "call": "Run one call through the executor.",
-        "exec": "Run any command in the project's sandbox.",
-        "run": "Run an agent.",
-        "undo": "Take back the latest turn or call that changed the project.",
-        "approvals": "List the calls that wait for approval, and answer them.",
-        "serve": "Be one MCP server in front of all the configured ones.",
-        "hook": "Judge a call for Claude Code, Codex, Gemini CLI or OpenCode.",
+        "call": ("call", "Run one call through the executor."),
+        "exec": ("exec", "Run any command in the project's sandbox."),
+        "run": ("run", "Run an agent."),
+        "undo": ("undo", "Take back the latest turn or call that changed the project."),
+        "approvals": ("approvals", "List the calls that wait for approval, and answer them."),
+        "serve": ("serve", "Be one MCP server in front of all the configured ones."),
+        "hook": ("verdicts", "Judge a call for Claude Code, Codex, Gemini CLI or OpenCode."),
     },
     "Review": {
-        "lint": "Find faults in the configuration.",
-        "test": "Check a file of policy expectations.",
-        "snapshot": "Record the servers' tools, for use offline.",
-        "diff": "Capability changes since a git ref.",
-        "report": "Write the whole graph as an HTML page.",
-        "log": "What was decided, and which rules would spare prompts.",
+        "lint": ("review", "Find faults in the configuration."),
+        "test": ("review", "Check a file of policy expectations."),
+        "snapshot": ("snapshots", "Record the servers' tools, for use offline."),
+        "diff": ("snapshots", "Capability changes since a git ref."),
+        "report": ("review", "Write the whole graph as an HTML page."),
+        "log": ("log", "What was decided, and which rules would spare prompts."),
     },
     "Set up": {
-        "init": "Write a starter capgraph.toml.",
-        "install": "Put your coding agents under the policy.",
-        "uninstall": "Put their settings back.",
-        "trust": "Approve a project's servers, hooks and allow rules.",
-        "login": "Sign in to a remote MCP server.",
-        "prune": "Delete old conversations and audit lines.",
-        "doctor": "Probe the configuration, servers, sandbox and hosts.",
+        "init": ("setup", "Write a starter capgraph.toml."),
+        "install": ("setup", "Put your coding agents under the policy."),
+        "uninstall": ("setup", "Put their settings back."),
+        "trust": ("trust", "Approve a project's servers, hooks and allow rules."),
+        "login": ("login", "Sign in to a remote MCP server."),
+        "prune": ("log", "Delete old conversations and audit lines."),
+        "doctor": ("doctor", "Probe the configuration, servers, sandbox and hosts."),
     },
 }
-
+"""By the heading in `--help`: each command's module in `commands`, and its summary."""
+_BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
 _QUOTED = {
     "check": "check Bash 'ls -la'",
     "call": "call Bash 'ls -la'",
@@ -58,29 +58,26 @@ _QUOTED = {
 
 class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for group in COMMANDS.values() for name in group]
+        return list(_BY_NAME)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            known = (*self.list_commands(ctx), "--help", "--version")
-            if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, known)):
+        if cmd_name not in _BY_NAME:
+            if not ctx.resilient_parsing and (near := did_you_mean(cmd_name, (*_BY_NAME, "--help", "--version"))):
                 ctx.fail(f"No such command {cmd_name!r}. Did you mean {near}?")
             return None
-        command: click.Command = load(f"cli.commands.{cmd_name}").command
-        command.name = cmd_name
+        command: click.Command = getattr(load(f"cli.commands.{_BY_NAME[cmd_name][0]}"), cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, group in COMMANDS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(9), summary) for name, summary in group.items()])
+                formatter.write_dl([(name.ljust(9), summary) for name, (_, summary) in group.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
         """Complete from the table of commands, because click would import every command to do so."""
         from click.shell_completion import CompletionItem
 
-        summaries = (entry for group in COMMANDS.values() for entry in group.items())
-        commands = [CompletionItem(name, help=summary) for name, summary in summaries if name.startswith(incomplete)]
+        commands = [CompletionItem(name, help=_BY_NAME[name][1]) for name in _BY_NAME if name.startswith(incomplete)]
         return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -106,13 +103,11 @@ class LazyGroup(click.Group):
 )
 @click.option("--trust", is_flag=True, help="Trust the project for this one invocation.")
 @click.version_option(__version__, prog_name="capgraph")
-@click.pass_context
-def capgraph(ctx: click.Context, root: str | None, trust: bool) -> None:
+def capgraph(root: str | None, trust: bool) -> None:
     """Which tools an agent may see, which calls may happen, and why.
 
     Exit status: 0 success or allow; 1 deny, findings or a failed tool; 2 bad usage or configuration; 3 would ask.
     """
-    ctx.obj = Project.chosen(root, trust=trust)
 
 
 def main() -> None:

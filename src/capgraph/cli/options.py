@@ -1,7 +1,9 @@
-"""A command's agent, role, mode and extra configuration. `decorators` declares the options that choose them."""
+"""A command's project, agent, role, mode and extra configuration. `parameters` declares the options for them."""
 
+import os
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
+from typing import Self
 
 from msgspec import Struct
 
@@ -10,8 +12,8 @@ from capgraph.agents.runtime import Runtime
 from capgraph.agents.setup import Setup
 from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
-from capgraph.cli.project import Project
 from capgraph.config.load import Config, Overrides, configure, load_config
+from capgraph.config.scopes import find_root
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import Diagnostic, Topic
 from capgraph.core.facts import Effects, Facts, Principal
@@ -25,8 +27,25 @@ _SURE_PREFIX = 20
 """How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
+class Project(Struct, frozen=True):
+    """The values of the global options."""
+
+    root: str
+    trust: bool
+    start: str | None = None
+    """Where relative paths start: the root, or the folder below it that the command was typed in."""
+
+    @classmethod
+    def chosen(cls, folder: str | None, *, trust: bool = False) -> Self:
+        """The project that `-C` names, or else the one around the current folder."""
+        return cls(os.path.realpath(folder or find_root(".")), trust, os.path.realpath(folder or "."))
+
+    def config(self, overrides: Overrides | None = None, *, sound: bool = True) -> Config:
+        return configure(self.root, overrides or Overrides(), trust=self.trust, sound=sound)
+
+
 class Options(Struct, frozen=True):
-    """The values of those options, and the way from them to a configuration, a runtime and an agent."""
+    """The values of the agent options, and the way from them to a configuration, a runtime and an agent."""
 
     project: Project
     agent: str | None = None
@@ -62,7 +81,7 @@ class Options(Struct, frozen=True):
         )
 
     def config(self, *, sound: bool = True) -> Config:
-        return configure(self.project.root, self.overrides, trust=self.project.trust, sound=sound)
+        return self.project.config(self.overrides, sound=sound)
 
     def as_written(self, config: Config) -> Config:
         """The configuration as if the project were trusted. Use it to inspect, never to run anything."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
@@ -97,12 +98,15 @@ def eprint(*notes: Diagnostic | str) -> None:
         print(level + sanitize(note), file=sys.stderr)
 
 
+def fail(*notes: str) -> NoReturn:
+    eprint(*notes)
+    sys.exit(FAILED)
+
+
 def print_json(value: object, *, indent: bool = True) -> None:
     try:
         encoded = msgspec.json.encode(value)
     except UnicodeEncodeError:  # an argument or a path whose bytes are not UTF-8
-        import json
-
         encoded = encodable(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))).encode()
     print_bytes(msgspec.json.format(encoded) if indent else encoded)
 
@@ -121,9 +125,9 @@ def diagnostic_json(found: Diagnostic) -> Json:
     return {"level": found.level, "source": location(found.source), "message": found.message, "remedy": found.remedy}
 
 
-def display(parts: Iterable[RenderableType], screen: Console | None = None) -> None:
+def display(parts: Iterable[RenderableType]) -> None:
     """Print to stdout, without the spaces that rich pads its lines with."""
-    screen = screen or console()
+    screen = console()
     with screen.capture() as captured:
         for part in parts:
             screen.print(part)

@@ -32,11 +32,11 @@ NAMES = (*HOSTS, *EDITORS)
 class Installer:
     """Call `install` or `uninstall` once, show `plan` to the user, and then `commit`."""
 
-    def __init__(self, place: Place) -> None:
-        self.plan = plan = EditPlan(place)
+    def __init__(self, root: str) -> None:
+        self.plan = plan = EditPlan(Place(root, os.path.realpath(os.path.expanduser("~"))))
         self._hosts = {name: host.settings(plan, name, host.title, host.events) for name, host in HOSTS.items()}
         self._hosts |= {name: settings(plan, name, title) for name, (title, settings) in EDITORS.items()}
-        self._record_path = private_folder(place.root, "install.json")
+        self._record_path = private_folder(root, "install.json")
         self._record: list[InstallStep] = []
         """The steps that will be in effect after `commit`."""
 

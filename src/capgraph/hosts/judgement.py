@@ -5,14 +5,14 @@ A host's own search knows nothing of our rules, and asking would stop nearly eve
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, partial, reduce
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
-from capgraph.agents.inspection import inspect
+from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
 from capgraph.config.mcp_files import GATEWAY
 from capgraph.config.spelling import Corrections
@@ -25,6 +25,7 @@ from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.paths import within
 from capgraph.core.ports import Context, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, stricter_mode
+from capgraph.core.settings import Model
 from capgraph.core.tables import ToolTraits
 from capgraph.core.tools import Catalogue, Json, Platform, ToolInfo
 from capgraph.executor.history import History
@@ -47,6 +48,7 @@ UNSANDBOXED = "# dangerouslyDisableSandbox"
 
 _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
 """A host that calls one of these shells has it, whatever the platform."""
+_ANY_MODEL = Model("anthropic", "")
 _LEFT_TO_HOSTS = ("WebSearch", "Skill")
 """Tools that several hosts have and we lack. One rule names them in all."""
 
@@ -102,7 +104,7 @@ def judge(
     if host.name == "claude":  # Claude Code runs the hooks in its own settings, so we need not ask in their place
         ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
         config = replace(config, hooks=tuple(ours))
-    view = _view(event, config, facts, calls, is_ours=bool(translate))
+    view = _view(event, config, facts, name, is_translated=bool(translate))
 
     def recalling(view: AgentView, call: PreparedCall) -> AgentView:
         return replace(view, context=history.recall(call, view.context)) if history else view
@@ -170,27 +172,21 @@ def _sandbox(host: Host, config: Config, context: AgentContext, conversation: st
     )
 
 
-def _view(
-    event: HostEvent, config: Config, facts: Facts, calls: Sequence[TranslatedCall], *, is_ours: bool
-) -> AgentView:
-    name = calls[0].tool
-    agent = _agent(event, config, name)
-    mode = event.mode or config.mode
+def _view(event: HostEvent, config: Config, facts: Facts, name: str, *, is_translated: bool) -> AgentView:
+    """The calling agent, with our tools. If none of those is the tool called, it has a stand-in of that name."""
+    agent, mode = _agent(event, config, name), event.mode or config.mode
     servers = [*(server.name for server in config.servers), *agent.shared_servers, *filter(None, [event.server])]
-    unknown = [_HostTool(tool_named(name, servers))]
+    stand_in = _HostTool(tool_named(name, servers))
     is_direct = name.startswith("mcp__") and not is_for_gateway(event)
-    if is_direct and all(rule.tool != name for rule in config.policy.allow):
-        config = replace(config, policy=Corrections(Catalogue((unknown[0].info,))).doubts(config.policy))
-
-    def seen_with(tools: Sequence[Tool]) -> AgentView:
-        own_mode = stricter_mode(mode, agent.mode or mode)
-        return inspect(config, agent, mode=own_mode, facts=facts, tools=tools, platform=_PLATFORMS.get(name))
-
-    view = seen_with(()) if is_ours else seen_with(unknown)
-    if view.resolve(name) is None and name not in FETCHES:
-        view = seen_with(unknown)
-    launch = replace(view.launch, never_asks="dontAsk" in (mode, agent.mode))
-    return replace(view, context=replace(view.context, launch=launch))
+    if is_direct and all(rule.tool != name for rule in config.policy.allow):  # a restriction may have misspelt it
+        config = replace(config, policy=Corrections(Catalogue((stand_in.info,))).doubts(config.policy))
+    setup = Setup.of(config, platform=_PLATFORMS.get(name))
+    context = setup.main(agent, stricter_mode(mode, agent.mode or mode), facts=facts, model=_ANY_MODEL)
+    context = replace(context, definition=agent, agent_types=None)  # the host has tools and agents that we do not know
+    if not (is_translated and (name in setup.tools or name in FETCHES)):
+        setup = replace(setup, tools={**setup.tools, stand_in.info.name: stand_in})
+    launch = replace(context.launch, never_asks="dontAsk" in (mode, agent.mode))
+    return AgentView(replace(context, launch=launch), setup.graph(context), setup.tools.get)
 
 
 def _agent(event: HostEvent, config: Config, name: str) -> AgentDefinition:

@@ -1,1 +1,1 @@
-"""One module for each command, with a click `command`. `cli.main` imports it only when it is asked for."""
+"""The click commands. Each is a function with the command's name, in the module that `main.COMMANDS` gives."""

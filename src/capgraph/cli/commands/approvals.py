@@ -11,10 +11,9 @@ import click
 from msgspec import json
 
 from capgraph.agents.approvals import Approvals
-from capgraph.cli.decorators import json_option
+from capgraph.cli.options import Project
 from capgraph.cli.output import one_line, print_json
-from capgraph.cli.project import Project, pass_project
-from capgraph.config.load import Overrides, configure
+from capgraph.cli.parameters import json_option, pass_project
 from capgraph.core.calls import PendingApproval
 from capgraph.store.store import Store
 
@@ -28,7 +27,7 @@ _message_option = click.option("-m", "--message", metavar="TEXT", help="Passed o
 @click.option("--principal", metavar="NAME", help="List only this principal's.")
 @json_option
 @pass_project
-def command(project: Project, principal: str | None, as_json: bool) -> None:
+def approvals(project: Project, principal: str | None, as_json: bool) -> None:
     """List the calls that wait for approval, from paused runs, the gateway and hooks."""
     if click.get_current_context().invoked_subcommand:
         return
@@ -41,7 +40,7 @@ def command(project: Project, principal: str | None, as_json: bool) -> None:
         print("No call waits for approval.")
 
 
-@command.command()
+@approvals.command()
 @click.argument("id")
 @click.option("--remember", is_flag=True, help="Also save the narrowest rules that allow such calls.")
 @_by_option
@@ -54,7 +53,7 @@ def allow(project: Project, id: str, remember: bool, by: str | None, message: st
     print(f"Allowed once: {_call(answered)}")
 
 
-@command.command()
+@approvals.command()
 @click.argument("id")
 @_by_option
 @_message_option
@@ -65,7 +64,7 @@ def deny(project: Project, id: str, by: str | None, message: str | None) -> None
     print(f"Denied: {_call(answered)}")
 
 
-@command.command()
+@approvals.command()
 @click.argument("principal")
 @pass_project
 def forget(project: Project, principal: str) -> None:
@@ -75,7 +74,7 @@ def forget(project: Project, principal: str) -> None:
 
 
 def _using(project: Project, operation: Callable[[Approvals], Coroutine[None, None, T]]) -> T:
-    config = configure(project.root, Overrides(), trust=project.trust)
+    config = project.config()
     with closing(Store(config.workspace.root, config.store_url, config.store.prefix)) as store:
         return asyncio.run(operation(Approvals(store)))
 

@@ -6,10 +6,10 @@ import sys
 import click
 
 from capgraph.agents import calls
-from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.inputs import tool_input
 from capgraph.cli.options import Options, servers_of
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json, sanitize
+from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.running import run_async
 from capgraph.core.calls import Outcome, Refused
 from capgraph.core.events import CallProgress, Event
@@ -23,7 +23,7 @@ from capgraph.core.tools import Json
 @click.argument("input", default="")
 @json_option
 @with_agent_options
-def command(options: Options, tool: str, input: str, as_json: bool) -> None:
+def call(options: Options, tool: str, input: str, as_json: bool) -> None:
     """Authorise one call and run it. INPUT is a JSON object, or plain text for the tool's main field.
 
     Exits 1 if it is refused or fails, and 3 if it needs an approval that nobody is there to give.

@@ -11,19 +11,22 @@ from typing import Literal
 
 import click
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from capgraph.agents.inspection import inspect
-from capgraph.cli.decorators import json_option, with_agent_options
+from capgraph.agents.servers import Servers
+from capgraph.agents.setup import Setup
+from capgraph.cli.inspection import showing_progress
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
+from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.running import run_async
-from capgraph.config.files import Place
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
+from capgraph.core.tools import ServerStatus
 from capgraph.executor.prepare import check
 from capgraph.hosts.install import Installer
 from capgraph.providers.environment import key_variable, with_environment
@@ -46,7 +49,7 @@ class Finding(Struct, frozen=True):
 @click.command()
 @json_option
 @with_agent_options
-def command(options: Options, as_json: bool) -> None:
+def doctor(options: Options, as_json: bool) -> None:
     """Read the configuration, start each server, check each host's wiring, and try to break the sandbox.
 
     Exits 1 if something that the configuration asks for does not work.
@@ -66,39 +69,39 @@ def command(options: Options, as_json: bool) -> None:
 def _configuration(config: Config) -> Iterator[Finding]:
     policy = config.policy
     rules = f"{len(policy.allow)} allow, {len(policy.ask)} ask and {len(policy.deny)} deny rules"
-    yield Finding(
-        "config", "ok", f"{rules}, {counted(len(config.agents), 'agent')}, {counted(len(config.hooks), 'hook')}"
-    )
+    agents, hooks = counted(len(config.agents), "agent"), counted(len(config.hooks), "hook")
+    yield Finding("config", "ok", f"{rules}, {agents}, {hooks}")
     for found in config.diagnostics:
         where = f"{found.source}: " if found.source else ""
         yield Finding("config", found.level, where + found.message, found.remedy)
 
 
 async def _servers(options: Options, config: Config) -> list[Finding]:
-    async with options.opened(options.runtime(config), quiet=True) as actor:
-        pool, graph = actor.runtime.pool, actor.graph
+    setup = options.setup(config)
+    chosen = setup.definition(options.agent)
+    async with Servers(setup, offline=options.offline) as servers:
+        with showing_progress(servers):
+            setup = await servers.listed([chosen])
+        graph = setup.graph(options.context(setup))
         offered = Counter(node.tool.server for node in graph.nodes if node.tool)
-        findings = []
-        for server in graph.servers:
-            if server.state == "connected":
-                state = "recorded" if server.recorded else "connected"
-                findings.append(
-                    Finding("servers", "ok", f"{server.name}: {state}, {counted(offered[server.name], 'tool')}")
-                )
-                continue
-            said = pool.output(server.name).splitlines()[-_STDERR_LINES:] if pool else []
-            more = [line for line in said if line not in (server.detail or "")]
-            message = "\n".join([f"{server.name}: {server.state}: {server.detail}", *more])
-            findings.append(
-                Finding("servers", "error" if server.state == "failed" else "warning", message, server.remedy)
-            )
-        noticed = (found for found in actor.diagnostics if found not in config.diagnostics)
-        return findings + [Finding("servers", found.level, found.message, found.remedy) for found in noticed]
+        findings = [_server(each, offered[each.name], servers.pool.output(each.name)) for each in graph.servers]
+    noticed = (found for found in setup.diagnostics if found not in config.diagnostics)
+    return findings + [Finding("servers", found.level, found.message, found.remedy) for found in noticed]
+
+
+def _server(server: ServerStatus, tools: int, stderr: str) -> Finding:
+    if server.state == "connected":
+        state = "recorded" if server.recorded else "connected"
+        return Finding("servers", "ok", f"{server.name}: {state}, {counted(tools, 'tool')}")
+    more = [line for line in stderr.splitlines()[-_STDERR_LINES:] if line not in (server.detail or "")]
+    message = "\n".join([f"{server.name}: {server.state}: {server.detail}", *more])
+    return Finding("servers", "error" if server.state == "failed" else "warning", message, server.remedy)
 
 
 def _committed_secrets(config: Config) -> Iterator[Finding]:
     """A deny cannot take a file out of git's history, where any program that reads `.git` finds it."""
-    root, view = config.workspace.root, inspect(config)
+    root, setup = config.workspace.root, Setup.of(replace(config, sandbox=replace(config.sandbox, enabled=False)))
+    view = setup.view(setup.main())
     names = config.workspace.files.git_names(root, _EVERY_COMMIT) if config.policy.deny else ()
     for name in dict.fromkeys((*names, *config.workspace.files.git_names(root, ("ls-files",)))):
         decision = check(view, "Read", os.path.join(root, name))
@@ -108,13 +111,12 @@ def _committed_secrets(config: Config) -> Iterator[Finding]:
 
 
 def _hosts(config: Config) -> Iterator[Finding]:
-    installer = Installer(Place(config.workspace.root, config.workspace.home))
-    for wiring, faults in installer.check(config):
+    for host, faults in Installer(config.workspace.root).check(config):
         if all(fault.level == "note" for fault in faults):
-            yield Finding("hosts", "ok", f"{wiring.title}: wired")
+            yield Finding("hosts", "ok", f"{host.title}: wired")
         for fault in faults:
             where = f" ({fault.source})" if fault.source else ""
-            yield Finding("hosts", fault.level, f"{wiring.title}: {fault.message}{where}", fault.remedy)
+            yield Finding("hosts", fault.level, f"{host.title}: {fault.message}{where}", fault.remedy)
 
 
 def _sandbox(config: Config) -> Iterator[Finding]:
@@ -164,10 +166,7 @@ def _page(findings: list[Finding]) -> Iterator[RenderableType]:
         table.add_column(overflow="fold")
         for finding in group:
             mark, colour = _MARKS[finding.level]
-            text = Text(sanitize(finding.message))
-            table.add_row(
-                Text(f"  {mark}", colour),
-                text.append(f"\n→ {sanitize(finding.remedy)}", "dim") if finding.remedy else text,
-            )
+            remedy = f"\n→ {sanitize(finding.remedy)}" if finding.remedy else ""
+            table.add_row(Text(f"  {mark}", colour), Text.assemble(sanitize(finding.message), (remedy, "dim")))
         yield Text(area, "bold")
         yield table

@@ -13,9 +13,10 @@ from typing import NoReturn
 import click
 from msgspec.structs import replace
 
+from capgraph.cli.options import Project
 from capgraph.cli.output import eprint
-from capgraph.cli.project import Project, pass_project
-from capgraph.config.load import Config, Overrides, configure
+from capgraph.cli.parameters import allow_option, deny_option, pass_project, settings_option
+from capgraph.config.load import Config, Overrides
 from capgraph.config.trust import remember
 from capgraph.core.actions import Action, Connects, Opening, Sandboxed
 from capgraph.core.agents import AGENT_VARIABLE, MAIN
@@ -52,11 +53,11 @@ def _opening(ctx: click.Context, parameter: click.Parameter, values: Sequence[st
 @click.option("--open", "opens", multiple=True, callback=_opening, metavar="read|write:PATH", help="Approve a path.")
 @click.option("--read-only", is_flag=True, help="Write nothing but /tmp, and use no network.")
 @click.option("--agent", metavar="NAME", help="Add this agent's own limits.")
-@click.option("--allow", metavar="RULE", multiple=True, help="One more allow rule.")
-@click.option("--deny", metavar="RULE", multiple=True, help="One more deny rule.")
-@click.option("--settings", type=click.Path(), multiple=True, help="One more settings file.")
+@allow_option
+@deny_option
+@settings_option
 @pass_project
-def command(
+def exec(
     project: Project,
     argv: tuple[str, ...],
     shell: str | None,
@@ -67,7 +68,7 @@ def command(
     agent: str | None,
     allow: tuple[str, ...],
     deny: tuple[str, ...],
-    settings: tuple[str, ...],
+    settings_files: tuple[str, ...],
 ) -> None:
     """Run a command in the project's sandbox, whether or not that is turned on. No rule on commands is applied.
 
@@ -76,8 +77,7 @@ def command(
     if bool(argv) == (shell is not None):
         raise click.UsageError("Give a command: capgraph exec -- make test")
     try:
-        overrides = Overrides(allow=allow, deny=deny, settings_files=settings)
-        config = configure(project.root, overrides, trust=project.trust)
+        config = project.config(Overrides(allow=allow, deny=deny, settings_files=settings_files))
         eprint(*(found for found in config.diagnostics if found.about == Topic("trust") and sys.stderr.isatty()))
         config = replace(config, sandbox=replace(config.sandbox, publish_ports=config.sandbox.publish_ports + publish))
         sandbox = _sandbox(config, session, agent, read_only=read_only)

@@ -1,28 +1,29 @@
-"""`capgraph log`."""
+"""`log` reads the audit log, and `prune` deletes its old lines along with old conversations."""
 
 import re
 import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from datetime import datetime
 from functools import cache
 from typing import get_args
 
 import click
 from msgspec import json
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from capgraph.agents.actor import actor_for
-from capgraph.cli.decorators import json_option
-from capgraph.cli.options import Options
+from capgraph.agents.setup import Setup
+from capgraph.cli.options import Project
 from capgraph.cli.output import one_line, print_json
-from capgraph.cli.project import Project, pass_project
+from capgraph.cli.parameters import json_option, pass_project
 from capgraph.core.text import counted, elided, some
 from capgraph.core.tools import Json
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.prepare import AgentView
-from capgraph.review import log
+from capgraph.review.log import Selection, Suggestion, Summary, deciding, decisions, subject, suggest, summarise
+from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 
 _SHOWN = 30
@@ -49,42 +50,43 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> float | 
 @click.option("--outcome", type=click.Choice(get_args(AuditOutcome)), help="What became of the call.")
 @click.option("--conversation", metavar="GLOB", help="The conversation's id.")
 @click.option("-n", "--last", type=click.IntRange(0), help=f"Show this many. Default: {_SHOWN}, or all as JSON.")
-@click.option("--suggest", is_flag=True, help="Propose rules that would remove the commonest prompts. Writes nothing.")
+@click.option(
+    "--suggest", "suggests", is_flag=True, help="Propose rules that would remove the commonest prompts. Writes nothing."
+)
 @json_option
 @pass_project
-def command(
-    project: Project, /, since: float | None, last: int | None, suggest: bool, as_json: bool, **globs: str
+def log(
+    project: Project, /, since: float | None, last: int | None, suggests: bool, as_json: bool, **globs: str
 ) -> None:
     """Show what the hook, the gateway and runs decided in this project, with a summary."""
     audit = AuditLog(project_folder(project.root, "audit.jsonl"))
-    lines = list(filter(log.Selection(since, **globs).matches, audit.entries()))
-    if suggest:
-        found = _suggestions(Options(project), lines)[: _SHOWN if last is None else last]
+    lines = list(filter(Selection(since, **globs).matches, audit.entries()))
+    if suggests:
+        found = _suggestions(Setup.of(project.config()), lines)[: _SHOWN if last is None else last]
         return print_json({"suggestions": found}) if as_json else print("\n".join(_suggestion_text(found)))
     if as_json:
-        return print_json({"entries": _tail(lines, last), "summary": log.summarise(lines)})
+        return print_json({"entries": _tail(lines, last), "summary": summarise(lines)})
     if not lines:
         return print(f"No such call is in {one_line(audit.path)}.")
-    rows = _rows(_tail(log.decisions(lines), _SHOWN if last is None else last))
-    return print("\n".join([*rows, "", *_summary_text(log.summarise(lines))]).lstrip("\n"))
+    rows = _rows(_tail(decisions(lines), _SHOWN if last is None else last))
+    return print("\n".join([*rows, "", *_summary_text(summarise(lines))]).lstrip("\n"))
 
 
 def _tail(lines: Sequence[Json], count: int | None) -> Sequence[Json]:
     return lines if count is None else lines[max(0, len(lines) - count) :]
 
 
-def _suggestions(options: Options, lines: Sequence[Json]) -> list[log.Suggestion]:
-    runtime = options.runtime(replace(options.config(), servers=()))
-
+def _suggestions(setup: Setup, lines: Sequence[Json]) -> list[Suggestion]:
     @cache
     def view_of(agent: str) -> AgentView:
-        return actor_for(runtime, agent if agent in runtime.definitions else None, "main", "default").view
+        return setup.view(setup.agent(agent if agent in setup.definitions else None, "main", "default"))
 
-    return log.suggest(lines, view_of)
+    with closing(setup.sandboxes):
+        return suggest(lines, view_of)
 
 
 def _rows(lines: Sequence[Json]) -> Iterator[str]:
-    """A line for each decision. One that was no plain allow has its reason below."""
+    """A line for each decision, with the reason below unless the rules simply allowed the call."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     cells = [
         [
@@ -98,9 +100,9 @@ def _rows(lines: Sequence[Json]) -> Iterator[str]:
     widths = [min(32, max(map(len, column))) for column in zip(*cells, strict=True)]
     for line, row in zip(lines, cells, strict=True):
         start = "  ".join(map(str.ljust, row, widths))
-        yield elided(f"{start}  {one_line(log.subject(line))}".rstrip(), width)
+        yield elided(f"{start}  {one_line(subject(line))}".rstrip(), width)
         if line["outcome"] != "allowed" or "approved_by" in line:
-            whys = dict.fromkeys(reason["why"] for reason in log.deciding(line) if _is_telling(reason, line))
+            whys = dict.fromkeys(reason["why"] for reason in deciding(line) if _is_telling(reason, line))
             notes = [*whys, line.get("detail"), line.get("approval") and f"approval {line['approval']}"]
             if why := "; ".join(filter(None, notes)):
                 yield elided(" " * 16 + one_line(why), width)
@@ -114,7 +116,7 @@ def _agent(line: Json) -> str | None:
     return None if line["agent"] == "main" else str(line["agent"])
 
 
-def _summary_text(summary: log.Summary) -> Iterator[str]:
+def _summary_text(summary: Summary) -> Iterator[str]:
     for name, counts in asdict(summary).items():
         text = some([f"{key} {n}" for key, n in counts.items()], 8) if isinstance(counts, dict) else str(counts)
         if text:
@@ -123,7 +125,7 @@ def _summary_text(summary: log.Summary) -> Iterator[str]:
         yield "`capgraph log --suggest` proposes rules for the prompts."
 
 
-def _suggestion_text(found: Sequence[log.Suggestion]) -> Iterator[str]:
+def _suggestion_text(found: Sequence[Suggestion]) -> Iterator[str]:
     if not found:
         yield "No allow rule would remove a prompt in the log. Ask rules always ask, and refused calls are left out."
         return
@@ -132,3 +134,22 @@ def _suggestion_text(found: Sequence[log.Suggestion]) -> Iterator[str]:
         rules = " ".join(f"{one_line(json.encode(rule).decode())}," for rule in each.rules)
         example = elided(one_line(each.example), 60)
         yield f"{rules}  # {counted(each.prompts, 'prompt')}, {each.approved} approved: {example}"
+
+
+@click.command()
+@click.option("--older-than", "days", metavar="DAYS", type=click.IntRange(min=0), required=True, help="What goes.")
+@pass_project
+def prune(project: Project, days: int) -> None:
+    """Delete old conversations, of every principal, and old lines of the audit log and the network log.
+
+    A conversation that is open, or that waits for an approval, stays.
+    """
+    config, before = project.config(), time.time() - days * 86_400
+    root = config.workspace.root
+    with closing(Store(root, config.store_url, config.store.prefix)) as store:
+        conversations = store.prune(before)
+    lines = 0
+    for name in ("audit.jsonl", "network.jsonl"):
+        with closing(AuditLog(project_folder(root, name))) as audit:
+            lines += audit.prune(before)
+    print(f"Deleted {counted(len(conversations), 'conversation')} and {counted(lines, 'line')} of the logs.")

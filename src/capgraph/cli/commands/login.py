@@ -4,22 +4,23 @@ import webbrowser
 
 import click
 
+from capgraph.cli.options import Project
 from capgraph.cli.output import eprint, sanitize
-from capgraph.cli.project import Project, pass_project
+from capgraph.cli.parameters import mcp_config_option, pass_project
 from capgraph.cli.running import run_async
-from capgraph.config.load import Overrides, configure
+from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.mcp.oauth import login
+from capgraph.mcp import oauth
 
 
 @click.command()
 @click.argument("server")
 @click.option("--no-browser", is_flag=True, help="Only print the address to open.")
-@click.option("--mcp-config", "mcp_files", type=click.Path(), multiple=True, help="One more file of MCP servers.")
+@mcp_config_option
 @pass_project
-def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[str, ...]) -> None:
+def login(project: Project, server: str, no_browser: bool, mcp_files: tuple[str, ...]) -> None:
     """Sign in to a remote MCP server with OAuth. The tokens are kept private to you, and are refreshed."""
-    config = configure(project.root, Overrides(mcp_files=mcp_files), trust=project.trust)
+    config = project.config(Overrides(mcp_files=mcp_files))
     inline = (own for agent in config.agents.values() for own in agent.inline_servers)
     known = {each.name: each for each in (*inline, *config.servers)}
     if server not in known:
@@ -32,5 +33,5 @@ def command(project: Project, server: str, no_browser: bool, mcp_files: tuple[st
         if not no_browser:
             webbrowser.open(url)
 
-    run_async(login(known[server], open_url=open_url))
+    run_async(oauth.login(known[server], open_url=open_url))
     print(f"Signed in to {sanitize(server)}.")

@@ -13,10 +13,10 @@ from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import OnAsk
 from capgraph.agents.runtime import Runtime
-from capgraph.cli.decorators import with_agent_options
-from capgraph.cli.headless import OUTPUT_FORMATS, work
 from capgraph.cli.options import Options
 from capgraph.cli.output import can_draw, eprint
+from capgraph.cli.parameters import with_agent_options
+from capgraph.cli.render.headless import OUTPUT_FORMATS, work
 from capgraph.cli.render.narration import usage_summary
 from capgraph.cli.running import connect, run_async
 from capgraph.wire.models import FORMATS
@@ -50,7 +50,7 @@ class Start(Struct, frozen=True):
 @click.option("--on-ask", type=click.Choice(("refuse", "pause")), help="For a headless run. Default: refuse.")
 @click.option("--output-format", type=click.Choice(tuple(OUTPUT_FORMATS)), default="text", help="For a headless run.")
 @with_agent_options
-def command(
+def run(
     options: Options,
     prompt: str | None,
     provider: str | None,

@@ -10,10 +10,11 @@ import click
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from capgraph.cli.decorators import json_option, with_agent_options
 from capgraph.cli.inputs import read_lines
+from capgraph.cli.inspection import inspect
 from capgraph.cli.options import Options
 from capgraph.cli.output import console, eprint, one_line, print_json
+from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
 from capgraph.core.graph import ToolGraph
@@ -25,6 +26,7 @@ from capgraph.tools.builtins import DEFAULT_RESULTS, ToolSearch
 
 _MAX_TOOLS = 50_000
 _SUMMARY = 72
+_QUERY_EXAMPLE = '{"query": "send a message"}'
 _TOOL_EXAMPLE = '{"server": "git", "name": "git_log", "description": "...", "inputSchema": {}}'
 
 
@@ -47,7 +49,7 @@ class CatalogRow(Struct, frozen=True):
 @click.option("--semantic", is_flag=True, help="Rank by meaning too, and wait until that index is built.")
 @json_option
 @with_agent_options
-def command(
+def search(
     options: Options,
     words: tuple[str, ...],
     limit: int,
@@ -64,14 +66,14 @@ def command(
         raise click.UsageError("Give either QUERY or --batch FILE.")
     if catalog == batch == "-":
         raise click.UsageError("Only one of --catalog and --batch can read stdin.")
-    questions = read_lines(batch, BatchQuery, '{"query": "send a message"}') if batch is not None else None
+    questions = [BatchQuery(" ".join(words))] if batch is None else read_lines(batch, BatchQuery, _QUERY_EXAMPLE)
+    graph, settings = _searched(options, catalog)
 
     async def answer() -> None:
-        graph, settings = await _searched(options, catalog)
-        async with aclosing(ToolSearch(replace(settings, semantic=semantic or settings.semantic))) as search:
-            await _wait_for(search, graph, required=semantic)
-            for question in questions if questions is not None else [BatchQuery(" ".join(words))]:
-                found = await search.find(graph, question.query, limit)
+        async with aclosing(ToolSearch(replace(settings, semantic=semantic or settings.semantic))) as searcher:
+            await _wait_for(searcher, graph, required=semantic)
+            for question in questions:
+                found = await searcher.find(graph, question.query, limit)
                 if as_json or batch:
                     print_json({"results": [_result(tool) for tool in found]}, indent=not batch)
                 else:
@@ -80,15 +82,15 @@ def command(
     run_async(answer())
 
 
-async def _searched(options: Options, catalog: str | None) -> tuple[ToolGraph, SearchSettings]:
+def _searched(options: Options, catalog: str | None) -> tuple[ToolGraph, SearchSettings]:
     if catalog is not None:
         if options != Options(options.project):
             eprint(Diagnostic("note", "--catalog is searched whole: no agent, rule or mode applies to it"))
         return ToolGraph(deferrable=_read_catalog(catalog)), options.config(sound=False).search
-    async with options.opened() as actor:
-        if not actor.graph.deferrable:
-            eprint(Diagnostic("note", "this agent has no deferred tools to find", remedy="`capgraph show` says why"))
-        return actor.graph, actor.runtime.environment.search
+    setup, view = inspect(options)
+    if not view.graph.deferrable:
+        eprint(Diagnostic("note", "this agent has no deferred tools to find", remedy="`capgraph show` says why"))
+    return view.graph, setup.config.search
 
 
 def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
@@ -101,9 +103,8 @@ def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
     servers: dict[str, dict[str, CatalogRow]] = defaultdict(dict)
     for row in rows:
         if servers[row.server or ""].setdefault(row.name, row) != row:
-            eprint(
-                Diagnostic("warning", f"{file} defines {row.name} twice for one server; the first definition counts")
-            )
+            message = f"{file} defines {row.name} twice for one server; the first definition counts"
+            eprint(Diagnostic("warning", message))
 
     configs = [ServerConfig(name=server, prefix=bool(server)) for server in servers]
     names = WireNames(configs, taken=())
@@ -116,12 +117,12 @@ def _read_catalog(file: str) -> tuple[ToolInfo, ...]:
     return tuple(tools)
 
 
-async def _wait_for(search: ToolSearch, graph: ToolGraph, *, required: bool) -> None:
+async def _wait_for(searcher: ToolSearch, graph: ToolGraph, *, required: bool) -> None:
     """Wait for the semantic index. Unless it is `required`, a failure falls back to lexical search, as for an agent."""
     status = f"indexing {len(graph.deferrable):,} tools"
     try:
         with console(stderr=True).status(status) if sys.stderr.isatty() else nullcontext():
-            await search.ready(graph)
+            await searcher.ready(graph)
     except CapgraphError as error:
         if required or isinstance(error, MissingExtra):
             raise

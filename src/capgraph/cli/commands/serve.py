@@ -6,9 +6,9 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
-from capgraph.cli.decorators import with_agent_options
 from capgraph.cli.options import Options
 from capgraph.cli.output import eprint
+from capgraph.cli.parameters import with_agent_options
 from capgraph.cli.running import run_async
 from capgraph.config.load import Config
 from capgraph.core.settings import SearchSettings
@@ -24,7 +24,7 @@ from capgraph.mcp.stdio import started_us
 @click.option("--dispatch", is_flag=True, help="Keep the tool list fixed: call found tools only through CallTool.")
 @click.option("--otel", is_flag=True, help="Export calls and decisions as OpenTelemetry spans.")
 @with_agent_options
-def command(options: Options, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
+def serve(options: Options, http: str | None, builtins: bool, dispatch: bool, otel: bool) -> None:
     """Be one MCP server in front of all the configured ones, showing one agent's tools and authorising each call.
 
     The agent is always a main thread. Edits to the configuration apply without a restart.

@@ -5,8 +5,9 @@ from contextlib import closing
 
 import click
 
-from capgraph.cli.output import FAILED, eprint, print_json
-from capgraph.cli.project import Project, pass_project
+from capgraph.cli.options import Project
+from capgraph.cli.output import eprint, fail, print_json
+from capgraph.cli.parameters import pass_project, yes_option
 from capgraph.cli.render import undo_text
 from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.restore import UndoPlan, perform
@@ -20,9 +21,9 @@ from capgraph.undo.restore import UndoPlan, perform
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option("--keep-edits", "edits", flag_value="keep", help="Leave the files that were edited since.")
 @click.option("--force", "edits", flag_value="discard", help="Undo those too. --redo brings the edits back.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first. Nor does it ask without a terminal.")
+@yes_option
 @pass_project
-def command(
+def undo(
     project: Project,
     number: int | None,
     only_list: bool,
@@ -44,18 +45,15 @@ def command(
             return _list(checkpoints, as_json)
         chosen = undo_text.choose(checkpoints, number, redo=redo)
         if not (chosen and chosen.changes):
-            eprint(undo_text.nothing_to("redo" if redo else "undo", checkpoints))
-            sys.exit(FAILED)
+            fail(undo_text.nothing_to("redo" if redo else "undo", checkpoints))
         chosen = chosen.keeping_edits() if edits == "keep" else chosen
         print(f"{undo_text.headline(chosen)}:", *undo_text.plan_lines(chosen), sep="\n", flush=True)
         if dry_run:
             return None
         if not (agreed := _agreed(chosen, asks=sys.stdin.isatty() and not yes, forced=edits == "discard")):
-            eprint("Nothing was changed.")
-            sys.exit(FAILED)
+            fail("Nothing was changed.")
         if failures := perform(checkpoints, agreed):
-            eprint(*failures)
-            sys.exit(FAILED)
+            fail(*failures)
     print("Done." if chosen.turn.is_undo else "Done. `capgraph undo --redo` takes it back.")
     return None
 

@@ -1,10 +1,30 @@
 """A graph in the JSON that scripts rely on."""
 
-from capgraph.assembly.resources import ItemNode
-from capgraph.cli.output import location
+from capgraph.agents.setup import Setup
+from capgraph.assembly.resources import ItemNode, item_nodes
+from capgraph.cli.output import diagnostic_json, location
 from capgraph.core.graph import Step, ToolNode
 from capgraph.core.tools import Json, ServerStatus
-from capgraph.review.report.matrix import Column, Matrix, cell_state
+from capgraph.executor.prepare import AgentView
+from capgraph.review.report.matrix import Column, Matrix, cell_state, flow_of
+
+
+def agent_json(setup: Setup, view: AgentView) -> Json:
+    graph, context = view.graph, view.context
+    flow, items = flow_of(graph), [*item_nodes(graph, context)]
+    return {
+        "viewpoint": {"agent": context.definition.name, "role": context.role, "mode": context.mode},
+        "tools": [node_json(node) for node in graph.nodes],
+        "estimated_tokens": {"loaded": flow.loaded.tokens, "deferred": flow.deferred.tokens, "saved": flow.saved},
+        "resources": [item_json(item) for item in items if item.kind != "prompt"],
+        "prompts": [item_json(item) for item in items if item.kind == "prompt"],
+        "servers": [_server_json(server) for server in graph.servers],
+        "agents": [
+            {"name": name, "available": why is None, "reason": why, "source": location(setup.definitions[name].source)}
+            for name, why in setup.availability.items()
+        ],
+        "diagnostics": [diagnostic_json(found) for found in setup.diagnostics],
+    }
 
 
 def node_json(node: ToolNode) -> Json:
@@ -41,7 +61,7 @@ def _step_json(step: Step) -> Json:
     }
 
 
-def server_json(server: ServerStatus) -> Json:
+def _server_json(server: ServerStatus) -> Json:
     return {
         "name": server.name,
         "status": server.state,
@@ -66,7 +86,7 @@ def matrix_json(matrix: Matrix) -> Json:
             for group in matrix.groups
             for row in group.rows
         ],
-        "servers": [server_json(group.server) | {"owner": group.owner} for group in matrix.groups if group.server],
+        "servers": [_server_json(group.server) | {"owner": group.owner} for group in matrix.groups if group.server],
     }
 
 

@@ -10,12 +10,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from capgraph.agents.actor import Actor
 from capgraph.assembly.resources import ItemNode, item_nodes
 from capgraph.cli.output import one_line, sanitize
 from capgraph.core.graph import STAGES, State, Step, ToolGraph, ToolNode
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
+from capgraph.executor.prepare import AgentView
 from capgraph.wire.announcements import tokens_saved
 
 MARKS: Mapping[State, tuple[str, str]] = {
@@ -33,37 +33,39 @@ _ITEM_MARKS = {"allow": MARKS["loaded"], "ask": ("?", "yellow"), "deny": MARKS["
 _INDENT = 4
 
 
-def tokens(nodes: Iterable[ToolNode]) -> int:
+def _tokens(nodes: Iterable[ToolNode]) -> int:
     return sum(node.tool.spec.tokens for node in nodes if node.tool)
 
 
-def agent_page(actor: Actor, width: int, *, unfolded: bool = False) -> Iterator[RenderableType]:
-    graph, launch = actor.graph, actor.launch
+def agent_page(
+    view: AgentView, availability: Mapping[str, str | None], width: int, *, unfolded: bool = False
+) -> Iterator[RenderableType]:
+    graph, context, launch = view.graph, view.context, view.launch
     fold = not unfolded and len(graph.nodes) > FOLD_ABOVE
     facts = [
         "main thread" if launch.role == "main" else f"as {launch.role}",
         f"{launch.mode} mode",
         "read-only" if launch.read_only else None,
-        actor.runtime.environment.platform,
-        actor.model.id,
+        context.environment.platform,
+        context.model.id,
     ]
-    yield Text.assemble((one_line(actor.definition.name), "bold"), "  ", one_line(" · ".join(filter(None, facts))))
-    yield from tool_sections(graph, width, fold=fold)
-    yield from item_section([*item_nodes(graph, actor.context)], fold=not unfolded)
-    yield from server_section(graph, fold=fold)
-    yield from agent_section(actor.availability)
+    yield Text.assemble((one_line(context.definition.name), "bold"), "  ", one_line(" · ".join(filter(None, facts))))
+    yield from _tool_sections(graph, width, fold=fold)
+    yield from _item_section([*item_nodes(graph, context)], fold=not unfolded)
+    yield from _server_section(graph, fold=fold)
+    yield from _agent_section(availability)
     more = "; --all names every tool" if fold else ""
     yield Text(f"\nToken counts are estimates. `explain TOOL` says more{more}.", "dim")
 
 
-def tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[RenderableType]:
+def _tool_sections(graph: ToolGraph, width: int, *, fold: bool) -> Iterator[RenderableType]:
     for state, (mark, colour) in MARKS.items():
         nodes = [node for node in graph.nodes if node.state == state]
         if not nodes:
             continue
         if state == "removed":  # what the agent's author chose comes first, and what the platform rules out last
             nodes.sort(key=lambda node: -STAGES.index(node.trail[-1].stage))
-        cost = {"loaded": f", ~{tokens(nodes):,} tokens in every request", "deferred": _saving(graph)}.get(state, "")
+        cost = {"loaded": f", ~{_tokens(nodes):,} tokens in every request", "deferred": _saving(graph)}.get(state, "")
         yield Text.assemble("\n", (f"{mark} {state}", f"bold {colour}"), f"  {counted(len(nodes), 'tool')}{cost}")
         groups: dict[tuple[str, str], list[ToolNode]] = defaultdict(list)
         for node in nodes:
@@ -97,7 +99,7 @@ def _named(nodes: Sequence[ToolNode], width: int) -> Iterator[Text]:
     """Names with their token costs, in as many columns as fit."""
     if not nodes:
         return
-    cells = [(one_line(node.tool.readable_name if node.tool else node.name), str(tokens([node]))) for node in nodes]
+    cells = [(one_line(node.tool.readable_name if node.tool else node.name), str(_tokens([node]))) for node in nodes]
     cell = max(cell_len(name) + 1 + len(cost) for name, cost in cells) + 3
     columns = max(1, (width - _INDENT + 3) // cell)
     for start in range(0, len(cells), columns):
@@ -117,7 +119,7 @@ def _folded(nodes: Sequence[ToolNode], width: int) -> Iterator[RenderableType]:
     folded = {server: group for server, group in by_server.items() if many or len(group) > _NAMED_WHEN_FOLDED}
     yield from _named([node for server, group in by_server.items() if server not in folded for node in group], width)
 
-    costliest = sorted(folded.items(), key=lambda item: -tokens(item[1]))
+    costliest = sorted(folded.items(), key=lambda item: -_tokens(item[1]))
     rows = [(server, group, ", ".join(map(_short_name, group[:12]))) for server, group in costliest[:_FOLDED_ROWS]]
     if rest := costliest[_FOLDED_ROWS:]:
         rows.append((f"{len(rest):,} more servers", [node for _, group in rest for node in group], ""))
@@ -125,7 +127,7 @@ def _folded(nodes: Sequence[ToolNode], width: int) -> Iterator[RenderableType]:
     for server, group, sample in rows:
         line = Text(" " * _INDENT + one_line(server))
         line.truncate(_INDENT + for_names, overflow="ellipsis", pad=True)
-        line.append(f" {counted(len(group), 'tool'):>11}").append(f" {tokens(group):>7,}  {one_line(sample)}", "dim")
+        line.append(f" {counted(len(group), 'tool'):>11}").append(f" {_tokens(group):>7,}  {one_line(sample)}", "dim")
         line.truncate(width, overflow="ellipsis")
         yield line
 
@@ -134,7 +136,7 @@ def _short_name(node: ToolNode) -> str:
     return (node.tool and node.tool.raw_name) or node.name
 
 
-def item_section(items: Sequence[ItemNode], *, fold: bool) -> Iterator[RenderableType]:
+def _item_section(items: Sequence[ItemNode], *, fold: bool) -> Iterator[RenderableType]:
     if items:
         yield Text.assemble(("\nresources and prompts", "bold"), "  passed on by `capgraph serve`")
     for verdict, (mark, colour) in _ITEM_MARKS.items():
@@ -155,7 +157,7 @@ def item_explanation(item: ItemNode) -> Iterator[RenderableType]:
     yield from _trail(item.node)
 
 
-def server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
+def _server_section(graph: ToolGraph, *, fold: bool) -> Iterator[RenderableType]:
     if not graph.servers:
         return
     offered = Counter(node.tool.server for node in graph.nodes if node.tool)
@@ -184,7 +186,7 @@ def _server_detail(server: ServerStatus, tools: int) -> Text:
     return Text("; ".join(filter(None, parts)))
 
 
-def agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableType]:
+def _agent_section(unavailable: Mapping[str, str | None]) -> Iterator[RenderableType]:
     available = ", ".join(one_line(name) for name, why in unavailable.items() if why is None)
     yield Text("\nagents", "bold")
     yield _indented(Text(available))

@@ -93,7 +93,7 @@ def _table(rows: Iterable[tuple[str, str]]) -> RenderableType:
 
 
 def _tools(actor: Actor, argument: str, width: int) -> Page:
-    *sections, _ = graph_text.agent_page(actor, width, unfolded=argument == "all")
+    *sections, _ = graph_text.agent_page(actor.view, actor.availability, width, unfolded=argument == "all")
     return [*sections, Text("\nToken counts are estimates. /why TOOL says more; /tools all names every tool.", "dim")]
 
 

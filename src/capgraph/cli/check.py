@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.options import Options
+from capgraph.cli.options import Options, Project
 from capgraph.cli.output import (
     FAILED,
     STATUS_OF,
@@ -19,7 +19,6 @@ from capgraph.cli.output import (
     print_json,
     sanitize,
 )
-from capgraph.cli.project import Project
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import DISPATCH_TOOL
