@@ -5,8 +5,8 @@ import pytest
 from capgraph.core.actions import Runs, Unknown
 from capgraph.policy.policy import Policy
 from capgraph.shell.analysis import analyse
-from capgraph.shell.programs import check_programs
-from capgraph.shell.table import TABLE
+from capgraph.shell.programs.entries import check_programs
+from capgraph.shell.programs.table import TABLE
 from tests.support.shell import POLICIES, decision, furnish
 
 pytestmark = pytest.mark.spec("R47")

@@ -19,9 +19,9 @@ from capgraph.shell.analysis import follow
 from capgraph.shell.builtins import BUILTINS
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import parse
-from capgraph.shell.programs import Programs
-from capgraph.shell.table import TABLE
-from capgraph.shell.values import MARKER
+from capgraph.shell.programs.entries import Programs
+from capgraph.shell.programs.table import TABLE
+from capgraph.shell.words import MARKER
 from capgraph.system.files import LocalFiles
 from tests.support.components import need
 from tests.support.scripts import FILES, PROGRAMS, damaged, script

@@ -30,7 +30,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy, described_name
 from capgraph.policy.rules.matcher import RuleError
 from capgraph.sandbox.state import clear_unverified, running_commands, unverified_files
-from capgraph.shell.programs import check_programs
+from capgraph.shell.programs.entries import check_programs
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 

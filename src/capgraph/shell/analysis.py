@@ -5,13 +5,12 @@ from typing import Any
 
 from capgraph.core.actions import Action
 from capgraph.core.workspace import Workspace
-from capgraph.shell.invocation import ShellContext
+from capgraph.shell.interpreter import Interpreter
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs import Programs
-from capgraph.shell.state import State
+from capgraph.shell.programs.entries import Programs
+from capgraph.shell.state import ShellContext, State
 from capgraph.shell.syntax import NotUnderstood, PastLimit
-from capgraph.shell.values import without_markers
-from capgraph.shell.walk import Walker
+from capgraph.shell.words import without_markers
 
 MAX_LENGTH = 100_000
 
@@ -30,7 +29,7 @@ def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[s
 
 
 def admit(command: str, ledger: Ledger) -> bool:
-    """Whether the command is short enough to be read. One that is not goes into the ledger as unknown."""
+    """Whether the command is short enough to be read. If not, it goes into the ledger as unknown."""
     if len(command) > MAX_LENGTH or len(command.encode(errors="replace")) > MAX_LENGTH:
         ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB", past_limits=True)
         return False
@@ -38,15 +37,16 @@ def admit(command: str, ledger: Ledger) -> bool:
 
 
 def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
+    """`analyse` without its catch-all, so that a fuzzer sees a crash."""
     if not admit(command, ledger):
         return
     source = without_markers(command).replace("\0", "")
     if source != command:
         ledger.unknown(source, "it holds characters that have no place in text")
     try:
-        Walker(ledger, programs).whole(source, State(cwd))
+        Interpreter(ledger, programs).whole(source, State(cwd))
     except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
         why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
         ledger.unknown(source, why, past_limits=isinstance(error, PastLimit | RecursionError))
         ledger.renew()
-        Walker(ledger, programs).scan(source, [State(cwd)], ShellContext())
+        Interpreter(ledger, programs).scan(source, [State(cwd)], ShellContext())

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from posixpath import join, normpath
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.control import Control
+from capgraph.shell.control_flow import ControlFlow
 from capgraph.shell.expansion import Expander
-from capgraph.shell.invocation import Invocation, ShellContext
-from capgraph.shell.launch import describe
-from capgraph.shell.options import Arguments, without_dashes
-from capgraph.shell.programs import Program
-from capgraph.shell.state import ANYTHING, PLAIN_SETTINGS, Flow, Value, union
-from capgraph.shell.values import NUMBER, Listed, known, may_be_option, several, single, word_set
+from capgraph.shell.programs.entries import Program
+from capgraph.shell.programs.invocation import Invocation
+from capgraph.shell.programs.options import Arguments, without_dashes
+from capgraph.shell.programs.roles import read_by_table
+from capgraph.shell.programs.wrappers import script_file
+from capgraph.shell.state import ANYTHING, PLAIN_SETTINGS, Flow, ShellContext, Value, union
+from capgraph.shell.words import NUMBER, Listed, known, may_be_option, several, single, word_set
 
 SETTINGS = (*PLAIN_SETTINGS, "functrace", "monitor", "notify", "allexport")
 GLOB_SETTINGS = ("dotglob", "nullglob", "globstar", "nocaseglob")
@@ -24,24 +26,22 @@ LISTING_OPTIONS = {
     **dict.fromkeys(("bind", "complete", "history"), ""),
     "jobs": "-r -l -p",
 }
-NO_OPTIONS = Program()
-READ = Program(text="-a -d -i -n -N -p -t -u")
-MAPFILE = Program(text="-d -n -O -s -u -c", script="-C")
 
 
-class Builtin:
+class BuiltinCall:
     """One call of a builtin. A method gives a flow only if the outcome is not simply the expander's state."""
 
-    def __init__(
-        self, walker: Control, scope: Expander, call: Invocation, context: ShellContext, declared: dict[int, Value]
-    ):
-        self.walker = walker
+    def __init__(self, shell: ControlFlow, scope: Expander, call: Invocation, declared: dict[int, Value]) -> None:
+        self.shell = shell
         self.scope = scope
         self.call = call
-        self.context = context
         self.declared = declared
         """The values of the arguments that are assignments, by position."""
         self.name, *self.words = call.words
+
+    def arguments(self, valued: str = "") -> Arguments:
+        """`valued` lists the options that take a value."""
+        return Arguments(_taking(valued), self.words, ordered=True)
 
     def run(self) -> Flow | None:
         if self.name in ("break", "continue", "return", "exit", "shift") and len(self.words) > 1:
@@ -51,8 +51,8 @@ class Builtin:
     def cd(self) -> Flow:
         """Also `pushd` and `popd`. Unless the folder is surely there, the script may go on where it was."""
         self.call.nature = "reads"
-        state, ledger = self.scope.state, self.walker.ledger
-        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        state, ledger = self.scope.state, self.shell.ledger
+        arguments = self.arguments()
         target, stack = self._destination(arguments)
         self.call.read(target)
         places: list[str | None] = [*ledger.resolve(target or ".", state.cwd)[:1]] or [None]
@@ -68,7 +68,7 @@ class Builtin:
         return Flow(moved, () if is_there and not ledger.may_have_removed else [state])
 
     def _destination(self, arguments: Arguments) -> tuple[str, tuple[str | None, ...]]:
-        """Where it goes, and the stack of folders afterwards."""
+        """The folder to change to, and the stack of `pushd` afterwards."""
         target, stack = single((arguments.operands or self.scope.lookup("HOME"))[0]), self.scope.state.folders
         if target == "-":
             target = single(self.scope.lookup("OLDPWD")[0])
@@ -76,7 +76,7 @@ class Builtin:
             return target, stack
         if self.name == "pushd" and len(self.words) == 1 and not arguments.options and not target.startswith("+"):
             return target, (*stack, self.scope.state.cwd)
-        if self.name == "pushd" or self.words:  # it turns the stack round
+        if self.name == "pushd" or self.words:  # this rotates the stack
             return HOLE, (None,)
         if not stack:
             return "", ()
@@ -103,9 +103,9 @@ class Builtin:
         if (value is None or len(value) == 1) and (text[:1] == "(" or (text[:1] == HOLE and "a" in letters.lower())):
             self.scope.mark_unknown(text, "it may read a value as a list and expand that")
         whole = re.split(r"[\[+]", name)[0]
-        local = self.name not in ("export", "readonly") and bool(self.walker.locals) and "g" not in letters
+        local = self.name not in ("export", "readonly") and bool(self.shell.locals) and "g" not in letters
         if local:
-            self.walker.locals[-1].add(whole)
+            self.shell.locals[-1].add(whole)
         if whole != name or (local and not equals) or (self.name == "local" and not local):
             value = ANYTHING
         exports = self.name == "export" or "x" in letters
@@ -117,10 +117,10 @@ class Builtin:
         self.scope.state = replace(state, readonly=readonly, exported=exported)
 
     def unset(self) -> Flow:
-        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        arguments = self.arguments()
         for word in arguments.operands if not arguments.has("-f") else ():
             if word in ("PATH", "IFS", "HOME") or word in self.scope.state.variables or not word.isidentifier():
-                self.scope.assign_named(word, ANYTHING if self.walker.locals or word == "IFS" else ("",))
+                self.scope.assign_named(word, ANYTHING if self.shell.locals or word == "IFS" else ("",))
         state = self.scope.state
         kept = {name: body for name, body in state.functions.items() if name not in arguments.operands}
         if not all(map(known, self.words)):
@@ -136,7 +136,7 @@ class Builtin:
             setting = words.pop(0) if option.endswith("o") and words else "errexit"
             if not re.fullmatch(r"[-+][euxvCETmba]*o?", option) or setting not in SETTINGS:
                 self.call.unknown("it changes how the shell reads commands")
-            self.walker.ledger.traces |= "x" in option or setting == "xtrace"
+            self.shell.ledger.traces |= "x" in option or setting == "xtrace"
             if "a" in option or setting == "allexport":
                 self._switch("allexport", on=option[0] == "-")
         if words and may_be_option(words[0]):
@@ -145,7 +145,7 @@ class Builtin:
             self.scope.state = self.scope.state.having("@", tuple(words[1:] if words[0] in ("-", "--") else words))
 
     def shopt(self) -> None:
-        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        arguments = self.arguments()
         for name in arguments.operands if arguments.has("-s", "-u") or arguments.computed else ():
             if name in GLOB_SETTINGS and arguments.only("-s -u") and len(arguments.options) == 1:
                 self._switch(name, on=arguments.has("-s"))
@@ -162,7 +162,7 @@ class Builtin:
         self.scope.state = self.scope.state.having("@", values[int(count) :] if sure else ANYTHING)
 
     def read(self) -> None:
-        arguments = Arguments(READ, self.words, ordered=True)
+        arguments = self.arguments("-a -d -i -n -N -p -t -u")
         whole_lines = arguments.only("-r -d") and arguments.values("-d") in ([], [""]) and len(arguments.operands) == 1
         trims_blanks = self.scope.lookup("IFS") in (("",), (" \t\n",), ("\n",))
         listed = isinstance(self.call.stdin, Listed) and whole_lines and trims_blanks
@@ -171,8 +171,8 @@ class Builtin:
         self._fill(arguments.values("-a"), arguments)
 
     def mapfile(self) -> None:
-        arguments = Arguments(MAPFILE, self.words, ordered=True)
-        for script in arguments.values("script"):
+        arguments = self.arguments("-d -n -O -s -u -c -C")
+        for script in arguments.values("-C"):
             self.scope.scan(script, as_script=True)
             self.call.unknown("it runs a command on what it reads")
         if isinstance(self.call.stdin, Listed) and self.words[:-1] == ["-t"] and not arguments.computed:
@@ -181,7 +181,7 @@ class Builtin:
             self._fill(arguments.operands, arguments)
 
     def _fill(self, arrays: list[str], arguments: Arguments) -> None:
-        """A computed word may name one more."""
+        """Forget the values of these arrays. A computed word may name one more array."""
         for name in [*arrays, HOLE] if arguments.computed else arrays:
             self.scope.assign_named(name, ANYTHING)
 
@@ -191,7 +191,7 @@ class Builtin:
 
     def printf(self) -> None:
         self.call.nature = "reads"
-        arguments = Arguments(Program(text="-v"), self.words, ordered=True)
+        arguments = self.arguments("-v")
         names = arguments.values("-v")
         if arguments.computed and (len(self.words) > 1 or HOLES in self.words[0]):  # it may come to `-v name`
             names.append(HOLE)
@@ -200,10 +200,10 @@ class Builtin:
         for name in names:
             self.scope.assign_named(name, (HOLE,))
         if not names:
-            describe(self.call)
+            read_by_table(self.call)
 
     def wait(self) -> None:
-        for name in Arguments(Program(text="-p"), self.words, ordered=True).values("-p"):
+        for name in self.arguments("-p").values("-p"):
             self.scope.assign_named(name, (NUMBER,))
 
     def let(self) -> None:
@@ -222,13 +222,11 @@ class Builtin:
         script = " ".join(without_dashes(self.words))
         self.call.check_script(script)
         mark = len(self.scope.aborts)
-        with self.walker.deeper():
-            flow = self.walker.script(script, [self.scope.state], replace(self.context, prefix=()))
+        with self.shell.deeper():
+            flow = self.shell.script(script, [self.scope.state], replace(self.call.context, prefix=()))
         return Flow(flow.succeeded, union(flow.failed, self.scope.aborts[mark:]))
 
     def source(self) -> None:
-        from capgraph.shell.special.wrappers import script_file
-
         if words := without_dashes(self.words):
             script_file(self.call, words)
         state = self.scope.state
@@ -239,11 +237,11 @@ class Builtin:
         if script.startswith("-") or not (signals or HOLES in script):
             return
         self.call.check_script(script)
-        context, state = ShellContext(cover=self.context.cover), self.scope.state
-        self.walker.traps.append((script, context))
-        self.walker.since_trap = union(self.walker.since_trap, [state])
-        with self.walker.deeper():
-            after = self.walker.script(script, [state], context).states
+        context, state = ShellContext(cover=self.call.context.cover), self.scope.state
+        self.shell.traps.append((script, context))
+        self.shell.since_trap = union(self.shell.since_trap, [state])
+        with self.shell.deeper():
+            after = self.shell.script(script, [state], context).states
         if any(signal not in ("EXIT", "0") for signal in signals) and any(each != state for each in after):
             self.call.unknown("its trap may change the shell's state between any two commands")
 
@@ -255,43 +253,48 @@ class Builtin:
 
     def rebind(self) -> None:
         """Builtins that are harmless when they only list things."""
-        arguments = Arguments(NO_OPTIONS, self.words)
+        arguments = Arguments(_taking(""), self.words)
         if self.name not in LISTING_OPTIONS or not arguments.only(LISTING_OPTIONS[self.name]):
             self.call.start(arguments.operands, covered=True)
             self.call.unknown(f"{self.name} can run commands or change what a name runs")
 
     def command(self) -> None:
-        arguments = Arguments(NO_OPTIONS, self.words, ordered=True)
+        arguments = self.arguments()
         if arguments.has("-v", "-V"):
             self.call.nature = "reads"
         else:
             self.call.rest = arguments.operands
 
     def exec(self) -> None:
-        arguments = Arguments(Program(text="-a"), self.words, ordered=True)
+        arguments = self.arguments("-a")
         self.call.start(arguments.operands)
-        self.walker.input_replaced |= not arguments.operands and self.call.stdin is not None
+        self.shell.input_replaced |= not arguments.operands and self.call.stdin is not None
         if arguments.options:
             self.call.unknown("it starts a program under another name or environment")
 
     def jump(self) -> None:
-        self.walker.jumps.append(self.scope.state)
+        self.shell.jumps.append(self.scope.state)
 
     def exit(self) -> Flow | None:
         return Flow.either(()) if re.fullmatch("[0-9]*", " ".join(self.words)) else None
 
 
-BUILTINS: dict[str, Callable[[Builtin], Flow | None]] = {
-    **dict.fromkeys(("cd", "pushd", "popd"), Builtin.cd),
-    **dict.fromkeys(("export", "declare", "typeset", "local", "readonly"), Builtin.declare),
-    **dict.fromkeys(("mapfile", "readarray"), Builtin.mapfile),
-    **dict.fromkeys(("test", "["), Builtin.test),
-    **dict.fromkeys(("source", "."), Builtin.source),
-    **dict.fromkeys(("enable", "fc", *LISTING_OPTIONS), Builtin.rebind),
-    **dict.fromkeys(("command", "builtin"), Builtin.command),
-    **dict.fromkeys(("break", "continue", "return"), Builtin.jump),
+@cache
+def _taking(valued: str) -> Program:
+    return Program(text=valued)
+
+
+BUILTINS: dict[str, Callable[[BuiltinCall], Flow | None]] = {
+    **dict.fromkeys(("cd", "pushd", "popd"), BuiltinCall.cd),
+    **dict.fromkeys(("export", "declare", "typeset", "local", "readonly"), BuiltinCall.declare),
+    **dict.fromkeys(("mapfile", "readarray"), BuiltinCall.mapfile),
+    **dict.fromkeys(("test", "["), BuiltinCall.test),
+    **dict.fromkeys(("source", "."), BuiltinCall.source),
+    **dict.fromkeys(("enable", "fc", *LISTING_OPTIONS), BuiltinCall.rebind),
+    **dict.fromkeys(("command", "builtin"), BuiltinCall.command),
+    **dict.fromkeys(("break", "continue", "return"), BuiltinCall.jump),
     **{
-        name: getattr(Builtin, name)
+        name: getattr(BuiltinCall, name)
         for name in word_set("unset set shopt shift read getopts printf wait let eval trap alias exec exit")
     },
 }

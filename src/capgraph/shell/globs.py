@@ -7,7 +7,7 @@ from posixpath import join
 
 from capgraph.core.actions import HOLES, Filter
 from capgraph.shell.ledger import MAX_PATH, Ledger
-from capgraph.shell.values import Listed, PathTree, without_markers
+from capgraph.shell.words import Listed, PathTree, without_markers
 
 MAX_MATCHES = 500
 MAX_ENTRIES = 20_000
@@ -63,7 +63,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
                 return [_summary(components)]
         paths = matches
     ledger.spend(seen // 20)
-    paths = [path for path in paths if is_pattern(components[-1]) or ledger.exists(join(cwd or "/", path))]
+    paths = [path for path in paths if is_pattern(components[-1]) or ledger.exists(path, cwd)]
     words = [_perhaps(path) if ledger.is_in_doubt(join(cwd or "/", path)) else without_markers(path) for path in paths]
     if ledger.made_unknown_files:
         return [HOLES, *(_perhaps(path) for path in paths), HOLES]

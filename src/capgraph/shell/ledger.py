@@ -12,7 +12,7 @@ from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Runs, U
 from capgraph.core.paths import within_any
 from capgraph.core.workspace import Workspace
 from capgraph.shell.syntax import NotUnderstood
-from capgraph.shell.values import NUMBER, Listed, PathTree, Pipe, known, shown
+from capgraph.shell.words import NUMBER, Listed, PathTree, Pipe, known, shown
 
 SINKS = frozenset(f"/dev/{name}" for name in ("null", "stdout", "stderr", "tty", "fd/1", "fd/2"))
 SOURCES = SINKS | {f"/dev/{name}" for name in ("stdin", "zero", "random", "urandom", "fd/0")}
@@ -23,6 +23,8 @@ MAX_WALKED = 200_000
 
 
 class Ledger:
+    """Later steps see the disk through this, so that `ln -s .env x && cat x` is known to read `.env`."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.actions: dict[Action, None] = {}
@@ -112,13 +114,15 @@ class Ledger:
             names.update(self.workspace.files.names(path), self._made.get(path, ()))
         return sorted(names)
 
-    def exists(self, path: str) -> bool:
+    def exists(self, word: str, cwd: str | None) -> bool:
+        """Whether anything is at the path now, or an earlier step may have put something there."""
+        path = join(cwd or "/", word)
         if path.endswith("/"):
             return self.is_folder(path, "/")
         return any(self.workspace.files.kind(place) or self.was_written(place) for place in self.resolve(path, "/"))
 
     def is_in_doubt(self, path: str) -> bool:
-        """Whether it depends on the earlier steps that anything is at the path."""
+        """Whether the path's existence depends on which of the earlier steps ran."""
         return self.was_written(path) and (self.may_have_removed or not self.workspace.files.kind(path))
 
     def was_written(self, path: str) -> bool:
@@ -218,7 +222,7 @@ class Ledger:
         paths = [path]
         if not self._links:
             return paths
-        for current in paths:  # which grows as it goes
+        for current in paths:  # a work list: the loop appends to it
             steps = current.split("/")
             self.spend(len(steps) ** 2 // 4)  # each step resolves all of those before it
             for count in range(2, len(steps) + 1):

@@ -1,6 +1,6 @@
 """Reading words: quotes, escapes, expansions and here-documents.
 
-A word can hold a script and a script holds words, so `Parser` extends this class and supplies `script`.
+A word can hold a script and a script holds words, so `BashParser` extends this class and supplies `script`.
 Wherever bash's reading depends on its version or its options, the text is refused instead of guessed at.
 """
 

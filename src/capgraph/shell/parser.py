@@ -20,10 +20,10 @@ ARGUMENTS: Word = (syntax.Parameter("@", quoted=True),)
 
 
 def parse(source: str, depth: int = 0) -> Node:
-    return Parser(source, depth).script()
+    return BashParser(source, depth).script()
 
 
-class Parser(Lexer):
+class BashParser(Lexer):
     def script(self, closer: str = "") -> Node:
         body = self._lines()
         if not (self.take(closer) if closer else self.at == len(self.source)):
@@ -158,7 +158,7 @@ class Parser(Lexer):
         name = (self.match(f"({FUNCTION_NAME}){parentheses}") or self.refuse("a `(` is out of place"))[1]
         if self.newlines() != "(" and self._keyword() not in COMPOUNDS.keys() - {"function"}:
             self.refuse()
-        return syntax.Function(name, self._command())
+        return syntax.FunctionDefinition(name, self._command())
 
     def _if(self) -> Node:
         branches = [(self._until("then"), self._list())]
@@ -231,14 +231,14 @@ class Parser(Lexer):
         return tuple(parts) if parts and not unclosed else self.refuse()
 
 
-COMPOUNDS: dict[str, Callable[[Parser], Node]] = {
+COMPOUNDS: dict[str, Callable[[BashParser], Node]] = {
     "(": lambda parser: syntax.Subshell(parser.script(")")),
     "{": lambda parser: parser._until("}"),
-    "[[": Parser._test,
-    "if": Parser._if,
-    "while": Parser._while,
-    "until": Parser._while,
-    "for": Parser._for,
-    "case": Parser._case,
-    "function": Parser._function,
+    "[[": BashParser._test,
+    "if": BashParser._if,
+    "while": BashParser._while,
+    "until": BashParser._while,
+    "for": BashParser._for,
+    "case": BashParser._case,
+    "function": BashParser._function,
 }

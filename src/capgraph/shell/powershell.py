@@ -13,9 +13,9 @@ from capgraph.core.workspace import Workspace
 from capgraph.shell.analysis import admit, analyse
 from capgraph.shell.globs import expand_glob, is_pattern
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs import UNFAMILIAR, Programs
+from capgraph.shell.programs.entries import UNFAMILIAR, Programs
 from capgraph.shell.syntax import NotUnderstood
-from capgraph.shell.values import word_set
+from capgraph.shell.words import word_set
 
 WORD = r"""[\w./\\:*?=+~-]+|'[ -&(-~]*'|"[ !#%-_a-~]*["]"""
 """PowerShell also takes typographic quotes for quotes, so only ASCII counts as plain inside them."""

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Reads, Writes
 from capgraph.shell.expansion import Expander
-from capgraph.shell.invocation import ShellContext
+from capgraph.shell.state import ShellContext
 from capgraph.shell.syntax import Redirect
-from capgraph.shell.values import NUMBER, Listed, Pipe
+from capgraph.shell.words import NUMBER, Listed, Pipe
 
 
 class Redirection(Struct):

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.core.actions import HOLE, HOLES
+from capgraph.core.actions import HOLE, HOLES, Runs
 from capgraph.shell.syntax import Node, NotUnderstood
-from capgraph.shell.values import NUMBER, numeric
+from capgraph.shell.words import NUMBER, numeric
 
 MAX_STATES = 8
 PLAIN_SETTINGS = ("pipefail", "errexit", "nounset", "xtrace", "verbose", "noclobber", "errtrace")
@@ -52,6 +52,19 @@ class State(Struct, frozen=True):
 
 
 States = Sequence[State]
+
+
+class ShellContext(Struct, frozen=True):
+    """What a command takes over from the constructs and programs around it."""
+
+    stdin: str | None = None
+    """What is known of its input. None when nothing is piped or redirected to it."""
+    piped: bool = False
+    """Whether that input is another command's output."""
+    prefix: tuple[str, ...] = ()
+    """The wrappers and `NAME=value` words ahead of it."""
+    cover: Runs | None = None
+    """The outer command whose allow rule covers this one."""
 
 
 class Flow(Struct, frozen=True):

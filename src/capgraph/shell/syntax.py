@@ -149,7 +149,7 @@ class Test(Struct, frozen=True):
     words: tuple[Word, ...]
 
 
-class Function(Struct, frozen=True):
+class FunctionDefinition(Struct, frozen=True):
     name: str
     body: Node
 
@@ -161,5 +161,5 @@ class Redirected(Struct, frozen=True):
 
 Node = (
     Simple | Pipeline | Negation | Chain | Block | Subshell | If | While | For | CaseStatement | Test | Arithmetic
-    | Function | Redirected | Lines
+    | FunctionDefinition | Redirected | Lines
 )  # fmt: skip

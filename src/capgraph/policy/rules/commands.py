@@ -18,10 +18,8 @@ from capgraph.core.text import composed
 from capgraph.core.workspace import Workspace
 from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.rules.matcher import Advice, Entry, Key, Matcher, fixed_start, unusual_spelling, without_field
-from capgraph.shell.breadth import runs_anything, stem_of
-from capgraph.shell.values import MARKER, NAME, NUMBER, known, may_be_option, program_name, word_set
-
-Argv = tuple[str, ...]
+from capgraph.shell.programs.entries import runs_anything, stem_of
+from capgraph.shell.words import MARKER, NAME, NUMBER, Argv, known, may_be_option, program_name, word_set
 
 _GAP = "\0"
 """Joins words for matching. No word can hold it, so `npm "run x"` is not `npm run x`."""

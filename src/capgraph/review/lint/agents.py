@@ -27,7 +27,7 @@ from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.traits import traits_of
 from capgraph.review.lint.rules import FILLER, actions_of, samples
 from capgraph.review.reach import Reach, judge
-from capgraph.shell.values import word_set
+from capgraph.shell.words import word_set
 
 _READERS = ("Read", "Grep", "Glob")
 _CLAIM = re.compile(r"(?i)read[- ]?only|(never|not|n't|without) (modif|edit|writ|chang|touch)\w* (any|files|code|it)")

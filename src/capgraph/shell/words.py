@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 
+Argv = tuple[str, ...]
+
 NAME = "\ufdd2"
 """Computed text without blanks that does not start with `-`, such as a branch."""
 NUMBER = "\ufdd3"
@@ -34,7 +36,7 @@ class PathTree(Struct, frozen=True):
 
 
 class Listed(str):
-    """A word that is wholly computed, but known to be a path from these trees. Any change to it forgets that."""
+    """A word that is wholly computed, but known to be a path from these trees. Any edit gives a plain `str`."""
 
     trees: tuple[PathTree, ...]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.programs import VALUE_ROLES, Program
-from capgraph.shell.values import NAME, Listed, may_be_option
+from capgraph.shell.programs.entries import VALUE_ROLES, Program
+from capgraph.shell.words import NAME, Listed, may_be_option
 
 NO_ROLES: frozenset[str] = frozenset()
 NEVER_ABBREVIATED = {"only", "skip", "prune", "switches", "harmless", "dry", "command", "output", "fixes"}

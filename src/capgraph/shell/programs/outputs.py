@@ -5,9 +5,9 @@ from collections.abc import Callable
 from posixpath import basename, dirname
 
 from capgraph.core.actions import HOLE, Filter
-from capgraph.shell.invocation import Invocation
-from capgraph.shell.options import Arguments
-from capgraph.shell.values import NAME, NUMBER, Listed, PathTree, known, single, without_markers
+from capgraph.shell.programs.invocation import Invocation
+from capgraph.shell.programs.options import Arguments
+from capgraph.shell.words import NAME, NUMBER, Listed, PathTree, known, single, without_markers
 
 PLAIN_PATH = r"[\w.][\w.-]*(?:/[\w.-]+)*"
 """Relative, and with no slash to spare."""

@@ -1,23 +1,25 @@
-"""Programs that copy, link and list files."""
+"""Programs that copy, link, list, pack and unpack files."""
 
+import re
 from collections.abc import Sequence
 from posixpath import basename, dirname, join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
-from capgraph.shell.interpret import apply_options, interpret
-from capgraph.shell.invocation import Invocation
 from capgraph.shell.ledger import SINKS
-from capgraph.shell.options import Arguments
-from capgraph.shell.outputs import output_of
-from capgraph.shell.values import Listed, PathTree, known
+from capgraph.shell.programs.entries import Program
+from capgraph.shell.programs.invocation import Invocation, Readers
+from capgraph.shell.programs.options import Arguments
+from capgraph.shell.programs.roles import apply_options, name_glob, read_by_table
+from capgraph.shell.words import Listed, PathTree, known
 
 
 def copy(call: Invocation) -> None:
-    """`cp`, `mv`, `ln`, `install`, `rsync` and `git mv`."""
-    transfer(call, call.family, Arguments(call.program, call.words[1:]))
+    """`cp`, `mv`, `ln`, `install` and `rsync`."""
+    transfer(call, call.family, call.arguments())
 
 
 def transfer(call: Invocation, verb: str, arguments: Arguments) -> None:
+    """Copy, move or link each source to its target. `git mv` comes here too."""
     apply_options(call, call.program, arguments)
     folders = arguments.values("-t", "--target-directory")
     sources = list(arguments.operands)
@@ -88,8 +90,7 @@ def _note_link(call: Invocation, source: str, place: str, *, symbolic: bool) -> 
 
 
 def ls(call: Invocation) -> None:
-    arguments = interpret(call)
-    call.output = output_of(call, arguments)
+    arguments = read_by_table(call)
     if arguments.has("-d", "--directory"):  # it shows no more than the names that it was given
         call.touches.clear()
     elif arguments.has("-R", "--recursive"):
@@ -97,7 +98,7 @@ def ls(call: Invocation) -> None:
 
 
 def tree(call: Invocation) -> None:
-    arguments = interpret(call)
+    arguments = read_by_table(call)
     if arguments.values("-L") != ["1"] and not arguments.has("-d"):
         ignored = [glob for value in arguments.values("-I") for glob in value.split("|")]
         _list_below(call, arguments, hidden=arguments.has("-a"), ignored=ignored)
@@ -110,7 +111,7 @@ def _list_below(call: Invocation, arguments: Arguments, *, hidden: bool, ignored
 
 
 def tee(call: Invocation) -> None:
-    arguments = interpret(call)
+    arguments = read_by_table(call)
     if not arguments.computed and SINKS.issuperset(arguments.operands):
         call.nature = "reads"
 
@@ -122,3 +123,75 @@ def dd(call: Invocation) -> None:
             call.read(value if key == "if" else HOLE)
         if key == "of" or not known(key) or HOLES in value:
             call.write(value if key == "of" else HOLE)
+
+
+# What an archive holds is not known, so unpacking may write anything below its folder.
+
+
+def unzip(call: Invocation) -> None:
+    arguments = read_by_table(call)
+    if arguments.has("dry") and arguments.only(f"{call.program.dry} -q"):
+        call.nature = "reads"
+        return
+    folder = (arguments.values("-d") or ["."])[-1]
+    call.write(HOLE if arguments.has("-:") or arguments.computed else folder, recursive=True)
+    for member in arguments.operands[1:]:
+        call.write(join(folder, member), guess=True)
+
+
+def tar(call: Invocation) -> None:
+    words = _with_dashes(call.program, call.words[1:])
+    arguments = Arguments(call.program, words)
+    lists = arguments.has("-t", "--list")
+    adds = arguments.has("-c", "--create", "-r", "--append", "-u", "--update", "-A", "--concatenate", "--delete")
+    extracts = arguments.has("-x", "--extract", "--get") or not (lists or adds)
+    call.nature = "other" if adds or extracts or arguments.computed else "reads"
+    for archive in arguments.values("-f", "--file"):
+        if archive != "-":
+            (call.write if adds else call.read)(archive)
+    for action in arguments.values("--checkpoint-action"):
+        call.start_script(action.partition("exec=")[2])
+    folders = [call.cwd]
+    apply_options(call, call.program, arguments)
+    for folder in arguments.values("-C", "--directory"):
+        call.enter(folder)
+        folders.append(call.cwd)
+    if extracts and not arguments.has("-O", "--to-stdout"):
+        call.write(HOLE if arguments.has("-P", "--absolute-names") else ".", recursive=True)
+        for member in arguments.operands:
+            call.write(member, guess=True)
+    if adds:
+        _pack(call, arguments, folders)
+
+
+def _with_dashes(program: Program, words: Sequence[str]) -> list[str]:
+    """`tar cfv x` as `tar -c -f x -v`: in the old form, the values follow all of the letters."""
+    if not words or not re.fullmatch(r"[A-Za-z]+", words[0]):
+        return list(words)
+    spelt, rest = [], list(words[1:])
+    for letter in words[0]:
+        spelt.append(f"-{letter}")
+        if rest and program.takes_value(f"-{letter}"):
+            spelt.append(rest.pop(0))
+    return spelt + rest
+
+
+def _pack(call: Invocation, arguments: Arguments, folders: list[str | None]) -> None:
+    """`--exclude` and `-C` hold only for the operands after them."""
+    words = arguments.words
+    first = next((at for at, word in enumerate(words) if word in arguments.operands), len(words))
+    late = words[first:]
+    excluded = tuple(filter(None, map(name_glob, arguments.values("--exclude"))))
+    if any(word.startswith("--exclude") for word in late):
+        excluded = ()
+    narrowing = Filter(skip=excluded, prune=excluded, links=arguments.has("follow"))
+    for folder in folders if any(word.startswith(("-C", "--dir")) for word in late) else folders[-1:]:
+        call.cwd = folder
+        for word in arguments.operands:
+            call.read(word, recursive=True, filter=narrowing)
+            if arguments.has("--remove-files"):
+                call.write(word, recursive=True, removes=True)
+
+
+READERS: Readers = {"ls": ls, "tree": tree, "tee": tee, "dd": dd, "tar": tar, "unzip": unzip}
+READERS |= dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), copy)

@@ -1,4 +1,4 @@
-"""Programs that start others: `env`, `sudo`, `xargs`, `make`, package managers and the shells."""
+"""Programs that start other commands, such as `env`, `xargs` and the shells, or that print the environment."""
 
 import re
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.interpret import apply, apply_options, interpret, try_every_start
-from capgraph.shell.invocation import Invocation
-from capgraph.shell.options import Arguments
+from capgraph.shell.programs.invocation import Invocation, Readers
+from capgraph.shell.programs.roles import apply, apply_options, read_by_table, try_every_start
 from capgraph.shell.state import PLAIN_SETTINGS
-from capgraph.shell.values import NAME, Listed, known, may_be_option, several, single
 from capgraph.shell.variables import risk_of
+from capgraph.shell.words import NAME, Listed, known, may_be_option, several, single
 
 PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
 BASH_ONLY = r"\$['\"]|\[\[|(?<!\$)\(\(|&>|\+=|\bfunction\b"
@@ -22,7 +21,7 @@ MAX_ITEMS = 64
 
 def env(call: Invocation) -> None:
     """Also `sudo`, which takes `NAME=value` in the same place."""
-    arguments = Arguments(call.program, call.words[1:], ordered=True)
+    arguments = call.arguments(ordered=True)
     if arguments.operands and re.fullmatch(rf"\w+=[^{HOLES}]*", arguments.operands[0]):
         arguments.computed = False  # whatever its value, an assignment is no option
     apply_options(call, call.program, arguments)
@@ -48,23 +47,23 @@ def env(call: Invocation) -> None:
 
 
 def printenv(call: Invocation) -> None:
-    names = Arguments(call.program, call.words[1:]).operands
+    names = call.arguments().operands
     call.variables += [name if known(name) else None for name in names] or [None]
 
 
 def ps(call: Invocation) -> None:
     """The BSD option `e` shows each process's environment."""
-    if any(re.fullmatch(r"[auxwjl]*e[auxwjl]*", word) for word in interpret(call).operands):
+    if any(re.fullmatch(r"[auxwjl]*e[auxwjl]*", word) for word in read_by_table(call).operands):
         call.variables.append(None)
 
 
 def envsubst(call: Invocation) -> None:
-    template = " ".join(interpret(call).operands) or call.stdin or HOLE
+    template = " ".join(read_by_table(call).operands) or call.stdin or HOLE
     call.variables += re.findall(r"\$\{?(\w+)", template) if known(template) else [None]
 
 
 def xargs(call: Invocation) -> None:
-    arguments = Arguments(call.program, call.words[1:], ordered=True)
+    arguments = call.arguments(ordered=True)
     apply_options(call, call.program, arguments)
     command = arguments.operands or ["echo"]
     source = HOLE if call.stdin is None or arguments.has("read", "-d", "--delimiter") else call.stdin
@@ -105,13 +104,13 @@ def make(call: Invocation) -> None:
     operands = apply(call, call.program, call.words[1:]).operands
     for name, _, value in (word.partition("=") for word in operands if "=" in word):
         if name.endswith("!") or "$" in value or risk_of(name.rstrip(":+?"), value) == "hijacks":
-            call.mark_unknown(f"{name}=")
+            call.mark_risky(f"{name}=")
 
 
 def package_manager(call: Invocation) -> None:
     """To pnpm, yarn and bun, a word that is no subcommand is a script, as after `run`, or else a package's program."""
-    interpret(call)
-    words = Arguments(call.program, call.words[1:], ordered=True).operands
+    read_by_table(call)
+    words = call.arguments(ordered=True).operands
     after_run = words[:1] == ["run"]
     words = words[1:] if after_run else words
     if not words or not known(words[0]) or call.program.has_command(words[0]):
@@ -122,8 +121,8 @@ def package_manager(call: Invocation) -> None:
 
 
 def input_runner(call: Invocation) -> None:
-    """`at`, `su` and `parallel`, which run their input unless they are given a command."""
-    interpret(call)
+    """`at`, `batch` and `su`, which run their input unless they are given a command."""
+    read_by_table(call)
     if not call.inners and call.stdin is not None:
         _script_from_input(call, ())
 
@@ -132,7 +131,7 @@ def parallel(call: Invocation) -> None:
     """Its command is a script, run once for each word after `:::`, or else for each line of its input."""
     source = HOLE if call.stdin is None else call.stdin
     input_runner(call)
-    operands = Arguments(call.program, call.words[1:], ordered=True).operands
+    operands = call.arguments(ordered=True).operands
     marks = [at for at, word in enumerate(operands) if word.startswith(":::")]
     if not marks:
         command, items = operands, _items(source)
@@ -170,7 +169,7 @@ def shell(call: Invocation) -> None:
 
 
 def script_file(call: Invocation, words: Sequence[str]) -> None:
-    """What a file holds is beyond the analysis, but text that is fed in through a pipe is no file."""
+    """A script file is judged as a program of that name. A pipe in its place is computed code."""
     call.nature = "other"
     call.read(words[0])
     paths = call.ledger.resolve(words[0], call.cwd)
@@ -187,7 +186,7 @@ def _script_from_input(call: Invocation, arguments: Sequence[str]) -> None:
         call.unknown("it starts a shell that takes its commands from its input")
         return
     _script(call, call.stdin, [call.name, *arguments])
-    if call.piped:
+    if call.context.piped:
         call.unknown("its script comes from a pipe")
     elif any(re.match(TAKES_INPUT, line) and "<" not in line for line in call.stdin.splitlines()[:-1]):
         call.unknown("its script may read its own next lines as data")
@@ -199,3 +198,17 @@ def _script(call: Invocation, script: str, arguments: list[str]) -> None:
         call.unknown(f"{call.name} has a syntax of its own")
     elif call.name != "bash" and re.search(BASH_ONLY, script):
         call.unknown(f"{call.name} may read this script differently from bash")
+
+
+READERS: Readers = {
+    **dict.fromkeys(("env", "sudo"), env),
+    **dict.fromkeys(("at", "batch", "su"), input_runner),
+    "xargs": xargs,
+    "parallel": parallel,
+    "bash": shell,
+    "make": make,
+    "pnpm": package_manager,
+    "printenv": printenv,
+    "ps": ps,
+    "envsubst": envsubst,
+}

@@ -3,9 +3,9 @@
 import re
 
 from capgraph.core.actions import HOLE, HOLES
-from capgraph.shell.interpret import apply
-from capgraph.shell.invocation import Invocation
-from capgraph.shell.values import NAME, NUMBER, known
+from capgraph.shell.programs.invocation import Invocation, Readers
+from capgraph.shell.programs.roles import apply
+from capgraph.shell.words import NAME, NUMBER, known
 
 BRACKETS = r"\[\^?\]?(?:\[:\w+:\]|(?!\[[:.=])[^\]\n])*+\]"
 SED_ADDRESS = (
@@ -116,7 +116,7 @@ def awk(call: Invocation) -> None:
 
 
 def _awk_commands(call: Invocation, source: str, count: int) -> None:
-    """Each is a string, and whatever character follows it, which shows that more is joined on."""
+    """Start each command that is a literal string. A character after the string means that more is joined on."""
     commands = [
         *re.findall(rf"(?:system|\|&?){AWK_STRING}([^\s);}}]?)", source),
         *re.findall(rf"{AWK_STRING}()\|&?\s*getline", source),
@@ -145,3 +145,6 @@ def _without_literals(source: str) -> str:
             text = ";"
         code.append("" if text[0] in '"#' or text == "||" else text)
     return " ".join(code)
+
+
+READERS: Readers = {"sed": sed, "awk": awk, "jq": jq}

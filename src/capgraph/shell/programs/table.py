@@ -1,4 +1,4 @@
-"""What is known about programs, in the shape of `[programs.NAME]`. `programs.Program` lists the keys.
+"""What is known about programs, in the shape of `[programs.NAME]`. `entries.Program` lists the keys.
 
 An option that is left out is read as taking no value, which errs towards seeing more paths. So list an option under
 `text` only if it always takes a value, and never leave out one that reads, writes or runs something.
@@ -501,7 +501,7 @@ _SERVICES = {
     },
 }
 
-# git. What a table cannot say of it is in `special/git.py`.
+# git. What a table cannot say of it is in `git.py`.
 _DIFFS = {
     "text": "-n --max-count --grep --author --committer --since --until --after --before -S -G -L --skip",
     "read": "-O",

@@ -1,32 +1,122 @@
-"""Following a script's control flow, with every state that the shell may be in along the way."""
+"""Following a script's control flow, with every state that the shell may be in along the way.
 
-from collections.abc import Callable, Sequence
+`interpreter.Interpreter` extends `ControlFlow` with simple commands. A builtin like `eval` calls back into this half.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, HOLES
 from capgraph.shell import syntax
-from capgraph.shell.control import Control
 from capgraph.shell.expansion import Expander
-from capgraph.shell.invocation import ShellContext
+from capgraph.shell.ledger import Ledger
+from capgraph.shell.parser import parse
+from capgraph.shell.programs.entries import Programs
 from capgraph.shell.redirects import redirect
-from capgraph.shell.simple import run_simple
-from capgraph.shell.state import Flow, State, States, merged, union
-from capgraph.shell.syntax import Node
-from capgraph.shell.values import Listed, known, single
+from capgraph.shell.state import ANYTHING, Flow, ShellContext, State, States, merged, union
+from capgraph.shell.syntax import Node, NotUnderstood, PastLimit, Quoted, Redirect, Simple, check_depth
+from capgraph.shell.words import MARKER, Listed, known, single
 
+MAX_PIECES = 2000
+LEADERS = r"(?:\s|(?:if|then|elif|else|while|until|do|time|coproc|eval|[!{])\s|\w+=\S*)*"
+"""The keywords and assignments that may stand ahead of a command."""
 COMPARISONS = tuple((operator,) for operator in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"))
 NOWHERE = Flow((), ())
 
 
-class Walker(Control):
-    """An abstract interpreter. Each step takes the states before a node, and gives those after it as a `Flow`."""
+class ControlFlow(ABC):
+    """Each step takes the states before a node, and gives the states after it as a `Flow`."""
+
+    def __init__(self, ledger: Ledger, programs: Programs) -> None:
+        self.ledger = ledger
+        self.programs = programs
+        self.depth = 0
+        self.jumps: list[State] = []
+        """The states at each `break`, `continue` and `return`. The walk also goes on past them."""
+        self.aborts: list[State] = []
+        """The states in which an error may abandon the rest of the line."""
+        self.locals: list[set[str]] = []
+        """The names made local in each function call under way."""
+        self.uncalled: list[tuple[Node, State, ShellContext]] = []
+        """The functions that have been defined and not yet called."""
+        self.traps: list[tuple[str, ShellContext]] = []
+        self.since_trap: States = ()
+        """Every state in which a trap might fire."""
+        self.input_replaced = False
+        """Whether `exec` has replaced the shell's input."""
+
+    def whole(self, source: str, state: State) -> None:
+        """The script, and then its traps and the functions that it never calls."""
+        self.script(source, [state], ShellContext())
+        while self.traps or self.uncalled:
+            if self.traps:
+                script, context = self.traps.pop()
+                self.script(script, self.since_trap, context)
+            else:  # code that we cannot see, such as a sourced file, may call the function
+                body, defined, context = self.uncalled.pop()
+                self.walk(body, [defined.having("@", ANYTHING)], context)
+
+    def script(self, source: str, states: States, context: ShellContext) -> Flow:
+        self.ledger.spend(len(source) // 64)
+        if not MARKER.sub("", source).strip():
+            return Flow.either(states)
+        try:
+            body = parse(source, self.depth)
+        except NotUnderstood as error:
+            why = f"it cannot be parsed: {error}"
+            self.ledger.unknown(source, why, past_limits=isinstance(error, PastLimit), unparsed=True)
+            self.scan(source, states, context)
+            return Flow.either(states)
+        return self.walk(body, states, context)
+
+    def scan(self, source: str, states: States, context: ShellContext) -> None:
+        """Show deny rules whatever looks like a command in a script that could not be followed."""
+        for body in _rough_commands(source):
+            with suppress(NotUnderstood):
+                self.walk(body, states[:1], context)
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        check_depth(self.depth + 1)
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    def expander(self, state: State, context: ShellContext) -> Expander:
+        inner = ShellContext(None if context.stdin is None else HOLE, context.piped, cover=context.cover)
+        return Expander(state, self.ledger, lambda body, state: self.subshell(body, [state], inner), self.aborts)
+
+    def subshell(self, body: Node, states: States, context: ShellContext) -> str:
+        """Gives the subshell's output. Nothing of its state comes back."""
+        jumps, aborts = len(self.jumps), len(self.aborts)
+        with self.deeper():
+            output = self.walk(body, states, context).output
+        del self.jumps[jumps:], self.aborts[aborts:]
+        return output
+
+    def new_shell(self, source: str, states: States, context: ShellContext) -> None:
+        """A script that a shell of its own runs, outside every loop and function of this one."""
+        jumps, aborts = len(self.jumps), len(self.aborts)
+        outer_locals, self.locals = self.locals, []
+        self.script(source, states, context)
+        del self.jumps[jumps:], self.aborts[aborts:]
+        self.locals = outer_locals
+
+    @abstractmethod
+    def simple(self, node: Simple, state: State, context: ShellContext) -> Flow:
+        """One simple command, in one state."""
 
     def walk(self, node: Node, states: States, context: ShellContext) -> Flow:
         self.ledger.spend(len(states))
-        if isinstance(node, syntax.Simple):
-            flow = _joined([run_simple(self, node, state, context) for state in states])
+        if isinstance(node, Simple):
+            flow = _joined([self.simple(node, state, context) for state in states])
             if self.traps:
                 self.since_trap = union(self.since_trap, states, flow.states)
             return flow
@@ -49,7 +139,7 @@ class Walker(Control):
             case syntax.Negation():
                 flow = self.walk(node.body, states, context)
                 return Flow(flow.failed, flow.succeeded)
-            case syntax.Function():
+            case syntax.FunctionDefinition():
                 self.uncalled.append((node.body, states[0], context))
                 return Flow.either([replace(s, functions={**s.functions, node.name: node.body}) for s in states])
             case syntax.If():
@@ -156,7 +246,7 @@ class Walker(Control):
             return union(body(states), self.jumps[mark:])
 
     def _repeat(self, states: States, body: Callable[[States], States]) -> States:
-        """Go round until nothing new is learnt. Merging after the second turn makes sure that this happens."""
+        """Iterate to a fixed point. Merging the states after the second turn ensures that one is reached."""
         turns = 0
         while True:
             after = union(states, self._turn(states, body))
@@ -182,3 +272,19 @@ def _test(node: syntax.Test, expander: Expander) -> None:
             expander.calculate(f"{texts[at - 1]} , {texts[at + 1]}")
         elif word in (("-v",), ("-R",)):
             expander.check_name(texts[at + 1])
+
+
+def _rough_commands(source: str) -> Iterator[Node]:
+    """Each stretch between two operators, with its quotes dropped, as a command.
+
+    This reading can only add denials, since a script that needs it is already reported as unknown.
+    """
+    text = re.sub(r"""\\\n|['"\\]""", "", source)
+    pieces = dict.fromkeys(piece.strip() for piece in re.split(r"\$?\(|[;&|)`\n]", text))
+    for piece in list(pieces)[:MAX_PIECES]:
+        piece = re.sub(LEADERS, "", piece, count=1)
+        files = re.findall(r"([<>])\s*([^\s<>$]+)", piece.partition("<<")[0])
+        words = re.sub(r"(?:\b\d)?[<>]+\s*[^\s<>]*", " ", piece).split()
+        if words or files:
+            redirects = tuple(Redirect("", operator, (Quoted(path),)) for operator, path in files)
+            yield Simple((), tuple((Quoted(word),) for word in words), redirects)

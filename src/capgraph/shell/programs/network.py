@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from capgraph.shell.values import known, shown, word_set
+from capgraph.shell.words import known, shown, word_set
 
 CLIENTS = word_set("curl wget http https httpie xh aria2c lynx links w3m")
 """Their operands are URLs, with or without a scheme."""

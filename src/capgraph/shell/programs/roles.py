@@ -1,16 +1,16 @@
-"""Reading a call's words by its program's entry in the table."""
+"""Reading a call's words by the roles that its program's entry gives to each option and operand."""
 
 import re
 from collections.abc import Sequence
-from posixpath import join
 
 from capgraph.core.actions import HOLE, HOLES, Filter
 from capgraph.shell.globs import portable
-from capgraph.shell.invocation import Invocation
-from capgraph.shell.options import Arguments, Option, without_dashes
-from capgraph.shell.programs import UNFAMILIAR, Program
-from capgraph.shell.spellings import add_synonyms, add_twins, attached, rename_global_options
-from capgraph.shell.values import known
+from capgraph.shell.programs.entries import UNFAMILIAR, Program
+from capgraph.shell.programs.invocation import Invocation
+from capgraph.shell.programs.options import Arguments, Option, without_dashes
+from capgraph.shell.programs.outputs import output_of
+from capgraph.shell.programs.spellings import add_spellings, add_synonyms, attached
+from capgraph.shell.words import Argv, known
 
 MAX_STARTS = 8
 MAX_TASKS = 64
@@ -21,25 +21,24 @@ ROOT_IF_UNSET = rf"[{HOLE}{HOLES}]/+(?:\.?[{HOLE}{HOLES}])?"
 """`"$X"/`, `"$X"/*` and `"$X"/.*`."""
 
 
-def interpret(call: Invocation) -> Arguments:
-    program, words = call.program, call.words[1:]
-    path: tuple[str, ...] = ()
-    while program.commands:
-        arguments = Arguments(program, words, ordered=True)
-        if not arguments.operands:
-            break
-        program, path, words = enter_subcommand(call, program, arguments, path)
-    arguments = apply(call, program, words, path)
-    add_twins(call)
-    if call.program.commands:
-        rename_global_options(call)
+def read_by_table(call: Invocation) -> Arguments:
+    """All that the table says of a call. Gives the arguments after its last subcommand."""
+    arguments = apply(call, *enter_subcommands(call, call.program, call.words[1:]))
+    add_spellings(call, arguments)
+    call.output = output_of(call, arguments)
     return arguments
 
 
+def enter_subcommands(call: Invocation, program: Program, words: Argv, path: Argv = ()) -> tuple[Program, Argv, Argv]:
+    while program.commands and (arguments := Arguments(program, words, ordered=True)).operands:
+        program, words, path = enter_subcommand(call, program, arguments, path)
+    return program, words, path
+
+
 def enter_subcommand(
-    call: Invocation, program: Program, arguments: Arguments, path: tuple[str, ...]
-) -> tuple[Program, tuple[str, ...], tuple[str, ...]]:
-    """Deal with the options ahead of a subcommand. Gives its entry, the words up to it, and those after it."""
+    call: Invocation, program: Program, arguments: Arguments, path: Argv
+) -> tuple[Program, Argv, Argv]:
+    """Deal with the options ahead of a subcommand. Gives its entry, the words after it, and those up to it."""
     harmless = apply_options(call, program, arguments) and call.caveat is None
     operands = _from_subcommand(call, program, arguments)
     if not known(operands[0]) and any(each.nature == "runner" for each in program.commands.values()):
@@ -60,7 +59,7 @@ def enter_subcommand(
         call.spellings.append(call.words)
     path = (*path, *meant) if harmless else call.plain[: len(call.plain) - len(rest)]
     call.plain = (*path, *rest)
-    return subcommand, path, tuple(rest)
+    return subcommand, tuple(rest), path
 
 
 def _from_subcommand(call: Invocation, program: Program, arguments: Arguments) -> list[str]:
@@ -75,14 +74,15 @@ def _from_subcommand(call: Invocation, program: Program, arguments: Arguments) -
     return arguments.operands
 
 
-def apply(call: Invocation, program: Program, words: Sequence[str], path: tuple[str, ...] = ()) -> Arguments:
+def apply(call: Invocation, program: Program, words: Sequence[str], path: Argv = ()) -> Arguments:
+    """Read the words by one entry. `path` is the subcommands that led to that entry."""
     starts_another = program.operands.endswith(("command", "script")) or bool(program.command)
     arguments = Arguments(program, words, ordered=starts_another)
     call.plain = (*path, *arguments.words)
     apply_options(call, program, arguments)
     if program.tasks or program.nature == "runner":
         _drop_leading_options(call, Arguments(program, words, ordered=True), path)
-    if program.tasks and len(arguments.operands) > 1:  # each one runs, wherever it stands
+    if program.tasks and len(arguments.operands) > 1:  # every task runs, wherever it stands
         call.spellings += [(call.name, *path, task) for task in arguments.operands[:MAX_TASKS]]
     if len(call.words) == 2 and "informs" in program.options.get(call.words[1], ()):
         call.nature = "reads"
@@ -92,7 +92,7 @@ def apply(call: Invocation, program: Program, words: Sequence[str], path: tuple[
     if command := arguments.values("command"):
         call.start([*command, *arguments.operands])
     else:
-        apply_operands(call, program, arguments)
+        _apply_operands(call, program, arguments)
     if starts_another and arguments.unlisted and not program.command:
         try_every_start(call, arguments.operands)
     if call.program is UNFAMILIAR:
@@ -132,7 +132,7 @@ def apply_options(call: Invocation, program: Program, arguments: Arguments) -> b
 def _apply_option(call: Invocation, option: Option) -> None:
     roles, value = option.roles, option.value
     if "risky" in roles:
-        call.mark_unknown(option.name)
+        call.mark_risky(option.name)
     if value is None:
         return
     if not roles or "output" in roles:
@@ -151,23 +151,23 @@ def _apply_option(call: Invocation, option: Option) -> None:
 
 
 def _are_harmless(call: Invocation, arguments: Arguments) -> bool:
-    """Listed as such, and going to no folder outside the workspace."""
+    """Whether the entry lists every option as harmless, and none changes to a folder outside the workspace."""
     listed = all(option.roles and option.roles <= HARMLESS for option in arguments.options)
     return listed and not arguments.computed and (not arguments.has("folder") or call.ledger.is_inside(call.cwd))
 
 
-def _drop_leading_options(call: Invocation, leading: Arguments, path: tuple[str, ...]) -> None:
+def _drop_leading_options(call: Invocation, leading: Arguments, path: Argv) -> None:
     if leading.operands != leading.words and _are_harmless(call, leading):
         call.plain = (*path, *leading.operands)
         call.spellings.append((call.name, *attached(leading), *call.plain))
 
 
 def _looks_like_a_path(call: Invocation, word: str) -> bool:
-    """As against the name of a format, as in `--output json`."""
-    return "." in word or "/" in word or call.ledger.exists(join(call.cwd or "/", word))
+    """The `json` in `--output json` names a format, and no file."""
+    return "." in word or "/" in word or call.ledger.exists(word, call.cwd)
 
 
-def apply_operands(call: Invocation, program: Program, arguments: Arguments) -> None:
+def _apply_operands(call: Invocation, program: Program, arguments: Arguments) -> None:
     roles = program.operands.split()[1 if arguments.has("instead") else 0 :]
     operands = arguments.operands
     if not (operands or program.implied):
@@ -237,7 +237,7 @@ def _start(call: Invocation, program: Program, role: str, words: Sequence[str]) 
 
 
 def _assign(roles: list[str], operands: Sequence[str]) -> list[tuple[str, str]]:
-    """Each operand with its role. One that may be any number of words has every role, and shifts its neighbours."""
+    """Each operand with its role. An operand that may split into several words gets each role it could have."""
     names = [role.rstrip("*") for role in roles]
     star = next((at for at, role in enumerate(roles) if role.endswith("*")), None)
     spare = len(operands) - len(roles) + 1
@@ -281,7 +281,7 @@ def _rewrite(call: Invocation, program: Program, word: str, recursive: bool) -> 
 
 
 def _suppose_any_option(call: Invocation, program: Program) -> None:
-    """Programs that need a rule anyway get the benefit of the doubt: the rule's `*` stands for these words too."""
+    """A computed word may be any option. That matters only where no rule is needed, since a rule's `*` covers it."""
     why = "a computed word may be an option that makes it "
     if call.nature == "wrapper" or (call.nature == "reads" and (program.script or program.risky)):
         call.unknown(why + "run something")

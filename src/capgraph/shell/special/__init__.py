@@ -1,1 +1,0 @@
-"""Programs whose words take more than a table to read."""
