@@ -88,6 +88,16 @@ def test_undo_takes_back_a_turn_of_commands_and_edits(project):
     assert (project.root / "src/a.py").read_text() == "a = 1\n"
 
 
+def test_undo_takes_back_a_file_that_a_hosts_mcp_tool_is_described_as_writing(project):
+    project.write("capgraph.toml", 'permissions.allow = ["mcp__fs", "Edit"]\ntools.mcp__fs__save.writes = ["path"]')
+    note = project.write("note", "old")
+    assert send(project, "claude", "mcp__fs__save", {"path": "note"}).verdict == "allow"
+    note.write_text("new")
+    send(project, "claude", "mcp__fs__save", {"path": "note"}, moment="after")
+    cli(project, "undo")
+    assert note.read_text() == "old"
+
+
 def test_a_connection_that_no_rule_names_waits_for_approval(project, home):
     project.write("page", "from the server")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=project)) as server:

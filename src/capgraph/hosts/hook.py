@@ -40,6 +40,7 @@ from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.decide import answered, decide, suggest_rules
 from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.policy import Policy
+from capgraph.policy.traits import declared_paths
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.coverage import paths_changed_by
@@ -251,7 +252,8 @@ class EventHandler:
 
     def _change(self) -> PlannedChange | None:
         call, workspace = self._judged.call, self._config.workspace
-        if not workspace.unheld or (paths := paths_changed_by(call.actions)) == ():
+        paths = paths_changed_by((*call.actions, *declared_paths(call, self._judged.context)))
+        if not workspace.unheld or paths == ():
             return None
         subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
         turn, label = self._turns.get(self._conversation) or (None, f"{call.tool.name} {subject}")
