@@ -89,7 +89,7 @@ def _is_exec_call() -> bool:
 
 def _exec_call() -> int:
     try:
-        status: int | None = load("cli.resident.client").forward(with_signals=True)
+        status: int | None = resident.forward(with_signals=True) if (resident := _resident_client()) else None
     except ConnectionError:  # a signal has ended the command
         return _INTERRUPTED
     return run_here() if status is None else status
@@ -104,14 +104,18 @@ def _hook() -> int:
         _signal.signal(_signal.SIGALRM, lambda *_: os._exit(_block(f"no verdict within {DEADLINE_SECONDS} s")))
         _signal.alarm(DEADLINE_SECONDS)
     try:
-        resident = load("cli.resident.client")
-        if (forwarded := resident.forward()) is not None:
+        if (resident := _resident_client()) and (forwarded := resident.forward()) is not None:
             return int(forwarded)
-        if (status := run_here()) == 0:
+        if (status := run_here()) == 0 and resident:
             resident.start_if_busy()
     except BaseException as error:
         return _block(f"{type(error).__name__}: {error}")
     return status
+
+
+def _resident_client() -> ModuleType | None:
+    is_wanted = sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
+    return load("cli.resident.client") if is_wanted and None not in (sys.stdin, sys.stdout, sys.stderr) else None
 
 
 def _block(why: str = "") -> int:

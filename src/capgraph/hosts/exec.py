@@ -11,7 +11,7 @@ from capgraph.core.actions import Action
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision
-from capgraph.hosts.hook import EventHandler, UndoSteps
+from capgraph.hosts.hook import EventHandler, begin_step, end_step
 from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.rewrite import Ticket, redeem
 from capgraph.sandbox.inspection import SandboxInspector
@@ -42,8 +42,8 @@ class _TicketedCommand:
         if ticket.is_asked and config.policy.uses_history:
             with self._handler() as handler:
                 handler.count_approved()
-        sandbox, undo = self._sandbox(), UndoSteps(config.workspace)
-        step = undo.begin(ticket.change)
+        sandbox = self._sandbox()
+        step = begin_step(config.workspace, ticket.change)
         with Bash().invoke(ticket.script) as bash:
             status, written = run_confined(
                 sandbox,
@@ -56,7 +56,7 @@ class _TicketedCommand:
                 on_fetched=self._label_fetch if config.policy.uses_history else None,
             )
             folder = bash.final_folder()
-        undo.end(step, written)
+        end_step(config.workspace, step, written)
         ticket.record_cwd(folder)
         return status
 

@@ -6,11 +6,10 @@ reaches another process, so what that process needs waits in the store as a `_St
 
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
@@ -43,10 +42,9 @@ from capgraph.policy.policy import Policy
 from capgraph.policy.traits import declared_paths
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
+from capgraph.undo.checkpoints import Checkpoints
 from capgraph.undo.coverage import paths_changed_by
-
-if TYPE_CHECKING:
-    from capgraph.undo.checkpoints import Checkpoints
+from capgraph.undo.tree_store import CheckpointError
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
@@ -121,7 +119,6 @@ class EventHandler:
         self._conversation = event.conversation
         self._history = History(self._store, event.conversation) if config.policy.uses_history else None
         self._shell = HostShell(host, event, config)
-        self._undo = UndoSteps(config.workspace)
 
     def close(self) -> None:
         self._store.close()
@@ -154,7 +151,7 @@ class EventHandler:
             return HookAnswer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
         change = self._change()
         changes = self._changed_input(change)
-        step = None if judged.sandboxed else self._undo.begin(change)  # or else `exec` takes the checkpoint
+        step = None if judged.sandboxed else begin_step(self._config.workspace, change)  # or else `exec` does
         started = _StartedCall(step, decision if decision.verdict == "ask" else None)
         # Writing to the store is a fifth of the hook's work, so skip it when the next event will need nothing.
         if started != _StartedCall() or self._event.tool == "apply_patch":
@@ -164,7 +161,7 @@ class EventHandler:
     def after_call(self) -> HookAnswer:
         event = self._event
         started = self._started.get(self._key) and self._started.take(self._key)  # `get` takes no write lock
-        self._undo.end(started.step if started else None)
+        end_step(self._config.workspace, started.step if started else None)
         with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
             if not is_for_gateway(event) and (started or self._judged.decision):
                 self._record_end(started.asked if started else None)
@@ -323,36 +320,28 @@ class EventHandler:
             raise CapgraphError(f"{cause}. Move it with XDG_STATE_HOME.") from None
 
 
-class UndoSteps:
-    """The checkpoints before and after a call, which different processes may take."""
+def begin_step(workspace: Workspace, change: PlannedChange | None) -> str | None:
+    """Take the checkpoint before a call, and return the id of its undo step.
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-
-    def begin(self, change: PlannedChange | None) -> str | None:
-        """Returns the step's id. A call goes on without a checkpoint, unless it deletes: that relied on undo."""
-        if change is None:
-            return None
-        with self._checkpoints(is_required=change.removes) as checkpoints:
-            step = checkpoints.begin(change.label, change.paths, turn=change.turn)
-            return step.id if step else None
+    If that fails the call goes on, unless it deletes: a deletion was allowed only because it could be undone.
+    """
+    if change is None:
         return None
+    try:
+        with closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
+            step = checkpoints.begin(change.label, change.paths, turn=change.turn)
+    except CheckpointError as error:
+        if change.removes:
+            raise CapgraphError(f"the call did not run, because no checkpoint could be taken: {error}") from None
+        return None
+    return step.id if step else None
 
-    def end(self, step: str | None, written: Collection[str] | None = None) -> None:
-        if step:
-            with self._checkpoints(is_required=False) as checkpoints:  # a step with no end can still be undone
-                checkpoints.end(step, written)
 
-    @contextmanager
-    def _checkpoints(self, *, is_required: bool) -> Iterator["Checkpoints"]:
-        from capgraph.undo import checkpoints, tree_store  # costs a hook 7 ms, and most hooks take no checkpoint
-
-        try:
-            with closing(checkpoints.Checkpoints(self._workspace.root, self._workspace.home)) as opened:
-                yield opened
-        except tree_store.CheckpointError as error:
-            if is_required:
-                raise CapgraphError(f"the call did not run, because no checkpoint could be taken: {error}") from None
+def end_step(workspace: Workspace, step: str | None, written: Collection[str] | None = None) -> None:
+    """Take the checkpoint after a call. A failure is ignored, since a step with no end can still be undone."""
+    if step:
+        with suppress(CheckpointError), closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
+            checkpoints.end(step, written)
 
 
 def _worded(decision: Decision) -> str:

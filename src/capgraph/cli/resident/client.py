@@ -17,8 +17,6 @@ _REPEATED_SECONDS = 120
 
 def forward(*, with_signals: bool = False) -> int | None:
     """Have the resident process run this command, and return its status. None if it has not begun to run it."""
-    if not _is_enabled():
-        return None
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         connection.settimeout(_PATIENCE_SECONDS)
@@ -60,8 +58,6 @@ def _restrictions(process: int | str) -> list[object]:
 
 def start_if_busy() -> None:
     """Start the resident process if another hook ran a moment ago. A single call leaves nothing running."""
-    if not _is_enabled():
-        return
     try:
         lock = f"{_path()}.lock"
         os.makedirs(os.path.dirname(lock), mode=0o700, exist_ok=True)
@@ -74,11 +70,6 @@ def start_if_busy() -> None:
             os.posix_spawn(sys.executable, command, _interpreter_variables(), file_actions=silent, setsid=True)
     except OSError:
         return
-
-
-def _is_enabled() -> bool:
-    has_streams = None not in (sys.stdin, sys.stdout, sys.stderr)
-    return has_streams and sys.platform == "linux" and os.environ.get("CAPGRAPH_RESIDENT") != "0"
 
 
 def _path() -> str:
