@@ -1,4 +1,4 @@
-"""The driver. It alone removes tools, and only on a stage's verdict, so no removal can lack a reason."""
+"""Building the graph. A tool is removed only on a stage's verdict, so every removal has a reason."""
 
 from collections.abc import Iterator, Sequence
 
@@ -45,39 +45,39 @@ def assemble(
             raise ValueError("a fork repeats its parent's graph, so its launch needs one")
         return launch.parent
 
-    view = StageContext(environment, policy, agent, launch)
+    context = StageContext(environment, policy, agent, launch)
     pool = sorted(catalogue.tools, key=lambda tool: (tool.origin != "builtin", tool.name))
-    nodes = {tool.name: _through_stages(tool, FOR_POOL, view) for tool in pool}
+    nodes = {tool.name: _through_stages(tool, FOR_POOL, context) for tool in pool}
     for tool in _declared(agent, pool, own):
         if tool.name not in nodes or nodes[tool.name].state == "removed":
             nodes.pop(tool.name, None)  # so that it joins at the end, unsorted (R09)
-            nodes[tool.name] = _append(tool, view)
+            nodes[tool.name] = _append(tool, context)
 
     graph = _defer(list(nodes.values()), environment, deferring)
-    servers = (replace(server, hidden=out_of_reach(server.name, view)) for server in catalogue.servers)
+    servers = (replace(server, hidden=out_of_reach(server.name, context)) for server in catalogue.servers)
     graph = replace(graph, servers=(*servers, *own.servers))
     return deferral.load(graph, loaded, environment.abilities.max_tools)
 
 
-def with_every_obstacle(node: ToolNode, view: StageContext) -> ToolNode:
+def with_every_obstacle(node: ToolNode, context: StageContext) -> ToolNode:
     """A removed tool's remedy, followed by that of each later stage that would stop it too. For showing to people."""
     if node.state != "removed" or node.tool is None or not (last := node.trail[-1]).remedy:
         return node
     later = FOR_POOL[len(node.trail) :] if node.tool.origin != "agent-mcp" else ()
-    obstacles = [verdict.step for stage in later if not (verdict := stage(node.tool, view)).keep]
-    obstacles += filter(None, [write_refusal(node.tool, view)])
+    obstacles = [verdict.step for stage in later if not (verdict := stage(node.tool, context)).keep]
+    obstacles += filter(None, [write_refusal(node.tool, context)])
     remedies = [last.remedy, *(f"{step.remedy} ({step.source})" if step.source else step.remedy for step in obstacles)]
     return replace(node, trail=(*node.trail[:-1], replace(last, remedy="; then ".join(map(str, remedies)))))
 
 
-def _through_stages(tool: ToolInfo, stages: Sequence[StageFilter], view: StageContext) -> ToolNode:
+def _through_stages(tool: ToolInfo, stages: Sequence[StageFilter], context: StageContext) -> ToolNode:
     trail = []
     for stage in stages:
-        verdict = stage(tool, view)
+        verdict = stage(tool, context)
         trail.append(verdict.step)
         if not verdict.keep:
             return ToolNode(tool.name, "removed", tuple(trail), tool)
-    return ToolNode(tool.name, "loaded", tuple(trail), tool, write_refusal(tool, view))
+    return ToolNode(tool.name, "loaded", tuple(trail), tool, write_refusal(tool, context))
 
 
 def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) -> Iterator[ToolInfo]:
@@ -87,9 +87,9 @@ def _declared(agent: AgentDefinition, pool: Sequence[ToolInfo], own: Catalogue) 
     yield from own.tools
 
 
-def _append(tool: ToolInfo, view: StageContext) -> ToolNode:
-    node = _through_stages(tool, FOR_APPENDED, view)
-    return node if node.state == "removed" else replace(node, refused=refusal(tool, view) or node.refused)
+def _append(tool: ToolInfo, context: StageContext) -> ToolNode:
+    node = _through_stages(tool, FOR_APPENDED, context)
+    return node if node.state == "removed" else replace(node, refused=refusal(tool, context) or node.refused)
 
 
 def _defer(nodes: Sequence[ToolNode], environment: Environment, deferring: bool) -> ToolGraph:

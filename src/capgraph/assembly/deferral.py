@@ -21,7 +21,7 @@ _WAITING = Step(
 
 
 def strategy(visible: Sequence[ToolInfo], environment: Environment) -> Deferral:
-    """Deferring with no way to find or call a tool would strand it (R40)."""
+    """The model's way to defer, unless the agent lacks the tools to find and call a deferred tool (R40)."""
     wanted = environment.abilities.deferral
     needed = {SEARCH_TOOL, DISPATCH_TOOL} if wanted == "dispatch" else {SEARCH_TOOL}
     return wanted if needed <= {tool.name for tool in visible} else "none"
@@ -69,9 +69,9 @@ def _heavy(tools: Sequence[ToolInfo], environment: Environment) -> bool:
 
 
 def load(graph: ToolGraph, names: Sequence[str], max_tools: int | None = None) -> ToolGraph:
-    """A graph in which nothing is loaded yet, after ToolSearch has found these names in this order.
+    """The graph after ToolSearch has found these names, in this order. `graph` must have none loaded yet.
 
-    A name that is not deferred in it counts for nothing. Past the model's limit, the oldest finds make way.
+    A name that is not deferred is ignored. Past the model's limit on tools, the oldest finds are dropped.
     """
     wanted = [name for name in dict.fromkeys(names) if graph.state(name) == "deferred"]
     if max_tools is not None and graph.deferral != "dispatch":

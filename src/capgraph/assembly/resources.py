@@ -18,7 +18,7 @@ class ItemNode(Struct, frozen=True):
     name: str
     verdict: Verdict
     node: ToolNode
-    """Named as a rule would name it. It is `loaded` if it is listed, and else `removed`."""
+    """The item under the name that a rule would give it: `loaded` if the gateway lists it, and else `removed`."""
 
 
 def item_nodes(graph: ToolGraph, context: AgentContext) -> Iterator[ItemNode]:

@@ -1,4 +1,4 @@
-"""Whether an agent can be started now (R33). Listing and spawning both ask here."""
+"""What agents and rules expect of MCP servers, checked against what the servers offer."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,10 +11,10 @@ from capgraph.policy.rules.names import ToolNames
 
 
 def unavailable(agent: AgentDefinition, catalogue: Catalogue, own: Catalogue | None = None) -> str | None:
-    """Why not, or None. A required server counts only while it really provides a tool.
+    """Why the agent cannot be started now, or None. Each server that it requires must provide a tool (R33).
 
     Inline servers run only while their agent does, so they are judged once `own` holds what they offer. Until then,
-    only one that may not be started counts against it.
+    an inline server counts against the agent only if the server may not be started.
     """
     inline = {server.name: server for server in agent.inline_servers}
     for name in agent.required_servers:
@@ -35,7 +35,7 @@ def _shortcoming(name: str, offered: Catalogue) -> str:
 
 
 def unoffered(rules: Iterable[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
-    """Only a server that has listed tools can be said to lack one."""
+    """Warn of each rule on a tool that its server does not offer. A server that has listed nothing is passed over."""
     listing = {tool.server for tool in catalogue.tools}
     owners = {rule: servers_named(rule, catalogue) for rule in rules if rule.tool.startswith("mcp__")}
     owners = {rule: named for rule, named in owners.items() if named and all(each.name in listing for each in named)}

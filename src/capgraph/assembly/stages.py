@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from capgraph.core.agents import AgentDefinition, Launch
 from capgraph.core.diagnostics import Source
-from capgraph.core.graph import Stage, Step, plain_name, prefix_of
+from capgraph.core.graph import Stage, Step
 from capgraph.core.rules import Rule
 from capgraph.core.settings import Environment
-from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SEARCH_TOOL, ToolInfo, ToolSpec
+from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SEARCH_TOOL, ToolInfo
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules.names import ToolNames
+from capgraph.policy.rules.names import ToolNames, any_tool_of, reaches_server
 
 
 class StageVerdict(Struct, frozen=True):
@@ -43,21 +43,20 @@ def keep(stage: Stage, reason: str) -> StageVerdict:
 
 
 def drop(
-    stage: Stage, reason: str, remedy: str, *, rule: Rule | None = None, source: Source | None = None
+    stage: Stage, reason: str, remedy: str, rule: Rule | None = None, source: Source | None = None
 ) -> StageVerdict:
-    return StageVerdict(
-        False, Step(stage, reason, rule.source if rule else source, rule.text if rule else None, remedy)
-    )
+    step = Step(stage, reason, rule.source, rule.text, remedy) if rule else Step(stage, reason, source, remedy=remedy)
+    return StageVerdict(False, step)
 
 
-def pool(tool: ToolInfo, view: StageContext) -> StageVerdict:
+def pool(tool: ToolInfo, context: StageContext) -> StageVerdict:
     if tool.set_aside:
         return drop("pool", f"set aside: {tool.set_aside}", tool.set_aside_remedy)
     return keep("pool", "built in" if tool.origin == "builtin" else "offered by its server")
 
 
-def environment(tool: ToolInfo, view: StageContext) -> StageVerdict:
-    here = view.environment
+def environment(tool: ToolInfo, context: StageContext) -> StageVerdict:
+    here = context.environment
     if tool.platforms is not None and here.platform not in tool.platforms:
         return drop("environment", f"not for {here.platform}", f"it runs on {' and '.join(sorted(tool.platforms))}")
     if tool.flag and tool.flag not in here.flags:
@@ -74,7 +73,7 @@ def environment(tool: ToolInfo, view: StageContext) -> StageVerdict:
 
 
 def _search_tools(tool: ToolInfo, here: Environment) -> StageVerdict:
-    """Whether these two are offered never depends on which other tools exist, or the prefix would move (R08)."""
+    """ToolSearch and CallTool never depend on which other tools exist, or the cached prefix would move (R08)."""
     if here.search.mode == "off":
         return drop("environment", "tool search is off", "pass --tool-search on", source=here.search.source)
     if here.abilities.deferral == "none":
@@ -84,25 +83,25 @@ def _search_tools(tool: ToolInfo, here: Environment) -> StageVerdict:
     return keep("environment", "available here")
 
 
-def deny(tool: ToolInfo, view: StageContext) -> StageVerdict:
-    if rule := view.policy.hiding(tool):
+def deny(tool: ToolInfo, context: StageContext) -> StageVerdict:
+    if rule := context.policy.hiding(tool):
         note = f". {rule.why.rstrip('.')}" if rule.why else ""
         return drop("deny", f"denied by {rule}{note}", "remove or narrow that deny rule", rule=rule)
     return keep("deny", "no rule denies it outright")
 
 
-def role(tool: ToolInfo, view: StageContext) -> StageVerdict:
-    launch, tables = view.launch, view.environment.roles
+def role(tool: ToolInfo, context: StageContext) -> StageVerdict:
+    launch, tables = context.launch, context.environment.roles
     name = SEARCH_TOOL if tool.name == DISPATCH_TOOL else tool.name
     if launch.role == "main":
         return keep("role", "the main thread keeps every tool")
-    if beyond := beyond_parent(tool, view, "role"):
+    if beyond := _beyond_parent(tool, context, "role"):
         return beyond
     if name.startswith("mcp__"):  # R29 goes by the name, not the origin
         return keep("role", "tools named mcp__* pass the role tables")
     if name == "ExitPlanMode" and launch.mode == "plan":
         return keep("role", "plan mode lets it pass the role tables")
-    if launch.role == "teammate" and "teams" in view.environment.flags and name in tables.teammate_extra:
+    if launch.role == "teammate" and "teams" in context.environment.flags and name in tables.teammate_extra:
         return keep("role", "teammates get it")
     if name in tables.subagent_banned:
         return drop("role", "banned for subagents", "launch the agent as main, or change subagent_banned in [roles]")
@@ -112,71 +111,69 @@ def role(tool: ToolInfo, view: StageContext) -> StageVerdict:
     return keep("role", "subagents may have it" if launch.role == "subagent" else "allowed in the background")
 
 
-def beyond_parent(tool: ToolInfo, view: StageContext, stage: Stage) -> StageVerdict | None:
-    parent = view.launch.parent
-    if view.environment.roles.confine_children and parent and parent.state(tool.name) == "removed":
+def _beyond_parent(tool: ToolInfo, context: StageContext, stage: Stage) -> StageVerdict | None:
+    parent = context.launch.parent
+    if context.environment.roles.confine_children and parent and parent.state(tool.name) == "removed":
         return drop(stage, "its parent lacks it", "give it to the parent, or turn off confine_children in [roles]")
     return None
 
 
-def agent(tool: ToolInfo, view: StageContext) -> StageVerdict:
-    if rule := view.disallowed.match(tool):
+def agent(tool: ToolInfo, context: StageContext) -> StageVerdict:
+    if rule := context.disallowed.match(tool):
         return drop("agent", "in disallowedTools", f"remove {rule} from disallowedTools", rule=rule)
-    if view.listed is None:
+    if context.listed is None:
         return keep("agent", "the agent has no tools list")
-    if rule := view.listed.match(tool):
+    if rule := context.listed.match(tool):
         reason = "in tools" if rule.argument is None else f"in tools, confined to {rule}"
         return StageVerdict(True, Step("agent", reason, rule.source, rule.text))
-    if tool.name == DISPATCH_TOOL and view.lists_search:
+    if tool.name == DISPATCH_TOOL and context.lists_search:
         return keep("agent", f"it goes with {SEARCH_TOOL}")
-    source = view.agent.tools_source or view.agent.source
+    source = context.agent.tools_source or context.agent.source
     return drop("agent", "not in tools", f"add {tool.name} to the agent's tools", source=source)
 
 
-def agent_mcp(tool: ToolInfo, view: StageContext) -> StageVerdict:
+def agent_mcp(tool: ToolInfo, context: StageContext) -> StageVerdict:
     """The one stage of a tool from a server that the agent declares. It skips every filter above (R35)."""
-    if beyond := beyond_parent(tool, view, "agent-mcp"):
+    if beyond := _beyond_parent(tool, context, "agent-mcp"):
         return beyond
-    if view.environment.roles.filter_agent_mcp and (refused := refusal(tool, view)):
+    if context.environment.roles.filter_agent_mcp and (refused := refusal(tool, context)):
         return StageVerdict(False, refused)
     reason = f"the agent declares server {tool.server}, whose tools skip its lists and the deny filter"
-    return StageVerdict(True, Step("agent-mcp", reason, view.agent.source))
+    return StageVerdict(True, Step("agent-mcp", reason, context.agent.source))
 
 
-def refusal(tool: ToolInfo, view: StageContext) -> Step | None:
+def refusal(tool: ToolInfo, context: StageContext) -> Step | None:
     """Why every call to an appended tool would be refused, though the model sees it (R36)."""
-    if rule := view.policy.hiding(tool):
+    if rule := context.policy.hiding(tool):
         return Step("agent-mcp", f"denied by {rule}", rule.source, rule.text, "remove or narrow that deny rule")
-    if rule := view.disallowed.match(tool):
+    if rule := context.disallowed.match(tool):
         return Step("agent-mcp", "in disallowedTools", rule.source, rule.text, f"remove {rule} from disallowedTools")
     return None
 
 
-def write_refusal(tool: ToolInfo, view: StageContext) -> Step | None:
-    """Why every call would be refused to an agent that may not write, which sees the tool all the same (R19)."""
-    if not view.launch.refuses_writes or not (tool.access == "unknown" or tool.name in EDIT_TOOLS):
+def write_refusal(tool: ToolInfo, context: StageContext) -> Step | None:
+    """Why every call of the tool would be refused, if the agent may not write. It still sees the tool (R19)."""
+    if not context.launch.refuses_writes or not (tool.access == "unknown" or tool.name in EDIT_TOOLS):
         return None
-    if view.launch.read_only:
+    if context.launch.read_only:
         who, way_out = "the agent is read-only, and", "take readOnly off the agent"
     else:
         who, way_out = "plan mode", "leave plan mode"
     if tool.server:
         way_out += ", or set trust_hints on a server that marks its read-only tools"
-    source = view.agent.source if view.agent.read_only or view.agent.mode == "plan" else None
-    source = view.agent.read_only_source or source
+    source = context.agent.source if context.agent.read_only or context.agent.mode == "plan" else None
+    source = context.agent.read_only_source or source
     return Step("agent", f"{who} refuses what is not known to be read-only", source, remedy=way_out)
 
 
-def out_of_reach(server: str, view: StageContext) -> bool:
+def out_of_reach(server: str, context: StageContext) -> bool:
     """Whether the agent could see no tool of a session server, whatever that server turns out to offer (R14)."""
-    if server in view.agent.shared_servers:
+    if server in context.agent.shared_servers:
         return False
-    prefix = prefix_of(server)
-    any_tool = ToolInfo(spec=ToolSpec(prefix, "", {}), origin="mcp", server=server, raw_name="")
-    if any(not stage(any_tool, view).keep for stage in (environment, deny)) or view.disallowed.match(any_tool):
-        return True
-    names_one = any(plain_name(rule.tool).startswith(prefix) for rule in view.agent.tools or ())
-    return not (names_one or agent(any_tool, view).keep)
+    any_tool, listed = any_tool_of(server), context.agent.tools
+    is_dropped = not (environment(any_tool, context).keep and deny(any_tool, context).keep)
+    is_unlisted = listed is not None and not reaches_server(listed, server)
+    return is_dropped or is_unlisted or context.disallowed.match(any_tool) is not None
 
 
 StageFilter = Callable[[ToolInfo, StageContext], StageVerdict]
