@@ -6,17 +6,18 @@ looks like a secret, by its shape or by the label before it. `secrets` says whic
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from capgraph.core.secrets import LABELLED_SECRET, NO_SECRET, SECRET_SHAPE, is_secret, is_secret_name
+from capgraph.core.secrets import NO_SECRET, is_secret, is_secret_name, secret_patterns
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import encodable
 
 MASK = "***"
 
 _DEEPEST = 200
+_SHORTEST = 8
+"""Shorter text has no room for a label and a secret."""
 _NAME_FIELDS = ("name", "required", "type", "enum")
 """Fields of a tool's definition whose values a caller must be able to repeat."""
 
@@ -39,10 +40,11 @@ _INNER_SECRET = r"(?i)(?:^(?:bearer|basic|token) +|(?:^|; )\w+=(?!=))([^\s;]+)"
 
 
 class Redactor:
-    """A weak password can be a name too, as `postgres` often is. It is then masked only after a label.
+    """Masks the secrets of an environment and of some servers, and whatever else looks like a secret.
 
-    `names` are such names, beside those of the servers. `for_review` is for text that someone must approve: nothing
-    that could be a command or a path is masked there, so that none can hide under a secret's name.
+    A weak password that is also a server's name or one of `names`, as `postgres` often is, is masked only after a
+    label. `for_review` is for text that someone must approve: nothing that could be a command or a path is masked
+    there, so that no command can hide under a secret's name.
     """
 
     def __init__(
@@ -67,10 +69,9 @@ class Redactor:
 
     def text(self, text: str) -> str:
         text = self.known(text)
-        if len(text) < 8:
-            return text
-        shaped, labelled = _secret_patterns()
-        return labelled.sub(self._masked_match, shaped.sub(self._masked_match, text))
+        for pattern in secret_patterns(text) if len(text) >= _SHORTEST else ():
+            text = pattern.sub(self._masked_match, text)
+        return text
 
     def known(self, text: str, *, is_name: bool = False) -> str:
         """Mask only the known values. A plain word counts where it stands alone, and never in a name."""
@@ -106,18 +107,13 @@ class Redactor:
     def _masked_match(self, match: re.Match[str]) -> str:
         label = match[1] or ""
         secret = match[0][len(label) :]
-        closing = ")" * (secret.endswith(")") and "(" not in secret)  # of the rule that it stands in
+        closing = ")" * (secret.endswith(")") and "(" not in secret)  # this closes a rule, as in `Bash(x --token y)`
         return f"{label}{MASK}{closing}" if self._may_hide(secret) else match[0]
 
     def _may_hide(self, value: object) -> bool:
         if not isinstance(value, str):
             return not self._for_review
         return not re.fullmatch(_NO_VALUE, value) and (not self._for_review or bool(re.fullmatch(_INERT, value)))
-
-
-@cache
-def _secret_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
-    return re.compile(SECRET_SHAPE), re.compile(LABELLED_SECRET)
 
 
 def _spellings(secret: str) -> tuple[str, ...]:

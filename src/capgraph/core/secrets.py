@@ -1,11 +1,12 @@
 """What counts as a secret, by its name or by its shape. The policy, the sandbox and the redactor all go by this.
 
-The patterns are the sources of regular expressions, so that only a program that needs one pays to compile it.
+Compiling these patterns takes several milliseconds, which the hook would pay before every call. So each stays text
+until it is used, and the two large ones are used only on text that holds a hint of a match.
 """
 
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
 
 _WORD = (
     r"(?:pass(?:word|wd|phrase)|secret(?!ar)|token(?!s|iz)|(?:api|access|private|account)[_-]?key|credential"
@@ -29,7 +30,7 @@ _NAME = (
 )
 """The name of a variable, field or option that holds a secret."""
 
-SECRET_SHAPE = (
+_SHAPE = (
     r"(://[^/\s:@]{0,80}:(?!\d+[?#]))[^/\s]+(?=@)"
     r"|(?<=://)[\w-]{20,}(?=@)"
     r"|(?<=:)[^\s:@]{1,80}(?=@tcp\()"
@@ -41,6 +42,8 @@ SECRET_SHAPE = (
     r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]+\.[\w-]*"
 )
 """Text that is a secret under any name. Group 1, where it takes part, is only what leads up to the secret."""
+_SHAPE_HINT = r"://|@tcp\(|hooks[./]|-----BEGIN|eyJ|[\w-]{16}"
+"""Every match of `_SHAPE` has one of these in it or just before it."""
 
 NO_SECRET = (
     r"(?i:[01]|true|false|yes|no|on|off|none|null|basic|bearer|token|oauth2?|(?:en|dis)abled|required|optional"
@@ -60,11 +63,23 @@ _LABELS = (
     rf"\b(?:mysql\w*|mariadb|sshpass|login){_SOME_WORDS}(?-i:-p)\s?",
     rf"\bredis-cli{_SOME_WORDS}-a\s",
 )
-LABELLED_SECRET = (
+_LABELLED = (
     rf"""(?i)({"|".join(_LABELS)})(?!{NO_SECRET}(?![^\s"'&;,)]))"""
     r"""(?:"(?:\\.|[^"\\])*"?|'[^']*'?|(?!\$\()[^\s"'&;,]+)"""
 )
 """Text that is a secret by the label before it, which is group 1."""
+_LABEL_HINT = r"(?i)pass|secret|token|key|cred|auth|cookie|mnemonic|pwd|sig|bearer|-u|mysql|mariadb|login|redis-cli"
+"""Every one of `_LABELS` has one of these in it."""
+
+_compiled = cache(re.compile)
+
+
+def secret_patterns(text: str, *, labels: bool = True) -> Iterator[re.Pattern[str]]:
+    """The patterns that might find a secret in this text. In a match, group 1 is what leads up to the secret."""
+    if _compiled(_SHAPE_HINT).search(text):
+        yield _compiled(_SHAPE)
+    if labels and _compiled(_LABEL_HINT).search(text):
+        yield _compiled(_LABELLED)
 
 
 @lru_cache(maxsize=1_024)  # the audit log asks about every field of every call
@@ -77,9 +92,7 @@ def is_secret(name: str, value: str) -> bool:
     if not value or re.fullmatch(NO_SECRET, value):
         return False
     may_have_label = any(mark in value for mark in '= "')
-    return is_secret_name(name) or bool(
-        re.search(SECRET_SHAPE, value) or (may_have_label and re.search(LABELLED_SECRET, value))
-    )
+    return is_secret_name(name) or any(each.search(value) for each in secret_patterns(value, labels=may_have_label))
 
 
 def secret_variables(environment: Mapping[str, str]) -> tuple[str, ...]:

@@ -13,8 +13,10 @@ T = TypeVar("T")
 
 
 _SPECIAL = re.compile(r"[*?\[\]\\]")
-_TOKEN = re.compile(r"\\.|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
-_MEMBER = re.compile(r"\[:([a-z]+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
+_TOKEN = r"(?s)\\.|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]])*+\]|."
+"""One character of a glob: an escape, a bracket expression, or any other."""
+_MEMBER = r"(?s)\[:([a-z]+):\]|\\?(.)(?:-\\?(.))?"
+"""Within brackets: a class, a character or a range."""
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -149,7 +151,7 @@ def step(nodes: Iterable[GlobNode[T]], name: str) -> Sequence[GlobNode[T]]:
 def _compiled(glob: str) -> re.Pattern[str]:
     """The pieces between stars have fixed lengths, so each is taken at its first fit and never reconsidered."""
     pieces = [""]
-    for token in _TOKEN.findall(glob):
+    for token in re.findall(_TOKEN, glob):
         if token == "*":
             pieces.append("")
         else:
@@ -167,7 +169,7 @@ def _one_character(token: str) -> str:
     negated = token[1] in "!^"
     members = "".join(
         _CLASSES.get(named, "") if named else re.escape(low) + (f"-{re.escape(high)}" if high > low else "")
-        for named, low, high in _MEMBER.findall(token[2:-1] if negated else token[1:-1])
+        for named, low, high in re.findall(_MEMBER, token[2:-1] if negated else token[1:-1])
     )
     if not members:
         return "(?!)"

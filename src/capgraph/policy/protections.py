@@ -8,7 +8,7 @@ project may add those without being trusted. `core.secrets` says which variables
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 from msgspec.structs import replace
 
@@ -22,7 +22,6 @@ from capgraph.core.tools import BUILTIN_NAMES, EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.commands import CommandMatcher, CommandParts, CommandRules
-from capgraph.policy.rules.index import RuleList
 from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.paths import PathMatcher, PathRules, placements
 
@@ -238,8 +237,6 @@ def _is_among(path: str, names: _Names) -> bool:
 
 # Lifting a protection
 
-_ASKED_COMMANDS = RuleList(ASKED_COMMANDS)
-
 
 class Protections:
     """The default protections that still hold under one policy."""
@@ -279,7 +276,7 @@ class Protections:
 
     def on_command(self, run: Runs) -> Rule | None:
         """The default rule that asks about a command which changes what an agent may do."""
-        asked = _ASKED_COMMANDS.commands(run.shell)
+        asked = _default_commands(run.shell)
         rule = asked.catching(run) or asked.might_catch(run)
         if rule is None or (not run.words and _only_informs(run)):
             return None
@@ -325,6 +322,11 @@ def names_a_default(rule: Rule, workspace: Workspace) -> bool:
 def names_the_environment(rule: Rule) -> bool:
     """Whether an allow rule is for printing every variable, as `Bash(env)` is."""
     return kind_of(rule) == "command" and CommandMatcher.of(rule).words in (["env"], ["printenv"])
+
+
+@cache
+def _default_commands(shell: str) -> CommandRules:
+    return CommandRules(rule for rule in ASKED_COMMANDS if rule.tool == shell)
 
 
 @lru_cache(maxsize=16)

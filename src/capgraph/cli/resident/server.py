@@ -106,7 +106,7 @@ def _take_signals(caller: socket.socket) -> None:
 
 def _warm_up() -> None:
     """Compile the patterns that every call needs, which their modules leave until first use."""
-    Redactor({"NAME": "name=value"}).value({"command": "a command line"})
+    Redactor({"NAME": "name=value"}).value({"command": "curl https://example.com/?token=value"})
 
 
 def _loaded_files() -> list[str]:
