@@ -217,8 +217,9 @@ def test_the_json_names_each_agents_tools_and_their_cost(project):
     done = project.cli("diff", "HEAD", "--json", "--fail-on", "widen", trust=False)
     found = json.loads(done.stdout)
     assert (done.returncode, found["widens"]) == (1, True)
-    assert {"agent": "reviewer", "tool": "Write", "before": "removed", "after": "loaded"} in found["changes"]
-    assert {tuple(change.values()) for change in found["changes"] if change["agent"] != "reviewer"} == {
+    gain = {"agent": "reviewer", "tool": "Write", "before": "removed", "after": "loaded", "effect": "widens"}
+    assert gain in found["changes"]
+    assert {tuple(change.values())[:4] for change in found["changes"] if change["agent"] != "reviewer"} == {
         *((name, "mcp__db__drop", "removed", "deferred") for name in ("main", "general-purpose", "Explore", "Plan")),
         ("new", "Glob", "removed", "loaded"),
         ("old", "Grep", "loaded", "removed"),

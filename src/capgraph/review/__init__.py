@@ -1,5 +1,5 @@
-"""Judging a configuration without running an agent.
+"""Judging a configuration without running an agent. Everything here works on a `Setup`, an immutable value.
 
-`lint`, `diff` and `report` serve the commands of their names, `expectations` serves `test`, and `recording`
+`lint`, `diff`, `log` and `report` serve the commands of their names, `expectations` serves `test`, and `recording`
 serves `snapshot`. Those that need every agent at once get them from `reach`.
 """

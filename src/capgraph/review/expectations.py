@@ -1,4 +1,7 @@
-"""Reading a file of expectations. It is strict, since a skipped line would look like one that held."""
+"""`capgraph test`: reading a file of expectations, and checking them against the real graph and policy.
+
+Reading is strict, since a skipped line would look like one that held. Checking asks no model, and runs no call.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,9 +11,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.runtime import Runtime
-from capgraph.agents.tree import Owner, Tree
+from capgraph.agents.servers import Servers
+from capgraph.agents.setup import Setup
 from capgraph.assembly.servers import servers_named
 from capgraph.config import readers
 from capgraph.config.files import ConfigFile, Place, read_text
@@ -25,13 +27,12 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Tool
 from capgraph.core.rules import MODES, VERDICTS, Mode, Rule
 from capgraph.core.settings import FLAGS, Environment
-from capgraph.core.tools import PLATFORMS, Catalogue, Json, Platform, ServerStatus, ToolInfo
+from capgraph.core.tools import PLATFORMS, Catalogue, Json, Platform, ServerStatus
 from capgraph.core.workspace import Workspace
 from capgraph.executor import prepare
 from capgraph.policy.flow import labels_brought, values_in, values_vouched
 from capgraph.policy.quotas import uses_of
 from capgraph.policy.rules.names import ToolNames
-from capgraph.review.reach import Reach
 
 DEFAULT_FILE = "capgraph.test.toml"
 _EXAMPLE = 'the three lines `[[expect]]`, `tool = "Bash"`, `deny = ["git push"]`'
@@ -65,11 +66,11 @@ class Expectation(Struct, frozen=True):
     wanted: Wanted
     tool: str
     input: Json | str | None = None
-    """None when it is about seeing the tool, and not about a call."""
+    """None if the expectation is about seeing the tool, and not about a call."""
     rule: str | None = None
     """The rule that has to be behind the verdict."""
     result: Json | str | None = None
-    """Set for a step of `calls`. Unless it is denied, the step counts as having run and given this."""
+    """Set for a step of `calls`. Unless it is denied, the step counts as having run and returned this."""
 
 
 def _text(node: Node, file: ConfigFile) -> str:
@@ -204,31 +205,29 @@ class Result(Struct, frozen=True):
     expectation: Expectation
     passed: bool
     actual: str | None
-    """A state or a verdict. None if there is no telling."""
+    """The state or verdict that was found, or None if the expectation could not be checked."""
     why: str
 
 
-async def run_expectations(runtime: Runtime, expectations: Sequence[Expectation], default: Scenario) -> list[Result]:
-    """For a runtime whose servers have connected. `default` fills in the agent, role, mode and principal."""
-    results: dict[int, Result] = {}
-    usual, inline_tools = runtime.environment, await _inline_tools(runtime, expectations)
-    try:
-        for scenario in dict.fromkeys(each.scenario for each in expectations):
-            runtime.use_environment(_environment(usual, scenario))
-            group = {at: each for at, each in enumerate(expectations) if each.scenario == scenario}
-            checked = await _run_scenario(runtime, scenario, default, list(group.values()), inline_tools)
-            results.update(zip(group, checked, strict=True))
-    finally:
-        runtime.use_environment(usual)
-    return [results[at] for at in sorted(results)]
+async def run_expectations(servers: Servers, expectations: Sequence[Expectation], default: Scenario) -> list[Result]:
+    """Start the servers that are needed, and check each expectation. `default` fills in what a scenario leaves out."""
+    setup = await servers.listed()
+    named = {each.scenario.agent or default.agent for each in expectations}
+    # Whether an agent lacks another's inline tool can be told from a misspelt name only by listing every server.
+    shared = {tool.name for tool in setup.catalogue.tools}
+    needs_all = any(each.tool not in shared for each in expectations if each.wanted in ("does_not_see", "deny"))
+    setup = await servers.listed(agent for name, agent in setup.definitions.items() if needs_all or name in named)
 
-
-async def _inline_tools(runtime: Runtime, expectations: Sequence[Expectation]) -> list[ToolInfo]:
-    """The tools of every agent's inline servers, since an expectation may say that another agent cannot see them."""
-    shared = {tool.name for tool in runtime.catalogue.tools}
-    if all(each.tool in shared for each in expectations if each.wanted in ("does_not_see", "deny")):
-        return []
-    return [tool for catalogue in (await Reach.of(runtime)).inline.values() for tool in catalogue.tools]
+    conversations: dict[Scenario, _Conversation] = {}
+    results = []
+    for each in expectations:
+        try:
+            if each.scenario not in conversations:
+                conversations[each.scenario] = _Conversation(setup, each.scenario, default)
+            results.append(conversations[each.scenario].check(each))
+        except CapgraphError as error:
+            results.append(_cannot_tell(each, str(error)))
+    return results
 
 
 def _environment(usual: Environment, scenario: Scenario) -> Environment:
@@ -242,101 +241,73 @@ def _environment(usual: Environment, scenario: Scenario) -> Environment:
     )
 
 
-async def _run_scenario(
-    runtime: Runtime,
-    at: Scenario,
-    default: Scenario,
-    expectations: Sequence[Expectation],
-    inline_tools: Sequence[ToolInfo],
-) -> list[Result]:
-    try:
-        name, groups = at.principal or default.principal, at.groups or default.groups
-        tree = Tree(runtime, owner=Owner(Principal(name or "", groups) if name or groups else None))
-        actor = actor_for(
-            runtime, at.agent or default.agent, at.role or default.role, at.mode or default.mode, tree=tree
-        )
-    except CapgraphError as error:
-        return [_cannot_tell(each, str(error)) for each in expectations]
-    owner = actor.parent if actor.role == "fork" and actor.parent else actor
-    await owner.open(require=False)
-    try:
-        actor = actor if owner is actor else owner.child(owner.definition, "fork")  # now with its own servers' tools
-        conversation = _Conversation(actor, (*default.labels, *at.labels), at.user)
-        return [_check(conversation, each, inline_tools) for each in expectations]
-    finally:
-        await owner.aclose()
-
-
 class _Conversation:
-    """The facts that a table's steps establish. They are kept here, so real use of a quota never changes a test."""
+    """One scenario's agent, with the facts that its steps establish. The store is never read, so no real use counts."""
 
-    def __init__(self, actor: Actor, labels: Sequence[str], user: str) -> None:
-        self.actor = actor
-        self._facts = Facts(labels=dict.fromkeys(labels, "the test's `labels`"), vouched=frozenset(values_in(user)))
-
-    @property
-    def view(self) -> prepare.AgentView:
-        view = self.actor.view
-        return replace(view, context=replace(view.context, facts=self._facts), history=None)
-
-    def run(self, name: str, given: Json | str, result: Json | str) -> None:
-        view, facts = self.view, self._facts
-        _, call = prepare.prepare(prepare.as_call(view, name, given), view, hypothetical=True)
-        policy = view.context.policy
-        used = {
-            use.key: float(Decimal(str(facts.quota_use.get(use.key, 0))) + use.amount)
-            for use in uses_of(call, view.context)
-        }
-        self._facts = Facts(
-            labels={**dict.fromkeys(labels_brought(call, policy), name), **facts.labels},
-            quota_use={**facts.quota_use, **used},
-            vouched=facts.vouched | values_vouched(call, ToolResult(structured=result), policy),
+    def __init__(self, setup: Setup, given: Scenario, default: Scenario) -> None:
+        setup = replace(setup, environment=_environment(setup.environment, given))
+        name, groups = given.principal or default.principal, given.groups or default.groups
+        labels = dict.fromkeys((*default.labels, *given.labels), "the test's `labels`")
+        context = setup.agent(
+            given.agent or default.agent,
+            given.role or default.role,
+            given.mode or default.mode,
+            principal=Principal(name or "", groups) if name or groups else None,
         )
+        self._view = setup.view(replace(context, facts=Facts(labels=labels, vouched=frozenset(values_in(given.user)))))
+        self._inline_tools = [tool for served in setup.inline.values() for tool in served.catalogue.tools]
 
+    def check(self, expectation: Expectation) -> Result:
+        """Raises `CapgraphError` if the expectation cannot be checked."""
+        graph = self._view.graph
+        node = graph.explain(graph.wire_name(expectation.tool))
+        if node.tool is None and not any(tool.name == expectation.tool for tool in self._inline_tools):
+            # A misspelt name must not pass for a hidden tool.
+            result = self._check_glob(expectation) if expectation.input is None else None
+            return result or _cannot_tell(expectation, _why(node))
+        if expectation.input is None:
+            return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, _why(node))
+        return self._check_call(node.name, expectation.input, expectation)
 
-def _check(conversation: _Conversation, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result:
-    """`inline_tools` are the agents' own tools, which exist though this one may not have them."""
-    graph = conversation.actor.graph
-    node = graph.explain(graph.wire_name(expectation.tool))
-    exists = node.tool is not None or any(tool.name == expectation.tool for tool in inline_tools)
-    if not exists:  # a misspelt name must not pass for a hidden tool
-        result = _check_glob(graph, expectation, inline_tools) if expectation.input is None else None
-        return result or _cannot_tell(expectation, _why(node))
-    if expectation.input is None:
-        return Result(expectation, node.state in _SATISFYING[expectation.wanted], node.state, _why(node))
-    return _check_call(conversation, node.name, expectation.input, expectation)
+    def _check_call(self, name: str, given: Json | str, expectation: Expectation) -> Result:
+        if problem := _stray_field(self._view.resolve(name), given):
+            return _cannot_tell(expectation, f"{expectation.tool} {problem}")
+        decision = prepare.check(self._view, name, given)
+        why = str(decision).partition(": ")[2]
+        if decision.fault:  # invalid input is denied too, and must not satisfy `deny`
+            return _cannot_tell(expectation, why)
+        if expectation.result is not None and decision.verdict != "deny":
+            self._count_as_run(name, given, expectation.result)
+        cited = [reason.rule.text for reason in decision.deciding if reason.rule]
+        by_rule = expectation.rule in (None, *cited, *(text.partition(" when ")[0] for text in cited))
+        return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
 
+    def _count_as_run(self, name: str, given: Json | str, result: Json | str) -> None:
+        view, context, facts = self._view, self._view.context, self._view.context.facts
+        _, call = prepare.prepare(prepare.as_call(view, name, given), view, hypothetical=True)
+        used = {
+            use.key: float(Decimal(str(facts.quota_use.get(use.key, 0))) + use.amount) for use in uses_of(call, context)
+        }
+        facts = Facts(
+            labels={**dict.fromkeys(labels_brought(call, context.policy), name), **facts.labels},
+            quota_use={**facts.quota_use, **used},
+            vouched=facts.vouched | values_vouched(call, ToolResult(structured=result), context.policy),
+        )
+        self._view = replace(view, context=replace(context, facts=facts))
 
-def _check_call(conversation: _Conversation, name: str, given: Json | str, expectation: Expectation) -> Result:
-    if problem := _stray_field(conversation.actor.resolve(name), given):
-        return _cannot_tell(expectation, f"{expectation.tool} {problem}")
-    try:
-        decision = prepare.check(conversation.view, name, given)
-    except CapgraphError as error:
-        return _cannot_tell(expectation, str(error))
-    why = str(decision).partition(": ")[2]
-    if decision.fault:  # invalid input is denied too, and must not satisfy `deny`
-        return _cannot_tell(expectation, why)
-    if expectation.result is not None and decision.verdict != "deny":
-        conversation.run(name, given, expectation.result)
-    cited = [reason.rule.text for reason in decision.deciding if reason.rule]
-    by_rule = expectation.rule in (None, *cited, *(text.partition(" when ")[0] for text in cited))
-    return Result(expectation, decision.verdict == expectation.wanted and by_rule, decision.verdict, why)
-
-
-def _check_glob(graph: ToolGraph, expectation: Expectation, inline_tools: Sequence[ToolInfo]) -> Result | None:
-    """A server's name or a glob stands for each tool that it matches. None if there is none."""
-    rule = Rule(expectation.tool, expectation.tool)
-    names = ToolNames([rule])
-    nodes = [node for node in graph.nodes if node.tool and names.match(node.tool)]
-    nodes = nodes or [graph.explain(tool.name) for tool in inline_tools if names.match(tool)]
-    if not nodes:
-        return None
-    if server := _silent_server(rule, graph):
-        return _cannot_tell(expectation, f"server {server.name} {server.condition}, and may offer more")
-    odd = next((node for node in nodes if node.state not in _SATISFYING[expectation.wanted]), None)
-    node = odd or nodes[0]
-    return Result(expectation, odd is None, node.state, f"{node.name}: {_why(node)}")
+    def _check_glob(self, expectation: Expectation) -> Result | None:
+        """A server's name or a glob stands for each tool that it matches. None if it matches no tool."""
+        graph, rule = self._view.graph, Rule(expectation.tool, expectation.tool)
+        names = ToolNames([rule])
+        nodes = [node for node in graph.nodes if node.tool and names.match(node.tool)]
+        nodes = nodes or [graph.explain(tool.name) for tool in self._inline_tools if names.match(tool)]
+        if not nodes:
+            return None
+        if server := _silent_server(rule, graph):
+            return _cannot_tell(expectation, f"server {server.name} {server.condition}, and may offer more")
+        failing = next((node for node in nodes if node.state not in _SATISFYING[expectation.wanted]), None)
+        node = failing or nodes[0]
+        return Result(expectation, failing is None, node.state, f"{node.name}: {_why(node)}")
 
 
 def _silent_server(rule: Rule, graph: ToolGraph) -> ServerStatus | None:

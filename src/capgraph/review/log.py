@@ -24,7 +24,7 @@ _CONNECTION = r"connect to (\S+?)(?::(\d+))?"
 
 
 class Selection(Struct, frozen=True):
-    """Which lines to read. Each text is a glob, and None is any."""
+    """Which lines to read. Each string is a glob, and None matches anything."""
 
     since: float | None = None
     host: str | None = None
@@ -41,7 +41,7 @@ class Selection(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """Counts of decisions, commonest first. The line that a call's end adds counts only among `outcomes`."""
+    """Counts of decisions, commonest first. The line that reports a call's end counts only in `outcomes`."""
 
     outcomes: dict[str, int]
     prompts: int
@@ -162,7 +162,7 @@ def _rules_for(line: Json, view: AgentView) -> tuple[str, ...]:
 
 
 def _late_action(line: Json) -> Connects | None:
-    """A connection that a running call made has a line of its own, with that one reason."""
+    """The connection that a line is about, if a running call made one. Such a line has that single reason."""
     match line.get("reasons"):
         case [{"action": str(action)}] if found := re.fullmatch(_CONNECTION, action):
             return Connects(found[1], int(found[2] or 443))

@@ -1,52 +1,41 @@
-"""Every agent of a session at once: its servers, its graph, and whom it can start. Lint, diff and the report use it.
+"""Every agent of a session at once: its graph, and the agents that it can start. Lint, diff and the report use this.
 
-A subagent assembles its tools afresh (R04), so an agent can have done for it what its own list forbids.
+A subagent assembles its tools afresh (R04), so by delegating an agent can reach tools that its own list leaves out.
 """
 
-import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.definitions import BUILTIN_AGENTS, choose_role, find_definition
-from capgraph.agents.graphs import NO_TOOLS, graph_of
-from capgraph.agents.models import Models
-from capgraph.agents.runtime import Runtime
-from capgraph.assembly.servers import unavailable
+from capgraph.agents.graphs import graph_of
+from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
-from capgraph.config.spelling import Corrections
 from capgraph.core.actions import Action, Spawns
-from capgraph.core.agents import MAIN, AgentDefinition, Launch, Role
+from capgraph.core.agents import Role
 from capgraph.core.calls import PreparedCall
-from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.graph import ToolGraph
-from capgraph.core.rules import Decision, Mode, Rule
-from capgraph.core.settings import Environment, ServerConfig
+from capgraph.core.rules import Mode, Rule, Verdict
+from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, ToolInfo
 from capgraph.policy.comparison import Covering, entries
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.rules.names import ToolNames
 
-if TYPE_CHECKING:
-    from capgraph.mcp.pool import ServerPool
-
 Owner = str | None
-"""The agent whose inline servers these are. None is the session."""
+"""Whose servers these are: the name of an agent for its inline servers, or None for the session's."""
 
 
 class Delegation(Struct, frozen=True):
-    """An agent that another can start, itself or through others."""
+    """An agent that another can start, directly or through other agents."""
 
     path: tuple[str, ...]
     """The agents started, in order. The last is this one."""
     context: AgentContext
     gains: tuple[ToolInfo, ...]
-    """The tools that it has and the first agent lacks, or has only within narrower limits."""
+    """The tools that this agent has and the starting agent lacks, or has only within narrower limits."""
 
 
 def servers_by_owner(config: Config) -> dict[Owner, tuple[ServerConfig, ...]]:
@@ -57,117 +46,57 @@ def every_server(config: Config) -> list[ServerConfig]:
     return [server for servers in servers_by_owner(config).values() for server in servers]
 
 
+def with_inline(setup: Setup, *agents: str) -> Catalogue:
+    """The session's tools and servers, and those of these agents' inline servers."""
+    parts = [setup.catalogue, *(setup.inline[name].catalogue for name in agents if name in setup.inline)]
+    tools = tuple(tool for part in parts for tool in part.tools)
+    return Catalogue(tools, tuple(server for part in parts for server in part.servers))
+
+
 def covering_for(config: Config, *others: Config) -> Covering:
-    """Compares rules as they would work under `config`. They may also come from the `others`."""
+    """Compares rules as they would work under `config`. The rules may also name the servers of the `others`."""
     servers = [server for each in (config, *others) for server in every_server(each)]
     sandboxed = config.sandbox.enabled or any(server.sandbox for server in servers)
     return Covering(config.workspace, (server.name for server in servers), sandboxed=sandboxed)
 
 
-@asynccontextmanager
-async def inline_pools(runtime: Runtime) -> AsyncIterator[dict[str, "ServerPool"]]:
-    """Each agent's own servers, once they have connected or failed."""
-    async with AsyncExitStack() as stack:
-        pools = {
-            name: runtime.new_pool(agent.inline_servers, "agent-mcp", name)
-            for name, agent in runtime.definitions.items()
-            if agent.inline_servers
-        }
-        for pool in pools.values():
-            stack.push_async_callback(pool.aclose)
-            pool.start()
-        await asyncio.gather(*(pool.ready() for pool in pools.values()))
-        yield pools
-
-
 class Reach:
-    """Every server's tools as they once were, from which any agent's graph can be assembled after the servers stop."""
+    """A `Setup` with every agent's graph cached. It needs no running server."""
 
-    def __init__(
-        self,
-        config: Config,
-        environment: Environment,
-        models: Models,
-        catalogue: Catalogue,
-        inline: Mapping[str, Catalogue],
-        diagnostics: tuple[Diagnostic, ...],
-    ) -> None:
-        self.config = config
-        self.definitions = {**BUILTIN_AGENTS, **config.agents}
-        self.catalogue = catalogue
-        self.inline = inline
-        self.diagnostics = diagnostics
-        self._environment = replace(environment, flags=config.flags, search=config.search, roles=config.roles)
-        self._models = models
-        self._corrections = Corrections(catalogue)
-        self._delegating = Catalogue(tuple(tool for tool in catalogue.tools if tool.name == "Agent"))
-        self._covering = covering_for(config)
-        self._graphs: dict[tuple[object, ...], ToolGraph] = {}
-        self._tools: dict[int, dict[str, ToolInfo]] = {}
-
-    @classmethod
-    async def of(cls, runtime: Runtime) -> "Reach":
-        """For a runtime whose servers have connected. Inline servers are started, listed and stopped."""
-        async with inline_pools(runtime) as pools:
-            inline = {name: pool.catalogue for name, pool in pools.items()}
-            diagnostics = (*runtime.diagnostics, *(found for pool in pools.values() for found in pool.diagnostics))
-            return cls(runtime.config, runtime.environment, Models(runtime), runtime.catalogue, inline, diagnostics)
-
-    def under(self, config: Config) -> "Reach":
-        """The same tools, judged by another configuration."""
-        if config is self.config:
-            return self
-        return Reach(config, self._environment, self._models, self.catalogue, self.inline, self.diagnostics)
-
-    def agent(self, name: str | None, role: Role | None = None, mode: Mode | None = None) -> AgentContext:
-        """Without a role, the one that the Agent tool would give it. `mode` is the main thread's."""
-        definition, config = find_definition(self.definitions, name), self.config
-        role = choose_role(definition, role, config.flags)
-        top = definition if role in ("main", "fork") else MAIN
-        main = AgentContext(
-            policy=self._corrections.policy(config.policy),
-            workspace=config.workspace,
-            definition=self._corrections.definition(top),
-            launch=Launch("main", mode or top.mode or config.mode, top.read_only),
-            hooks=config.hooks,
-            environment=self._environment,
-            model=self._models.named(top.model),
-            agent_types=self.definitions,
-        )
-        return main if role == "main" else self._child(main, definition, role)
+    def __init__(self, setup: Setup) -> None:
+        """The setup must have every agent's inline servers listed."""
+        self.setup = setup
+        self.config = setup.config
+        self._agent_tool = Catalogue(tuple(tool for tool in setup.catalogue.tools if tool.name == "Agent"))
+        self._covering = covering_for(setup.config)
+        self._graphs: dict[Hashable, tuple[ToolGraph, dict[str, ToolInfo], AgentContext]] = {}
 
     def agents(
         self, agent: str | None = None, role: Role | None = None, mode: Mode | None = None
     ) -> list[AgentContext]:
         """The main thread, the user's agents and the built-in ones. `role` is that of `agent`, or else of them all."""
-        names = dict.fromkeys((*self.config.agents, *self.definitions))
-        return [
-            self.agent(None, None, mode),
-            *(self.agent(name, role if agent in (None, name) else None, mode) for name in names),
-        ]
-
-    def unavailable(self, agent: AgentDefinition) -> str | None:
-        return unavailable(agent, self.catalogue, self.inline.get(agent.name, NO_TOOLS))
+        names = dict.fromkeys((*self.config.agents, *self.setup.definitions))
+        named = (self.setup.agent(name, role if agent in (None, name) else None, mode) for name in names)
+        return [self.setup.agent(mode=mode), *named]
 
     def graph(self, agent: AgentContext) -> ToolGraph:
-        key = (
-            *_identity(agent),
-            id(agent.launch.parent),
-        )  # the parent's graph is kept here too, so its id is not reused
-        if key not in self._graphs:
-            self._graphs[key] = graph_of(agent, self.catalogue, self.inline.get(agent.definition.name, NO_TOOLS))
-        return self._graphs[key]
+        return self._assembled(agent)[0]
 
     def tools(self, agent: AgentContext) -> Mapping[str, ToolInfo]:
         """The tools that the agent sees, loaded or deferred, except those that are always refused."""
-        graph = self.graph(agent)
-        if id(graph) not in self._tools:
-            self._tools[id(graph)] = _callable(graph)
-        return self._tools[id(graph)]
+        return self._assembled(agent)[1]
+
+    def _assembled(self, agent: AgentContext) -> tuple[ToolGraph, dict[str, ToolInfo], AgentContext]:
+        """The key holds the `id()` of the parent's graph, so the context is kept to stop that id being reused."""
+        key = _identity(agent), id(agent.launch.parent)
+        if key not in self._graphs:
+            graph = graph_of(agent, self.setup.catalogue, self.setup.inline_of(agent.definition).catalogue)
+            self._graphs[key] = graph, _callable(graph), agent
+        return self._graphs[key]
 
     def delegations(self, agent: AgentContext) -> list[Delegation]:
         """Every agent that this one can reach, nearest first. An agent appears once for each role and mode."""
-        found: dict[object, Delegation] = {}
+        found: dict[Hashable, Delegation] = {}
         waiting = deque([Delegation((), agent, ())])
         deepest = self.config.limits.depth - (agent.role != "main")
         while waiting and len((parent := waiting.popleft()).path) < deepest:
@@ -179,16 +108,12 @@ class Reach:
         return list(found.values())
 
     def _children(self, parent: AgentContext) -> Iterator[AgentContext]:
-        """Each agent that it can start. A fork reaches nothing new, and is left out."""
-        # Most agents lack the Agent tool, and then need no whole graph.
-        if tool := _callable(graph_of(parent, self._delegating)).get("Agent"):
-            for name, definition in self.definitions.items():
-                if not self.unavailable(definition) and judge(parent, tool, Spawns(name)).verdict != "deny":
-                    yield self._child(parent, definition, parent.role_for(Spawns(name)))
-
-    def _child(self, parent: AgentContext, definition: AgentDefinition, role: Role) -> AgentContext:
-        model = self._models.named(None if role == "fork" else definition.model, parent=parent.model)
-        return parent.child(self._corrections.definition(definition), role, model, graph=self.graph(parent))
+        """Each agent that the parent can start. A fork reaches nothing new, and is left out."""
+        # Most agents lack the Agent tool, so assemble that tool alone before a whole graph.
+        if tool := _callable(graph_of(parent, self._agent_tool)).get("Agent"):
+            for name, definition in self.setup.definitions.items():
+                if not self.setup.unavailable(definition) and verdict_on(parent, tool, Spawns(name)) != "deny":
+                    yield self.setup.child(parent, definition, parent.role_for(Spawns(name)), graph=self.graph(parent))
 
     def _gains(self, agent: AgentContext, child: AgentContext) -> Iterator[ToolInfo]:
         """Wider limits on the Agent tool are left out: they show as further delegations."""
@@ -198,7 +123,7 @@ class Reach:
         lifted = ToolNames(entry.rule for entry in self._covering.uncovered(refused, binding))
         granted, granted_to_child = ToolNames(ours.tools or ()), ToolNames(theirs.tools or ())
 
-        def is_freer(tool: ToolInfo) -> bool:
+        def has_wider_limits(tool: ToolInfo) -> bool:
             limits = granted.matching(tool)
             if not limits or any(rule.argument is None for rule in limits):
                 return False
@@ -206,14 +131,14 @@ class Reach:
             return bool(self._covering.uncovered(entries(wanted, "tools"), entries(limits, "tools")))
 
         for name, tool in self.tools(child).items():
-            if name not in own or (name != "Agent" and (lifted.match(tool) or is_freer(tool))):
+            if name not in own or (name != "Agent" and (lifted.match(tool) or has_wider_limits(tool))):
                 yield tool
 
 
-def judge(agent: AgentContext, tool: ToolInfo, *actions: Action) -> Decision:
-    """The verdict on a call that would do these things, outside any sandbox."""
+def verdict_on(agent: AgentContext, tool: ToolInfo, *actions: Action) -> Verdict:
+    """The verdict on a call with these actions, outside any sandbox and with someone there to ask."""
     arguments = next(({"subagent_type": each.agent_type} for each in actions if isinstance(each, Spawns)), {})
-    return decide(PreparedCall(tool, arguments, actions), replace(agent, has_background_approver=True))
+    return decide(PreparedCall(tool, arguments, actions), replace(agent, has_background_approver=True)).verdict
 
 
 def _callable(graph: ToolGraph) -> dict[str, ToolInfo]:

@@ -1,12 +1,13 @@
 """Taking a snapshot: ask every server what it offers, and compare the answers with the last record."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import aclosing
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capgraph.agents.servers import Servers
+from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import Diagnostic
@@ -14,8 +15,9 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, ServerItem, ServerStatus
 from capgraph.mcp.definitions import Recorder, by_name, differences, item_differences
 from capgraph.mcp.pool import ServerPool
-from capgraph.review.reach import Owner, inline_pools, servers_by_owner
-from capgraph.wiring import wire
+from capgraph.review.reach import Owner, servers_by_owner
+
+DriftKind = Literal["added", "changed", "removed"]
 
 
 class Drift(Struct, frozen=True):
@@ -23,10 +25,10 @@ class Drift(Struct, frozen=True):
 
     server: str
     agent: Owner
-    change: Literal["added", "changed", "removed"]
+    change: DriftKind
     new: tuple[str, ...]
     changed: Mapping[str, Sequence[str]]
-    """The fields that differ, by tool. What is not a tool goes by its label, such as `prompt NAME`."""
+    """The fields that differ, by the name of a tool or the label of a resource or prompt."""
     gone: tuple[str, ...]
 
 
@@ -35,7 +37,35 @@ class Recording(Struct, frozen=True):
     drift: tuple[Drift, ...]
     diagnostics: tuple[Diagnostic, ...]
     complete: bool
-    """Every server that is switched on answered."""
+    """Whether every server that is switched on answered."""
+
+
+class FieldChange(Struct, frozen=True):
+    name: str
+    """A tool's name, or the label of a resource or prompt, such as `prompt NAME`."""
+    is_tool: bool
+    field: str
+    before: Any
+    after: Any
+
+
+class ServerRecord:
+    """All that a snapshot holds of one server."""
+
+    def __init__(self, snapshot: Snapshot, owner: Owner, server: str) -> None:
+        self.exists = server in snapshot.of(owner)
+        self.tools = by_name(snapshot.of(owner).get(server, ()))[0]
+        self.items = {item.label: item for item in snapshot.items_of(owner).get(server, ())}
+
+    def changes(self, later: "ServerRecord") -> Iterator[FieldChange]:
+        """The fields that differ, in the definitions that both records have."""
+        for name in sorted(self.tools.keys() & later.tools.keys()):
+            old, new = self.tools[name], later.tools[name]
+            yield from (FieldChange(name, True, key, old.get(key), new.get(key)) for key in differences(old, new))
+        for label in sorted(self.items.keys() & later.items.keys()):
+            was, now = self.items[label], later.items[label]
+            for key in item_differences(was, now):
+                yield FieldChange(label, False, key, was.definition.get(key), now.definition.get(key))
 
 
 async def record(config: Config, last: Snapshot, *, personal: bool = False) -> Recording:
@@ -46,25 +76,24 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
         for owner, servers in configured.items()
     }
     agents = {name: replace(agent, inline_servers=_eager(chosen[name])) for name, agent in config.agents.items()}
-    runtime = wire(replace(config, servers=_eager(chosen[None]), agents=agents, snapshot=None), builtins=False)
+    setup = Setup.of(replace(config, servers=_eager(chosen[None]), agents=agents, snapshot=None), builtins=False)
     records: dict[Owner, dict[str, Sequence[Json]]] = {None: {}}
     items: dict[Owner, dict[str, Sequence[ServerItem]]] = {}
     failures: list[Diagnostic] = []
-    runtime.start()
-    async with aclosing(runtime), inline_pools(runtime) as inline:
-        await runtime.ready()
-        pools: dict[Owner, ServerPool] = {None: runtime.pool} if runtime.pool else {}
-        for owner, pool in (*pools.items(), *inline.items()):
+    async with Servers(setup) as running:
+        await running.listed(agents.values())
+        pools: list[tuple[Owner, ServerPool]] = [(None, running.pool), *running.inline.items()]
+        for owner, pool in pools:
             for server, status in zip(chosen[owner], pool.catalogue.servers, strict=True):
-                before = last.of(owner).get(server.name)
-                tools = _tools(server, pool, before or (), owner) if status.state == "connected" else before
+                tools, offered = last.of(owner).get(server.name), last.items_of(owner).get(server.name)
+                if status.state == "connected":
+                    tools, offered = _tools(server, pool, tools or (), owner), _items(server, status)
+                elif status.state != "blocked":
+                    failures.append(_failure(server, status, owner, kept=tools is not None))
                 if tools is not None:
                     records.setdefault(owner, {})[server.name] = tools
-                kept = _items(server, status) if status.state == "connected" else last.items_of(owner).get(server.name)
-                if kept:
-                    items.setdefault(owner, {})[server.name] = kept
-                if status.state not in ("connected", "blocked"):
-                    failures.append(_failure(server, status, owner, kept=before is not None))
+                if offered:
+                    items.setdefault(owner, {})[server.name] = offered
     snapshot = Snapshot(records[None], {owner: of for owner, of in records.items() if owner is not None}, items)
     left_out = [server for owner in configured for server in configured[owner] if server not in chosen[owner]]
     return Recording(snapshot, tuple(_drift(last, snapshot)), (*failures, *map(_left_out, left_out)), not failures)
@@ -110,25 +139,13 @@ def _left_out(server: ServerConfig) -> Diagnostic:
 
 def _drift(before: Snapshot, after: Snapshot) -> Iterator[Drift]:
     for owner in (None, *sorted({*before.agents, *after.agents})):
-        was, now = before.of(owner), after.of(owner)
-        for server in sorted({*was, *now}):
-            old, new = by_name(was.get(server, ()))[0], by_name(now.get(server, ()))[0]
-            changed = {name: fields for name in new if name in old and (fields := differences(old[name], new[name]))}
-            old_items, new_items = (_by_label(side.items_of(owner).get(server, ())) for side in (before, after))
-            for label in sorted(old_items.keys() & new_items.keys()):
-                if fields := item_differences(old_items[label], new_items[label]):
-                    changed[label] = fields
-            old_names, new_names = {**old, **old_items}, {**new, **new_items}
-            if changed or old_names.keys() != new_names.keys() or (server in was) != (server in now):
-                yield Drift(
-                    server,
-                    owner,
-                    "added" if server not in was else "changed" if server in now else "removed",
-                    new=tuple(name for name in new_names if name not in old_names),
-                    changed=changed,
-                    gone=tuple(name for name in old_names if name not in new_names),
-                )
-
-
-def _by_label(items: Sequence[ServerItem]) -> dict[str, ServerItem]:
-    return {item.label: item for item in items}
+        for server in sorted({*before.of(owner), *after.of(owner)}):
+            old, new = ServerRecord(before, owner, server), ServerRecord(after, owner, server)
+            changed: dict[str, list[str]] = {}
+            for change in old.changes(new):
+                changed.setdefault(change.name, []).append(change.field)
+            was, now = {**old.tools, **old.items}, {**new.tools, **new.items}
+            added, gone = tuple(name for name in now if name not in was), tuple(name for name in was if name not in now)
+            if changed or added or gone or old.exists != new.exists:
+                kind: DriftKind = "added" if not old.exists else "changed" if new.exists else "removed"
+                yield Drift(server, owner, kind, added, changed, gone)

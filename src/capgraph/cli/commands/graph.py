@@ -9,7 +9,7 @@ from capgraph.assembly import deferral
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.resources import explain_item
 from capgraph.assembly.stages import StageContext
-from capgraph.cli.inspection import inspect
+from capgraph.cli.inspection import connected, inspect
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, console, diagnostic_json, display, eprint, print_bytes, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
@@ -54,14 +54,14 @@ def show(options: Options, unfolded: bool, matrix: bool, form: str | None, as_js
 
 
 async def _show_matrix(options: Options, form: str | None, *, unfolded: bool) -> None:
-    async with options.connected() as runtime:
-        reach = await Reach.of(runtime)
+    async with connected(options, everyone=True) as setup:
+        reach = Reach(setup)
     main, *others = reach.agents(options.agent, options.role, options.mode)
     matrix = matrix_of([main, *(each for each in others if options.agent in (None, each.definition.name))], reach)
     if form == "json":
-        print_json(matrix_json(matrix) | {"diagnostics": [*map(diagnostic_json, reach.diagnostics)]})
+        print_json(matrix_json(matrix) | {"diagnostics": [*map(diagnostic_json, setup.diagnostics)]})
     else:
-        eprint(*reach.diagnostics)
+        eprint(*setup.diagnostics)
         display(matrix_page(matrix, console().width, unfolded=unfolded))
 
 

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import click
 import msgspec
-from msgspec.structs import replace
 
-from capgraph.agents.runtime import Runtime
+from capgraph.agents.servers import Servers
+from capgraph.agents.setup import Setup
+from capgraph.cli.inspection import connected, showing_progress
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, eprint, one_line, print_bytes, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
@@ -57,13 +58,13 @@ def lint(options: Options, as_json: bool) -> None:
 
 
 async def _find(options: Options, config: Config) -> list[Diagnostic]:
-    written = options.as_written(config)
-    runtime = options.runtime(config if _may_start_servers(config) else _without_servers(config))
+    written, setup = options.as_written(config), options.setup(config)
     try:
-        async with options.connected(runtime):
-            return findings_in(await Reach.of(runtime), written)
+        startable = setup if _may_start_servers(config) else setup.without_servers()
+        async with connected(options, startable, everyone=True) as listed:
+            return findings_in(listed, written)
     except ConfigError as error:  # offline, with a snapshot that cannot be read
-        return [*error.diagnostics, *findings_in(await Reach.of(options.runtime(_without_servers(config))), written)]
+        return [*error.diagnostics, *findings_in(setup.without_servers(), written)]
 
 
 def _may_start_servers(config: Config) -> bool:
@@ -71,11 +72,6 @@ def _may_start_servers(config: Config) -> bool:
     return all(
         found.source and found.source.scope == "project" for found in config.diagnostics if found.level == "error"
     )
-
-
-def _without_servers(config: Config) -> Config:
-    agents = {name: replace(agent, inline_servers=()) for name, agent in config.agents.items()}
-    return replace(config, servers=(), agents=agents)
 
 
 def _print_findings(findings: Sequence[Diagnostic]) -> None:
@@ -98,9 +94,9 @@ def test(options: Options, file: str | None, as_json: bool) -> None:
 
     No model is asked and no call runs. Exits 1 if one does not hold, and 2 if the file cannot be read.
     """
-    runtime = options.runtime()
-    expectations = read_expectations(_test_file(options.project.root, file), runtime.config.workspace)
-    results = run_async(_results(options, runtime, expectations))
+    setup = options.setup()
+    expectations = read_expectations(_test_file(options.project.root, file), setup.config.workspace)
+    results = run_async(_results(options, setup, expectations))
     failures = [result for result in results if not result.passed]
     passed = len(results) - len(failures)
     if as_json:
@@ -116,18 +112,21 @@ def _test_file(root: str, given: str | None) -> str:
     return given if given and not os.path.lexists(inside) else inside
 
 
-async def _results(options: Options, runtime: Runtime, expectations: Sequence[Expectation]) -> list[Result]:
-    async with options.connected(runtime):
-        eprint(*runtime.diagnostics)
-        default = Scenario(
-            options.agent,
-            options.role,
-            options.mode,
-            principal=options.principal,
-            groups=options.groups,
-            labels=options.labels,
-        )
-        return await run_expectations(runtime, expectations, default)
+async def _results(options: Options, setup: Setup, expectations: Sequence[Expectation]) -> list[Result]:
+    setup.definition(options.agent)  # a misspelt name fails before any server starts
+    default = Scenario(
+        options.agent,
+        options.role,
+        options.mode,
+        principal=options.principal,
+        groups=options.groups,
+        labels=options.labels,
+    )
+    async with Servers(setup, offline=options.offline) as servers:
+        with showing_progress(servers):
+            setup = await servers.listed()
+        eprint(*setup.diagnostics)
+        return await run_expectations(servers, expectations, default)
 
 
 def _failure_text(result: Result) -> str:
@@ -182,10 +181,10 @@ def report(options: Options, output: str) -> None:
 
 
 async def _gather(options: Options, made: str) -> Json:
-    async with options.connected() as runtime:
-        reach = await Reach.of(runtime)
-    eprint(*reach.diagnostics)
-    findings = findings_in(reach, options.as_written(runtime.config))
+    async with connected(options, everyone=True) as setup:
+        reach = Reach(setup)
+    eprint(*setup.diagnostics)
+    findings = findings_in(setup, options.as_written(setup.config))
     agents = reach.agents(options.agent, options.role, options.mode)
     return content(agents, reach, findings, made=made, chosen=options.agent)
 

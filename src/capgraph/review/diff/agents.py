@@ -1,20 +1,39 @@
 """What each agent gained and lost: its tools as assembly gives them, their cost, and its own definition."""
 
 from collections.abc import Iterator
-from contextlib import aclosing
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from capgraph.agents.servers import Servers
+from capgraph.agents.setup import Setup
 from capgraph.config.agents import AGENT
+from capgraph.config.load import Config
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import State, ToolGraph
-from capgraph.core.rules import MODES, Mode, is_looser
+from capgraph.core.rules import MODES, Mode, Rule, is_looser
 from capgraph.core.tools import SEARCH_TOOL
-from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange, declared, field_changes
+from capgraph.policy.comparison import Covering, entries
+from capgraph.policy.rules.matcher import Entry
+from capgraph.policy.rules.parse import kind_of
+from capgraph.review.diff.changes import (
+    Change,
+    Cost,
+    Effect,
+    ToolChange,
+    declared,
+    field_changes,
+)
+from capgraph.review.diff.settings import entry_changes, hook_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, Reach
-from capgraph.wiring import wire
+
+_EVERY_TOOL = (Rule("every tool", "*"),)
+
+
+_TEXTS = ("description", "prompt")
+_COMPARED_APART = ("name", "tools", "disallowed", "mode", "hooks", "inline_servers", *_TEXTS)
+_KEYS = declared(AGENT, skip=(*_COMPARED_APART, "source", "tools_source", "read_only_source"))
 
 
 class AgentState(Struct, frozen=True):
@@ -23,7 +42,7 @@ class AgentState(Struct, frozen=True):
     definition: AgentDefinition
     graph: ToolGraph
     mode: Mode
-    session_mode: Mode
+    config: Config
 
     @property
     def cost(self) -> Cost:
@@ -33,79 +52,48 @@ class AgentState(Struct, frozen=True):
         )
 
 
-_TEXTS = ("description", "prompt")
-_FIELDS = declared(
-    AGENT,
-    skip=(
-        "name",
-        "source",
-        "tools",
-        "tools_source",
-        "read_only_source",
-        "disallowed",
-        "mode",
-        "hooks",
-        "inline_servers",
-        *_TEXTS,
-    ),
-)
-
-
-async def view_agents(side: Side) -> dict[Owner, AgentState]:
-    """The main thread, under None, and every agent. Nothing is started."""
-    runtime = wire(side.config, offline=True, snapshot=side.snapshot)
-    async with aclosing(runtime):
-        reach = await Reach.of(runtime)
+async def agent_states(side: Side) -> dict[Owner, AgentState]:
+    """The main thread, under None, and every agent. No server is started."""
+    setup = Setup.of(side.config)
+    async with Servers(setup, offline=True, snapshot=side.snapshot) as servers:
+        reach = Reach(await servers.listed(setup.definitions.values()))
     return {
         None if context.role == "main" else context.definition.name: AgentState(
-            context.definition, reach.graph(context), context.mode, side.config.mode
+            context.definition, reach.graph(context), context.mode, side.config
         )
         for context in reach.agents()
     }
 
 
 def tool_changes(agent: str, before: AgentState | None, after: AgentState | None) -> Iterator[ToolChange]:
-    old, new = (seen.graph if seen else ToolGraph() for seen in (before, after))
-    powerless = {SEARCH_TOOL}  # it finds only what the agent has
+    old, new = (state.graph if state else ToolGraph() for state in (before, after))
+    powerless = {SEARCH_TOOL}  # ToolSearch finds only what the agent has
     if before and after and before.mode != "plan" and after.mode == "plan":
         powerless.add("ExitPlanMode")  # all that a subagent can do with it is to hand in its plan
     for name in sorted({*old.by_name, *new.by_name}):
         was, now = old.state(name), new.state(name)
         if was != now:
-            is_idle = name in powerless and was == "removed"
-            yield ToolChange(agent, name, was, now, "neutral" if is_idle else _effect(was, now))
+            is_harmless = name in powerless and was == "removed"
+            yield ToolChange(agent, name, was, now, "neutral" if is_harmless else _effect(was, now))
 
 
 def _effect(before: State, after: State) -> Effect:
     return "widens" if before == "removed" else "narrows" if after == "removed" else "neutral"
 
 
-def definition_changes(before: AgentState, after: AgentState) -> Iterator[Change]:
-    old, new = before.definition, after.definition
-    source = new.source or old.source
-    for name in _TEXTS:
-        if (was := getattr(old, name)) != (now := getattr(new, name)):
-            sizes = f"{len(was):,} characters", f"other text, {len(now):,} characters"
-            yield Change("setting", name, *sizes, "neutral", source)
-    yield from field_changes("", asdict(old), asdict(new), _FIELDS, source=source)
-    looser = any(map(is_looser, _modes(before), _modes(after)))
-    if old.mode != new.mode:
-        yield Change("setting", "mode", _mode(before), _mode(after), "widens" if looser else "narrows", source)
-    elif new.mode and is_looser(before.mode, after.mode):
-        yield Change("setting", "mode", before.mode, after.mode, "widens", note="it follows the main thread's")
+def definition_changes(before: AgentState | None, after: AgentState | None, covering: Covering) -> Iterator[Change]:
+    if before and after:
+        yield from _field_changes(before, after)
+        yield from _tool_list_changes(before, after, covering)
+    elif after:
+        yield Change("agent", "agent", None, _summary(after.definition), "widens", after.definition.source)
+    elif before:
+        yield Change("agent", "agent", _summary(before.definition), None, "narrows", before.definition.source)
+    if after:
+        yield from hook_changes(before.definition.hooks if before else (), after.definition.hooks)
 
 
-def _modes(seen: AgentState) -> list[Mode]:
-    """Its mode as it is launched, as the main thread, and below a parent that `--mode` has loosened."""
-    own = seen.definition.mode
-    return [seen.mode, own or seen.session_mode, own or MODES[-1]]
-
-
-def _mode(seen: AgentState) -> str:
-    return seen.definition.mode or f"inherited ({seen.session_mode})"
-
-
-def introduction(agent: AgentDefinition) -> str:
+def _summary(agent: AgentDefinition) -> str:
     """The limits of an agent that is new or gone, in a line."""
     traits = (
         "every tool" if agent.tools is None else f"tools {', '.join(map(str, agent.tools)) or 'none'}",
@@ -116,3 +104,54 @@ def introduction(agent: AgentDefinition) -> str:
         f"declares {', '.join(agent.shared_servers)}" if agent.shared_servers else None,
     )
     return "; ".join(filter(None, traits))
+
+
+def _field_changes(before: AgentState, after: AgentState) -> Iterator[Change]:
+    old, new = before.definition, after.definition
+    source = new.source or old.source
+    for name in _TEXTS:
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            sizes = f"{len(was):,} characters", f"other text, {len(now):,} characters"
+            yield Change("setting", name, *sizes, "neutral", source)
+    yield from field_changes("", asdict(old), asdict(new), _KEYS, source=source)
+    if old.mode != new.mode:
+        is_wider = any(map(is_looser, _possible_modes(before), _possible_modes(after)))
+        was, now = (state.definition.mode or f"inherited ({state.config.mode})" for state in (before, after))
+        yield Change("setting", "mode", was, now, "widens" if is_wider else "narrows", source)
+    elif new.mode and is_looser(before.mode, after.mode):
+        yield Change("setting", "mode", before.mode, after.mode, "widens", note="it follows the main thread's")
+
+
+def _possible_modes(state: AgentState) -> list[Mode]:
+    """The agent's mode as it is launched, as the main thread, and below a parent that `--mode` has loosened."""
+    own = state.definition.mode
+    return [state.mode, own or state.config.mode, own or MODES[-1]]
+
+
+def _tool_list_changes(was: AgentState, now: AgentState, covering: Covering) -> Iterator[Change]:
+    before, after = was.definition, now.definition
+    old, new = (entries(_EVERY_TOOL if agent.tools is None else agent.tools, "tools") for agent in (before, after))
+    for change in entry_changes("tools", covering.uncovered(new, old), "widens", added=True):
+        yield replace(change, source=change.source or after.source)
+    for entry in covering.uncovered(old, new):
+        # The tools of a server that the agent declares stay when their entry goes, and then nothing confines them.
+        frees = _declares_servers(after) and kind_of(entry.rule) == "parameter"
+        yield from entry_changes("tools", [entry], "widens" if frees else "narrows", added=False)
+    old, new = (entries(agent.disallowed, "disallowedTools") for agent in (before, after))
+    old_denies, new_denies = (entries(state.config.policy.deny, "deny") for state in (was, now))
+    gone = [entry for entry in covering.uncovered(old, new + new_denies) if _matters(entry, after, covering)]
+    come = [entry for entry in covering.uncovered(new, old + old_denies) if _matters(entry, before, covering)]
+    yield from entry_changes("disallowedTools", gone, "widens", added=False)
+    yield from entry_changes("disallowedTools", come, "narrows", added=True)
+
+
+def _declares_servers(agent: AgentDefinition) -> bool:
+    return bool(agent.shared_servers or agent.inline_servers)
+
+
+def _matters(disallowed: Entry, agent: AgentDefinition, covering: Covering) -> bool:
+    """Disallowing a tool changes nothing if `tools` leaves it out. A rule on a path or a domain always matters."""
+    rule = disallowed.rule
+    if agent.tools is None or _declares_servers(agent) or kind_of(rule) in ("read", "edit", "domain"):
+        return True
+    return any(covering.overlap(rule.tool, own.tool) for own in agent.tools)

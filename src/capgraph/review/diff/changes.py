@@ -1,4 +1,4 @@
-"""The result of a comparison, as values."""
+"""The result of a comparison as values, and the changes between two values of a setting, judged by its declaration."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -14,9 +14,12 @@ from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Rule
 
 Effect = Literal["widens", "narrows", "neutral"]
-"""What cannot be shown to be harmless `widens`."""
+"""A change `widens` unless it can be shown to be harmless."""
 
 Kind = Literal["agent", "rule", "setting", "server", "definition", "hook", "file"]
+
+
+_UNDECLARED = Key("", "changed")
 
 
 class Change(Struct, frozen=True):
@@ -28,10 +31,10 @@ class Change(Struct, frozen=True):
     after: str | None
     effect: Effect
     source: Source | None = None
-    """In the working tree, or for what is gone, in the ref."""
+    """The place in the working tree or, for something removed, in the ref."""
     note: str | None = None
     agent: str | None = None
-    """None is every agent."""
+    """None if the change bears on every agent."""
 
 
 class ToolChange(Struct, frozen=True):
@@ -74,9 +77,6 @@ class Diff(Struct, frozen=True):
         return "widens" in self.effects
 
 
-_UNDECLARED = Key("", "changed")
-
-
 def field_changes(
     prefix: str,
     before: Mapping[str, Any],
@@ -86,7 +86,7 @@ def field_changes(
     kind: Kind = "setting",
     source: Source | None = None,
 ) -> Iterator[Change]:
-    """None in `keys` passes over a field. One that is not there widens whenever it changes."""
+    """A field whose key is None is skipped. A field that is missing from `keys` widens whenever it changes."""
     for name in dict.fromkeys((*before, *after)):
         old, new, key = before.get(name), after.get(name), keys.get(name, _UNDECLARED)
         if key and old != new:
@@ -131,7 +131,7 @@ def _effect(looser: Looser, old: Any, new: Any) -> Effect:
 
 
 def _plain(value: Any) -> Any:
-    """A value as a file would give it. Where it stands in that file is no part of it."""
+    """A value as a file would give it, without its file and line."""
     if isinstance(value, Rule):
         return value.text
     if isinstance(value, Struct):

@@ -8,12 +8,15 @@ from msgspec.structs import replace
 
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
-from capgraph.policy.comparison import Covering
-from capgraph.review.diff.agents import AgentState, definition_changes, introduction, tool_changes, view_agents
+from capgraph.review.diff.agents import (
+    agent_states,
+    definition_changes,
+    tool_changes,
+)
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
 from capgraph.review.diff.outside import outside_changes
 from capgraph.review.diff.servers import in_force, server_changes
-from capgraph.review.diff.settings import agent_changes, hook_changes, policy_changes, setting_changes
+from capgraph.review.diff.settings import setting_changes
 from capgraph.review.diff.sides import Side, read_side
 from capgraph.review.diff.trees import Repository
 from capgraph.review.reach import Owner, covering_for, servers_by_owner
@@ -26,21 +29,16 @@ async def diff(root: str, ref: str) -> Diff:
     commit = repository.commit(ref)
     with TemporaryDirectory(prefix="capgraph-") as folder:
         scratch = os.path.join(os.path.realpath(folder), "side")
-        before = read_side(commit, root, scratch)
-        after = read_side(repository, root, scratch)
+        before, after = read_side(commit, root, scratch), read_side(repository, root, scratch)
     if after.faults:
         raise ConfigError(after.faults)
-    return await compare(before, after, ref, commit.id)
 
-
-async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
     diagnostics = tuple(_diagnostics(before, after, ref))
     after = replace(after, snapshot=_with_lost_records(before, after))
-    old, new = await view_agents(before), await view_agents(after)
+    old, new = await agent_states(before), await agent_states(after)
     covering = covering_for(after.config, before.config)
     settings = [
         *_file_changes(before, after),
-        *policy_changes(before.config.policy, after.config.policy, covering),
         *setting_changes(before.config, after.config, covering),
         *server_changes(before, after, None),
         *outside_changes(before.outside, after.outside),
@@ -52,32 +50,16 @@ async def compare(before: Side, after: Side, ref: str, commit: str) -> Diff:
         label = "main" if name is None else "main (agent)" if name == "main" else name
         tools += tool_changes(label, was, now)
         if name is not None:
-            own = _own_changes(name, (before, after), was, now, covering)
+            own = *definition_changes(was, now, covering), *(server_changes(before, after, name) if now else ())
             settings += (replace(change, agent=label) for change in own)
         cost = CostChange(label, was.cost if was else Cost(), now.cost if now else Cost())
         if cost.before != cost.after:
             costs.append(cost)
-    return Diff(ref, commit, tuple(tools), tuple(settings), tuple(costs), diagnostics)
-
-
-def _own_changes(
-    name: str, sides: tuple[Side, Side], was: AgentState | None, now: AgentState | None, covering: Covering
-) -> Iterator[Change]:
-    if was and now:
-        policies = sides[0].config.policy, sides[1].config.policy
-        yield from definition_changes(was, now)
-        yield from agent_changes(was.definition, now.definition, policies, covering)
-    elif now:
-        yield Change("agent", "agent", None, introduction(now.definition), "widens", now.definition.source)
-    elif was:
-        yield Change("agent", "agent", introduction(was.definition), None, "narrows", was.definition.source)
-    if now:
-        yield from hook_changes(was.definition.hooks if was else (), now.definition.hooks)
-        yield from server_changes(*sides, name)
+    return Diff(ref, commit.id, tuple(tools), tuple(settings), tuple(costs), diagnostics)
 
 
 def _file_changes(before: Side, after: Side) -> Iterator[Change]:
-    """What differs, or may, where no setting shows it."""
+    """Differences that no setting shows: in broken or unreadable files, in hosts' wiring, and in scripts."""
     for fault in before.faults:
         note = "what it allowed cannot be known"
         yield Change("file", "configuration", f"broken: {fault.message}", "sound", "widens", fault.source, note)
@@ -94,7 +76,7 @@ def _file_changes(before: Side, after: Side) -> Iterator[Change]:
 
 
 def _with_lost_records(before: Side, after: Side) -> Snapshot:
-    """A server that only lost its record has not lost its tools, unless it is pinned."""
+    """Restore the records that were deleted from the snapshot: only a pinned server loses its tools that way."""
 
     def records(owner: Owner) -> Records:
         old, servers = before.snapshot.of(owner), in_force(after, owner).values()

@@ -4,12 +4,12 @@ The `Config` of a project that is loaded alone shows none of it, so it is compar
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from msgspec.structs import replace
 
 from capgraph.config.files import Place
-from capgraph.config.hooks import Event
+from capgraph.config.hooks import EVENTS
 from capgraph.config.load import Config
 from capgraph.config.merge import Merged
 from capgraph.config.scopes import Scopes
@@ -34,18 +34,15 @@ _FOR_OTHER_PRODUCTS = {"bypassPermissions": Key("", "more"), "hooks": _NAMES_ONL
 def read_outside(config: Config) -> dict[str, Any]:
     """A value for each name in the tables above. The files that `config` came from must still be there."""
     root = config.workspace.root
-    scopes = Scopes(Place(root, config.workspace.home))
+    scopes = Scopes(Place(root, config.workspace.home), agent_files=False)
     scopes.read_project(upwards=False)
     settings = Merged(TrustGate(root, None), CAPGRAPH)
     settings.add(scopes.settings, trusted=True)
     defined = {entry.name for entry in scopes.servers if not entry.amends}
     allowed = settings.all("allowed_mcp_servers")
     bypassing = (found.source for found in config.diagnostics if "`bypassPermissions`" in found.message)
-    our_events = set(map(fold, get_args(Event)))
     other_hooks = (
-        hook
-        for hook in settings.all("hooks")
-        if fold(hook.name) not in our_events or "capgraph" in str(hook.node.plain())
+        hook for hook in settings.all("hooks") if fold(hook.name) not in EVENTS or "capgraph" in str(hook.node.plain())
     )
     return {
         "disable_all_hooks": settings.get("disable_all_hooks"),

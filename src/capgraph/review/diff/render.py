@@ -8,6 +8,7 @@ from msgspec import Struct
 from capgraph.core.text import printable, some
 from capgraph.review.diff.changes import Change, CostChange, Diff, Effect, ToolChange
 
+_COSTS_TITLE = "Estimated tokens of tool definitions"
 _MOST_NAMES = 24
 _LONGEST = 4_000
 _MOST_MARKDOWN = 60_000
@@ -30,7 +31,7 @@ def as_text(diff: Diff, paint: Callable[[Effect, str], str] = lambda effect, wor
     for title, rows in _sections(diff, _plain):
         lines += ["", title, *(f"  {paint(row.effect, _EFFECTS[row.effect].ljust(7))}  {row.text}" for row in rows)]
     if diff.costs:
-        lines += ["", "Estimated tokens of tool definitions", *(f"  {row}" for row in _costs(diff.costs, _plain))]
+        lines += ["", _COSTS_TITLE, *(f"  {row}" for row in _costs(diff.costs, _plain))]
     return "\n".join(lines)
 
 
@@ -39,12 +40,7 @@ def as_markdown(diff: Diff) -> str:
     for title, rows in _sections(diff, _code):
         lines += ["", f"### {title}", "", *(f"- {_marked(row.effect)}: {row.text}" for row in rows)]
     if diff.costs:
-        lines += [
-            "",
-            "### Estimated tokens of tool definitions",
-            "",
-            *(f"- {row}" for row in _costs(diff.costs, _code)),
-        ]
+        lines += ["", f"### {_COSTS_TITLE}", "", *(f"- {row}" for row in _costs(diff.costs, _code))]
     if diff.diagnostics:
         lines += ["", "### Notes", "", *(f"- {found.level}: {_code(str(found))}" for found in diff.diagnostics)]
     text = "\n".join(lines)
@@ -78,7 +74,7 @@ def _headline(diff: Diff, quote: Quote) -> str:
 
 
 def _sections(diff: Diff, quote: Quote) -> Iterator[tuple[str, Sequence[DiffRow]]]:
-    """Agents to which the same happened share a section."""
+    """A title and rows for each section. Agents with the same changes share a section."""
     rows: dict[str | None, list[DiffRow]] = {None: []}
     moves: dict[tuple[str, str, str, Effect], list[ToolChange]] = {}
     for tool in diff.tools:

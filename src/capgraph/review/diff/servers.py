@@ -1,7 +1,7 @@
 """Servers that came, went or changed, and recorded tools whose definitions did."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import json
@@ -12,18 +12,14 @@ from capgraph.config.variables import referenced
 from capgraph.core.keys import Key
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
-from capgraph.core.tools import Json, ServerItem
-from capgraph.mcp.definitions import by_name, differences, item_differences
 from capgraph.review.diff.changes import Change, Effect, declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, servers_by_owner
+from capgraph.review.recording import ServerRecord
 
 _CONTEXT = 40
-_ONLY_WORDS = ("title", "description")
 
-_FIELDS = declared(
-    ENTRY, skip=("name", "source", "held", "held_reason", "held_remedy", "command", "url", "project")
-) | {
+_KEYS = declared(ENTRY, skip=("name", "source", "held", "held_reason", "held_remedy", "command", "url", "project")) | {
     "oauth": Key("", "changed", secret=True),
     "variables": Key("", "more"),
 }
@@ -44,26 +40,35 @@ def server_changes(before: Side, after: Side, owner: Owner) -> Iterator[Change]:
             yield Change("server", subject, _target(old[name]), None, "narrows", old[name].source)
         else:
             was, now = old[name], new[name]
-            if (was.command, was.url, _is_broken(was)) != (now.command, now.url, _is_broken(now)):
+            if (was.command, was.url) != (now.command, now.url):
                 yield Change("server", subject, _target(was), _target(now), "widens", now.source)
-            facts = _facts(before, was, owner), _facts(after, now, owner)
-            yield from field_changes(f"{subject}: ", *facts, _FIELDS, kind="server", source=now.source)
-            records = (side.snapshot.of(owner).get(name, ()) for side in (before, after))
-            yield from _definition_changes(now, *records)
-            if all(name in side.snapshot.of(owner) for side in (before, after)):
-                yield from _item_changes(
-                    now, *(side.snapshot.items_of(owner).get(name, ()) for side in (before, after))
-                )
+            fields = _fields(before, was, owner), _fields(after, now, owner)
+            yield from field_changes(f"{subject}: ", *fields, _KEYS, kind="server", source=now.source)
+            yield from _record_changes(now, *(ServerRecord(side.snapshot, owner, name) for side in (before, after)))
 
 
-def _is_broken(server: ServerConfig) -> bool:
-    return not (server.command or server.url)
+def _record_changes(server: ServerConfig, old: ServerRecord, new: ServerRecord) -> Iterator[Change]:
+    """Tools that came or went are left out: they show among each agent's tools."""
+    subject = f"server {server.name}"
+    for change in old.changes(new):
+        # New wording gives no power, unless the server is pinned: a definition with that wording was withheld.
+        wording = ("title", "description") if server.trust_hints else ("title", "description", "annotations")
+        effect: Effect = "widens" if server.pinned or (change.is_tool and change.field not in wording) else "neutral"
+        texts = _excerpts(_text(change.before), _text(change.after))
+        yield Change("definition", f"{subject}: {change.field} of {change.name}", *texts, effect)
+    if old.exists and new.exists:
+        yield from (
+            Change("definition", subject, None, label, "widens") for label in new.items if label not in old.items
+        )
+        yield from (
+            Change("definition", subject, label, None, "narrows") for label in old.items if label not in new.items
+        )
 
 
 def _target(server: ServerConfig) -> str | None:
-    if _is_broken(server):
+    if not (server.command or server.url):
         return f"not usable: {server.held_reason}"
-    # Its variables are left out, or one could be set so as to hide the command.
+    # Do not mask the values of `env` and `headers`, or a pull request could set one so as to hide the command.
     redactor = Redactor(servers=[replace(server, env={}, headers={})], for_review=True)
     return redactor.text(server.url) if server.url else shlex.join(redactor.value(server.command))
 
@@ -72,8 +77,8 @@ def _traits(server: ServerConfig) -> str | None:
     return ", ".join(name for name in ("trust_hints", "pinned", "sandbox", "lazy") if getattr(server, name)) or None
 
 
-def _facts(side: Side, server: ServerConfig, owner: Owner) -> dict[str, Any]:
-    """Its fields, and what only the entry as written tells: the variables and the file that it takes secrets from."""
+def _fields(side: Side, server: ServerConfig, owner: Owner) -> dict[str, Any]:
+    """The server's fields, and from its entry as written, the variables and the file that it takes secrets from."""
     what = f"mcp.{server.name}" if owner is None else f"agents.{owner}.mcp.{server.name}"
     claims = {claim.what: claim.content for claim in side.config.trust.claims}
     written = [content for key, content in claims.items() if f"{key}.".startswith(f"{what}.")]
@@ -86,38 +91,12 @@ def _facts(side: Side, server: ServerConfig, owner: Owner) -> dict[str, Any]:
     }
 
 
-def _definition_changes(server: ServerConfig, before: Sequence[Json], after: Sequence[Json]) -> Iterator[Change]:
-    """New words give no power, unless they are what a pinned server's tool was withheld for."""
-    old, new = by_name(before)[0], by_name(after)[0]
-    for name in sorted(old.keys() & new.keys()):
-        for field in differences(old[name], new[name]):
-            idle = field in _ONLY_WORDS or (field == "annotations" and not server.trust_hints)
-            effect: Effect = "neutral" if idle and not server.pinned else "widens"
-            texts = _excerpts(_text(old[name].get(field)), _text(new[name].get(field)))
-            yield Change("definition", f"server {server.name}: {field} of {name}", *texts, effect)
-
-
-def _item_changes(server: ServerConfig, before: Sequence[ServerItem], after: Sequence[ServerItem]) -> Iterator[Change]:
-    old, new = ({item.label: item for item in items} for items in (before, after))
-    for label in sorted({*old, *new}):
-        subject = f"server {server.name}"
-        if label not in old:
-            yield Change("definition", subject, None, label, "widens")
-        elif label not in new:
-            yield Change("definition", subject, label, None, "narrows")
-        for field in item_differences(old[label], new[label]) if label in old and label in new else ():
-            texts = _excerpts(*(_text(side[label].definition.get(field)) for side in (old, new)))
-            yield Change(
-                "definition", f"{subject}: {field} of {label}", *texts, "widens" if server.pinned else "neutral"
-            )
-
-
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.encode(value).decode()
 
 
 def _excerpts(old: str, new: str) -> tuple[str, str]:
-    """All that differs, and a little on each side."""
+    """The part of each text that differs, with a little context on both sides."""
     head = _shared_start(old, new)
     tail = _shared_start(old[head:][::-1], new[head:][::-1])
     start, cut = max(0, head - _CONTEXT), max(0, tail - _CONTEXT)

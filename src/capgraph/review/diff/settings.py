@@ -1,4 +1,8 @@
-"""Changes to what binds every agent, apart from rules and servers: modes, the sandbox, hooks, roles, limits."""
+"""Changes to what binds every agent, apart from servers: rules, modes, the sandbox, hooks, roles and limits.
+
+Rules and paths are compared by what they cover, not by how or where they are written. Every other setting is judged by
+the `looser` of its declaration.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,11 +11,9 @@ from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.config.settings_file import SETTINGS
-from capgraph.core.agents import AgentDefinition
 from capgraph.core.paths import within
-from capgraph.core.rules import Rule
 from capgraph.core.settings import Hook, SandboxSettings
-from capgraph.policy.comparison import Covering, entries, listed, table_changes
+from capgraph.policy.comparison import Covering, listed, table_changes
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.policy.rules.matcher import Entry, Listing
@@ -19,72 +21,6 @@ from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.paths import placements, shown
 from capgraph.review.diff.changes import Change, Effect, field_changes, masked
 from capgraph.sandbox.boundary import LISTS, as_rules
-
-_EVERY_TOOL = (Rule("every tool", "*"),)
-
-
-def policy_changes(before: Policy, after: Policy, covering: Covering) -> Iterator[Change]:
-    old, new = listed(before), listed(after)
-    yield from list_changes("allow", old["allow"], new["allow"], covering)
-    for change in list_changes("deny", old["deny"], new["deny"], covering):
-        yield replace(change, note=_what_became_of(change.before, old["deny"], new)) if change.before else change
-    yield from _changes("ask", covering.uncovered(old["ask"], new["ask"] + new["deny"]), "widens", added=False)
-    for entry in covering.uncovered(new["ask"], old["ask"] + old["deny"]):
-        opens = kind_of(entry.rule) == "domain" and DomainMatcher.of(entry.rule).may_be_private
-        for change in _changes("ask", [entry], "widens" if opens else "narrows", added=True):
-            yield replace(change, note="a private address is refused until a rule names it") if opens else change
-
-
-def agent_changes(
-    before: AgentDefinition, after: AgentDefinition, policies: tuple[Policy, Policy], covering: Covering
-) -> Iterator[Change]:
-    old, new = (entries(_EVERY_TOOL if agent.tools is None else agent.tools, "tools") for agent in (before, after))
-    for change in _changes("tools", covering.uncovered(new, old), "widens", added=True):
-        yield replace(change, source=change.source or after.source)
-    for entry in covering.uncovered(old, new):
-        # The tools of a server that the agent declares stay when their entry goes, and then nothing confines them.
-        frees = _declares_servers(after) and kind_of(entry.rule) == "parameter"
-        yield from _changes("tools", [entry], "widens" if frees else "narrows", added=False)
-    old, new = (entries(agent.disallowed, "disallowedTools") for agent in (before, after))
-    old_denies, new_denies = (entries(policy.deny, "deny") for policy in policies)
-    gone = [entry for entry in covering.uncovered(old, new + new_denies) if _matters(entry, after, covering)]
-    come = [entry for entry in covering.uncovered(new, old + old_denies) if _matters(entry, before, covering)]
-    yield from _changes("disallowedTools", gone, "widens", added=False)
-    yield from _changes("disallowedTools", come, "narrows", added=True)
-
-
-def list_changes(subject: str, old: Sequence[Entry], new: Sequence[Entry], covering: Covering) -> Iterator[Change]:
-    granting = any(entry.granting for entry in (*old, *new))
-    yield from _changes(subject, covering.uncovered(new, old), "widens" if granting else "narrows", added=True)
-    yield from _changes(subject, covering.uncovered(old, new), "narrows" if granting else "widens", added=False)
-
-
-def _what_became_of(text: str, denies: Sequence[Entry], now: Mapping[Listing, Sequence[Entry]]) -> str | None:
-    """What has become of a deny that no longer holds in full, if its rule is still there."""
-    rule = next(entry.rule for entry in denies if str(entry) == text)
-    for listing in ("deny", "ask"):
-        if same := [entry for entry in now[listing] if entry.rule.text == rule.text]:
-            return f"it is now: {listing} {same[0]}"
-    return None
-
-
-def _changes(subject: str, found: Iterable[Entry], effect: Effect, *, added: bool) -> Iterator[Change]:
-    for entry in found:
-        before, after = (None, str(entry)) if added else (str(entry), None)
-        yield Change("rule", subject, before, after, effect, entry.rule.source)
-
-
-def _declares_servers(agent: AgentDefinition) -> bool:
-    return bool(agent.shared_servers or agent.inline_servers)
-
-
-def _matters(disallowed: Entry, agent: AgentDefinition, covering: Covering) -> bool:
-    """To disallow a tool is idle where `tools` leaves it out. A path or a domain binds other tools too."""
-    rule = disallowed.rule
-    if agent.tools is None or _declares_servers(agent) or kind_of(rule) in ("read", "edit", "domain"):
-        return True
-    return any(covering.overlap(rule.tool, own.tool) for own in agent.tools)
-
 
 _COMPARED_BY_MEANING = {
     *(f"permissions.{name}" for name in ("allow", "ask", "deny", "default_mode", "additional_directories")),
@@ -94,6 +30,7 @@ _COMPARED_BY_MEANING = {
 
 
 def setting_changes(before: Config, after: Config, covering: Covering) -> Iterator[Change]:
+    yield from _rule_changes(before.policy, after.policy, covering)
     yield from _declared_changes("permissions.default_mode", before.mode, after.mode)
     for each in table_changes(before.policy, after.policy, covering):
         was, now = (text and masked(text) for text in (each.before, each.after))
@@ -113,8 +50,41 @@ def _declared_changes(key: str, old: Any, new: Any) -> Iterator[Change]:
     return field_changes("", {key: old}, {key: new}, {key: declared})
 
 
+def _rule_changes(before: Policy, after: Policy, covering: Covering) -> Iterator[Change]:
+    old, new = listed(before), listed(after)
+    yield from _list_changes("allow", old["allow"], new["allow"], covering)
+    for change in _list_changes("deny", old["deny"], new["deny"], covering):
+        yield replace(change, note=_what_became_of(change.before, old["deny"], new)) if change.before else change
+    yield from entry_changes("ask", covering.uncovered(old["ask"], new["ask"] + new["deny"]), "widens", added=False)
+    for entry in covering.uncovered(new["ask"], old["ask"] + old["deny"]):
+        opens = kind_of(entry.rule) == "domain" and DomainMatcher.of(entry.rule).may_be_private
+        for change in entry_changes("ask", [entry], "widens" if opens else "narrows", added=True):
+            yield replace(change, note="a private address is refused until a rule names it") if opens else change
+
+
+def _list_changes(subject: str, old: Sequence[Entry], new: Sequence[Entry], covering: Covering) -> Iterator[Change]:
+    granting = any(entry.granting for entry in (*old, *new))
+    yield from entry_changes(subject, covering.uncovered(new, old), "widens" if granting else "narrows", added=True)
+    yield from entry_changes(subject, covering.uncovered(old, new), "narrows" if granting else "widens", added=False)
+
+
+def _what_became_of(text: str, denies: Sequence[Entry], now: Mapping[Listing, Sequence[Entry]]) -> str | None:
+    """What has become of a deny that no longer holds in full, if its rule is still there."""
+    rule = next(entry.rule for entry in denies if str(entry) == text)
+    for listing in ("deny", "ask"):
+        if same := [entry for entry in now[listing] if entry.rule.text == rule.text]:
+            return f"it is now: {listing} {same[0]}"
+    return None
+
+
+def entry_changes(subject: str, found: Iterable[Entry], effect: Effect, *, added: bool) -> Iterator[Change]:
+    for entry in found:
+        before, after = (None, str(entry)) if added else (str(entry), None)
+        yield Change("rule", subject, before, after, effect, entry.rule.source)
+
+
 def hook_changes(before: Sequence[Hook], after: Sequence[Hook]) -> Iterator[Change]:
-    """A hook that comes runs a command and may allow a call. One that goes may have been a guard."""
+    """Any change widens: a new hook runs a command and may allow a call, and a removed hook may have been a guard."""
     old, new = ({_described(hook): hook for hook in hooks} for hooks in (before, after))
     for text in (text for text in new if text not in old):
         yield Change("hook", f"{new[text].event} hook", None, masked(text), "widens", new[text].source)
@@ -134,9 +104,9 @@ def _described(hook: Hook) -> str:
 
 def _directory_changes(before: Config, after: Config) -> Iterator[Change]:
     subject, workspace = "permissions.additional_directories", before.workspace
-    for folder in _beyond(after, before):
+    for folder in _folders_beyond(after, before):
         yield Change("setting", subject, None, shown(folder, workspace), "widens")
-    for folder in _beyond(before, after):
+    for folder in _folders_beyond(before, after):
         # `Read(.env)` holds in every working directory, and so no longer in this one.
         rules = (*after.policy.deny, *after.policy.ask, *(r for a in after.agents.values() for r in a.disallowed))
         paths = (rule for rule in rules if kind_of(rule) in ("read", "edit"))
@@ -145,7 +115,7 @@ def _directory_changes(before: Config, after: Config) -> Iterator[Change]:
         yield Change("setting", subject, shown(folder, workspace), None, "widens" if lapsed else "narrows", note=note)
 
 
-def _beyond(one: Config, other: Config) -> Iterator[str]:
+def _folders_beyond(one: Config, other: Config) -> Iterator[str]:
     real = one.workspace.files.real
     for folder in dict.fromkeys(one.workspace.extra):
         if not any(within(real(folder), real(known)) for known in other.workspace.folders):
@@ -164,8 +134,8 @@ def _sandbox_changes(before: Config, after: Config, covering: Covering) -> Itera
         if name.endswith("_read") and new.allow_read:  # the deepest path decides, so none stands for those below it
             yield from _declared_changes(f"sandbox.{name}", [*map(str, was)], [*map(str, now)])
         else:
-            yield from list_changes(f"sandbox.{name}", was, now, covering)
-    for change in list_changes("sandbox.excluded_commands", _excluded(old), _excluded(new), covering):
+            yield from _list_changes(f"sandbox.{name}", was, now, covering)
+    for change in _list_changes("sandbox.excluded_commands", _excluded(old), _excluded(new), covering):
         unasked = change.before and new.enabled and new.auto_allow
         yield replace(change, effect="widens", note="it then runs unasked, in the sandbox") if unasked else change
 

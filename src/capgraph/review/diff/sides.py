@@ -13,7 +13,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from capgraph.config.commands import scripts_of
@@ -44,11 +44,12 @@ class Side(Struct, frozen=True):
     """The project files that lie outside the tree, and where."""
     faults: tuple[Diagnostic, ...]
     is_empty: bool
-    outside: Mapping[str, Any] = field(default_factory=dict)
-    ignored: tuple[str, ...] = ()
+    outside: Mapping[str, Any]
+    """From `read_outside`."""
+    ignored: tuple[str, ...]
     """The project files that git ignores. They are one person's, and no part of a change."""
-    wiring: frozenset[tuple[str, str]] = frozenset()
-    """Each file by which another host runs the hook or the gateway, with which of the two."""
+    wiring: frozenset[tuple[str, str]]
+    """Each host's file that starts capgraph, with what it starts: "hook" or "gateway"."""
 
 
 def read_side(tree: FileTree, root: str, scratch: str) -> Side:
@@ -78,6 +79,8 @@ def read_side(tree: FileTree, root: str, scratch: str) -> Side:
 
 
 class _Copy:
+    """Copies project files from a tree into a folder. Names are relative to the project."""
+
     def __init__(self, tree: FileTree, project: str, folder: str) -> None:
         self.folder = folder
         self.unread: dict[str, str] = {}
@@ -85,7 +88,7 @@ class _Copy:
         self._seen: set[str] = set()
 
     def take(self, name: str) -> None:
-        """Copy a file, or a folder's agent files. What a link leads to takes the link's place."""
+        """Copy a file, or a folder's agent files. A link is replaced by its target."""
         try:
             path = resolve(self._tree, f"{self._project}/{name}")
         except OutsideTree as where:
@@ -139,7 +142,7 @@ class _Copy:
             return False
 
     def _entry(self, name: str) -> str:
-        """Where the name itself is, though it may be a link."""
+        """The name's path in the tree, with links resolved in its folders but not in its last part."""
         folder, _, last = f"{self._project}/{name}".rpartition("/")
         return posixpath.join(resolve(self._tree, folder), last)
 
@@ -167,7 +170,7 @@ def _scripts(config: Config) -> Iterator[str]:
 
 
 def _moved(value: Any, old: str, new: str) -> Any:
-    """The value with one start of a path put for another, in every text that it holds."""
+    """A deep copy of the value with `old` replaced by `new` in every string."""
     if isinstance(value, str):
         return value.replace(old, new)
     if isinstance(value, tuple | list):

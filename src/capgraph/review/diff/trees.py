@@ -17,7 +17,7 @@ Kind = Literal["file", "folder", "link", "submodule"]
 _KINDS: dict[str, Kind] = {"040000": "folder", "120000": "link", "160000": "submodule"}
 _MOST_LINKS = 40
 # A git hook has these set for the repository that it runs in, which need not be the project's.
-_OF_THE_CALLER = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
+_CALLERS_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
 _INERT = {
     "GIT_ALLOW_PROTOCOL": "none",  # a partial clone would fetch what it lacks, through any program that it names
     "GIT_NO_LAZY_FETCH": "1",
@@ -88,8 +88,8 @@ class Repository:
     def __init__(self, root: str) -> None:
         try:
             self.top = os.path.realpath(os.fsdecode(_git(root, "rev-parse", "--show-toplevel")).removesuffix("\n"))
-        except _Refused as refusal:
-            raise CapgraphError(f"diff needs a git repository, and git finds none at {root}: {refusal}") from None
+        except _GitError as error:
+            raise CapgraphError(f"diff needs a git repository, and git finds none at {root}: {error}") from None
 
     def kind(self, path: str) -> Kind | None:
         full = os.path.join(self.top, path)
@@ -120,11 +120,11 @@ class Repository:
         try:
             named = _git(self.top, "rev-parse", "--verify", "--quiet", ref).decode().strip()
             return Commit(self.top, _git(self.top, "rev-parse", "--verify", f"{named}^{{commit}}").decode().strip())
-        except _Refused:
+        except _GitError:
             raise CapgraphError(f"There is no commit {ref!r} in this repository. {self._remedy(ref)}") from None
 
     def _submodule(self, path: str) -> bytes | None:
-        """The commit that is staged for it. One that is not checked out is an empty folder."""
+        """The staged commit, if the path is a submodule. A submodule that is not checked out is an empty folder."""
         full = os.path.join(self.top, path)
         if not (path and os.path.isdir(full)) or (os.listdir(full) and not os.path.lexists(os.path.join(full, ".git"))):
             return None
@@ -179,24 +179,24 @@ class Commit:
     def _object(self, *command: str) -> bytes:
         try:
             return _git(self.top, *command)
-        except _Refused:
+        except _GitError:
             raise CapgraphError(
                 f"This clone lacks part of commit {self.id[:12]}, and diff fetches nothing. "
                 "Clone without --filter, or check that commit out once."
             ) from None
 
 
-class _Refused(CapgraphError):
-    """What git said."""
+class _GitError(CapgraphError):
+    """A git command failed. The text is its error message."""
 
 
 def _git(folder: str, *arguments: str) -> bytes:
-    environment = {name: value for name, value in os.environ.items() if name not in _OF_THE_CALLER} | _INERT
+    environment = {name: value for name, value in os.environ.items() if name not in _CALLERS_REPOSITORY} | _INERT
     command = ("git", "-C", folder, "-c", "core.fsmonitor=false", *arguments)
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except FileNotFoundError:
         raise CapgraphError("diff needs git. Install it, and put it on PATH.") from None
     if done.returncode:
-        raise _Refused(done.stderr.decode(errors="replace").strip().removeprefix("fatal: "))
+        raise _GitError(done.stderr.decode(errors="replace").strip().removeprefix("fatal: "))
     return done.stdout

@@ -1,1 +1,1 @@
-"""Faults in a configuration. `findings` gathers them, and each other module knows one kind."""
+"""`capgraph lint`. `findings` gathers the faults that `rules`, `names` and `agents` find."""

@@ -1,4 +1,8 @@
-"""Agents that look read-only, and can write."""
+"""Agents that can do more, or less, than their definitions suggest.
+
+`hidden_writers` finds agents that look read-only and can write, `uncallable` entries in `tools` that give nothing, and
+`unguarded_exits` agents that untrusted text could make send private data out.
+"""
 
 import posixpath
 import re
@@ -26,7 +30,7 @@ from capgraph.policy.rules.names import ToolNames, tool_named
 from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.traits import traits_of
 from capgraph.review.lint.rules import FILLER, actions_of, samples
-from capgraph.review.reach import Reach, judge
+from capgraph.review.reach import Reach, verdict_on
 from capgraph.shell.words import word_set
 
 _READERS = ("Read", "Grep", "Glob")
@@ -35,7 +39,13 @@ _READING = word_set("get list read search find show view describe fetch lookup s
 _WRITING = word_set("create update delete remove write edit set add put drop insert replace move run exec send purge")
 
 
+_ELSEWHERE = "elsewhere.example"
+_ADDRESS_FIELDS = ("to", "cc", "bcc", "recipient", "recipients", "url", "webhook_url")
+
+
 class _Route(Struct, frozen=True):
+    """A way in which an agent can write."""
+
     through: str
     verdict: Verdict
     listed: bool
@@ -45,14 +55,14 @@ class _Route(Struct, frozen=True):
 def hidden_writers(reach: Reach) -> Iterator[Diagnostic]:
     """Agents that look read-only and can write. Only a note if the writing tool is listed by name and asks first."""
     for name, agent in reach.config.agents.items():
-        if not _looks_read_only(agent) or reach.unavailable(agent):
+        if not _looks_read_only(agent) or reach.setup.unavailable(agent):
             continue
-        context = reach.agent(name)
+        context = reach.setup.agent(name)
         routes = list(_routes(context, reach.tools(context).values(), reach.config))
         if delegation := _delegation(reach, name):
             routes.append(delegation)
         if routes:
-            expected = not _claims(agent) and all(route.listed and route.verdict == "ask" for route in routes)
+            expected = not _claims_read_only(agent) and all(route.listed and route.verdict == "ask" for route in routes)
             ways = some([route.through + " (unasked)" * (route.verdict == "allow") for route in _ranked(routes)])
             yield Diagnostic(
                 "note" if expected else "warning",
@@ -77,10 +87,10 @@ def _looks_read_only(agent: AgentDefinition) -> bool:
     means_to_edit = any(rule.tool in ("MultiEdit", "NotebookEdit") for rule in agent.tools or ())
     if agent.read_only or means_to_edit or _lists_give(agent, "Edit") or _lists_give(agent, "Write"):
         return False
-    return _claims(agent) or any(_lists_give(agent, name) for name in _READERS)
+    return _claims_read_only(agent) or any(_lists_give(agent, name) for name in _READERS)
 
 
-def _claims(agent: AgentDefinition) -> bool:
+def _claims_read_only(agent: AgentDefinition) -> bool:
     withholds = any(rule.tool in EDIT_TOOLS and rule.argument is None for rule in agent.disallowed)
     return withholds or _CLAIM.search(f"{agent.name} {agent.description}") is not None
 
@@ -90,21 +100,21 @@ def _routes(context: AgentContext, tools: Iterable[ToolInfo], config: Config) ->
     for tool in tools:
         name = tool.name
         if name in EDIT_TOOLS:
-            verdict = judge(context, tool, Writes(posixpath.join(context.workspace.root, FILLER))).verdict
+            verdict = verdict_on(context, tool, Writes(posixpath.join(context.workspace.root, FILLER)))
         elif name in SHELL_TOOLS:
             verdict = _shell_verdict(context, tool, config)
         else:
-            verdict = judge(context, tool).verdict if _may_write(tool) else "deny"
+            verdict = verdict_on(context, tool) if _may_write(tool) else "deny"
         if verdict != "deny":
             yield _Route(name, verdict, name in listed)
 
 
 def _shell_verdict(context: AgentContext, tool: ToolInfo, config: Config) -> Verdict:
-    """The most lenient verdict on a command that may write: any at all, or one that its `tools` confine it to."""
+    """The most lenient verdict on a writing command: `touch`, or a sample of an entry in the agent's `tools`."""
     own = (rule for rule in context.definition.tools or () if rule.tool == tool.name and kind_of(rule) == "command")
     confined = (actions for rule in own for actions in samples(rule, config) if _is_writing(actions))
     writing = (actions_of(tool.name, f"touch {FILLER}", config), *confined)
-    verdicts = {judge(context, tool, *actions).verdict for actions in writing}
+    verdicts = {verdict_on(context, tool, *actions) for actions in writing}
     if "allow" in verdicts or ("ask" in verdicts and config.sandbox.enabled and config.sandbox.auto_allow):
         return "allow"
     return "ask" if "ask" in verdicts else "deny"
@@ -128,7 +138,7 @@ def _may_write(tool: ToolInfo) -> bool:
 
 def _delegation(reach: Reach, name: str) -> _Route | None:
     """A way to write through another agent. The main role is tried too, since subagents lack the Agent tool."""
-    for context, when in ((reach.agent(name), ""), (reach.agent(name, "main"), " as the main thread")):
+    for context, when in ((reach.setup.agent(name), ""), (reach.setup.agent(name, "main"), " as the main thread")):
         for delegation in reach.delegations(context):
             gains = sorted(delegation.gains, key=lambda tool: tool.name not in EDIT_TOOLS)
             if route := next(_routes(delegation.context, gains, reach.config), None):
@@ -140,9 +150,9 @@ def _delegation(reach: Reach, name: str) -> _Route | None:
 def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]:
     """Entries that an agent can never call. Servers in `undecided` are skipped: trust may change their verdicts."""
     for name, agent in reach.config.agents.items():
-        context = reach.agent(name, mode="default")  # a session that only starts in plan mode is no obstacle
+        context = reach.setup.agent(name, mode="default")  # a session that only starts in plan mode is no obstacle
         faults: dict[tuple[bool, Step], list[str]] = {}
-        for entry, nodes in _given(context, reach).items():
+        for entry, nodes in _tools_by_entry(context, reach).items():
             obstacles = [_obstacle(context, node) for node in nodes]
             if obstacles[0] and all(obstacles) and not (nodes[0].tool and nodes[0].tool.server in undecided):
                 faults.setdefault((nodes[0].state != "removed", obstacles[0]), []).append(entry)
@@ -155,7 +165,7 @@ def uncallable(reach: Reach, undecided: Collection[str]) -> Iterator[Diagnostic]
             )
 
 
-def _given(context: AgentContext, reach: Reach) -> dict[str, list[ToolNode]]:
+def _tools_by_entry(context: AgentContext, reach: Reach) -> dict[str, list[ToolNode]]:
     """The tools that each entry stands for."""
     given: dict[str, list[ToolNode]] = {}
     names = ToolNames(context.definition.tools or ())
@@ -175,14 +185,10 @@ def _obstacle(context: AgentContext, node: ToolNode) -> Step | None:
     return last if node.state == "removed" and is_final else node.refused
 
 
-_ELSEWHERE = "elsewhere.example"
-_ADDRESS_FIELDS = ("to", "cc", "bcc", "recipient", "recipients", "url", "webhook_url")
-
-
 def unguarded_exits(reach: Reach) -> Iterator[Diagnostic]:
     """An agent that can read untrusted text, read private data, and then send to any destination unasked."""
     for name in (None, *reach.config.agents):
-        context = reach.agent(name)
+        context = reach.setup.agent(name)
         tools = list(reach.tools(context).values())
         brought = {tool.name: _labels_from(tool, context.policy) for tool in tools}
         sources = [name for name, labels in brought.items() if UNTRUSTED in labels]

@@ -5,29 +5,31 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.redaction import Redactor
-from capgraph.core.tools import Catalogue
 from capgraph.review.lint.agents import hidden_writers, uncallable, unguarded_exits
 from capgraph.review.lint.names import misnamed
 from capgraph.review.lint.rules import misleading, overruled, redundant
-from capgraph.review.reach import Reach, covering_for, every_server
+from capgraph.review.reach import Reach, covering_for, every_server, with_inline
 
 
-def lint(reach: Reach, config: Config) -> list[Diagnostic]:
-    """All findings, by file and line. `config` is what would hold if trusted: it is judged, and nothing is started."""
-    judged = reach.under(config)
-    covering = covering_for(config)
-    undecided = {each.name for each in every_server(config) if each.trust_hints and reach.config.trust.pending}
+def lint(setup: Setup, as_trusted: Config) -> list[Diagnostic]:
+    """All findings, by file and line.
+
+    `setup` has the tools of the servers that could be started. `as_trusted` is the configuration that is judged.
+    """
+    judged, covering = Reach(setup.under(as_trusted)), covering_for(as_trusted)
+    undecided = {each.name for each in every_server(as_trusted) if each.trust_hints and setup.config.trust.pending}
     found = (
-        *reach.diagnostics,
-        *config.diagnostics,
-        *_unchecked(reach.catalogue, *reach.inline.values()),
-        *misleading(config),
-        *overruled(config.policy, covering),
-        *redundant(config.policy, covering),
-        *misnamed(judged),
+        *setup.diagnostics,
+        *as_trusted.diagnostics,
+        *_unchecked(setup),
+        *misleading(as_trusted),
+        *overruled(as_trusted.policy, covering),
+        *redundant(as_trusted.policy, covering),
+        *misnamed(judged.setup),
         *hidden_writers(judged),
         *unguarded_exits(judged),
         *uncallable(judged, undecided),
@@ -36,8 +38,8 @@ def lint(reach: Reach, config: Config) -> list[Diagnostic]:
     return sorted((replace(each, message=mask(each.message)) for each in dict.fromkeys(found)), key=_place)
 
 
-def _unchecked(*catalogues: Catalogue) -> Iterator[Diagnostic]:
-    for server in (server for catalogue in catalogues for server in catalogue.servers):
+def _unchecked(setup: Setup) -> Iterator[Diagnostic]:
+    for server in with_inline(setup, *setup.inline).servers:
         if server.state not in ("connected", "blocked"):
             message = f"the tools of server {server.name} are not checked: {server.detail or server.state}"
             yield Diagnostic("note", message, server.source, server.remedy or "see `capgraph doctor`")

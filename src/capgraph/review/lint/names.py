@@ -5,7 +5,7 @@ An unknown name may be another product's, or come from code, so only a near miss
 
 from collections.abc import Collection, Iterator, Sequence
 
-from capgraph.agents.graphs import NO_TOOLS
+from capgraph.agents.setup import Setup
 from capgraph.assembly.servers import servers_named, unoffered
 from capgraph.config.spelling import Corrections, builtin_meant, fold, is_known, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
@@ -23,23 +23,36 @@ from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.resources import ResourceMatcher
 from capgraph.policy.traits import misdescribed
 from capgraph.review.lint.rules import not_yet_reported
-from capgraph.review.reach import Reach
+from capgraph.review.reach import with_inline
 
 
-def misnamed(reach: Reach) -> Iterator[Diagnostic]:
-    policy = reach.config.policy
+def misnamed(setup: Setup) -> Iterator[Diagnostic]:
+    policy, agent_names = setup.config.policy, [*setup.definitions, FORK]
     tabled = (*(each.rule for each in policy.rules), *(quota.tool for quota in policy.quotas))
     rules = (*policy.deny, *policy.ask, *policy.allow, *tabled)
     granting = {*policy.allow, *(each.rule for each in policy.rules if each.grants)}
-    everything = _joined(reach.catalogue, *reach.inline.values())
-    yield from _among(rules, granting, everything, reach)
+    everything = with_inline(setup, *setup.inline)
+    yield from _misnamed_in(rules, granting, everything, agent_names)
     yield from _misnamed_items(rules, everything)
-    yield from table_faults(policy, everything.tools)
-    yield from _unknown_names(not_yet_reported(rules, reach.config), everything)
-    for name, agent in reach.config.agents.items():
-        catalogue = _joined(reach.catalogue, reach.inline.get(name, NO_TOOLS))
-        yield from _among((*(agent.tools or ()), *agent.disallowed), agent.tools or (), catalogue, reach)
+    yield from _misnamed_in_tables(policy, everything.tools)
+    yield from _unknown_names(not_yet_reported(rules, setup.config), everything)
+    for name, agent in setup.config.agents.items():
+        catalogue, listed = with_inline(setup, name), agent.tools or ()
+        yield from _misnamed_in((*listed, *agent.disallowed), listed, catalogue, agent_names)
         yield from _absent_servers(agent, [server.name for server in catalogue.servers])
+
+
+def _misnamed_in(
+    rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue, agent_names: Sequence[str]
+) -> Iterator[Diagnostic]:
+    yield from unoffered(rules, catalogue)
+    yield from _misnamed_fields(rules, granting, catalogue)
+    for rule, meant in _meant(rules, catalogue).items():
+        yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
+    for rule in (rule for rule in rules if kind_of(rule) == "agent"):
+        for name in map(str.strip, (rule.argument or "").split(",")):
+            if "*" not in name and (near := near_miss(name, agent_names)) and near.casefold() != name.casefold():
+                yield Diagnostic("warning", f"{rule} names no agent: {name}", rule.source, f"did you mean {near}?")
 
 
 def _misnamed_items(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
@@ -47,13 +60,12 @@ def _misnamed_items(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Dia
         if meant := Corrections(catalogue).item_meant(rule):
             yield Diagnostic("warning", f"{rule} names nothing", rule.source, f"did you mean {rule.tool}({meant})?")
         elif not any(ResourceMatcher.of(rule).is_for(server.name) for server in catalogue.servers):
-            yield Diagnostic(
-                "warning", f"{rule} names no server", rule.source, "write the server's name before the colon"
-            )
+            remedy = "write the server's name before the colon"
+            yield Diagnostic("warning", f"{rule} names no server", rule.source, remedy)
 
 
 def _absent_servers(agent: AgentDefinition, configured: Sequence[str]) -> Iterator[Diagnostic]:
-    """Servers that an agent names and nobody configured. A required one is no fault: the agent is just not offered."""
+    """Servers that an agent names and nobody configured. A missing required server only hides the agent."""
     for verb, servers in (("requires", agent.required_servers), ("declares", agent.shared_servers)):
         for server in (server for server in servers if server not in configured):
             message = f"agent {agent.name} {verb} server {server}, which is not configured"
@@ -61,25 +73,6 @@ def _absent_servers(agent: AgentDefinition, configured: Sequence[str]) -> Iterat
                 yield Diagnostic("warning", message, agent.source, f"did you mean {near}?")
             elif verb == "declares":
                 yield Diagnostic("note", message, agent.source, "configure it, or take it out of `mcpServers`")
-
-
-def _joined(*catalogues: Catalogue) -> Catalogue:
-    tools = tuple(tool for catalogue in catalogues for tool in catalogue.tools)
-    return Catalogue(tools, tuple(server for catalogue in catalogues for server in catalogue.servers))
-
-
-def _among(
-    rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue, reach: Reach
-) -> Iterator[Diagnostic]:
-    yield from unoffered(rules, catalogue)
-    yield from _fields(rules, granting, catalogue)
-    for rule, meant in _meant(rules, catalogue).items():
-        yield Diagnostic("warning", f"{rule} matches no tool", rule.source, f"did you mean {meant}?")
-    agents = [*reach.definitions, FORK]
-    for rule in (rule for rule in rules if kind_of(rule) == "agent"):
-        for name in map(str.strip, (rule.argument or "").split(",")):
-            if "*" not in name and (near := near_miss(name, agents)) and near.casefold() != name.casefold():
-                yield Diagnostic("warning", f"{rule} names no agent: {name}", rule.source, f"did you mean {near}?")
 
 
 def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
@@ -116,7 +109,7 @@ def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
     return meant
 
 
-def _fields(rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
+def _misnamed_fields(rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
     """Rules on a field that can never match. For a restriction that is an error, and its tool is refused."""
     names = ToolNames(rule for rule in rules if kind_of(rule) == "parameter")
     fields: dict[Rule, set[str]] = {}
@@ -151,7 +144,7 @@ def _unknown_names(rules: Sequence[Rule], catalogue: Catalogue) -> Iterator[Diag
         yield Diagnostic("note", message, next(iter(names.values())), remedy)
 
 
-def table_faults(policy: Policy, tools: Sequence[ToolInfo]) -> Iterator[Diagnostic]:
+def _misnamed_in_tables(policy: Policy, tools: Sequence[ToolInfo]) -> Iterator[Diagnostic]:
     for each in policy.rules:
         if each.when is not None:
             yield from _missing_fields(compiled(each.when), each.rule, each.source, tools)
@@ -166,7 +159,7 @@ def table_faults(policy: Policy, tools: Sequence[ToolInfo]) -> Iterator[Diagnost
 def _missing_fields(
     expression: Compiled, rule: Rule, source: Source | None, tools: Sequence[ToolInfo]
 ) -> Iterator[Diagnostic]:
-    """A rule on paths or hosts binds many tools, so its condition may name the field of any."""
+    """Fields that an expression reads and no tool of its rule has. A rule on paths or hosts binds every tool."""
     names = ToolNames([rule])
     named = [tool for tool in tools if kind_of(rule) in ("read", "edit", "domain") or names.match(tool)]
     schemas = [tool.spec.input_schema for tool in named]

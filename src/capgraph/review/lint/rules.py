@@ -1,4 +1,4 @@
-"""Rules that do not mean what they seem to, each taken alone."""
+"""Rules that do not mean what they seem to, and rules that have no effect because another rule covers them."""
 
 import posixpath
 import re
@@ -23,8 +23,11 @@ from capgraph.policy.rules.paths import shown
 from capgraph.shell.analysis import analyse
 from capgraph.shell.powershell import analyse_powershell
 
+FILLER = "zq7any0qz"
+"""Stands for a wildcard in a sample command. No real rule spells it out."""
+
 Fault = tuple[str, str]
-"""What is wrong, to follow the rule's text, and the remedy."""
+"""The problem, worded to follow the rule's text, and its remedy."""
 
 _KEYWORD = r"(if|then|elif|else|fi|for|while|until|do|done|case|esac)(\s|:\*|$)"
 _NOT_ONE_COMMAND = (
@@ -178,11 +181,8 @@ def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
     )
 
 
-FILLER = "zq7any0qz"
-
-
 def samples(rule: Rule, config: Config) -> Iterator[Sequence[Action]]:
-    """The actions of each sample command, most general sample first."""
+    """The actions of a few commands that stand for all that the rule matches, most general first."""
     pattern = pattern_of(rule)
     pattern = pattern[:-2] + " *" if pattern.endswith(":*") else pattern
     if rule.tool == "Bash" and not _is_balanced(pattern):

@@ -1,1 +1,1 @@
-"""Every agent against every tool: the matrix, the flow, and the page that shows them."""
+"""Every agent against every tool. `matrix` is the model, `content` and `calls` the report's data, `page` its file."""

@@ -38,7 +38,7 @@ class CallNote(Struct, frozen=True):
 
 
 class CallNotes:
-    """The notes of one agent."""
+    """Says, for each tool of one agent, what its calls would meet."""
 
     def __init__(self, context: AgentContext, sandbox: SandboxSettings) -> None:
         self._context = context
@@ -58,20 +58,20 @@ class CallNotes:
         self._listed = ToolNames(context.definition.tools or ())
 
     def marked(self, graph: ToolGraph) -> ToolGraph:
-        """The graph with whole remedies, and with `refused` on each tool that always asks an agent that cannot."""
+        """The graph with complete remedies, and with `refused` on each tool that must ask where nobody can answer."""
         context = self._context
         view = StageContext(context.environment, context.policy, context.definition, context.launch)
         return replace(graph, nodes=tuple(self._marked(with_every_obstacle(node, view)) for node in graph.nodes))
 
     def of(self, node: ToolNode) -> tuple[CallNote, ...]:
-        """For a node that `marked` gave."""
+        """The notes for a node of a graph that `marked` returned."""
         return self._notes.get(node.name, ())
 
     def _marked(self, node: ToolNode) -> ToolNode:
         if node.state == "removed" or node.refused or not (tool := node.tool):
             return node
         usual = self._usual(tool)
-        if usual and usual.verdict == "ask" and self._unattended and not self._has_a_way(tool, usual):
+        if usual and usual.verdict == "ask" and self._unattended and not self._may_pass_unasked(tool, usual):
             rule = usual.rule
             first = f"remove {rule} from ask" if rule else None if usual.mandatory else f"allow {tool.name} by a rule"
             remedy = ", or ".join(filter(None, (first, "run the agent where it can ask")))
@@ -95,7 +95,7 @@ class CallNotes:
             return None
         return decision.deciding[0]
 
-    def _has_a_way(self, tool: ToolInfo, ask: Reason) -> bool:
+    def _may_pass_unasked(self, tool: ToolInfo, ask: Reason) -> bool:
         """Whether the sandbox, a narrower rule or a hook might let some call through unasked."""
         if self._runs_in_sandbox_unasked(tool) and (tool.name in SHELL_TOOLS or not ask.mandatory):
             return True
@@ -103,12 +103,12 @@ class CallNotes:
         hooks = (
             hook for hook in (*self._context.hooks, *self._context.definition.hooks) if hook.event != "PostToolUse"
         )
-        return not ask.mandatory and any((*self._about(tool, "allow"), *conditional, *hooks))
+        return not ask.mandatory and any((*self._rules_about(tool, "allow"), *conditional, *hooks))
 
     def _runs_in_sandbox_unasked(self, tool: ToolInfo) -> bool:
         return self._sandbox.enabled and self._sandbox.auto_allow and tool.name in (*SHELL_TOOLS, *EDIT_TOOLS)
 
-    def _about(self, tool: ToolInfo, verdict: Verdict) -> list[Rule]:
+    def _rules_about(self, tool: ToolInfo, verdict: Verdict) -> list[Rule]:
         """The rules with an argument that bear on the tool. Path rules bind every tool that touches files."""
         kinds = _PATH_KINDS.get(tool.name, ())
         if verdict == "deny" and tool.name in EDIT_TOOLS:
@@ -118,7 +118,7 @@ class CallNotes:
 
     def _rules(self, tool: ToolInfo) -> Iterator[CallNote]:
         for verdict in self._narrow:
-            rules = self._about(tool, verdict)
+            rules = self._rules_about(tool, verdict)
             for rule in rules[:_RULES_SHOWN]:
                 yield CallNote(verdict, "rule", f"{_EFFECTS[verdict]} `{rule}`", rule.source)
             if len(rules) > _RULES_SHOWN:

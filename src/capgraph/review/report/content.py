@@ -1,4 +1,4 @@
-"""The report's data, as `assets/model.js` reads it. What repeats is given once, and cited by its number."""
+"""The report's data, as `assets/model.js` reads it. A repeated value is stored once, and cited by index."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -84,11 +84,7 @@ def content(
         "tables": list(_tables(config.policy)),
         "findings": [_finding(found) for found in findings],
     }
-    names = [
-        *(row.tool.name for row in matrix.rows),
-        *(context.definition.name for context in contexts),
-        data["project"],
-    ]
+    names = [*(row.tool.name for row in matrix.rows), *(each.definition.name for each in contexts), data["project"]]
     sanitized: Json = Sanitizer(config, map(str, names)).apply(to_builtins(data))
     return sanitized
 
@@ -134,7 +130,9 @@ class _Delegations:
         """An agent that can start none as a subagent may still do so when it is run as the main thread."""
         found = self._reach.delegations(context)
         if not found and context.role != "main":
-            context = self._reach.agent(context.definition.name, "main", context.definition.mode or self._main_mode)
+            context = self._reach.setup.agent(
+                context.definition.name, "main", context.definition.mode or self._main_mode
+            )
             found = self._reach.delegations(context)
         return {"role": context.role, "to": [self._delegation(delegation) for delegation in found]}
 
@@ -163,7 +161,7 @@ class _Delegations:
 
 
 def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """Each number with how often it repeats."""
+    """Run-length encoding: each number with its count."""
     return [(number, len(list(run))) for number, run in groupby(numbers)]
 
 
@@ -208,7 +206,7 @@ def _tools(group: Group, number: int) -> Iterator[Json]:
 
 
 def _tables(policy: Policy) -> Iterator[Json]:
-    """The conditional rules, the quotas and what `[flow]` goes by, each in a line."""
+    """The conditional rules, the quotas and the `[flow]` and `[tools]` entries, each in a line."""
 
     def line(table: str, text: str, source: Source | None, why: str | None = None) -> Json:
         return {"table": table, "text": text, "why": why, "source": _place(source)}

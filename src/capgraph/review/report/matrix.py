@@ -1,4 +1,8 @@
-"""Every agent against every tool: the one model behind the terminal's matrix and the report."""
+"""The model behind `show --all`, the Mermaid chart and the report.
+
+A `StageFlow` counts the tools that each stage adds to or removes from one graph. The `Matrix` sets every agent against
+every tool.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -78,7 +82,7 @@ def _total(nodes: Iterable[ToolNode]) -> Total:
 
 
 CellState = Literal["loaded", "deferred", "refused", "removed", "absent"]
-"""A state, or `refused` for a visible tool that can never be called, or `absent` for another agent's own."""
+"""`refused` is a visible tool that can never be called, and `absent` a tool of another agent's inline server."""
 
 
 class Column(Struct, frozen=True):
@@ -91,7 +95,7 @@ class Column(Struct, frozen=True):
 class ToolRow(Struct, frozen=True):
     tool: ToolInfo
     cells: tuple[ToolNode | None, ...]
-    """One for each column."""
+    """One cell for each column."""
 
     @property
     def label(self) -> str:
@@ -104,7 +108,7 @@ class Group(Struct, frozen=True):
 
     server: ServerStatus | None
     owner: str | None
-    """The agent whose inline server it is."""
+    """The agent that defines the server inline, if one does."""
     rows: tuple[ToolRow, ...]
 
     @property
@@ -132,10 +136,10 @@ def cell_state(cell: ToolNode | None) -> CellState:
 
 
 def matrix_of(contexts: Sequence[AgentContext], reach: Reach, graphs: Sequence[ToolGraph] = ()) -> Matrix:
-    """`graphs` take the place of the contexts' own."""
+    """One column for each context. `graphs`, if given, replace the graphs that `reach` would assemble."""
     graphs = graphs or [reach.graph(context) for context in contexts]
     columns = (
-        Column(context.definition, context.launch, reach.unavailable(context.definition), flow_of(graph))
+        Column(context.definition, context.launch, reach.setup.unavailable(context.definition), flow_of(graph))
         for context, graph in zip(contexts, graphs, strict=True)
     )
     return Matrix(tuple(columns), tuple(_groups(contexts, reach, [graph.by_name for graph in graphs])))
@@ -144,13 +148,13 @@ def matrix_of(contexts: Sequence[AgentContext], reach: Reach, graphs: Sequence[T
 def _groups(
     contexts: Sequence[AgentContext], reach: Reach, everyone: Sequence[Mapping[str, ToolNode]]
 ) -> Iterator[Group]:
-    tools = sorted(reach.catalogue.tools, key=lambda tool: tool.name)
-    servers = sorted(reach.catalogue.servers, key=lambda server: server.name.casefold())
+    tools = sorted(reach.setup.catalogue.tools, key=lambda tool: tool.name)
+    servers = sorted(reach.setup.catalogue.servers, key=lambda server: server.name.casefold())
     yield from _grouped(tools, (None, *servers), None, everyone)
     for owner in contexts:
         if owner.definition.inline_servers:
             # Two agents may use one name for different servers, so each has rows of its own.
-            own = reach.inline[owner.definition.name]
+            own = reach.setup.inline_of(owner.definition).catalogue
             only = [nodes if context is owner else {} for context, nodes in zip(contexts, everyone, strict=True)]
             yield from _grouped(own.tools, own.servers, owner.definition.name, only)
 

@@ -1,4 +1,8 @@
-"""The report as one file. Its policy lets its own style and script run, by their digests, and nothing load."""
+"""The report as one HTML file, which is safe to pass around.
+
+Its Content Security Policy runs only its own style and script, by their digests, and lets nothing load. Its text holds
+no secret, no home folder and no invisible character.
+"""
 
 import os
 import re
@@ -20,6 +24,9 @@ from capgraph.review.reach import every_server
 _STYLES = ("base.css", "matrix.css")
 _SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "address.js", "main.js")
 """They become one module, in this order, and so share its scope."""
+
+
+_LONGEST = 2_000
 
 
 def page(content: Json) -> bytes:
@@ -47,9 +54,6 @@ def _read(*names: str) -> str:
 
 def _digest(text: str) -> str:
     return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
-
-
-_LONGEST = 2_000
 
 
 class Sanitizer:
