@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.core.facts import Principal
-from capgraph.core.ports import Sandbox, SandboxInfo
+from capgraph.core.ports import Sandbox
 from capgraph.core.workspace import Workspace
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
@@ -32,7 +32,7 @@ class Sandboxes:
         self._inspectors: list[SandboxInspector] = []
         self._managers: list[SandboxManager] = []
 
-    def to_inspect(self, config: Config, context: AgentContext) -> SandboxInfo:
+    def to_inspect(self, config: Config, context: AgentContext, *, relocates: bool = True) -> SandboxInspector:
         """What an agent's sandbox would do with a call. Raises `ToolError` when no backend works."""
         from capgraph.sandbox.inspection import SandboxInspector  # a check with the sandbox off must not pay for it
 
@@ -43,6 +43,7 @@ class Sandboxes:
             agent=context.definition,
             read_only=context.launch.refuses_writes,
             session=self._session.of(context.principal.name) if context.principal else self._session,
+            relocates=relocates,
         )
         self._inspectors.append(inspector)
         return inspector

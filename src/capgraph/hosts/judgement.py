@@ -5,13 +5,14 @@ A host's own search knows nothing of our rules, and asking would stop nearly eve
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial, reduce
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS
+from capgraph.agents.sandboxes import Sandboxes
 from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
 from capgraph.config.mcp_files import GATEWAY
@@ -32,18 +33,16 @@ from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.executor.read_filter import ReadFilter
 from capgraph.hosts.host import Host, HostEvent, Matches, TranslatedCall
-from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.rules.names import tool_named
 from capgraph.policy.rules.resources import FETCHES
-from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.layout import TEMP
 from capgraph.system.files import LocalFiles
 
-UNSANDBOXED = "# dangerouslyDisableSandbox"
+_UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
 
 _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
@@ -93,55 +92,63 @@ def judge(
     host: Host, event: HostEvent, config: Config, facts: Facts, *, confines: bool, history: History | None = None
 ) -> Judgement:
     """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
-    translate = host.tools.get(event.tool)
-    calls = (translate(event.input) if translate else ()) or [
-        TranslatedCall(_as_in_rules(event.tool, config), event.input)
-    ]
-    name = calls[0].tool
-    if name == "Bash" and str(calls[0].arguments.get("command")).startswith(UNSANDBOXED):
-        calls = [TranslatedCall(name, calls[0].arguments | {"dangerouslyDisableSandbox": True})]
-    is_left_to_host = event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event)
-    if host.name == "claude":  # Claude Code runs the hooks in its own settings, so we need not ask in their place
-        ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
-        config = replace(config, hooks=tuple(ours))
-    view = _view(event, config, facts, name, is_translated=bool(translate))
+    calls = _translated(host, event, config)
+    name, as_host_names_it = calls[0].tool, _by_name(event.tool, event.input)
+    view = _view(host, event, config, facts, name)
 
     def recalling(view: AgentView, call: PreparedCall) -> AgentView:
         return replace(view, context=history.recall(call, view.context)) if history else view
 
-    if is_left_to_host:
+    if event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event):
         call = _by_name(name, calls[0].arguments)
-        view = recalling(view, call)
-        return Judgement(view.context, call, _by_rules_alone(view.context, call, _by_name(event.tool, event.input)))
-    view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
-    if confines and name != "PowerShell":
-        view = replace(view, open_sandbox=cache(partial(_sandbox, host, config, view.context, event.conversation)))
+        context = recalling(view, call).context
+        return Judgement(context, call, _by_rules_alone(context, call, as_host_names_it))
 
+    view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
+    sandboxes = Sandboxes(config.workspace.root, event.conversation)
+    open_sandbox = cache(partial(sandboxes.to_inspect, config, view.context, relocates=host.takes_paths))
+    if confines and name != "PowerShell":
+        view = replace(view, open_sandbox=open_sandbox)
     try:
         parts = [prepare(ToolCall("", call.tool, call.arguments), view, hypothetical=True)[1] for call in calls]
     except Unavailable as error:
         return Judgement(view.context, _by_name(name, event.input), error.decision)
-    view = reduce(recalling, parts, view)
-    decisions = [decide(part, view.context) for part in parts]
+
+    context = reduce(recalling, parts, view).context
+    decisions = [decide(part, context) for part in parts]
     if fault := next((each for each in decisions if each.fault), None):
         raise ToolError(fault.reasons[0].why)
-    if event.tool != name and (named := _by_rules_alone(view.context, _by_name(event.tool, event.input))):
-        decisions += [named] if named.verdict != "allow" else []
-    decision = decision_of(reason for each in decisions for reason in each.reasons)
-    actions = tuple(action for part in parts for action in part.actions)
-    files = [action.path for action in actions if isinstance(action, Writes)]
-    whole = event.input | {"files": files} if files else event.input  # the log keeps only the start of a patch
-    call = parts[0] if len(parts) == 1 else PreparedCall(parts[0].tool, whole, actions)
-    sandbox = view.sandbox if name == "Bash" else None
+    if event.tool != name and (named := _by_rules_alone(context, as_host_names_it)) and named.verdict != "allow":
+        decisions.append(named)
+    call, decision = _joined(parts, event), decision_of(reason for each in decisions for reason in each.reasons)
     # An allow would skip the host's question about leaving its own sandbox.
     leaves = decision.verdict == "allow" and not confines and event.input.get("dangerouslyDisableSandbox")
     return Judgement(
-        view.context,
+        context,
         call,
         None if leaves or _is_only_in_scratch(event, call, decision) else decision,
-        backend=sandbox.backend.name if isinstance(sandbox, SandboxInspector) else "",
-        relocated=_relocated(event, call) if host.takes_paths and confines and event.tool == name else {},
+        backend=open_sandbox().backend.name if confines and name == "Bash" else "",
+        relocated=_relocated(event, call) if confines and host.takes_paths and event.tool == name else {},
     )
+
+
+def _translated(host: Host, event: HostEvent, config: Config) -> Sequence[TranslatedCall]:
+    """Calls of our tools, or else the host's call under its own name."""
+    translate = host.tools.get(event.tool)
+    if not (calls := translate(event.input) if translate else ()):
+        return [TranslatedCall(_as_in_rules(event.tool, config), event.input)]
+    if calls[0].tool == "Bash" and str(calls[0].arguments.get("command")).startswith(_UNSANDBOXED):
+        return [TranslatedCall("Bash", calls[0].arguments | {"dangerouslyDisableSandbox": True})]
+    return calls
+
+
+def _joined(parts: Sequence[PreparedCall], event: HostEvent) -> PreparedCall:
+    """One call for the audit log and the checkpoint. It lists a patch's files, since the log cuts a long text."""
+    if len(parts) == 1:
+        return parts[0]
+    actions = tuple(action for part in parts for action in part.actions)
+    files = [action.path for action in actions if isinstance(action, Writes)]
+    return PreparedCall(parts[0].tool, event.input | {"files": files} if files else event.input, actions)
 
 
 def _relocated(event: HostEvent, call: PreparedCall) -> Json:
@@ -160,19 +167,7 @@ def is_for_gateway(event: HostEvent) -> bool:
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
 
 
-def _sandbox(host: Host, config: Config, context: AgentContext, conversation: str) -> SandboxInspector:
-    return SandboxInspector.of(
-        config.sandbox,
-        config.workspace,
-        policy_for_sandbox(context),
-        agent=context.definition,
-        read_only=context.launch.refuses_writes,
-        session=conversation,
-        relocates=host.takes_paths,
-    )
-
-
-def _view(event: HostEvent, config: Config, facts: Facts, name: str, *, is_translated: bool) -> AgentView:
+def _view(host: Host, event: HostEvent, config: Config, facts: Facts, name: str) -> AgentView:
     """The calling agent, with our tools. If none of those is the tool called, it has a stand-in of that name."""
     agent, mode = _agent(event, config, name), event.mode or config.mode
     servers = [*(server.name for server in config.servers), *agent.shared_servers, *filter(None, [event.server])]
@@ -180,10 +175,13 @@ def _view(event: HostEvent, config: Config, facts: Facts, name: str, *, is_trans
     is_direct = name.startswith("mcp__") and not is_for_gateway(event)
     if is_direct and all(rule.tool != name for rule in config.policy.allow):  # a restriction may have misspelt it
         config = replace(config, policy=Corrections(Catalogue((stand_in.info,))).doubts(config.policy))
+    if host.name == "claude":  # Claude Code runs the hooks in its own settings, so we need not ask in their place
+        ours = (hook for hook in config.hooks if not (hook.source and hook.source.file.endswith(".json")))
+        config = replace(config, hooks=tuple(ours))
     setup = Setup.of(config, platform=_PLATFORMS.get(name))
     context = setup.main(agent, stricter_mode(mode, agent.mode or mode), facts=facts, model=_ANY_MODEL)
     context = replace(context, definition=agent, agent_types=None)  # the host has tools and agents that we do not know
-    if not (is_translated and (name in setup.tools or name in FETCHES)):
+    if not (event.tool in host.tools and (name in setup.tools or name in FETCHES)):
         setup = replace(setup, tools={**setup.tools, stand_in.info.name: stand_in})
     launch = replace(context.launch, never_asks="dontAsk" in (mode, agent.mode))
     return AgentView(replace(context, launch=launch), setup.graph(context), setup.tools.get)
@@ -212,7 +210,7 @@ def _as_in_rules(name: str, config: Config) -> str:
 
 
 def _by_name(name: str, arguments: Json) -> PreparedCall:
-    """Of the tools that we leave to the host, only its web search brings in untrusted text."""
+    """A call with no actions, which only a rule on its name can match. Only a web search brings untrusted text."""
     traits = None if name == "WebSearch" else ToolTraits(returns=())
     return PreparedCall(replace(tool_named(name), access="free", traits=traits), arguments)
 

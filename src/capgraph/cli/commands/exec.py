@@ -111,15 +111,9 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
     if program and not (shutil.which(program) or shutil.which(sandbox.locate(program))):
         eprint(f"error: {argv[0]}: command not found")
         return NOT_FOUND
-    actions = analyse(script := shell or shlex.join(argv), cwd=cwd, workspace=sandbox.boundary.workspace)
-    wanted = sandbox.describe(actions, cwd=cwd, leave=False)
-    call = (
-        wanted if isinstance(wanted, Sandboxed) else Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
-    )
-    withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
-    call = replace(call, opens=(*opens, *(each for each in call.opens if each not in withheld)))
-    call = replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write"))))
-    workspace = sandbox.boundary.workspace
+    workspace, script = sandbox.boundary.workspace, shell or shlex.join(argv)
+    actions = analyse(script, cwd=cwd, workspace=workspace)
+    call, withheld = _confinement(sandbox, actions, cwd, opens)
     with ExitStack() as stack:
         checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
         step = _begin(checkpoints, f"exec {script}", paths_changed_by((*actions, call)) if workspace.unheld else ())
@@ -138,6 +132,18 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
     return status
 
 
+def _confinement(
+    sandbox: SandboxInspector, actions: Sequence[Action], cwd: str, approved: Sequence[Opening]
+) -> tuple[Sandboxed, list[Opening]]:
+    """How the command is confined, and the paths that it wants and an agent would have had to ask for."""
+    call = sandbox.describe(actions, cwd=cwd, leave=False)
+    if not isinstance(call, Sandboxed):  # `exec` confines even a command that the settings exclude
+        call = Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
+    withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
+    call = replace(call, opens=(*approved, *(each for each in call.opens if each not in withheld)))
+    return replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write")))), withheld
+
+
 def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) -> UndoStep | None:
     try:
         return checkpoints.begin(label, paths)
@@ -148,7 +154,7 @@ def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) ->
 
 async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
     """One key answers, since the command may have left the terminal in any mode."""
-    import termios
+    import termios  # Windows has none, and every module must import there
 
     assert isinstance(action, Connects)
     rules, place = DomainMatcher.suggest(action, workspace), printable(f"{action.host}:{action.port}")
@@ -164,7 +170,7 @@ async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
 
 
 def _end_as(status: int) -> NoReturn:
-    """At once, since a forked copy of this process may be serving what the command left running."""
+    """End as the command did. No clean-up runs, since a fork of this process may be serving what it left running."""
     if status < 0:
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)

@@ -20,7 +20,7 @@ _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 _FOR_COMMANDS = (
     *("capgraph.hosts.exec", "capgraph.sandbox.bubblewrap", "capgraph.sandbox.supervision"),
     *("capgraph.sandbox.run.server", "capgraph.sandbox.run.proxy", "capgraph.sandbox.quarantine"),
-    *("capgraph.undo.checkpoints", "ctypes", "fcntl", "shutil", "subprocess"),
+    *("ctypes", "fcntl", "shutil", "subprocess"),
 )
 """What `exec --call` imports beyond what the hook does."""
 
