@@ -99,3 +99,9 @@ def test_a_misspelt_restriction_holds_and_is_reported(project):
     assert allowed == ["docs://{page}", "greet"]
     said = project.cli("lint").stdout
     assert "did you mean Resource(wiki:docs://guide)?" in said and "Resource(urn:isbn:1) names no server" in said
+
+
+def test_a_long_server_name_may_have_two_typos(project):
+    project.write(".mcp.json", {"mcpServers": {"handbook": entry(**OFFERS)}})
+    project.permissions(allow=["Resource"], deny=["Resource(hnadbok:*)"])
+    assert {item["verdict"] for item in project.json("show")["resources"]} == {"deny"}

@@ -4,7 +4,7 @@ The loader corrects the names of built-ins. All other names wait for `Correction
 depends on the tools that code and servers bring later.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ def fold(key: str) -> str:
     return "".join(key.split()).lower().replace("_", "").replace("-", "")
 
 
-def near_miss(word: str, known: Iterable[str]) -> str | None:
+def near_miss(word: str, known: Collection[str]) -> str | None:
     """The known word that is one typo away, or two for a long word.
 
     This is narrower than `did_you_mean` on purpose: a near miss stops commands, so it must not fire on the keys of
@@ -129,7 +129,7 @@ class Corrections:
         given, servers = ResourceMatcher.of(rule), self.catalogue.servers
         named = [each for each in servers if given.is_for(each.name)]
         server, name = given.server, given.name
-        if not named and "*" not in server and (near := near_miss(server, (each.name for each in servers))):
+        if not named and "*" not in server and (near := near_miss(server, [each.name for each in servers])):
             named, server = [each for each in servers if each.name == near], near
         if rule.tool == "Prompt" and len(named) == 1:
             name = name.removeprefix(f"{plain_name(named[0].name)}__")  # as the gateway offers it
