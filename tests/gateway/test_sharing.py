@@ -108,7 +108,7 @@ async def test_a_client_that_floods_a_hung_tool_holds_up_nobody_else(project, lo
 
 
 async def test_connections_that_never_finish_a_request_are_closed(project):
-    patch = "import capgraph.gateway.listener as module; module.HEAD_SECONDS = module.BODY_SECONDS = 0.3"
+    patch = "import capgraph.gateway.http_server as module; module.HEAD_SECONDS = module.BODY_SECONDS = 0.3"
     patch += "; module.IDLE_SECONDS = 0.3"
     async with over_http(project, patch=patch) as served:
         port = httpx2.URL(served.url).port

@@ -19,7 +19,7 @@ EXTRA_OF = {
     "tools/search/semantic_vectors.py": "semantic",
     "policy/expressions.py": "conditions",
     "gateway/metrics.py": "metrics",
-    "store/bus.py": "redis",
+    "gateway/pubsub.py": "redis",
     "store/redis.py": "redis",
     "cli/tracing.py": "otel",
     "integrations/otel.py": "otel",

@@ -199,7 +199,7 @@ async def test_no_server_outlives_its_host_and_stdio_never_imports_the_sdk(endin
 
 
 async def test_a_refused_handshake_is_reported_though_the_newer_greeting_is_ignored(monkeypatch):
-    monkeypatch.setattr("capgraph.mcp.client.GREETING_SECONDS", 0)
-    monkeypatch.setattr("capgraph.mcp.client.LAST_GREETING_SECONDS", 0)
+    monkeypatch.setattr("capgraph.mcp.client.PROBE_SECONDS", 0)
+    monkeypatch.setattr("capgraph.mcp.client.LAST_PROBE_SECONDS", 0)
     async with running(config("s", protocol="silent", unwelcoming="no API key")) as pool:
         assert "no API key" in status(pool).detail

@@ -59,7 +59,7 @@ async def offered(server, transport):
     [("http", "2026-07-28"), ("http", "2025-11-25"), ("sse", "2025-11-25"), ("in-process", "2026-07-28")],
 )
 async def test_calls_progress_cancellation_and_list_changes(transport, version, monkeypatch):
-    monkeypatch.setattr("capgraph.mcp.client.GREETING_SECONDS", 30)  # so that a busy machine cannot change the version
+    monkeypatch.setattr("capgraph.mcp.client.PROBE_SECONDS", 30)  # so that a busy machine cannot change the version
     if version < "2026":
         monkeypatch.setattr("capgraph.mcp.client.MODERN", "a revision that the server lacks")
     events, reports = [], []
@@ -152,7 +152,7 @@ async def test_a_server_that_goes_away_loses_its_tools():
 
 async def test_a_response_over_the_limit_is_not_read(server, monkeypatch):
     async with running(remote(server)) as pool:
-        monkeypatch.setattr("capgraph.mcp.http.MAX_MESSAGE_BYTES", 1_000)
+        monkeypatch.setattr("capgraph.mcp.sdk.MAX_MESSAGE_BYTES", 1_000)
         server.access["written-down"] = "x" * 2_000
         with pytest.raises(ToolError, match="limit of 64 MB"):
             await call(pool, "mcp__s__whoami")

@@ -193,7 +193,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     headers_helper: str | None = None
     oauth: OAuthSettings = OAuthSettings()
     auth: Any = None
-    """An `httpx2.Auth` that replaces every other credential. The gateway gives one for each person."""
+    """Replaces every other credential: an async function from a rejected bearer token, or None, to a good one."""
 
     instance: Any = None
     """An in-process server of the MCP SDK. Only code can give one."""

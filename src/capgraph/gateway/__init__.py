@@ -1,10 +1,15 @@
 """capgraph as one MCP server in front of all the configured ones. Start at `gateway.Gateway`.
 
-A request arrives by `stdio`, or by `listener` and `http`, where `access` and `oauth` say whose it is. It belongs to a
-`client`, which acts as an agent of its own. `protocol` picks its method. Tools are listed as `offer` names them, and
-resources and prompts by `items`. Whatever does work is a call: `calls` takes it through the executor, so it is judged,
-hooked and logged like any other, and `rounds` asks its questions in the manner of 2026-07-28.
+A request takes this path:
 
-A call that needs approval ends as pending in the store. Its client's dialog, the `approvals` page and the command line
-all answer that one record, and the repeated call uses it up. Replicas share that store and a bus, and nothing else.
+    stdio, http         the transports. `http` runs on `http_server`, and `access` and `oauth` say whose request it is
+    client              whom it belongs to. Each client acts as an agent of its own
+    methods             the method that it names. `tools` and `resources` make the lists
+    calls               whatever does work goes through the executor, so it is judged, hooked and logged like any call
+
+A call that needs approval ends as pending in the store. The client's dialog (`elicitation`), the `approvals_page` and
+the command line all answer that one record, and the repeated call uses it up. `input_required` asks in the manner of
+2026-07-28.
+
+`reload` applies edits to the configuration before each request. Replicas share only the store and `pubsub`.
 """

@@ -5,7 +5,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -21,59 +21,67 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
-from capgraph.core.settings import Environment, Model, ServerConfig
+from capgraph.core.settings import Environment, Model
 from capgraph.core.tools import Catalogue, Json
 from capgraph.executor.history import History, take_over
 from capgraph.executor.prepare import unwrap
 from capgraph.executor.turns import CallOrder
 from capgraph.gateway.access import Grant
-from capgraph.gateway.offer import Offer, definition
-from capgraph.gateway.rpc import encode
+from capgraph.gateway.token_exchange import UserServers, without_credentials
+from capgraph.gateway.tools import OfferedNames, list_entry
+from capgraph.mcp.jsonrpc import encode
 from capgraph.mcp.pool import ServerPool
-from capgraph.mcp.protocol import LEGACY
+from capgraph.mcp.protocol import LEGACY, as_dict, as_list
 from capgraph.mcp.server import PooledServer
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.backend import Row, Table
 
-if TYPE_CHECKING:
-    from capgraph.gateway.people import Person
-
-Kind = Literal["stdio", "session", "token", "anonymous"]
+ClientKind = Literal["stdio", "session", "token", "anonymous"]
 """How a client is identified. The last two kinds have no session: they speak 2026-07-28 over HTTP."""
 
 _HOSTS = {"claude-code": "claude", "codex-mcp-client": "codex", "gemini-cli-mcp-client": "gemini"}
 """By the name that each gives in `clientInfo`."""
 _SEARCHING_HOSTS = ("claude", "codex")
 """These defer an MCP server's tools themselves. They would defer our ToolSearch too, and then find nothing."""
+_MAX_LINKS = 1_000
 
 
 class CallScope(Protocol):
-    """What the call in hand adds to its client's agent."""
+    """What the call under way overrides in its client's agent."""
 
-    @property
-    def client(self) -> "Client": ...
+    client: "Client"
+    principal: Principal | None
 
-    @property
-    def principal(self) -> Principal | None: ...
-
-    def tool(self, name: str, found: Tool | None) -> Tool | None:
-        """What to run for a name that resolved to `found`."""
+    def tool_to_run(self, found: Tool | None) -> Tool | None:
+        """`found` is the tool that the call's name resolved to."""
 
 
 current_call: ContextVar[CallScope | None] = ContextVar("current_call", default=None)
-"""A task that a call starts, such as a lazy server's, inherits it. So it counts only for that call's own client."""
+"""A task that a call starts, such as a lazy server's, inherits this. So it counts only for that call's own client."""
 
 
-class Notified(Protocol):
+class NotificationStream(Protocol):
     def wake(self) -> None:
-        """What the client sees may have changed."""
+        """The client's lists may have changed."""
 
-    async def subscribe(self) -> None:
-        """The resources that it subscribes to may have changed."""
+    async def resubscribe(self) -> None:
+        """The resources that the client subscribes to may have changed."""
+
+
+class ClientDefaults(Struct, frozen=True):
+    """What is the same for all the clients of a gateway."""
+
+    runtime: Runtime
+    names: OfferedNames
+    mode: Mode | None
+    dispatch: bool
+    """Found tools never join a client's list, and our search is used whatever the host."""
 
 
 class ClientState(Struct, frozen=True, kw_only=True):
+    """The part of a client that follows it between replicas."""
+
     version: str = LEGACY[-1]
     capabilities: Json = {}
     program: str | None = None
@@ -83,23 +91,15 @@ class ClientState(Struct, frozen=True, kw_only=True):
     saved: float = 0
 
 
-def without_credentials(server: ServerConfig) -> ServerConfig:
-    """A server that takes each person's own token is never reached with the gateway's."""
-    if not server.oauth.exchange or server.held:
-        return server
-    reason, remedy = "it takes each person's own token", "sign in through the issuer under [gateway.oauth]"
-    return replace(server, held="blocked", held_reason=reason, held_remedy=remedy)
-
-
 class ClientAgent(Actor):
     """A main thread that knows tools by their offered names, and whose remembered approvals are its own."""
 
-    def __init__(self, client: "Client", runtime: Runtime, offer: Offer, mode: Mode | None, conversation: str) -> None:
-        self._client, self._offer, self._asked_mode = client, offer, mode
-        chosen = self._personalised(runtime.definition(client.grant.agent))
-        self._given_mode = mode or chosen.mode or runtime.config.mode
+    def __init__(self, client: "Client", defaults: ClientDefaults, conversation: str) -> None:
+        self._client, self._names, self._asked_mode, runtime = client, defaults.names, defaults.mode, defaults.runtime
+        chosen = self._with_user_tokens(runtime.definition(client.grant.agent))
+        self._given_mode = self._asked_mode or chosen.mode or runtime.config.mode
         tree = Tree(runtime, conversation, Owner(client.grant.principal))
-        super().__init__(runtime, tree, chosen, self._given_mode, _dispatching(tree.models.named(chosen.model)))
+        super().__init__(runtime, tree, chosen, self._given_mode, _with_dispatch(tree.models.named(chosen.model)))
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
         self._undeferred: tuple[Environment, Environment] | None = None
@@ -145,59 +145,59 @@ class ClientAgent(Actor):
 
     @property
     def catalogue(self) -> Catalogue:
-        person = self._client.person
-        return person.catalogue if person else self.runtime.catalogue
+        user = self._client.user_servers
+        return user.catalogue if user else self.runtime.catalogue
 
     @property
     def offered(self) -> ToolGraph:
-        """Clients that cannot be told apart hold nothing loaded, so they may call a deferred tool without a search."""
+        """The graph under offered names. Anonymous clients keep no state, so they need no search to call a tool."""
         graph = self.graph
         if self._offered is None or self._offered[0] is not graph:
-            self._offered = graph, self._offer.graph(graph, self._find, all_loaded=self._client.kind == "anonymous")
+            self._offered = graph, self._names.graph(graph, self._find, all_loaded=self._client.kind == "anonymous")
         return self._offered[1]
 
     @property
     def pools(self) -> list[ServerPool]:
-        """In the order in which a name is looked up."""
-        person = self._client.person
-        return [pool for pool in (self._own_pool, person and person.pool, self.runtime.pool) if pool]
+        """In the order in which they are searched for a name."""
+        user = self._client.user_servers
+        return [pool for pool in (self._own_pool, user and user.pool, self.runtime.pool) if pool]
 
     def server(self, name: str) -> PooledServer | None:
         found = (pool.server(name) for pool in self.pools)
         return next((server for server in found if server and server.status.state == "connected"), None)
 
-    def has(self, name: str) -> bool:
+    def can_call(self, name: str) -> bool:
         """Whether a server's tool of this name can be called now."""
         node = self.offered.by_name.get(name)
         return bool(node and node.state != "removed" and node.tool and node.tool.server)
 
     def meant_by(self, call: ToolCall, graph: ToolGraph) -> ToolCall:
-        """The call inside a CallTool, under the offered name. Refusals quote the usual one, so models try that too."""
+        """Unwrap a CallTool. Refusals quote a tool's usual name, so accept that as well as its offered name."""
         meant = unwrap(call, graph)
-        if meant.name not in graph.by_name and (name := self._offer.offered_name(meant.name)) in graph.by_name:
+        if meant.name not in graph.by_name and (name := self._names.offered_name(meant.name)) in graph.by_name:
             return replace(meant, name=name)
         return meant
 
     def resolve(self, name: str) -> Tool | None:
-        tool, call = self._find(self._offer.usual_name(name)), current_call.get()
-        return call.tool(name, tool) if call and call.client is self._client else tool
+        tool, call = self._find(self._names.usual_name(name)), current_call.get()
+        return call.tool_to_run(tool) if call and call.client is self._client else tool
 
     def _find(self, name: str) -> Tool | None:
-        person = self._client.person
-        return super().resolve(name) or (person.pool.tool(name) if person else None)
+        user = self._client.user_servers
+        return super().resolve(name) or (user.pool.tool(name) if user else None)
 
     def load(self, names: Iterable[str]) -> None:
         if self._client.kind != "anonymous":
-            super().load(map(self._offer.usual_name, names))
+            super().load(map(self._names.usual_name, names))
 
     def remember(self, rules: Sequence[Rule]) -> None:
         self._client.add(allowed=[rule.text for rule in rules])
 
     def follow_config(self) -> None:
-        """Become what the agent's definition says now."""
+        """Take the agent's definition, model, mode and inline servers from the configuration now in force."""
         runtime, snapshot = self.runtime, self.runtime.snapshot
-        self.definition = chosen = self._personalised(runtime.definition(self._client.grant.agent))
-        self.model = _dispatching(self.tree.models.named(chosen.model))
+        self.definition = chosen = self._with_user_tokens(runtime.definition(self._client.grant.agent))
+        self.model = _with_dispatch(self.tree.models.named(chosen.model))
         if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._given_mode:
             self._given_mode = mode
             self.switch_mode(mode)
@@ -208,68 +208,69 @@ class ClientAgent(Actor):
         if self._own_pool:
             self._own_pool.start()
 
-    def _personalised(self, agent: AgentDefinition) -> AgentDefinition:
+    def _with_user_tokens(self, agent: AgentDefinition) -> AgentDefinition:
         if self._client.kind == "stdio" or not any(server.oauth.exchange for server in agent.inline_servers):
             return agent
-        own = self._client.person.own if self._client.person else without_credentials
+        user = self._client.user_servers
+        own = user.with_token if user else without_credentials
         servers = (own(server) if server.oauth.exchange else server for server in agent.inline_servers)
         return replace(agent, inline_servers=tuple(servers))
 
 
-def _dispatching(model: Model) -> Model:
-    """No host says whether it will list again, or how soon its model will see the new list. CallTool works for all."""
+def _with_dispatch(model: Model) -> Model:
+    """Defer through CallTool, since no host says whether or when its model will see a changed tool list."""
     if model.abilities.deferral == "none":
         return model
     return replace(model, abilities=replace(model.abilities, deferral="dispatch"))
 
 
 class Client:
-    """With a shared store, `state` is this replica's copy of a row there. Otherwise there is no other copy."""
-
     def __init__(
         self,
         key: str,
-        kind: Kind,
+        kind: ClientKind,
         conversation: str,
         grant: Grant,
-        person: "Person | None",
-        runtime: Runtime,
-        offer: Offer,
+        defaults: ClientDefaults,
+        user_servers: UserServers | None,
         states: Table[ClientState] | None,
-        mode: Mode | None,
-        dispatch: bool,
     ) -> None:
-        """With `dispatch`, found tools never join its list, and our search is used whatever the host."""
-        self.key, self.kind, self.grant, self.person = key, kind, grant, person
-        self.holders = key, grant.owner if grant.principal else None
-        """Whose shares of a limit its requests count against."""
-        self.topic = f"{key}:state"
+        """With `states`, `state` is this replica's copy of a row there. Otherwise there is no other copy."""
+        self.key, self.kind, self.grant, self.user_servers = key, kind, grant, user_servers
+        self._runtime, self._dispatch, self._states = defaults.runtime, defaults.dispatch, states
         self.state = ClientState()
         self.has_session = kind in ("stdio", "session")
-        self.lists_found = self.has_session and not dispatch
+        self.lists_found = self.has_session and not defaults.dispatch
         self.host_searches = False
+        self.holders = key, grant.owner if grant.principal else None
+        """The client and the principal, against whose shares of a limit its requests count."""
         self.turns = CallOrder()
-        """For its calls of built-ins, which share a working folder and files."""
-        self.arriving = asyncio.Lock()
+        """Orders its calls of built-ins, which share a working folder and files."""
+        self.arrivals = asyncio.Lock()
         """A FIFO lock, so that no call overtakes an earlier one while the servers start."""
         self.searching = asyncio.Lock()
-        self.streams: list[Notified] = []
-        self.approvals: dict[str, None] = {}
-        """The ids of its latest approvals, oldest first."""
         self.requests: set[asyncio.Task[Any]] = set()
-        self.last_used = time.monotonic()
-        self.renewed = self.last_used
-        """When its conversation was last extended in the store."""
+        self.streams: list[NotificationStream] = []
+        self.approval_ids: dict[str, None] = {}
+        """Of its latest approvals, oldest first."""
         self.links: dict[str, str] = {}
         """The server whose result linked to each URI."""
-        self.told: dict[str, bytes] = {}
-        """A digest of each feature's lists as the client last fetched them, or was told to."""
-        self._runtime, self._dispatch = runtime, dispatch
-        self._table = states
+        self.known_lists: dict[str, bytes] = {}
+        """For each feature, a digest of its lists as they were when the client last fetched or was notified of them."""
+        self.last_used = self.renewed = time.monotonic()
+        """`renewed` is when its conversation was last extended in the store."""
         self._unsaved = False
         self._opening: asyncio.Task[None] | None = None
         self._listing: tuple[ToolGraph, bytes, bytes] | None = None
-        self.agent = ClientAgent(self, runtime, offer, mode, conversation)
+        self.agent = ClientAgent(self, defaults, conversation)
+
+    def topic(self, subject: Literal["state", "cancel", "answer"], id: object = None) -> str:
+        """The pub/sub topic for changes to its state, or for the cancellation of or the answer to one request."""
+        return f"{self.key}:state" if subject == "state" else f"{self.key}:{subject}:{id!r}"
+
+    @property
+    def may_remember(self) -> bool:
+        return self.kind != "anonymous" and not self._runtime.config.managed_rules_only
 
     @property
     def host(self) -> str | None:
@@ -282,11 +283,11 @@ class Client:
         return f"stdio {self.agent.definition.name} {self.state.program}" if self.kind == "stdio" else None
 
     @property
-    def is_ready(self) -> bool:
+    def is_open(self) -> bool:
         return self._opening is not None and self._opening.done()
 
     async def ready(self) -> None:
-        """Wait for its agent's own servers. Raises `CapgraphError` while one that the agent requires is missing."""
+        """Wait for the agent's inline servers. Raises `CapgraphError` while a server that it requires is missing."""
         agent = self.agent
         if self._opening is None:
             self._opening = asyncio.create_task(agent.open(require=False))
@@ -299,11 +300,16 @@ class Client:
                     f"Agent {agent.definition.name} is not available: {why}. `capgraph show` says more."
                 )
 
-    def present(self, grant: Grant) -> None:
+    def touch(self, grant: Grant) -> None:
         """Note a request, which may bear a refreshed token."""
         self.grant, self.last_used = grant, time.monotonic()
-        if self.person:
-            self.person.present(grant)
+        if self.user_servers:
+            self.user_servers.update_grant(grant)
+
+    def track(self, task: asyncio.Task[Any]) -> None:
+        """Count the client as busy until the task ends, and cancel the task if the client is dismissed."""
+        self.requests.add(task)
+        task.add_done_callback(self.requests.discard)
 
     async def aclose(self) -> None:
         tasks = [*self.requests, *filter(None, [self._opening])]
@@ -315,7 +321,7 @@ class Client:
     # Its state
 
     def adopt(self, state: ClientState) -> None:
-        """Take the state that it has greeted with, or that another replica has saved."""
+        """Take a new state: one that this replica has made, or that another has saved."""
         if state != self.state:
             self.state = _joined(state, self.state) if self._unsaved else state
             self.agent.load(state.loaded)
@@ -326,7 +332,7 @@ class Client:
         self.host_searches = self.host in _SEARCHING_HOSTS and not is_chosen
 
     def add(self, *, loaded: Iterable[str] = (), allowed: Iterable[str] = ()) -> None:
-        """`save` must follow."""
+        """Add loaded tools or remembered rules to the state. `save` must follow."""
         if self.kind != "anonymous":
             self.state = _joined(self.state, ClientState(loaded=tuple(loaded), allowed=tuple(allowed)))
             self._unsaved = True
@@ -337,20 +343,20 @@ class Client:
             return
         own, self._unsaved = self.state, False
         edit = change or (lambda state: state)
-        if self._table is None:
+        if self._states is None:
             self.adopt(edit(own))
             return
 
         def updated(stored: ClientState | None) -> Row[ClientState] | None:
-            if stored is None and own.saved and self.has_session:  # it was ended on another replica
+            if stored is None and own.saved and self.has_session:  # the session was ended on another replica
                 return None
             state = replace(edit(_joined(stored or own, own)), saved=time.time())
             return Row(state, state.saved + self._runtime.config.gateway.idle_seconds)
 
-        _, saved = await self._runtime.store.run(self._table.update, self.key, updated)
+        _, saved = await self._runtime.store.run(self._states.update, self.key, updated)
         self.adopt(saved or own)
 
-    # Its tools
+    # Its lists
 
     def tools(self) -> tuple[Raw, bytes]:
         """The entries of `tools/list`, and their digest."""
@@ -358,14 +364,27 @@ class Client:
         if self._listing is None or self._listing[0] is not graph:
             tools = (*graph.resident, *graph.found) if self.lists_found else graph.resident
             tokens = self._runtime.config.search.announce_tokens
-            entries = encode([definition(tool, graph, tokens) for tool in tools])
+            entries = encode([list_entry(tool, graph, tokens) for tool in tools])
             self._listing = graph, entries, hashlib.sha256(entries).digest()
             self._runtime.warm(graph)
         return Raw(self._listing[1]), self._listing[2]
 
-    def announce(self) -> None:
+    def note_list(self, feature: str, digest: bytes) -> bool:
+        """Record a list as known to the client, and say whether it differs from the last that was."""
+        known, self.known_lists[feature] = self.known_lists.get(feature, digest), digest
+        return known != digest
+
+    def wake_streams(self) -> None:
         for stream in self.streams:
             stream.wake()
+
+    def note_links(self, server: str, result: Json) -> None:
+        """Remember which server a tool result's links came from, so that reading one goes back to that server."""
+        for block in map(as_dict, as_list(result.get("content"))):
+            if block.get("type") == "resource_link" and isinstance(uri := block.get("uri"), str):
+                self.links[uri] = server
+                if len(self.links) > _MAX_LINKS:
+                    del self.links[next(iter(self.links))]
 
 
 def _joined(state: ClientState, more: ClientState) -> ClientState:

@@ -1,22 +1,19 @@
-"""An approval as an MCP elicitation, and which questions a client can be asked."""
+"""An approval as an MCP elicitation, and the client's answer as an approval."""
 
 from msgspec import json
 
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import elided, escaped
 from capgraph.core.tools import Json
-from capgraph.mcp.protocol import mapping
+from capgraph.mcp.protocol import as_dict
 
-DECLINE: Json = {"action": "decline"}
-CANCEL: Json = {"action": "cancel"}
-
-_SHOWN = 8_000
+_MAX_MESSAGE = 8_000
 _SUMMARY_WIDTH = 200
 _NARROWEST_VALUE = 40
 
 
-def can_ask(capabilities: Json, mode: object = "form") -> bool:
-    """An empty `elicitation` stands for forms."""
+def supports(capabilities: Json, mode: object = "form") -> bool:
+    """Whether a client takes elicitations of this mode. An empty `elicitation` capability stands for forms."""
     modes = capabilities.get("elicitation")
     return isinstance(modes, dict) and isinstance(mode, str) and (mode in modes or (mode == "form" and not modes))
 
@@ -32,8 +29,8 @@ def question(request: ApprovalRequest, *, may_remember: bool) -> Json:
     ]
     detail = request.preview or ("" if is_whole else json.format(json.encode(request.arguments)).decode())
     text = "\n".join((f"Allow {request.tool}({summary})?", f"Why it asks: {'; '.join(reasons)}", "", detail)).rstrip()
-    if len(text) > _SHOWN:
-        text = f"{text[:_SHOWN]}\n[{len(text) - _SHOWN:,} more characters are not shown, and would be allowed too]"
+    if (excess := len(text) - _MAX_MESSAGE) > 0:
+        text = f"{text[:_MAX_MESSAGE]}\n[{excess:,} more characters are not shown, and would be allowed too]"
     fields = {"allow": {"type": "boolean", "title": "Allow this call", "default": True}}
     if may_remember and request.suggested:
         title = f"Allow {escaped(', '.join(map(str, request.suggested)))} for the rest of this session"
@@ -55,8 +52,8 @@ def _summary(arguments: Json) -> tuple[str, bool]:
 
 
 def approval(answer: Json, *, may_remember: bool, host: str | None) -> Approval | None:
-    """None when no person is known to have answered. Codex declines by itself wherever it would not show a dialog."""
-    action, content = answer.get("action"), mapping(answer.get("content"))
+    """None when no user is known to have answered. Codex declines by itself wherever it would not show a dialog."""
+    action, content = answer.get("action"), as_dict(answer.get("content"))
     if action == "accept" and content.get("allow") is True:
         return Approval(True, remember=may_remember and content.get("remember") is True)
     if (action == "decline" and host != "codex") or (action == "accept" and content.get("allow") is False):

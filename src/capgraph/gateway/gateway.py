@@ -1,39 +1,36 @@
-"""What all clients share: the session with its servers, the configuration in force, the limits and the bus."""
+"""What all clients share: the runtime with its servers, the configuration in force, the limits and the sessions."""
 
 import asyncio
 import hashlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from capgraph.agents.definitions import BUILTIN_AGENTS, UnknownAgent
 from capgraph.agents.runtime import Runtime
 from capgraph.config.load import Config
-from capgraph.core.diagnostics import Diagnostic, MissingExtra
+from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.events import Event, Warned
 from capgraph.core.rules import Mode
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
-from capgraph.gateway.access import Access, Address, Grant, served_agents
-from capgraph.gateway.client import Client, ClientState, Kind, without_credentials
-from capgraph.gateway.limits import Full, Limit, Slot
-from capgraph.gateway.offer import Offer
+from capgraph.gateway.access import Access, Address, Grant
+from capgraph.gateway.client import Client, ClientDefaults, ClientKind, ClientState
+from capgraph.gateway.limits import Limit, LimitReached, Slot
+from capgraph.gateway.metrics import Metrics
+from capgraph.gateway.pubsub import PubSub, RedisPubSub
 from capgraph.gateway.reload import Reloader
+from capgraph.gateway.token_exchange import UserServers, without_credentials
+from capgraph.gateway.tools import OfferedNames
 from capgraph.policy.rules.parse import kind_of
 from capgraph.store.backend import Row, StoreDown
-from capgraph.store.bus import Bus
-
-if TYPE_CHECKING:
-    from capgraph.gateway.metrics import Metrics
-    from capgraph.gateway.oauth import Issuer
-    from capgraph.gateway.people import Person
 
 _SWEEP_SECONDS = 30
-_CONFINING = ("read", "edit", "domain")
+_UNLIMITED = 2**62
 _ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
 
 
@@ -44,7 +41,7 @@ class Gateway:
         self,
         runtime: Runtime,
         load: Callable[[], Config],
-        tell: Callable[[Diagnostic | str], None],
+        report: Callable[[Diagnostic | str], None],
         *,
         agent: str | None = None,
         mode: Mode | None = None,
@@ -52,22 +49,20 @@ class Gateway:
         dispatch: bool = False,
         traced: Callable[[Json], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`load` reads the configuration again, sound or not. Without an `address` it serves on stdio.
+        """`load` reads the configuration again, sound or not. Without an `address`, the gateway serves on stdio.
 
-        Each call runs within what `traced` makes of its `_meta`.
+        Each call runs inside the context that `traced` makes of its `_meta`.
         """
-        config = runtime.config
-        runtime.definition(agent)
-        self.runtime, self.tell, self.agent, self.traced = runtime, tell, agent, traced
-        self.settings = settings = config.gateway
-        self.issuer = _issuer(config, tell) if address else None
-        self.access = Access(address, config, agent, self.issuer) if address else None
-        self.metrics = _metrics() if address else None
+        config, settings, store = runtime.config, runtime.config.gateway, runtime.store
+        runtime.definition(agent)  # raises if there is no such agent
+        self.runtime, self.report, self.agent, self.traced = runtime, report, agent, traced
+        self.access = Access(address, config, agent, report) if address else None
+        self.issuer = self.access.issuer if self.access else None
+        self.metrics = Metrics() if address else None
         self.has_builtins = bool(runtime.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
-        self.bus = Bus.of(runtime.store) if address else Bus()
-        self.states = runtime.store.table("clients", ClientState)
-        self.questions = runtime.store.table("questions", str)
-        self.reloader = Reloader(config, load, self._apply, tell, lambda: served_agents(runtime.config, agent))
+        self.pubsub = RedisPubSub(store.url, store.prefix) if address and store.url else PubSub()
+        self.request_states = store.table("questions", str)
+        self.reloader = Reloader(config, load, self._apply, report, agent)
         self.connected = asyncio.Event()
         """Set once every server that is not lazy has connected or failed."""
         self.closing = asyncio.Event()
@@ -75,18 +70,14 @@ class Gateway:
         self.streams = Limit("The gateway", "max_sessions")
         self.server_requests: dict[str, Limit] = defaultdict(lambda: Limit("Its server", "max_server_requests"))
         self.clients: dict[str, Client] = {}
-        self._people: dict[str, Person] = {}
-        self._mode, self._dispatch = mode, dispatch or settings.dispatch or config.search.dispatch
-        self._offer = Offer(settings.max_name, settings.unprefixed)
-        self._said: set[Diagnostic] = set()
+        self._states = store.table("clients", ClientState)
+        self._conversations = store.table("client_conversations", str)
+        self._user_servers: dict[str, UserServers] = {}
+        names = OfferedNames(settings.max_name, settings.unprefixed)
+        self._defaults = ClientDefaults(runtime, names, mode, dispatch or settings.dispatch or config.search.dispatch)
+        self._reported: set[Diagnostic] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._configure(config)
-
-    def _configure(self, config: Config) -> None:
-        self.settings, self._servers = config.gateway, config.servers
-        if self.access:
-            config = replace(config, servers=tuple(map(without_credentials, config.servers)))
-        self.runtime.reconfigure(config)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -95,9 +86,8 @@ class Gateway:
             if self.issuer:
                 stack.push_async_callback(self.issuer.aclose)
             stack.push_async_callback(runtime.aclose)
-            stack.push_async_callback(self.bus.aclose)
+            await stack.enter_async_context(self.pubsub.running())
             stack.push_async_callback(self._close_clients)
-            self.bus.start()
             if self.access and runtime.store.shared:
                 await self.check_store()
             runtime.watchers.append(self._changed)
@@ -110,75 +100,104 @@ class Gateway:
     async def check_store(self) -> None:
         """Raises `StoreDown`."""
         await self.runtime.store.run(self.runtime.store.ping)
-        await self.bus.connected()
+        await self.pubsub.connected()
 
-    def place_at(self, server: str, client: Client) -> Slot:
-        """A place among the requests that wait for that server. A client on stdio has nobody to share with."""
-        capacity = 2**62 if client.kind == "stdio" else self.settings.max_server_requests
-        return self.server_requests[server].place(capacity, *client.holders)
+    def server_slot(self, server: str, client: Client) -> Slot:
+        """A slot among the requests that wait for that server. A client on stdio has nobody to share with."""
+        capacity = _UNLIMITED if client.kind == "stdio" else self.settings.max_server_requests
+        return self.server_requests[server].acquire(capacity, *client.holders)
 
     def server_states(self) -> dict[str, str]:
-        """A server that each person reaches by a connection of their own counts as connected."""
+        """A server that each user reaches by a connection of their own counts as connected."""
         states: dict[str, str] = {}
-        personal = {server.name for server in self._servers if server.oauth.exchange and not server.held}
         for server in self.runtime.catalogue.servers:
-            limit, state = self.server_requests[server.name], "connected" if server.name in personal else server.state
-            is_saturated = limit.is_saturated(self.settings.max_server_requests)
-            states[server.name] = "saturated" if is_saturated else "stalled" if limit.is_stalled else state
+            limit = self.server_requests[server.name]
+            if limit.is_saturated(self.settings.max_server_requests):
+                states[server.name] = "saturated"
+            elif limit.is_stalled:
+                states[server.name] = "stalled"
+            else:
+                states[server.name] = "connected" if server.name in self._per_user else server.state
         return states
 
-    # Its clients
+    # Clients. With a shared store, a client's state there is the true one, and `clients` holds this replica's copies.
 
-    def admit(self, key: str, kind: Kind, grant: Grant, conversation: str | None = None) -> Client:
-        """A new client. At the limit an idle one makes way, and if none is idle this raises `Full`."""
-        if len(self.clients) >= self.settings.max_sessions:
-            idle = [client for client in self.clients.values() if not client.requests]
-            if not idle:
-                raise Full(f"The gateway is at its limit of {self.settings.max_sessions} sessions (max_sessions).")
-            self.dismiss(min(idle, key=lambda client: (client.grant.owner != grant.owner, client.last_used)))
-        states = self.states if self.runtime.store.shared and kind in ("session", "token") else None
-        person = self._person(grant)
+    def admit(self, key: str, kind: ClientKind, grant: Grant, conversation: str | None = None) -> Client:
+        """A new client. At the limit an idle client makes way, and if none is idle this raises `LimitReached`."""
+        if len(self.clients) >= (limit := self.settings.max_sessions):
+            if not (idle := [client for client in self.clients.values() if not client.requests]):
+                raise LimitReached(f"The gateway is at its limit of {limit} sessions (max_sessions).")
+            self._dismiss(min(idle, key=lambda client: (client.grant.owner != grant.owner, client.last_used)))
+        if self.issuer and grant.jwt and grant.identity not in self._user_servers:
+            self._user_servers[grant.identity] = UserServers(self.runtime, self.issuer, grant, self._servers)
+        states = self._states if self.runtime.store.shared and kind in ("session", "token") else None
         # The key holds a session's id, which is a secret, and the conversation's id goes into the log.
         conversation = conversation or hashlib.sha256(key.encode()).hexdigest()[:24]
-        client = Client(
-            key, kind, conversation, grant, person, self.runtime, self._offer, states, self._mode, self._dispatch
-        )
+        client = Client(key, kind, conversation, grant, self._defaults, self._user_servers.get(grant.identity), states)
+        client.touch(grant)
         self.clients[key] = client
         if states:
-            self.bus.listen(client.topic, lambda _: self._spawn(self._catch_up(client)))
+            self.pubsub.subscribe(client.topic("state"), lambda _: self._spawn(self._catch_up(client)))
         return client
 
-    async def conversation_of(self, key: str) -> str:
-        """For a client without a session. Its labels and quotas last until it has been idle for `idle_seconds`."""
-        store, expires, client = self.runtime.store, time.time() + self.settings.idle_seconds, self.clients.get(key)
-        is_current = client and time.monotonic() - client.last_used < self.settings.idle_seconds
-        new = client.agent.conversation_id if client and is_current else os.urandom(12).hex()
-        table = store.table("client_conversations", str)
-        return (await store.run(table.update, key, lambda old: Row(old or new, expires)))[1] or new
-
-    def _person(self, grant: Grant) -> "Person | None":
-        if not (self.issuer and grant.jwt):
+    async def find_client(self, key: str, kind: ClientKind, grant: Grant) -> Client | None:
+        """None for a session that does not exist. A client of any other kind is admitted on its first request."""
+        store, state = self.runtime.store, None
+        if is_shared := store.shared:
+            state = await store.run(self._states.get, key)
+            await self.pubsub.connected()  # or the answer to an elicitation could never arrive
+        client = self.clients.get(key)
+        if kind == "session" and (state if is_shared else client) is None:
+            if client:
+                self._dismiss(client)
             return None
-        if grant.identity not in self._people:
-            from capgraph.gateway.people import Person
+        if kind != "session" and self.runtime.config.policy.uses_history:
+            client = await self._in_its_conversation(key, kind, grant)
+        client = client or self.admit(key, kind, grant)
+        client.touch(grant)
+        if state:
+            client.adopt(state)
+            if time.time() - state.saved > self.settings.idle_seconds / 100:
+                await client.save(lambda state: state)  # so that the row does not expire
+        return client
 
-            self._people[grant.identity] = Person(self.runtime, self.issuer, grant, self._servers)
-        return self._people[grant.identity]
+    async def _in_its_conversation(self, key: str, kind: ClientKind, grant: Grant) -> Client:
+        """A client without a session keeps its labels and quota use until it has been idle for `idle_seconds`."""
+        client, now, idle_seconds = self.clients.get(key), time.monotonic(), self.settings.idle_seconds
+        if client and now - client.renewed < idle_seconds / 100:
+            return client
+        own = client.agent.conversation_id if client and now - client.last_used < idle_seconds else os.urandom(12).hex()
+        expires = time.time() + idle_seconds
+        stored, _ = await self.runtime.store.run(self._conversations.update, key, lambda old: Row(old or own, expires))
+        if (client := self.clients.get(key)) and client.agent.conversation_id != (stored or own):
+            self._dismiss(client)
+        client = self.clients.get(key) or self.admit(key, kind, grant, stored or own)
+        client.renewed = now
+        return client
+
+    async def end_session(self, client: Client) -> None:
+        if self.runtime.store.shared:
+            await self.runtime.store.run(self._states.take, client.key)
+            self.publish_state_change(client)
+        self._dismiss(client)
+
+    def publish_state_change(self, client: Client) -> None:
+        self.pubsub.publish_to_others(client.topic("state"), {})
 
     async def _catch_up(self, client: Client) -> None:
         """Another replica has changed the client's subscriptions, or ended its session."""
         with suppress(StoreDown):
-            if state := await self.runtime.store.run(self.states.get, client.key):
+            if state := await self.runtime.store.run(self._states.get, client.key):
                 client.adopt(state)
-                client.announce()
+                client.wake_streams()
             else:
-                self.dismiss(client)
+                self._dismiss(client)
 
-    def dismiss(self, client: Client) -> None:
-        """End its calls and its agent here. In a shared store its state stays, since it may be busy elsewhere."""
+    def _dismiss(self, client: Client) -> None:
+        """End the client's calls and its agent on this replica. Its stored state stays: it may be busy on another."""
         if self.clients.get(client.key) is client:
             del self.clients[client.key]
-            self.bus.unlisten(client.topic)
+            self.pubsub.unsubscribe(client.topic("state"))
             self._spawn(client.aclose())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -193,108 +212,97 @@ class Gateway:
 
     async def _close_clients(self) -> None:
         for client in list(self.clients.values()):
-            self.dismiss(client)
+            self._dismiss(client)
         await asyncio.gather(*self._background)
-        await asyncio.gather(*(person.pool.aclose() for person in self._people.values()))
+        await asyncio.gather(*(servers.pool.aclose() for servers in self._user_servers.values()))
 
     async def _sweep(self) -> None:
+        """Drop the clients that have gone idle, and close their users' connections."""
         while True:
             await asyncio.sleep(min(_SWEEP_SECONDS, self.settings.idle_seconds, self.settings.upstream_idle_seconds))
             long_ago = time.monotonic() - self.settings.idle_seconds
             for client in list(self.clients.values()):
                 if client.kind != "stdio" and not client.requests and client.last_used < long_ago:
-                    self.dismiss(client)
+                    self._dismiss(client)
             present = {client.grant.identity for client in self.clients.values()}
-            for identity, person in list(self._people.items()):
+            for identity, servers in list(self._user_servers.items()):
                 if identity in present:
-                    person.pool.disconnect_idle(self.settings.upstream_idle_seconds)
+                    servers.pool.disconnect_idle(self.settings.upstream_idle_seconds)
                 else:
-                    self._spawn(self._people.pop(identity).pool.aclose())
+                    self._spawn(self._user_servers.pop(identity).pool.aclose())
 
-    # What changes
+    # Changes to the servers and the configuration
 
     async def _connect(self) -> None:
-        self._report()
+        self._report_problems()
         await self.runtime.ready()
         self.connected.set()
         self._changed()
 
     def _changed(self) -> None:
-        self._report()
+        self._report_problems()
         for client in self.clients.values():
-            client.announce()
+            client.wake_streams()
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Warned):
-            self.tell(Diagnostic("warning", event.message))
+            self.report(Diagnostic("warning", event.message))
 
-    def _report(self) -> None:
-        """Say each thing once, for as long as it stays true."""
-        notes = dict.fromkeys([*self.runtime.diagnostics, *self._server_notes()])
-        for note in notes:
-            if note not in self._said:
-                self.tell(note)
-        self._said = set(notes)
-
-    def _server_notes(self) -> Iterator[Diagnostic]:
-        personal = {
-            server.name for server in self._servers if server.oauth.exchange and not server.held and self.issuer
-        }
-        shared = (server for server in self.runtime.catalogue.servers if server.name not in personal)
-        own = (server for client in self.clients.values() for server in client.agent.own.servers)
-        theirs = (
-            each for person in self._people.values() for each in person.catalogue.servers if each.name in personal
-        )
-        for server in (*shared, *own, *theirs):
+    def _report_problems(self) -> None:
+        """Report each problem once, for as long as it lasts."""
+        servers = [server for server in self.runtime.catalogue.servers if server.name not in self._per_user]
+        servers += (server for client in self.clients.values() for server in client.agent.own.servers)
+        for own in self._user_servers.values():
+            servers += (server for server in own.catalogue.servers if server.name in self._per_user)
+        problems = [*self.runtime.diagnostics]
+        for server in servers:
             if server.state not in ("connected", "pending"):
                 detail = f": {server.detail}" if server.detail else ""
                 message = f"server {server.name} offers nothing ({server.state}){detail}"
-                yield Diagnostic("warning", message, server.source, server.remedy)
+                problems.append(Diagnostic("warning", message, server.source, server.remedy))
+        for problem in dict.fromkeys(problems):
+            if problem not in self._reported:
+                self.report(problem)
+        self._reported = set(problems)
+
+    def _configure(self, config: Config) -> None:
+        self.settings, self._servers = config.gateway, config.servers
+        self._per_user = {each.name for each in config.servers if each.oauth.exchange and not each.held and self.issuer}
+        if self.access:
+            config = replace(config, servers=tuple(map(without_credentials, config.servers)))
+        self.runtime.reconfigure(config)
 
     def _apply(self, config: Config) -> None:
-        """Whatever can fail comes before the first change."""
+        """Take an edited configuration. Whatever can fail comes before the first change."""
         agents = {**BUILTIN_AGENTS, **config.agents}
         if self.agent is not None and self.agent not in agents:
             raise UnknownAgent(self.agent, agents)
         if self.access:
             self.access.follow(config)
-            if self.access.is_shut:
-                self.tell(Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN))
-        is_confined_anew = _confinement(config) != _confinement(self.runtime.config)
+            if self.access.admits_nobody:
+                self.report(
+                    Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN)
+                )
+        has_new_sandbox = _sandbox_inputs(config) != _sandbox_inputs(self.runtime.config)
         self._configure(config)
         self.runtime.start()
-        for person in self._people.values():
-            person.configure(self._servers)
+        for servers in self._user_servers.values():
+            servers.configure(self._servers)
         for client in list(self.clients.values()):
             if self.access and not self.access.honours(client.grant):
-                self.dismiss(client)
+                self._dismiss(client)
             else:
                 client.choose_search()
                 client.agent.follow_config()
-        if is_confined_anew:
+        if has_new_sandbox:
             own = (pool for client in self.clients.values() for pool in client.agent.pools)
             for pool in filter(None, {self.runtime.pool, *own}):
                 pool.restart_sandboxed()
         self._changed()
 
 
-def _confinement(config: Config) -> object:
-    """What a sandboxed server is held to. Its sandbox is built when it starts."""
-    rules = [rule.text for rule in (*config.policy.deny, *config.policy.ask) if kind_of(rule) in _CONFINING]
+def _sandbox_inputs(config: Config) -> object:
+    """What a server's sandbox is built from when the server starts."""
+    restrictions = (*config.policy.deny, *config.policy.ask)
+    rules = [rule.text for rule in restrictions if kind_of(rule) in ("read", "edit", "domain")]
     return rules, replace(config.sandbox, source=None, sources=(), excluded_commands=())
-
-
-def _issuer(config: Config, tell: Callable[[Diagnostic], None]) -> "Issuer | None":
-    if config.gateway.oauth.issuer is None:
-        return None
-    from capgraph.gateway.oauth import Issuer  # its libraries are slow to import
-
-    return Issuer(config.gateway.oauth, tell)
-
-
-def _metrics() -> "Metrics | None":
-    try:
-        from capgraph.gateway.metrics import Metrics
-    except MissingExtra:
-        return None
-    return Metrics()

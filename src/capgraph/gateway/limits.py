@@ -1,4 +1,4 @@
-"""Sharing a fixed number of places so that no client can take them all."""
+"""Sharing a fixed number of slots so that no client can take them all."""
 
 import time
 
@@ -7,7 +7,7 @@ from capgraph.core.diagnostics import CapgraphError
 _STALLED_SECONDS = 30
 
 
-class Full(CapgraphError):
+class LimitReached(CapgraphError):
     """A limit is reached, for now."""
 
     def __init__(self, message: str, *, is_over_share: bool = False) -> None:
@@ -17,7 +17,7 @@ class Full(CapgraphError):
 
 
 class Limit:
-    """A client may hold no more places than are still free, and a principal three times that.
+    """A client may hold no more slots than are still free, and a principal three times that.
 
     So one client gets at most half of them, the next half of the rest, and a newcomer still finds one. These are the
     dynamic thresholds by which a network switch shares its buffer between ports.
@@ -29,13 +29,13 @@ class Limit:
         self._held: dict[str, int] = {}
         self._last_answer = 0.0
 
-    def place(self, capacity: int, client: str, principal: str | None) -> "Slot":
-        """Take a place until the end of a `with` block. Raises `Full`."""
+    def acquire(self, capacity: int, client: str, principal: str | None) -> "Slot":
+        """Take a slot until the end of a `with` block. Raises `LimitReached`."""
         held, free = self._held, capacity - self.open
         if held.get(client, 0) >= free or (principal is not None and held.get(principal, 0) >= 3 * free):
             why = "is at its limit of" if free <= 0 else "gives one client only a share of its"
             message = f"{self._what} {why} {capacity} requests at once ({self._setting}). Try again later."
-            raise Full(message, is_over_share=free > 0)
+            raise LimitReached(message, is_over_share=free > 0)
         if not self.open:
             self._last_answer = time.monotonic()
         self.open += 1

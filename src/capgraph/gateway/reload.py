@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.config.settings_file import SETTINGS
+from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
 from capgraph.core.encoding import decode
 from capgraph.core.keys import loosens
@@ -36,8 +37,8 @@ _RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny", "rule
 _RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or restart"
 
 
-class _Look:
-    """The state of some files at one moment. Most are absent, and one missing folder stands for all of its own."""
+class _FileStamps:
+    """The state of some files at one moment. Most are absent, and one check covers all in a missing folder."""
 
     def __init__(self, files: Iterable[str]) -> None:
         stamps = {path: _stamp(path) for path in files}
@@ -60,18 +61,18 @@ class Reloader:
         config: Config,
         load: Callable[[], Config],
         apply: Callable[[Config], None],
-        tell: Callable[[Diagnostic], None],
-        served_agents: Callable[[], Collection[str]],
+        report: Callable[[Diagnostic], None],
+        agent: str | None,
     ) -> None:
-        """`load` reads the configuration, sound or not. `apply` raises, and changes nothing, if it cannot take one."""
+        """`load` reads the configuration, sound or not. `apply` raises, and changes nothing, if it cannot take it."""
         self.stale = False
         """The files are broken, so an older configuration is in force."""
-        self._config, self._load, self._apply, self._tell = config, load, apply, tell
-        self._served_agents = served_agents
+        self._config, self._load, self._apply, self._report = config, load, apply, report
+        self._agent = agent
         self._files = config.files
         self._with_content = _with_content(config)
-        self._seen: _Look | None = _Look(self._files)
-        self._looked_at = 0.0
+        self._seen: _FileStamps | None = _FileStamps(self._files)
+        self._checked_at = 0.0
         self._unfinished = False
         """The files were still being written at the last try, so the next poll tries again."""
         self._reloading: asyncio.Task[None] | None = None
@@ -79,11 +80,11 @@ class Reloader:
     async def current(self, since: float = math.inf) -> None:
         """Return once the configuration in force is what the files say, or they are known to be broken.
 
-        A look at the files after `since`, on the clock of `perf_counter`, will do. So requests that arrived together
-        share one.
+        Any check of the files made after `since`, on the clock of `perf_counter`, is recent enough. So requests that
+        arrived together share one check.
         """
-        if self._looked_at <= since and not self._reloading:
-            self._looked_at = time.perf_counter()
+        if self._checked_at <= since and not self._reloading:
+            self._checked_at = time.perf_counter()
             if self._seen is None or self._seen.has_changed():
                 self._reloading = asyncio.create_task(self._reload())
         if self._reloading:
@@ -113,7 +114,7 @@ class Reloader:
     async def _settled(self) -> Config:
         """The configuration, from files that did not change around the time that it was read."""
         while True:
-            self._seen = seen = _Look(self._files)
+            self._seen = seen = _FileStamps(self._files)
             await asyncio.sleep(_SETTLE_SECONDS)
             watched, config = self._files, self._load().require_sound()
             self._files = tuple(dict.fromkeys((*config.files, *self._with_content)))
@@ -131,8 +132,10 @@ class Reloader:
                 return config
 
     def _lost_files(self) -> Iterator[Diagnostic]:
-        """Deleting the file of an agent that nobody is served as loosens nothing."""
-        served, agents = self._served_agents(), self._config.agents
+        """The files that have lost all their content. An agent's file counts only if some client may act as it."""
+        settings, agents = self._config.gateway, self._config.agents
+        served = {self._agent or MAIN.name, *(token.agent for token in settings.tokens.values())}
+        served.update(choice.agent for choice in settings.oauth.agents)
         names = {
             os.path.basename(agent.source.file) for name, agent in agents.items() if name in served and agent.source
         }
@@ -152,17 +155,15 @@ class Reloader:
     def _adopt(self, config: Config) -> None:
         self._apply(config)
         before, self._config, self._with_content, self.stale = self._config, config, _with_content(config), False
-        self._tell(Diagnostic("note", "the configuration changed, and was reloaded"))
+        self._report(Diagnostic("note", "the configuration changed, and was reloaded"))
         for warning in _warnings(before, config):
-            self._tell(Diagnostic("warning", warning))
+            self._report(Diagnostic("warning", warning))
 
-    def _reject(self, faults: Collection[Diagnostic]) -> None:
+    def _reject(self, errors: Collection[Diagnostic]) -> None:
         self.stale = True
-        for fault in (
-            *faults,
-            Diagnostic("warning", "the edit is not applied, and the last good policy stays in force"),
-        ):
-            self._tell(fault)
+        for error in errors:
+            self._report(error)
+        self._report(Diagnostic("warning", "the edit is not applied, and the last good policy stays in force"))
 
 
 def _may_be_looser(before: Config, after: Config) -> bool:
@@ -180,7 +181,7 @@ def _may_be_looser(before: Config, after: Config) -> bool:
 
 
 def _missing(rules: Iterable[Rule], among: Iterable[Rule]) -> list[Rule]:
-    """By text, since an edit above a rule moves its line."""
+    """The rules that are not `among` the others. Compared by text, since an edit above a rule moves its line."""
     texts = {rule.text for rule in among}
     return [rule for rule in rules if rule.text not in texts]
 

@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Grant
+from capgraph.gateway.calls import ClientRequest
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.protocol import Exchange, deliver, stream_session
-from capgraph.gateway.rpc import Message, RpcError, encode, parse
-from capgraph.mcp.faults import MAX_MESSAGE_BYTES
-from capgraph.mcp.protocol import INTERNAL_ERROR, INVALID_REQUEST
+from capgraph.gateway.messages import ClientMessage, parse
+from capgraph.gateway.methods import answer, deliver, stream_session
+from capgraph.mcp.jsonrpc import LineReader, RpcError, encode
+from capgraph.mcp.protocol import INTERNAL_ERROR, INVALID_REQUEST, MAX_MESSAGE_BYTES
 
 _LAST_REPLIES_SECONDS = 5
 """How long requests that were made before the end of input get to finish, once the servers have connected."""
@@ -24,44 +26,33 @@ _CUT_SHORT = "The input ended before this request did, so it was cancelled. Keep
 
 
 async def serve_stdio(gateway: Gateway) -> None:
-    """Until the input ends, or the output does."""
-    with _StandardStreams() as pipes:
+    """Serve until the input ends, or the output does."""
+    with _StandardStreams() as streams:
         async with gateway.running():
-            conversation = _StdioClient(gateway, pipes.write)
-            await pipes.read(conversation.feed)
+            session = _StdioSession(gateway, streams.write)
+            await streams.read(session.feed)
             gateway.closing.set()
-            await conversation.finish()
+            await session.finish()
             with suppress(TimeoutError):
-                await asyncio.wait_for(pipes.flushed.wait(), _FLUSH_SECONDS)
+                await asyncio.wait_for(streams.flushed.wait(), _FLUSH_SECONDS)
 
 
-class _StdioClient:
+class _StdioSession:
     def __init__(self, gateway: Gateway, write: Callable[[bytes], None]) -> None:
         self._gateway, self._write = gateway, write
         self._client = gateway.admit("stdio", "stdio", Grant(gateway.agent), os.urandom(6).hex())
-        self._open: dict[asyncio.Task[Json], Message] = {}
-        self._stream: asyncio.Task[None] | None = None
-        self._line = bytearray()
-        self._skipping = False
+        self._open: dict[asyncio.Task[None], ClientMessage] = {}
+        self._is_streaming = False
+        self._read_at = 0.0
+        too_large = RpcError(INVALID_REQUEST, "The message is over the limit of 64 MB").response()
+        self._lines = LineReader(self._on_line, lambda: self._send(too_large))
 
     def feed(self, chunk: bytes) -> None:
-        *ends, rest = chunk.split(b"\n")
-        arrived = time.perf_counter()
-        for end in ends:
-            line = bytes(self._line) + end if self._line else end
-            if not self._skipping and line.strip():
-                self._take(line, arrived)
-            self._line.clear()
-            self._skipping = False
-        if not self._skipping:
-            self._line += rest
-        if len(self._line) > MAX_MESSAGE_BYTES:
-            self._send(RpcError(INVALID_REQUEST, "The message is over the limit of 64 MB").reply())
-            self._line.clear()
-            self._skipping = True
+        self._read_at = time.perf_counter()
+        self._lines.feed(chunk)
 
     async def finish(self) -> None:
-        """Every request gets its reply, or is told why not."""
+        """Every request gets its response, or is told why not."""
         self.feed(b"\n")
         if not self._open:
             return
@@ -70,33 +61,34 @@ class _StdioClient:
         await asyncio.wait([connected, replied], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([replied], timeout=_LAST_REPLIES_SECONDS)
         connected.cancel()
-        for task, request in self._open.items():
+        for task, message in self._open.items():
             if task.cancel():
-                self._send(RpcError(INTERNAL_ERROR, _CUT_SHORT).reply(request.id))
+                self._send(RpcError(INTERNAL_ERROR, _CUT_SHORT).response(message.id))
 
-    def _take(self, line: bytes, arrived: float) -> None:
+    def _on_line(self, line: bytes) -> None:
         try:
             message = parse(line)
         except RpcError as error:
-            self._send(error.reply())
+            self._send(error.response())
             return
         if not message.is_request:
-            deliver(self._gateway, self._client, message)
+            # Scheduled, so that a cancellation finds its request started, even if both came in one read.
+            asyncio.get_running_loop().call_soon(deliver, self._gateway, self._client, message)
             return
-        if message.method == "initialize" and not self._stream:
-            self._stream = asyncio.create_task(stream_session(self._gateway, self._client, self._send))
-            self._stream.add_done_callback(
-                lambda task: task.cancelled() or task.exception()
-            )  # a request will report it
-            self._client.requests.add(self._stream)
-        task = Exchange(self._gateway, self._client, self._client.grant, message, self._send, arrived).start()
-        self._open[task] = message
-        task.add_done_callback(self._reply)
+        if message.method == "initialize" and not self._is_streaming:
+            self._is_streaming = True
+            self._client.track(asyncio.create_task(self._stream()))
+        request = ClientRequest(self._gateway, self._client, None, message, self._send, self._read_at)
+        self._open[task := asyncio.create_task(self._answer(request))] = message
+        task.add_done_callback(self._open.pop)
 
-    def _reply(self, task: asyncio.Task[Json]) -> None:
-        del self._open[task]
-        if not task.cancelled():
-            self._send(task.result())
+    async def _answer(self, request: ClientRequest) -> None:
+        if response := await answer(request):
+            self._send(response)
+
+    async def _stream(self) -> None:
+        with suppress(CapgraphError):  # the client's next request will report the error
+            await stream_session(self._gateway, self._client, self._send)
 
     def _send(self, message: Json) -> None:
         self._write(encode(message) + b"\n")
@@ -120,16 +112,16 @@ class _StandardStreams:
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
-        # A terminal's flags are shared with the user's shell, and so are standard error's if it is the same pipe.
-        self._polled = sys.platform != "win32" and not (
+        # Leave the output blocking if others share its flags: the user's shell on a terminal, or standard error.
+        self._is_nonblocking = sys.platform != "win32" and not (
             os.isatty(self._output) or os.path.sameopenfile(self._output, 2)
         )
-        if self._polled:
+        if self._is_nonblocking:
             os.set_blocking(self._output, False)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._polled:
+        if self._is_nonblocking:
             self._loop.remove_writer(self._output)
             os.set_blocking(self._output, True)
 

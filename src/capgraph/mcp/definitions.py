@@ -1,44 +1,38 @@
-"""From a server's wire forms to our values. Nothing in them is taken on trust, not even its type."""
+"""A server's definitions of tools, resources and prompts as our values, and the names that its tools get."""
 
-import os
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-import msgspec
+from msgspec import json
 
 from capgraph.core.graph import plain_name, prefix_of
-from capgraph.core.redaction import Redactor, entry_text
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
 from capgraph.core.tools import BUILTIN_NAMES, ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
-from capgraph.mcp.protocol import ITEM_LISTS, mapping
+from capgraph.mcp.protocol import ITEM_LISTS, as_dict
 from capgraph.policy.globs import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 
-MAX_DESCRIPTION = 16_384
-MAX_LENGTH = 64
+UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
+
+_MAX_DESCRIPTION = 16_384
+_MAX_NAME = 64
 _DIGEST_LENGTH = 6
 _SHORTEST_SERVER = 16
-
 _ALWAYS_LOAD = "anthropic/alwaysLoad"
 _ALWAYS_ASK = "anthropic/requiresUserInteraction"
-UPDATE_SNAPSHOT = "review the change, then run `capgraph snapshot`"
-META_FLAGS = (_ALWAYS_LOAD, _ALWAYS_ASK)
-PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
-ITEM_FIELDS = ("name", "title", "description", "mimeType", "arguments")
-"""The fields of a resource, template or prompt that a snapshot records. Sizes and dates change too often."""
 _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "icons": list, "_meta": dict}
 
 
 def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
-    """The definitions that can be told apart, and what was wrong with the others."""
+    """The tool definitions that can be told apart, and what was wrong with the others."""
     definitions: dict[str, Json] = {}
     repeated: dict[str, None] = {}
     nameless = 0
     for definition in listed:
-        name = mapping(definition).get("name")
+        name = as_dict(definition).get("name")
         if not isinstance(name, str) or not name:
             nameless += 1
         elif definitions.setdefault(name, definition) != definition:
@@ -50,59 +44,32 @@ def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
 
 
 def read_items(kind: ItemKind, listed: Iterable[Any]) -> Iterator[ServerItem]:
-    """The entries that can be told apart. Of two with one identity, the first counts."""
+    """The entries that can be told apart. Of two with the same URI or name, the first counts."""
     seen: set[str] = set()
     for definition in listed:
-        if isinstance(name := mapping(definition).get(ITEM_LISTS[kind].identity), str) and name and name not in seen:
+        if isinstance(name := as_dict(definition).get(ITEM_LISTS[kind].identity), str) and name and name not in seen:
             seen.add(name)
             yield ServerItem(kind, name, definition)
 
 
-def item_differences(recorded: ServerItem, live: ServerItem) -> list[str]:
-    return [key for key in ITEM_FIELDS if (recorded.definition.get(key) or None) != (live.definition.get(key) or None)]
-
-
-def invalid_header(schema: Any) -> str | None:
-    """Why the schema's `x-mcp-header` annotations are invalid, if they are."""
-    if b'"x-mcp-header"' not in msgspec.json.encode(schema):
-        return None
-    from mcp.shared.inbound import find_invalid_x_mcp_header  # the SDK takes over a second to import
-
-    return find_invalid_x_mcp_header(schema)
-
-
-def differences(recorded: Json, live: Json) -> list[str]:
-    """The fields that differ, of those that sway a model or a decision."""
-    changed = [field for field in PINNED_FIELDS if (recorded.get(field) or None) != (live.get(field) or None)]
-    if any(_flag(recorded, flag) != _flag(live, flag) for flag in META_FLAGS):
-        changed.append("_meta")
-    return changed
-
-
-def input_schema(definition: Json) -> Any:
-    schema = definition.get("inputSchema")
-    return {"type": "object"} if schema is None else schema
-
-
 def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, withheld: str | None) -> ToolInfo:
-    schema, unfit = _fit(input_schema(definition))
-    if not unfit and config.transport == "http" and (why := invalid_header(input_schema(definition))):
-        unfit = f"its schema is invalid over HTTP: {why}"
-    text = definition.get("description") or definition.get("title")
-    reads = config.trust_hints and mapping(definition.get("annotations")).get("readOnlyHint") is True
+    """`withheld` is the reason why the snapshot keeps the tool back, if it does."""
+    schema, unfit = _fit(definition.get("inputSchema"), config)
+    text, flags = definition.get("description") or definition.get("title"), flags_of(definition)
+    reads = config.trust_hints and as_dict(definition.get("annotations")).get("readOnlyHint") is True
     causes = (
-        (_switched_off(definition["name"], config), "change that list"),
+        (_why_disabled(definition["name"], config), "change that list"),
         (withheld, UPDATE_SNAPSHOT),
         (unfit, f"this is for server {config.name} to mend"),
     )
     set_aside, remedy = next((cause for cause in causes if cause[0]), (None, ""))
     return ToolInfo(
-        spec=ToolSpec(name, text[:MAX_DESCRIPTION] if isinstance(text, str) else "", schema),
+        spec=ToolSpec(name, text[:_MAX_DESCRIPTION] if isinstance(text, str) else "", schema),
         origin=origin,
         server=config.name,
         raw_name=definition["name"],
-        always_load=_flag(definition, _ALWAYS_LOAD) if config.always_load is None else config.always_load,
-        always_ask=_flag(definition, _ALWAYS_ASK),
+        always_load=_ALWAYS_LOAD in flags if config.always_load is None else config.always_load,
+        always_ask=_ALWAYS_ASK in flags,
         access="reads" if reads else "unknown",
         set_aside=set_aside,
         set_aside_remedy=remedy,
@@ -112,56 +79,66 @@ def describe(definition: Json, name: str, config: ServerConfig, origin: Origin, 
     )
 
 
-def _flag(definition: Json, key: str) -> bool:
-    return mapping(definition.get("_meta")).get(key) is True
+def flags_of(definition: Json) -> list[str]:
+    """The keys of `_meta` that are set, of those that change how a tool is offered or judged."""
+    meta = as_dict(definition.get("_meta"))
+    return [flag for flag in (_ALWAYS_LOAD, _ALWAYS_ASK) if meta.get(flag) is True]
 
 
-def _fit(schema: Any) -> tuple[Json, str | None]:
+def _fit(schema: Any, config: ServerConfig) -> tuple[Json, str | None]:
+    """The schema to show a model, and why the tool cannot be offered, if it cannot."""
     try:
-        return fit_schema(schema), None
+        fitted = fit_schema({"type": "object"} if schema is None else schema)
     except Unfit as unfit:
         return {"type": "object"}, unfit.reason
+    why = invalid_header(schema) if config.transport == "http" else None
+    return fitted, why and f"its schema is invalid over HTTP: {why}"
 
 
-def _switched_off(raw_name: str, config: ServerConfig) -> str | None:
-    if any(_names(entry, raw_name, config) for entry in config.disabled_tools):
+def _why_disabled(raw_name: str, config: ServerConfig) -> str | None:
+    if any(disables(entry, config.name, raw_name) for entry in config.disabled_tools):
         return f"it is in the disabled_tools of server {config.name}"
     if config.enabled_tools is not None and raw_name not in config.enabled_tools:
         return f"it is not in the enabled_tools of server {config.name}"
     return None
 
 
-def _names(entry: str, raw_name: str, config: ServerConfig) -> bool:
-    """People also write a glob there, or the name that the model sees."""
-    full = f"mcp__{config.name}__{raw_name}"
+def disables(entry: str, server: str, raw_name: str) -> bool:
+    """Whether an entry of `disabled_tools` covers a tool. People also write a glob, or the name that the model sees."""
+    full = f"mcp__{server}__{raw_name}"
     return any(wildcard_matches(entry, name) for name in (raw_name, full, plain_name(full)))
 
 
-def idle_entries(raw_names: Collection[str], config: ServerConfig) -> list[str]:
-    """The entries of `disabled_tools` that match no tool."""
-    return [entry for entry in config.disabled_tools if not any(_names(entry, raw, config) for raw in raw_names)]
+# From 2026-07-28, a schema's `x-mcp-header` annotations name the arguments that HTTP repeats as headers. Few tools have
+# any, and the SDK that checks them takes over a second to import.
 
 
-class Recorder:
-    def __init__(self, server: ServerConfig) -> None:
-        # Only the variables in the server's entry count, so that a record is the same on every machine.
-        entry = entry_text(server)
-        self.redactor = Redactor({name: value for name, value in os.environ.items() if value in entry}, [server])
+def invalid_header(schema: Any) -> str | None:
+    """Why a schema's annotations are invalid, if they are."""
+    if b'"x-mcp-header"' not in json.encode(schema):
+        return None
+    from mcp.shared.inbound import find_invalid_x_mcp_header
 
-    def record(self, definition: Json) -> Json:
-        kept = {key: definition[key] for key in ("name", *PINNED_FIELDS) if definition.get(key) is not None}
-        if flags := {flag: True for flag in META_FLAGS if mapping(definition.get("_meta")).get(flag) is True}:
-            kept["_meta"] = flags
-        return {key: self.redactor.definition(value, key) for key, value in kept.items()}
+    return find_invalid_x_mcp_header(schema)
 
-    def record_item(self, item: ServerItem) -> ServerItem:
-        keys = ITEM_LISTS[item.kind].identity, *ITEM_FIELDS
-        given = {key: item.definition[key] for key in keys if item.definition.get(key) is not None}
-        kept = self.redactor.definition(given)
-        return ServerItem(item.kind, kept[keys[0]], kept)
+
+def header_mismatch(spec: ToolSpec, arguments: Json, headers: Mapping[str, str]) -> str | None:
+    """How a request's headers differ from the arguments that they should repeat, if they do."""
+    if b'"x-mcp-header"' not in spec.content:
+        return None
+    from mcp.shared.inbound import validate_mcp_param_headers
+
+    mismatch = validate_mcp_param_headers(spec.input_schema, arguments, headers)
+    return mismatch.message if mismatch else None
 
 
 class WireNames:
+    """Tool names that are legal at every provider, unique, and fixed once given.
+
+    A tool gets `mcp__server__tool` when that is legal and belongs to its server, and otherwise a shortened form that
+    ends in a digest. Which server a name belongs to depends on which are configured, not on which connected first.
+    """
+
     def __init__(self, configs: Sequence[ServerConfig], taken: Collection[str]) -> None:
         self._taken = taken
         self._used = set(BUILTIN_NAMES)
@@ -169,7 +146,7 @@ class WireNames:
         self.configure(configs)
 
     def configure(self, configs: Sequence[ServerConfig]) -> None:
-        # The longest prefix owns a name. Of equal ones, that of a server whose name needed no change.
+        # A name belongs to the server with the longest prefix. A tie goes to a server whose name is legal as written.
         claims = [(prefix_of(config.name), config.name) for config in configs if config.prefix]
         self._claims = sorted(claims, key=lambda claim: (-len(claim[0]), plain_name(claim[1]) != claim[1], claim[1]))
 
@@ -184,20 +161,21 @@ class WireNames:
             name = prefix + tool
             owner = next((claimant for claimed, claimant in claims if name.startswith(claimed)), config.name)
             if owner != config.name or not self._is_free(name):
-                variants = (digested(server, tool, f"{config.name}\0{raw}\0{salt}") for salt in count())
+                variants = (shortened(server, tool, f"{config.name}\0{raw}\0{salt}") for salt in count())
                 name = next(filter(self._is_free, variants))
             given[raw] = name
             self._used.add(name)
         return given
 
     def _is_free(self, name: str) -> bool:
-        return len(name) <= MAX_LENGTH and name not in self._used and name not in self._taken
+        return len(name) <= _MAX_NAME and name not in self._used and name not in self._taken
 
 
-def digested(server: str | None, tool: str, identity: str, length: int = MAX_LENGTH) -> str:
+def shortened(server: str | None, tool: str, identity: str, length: int = _MAX_NAME) -> str:
+    """A name of at most `length` characters that ends in a digest of `identity`."""
     room = length - _DIGEST_LENGTH - 1
     if server is not None:
-        # The tool's own name tells the model more, so the server's gives way first.
+        # The tool's own name tells the model more, so the server's is cut first.
         tool = f"mcp__{server[: max(_SHORTEST_SERVER, room - len('mcp____') - len(tool))]}__{tool}"
     digest = f"{zlib.crc32(identity.encode(errors='replace')):08x}"
     return f"{tool[:room]}_{digest[:_DIGEST_LENGTH]}"

@@ -1,7 +1,4 @@
-"""Logging in to a remote server, by the SDK's OAuth flow.
-
-Importing this module imports the SDK.
-"""
+"""Logging in to a remote server, by the SDK's OAuth flow."""
 
 import asyncio
 import os
@@ -14,10 +11,9 @@ from mcp.client import oauth as sdk
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import OAuthSettings, ServerConfig
-from capgraph.mcp.faults import Fault
+from capgraph.mcp.errors import ServerError
 from capgraph.mcp.tokens import TokenFile
 
-SECRET_VARIABLE = "MCP_CLIENT_SECRET"
 LOGIN_SECONDS = 300
 
 _ADVICE = {"issuer_mismatch": ". If you trust that metadata, give its address as `oauth.authServerMetadataUrl`."}
@@ -41,7 +37,7 @@ async def login(config: ServerConfig, *, open_url: Callable[[str], object]) -> N
 
     try:
         challenge = None
-        if wanted := TokenFile(config.url).wanted_scopes():
+        if wanted := TokenFile(config.url).read().wanted_scopes:
             asked = {"error": "insufficient_scope", "scope": " ".join(wanted)}
             challenge = sdk.Challenge(server_url=config.url, params=asked)
         await sdk.authorize_in_browser(
@@ -52,8 +48,8 @@ async def login(config: ServerConfig, *, open_url: Callable[[str], object]) -> N
             f"{error.issuer} does not register clients by itself. Register one there, and give server "
             f"{config.name} its `oauth.clientId` and `oauth.callbackPort`"
         ) from None
-    except Fault as fault:
-        raise LoginError(f"Server {config.name} {fault}") from None
+    except ServerError as error:
+        raise LoginError(f"Server {config.name} {error}") from None
     except (sdk.OAuthError, httpx2.InvalidURL, ValueError, OSError) as error:
         advice = _ADVICE.get(getattr(error, "reason", ""), "")
         raise LoginError(f"Could not log in to server {config.name}: {error}{advice}") from None
@@ -80,7 +76,7 @@ def _auth(config: ServerConfig) -> sdk.UserAuth:
 
 
 class _Steps(sdk.OAuthSteps):
-    """The SDK wants to be told a registered client's issuer. Config files name none, so it is the one discovered."""
+    """The SDK's flow, with the metadata and the registered client that a server's entry may give."""
 
     def __init__(self, options: OAuthSettings) -> None:
         self._options = options
@@ -104,9 +100,9 @@ class _Steps(sdk.OAuthSteps):
         if not self._options.client_id:
             return await super().get_client(ctx, discovery, scopes)
         return sdk.RegisteredClient(
-            issuer=discovery.authorization_server.issuer,
+            issuer=discovery.authorization_server.issuer,  # an entry names none, so trust the one discovered
             client_id=self._options.client_id,
-            client_secret=os.environ.get(SECRET_VARIABLE),
+            client_secret=os.environ.get("MCP_CLIENT_SECRET"),
         )
 
 

@@ -13,7 +13,8 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
 from capgraph.mcp.connection import ServerConnection
 from capgraph.mcp.definitions import WireNames
-from capgraph.mcp.faults import MAX_TOOLS
+from capgraph.mcp.drift import ServerRecord
+from capgraph.mcp.protocol import MAX_TOOLS
 from capgraph.mcp.server import PooledServer
 
 _NO_ITEMS: Mapping[str, Sequence[ServerItem]] = MappingProxyType({})
@@ -64,7 +65,7 @@ class ServerPool:
         recorded: Mapping[str, Sequence[Json]],
         recorded_items: Mapping[str, Sequence[ServerItem]] = _NO_ITEMS,
     ) -> None:
-        """Make these the servers. One that is unchanged keeps its connection, and a new one waits for `start`."""
+        """Make these the servers. An unchanged server keeps its connection, and a new server waits for `start`."""
         configs = tuple(configs)
         self._names.configure(configs)
         before, made_of = self._servers, self._made_of
@@ -72,10 +73,10 @@ class ServerPool:
         for config in configs:
             name, record, items = config.name, recorded.get(config.name), recorded_items.get(config.name, ())
             binding = (record, items) if config.pinned or self._offline else None
-            self._made_of[name] = replace(config, source=None), binding  # an edit above it moves its line
+            self._made_of[name] = replace(config, source=None), binding  # an edit above the entry moves its line
             unchanged = made_of.get(name) == self._made_of[name]
             self._servers[name] = (
-                before.pop(name) if unchanged else self._new_server(config, record=record, recorded_items=items)
+                before.pop(name) if unchanged else self._new_server(config, ServerRecord(config, record, items))
             )
         for server in before.values():
             self._retire(server.connection)
@@ -93,7 +94,7 @@ class ServerPool:
             self.start(names)
         for server in self._select(names):
             if server.connection.started:
-                await server.connection.settled()
+                await server.connection.settled.wait()
 
     def refresh(self, features: Collection[str], grace: float = 0) -> None:
         """Begin to fetch the lists that the servers' `ttlMs` had made stale `grace` seconds ago."""
@@ -108,20 +109,20 @@ class ServerPool:
     def disconnect_idle(self, seconds: float) -> None:
         for server in self._servers.values():
             if server.connection.started and server.is_idle(seconds):
-                self._retire(server.disconnect())
+                self._retire(server.replace_connection())
 
     def retry_failed(self) -> None:
         """Try the servers that are down again now, rather than after their pause."""
         for server in self._servers.values():
             if server.may_start and server.status.state in ("failed", "needs-auth"):
-                self._retire(server.disconnect())
+                self._retire(server.replace_connection())
                 server.connection.start()
 
     def restart_sandboxed(self) -> None:
-        """Their calls under way fail."""
+        """Give each sandboxed server a new sandbox. Its calls under way fail."""
         for server in self._servers.values():
             if server.config.sandbox and server.connection.started:
-                self._retire(server.disconnect())
+                self._retire(server.replace_connection())
                 server.connection.start()
 
     def _retire(self, connection: ServerConnection) -> None:
@@ -145,7 +146,7 @@ class ServerPool:
         return self._catalogue
 
     def tool(self, name: str) -> Tool | None:
-        """The tool of this wire name. One whose server has gone is still found, and running it says so."""
+        """By its wire name. A tool whose server has gone is still found, and running it says so."""
         if self._tools is None:
             every = (tool for server in self._servers.values() for tool in server.tools.values())
             self._tools = {tool.info.name: tool for tool in every}

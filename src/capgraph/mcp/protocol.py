@@ -1,4 +1,4 @@
-"""The versions, keys and codes of MCP that both our client and the gateway use."""
+"""The versions, keys and codes of MCP, and our limits, for both the client and the gateway."""
 
 import re
 from typing import Any, NamedTuple
@@ -10,6 +10,11 @@ MODERN = "2026-07-28"
 """Each request carries its version, and a server that wants input says so in a result."""
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 """A session starts with a handshake, and the server sends requests of its own."""
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MAX_TOOLS = 50_000
+MAX_ITEMS = 10_000
+"""In each of a server's lists of resources, templates and prompts. The rest can be read, but are not listed."""
 
 IDENTITY = {"name": "capgraph", "version": __version__}
 
@@ -23,11 +28,18 @@ _HOP_BY_HOP = re.compile(r"progressToken\Z|[^./]+\.(?:modelcontextprotocol|mcp)[
 VERSION_HEADER = "mcp-protocol-version"
 SESSION_HEADER = "mcp-session-id"
 
+NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+"""The methods that do work, each with the parameter that names its target."""
+
 CANCELLED = "notifications/cancelled"
 ELICIT = "elicitation/create"
 RESOURCE_UPDATED = "notifications/resources/updated"
 PROGRESS = "notifications/progress"
 SUBSCRIBED = "notifications/subscriptions/acknowledged"
+
+DECLINE: Json = {"action": "decline"}
+CANCEL: Json = {"action": "cancel"}
+"""The results of an elicitation that the user refused, and of one that they dismissed."""
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -38,9 +50,8 @@ RESOURCE_NOT_FOUND = -32002
 """Up to 2025-11-25. Later revisions use `INVALID_PARAMS`."""
 HEADER_MISMATCH = -32020
 UNSUPPORTED_VERSION = -32022
-VISIT_REQUIRED = -32042
+URL_ELICITATION_REQUIRED = -32042
 """In 2025-11-25 only: the user has to open a page before the call can work."""
-
 
 FEATURES = ("tools", "resources", "prompts")
 """The capabilities that have lists."""
@@ -52,7 +63,7 @@ class ListMethod(NamedTuple):
     key: str
     """The field of the result that holds the entries."""
     identity: str
-    """The field of an entry that tells it from the others."""
+    """The field of an entry that identifies it."""
 
 
 TOOL_LIST = ListMethod("tools", "tools/list", "tools", "name")
@@ -74,6 +85,10 @@ def forwardable(meta: Json) -> Json:
     return {key: value for key, value in meta.items() if not (key.startswith(RESERVED) or _HOP_BY_HOP.match(key))}
 
 
-def mapping(value: Any) -> Json:
+def as_dict(value: Any) -> Json:
     """The other side may put anything where an object belongs."""
     return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -32,7 +32,7 @@ def _parsed(text: str) -> Any:
 
 
 def text_in(block: Any) -> str | None:
-    """The text of a text block. Most blocks are, and `match` would take several times as long to say so."""
+    """The text of a text block. Most blocks are text, and this test is several times faster than `match`."""
     is_text = isinstance(block, dict) and block.get("type") == "text"
     return text if is_text and isinstance(text := block.get("text"), str) else None
 

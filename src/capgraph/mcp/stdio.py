@@ -1,47 +1,47 @@
-"""The stdio transport: a server as a child process."""
+"""The stdio transport: a server as a child process, which may print anything between its messages."""
 
 import asyncio
+import json
+import math
 import os
+import re
 import shutil
 import sys
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from subprocess import PIPE
+from typing import Any
 
 import msgspec
 
 from capgraph.core.ports import Confined, Sandbox
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
-from capgraph.mcp.definitions import Recorder
-from capgraph.mcp.faults import MAX_MESSAGE_BYTES, Exited, Fault, Unsent, as_fault
-from capgraph.mcp.framing import Framer
-from capgraph.mcp.peer import Headers, RpcPeer
+from capgraph.mcp.drift import Recorder
+from capgraph.mcp.errors import NotSent, ServerError, ServerExited, as_server_error, too_large
+from capgraph.mcp.jsonrpc import LineReader, RpcPeer, decode, encode, without_surrogates
+from capgraph.mcp.protocol import MAX_MESSAGE_BYTES
 from capgraph.system.processes import Process, spawn
 
-INHERITED = (
+_INHERITED = (
     *("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"),
     *("APPDATA", "COMSPEC", "HOMEDRIVE", "HOMEPATH", "LOCALAPPDATA", "PATHEXT", "PROCESSOR_ARCHITECTURE"),
     *("PROGRAMDATA", "PROGRAMFILES", "SYSTEMDRIVE", "SYSTEMROOT", "TEMP", "USERNAME", "USERPROFILE", "WINDIR"),
 )
 """All that a server gets of our environment. Keys and tokens reach it only through its own `env`."""
-
-RUN_BY_HAND = "run its command by hand to see what it needs"
-
 _STARTED_BY = "CAPGRAPH_STARTED_BY"
+_RUN_BY_HAND = "run its command by hand to see what it needs"
 _CHUNK = 2**20
 _KEPT_BYTES = 16_384
-_LAST_WORDS_SECONDS = 0.2
-_encoder = msgspec.json.Encoder()
+_LAST_OUTPUT_SECONDS = 0.2
 
 
 class ProcessOutput:
     """The end of what a server printed besides its messages, without the secrets that it was given."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._kept = b""
-        self._config = config
+        self._config, self._kept = config, b""
 
     def add(self, data: bytes) -> None:
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
@@ -59,27 +59,21 @@ class ProcessOutput:
 async def open_stdio(
     config: ServerConfig, peer: RpcPeer, output: ProcessOutput, sandbox: Callable[[], Sandbox] | None
 ) -> AsyncIterator[None]:
-    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
-    env = {**inherited, **config.project_variables, **config.env, **_ancestry(config)}
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    ancestry = f"{os.environ.get(_STARTED_BY, '')} {_fingerprint(config)}".lstrip()
+    env = {**inherited, **config.project_variables, **config.env, _STARTED_BY: ancestry}
     cwd = config.cwd or os.getcwd()
     if not config.command:
-        raise Fault("has no command", "give it a `command` or a `url`")
+        raise ServerError("has no command", "give it a `command` or a `url`")
     if not os.path.isdir(cwd):
-        raise Fault(f"cannot start in {cwd}, which is not a folder", "correct its `cwd`")
-    framer = Framer(peer.receive, lambda junk: output.add(junk + b"\n"))
-
-    def on_stdout(chunk: bytes) -> None:
-        try:
-            if not peer.closed.done():
-                framer.feed(chunk)
-        except Exception as error:
-            peer.close(as_fault(error))
-
+        raise ServerError(f"cannot start in {cwd}, which is not a folder", "correct its `cwd`")
+    on_stdout = _stdout_reader(peer, output)
     async with AsyncExitStack() as stack:
         argv, confined = _located(config.command, env), None
         if config.sandbox:
             if sandbox is None:
-                raise Fault("must run in the sandbox, and there is none", "enable the sandbox, or remove `sandbox`")
+                remedy = "enable the sandbox, or remove `sandbox`"
+                raise ServerError("must run in the sandbox, and there is none", remedy)
             prepared = sandbox().confine(argv, cwd=cwd, env=env, lasting=True, passed=config.env)
             confined = await stack.enter_async_context(prepared)
             argv, env = confined.argv, dict(confined.env)
@@ -88,10 +82,11 @@ async def open_stdio(
             starting = spawn(argv, cwd=cwd, env=env, stdin=PIPE, pass_fds=kept, on_stdout=on_stdout)
             process = await stack.enter_async_context(starting)
         except FileNotFoundError:
-            raise Fault(f"cannot start: {argv[0]} was not found", "install it, or correct its `command`") from None
+            remedy = "install it, or correct its `command`"
+            raise ServerError(f"cannot start: {argv[0]} was not found", remedy) from None
         except (OSError, ValueError) as error:
-            raise Fault(f"cannot start: {error}", "correct its `command`") from None
-        stack.push_async_callback(_Pipes(process, peer, output, confined, on_stdout).aclose)
+            raise ServerError(f"cannot start: {error}", "correct its `command`") from None
+        stack.push_async_callback(_ServerProcess(process, peer, output, confined, on_stdout).aclose)
         yield
 
 
@@ -102,10 +97,6 @@ def started_us(config: ServerConfig) -> bool:
     servers. Without this check each gateway would start another.
     """
     return _fingerprint(config) in os.environ.get(_STARTED_BY, "").split()
-
-
-def _ancestry(config: ServerConfig) -> dict[str, str]:
-    return {_STARTED_BY: f"{os.environ.get(_STARTED_BY, '')} {_fingerprint(config)}".lstrip()}
 
 
 def _fingerprint(config: ServerConfig) -> str:
@@ -122,7 +113,9 @@ def _located(argv: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
     return (shutil.which(argv[0], path=path) or argv[0], *argv[1:])
 
 
-class _Pipes:
+class _ServerProcess:
+    """Writes the peer's messages to a running server, and closes the peer with the reason when the server ends."""
+
     def __init__(
         self,
         process: Process,
@@ -141,25 +134,25 @@ class _Pipes:
         self._watcher = asyncio.create_task(self._watch())
         peer.send = self._send
 
-    def _send(self, message: Json, headers: Headers) -> None:
-        data = _encoder.encode(message)
+    def _send(self, message: Json) -> None:
+        data = encode(message)
         if len(data) > MAX_MESSAGE_BYTES:
-            raise Fault("was not sent the call, which is over the limit of 64 MB")
+            raise ServerError("was not sent the call, which is over the limit of 64 MB")
         if self._stdin.get_write_buffer_size() > MAX_MESSAGE_BYTES:
-            self._peer.close(Fault("stopped reading its input", RUN_BY_HAND))
-            raise Unsent("stopped reading its input")
+            self._peer.close(ServerError("stopped reading its input", _RUN_BY_HAND))
+            raise NotSent("stopped reading its input")
         if self._stdout.done() or self._exit.done() or self._stdin.is_closing():
-            raise Unsent("has closed its input")
+            raise NotSent("has closed its input")
         self._batch.append(data + b"\n")
         if not self._peer.is_busy:
             self._flush()
-            if self._stdin.is_closing():  # a write to a broken pipe closes it at once
-                raise Unsent("has closed its input")
+            if self._stdin.is_closing():  # a write to a broken pipe closes the transport at once
+                raise NotSent("has closed its input")
         elif len(self._batch) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
-        """Each write wakes the server, so a busy one gets all the messages of a turn of the loop in one."""
+        """Each write wakes the server, so a busy server gets one write for each turn of the event loop."""
         batch, self._batch = self._batch, []
         if batch and not self._stdin.is_closing():
             self._stdin.write(b"".join(batch))
@@ -170,20 +163,20 @@ class _Pipes:
                 take(chunk)
             take(b"\n")
         except Exception as error:
-            self._peer.close(as_fault(error))
+            self._peer.close(as_server_error(error))
 
     async def _watch(self) -> None:
         # A grandchild may hold the pipes open, so neither the exit nor the end of output implies the other.
         await asyncio.wait([self._stdout, self._exit], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([self._stdout, self._stderr, self._exit], timeout=_LAST_WORDS_SECONDS)
-        status = self._process.returncode
-        if status is None:
+        await asyncio.wait([self._stdout, self._stderr, self._exit], timeout=_LAST_OUTPUT_SECONDS)
+        if (status := self._process.returncode) is None:
             ending = "closed its output"
         else:
             ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self._peer.close(Exited(self._output.after(ending), self._sandbox_notes() or RUN_BY_HAND))
+        self._peer.close(ServerExited(self._output.after(ending), self._finish_sandbox() or _RUN_BY_HAND))
 
-    def _sandbox_notes(self) -> str:
+    def _finish_sandbox(self) -> str:
+        """Returns the sandbox's notes on what it refused."""
         confined, self._confined = self._confined, None
         try:
             return "; ".join(confined.finish(self._process.returncode, str(self._output))) if confined else ""
@@ -191,7 +184,7 @@ class _Pipes:
             return str(error)
 
     async def aclose(self) -> None:
-        """End its input, which asks a server to leave, and give it a moment. `spawn` sees to the rest."""
+        """Close the server's input, which asks it to exit, and give it a moment. `spawn` kills what is left."""
         tasks = (self._watcher, self._stdout, self._stderr, self._exit)
         try:
             self._watcher.cancel()
@@ -203,5 +196,79 @@ class _Pipes:
         finally:
             for task in tasks:
                 task.cancel()
-            self._sandbox_notes()
+            self._finish_sandbox()
         await asyncio.wait(tasks)
+
+
+# Finding the messages in a server's output
+
+_MAX_FALSE_STARTS = 50
+_MAX_DEPTH = 200
+_MESSAGE_START = re.compile(r'\{\s*"(?:jsonrpc|id|result|error|method|params)"\s*:')
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
+
+
+def _stdout_reader(peer: RpcPeer, output: ProcessOutput) -> Callable[[bytes], None]:
+    """A function that takes chunks of standard output. Messages go to the peer, and other lines to `output`."""
+
+    def on_line(line: bytes) -> None:
+        try:
+            value = decode(line)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            value = None
+        messages = [value] if _is_message(value) else list(_salvage(line))
+        for message in messages:
+            peer.receive(message)
+        if not messages:
+            output.add(line + b"\n")
+
+    def on_chunk(chunk: bytes) -> None:
+        try:
+            if not peer.closed.done():
+                lines.feed(chunk)
+        except Exception as error:
+            peer.close(as_server_error(error))
+
+    lines = LineReader(on_line, lambda: peer.close(too_large()))
+    return on_chunk
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "jsonrpc" in value
+
+
+def _salvage(line: bytes) -> Iterator[Json]:
+    """The messages in a line that also has junk, or is a batch, or has what JSON forbids, such as NaN."""
+    if b'"jsonrpc"' not in line:
+        return
+    lenient = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
+    text = line.decode(errors="replace")
+    position = false_starts = 0
+    while false_starts < _MAX_FALSE_STARTS and (start := _MESSAGE_START.search(text, position)):
+        try:
+            value, position = lenient.raw_decode(text, start.start())
+            if _is_message(value):
+                yield json.loads(without_surrogates(value))
+        except RecursionError:
+            text, position, false_starts = _prune(text[start.start() :]), 0, false_starts + 1
+        except ValueError:
+            position, false_starts = start.end(), false_starts + 1
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
+
+
+def _prune(text: str) -> str:
+    """Put null for what is nested too deep to parse, so that one such schema does not cost the whole list."""
+    kept, depth, start = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in "[{":
+            depth += 1
+            if depth == _MAX_DEPTH:
+                kept.append(text[start : token.start()] + "null")
+        elif token[0] in "]}":
+            if depth == _MAX_DEPTH:
+                start = token.end()
+            depth -= 1
+    return "".join(kept) + (text[start:] if depth < _MAX_DEPTH else "")

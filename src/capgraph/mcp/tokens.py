@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 
 import msgspec
 
-from capgraph.mcp.faults import Fault
+from capgraph.mcp.errors import ServerError
 from capgraph.system.files import locked, write_atomic
 from capgraph.system.folders import user_folder
 
@@ -33,8 +34,6 @@ class TokenFile:
     """An `OAuthStore` of the SDK. It is keyed by URL, so a server that takes another's name gets none of its tokens."""
 
     def __init__(self, url: str) -> None:
-        from hashlib import sha256
-
         self.path = user_folder("state", "oauth", f"{sha256(url.encode()).hexdigest()[:32]}.json")
 
     def stamp(self) -> tuple[int, int] | None:
@@ -44,9 +43,6 @@ class TokenFile:
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns
-
-    def wanted_scopes(self) -> list[str]:
-        return self.read().wanted_scopes
 
     def want(self, scopes: Sequence[str]) -> None:
         with self._changing() as contents:
@@ -65,12 +61,13 @@ class TokenFile:
             return True
 
     def read(self) -> _Contents:
-        """A damaged file is as good as none: logging in again replaces it. A newer one raises `Fault`."""
+        """A damaged file reads as empty, so that a new login replaces it. A newer format raises `ServerError`."""
         try:
             with open(self.path, "rb") as file:
                 data = file.read()
             if msgspec.json.decode(data, type=_Versioned).version > VERSION:
-                raise Fault(f"has tokens from a newer capgraph in {self.path}", "upgrade capgraph, or delete that file")
+                remedy = "upgrade capgraph, or delete that file"
+                raise ServerError(f"has tokens from a newer capgraph in {self.path}", remedy)
             return msgspec.json.decode(data, type=_Contents)
         except (FileNotFoundError, UnicodeDecodeError, msgspec.DecodeError):
             return _Contents()

@@ -13,7 +13,8 @@ from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, ServerItem, ServerStatus
-from capgraph.mcp.definitions import Recorder, by_name, differences, item_differences
+from capgraph.mcp.definitions import by_name
+from capgraph.mcp.drift import Recorder, differences, item_differences
 from capgraph.mcp.pool import ServerPool
 from capgraph.review.reach import Owner, servers_by_owner
 

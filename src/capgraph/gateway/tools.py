@@ -1,4 +1,4 @@
-"""A graph as clients see it: its tools under names that a host can put a prefix to, with their original schemas."""
+"""Tools as clients see them: under names short enough for a host to prefix, and with their original schemas."""
 
 from collections.abc import Callable, Mapping
 from itertools import count
@@ -10,23 +10,23 @@ from msgspec.structs import replace
 from capgraph.core.graph import ToolGraph, ToolNode, plain_name
 from capgraph.core.ports import Tool
 from capgraph.core.tools import BUILTIN_NAMES, SEARCH_TOOL, Json, ServerStatus, ToolInfo, ToolSpec
-from capgraph.mcp.definitions import digested, invalid_header
+from capgraph.mcp.definitions import invalid_header, shortened
 from capgraph.wire.announcements import announcement
 
 _PREFIX = "mcp__"
 
 
 class OfferedGraph(ToolGraph, frozen=True):
-    """What a client's calls and searches resolve against. Decisions go by each tool's own `info`, and so its name."""
+    """What a client's calls and searches resolve against. The policy still sees each tool under its usual name."""
 
     def server_of(self, name: str) -> ServerStatus | None:
         return ToolGraph.server_of(self, _PREFIX + name)
 
 
-class Offer:
-    """One for a gateway. A name is fixed once given, and short of a clash it is the same on every replica."""
+class OfferedNames:
+    """Maps `mcp__git__log` to `git__log` and back. A name is fixed, and short of a clash the same on every replica."""
 
-    def __init__(self, max_name: int, unprefixed: str | None = None) -> None:
+    def __init__(self, max_name: int, unprefixed: str | None) -> None:
         self._max_name, self._unprefixed = max_name, unprefixed
         self._usual: dict[str, str] = {}
         self._offered: dict[str, tuple[ToolInfo, ToolInfo]] = {}
@@ -43,26 +43,20 @@ class Offer:
         def renamed(tools: tuple[ToolInfo, ...]) -> tuple[ToolInfo, ...]:
             return tuple(self._tool(tool, resolve) for tool in tools)
 
-        visible = [node for node in graph.nodes if node.state != "removed" and node.tool]
-        tools = renamed(tuple(node.tool for node in visible if node.tool))
-        nodes = [
-            ToolNode(tool.name, "loaded" if all_loaded else node.state, node.trail, tool)
-            for node, tool in zip(visible, tools, strict=True)
-        ]
-        # A removed tool stays, under both names, so that the log can give the rule that a call of it ran into.
-        for node in (node for node in graph.nodes if node.state == "removed" and node.tool):
-            nodes += (node, replace(node, name=self._unoffered_name(node.tool))) if node.tool else ()
-        return OfferedGraph(
-            tuple(nodes),
-            renamed(graph.resident),
-            renamed(graph.deferrable),
-            renamed(graph.found),
-            graph.deferral,
-            graph.servers,
-        )
+        visible, removed = [], []
+        for node in graph.nodes:
+            if node.tool and node.state != "removed":
+                tool = self._tool(node.tool, resolve)
+                visible.append(ToolNode(tool.name, "loaded" if all_loaded else node.state, node.trail, tool))
+            elif node.tool:
+                removed.append((node, node.tool))
+        # A removed tool stays, under both names, so that the log of a call can name the rule that removed it.
+        aliases = (each for node, tool in removed for each in (node, replace(node, name=self._unoffered_name(tool))))
+        lists = renamed(graph.resident), renamed(graph.deferrable), renamed(graph.found)
+        return OfferedGraph((*visible, *aliases), *lists, graph.deferral, graph.servers)
 
     def _tool(self, tool: ToolInfo, resolve: Callable[[str], Tool | None]) -> ToolInfo:
-        """The same object for as long as the tool is, so that all clients share one search index."""
+        """The tool under its offered name. The copy is reused, so that all clients share one search index."""
         if tool.server is None:
             return tool
         known = self._offered.get(tool.name)
@@ -91,14 +85,15 @@ class Offer:
             name = own
         while len(name) > self._max_name or name in self._usual:
             parts = plain_name(tool.server or ""), plain_name(tool.raw_name or "")
-            name = digested(*parts, f"{tool.name}\0{next(salts)}", len(_PREFIX) + self._max_name).removeprefix(_PREFIX)
+            name = shortened(*parts, f"{tool.name}\0{next(salts)}", len(_PREFIX) + self._max_name).removeprefix(_PREFIX)
         self._usual[name] = tool.name
         return name
 
 
-class _ObjectSchema(Struct):
-    """The shapes that clients insist on. They reject a whole list for one tool that strays from them."""
+# The shapes that clients insist on. They reject a whole list for one entry that strays from them.
 
+
+class _ObjectSchema(Struct):
     type: Literal["object"]
     properties: dict[str, dict[str, Any]] = {}
     required: list[str] = []
@@ -158,8 +153,8 @@ def _fits(value: Any, shape: Any) -> bool:
     return True
 
 
-def definition(tool: ToolInfo, graph: ToolGraph, announce_tokens: int) -> Json:
-    """An entry of `tools/list`. A client has no messages to announce deferred tools in, so ToolSearch's tells them."""
+def list_entry(tool: ToolInfo, graph: ToolGraph, announce_tokens: int) -> Json:
+    """An entry of `tools/list`. We write no messages to the model, so ToolSearch's description names deferred tools."""
     description = tool.spec.description
     if tool.name == SEARCH_TOOL:
         description = f"{description}\n\n{announcement(graph, announce_tokens)}".rstrip()

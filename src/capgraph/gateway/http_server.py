@@ -21,7 +21,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.tools import Json
 from capgraph.gateway.access import Address
-from capgraph.gateway.rpc import RpcError, encode
+from capgraph.mcp.jsonrpc import RpcError, encode
 from capgraph.mcp.protocol import INVALID_REQUEST
 from capgraph.system.peers import peer_uid
 
@@ -34,8 +34,8 @@ _KEEP_ALIVE_SECONDS = 15
 _MAX_HEAD_BYTES = 2**16
 _MAX_UNSENT_BYTES = 2**20
 _BACKLOG = 2_048
-_MOST_PIPELINED = 16
-_MOST_CONNECTIONS = 20_000
+_MAX_PIPELINED = 16
+_MAX_CONNECTIONS = 20_000
 _STREAM_HEADERS = (b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")
 
 _Receive = Callable[[], Awaitable[Json]]
@@ -47,19 +47,19 @@ class HttpError(Exception):
 
     def __init__(self, status: int, why: str | RpcError, headers: Mapping[str, str] | None = None) -> None:
         self.status, self.headers = status, headers or {}
-        self.error = why if isinstance(why, RpcError) else RpcError(INVALID_REQUEST, why)
+        self.body = why if isinstance(why, RpcError) else RpcError(INVALID_REQUEST, why)
 
 
-class Request:
+class HttpRequest:
     """One request, which is answered with one body or with a stream of events. Answering never waits."""
 
     id: int | str | None = None
     """The id of the JSON-RPC request, once the body is parsed."""
     is_streaming = is_answered = False
     grace = 0.0
-    """How long its task goes on after the client has left."""
-    quiet_until = math.inf
-    """When a comment is due, to keep the connection from looking idle."""
+    """How long the request's task goes on after the client has left."""
+    keep_alive_at = math.inf
+    """When the next SSE comment is due, to keep the connection from looking idle."""
     _writing: asyncio.Task[None] | None = None
 
     def __init__(self, scope: Json, receive: _Receive, send: _Send) -> None:
@@ -68,7 +68,7 @@ class Request:
         self.path: str = scope["path"]
         headers: dict[str, str] = {}
         self.headers = headers
-        """A repeated header has its values joined, so that it equals nothing that one value would."""
+        """A repeated header has its values joined, so that it never passes a check that one of them would."""
         for raw_name, raw_value in scope["headers"]:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
@@ -89,7 +89,7 @@ class Request:
             raise HttpError(415, "Content-Type must be application/json")
         body, declared = bytearray(), int(self.headers.get("content-length", 0))
         while max(len(body), declared) <= limit:
-            self.headers.pop("expect", None)  # uvicorn now tells the client to go on
+            self.headers.pop("expect", None)  # uvicorn sends `100 Continue` on the first read
             if (part := await self._receive())["type"] != "http.request":
                 raise HttpError(400, "The body was cut short")
             body += part["body"]
@@ -100,10 +100,15 @@ class Request:
     def may_take_long(self, *, grace: float) -> None:
         self.grace = grace
         if self.takes_stream:
-            self.quiet_until = time.monotonic() + _KEEP_ALIVE_SECONDS
+            self.keep_alive_at = time.monotonic() + _KEEP_ALIVE_SECONDS
 
     def reply(self, status: int, value: Json | None = None) -> None:
         self.respond(status, b"" if value is None else encode(value), "application/json")
+
+    def refuse(self, error: HttpError) -> None:
+        if not self.is_streaming:
+            self.reply_headers.update(error.headers)
+            self.reply(error.status, error.body.response(self.id))
 
     def respond(self, status: int, body: bytes, content_type: str) -> None:
         kind = [(b"content-type", content_type.encode())] if body else []
@@ -117,7 +122,7 @@ class Request:
         if not self.is_streaming:
             self._queue_head(200, *_STREAM_HEADERS)
         self._queue_body(b": \n\n" if message is None else b"event: message\ndata: %b\n\n" % encode(message), last=last)
-        self.is_streaming, self.quiet_until = True, time.monotonic() + _KEEP_ALIVE_SECONDS
+        self.is_streaming, self.keep_alive_at = True, time.monotonic() + _KEEP_ALIVE_SECONDS
         if not self._writing or self._writing.done():
             self._writing = asyncio.create_task(self._write())
 
@@ -125,7 +130,7 @@ class Request:
         return self._writing or self._write()
 
     def _queue_head(self, status: int, *fields: tuple[bytes, bytes]) -> None:
-        if "expect" in self.headers:  # never told to go on, it may or may not send its body, so nothing can follow
+        if "expect" in self.headers:  # without a `100 Continue` the body may or may not come, so close
             self.reply_headers["connection"] = "close"
         for name, value in self.reply_headers.items():
             fields += ((name.encode(), value.encode()),)
@@ -145,8 +150,8 @@ class Request:
             self._unsent_bytes -= len(part.get("body", b""))
 
 
-class _Output:
-    """The transport that uvicorn writes replies to. A head waits for its body, which saves a system call."""
+class _CorkedTransport:
+    """The transport that uvicorn writes replies to. A response's head waits for its body, to save a system call."""
 
     is_corked = False
     _held = b""
@@ -164,12 +169,12 @@ class _Output:
 class _HttpConnection(HttpToolsProtocol):
     """uvicorn alone would wait for a request's head or body for ever, and take a head of any size."""
 
-    request: Request | None = None
-    """The one that is being answered."""
-    read_by = written_by = math.inf
-    """When it is closed, unless what it is sending has come, or it has read what we sent."""
+    request: HttpRequest | None = None
+    """The request that is being answered."""
+    read_deadline = write_deadline = math.inf
+    """The connection is closed if the client has not sent what is due, or read what we sent, by these times."""
     read_at = 0.0
-    """When it last received anything, on the clock of `perf_counter`."""
+    """When the connection last received anything, on the clock of `perf_counter`."""
     _head_bytes = 0
 
     @cached_property
@@ -179,9 +184,9 @@ class _HttpConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.max_size = 2**16  # type: ignore[attr-defined]  # for asyncio's 256 KiB, glibc maps memory at each read
-        self.output = _Output(transport)
-        self.app_state, self.read_by = {"connection": self}, time.monotonic() + HEAD_SECONDS
+        transport.max_size = 2**16  # type: ignore[attr-defined]  # glibc would mmap asyncio's 256 KiB for each read
+        self.output = _CorkedTransport(transport)
+        self.app_state, self.read_deadline = {"connection": self}, time.monotonic() + HEAD_SECONDS
         cast(HttpServer, self.app).make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -192,10 +197,10 @@ class _HttpConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self.read_at = time.perf_counter()
-        self._head_bytes += len(data)  # until a head ends or a body goes on, so that trailers are bounded too
+        self._head_bytes += len(data)  # reset by a complete head or by body data, so it bounds trailers too
         try:
             self._feed(data)
-            is_bad = self._head_bytes > _MAX_HEAD_BYTES or len(self.pipeline) > _MOST_PIPELINED
+            is_bad = self._head_bytes > _MAX_HEAD_BYTES or len(self.pipeline) > _MAX_PIPELINED
         except httptools.HttpParserError:
             is_bad = True
         if is_bad and self.request:
@@ -217,22 +222,22 @@ class _HttpConnection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.written_by = time.monotonic() + _WRITE_SECONDS
+        self.write_deadline = time.monotonic() + _WRITE_SECONDS
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.written_by = math.inf
+        self.write_deadline = math.inf
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.read_by = time.monotonic() + HEAD_SECONDS
+        self.read_deadline = time.monotonic() + HEAD_SECONDS
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
             self.cycle.transport = cast(asyncio.Transport, self.output)
             self.headers, self._head_bytes = [], 0  # trailers must not join the headers
-            self.read_by = time.monotonic() + BODY_SECONDS
+            self.read_deadline = time.monotonic() + BODY_SECONDS
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
@@ -241,20 +246,20 @@ class _HttpConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
-            self.read_by = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
+            self.read_deadline = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
 
     def on_response_complete(self) -> None:
         if self.pipeline:
             super().on_response_complete()
         else:  # uvicorn would set a timer for the idle connection, which the sweep closes in any case
-            self.read_by = min(self.read_by, time.monotonic() + IDLE_SECONDS)
+            self.read_deadline = min(self.read_deadline, time.monotonic() + IDLE_SECONDS)
             self.flow.resume_reading()
 
 
 class HttpServer(uvicorn.Server):
-    """It is its own ASGI application, which hands each request to `handle`."""
+    """A uvicorn server that is its own ASGI application, and hands each request to `handle`."""
 
-    def __init__(self, handle: Callable[[Request], Awaitable[None]]) -> None:
+    def __init__(self, handle: Callable[[HttpRequest], Awaitable[None]]) -> None:
         config = uvicorn.Config(
             self,
             http=_HttpConnection,
@@ -274,7 +279,7 @@ class HttpServer(uvicorn.Server):
         self._connections = cast(set[_HttpConnection], self.server_state.connections)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        request = Request(scope, receive, send)
+        request = HttpRequest(scope, receive, send)
         if (connection := request.connection).transport.is_closing():
             return
         connection.request = request
@@ -297,17 +302,17 @@ class HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         now = time.monotonic()
         for connection in list(self._connections) if counter % 5 == 0 else ():
-            if connection.read_by < now or connection.written_by < now:
+            if connection.read_deadline < now or connection.write_deadline < now:
                 connection.transport.abort()
-            elif connection.request and connection.request.quiet_until < now:
+            elif connection.request and connection.request.keep_alive_at < now:
                 connection.request.stream(None)
         return await super().on_tick(counter)
 
     def make_room(self) -> None:
-        """When descriptors run short, a tenth of the connections that have no request under way go early."""
+        """When descriptors run short, close a tenth of the connections that have no request under way."""
         if len(self._connections) > self._most_connections:
-            waiting = [each for each in self._connections if each.read_by < math.inf]
-            for each in sorted(waiting, key=lambda each: each.read_by)[: len(waiting) // 10 + 1]:
+            waiting = [each for each in self._connections if each.read_deadline < math.inf]
+            for each in sorted(waiting, key=lambda each: each.read_deadline)[: len(waiting) // 10 + 1]:
                 self._connections.discard(each)
                 each.transport.abort()
 
@@ -315,13 +320,13 @@ class HttpServer(uvicorn.Server):
 def _connections_possible() -> int:
     """Raises this process's limit on descriptors, and leaves a quarter of them for servers and files."""
     if sys.platform == "win32":
-        return _MOST_CONNECTIONS
+        return _MAX_CONNECTIONS
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := min(hard, 10_240) if hard > 0 else 10_240):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted, hard))
-    return min(soft * 3 // 4, _MOST_CONNECTIONS) if soft > 0 else _MOST_CONNECTIONS
+    return min(soft * 3 // 4, _MAX_CONNECTIONS) if soft > 0 else _MAX_CONNECTIONS
 
 
 def bind(address: Address) -> socket.socket:
@@ -330,6 +335,6 @@ def bind(address: Address) -> socket.socket:
         listener = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise CapgraphError(f"Cannot listen on {address}: {error.strerror}. Choose another, or port 0.") from None
-    # Connections inherit this. Without it an event waits for the acknowledgement of the one before.
+    # Connections inherit this. Without it, each event would wait for the ACK of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

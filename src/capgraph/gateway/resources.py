@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from msgspec import Struct
@@ -18,25 +19,25 @@ from capgraph.core.graph import plain_name
 from capgraph.core.rules import Decision, Verdict
 from capgraph.core.tools import ItemKind, Json, ServerItem, ServerStatus
 from capgraph.gateway.client import Client
-from capgraph.gateway.offer import well_formed
-from capgraph.gateway.rpc import Send, encode, notification
-from capgraph.mcp.protocol import ITEM_LISTS, RESOURCE_UPDATED, list_changed
+from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.tools import well_formed
+from capgraph.mcp.jsonrpc import RpcError, Send, encode, notification
+from capgraph.mcp.protocol import INTERNAL_ERROR, ITEM_LISTS, RESOURCE_UPDATED, as_dict, forwardable, list_changed
 from capgraph.mcp.server import PooledServer
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.rules.resources import fetching
 
-MAX_SUBSCRIPTIONS = 256
 _JUDGED_AT_ONCE = 16
-"""A `file:` URI is judged on the disk, so a long list would hold up every other client."""
+"""Judging a `file:` URI reads the disk, so a long list yields to other clients after this many."""
 
-VARIABLE = re.compile(r"\{[^{}]*\}")
+_VARIABLE = re.compile(r"\{[^{}]*\}")
 """An expression in a URI template."""
 
 
 class ItemRef(Struct, frozen=True):
-    """What a name of the client's stands for at a server."""
+    """The resource, template or prompt that a client's name for it stands for."""
 
     kind: ItemKind
     server: str
@@ -44,9 +45,14 @@ class ItemRef(Struct, frozen=True):
     prefix: str = ""
     """What the client's URI has in front of the server's."""
 
+    def expanded(self, values: Json) -> "ItemRef":
+        """The resource that this template leads to. A variable that has no value yet becomes `x`."""
+        uri = _VARIABLE.sub(lambda found: quote(str(values.get(found[0].strip("{}+#./;?&*"), "x")), "/"), self.name)
+        return ItemRef("resource", self.server, uri)
 
-class Items:
-    """What one agent sees under one policy. Clients that are alike share one, since it may judge thousands of URIs."""
+
+class ItemView:
+    """What one agent sees under one policy. Like clients share a view, since it may judge thousands of URIs."""
 
     def __init__(self, context: AgentContext, servers: tuple[ServerStatus, ...], unprefixed: str | None) -> None:
         self._context, self._servers, self._unprefixed = context, servers, unprefixed
@@ -55,7 +61,7 @@ class Items:
         self._digests: dict[str, bytes] = {}
 
     @staticmethod
-    def of(client: Client) -> "Items":
+    def of(client: Client) -> "ItemView":
         agent = client.agent
         servers, context = tuple(each for each in agent.graph.servers if each.state == "connected"), agent.context
         # The key holds `id()`s, which the value keeps alive. Only conditions and quotas tell principals apart.
@@ -64,16 +70,12 @@ class Items:
         offers = [(each.name, each.offers, id(each.items)) for each in servers]
         key = id(context.policy), id(context.definition), context.mode, who, *offers
         if (items := _IN_USE.get(key)) is None:
-            items = _IN_USE[key] = Items(context, servers, agent.runtime.config.gateway.unprefixed)
+            items = _IN_USE[key] = ItemView(context, servers, agent.runtime.config.gateway.unprefixed)
         _LATEST[client] = items
         return items
 
     def verdict(self, target: ItemRef) -> Verdict:
         return self._decision(target).verdict
-
-    def is_restricted(self, target: ItemRef) -> bool:
-        """Whether a deny or ask rule covers it, as opposed to no rule at all."""
-        return any(reason.verdict != "allow" and reason.rule for reason in self._decision(target).reasons)
 
     def _decision(self, target: ItemRef) -> Decision:
         return decide(fetching(target.kind, target.server, target.name, self._context.workspace), self._context)
@@ -112,7 +114,7 @@ class Items:
         return ((server.name, item) for server in self._servers for item in server.items if item.kind == kind)
 
     def find(self, kind: ItemKind, name: str, links: Mapping[str, str]) -> ItemRef | None:
-        """What the client means. That may be something that it is denied, so that the refusal is logged."""
+        """The item that the client means. A denied item is found too, so that the refusal is logged."""
         for offered, target, _ in self._offers(each for each in self._all(kind) if name.endswith(each[1].name)):
             if offered == name:
                 return target
@@ -121,20 +123,47 @@ class Items:
         found = [target for target in found if (target.server, target.name) not in withheld]
         return next((target for target in found if self.verdict(target) != "deny"), found[0] if found else None)
 
+    def filtered(self, result: Json, target: ItemRef) -> Json:
+        """A server's result for the target, less any other resource in it that a deny or ask rule covers.
+
+        A folder's contents, or a prompt, may embed other resources.
+        """
+
+        def passes(resource: object) -> bool:
+            if not isinstance(uri := as_dict(resource).get("uri"), str) or (target.kind, target.name) == (
+                "resource",
+                uri,
+            ):
+                return True
+            reasons = self._decision(ItemRef("resource", target.server, uri)).reasons
+            return not any(reason.verdict != "allow" and reason.rule for reason in reasons)
+
+        key = "messages" if target.kind == "prompt" else "contents"
+        if not isinstance(entries := result.get(key), list):
+            raise RpcError(INTERNAL_ERROR, f"Server {target.server} answered without a list of {key}")
+        if target.kind == "prompt":
+            kept = [each for each in entries if passes(as_dict(as_dict(each).get("content")).get("resource"))]
+        else:
+            contents = filter(passes, map(as_dict, entries))
+            kept = [{**each, "uri": f"{target.prefix}{each.get('uri', target.name)}"} for each in contents]
+        description = {"description": result["description"]} if isinstance(result.get("description"), str) else {}
+        meta = forwardable(as_dict(result.get("_meta")))
+        return {key: kept, **description, **({"_meta": meta} if meta else {})}
+
     def _unlisted(self, kind: ItemKind, name: str) -> Iterator[ItemRef]:
         for server, item in self._all(kind):
             if name == _prefix(kind, server) + item.name or (name == item.name and kind != "prompt"):
                 yield ItemRef(kind, server, item.name)
 
     def _resources(self, uri: str, links: Mapping[str, str]) -> Iterator[ItemRef]:
-        """A URI goes to a server only on the best evidence that there is, so no other server learns of it."""
+        """The servers that an unlisted URI may belong to. Only the best evidence counts, so no other learns of it."""
         servers = [server.name for server in self._servers if "resources" in server.offers]
         for server in servers:
             if uri.startswith(prefix := _prefix("resource", server)):
                 yield ItemRef("resource", server, uri.removeprefix(prefix), prefix)
                 return
         templates = [
-            (server, VARIABLE.sub("*", item.name)) for server, item in self._all("template") if not item.set_aside
+            (server, _VARIABLE.sub("*", item.name)) for server, item in self._all("template") if not item.set_aside
         ]
         templates.sort(key=lambda each: -len(each[1]))
         scheme = uri.partition(":")[0].lower() + ":"
@@ -151,8 +180,9 @@ class Items:
             yield ItemRef("resource", server, uri)
 
 
-_IN_USE: WeakValueDictionary[object, Items] = WeakValueDictionary()
-_LATEST: WeakKeyDictionary[Client, Items] = WeakKeyDictionary()
+_IN_USE: WeakValueDictionary[object, ItemView] = WeakValueDictionary()
+_LATEST: WeakKeyDictionary[Client, ItemView] = WeakKeyDictionary()
+"""Each client keeps its latest view alive, and so in `_IN_USE`."""
 
 
 def _withholds(server: ServerStatus) -> bool:
@@ -167,13 +197,6 @@ def _prefix(kind: ItemKind, server: str) -> str:
     return f"{name}+" if name[:1].isalpha() else f"s{name}+"
 
 
-def has_changed(client: Client, feature: str, digest: bytes | None = None) -> bool:
-    """Whether a list differs from what the client last had. If so, it counts as told from now on."""
-    digest = digest or client.tools()[1]
-    told, client.told[feature] = client.told.get(feature, digest), digest
-    return told != digest
-
-
 class ChangeStream:
     """Tells a client when its lists change, and when the resources that it subscribes to do."""
 
@@ -183,53 +206,63 @@ class ChangeStream:
         send: Send,
         features: Collection[str],
         uris: Callable[[], Iterable[str]],
-        stamp: Json,
+        tag: Json | None = None,
         acknowledgment: Json | None = None,
     ) -> None:
-        """`stamp` goes into the parameters of each notification, and none goes before the `acknowledgment`."""
-        self._client, self._send, self._features, self._uris, self._stamp = client, send, features, uris, stamp
+        """`tag` goes into the parameters of each notification, and none is sent before the `acknowledgment`."""
+        self._client, self._send, self._features, self._uris, self._tag = client, send, features, uris, tag or {}
         self._acknowledgment = acknowledgment
         self._subscribed: dict[tuple[PooledServer, ItemRef], Callable[[str], None]] = {}
         self._woken = asyncio.Event()
         self._has_lists = False
 
-    async def run(self, connected: asyncio.Event) -> None:
-        """Until it is cancelled. Lists are not compared before the servers have `connected`."""
-        self._client.streams.append(self)
+    async def run(self, gateway: Gateway) -> None:
+        """Until cancelled, or until the gateway begins to close."""
+        tasks = asyncio.create_task(self._follow(gateway.connected)), asyncio.create_task(gateway.closing.wait())
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _follow(self, connected: asyncio.Event) -> None:
+        client = self._client
+        client.streams.append(self)
         try:
             if self._acknowledgment:
-                await self.subscribe()
+                await self.resubscribe()
                 self._send(self._acknowledgment)
                 self._acknowledgment = None
             await connected.wait()
-            await self._client.ready()
+            await client.ready()
             self._has_lists = True
-            self.wake()  # for what changed between its last listing and now
+            self.wake()  # for what has changed since the client's last listing
             while True:
                 self._woken.clear()
                 for feature in self._features:
-                    if feature != "tools" and feature in self._client.told:
-                        self._compare(feature, await Items.of(self._client).digest(feature))
-                await self.subscribe()
+                    if feature != "tools" and feature in client.known_lists:
+                        self._notify_if_changed(feature, await ItemView.of(client).digest(feature))
+                await self.resubscribe()
                 await self._woken.wait()
         finally:
-            self._client.streams.remove(self)
-            self._uris = tuple
+            client.streams.remove(self)
+            self._uris = tuple  # so that a `resubscribe` that is already scheduled subscribes to nothing
             for (server, target), subscriber in self._subscribed.items():
                 server.unsubscribe(target.name, subscriber)
             self._subscribed = {}
 
     def wake(self) -> None:
-        if self._has_lists and "tools" in self._features:  # at once, so that it precedes a search's result
-            self._compare("tools")
+        if self._has_lists and "tools" in self._features:  # at once, so that the notice precedes a search's result
+            self._notify_if_changed("tools", self._client.tools()[1])
         self._woken.set()
 
-    def _compare(self, feature: str, digest: bytes | None = None) -> None:
-        if has_changed(self._client, feature, digest):
-            self._send(notification(list_changed(feature), self._stamp))
+    def _notify_if_changed(self, feature: str, digest: bytes) -> None:
+        if self._client.note_list(feature, digest):
+            self._send(notification(list_changed(feature), self._tag))
 
-    async def subscribe(self) -> None:
-        """Bring the subscriptions at the servers into line with the client's, and with the rules of this moment."""
+    async def resubscribe(self) -> None:
+        """Bring the subscriptions at the servers into line with the client's, and with the rules now in force."""
         wanted = {found for uri in self._uris() if (found := subscribable(self._client, uri))}
         for server, target in self._subscribed.keys() - wanted:
             server.unsubscribe(target.name, self._subscribed.pop((server, target)))
@@ -238,14 +271,14 @@ class ChangeStream:
         await asyncio.gather(*(server.subscribe(target.name, each) for (server, target), each in new.items()))
 
     def _updated(self, subscribed: ItemRef, uri: str) -> None:
-        verdict = Items.of(self._client).verdict(ItemRef("resource", subscribed.server, uri))
+        verdict = ItemView.of(self._client).verdict(ItemRef("resource", subscribed.server, uri))
         if verdict != "deny" and not self._acknowledgment:
-            self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._stamp}))
+            self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._tag}))
 
 
 def subscribable(client: Client, uri: Any) -> tuple[PooledServer, ItemRef] | None:
     """A notification holds only a URI, so whatever may be listed may be subscribed to."""
-    items = Items.of(client)
+    items = ItemView.of(client)
     target = items.find("resource", uri, client.links) if isinstance(uri, str) else None
     server = client.agent.server(target.server) if target and items.verdict(target) != "deny" else None
     return (server, target) if server and target else None

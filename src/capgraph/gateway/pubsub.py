@@ -1,70 +1,67 @@
-"""Messages between the replicas of a gateway, for whichever of them is waiting on a topic. Nothing is stored."""
+"""Messages between the requests of a gateway, on one replica or across several. Nothing is stored."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from msgspec import DecodeError, json
 
 from capgraph.core.tools import Json
 from capgraph.store.backend import FORMAT, StoreDown
-from capgraph.store.store import Store
 
 _TIMEOUT_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.25
 _QUIET_SECONDS = 10
 
 
-class Bus:
-    """A topic has one listener. Messages arrive in order, or not at all. This class serves a gateway that is alone."""
+class PubSub:
+    """For a gateway that runs alone. A topic has one subscriber, and messages arrive in order or not at all."""
 
     def __init__(self) -> None:
-        self._listeners: dict[str, Callable[[Json], object]] = {}
+        self._subscribers: dict[str, Callable[[Json], object]] = {}
 
-    @staticmethod
-    def of(store: Store) -> "Bus":
-        return Bus() if store.url is None else _RedisBus(store.url, store.prefix)
-
-    def start(self) -> None:
-        """Begin to receive."""
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        yield
 
     async def connected(self) -> None:
         """Raises `StoreDown` unless other replicas can reach this one."""
 
-    async def aclose(self) -> None:
-        """Send what is queued, and disconnect."""
+    def subscribe(self, topic: str, subscriber: Callable[[Json], object]) -> None:
+        self._subscribers[topic] = subscriber
 
-    def listen(self, topic: str, listener: Callable[[Json], object]) -> None:
-        self._listeners[topic] = listener
+    def unsubscribe(self, topic: str) -> None:
+        self._subscribers.pop(topic, None)
 
-    def unlisten(self, topic: str) -> None:
-        self._listeners.pop(topic, None)
+    @contextmanager
+    def inbox(self, topic: str) -> Iterator[asyncio.Queue[Json]]:
+        inbox: asyncio.Queue[Json] = asyncio.Queue()
+        self.subscribe(topic, inbox.put_nowait)
+        try:
+            yield inbox
+        finally:
+            self.unsubscribe(topic)
 
     async def receive(self, topic: str, seconds: float) -> Json | None:
         """The next message on the topic, if it comes in time."""
-        inbox: asyncio.Queue[Json] = asyncio.Queue()
-        self.listen(topic, inbox.put_nowait)
-        try:
+        with self.inbox(topic) as inbox, suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await inbox.get()
-        except TimeoutError:
-            return None
-        finally:
-            self.unlisten(topic)
+        return None
 
-    def send(self, topic: str, message: Json) -> None:
-        if listener := self._listeners.get(topic):
-            listener(message)
+    def publish(self, topic: str, message: Json) -> None:
+        if subscriber := self._subscribers.get(topic):
+            subscriber(message)
         else:
-            self.send_to_others(topic, message)
+            self.publish_to_others(topic, message)
 
-    def send_to_others(self, topic: str, message: Json) -> None:
-        """Reach the topic's listener on every other replica."""
+    def publish_to_others(self, topic: str, message: Json) -> None:
+        """Reach the topic's subscriber on every other replica."""
 
 
-class _RedisBus(Bus):
-    """One publish/subscribe channel. The store has already checked the URL, and that the extra is installed."""
+class RedisPubSub(PubSub):
+    """All topics share one Redis channel. The store has already checked the URL, and that the extra is installed."""
 
     def __init__(self, url: str, prefix: str) -> None:
         from redis import RedisError
@@ -78,10 +75,20 @@ class _RedisBus(Bus):
         self._channel = f"{prefix}:bus:{FORMAT}"
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._subscribed = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
 
-    def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._subscribe()), asyncio.create_task(self._publish())]
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tasks = asyncio.create_task(self._read()), asyncio.create_task(self._write())
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._outbox.join(), _TIMEOUT_SECONDS)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            with suppress(*self._errors):
+                await asyncio.wait_for(self._redis.aclose(), _TIMEOUT_SECONDS)
 
     async def connected(self) -> None:
         if not self._subscribed.is_set():
@@ -90,27 +97,18 @@ class _RedisBus(Bus):
             except TimeoutError:
                 raise StoreDown("Cannot reach the store's Redis, so nothing that needs it may go on.") from None
 
-    async def aclose(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._outbox.join(), _TIMEOUT_SECONDS)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        with suppress(*self._errors):
-            await asyncio.wait_for(self._redis.aclose(), _TIMEOUT_SECONDS)
-
-    def send_to_others(self, topic: str, message: Json) -> None:
+    def publish_to_others(self, topic: str, message: Json) -> None:
         self._outbox.put_nowait(json.encode((topic, message)))
 
-    async def _publish(self) -> None:
+    async def _write(self) -> None:
         while True:
             data = await self._outbox.get()
-            with suppress(*self._errors):  # whoever waits for the message runs out of time, and refuses
+            with suppress(*self._errors):  # the request that waits for this message times out, and fails closed
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
                     await self._redis.publish(self._channel, data)
             self._outbox.task_done()
 
-    async def _subscribe(self) -> None:
+    async def _read(self) -> None:
         while True:
             with suppress(*self._errors):
                 async with self._redis.pubsub() as subscription:
@@ -128,5 +126,5 @@ class _RedisBus(Bus):
         if received["type"] == "message":
             with suppress(DecodeError):
                 topic, message = json.decode(received["data"], type=tuple[str, Json])
-                if listener := self._listeners.get(topic):
-                    listener(message)
+                if subscriber := self._subscribers.get(topic):
+                    subscriber(message)

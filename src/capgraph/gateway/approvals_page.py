@@ -7,7 +7,7 @@ a browser never sends by itself, and refuses any other origin. So no other page 
 from functools import cache
 from importlib.resources import files
 from typing import TypeVar
-from urllib.parse import urlencode, urljoin, urlsplit
+from urllib.parse import urlencode, urljoin
 
 from msgspec import DecodeError, Struct, json, to_builtins
 
@@ -15,9 +15,10 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.text import escaped
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import as_pending
-from capgraph.gateway.access import Access, Denied
+from capgraph.gateway.access import Access
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.listener import HttpError, Request
+from capgraph.gateway.http_server import HttpError, HttpRequest
+from capgraph.gateway.oauth import AuthError, Issuer
 from capgraph.store.approvals import NotPending, StoredApproval
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class ApprovalsPage:
     def __init__(self, gateway: Gateway, access: Access) -> None:
         self._gateway, self._access, self._store = gateway, access, gateway.runtime.store
 
-    async def serve(self, request: Request) -> None:
+    async def serve(self, request: HttpRequest) -> None:
         request.reply_headers.update(_HEADERS)
         route = request.path.removeprefix("/approvals")
         if route == "/":
@@ -70,23 +71,23 @@ class ApprovalsPage:
                 raise HttpError(404, "Use GET /approvals/pending, or POST /approvals/ID/allow or /approvals/ID/deny")
         return request.reply(200, result)
 
-    def _is_same_origin(self, request: Request) -> bool:
-        """A browser says so itself where it can. Otherwise any `Origin` must be the host that was asked."""
+    def _is_same_origin(self, request: HttpRequest) -> bool:
+        """Trust `Sec-Fetch-Site` where the browser sends it. Otherwise any `Origin` must match the `Host`."""
         if site := request.headers.get("sec-fetch-site"):
             return site in ("same-origin", "none")
         origin = request.headers.get("origin")
         return origin is None or origin.partition("://")[2] == request.headers.get("host")
 
-    async def _approver(self, request: Request) -> str:
+    async def _approver(self, request: HttpRequest) -> str:
         if self._access.local_user:  # an agent runs as that user too
-            raise Denied(403, "This gateway has no principals. Answer with `capgraph approvals`.")
+            raise AuthError(403, "This gateway has no principals. Answer with `capgraph approvals`.")
         grant = await self._access.grant(request.headers.get("authorization", ""))
         if not (grant.principal and self._access.may_approve(grant)):
-            raise Denied(403, "This account is not among gateway.approvers.")
+            raise AuthError(403, "This account is not among gateway.approvers.")
         return grant.principal.name
 
     def _may_allow(self, approver: str, approval: StoredApproval) -> bool:
-        """By default not one's own: the agent that made the call holds the same token."""
+        """By default nobody may allow their own call here, since the agent that made it holds the same token."""
         return approval.principal != approver or self._gateway.settings.self_approval == "page"
 
     async def _pending(self, approver: str) -> Json:
@@ -94,7 +95,7 @@ class ApprovalsPage:
         return {"principal": approver, "approvals": [self._shown(approver, each) for each in approvals]}
 
     def _shown(self, approver: str, approval: StoredApproval) -> Json:
-        """In the texts, characters that could hide or reorder others are spelt out."""
+        """An approval for the page, with escapes for the characters that could hide or reorder others."""
         preview, account = approval.extra.get("preview"), approval.extra.get("account")
         return {
             **to_builtins(as_pending(approval)),
@@ -110,7 +111,7 @@ class ApprovalsPage:
         approvals = self._store.approvals
         approval = await self._store.run(approvals.get, id)
         if approval and allowed and not self._may_allow(approver, approval):
-            raise Denied(403, "You may not allow a call of your own (gateway.self_approval).")
+            raise AuthError(403, "You may not allow a call of your own (gateway.self_approval).")
         try:
             await self._store.run(approvals.answer, id, allowed, by=approver, message=answer.message)
         except NotPending:
@@ -119,42 +120,36 @@ class ApprovalsPage:
 
     # Signing in at the issuer. The page adds the state and the PKCE challenge, and keeps the token.
 
-    def _client(self) -> dict[str, str] | None:
-        issuer = self._gateway.issuer
+    def _sign_in_client(self) -> tuple[Issuer, dict[str, str]] | None:
+        """The issuer, and the parameters that identify the page to it."""
+        issuer = self._access.issuer
         if not (issuer and issuer.settings.client_id and (resource := issuer.settings.resource)):
             return None
-        page = (
-            urljoin(resource.rstrip("/"), "approvals")
-            if urlsplit(resource).path.strip("/")
-            else f"{resource.rstrip('/')}/approvals"
-        )
-        return {"client_id": issuer.settings.client_id, "redirect_uri": page, "resource": resource}
+        return issuer, {"redirect_uri": urljoin(resource.rstrip("/"), "approvals"), "resource": resource}
 
     async def _sign_in_url(self) -> str | None:
-        if not (self._gateway.issuer and (client := self._client())):
+        if not (found := self._sign_in_client()):
             return None
-        endpoint = await self._gateway.issuer.endpoint("authorization_endpoint")
+        issuer, page = found
+        endpoint = await issuer.endpoint("authorization_endpoint")
         scope = " ".join(dict.fromkeys(("openid", *self._gateway.settings.oauth.scopes)))
-        query = urlencode({**client, "response_type": "code", "scope": scope})
+        query = urlencode({"client_id": issuer.settings.client_id, **page, "response_type": "code", "scope": scope})
         return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}"
 
     async def _redeem(self, given: _SignInCode) -> Json:
-        if not (self._gateway.issuer and (client := self._client())):
+        if not (found := self._sign_in_client()):
             raise HttpError(404, "Signing in needs `client_id` under [gateway.oauth].")
+        issuer, page = found
         try:
-            granted = await self._gateway.issuer.grant(
-                grant_type="authorization_code",
-                code=given.code,
-                code_verifier=given.verifier,
-                redirect_uri=client["redirect_uri"],
-                resource=client["resource"],
+            granted = await issuer.request_token(
+                grant_type="authorization_code", code=given.code, code_verifier=given.verifier, **page
             )
         except CapgraphError as error:
             raise HttpError(502, f"The issuer gave no token: {error}") from None
         return {"access_token": granted["access_token"]}
 
 
-async def _body(request: Request, kind: type[T]) -> T:
+async def _body(request: HttpRequest, kind: type[T]) -> T:
     try:
         return json.decode(await request.json_body(_MAX_BODY) or b"{}", type=kind)
     except (DecodeError, UnicodeError) as error:

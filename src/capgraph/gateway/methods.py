@@ -1,0 +1,288 @@
+"""The methods of MCP, for both generations and any transport. A transport calls `answer` or `deliver`."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+from msgspec.structs import replace
+
+from capgraph.core.diagnostics import CapgraphError, Diagnostic
+from capgraph.core.tools import SEARCH_TOOL, ItemKind, Json
+from capgraph.gateway.calls import ClientCall, ClientRequest
+from capgraph.gateway.client import Client
+from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.input_required import RoundTripCall
+from capgraph.gateway.messages import ClientMessage, client_name, not_found, upstream_error
+from capgraph.gateway.resources import ChangeStream, ItemView, subscribable
+from capgraph.mcp.errors import ServerError
+from capgraph.mcp.jsonrpc import RpcError, Send, notification, response
+from capgraph.mcp.protocol import (
+    CANCELLED,
+    CLIENT_KEY,
+    FEATURES,
+    IDENTITY,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    ITEM_LISTS,
+    LEGACY,
+    METHOD_NOT_FOUND,
+    MODERN,
+    NAMED_BY,
+    RESERVED,
+    SUBSCRIBED,
+    SUBSCRIPTION_KEY,
+    as_dict,
+    as_list,
+    forwardable,
+)
+
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+"""An edit to the policy binds the next request, so no answer may be reused."""
+_CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "prompts": {"listChanged": True},
+    "completions": {},
+}
+_INSTRUCTIONS = (
+    "This server stands in front of several others, whose tools are named SERVER__TOOL. Most of them may be missing "
+    f"from your list: the description of {SEARCH_TOOL} names those, and {SEARCH_TOOL} loads them. Search before you "
+    "conclude that there is no tool for a job."
+)
+_MAX_COMPLETIONS = 100
+_MAX_SUBSCRIPTIONS = 256
+
+
+async def answer(request: ClientRequest) -> Json | None:
+    """The response to a request. None if the current task is cancelled, by the client or by its leaving."""
+    gateway, client, message = request.gateway, request.client, request.message
+    task = asyncio.current_task()
+    assert task
+    client.requests.add(task)
+    if topic := client.has_session and client.topic("cancel", message.id):  # without a session, ids are not unique
+        gateway.pubsub.subscribe(topic, lambda _: task.cancel())
+    try:
+        return response(message.id, await (_modern if message.is_modern else _legacy)(request))
+    except asyncio.CancelledError:
+        return None
+    except RpcError as error:
+        return error.response(message.id)
+    except CapgraphError as error:
+        return RpcError(INTERNAL_ERROR, str(error)).response(message.id)
+    except Exception as error:
+        gateway.report(Diagnostic("error", f"{message.method} failed: {type(error).__name__}: {error}"))
+        return RpcError(INTERNAL_ERROR, "Internal error").response(message.id)
+    finally:
+        client.requests.discard(task)
+        if topic:
+            gateway.pubsub.unsubscribe(topic)
+
+
+def deliver(gateway: Gateway, client: Client, message: ClientMessage) -> None:
+    """Hand a cancellation, or the answer to an elicitation, to its call. That may be on another replica."""
+    if message.method is None:
+        gateway.pubsub.publish(client.topic("answer", message.id), message.params)
+    elif message.method == CANCELLED:
+        gateway.pubsub.publish(client.topic("cancel", message.params.get("requestId")), {})
+
+
+async def stream_session(gateway: Gateway, client: Client, send: Send) -> None:
+    """Up to 2025-11-25, a client is told of changes to every list, and to the resources in its session's state."""
+    await ChangeStream(client, send, FEATURES, lambda: client.state.subscriptions).run(gateway)
+
+
+def _legacy(request: ClientRequest) -> Awaitable[Json]:
+    return _LEGACY.get(request.message.method, _unknown)(request)
+
+
+async def _modern(request: ClientRequest) -> Json:
+    message, client = request.message, request.client
+    message.check_envelope()
+    if client.state.program is None and (program := client_name(message.meta.get(CLIENT_KEY))):
+        client.adopt(replace(client.state, program=program))
+    result = await _MODERN.get(message.method, _unknown)(request)
+    if "resultType" in result:
+        return result
+    return {"resultType": "complete", **result, **(_UNCACHED if message.method in _CACHEABLE else {})}
+
+
+async def _unknown(request: ClientRequest) -> Json:
+    raise RpcError(METHOD_NOT_FOUND, "Method not found")
+
+
+async def _wait_for_servers(request: ClientRequest, tool: object = None) -> None:
+    """A call of a `tool` that is already there does not wait for other servers. Edits made meanwhile are applied."""
+    gateway, client, since = request.gateway, request.client, request.arrived
+    if not client.is_open or client.agent.definition.required_servers:
+        await client.ready()
+        since = math.inf
+    may_be_connecting = client.user_servers or not gateway.connected.is_set()
+    if may_be_connecting and not (isinstance(tool, str) and client.agent.can_call(tool)):
+        await gateway.connected.wait()
+        if client.user_servers:
+            await client.user_servers.pool.ready()
+        since = math.inf
+    await gateway.reloader.current(since)
+
+
+# Lifecycle
+
+
+async def _initialize(request: ClientRequest) -> Json:
+    params = request.message.params
+    version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[-1]
+    capabilities: Json = {}
+    if isinstance(modes := as_dict(params.get("capabilities")).get("elicitation"), dict):
+        capabilities["elicitation"] = {mode: {} for mode in ("form", "url") if mode in modes}
+    program = client_name(params.get("clientInfo"))
+    await request.client.save(lambda state: replace(state, version=version, capabilities=capabilities, program=program))
+    return {"protocolVersion": version, "serverInfo": IDENTITY, **_description(request.client)}
+
+
+async def _discover(request: ClientRequest) -> Json:
+    return {"supportedVersions": [MODERN], "_meta": {f"{RESERVED}serverInfo": IDENTITY}, **_description(request.client)}
+
+
+def _description(client: Client) -> Json:
+    defers = client.agent.context.environment.search.mode != "off"
+    return {"capabilities": _CAPABILITIES} | ({"instructions": _INSTRUCTIONS} if defers else {})
+
+
+async def _ping(request: ClientRequest) -> Json:
+    return {}
+
+
+# Lists
+
+
+async def _list_tools(request: ClientRequest) -> Json:
+    await _refresh(request, "tools")
+    tools, digest = request.client.tools()
+    request.client.known_lists.setdefault("tools", digest)
+    return {"tools": tools}
+
+
+async def _list_items(kind: ItemKind, request: ClientRequest) -> Json:
+    listed, client = ITEM_LISTS[kind], request.client
+    await _refresh(request, listed.feature)
+    items = ItemView.of(client)
+    if listed.feature not in client.known_lists:
+        client.known_lists[listed.feature] = await items.digest(listed.feature)
+        client.wake_streams()  # the list may have changed while it was judged
+    return {listed.key: await items.entries(kind)}
+
+
+async def _refresh(request: ClientRequest, feature: str) -> None:
+    """Reopen the connections that were closed for being idle, and fetch the lists that have expired."""
+    if user_servers := request.client.user_servers:
+        user_servers.pool.start()
+    await _wait_for_servers(request)
+    for pool in request.client.agent.pools:
+        await pool.refreshed([feature])
+
+
+# Calls and completion
+
+
+async def _call(request: ClientRequest) -> Json:
+    message, arrivals = request.message, request.client.arrivals
+    await arrivals.acquire()  # `async with` would cost two more coroutines
+    try:
+        await _wait_for_servers(request, message.params.get("name") if message.method == "tools/call" else None)
+    finally:
+        arrivals.release()
+    return await (RoundTripCall(request).answer() if message.is_modern else ClientCall(request).run())
+
+
+async def _complete(request: ClientRequest) -> Json:
+    """Completion comes with every keystroke and cannot ask, so only what a rule allows is completed."""
+    await _wait_for_servers(request)
+    client, params, items = request.client, request.message.params, ItemView.of(request.client)
+    reference = as_dict(params.get("ref"))
+    kind: ItemKind = "prompt" if reference.get("type") == "ref/prompt" else "template"
+    field = "name" if kind == "prompt" else "uri"
+    name = str(reference.get(field))
+    target = items.find(kind, name, {}) or (items.find("resource", name, {}) if kind == "template" else None)
+    if target is None or (verdict := items.verdict(target)) == "deny":
+        raise RpcError(INVALID_PARAMS, f"There is no {kind} {name[:200]}")
+    server = client.agent.server(target.server)
+    if verdict != "allow" or not (server and (server.status.recorded or "completions" in server.status.offers)):
+        return {"completion": {"values": []}}
+
+    forwarded = {**params, "ref": {**reference, field: target.name}, "_meta": forwardable(request.message.meta)}
+    try:
+        with request.gateway.server_slot(target.server, client):
+            result = await server.request("completion/complete", forwarded, lambda *progress: None, None)
+    except ServerError as error:
+        raise upstream_error(target.server, error, request.version) from None
+    completion = as_dict(result.get("completion"))
+    values = [each for each in as_list(completion.get("values")) if isinstance(each, str)]
+    if kind == "template":  # leave out the values that lead to a denied resource, and `total`, which counts them
+        known = as_dict(as_dict(params.get("context")).get("arguments"))
+        variable = str(as_dict(params.get("argument")).get("name"))
+        values = [each for each in values if items.verdict(target.expanded({**known, variable: each})) != "deny"]
+    more = {"hasMore": True} if completion.get("hasMore") is True or len(values) > _MAX_COMPLETIONS else {}
+    return {"completion": {"values": values[:_MAX_COMPLETIONS], **more}}
+
+
+# Subscriptions
+
+
+async def _subscribe(request: ClientRequest) -> Json:
+    await _wait_for_servers(request)
+    uri, client = request.message.params.get("uri"), request.client
+    if not isinstance(uri, str) or not subscribable(client, uri):
+        raise not_found("resource", str(uri), request.version)
+    if len(client.state.subscriptions) >= _MAX_SUBSCRIPTIONS and uri not in client.state.subscriptions:
+        raise RpcError(INVALID_PARAMS, f"A client may have {_MAX_SUBSCRIPTIONS} subscriptions at most")
+    return await _change_subscriptions(request, lambda uris: dict.fromkeys((*uris, uri)))
+
+
+async def _unsubscribe(request: ClientRequest) -> Json:
+    uri = request.message.params.get("uri")
+    return await _change_subscriptions(request, lambda uris: (each for each in uris if each != uri))
+
+
+async def _change_subscriptions(request: ClientRequest, change: Callable[[tuple[str, ...]], Iterable[str]]) -> Json:
+    """The session's stream follows its state, on whichever replica the stream is."""
+    client = request.client
+    await client.save(lambda state: replace(state, subscriptions=tuple(change(state.subscriptions))))
+    request.gateway.publish_state_change(client)
+    await asyncio.gather(*(stream.resubscribe() for stream in client.streams))
+    return {}
+
+
+async def _listen(request: ClientRequest) -> Json:
+    asked, client = as_dict(request.message.params.get("notifications")), request.client
+    features = [feature for feature in FEATURES if asked.get(f"{feature}ListChanged") is True]
+    agreed: Json = {f"{feature}ListChanged": True for feature in features}
+    uris: list[str] = []
+    if isinstance(wanted := asked.get("resourceSubscriptions"), list):
+        await _wait_for_servers(request)
+        uris = [uri for uri in wanted[:_MAX_SUBSCRIPTIONS] if subscribable(client, uri)]
+        agreed["resourceSubscriptions"] = uris
+    tag = {"_meta": {SUBSCRIPTION_KEY: request.message.id}}
+    acknowledgment = notification(SUBSCRIBED, {"notifications": agreed, **tag})
+    if features or uris:
+        await ChangeStream(client, request.send, features, lambda: uris, tag, acknowledgment).run(request.gateway)
+    else:
+        request.send(acknowledgment)
+    return tag
+
+
+_Methods = dict[str | None, Callable[[ClientRequest], Awaitable[Json]]]
+_LISTS: _Methods = {
+    "tools/list": _list_tools,
+    **{listed.method: partial(_list_items, kind) for kind, listed in ITEM_LISTS.items()},
+}
+_COMMON: _Methods = {**_LISTS, **dict.fromkeys(NAMED_BY, _call), "completion/complete": _complete}
+_LEGACY: _Methods = {
+    **_COMMON,
+    "initialize": _initialize,
+    "ping": _ping,
+    "resources/subscribe": _subscribe,
+    "resources/unsubscribe": _unsubscribe,
+}
+_MODERN: _Methods = {**_COMMON, "server/discover": _discover, "subscriptions/listen": _listen}
+_CACHEABLE = {*_LISTS, "server/discover", "resources/read"}

@@ -1,0 +1,88 @@
+"""Each signed-in user's own connections to the servers that take an exchanged token (RFC 8693).
+
+Such a server is never started in the shared pool. Every user has a pool of their own, whose only credentials are tokens
+that the issuer gave in exchange for theirs. So no call can go out under another user's token, or over their session.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from capgraph.agents.runtime import Runtime
+from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.settings import ServerConfig
+from capgraph.core.tools import Catalogue
+from capgraph.gateway.access import Grant
+from capgraph.gateway.oauth import Issuer, TokenRefused
+from capgraph.mcp.errors import NeedsAuth, ServerError
+
+_RENEW_EARLY_SECONDS = 10
+
+
+def without_credentials(server: ServerConfig) -> ServerConfig:
+    """Hold back a server that takes each user's own token, so that it is never reached with the gateway's."""
+    if not server.oauth.exchange or server.held:
+        return server
+    reason, remedy = "it takes each person's own token", "sign in through the issuer under [gateway.oauth]"
+    return replace(server, held="blocked", held_reason=reason, held_remedy=remedy)
+
+
+class UserServers:
+    def __init__(self, runtime: Runtime, issuer: Issuer, grant: Grant, servers: Iterable[ServerConfig]) -> None:
+        self.issuer, self.grant, self._runtime = issuer, grant, runtime
+        self._tokens: dict[object, _ExchangedToken] = {}
+        self._catalogue: tuple[Catalogue, Catalogue, Catalogue] | None = None
+        self.pool = runtime.new_pool((), "mcp")
+        self.configure(servers)
+
+    def configure(self, servers: Iterable[ServerConfig]) -> None:
+        """The shared servers are in the pool too, held back, so that its tools do not take their tools' names."""
+        own = [self.with_token(each) if each.oauth.exchange else replace(each, held="blocked") for each in servers]
+        self._names = {each.name for each in own if each.oauth.exchange}
+        snapshot = self._runtime.snapshot
+        self.pool.configure(own, snapshot.of(None), snapshot.items_of(None))
+        self.pool.start()
+
+    def with_token(self, server: ServerConfig) -> ServerConfig:
+        """The server as this user reaches it."""
+        return replace(server, auth=self._tokens.setdefault((server.url, server.oauth), _ExchangedToken(self, server)))
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """The shared catalogue, with this user's servers in place of those that it holds back."""
+        shared, own = self._runtime.catalogue, self.pool.catalogue
+        if self._catalogue is None or self._catalogue[0] is not shared or self._catalogue[1] is not own:
+            statuses = {server.name: server for server in own.servers if server.name in self._names}
+            servers = tuple(statuses.get(server.name, server) for server in shared.servers)
+            self._catalogue = shared, own, Catalogue((*shared.tools, *own.tools), servers)
+        return self._catalogue[2]
+
+    def update_grant(self, grant: Grant) -> None:
+        """A newer token is another chance with the servers that refused the last one."""
+        if grant.expires > self.grant.expires:
+            self.grant = grant
+            self.pool.retry_failed()
+
+
+class _ExchangedToken:
+    """The `auth` of one server for one user."""
+
+    def __init__(self, user: UserServers, server: ServerConfig) -> None:
+        self._user, self._server = user, server
+        self._token, self._good_until = "", 0.0
+        self._lock = asyncio.Lock()
+
+    async def __call__(self, rejected: str | None) -> str:
+        async with self._lock:
+            if self._token == rejected or time.monotonic() >= self._good_until:
+                self._good_until = 0
+                try:
+                    self._token, seconds = await self._user.issuer.exchange(self._user.grant.jwt or "", self._server)
+                except TokenRefused as error:
+                    raise NeedsAuth(f"got no token for you from the issuer: {error}", "sign in again") from None
+                except CapgraphError as error:
+                    raise ServerError(f"was not called. {error}") from None
+                self._good_until = time.monotonic() + max(seconds - _RENEW_EARLY_SECONDS, seconds / 2)
+            return self._token
