@@ -201,7 +201,7 @@ def test_a_quiet_turn_projects_no_tool_and_writes_no_old_message(monkeypatch):
     for _ in range(5):
         talk.use()
     written = []
-    monkeypatch.setattr(tool_list, "Projection", None)
+    monkeypatch.setattr(tool_list, "definition", None)
     monkeypatch.setattr(anthropic, "write_reply", lambda _, reply, __: written.append(reply) or [])
     talk.prepare()
     assert written == [talk.reply]

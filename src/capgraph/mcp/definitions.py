@@ -90,7 +90,7 @@ def _fit(schema: Any, config: ServerConfig) -> tuple[Json, str | None]:
     try:
         fitted = fit_schema({"type": "object"} if schema is None else schema)
     except Unfit as unfit:
-        return {"type": "object"}, unfit.reason
+        return {"type": "object"}, str(unfit)
     why = invalid_header(schema) if config.transport == "http" else None
     return fitted, why and f"its schema is invalid over HTTP: {why}"
 

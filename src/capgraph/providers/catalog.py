@@ -53,7 +53,7 @@ def _stamp() -> str:
 
 
 def _find(id: str, base_url: str | None) -> tuple[int | None, Prices | None]:
-    """By who serves the model, where the address or the id tells, and else by who made it."""
+    """Look the model up under the company that serves it, if the address or the id shows that, else its maker."""
     from genai_prices.data_snapshot import get_snapshot
 
     find = get_snapshot().find_provider_model

@@ -1,4 +1,4 @@
-"""What every model client does: send a prepared request, and retry the failures that pass."""
+"""What every model client does: send a prepared request, and retry transient failures."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ FIRST_DELAY, LONGEST_DELAY = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 300.0
 _RETRIES = 5
 _CONNECT_RETRIES = 2
-"""Fewer, because an address that nothing answers at is more often wrong than busy."""
+"""Fewer retries, because an address with no server is more often wrong than busy."""
 
 
 class ModelClient(ABC):
@@ -32,7 +32,7 @@ class ModelClient(ABC):
         on_text: OnText | None = None,
         on_failure: Callable[[ProviderError, float | None], Awaitable[None]] | None = None,
     ) -> Reply:
-        """The model's reply. `on_failure` gets each failed attempt, whose text is void, and any delay to follow."""
+        """The model's reply. `on_failure` gets each attempt's error, and the delay if a retry follows."""
         attempt = 0
         while True:
             try:

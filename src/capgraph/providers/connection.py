@@ -17,7 +17,7 @@ CONNECT_SECONDS, SILENCE_SECONDS, IDLE_SECONDS = 10, 600, 60
 
 
 class Connection(httpx2.AsyncBaseTransport):
-    """Takes one request at a time, with its body in memory, and reconnects when it has to."""
+    """Sends one request at a time, with its body in memory, and reconnects when it has to."""
 
     def __init__(self, tls: ssl.SSLContext | None) -> None:
         self._tls = tls

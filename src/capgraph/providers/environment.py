@@ -29,7 +29,7 @@ def with_environment(settings: ModelSettings) -> ModelSettings:
     named = settings.aliases.get(settings.id or "", settings.id or "")
     apis = {name: CODECS[format].API for name, format in FORMATS.items()}
     configured = (name for name, api in apis.items() if _usual_key(api) or _variable(api, "BASE_URL"))
-    is_test_model = named == "test" and not settings.base_url  # which must reach no provider, whatever keys are set
+    is_test_model = named == "test" and not settings.base_url  # it must reach no provider, whatever keys are set
     provider = provider_of(named, settings) or ("pydantic-ai" if is_test_model else next(configured, "anthropic"))
     api = apis[provider]
     id, url = settings.id or _variable(api, "MODEL"), settings.base_url or _variable(api, "BASE_URL")
@@ -51,7 +51,7 @@ def given_key(settings: ModelSettings, api_key: str | None) -> str:
 
 
 def endpoint(format: Format, settings: ModelSettings, api_key: str | None) -> Endpoint:
-    """As the provider's own SDK has it, except that a key which the provider issued goes to no other host unasked."""
+    """As the provider's own SDK has it, but a key that the provider issued needs `api_key_env` to go elsewhere."""
     api, variable = CODECS[format].API, key_variable(format, settings)
     base = settings.base_url or _variable(api, "BASE_URL") or api.base_url
     path, mark, query = base.partition("?")

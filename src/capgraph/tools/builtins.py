@@ -48,6 +48,8 @@ if TYPE_CHECKING:
 
 DEFAULT_RESULTS = 5
 MAX_RESULTS = 50
+_FEW = 10
+"""Up to this many deferred tools are not indexed in advance: the first search can do it at once."""
 
 
 def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:
@@ -76,7 +78,7 @@ def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:
     ]
 
 
-class _Builtin(Tool):
+class _HandledTool(Tool):
     """A tool that is defined here and run by its entry in `handlers`."""
 
     def __init__(self, info: ToolInfo) -> None:
@@ -117,7 +119,7 @@ _READ = ToolInfo(
 )
 
 
-class _FileReader(_Builtin):
+class _FileReader(_HandledTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_absolute(without_nulls(arguments), "file_path", context)
 
@@ -182,7 +184,7 @@ _NOTEBOOK_EDIT = ToolInfo(
 )
 
 
-class _FileWriter(_Builtin):
+class _FileWriter(_HandledTool):
     """Changes the one file that its main field names."""
 
     def normalise(self, arguments: Json, context: InputContext) -> Json:
@@ -212,7 +214,7 @@ _GLOB = ToolInfo(
 )
 
 
-class _Glob(_Builtin):
+class _Glob(_HandledTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         if isinstance(pattern := arguments.get("pattern"), str):
             arguments = arguments | {"pattern": expand_home(pattern, context)}
@@ -253,7 +255,7 @@ _GREP = ToolInfo(
 )
 
 
-class _Grep(_Builtin):
+class _Grep(_HandledTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_folder(arguments, context)
 
@@ -278,7 +280,7 @@ _WEB_FETCH = ToolInfo(
 )
 
 
-class _WebFetch(_Builtin):
+class _WebFetch(_HandledTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         arguments = without_nulls(arguments)
         url = arguments.get("url")
@@ -340,7 +342,7 @@ class ToolSearch(Tool):
 
     def warm(self, graph: ToolGraph) -> None:
         """Have the graph's tools indexed in the background. Returns at once, and is cheap to repeat."""
-        if graph.deferrable:
+        if len(graph.deferrable) > _FEW or (graph.deferrable and self._settings.semantic):
             self._indexes.warm(graph.deferrable)
 
     async def ready(self, graph: ToolGraph) -> None:

@@ -56,8 +56,8 @@ async def fetch(arguments: Json, context: Context) -> ToolResult:
     return await asyncio.to_thread(_result, await _download(url, context), url)
 
 
-class _Budget:
-    """Time on the network. Waiting for an approval uses none of it."""
+class _NetworkTime:
+    """The time limit of one fetch. Waiting for an approval uses none of it."""
 
     def __init__(self) -> None:
         self._left = TIME_LIMIT
@@ -77,13 +77,13 @@ class _Budget:
 
 async def _download(url: Url, context: Context) -> Page:
     """Follow redirects. The policy has allowed the first URL, but has not seen the addresses of its host."""
-    budget = _Budget()
+    time_left = _NetworkTime()
     for _ in range(_MAX_REDIRECTS + 1):
-        addresses = await budget.spend(_resolve(url.host, url.port), url)
+        addresses = await time_left.spend(_resolve(url.host, url.port), url)
         if not url.private and any(map(is_private, addresses)):
             private = Connects(url.host, url.port, private=True)
             await _require(private, context, f"{url.host} resolves to a private address, which was refused")
-        page = await budget.spend(_get(url, addresses), url)
+        page = await time_left.spend(_get(url, addresses), url)
         if page.location is None:
             return page
         url = _redirected(url, page.location)

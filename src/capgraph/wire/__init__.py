@@ -1,8 +1,12 @@
 """Provider formats, with no I/O: a graph and a conversation in, the bytes of a request out, and replies back as values.
 
-A provider is a record in `registry` and a module that fulfils `codec.Codec`. The rest is shared by all providers.
+Providers cache a prompt by its prefix, and some bind a model's thinking to that prefix. So each request must start
+with the bytes of the request before, and when that cannot be, the cause is reported.
 
-Providers cache a prompt by its prefix, and some bind thinking to it, so a request's bytes must start with those of the
-request before. `thread` keeps that so for capgraph's loop, and `overlay` for a caller's. Both use `tool_list` for
-`tools[]` and `announce` for the names of deferred tools. `schemas` and `projection` shape one tool.
+- `message_thread` keeps that so for capgraph's own loop. It encodes each message once, in `encoded_history`, and
+  `request_repairs` says what to leave out when the provider refuses a request.
+- `sdk_thread` does the same for a caller's loop, whose messages are in a provider's own form (`sdk_messages`).
+- Both use `tool_list` for `tools[]`, and `announcements` for the names of the deferred tools.
+- `schemas` and `images` fit those to what every provider takes, and `models` says what each model can do.
+- `formats` has all that is particular to one provider.
 """

@@ -23,7 +23,7 @@ _PURPOSE_CHARACTERS = 120
 
 
 class Announced(Struct, frozen=True, tag="announced"):
-    """A transcript entry: a digest of the names announced for each server that changed. Empty is none."""
+    """A transcript entry: a digest of the names announced for each server that changed, or "" for no names."""
 
     servers: Mapping[str, str]
 
@@ -47,7 +47,7 @@ def tokens_saved(graph: ToolGraph) -> int:
 
 
 def definitions_notice(specs: Iterable[ToolSpec]) -> str:
-    """In dispatch, the definitions that no search result in the conversation holds."""
+    """For `dispatch` deferral, the definitions that no search result in the conversation holds."""
     lines = (spec.content.decode() for spec in specs)
     return "\n".join((f"These tools are loaded, with these definitions from now on. Use {DISPATCH_TOOL}.", *lines))
 

@@ -39,7 +39,7 @@ _NO_TEXT = Text("[Text was left out here, because the provider refused it. Do no
 
 
 def content_of(message: Message) -> tuple[Content, ...]:
-    """What a user or a tool gave."""
+    """The content of a prompt or a tool's result. Other messages have none that can be omitted."""
     if isinstance(message, Answer):
         return message.result.content
     return message.content if isinstance(message, Prompt) else ()
@@ -63,8 +63,8 @@ def notice_text(text: str) -> str:
 class EncodedHistory:
     """Encodes an append-only list of messages.
 
-    Replies before `floor` lose their opaque blocks, such as signed thinking: those are valid only for the model, and
-    on some models only after the prefix, that produced them.
+    Replies before `floor` lose their opaque blocks, such as signed thinking. Such a block is valid only for the model
+    that wrote it, and on some models only after the same prefix.
     """
 
     def __init__(self, model: Model, floor: int = 0, omitted: Iterable[Part] = ()) -> None:
@@ -140,7 +140,7 @@ class EncodedHistory:
         return self._codec.write_turn(answered, user_content, tools.loaded(self._next, found))
 
     def _with_lookback_marker(self, tail: list[Json]) -> bytearray:
-        """The closed history, marked where the last request ended if the marker at the end cannot see that far."""
+        """The encoded history, with a cache marker where the last request ended if that is beyond the lookback."""
         if self._model.format != "anthropic" or self._last_turn is None:
             return self._encoded
         start, end, turn, blocks = self._last_turn

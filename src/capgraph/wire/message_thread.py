@@ -1,4 +1,4 @@
-"""One conversation as its provider sees it: a valid request for any graph, and the same bytes for as long as can be."""
+"""One conversation as its provider sees it: a valid request for any graph, with its prefix kept where possible."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
@@ -25,11 +25,13 @@ _MAX_BODY = 19_000_000
 
 
 class Baseline(Struct, frozen=True, tag="based"):
-    """From here on, requests have this model and this system prompt (a digest), and no thinking before `floor`."""
+    """A transcript entry: how requests are written from here on. A new baseline breaks the provider's cache."""
 
     model: str
     system: str
+    """A digest of the system prompt."""
     floor: int = 0
+    """Replies before this position are sent without their thinking."""
     omitted: tuple[Part, ...] = ()
     """Parts of the history that are sent as a note. The transcript keeps them, and another model is sent them again."""
     basic_schemas: bool = False
@@ -71,7 +73,7 @@ class Thread:
     ) -> None:
         self.model = model
         self.system = system
-        self._head, self._opening = _head(model, system, max_tokens, extra_body)
+        self._head, self._open_callsing = _head(model, system, max_tokens, extra_body)
         self._model_key = f"{model.format}/{model.id}"
         self._system_digest = digest([encode(system)])
         self._announce_tokens = announce_tokens
@@ -91,7 +93,7 @@ class Thread:
             elif isinstance(entry, Announced):
                 thread._announcer.replay(entry)
             thread._apply(entry)
-        if thread._baseline is None and thread._tail:  # bare messages, so any model may have written the replies
+        if thread._baseline is None and thread._tail:  # with no baseline, any model may have written the replies
             thread._baseline = Baseline("", "")
         return thread
 
@@ -107,18 +109,20 @@ class Thread:
 
     @property
     def entries(self) -> Sequence[Entry]:
-        """What restores it."""
+        """All that `restore` needs to rebuild this thread."""
         return self._entries
 
     @property
     def found(self) -> tuple[str, ...]:
-        """The names of the tools that it has loaded, in discovery order, whether or not they are there now."""
+        """The tools that searches have loaded, in discovery order, including any that have since gone."""
         return tuple(self._found)
 
     @property
     def tokens(self) -> int:
         """An estimate of the context in use: the provider's last count, and a guess for what has come since."""
-        return (self._counted or estimate_tokens(self._head + self._opening + self._tools.tools)) + self._uncounted
+        return (
+            self._counted or estimate_tokens(self._head + self._open_callsing + self._tools.tools)
+        ) + self._uncounted
 
     @property
     def baseline(self) -> Baseline:
@@ -153,7 +157,7 @@ class Thread:
         self._commit(Restarted(tuple(messages), self.found))
 
     def fork(self, record: Recorder | None = None) -> "Thread":
-        """A copy whose requests begin with this one's bytes. `record` is first given all that restores it."""
+        """A copy whose requests begin with this one's bytes. `record` is first given every entry so far."""
         twin = copy(self)
         twin._entries, twin._messages, twin._found = self._entries.copy(), self._messages.copy(), self._found.copy()
         twin._tools, twin._announcer, twin._history = copy(self._tools), copy(self._announcer), self._history.fork()
@@ -182,10 +186,12 @@ class Thread:
 
     def _body(self) -> bytes:
         tools = (b',"tools":', self._tools.tools) if len(self._tools.tools) > len(b"[]") else ()
-        return b"".join((self._head, *tools, self._opening, *self._history.pieces(self._messages, self._tools), b"]}"))
+        return b"".join(
+            (self._head, *tools, self._open_callsing, *self._history.pieces(self._messages, self._tools), b"]}")
+        )
 
     def _omit_images(self, keep: int) -> str:
-        """Callers keep well under the limit, so that the next image does not break the cache again."""
+        """Omit all but `keep` images. Keep well under the limit, or the next image would break the cache again."""
         self.rebase(self.omitting(self.images[: -keep or None]))
         return f"all but the newest {counted(keep, 'image')} were left out, to keep within the provider's limits"
 
@@ -219,13 +225,15 @@ class Thread:
     def _newly_found(self) -> dict[str, int]:
         """What the answers to the last reply found."""
         answers = (message for message in self._messages[self._tail :] if isinstance(message, Answer))
-        return {name: self._tail for answer in answers if answer.call_id in self._open for name in _loaded_by(answer)}
+        return {
+            name: self._tail for answer in answers if answer.call_id in self._open_calls for name in _loaded_by(answer)
+        }
 
     def _start(self) -> None:
         self._messages: list[Message] = []
         self._tail = 0
         self._images: tuple[Part, ...] = ()
-        self._open: frozenset[str] = frozenset()
+        self._open_calls: frozenset[str] = frozenset()
         """The ids of the last reply's calls."""
         self._baseline: Baseline | None = None
         self._restarted = False
@@ -233,6 +241,7 @@ class Thread:
         self._announcer = Announcer(self._announce_tokens)
         self._history = EncodedHistory(self.model)
         self._counted = self._uncounted = 0
+        """Tokens as of the provider's last count, and an estimate of those added since."""
 
     def _commit(self, entry: Entry) -> None:
         self._apply(entry)
@@ -263,7 +272,7 @@ class Thread:
         if isinstance(message, Answer):
             self._found |= dict.fromkeys(message.result.found)
         if isinstance(message, Reply):
-            self._tail, self._open = len(self._messages), frozenset(call.id for call in message.calls)
+            self._tail, self._open_calls = len(self._messages), frozenset(call.id for call in message.calls)
         if measured and isinstance(message, Reply) and message.usage.input:
             self._counted, self._uncounted = message.usage.input + message.usage.output, 0
         else:

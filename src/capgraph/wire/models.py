@@ -1,6 +1,6 @@
 """What each model can do behind each provider. The format and the model id decide; a base URL never does.
 
-Context windows and prices come from `providers.catalog`. The table here holds only what that package does not know.
+Context windows and prices come from `providers.catalog`. The table here holds the facts that it lacks.
 """
 
 import re
@@ -28,7 +28,7 @@ _OPENAI_IDS = "gpt-* chatgpt-* codex-* o[1-9] o[1-9]-*"
 _CLAUDE_5 = "claude-*[a-z]-5 claude-*[a-z]-5-* claude-mythos-*"
 
 _TABLE: tuple[tuple[tuple[Format, ...], str, Mapping[str, Any]], ...] = (
-    # Leaving thinking out is safe on any Claude model, and keeping it is not. So it binds unless known not to.
+    # Leaving thinking out is safe on any Claude model, and keeping it is not. So assume that it binds.
     (_ALL, "claude*", {"binds_thinking": True, "max_output": 32_000}),
     (_ALL, "claude-[23]* claude-*-4 claude-*-4-* claude-*[a-z]-5", {"binds_thinking": False}),
     (_ALL, "claude-3-5-*", {"max_output": 8_192}),
@@ -51,7 +51,7 @@ _TABLE: tuple[tuple[tuple[Format, ...], str, Mapping[str, Any]], ...] = (
 
 _BEDROCK_IMAGES = 20
 _UNNAMED_CLAUDE = Abilities(deferral="reference", binds_thinking=True)
-"""With no id at all. Every model that Anthropic serves takes references; many of OpenAI's lack tool search."""
+"""The abilities when no model is named. All of Anthropic's models take references; many of OpenAI's lack search."""
 
 
 def resolve_model(
@@ -93,9 +93,9 @@ def deferral_in(format: Format, deferral: Deferral) -> Deferral:
 
 
 def provider_of(id: str, settings: ModelSettings) -> ProviderName | None:
-    """The configured provider, else the one that the id tells.
+    """The configured provider, else the one that the id implies.
 
-    Pydantic AI's name for a model tells in any case, unless the settings name both a provider and its address.
+    A Pydantic AI name overrides the configured provider, unless the settings also give that provider's address.
     """
     if is_pydantic_name(id) and not (settings.provider and settings.base_url):
         return "pydantic-ai"
@@ -105,7 +105,7 @@ def provider_of(id: str, settings: ModelSettings) -> ProviderName | None:
 
 
 def is_pydantic_name(id: str) -> bool:
-    """`google:gemini-3-pro` is one. Ollama's `mistral:7b`, OpenAI's `ft:gpt-4o:acme` and an ARN are not."""
+    """True of `google:gemini-3-pro`, but not of Ollama's `mistral:7b`, OpenAI's `ft:gpt-4o:acme` or an ARN."""
     return ":" in id and bool(re.match(r"(?!ft:|arn:)(gateway/)?[a-z][a-z-]*:(?!latest$|cloud$|\d)\S", id))
 
 

@@ -1,7 +1,7 @@
 """What to change in a request that the provider refused, so that no conversation is stuck on its own history.
 
-Providers word refusals freely, so the text only selects and orders the repairs. The caller tries each, and keeps one
-only if the provider then answers.
+Providers word refusals freely, so the text only selects and orders the repairs. The caller tries each in turn, and
+keeps a repair only if the provider then answers.
 """
 
 import re
@@ -36,7 +36,7 @@ class Repair(Struct, frozen=True):
 
 
 def next_repair(thread: Thread, refusal: str, tried: Container[str], *, every: bool) -> Repair | None:
-    """The likeliest whose action is not yet `tried`. With `every`, also one that the refusal gives no hint of.
+    """The likeliest repair that is not yet `tried`. With `every`, even one that the refusal gives no hint of.
 
     Images are always suspect: some text-only models refuse them with no more than "invalid parameter".
     """

@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec import json
 
+from capgraph.core.text import percent_decoded
 from capgraph.core.tools import Json
 
 MAX_BYTES = 1 << 20
@@ -41,10 +42,6 @@ _TYPES = {
 class Unfit(Exception):
     """No provider would take this schema, however it were fitted."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
 
 def fit_schema(schema: object, *, portable: bool = False) -> Json:
     """A valid draft 2020-12 schema with a plain object at its root. The argument is never changed."""
@@ -53,10 +50,10 @@ def fit_schema(schema: object, *, portable: bool = False) -> Json:
     if not isinstance(schema, dict):
         raise Unfit("its schema is not a JSON object")
     original = _encoded(schema)
-    fitted = _flat_root(_Walk(schema, portable).schema(schema, 0))
+    fitted = _flat_root(_Mender(schema, portable).schema(schema, 0))
     if json.encode(fitted) == original:
         return schema
-    return _Walk(fitted, portable).schema(fitted, 0)  # a reference may have pointed at something that has moved
+    return _Mender(fitted, portable).schema(fitted, 0)  # a reference may have pointed at something that has moved
 
 
 def _encoded(schema: Json) -> bytes:
@@ -72,15 +69,11 @@ def _encoded(schema: Json) -> bytes:
 
 
 def _resolve(root: Json, reference: object) -> Any:
-    """What a pointer into this same schema points at. None for every other reference: nothing is ever fetched."""
+    """The target of a `$ref` within this schema. None for every other reference: nothing is ever fetched."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    if "%" in reference:
-        from urllib.parse import unquote
-
-        reference = unquote(reference)
     target: Any = root
-    for step in reference.split("/")[1:]:
+    for step in percent_decoded(reference).split("/")[1:]:
         try:
             target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
@@ -124,7 +117,7 @@ _VALUES: dict[str, Callable[[Any], bool]] = {
     )
     for keyword in keywords.split()
 }
-"""Keywords that hold plain values, and what the value must be. One that fails is left out."""
+"""Keywords that hold plain values, and what the value must be. A keyword that fails is left out."""
 
 _ONE_SCHEMA = frozenset(
     {"items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"}
@@ -134,7 +127,7 @@ _SCHEMA_LISTS = frozenset({*_UNIONS, "prefixItems"})
 _SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
 
 
-class _Walk:
+class _Mender:
     """Copies a schema, mending or leaving out each keyword that draft 2020-12 would refuse."""
 
     def __init__(self, root: Json, portable: bool = False) -> None:
@@ -229,7 +222,7 @@ def _flat_root(root: Json) -> Json:
     flat["type"] = "object"
     flat.setdefault("properties", {})
     if not _NOT_AT_ROOT.isdisjoint(root):
-        fields = _Fields(root)
+        fields = _RootProperties(root)
         flat["properties"], required = fields.of(root, 0)
         if required:
             flat["required"] = required
@@ -238,7 +231,7 @@ def _flat_root(root: Json) -> Json:
     return _legal_names(flat)
 
 
-class _Fields:
+class _RootProperties:
     """Gathers the properties that an object may have, and those that it must, through unions and references."""
 
     def __init__(self, root: Json) -> None:
@@ -252,8 +245,8 @@ class _Fields:
         if not isinstance(node, dict):
             return {}, []
         if id(node) not in self._known:
-            self._known[id(node)] = {}, []  # what a cycle finds
-            self._known[id(node)] = self._gather(_Walk(self._root).schema(node, 0), node, depth + 1)
+            self._known[id(node)] = {}, []  # ends a cycle of references
+            self._known[id(node)] = self._gather(_Mender(self._root).schema(node, 0), node, depth + 1)
         self._spend(sum(map(len, self._known[id(node)])))
         return self._known[id(node)]
 
@@ -289,14 +282,14 @@ class _Fields:
         return merged, [name for name in branches[0][1] if name in always]
 
     def _spend(self, work: int) -> None:
-        """A small schema can refer to the same parts often enough to keep us here for hours."""
+        """Bound the work: a small schema can refer to the same parts often enough to take hours."""
         self._work += work
         if self._work > 2 * MAX_BYTES:
             raise Unfit("the unions at its schema's root come to more than the limit of 1 MB")
 
 
 def _legal_names(root: Json) -> Json:
-    """Anthropic limits the names in the root's `properties`. A pattern that matches one name says the same thing."""
+    """Anthropic limits the names in the root's `properties`. Each other name becomes a pattern that matches only it."""
     odd = {name: schema for name, schema in root["properties"].items() if not _PROPERTY_NAME.fullmatch(str(name))}
     if not odd:
         return root
@@ -313,10 +306,10 @@ _EXPANDED_DEPTH = 16
 
 def basic_schema(root: Json) -> Json:
     """A fitted schema in the subset that Gemini, Grok and Kimi all take: typed nodes, with no references."""
-    return _Basic(root).schema(root, (), 0)
+    return _BasicSchema(root).schema(root, (), 0)
 
 
-class _Basic:
+class _BasicSchema:
     def __init__(self, root: Json) -> None:
         self._root = root
         self._room = MAX_BYTES // 8
@@ -346,7 +339,7 @@ class _Basic:
         self._room -= len(json.encode(target))
         if not isinstance(target, dict) or self._room <= 0:
             return None
-        return _Walk(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
+        return _Mender(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
 
     def _typed(self, node: Json, followed: tuple[str, ...], depth: int) -> Json:
         """The node's one type, and what goes with it. A node that takes anything is shown as a string."""

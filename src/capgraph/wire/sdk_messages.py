@@ -1,18 +1,16 @@
-"""Reading and revising a history that its owner keeps in a provider's own form.
+"""Reading and revising the messages of a caller's loop, which are in the form that a provider's SDK takes.
 
-The three forms do not overlap, so each item says which it is in. Nothing here changes its argument.
+The three formats use different keys, so one function reads them all. Nothing here changes its argument.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from capgraph.core.messages import ToolCall
 from capgraph.core.tools import SEARCH_TOOL, Json
 from capgraph.wire.formats.anthropic import THINKING
-from capgraph.wire.formats.codec import LoadedTools, encode
+from capgraph.wire.formats.codec import LoadedTools, encode, read_call
 from capgraph.wire.formats.openai_responses import found_tools
 
 _RECEIPT = re.compile(r"\[Loaded: ([\w, -]+)\]")
@@ -32,7 +30,7 @@ def plain(value: Any) -> Any:
 
 
 def receipt(names: Sequence[str]) -> str:
-    """Opens a search result that has no other way to say what it loaded."""
+    """The first line of a search result, in a format that has no other way to record which tools it loaded."""
     return f"[Loaded: {', '.join(names)}]"
 
 
@@ -45,8 +43,8 @@ def mentions(items: Sequence[Json]) -> Iterator[tuple[int, str]]:
     """Each tool that a search result loads, with the position of its item."""
     searches = set()
     for at, item in enumerate(items):
-        for part in (item, *_blocks(item), *(item.get("tool_calls") or ())):
-            answers = next((part[key] for key in _RESULT_IDS if key in part), None)
+        for part in _parts(item):
+            answers = _answered_id(part)
             if (part.get("function") or part).get("name") == SEARCH_TOOL and answers not in searches:
                 searches.add(part.get("call_id") or part.get("id"))
             elif part.get("type") == "tool_search_output":
@@ -71,20 +69,13 @@ def user_texts(items: Sequence[Json]) -> Iterator[str]:
 def answered_calls(items: Sequence[Json]) -> Iterator[ToolCall]:
     calls: dict[object, ToolCall] = {}
     for item in items:
-        for part in (item, *_blocks(item), *(item.get("tool_calls") or ())):
+        for part in _parts(item):
             function = part.get("function") or part
             if "name" in function and (given := function.get("input", function.get("arguments"))) is not None:
-                call_id = str(part.get("call_id") or part.get("id"))
-                calls[call_id] = ToolCall(call_id, function["name"], _decoded(given))
-            elif call := calls.pop(next((part[key] for key in _RESULT_IDS if key in part), None), None):
+                made = read_call(part.get("call_id") or part.get("id"), function["name"], given)
+                calls[made.id] = made
+            elif call := calls.pop(_answered_id(part), None):
                 yield call
-
-
-def _decoded(arguments: Any) -> Any:
-    try:
-        return msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
-        return {}
 
 
 def revised(item: Json, loaded: LoadedTools, *, thinking: bool) -> Json | None:
@@ -101,7 +92,7 @@ def revised(item: Json, loaded: LoadedTools, *, thinking: bool) -> Json | None:
 
 
 def unmarked(item: Json) -> Json:
-    """The item without its owner's cache markers, which may move from turn to turn."""
+    """The item without the caller's cache markers, which may move from turn to turn."""
     if not any("cache_control" in block for block in _blocks(item)):
         return item
     return {**item, "content": _without(item["content"], {"cache_control"})}
@@ -130,6 +121,15 @@ def _result(block: Json, loaded: LoadedTools) -> Json:
 def _blocks(item: Json) -> list[Json]:
     content = item.get("content")
     return content if isinstance(content, list) else []
+
+
+def _parts(item: Json) -> tuple[Json, ...]:
+    """Every place where a format may put a call or a result."""
+    return item, *_blocks(item), *(item.get("tool_calls") or ())
+
+
+def _answered_id(part: Json) -> object:
+    return next((part[key] for key in _RESULT_IDS if key in part), None)
 
 
 def _references(block: Json) -> list[str]:

@@ -1,6 +1,6 @@
-"""Deferral for a loop of the caller's own, which keeps its messages in the provider's form and sends them by its SDK.
+"""Deferral for a caller's own loop, which keeps its messages in the provider's form and sends them with its SDK.
 
-The caller's messages are never changed. Each request lays announcements and revisions over a copy of them, at the same
+The caller's messages are never changed. Each request adds announcements and revisions to a copy of them, at the same
 places every time, so the provider sees a history that only grows.
 """
 
@@ -146,6 +146,7 @@ def _items(messages: Iterable[Any] | str) -> list[Json]:
 
 
 def receipted(result: ToolResult) -> ToolResult:
+    """A search result with a first line that names the tools that it loaded."""
     if not result.found:
         return result
     return structs.replace(result, content=(Text(sdk_messages.receipt(result.found)), *result.content))

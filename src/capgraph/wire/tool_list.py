@@ -13,67 +13,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct, json
 
 from capgraph.core.graph import ToolGraph
-from capgraph.core.settings import Deferral, Format, Model
+from capgraph.core.settings import Abilities, Deferral, Format, Model
 from capgraph.core.tools import SEARCH_TOOL, ToolInfo, ToolSpec
 from capgraph.wire.announcements import digest
 from capgraph.wire.formats.codec import CACHE_MARKER, LoadedTools, definition
+from capgraph.wire.formats.openai_responses import search_tool
 from capgraph.wire.formats.registry import CODECS
 from capgraph.wire.models import deferral_in
-
-
-def tools_json(graph: ToolGraph, format: Format, *, basic: bool = False) -> bytes:
-    """The exact `tools[]` of a request, taking the graph's found tools to have come from a search."""
-    projection = Projection(format, deferral_in(format, graph.deferral), basic)
-    found = (projection.found(tool.spec, by_result=True) for tool in graph.found)
-    return array([*projection.resident(graph.resident), *found])
-
-
-class Projection(Struct, frozen=True):
-    """How one request writes its tools."""
-
-    format: Format
-    deferral: Deferral = "none"
-    basic: bool = False
-    """Schemas are cut down to `schemas.basic_schema`."""
-
-    def resident(self, tools: Sequence[ToolInfo], *, marker: bool = True) -> list[bytes]:
-        native_search = SEARCH_TOOL if self.deferral == "client-search" else None
-        definitions = [
-            _native_search(tool.spec) if tool.name == native_search else self._definition(tool.spec) for tool in tools
-        ]
-        # The marker is on the last built-in, not the last tool, so that no server ever moves it.
-        builtins = next((at for at, tool in enumerate(tools) if tool.origin != "builtin"), len(tools))
-        if marker and builtins and self.format == "anthropic":
-            definitions[builtins - 1] = _marked(definitions[builtins - 1], cache_control=CACHE_MARKER)
-        return definitions
-
-    def found(self, spec: ToolSpec, *, by_result: bool) -> bytes:
-        """What a found tool adds to `tools[]`, which may be nothing. `by_result`: a search result brings it."""
-        if self.deferral == "dispatch" or (by_result and self.deferral == "client-search"):
-            return b""
-        return self.deferred(spec) if by_result and self.deferral == "reference" else self._definition(spec)
-
-    def deferred(self, spec: ToolSpec) -> bytes:
-        return _marked(self._definition(spec), defer_loading=True)
-
-    def _definition(self, spec: ToolSpec) -> bytes:
-        return definition(spec, CODECS[self.format].write_tool, basic=self.basic)
-
-
-def array(items: Iterable[bytes]) -> bytes:
-    """A JSON array of the items that are not empty."""
-    return b"[%b]" % b",".join(filter(None, items))
-
-
-def _marked(definition: bytes, **markers: object) -> bytes:
-    return definition[:-1] + b"," + json.encode(markers)[1:]
-
-
-def _native_search(spec: ToolSpec) -> bytes:
-    return json.encode(
-        {"type": "tool_search", "execution": "client", "description": spec.description, "parameters": spec.input_schema}
-    )
-
 
 _NAMED_CAUSES = 3
 
@@ -83,7 +29,7 @@ class FoundTool(Struct, frozen=True, omit_defaults=True):
 
     spec: ToolSpec
     since: int | None = None
-    """From this message on, search results bring it. None when no result does, as after compaction."""
+    """The first message whose search result loads the tool. None when no result does, as after compaction."""
 
 
 class ToolsChanged(Struct, frozen=True, tag="offered", omit_defaults=True):
@@ -98,8 +44,16 @@ class ToolsChanged(Struct, frozen=True, tag="offered", omit_defaults=True):
 class ToolListUpdate(Struct, frozen=True):
     entry: ToolsChanged
     broke: str | None
+    """Why the change costs the provider's cache, if it does."""
     to_announce: tuple[ToolSpec, ...]
     """In dispatch, the definitions that the model must be given as text."""
+
+
+def tools_json(graph: ToolGraph, format: Format, *, basic: bool = False) -> bytes:
+    """The exact `tools[]` of a request, taking the graph's found tools to have come from a search."""
+    tool_list = ToolList(Model(format, "", Abilities(basic_schemas=basic)))
+    tool_list.update(graph, {tool.name: 0 for tool in graph.found})
+    return tool_list.tools
 
 
 class ToolList:
@@ -110,10 +64,11 @@ class ToolList:
         self._basic = model.abilities.basic_schemas
         self._graph: ToolGraph | None = None
         self._resident: str | None = None
+        """The digest of the resident tools that were last sent."""
         self._resident_json = b""
         self._unmarked_json = b""
         self._deferral: Deferral = "none"
-        self._slots: Mapping[str, FoundTool] = {}
+        self._found: Mapping[str, FoundTool] = {}
         self._departed: set[str] = set()
         """Found tools whose server has left. Their definitions stay until the prefix breaks for another cause."""
         self._found_json = b""
@@ -121,21 +76,21 @@ class ToolList:
 
     @property
     def unmarked_tools(self) -> bytes:
-        return array((self._unmarked_json, self._found_json))
+        return _array(self._unmarked_json, self._found_json)
 
     def use_basic_schemas(self, basic: bool) -> None:
         if basic != self._basic:
             self._basic, self._graph = basic, None
 
     def holds(self, name: str) -> bool:
-        return name in self._slots
+        return name in self._found
 
     def loaded(self, at: int, names: Iterable[str]) -> LoadedTools:
         """How the message at this position writes the tools of these names."""
         if self._deferral not in ("reference", "client-search"):
             return LoadedTools()
-        slots = (self._slots[name] for name in names if name in self._slots)
-        specs = {slot.spec.name: slot.spec for slot in slots if slot.since is not None and slot.since <= at}
+        found = (self._found[name] for name in names if name in self._found)
+        specs = {tool.spec.name: tool.spec for tool in found if tool.since is not None and tool.since <= at}
         return LoadedTools(specs, self._deferral == "client-search", self._basic)
 
     def update(self, graph: ToolGraph, newly_found: Mapping[str, int]) -> ToolListUpdate | None:
@@ -146,32 +101,32 @@ class ToolList:
         deferral = deferral_in(self._model.format, graph.deferral)
         resident = self._resident
         if last is None or resident is None or deferral != self._deferral or last.resident != graph.resident:
-            resident = self._project(graph.resident, deferral)
+            resident = self._write_resident(graph.resident, deferral)
         elif not newly_found and not self._departed and last.found == graph.found:
             return None
 
         entry, causes = self._plan(last, graph, newly_found, resident, deferral)
         if entry == ToolsChanged(self._resident or "", self._deferral):  # nothing has changed
             if last is None:  # the list was restored from a transcript, which holds no bytes
-                self._join()
+                self._write_found()
             return None
         to_announce: tuple[ToolSpec, ...] = ()
         if deferral == "dispatch":
-            to_announce = tuple(slot.spec for slot in entry.put if slot.spec.name not in newly_found)
+            to_announce = tuple(tool.spec for tool in entry.put if tool.spec.name not in newly_found)
         elif self._resident is not None:
             causes += self._appends(entry)
         self.replay(entry)
-        self._join()
+        self._write_found()
         return ToolListUpdate(entry, _summary(causes), to_announce)
 
     def replay(self, entry: ToolsChanged) -> None:
-        kept = {name: slot for name, slot in self._sent(entry.deferral).items() if name not in entry.dropped}
-        self._slots = kept | {slot.spec.name: slot for slot in entry.put}
+        kept = {name: tool for name, tool in self._sent(entry.deferral).items() if name not in entry.dropped}
+        self._found = kept | {tool.spec.name: tool for tool in entry.put}
         self._resident, self._deferral = entry.resident, entry.deferral
 
     def _sent(self, deferral: Deferral) -> Mapping[str, FoundTool]:
         """The found tools that the provider has. None carries over to another kind of deferral."""
-        return self._slots if deferral == self._deferral else {}
+        return self._found if deferral == self._deferral else {}
 
     def _plan(
         self,
@@ -183,47 +138,62 @@ class ToolList:
     ) -> tuple[ToolsChanged, list[str]]:
         """The entry that leads to this graph, and the causes of any rewrite."""
         sent = self._sent(deferral)
-        slots = self._wanted(graph, sent, newly_found)
-        causes = self._rewrites(last, graph, resident, deferral, slots)
-        self._departed = slots.keys() - {tool.name for tool in graph.found}
+        found = self._wanted(graph, sent, newly_found)
+        causes = self._rewrites(last, graph, resident, deferral, found)
+        self._departed = found.keys() - {tool.name for tool in graph.found}
         limit = self._model.abilities.max_tools
-        if self._departed and limit and deferral != "dispatch" and len(graph.resident) + len(slots) > limit:
+        if self._departed and limit and deferral != "dispatch" and len(graph.resident) + len(found) > limit:
             causes.append(f"tools that are gone made way, at this model's limit of {limit}")
         if causes:  # the prefix is lost anyway
-            slots = {name: slot for name, slot in slots.items() if name not in self._departed}
-        put = tuple(slot for name, slot in slots.items() if sent.get(name) != slot)
-        dropped = tuple(name for name in sent if name not in slots)
+            found = {name: tool for name, tool in found.items() if name not in self._departed}
+        put = tuple(tool for name, tool in found.items() if sent.get(name) != tool)
+        dropped = tuple(name for name in sent if name not in found)
         return ToolsChanged(resident, deferral, put, dropped), causes
 
     def _appends(self, entry: ToolsChanged) -> list[str]:
         """A new tool that no search result brings goes into `tools[]`, ahead of the cached history."""
-        new = (slot for slot in entry.put if slot.spec.name not in self._sent(entry.deferral))
-        appended = (slot for slot in new if slot.since is None or entry.deferral == "append")
-        return [f"{slot.spec.name} was appended to tools[]" for slot in appended]
+        new = (tool for tool in entry.put if tool.spec.name not in self._sent(entry.deferral))
+        appended = (tool for tool in new if tool.since is None or entry.deferral == "append")
+        return [f"{tool.spec.name} was appended to tools[]" for tool in appended]
 
-    def _project(self, tools: Sequence[ToolInfo], deferral: Deferral) -> str:
-        projection = Projection(self._model.format, deferral, self._basic)
-        self._resident_json = b",".join(projection.resident(tools))
-        self._unmarked_json = b",".join(projection.resident(tools, marker=False))
+    def _write_resident(self, tools: Sequence[ToolInfo], deferral: Deferral) -> str:
+        """Encode the resident tools, and give their digest."""
+        search = SEARCH_TOOL if deferral == "client-search" else None
+        entries = [search_tool(tool.spec) if tool.name == search else self._definition(tool.spec) for tool in tools]
+        self._unmarked_json = b",".join(entries)
+        # The cache marker is on the last built-in, not the last tool, so that no server ever moves it.
+        builtins = next((at for at, tool in enumerate(tools) if tool.origin != "builtin"), len(tools))
+        if builtins and self._model.format == "anthropic":
+            entries[builtins - 1] = _with_fields(entries[builtins - 1], cache_control=CACHE_MARKER)
+        self._resident_json = b",".join(entries)
         return digest([self._unmarked_json])
 
-    def _join(self) -> None:
-        projection = Projection(self._model.format, self._deferral, self._basic)
-        found = (projection.found(slot.spec, by_result=slot.since is not None) for slot in self._slots.values())
-        self._found_json = b",".join(filter(None, found))
-        self.tools = array((self._resident_json, self._found_json))
+    def _write_found(self) -> None:
+        self._found_json = b",".join(filter(None, map(self._found_entry, self._found.values())))
+        self.tools = _array(self._resident_json, self._found_json)
+
+    def _found_entry(self, tool: FoundTool) -> bytes:
+        """What a found tool adds to `tools[]`: nothing if its definition travels in the history."""
+        if self._deferral == "dispatch" or (tool.since is not None and self._deferral == "client-search"):
+            return b""
+        entry, is_referenced = self._definition(tool.spec), tool.since is not None and self._deferral == "reference"
+        return _with_fields(entry, defer_loading=True) if is_referenced else entry
+
+    def _definition(self, spec: ToolSpec) -> bytes:
+        return definition(spec, CODECS[self._model.format].write_tool, basic=self._basic)
 
     def _wanted(
         self, graph: ToolGraph, sent: Mapping[str, FoundTool], newly_found: Mapping[str, int]
     ) -> dict[str, FoundTool]:
+        """The found tools of the next request: those already sent that may stay, in their order, then the new ones."""
         live = {tool.name: tool.spec for tool in graph.found}
-        slots = {}
-        for name, slot in sent.items():
+        found = {}
+        for name, tool in sent.items():
             if name in live:
-                slots[name] = slot if slot.spec.content == live[name].content else FoundTool(live[name], slot.since)
+                found[name] = tool if tool.spec.content == live[name].content else FoundTool(live[name], tool.since)
             elif name not in graph.by_name and graph.server_of(name):  # its server left; no rule removed it
-                slots[name] = slot
-        return slots | {name: FoundTool(spec, newly_found.get(name)) for name, spec in live.items() if name not in sent}
+                found[name] = tool
+        return found | {name: FoundTool(spec, newly_found.get(name)) for name, spec in live.items() if name not in sent}
 
     def _rewrites(
         self,
@@ -231,7 +201,7 @@ class ToolList:
         graph: ToolGraph,
         resident: str,
         deferral: Deferral,
-        slots: Mapping[str, FoundTool],
+        found: Mapping[str, FoundTool],
     ) -> list[str]:
         """Why bytes that were sent must change."""
         causes: list[str] = []
@@ -240,12 +210,20 @@ class ToolList:
             causes += known or ["the resident tools changed"]
         if self._deferral == "dispatch":  # found definitions are only text in results, so none is in tools[]
             return causes
-        for name, slot in self._slots.items():
-            if deferral != self._deferral or name not in slots:
+        for name, tool in self._found.items():
+            if deferral != self._deferral or name not in found:
                 causes.append(_departure(name, graph))
-            elif slots[name] is not slot:
+            elif found[name] is not tool:
                 causes.append(f"the definition of {name} changed")
         return causes
+
+
+def _array(*items: bytes) -> bytes:
+    return b"[%b]" % b",".join(filter(None, items))
+
+
+def _with_fields(entry: bytes, **fields: object) -> bytes:
+    return entry[:-1] + b"," + json.encode(fields)[1:]
 
 
 def _resident_changes(last: ToolGraph, graph: ToolGraph) -> list[str]:

@@ -100,7 +100,7 @@ async def _search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
     """The lines of the result."""
     offset = int(arguments.get("offset", 0))
     limit = min(int(arguments.get("head_limit", _DEFAULT_ENTRIES)) or _MOST_ENTRIES, _MOST_ENTRIES)
-    layout, seen = _Layout(arguments, cwd), 0
+    listing, seen = _Listing(arguments, cwd), 0
     lines: list[str] = []
     try:
         async with asyncio.timeout(TIME_LIMIT), aclosing(_records(arguments, files)) as records:
@@ -109,7 +109,7 @@ async def _search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
                     return [*lines, f"[There is more. Continue with offset {seen}.]"]
                 seen += 1
                 if seen > offset:
-                    lines += layout.lines(path, rest)
+                    lines += listing.lines(path, rest)
     except TimeoutError:
         note = f"The search was stopped after {TIME_LIMIT:g} s. Simplify the pattern, or narrow the path."
         raise ToolError("\n".join([note, *lines])) from None
@@ -238,7 +238,7 @@ def _start_of(path: str, size: int) -> bytes:
         return b""
 
 
-class _Layout:
+class _Listing:
     """Entries as grep prints them, with `--` between runs of lines when there is context."""
 
     def __init__(self, arguments: Json, cwd: str) -> None:

@@ -56,10 +56,10 @@ def write_turn(
     for call, result in answered:
         parts = codec.result_content(result)
         block: Json = {"type": "tool_result", "tool_use_id": call.id}
-        if result.is_error:  # which holds only text
+        if result.is_error:  # an error result may hold only text
             block |= {"content": codec.text_of(parts) or "Error", "is_error": True}
             after += codec.overflow(call, codec.images_of(parts))
-        elif specs := loaded.of(result):  # references stand alone
+        elif specs := loaded.of(result):  # a result with references may hold nothing else
             block["content"] = [{"type": "tool_reference", "tool_name": spec.name} for spec in specs]
             after += codec.overflow(call, codec.search_remarks(result, specs))
         else:

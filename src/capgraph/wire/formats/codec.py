@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from json import dumps
 from typing import Any, Protocol
 
 from msgspec import DecodeError, Struct, json, structs
@@ -49,10 +50,10 @@ class Api(Struct, frozen=True, kw_only=True):
 
 
 class LoadedTools(Struct, frozen=True):
-    """How searches are written at one point of a conversation."""
+    """How to write the search results at one point of a conversation."""
 
     specs: Mapping[str, ToolSpec] = {}
-    """The tools that a search result brings by itself, as a reference or as a definition."""
+    """The tools that a search result itself carries, as a reference or as a definition."""
     native_search: bool = False
     basic_schemas: bool = False
 
@@ -119,8 +120,6 @@ def encode(value: object) -> bytes:
     try:
         return json.encode(value)
     except UnicodeEncodeError:
-        from json import dumps
-
         return dumps(value, ensure_ascii=False, separators=(",", ":"), default=_fields).encode(errors="replace")
 
 
@@ -192,7 +191,7 @@ def read_parts(content: Any) -> Any:
 
 
 def read_text(text: Any) -> Text:
-    """A transcript that held anything but a string here could never be read back."""
+    """Refuse text that is not a string: a transcript that stored it could not be read back."""
     if not isinstance(text or "", str):
         raise TypeError("text is not a string")
     return Text(text or "")
@@ -233,7 +232,7 @@ def read_stop(reason: object, usage: Usage) -> Stop:
 
 
 def normalised(reply: Reply) -> Reply:
-    """The reply with an id of its own on every call, and with a `stop` that agrees with its calls."""
+    """The reply with a unique id on every call, cut or refused calls marked malformed, and a `stop` to match."""
     blocks, ids = list(reply.content), set[str]()
     for at, call in enumerate(blocks):
         if not isinstance(call, ToolCall):

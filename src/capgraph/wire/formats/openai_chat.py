@@ -120,7 +120,7 @@ class _ChatCall:
             self._arguments.append(function["arguments"])
 
     def ends_before(self, piece: Json) -> bool:
-        """Some servers give every call the same index, or none. A name with a new id or after whole arguments tells."""
+        """Whether the piece starts another call. Some servers give every call the same index, or none."""
         function = piece.get("function") or {}
         if not function.get("name"):
             return False
@@ -129,7 +129,7 @@ class _ChatCall:
         return bool(function.get("arguments")) and self._has_whole_arguments()
 
     def payload(self) -> Json:
-        whole = len(self._arguments) == 1  # and then perhaps not text, from a server that parsed it
+        whole = len(self._arguments) == 1  # a single piece may be an object that the server has already parsed
         arguments = self._arguments[0] if whole else "".join(self._arguments)
         return {**self._fields, "function": {"name": self._name, "arguments": arguments}}
 

@@ -36,6 +36,13 @@ def write_tool(name: str, description: str, schema: object) -> Json:
     return {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
 
 
+def search_tool(spec: ToolSpec) -> bytes:
+    """ToolSearch as the API's own kind of tool, for `client-search` deferral."""
+    return json.encode(
+        {"type": "tool_search", "execution": "client", "description": spec.description, "parameters": spec.input_schema}
+    )
+
+
 def write_reply(model: Model, reply: Reply, loaded: codec.LoadedTools) -> list[Json]:
     items: list[Json] = []
     extras: Json = {}
@@ -110,7 +117,9 @@ def _read_item(item: Json) -> Iterator[codec.Block]:
         yield codec.read_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
     elif kind == "tool_search_call" and item.get("execution") != "server":
         yield codec.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
-    elif kind != "reasoning" or item.get("encrypted_content") or item.get("content"):  # a bare id was not stored
+    elif (
+        kind != "reasoning" or item.get("encrypted_content") or item.get("content")
+    ):  # a bare id refers to nothing stored
         yield Opaque("openai-responses", item)
 
 
@@ -152,7 +161,7 @@ class ResponsesStream:
         return ""
 
     def payload(self) -> Json:
-        """The output is told up to three times, and a server may leave out the later tellings."""
+        """A stream gives the output as deltas, as items and as a whole, and some servers omit the later forms."""
         output = self._response.get("output") or self._items
         if self._text and not any(item.get("type") == "message" for item in output):
             output = [{"type": "message", "content": "".join(self._text)}, *output]
