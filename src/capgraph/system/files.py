@@ -52,9 +52,18 @@ class LocalFiles:
 
 
 def _is_real(path: str) -> bool:
-    """Whether a path is absolute, normal and free of links. Most are, and this takes a third of `realpath`'s time."""
+    """Whether a path is absolute, normal and free of links. Most are, and this is much faster than `realpath`."""
     if not path.startswith("/") or path.startswith("//") or os.path.normpath(path) != path:
         return False
+    if sys.platform == "linux":  # the kernel names an open file by its real path, in one step for any depth
+        try:
+            descriptor = os.open(path, os.O_PATH)
+            try:
+                return os.readlink(f"/proc/self/fd/{descriptor}") == path
+            finally:
+                os.close(descriptor)
+        except OSError:  # no such file, or no /proc
+            pass
     while path and not os.path.islink(path):
         path = path.rpartition("/")[0]
     return not path
