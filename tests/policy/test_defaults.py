@@ -242,6 +242,17 @@ def test_git_asks_exactly_when_it_would_print_a_denied_file(root):
     assert Judge(root).bash("git diff").verdict == "ask"
 
 
+def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root):
+    git(root, "init", "-q")
+    git(root, "add", "secrets")
+    git(root, "commit", "-qm", "one")
+    (root / "src/.git").mkdir()
+    assert "secrets/key.txt" in git(root / "src", "show")
+    judge = Judge(root, allow=["Bash(git *)"], deny=["Read(./secrets/**)"])
+    assert judge.bash("git -C src show").verdict == "ask"
+    assert judge.bash("git -C src show HEAD:secrets/key.txt").verdict == "deny"
+
+
 def test_asking_git_runs_nothing_that_the_repository_sets(root):
     git(root, "init", "-q")
     git(root, "add", "src")

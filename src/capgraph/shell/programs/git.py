@@ -4,6 +4,7 @@ import re
 from posixpath import basename, dirname, join, relpath
 
 from capgraph.core.actions import HOLE, Filter, Reads, ReadsCommitted
+from capgraph.core.workspace import Files
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.programs.files import transfer
 from capgraph.shell.programs.invocation import Invocation, Readers, Touch
@@ -72,7 +73,7 @@ def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> 
         return
     folder = call.cwd or call.ledger.workspace.root
     top = _top(call) or folder
-    if not call.ledger.workspace.files.kind(join(top, ".git")):
+    if not _is_repository(top, call.ledger.workspace.files):
         return
     if staged:
         call.ledger.staged.append((folder, staged))
@@ -170,11 +171,17 @@ def _pathspec(word: str) -> PathTree:
 def _top(call: Invocation) -> str | None:
     """The root of the repository, or the workspace's where there is none."""
     folder = call.cwd
-    while folder and not call.ledger.workspace.files.kind(join(folder, ".git")):
+    while folder and not _is_repository(folder, call.ledger.workspace.files):
         if folder == dirname(folder):
             return call.ledger.workspace.root
         folder = dirname(folder)
     return folder
+
+
+def _is_repository(folder: str, files: Files) -> bool:
+    """In a worktree `.git` is a file. Git passes over a `.git` folder that has no HEAD, and goes on looking above."""
+    dot_git = join(folder, ".git")
+    return "HEAD" in files.names(dot_git) or files.kind(dot_git) == "file"
 
 
 def _output(call: Invocation, name: str, arguments: Arguments) -> str:
