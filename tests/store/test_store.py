@@ -13,10 +13,7 @@ import pytest
 from redis import Redis
 
 from capgraph import Busy, CapgraphError, StoreDown
-from capgraph.store.approvals import NotPending
-from capgraph.store.backend import LeaseLost
-from capgraph.store.quotas import Charge, OverQuota
-from capgraph.store.store import Store
+from capgraph.store.store import Charge, LeaseLost, NotPending, OverQuota, Store
 from capgraph.system.folders import project_folder
 from tests.support.redis import running_redis
 

@@ -1,8 +1,8 @@
-"""Approvals that wait: requested by one process, answered by another, and taken once by any."""
+"""Approvals: requested by one process, answered by another, and then used once by any, or remembered as a rule."""
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from msgspec import Struct
@@ -29,9 +29,9 @@ class StoredAnswer(Struct, frozen=True):
 
 class StoredApproval(Struct, frozen=True, kw_only=True):
     id: str
-    """Its row's key and a random tail, so that an old id never answers a later request for the same call."""
+    """The row's key and a random tail, so that an old id never answers a later request for the same call."""
     key: str
-    """A digest of all that it is bound to: the tool, the input, the principal, and the conversation or client."""
+    """A digest of what the approval is bound to: the tool, the input, the principal, and the conversation or client."""
     tool: str
     input: Json
     agent: str | None
@@ -61,7 +61,7 @@ class ApprovalTable:
         reasons: Sequence[str] = (),
         extra: Json | None = None,
     ) -> StoredApproval:
-        """A new approval that expires in `seconds`, or the one that `key` has already, answered or not."""
+        """The approval that `key` has already, answered or not, or else a new one that expires in `seconds`."""
         row_key, now = _row_key(key), time.time()
         fresh = StoredApproval(
             id=row_key + os.urandom(3).hex(),
@@ -91,7 +91,7 @@ class ApprovalTable:
         return found if found and found.id == id else None
 
     def peek(self, key: str) -> StoredApproval | None:
-        """The approval of `key`, answered or not, which stays where it is."""
+        """The approval of `key`, answered or not, without using it up."""
         found = self._table.get(_row_key(key))
         return found if found and found.key == key else None
 
@@ -110,7 +110,7 @@ class ApprovalTable:
         return new
 
     def take(self, key: str) -> StoredApproval | None:
-        """Remove and return the approval of `key` if it is answered. Of any number who try, one gets it."""
+        """Remove and return the approval of `key` if it is answered. If several processes race, exactly one gets it."""
         return self._remove(key, answered_only=True)
 
     def withdraw(self, key: str) -> None:
@@ -120,10 +120,28 @@ class ApprovalTable:
         def wanted(old: StoredApproval | None) -> bool:
             return old is not None and old.key == key and (old.answer is not None or not answered_only)
 
-        if not wanted(self._table.get(row_key := _row_key(key))):  # the usual case, and it takes no write lock
+        if not wanted(self.peek(key)):  # the usual case, which needs no write lock
             return None
-        old, _ = self._table.update(row_key, lambda old: None if wanted(old) else _row(old))
+        old, _ = self._table.update(_row_key(key), lambda old: None if wanted(old) else _row(old))
         return old if wanted(old) else None
+
+
+class RememberedRules:
+    """The allow rules that each principal has saved by answering "always allow"."""
+
+    def __init__(self, backend: StoreBackend) -> None:
+        self._table = Table(backend, "remembered", list[str])
+
+    def of(self, principal: str) -> list[str]:
+        return self._table.get(principal) or []
+
+    def add(self, principal: str, rules: Iterable[str]) -> None:
+        added = tuple(rules)
+        self._table.update(principal, lambda old: Row(list(dict.fromkeys((*(old or ()), *added)))))
+
+    def forget(self, principal: str) -> bool:
+        """Says whether there were any."""
+        return self._table.take(principal) is not None
 
 
 def _row_key(key: str) -> str:

@@ -1,4 +1,4 @@
-"""What a store is built on, and typed tables over it."""
+"""The interface of a store's backend, and typed tables on top of it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
@@ -9,6 +9,7 @@ from capgraph.core.diagnostics import CapgraphError
 
 FORMAT = 1
 MAIN = "main"
+"""The part of a conversation that its main thread writes."""
 
 T = TypeVar("T")
 
@@ -85,7 +86,7 @@ class Table(Generic[T]):
     """Values of one type by key, stored as JSON."""
 
     def __init__(self, backend: StoreBackend, name: str, kind: type[T]) -> None:
-        self._backend, self._name, self._decoder = backend, name, json.Decoder(kind)
+        self._backend, self._name, self._kind = backend, name, kind
 
     def get(self, key: str) -> T | None:
         return self._optional(self._backend.get(self._name, key))
@@ -97,20 +98,20 @@ class Table(Generic[T]):
         self.update(key, lambda _: Row(value, expires))
 
     def take(self, key: str) -> T | None:
-        """Delete a value and return it. Of any number of processes that try, one gets it."""
+        """Delete a value and return it. If several processes race, exactly one gets it."""
         return self.update(key, lambda _: None)[0]
 
     def update(self, key: str, change: Callable[[T | None], Row[T] | None]) -> tuple[T | None, T | None]:
         """Replace a value atomically, and return the old one and the new. `change` may be run more than once."""
         old = new = None
 
-        def one(values: list[T | None]) -> Writes[T]:
+        def change_one(values: list[T | None]) -> Writes[T]:
             nonlocal old, new
             row = change(old := values[0])
             new = row.value if row else None
             return {key: row}
 
-        self.update_many([key], one)
+        self.update_many([key], change_one)
         return old, new
 
     def update_many(self, keys: Sequence[str], change: Callable[[list[T | None]], Writes[T]]) -> None:
@@ -127,6 +128,6 @@ class Table(Generic[T]):
 
     def _decode(self, data: bytes) -> T:
         try:
-            return self._decoder.decode(data)
+            return json.decode(data, type=self._kind)
         except DecodeError as error:
             raise StoreDown(f"The store holds a damaged entry among its {self._name}: {error}.") from None

@@ -3,15 +3,20 @@
 A lease is a file lock, which the kernel drops when its process dies. A live process never loses one.
 """
 
+from __future__ import annotations
+
 import os
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from capgraph.store.backend import FORMAT, MAIN, Busy, LeaseLost, StoreDown, Writes, newer_format
 from capgraph.system.files import Journal, locked
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 _BUSY_SECONDS = 5
 _LIVE = "(expires IS NULL OR expires > ?)"
@@ -25,11 +30,11 @@ COMMIT;
 """
 
 
-class Embedded:
+class EmbeddedBackend:
     def __init__(self, folder: str) -> None:
         self._folder, self._file = folder, os.path.join(folder, "store.sqlite")
         self._lock = threading.Lock()
-        self._connections: dict[int, sqlite3.Connection] = {}
+        self._connections: dict[int, Connection] = {}
         """By process id. A forked child may neither use nor close its parent's connection."""
 
     def get(self, table: str, key: str) -> bytes | None:
@@ -64,7 +69,7 @@ class Embedded:
                 database.close()
 
     def _exists(self) -> bool:
-        """Reading must create nothing. Only a missing file means an empty store, and not one that we may not see."""
+        """Reading must create nothing. A missing file is an empty store, but a file that we may not see is an error."""
         if os.getpid() in self._connections:
             return True
         with _failing_closed(self._file), suppress(FileNotFoundError):
@@ -72,33 +77,35 @@ class Embedded:
         return False
 
     @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, _failing_closed(self._file):
+    def _database(self) -> Iterator[Connection]:
+        import sqlite3  # most runs of the hook make a store and never open it
+
+        with self._lock, _failing_closed(self._file, sqlite3.Error):
             if os.getpid() not in self._connections:
-                self._connections[os.getpid()] = self._connect()
+                # SQLite does not wait for other processes while it switches to WAL, so opening takes a lock of our own.
+                with locked(f"{self._file}.lock"):
+                    with suppress(FileExistsError):
+                        os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
+                    database = sqlite3.connect(self._file, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+                    self._prepare(database)
+                self._connections[os.getpid()] = database
             yield self._connections[os.getpid()]
 
-    def _connect(self) -> sqlite3.Connection:
-        # SQLite does not wait for other processes while it switches to WAL, so opening takes a lock of our own.
-        with locked(f"{self._file}.lock"):
-            with suppress(FileExistsError):
-                os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
-            database = sqlite3.connect(self._file, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-            [version] = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
-                database.close()
-                raise newer_format(self._file, version)
-            if version == 0:
-                database.executescript(_SCHEMA)
+    def _prepare(self, database: Connection) -> None:
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            database.close()
+            raise newer_format(self._file, version)
+        if version == 0:
+            database.executescript(_SCHEMA)
         database.execute("PRAGMA synchronous = NORMAL")
-        return database
 
     # Conversations
 
     def path(self, owner: str, conversation: str, part: str) -> str:
         return os.path.join(self._folder_of(owner), conversation, f"{part}.jsonl")
 
-    def lease(self, owner: str, conversation: str) -> "_FileLease":
+    def lease(self, owner: str, conversation: str) -> _FileLease:
         return _FileLease(os.path.join(self._folder_of(owner), conversation))
 
     def lines(self, owner: str, conversation: str, part: str) -> list[bytes]:
@@ -157,7 +164,7 @@ class _FileLease:
         self._held.close()
 
 
-def _select(database: sqlite3.Connection, table: str, key: str) -> bytes | None:
+def _select(database: Connection, table: str, key: str) -> bytes | None:
     query = f"SELECT value FROM entries WHERE kind = ? AND key = ? AND {_LIVE}"
     row = database.execute(query, (table, key, time.time())).fetchone()
     return row[0] if row else None
@@ -170,9 +177,9 @@ def _names(folder: str) -> list[str]:
 
 
 @contextmanager
-def _failing_closed(path: str) -> Iterator[None]:
+def _failing_closed(path: str, kind: type[Exception] = OSError) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, kind) as error:
         cause = getattr(error, "strerror", None) or error
         raise StoreDown(f"Cannot use {path}: {cause}. Mend that, or set XDG_STATE_HOME to another folder.") from None

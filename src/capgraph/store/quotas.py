@@ -24,7 +24,7 @@ Use = dict[str, dict[int, Decimal]]
 
 class Charge(Struct, frozen=True):
     scope: str
-    """Whose use it is. For a conversation give its id, so that pruning it takes its use too."""
+    """Whose use it is. For a conversation give its key, so that pruning the conversation deletes its use too."""
     quota: str
     amount: float | Decimal
     limit: float | Decimal

@@ -124,7 +124,7 @@ class RedisBackend:
 
     @contextmanager
     def connection(self) -> Iterator[Any]:
-        """Just after a timeout it fails at once, so that callers do not queue up to wait out one timeout each."""
+        """Fails at once just after a timeout, so that callers do not queue up to wait out one timeout each."""
         until, message = self._failure
         if (started := time.monotonic()) < until:
             raise StoreDown(message)
@@ -143,7 +143,7 @@ class RedisBackend:
 
 
 class RedisLease:
-    """A thread renews it, so a call that blocks its event loop does not lose it, and a dead process does."""
+    """A thread renews the lease, so it survives a call that blocks the event loop, and ends with its process."""
 
     def __init__(self, backend: RedisBackend, owner: str, conversation: str) -> None:
         self._backend, self._owner, self._id = backend, owner, conversation
@@ -165,7 +165,7 @@ class RedisLease:
 
     def close(self) -> None:
         self._closed.set()
-        with suppress(StoreDown):  # then it expires
+        with suppress(StoreDown):  # the lease then expires by itself
             self._fenced(_RELEASE, ())
 
     def _renew(self) -> None:

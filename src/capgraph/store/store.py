@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
 
-from capgraph.store.approvals import ApprovalTable
-from capgraph.store.backend import Busy, StoreBackend, Table
-from capgraph.store.conversations import Conversations, key_of
-from capgraph.store.embedded import Embedded
-from capgraph.store.memory import Labels, Remembered, Vouched
-from capgraph.store.quotas import Quotas
+from capgraph.store.approvals import ApprovalTable, NotPending, RememberedRules
+from capgraph.store.backend import Busy, LeaseLost, StoreBackend, Table
+from capgraph.store.conversations import Conversations, Labels, Vouched, key_of
+from capgraph.store.embedded import EmbeddedBackend
+from capgraph.store.quotas import Charge, OverQuota, Quotas
 from capgraph.system.folders import project_folder
+
+__all__ = ["Charge", "LeaseLost", "NotPending", "OverQuota", "Store"]  # with what its operations take and raise
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,17 +21,17 @@ class Store:
     """Safe across threads and processes. Every operation may raise `StoreDown`."""
 
     def __init__(self, root: str, url: str | None = None, prefix: str = "capgraph", lease_seconds: float = 15) -> None:
-        """With a Redis `url`, all who give the same `prefix` share it, and a dead worker's leases last that long."""
+        """With a Redis `url`, all who give the same `prefix` share it. A dead worker's lease lasts `lease_seconds`."""
         self.url, self.prefix = url, prefix
-        self._files = Embedded(project_folder(root))
+        self._files = EmbeddedBackend(project_folder(root))
         self._backend: StoreBackend = self._files
         if url is not None:
-            from capgraph.store.redis import RedisBackend  # an extra, and slow to import
+            from capgraph.store.redis import RedisBackend  # needs an extra, which is slow to import
 
             self._backend = RedisBackend(url, prefix, lease_seconds)
         self.approvals = ApprovalTable(self._backend)
         self.labels = Labels(self._backend)
-        self.remembered = Remembered(self._backend)
+        self.remembered = RememberedRules(self._backend)
         self.quotas = Quotas(self._backend)
         self.vouched = Vouched(self._backend)
 
@@ -46,7 +47,7 @@ class Store:
         return Table(self._backend, name, kind)
 
     async def run(self, operation: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
-        """Do an operation from async code. Redis may be far away or hung, so there it takes a thread."""
+        """Do an operation from async code. Redis may be far away or hung, so its operations take a thread."""
         if not self.shared:
             return operation(*arguments, **options)
         import asyncio  # a one-shot process never needs it
@@ -56,8 +57,8 @@ class Store:
     def prune(self, before: float) -> list[str]:
         """Delete the conversations last written before that time, and return their ids.
 
-        One that is open, or that has an approval still to use, stays. With Redis, this machine's files are pruned too,
-        since a conversation that was left there would come back.
+        A conversation that is open, or that has an approval still to use, stays. With Redis, this machine's files are
+        pruned too, since a conversation that was left there would come back.
         """
         waiting = {approval.conversation for approval in self.approvals.all()}
         backends = dict.fromkeys((self._files, self._backend))
