@@ -13,7 +13,8 @@ import pytest
 from redis import Redis
 
 from capgraph import Busy, CapgraphError, StoreDown
-from capgraph.store.store import Charge, LeaseLost, NotPending, OverQuota, Store
+from capgraph.store.quotas import Charge, OverQuota
+from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from tests.support.redis import running_redis
 
@@ -95,7 +96,7 @@ def test_an_old_id_does_not_answer_a_later_request(store, how):
     assert store.approvals.pending() == []
     new = ask(store)
     for id in (old.id, new.id[:12], "", "\udcff"):
-        with pytest.raises(NotPending):
+        with pytest.raises(CapgraphError, match="is answered or expired"):
             store.approvals.answer(id, True)
     assert store.approvals.pending() == [new]
 
@@ -134,7 +135,7 @@ def test_a_conversation_belongs_to_its_principal(store):
     with closing(ada.open("c")) as lease:
         lease.append("main", b"1")
         lease.append("child", b"2")
-    with pytest.raises(LeaseLost):
+    with pytest.raises(StoreDown, match="no longer holds"):
         lease.append("main", b"3")
     assert (ada.read("c"), ada.read("c", "child"), ada.latest(5)) == ([b"1"], [b"2"], ["c"])
     for other in map(store.conversations, (None, "bo", "")):

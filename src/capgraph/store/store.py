@@ -4,14 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
 
-from capgraph.store.approvals import ApprovalTable, NotPending, RememberedRules
-from capgraph.store.backend import Busy, LeaseLost, StoreBackend, Table
+from capgraph.store.approvals import ApprovalTable, RememberedRules
+from capgraph.store.backend import Busy, StoreBackend, Table
 from capgraph.store.conversations import Conversations, Labels, Vouched, key_of
 from capgraph.store.embedded import EmbeddedBackend
-from capgraph.store.quotas import Charge, OverQuota, Quotas
+from capgraph.store.quotas import Quotas
 from capgraph.system.folders import project_folder
-
-__all__ = ["Charge", "LeaseLost", "NotPending", "OverQuota", "Store"]  # with what its operations take and raise
 
 P = ParamSpec("P")
 T = TypeVar("T")
