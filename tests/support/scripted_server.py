@@ -242,11 +242,13 @@ class Server:
         print("noise on stderr\n" * count, file=sys.stderr, flush=True)
         return text("flooded")
 
-    def tool_progress(self, id, params, steps=3):
+    def tool_progress(self, id, params, steps=3, stall_at=None, **_):
         token = params.get("_meta", {}).get("progressToken")
         for step in range(1, steps + 1) if token is not None else ():
             report = {"progressToken": token, "progress": step, "total": steps, "message": f"step {step}"}
             self.send(method="notifications/progress", params=report)
+            if step == stall_at:
+                return None
         return text("done")
 
     def tool_image(self, id, params):
@@ -284,8 +286,8 @@ class Server:
             self.send(method="notifications/resources/updated", params={"uri": uri, **stamp})
         return text("touched")
 
-    def tool_elicit(self, id, params):
-        request = {"method": "elicitation/create", "params": QUESTION}
+    def tool_elicit(self, id, params, **question):
+        request = {"method": "elicitation/create", "params": QUESTION | question}
         if not self.modern:
             self.asking[f"ask-{id}"] = id
             return self.send(id=f"ask-{id}", **request)

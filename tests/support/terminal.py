@@ -11,6 +11,12 @@ from tests.support.components import need
 ENDED = "[ended with"
 
 
+def hasty(command):
+    """A `python -m capgraph` command, without the pause that capgraph makes before it shows a question."""
+    code = "import capgraph.cli.terminal.screen as s; s.QUIET = 0; from capgraph.__main__ import main; main()"
+    return [command[0], "-c", code, *command[3:]]
+
+
 class Terminal:
     """When the command ends, the screen shows its status and whether the terminal's settings are as before."""
 

@@ -13,7 +13,7 @@ import pytest
 from tests.support.models import Cut, Fault, MockModel, call
 from tests.support.runs import delegate
 from tests.support.servers import ServerLog, entry
-from tests.support.terminal import ENDED, Terminal
+from tests.support.terminal import ENDED, Terminal, hasty
 
 IDLE = "mode · /help"
 CHOICES = "y  yes"
@@ -21,10 +21,10 @@ CLEAN_EXIT = f"{ENDED} 0, restored]"
 
 
 @contextmanager
-def sitting(project, script, *options, trust=True, **variables):
+def sitting(project, script, *options, trust=True, pauses=False, **variables):
     with MockModel(script) as model:
         command = project.command("run", *model.options(), *options, trust=trust)
-        with Terminal(command, cwd=project, **variables) as terminal:
+        with Terminal(command if pauses else hasty(command), cwd=project, **variables) as terminal:
             terminal.wait(IDLE)
             yield terminal, model
 
@@ -135,7 +135,7 @@ def test_approvals_show_everything_and_take_once_always_or_a_message(project):
 def test_early_keys_answer_nothing_and_ctrl_c_keeps_the_conversation(project):
     release, asking = held(call("Bash", command="touch made"))
     script = [asking, call("Bash", command="echo begun; sleep 600"), "Still here."]
-    with sitting(project, script, "--allow", "Bash(sleep *)") as (terminal, model):
+    with sitting(project, script, "--allow", "Bash(sleep *)", pauses=True) as (terminal, model):
         terminal.enter("first")
         terminal.wait("Working")
         terminal.type("y\ry\ra draft")
