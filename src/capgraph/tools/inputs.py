@@ -1,14 +1,15 @@
-"""A built-in tool's input: builders for its schema, and the canonical form of its paths and URLs."""
+"""A built-in tool's input: builders for its definition, and the canonical form of its paths and URLs."""
 
 import os
 import re
+from typing import Any
 
 from msgspec import Struct
 
 from capgraph.core.actions import Connects, Reads, Writes
 from capgraph.core.paths import within_any
 from capgraph.core.ports import InputContext, SandboxInfo, ToolError
-from capgraph.core.tools import Json
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
 from capgraph.policy.rules.domains import canonical_host
 
 READ_LINES = 2_000
@@ -16,6 +17,13 @@ READ_LINES = 2_000
 
 _PORTS = {"http": 80, "https": 443}
 _PATH_CHARACTERS = "%/?:@!$&'()*+,;=[]"
+
+
+def define(name: str, description: str, schema: Json, **traits: Any) -> ToolInfo:
+    """A tool's `ToolInfo`. Unless another is given, its main field is the first required one, if that is a string."""
+    strings = (field for field in schema.get("required", ())[:1] if schema["properties"][field]["type"] == "string")
+    traits.setdefault("main_field", next(strings, None))
+    return ToolInfo(spec=ToolSpec(name, description, schema), **traits)
 
 
 def fields(*required: str, **properties: Json) -> Json:
