@@ -281,5 +281,8 @@ async def test_common_slips_are_named_or_taken_as_meant(bench, project):
     project.write("a.md", "first\nIt’s “so”\n")
     said = await bench.error("Edit", file_path="a.md", old_string='It\'s "so"', new_string="x", replace_all=None)
     assert "line 2 differs from it only in curly and straight quotes" in said
+    project.write("b.md", "first\ncafe\u0301\n")
+    said = await bench.error("Edit", file_path="b.md", old_string="caf\u00e9", new_string="x")
+    assert "line 2 differs from it only in how accents are encoded" in said
     project.write("n.ipynb", {"cells": [{"id": "a"}]})
     assert "deleted" in await bench.text("NotebookEdit", notebook_path="n.ipynb", cell_id="a", edit_mode="delete")

@@ -8,7 +8,7 @@ from itertools import islice
 
 from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.ports import Context, ToolError
-from capgraph.core.text import counted
+from capgraph.core.text import composed, counted
 from capgraph.core.tools import Json
 from capgraph.tools.files.changes import FileChanger, NewContent, encoded, line_end, saved_like, with_line_end
 
@@ -134,6 +134,11 @@ def _hint(text: str, old: str) -> str:
         return "It seems to start with a line number, which is not part of the file."
     if (at := text.translate(_STRAIGHT).find(old.translate(_STRAIGHT))) >= 0:
         return f"The text at line {_line(text, at)} differs from it only in curly and straight quotes."
+    if (at := composed(text).find(composed(old))) >= 0:
+        return (
+            f"The text at line {_line(composed(text), at)} differs from it only in how accents are encoded (Unicode "
+            "NFD or NFC). Use the other form, or text with no accents."
+        )
     words = " ".join(text.split())
     if old.strip() and (at := words.find(" ".join(old.split()))) >= 0:
         first = next(islice(re.finditer(r"\S+", text), words.count(" ", 0, at), None))
