@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from capgraph import ToolResult
 from capgraph.core.agents import Launch
 from capgraph.core.ports import Approval, Question
 
@@ -56,3 +59,11 @@ async def test_without_a_user_of_its_own_an_agent_hands_the_plan_back(bench, rol
     bench.launch = Launch(role, "plan")
     assert (await bench.text("ExitPlanMode", plan="1. Look")).endswith("1. Look")
     assert not bench.modes
+
+
+async def test_null_stands_for_a_field_left_out(bench):
+    async def output(task_id, wait):
+        return ToolResult.of(f"{task_id} after {wait:g} s")
+
+    bench.tasks = SimpleNamespace(output=output)
+    assert await bench.text("TaskOutput", task_id="t1", block=None, timeout=None) == "t1 after 30 s"

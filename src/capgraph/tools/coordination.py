@@ -29,6 +29,9 @@ class _FreeTool(Tool):
         self.info = info
         self._run = run
 
+    def normalise(self, arguments: Json, context: InputContext) -> Json:
+        return without_nulls(arguments)
+
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         return await self._run(arguments, context)
 
