@@ -19,7 +19,7 @@ from capgraph.shell.analysis import follow
 from capgraph.shell.builtins import BUILTINS
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import parse
-from capgraph.shell.programs.entries import Programs
+from capgraph.shell.programs.entries import ProgramTable
 from capgraph.shell.programs.table import TABLE
 from capgraph.shell.words import MARKER
 from capgraph.system.files import LocalFiles
@@ -40,7 +40,7 @@ exit STATUS
 def actions_of(text, folder):
     """Without the catch-all of `analyse`, so that a crash fails the test."""
     ledger = Ledger(Workspace(str(folder), str(folder), LocalFiles()))
-    follow(text, str(folder), ledger, Programs({}))
+    follow(text, str(folder), ledger, ProgramTable())
     return list(ledger.actions)
 
 
@@ -168,6 +168,6 @@ def test_no_text_makes_it_raise(tmp_path):
     for seed in range(SEED, SEED + ROUNDS * 10):
         random = Random(seed)
         name = random.choice(names)
-        words = [*odd, *Programs({}).get(name.split()[0]).options, "-c", "-n", "x", "é\udc80", "²"]
+        words = [*odd, *ProgramTable().get(name.split()[0]).options, "-c", "-n", "x", "é\udc80", "²"]
         text = " ".join([name, *random.choices(words, k=random.randrange(5))])
         actions_of(damaged(random, script(random)) if seed % 10 == 0 else text, tmp_path)

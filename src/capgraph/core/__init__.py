@@ -1,6 +1,12 @@
-"""Values and ports that every other layer shares.
+"""The values and ports that every other layer shares. Nothing here does any I/O.
 
-Read `tools` and `graph` for what the model may see, `actions` and `rules` for what a call may do, and `ports` for what
-a tool is. `messages` and `events` are a conversation, and `settings` and `agents` are configuration once it is read.
-`keys` is how a setting is declared.
+Each line names the modules for one topic:
+
+    what a model may see    `tools`, `graph`
+    what a call may do      `actions`, `rules`, and `calls` for a call's way to its outcome
+    who makes the call      `agents`, `facts`, `workspace`
+    what a tool is          `ports`
+    a conversation          `messages`, `events`
+    configuration           `settings` and `tables`, declared with `keys`, and `diagnostics` for its faults
+    text                    `text`, `encoding`, `paths`, and `secrets` with their `redaction`
 """

@@ -19,8 +19,11 @@ InSandbox = Literal["unasked", "temp"] | None
 """For a file tool: a confined command could do the same without asking, or the path is in the session's temp folder."""
 
 Programs = Literal["any", "utilities", "git"]
-"""What a call runs. `utilities` are git and programs whose effects are known. `git` is those that also cannot print a
-file which the call does not name, so a hidden file that git has a copy of may be in view."""
+"""How much is known of the programs that a call runs, which tells the sandbox what it can safely leave in view.
+
+`utilities` is only git and programs whose effects are known. `git` adds that none of them can print a file which the
+call does not name, so the sandbox need not hide git's copy of a closed file.
+"""
 
 
 class Runs(Struct, frozen=True, cache_hash=True):
@@ -30,13 +33,13 @@ class Runs(Struct, frozen=True, cache_hash=True):
     """For display, as it would run. A computed part of a word shows as `…`. Rules are matched by `CommandRules`."""
     shell: Literal["Bash", "PowerShell"] = "Bash"
     nature: Literal["reads", "edits", "other"] = "other"
-    """`reads` and `edits` change nothing but the files in the call's `Writes`. For `edits` that is the purpose."""
+    """`reads` is a reader such as cat, and `edits` an editor such as mv. Neither changes more than its `Writes`."""
     caveat: str | None = None
-    """Why only an allow rule that spells it out, or a bare `Bash`, covers it. `CommandRules.allowing` knows."""
+    """Why an ordinary allow rule does not cover the command. The rule must spell out the cause, or be a bare `Bash`."""
     wrapper: bool = False
-    """The command only starts another listed command. Deny and ask rules see it, and it needs no allow rule itself."""
+    """The command only starts another listed command. Deny and ask rules apply, but no allow rule is needed."""
     words: tuple[str, ...] = ()
-    """`argv` with `HOLE` or `HOLES` for each computed part. Empty when there is none."""
+    """`argv` with `HOLE` or `HOLES` for each computed part. Empty when no part is computed."""
     plain: tuple[str, ...] = ()
     """The words without the program's system folder and its harmless global options, where that differs."""
     spellings: tuple[tuple[str, ...], ...] = ()
@@ -44,12 +47,12 @@ class Runs(Struct, frozen=True, cache_hash=True):
     written: tuple[str, ...] = ()
     """The words with `~`, variables and globs as they were typed, where that differs."""
     prefix: tuple[str, ...] = ()
-    """The wrappers and `NAME=value` settings ahead of it, which a rule may spell out."""
+    """The wrappers and `NAME=value` settings ahead of the command, which a rule may spell out."""
     exact: bool = False
     """The caveat is due to an option, so a rule with a wildcard does not lift it."""
     uses_network: bool = False
     hosts: tuple[str, ...] = ()
-    """The remote hosts that its words name."""
+    """The remote hosts that the command's words name."""
 
 
 class Filter(Struct, frozen=True):
@@ -66,7 +69,7 @@ class Filter(Struct, frozen=True):
     under: str = "*"
     """A glob that the whole path below the folder must match. Here `*` crosses folders."""
     omit: tuple[str, ...] = ()
-    """Globs of the same kind for paths that are passed over."""
+    """Globs like `under` for paths that are passed over."""
 
     def reaches(self, relative: str) -> bool:
         """Whether the file at this `/`-separated path below the folder is reached."""
@@ -89,7 +92,7 @@ class Reads(Struct, frozen=True):
     filter: Filter | None = None
     """Narrows a recursive read: `grep -r --include`, or the files that `find` hands to a reader."""
     by: Runs | None = None
-    """The command that reads it. A rule that allows the command covers a read outside the workspace."""
+    """The command that reads. A rule that allows the command covers a read outside the workspace."""
     names_only: bool = False
     """A recursive listing, which shows the names below the path and none of the contents."""
     in_sandbox: InSandbox = None
@@ -117,13 +120,13 @@ class Writes(Struct, frozen=True):
     recursive: bool = False
     removes: bool = False
     by: Runs | None = None
-    """The command whose purpose this write is. A rule that allows the command covers it inside the workspace."""
+    """The command that exists to make this write. A rule that allows the command covers a write in the workspace."""
     filter: Filter | None = None
     """Narrows a recursive write to some files below the path. The folder itself then stays as it is."""
     guess: bool = False
-    """The usual meaning of an option, such as `--output`. It can only count against the call."""
+    """Guessed from the usual meaning of an option, such as `--output`: only a deny, an ask or a protection applies."""
     reverts: bool = False
-    """It only puts back what is checked in, as a change of branch would."""
+    """The write only restores what is checked in, as `git restore` does."""
     in_sandbox: InSandbox = None
 
 
@@ -163,7 +166,7 @@ class Unknown(Struct, frozen=True):
     why: str
     kind: Literal["run", "read", "write"] = "run"
     past_limits: bool = False
-    """It asks whatever the rules and the mode: the command is past the limits of the analysis."""
+    """The command is past the limits of the analysis, so no rule or mode allows it."""
     unparsed: bool = False
     """The script cannot be parsed, so not even a bare `Bash` covers it."""
     by: Runs | None = None
@@ -191,7 +194,7 @@ class Sandboxed(Struct, frozen=True):
     opens: tuple[Opening, ...] = ()
     programs: Programs = "any"
     unsealed: bool = False
-    """Under Landlock, it may add and remove files beside closed ones, at the price of `unenforced`."""
+    """Under Landlock, the call may add and remove files beside closed ones, which leaves some rules `unenforced`."""
 
     def opened(self, access: Literal["read", "write"]) -> list[str]:
         return [opening.path for opening in self.opens if opening.access == access]
@@ -201,7 +204,7 @@ class LeavesSandbox(Struct, frozen=True):
     """The call asks to run outside a sandbox that is on. No allow rule or mode grants that."""
 
     permitted: bool = True
-    """False when the settings forbid it outright."""
+    """False when the settings forbid leaving the sandbox outright."""
     why: str = "that always needs an approval of its own"
 
 

@@ -29,14 +29,14 @@ class AgentDefinition(Struct, frozen=True, kw_only=True):
     read_only: bool = False
     read_only_source: Source | None = None
     model: str | None = None
-    """None inherits."""
+    """None is the parent's model."""
     max_turns: int | None = None
     background: bool = False
     hooks: tuple[Hook, ...] = ()
 
     required_servers: tuple[str, ...] = ()
     shared_servers: tuple[str, ...] = ()
-    """Session servers that it declares by name."""
+    """The session's servers that the agent declares by name."""
     inline_servers: tuple[ServerConfig, ...] = ()
 
 
@@ -53,13 +53,13 @@ FORK = "fork"
 class Launch(Struct, frozen=True):
     role: Role = "main"
     mode: Mode = "default"
-    """The mode that it executes under, already no looser than its parent's."""
+    """The mode that the agent runs under, already no looser than its parent's."""
     read_only: bool = False
     """Set by the agent's definition or by an ancestor's."""
     parent: ToolGraph | None = None
-    """What a fork repeats, and what `confine_children` intersects with."""
+    """The parent's graph. A fork repeats it, and `confine_children` keeps a child within it."""
     never_asks: bool = False
-    """`dontAsk` is set on it or an ancestor, which holds even where the stricter `plan` is the effective mode."""
+    """The agent or an ancestor has `dontAsk`. That holds even where the stricter `plan` is the mode in effect."""
     in_background: bool = False
     """The agent is a background task or works for one, so it may never wait on a dialog (R24)."""
 

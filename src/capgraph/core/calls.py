@@ -1,4 +1,4 @@
-"""A call on its way: ready to be judged, and then at one of its three outcomes."""
+"""A call that is ready to be judged, and the three outcomes that a call can have."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class PreparedCall(Struct, frozen=True):
     objections: tuple[Reason, ...] = ()
     """The denies and asks of the hooks that saw this input."""
     allowed_by: str | None = None
-    """The hook that allowed this input. It settles an ordinary ask, and nothing stricter."""
+    """The hook that allowed this input. Its allow answers an ask, unless the ask is mandatory."""
     late: Action | None = None
     """An action that came up while the call ran, such as a redirect. When set, it alone is judged."""
 
@@ -65,9 +65,9 @@ class Refused(Struct, frozen=True):
     call: ToolCall
     result: ToolResult
     decision: Decision | None = None
-    """None when it was never judged: no such tool, invalid input, or cancelled first."""
+    """None when the call was never judged: no such tool, invalid input, or cancelled first."""
     unanswered: bool = False
-    """It needed an approval, and there was nobody to ask."""
+    """The call needed an approval, and there was nobody to ask."""
     stop: str | None = None
 
 

@@ -24,7 +24,7 @@ class Source(Struct, frozen=True):
 
 
 class Topic(Struct, frozen=True):
-    """The one part of a configuration that a diagnostic bears on. A command that does not use it keeps quiet."""
+    """The one part of a configuration that a diagnostic bears on. Only commands that use the part show it."""
 
     kind: Literal["agent", "server", "trust"]
     name: str = ""

@@ -27,7 +27,10 @@ class Effects(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="effect
 
 
 class Facts(Struct, frozen=True, kw_only=True):
-    """What one agent's calls have established. `after` is the only way to change them, so replay restores them."""
+    """What one agent's calls have established. `after` is the only way to change them, so replay restores them.
+
+    `labels`, `quota_use` and `vouched` belong to the whole conversation, and the executor fills them from the store.
+    """
 
     cwd: str | None = None
     """None is the project root."""
@@ -38,8 +41,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     """Each label, with the call that first brought it. Labels only accumulate."""
     quota_use: Mapping[str, float] = field(default_factory=dict)
     vouched: frozenset[str] = frozenset()
-    """Destinations that the user or a trusted tool has named. The last three fields are the whole conversation's, and
-    come from `executor.history`."""
+    """Destinations that the user or a trusted tool has named."""
 
     def as_effects(self) -> Effects:
         """The effects that lead from no facts to these."""

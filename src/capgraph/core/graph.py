@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from capgraph.core.tools import ServerStatus, ToolInfo
 State = Literal["loaded", "deferred", "removed"]
 Stage = Literal["pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral"]
 
-STAGES: tuple[Stage, ...] = ("pool", "environment", "deny", "role", "agent", "agent-mcp", "deferral")
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 _REFUSED = re.compile("[^A-Za-z0-9_-]")
 _FORMER_NAMES = {"Task": "Agent", "MultiEdit": "Edit", "LS": "Glob", "NotebookRead": "Read"}
@@ -80,7 +80,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
         return {node.name: place for place, node in enumerate(self.nodes) if node.state == "deferred"}
 
     def having_found(self, found: Mapping[str, ToolNode]) -> "ToolGraph":
-        """This graph with these nodes in the place of deferred ones. The others are copied in bulk, never visited."""
+        """This graph with some deferred nodes replaced. Loading one tool must stay fast among ten thousand."""
         nodes = list(self.nodes)
         for name, node in found.items():
             nodes[self._places[name]] = node
@@ -93,7 +93,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
         return node.state if node else "removed"
 
     def wire_name(self, written: str) -> str:
-        """The name that a tool goes by, for one that a person wrote with the server's own spelling in it."""
+        """A tool's name on the wire, given a name in which a person used the server's own spelling."""
         if written in self.by_name:
             return written
         tools = (node.tool for node in self.nodes if node.tool and node.tool.server)
@@ -132,7 +132,7 @@ class ToolGraph(Struct, frozen=True, dict=True):
         return "`capgraph show` lists every tool"
 
     def _nearest(self, name: str) -> str | None:
-        """The tool that goes by this name at its server, or else one that is spelt much like it."""
+        """The tool that its server knows by this name, or else the tool with the most similar name."""
         tools = [node.tool for node in self.nodes if node.tool]
         namesake = next((tool.readable_name for tool in tools if tool.raw_name == name), None)
         return namesake or did_you_mean(name, (tool.readable_name for tool in tools))

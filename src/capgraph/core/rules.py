@@ -1,7 +1,7 @@
 """Permission rules, modes and decisions, as values. `capgraph.policy` parses and applies them."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from capgraph.core.diagnostics import Source
 Verdict = Literal["allow", "ask", "deny"]
 Mode = Literal["plan", "dontAsk", "default", "acceptEdits", "bypassPermissions"]
 
-MODES: tuple[Mode, ...] = ("plan", "dontAsk", "default", "acceptEdits", "bypassPermissions")
+MODES: tuple[Mode, ...] = get_args(Mode)
 """Strictest first."""
 
 VERDICTS: tuple[Verdict, ...] = ("deny", "ask", "allow")
@@ -61,7 +61,7 @@ class Reason(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
-    """The strictest verdict among the parts of a call, and each part's own."""
+    """The verdict on a call, which is the strictest among its reasons."""
 
     verdict: Verdict
     reasons: tuple[Reason, ...] = ()
@@ -70,7 +70,7 @@ class Decision(Struct, frozen=True):
 
     @property
     def deciding(self) -> tuple[Reason, ...]:
-        """The parts that the verdict is due to."""
+        """The reasons that the verdict is due to."""
         return tuple(reason for reason in self.reasons if reason.verdict == self.verdict)
 
     def as_json(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def some(names: Sequence[str], most: int = 5) -> str:
 
 
 def escaped(text: str, keep: str = "") -> str:
-    """Untrusted text with each character that cannot be seen, but those to `keep`, spelt as its escape."""
+    """Untrusted text with an escape such as `\\x1b` for each invisible character that is not in `keep`."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)

@@ -79,7 +79,7 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     should_defer: bool = False
     always_load: bool = False
     set_aside: str | None = None
-    """Why it can be offered to no model, such as a schema that no provider takes."""
+    """Why no model can be offered the tool, such as a schema that no provider takes."""
     set_aside_remedy: str = "this is for the tool's author to mend"
 
     access: Literal["free", "reads", "actions", "unknown"] = "unknown"
@@ -92,7 +92,7 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     main_field: str | None = None
     """The input field that plain text stands for, and that `Tool(pattern)` rules match."""
     traits: ToolTraits | None = None
-    """What its author says that it reads, sends and returns. The policy's `[tools]` adds to this."""
+    """What the tool's author says that it reads, sends and returns. The policy's `[tools]` adds to this."""
     passthrough: Mapping[str, Any] | None = None
     """The rest of an MCP definition (title, annotations, outputSchema). Untrusted, and never sent to a model."""
 
@@ -124,7 +124,7 @@ class ServerItem(Struct, frozen=True):
     definition: Json
     """In wire form. Untrusted."""
     set_aside: str | None = None
-    """Why it is offered to nobody."""
+    """Why the item is offered to nobody."""
 
     @property
     def label(self) -> str:
@@ -149,14 +149,14 @@ class ServerStatus(Struct, frozen=True):
 
     @property
     def condition(self) -> str:
-        """Its state, to follow its name in a sentence."""
+        """The state in words, to follow the server's name in a sentence."""
         return {"failed": "has failed", "needs-auth": "needs authentication"}.get(self.state, f"is {self.state}")
 
 
 class Catalogue(Struct, frozen=True):
     """Every candidate tool, and the servers that do or do not contribute to them.
 
-    Whoever builds one keeps the same object until something changes, so that `is` detects change.
+    A catalogue stays the same object until something changes, so `is` detects a change.
     """
 
     tools: tuple[ToolInfo, ...] = ()

@@ -42,14 +42,14 @@ class Workspace(Struct, frozen=True):
     readable: tuple[str, ...] = ()
     """Folders outside the working directories that need no approval to read: where oversized results go."""
     private: tuple[str, ...] = ()
-    """Folders that hold what other principals own. No rule opens them, but for `readable` and `temp` inside."""
+    """Folders that hold what other principals own. No rule opens them. Only `readable` and `temp` are exempt."""
     temp: str | None = None
     """Where this principal's /tmp really is."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
     unheld: Callable[[str, bool], Iterator[tuple[str, str]]] | None = None
-    """The files at or below a path that `undo` could not bring back, each with why, if the path is removed
-    (True) or only written (False). None when undo is off."""
+    """Lists the files at or below a path that `undo` could not bring back, each with the reason. The flag says whether
+    the path is removed, and not only written. None when undo is off."""
 
     @property
     def folders(self) -> tuple[str, ...]:

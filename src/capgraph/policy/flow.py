@@ -43,7 +43,7 @@ _LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz
 
 
 def judge_flow(call: PreparedCall, context: AgentContext, policy: Policy) -> Iterator[Reason]:
-    """`policy` is the one in force for this call, whose allow rules may name a destination."""
+    """`policy` includes the conditional rules that hold, since an allow rule may name a destination."""
     origin = context.facts.labels.get(UNTRUSTED)
     if origin is None or not policy.flow.enabled:
         return
@@ -88,7 +88,7 @@ def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
 
 
 def values_vouched(call: PreparedCall, result: ToolResult, policy: Policy) -> set[str]:
-    """The values that a result vouches for. Of the built-ins only the user's answers do: a model can write files."""
+    """The values that a result vouches for. No built-in does but AskUserQuestion, since a model can write files."""
     traits = traits_of(call.tool, policy)
     if result.is_error or (is_builtin(call.tool) and call.tool.name != "AskUserQuestion"):
         return set()
@@ -203,5 +203,5 @@ def _named(value: object, name: str) -> list[object]:
 
 
 def _normal(value: str) -> str:
-    """Only ASCII changes case, so that no lookalike letter becomes the real one."""
+    """One spelling for a value. Only ASCII is lowered, so that no lookalike letter turns into the real one."""
     return re.sub(r"^(?:https?://|mailto:|[#@](?=\w))", "", " ".join(value.translate(_LOWER).split())).rstrip("/")

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, lru_cache
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.core.actions import Runs
@@ -169,10 +170,22 @@ def summaries(tool: ToolInfo) -> list[tuple[Verdict, str]]:
 
 # Protected paths
 
-_Names = tuple[frozenset[str], tuple[str, ...]]
-"""Files, and folders."""
-_PROTECTED: _Names = (PROTECTED_FILES, PROTECTED_FOLDERS)
-_CONFIGURATION: _Names = (POLICY_FILES, POLICY_FOLDERS)
+
+class _ProtectedNames(Struct, frozen=True):
+    files: frozenset[str]
+    folders: tuple[str, ...]
+
+    def match(self, path: str) -> bool:
+        text = f"/{path.casefold()}/"
+        if text[:-1].rpartition("/")[2] in self.files:
+            return True
+        for folder in OPEN_FOLDERS:
+            text = text.replace(f"/{folder}/", "/")
+        return any(f"/{folder}/" in text for folder in self.folders)
+
+
+_PROTECTED = _ProtectedNames(PROTECTED_FILES, PROTECTED_FOLDERS)
+_CONFIGURATION = _ProtectedNames(POLICY_FILES, POLICY_FOLDERS)
 
 
 def is_protected(path: str, workspace: Workspace) -> bool:
@@ -185,10 +198,10 @@ def is_configuration(path: str, workspace: Workspace) -> bool:
     return any_protected([path], workspace, _CONFIGURATION)
 
 
-def any_protected(paths: Iterable[str], workspace: Workspace, names: _Names = _PROTECTED) -> bool:
+def any_protected(paths: Iterable[str], workspace: Workspace, names: _ProtectedNames = _PROTECTED) -> bool:
     kept = [folder.casefold() for folder in _protected_places(workspace, names)]
     return any(
-        _is_among(_from_root(spelling, workspace), names) or any(within(spelling.casefold(), at) for at in kept)
+        names.match(_from_root(spelling, workspace)) or any(within(spelling.casefold(), at) for at in kept)
         for path in paths
         for spelling in {path, workspace.files.real(path)}
     )
@@ -210,10 +223,10 @@ def is_critical(path: str, workspace: Workspace) -> bool:
     )
 
 
-def _protected_places(workspace: Workspace, names: _Names = _PROTECTED) -> set[str]:
+def _protected_places(workspace: Workspace, names: _ProtectedNames = _PROTECTED) -> set[str]:
     """Paths that are protected whatever their names: the workspace's own, and the targets of protected links."""
     files, root = workspace.files, workspace.files.real(workspace.root)
-    wanted = names[0].union(names[1])
+    wanted = names.files.union(names.folders)
     named = {posixpath.join(root, name) for name in files.names(root) if name.casefold() in wanted}
     targets = set(map(files.real, named)) - named
     return {*workspace.protected, *map(files.real, workspace.protected), *targets}
@@ -223,16 +236,6 @@ def _from_root(path: str, workspace: Workspace) -> str:
     """The path from the project's own folder on, since a project may live below a protected name, as a plugin does."""
     root, path = posix(workspace.root), posix(path)
     return path[root.rfind("/") :] if within(path, root) else path
-
-
-def _is_among(path: str, names: _Names) -> bool:
-    files, folders = names
-    text = f"/{path.casefold()}/"
-    if text[:-1].rpartition("/")[2] in files:
-        return True
-    for folder in OPEN_FOLDERS:
-        text = text.replace(f"/{folder}/", "/")
-    return any(f"/{folder}/" in text for folder in folders)
 
 
 # Lifting a protection
@@ -338,6 +341,7 @@ def _default_reads(verdict: Verdict, workspace: Workspace) -> PathRules:
 
 
 def _without_wildcards(rule: Rule, workspace: Workspace) -> Iterator[str]:
+    """The paths that a rule names if each `*` stands for nothing."""
     for placed in placements(rule, workspace, granting=True):
         yield posixpath.normpath(posixpath.join(placed.folder, *(name.replace("*", "") for name in placed.names)))
 

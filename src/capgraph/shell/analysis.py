@@ -7,7 +7,7 @@ from capgraph.core.actions import Action
 from capgraph.core.workspace import Workspace
 from capgraph.shell.interpreter import Interpreter
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs.entries import Programs
+from capgraph.shell.programs.entries import ProgramTable
 from capgraph.shell.state import ShellContext, State
 from capgraph.shell.syntax import NotUnderstood, PastLimit
 from capgraph.shell.words import without_markers
@@ -22,7 +22,7 @@ def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[s
     """
     ledger = Ledger(workspace)
     try:
-        follow(command, cwd, ledger, Programs(programs))
+        follow(command, cwd, ledger, ProgramTable(programs))
     except Exception as error:
         ledger.unknown(command, f"it could not be analysed ({type(error).__name__}: {error})", past_limits=True)
     return tuple(ledger.actions)
@@ -36,7 +36,7 @@ def admit(command: str, ledger: Ledger) -> bool:
     return True
 
 
-def follow(command: str, cwd: str, ledger: Ledger, programs: Programs) -> None:
+def follow(command: str, cwd: str, ledger: Ledger, programs: ProgramTable) -> None:
     """`analyse` without its catch-all, so that a fuzzer sees a crash."""
     if not admit(command, ledger):
         return

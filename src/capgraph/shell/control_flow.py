@@ -16,7 +16,7 @@ from capgraph.shell import syntax
 from capgraph.shell.expansion import Expander
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.parser import parse
-from capgraph.shell.programs.entries import Programs
+from capgraph.shell.programs.entries import ProgramTable
 from capgraph.shell.redirects import redirect
 from capgraph.shell.state import ANYTHING, Flow, ShellContext, State, States, merged, union
 from capgraph.shell.syntax import Node, NotUnderstood, PastLimit, Quoted, Redirect, Simple, check_depth
@@ -32,7 +32,7 @@ NOWHERE = Flow((), ())
 class ControlFlow(ABC):
     """Each step takes the states before a node, and gives the states after it as a `Flow`."""
 
-    def __init__(self, ledger: Ledger, programs: Programs) -> None:
+    def __init__(self, ledger: Ledger, programs: ProgramTable) -> None:
         self.ledger = ledger
         self.programs = programs
         self.depth = 0

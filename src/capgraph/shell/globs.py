@@ -73,7 +73,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
 
 
 def _perhaps(path: str) -> str:
-    """A match that an earlier step makes or removes, if that step runs."""
+    """A match that may or may not be there, because an earlier step makes or removes it."""
     return HOLES if path.startswith("-") else Listed([PathTree(without_markers(path), files_only=True)], HOLES)
 
 
@@ -84,6 +84,7 @@ def _matches(name: str, pattern: str, options: Collection[str]) -> bool:
 
 
 def _summary(components: list[str]) -> str:
+    """One computed word for all the matches: the folder that they are below, and the glob for their names."""
     fixed = next(at for at, component in enumerate(components) if is_pattern(component))
     if ".." in components[fixed:]:
         return HOLES

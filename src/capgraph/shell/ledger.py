@@ -150,7 +150,7 @@ class Ledger:
             self._made.setdefault(dirname(access.path), set()).add(basename(access.path))
 
     def _touch_tree(self, access: Reads | Writes, tree: PathTree, cwd: str | None) -> None:
-        """A program that descends reaches everything below each folder that it is handed, whatever the filter."""
+        """Record an access to each path of a tree. A recursive program that is handed a folder ignores the filter."""
         narrowing = tree.filter or Filter()
         if access.recursive and not tree.files_only:
             folders = self._folders_named(narrowing, tree.root, cwd)

@@ -207,7 +207,7 @@ class Lexer(ABC):
             self.refuse()
         if not quoted and self.take("'"):
             body = self.match(r"((?:[^'\\]|\\[\s\S])*)'") or self.refuse("a closing ' is missing")
-            return (Quoted(decode_escapes(body[1])),)
+            return (Quoted(_decode_escapes(body[1])),)
         if not quoted and self.source.startswith('"', self.at):
             return self._unquoted('"')
         return (Quoted("$") if quoted else "$",)
@@ -253,12 +253,12 @@ class Lexer(ABC):
         return Substitution(self._nested(body).script(), quoted)
 
 
-def decode_escapes(text: str) -> str:
-    """As `$'...'` reads them. Bash's strings end at a NUL. What depends on the locale comes out as computed."""
-    return re.sub(ESCAPE, _decode, text).partition("\0")[0]
+def _decode_escapes(text: str) -> str:
+    """Decode the inside of `$'...'`. Bash's strings end at a NUL. Locale-dependent escapes count as computed."""
+    return re.sub(ESCAPE, _decode_escape, text).partition("\0")[0]
 
 
-def _decode(escape: re.Match[str]) -> str:
+def _decode_escape(escape: re.Match[str]) -> str:
     octal, byte, short, long, letter = escape.groups()
     if letter:
         return HOLE if letter in "cx" else LETTERS.get(letter, escape[0])

@@ -13,7 +13,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.shell.analysis import admit, analyse
 from capgraph.shell.globs import expand_glob, is_pattern
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs.entries import UNFAMILIAR, Programs
+from capgraph.shell.programs.entries import UNFAMILIAR, ProgramTable
 from capgraph.shell.syntax import NotUnderstood
 from capgraph.shell.words import word_set
 
@@ -65,7 +65,8 @@ def _command(words: list[str], cwd: str, ledger: Ledger, *, guessed: bool) -> No
     names = _names(words[0])
     spellings = tuple((name, *words[1:]) for name in names)
     run = Runs(tuple(words), "PowerShell", wrapper=guessed, spellings=spellings)
-    if not guessed and len(names) == 1 and names[0] not in EVALUATORS and Programs({}).get(names[0]) is not UNFAMILIAR:
+    is_program = len(names) == 1 and names[0] not in EVALUATORS and ProgramTable().get(names[0]) is not UNFAMILIAR
+    if is_program and not guessed:
         run = _program(run, names[0], cwd, ledger)
     ledger.add(run)
     _files(run, names[0], cwd, ledger)

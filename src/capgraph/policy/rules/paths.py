@@ -38,6 +38,14 @@ class PathMatcher(Matcher):
             return outer == inner and set(wide.holes) <= set(narrow.holes)
         return all(any(_includes(one, other) for one in outer) for other in inner)
 
+    @classmethod
+    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
+        """A rule for the path and one for its target, since a grant must cover both."""
+        if not isinstance(action, Reads | Writes) or isinstance(action, Reads) != (cls.kind == "read"):
+            return []
+        paths = (action.path, workspace.files.real(action.path))
+        return [f"{cls.kind.title()}({_pattern_for(path, workspace)})" for path in paths]
+
     def why_not_granting(self) -> Advice | None:
         if self.exempts:
             return "`!` exempts only in deny and ask lists", "put the path in the deny or ask list"
@@ -59,17 +67,9 @@ class PathMatcher(Matcher):
 class ReadMatcher(PathMatcher):
     kind = "read"
 
-    @classmethod
-    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
-        return _rules_naming("Read", action.path, workspace) if isinstance(action, Reads) else []
-
 
 class EditMatcher(PathMatcher):
     kind = "edit"
-
-    @classmethod
-    def suggest(cls, action: Action, workspace: Workspace) -> list[str]:
-        return _rules_naming("Edit", action.path, workspace) if isinstance(action, Writes) else []
 
 
 class TooManyFiles(Exception):
@@ -115,6 +115,7 @@ def placements(rule: Rule, workspace: Workspace, *, granting: bool) -> Iterator[
     elif names[:1] == ("~",) and not pattern.startswith("./"):
         yield Placed(workspace.home, names[1:])
     else:
+        # As in gitignore, a lone name matches at any depth. To restrict, so does `name/**`, in every working folder.
         bare = len(names) == 1 or (not granting and names[1:2] == ("**",))
         floats = bare and not pattern.startswith("./") and names[0] != ".."
         names = ("**", *names) if floats else names
@@ -137,8 +138,8 @@ class _PatternEnd(Struct, frozen=True):
         return other.exempts and self.relative and other.position > self.position and _file(other) == _file(self)
 
 
-def _file(ending: _PatternEnd) -> tuple[str, str] | None:
-    source = ending.rule.source
+def _file(end: _PatternEnd) -> tuple[str, str] | None:
+    source = end.rule.source
     return (source.file, source.scope) if source else None
 
 
@@ -183,13 +184,13 @@ class PathRules:
         if not self.rules:
             return None
         rule = self._covering(path, is_dir)
-        if (rule is None) == self._granting:
+        if (rule is None) == self._granting:  # the link alone has failed a grant, or met a restriction
             return rule
         real = real or self._workspace.files.real(path)
         return rule if real == path else self._covering(real, is_dir)
 
     def below(self, folder: str, *, links: bool = False) -> Iterator[tuple[str, Rule]]:
-        """What the rules cover of the files now below a folder. May raise `TooManyFiles`.
+        """Each path now below a folder that a rule covers, with that rule. May raise `TooManyFiles`.
 
         With `links`, that includes whatever the links below it lead to.
         """
@@ -229,28 +230,28 @@ class PathRules:
         rule, nodes = self._enter(folder)
         if rule or not nodes:
             return rule
-        return self._standing(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
+        return self._rule_ending_at(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
 
     def _enter(self, folder: str) -> tuple[Rule | None, _Nodes]:
         """The first rule met on the way into a folder, and the nodes there. Kept, as a search asks often."""
         entered = self._entered.get(folder)
         if entered is None:
             nodes = globs.start(self._root)
-            rule = self._standing(nodes, True)
+            rule = self._rule_ending_at(nodes, True)
             for name in self._names(folder):
                 nodes = globs.step(nodes, name)
-                rule = rule or self._standing(nodes, True)
+                rule = rule or self._rule_ending_at(nodes, True)
             if len(self._entered) >= _FOLDERS_KEPT:
                 self._entered.clear()
             entered = self._entered[folder] = (rule, nodes)
         return entered
 
-    def _standing(self, nodes: _Nodes, is_dir: bool) -> Rule | None:
+    def _rule_ending_at(self, nodes: _Nodes, is_dir: bool) -> Rule | None:
         """The first rule that ends at these nodes and that no `!` lifts."""
         here = [end for node in nodes for end in node.values if is_dir or not end.folders_only]
-        for ending in sorted(here, key=lambda end: end.position) if len(here) > 1 else here:
-            if not ending.exempts and not any(ending.is_lifted_by(other) for other in here):
-                return ending.rule
+        for end in sorted(here, key=lambda end: end.position) if len(here) > 1 else here:
+            if not end.exempts and not any(end.is_lifted_by(other) for other in here):
+                return end.rule
         return None
 
     def _add(self, rule: Rule, position: int, placed: Placed) -> None:
@@ -308,7 +309,7 @@ class PathRules:
 
 
 def _at_the_top(rule: Rule, placed: Placed, workspace: Workspace) -> Placed | None:
-    """`.env` read as `./.env` too, so that it covers the target if that file is a link."""
+    """A restriction on `.env` is read as `./.env` too, so that it covers the target if that file is a link."""
     if placed.names[:1] != ("**",) or len(placed.names) < 2 or PathMatcher.of(rule).exempts:
         return None
     name = placed.names[1]
@@ -325,18 +326,14 @@ def _ignores_case(workspace: Workspace) -> bool:
 # Suggesting and comparing rules
 
 
-def _rules_naming(tool: str, path: str, workspace: Workspace) -> list[str]:
-    """A rule for the path and one for its target, since a grant must cover both."""
-    below = "/**" if workspace.files.kind(path) == "folder" else ""
-    rules = []
-    for spelling in (path, workspace.files.real(path)):
-        name = globs.escape(posix(shown(spelling, workspace)))
-        if within(spelling, workspace.root):
-            name = name if name == "." else f"./{name}"
-        elif name.startswith("/"):
-            name = f"/{name}"
-        rules.append(f"{tool}({name.rstrip('/') + below if name != '//' else '//**'})")
-    return rules
+def _pattern_for(path: str, workspace: Workspace) -> str:
+    """The pattern that matches just this file, or all that is in this folder."""
+    name = globs.escape(posix(shown(path, workspace)))
+    if within(path, workspace.root):
+        name = name if name == "." else f"./{name}"
+    elif name.startswith("/"):
+        name = f"/{name}"
+    return posixpath.join(name, "**") if workspace.files.kind(path) == "folder" else name
 
 
 def stays_in_project(entry: Entry, workspace: Workspace) -> bool:

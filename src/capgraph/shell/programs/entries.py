@@ -42,7 +42,7 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     aliases: dict[str, str] = {}  # other names for subcommands
     # Options that take a value, by what the value is.
     text: str = ""  # plain text
-    harmless: str = ""  # anything, and an allow rule looks past it. It may be a word: `yarn workspace web test`
+    harmless: str = ""  # any value, which an allow rule skips. The option may be a word: `yarn workspace web test`
     read: str = ""  # a file that is read
     write: str = ""  # a file that is written
     output: str = ""  # a file that may be written, which only counts against the call
@@ -59,7 +59,7 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     follow: str = ""  # follows links
     in_place: str = ""  # writes the files that it reads
     fixes: str = ""  # may write its operands, which only counts against the call
-    dry: str = ""  # keeps it from rewriting them
+    dry: str = ""  # keeps the program from rewriting its operands
     risky: str = ""  # changes what runs
     informs: str = ""  # given alone, only prints something, as `--version` does
     switches: str = ""  # is harmless
@@ -96,10 +96,10 @@ UNFAMILIAR = Program(output="-o")
 _built: dict[str, Program] = {}
 
 
-class Programs:
-    """The built-in table under the user's entries. Entries are built on first use, as a command needs few."""
+class ProgramTable:
+    """The built-in table, with the user's entries added. Entries are built on first use, as a command needs few."""
 
-    def __init__(self, custom: Mapping[str, Any]) -> None:
+    def __init__(self, custom: Mapping[str, Any] = {}) -> None:
         self._custom = custom
         self._built = {} if custom else _built
 
@@ -153,7 +153,7 @@ def _misuse(program: Program) -> str | None:
     if program.operands.count("*") > 1:
         return "only one operand role may end in `*`"
     for option, keys in program.options.items():
-        is_passed_over = keys <= {"harmless", "switches"}  # so it may be a word, as in `gcloud beta`
+        is_passed_over = keys <= {"harmless", "switches"}  # such an option may be a word, as in `gcloud beta`
         if not re.fullmatch(r"[^=]+" if is_passed_over else r"[-+][^=]+", option):
             return f"`{option}` is no option; write each as `-o` or `--output`, separated by blanks"
     return next(filter(None, map(_misuse, program.commands.values())), None)
@@ -196,7 +196,7 @@ def stem_of(words: Sequence[str]) -> Sequence[str]:
     if name in DESTRUCTIVE or name.rstrip("0123456789.") in INTERPRETERS:
         return words[:3] if words[1:2] == ("-m",) and len(words) > 2 and words[2].isidentifier() else ()
     verbs = list(takewhile(_is_verb, words[1:]))
-    program, count = Programs({}).get(name), 0
+    program, count = ProgramTable().get(name), 0
     while count < len(verbs) and verbs[count] in program.commands:
         program, count = program.commands[verbs[count]], count + 1
     if program.nature in ("runner", "wrapper"):
@@ -222,7 +222,7 @@ def runs_anything(words: Sequence[str]) -> bool:
     """Whether any code could follow these words, as it could `python -c` or `sudo`."""
     words = [word for word in words if not re.match(r"\w+=", word)] or ["env"]
     name, rest = program_name(words[0]), words[1:]
-    programs = Programs({})
+    programs = ProgramTable()
     if name.rstrip("0123456789.") in INTERPRETERS or programs.family(name) == "bash":
         return all(word in CODE_OPTIONS or re.fullmatch("-[a-zA-Z]{1,2}", word) for word in rest) and "-n" not in rest
     program = programs.get(name)

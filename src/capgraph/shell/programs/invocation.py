@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Filter, Reads, ReadsVariable, Runs, Writes
 from capgraph.shell.ledger import Ledger
-from capgraph.shell.programs.entries import UNFAMILIAR, Programs
+from capgraph.shell.programs.entries import UNFAMILIAR, ProgramTable
 from capgraph.shell.programs.network import network_use
 from capgraph.shell.programs.options import Arguments
 from capgraph.shell.state import ShellContext
@@ -46,7 +46,7 @@ class Invocation:
     """Gathers what the program reads, writes and starts, for `record` to enter in the ledger."""
 
     def __init__(
-        self, words: Sequence[str], cwd: str | None, context: ShellContext, ledger: Ledger, programs: Programs
+        self, words: Sequence[str], cwd: str | None, context: ShellContext, ledger: Ledger, programs: ProgramTable
     ):
         self.words = tuple(words)
         self.cwd = cwd

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from capgraph.shell.words import known, shown, word_set
 
 CLIENTS = word_set("curl wget http https httpie xh aria2c lynx links w3m")
-"""Their operands are URLs, with or without a scheme."""
+"""The operands of these are URLs, with or without a scheme."""
 REMOTE_SHELLS = word_set("ssh sftp ftp telnet nc ncat netcat socat dig nslookup host ping")
-"""An operand is a host."""
+"""One operand of these is a host."""
 COPIERS = word_set("scp rsync git")
-"""An operand may be `host:path`."""
+"""An operand of these may be `host:path`."""
 FETCHING = {
     "git": word_set("clone fetch pull ls-remote"),
     **dict.fromkeys(("gh", "glab"), word_set("api issue pr mr gist release search repo run")),

@@ -10,13 +10,13 @@ from capgraph.shell.words import NAME, Listed, may_be_option
 
 NO_ROLES: frozenset[str] = frozenset()
 NEVER_ABBREVIATED = {"only", "skip", "prune", "switches", "harmless", "dry", "command", "output", "fixes"}
-"""Taking another option for one of these would count in the call's favour, or would be a guess upon a guess."""
+"""An unlisted option is never taken to abbreviate these: that would favour the call, or add a guess to a guess."""
 
 
 class Option(Struct, frozen=True):
     name: str
     roles: frozenset[str]
-    """The keys of the program's entry that list it."""
+    """The keys of the program's entry that list the option."""
     value: str | None = None
 
     def is_among(self, keys: Sequence[str]) -> bool:
@@ -68,6 +68,7 @@ class Arguments:
         return False
 
     def only(self, names: str) -> bool:
+        """Whether every option is certainly among these."""
         return not self.computed and {option.name for option in self.options}.issubset(names.split())
 
     @property
@@ -102,7 +103,7 @@ class Arguments:
             self._cluster(word)
 
     def _abbreviation(self, name: str, value: str | None) -> None:
-        """It may be short for a listed option or be one of its own, so the next word is read in both ways."""
+        """An unlisted long option may abbreviate a listed one, so the next word is read as a value and an operand."""
         following = self.words[self._at] if value is None and self._at < len(self.words) else value
         self.options.append(Option(name, NO_ROLES, value))
         for full, roles in self._known.items():

@@ -1,4 +1,4 @@
-"""What a few programs print, where that is plain from their words. It feeds substitutions, `xargs` and `read`."""
+"""What a few programs print, where that is plain from their words. The output feeds `$(...)`, `xargs` and `read`."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from capgraph.shell.programs.options import Arguments
 from capgraph.shell.words import NAME, NUMBER, Listed, PathTree, known, single, without_markers
 
 PLAIN_PATH = r"[\w.][\w.-]*(?:/[\w.-]+)*"
-"""Relative, and with no slash to spare."""
+"""A relative path with no leading, trailing or doubled slash."""
 
 
 def output_of(call: Invocation, arguments: Arguments) -> str:
@@ -18,7 +18,7 @@ def output_of(call: Invocation, arguments: Arguments) -> str:
 
 
 def same_lines(call: Invocation) -> str:
-    """Some of the input's lines, in some order."""
+    """The output of a program that prints some of its input's lines, in any order."""
     return call.stdin if isinstance(call.stdin, Listed) else HOLE
 
 
