@@ -1,6 +1,7 @@
 """check, call and headless run."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -110,3 +111,10 @@ async def test_sigterm_leaves_no_server_behind(project, tmp_path):
     await until(lambda: log.calls)
     process.terminate()
     assert (process.wait(30), log.alive) == (128 + signal.SIGTERM, [])
+
+
+def test_json_input_is_read_as_utf_8_under_an_ascii_locale(project):
+    project.permissions(deny=["Bash(echo naïve)"])
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = project.command("check", "Bash", '{"command": "echo naïve"}')
+    assert subprocess.run(command, env=ascii_locale, capture_output=True).returncode == 1

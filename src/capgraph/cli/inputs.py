@@ -9,6 +9,7 @@ import msgspec
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
+from capgraph.core.text import redecoded
 from capgraph.core.tools import Json
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def tool_input(text: str) -> Json | str:
     if not (_OBJECT.match(text) or _MISQUOTED.match(text)):
         return text
     try:
-        return msgspec.json.decode(text, type=Json)
+        return msgspec.json.decode(redecoded(text), type=Json)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise CapgraphError(f"INPUT starts like a JSON object but is not one: {error}. Check its quoting.") from None
 
