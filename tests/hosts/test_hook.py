@@ -103,6 +103,8 @@ def test_a_bad_event_blocks(project, stdin):
 
 def test_bad_usage_and_a_broken_configuration_block(project):
     assert project.cli("hook", "--nonsense", stdin=LS).returncode == 2
+    unknown = subprocess.run([sys.executable, "-m", "capgraph", "hook", "--host", "x"], input=b"", capture_output=True)
+    assert unknown.returncode == 2 and b"codex" in unknown.stderr
     project.write("capgraph.toml", "[permissions")
     assert project.cli("hook", stdin=LS).returncode == 2
 
