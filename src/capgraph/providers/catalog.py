@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from msgspec import MsgspecError, Struct, json
@@ -47,7 +47,7 @@ def look_up(id: str, base_url: str | None) -> dict[str, Any]:
 
 
 def _stamp() -> str:
-    spec = find_spec("genai_prices")
+    spec = PathFinder.find_spec("genai_prices")
     installed = os.stat(spec.origin).st_mtime_ns if spec and spec.origin else None
     return f"{installed} {datetime.now(UTC).date()}"
 

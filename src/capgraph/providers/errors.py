@@ -13,28 +13,26 @@ from capgraph.core.text import flattened
 _SHOWN, _READ = 600, 8_000
 """Characters of a provider's message."""
 
-_CONTEXT_FULL = re.compile(
-    r"context.(length|window|size).{1,12}exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"
+_CONTEXT_FULL = (
+    r"(?i)context.(length|window|size).{1,12}exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"
     r"|max(imum)? (context|prompt|model|allowed input) length|(exceed|(long|great|larg)er than).{0,30}context"
     r"|context length of only|`inputs` tokens|max message tokens|total text bytes"  # LM Studio, TGI, Doubao, Bedrock
     r"|model token limit"  # Kimi
     r"|range of input length"  # Qwen
     r"|token count.{0,40}exceeds|number of tokens allowed|input tokens exceed"  # Gemini, Copilot, Bedrock
     r"|reduce the length of the (messages|prompt)"  # Groq, Cerebras
-    r"|too many (input )?tokens|prompt exceeds max length",  # Cohere, GLM
-    re.IGNORECASE,
+    r"|too many (input )?tokens|prompt exceeds max length"  # Cohere, GLM
 )
 _OVER_THE_RATE = "Request too large"
 """A 429 that no wait will end: this one request has more tokens than the account may send in a minute."""
-_BAD_CALL = re.compile(r"tool_use_failed|output_parse_failed")
+_BAD_CALL = r"tool_use_failed|output_parse_failed"
 """Groq's 400 for a call that the model wrote wrongly. The request is sound, and the next sample may be too."""
-_OUT_OF_CREDIT = re.compile(
-    r"insufficient.(quota|balance|credits)|billing_(error|hard)|(spend|usage).limit|credit.balance"
-    r"|exceeded_current_quota",
-    re.IGNORECASE,
+_OUT_OF_CREDIT = (
+    r"(?i)insufficient.(quota|balance|credits)|billing_(error|hard)|(spend|usage).limit|credit.balance"
+    r"|exceeded_current_quota"
 )
-_REJECTED_ANYWAY = re.compile(
-    r"image (input|data)|support (image|vision)|multimodal|moderation|flagged|jinja|schema conversion", re.IGNORECASE
+_REJECTED_ANYWAY = (
+    r"(?i)image (input|data)|support (image|vision)|multimodal|moderation|flagged|jinja|schema conversion"
 )
 """Refusals of content that come with another status: OpenRouter's 403 and 404, and llama.cpp's and Ollama's 500."""
 _STATUS_IN_STREAM = {
@@ -93,17 +91,17 @@ def error_for(status: int | None, payload: Any, headers: Mapping[str, str], url:
     lead = [str(status or f"{known or 'an error'} in mid-stream"), *(each for each in codes if not each.isdigit())]
     reason = " ".join(lead) + (f": {words}" if words else "")
     shown = f"the provider answered {reason[:_SHOWN]}"
-    if code == 402 or (code != 413 and _OUT_OF_CREDIT.search(reason)):
+    if code == 402 or (code != 413 and re.search(_OUT_OF_CREDIT, reason)):
         return ProviderError(f"{shown} (check the account's credit)")
-    if code == 413 or (_OVER_THE_RATE in reason if code == 429 else _CONTEXT_FULL.search(reason)):
+    if code == 413 or (_OVER_THE_RATE in reason if code == 429 else re.search(_CONTEXT_FULL, reason)):
         remedy = "start a new conversation, or set context_window for this model under [model.abilities]"
         return ContextFull(f"{shown} ({remedy})")
-    if _BAD_CALL.search(reason):
+    if re.search(_BAD_CALL, reason):
         return ProviderError(shown, retry=True)
     remedies = (f" ({remedy})" for sign, remedy in _REMEDIES.items() if re.search(sign, reason))
     message = shown + next(remedies, "").format(key=key, url=url)
     told = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
-    if not told and (code in (400, 415, 422, 451) or (code in (403, 404, 500) and _REJECTED_ANYWAY.search(reason))):
+    if not told and (code in (400, 415, 422, 451) or (code in (403, 404, 500) and re.search(_REJECTED_ANYWAY, reason))):
         return RequestRejected(message, reason)
     retry = code in (408, 409, 429) or code >= 500
     return ProviderError(message, retry=retry if told is None else told, retry_after=_retry_after(headers))

@@ -14,19 +14,17 @@ from capgraph.core.text import counted
 from capgraph.wire.encoded_history import Part, content_of
 from capgraph.wire.message_thread import Baseline, Thread
 
-_THINKING = re.compile(r"thinking|reasoning|thought|signature|encrypted", re.IGNORECASE)
-_SCHEMA = re.compile(
-    r"schema|function_?declarations|\bparameters?\b|pattern|regex|grammar|keyword"
-    r"|\btools\W\d|tool definition|function '",
-    re.IGNORECASE,
+_THINKING = r"(?i)thinking|reasoning|thought|signature|encrypted"
+_SCHEMA = (
+    r"(?i)schema|function_?declarations|\bparameters?\b|pattern|regex|grammar|keyword"
+    r"|\btools\W\d|tool definition|function '"
 )
-_FILTERED = re.compile(
-    r"content.?(filter|policy|management|exists risk)|moderation|flagged|inspection|inappropriate|invalid_prompt"
-    r"|sensitive|high risk|guardrail",
-    re.IGNORECASE,
+_FILTERED = (
+    r"(?i)content.?(filter|policy|management|exists risk)|moderation|flagged|inspection|inappropriate|invalid_prompt"
+    r"|sensitive|high risk|guardrail"
 )
-_TOO_MANY_IMAGES = re.compile(r"(too many|number of|at most|up to|more than|maximum of) (\d+ )?image", re.IGNORECASE)
-_HISTORY = re.compile(r"\b(messages|input|contents)[.\[]\d|tool_use|tool.call|function.call|\broles?\b", re.IGNORECASE)
+_TOO_MANY_IMAGES = r"(?i)(too many|number of|at most|up to|more than|maximum of) (\d+ )?image"
+_HISTORY = r"(?i)\b(messages|input|contents)[.\[]\d|tool_use|tool.call|function.call|\broles?\b"
 
 
 class Repair(Struct, frozen=True):
@@ -41,9 +39,9 @@ def next_repair(thread: Thread, refusal: str, tried: Container[str], *, every: b
     Images are always suspect: some text-only models refuse them with no more than "invalid parameter".
     """
     kinds = [(_THINKING, _without_thinking), (_SCHEMA, _with_basic_schemas), (_FILTERED, _without_content)]
-    hinted = [repair for hint, kind in kinds if hint.search(refusal) for repair in kind(thread)]
-    others = [repair for hint, kind in kinds if every and not hint.search(refusal) for repair in kind(thread)]
-    images = list(_without_images(thread, too_many=bool(_TOO_MANY_IMAGES.search(refusal))))
+    hinted = [repair for hint, kind in kinds if re.search(hint, refusal) for repair in kind(thread)]
+    others = [repair for hint, kind in kinds if every and not re.search(hint, refusal) for repair in kind(thread)]
+    images = list(_without_images(thread, too_many=bool(re.search(_TOO_MANY_IMAGES, refusal))))
     ordered = [*images, *hinted, *others] if "image" in refusal.lower() else [*hinted, *images, *others]
     return next((each for each in ordered if each.action not in tried), None)
 
@@ -57,7 +55,7 @@ def is_same(refusal: str, other: str) -> bool:
 def needs_summary(thread: Thread, refusal: str, *, every: bool) -> bool:
     """Whether to try the last resort, a summary in place of the history. It cannot help if the tools are refused."""
     blames_tools = re.search(r"\btools\b|tool_(reference|search)|defer_loading", refusal)
-    return bool(thread.tail and not blames_tools and (every or _HISTORY.search(refusal)))
+    return bool(thread.tail and not blames_tools and (every or re.search(_HISTORY, refusal)))
 
 
 def _without_images(thread: Thread, *, too_many: bool) -> Iterator[Repair]:
