@@ -242,6 +242,22 @@ def test_git_asks_exactly_when_it_would_print_a_denied_file(root):
     assert Judge(root).bash("git diff").verdict == "ask"
 
 
+def test_git_asks_before_printing_a_committed_folder_that_holds_a_denied_file(root):
+    (root / "src/prod.key").write_text("x\n")
+    (root / "docs").mkdir()
+    (root / "docs/a.md").write_text("y\n")
+    git(root, "init", "-q")
+    git(root, "add", "docs", "src", "lock.json")
+    git(root, "commit", "-qm", "one")
+    judge = Judge(root, allow=["Bash(git *)"], deny=["Read(./src/prod.key)"])
+    loud = ["diff HEAD:docs HEAD:src", "diff HEAD:docs HEAD:", "-C docs diff HEAD:./ HEAD:../src", "diff HEAD HEAD:src"]
+    for words in (*loud, "grep x HEAD:src"):
+        assert "prod.key" in git(root, *words.split())
+        assert judge.bash(f"git {words}", Sandboxed(True)).verdict == "ask", words
+    for words in ("diff HEAD:docs HEAD:docs", "diff HEAD:lock.json HEAD:src/a.py", "diff --stat HEAD:docs HEAD:src"):
+        assert judge.bash(f"git {words}").verdict == "allow", words
+
+
 def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root):
     git(root, "init", "-q")
     git(root, "add", "secrets")

@@ -246,23 +246,25 @@ def _listings(call: Invocation, name: str, last: str, arguments: Arguments) -> l
     paths = tuple(words[end:]) if all(map(known, words[end:])) and not _has(options, {"--full-diff"}) else ()
     operands = arguments.operands[: len(arguments.operands) - len(words[end + 1 :])]
     revisions = tuple(word for word in operands if ":" not in word or word.startswith(":"))  # `REV:path` is a read
-    if name in ("show", "diff") and ((options & SUMMARY and not patch) or (operands and not revisions)):
+    if name in ("show", "diff") and options & SUMMARY and not patch:
         return []
+    if name in ("show", "diff", "difftool") and operands and not revisions:
+        return [] if name == "show" else [_files_of(word) for word in operands if known(word)]
     if not all(map(known, revisions)):
         prints = patch or name in ("show", "diff", "grep", "archive", *DUMPS)
         return [(*TRACKED, *(paths[1:] or [":/"]))] if prints else []
     everywhere = EVERY_COMMIT if _has(options, OTHER_STARTS) else ()
+    compares = "--no-index" not in options and (patch or name not in LOGS)
     match name:
         case "show":
             walk = everywhere or (() if arguments.has(*COUNT) else ("--no-walk",))
             return [(*LOG, *walk, *_count(arguments, options), *revisions, *paths), *_blobs(revisions)]
         case "cat-file" if not options & {"-t", "-s", "-e"}:
             return [(*LOG, *everywhere)] if everywhere else _blobs(revisions)
-        case "diff" | "difftool" | "diff-index" | "diff-files" if "--no-index" not in options and (
-            patch or name not in LOGS
-        ):
+        case "diff" | "difftool" | "diff-index" | "diff-files" if compares:
             staged = ("--cached",) if _has(options, {"--cached", "--staged"}) else ()
-            return [("diff", *NAMES, *staged, *revisions, *paths)]
+            subtrees = (_files_of(word) for word in operands if word not in revisions and known(word))
+            return [("diff", *NAMES, *staged, *revisions, *paths), *subtrees]
         case "status" if _has(options, {"-v", "--verbose"}):
             return [("diff", *NAMES, "HEAD")]
         case "stash" if patch and last in ("show", "list"):
@@ -318,12 +320,20 @@ def _blobs(revisions: Argv) -> list[Argv]:
     return [("blob", word) for word in ids]
 
 
+def _files_of(tree: str, paths: Argv = ()) -> Argv:
+    """The files of `REV` or `REV:folder`. Git would name the latter's from that folder, so list them through `REV`."""
+    if found := re.fullmatch(r"(?s)((?:[^:{]|\{[^}]*\})+):(.*)", tree):
+        tree, folder = found.groups()
+        paths = ("--", f":(literal){folder}" if folder.startswith(("./", "../")) else f":(top,literal){folder}")
+    return ("diff", *NAMES, EMPTY_TREE, tree, *paths)
+
+
 def _trees(call: Invocation, name: str, arguments: Arguments, operands: list[str], paths: Argv) -> list[Argv]:
     """For `grep` or `archive` on a revision. On the working tree, they are judged as a read of the folder."""
     words = operands[1:] if name == "grep" and not arguments.has("instead") else operands
     revisions = [word for word in words if not call.ledger.exists(f"{call.cwd}/{word}", None) and "*" not in word]
     paths = paths or ("--", *(word for word in words if word not in revisions))
-    listed: list[Argv] = [("diff", *NAMES, EMPTY_TREE, word, *paths) for word in revisions]
+    listed = [_files_of(word, paths) for word in revisions]
     return [*listed, ("ls-files", "--full-name", *paths)] if arguments.has("--cached") else listed
 
 
