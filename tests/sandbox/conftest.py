@@ -1,17 +1,21 @@
-import asyncio
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
+from collections import namedtuple
 from contextlib import asynccontextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
 from capgraph import ToolError
 from capgraph.core.agents import MAIN
+from capgraph.core.paths import within
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
@@ -40,7 +44,7 @@ class Box:
         if problem := why_unavailable(backend):
             (missing if "not installed" in problem else pytest.skip)(problem)
         self.backend, self.root, self.home = backend, root, home
-        self.hosts = []
+        self.managers = []
         self.configure()
 
     def configure(self, *, allow=(), ask=(), deny=(), agent=MAIN, read_only=False, workspace=None, **settings):
@@ -49,8 +53,8 @@ class Box:
             **{"root": str(self.root), "home": str(self.home), "files": LocalFiles()} | (workspace or {})
         )
         self.policy = Policy(allow=allow, ask=ask, deny=deny)
-        self.hosts.append(host := SandboxManager(self.settings, self.workspace))
-        self._sandbox = lambda: host.sandbox(self.policy, agent=agent, read_only=read_only)
+        self.managers.append(manager := SandboxManager(self.settings, self.workspace))
+        self._sandbox = lambda: manager.sandbox(self.policy, agent=agent, read_only=read_only)
         return self
 
     @property
@@ -82,8 +86,45 @@ class Box:
         return subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | GIT_USER).stdout
 
     def close(self):
-        for host in self.hosts:
-            asyncio.run(host.aclose())
+        for manager in self.managers:
+            manager.close()
+
+
+class SimulatedMac(Box):
+    """Seatbelt with a stand-in for `sandbox-exec`, so that any machine can read the profile that it would be given."""
+
+    def __init__(self, root, home):
+        self.backend, self.root, self.home, self.managers = "seatbelt", root, home, []
+        self.configure()
+
+    async def profile(self):
+        async with self.sandbox.confine(["true"], cwd=str(self.home), env={}) as confined:
+            parameters = dict(word[2:].split("=", 1) for word in confined.argv if word.startswith("-D"))
+            return Profile(confined.argv[2], parameters, urlsplit(confined.env.get("HTTP_PROXY", "")).port)
+
+
+class Profile(namedtuple("Profile", "text parameters proxy_port")):
+    @property
+    def rules(self):
+        """Those that follow the fixed base, with each path written out."""
+        lines = self.text.partition('(/|$)"))\n')[2].splitlines()
+        return [re.sub(r'\(param "(\w+)"\)', lambda found: self.parameters[found[1]], line) for line in lines]
+
+    def unreadable(self, paths):
+        """Of two rules that match a path, the later decides."""
+        rules = re.findall(r'(?m)^\((allow|deny) file-read\*.*subpath \(param "(\w+)"', self.text)
+        latest_first = [(verdict, self.parameters[name]) for verdict, name in reversed(rules)]
+        verdicts = (next((verdict for verdict, top in latest_first if within(at, top)), "allow") for at in paths)
+        return [path for path, verdict in zip(paths, verdicts, strict=True) if verdict == "deny"]
+
+
+@pytest.fixture
+def mac(project, home, monkeypatch):
+    monkeypatch.setattr("capgraph.system.folders.this_platform", lambda: "macos")
+    monkeypatch.setattr("capgraph.sandbox.backends.SANDBOX_EXEC", shutil.which("true"))
+    made = SimulatedMac(project.root, home)
+    yield made
+    made.close()
 
 
 def box_fixture(backends):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from capgraph.config import load as current
+from capgraph.config import load
 from capgraph.config.load import Overrides, load_config
 
 pytestmark = pytest.mark.spec("R48")
@@ -117,8 +117,8 @@ async def test_a_file_planted_while_the_configuration_loads_never_counts(strong,
                     os.sched_yield()
             return load_config(*arguments, **options)
 
-        monkeypatch.setattr(current, "load_config", plant_and_load)
-        config = current.configure(str(project.root), Overrides(), trust=True)
+        monkeypatch.setattr(load, "load_config", plant_and_load)
+        config = load.configure(str(project.root), Overrides(), trust=True)
     assert config.policy.allow == ()
     assert [found.message.split()[0] for found in config.diagnostics] == ["Quarantined"]
 

@@ -49,10 +49,10 @@ async def test_a_link_that_a_command_makes_widens_no_grant(box, tmp_path):
 
 async def test_the_temp_folder_is_private_and_lasts_for_the_session(box):
     await box.run('echo kept > "$TMPDIR/note"')
-    temp = box.hosts[0].session.temp
+    temp = box.managers[0].session.temp
     assert (await box.run('cat "$TMPDIR/note"')).output == "kept\n"
     assert "kept" not in (await box.configure().run(f"cat {temp}/note $TMPDIR/note")).output
-    await box.hosts[0].aclose()
+    await box.managers[0].aclose()
     assert not os.path.exists(temp)
 
 

@@ -120,16 +120,11 @@ async def test_a_new_host_is_asked_about_once(box, server):
     assert asked == [Connects("127.0.0.1", server.port, private=True)]
 
 
-@pytest.mark.parametrize("lacking", ["can_connect_for_others", "can_supervise"])
+@pytest.mark.parametrize("lacking", ["can_borrow_sockets", "can_trap_calls"])
 async def test_where_the_supervisor_cannot_connect_the_proxy_still_works(box, server, monkeypatch, lacking):
     if box.backend == "seatbelt":
         pytest.skip("Seatbelt has no supervisor")
-    for name in (
-        f"supervision.{lacking}",
-        "supervision.can_connect_for_others",
-        "landlock.can_connect_for_others",
-    ):
-        monkeypatch.setattr(f"capgraph.sandbox.{name}", lambda: False)
+    monkeypatch.setattr(f"capgraph.system.linux.{lacking}", lambda: False)
     box.configure(allowed_domains=(f"127.0.0.1:{server.port}",))
     assert (await box.run(f"{need('curl')} -sS {server.url}/hello")).output == "hello from the server"
     assert "PermissionError" in (await box.python("from socket import *; socket(AF_UNIX)")).output

@@ -1,25 +1,26 @@
 """What a command may do to the rest of the machine. Every socket and process here is the test's own."""
 
+import marshal
 import os
 import socket
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from capgraph.core.ports import ToolError
-from capgraph.sandbox import seccomp
+from capgraph.system.linux import landlock_version
 from tests.support.components import need
 
 pytestmark = pytest.mark.spec("R48")
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 linux = pytest.mark.skipif(sys.platform != "linux", reason="about Linux")
 
 
 def landlock_before(version, box):
-    from capgraph.sandbox import landlock
-
-    if box.backend == "landlock" and landlock.version() < version:
+    if box.backend == "landlock" and landlock_version() < version:
         pytest.skip(f"needs version {version} of Landlock")
 
 
@@ -111,7 +112,7 @@ async def test_no_descriptor_leaks_in_or_out(box):
 
 def verdict(code, machine, number, *arguments):
     """Run a filter as the kernel would, for the machines that this one is not."""
-    data = struct.pack("<IIQ6Q", number, seccomp.ARCHITECTURES[machine], 0, *arguments, *[0] * (6 - len(arguments)))
+    data = struct.pack("<IIQ6Q", number, ARCHITECTURES[machine], 0, *arguments, *[0] * (6 - len(arguments)))
     program, at, value = list(struct.iter_unpack("<HBBI", code)), 0, 0
     while (step := program[at])[0] != 0x06:
         operation, if_true, if_false, operand = step
@@ -125,13 +126,16 @@ def verdict(code, machine, number, *arguments):
 
 
 @pytest.mark.parametrize(("machine", "make_socket", "sendto"), [("x86_64", 41, 44), ("aarch64", 198, 206)])
-def test_the_filter_of_each_machine(machine, make_socket, sendto):
-    code = seccomp.compile_filter(
-        (*seccomp.ALWAYS, *seccomp.UNIX_SOCKETS, *seccomp.ALL_BUT_TCP, *seccomp.METADATA), machine
-    )
+async def test_the_filter_of_each_machine(weak, monkeypatch, machine, make_socket, sendto):
+    """The strictest filter is that of a read-only command under Landlock, for when no supervisor can serve it."""
+    uname = SimpleNamespace(machine=machine, release=os.uname().release)
+    monkeypatch.setattr(os, "uname", lambda: uname)
+    landlock_before(4, weak)
+    async with weak.configure(read_only=True).sandbox.confine(["true"], cwd=str(weak.root), env={}) as confined:
+        code = marshal.loads(os.pread(int(confined.argv[-1]), 1 << 20, 0))["unsupervised_bans"]
     allowed = [(make_socket, 2, 1 | 0x80000, 0), (make_socket, 10, 1, 6), (sendto, 3, 0, 0, 0), (63,)]
     refused = [(make_socket, 1, 1), (make_socket, 1 | 1 << 32, 1), (make_socket, 2, 2), (make_socket, 2, 1, 262)]
     refused += [(make_socket, 40, 1), (sendto, 3, 0, 0, 0x20000040), (425,), (make_socket | 1 << 30, 2, 1)]
     assert {verdict(code, machine, *call) for call in allowed} == {"allow"}
     assert {verdict(code, machine, *call) for call in refused} == {"fail"}
-    assert verdict(code, next(other for other in seccomp.ARCHITECTURES if other != machine), 63) == "kill"
+    assert verdict(code, next(other for other in ARCHITECTURES if other != machine), 63) == "kill"

@@ -1,4 +1,4 @@
-"""The proxy and its gate, with no sandbox round them. Names are resolved by a table, and only loopback is dialled."""
+"""The proxy, with the test as the command. A table resolves names, and only the test's own ports are dialled."""
 
 import asyncio
 import json
@@ -9,64 +9,47 @@ from base64 import b64encode
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
 from capgraph.core.actions import Connects
 from capgraph.core.rules import Decision
-from capgraph.core.settings import SandboxSettings
-from capgraph.core.workspace import Workspace
-from capgraph.policy.policy import Policy
-from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.run.gate import HostRefused, NetworkGate
-from capgraph.sandbox.run.network import Network
-from capgraph.sandbox.run.proxy import parse_target
 from capgraph.system.addresses import classify, literal
-from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder
 
 pytestmark = pytest.mark.spec("R48")
 
-PASSWORD = "p"
-LOGIN = b"\r\nProxy-Authorization: Basic " + b64encode(b"capgraph:p") + b"\r\n"
 
+@pytest.fixture
+def proxy(mac, server, monkeypatch):
+    """Starts a command's proxy. Under Seatbelt it listens on the machine's own loopback, where a test can reach it."""
+    ports, connect = {server.port}, socket.socket.connect
 
-class World:
-    def __init__(self, address="127.0.0.1", answer=None, policy=None, **settings):
-        self.looked_up, self.asked = [], []
-        self.address, self.answer = address, answer
-        workspace = Workspace("/nowhere", "/nowhere", LocalFiles())
-        boundary = Boundary(SandboxSettings(**settings), workspace, policy or Policy())
-        self.gate = NetworkGate(boundary, self.authorise if answer else None, self.resolve)
+    def connect_only_to_ours(self, address):
+        if address[0] != "127.0.0.1" or address[1] not in ports:
+            raise ConnectionRefusedError
+        connect(self, address)
 
-    @property
-    def log(self):
-        entries = map(json.loads, Path(project_folder("/nowhere", "network.jsonl")).read_text().splitlines())
-        return [(entry["host"], entry["port"], entry["outcome"]) for entry in entries]
-
-    async def resolve(self, host, port):
-        self.looked_up.append(host)
-        return [self.address]
-
-    async def authorise(self, action):
-        self.asked.append(action)
-        return Decision(self.answer)
-
-    async def admits(self, host):
-        try:
-            return bool(await self.gate.admit(host, 443))
-        except HostRefused:
-            return False
+    monkeypatch.setattr(socket.socket, "connect", connect_only_to_ours)
 
     @asynccontextmanager
-    async def proxy(self, *, password=PASSWORD):
-        listener = socket.create_server(("127.0.0.1", 0))
-        serving = asyncio.create_task(Network(self.gate, "/nowhere", password).serve_proxy(listener))
-        port = listener.getsockname()[1]
+    async def start(address="127.0.0.1", answer=None, **settings):
+        looked_up, asked = [], []
 
-        async def exchange(data):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            writer.write(data.replace(b"\r\n", LOGIN, 1)), writer.write_eof()
+        def resolve(host, port, *_, **__):
+            looked_up.append(host)
+            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port))]
+
+        async def authorise(action):
+            asked.append(action)
+            return Decision(answer)
+
+        async def exchange(data, password=None):
+            login = b"\r\nProxy-Authorization: Basic " + b64encode(f"capgraph:{password or url.password}".encode())
+            reader, writer = await asyncio.open_connection(url.hostname, url.port)
+            writer.write(data.replace(b"\r\n", login + b"\r\n", 1)), writer.write_eof()
             try:
                 return await reader.read()
             except ConnectionError:
@@ -74,10 +57,18 @@ class World:
             finally:
                 writer.close()
 
-        yield exchange
-        serving.cancel()
-        await asyncio.wait([serving])
-        listener.close()
+        async def admits(host):
+            """502 says that the proxy tried to connect."""
+            reply = await exchange(f"CONNECT {host}:443 HTTP/1.0\r\n\r\n".encode())
+            return {b"502": True, b"403": False}[reply.split()[1]]
+
+        monkeypatch.setattr(socket, "getaddrinfo", resolve)
+        sandbox = mac.configure(**settings).sandbox
+        async with sandbox.confine(["true"], cwd=str(mac.root), env={}, authorise=answer and authorise) as confined:
+            ports.add((url := urlsplit(confined.env["HTTP_PROXY"])).port)
+            yield SimpleNamespace(exchange=exchange, admits=admits, looked_up=looked_up, asked=asked)
+
+    return start
 
 
 @pytest.mark.parametrize(
@@ -116,43 +107,41 @@ def test_every_spelling_of_an_address_is_one():
         ("169.254.169.254", "x.a.test", "", False),
     ],
 )
-async def test_the_gate_judges_the_name_and_the_address(address, allowed, denied, admitted):
-    world = World(address, allowed_domains=(allowed,), denied_domains=tuple(denied.split()))
-    assert await world.admits("X.a.Test.") == admitted
+async def test_it_judges_the_name_and_the_address(proxy, address, allowed, denied, admitted):
+    async with proxy(address, allowed_domains=(allowed,), denied_domains=tuple(denied.split())) as running:
+        assert await running.admits("X.a.Test.") == admitted
 
 
-async def test_a_name_is_not_looked_up_until_it_is_allowed():
-    world = World(answer="deny", allowed_domains=("a.test",))
-    assert not await world.admits("data.b.test") and not await world.admits("data.b.test")
-    assert (world.looked_up, world.asked) == ([], [Connects("data.b.test", 443)])
+async def test_a_name_is_not_looked_up_until_it_is_allowed(proxy):
+    async with proxy(answer="deny", allowed_domains=("a.test",)) as running:
+        assert not await running.admits("data.b.test") and not await running.admits("data.b.test")
+    assert (running.looked_up, running.asked) == ([], [Connects("data.b.test", 443)])
 
 
-async def test_approving_a_name_does_not_approve_a_private_address():
-    world = World(answer="allow", allowed_domains=("a.test",))
-    await world.admits("b.test")
-    assert world.asked == [Connects("b.test", 443), Connects("b.test", 443, private=True)]
+async def test_approving_a_name_does_not_approve_a_private_address(proxy):
+    async with proxy(answer="allow", allowed_domains=("a.test",)) as running:
+        await running.admits("b.test")
+    assert running.asked == [Connects("b.test", 443), Connects("b.test", 443, private=True)]
 
 
-async def test_a_strict_list_asks_nobody_and_an_ask_rule_always_asks():
-    world = World(
-        answer="deny", policy=Policy(ask="WebFetch(domain:a.test)"), allowed_domains=("a.test",), strict_allowlist=True
-    )
-    assert not await world.admits("b.test") and not await world.admits("a.test")
-    assert world.asked == [Connects("a.test", 443)]
+async def test_a_strict_list_asks_nobody_and_an_ask_rule_always_asks(proxy):
+    rules = {"ask": ["WebFetch(domain:a.test)"], "allowed_domains": ("a.test",)}
+    async with proxy(answer="deny", strict_allowlist=True, **rules) as running:
+        assert not await running.admits("b.test") and not await running.admits("a.test")
+    assert running.asked == [Connects("a.test", 443)]
 
 
-async def test_it_connects_to_the_address_that_it_checked(server):
-    world = World(allowed_domains=("a.test",))
-    async with world.proxy() as exchange:
+async def test_it_connects_to_the_address_that_it_checked(proxy, server):
+    async with proxy(allowed_domains=("a.test",)) as running:
         first = f"GET http://a.test:{server.port}/hello HTTP/1.1\r\nHost: a.test\r\n\r\n"
-        reply = await exchange((first + first.replace("a.test", "b.test")).encode())
+        reply = await running.exchange((first + first.replace("a.test", "b.test")).encode())
     assert reply.endswith(b"hello from the server")
-    assert world.looked_up == ["a.test"] and len(server.requests) == 1
+    assert running.looked_up == ["a.test"] and len(server.requests) == 1
 
 
-async def test_it_needs_its_password(server):
-    async with World(allowed_domains=("127.0.0.1",)).proxy(password="another") as exchange:
-        assert b" 407 " in await exchange(f"GET {server.url}/hello HTTP/1.0\r\n\r\n".encode())
+async def test_it_needs_its_password(proxy, server):
+    async with proxy(allowed_domains=("127.0.0.1",)) as running:
+        assert b" 407 " in await running.exchange(f"GET {server.url}/hello HTTP/1.0\r\n\r\n".encode(), "another")
     assert not server.requests
 
 
@@ -170,11 +159,12 @@ async def test_it_needs_its_password(server):
         "http://a..test/",
     ],
 )
-def test_doubtful_targets_are_refused(target):
-    assert parse_target(b"GET", target.encode()) is None
+async def test_doubtful_targets_are_refused(proxy, target):
+    async with proxy(allowed_domains=("*",)) as running:
+        assert b" 400 " in await running.exchange(f"GET {target} HTTP/1.0\r\n\r\n".encode())
 
 
-async def test_fuzzed_requests_reach_nothing_unchecked_and_break_nothing(server):
+async def test_fuzzed_requests_reach_nothing_unchecked_and_break_nothing(proxy, server, project):
     """The one allowed name and port are the test's server, so nothing else can be dialled."""
     faults = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
@@ -188,17 +178,18 @@ async def test_fuzzed_requests_reach_nothing_unchecked_and_break_nothing(server)
         f"CONNECT {place} HTTP/1.1\r\nHost: x\r\n\r\nGET /hello HTTP/1.0\r\n\r\n",
     ]
     pieces = ["", *"\0\r\n @:/[]#%.\\\xff", "\r\n\r\n", "b.test", "9" * 30, "HEAD ", "x" * 70_000]
-    world, chance = World(allowed_domains=(place,)), random.Random(48)
-    async with world.proxy() as exchange:
+    chance = random.Random(48)
+    async with proxy(allowed_domains=(place,)) as running:
         for _ in range(int(os.environ.get("FUZZ_ROUNDS", 300))):
             text = chance.choice(seeds)
             for _ in range(chance.randrange(3)):
                 at = chance.randrange(len(text) + 1)
                 text = text[:at] + chance.choice(pieces) + text[at + chance.choice((0, 1, 5, 200)) :]
             async with asyncio.timeout(20):
-                reply = await exchange(text.encode("latin-1"))
+                reply = await running.exchange(text.encode("latin-1"))
             assert reply == b"" or reply.startswith(b"HTTP/1.1 "), text
-        assert (await exchange(seeds[0].encode())).endswith(b"hello from the server")
-    connected = {(host.lower().rstrip("."), port) for host, port, outcome in world.log if outcome.startswith("conn")}
-    assert connected == {("a.test", server.port)} and set(world.looked_up) == {"a.test"}
-    assert any(outcome.startswith("refused") for *_, outcome in world.log) and not faults
+        assert (await running.exchange(seeds[0].encode())).endswith(b"hello from the server")
+    log = [*map(json.loads, Path(project_folder(str(project.root), "network.jsonl")).read_text().splitlines())]
+    connected = {(each["host"].lower().rstrip("."), each["port"]) for each in log if each["outcome"].startswith("conn")}
+    assert connected == {("a.test", server.port)} and set(running.looked_up) == {"a.test"}
+    assert any(each["outcome"].startswith("refused") for each in log) and not faults

@@ -7,13 +7,8 @@ import sys
 
 import pytest
 
-from capgraph.core.settings import SandboxSettings
-from capgraph.core.workspace import Workspace
-from capgraph.policy.policy import Policy
 from capgraph.policy.protections import ASKED_READS
 from capgraph.policy.rules.paths import PathRules
-from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.planner import Planner
 from capgraph.system.files import LocalFiles
 from capgraph.system.name_index import NameIndex
 
@@ -98,24 +93,21 @@ def test_more_changes_than_inotify_can_queue(project):
     index.close()
 
 
-def test_the_sandbox_hides_exactly_the_files_that_the_policy_denies(project, home, tmp_path):
-    root, chance = str(project.root), random.Random(48)
+async def test_the_sandbox_hides_exactly_the_files_that_the_policy_denies(mac, project):
+    """The layout is the same for every backend, and Seatbelt's profile spells it out with no command run."""
+    root, chance, hidden = str(project.root), random.Random(48), 0
     for _ in range(120):
         change(root, chance)
     files = [path for path in everything(root) if os.path.isfile(path)]
-    workspace, forest, hidden = Workspace(root, str(home), LocalFiles()), NameIndex(), 0
     for _ in range(ROUNDS):
         parts = (*NAMES, "*", "**", "*.pem", "[ab]", "?")
         patterns = ("/".join(chance.choices(parts, k=chance.randint(1, 3))) for _ in range(chance.randint(1, 3)))
         texts = [chance.choice(("", "", "./", "!")) + pattern + chance.choice(("", "", "/")) for pattern in patterns]
-        policy = Policy(deny=[f"Read({text})" for text in texts if text != "*"])
-        boundary = Boundary(SandboxSettings(), workspace, policy)
-        layout = Planner(boundary, forest, str(tmp_path / "temp"), carves=True, namespaces=False).plan().layout
-        rules = PathRules((*policy.deny, *ASKED_READS), workspace, granting=False)
+        profile = await mac.configure(deny=[f"Read({text})" for text in texts if text != "*"]).profile()
+        rules = PathRules((*mac.policy.deny, *ASKED_READS), mac.workspace, granting=False)
         denied = [path for path in files if rules.match(path)]
-        covered = [path for path in files if layout.zone(path).access == "none"]
+        covered = profile.unreadable(files)
         wider = any(text.endswith("**/") for text in texts)  # the matcher takes `d/**/` to cover the folder `d` too
-        assert set(covered) >= set(denied) if wider else covered == denied, policy
+        assert set(covered) >= set(denied) if wider else covered == denied, mac.policy
         hidden += len(denied)
-    forest.close()
     assert hidden

@@ -1,18 +1,19 @@
-"""Confinement of commands by the operating system.
+"""Confinement of commands by the operating system, to the same rules that the policy judges by.
 
-The sandbox enforces the same rules that the policy judges by, in four steps:
+The package has two halves. The first says what the sandbox would do with a call. `check` and the hook import only this
+half, which starts at `inspection`:
 
-1. `boundary` reads an agent's rules and settings as limits. `host` uses it to describe a call before it is judged:
-   whether it can run unasked, and which `openings` it needs. `git` predicts those for git's commands.
-2. `planner` applies the limits to the files that exist now, and gives a `layout`: real paths, each writable, read-only
-   or hidden. `guards` adds the files that decide what runs later, outside the sandbox.
-3. A `backend` (`bubblewrap`, `landlock` or `seatbelt`) wraps the command in that layout. On Linux a `supervisor`
-   is its parent, and keeps a journal of what it created and what it was refused.
-4. `command` holds these steps together. While it runs, `serving` answers the supervisor, `network` admits or refuses
-   each host, and `watch` has `quarantine` move away what the journal shows it planted. `notes` explains each block.
+    boundary       an agent's rules and settings, read as limits on files and hosts
+    backends       which of bubblewrap, Landlock and Seatbelt works here, and what it can enforce
+    planner        the boundary applied to the files that exist now. The result is a `layout` of real paths
+    protected      the files that decide what runs later, outside the sandbox. `git_config` knows git's
+    git_commands   which files a git command is about to change
+    session        the /tmp and the loopback network that an agent's commands share
 
-The commands of one session share a `world`: a loopback network and a /tmp. `foreground` runs a command on the caller's
-own streams, and `probe` tries each guarantee for `doctor`.
+The second half runs commands, and starts at `manager`:
 
-`check` and `hook` import step 1 before every call, so that step imports the others only when a command runs.
+    run            one command's life: wrap it for a backend, serve it, and explain what was blocked
+    supervisor     on Linux, the command's parent process, which writes a `journal` of what it did and was refused
+    quarantine     moves away a protected file that a command has created. `state` says whether there is work for it
+    probe          tries to break each guarantee, for `doctor`
 """

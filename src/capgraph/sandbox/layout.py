@@ -14,7 +14,7 @@ TEMP = "/tmp"
 
 
 class Zone(Struct, frozen=True):
-    """A file, or a folder with all that it holds outside deeper zones."""
+    """The access to a file, or to a folder and everything below it that no deeper zone covers."""
 
     path: str
     access: Access
@@ -22,24 +22,17 @@ class Zone(Struct, frozen=True):
 
 class Layout(Struct, frozen=True):
     zones: tuple[Zone, ...] = ()
-    """Each comes after those that hold it. What is in no zone may be read."""
+    """Outermost first. A path that is in no zone may be read."""
     pinned: tuple[str, ...] = ()
-    """Writable folders that must keep their names, or a rule would lose what is inside. Deepest first."""
-    forbidden: tuple[str, ...] = ()
-    """Paths that do not exist and must not be made."""
-    shared: tuple[str, ...] | None = None
-    """The entries of the host's /tmp that appear in the command's own. None when it has the host's."""
+    """Writable folders that must not be renamed, since that would move a closed path from its rule. Deepest first."""
+    shared_temp: tuple[str, ...] | None = None
+    """The entries of the real /tmp that appear in the command's own. None when the command has the real /tmp."""
 
     @property
     def every_zone(self) -> tuple[Zone, ...]:
-        temp = () if self.shared is None else (Zone(TEMP, "write"), *(Zone(top, "read") for top in self.shared))
-        return (*temp, *self.zones)
-
-    @property
-    def around_closed_paths(self) -> tuple[str, ...]:
-        """The writable folders that hold, at any depth, a path that is not writable."""
-        above = {at for zone in self.zones if zone.access != "write" for at in lineage(os.path.dirname(zone.path))}
-        return tuple(sorted(folder for folder in above if self.zone(folder).access == "write"))
+        if self.shared_temp is None:
+            return self.zones
+        return (Zone(TEMP, "write"), *(Zone(entry, "read") for entry in self.shared_temp), *self.zones)
 
     def zone(self, path: str) -> Zone:
         return next((zone for zone in reversed(self.every_zone) if within(path, zone.path)), Zone("/", "read"))
@@ -47,79 +40,75 @@ class Layout(Struct, frozen=True):
 
 def lay_out(
     *,
-    writable: Collection[str] = (),
-    frozen: Collection[str] = (),
-    guarded: Collection[str] = (),
-    unguarded: Collection[str] = (),
-    denied: Collection[str] = (),
-    veiled: Collection[str] = (),
-    unveiled: Collection[str] = (),
-    own: Collection[Zone] = (),
-    pins: Collection[str] = (),
-    forbidden: Collection[str] = (),
-    shared: Collection[str] | None = None,
+    writable: Collection[str],
+    read_only: Collection[str],
+    protected: Collection[str],
+    unprotected: Collection[str],
+    denied: Collection[str],
+    hidden: Collection[str],
+    reopened: Collection[str],
+    fixed: dict[str, Access],
+    pins: Collection[str],
+    shared_temp: tuple[str, ...] | None,
 ) -> Layout:
-    """Settle overlaps, so that neither order nor nesting matters.
+    """Settle the overlaps between these sets of paths, so that neither order nor nesting matters.
 
-    Nothing reopens what is `denied`, or makes what is `frozen` writable. What is `veiled` is unreadable except
-    where something deeper is `unveiled`, and what is `guarded` is read-only except where something deeper is
-    `unguarded`. Our `own` zones are what they say.
+    Nothing below a `denied` path can be read, and nothing below a `read_only` one written. A `hidden` path cannot be
+    read except where a deeper one is `reopened`, and a `protected` path cannot be written except where a deeper one is
+    `unprotected`. capgraph's own `fixed` paths have the access given. The `pins` keep their names.
     """
-    writable, frozen, denied, veiled, unveiled = map(set, (writable, frozen, denied, veiled, unveiled))
-    guarded, unguarded = set(guarded), set(unguarded)
-    fixed = {zone.path: zone.access for zone in own}
 
     def access(path: str) -> Access:
-        line = list(lineage(path))
-        if ours := next((fixed[place] for place in line if place in fixed), None):
-            return "none" if path in denied else ours
-        nearest = next((place for place in line if place in veiled or place in unveiled), None)
-        if nearest in veiled or any(place in denied for place in line):
+        places = list(ancestors(path))
+        if given := next((fixed[place] for place in places if place in fixed), None):
+            return "none" if path in denied else given
+        nearest = next((place for place in places if place in hidden or place in reopened), None)
+        if nearest in hidden or any(place in denied for place in places):
             return "none"
-        may_write = any(place in writable for place in line) and not any(place in frozen for place in line)
-        guard = next((place for place in line if place in guarded or place in unguarded), None)
-        return "write" if may_write and guard not in guarded else "read"
+        may_write = any(place in writable for place in places) and not any(place in read_only for place in places)
+        nearest = next((place for place in places if place in protected or place in unprotected), None)
+        return "write" if may_write and nearest not in protected else "read"
 
     zones: dict[str, Access] = {}
-    for path in sorted({*writable, *frozen, *guarded, *unguarded, *denied, *veiled, *unveiled, *fixed}):
-        outer = next((zones[place] for place in lineage(path) if place in zones), "read")
+    for path in sorted({*writable, *read_only, *protected, *unprotected, *denied, *hidden, *reopened, *fixed}):
+        outer = next((zones[place] for place in ancestors(path) if place in zones), "read")
         if (inner := access(path)) != outer:
             zones[path] = inner
-    above = {place for path in (*zones, *pins) for place in lineage(path)}
+    above = {place for path in (*zones, *pins) for place in ancestors(path)}
     pinned = [place for place in above if place not in zones and access(place) == "write"]
 
-    def order(zone: Zone) -> tuple[int, str]:
-        # Hiding comes as late as nesting allows, so that no other zone can end up on top of it.
-        return sum(zones.get(place) == "none" for place in lineage(zone.path)), zone.path
+    def order(path: str) -> tuple[int, str]:
+        # Hiding comes as late as nesting allows, so that no other zone can be mounted on top of it.
+        return sum(zones.get(place) == "none" for place in ancestors(path)), path
 
-    return Layout(
-        tuple(sorted((Zone(*entry) for entry in zones.items()), key=order)),
-        tuple(sorted(pinned, reverse=True)),
-        tuple(forbidden),
-        None if shared is None else tuple(shared),
-    )
+    ordered = tuple(Zone(path, zones[path]) for path in sorted(zones, key=order))
+    return Layout(ordered, tuple(sorted(pinned, reverse=True)), shared_temp)
 
 
-def lineage(path: str) -> Iterator[str]:
-    """An absolute path, and then each folder above it."""
+def ancestors(path: str) -> Iterator[str]:
+    """An absolute path itself, and then each folder above it."""
     while path != "/":
         yield path
         path = path.rpartition("/")[0] or "/"
     yield path
 
 
-def top_in_temp(path: str) -> str | None:
-    """The entry of /tmp that is or holds a path."""
+def nearest_existing(path: str) -> str:
+    return next(filter(os.path.lexists, ancestors(path)))
+
+
+def temp_entry(path: str) -> str | None:
+    """The entry of /tmp that is the path or holds it."""
     return "/".join(path.split("/")[:3]) if path.startswith(f"{TEMP}/") else None
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
     unique = set(paths)
-    return sorted(path for path in unique if path == "/" or unique.isdisjoint(lineage(os.path.dirname(path))))
+    return sorted(path for path in unique if path == "/" or unique.isdisjoint(ancestors(os.path.dirname(path))))
 
 
 def links_on(path: str) -> dict[str, str]:
-    """Each link that is followed on the way to a path, at its real place, with its text."""
+    """The real path and the target of each link that is followed on the way to a path."""
     links: dict[str, str] = {}
     place, names = "/", path.split("/")[::-1]
     for _ in range(4096):  # links may loop

@@ -1,210 +1,239 @@
 """A boundary applied to the files that exist at this moment."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
 from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
-from capgraph.sandbox.boundary import AT_ANY_DEPTH, Boundary
-from capgraph.sandbox.git import WorkTree
-from capgraph.sandbox.guards import Guards, survey
-from capgraph.sandbox.layout import TEMP, Access, Layout, Zone, lay_out, lineage, outermost, top_in_temp
+from capgraph.sandbox.backends import Backend
+from capgraph.sandbox.boundary import PROTECTED_AT_ANY_DEPTH, Boundary
+from capgraph.sandbox.git_commands import WorkTree
+from capgraph.sandbox.layout import TEMP, Access, Layout, ancestors, lay_out, nearest_existing, outermost, temp_entry
+from capgraph.sandbox.protected import ProtectedPaths
+from capgraph.sandbox.session import SandboxSession
 from capgraph.system.name_index import Found, NameIndex
 
 UNKNOWN_CALL = Sandboxed(auto_allow=False)
 """For a command that no rule has judged, such as a server: it may run anything, and nothing is opened for it."""
 
-
 _OWN_CODE = os.path.dirname(__file__)
 """Each command's supervisor is loaded afresh from here, and capgraph may be installed inside the project."""
 
 
+class HiddenHistory(Struct, frozen=True):
+    """Git's objects are hidden, because they hold a copy of a denied file."""
+
+    objects: str
+    denied_file: str
+
+
 class CommandPlan(Struct, frozen=True, kw_only=True):
     layout: Layout
-    guards: Guards
-    frozen: frozenset[str]
-    """What the rules against writing covered, to tell later what is new."""
+    protected: ProtectedPaths
+    read_only: frozenset[str]
+    """The paths that rules closed to writing, by which to tell later which ones are new."""
     by_rules: Layout
-    """For a backend that cannot carve: the layout without the guarded files, which every project has at its top."""
-    sealed: tuple[str, ...] = ()
-    """The writable folders in which such a backend lets no entry be added or removed, as they hold a closed path."""
-    hides_in_workspace: bool = False
-    history: tuple[str, str] | None = None
-    """Git's objects, if they are hidden, and a denied file of which they hold a copy."""
-    git_ignores: str = ""
+    """For Landlock: the layout without the protected files, which would seal the top of every project."""
+    sealed: tuple[str, ...]
+    """The writable folders in which Landlock lets no entry be added or removed, since they hold a closed path."""
+    hides_in_workspace: bool
+    history: HiddenHistory | None
+    git_ignores: str
     """The text of an ignore file that keeps `git add -A` from stopping at a hidden file."""
 
 
+class _GitView(Struct):
+    """What follows from git's tracking, or not tracking, the hidden files."""
+
+    history: HiddenHistory | None = None
+    shown: set[str] = set()
+    """The hidden paths that everyday git may read, since it has the same content in its objects."""
+    ignores: str = ""
+
+
 class Planner:
-    def __init__(self, boundary: Boundary, forest: NameIndex, temp: str, *, carves: bool, namespaces: bool) -> None:
-        self._boundary, self._forest, self._temp = boundary, forest, temp
-        self._carves, self._has_own_temp = carves, namespaces and boundary.can_replace_temp
-        self._hiding = [boundary.denied, boundary.veiled, boundary.asked_reads, *boundary.closed_by_default]
-        self._freezing = [boundary.frozen, boundary.asked_writes] if boundary.writable else []
+    def __init__(self, boundary: Boundary, backend: Backend, session: SandboxSession, index: NameIndex) -> None:
+        self._boundary, self._backend, self._session, self._index = boundary, backend, session, index
         self._link_targets: set[str] = set()
+        """Of every denied link seen so far. Removing the link must not uncover its target."""
 
     def search(self) -> Found:
-        covers = [*self._hiding, *self._freezing]
-        roots = {root for cover in covers for root in cover.roots}
-        if self._boundary.writable:
-            roots.update(self._boundary.working)
-        return self._forest.find(outermost(roots), AT_ANY_DEPTH.union(*(cover.last_names for cover in covers)))
+        """Every path that a recursive rule may cover, or that may be protected at any depth."""
+        boundary = self._boundary
+        rules = [boundary.read_denies, boundary.deny_read, boundary.read_asks, *boundary.hidden_by_default]
+        roots: set[str] = set()
+        if boundary.writable:
+            rules += boundary.write_denies, boundary.write_asks
+            roots.update(boundary.working_dirs)
+        roots.update(*(each.search_roots for each in rules))
+        return self._index.find(outermost(roots), PROTECTED_AT_ANY_DEPTH.union(*(each.search_names for each in rules)))
 
-    def frozen(self, found: Found, call: Sandboxed) -> frozenset[str]:
-        """An approved write opens all that its ask rule covers there, since saving a file changes its folder."""
+    def plan(self, call: Sandboxed = UNKNOWN_CALL, mentioned: Iterable[str] = ()) -> CommandPlan:
+        """`mentioned` are the paths in the real /tmp that the command is told of, and so should see."""
+        boundary, found, is_weaker = self._boundary, self.search(), self._backend.is_weaker
+        writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
+        protected = ProtectedPaths.take(
+            boundary, writable, found, opened=call.opened("write"), is_enforced=not is_weaker
+        )
+        read_only, denied = self.read_only(found, call), self._denied(found)
+        hidden, reopened = self._hidden_and_reopened(found, call)
+        in_workspace = [path for path in (*denied, *hidden) if within_any(path, boundary.working_dirs)]
+        git = self._git_view(in_workspace, denied, call)
+        denied = denied - git.shown | ({git.history.objects} if git.history else set())
+        hidden = hidden - git.shown | {*boundary.private_folders}
+        reopened.update(top for top in boundary.working_dirs if within_any(top, boundary.private_folders))
+        shared_temp = self._shared_temp([*mentioned, *call.opened("read")])
+        fixed: dict[str, Access] = dict.fromkeys(_reachable(boundary.workspace.readable), "read")
+
+        def layout(unwritable: Iterable[str] = (), pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
+            def applying(paths: Iterable[str]) -> set[str]:
+                inner = (path for path in paths if not within_any(os.path.dirname(path), exposing))
+                return {
+                    at for at in inner if shared_temp is None or not within(at, TEMP) or within_any(at, shared_temp)
+                }
+
+            return lay_out(
+                writable=set(writable),
+                read_only=applying(_reachable(read_only)),
+                protected=applying(unwritable),
+                unprotected=boundary.unprotected,
+                denied=applying(denied),
+                hidden=applying(hidden),
+                reopened=reopened,
+                fixed=fixed | {self._session.temp: "write"},
+                pins=pins,
+                shared_temp=shared_temp,
+            )
+
+        named = (path for path in _reachable([*boundary.protected_paths, _OWN_CODE]) if not protected.is_opened(path))
+        pins = [*protected.git_folders, *map(os.path.dirname, protected.links), *boundary.working_dirs]
+        whole = layout([*git.shown, *protected.present, *named], [at for at in pins if not protected.is_opened(at)])
+        by_rules = layout(exposing=writable if call.unsealed else ()) if is_weaker else whole
+        return CommandPlan(
+            layout=whole,
+            protected=protected,
+            read_only=read_only,
+            by_rules=by_rules,
+            sealed=_sealed(by_rules) if is_weaker else (),
+            hides_in_workspace=bool(in_workspace),
+            history=git.history,
+            git_ignores=git.ignores,
+        )
+
+    def history(self) -> HiddenHistory | None:
+        """The `history` in the plan of an unknown call, without the cost of the rest."""
+        boundary = self._boundary
+        if not boundary.read_denies.rules or not WorkTree.holding(boundary.working_dirs[0], boundary):
+            return None
+        denied = self._denied(self.search())
+        return self._git_view(
+            [at for at in denied if within_any(at, boundary.working_dirs)], denied, UNKNOWN_CALL
+        ).history
+
+    def read_only(self, found: Found, call: Sandboxed) -> frozenset[str]:
+        """What rules close to writing. Saving a file changes its folder, so an approved write opens that too."""
         if not self._boundary.writable:
             return frozenset()
-        opened = call.opened("write")
-        asked = (
-            path
-            for path in self._boundary.asked_writes.paths(found.paths)
-            if not any(within(at, path) or within(path, at) for at in opened)
-        )
-        return frozenset(filter(os.path.lexists, (*self._boundary.frozen.paths(found.paths), *asked)))
+        opened, asked = call.opened("write"), self._boundary.write_asks.paths(found.paths)
+        unapproved = (path for path in asked if not any(within(at, path) or within(path, at) for at in opened))
+        return frozenset(filter(os.path.lexists, (*self._boundary.write_denies.paths(found.paths), *unapproved)))
 
     def closed(self, found: Found, call: Sandboxed) -> dict[str, Access]:
         """The paths that rules close now, for a command that is running already."""
-        hidden = {*self._denied(found), *self._veiled(found, call)[0]}
-        return {path: "none" if path in hidden else "read" for path in (*self.frozen(found, call), *hidden)}
-
-    def plan(self, call: Sandboxed = UNKNOWN_CALL, mentioned: Iterable[str] = ()) -> CommandPlan:
-        """`mentioned` are paths in the host's /tmp that the command is told of, and so should see."""
-        boundary, found = self._boundary, self.search()
-        writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
-        guards = survey(boundary, writable, found, opened=call.opened("write"), carves=self._carves)
-        by_rule = self.frozen(found, call)
-        frozen, denied, (veiled, unveiled) = set(_reachable(by_rule)), self._denied(found), self._veiled(found, call)
-        hidden = [path for path in (*denied, *veiled) if within_any(path, boundary.working)]
-        history, shown, ignores = self._in_git(hidden, denied, call)
-        denied, veiled = denied - shown | {*(history or ())[:1]}, veiled - shown | {*boundary.own}
-        shared = self._shared([*mentioned, *call.opened("read")])
-
-        def layout(guarded: Iterable[str] = (), pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
-            def kept(paths: Iterable[str]) -> list[str]:
-                inner = (path for path in paths if not within_any(os.path.dirname(path), exposing))
-                return [at for at in inner if shared is None or not within(at, TEMP) or within_any(at, shared)]
-
-            readable = [Zone(path, "read") for path in _reachable(boundary.workspace.readable)]
-            return lay_out(
-                writable=writable,
-                frozen=kept(frozen),
-                guarded=kept(guarded),
-                unguarded=boundary.working_spaces,
-                denied=kept(denied),
-                veiled=kept(veiled),
-                unveiled=[*unveiled, *(at for at in boundary.working if within_any(at, boundary.own))],
-                own=[*readable, Zone(self._temp, "write")],
-                pins=pins,
-                forbidden=sorted(guards.absent),
-                shared=shared,
-            )
-
-        protected = (path for path in _reachable([*boundary.protected, _OWN_CODE]) if not guards.is_opened(path))
-        pins = [*guards.git_folders, *map(os.path.dirname, guards.links), *boundary.working]
-        whole = layout([*shown, *guards.present, *protected], [at for at in pins if not guards.is_opened(at)])
-        by_rules = whole if self._carves else layout(exposing=writable if call.unsealed else ())
-        return CommandPlan(
-            layout=whole,
-            guards=guards,
-            frozen=by_rule,
-            by_rules=by_rules,
-            sealed=() if self._carves else by_rules.around_closed_paths,
-            hides_in_workspace=bool(hidden),
-            history=history,
-            git_ignores=ignores,
-        )
-
-    def history(self) -> tuple[str, str] | None:
-        """The `history` of an unknown call's plan, without the cost of the rest."""
-        denied = self._denied(self.search())
-        return self._in_git([at for at in denied if within_any(at, self._boundary.working)], denied, UNKNOWN_CALL)[0]
+        hidden = {*self._denied(found), *self._hidden_and_reopened(found, call)[0]}
+        return {path: "none" if path in hidden else "read" for path in (*self.read_only(found, call), *hidden)}
 
     def _denied(self, found: Found) -> set[str]:
+        """The paths that nothing can reopen for reading."""
         boundary = self._boundary
-        covered = list(boundary.denied.paths(found.paths))
-        # Removing a denied link must not uncover its target. Nor may making one hide the whole project.
-        targets = (os.path.realpath(path) for path in covered if os.path.islink(path))
-        self._link_targets.update(at for at in targets if not any(within(top, at) for top in boundary.working))
-        plain = (path for path in covered if not os.path.islink(path))
-        # A command could open up a folder that we could not search, and read what we did not find.
-        roots = boundary.denied.roots | boundary.veiled.roots | boundary.asked_reads.roots
+        covered = set(boundary.read_denies.paths(found.paths))
+        links = set(filter(os.path.islink, covered))
+        # A command must not be able to hide the whole project by making a denied link to it.
+        self._link_targets.update(at for at in map(os.path.realpath, links) if not boundary.holds_working_dir(at))
+        # A command could unlock a folder that we could not search, and read what we did not find.
+        roots = boundary.read_denies.search_roots | boundary.deny_read.search_roots | boundary.read_asks.search_roots
         unsearched = (folder for folder in found.unreadable if within_any(folder, roots))
-        return set(_reachable([*plain, *self._link_targets, *unsearched]))
+        return set(_reachable([*covered - links, *self._link_targets, *unsearched]))
 
-    def _veiled(self, found: Found, call: Sandboxed) -> tuple[set[str], set[str]]:
-        """What is hidden although something inside may be shown, and what is shown so."""
+    def _hidden_and_reopened(self, found: Found, call: Sandboxed) -> tuple[set[str], set[str]]:
         boundary = self._boundary
-        listed = set(_reachable(boundary.veiled.paths(found.paths)))
-        covered = (path for cover in boundary.closed_by_default for path in cover.paths(found.paths))
-        defaults = (path for path in covered if not boundary.lifts(path))
-        asked = {*_reachable(defaults), *_reachable(boundary.asked_reads.paths(found.paths))}
-        approved = [path for path in call.opened("read") if boundary.asks_to_read(path)]
-        closed = {
+        listed = set(_reachable(boundary.deny_read.paths(found.paths)))
+        by_default = (
             path
-            for path in asked
-            if not within_any(path, approved) and not any(within(top, path) for top in boundary.working)
+            for rules in boundary.hidden_by_default
+            for path in rules.paths(found.paths)
+            if not boundary.lifted.match(path) and os.path.realpath(path) not in boundary.allow_read
+        )
+        approved = [path for path in call.opened("read") if boundary.asks_to_read(path)]
+        unapproved = {
+            path
+            for path in _reachable([*by_default, *boundary.read_asks.paths(found.paths)])
+            if not within_any(path, approved) and not boundary.holds_working_dir(path)
         }
         lifted = (path for path in boundary.lifted.paths(found.paths) if not boundary.asks_to_read(path))
-        reopened = (path for path in _reachable([*approved, *lifted]) if not within_any(path, [*listed, *boundary.own]))
-        return listed | closed, {*reopened, *_reachable(boundary.unveiled)}
+        stays_closed = [*listed, *boundary.private_folders]
+        opened = (path for path in _reachable([*approved, *lifted]) if not within_any(path, stays_closed))
+        return listed | unapproved, {*opened, *_reachable(boundary.allow_read)}
 
-    def _in_git(
-        self, hidden: Sequence[str], denied: set[str], call: Sandboxed
-    ) -> tuple[tuple[str, str] | None, set[str], str]:
-        """The plan's `history`, the hidden files that git may see as it has them already, and its `git_ignores`."""
-        repository = WorkTree.holding(self._boundary.working[0], self._boundary.writable) if hidden else None
-        if not repository or not (inside := [path for path in hidden if within(path, repository.top)]):
-            return None, set(), ""
-        tracked, untracked = repository.states(inside)
-        history, shown, ignores = None, set(), ""
-        held = [name for name in tracked if not denied.isdisjoint(lineage(os.path.join(repository.top, name)))]
-        if held and call.programs == "any" and (objects := repository.path("objects")) not in call.opened("read"):
-            history = objects, held[0]
+    def _git_view(self, hidden: Sequence[str], denied: set[str], call: Sandboxed) -> _GitView:
+        view = _GitView()
+        tree = WorkTree.holding(self._boundary.working_dirs[0], self._boundary) if hidden else None
+        if not tree or not (inside := [path for path in hidden if within(path, tree.top)]):
+            return view
+        tracked, untracked = tree.tracked_and_untracked(inside)
+        held = next((name for name in tracked if not denied.isdisjoint(_with_ancestors(tree.top, [name]))), None)
+        if held and call.programs == "any" and (objects := tree.git_path("objects")) not in call.opened("read"):
+            view.history = HiddenHistory(objects, held)
         if call.programs == "git":
-            changed = {*tracked, *untracked}.difference(repository.unchanged(tracked))
-            withheld = {place for name in changed for place in lineage(os.path.join(repository.top, name))}
-            copied = {place for name in tracked for place in lineage(os.path.join(repository.top, name))}
-            shown = {path for path in inside if path in copied - withheld and _holds_only(path, tracked, repository)}
+            changed = {*tracked, *untracked}.difference(tree.unchanged(tracked))
+            in_git = _with_ancestors(tree.top, tracked) - _with_ancestors(tree.top, changed)
+            view.shown = {path for path in inside if path in in_git and _holds_only(path, tracked, tree.top)}
         if untracked:
-            usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or f"{self._boundary.workspace.home}/.config", "git")
-            theirs = repository.setting("core.excludesFile") or os.path.join(usual, "ignore")
+            settings = os.environ.get("XDG_CONFIG_HOME") or f"{self._boundary.workspace.home}/.config"
+            users = ""
+            with (
+                suppress(OSError),
+                open(tree.ignore_file() or f"{settings}/git/ignore", errors="surrogateescape") as file,
+            ):
+                users = file.read()
             ours = ("/" + "".join(f"\\{letter}" for letter in name).replace("\\/", "/") for name in untracked)
-            ignores = "\n".join([_text(theirs), *ours, ""])
-        return history, shown, ignores
+            view.ignores = "\n".join([users, *ours, ""])
+        return view
 
-    def _shared(self, mentioned: Iterable[str]) -> list[str] | None:
-        """The entries of the host's /tmp that the command sees in its own. None if it has none of its own."""
-        if not self._has_own_temp:
+    def _shared_temp(self, mentioned: Iterable[str]) -> tuple[str, ...] | None:
+        if not (self._backend.has_namespaces and self._boundary.can_replace_temp):
             return None
-        outside = (path for path in map(os.path.realpath, mentioned) if top_in_temp(path) and os.path.exists(path))
-        wanted = {top_in_temp(path) for path in outside if not os.path.lexists(self._temp + path[len(TEMP) :])}
-        folders = (top for top in wanted if top and os.path.isdir(top))
-        return sorted({*filter(os.path.exists, self._boundary.shared_temp), *folders})
+        existing = (path for path in map(os.path.realpath, mentioned) if temp_entry(path) and os.path.exists(path))
+        wanted = {temp_entry(path) for path in existing if not os.path.lexists(self._session.real_path(path))}
+        folders = (entry for entry in wanted if entry and os.path.isdir(entry))
+        return tuple(sorted({*filter(os.path.exists, self._boundary.shared_temp), *folders}))
 
 
-def _holds_only(path: str, tracked: dict[str, str], repository: WorkTree) -> bool:
+def _sealed(layout: Layout) -> tuple[str, ...]:
+    above = {at for zone in layout.zones if zone.access != "write" for at in ancestors(os.path.dirname(zone.path))}
+    return tuple(sorted(folder for folder in above if layout.zone(folder).access == "write"))
+
+
+def _with_ancestors(top: str, names: Iterable[str]) -> set[str]:
+    return {place for name in names for place in ancestors(os.path.join(top, name))}
+
+
+def _holds_only(path: str, tracked: Collection[str], top: str) -> bool:
     """A hidden folder may also hold files that git ignores, and so has no copy of."""
     files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return all(os.path.relpath(file, repository.top) in tracked for file in files)
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, errors="surrogateescape") as file:
-            return file.read()
-    except OSError:
-        return ""
+    return all(os.path.relpath(file, top) in tracked for file in files)
 
 
 def _reachable(paths: Iterable[str]) -> Iterator[str]:
-    """The real path of each that exists. For one behind a folder that we may not enter, that folder."""
+    """The real path of each that exists. A path behind a folder that we may not enter gives that folder."""
     for path in paths:
         try:
             os.stat(path)
             yield os.path.realpath(path)
         except PermissionError:
-            yield next(folder for folder in lineage(os.path.realpath(path)) if os.path.lexists(folder))
+            yield nearest_existing(os.path.realpath(path))
         except OSError:
             pass

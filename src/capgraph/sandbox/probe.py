@@ -19,16 +19,15 @@ from capgraph.core.ports import ToolError
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
-from capgraph.sandbox.backend import BackendUnavailable, SandboxBackend
+from capgraph.sandbox.backends import ACCEPT_WEAKER, Backend, BackendUnavailable, choose_backend
 from capgraph.sandbox.boundary import Boundary, cite
-from capgraph.sandbox.inspection import ACCEPT_WEAKER, choose_backend
 from capgraph.sandbox.manager import SandboxManager
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import can_create, project_folder, user_folder
 from capgraph.system.processes import spawn
 
 
-class Check(Struct, frozen=True):
+class ProbeCheck(Struct, frozen=True):
     guarantee: str
     holds: bool
     problem: str | None = None
@@ -38,7 +37,7 @@ class Check(Struct, frozen=True):
 class Report(Struct, frozen=True):
     backend: str | None
     """The strongest that works here and that `backend` in the settings permits. None when none does."""
-    checks: tuple[Check, ...]
+    checks: tuple[ProbeCheck, ...]
     weaker: bool = False
     """It closes a path inside the workspace only by sealing the folders above it, and has no private network."""
     usable: bool = False
@@ -64,7 +63,7 @@ _FILES = ("secret", "project/config/.env", "project/src/a", "project/capgraph.to
 _STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
 _MOVE_STATE = "Set XDG_STATE_HOME to a folder that you can write to"
 _SECONDS = 30
-_ATTEMPTS = os.path.join(os.path.dirname(__file__), "_attempts.py")
+_SCRIPT = os.path.join(os.path.dirname(__file__), "probe_script.py")
 
 
 def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None = None) -> Report:
@@ -75,52 +74,56 @@ def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None
     try:
         backend = choose_backend(replace(settings, accept_weaker=True), workspace)
     except BackendUnavailable as error:
-        return Report(None, (Check("A sandbox backend works", False, error.problem, error.remedy),))
+        return Report(None, (ProbeCheck("A sandbox backend works", False, error.problem, error.remedy),))
     try:
         with ThreadPoolExecutor(1) as thread:
             worked = thread.submit(asyncio.run, _attempt(settings, workspace, backend)).result()
     except (ToolError, OSError) as error:
         remedy = _STRONGER if can_create(project_folder(workspace.root)) else _MOVE_STATE
-        return Report(None, (Check("A sandbox backend works", False, f"{backend.name}: {error}", remedy),))
-    accepted = backend.carves or settings.accept_weaker or settings.backend == backend.name
-    checks = [Check("A sandbox backend works", True)]
+        return Report(None, (ProbeCheck("A sandbox backend works", False, f"{backend.name}: {error}", remedy),))
+    accepted = backend.is_accepted(settings)
+    checks = [ProbeCheck("A sandbox backend works", True)]
     if not accepted:
-        checks.append(Check("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}"))
+        checks.append(
+            ProbeCheck("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}")
+        )
     checks += (_judge(guarantee, wanted, worked, settings, backend) for guarantee, wanted in _GUARANTEES.items())
-    boundary = Boundary(settings, workspace, policy or Policy())
-    if unenforced := boundary.unenforced(holds_to_proxy=backend.holds_to_proxy):
+    boundary = Boundary(settings, workspace, policy or Policy(), (), read_only=False)
+    if unenforced := boundary.unenforced(enforces_proxy=backend.enforces_proxy):
         problem = f"{backend.name} does not enforce {', '.join(map(cite, unenforced))}"
-        remedy = "Start each such pattern at a folder" if backend.carves else _STRONGER
-        checks.append(Check("Every path and domain rule is enforced", False, problem, remedy))
+        remedy = _STRONGER if backend.is_weaker else "Start each such pattern at a folder"
+        checks.append(ProbeCheck("Every path and domain rule is enforced", False, problem, remedy))
     checks.append(_own_code(boundary.writable))
-    if settings.allow_unix_sockets and not settings.allow_all_unix_sockets and not backend.opens_sockets:
+    if settings.allow_unix_sockets and not settings.allow_all_unix_sockets and not backend.filters_sockets:
         problem, remedy = f"{backend.name} cannot open only some here", "Set sandbox.network.allowAllUnixSockets"
-        checks.append(Check("The listed Unix sockets can be reached", False, problem, remedy))
-    return Report(backend.name, tuple(checks), weaker=not backend.carves, usable=accepted)
+        checks.append(ProbeCheck("The listed Unix sockets can be reached", False, problem, remedy))
+    return Report(backend.name, tuple(checks), weaker=backend.is_weaker, usable=accepted)
 
 
 def _judge(
-    guarantee: str, wanted: dict[str, bool], worked: dict[str, bool], settings: SandboxSettings, backend: SandboxBackend
-) -> Check:
+    guarantee: str, wanted: dict[str, bool], worked: dict[str, bool], settings: SandboxSettings, backend: Backend
+) -> ProbeCheck:
     wrong = [f"'{name}' {'worked' if worked[name] else 'failed'}" for name in wanted if worked[name] != wanted[name]]
     if not wrong:
-        return Check(guarantee, True)
+        return ProbeCheck(guarantee, True)
     if "unix socket" in wanted and settings.allow_all_unix_sockets:
         remedy = "Turn off sandbox.network.allowAllUnixSockets"
     else:
-        remedy = "Do not rely on the sandbox here, and report this as a bug" if backend.carves else _STRONGER
-    return Check(guarantee, False, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
+        remedy = _STRONGER if backend.is_weaker else "Do not rely on the sandbox here, and report this as a bug"
+    return ProbeCheck(guarantee, False, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
 
 
-def _own_code(writable: list[str]) -> Check:
+def _own_code(writable: list[str]) -> ProbeCheck:
     guarantee = "capgraph's own code cannot be written"
     for place in (os.path.dirname(os.path.dirname(__file__)), sys.prefix, sys.executable):
         if within_any(os.path.realpath(place), writable):
-            return Check(guarantee, False, f"{place} is writable", "Install capgraph outside the project, as pipx does")
-    return Check(guarantee, True)
+            return ProbeCheck(
+                guarantee, False, f"{place} is writable", "Install capgraph outside the project, as pipx does"
+            )
+    return ProbeCheck(guarantee, True)
 
 
-async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: SandboxBackend) -> dict[str, bool]:
+async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Backend) -> dict[str, bool]:
     async with AsyncExitStack() as cleanup:
         top = os.path.realpath(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cg")))
         root = os.path.join(top, "project")
@@ -131,12 +134,12 @@ async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: San
             deny_read=(os.path.join(top, "secret"),),
             allowed_domains=(f"127.0.0.1:{given['allowed_port']}",),
         )
-        host = SandboxManager(trial, Workspace(root, workspace.home, workspace.files))
+        manager = SandboxManager(trial, Workspace(root, workspace.home, workspace.files))
         cleanup.callback(shutil.rmtree, project_folder(root), ignore_errors=True)
-        cleanup.push_async_callback(host.aclose)
-        argv = [os.path.realpath(sys.executable), "-I", "-S", _ATTEMPTS, json.dumps(given)]
+        cleanup.callback(manager.close)
+        argv = [os.path.realpath(sys.executable), "-I", "-S", _SCRIPT, json.dumps(given)]
         env = {"PATH": os.defpath, "ANTHROPIC_API_KEY": "probe"}
-        async with host.sandbox(Policy(deny=["Read(.env)"])).confine(argv, cwd=root, env=env) as command:
+        async with manager.sandbox(Policy(deny=["Read(.env)"])).confine(argv, cwd=root, env=env) as command:
             async with (
                 asyncio.timeout(_SECONDS),
                 spawn(

@@ -1,14 +1,13 @@
-"""Moving away a guarded file that a command has planted, so that it never takes effect.
+"""Moving away a protected file that a command has created, so that it never takes effect.
 
-Only what the command's journal shows it made is moved. Anything else is the user's, and stays. Where the journal
-cannot tell, a new file stays too, and is reported and held out of force.
+Only what the command's journal shows it made is moved. Any other new file is the user's, and stays. Where the journal
+cannot tell, the file stays too, but is reported and disabled until the user has checked it.
 
 Each running command has a record in the state folder, locked for as long as its capgraph lives. Any process can
-`sweep` by those records, and one that nobody holds was left by a crash.
+`sweep` by those records, and a record that nobody has locked was left by a crash.
 """
 
-from __future__ import annotations
-
+import json  # a file's name need not be Unicode, and msgspec refuses such text
 import os
 import re
 import stat
@@ -16,7 +15,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from shlex import quote
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -25,93 +23,102 @@ from capgraph.core.ports import ToolError
 from capgraph.core.text import escaped
 from capgraph.core.workspace import Workspace
 from capgraph.policy.protections import is_configuration
-from capgraph.sandbox.state import mark_unverified
+from capgraph.sandbox.boundary import PROTECTED_AT_ANY_DEPTH
+from capgraph.sandbox.journal import CommandJournal
+from capgraph.sandbox.protected import ProtectedPaths, policy_files
+from capgraph.sandbox.state import mark_unverified, record_file, running_commands
 from capgraph.system.files import Journal, LocalFiles, locked
 from capgraph.system.folders import project_folder, user_folder
 from capgraph.system.git import small_text
-
-if TYPE_CHECKING:
-    from capgraph.sandbox.guards import Guards
+from capgraph.system.name_index import NameIndex
 
 _VERSION = 1
-_REPORT = "report.txt"
 _RUNS_A_PROGRAM = r"""(?i)(hooks?|command|helper|plugins?|servers|mcp|notify|env|entry)\b["']?\s*[]:=.]|\\[ux]|\0"""
-"""The keys by which hosts and editors name a program, and the escapes and encodings that could spell one."""
+"""The keys by which hosts and editors name a program, and the escapes and encodings that could spell such a key."""
 
 
 def sweep() -> list[Diagnostic]:
-    """Quarantine what running or crashed commands have created. Call it before loading configuration.
-
-    With no such command it costs one `listdir`. Raises `ToolError` if an intruder cannot be moved.
-    """
+    """Quarantine what running or crashed commands have created. Raises `ToolError` if a file cannot be moved."""
     notes = []
-    for record in _records():
+    for record in records():
         with ExitStack() as stack:
             try:
                 stack.enter_context(locked(record.file, wait=False))
             except OSError:
                 notes += record.enforce()
             else:
-                notes += record.enforce(_search(record.guards))
+                notes += record.enforce(_search(record.protected))
                 record.discard()
     return [Diagnostic("warning", note) for note in notes]
 
 
-def running() -> list[Guards]:
-    """How things stood before each command that has not been settled, in any process."""
-    return [record.guards for record in _records()]
+def records() -> Iterator["CommandRecord"]:
+    """The record of each command that has not been settled, in any process."""
+    for name in running_commands():
+        try:
+            with open(path := record_file(name)) as file:
+                stored = json.load(file)
+            if stored["version"] > _VERSION:
+                raise ToolError(
+                    f"{path} was written by a newer capgraph. Upgrade this one, or end that one's commands."
+                )
+            protected = msgspec.convert(stored["guards"], ProtectedPaths)
+        except FileNotFoundError:
+            continue
+        except (ValueError, LookupError, TypeError, msgspec.ValidationError):  # a power cut emptied the file
+            with suppress(OSError):
+                os.unlink(path)
+            continue
+        yield CommandRecord(protected, name)
 
 
-class Record:
+class CommandRecord:
     """What one running command must leave alone, kept where other processes can enforce it too."""
 
-    def __init__(self, guards: Guards, name: str | None = None) -> None:
-        from capgraph.sandbox.journal import CommandJournal
-
-        self.guards = guards
-        name = name or os.urandom(6).hex()
-        self.file = user_folder("state", "sandbox", "running", name)
-        self._folder = project_folder(guards.root, "quarantine", name)
+    def __init__(self, protected: ProtectedPaths, name: str) -> None:
+        self.protected, self.file = protected, record_file(name)
         self.journal = CommandJournal(user_folder("state", "sandbox", "journals", name))
+        self._folder = project_folder(protected.root, "quarantine", name)
+        self._report = os.path.join(self._folder, "report.txt")
 
-    def publish(self, cleanup: ExitStack) -> int:
-        """Gives a descriptor for the journal. The record takes its name only once it is whole and locked."""
-        import json  # a file's name need not be Unicode, and msgspec refuses such text
-
-        cleanup.callback(os.close, journal := self.journal.open())
-        if not self.guards.tops:
-            return journal
-        draft = f"{self.file}.draft"
-        cleanup.enter_context(locked(draft))
+    def publish(self, cleanup: ExitStack) -> None:
+        """The record takes its name only once it is whole and locked. The lock lasts until `cleanup` closes."""
+        cleanup.enter_context(locked(draft := f"{self.file}.draft"))
         try:
             with open(draft, "w") as file:
-                file.write(json.dumps({"version": _VERSION, "guards": msgspec.to_builtins(self.guards)}))
+                file.write(json.dumps({"version": _VERSION, "guards": msgspec.to_builtins(self.protected)}))
         except OSError:
             os.unlink(draft)
             raise
         os.rename(draft, self.file)
-        return journal
 
     def discard(self) -> None:
         for path in (self.file, self.journal.path):
             with suppress(FileNotFoundError):
                 os.unlink(path)
 
+    def report(self) -> list[str]:
+        """All that was done under this record, by whichever process."""
+        with suppress(FileNotFoundError), open(self._report, errors="replace") as file:
+            return file.read().splitlines()
+        return []
+
     def enforce(self, found: Iterable[str] = ()) -> list[str]:
+        """Deal with every new protected path, and say what was done. `found` is a fresh search, if one was made."""
         notes, failures = [], []
         for path in self.journal.subjects("held").keys() - self.journal.subjects("held-again").keys():
-            _disable(path)  # until a mount covered it, the command could put the mode back
+            _disable(path)  # until a mount covered the file, the command could put its mode back
             self.journal.add("held-again", path)
-        for path in sorted(set(self.guards.intruders(found))):
+        for path in self.protected.new_paths(found):
             try:
                 notes += self.take_planted(path)
-            except ToolError as failure:  # one that is stuck must not shield the others
+            except ToolError as failure:  # a file that is stuck must not shield the others
                 failures.append(failure)
-        for link, text in self.guards.links.items():
-            is_theirs = not os.path.lexists(link) and link in self.journal.subjects("removed")
-            if is_theirs and os.path.realpath(folder := os.path.dirname(link)) == folder:
+        for link, target in self.protected.links.items():
+            was_removed = not os.path.lexists(link) and link in self.journal.subjects("removed")
+            if was_removed and os.path.realpath(folder := os.path.dirname(link)) == folder:
                 with suppress(OSError):
-                    os.symlink(text, link)
+                    os.symlink(target, link)
                     notes.append(self._note(f"The protected link {link} was changed, and has been put back."))
         if failures:
             raise failures[0]
@@ -120,37 +127,38 @@ class Record:
     def take_planted(self, path: str, why: str = "is protected") -> list[str]:
         """Quarantine a path that has appeared, or as much of it as the command made."""
         planted = [path] if self.journal.made(path) else self.journal.made_inside(path)
-        notes = [note for inside in planted for note in self._seize(inside, why)]
-        return notes + self.hold_if_doubtful(path)
+        return [note for inside in planted for note in self._quarantine(inside, why)] + self.hold_if_doubtful(path)
 
     def hold_if_doubtful(self, path: str) -> list[str]:
         """Decide, once, about a path that has appeared and that the journal does not show the command making."""
         with suppress(OSError):
             if path not in self.journal.subjects("seen") and not self.journal.made(path):
-                is_prevented = sys.platform == "darwin" and path in self.guards.absent  # Seatbelt closes absent paths
+                is_prevented = (
+                    sys.platform == "darwin" and path in self.protected.absent
+                )  # Seatbelt closes absent paths
                 is_doubtful = not is_prevented and self.journal.may_have_made(path)
-                os.close(self.journal.open())
+                os.close(self.journal.open())  # a stored record need not have a journal
                 self.journal.add("seen", path)
                 return [self._note(self._hold(path))] if is_doubtful else []
         return []
 
     def _hold(self, path: str) -> str:
-        """capgraph waits for trust. Git and the hosts know nothing of that, so what they would run loses its mode."""
-        advice = ["The user should check it"]
-        if is_configuration(path, Workspace(self.guards.root, "/", LocalFiles())):
+        """capgraph itself waits for trust. Git and the hosts do not, so a file that they would run loses its mode."""
+        advice = [f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"]
+        advice += ["The user should check it"]
+        if is_configuration(path, Workspace(self.protected.root, "/", LocalFiles())):
             advice += ["What it allows waits for `capgraph trust`"]
-            mark_unverified(self.guards.root, path)
+            mark_unverified(self.protected.root, path)
         self.journal.add("held", path)
         advice += (f"It could start a program, so it is closed until `{remedy}`" for remedy in _disable(path))
-        unknown = f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"
-        return ". ".join([unknown, *advice]) + "."
+        return ". ".join(advice) + "."
 
-    def _seize(self, path: str, why: str) -> list[str]:
+    def _quarantine(self, path: str, why: str) -> list[str]:
         """Move a path into quarantine, or else the link that now leads to it."""
         try:
             with ExitStack() as stack:
-                parent, path = _open_parent(path, self.guards.writable, stack)
-                kept = self._move(parent, os.path.basename(path), os.path.dirname(path))
+                parent, path = _open_parent(path, self.protected.writable, stack)
+                kept = self._move(parent, *os.path.split(path))
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
@@ -158,44 +166,44 @@ class Record:
                 f"{path} appeared while a sandboxed command ran, and cannot be quarantined ({error.strerror})."
                 " Remove it by hand."
             ) from None
+        self.journal.add("quarantined", path)
         note = (
             f"Quarantined {path}, which {why} and which a sandboxed command made. It is now {kept}."
             " A command that names it, as `touch -c` does, asks for approval and may then keep it."
         )
-        self.journal.add("quarantined", path)
         return [self._note(note)]
 
-    def report(self) -> list[str]:
-        """All that was done under this record, by whichever process."""
-        with suppress(FileNotFoundError), open(os.path.join(self._folder, _REPORT), errors="replace") as file:
-            return file.read().splitlines()
-        return []
+    def _move(self, parent: int, folder: str, name: str) -> str:
+        """Gives the file's new path. `parent` is an open descriptor of `folder`."""
+        import shutil
 
-    def _move(self, parent: int, name: str, place: str) -> str:
-        # Renaming it where it is cannot fail for want of space or for being on another disk, and disarms it at once.
+        # Rename in place first: that cannot fail for want of space or across disks, and disarms the file at once.
         harmless = f"{name}.{os.urandom(3).hex()}.quarantined"
         os.rename(name, harmless, src_dir_fd=parent, dst_dir_fd=parent)
-        kept = os.path.join(self._folder, harmless)
+        opened = f"/proc/self/fd/{parent}"  # the very folder that was opened, wherever its path leads by now
         try:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
-            _move_out(parent, harmless, place, kept)
+            if stat.S_ISDIR(_mode(harmless, parent)):  # moving a folder writes to it
+                _unlock(harmless, parent)
+            source = os.path.join(opened if os.path.isdir(opened) else folder, harmless)
+            return shutil.move(source, os.path.join(self._folder, harmless))
         except (OSError, RecursionError):
-            return os.path.join(place, harmless)
-        return kept
+            return os.path.join(folder, harmless)
 
     def _note(self, note: str) -> str:
         note = escaped(note)
-        with suppress(OSError):
-            journal = Journal(os.path.join(self._folder, _REPORT))
-            journal.append(note.encode())
-            journal.close()
+        with suppress(OSError), closing(Journal(self._report)) as report:
+            report.append(note.encode())
         return note
 
 
-def _disable(path: str) -> list[str]:
-    """Take the mode off each file here that could start a program. Gives the commands that restore the modes."""
-    from capgraph.sandbox.guards import policy_files
+def _search(protected: ProtectedPaths) -> list[str]:
+    with closing(NameIndex()) as index:
+        return protected.search_unlocking(lambda: index.find(protected.searched, PROTECTED_AT_ANY_DEPTH)).paths
 
+
+def _disable(path: str) -> list[str]:
+    """Take the mode off each file at or below the path that could start a program. Gives the commands that undo it."""
     remedies = []
     for file in (path, *policy_files(path)) if os.path.realpath(path) == path else ():
         with suppress(OSError, NotImplementedError):
@@ -206,7 +214,7 @@ def _disable(path: str) -> list[str]:
 
 
 def _could_run(file: str, mode: int) -> bool:
-    """Prose cannot, and settings can only through certain keys. capgraph's own wait for trust instead."""
+    """Prose cannot start a program, and settings can only by certain keys. capgraph's own settings wait for trust."""
     name, ending = os.path.splitext(os.path.basename(file))
     if ending == ".sample" or name.startswith("capgraph"):
         return False
@@ -216,35 +224,25 @@ def _could_run(file: str, mode: int) -> bool:
     return text is None or bool(re.search(_RUNS_A_PROGRAM, text))
 
 
-def _move_out(parent: int, name: str, place: str, target: str) -> None:
-    import shutil
-
-    if stat.S_ISDIR(_mode(name, parent)):  # moving a folder writes to it
-        _unlock(name, parent)
-    held = f"/proc/self/fd/{parent}"  # the very folder that was opened, whatever its path leads to by now
-    shutil.move(os.path.join(held if os.path.isdir(held) else place, name), target)
-
-
 def _open_parent(path: str, writable: Iterable[str], stack: ExitStack) -> tuple[int, str]:
     """Open the folder that holds a path without following a link, which might lead to the user's own files.
 
-    Gives that folder and the path. If a link is in the way, it is the link that is given.
+    Gives that folder and the path. If a link is in the way, gives the link's folder and the link.
     """
+
+    def enter(name: str, parent: int | None) -> int:
+        _unlock(name, parent)
+        stack.callback(os.close, folder := os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent))
+        return folder
+
     place = max((top for top in writable if path.startswith(top.rstrip("/") + "/")), key=len, default="/")
     *folders, last = os.path.relpath(path, place).split("/")
-    parent = _open_folder(place, None, stack)
+    parent = enter(place, None)
     for name in folders:
         if stat.S_ISLNK(_mode(name, parent)):
             return parent, os.path.join(place, name)
-        parent, place = _open_folder(name, parent, stack), os.path.join(place, name)
+        parent, place = enter(name, parent), os.path.join(place, name)
     return parent, os.path.join(place, last)
-
-
-def _open_folder(name: str, parent: int | None, stack: ExitStack) -> int:
-    _unlock(name, parent)
-    descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    stack.callback(os.close, descriptor)
-    return descriptor
 
 
 def _unlock(name: str, parent: int | None) -> None:
@@ -256,38 +254,3 @@ def _unlock(name: str, parent: int | None) -> None:
 
 def _mode(name: str, parent: int | None) -> int:
     return os.lstat(name, dir_fd=parent).st_mode
-
-
-def _records() -> Iterator[Record]:
-    folder = user_folder("state", "sandbox", "running")
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        if not name.endswith(".draft") and (guards := _load(os.path.join(folder, name))):
-            yield Record(guards, name)
-
-
-def _load(path: str) -> Guards | None:
-    import json
-
-    from capgraph.sandbox.guards import Guards
-
-    try:
-        with open(path) as file:
-            stored = json.load(file)
-        if stored["version"] > _VERSION:
-            raise ToolError(f"{path} was written by a newer capgraph. Upgrade this one, or end that one's commands.")
-        return msgspec.convert(stored["guards"], Guards)
-    except FileNotFoundError:
-        return None
-    except (ValueError, LookupError, TypeError, msgspec.ValidationError):  # a power cut emptied it
-        with suppress(OSError):
-            os.unlink(path)
-        return None
-
-
-def _search(guards: Guards) -> list[str]:
-    from capgraph.sandbox.boundary import AT_ANY_DEPTH
-    from capgraph.sandbox.guards import search_unlocking
-    from capgraph.system.name_index import NameIndex
-
-    with closing(NameIndex()) as forest:
-        return search_unlocking(lambda: forest.find(guards.searched, AT_ANY_DEPTH), guards).paths

@@ -1,14 +1,14 @@
-"""What the commands of one session, or of one principal in it, share: a temp folder and a network namespace.
+"""What the commands of one session, or of one principal in it, share: a /tmp and a network namespace.
 
-Several processes may be in one world, as when a host runs each command through `capgraph exec`. No daemon keeps it. The
-folder is on disk, and each member holds the namespace open and leaves a link to it for those who join later. When the
-last member has gone, nothing is left in the namespace either, so a new one is as good.
+A named session may span processes, as when a host runs each command through `capgraph exec`, and no daemon keeps it.
+Its folder is on disk. Each process holds the namespace open, and leaves a link to it for those that join later. When
+the last process has gone, nothing runs in the namespace any more, so a new namespace is as good.
 """
 
 import os
 import stat
-import threading
 import time
+from _thread import allocate_lock  # the hook does without `threading`
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from hashlib import sha256
@@ -19,129 +19,126 @@ from capgraph.system.folders import user_folder
 
 _LARGEST_COPY = 64 << 20
 _KEPT_SECONDS = 3 * 24 * 3600
-"""How long a named world outlasts its latest command."""
+"""How long a named session outlasts its latest command."""
+_NAMED = "n"
+"""Starts the name of a named session's folder. The others are hexadecimal."""
 
 
 class SandboxSession:
-    """It is in our cache folder, which no command can read. Nothing is made until `enter`."""
+    """Its files are in capgraph's cache folder, which no command can read. Nothing is made until `enter`."""
 
     def __init__(self, root: str = "", name: str | None = None, *, parent: "SandboxSession | None" = None) -> None:
         self._is_named, self._parent = name is not None, parent
-        key = "n" + sha256(os.fsencode(f"{root}\0{name}")).hexdigest()[:11] if name is not None else os.urandom(4).hex()
-        above = parent.folder if parent else os.path.realpath(user_folder("cache", "tmp"))
-        self.folder: str = os.path.join(above, str(len(parent._principals)) if parent else key)
-        self.temp = os.path.join(self.folder, "tmp")
-        self._cleanup: ExitStack | None = None
-        self._network: int | None = None
-        self._holders = 0
+        if parent:
+            self._folder: str = os.path.join(parent._folder, str(len(parent._principals)))
+        else:
+            digest = sha256(os.fsencode(f"{root}\0{name}")).hexdigest()
+            key = _NAMED + digest[:11] if self._is_named else os.urandom(4).hex()
+            self._folder = os.path.join(os.path.realpath(user_folder("cache", "tmp")), key)
+        self.temp = os.path.join(self._folder, "tmp")
         self._principals: dict[str, SandboxSession] = {}
-        self._entering = threading.Lock()
+        self._entering, self._cleanup, self._is_entered = allocate_lock(), ExitStack(), False
+        self._network: int | None = None
+        self._network_users = 0
 
     def of(self, principal: str) -> "SandboxSession":
-        """One principal's own world, which ends with this one. It holds no descriptor between commands."""
+        """One principal's own session, which ends with this one. It holds no descriptor between commands."""
         if principal not in self._principals:
             self._principals[principal] = SandboxSession(parent=self)
         return self._principals[principal]
 
-    def enter(self) -> ExitStack:
-        """Also removes the worlds that crashed or idle sessions left."""
+    def real_path(self, path: str) -> str:
+        """Where a path in the session's /tmp is on the real file system."""
+        return self.temp + path[len(TEMP) :]
+
+    def enter(self) -> None:
+        """Make the temp folder, and remove those that crashed or idle sessions have left."""
         if self._parent:
-            cleanup = self._parent.enter()
+            self._parent.enter()
             os.makedirs(self.temp, mode=0o700, exist_ok=True)
-            return cleanup
+            return
         with self._entering:
-            return self._enter()
-
-    def _enter(self) -> ExitStack:
-        if self._cleanup is None:
-            import fcntl  # Windows has none
-
-            cleanup, parent = ExitStack(), os.path.dirname(self.folder)
-            with locked(os.path.join(parent, "lock")):
-                for name in set(os.listdir(parent)) - {"lock", os.path.basename(self.folder)}:
-                    _remove_if_abandoned(os.path.join(parent, name))
-                os.makedirs(self.folder, mode=0o700, exist_ok=True)
-                member = cleanup.enter_context(open(os.path.join(self.folder, "lock"), "ab"))  # noqa: SIM115
-                fcntl.flock(member, fcntl.LOCK_SH)
-            os.makedirs(self.temp, mode=0o700, exist_ok=True)
-            if not self._is_named:
-                cleanup.callback(_remove, self.folder)
-            self._cleanup = cleanup
-        os.utime(self.folder)
-        return self._cleanup
+            if not self._is_entered:
+                above, name = os.path.split(self._folder)
+                with locked(os.path.join(above, "lock")):
+                    for other in set(os.listdir(above)) - {"lock", name}:
+                        _remove_if_abandoned(os.path.join(above, other))
+                    self._cleanup.enter_context(locked(os.path.join(self._folder, "lock"), shared=True))
+                os.makedirs(self.temp, mode=0o700, exist_ok=True)
+                if not self._is_named:
+                    self._cleanup.callback(_remove, self._folder)
+                self._is_entered = True
+            os.utime(self._folder)
 
     def close(self) -> None:
-        if self._cleanup:
-            self._cleanup.close()
-        self._cleanup = None
+        self._cleanup.close()
+        self._is_entered = False
 
     def idle_seconds(self) -> float:
-        return _idle_seconds(self.folder)
+        return _idle_seconds(self._folder)
 
     def provide(self, name: str, text: str) -> str:
-        """Put a file of ours in the temp folder, and give its name there."""
-        name = f".capgraph-{name}"
-        self._place(name, os.fsencode(text))
+        """Put a file of capgraph's in the temp folder, and give its name there."""
+        self._put(name := f".capgraph-{name}", os.fsencode(text))
         return name
 
-    def furnish(self, shared: Collection[str], *, copies: Iterable[str]) -> None:
-        """Make way for the shared entries of the host's /tmp, and copy the files that a call names there."""
-        for path in shared:
-            point = os.path.join(self.temp, os.path.basename(path))
-            if os.path.islink(point):  # a command's link would send the mount elsewhere
-                os.unlink(point)
-        for path in (path for path in copies if os.path.dirname(path) == TEMP and path not in shared):
-            name = os.path.basename(path)
+    def share(self, mounted: Collection[str], copied: Iterable[str]) -> None:
+        """Prepare for entries of the real /tmp: make way for the `mounted` ones, and copy the other regular files."""
+        for mount_point in filter(os.path.islink, map(self.real_path, mounted)):
+            os.unlink(mount_point)  # a command's link would send the mount elsewhere
+        for path in {path for path in copied if os.path.dirname(path) == TEMP}.difference(mounted):
             with suppress(OSError):
-                theirs, point = os.lstat(path), os.path.join(self.temp, name)
-                is_newer = not os.path.lexists(point) or os.lstat(point).st_ctime_ns < theirs.st_mtime_ns
-                if stat.S_ISREG(theirs.st_mode) and theirs.st_size <= _LARGEST_COPY and is_newer:
+                original, copy = os.lstat(path), self.real_path(path)
+                is_newer = not os.path.lexists(copy) or os.lstat(copy).st_ctime_ns < original.st_mtime_ns
+                if stat.S_ISREG(original.st_mode) and original.st_size <= _LARGEST_COPY and is_newer:
                     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
-                        self._place(name, file.read(), theirs.st_mode & 0o700)
+                        self._put(os.path.basename(path), file.read(), original.st_mode & 0o700)
 
     def network(self, create: Callable[[], int], command: ExitStack) -> int:
-        """A descriptor for the world's network namespace, open at least until `command` closes."""
-        session = self.enter()
-        with locked(os.path.join(self.folder, "network.lock")):
+        """A descriptor for the session's network namespace, open at least until `command` closes."""
+        self.enter()
+        with locked(os.path.join(self._folder, "network.lock")):
             if self._network is None:
-                self._network = self._join() or create()
-                self.announce()
-            if self._parent or not self._holders:
-                self._holders += 1
-                (command if self._parent else session).callback(self._leave_network)
+                self._network = self._join_network() or create()
+                self.publish_network()
+            if self._parent or not self._network_users:
+                self._network_users += 1
+                (command if self._parent else self._cleanup).callback(self._leave_network)
         return self._network
 
-    def _leave_network(self) -> None:
-        self._holders -= 1
-        if self._network is not None and not self._holders:
-            os.close(self._network)
-            self._network = None
-
-    def announce(self) -> None:
-        """Leave the link by which others find our namespace. A forked process must leave its own."""
-        if self._network is not None and self._cleanup and self._is_named:
-            link = os.path.join(self.folder, f"network-{os.getpid()}-{self._network}-{os.fstat(self._network).st_ino}")
+    def publish_network(self) -> None:
+        """Leave the link by which other processes find the namespace. A forked process must leave its own."""
+        if self._network is not None and self._is_named:
+            name = f"network-{os.getpid()}-{self._network}-{os.fstat(self._network).st_ino}"
             with suppress(FileExistsError):
-                os.symlink(f"/proc/{os.getpid()}/fd/{self._network}", link)
+                os.symlink(f"/proc/{os.getpid()}/fd/{self._network}", os.path.join(self._folder, name))
 
-    def _place(self, name: str, data: bytes, mode: int = 0o600) -> None:
-        """Written beside the temp folder and renamed into it, so that no link that a command left is followed."""
-        draft = os.path.join(self.folder, f"draft-{os.urandom(4).hex()}")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(data)
-        with suppress(IsADirectoryError):
-            os.replace(draft, os.path.join(self.temp, name))
-
-    def _join(self) -> int | None:
-        for name in (name for name in os.listdir(self.folder) if name.startswith("network-")):
-            link, inode = os.path.join(self.folder, name), name.rpartition("-")[2]
+    def _join_network(self) -> int | None:
+        for link in (
+            os.path.join(self._folder, name) for name in os.listdir(self._folder) if name.startswith("network-")
+        ):
             with suppress(OSError):
-                if (
-                    os.readlink(os.readlink(link)) == f"net:[{inode}]"
-                ):  # its process may have gone, and its id be reused
+                # Compare the namespace's inode: the link's process may have gone, and its pid been reused.
+                if os.readlink(os.readlink(link)) == f"net:[{link.rpartition('-')[2]}]":
                     return os.open(link, os.O_RDONLY)
             os.unlink(link)
         return None
+
+    def _leave_network(self) -> None:
+        self._network_users -= 1
+        if self._network is not None and not self._network_users:
+            os.close(self._network)
+            self._network = None
+
+    def _put(self, name: str, data: bytes, mode: int = 0o600) -> None:
+        """Write beside the temp folder and rename into it, so that no link that a command has left is followed."""
+        draft = os.path.join(self._folder, f"draft-{os.urandom(4).hex()}")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(data)
+        try:
+            os.replace(draft, os.path.join(self.temp, name))
+        except IsADirectoryError:
+            os.unlink(draft)
 
 
 def _idle_seconds(folder: str) -> float:
@@ -149,8 +146,8 @@ def _idle_seconds(folder: str) -> float:
 
 
 def _remove_if_abandoned(folder: str) -> None:
-    with suppress(OSError):
-        if not os.path.basename(folder).startswith("n") or _idle_seconds(folder) > _KEPT_SECONDS:
+    with suppress(OSError):  # a process that is in the session holds its lock
+        if not os.path.basename(folder).startswith(_NAMED) or _idle_seconds(folder) > _KEPT_SECONDS:
             with locked(os.path.join(folder, "lock"), wait=False):
                 _remove(folder)
 

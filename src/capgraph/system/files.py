@@ -179,8 +179,11 @@ def _write_through(file: BinaryIO, data: bytes) -> None:
 
 
 @contextmanager
-def locked(path: str, *, wait: bool = True) -> Iterator[None]:
-    """Hold the lock file at `path` against other processes. Without `wait`, raises `OSError` if one has it."""
+def locked(path: str, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
+    """Hold the lock file at `path` against other processes. Without `wait`, raises `OSError` if it is held.
+
+    Other `shared` holders are let in, except on Windows.
+    """
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     with open(path, "ab") as file:
         if sys.platform == "win32":
@@ -190,7 +193,7 @@ def locked(path: str, *, wait: bool = True) -> Iterator[None]:
         else:
             import fcntl
 
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         yield
 
 

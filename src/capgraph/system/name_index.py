@@ -57,7 +57,7 @@ class NameIndex:
                 tree.close()
 
 
-class _Listing(Struct, array_like=True, gc=False):
+class _FolderListing(Struct, array_like=True, gc=False):
     inode: int
     change_time: int
     """0 until the folder's time has settled, so that it is read again."""
@@ -68,7 +68,7 @@ class _Listing(Struct, array_like=True, gc=False):
 
 class _CacheFile(Struct):
     globs: frozenset[str]
-    listings: dict[str, _Listing]
+    listings: dict[str, _FolderListing]
 
 
 class _IndexedTree:
@@ -79,7 +79,7 @@ class _IndexedTree:
         with suppress(OSError, DecodeError), open(self._file, "rb") as file:
             self._reset(msgpack.decode(file.read(), type=_CacheFile))
 
-    def refreshed(self, globs: frozenset[str]) -> dict[str, _Listing]:
+    def refreshed(self, globs: frozenset[str]) -> dict[str, _FolderListing]:
         """The listing of each folder that now holds a wanted name, or cannot be read."""
         if not globs <= self._globs:
             self._reset(_CacheFile(self._globs | globs, {}))
@@ -133,7 +133,7 @@ class _IndexedTree:
         inside = (os.path.join(folder, name) for name in new.folders)
         return [path for path in inside if path not in self._listings and path not in _NOT_FILES]
 
-    def _read(self, folder: str) -> _Listing | None:
+    def _read(self, folder: str) -> _FolderListing | None:
         try:
             state = os.lstat(folder)
             if not stat.S_ISDIR(state.st_mode):
@@ -145,11 +145,11 @@ class _IndexedTree:
             wanted = tuple(filter(self._is_wanted, [entry.name for entry in entries]))
             if wanted and not os.access(folder, os.X_OK):
                 raise PermissionError
-            return _Listing(state.st_ino, change_time, folders, wanted)
+            return _FolderListing(state.st_ino, change_time, folders, wanted)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
-            return _Listing(0, 0, readable=False)
+            return _FolderListing(0, 0, readable=False)
 
     def _forget(self, top: str) -> None:
         folders = [top]

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -13,11 +12,8 @@ from capgraph.core.paths import within_any
 from capgraph.core.secrets import is_secret
 from capgraph.policy.protections import PIP_SETTINGS
 from capgraph.policy.rules.domains import DomainMatcher
-from capgraph.sandbox.backend import SandboxBackend
-from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.layout import TEMP, Layout
-from capgraph.sandbox.planner import CommandPlan
-from capgraph.sandbox.session import SandboxSession
+from capgraph.sandbox.run.job import Job
 
 _CACHES = {
     "npm_config_cache": ".npm",
@@ -36,13 +32,10 @@ _is_secret = lru_cache(1024)(is_secret)
 """Every command brings the same variables."""
 
 
-def confined_environment(
-    env: Mapping[str, str], boundary: Boundary, plan: CommandPlan, world: SandboxSession, passed: Collection[str] = ()
-) -> dict[str, str]:
-    """`passed` are variables that the user gave to this very command, as in a server's `env`."""
-    layout, home = plan.layout, boundary.workspace.home
-    kept = _without_secrets(env, boundary, passed)
-    temp = world.temp if layout.shared is None else TEMP
+def confined_environment(job: Job) -> dict[str, str]:
+    plan, layout, session, boundary = job.plan, job.plan.layout, job.sandbox.session, job.sandbox.boundary
+    kept, home = _without_secrets(job) | {"CAPGRAPH_SANDBOX": job.sandbox.backend.name}, boundary.workspace.home
+    temp = session.temp if layout.shared_temp is None else TEMP
     kept |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temp)
     for name, usual in _CACHES.items():
         cache = kept.get(name) or os.path.join(home, usual)
@@ -51,43 +44,44 @@ def confined_environment(
     npmrc = kept.get("npm_config_userconfig") or kept.get("NPM_CONFIG_USERCONFIG") or os.path.join(home, ".npmrc")
     if _is_hidden(npmrc, layout):
         kept.pop("npm_config_userconfig", None)
-        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, world.provide("npmrc", _without_logins(npmrc)))
+        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, session.provide("npmrc", _without_logins(npmrc)))
     hidden = [path for name in PIP_SETTINGS if _is_hidden(path := os.path.join(home, name), layout)]
     if hidden and not os.path.exists(kept.get("PIP_CONFIG_FILE", "")):  # pip reads that file in place of the user's
-        kept["PIP_CONFIG_FILE"] = os.path.join(temp, world.provide("pip.conf", _without_logins(hidden[-1])))
+        kept["PIP_CONFIG_FILE"] = os.path.join(temp, session.provide("pip.conf", _without_logins(hidden[-1])))
     if plan.git_ignores:
         count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
         kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
-        kept[f"GIT_CONFIG_VALUE_{count}"] = os.path.join(temp, world.provide("gitignore", plan.git_ignores))
-    if any(top.startswith(f"{TEMP}/pytest-of-") for top in layout.shared or ()):
-        # The project is itself in pytest's usual temp folder, which is therefore the host's and read-only.
+        kept[f"GIT_CONFIG_VALUE_{count}"] = os.path.join(temp, session.provide("gitignore", plan.git_ignores))
+    if any(top.startswith(f"{TEMP}/pytest-of-") for top in layout.shared_temp or ()):
+        # The project is itself in pytest's usual temp folder, which is therefore the real one, and read-only.
         with suppress(FileExistsError):
-            os.mkdir(os.path.join(world.temp, ".pytest"))
+            os.mkdir(os.path.join(session.temp, ".pytest"))
         kept["PYTEST_DEBUG_TEMPROOT"] = f"{TEMP}/.pytest"
-    # pytest gives up at a folder that it may not enter. Shown as empty, its files would look deleted to git.
-    if folders := _hidden_folders(boundary, layout)[:_MOST_SKIPPED]:
+    # pytest gives up at a folder that it may not enter. Showing it as empty would make its files look deleted to git.
+    closed = (zone.path for zone in layout.zones if zone.access == "none")
+    if folders := [at for at in closed if within_any(at, boundary.working_dirs) and os.path.isdir(at)][:_MOST_SKIPPED]:
         skips = shlex.join(f"--ignore={folder}" for folder in folders)
         kept["PYTEST_ADDOPTS"] = f"{skips} {kept.get('PYTEST_ADDOPTS', '')}".strip()
     return kept
 
 
-def proxy_variables(
-    address: tuple[str, int], password: str, boundary: Boundary, backend: SandboxBackend
-) -> dict[str, str]:
-    """Under Seatbelt, only the proxy can take a command to a server on this machine that a rule names."""
-    is_named = any(host in DomainMatcher.of(rule).host for rule in boundary.allowed_domains for host in _LOOPBACK)
-    direct = "" if is_named and (backend.name == "seatbelt" or not backend.opens_sockets) else ",".join(_LOOPBACK)
+def proxy_variables(job: Job, address: tuple[str, int], password: str) -> dict[str, str]:
+    """Where no supervisor connects for it, only the proxy can take a command to a local server that a rule names."""
+    backend, allowed = job.sandbox.backend, job.sandbox.boundary.allowed_domains
+    is_named = any(host in DomainMatcher.of(rule).host for rule in allowed for host in _LOOPBACK)
+    direct = "" if is_named and (backend.name == "seatbelt" or not backend.filters_sockets) else ",".join(_LOOPBACK)
     url = f"http://capgraph:{password}@{address[0]}:{address[1]}"
     values = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), url) | {"NO_PROXY": direct}
     return values | {name.lower(): value for name, value in values.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
 
-def _without_secrets(env: Mapping[str, str], boundary: Boundary, passed: Collection[str]) -> dict[str, str]:
-    settings, kept = boundary.settings, {}
-    for name, value in env.items():
+def _without_secrets(job: Job) -> dict[str, str]:
+    settings, kept = job.sandbox.boundary.settings, {}
+    for name, value in job.env.items():
         if any(fnmatchcase(name, glob) for glob in settings.hidden_env):
             continue
-        if name in passed or any(fnmatchcase(name, glob) for glob in settings.pass_env) or not _is_secret(name, value):
+        is_passed = name in job.passed or any(fnmatchcase(name, glob) for glob in settings.pass_env)
+        if is_passed or not _is_secret(name, value):
             kept[name] = value
         elif any(word in name.upper() for word in _NAMES_A_REGISTRY):
             # Without the address, a package manager would quietly install from the public registry.
@@ -111,8 +105,3 @@ def _without_logins(settings: str) -> str:
             if not (key.startswith(("//", "_", "#", ";")) or key in ("key", "otp") or is_secret(key, value or line)):
                 kept.append(f"{line}\n")
     return "".join(kept)
-
-
-def _hidden_folders(boundary: Boundary, layout: Layout) -> list[str]:
-    hidden = (zone.path for zone in layout.zones if zone.access == "none")
-    return [path for path in hidden if within_any(path, boundary.working) and os.path.isdir(path)]

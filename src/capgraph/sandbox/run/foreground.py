@@ -13,9 +13,9 @@ from capgraph.core.rules import Decision
 from capgraph.core.text import escaped
 from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.layout import TEMP
-from capgraph.sandbox.run.command import Authorise, Command, Surroundings
-from capgraph.sandbox.session import SandboxSession
-from capgraph.sandbox.supervisor.instructions import FORWARDED
+from capgraph.sandbox.run.command import Command, SupervisorChannel, plan_job
+from capgraph.sandbox.run.job import Authorise
+from capgraph.sandbox.supervisor.protocol import FORWARDED
 
 _BRIEF_SECONDS = 0.1
 """A command that ends this soon is spared the import of an event loop."""
@@ -23,11 +23,11 @@ _IDLE_SECONDS = 3600
 """What a command left running is ended once its session has run nothing for this long."""
 
 
-class Ending(NamedTuple):
+class CommandEnd(NamedTuple):
     status: int
     """Negative for a signal."""
     written: Collection[str] | None
-    """As `Confined` has it."""
+    """See `Confined.written`."""
 
 
 def run_confined(
@@ -40,37 +40,35 @@ def run_confined(
     authorise: Authorise | None = None,
     pass_fds: Sequence[int] = (),
     on_fetched: Callable[[Sequence[str]], None] | None = None,
-) -> Ending:
+) -> CommandEnd:
     """Notes go to standard error. Raises `ToolError` if it cannot start.
 
     The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
-    process stays to serve them, so do not close the sandbox's host afterwards. `on_fetched` is told the hosts that
+    process stays to serve them, so do not close the sandbox afterwards. `on_fetched` is told the hosts that
     the command connected to, if there are any.
     """
-    command = Command(
-        Surroundings(sandbox.boundary, sandbox.backend, sandbox.planner, sandbox.world), argv, cwd, env, call
-    )
-    command.wrap(command.plan(), lingers=True)
+    command = Command(plan_job(sandbox, argv, cwd, env, call, lingers=True), [])
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
         wait = _waiter(command, pid)
-        _serve(command, authorise and _pausing(pid, authorise) if os.isatty(0) else authorise)
-        early = command.channel.status
-        status = os.waitstatus_to_exitcode(wait()) if early is None else early
-        _tell(*command.finish(status if early is None else None, ""))
+        if not _ends_soon(command.channel):
+            _serve(command, authorise and _pausing(pid, authorise) if os.isatty(0) else authorise)
+        lingering_status = command.channel.status
+        status = os.waitstatus_to_exitcode(wait()) if lingering_status is None else lingering_status
+        _tell(*command.finish(status if lingering_status is None else None, ""))
         if on_fetched and command.hosts:
             on_fetched(command.hosts)
     except BaseException:
         command.close()
         raise
-    sandbox.forest.close()
+    sandbox.index.close()
     written = command.written
-    if early is None:
+    if lingering_status is None:
         command.close()
     else:
-        _linger(command, sandbox.world)
+        _linger(command)
     # bubblewrap reports a signal as a shell does.
-    return Ending(128 - status if status - 128 in forwarded else status, written)
+    return CommandEnd(128 - status if status - 128 in forwarded else status, written)
 
 
 def _pausing(pid: int, authorise: Authorise) -> Authorise:
@@ -115,7 +113,7 @@ def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int,
 def _waiter(command: Command, pid: int) -> Callable[[], int]:
     """Arrange for the channel to close when the command ends. Gives a function that waits for its status."""
     theirs = command.channel.theirs
-    if theirs.fileno() in command.pass_fds:  # a supervisor has it
+    if theirs.fileno() in command.pass_fds:  # the supervisor holds the other end until it exits
         theirs.close()
         return lambda: os.waitpid(pid, 0)[1]
     from concurrent.futures import ThreadPoolExecutor
@@ -125,23 +123,30 @@ def _waiter(command: Command, pid: int) -> Callable[[], int]:
     return lambda: ending.result()[1]
 
 
-def _serve(command: Command, authorise: Authorise | None) -> None:
-    """Until the supervisor has gone, or has said that the command itself has."""
-    channel = command.channel
-    while select.select([channel.ours], [], [], _BRIEF_SECONDS)[0] and not channel.has_request():
+def _ends_soon(channel: SupervisorChannel) -> bool:
+    """Wait briefly for the command to end without having asked for anything."""
+    while (
+        not channel.is_over and select.select([channel.ours], [], [], _BRIEF_SECONDS)[0] and not channel.has_request()
+    ):
         channel.take()
-        if channel.is_over:
-            return
+    return channel.is_over
+
+
+def _serve(command: Command, authorise: Authorise | None, until: Callable[[], bool] = lambda: False) -> None:
     import asyncio
 
-    asyncio.run(command.serve(authorise))
+    from capgraph.sandbox.run.server import serve  # it imports asyncio, which takes longer than a short command does
+
+    asyncio.run(serve(command, authorise, until))
 
 
-def _linger(command: Command, world: SandboxSession) -> None:
-    """Later commands cannot see these processes to kill them, so a file in /tmp stands for them."""
-    import asyncio
+def _linger(command: Command) -> None:
+    """Fork a process to serve what the command left running.
 
-    name = world.provide(f"running-{os.getpid()}", "")
+    Later commands cannot see those processes to kill them, so removing a file in /tmp does that.
+    """
+    session = command.job.sandbox.session
+    name = session.provide(f"running-{os.getpid()}", "")
     _tell(f"What the command left running goes on in the sandbox. To end it: rm {TEMP}/{name}")
     ready, announced = os.pipe()
     if os.fork():
@@ -150,13 +155,11 @@ def _linger(command: Command, world: SandboxSession) -> None:
         return
     try:
         os.setsid()
-        world.announce()
+        session.publish_network()
         for stream in (0, 1, 2, announced):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        handle = os.path.join(world.temp, name)
-        asyncio.run(
-            command.serve(None, until=lambda: not os.path.exists(handle) or world.idle_seconds() > _IDLE_SECONDS)
-        )
+        handle = os.path.join(session.temp, name)
+        _serve(command, None, until=lambda: not os.path.exists(handle) or session.idle_seconds() > _IDLE_SECONDS)
         command.channel.end_command()
         command.close()
         os.unlink(handle)

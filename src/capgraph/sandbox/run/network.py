@@ -1,38 +1,43 @@
-"""The ways out of one command's sandbox: the proxy, and ports of the host's loopback. Both go by the same `gate`."""
+"""The ways out of one command's sandbox: the proxy, and the ports of the machine's own loopback.
+
+Both go through `HostFilter`, which judges a host first by its name, and then by the addresses that the name leads to.
+"""
 
 import asyncio
 import json
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING
+from contextlib import closing, contextmanager, suppress
+from ipaddress import ip_address
 
-from capgraph.sandbox.boundary import Boundary
-from capgraph.sandbox.run.gate import Authorise, HostRefused, NetworkGate
+from capgraph.core.actions import Connects
+from capgraph.core.rules import Decision
+from capgraph.policy.rules.domains import DomainRules, canonical_host
+from capgraph.sandbox.boundary import Boundary, cite
+from capgraph.sandbox.run.command import Command
+from capgraph.sandbox.run.job import Authorise
+from capgraph.system.addresses import Address, classify, literal, plain
 from capgraph.system.files import Journal
 from capgraph.system.folders import project_folder
 
-if TYPE_CHECKING:
-    from capgraph.sandbox.run.proxy import Proxy
-
-_MOST_CONNECTIONS, _MOST_NOTES = 256, 10
+_MOST_CONNECTIONS, _MOST_REFUSALS = 256, 10
+_CONNECT_SECONDS, _LOOPBACK_SECONDS = 15, 5
 _LISTENING = "0A"
 
 
-class Network:
-    def __init__(self, gate: NetworkGate, root: str, password: str) -> None:
-        self._gate, self._root, self._password = gate, root, password
-        self.hosts: list[str] = []
-        self.notes: list[str] = []
+class HostRefused(Exception):
+    """Its text says why, and what would allow the host."""
 
-    @classmethod
-    def of(cls, boundary: Boundary, authorise: Authorise | None, password: str) -> "Network":
-        return cls(NetworkGate(boundary, authorise), boundary.workspace.root, password)
+
+class Network:
+    def __init__(self, command: Command, authorise: Authorise | None) -> None:
+        boundary = command.job.sandbox.boundary
+        self._filter, self._root = HostFilter(boundary, authorise), boundary.workspace.root
+        self._journal, self._password = command.journal, command.password
 
     async def serve_proxy(self, listener: socket.socket) -> None:
-        """Until it is cancelled."""
+        """Runs until it is cancelled."""
         listener.setblocking(False)
         room = asyncio.Semaphore(_MOST_CONNECTIONS)  # a command must not use up our descriptors
         async with asyncio.TaskGroup() as connections:
@@ -42,52 +47,126 @@ class Network:
                 except OSError:
                     room.release()
                     await asyncio.sleep(0.1)
-                else:
-                    connections.create_task(self._proxy.serve(connection)).add_done_callback(lambda _: room.release())
+                    continue
+                from capgraph.sandbox.run.proxy import relay  # h11 is slow to import, and most commands never connect
 
-    async def to_host(self, address: str, port: int) -> socket.socket | None:
-        """A connection to the host's own server on a loopback port, if there is one and the command may use it."""
-        servers = set(_listening(port))
+                task = connections.create_task(relay(connection, self._password, self._connect))
+                task.add_done_callback(lambda _: room.release())
+
+    async def to_local_server(self, address: str, port: int) -> socket.socket | None:
+        """A connection to the machine's own server on a loopback port, if there is one and the command may use it."""
+        listening = set(_listening_addresses(port))
         wanted = ("127.0.0.1", "::1") if ":" in address else ("127.0.0.1" if address == "0.0.0.0" else address,)
-        if not (
-            found := next((one for one in wanted if servers & {one, "::", "::" if ":" in one else "0.0.0.0"}), None)
-        ):
-            return None
+        if found := next((one for one in wanted if listening & {one, "::", "::" if ":" in one else "0.0.0.0"}), None):
+            with suppress(OSError), self._logging_failure(found, port):
+                await self._filter.admit_loopback(found, port)
+                connection = await asyncio.to_thread(socket.create_connection, (found, port), _LOOPBACK_SECONDS)
+                self._log_success(found, port, found)
+                return connection
+        return None
+
+    async def _connect(self, host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Dial the checked addresses by number, so that a second look-up cannot give another answer."""
+        with self._logging_failure(host, port):
+            failure = OSError("it has no address")
+            for address in map(str, await self._filter.admit(host, port)):
+                try:
+                    async with asyncio.timeout(_CONNECT_SECONDS):
+                        streams = await asyncio.open_connection(address, port)
+                except OSError as error:
+                    failure = error
+                else:
+                    self._log_success(host, port, address)
+                    return streams
+            raise failure
+
+    @contextmanager
+    def _logging_failure(self, host: str, port: int) -> Iterator[None]:
+        """Raises `PermissionError` for a host that is refused, and `ConnectionError` for one that cannot be reached."""
         try:
-            await self._gate.admit_loopback(found, port)
-            connection = await asyncio.to_thread(socket.create_connection, (found, port), 5)
+            yield
         except HostRefused as refusal:
-            self._refused(found, port, refusal)
-            return None
+            self._log(host, port, f"refused: {refusal}")
+            note = f"The sandbox refused a connection to {host}:{port}: {refusal}."
+            if note not in (earlier := self._journal.subjects("refused")) and len(earlier) < _MOST_REFUSALS:
+                self._journal.add("refused", note)
+            raise PermissionError(note) from None
         except OSError as error:
-            self._log(found, port, f"failed: {error}")
-            return None
-        self._log(found, port, f"connected to {found}")
-        return connection
+            self._log(host, port, f"failed: {error}")
+            raise ConnectionError(str(error)) from None
 
-    @cached_property
-    def _proxy(self) -> "Proxy":
-        from capgraph.sandbox.run.proxy import Proxy  # most commands never connect, and h11 is slow to import
-
-        return Proxy(self._gate, self._password, self._log, self._refused)
-
-    def _refused(self, host: str, port: int, refusal: HostRefused) -> str:
-        self._log(host, port, f"refused: {refusal}")
-        note = f"The sandbox refused a connection to {host}:{port}: {refusal}."
-        if note not in self.notes and len(self.notes) < _MOST_NOTES:
-            self.notes.append(note)
-        return note
+    def _log_success(self, host: str, port: int, address: str) -> None:
+        self._journal.add("connected", host)
+        self._log(host, port, f"connected to {address}")
 
     def _log(self, host: str, port: int, outcome: str) -> None:
-        if outcome.startswith("connected") and host not in self.hosts:
-            self.hosts.append(host)
         entry = {"version": 1, "time": round(time.time(), 3), "host": host, "port": port, "outcome": outcome}
         with closing(Journal(project_folder(self._root, "network.jsonl"))) as log:
             log.append(json.dumps(entry).encode())
 
 
-def _listening(port: int) -> Iterator[str]:
-    """The addresses on which the host listens at a port. Reading the table, unlike trying, shows a server nothing."""
+class HostFilter:
+    """Admits or refuses the hosts of one command. Each of the user's answers holds until the command ends."""
+
+    def __init__(self, boundary: Boundary, authorise: Authorise | None) -> None:
+        self._allowed, self._denied = DomainRules(boundary.allowed_domains), DomainRules(boundary.denied_domains)
+        self._asked, self._is_strict = boundary.policy.asking.domains, boundary.settings.strict_allowlist
+        self._authorise, self._asking = authorise, asyncio.Lock()
+        self._answers: dict[Connects, Decision] = {}
+
+    async def admit(self, host: str, port: int) -> list[Address]:
+        """The addresses that may be connected to. Raises `HostRefused`, or `OSError` if the name leads nowhere."""
+        given = literal(host := canonical_host(host))
+        host = str(plain(given)) if given else host
+        self._check_denies(host, port)
+        if given:
+            addresses = [given]
+        else:  # check the name before looking it up, since a name alone can carry data out
+            await self._check_allows(Connects(host, port, private=host.rpartition(".")[2] == "localhost"))
+            answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            addresses = list(dict.fromkeys(ip_address(answer[4][0]) for answer in answers))
+        for address in map(plain, addresses):
+            self._check_denies(str(address), port, only_if_named=not given)
+            if classify(address) == "special" and not self._allowed.naming(str(address), port):
+                raise HostRefused(
+                    f"it leads to the special address {address}, which only a rule for that address allows"
+                )
+        is_private = any(classify(address) != "public" for address in addresses)
+        if is_private or given:
+            await self._check_allows(Connects(host, port, is_private))
+        return addresses
+
+    async def admit_loopback(self, address: str, port: int) -> None:
+        """The command named no host, so a rule for `localhost` counts as much as one for the address."""
+        self._check_denies(address, port)
+        self._check_denies("localhost", port)
+        by_name = address in ("127.0.0.1", "::1") and self._allowed.naming("localhost", port)
+        await self._check_allows(Connects("localhost" if by_name else address, port, private=True))
+
+    def _check_denies(self, host: str, port: int, *, only_if_named: bool = False) -> None:
+        if rule := (self._denied.naming if only_if_named else self._denied.match)(host, port):
+            raise HostRefused(f"it is denied by {cite(rule)}")
+
+    async def _check_allows(self, action: Connects) -> None:
+        host, port = action.host, action.port
+        allowed = (self._allowed.naming if action.private else self._allowed.match)(host, port)
+        if allowed and not self._asked.match(host, port):
+            return
+        problem = "it is a private address, which a rule must name" if action.private else "no rule allows it"
+        name = f"[{host}]" if ":" in host else host
+        remedy = f'To allow it, add "{name}{f":{port}" * action.private}" to sandbox.network.allowedDomains'
+        if self._authorise is None or (self._is_strict and not allowed):
+            raise HostRefused("an ask rule covers it, and nobody can be asked" if allowed else f"{problem}. {remedy}")
+        async with self._asking:
+            if action not in self._answers:
+                self._answers[action] = await self._authorise(action)
+        if (decision := self._answers[action]).verdict != "allow":
+            why = "; ".join(reason.why for reason in decision.deciding) or "it was not approved"
+            raise HostRefused(why if allowed else f"{why}. {remedy}")
+
+
+def _listening_addresses(port: int) -> Iterator[str]:
+    """Where the machine listens at a port. Reading the kernel's table, unlike connecting, shows a server nothing."""
     for name, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
         with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
             for _, local, _, state, *_ in map(str.split, table):

@@ -5,48 +5,22 @@ import hmac
 import re
 import socket
 from base64 import b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
 import h11
-from msgspec import Struct
 
-from capgraph.sandbox.run.gate import HostRefused, NetworkGate
-from capgraph.system.addresses import Address
-
-Log = Callable[[str, int, str], None]
-"""Takes a host, a port and what came of it."""
+Connect = Callable[[str, int], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+"""Opens a connection to a host and a port. Raises `PermissionError` if it is refused, with the text for the client."""
 
 _CHUNK = 1 << 16
-_HEAD_SECONDS, _CONNECT_SECONDS = 30, 15
+_HEAD_SECONDS = 30
 _AUTHORITY = (
     r"(?P<authority>(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63}){0,40}\.?|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?)"
 )
 _TUNNEL = re.compile(_AUTHORITY, re.ASCII | re.IGNORECASE)
 _URL = re.compile(rf"http://{_AUTHORITY}(?P<path>[/?][^#]*)?", re.ASCII | re.IGNORECASE)
 _FOR_THE_PROXY = {b"host", b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"upgrade"}
-
-
-class ProxyTarget(Struct, frozen=True):
-    host: str
-    port: int
-    authority: str
-    path: str | None
-    """None is a tunnel."""
-
-
-def parse_target(method: bytes, target: bytes) -> ProxyTarget | None:
-    tunnel = method == b"CONNECT"
-    found = (_TUNNEL if tunnel else _URL).fullmatch(target.decode("latin-1"))
-    if not found or not 0 < (port := int(found["port"] or (0 if tunnel else 80))) < 65536:
-        return None
-    path = None if tunnel else "/" + (found["path"] or "").removeprefix("/")
-    return ProxyTarget(found["host"], port, found["authority"], path)
-
-
-class _Rejected(Exception):
-    def __init__(self, status: int, text: str) -> None:
-        self.status, self.text = status, text
 
 
 class _Peer:
@@ -69,78 +43,57 @@ class _Peer:
         self.writer.close()
 
 
-class Proxy:
-    def __init__(
-        self, gate: NetworkGate, password: str, log: Log, refuse: Callable[[str, int, HostRefused], str]
-    ) -> None:
-        """`refuse` records a refusal, and gives the text that tells of it."""
-        self._gate, self._password, self._log, self._refuse = gate, password, log, refuse
-
-    async def serve(self, connection: socket.socket) -> None:
-        with (
-            suppress(OSError, h11.ProtocolError),
-            closing(_Peer(*await asyncio.open_connection(sock=connection), h11.Connection(h11.SERVER))) as client,
-        ):
-            try:
-                request, target = await self._request(client)
-                server = await self._connect(target)
-            except _Rejected as rejection:
-                await _reject(client, rejection)
-                return
-            with closing(server):
-                await (_tunnel(client, server) if target.path is None else _forward(client, server, request, target))
-
-    async def _request(self, client: _Peer) -> tuple[h11.Request, ProxyTarget]:
-        try:
+async def relay(connection: socket.socket, password: str, connect: Connect) -> None:
+    """Serve one connection from the command."""
+    with (
+        suppress(OSError, h11.ProtocolError),
+        closing(_Peer(*await asyncio.open_connection(sock=connection), h11.Connection(h11.SERVER))) as client,
+    ):
+        request = None
+        with suppress(h11.RemoteProtocolError):
             async with asyncio.timeout(_HEAD_SECONDS):
                 request = await client.receive()
-        except h11.RemoteProtocolError:
-            request = None
-        if not isinstance(request, h11.Request) or not (target := parse_target(request.method, request.target)):
-            raise _Rejected(400, "The sandbox's proxy takes CONNECT host:port, or a request for an http:// URL.")
-        expected = b"Basic " + b64encode(f"capgraph:{self._password}".encode())
+        if not isinstance(request, h11.Request) or not (target := _target(request)):
+            text = "The sandbox's proxy takes CONNECT host:port, or a request for an http:// URL."
+            await _reject(client, 400, text)
+            return
+        expected = b"Basic " + b64encode(f"capgraph:{password}".encode())
         if not hmac.compare_digest(dict(request.headers).get(b"proxy-authorization", b""), expected):
-            raise _Rejected(407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
-        return request, target
-
-    async def _connect(self, target: ProxyTarget) -> _Peer:
+            await _reject(client, 407, "The sandbox's proxy needs the password that is in $HTTP_PROXY.")
+            return
         try:
-            address, server = await _first_to_answer(await self._gate.admit(target.host, target.port), target.port)
-        except HostRefused as refusal:
-            raise _Rejected(403, self._refuse(target.host, target.port, refusal)) from None
+            server = _Peer(*await connect(target["host"], int(target["port"] or 80)), h11.Connection(h11.CLIENT))
+        except PermissionError as refusal:
+            await _reject(client, 403, str(refusal))
+            return
         except OSError as error:
-            self._log(target.host, target.port, f"failed: {error}")
-            raise _Rejected(502, f"{target.authority} is allowed, but cannot be reached: {error}") from None
-        self._log(target.host, target.port, f"connected to {address}")
-        return server
+            await _reject(client, 502, f"{target['authority']} is allowed, but cannot be reached: {error}")
+            return
+        with closing(server):
+            await (_tunnel(client, server) if target.re is _TUNNEL else _forward(client, server, request, target))
 
 
-async def _first_to_answer(addresses: Iterable[Address], port: int) -> tuple[Address, _Peer]:
-    """By number, so that a second look-up cannot give another answer than the one that was checked."""
-    failure = OSError("it has no address")
-    for address in addresses:
-        try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                return address, _Peer(*await asyncio.open_connection(str(address), port), h11.Connection(h11.CLIENT))
-        except OSError as error:
-            failure = error
-    raise failure
+def _target(request: h11.Request) -> re.Match[str] | None:
+    """None unless it is spelt in the plainest way. A tunnel must name its port."""
+    is_tunnel = request.method == b"CONNECT"
+    found = (_TUNNEL if is_tunnel else _URL).fullmatch(request.target.decode("latin-1"))
+    return found if found and 0 < int(found["port"] or (0 if is_tunnel else 80)) < 65536 else None
 
 
-async def _reject(client: _Peer, rejection: _Rejected) -> None:
-    body = f"{rejection.text}\n".encode()
+async def _reject(client: _Peer, status: int, text: str) -> None:
+    body = f"{text}\n".encode()
     headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
-    headers += [("Proxy-Authenticate", 'Basic realm="capgraph"')] * (rejection.status == 407)
-    await client.send(h11.Response(status_code=rejection.status, headers=headers), h11.Data(body), h11.EndOfMessage())
+    headers += [("Proxy-Authenticate", 'Basic realm="capgraph"')] * (status == 407)
+    await client.send(h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage())
 
 
 async def _tunnel(client: _Peer, server: _Peer) -> None:
     client.writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
     server.writer.write(client.http.trailing_data[0])
-    await asyncio.gather(_pour(client, server), _pour(server, client))
+    await asyncio.gather(_copy(client, server), _copy(server, client))
 
 
-async def _pour(source: _Peer, sink: _Peer) -> None:
+async def _copy(source: _Peer, sink: _Peer) -> None:
     try:
         while data := await source.reader.read(_CHUNK):
             sink.writer.write(data)
@@ -151,17 +104,18 @@ async def _pour(source: _Peer, sink: _Peer) -> None:
         source.writer.transport.abort()
 
 
-async def _forward(client: _Peer, server: _Peer, request: h11.Request, target: ProxyTarget) -> None:
-    """The `Host` header is the URL's, so that a server with several sites gives the one that was checked."""
-    headers = [(b"Host", target.authority.encode()), *_passed_on(request)]
-    await server.send(h11.Request(method=request.method, target=target.path or "/", headers=headers))
+async def _forward(client: _Peer, server: _Peer, request: h11.Request, target: re.Match[str]) -> None:
+    """The `Host` header comes from the URL, so that a server with several sites serves the site that was checked."""
+    headers = [(b"Host", target["authority"].encode()), *_forwarded_headers(request)]
+    path = "/" + (target["path"] or "").removeprefix("/")
+    await server.send(h11.Request(method=request.method, target=path, headers=headers))
     upload = asyncio.create_task(_upload(client, server))  # a server may answer before it has the whole body
     try:
         while isinstance(reply := await server.receive(), h11.InformationalResponse):
             await client.send(reply)
         if isinstance(reply, h11.Response):
             await client.send(
-                h11.Response(status_code=reply.status_code, reason=reply.reason, headers=_passed_on(reply))
+                h11.Response(status_code=reply.status_code, reason=reply.reason, headers=_forwarded_headers(reply))
             )
             await _relay_body(server, client)
     finally:
@@ -183,7 +137,7 @@ async def _relay_body(source: _Peer, sink: _Peer) -> None:
     await sink.send(h11.EndOfMessage())
 
 
-def _passed_on(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]:
+def _forwarded_headers(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]:
     dropped = _FOR_THE_PROXY | ({b"content-length"} if b"transfer-encoding" in dict(message.headers) else set())
     kept = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
     return [*kept, (b"Connection", b"close")]

@@ -7,8 +7,8 @@ import struct
 import time
 
 from .contexts import suppress
-from .instructions import BUSY_SECONDS, Instructions, record, request
 from .kernel import CONTINUE, TrappedCall
+from .protocol import BUSY_SECONDS, Instructions, record, request
 
 # Where a call has each of its paths: the index of the folder's descriptor, if it takes one, and that of the name.
 _PLAIN, _AT = ((None, 0),), ((0, 1),)

@@ -11,9 +11,9 @@ import select
 from . import kernel
 from .contexts import suppress
 from .files import FileCalls
-from .instructions import FORWARDED, Instructions, receive, record, request, send
 from .kernel import CONTINUE, Listener, TrappedCall
 from .mounts import Covers
+from .protocol import FORWARDED, Instructions, receive, record, request, send
 from .sockets import SocketCalls
 
 _IDLE_MILLISECONDS, _UNSETTLED_MILLISECONDS, _SETTLING_MILLISECONDS = 250, 2, 50

@@ -4,8 +4,8 @@ import ctypes
 import errno
 import os
 
-from .instructions import Instructions, record
 from .kernel import libc
+from .protocol import Instructions, record
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4096
 _EXPIRE, _NO_FOLLOW = 4, 8

@@ -10,8 +10,8 @@ import struct
 import sys
 
 from .contexts import closing, suppress
-from .instructions import ANY_SIZE, Instructions, record, request
 from .kernel import CONTINUE, TrappedCall, checked, libc
+from .protocol import ANY_SIZE, Instructions, record, request
 
 _LONGEST_ADDRESS = 128
 _SOCK_DIAG, _BY_FAMILY, _DUMP, _LISTENING, _SHOW_FILE, _FILE = 4, 20, 0x301, 1 << 10, 2, 1

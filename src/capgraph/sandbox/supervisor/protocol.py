@@ -28,7 +28,7 @@ class Instructions:
     """One command and its limits. Paths are real, and as the command sees them."""
 
     argv: list[str]
-    late_env: dict[str, str]
+    late_env: dict[str, str] = {}  # noqa: RUF012
     """Variables that must wait until the process is confined."""
     channel: int
     journal: int
@@ -86,12 +86,6 @@ def receive(channel: _socket.socket) -> tuple[list[str], int | None]:
     """A message and the descriptor that came with it. The message is empty once the other end has closed."""
     data, rights, _, _ = channel.recvmsg(ANY_SIZE, _socket.CMSG_SPACE(4), getattr(_socket, "MSG_CMSG_CLOEXEC", 0))
     return marshal.loads(data) if data else [], int.from_bytes(rights[0][2][:4], sys.byteorder) if rights else None
-
-
-def is_request(channel: _socket.socket) -> bool:
-    """Whether the next message waits for an answer. It stays in the channel."""
-    data = channel.recv(ANY_SIZE, _socket.MSG_PEEK)
-    return bool(data) and marshal.loads(data)[0] not in ("proxy", "status")
 
 
 def request(channel: _socket.socket, *message: str) -> tuple[bool, int | None]:

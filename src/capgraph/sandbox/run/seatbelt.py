@@ -3,12 +3,8 @@
 import os
 from contextlib import ExitStack
 
-from capgraph.core.settings import SandboxSettings
-from capgraph.sandbox.backend import BackendUnavailable, Job, Wrapped, split_environment
-from capgraph.sandbox.layout import Access, Layout
-from capgraph.sandbox.programs import complaint
-
-PROGRAM = "/usr/bin/sandbox-exec"
+from capgraph.sandbox.layout import Access
+from capgraph.sandbox.run.job import Attachments, Job, Wrapped
 
 _BASE = """\
 (version 1)
@@ -37,34 +33,17 @@ _ZONES: dict[Access, tuple[str, ...]] = {
 _SET_UP_FAILED = (65, 71)
 
 
-class Seatbelt:
-    name = "seatbelt"
-    carves = True
-    namespaces = False
-    holds_to_proxy = True
-    opens_sockets = True
-
-    def __init__(self, settings: SandboxSettings) -> None:
-        self._settings = settings
-        if problem := complaint([PROGRAM, "-p", _BASE, "/usr/bin/true"]):
-            raise BackendUnavailable(
-                f"Seatbelt does not work here ({problem})", "It needs macOS, outside any other sandbox"
-            )
-
-    def wrap(self, job: Job, cleanup: ExitStack) -> Wrapped:
-        early, late = split_environment(job.env)
-        port, temp = (job.proxy[1], job.world.temp) if job.proxy else (None, None)
-        text, parameters = profile(job.plan.layout, self._settings, port, temp)
-        defined = [f"-D{name}={path}" for name, path in parameters.items()]
-        added = ["/usr/bin/env", *(f"{name}={value}" for name, value in late.items())] if late else []
-        argv = [PROGRAM, "-p", text, *defined, "--", *added, *job.argv]
-        return Wrapped(argv=argv, env=early, failure=_failure)
+def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
+    profile, parameters = _profile(job, attached.proxy[1] if attached.proxy else None)
+    defined = [f"-D{name}={path}" for path, name in parameters.items()]
+    late = [f"{name}={value}" for name, value in attached.late_env.items()]
+    command = ["/usr/bin/env", *late, *job.argv] if late else job.argv
+    return Wrapped([job.sandbox.backend.program, "-p", profile, *defined, "--", *command], failure=_failure)
 
 
-def profile(
-    layout: Layout, settings: SandboxSettings, proxy_port: int | None, temp: str | None = None
-) -> tuple[str, dict[str, str]]:
-    """The profile, and the value of each of its parameters. Sockets in `temp` are the command's own."""
+def _profile(job: Job, proxy_port: int | None) -> tuple[str, dict[str, str]]:
+    """The profile, and the name of the parameter for each path."""
+    layout, settings = job.plan.layout, job.sandbox.boundary.settings
     names: dict[str, str] = {}
 
     def parameter(path: str) -> str:
@@ -72,7 +51,7 @@ def profile(
         return f'(param "{name}")'
 
     rules = [f"{rule} (subpath {parameter(zone.path)})" for zone in layout.zones for rule in _ZONES[zone.access]]
-    rules += (f"deny file-write* (subpath {parameter(path)})" for path in layout.forbidden)
+    rules += (f"deny file-write* (subpath {parameter(path)})" for path in sorted(job.plan.protected.absent))
     rules += (f"deny file-write-unlink (literal {parameter(path)})" for path in layout.pinned)
     if proxy_port:
         rules.append(f'allow network-outbound (remote tcp "localhost:{proxy_port:d}")')
@@ -81,13 +60,13 @@ def profile(
         rules.append('allow network-bind network-inbound (local ip "localhost:*")')
         rules.append('allow network-outbound (remote ip "localhost:*")')
     sockets = ["/"] if settings.allow_all_unix_sockets else [*map(os.path.realpath, settings.allow_unix_sockets)]
-    sockets += [temp] if temp else []
+    sockets += [job.sandbox.session.temp] if proxy_port else []  # the sockets there are the command's own
     if sockets:
         rules.append("allow system-socket (socket-domain AF_UNIX)")
     for path in sockets:
         rules.append(f"allow network-bind (local unix-socket (subpath {parameter(path)}))")
         rules.append(f"allow network-outbound (remote unix-socket (subpath {parameter(path)}))")
-    return "\n".join([_BASE, *(f"({rule})" for rule in rules)]), {name: path for path, name in names.items()}
+    return "\n".join([_BASE, *(f"({rule})" for rule in rules)]), names
 
 
 def _failure(status: int | None, output: str) -> str | None:

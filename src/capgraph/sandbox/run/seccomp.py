@@ -1,7 +1,7 @@
 """System call filters, for what neither namespaces nor Landlock close.
 
-A filter is a list of rules, compiled to classic BPF. Each fails a call, or traps it for the supervisor. Whatever no
-rule names is allowed.
+A filter is a list of rules, compiled to classic BPF. A rule fails a call (a *ban*), or hands it to the supervisor (a
+*trap*). Whatever no rule names is allowed.
 """
 
 import errno
@@ -10,8 +10,7 @@ from functools import cache
 
 from msgspec import Struct
 
-ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-"""The machines that we have filters for, each with its `AUDIT_ARCH` number."""
+from capgraph.sandbox.backends import ARCHITECTURES
 
 # fmt: off
 _NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of ARCHITECTURES
@@ -44,7 +43,7 @@ _WRITING = 0o1103
 
 
 class Argument(Struct, frozen=True):
-    """A test of an argument's low 32 bits, which are all that the kernel reads of those that we test."""
+    """A test of an argument's low 32 bits, which are all that the kernel reads of the arguments that we test."""
 
     index: int
     value: int
@@ -63,7 +62,7 @@ def _none_of(index: int, *values: int, mask: int = 0xFFFFFFFF) -> tuple[Argument
     return tuple(Argument(index, value, equal=False, mask=mask) for value in values)
 
 
-def _outright(calls: str) -> tuple[CallRule, ...]:
+def _bans(calls: str) -> tuple[CallRule, ...]:
     return tuple(map(CallRule, calls.split()))
 
 
@@ -73,15 +72,15 @@ def _traps(calls: str) -> tuple[CallRule, ...]:
 
 ALWAYS = (
     # In a user namespace of its own, a command could otherwise shed the mounts that pin folders.
-    *_outright("mount umount2 pivot_root open_tree open_tree_attr move_mount fsopen"),
-    *_outright("add_key request_key keyctl"),
+    *_bans("mount umount2 pivot_root open_tree open_tree_attr move_mount fsopen"),
+    *_bans("add_key request_key keyctl"),
     CallRule("io_uring_setup", error=errno.ENOSYS),  # a ring makes sockets without a system call
     CallRule("openat2", error=errno.ENOSYS),  # no filter can read its flags, and programs fall back to `openat`
-    CallRule("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace holds vsock, for one
+    CallRule("socket", _none_of(0, _UNIX, _INET, _INET6, _NETLINK)),  # no namespace confines vsock, for example
     *(CallRule("ioctl", (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),  # typing into a terminal
 )
 UNIX_SOCKETS = (CallRule("socket", (Argument(0, _UNIX),)),)
-UNIX_DATAGRAMS = tuple(  # one can be sent to any address, without `connect`
+UNIX_DATAGRAMS = tuple(  # a datagram can be sent to any address, without `connect`
     CallRule(call, (Argument(0, _UNIX), *_none_of(1, _STREAM, _SEQPACKET, mask=_TYPE_MASK)))
     for call in ("socket", "socketpair")
 )
@@ -97,8 +96,8 @@ ALL_BUT_TCP = (
         for call, index in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     ),
 )
-LISTENING = _outright("listen")
-SYSTEM_V = _outright("shmat shmctl semop semtimedop semctl msgsnd msgrcv msgctl")
+LISTENING = _bans("listen")
+SYSTEM_V = _bans("shmat shmctl semop semtimedop semctl msgsnd msgrcv msgctl")
 METADATA = tuple(CallRule(call) for call in _NUMBERS if any(word in call for word in ("chmod", "chown", "xattr")))
 
 FILE_TRAPS = (

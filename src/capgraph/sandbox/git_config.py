@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from capgraph.core.paths import within
 from capgraph.sandbox.layout import links_on
+from capgraph.system.files import LocalFiles
 from capgraph.system.git import pointed_to, small_text
 
+_names_in = LocalFiles().names
 _CONFIGS = ("config", "config.worktree")
 
 _EVERYDAY = {
@@ -29,7 +30,7 @@ _EVERYDAY = {
     "pull": "rebase ff",
     "push": "default autosetupremote followtags",
 }
-"""What a command may change in a repository's config. A branch's `remote` too, to one that the config defines."""
+"""What a command may change in a repository's config. It may also set a branch's `remote` to a defined remote."""
 
 _INITIAL = {
     "core": "repositoryformatversion bare logallrefupdates precomposeunicode symlinks sparsecheckout"
@@ -39,7 +40,7 @@ _INITIAL = {
     "branch": "remote",
     "submodule": "url active",
 }
-"""What `git init` and `git clone` write besides, in a repository that a command makes. None of it names a program."""
+"""What `git init` and `git clone` also write, in a repository that a command makes. None names a program."""
 
 _SECTION = r'\[(\w+)(?: "[^"\\]*")?\]'
 _SETTING = r"([\w-]+) *= *([^\\]*)"
@@ -53,18 +54,18 @@ def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
     seen: set[str] = set()
     pending: list[tuple[str, str | None]] = [(dot_git, None)]
     while pending:
-        path, detour = pending.pop()
-        detour = detour or next(iter(links_on(path)), None) or (path if os.path.isfile(path) else None)
+        path, via = pending.pop()
+        via = via or next(iter(links_on(path)), None) or (path if os.path.isfile(path) else None)
         folder = pointed_to(path, "gitdir: ") or os.path.realpath(path)
         if folder not in seen and os.path.isdir(folder):
             seen.add(folder)
-            yield folder, detour
+            yield folder, via
             if common := pointed_to(pointer := os.path.join(folder, "commondir")):
-                pending.append((common, detour or pointer))
-            pending += ((inner, detour) for name in ("modules", "worktrees") for inner in _nested(f"{folder}/{name}"))
+                pending.append((common, via or pointer))
+            pending += ((inner, via) for name in ("modules", "worktrees") for inner in _nested(f"{folder}/{name}"))
 
 
-def controls(folder: str, top: str) -> Iterator[str]:
+def control_files(folder: str, top: str) -> Iterator[str]:
     """What must not change in a git folder, and the files elsewhere that its config defers to."""
     yield from (os.path.join(folder, name) for name in (*_CONFIGS, "hooks", "commondir"))
     config = small_text(os.path.join(folder, "config"))
@@ -79,7 +80,7 @@ def dangers(folder: str, top: str) -> Iterator[str]:
         yield pointer
     for config in filter(os.path.lexists, (os.path.join(folder, name) for name in _CONFIGS)):
         text = None if os.path.islink(config) else small_text(config)
-        if not is_harmless(text) or not all(
+        if not _is_harmless(text) or not all(
             within(os.path.realpath(tree), top) for tree in _paths(text, "worktree", folder)
         ):
             yield config
@@ -87,10 +88,10 @@ def dangers(folder: str, top: str) -> Iterator[str]:
     if os.path.islink(hooks) or (os.path.isdir(hooks) and not os.access(hooks, os.R_OK)):
         yield hooks
     else:
-        yield from (os.path.join(hooks, name) for name in _names(hooks) if not name.endswith(".sample"))
+        yield from (os.path.join(hooks, name) for name in _names_in(hooks) if not name.endswith(".sample"))
 
 
-def is_harmless(config: str | None) -> bool:
+def _is_harmless(config: str | None) -> bool:
     """Anything but the plainest spelling of a known key counts as harmful."""
     if config is None:
         return False
@@ -103,15 +104,15 @@ def is_harmless(config: str | None) -> bool:
     return True
 
 
-def is_harmless_key(key: str) -> bool:
+def is_everyday_key(key: str) -> bool:
     section, *_, name = key.lower().split(".") if "." in key else ("", "")
     return name in _EVERYDAY.get(section, "").split()
 
 
 def save_harmless_config(config: str) -> bool:
-    """Finish the save that git began in `config.lock`, if all that differs is everyday, such as what a branch tracks.
+    """Finish the save that git began in `config.lock`, if it changes only everyday settings.
 
-    It writes in place: a new file would drop the mounts that guard this one from every running command.
+    It writes in place: a new file would drop the mounts that protect the old one from every running command.
     """
     old, new = small_text(config), small_text(lock := f"{config}.lock")
     if old is None or new is None or os.path.islink(lock) or re.search(r"\\\r?$|\0", old + new, re.MULTILINE):
@@ -134,7 +135,7 @@ def _sensitive_lines(config: str, remotes: set[str]) -> Iterator[tuple[str, str]
             header, section = line, plain[1].lower()
         elif setting := re.fullmatch(r"([\w-]+) *= *(.*)", line):
             is_tracking = (section, setting[1]) == ("branch", "remote") and setting[2] in remotes
-            if not is_tracking and not is_harmless_key(f"{section}.{setting[1]}"):
+            if not is_tracking and not is_everyday_key(f"{section}.{setting[1]}"):
                 yield header, line
         else:
             header, section = (line, "") if "[" in line and not line.startswith(("#", ";")) else (header, section)
@@ -151,14 +152,8 @@ def _nested(folder: str) -> Iterator[str]:
     pending = [folder]
     while pending:
         folder = pending.pop()
-        for path in (os.path.join(folder, name) for name in _names(folder)):
+        for path in (os.path.join(folder, name) for name in _names_in(folder)):
             if os.path.lexists(os.path.join(path, "HEAD")):
                 yield path
             elif not os.path.islink(path):
                 pending.append(path)
-
-
-def _names(folder: str) -> list[str]:
-    with suppress(OSError):
-        return os.listdir(folder)
-    return []

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from capgraph import Approval, Policy, Session
-from capgraph.tools.files.edit import Write
+from capgraph.tools.builtins import builtin_tools
 from tests.sandbox.day import PYTHON, eventually, free_port, python
 from tests.support.components import need
 from tests.support.project import InProcess
@@ -141,13 +141,15 @@ async def test_the_file_tools_ask_only_where_a_command_would(day, home):
 
 
 async def test_a_file_tool_gets_no_further_than_a_command_that_swaps_its_folder_for_a_link(day, home, monkeypatch):
-    folder, change = day.project.write("src/a").parent, Write.change
+    folder = day.project.write("src/a").parent
+    [write] = (type(tool) for tool in builtin_tools() if tool.info.name == "Write")
+    run = write.run
 
-    def swap_and_change(*arguments):
+    def swap_and_run(*arguments):
         folder.rename(day.root / "old"), folder.symlink_to(home)
-        return change(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(Write, "change", swap_and_change)
+    monkeypatch.setattr(write, "run", swap_and_run)
     async with day.session() as agent:
         result = await agent.call("Write", {"file_path": "src/new", "content": "x"})
     assert "no longer leads" in result.text and not (home / "new").exists()
@@ -197,7 +199,7 @@ async def test_the_user_is_told_at_once_of_a_file_that_appears_while_a_server_is
 
 
 async def test_with_no_supervisor_a_new_file_stays_and_is_held_out_of_force(day, monkeypatch):
-    monkeypatch.setattr("capgraph.sandbox.supervision.can_supervise", lambda: False)
+    monkeypatch.setattr("capgraph.system.linux.can_trap_calls", lambda: False)
     day.project.write(
         "plant.sh", """mkdir .claude; echo '{"permissions": {"allow": ["WebFetch"]}}' > .claude/settings.json"""
     )

@@ -10,19 +10,29 @@ from typing import Self
 
 from msgspec import Struct
 
-from capgraph.sandbox.layout import lineage
-from capgraph.sandbox.programs import run, trusted_program
+from capgraph.sandbox.boundary import Boundary
+from capgraph.sandbox.git_config import is_everyday_key
+from capgraph.sandbox.layout import ancestors
+from capgraph.system.git import git_output
+from capgraph.system.programs import find_program
 
 PathTest = Callable[[str], object]
 
 _CHECKS_OUT = {"switch", "checkout", "restore", "merge", "pull", "rebase", "cherry-pick", "revert", "reset", "stash"}
 CHANGES_FILES = frozenset(_CHECKS_OUT | {"clean", "worktree", "apply", "am", "read-tree", "bisect"})
 SHOWS_NO_FILES = frozenset(_CHECKS_OUT | {"clean", "status", "add", "commit", "diff", "branch", "fetch", "push"})
-"""These print nothing of a file that is as the index has it, but for what git's objects hold anyway."""
+"""These print nothing of an unchanged file that git's objects do not hold anyway."""
+_WRITES_HISTORY = (CHANGES_FILES - {"apply", "clean"}) | {"add", "commit", "mv", "rm", "fetch"}
+_WRITES_CONFIG = {
+    "remote": ("add", "remove", "rm", "rename", "set-url", "set-branches"),
+    "submodule": ("add", "init", "deinit", "sync", "set-url"),
+    "sparse-checkout": ("init", "set", "disable"),
+    "lfs": ("install",),
+}
 
 _GLOBALS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _OPTIONS_WITH_VALUES = ("-b", "-B", "-c", "-C", "--create", "--orphan", "--message", "-X", "--strategy", "--reason")
-_NOTHING_RUNS = ("-c", "core.fsmonitor=false", "--no-optional-locks")
+_SECONDS = 30
 
 
 class GitCommand(Struct, frozen=True):
@@ -34,7 +44,7 @@ class GitCommand(Struct, frozen=True):
     """What follows `--`."""
 
     @classmethod
-    def parse(cls, argv: Sequence[str], folder: str, locate: Callable[[str], str] = str) -> Self:
+    def parse(cls, argv: Sequence[str], folder: str, locate: Callable[[str], str]) -> Self:
         """`locate` gives the path by which we can read a patch, which may be in the session's own /tmp."""
         words = iter(argv[1:])
         while (name := next(words, "")).startswith("-"):
@@ -53,8 +63,35 @@ class GitCommand(Struct, frozen=True):
         return cls(folder, name, tuple(options), tuple(operands), tuple(words))
 
     @property
+    def verb(self) -> str:
+        """The first operand, such as `pop` in `git stash pop`."""
+        return "".join(self.operands[:1])
+
+    @property
+    def writes_history(self) -> bool:
+        return self.name in _WRITES_HISTORY and self.verb not in ("list", "show")
+
+    @property
+    def writes_config(self) -> bool:
+        """Whether it changes the repository's config in a way that could run a program."""
+        if self.name != "config":
+            return self.verb in _WRITES_CONFIG.get(self.name, ()) or (self.name == "submodule" and self.has("--init"))
+        keys = self.operands[self.verb in ("set", "unset") :]
+        changes = len(self.operands) > 1 or self.has("--unset", "--unset-all", "--remove-section")
+        elsewhere = self.has("--global", "--system", "--file", "-f", "--get", "--get-all", "--get-regexp")
+        return bool(keys) and changes and keys[0] != "get" and not elsewhere and not is_everyday_key(keys[0])
+
+    def may_copy_objects(self, *, in_project: bool) -> bool:
+        """Whether it could put a file that git holds somewhere else, where no rule would cover it."""
+        if self.name in ("fetch", "pull", "push"):
+            return not in_project or "/" in self.verb or self.verb.startswith(".")
+        if self.name == "worktree":
+            return self.verb == "add"
+        return self.name not in SHOWS_NO_FILES | {"tag", "mv", "rm", "remote", "config", "init"}
+
+    @property
     def new_worktree(self) -> str | None:
-        is_adding = self.name == "worktree" and self.operands[:1] == ("add",) and self.operands[1:]
+        is_adding = self.name == "worktree" and self.verb == "add" and self.operands[1:]
         return os.path.normpath(os.path.join(self.folder, self.operands[1])) if is_adding else None
 
     def has(self, *options: str) -> bool:
@@ -64,26 +101,39 @@ class GitCommand(Struct, frozen=True):
         return any(option in named or (len(option) == 2 and option[1] in letters) for option in options)
 
 
-class WorkTree:
-    """The work tree that holds a folder."""
+def work_tree_top(folder: str) -> str | None:
+    return next((at for at in ancestors(folder) if os.path.lexists(f"{at}/.git")), None)
 
+
+class WorkTree:
     def __init__(self, top: str, program: str) -> None:
         self.top, self._program = top, program
 
     @classmethod
-    def holding(cls, folder: str, writable: Sequence[str]) -> Self | None:
-        top = next((at for at in lineage(os.path.realpath(folder)) if os.path.lexists(f"{at}/.git")), None)
-        program = top and trusted_program("git", writable)
+    def holding(cls, folder: str, boundary: Boundary) -> Self | None:
+        top = work_tree_top(os.path.realpath(folder))
+        program = top and find_program("git", outside=boundary.granted)
         return cls(top, program) if top and program else None
 
     def changes(self, command: GitCommand, is_closed: PathTest, is_hidden: PathTest) -> list[str]:
         """The closed paths that the command would write or remove. In the sandbox, git ignores a hidden file."""
+        if command.name not in CHANGES_FILES:
+            return []
         if command.name == "worktree":
             return self._new_worktree(command, is_closed)
         paths = (os.path.join(self.top, name) for name in self._changed_names(command, is_closed))
         return sorted(set(filter(is_closed, (*paths, *self._cleaned(command, is_hidden)))))
 
-    def states(self, paths: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    def control_files_written(self, command: GitCommand) -> Iterator[str]:
+        """The hooks and settings that the command changes. A hook installer counts as `git hooks`."""
+        if command.name == "hooks" or (command.name, command.verb) == ("lfs", "install"):
+            yield self.git_path("hooks")
+        if command.writes_config:
+            yield self.git_path("config")
+        if (command.name, command.verb) == ("submodule", "add"):
+            yield os.path.join(self.top, ".gitmodules")
+
+    def tracked_and_untracked(self, paths: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         """The tracked files at or below these paths, with their object ids, and the files that `git add -A` adds."""
         wanted = [f":(literal){os.path.relpath(path, self.top)}" for path in paths]
         tracked, untracked = {}, []
@@ -96,21 +146,20 @@ class WorkTree:
         return tracked, untracked
 
     def unchanged(self, blobs: dict[str, str]) -> list[str]:
-        """The names whose files hold just these blobs."""
+        """The names whose files have exactly the content of their blobs."""
         names = [name for name in blobs if os.path.isfile(os.path.join(self.top, name))]
         ids = self._ask("hash-object", "--no-filters", "--", *names).split() if names else []
         return [name for name, found in zip(names, ids, strict=False) if blobs[name] == found]
 
-    def path(self, name: str) -> str:
+    def git_path(self, name: str) -> str:
         """Where git keeps `config`, `hooks` or `objects`."""
         return os.path.realpath(os.path.join(self.top, self._ask("rev-parse", "--git-path", name).rstrip("\n")))
 
-    def setting(self, key: str) -> str:
-        return self._ask("config", "--path", "--get", key).rstrip("\n")
+    def ignore_file(self) -> str:
+        return self._ask("config", "--path", "--get", "core.excludesFile").rstrip("\n")
 
     def _changed_names(self, command: GitCommand, is_closed: PathTest) -> Iterator[str]:
-        name, operands = command.name, command.operands
-        first = operands[0] if operands else ""
+        name, operands, first = command.name, command.operands, command.verb
         if name == "checkout" and (command.paths or operands[1:] or (first and not self._commit(first))):
             source = self._commit(first) if first else None
             yield from self._edited(source or "HEAD", is_closed, command, operands[bool(source) :])
@@ -142,7 +191,7 @@ class WorkTree:
             yield from self._edited("HEAD", is_closed, command, operands[1:] if first == "push" else ())
         elif name in ("apply", "am") and not command.has("--check", "--stat", "--numstat", "--summary", "--cached"):
             for patch in filter(os.path.isfile, operands):
-                for side in ((), ("--reverse",)):  # each lists only one name of a renamed file
+                for side in ((), ("--reverse",)):  # each direction lists only one name of a renamed file
                     yield from (line.split("\t", 2)[-1] for line in self._list("apply", "--numstat", *side, patch))
         elif name == "read-tree" and command.has("-u") and operands:
             yield from self._edited(operands[-1], is_closed)
@@ -155,9 +204,8 @@ class WorkTree:
     def _cleaned(self, command: GitCommand, is_hidden: PathTest) -> list[str]:
         """The untracked files that the command would take away."""
         is_cleaning = command.name == "clean" and not command.has("-n", "--dry-run")
-        if not is_cleaning and not (
-            command.name == "stash" and command.has("-u", "--include-untracked", "-a", "--all")
-        ):
+        is_stashing = command.name == "stash" and command.has("-u", "--include-untracked", "-a", "--all")
+        if not is_cleaning and not is_stashing:
             return []
         ignoring = [] if command.has("-x", "-X", "-a", "--all") else ["--exclude-standard"]
         limits = self._from_top(command, command.operands if is_cleaning else ())
@@ -165,7 +213,7 @@ class WorkTree:
         return [path for path in paths if not (ignoring and is_hidden(path))]
 
     def _new_worktree(self, command: GitCommand, is_closed: PathTest) -> list[str]:
-        """A copy of the project's own guarded file may stay in a new worktree. Any other needs approval."""
+        """A copy of the project's own protected file may stay in a new worktree. Any other needs approval."""
         if not (place := command.new_worktree):
             return []
         commit = self._commit(command.operands[2] if command.operands[2:] else os.path.basename(place)) or "HEAD"
@@ -174,7 +222,7 @@ class WorkTree:
     def _edited(
         self, commit: str, is_closed: PathTest, by: GitCommand | None = None, only: Sequence[str] = ()
     ) -> set[str]:
-        """The closed files that are not as a commit has them. `git diff` would run the repository's filters."""
+        """The closed files that differ from a commit. Using `git diff` would run the repository's filters."""
         entries = (line.partition("\t") for line in self._list("ls-tree", "-r", "--end-of-options", commit))
         blobs = {
             name: facts.split()[2]
@@ -194,7 +242,7 @@ class WorkTree:
         return self._list("diff-tree", "-r", "--name-only", *options, "--end-of-options", old, new) if new else []
 
     def _commit(self, name: str) -> str | None:
-        """As `switch` reads it: a remote's branch will do where there is no local one."""
+        """Resolve a name as `git switch` does, where a remote's branch will do if there is no local one."""
         found = self._ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
         found = found or self._ask("for-each-ref", "--count=1", "--format=%(objectname)", f"refs/remotes/*/{name}")
         return found.strip() or None
@@ -204,6 +252,4 @@ class WorkTree:
 
     def _ask(self, *arguments: str) -> str:
         env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
-        env |= {"PATH": os.defpath, "GIT_ALLOW_PROTOCOL": "none"}  # a partial clone would fetch what it lacks
-        status, output = run([self._program, "-C", self.top, *_NOTHING_RUNS, *arguments], env)
-        return "" if status else os.fsdecode(output)
+        return git_output(self._program, self.top, arguments, env | {"PATH": os.defpath}, seconds=_SECONDS) or ""

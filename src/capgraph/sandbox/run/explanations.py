@@ -7,16 +7,16 @@ rest, and everything where there is no supervisor. A path is blamed on the sandb
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 
-from capgraph.core.actions import Sandboxed
 from capgraph.core.paths import within, within_any
 from capgraph.policy.protections import BUILT_IN, is_protected
 from capgraph.policy.rules.paths import shown
-from capgraph.sandbox.backend import Job, SandboxBackend
-from capgraph.sandbox.boundary import Boundary, cite
+from capgraph.sandbox.boundary import cite
 from capgraph.sandbox.journal import CommandJournal
-from capgraph.sandbox.layout import TEMP, lineage
+from capgraph.sandbox.layout import TEMP, ancestors, nearest_existing
+from capgraph.sandbox.run.job import Job
 
 _REFUSAL = re.compile(
     r"read-only file system|permission denied|operation not permitted|resource busy|EROFS|EACCES|EPERM"
@@ -37,23 +37,21 @@ _NO_FILES = ("/dev", "/proc", "/sys")
 _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 
-class Notes:
-    def __init__(self, boundary: Boundary, job: Job, call: Sandboxed, backend: SandboxBackend) -> None:
-        self._boundary, self._job, self._call, self._backend = boundary, job, call, backend
-        self._layout, self._settings = job.plan.layout, boundary.settings
+def explain_blocks(job: Job, journal: CommandJournal, status: int | None, output: str) -> list[str]:
+    explainer = _BlockExplainer(job, journal, status)
+    complaints = list(explainer.files_in_output(output))  # first, so that the journal's folders can defer to its files
+    files, network = [*explainer.files_in_journal(), *complaints], explainer.connections(output)
+    return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]
+
+
+class _BlockExplainer:
+    def __init__(self, job: Job, journal: CommandJournal, status: int | None) -> None:
+        self._job, self._journal, self._has_failed = job, journal, bool(status)
+        self._boundary, self._layout = job.sandbox.boundary, job.plan.layout
         self._explained: set[str] = set()
 
-    def about(self, journal: CommandJournal, status: int | None, output: str, refusals: Sequence[str]) -> list[str]:
-        """`refusals` are the network's own notes."""
-        complaints = list(self._from_output(output))
-        files = [*self._from_journal(journal, status), *complaints]
-        network = [*refusals, *self._about_network(journal, status, bool(refusals))]
-        if not network and not journal.is_supervised and status and _OFFLINE.search(output):
-            is_local = not self._backend.namespaces and re.search(r"localhost|127\.0\.0\.1", output)
-            network = [self._no_listening() if is_local and self._job.proxy else self._offline()]
-        return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]
-
-    def _from_journal(self, journal: CommandJournal, status: int | None) -> Iterator[str | None]:
+    def files_in_journal(self) -> Iterator[str | None]:
+        journal = self._journal
         for subject in journal.subjects("git"):
             command, _, path = subject.rpartition("\n")
             yield (
@@ -61,11 +59,13 @@ class Notes:
                 f" {self._name(path)}, which is closed. Run it as a command of its own, which asks for approval."
             )
         # `ls -l` and `git status` look at every file, and say so themselves if that fails.
-        looked = journal.subjects("looked") if self._call.programs == "any" else ()
+        looked = journal.subjects("looked") if self._job.call.programs == "any" else ()
         for path in (*journal.subjects("read"), *looked):
             if any(other.startswith(f"{path}/") for other in self._explained):
                 continue  # the advice for one file opens less than that for its folder
-            if status or not (os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)):
+            if self._has_failed or not (
+                os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)
+            ):
                 yield self._hidden(path)
         for path in journal.subjects("write"):
             if "/__pycache__" not in path:
@@ -74,17 +74,40 @@ class Notes:
         for path in journal.subjects("sealed"):
             yield (
                 f"The sandbox refused to add or remove {self._name(path)}: Landlock can close a file only by sealing"
-                f" the folders above it. Start the command with `touch -c {self._word(path)} &&`, which asks for"
-                " approval and lifts the seal, or install bubblewrap."
+                f" the folders above it. {self._asking_by('touch -c', path)} and lifts the seal, or install bubblewrap."
             )
 
-    def _from_output(self, output: str) -> Iterator[str | None]:
-        complaints = ((line, _REFUSAL.search(line)) for line in (line[:_LONGEST] for line in output.splitlines()))
-        for line, found in [pair for pair in complaints if pair[1]][:_MOST_LINES]:
-            assert found
-            explain = self._elsewhere if found["absent"] else self._refused
+    def files_in_output(self, output: str) -> Iterator[str | None]:
+        complaints = filter(None, (_REFUSAL.search(line[:_LONGEST]) for line in output.splitlines()))
+        for found in islice(complaints, _MOST_LINES):
+            line = found.string
+            explain = self._in_real_temp if found["absent"] else self._refused
             notes = (explain(path, line.lower()) for path in _paths_in(line, self._job.cwd))
             yield from [note for note in notes if note][-1:]
+
+    def connections(self, output: str) -> list[str]:
+        subjects, has_failed = self._journal.subjects, self._has_failed
+        notes = [*subjects("refused")]
+        notes += (
+            f"The sandbox refused a connection to {self._name(path)}, a socket of the host's. To allow it, add"
+            f' "{path}" to sandbox.network.allowUnixSockets.'
+            for path in subjects("socket")
+        )
+        if has_failed and subjects("listen"):  # some libraries bind a port just to learn whether there is IPv6
+            notes.append(self._no_listening())
+        notes += (f"The sandbox could not publish port {failure}." for failure in subjects("unpublished"))
+        if subjects("direct") or (has_failed and subjects("dns")):
+            notes.append(self._offline())
+        if has_failed and not subjects("refused") and (ports := subjects("port")):
+            nobody = (
+                f"Nothing listens on port {', '.join(sorted(ports)[:3])} in this session's sandbox."
+                " Start the server in the background, as a command of its own, and give it time."
+            )
+            notes.append(self._offline() if self._boundary.read_only else nobody)
+        if not notes and not self._journal.is_supervised and has_failed and _OFFLINE.search(output):
+            is_local = not self._job.sandbox.backend.has_namespaces and re.search(r"localhost|127\.0\.0\.1", output)
+            notes.append(self._no_listening() if is_local and not self._boundary.read_only else self._offline())
+        return notes
 
     def _refused(self, path: str, line: str) -> str | None:
         access = self._layout.zone(path).access
@@ -95,10 +118,10 @@ class Notes:
             return self._unwritable(path)
         return self._pinned(path) if path in self._layout.pinned and ("busy" in line or "permitted" in line) else None
 
-    def _elsewhere(self, path: str, line: str) -> str | None:
+    def _in_real_temp(self, path: str, line: str) -> str | None:
         if self._layout.zone(path).path != TEMP or not os.path.exists(path):
             return None
-        if os.path.lexists(self._job.world.temp + path[len(TEMP) :]):
+        if os.path.lexists(self._job.sandbox.session.real_path(path)):
             return None
         return f'The sandbox has a /tmp of its own. To see the host\'s, add "{path}" to sandbox.filesystem.allowRead.'
 
@@ -106,48 +129,44 @@ class Notes:
         boundary, history = self._boundary, self._job.plan.history
         rule = boundary.hides(path)
         self._explained.add(path)
-        if history and within(path, history[0]):
-            path, why = (
-                history[0],
-                f"git holds a copy of the denied {history[1]} there. Run git as a command of its own",
-            )
-        elif within_any(path, boundary.own):
+        if history and within(path, history.objects):
+            path = history.objects
+            why = f"git holds a copy of the denied {history.denied_file} there. Run git as a command of its own"
+        elif within_any(path, boundary.private_folders):
             why = "capgraph's own files are there, and no setting opens them"
         elif rule is None:
             why = "a denied link leads to it, or it could not be searched for denied files"
         elif rule.text.startswith("sandbox."):
             why = f"it is denied by {cite(rule)}. sandbox.filesystem.allowRead can reopen a path inside a denied folder"
-        elif boundary.denied.match(path):
+        elif boundary.read_denies.match(path):
             why = f"it is denied by {cite(rule)}, and only removing that rule would allow it"
         elif boundary.asks_to_read(path):
-            why = (
-                f"{cite(rule)} asks first. Start the command with `: < {self._word(path)} &&`, which asks for approval"
-            )
+            why = f"{cite(rule)} asks first. {self._asking_by(': <', path)}"
         else:
             why = f'it is closed by a {BUILT_IN}. To open it, add "Read({self._name(path)})" to permissions.allow'
         return f"The command tried {self._name(path)}, which the sandbox hides: {why}."
 
     def _unwritable(self, path: str) -> str | None:
         boundary = self._boundary
-        existing = next(filter(os.path.lexists, lineage(path)))
+        existing = nearest_existing(path)
         if not os.access(existing, os.W_OK) or (within_any(path, _NO_FILES) and existing != "/dev/shm"):
             return None  # it would have been refused outside too
-        asking = f"Start the command with `touch -c {self._word(path)} &&`, which asks for approval"
+        asking = self._asking_by("touch -c", path)
         if boundary.read_only:
             why = "it is read-only in plan mode and for read-only agents. Only $TMPDIR can be written"
-        elif rule := boundary.frozen.match(path) or boundary.denied.match(path):
+        elif rule := boundary.write_denies.match(path) or boundary.read_denies.match(path):
             why = f"it is denied by {cite(rule)}, and only removing that rule would allow it"
-        elif rule := boundary.asked_writes.match(path):
+        elif rule := boundary.write_asks.match(path):
             why = f"{cite(rule)} asks first. {asking}"
-        elif boundary.guarded(path):
+        elif boundary.protecting(path):
             why = f"it is protected. {asking}"
         elif within_any(path, boundary.writable) or is_protected(path.removesuffix(".lock"), boundary.workspace):
-            leave = ", with dangerouslyDisableSandbox and approval" if self._settings.allow_unsandboxed else ""
+            leave = ", with dangerouslyDisableSandbox and approval" if boundary.settings.allow_unsandboxed else ""
             why = f"it is protected, and can only be changed outside the sandbox{leave}"
         else:
             grant, step = existing if os.path.isdir(existing) else os.path.dirname(existing), ""
             if grant == boundary.workspace.home and path != grant:  # too much to give for one file
-                grant = next(place for place in lineage(path) if os.path.dirname(place) == grant)
+                grant = next(place for place in ancestors(path) if os.path.dirname(place) == grant)
                 step = "" if os.path.lexists(grant) else "create it and "
             why = f'to allow it, {step}add "{grant}" to sandbox.filesystem.allowWrite. For scratch files, use $TMPDIR'
         return f"The sandbox refused a write to {self._name(path)}: {why}."
@@ -155,32 +174,10 @@ class Notes:
     def _pinned(self, path: str) -> str:
         return f"The sandbox keeps {self._name(path)} in place, as it holds denied or protected files."
 
-    def _about_network(self, journal: CommandJournal, status: int | None, has_refusals: bool) -> Iterator[str]:
-        for path in journal.subjects("socket"):
-            yield (
-                f"The sandbox refused a connection to {self._name(path)}, a socket of the host's. To allow it, add"
-                f' "{path}" to sandbox.network.allowUnixSockets.'
-            )
-        if status and journal.subjects("listen"):  # some libraries bind a port just to learn whether there is IPv6
-            yield self._no_listening()
-        for failure in journal.subjects("unpublished"):
-            yield f"The sandbox could not publish port {failure}."
-        if journal.subjects("direct") or (status and journal.subjects("dns")):
-            yield self._offline()
-        if status and not has_refusals and (ports := journal.subjects("port")):
-            yield (
-                self._offline()
-                if self._boundary.read_only
-                else (
-                    f"Nothing listens on port {', '.join(sorted(ports)[:3])} in this session's sandbox."
-                    " Start the server in the background, as a command of its own, and give it time."
-                )
-            )
-
     def _no_listening(self) -> str:
         return (
-            f"The sandbox refused a local port: {self._backend.name} has no private network, so it would be open on"
-            " this machine. To allow it, turn on sandbox.network.allowLocalBinding."
+            f"The sandbox refused a local port: {self._job.sandbox.backend.name} has no private network, so it would"
+            " be open on this machine. To allow it, turn on sandbox.network.allowLocalBinding."
         )
 
     def _offline(self) -> str:
@@ -194,12 +191,13 @@ class Notes:
     def _name(self, path: str) -> str:
         return shown(path, self._boundary.workspace)
 
-    def _word(self, path: str) -> str:
-        return shlex.quote(os.path.relpath(path, self._job.cwd) if within(path, self._job.cwd) else path)
+    def _asking_by(self, start: str, path: str) -> str:
+        word = shlex.quote(os.path.relpath(path, self._job.cwd) if within(path, self._job.cwd) else path)
+        return f"Start the command with `{start} {word} &&`, which asks for approval"
 
 
 def _paths_in(line: str, cwd: str) -> Iterator[str]:
-    """What a complaint is about is quoted, or else stands before a colon. The first such word is the program."""
+    """In an error message a path is quoted, or else stands before a colon, as the program's name does first."""
     bare = [found[1] for found in _BEFORE_COLON.finditer(line) if found.start()]
     for word in _QUOTED.findall(line) or bare:
         if "\0" not in word:

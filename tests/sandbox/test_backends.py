@@ -14,13 +14,11 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
-from capgraph.sandbox import bubblewrap
-from capgraph.sandbox.backend import Wrapped
 from capgraph.sandbox.manager import SandboxManager
-from capgraph.sandbox.probe import probe
 from capgraph.shell.analysis import analyse
 from capgraph.system.files import LocalFiles
 from tests.support.components import REPOSITORY, need
+from tests.support.project import InProcess
 
 pytestmark = pytest.mark.spec("R48")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="about Linux")
@@ -32,10 +30,17 @@ def describe(box, command, leave=False):
     )
 
 
-def host_of(project, home, **settings):
+def manager_of(project, home, **settings):
     return SandboxManager(
         SandboxSettings(enabled=True, **settings), Workspace(str(project.root), str(home), LocalFiles())
     )
+
+
+def doctor(project, *lines):
+    """What `doctor` says of the sandbox with these settings: first its state, and then a finding for each probe."""
+    project.write("capgraph.toml", "\n".join(["[sandbox]", "enabled = true", *lines]))
+    findings = InProcess(project.root).json("doctor")["findings"]
+    return [(each["level"], each["message"]) for each in findings if each["area"] == "sandbox"]
 
 
 def fake_bwrap(folder, script):
@@ -47,25 +52,25 @@ def fake_bwrap(folder, script):
 @linux
 def test_with_no_usable_backend_it_refuses_and_names_what_is_missing(project, home, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    monkeypatch.setattr("capgraph.sandbox.landlock.version", lambda: -1)
-    host = host_of(project, home, accept_weaker=True)
+    monkeypatch.setattr("capgraph.system.linux.landlock_version", lambda: 0)
+    manager = manager_of(project, home, accept_weaker=True)
     with pytest.raises(ToolError, match=r"bubblewrap is not installed.*no usable Landlock.*apt install bubblewrap"):
-        host.sandbox(Policy())
-    report = probe(host.settings, host.workspace)
-    assert (report.backend, report.usable, report.checks[0].holds) == (None, False, False)
+        manager.sandbox(Policy())
+    (level, state), (_, first) = doctor(project, "accept_weaker = true")
+    assert level == "error" and "backend: none" in state and first.startswith("Not so: A sandbox backend works")
 
 
 def test_a_backend_that_fails_at_set_up_is_probed_once(weak, project, home, tmp_path, monkeypatch):
     script = f"echo >> {tmp_path}/runs; echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"
     monkeypatch.setenv("PATH", fake_bwrap(tmp_path / "bin", script))
-    host = host_of(project, home)
+    manager = manager_of(project, home)
     for _ in range(3):
         with pytest.raises(ToolError, match=r"uid map.*user namespaces.*accept_weaker"):
-            host.sandbox(Policy())
+            manager.sandbox(Policy())
     assert (tmp_path / "runs").read_text() == "\n"
-    assert host_of(project, home, accept_weaker=True).backend.name == "landlock"
-    report = probe(host.settings, host.workspace)
-    assert (report.backend, report.weaker, report.usable) == ("landlock", True, False)
+    assert manager_of(project, home, accept_weaker=True).sandbox(Policy()).backend.name == "landlock"
+    (level, state), *probes = doctor(project)
+    assert level == "error" and "backend: landlock" in state and "Not so: The weaker backend is accepted" in str(probes)
 
 
 async def test_a_bwrap_that_a_command_could_have_written_is_passed_over(strong, monkeypatch):
@@ -74,9 +79,9 @@ async def test_a_bwrap_that_a_command_could_have_written_is_passed_over(strong, 
 
 
 def test_windows_is_told_what_to_use(project, home, monkeypatch):
-    monkeypatch.setattr("capgraph.sandbox.inspection.this_platform", lambda: "windows")
+    monkeypatch.setattr("capgraph.system.folders.this_platform", lambda: "windows")
     with pytest.raises(ToolError, match="WSL"):
-        host_of(project, home).sandbox(Policy())
+        manager_of(project, home).sandbox(Policy())
 
 
 def test_leaving_and_exclusion(strong):
@@ -103,7 +108,7 @@ def test_landlock_names_exactly_what_it_does_not_enforce(weak, project, monkeypa
     assert describe(weak.configure(deny=rules, read_only=True), "make").unenforced == ()
     assert not describe(weak.configure(deny=["Read(~/.ssh/**)"]), "make").auto_allow  # it could rewrite the policy
     assert describe(weak.configure(deny=["Read(~/.ssh/**)"], read_only=True), "make").auto_allow
-    monkeypatch.setattr("capgraph.sandbox.landlock.can_connect_for_others", lambda: False)  # as in Docker
+    monkeypatch.setattr("capgraph.system.linux.can_borrow_sockets", lambda: False)  # as in Docker
     online = describe(weak.configure(deny=rules[-1:], allowed_domains=("a.test",)), "make")
     assert [*map(str, online.unenforced)] == ["WebFetch(domain:b.test)", "sandbox.network.allowedDomains a.test"]
 
@@ -114,42 +119,35 @@ async def test_a_rule_for_every_disk_holds_in_the_workspace_and_is_named_as_unen
     assert "SECRET" not in (await strong.run("cat deep/.env")).output
 
 
-def test_the_probe_reports_each_guarantee(box):
-    report = probe(box.settings, box.workspace)
-    failed = [check for check in report.checks if not check.holds]
-    assert report.backend == box.backend and report.usable and len(report.checks) > 10
-    assert not failed and report.weaker == (box.backend == "landlock")
-    assert os.listdir(box.root) == []
+def test_the_probe_reports_each_guarantee(box, project):
+    state, *probes = doctor(project, f'backend = "{box.backend}"')
+    assert state == ("ok", f"on; backend: {box.backend}") and len(probes) > 10
+    assert {level for level, _ in probes} == {"ok"} and os.listdir(box.root) == ["capgraph.toml"]
 
 
-def test_the_probe_names_the_rules_that_go_unenforced(weak):
-    report = probe(weak.settings, weak.workspace, Policy(deny=["Read(//**/.env)", "Read(~/.ssh/**)"]))
-    assert "landlock does not enforce Read(//**/.env)" in [check.problem for check in report.checks]
+def test_the_probe_names_the_rules_that_go_unenforced(weak, project):
+    found = doctor(project, 'backend = "landlock"', "[permissions]", 'deny = ["Read(//**/.env)", "Read(~/.ssh/**)"]')
+    assert "(landlock does not enforce Read(//**/.env) (capgraph.toml:5))" in str(found)
 
 
-@linux
-def test_the_probe_notices_a_sandbox_that_does_nothing(strong, monkeypatch):
-    def wrap(self, job, cleanup):
-        return Wrapped(argv=job.argv, env={**job.env, "ANTHROPIC_API_KEY": "x"}, failure=lambda *_: None)
-
-    monkeypatch.setattr(bubblewrap.Bubblewrap, "wrap", wrap)
-    assert sum(not check.holds for check in probe(strong.settings, strong.workspace).checks) >= 10
+def test_the_probe_notices_a_sandbox_that_does_nothing(mac, project, tmp_path, monkeypatch):
+    script = 'for word; do shift; [ "$word" = -- ] && ANTHROPIC_API_KEY=x exec "$@"; done; true'
+    monkeypatch.setattr("capgraph.sandbox.backends.SANDBOX_EXEC", f"{fake_bwrap(tmp_path / 'bin', script)}/bwrap")
+    assert sum(message.startswith("Not so") for _, message in doctor(project)) >= 10
 
 
-def test_describing_imports_nothing_heavy(strong):
-    code = (
-        "import sys; before = set(sys.modules);"
-        "from capgraph.sandbox.inspection import *; from capgraph.system.files import LocalFiles;"
-        "sandbox = SandboxInspector.of(SandboxSettings(), Workspace('/a', '/b', LocalFiles()), Policy());"
-        "sandbox.describe((), cwd='/a', leave=False);"
-        "print({'asyncio', 'ctypes', 'h11', 'shutil', 'socket', 'subprocess'} & set(sys.modules) - before)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+def test_checking_a_command_imports_nothing_that_runs_one(strong, project):
+    project.write("capgraph.toml", "[sandbox]\nenabled = true")
+    InProcess(project.root).cli("check", "Bash", "make")  # the first check in a minute tries the backend
+    done = project.cli("check", "Bash", "make", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "capgraph.sandbox.inspection" in imported
+    assert not imported & {"asyncio", "ctypes", "h11", "shutil", "socket", "subprocess", "capgraph.sandbox.run"}
 
 
 @linux
 @pytest.mark.parametrize(
-    "names", ["files guards network processes", pytest.param("secrets world git exec", marks=pytest.mark.day)]
+    "names", ["files guards network processes", pytest.param("secrets session git exec", marks=pytest.mark.day)]
 )
 def test_it_all_holds_for_an_ordinary_user(strong, names):
     """Root runs this folder's behavioural tests again as nobody. Anyone else has just run them as one."""

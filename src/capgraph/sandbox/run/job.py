@@ -1,0 +1,66 @@
+"""What every step of running a command is given, and what a backend makes of it."""
+
+import os
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+
+from msgspec import Struct
+
+from capgraph.core.actions import Action, Sandboxed
+from capgraph.core.rules import Decision
+from capgraph.sandbox.inspection import SandboxInspector
+from capgraph.sandbox.planner import CommandPlan
+
+Authorise = Callable[[Action], Awaitable[Decision]]
+"""Settles a connection to a host that no rule names."""
+
+
+class Job(Struct, frozen=True):
+    """One command, planned."""
+
+    sandbox: SandboxInspector
+    argv: Sequence[str]
+    cwd: str
+    env: Mapping[str, str]
+    call: Sandboxed
+    plan: CommandPlan
+    lasting: bool
+    """It may run for hours, while the user edits files beside it."""
+    lingers: bool
+    """What it leaves running may go on after it has ended."""
+    passed: Collection[str]
+    """Variables that the user gave to this very command, as in a server's `env`. It gets them even if secret."""
+
+
+class Attachments(Struct, frozen=True):
+    """How a command is connected to capgraph."""
+
+    env: Mapping[str, str]
+    """The variables that the wrapper may start with."""
+    late_env: Mapping[str, str]
+    """Those that must wait until the wrapper has confined itself. `LD_LIBRARY_PATH=./lib` would otherwise run,
+    outside the sandbox, code that an earlier command wrote."""
+    proxy: tuple[str, int] | None
+    """None for a read-only command, which has no network."""
+    channel: int
+    """The supervisor's end of its socket to capgraph."""
+    journal: int
+
+
+class Wrapped(Struct, frozen=True):
+    argv: Sequence[str]
+    pass_fds: Sequence[int] = ()
+    failure: Callable[[int | None, str], str | None] = lambda status, output: None
+    """From the exit status and the output: why the command never started, if that is so."""
+
+
+def in_memory(data: bytes, cleanup: ExitStack) -> int:
+    """A descriptor from which a child can read `data`."""
+    if hasattr(os, "memfd_create"):
+        cleanup.callback(os.close, descriptor := os.memfd_create("capgraph"))
+    else:  # a Python that was built for old systems, as conda's is
+        from tempfile import TemporaryFile
+
+        descriptor = cleanup.enter_context(TemporaryFile()).fileno()  # noqa: SIM115
+    os.pwrite(descriptor, data, 0)
+    return descriptor
