@@ -11,11 +11,14 @@ from uuid import UUID
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from capgraph.agents.actor import Actor, actor_for
+from capgraph.agents.actor import Actor
 from capgraph.agents.agent import Agent, OnAsk
 from capgraph.agents.approvals import Approvals
-from capgraph.agents.starting import restore, resume
-from capgraph.agents.tree import Owner, Tree
+from capgraph.agents.conversation import Conversation, Owner
+from capgraph.agents.delegation import spawn
+from capgraph.agents.resume import restore, resume
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.setup import Setup
 from capgraph.config.files import ConfigFile, Place
 from capgraph.config.load import Config, Overrides, configure
 from capgraph.config.rules import also_meant_in_code
@@ -27,8 +30,8 @@ from capgraph.core.ports import Approver, Tool, User
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import encodable
+from capgraph.executor.approvers import Responders
 from capgraph.policy.policy import Policy
-from capgraph.wiring import wire
 
 Path = str | os.PathLike[str]
 
@@ -83,13 +86,9 @@ class Session:
             config = _with_policy(config, policy, {tool.info.name for tool in tools})
         if store is not None:
             config = replace(config, store=replace(config.store, url=store, url_env=None))
-        self._runtime = wire(
-            _switched_on(config, sandbox=sandbox, dispatch=dispatch),
-            tools=tools,
-            builtins=builtins,
-            interactive=user is not None,
-        )
-        self._runtime.set_responders(approver=approver, background_approver=background_approver, user=user)
+        config = _switched_on(config, sandbox=sandbox, dispatch=dispatch)
+        self._runtime = Runtime(Setup.of(config, tools=tools, builtins=builtins, interactive=user is not None), spawn)
+        self._runtime.set_responders(Responders(approver=approver, background_approver=background_approver, user=user))
         self._on_ask = on_ask
 
     @classmethod
@@ -129,11 +128,11 @@ class Session:
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """Warnings and notes on the configuration and the servers."""
-        return self._runtime.diagnostics
+        return self._runtime.setup.diagnostics
 
     def listen(self, listener: Callable[[Event], None]) -> None:
         """Have `listener` called with each event of every agent, as it happens. It must not raise."""
-        self._runtime.listeners.append(listener)
+        self._runtime.listen(listener)
 
     @property
     def approvals(self) -> Approvals:
@@ -161,11 +160,11 @@ class Session:
         if conversation_id is not None:
             conversation_id = _conversation_id(conversation_id)
         owner = await self._owner(principal, policy, instructions, deps)
-        runtime, tree = self._runtime, Tree(self._runtime, conversation_id, owner)
-        records = None if conversation_id is None else await runtime.store.run(tree.transcripts.read)
+        conversation = Conversation(self._runtime, conversation_id, owner)
+        records = None if conversation_id is None else await self._runtime.store.run(conversation.transcripts.read)
         if records:
-            return await self._open(restore(tree, name=name, mode=mode))
-        return await self._open(actor_for(runtime, name, role, mode, tree=tree))
+            return await self._open(restore(conversation, name=name, mode=mode))
+        return await self._open(Actor.named(conversation, name, role, mode))
 
     async def resume(
         self,
@@ -184,30 +183,27 @@ class Session:
     async def _owner(
         self, principal: Principal | str | None, policy: Policy | None, instructions: str | None, deps: Any
     ) -> Owner:
-        await self._ready()
+        if self._state != "open":
+            raise CapgraphError(_NOT_OPEN[self._state])
         runtime = self._runtime
+        await runtime.servers.pool.ready()
         if principal is not None:
             principal = _principal(principal)
             await runtime.store.run(runtime.recall, principal.name)
         if policy is not None:
             alone = replace(runtime.config, policy=Policy(), diagnostics=())
-            policy = _with_policy(alone, policy, runtime.tools).policy
+            policy = _with_policy(alone, policy, runtime.setup.tools).policy
         return Owner(principal, policy, instructions, deps)
 
     async def _open(self, actor: Actor) -> Agent:
         await actor.open()
         return Agent(actor, self._on_ask)
 
-    async def _ready(self) -> None:
-        if self._state != "open":
-            raise CapgraphError(_NOT_OPEN[self._state])
-        await self._runtime.ready()
-
     async def __aenter__(self) -> Self:
         if self._state != "new":
             raise CapgraphError("A session can be entered only once. Make another.")
         self._state = "open"
-        self._runtime.start()
+        self._runtime.servers.pool.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -9,11 +9,12 @@ import msgspec
 import pytest
 
 from capgraph import CapgraphError, Session
-from capgraph.agents.transcript import read_records
+from capgraph.agents.transcript import Transcripts
 from capgraph.cli.terminal.composer import StoredHistory
 from capgraph.config.trust import remember
 from capgraph.mcp.tokens import TokenFile
 from capgraph.sandbox import quarantine
+from capgraph.store.store import Store
 from capgraph.system.folders import user_folder
 from capgraph.system.vector_cache import VectorCache
 from tests.compatibility.record import TYPED, VECTOR, configure, connect
@@ -82,7 +83,8 @@ def test_the_snapshot_is_what_would_be_recorded_today(project):
 async def test_a_transcript_is_read_whole_and_resumes(project, format):
     configure(project)
     path = place(project, f"{format}.jsonl")
-    assert holds(json.loads(msgspec.json.encode(list(read_records(path.read_bytes().splitlines(), path)))), lines(path))
+    records = Transcripts(Store(str(project.root)).conversations(), "sample").read()
+    assert holds(json.loads(msgspec.json.encode(records)), lines(path))
     with MockModel([call("mcp__wiki__structured", pages=3), "Back."]) as model:
         async with Session.from_project(project, trust=True) as session:
             run = Run(session, await session.resume("sample"), model, format)

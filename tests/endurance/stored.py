@@ -10,8 +10,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from capgraph.agents.records import Posted
-from capgraph.agents.transcript import Transcripts
+from capgraph.agents.transcript import Posted, Transcript, Transcripts
 from capgraph.cli.main import capgraph
 from capgraph.cli.terminal.composer import StoredHistory
 from capgraph.config.snapshot import read_snapshot
@@ -66,7 +65,8 @@ def _transcripts(project):
 
 
 def _record(project, item):
-    with closing(_transcripts(project).open()) as transcript:
+    with closing(Transcript(_transcripts(project))) as transcript:
+        transcript.open()
         transcript.write(Posted(item + PADDING * 2))
         transcript.require_sound()
 

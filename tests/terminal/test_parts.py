@@ -5,7 +5,10 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from capgraph.agents.actor import actor_for
+from capgraph.agents.actor import Actor
+from capgraph.agents.conversation import Conversation
+from capgraph.agents.runtime import Runtime
+from capgraph.agents.setup import Setup
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
 from capgraph.cli.terminal.composer import StoredHistory
@@ -14,7 +17,6 @@ from capgraph.cli.terminal.paint import Painter, Verbatim, spelt_out
 from capgraph.config.load import Config
 from capgraph.core.events import AgentStarted, CallProgress, CallStarted
 from capgraph.core.messages import ToolCall
-from capgraph.wiring import wire
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
 MARKUP = [
@@ -129,7 +131,7 @@ class Sheet:
 
 
 def test_live_rows_show_progress_and_give_way_to_many_agents(project):
-    main = actor_for(wire(Config.empty(os.fspath(project))), None, None, None)
+    main = Actor.named(Conversation(Runtime(Setup.of(Config.empty(os.fspath(project))), None)), None, None, None)
     activity = Activity(Sheet(), main)
     activity.on_event(AgentStarted(main.id, "main", "main"))
     activity.on_event(CallStarted(main.id, ToolCall("1", "mcp__ci__build", {"target": "\x1b[2J"})))

@@ -1,14 +1,14 @@
-"""Live agents: their state, the loop, and delegation.
+"""Agents: as values for inspection, and live, with a loop and delegation.
 
-State lives at three levels, and each knows only those above it:
+`setup.Setup` is a session as an immutable value, and makes every agent's context, graph and view. `check`, the hook
+and the review commands need nothing else, but `servers` when they want MCP tools listed.
 
-    runtime   one for a session         configuration, tools, connections, the store, the executor
-    tree      one for a conversation    its principal, budget, models, team and transcripts
-    actor     one for an agent          its mode, facts, loaded tools and tasks
+What runs has state at three levels, and each knows only those above it:
 
-Each decision reads the actor's immutable `AgentContext`, and `graphs` caches what is assembled from that. `calls`
-runs an actor's calls, `loop` its exchange with a model, and `delegation` its children. `starting` begins or resumes a
-conversation from its `transcript`. `agent` is the public face of all this.
+    runtime        one for a session         the current setup, servers, the store, model clients
+    conversation   one for a main thread     its principal, budget, models, team and transcripts
+    actor          one for an agent          its mode, facts, loaded tools and tasks
 
-A paused conversation is only records in the store. Its actors are closed, and resuming makes new ones.
+`loop` is an actor's exchange with a model, and `delegation` starts its children. `resume` makes an actor again from
+its `transcript`: a paused conversation is only records in the store. `agent` is the public face of all this.
 """

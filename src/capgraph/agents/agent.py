@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from capgraph.agents import calls, starting
 from capgraph.agents.actor import Actor
-from capgraph.agents.loop import AgentLoop
-from capgraph.agents.records import Turn
+from capgraph.agents.loop import AgentLoop, finish_turn
+from capgraph.agents.resume import restore, write_header
+from capgraph.agents.transcript import Turn
 from capgraph.core.calls import Paused, Pending
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import AgentFinished, Event
 from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Prompt, Reply, ToolResult
+from capgraph.core.messages import Prompt, Reply, ToolCall, ToolResult
+from capgraph.core.ports import ToolError
 from capgraph.core.rules import Decision
 from capgraph.core.settings import Format, ProviderName
 from capgraph.core.tools import Json
@@ -42,7 +44,7 @@ class Agent:
         self._paused = False
         self._loop: AgentLoop | None = None
         self._running = False
-        self._overlay: SdkThread | None = None
+        self._sdk_thread: SdkThread | None = None
         self._sent: ToolGraph | None = None
 
     @property
@@ -53,7 +55,7 @@ class Agent:
     @property
     def conversation_id(self) -> str:
         """What `Session.resume` takes, once `run` has been used."""
-        return self._actor.tree.id
+        return self._actor.conversation.id
 
     @property
     def principal(self) -> Principal | None:
@@ -62,14 +64,13 @@ class Agent:
     @property
     def prompt(self) -> str:
         """The body of its definition and its instructions, for the system prompt of a loop of your own."""
-        return "\n\n".join(filter(None, (self._actor.definition.prompt, self._actor.tree.owner.instructions)))
+        return "\n\n".join(filter(None, (self._actor.definition.prompt, self._actor.conversation.owner.instructions)))
 
     @property
     def status(self) -> Literal["new", "unfinished", "paused", "done"]:
         """Where its conversation in `run` stands. An `unfinished` or `paused` one goes on without a prompt."""
         actor = self._actor
-        entries = actor.thread.entries if actor.thread else actor.past.entries if actor.past else ()
-        last = next((entry for entry in reversed(entries) if isinstance(entry, Prompt | Reply | Restarted)), None)
+        last = next((entry for entry in reversed(actor.entries) if isinstance(entry, Prompt | Reply | Restarted)), None)
         if actor.turn.waiting:
             return "paused"
         if last is None:
@@ -84,7 +85,7 @@ class Agent:
 
     def check(self, tool: str, input: Json | str) -> Decision:
         """May this call happen? Nothing runs. Plain text stands for the tool's main field."""
-        return prepare.check(self._actor.view, tool, input)
+        return prepare.check(self._actor.view(), tool, input)
 
     @property
     def labels(self) -> frozenset[str]:
@@ -103,7 +104,7 @@ class Agent:
     async def call(self, tool: str, input: Json | str, *, on_ask: OnAsk | None = None) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""
         actor = await self._opened()
-        outcome = await calls.call(actor, tool, input, pause=self._pauses(on_ask))
+        outcome = await actor.call(tool, input, pause=self._pauses(on_ask))
         if isinstance(outcome, Pending):
             if not self._running:
                 await self._release()
@@ -120,18 +121,18 @@ class Agent:
             raise CapgraphError(f"There is no format {format!r}. Choose from {', '.join(HTTP_FORMATS)}.")
         if isinstance(messages, str | dict):
             raise CapgraphError('messages takes a list. Write [{"role": "user", "content": "..."}].')
-        models = actor.tree.models
+        models = actor.conversation.models
         named = models.resolved(model, format) if model else None
-        if self._overlay is None or format != actor.model.format or named not in (None, actor.model):
+        if self._sdk_thread is None or format != actor.model.format or named not in (None, actor.model):
             actor.use_model(named or models.named(actor.definition.model, format=format))
-            self._overlay = SdkThread(actor.model, announce_tokens=actor.runtime.environment.search.announce_tokens)
-        actor.load(self._overlay.found_in(messages))
+            self._sdk_thread = SdkThread(actor.model, announce_tokens=actor.context.environment.search.announce_tokens)
+        actor.load(self._sdk_thread.found_in(messages))
         if actor.history:
             items = sdk_messages.plain(list(messages))
-            actor.observe(sdk_messages.user_texts(items), sdk_messages.answered_calls(items))
+            observe(actor, sdk_messages.user_texts(items), sdk_messages.answered_calls(items))
         self._sent = actor.graph
         actor.runtime.warm(self._sent)
-        return self._overlay.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})
+        return self._sdk_thread.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})
 
     async def execute(self, reply: Any, *, on_ask: OnAsk | None = None) -> list[Any]:
         """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none.
@@ -139,25 +140,27 @@ class Agent:
         Raises `Paused` if a call waits for approval. Execute the same reply again then: no call runs twice.
         """
         actor = await self._opened()
-        overlay = self._overlay or SdkThread(actor.tree.models.named(actor.definition.model, format=format_of(reply)))
-        wanted = tuple(overlay.calls(reply))
-        is_resumed = actor.past is not None and actor.past.turn is actor.turn and actor.turn.calls == wanted
+        thread = self._sdk_thread or SdkThread(
+            actor.conversation.models.named(actor.definition.model, format=format_of(reply))
+        )
+        wanted = tuple(thread.calls(reply))
+        is_resumed = actor.thread is None and actor.turn.is_restored and actor.turn.calls == wanted
         pause = self._pauses(on_ask, continuing=is_resumed)
         if not is_resumed:
-            if pause and actor.transcript is None:
-                starting.open_transcript(actor)
+            if pause and not actor.transcript.has_begun:
+                write_header(actor)
             actor.turn = Turn(wanted)
             if wanted and actor.thread is None:
-                actor.record(Reply(wanted, "calls"))
+                actor.transcript.write(Reply(wanted, "calls"))
         try:
-            stop = await calls.finish_turn(actor, self._sent or actor.graph, pause=pause)
+            stop = await finish_turn(actor, self._sent or actor.graph, pause=pause)
         except Paused:
             await self._release()
             raise
         if stop:
             raise CapgraphError(stop)
         answers, actor.turn = actor.turn.in_order(), Turn()  # a model may repeat a call, id and all, in its next turn
-        return overlay.results(actor.graph, answers) if answers else []
+        return thread.results(actor.graph, answers) if answers else []
 
     async def run(
         self,
@@ -180,7 +183,7 @@ class Agent:
             raise CapgraphError("This agent is already running. Ask the session for another.")
         actor = await self._opened()
         pause = self._pauses(on_ask, continuing=not prompt)
-        loop = self._loop_on(actor.tree.models.use(model, provider, base_url, api_key))
+        loop = self._loop_on(actor.conversation.models.use(model, provider, base_url, api_key))
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         actor.listeners.append(events.put_nowait)
@@ -202,24 +205,26 @@ class Agent:
     def _loop_on(self, model: str | None) -> AgentLoop:
         actor = self._actor
         before = actor.model
-        actor.use_model(actor.tree.models.to_run(model or before.id, actor.definition.model))
+        actor.use_model(actor.conversation.models.to_run(model or before.id, actor.definition.model))
         if self._loop is None or actor.model != before:
-            self._loop = starting.begin(actor)
+            self._loop = AgentLoop.begin(actor)
         return self._loop
 
     def _pauses(self, on_ask: OnAsk | None, *, continuing: bool = False) -> bool:
         """Unless told otherwise, work that waited goes on waiting when there is no approver to ask."""
         chosen = on_ask or self._on_ask
         if chosen is None:
-            return continuing and bool(self._actor.turn.waiting) and self._actor.approver is None
+            actor = self._actor
+            has_approver = actor.runtime.responders.approver_for(actor.context.launch) is not None
+            return continuing and bool(actor.turn.waiting) and not has_approver
         if chosen not in get_args(OnAsk):
             raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
         return chosen == "pause"
 
     async def _release(self) -> None:
         """Leave the conversation to the store, so that any process can resume it."""
-        if self._actor.transcript is None:
-            starting.open_transcript(self._actor)
+        if not self._actor.transcript.has_begun:
+            write_header(self._actor)
         await self._actor.aclose()
         self._paused, self._loop = True, None
 
@@ -227,7 +232,7 @@ class Agent:
         """After a pause the conversation is read again, since another process may have moved it on."""
         before = self._actor
         if self._paused and not before.runtime.closed:
-            actor = starting.restore(before.tree, mode=before.mode)
+            actor = restore(before.conversation, mode=before.context.mode)
             actor.use_model(before.model)
             self._actor, self._paused = actor, False
             await actor.open()
@@ -249,3 +254,14 @@ class Agent:
 def actor_of(agent: Agent) -> Actor:
     """For the adapters, which run a framework's calls as this agent."""
     return agent._actor
+
+
+def observe(
+    actor: Actor, user_messages: Iterable[str], finished: Iterable[ToolCall], *, has_unseen_part: bool = False
+) -> None:
+    """Tell `[flow]` of a history that a program or a framework keeps: the user's messages, and the finished calls."""
+    if history := actor.history:
+        history.vouch_messages(user_messages, has_unseen_part=has_unseen_part)
+        for call in (call for call in finished if history.note_call(call.id)):
+            with suppress(ToolError):  # the tool is the framework's own, or the call never ran
+                history.label_for(prepare.prepare(call, actor.view(), hypothetical=True)[1], actor.context)

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from capgraph.agents import starting
 from capgraph.agents.actor import Actor
-from capgraph.agents.briefing import startable
 from capgraph.agents.loop import AgentLoop
+from capgraph.agents.prompts import startable
+from capgraph.agents.resume import restore_child
 from capgraph.core.actions import Spawns
 from capgraph.core.calls import Paused
 from capgraph.core.events import AgentFinished, CallStarted, Event, Replied, Warned
-from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import SpawnRequest, ToolError
 from capgraph.core.tools import ServerStatus
+from capgraph.executor.context import CallContext
 
 _MAX_TURNS = 200
 """For a fork, and for a child whose definition sets none."""
@@ -25,30 +25,32 @@ last message is all that it will see.
 """
 
 
-async def spawn(parent: Actor, request: SpawnRequest, call_id: str, graph: ToolGraph) -> ToolResult:
-    """The policy has allowed the spawn. `graph` is the one that the parent was sent in the turn of this call."""
+async def spawn(request: SpawnRequest, call: CallContext) -> ToolResult:
+    """Run an Agent call that the policy has allowed."""
+    parent, call_id, graph = call.caller, call.call_id, call.graph
+    assert isinstance(parent, Actor)
     role = parent.context.role_for(Spawns(request.agent_type, request.background, request.name))
     if role == "fork" and (why := _cannot_fork(parent, request)):
         raise ToolError(f"Cannot fork: {why}. The agent types are: {', '.join(startable(parent))}.")
-    definition = parent.definition if role == "fork" else parent.runtime.definition(request.agent_type)
+    definition = parent.definition if role == "fork" else parent.setup.definition(request.agent_type)
     label = request.name if role == "teammate" else request.agent_type
     child = parent.child(
         definition, role, label=label, model=request.model, graph=graph, call_id=call_id, detached=request.background
     )
     with ExitStack() as held:
-        held.enter_context(parent.tree.budget.seat(depth=len(list(parent.lineage()))))
+        held.enter_context(parent.conversation.budget.live_agent(depth=len(list(parent.lineage()))))
         if role == "teammate" and request.name:
-            held.enter_context(parent.tree.team.place(request.name, child.id, child.inbox.post))
+            held.enter_context(parent.conversation.team.joined(request.name, child.id, child.inbox.post))
         asked_for = None if role == "fork" else request.model or definition.model
-        if note := parent.tree.models.stand_in_note(asked_for, child.model):
+        if note := parent.conversation.models.stand_in_note(asked_for, child.model):
             parent.emit(Warned(parent.id, note))
         # Before the call returns: a fork copies the thread as it is now, and an unavailable agent fails the call.
         job = await _Job.open(child, request, parent.turn.waiting.get(call_id))
         if not child.detached:
             return await job.run(pause=parent.turn.pause and call_id in parent.turn.started)
-        task = parent.tasks.start(request.description, job.run, task_id=child.id, is_busy=job.is_busy)
+        parent.tasks.start(request.description, job.run, task_id=child.id, is_busy=job.is_busy)
         until_it_ends = held.pop_all()
-        task.future.add_done_callback(lambda _: until_it_ends.close())
+        parent.tasks.running[child.id].future.add_done_callback(lambda _: until_it_ends.close())
     what = f"Teammate {label}" if role == "teammate" else f"Agent {label}"
     return ToolResult.of(f"{what} is running in the background as task {child.id}. You will be told what it reports.")
 
@@ -56,7 +58,7 @@ async def spawn(parent: Actor, request: SpawnRequest, call_id: str, graph: ToolG
 def _cannot_fork(parent: Actor, request: SpawnRequest) -> str | None:
     if parent.thread is None:
         return "there is no conversation to fork, as capgraph does not run this agent's loop"
-    if parent.tree.models.named(request.model, parent=parent.model).id != parent.model.id:
+    if parent.conversation.models.named(request.model, parent=parent.model).id != parent.model.id:
         return "a fork must use its parent's model"
     return None
 
@@ -74,16 +76,16 @@ class _Job:
     @classmethod
     async def open(cls, actor: Actor, request: SpawnRequest, paused_as: str | None) -> "_Job":
         """Connect the child's servers and begin its conversation. A failure leaves nothing behind."""
-        actor.tree.models.provider(actor.model)  # fails without a model, before any server starts
+        actor.conversation.models.client(actor.model)  # fails without a model, before any server starts
         await actor.open()
         try:
             if paused_as:
-                starting.restore_child(actor, paused_as)
-                return cls(actor, request, starting.begin(actor, request.description), None)
+                restore_child(actor, paused_as)
+                return cls(actor, request, AgentLoop.begin(actor, request.description), None)
             if actor.role == "fork" and actor.parent and actor.parent.thread:
-                forked = starting.fork(actor, actor.parent.thread, request.description)
+                forked = AgentLoop.fork(actor, actor.parent.thread, request.description)
                 return cls(actor, request, forked, _FORKED + request.prompt)
-            return cls(actor, request, starting.begin(actor, request.description), request.prompt)
+            return cls(actor, request, AgentLoop.begin(actor, request.description), request.prompt)
         except BaseException:
             await actor.aclose()
             raise
@@ -95,7 +97,8 @@ class _Job:
         """`write` is given a line for each thing that the child says or calls."""
         actor = self._actor
         try:
-            absent = [_absence(server) for server in actor.own.servers if server.state != "connected"]
+            inline = actor.pool.catalogue.servers if actor.pool else ()
+            absent = [_absence(server) for server in inline if server.state != "connected"]
             for note in absent:  # R34: never dropped silently
                 actor.emit(Warned(actor.id, note))
             if write:
@@ -112,12 +115,12 @@ class _Job:
         max_turns = _MAX_TURNS if actor.role == "fork" else actor.definition.max_turns or _MAX_TURNS
         finished = await self._loop.run(self._prompt, max_turns=max_turns, pause=pause)
         while actor.role == "teammate" and finished.outcome == "done":
-            await self._rest(finished)
+            await self._idle_until_mail(finished)
             finished = await self._loop.run(None, max_turns=max_turns)
         return finished
 
-    async def _rest(self, finished: AgentFinished) -> None:
-        """A teammate reports, and sleeps until it has mail."""
+    async def _idle_until_mail(self, finished: AgentFinished) -> None:
+        """A teammate reports to its lead, and sleeps until it has mail."""
         self._idle = True
         if lead := self._actor.parent:
             lead.inbox.post(f"Teammate {self._request.name} is idle, and said:\n{_report(finished).text}")

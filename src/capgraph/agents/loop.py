@@ -1,34 +1,38 @@
 """The loop: tell the model what is new, ask it, run its calls, and repeat until it has no more."""
 
 import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Self
 
-from capgraph.agents import calls, compaction
+from capgraph.agents import compaction
 from capgraph.agents.actor import Actor
-from capgraph.agents.briefing import Briefing
-from capgraph.agents.budget import LimitReached
-from capgraph.agents.records import Turn
+from capgraph.agents.conversation import LimitReached
+from capgraph.agents.prompts import Briefing, system_prompt
 from capgraph.agents.requests import Requests
-from capgraph.core.calls import Paused, PendingApproval
+from capgraph.agents.resume import write_header
+from capgraph.agents.transcript import Asked, Turn, Waiting
+from capgraph.core.calls import Outcome, Paused, Pending, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.events import (
-    AgentFinished,
-    AgentStarted,
-    Compacted,
-    Ending,
-    Replied,
-    Warned,
-)
+from capgraph.core.events import AgentFinished, AgentStarted, Compacted, Ending, Replied, Warned
 from capgraph.core.graph import ToolGraph
-from capgraph.core.messages import Notice, Prompt, Reply, Text
+from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text, ToolResult
+from capgraph.core.redaction import MASK
 from capgraph.core.text import counted, encodable
-from capgraph.executor.checkpointing import one_turn
+from capgraph.executor.batch import run_calls
+from capgraph.executor.call import undone_together
+from capgraph.executor.context import RunOptions
+from capgraph.executor.prepare import unwrap
 from capgraph.providers.errors import ContextFull
+from capgraph.store.backend import StoreDown
+from capgraph.store.store import Store
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.message_thread import Thread
 
 _CUT_OFF = "The reply was cut off at the limit on output tokens."
 _GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating anything, and think more briefly."
 _CONTINUATIONS = 3
+_TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 
 
 class AgentLoop:
@@ -48,13 +52,41 @@ class AgentLoop:
         self._pause = False
         self._approvals: tuple[PendingApproval, ...] = ()
 
+    @classmethod
+    def begin(cls, actor: Actor, description: str = "") -> Self:
+        """A loop with the agent's own system prompt, after whatever the agent has said before."""
+        settings = actor.conversation.models.settings
+        if MASK in (settings.base_url or ""):
+            raise CapgraphError(f"The secret in {settings.base_url} was not stored. Give the base URL again.")
+        write_header(actor)
+        thread = Thread.restore(
+            actor.model,
+            system_prompt(actor),
+            actor.entries,
+            extra_body=settings.extra_body,
+            announce_tokens=actor.context.environment.search.announce_tokens,
+            record=actor.transcript.write,
+        )
+        actor.load(thread.found)
+        return cls(actor, thread, description)
+
+    @classmethod
+    def fork(cls, actor: Actor, original: Thread, description: str) -> Self:
+        """The calls of the turn that forks get one fixed answer, so that all its forks share their prefix."""
+        write_header(actor)
+        thread = original.fork(record=actor.transcript.write)
+        last = thread.messages[-1] if thread.messages else None
+        for call in last.calls if isinstance(last, Reply) else ():
+            thread.append(Answer(call.id, _TAKEN_OVER))
+        return cls(actor, thread, description)
+
     async def run(
         self, prompt: str | None, *, max_turns: int | None = None, wait: bool = True, pause: bool = False
     ) -> AgentFinished:
-        """Work until the model stops.
+        """Work until the model stops. With `pause`, a call that asks ends the run as `paused`.
 
-        With `wait`, that is not before its background agents have reported, and any other end stops them: nobody is
-        left to read their reports. Cancelling always does. With `pause`, a call that asks ends the run as `paused`.
+        With `wait`, the run is not done until its background agents have reported, and any other ending stops them,
+        since nobody is left to read their reports. Cancelling always stops them.
         """
         actor = self.actor
         parent = actor.parent.id if actor.parent else None
@@ -62,7 +94,7 @@ class AgentLoop:
         self._turns, self._text, self._pause, self._approvals = 0, "", pause, ()
         self._cut_off = []
         try:
-            with one_turn(prompt):
+            with undone_together(prompt):
                 outcome, text = await self._work(prompt, max_turns, wait)
             if wait and outcome != "done":
                 await uninterrupted(actor.tasks.stop_all(commands=False))
@@ -81,16 +113,18 @@ class AgentLoop:
             return wait and actor.tasks.busy()
 
         try:
-            if actor.turn.waiting:  # a new prompt cannot wait behind it, so then what is unanswered is refused
-                await actor.runtime.ready()
+            if actor.turn.waiting:  # a new prompt cannot queue behind waiting calls, so it has them refused
+                await actor.runtime.servers.pool.ready()
                 await self._answer(actor.graph, pause=self._pause and not prompt)
-            if prompt:  # which may hold lone surrogates, as an argument that is not UTF-8 does
-                self.thread.append(Prompt((Text(encodable(prompt)),)))
+            if prompt:
+                self.thread.append(Prompt((Text(encodable(prompt)),)))  # an argument may not be valid UTF-8
                 if actor.call_id is None and (history := actor.history):  # a model wrote a delegated agent's prompt
                     await actor.runtime.store.run(history.vouch, prompt)
             await actor.require_servers()
             while True:
-                self._count_turn(max_turns)
+                if max_turns is not None and self._turns >= max_turns:
+                    raise _out_of_turns(max_turns)
+                self._turns += 1
                 if await self._turn():
                     continue
                 if self._turns == max_turns and awaits_reports():  # it would have no turn left to read them
@@ -114,11 +148,6 @@ class AgentLoop:
         actor.refused.clear()
         actor.emit(finished)
         return finished
-
-    def _count_turn(self, max_turns: int | None) -> None:
-        if max_turns is not None and self._turns >= max_turns:
-            raise _out_of_turns(max_turns)
-        self._turns += 1
 
     async def _turn(self) -> bool:
         """One request and its calls. Says whether the model has more to do."""
@@ -170,7 +199,7 @@ class AgentLoop:
         """Short of a pause, every call gets its answer, even on cancel, so that the conversation can always go on."""
         turn = self.actor.turn
         try:
-            stop = await calls.finish_turn(self.actor, graph, pause=pause)
+            stop = await finish_turn(self.actor, graph, pause=pause)
         except Paused:
             turn = Turn()
             raise
@@ -185,7 +214,7 @@ class AgentLoop:
         """False if tools and the system prompt fill most of the context window, since compacting would not help."""
         if len(self.thread.messages) <= 2:
             return False
-        window = (await self.actor.tree.models.learn(self.actor.model)).context_window
+        window = (await self.actor.conversation.models.learn(self.actor.model)).context_window
         if self.thread.tokens < window * compaction.FULL_AT:
             return False
         return self.thread.tokens > self._compacted_at + window * (1 - compaction.FULL_AT) / 2
@@ -195,12 +224,12 @@ class AgentLoop:
 
         async def summarise(record: str) -> str:
             nonlocal request
-            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.tree.models.settings.extra_body)
+            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.conversation.models.settings.extra_body)
             aside.append(Prompt((Text(record),)))
             reply, request = await self._requests.send(aside, ToolGraph(), quiet=True)
             return reply.text
 
-        window = (await actor.tree.models.learn(actor.model)).context_window
+        window = (await actor.conversation.models.learn(actor.model)).context_window
         self.thread.restart([await compaction.compacted(self.thread.sent_messages, window, summarise)])
         if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
             self._tell(f"Still running in the background: {', '.join(running)}")
@@ -211,3 +240,68 @@ class AgentLoop:
 
 def _out_of_turns(limit: int) -> LimitReached:
     return LimitReached(f"It was stopped at its limit of {counted(limit, 'turn')}.")
+
+
+async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | None:
+    """Run the calls of `actor.turn` that have no answer yet. Gives the reason if a hook stops the agent.
+
+    Raises `Paused` if any of them has to wait.
+    """
+    turn = actor.turn
+    turn.pause = pause
+
+    def keep(outcome: Outcome) -> None:
+        if isinstance(outcome, Pending):
+            asked = Asked(tuple(approval.id for approval in outcome.approvals))
+            turn.approvals.update(asked.approvals)
+            _record_waiting(actor)
+            actor.transcript.write(asked)
+            return
+        turn.answer(answer := Answer(outcome.call.id, outcome.result))
+        actor.transcript.write(answer)
+        # A parent's model reads the refusals, so they must not name a hidden tool.
+        is_visible = graph.state(unwrap(outcome.call, graph).name) != "removed"
+        if outcome.decision and outcome.decision.verdict != "allow" and is_visible:
+            for told in actor.lineage():
+                whose = "" if told is actor else f"{actor.definition.name}: "
+                told.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
+
+    options = RunOptions(
+        pause=pause,
+        stable_ids=True,
+        resumed={call_id: subagent is not None for call_id, subagent in turn.waiting.items()},
+        on_wait=lambda: _record_waiting(actor),
+        on_outcome=keep,
+    )
+    actor.transcript.require_sound()
+    calls = [call for call in turn.calls if call.id not in turn.answers]
+    try:
+        outcomes = await run_calls(actor, graph, calls, options)
+    except asyncio.CancelledError:
+        await uninterrupted(_withdraw(actor.runtime.store, turn.approvals))
+        raise
+    if pending := [outcome for outcome in outcomes if isinstance(outcome, Pending)]:
+        actor.transcript.require_sound()
+        raise Paused([approval for outcome in pending for approval in outcome.approvals])
+    await _withdraw(actor.runtime.store, turn.approvals)
+    return next((outcome.stop for outcome in outcomes if not isinstance(outcome, Pending) and outcome.stop), None)
+
+
+def _record_waiting(actor: Actor, subagents: Mapping[str, str] | None = None) -> None:
+    """Note which calls of the turn have not started, here and in each ancestor that waits for this agent."""
+    turn, parent = actor.turn, actor.parent
+    unstarted = (call.id for call in turn.calls if call.id not in turn.started and call.id not in turn.answers)
+    waiting = {**dict.fromkeys(unstarted), **turn.waiting, **(subagents or {})}
+    if waiting != turn.waiting:
+        turn.waiting = waiting
+        actor.transcript.write(Waiting(waiting))
+    if parent and not actor.detached and actor.call_id in parent.turn.started:
+        _record_waiting(parent, {actor.call_id: actor.id})
+
+
+async def _withdraw(store: Store, approvals: Iterable[str]) -> None:
+    """Withdraw the approvals that calls ended without using, because they were cancelled or a new rule settled them."""
+    with suppress(StoreDown):  # they expire anyway
+        for id in approvals:
+            if stored := await store.run(store.approvals.get, id):
+                await store.run(store.approvals.withdraw, stored.key)

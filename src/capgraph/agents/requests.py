@@ -41,13 +41,13 @@ class Requests:
 
     async def send(self, thread: Thread, graph: ToolGraph, *, quiet: bool = False) -> tuple[Reply, RequestInfo]:
         """One request, with its retries. With `quiet` its text is not shown."""
-        actor, models = self._actor, self._actor.tree.models
-        actor.tree.budget.take_turn()
+        actor, models = self._actor, self._actor.conversation.models
+        actor.conversation.budget.take_turn()
         for at, number in thread.images:
             if at >= thread.tail:  # scaling would stall the event loop, and `prepare` then finds it cached
                 await asyncio.to_thread(fit_image, content_of(thread.messages[at])[number])
         request = thread.prepare(graph)
-        actor.require_transcript()
+        actor.transcript.require_sound()
         if request.broke:
             actor.emit(PrefixBroken(actor.id, request.broke))
         actor.runtime.warm(graph)
@@ -58,7 +58,7 @@ class Requests:
             seconds = round(time.monotonic() - started, 6)
             if usage.input and (prices := (await models.learn(actor.model)).prices):
                 usage = usage.priced(prices)
-            actor.tree.budget.spend(usage.input + usage.output)
+            actor.conversation.budget.spend(usage.input + usage.output)
             for spender in actor.lineage():
                 spender.usage += usage
             return RequestInfo(*served_by(actor.model), seconds, usage)
@@ -71,11 +71,11 @@ class Requests:
                 started = time.monotonic() + delay
 
         on_text = None if quiet else lambda text: actor.emit(TextDelta(actor.id, text))
-        reply = await models.provider(actor.model).complete(request, on_text=on_text, on_failure=on_failure)
+        reply = await models.client(actor.model).complete(request, on_text=on_text, on_failure=on_failure)
         if warning := await models.check_server(actor.model):
             actor.emit(Warned(actor.id, warning))
         if not reply.usage.input:  # a server that reports no usage must not lift the bound on tokens
-            actor.tree.budget.spend(estimate_tokens(request.body))
+            actor.conversation.budget.spend(estimate_tokens(request.body))
         sent = await ended(reply.usage)
         return replace(reply, usage=sent.usage), sent
 

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from capgraph.agents.records import Delivered, Posted, TaskStarted
-from capgraph.agents.transcript import Record
+from capgraph.agents.transcript import Delivered, Posted, TaskStarted, Transcript
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import ToolError, Work
@@ -20,40 +19,40 @@ _ENDED_KEPT = 100
 class Inbox:
     """What an agent will be told before its next request."""
 
-    def __init__(self, record: Callable[[Record], None]) -> None:
-        self._record = record
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._waiting: list[str] = []
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def post(self, text: str, *, ended: str | None = None) -> None:
-        self._record(Posted(text, ended))
+        self._transcript.write(Posted(text, ended))
         self.put_back(text)
 
     def put_back(self, text: str) -> None:
         """Add what is already on record. An empty text only wakes whoever waits."""
         if text:
             self._waiting.append(text)
-        self._stirred.set()
+        self._changed.set()
 
     def deliver(self, tell: Callable[[str], None]) -> None:
         if self._waiting:
             tell("\n\n".join(self._waiting))
             self._waiting.clear()
-            self._record(Delivered())
+            self._transcript.write(Delivered())
 
-    async def wait(self, worthwhile: Callable[[], bool] = lambda: True) -> bool:
+    async def wait(self, may_come: Callable[[], bool] = lambda: True) -> bool:
         """Wait for mail, as long as some may still come. Says whether there is any."""
-        await self.until(lambda: bool(self._waiting) or not worthwhile())
+        await self.until(lambda: bool(self._waiting) or not may_come())
         return bool(self._waiting)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Wait for something that only comes about with a post, such as the end of a task."""
         while not condition():
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
 
 class Task:
@@ -61,7 +60,7 @@ class Task:
         self.id = task_id
         self.description = description
         self.is_busy = is_busy
-        """Only an agent has this. Nobody waits for a command, which may be a server that never ends."""
+        """None for a command. Nobody waits for a command, which may be a server that never ends."""
         self.output = ""
         self.watchers = 0
         self.future = asyncio.ensure_future(work(self._write))
@@ -76,7 +75,7 @@ class Task:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Whoever sees it end needs no notice of that."""
+        """A task that ends while a call waits for it posts no notice, since that call reports the end."""
         self.watchers += 1
         try:
             yield
@@ -95,20 +94,20 @@ class Task:
 class Tasks:
     """The background tasks of one agent. None outlives it."""
 
-    def __init__(self, inbox: Inbox, record: Callable[[Record], None]) -> None:
+    def __init__(self, inbox: Inbox, transcript: Transcript) -> None:
         self._inbox = inbox
-        self._record = record
+        self._transcript = transcript
         self.running: dict[str, Task] = {}
         self._ended: deque[Task] = deque(maxlen=_ENDED_KEPT)
 
     def start(
         self, description: str, work: Work, *, task_id: str | None = None, is_busy: Callable[[], bool] | None = None
-    ) -> Task:
+    ) -> str:
         task = Task(task_id or f"task-{os.urandom(4).hex()}", description, work, is_busy)
         self.running[task.id] = task
-        self._record(TaskStarted(task.id, description))
+        self._transcript.write(TaskStarted(task.id, description))
         task.future.add_done_callback(lambda _: self._end(task))
-        return task
+        return task.id
 
     def _end(self, task: Task) -> None:
         self._ended.append(self.running.pop(task.id))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from capgraph.agents.records import SharedTask
+from capgraph.agents.transcript import SharedTask, Transcript
 from capgraph.core.ports import TaskStatus, ToolError
 
 Post = Callable[[str], None]
@@ -25,8 +25,8 @@ class Team:
         self.tasks: dict[str, SharedTask] = {}
 
     @contextmanager
-    def place(self, name: str, agent_id: str, post: Post) -> Iterator[None]:
-        """Hold a name. The unfinished tasks of a teammate that leaves are free again."""
+    def joined(self, name: str, agent_id: str, post: Post) -> Iterator[None]:
+        """Keep a teammate in the team under this name. When it leaves, its unfinished tasks are free again."""
         if name == LEAD or name in self.teammates or not re.fullmatch(r"[\w-]{1,64}", name):
             raise ToolError(f"A teammate cannot be named {name!r}. Choose an unused name of letters, digits, - and _.")
         self.teammates[name] = agent_id, post
@@ -51,9 +51,9 @@ class Team:
 class Membership:
     """The team as one agent acts on it. A subagent acts under its own id."""
 
-    def __init__(self, team: Team, lead: tuple[str, Post], agent_id: str, record: Callable[[SharedTask], None]) -> None:
-        """`record` writes to the lead's transcript."""
-        self._team, self._record = team, record
+    def __init__(self, team: Team, lead: tuple[str, Post], agent_id: str, transcript: Transcript) -> None:
+        """`transcript` is the lead's, where the task list is kept."""
+        self._team, self._transcript = team, transcript
         self._members = {LEAD: lead, **team.teammates}
         self._name = next((name for name, (member, _) in self._members.items() if member == agent_id), agent_id)
 
@@ -86,7 +86,7 @@ class Membership:
 
     def _put(self, task: SharedTask) -> None:
         self._team.tasks[task.id] = task
-        self._record(task)
+        self._transcript.write(task)
 
 
 def _describe(task: SharedTask) -> str:

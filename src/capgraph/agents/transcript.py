@@ -4,27 +4,20 @@ A result is written as soon as its call ends, not when its turn does, so that no
 call with no result may have run, and is never repeated, unless a `Waiting` record says that it had not started.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal
 
 import msgspec
+from msgspec import Struct, field
 
-from capgraph.agents.records import (
-    Asked,
-    Delivered,
-    Header,
-    ModeSet,
-    Posted,
-    Released,
-    SharedTask,
-    TaskStarted,
-    Turn,
-    Waiting,
-)
+from capgraph.core.agents import Role
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
-from capgraph.core.messages import Answer, Reply
+from capgraph.core.messages import Answer, Reply, ToolCall, ToolResult
+from capgraph.core.ports import TaskStatus
 from capgraph.core.rules import Mode
+from capgraph.core.settings import ModelSettings, ProviderName
 from capgraph.store.backend import MAIN, Busy, Lease, StoreDown
 from capgraph.store.conversations import Conversations
 from capgraph.wire.message_thread import Entry
@@ -32,91 +25,143 @@ from capgraph.wire.message_thread import Entry
 VERSION = 2
 """Version 2 only added records and fields, so version 1 is read as it is."""
 
+
+# What a transcript holds besides the messages
+
+
+class Restriction(Struct, frozen=True):
+    verdict: Literal["ask", "deny"]
+    rule: str
+    base: str | None = None
+
+
+class Header(Struct, frozen=True, tag="header"):
+    version: int
+    agent: str
+    name: str | None
+    """The name of its definition. None is the plain main thread."""
+    role: Role
+    parent: str | None
+    model: str
+    provider: ProviderName | None = None
+    base_url: str | None = None
+    """With any secret masked."""
+    cwd: str | None = None
+    """Where the agent started, which its system prompt names."""
+    instructions: str | None = None
+    has_policy: bool = False
+    """The program gave the conversation a policy of its own, and must give one again to resume it."""
+    restrictions: tuple[Restriction, ...] = ()
+    """The command line's deny and ask rules. A resume keeps them without being told again."""
+    has_flow: bool = False
+    """Whether `[flow]` labelled the calls that follow."""
+
+    @property
+    def settings(self) -> ModelSettings:
+        return ModelSettings(provider=self.provider, id=self.model, base_url=self.base_url)
+
+
+class ModeSet(Struct, frozen=True, tag="mode"):
+    mode: Mode
+
+
+class TaskStarted(Struct, frozen=True, tag="task"):
+    id: str
+    description: str
+
+
+class SharedTask(Struct, frozen=True, tag="shared_task"):
+    """An entry of a team's list, as it now stands."""
+
+    id: str
+    subject: str
+    description: str
+    status: TaskStatus = "pending"
+    owner: str | None = None
+
+
+class Posted(Struct, frozen=True, tag="posted"):
+    text: str
+    ended: str | None = None
+    """The task whose end this is."""
+
+
+class Delivered(Struct, frozen=True, tag="delivered"):
+    """All that was posted so far is now in the conversation."""
+
+
+class Waiting(Struct, frozen=True, tag="waiting"):
+    """These calls of the latest reply wait for an approval, or behind one that does."""
+
+    calls: Mapping[str, str | None]
+    """By call id, the subagent that waits inside the call. None when the call has not started."""
+
+
+class Asked(Struct, frozen=True, tag="asked"):
+    """The ids of approvals that the latest reply's calls wait for."""
+
+    approvals: tuple[str, ...]
+
+
+class Released(Struct, frozen=True, tag="released"):
+    """A call that waited is about to run."""
+
+    call_id: str
+
+
 Record = Entry | Effects | Header | ModeSet | TaskStarted | SharedTask | Posted | Delivered | Waiting | Asked | Released
 
 _DECODER = msgspec.json.Decoder(Record)
 
 
+# Reading and writing
+
+
 class Transcripts:
     """One conversation's transcripts. While any is open we hold the lease, since two writers would interleave."""
 
-    def __init__(self, conversations: Conversations, conversation_id: str) -> None:
-        self._conversations, self._id = conversations, conversation_id
+    def __init__(self, stored: Conversations, conversation_id: str) -> None:
+        self._stored, self._id = stored, conversation_id
         self._lease: Lease | None = None
-        self._open: set[Transcript] = set()
+        self._holders = 0
 
-    def open(self, part: str = MAIN) -> "Transcript":
+    def acquire(self) -> Lease:
         """Raises `Busy` while another process holds the conversation."""
-        self._lease = self._lease or self._conversations.open(self._id)
-        transcript = Transcript(self, self._lease, part, self._conversations.path(self._id, part))
-        self._open.add(transcript)
-        return transcript
+        self._lease = self._lease or self._stored.open(self._id)
+        self._holders += 1
+        return self._lease
 
-    def create(self) -> "Transcript":
-        """The main transcript of a new conversation. Raises `Busy` if another worker has begun it first."""
-        transcript = self.open()
-        with ExitStack() as on_failure:
-            on_failure.callback(transcript.close)
-            if self.read():
-                raise Busy
-            on_failure.pop_all()
-        return transcript
-
-    def read(self, part: str = MAIN) -> list[Record]:
-        where = self._conversations.path(self._id, part) or f"conversation {self._id}"
-        return list(read_records(self._conversations.read(self._id, part), where))
-
-    def close(self, transcript: "Transcript") -> None:
-        self._open.discard(transcript)
-        if self._lease and not self._open:
+    def release(self) -> None:
+        self._holders -= 1
+        if self._lease and not self._holders:
             lease, self._lease = self._lease, None
             lease.close()
 
-
-class Transcript:
-    def __init__(self, transcripts: Transcripts, lease: Lease, part: str, path: str | None) -> None:
-        self.path = path
-        self._transcripts, self._lease, self._part = transcripts, lease, part
-        self._answered: set[str] = set()
-        self._failure: StoreDown | None = None
-
-    def write(self, record: Record) -> None:
-        """Never raises, as callbacks use it. After one failure it writes no more, which would leave a hole."""
-        if isinstance(record, Reply):
-            self._answered.clear()
-        elif isinstance(record, Answer):
-            if record.call_id in self._answered:
-                return
-            self._answered.add(record.call_id)
-        if self._failure is None:
-            try:
-                self._lease.append(self._part, msgspec.json.encode(record))
-            except StoreDown as error:
-                self._failure = error
-
-    def require_sound(self) -> None:
-        """Stop before doing what could not be recorded."""
-        if self._failure:
-            raise CapgraphError(f"Cannot write the transcript. {self._failure} Then go on with --resume.")
-
-    def close(self) -> None:
-        """Closing twice is safe, even after the part was opened again."""
-        self._transcripts.close(self)
-
-
-def read_records(lines: Iterable[bytes], where: str) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.acquire()
         try:
-            record = _DECODER.decode(line)
-            if isinstance(record, Header) and record.version > VERSION:
-                raise msgspec.ValidationError(f"format version {record.version} is newer than {VERSION}")
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            if _is_json(line):  # any other line was torn by a crash
-                raise CapgraphError(
-                    f"{where}:{number}: {error}. Upgrade capgraph, or start a new conversation."
-                ) from None
-        else:
-            yield record
+            yield
+        finally:
+            self.release()
+
+    def path(self, part: str) -> str | None:
+        return self._stored.path(self._id, part)
+
+    def read(self, part: str = MAIN) -> list[Record]:
+        """A line that is not JSON was torn by a crash, and is skipped."""
+        records = []
+        for number, line in enumerate(self._stored.read(self._id, part), 1):
+            try:
+                record = _DECODER.decode(line)
+                if isinstance(record, Header) and record.version > VERSION:
+                    raise msgspec.ValidationError(f"format version {record.version} is newer than {VERSION}")
+                records.append(record)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                if _is_json(line):
+                    where = f"{self.path(part) or f'conversation {self._id}'}:{number}"
+                    raise CapgraphError(f"{where}: {error}. Upgrade capgraph, or start a new conversation.") from None
+        return records
 
 
 def _is_json(line: bytes) -> bool:
@@ -125,6 +170,100 @@ def _is_json(line: bytes) -> bool:
     except (msgspec.DecodeError, UnicodeDecodeError):
         return False
     return True
+
+
+class Transcript:
+    """One agent's transcript. It records nothing until it is opened, since many agents never need one."""
+
+    def __init__(self, transcripts: Transcripts) -> None:
+        self.has_begun = False
+        self.path: str | None = None
+        self._transcripts = transcripts
+        self._part = MAIN
+        self._lease: Lease | None = None
+        self._answered: set[str] = set()
+        self._failure: StoreDown | None = None
+
+    def open(self, part: str = MAIN) -> None:
+        """Raises `Busy` while another process holds the conversation."""
+        self._lease = self._transcripts.acquire()
+        self.has_begun, self._part, self.path = True, part, self._transcripts.path(part)
+
+    def create(self) -> None:
+        """Open as the main transcript of a new conversation. Raises `Busy` if another worker has begun it first."""
+        with self._transcripts.locked():
+            if self._transcripts.read():
+                raise Busy
+            self.open()
+
+    def write(self, record: Record) -> None:
+        """Never raises, as callbacks use it. After one failure nothing more is written, or there would be a hole."""
+        if self._lease is None or self._failure:
+            return
+        if isinstance(record, Reply):
+            self._answered.clear()
+        elif isinstance(record, Answer):  # it comes twice: when the call ends, and when the thread takes it
+            if record.call_id in self._answered:
+                return
+            self._answered.add(record.call_id)
+        try:
+            self._lease.append(self._part, msgspec.json.encode(record))
+        except StoreDown as error:
+            self._failure = error
+
+    def require_sound(self) -> None:
+        """Stop before doing what could not be recorded."""
+        if self._failure:
+            raise CapgraphError(f"Cannot write the transcript. {self._failure} Then go on with --resume.")
+
+    def close(self) -> None:
+        if self._lease:
+            self._lease = None
+            self._transcripts.release()
+
+
+# What the records add up to
+
+_INTERRUPTED = ToolResult.error(
+    "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
+    "its effect: check before you repeat it."
+)
+_NOT_STARTED = ToolResult.error("The call did not run: the turn ended while it waited for approval.")
+
+
+class Turn(Struct):
+    """The calls of one reply, and how far each has come."""
+
+    calls: tuple[ToolCall, ...] = ()
+    answers: dict[str, Answer] = field(default_factory=dict)
+    waiting: dict[str, str | None] = field(default_factory=dict)
+    """As in `Waiting`."""
+    approvals: set[str] = field(default_factory=set)
+    started: set[str] = field(default_factory=set)
+    pause: bool = False
+    """Whether a call that asks pauses, here and in the subagents that these calls run."""
+    is_restored: bool = False
+
+    def start(self, call_id: str) -> bool:
+        """Note that a call is about to run, if it is one of this turn's. Says whether it had been waiting."""
+        if any(call.id == call_id for call in self.calls):
+            self.started.add(call_id)
+        had_waited = call_id in self.waiting and self.waiting[call_id] is None
+        if had_waited:
+            del self.waiting[call_id]
+        return had_waited
+
+    def answer(self, answer: Answer) -> None:
+        self.answers[answer.call_id] = answer
+        self.waiting.pop(answer.call_id, None)
+
+    def in_order(self) -> list[Answer]:
+        """An answer for every call, as if the turn ended now."""
+        unstarted = {call_id for call_id, subagent in self.waiting.items() if subagent is None}
+        return [
+            self.answers.get(call.id) or Answer(call.id, _NOT_STARTED if call.id in unstarted else _INTERRUPTED)
+            for call in self.calls
+        ]
 
 
 class Past:
@@ -140,7 +279,7 @@ class Past:
         self.shared_tasks: dict[str, SharedTask] = {}
         self.has_unlabelled_calls = False
         self.turn = Turn()
-        """The latest. While any of its calls waits, `entries` ends without its answers."""
+        """The latest turn. While any of its calls waits, `entries` ends without its answers."""
         steps: list[Entry | Turn] = []
         for record in records:
             match record:
@@ -169,7 +308,7 @@ class Past:
                     self.turn.answer(record)
                     self.has_unlabelled_calls |= not (self.header and self.header.has_flow)
                 case Reply():
-                    self.turn = Turn(record.calls)
+                    self.turn = Turn(record.calls, is_restored=True)
                     steps += [record, self.turn]
                 case _:
                     steps.append(record)

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
-from capgraph.cli.options import Options, servers_of
+from capgraph.cli.options import Options
 from capgraph.cli.output import console, one_line
 from capgraph.cli.running import run_async
+from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.text import some
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
@@ -20,6 +21,9 @@ from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.store import Store
 
 T = TypeVar("T")
+
+_SURE_PREFIX = 20
+"""How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
 @asynccontextmanager
@@ -76,6 +80,16 @@ def with_view(options: Options, setup: Setup, tools: Iterable[str], use: Callabl
             return use(view)
 
     return run_async(work())
+
+
+def servers_of(setup: Setup, tools: Iterable[str]) -> set[str]:
+    """The servers that might offer tools of these names."""
+    names = set(map(plain_name, tools))
+    return {
+        server.name
+        for server in setup.config.servers
+        if any(name.startswith(prefix_of(server.name)[:_SURE_PREFIX]) for name in names)
+    }
 
 
 @contextmanager

@@ -1,30 +1,21 @@
 """A command's project, agent, role, mode and extra configuration. `parameters` declares the options for them."""
 
 import os
-from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Iterable
 from typing import Self
 
 from msgspec import Struct
 
-from capgraph.agents.actor import Actor, actor_for
-from capgraph.agents.runtime import Runtime
 from capgraph.agents.setup import Setup
-from capgraph.agents.tree import Owner, Tree
 from capgraph.cli.output import eprint
 from capgraph.config.load import Config, Overrides, configure, load_config
 from capgraph.config.scopes import find_root
 from capgraph.core.agents import Role
 from capgraph.core.diagnostics import Diagnostic, Topic
-from capgraph.core.facts import Effects, Facts, Principal
-from capgraph.core.graph import plain_name, prefix_of
+from capgraph.core.facts import Facts, Principal
 from capgraph.core.rules import Mode
 from capgraph.core.tools import Platform
 from capgraph.policy.context import AgentContext
-from capgraph.wiring import wire
-
-_SURE_PREFIX = 20
-"""How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
 class Project(Struct, frozen=True):
@@ -45,7 +36,7 @@ class Project(Struct, frozen=True):
 
 
 class Options(Struct, frozen=True):
-    """The values of the agent options, and the way from them to a configuration, a runtime and an agent."""
+    """The values of the agent options, and the way from them to a configuration, a setup and a context."""
 
     project: Project
     agent: str | None = None
@@ -102,28 +93,6 @@ class Options(Struct, frozen=True):
     def context(self, setup: Setup) -> AgentContext:
         return setup.agent(self.agent, self.role, self.mode, principal=self.acting_for, facts=self.facts)
 
-    def runtime(self, config: Config | None = None, *, builtins: bool = True) -> Runtime:
-        return wire(
-            config or self.config(),
-            builtins=builtins,
-            platform=self.platform,
-            interactive=not self.headless,
-            simple=self.simple,
-            offline=self.offline,
-        )
-
-    def owner(self, runtime: Runtime) -> Owner:
-        if self.principal:
-            runtime.recall(self.principal)
-        return Owner(Principal(self.principal or "", self.groups) if self.principal or self.groups else None)
-
-    def actor(self, runtime: Runtime) -> Actor:
-        actor = actor_for(runtime, self.agent, self.role, self.mode, tree=Tree(runtime, owner=self.owner(runtime)))
-        if actor.history:
-            actor.history.assume({label: f"--label {label}" for label in self.labels})
-        actor.apply(Effects(cwd=self.project.start))
-        return actor
-
     def print_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
         """Print what bears on this agent, on these servers (None is all) or on trust. `show` and `lint` print all."""
         eprint(*(found for found in diagnostics if self._is_relevant(found, servers)))
@@ -137,40 +106,3 @@ class Options(Struct, frozen=True):
             case Topic("server", name) if servers is not None and name not in servers:
                 return False
         return found.level != "note"
-
-    @asynccontextmanager
-    async def opened(
-        self, runtime: Runtime | None = None, *, only: Collection[str] | None = None, quiet: bool = False
-    ) -> AsyncIterator[Actor]:
-        """The agent, once the servers (or `only` those) have connected or failed. Prints diagnostics unless `quiet`."""
-        async with self.connected(runtime, only=only) as runtime:
-            actor = self.actor(runtime)
-            await actor.open(require=False)
-            if not quiet:
-                self.print_relevant(actor.diagnostics, only)
-            yield actor
-
-    @asynccontextmanager
-    async def connected(
-        self, runtime: Runtime | None = None, *, only: Collection[str] | None = None
-    ) -> AsyncIterator[Runtime]:
-        """The session, once its servers (or `only` those) have connected or failed."""
-        from capgraph.cli.running import connect  # imports asyncio, which `check` does without
-
-        runtime = runtime or self.runtime()
-        runtime.definition(self.agent)  # a misspelt name fails before any server starts
-        try:
-            await connect(runtime, only)
-            yield runtime
-        finally:
-            await runtime.aclose()
-
-
-def servers_of(setup: Setup | Runtime, tools: Iterable[str]) -> set[str]:
-    """The servers that might offer tools of these names."""
-    names = set(map(plain_name, tools))
-    return {
-        server.name
-        for server in setup.config.servers
-        if any(name.startswith(prefix_of(server.name)[:_SURE_PREFIX]) for name in names)
-    }

@@ -1,11 +1,40 @@
-"""Getting an answer from an `Approver`: by turns at a dialog, or from a queue that a host reads."""
+"""Who answers an agent's questions, and how: one at a time at a dialog, or from a queue that a program reads."""
 
 import asyncio
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from capgraph.core.ports import Approval, ApprovalRequest, Approver
+from msgspec import Struct
+
+from capgraph.core.agents import Launch
+from capgraph.core.ports import Approval, ApprovalRequest, Approver, Elicitor, User
+from capgraph.system.failures import report_failure
+
+
+class Responders(Struct, frozen=True, kw_only=True):
+    approver: Approver | None = None
+    background_approver: Approver | None = None
+    user: User | None = None
+    elicitor: Elicitor | None = None
+
+    def approver_for(self, launch: Launch) -> Approver | None:
+        return self.background_approver if launch.in_background else self.approver
+
+    def elicitor_for(self, launch: Launch) -> Elicitor | None:
+        """A server's question opens a dialog, so an agent that may open none has no elicitor."""
+        return None if launch.never_asks or launch.mode == "dontAsk" or launch.in_background else self.elicitor
+
+
+async def answer_of(approver: Approver, request: ApprovalRequest) -> Approval:
+    """An approver that fails, or that gives anything but an `Approval`, denies."""
+    try:
+        answer = await approver(request)
+    except Exception as error:
+        return Approval(False, message=f"the approver failed ({report_failure('The approver', error)})")
+    if not isinstance(answer, Approval) or not isinstance(answer.allowed, bool):
+        return Approval(False, message=f"the approver gave {type(answer).__name__}, not Approval(True or False)")
+    return answer
 
 
 class ApproverLocks:
@@ -17,7 +46,7 @@ class ApproverLocks:
 
     @asynccontextmanager
     async def turn(self, approver: Approver, conversation: str) -> AsyncIterator[None]:
-        if isinstance(approver, ApprovalQueue):  # it takes any number, and each has its own deadline
+        if isinstance(approver, ApprovalQueue):  # a queue takes any number of requests, each with its own deadline
             yield
             return
         key = id(getattr(approver, "__self__", approver)), conversation  # a bound method is a new object each time

@@ -1,4 +1,4 @@
-"""What surrounds a running call: its agent, its session's services, its batch's options, and its tool's context."""
+"""What surrounds a running call: its session, its agent, its batch's options, and the context that its tool gets."""
 
 import asyncio
 import threading
@@ -8,21 +8,21 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from capgraph.core.actions import Action
 from capgraph.core.agents import Launch
 from capgraph.core.calls import Outcome, PreparedCall
-from capgraph.core.events import CallProgress, Event
+from capgraph.core.events import CallProgress, Event, Warned
 from capgraph.core.facts import Effects, Facts, Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Approver, BackgroundTasks, Elicitor, Sandbox, SpawnRequest, TeamMember, Tool, User, Work
 from capgraph.core.rules import Decision, Mode, Reason, Rule
-from capgraph.core.settings import Hook
+from capgraph.core.settings import Limits
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
-from capgraph.executor.approvers import ApproverLocks
+from capgraph.executor.approvers import ApproverLocks, Responders
 from capgraph.executor.audit import AuditLog
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
@@ -32,15 +32,31 @@ from capgraph.policy.judges.check import CallCheck
 from capgraph.store.store import Store
 from capgraph.undo.checkpoints import Checkpoints
 
+Spawner = Callable[[SpawnRequest, "CallContext"], Awaitable[ToolResult]]
+
+
+class Services(Protocol):
+    """What all the calls of one session share."""
+
+    id: str
+    limits: Limits
+    store: Store
+    audit: AuditLog | None
+    checkpoints: Checkpoints
+    responders: Responders
+    approver_locks: ApproverLocks
+    spawn: Spawner
+
 
 class Caller(Protocol):
     """The live agent. The executor reads it afresh for each decision, so a new mode or policy binds the next one."""
 
-    @property
-    def id(self) -> str: ...
+    id: str
+    conversation_id: str
+    deps: Any
 
     @property
-    def conversation_id(self) -> str: ...
+    def runtime(self) -> Services: ...
 
     @property
     def context(self) -> AgentContext: ...
@@ -50,26 +66,8 @@ class Caller(Protocol):
         """None unless the policy has quotas or uses labels."""
 
     @property
-    def hooks(self) -> Sequence[Hook]: ...
-
-    @property
-    def approver(self) -> Approver | None: ...
-
-    @property
-    def user(self) -> User | None: ...
-
-    @property
-    def deps(self) -> Any: ...
-
-    @property
     def sandbox(self) -> Sandbox | None:
         """Raises `ToolError` when it is on and unavailable."""
-
-    @property
-    def transcript_path(self) -> str | None: ...
-
-    @property
-    def spill_folder(self) -> str: ...
 
     @property
     def tasks(self) -> BackgroundTasks: ...
@@ -77,9 +75,13 @@ class Caller(Protocol):
     @property
     def team(self) -> TeamMember: ...
 
-    async def spawn(self, request: SpawnRequest, call_id: str, graph: ToolGraph) -> ToolResult: ...
+    @property
+    def transcript_path(self) -> str | None: ...
 
-    def resolve(self, name: str) -> Tool | None: ...
+    @property
+    def spill_folder(self) -> str: ...
+
+    def view(self, graph: ToolGraph) -> AgentView: ...
 
     def emit(self, event: Event) -> None: ...
 
@@ -92,28 +94,16 @@ class Caller(Protocol):
 
     def switch_mode(self, mode: Mode | None) -> None: ...
 
-    def start_task(self, description: str, work: Work) -> str: ...
-
     def remember(self, rules: Sequence[Rule]) -> None: ...
-
-
-class CallServices(Struct, frozen=True):
-    """What the calls of one session share."""
-
-    session_id: str
-    audit: AuditLog | None
-    store: Store
-    approval_seconds: float
-    checkpoints: Checkpoints | None = None
-    approver_locks: ApproverLocks = field(default_factory=ApproverLocks)
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
     """How one batch of calls reaches whoever submitted it."""
 
     approver: Approver | None = None
-    """Takes the place of the agent's own."""
+    """Takes the place of the session's."""
     elicitor: Elicitor | None = None
+    """Takes the place of the session's."""
     pause: bool = False
     """A call that asks is stored and ends as `Pending`. No approver is asked."""
     scope: str | None = None
@@ -139,10 +129,6 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     """Called exactly once for each call, as soon as it ends, even when the batch is cancelled."""
 
 
-def view_of(caller: Caller, graph: ToolGraph) -> AgentView:
-    return AgentView(caller.context, graph, caller.resolve, lambda: caller.sandbox, caller.history)
-
-
 class CallContext:
     """The `Context` port, with what the executor knows of the call so far."""
 
@@ -152,17 +138,29 @@ class CallContext:
         self.caller = caller
         self.tool = tool
         self.prepared = prepared
+        """Always the input that was last judged, and so the input that runs (R45)."""
         self.graph = graph
         self.call_id = call_id
         self.options = options
+        self.agent_id = caller.id
+        self.conversation_id = caller.conversation_id
+        self.deps = caller.deps
+        self.tasks = caller.tasks
+        self.framework = options.framework
+        self.direct = options.direct
+
         self.decision: Decision | None = None
+        self.notes: list[str] = []
+        """For the model, from hooks and from the approver."""
+        self.stop: str | None = None
+        """Why the agent must end its run, when a hook says so."""
         self.modes: list[Mode | None] = []
         """Mode switches, which the batch applies in call order."""
+        self.written: Collection[str] | None = None
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
         self.has_task = False
-        self.written: Collection[str] | None = None
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._effects: list[Effects] | None = []
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
 
     @property
     def arguments(self) -> Json:
@@ -172,29 +170,11 @@ class CallContext:
     def actions(self) -> Sequence[Action]:
         return self.prepared.actions
 
-    @property
-    def agent_id(self) -> str:
-        return self.caller.id
-
-    @property
-    def conversation_id(self) -> str:
-        return self.caller.conversation_id
+    # The agent, which may change while the call waits or runs
 
     @property
     def principal(self) -> Principal | None:
         return self.caller.context.principal
-
-    @property
-    def deps(self) -> Any:
-        return self.caller.deps
-
-    @property
-    def framework(self) -> Any:
-        return self.options.framework
-
-    @property
-    def direct(self) -> bool:
-        return self.options.direct
 
     @property
     def workspace(self) -> Workspace:
@@ -217,26 +197,25 @@ class CallContext:
         return self.caller.sandbox
 
     @property
-    def user(self) -> User | None:
-        return self.caller.user
-
-    @property
-    def elicitor(self) -> Elicitor | None:
-        return self.options.elicitor
-
-    @property
-    def tasks(self) -> BackgroundTasks:
-        return self.caller.tasks
-
-    @property
     def team(self) -> TeamMember:
         return self.caller.team
 
-    async def spawn(self, request: SpawnRequest) -> ToolResult:
-        return await self.caller.spawn(request, self.call_id, self.graph)
+    @property
+    def user(self) -> User | None:
+        return self.caller.runtime.responders.user if self.launch.role == "main" else None
+
+    @property
+    def approver(self) -> Approver | None:
+        return self.options.approver or self.caller.runtime.responders.approver_for(self.launch)
+
+    @property
+    def elicitor(self) -> Elicitor | None:
+        return self.options.elicitor or self.caller.runtime.responders.elicitor_for(self.launch)
+
+    # What a tool does through its context
 
     def progress(self, message: str | None = None, done: float | None = None, total: float | None = None) -> None:
-        event = CallProgress(self.caller.id, self.call_id, message, done, total)
+        event = CallProgress(self.agent_id, self.call_id, message, done, total)
         if threading.get_ident() == self._thread:
             self._emit(event)
         else:  # listeners expect the loop's thread
@@ -246,6 +225,9 @@ class CallContext:
         self.caller.emit(event)
         if self.options.on_progress:
             self.options.on_progress(event)
+
+    def warn(self, message: str) -> None:
+        self.caller.emit(Warned(self.agent_id, message))
 
     def report(self, effects: Effects) -> None:
         if self._effects is None:  # a background task has outlived the call
@@ -279,7 +261,10 @@ class CallContext:
 
     def start_task(self, description: str, work: Work) -> str:
         self.has_task = True
-        return self.caller.start_task(description, work)
+        return self.tasks.start(description, work)
+
+    async def spawn(self, request: SpawnRequest) -> ToolResult:
+        return await self.caller.runtime.spawn(request, self)
 
 
 running_call: ContextVar[CallContext | None] = ContextVar("running_call", default=None)

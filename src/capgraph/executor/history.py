@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _WRITTEN = "Written: "
 """Marks what the model wrote after untrusted text. No vouched value has a capital, so none can pass for a mark."""
 _HANDOVER_SECONDS = 3600
-"""The host may ask its user between the hook and the call."""
+"""Long, because the host may ask its user between the hook and the call."""
 
 
 class History:
@@ -48,14 +48,15 @@ class History:
     def __init__(self, store: Store, conversation: str) -> None:
         self._store = store
         self.conversation = conversation
-        self._known = Facts()
+        self.known = Facts()
+        """What was last read from the store, or recorded in it."""
         self._unstored: dict[str, str] = {}
         self._call_ids: set[str] = set()
         self._observed: set[str] = set()
 
     def added_to(self, facts: Facts) -> Facts:
-        """An agent's own facts, with what was last read or recorded here."""
-        known = self._known
+        """An agent's own facts, with those of its conversation."""
+        known = self.known
         return replace(facts, labels={**facts.labels, **known.labels}, quota_use=known.quota_use, vouched=known.vouched)
 
     def recall(self, call: PreparedCall, context: AgentContext) -> AgentContext:
@@ -65,11 +66,11 @@ class History:
         if policy.quotas:
             scopes = {self._scope(quota.per, context) for quota in policy.quotas}
             used = {key: float(amount) for scope in scopes for key, amount in store.quotas.used(scope).items()}
-            self._known = replace(self._known, quota_use=used)
+            self.known = replace(self.known, quota_use=used)
         if policy.flow.enabled and UNTRUSTED in self.added_to(context.facts).labels:
-            wanted = {value for each in destinations(call, policy) for value in each.spellings} - self._known.vouched
+            wanted = {value for each in destinations(call, policy) for value in each.spellings} - self.known.vouched
             vouched = store.vouched.among(self.conversation, wanted)
-            self._known = replace(self._known, vouched=self._known.vouched | vouched) if vouched else self._known
+            self.known = replace(self.known, vouched=self.known.vouched | vouched) if vouched else self.known
         return replace(context, facts=self.added_to(context.facts))
 
     def admit(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
@@ -83,7 +84,7 @@ class History:
             reservation = self._store.quotas.reserve(charges)
         except OverQuota as over:
             return Decision("deny", (uses[over.charge.quota].refusal(call.tool.readable_name, over.left),))
-        if context.policy.flow.enabled and UNTRUSTED in self._known.labels and call.tool.access != "reads":
+        if context.policy.flow.enabled and UNTRUSTED in self.known.labels and call.tool.access != "reads":
             written = addresses_among(value for text in scalars(call.arguments) for value in values_in(text))
             self._store.vouched.add(self.conversation, {_WRITTEN + value for value in written})
         self.label_for(call, context)
@@ -95,13 +96,13 @@ class History:
         """Record what a result vouches for, less any address that the model may have stored for it to find."""
         if context.policy.flow.enabled:
             vouched, values = self._store.vouched, values_vouched(call, result, context.policy)
-            suspects = addresses_among(values) if UNTRUSTED in self._known.labels else ()
+            suspects = addresses_among(values) if UNTRUSTED in self.known.labels else ()
             planted = vouched.among(self.conversation, [_WRITTEN + value for value in suspects])
             vouched.add(self.conversation, values - {each.removeprefix(_WRITTEN) for each in planted})
 
     def labels(self) -> Mapping[str, str]:
         self._learn(self._store.labels.of(self.conversation))
-        return self._known.labels
+        return self.known.labels
 
     def assume(self, labels: Mapping[str, str]) -> None:
         """Start with these labels. They are stored with the first call that runs, so inspection stores nothing."""
@@ -136,8 +137,8 @@ class History:
         if has_unseen_part and not is_known:
             self.label({UNTRUSTED: "a part of this run that capgraph did not see; give the agent a conversation_id"})
 
-    def is_new(self, call_id: str) -> bool:
-        """True once for each id. A call in a history that is new to us ran elsewhere, and its labels count here too."""
+    def note_call(self, call_id: str) -> bool:
+        """Says whether the id is new. A finished call with a new id ran elsewhere, and its labels count here too."""
         is_new = call_id not in self._call_ids
         self._call_ids.add(call_id)
         return is_new
@@ -148,12 +149,12 @@ class History:
 
     def new_labels(self, call: PreparedCall, context: AgentContext) -> dict[str, str]:
         """What the call would add, each with the call as its source."""
-        labels = set(labels_brought(call, context.policy)) - self._known.labels.keys()
+        labels = set(labels_brought(call, context.policy)) - self.known.labels.keys()
         return dict.fromkeys(labels, _described(call, context)) if labels else {}
 
     def _learn(self, labels: Mapping[str, str]) -> None:
-        if not labels.keys() <= self._known.labels.keys():
-            self._known = replace(self._known, labels={**labels, **self._known.labels})
+        if not labels.keys() <= self.known.labels.keys():
+            self.known = replace(self.known, labels={**labels, **self.known.labels})
 
     def _scope(self, per: str, context: AgentContext) -> str:
         if per == "conversation":
@@ -162,7 +163,7 @@ class History:
 
 
 def hand_over(store: Store, conversation: str, tool: str, arguments: Json) -> None:
-    """A host's hook says which conversation a call to the gateway is of. MCP has no way to tell the gateway that."""
+    """Called by a host's hook, to tell the gateway which conversation a call belongs to. MCP has no field for that."""
     store.table("handed_over", str).put(_call_key(tool, arguments), conversation, time.time() + _HANDOVER_SECONDS)
 
 
@@ -171,7 +172,7 @@ def take_over(store: Store, tool: str, arguments: Json) -> str | None:
 
 
 def _call_key(tool: str, arguments: Json) -> str:
-    """Hosts respell the marks in a tool's name."""
+    """Hosts change the punctuation in a tool's name, so the key has none."""
     return sha256(json.encode([re.sub(r"[\W_]", "", tool), arguments], order="sorted")).hexdigest()
 
 

@@ -21,8 +21,12 @@ _WHY_HELD = {
 }
 
 
+def hooks_of(context: AgentContext) -> tuple[Hook, ...]:
+    return context.hooks + context.definition.hooks
+
+
 def triggers(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
-    """Its `if` is read as an ask rule is, so that `git -C lib push` sets off a guard on `Bash(git push *)`."""
+    """A hook's `if` is read as an ask rule here, so `git -C lib push` sets off a guard on `Bash(git push *)`."""
     if hook.meant and triggers(hook.meant, call, context):
         return True
     if not _names_tool(hook.matcher, call.tool):
@@ -34,7 +38,7 @@ def triggers(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
 
 
 def may_allow(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
-    """Its `if` is read as an allow rule is, so `Edit(src/**)` does not reach `vendor/src/`."""
+    """A hook's `if` is read as an allow rule here, so `Edit(src/**)` does not reach `vendor/src/`."""
     if not _names_tool(hook.matcher, call.tool):
         return False
     return hook.condition is None or _under(_policy(hook.condition, granting=True), call, context).verdict == "allow"
@@ -53,7 +57,7 @@ def is_guard(hook: Hook, tool: ToolInfo) -> bool:
 
 def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
     """A guard that cannot run might have objected, so a person must decide in its place."""
-    for hook in (*context.hooks, *context.definition.hooks):
+    for hook in hooks_of(context):
         if is_guard(hook, call.tool) and triggers(hook, call, context) and is_held(hook):
             why = f"the hook that guards it ({hook.source}) {_WHY_HELD[hook.held]}"
             yield Reason(call.tool.readable_name, "ask", why, mandatory=True)

@@ -17,7 +17,7 @@ from capgraph.core.ports import SandboxInfo, Tool, ToolError
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
-from capgraph.executor.hook_matching import held_guards
+from capgraph.executor.hook_matching import held_guards, hooks_of
 from capgraph.executor.validation import validate, validate_given
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, undecided
@@ -111,8 +111,7 @@ def describe(
     except (LookupError, TypeError, AttributeError):
         validate(tool, arguments)  # names the missing field, if that is the cause
         raise
-    has_hooks = view.context.hooks or view.context.definition.hooks
-    return replace(call, objections=tuple(held_guards(call, view.context))) if has_hooks else call
+    return replace(call, objections=tuple(held_guards(call, view.context))) if hooks_of(view.context) else call
 
 
 def check(view: AgentView, name: str, given: Json | str) -> Decision:
@@ -178,9 +177,10 @@ def _resolve(name: str, view: AgentView, *, deferred: bool) -> Tool:
         why = f"{name} is not loaded, and a fork cannot load tools. Say in your report that you needed it."
     elif node.state == "deferred" and not deferred:
         why = f'{name} is not loaded yet. Call {SEARCH_TOOL} with the query "select:{name}", then try again.'
-    elif (tool := view.resolve(name)) and (tool.info.server, tool.info.raw_name) == (
-        node.tool.server,
-        node.tool.raw_name,
+    elif (
+        (tool := view.resolve(name))
+        and tool.info.server == node.tool.server
+        and tool.info.raw_name == node.tool.raw_name
     ):
         return tool
     else:

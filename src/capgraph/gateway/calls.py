@@ -16,7 +16,9 @@ from capgraph.core.messages import ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
 from capgraph.core.rules import Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ItemKind, Json
+from capgraph.executor.batch import run_calls
 from capgraph.executor.context import RunOptions
+from capgraph.executor.hook_matching import hooks_of
 from capgraph.gateway import elicitation
 from capgraph.gateway.client import Client, current_call
 from capgraph.gateway.gateway import Gateway
@@ -181,7 +183,7 @@ class ClientCall:
 
     @property
     def is_hooked(self) -> bool:
-        return any(hook.event == "PostToolUse" for hook in self.client.agent.hooks)
+        return any(hook.event == "PostToolUse" for hook in hooks_of(self.client.agent.context))
 
     def tool_to_run(self, found: Tool | None) -> Tool | None:
         if self.method != "tools/call":
@@ -222,15 +224,15 @@ class ClientCall:
             host=client.host,
             reads_files=True,
         )
-        run, started = self.gateway.runtime.executor.run, time.perf_counter()
+        started = time.perf_counter()
         if call.name == SEARCH_TOOL:
             async with client.searching:
-                [outcome] = await run(client.agent, graph, [call], options)
+                [outcome] = await run_calls(client.agent, graph, [call], options)
         elif tool and tool.server is None and graph is not _FETCH_GRAPH:
             async with client.turns.take() as await_turn:
-                [outcome] = await run(client.agent, graph, [call], replace(options, await_turn=await_turn))
+                [outcome] = await run_calls(client.agent, graph, [call], replace(options, await_turn=await_turn))
         else:
-            [outcome] = await run(client.agent, graph, [call], options)
+            [outcome] = await run_calls(client.agent, graph, [call], options)
         if metrics := self.gateway.metrics:
             server = self.server or (tool and tool.server) or ""
             metrics.count(server, self.method, outcome, time.perf_counter() - started)

@@ -11,9 +11,9 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
+from capgraph.agents.conversation import Conversation, Owner
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.tree import Owner, Tree
-from capgraph.assembly.servers import unavailable
+from capgraph.agents.setup import Setup
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Principal
@@ -21,11 +21,11 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
-from capgraph.core.settings import Environment, Model
-from capgraph.core.tools import Catalogue, Json
+from capgraph.core.settings import Model
+from capgraph.core.tools import Json
+from capgraph.executor.batch import CallOrder
 from capgraph.executor.history import History, take_over
 from capgraph.executor.prepare import unwrap
-from capgraph.executor.turns import CallOrder
 from capgraph.gateway.access import Grant
 from capgraph.gateway.token_exchange import UserServers, without_credentials
 from capgraph.gateway.tools import OfferedNames, list_entry
@@ -96,13 +96,13 @@ class ClientAgent(Actor):
 
     def __init__(self, client: "Client", defaults: ClientDefaults, conversation: str) -> None:
         self._client, self._names, self._asked_mode, runtime = client, defaults.names, defaults.mode, defaults.runtime
-        chosen = self._with_user_tokens(runtime.definition(client.grant.agent))
+        chosen = self._with_user_tokens(runtime.setup.definition(client.grant.agent))
         self._given_mode = self._asked_mode or chosen.mode or runtime.config.mode
-        tree = Tree(runtime, conversation, Owner(client.grant.principal))
-        super().__init__(runtime, tree, chosen, self._given_mode, _with_dispatch(tree.models.named(chosen.model)))
+        owned = Conversation(runtime, conversation, Owner(client.grant.principal))
+        super().__init__(owned, chosen, self._given_mode, _with_dispatch(runtime.setup.models.named(chosen.model)))
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
-        self._undeferred: tuple[Environment, Environment] | None = None
+        self._undeferred: tuple[Setup, Setup] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
@@ -135,32 +135,32 @@ class ClientAgent(Actor):
         return call.principal if call and call.client is self._client else self._client.grant.principal
 
     @property
-    def environment(self) -> Environment:
-        shared = self.runtime.environment
+    def shared_setup(self) -> Setup:
+        user = self._client.user_servers
+        shared = user.setup if user else self.runtime.setup
         if not self._client.host_searches:
             return shared
         if self._undeferred is None or self._undeferred[0] is not shared:
-            self._undeferred = shared, replace(shared, search=replace(shared.search, mode="off"))
+            environment = replace(shared.environment, search=replace(shared.environment.search, mode="off"))
+            self._undeferred = shared, replace(shared, environment=environment)
         return self._undeferred[1]
-
-    @property
-    def catalogue(self) -> Catalogue:
-        user = self._client.user_servers
-        return user.catalogue if user else self.runtime.catalogue
 
     @property
     def offered(self) -> ToolGraph:
         """The graph under offered names. Anonymous clients keep no state, so they need no search to call a tool."""
         graph = self.graph
         if self._offered is None or self._offered[0] is not graph:
-            self._offered = graph, self._names.graph(graph, self._find, all_loaded=self._client.kind == "anonymous")
+            self._offered = (
+                graph,
+                self._names.graph(graph, super().resolve, all_loaded=self._client.kind == "anonymous"),
+            )
         return self._offered[1]
 
     @property
     def pools(self) -> list[ServerPool]:
         """In the order in which they are searched for a name."""
         user = self._client.user_servers
-        return [pool for pool in (self._own_pool, user and user.pool, self.runtime.pool) if pool]
+        return [pool for pool in (self.pool, user and user.pool, self.runtime.servers.pool) if pool]
 
     def server(self, name: str) -> PooledServer | None:
         found = (pool.server(name) for pool in self.pools)
@@ -179,12 +179,8 @@ class ClientAgent(Actor):
         return meant
 
     def resolve(self, name: str) -> Tool | None:
-        tool, call = self._find(self._names.usual_name(name)), current_call.get()
+        tool, call = super().resolve(self._names.usual_name(name)), current_call.get()
         return call.tool_to_run(tool) if call and call.client is self._client else tool
-
-    def _find(self, name: str) -> Tool | None:
-        user = self._client.user_servers
-        return super().resolve(name) or (user.pool.tool(name) if user else None)
 
     def load(self, names: Iterable[str]) -> None:
         if self._client.kind != "anonymous":
@@ -195,18 +191,18 @@ class ClientAgent(Actor):
 
     def follow_config(self) -> None:
         """Take the agent's definition, model, mode and inline servers from the configuration now in force."""
-        runtime, snapshot = self.runtime, self.runtime.snapshot
-        self.definition = chosen = self._with_user_tokens(runtime.definition(self._client.grant.agent))
-        self.model = _with_dispatch(self.tree.models.named(chosen.model))
+        runtime = self.runtime
+        self.definition = chosen = self._with_user_tokens(runtime.setup.definition(self._client.grant.agent))
+        self.model = _with_dispatch(runtime.setup.models.named(chosen.model))
         if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._given_mode:
             self._given_mode = mode
             self.switch_mode(mode)
-        if self._own_pool:
-            self._own_pool.configure(chosen.inline_servers, snapshot.of(chosen.name), snapshot.items_of(chosen.name))
+        if self.pool:
+            runtime.servers.configure(self.pool, chosen.inline_servers, chosen.name)
         elif chosen.inline_servers and self.is_open:
-            self._own_pool = runtime.new_pool(chosen.inline_servers, "agent-mcp", chosen.name)
-        if self._own_pool:
-            self._own_pool.start()
+            self.pool = runtime.servers.new_pool(chosen.inline_servers, chosen.name)
+        if self.pool:
+            self.pool.start()
 
     def _with_user_tokens(self, agent: AgentDefinition) -> AgentDefinition:
         if self._client.kind == "stdio" or not any(server.oauth.exchange for server in agent.inline_servers):
@@ -295,7 +291,7 @@ class Client:
             await asyncio.shield(self._opening)
         if required := agent.definition.required_servers:
             await asyncio.gather(*(pool.ready(required) for pool in agent.pools))
-            if why := unavailable(agent.definition, agent.catalogue, agent.own):
+            if why := agent.setup.unavailable(agent.definition):
                 raise CapgraphError(
                     f"Agent {agent.definition.name} is not available: {why}. `capgraph show` says more."
                 )

@@ -54,12 +54,12 @@ class Gateway:
         Each call runs inside the context that `traced` makes of its `_meta`.
         """
         config, settings, store = runtime.config, runtime.config.gateway, runtime.store
-        runtime.definition(agent)  # raises if there is no such agent
+        runtime.setup.definition(agent)  # raises if there is no such agent
         self.runtime, self.report, self.agent, self.traced = runtime, report, agent, traced
         self.access = Access(address, config, agent, report) if address else None
         self.issuer = self.access.issuer if self.access else None
         self.metrics = Metrics() if address else None
-        self.has_builtins = bool(runtime.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
+        self.has_builtins = bool(runtime.setup.tools.keys() - {SEARCH_TOOL, DISPATCH_TOOL})
         self.pubsub = RedisPubSub(store.url, store.prefix) if address and store.url else PubSub()
         self.request_states = store.table("questions", str)
         self.reloader = Reloader(config, load, self._apply, report, agent)
@@ -90,9 +90,9 @@ class Gateway:
             stack.push_async_callback(self._close_clients)
             if self.access and runtime.store.shared:
                 await self.check_store()
-            runtime.watchers.append(self._changed)
-            runtime.listeners.append(self._on_event)
-            runtime.start()
+            runtime.servers.watchers.append(self._changed)
+            runtime.listen(self._on_event)
+            runtime.servers.pool.start()
             for work in (self._connect(), self.reloader.poll(), self._sweep()):
                 stack.callback(asyncio.create_task(work).cancel)
             yield
@@ -110,7 +110,7 @@ class Gateway:
     def server_states(self) -> dict[str, str]:
         """A server that each user reaches by a connection of their own counts as connected."""
         states: dict[str, str] = {}
-        for server in self.runtime.catalogue.servers:
+        for server in self.runtime.setup.catalogue.servers:
             limit = self.server_requests[server.name]
             if limit.is_saturated(self.settings.max_server_requests):
                 states[server.name] = "saturated"
@@ -235,7 +235,7 @@ class Gateway:
 
     async def _connect(self) -> None:
         self._report_problems()
-        await self.runtime.ready()
+        await self.runtime.servers.pool.ready()
         self.connected.set()
         self._changed()
 
@@ -250,11 +250,12 @@ class Gateway:
 
     def _report_problems(self) -> None:
         """Report each problem once, for as long as it lasts."""
-        servers = [server for server in self.runtime.catalogue.servers if server.name not in self._per_user]
-        servers += (server for client in self.clients.values() for server in client.agent.own.servers)
+        servers = [server for server in self.runtime.setup.catalogue.servers if server.name not in self._per_user]
+        inline = (client.agent.pool for client in self.clients.values() if client.agent.pool)
+        servers += (server for pool in inline for server in pool.catalogue.servers)
         for own in self._user_servers.values():
-            servers += (server for server in own.catalogue.servers if server.name in self._per_user)
-        problems = [*self.runtime.diagnostics]
+            servers += (server for server in own.setup.catalogue.servers if server.name in self._per_user)
+        problems = [*self.runtime.setup.diagnostics]
         for server in servers:
             if server.state not in ("connected", "pending"):
                 detail = f": {server.detail}" if server.detail else ""
@@ -270,7 +271,7 @@ class Gateway:
         self._per_user = {each.name for each in config.servers if each.oauth.exchange and not each.held and self.issuer}
         if self.access:
             config = replace(config, servers=tuple(map(without_credentials, config.servers)))
-        self.runtime.reconfigure(config)
+        self.runtime.servers.reconfigure(config)
 
     def _apply(self, config: Config) -> None:
         """Take an edited configuration. Whatever can fail comes before the first change."""
@@ -285,7 +286,7 @@ class Gateway:
                 )
         has_new_sandbox = _sandbox_inputs(config) != _sandbox_inputs(self.runtime.config)
         self._configure(config)
-        self.runtime.start()
+        self.runtime.servers.pool.start()
         for servers in self._user_servers.values():
             servers.configure(self._servers)
         for client in list(self.clients.values()):
@@ -296,7 +297,7 @@ class Gateway:
                 client.agent.follow_config()
         if has_new_sandbox:
             own = (pool for client in self.clients.values() for pool in client.agent.pools)
-            for pool in filter(None, {self.runtime.pool, *own}):
+            for pool in {self.runtime.servers.pool, *own}:
                 pool.restart_sandboxed()
         self._changed()
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from capgraph.agents.runtime import Runtime
+from capgraph.agents.setup import Setup
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue
@@ -33,16 +34,15 @@ class UserServers:
     def __init__(self, runtime: Runtime, issuer: Issuer, grant: Grant, servers: Iterable[ServerConfig]) -> None:
         self.issuer, self.grant, self._runtime = issuer, grant, runtime
         self._tokens: dict[object, _ExchangedToken] = {}
-        self._catalogue: tuple[Catalogue, Catalogue, Catalogue] | None = None
-        self.pool = runtime.new_pool((), "mcp")
+        self._setup: tuple[Setup, Catalogue, Setup] | None = None
+        self.pool = runtime.servers.new_pool(())
         self.configure(servers)
 
     def configure(self, servers: Iterable[ServerConfig]) -> None:
         """The shared servers are in the pool too, held back, so that its tools do not take their tools' names."""
         own = [self.with_token(each) if each.oauth.exchange else replace(each, held="blocked") for each in servers]
         self._names = {each.name for each in own if each.oauth.exchange}
-        snapshot = self._runtime.snapshot
-        self.pool.configure(own, snapshot.of(None), snapshot.items_of(None))
+        self._runtime.servers.configure(self.pool, own)
         self.pool.start()
 
     def with_token(self, server: ServerConfig) -> ServerConfig:
@@ -50,14 +50,17 @@ class UserServers:
         return replace(server, auth=self._tokens.setdefault((server.url, server.oauth), _ExchangedToken(self, server)))
 
     @property
-    def catalogue(self) -> Catalogue:
-        """The shared catalogue, with this user's servers in place of those that it holds back."""
-        shared, own = self._runtime.catalogue, self.pool.catalogue
-        if self._catalogue is None or self._catalogue[0] is not shared or self._catalogue[1] is not own:
+    def setup(self) -> Setup:
+        """The session's setup, with this user's servers in place of those that it holds back."""
+        shared, own = self._runtime.setup, self.pool.catalogue
+        if self._setup is None or self._setup[0] is not shared or self._setup[1] is not own:
+            served = shared.served
             statuses = {server.name: server for server in own.servers if server.name in self._names}
-            servers = tuple(statuses.get(server.name, server) for server in shared.servers)
-            self._catalogue = shared, own, Catalogue((*shared.tools, *own.tools), servers)
-        return self._catalogue[2]
+            servers = tuple(statuses.get(server.name, server) for server in served.catalogue.servers)
+            catalogue = Catalogue((*served.catalogue.tools, *own.tools), servers)
+            joined = replace(served, catalogue=catalogue, tool=lambda name: served.tool(name) or self.pool.tool(name))
+            self._setup = shared, own, replace(shared, served=joined)
+        return self._setup[2]
 
     def update_grant(self, grant: Grant) -> None:
         """A newer token is another chance with the servers that refused the last one."""

@@ -17,7 +17,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.agent import Agent, actor_of
+from capgraph.agents.agent import Agent, actor_of, observe
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Effects
 from capgraph.core.graph import ToolGraph
@@ -27,9 +27,9 @@ from capgraph.core.tools import SEARCH_TOOL, ToolSpec
 from capgraph.executor import approvals
 from capgraph.executor.approvals import Ask
 from capgraph.executor.authorisation import ask_about
-from capgraph.executor.context import RunOptions, view_of
+from capgraph.executor.batch import CallOrder, run_calls
+from capgraph.executor.context import RunOptions
 from capgraph.executor.prepare import prepare
-from capgraph.executor.turns import CallOrder
 from capgraph.policy.decide import answered, decide
 from capgraph.store.approvals import NotPending, StoredApproval
 from capgraph.store.backend import Row, StoreDown
@@ -47,8 +47,10 @@ class Bridge:
         self._host = host
         self._store = actor.runtime.store
         self._answered = self._store.table("framework_answers", bool)
+        self._bound = RunOptions(host=host, scope=host, stable_ids=True)
+        """Binds an approval to the framework's call id, since the framework may resume the run in any conversation."""
         self._sent: ToolGraph | None = None
-        self._turns = CallOrder()
+        self._order = CallOrder()
         self._asked: dict[str, tuple[ToolCall, str]] = {}
         """Each call that this process has asked about, with the key of its approval, by call id."""
         self._coming: dict[str, str] = {}
@@ -66,15 +68,17 @@ class Bridge:
         """What calls resolve against: the graph that the model was last sent (R01)."""
         return self._sent or self._actor.graph
 
-    def recall(self, names: Iterable[str]) -> None:
-        """Load what the searches in a history found. A name that the agent may not see counts for nothing."""
-        self._actor.load(names)
-
     def observe(
-        self, user_messages: Iterable[str], finished: Iterable[ToolCall], *, has_unseen_part: bool = False
+        self,
+        found: Iterable[str],
+        user_messages: Iterable[str],
+        finished: Iterable[ToolCall],
+        *,
+        has_unseen_part: bool = False,
     ) -> None:
-        """Tell `[flow]` what a history holds."""
-        self._actor.observe(user_messages, finished, has_unseen_part=has_unseen_part)
+        """Take in the framework's history. Of the tools that its searches `found`, the visible ones are loaded."""
+        self._actor.load(found)
+        observe(self._actor, user_messages, finished, has_unseen_part=has_unseen_part)
 
     def offer(self, *, beside: Collection[str] = ()) -> list[ToolSpec]:
         """The tools of the next request: the resident ones, then those loaded, in discovery order.
@@ -107,7 +111,7 @@ class Bridge:
             return [
                 ToolCall(call_id, each.tool, each.input)
                 for each in await self._store.run(self._store.approvals.pending)
-                if (call_id := each.extra.get("call_id")) and each.principal == self._actor.tree.owner.name
+                if (call_id := each.extra.get("call_id")) and each.principal == self._actor.conversation.owner.name
             ]
         return []
 
@@ -133,14 +137,14 @@ class Bridge:
         """Authorise and run it. A refusal is an error result."""
         actor = self._actor
         actor.require_open()
-        async with self._turns.take() as await_turn:
+        async with self._order.take() as await_turn:
             options = self._bound if approved else RunOptions(host=self._host)
             if approved and (ask := self._ask(call)):
                 with suppress(StoreDown, NotPending):
                     if not await self._store.run(self._approve, ask):
                         options = RunOptions(host=self._host, approver=_refuse_replay)
             options = replace(options, await_turn=await_turn, framework=framework)
-            [outcome] = await actor.runtime.executor.run(actor, self.graph, [call], options)
+            [outcome] = await run_calls(actor, self.graph, [call], options)
         await self.forget([call.id])
         result = outcome.result
         if result.has_images:  # the framework sends them on as they are
@@ -151,15 +155,11 @@ class Bridge:
         """Not every framework lets tools add a message, and servers' words must stay out of the system prompt."""
         if spec.name != SEARCH_TOOL:
             return spec
-        names = announcement(self.graph, self._actor.runtime.environment.search.announce_tokens)
+        names = announcement(self.graph, self._actor.context.environment.search.announce_tokens)
         return replace(spec, description=f"{spec.description}\n\n{names}".rstrip())
 
-    @property
-    def _bound(self) -> RunOptions:
-        return RunOptions(host=self._host, scope=self._host, stable_ids=True)
-
     def _ask(self, call: ToolCall, *, ahead: bool = False) -> Ask | None:
-        view = view_of(self._actor, self.graph)
+        view = self._actor.view(self.graph)
         try:
             _, prepared = prepare(call, view)
             context = view.context
@@ -174,8 +174,8 @@ class Bridge:
         return ask_about(self._actor, call.id, prepared, decision, self._bound) if decision.verdict == "ask" else None
 
     def _request(self, ask: Ask) -> StoredApproval:
-        """The first question stands, since it is the one that the user saw. There is none for replaced input."""
-        seconds = self._actor.runtime.config.limits.approval_seconds
+        """An existing request is kept, since the user saw its reasons. Input that the user replaced has none yet."""
+        seconds = self._actor.runtime.limits.approval_seconds
         return self._store.approvals.peek(ask.key) or approvals.request(self._store.approvals, ask, seconds)
 
     def _is_first_answer(self, ask: Ask) -> bool:

@@ -36,8 +36,8 @@ except ImportError as error:
 
 __all__ = ["CapgraphMiddleware"]
 
-_PATIENCE = 0.5
-"""Seconds to wait for each earlier call of a reply. Other middleware may keep one from ever reaching us."""
+_EARLIER_CALL_SECONDS = 0.5
+"""How long to wait for each earlier call of a reply. Other middleware may keep one from ever reaching us."""
 
 
 class _Question(TypedDict):
@@ -64,7 +64,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ExtendedModelResponse[Any]:
         self._queued.clear()
-        self._take_in(request.state["messages"])
+        self._observe(request.state["messages"])
         specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
         response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
         update = {"capgraph_asked": [each async for each in self._questions(response.result)], "capgraph_approved": []}
@@ -86,14 +86,14 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolMessage | Command[Any]]]
     ) -> ToolMessage | Command[Any]:
-        self._take_in(request.state["messages"])  # a resumed run may begin here
+        self._observe(request.state["messages"])  # a resumed run may begin here
         call = ToolCall(request.tool_call["id"] or "", request.tool_call["name"], request.tool_call["args"])
         if request.tool is not None or self._bridge.graph.state(call.name) == "removed":
             theirs = await handler(request)  # other middleware may have tools of its own
             if request.tool is not None or not _is_unknown_tool(theirs, call):
                 return theirs
         approved = any(_call_of(question) == call for question in request.state.get("capgraph_approved", ()))
-        await self._queue_up(call, request.state["messages"])
+        await self._await_earlier_calls(call, request.state["messages"])
         result = await self._bridge.run(call, approved=approved, framework=request.runtime)
         return ToolMessage(
             [*map(_block, result.content)] if result.has_images else result.text,
@@ -103,17 +103,16 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
             artifact=result.structured,
         )
 
-    def _take_in(self, messages: list[AnyMessage]) -> None:
-        self._bridge.recall(_found_in(messages))
-        self._bridge.observe(_user_texts(messages), _answered(messages))
+    def _observe(self, messages: list[AnyMessage]) -> None:
+        self._bridge.observe(_found_in(messages), _user_texts(messages), _answered(messages))
 
-    async def _queue_up(self, call: ToolCall, messages: list[AnyMessage]) -> None:
+    async def _await_earlier_calls(self, call: ToolCall, messages: list[AnyMessage]) -> None:
         """LangGraph starts the calls of a reply at once, and they can overtake each other on their way here."""
         ours = [each.id for each in _unanswered(messages) if self._bridge.graph.state(each.name) != "removed"]
         earlier = ours[: ours.index(call.id)] if call.id in ours else []
         if earlier:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE * len(earlier)):
+                async with asyncio.timeout(_EARLIER_CALL_SECONDS * len(earlier)):
                     await self._queued[earlier[-1]].wait()
         self._queued[call.id].set()
 

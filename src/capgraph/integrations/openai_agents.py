@@ -44,10 +44,10 @@ class CapgraphAgent(agents.Agent[TContext]):
     async def get_all_tools(self, run_context: RunContextWrapper[TContext]) -> list[Tool]:
         own = await super().get_all_tools(run_context)
         items = sdk_messages.plain(run_context.turn_input)
-        self._bridge.recall(name for _, name in sdk_messages.mentions(items))
+        found = (name for _, name in sdk_messages.mentions(items))
         is_under_way = run_context.usage.requests > 0  # the SDK shows us a run's input, and not what has followed it
         self._bridge.observe(
-            sdk_messages.user_texts(items), sdk_messages.answered_calls(items), has_unseen_part=is_under_way
+            found, sdk_messages.user_texts(items), sdk_messages.answered_calls(items), has_unseen_part=is_under_way
         )
         self._began_run |= not is_under_way
         asked = await self._bridge.asked(elsewhere=not self._began_run)

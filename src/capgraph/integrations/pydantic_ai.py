@@ -37,8 +37,7 @@ class CapgraphToolset(AbstractToolset[Any]):
         return self._id
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        self._bridge.recall(_found_in(ctx.messages))
-        self._bridge.observe(_user_texts(ctx), _answered(ctx.messages))
+        self._bridge.observe(_found_in(ctx.messages), _user_texts(ctx), _answered(ctx.messages))
         denied = {part.tool_call_id for part in _results(ctx.messages[-1:]) if part.outcome == "denied"}
         await self._bridge.reject(call for call in _answered(ctx.messages[-3:]) if call.id in denied)
         await self._bridge.forget(part.tool_call_id for part in _results(ctx.messages))

@@ -9,8 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents.graphs import graph_of
-from capgraph.agents.setup import Setup
+from capgraph.agents.setup import Setup, graph_of
 from capgraph.config.load import Config
 from capgraph.core.actions import Action, Spawns
 from capgraph.core.agents import Role

@@ -2,12 +2,16 @@
 
 import asyncio
 import sys
+from contextlib import aclosing
 
 import click
+from msgspec.structs import replace
 
-from capgraph.agents import calls
+from capgraph.agents.sandboxes import Sandboxes
 from capgraph.cli.inputs import tool_input
-from capgraph.cli.options import Options, servers_of
+from capgraph.cli.inspection import servers_of
+from capgraph.cli.live import connect, new_actor, new_runtime
+from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json, sanitize
 from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.running import run_async
@@ -16,6 +20,7 @@ from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.tools import Json
+from capgraph.executor.approvers import Responders
 
 
 @click.command()
@@ -42,12 +47,18 @@ def call(options: Options, tool: str, input: str, as_json: bool) -> None:
 
 
 async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
-    runtime, prompter = options.runtime(), _Prompter(tool)
-    runtime.services.world(runtime.config.workspace.root, "")  # as `exec` does, so /tmp lasts to the next call
+    # The sandbox's session is named as `exec` names it, so that /tmp lasts to the next call.
+    setup, prompter = options.setup(), _Prompter(tool)
+    runtime = new_runtime(options, replace(setup, sandboxes=Sandboxes(setup.config.workspace.root, "")))
     if can_draw(stderr=True) and not options.headless:
-        runtime.set_responders(approver=prompter.approve, elicitor=prompter.elicit)
-    sees_all = tool in ("ToolSearch", "CallTool", "Agent")
-    async with options.opened(runtime, only=None if sees_all else servers_of(runtime, [tool])) as actor:
+        runtime.set_responders(Responders(approver=prompter.approve, elicitor=prompter.elicit))
+    only = None if tool in ("ToolSearch", "CallTool", "Agent") else servers_of(setup, [tool])
+    async with aclosing(runtime):
+        setup.definition(options.agent)  # a misspelt name fails before any server starts
+        await connect(runtime, only)
+        actor = new_actor(options, runtime)
+        await actor.open(require=False)
+        options.print_relevant(actor.setup.diagnostics, only)
         await actor.require_servers()
         tool = actor.graph.wire_name(tool)
         node = actor.graph.explain(tool)
@@ -56,7 +67,7 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
             remedy = node.trail[-1].remedy
             eprint(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
         actor.listeners.append(prompter.show_progress)
-        outcome = await calls.call(actor, tool, given)
+        outcome = await actor.call(tool, given)
         if await actor.inbox.wait(actor.tasks.busy):
             actor.inbox.deliver(eprint)
         if actor.tasks.running:

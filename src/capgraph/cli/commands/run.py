@@ -9,16 +9,17 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import OnAsk
+from capgraph.agents.resume import resume
 from capgraph.agents.runtime import Runtime
+from capgraph.cli.live import connect, new_actor, new_runtime, owner_of
 from capgraph.cli.options import Options
 from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.parameters import with_agent_options
 from capgraph.cli.render.headless import OUTPUT_FORMATS, work
 from capgraph.cli.render.narration import usage_summary
-from capgraph.cli.running import connect, run_async
+from capgraph.cli.running import run_async
 from capgraph.wire.models import FORMATS
 
 
@@ -34,10 +35,10 @@ class Start(Struct, frozen=True):
         """Raises `CapgraphError` when there is no model to run it on."""
         options = self.options
         if self.resume:
-            actor = starting.resume(runtime, self.resume, options.owner(runtime), name=options.agent, mode=options.mode)
+            actor = resume(runtime, self.resume, owner_of(options, runtime), name=options.agent, mode=options.mode)
         else:
-            actor = options.actor(runtime)
-        actor.use_model(actor.tree.models.to_run(options.model or actor.model.id, actor.definition.model))
+            actor = new_actor(options, runtime)
+        actor.use_model(actor.conversation.models.to_run(options.model or actor.model.id, actor.definition.model))
         return actor
 
 
@@ -76,7 +77,7 @@ def run(
     options = replace(options, role="main", headless=not attended)
     config = options.config()
     given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
-    runtime = options.runtime(replace(config, model=replace(config.model, **given)))
+    runtime = new_runtime(options, options.setup(replace(config, model=replace(config.model, **given))))
     start = Start(options, resume, max_turns, on_ask)
     sys.exit(run_async(_interactive(runtime, start) if attended else _headless(runtime, start, prompt, output_format)))
 
@@ -92,9 +93,9 @@ async def _interactive(runtime: Runtime, start: Start) -> int:
         try:
             await Chat(Screen(), actor, start.max_turns).run()
         finally:
-            if actor.transcript:
+            if actor.transcript.has_begun:
                 with suppress(OSError):  # the terminal may be gone
-                    eprint("", usage_summary(actor.usage), f"To go on: {_resuming(actor.tree.id)}")
+                    eprint("", usage_summary(actor.usage), f"To go on: {_resuming(actor.conversation.id)}")
     return 0
 
 
@@ -110,5 +111,5 @@ async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_f
         actor = start.main_thread(runtime)
         await connect(runtime)
         await actor.open()
-        eprint(*actor.diagnostics)
+        eprint(*actor.setup.diagnostics)
         return await work(actor, prompt, start.max_turns, start.on_ask, output_format)

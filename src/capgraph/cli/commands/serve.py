@@ -6,6 +6,7 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
+from capgraph.cli.live import new_runtime
 from capgraph.cli.options import Options
 from capgraph.cli.output import eprint
 from capgraph.cli.parameters import with_agent_options
@@ -36,14 +37,14 @@ def serve(options: Options, http: str | None, builtins: bool, dispatch: bool, ot
     if _is_its_own_server(config, options.agent):
         _serve_nothing(options)
         return
-    runtime = options.runtime(config, builtins=builtins)
+    runtime = new_runtime(options, options.setup(config, builtins=builtins))
     reload = partial(options.config, sound=False)
     make = partial(Gateway, runtime, reload, eprint, agent=options.agent, mode=options.mode, address=address)
     with ExitStack() as stack:
         if otel or config.gateway.otel:
             from capgraph.cli.tracing import continuing, exporting
 
-            runtime.listeners.append(stack.enter_context(exporting()))
+            runtime.listen(stack.enter_context(exporting()))
             make = partial(make, traced=continuing)
         gateway = make(dispatch=dispatch)
         if address:
@@ -62,4 +63,4 @@ def _is_its_own_server(config: Config, agent: str | None) -> bool:
 def _serve_nothing(options: Options) -> None:
     """Serve no tools: the parent capgraph already has these servers, and starting them again would recurse."""
     blank = replace(Config.empty(options.project.root), search=SearchSettings(mode="off"))
-    run_async(serve_stdio(Gateway(options.runtime(blank, builtins=False), lambda: blank, eprint)))
+    run_async(serve_stdio(Gateway(new_runtime(options, options.setup(blank, builtins=False)), lambda: blank, eprint)))

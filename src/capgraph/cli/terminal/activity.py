@@ -128,7 +128,7 @@ class Activity:
 
     def _end_call(self, agent: LiveAgent, event: events.CallFinished) -> None:
         live, name = agent.calls.pop(event.call.id, None), event.call.name
-        asked, root = bool(live and live.asked), self._main.workspace.root
+        asked, root = bool(live and live.asked), self._main.context.workspace.root
         if name in _DIALOGS:
             self._after_call = False
         if event.agent != self._main.id:
@@ -182,7 +182,7 @@ class Activity:
         calls = agent.calls.values() if agent and (detailed or not depth) else ()
         for live in calls:
             if live.call.name != "Agent":
-                yield clipped(mark, *title(live.call, self._main.workspace.root), (_age(live.since), "dim"))
+                yield clipped(mark, *title(live.call, self._main.context.workspace.root), (_age(live.since), "dim"))
                 if live.progress and detailed:
                     yield clipped((f"{'  ' * depth}  {live.progress}", "dim"))
         if agent and not depth and not agent.calls:
@@ -195,7 +195,7 @@ class Activity:
 
     def _doing(self) -> str:
         runtime = self._main.runtime
-        pending = {server.name for server in runtime.catalogue.servers if server.state == "pending"}
+        pending = {server.name for server in runtime.setup.catalogue.servers if server.state == "pending"}
         if awaited := [server.name for server in runtime.config.servers if server.required and server.name in pending]:
             return brief(f"Waiting for {', '.join(awaited)}")
         current = (todo for todo in self._main.facts.todos if todo["status"] == "in_progress")

@@ -8,7 +8,6 @@ from functools import cached_property
 from rich.console import RenderableType
 from rich.text import Text
 
-from capgraph.agents import starting
 from capgraph.agents.actor import Actor
 from capgraph.agents.loop import AgentLoop
 from capgraph.cli.output import sanitize
@@ -25,6 +24,7 @@ from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.core.version import __version__
+from capgraph.executor.approvers import Responders
 from capgraph.system.cancellation import uninterrupted
 from capgraph.system.folders import project_folder
 
@@ -40,7 +40,7 @@ class Chat:
     def __init__(self, screen: Screen, actor: Actor, max_turns: int | None) -> None:
         self._screen = screen
         self._actor = actor
-        self._past = actor.past.entries if actor.past else ()
+        self._past = actor.entries
         self._max_turns = max_turns or actor.definition.max_turns
         self._activity = Activity(screen, actor)
         self._dialogs = Dialogs(screen, actor.remember)
@@ -51,27 +51,27 @@ class Chat:
         self._told: set[object] = set()
         self._wakes_on_mail = False
         """Off after a cancel or a failure, so that the agent stays stopped until the user speaks."""
-        history = StoredHistory(project_folder(actor.workspace.root, "history.jsonl"), self._warn)
+        history = StoredHistory(project_folder(actor.context.workspace.root, "history.jsonl"), self._warn)
         self._composer = Composer(self, history, Commands(actor), self._live_lines, self._status)
 
     async def run(self) -> None:
         """Until the user leaves. The servers start behind the prompt."""
         actor, runtime, screen = self._actor, self._actor.runtime, self._screen
         forms = Forms(screen, self._activity.server_calls)
-        runtime.set_responders(approver=self._approve, user=self._dialogs, elicitor=forms.elicit)
+        runtime.set_responders(Responders(approver=self._approve, user=self._dialogs, elicitor=forms.elicit))
         actor.listeners.append(self._activity.on_event)
-        runtime.watchers.append(self._report_servers)
+        runtime.servers.watchers.append(self._report_servers)
         screen.on_interrupt = self._cancel_turn
         screen.print(*self._greeting())
         async with screen.opened(self._composer.rows, self._composer.keys()):
-            runtime.start()
+            runtime.servers.pool.start()
             self._report_servers()
             jobs = [asyncio.ensure_future(job) for job in (self._take_turns(), self._animate(), self._left.wait())]
             try:
                 ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
                 ended.pop().result()
             finally:
-                runtime.watchers.remove(self._report_servers)
+                runtime.servers.watchers.remove(self._report_servers)
                 for job in jobs:
                     job.cancel()
                 await uninterrupted(asyncio.wait(jobs))
@@ -179,21 +179,21 @@ class Chat:
     @cached_property
     def _agent_loop(self) -> AgentLoop:
         """Begun at the first message, so that a mere look does not become the conversation that `last` resumes."""
-        return starting.begin(self._actor)
+        return AgentLoop.begin(self._actor)
 
     # What is shown
 
     def _greeting(self) -> Iterator[RenderableType]:
         actor = self._actor
-        yield Text.assemble(("capgraph", "bold"), (f" {__version__}  ", "dim"), sanitize(actor.workspace.root))
+        yield Text.assemble(("capgraph", "bold"), (f" {__version__}  ", "dim"), sanitize(actor.context.workspace.root))
         if said := [entry for entry in self._past if isinstance(entry, messages.Prompt | messages.Reply)]:
-            yield remark(f"Resumed {actor.tree.id}, after {counted(len(said), 'message')}.")
+            yield remark(f"Resumed {actor.conversation.id}, after {counted(len(said), 'message')}.")
             if isinstance(said[-1], messages.Reply):
                 yield from markdown.whole(said[-1].text)
 
     def _report_servers(self) -> None:
-        catalogue = self._actor.runtime.catalogue
-        for diagnostic in self._actor.diagnostics:
+        catalogue = self._actor.setup.catalogue
+        for diagnostic in self._actor.setup.diagnostics:
             self._tell_once(diagnostic, _noted(diagnostic))
         offered = Counter(tool.server for tool in catalogue.tools)
         for server in catalogue.servers:
@@ -222,7 +222,7 @@ class Chat:
 
     def _status(self) -> list[str]:
         actor = self._actor
-        pending = [server.name for server in actor.runtime.catalogue.servers if server.state == "pending"]
+        pending = [server.name for server in actor.setup.catalogue.servers if server.state == "pending"]
         facts = [
             "a question waits for a pause" if self._screen.wants_to_ask and self._composer.draft else None,
             "Ctrl-C cancels" if self._turn else "/help",
@@ -230,7 +230,7 @@ class Chat:
             f"pending: {', '.join(pending)}" if pending else None,
             actor.model.id,
         ]
-        mode = f"  {actor.mode} mode", _MODE_STYLES.get(actor.mode, "dim")
+        mode = f"  {actor.context.mode} mode", _MODE_STYLES.get(actor.context.mode, "dim")
         return self._screen.paint(clipped(mode, *((f" · {brief(fact)}", "dim") for fact in facts if fact)))
 
 

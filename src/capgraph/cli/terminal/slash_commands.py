@@ -93,7 +93,7 @@ def _table(rows: Iterable[tuple[str, str]]) -> RenderableType:
 
 
 def _tools(actor: Actor, argument: str, width: int) -> Page:
-    *sections, _ = graph_text.agent_page(actor.view, actor.availability, width, unfolded=argument == "all")
+    *sections, _ = graph_text.agent_page(actor.view(), actor.setup.availability, width, unfolded=argument == "all")
     return [*sections, Text("\nToken counts are estimates. /why TOOL says more; /tools all names every tool.", "dim")]
 
 
@@ -104,13 +104,13 @@ def _why(actor: Actor, argument: str, width: int) -> Page:
 
 
 def _agents(actor: Actor, argument: str, width: int) -> Page:
-    definitions = actor.runtime.definitions
+    definitions = actor.setup.definitions
     yield Text("agent types", "bold")
     yield _table(
         (brief(name), brief(f"unavailable: {why}" if why else definitions[name].description))
-        for name, why in actor.availability.items()
+        for name, why in actor.setup.availability.items()
     )
-    running = {other.id: f"{other.role}, {other.mode} mode" for other in actor.descendants()}
+    running = {other.id: f"{other.role}, {other.context.mode} mode" for other in actor.descendants()}
     running |= {task.id: f"in the background: {brief(task.description)}" for task in actor.tasks.running.values()}
     if running:
         yield Text("\nrunning", "bold")
@@ -121,20 +121,20 @@ def _agents(actor: Actor, argument: str, width: int) -> Page:
 
 def _mode(actor: Actor, argument: str, width: int) -> Page:
     if not argument:
-        return [_table((f"{'›' if mode == actor.mode else ' '} {mode}", what) for mode, what in _MODES.items())]
+        return [_table((f"{'›' if mode == actor.context.mode else ' '} {mode}", what) for mode, what in _MODES.items())]
     mode = next((mode for mode in MODES if mode.lower() == argument.lower()), None)
     if mode is None:
         raise CapgraphError(f"There is no mode {argument}. Choose from {', '.join(MODES)}.")
-    if mode == "bypassPermissions" and actor.policy.disable_bypass:
+    if mode == "bypassPermissions" and actor.context.policy.disable_bypass:
         raise CapgraphError("The settings disable bypassPermissions.")
-    if mode == actor.mode:
+    if mode == actor.context.mode:
         return [remark(f"already in {mode} mode")]
     actor.switch_mode(mode)  # its event says so
     return []
 
 
 def _cost(actor: Actor, argument: str, width: int) -> Page:
-    usage, window = actor.usage, actor.tree.models.abilities(actor.model).context_window
+    usage, window = actor.usage, actor.conversation.models.abilities(actor.model).context_window
     cost, unknown = usage.estimated_cost_usd, "not known: give the model's prices under [model.abilities]"
     held = actor.thread.tokens if actor.thread else 0
     rows = {

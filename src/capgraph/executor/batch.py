@@ -5,34 +5,23 @@ that waits for approval keeps its place: later calls pass it only if they could 
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from capgraph.core.calls import Outcome, Pending
 from capgraph.core.events import CallFinished, CallPaused, CallStarted
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
 from capgraph.executor.call import Call
-from capgraph.executor.context import Caller, CallServices, RunOptions
+from capgraph.executor.context import Caller, RunOptions
 
-__all__ = ["CallServices", "Executor"]
-
+_PARALLEL_CALLS = 32
 _CLEANUP_SECONDS = 10
-_DEFAULTS = RunOptions()
 
 
-class Executor:
-    """One for a session."""
-
-    def __init__(self, services: CallServices, *, parallel: int = 32) -> None:
-        self._services = services
-        self._parallel = parallel
-
-    async def run(
-        self, caller: Caller, graph: ToolGraph, calls: Sequence[ToolCall], options: RunOptions = _DEFAULTS
-    ) -> list[Outcome]:
-        """Run calls that were made against `graph`, and give their outcomes in call order."""
-        batch = _Batch(caller, [Call(self._services, caller, graph, call, options) for call in calls], options)
-        return await batch.run(self._parallel)
+async def run_calls(caller: Caller, graph: ToolGraph, calls: Sequence[ToolCall], options: RunOptions) -> list[Outcome]:
+    """Run calls that were made against `graph`, and give their outcomes in call order."""
+    return await _Batch(caller, [Call(caller, graph, call, options) for call in calls], options).run()
 
 
 class _Batch:
@@ -43,12 +32,14 @@ class _Batch:
         self._running: set[asyncio.Task[None]] = set()
         self._outcomes: dict[Call, Outcome] = {}
         self._pending: list[Call] = []
-        self._started = 0
+        self._announced = 0
         self._applied = 0
+        """How many calls have had their turn to load tools and switch the mode."""
         self._is_stopped = False
         """A hook has told the agent to stop, so none of its later calls starts."""
 
-    async def run(self, parallel: int) -> list[Outcome]:
+    async def run(self) -> list[Outcome]:
+        parallel = max(_PARALLEL_CALLS, self._caller.runtime.limits.live_agents)  # each foreground agent is one call
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
@@ -88,6 +79,7 @@ class _Batch:
             await self._perform(call)
 
     def _is_held(self, call: Call) -> bool:
+        """Whether the call must follow an earlier one that waits for approval."""
         return bool(self._pending) and any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
 
     async def _perform(self, call: Call) -> None:
@@ -97,7 +89,7 @@ class _Batch:
         self._report(call)
 
     async def _wait(self, most: int) -> None:
-        """Until no more than this many are running."""
+        """Wait until no more than this many calls are running."""
         while len(self._running) > most:
             done, self._running = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -114,14 +106,14 @@ class _Batch:
                 await asyncio.wait(self._running, timeout=_CLEANUP_SECONDS)
         finally:
             for position, call in enumerate(self._calls):
-                if position >= self._started:
+                if position >= self._announced:
                     self._announce(call)
                 if call.outcome is None:
                     call.cancel()
                 self._report(call)
 
     def _announce(self, call: Call) -> None:
-        self._started += 1
+        self._announced += 1
         self._caller.emit(CallStarted(self._caller.id, call.meant))
 
     def _report(self, call: Call) -> None:
@@ -129,9 +121,9 @@ class _Batch:
             return
         assert call.outcome
         self._outcomes[call] = outcome = call.outcome
-        while self._applied < len(self._calls) and (turn := self._calls[self._applied]) in self._outcomes:
+        while self._applied < len(self._calls) and (next_call := self._calls[self._applied]) in self._outcomes:
             self._applied += 1
-            turn.change_agent()
+            next_call.change_agent()
         if self._options.on_outcome:
             self._options.on_outcome(outcome)
         if isinstance(outcome, Pending):
@@ -140,3 +132,35 @@ class _Batch:
         else:
             self._is_stopped |= outcome.stop is not None
             self._caller.emit(CallFinished(self._caller.id, call.meant, outcome.result, outcome.decision))
+
+
+class CallOrder:
+    """A FIFO readers-writer lock: concurrent calls share it, and any other call holds it exclusively.
+
+    Hosts and frameworks submit each call of a reply separately, all at once. This gives them the order of one batch.
+    """
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._running: set[asyncio.Event] = set()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[Callable[[bool], Awaitable[None]]]:
+        """Gives a `RunOptions.await_turn`, since only a prepared call knows whether it is safe beside others."""
+        ended = asyncio.Event()
+
+        async def await_turn(concurrent: bool) -> None:
+            if concurrent:
+                self._running.add(ended)
+                await place.aclose()
+            else:
+                for other in list(self._running):
+                    await other.wait()
+
+        async with AsyncExitStack() as place:
+            await place.enter_async_context(self._queue)
+            try:
+                yield await_turn
+            finally:
+                self._running.discard(ended)
+                ended.set()
