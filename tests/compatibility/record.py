@@ -19,7 +19,7 @@ from capgraph.config.trust import remember
 from capgraph.core.settings import ServerConfig
 from capgraph.mcp.oauth import login
 from capgraph.mcp.tokens import TokenFile
-from capgraph.system.vector_cache import VectorCache
+from capgraph.tools.search.vector_cache import VectorCache
 from tests.endurance.stored import command, state
 from tests.support.http_servers import GuardedServer, browse
 from tests.support.models import FORMATS, MockModel, Say, call

@@ -16,7 +16,7 @@ from capgraph.mcp.tokens import TokenFile
 from capgraph.sandbox import quarantine
 from capgraph.store.store import Store
 from capgraph.system.folders import user_folder
-from capgraph.system.vector_cache import VectorCache
+from capgraph.tools.search.vector_cache import VectorCache
 from tests.compatibility.record import TYPED, VECTOR, configure, connect
 from tests.endurance.stored import audited, command, state
 from tests.support.components import need

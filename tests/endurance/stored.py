@@ -20,7 +20,7 @@ from capgraph.executor.audit import AuditLog
 from capgraph.mcp.tokens import TokenFile
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
-from capgraph.system.vector_cache import VectorCache
+from capgraph.tools.search.vector_cache import VectorCache
 from tests.support.servers import definition, entry
 
 PADDING = " " + "-" * 3_900

@@ -16,7 +16,7 @@ from capgraph.core.tools import ToolInfo
 from capgraph.search.chinese import in_english
 from capgraph.search.index import MAX_QUERY, Blend
 from capgraph.search.terms import sentences
-from capgraph.system.vector_cache import VectorCache
+from capgraph.tools.search.vector_cache import VectorCache
 
 Vector = Any
 """A NumPy array of float32."""
