@@ -433,6 +433,18 @@ def test_the_starter_is_sound_and_so_are_its_examples(project, weaker):
     assert (config.diagnostics, list(config.agents), list(servers(config))) == ((), ["reviewer"], ["git"])
 
 
+def test_check_reads_agent_files_only_for_a_call_that_concerns_an_agent(project):
+    project.agent("a", tools="Read", permissionMode="acceptEdits")
+
+    def check(*arguments):
+        done = InProcess(project.root).cli("check", *arguments, trust=False)
+        return done.stdout.split()[0], "agents.a.permission_mode" in done.stderr
+
+    assert check("Bash", "ls") == ("allow", False)
+    assert check("--agent", "a", "Bash", "ls") == ("deny", True)
+    assert check("Agent", '{"subagent_type": "a", "description": "d", "prompt": "p"}') == ("allow", True)
+
+
 def test_ordinary_files_need_no_slow_import(project):
     project.permissions(deny=["Bash(rm *)"])
     project.write(".claude/agents/a.md", "---\nname: a\ndescription: x: y\ntags: {a: b}\ntools: [Read]\n---\n")

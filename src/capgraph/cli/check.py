@@ -21,8 +21,11 @@ from capgraph.cli.output import (
 )
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Decision, Reason
-from capgraph.core.tools import DISPATCH_TOOL
+from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SHELL_TOOLS
 from capgraph.executor import prepare
+
+_START_NO_AGENT = frozenset({*SHELL_TOOLS, *EDIT_TOOLS, "Read", "Glob", "Grep", "WebFetch"})
+"""No agent file bears on the main thread's call of these tools, and reading the first such file takes 12 ms."""
 
 
 class ProposedCall(Struct, frozen=True):
@@ -51,7 +54,9 @@ def answer(options: Options, tool: str, text: str, *, as_json: bool = False) -> 
 
 def judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
     """With `lenient`, a question that cannot be read is denied, and does not end the command."""
-    setup = options.setup()
+    named = [_innermost(question.tool, question.input) for question in questions]
+    concerns_agents = options.agent is not None or not _START_NO_AGENT.issuperset(named)
+    setup = options.setup(options.config(agent_files=concerns_agents))
 
     def verdict(view: prepare.AgentView, question: ProposedCall) -> Decision:
         given = {} if question.input is None else question.input
@@ -62,7 +67,6 @@ def judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool 
                 raise
             return Decision("deny", (Reason(question.tool, "deny", str(error)),))
 
-    named = [_innermost(question.tool, question.input) for question in questions]
     if not any(name.startswith("mcp__") for name in named):  # no server bears on a built-in's verdict
         setup = setup.without_servers()
         if not (options.principal or setup.config.policy.quotas):

@@ -31,8 +31,8 @@ class Project(Struct, frozen=True):
         """The project that `-C` names, or else the one around the current folder."""
         return cls(os.path.realpath(folder or find_root(".")), trust, os.path.realpath(folder or "."))
 
-    def config(self, overrides: Overrides | None = None, *, sound: bool = True) -> Config:
-        return configure(self.root, overrides or Overrides(), trust=self.trust, sound=sound)
+    def config(self, overrides: Overrides | None = None, *, sound: bool = True, agent_files: bool = True) -> Config:
+        return configure(self.root, overrides or Overrides(), trust=self.trust, sound=sound, agent_files=agent_files)
 
 
 class Options(Struct, frozen=True):
@@ -71,8 +71,8 @@ class Options(Struct, frozen=True):
             model=self.model,
         )
 
-    def config(self, *, sound: bool = True) -> Config:
-        return self.project.config(self.overrides, sound=sound)
+    def config(self, *, sound: bool = True, agent_files: bool = True) -> Config:
+        return self.project.config(self.overrides, sound=sound, agent_files=agent_files)
 
     def as_written(self, config: Config) -> Config:
         """The configuration as if the project were trusted. Use it to inspect, never to run anything."""

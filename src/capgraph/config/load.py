@@ -135,8 +135,8 @@ def load_config(
 
     `trusted` is True to trust the project for this load, False to trust nothing of it, and None to go by what the
     user has approved. `project_only` reads no settings but those inside `root` and the overrides. Without
-    `agent_files` no agent's Markdown file is read, which is sound only for a call of the main thread that starts no
-    agent. `environment` fills in the variables of servers' entries.
+    `agent_files` no agent's Markdown file is read: use that only to judge a call that concerns no agent.
+    `environment` fills in the variables of servers' entries.
     """
     scopes = Scopes(Place.of(root), agent_files=agent_files)
     _read_scopes(scopes, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])

@@ -57,7 +57,8 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
     if options.root is None and not os.path.isdir(event.project):
         raise CapgraphError(f"the project's folder {event.project} does not exist. Pass -C DIR.")
     options = replace(options, root=options.root or os.path.realpath(find_root(event.project)))
-    config = configure(options.root or ".", options.overrides, trust=options.trust)
+    # The host starts agents itself, so their files matter only for a call that an agent makes.
+    config = configure(options.root or ".", options.overrides, trust=options.trust, agent_files=bool(event.agent))
     if data.get("host") == "capgraph":
         return host.reply(event, _under_capgraph(host, event, config))
     with closing(EventHandler(host, event, config, options)) as hook:
