@@ -33,7 +33,7 @@ class Installer:
     """Call `install` or `uninstall` once, show `plan` to the user, and then `commit`."""
 
     def __init__(self, root: str) -> None:
-        self.plan = plan = EditPlan(Place(root, os.path.realpath(os.path.expanduser("~"))))
+        self.plan = plan = EditPlan(Place.of(root))
         self._hosts = {name: host.settings(plan, name, host.title, host.events) for name, host in HOSTS.items()}
         self._hosts |= {name: settings(plan, name, title) for name, (title, settings) in EDITORS.items()}
         self._record_path = private_folder(root, "install.json")

@@ -94,7 +94,7 @@ def redeem(id: str, script: str) -> Ticket:
 
 def original_command(command: str) -> str:
     """The command inside a rewritten one. Hosts report the rewritten form, and a model that sees it copies it."""
-    if found := re.fullmatch(_REWRITTEN, command):
+    if " exec --call " in command and (found := re.fullmatch(_REWRITTEN, command)):  # which takes 1 ms to compile
         with suppress(ValueError):
             [script] = shlex.split(found[1])
             if _quoted(script) == found[1]:

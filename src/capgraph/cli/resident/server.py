@@ -13,7 +13,13 @@ from importlib import import_module
 
 from capgraph.cli.entry import run_here
 from capgraph.cli.resident import client
+from capgraph.config.files import ConfigFile, Place
+from capgraph.config.settings_file import read_settings
+from capgraph.config.starter import starter_text
+from capgraph.config.syntax.toml import parse_toml
 from capgraph.core.redaction import Redactor
+from capgraph.policy.protections import ASKED_READS, DENIED_READS
+from capgraph.policy.rules.paths import PathMatcher
 
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more the server has been used, the longer it waits for the next call."""
@@ -105,8 +111,15 @@ def _take_signals(caller: socket.socket) -> None:
 
 
 def _warm_up() -> None:
-    """Compile the patterns that every call needs, which their modules leave until first use."""
+    """Do what every call needs and modules leave until first use: compile patterns, build the schema, parse rules.
+
+    Only caches that are keyed by text may be filled here. One that depends on the disk would go stale.
+    """
     Redactor({"NAME": "name=value"}).value({"command": "curl https://example.com/?token=value"})
+    file = ConfigFile(path="/capgraph.toml", scope="project", place=Place("/", "/"), diagnostics=[], needs_trust=True)
+    list(read_settings(parse_toml(starter_text(accept_weaker=False)), file))
+    for rule in (*DENIED_READS, *ASKED_READS):
+        PathMatcher.of(rule)
 
 
 def _loaded_files() -> list[str]:
