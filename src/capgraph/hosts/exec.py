@@ -16,7 +16,7 @@ from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.rewrite import Ticket, redeem
 from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.run.foreground import run_confined
-from capgraph.tools.shells.bash import Bash
+from capgraph.tools.shells import Bash
 
 _NOT_STARTED = 125
 

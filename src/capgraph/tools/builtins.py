@@ -28,8 +28,7 @@ from capgraph.tools.inputs import (
     with_folder,
     without_nulls,
 )
-from capgraph.tools.shells.bash import Bash
-from capgraph.tools.shells.powershell import PowerShell
+from capgraph.tools.shells import Bash, PowerShell
 
 if TYPE_CHECKING:
     from capgraph.tools.handlers import Handler

@@ -30,7 +30,7 @@ from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.run.foreground import run_confined
 from capgraph.shell.analysis import analyse
-from capgraph.tools.shells.bash import Bash
+from capgraph.tools.shells import Bash
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
 from capgraph.undo.coverage import paths_changed_by
 from capgraph.undo.tree_store import CheckpointError

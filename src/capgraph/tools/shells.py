@@ -1,10 +1,11 @@
-"""What Bash and PowerShell share: the input, the sandbox, the working directory, and the result."""
+"""The Bash and PowerShell tools. `capgraph.shell` works out what a command would do, and the sandbox confines it."""
 
 import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,13 +15,14 @@ from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Sandbox, Tool, ToolError
 from capgraph.core.text import some
-from capgraph.core.tools import Json
+from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.system.programs import find_program
 from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
 _DEFAULT_TIMEOUT = 120_000
 _MAX_TIMEOUT = 600_000
 
-SCHEMA = fields(
+_SCHEMA = fields(
     "command",
     command=string("The command line."),
     timeout=integer(f"In milliseconds. Default: {_DEFAULT_TIMEOUT}. At most {_MAX_TIMEOUT}."),
@@ -36,7 +38,33 @@ _UNATTENDED = {
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
 }
-_MOVES = re.compile(r"(?i)\b(cd|pushd|popd|chdir|sl|(set|push|pop)-location)\b")
+_CHANGES_FOLDER = re.compile(r"(?i)\b(cd|pushd|popd|chdir|sl|(set|push|pop)-location)\b")
+_CHANGES_MEANING = frozenset(
+    {"BASH_ENV", "ENV", "SHELLOPTS", "BASHOPTS", "BASH_COMPAT", "BASH_XTRACEFD", "POSIXLY_CORRECT", "POSIX_PEDANTIC"}
+    | {"CDPATH", "OLDPWD", "GLOBIGNORE", "GLOBSORT", "EXECIGNORE", "IFS", "PS4", "PROMPT_COMMAND"}
+)
+"""If inherited, these variables would run other code or make bash read the command differently from our analysis."""
+
+# The command is an argument, so that none of its text can join up with this script's, and its line numbers are right.
+# A child that is killed just after its fork still runs the trap, so only the shell's own process reports.
+_BASH_SCRIPT = (
+    "trap '{{ [[ ${{BASHPID:-$$}} != $$ ]] || builtin pwd -P >&{report}; }} 2>/dev/null' EXIT; "
+    '__command=$1; shift; eval -- "$__command"'
+)
+
+_FIRST_FREE = 100
+"""The report's descriptor is at least this, since scripts use the low ones themselves."""
+
+# The command comes in a variable, since no quoting survives every Windows command line.
+_POWERSHELL_SCRIPT = (
+    "$ProgressPreference = 'SilentlyContinue'; "
+    "$OutputEncoding = [Console]::OutputEncoding = [Text.UTF8Encoding]::new($false); "
+    "$__ok = $true; "
+    "try { . ([scriptblock]::Create($env:CAPGRAPH_COMMAND + [char]10 + '$__ok = $?')) | Out-Default } "
+    "catch { [Console]::Error.WriteLine($_); $__ok = $false } "
+    "finally { try { [IO.File]::WriteAllText($env:CAPGRAPH_REPORT, $PWD.ProviderPath) } catch {} }; "
+    "if ($__ok) { exit 0 } elseif ($LASTEXITCODE) { exit $LASTEXITCODE } else { exit 1 }"
+)
 
 
 class ShellCommand(Struct, frozen=True):
@@ -68,16 +96,18 @@ class CommandTool(Tool):
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         # `cd` changes no file, but it changes what the calls beside it mean.
         texts = [arguments["command"], *(" ".join(each.argv[:1]) for each in actions if isinstance(each, Runs))]
-        return all(map(_only_reads, actions)) and not any(map(_MOVES.search, texts))
+        return all(map(_only_reads, actions)) and not any(map(_CHANGES_FOLDER.search, texts))
 
     async def run(self, arguments: Json, context: Context) -> ToolResult:
         command, background = arguments["command"], arguments.get("run_in_background", False)
         if "\0" in command:
             raise ToolError("A command cannot contain a NUL character.")
         call = next((action for action in context.actions if isinstance(action, Sandboxed)), None)
-        sandbox = _sandbox_of(context) if call else None
+        sandbox = context.sandbox if call else None
+        if call and not sandbox:
+            raise ToolError("Not run: it was allowed inside the sandbox, which has since been turned off. Try again.")
         timeout = _seconds(arguments.get("timeout"), background)
-        job = _Job(command, _working_folder(context, sandbox), timeout, sandbox, call, background)
+        job = _ShellJob(command, _working_folder(context, sandbox), timeout, sandbox, call, background)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
         task = context.start_task(
@@ -85,9 +115,9 @@ class CommandTool(Tool):
         )
         return ToolResult.of(f"Started in the background as task {task}.")
 
-    async def _execute(self, job: "_Job", on_output: Callable[[str], None], context: Context) -> ToolResult:
+    async def _execute(self, job: "_ShellJob", on_output: Callable[[str], None], context: Context) -> ToolResult:
         """A background job outlives its call, so it never changes the working directory."""
-        from capgraph.tools.capture import Capture, run_captured
+        from capgraph.tools.capture import Capture, run_captured  # it needs asyncio, which `check` does without
 
         output, confined = Capture(), None
         async with AsyncExitStack() as stack:
@@ -100,30 +130,105 @@ class CommandTool(Tool):
                 with _returning_to_root(None if job.background else context):
                     confined = await stack.enter_async_context(prepared)
                 argv, env, descriptors = confined.argv, dict(confined.env), (*descriptors, *confined.pass_fds)
-            folder = _real(job.cwd, job.sandbox)
+            folder = _real_folder(job.cwd, job.sandbox)
             status = await run_captured(
                 argv, output, cwd=folder, env=env, timeout=job.timeout, pass_fds=descriptors, on_output=on_output
             )
             text = output.text()
-            notes = [*_ending(status, job.timeout), *(confined.finish(status, text) if confined else ())]
+            notes = [*_exit_notes(status, job.timeout), *(confined.finish(status, text) if confined else ())]
             if confined:
                 context.report_written(confined.written)
-            if confined and confined.hosts:
-                context.report(Effects(labels={"untrusted": f"a command that fetched from {some(confined.hosts)}"}))
+                if confined.hosts:
+                    context.report(Effects(labels={"untrusted": f"a command that fetched from {some(confined.hosts)}"}))
             if not job.background and status is not None:
-                notes += _move(context, job, shell.final_folder())
+                notes += _follow_cd(context, job, shell.final_folder())
         # The notes go first, where no shortening of a long result can lose them.
         report = "\n".join(filter(None, [*notes, text.rstrip("\n")])) or "(no output)"
         return ToolResult.of(report) if status == 0 else ToolResult.error(report)
 
 
-class _Job(Struct, frozen=True):
+class Bash(CommandTool):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "Bash",
+            "Run a bash command and get its output. The working directory carries over to the next call; variables "
+            "do not. There is no terminal and no input, and whatever it leaves running is killed when it ends.",
+            _SCHEMA,
+        ),
+        platforms=frozenset({"linux", "macos"}),
+        simple=True,
+        access="actions",
+        main_field="command",
+    )
+
+    def __init__(self, programs: Mapping[str, Any] | None = None) -> None:
+        self._programs = programs or {}
+
+    def analyse(self, command: str, context: InputContext) -> Sequence[Action]:
+        from capgraph.shell.analysis import analyse  # the parser is a tenth of a start, and only commands need it
+
+        return analyse(command, cwd=context.cwd, workspace=context.workspace, programs=self._programs)
+
+    @contextmanager
+    def invoke(self, command: str) -> Iterator[ShellCommand]:
+        bash = find_program("bash")
+        if bash is None:
+            raise ToolError("bash is not on PATH.")
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in _CHANGES_MEANING and not name.startswith(("BASH_FUNC_", "__BASH_FUNC"))
+        }
+        # The shell reports its last folder through a pipe, which reaches into a sandbox where a file would not.
+        with _pipe() as (source, sink):
+            argv = [bash, "--noprofile", "--norc", "-c", _BASH_SCRIPT.format(report=sink), "bash", command]
+            yield ShellCommand(argv, env, lambda: _reported(source), (sink,))
+
+
+class PowerShell(CommandTool):
+    info = ToolInfo(
+        spec=ToolSpec(
+            "PowerShell",
+            "Run a PowerShell command and get its output. The working directory carries over to the next call; "
+            "variables do not. There is no input, and whatever it leaves running is killed when it ends.",
+            _SCHEMA,
+        ),
+        platforms=frozenset({"windows"}),
+        simple=True,
+        access="actions",
+        main_field="command",
+    )
+
+    def analyse(self, command: str, context: InputContext) -> Sequence[Action]:
+        from capgraph.shell.powershell import analyse_powershell  # as for Bash
+
+        return analyse_powershell(command, cwd=context.cwd, workspace=context.workspace)
+
+    @contextmanager
+    def invoke(self, command: str) -> Iterator[ShellCommand]:
+        from pathlib import Path
+        from tempfile import TemporaryDirectory
+
+        program = find_program("pwsh", "powershell")
+        if program is None:
+            raise ToolError("Neither pwsh nor powershell is on PATH.")
+        with TemporaryDirectory(prefix="capgraph-", ignore_cleanup_errors=True) as folder:
+            report = Path(folder, "cwd")
+            report.touch()
+            yield ShellCommand(
+                [program, "-NoLogo", "-NoProfile", "-NonInteractive", "-Command", _POWERSHELL_SCRIPT],
+                {**os.environ, "CAPGRAPH_COMMAND": command, "CAPGRAPH_REPORT": str(report), "NO_COLOR": "1"},
+                lambda: report.read_text("utf-8", "replace") if report.is_file() else "",
+            )
+
+
+class _ShellJob(Struct, frozen=True):
     command: str
     cwd: str
     timeout: float | None
     sandbox: Sandbox | None
     call: Sandboxed | None
-    """The sandbox that was authorised: analysing again could give another answer, and lift the sandbox unasked."""
+    """The confinement that was authorised. Analysing again could give another answer, and lift the sandbox unasked."""
     background: bool
 
 
@@ -139,13 +244,7 @@ def _seconds(milliseconds: float | None, background: bool) -> float | None:
     return min(milliseconds or _DEFAULT_TIMEOUT, _MAX_TIMEOUT) / 1000
 
 
-def _sandbox_of(context: Context) -> Sandbox:
-    if context.sandbox is None:
-        raise ToolError("Not run: it was allowed inside the sandbox, which has since been turned off. Try again.")
-    return context.sandbox
-
-
-def _real(folder: str, sandbox: Sandbox | None) -> str:
+def _real_folder(folder: str, sandbox: Sandbox | None) -> str:
     """A folder in the session's own /tmp has another path outside the sandbox."""
     return own if sandbox and os.path.isdir(own := sandbox.locate(folder)) else folder
 
@@ -153,7 +252,7 @@ def _real(folder: str, sandbox: Sandbox | None) -> str:
 def _working_folder(context: Context, sandbox: Sandbox | None) -> str:
     """The command was judged in this folder, so it runs there or not at all."""
     cwd = context.cwd
-    if not os.path.isdir(_real(cwd, sandbox)):
+    if not os.path.isdir(_real_folder(cwd, sandbox)):
         context.report(Effects(cwd=context.workspace.root))
         raise ToolError(f"Not run: the working directory {cwd} no longer exists. It is now {context.workspace.root}.")
     return cwd
@@ -171,17 +270,17 @@ def _returning_to_root(context: Context | None) -> Iterator[None]:
         raise ToolError(f"{error} The working directory is now {context.workspace.root}.") from None
 
 
-def _move(context: Context, job: _Job, end: str) -> list[str]:
+def _follow_cd(context: Context, job: _ShellJob, end: str) -> list[str]:
     start = job.cwd
     if not os.path.isabs(end) or end in (start, os.path.realpath(start)):
         return []
-    if not os.path.isdir(_real(end, job.sandbox)):
+    if not os.path.isdir(_real_folder(end, job.sandbox)):
         return [f"[The working directory stays {start}: the one that the command ended in is gone.]"]
     context.report(Effects(cwd=os.path.realpath(end)))
     return []
 
 
-def _ending(status: int | None, timeout: float | None) -> list[str]:
+def _exit_notes(status: int | None, timeout: float | None) -> list[str]:
     if status is None:
         return [f"[Timed out after {timeout:g} s and was killed. Raise timeout, or use run_in_background.]"]
     if status < 0:
@@ -191,3 +290,20 @@ def _ending(status: int | None, timeout: float | None) -> list[str]:
 
 def _last_line(output: str) -> str:
     return re.split(r"[\r\n]", output.rstrip()[-200:])[-1]
+
+
+@contextmanager
+def _pipe() -> Iterator[tuple[int, int]]:
+    import fcntl
+
+    source, low = os.pipe()
+    with open(source, "rb"), open(low, "wb"), open(fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE), "wb") as sink:
+        os.set_blocking(source, False)
+        yield source, sink.fileno()
+
+
+def _reported(source: int) -> str:
+    try:
+        return os.fsdecode(os.read(source, 1 << 16).removesuffix(b"\n"))
+    except BlockingIOError:
+        return ""
