@@ -50,3 +50,22 @@ async def test_a_check_that_would_never_end_is_refused(bench, monkeypatch):
     received = bench.add("spin", schema=schema)
     assert "takes too long" in (await bench.call("spin", a=1)).result.text
     assert not received
+
+
+@pytest.mark.parametrize(
+    ("more", "arguments", "fits"),
+    [
+        ({}, {"a": "x", "n": 1}, True),
+        ({}, {"n": 1}, False),
+        ({}, {"a": ""}, False),
+        ({}, {"a": "x", "n": 0}, False),
+        ({}, {"a": "x", "n": True}, False),
+        ({"additionalProperties": False}, {"a": "x", "b": "y"}, False),
+        ({"maxProperties": 1}, {"a": "x", "n": 1}, False),
+        ({"properties": {"a": {"type": "string", "minLength": "1"}}}, {"a": "x"}, False),
+    ],
+)
+async def test_plain_input_is_held_to_all_of_its_schema(bench, more, arguments, fits):
+    fields = {"a": {"type": "string", "minLength": 1}, "n": {"type": "integer", "minimum": 1}}
+    bench.add("plain", schema={"type": "object", "properties": fields, "required": ["a"]} | more)
+    assert (await bench.call("plain", **arguments)).result.is_error is not fits

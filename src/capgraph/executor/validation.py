@@ -29,6 +29,7 @@ _MOST_MATCHED = 1 << 14
 """Characters of input to a schema that has patterns."""
 TIME_LIMIT = 5
 _PLAIN_KEYWORDS = frozenset({"type", "description", "minLength", "minimum"})
+_PLAIN_ROOT = frozenset({"type", "description", "properties", "required", "additionalProperties"})
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _ON_MEMBERS = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames")
 _LISTS = ("enum", "const", "dependentRequired", "dependencies")
@@ -48,20 +49,38 @@ def validate_given(tool: Tool, arguments: Json) -> None:
         validate(tool, arguments, partial=True)
 
 
+def _is_plain_input(schema: Json, arguments: Json) -> bool:
+    """Whether it is valid beyond doubt. Most input is, and the validator takes 7 MB and 10 ms to load."""
+    match {"required": []} | schema:
+        case {"type": "object", "properties": dict(fields), "required": list(required)} if isinstance(arguments, dict):
+            return (
+                schema.keys() <= _PLAIN_ROOT
+                and all(isinstance(name, str) and name in arguments for name in required)
+                and all(map(_plainly_fits, arguments.values(), map(fields.get, arguments)))
+            )
+    return False
+
+
 def _plainly_fits(value: object, schema: object) -> bool:
-    """A plain value in a plainly typed field, as a command or a path is. It spares `check` and `hook` a slow import."""
+    """A plain value in a plainly typed field, as a command or a path is."""
     if not isinstance(schema, dict) or not schema.keys() <= _PLAIN_KEYWORDS:
         return False
     kind = schema.get("type")
     if isinstance(value, str):
-        return kind == "string" and len(value) >= schema.get("minLength", 0)
+        return kind == "string" and _at_least(len(value), schema.get("minLength", 0))
     if isinstance(value, bool):
         return kind == "boolean"
-    return kind == "integer" and isinstance(value, int) and value >= schema.get("minimum", value)
+    return kind == "integer" and isinstance(value, int) and _at_least(value, schema.get("minimum", value))
+
+
+def _at_least(number: int, bound: object) -> bool:
+    return isinstance(bound, int) and number >= bound
 
 
 def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: bool = True) -> None:
     """Raise `ToolError` unless the input fits."""
+    if _is_plain_input(tool.schema, arguments):
+        return
     name, schema = tool.info.name, json.encode(tool.schema)
     try:
         if validator := _local_validator(schema, arguments):
