@@ -65,6 +65,30 @@ async def test_without_tokens_only_its_own_user_gets_in(project, log):
     assert statuses == [b"200", b"403"] * 2
 
 
+async def test_metrics_name_only_the_servers_that_the_token_may_see(project, log):
+    project.agent("clock", tools="mcp__time__echo")
+    project.write(
+        "capgraph.toml",
+        """
+        gateway.tokens.ada = { agent = "main", env = "ada_token" }
+        gateway.tokens.bo = { agent = "clock", env = "bo_token" }
+        """,
+    )
+    async with over_http(project, *PLAIN) as served, Posting(served.url, token=TOKENS["ada"]) as ada:
+
+        async def servers_shown_to(name):
+            headers = {"authorization": f"Bearer {TOKENS[name]}"}
+            text = (await ada.http.get(route(served, "/metrics"), headers=headers)).text
+            assert "capgraph_store_up 1" in text
+            return set(re.findall(r'server="(\w+)"', text))
+
+        for tool in ("wiki__echo", "time__echo"):
+            await ada.call(tool)
+        assert [await servers_shown_to(name) for name in ("ada", "bo")] == [{"wiki", "time"}, {"time"}]
+        project.permissions(deny=["mcp__time"])
+        assert [await servers_shown_to(name) for name in ("ada", "bo")] == [{"wiki"}, set()]
+
+
 async def test_a_client_that_floods_a_hung_tool_holds_up_nobody_else(project, log):
     project.write("capgraph.toml", "[gateway]\nmax_server_requests = 16\nmax_requests = 64")
     async with (

@@ -120,6 +120,14 @@ class Gateway:
                 states[server.name] = "connected" if server.name in self._per_user else server.state
         return states
 
+    def visible_servers(self, grant: Grant) -> set[str]:
+        """The names of the servers whose tools the grant's agent could see."""
+        setup = self.runtime.setup
+        definition = setup.definition(grant.agent)
+        graph = setup.graph(setup.main(definition, self._defaults.mode, principal=grant.principal))
+        shared = (server.name for server in graph.servers if not server.hidden)
+        return {*shared, *(server.name for server in definition.inline_servers)}
+
     # Clients. With a shared store, a client's state there is the true one, and `clients` holds this replica's copies.
 
     def admit(self, key: str, kind: ClientKind, grant: Grant, conversation: str | None = None) -> Client:

@@ -165,8 +165,9 @@ class _Routes:
             ("policy_stale", "Whether a broken edit keeps an older configuration in force.", gateway.reloader.stale),
         )
         servers = {name: (state, gateway.server_requests[name].open) for name, state in gateway.server_states().items()}
+        visible = gateway.visible_servers(grant) if grant.principal else None  # the gateway's own user sees all
         try:
-            request.respond(200, gateway.metrics.render(gauges, servers), _PROMETHEUS)
+            request.respond(200, gateway.metrics.render(gauges, servers, visible), _PROMETHEUS)
         except MissingExtra as error:
             raise HttpError(501, str(error)) from None
 

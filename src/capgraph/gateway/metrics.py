@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 from math import inf
 from types import SimpleNamespace
@@ -34,8 +34,16 @@ class Metrics:
         else:
             self._calls[server, method, "ask"] += 1
 
-    def render(self, gauges: Iterable[tuple[str, str, float]], servers: Mapping[str, tuple[str, int]]) -> bytes:
-        """A gauge is a name, a help text and a value. `servers` gives each one's state and its open requests."""
+    def render(
+        self,
+        gauges: Iterable[tuple[str, str, float]],
+        servers: Mapping[str, tuple[str, int]],
+        visible: Collection[str] | None,
+    ) -> bytes:
+        """A gauge is a name, a help text and a value. `servers` gives each server's state and its open requests.
+
+        With `visible`, the series of all other servers are left out.
+        """
         try:
             from prometheus_client import PROCESS_COLLECTOR, generate_latest
             from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -60,6 +68,11 @@ class Metrics:
         for server, (state, count) in servers.items():
             states.add_metric([server, state], 1)
             waiting.add_metric([server], count)
-        families = [*PROCESS_COLLECTOR.collect(), calls, errors, seconds, states, waiting]
+        families = [calls, errors, seconds, states, waiting]
+        if visible is not None:
+            shown = {"", *visible}  # a call of a built-in, or of an unknown tool, has no server
+            for family in families:
+                family.samples = [sample for sample in family.samples if sample.labels["server"] in shown]
+        families += PROCESS_COLLECTOR.collect()
         families += (GaugeMetricFamily(f"capgraph_{name}", help, value) for name, help, value in gauges)
         return generate_latest(SimpleNamespace(collect=lambda: families))
