@@ -16,6 +16,8 @@ from capgraph import Busy, CapgraphError, StoreDown
 from capgraph.store.quotas import Charge, OverQuota
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
+from tests.hosts.events import send
+from tests.support.project import InProcess
 from tests.support.redis import running_redis
 
 ROOT = "/project"
@@ -191,6 +193,44 @@ def test_pruning_spares_what_is_open_waiting_or_new(store):
     assert store.prune(time.time() + 1) == ["old"]
     assert (set(conversations.latest(9)), store.labels.of(conversations.key("old"))) == ({"waiting", "open"}, {})
     leases["open"].close()
+
+
+def test_pruning_takes_the_labels_and_quota_use_of_a_hosts_old_conversation(project, url, monkeypatch):
+    project = InProcess(project.root)
+    quota = '[[quotas]]\ntool = "WebFetch"\nmax = 1'
+    project.write("capgraph.toml", f"flow.enabled = true\n{f'store.url = {url!r}' if url else ''}\n{quota}")
+    project.permissions(allow=["WebFetch"])
+
+    def fetch(conversation, days_ago=0):
+        given = {"url": "https://a.test/", "prompt": "Read it."}
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda now=time.time: now() - days_ago * 86_400)
+            return send(project, "claude", "WebFetch", given, session_id=conversation).verdict
+
+    ages = {"old": 40, "recent": 20, "today": 0}
+    assert [fetch(*each) for each in ages.items()] == ["allow"] * 3
+    with closing(Store(str(project.root), url)) as store:
+        for days, kept in ((30, ["recent", "today"]), (0, ["today"])):
+            assert "Deleted 1 conversation " in project.cli("prune", "--older-than", days).stdout
+            assert [each for each in ages if store.labels.of(f"claude-{each}")] == kept
+            assert [each for each in ages if store.quotas.used(f"claude-{each}")] == kept
+    assert [fetch(each) for each in ages] == ["allow", "allow", "deny"]
+
+
+def test_pruning_spares_the_labels_of_a_conversation_that_waits_or_keeps_its_transcript(store, monkeypatch):
+    conversations = store.conversations("ada")
+    keys = [conversations.key(name) for name in ("open", "waiting", "neither")]
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1.0)
+        for key in keys:
+            store.touch(key)
+    for key in keys:
+        store.labels.add(key, {"untrusted": "x"})
+    ask(store, conversation="waiting")
+    with closing(conversations.open("open")) as lease:
+        lease.append("main", b"1")
+        store.prune(time.time() + 1)
+    assert [bool(store.labels.of(key)) for key in keys] == [True, True, False]
 
 
 def test_reading_creates_nothing_and_what_is_created_is_private(home):

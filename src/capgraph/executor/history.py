@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _WRITTEN = "Written: "
 """Marks what the model wrote after untrusted text. No vouched value has a capital, so none can pass for a mark."""
+_TOUCH_SECONDS = 3600
 _HANDOVER_SECONDS = 3600
 """Long, because the host may ask its user between the hook and the call."""
 
@@ -53,6 +54,7 @@ class History:
         self._unstored: dict[str, str] = {}
         self._call_ids: set[str] = set()
         self._observed: set[str] = set()
+        self._touched = 0.0
 
     def added_to(self, facts: Facts) -> Facts:
         """An agent's own facts, with those of its conversation."""
@@ -75,6 +77,7 @@ class History:
 
     def admit(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
         """Record a call that is about to run. A decision denies it, since another has used up a quota meanwhile."""
+        self._touch()
         uses = {use.key: use for use in ([] if call.late else uses_of(call, context))}
         charges = [
             Charge(self._scope(use.quota.per, context), key, use.amount, use.quota.max, use.quota.seconds)
@@ -112,6 +115,7 @@ class History:
     def label(self, labels: Mapping[str, str]) -> None:
         """Each label with the call that brought it. It holds in this process even if the store is down."""
         self.assume(labels)
+        self._touch()
         self._learn(self._store.labels.add(self.conversation, self._unstored))
         self._unstored.clear()
 
@@ -151,6 +155,12 @@ class History:
         """What the call would add, each with the call as its source."""
         labels = set(labels_brought(call, context.policy)) - self.known.labels.keys()
         return dict.fromkeys(labels, _described(call, context)) if labels else {}
+
+    def _touch(self) -> None:
+        """Keep the date by which `prune` judges a conversation that has no transcript."""
+        if (now := time.time()) - self._touched > _TOUCH_SECONDS:
+            self._store.touch(self.conversation)
+            self._touched = now
 
     def _learn(self, labels: Mapping[str, str]) -> None:
         if not labels.keys() <= self.known.labels.keys():

@@ -1,5 +1,6 @@
 """The store of one project, or of one deployment on Redis."""
 
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
@@ -13,6 +14,9 @@ from capgraph.system.folders import project_folder
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_OPEN_SECONDS = 86_400
+"""A conversation without a transcript has no lease to show that it is open, so it counts as open for this long."""
 
 
 class Store:
@@ -52,15 +56,27 @@ class Store:
 
         return await asyncio.to_thread(operation, *arguments, **options)
 
+    def touch(self, key: str) -> None:
+        """Note that a conversation is in use. One that a host, a gateway or a framework holds has no other date."""
+        _last_used(self._backend).put(key, (key, time.time()))
+
     def prune(self, before: float) -> list[str]:
-        """Delete the conversations last written before that time, and return their ids.
+        """Delete the conversations last used before that time, and return their ids.
 
         A conversation that is open, or that has an approval still to use, stays. With Redis, this machine's files are
         pruned too, since a conversation that was left there would come back.
         """
         waiting = {approval.conversation for approval in self.approvals.all()}
         backends = dict.fromkeys((self._files, self._backend))
-        return list(dict.fromkeys(each for backend in backends for each in _prune(backend, before, waiting)))
+        pruned = [id for backend in backends for id in _prune_transcripts(backend, before, waiting)]
+        kept = {key_of(owner, id) for each in backends for owner in each.owners() for id in each.conversations(owner)}
+        for backend in backends:
+            for key, used in _last_used(backend).all():
+                is_kept = key in kept or waiting & {key, key.rpartition("@")[0]}
+                if used < min(before, time.time() - _OPEN_SECONDS) and not is_kept:
+                    _forget(backend, key)
+                    pruned.append(key)
+        return list(dict.fromkeys(pruned))
 
     def ping(self) -> None:
         self._backend.ping()
@@ -69,13 +85,23 @@ class Store:
         self._backend.close()
 
 
-def _prune(backend: StoreBackend, before: float, kept: Collection[str | None]) -> Iterator[str]:
+def _prune_transcripts(backend: StoreBackend, before: float, kept: Collection[str | None]) -> Iterator[str]:
     for owner in backend.owners():
         for conversation, modified in backend.conversations(owner).items():
             if modified < before and conversation not in kept:
                 with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
                     if backend.modified(owner, conversation) == modified:
                         lease.erase()
-                        Labels(backend).forget(key_of(owner, conversation))
-                        Quotas(backend).forget(key_of(owner, conversation))
+                        _forget(backend, key_of(owner, conversation))
                         yield conversation
+
+
+def _forget(backend: StoreBackend, key: str) -> None:
+    Labels(backend).forget(key)
+    Quotas(backend).forget(key)
+    _last_used(backend).take(key)
+
+
+def _last_used(backend: StoreBackend) -> Table[tuple[str, float]]:
+    """Each row repeats its key, since a table lists only its values."""
+    return Table(backend, "last_used", tuple[str, float])
