@@ -1,6 +1,7 @@
 """What all clients share: the runtime with its servers, the configuration in force, the limits and the sessions."""
 
 import asyncio
+import gc
 import hashlib
 import os
 import time
@@ -30,6 +31,9 @@ from capgraph.policy.rules.parse import kind_of
 from capgraph.store.backend import Row, StoreDown
 
 _SWEEP_SECONDS = 30
+_GC_THRESHOLDS = 2_000, 5, 5
+"""A command starts with rare collections, for its imports' sake. Here that would let the cycles of closed connections
+pile up. A call makes no cycles, so it does not count towards a collection, and a low threshold costs it nothing."""
 _UNLIMITED = 2**62
 _ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
 
@@ -95,6 +99,8 @@ class Gateway:
             runtime.servers.pool.start()
             for work in (self._connect(), self.reloader.poll(), self._sweep()):
                 stack.callback(asyncio.create_task(work).cancel)
+            gc.freeze()  # so that a full collection, which holds up every client, skips all that start-up made
+            gc.set_threshold(*_GC_THRESHOLDS)
             yield
 
     async def check_store(self) -> None:

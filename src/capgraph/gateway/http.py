@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import gc
 import hashlib
 import os
 import re
@@ -58,7 +57,6 @@ async def serve_http(gateway: Gateway, address: Address) -> None:
     assert gateway.access
     with bind(address) as listener:
         async with gateway.running():
-            gc.freeze()  # so that a full collection, which holds up every client, skips all that start-up made
             server = HttpServer(_Routes(gateway, gateway.access).handle)
             serving = asyncio.create_task(server.serve([listener]))
             gateway.report(f"listening on http://{Address(address.host, listener.getsockname()[1])}{_PATH}")
