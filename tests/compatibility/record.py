@@ -11,17 +11,12 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from capgraph.cli.terminal.composer import StoredHistory
-from capgraph.config.trust import remember
-from capgraph.core.settings import ServerConfig
-from capgraph.mcp.oauth import login
-from capgraph.mcp.tokens import TokenFile
-from capgraph.tools.search.vector_cache import VectorCache
-from tests.endurance.stored import command, state
-from tests.support.http_servers import GuardedServer, browse
+from capgraph.config.load import load_config
+from tests.endurance.stored import command, state, typed_history, vector_cache
+from tests.support.http_servers import GuardedServer, log_in
 from tests.support.models import FORMATS, MockModel, Say, call
 from tests.support.project import Project
 from tests.support.runs import delegate, running, then_idle
@@ -88,24 +83,22 @@ def interrupt(project, settings):
 def record(project):
     configure(project)
     project.cli("trust", "--yes", trust=False)
-    remember(project.root, ["Bash(make *)", "Edit(docs/**)"])
+    load_config(project.root).trust.remember(["Bash(make *)", "Edit(docs/**)"])
     command(project, "snapshot")
     files = {f"{format}.jsonl": asyncio.run(converse(project, format)) for format in FORMATS}
+    with GuardedServer() as server:
+        project.write("capgraph.toml", f'[mcp.crm]\nurl = "{server.url}"')
+        if error := asyncio.run(log_in(project, "crm")):
+            sys.exit(error)
+    (project.root / "capgraph.toml").unlink()
     files["running-command.json"] = interrupt(project, connect(project))
     for text in TYPED:
-        StoredHistory(str(state(project, "history.jsonl")), sys.exit).store_string(text)
-    with closing(VectorCache("model")) as cache:
+        typed_history(project).store_string(text)
+    with vector_cache() as cache:
         cache.put("a tool's text", VECTOR)
-    with GuardedServer() as server:
-        asyncio.run(
-            login(
-                ServerConfig(name="crm", transport="http", url=server.url),
-                open_url=lambda url: asyncio.run(browse(url)),
-            )
-        )
     return files | {
         "capgraph.snapshot.json": project.root / "capgraph.snapshot.json",
-        "tokens.json": TokenFile(server.url).path,
+        "tokens.json": next(Path.home().glob(".local/state/capgraph/oauth/*.json")),
         "embeddings.txt": next(Path.home().glob(".cache/capgraph/embeddings/*/model.log")),
         **{path.name: path for path in state(project).iterdir() if path.suffix in (".json", ".jsonl")},
     }

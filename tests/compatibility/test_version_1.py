@@ -5,33 +5,26 @@ import re
 import shutil
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from capgraph import CapgraphError, Session
-from capgraph.agents.transcript import Transcripts
-from capgraph.cli.terminal.composer import StoredHistory
-from capgraph.config.trust import remember
-from capgraph.mcp.tokens import TokenFile
-from capgraph.sandbox import quarantine
-from capgraph.store.store import Store
+from capgraph.config.load import load_config
 from capgraph.system.folders import user_folder
-from capgraph.tools.search.vector_cache import VectorCache
 from tests.compatibility.record import TYPED, VECTOR, configure, connect
-from tests.endurance.stored import audited, command, state
+from tests.endurance.stored import audited, command, records, state, token_file, typed_history, vector_cache
 from tests.support.components import need
 from tests.support.models import FORMATS, MockModel, call
+from tests.support.project import InProcess
 from tests.support.runs import Run
 
 SAMPLES = Path(__file__).with_name("v1")
-URL = "http://127.0.0.1/mcp"
 
 
 def place(project, name):
     """Put a sample where the product looks for it."""
     elsewhere = {
         "capgraph.snapshot.json": project.root / name,
-        "tokens.json": TokenFile(URL).path,
+        "tokens.json": token_file().path,
         "embeddings.txt": user_folder("cache", "embeddings", "v1", "model.log"),
         "running-command.json": user_folder("state", "sandbox", "running", "sample"),
         **{f"{format}.jsonl": state(project, "conversations", "sample", "main.jsonl") for format in FORMATS},
@@ -52,13 +45,6 @@ def holds(read, written):
     if isinstance(written, list):
         return len(read) == len(written) and all(map(holds, read, written))
     return read == written
-
-
-def history(project):
-    def warn(text):
-        raise CapgraphError(text)
-
-    return StoredHistory(str(state(project, "history.jsonl")), warn).load_history_strings()
 
 
 async def test_trust_and_approvals_still_apply(project):
@@ -83,8 +69,7 @@ def test_the_snapshot_is_what_would_be_recorded_today(project):
 async def test_a_transcript_is_read_whole_and_resumes(project, format):
     configure(project)
     path = place(project, f"{format}.jsonl")
-    records = Transcripts(Store(str(project.root)).conversations(), "sample").read()
-    assert holds(json.loads(msgspec.json.encode(records)), lines(path))
+    assert holds(records(project, "sample"), lines(path))
     with MockModel([call("mcp__wiki__structured", pages=3), "Back."]) as model:
         async with Session.from_project(project, trust=True) as session:
             run = Run(session, await session.resume("sample"), model, format)
@@ -107,30 +92,43 @@ def test_the_logs_go_on_with_every_field_that_they_had(project):
         assert added and all(line.keys() >= fields[line["outcome"]] for line in added)
 
 
-async def test_tokens_history_embeddings_and_a_crashed_commands_record(project):
+async def test_tokens_history_and_embeddings_are_read(project):
     values = json.loads(place(project, "tokens.json").read_bytes())["values"]
     lasting = {key: value for key, (value, expiry) in values.items() if expiry is None}
-    assert lasting and {key: await TokenFile(URL).get(key) for key in lasting} == lasting
+    assert lasting and {key: await token_file().get(key) for key in lasting} == lasting
 
     place(project, "history.jsonl")
-    assert history(project) == TYPED[::-1]
+    assert typed_history(project).load_history_strings() == TYPED[::-1]
 
     place(project, "embeddings.txt")
-    assert VectorCache("model").get("a tool's text") == VECTOR
+    with vector_cache() as cache:
+        assert cache.get("a tool's text") == VECTOR
 
-    written = json.loads(place(project, "running-command.json").read_bytes())["guards"]
-    [guards] = quarantine.running()
-    assert sorted(guards.absent) == sorted(written["absent"]) and list(guards.tops) == written["tops"]
+
+def test_a_crashed_commands_record_still_guards_every_path_that_it_lists(project):
+    """The sample's project is moved to this one, and every path that was absent then appears."""
+    configure(project)
+    record = place(project, "running-command.json")
+    record.write_text(record.read_text().replace("/mnt/project", str(project.root)))
+    guards = json.loads(record.read_text())["guards"]
+    planted = [*map(Path, guards["absent"]), Path(guards["tops"][0], "nested", ".mcp.json")]
+    for path in planted:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path in planted:
+        path.touch()
+    warnings = InProcess(project.root).cli("check", "Bash", "ls").stderr
+    assert [path for path in planted if f"{path} appeared while a sandboxed command ran" not in warnings] == []
+    assert not record.exists()
 
 
 READERS = {
     "trust.json": lambda project: command(project, "trust", "--yes"),
-    "approvals.json": lambda project: remember(project.root, ["Read"]),
+    "approvals.json": lambda project: load_config(project.root).trust.remember(["Read"]),
     "capgraph.snapshot.json": lambda project: command(project, "snapshot"),
     "anthropic.jsonl": lambda project: command(project, "run", "Go on.", "--resume", "sample"),
     "audit.jsonl": audited,
-    "history.jsonl": history,
-    "tokens.json": lambda project: TokenFile(URL).want(["more"]),
+    "history.jsonl": lambda project: typed_history(project).load_history_strings(),
+    "tokens.json": lambda project: token_file().want(["more"]),
     "running-command.json": lambda project: command(project, "check", "Bash", "ls"),
 }
 

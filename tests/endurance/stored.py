@@ -1,46 +1,72 @@
-"""Each kind of stored file: how the product adds an item to it, and which items the product then finds there."""
+"""Each kind of stored file: how the product adds an item to it, and which items the product then finds there.
+
+Four readers and writers are used directly, here and nowhere else, because no entry point can do the same:
+
+- `StoredHistory` runs only in an interactive terminal, which cannot be killed at a chosen step of its writing.
+- `VectorCache` and `TokenFile` are keyed by the model and the server, and the released samples' no longer exist.
+- `Transcripts` gives every field that was read, where a resume shows only those that reach the model.
+"""
 
 import asyncio
 import json
+import os
 import re
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from click.testing import CliRunner
+import msgspec
 
-from capgraph.agents.transcript import Posted, Transcript, Transcripts
-from capgraph.cli.main import capgraph
+from capgraph import Busy, CapgraphError, Session, tool
+from capgraph.agents.transcript import Transcripts
 from capgraph.cli.terminal.composer import StoredHistory
-from capgraph.config.snapshot import read_snapshot
-from capgraph.config.trust import approvals_store, remember, trust_store
-from capgraph.core.diagnostics import CapgraphError
-from capgraph.executor.audit import AuditLog
+from capgraph.config.load import load_config
 from capgraph.mcp.tokens import TokenFile
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.tools.search.vector_cache import VectorCache
+from tests.support.project import InProcess
 from tests.support.servers import definition, entry
 
 PADDING = " " + "-" * 3_900
 """With it a line nearly always needs a new block of the disk."""
-_TOKENS = "http://127.0.0.1/mcp"
+TOKENS_URL = "http://127.0.0.1/mcp"
 
 
 def state(project, *parts):
     return Path(project_folder(str(project.root), *parts))
 
 
-def audited(project):
-    return list(AuditLog(str(state(project, "audit.jsonl"))).entries())
-
-
 def command(project, *words):
-    """Run the command in this process. A failure raises `CapgraphError` with what it printed."""
-    done = CliRunner().invoke(capgraph, ["-C", str(project.root), "--trust", *words], catch_exceptions=False)
-    if done.exit_code:
-        raise CapgraphError(done.output)
+    """Run the command in this process, and give its output. A failure raises `CapgraphError` with what it printed."""
+    done = InProcess(project.root).cli(*words)
+    if done.returncode:
+        raise CapgraphError(done.stdout + done.stderr)
+    return done.stdout
+
+
+def audited(project):
+    return json.loads(command(project, "log", "--json"))["entries"]
+
+
+def typed_history(project):
+    def warn(text):
+        raise CapgraphError(text)
+
+    return StoredHistory(str(state(project, "history.jsonl")), warn)
+
+
+def token_file():
+    return TokenFile(TOKENS_URL)
+
+
+def vector_cache():
+    return closing(VectorCache("model"))
+
+
+def records(project, conversation):
+    return json.loads(msgspec.json.encode(Transcripts(Store(str(project.root)).conversations(), conversation).read()))
 
 
 def call(project, tool, **arguments):
@@ -60,45 +86,78 @@ class Kind:
         return set(re.findall(r"item_\d+", str(self.read(project))))
 
 
-def _transcripts(project):
-    return Transcripts(Store(str(project.root)).conversations(), "conversation")
+def _trust(project, item):
+    """Approves the claim of one new agent file, and none that an earlier, failed attempt has left pending."""
+    project.agent(item, permissionMode="acceptEdits")
+    trust = load_config(project.root).trust
+    msgspec.structs.replace(
+        trust, claims=[claim for claim in trust.claims if f"{item}.md" in str(claim.source)]
+    ).grant()
 
 
-def _record(project, item):
-    with closing(Transcript(_transcripts(project))) as transcript:
-        transcript.open()
-        transcript.write(Posted(item + PADDING * 2))
-        transcript.require_sound()
+def _trusted(project):
+    return [claim.source for claim in load_config(project.root).trust.claims if claim.granted]
+
+
+_DEFERRED = [tool(lambda: "", name=f"item_{number}", defer=True) for number in range(100)]
+
+
+def _in_conversation(project, work):
+    """Only one process at a time may hold a conversation, so try until this one does."""
+
+    async def attempt():
+        async with Session(project.root, tools=_DEFERRED, builtins=False) as session:
+            return await work(await session.agent(conversation_id="conversation"))
+
+    while True:
+        with suppress(Busy):
+            return asyncio.run(attempt())
+
+
+def _find_tool(project, item):
+    """A transcript holds which tools were found, and a conversation that may pause has a transcript."""
+    search = {"type": "tool_use", "id": item, "name": "ToolSearch", "input": {"query": f"select:{item}"}}
+    search["input"]["query"] += " " * 2 * len(PADDING)
+    _in_conversation(project, lambda agent: agent.execute({"role": "assistant", "content": [search]}, on_ask="pause"))
+
+
+def _found_tools(project):
+    async def found(agent):
+        return [each.name for each in agent.graph.found]
+
+    return _in_conversation(project, found)
 
 
 def _log_in(project, item):
     try:
-        asyncio.run(TokenFile(_TOKENS).compare_and_set(item, None, "token", None))
+        asyncio.run(token_file().compare_and_set(item, None, "token", None))
     except OSError as error:  # as the command line shows it
         raise CapgraphError(f"{error.filename}: {error.strerror}") from None
 
 
+def _servers_file(project, offered):
+    path = project.root.parent / f"{offered}-{os.getpid()}.json"
+    path.write_text(json.dumps({"mcpServers": {"one": entry([definition(offered)])}}))
+    return path
+
+
 def _snapshot(project, item):
-    servers = project.root.parent / f"{item}.json"
-    servers.write_text(json.dumps({"mcpServers": {"one": entry([definition(item)])}}))
-    command(project, "snapshot", "--all", "--mcp-config", str(servers))
+    command(project, "snapshot", "--all", "--mcp-config", _servers_file(project, item))
 
 
-def _history(project):
-    def warn(text):
-        raise CapgraphError(text)
-
-    return StoredHistory(str(state(project, "history.jsonl")), warn)
+def _recorded_tools(project):
+    shown = command(project, "show", "--offline", "--json", "--mcp-config", _servers_file(project, "never_started"))
+    return [each["name"] for each in json.loads(shown)["tools"]]
 
 
 def _embed(project, item):
-    with closing(VectorCache("model")) as cache:
+    with vector_cache() as cache:
         cache.put(item, (item + PADDING).encode())
 
 
 def _embedded(project):
-    cache = VectorCache("model")
-    return [cache.get(f"item_{number}") for number in range(2_000)]
+    with vector_cache() as cache:
+        return [cache.get(f"item_{number}") for number in range(2_000)]
 
 
 def _edit(project, item):
@@ -112,23 +171,18 @@ def _whole_notes(project):
 
 
 KINDS = {
-    "trust": Kind(
-        lambda project, item: trust_store(str(project.root)).add([item]),
-        lambda project: trust_store(str(project.root)).read(),
-    ),
+    "trust": Kind(_trust, _trusted),
     "approvals": Kind(
-        lambda project, item: remember(project.root, [f"Bash({item})"]),
-        lambda project: approvals_store(project.root).read(),
+        lambda project, item: load_config(project.root).trust.remember([f"Bash({item})"]),
+        lambda project: [rule.text for rule in load_config(project.root).policy.allow],
     ),
     "audit log": Kind(lambda project, item: call(project, "Glob", pattern=item + PADDING), audited),
-    "transcript": Kind(_record, lambda project: _transcripts(project).read()),
-    "tokens": Kind(_log_in, lambda project: TokenFile(_TOKENS).read()),
-    "snapshot": Kind(
-        _snapshot, lambda project: read_snapshot(str(project.root / "capgraph.snapshot.json")), replaces=True
-    ),
+    "transcript": Kind(_find_tool, _found_tools),
+    "tokens": Kind(_log_in, lambda project: token_file().read()),
+    "snapshot": Kind(_snapshot, _recorded_tools, replaces=True),
     "history": Kind(
-        lambda project, item: _history(project).store_string(item + PADDING * 2),
-        lambda project: _history(project).load_history_strings(),
+        lambda project, item: typed_history(project).store_string(item + PADDING * 2),
+        lambda project: typed_history(project).load_history_strings(),
     ),
     "embeddings": Kind(_embed, _embedded),
     "Write": Kind(

@@ -67,7 +67,7 @@ def each_kind_of_file(project):
         assert kind.items(project) == before and first in before, name
         kind.add(project, last)
         assert kind.items(project) == ({last} if kind.replaces else {*before, last}), name
-    assert sorted(os.listdir(project)) == ["capgraph.snapshot.json", "notes.txt"]
+    assert sorted(os.listdir(project)) == [".claude", "capgraph.snapshot.json", "notes.txt"]
 
 
 def commands_with_a_server(project):
