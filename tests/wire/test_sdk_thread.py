@@ -70,12 +70,12 @@ async def test_search_then_call_with_the_official_sdk(format, stream, project):
 @pytest.mark.spec("R44")
 def test_what_a_caller_does_to_a_request_changes_no_later_one():
     model, messages = KINDS["reference"], [{"role": "user", "content": [{"type": "text", "text": "Hi."}]}]
-    overlay, graph = SdkThread(model), World(cal=["add"]).graph(model)
-    request = overlay.request(graph, messages)
+    thread, graph = SdkThread(model), World(cal=["add"]).graph(model)
+    request = thread.request(graph, messages)
     expected = copy.deepcopy(request)
     request["tools"][0]["input_schema"].clear()
     request["messages"][-1]["content"].clear()
-    assert overlay.request(graph, messages) == expected
+    assert thread.request(graph, messages) == expected
 
 
 def test_a_caller_who_places_cache_markers_gets_none_of_ours():
