@@ -15,7 +15,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from capgraph import Approval, Policy, Session
+from capgraph import Approval, Policy, Session, tool
 from capgraph.cli.main import capgraph
 from capgraph.core.actions import Writes
 from capgraph.core.messages import ToolResult
@@ -353,6 +353,20 @@ def test_a_newer_journal_is_refused_by_name(work):
     with open(work.folder / "steps.jsonl", "a") as journal:
         journal.write('{"version": 1, "torn\n{"version": 2}\n')
     assert "steps.jsonl was written by a newer capgraph" in work.undo(status=2)
+
+
+async def test_a_file_that_a_tool_is_described_as_writing_is_recorded(work):
+    @tool(writes=["path"])
+    def save(path: str) -> str:
+        """Save a note."""
+        return str(work.write(path, "new"))
+
+    work.write("a", "old")
+    async with Session(root=work.root, tools=[save], policy=Policy(allow=["save", "Edit"])) as session:
+        await (await session.agent()).call("save", {"path": "a"})
+    assert work.sh("cat a") == "new"
+    work.undo()
+    assert work.sh("cat a") == "old"
 
 
 async def test_edits_and_commands_of_a_session_are_recorded(work):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from msgspec.structs import replace
 
-from capgraph.core.actions import Action, Writes
+from capgraph.core.actions import Action
 from capgraph.core.calls import Done, Outcome, Paused, Pending, PendingApproval, PreparedCall, Refused
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph
@@ -31,7 +31,7 @@ from capgraph.store.backend import StoreDown
 from capgraph.store.quotas import Reservation
 from capgraph.system.cancellation import uninterrupted
 from capgraph.system.failures import report_failure
-from capgraph.undo.coverage import paths_changed_by
+from capgraph.undo.checkpoints import PlannedChange
 from capgraph.undo.tree_store import CheckpointError
 
 _REASONS_SHOWN = 10
@@ -152,7 +152,8 @@ class Call:
         started, token = time.perf_counter(), running_call.set(None if delegates else context)
         try:
             # The checkpoint includes the hooks, since one may reformat a file.
-            async with _checkpointed(context) if context.actions else nullcontext():
+            change = PlannedChange.of(context.prepared, self._caller.context)
+            async with _checkpointed(context, change.in_turn(_undo_group.get())) if change else nullcontext():
                 result = await context.tool.run(context.arguments, context)
                 if not isinstance(result, ToolResult):
                     raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
@@ -301,19 +302,14 @@ def undone_together(prompt: str | None) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def _checkpointed(context: CallContext) -> AsyncIterator[None]:
-    checkpoints, paths, step = context.caller.runtime.checkpoints, paths_changed_by(context.actions), None
-    if context.workspace.unheld and paths != ():
-        info = context.tool.info
-        subject = str(context.arguments.get(info.main_field or "", "")).removeprefix(context.workspace.root + os.sep)
-        turn, label = _undo_group.get() or (None, f"{info.name} {subject}")
-        try:
-            step = await asyncio.to_thread(checkpoints.begin, label, paths, turn=turn)
-        except CheckpointError as error:
-            if any(isinstance(action, Writes) and action.removes for action in context.actions):
-                # The deletion was allowed in the belief that it could be undone.
-                raise ToolError(f"The call did not run, because no checkpoint could be taken: {error}.") from None
-            context.notes.append(f"This call cannot be undone, because no checkpoint could be taken: {error}.")
+async def _checkpointed(context: CallContext, change: PlannedChange) -> AsyncIterator[None]:
+    checkpoints, step = context.caller.runtime.checkpoints, None
+    try:
+        step = await asyncio.to_thread(checkpoints.begin, change.label, change.paths, turn=change.turn)
+    except CheckpointError as error:
+        if change.removes:
+            raise ToolError(f"The call did not run, because no checkpoint could be taken: {error}.") from None
+        context.notes.append(f"This call cannot be undone, because no checkpoint could be taken: {error}.")
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from capgraph.config.load import Config, configure
 from capgraph.config.scopes import find_root
 from capgraph.config.trust import remember
-from capgraph.core.actions import Action, Writes
+from capgraph.core.actions import Action
 from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
@@ -33,17 +33,15 @@ from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notic
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.history import History, hand_over
 from capgraph.hosts.host import HookAnswer, Host, HostEvent
-from capgraph.hosts.judgement import Judgement, PlannedChange, SearchFilter, is_for_gateway, judge
+from capgraph.hosts.judgement import Judgement, SearchFilter, is_for_gateway, judge
 from capgraph.hosts.rewrite import HookOptions, HostShell, original_command
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.decide import answered, decide, suggest_rules
 from capgraph.policy.judges.check import CallCheck
 from capgraph.policy.policy import Policy
-from capgraph.policy.traits import declared_paths
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
-from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.coverage import paths_changed_by
+from capgraph.undo.checkpoints import Checkpoints, PlannedChange
 from capgraph.undo.tree_store import CheckpointError
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
@@ -150,7 +148,8 @@ class EventHandler:
             return HookAnswer("deny", encodable(f"capgraph: {waiting_notice(waits)}"))
         if decision.verdict == "deny":
             return HookAnswer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
-        change = self._change()
+        if change := PlannedChange.of(judged.call, judged.context):
+            change = change.in_turn(self._turns.get(self._conversation))
         changes = self._changed_input(change)
         step = None if judged.sandboxed else begin_step(self._config.workspace, change)  # or else `exec` does
         started = _StartedCall(step, decision if decision.verdict == "ask" else None)
@@ -248,16 +247,6 @@ class EventHandler:
         admitted = self._history.admit(call, self._judged.context) if self._history else None
         return admitted if isinstance(admitted, Decision) else None
 
-    def _change(self) -> PlannedChange | None:
-        call, workspace = self._judged.call, self._config.workspace
-        paths = paths_changed_by((*call.actions, *declared_paths(call, self._judged.context)))
-        if not workspace.unheld or paths == ():
-            return None
-        subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
-        turn, label = self._turns.get(self._conversation) or (None, f"{call.tool.name} {subject}")
-        removes = any(isinstance(action, Writes) and action.removes for action in call.actions)
-        return PlannedChange(label, paths, turn, removes)
-
     @property
     def _call_id(self) -> str:
         """Codex announces a patch that was sent as a command twice, the second time as a part of the first."""
@@ -322,10 +311,7 @@ class EventHandler:
 
 
 def begin_step(workspace: Workspace, change: PlannedChange | None) -> str | None:
-    """Take the checkpoint before a call, and return the id of its undo step.
-
-    If that fails the call goes on, unless it deletes: a deletion was allowed only because it could be undone.
-    """
+    """Take the checkpoint before a call, and return its step's id. Only a deletion is blocked if that fails."""
     if change is None:
         return None
     try:

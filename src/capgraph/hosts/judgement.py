@@ -68,16 +68,6 @@ class Judgement(Struct, frozen=True):
         return next((action for action in self.call.actions if isinstance(action, Sandboxed)), None)
 
 
-class PlannedChange(Struct, frozen=True):
-    """What a call may change, for the checkpoint that is taken before it."""
-
-    label: str
-    paths: tuple[str, ...] | None
-    """None is the whole project."""
-    turn: str | None
-    removes: bool
-
-
 class _HostTool(Tool):
     """A tool of which only the name is known."""
 

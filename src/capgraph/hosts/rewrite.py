@@ -23,8 +23,9 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.paths import within_any
 from capgraph.core.rules import Rule
 from capgraph.hosts.host import Host, HostEvent, OwnSandbox, program
-from capgraph.hosts.judgement import Judgement, PlannedChange
+from capgraph.hosts.judgement import Judgement
 from capgraph.system.folders import user_folder
+from capgraph.undo.checkpoints import PlannedChange
 
 _GOOD_SECONDS = 24 * 3600
 _MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"

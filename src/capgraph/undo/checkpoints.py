@@ -6,15 +6,20 @@ import time
 from _thread import RLock  # the hook does without `threading`
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Self
 
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
+from capgraph.core.actions import Writes
+from capgraph.core.calls import PreparedCall
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
+from capgraph.policy.context import AgentContext
+from capgraph.policy.traits import declared_paths
 from capgraph.system.files import Journal, locked, write_atomic
 from capgraph.undo import daemon
-from capgraph.undo.coverage import ANY_PATH, NOT_HELD, Coverage, file_mode
+from capgraph.undo.coverage import ANY_PATH, NOT_HELD, Coverage, file_mode, paths_changed_by
 from capgraph.undo.scan import Scanner
 from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
@@ -46,6 +51,30 @@ class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Files that somebody else wrote while the call ran."""
     undoes: str | None = None
     """The turn that this step reverses."""
+
+
+class PlannedChange(Struct, frozen=True):
+    """What a call may change, for the checkpoint that is taken before it."""
+
+    label: str
+    paths: tuple[str, ...]
+    removes: bool
+    """A deletion is allowed because it can be undone, so such a call must not run without its checkpoint."""
+    turn: str | None = None
+
+    @classmethod
+    def of(cls, call: PreparedCall, context: AgentContext) -> Self | None:
+        """None if the call needs no checkpoint."""
+        actions, workspace = (*call.actions, *declared_paths(call, context)), context.workspace
+        if not (actions and workspace.unheld and (paths := paths_changed_by(actions))):
+            return None
+        subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
+        removes = any(isinstance(action, Writes) and action.removes for action in actions)
+        return cls(f"{call.tool.name} {subject}", paths, removes)
+
+    def in_turn(self, turn: tuple[str, str] | None) -> Self:
+        """As a part of the turn with this id and label, if one is under way."""
+        return replace(self, turn=turn[0], label=turn[1]) if turn else self
 
 
 class Checkpoints:
