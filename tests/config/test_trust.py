@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from capgraph.config.load import Config
-from capgraph.config.trust import approvals_store, forget, remember, trust_store
 from capgraph.core.diagnostics import CapgraphError
 from tests.support.config import load, managed, only, servers, texts
 from tests.support.project import Project
@@ -27,6 +26,13 @@ def in_force(project, trusted=None):
     names = set(Config.__struct_fields__) - {"workspace", "trust", "diagnostics", "files"}
     sandbox = replace(config.sandbox, hidden_env=())  # a key's variable is hidden at once, which only restricts
     return {name: getattr(config, name) for name in names} | {"extra": config.workspace.extra, "sandbox": sandbox}
+
+
+def stored(project, name):
+    """The path of one of the project's files in the user's state folder."""
+    [path] = [Path(path) for path in load(project, trusted=None).files if path.endswith(name)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def pending(project):
@@ -179,7 +185,7 @@ def test_trust_covers_a_script_without_a_suffix_but_no_compiled_program(project,
 def test_an_approval_by_the_first_release_holds_and_comes_to_cover_a_script_without_a_suffix(project):
     project.write("capgraph.toml", "hooks.PreToolUse = ['sh guard']"), project.write("guard", "true")
     (claim,) = load(project, trusted=None).trust.claims
-    trust_store(str(project.root)).add([claim.digest.partition(":")[0]])
+    stored(project, "trust.json").write_text(json.dumps({"version": 1, "approved": [claim.digest.partition(":")[0]]}))
     assert pending(project) == []
     project.write("guard", "false")
     assert pending(project) == ["hooks.PreToolUse"]
@@ -204,10 +210,9 @@ def test_a_claim_shows_the_command_but_no_secret_and_no_escape(project):
 @pytest.mark.parametrize(("content", "said"), [('{"version": 2}', "newer capgraph"), ('{"version": 1, "a', "damaged")])
 def test_a_store_that_cannot_be_read_grants_nothing_and_is_left_alone(project, content, said):
     project.permissions(allow=["Bash"])
-    writes = {trust_store: lambda: load(project).trust.grant(), approvals_store: lambda: remember(project, ["Edit"])}
-    for store, write in writes.items():
-        path = Path(store(project).path)
-        path.parent.mkdir(parents=True, exist_ok=True)
+    trust = load(project).trust
+    for name, write in (("trust.json", trust.grant), ("approvals.json", lambda: trust.remember(["Edit"]))):
+        path = stored(project, name)
         path.write_text(content)
         config = load(project, trusted=None).require_sound()
         assert config.policy.allow == () and said in only(config, "warning")
@@ -218,22 +223,24 @@ def test_a_store_that_cannot_be_read_grants_nothing_and_is_left_alone(project, c
 
 
 def test_remembered_approvals_are_allow_rules_kept_outside_the_project(project):
-    remember(project, ["Bash(make test)", "Edit(src/**)"])
-    remember(project, ["Bash(make test)"])
+    trust = load(project).trust
+    trust.remember(["Bash(make test)", "Edit(src/**)"])
+    trust.remember(["Bash(make test)"])
     with pytest.raises(CapgraphError):
-        remember(project, ["Read", "Bash(ls"])
+        trust.remember(["Read", "Bash(ls"])
     allow = load(project, trusted=False).policy.allow
     assert texts(allow) == ["Bash(make test)", "Edit(src/**)"] and allow[1].source.line == allow[0].source.line + 1
     assert list(project.root.iterdir()) == []
-    assert forget(project) and load(project).policy.allow == ()
+    assert trust.forget() and load(project).policy.allow == ()
 
 
 def test_processes_that_write_at_once_lose_nothing(project):
     code = """
 import sys
-from capgraph.config.trust import remember
+from capgraph.config.load import Config
+trust = Config.empty(sys.argv[1]).trust
 for n in range(20):
-    remember(sys.argv[1], [f"{sys.argv[2]}{n}"])
+    trust.remember([f"{sys.argv[2]}{n}"])
 """
     writers = [subprocess.Popen([sys.executable, "-c", code, project, name]) for name in "ABC"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]

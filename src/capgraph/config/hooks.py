@@ -49,7 +49,7 @@ def _condition(node: Node, file: ConfigFile) -> Rule:
     return rule
 
 
-class HookEntry(Struct, frozen=True, kw_only=True):
+class HookTable(Struct, frozen=True, kw_only=True):
     matcher: Annotated[
         str, Key("Tool names joined by `|`, or a regular expression. By default, all.", read=_matcher, strict=True)
     ] = ""
@@ -69,7 +69,7 @@ class HookEntry(Struct, frozen=True, kw_only=True):
     hooks: Annotated[tuple[Node, ...], Key("Several hooks under one `matcher`.", strict=True)] = ()
 
 
-HOOK = Schema(HookEntry, foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars")
+HOOK = Schema(HookTable, foreign="description name id once shell statusMessage prompt model url headers allowedEnvVars")
 
 
 def read_hooks(settings: Iterable[Setting], gate: TrustGate, subject: str = "") -> tuple[Hook, ...]:
@@ -138,7 +138,7 @@ def _read_group(event: Event, node: Node, file: ConfigFile, matcher: str) -> Ite
     file.diagnostics.extend(own.diagnostics)
     if own.errors:
         return
-    entry = build(HookEntry, settings, matcher=matcher)
+    entry = build(HookTable, settings, matcher=matcher)
     hook = Hook(event=event, command="", matcher=entry.matcher, condition=entry.condition, timeout=entry.timeout)
     if table.get("hooks") is not None or entry.hooks:
         for inner in entry.hooks:

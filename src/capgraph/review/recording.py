@@ -50,7 +50,7 @@ class FieldChange(Struct, frozen=True):
     after: Any
 
 
-class ServerRecord:
+class SnapshotEntry:
     """All that a snapshot holds of one server."""
 
     def __init__(self, snapshot: Snapshot, owner: Owner, server: str) -> None:
@@ -58,7 +58,7 @@ class ServerRecord:
         self.tools = by_name(snapshot.of(owner).get(server, ()))[0]
         self.items = {item.label: item for item in snapshot.items_of(owner).get(server, ())}
 
-    def changes(self, later: "ServerRecord") -> Iterator[FieldChange]:
+    def changes(self, later: "SnapshotEntry") -> Iterator[FieldChange]:
         """The fields that differ, in the definitions that both records have."""
         for name in sorted(self.tools.keys() & later.tools.keys()):
             old, new = self.tools[name], later.tools[name]
@@ -141,7 +141,7 @@ def _left_out(server: ServerConfig) -> Diagnostic:
 def _drift(before: Snapshot, after: Snapshot) -> Iterator[Drift]:
     for owner in (None, *sorted({*before.agents, *after.agents})):
         for server in sorted({*before.of(owner), *after.of(owner)}):
-            old, new = ServerRecord(before, owner, server), ServerRecord(after, owner, server)
+            old, new = SnapshotEntry(before, owner, server), SnapshotEntry(after, owner, server)
             changed: dict[str, list[str]] = {}
             for change in old.changes(new):
                 changed.setdefault(change.name, []).append(change.field)

@@ -36,7 +36,7 @@ _TOOLS = {
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
-class _Permission(Struct, frozen=True):
+class _PermissionLine(Struct, frozen=True):
     pattern: str
     action: str
     line: int | None
@@ -45,7 +45,7 @@ class _Permission(Struct, frozen=True):
     def verdict(self) -> Restriction:
         return "deny" if self.action == "deny" else "ask"
 
-    def relaxes(self, earlier: "_Permission") -> bool:
+    def relaxes(self, earlier: "_PermissionLine") -> bool:
         is_looser = _STRICTNESS.get(self.action, 1) < _STRICTNESS.get(earlier.action, 1)
         return is_looser and (fnmatchcase(self.pattern, earlier.pattern) or fnmatchcase(earlier.pattern, self.pattern))
 
@@ -57,15 +57,15 @@ def translate(table: Node, others: Collection[str] = ()) -> Translation:
     switches = [(tool, Node("allow" if on.value else "deny", on.line)) for tool, on in table.at("tools").entries]
     permission = table.at("permission")
     entries = [*switches, *(permission.entries if permission.is_table else [("*", item) for item in permission.items])]
-    by_server: dict[str, list[_Permission]] = {name: [] for name in (*found.servers, *others)}
+    by_server: dict[str, list[_PermissionLine]] = {name: [] for name in (*found.servers, *others)}
     for tool, node in entries:
         permissions = [
-            _Permission(pattern, str(action.value), action.line)
+            _PermissionLine(pattern, str(action.value), action.line)
             for pattern, action in (node.entries if node.is_table else (("*", node),))
         ]
         servers = {} if tool in _TOOLS else _servers_named(tool, by_server)
         for server, pattern in servers.items():
-            by_server[server] += (_Permission(pattern, each.action, each.line) for each in permissions)
+            by_server[server] += (_PermissionLine(pattern, each.action, each.line) for each in permissions)
         if tool in _TOOLS:
             _restrict_tool(found, tool, permissions)
         elif (tool == "*" or not servers) and any(each.action != "allow" for each in permissions):
@@ -107,7 +107,7 @@ def _servers_named(tool: str, servers: Collection[str]) -> dict[str, str]:
     }
 
 
-def _restrictions(permissions: list[_Permission]) -> Iterator[tuple[_Permission, list[_Permission]]]:
+def _restrictions(permissions: list[_PermissionLine]) -> Iterator[tuple[_PermissionLine, list[_PermissionLine]]]:
     """Each deny or ask that a later line does not replace, with the later lines that relax it."""
     for index, each in enumerate(permissions):
         exceptions = [later for later in permissions[index + 1 :] if later.relaxes(each)]
@@ -115,7 +115,7 @@ def _restrictions(permissions: list[_Permission]) -> Iterator[tuple[_Permission,
             yield each, exceptions
 
 
-def _restrict_tool(found: Translation, tool: str, permissions: list[_Permission]) -> None:
+def _restrict_tool(found: Translation, tool: str, permissions: list[_PermissionLine]) -> None:
     for each, exceptions in _restrictions(permissions):
         what = f'`"{each.pattern}": "{each.action}"` for {tool}'
         if each.pattern == "*" and exceptions:
@@ -143,7 +143,7 @@ def _path(pattern: str) -> str:
     return re.sub(r"(?<=/)\*(?=[^*/])", "**/*", "/" + pattern if pattern.startswith("/") else pattern)
 
 
-def _restrict_server(found: Translation, server: str, permissions: list[_Permission]) -> None:
+def _restrict_server(found: Translation, server: str, permissions: list[_PermissionLine]) -> None:
     for each, exceptions in _restrictions(permissions):
         entry, kept = found.servers.get(server, Node((), each.line)), [later.pattern for later in exceptions]
         if each.pattern == "*" and exceptions and each.action == "ask":

@@ -15,7 +15,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.review.diff.changes import Change, Effect, declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, servers_by_owner
-from capgraph.review.recording import ServerRecord
+from capgraph.review.recording import SnapshotEntry
 
 _CONTEXT = 40
 
@@ -44,10 +44,10 @@ def server_changes(before: Side, after: Side, owner: Owner) -> Iterator[Change]:
                 yield Change("server", subject, _target(was), _target(now), "widens", now.source)
             fields = _fields(before, was, owner), _fields(after, now, owner)
             yield from field_changes(f"{subject}: ", *fields, _KEYS, kind="server", source=now.source)
-            yield from _record_changes(now, *(ServerRecord(side.snapshot, owner, name) for side in (before, after)))
+            yield from _record_changes(now, *(SnapshotEntry(side.snapshot, owner, name) for side in (before, after)))
 
 
-def _record_changes(server: ServerConfig, old: ServerRecord, new: ServerRecord) -> Iterator[Change]:
+def _record_changes(server: ServerConfig, old: SnapshotEntry, new: SnapshotEntry) -> Iterator[Change]:
     """Tools that came or went are left out: they show among each agent's tools."""
     subject = f"server {server.name}"
     for change in old.changes(new):
