@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from capgraph.agents.model_names import OBJECT_MARK, ModelNames, family_of
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.settings import Abilities, Format, Model, ModelSettings, SearchSettings
+from capgraph.core.settings import Abilities, Model, ModelSettings, SearchSettings
 from capgraph.providers.catalog import look_up
 from capgraph.providers.client import ModelClient
+from capgraph.providers.clients import ModelClients, pydantic_client
 from capgraph.providers.environment import with_environment
 from capgraph.wire.models import FORMATS, api_id, is_pydantic_name, provider_of, served_by
 
@@ -23,29 +24,6 @@ No model is set. Name one with --model, or with `id` under [model] in capgraph.t
 In Python, `agent.run` takes the same as model=, provider= and base_url=."""
 
 _SMALL_CONTEXT = 32_000
-
-
-class ModelClients:
-    """A session's clients of model APIs, so that its conversations share connections."""
-
-    def __init__(self) -> None:
-        self._clients: dict[tuple[str | None, ...], ModelClient] = {}
-
-    def get(self, format: Format, settings: ModelSettings, api_key: str | None, name: str = "") -> ModelClient:
-        """`name` is for Pydantic AI, whose clients serve one model each."""
-        key = format, settings.base_url, api_key, settings.api_key_env, name
-        if key not in self._clients and format == "pydantic-ai":
-            from capgraph.providers.pydantic_ai import PydanticClient
-
-            self._clients[key] = PydanticClient(name, settings, api_key)
-        elif key not in self._clients:
-            from capgraph.providers.http import HttpClient
-
-            self._clients[key] = HttpClient(format, settings, api_key)
-        return self._clients[key]
-
-    async def aclose(self) -> None:
-        await asyncio.gather(*(client.aclose() for client in self._clients.values()))
 
 
 class Models(ModelNames):
@@ -148,8 +126,6 @@ class Models(ModelNames):
         return f"{warning} Start it with OLLAMA_CONTEXT_LENGTH=64000." if window < _SMALL_CONTEXT else None
 
     def _adopt(self, model: Any) -> str:
-        from capgraph.providers.pydantic_ai import PydanticClient, name_of
-
-        name = name_of(model) + OBJECT_MARK
-        self._objects[name] = PydanticClient(model, ModelSettings())
-        return name
+        name, client = pydantic_client(model, ModelSettings())
+        self._objects[name + OBJECT_MARK] = client
+        return name + OBJECT_MARK

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from capgraph.agents.models import ModelClients
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
@@ -21,6 +20,7 @@ from capgraph.executor.audit import AuditLog
 from capgraph.executor.context import Spawner
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
+from capgraph.providers.clients import ModelClients
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.tools.builtins import ToolSearch
