@@ -27,6 +27,20 @@ async def test_a_call_runs_and_the_conversation_goes_on(project, format):
     assert not run.of(events.PrefixBroken)
 
 
+@pytest.mark.parametrize(
+    ("before", "text"),
+    [
+        (["Let me look.", call("Read", file_path="a.txt")], ""),
+        (["It greets.", call("TodoWrite", todos=[{"content": "Look", "status": "completed"}])], "It greets."),
+    ],
+)
+async def test_an_empty_last_reply_gives_earlier_text_only_if_that_was_the_answer(project, before, text):
+    project.write("a.txt", "hello there")
+    async with running(project, [before, Say()]) as run:
+        finished = await run()
+    assert (finished.outcome, finished.text, finished.turns) == ("done", text, 2)
+
+
 async def test_instructions_that_link_to_a_denied_file_are_not_read(project):
     (project.root / "CLAUDE.md").symlink_to(project.write(".env", "KEY=hunter2"))
     async with running(project, ["Hi."], policy=Policy(deny=["Read(.env)"])) as run:

@@ -32,6 +32,8 @@ from capgraph.wire.message_thread import Thread
 _CUT_OFF = "The reply was cut off at the limit on output tokens."
 _GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating anything, and think more briefly."
 _CONTINUATIONS = 3
+_BOOKKEEPING = ("TodoWrite", "TaskUpdate")
+"""Models often give their answer in the reply that ticks off the last item, and then end with an empty reply."""
 _TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
 
 
@@ -44,6 +46,9 @@ class AgentLoop:
         self._description = description
         self._turns = 0
         self._text = ""
+        """The latest that the model has said, which is what a run that is cut short has to show."""
+        self._answer = ""
+        """The latest that it said with no work left to do. Text beside a call only announces that call."""
         self._briefing = Briefing(thread.messages)
         self._requests = Requests(actor)
         self._cut_off: list[str] = []
@@ -91,8 +96,8 @@ class AgentLoop:
         actor = self.actor
         parent = actor.parent.id if actor.parent else None
         actor.emit(AgentStarted(actor.id, actor.definition.name, actor.role, parent, self._description))
-        self._turns, self._text, self._pause, self._approvals = 0, "", pause, ()
-        self._cut_off = []
+        self._turns, self._text, self._answer, self._cut_off = 0, "", "", []
+        self._pause, self._approvals = pause, ()
         try:
             with undone_together(prompt):
                 outcome, text = await self._work(prompt, max_turns, wait)
@@ -115,7 +120,7 @@ class AgentLoop:
         try:
             if actor.turn.waiting:  # a new prompt cannot queue behind waiting calls, so it has them refused
                 await actor.runtime.servers.pool.ready()
-                await self._answer(actor.graph, pause=self._pause and not prompt)
+                await self._run_calls(actor.graph, pause=self._pause and not prompt)
             if prompt:
                 self.thread.append(Prompt((Text(encodable(prompt)),)))  # an argument may not be valid UTF-8
                 if actor.call_id is None and (history := actor.history):  # a model wrote a delegated agent's prompt
@@ -130,7 +135,7 @@ class AgentLoop:
                 if self._turns == max_turns and awaits_reports():  # it would have no turn left to read them
                     raise _out_of_turns(self._turns)
                 if not await actor.inbox.wait(awaits_reports):
-                    return "done", self._text
+                    return "done", self._answer
         except Paused as paused:
             await actor.inbox.until(lambda: not awaits_reports())  # their reports are stored for the resumed run
             self._approvals = paused.approvals
@@ -158,7 +163,10 @@ class AgentLoop:
         except ContextFull:
             await self.compact()
             graph, reply = await self._ask()
-        self._text = "".join((*self._cut_off, reply.text)) or self._text
+        if text := "".join((*self._cut_off, reply.text)):
+            self._text = text
+            if all(call.name in _BOOKKEEPING for call in reply.calls):
+                self._answer = text
         if reply.stop == "length":
             self.actor.emit(Warned(self.actor.id, _CUT_OFF))
         if reply.stop == "length" and not reply.calls:
@@ -168,7 +176,7 @@ class AgentLoop:
             raise CapgraphError(f"The model declined, or the provider's filter stopped it. {reply.text}".rstrip())
         if reply.calls:
             self.actor.turn = Turn(reply.calls)
-            await self._answer(graph, pause=self._pause)
+            await self._run_calls(graph, pause=self._pause)
         if reply.stop == "context":
             await self.compact()
         return bool(reply.calls) or reply.stop in ("pause", "context")
@@ -176,7 +184,6 @@ class AgentLoop:
     def _continue(self, text: str) -> bool:
         self._cut_off.append(text)
         if len(self._cut_off) > _CONTINUATIONS:
-            self._text = "".join(self._cut_off)
             raise LimitReached(f"{len(self._cut_off)} replies in a row were cut off at the limit on output tokens.")
         self._tell(_GO_ON)
         return True
@@ -195,7 +202,7 @@ class AgentLoop:
     def _tell(self, text: str) -> None:
         self.thread.append(Notice(text))
 
-    async def _answer(self, graph: ToolGraph, *, pause: bool) -> None:
+    async def _run_calls(self, graph: ToolGraph, *, pause: bool) -> None:
         """Short of a pause, every call gets its answer, even on cancel, so that the conversation can always go on."""
         turn = self.actor.turn
         try:
