@@ -18,11 +18,11 @@ HOLES = "\ufdd1"
 InSandbox = Literal["unasked", "temp"] | None
 """For a file tool: a confined command could do the same without asking, or the path is in the session's temp folder."""
 
-Programs = Literal["any", "utilities", "git"]
+Programs = Literal["any", "utilities", "utilities and git", "git"]
 """How much is known of the programs that a call runs, which tells the sandbox what it can safely leave in view.
 
-`utilities` is only git and programs whose effects are known. `git` adds that none of them can print a file which the
-call does not name, so the sandbox need not hide git's copy of a closed file.
+`utilities` are programs whose effects are known. With `git`, none of them can print a file that the call does not name,
+so the sandbox need not hide a closed file of which git has a copy.
 """
 
 

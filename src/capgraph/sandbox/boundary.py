@@ -52,31 +52,32 @@ class Boundary:
         read_only: bool,
     ) -> None:
         self.settings, self.workspace, self.policy, self.read_only = settings, workspace, policy, read_only
+        self._defaults = defaults.protections(policy, workspace)
         root = os.path.realpath(workspace.root)
         self.working_dirs = [root, *_real_grants(workspace.extra, [root])]
         self.private_folders = [os.path.realpath(user_folder(kind)) for kind in ("state", "cache", "config")]
         """capgraph's own folders, which no command may read."""
         self.protected_paths = [path for path in workspace.protected if not within(root, os.path.realpath(path))]
 
-        denies: dict[str | None, list[Rule]] = {"read": [], "edit": [], "domain": []}
-        for rule in (*policy.deny, *disallowed):
-            denies.setdefault(kind_of(rule), []).append(rule)
-        self.read_denies = RulePaths(denies["read"], workspace)
+        def denies(kind: str) -> list[Rule]:
+            return [*policy.denying.of_kind(kind), *(rule for rule in disallowed if kind_of(rule) == kind)]
+
+        self.read_denies = RulePaths(denies("read"), workspace)
         self.read_asks = RulePaths(policy.asking.of_kind("read"), workspace)
         self.deny_read = RulePaths(self._listed("deny_read"), workspace)
         """Unlike a Read deny, this setting lets `allow_read` reopen a path inside it."""
-        self.write_denies = RulePaths(denies["edit"] + self._listed("deny_write"), workspace)
+        self.write_denies = RulePaths(denies("edit") + self._listed("deny_write"), workspace)
         self.write_asks = RulePaths(policy.asking.of_kind("edit"), workspace)
         self.hidden_by_default = RulePaths(defaults.DENIED_READS, workspace), RulePaths(defaults.ASKED_READS, workspace)
 
         self.allowed_domains = [] if read_only else policy.allowing.of_kind("domain") + self._listed("allowed_domains")
         """A request can change things, so a read-only command has no network."""
-        self.denied_domains = denies["domain"] + self._listed("denied_domains")
+        self.denied_domains = denies("domain") + self._listed("denied_domains")
 
     @cached_property
     def lifted(self) -> "RulePaths":
         """What the user has taken out of `hidden_by_default`, by a rule that names it."""
-        return RulePaths(defaults.protections(self.policy, self.workspace).lifting, self.workspace, granting=True)
+        return RulePaths(self._defaults.lifting, self.workspace, granting=True)
 
     @cached_property
     def allow_read(self) -> list[str]:
@@ -121,24 +122,16 @@ class Boundary:
 
     def hides(self, path: str) -> Rule | None:
         """The rule that keeps a command from reading a real path, unless its call opens the path."""
-        if private := next((folder for folder in self.private_folders if within(path, folder)), None):
-            projects = (top for top in self.working_dirs if within(top, private))
-            if not within_any(path, [*map(os.path.realpath, self.workspace.readable), *projects]):
-                return Rule(f"the privacy of {private}", "Read", f"/{private}")
-        if within_any(path, self.allow_read):
-            return self.read_denies.match(path) or self.read_asks.match(path)
-        built_in, is_dir = defaults.protections(self.policy, self.workspace), os.path.isdir(path)
-        denied = self.read_denies.match(path) or self.deny_read.match(path) or built_in.on_read("deny", path, is_dir)
-        return denied or self.read_asks.match(path) or built_in.on_read("ask", path, is_dir)
+        return self._read_deny(path) or self._read_ask(path)
 
     def asks_to_read(self, path: str) -> Rule | None:
         """The rule that hides a path, if an approval would open it."""
-        rule = self.hides(path)
-        return rule if rule and (rule in defaults.ASKED_READS or rule in self.read_asks.rules) else None
+        rule = self._read_ask(path)
+        return rule if rule and not self._read_deny(path) else None
 
     def forbids_writing(self, path: str) -> bool:
         """Whether the path is closed even to an approved call."""
-        return bool(self.write_denies.match(path) or (self.hides(path) and not self.asks_to_read(path)))
+        return bool(self.write_denies.match(path) or self._read_deny(path))
 
     def rule_closing(self, path: str) -> Rule | None:
         return self.hides(path) or self.write_denies.match(path) or self.write_asks.match(path)
@@ -170,6 +163,21 @@ class Boundary:
         patterns = (each for paths in (self.read_denies, self.deny_read, self.read_asks) for each in paths.patterns)
         domains = (*self.denied_domains, *self.allowed_domains) if self.allowed_domains and not enforces_proxy else ()
         return (*dict.fromkeys(pattern.rule for pattern in patterns if pattern.is_unbounded), *domains)
+
+    def _read_deny(self, path: str) -> Rule | None:
+        if private := next((folder for folder in self.private_folders if within(path, folder)), None):
+            projects = (top for top in self.working_dirs if within(top, private))
+            if not within_any(path, [*map(os.path.realpath, self.workspace.readable), *projects]):
+                return Rule(f"the privacy of {private}", "Read", f"/{private}")
+        rule = self.deny_read.match(path) or self._defaults.on_read("deny", path, os.path.isdir(path))
+        return self.read_denies.match(path) or self._unless_reopened(rule, path)
+
+    def _read_ask(self, path: str) -> Rule | None:
+        rule = self._defaults.on_read("ask", path, os.path.isdir(path))
+        return self.read_asks.match(path) or self._unless_reopened(rule, path)
+
+    def _unless_reopened(self, rule: Rule | None, path: str) -> Rule | None:
+        return rule if rule and not within_any(path, self.allow_read) else None
 
     def _listed(self, field: str) -> list[Rule]:
         return list(as_rules(self.settings, field).values())

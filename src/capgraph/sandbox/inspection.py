@@ -139,6 +139,7 @@ class _CallNeeds:
         self._unknown = [action for action in actions if isinstance(action, Unknown)]
         self._git: list[tuple[GitCommand, WorkTree]] = []
         self._everyday_git: list[Runs] = []
+        self._runs_git = any(_program(run) == "git" for run in self._runs)
         working = self._boundary.working_dirs
         for run in self._runs:
             is_git = _program(run) == "git"
@@ -162,10 +163,11 @@ class _CallNeeds:
         is_known = all(run.nature != "other" for run in others) and not any(run.caveat for run in self._runs)
         if not is_known or any(action.kind == "run" for action in self._unknown):
             return "any"
+        if not self._runs_git:
+            return "utilities"
         is_quiet = self._git and all(command.name in SHOWS_NO_FILES for command, _ in self._git)
-        return (
-            "git" if is_quiet and not self._unknown and not any(read.recursive for read in self._reads) else "utilities"
-        )
+        reads_trees = any(read.recursive for read in self._reads)
+        return "git" if is_quiet and not self._unknown and not reads_trees else "utilities and git"
 
     def out_of_reach(self) -> str | None:
         """A path that git would change, and that the sandbox opens to no call."""
@@ -202,8 +204,7 @@ class _CallNeeds:
             if boundary.asks_to_read(path) or (within(path, TEMP) and not within_any(path, boundary.working_dirs)):
                 yield Opening(path, "read")  # the read has a verdict of its own
         # Git's objects hold a copy of each tracked file. Only a git command that was judged may read them unasked.
-        mixes_git = self.programs == "any" and any(_program(run) == "git" for run in self._runs)
-        if mixes_git and (history := self._sandbox.planner.history()):
+        if self.programs == "any" and self._runs_git and (history := self._sandbox.planner.history()):
             why = f"git holds the denied {history.denied_file}, and this call could read or copy that"
             yield Opening(history.objects, "read", f"{why}. Everyday git, in a call of its own, does not ask")
         if boundary.read_only:

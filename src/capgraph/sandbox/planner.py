@@ -180,7 +180,8 @@ class Planner:
 
     def _git_view(self, hidden: Sequence[str], denied: set[str], call: Sandboxed) -> _GitView:
         view = _GitView()
-        tree = WorkTree.holding(self._boundary.working_dirs[0], self._boundary) if hidden else None
+        may_run_git = call.programs != "utilities"
+        tree = WorkTree.holding(self._boundary.working_dirs[0], self._boundary) if hidden and may_run_git else None
         if not tree or not (inside := [path for path in hidden if within(path, tree.top)]):
             return view
         tracked, untracked = tree.tracked_and_untracked(inside)

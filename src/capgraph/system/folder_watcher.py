@@ -6,7 +6,6 @@ inotify cannot watch.
 """
 
 import os
-import struct
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -21,7 +20,6 @@ TICK_NANOSECONDS = 50_000_000
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 8, 64, 128, 256, 512
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED, _ONLY_FOLDER, _NO_FOLLOW = 1024, 2048, 0x4000, 0x8000, 1 << 24, 1 << 25
 _MASK = _ATTRIB | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF | _ONLY_FOLDER | _NO_FOLLOW
-_EVENT = struct.Struct("iIII")
 
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"})
 """On any other file system, another machine may make changes that this kernel never reports."""
@@ -96,11 +94,10 @@ class FolderWatcher:
 
     def _reported(self, inotify: int) -> Iterator[str]:
         with suppress(BlockingIOError):
-            while events := os.read(inotify, 1 << 18):
-                offset = 0
-                while offset < len(events):
-                    watch, mask, _, name_length = _EVENT.unpack_from(events, offset)
-                    offset += _EVENT.size + name_length
+            while words := memoryview(os.read(inotify, 1 << 18)).cast("i"):
+                while words:
+                    watch, mask, _, name_bytes = words[:4]
+                    words = words[4 + name_bytes // 4 :]  # a name is padded to whole words
                     if mask & _OVERFLOW:
                         yield from self._watches
                     elif watch in self._folders:

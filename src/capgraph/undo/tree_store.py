@@ -9,7 +9,10 @@ import stat
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.system.git import find_git
@@ -31,7 +34,7 @@ class CheckpointError(CapgraphError):
     pass
 
 
-class TreeEntry(NamedTuple):
+class TreeEntry(Struct, frozen=True):
     mode: int
     blob: str
 
@@ -40,7 +43,7 @@ Difference = tuple[TreeEntry | None, TreeEntry | None]
 """What a path was, and what it became."""
 
 
-class Update(NamedTuple):
+class Update(Struct, frozen=True, gc=False):
     """The path, which is relative to the root, went from one mode to another. None is absent."""
 
     path: str
@@ -60,7 +63,7 @@ class TreeStore:
             source.write(b"commit refs/checkpoints/%d\ncommitter <> 0 +0000\ndata 0\n" % time.time_ns())
             if base != EMPTY_TREE:
                 source.write(b'M 040000 %s ""\n' % base.encode())
-            for path, old, new in updates:
+            for path, old, new in map(astuple, updates):
                 if old is not None:
                     source.write(b"D %s\nD %s\n" % (_name(path, f"{old:o}"), _name(path, f"{NOT_HELD:o}")))
                     if stat.S_ISDIR(old) and not stat.S_ISDIR(new or 0):
