@@ -1,7 +1,10 @@
-"""The command line. `process` starts it. `main` has the table of commands, and imports one of `commands` for each run.
+"""The command line. A command parses its arguments, calls a lower layer and prints. It decides nothing.
 
-A command parses its arguments, calls a lower layer and prints; it decides nothing. `decorators` declares the shared
-options, and `options` turns them into a configuration and an agent. `output` and `render` print. `run` is interactive
-through `terminal`, and otherwise prints through `headless`. Importing asyncio, rich or prompt_toolkit costs more than
-most commands do, so the few modules that need them are imported by the function that uses them.
+`entry` starts the process, and imports only the module that runs the command. `check` and `hook` run before every call
+of an agent, so they do without click, and `resident` spares the hook its imports. Every other command line goes to
+`main`, which has the table of `commands`.
+
+`parameters` declares the shared options, and `options` turns them into a configuration and an agent's context. From
+there, `inspection` lists the servers' tools for a command that only looks, and `live` builds an agent that runs calls.
+`output` and `render` print, and `terminal` is the interactive `run`.
 """

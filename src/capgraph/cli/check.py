@@ -1,4 +1,4 @@
-"""The work of `check`. Parsing options would be a tenth of its time, so a call that has none does without click."""
+"""The work of `check`, which does without click."""
 
 import os
 import sys
@@ -74,9 +74,10 @@ def judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool 
             view = setup.view(options.context(setup))
             return [verdict(view, question) for question in questions]
 
-    from capgraph.cli.inspection import with_view  # servers and the store, which most checks do without
+    from capgraph.cli.inspection import inspected  # asyncio, MCP and the store would add half to a plain check
 
-    return with_view(options, setup, named, lambda view: [verdict(view, question) for question in questions])
+    with inspected(options, setup, tools=named) as (_, view):
+        return [verdict(view, question) for question in questions]
 
 
 def _innermost(tool: str, given: object) -> str:

@@ -1,17 +1,17 @@
 """Inspecting an agent together with its servers' tools. The servers are only listed: no call runs."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.options import Options
 from capgraph.cli.output import console, one_line
-from capgraph.cli.running import run_async
+from capgraph.config.load import Config
 from capgraph.core.graph import plain_name, prefix_of
 from capgraph.core.text import some
 from capgraph.executor.history import History
@@ -20,66 +20,53 @@ from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.store import Store
 
-T = TypeVar("T")
-
 _SURE_PREFIX = 20
 """How much of `mcp__SERVER__` every wire name keeps, however long the server's name is."""
 
 
-@asynccontextmanager
-async def connected(
-    options: Options, setup: Setup | None = None, *, only: Collection[str] | None = None, everyone: bool = False
-) -> AsyncIterator[Setup]:
-    """The setup once the shared servers (or `only` those) have connected or failed.
+def listed(options: Options, setup: Setup, *, only: Collection[str] | None = None, everyone: bool = False) -> Setup:
+    """Start the shared servers (or `only` those), and stop them again. Returns the setup with the tools they listed.
 
-    It has the inline servers of the chosen agent, or with `everyone` of every agent.
+    It also has the inline servers of the chosen agent, or with `everyone` those of every agent.
     """
-    setup = setup or options.setup()
     chosen = setup.definition(options.agent)  # a misspelt name fails before any server starts
-    async with Servers(setup, offline=options.offline) as servers:
-        with showing_progress(servers, only):
-            setup = await servers.listed(setup.definitions.values() if everyone else [chosen], only=only)
-        yield setup
+
+    async def work() -> Setup:
+        async with Servers(setup, offline=options.offline) as servers:
+            with showing_progress(servers, only):
+                return await servers.listed(setup.definitions.values() if everyone else [chosen], only=only)
+
+    return run_async(work())
 
 
-@asynccontextmanager
-async def inspected(
-    options: Options, setup: Setup | None = None, *, only: Collection[str] | None = None, quiet: bool = False
-) -> AsyncIterator[tuple[Setup, AgentView]]:
-    """The chosen agent's view, with what the store holds for its principal. Prints diagnostics unless `quiet`."""
-    async with connected(options, setup, only=only) as setup:
-        if not quiet:
-            options.print_relevant(setup.diagnostics, only)
-        config = setup.config
-        if not (options.principal or config.policy.quotas):
-            yield setup, setup.view(options.context(setup))
-            return
-        with closing(Store(config.workspace.root, config.store_url, config.store.prefix)) as store:
-            remembered = store.remembered.of(options.principal) if options.principal else ()
-            if remembered and not config.managed_rules_only:
-                config = replace(config, policy=config.policy | Policy(allow=map(parse_rule, remembered)))
-            view = setup.view(options.context(setup.under(config)))
-            yield setup, replace(view, history=History(store, "inspection") if config.policy.quotas else None)
+@contextmanager
+def inspected(
+    options: Options, setup: Setup, *, tools: Iterable[str] | None = None, quiet: bool = False
+) -> Iterator[tuple[Setup, AgentView]]:
+    """The chosen agent's view, with what the store holds for its principal. Prints diagnostics unless `quiet`.
+
+    With `tools`, only the servers that might offer those are started.
+    """
+    only = None if tools is None else servers_of(setup, tools)
+    setup, config = listed(options, setup, only=only), setup.config
+    if not quiet:
+        options.print_relevant(setup.diagnostics, only)
+    with closing(open_store(config)) as store:
+        if options.principal and not config.managed_rules_only:
+            remembered = Policy(allow=map(parse_rule, store.remembered.of(options.principal)))
+            config = replace(config, policy=config.policy | remembered)
+        view = setup.view(options.context(setup.under(config)))
+        yield setup, replace(view, history=History(store, "inspection") if config.policy.quotas else None)
 
 
 def inspect(options: Options, *, quiet: bool = False) -> tuple[Setup, AgentView]:
-    """The setup and the chosen agent's view, for reading its graph after the servers have stopped."""
-
-    async def work() -> tuple[Setup, AgentView]:
-        async with inspected(options, quiet=quiet) as seen:
-            return seen
-
-    return run_async(work())
+    """For a command that reads the graph and judges no call, and so needs the store no longer."""
+    with inspected(options, options.setup(), quiet=quiet) as seen:
+        return seen
 
 
-def with_view(options: Options, setup: Setup, tools: Iterable[str], use: Callable[[AgentView], T]) -> T:
-    """Use the chosen agent's view, having started only the servers that might offer these tools."""
-
-    async def work() -> T:
-        async with inspected(options, setup, only=servers_of(setup, tools)) as (_, view):
-            return use(view)
-
-    return run_async(work())
+def open_store(config: Config) -> Store:
+    return Store(config.workspace.root, config.store_url, config.store.prefix)
 
 
 def servers_of(setup: Setup, tools: Iterable[str]) -> set[str]:

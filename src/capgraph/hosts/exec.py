@@ -6,7 +6,6 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from capgraph.config.load import configure
 from capgraph.core.actions import Action
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
@@ -33,8 +32,7 @@ def main(id: str, script: str) -> int:
 
 class _TicketedCommand:
     def __init__(self, ticket: Ticket) -> None:
-        options, self._ticket = ticket.options, ticket
-        self._config = configure(options.root or ".", options.overrides, trust=options.trust)
+        self._ticket, self._config = ticket, ticket.options.config(ticket.event)
         self._allowed: dict[Action, Decision] = {}
 
     def run(self) -> int:

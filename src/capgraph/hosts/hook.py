@@ -14,7 +14,7 @@ from hashlib import sha256
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
-from capgraph.config.load import Config, configure
+from capgraph.config.load import Config
 from capgraph.config.scopes import find_root
 from capgraph.config.trust import remember
 from capgraph.core.actions import Action
@@ -56,7 +56,7 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
         raise CapgraphError(f"the project's folder {event.project} does not exist. Pass -C DIR.")
     options = replace(options, root=options.root or os.path.realpath(find_root(event.project)))
     # The host starts agents itself, so their files matter only for a call that an agent makes.
-    config = configure(options.root or ".", options.overrides, trust=options.trust, agent_files=bool(event.agent))
+    config = options.config(event)
     if data.get("host") == "capgraph":
         return host.reply(event, _under_capgraph(host, event, config))
     with closing(EventHandler(host, event, config, options)) as hook:

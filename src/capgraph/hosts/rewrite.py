@@ -17,7 +17,7 @@ from hashlib import sha256
 
 from msgspec import DecodeError, Struct, json
 
-from capgraph.config.load import Config, Overrides
+from capgraph.config.load import Config, Overrides, configure
 from capgraph.core.actions import Sandboxed
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.paths import within_any
@@ -38,6 +38,10 @@ class HookOptions(Struct, frozen=True):
     root: str | None = None
     trust: bool = False
     overrides: Overrides = Overrides()
+
+    def config(self, event: HostEvent) -> Config:
+        """No agent file bears on a call of the main thread, and reading the first such file takes 12 ms."""
+        return configure(self.root or ".", self.overrides, trust=self.trust, agent_files=bool(event.agent))
 
 
 class Ticket(Struct, frozen=True, kw_only=True):

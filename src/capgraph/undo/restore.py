@@ -136,6 +136,21 @@ def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
     return UndoPlan(turn, tuple(changes), tuple(path for path in lost if not repository_of(path)), moved_in)
 
 
+def choose_plan(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = False) -> UndoPlan | None:
+    """The plan for the turn with this number, or else for the latest turn that has something left to take back."""
+    for turn in turns(checkpoints):
+        if turn.number == number:
+            return plan(checkpoints, turn)
+        is_open = not turn.undone and (turn.is_undo if redo else not turn.steps[0].undoes)
+        if number is None and is_open:
+            chosen = plan(checkpoints, turn)
+            if any(change.path not in turn.foreign for change in chosen.changes):
+                return chosen
+    if number is not None:
+        raise CheckpointError(f"there is no turn {number}; `capgraph undo --list` shows them")
+    return None
+
+
 def perform(checkpoints: Checkpoints, chosen: UndoPlan) -> list[str]:
     """Make the changes, as a step that can be undone in turn. Gives a sentence for each one that failed."""
     root, turn = checkpoints.coverage.root, chosen.turn

@@ -11,11 +11,11 @@ import click
 from msgspec import json
 
 from capgraph.agents.approvals import Approvals
+from capgraph.cli.inspection import open_store
 from capgraph.cli.options import Project
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.parameters import json_option, pass_project
 from capgraph.core.calls import PendingApproval
-from capgraph.store.store import Store
 
 T = TypeVar("T")
 
@@ -74,8 +74,7 @@ def forget(project: Project, principal: str) -> None:
 
 
 def _using(project: Project, operation: Callable[[Approvals], Coroutine[None, None, T]]) -> T:
-    config = project.config()
-    with closing(Store(config.workspace.root, config.store_url, config.store.prefix)) as store:
+    with closing(open_store(project.config())) as store:
         return asyncio.run(operation(Approvals(store)))
 
 

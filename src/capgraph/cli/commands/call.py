@@ -3,22 +3,23 @@
 import asyncio
 import sys
 from contextlib import aclosing
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from capgraph.agents.sandboxes import Sandboxes
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.inputs import tool_input
 from capgraph.cli.inspection import servers_of
 from capgraph.cli.live import connect, new_actor, new_runtime
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json, sanitize
 from capgraph.cli.parameters import json_option, with_agent_options
-from capgraph.cli.running import run_async
 from capgraph.core.calls import Outcome, Refused
 from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
-from capgraph.core.ports import Approval, ApprovalRequest
+from capgraph.core.ports import ApprovalRequest
 from capgraph.core.tools import Json
 from capgraph.executor.approvers import Responders
 
@@ -51,7 +52,7 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
     setup, prompter = options.setup(), _Prompter(tool)
     runtime = new_runtime(options, replace(setup, sandboxes=Sandboxes(setup.config.workspace.root, "")))
     if can_draw(stderr=True) and not options.headless:
-        runtime.set_responders(Responders(approver=prompter.approve, elicitor=prompter.elicit))
+        runtime.set_responders(Responders(approver=prompter.ask, elicitor=prompter.ask))
     only = None if tool in ("ToolSearch", "CallTool", "Agent") else servers_of(setup, [tool])
     async with aclosing(runtime):
         setup.definition(options.agent)  # a misspelt name fails before any server starts
@@ -76,25 +77,18 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
 
 
 class _Prompter:
-    """Asks the user at the terminal. Most calls ask nothing, so the terminal libraries are imported on first use."""
+    """Asks the user at the terminal, one question at a time, and shows the call's progress in between."""
 
     def __init__(self, tool: str) -> None:
         self._tool = tool
         self._asking = asyncio.Lock()
 
-    async def approve(self, request: ApprovalRequest) -> Approval:
-        from capgraph.cli.terminal.dialogs import Dialogs
-        from capgraph.cli.terminal.screen import Screen
+    async def ask(self, question: ApprovalRequest | Json) -> Any:
+        """The approver and the elicitor."""
+        from capgraph.cli.terminal.dialogs import ask_once  # takes 150 ms to import, and most calls ask nothing
 
-        async with self._asking, (screen := Screen(stderr=True)).opened():
-            return await Dialogs(screen).approve(request)
-
-    async def elicit(self, params: Json) -> Json:
-        from capgraph.cli.terminal.dialogs import Forms
-        from capgraph.cli.terminal.screen import Screen
-
-        async with self._asking, (screen := Screen(stderr=True)).opened():
-            return await Forms(screen, lambda: self._tool).elicit(params)
+        async with self._asking:
+            return await ask_once(question, self._tool)
 
     def show_progress(self, event: Event) -> None:
         if isinstance(event, CallProgress) and event.message and sys.stderr.isatty() and not self._asking.locked():

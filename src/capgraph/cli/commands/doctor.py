@@ -18,11 +18,11 @@ from rich.text import Text
 
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.inspection import showing_progress
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.parameters import json_option, with_agent_options
-from capgraph.cli.running import run_async
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted

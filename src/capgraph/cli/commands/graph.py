@@ -9,14 +9,13 @@ from capgraph.assembly import deferral
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.resources import explain_item
 from capgraph.assembly.stages import StageContext
-from capgraph.cli.inspection import connected, inspect
+from capgraph.cli.inspection import inspect, listed
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, console, diagnostic_json, display, eprint, print_bytes, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.render.graph_json import agent_json, item_json, matrix_json, node_json
 from capgraph.cli.render.graph_text import agent_page, explanation, item_explanation
 from capgraph.cli.render.matrix_text import matrix_page
-from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph, ToolNode
 from capgraph.core.settings import Format
@@ -43,7 +42,7 @@ def show(options: Options, unfolded: bool, matrix: bool, form: str | None, as_js
         raise click.UsageError("--format mermaid draws one agent's stages. Leave out --matrix, and pass --agent NAME.")
     form = "json" if as_json else form
     if matrix:
-        return run_async(_show_matrix(options, form, unfolded=unfolded))
+        return _show_matrix(options, form, unfolded=unfolded)
     setup, view = inspect(options, quiet=True)
     if form == "json":
         return print_json(agent_json(setup, view))
@@ -53,9 +52,8 @@ def show(options: Options, unfolded: bool, matrix: bool, form: str | None, as_js
     return display(agent_page(view, setup.availability, console().width, unfolded=unfolded))
 
 
-async def _show_matrix(options: Options, form: str | None, *, unfolded: bool) -> None:
-    async with connected(options, everyone=True) as setup:
-        reach = Reach(setup)
+def _show_matrix(options: Options, form: str | None, *, unfolded: bool) -> None:
+    reach = Reach(setup := listed(options, options.setup(), everyone=True))
     main, *others = reach.agents(options.agent, options.role, options.mode)
     matrix = matrix_of([main, *(each for each in others if options.agent in (None, each.definition.name))], reach)
     if form == "json":

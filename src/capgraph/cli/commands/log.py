@@ -15,6 +15,7 @@ from msgspec import json
 from msgspec.structs import asdict
 
 from capgraph.agents.setup import Setup
+from capgraph.cli.inspection import open_store
 from capgraph.cli.options import Project
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.parameters import json_option, pass_project
@@ -23,7 +24,6 @@ from capgraph.core.tools import Json
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.prepare import AgentView
 from capgraph.review.log import Selection, Suggestion, Summary, deciding, decisions, subject, suggest, summarise
-from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 
 _SHOWN = 30
@@ -144,12 +144,11 @@ def prune(project: Project, days: int) -> None:
 
     A conversation that is open, or that waits for an approval, stays.
     """
-    config, before = project.config(), time.time() - days * 86_400
-    root = config.workspace.root
-    with closing(Store(root, config.store_url, config.store.prefix)) as store:
+    before = time.time() - days * _UNITS["d"]
+    with closing(open_store(project.config())) as store:
         conversations = store.prune(before)
     lines = 0
     for name in ("audit.jsonl", "network.jsonl"):
-        with closing(AuditLog(project_folder(root, name))) as audit:
+        with closing(AuditLog(project_folder(project.root, name))) as audit:
             lines += audit.prune(before)
     print(f"Deleted {counted(len(conversations), 'conversation')} and {counted(lines, 'line')} of the logs.")

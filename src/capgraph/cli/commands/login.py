@@ -4,10 +4,10 @@ import webbrowser
 
 import click
 
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.options import Project
 from capgraph.cli.output import eprint, sanitize
 from capgraph.cli.parameters import mcp_config_option, pass_project
-from capgraph.cli.running import run_async
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.mcp import oauth

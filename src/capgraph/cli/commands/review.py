@@ -12,11 +12,11 @@ import msgspec
 
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
-from capgraph.cli.inspection import connected, showing_progress
+from capgraph.cli.event_loop import run_async
+from capgraph.cli.inspection import listed, showing_progress
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, coloured, diagnostic_json, eprint, one_line, print_bytes, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
-from capgraph.cli.running import run_async
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.text import counted
@@ -48,7 +48,7 @@ def lint(options: Options, as_json: bool) -> None:
     Exits 1 for an error or a warning. Notes alone do not fail it.
     """
     config = options.config(sound=False)
-    findings = run_async(_find(options, config))
+    findings = _find(options, config)
     findings += Installer(config.workspace.root).bypasses()
     if as_json:
         print_json({"diagnostics": [diagnostic_json(found) for found in findings]})
@@ -57,12 +57,11 @@ def lint(options: Options, as_json: bool) -> None:
     sys.exit(FAILED if any(found.level != "note" for found in findings) else 0)
 
 
-async def _find(options: Options, config: Config) -> list[Diagnostic]:
+def _find(options: Options, config: Config) -> list[Diagnostic]:
     written, setup = options.as_written(config), options.setup(config)
     try:
         startable = setup if _may_start_servers(config) else setup.without_servers()
-        async with connected(options, startable, everyone=True) as listed:
-            return findings_in(listed, written)
+        return findings_in(listed(options, startable, everyone=True), written)
     except ConfigError as error:  # offline, with a snapshot that cannot be read
         return [*error.diagnostics, *findings_in(setup.without_servers(), written)]
 
@@ -171,22 +170,17 @@ def report(options: Options, output: str) -> None:
 
     The page needs no other file and makes no network request. --agent picks the agent that it opens on.
     """
-    data = run_async(_gather(options, _provenance(options)))
+    setup = listed(options, options.setup(), everyone=True)
+    eprint(*setup.diagnostics)
+    reach, findings = Reach(setup), findings_in(setup, options.as_written(setup.config))
+    agents = reach.agents(options.agent, options.role, options.mode)
+    data = content(agents, reach, findings, made=_provenance(options), chosen=options.agent)
     if output == "-":
         print_bytes(page(data))
     else:
         _write_page(output, page(data))
         sizes = (counted(len(data[f"{noun}s"]), noun) for noun in ("agent", "tool", "finding"))
         eprint(f"Wrote {output}: {', '.join(sizes)}.")
-
-
-async def _gather(options: Options, made: str) -> Json:
-    async with connected(options, everyone=True) as setup:
-        reach = Reach(setup)
-    eprint(*setup.diagnostics)
-    findings = findings_in(setup, options.as_written(setup.config))
-    agents = reach.agents(options.agent, options.role, options.mode)
-    return content(agents, reach, findings, made=made, chosen=options.agent)
 
 
 def _provenance(options: Options) -> str:

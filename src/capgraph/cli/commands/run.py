@@ -6,40 +6,20 @@ from contextlib import aclosing, suppress
 from itertools import pairwise
 
 import click
-from msgspec import Struct
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
 from capgraph.agents.agent import OnAsk
 from capgraph.agents.resume import resume
 from capgraph.agents.runtime import Runtime
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.live import connect, new_actor, new_runtime, owner_of
 from capgraph.cli.options import Options
 from capgraph.cli.output import can_draw, eprint
 from capgraph.cli.parameters import with_agent_options
-from capgraph.cli.render.headless import OUTPUT_FORMATS, work
+from capgraph.cli.render.headless import OUTPUT_FORMATS, run_headless
 from capgraph.cli.render.narration import usage_summary
-from capgraph.cli.running import run_async
 from capgraph.wire.models import FORMATS
-
-
-class Start(Struct, frozen=True):
-    """How the conversation begins."""
-
-    options: Options
-    resume: str | None
-    max_turns: int | None
-    on_ask: OnAsk | None
-
-    def main_thread(self, runtime: Runtime) -> Actor:
-        """Raises `CapgraphError` when there is no model to run it on."""
-        options = self.options
-        if self.resume:
-            actor = resume(runtime, self.resume, owner_of(options, runtime), name=options.agent, mode=options.mode)
-        else:
-            actor = new_actor(options, runtime)
-        actor.use_model(actor.conversation.models.to_run(options.model or actor.model.id, actor.definition.model))
-        return actor
 
 
 @click.command()
@@ -78,38 +58,46 @@ def run(
     config = options.config()
     given = {key: value for key, value in {"provider": provider, "base_url": base_url}.items() if value}
     runtime = new_runtime(options, options.setup(replace(config, model=replace(config.model, **given))))
-    start = Start(options, resume, max_turns, on_ask)
-    sys.exit(run_async(_interactive(runtime, start) if attended else _headless(runtime, start, prompt, output_format)))
+
+    async def start() -> int:
+        async with aclosing(runtime):
+            actor = _main_thread(options, runtime, resume)
+            if attended:
+                return await _talk(actor, max_turns)
+            await connect(runtime)
+            await actor.open()
+            eprint(*actor.setup.diagnostics)
+            return await run_headless(actor, prompt, max_turns, on_ask, output_format)
+
+    sys.exit(run_async(start()))
 
 
-async def _interactive(runtime: Runtime, start: Start) -> int:
-    from capgraph.cli.terminal.chat import Chat
-    from capgraph.cli.terminal.screen import Screen
+def _main_thread(options: Options, runtime: Runtime, resumed_id: str | None) -> Actor:
+    """Raises `CapgraphError` when there is no model to run it on."""
+    if resumed_id:
+        actor = resume(runtime, resumed_id, owner_of(options, runtime), name=options.agent, mode=options.mode)
+    else:
+        actor = new_actor(options, runtime)
+    actor.use_model(actor.conversation.models.to_run(options.model or actor.model.id, actor.definition.model))
+    return actor
 
-    async with aclosing(runtime):
-        actor = start.main_thread(runtime)
-        if not can_draw(stderr=False):
-            raise click.UsageError("Give a PROMPT: talking needs stdout to be a terminal that can move its cursor.")
-        try:
-            await Chat(Screen(), actor, start.max_turns).run()
-        finally:
-            if actor.transcript.has_begun:
-                with suppress(OSError):  # the terminal may be gone
-                    eprint("", usage_summary(actor.usage), f"To go on: {_resuming(actor.conversation.id)}")
+
+async def _talk(actor: Actor, max_turns: int | None) -> int:
+    if not can_draw(stderr=False):
+        raise click.UsageError("Give a PROMPT: talking needs stdout to be a terminal that can move its cursor.")
+    from capgraph.cli.terminal.chat import Chat  # takes 150 ms to import, which a headless run must not pay
+
+    try:
+        await Chat(actor, max_turns).run()
+    finally:
+        if actor.transcript.has_begun:
+            with suppress(OSError):  # the terminal may be gone
+                eprint("", usage_summary(actor.usage), f"To go on: {_resume_command(actor.conversation.id)}")
     return 0
 
 
-def _resuming(conversation_id: str) -> str:
-    """The command that resumes this run. It repeats the options, which may name the provider and the rules."""
+def _resume_command(conversation_id: str) -> str:
+    """Repeats this run's options, which may name the provider and the rules."""
     words = sys.argv[1:]
     kept = (word for before, word in pairwise(["", *words]) if "--resume" not in (before, word.partition("=")[0]))
     return shlex.join(["capgraph", *kept, "--resume", conversation_id])
-
-
-async def _headless(runtime: Runtime, start: Start, prompt: str | None, output_format: str) -> int:
-    async with aclosing(runtime):
-        actor = start.main_thread(runtime)
-        await connect(runtime)
-        await actor.open()
-        eprint(*actor.setup.diagnostics)
-        return await work(actor, prompt, start.max_turns, start.on_ask, output_format)

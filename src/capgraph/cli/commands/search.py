@@ -10,12 +10,12 @@ import click
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.inputs import read_lines
 from capgraph.cli.inspection import inspect
 from capgraph.cli.options import Options
 from capgraph.cli.output import console, eprint, one_line, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
-from capgraph.cli.running import run_async
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
 from capgraph.core.graph import ToolGraph
 from capgraph.core.settings import SearchSettings, ServerConfig

@@ -6,15 +6,16 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.live import new_runtime
 from capgraph.cli.options import Options
 from capgraph.cli.output import eprint
 from capgraph.cli.parameters import with_agent_options
-from capgraph.cli.running import run_async
 from capgraph.config.load import Config
 from capgraph.core.settings import SearchSettings
 from capgraph.gateway.access import Address
 from capgraph.gateway.gateway import Gateway
+from capgraph.gateway.http import serve_http
 from capgraph.gateway.stdio import serve_stdio
 from capgraph.mcp.stdio import started_us
 
@@ -42,17 +43,12 @@ def serve(options: Options, http: str | None, builtins: bool, dispatch: bool, ot
     make = partial(Gateway, runtime, reload, eprint, agent=options.agent, mode=options.mode, address=address)
     with ExitStack() as stack:
         if otel or config.gateway.otel:
-            from capgraph.cli.tracing import continuing, exporting
+            from capgraph.cli.tracing import continuing, exporting  # needs the otel extra
 
             runtime.listen(stack.enter_context(exporting()))
             make = partial(make, traced=continuing)
         gateway = make(dispatch=dispatch)
-        if address:
-            from capgraph.gateway.http import serve_http
-
-            run_async(serve_http(gateway, address))
-        else:
-            run_async(serve_stdio(gateway))
+        run_async(serve_http(gateway, address) if address else serve_stdio(gateway))
 
 
 def _is_its_own_server(config: Config, agent: str | None) -> bool:

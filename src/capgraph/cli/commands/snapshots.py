@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import click
 from msgspec.structs import asdict
 
+from capgraph.cli.event_loop import run_async
 from capgraph.cli.options import Project
 from capgraph.cli.output import FAILED, diagnostic_json, eprint, has_colour, location, one_line, print_json
 from capgraph.cli.parameters import json_option, mcp_config_option, pass_project, settings_option
-from capgraph.cli.running import run_async
 from capgraph.config.load import Overrides
 from capgraph.config.scopes import SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot

@@ -10,7 +10,7 @@ from capgraph.cli.output import eprint, fail, print_json
 from capgraph.cli.parameters import pass_project, yes_option
 from capgraph.cli.render import undo_text
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.restore import UndoPlan, perform
+from capgraph.undo.restore import UndoPlan, choose_plan, perform
 
 
 @click.command()
@@ -43,7 +43,7 @@ def undo(
     with closing(Checkpoints(project.root)) as checkpoints:
         if only_list:
             return _list(checkpoints, as_json)
-        chosen = undo_text.choose(checkpoints, number, redo=redo)
+        chosen = choose_plan(checkpoints, number, redo=redo)
         if not (chosen and chosen.changes):
             fail(undo_text.nothing_to("redo" if redo else "undo", checkpoints))
         chosen = chosen.keeping_edits() if edits == "keep" else chosen
@@ -59,6 +59,7 @@ def undo(
 
 
 def _agreed(chosen: UndoPlan, *, asks: bool, forced: bool) -> UndoPlan | None:
+    """The plan that the user agrees to, if any."""
     if not chosen.changes:
         return None
     if forced or not chosen.later_edits:

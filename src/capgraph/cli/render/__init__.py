@@ -1,1 +1,1 @@
-"""Graphs and events as text or JSON, for the commands and the terminal to share."""
+"""Graphs, events and undo plans as text or JSON, for the commands and the terminal."""

@@ -14,8 +14,10 @@ from capgraph.cli.render.narration import call_summary, usage_summary, warning_o
 from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
 
 
-async def work(actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str) -> int:
-    """Gives the exit status. A run that a signal cancels still prints its last events and its result."""
+async def run_headless(
+    actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str
+) -> int:
+    """Returns the exit status. A run that a signal cancels still prints its last events and its result."""
     agent, (on_event, on_end) = Agent(actor, on_ask), OUTPUT_FORMATS[output]
     unshown: deque[Event] = deque()
     actor.listeners.append(unshown.append)
@@ -46,7 +48,7 @@ async def work(actor: Actor, prompt: str | None, max_turns: int | None, on_ask: 
 def _print_failure(finished: AgentFinished) -> None:
     if finished.outcome == "error":
         eprint(f"error: {finished.text}")
-    elif finished.outcome == "limit":  # whose text begins with the agent's last words
+    elif finished.outcome == "limit":  # the text begins with the agent's last words
         eprint(f"error: {finished.text.splitlines()[-1]}")
 
 
@@ -57,7 +59,7 @@ def _narrate(agent: Agent, event: Event) -> None:
             eprint(f"{who}→ {call_summary(call)}")
         case CallFinished(call=call, result=result) if result.is_error:
             eprint(f"{who}✗ {one_line(call.name)}: {one_line(result.text[:300])}")
-        case AgentFinished(outcome="error" | "limit", text=text) if who:  # from the background, nothing else shows it
+        case AgentFinished(outcome="error" | "limit", text=text) if who:  # else a background failure is never shown
             eprint(f"{who}✗ {one_line(text[-300:])}")
         case _ if warning := warning_of(event):
             eprint(f"{who}{warning}")
@@ -103,4 +105,4 @@ OUTPUT_FORMATS: dict[str, tuple[Callable[[Agent, Event], None], Callable[[Agent,
     "json": (_warn, _print_result),
     "stream-json": (_print_event, _print_result),
 }
-"""What each does with every event, and at the end."""
+"""For each format, what it prints for every event, and what it prints at the end."""

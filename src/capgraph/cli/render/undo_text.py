@@ -10,26 +10,10 @@ from itertools import islice
 from capgraph.core.text import counted, printable, some
 from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import Checkpoints
-from capgraph.undo.restore import PathChange, UndoPlan, UndoTurn, plan, repository_of, turns
-from capgraph.undo.tree_store import CheckpointError
+from capgraph.undo.restore import PathChange, UndoPlan, UndoTurn, repository_of, turns
 
 _CHANGES_SHOWN = 40
 _TURNS_SHOWN = 20
-
-
-def choose(checkpoints: Checkpoints, number: int | None = None, *, redo: bool = False) -> UndoPlan | None:
-    """The plan for that turn of the list, or else for the latest one that has something left to take back."""
-    for turn in turns(checkpoints):
-        if turn.number == number:
-            return plan(checkpoints, turn)
-        is_open = not turn.undone and (turn.is_undo if redo else not turn.steps[0].undoes)
-        if number is None and is_open:
-            chosen = plan(checkpoints, turn)
-            if any(change.path not in turn.foreign for change in chosen.changes):
-                return chosen
-    if number is not None:
-        raise CheckpointError(f"there is no turn {number}; `capgraph undo --list` shows them")
-    return None
 
 
 def nothing_to(verb: str, checkpoints: Checkpoints) -> str:
@@ -79,7 +63,7 @@ def headline(chosen: UndoPlan) -> str:
 
 
 def _is_listed(change: PathChange, chosen: UndoPlan) -> bool:
-    """A folder goes without saying when something in it is listed. Past a few changes, every folder does."""
+    """A folder is left out when something in it is listed. A very long plan lists no folder, to save the search."""
     if not change.is_folder:
         return True
     inside = f"{change.path}/"

@@ -24,9 +24,8 @@ from capgraph.policy.rules.paths import PathMatcher
 _IDLE_SECONDS, _MORE_PER_CALL, _MOST_IDLE_SECONDS = 20, 10, 600
 """The more the server has been used, the longer it waits for the next call."""
 _FOR_COMMANDS = (
-    *("capgraph.hosts.exec", "capgraph.sandbox.bubblewrap", "capgraph.sandbox.supervision"),
-    *("capgraph.sandbox.run.server", "capgraph.sandbox.run.proxy", "capgraph.sandbox.quarantine"),
-    *("ctypes", "fcntl", "shutil", "subprocess"),
+    *("capgraph.hosts.exec", "capgraph.sandbox.run.server", "capgraph.sandbox.run.proxy"),
+    *("ctypes", "fcntl", "shutil"),
 )
 """What `exec --call` imports beyond what the hook does."""
 

@@ -11,7 +11,7 @@ from capgraph.agents.actor import Actor
 from capgraph.cli.output import sanitize
 from capgraph.cli.render.narration import call_detail, warning_of
 from capgraph.cli.terminal import markdown
-from capgraph.cli.terminal.paint import brief, clipped, hanging, remark
+from capgraph.cli.terminal.paint import brief, clipped, failure, hanging, remark, warning
 from capgraph.cli.terminal.screen import Screen
 from capgraph.core import events
 from capgraph.core.events import CallFinished
@@ -25,6 +25,9 @@ _BAR = 10
 _DIALOGS = frozenset({"AskUserQuestion", "ExitPlanMode"})
 _SHOWN_ELSEWHERE = _DIALOGS | {"Agent", "EnterPlanMode", "TodoWrite"}
 _ENDINGS = {"done": "finished", "limit": "stopped at a limit", "error": "failed", "cancelled": "was cancelled"}
+_PREVIEW = 4
+_DIFF_ROWS = 12
+_TODO_STYLES = {"pending": ("☐", ""), "in_progress": ("▸", "bold"), "completed": ("☑", "dim")}
 
 
 class LiveCall:
@@ -32,7 +35,7 @@ class LiveCall:
         self.call = call
         self.since = time.monotonic()
         self.progress = ""
-        self.asked = False
+        self.was_asked = False
 
 
 class LiveAgent:
@@ -44,7 +47,7 @@ class LiveAgent:
         self.calls: dict[str, LiveCall] = {}
         self.calls_made = 0
         self.ended_jobs: set[str] = set()
-        """The ids of child agents whose end has already been printed."""
+        """The tasks of the child agents whose end has already been printed."""
 
 
 class Activity:
@@ -82,17 +85,17 @@ class Activity:
                     self._end_turn(event)
                 else:
                     self._end_agent(agent, event)
-            case _ if warning := warning_of(event):
+            case _ if notice := warning_of(event):
                 if is_main and isinstance(event, events.Retrying):
                     self._reply = markdown.Blocks()
-                self._list(remark(f"{agent.name}: {warning}" if agent and not is_main else warning, "yellow", "!"))
+                self._list(warning(f"{agent.name}: {notice}" if agent and not is_main else notice))
         self._screen.refresh()
 
     def note_question(self, agent_id: str, call_id: str) -> str:
-        """A call is put to the user. Gives the job of its agent."""
+        """Note that the user is being asked about a call. Returns the task of the agent that made it."""
         agent = self.agents.get(agent_id)
         if agent and call_id in agent.calls:
-            agent.calls[call_id].asked = True
+            agent.calls[call_id].was_asked = True
         self._after_call = False
         return agent.job if agent else ""
 
@@ -107,7 +110,7 @@ class Activity:
         self._after_call = False
 
     def _list(self, *parts: RenderableType) -> None:
-        """Neighbours in a run of calls have no gap between them."""
+        """Print an entry in a list of calls. Only the first entry has a blank line above it."""
         if not self._after_call:
             self._screen.print("")
         self._screen.print(*parts)
@@ -128,16 +131,16 @@ class Activity:
 
     def _end_call(self, agent: LiveAgent, event: events.CallFinished) -> None:
         live, name = agent.calls.pop(event.call.id, None), event.call.name
-        asked, root = bool(live and live.asked), self._main.context.workspace.root
+        asked, root = bool(live and live.was_asked), self._main.context.workspace.root
         if name in _DIALOGS:
             self._after_call = False
         if event.agent != self._main.id:
             if asked or name in EDIT_TOOLS or (event.decision and event.decision.verdict != "allow"):
-                self._list(*finished_call(event, root, who=agent.name, seen=asked))
+                self._list(*_finished_call(event, root, who=agent.name, seen=asked))
         elif name == "Agent" and brief(event.call.arguments.get("description")) in agent.ended_jobs:
-            pass
+            pass  # the end of the child has been printed already
         elif event.result.is_error or name not in _SHOWN_ELSEWHERE:
-            self._list(*finished_call(event, root, seen=asked))
+            self._list(*_finished_call(event, root, seen=asked))
         elif name == "TodoWrite":
             self._list(clipped(("✓ ", "green"), ("To do", "bold")), *todo_list(self._main.facts.todos))
 
@@ -154,14 +157,14 @@ class Activity:
     def _end_turn(self, event: events.AgentFinished) -> None:
         self._end_reply()
         if event.outcome == "cancelled":
-            self._say("", remark("Cancelled. The conversation is kept.", "yellow", "!"))
+            self._say("", warning("Cancelled. The conversation is kept."))
         elif event.outcome != "done":
-            self._say("", remark(event.text.splitlines()[-1] if event.outcome == "limit" else event.text, "red", "✗"))
+            self._say("", failure(event.text.splitlines()[-1] if event.outcome == "limit" else event.text))
 
     # The live rows
 
     def lines(self, room: int) -> list[str]:
-        """At most `room` of them: the end of the unfinished reply, then whatever runs."""
+        """At most `room` lines: the end of the unfinished reply, then whatever runs."""
         most = max(2, min(_LIVE_ROWS, room - 1))
         rows = list(self._rows(self._main.id, 0, detailed=True))
         if len(rows) > most:
@@ -182,7 +185,7 @@ class Activity:
         calls = agent.calls.values() if agent and (detailed or not depth) else ()
         for live in calls:
             if live.call.name != "Agent":
-                yield clipped(mark, *title(live.call, self._main.context.workspace.root), (_age(live.since), "dim"))
+                yield clipped(mark, *_title(live.call, self._main.context.workspace.root), (_age(live.since), "dim"))
                 if live.progress and detailed:
                     yield clipped((f"{'  ' * depth}  {live.progress}", "dim"))
         if agent and not depth and not agent.calls:
@@ -217,20 +220,18 @@ def _progress(event: events.CallProgress) -> str:
     return f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%} {message}"
 
 
-_PREVIEW = 4
-_DIFF_ROWS = 12
-_TODO_STYLES = {"pending": ("☐", ""), "in_progress": ("▸", "bold"), "completed": ("☑", "dim")}
+# Finished calls
 
 
-def title(call: ToolCall, root: str) -> tuple[tuple[str, str], str]:
+def _title(call: ToolCall, root: str) -> tuple[tuple[str, str], str]:
     return (brief(call.name), "bold"), f" {call_detail(call, root=root)}"
 
 
-def finished_call(event: CallFinished, root: str, *, who: str = "", seen: bool = False) -> Iterator[RenderableType]:
-    """`who` names an agent other than the main thread. `seen` says that the user has had the change before them."""
+def _finished_call(event: CallFinished, root: str, *, who: str = "", seen: bool = False) -> Iterator[RenderableType]:
+    """`who` names an agent other than the main thread. `seen` says that an approval showed the change already."""
     decision, failed = event.decision, event.result.is_error
     mark = ("✗ ", "red") if failed else ("✓ ", "green")
-    yield clipped(mark, (f"{who}: " if who else "", "magenta"), *title(event.call, root))
+    yield clipped(mark, (f"{who}: " if who else "", "magenta"), *_title(event.call, root))
     if decision and decision.verdict != "allow":
         for reason in () if seen else decision.deciding[:_PREVIEW]:
             source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from functools import cached_property
 
 from rich.console import RenderableType
@@ -15,11 +15,18 @@ from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.activity import Activity
 from capgraph.cli.terminal.composer import Composer, StoredHistory
 from capgraph.cli.terminal.dialogs import Dialogs, Forms
-from capgraph.cli.terminal.paint import brief, clipped, hanging, remark
+from capgraph.cli.terminal.paint import brief, clipped, failure, hanging, remark, warning
 from capgraph.cli.terminal.screen import Screen
-from capgraph.cli.terminal.slash_commands import Commands, Leaving, is_command, run_command, undo, waits_its_turn
+from capgraph.cli.terminal.slash_commands import (
+    CommandCompleter,
+    is_command,
+    is_exit,
+    run_command,
+    undo,
+    waits_its_turn,
+)
 from capgraph.core import messages
-from capgraph.core.diagnostics import CapgraphError, Diagnostic
+from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
@@ -37,8 +44,8 @@ _MODE_STYLES = {"plan": "cyan", "acceptEdits": "yellow", "bypassPermissions": "b
 
 
 class Chat:
-    def __init__(self, screen: Screen, actor: Actor, max_turns: int | None) -> None:
-        self._screen = screen
+    def __init__(self, actor: Actor, max_turns: int | None) -> None:
+        self._screen = screen = Screen()
         self._actor = actor
         self._past = actor.entries
         self._max_turns = max_turns or actor.definition.max_turns
@@ -48,14 +55,14 @@ class Chat:
         self._turn: asyncio.Task[bool] | None = None
         self._submitted = asyncio.Event()
         self._left = asyncio.Event()
-        self._told: set[object] = set()
-        self._wakes_on_mail = False
-        """Off after a cancel or a failure, so that the agent stays stopped until the user speaks."""
+        self._reported: set[object] = set()
+        self._wakes_on_report = False
+        """Whether a background report starts a turn. Not after a cancel or a failure: then the user speaks first."""
         history = StoredHistory(project_folder(actor.context.workspace.root, "history.jsonl"), self._warn)
-        self._composer = Composer(self, history, Commands(actor), self._live_lines, self._status)
+        self._composer = Composer(history, CommandCompleter(actor), self._live_lines, self._status)
 
     async def run(self) -> None:
-        """Until the user leaves. The servers start behind the prompt."""
+        """Runs until the user leaves. The prompt appears at once, while the servers are still starting."""
         actor, runtime, screen = self._actor, self._actor.runtime, self._screen
         forms = Forms(screen, self._activity.server_calls)
         runtime.set_responders(Responders(approver=self._approve, user=self._dialogs, elicitor=forms.elicit))
@@ -63,50 +70,43 @@ class Chat:
         runtime.servers.watchers.append(self._report_servers)
         screen.on_interrupt = self._cancel_turn
         screen.print(*self._greeting())
-        async with screen.opened(self._composer.rows, self._composer.keys()):
+        async with screen.opened(
+            self._composer.rows, self._composer.keys(self._submit, self._interrupt, self._left.set)
+        ):
             runtime.servers.pool.start()
             self._report_servers()
-            jobs = [asyncio.ensure_future(job) for job in (self._take_turns(), self._animate(), self._left.wait())]
             try:
-                ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-                ended.pop().result()
+                await _race(self._take_turns(), self._animate(), self._left.wait())
             finally:
                 runtime.servers.watchers.remove(self._report_servers)
-                for job in jobs:
-                    job.cancel()
-                await uninterrupted(asyncio.wait(jobs))
                 await actor.aclose()
 
     # What the user does
 
-    def submit(self, text: str) -> None:
+    def _submit(self, text: str) -> None:
         if waits_its_turn(text):
             self._queued.append(text)
             self._submitted.set()
             return
         self._screen.print(*_echo(text))
-        try:
-            if page := run_command(self._actor, text, self._screen.width):
-                self._screen.print("", *page)
-        except Leaving:
-            self.leave()
+        if is_exit(text):
+            self._left.set()
+        elif page := run_command(self._actor, text, self._screen.width):
+            self._screen.print("", *page)
 
-    def interrupt(self) -> None:
-        """Ctrl-C stops the most pressing thing that there is to stop."""
+    def _interrupt(self) -> None:
+        """Ctrl-C cancels the turn, or else clears the draft, or else stops the background tasks."""
         if self._cancel_turn():
             return
         if self._composer.draft:
             self._composer.discard()
         elif tasks := list(self._actor.tasks.running.values()):
-            self._wakes_on_mail = False
+            self._wakes_on_report = False
             for task in tasks:
                 task.future.cancel()
             self._warn(f"Stopping {counted(len(tasks), 'background task')}.")
         else:
             self._screen.print(remark("Ctrl-D or /exit leaves."))
-
-    def leave(self) -> None:
-        self._left.set()
 
     def _cancel_turn(self) -> bool:
         if self._turn is None:
@@ -127,8 +127,7 @@ class Chat:
         while True:
             prompt = None if paused else await self._next_prompt()
             cause = "Going on from the pause." if paused else "Background work has reported."
-            opening = _echo(prompt) if prompt else ["", remark(cause, "cyan")]
-            self._screen.print(*opening)
+            self._screen.print(*(_echo(prompt) if prompt else ["", remark(cause, "cyan")]))
             paused = False
             self._turn = turn = asyncio.ensure_future(self._converse(prompt))
             try:
@@ -138,35 +137,29 @@ class Chat:
                     await uninterrupted(asyncio.wait([turn]))
                 self._turn = None
                 self._screen.refresh()
-            self._wakes_on_mail = not turn.cancelled() and turn.result()
+            self._wakes_on_report = not turn.cancelled() and turn.result()
 
     async def _next_prompt(self) -> str | None:
-        """None when it is a report from the background that calls for a turn."""
+        """The next queued message, or None when a background report starts the turn."""
         inbox = self._actor.inbox
-        while not self._queued and not (self._wakes_on_mail and inbox):
+        while not self._queued and not (self._wakes_on_report and inbox):
             self._submitted.clear()
-            causes = [self._submitted.wait(), *([inbox.wait()] if self._wakes_on_mail else [])]
-            waits = [asyncio.ensure_future(cause) for cause in causes]
-            try:
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for wait in waits:
-                    wait.cancel()
+            await _race(self._submitted.wait(), *([inbox.wait()] if self._wakes_on_report else []))
         return self._queued.popleft() if self._queued else None
 
     async def _converse(self, prompt: str | None) -> bool:
-        """Says whether the agent came to its own end."""
+        """Run one turn. Returns whether it ended normally."""
         try:
             if prompt and is_command(prompt):
                 return await self._run_between_turns(*prompt.split(maxsplit=1))
             finished = await self._agent_loop.run(prompt, max_turns=self._max_turns, wait=False)
         except (CapgraphError, OSError) as error:
-            self._screen.print("", remark(str(error), "red", "✗"))
+            self._screen.print("", failure(str(error)))
             return False
         return finished.outcome == "done"
 
     async def _run_between_turns(self, name: str, argument: str = "") -> bool:
-        """Says whether mail may start the next turn. The notice of an undo waits for the user's next message."""
+        """Returns False after `/undo`, so that its notice to the model waits for the user's next message."""
         if name == "/undo":
             await undo(self._screen, self._actor, argument)
         elif not (self._actor.thread or self._past) or not self._agent_loop.thread.messages:
@@ -178,7 +171,7 @@ class Chat:
 
     @cached_property
     def _agent_loop(self) -> AgentLoop:
-        """Begun at the first message, so that a mere look does not become the conversation that `last` resumes."""
+        """Begun at the first message, so that `--resume last` never finds a conversation with no message."""
         return AgentLoop.begin(self._actor)
 
     # What is shown
@@ -194,20 +187,20 @@ class Chat:
     def _report_servers(self) -> None:
         catalogue = self._actor.setup.catalogue
         for diagnostic in self._actor.setup.diagnostics:
-            self._tell_once(diagnostic, _noted(diagnostic))
+            self._report_once(diagnostic, remark(str(diagnostic), *_LEVELS[diagnostic.level]))
         offered = Counter(tool.server for tool in catalogue.tools)
         for server in catalogue.servers:
             if server.state in ("connected", "failed", "needs-auth") and not server.recorded:
-                self._tell_once((server.name, server.state), _server_news(server, offered[server.name]))
+                self._report_once((server.name, server.state), _server_news(server, offered[server.name]))
         self._screen.refresh()
 
-    def _tell_once(self, key: object, news: RenderableType) -> None:
-        if key not in self._told:
-            self._told.add(key)
+    def _report_once(self, key: object, news: RenderableType) -> None:
+        if key not in self._reported:
+            self._reported.add(key)
             self._screen.print(news)
 
     def _warn(self, message: str) -> None:
-        self._screen.print(remark(message, "yellow", "!"))
+        self._screen.print(warning(message))
 
     async def _animate(self) -> None:
         while True:
@@ -234,6 +227,18 @@ class Chat:
         return self._screen.paint(clipped(mode, *((f" · {brief(fact)}", "dim") for fact in facts if fact)))
 
 
+async def _race(*work: Awaitable[object]) -> None:
+    """Wait for the first to end, and raise its error if it has one. The others are cancelled, and waited for."""
+    jobs = [asyncio.ensure_future(each) for each in work]
+    try:
+        ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+    finally:
+        for job in jobs:
+            job.cancel()
+        await uninterrupted(asyncio.wait(jobs))
+
+
 def _echo(text: str) -> list[RenderableType]:
     lines = sanitize(text).split("\n")
     shown = Text("\n".join(lines[:_ECHOED_LINES]), "bold")
@@ -242,12 +247,8 @@ def _echo(text: str) -> list[RenderableType]:
     return ["", hanging(Text("›", "bold cyan"), shown)]
 
 
-def _noted(diagnostic: Diagnostic) -> RenderableType:
-    return remark(str(diagnostic), *_LEVELS[diagnostic.level])
-
-
 def _server_news(server: ServerStatus, tools: int) -> RenderableType:
     if server.state == "connected":
         return remark(f"server {brief(server.name)}: connected, with {counted(tools, 'tool')}")
     facts = filter(None, (server.state, server.detail, server.remedy))
-    return remark(f"server {brief(server.name)}: {'; '.join(facts)}", "yellow", "!")
+    return warning(f"server {brief(server.name)}: {'; '.join(facts)}")

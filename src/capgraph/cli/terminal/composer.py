@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import DecodeError, Struct, json
 from prompt_toolkit.buffer import Buffer
@@ -19,20 +19,14 @@ from capgraph.cli.terminal.screen import entry, rows_of
 from capgraph.core.text import encodable
 from capgraph.system.files import Journal
 
+VERSION = 1
+_RECALLED = 2000
+
 Rows = Callable[[], Sequence[str]]
 
 
-class Reader(Protocol):
-    def submit(self, text: str) -> None: ...
-
-    def interrupt(self) -> None: ...
-
-    def leave(self) -> None: ...
-
-
 class Composer:
-    def __init__(self, reader: Reader, history: History, completer: Completer, above: Rows, status: Rows) -> None:
-        self._reader = reader
+    def __init__(self, history: History, completer: Completer, above: Rows, status: Rows) -> None:
         self._draft = Buffer(history=history, completer=completer, complete_while_typing=True)
         search = SearchToolbar(ignore_case=True)
         control = BufferControl(self._draft, search_buffer_control=search.control, preview_search=True)
@@ -49,7 +43,9 @@ class Composer:
     def discard(self) -> None:
         self._draft.reset()
 
-    def keys(self) -> KeyBindings:
+    def keys(
+        self, submit: Callable[[str], None], interrupt: Callable[[], None], leave: Callable[[], None]
+    ) -> KeyBindings:
         keys, draft = KeyBindings(), self._draft
         writing = has_focus(draft)
 
@@ -60,27 +56,23 @@ class Composer:
                 draft.insert_text("\n")
             elif text := encodable(draft.text).strip():
                 draft.reset(append_to_history=True)
-                self._reader.submit(text)
+                submit(text)
 
         keys.add("c-j", filter=writing)(lambda _: draft.insert_text("\n"))
         keys.add("escape", "enter", filter=writing)(lambda _: draft.insert_text("\n"))
-        keys.add("c-c", filter=writing)(lambda _: self._reader.interrupt())
-        keys.add("c-d", filter=writing & Condition(lambda: not draft.text))(lambda _: self._reader.leave())
+        keys.add("c-c", filter=writing)(lambda _: interrupt())
+        keys.add("c-d", filter=writing & Condition(lambda: not draft.text))(lambda _: leave())
         keys.add("c-z")(lambda event: event.app.suspend_to_background())
         return keys
 
 
-VERSION = 1
-_RECALLED = 2000
-
-
-class _Line(Struct, frozen=True):
+class _HistoryLine(Struct, frozen=True):
     version: int
     text: Any = None
 
 
 class StoredHistory(History):
-    """A file that cannot be used costs a warning and the history, and never the conversation."""
+    """If the file cannot be used, the user is warned and the conversation goes on without a history."""
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         super().__init__()
@@ -89,12 +81,12 @@ class StoredHistory(History):
         self._usable = True
 
     def load_history_strings(self) -> Iterable[str]:
-        lines: list[_Line] = []
+        lines: list[_HistoryLine] = []
         try:
             with suppress(FileNotFoundError), open(self._path, "rb") as file:
                 for raw in deque(file, _RECALLED):
                     with suppress(DecodeError, UnicodeError):  # torn by a crash
-                        lines.append(json.decode(raw, type=_Line))
+                        lines.append(json.decode(raw, type=_HistoryLine))
         except OSError as error:
             self._give_up(f"cannot be read ({error.strerror})")
         if any(line.version > VERSION for line in lines):
@@ -107,7 +99,7 @@ class StoredHistory(History):
             return
         try:
             with closing(Journal(self._path)) as journal:
-                journal.append(json.encode(_Line(VERSION, encodable(string))))
+                journal.append(json.encode(_HistoryLine(VERSION, encodable(string))))
         except OSError as error:
             self._give_up(f"cannot be written ({error.strerror})")
 

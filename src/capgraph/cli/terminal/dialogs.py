@@ -25,6 +25,22 @@ from capgraph.policy.rules.parse import parse_rule
 _KEYS = {"yes": "y", "always": "a", "no": "n"}
 _IN_THE_DIFF = frozenset({"content", "old_string", "new_string", "new_source"})
 _SHORT_VALUE = 60
+_BOUNDS: Mapping[str, tuple[Callable[[Any, float], bool], str]] = {
+    "minimum": (lambda value, bound: value >= bound, "at least {}"),
+    "maximum": (lambda value, bound: value <= bound, "at most {}"),
+    "minLength": (lambda value, bound: len(value) >= bound, "at least {} characters"),
+    "maxLength": (lambda value, bound: len(value) <= bound, "at most {} characters"),
+    "minItems": (lambda value, bound: len(value) >= bound, "at least {} choices"),
+    "maxItems": (lambda value, bound: len(value) <= bound, "at most {} choices"),
+}
+
+
+async def ask_once(question: ApprovalRequest | Json, tool: str) -> Approval | Json:
+    """Take the terminal for one approval or elicitation, on stderr, for a command that runs a single call."""
+    async with (screen := Screen(stderr=True)).opened():
+        if isinstance(question, ApprovalRequest):
+            return await Dialogs(screen).approve(question)
+        return await Forms(screen, lambda: tool).elicit(question)
 
 
 def heading(text: str, detail: str = "") -> list[RenderableType]:
@@ -32,13 +48,15 @@ def heading(text: str, detail: str = "") -> list[RenderableType]:
 
 
 class Dialogs:
+    """The `Approver` and the `User`."""
+
     def __init__(self, screen: Screen, remember: Callable[[Sequence[Rule]], None] | None = None) -> None:
         """With `remember`, "always" on an edit can save a rule for the file's whole folder."""
         self._screen = screen
         self._remember = remember
 
     async def approve(self, request: ApprovalRequest, job: str = "") -> Approval:
-        """`job` is what the agent that asks was started for."""
+        """`job` is the task of the agent that asks."""
         folder = _folder_rule(request) if self._remember else None
         offers = {"a": (folder,), "f": request.suggested} if folder else {"a": request.suggested}
         body, always = list(_request(request, job)), []
@@ -71,7 +89,7 @@ class Dialogs:
     async def _decide(
         self, body: Sequence[RenderableType], choices: list[tuple[str, str]], hint: str
     ) -> tuple[str, Approval]:
-        """The key chosen, and what it means. Only a whole answer approves: other words are a no, for the model."""
+        """The key chosen, and its meaning. Only an exact choice approves. Other text refuses, and goes to the model."""
         try:
             answer = await self._screen.ask(Dialog(body, choices, f"{hint}; then Enter"))
         except Dismissed:
@@ -96,10 +114,10 @@ class Dialogs:
                 )
         hint = "several numbers, or your own words" if question.multiple else "a number, or your own words"
         try:
-            answer = await self._screen.ask(Dialog(body, numbered(labels), hint if labels else ""))
+            answer = await self._screen.ask(Dialog(body, _numbered(labels), hint if labels else ""))
         except Dismissed:
             answer = ""
-        if (chosen := picked(answer, len(labels))) and (question.multiple or len(chosen) == 1):
+        if (chosen := _picked(answer, len(labels))) and (question.multiple or len(chosen) == 1):
             answer = ", ".join(labels[at] for at in chosen)
         self._echo(answer or "no answer")
         return answer
@@ -108,11 +126,11 @@ class Dialogs:
         self._screen.print(remark(answer, "yellow", "  →"))
 
 
-def numbered(labels: Sequence[str]) -> list[tuple[str, str]]:
+def _numbered(labels: Sequence[str]) -> list[tuple[str, str]]:
     return [(str(number), brief(label)) for number, label in enumerate(labels, 1)]
 
 
-def picked(answer: str, count: int) -> list[int]:
+def _picked(answer: str, count: int) -> list[int]:
     """The positions that an answer such as `1, 3` names. Empty when it is anything else."""
     positions = {str(at + 1): at for at in range(count)}
     words = re.split(r"[\s,，、]+", answer.strip())
@@ -120,7 +138,7 @@ def picked(answer: str, count: int) -> list[int]:
 
 
 def _folder_rule(request: ApprovalRequest) -> Rule | None:
-    """For an edit of one file in a folder of the project. The project's own folder would be every file in it."""
+    """A rule for the folder of the one file that is edited. Never for the root, which would cover every file."""
     if len(request.suggested) != 1 or request.tool not in EDIT_TOOLS:
         return None
     folder = request.suggested[0].text.rpartition("/")[0]
@@ -164,17 +182,9 @@ def _why(reason: Reason, obvious: Sequence[str | None]) -> RenderableType:
     return hanging(Text("  why:", "dim"), text)
 
 
-_BOUNDS: Mapping[str, tuple[Callable[[Any, float], bool], str]] = {
-    "minimum": (lambda value, bound: value >= bound, "at least {}"),
-    "maximum": (lambda value, bound: value <= bound, "at most {}"),
-    "minLength": (lambda value, bound: len(value) >= bound, "at least {} characters"),
-    "maxLength": (lambda value, bound: len(value) <= bound, "at most {} characters"),
-    "minItems": (lambda value, bound: len(value) >= bound, "at least {} choices"),
-    "maxItems": (lambda value, bound: len(value) <= bound, "at most {} choices"),
-}
-
-
 class Forms:
+    """The `Elicitor`."""
+
     def __init__(self, screen: Screen, askers: Callable[[], str]) -> None:
         """`askers` names the running calls that a request may belong to, since the protocol does not say."""
         self._screen = screen
@@ -215,9 +225,9 @@ class Forms:
         if default is not None:
             hint = f"Enter alone: {brief(default)}"
         labels = [label for _, label in _options(field)]
-        while answer := await self._screen.ask(Dialog(body, numbered(labels), hint, required=not hint, expected=True)):
+        while answer := await self._screen.ask(Dialog(body, _numbered(labels), hint, required=not hint, expected=True)):
             try:
-                value = parsed(answer, field)
+                value = _parsed(answer, field)
             except ValueError as error:
                 body = [remark(f"It must be {error}.", "red", "  ✗")]
             else:
@@ -226,7 +236,7 @@ class Forms:
         return default
 
 
-def parsed(answer: str, field: Json) -> Any:
+def _parsed(answer: str, field: Json) -> Any:
     """Raises `ValueError` with what the answer should have been."""
     value = _converted(answer, field)
     for key, (holds, wanted) in _BOUNDS.items():
@@ -239,7 +249,7 @@ def parsed(answer: str, field: Json) -> Any:
 def _converted(answer: str, field: Json) -> Any:
     kind = field.get("type")
     if options := _options(field):
-        chosen = [options[at][0] for at in picked(answer, len(options))]
+        chosen = [options[at][0] for at in _picked(answer, len(options))]
         chosen = chosen or [value for value, label in options if label.lower() == answer.lower()]
         if not chosen or (chosen[1:] and kind != "array"):
             raise ValueError("numbers from the list" if kind == "array" else "a number from the list")

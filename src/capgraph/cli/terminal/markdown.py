@@ -1,4 +1,4 @@
-"""Markdown that arrives in pieces. A finished block is drawn once, and only the unfinished one again and again."""
+"""Markdown that arrives in pieces. A finished block is drawn once, and only the unfinished block is redrawn."""
 
 import re
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ class Markdown(markdown.Markdown):
 
 
 class Blocks:
-    """Cuts a stream into pieces that can each be drawn alone. One that starts with a newline wants a gap above it."""
+    """Cuts a stream into pieces that can each be drawn alone. A leading newline asks for a blank line above."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -80,7 +80,7 @@ class Blocks:
         self._partial = ""
         self._fence = ""
         self._reopening: list[str] = []
-        """What the rest of a block that is cut must start with: its fence, or its table's head."""
+        """If the current block is cut, its remainder must start with these: its fence, or its table's head."""
         self._apart = True
 
     @property
@@ -91,7 +91,7 @@ class Blocks:
         return ("\n" if self._apart else "") + text.lstrip("\n")
 
     def feed(self, text: str) -> Iterator[str]:
-        """Gives the pieces that this text finishes."""
+        """Yields the pieces that this text finishes."""
         *whole, rest = (self._partial + text).split("\n")
         self._partial = ""
         for line in whole:

@@ -49,7 +49,7 @@ def spelt_out(text: str) -> str:
 
 
 class Verbatim:
-    """Text with nothing left out. Its margin tells it from capgraph's own words, and a new line from a folded one."""
+    """Text with nothing left out. A margin marks it as not capgraph's own words, and marks each folded line."""
 
     def __init__(self, text: str, *, diff: bool = False) -> None:
         self._text = text
@@ -80,6 +80,14 @@ def clipped(*parts: str | tuple[str, str]) -> Text:
 
 def remark(text: str, style: str = "dim", mark: str = "·") -> Table:
     return hanging(Text(mark, style), Text(sanitize(text), style))
+
+
+def warning(text: str) -> Table:
+    return remark(text, "yellow", "!")
+
+
+def failure(text: str) -> Table:
+    return remark(text, "red", "✗")
 
 
 def brief(text: object) -> str:

@@ -56,12 +56,12 @@ class Dialog(Struct, frozen=True):
 
     body: Sequence[RenderableType]
     choices: Sequence[tuple[str, str]] = ()
-    """Each what to type, and a few words on it."""
+    """For each choice, what to type and what that means."""
     hint: str = ""
     required: bool = True
     """Enter alone is no answer."""
     expected: bool = False
-    """It follows from the last answer, so it need not wait for the keyboard to rest."""
+    """The question follows from the last answer, so it is shown without waiting for the typing to stop."""
 
 
 class Dismissed(Exception):
@@ -83,16 +83,16 @@ def entry(control: BufferControl, mark: str, style: str) -> Window:
 class Screen:
     def __init__(self, *, stderr: bool = False) -> None:
         self.on_interrupt: Callable[[], bool] = lambda: False
-        """Called on Ctrl-C at a question. It says whether it cancelled the asker."""
+        """Called on Ctrl-C at a question. Returns whether it cancelled the turn that asked."""
         self._painter = Painter(stderr=stderr)
         self._output = create_output(sys.stderr if stderr else sys.stdout)
         self._output.enable_cpr = False  # type: ignore[attr-defined]  # a late report would land in the user's shell
         self._unprinted: list[str] = []
         self._held: list[str] | None = None
-        """What was printed while a question is open, which nothing may push off the screen."""
-        self._due: tuple[Dialog, list[str]] | None = None
+        """Lines held back while a question is open, so that they cannot push the question off the screen."""
+        self._next_dialog: tuple[Dialog, list[str]] | None = None
         self._dialog: Dialog | None = None
-        self._tall = 0
+        self._body_height = 0
         self._answer = Buffer(multiline=False)
         self._answered: asyncio.Future[str] | None = None
         self._one_question = asyncio.Lock()
@@ -128,7 +128,7 @@ class Screen:
 
     @asynccontextmanager
     async def opened(self, below: AnyContainer | None = None, keys: KeyBindings | None = None) -> AsyncIterator[None]:
-        """Take the terminal, with `below` under the transcript whenever no question is. A hang-up cancels the block."""
+        """Take the terminal. `below` stands under the transcript, except in a question. A hang-up cancels the block."""
         asking = Condition(lambda: self.is_asking)
         below = below or Window(FormattedTextControl(focusable=True), height=1)
         question = HSplit([rows_of(self._choices), entry(BufferControl(self._answer), "?", "asking")])
@@ -168,8 +168,8 @@ class Screen:
     def _begin_frame(self) -> None:
         assert self._app
         self._output.write_raw(_HOLD_FRAME)
-        if self._due:
-            self._open(*self._due)
+        if self._next_dialog:
+            self._open(*self._next_dialog)
         if self._unprinted:
             self._app.renderer.erase()
             self._output.enable_bracketed_paste()  # erasing turned it off
@@ -189,20 +189,20 @@ class Screen:
     # Questions
 
     async def ask(self, dialog: Dialog) -> str:
-        """Raises `Dismissed`. Keys that come before the question is on the screen go where they were going."""
+        """Raises `Dismissed`. A key that is pressed before the question is on the screen never answers it."""
         async with self._one_question:
             body = self.paint(*dialog.body)
             await self._await_quiet(0 if dialog.expected else QUIET)
             assert self._app
             focused = self._app.layout.current_window
             self._answered = asyncio.get_running_loop().create_future()
-            self._due = dialog, body
+            self._next_dialog = dialog, body
             self.refresh()
             try:
                 return await self._answered
             finally:
                 self._unprinted += self._held or ()
-                self._due = self._dialog = self._held = None
+                self._next_dialog = self._dialog = self._held = None
                 if self._app:
                     self._app.layout.focus(focused)
                 self.refresh()
@@ -213,10 +213,10 @@ class Screen:
             await asyncio.sleep(left)
 
     def _open(self, dialog: Dialog, body: list[str]) -> None:
-        """Only in the frame that draws it, because from here on a key is part of the answer."""
+        """Open a question only in the frame that draws it, because from here on a key is part of the answer."""
         assert self._app
         self._unprinted += body
-        self._due, self._dialog, self._tall, self._held = None, dialog, len(body), []
+        self._next_dialog, self._dialog, self._body_height, self._held = None, dialog, len(body), []
         self._answer.reset()
         self._app.layout.focus(self._answer)
 
@@ -231,8 +231,10 @@ class Screen:
         if dialog.hint:
             rows.append(Text(f"  {dialog.hint}", "dim"))
         lines = self.paint(*rows)
-        if self._tall + len(lines) >= self.height:
-            lines += self.paint(Text(f"  This is {self._tall:,} rows long. Scroll up to read all of it.", "bold red"))
+        if self._body_height + len(lines) >= self.height:
+            lines += self.paint(
+                Text(f"  This is {self._body_height:,} rows long. Scroll up to read all of it.", "bold red")
+            )
         return lines[-(self.height - 2) :]
 
     def _question_keys(self, asking: Condition) -> KeyBindings:

@@ -18,19 +18,19 @@ from capgraph.cli.render import graph_text, undo_text
 from capgraph.cli.render.narration import cost_text
 from capgraph.cli.terminal.activity import todo_list
 from capgraph.cli.terminal.dialogs import heading
-from capgraph.cli.terminal.paint import brief, remark
+from capgraph.cli.terminal.paint import brief, failure, remark
 from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.rules import MODES, Mode
 from capgraph.core.text import some
 from capgraph.system.cancellation import uninterrupted
-from capgraph.undo.restore import UndoPlan, perform, repository_of
+from capgraph.undo.restore import UndoPlan, choose_plan, perform, repository_of
 
 Page = Iterable[RenderableType]
 
 _COMMAND = re.compile(r"(/[A-Za-z]*)(?:\s+(.*))?", re.DOTALL)
-"""A message may start with a path, such as /etc/hosts."""
-_OTHER_NAMES = {"/": "/help", "/quit": "/exit"}
+"""Only letters, since a message may start with a path such as /etc/hosts."""
+_BETWEEN_TURNS = ("/undo", "/compact")
 _MOST_COMPLETIONS = 200
 _MODES: Mapping[Mode, str] = {
     "plan": "refuses whatever might change something",
@@ -49,14 +49,10 @@ _KEYS = {
 }
 
 
-class Leaving(Exception):
-    """The user asked to."""
-
-
 class SlashCommand(Struct, frozen=True):
     summary: str
     page: Callable[[Actor, str, int], Page] | None = None
-    """Takes the main thread, the argument and the screen's width. None for what the chat runs between turns."""
+    """Takes the main thread, the argument and the screen's width. None for a command that the chat runs itself."""
     argument: str = ""
     values: Callable[[Actor], Iterable[str]] = lambda actor: ()
 
@@ -65,22 +61,25 @@ def is_command(text: str) -> bool:
     return bool(_COMMAND.fullmatch(text))
 
 
+def is_exit(text: str) -> bool:
+    return text.split()[0] in ("/exit", "/quit")
+
+
 def waits_its_turn(text: str) -> bool:
     """Whether the text is a message, or a command that must not run while the agent works."""
-    return not is_command(text) or text.split()[0] in (name for name, each in COMMANDS.items() if not each.page)
+    return not is_command(text) or text.split()[0] in _BETWEEN_TURNS
 
 
 def run_command(actor: Actor, text: str, width: int) -> list[RenderableType]:
-    """Raises `Leaving`."""
     name, *argument = text.split(maxsplit=1)
-    name = _OTHER_NAMES.get(name, name)
+    name = "/help" if name == "/" else name
     try:
         if not (page := name in COMMANDS and COMMANDS[name].page):
             near = did_you_mean(name, COMMANDS)
             raise CapgraphError(f"There is no command {name}. " + (f"Did you mean {near}?" if near else "See /help."))
         return list(page(actor, "".join(argument), width))
     except CapgraphError as error:
-        return [remark(str(error), "red", "✗")]
+        return [failure(str(error))]
 
 
 def _table(rows: Iterable[tuple[str, str]]) -> RenderableType:
@@ -129,7 +128,7 @@ def _mode(actor: Actor, argument: str, width: int) -> Page:
         raise CapgraphError("The settings disable bypassPermissions.")
     if mode == actor.context.mode:
         return [remark(f"already in {mode} mode")]
-    actor.switch_mode(mode)  # its event says so
+    actor.switch_mode(mode)  # its event prints the confirmation
     return []
 
 
@@ -157,10 +156,6 @@ def _help(actor: Actor, argument: str, width: int) -> Page:
     return [_table([*commands, ("", ""), *_KEYS.items()])]
 
 
-def _exit(actor: Actor, argument: str, width: int) -> Page:
-    raise Leaving
-
-
 COMMANDS: Mapping[str, SlashCommand] = {
     "/tools": SlashCommand("Every tool with its state, cost and reason.", _tools, "[all]", lambda actor: ["all"]),
     "/why": SlashCommand(
@@ -175,11 +170,11 @@ COMMANDS: Mapping[str, SlashCommand] = {
     ),
     "/compact": SlashCommand("Replace the conversation with a summary of it."),
     "/help": SlashCommand("Commands and keys.", _help),
-    "/exit": SlashCommand("Leave. The conversation can be resumed.", _exit),
+    "/exit": SlashCommand("Leave. The conversation can be resumed."),
 }
 
 
-class Commands(Completer):
+class CommandCompleter(Completer):
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
 
@@ -202,7 +197,7 @@ async def undo(screen: Screen, actor: Actor, argument: str) -> None:
     if argument not in ("", "redo") and not argument.isdecimal():
         raise CapgraphError("/undo takes `list`, a number from that list, or `redo`.")
     number, redo = int(argument) if argument.isdecimal() else None, argument == "redo"
-    chosen = await asyncio.to_thread(undo_text.choose, checkpoints, number, redo=redo)
+    chosen = await asyncio.to_thread(choose_plan, checkpoints, number, redo=redo)
     if not (chosen and chosen.changes):
         return screen.print(remark(undo_text.nothing_to("redo" if redo else "undo", checkpoints)))
     if not (agreed := await _agreed(screen, chosen)) or not agreed.changes:
@@ -211,7 +206,7 @@ async def undo(screen: Screen, actor: Actor, argument: str) -> None:
     paths = some(list(dict.fromkeys(repository_of(each.path) or each.path for each in agreed.changes)), 30)
     actor.inbox.put_back(f"The user has changed the project with: {undo_text.headline(agreed)}. Affected: {paths}.")
     done = "Done." if chosen.turn.is_undo else "Done. /undo redo takes it back."
-    return screen.print(*(remark(failure, "red", "✗") for failure in performing.result()), remark(done))
+    return screen.print(*(failure(fault) for fault in performing.result()), remark(done))
 
 
 async def _agreed(screen: Screen, chosen: UndoPlan) -> UndoPlan | None:
