@@ -93,6 +93,12 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         agents = {name: replace(agent, inline_servers=()) for name, agent in self.config.agents.items()}
         return replace(self, config=replace(self.config, servers=(), agents=agents))
 
+    @cached_property
+    def without_search(self) -> Self:
+        """With no tool deferred, for a host that has a tool search of its own."""
+        search = replace(self.environment.search, mode="off")
+        return replace(self, environment=replace(self.environment, search=search))
+
     # Tools and definitions
 
     @property

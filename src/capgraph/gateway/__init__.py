@@ -4,7 +4,7 @@ A request takes this path:
 
     stdio, http         the transports. `http` runs on `http_server`, and `access` and `oauth` say whose request it is
     client              whom it belongs to. Each client acts as an agent of its own
-    methods             the method that it names. `tools` and `resources` make the lists
+    methods             its method. `tools` and `resources` make the lists, and `subscriptions` announces changes
     calls               whatever does work goes through the executor, so it is judged, hooked and logged like any call
 
 A call that needs approval ends as pending in the store. The client's dialog (`elicitation`), the `approvals_page` and

@@ -74,7 +74,7 @@ class Access:
         self.issuer = Issuer(config.gateway.oauth, report) if config.gateway.oauth.issuer is not None else None
         self._keys: list[Json] = []
         self.follow(config)
-        if waiting := _untrusted(config):
+        if waiting := _untrusted_keys(config):
             raise ConfigError(dict.fromkeys(waiting))  # a list has a claim for each entry, all with one message
         if not (config.gateway.tokens or self.issuer) and (reason := self._why_credentials_are_needed()):
             raise CapgraphError(
@@ -102,8 +102,8 @@ class Access:
         self._verified: dict[str, Grant] = {}
         """The grants of the JWTs that have been verified against `_keys`."""
         # Without its untrusted `agents` or `scopes`, the issuer would let in more people than its author meant.
-        is_whole = not any(what.startswith("gateway.oauth") for what in untrusted)
-        self._takes_jwts = bool(self.issuer and settings.oauth.issuer == self.issuer.settings.issuer and is_whole)
+        is_trusted = not any(what.startswith("gateway.oauth") for what in untrusted)
+        self._takes_jwts = bool(self.issuer and settings.oauth.issuer == self.issuer.settings.issuer and is_trusted)
         guards = settings.tokens, settings.allowed_hosts, settings.oauth.issuer
         if any(guards) or any(what.startswith(_GUARDING) for what in untrusted):
             self.local_user = None
@@ -225,7 +225,7 @@ def _digest(token: Token) -> str:
     return token.sha256.lower() if token.sha256 else hashlib.sha256(os.fsencode(_secret(token))).hexdigest()
 
 
-def _untrusted(config: Config) -> list[Diagnostic]:
+def _untrusted_keys(config: Config) -> list[Diagnostic]:
     claims = [claim for claim in config.trust.pending if claim.what.startswith(("gateway.", "store."))]
     return [Diagnostic("error", f"`{claim.what}` is not trusted yet", claim.source, REMEDY) for claim in claims]
 

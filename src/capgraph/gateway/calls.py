@@ -1,5 +1,6 @@
 """One `tools/call`, `resources/read` or `prompts/get`, from the request to the executor and back."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -83,6 +84,20 @@ class ClientRequest(Struct, frozen=True):
     def send(self, message: Json) -> None:
         if self.stream:
             self.stream(message)
+
+    async def wait_for_servers(self, tool: object = None) -> None:
+        """Then apply any edits made meanwhile. A call of a `tool` that is already there waits for no other server."""
+        gateway, client, since = self.gateway, self.client, self.arrived
+        if not client.is_open or client.agent.definition.required_servers:
+            await client.ready()
+            since = math.inf
+        may_be_connecting = client.user_servers or not gateway.connected.is_set()
+        if may_be_connecting and not (isinstance(tool, str) and client.agent.can_call(tool)):
+            await gateway.connected.wait()
+            if client.user_servers:
+                await client.user_servers.pool.ready()
+            since = math.inf
+        await gateway.reloader.current(since)
 
 
 class ClientCall:

@@ -97,12 +97,11 @@ class ClientAgent(Actor):
     def __init__(self, client: "Client", defaults: ClientDefaults, conversation: str) -> None:
         self._client, self._names, self._asked_mode, runtime = client, defaults.names, defaults.mode, defaults.runtime
         chosen = self._with_user_tokens(runtime.setup.definition(client.grant.agent))
-        self._given_mode = self._asked_mode or chosen.mode or runtime.config.mode
+        self._configured_mode = self._asked_mode or chosen.mode or runtime.config.mode
         owned = Conversation(runtime, conversation, Owner(client.grant.principal))
-        super().__init__(owned, chosen, self._given_mode, _with_dispatch(runtime.setup.models.named(chosen.model)))
+        super().__init__(owned, chosen, self._configured_mode, _with_dispatch(runtime.setup.models.named(chosen.model)))
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
         self._hosts_history: History | None = None
-        self._undeferred: tuple[Setup, Setup] | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
@@ -116,7 +115,8 @@ class ClientAgent(Actor):
 
     @property
     def history(self) -> History | None:
-        own = super().history if self.runtime.config.policy.uses_history else None
+        """The history of the host's conversation, once the hook has named one."""
+        own = super().history if self.runtime.config.policy.uses_history else None  # the quicker test first
         return own and (self._hosts_history or own)
 
     async def join_host(self, tool: str, arguments: Json) -> None:
@@ -138,22 +138,15 @@ class ClientAgent(Actor):
     def shared_setup(self) -> Setup:
         user = self._client.user_servers
         shared = user.setup if user else self.runtime.setup
-        if not self._client.host_searches:
-            return shared
-        if self._undeferred is None or self._undeferred[0] is not shared:
-            environment = replace(shared.environment, search=replace(shared.environment.search, mode="off"))
-            self._undeferred = shared, replace(shared, environment=environment)
-        return self._undeferred[1]
+        return shared.without_search if self._client.host_searches else shared
 
     @property
     def offered(self) -> ToolGraph:
         """The graph under offered names. Anonymous clients keep no state, so they need no search to call a tool."""
         graph = self.graph
         if self._offered is None or self._offered[0] is not graph:
-            self._offered = (
-                graph,
-                self._names.graph(graph, super().resolve, all_loaded=self._client.kind == "anonymous"),
-            )
+            is_anonymous = self._client.kind == "anonymous"
+            self._offered = graph, self._names.graph(graph, super().resolve, all_loaded=is_anonymous)
         return self._offered[1]
 
     @property
@@ -194,8 +187,8 @@ class ClientAgent(Actor):
         runtime = self.runtime
         self.definition = chosen = self._with_user_tokens(runtime.setup.definition(self._client.grant.agent))
         self.model = _with_dispatch(runtime.setup.models.named(chosen.model))
-        if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._given_mode:
-            self._given_mode = mode
+        if (mode := self._asked_mode or chosen.mode or runtime.config.mode) != self._configured_mode:
+            self._configured_mode = mode
             self.switch_mode(mode)
         if self.pool:
             runtime.servers.configure(self.pool, chosen.inline_servers, chosen.name)
@@ -237,7 +230,9 @@ class Client:
         self.state = ClientState()
         self.has_session = kind in ("stdio", "session")
         self.lists_found = self.has_session and not defaults.dispatch
+        """Tools that a search finds join its `tools/list`."""
         self.host_searches = False
+        """The host defers tools itself, so the client gets the plain list."""
         self.holders = key, grant.owner if grant.principal else None
         """The client and the principal, against whose shares of a limit its requests count."""
         self.turns = CallOrder()
@@ -292,9 +287,8 @@ class Client:
         if required := agent.definition.required_servers:
             await asyncio.gather(*(pool.ready(required) for pool in agent.pools))
             if why := agent.setup.unavailable(agent.definition):
-                raise CapgraphError(
-                    f"Agent {agent.definition.name} is not available: {why}. `capgraph show` says more."
-                )
+                name = agent.definition.name
+                raise CapgraphError(f"Agent {name} is not available: {why}. `capgraph show` says more.")
 
     def touch(self, grant: Grant) -> None:
         """Note a request, which may bear a refreshed token."""

@@ -21,7 +21,7 @@ from capgraph.core.rules import Mode
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.gateway.access import Access, Address, Grant
 from capgraph.gateway.client import Client, ClientDefaults, ClientKind, ClientState
-from capgraph.gateway.limits import Limit, LimitReached, Slot
+from capgraph.gateway.limits import AtCapacity, Limit, Slot
 from capgraph.gateway.metrics import Metrics
 from capgraph.gateway.pubsub import PubSub, RedisPubSub
 from capgraph.gateway.reload import Reloader
@@ -137,10 +137,10 @@ class Gateway:
     # Clients. With a shared store, a client's state there is the true one, and `clients` holds this replica's copies.
 
     def admit(self, key: str, kind: ClientKind, grant: Grant, conversation: str | None = None) -> Client:
-        """A new client. At the limit an idle client makes way, and if none is idle this raises `LimitReached`."""
+        """A new client. At the limit an idle client makes way, and if none is idle this raises `AtCapacity`."""
         if len(self.clients) >= (limit := self.settings.max_sessions):
             if not (idle := [client for client in self.clients.values() if not client.requests]):
-                raise LimitReached(f"The gateway is at its limit of {limit} sessions (max_sessions).")
+                raise AtCapacity(f"The gateway is at its limit of {limit} sessions (max_sessions).")
             self._dismiss(min(idle, key=lambda client: (client.grant.owner != grant.owner, client.last_used)))
         if self.issuer and grant.jwt and grant.identity not in self._user_servers:
             self._user_servers[grant.identity] = UserServers(self.runtime, self.issuer, grant, self._servers)

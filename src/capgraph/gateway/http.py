@@ -19,10 +19,11 @@ from capgraph.gateway.calls import ClientRequest
 from capgraph.gateway.client import Client, ClientKind
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.http_server import HttpError, HttpRequest, HttpServer, bind
-from capgraph.gateway.limits import LimitReached
+from capgraph.gateway.limits import AtCapacity
 from capgraph.gateway.messages import ClientMessage, client_name, parse, unsupported_version
-from capgraph.gateway.methods import answer, deliver, stream_session
+from capgraph.gateway.methods import answer, deliver
 from capgraph.gateway.oauth import METADATA_PATH, AuthError, InvalidToken
+from capgraph.gateway.subscriptions import stream_session
 from capgraph.mcp.definitions import header_mismatch
 from capgraph.mcp.jsonrpc import RpcError
 from capgraph.mcp.protocol import (
@@ -87,8 +88,8 @@ class _Routes:
             request.refuse(HttpError(400, error))
         except AuthError as error:
             request.refuse(HttpError(error.status, str(error), self._access.challenge(error)))
-        except (StoreDown, LimitReached) as error:
-            status = 429 if isinstance(error, LimitReached) and error.is_over_share else 503
+        except (StoreDown, AtCapacity) as error:
+            status = 429 if isinstance(error, AtCapacity) and error.is_over_share else 503
             request.refuse(HttpError(status, RpcError(INTERNAL_ERROR, str(error)), {"retry-after": "1"}))
         except Exception as error:
             self._gateway.report(Diagnostic("error", f"a request failed: {type(error).__name__}: {error}"))

@@ -18,7 +18,7 @@ from msgspec import json
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import as_pending, waiting_notice
 from capgraph.gateway.calls import NOT_PERMITTED, ClientCall
-from capgraph.gateway.limits import LimitReached
+from capgraph.gateway.limits import AtCapacity
 from capgraph.gateway.messages import text_block
 from capgraph.mcp.jsonrpc import RpcError
 from capgraph.mcp.protocol import CANCEL, ELICIT, INTERNAL_ERROR, INVALID_PARAMS, as_dict
@@ -40,9 +40,8 @@ class RoundTripCall(ClientCall):
     """The topic of the repeated request that now waits for this call's result."""
 
     async def answer(self) -> Json:
-        if (state := self.request.message.params.get("requestState")) is not None and (
-            result := await self._take_input(state)
-        ):
+        state = self.request.message.params.get("requestState")
+        if state is not None and (result := await self._take_input(state)):
             return result
         if not self.can_elicit:
             return await self.run()
@@ -101,7 +100,7 @@ class RoundTripCall(ClientCall):
             with gateway.requests.acquire(capacity, *self.client.holders):
                 self._reply({"result": await self._input_required(params, topic)})
                 repeated = await gateway.pubsub.receive(topic, gateway.settings.answer_seconds)
-        except LimitReached:
+        except AtCapacity:
             return CANCEL
         finally:
             self._is_parked = False

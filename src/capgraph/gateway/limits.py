@@ -7,7 +7,7 @@ from capgraph.core.diagnostics import CapgraphError
 _STALLED_SECONDS = 30
 
 
-class LimitReached(CapgraphError):
+class AtCapacity(CapgraphError):
     """A limit is reached, for now."""
 
     def __init__(self, message: str, *, is_over_share: bool = False) -> None:
@@ -30,12 +30,12 @@ class Limit:
         self._last_answer = 0.0
 
     def acquire(self, capacity: int, client: str, principal: str | None) -> "Slot":
-        """Take a slot until the end of a `with` block. Raises `LimitReached`."""
+        """Take a slot until the end of a `with` block. Raises `AtCapacity`."""
         held, free = self._held, capacity - self.open
         if held.get(client, 0) >= free or (principal is not None and held.get(principal, 0) >= 3 * free):
             why = "is at its limit of" if free <= 0 else "gives one client only a share of its"
             message = f"{self._what} {why} {capacity} requests at once ({self._setting}). Try again later."
-            raise LimitReached(message, is_over_share=free > 0)
+            raise AtCapacity(message, is_over_share=free > 0)
         if not self.open:
             self._last_answer = time.monotonic()
         self.open += 1

@@ -1,26 +1,25 @@
 """The methods of MCP, for both generations and any transport. A transport calls `answer` or `deliver`."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from msgspec.structs import replace
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.tools import SEARCH_TOOL, ItemKind, Json
+from capgraph.gateway import subscriptions
 from capgraph.gateway.calls import ClientCall, ClientRequest
 from capgraph.gateway.client import Client
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.input_required import RoundTripCall
-from capgraph.gateway.messages import ClientMessage, client_name, not_found, upstream_error
-from capgraph.gateway.resources import ChangeStream, ItemView, subscribable
+from capgraph.gateway.messages import ClientMessage, client_name, upstream_error
+from capgraph.gateway.resources import ItemView
 from capgraph.mcp.errors import ServerError
-from capgraph.mcp.jsonrpc import RpcError, Send, notification, response
+from capgraph.mcp.jsonrpc import RpcError, response
 from capgraph.mcp.protocol import (
     CANCELLED,
     CLIENT_KEY,
-    FEATURES,
     IDENTITY,
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -30,8 +29,6 @@ from capgraph.mcp.protocol import (
     MODERN,
     NAMED_BY,
     RESERVED,
-    SUBSCRIBED,
-    SUBSCRIPTION_KEY,
     as_dict,
     as_list,
     forwardable,
@@ -51,7 +48,6 @@ _INSTRUCTIONS = (
     "conclude that there is no tool for a job."
 )
 _MAX_COMPLETIONS = 100
-_MAX_SUBSCRIPTIONS = 256
 
 
 async def answer(request: ClientRequest) -> Json | None:
@@ -87,11 +83,6 @@ def deliver(gateway: Gateway, client: Client, message: ClientMessage) -> None:
         gateway.pubsub.publish(client.topic("cancel", message.params.get("requestId")), {})
 
 
-async def stream_session(gateway: Gateway, client: Client, send: Send) -> None:
-    """Up to 2025-11-25, a client is told of changes to every list, and to the resources in its session's state."""
-    await ChangeStream(client, send, FEATURES, lambda: client.state.subscriptions).run(gateway)
-
-
 def _legacy(request: ClientRequest) -> Awaitable[Json]:
     return _LEGACY.get(request.message.method, _unknown)(request)
 
@@ -109,21 +100,6 @@ async def _modern(request: ClientRequest) -> Json:
 
 async def _unknown(request: ClientRequest) -> Json:
     raise RpcError(METHOD_NOT_FOUND, "Method not found")
-
-
-async def _wait_for_servers(request: ClientRequest, tool: object = None) -> None:
-    """A call of a `tool` that is already there does not wait for other servers. Edits made meanwhile are applied."""
-    gateway, client, since = request.gateway, request.client, request.arrived
-    if not client.is_open or client.agent.definition.required_servers:
-        await client.ready()
-        since = math.inf
-    may_be_connecting = client.user_servers or not gateway.connected.is_set()
-    if may_be_connecting and not (isinstance(tool, str) and client.agent.can_call(tool)):
-        await gateway.connected.wait()
-        if client.user_servers:
-            await client.user_servers.pool.ready()
-        since = math.inf
-    await gateway.reloader.current(since)
 
 
 # Lifecycle
@@ -177,7 +153,7 @@ async def _refresh(request: ClientRequest, feature: str) -> None:
     """Reopen the connections that were closed for being idle, and fetch the lists that have expired."""
     if user_servers := request.client.user_servers:
         user_servers.pool.start()
-    await _wait_for_servers(request)
+    await request.wait_for_servers()
     for pool in request.client.agent.pools:
         await pool.refreshed([feature])
 
@@ -189,7 +165,7 @@ async def _call(request: ClientRequest) -> Json:
     message, arrivals = request.message, request.client.arrivals
     await arrivals.acquire()  # `async with` would cost two more coroutines
     try:
-        await _wait_for_servers(request, message.params.get("name") if message.method == "tools/call" else None)
+        await request.wait_for_servers(message.params.get("name") if message.method == "tools/call" else None)
     finally:
         arrivals.release()
     return await (RoundTripCall(request).answer() if message.is_modern else ClientCall(request).run())
@@ -197,7 +173,7 @@ async def _call(request: ClientRequest) -> Json:
 
 async def _complete(request: ClientRequest) -> Json:
     """Completion comes with every keystroke and cannot ask, so only what a rule allows is completed."""
-    await _wait_for_servers(request)
+    await request.wait_for_servers()
     client, params, items = request.client, request.message.params, ItemView.of(request.client)
     reference = as_dict(params.get("ref"))
     kind: ItemKind = "prompt" if reference.get("type") == "ref/prompt" else "template"
@@ -226,51 +202,6 @@ async def _complete(request: ClientRequest) -> Json:
     return {"completion": {"values": values[:_MAX_COMPLETIONS], **more}}
 
 
-# Subscriptions
-
-
-async def _subscribe(request: ClientRequest) -> Json:
-    await _wait_for_servers(request)
-    uri, client = request.message.params.get("uri"), request.client
-    if not isinstance(uri, str) or not subscribable(client, uri):
-        raise not_found("resource", str(uri), request.version)
-    if len(client.state.subscriptions) >= _MAX_SUBSCRIPTIONS and uri not in client.state.subscriptions:
-        raise RpcError(INVALID_PARAMS, f"A client may have {_MAX_SUBSCRIPTIONS} subscriptions at most")
-    return await _change_subscriptions(request, lambda uris: dict.fromkeys((*uris, uri)))
-
-
-async def _unsubscribe(request: ClientRequest) -> Json:
-    uri = request.message.params.get("uri")
-    return await _change_subscriptions(request, lambda uris: (each for each in uris if each != uri))
-
-
-async def _change_subscriptions(request: ClientRequest, change: Callable[[tuple[str, ...]], Iterable[str]]) -> Json:
-    """The session's stream follows its state, on whichever replica the stream is."""
-    client = request.client
-    await client.save(lambda state: replace(state, subscriptions=tuple(change(state.subscriptions))))
-    request.gateway.publish_state_change(client)
-    await asyncio.gather(*(stream.resubscribe() for stream in client.streams))
-    return {}
-
-
-async def _listen(request: ClientRequest) -> Json:
-    asked, client = as_dict(request.message.params.get("notifications")), request.client
-    features = [feature for feature in FEATURES if asked.get(f"{feature}ListChanged") is True]
-    agreed: Json = {f"{feature}ListChanged": True for feature in features}
-    uris: list[str] = []
-    if isinstance(wanted := asked.get("resourceSubscriptions"), list):
-        await _wait_for_servers(request)
-        uris = [uri for uri in wanted[:_MAX_SUBSCRIPTIONS] if subscribable(client, uri)]
-        agreed["resourceSubscriptions"] = uris
-    tag = {"_meta": {SUBSCRIPTION_KEY: request.message.id}}
-    acknowledgment = notification(SUBSCRIBED, {"notifications": agreed, **tag})
-    if features or uris:
-        await ChangeStream(client, request.send, features, lambda: uris, tag, acknowledgment).run(request.gateway)
-    else:
-        request.send(acknowledgment)
-    return tag
-
-
 _Methods = dict[str | None, Callable[[ClientRequest], Awaitable[Json]]]
 _LISTS: _Methods = {
     "tools/list": _list_tools,
@@ -281,8 +212,8 @@ _LEGACY: _Methods = {
     **_COMMON,
     "initialize": _initialize,
     "ping": _ping,
-    "resources/subscribe": _subscribe,
-    "resources/unsubscribe": _unsubscribe,
+    "resources/subscribe": subscriptions.subscribe,
+    "resources/unsubscribe": subscriptions.unsubscribe,
 }
-_MODERN: _Methods = {**_COMMON, "server/discover": _discover, "subscriptions/listen": _listen}
+_MODERN: _Methods = {**_COMMON, "server/discover": _discover, "subscriptions/listen": subscriptions.listen}
 _CACHEABLE = {*_LISTS, "server/discover", "resources/read"}

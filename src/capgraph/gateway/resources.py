@@ -1,4 +1,4 @@
-"""Resources, templates and prompts as one client sees them, and the notifications that keep its lists current.
+"""Resources, templates and prompts as one client sees them.
 
 A URI stays as its server gave it, because tool results link to resources by it. Only when an earlier server lists the
 same one does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a tool is.
@@ -7,9 +7,7 @@ same one does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a too
 import asyncio
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -19,11 +17,9 @@ from capgraph.core.graph import plain_name
 from capgraph.core.rules import Decision, Verdict
 from capgraph.core.tools import ItemKind, Json, ServerItem, ServerStatus
 from capgraph.gateway.client import Client
-from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.tools import well_formed
-from capgraph.mcp.jsonrpc import RpcError, Send, encode, notification
-from capgraph.mcp.protocol import INTERNAL_ERROR, ITEM_LISTS, RESOURCE_UPDATED, as_dict, forwardable, list_changed
-from capgraph.mcp.server import PooledServer
+from capgraph.mcp.jsonrpc import RpcError, encode
+from capgraph.mcp.protocol import INTERNAL_ERROR, ITEM_LISTS, as_dict, forwardable
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.globs import wildcard_matches
@@ -85,7 +81,7 @@ class ItemView:
         async with self._listing:
             if kind not in self._entries:
                 entries, identity = [], ITEM_LISTS[kind].identity
-                for count, (offered, _, item) in enumerate(self._offers(self._all(kind)), 1):
+                for count, (offered, _, item) in enumerate(self._listed_as(self._all(kind)), 1):
                     if offered:
                         entries.append({"name": offered, **well_formed(item.definition), identity: offered})
                     if count % _JUDGED_AT_ONCE == 0:
@@ -99,12 +95,12 @@ class ItemView:
             self._digests[feature] = hashlib.sha256(encode(lists)).digest()
         return self._digests[feature]
 
-    def _offers(self, items: Iterable[tuple[str, ServerItem]]) -> Iterator[tuple[str | None, ItemRef, ServerItem]]:
+    def _listed_as(self, items: Iterable[tuple[str, ServerItem]]) -> Iterator[tuple[str | None, ItemRef, ServerItem]]:
         """Each item with the name that it is listed under, or None if it is not listed."""
         taken: set[str] = set()
         for server, item in items:
-            is_own = item.name not in taken and (item.kind != "prompt" or server == self._unprefixed)
-            target = ItemRef(item.kind, server, item.name, "" if is_own else _prefix(item.kind, server))
+            keeps_name = item.name not in taken and (item.kind != "prompt" or server == self._unprefixed)
+            target = ItemRef(item.kind, server, item.name, "" if keeps_name else _prefix(item.kind, server))
             name = target.prefix + item.name
             if is_listed := not item.set_aside and name not in taken and self.verdict(target) != "deny":
                 taken.add(name)
@@ -115,12 +111,12 @@ class ItemView:
 
     def find(self, kind: ItemKind, name: str, links: Mapping[str, str]) -> ItemRef | None:
         """The item that the client means. A denied item is found too, so that the refusal is logged."""
-        for offered, target, _ in self._offers(each for each in self._all(kind) if name.endswith(each[1].name)):
+        for offered, target, _ in self._listed_as(each for each in self._all(kind) if name.endswith(each[1].name)):
             if offered == name:
                 return target
-        found = [*(self._resources(name, links) if kind == "resource" else self._unlisted(kind, name))]
+        candidates = self._unlisted_resource(name, links) if kind == "resource" else self._unlisted_item(kind, name)
         withheld = {(server, item.name) for server, item in self._all(kind) if item.set_aside}
-        found = [target for target in found if (target.server, target.name) not in withheld]
+        found = [target for target in candidates if (target.server, target.name) not in withheld]
         return next((target for target in found if self.verdict(target) != "deny"), found[0] if found else None)
 
     def filtered(self, result: Json, target: ItemRef) -> Json:
@@ -130,10 +126,8 @@ class ItemView:
         """
 
         def passes(resource: object) -> bool:
-            if not isinstance(uri := as_dict(resource).get("uri"), str) or (target.kind, target.name) == (
-                "resource",
-                uri,
-            ):
+            uri = as_dict(resource).get("uri")
+            if not isinstance(uri, str) or (target.kind == "resource" and uri == target.name):
                 return True
             reasons = self._decision(ItemRef("resource", target.server, uri)).reasons
             return not any(reason.verdict != "allow" and reason.rule for reason in reasons)
@@ -150,12 +144,12 @@ class ItemView:
         meta = forwardable(as_dict(result.get("_meta")))
         return {key: kept, **description, **({"_meta": meta} if meta else {})}
 
-    def _unlisted(self, kind: ItemKind, name: str) -> Iterator[ItemRef]:
+    def _unlisted_item(self, kind: ItemKind, name: str) -> Iterator[ItemRef]:
         for server, item in self._all(kind):
             if name == _prefix(kind, server) + item.name or (name == item.name and kind != "prompt"):
                 yield ItemRef(kind, server, item.name)
 
-    def _resources(self, uri: str, links: Mapping[str, str]) -> Iterator[ItemRef]:
+    def _unlisted_resource(self, uri: str, links: Mapping[str, str]) -> Iterator[ItemRef]:
         """The servers that an unlisted URI may belong to. Only the best evidence counts, so no other learns of it."""
         servers = [server.name for server in self._servers if "resources" in server.offers]
         for server in servers:
@@ -168,13 +162,16 @@ class ItemView:
         templates.sort(key=lambda each: -len(each[1]))
         scheme = uri.partition(":")[0].lower() + ":"
         known = (*self._all("resource"), *self._all("template"))
-        unpinned = [server.name for server in self._servers if server.name in servers and not _withholds(server)]
+        # A guess could reach what a pinned server's withheld template leads to.
+        guessable = [
+            server.name for server in self._servers if server.name in servers and not _withholds_a_template(server)
+        ]
         evidence = (
             [server for server, item in self._all("resource") if item.name == uri],
             [server for server, pattern in templates if wildcard_matches(pattern, uri)],
-            [links[uri]] if links.get(uri) in unpinned else [],
-            [server for server, item in known if item.name.lower().startswith(scheme) and server in unpinned][:1],
-            unpinned if len(servers) == 1 else [],
+            [links[uri]] if links.get(uri) in guessable else [],
+            [server for server, item in known if item.name.lower().startswith(scheme) and server in guessable][:1],
+            guessable if len(servers) == 1 else [],
         )
         for server in next(filter(None, evidence), ()):
             yield ItemRef("resource", server, uri)
@@ -185,7 +182,7 @@ _LATEST: WeakKeyDictionary[Client, ItemView] = WeakKeyDictionary()
 """Each client keeps its latest view alive, and so in `_IN_USE`."""
 
 
-def _withholds(server: ServerStatus) -> bool:
+def _withholds_a_template(server: ServerStatus) -> bool:
     return any(item.set_aside and item.kind == "template" for item in server.items)
 
 
@@ -195,90 +192,3 @@ def _prefix(kind: ItemKind, server: str) -> str:
         return f"{plain_name(server)}__"
     name = plain_name(server).replace("_", "-").lower()
     return f"{name}+" if name[:1].isalpha() else f"s{name}+"
-
-
-class ChangeStream:
-    """Tells a client when its lists change, and when the resources that it subscribes to do."""
-
-    def __init__(
-        self,
-        client: Client,
-        send: Send,
-        features: Collection[str],
-        uris: Callable[[], Iterable[str]],
-        tag: Json | None = None,
-        acknowledgment: Json | None = None,
-    ) -> None:
-        """`tag` goes into the parameters of each notification, and none is sent before the `acknowledgment`."""
-        self._client, self._send, self._features, self._uris, self._tag = client, send, features, uris, tag or {}
-        self._acknowledgment = acknowledgment
-        self._subscribed: dict[tuple[PooledServer, ItemRef], Callable[[str], None]] = {}
-        self._woken = asyncio.Event()
-        self._has_lists = False
-
-    async def run(self, gateway: Gateway) -> None:
-        """Until cancelled, or until the gateway begins to close."""
-        tasks = asyncio.create_task(self._follow(gateway.connected)), asyncio.create_task(gateway.closing.wait())
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _follow(self, connected: asyncio.Event) -> None:
-        client = self._client
-        client.streams.append(self)
-        try:
-            if self._acknowledgment:
-                await self.resubscribe()
-                self._send(self._acknowledgment)
-                self._acknowledgment = None
-            await connected.wait()
-            await client.ready()
-            self._has_lists = True
-            self.wake()  # for what has changed since the client's last listing
-            while True:
-                self._woken.clear()
-                for feature in self._features:
-                    if feature != "tools" and feature in client.known_lists:
-                        self._notify_if_changed(feature, await ItemView.of(client).digest(feature))
-                await self.resubscribe()
-                await self._woken.wait()
-        finally:
-            client.streams.remove(self)
-            self._uris = tuple  # so that a `resubscribe` that is already scheduled subscribes to nothing
-            for (server, target), subscriber in self._subscribed.items():
-                server.unsubscribe(target.name, subscriber)
-            self._subscribed = {}
-
-    def wake(self) -> None:
-        if self._has_lists and "tools" in self._features:  # at once, so that the notice precedes a search's result
-            self._notify_if_changed("tools", self._client.tools()[1])
-        self._woken.set()
-
-    def _notify_if_changed(self, feature: str, digest: bytes) -> None:
-        if self._client.note_list(feature, digest):
-            self._send(notification(list_changed(feature), self._tag))
-
-    async def resubscribe(self) -> None:
-        """Bring the subscriptions at the servers into line with the client's, and with the rules now in force."""
-        wanted = {found for uri in self._uris() if (found := subscribable(self._client, uri))}
-        for server, target in self._subscribed.keys() - wanted:
-            server.unsubscribe(target.name, self._subscribed.pop((server, target)))
-        new = {key: partial(self._updated, key[1]) for key in wanted - self._subscribed.keys()}
-        self._subscribed |= new
-        await asyncio.gather(*(server.subscribe(target.name, each) for (server, target), each in new.items()))
-
-    def _updated(self, subscribed: ItemRef, uri: str) -> None:
-        verdict = ItemView.of(self._client).verdict(ItemRef("resource", subscribed.server, uri))
-        if verdict != "deny" and not self._acknowledgment:
-            self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._tag}))
-
-
-def subscribable(client: Client, uri: Any) -> tuple[PooledServer, ItemRef] | None:
-    """A notification holds only a URI, so whatever may be listed may be subscribed to."""
-    items = ItemView.of(client)
-    target = items.find("resource", uri, client.links) if isinstance(uri, str) else None
-    server = client.agent.server(target.server) if target and items.verdict(target) != "deny" else None
-    return (server, target) if server and target else None

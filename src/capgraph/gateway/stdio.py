@@ -14,7 +14,8 @@ from capgraph.gateway.access import Grant
 from capgraph.gateway.calls import ClientRequest
 from capgraph.gateway.gateway import Gateway
 from capgraph.gateway.messages import ClientMessage, parse
-from capgraph.gateway.methods import answer, deliver, stream_session
+from capgraph.gateway.methods import answer, deliver
+from capgraph.gateway.subscriptions import stream_session
 from capgraph.mcp.jsonrpc import LineReader, RpcError, encode
 from capgraph.mcp.protocol import INTERNAL_ERROR, INVALID_REQUEST, MAX_MESSAGE_BYTES
 

@@ -52,7 +52,7 @@ def _changed(fields: Sequence[str], recorded: Json, live: Json) -> list[str]:
     return [field for field in fields if (recorded.get(field) or None) != (live.get(field) or None)]
 
 
-class ServerRecord:
+class RecordedServer:
     """What the snapshot holds of one server."""
 
     def __init__(self, server: ServerConfig, tools: Sequence[Json] | None, items: Sequence[ServerItem]) -> None:

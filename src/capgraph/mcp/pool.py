@@ -13,18 +13,16 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Catalogue, Json, Origin, ServerItem
 from capgraph.mcp.connection import ServerConnection
 from capgraph.mcp.definitions import WireNames
-from capgraph.mcp.drift import ServerRecord
+from capgraph.mcp.drift import RecordedServer
 from capgraph.mcp.protocol import MAX_TOOLS
 from capgraph.mcp.server import PooledServer
-
-_NO_ITEMS: Mapping[str, Sequence[ServerItem]] = MappingProxyType({})
 
 
 class ServerPool:
     """Making one starts nothing. A server that fails costs only its own tools, and its status says why.
 
-    `taken` holds names that no tool may be given. `recorded` is the snapshot: wire-form definitions by server,
-    and `recorded_items` its resources and prompts. With `offline` it is all there is, and no server is ever started.
+    `taken` holds names that no tool may be given. `recorded` is the snapshot: tool definitions by server. With
+    `offline` the snapshot is all there is, and no server is ever started.
     """
 
     def __init__(
@@ -34,7 +32,6 @@ class ServerPool:
         origin: Origin = "mcp",
         taken: Collection[str] = (),
         recorded: Mapping[str, Sequence[Json]] = MappingProxyType({}),
-        recorded_items: Mapping[str, Sequence[ServerItem]] = _NO_ITEMS,
         offline: bool = False,
         sandbox: Callable[[], Sandbox] | None = None,
         on_change: Callable[[], None] | None = None,
@@ -52,31 +49,31 @@ class ServerPool:
         self._offline = offline
         self._on_change = on_change
         self._servers: dict[str, PooledServer] = {}
-        self._made_of: dict[str, object] = {}
+        self._settings: dict[str, object] = {}
         """For each server, the settings whose change requires a restart."""
         self._retired: list[ServerConnection] = []
         self._catalogue: Catalogue | None = None
         self._tools: dict[str, Tool] | None = None
-        self.configure(configs, recorded, recorded_items)
+        self.configure(configs, recorded, {})
 
     def configure(
         self,
         configs: Iterable[ServerConfig],
         recorded: Mapping[str, Sequence[Json]],
-        recorded_items: Mapping[str, Sequence[ServerItem]] = _NO_ITEMS,
+        recorded_items: Mapping[str, Sequence[ServerItem]],
     ) -> None:
         """Make these the servers. An unchanged server keeps its connection, and a new server waits for `start`."""
         configs = tuple(configs)
         self._names.configure(configs)
-        before, made_of = self._servers, self._made_of
-        self._servers, self._made_of = {}, {}
+        before, old_settings = self._servers, self._settings
+        self._servers, self._settings = {}, {}
         for config in configs:
             name, record, items = config.name, recorded.get(config.name), recorded_items.get(config.name, ())
             binding = (record, items) if config.pinned or self._offline else None
-            self._made_of[name] = replace(config, source=None), binding  # an edit above the entry moves its line
-            unchanged = made_of.get(name) == self._made_of[name]
+            self._settings[name] = replace(config, source=None), binding  # an edit above the entry moves its line
+            unchanged = old_settings.get(name) == self._settings[name]
             self._servers[name] = (
-                before.pop(name) if unchanged else self._new_server(config, ServerRecord(config, record, items))
+                before.pop(name) if unchanged else self._new_server(config, RecordedServer(config, record, items))
             )
         for server in before.values():
             self._retire(server.connection)

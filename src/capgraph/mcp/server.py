@@ -16,7 +16,7 @@ from capgraph.core.tools import Json, Origin, ServerItem, ServerState, ServerSta
 from capgraph.mcp.client import McpClient
 from capgraph.mcp.connection import Lists, ServerConnection
 from capgraph.mcp.definitions import UPDATE_SNAPSHOT, WireNames, by_name, describe, disables, read_items
-from capgraph.mcp.drift import ServerRecord
+from capgraph.mcp.drift import RecordedServer
 from capgraph.mcp.errors import NeedsAuth, NoReply, NotSent, ServerError, too_many_tools
 from capgraph.mcp.jsonrpc import Progress
 from capgraph.mcp.protocol import ITEM_LISTS, TOOL_LIST, as_dict, as_list
@@ -52,7 +52,7 @@ class PooledServer:
     def __init__(
         self,
         config: ServerConfig,
-        record: ServerRecord,
+        record: RecordedServer,
         *,
         origin: Origin,
         names: WireNames,
