@@ -18,7 +18,7 @@ from capgraph import Approval, Session
 from capgraph.cli.main import capgraph
 from tests.support.frameworks import HOSTS, QUIET, mock_model
 from tests.support.gateway import ASKABLE, over_stdio
-from tests.support.models import call
+from tests.support.models import MODELS, MockModel, call
 from tests.support.servers import entry
 
 RULES = [
@@ -32,7 +32,8 @@ NEW_PATHS = ["new.txt", "src/new.py", "hr/new.csv", ".vscode/new.json", "../new.
 COMMANDS = ["true", "git log -1", "cat {old}", "touch {new}", "echo x > {new}", "cat {old} | sort", "$(echo true)"]
 MODES = ["default", "default", "acceptEdits", "plan", "dontAsk", "bypassPermissions"]
 
-Who = namedtuple("Who", "agent mode", defaults=(None, "default"))
+Who = namedtuple("Who", "agent mode role", defaults=(None, "default", "main"))
+"""`mode` is the main thread's."""
 Seen = namedtuple("Seen", "verdict reasons")
 
 
@@ -71,9 +72,10 @@ class Log:
     def entries(self):
         return [json.loads(line) for log in Path.home().rglob("audit.jsonl") for line in log.read_text().splitlines()]
 
-    def seen(self, *, asked):
+    def seen(self, *, asked, agent=None):
         entries = self.entries()
-        fresh, self.count = entries[self.count :], len(entries)
+        fresh = [entry for entry in entries[self.count :] if agent in (None, entry["agent"])]
+        self.count = len(entries)
         ran = any(entry["outcome"] == "allowed" for entry in fresh)
         assert ran or not asked, f"approved, and yet it did not run: {fresh}"
         judged = [entry["reasons"] for entry in fresh if "reasons" in entry]
@@ -87,15 +89,19 @@ def cli(project, *arguments, stdin):
 
 
 def check(project, who, calls):
-    options = ["--as", "main", "--mode", who.mode, *(["--agent", who.agent] if who.agent else [])]
+    options = ["--as", who.role, "--mode", who.mode, *(["--agent", who.agent] if who.agent else [])]
     lines = "\n".join(json.dumps({"tool": tool, "input": given}) for tool, given in calls)
     printed = cli(project, "check", "--batch", "-", *options, stdin=lines)
     return [Seen(each["verdict"], each["reasons"]) for each in map(json.loads, printed.splitlines())]
 
 
 def hook(project, who, calls):
+    """A host has no CallTool, and its hook leaves the gateway's alone. So the hook is shown the call inside."""
     log = Log()
     for tool, given in calls:
+        if tool == "CallTool":
+            tool, inside = given["name"], given["arguments"]
+            given = json.loads(inside) if isinstance(inside, str) else inside
         event = {"tool_name": tool, "tool_input": given, "permission_mode": who.mode, "agent_type": who.agent}
         reply = json.loads(cli(project, "hook", stdin=json.dumps(event)))
         if asked := reply["hookSpecificOutput"]["permissionDecision"] == "ask":
@@ -111,17 +117,19 @@ async def real_call(project, who, calls):
         return Approval(True)
 
     async with Session.from_project(project, trust=True, approver=approve) as session:
-        agent = await session.agent(who.agent, mode=who.mode)
+        agent = await session.agent(who.agent, role=who.role, mode=who.mode)
         for tool, given in calls:
             questions.clear()
+            checked = agent.check(tool, given)
             await agent.call(tool, given)
-            yield log.seen(asked=bool(questions))
+            yield (seen := log.seen(asked=bool(questions)))
+            assert checked.verdict == seen.verdict, f"Agent.check says {checked} of {tool} {given}"
 
 
 async def adapter(framework, project, who, calls):
     log = Log()
     async with Session.from_project(project, trust=True) as session:
-        agent = await session.agent(who.agent, mode=who.mode)
+        agent = await session.agent(who.agent, role=who.role, mode=who.mode)
         with mock_model([reply for tool, given in calls for reply in (call(tool, **given), "Done.")]) as model:
             host = framework(agent, model)
             for _ in calls:
@@ -145,17 +153,30 @@ async def gateway(project, who, calls):
             yield log.seen(asked=asked)
 
 
+async def gateways_subagent(project, who, calls):
+    """The gateway's own agent is always a main thread, so have it start a subagent, whose model makes the call."""
+    for tool, given in calls:
+        with MockModel([call(tool, **given), "Done."]) as model:
+            project.write("capgraph.toml", f'[model]\nid = "{MODELS["anthropic"]}"\nbase_url = "{model.url()}"')
+            async with over_stdio(project, "--builtins", "--mode", who.mode, capabilities=ASKABLE) as client:
+                log = Log()
+                await client.call("Agent", subagent_type=who.agent, description="d", prompt="p")
+                asked = any(message.get("method") == "elicitation/create" for message in client.heard)
+                yield log.seen(asked=asked, agent=who.agent)
+
+
 async def collect(answers):
     return [each async for each in answers]
 
 
-def assert_all_agree(project, who, calls, *, without=()):
-    """Returns the verdicts. `without` names the ways in that do not have the tool."""
+def assert_all_agree(project, who, calls, *, with_hook=True):
+    """Returns the verdicts."""
     expected = check(project, who, calls)
-    ways = {"a real call": real_call(project, who, calls), "the gateway": gateway(project, who, calls)}
+    served = gateway if who.role == "main" else gateways_subagent
+    ways = {"a real call": real_call(project, who, calls), "the gateway": served(project, who, calls)}
     ways |= {framework.__name__: adapter(framework, project, who, calls) for framework in HOSTS}
-    seen = {way: asyncio.run(collect(answers)) for way, answers in ways.items() if way not in without}
-    if "the hook" not in without:
+    seen = {way: asyncio.run(collect(answers)) for way, answers in ways.items()}
+    if with_hook:
         seen["the hook"] = list(hook(project, who, calls))
     for way, answers in seen.items():
         for made, wanted, got in zip(calls, expected, answers, strict=True):
@@ -189,25 +210,23 @@ def test_calltool_is_judged_as_the_call_that_it_wraps(project):
     inputs = [{"table": "orders"}, json.dumps({"table": "orders"}), json.dumps({"table": "payroll"})]
     calls = [("CallTool", {"name": "mcp__db__find", "arguments": given}) for given in inputs]
     calls.append(("CallTool", {"name": "mcp__db__drop", "arguments": {}}))
-    assert assert_all_agree(project, Who(), calls, without=["the hook"]) == ["allow", "allow", "deny", "ask"]
+    assert assert_all_agree(project, Who(), calls) == ["allow", "allow", "deny", "ask"]
 
 
 def test_an_agent_that_cannot_start_is_denied(project):
-    """An unknown type, and a fork with its flag off. Only a host knows its own agents, and a gateway starts none."""
+    """An unknown type, and a fork with its flag off.
+
+    The hook cannot express either. The host starts the agent, from types and flags of its own that capgraph is never
+    told, so there only the rules decide.
+    """
     project.write("capgraph.toml", "[flags]\nfork = false")
     calls = [("Agent", {"subagent_type": name, "description": "d", "prompt": "p"}) for name in ("nobody", "fork")]
-    assert assert_all_agree(project, Who(), calls, without=["the hook", "the gateway"]) == ["deny", "deny"]
+    assert assert_all_agree(project, Who(), calls, with_hook=False) == ["deny", "deny"]
+    assert [seen.verdict for seen in hook(project, Who(), calls)] == ["allow", "allow"]
 
 
-async def test_a_child_in_plan_mode_asks_nobody_under_dontask(project):
+def test_a_child_in_plan_mode_asks_nobody_under_dontask(project):
     project.agent("planner", permissionMode="plan")
     project.permissions(ask=["Read(hr/**)"], defaultMode="dontAsk")
-    given = {"file_path": "hr/pay.csv"}
-    async with Session.from_project(project, trust=True, approver=pytest.fail) as session:
-        child = await session.agent("planner", role="subagent")
-        checked, log = child.check("Read", given), Log()
-        await child.call("Read", given)
-    [hooked] = hook(project, Who("planner", "dontAsk"), [("Read", given)])
-    for seen in (log.seen(asked=False), hooked):
-        assert (seen.verdict, [reason["why"] for reason in seen.reasons]) == ("deny", [checked.reasons[0].why])
-    assert checked.verdict == "deny"
+    who, calls = Who("planner", "dontAsk", "subagent"), [("Read", {"file_path": "hr/pay.csv"})]
+    assert assert_all_agree(project, who, calls) == ["deny"]
