@@ -318,3 +318,13 @@ def test_no_real_settings_file_breaks_it(project):
     for path in sorted(Path(shared("data", "real-configs", "settings")).iterdir()):
         project.write(".claude/settings.json", path.read_bytes())
         assert all(each["remedy"] for each in diagnostics(project, "--offline", trust=False)), path.name
+
+
+@pytest.mark.parametrize("rule", ["mcp__store_drop_table", "mcp_store", "MCP__store__*", "mcp__stoer__drop_tabel"])
+def test_a_deny_holds_for_the_name_that_lint_suggests(project, rule):
+    project.write(".mcp.json", {"mcpServers": {"store": {"command": "never-started"}}})
+    tools = [definition("drop_table")]
+    project.write("capgraph.snapshot.json", {"version": 1, "servers": {"store": {"tools": tools}}})
+    project.permissions(allow=["mcp__store"], deny=[rule])
+    assert "did you mean mcp__store" in project.cli("lint", "--offline").stdout
+    assert project.json("check", "--offline", "mcp__store__drop_table", "{}")["verdict"] == "deny"

@@ -4,7 +4,7 @@ The loader corrects the names of built-ins. All other names wait for `Correction
 depends on the tools that code and servers bring later.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -143,30 +143,37 @@ class Corrections:
             return {}
         index = ToolNames(doubtful)
         matched = {rule for tool in self.catalogue.tools for rule in index.matching(tool)}
-        names = {rule: list(self._candidates(rule.tool)) for rule in doubtful if rule not in matched}
+        names = {rule: self.candidates(rule.tool) for rule in doubtful if rule not in matched}
         return {
             rule: replace(rule, text=f"{rule}, read as {near[0]}", tool=near[0])
             for rule, near in names.items()
             if len(near) == 1
         }
 
-    def _candidates(self, name: str) -> Iterator[str]:
-        """Names that are a typo away, in the tool's part or in the server's, or that only lack `mcp__server__`."""
-        servers = self._by_server
+    def candidates(self, name: str) -> list[str]:
+        """The tools and servers that a name which matches nothing may have been meant for."""
+        respelt = [meant for spellings in self._spellings if (meant := spellings.get(fold(name)))]
         if not name.startswith("mcp__"):
-            yield from _near(name, servers.get("", ()))
-            for server, tools in servers.items():
-                spellings = {fold(each): raw for raw in tools for each in (raw, server + raw, f"mcp{server}{raw}")}
-                if server and (raw := spellings.get(fold(name))):
-                    yield f"mcp__{server}__{raw}"
-            return
+            return [*_near(name, self._by_server.get("", ())), *respelt]
         server, _, tool = name.removeprefix("mcp__").partition("__")
-        is_configured = any(plain_name(each.name) == server for each in self.catalogue.servers)
-        for meant in [server] if is_configured else _near(server, filter(None, servers)):
-            if tool in ("", "*"):
-                yield from () if is_configured or len(meant) <= 3 else (f"mcp__{meant}",)
-            else:
-                yield from (f"mcp__{meant}__{each}" for each in _near(tool, servers.get(meant, ())))
+        if server in self._by_server:
+            return [f"mcp__{server}__{each}" for each in _near(tool, self._by_server[server]) if tool not in ("", "*")]
+        for near in _near(server, filter(None, self._by_server)):
+            if tool not in ("", "*") and (listed := self._by_server[near]):
+                return [f"mcp__{near}__{each}" for each in _near(tool, listed)] or respelt
+            if len(near) > 3:  # no tool's name confirms the guess, and short names are all alike
+                return [f"mcp__{near}" if tool in ("", "*") else f"mcp__{near}__{tool}"]
+        return respelt
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, str]]:
+        """For each server, its names by their folded forms, with all, part or none of the prefix `mcp__server__`."""
+        return [
+            {fold(f"mcp{server}{end}"): f"mcp__{server}" for end in ("", "*")}
+            | {fold(start + raw): f"mcp__{server}__{raw}" for raw in tools for start in ("", server, f"mcp{server}")}
+            for server, tools in self._by_server.items()
+            if server
+        ]
 
     @cached_property
     def _names(self) -> set[str]:
@@ -175,7 +182,7 @@ class Corrections:
     @cached_property
     def _by_server(self) -> dict[str, list[str]]:
         """Each server's own names for its tools. Built-in and Python tools are under ""."""
-        tools: dict[str, list[str]] = {}
+        tools: dict[str, list[str]] = {plain_name(server.name): [] for server in self.catalogue.servers}
         for tool in self.catalogue.tools:
             tools.setdefault(plain_name(tool.server or ""), []).append(tool.raw_name or tool.name)
         return tools

@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from capgraph.agents.setup import Setup
 from capgraph.assembly.servers import servers_named, unoffered
-from capgraph.config.spelling import Corrections, builtin_meant, fold, is_known, near_miss
+from capgraph.config.spelling import Corrections, builtin_meant, is_known, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
 from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
 from capgraph.core.facts import Principal
-from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
 from capgraph.core.tools import Catalogue, ToolInfo
@@ -86,27 +85,11 @@ def _unmatched(rules: Sequence[Rule], catalogue: Catalogue) -> list[Rule]:
 
 def _meant(rules: Sequence[Rule], catalogue: Catalogue) -> dict[Rule, str]:
     """The MCP tool or server that each rule misses, by a typo in the server's name or in the prefix."""
-    servers, unmatched = [plain_name(server.name) for server in catalogue.servers], _unmatched(rules, catalogue)
-    if not (servers and unmatched):
-        return {}
-    served = [tool for tool in catalogue.tools if tool.server]
-    listing = {plain_name(tool.server or "") for tool in served}
-    spellings = {fold(f"mcp{server}{end}"): f"mcp__{server}" for server in servers for end in ("", "*")}
-    for tool in served:
-        names = (tool.name, f"{tool.server}{tool.raw_name}", tool.raw_name or "")
-        spellings |= dict.fromkeys(map(fold, names), tool.name)
-    meant = {}
-    for rule in unmatched:
-        server, separator, rest = rule.tool.removeprefix("mcp__").partition("__")
-        if is_known(rule.tool) and not rule.tool.startswith("mcp__"):
-            continue
-        if name := spellings.get(fold(rule.tool)):
-            meant[rule] = name
-        elif rule.tool.startswith("mcp__") and "*" not in server and (near := near_miss(server, servers)):
-            name = f"mcp__{near}{separator}{rest}"
-            if fold(name) in spellings or (near not in listing and len(near) > 3):
-                meant[rule] = name
-    return meant
+    corrections = Corrections(catalogue)
+    doubtful = (
+        rule for rule in _unmatched(rules, catalogue) if rule.tool.startswith("mcp__") or not is_known(rule.tool)
+    )
+    return {rule: name for rule in doubtful for name in corrections.candidates(rule.tool) if name.startswith("mcp__")}
 
 
 def _misnamed_fields(rules: Sequence[Rule], granting: Collection[Rule], catalogue: Catalogue) -> Iterator[Diagnostic]:
