@@ -33,11 +33,11 @@ from capgraph.sandbox.state import clear_unverified, running_commands, unverifie
 from capgraph.shell.programs.entries import check_programs
 from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
+from capgraph.undo.coverage import Coverage
 
 __all__ = ["Config", "Overrides", "configure", "load_config"]
 
 _NO_OVERRIDES = Overrides()
-
 _MAX_LOADS = 3
 
 
@@ -68,7 +68,7 @@ class Config(Settings, frozen=True, kw_only=True):
 
     @property
     def store_url(self) -> str | None:
-        """Raises `CapgraphError` if it is to come from a variable that is not set."""
+        """Raises `CapgraphError` if the URL is to come from a variable that is not set."""
         variable = self.store.url_env
         if variable and not os.environ.get(variable):
             raise CapgraphError(f"`store.url_env` names {variable}, which is not set. Export the URL in it.")
@@ -139,7 +139,11 @@ def load_config(
     `environment` fills in the variables of servers' entries.
     """
     scopes = Scopes(Place.of(root), agent_files=agent_files)
-    _read_scopes(scopes, overrides, project_only, managed_folder or MANAGED_FOLDERS[this_platform()])
+    if project_only:
+        scopes.read_project(upwards=False)
+        scopes.read_options(overrides)
+    else:
+        scopes.read_all(overrides, managed_folder or MANAGED_FOLDERS[this_platform()])
     snapshot = os.path.join(scopes.place.root, SNAPSHOT_FILE)
     scopes.consulted.append(snapshot)
 
@@ -181,22 +185,6 @@ def load_config(
     )
 
 
-def _read_scopes(scopes: Scopes, overrides: Overrides, project_only: bool, managed_folder: str) -> None:
-    """The order here is the order of precedence, lowest first."""
-    if not os.path.isdir(root := scopes.place.root):
-        scopes.file(root, "cli").report("error", "there is no such folder", None, "check the project's path")
-    if not project_only:
-        scopes.read_user()
-    scopes.read_project(upwards=not project_only)
-    if not project_only:
-        scopes.read_private()
-        scopes.read_approvals()
-        scopes.read_variables()
-    scopes.read_options(overrides)
-    if not project_only:
-        scopes.read_managed(managed_folder)
-
-
 def _approved(scopes: Scopes, trusted: bool | None) -> frozenset[str] | None:
     """The digests of the approved claims, or None if every claim is approved."""
     if trusted is not None:
@@ -231,7 +219,7 @@ def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
     if enabling and all(setting.file.needs_trust for setting in enabling):
         line, file = enabling[0].node.line, enabling[0].file
         yield Setting(auto_allow, False, Node(False, line), file)
-        if not any(setting.field is auto_allow for setting in settings):
+        if not any(setting.field.key == auto_allow.key for setting in settings):
             yield Setting(auto_allow, True, Node(True, line), file)
 
 
@@ -261,6 +249,7 @@ def _mode(merged: Merged) -> Mode | None:
 
 
 def _mode_without_trust(merged: Merged) -> Mode:
+    """The loosest mode that a project's agent may choose without trust. `--mode` is for one run, and lifts nothing."""
     in_files = [setting.value for setting in merged.all("permissions.default_mode") if setting.file.scope != "cli"]
     return stricter_mode("default", *in_files[-1:])
 
@@ -284,6 +273,7 @@ def _sandbox(given: SandboxSettings, merged: Merged, scopes: Scopes) -> SandboxS
 
 
 def _search(given: SearchSettings, merged: Merged) -> SearchSettings:
+    """A mode written as `auto:N` also sets the threshold."""
     for mode in merged.all("tool_search.mode")[-1:]:
         threshold = auto_threshold(mode.node, mode.file)
         return replace(given, threshold=given.threshold if threshold is None else threshold, source=mode.source)
@@ -307,7 +297,9 @@ def _policy(settings: Settings, merged: Merged, scopes: Scopes) -> Policy:
     # A host that the sandbox admits by name is a trusted destination, as a host in a domain rule is.
     hosts = (host for host in sandbox.allowed_domains if sandbox.enabled and flow.enabled and host.strip("*."))
     destinations = (*flow.trusted_destinations, *hosts)
-    return Policy(mode=permissions.pop("default_mode"), **permissions) | Policy(
+    return Policy(
+        mode=permissions.pop("default_mode"),
+        **permissions,
         rules=settings.rules,
         quotas=settings.quotas,
         tools=_descriptions(merged, scopes),
@@ -348,7 +340,5 @@ def _workspace(place: Place, settings: Settings, protected: Sequence[str] = ()) 
 
 
 def _unheld(place: Place, path: str, removed: bool) -> Iterator[tuple[str, str]]:
-    from capgraph.undo.coverage import Coverage  # only a change pays for the import
-
     coverage = Coverage(place.root, place.home)
     return coverage.unheld(path) if removed else coverage.too_large(path)

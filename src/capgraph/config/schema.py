@@ -383,7 +383,7 @@ def _read_record(cls: type[Struct], schema: Schema, node: Node, file: ConfigFile
         raise Malformed.of(own.errors[0])
     file.diagnostics.extend(own.diagnostics)
     for field in schema.fields:
-        if field.default is NODEFAULT and not any(setting.field is field for setting in settings):
+        if field.default is NODEFAULT and not any(setting.field.key == field.key for setting in settings):
             raise Malformed(f"`{field.key}` is missing", node.line, f"add it. {field.declared.help}")
     try:
         return build(cls, settings, **{"source": file.at(node.line)} if "source" in cls.__struct_fields__ else {})

@@ -73,6 +73,16 @@ class Scopes:
         self._user_paths: set[str] = set()
         self._local_servers: list[ServerDraft] = []
 
+    def read_all(self, overrides: Overrides, managed_folder: str) -> None:
+        """The order here is the order of precedence, lowest first."""
+        self.read_user()
+        self.read_project(upwards=True)
+        self.read_private()
+        self._read_approvals()
+        self._read_variables()
+        self.read_options(overrides)
+        self._read_managed(managed_folder)
+
     def read_user(self) -> None:
         moved, claude = os.environ.get("CLAUDE_CONFIG_DIR"), self.place.claude_folder
         if moved:
@@ -90,6 +100,8 @@ class Scopes:
     def read_project(self, *, upwards: bool) -> None:
         """`upwards` also reads what Claude Code takes from the folders above, up to the top of the repository."""
         root = self.place.root
+        if not os.path.isdir(root):
+            self.file(root, "cli").report("error", "there is no such folder", None, "check the project's path")
         above = _folders_above(root, self.place.home) if upwards else []
         self._read_settings(self._project_file("project", root, ".claude", "settings.json"))
         self._read_servers(self._project_file("project", root, ".mcp.json"), "warning")
@@ -105,7 +117,7 @@ class Scopes:
     def read_private(self) -> None:
         self._read_settings(self.file(private_settings(self.place.root), "local"))
 
-    def read_approvals(self) -> None:
+    def _read_approvals(self) -> None:
         store = approvals_store(self.place.root)
         file = self.file(store.path, "local")
         self.consulted.append(store.path)
@@ -114,7 +126,7 @@ class Scopes:
             if table := file.parse("warning"):
                 self._set(file, "permissions.allow", table.at("allow"))
 
-    def read_variables(self) -> None:
+    def _read_variables(self) -> None:
         for name in VARIABLES:
             if value := os.environ.get(name, "").strip():
                 self.settings += read_variable(name, Node(value), self.file(f"${name}", "cli"))
@@ -135,7 +147,7 @@ class Scopes:
             if value is not None:
                 self._set(self.file(option, "cli"), key, Node(value))
 
-    def read_managed(self, folder: str) -> None:
+    def _read_managed(self, folder: str) -> None:
         drop_ins = os.path.join(folder, "managed-settings.d")
         self.consulted.append(drop_ins)
         self._read_settings(self.file(os.path.join(folder, "managed-settings.json"), "managed"))

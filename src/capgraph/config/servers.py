@@ -45,7 +45,7 @@ class ServerBuilder:
 
     def __init__(self, settings: Merged, gate: TrustGate, environment: Mapping[str, str]) -> None:
         self._gate = gate
-        self._environment = {**environment, **settings.get("env")}
+        self._environment = {**environment, **env} if (env := settings.get("env")) else environment
         self._defaults = {
             key: setting.value for key in ("connect_timeout", "call_timeout") for setting in settings.all(key)
         }
