@@ -13,10 +13,10 @@ from capgraph.core.calls import Done, Outcome, Pending
 from capgraph.core.events import CallProgress
 from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph, ToolNode
-from capgraph.core.messages import ToolCall, ToolResult
+from capgraph.core.messages import Text, ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
 from capgraph.core.rules import Rule
-from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ItemKind, Json
+from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ItemKind, Json, ToolInfo
 from capgraph.executor.batch import run_calls
 from capgraph.executor.context import RunOptions
 from capgraph.executor.hook_matching import hooks_of
@@ -54,6 +54,13 @@ NOT_PERMITTED = 403
 """The JSON-RPC code for a read or a prompt that was not approved. MCP leaves positive codes to applications."""
 
 _MAX_PENDING = 100
+_MAX_STRUCTURED_BYTES = 2**20
+"""How much of a structured result is still sent whole, because an output schema promises it."""
+_ASK_FOR_LESS = "[If you cannot read that file, call the tool again for a smaller part.]"
+_NO_STRUCTURE = (
+    "[The tool did run. This is marked as an error only because its structured result was too large or was "
+    "replaced by a hook, so the output schema is not met.]"
+)
 _KINDS: dict[str, ItemKind] = {"resources/read": "resource", "prompts/get": "prompt"}
 _FETCH_GRAPH = ToolGraph(tuple(ToolNode(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
 
@@ -133,7 +140,7 @@ class ClientCall:
             self.upstream = None  # a task that the call started may keep this object alive
 
     async def _call_tool(self) -> Json:
-        client, agent, version = self.client, self.client.agent, self.request.version
+        client, agent = self.client, self.client.agent
         if client.kind == "stdio":
             with suppress(StoreDown):  # the executor will report it
                 await agent.join_host(self.name, self.arguments)
@@ -146,20 +153,27 @@ class ClientCall:
         outcome = await self._execute_approved(call, graph)
         if isinstance(outcome, dict):
             return outcome
-        if (node is None or node.state == "removed") and version == MODERN and self.name != DISPATCH_TOOL:
+        if (node is None or node.state == "removed") and self.request.message.is_modern and self.name != DISPATCH_TOOL:
             raise RpcError(INVALID_PARAMS, outcome.result.text)
         if outcome.result.found:
             await self._list_found_tools()
         if self.upstream:
             client.note_links(self.server, self.upstream.raw)
-        return tool_result(
-            outcome.result,
-            self.upstream,
-            version=version,
-            has_output_schema=bool(node and node.tool and "outputSchema" in (node.tool.passthrough or ())),
-            is_hooked=self.is_hooked,
-            spill_folder=agent.spill_folder,
-        )
+        return self._tool_result(outcome.result, node.tool if node else None)
+
+    def _tool_result(self, result: ToolResult, tool: ToolInfo | None) -> Json:
+        """Make up for what a hook or the size limit took from the server's result, as far as that is safe."""
+        upstream = self.upstream
+        intact = upstream if upstream and upstream.is_intact_in(result) else None
+        if not intact and self.client.agent.spill_folder in result.text:
+            result = replace(result, content=(*result.content, Text(_ASK_FOR_LESS)))
+        lost = upstream.parsed.structured if upstream and result.structured is None else None
+        if lost is not None and tool and "outputSchema" in (tool.passthrough or ()):
+            if self.is_hooked or len(jsonrpc.encode(lost)) > _MAX_STRUCTURED_BYTES:  # what a hook removed stays out
+                result = replace(result, content=(*result.content, Text(_NO_STRUCTURE)), is_error=True)
+            else:
+                result = replace(result, structured=lost)
+        return tool_result(result, intact, self.request.version)
 
     async def _list_found_tools(self) -> None:
         client = self.client
@@ -307,7 +321,7 @@ class ClientCall:
     async def _relay_elicitation(self, params: Json) -> Json:
         if not elicitation.supports(self.request.capabilities, params.get("mode", "form")):
             return DECLINE
-        if params.get("mode") == "url" and self.request.version != MODERN:
+        if params.get("mode") == "url" and not self.request.message.is_modern:
             params = {
                 "elicitationId": os.urandom(12).hex(),
                 **params,

@@ -137,7 +137,7 @@ class ClientAgent(Actor):
     @property
     def shared_setup(self) -> Setup:
         user = self._client.user_servers
-        shared = user.setup if user else self.runtime.setup
+        shared = user.setup if user else self.runtime.servers.setup
         return shared.without_search if self._client.host_searches else shared
 
     @property

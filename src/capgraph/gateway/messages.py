@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.tools import Json
 from capgraph.mcp.errors import ErrorResponse, ServerError
-from capgraph.mcp.jsonrpc import RpcError, decode, encode, without_surrogates
+from capgraph.mcp.jsonrpc import RpcError, decode, without_surrogates
 from capgraph.mcp.protocol import (
     CAPABILITIES_KEY,
     INTERNAL_ERROR,
@@ -25,18 +25,12 @@ from capgraph.mcp.protocol import (
     UNSUPPORTED_VERSION,
     VERSION_KEY,
     as_dict,
+    as_list,
     forwardable,
 )
 from capgraph.mcp.results import text_in
 
-_MAX_STRUCTURED_BYTES = 2**20
-"""How much of a structured result is still sent whole, because an output schema promises it."""
 _BLOCK_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
-_ASK_FOR_LESS = "[If you cannot read that file, call the tool again for a smaller part.]"
-_NO_STRUCTURE = (
-    "[The tool did run. This is marked as an error only because its structured result was too large or was "
-    "replaced by a hook, so the output schema is not met.]"
-)
 
 
 class ClientMessage(Struct, frozen=True):
@@ -129,37 +123,17 @@ class UpstreamResult(Struct, frozen=True):
         return result.content[: len(self.parsed.content)] == self.parsed.content
 
 
-def tool_result(
-    result: ToolResult,
-    upstream: UpstreamResult | None,
-    *,
-    version: str,
-    has_output_schema: bool,
-    is_hooked: bool,
-    spill_folder: str,
-) -> Json:
-    """The answer to `tools/call`. With `is_hooked`, a hook may have removed something, which must then stay out."""
-    intact = upstream if upstream and upstream.is_intact_in(result) else None
-    blocks = given if intact and isinstance(given := intact.raw.get("content"), list) else []
+def tool_result(result: ToolResult, intact: UpstreamResult | None, version: str) -> Json:
+    """The answer to `tools/call`. `intact` is what a server answered, if `result` still has all of its content."""
+    blocks = as_list(intact.raw.get("content")) if intact else []
     content = [
         _block(part, blocks[at] if at < len(blocks) else None, version) for at, part in enumerate(result.content)
     ]
     if intact and blocks:
         del content[len(blocks) : len(intact.parsed.content)]  # our text copy of the structured result
-    if not intact and spill_folder in result.text:
-        content.append(text_block(_ASK_FOR_LESS))
-
-    structured, is_error = result.structured, result.is_error
-    if structured is None and has_output_schema and upstream and upstream.parsed.structured is not None:
-        if not is_hooked and len(encode(upstream.parsed.structured)) <= _MAX_STRUCTURED_BYTES:
-            structured = upstream.parsed.structured
-        else:
-            content.append(text_block(_NO_STRUCTURE))
-            is_error = True
-
-    answer: Json = {"content": content, "isError": is_error}
-    if isinstance(structured, dict) or (version == MODERN and structured is not None):
-        answer["structuredContent"] = structured
+    answer: Json = {"content": content, "isError": result.is_error}
+    if isinstance(result.structured, dict) or (version == MODERN and result.structured is not None):
+        answer["structuredContent"] = result.structured
     if intact and (meta := forwardable(as_dict(intact.raw.get("_meta")))):
         answer["_meta"] = meta
     return answer
