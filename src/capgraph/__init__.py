@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from capgraph.core.messages import Image, Text, ToolResult
     from capgraph.core.ports import Approval, ApprovalRequest, Question, ToolError, User
     from capgraph.core.rules import Decision
-    from capgraph.executor.approvers import ApprovalQueue
+    from capgraph.executor.responders import ApprovalQueue
     from capgraph.policy.policy import Policy
     from capgraph.session import Server, Session
     from capgraph.store.backend import Busy, StoreDown
@@ -62,7 +62,7 @@ _HOMES = {
     "core.messages": ("Image", "Text", "ToolResult"),
     "core.ports": ("Approval", "ApprovalRequest", "Question", "ToolError", "User"),
     "core.rules": ("Decision",),
-    "executor.approvers": ("ApprovalQueue",),
+    "executor.responders": ("ApprovalQueue",),
     "policy.policy": ("Policy",),
     "session": ("Server", "Session"),
     "store.backend": ("Busy", "StoreDown"),

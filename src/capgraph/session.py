@@ -30,7 +30,7 @@ from capgraph.core.ports import Approver, Tool, User
 from capgraph.core.rules import Mode
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import encodable
-from capgraph.executor.approvers import Responders
+from capgraph.executor.responders import Responders
 from capgraph.policy.policy import Policy
 
 Path = str | os.PathLike[str]

@@ -93,7 +93,7 @@ class Actor:
     def named(cls, conversation: Conversation, name: str | None, role: Role | None, mode: Mode | None) -> Actor:
         """The live counterpart of `Setup.agent`. For any role but `main`, a main thread is made as its parent."""
         setup, own_policy = conversation.runtime.setup, conversation.owner.policy
-        top, definition, role = setup.lineage(name, role, mode)
+        top, definition, role = setup.choose(name, role, mode)
         mode = mode or top.mode or setup.config.mode
         if own_policy and own_policy.mode:
             mode = stricter_mode(mode, own_policy.mode)
@@ -197,7 +197,9 @@ class Actor:
 
     def view(self, graph: ToolGraph | None = None) -> AgentView:
         """`graph` is the one that the model was sent, if the calls are the model's (R01)."""
-        return AgentView(self.context, graph or self.graph, self.resolve, lambda: self.sandbox, self.history)
+        context = self.context
+        graph = graph or self._loaded.graph(self.setup, context)
+        return AgentView(context, graph, self.resolve, lambda: self.sandbox, self.history)
 
     def resolve(self, name: str) -> Tool | None:
         return self.setup.tool(name, self.definition)
@@ -241,9 +243,11 @@ class Actor:
     def emit(self, event: Event) -> None:
         for listener in self.runtime.listeners:
             listener(event)
-        for actor in self.lineage():
+        actor: Actor | None = self
+        while actor:
             for listener in actor.listeners:
                 listener(event)
+            actor = actor.parent
 
     # What changes it
 

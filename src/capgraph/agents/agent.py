@@ -55,7 +55,7 @@ class Agent:
     @property
     def conversation_id(self) -> str:
         """What `Session.resume` takes, once `run` has been used."""
-        return self._actor.conversation.id
+        return self._actor.conversation_id
 
     @property
     def principal(self) -> Principal | None:
@@ -140,10 +140,11 @@ class Agent:
         Raises `Paused` if a call waits for approval. Execute the same reply again then: no call runs twice.
         """
         actor = await self._opened()
-        thread = self._sdk_thread or SdkThread(
-            actor.conversation.models.named(actor.definition.model, format=format_of(reply))
-        )
+        models = actor.conversation.models
+        thread = self._sdk_thread or SdkThread(models.named(actor.definition.model, format=format_of(reply)))
         wanted = tuple(thread.calls(reply))
+        if history := actor.history:
+            history.submitted.update(call.id for call in wanted)
         is_resumed = actor.thread is None and actor.turn.is_restored and actor.turn.calls == wanted
         pause = self._pauses(on_ask, continuing=is_resumed)
         if not is_resumed:
@@ -215,8 +216,8 @@ class Agent:
         chosen = on_ask or self._on_ask
         if chosen is None:
             actor = self._actor
-            has_approver = actor.runtime.responders.approver_for(actor.context.launch) is not None
-            return continuing and bool(actor.turn.waiting) and not has_approver
+            has_waited = continuing and bool(actor.turn.waiting)
+            return has_waited and actor.runtime.responders.approver_for(actor.context.launch) is None
         if chosen not in get_args(OnAsk):
             raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
         return chosen == "pause"
@@ -262,6 +263,7 @@ def observe(
     """Tell `[flow]` of a history that a program or a framework keeps: the user's messages, and the finished calls."""
     if history := actor.history:
         history.vouch_messages(user_messages, has_unseen_part=has_unseen_part)
-        for call in (call for call in finished if history.note_call(call.id)):
+        for call in (call for call in finished if call.id not in history.submitted):
+            history.submitted.add(call.id)
             with suppress(ToolError):  # the tool is the framework's own, or the call never ran
                 history.label_for(prepare.prepare(call, actor.view(), hypothetical=True)[1], actor.context)

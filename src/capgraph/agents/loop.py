@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Self
 
-from capgraph.agents import compaction
 from capgraph.agents.actor import Actor
+from capgraph.agents.compaction import Compactor
 from capgraph.agents.conversation import LimitReached
 from capgraph.agents.prompts import Briefing, system_prompt
 from capgraph.agents.requests import Requests
@@ -14,7 +14,7 @@ from capgraph.agents.resume import write_header
 from capgraph.agents.transcript import Asked, Turn, Waiting
 from capgraph.core.calls import Outcome, Paused, Pending, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.core.events import AgentFinished, AgentStarted, Compacted, Ending, Replied, Warned
+from capgraph.core.events import AgentFinished, AgentStarted, Ending, Replied, Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text, ToolResult
 from capgraph.core.redaction import MASK
@@ -51,9 +51,9 @@ class AgentLoop:
         """The latest that it said with no work left to do. Text beside a call only announces that call."""
         self._briefing = Briefing(thread.messages)
         self._requests = Requests(actor)
+        self._compactor = Compactor(actor, thread, self._requests)
         self._cut_off: list[str] = []
         """The text of each reply in a row that was cut off."""
-        self._compacted_at = 0
         self._pause = False
         self._approvals: tuple[PendingApproval, ...] = ()
 
@@ -156,7 +156,7 @@ class AgentLoop:
 
     async def _turn(self) -> bool:
         """One request and its calls. Says whether the model has more to do."""
-        if await self._is_full():
+        if await self._compactor.is_due():
             await self.compact()
         try:
             graph, reply = await self._ask()
@@ -170,7 +170,7 @@ class AgentLoop:
         if reply.stop == "length":
             self.actor.emit(Warned(self.actor.id, _CUT_OFF))
         if reply.stop == "length" and not reply.calls:
-            return self._continue(reply.text)
+            return self._ask_to_continue(reply.text)
         self._cut_off = []
         if reply.stop == "refusal" and not reply.calls:
             raise CapgraphError(f"The model declined, or the provider's filter stopped it. {reply.text}".rstrip())
@@ -181,7 +181,7 @@ class AgentLoop:
             await self.compact()
         return bool(reply.calls) or reply.stop in ("pause", "context")
 
-    def _continue(self, text: str) -> bool:
+    def _ask_to_continue(self, text: str) -> bool:
         self._cut_off.append(text)
         if len(self._cut_off) > _CONTINUATIONS:
             raise LimitReached(f"{len(self._cut_off)} replies in a row were cut off at the limit on output tokens.")
@@ -208,7 +208,7 @@ class AgentLoop:
         try:
             stop = await finish_turn(self.actor, graph, pause=pause)
         except Paused:
-            turn = Turn()
+            turn = Turn()  # the thread gets no answers until the whole turn has them
             raise
         finally:
             for answer in turn.in_order():
@@ -217,32 +217,9 @@ class AgentLoop:
         if stop:
             raise CapgraphError(stop)
 
-    async def _is_full(self) -> bool:
-        """False if tools and the system prompt fill most of the context window, since compacting would not help."""
-        if len(self.thread.messages) <= 2:
-            return False
-        window = (await self.actor.conversation.models.learn(self.actor.model)).context_window
-        if self.thread.tokens < window * compaction.FULL_AT:
-            return False
-        return self.thread.tokens > self._compacted_at + window * (1 - compaction.FULL_AT) / 2
-
     async def compact(self) -> None:
-        actor, before, request = self.actor, self.thread.tokens, None
-
-        async def summarise(record: str) -> str:
-            nonlocal request
-            aside = Thread(actor.model, compaction.SUMMARISER, extra_body=actor.conversation.models.settings.extra_body)
-            aside.append(Prompt((Text(record),)))
-            reply, request = await self._requests.send(aside, ToolGraph(), quiet=True)
-            return reply.text
-
-        window = (await actor.conversation.models.learn(actor.model)).context_window
-        self.thread.restart([await compaction.compacted(self.thread.sent_messages, window, summarise)])
-        if running := [f"{task.id} ({task.description})" for task in actor.tasks.running.values()]:
-            self._tell(f"Still running in the background: {', '.join(running)}")
+        await self._compactor.compact()
         self._briefing = Briefing(self.thread.messages)
-        self._compacted_at = self.thread.tokens
-        actor.emit(Compacted(actor.id, before, request))
 
 
 def _out_of_turns(limit: int) -> LimitReached:

@@ -15,9 +15,9 @@ from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Rule
 from capgraph.core.tools import SEARCH_TOOL
-from capgraph.executor.approvers import ApproverLocks, Responders
 from capgraph.executor.audit import AuditLog
 from capgraph.executor.context import Spawner
+from capgraph.executor.responders import ApproverLocks, Responders
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule
 from capgraph.providers.clients import ModelClients
@@ -65,7 +65,7 @@ class Runtime:
 
     @property
     def config(self) -> Config:
-        return self.servers.setup.config
+        return self.servers.config
 
     def set_responders(self, responders: Responders) -> None:
         self.responders = responders

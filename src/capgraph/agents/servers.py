@@ -28,6 +28,7 @@ class Servers:
         """Called when a server's state or tools change."""
         self.inline: dict[str, ServerPool] = {}
         """The pools that `listed` has started, by agent name."""
+        self.config = setup.config
         self._setup = setup
         self._offline = offline
         self._snapshot = self._given_snapshot = snapshot
@@ -43,11 +44,11 @@ class Servers:
 
     def use(self, setup: Setup) -> None:
         """Take a changed setup that has the same servers."""
-        self._setup = setup
+        self._setup, self.config = setup, setup.config
 
     def reconfigure(self, config: Config) -> None:
         """Follow an edited configuration. Servers that it adds or changes wait for `pool.start`."""
-        self._setup = self._setup.under(config)
+        self.use(self._setup.under(config))
         self._snapshot, self._snapshot_faults = self._given_snapshot, ()
         self.configure(self.pool, config.servers)
 
@@ -85,7 +86,7 @@ class Servers:
     def snapshot(self) -> Snapshot:
         """Offline, an unreadable snapshot is fatal. Otherwise it counts as empty, so a pinned server offers nothing."""
         if self._snapshot is None:
-            path = self._setup.config.snapshot
+            path = self.config.snapshot
             try:
                 self._snapshot = read_snapshot(path) if path else Snapshot()
             except ConfigError as error:
@@ -98,7 +99,7 @@ class Servers:
 
     def _sandbox(self) -> Sandbox:
         """A server serves every agent, so only the configured policy confines it."""
-        config = self._setup.config
+        config = self.config
         return self._setup.sandboxes.to_run(config, AgentContext(policy=config.policy, workspace=config.workspace))
 
     def _changed(self) -> None:

@@ -155,11 +155,11 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
 
         `mode` is that of the main thread, which is the agent itself or else its parent.
         """
-        top, definition, role = self.lineage(name, role, mode)
+        top, definition, role = self.choose(name, role, mode)
         main = self.main(top, mode, principal=principal, facts=facts)
         return main if role == "main" else self.child(main, definition, role)
 
-    def lineage(
+    def choose(
         self, name: str | None, role: Role | None, mode: Mode | None
     ) -> tuple[AgentDefinition, AgentDefinition, Role]:
         """Check a user's choice of agent. Gives the main thread's definition, the agent's, and the agent's role."""

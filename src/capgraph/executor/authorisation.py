@@ -11,9 +11,9 @@ from capgraph.core.ports import Approval, ApprovalRequest, Approver
 from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.executor import approvals, hooks
 from capgraph.executor.approvals import Ask
-from capgraph.executor.approvers import answer_of
 from capgraph.executor.context import CallContext, Caller, RunOptions
 from capgraph.executor.hook_matching import hooks_of
+from capgraph.executor.responders import answer_of
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import answered, decide, suggest_rules
 from capgraph.policy.judges.check import CallCheck

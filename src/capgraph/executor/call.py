@@ -57,8 +57,6 @@ class Call:
         self._has_started = False
         self._reservation: Reservation | None = None
         self._late_allows: dict[Action, Decision] = {}
-        if history := caller.history:
-            history.note_call(given.id)
 
     async def prepare(self) -> None:
         """Read the input against the state of this moment. A call that had to wait is prepared again."""
@@ -147,18 +145,18 @@ class Call:
 
     async def _run(self, context: CallContext) -> ToolResult:
         context.authoriser, self._has_started = self._authorise_late, True
-        tool = context.tool.info
+        tool, agent = context.tool.info, self._caller.context
         delegates = tool.name == "Agent"  # what runs inside it is our own loop
         started, token = time.perf_counter(), running_call.set(None if delegates else context)
         try:
             # The checkpoint includes the hooks, since one may reformat a file.
-            change = PlannedChange.of(context.prepared, self._caller.context)
+            change = PlannedChange.of(context.prepared, agent)
             async with _checkpointed(context, change.in_turn(_undo_group.get())) if change else nullcontext():
                 result = await context.tool.run(context.arguments, context)
                 if not isinstance(result, ToolResult):
                     raise TypeError(f"it gave {type(result).__name__}, not a ToolResult")
                 # A command that failed has output too, which a hook may need to redact.
-                if hooks_of(self._caller.context) and (not result.is_error or tool.name in SHELL_TOOLS):
+                if hooks_of(agent) and (not result.is_error or tool.name in SHELL_TOOLS):
                     result = await hooks.after_call(context, result, time.perf_counter() - started)
             return await fit_result(_with_notes(result, context), tool, self._spill_folder)
         except (Exception, SystemExit, asyncio.CancelledError) as error:

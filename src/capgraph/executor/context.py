@@ -22,11 +22,11 @@ from capgraph.core.rules import Decision, Mode, Reason, Rule
 from capgraph.core.settings import Limits
 from capgraph.core.tools import Json
 from capgraph.core.workspace import Workspace
-from capgraph.executor.approvers import ApproverLocks, Responders
 from capgraph.executor.audit import AuditLog
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView
 from capgraph.executor.read_filter import ReadFilter
+from capgraph.executor.responders import ApproverLocks, Responders
 from capgraph.policy.context import AgentContext
 from capgraph.policy.judges.check import CallCheck
 from capgraph.store.store import Store

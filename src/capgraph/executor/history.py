@@ -52,7 +52,8 @@ class History:
         self.known = Facts()
         """What was last read from the store, or recorded in it."""
         self._unstored: dict[str, str] = {}
-        self._call_ids: set[str] = set()
+        self.submitted: set[str] = set()
+        """The ids of the calls in a program's own history that we have seen. Any other ran elsewhere, unlabelled."""
         self._observed: set[str] = set()
         self._touched = 0.0
 
@@ -140,12 +141,6 @@ class History:
             self._observed.update(texts)
         if has_unseen_part and not is_known:
             self.label({UNTRUSTED: "a part of this run that capgraph did not see; give the agent a conversation_id"})
-
-    def note_call(self, call_id: str) -> bool:
-        """Says whether the id is new. A finished call with a new id ran elsewhere, and its labels count here too."""
-        is_new = call_id not in self._call_ids
-        self._call_ids.add(call_id)
-        return is_new
 
     def label_for(self, call: PreparedCall, context: AgentContext) -> None:
         if labels := self.new_labels(call, context):

@@ -15,7 +15,7 @@ from msgspec import json
 from capgraph.core.ports import Tool, ToolError
 from capgraph.core.text import elided, percent_decoded
 from capgraph.core.tools import Json
-from capgraph.executor import _validate
+from capgraph.executor import json_schema
 
 if TYPE_CHECKING:
     from jsonschema_rs import Validator
@@ -84,12 +84,12 @@ def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: b
     name, schema = tool.info.name, json.encode(tool.schema)
     try:
         if validator := _local_validator(schema, arguments):
-            faults = _validate.faults(validator, arguments, partial=partial)
+            faults = json_schema.faults(validator, arguments, partial=partial)
         elif may_block:
             faults = _faults_from_child(schema, arguments, partial)
         else:
             raise WouldBlock
-    except _validate.UnusableSchema as error:
+    except json_schema.UnusableSchema as error:
         fault = elided(str(error), _FAULT_WIDTH)
         raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
     if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
@@ -107,8 +107,8 @@ def _local_validator(schema: bytes, arguments: Json) -> "Validator | None":
 def _compiled(schema: bytes) -> "Validator | None":
     """Keyed by content, since a server may change a schema and keep the name. None for a costly pattern."""
     try:
-        return _validate.compiled(json.decode(schema), linear=True)
-    except _validate.UnusableSchema:
+        return json_schema.compiled(json.decode(schema), linear=True)
+    except json_schema.UnusableSchema:
         return None
 
 
@@ -121,14 +121,14 @@ def _faults_from_child(schema: bytes, arguments: Json, partial: bool) -> list[st
     except (TypeError, ValueError, RecursionError) as error:
         return [f"it is not JSON: {error}"]
     try:
-        command = [sys.executable, "-I", "-S", _validate.__file__]
+        command = [sys.executable, "-I", "-S", json_schema.__file__]
         output = subprocess.run(command, input=job, capture_output=True, timeout=TIME_LIMIT, check=False).stdout
     except subprocess.TimeoutExpired as error:
         output = error.stdout or b""
     answers = [json.decode(line) for line in output.split(b"\n")[:-1]]
     answer = answers[-1] if answers else ["checking it against the schema takes too long. Send less at a time"]
     if isinstance(answer, str):
-        raise _validate.UnusableSchema(answer)
+        raise json_schema.UnusableSchema(answer)
     return list(answer)
 
 

@@ -51,9 +51,9 @@ class Bridge:
         """Binds an approval to the framework's call id, since the framework may resume the run in any conversation."""
         self._sent: ToolGraph | None = None
         self._order = CallOrder()
-        self._asked: dict[str, tuple[ToolCall, str]] = {}
+        self._waiting: dict[str, tuple[ToolCall, str]] = {}
         """Each call that this process has asked about, with the key of its approval, by call id."""
-        self._coming: dict[str, str] = {}
+        self._expected_labels: dict[str, str] = {}
         """The labels that the reply's earlier calls will bring. A framework asks about all before it runs any."""
 
     @classmethod
@@ -80,33 +80,33 @@ class Bridge:
         self._actor.load(found)
         observe(self._actor, user_messages, finished, has_unseen_part=has_unseen_part)
 
-    def offer(self, *, beside: Collection[str] = ()) -> list[ToolSpec]:
+    def tools(self, *, beside: Collection[str] = ()) -> list[ToolSpec]:
         """The tools of the next request: the resident ones, then those loaded, in discovery order.
 
         `beside` names the framework's own tools. The schemas are copies, which it may change.
         """
         graph = self._sent = self._actor.graph
-        self._coming.clear()
+        self._expected_labels.clear()
         if clash := next((name for name in beside if graph.state(name) != "removed"), None):
             raise CapgraphError(f"capgraph and the framework both have a tool named {clash}. Rename one, or deny it.")
         self._actor.runtime.warm(graph)
         tools = graph.resident if graph.deferral == "dispatch" else (*graph.resident, *graph.found)
-        return [self._announcing(json.decode(tool.spec.content, type=ToolSpec)) for tool in tools]
+        return [self._with_announcement(json.decode(tool.spec.content, type=ToolSpec)) for tool in tools]
 
-    async def ask(self, call: ToolCall) -> str | None:
+    async def reason_to_ask(self, call: ToolCall) -> str | None:
         """Why the call needs approval, if it does. Nothing runs, no hook either."""
-        if (ask := self._ask(call, ahead=True)) is None:
+        if (ask := self._question(call, ahead=True)) is None:
             return None
-        self._asked[call.id] = call, ask.key
+        self._waiting[call.id] = call, ask.key
         with suppress(StoreDown):  # the run will say so
             await self._store.run(self._answered.take, ask.key)  # a model may repeat a call, id and all
             await self._store.run(self._request, ask)
         return str(ask.decision)
 
-    async def asked(self, *, elsewhere: bool) -> list[ToolCall]:
+    async def waiting_calls(self, *, elsewhere: bool) -> list[ToolCall]:
         """The calls that this process has asked about, or with `elsewhere` all that wait for the principal."""
         if not elsewhere:
-            return [call for call, _ in self._asked.values()]
+            return [call for call, _ in self._waiting.values()]
         with suppress(StoreDown):  # the run will say so
             return [
                 ToolCall(call_id, each.tool, each.input)
@@ -115,60 +115,66 @@ class Bridge:
             ]
         return []
 
-    async def has_asked(self, call: ToolCall) -> bool:
-        ask = self._ask(call)
+    async def is_waiting(self, call: ToolCall) -> bool:
+        ask = self._question(call)
         return ask is not None and await self._store.run(self._store.approvals.peek, ask.key) is not None
 
-    async def forget(self, call_ids: Iterable[str]) -> None:
+    async def withdraw(self, call_ids: Iterable[str]) -> None:
         """Withdraw the questions about calls that have a result."""
-        for call_id in self._asked.keys() & call_ids if self._asked else ():
+        for call_id in self._waiting.keys() & call_ids if self._waiting else ():
             with suppress(StoreDown):  # it will expire
-                await self._store.run(self._store.approvals.withdraw, self._asked.pop(call_id)[1])
+                await self._store.run(self._store.approvals.withdraw, self._waiting.pop(call_id)[1])
 
     async def reject(self, calls: Iterable[ToolCall]) -> None:
         """Withdraw the questions that the framework's user has said no to, and log each once."""
         for call in calls:
-            if ask := self._ask(call):
+            if ask := self._question(call):
                 with suppress(StoreDown, OSError):  # nothing runs either way
                     await self._store.run(self._reject, call.id, ask)
-            await self.forget([call.id])
+            await self.withdraw([call.id])
 
     async def run(self, call: ToolCall, *, approved: bool, framework: object) -> ToolResult:
         """Authorise and run it. A refusal is an error result."""
         actor = self._actor
         actor.require_open()
+        if history := actor.history:
+            history.submitted.add(call.id)
         async with self._order.take() as await_turn:
             options = self._bound if approved else RunOptions(host=self._host)
-            if approved and (ask := self._ask(call)):
+            if approved and (ask := self._question(call)):
                 with suppress(StoreDown, NotPending):
                     if not await self._store.run(self._approve, ask):
                         options = RunOptions(host=self._host, approver=_refuse_replay)
             options = replace(options, await_turn=await_turn, framework=framework)
             [outcome] = await run_calls(actor, self.graph, [call], options)
-        await self.forget([call.id])
+        await self.withdraw([call.id])
         result = outcome.result
         if result.has_images:  # the framework sends them on as they are
             result = replace(result, content=tuple(await asyncio.to_thread(sendable, result.content)))
         return receipted(result)
 
-    def _announcing(self, spec: ToolSpec) -> ToolSpec:
-        """Not every framework lets tools add a message, and servers' words must stay out of the system prompt."""
+    def _with_announcement(self, spec: ToolSpec) -> ToolSpec:
+        """List the deferred tools in ToolSearch's description.
+
+        Not every framework lets tools add a message, and servers' words must stay out of the system prompt.
+        """
         if spec.name != SEARCH_TOOL:
             return spec
         names = announcement(self.graph, self._actor.context.environment.search.announce_tokens)
         return replace(spec, description=f"{spec.description}\n\n{names}".rstrip())
 
-    def _ask(self, call: ToolCall, *, ahead: bool = False) -> Ask | None:
+    def _question(self, call: ToolCall, *, ahead: bool = False) -> Ask | None:
+        """None unless the call needs approval. With `ahead`, the reply's earlier calls count as having run."""
         view = self._actor.view(self.graph)
         try:
             _, prepared = prepare(call, view)
             context = view.context
-            if ahead and self._coming:
-                context = replace(context, facts=context.facts.after(Effects(labels=self._coming)))
+            if ahead and self._expected_labels:
+                context = replace(context, facts=context.facts.after(Effects(labels=self._expected_labels)))
             context = view.history.recall(prepared, context) if view.history else context
             decision = decide(prepared, context)
             if ahead and view.history and decision.verdict == "allow":
-                self._coming = view.history.new_labels(prepared, context) | self._coming
+                self._expected_labels = view.history.new_labels(prepared, context) | self._expected_labels
         except CapgraphError:  # the run will say so
             return None
         return ask_about(self._actor, call.id, prepared, decision, self._bound) if decision.verdict == "ask" else None

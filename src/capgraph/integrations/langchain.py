@@ -65,7 +65,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         self._queued.clear()
         self._observe(request.state["messages"])
-        specs = self._bridge.offer(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
+        specs = self._bridge.tools(beside=[tool.name for tool in request.tools if not isinstance(tool, dict)])
         response = await handler(request.override(tools=[*request.tools, *map(_definition, specs)]))
         update = {"capgraph_asked": [each async for each in self._questions(response.result)], "capgraph_approved": []}
         return ExtendedModelResponse(response, Command(update=update))
@@ -119,7 +119,7 @@ class CapgraphMiddleware(AgentMiddleware[_State, Any, Any]):
     async def _questions(self, messages: Iterable[object]) -> AsyncIterator[_Question]:
         for call in (call for message in messages if isinstance(message, AIMessage) for call in message.tool_calls):
             id, name, arguments = call["id"] or "", call["name"], call["args"]
-            if reason := await self._bridge.ask(ToolCall(id, name, arguments)):
+            if reason := await self._bridge.reason_to_ask(ToolCall(id, name, arguments)):
                 yield _Question(call_id=id, action=ActionRequest(name=name, args=arguments, description=reason))
 
 

@@ -50,9 +50,9 @@ class CapgraphAgent(agents.Agent[TContext]):
             found, sdk_messages.user_texts(items), sdk_messages.answered_calls(items), has_unseen_part=is_under_way
         )
         self._began_run |= not is_under_way
-        asked = await self._bridge.asked(elsewhere=not self._began_run)
+        asked = await self._bridge.waiting_calls(elsewhere=not self._began_run)
         await self._bridge.reject(call for call in asked if self._is_rejected(call, run_context))
-        specs = self._bridge.offer(beside=[tool.name for tool in own])
+        specs = self._bridge.tools(beside=[tool.name for tool in own])
         return [*own, *(_tool(self._bridge, spec) for spec in specs)]
 
     def _is_rejected(self, call: ToolCall, context: RunContextWrapper[TContext]) -> bool:
@@ -63,7 +63,7 @@ class CapgraphAgent(agents.Agent[TContext]):
 
 def _tool(bridge: Bridge, spec: ToolSpec) -> FunctionTool:
     async def needs_approval(_: RunContextWrapper[Any], arguments: Json, call_id: str) -> bool:
-        return await bridge.ask(ToolCall(call_id, spec.name, arguments)) is not None
+        return await bridge.reason_to_ask(ToolCall(call_id, spec.name, arguments)) is not None
 
     return FunctionTool(
         name=spec.name,
@@ -89,7 +89,7 @@ async def _invoke(bridge: Bridge, name: str, context: ToolContext[Any], argument
 async def _approved(bridge: Bridge, call: ToolCall, context: ToolContext[Any]) -> bool:
     """`always_approve` is a yes to every later call of that name, unseen. For Bash that would be any command."""
     blanket = context.is_tool_approved(call.name, _NO_CALL)
-    return bool(context.is_tool_approved(call.name, call.id)) and (not blanket or await bridge.has_asked(call))
+    return bool(context.is_tool_approved(call.name, call.id)) and (not blanket or await bridge.is_waiting(call))
 
 
 def _output(part: Content) -> _Output:

@@ -40,14 +40,14 @@ class CapgraphToolset(AbstractToolset[Any]):
         self._bridge.observe(_found_in(ctx.messages), _user_texts(ctx), _answered(ctx.messages))
         denied = {part.tool_call_id for part in _results(ctx.messages[-1:]) if part.outcome == "denied"}
         await self._bridge.reject(call for call in _answered(ctx.messages[-3:]) if call.id in denied)
-        await self._bridge.forget(part.tool_call_id for part in _results(ctx.messages))
-        return {spec.name: self._tool(spec, ctx) for spec in self._bridge.offer()}
+        await self._bridge.withdraw(part.tool_call_id for part in _results(ctx.messages))
+        return {spec.name: self._tool(spec, ctx) for spec in self._bridge.tools()}
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         call = ToolCall(ctx.tool_call_id or name, name, tool_args)
-        if not ctx.tool_call_approved and (reason := await self._bridge.ask(call)):
+        if not ctx.tool_call_approved and (reason := await self._bridge.reason_to_ask(call)):
             raise ApprovalRequired(metadata={"reason": reason})
         result = await self._bridge.run(call, approved=ctx.tool_call_approved, framework=ctx)
         if result.is_error:

@@ -21,7 +21,7 @@ from capgraph.core.events import CallProgress, Event
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import ApprovalRequest
 from capgraph.core.tools import Json
-from capgraph.executor.approvers import Responders
+from capgraph.executor.responders import Responders
 
 
 @click.command()

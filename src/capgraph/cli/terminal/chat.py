@@ -31,7 +31,7 @@ from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.core.version import __version__
-from capgraph.executor.approvers import Responders
+from capgraph.executor.responders import Responders
 from capgraph.system.cancellation import uninterrupted
 from capgraph.system.folders import project_folder
 

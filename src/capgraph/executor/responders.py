@@ -1,9 +1,8 @@
 """Who answers an agent's questions, and how: one at a time at a dialog, or from a queue that a program reads."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, nullcontext
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -41,23 +40,13 @@ class ApproverLocks:
     """Keeps an approver to one question at a time from each conversation. Conversations never wait for each other."""
 
     def __init__(self) -> None:
-        self._locks: dict[tuple[int, str], asyncio.Lock] = {}
-        self._waiting: Counter[tuple[int, str]] = Counter()
+        self._locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def turn(self, approver: Approver, conversation: str) -> AsyncIterator[None]:
+    def turn(self, approver: Approver, conversation: str) -> AbstractAsyncContextManager[None]:
         if isinstance(approver, ApprovalQueue):  # a queue takes any number of requests, each with its own deadline
-            yield
-            return
+            return nullcontext()
         key = id(getattr(approver, "__self__", approver)), conversation  # a bound method is a new object each time
-        self._waiting[key] += 1
-        try:
-            async with self._locks.setdefault(key, asyncio.Lock()):
-                yield
-        finally:
-            self._waiting[key] -= 1
-            if not self._waiting[key]:
-                del self._waiting[key], self._locks[key]
+        return self._locks.setdefault(key, asyncio.Lock())
 
 
 class QueuedRequest:
@@ -94,20 +83,21 @@ class ApprovalQueue:
 
     def __init__(self, timeout: float = 300) -> None:
         self.timeout = timeout
-        self._open: list[QueuedRequest] = []
-        self._unread: deque[QueuedRequest] = deque()
+        self._is_read: dict[QueuedRequest, bool] = {}
+        """The requests whose calls wait, oldest first."""
         self._arrival = asyncio.Event()
 
     @property
     def pending(self) -> tuple[QueuedRequest, ...]:
         """Every request that still waits, oldest first, whether or not it has been read."""
-        return tuple(pending for pending in self._open if pending.open)
+        return tuple(pending for pending in self._is_read if pending.open)
 
     async def get(self) -> QueuedRequest:
         """The next request that still waits."""
         while True:
-            while self._unread:
-                if (pending := self._unread.popleft()).open:
+            for pending, is_read in self._is_read.items():
+                if pending.open and not is_read:
+                    self._is_read[pending] = True
                     return pending
             self._arrival.clear()
             await self._arrival.wait()
@@ -120,8 +110,7 @@ class ApprovalQueue:
 
     async def __call__(self, request: ApprovalRequest) -> Approval:
         pending = QueuedRequest(request)
-        self._open.append(pending)
-        self._unread.append(pending)
+        self._is_read[pending] = False
         self._arrival.set()
         try:
             async with asyncio.timeout(self.timeout):
@@ -129,6 +118,4 @@ class ApprovalQueue:
         except TimeoutError:
             return Approval(False, message=f"the request timed out: nobody answered within {self.timeout:g} s")
         finally:
-            self._open.remove(pending)
-            if pending in self._unread:
-                self._unread.remove(pending)
+            del self._is_read[pending]
