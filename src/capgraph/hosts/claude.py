@@ -24,9 +24,9 @@ from capgraph.hosts.host import (
     HookAnswer,
     Host,
     HostEvent,
-    Matches,
     Moment,
     OwnSandbox,
+    SearchMatches,
     TranslatedCall,
     as_tool,
     program,
@@ -39,11 +39,11 @@ _ENABLED_SERVERS, _EXCLUDED_COMMANDS = ("enabledMcpjsonServers",), ("sandbox", "
 _MODES: Mapping[str, Mode] = {**{mode: mode for mode in MODES}, "manual": "default", "auto": "default"}
 
 
-class _Server(Struct):
+class _McpServer(Struct):
     name: str | None = None
 
 
-class _Payload(Struct):
+class _ClaudeEvent(Struct):
     hook_event_name: str = "PreToolUse"
     session_id: str = ""
     transcript_path: str | None = None
@@ -55,11 +55,11 @@ class _Payload(Struct):
     tool_input: Json = {}
     tool_use_id: str = ""
     tool_response: Any = None
-    mcp_server: _Server | None = None
+    mcp_server: _McpServer | None = None
 
 
 def _read(data: Json, moment: Moment) -> HostEvent:
-    payload = convert(data, _Payload)
+    payload = convert(data, _ClaudeEvent)
     if payload.permission_mode is not None and payload.permission_mode not in _MODES:
         raise CapgraphError(f"unknown permission_mode {payload.permission_mode!r}; the modes are {', '.join(_MODES)}")
     return HostEvent(
@@ -81,7 +81,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
     )
 
 
-def _scratch(payload: _Payload) -> tuple[str, ...]:
+def _scratch(payload: _ClaudeEvent) -> tuple[str, ...]:
     """Where plans, memory, long results and background output go. The transcript is in `~/.claude/projects/X`."""
     if not payload.transcript_path or not payload.session_id or not hasattr(os, "getuid"):
         return ()
@@ -111,13 +111,13 @@ def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     return {"hookSpecificOutput": output}
 
 
-class _Sandbox(Struct):
+class _SandboxKeys(Struct):
     enabled: bool | None = None
     excludedCommands: tuple[str, ...] = ()
 
 
-class _Settings(Struct):
-    sandbox: _Sandbox | None = None
+class _SettingsKeys(Struct):
+    sandbox: _SandboxKeys | None = None
 
 
 def _settings_files(project: str, user_folder: str) -> list[str]:
@@ -132,7 +132,7 @@ def _own_sandbox(event: HostEvent) -> OwnSandbox:
     is_on, excluded = False, list[str]()
     for path in (user, shared, local):  # lowest precedence first
         with suppress(OSError, ValueError), open(path, "rb") as file:
-            if sandbox := json.decode(decode_document(file.read()), type=_Settings).sandbox:
+            if sandbox := json.decode(decode_document(file.read()), type=_SettingsKeys).sandbox:
                 is_on = is_on if sandbox.enabled is None else sandbox.enabled
                 excluded += sandbox.excludedCommands
     if not is_on:
@@ -140,7 +140,7 @@ def _own_sandbox(event: HostEvent) -> OwnSandbox:
     return "exempts exec" if any(pattern.startswith(f"{program()} exec") for pattern in excluded) else "holds exec"
 
 
-def _skipping(given: Json, paths: Sequence[str]) -> Json:
+def _skip_paths(given: Json, paths: Sequence[str]) -> Json:
     """Grep's `glob` is a list for ripgrep, split at spaces and commas, in which the last match decides."""
     if len(paths) > _MOST_SKIPPED:
         raise CapgraphError(
@@ -150,14 +150,14 @@ def _skipping(given: Json, paths: Sequence[str]) -> Json:
     return {"glob": " ".join([given.get("glob") or "", *globs]).strip()} if paths else {}
 
 
-class _Listing(Struct):
+class _GlobResult(Struct):
     filenames: list[str]
 
 
-def _listed(result: str) -> Matches:
+def _split_glob(result: str) -> SearchMatches:
     """Glob's paths are relative to Claude Code's working folder, and not to the folder that was searched."""
     try:
-        return [(os.path.abspath(path), path) for path in json.decode(result, type=_Listing).filenames]
+        return [(os.path.abspath(path), path) for path in json.decode(result, type=_GlobResult).filenames]
     except ValidationError as error:
         raise CapgraphError(f"Glob's result cannot be checked for files that the policy withholds: {error}") from None
 
@@ -263,8 +263,8 @@ HOST = Host(
         | {"ListMcpResourcesTool", "RefreshMcpTools", "WaitForMcpServers", "ReadNotifications"}
     ),
     keeps_cwd=True,
-    matches={"Glob": _listed},
-    skipping=_skipping,
-    takes_paths=True,
+    result_splitters={"Glob": _split_glob},
+    skip_paths=_skip_paths,
+    redirects_paths=True,
     own_sandbox=_own_sandbox,
 )

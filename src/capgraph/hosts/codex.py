@@ -34,7 +34,7 @@ prefix_rule(pattern={pattern}, decision="allow")
 """
 
 
-class _Payload(Struct):
+class _CodexEvent(Struct):
     session_id: str = ""
     cwd: str = ""
     permission_mode: str | None = None
@@ -48,7 +48,7 @@ class _Payload(Struct):
 
 
 def _read(data: Json, moment: Moment) -> HostEvent:
-    payload = convert(data, _Payload)
+    payload = convert(data, _CodexEvent)
     tool, given = _tool_and_input(payload)
     return HostEvent(
         host="codex",
@@ -67,7 +67,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
     )
 
 
-def _tool_and_input(payload: _Payload) -> tuple[str, Json]:
+def _tool_and_input(payload: _CodexEvent) -> tuple[str, Json]:
     """When a command is only a patch, Codex applies the patch and starts no shell, so the call is an edit."""
     name, command = payload.tool_name, payload.tool_input.get("command")
     if name == "apply_patch" and isinstance(command, str):

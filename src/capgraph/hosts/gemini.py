@@ -23,13 +23,13 @@ from capgraph.hosts.host import (
     HookAnswer,
     Host,
     HostEvent,
-    Matches,
     Moment,
+    SearchMatches,
     TranslatedCall,
     as_tool,
-    below,
     path_lines,
     program,
+    working_folder,
 )
 from capgraph.hosts.settings import Fault, LaunchCommand, ListedHookSettings, SettingsPaths
 
@@ -45,30 +45,30 @@ priority = 100
 """
 
 
-class _Mcp(Struct):
+class _McpContext(Struct):
     server_name: str
     tool_name: str
 
 
-class _Response(Struct):
+class _ToolResponse(Struct):
     llmContent: Any = ""
     error: Any = None
 
 
-class _Payload(Struct):
+class _GeminiEvent(Struct):
     session_id: str = ""
     transcript_path: str | None = None
     cwd: str = "."
     prompt: str = ""
     tool_name: str = ""
     tool_input: Json = {}
-    tool_response: _Response | None = None
-    mcp_context: _Mcp | None = None
+    tool_response: _ToolResponse | None = None
+    mcp_context: _McpContext | None = None
 
 
 def _read(data: Json, moment: Moment) -> HostEvent:
-    payload = convert(data, _Payload)
-    mcp, response = payload.mcp_context, payload.tool_response or _Response(payload.prompt)
+    payload = convert(data, _GeminiEvent)
+    mcp, response = payload.mcp_context, payload.tool_response or _ToolResponse(payload.prompt)
     content = response.llmContent
     if moment == "before" and payload.tool_name in HOST.tools:
         _require_literal_path(payload)
@@ -76,7 +76,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
         host="gemini",
         moment=moment,
         project=os.environ.get("GEMINI_PROJECT_DIR") or payload.cwd,
-        cwd=below(payload.cwd, payload.tool_input.get("dir_path") if payload.tool_name == _SHELL else None),
+        cwd=working_folder(payload.cwd, payload.tool_input.get("dir_path") if payload.tool_name == _SHELL else None),
         session=payload.session_id,
         tool=f"mcp__{mcp.server_name}__{mcp.tool_name}" if mcp else payload.tool_name,
         input=_resource(payload.tool_input) if payload.tool_name == _RESOURCE else payload.tool_input,
@@ -87,7 +87,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
     )
 
 
-def _require_literal_path(payload: _Payload) -> None:
+def _require_literal_path(payload: _GeminiEvent) -> None:
     """Gemini CLI decodes `%2E`, drops a leading `@`, and searches the project for a file to edit that is not there.
 
     Each would open another file than the one that was judged.
@@ -96,7 +96,9 @@ def _require_literal_path(payload: _Payload) -> None:
     path = str(given.get("file_path") or given.get("dir_path") or "")
     is_sought = payload.tool_name == "replace" and given.get("old_string") and not os.path.isabs(path)
     must_exist = path if is_sought else path.split("/")[0] if path.startswith("@") else None
-    if re.search("%[0-9A-Fa-f]{2}", path) or (must_exist and not os.path.exists(below(payload.cwd, must_exist))):
+    if re.search("%[0-9A-Fa-f]{2}", path) or (
+        must_exist and not os.path.exists(working_folder(payload.cwd, must_exist))
+    ):
         raise CapgraphError(f"Gemini CLI would guess which file {path!r} means. Give its absolute path, unescaped")
 
 
@@ -106,7 +108,7 @@ def _resource(given: Json) -> Json:
     return {"server": named[1], "uri": named[2]} if named else {"server": GATEWAY, "uri": uri}
 
 
-def _scratch(payload: _Payload) -> tuple[str, ...]:
+def _scratch(payload: _GeminiEvent) -> tuple[str, ...]:
     """The folders for plans and long results. The transcript is in `~/.gemini/tmp/PROJECT/chats`."""
     if not payload.transcript_path or not payload.session_id:
         return ()
@@ -139,7 +141,7 @@ def _read_many(given: Json) -> Sequence[TranslatedCall]:
     return []
 
 
-def _matches(result: str) -> Matches:
+def _split_grep(result: str) -> SearchMatches:
     """With `names_only` the result has a path on each line."""
     blocks = re.finditer(r"^File: (.+)(?:\nL\d+[:-].*)*", result, re.MULTILINE)
     return [(found[1], found[0]) for found in blocks] or path_lines(result)
@@ -240,5 +242,5 @@ HOST = Host(
         | {f"tracker_{verb}_task" for verb in ("create", "update", "get")}
         | {"tracker_list_tasks", "tracker_add_dependency", "tracker_visualize"}
     ),
-    matches={"grep_search": _matches, "search_file_content": _matches, "glob": path_lines},
+    result_splitters={"grep_search": _split_grep, "search_file_content": _split_grep, "glob": path_lines},
 )

@@ -166,7 +166,7 @@ class EventHandler:
             if not is_for_gateway(event) and (started or self._judged.decision):
                 self._record_end(started.asked if started else None)
         # Only a search is judged again, since what any other call has changed may alter its verdict.
-        split = None if event.failed else self._host.matches.get(event.tool)
+        split = None if event.failed else self._host.result_splitters.get(event.tool)
         if split and (search := SearchFilter(self._judged)).is_needed:
             return HookAnswer(found=search.screened(split(event.text)))
         return HookAnswer()
@@ -233,8 +233,8 @@ class EventHandler:
         judged, event = self._judged, self._event
         if command := self._shell.rewritten(judged, self._options, change):
             return {"command": command}
-        if self._host.skipping and judged.call.tool.name == "Grep" and (search := SearchFilter(judged)).is_needed:
-            return self._host.skipping(event.input, list(search.withheld()))
+        if self._host.skip_paths and judged.call.tool.name == "Grep" and (search := SearchFilter(judged)).is_needed:
+            return self._host.skip_paths(event.input, list(search.withheld()))
         return judged.relocated
 
     @cached_property

@@ -73,7 +73,7 @@ class HookAnswer(Struct, frozen=True):
 
 
 ToolTranslator = Callable[[Json], Sequence[TranslatedCall]]
-Matches = Sequence[tuple[str, str]]
+SearchMatches = Sequence[tuple[str, str]]
 """The result of a search: each file, with the text that the host shows for it."""
 
 
@@ -94,22 +94,19 @@ class Host(Struct, frozen=True, kw_only=True):
     """A command's `cd` carries over to the next."""
     own_sandbox: Callable[[HostEvent], OwnSandbox] = lambda event: "off"
     """For a host whose settings say so. With any other, `capgraph exec` finds out, and says what to change."""
-    matches: Mapping[str, Callable[[str], Matches]] = {}
+    result_splitters: Mapping[str, Callable[[str], SearchMatches]] = {}
     """For each search tool, a function that splits its result by file, so that denied files can be taken out."""
-    skipping: Callable[[Json, Sequence[str]], Json] | None = None
+    skip_paths: Callable[[Json, Sequence[str]], Json] | None = None
     """For a Grep that can skip files beforehand: the changes to its input that make it skip the given paths."""
-    takes_paths: bool = False
+    redirects_paths: bool = False
     """The file tools can be redirected to another path, and so can share the sandbox's private /tmp."""
 
 
 def program() -> str:
     """The absolute path of this installation's `capgraph`, which a rewritten command starts with."""
     started = os.path.abspath(sys.argv[0])
-    return (
-        started
-        if os.path.basename(started) == "capgraph"
-        else os.path.join(os.path.dirname(sys.executable), "capgraph")
-    )
+    beside_python = os.path.join(os.path.dirname(sys.executable), "capgraph")
+    return started if os.path.basename(started) == "capgraph" else beside_python
 
 
 def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> ToolTranslator:
@@ -122,7 +119,7 @@ def as_tool(tool: str, fixed: Json | None = None, /, **fields: str) -> ToolTrans
     return translate
 
 
-def path_lines(result: str) -> Matches:
+def path_lines(result: str) -> SearchMatches:
     """For a result with a path on each line. A line of prose names no existing file, so screening drops it."""
     return [(line, line) for line in result.splitlines() if line]
 
@@ -131,7 +128,7 @@ def unchanged(tool: str) -> ToolTranslator:
     return lambda given: [TranslatedCall(tool, given)]
 
 
-def below(folder: str, relative: object) -> str:
+def working_folder(folder: str, relative: object) -> str:
     """The working folder of a call, which may name one relative to `folder`."""
     if not isinstance(relative, str | None):
         raise CapgraphError(f"the call's working folder must be text, and not {relative!r}")

@@ -32,7 +32,7 @@ from capgraph.core.tools import Catalogue, Json, Platform, ToolInfo
 from capgraph.executor.history import History
 from capgraph.executor.prepare import AgentView, Unavailable, prepare
 from capgraph.executor.read_filter import ReadFilter
-from capgraph.hosts.host import Host, HostEvent, Matches, TranslatedCall
+from capgraph.hosts.host import Host, HostEvent, SearchMatches, TranslatedCall
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
 from capgraph.policy.judges.check import CallCheck
@@ -96,7 +96,7 @@ def judge(
 
     view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
     sandboxes = Sandboxes(config.workspace.root, event.conversation)
-    open_sandbox = cache(partial(sandboxes.to_inspect, config, view.context, relocates=host.takes_paths))
+    open_sandbox = cache(partial(sandboxes.to_inspect, config, view.context, relocates=host.redirects_paths))
     if confines and name != "PowerShell":
         view = replace(view, open_sandbox=open_sandbox)
     try:
@@ -118,7 +118,7 @@ def judge(
         call,
         None if leaves or _is_only_in_scratch(event, call, decision) else decision,
         backend=open_sandbox().backend.name if confines and name == "Bash" else "",
-        relocated=_relocated(event, call) if confines and host.takes_paths and event.tool == name else {},
+        relocated=_relocated(event, call) if confines and host.redirects_paths and event.tool == name else {},
     )
 
 
@@ -250,7 +250,7 @@ class SearchFilter:
             yield from (os.path.relpath(os.path.join(folder, name), self._top) for name in closed)
             folders[:] = [name for name in folders if name not in closed and name != ".git"]
 
-    def screened(self, matches: Matches) -> list[str]:
+    def screened(self, matches: SearchMatches) -> list[str]:
         """Rebuild the result even when nothing is dropped, so its wording never shows that a denied file matched."""
         folder = self._top if os.path.isdir(self._top) else os.path.dirname(self._top)
         found = ((os.path.normpath(os.path.join(folder, path)), text) for path, text in matches)

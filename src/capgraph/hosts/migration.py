@@ -27,10 +27,13 @@ from capgraph.hosts.edits import EditPlan
 from capgraph.hosts.settings import HostSettings
 
 _TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
+"""The keys that say which server an entry starts. Entries that agree in these are the same server."""
 _TOOL_LISTS = ("enabled_tools", "disabled_tools")
 _CREDENTIALS = {"headers", "bearer_token_env_var", "env_http_headers", "headers_helper"}
 _PLAIN_URL = r"https?://[\w.:-]+(?:/[a-z/._-]*\d?)*"
+"""A URL with no query, and with no part that could be a key."""
 _PACKAGE = r"(?=.*[g-z])[a-z][a-z0-9]{,11}(?:-[a-z0-9]{1,12})+"
+"""A package's name, such as mcp-server-sqlite3. It must have a letter that is no hex digit, unlike a UUID."""
 
 
 class Migration:
@@ -212,7 +215,7 @@ def why_unmovable(entry: ServerDraft) -> str | None:
     if entry.fault:
         return str(entry.fault)
     if own := keys & {"authProviderType", "clientSecret", "auth", "bearer_token", "experimental_environment"}:
-        return f"capgraph has no equivalent of `{own.pop()}`"
+        return f"capgraph has no equivalent of `{min(own)}`"
     if "${input:" in str(given):
         return "the editor prompts for one of its values"
     if entry.file.needs_trust and "${file:" in str(given):

@@ -15,7 +15,7 @@ from capgraph.config.mcp_files import GATEWAY, ServerDraft
 from capgraph.config.syntax.nodes import Node
 from capgraph.core.tools import Json
 from capgraph.hosts.codex import patch_calls
-from capgraph.hosts.host import HookAnswer, Host, HostEvent, Matches, Moment, as_tool, below, path_lines
+from capgraph.hosts.host import HookAnswer, Host, HostEvent, Moment, SearchMatches, as_tool, path_lines, working_folder
 from capgraph.hosts.settings import Fault, HostSettings, LaunchCommand, SettingsPaths
 
 _PLUGIN = """\
@@ -71,7 +71,7 @@ export const Capgraph = async ({ directory, client }) => {
 """
 
 
-class _Payload(Struct):
+class _OpenCodeEvent(Struct):
     directory: str = "."
     servers: tuple[str, ...] = ()
     session_id: str = ""
@@ -83,14 +83,14 @@ class _Payload(Struct):
 
 
 def _read(data: Json, moment: Moment) -> HostEvent:
-    payload = convert(data, _Payload)
+    payload = convert(data, _OpenCodeEvent)
     server, tool = _server_and_tool(payload)
     stored = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     return HostEvent(
         host="opencode",
         moment=moment,
         project=payload.directory,
-        cwd=below(payload.directory, payload.tool_input.get("workdir") if tool == "bash" else None),
+        cwd=working_folder(payload.directory, payload.tool_input.get("workdir") if tool == "bash" else None),
         session=payload.session_id,
         call_id=payload.call_id,
         tool=tool,
@@ -102,7 +102,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
     )
 
 
-def _server_and_tool(payload: _Payload) -> tuple[str | None, str]:
+def _server_and_tool(payload: _OpenCodeEvent) -> tuple[str | None, str]:
     """An MCP tool is named `SERVER_TOOL`, and either part may hold a `_`, so the longest server that fits is taken."""
     name = payload.tool_name
     fitting = [server for server in payload.servers if name.startswith(re.sub(r"[^\w-]", "_", server) + "_")]
@@ -117,7 +117,7 @@ def _reply(event: HostEvent, answer: HookAnswer) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _matches(result: str) -> Matches:
+def _split_grep(result: str) -> SearchMatches:
     return [(found[1], found[0]) for found in re.finditer(r"^(\S.*):(?:\n+  Line \d+: .*)+", result, re.MULTILINE)]
 
 
@@ -206,5 +206,5 @@ HOST = Host(
         {"todowrite", "todoread", "question", "plan_enter", "plan_exit", "invalid"}
         | {"list_mcp_resources", "list_mcp_resource_templates"}
     ),
-    matches={"grep": _matches, "glob": path_lines},
+    result_splitters={"grep": _split_grep, "glob": path_lines},
 )

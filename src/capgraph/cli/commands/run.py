@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from asyncio import CancelledError
+from collections import deque
 from contextlib import aclosing, suppress
 from itertools import pairwise
 
@@ -9,16 +11,16 @@ import click
 from msgspec.structs import replace
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.agent import OnAsk
+from capgraph.agents.agent import Agent, OnAsk
 from capgraph.agents.resume import resume
 from capgraph.agents.runtime import Runtime
 from capgraph.cli.event_loop import run_async
 from capgraph.cli.live import connect, new_actor, new_runtime, owner_of
 from capgraph.cli.options import Options
-from capgraph.cli.output import can_draw, eprint
+from capgraph.cli.output import FAILED, WOULD_ASK, can_draw, eprint, print_json
 from capgraph.cli.parameters import with_agent_options
-from capgraph.cli.render.headless import OUTPUT_FORMATS, run_headless
-from capgraph.cli.render.narration import usage_summary
+from capgraph.cli.render.events import OUTPUT_FORMATS, usage_summary
+from capgraph.core.events import AgentFinished, Event
 from capgraph.wire.models import FORMATS
 
 
@@ -67,7 +69,7 @@ def run(
             await connect(runtime)
             await actor.open()
             eprint(*actor.setup.diagnostics)
-            return await run_headless(actor, prompt, max_turns, on_ask, output_format)
+            return await _run_headless(actor, prompt, max_turns, on_ask, output_format)
 
     sys.exit(run_async(start()))
 
@@ -80,6 +82,44 @@ def _main_thread(options: Options, runtime: Runtime, resumed_id: str | None) -> 
         actor = new_actor(options, runtime)
     actor.use_model(actor.conversation.models.to_run(options.model or actor.model.id, actor.definition.model))
     return actor
+
+
+async def _run_headless(
+    actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str
+) -> int:
+    """Returns the exit status. A run that a signal cancels still prints its last events and its result."""
+    agent, (on_event, on_end) = Agent(actor, on_ask), OUTPUT_FORMATS[output]
+    unshown: deque[Event] = deque()
+    actor.listeners.append(unshown.append)
+    status = FAILED
+
+    def catch_up() -> None:
+        nonlocal status
+        while unshown:
+            on_event(agent, event := unshown.popleft())
+            if isinstance(event, AgentFinished) and event.agent == agent.id:
+                status = {"done": 0, "paused": WOULD_ASK}.get(event.outcome, FAILED)
+                _print_failure(event)
+                on_end(agent, event)
+
+    if output == "stream-json":
+        print_json({"type": "init", "session_id": agent.conversation_id, "agent": agent.id}, indent=False)
+    try:
+        async with aclosing(agent.run(prompt, max_turns=max_turns)) as steps:
+            async for _ in steps:
+                catch_up()
+    except CancelledError:
+        with suppress(OSError):  # after SIGHUP there may be nowhere to print
+            catch_up()
+        raise
+    return status
+
+
+def _print_failure(finished: AgentFinished) -> None:
+    if finished.outcome == "error":
+        eprint(f"error: {finished.text}")
+    elif finished.outcome == "limit":  # the text begins with the agent's last words
+        eprint(f"error: {finished.text.splitlines()[-1]}")
 
 
 async def _talk(actor: Actor, max_turns: int | None) -> int:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from capgraph.agents.actor import Actor
 from capgraph.cli.output import sanitize
-from capgraph.cli.render.narration import call_detail, warning_of
+from capgraph.cli.render.events import call_detail, warning_of
 from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import brief, clipped, failure, hanging, remark, warning
 from capgraph.cli.terminal.screen import Screen

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from capgraph.agents.actor import Actor
 from capgraph.cli.render import graph_text, undo_text
-from capgraph.cli.render.narration import cost_text
+from capgraph.cli.render.events import cost_text
 from capgraph.cli.terminal.activity import todo_list
 from capgraph.cli.terminal.dialogs import heading
 from capgraph.cli.terminal.paint import brief, failure, remark

@@ -1,55 +1,63 @@
-"""What a run that nobody attends prints."""
+"""A run's events as lines of text or JSON: the output of a headless run, and summaries that the terminal shows too."""
 
 import shlex
 import sys
-from asyncio import CancelledError
-from collections import deque
 from collections.abc import Callable
-from contextlib import aclosing, suppress
 
-from capgraph.agents.actor import Actor
-from capgraph.agents.agent import Agent, OnAsk
-from capgraph.cli.output import FAILED, WOULD_ASK, eprint, one_line, print_json, sanitize
-from capgraph.cli.render.narration import call_summary, usage_summary, warning_of
-from capgraph.core.events import AgentFinished, CallFinished, CallStarted, Event
+from capgraph.agents.agent import Agent
+from capgraph.cli.output import eprint, one_line, print_json, sanitize
+from capgraph.core.events import (
+    AgentFinished,
+    CallFinished,
+    CallStarted,
+    Compacted,
+    Event,
+    ModeChanged,
+    PrefixBroken,
+    Retrying,
+    Warned,
+)
+from capgraph.core.messages import ToolCall, Usage
 
-
-async def run_headless(
-    actor: Actor, prompt: str | None, max_turns: int | None, on_ask: OnAsk | None, output: str
-) -> int:
-    """Returns the exit status. A run that a signal cancels still prints its last events and its result."""
-    agent, (on_event, on_end) = Agent(actor, on_ask), OUTPUT_FORMATS[output]
-    unshown: deque[Event] = deque()
-    actor.listeners.append(unshown.append)
-    status = FAILED
-
-    def catch_up() -> None:
-        nonlocal status
-        while unshown:
-            on_event(agent, event := unshown.popleft())
-            if isinstance(event, AgentFinished) and event.agent == agent.id:
-                status = {"done": 0, "paused": WOULD_ASK}.get(event.outcome, FAILED)
-                _print_failure(event)
-                on_end(agent, event)
-
-    if output == "stream-json":
-        print_json({"type": "init", "session_id": agent.conversation_id, "agent": agent.id}, indent=False)
-    try:
-        async with aclosing(agent.run(prompt, max_turns=max_turns)) as steps:
-            async for _ in steps:
-                catch_up()
-    except CancelledError:
-        with suppress(OSError):  # after SIGHUP there may be nowhere to print
-            catch_up()
-        raise
-    return status
+_MAIN_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
 
 
-def _print_failure(finished: AgentFinished) -> None:
-    if finished.outcome == "error":
-        eprint(f"error: {finished.text}")
-    elif finished.outcome == "limit":  # the text begins with the agent's last words
-        eprint(f"error: {finished.text.splitlines()[-1]}")
+def call_summary(call: ToolCall, width: int = 120) -> str:
+    line = f"{one_line(call.name[:width])} {call_detail(call, width)}".rstrip()
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def call_detail(call: ToolCall, width: int = 250, *, root: str | None = None) -> str:
+    """The most informative field of the input. Paths under `root` are shown relative to it."""
+    arguments = call.arguments
+    main = next((arguments[field] for field in _MAIN_FIELDS if field in arguments), None)
+    detail = main or ", ".join(f"{key}={str(value)[:width]}" for key, value in arguments.items())
+    return one_line(str(detail).removeprefix(f"{root}/" if root and "command" not in arguments else "")[: width * 4])
+
+
+def usage_summary(usage: Usage) -> str:
+    tokens = f"{usage.input:,} tokens in ({usage.cached:,} cached), {usage.output:,} out"
+    return tokens if usage.estimated_cost_usd is None else f"{tokens}, {cost_text(usage.estimated_cost_usd)}"
+
+
+def cost_text(dollars: float) -> str:
+    return f"${dollars:,.{2 if dollars >= 1 else 4}f} (estimated)"
+
+
+def warning_of(event: Event) -> str | None:
+    """A line for events that the user should notice besides the calls: retries, compaction, warnings."""
+    match event:
+        case Retrying(cause=cause, delay=delay):
+            return f"retrying in {delay:.1f} s: {one_line(cause)}"
+        case PrefixBroken(cause=cause):
+            return f"the prompt cache starts over: {one_line(cause)}"
+        case Compacted(tokens_before=before):
+            return f"compacted the conversation from ~{before:,} tokens"
+        case ModeChanged(mode=mode):
+            return f"now in {mode} mode"
+        case Warned(message=message):
+            return one_line(message)
+    return None
 
 
 def _narrate(agent: Agent, event: Event) -> None:
