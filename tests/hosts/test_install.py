@@ -199,6 +199,30 @@ def test_moving_a_server_loses_no_restriction_on_it(project):
     assert "agent `reader` names tools of `db`" in said and "a hook's matcher names tools of `db`" in said
 
 
+def test_a_renamed_server_keeps_the_conditional_rules_and_quotas_on_its_old_name(project, home):
+    policy = """
+        [[rules]]
+        deny = "mcp__db__pay"
+        when = "input.amount > 100"
+
+        [[rules]]
+        allow = "mcp__db__find"
+
+        [mcp.db]
+        command = "db"
+        """
+    before = project.write("capgraph.toml", policy).read_text()
+    Project(home).write(".config/capgraph/capgraph.toml", '[[quotas]]\ntool = "mcp__db"\nmax = 3')
+    project.write(".gemini/settings.json", {"mcpServers": {"db": {"command": "other"}}})
+    run(project, "install", "gemini")
+    policy = load(project).require_sound().policy
+    assert [each.rule.text for each in policy.rules if "gemini" in each.rule.text] == ["mcp__db-gemini__pay"]
+    assert {(each.tool.text, each.max) for each in policy.quotas} == {("mcp__db", 3), ("mcp__db-gemini", 3)}
+    assert "quotas" not in (project.root / "capgraph.toml").read_text()
+    run(project, "uninstall")
+    assert (project.root / "capgraph.toml").read_text() == before
+
+
 @pytest.mark.parametrize("argv", [["sh", "-c", "anything"], ["./capgraph", "serve"]])
 def test_a_server_that_only_has_the_gateways_name_is_replaced(project, home, argv):
     project.write("capgraph", "#!/bin/sh").chmod(0o755)

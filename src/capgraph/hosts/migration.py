@@ -25,6 +25,7 @@ from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
 from capgraph.hosts.edits import EditPlan
 from capgraph.hosts.settings import HostSettings
+from capgraph.system.folders import user_folder
 
 _TARGET = ("command", "args", "url", "env", "env_vars", "headers", "cwd", "bearer_token_env_var", "env_http_headers")
 """The keys that say which server an entry starts. Entries that agree in these are the same server."""
@@ -117,12 +118,19 @@ class Migration:
         return name
 
     def _rename_rules(self, entry: ServerDraft, name: str) -> None:
-        """A new name must not free a server from the restrictions on its old one."""
+        """A new name must not free a server from the rules and quotas on its old one, so those are copied."""
         self._plan.note("note", f"server `{entry.name}` is now `{name}`, since another has its name", entry.source)
         for verdict, rules in (("deny", self._config.policy.deny), ("ask", self._config.policy.ask)):
             for rule in rules:
                 if (renamed := _with_server_names(rule.text, {entry.name: name})) != rule.text:
                     self._plan.add(self._destination(entry.file), ("permissions", verdict), renamed)
+        for origin in (user_folder("config", PROJECT_FILE), self._shared, self._private):
+            path = self._destination(entry.file) if origin == self._shared else self._private
+            for table, key in (("rules", "deny"), ("rules", "ask"), ("quotas", "tool")):
+                for item in self._plan[origin].items(table):
+                    text = item.get(key) if isinstance(item, dict) else None
+                    if isinstance(text, str) and (renamed := _with_server_names(text, {entry.name: name})) != text:
+                        self._plan.add(path, (table,), item | {key: renamed})
 
     def _note_losses(self, entry: ServerDraft, name: str) -> None:
         given = entry.plain()
