@@ -131,7 +131,7 @@ class _Routes:
         is_issuer_down = gateway.issuer and gateway.issuer.is_down
         is_degraded = servers.keys() - {"connected", "pending", "blocked"} or gateway.requests.is_saturated(limit)
         status = "degraded" if is_degraded or is_issuer_down else "ok"
-        if gateway.requests.open >= 0.9 * limit:
+        if 10 * gateway.requests.open >= 9 * limit:
             status = "saturated"
         if gateway.closing.is_set():
             status = "draining"
