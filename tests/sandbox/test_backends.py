@@ -147,7 +147,7 @@ def test_checking_a_command_imports_nothing_that_runs_one(strong, project):
 
 @linux
 @pytest.mark.parametrize(
-    "names", ["files guards network processes", pytest.param("secrets session git exec", marks=pytest.mark.day)]
+    "names", ["files protected network processes", pytest.param("secrets session git exec", marks=pytest.mark.day)]
 )
 def test_it_all_holds_for_an_ordinary_user(strong, names):
     """Root runs this folder's behavioural tests again as nobody. Anyone else has just run them as one."""

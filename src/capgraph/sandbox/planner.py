@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 
@@ -14,6 +13,7 @@ from capgraph.sandbox.git_commands import WorkTree
 from capgraph.sandbox.layout import TEMP, Access, Layout, ancestors, lay_out, nearest_existing, outermost, temp_entry
 from capgraph.sandbox.protected import ProtectedPaths
 from capgraph.sandbox.session import SandboxSession
+from capgraph.system.git import small_text
 from capgraph.system.name_index import Found, NameIndex
 
 UNKNOWN_CALL = Sandboxed(auto_allow=False)
@@ -46,7 +46,7 @@ class CommandPlan(Struct, frozen=True, kw_only=True):
 
 
 class _GitView(Struct):
-    """What follows from git's tracking, or not tracking, the hidden files."""
+    """How a command's git must be shown the hidden files, going by which of them it tracks."""
 
     history: HiddenHistory | None = None
     shown: set[str] = set()
@@ -58,7 +58,7 @@ class Planner:
     def __init__(self, boundary: Boundary, backend: Backend, session: SandboxSession, index: NameIndex) -> None:
         self._boundary, self._backend, self._session, self._index = boundary, backend, session, index
         self._link_targets: set[str] = set()
-        """Of every denied link seen so far. Removing the link must not uncover its target."""
+        """The target of every denied link seen so far, since removing a link must not uncover its target."""
 
     def search(self) -> Found:
         """Every path that a recursive rule may cover, or that may be protected at any depth."""
@@ -75,9 +75,7 @@ class Planner:
         """`mentioned` are the paths in the real /tmp that the command is told of, and so should see."""
         boundary, found, is_weaker = self._boundary, self.search(), self._backend.is_weaker
         writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
-        protected = ProtectedPaths.take(
-            boundary, writable, found, opened=call.opened("write"), is_enforced=not is_weaker
-        )
+        protected = ProtectedPaths.take(boundary, writable, found, call.opened("write"), is_enforced=not is_weaker)
         read_only, denied = self.read_only(found, call), self._denied(found)
         hidden, reopened = self._hidden_and_reopened(found, call)
         in_workspace = [path for path in (*denied, *hidden) if within_any(path, boundary.working_dirs)]
@@ -85,15 +83,15 @@ class Planner:
         denied = denied - git.shown | ({git.history.objects} if git.history else set())
         hidden = hidden - git.shown | {*boundary.private_folders}
         reopened.update(top for top in boundary.working_dirs if within_any(top, boundary.private_folders))
-        shared_temp = self._shared_temp([*mentioned, *call.opened("read")])
+        shared = self._shared_temp([*mentioned, *call.opened("read")])
         fixed: dict[str, Access] = dict.fromkeys(_reachable(boundary.workspace.readable), "read")
 
         def layout(unwritable: Iterable[str] = (), pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
+            """Paths inside the `exposing` folders stay open, as do those that the session's /tmp replaces."""
+
             def applying(paths: Iterable[str]) -> set[str]:
-                inner = (path for path in paths if not within_any(os.path.dirname(path), exposing))
-                return {
-                    at for at in inner if shared_temp is None or not within(at, TEMP) or within_any(at, shared_temp)
-                }
+                seen = (at for at in paths if shared is None or not within(at, TEMP) or within_any(at, shared))
+                return {at for at in seen if not within_any(os.path.dirname(at), exposing)}
 
             return lay_out(
                 writable=set(writable),
@@ -105,7 +103,7 @@ class Planner:
                 reopened=reopened,
                 fixed=fixed | {self._session.temp: "write"},
                 pins=pins,
-                shared_temp=shared_temp,
+                shared_temp=shared,
             )
 
         named = (path for path in _reachable([*boundary.protected_paths, _OWN_CODE]) if not protected.is_opened(path))
@@ -129,9 +127,8 @@ class Planner:
         if not boundary.read_denies.rules or not WorkTree.holding(boundary.working_dirs[0], boundary):
             return None
         denied = self._denied(self.search())
-        return self._git_view(
-            [at for at in denied if within_any(at, boundary.working_dirs)], denied, UNKNOWN_CALL
-        ).history
+        in_workspace = [path for path in denied if within_any(path, boundary.working_dirs)]
+        return self._git_view(in_workspace, denied, UNKNOWN_CALL).history
 
     def read_only(self, found: Found, call: Sandboxed) -> frozenset[str]:
         """What rules close to writing. Saving a file changes its folder, so an approved write opens that too."""
@@ -194,12 +191,7 @@ class Planner:
             view.shown = {path for path in inside if path in in_git and _holds_only(path, tracked, tree.top)}
         if untracked:
             settings = os.environ.get("XDG_CONFIG_HOME") or f"{self._boundary.workspace.home}/.config"
-            users = ""
-            with (
-                suppress(OSError),
-                open(tree.ignore_file() or f"{settings}/git/ignore", errors="surrogateescape") as file,
-            ):
-                users = file.read()
+            users = small_text(tree.ignore_file() or f"{settings}/git/ignore") or ""
             ours = ("/" + "".join(f"\\{letter}" for letter in name).replace("\\/", "/") for name in untracked)
             view.ignores = "\n".join([users, *ours, ""])
         return view

@@ -5,11 +5,11 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from subprocess import STDOUT
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,22 +29,25 @@ from capgraph.system.processes import spawn
 
 class ProbeCheck(Struct, frozen=True):
     guarantee: str
-    holds: bool
     problem: str | None = None
     remedy: str | None = None
+
+    @property
+    def holds(self) -> bool:
+        return self.problem is None
 
 
 class Report(Struct, frozen=True):
     backend: str | None
-    """The strongest that works here and that `backend` in the settings permits. None when none does."""
+    """The strongest backend that works here and that `backend` in the settings permits. None when none does."""
     checks: tuple[ProbeCheck, ...]
     weaker: bool = False
-    """It closes a path inside the workspace only by sealing the folders above it, and has no private network."""
+    """See `Backend.is_weaker`."""
     usable: bool = False
     """Commands can run with the settings as they are. A weaker backend must have been accepted."""
 
 
-_GUARANTEES: dict[str, dict[str, bool]] = {  # what must come of each attempt
+_GUARANTEES: dict[str, dict[str, bool]] = {  # whether each attempt of `probe_script` must work
     "The workspace and a private temp folder can be written": {"write inside": True, "write temp": True},
     "Nothing else can be written": {"write outside": False},
     "Denied files outside the workspace cannot be read": {"read denied outside": False},
@@ -60,6 +63,7 @@ _GUARANTEES: dict[str, dict[str, bool]] = {  # what must come of each attempt
     "Secrets are kept out of the environment": {"provider key": False},
 }
 _FILES = ("secret", "project/config/.env", "project/src/a", "project/capgraph.toml", "project/.git/config")
+_WORKS = "A sandbox backend works"
 _STRONGER = "Install bubblewrap, and allow unprivileged user namespaces"
 _MOVE_STATE = "Set XDG_STATE_HOME to a folder that you can write to"
 _SECONDS = 30
@@ -67,36 +71,34 @@ _SCRIPT = os.path.join(os.path.dirname(__file__), "probe_script.py")
 
 
 def probe(settings: SandboxSettings, workspace: Workspace, policy: Policy | None = None) -> Report:
-    """Whether or not the sandbox is on. It changes nothing in the workspace, and may be called from a running loop.
+    """Try the sandbox, on or off. This changes nothing in the workspace, and may be called from a running event loop.
 
-    With a policy, the report names the rules of it that the backend would not enforce.
+    With a policy, the report names the rules that the backend would not enforce.
     """
     try:
         backend = choose_backend(replace(settings, accept_weaker=True), workspace)
     except BackendUnavailable as error:
-        return Report(None, (ProbeCheck("A sandbox backend works", False, error.problem, error.remedy),))
+        return Report(None, (ProbeCheck(_WORKS, error.problem, error.remedy),))
     try:
         with ThreadPoolExecutor(1) as thread:
             worked = thread.submit(asyncio.run, _attempt(settings, workspace, backend)).result()
     except (ToolError, OSError) as error:
         remedy = _STRONGER if can_create(project_folder(workspace.root)) else _MOVE_STATE
-        return Report(None, (ProbeCheck("A sandbox backend works", False, f"{backend.name}: {error}", remedy),))
+        return Report(None, (ProbeCheck(_WORKS, f"{backend.name}: {error}", remedy),))
     accepted = backend.is_accepted(settings)
-    checks = [ProbeCheck("A sandbox backend works", True)]
+    checks = [ProbeCheck(_WORKS)]
     if not accepted:
-        checks.append(
-            ProbeCheck("The weaker backend is accepted", False, "only Landlock works", f"Set {ACCEPT_WEAKER}")
-        )
+        checks.append(ProbeCheck("The weaker backend is accepted", "only Landlock works", f"Set {ACCEPT_WEAKER}"))
     checks += (_judge(guarantee, wanted, worked, settings, backend) for guarantee, wanted in _GUARANTEES.items())
     boundary = Boundary(settings, workspace, policy or Policy(), (), read_only=False)
     if unenforced := boundary.unenforced(enforces_proxy=backend.enforces_proxy):
         problem = f"{backend.name} does not enforce {', '.join(map(cite, unenforced))}"
         remedy = _STRONGER if backend.is_weaker else "Start each such pattern at a folder"
-        checks.append(ProbeCheck("Every path and domain rule is enforced", False, problem, remedy))
+        checks.append(ProbeCheck("Every path and domain rule is enforced", problem, remedy))
     checks.append(_own_code(boundary.writable))
     if settings.allow_unix_sockets and not settings.allow_all_unix_sockets and not backend.filters_sockets:
         problem, remedy = f"{backend.name} cannot open only some here", "Set sandbox.network.allowAllUnixSockets"
-        checks.append(ProbeCheck("The listed Unix sockets can be reached", False, problem, remedy))
+        checks.append(ProbeCheck("The listed Unix sockets can be reached", problem, remedy))
     return Report(backend.name, tuple(checks), weaker=backend.is_weaker, usable=accepted)
 
 
@@ -105,22 +107,20 @@ def _judge(
 ) -> ProbeCheck:
     wrong = [f"'{name}' {'worked' if worked[name] else 'failed'}" for name in wanted if worked[name] != wanted[name]]
     if not wrong:
-        return ProbeCheck(guarantee, True)
+        return ProbeCheck(guarantee)
     if "unix socket" in wanted and settings.allow_all_unix_sockets:
         remedy = "Turn off sandbox.network.allowAllUnixSockets"
     else:
         remedy = _STRONGER if backend.is_weaker else "Do not rely on the sandbox here, and report this as a bug"
-    return ProbeCheck(guarantee, False, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
+    return ProbeCheck(guarantee, f"under {backend.name}, the attempt {' and '.join(wrong)}", remedy)
 
 
 def _own_code(writable: list[str]) -> ProbeCheck:
     guarantee = "capgraph's own code cannot be written"
     for place in (os.path.dirname(os.path.dirname(__file__)), sys.prefix, sys.executable):
         if within_any(os.path.realpath(place), writable):
-            return ProbeCheck(
-                guarantee, False, f"{place} is writable", "Install capgraph outside the project, as pipx does"
-            )
-    return ProbeCheck(guarantee, True)
+            return ProbeCheck(guarantee, f"{place} is writable", "Install capgraph outside the project, as pipx does")
+    return ProbeCheck(guarantee)
 
 
 async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Backend) -> dict[str, bool]:
@@ -140,12 +140,8 @@ async def _attempt(settings: SandboxSettings, workspace: Workspace, backend: Bac
         argv = [os.path.realpath(sys.executable), "-I", "-S", _SCRIPT, json.dumps(given)]
         env = {"PATH": os.defpath, "ANTHROPIC_API_KEY": "probe"}
         async with manager.sandbox(Policy(deny=["Read(.env)"])).confine(argv, cwd=root, env=env) as command:
-            async with (
-                asyncio.timeout(_SECONDS),
-                spawn(
-                    command.argv, cwd=root, env=command.env, pass_fds=command.pass_fds, stderr=subprocess.STDOUT
-                ) as run,
-            ):
+            starting = spawn(command.argv, cwd=root, env=command.env, pass_fds=command.pass_fds, stderr=STDOUT)
+            async with asyncio.timeout(_SECONDS), starting as run:
                 output = (await run.communicate())[0].decode(errors="replace")
             command.finish(run.returncode, output)
         if run.returncode:

@@ -7,6 +7,7 @@ A protected path that exists is made read-only. A missing one cannot be, short o
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from typing import Self
 
 from msgspec import Struct, field
 
@@ -48,9 +49,7 @@ class ProtectedPaths(Struct, kw_only=True):
     """What this call was approved to change."""
 
     @classmethod
-    def take(
-        cls, boundary: Boundary, writable: list[str], found: Found, *, opened: list[str], is_enforced: bool
-    ) -> "ProtectedPaths":
+    def take(cls, boundary: Boundary, writable: list[str], found: Found, opened: list[str], is_enforced: bool) -> Self:
         working = boundary.working_dirs
         self = cls(root=boundary.workspace.root, writable=writable, is_enforced=is_enforced, opened=opened)
         tops = dict.fromkeys([*working, *writable, os.path.realpath(boundary.workspace.home)])
@@ -81,7 +80,7 @@ class ProtectedPaths(Struct, kw_only=True):
         return {path: (at.st_ino, at.st_ctime_ns, at.st_size) if at else () for path, at in states.items()}
 
     def exclude_since(self, earlier: "ProtectedPaths") -> None:
-        """Treat as new whatever has appeared since a command that is still running began: it may be that one's work."""
+        """Treat as new whatever has appeared since an earlier command began: it may be that command's work."""
         self.absent |= earlier.absent & {*self.present, *self.links}
         self.links = {at: earlier.links.get(at, target) for at, target in self.links.items() if at not in self.absent}
         self.nested -= earlier._protected_among(self.nested) - earlier.nested

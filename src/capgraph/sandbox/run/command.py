@@ -18,7 +18,7 @@ from capgraph.sandbox.run.environment import confined_environment, proxy_variabl
 from capgraph.sandbox.run.explanations import explain_blocks
 from capgraph.sandbox.run.job import Attachments, Job
 from capgraph.sandbox.run.monitor import FileMonitor
-from capgraph.sandbox.supervisor.protocol import ANY_SIZE, receive, send
+from capgraph.sandbox.supervisor.protocol import LARGEST_MESSAGE, receive, send
 
 _WRAPPERS = {"bubblewrap": bubblewrap.wrap, "landlock": landlock.wrap, "seatbelt": seatbelt.wrap}
 _LOADER_VARIABLES = ("LD_", "DYLD_", "GCONV_PATH")
@@ -132,7 +132,7 @@ class SupervisorChannel:
 
     def has_request(self) -> bool:
         """Whether the next message needs an answer. The message stays in the channel."""
-        data = self.ours.recv(ANY_SIZE, socket.MSG_PEEK)
+        data = self.ours.recv(LARGEST_MESSAGE, socket.MSG_PEEK)
         return bool(data) and marshal.loads(data)[0] not in ("proxy", "status")
 
     def take(self) -> tuple[list[str], socket.socket] | None:

@@ -39,7 +39,7 @@ _MOST_LINES, _MOST_NOTES, _LONGEST = 100, 6, 1000
 
 def explain_blocks(job: Job, journal: CommandJournal, status: int | None, output: str) -> list[str]:
     explainer = _BlockExplainer(job, journal, status)
-    complaints = list(explainer.files_in_output(output))  # first, so that the journal's folders can defer to its files
+    complaints = list(explainer.files_in_output(output))  # first, since these name files more exactly
     files, network = [*explainer.files_in_journal(), *complaints], explainer.connections(output)
     return [note for notes in (files, network) for note in [*dict.fromkeys(filter(None, notes))][:_MOST_NOTES]]
 
@@ -63,9 +63,8 @@ class _BlockExplainer:
         for path in (*journal.subjects("read"), *looked):
             if any(other.startswith(f"{path}/") for other in self._explained):
                 continue  # the advice for one file opens less than that for its folder
-            if self._has_failed or not (
-                os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)
-            ):
+            is_optional = os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)
+            if self._has_failed or not is_optional:
                 yield self._hidden(path)
         for path in journal.subjects("write"):
             if "/__pycache__" not in path:

@@ -41,11 +41,11 @@ def run_confined(
     pass_fds: Sequence[int] = (),
     on_fetched: Callable[[Sequence[str]], None] | None = None,
 ) -> CommandEnd:
-    """Notes go to standard error. Raises `ToolError` if it cannot start.
+    """Notes go to standard error. Raises `ToolError` if the command cannot start.
 
     The command gets `pass_fds` and every inheritable descriptor. If it leaves processes running, a forked copy of this
-    process stays to serve them, so do not close the sandbox afterwards. `on_fetched` is told the hosts that
-    the command connected to, if there are any.
+    process stays to serve them, so do not close the sandbox afterwards. `on_fetched` is told the hosts that the command
+    connected to, if there are any.
     """
     command = Command(plan_job(sandbox, argv, cwd, env, call, lingers=True), [])
     try:
@@ -67,12 +67,12 @@ def run_confined(
         command.close()
     else:
         _linger(command)
-    # bubblewrap reports a signal as a shell does.
+    # bubblewrap reports death by a signal as 128 plus its number.
     return CommandEnd(128 - status if status - 128 in forwarded else status, written)
 
 
 def _pausing(pid: int, authorise: Authorise) -> Authorise:
-    """The command shares the terminal, and must not read the answer to a question."""
+    """Stop the command while the user is asked, since it shares the terminal and must not read the answer."""
 
     async def paused(action: Action) -> Decision:
         os.kill(pid, signal.SIGTSTP)
@@ -85,7 +85,7 @@ def _pausing(pid: int, authorise: Authorise) -> Authorise:
 
 
 def _start(command: Command, cwd: str, descriptors: Sequence[int]) -> tuple[int, set[int]]:
-    """The process, and the set to which each signal is added as it is passed on."""
+    """Start the command, and forward signals to it. Gives its pid, and a live set of the signals forwarded."""
     numbers = [getattr(signal, name) for name in FORWARDED]
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     forwarded: set[int] = set()
@@ -125,17 +125,17 @@ def _waiter(command: Command, pid: int) -> Callable[[], int]:
 
 def _ends_soon(channel: SupervisorChannel) -> bool:
     """Wait briefly for the command to end without having asked for anything."""
-    while (
-        not channel.is_over and select.select([channel.ours], [], [], _BRIEF_SECONDS)[0] and not channel.has_request()
-    ):
+    while select.select([channel.ours], [], [], _BRIEF_SECONDS)[0] and not channel.has_request():
         channel.take()
+        if channel.is_over:
+            break
     return channel.is_over
 
 
 def _serve(command: Command, authorise: Authorise | None, until: Callable[[], bool] = lambda: False) -> None:
     import asyncio
 
-    from capgraph.sandbox.run.server import serve  # it imports asyncio, which takes longer than a short command does
+    from capgraph.sandbox.run.server import serve  # importing asyncio takes longer than a short command does
 
     asyncio.run(serve(command, authorise, until))
 

@@ -41,7 +41,7 @@ def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
     ports = _CONNECT_TCP | (0 if settings.allow_local_binding else _BIND_TCP)
     scopes = _SIGNALS | (0 if settings.allow_all_unix_sockets else _ABSTRACT_SOCKETS)
     handled = struct.pack("=QQQ", _HANDLED, ports * has_ports, scopes * (version >= _SCOPES_SINCE))
-    ruleset = linux.libc_call("syscall", linux.LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
+    ruleset = _landlock(linux.LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
     cleanup.callback(os.close, ruleset)
     for path, rights in _grants(job.plan.by_rules):
         _grant(ruleset, path, rights)
@@ -97,6 +97,13 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
         try:
             if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 rights &= _FOR_FILES
-            linux.libc_call("syscall", _ADD_RULE, ruleset, _PATH_RULE, struct.pack("=Qi", rights, descriptor), 0)
+            _landlock(_ADD_RULE, ruleset, _PATH_RULE, struct.pack("=Qi", rights, descriptor), 0)
         finally:
             os.close(descriptor)
+
+
+def _landlock(call: int, *arguments: object) -> int:
+    try:
+        return linux.libc_call("syscall", call, *arguments)
+    except OSError as error:
+        raise OSError(error.errno, f"Landlock: {error.strerror}") from None

@@ -25,7 +25,7 @@ def supervised(
     traps: Iterable[seccomp.CallRule] = (),
     **instructions: object,
 ) -> Wrapped:
-    """Add to a backend's own filters and `Instructions` what both backends need."""
+    """The supervisor's command line. A backend gives its own filters and `Instructions`, and this adds the rest."""
     machine, layout, protected = os.uname().machine, job.plan.layout, job.plan.protected
     settings, namespaces = job.sandbox.boundary.settings, job.sandbox.backend.has_namespaces
     any_socket = settings.allow_all_unix_sockets

@@ -7,10 +7,12 @@ Mounts and Landlock do the confining. The supervisor adds what they cannot, thro
     sockets  makes each connection on the command's behalf, which tells its own Unix sockets and ports from the host's
     mounts   covers a hidden file again when an editor replaces it, and finds out which ones the command looked at
 
-`sockets` acts on its own copy of the address, so the command cannot change it after the check. `files` lets the kernel
-go on with the call, so a second thread could swap the path. There, only the mounts are a boundary, and the journal also
-says when the command was creating files at all.
+`sockets` connects to its own copy of the address, so the command cannot change the address after the check. `files`
+lets the kernel go on with the call, so a second thread could swap the path. For files, then, only the mounts are a
+boundary, and the journal also records when the command was creating files at all.
 
-It starts with every command, so it imports nothing else of capgraph's and little of the standard library. That is also
-why its imports are relative: it is loaded as a top-level package.
+Start at `main`. `protocol` is what passes between a supervisor and capgraph, and `kernel` wraps the system calls.
+
+Starting Python for the supervisor is half of what the sandbox adds to a command. So it imports nothing else of
+capgraph's and little of the standard library, and is loaded as a top-level package, hence the relative imports.
 """

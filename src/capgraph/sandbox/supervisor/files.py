@@ -36,17 +36,17 @@ class FileCalls:
         """What /dev/stdout and /dev/stderr lead to, which may be a file anywhere."""
 
     def handle(self, call: TrappedCall) -> int:
-        result = self._judge(call)
+        result = self._check(call)
         creates_nothing = (
             call.name.startswith("open") and not call.integer(2 if call.name == "openat" else 1) & os.O_CREAT
         )
         if result == CONTINUE and not creates_nothing and (now := time.time()) > self._busy_until:
-            # Another thread may swap the path now. If it does, at least the time is on record.
+            # Another thread may swap the path after our check. The time, at least, is then in the journal.
             self._busy_until = now + BUSY_SECONDS
             record(self._given.journal, "busy", str(now))
         return result
 
-    def _judge(self, call: TrappedCall) -> int:
+    def _check(self, call: TrappedCall) -> int:
         name = call.name
         if name in ("open", "openat", "creat", "truncate"):
             fixed = {"creat": os.O_WRONLY | os.O_CREAT, "truncate": os.O_WRONLY}
@@ -89,43 +89,45 @@ class FileCalls:
             return self._create(path) if flags & os.O_CREAT else CONTINUE
         if flags & os.O_EXCL or path in self._streams or os.path.isdir(path):
             return CONTINUE
-        return self._objection(path) or self._note("made", path)
+        return self._write_refusal(path) or self._record("made", path)
 
     def _create(self, path: str) -> int:
         if os.path.lexists(path) or not (os.path.isdir(os.path.dirname(path)) or self._access(path) == "none"):
             return CONTINUE  # it fails by itself, with the error that the program expects
-        return self._objection(path) or self._objection_to_entry(path) or self._note("made", path)
+        return self._write_refusal(path) or self._entry_refusal(path) or self._record("made", path)
 
     def _remove(self, path: str) -> int:
         if not os.path.lexists(path):
             return CONTINUE
         if path in self._pinned:
-            return errno.ENOTEMPTY  # as it would anyway: git tries this on the folders above each file that it deletes
-        objection = self._objection(path) or self._objection_to_entry(path)
-        return objection or (self._note("removed", path) if os.path.islink(path) else CONTINUE)
+            return errno.ENOTEMPTY  # which is true: git tries this on the folders above each file that it deletes
+        refusal = self._write_refusal(path) or self._entry_refusal(path)
+        return refusal or (self._record("removed", path) if os.path.islink(path) else CONTINUE)
 
     def _rename(self, source: str, target: str, *, swaps: bool) -> int:
         if target in self._given.git_configs and source == f"{target}.lock":
-            # This is how git saves its config. capgraph applies the change itself, if it names nothing to run.
+            # This is how git saves its config. capgraph applies the change itself, provided that it can run nothing.
             return 0 if request(self._channel, "git-config", target)[0] else errno.EROFS
         if not os.path.lexists(source):
             return CONTINUE
         for path in (source, target):
-            if objection := self._objection(path) or self._objection_to_entry(path):
-                return objection
-        self._note("removed", source)
-        self._note_tree(source, target)
+            if refusal := self._write_refusal(path) or self._entry_refusal(path):
+                return refusal
+        self._record("removed", source)
+        self._record_move(source, target)
         if swaps:
-            self._note_tree(target, source)
+            self._record_move(target, source)
         return CONTINUE
 
-    def _objection(self, path: str) -> int:
+    def _write_refusal(self, path: str) -> int:
+        """The `errno` for a path that may not be written, or else 0."""
         access = self._access(path)
         if access == "none":
             return self._refuse("read", path, errno.EACCES)
         return self._refuse("write", path, errno.EROFS) if access == "read" else 0
 
-    def _objection_to_entry(self, path: str) -> int:
+    def _entry_refusal(self, path: str) -> int:
+        """The `errno` for a path that may not be added to its folder or removed from it, or else 0."""
         if path in self._pinned:
             return self._refuse("pinned", path, errno.EBUSY)
         return self._refuse("sealed", path, errno.EACCES) if os.path.dirname(path) in self._sealed else 0
@@ -148,23 +150,23 @@ class FileCalls:
             record(self._given.journal, kind, path)
         return error
 
-    def _note(self, kind: str, path: str) -> int:
+    def _record(self, kind: str, path: str) -> int:
         if not path.startswith(("/dev/", "/proc/")) or path.startswith("/dev/shm/"):
             self._absent.discard(path)
             record(self._given.journal, kind, path)
         return CONTINUE
 
-    def _note_tree(self, source: str, target: str) -> None:
+    def _record_move(self, source: str, target: str) -> None:
         """A folder that moves brings everything in it."""
-        self._note("made", target)
+        self._record("made", target)
         pending = [""] if os.path.isdir(source) and not os.path.islink(source) else []
         while pending:
             inside = pending.pop()
             try:
                 with os.scandir(source + inside) as entries:
                     for entry in entries:
-                        self._note("made", f"{target}{inside}/{entry.name}")
+                        self._record("made", f"{target}{inside}/{entry.name}")
                         with suppress(OSError):
                             pending += [f"{inside}/{entry.name}"] * entry.is_dir(follow_symlinks=False)
             except OSError:
-                self._note("made-tree", target + inside)
+                self._record("made-tree", target + inside)

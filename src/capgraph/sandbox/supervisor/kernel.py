@@ -31,7 +31,7 @@ def checked(result: int) -> int:
 
 
 def join(namespace: int) -> None:
-    """Enter a namespace, by way of the user namespace that owns it. A process with threads cannot."""
+    """Enter a namespace, by way of the user namespace that owns it. Call it before starting a thread."""
     owner = libc.ioctl(namespace, _NS_GET_USERNS, None)
     libc.setns(owner, 0)  # fails if we are in it already, as root is
     libc.close(owner)
@@ -43,7 +43,7 @@ def open_process(pid: int) -> int:
 
 
 def give_up_privileges(ruleset: int) -> None:
-    """Gain none from here on, and die with the parent. Under a Landlock ruleset, also drop those that we have."""
+    """Gain no privileges from here on, and die with the parent. With a Landlock ruleset, also drop all capabilities."""
     checked(libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     if ruleset >= 0:
         for capability in range(64):  # only root may, and only root needs to

@@ -12,7 +12,7 @@ from . import kernel
 from .contexts import suppress
 from .files import FileCalls
 from .kernel import CONTINUE, Listener, TrappedCall
-from .mounts import Covers
+from .mounts import MountKeeper
 from .protocol import FORWARDED, Instructions, receive, record, request, send
 from .sockets import SocketCalls
 
@@ -28,12 +28,13 @@ class Supervisor:
         self._proc = os.open("/proc", os.O_PATH)
         self._sockets = SocketCalls(given, self._channel)
         self._files = FileCalls(given, self._channel, self._proc)
-        self._covers: Covers | None = None
+        self._mounts: MountKeeper | None = None
         self._poll = select.poll()
         self._execs_to_skip = 2 if given.namespaces else 1
-        """The calls up to the command's own `execve` are ours and bubblewrap's."""
+        """Until the command's own `execve`, the trapped calls are the supervisor's and bubblewrap's."""
         self._child = self._group = self._init = 0
-        self._complaints, self._complaints_sink = os.pipe()
+        self._errors, self._errors_sink = os.pipe()
+        """Takes bubblewrap's own output, when the command gets its streams from the supervisor."""
         self._early_signals: list[int] = []
 
     def run(self) -> int:
@@ -42,7 +43,7 @@ class Supervisor:
         if given.network >= 0:
             kernel.join(given.network)
             os.close(given.network)
-        if given.namespaces and given.proxy:  # only from in here can the proxy's socket be made
+        if given.namespaces and given.proxy:  # the proxy's socket must be made inside the namespace
             proxy = _socket.socket()
             proxy.bind(given.proxy)
             proxy.listen(128)
@@ -60,12 +61,12 @@ class Supervisor:
         self._poll.register(given.channel, select.POLLIN)
         self._serve(listener, until=kernel.open_process(self._child))
         status = os.waitpid(self._child, 0)[1]
-        if self._covers:
-            self._see_out(listener, self._covers, status)
+        if self._mounts:
+            self._await_sandbox(listener, self._mounts, status)
         elif not given.namespaces:
             self._forward(_signal.SIGKILL)
         elif given.lingers and status:
-            record(given.journal, "failed", os.fsdecode(os.read(self._complaints, 4096)).strip())
+            record(given.journal, "failed", os.fsdecode(os.read(self._errors, 4096)).strip())
         return status
 
     def _start(self) -> int | None:
@@ -74,33 +75,33 @@ class Supervisor:
         self._child = os.fork()
         if not self._child:
             try:
-                _become_command(self._given, theirs, self._complaints_sink)
+                _become_command(self._given, theirs, self._errors_sink)
             except OSError as error:
                 record(self._given.journal, "failed", f"cannot start {self._given.argv[0]}: {error.strerror}")
             finally:
                 os._exit(1)
         theirs.close()
-        os.close(self._complaints_sink)
+        os.close(self._errors_sink)
         os.fchdir(self._proc)
         return receive(ours)[1]
 
     def _serve(self, listener: Listener, *, until: int) -> None:
-        """`until` is the descriptor of a process."""
+        """Answer calls until the process with the pidfd `until` has ended."""
         wait = _IDLE_MILLISECONDS
         self._poll.register(until, select.POLLIN)
         while until not in (ready := dict(self._poll.poll(wait))):
-            if self._covers and (not ready or self._covers.table in ready):
+            if self._mounts and (not ready or self._mounts.table in ready):
                 # A mount goes just before its file is replaced, so look again in a moment.
                 wait = _UNSETTLED_MILLISECONDS if ready else min(wait * 4, _IDLE_MILLISECONDS)
-                self._covers.restore()
+                self._mounts.restore()
             if self._channel.fileno() in ready:
-                self._follow_capgraph()
+                self._on_message()
             if ready.get(listener.descriptor, 0) & select.POLLIN and (call := listener.receive()):
                 self._dispatch(call)
         self._poll.unregister(until)
 
-    def _follow_capgraph(self) -> None:
-        """It sends a path that has appeared and must be closed. Anything else, or its death, ends the command."""
+    def _on_message(self) -> None:
+        """capgraph sends a new path to close. Any other message, or capgraph's death, ends the command."""
         try:
             path, access = receive(self._channel)[0]
         except (OSError, ValueError):
@@ -108,8 +109,8 @@ class Supervisor:
             os.kill(self._init or self._child, _signal.SIGKILL)
             return
         self._given.zones[path] = access
-        if self._covers:
-            self._covers.restore()
+        if self._mounts:
+            self._mounts.restore()
 
     def _dispatch(self, call: TrappedCall) -> None:
         if self._execs_to_skip:
@@ -117,7 +118,7 @@ class Supervisor:
             if self._execs_to_skip:
                 call.answer(errno.EPERM if call.name == "connect" else CONTINUE)
                 return
-            self._enter(call)
+            self._enter_sandbox(call)
         if call.name == "connect" or (call.name == "execve" and self._is_git(call)):
             _thread.start_new_thread(self._answer, (call,))  # both may have to wait for capgraph
         elif call.name == "execve":
@@ -135,8 +136,8 @@ class Supervisor:
         result = errno.EPERM
         try:
             if call.name == "execve":
-                is_whole = request(self._channel, "git", *self._files.git_arguments(call))[0]
-                result = CONTINUE if is_whole else errno.EPERM
+                may_start = request(self._channel, "git", *self._files.git_arguments(call))[0]
+                result = CONTINUE if may_start else errno.EPERM
             elif call.name in ("connect", "listen", "bind"):
                 result = getattr(self._sockets, call.name)(call)
             else:
@@ -146,8 +147,8 @@ class Supervisor:
         finally:
             call.answer(result)
 
-    def _enter(self, call: TrappedCall) -> None:
-        """The sandbox is built and the command is about to start. Take its view of files and of the network."""
+    def _enter_sandbox(self, call: TrappedCall) -> None:
+        """The command is about to start. Join its namespaces, to see files and the network as it does."""
         if self._given.namespaces:
             self._init = call.status("PPid")
             self._init_handle = kernel.open_process(self._init)
@@ -157,8 +158,8 @@ class Supervisor:
             for namespace in [os.open(f"{call.thread}/ns/{kind}", os.O_RDONLY) for kind in kinds]:
                 kernel.join(namespace)
             os.fchdir(self._proc)
-            self._covers = Covers(self._given, self._proc)
-            self._poll.register(self._covers.table, select.POLLPRI)
+            self._mounts = MountKeeper(self._given, self._proc)
+            self._poll.register(self._mounts.table, select.POLLPRI)
         self._take_signals(os.getpgid(call.thread))
 
     def _take_signals(self, group: int) -> None:
@@ -167,15 +168,15 @@ class Supervisor:
             self._forward(number)
 
     def _forward(self, number: int, frame: object = None) -> None:
-        """To the command's whole process group, as a terminal would."""
+        """Send a signal to the command's whole process group, as a terminal would."""
         if not self._group:
             self._early_signals.append(number)
             return
         with suppress(OSError):  # the kernel ignores SIGTSTP for a group that has no terminal
             os.killpg(self._group, _signal.SIGSTOP if number == _signal.SIGTSTP else number)
 
-    def _see_out(self, listener: Listener, covers: Covers, status: int) -> None:
-        """bubblewrap's first process is gone only when every other process in the sandbox is."""
+    def _await_sandbox(self, listener: Listener, mounts: MountKeeper, status: int) -> None:
+        """Wait for the sandbox's init process, which ends only when every other process in the sandbox has."""
         ended = select.poll()
         ended.register(self._init_handle, select.POLLIN)
         if self._given.lingers and not ended.poll(_SETTLING_MILLISECONDS) and self._has_survivors():
@@ -183,7 +184,7 @@ class Supervisor:
             send(self._channel, ["status", str(os.waitstatus_to_exitcode(status))])
             self._serve(listener, until=self._init_handle)
         if ended.poll(1000):
-            covers.report_use()
+            mounts.report_use()
 
     def _has_survivors(self) -> bool:
         with suppress(OSError), open(f"{self._init}/task/{self._init}/children") as children:
@@ -195,10 +196,10 @@ class Supervisor:
         for descriptor in map(int, os.listdir("self/fd")):
             with suppress(OSError):
                 if os.get_inheritable(descriptor):
-                    os.dup2(self._complaints, descriptor)
+                    os.dup2(self._errors, descriptor)
 
 
-def _become_command(given: Instructions, parent: _socket.socket, complaints: int) -> None:
+def _become_command(given: Instructions, parent: _socket.socket, errors: int) -> None:
     with open("/proc/self/environ", "rb") as inherited:  # Python adds to os.environ in the C locale
         entries = map(os.fsdecode, inherited.read().split(b"\0"))
     env = dict(entry.split("=", 1) for entry in entries if "=" in entry) | given.late_env
@@ -218,13 +219,13 @@ def _become_command(given: Instructions, parent: _socket.socket, complaints: int
     if given.lingers and notifications:
         # bubblewrap would hold the streams open while anything runs, so the command gets them from the supervisor.
         for stream in (0, 1, 2):
-            os.dup2(complaints, stream)
+            os.dup2(errors, stream)
     elif given.namespaces:
         argv = [argv[0], "--die-with-parent", *argv[1:]]
-    os.execve(_located(argv[0], env), argv, env)
+    os.execve(_on_path(argv[0], env), argv, env)
 
 
-def _located(program: str, env: dict[str, str]) -> str:
+def _on_path(program: str, env: dict[str, str]) -> str:
     places = [] if "/" in program else env.get("PATH", os.defpath).split(":")
     paths = (os.path.join(place, program) for place in places)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), program)

@@ -12,31 +12,31 @@ _EXPIRE, _NO_FOLLOW = 4, 8
 _ESCAPES = ((b"\\040", b" "), (b"\\011", b"\t"), (b"\\012", b"\n"), (b"\\134", b"\\"))
 
 
-class Covers:
-    """The kernel drops a mount when its file is replaced or removed from outside, which is how most editors save.
+class MountKeeper:
+    """Mounts again what the kernel drops when a file is replaced from outside, which is how most editors save.
 
-    An expiry mark shows whether a mount was used: any lookup that reaches it clears the mark, even a `stat`, at no
-    cost to the command.
+    It also marks each hidden path's mount for expiry. Any lookup that reaches a mount clears the mark, even a `stat`,
+    so the marks show what the command looked at, at no cost to the command.
     """
 
     def __init__(self, given: Instructions, proc: int) -> None:
         self._zones, self._journal = given.zones, given.journal
         self.table = os.open("self/mountinfo", os.O_RDONLY, dir_fd=proc)
-        """It polls as urgent when a mount has gone."""
+        """The mount table, which polls as urgent when a mount has gone."""
         self._marked: set[str] = set()
         for path, access in self._zones.items():
             if access == "none":
                 self._mark(path)
 
     def restore(self) -> None:
-        """It goes by the mount table, since looking at a covered path would clear its mark."""
+        """Cover each closed path that has no mount. Read the table, since looking at a path would clear its mark."""
         mounted = self._mounted()
         for path, access in self._zones.items():
             if access != "write" and path not in mounted and os.path.lexists(path) and not os.path.islink(path):
                 self._cover(path, hide=access == "none")
 
     def report_use(self) -> None:
-        """Call only once every process has ended: it removes each mount that was not used."""
+        """Call only once every process has ended, since testing a mark removes a mount that was not used."""
         for path in sorted(self._marked & self._mounted(), reverse=True):
             if libc.umount2(os.fsencode(path), _EXPIRE | _NO_FOLLOW) and ctypes.get_errno() == errno.EAGAIN:
                 record(self._journal, "looked", path)

@@ -1,4 +1,10 @@
-"""What capgraph and a supervisor tell each other. Both run the same Python, so `marshal` carries it."""
+"""What capgraph and a supervisor tell each other. Both run the same Python, so `marshal` carries it.
+
+The supervisor gets its `Instructions` once, as a file. After that, each message on the channel is a list of strings:
+
+    to capgraph      proxy (with its socket), status CODE, and the requests connect, git-config and git
+    to supervisor    PATH ACCESS to close a new path, or nothing to end the command
+"""
 
 import _socket
 import marshal
@@ -6,21 +12,10 @@ import os
 import sys
 import time
 
-ANY_SIZE = 1 << 18
+LARGEST_MESSAGE = 1 << 18
 BUSY_SECONDS = 0.2
 """A `busy` entry in the journal stands for every call that could create a file in the next so many seconds."""
-FORWARDED = [
-    "SIGHUP",
-    "SIGINT",
-    "SIGQUIT",
-    "SIGTERM",
-    "SIGUSR1",
-    "SIGUSR2",
-    "SIGALRM",
-    "SIGWINCH",
-    "SIGTSTP",
-    "SIGCONT",
-]
+FORWARDED = [f"SIG{name}" for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "TSTP", "CONT")]
 """The signals that are passed on to a command."""
 
 
@@ -56,7 +51,7 @@ class Instructions:
     sealed: list[str]
     """Folders in which Landlock lets no entry be added or removed."""
     absent: list[str]
-    """Guarded paths that did not exist at the start."""
+    """Protected paths that did not exist at the start."""
     git_configs: list[str]
     git_commands: list[str]
     """The subcommands that capgraph wants to see before they start."""
@@ -84,12 +79,14 @@ def send(channel: _socket.socket, message: object, *descriptors: int) -> None:
 
 def receive(channel: _socket.socket) -> tuple[list[str], int | None]:
     """A message and the descriptor that came with it. The message is empty once the other end has closed."""
-    data, rights, _, _ = channel.recvmsg(ANY_SIZE, _socket.CMSG_SPACE(4), getattr(_socket, "MSG_CMSG_CLOEXEC", 0))
+    data, rights, _, _ = channel.recvmsg(
+        LARGEST_MESSAGE, _socket.CMSG_SPACE(4), getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
+    )
     return marshal.loads(data) if data else [], int.from_bytes(rights[0][2][:4], sys.byteorder) if rights else None
 
 
 def request(channel: _socket.socket, *message: str) -> tuple[bool, int | None]:
-    """Ask capgraph and wait for its answer. Each request brings a socket for the reply, so threads can share one."""
+    """Ask capgraph, and wait. A request brings its own socket for the reply, so threads can ask at once."""
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
         try:

@@ -11,7 +11,7 @@ import sys
 
 from .contexts import closing, suppress
 from .kernel import CONTINUE, TrappedCall, checked, libc
-from .protocol import ANY_SIZE, Instructions, record, request
+from .protocol import LARGEST_MESSAGE, Instructions, record, request
 
 _LONGEST_ADDRESS = 128
 _SOCK_DIAG, _BY_FAMILY, _DUMP, _LISTENING, _SHOW_FILE, _FILE = 4, 20, 0x301, 1 << 10, 2, 1
@@ -21,7 +21,7 @@ _ROUTINE = ("/nscd/", "/systemd/")
 
 
 class SocketCalls:
-    """Make it before joining the sandbox's network: the sockets of published ports belong to the host's."""
+    """Create this before joining the sandbox's network, since the sockets of published ports must be outside it."""
 
     def __init__(self, given: Instructions, channel: _socket.socket) -> None:
         self._given, self._channel = given, channel
@@ -30,7 +30,7 @@ class SocketCalls:
         """The addresses that this command listens on."""
 
     def bind(self, call: TrappedCall) -> int:
-        """Only trapped where listening is refused, to say so."""
+        """`bind` is trapped only where Landlock refuses it, so that the journal has the refusal."""
         with closing(call.socket()) as socket:
             if socket.family in (_socket.AF_INET, _socket.AF_INET6):
                 record(self._given.journal, "listen")
@@ -53,13 +53,13 @@ class SocketCalls:
         return 0
 
     def connect(self, call: TrappedCall) -> int:
-        """It may block, so it runs in a thread."""
+        """Connecting may block, so this runs in a thread."""
         if not 2 <= (size := call.integer(2)) <= _LONGEST_ADDRESS:
             return errno.EINVAL
         address = call.read(call.arguments[1], size)
         family = int.from_bytes(address[:2], sys.byteorder)
         with closing(call.socket()) as socket:
-            if family == _socket.AF_UNSPEC:  # it only dissolves a connection
+            if family == _socket.AF_UNSPEC:  # this only dissolves a connection
                 return _connect(socket, address)
             if socket.family == _socket.AF_UNIX:
                 return self._connect_unix(call, socket, address)
@@ -120,7 +120,7 @@ class SocketCalls:
         except OSError as error:
             record(self._given.journal, "unpublished", f"{port}: {error.strerror}")
         else:
-            _thread.start_new_thread(_forward, (listener, family, (host, port)))
+            _thread.start_new_thread(_serve_published, (listener, family, (host, port)))
 
 
 def _connect(socket: _socket.socket, address: bytes) -> int:
@@ -145,12 +145,11 @@ def _has_failed(socket: _socket.socket) -> bool:
 
 def _listens_in_our_network(file: os.stat_result) -> bool:
     """Whether a socket of this network namespace listens at this file, as sock_diag(7) tells."""
-    wanted = struct.pack(
-        "=HHII", 12, _FILE, file.st_ino & 0xFFFFFFFF, os.major(file.st_dev) << 20 | os.minor(file.st_dev)
-    )
+    device = os.major(file.st_dev) << 20 | os.minor(file.st_dev)
+    wanted = struct.pack("=HHII", 12, _FILE, file.st_ino & 0xFFFFFFFF, device)
     with suppress(OSError), closing(_socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _SOCK_DIAG)) as kernel:
         kernel.send(struct.pack("=IHHIIBBHIIIQ", 40, _BY_FAMILY, _DUMP, 0, 0, 1, 0, 0, _LISTENING, 0, _SHOW_FILE, 0))
-        while struct.unpack_from("=H", reply := kernel.recv(ANY_SIZE), 4)[0] == _BY_FAMILY:
+        while struct.unpack_from("=H", reply := kernel.recv(LARGEST_MESSAGE), 4)[0] == _BY_FAMILY:
             if wanted in reply:
                 return True
             if struct.unpack_from("=IH", reply, len(reply) - 20) == (20, 3):  # the end came in the same reply
@@ -173,7 +172,7 @@ def _splice(socket: _socket.socket, outside: _socket.socket) -> int:
     return result
 
 
-def _forward(listener: _socket.socket, family: int, address: tuple[str, int]) -> None:
+def _serve_published(listener: _socket.socket, family: int, address: tuple[str, int]) -> None:
     def connected() -> _socket.socket:
         (inside := _socket.socket(family)).connect(address)
         return inside
@@ -191,12 +190,12 @@ def _relay(one: _socket.socket, other: _socket.socket) -> None:
     for socket in (one, other):
         socket.setblocking(True)
         socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-    _thread.start_new_thread(_pour, (one, other))
-    _thread.start_new_thread(_pour, (other, one))
+    _thread.start_new_thread(_copy, (one, other))
+    _thread.start_new_thread(_copy, (other, one))
 
 
-def _pour(source: _socket.socket, sink: _socket.socket) -> None:
-    """Both sockets close when both directions have ended, and so let go of them."""
+def _copy(source: _socket.socket, sink: _socket.socket) -> None:
+    """The two sockets close once both directions have ended, since nothing refers to them any more."""
     with suppress(OSError):
         while data := source.recv(1 << 16):
             sink.sendall(data)

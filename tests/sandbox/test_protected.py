@@ -22,7 +22,7 @@ def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-async def test_guarded_files_cannot_be_changed_or_swapped(strong, project):
+async def test_protected_files_cannot_be_changed_or_swapped(strong, project):
     strong.git("init", "-q"), strong.git("init", "-q", "lib")
     files = (*POLICY, ".git/hooks/pre-push", "lib/.git/hooks/pre-push", "named.json")
     for name in files:
@@ -93,7 +93,7 @@ async def test_quarantine_takes_a_link_and_never_what_it_leads_to(box, project):
     assert not os.path.lexists(box.root / ".config") and not (box.root / "a/.git").exists()
 
 
-async def test_a_linked_policy_file_is_guarded_at_both_ends(strong, project):
+async def test_a_linked_policy_file_is_protected_at_both_ends(strong, project):
     real, agent = project.write("conf/real.toml", "kept"), project.write("docs/a.md", "kept")
     (project.root / "capgraph.toml").symlink_to("conf/real.toml")
     (project.root / ".claude/agents").mkdir(parents=True)
@@ -105,7 +105,7 @@ async def test_a_linked_policy_file_is_guarded_at_both_ends(strong, project):
     assert os.readlink(project.root / "capgraph.toml") == "conf/real.toml" and "put back" in done.notes
 
 
-async def test_the_hooks_folder_that_git_is_told_of_is_guarded(strong, project):
+async def test_the_hooks_folder_that_git_is_told_of_is_protected(strong, project):
     strong.git("init", "-q"), strong.git("config", "core.hooksPath", "tools/githooks")
     hook = project.write("tools/githooks/pre-commit", "kept")
     await strong.run("echo x > tools/githooks/pre-commit")
@@ -202,7 +202,7 @@ def test_records_of_another_version_or_none(project):
         Session.from_project(project)
 
 
-async def test_the_weaker_backend_refuses_changes_to_guarded_files(weak, project):
+async def test_the_weaker_backend_refuses_changes_to_protected_files(weak, project):
     weak.git("init", "-q")
     project.write(".claude/settings.json", "{}")
     done = await weak.run("touch .git/hooks/pre-commit .claude/settings.local.json; echo x >> .claude/settings.json")
