@@ -127,9 +127,9 @@ class CommandRecord:
     def take_planted(self, path: str, why: str = "is protected") -> list[str]:
         """Quarantine a path that has appeared, or as much of it as the command made."""
         planted = [path] if self.journal.made(path) else self.journal.made_inside(path)
-        return [note for inside in planted for note in self._quarantine(inside, why)] + self.hold_if_doubtful(path)
+        return [note for inside in planted for note in self._quarantine(inside, why)] + self.disable_if_doubtful(path)
 
-    def hold_if_doubtful(self, path: str) -> list[str]:
+    def disable_if_doubtful(self, path: str) -> list[str]:
         """Decide, once, about a path that has appeared and that the journal does not show the command making."""
         with suppress(OSError):
             if path not in self.journal.subjects("seen") and not self.journal.made(path):
@@ -139,10 +139,10 @@ class CommandRecord:
                 is_doubtful = not is_prevented and self.journal.may_have_made(path)
                 os.close(self.journal.open())  # a stored record need not have a journal
                 self.journal.add("seen", path)
-                return [self._note(self._hold(path))] if is_doubtful else []
+                return [self._note(self._disable_and_advise(path))] if is_doubtful else []
         return []
 
-    def _hold(self, path: str) -> str:
+    def _disable_and_advise(self, path: str) -> str:
         """capgraph itself waits for trust. Git and the hosts do not, so a file that they would run loses its mode."""
         advice = [f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"]
         advice += ["The user should check it"]

@@ -10,25 +10,25 @@ from capgraph.core.ports import ToolError
 from capgraph.sandbox.backends import BUBBLEWRAP_ISOLATION
 from capgraph.sandbox.layout import TEMP, Layout, Zone
 from capgraph.sandbox.run import seccomp
-from capgraph.sandbox.run.job import Attachments, Job, Wrapped, in_memory
+from capgraph.sandbox.run.job import CommandSetup, Job, Wrapped, in_memory
 from capgraph.sandbox.run.supervision import supervised
 
 _MAX_ARGUMENTS = 9000
 """A limit of bubblewrap's own."""
 
 
-def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
+def wrap(job: Job, setup: CommandSetup, cleanup: ExitStack) -> Wrapped:
     program, session, layout = job.sandbox.backend.program, job.sandbox.session, job.plan.layout
     status_source, status_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, status_source), cleanup.callback(os.close, status_sink)
     # These bans include `mount`, so bubblewrap installs them after its own work. The supervisor's come before that.
     bans = in_memory(seccomp.compile_filter(seccomp.ALWAYS, os.uname().machine), cleanup)
-    network = [session.network(lambda: _new_network(program), cleanup)] if attached.proxy else []
+    network = [session.network(lambda: _new_network(program), cleanup)] if setup.proxy else []
     options = [*BUBBLEWRAP_ISOLATION, *([] if network else ["--unshare-net"]), *_mounts(layout, session.temp)]
     if job.lingers and (terminal := next(map(os.ttyname, filter(os.isatty, range(3))), None)):
         options += ("--dev-bind", terminal, "/dev/tty")  # it has no controlling terminal, but may open its own by name
     options += ("--chdir", job.cwd, "--seccomp", str(bans), "--json-status-fd", str(status_sink))
-    options += (word for variable in attached.late_env.items() for word in ("--setenv", *variable))
+    options += (word for variable in setup.late_env.items() for word in ("--setenv", *variable))
     if len(options) + len(job.argv) >= _MAX_ARGUMENTS:
         raise ToolError(
             f"Rules close {len(layout.zones):,} separate paths, more than bubblewrap can cover."
@@ -37,7 +37,7 @@ def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
     listed = in_memory(b"".join(os.fsencode(word) + b"\0" for word in options), cleanup)
     wrapped = supervised(
         job,
-        attached,
+        setup,
         cleanup,
         argv=[program, "--args", str(listed), "--", *job.argv],
         network=network[0] if network else -1,

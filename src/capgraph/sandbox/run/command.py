@@ -16,7 +16,7 @@ from capgraph.sandbox.planner import UNKNOWN_CALL
 from capgraph.sandbox.run import bubblewrap, landlock, seatbelt
 from capgraph.sandbox.run.environment import confined_environment, proxy_variables
 from capgraph.sandbox.run.explanations import explain_blocks
-from capgraph.sandbox.run.job import Attachments, Job
+from capgraph.sandbox.run.job import CommandSetup, Job
 from capgraph.sandbox.run.monitor import FileMonitor
 from capgraph.sandbox.supervisor.protocol import LARGEST_MESSAGE, receive, send
 
@@ -82,8 +82,8 @@ class Command:
             if proxy := None if job.sandbox.boundary.read_only else self._proxy_address():
                 env |= proxy_variables(job, proxy, self.password)
             late_env = {name: env.pop(name) for name in list(env) if name.startswith(_LOADER_VARIABLES)}
-            attachments = Attachments(env, late_env, proxy, self.channel.theirs.fileno(), journal)
-            self._wrapped = _WRAPPERS[job.sandbox.backend.name](job, attachments, self._cleanup)
+            setup = CommandSetup(env, late_env, proxy, self.channel.theirs.fileno(), journal)
+            self._wrapped = _WRAPPERS[job.sandbox.backend.name](job, setup, self._cleanup)
             on_failure.pop_all()
         self.argv, self.env, self.pass_fds = self._wrapped.argv, env, self._wrapped.pass_fds
 

@@ -32,14 +32,13 @@ class Job(Struct, frozen=True):
     """Variables that the user gave to this very command, as in a server's `env`. It gets them even if secret."""
 
 
-class Attachments(Struct, frozen=True):
-    """How a command is connected to capgraph."""
+class CommandSetup(Struct, frozen=True):
+    """What a backend needs besides the job: the command's final variables, and its connections to capgraph."""
 
     env: Mapping[str, str]
-    """The variables that the wrapper may start with."""
+    """The variables that the wrapper may have before it has confined itself."""
     late_env: Mapping[str, str]
-    """Those that must wait until the wrapper has confined itself. `LD_LIBRARY_PATH=./lib` would otherwise run,
-    outside the sandbox, code that an earlier command wrote."""
+    """The variables that must wait until then. `LD_LIBRARY_PATH=./lib` would run a command's code unconfined."""
     proxy: tuple[str, int] | None
     """None for a read-only command, which has no network."""
     channel: int

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 
 from capgraph.sandbox.layout import Layout, Zone, ancestors
 from capgraph.sandbox.run import seccomp
-from capgraph.sandbox.run.job import Attachments, Job, Wrapped
+from capgraph.sandbox.run.job import CommandSetup, Job, Wrapped
 from capgraph.sandbox.run.supervision import supervised
 from capgraph.system import linux
 
@@ -35,7 +35,7 @@ _DEVICES = tuple(f"/dev/{name}" for name in ("null", "zero", "full", "random", "
 """The rest of /dev is out of reach: root could read a hidden file from its disk."""
 
 
-def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
+def wrap(job: Job, setup: CommandSetup, cleanup: ExitStack) -> Wrapped:
     boundary, settings, version = job.sandbox.boundary, job.sandbox.boundary.settings, linux.landlock_version()
     has_ports, enforces_proxy = version >= _PORTS_SINCE, job.sandbox.backend.enforces_proxy
     ports = _CONNECT_TCP | (0 if settings.allow_local_binding else _BIND_TCP)
@@ -45,15 +45,13 @@ def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
     cleanup.callback(os.close, ruleset)
     for path, rights in _grants(job.plan.by_rules):
         _grant(ruleset, path, rights)
-    if attached.proxy and boundary.allowed_domains and has_ports and not enforces_proxy:
+    if setup.proxy and boundary.allowed_domains and has_ports and not enforces_proxy:
         # The command must connect by itself. A port rule names no address, so this opens the port on every host.
-        linux.libc_call(
-            "syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("=QQ", _CONNECT_TCP, attached.proxy[1]), 0
-        )
+        linux.libc_call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("=QQ", _CONNECT_TCP, setup.proxy[1]), 0)
     may_listen = settings.allow_local_binding and has_ports
     wrapped = supervised(
         job,
-        attached,
+        setup,
         cleanup,
         bans=(
             *(*seccomp.ALWAYS, *seccomp.SYSTEM_V, *(seccomp.METADATA if boundary.read_only else ())),
@@ -62,7 +60,7 @@ def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
         unsupervised_bans=() if may_listen else seccomp.LISTENING,  # `listen` picks a port without `bind`
         traps=seccomp.BIND_TRAP if enforces_proxy and not may_listen else (),
         argv=list(job.argv),
-        late_env=attached.late_env,
+        late_env=setup.late_env,
         ruleset=ruleset,
         may_listen=may_listen,
     )

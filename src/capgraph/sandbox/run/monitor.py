@@ -35,7 +35,7 @@ class FileMonitor:
             notes, found, journal = self._record.enforce(), self._planner.search(), self.journal
             # Deeper files are moved only at the end, since a checkout that is under way is not yet a faithful copy.
             for path in self._protected.new_paths(found.paths) if self._protected.tops else ():
-                notes += self._record.hold_if_doubtful(path)
+                notes += self._record.disable_if_doubtful(path)
             new: dict[str, Access] = {
                 path: access
                 for path, access in self._planner.closed(found, self._call).items()

@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 
 from capgraph.sandbox.layout import Access
-from capgraph.sandbox.run.job import Attachments, Job, Wrapped
+from capgraph.sandbox.run.job import CommandSetup, Job, Wrapped
 
 _BASE = """\
 (version 1)
@@ -33,10 +33,10 @@ _ZONES: dict[Access, tuple[str, ...]] = {
 _SET_UP_FAILED = (65, 71)
 
 
-def wrap(job: Job, attached: Attachments, cleanup: ExitStack) -> Wrapped:
-    profile, parameters = _profile(job, attached.proxy[1] if attached.proxy else None)
+def wrap(job: Job, setup: CommandSetup, cleanup: ExitStack) -> Wrapped:
+    profile, parameters = _profile(job, setup.proxy[1] if setup.proxy else None)
     defined = [f"-D{name}={path}" for path, name in parameters.items()]
-    late = [f"{name}={value}" for name, value in attached.late_env.items()]
+    late = [f"{name}={value}" for name, value in setup.late_env.items()]
     command = ["/usr/bin/env", *late, *job.argv] if late else job.argv
     return Wrapped([job.sandbox.backend.program, "-p", profile, *defined, "--", *command], failure=_failure)
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from capgraph.sandbox.git_commands import CHANGES_FILES
 from capgraph.sandbox.run import seccomp
-from capgraph.sandbox.run.job import Attachments, Job, Wrapped, in_memory
+from capgraph.sandbox.run.job import CommandSetup, Job, Wrapped, in_memory
 from capgraph.system import linux
 
 _START = "import sys; sys.path.append(sys.argv[1]); from supervisor.main import main; main(int(sys.argv[2]))"
@@ -17,7 +17,7 @@ _ABOVE_SUPERVISOR = os.path.dirname(os.path.dirname(__file__))
 
 def supervised(
     job: Job,
-    attached: Attachments,
+    setup: CommandSetup,
     cleanup: ExitStack,
     *,
     bans: Iterable[seccomp.CallRule] = (),
@@ -44,8 +44,8 @@ def supervised(
     shared_memory = {} if namespaces else {"/dev/shm": "read"}
     instructions |= {
         "namespaces": namespaces,
-        "channel": attached.channel,
-        "journal": attached.journal,
+        "channel": setup.channel,
+        "journal": setup.journal,
         "traps": seccomp.compile_filter(traps, machine) if linux.can_trap_calls() else b"",
         "calls": {seccomp.number(rule.call, machine): rule.call for rule in traps},
         "bans": seccomp.compile_filter(bans, machine),
@@ -57,11 +57,11 @@ def supervised(
         "absent": list(protected.absent),
         "git_configs": [path for folder in protected.git_folders if (path := f"{folder}/config") in protected.present],
         "git_commands": list(CHANGES_FILES) if protected.git_folders else [],
-        "proxy": attached.proxy,
-        "published": settings.publish_ports if attached.proxy else (),
-        "sockets": ["/"] if any_socket else sockets if attached.proxy else sockets[1:],
+        "proxy": setup.proxy,
+        "published": settings.publish_ports if setup.proxy else (),
+        "sockets": ["/"] if any_socket else sockets if setup.proxy else sockets[1:],
     }
     given = in_memory(marshal.dumps(instructions), cleanup)
     python = [os.path.realpath(sys.executable), "-I", "-S"]  # nothing of a virtual environment is loaded
     argv = [*python, "-c", _START, _ABOVE_SUPERVISOR, str(given)]
-    return Wrapped(argv, [given, attached.channel, attached.journal])
+    return Wrapped(argv, [given, setup.channel, setup.journal])
