@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -93,7 +94,7 @@ class ClientRequest(Struct, frozen=True):
             self.stream(message)
 
     async def wait_for_servers(self, tool: object = None) -> None:
-        """Then apply any edits made meanwhile. A call of a `tool` that is already there waits for no other server."""
+        """Wait for the servers to connect, unless `tool` can be called already. Then apply edits made meanwhile."""
         gateway, client, since = self.gateway, self.client, self.arrived
         if not client.is_open or client.agent.definition.required_servers:
             await client.ready()
@@ -232,7 +233,7 @@ class ClientCall:
                 question = elicitation.question(outcome.request, may_remember=self.client.may_remember)
                 if input_required := await self.seek_approval(id, question):
                     return input_required
-            if not (self._may_approve and outcome.request):
+            if not (self._may_approve and outcome.request):  # the client cannot be asked, or did not answer
                 notice = self.pending_notice(outcome.result.text, outcome.request.suggested if outcome.request else ())
                 outcome = replace(outcome, result=ToolResult.error(notice))
                 break
@@ -295,19 +296,13 @@ class ClientCall:
 
     async def store_answer(self, id: str, answer: Json) -> None:
         """If no user answered, the approval goes on waiting, and the client is not asked again."""
-        store = self.gateway.runtime.store
-        if given := self._approval_in(answer):
-            with suppress(NotPending):  # somebody else was quicker, and their answer stands
-                await store.run(
-                    store.approvals.answer,
-                    id,
-                    given.allowed,
-                    by=given.by,
-                    message=given.message,
-                    remember=given.remember,
-                )
-        else:
+        if (given := self._approval_in(answer)) is None:
             self._may_approve = False
+            return
+        store = self.gateway.runtime.store
+        record = partial(store.approvals.answer, by=given.by, message=given.message, remember=given.remember)
+        with suppress(NotPending):  # somebody else was quicker, and their answer stands
+            await store.run(record, id, given.allowed)
 
     async def _approve_while_running(self, request: ApprovalRequest) -> Approval:
         answer = await self.elicit(elicitation.question(request, may_remember=self.client.may_remember))
@@ -322,10 +317,8 @@ class ClientCall:
         if not elicitation.supports(self.request.capabilities, params.get("mode", "form")):
             return DECLINE
         if params.get("mode") == "url" and not self.request.message.is_modern:
-            params = {
-                "elicitationId": os.urandom(12).hex(),
-                **params,
-            }  # a legacy client needs it; a modern server omits it
+            # A legacy client needs this id, and a modern server gives none.
+            params = {"elicitationId": os.urandom(12).hex(), **params}
         return await self.elicit(params)
 
     async def elicit(self, params: Json) -> Json:

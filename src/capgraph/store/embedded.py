@@ -78,7 +78,7 @@ class EmbeddedBackend:
 
     @contextmanager
     def _database(self) -> Iterator[Connection]:
-        import sqlite3  # most runs of the hook make a store and never open it
+        import sqlite3  # slow to import, and many processes make a store and never open it
 
         with self._lock, _failing_closed(self._file, sqlite3.Error):
             if os.getpid() not in self._connections:
