@@ -130,3 +130,8 @@ def test_mistakes_are_named_without_a_traceback(project):
     for command in (["check", "Bash", "ls"], ["call", "Bash", "ls"], ["run", "Hi."], ["show"]):
         done = project.cli(*command)
         assert (done.returncode, done.stdout, ".claude/settings.json:3" in done.stderr) == (2, "", True)
+
+
+def test_a_graph_is_shown_without_the_shared_store(project):
+    project.write("capgraph.toml", 'store.url_env = "NOT_SET"\nquotas = [{ tool = "Bash", max = 1 }]')
+    assert project.cli("explain", "Read").returncode == 0

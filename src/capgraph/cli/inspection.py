@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from msgspec.structs import replace
 
@@ -45,22 +45,25 @@ def inspected(
 ) -> Iterator[tuple[Setup, AgentView]]:
     """The chosen agent's view, with what the store holds for its principal. Prints diagnostics unless `quiet`.
 
-    With `tools`, only the servers that might offer those are started.
+    To judge calls, name their `tools`: only the servers that might offer those are started, and quota use is read.
+    The store is opened only if it is needed, since a shared one may be out of reach.
     """
     only = None if tools is None else servers_of(setup, tools)
     setup, config = listed(options, setup, only=only), setup.config
     if not quiet:
         options.print_relevant(setup.diagnostics, only)
-    with closing(open_store(config)) as store:
-        if options.principal and not config.managed_rules_only:
+    counts_quotas = tools is not None and bool(config.policy.quotas)
+    with ExitStack() as stack:
+        store = stack.enter_context(closing(open_store(config))) if options.principal or counts_quotas else None
+        if store and options.principal and not config.managed_rules_only:
             remembered = Policy(allow=map(parse_rule, store.remembered.of(options.principal)))
             config = replace(config, policy=config.policy | remembered)
         view = setup.view(options.context(setup.under(config)))
-        yield setup, replace(view, history=History(store, "inspection") if config.policy.quotas else None)
+        yield setup, replace(view, history=History(store, "inspection") if store and counts_quotas else None)
 
 
 def inspect(options: Options, *, quiet: bool = False) -> tuple[Setup, AgentView]:
-    """For a command that reads the graph and judges no call, and so needs the store no longer."""
+    """For a command that reads the graph and judges no call."""
     with inspected(options, options.setup(), quiet=quiet) as seen:
         return seen
 
