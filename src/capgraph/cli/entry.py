@@ -96,7 +96,7 @@ def _exec_call() -> int:
 
 
 def _hook() -> int:
-    """A host lets the call go on after any status but 2, so every failure has to end in that one."""
+    """A host lets the call go on after any status but 2, so every failure has to end in status 2."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
         if hasattr(_signal, name):
             _signal.signal(getattr(_signal, name), lambda *_: os._exit(_block("interrupted")))

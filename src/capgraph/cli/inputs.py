@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 _OBJECT = re.compile(r'\s*\{\s*("[^"]*"\s*:|\}\s*$)')
 _MISQUOTED = re.compile(r"""\s*\{\s*(\\"\w+\\"|'\w+'|\w+)\s*:(?!.*[;\n]\s*\}).*\}\s*$""", re.DOTALL)
-"""An object in Python's quotes, or whose own a shell has eaten or left escaped. Never a group such as `{ a:b; }`."""
+"""An object whose double quotes are single, missing or escaped. Never a shell group such as `{ a:b; }`."""
 
 
 def tool_input(text: str) -> Json | str:

@@ -38,7 +38,7 @@ def exporting() -> Iterator[Spans]:
 
 @contextmanager
 def continuing(meta: Json) -> Iterator[None]:
-    """Spans that start within join the trace that a request's `_meta` names. A malformed one is ignored."""
+    """Spans that start in the block join the trace that a request's `_meta` names. A malformed id is ignored."""
     carrier = {key: value for key, value in meta.items() if isinstance(value, str)}
     token = context.attach(TraceContextTextMapPropagator().extract(carrier))
     try:

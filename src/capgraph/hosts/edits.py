@@ -37,7 +37,7 @@ class FileEdit(Struct, frozen=True, omit_defaults=True):
     is_item: bool = False
     """`old` and `new` are items of the list at `keys`, and not the list itself."""
     existing: int = 0
-    """How many of the keys were there before, so that the tables made for it can be removed with it."""
+    """How many of the keys existed before the edit, so that reverting it can remove the tables that it made."""
 
     def reversed(self) -> "FileEdit":
         return FileEdit(self.keys, self.new, self.old, self.is_item)
@@ -179,7 +179,7 @@ class EditPlan:
             self._apply(path, FileEdit(keys, old, value))
 
     def add(self, path: str, keys: tuple[str, ...], item: Any) -> None:
-        if isinstance(only := self[path].get(*keys), str):  # one string stands for a list of it
+        if isinstance(only := self[path].get(*keys), str):  # a lone string is short for a list of one item
             self.set(path, keys, [only])
         if item not in self[path].items(*keys):
             self._apply(path, FileEdit(keys, None, item, is_item=True))
@@ -247,7 +247,7 @@ class EditPlan:
         return last
 
     def check(self) -> None:
-        """Raises `CapgraphError` for a file that could not be written, so that none is."""
+        """Raise `CapgraphError` now if any file could not be written, so that an install is never left half done."""
         for file in (document.file for document in self.changed):
             name, real = self.place.name(file.path), os.path.realpath(file.path)
             if file.needs_trust and not within(real, self.place.root):
@@ -286,7 +286,7 @@ def _bytes_of(path: str) -> bytes | None:
 
 
 def _without_empty(value: Any) -> Any:
-    """In TOML a table that only its subtables made is gone with the last of them."""
+    """Ignore empty tables when comparing: in TOML, an implicit table vanishes with its last subtable."""
     if not isinstance(value, dict):
         return value
     return {key: kept for key, item in value.items() if (kept := _without_empty(item)) != {}}

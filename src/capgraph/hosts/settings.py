@@ -50,7 +50,7 @@ class LaunchCommand(Struct, frozen=True):
 
 
 class HostSettings(ABC):
-    """One host's files, for one project. Used as it is, this class wires in the gateway and no hook."""
+    """One host's files, for one project. This class wires in the gateway, and a subclass adds the hook."""
 
     servers_key: ClassVar[str] = "mcpServers"
 
@@ -249,7 +249,7 @@ class ListedHookSettings(HostSettings):
 
     @property
     def exemption_name(self) -> str:
-        """For a rule that exempts `capgraph exec`. It holds a local path, so it is the user's, with one a project."""
+        """Names the file that exempts `capgraph exec`. That holds a local path, so the user has a file per project."""
         return f"capgraph-{sha256(os.fsencode(self.root)).hexdigest()[:12]}"
 
     def _fault_of(self, hook: HookEntry) -> str | None:

@@ -91,7 +91,7 @@ def exec(
 
 
 def _is_inside(config: Config) -> bool:
-    """`-C` names the project. A command started within it, or by a host, stays in its own folder."""
+    """A command that is typed inside the workspace runs in the current folder, and any other in the root."""
     return any(os.path.commonpath((os.getcwd(), folder)) == folder for folder in config.workspace.folders)
 
 
@@ -153,7 +153,7 @@ def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) ->
 
 
 async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
-    """One key answers, since the command may have left the terminal in any mode."""
+    """A single key press answers, since the command may have left the terminal in any mode."""
     import termios  # Windows has none, and every module must import there
 
     assert isinstance(action, Connects)

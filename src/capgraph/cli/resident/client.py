@@ -16,7 +16,7 @@ _REPEATED_SECONDS = 120
 
 
 def forward(*, with_signals: bool = False) -> int | None:
-    """Have the resident process run this command, and return its status. None if it has not begun to run it."""
+    """Run this command in the resident process, and return its status. None if the command was not started."""
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         connection.settimeout(_PATIENCE_SECONDS)
@@ -45,7 +45,7 @@ def forward(*, with_signals: bool = False) -> int | None:
 
 
 def is_equally_confined(connection: _socket.socket) -> bool:
-    """Whether the process at the other end may do just what this one may."""
+    """Whether the peer has exactly our user, sandbox and limits."""
     pid = int.from_bytes(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[:4], sys.byteorder)
     return _restrictions(pid) == _restrictions("self")
 

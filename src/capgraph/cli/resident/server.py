@@ -65,7 +65,7 @@ def serve(path: str, modules: Sequence[str]) -> None:
 
 
 def _serve_one(caller: socket.socket) -> None:
-    """Become the caller, run its command, and end."""
+    """In the forked child: take over the client's surroundings, run its command, and exit."""
     try:
         if not client.is_equally_confined(caller):
             return
@@ -86,7 +86,7 @@ def _serve_one(caller: socket.socket) -> None:
         sys.argv[:] = argv
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, seconds_left and seconds_left + 1)  # a hung copy holds the host's pipes
-        _take_signals(caller)
+        _relay_signals(caller)
         status = run_here()
         os.closerange(0, 3)
         caller.sendall(bytes([status]))
@@ -94,8 +94,8 @@ def _serve_one(caller: socket.socket) -> None:
         os._exit(0)
 
 
-def _take_signals(caller: socket.socket) -> None:
-    """The caller sends the number of each signal that it gets. If it is killed, so are we."""
+def _relay_signals(caller: socket.socket) -> None:
+    """Raise each signal that the client forwards. If its connection closes, it was killed, so kill this process."""
     import fcntl  # Windows has none, and every module must import there
 
     def on_input(*_: object) -> None:

@@ -39,7 +39,7 @@ _DRAINING = 0.05
 """Seconds for reading the keys that the terminal already holds."""
 _FRAME = 0.05
 _HOLD_FRAME, _SHOW_FRAME = "\x1b[?2026h", "\x1b[?2026l"
-"""Synchronised output. A terminal that lacks it ignores these."""
+"""The escapes for synchronised output, which prevents flicker. A terminal without that feature ignores them."""
 _STYLE = {
     "mark": "bold ansicyan",
     "asking": "bold ansiyellow",
