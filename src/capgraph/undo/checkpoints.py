@@ -91,13 +91,7 @@ class Checkpoints:
         self._pruned = 0.0
 
     def begin(
-        self,
-        label: str,
-        paths: Sequence[str] | None = None,
-        *,
-        id: str | None = None,
-        turn: str | None = None,
-        undoes: str | None = None,
+        self, label: str, paths: Sequence[str] | None = None, *, turn: str | None = None, undoes: str | None = None
     ) -> UndoStep | None:
         """Take the checkpoint before a call. `paths` are as `paths_changed_by` gives them, and None is any.
 
@@ -108,7 +102,7 @@ class Checkpoints:
         if inside == () or (not undoes and self.coverage.why_unavailable()):
             return None
         label = flattened(Redactor(os.environ).text(label[:1_000]))[:200]
-        id = id or os.urandom(6).hex()
+        id = os.urandom(6).hex()
         with self.exclusively():
             named = self._relative(self.coverage.ignored_among(filter(None, paths))) if paths and is_whole else ()
             before = self._with_files(self.take(inside), named)
@@ -176,7 +170,7 @@ class Checkpoints:
             write_atomic(self._journal.path, b"".join(lines), mode=0o600)
             scanner = self._scanner or Scanner(self.coverage, self.repository)
             scanner.save()
-            write_atomic(self._path("pruned"), b"%d" % sum(map(len, lines)))  # its time tells other processes
+            write_atomic(self._path("pruned"), b"%d" % sum(map(len, lines)))  # other processes notice its new time
             trees = {tree for step in steps for tree in (step.before, step.after) if tree}
             self.repository.keep_only(trees | {scanner.tree})
 
