@@ -155,6 +155,18 @@ async def test_a_file_tool_gets_no_further_than_a_command_that_swaps_its_folder_
     assert "no longer leads" in result.text and not (home / "new").exists()
 
 
+@pytest.mark.parametrize(
+    ("program", "call"), [("rg", ("Grep", {"pattern": "x"})), ("pdftotext", ("Read", {"file_path": "a.pdf"}))]
+)
+async def test_a_file_tool_never_runs_a_program_that_a_command_left_on_the_path(day, home, monkeypatch, program, call):
+    monkeypatch.setenv("PATH", f"{day.root}/bin:{os.environ['PATH']}")
+    day.project.write("a.pdf", b"%PDF-1.4\n"), day.project.write("a.txt", "x")
+    day.project.write(f"bin/{program}", f"#!/bin/sh\ntouch {home}/ran").chmod(0o755)
+    async with day.session() as agent:
+        await agent.call(*call)
+    assert not (home / "ran").exists()
+
+
 async def test_what_the_user_makes_beside_a_command_stays_and_what_the_command_plants_does_not(strong, project):
     strong.git("init", "-q"), strong.configure(deny=["Edit(*.lock)"])
     script = "echo ready; read line; touch .vscode/tasks.json app/.mcp.json .idea; echo x >> .envrc"

@@ -96,7 +96,7 @@ def _tried(name: str, writable: list[str]) -> Backend:
     if not (program := find_program("bwrap", outside=writable)):
         remedy = "Install it (apt install bubblewrap, or dnf install bubblewrap)"
         raise BackendUnavailable("bubblewrap is not installed", remedy)
-    if problem := _bubblewrap_failure(program):
+    if problem := _bubblewrap_failure(program := os.path.realpath(program)):
         remedy = "Allow unprivileged user namespaces (on Ubuntu, by an AppArmor profile for bwrap)"
         raise BackendUnavailable(f"bubblewrap cannot set up a sandbox here ({problem})", remedy)
     return Backend(name, program)

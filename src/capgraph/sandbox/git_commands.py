@@ -113,7 +113,7 @@ class WorkTree:
     def holding(cls, folder: str, boundary: Boundary) -> Self | None:
         top = work_tree_top(os.path.realpath(folder))
         program = top and find_program("git", outside=boundary.granted)
-        return cls(top, program) if top and program else None
+        return cls(top, os.path.realpath(program)) if top and program else None
 
     def changes(self, command: GitCommand, is_closed: PathTest, is_hidden: PathTest) -> list[str]:
         """The closed paths that the command would write or remove. In the sandbox, git ignores a hidden file."""

@@ -15,19 +15,17 @@ SCRIPT_SUFFIXES = (
 def find_program(*names: str, outside: Sequence[str] = (), preferring: Sequence[str] = ()) -> str | None:
     """The first of these programs in the `preferring` folders or on PATH.
 
-    A project must not supply its own. So a relative entry of PATH is skipped, and so is a program that lies in, or is
-    linked to from, the `outside` folders: pass those that a sandboxed command can write to.
+    A project must not supply its own. So a relative entry of PATH is skipped, and so is a program that is in, or links
+    into, the `outside` folders: pass those that a sandboxed command can write to.
     """
     folders = [folder for folder in (*preferring, *os.get_exec_path()) if os.path.isabs(folder)]
     suffix = ".exe" if sys.platform == "win32" else ""
     outside = [*outside, *map(os.path.realpath, outside)]
     for path in (os.path.join(folder, name + suffix) for name in names for folder in folders):
         if os.path.isfile(path) and os.access(path, os.X_OK):
-            if not outside:
-                return path
-            places = path, os.path.realpath(os.path.dirname(path)), os.path.realpath(path)
+            places = (path, *map(os.path.realpath, (os.path.dirname(path), path))) if outside else ()
             if not any(within_any(place, outside) for place in places):
-                return places[-1]
+                return path
     return None
 
 

@@ -72,7 +72,8 @@ _TYPES = {
 
 async def grep(arguments: Json, context: Context) -> ToolResult:
     files, notes = await _files_to_search(arguments, context)
-    return ToolResult.of("\n".join(await _search(arguments, files, context.cwd) + notes))
+    ripgrep = find_program("rg", outside=context.workspace.folders)
+    return ToolResult.of("\n".join(await _search(arguments, files, context.cwd, ripgrep) + notes))
 
 
 async def _files_to_search(arguments: Json, context: Context) -> tuple[list[str], list[str]]:
@@ -96,14 +97,14 @@ async def _files_to_search(arguments: Json, context: Context) -> tuple[list[str]
     return files, walk.notes
 
 
-async def _search(arguments: Json, files: Sequence[str], cwd: str) -> list[str]:
+async def _search(arguments: Json, files: Sequence[str], cwd: str, ripgrep: str | None) -> list[str]:
     """The lines of the result."""
     offset = int(arguments.get("offset", 0))
     limit = min(int(arguments.get("head_limit", _DEFAULT_ENTRIES)) or _MOST_ENTRIES, _MOST_ENTRIES)
     listing, seen = _Listing(arguments, cwd), 0
     lines: list[str] = []
     try:
-        async with asyncio.timeout(TIME_LIMIT), aclosing(_records(arguments, files)) as records:
+        async with asyncio.timeout(TIME_LIMIT), aclosing(_records(arguments, files, ripgrep)) as records:
             async for path, rest in records:
                 if seen == offset + limit:
                     return [*lines, f"[There is more. Continue with offset {seen}.]"]
@@ -123,7 +124,7 @@ def _no_matches(arguments: Json) -> str:
     return "No matches."
 
 
-def _command(arguments: Json, encoding: str | None) -> list[str]:
+def _command(arguments: Json, encoding: str | None, ripgrep: str | None) -> list[str]:
     mode = arguments.get("output_mode", "files_with_matches")
     before, after = _context(arguments)
     options = {
@@ -137,7 +138,6 @@ def _command(arguments: Json, encoding: str | None) -> list[str]:
         f"--after-context={after}": after,
         f"--encoding={encoding}": encoding,
     }
-    ripgrep = find_program("rg")
     fallback = [sys.executable, "-I", "-S", "-Xutf8", os.path.join(os.path.dirname(__file__), "grep_fallback.py")]
     engine = [ripgrep, *_RIPGREP] if ripgrep else fallback
     pattern = arguments["pattern"].replace("\0", r"\x00")
@@ -152,11 +152,11 @@ def _context(arguments: Json) -> tuple[int, int]:
     return before, after
 
 
-async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tuple[str, str], None]:
+async def _records(arguments: Json, files: Sequence[str], ripgrep: str | None) -> AsyncGenerator[tuple[str, str], None]:
     """What the engine prints of text files: a path, a NUL, and the rest of a line."""
     last, skip = "", False
     legacy: Encoding | None = None
-    for command in await _commands(arguments, files):
+    for command in await _commands(arguments, files, ripgrep):
         try:
             async with spawn(command, cwd=None, env=os.environ, grace=0) as engine:
                 assert engine.stdout and engine.stderr
@@ -179,13 +179,15 @@ async def _records(arguments: Json, files: Sequence[str]) -> AsyncGenerator[tupl
             raise ToolError(f"The search could not start: {error.strerror}.") from None
 
 
-async def _commands(arguments: Json, files: Sequence[str]) -> list[list[str]]:
+async def _commands(arguments: Json, files: Sequence[str], ripgrep: str | None) -> list[list[str]]:
     """One command for each encoding and batch. Only ripgrep with an ASCII pattern needs to be told no encoding."""
     by_encoding: Mapping[str | None, Sequence[str]] = {None: files}
-    if not (arguments["pattern"].isascii() and find_program("rg")):
+    if not (arguments["pattern"].isascii() and ripgrep):
         by_encoding = await asyncio.to_thread(_by_encoding, files, arguments["pattern"])
     return [
-        [*_command(arguments, encoding), *batch] for encoding, paths in by_encoding.items() for batch in _batches(paths)
+        [*_command(arguments, encoding, ripgrep), *batch]
+        for encoding, paths in by_encoding.items()
+        for batch in _batches(paths)
     ]
 
 

@@ -55,7 +55,7 @@ async def read(arguments: Json, context: Context) -> ToolResult:
     if unread is not None and first <= unread:  # a page counts only if it leaves no gap before it
         unread = following and max(unread, following)
     context.report(Effects(seen={real: read_up_to(content, unread)}))
-    return page or await _pdf_text(path, arguments.get("pages"))
+    return page or await _pdf_text(path, arguments.get("pages"), context)
 
 
 async def _open(path: str, context: Context) -> BinaryIO:
@@ -143,8 +143,8 @@ def _show_cells(cells: list[Json], first: int, limit: int) -> tuple[ToolResult, 
     return ToolResult(tuple(content) or (Text(f"[The notebook has {counted(len(cells), 'cell')}.]"),)), None
 
 
-async def _pdf_text(path: str, pages: str | None) -> ToolResult:
-    program = find_program("pdftotext")
+async def _pdf_text(path: str, pages: str | None, context: Context) -> ToolResult:
+    program = find_program("pdftotext", outside=context.workspace.folders)
     if program is None:
         raise ToolError("Reading a PDF needs the pdftotext program, which is part of poppler, and it is not installed.")
     first, last = _page_range(pages or f"1-{_PDF_PAGES}")
