@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from operator import is_, is_not
 
 from msgspec.structs import replace
@@ -220,7 +221,7 @@ class Actor:
     def transcript_path(self) -> str | None:
         return self.transcript.path
 
-    @property
+    @cached_property
     def spill_folder(self) -> str:
         return results_folder(self.runtime.config.workspace.root, self.conversation.owner.name)
 

@@ -56,7 +56,7 @@ class Conversation:
     @property
     def policy(self) -> Policy:
         """The session's policy with the conversation's own rules. It is the same object until one of them changes."""
-        config, principal = self.runtime.servers.config, self.owner.principal
+        config, principal = self.runtime.config, self.owner.principal
         remembered = self.runtime.remembered(principal.name) if principal and not config.managed_rules_only else ()
         if self._added is None and not remembered:
             return config.policy

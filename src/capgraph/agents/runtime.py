@@ -42,6 +42,8 @@ class Runtime:
         """`spawn` is `delegation.spawn`, which is handed in because it is built on this module."""
         config, root = setup.config, setup.config.workspace.root
         self.id = os.urandom(6).hex()
+        self.config = config
+        """Always that of `setup`. Each decision reads it several times, so it is kept at hand."""
         self.limits = config.limits
         self.spawn = spawn
         self.servers = Servers(setup, offline=offline)
@@ -63,9 +65,10 @@ class Runtime:
     def setup(self) -> Setup:
         return self.servers.setup
 
-    @property
-    def config(self) -> Config:
-        return self.servers.config
+    def reconfigure(self, config: Config) -> None:
+        """Go by an edited configuration from the next decision on."""
+        self.config = config
+        self.servers.reconfigure(config)
 
     def set_responders(self, responders: Responders) -> None:
         self.responders = responders
@@ -96,9 +99,9 @@ class Runtime:
     def remember(self, rules: Sequence[Rule], principal: str | None) -> None:
         """Allow these from now on, in this session and later ones: for one principal, or else for the project."""
         if principal is None:
-            config = self.config
-            remember(config.workspace.root, rules)
-            self.servers.use(self.setup.under(replace(config, policy=config.policy | Policy(allow=rules))))
+            remember(self.config.workspace.root, rules)
+            self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
+            self.servers.use(self.setup.under(self.config))
         else:
             self.store.remembered.add(principal, [rule.text for rule in rules])
             self.recall(principal)

@@ -28,7 +28,6 @@ class Servers:
         """Called when a server's state or tools change."""
         self.inline: dict[str, ServerPool] = {}
         """The pools that `listed` has started, by agent name."""
-        self.config = setup.config
         self._setup = setup
         self._offline = offline
         self._snapshot = self._given_snapshot = snapshot
@@ -44,11 +43,11 @@ class Servers:
 
     def use(self, setup: Setup) -> None:
         """Take a changed setup that has the same servers."""
-        self._setup, self.config = setup, setup.config
+        self._setup = setup
 
     def reconfigure(self, config: Config) -> None:
         """Follow an edited configuration. Servers that it adds or changes wait for `pool.start`."""
-        self.use(self._setup.under(config))
+        self._setup = self._setup.under(config)
         self._snapshot, self._snapshot_faults = self._given_snapshot, ()
         self.configure(self.pool, config.servers)
 
@@ -79,14 +78,13 @@ class Servers:
 
     def configure(self, pool: ServerPool, servers: Sequence[ServerConfig], agent: str | None = None) -> None:
         """Give a pool these servers, with their records in the snapshot."""
-        snapshot = self.snapshot if servers else Snapshot()
+        snapshot = self._read_snapshot() if servers else Snapshot()
         pool.configure(servers, snapshot.of(agent), snapshot.items_of(agent))
 
-    @property
-    def snapshot(self) -> Snapshot:
+    def _read_snapshot(self) -> Snapshot:
         """Offline, an unreadable snapshot is fatal. Otherwise it counts as empty, so a pinned server offers nothing."""
         if self._snapshot is None:
-            path = self.config.snapshot
+            path = self._setup.config.snapshot
             try:
                 self._snapshot = read_snapshot(path) if path else Snapshot()
             except ConfigError as error:
@@ -99,7 +97,7 @@ class Servers:
 
     def _sandbox(self) -> Sandbox:
         """A server serves every agent, so only the configured policy confines it."""
-        config = self.config
+        config = self._setup.config
         return self._setup.sandboxes.to_run(config, AgentContext(policy=config.policy, workspace=config.workspace))
 
     def _changed(self) -> None:

@@ -27,6 +27,7 @@ from capgraph.executor.hook_matching import hooks_of
 from capgraph.executor.prepare import Unavailable, prepare, unwrap
 from capgraph.executor.spill import fit_result
 from capgraph.executor.validation import WouldBlock
+from capgraph.policy.context import AgentContext
 from capgraph.store.backend import StoreDown
 from capgraph.store.quotas import Reservation
 from capgraph.system.cancellation import uninterrupted
@@ -112,7 +113,7 @@ class Call:
         try:
             with self._caller.running(self.given.id):
                 self._audit("allowed", decision)  # raises if the line cannot be written
-                result = await self._run(context)
+                result = await self._run(context, self._auth.agent)
                 context.apply_effects()  # the agent's facts change before anyone sees the result
                 if history := self._caller.history:
                     with suppress(StoreDown):  # a value that goes unrecorded only makes a later call ask
@@ -143,9 +144,9 @@ class Call:
 
     # Running
 
-    async def _run(self, context: CallContext) -> ToolResult:
+    async def _run(self, context: CallContext, agent: AgentContext) -> ToolResult:
         context.authoriser, self._has_started = self._authorise_late, True
-        tool, agent = context.tool.info, self._caller.context
+        tool = context.tool.info
         delegates = tool.name == "Agent"  # what runs inside it is our own loop
         started, token = time.perf_counter(), running_call.set(None if delegates else context)
         try:

@@ -210,7 +210,11 @@ class CallContext:
 
     @property
     def elicitor(self) -> Elicitor | None:
-        return self.options.elicitor or self.caller.runtime.responders.elicitor_for(self.launch)
+        """A server's question opens a dialog, so an agent that may open none gets only its batch's own elicitor."""
+        if self.options.elicitor or not (elicitor := self.caller.runtime.responders.elicitor):
+            return self.options.elicitor
+        launch = self.launch
+        return None if launch.never_asks or launch.mode == "dontAsk" or launch.in_background else elicitor
 
     # What a tool does through its context
 

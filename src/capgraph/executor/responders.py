@@ -20,10 +20,6 @@ class Responders(Struct, frozen=True, kw_only=True):
     def approver_for(self, launch: Launch) -> Approver | None:
         return self.background_approver if launch.in_background else self.approver
 
-    def elicitor_for(self, launch: Launch) -> Elicitor | None:
-        """A server's question opens a dialog, so an agent that may open none has no elicitor."""
-        return None if launch.never_asks or launch.mode == "dontAsk" or launch.in_background else self.elicitor
-
 
 async def answer_of(approver: Approver, request: ApprovalRequest) -> Approval:
     """An approver that fails, or that gives anything but an `Approval`, denies."""

@@ -51,14 +51,12 @@ def validate_given(tool: Tool, arguments: Json) -> None:
 
 def _is_plain_input(schema: Json, arguments: Json) -> bool:
     """Whether it is valid beyond doubt. Most input is, and the validator takes 7 MB and 10 ms to load."""
-    match {"required": []} | schema:
-        case {"type": "object", "properties": dict(fields), "required": list(required)} if isinstance(arguments, dict):
-            return (
-                schema.keys() <= _PLAIN_ROOT
-                and all(isinstance(name, str) and name in arguments for name in required)
-                and all(map(_plainly_fits, arguments.values(), map(fields.get, arguments)))
-            )
-    return False
+    fields, required = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.get("type") == "object" and schema.keys() <= _PLAIN_ROOT
+    if not (is_plain and isinstance(fields, dict) and isinstance(required, list) and isinstance(arguments, dict)):
+        return False
+    has_required = all(isinstance(name, str) and name in arguments for name in required)
+    return has_required and all(map(_plainly_fits, arguments.values(), map(fields.get, arguments)))
 
 
 def _plainly_fits(value: object, schema: object) -> bool:

@@ -285,7 +285,7 @@ class Gateway:
         self._per_user = {each.name for each in config.servers if each.oauth.exchange and not each.held and self.issuer}
         if self.access:
             config = replace(config, servers=tuple(map(without_credentials, config.servers)))
-        self.runtime.servers.reconfigure(config)
+        self.runtime.reconfigure(config)
 
     def _apply(self, config: Config) -> None:
         """Take an edited configuration. Whatever can fail comes before the first change."""
