@@ -1,11 +1,13 @@
 """Servers that an agent declares."""
 
 import asyncio
+import json
 
 import pytest
 
 from capgraph import Policy
 from tests.support.models import Fault, call
+from tests.support.project import InProcess
 from tests.support.runs import delegate, running
 from tests.support.servers import ServerLog, entry, until
 
@@ -45,6 +47,13 @@ async def test_an_inline_server_is_private_and_its_calls_are_still_judged(projec
     assert run.requests("Ask.")[0].tools == ["Read", QUERY.name, "mcp__db__drop", "mcp__db__alter"]
     assert log.calls == ["query"]
     assert (run.results()[1].found, run.results()[2].is_error) == ([], True)
+
+
+@spec("R22")
+def test_show_gives_a_fork_the_inline_tools_that_a_running_fork_has(project):
+    project.agent("analyst", tools="Read", mcpServers=[{"db": entry(["query"])}])
+    shown = InProcess(project.root).cli("show", "--agent", "analyst", "--as", "fork", "--flag", "fork", "--json")
+    assert {each["name"]: each["state"] for each in json.loads(shown.stdout)["tools"]}.get(QUERY.name) == "loaded"
 
 
 @spec("R32")
