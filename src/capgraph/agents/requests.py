@@ -27,8 +27,8 @@ class Requests:
     async def ask(self, thread: Thread, graph: ToolGraph) -> tuple[Reply, RequestInfo]:
         """The model's next reply. Raises `ContextFull` if only a summary of the history can help.
 
-        A history that is refused on resuming, or for the second time, is stuck. Then every repair is tried, whatever
-        the refusal says.
+        A refusal normally gets only the repairs that its text points to. If no request has just succeeded, as on a
+        resume or a retry, the history may be unusable for good, so every repair is tried.
         """
         may_be_stuck, self._answered = not self._answered, False
         try:

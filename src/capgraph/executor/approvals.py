@@ -24,7 +24,7 @@ class Ask(Struct, frozen=True):
     context: AgentContext
     conversation: str | None
     call_id: str | None = None
-    """Binds the approval to one call. None where a retry comes with a new id, as from a gateway's client or a host."""
+    """Binds the approval to one call id. None where a retry has a new id, as from a gateway's client or a host."""
     scope: str | None = None
     """Stands for the conversation in the key, where a framework holds the conversation and may resume it anywhere."""
     preview: str | None = None
@@ -56,7 +56,7 @@ class Ask(Struct, frozen=True):
 
 
 def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
-    """The approval of this call, answered or not. One that was shown with other reasons is replaced."""
+    """The stored approval of this call, answered or not. If it was shown with other reasons, it is replaced."""
     if (stored := store.peek(ask.key)) and not _covers(stored, ask):
         store.withdraw(ask.key)
     sources = [str(each.rule.source) if each.rule and each.rule.source else None for each in ask.decision.deciding]
@@ -97,7 +97,7 @@ def as_pending(stored: StoredApproval) -> PendingApproval:
 
 
 def waiting_notice(approval: PendingApproval) -> str:
-    """For a model whose host cannot wait."""
+    """What the model is told of a pending call when its host cannot wait."""
     return f"The call did not run: it needs approval ({'; '.join(approval.reasons)[:500]}); {how_to_allow(approval)}."
 
 

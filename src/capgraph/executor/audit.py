@@ -1,27 +1,23 @@
 """The audit log: a JSON line for each decision, written before anything runs, and one more when a run ends."""
 
-from __future__ import annotations
-
 import os
 import re
 import time
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import DecodeError, Raw, json
 
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.text import encodable
 from capgraph.core.tools import Json
+from capgraph.policy.context import AgentContext
 from capgraph.system.files import Journal, locked
-
-if TYPE_CHECKING:
-    from capgraph.core.ports import Approval
-    from capgraph.policy.context import AgentContext
 
 VERSION = 1
 
@@ -41,7 +37,7 @@ class AuditLog:
     def __init__(self, path: str) -> None:
         self.path = path
         self._journal = Journal(path)
-        self._reason = lru_cache(maxsize=256)(self._redacted)  # most calls have the reasons of an earlier one
+        self._reason = lru_cache(maxsize=256)(self._redacted)  # most calls repeat an earlier call's reasons
 
     def record(
         self,
@@ -82,9 +78,8 @@ class AuditLog:
         if approval:
             entry["approval"] = approval
         if answer:
-            entry["approved_by" if answer.allowed else "denied_by"] = encodable(
-                (answer.by or "approver")[:_LONGEST_NAME]
-            )
+            by = answer.by or "approver"
+            entry["approved_by" if answer.allowed else "denied_by"] = encodable(by[:_LONGEST_NAME])
         if detail:
             entry["detail"] = self._text(detail)
         self._journal.append(json.encode(entry))
@@ -113,7 +108,7 @@ class AuditLog:
         with locked(f"{self.path}.lock"), open(self.path, "rb") as old:
             with open(kept, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as new:
                 for line in old:
-                    if not line.endswith(b"\n"):  # it is being written
+                    if not line.endswith(b"\n"):  # a line that is still being written
                         old.seek(-len(line), os.SEEK_CUR)
                         break
                     dropped += (is_old := _time_of(line) < before)

@@ -8,13 +8,10 @@ A call's labels and quota use are recorded when it is admitted, before it runs. 
 sees them, and so does a resume after a crash.
 """
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from msgspec import json
 from msgspec.structs import replace
@@ -32,9 +29,7 @@ from capgraph.policy.flow import addresses_among, destinations, labels_brought, 
 from capgraph.policy.quotas import uses_of
 from capgraph.policy.traits import scalars
 from capgraph.store.quotas import Charge, OverQuota, Reservation
-
-if TYPE_CHECKING:
-    from capgraph.store.store import Store
+from capgraph.store.store import Store
 
 _WRITTEN = "Written: "
 """Marks what the model wrote after untrusted text. No vouched value has a capital, so none can pass for a mark."""
@@ -77,7 +72,7 @@ class History:
         return replace(context, facts=self.added_to(context.facts))
 
     def admit(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
-        """Record a call that is about to run. A decision denies it, since another has used up a quota meanwhile."""
+        """Record a call that is about to run. Gives a denial if another call has used up a quota meanwhile."""
         self._touch()
         uses = {use.key: use for use in ([] if call.late else uses_of(call, context))}
         charges = [
@@ -114,7 +109,7 @@ class History:
         self._unstored.update(labels)
 
     def label(self, labels: Mapping[str, str]) -> None:
-        """Each label with the call that brought it. It holds in this process even if the store is down."""
+        """Add labels, each with the call that brought it. They hold in this process even if the store is down."""
         self.assume(labels)
         self._touch()
         self._learn(self._store.labels.add(self.conversation, self._unstored))
@@ -127,8 +122,8 @@ class History:
     def vouch_messages(self, messages: Iterable[str], *, has_unseen_part: bool = False) -> None:
         """Take in the user's messages of a history that a program or a framework keeps.
 
-        A nested agent's prompt and a summary look like the user's, and a model wrote them. Both begin a new history. So
-        after untrusted text, messages vouch only in a history that begins as an earlier one did.
+        A nested agent's prompt and a summary look like user messages, though a model wrote them, and both start a new
+        history. So once the conversation is untrusted, a history vouches only if we have seen its first message before.
         """
         texts = list(messages)
         if self._observed.issuperset(texts):

@@ -54,7 +54,7 @@ def _described(error: Any) -> str:
 
 
 def main() -> None:
-    """Each line printed is a better answer than the last, so the verdict survives an explanation that runs away."""
+    """Print the verdict, then the explanation. The parent takes the last whole line, so a timeout loses only detail."""
     import json
 
     if sys.platform == "linux":

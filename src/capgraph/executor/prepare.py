@@ -18,7 +18,7 @@ from capgraph.core.rules import Decision, Reason, Rule
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, Json
 from capgraph.core.workspace import Workspace
 from capgraph.executor.hook_matching import held_guards, hooks_of
-from capgraph.executor.validation import validate, validate_given
+from capgraph.executor.validation import validate
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, undecided
 from capgraph.policy.rules.resources import FETCHES
@@ -102,10 +102,7 @@ def describe(
 ) -> PreparedCall:
     """The second half of `prepare`, for input whose tool is already known."""
     arguments = tool.normalise(arguments, view)
-    if partial:
-        validate_given(tool, arguments)
-    else:
-        validate(tool, arguments, may_block=may_block)
+    validate(tool, arguments, partial=partial, may_block=may_block)
     try:
         call = PreparedCall(tool.info, arguments, tuple(tool.actions(arguments, view)))
     except (LookupError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""Results too large for a model go to a file that it may read, and it gets their two ends."""
+"""A result that is too large for a model is saved to a file, and the model gets its start, its end and the path."""
 
 import asyncio
 import os
@@ -75,7 +75,7 @@ def _save(path: str, data: bytes) -> str:
             file.write(data)
     except OSError as error:
         with suppress(OSError):
-            os.unlink(path)  # or the part that fitted would keep the disk full
+            os.unlink(path)  # a partly written file would keep the disk full
         return f"The rest could not be saved: {error.strerror}."
     return f"The whole is in {path} to search or to read in parts."
 

@@ -40,19 +40,30 @@ class WouldBlock(Exception):
     """The input needs a child process, so validate it again off the event loop."""
 
 
-def validate_given(tool: Tool, arguments: Json) -> None:
-    """As `validate`, except that required fields may be missing."""
-    if not isinstance(arguments, dict):
-        raise ToolError(f"The input for {tool.info.name} must be a JSON object.")
-    fields = tool.schema.get("properties", {})
-    if not all(map(_plainly_fits, arguments.values(), map(fields.get, arguments))):
-        validate(tool, arguments, partial=True)
+def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: bool = True) -> None:
+    """Raise `ToolError` unless the input fits. With `partial`, required fields may be missing."""
+    if _is_plain_input(tool.schema, arguments, partial):
+        return
+    name, schema = tool.info.name, json.encode(tool.schema)
+    try:
+        if validator := _local_validator(schema, arguments):
+            faults = json_schema.faults(validator, arguments, partial=partial)
+        elif may_block:
+            faults = _faults_from_child(schema, arguments, partial)
+        else:
+            raise WouldBlock
+    except json_schema.UnusableSchema as error:
+        fault = elided(str(error), _FAULT_WIDTH)
+        raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
+    if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
+        raise ToolError(f"Invalid input for {name}: {'; '.join(elided(fault, _FAULT_WIDTH) for fault in faults)}")
 
 
-def _is_plain_input(schema: Json, arguments: Json) -> bool:
-    """Whether it is valid beyond doubt. Most input is, and the validator takes 7 MB and 10 ms to load."""
-    fields, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.get("type") == "object" and schema.keys() <= _PLAIN_ROOT
+def _is_plain_input(schema: Json, arguments: Json, partial: bool) -> bool:
+    """Whether the input is valid beyond doubt. Most input is, and the validator takes 7 MB and 10 ms to load."""
+    fields, required = schema.get("properties", {}), [] if partial else schema.get("required", [])
+    # Keywords at the root, such as `oneOf`, mostly say which fields are required, so partial input is not held to them.
+    is_plain = partial or (schema.get("type") == "object" and schema.keys() <= _PLAIN_ROOT)
     if not (is_plain and isinstance(fields, dict) and isinstance(required, list) and isinstance(arguments, dict)):
         return False
     has_required = all(isinstance(name, str) and name in arguments for name in required)
@@ -73,25 +84,6 @@ def _plainly_fits(value: object, schema: object) -> bool:
 
 def _at_least(number: int, bound: object) -> bool:
     return isinstance(bound, int) and number >= bound
-
-
-def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: bool = True) -> None:
-    """Raise `ToolError` unless the input fits."""
-    if _is_plain_input(tool.schema, arguments):
-        return
-    name, schema = tool.info.name, json.encode(tool.schema)
-    try:
-        if validator := _local_validator(schema, arguments):
-            faults = json_schema.faults(validator, arguments, partial=partial)
-        elif may_block:
-            faults = _faults_from_child(schema, arguments, partial)
-        else:
-            raise WouldBlock
-    except json_schema.UnusableSchema as error:
-        fault = elided(str(error), _FAULT_WIDTH)
-        raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
-    if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
-        raise ToolError(f"Invalid input for {name}: {'; '.join(elided(fault, _FAULT_WIDTH) for fault in faults)}")
 
 
 def _local_validator(schema: bytes, arguments: Json) -> "Validator | None":
