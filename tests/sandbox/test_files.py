@@ -52,7 +52,7 @@ async def test_the_temp_folder_is_private_and_lasts_for_the_session(box):
     temp = box.managers[0].session.temp
     assert (await box.run('cat "$TMPDIR/note"')).output == "kept\n"
     assert "kept" not in (await box.configure().run(f"cat {temp}/note $TMPDIR/note")).output
-    await box.managers[0].aclose()
+    box.managers[0].close()
     assert not os.path.exists(temp)
 
 

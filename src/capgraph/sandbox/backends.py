@@ -40,22 +40,22 @@ class Backend(Struct, frozen=True):
 
     @property
     def is_weaker(self) -> bool:
-        """It can close a path inside a writable folder only by sealing the folders above that path."""
+        """Whether the backend closes a path in a writable folder only by sealing the folders above that path."""
         return self.name == "landlock"
 
     @property
     def has_namespaces(self) -> bool:
-        """It can give a session a loopback and a /tmp of its own."""
+        """Whether the backend can give a session a loopback and a /tmp of its own."""
         return self.name == "bubblewrap"
 
     @property
     def enforces_proxy(self) -> bool:
-        """No connection can go round the proxy."""
+        """Whether every connection must go through the proxy."""
         return not self.is_weaker or linux.can_borrow_sockets()
 
     @property
     def filters_sockets(self) -> bool:
-        """It can allow some Unix sockets and refuse the others."""
+        """Whether the backend can allow some Unix sockets and refuse the others."""
         return self.name == "seatbelt" or linux.can_borrow_sockets()
 
     def is_accepted(self, settings: SandboxSettings) -> bool:

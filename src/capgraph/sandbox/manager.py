@@ -89,9 +89,6 @@ class SandboxManager:
         self._index.close()
         self.session.close()
 
-    async def aclose(self) -> None:
-        self.close()
-
     @cached_property
     def _backend(self) -> Backend | BackendUnavailable:
         """A failure is kept too, so that a broken backend is tried only once."""

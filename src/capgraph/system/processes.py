@@ -152,9 +152,9 @@ def _close(transport: asyncio.SubprocessTransport) -> None:
 
 
 class _Watchdog:
-    """A shell that waits on a pipe from us, and ends our trees if that pipe closes: even SIGKILL closes it.
+    """A shell that waits on a pipe from capgraph, and ends our process trees once the pipe closes, as at SIGKILL.
 
-    Each line that it reads is the whole list of live trees. It exists only while there are any.
+    Each line on the pipe is the whole list of live trees. The shell runs only while there are any.
     """
 
     _SCRIPT = 'trap "" HUP INT TERM; while read -r line; do live=$line; done; exec "$0" -I -S "$1" $live'

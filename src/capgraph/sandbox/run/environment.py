@@ -66,7 +66,7 @@ def confined_environment(job: Job) -> dict[str, str]:
 
 
 def proxy_variables(job: Job, address: tuple[str, int], password: str) -> dict[str, str]:
-    """Where no supervisor connects for it, only the proxy can take a command to a local server that a rule names."""
+    """Loopback goes direct, unless only the proxy can take the command to a local server that a rule names."""
     backend, allowed = job.sandbox.backend, job.sandbox.boundary.allowed_domains
     is_named = any(host in DomainMatcher.of(rule).host for rule in allowed for host in _LOOPBACK)
     direct = "" if is_named and (backend.name == "seatbelt" or not backend.filters_sockets) else ",".join(_LOOPBACK)

@@ -25,11 +25,11 @@ class Job(Struct, frozen=True):
     call: Sandboxed
     plan: CommandPlan
     lasting: bool
-    """It may run for hours, while the user edits files beside it."""
+    """The command may run for hours, while the user edits files beside it."""
     lingers: bool
-    """What it leaves running may go on after it has ended."""
+    """What the command leaves running may go on after the command has ended."""
     passed: Collection[str]
-    """Variables that the user gave to this very command, as in a server's `env`. It gets them even if secret."""
+    """Variables that the user gave to this very command, as in a server's `env`. They pass even if secret."""
 
 
 class CommandSetup(Struct, frozen=True):
