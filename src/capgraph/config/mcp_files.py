@@ -25,7 +25,6 @@ from capgraph.core.text import printable
 GATEWAY = "capgraph"
 """The name of the gateway among a host's servers."""
 
-
 _WRAPPERS = ("mcpServers", "servers", "context_servers", "mcp")
 _SWITCHES = ("disabledMcpServers", "disabledMcpjsonServers")
 

@@ -20,12 +20,10 @@ from capgraph.policy.rules.parse import kind_of, parse_rule, pattern_of, rule_no
 _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\u2060": "", "\ufeff": ""})
 """Invisible characters that come with text copied from a web page."""
 
-
 _BARE_PATH = r"\.[\w/]|\*\.\w|/|[\w*-]+/(?:\*\*|\*\.|$)"
 """Such as `.env`, `*.pem` or `secrets/**`, but not `github/*`, which is how VS Code names a server's tools."""
 _WINDOWS_SEPARATOR = r"\\++(?=[\w.]|\*\*|\*\.)"
 """A backslash that cannot be meant as an escape: one before a letter, a dot, `**` or `*.`."""
-
 
 _LIST_MARK = r"\\.|[()]|[,;|\n，、；]|(?<!\s)[^\S\n]++(?!\()"
 _EXCEPTION = r"(?i)^[-!^~]|(?:^|\s)(?:except|excluding|but|no|not|never|without|minus)(?:[\s:]|$)"

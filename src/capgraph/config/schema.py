@@ -36,7 +36,6 @@ FORBIDDING = (
 )
 """A pattern for folded keys that are meant to take something away."""
 
-
 _BY_TYPE: Mapping[Any, Reader] = {
     bool: readers.boolean,
     int: readers.count,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from json import dumps
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
@@ -43,12 +44,12 @@ class Snapshot(Struct, frozen=True):
         return self.servers if agent is None else self.agents.get(agent, {})
 
     def encode(self) -> bytes:
-        """One value to a line, with every character that a reviewer could not see spelt out."""
+        """One value to a line, with every invisible character escaped, so that a reviewer sees all of a change."""
         document: Json = {"version": VERSION, **self._written(None)}
         if agents := {name: self._written(name) for name in sorted(self.agents) if self.agents[name]}:
             document["agents"] = agents
         text = json.format(json.encode(document)).decode()
-        return _BEYOND_ASCII.sub(lambda found: _visible(found[0]), text).encode() + b"\n"
+        return _BEYOND_ASCII.sub(_visible, text).encode() + b"\n"
 
     def _written(self, agent: str | None) -> Json:
         servers: Json = {name: {"tools": tools} for name, tools in sorted(self.of(agent).items())}
@@ -58,15 +59,12 @@ class Snapshot(Struct, frozen=True):
         return {"servers": servers}
 
 
-def _visible(character: str) -> str:
-    if character.isprintable():
-        return character
-    units = character.encode("utf-16-be").hex()
-    return "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
+def _visible(found: re.Match[str]) -> str:
+    return found[0] if found[0].isprintable() else dumps(found[0]).strip('"')
 
 
 def read_snapshot(path: str) -> Snapshot:
-    """No file is an empty snapshot. A broken or a newer one raises `ConfigError`."""
+    """A missing file is an empty snapshot. A broken file, or one of a newer format, raises `ConfigError`."""
     try:
         text = read_text(path, limit=_MAX_BYTES)
         return Snapshot() if text is None else _parse(text)
@@ -75,30 +73,32 @@ def read_snapshot(path: str) -> Snapshot:
         raise ConfigError([Diagnostic("error", printable(str(fault)), source, fault.remedy)]) from None
 
 
-class _Misshapen(Exception):
+class _ShapeError(Exception):
+    """Valid JSON that is not a snapshot. `path` leads to the faulty value, so that its line can be found."""
+
     def __init__(self, path: tuple[str | int, ...], problem: str, remedy: str = _RECORD_AGAIN) -> None:
         self.path, self.problem, self.remedy = path, problem, remedy
 
 
 def _parse(text: str) -> Snapshot:
-    """The parser that knows lines is slow, so it is kept for files that are not as we wrote them."""
+    """Our own parser knows lines but is slow, so it runs only if the file is faulty or is not strict JSON."""
     try:
         document = json.decode(text)
     except (DecodeError, RecursionError):
         document = parse_json(text).plain()
     try:
         return _snapshot(document)
-    except _Misshapen as fault:
+    except _ShapeError as fault:
         raise Malformed(fault.problem, _line(text, fault.path), fault.remedy) from None
 
 
 def _snapshot(document: Any) -> Snapshot:
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise _Misshapen(("version",), 'this is not a snapshot: it has no "version" number')
+        raise _ShapeError(("version",), 'this is not a snapshot: it has no "version" number')
     if version > VERSION:
         problem = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
-        raise _Misshapen(("version",), problem, "upgrade capgraph")
+        raise _ShapeError(("version",), problem, "upgrade capgraph")
     agents = _table(document.get("agents", {}), "agents")
     paths: dict[str | None, tuple[str, ...]] = {None: (), **{name: ("agents", name) for name in agents}}
     read = {owner: _records(document if owner is None else agents[owner], *path) for owner, path in paths.items()}
@@ -124,21 +124,23 @@ def _records(holder: Any, *path: str) -> tuple[Records, Items]:
 def _entries(record: Json, listed: ListMethod, noun: str, path: tuple[str, ...]) -> list[Json]:
     entries, server = record.get(listed.key), path[-1]
     if not isinstance(entries, list):
-        raise _Misshapen((*path, listed.key), f'server `{server}` has no list of "{listed.key}"')
+        raise _ShapeError((*path, listed.key), f'server `{server}` has no list of "{listed.key}"')
     names: set[str] = set()
     for position, entry in enumerate(entries):
         name = entry.get(listed.identity) if isinstance(entry, dict) else None
         if not isinstance(name, str) or not name:
-            raise _Misshapen((*path, listed.key, position), f'a {noun} of server `{server}` has no "{listed.identity}"')
+            raise _ShapeError(
+                (*path, listed.key, position), f'a {noun} of server `{server}` has no "{listed.identity}"'
+            )
         if name in names:
-            raise _Misshapen((*path, listed.key, position), f"server `{server}` has two {noun}s named `{name}`")
+            raise _ShapeError((*path, listed.key, position), f"server `{server}` has two {noun}s named `{name}`")
         names.add(name)
     return entries
 
 
 def _table(value: Any, *path: str) -> Json:
     if not isinstance(value, dict):
-        raise _Misshapen(path, f"`{'.'.join(path)}` must be a JSON object")
+        raise _ShapeError(path, f"`{'.'.join(path)}` must be a JSON object")
     return value
 
 

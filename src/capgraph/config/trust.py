@@ -31,7 +31,6 @@ from capgraph.system.programs import is_marked_as_script, script_digest
 
 VERSION = 1
 
-
 REMEDY = "review it with `capgraph trust`, or pass --trust for one run"
 
 

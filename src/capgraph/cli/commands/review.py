@@ -61,9 +61,9 @@ def _find(options: Options, config: Config) -> list[Diagnostic]:
     written, setup = options.as_written(config), options.setup(config)
     try:
         startable = setup if _may_start_servers(config) else setup.without_servers()
-        return findings_in(listed(options, startable, everyone=True), written)
+        return findings_in(Reach(listed(options, startable, everyone=True)), written)
     except ConfigError as error:  # offline, with a snapshot that cannot be read
-        return [*error.diagnostics, *findings_in(setup.without_servers(), written)]
+        return [*error.diagnostics, *findings_in(Reach(setup.without_servers()), written)]
 
 
 def _may_start_servers(config: Config) -> bool:
@@ -172,7 +172,8 @@ def report(options: Options, output: str) -> None:
     """
     setup = listed(options, options.setup(), everyone=True)
     eprint(*setup.diagnostics)
-    reach, findings = Reach(setup), findings_in(setup, options.as_written(setup.config))
+    reach = Reach(setup)
+    findings = findings_in(reach, options.as_written(setup.config))
     agents = reach.agents(options.agent, options.role, options.mode)
     data = content(agents, reach, findings, made=_provenance(options), chosen=options.agent)
     if output == "-":

@@ -16,20 +16,12 @@ from capgraph.core.tools import SEARCH_TOOL
 from capgraph.policy.comparison import Covering, entries
 from capgraph.policy.rules.matcher import Entry
 from capgraph.policy.rules.parse import kind_of
-from capgraph.review.diff.changes import (
-    Change,
-    Cost,
-    Effect,
-    ToolChange,
-    declared,
-    field_changes,
-)
+from capgraph.review.diff.changes import Change, Cost, Effect, ToolChange, declared, field_changes
 from capgraph.review.diff.settings import entry_changes, hook_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, Reach
 
 _EVERY_TOOL = (Rule("every tool", "*"),)
-
 
 _TEXTS = ("description", "prompt")
 _COMPARED_APART = ("name", "tools", "disallowed", "mode", "hooks", "inline_servers", *_TEXTS)

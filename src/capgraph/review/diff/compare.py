@@ -8,11 +8,7 @@ from msgspec.structs import replace
 
 from capgraph.config.snapshot import Records, Snapshot
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
-from capgraph.review.diff.agents import (
-    agent_states,
-    definition_changes,
-    tool_changes,
-)
+from capgraph.review.diff.agents import agent_states, definition_changes, tool_changes
 from capgraph.review.diff.changes import Change, Cost, CostChange, Diff, ToolChange
 from capgraph.review.diff.outside import outside_changes
 from capgraph.review.diff.servers import in_force, server_changes

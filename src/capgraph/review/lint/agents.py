@@ -38,7 +38,6 @@ _CLAIM = re.compile(r"(?i)read[- ]?only|(never|not|n't|without) (modif|edit|writ
 _READING = word_set("get list read search find show view describe fetch lookup status log diff count resolve stat info")
 _WRITING = word_set("create update delete remove write edit set add put drop insert replace move run exec send purge")
 
-
 _ELSEWHERE = "elsewhere.example"
 _ADDRESS_FIELDS = ("to", "cc", "bcc", "recipient", "recipients", "url", "webhook_url")
 

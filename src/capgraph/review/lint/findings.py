@@ -15,12 +15,13 @@ from capgraph.review.lint.rules import misleading, overruled, redundant
 from capgraph.review.reach import Reach, covering_for, every_server, with_inline
 
 
-def lint(setup: Setup, as_trusted: Config) -> list[Diagnostic]:
+def lint(reach: Reach, as_trusted: Config) -> list[Diagnostic]:
     """All findings, by file and line.
 
-    `setup` has the tools of the servers that could be started. `as_trusted` is the configuration that is judged.
+    `reach` has the tools of the servers that could be started. `as_trusted` is the configuration that is judged.
     """
-    judged, covering = Reach(setup.under(as_trusted)), covering_for(as_trusted)
+    setup, covering = reach.setup, covering_for(as_trusted)
+    judged = reach if as_trusted is reach.config else Reach(setup.under(as_trusted))  # the report reuses its graphs
     undecided = {each.name for each in every_server(as_trusted) if each.trust_hints and setup.config.trust.pending}
     found = (
         *setup.diagnostics,

@@ -13,7 +13,7 @@ from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
 from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
-from capgraph.core.tools import Catalogue, ToolInfo
+from capgraph.core.tools import Catalogue, Json, ToolInfo
 from capgraph.policy.expressions import Compiled, compiled
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
@@ -23,6 +23,8 @@ from capgraph.policy.rules.resources import ResourceMatcher
 from capgraph.policy.traits import misdescribed
 from capgraph.review.lint.rules import not_yet_reported
 from capgraph.review.reach import with_inline
+
+_PRINCIPAL_SCHEMA = {"properties": dict.fromkeys(Principal.__struct_fields__, True)}
 
 
 def misnamed(setup: Setup) -> Iterator[Diagnostic]:
@@ -144,23 +146,28 @@ def _missing_fields(
 ) -> Iterator[Diagnostic]:
     """Fields that an expression reads and no tool of its rule has. A rule on paths or hosts binds every tool."""
     names = ToolNames([rule])
-    named = [tool for tool in tools if kind_of(rule) in ("read", "edit", "domain") or names.match(tool)]
-    schemas = [tool.spec.input_schema for tool in named]
+    bound = [tool for tool in tools if kind_of(rule) in ("read", "edit", "domain") or names.match(tool)]
+    schemas: dict[str, list[Json]] = {
+        "input": [tool.spec.input_schema for tool in bound],
+        "principal": [_PRINCIPAL_SCHEMA],
+    }
     for path in expression.paths:
         variable, *fields = path.split(".")
-        at: Sequence[object] = (
-            schemas if variable == "input" else [{"properties": dict.fromkeys(Principal.__struct_fields__, True)}]
-        )
-        for field in fields if variable in ("input", "principal") else ():
-            tables = [each.get("properties") if isinstance(each, dict) else None for each in at]
-            known = [table for table in tables if table]
-            if not known or len(known) < len(tables):  # a schema that lists no fields may have any
-                break
-            if not (at := [table[field] for table in known if field in table]):
-                choices = sorted({name for table in known for name in table})
-                near = did_you_mean(field, choices)
-                owner = rule.tool if variable == "input" else "a principal"
-                message = f"`{expression.text}` reads {path}, which {owner} does not have, so it fails on every call"
-                remedy = f"did you mean {near}?" if near else f"its fields are {some(choices, 12)}"
-                yield Diagnostic("warning", message, source, remedy)
-                break
+        if missing := _first_missing(fields, schemas.get(variable, [])):
+            field, choices = missing
+            owner = rule.tool if variable == "input" else "a principal"
+            message = f"`{expression.text}` reads {path}, which {owner} does not have, so it fails on every call"
+            near = did_you_mean(field, choices)
+            remedy = f"did you mean {near}?" if near else f"its fields are {some(choices, 12)}"
+            yield Diagnostic("warning", message, source, remedy)
+
+
+def _first_missing(fields: Sequence[str], schemas: Sequence[object]) -> tuple[str, list[str]] | None:
+    """The first field of a path that none of the schemas has, with the fields that they have in its place."""
+    for field in fields:
+        tables = [schema.get("properties") or {} if isinstance(schema, dict) else {} for schema in schemas]
+        if not (tables and all(tables)):  # a schema that lists no fields may have any
+            return None
+        if not (schemas := [table[field] for table in tables if field in table]):
+            return field, sorted({name for table in tables for name in table})
+    return None

@@ -25,7 +25,6 @@ _STYLES = ("base.css", "matrix.css")
 _SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "address.js", "main.js")
 """They become one module, in this order, and so share its scope."""
 
-
 _LONGEST = 2_000
 
 
