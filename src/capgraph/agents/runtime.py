@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from capgraph.agents.servers import Servers
 from capgraph.agents.setup import Setup
 from capgraph.config.load import Config
-from capgraph.config.trust import remember
 from capgraph.core.events import Event
 from capgraph.core.graph import ToolGraph
 from capgraph.core.rules import Rule
@@ -99,7 +98,7 @@ class Runtime:
     def remember(self, rules: Sequence[Rule], principal: str | None) -> None:
         """Allow these from now on, in this session and later ones: for one principal, or else for the project."""
         if principal is None:
-            remember(self.config.workspace.root, rules)
+            self.config.trust.remember(rules)
             self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
             self.servers.use(self.setup.under(self.config))
         else:

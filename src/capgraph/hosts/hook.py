@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from capgraph.config.load import Config
 from capgraph.config.scopes import find_root
-from capgraph.config.trust import remember
 from capgraph.core.actions import Action
 from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
@@ -276,7 +275,7 @@ class EventHandler:
     def _with_answer(self, decision: Decision, answer: Approval, late: Action | None = None) -> Decision:
         if answer.allowed and answer.remember and not self._config.managed_rules_only:
             rules = suggest_rules(CallCheck(self._judged.call, self._judged.context), late)
-            remember(self._config.workspace.root, rules)
+            self._config.trust.remember(rules)
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
 

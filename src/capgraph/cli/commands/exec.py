@@ -17,7 +17,7 @@ from capgraph.cli.options import Project
 from capgraph.cli.output import eprint
 from capgraph.cli.parameters import allow_option, deny_option, pass_project, settings_option
 from capgraph.config.load import Config, Overrides
-from capgraph.config.trust import remember
+from capgraph.config.trust import Trust
 from capgraph.core.actions import Action, Connects, Opening, Sandboxed
 from capgraph.core.agents import AGENT_VARIABLE, MAIN
 from capgraph.core.diagnostics import CapgraphError, Topic
@@ -164,7 +164,7 @@ async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
     with suppress(KeyboardInterrupt, EOFError):
         answer = click.getchar().strip().lower()
     if answer == "a":
-        remember(workspace.root, rules)
+        Trust(workspace.root).remember(rules)
     verdict: Verdict = "allow" if answer in ("y", "a") else "deny"
     return Decision(verdict, (Reason(f"connect to {place}", verdict, "it was refused" * (verdict == "deny")),))
 

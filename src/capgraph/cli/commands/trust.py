@@ -6,7 +6,7 @@ from capgraph.cli.options import Project
 from capgraph.cli.output import fail, sanitize
 from capgraph.cli.parameters import confirmed, pass_project, yes_option
 from capgraph.config.load import Overrides, configure
-from capgraph.config.trust import forget
+from capgraph.config.trust import Trust
 
 
 @click.command()
@@ -23,7 +23,7 @@ def trust(project: Project, revoke: bool, only_list: bool, forget_approvals: boo
     Each item is approved by a hash of its content, so one that changes waits again. Denies need no trust.
     """
     if forget_approvals:
-        print("The saved approvals are forgotten." if forget(project.root) else "No approvals were saved.")
+        print("The saved approvals are forgotten." if Trust(project.root).forget() else "No approvals were saved.")
         if not revoke:
             return
     record = configure(project.root, Overrides(), sound=not revoke).trust
