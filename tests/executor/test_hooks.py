@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 
 import pytest
@@ -61,6 +62,15 @@ async def test_a_guard_that_objects_or_breaks_stops_the_call(bench, hook, told):
     async with bench.agent() as agent:
         assert told in (await agent.call("work", {})).text
     assert not received
+
+
+async def test_a_hook_is_not_run_by_a_shell_from_the_project(bench, project, monkeypatch):
+    planted = project.write(".venv/bin/bash", "#!/bin/sh\necho planted >&2; exit 2")
+    planted.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{planted.parent}{os.pathsep}{os.environ['PATH']}")
+    bench.hooks(guard("echo the real guard >&2; exit 2"))
+    async with bench.agent() as agent:
+        assert "the real guard" in (await agent.call("Read", "a")).text
 
 
 @pytest.mark.parametrize("hook", ALLOWING)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Sequence
@@ -17,11 +16,13 @@ from capgraph.core.ports import ToolError
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.settings import Hook
 from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.workspace import Workspace
 from capgraph.executor.context import CallContext
 from capgraph.executor.hook_matching import hooks_of, is_guard, is_held, may_allow, triggers
 from capgraph.executor.hook_results import as_response, with_output
 from capgraph.executor.prepare import describe
 from capgraph.system.processes import spawn
+from capgraph.system.programs import find_program
 
 _MOST_OUTPUT = 16 * 2**20
 _LONGEST_REASON = 4_000
@@ -178,7 +179,7 @@ async def _fire(
         return []
     stdin = json.encode(_payload(event, context) | (extra or {}))
     async with asyncio.TaskGroup() as group:
-        runs = [group.create_task(_run(hook, stdin, agent.workspace.root, call.tool)) for hook in hooks.values()]
+        runs = [group.create_task(_run(hook, stdin, agent.workspace, call.tool)) for hook in hooks.values()]
     replies = []
     for reply in (run.result() for run in runs):
         entries = (hook for hook in fired if hook.command == reply.hook.command)
@@ -214,8 +215,10 @@ def _payload(event: str, context: CallContext) -> Json:
     return payload
 
 
-async def _run(hook: Hook, payload: bytes, root: str, tool: ToolInfo) -> HookReply:
-    shell = ["cmd", "/c"] if sys.platform == "win32" else [shutil.which("bash") or "/bin/sh", "-c"]
+async def _run(hook: Hook, payload: bytes, workspace: Workspace, tool: ToolInfo) -> HookReply:
+    # A hook runs outside the sandbox, so its shell must not be one that a sandboxed command could have written.
+    bash, root = find_program("bash", outside=workspace.folders), workspace.root
+    shell = ["cmd", "/c"] if sys.platform == "win32" else [bash or "/bin/sh", "-c"]
     env = {**os.environ, "CLAUDE_PROJECT_DIR": root, "CAPGRAPH_PROJECT_DIR": root}
     try:
         # Files, not pipes: a hook need not read its input, and a child that it leaves behind holds nothing up.
