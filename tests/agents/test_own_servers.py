@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from capgraph import Policy
+from capgraph import Policy, Session
 from tests.support.models import Fault, call
 from tests.support.project import InProcess
 from tests.support.runs import delegate, running
@@ -54,6 +54,18 @@ def test_show_gives_a_fork_the_inline_tools_that_a_running_fork_has(project):
     project.agent("analyst", tools="Read", mcpServers=[{"db": entry(["query"])}])
     shown = InProcess(project.root).cli("show", "--agent", "analyst", "--as", "fork", "--flag", "fork", "--json")
     assert {each["name"]: each["state"] for each in json.loads(shown.stdout)["tools"]}.get(QUERY.name) == "loaded"
+
+
+@spec("R22", "R32")
+async def test_a_fork_that_a_program_asks_for_can_call_them_until_it_closes(project, log):
+    project.write("capgraph.toml", "[flags]\nfork = true")
+    project.agent("analyst", tools="Read", mcpServers=[{"db": entry(["query"], log=log)}])
+    async with Session.from_project(project, trust=True, policy=Policy(allow=["mcp__db"])) as session:
+        async with await session.agent("analyst", role="fork") as fork:
+            assert not (await fork.call(QUERY.name, {})).is_error
+        assert (log.calls, log.alive) == (["query"], [])
+        await session.agent("analyst", role="fork")
+    assert (log.starts, log.alive) == (2, [])
 
 
 @spec("R32")

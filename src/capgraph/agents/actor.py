@@ -62,6 +62,8 @@ class Actor:
         self.detached = False
         """Runs as a background task. A fork can, without being of the background role."""
         self._parent_graph: ToolGraph | None = None
+        self._own_parent: Actor | None = None
+        """The parent that was made only for this fork to repeat, and that closes with it."""
 
         self.definition = definition
         self.model = model
@@ -116,9 +118,8 @@ class Actor:
 
         `graph` is the one that this agent was last sent, which a fork repeats.
         """
-        chosen = self.conversation.models.named(
-            None if role == "fork" else model or definition.model, parent=self.model
-        )
+        wanted = None if role == "fork" else model or definition.model
+        chosen = self.conversation.models.named(wanted, parent=self.model)
         start = self.context.child(definition, role, chosen)
         child = Actor(self.conversation, definition, start.mode, chosen)
         child.id = _new_id(label or definition.name)
@@ -307,7 +308,11 @@ class Actor:
         if self.parent:
             self.parent.children.add(self)
         try:
-            if self.definition.inline_servers and self.role != "fork":
+            if self.role == "fork" and self.parent and not self.parent.is_open:
+                self._own_parent = self.parent
+                await self.parent.open(require=False)
+                self._parent_graph, self._context = self.parent.graph, None
+            elif self.definition.inline_servers and self.role != "fork":
                 self.pool = self.runtime.servers.new_pool(self.definition.inline_servers, self.definition.name)
                 self.pool.start()
                 await self.pool.ready()
@@ -352,6 +357,8 @@ class Actor:
             if self.pool:
                 await self.pool.aclose()
             self.transcript.close()
+            if self._own_parent:
+                await self._own_parent.aclose()
 
 
 class _LoadedTools:
