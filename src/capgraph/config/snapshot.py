@@ -30,23 +30,26 @@ _BEYOND_ASCII = re.compile("[^\x00-\x7e]")
 
 
 class Snapshot(Struct, frozen=True):
-    servers: Records = {}
-    agents: Mapping[str, Records] = {}
-    """Inline servers, by agent: two agents may use one name for different servers."""
+    """Both maps go by the agent whose inline servers they hold, or None: agents may use one name for two servers."""
+
+    tools: Mapping[str | None, Records] = {}
     items: Mapping[str | None, Items] = {}
-    """By the agent whose inline servers they are, or None."""
+
+    @property
+    def agents(self) -> list[str]:
+        return sorted(name for name, records in self.tools.items() if name is not None and records)
 
     def items_of(self, agent: str | None) -> Items:
         return self.items.get(agent, {})
 
     def of(self, agent: str | None) -> Records:
         """The records of an agent's inline servers, or of the session's."""
-        return self.servers if agent is None else self.agents.get(agent, {})
+        return self.tools.get(agent, {})
 
     def encode(self) -> bytes:
         """One value to a line, with every invisible character escaped, so that a reviewer sees all of a change."""
         document: Json = {"version": VERSION, **self._written(None)}
-        if agents := {name: self._written(name) for name in sorted(self.agents) if self.agents[name]}:
+        if agents := {name: self._written(name) for name in self.agents}:
             document["agents"] = agents
         text = json.format(json.encode(document)).decode()
         return _BEYOND_ASCII.sub(_visible, text).encode() + b"\n"
@@ -100,10 +103,9 @@ def _snapshot(document: Any) -> Snapshot:
         problem = f"a newer capgraph wrote this file (format {version}; this one reads {VERSION})"
         raise _ShapeError(("version",), problem, "upgrade capgraph")
     agents = _table(document.get("agents", {}), "agents")
-    paths: dict[str | None, tuple[str, ...]] = {None: (), **{name: ("agents", name) for name in agents}}
-    read = {owner: _records(document if owner is None else agents[owner], *path) for owner, path in paths.items()}
-    items = {owner: items for owner, (_, items) in read.items() if items}
-    return Snapshot(read[None][0], {name: read[name][0] for name in agents}, items)
+    read: dict[str | None, tuple[Records, Items]] = {None: _records(document)}
+    read |= {name: _records(holder, "agents", name) for name, holder in agents.items()}
+    return Snapshot({owner: both[0] for owner, both in read.items()}, {owner: both[1] for owner, both in read.items()})
 
 
 def _records(holder: Any, *path: str) -> tuple[Records, Items]:

@@ -78,7 +78,7 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
     }
     agents = {name: replace(agent, inline_servers=_eager(chosen[name])) for name, agent in config.agents.items()}
     setup = Setup.of(replace(config, servers=_eager(chosen[None]), agents=agents, snapshot=None), builtins=False)
-    records: dict[Owner, dict[str, Sequence[Json]]] = {None: {}}
+    records: dict[Owner, dict[str, Sequence[Json]]] = {}
     items: dict[Owner, dict[str, Sequence[ServerItem]]] = {}
     failures: list[Diagnostic] = []
     async with Servers(setup) as running:
@@ -95,7 +95,7 @@ async def record(config: Config, last: Snapshot, *, personal: bool = False) -> R
                     records.setdefault(owner, {})[server.name] = tools
                 if offered:
                     items.setdefault(owner, {})[server.name] = offered
-    snapshot = Snapshot(records[None], {owner: of for owner, of in records.items() if owner is not None}, items)
+    snapshot = Snapshot(records, items)
     left_out = [server for owner in configured for server in configured[owner] if server not in chosen[owner]]
     return Recording(snapshot, tuple(_drift(last, snapshot)), (*failures, *map(_left_out, left_out)), not failures)
 

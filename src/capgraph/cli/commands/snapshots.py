@@ -88,7 +88,7 @@ def _differences(drift: Drift) -> Iterator[str]:
 
 
 def _size(snapshot: Snapshot) -> str:
-    records = [tools for servers in (snapshot.servers, *snapshot.agents.values()) for tools in servers.values()]
+    records = [tools for servers in snapshot.tools.values() for tools in servers.values()]
     return f"{counted(len(records), 'server')}, {counted(sum(map(len, records)), 'tool')}"
 
 

@@ -79,7 +79,7 @@ def _with_lost_records(before: Side, after: Side) -> Snapshot:
         kept = {server.name: old[server.name] for server in servers if server.name in old and not server.pinned}
         return {**kept, **after.snapshot.of(owner)}
 
-    return Snapshot(records(None), {name: records(name) for name in after.config.agents}, after.snapshot.items)
+    return Snapshot({owner: records(owner) for owner in servers_by_owner(after.config)}, after.snapshot.items)
 
 
 def _diagnostics(before: Side, after: Side, ref: str) -> Iterator[Diagnostic]:
