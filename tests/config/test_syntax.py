@@ -190,6 +190,11 @@ def test_frontmatter_that_is_valid_yaml_reads_as_the_same_values_in_toml_do(proj
     assert not [found for found in reported(config, "warning") if "not valid YAML" in found]
 
 
+def test_a_yaml_anchor_may_be_defined_again(project):
+    project.write(".claude/agents/a.md", "---\nx: &a [Bash]\ny: &a [Read]\ntools: *a\n---\n")
+    assert texts(load(project).agents["a"].tools) == ["Read"]
+
+
 def test_damaged_frontmatter_is_read_or_refused(project):
     rng = random.Random(5)
     hooks = 'hooks:\n  A:\n  - b: &x "c"\n    d: *x'

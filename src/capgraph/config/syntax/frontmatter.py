@@ -334,8 +334,15 @@ def _parse_yaml(text: str, first_line: int) -> Node:
             return Node([convert(item, depth + 1) for item in node.value], line)
         return Node(_merged((convert(key, depth + 1), convert(value, depth + 1)) for key, value in node.value), line)
 
+    class Loader(yaml.BaseLoader):
+        def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+            """YAML lets an anchor be defined again, which PyYAML would refuse."""
+            if not self.check_event(yaml.AliasEvent):
+                self.anchors.pop(self.peek_event().anchor, None)  # type: ignore[no-untyped-call]
+            return super().compose_node(parent, index)
+
     try:
-        document = yaml.compose(text, yaml.BaseLoader)
+        document = yaml.compose(text, Loader)
     except RecursionError:
         raise too_deep(first_line) from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
