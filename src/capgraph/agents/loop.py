@@ -184,6 +184,7 @@ class AgentLoop:
     def _ask_to_continue(self, text: str) -> bool:
         self._cut_off.append(text)
         if len(self._cut_off) > _CONTINUATIONS:
+            self._text = "".join(self._cut_off)  # even if empty, since an earlier remark is no part of this reply
             raise LimitReached(f"{len(self._cut_off)} replies in a row were cut off at the limit on output tokens.")
         self._tell(_GO_ON)
         return True
