@@ -7,18 +7,15 @@ from tests.support.components import REPOSITORY
 
 PUBLIC = ("events", "integrations", "cli.main")
 PURE_LAYERS = ("core", "shell", "policy", "wire", "search", "assembly")
-COMPONENTS = ("config.load", "mcp.pool", "sandbox.host", "store.store", "tools.builtins", "system")
+COMPONENTS = ("config.load", "mcp.pool", "sandbox.manager", "store.store", "tools.builtins", "system")
 """Each is the one way into a package that is tested against the real thing: files, servers, a kernel or a database."""
 
-# Files that still reach further in. Take one off the list when you convert it, and add none.
-EXCEPTIONS = """
-    compatibility/record.py compatibility/test_version_1.py config/test_syntax.py config/test_trust.py
-    endurance/stored.py fuzz/test_hosts.py gateway/test_http.py gateway/test_rounds.py hosts/test_install.py
-    mcp/test_framing.py mcp/test_oauth.py review/test_diff_property.py review/test_lint.py sandbox/test_end_to_end.py
-    sandbox/test_host.py sandbox/test_processes.py sandbox/test_proxy.py sandbox/test_search.py sandbox/test_seatbelt.py
-    sandbox/test_world.py search/test_semantic.py search/test_tool.py store/test_store.py support/conformance_client.py
-    terminal/test_parts.py tools/test_web_fetch.py undo/test_restore.py
-"""
+EXCEPTIONS = {
+    "endurance/stored.py": "it reads four kinds of stored file field by field, and no entry point shows them whole",
+    "search/test_vector_cache.py": "through ToolSearch, each of its hundred rounds would load the model",
+    "store/test_store.py": "it names the argument and the error of `Store.quotas.reserve`",
+}
+"""The files that reach further in, and why."""
 
 
 def names_used(path):
@@ -47,4 +44,4 @@ def test_only_the_listed_files_reach_past_an_entry_point():
     reaching = {
         path.relative_to(tests).as_posix() for path in tests.rglob("*.py") if any(map(is_internal, names_used(path)))
     }
-    assert reaching == set(EXCEPTIONS.split())
+    assert reaching == EXCEPTIONS.keys()
