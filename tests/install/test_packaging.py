@@ -15,8 +15,7 @@ from tests.support.components import REPOSITORY
 SOURCE = REPOSITORY / "src"
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRA_OF = {
-    "tools/search/semantic_model.py": "semantic",
-    "tools/search/semantic_vectors.py": "semantic",
+    "tools/search/embeddings.py": "semantic",
     "policy/expressions.py": "conditions",
     "gateway/metrics.py": "metrics",
     "gateway/pubsub.py": "redis",
