@@ -1,10 +1,11 @@
 """How fast everyday shell commands are analysed and decided under 1,000 rules, against spawning `true`."""
 
+import shutil
 import subprocess
 from functools import partial
 from statistics import median
 
-from benchmarks.measure import Row, in_turn, milliseconds, need, new_folder
+from benchmarks.measure import Row, finish, in_turn, milliseconds, need, new_folder
 from capgraph import Policy, Session
 from tests.support.shell import CASES, furnish
 
@@ -33,13 +34,26 @@ def many_rules(count):
     return rules
 
 
+def commit_everything(root):
+    """Only in a real repository does a verdict ask git which files a command would print."""
+    shutil.rmtree(f"{root}/.git")
+    author = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.com"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Start"]):
+        finish([need("git"), *command], cwd=root)
+
+
 async def rows():
     spawning = partial(milliseconds, subprocess.run, [need("true")])
-    async with Session(furnish(new_folder()).root, policy=Policy(**many_rules(1_000))) as session:
+    root = furnish(new_folder()).root
+    async with Session(root, policy=Policy(**many_rules(1_000))) as session:
         agent = await session.agent()
         refused = [command for command in EVERYDAY if agent.check("Bash", command).verdict != "allow"]
         assert not refused, refused
         pairs = [in_turn(ROUNDS, partial(milliseconds, agent.check, "Bash", text), spawning) for text in EVERYDAY]
+        commit_everything(root)
+        assert agent.check("Bash", "git diff").verdict == "allow"
+        [in_repository] = in_turn(ROUNDS, partial(milliseconds, agent.check, "Bash", "git diff"))
     deciding, spawn = [pair[0] * 1e3 for pair in pairs], median(pair[1] * 1e3 for pair in pairs)
     yield Row("Deciding the median command, 1,000 rules", "µs", median(deciding), "spawning `true`", spawn, at_most=1)
     yield Row(f"Deciding the slowest of the {len(EVERYDAY)}", "µs", max(deciding), "spawning `true`", spawn)
+    yield Row("Deciding `git diff` in a repository", "µs", in_repository * 1e3, "spawning `true`", spawn)
