@@ -189,7 +189,7 @@ class Session:
         await runtime.servers.pool.ready()
         if principal is not None:
             principal = _principal(principal)
-            await runtime.store.run(runtime.recall, principal.name)
+            await runtime.store.run(runtime.load_remembered, principal.name)
         if policy is not None:
             alone = replace(runtime.config, policy=Policy(), diagnostics=())
             policy = _with_policy(alone, policy, runtime.setup.tools).policy

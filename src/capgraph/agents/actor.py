@@ -1,4 +1,7 @@
-"""One live agent: its changing state, and what it must close. Everything derived from that is in its `context`."""
+"""One live agent: the state that changes as it works, and the resources that it must close.
+
+No verdict reads an actor. `Actor.context` copies the state into an immutable `AgentContext`, and verdicts read that.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from operator import is_, is_not
+from operator import is_not
 
 from msgspec.structs import replace
 
 from capgraph.agents.conversation import Conversation
+from capgraph.agents.loaded_tools import LoadedTools
 from capgraph.agents.sandboxes import results_folder
 from capgraph.agents.servers import offered_by
 from capgraph.agents.setup import Setup
 from capgraph.agents.tasks import Inbox, Tasks
 from capgraph.agents.team import Membership
-from capgraph.agents.transcript import ModeSet, Past, Released, Transcript, Turn
-from capgraph.assembly.deferral import load
+from capgraph.agents.transcript import ModeSet, Released, Replay, Transcript, Turn
 from capgraph.core.agents import AgentDefinition, Role
-from capgraph.core.calls import Outcome
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import Event, ModeChanged
 from capgraph.core.facts import Effects, Facts, Principal
@@ -29,11 +31,9 @@ from capgraph.core.messages import Usage
 from capgraph.core.ports import Sandbox, Tool
 from capgraph.core.rules import Mode, Rule, stricter_mode
 from capgraph.core.settings import Model
-from capgraph.core.tools import Catalogue, Json
-from capgraph.executor.batch import run_calls
-from capgraph.executor.context import RunOptions
+from capgraph.core.tools import Catalogue
 from capgraph.executor.history import History
-from capgraph.executor.prepare import AgentView, as_call, unwrap
+from capgraph.executor.prepare import AgentView, unwrap
 from capgraph.mcp.pool import ServerPool
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
@@ -44,10 +44,10 @@ _REFUSALS_KEPT = 50
 
 
 class Actor:
-    """The executor's `Caller`. The gateway's subclass overrides the properties that `context` is made from."""
+    """The executor's `Caller`. The gateway's `ClientActor` overrides the properties that `context` is made from."""
 
     def __init__(self, conversation: Conversation, definition: AgentDefinition, mode: Mode, model: Model) -> None:
-        """A main thread. `child` makes every other kind."""
+        """Make a main thread. `child` makes an agent of any other role."""
         self.id = _new_id(definition.name)
         self.runtime = conversation.runtime
         self.conversation = conversation
@@ -60,31 +60,32 @@ class Actor:
         self.call_id: str | None = None
         """The parent's Agent call that started this agent."""
         self.detached = False
-        """Runs as a background task. A fork can, without being of the background role."""
+        """Runs as a background task. The role does not tell: a fork can run in the background too."""
         self._parent_graph: ToolGraph | None = None
-        self._own_parent: Actor | None = None
-        """The parent that was made only for this fork to repeat, and that closes with it."""
+        self._stand_in_parent: Actor | None = None
+        """For a fork that a user started by name: the parent made only to supply its graph. The fork closes it."""
 
         self.definition = definition
         self.model = model
         self.facts = Facts()
         self._mode = mode
         self._mode_after_plan: Mode = "default" if mode == "plan" else mode
-        self._loaded = _LoadedTools()
+        self._loaded = LoadedTools()
 
         self.transcript = Transcript(conversation.transcripts)
         self.inbox = Inbox(self.transcript)
         self.tasks = Tasks(self.inbox, self.transcript)
         self.pool: ServerPool | None = None
-        """Its inline servers."""
+        """The servers that the definition declares inline, which no other agent shares."""
         self.listeners: list[Callable[[Event], None]] = []
-        """They get the events of this agent and of all its descendants."""
+        """Each is called with the events of this agent and of all its descendants."""
 
         self.thread: Thread | None = None
-        """Its messages, once capgraph's own loop runs it."""
+        """The messages exchanged with the model. None unless capgraph's own loop runs the agent."""
         self.turn = Turn()
         self.usage = Usage()
         self.refused: deque[str] = deque(maxlen=_REFUSALS_KEPT)
+        """Calls that this agent and its descendants were refused, to list in its report."""
         self.started_in: str | None = None
         self._restored: Sequence[Entry] = ()
 
@@ -116,7 +117,7 @@ class Actor:
     ) -> Actor:
         """An agent below this one, whose id begins with `label`, or else with the name of its definition.
 
-        `graph` is the one that this agent was last sent, which a fork repeats.
+        `graph` is the graph of this agent's latest request, which a fork must repeat.
         """
         wanted = None if role == "fork" else model or definition.model
         chosen = self.conversation.models.named(wanted, parent=self.model)
@@ -174,23 +175,23 @@ class Actor:
 
     @property
     def context(self) -> AgentContext:
-        """Made again whenever an input has changed, so a parent that enters plan mode binds its running children."""
-        history, above = self.history, self.parent.context if self.parent else None
-        shared = self.setup, self.written_policy, self.principal, history and history.known, above
+        """Rebuilt when an input changes. The parent's context is an input, so its plan mode binds running children."""
+        history, parent = self.history, self.parent.context if self.parent else None
+        shared = self.setup, self.written_policy, self.principal, history and history.known, parent
         inputs = *shared, self.definition, self._mode, self.model, self.facts
         if self._context is None or any(map(is_not, inputs, self._context_inputs)):
             facts = history.added_to(self.facts) if history else self.facts
-            self._context, self._context_inputs = self._new_context(above, facts), inputs
+            self._context, self._context_inputs = self._new_context(parent, facts), inputs
         return self._context
 
-    def _new_context(self, above: AgentContext | None, facts: Facts) -> AgentContext:
+    def _new_context(self, parent: AgentContext | None, facts: Facts) -> AgentContext:
         setup, definition, mode, model = self.setup, self.definition, self._mode, self.model
-        if above is None:
+        if parent is None:
             policy, principal = self.written_policy, self.principal
             return setup.main(definition, mode, policy=policy, principal=principal, facts=facts, model=model)
         graph, detached = self._parent_graph, self.detached
-        below = setup.child(above, definition, self.role, model=model, graph=graph, mode=mode, detached=detached)
-        return replace(below, facts=facts)
+        context = setup.child(parent, definition, self.role, model=model, graph=graph, mode=mode, detached=detached)
+        return replace(context, facts=facts)
 
     @property
     def graph(self) -> ToolGraph:
@@ -198,7 +199,7 @@ class Actor:
         return self._loaded.graph(self.setup, self.context)
 
     def view(self, graph: ToolGraph | None = None) -> AgentView:
-        """`graph` is the one that the model was sent, if the calls are the model's (R01)."""
+        """For a model's calls, pass the graph that the model was sent (R01)."""
         context = self.context
         graph = graph or self._loaded.graph(self.setup, context)
         return AgentView(context, graph, self.resolve, lambda: self.sandbox, self.history)
@@ -206,7 +207,7 @@ class Actor:
     def resolve(self, name: str) -> Tool | None:
         return self.setup.tool(name, self.definition)
 
-    # What its calls use
+    # What the executor needs for a call
 
     @property
     def sandbox(self) -> Sandbox | None:
@@ -226,20 +227,10 @@ class Actor:
     def spill_folder(self) -> str:
         return results_folder(self.runtime.config.workspace.root, self.conversation.owner.name)
 
-    async def call(self, name: str, given: Json | str, *, pause: bool = False) -> Outcome:
-        """Run one call that a program or a person makes, loading its tool first if that is deferred."""
-        view = self.view()
-        call, graph = as_call(view, name, given, f"call_{os.urandom(6).hex()}"), view.graph
-        if graph.state(meant := unwrap(call, graph).name) == "deferred":
-            self.load([meant])
-            graph = self.graph
-        [outcome] = await run_calls(self, graph, [call], RunOptions(pause=pause, direct=True))
-        return outcome
-
-    def running(self, call_id: str) -> AbstractContextManager[object]:
+    def start_call(self, call_id: str) -> AbstractContextManager[object]:
         if self.turn.calls and self.turn.start(call_id):
             self.transcript.write(Released(call_id))
-        self.transcript.require_sound()
+        self.transcript.require_writable()
         return self.runtime.around_call(self.id, call_id)
 
     def emit(self, event: Event) -> None:
@@ -251,7 +242,7 @@ class Actor:
                 listener(event)
             actor = actor.parent
 
-    # What changes it
+    # Changes to the state
 
     def apply(self, effects: Effects) -> None:
         self.facts = self.facts.after(effects)
@@ -283,20 +274,20 @@ class Actor:
 
     @property
     def entries(self) -> Sequence[Entry]:
-        """What it has said and been told so far, in this run or in those that it was restored from."""
+        """The agent's messages so far, including those restored from its transcript."""
         return self.thread.entries if self.thread else self._restored
 
-    def restore(self, agent_id: str, past: Past) -> None:
-        """Become the agent whose transcript adds up to `past`."""
-        for effects in past.effects:
+    def restore(self, agent_id: str, replay: Replay) -> None:
+        """Take over the id and the state of the agent whose transcript was replayed."""
+        for effects in replay.effects:
             self.facts = self.facts.after(effects)
-        self.id, self.turn, self._restored = agent_id, past.turn, past.entries
-        self.started_in = past.header.cwd if past.header else None
-        self.load(past.found)
-        self.load(unwrap(call, self.graph).name for call in past.turn.calls if call.id in past.turn.waiting)
-        for text in past.undelivered:
+        self.id, self.turn, self._restored = agent_id, replay.turn, replay.entries
+        self.started_in = replay.header.cwd if replay.header else None
+        self.load(replay.found)
+        self.load(unwrap(call, self.graph).name for call in replay.turn.calls if call.id in replay.turn.waiting)
+        for text in replay.undelivered:
             self.inbox.put_back(text)
-        for task_id, description in past.unfinished.items():
+        for task_id, description in replay.unfinished.items():
             lost = f"Background task {task_id} ({description}) was lost when the last run ended."
             self.inbox.post(lost, ended=task_id)
 
@@ -309,7 +300,7 @@ class Actor:
             self.parent.children.add(self)
         try:
             if self.role == "fork" and self.parent and not self.parent.is_open:
-                self._own_parent = self.parent
+                self._stand_in_parent = self.parent
                 await self.parent.open(require=False)
                 self._parent_graph, self._context = self.parent.graph, None
             elif self.definition.inline_servers and self.role != "fork":
@@ -327,28 +318,27 @@ class Actor:
         return self in self.runtime.actors
 
     def require_open(self) -> None:
-        """Work after the end would start processes that nothing is left to stop."""
+        """A closed agent must do no work, since nothing would stop the processes that it started."""
         if not self.is_open:
             raise CapgraphError("This agent is closed. Use it inside the session's `async with` block.")
 
     async def require_servers(self) -> None:
-        """Wait for the servers that the agent declares, and refuse to go on without one that it requires (R33)."""
+        """Wait for the servers that the agent declares, and raise if a required server is missing (R33)."""
         if self.role == "fork":
             return
         definition = self.definition
         required = (server.name for server in self.runtime.config.servers if server.required)
         await self.runtime.servers.pool.ready({*required, *definition.required_servers, *definition.shared_servers})
-        if why := self.setup.unavailable(definition):
-            raise CapgraphError(f"Agent {definition.name} is not available: {why}. `capgraph show` says more.")
+        self.setup.require_available(definition)
 
     async def aclose(self) -> None:
-        """End its tasks, and so its descendants, then its own servers (R32). Cancelling cannot cut this short."""
+        """Stop the agent's tasks and descendants, and then its inline servers (R32), even if cancelled meanwhile."""
         await uninterrupted(self._close())
 
     async def _close(self) -> None:
         try:
             await self.tasks.stop_all()
-            for child in list(self.children):  # any whose task was cancelled before its first step
+            for child in list(self.children):  # a child is left over if its task was cancelled before it started
                 await child.aclose()
         finally:
             if self.parent:
@@ -357,46 +347,8 @@ class Actor:
             if self.pool:
                 await self.pool.aclose()
             self.transcript.close()
-            if self._own_parent:
-                await self._own_parent.aclose()
-
-
-class _LoadedTools:
-    """The tools that one agent has loaded, and its graph with them, which stays the same object until it changes."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, None] = {}
-        self._context: AgentContext | None = None
-        self._inputs: tuple[object, ...] = ()
-        self._unloaded = ToolGraph()
-        self._graph: ToolGraph | None = None
-        self._deferring = False
-        """Once a server's tools have been deferred they stay so, even if a server leaves and they would now fit."""
-
-    def add(self, names: Iterable[str]) -> None:
-        wanted, graph = dict.fromkeys(names), self._graph
-        if graph and any(name in self._names and graph.state(name) == "deferred" for name in wanted):
-            # The model's limit on tools pushed one of these out, so they become the newest finds.
-            self._names = {name: None for name in self._names if name not in wanted}
-        if not wanted.keys() <= self._names.keys():
-            self._names |= wanted
-            self._graph = None
-
-    def graph(self, setup: Setup, context: AgentContext) -> ToolGraph:
-        if self._graph and context is self._context:
-            return self._graph
-        abilities = context.model.abilities
-        inputs = setup, context.policy, context.definition, context.principal, abilities, context.mode == "plan"
-        if not self._inputs or not all(map(is_, inputs, self._inputs)):
-            self._unloaded = setup.graph(context, deferring=self._deferring)
-            last = self._unloaded.deferrable[-1:]  # built-ins come first
-            self._deferring |= any(tool.origin != "builtin" for tool in last)
-            self._inputs, self._graph = inputs, None
-        if self._graph is None:
-            frozen = context.role == "fork"  # R22
-            self._graph = self._unloaded if frozen else load(self._unloaded, list(self._names), abilities.max_tools)
-        self._context = context
-        return self._graph
+            if self._stand_in_parent:
+                await self._stand_in_parent.aclose()
 
 
 def _new_id(label: str) -> str:

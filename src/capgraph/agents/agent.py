@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from capgraph.agents.actor import Actor
-from capgraph.agents.loop import AgentLoop, finish_turn
+from capgraph.agents.calls import call_directly, finish_turn
+from capgraph.agents.loop import AgentLoop
 from capgraph.agents.resume import restore, write_header
 from capgraph.agents.transcript import Turn
 from capgraph.core.calls import Paused, Pending
@@ -36,16 +37,16 @@ OnAsk = Literal["refuse", "pause"]
 
 
 class Agent:
-    """What `Session.agent` gives. It has its own loaded tools, so use one for each conversation."""
+    """What `Session.agent` gives. An agent keeps the tools that it has loaded, so give each conversation its own."""
 
     def __init__(self, actor: Actor, on_ask: OnAsk | None = None) -> None:
         self._actor = actor
         self._on_ask = on_ask
-        self._paused = False
+        self._is_suspended = False
         self._loop: AgentLoop | None = None
         self._running = False
         self._sdk_thread: SdkThread | None = None
-        self._sent: ToolGraph | None = None
+        self._sent_graph: ToolGraph | None = None
 
     @property
     def id(self) -> str:
@@ -68,7 +69,7 @@ class Agent:
 
     @property
     def status(self) -> Literal["new", "unfinished", "paused", "done"]:
-        """Where its conversation in `run` stands. An `unfinished` or `paused` one goes on without a prompt."""
+        """Where the conversation stands. `run` continues an `unfinished` or `paused` conversation without a prompt."""
         actor = self._actor
         last = next((entry for entry in reversed(actor.entries) if isinstance(entry, Prompt | Reply | Restarted)), None)
         if actor.turn.waiting:
@@ -80,7 +81,7 @@ class Agent:
 
     @property
     def graph(self) -> ToolGraph:
-        """The tools of its next request, and the reason for the state of every other."""
+        """The tools of the next request, and why each other tool is deferred or removed."""
         return self._actor.graph
 
     def check(self, tool: str, input: Json | str) -> Decision:
@@ -89,7 +90,7 @@ class Agent:
 
     @property
     def labels(self) -> frozenset[str]:
-        """The labels of its conversation. They are kept only for a policy that uses them."""
+        """The conversation's labels. Empty unless the policy uses labels."""
         history = self._actor.history
         return frozenset(history.labels() if history else ())
 
@@ -103,11 +104,11 @@ class Agent:
 
     async def call(self, tool: str, input: Json | str, *, on_ask: OnAsk | None = None) -> ToolResult:
         """Authorise and run one call, loading a deferred tool first. A refusal is an error result."""
-        actor = await self._opened()
-        outcome = await actor.call(tool, input, pause=self._pauses(on_ask))
+        actor = await self._live_actor()
+        outcome = await call_directly(actor, tool, input, pause=self._pauses(on_ask))
         if isinstance(outcome, Pending):
             if not self._running:
-                await self._release()
+                await self._suspend()
             raise Paused(outcome.approvals)
         return outcome.result
 
@@ -130,33 +131,35 @@ class Agent:
         if actor.history:
             items = sdk_messages.plain(list(messages))
             observe(actor, sdk_messages.user_texts(items), sdk_messages.answered_calls(items))
-        self._sent = actor.graph
-        actor.runtime.warm(self._sent)
-        return self._sdk_thread.request(self._sent, messages) | ({"model": api_id(actor.model.id)} if model else {})
+        self._sent_graph = actor.graph
+        actor.runtime.warm(self._sent_graph)
+        return self._sdk_thread.request(self._sent_graph, messages) | (
+            {"model": api_id(actor.model.id)} if model else {}
+        )
 
     async def execute(self, reply: Any, *, on_ask: OnAsk | None = None) -> list[Any]:
-        """Run the calls in a provider's reply. Gives what to add to your messages after it: nothing, if it has none.
+        """Run the calls in a provider's reply, and return the messages to append after the reply, if there are any.
 
-        Raises `Paused` if a call waits for approval. Execute the same reply again then: no call runs twice.
+        Raises `Paused` if a call waits for approval. Once that is answered, pass the same reply: no call runs twice.
         """
-        actor = await self._opened()
+        actor = await self._live_actor()
         models = actor.conversation.models
         thread = self._sdk_thread or SdkThread(models.named(actor.definition.model, format=format_of(reply)))
-        wanted = tuple(thread.calls(reply))
+        calls = tuple(thread.calls(reply))
         if history := actor.history:
-            history.submitted.update(call.id for call in wanted)
-        is_resumed = actor.thread is None and actor.turn.is_restored and actor.turn.calls == wanted
+            history.submitted.update(call.id for call in calls)
+        is_resumed = actor.thread is None and actor.turn.is_restored and actor.turn.calls == calls
         pause = self._pauses(on_ask, continuing=is_resumed)
         if not is_resumed:
             if pause and not actor.transcript.has_begun:
                 write_header(actor)
-            actor.turn = Turn(wanted)
-            if wanted and actor.thread is None:
-                actor.transcript.write(Reply(wanted, "calls"))
+            actor.turn = Turn(calls)
+            if calls and actor.thread is None:
+                actor.transcript.write(Reply(calls, "calls"))
         try:
-            stop = await finish_turn(actor, self._sent or actor.graph, pause=pause)
+            stop = await finish_turn(actor, self._sent_graph or actor.graph, pause=pause)
         except Paused:
-            await self._release()
+            await self._suspend()
             raise
         if stop:
             raise CapgraphError(stop)
@@ -176,15 +179,15 @@ class Agent:
     ) -> AsyncGenerator[Event, None]:
         """Work on a prompt in capgraph's own loop, giving the events of this agent and of those that it starts.
 
-        The last is this agent's `AgentFinished`. A further call goes on with the same conversation. Closing the
-        iterator, or cancelling the task that reads it, cancels the work. `model` is a model's id, or a model of
-        Pydantic AI, or its name for one.
+        The last event is this agent's `AgentFinished`. Another `run` continues the same conversation. Closing the
+        iterator, or cancelling the task that reads it, cancels the work. `model` is a model's id, a Pydantic AI model,
+        or a Pydantic AI model name.
         """
         if self._running:
             raise CapgraphError("This agent is already running. Ask the session for another.")
-        actor = await self._opened()
+        actor = await self._live_actor()
         pause = self._pauses(on_ask, continuing=not prompt)
-        loop = self._loop_on(actor.conversation.models.use(model, provider, base_url, api_key))
+        loop = self._loop_for(actor.conversation.models.use(model, provider, base_url, api_key))
 
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         actor.listeners.append(events.put_nowait)
@@ -194,7 +197,7 @@ class Agent:
         try:
             while event := await events.get():
                 if isinstance(event, AgentFinished) and event.agent == actor.id and event.outcome == "paused":
-                    await self._release()  # before the caller learns of the pause, and hands it to another worker
+                    await self._suspend()  # before the caller learns of the pause, and hands it to another worker
                 yield event
             work.result()
         finally:
@@ -203,7 +206,7 @@ class Agent:
             if work.cancel():
                 await uninterrupted(asyncio.wait([work]))
 
-    def _loop_on(self, model: str | None) -> AgentLoop:
+    def _loop_for(self, model: str | None) -> AgentLoop:
         actor = self._actor
         before = actor.model
         actor.use_model(actor.conversation.models.to_run(model or before.id, actor.definition.model))
@@ -212,7 +215,7 @@ class Agent:
         return self._loop
 
     def _pauses(self, on_ask: OnAsk | None, *, continuing: bool = False) -> bool:
-        """Unless told otherwise, work that waited goes on waiting when there is no approver to ask."""
+        """Whether an ask pauses. With no `on_ask`, it does only for a paused turn that still has no approver."""
         chosen = on_ask or self._on_ask
         if chosen is None:
             actor = self._actor
@@ -222,27 +225,27 @@ class Agent:
             raise CapgraphError(f'on_ask is "refuse" or "pause", and not {chosen!r}.')
         return chosen == "pause"
 
-    async def _release(self) -> None:
-        """Leave the conversation to the store, so that any process can resume it."""
+    async def _suspend(self) -> None:
+        """Close the actor and leave the conversation in the store, so that any process can resume it."""
         if not self._actor.transcript.has_begun:
             write_header(self._actor)
         await self._actor.aclose()
-        self._paused, self._loop = True, None
+        self._is_suspended, self._loop = True, None
 
-    async def _opened(self) -> Actor:
-        """After a pause the conversation is read again, since another process may have moved it on."""
+    async def _live_actor(self) -> Actor:
+        """After a pause, restore the actor from its transcript, to which another process may have added."""
         before = self._actor
-        if self._paused and not before.runtime.closed:
+        if self._is_suspended and not before.runtime.closed:
             actor = restore(before.conversation, mode=before.context.mode)
             actor.use_model(before.model)
-            self._actor, self._paused = actor, False
+            self._actor, self._is_suspended = actor, False
             await actor.open()
         self._actor.require_open()
         return self._actor
 
     async def aclose(self) -> None:
         """End its background tasks and its own servers now. Closing the session does so too."""
-        self._paused = False
+        self._is_suspended = False
         await self._actor.aclose()
 
     async def __aenter__(self) -> Self:

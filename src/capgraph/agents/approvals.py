@@ -35,7 +35,7 @@ class Approvals:
         remember: bool = False,
     ) -> PendingApproval:
         """Let the call run once, when it is resumed or repeated. `by` names the approver in the audit log."""
-        await self._require(id, principal)
+        await self._require_answerable(id, principal)
         answer = self._store.approvals.answer
         return as_pending(await self._store.run(answer, id, True, by=by, message=message, remember=remember))
 
@@ -43,18 +43,18 @@ class Approvals:
         self, id: str, *, by: str | None = None, principal: str | None = None, message: str | None = None
     ) -> PendingApproval:
         """Refuse the call. The model reads `message`."""
-        await self._require(id, principal)
+        await self._require_answerable(id, principal)
         return as_pending(await self._store.run(self._store.approvals.answer, id, False, by=by, message=message))
 
     async def forget(self, principal: str) -> bool:
-        """Drop the rules that `remember` saved for a principal, from its next agent on. Says whether there were any."""
+        """Drop a principal's remembered rules, starting with its next agent. Returns whether there were any."""
         return await self._store.run(self._store.remembered.forget, principal)
 
-    async def _require(self, id: str, principal: str | None) -> None:
+    async def _require_answerable(self, id: str, principal: str | None) -> None:
         stored = await self._store.run(self._store.approvals.get, id)
         if stored is None or principal not in (None, stored.principal):
             raise NotPending(id)
-        # By principal, not by conversation: a model could otherwise approve from a second conversation.
+        # Compare principals and not conversations, or a model could approve its own call from a second conversation.
         call = running_call.get()
         is_own = call is not None and (call.principal.name if call.principal else None) == stored.principal
         if is_own or os.environ.get(AGENT_VARIABLE):

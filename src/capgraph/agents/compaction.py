@@ -43,7 +43,7 @@ class Compactor:
         text = f"The conversation so far was compacted into these notes.\n\n{summary}"
         latest = next((message.content for message in reversed(messages) if isinstance(message, Prompt)), ())
         if asked := [part.text for part in latest if isinstance(part, Text)]:
-            # After an earlier compaction, the request is the last part of that message.
+            # If the latest prompt is an earlier summary, the user's request is its last part.
             parts = [f"{text}\n\nGo on with the latest request, which was:", _clip(asked[-1], room // 4)]
         else:
             parts = [text]
@@ -87,7 +87,7 @@ def _render(message: Message) -> str:
 
 
 def _clip(text: str, room: int) -> str:
-    """The start holds the goal and the end the state of the work, so the middle goes."""
+    """Cut out the middle, since the start holds the goal and the end holds the state of the work."""
     if len(text) <= room:
         return text
     return f"{text[: room // 3]}\n[...]\n{text[-(room * 2 // 3) :]}"

@@ -55,7 +55,7 @@ class Conversation:
 
     @property
     def policy(self) -> Policy:
-        """The session's policy with the conversation's own rules. It is the same object until one of them changes."""
+        """The session's policy plus the conversation's own rules. Cached, since caches downstream compare identity."""
         config, principal = self.runtime.config, self.owner.principal
         remembered = self.runtime.remembered(principal.name) if principal and not config.managed_rules_only else ()
         if self._added is None and not remembered:
@@ -83,7 +83,7 @@ class Conversation:
         return tuple(dict.fromkeys(given))
 
     def adopt(self, header: Header) -> None:
-        """Take over what a stored conversation was run with. Raises if it would now be less restricted."""
+        """Restore a stored conversation's instructions, model and rules. Raises if its own policy is now missing."""
         if header.has_policy and self.owner.policy is None:
             raise CapgraphError(f"Conversation {self.id} had a policy of its own. Give it again: resume(policy=...).")
         self.owner = replace(self.owner, instructions=self.owner.instructions or header.instructions)
@@ -96,7 +96,7 @@ class Conversation:
 
 
 class LimitReached(ToolError):
-    """Ends the agent that meets it, or fails the call that would have started an agent."""
+    """Ends the run of the agent that reaches the limit, or fails the Agent call that would exceed it."""
 
 
 class Budget:

@@ -23,7 +23,7 @@ def find_definition(definitions: Mapping[str, AgentDefinition], name: str | None
 
 
 def choose_role(definition: AgentDefinition, role: Role | None, flags: Collection[str]) -> Role:
-    """The role that was asked for, or else the one that the Agent tool would give this definition."""
+    """Validate the requested role. The default is the role that the Agent tool would give this definition."""
     if role is None:
         return "main" if definition is MAIN else "background" if definition.background else "subagent"
     if role not in ROLES:
@@ -34,7 +34,7 @@ def choose_role(definition: AgentDefinition, role: Role | None, flags: Collectio
 
 
 def _reader(name: str, description: str, prompt: str) -> AgentDefinition:
-    """Its denylist hides the editing tools and ExitPlanMode (R20), and `read_only` refuses every other write."""
+    """A read-only agent: `disallowed` hides the editing tools (R20), and `read_only` refuses every other write."""
     source = Source(f"built-in {name} agent", scope="builtin")
     hidden = ("Write", "Edit", "NotebookEdit", "ExitPlanMode", "Agent")
     disallowed = tuple(Rule(tool, tool, source=source) for tool in hidden)
@@ -65,4 +65,4 @@ _DEFINITIONS = (
 )
 
 BUILTIN_AGENTS: Mapping[str, AgentDefinition] = {definition.name: definition for definition in _DEFINITIONS}
-"""A user's definition of the same name replaces one."""
+"""A user's definition replaces the built-in of the same name."""

@@ -28,7 +28,7 @@ last message is all that it will see.
 async def spawn(request: SpawnRequest, call: CallContext) -> ToolResult:
     """Run an Agent call that the policy has allowed."""
     parent, call_id, graph = call.caller, call.call_id, call.graph
-    assert isinstance(parent, Actor)
+    assert isinstance(parent, Actor)  # the executor knows it only as a `Caller`
     role = parent.context.role_for(Spawns(request.agent_type, request.background, request.name))
     if role == "fork" and (why := _cannot_fork(parent, request)):
         raise ToolError(f"Cannot fork: {why}. The agent types are: {', '.join(startable(parent))}.")
@@ -44,7 +44,7 @@ async def spawn(request: SpawnRequest, call: CallContext) -> ToolResult:
         asked_for = None if role == "fork" else request.model or definition.model
         if note := parent.conversation.models.stand_in_note(asked_for, child.model):
             parent.emit(Warned(parent.id, note))
-        # Before the call returns: a fork copies the thread as it is now, and an unavailable agent fails the call.
+        # Open even a background child now: a fork must copy the current thread, and a missing server fail this call.
         job = await _Job.open(child, request, parent.turn.waiting.get(call_id))
         if not child.detached:
             return await job.run(pause=parent.turn.pause and call_id in parent.turn.started)
@@ -98,7 +98,7 @@ class _Job:
         actor = self._actor
         try:
             inline = actor.pool.catalogue.servers if actor.pool else ()
-            absent = [_absence(server) for server in inline if server.state != "connected"]
+            absent = [_missing_server_note(server) for server in inline if server.state != "connected"]
             for note in absent:  # R34: never dropped silently
                 actor.emit(Warned(actor.id, note))
             if write:
@@ -128,7 +128,7 @@ class _Job:
         self._idle = False
 
 
-def _absence(server: ServerStatus) -> str:
+def _missing_server_note(server: ServerStatus) -> str:
     detail = ": ".join(filter(None, (server.condition, server.detail)))
     remedy = f" ({server.remedy})" if server.remedy else ""
     return f"It ran without its server {server.name}, which {detail}{remedy}"

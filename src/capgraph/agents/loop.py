@@ -1,31 +1,25 @@
 """The loop: tell the model what is new, ask it, run its calls, and repeat until it has no more."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Self
 
 from capgraph.agents.actor import Actor
+from capgraph.agents.calls import finish_turn
 from capgraph.agents.compaction import Compactor
 from capgraph.agents.conversation import LimitReached
 from capgraph.agents.prompts import Briefing, system_prompt
 from capgraph.agents.requests import Requests
 from capgraph.agents.resume import write_header
-from capgraph.agents.transcript import Asked, Turn, Waiting
-from capgraph.core.calls import Outcome, Paused, Pending, PendingApproval
+from capgraph.agents.transcript import Turn
+from capgraph.core.calls import Paused, PendingApproval
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.events import AgentFinished, AgentStarted, Ending, Replied, Warned
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Answer, Notice, Prompt, Reply, Text, ToolResult
 from capgraph.core.redaction import MASK
 from capgraph.core.text import counted, encodable
-from capgraph.executor.batch import run_calls
 from capgraph.executor.call import undone_together
-from capgraph.executor.context import RunOptions
-from capgraph.executor.prepare import unwrap
 from capgraph.providers.errors import ContextFull
-from capgraph.store.backend import StoreDown
-from capgraph.store.store import Store
 from capgraph.system.cancellation import uninterrupted
 from capgraph.wire.message_thread import Thread
 
@@ -34,11 +28,11 @@ _GO_ON = f"{_CUT_OFF} Go on from exactly where it stopped, without repeating any
 _CONTINUATIONS = 3
 _BOOKKEEPING = ("TodoWrite", "TaskUpdate")
 """Models often give their answer in the reply that ticks off the last item, and then end with an empty reply."""
-_TAKEN_OVER = ToolResult.of("This call is the original agent's to see through.")
+_LEFT_TO_PARENT = ToolResult.of("This call is the original agent's to see through.")
 
 
 class AgentLoop:
-    """One agent's exchange with its model. Each `run` goes on from where the last one ended."""
+    """One agent's exchange with its model. Each `run` continues where the previous run ended."""
 
     def __init__(self, actor: Actor, thread: Thread, description: str = "") -> None:
         self.actor = actor
@@ -46,9 +40,9 @@ class AgentLoop:
         self._description = description
         self._turns = 0
         self._text = ""
-        """The latest that the model has said, which is what a run that is cut short has to show."""
+        """The model's latest text, which is the report of a run that is cut short."""
         self._answer = ""
-        """The latest that it said with no work left to do. Text beside a call only announces that call."""
+        """The latest text of a reply with no work left to do. Text beside a call only announces the call."""
         self._briefing = Briefing(thread.messages)
         self._requests = Requests(actor)
         self._compactor = Compactor(actor, thread, self._requests)
@@ -77,12 +71,12 @@ class AgentLoop:
 
     @classmethod
     def fork(cls, actor: Actor, original: Thread, description: str) -> Self:
-        """The calls of the turn that forks get one fixed answer, so that all its forks share their prefix."""
+        """Give every call of the parent's current turn the same fixed answer, so that sibling forks share a prefix."""
         write_header(actor)
         thread = original.fork(record=actor.transcript.write)
         last = thread.messages[-1] if thread.messages else None
         for call in last.calls if isinstance(last, Reply) else ():
-            thread.append(Answer(call.id, _TAKEN_OVER))
+            thread.append(Answer(call.id, _LEFT_TO_PARENT))
         return cls(actor, thread, description)
 
     async def run(
@@ -118,7 +112,7 @@ class AgentLoop:
             return wait and actor.tasks.busy()
 
         try:
-            if actor.turn.waiting:  # a new prompt cannot queue behind waiting calls, so it has them refused
+            if actor.turn.waiting:  # a new prompt cannot queue behind waiting calls, so with a prompt they do not pause
                 await actor.runtime.servers.pool.ready()
                 await self._run_calls(actor.graph, pause=self._pause and not prompt)
             if prompt:
@@ -132,12 +126,12 @@ class AgentLoop:
                 self._turns += 1
                 if await self._turn():
                     continue
-                if self._turns == max_turns and awaits_reports():  # it would have no turn left to read them
+                if self._turns == max_turns and awaits_reports():  # no turn would be left to read the reports
                     raise _out_of_turns(self._turns)
                 if not await actor.inbox.wait(awaits_reports):
                     return "done", self._answer
         except Paused as paused:
-            await actor.inbox.until(lambda: not awaits_reports())  # their reports are stored for the resumed run
+            await actor.inbox.until(lambda: not awaits_reports())  # store the agents' reports for the resumed run
             self._approvals = paused.approvals
             return "paused", str(paused)
         except LimitReached as limit:
@@ -225,68 +219,3 @@ class AgentLoop:
 
 def _out_of_turns(limit: int) -> LimitReached:
     return LimitReached(f"It was stopped at its limit of {counted(limit, 'turn')}.")
-
-
-async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | None:
-    """Run the calls of `actor.turn` that have no answer yet. Gives the reason if a hook stops the agent.
-
-    Raises `Paused` if any of them has to wait.
-    """
-    turn = actor.turn
-    turn.pause = pause
-
-    def keep(outcome: Outcome) -> None:
-        if isinstance(outcome, Pending):
-            asked = Asked(tuple(approval.id for approval in outcome.approvals))
-            turn.approvals.update(asked.approvals)
-            _record_waiting(actor)
-            actor.transcript.write(asked)
-            return
-        turn.answer(answer := Answer(outcome.call.id, outcome.result))
-        actor.transcript.write(answer)
-        # A parent's model reads the refusals, so they must not name a hidden tool.
-        is_visible = graph.state(unwrap(outcome.call, graph).name) != "removed"
-        if outcome.decision and outcome.decision.verdict != "allow" and is_visible:
-            for told in actor.lineage():
-                whose = "" if told is actor else f"{actor.definition.name}: "
-                told.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
-
-    options = RunOptions(
-        pause=pause,
-        stable_ids=True,
-        resumed={call_id: subagent is not None for call_id, subagent in turn.waiting.items()},
-        on_wait=lambda: _record_waiting(actor),
-        on_outcome=keep,
-    )
-    actor.transcript.require_sound()
-    calls = [call for call in turn.calls if call.id not in turn.answers]
-    try:
-        outcomes = await run_calls(actor, graph, calls, options)
-    except asyncio.CancelledError:
-        await uninterrupted(_withdraw(actor.runtime.store, turn.approvals))
-        raise
-    if pending := [outcome for outcome in outcomes if isinstance(outcome, Pending)]:
-        actor.transcript.require_sound()
-        raise Paused([approval for outcome in pending for approval in outcome.approvals])
-    await _withdraw(actor.runtime.store, turn.approvals)
-    return next((outcome.stop for outcome in outcomes if not isinstance(outcome, Pending) and outcome.stop), None)
-
-
-def _record_waiting(actor: Actor, subagents: Mapping[str, str] | None = None) -> None:
-    """Note which calls of the turn have not started, here and in each ancestor that waits for this agent."""
-    turn, parent = actor.turn, actor.parent
-    unstarted = (call.id for call in turn.calls if call.id not in turn.started and call.id not in turn.answers)
-    waiting = {**dict.fromkeys(unstarted), **turn.waiting, **(subagents or {})}
-    if waiting != turn.waiting:
-        turn.waiting = waiting
-        actor.transcript.write(Waiting(waiting))
-    if parent and not actor.detached and actor.call_id in parent.turn.started:
-        _record_waiting(parent, {actor.call_id: actor.id})
-
-
-async def _withdraw(store: Store, approvals: Iterable[str]) -> None:
-    """Withdraw the approvals that calls ended without using, because they were cancelled or a new rule settled them."""
-    with suppress(StoreDown):  # they expire anyway
-        for id in approvals:
-            if stored := await store.run(store.approvals.get, id):
-                await store.run(store.approvals.withdraw, stored.key)

@@ -15,17 +15,17 @@ FAMILIES = {
     "opus": "claude-opus-5-6",
     "fable": "claude-fable-5-2",
 }
-"""What agent files say in place of a model id, each with its newest member."""
+"""The family names that agent files use in place of a model id, each with the family's newest model."""
 
 OBJECT_MARK = "[object]"
-"""Ends the id of a model that was given as an object. Its name alone could lead to another address on a resume."""
+"""The suffix for a model given as a Python object, so that a resume does not look it up by name, at another URL."""
 
 
 class ModelNames:
     def __init__(self, settings: ModelSettings, search: SearchSettings) -> None:
         self.settings = settings
         self.last_run = ModelSettings()
-        """Where a resumed conversation was held. It fills in what nothing else says."""
+        """The provider, model and URL of a resumed conversation's last run, used where nothing else sets them."""
         self._search = search
 
     def resolved(self, name: str | None, format: Format | None) -> Model:
@@ -38,13 +38,13 @@ class ModelNames:
             id = _from_environment(family) or FAMILIES[family]
             model = resolve_model(settings, search, format="anthropic", id=id)
         if model.id and search.mode == "auto":  # this mode defers by the context window, so look that up now
-            return self.knowing(model, look_up(model.id, settings.base_url))
+            return self.with_abilities(model, look_up(model.id, settings.base_url))
         return model
 
     def named(self, name: str | None, *, parent: Model | None = None, format: Format | None = None) -> Model:
         """The model that a definition or an Agent call names, behind the conversation's provider.
 
-        With no name, or with a family that has no member here, it is the parent's model, or else the configured one.
+        With no name, or a family that this provider lacks, fall back to the parent's model or the configured model.
         """
         if format is None and parent and parent.id:
             format = parent.format
@@ -62,7 +62,7 @@ class ModelNames:
         return self.resolved(name, format)
 
     def member(self, family: str, usual: Model) -> str | None:
-        """The id that a family stands for beside the `usual` model. None means that the usual model stands in."""
+        """The id of the family's model at the provider of `usual`. None means: use `usual` itself."""
         if family in self.settings.aliases:
             return self.settings.aliases[family]
         if usual.format != "anthropic":
@@ -70,7 +70,7 @@ class ModelNames:
         other_claude = usual.id.startswith("claude-") and family not in usual.id
         return _from_environment(family) or (FAMILIES[family] if other_claude else None)
 
-    def knowing(self, model: Model, known: dict[str, Any]) -> Model:
+    def with_abilities(self, model: Model, known: dict[str, Any]) -> Model:
         """The model with abilities that were looked up. The settings still override them."""
         return resolve_model(self.settings, self._search, format=model.format, id=model.id, known=known)
 

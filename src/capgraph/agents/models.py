@@ -41,7 +41,7 @@ class Models(ModelNames):
         self._stood_in: set[str] = set()
 
     def use(self, model: object, provider: str | None, base_url: str | None, api_key: str | None) -> str | None:
-        """What is given takes the place of what is configured. Returns the model's name."""
+        """Override the configured provider settings with a run's arguments. Returns the model's name."""
         if provider and provider not in FORMATS:
             raise CapgraphError(f"There is no provider {provider!r}. Choose from {', '.join(FORMATS)}.")
         name = model if model is None or isinstance(model, str) else self._adopt(model)
@@ -63,9 +63,9 @@ class Models(ModelNames):
         return f"agents that ask for {family} run on {model.id} (give {family} a model id under [model.aliases])"
 
     def to_run(self, name: str | None, asked_for: str | None) -> Model:
-        """The main thread's model: `name`, or else the one that its definition has `asked_for`.
+        """The model to run the main thread on: the user's `name`, or else the model that its definition `asked_for`.
 
-        Only now do the providers' variables count, so that what `show` prints does not depend on them.
+        The providers' environment variables are read only here, so that they cannot change what `show` prints.
         """
         id = self.resolved(name or self.settings.id or self.last_run.id, None).id or None
         last = self.last_run if id == self.last_run.id else ModelSettings()
@@ -103,23 +103,23 @@ class Models(ModelNames):
         """The model's abilities with its context window and prices, which are slow to look up the first time."""
         if model.id not in self._learned:
             known = await asyncio.to_thread(look_up, model.id, self.settings.base_url)
-            self._learned.setdefault(model.id, self.knowing(model, known).abilities)
+            self._learned.setdefault(model.id, self.with_abilities(model, known).abilities)
         return self._learned[model.id]
 
     def abilities(self, model: Model) -> Abilities:
-        """What has been learned so far."""
+        """The result of `learn` if it has run, or else the abilities known without a look-up."""
         return self._learned.get(model.id, model.abilities)
 
     async def check_server(self, model: Model) -> str | None:
-        """After a model's first reply, take up the context that Ollama gives it. Returns a warning if that is small."""
+        """After a model's first reply, learn the context window that Ollama gives it. Returns a warning if small."""
         if model.id in self._checked:
             return None
         self._checked.add(model.id)
         window = await self.client(model).served_context(served_by(model)[1])
         if window is None:
             return None
-        self._learned[model.id] = self.knowing(model, {"context_window": window} if window else {}).abilities
-        if not window and self._learned[model.id].context_window != Abilities().context_window:  # config tells it
+        self._learned[model.id] = self.with_abilities(model, {"context_window": window} if window else {}).abilities
+        if not window and self._learned[model.id].context_window != Abilities().context_window:  # the settings give it
             return None
         size = f"{window:,} tokens" if window else "a size that it did not tell, perhaps only 4,096 tokens"
         warning = f"Ollama gives {model.id} a context of {size}, and silently cuts any longer prompt."

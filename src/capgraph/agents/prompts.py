@@ -1,8 +1,8 @@
 """What an agent is told: its system prompt, and notices of its mode and of the agent types that it may start.
 
 The system prompt holds nothing that changes during a run, since every request repeats it. What does change goes in
-messages (R08). Those are also the only record of what was told, which therefore stays true across a fork, a resume and
-a compaction.
+notices (R08). The notices in the thread are the only record of what the agent was told, so that record stays true
+across a fork, a resume and a compaction.
 """
 
 import os
@@ -104,7 +104,7 @@ class Briefing:
                 self._note(message.text)
 
     def news(self, actor: Actor, graph: ToolGraph) -> Sequence[str]:
-        """What has changed. It then counts as told."""
+        """Notices of what has changed since the last call. The caller must add them to the thread."""
         notices = list(self._changes(actor, graph))
         self._types_as_of = graph
         for notice in notices:

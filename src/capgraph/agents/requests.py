@@ -22,7 +22,7 @@ class Requests:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self._answered = False
-        """The provider answered the last request that was made here."""
+        """The latest request of this loop succeeded."""
 
     async def ask(self, thread: Thread, graph: ToolGraph) -> tuple[Reply, RequestInfo]:
         """The model's next reply. Raises `ContextFull` if only a summary of the history can help.
@@ -47,7 +47,7 @@ class Requests:
             if at >= thread.tail:  # scaling would stall the event loop, and `prepare` then finds it cached
                 await asyncio.to_thread(fit_image, content_of(thread.messages[at])[number])
         request = thread.prepare(graph)
-        actor.transcript.require_sound()
+        actor.transcript.require_writable()
         if request.broke:
             actor.emit(PrefixBroken(actor.id, request.broke))
         actor.runtime.warm(graph)
@@ -82,7 +82,7 @@ class Requests:
     async def _repaired(
         self, thread: Thread, graph: ToolGraph, first: RequestRejected, *, every: bool
     ) -> tuple[Reply, RequestInfo]:
-        """Try repairs until one is answered. If none is, or the work is cancelled, they are all undone.
+        """Try repairs of the history until the provider accepts it. On failure or cancellation, undo them all.
 
         A repair that changes the refusal is kept for the next try, since two things may be wrong at once.
         """

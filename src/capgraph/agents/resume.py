@@ -5,7 +5,7 @@ import os
 from capgraph.agents.actor import Actor
 from capgraph.agents.conversation import NOBODY, Conversation, Owner
 from capgraph.agents.runtime import Runtime
-from capgraph.agents.transcript import VERSION, Header, ModeSet, Past
+from capgraph.agents.transcript import VERSION, Header, ModeSet, Replay
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.redaction import Redactor
@@ -47,7 +47,7 @@ def write_header(actor: Actor) -> None:
 def resume(
     runtime: Runtime, wanted: str, owner: Owner = NOBODY, *, name: str | None = None, mode: Mode | None = None
 ) -> Actor:
-    """The first agent of one of the owner's stored conversations, or of the newest for `last`."""
+    """Restore the owner's stored conversation whose id is `wanted`. The id `last` means the newest."""
     stored = runtime.store.conversations(owner.name)
     if wanted != "last" and stored.exists(wanted):
         return restore(Conversation(runtime, wanted, owner), name=name, mode=mode)
@@ -60,27 +60,27 @@ def resume(
 
 
 def restore(conversation: Conversation, *, name: str | None = None, mode: Mode | None = None) -> Actor:
-    """Unless told otherwise it is the same agent as before, in no looser a mode."""
+    """Rebuild the main actor from its transcript. By default it keeps its definition, and its mode is no looser."""
     with conversation.transcripts.locked():
-        past = Past(conversation.transcripts.read())
-        if (header := past.header) is None:
+        replay = Replay(conversation.transcripts.read())
+        if (header := replay.header) is None:
             raise CapgraphError(f"Conversation {conversation.id} ended before anything was recorded. Start a new one.")
         conversation.adopt(header)
         actor = Actor.named(conversation, name or header.name, header.role, mode)
         actor.transcript.open()
-    actor.restore(header.agent, past)
-    conversation.team.restore(past.shared_tasks)
-    if past.has_unlabelled_calls and conversation.policy.flow.enabled:
+    actor.restore(header.agent, replay)
+    conversation.team.restore(replay.shared_tasks)
+    if replay.has_unlabelled_calls and conversation.policy.flow.enabled:
         conversation.history.assume({UNTRUSTED: "calls that this conversation made while [flow] was off"})
-    if past.mode and not mode:
-        actor.switch_mode(stricter_mode(past.mode, actor.context.mode))
+    if replay.mode and not mode:
+        actor.switch_mode(stricter_mode(replay.mode, actor.context.mode))
     return actor
 
 
 def restore_child(child: Actor, agent_id: str) -> None:
-    """Make a new child the subagent that paused under this id."""
-    past = Past(child.conversation.transcripts.read(agent_id))
+    """Give a newly made child the state of the subagent that paused under `agent_id`."""
+    replay = Replay(child.conversation.transcripts.read(agent_id))
     child.transcript.open(agent_id)
-    child.restore(agent_id, past)
-    if past.mode:
-        child.switch_mode(past.mode)
+    child.restore(agent_id, replay)
+    if replay.mode:
+        child.switch_mode(replay.mode)

@@ -26,7 +26,7 @@ from capgraph.tools.builtins import ToolSearch
 from capgraph.undo.checkpoints import Checkpoints
 
 _RELIST_GRACE_SECONDS = 30
-"""Many servers say that their list is stale at once, and fetching it on every turn would cost more than it finds."""
+"""Many servers mark their tool list as expired at once. Without a grace period, every turn would fetch it again."""
 _NO_SPAN = nullcontext()
 
 
@@ -35,14 +35,14 @@ class _Closeable(Protocol):
 
 
 class Runtime:
-    """The executor's `Services`. Making one opens no file and starts no server."""
+    """The executor's `Services`. The constructor opens no file and starts no server."""
 
     def __init__(self, setup: Setup, spawn: Spawner, *, offline: bool = False) -> None:
-        """`spawn` is `delegation.spawn`, which is handed in because it is built on this module."""
+        """`spawn` is `delegation.spawn`, passed in because `delegation` imports this module."""
         config, root = setup.config, setup.config.workspace.root
         self.id = os.urandom(6).hex()
         self.config = config
-        """Always that of `setup`. Each decision reads it several times, so it is kept at hand."""
+        """Always `setup.config`, kept here because each decision reads it several times."""
         self.limits = config.limits
         self.spawn = spawn
         self.servers = Servers(setup, offline=offline)
@@ -53,7 +53,7 @@ class Runtime:
         self.responders = Responders()
         self.approver_locks = ApproverLocks()
         self.listeners: list[Callable[[Event], None]] = []
-        """They get the events of every agent. Add one with `listen`."""
+        """Each is called with the events of every agent. Use `listen` to add a listener."""
         self.actors: dict[_Closeable, None] = {}
         """The open agents, oldest first."""
         self.closed = False
@@ -65,7 +65,7 @@ class Runtime:
         return self.servers.setup
 
     def reconfigure(self, config: Config) -> None:
-        """Go by an edited configuration from the next decision on."""
+        """Apply an edited configuration from the next decision on."""
         self.config = config
         self.servers.reconfigure(config)
 
@@ -74,7 +74,7 @@ class Runtime:
         self.servers.use(replace(self.setup, has_background_approver=responders.background_approver is not None))
 
     def listen(self, listener: Callable[[Event], None]) -> None:
-        """A listener with an `around_call` method also has that entered while each call's tool runs."""
+        """A listener may have an `around_call` method: a context manager to hold while each call's tool runs."""
         self.listeners.append(listener)
         if around_call := getattr(listener, "around_call", None):
             self._spans.append(around_call)
@@ -96,16 +96,16 @@ class Runtime:
     # Approvals that the user asked to have remembered
 
     def remember(self, rules: Sequence[Rule], principal: str | None) -> None:
-        """Allow these from now on, in this session and later ones: for one principal, or else for the project."""
+        """Save allow rules for this session and later sessions: for the principal, or else for the project."""
         if principal is None:
             self.config.trust.remember(rules)
             self.config = replace(self.config, policy=self.config.policy | Policy(allow=rules))
             self.servers.use(self.setup.under(self.config))
         else:
             self.store.remembered.add(principal, [rule.text for rule in rules])
-            self.recall(principal)
+            self.load_remembered(principal)
 
-    def recall(self, principal: str) -> None:
+    def load_remembered(self, principal: str) -> None:
         """Read a principal's remembered approvals from the store, where another worker may have added to them."""
         if texts := self.store.remembered.of(principal):
             self._remembered[principal] = tuple(map(parse_rule, texts))

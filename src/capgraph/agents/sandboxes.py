@@ -49,10 +49,10 @@ class Sandboxes:
         return inspector
 
     def to_run(self, config: Config, context: AgentContext) -> Sandbox:
-        """Edited settings get a new manager. The one before stays open, as commands may still be running in it."""
+        """The sandbox that runs an agent's commands. Edited settings get a new manager, and the old stays open."""
         from capgraph.sandbox.manager import SandboxManager  # it needs asyncio, which no check loads
 
-        manager = self._managers[-1] if self._managers else None
+        manager = self._managers[-1] if self._managers else None  # older managers may still have commands running
         if manager is None or (manager.settings, manager.workspace) != (config.sandbox, config.workspace):
             self._managers.append(manager := SandboxManager(config.sandbox, config.workspace, session=self._session))
         return manager.sandbox(

@@ -20,7 +20,7 @@ from capgraph.policy.context import AgentContext
 
 
 class Servers:
-    """Keeps a `Setup` up to date with what the servers offer. Making one starts nothing, and closing stops all."""
+    """Keeps a `Setup` up to date with what the servers offer. No server starts until its pool is started."""
 
     def __init__(self, setup: Setup, *, offline: bool = False, snapshot: Snapshot | None = None) -> None:
         """A `snapshot` takes the place of the configured file. With `offline`, no server is ever started."""
@@ -36,7 +36,7 @@ class Servers:
 
     @property
     def setup(self) -> Setup:
-        """With the shared servers' tools as they are now. It stays the same object until something changes."""
+        """The setup with the shared servers' current tools. It stays the same object until something changes."""
         if self._setup.served.catalogue is not self.pool.catalogue:
             self._setup = replace(self._setup, served=offered_by(self.pool, self._snapshot_faults))
         return self._setup

@@ -1,7 +1,7 @@
-"""A session as an immutable value, and the one place where an agent's context, graph and view are made from it.
+"""A session as an immutable value, from which each agent's context and graph are made.
 
-Whatever only inspects needs nothing more: no runtime, no live agent and no event loop. A live agent asks the same
-methods again whenever one of their inputs has changed.
+`check`, the hook and the review commands need nothing more: no runtime, no live agent and no event loop. A live agent
+calls the same methods again whenever an input has changed.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -50,7 +50,7 @@ _NO_SERVERS = Served()
 
 
 class Setup(Struct, frozen=True, eq=False, dict=True):
-    """What all the agents of a session start from. Any change makes a new one, so its caches are never stale."""
+    """What all the agents of a session start from. A change makes a new `Setup`, so no cache is stale."""
 
     config: Config
     environment: Environment
@@ -74,7 +74,7 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         interactive: bool = True,
         simple: bool = False,
     ) -> Self:
-        """Before any server has been listed."""
+        """A setup with no MCP tools yet. `Servers` adds those as it lists them."""
         by_name: dict[str, Tool] = {}
         standard = builtin_tools(config.programs) if builtins else []
         for tool in (ToolSearch(config.search), CallTool(), *standard, *tools):
@@ -129,6 +129,10 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         listed = self.inline.get(definition.name)
         return unavailable(definition, self.catalogue, listed.catalogue if listed else None)
 
+    def require_available(self, definition: AgentDefinition) -> None:
+        if why := self.unavailable(definition):
+            raise CapgraphError(f"Agent {definition.name} is not available: {why}. `capgraph show` says more.")
+
     @property
     def availability(self) -> dict[str, str | None]:
         return {name: self.unavailable(definition) for name, definition in self.definitions.items()}
@@ -179,7 +183,7 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         facts: Facts = _NO_FACTS,
         model: Model | None = None,
     ) -> AgentContext:
-        """The context of a main thread. `policy` takes the place of the configured one."""
+        """The context of a main thread. `policy` replaces the configured policy."""
         config = self.config
         return AgentContext(
             policy=self._corrections.policy(policy or config.policy),
@@ -206,7 +210,7 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         mode: Mode | None = None,
         detached: bool = False,
     ) -> AgentContext:
-        """The context of an agent below `parent`. `graph` is the parent's, if that has loaded tools."""
+        """The context of an agent below `parent`. Pass the parent's `graph` if the parent has loaded tools."""
         model = model or self.models.named(None if role == "fork" else definition.model, parent=parent.model)
         if graph is None and self.inherits_graph(role):
             graph = self.graph(parent)
@@ -228,7 +232,7 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
     # Graphs and views
 
     def graph(self, context: AgentContext, *, deferring: bool = False) -> ToolGraph:
-        """The agent's graph with nothing loaded. The latest are cached, so a thousand like agents assemble once."""
+        """The agent's graph with nothing loaded. Recent graphs are cached, so identical agents assemble once."""
         launch, graphs = context.launch, self._graphs
         inputs = context.policy, context.environment, context.definition, context.principal, launch.parent
         key = *map(id, inputs), context.model.abilities, replace(launch, parent=None), deferring

@@ -32,7 +32,7 @@ class Inbox:
         self.put_back(text)
 
     def put_back(self, text: str) -> None:
-        """Add what is already on record. An empty text only wakes whoever waits."""
+        """Queue a notice that the transcript already has. An empty text only wakes the waiters."""
         if text:
             self._waiting.append(text)
         self._changed.set()
@@ -49,7 +49,7 @@ class Inbox:
         return bool(self._waiting)
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Wait for something that only comes about with a post, such as the end of a task."""
+        """Wait for a condition, which is tested again after each post. The end of a task always posts."""
         while not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -60,7 +60,7 @@ class Task:
         self.id = task_id
         self.description = description
         self.is_busy = is_busy
-        """None for a command. Nobody waits for a command, which may be a server that never ends."""
+        """Whether the task's agent is working. None for a command: no run waits for those, as a server never ends."""
         self.output = ""
         self.watchers = 0
         self.future = asyncio.ensure_future(work(self._write))
@@ -92,7 +92,7 @@ class Task:
 
 
 class Tasks:
-    """The background tasks of one agent. None outlives it."""
+    """The background tasks of one agent. They are stopped when the agent closes."""
 
     def __init__(self, inbox: Inbox, transcript: Transcript) -> None:
         self._inbox = inbox

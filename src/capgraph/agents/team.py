@@ -21,7 +21,7 @@ LEAD = "lead"
 class Team:
     def __init__(self) -> None:
         self.teammates: dict[str, tuple[str, Post]] = {}
-        """The agent id and the inbox of each, by name."""
+        """Each teammate's agent id and inbox, by name."""
         self.tasks: dict[str, SharedTask] = {}
 
     @contextmanager

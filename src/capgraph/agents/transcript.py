@@ -83,7 +83,7 @@ class SharedTask(Struct, frozen=True, tag="shared_task"):
 class Posted(Struct, frozen=True, tag="posted"):
     text: str
     ended: str | None = None
-    """The task whose end this is."""
+    """The id of the task whose end the notice reports."""
 
 
 class Delivered(Struct, frozen=True, tag="delivered"):
@@ -91,7 +91,7 @@ class Delivered(Struct, frozen=True, tag="delivered"):
 
 
 class Waiting(Struct, frozen=True, tag="waiting"):
-    """These calls of the latest reply wait for an approval, or behind one that does."""
+    """These calls of the latest reply wait for approval, or are queued behind a call that waits."""
 
     calls: Mapping[str, str | None]
     """By call id, the subagent that waits inside the call. None when the call has not started."""
@@ -118,7 +118,7 @@ _DECODER = msgspec.json.Decoder(Record)
 
 
 class Transcripts:
-    """One conversation's transcripts. While any is open we hold the lease, since two writers would interleave."""
+    """One conversation's transcripts. A lease keeps other processes from writing while any transcript is open."""
 
     def __init__(self, stored: Conversations, conversation_id: str) -> None:
         self._stored, self._id = stored, conversation_id
@@ -197,12 +197,12 @@ class Transcript:
             self.open()
 
     def write(self, record: Record) -> None:
-        """Never raises, as callbacks use it. After one failure nothing more is written, or there would be a hole."""
+        """Never raises, since callbacks call it. After a failure, write nothing more, so the transcript has no gap."""
         if self._lease is None or self._failure:
             return
         if isinstance(record, Reply):
             self._answered.clear()
-        elif isinstance(record, Answer):  # it comes twice: when the call ends, and when the thread takes it
+        elif isinstance(record, Answer):  # an answer arrives twice: from its call, and later from the thread
             if record.call_id in self._answered:
                 return
             self._answered.add(record.call_id)
@@ -211,8 +211,8 @@ class Transcript:
         except StoreDown as error:
             self._failure = error
 
-    def require_sound(self) -> None:
-        """Stop before doing what could not be recorded."""
+    def require_writable(self) -> None:
+        """Raise if a write has failed, so that nothing more happens unrecorded."""
         if self._failure:
             raise CapgraphError(f"Cannot write the transcript. {self._failure} Then go on with --resume.")
 
@@ -222,7 +222,7 @@ class Transcript:
             self._transcripts.release()
 
 
-# What the records add up to
+# Replaying a transcript
 
 _INTERRUPTED = ToolResult.error(
     "This call was cut off before its result was recorded, and was not run again. It may have had some or all of "
@@ -237,7 +237,7 @@ class Turn(Struct):
     calls: tuple[ToolCall, ...] = ()
     answers: dict[str, Answer] = field(default_factory=dict)
     waiting: dict[str, str | None] = field(default_factory=dict)
-    """As in `Waiting`."""
+    """The waiting calls by id. The value is the subagent that paused inside the call, or None if it has not started."""
     approvals: set[str] = field(default_factory=set)
     started: set[str] = field(default_factory=set)
     pause: bool = False
@@ -245,7 +245,7 @@ class Turn(Struct):
     is_restored: bool = False
 
     def start(self, call_id: str) -> bool:
-        """Note that a call is about to run, if it is one of this turn's. Says whether it had been waiting."""
+        """Mark a call of this turn as started. Returns whether the call had been waiting for approval."""
         if any(call.id == call_id for call in self.calls):
             self.started.add(call_id)
         had_waited = call_id in self.waiting and self.waiting[call_id] is None
@@ -266,8 +266,8 @@ class Turn(Struct):
         ]
 
 
-class Past:
-    """What the records of one agent add up to."""
+class Replay:
+    """An agent's state, rebuilt from the records of its transcript."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.header: Header | None = None

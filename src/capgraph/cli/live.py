@@ -18,7 +18,7 @@ def new_runtime(options: Options, setup: Setup) -> Runtime:
 
 def owner_of(options: Options, runtime: Runtime) -> Owner:
     if options.principal:
-        runtime.recall(options.principal)
+        runtime.load_remembered(options.principal)
     return Owner(options.acting_for)
 
 

@@ -111,7 +111,7 @@ class Call:
         assert self._auth.context.decision
         context, decision = self._auth.context, self._auth.context.decision
         try:
-            with self._caller.running(self.given.id):
+            with self._caller.start_call(self.given.id):
                 self._audit("allowed", decision)  # raises if the line cannot be written
                 result = await self._run(context, self._auth.agent)
                 context.apply_effects()  # the agent's facts change before anyone sees the result

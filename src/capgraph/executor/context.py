@@ -85,8 +85,8 @@ class Caller(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
-    def running(self, call_id: str) -> AbstractContextManager[object]:
-        """Held while the call's tool runs. Raises `CapgraphError` if the call must not start."""
+    def start_call(self, call_id: str) -> AbstractContextManager[object]:
+        """Record that a call starts, or raise `CapgraphError` to stop it. Hold the result while the tool runs."""
 
     def apply(self, effects: Effects) -> None: ...
 

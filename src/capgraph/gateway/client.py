@@ -15,7 +15,6 @@ from capgraph.agents.conversation import Conversation, Owner
 from capgraph.agents.runtime import Runtime
 from capgraph.agents.setup import Setup
 from capgraph.core.agents import AgentDefinition
-from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import ToolCall
@@ -91,7 +90,7 @@ class ClientState(Struct, frozen=True, kw_only=True):
     saved: float = 0
 
 
-class ClientAgent(Actor):
+class ClientActor(Actor):
     """A main thread that knows tools by their offered names, and whose remembered approvals are its own."""
 
     def __init__(self, client: "Client", defaults: ClientDefaults, conversation: str) -> None:
@@ -253,7 +252,7 @@ class Client:
         self._unsaved = False
         self._opening: asyncio.Task[None] | None = None
         self._listing: tuple[ToolGraph, bytes, bytes] | None = None
-        self.agent = ClientAgent(self, defaults, conversation)
+        self.agent = ClientActor(self, defaults, conversation)
 
     def topic(self, subject: Literal["state", "cancel", "answer"], id: object = None) -> str:
         """The pub/sub topic for changes to its state, or for the cancellation of or the answer to one request."""
@@ -286,9 +285,7 @@ class Client:
             await asyncio.shield(self._opening)
         if required := agent.definition.required_servers:
             await asyncio.gather(*(pool.ready(required) for pool in agent.pools))
-            if why := agent.setup.unavailable(agent.definition):
-                name = agent.definition.name
-                raise CapgraphError(f"Agent {name} is not available: {why}. `capgraph show` says more.")
+            agent.setup.require_available(agent.definition)
 
     def touch(self, grant: Grant) -> None:
         """Note a request, which may bear a refreshed token."""

@@ -8,6 +8,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from capgraph.agents.calls import call_directly
 from capgraph.agents.sandboxes import Sandboxes
 from capgraph.cli.event_loop import run_async
 from capgraph.cli.inputs import tool_input
@@ -68,7 +69,7 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
             remedy = node.trail[-1].remedy
             eprint(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))
         actor.listeners.append(prompter.show_progress)
-        outcome = await actor.call(tool, given)
+        outcome = await call_directly(actor, tool, given)
         if await actor.inbox.wait(actor.tasks.busy):
             actor.inbox.deliver(eprint)
         if actor.tasks.running:
