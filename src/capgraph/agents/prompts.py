@@ -15,7 +15,7 @@ from capgraph.core.calls import PreparedCall
 from capgraph.core.encoding import decode
 from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Message, Notice
-from capgraph.executor.prepare import describe
+from capgraph.executor.prepare import prepare_input
 from capgraph.policy.decide import decide
 
 _DEFAULT = """\
@@ -88,7 +88,7 @@ def startable(actor: Actor) -> dict[str, str]:
     }
     if actor.thread is not None:
         types[FORK] = _FORK
-    calls = {name: describe(setup.tools["Agent"], {"subagent_type": name}, view, partial=True) for name in types}
+    calls = {name: prepare_input(setup.tools["Agent"], {"subagent_type": name}, view, partial=True) for name in types}
     return {name: types[name] for name, call in calls.items() if decide(call, view.context).verdict != "deny"}
 
 

@@ -1,8 +1,8 @@
 """Approvals that wait in the store. Everything here is synchronous, so that a one-shot process can use it.
 
-An approval has two bindings. Its key says which call it is about: the principal, the conversation, the tool and the
-exact input. Its digest says what the person was shown: the reasons to ask, and the folder that the input is relative
-to. A refusal holds for the key. An allow holds only while the digest is the same too, and is used once.
+An approval has two hashes. The key identifies the call: the principal, the conversation, the tool and the exact input.
+The digest covers what the person was shown: the reasons to ask, and the folder that the input is relative to. A
+refusal applies if the key matches. An allow applies only if the digest matches too, and is used once.
 """
 
 from hashlib import sha256
@@ -17,7 +17,7 @@ from capgraph.store.approvals import ApprovalTable, StoredApproval
 
 
 class Ask(Struct, frozen=True):
-    """One call as it is put to a person."""
+    """A call whose verdict is "ask", with all that identifies its approval in the store."""
 
     call: PreparedCall
     decision: Decision
@@ -26,7 +26,7 @@ class Ask(Struct, frozen=True):
     call_id: str | None = None
     """Binds the approval to one call id. None where a retry has a new id, as from a gateway's client or a host."""
     scope: str | None = None
-    """Stands for the conversation in the key, where a framework holds the conversation and may resume it anywhere."""
+    """Replaces the conversation's id in the key, for a caller whose retry may come under another id."""
     preview: str | None = None
 
     @property
@@ -56,7 +56,7 @@ class Ask(Struct, frozen=True):
 
 
 def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
-    """The stored approval of this call, answered or not. If it was shown with other reasons, it is replaced."""
+    """Get or create the call's approval. An approval that was shown with other reasons is replaced."""
     if (stored := store.peek(ask.key)) and not _covers(stored, ask):
         store.withdraw(ask.key)
     sources = [str(each.rule.source) if each.rule and each.rule.source else None for each in ask.decision.deciding]
@@ -80,7 +80,7 @@ def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
 
 
 def take_answer(store: ApprovalTable, ask: Ask) -> Approval | None:
-    """Use up the answer to this call, if there is one that covers it."""
+    """Use up the stored answer, if it still applies to this call."""
     stored = store.take(ask.key)
     if stored is None or stored.answer is None or not _covers(stored, ask):
         return None

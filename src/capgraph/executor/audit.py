@@ -26,7 +26,7 @@ AuditOutcome = Literal["allowed", "pending", "refused", "unanswered", "rejected"
 
 _MOST_REASONS = 100
 _WRITER_SECONDS = 0.1
-"""How long a writer may take between finding that it has the current file and appending to it."""
+"""How long `prune` waits for a writer that opened the old log just before it was replaced."""
 _LONGEST_NAME = 200
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200

@@ -21,12 +21,12 @@ from capgraph.store.backend import StoreDown
 
 
 class Authorisation:
-    """Settles one call. A `late` action is one that came up while the call ran, such as a redirect."""
+    """Reaches the final verdict on one call, and on each `late` action that comes up as it runs, such as a redirect."""
 
     def __init__(self, context: CallContext, agent: AgentContext) -> None:
         self.context = context
         self.agent = agent
-        """The agent as it was at the latest verdict, which is what the audit log records."""
+        """The agent's context at the latest verdict, for the audit log."""
         self.pending: PendingApproval | None = None
         self.request: ApprovalRequest | None = None
         """What an approver would be shown of the pending call."""
@@ -34,20 +34,21 @@ class Authorisation:
         """The approval or rejection behind the latest verdict."""
         self.unanswered = False
         """The call needed an approval, and there was nobody to ask."""
-        self.is_under_way = context.options.resumed.get(context.call_id, False)
-        """An Agent call that was allowed, and then paused inside its subagent."""
-        self._runtime = context.caller.runtime
+        self.resumes_subagent = context.options.resumed.get(context.call_id, False)
+        """This is an Agent call that was allowed earlier, and then paused inside its subagent."""
+        self._caller = context.caller
+        self._runtime = self._caller.runtime
         self._store = self._runtime.store
 
     async def authorise(self) -> Decision:
         """The verdict is "ask" only when the call is now `pending`."""
         context = self.context
-        if context.caller.history:
-            await self._recall()
+        if self._caller.history:
+            await self._refresh_history()
         if hooks_of(self.agent):
             await self._consult_hooks()
         decision = self._decide()
-        if self.is_under_way:
+        if self.resumes_subagent:
             asks = decision.verdict == "ask"
             return answered(decision, allowed=True, why="approved before it paused") if asks else decision
         if decision.verdict == "ask":
@@ -57,18 +58,18 @@ class Authorisation:
     async def authorise_late(self, action: Action) -> Decision:
         """A running call cannot pause, so the verdict is allow or deny."""
         self.answer = None
-        await self._recall(action)
+        await self._refresh_history(action)
         decision = self._decide(action)
         return await self._settle(decision, action) if decision.verdict == "ask" else decision
 
     async def request_approval(self) -> Decision:
-        """Store the approval request of a call that waits behind another, so that one pause collects every request."""
-        await self._recall()
+        """For a call held behind a paused call: store its request now, so that a single pause collects them all."""
+        await self._refresh_history()
         if hooks_of(self.agent) and self._decide().verdict == "ask":
             await self._consult_hooks()
         if (decision := self._decide()).verdict == "ask":
             store, seconds = self._store, self._runtime.limits.approval_seconds
-            stored = await store.run(approvals.request, store.approvals, self._ask(decision), seconds)
+            stored = await store.run(approvals.request, store.approvals, self._as_ask(decision), seconds)
             self.pending = None if stored.answer else approvals.as_pending(stored)
         return decision
 
@@ -77,25 +78,24 @@ class Authorisation:
         prepared = self.context.prepared
         if prepared.objections and not late:
             return ()
-        return suggest_rules(CallCheck(prepared, self.context.caller.context), late)
+        return suggest_rules(CallCheck(prepared, self._caller.context), late)
 
     def prepared(self, late: Action | None = None) -> PreparedCall:
         return replace(self.context.prepared, late=late) if late else self.context.prepared
 
     def _decide(self, late: Action | None = None) -> Decision:
-        self.agent = agent = self.context.caller.context
-        if self.is_under_way and agent.policy.quotas:  # the call was counted when it began
+        self.agent = agent = self._caller.context
+        if self.resumes_subagent and agent.policy.quotas:  # the call was counted when it began
             agent = replace(agent, policy=agent.policy.replace(quotas=()))
         return decide(self.prepared(late), agent)
 
-    async def _recall(self, late: Action | None = None) -> None:
-        caller = self.context.caller
-        if history := caller.history:
-            await self._store.run(history.recall, self.prepared(late), caller.context)
+    async def _refresh_history(self, late: Action | None = None) -> None:
+        if history := self._caller.history:
+            await self._store.run(history.recall, self.prepared(late), self._caller.context)
 
     async def _consult_hooks(self) -> None:
         await hooks.before_call(self.context)
-        await self._recall()  # a hook takes time, and may rewrite a destination
+        await self._refresh_history()  # a hook takes time, and may rewrite a destination
         if self._decide().verdict == "ask":
             await hooks.before_asking(self.context, self.suggested())
 
@@ -103,16 +103,16 @@ class Authorisation:
 
     async def _settle(self, decision: Decision, late: Action | None = None) -> Decision:
         """Turn an ask into allow or deny, by a stored answer or an approver, or else leave the call pending."""
-        options, store, ask = self.context.options, self._store, self._ask(decision, late)
-        # A running call cannot wait. Its question is worth storing only where the client will retry the whole call.
-        waits = options.pause and not (late and (options.stable_ids or options.approver))
-        if waits and not late:
-            self.request = self._request(decision, None)
+        options, store, ask = self.context.options, self._store, self._as_ask(decision, late)
+        # A running call cannot pause. Store a late request only if the client retries whole calls and has no dialog.
+        uses_store = options.pause and not (late and (options.stable_ids or options.approver))
+        if uses_store and not late:
+            self.request = self._as_request(decision, None)
             ask = replace(ask, preview=self.request.preview)
-        approver = None if waits else self.context.approver
+        approver = None if uses_store else self.context.approver
         answer: Approval | PendingApproval | None = None
         try:
-            if waits:
+            if uses_store:
                 answer = await store.run(approvals.settle, store.approvals, ask, self._runtime.limits.approval_seconds)
             else:
                 answer = await store.run(approvals.take_answer, store.approvals, ask)
@@ -128,19 +128,19 @@ class Authorisation:
                 self.pending = answer
                 return decision
         if approver:
-            return await self._put_to(approver, late)
+            return await self._ask_approver(approver, late)
         self.unanswered = late is None
         return answered(decision, allowed=False, why="that needs approval, and there is nobody to ask")
 
     async def _unless_rejected(self, decision: Decision) -> Decision:
-        """A call that waited no longer asks, but a rejection of it still holds."""
-        answer = await self._store.run(approvals.take_answer, self._store.approvals, self._ask(decision))
+        """A resumed call may be allowed by now, through a new rule. If a person rejected it meanwhile, that wins."""
+        answer = await self._store.run(approvals.take_answer, self._store.approvals, self._as_ask(decision))
         if answer is None or answer.allowed or decision.verdict == "deny":
             return decision
         asked = Decision("ask", (Reason(self.context.tool.info.name, "ask", "it waited for approval"),))
         return self._with_answer(asked, answer, None)
 
-    async def _put_to(self, approver: Approver, late: Action | None) -> Decision:
+    async def _ask_approver(self, approver: Approver, late: Action | None) -> Decision:
         context = self.context
         if context.options.on_wait and not late:
             context.options.on_wait()
@@ -148,7 +148,7 @@ class Authorisation:
             decision = self._decide(late)  # an earlier answer may have added a rule, or changed the mode
             if decision.verdict != "ask":
                 return decision
-            answer = await answer_of(approver, self._request(decision, late))
+            answer = await answer_of(approver, self._as_request(decision, late))
         return self._with_answer(decision, answer, late)
 
     def _with_answer(self, decision: Decision, answer: Approval, late: Action | None) -> Decision:
@@ -160,21 +160,21 @@ class Authorisation:
             return answered(decision, allowed=False, why=f"not approved{by}{because}")
         if answer.remember and (rules := self.suggested(late)):
             try:
-                self.context.caller.remember(rules)
+                self._caller.remember(rules)
             except (CapgraphError, OSError) as error:
                 self.context.warn(f"The approval holds for this call only, because it could not be saved: {error}")
         if answer.message:
             self.context.notes.append(f"The approver adds: {answer.message}")
         return answered(decision, allowed=True, why=f"approved{by}")
 
-    def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
+    def _as_ask(self, decision: Decision, late: Action | None = None) -> Ask:
         context = self.context
-        return ask_about(context.caller, context.call_id, self.prepared(late), decision, context.options)
+        return ask_about(self._caller, context.call_id, self.prepared(late), decision, context.options)
 
-    def _request(self, decision: Decision, late: Action | None) -> ApprovalRequest:
+    def _as_request(self, decision: Decision, late: Action | None) -> ApprovalRequest:
         context = self.context
         return ApprovalRequest(
-            agent=context.caller.context.definition.name,
+            agent=self._caller.context.definition.name,
             agent_id=context.agent_id,
             call_id=context.call_id,
             tool=context.tool.info.name,

@@ -1,7 +1,7 @@
-"""The calls of one reply. Neighbours that are safe for their input run together, and any other runs alone (R46).
+"""Scheduling the calls of one reply. Adjacent `concurrent` calls run together, and any other call runs alone (R46).
 
-Calls are admitted one by one, so prompts come in call order and each call is judged by what earlier ones left. A call
-that waits for approval keeps its place: later calls pass it only if they could have run beside it.
+Calls are authorised one at a time, so prompts come in call order and each verdict counts the calls before it.
+A call that waits for approval keeps its place: a later call overtakes it only if both are `concurrent`.
 """
 
 import asyncio
@@ -32,9 +32,9 @@ class _Batch:
         self._running: set[asyncio.Task[None]] = set()
         self._outcomes: dict[Call, Outcome] = {}
         self._pending: list[Call] = []
-        self._announced = 0
+        self._started = 0
         self._applied = 0
-        """How many calls have had their turn to load tools and switch the mode."""
+        """How many calls, from the first, have had their tool loads and mode switches applied."""
         self._is_stopped = False
         """A hook has told the agent to stop, so none of its later calls starts."""
 
@@ -46,51 +46,50 @@ class _Batch:
         try:
             for call in self._calls:
                 if len(self._running) >= parallel:
-                    await self._wait(parallel - 1)
+                    await self._wait_until_running(at_most=parallel - 1)
                 await self._start(call)
                 if task.cancelling() > cancellations:  # a tool swallowed the cancellation
                     raise asyncio.CancelledError
             if self._running:
-                await self._wait(0)
+                await self._wait_until_running(at_most=0)
         except BaseException:
-            await self._abandon()
+            await self._cancel_all()
             raise
         return [self._outcomes[call] for call in self._calls]
 
     async def _start(self, call: Call) -> None:
         await call.prepare()
         if call.outcome is None and not call.concurrent and (self._running or self._options.await_turn):
-            await self._wait(0)
+            await self._wait_until_running(at_most=0)
             if self._options.await_turn:
                 await self._options.await_turn(call.concurrent)
             await call.prepare()
-        self._announce(call)
+        self._emit_started(call)
         if call.outcome is None and self._is_stopped:
             call.cancel()
         if call.outcome is None:
-            await (call.hold() if self._is_held(call) else call.admit())
+            await (call.hold() if self._is_held(call) else call.authorise())
         if call.outcome is not None:
-            self._report(call)
+            self._finish(call)
         elif call.concurrent and (self._running or call is not self._calls[-1]):
-            self._running.add(asyncio.create_task(self._perform(call)))
+            self._running.add(asyncio.create_task(self._run_call(call)))
         else:
-            if self._running:  # a hook's rewrite may have made the call unsafe beside them
-                await self._wait(0)
-            await self._perform(call)
+            if self._running:  # a hook's rewrite may have made the call non-concurrent
+                await self._wait_until_running(at_most=0)
+            await self._run_call(call)
 
     def _is_held(self, call: Call) -> bool:
-        """Whether the call must follow an earlier one that waits for approval."""
+        """Whether the call must follow an earlier call that waits for approval."""
         return bool(self._pending) and any(not (call.concurrent and earlier.concurrent) for earlier in self._pending)
 
-    async def _perform(self, call: Call) -> None:
+    async def _run_call(self, call: Call) -> None:
         if self._options.await_turn:
             await self._options.await_turn(call.concurrent)
-        await call.perform()
-        self._report(call)
+        await call.run()
+        self._finish(call)
 
-    async def _wait(self, most: int) -> None:
-        """Wait until no more than this many calls are running."""
-        while len(self._running) > most:
+    async def _wait_until_running(self, *, at_most: int) -> None:
+        while len(self._running) > at_most:
             done, self._running = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 if not task.cancelled():
@@ -98,7 +97,7 @@ class _Batch:
             if any(task.cancelled() for task in done):  # by something other than this batch, such as a closing loop
                 raise asyncio.CancelledError
 
-    async def _abandon(self) -> None:
+    async def _cancel_all(self) -> None:
         for task in self._running:
             task.cancel()
         try:
@@ -106,32 +105,32 @@ class _Batch:
                 await asyncio.wait(self._running, timeout=_CLEANUP_SECONDS)
         finally:
             for position, call in enumerate(self._calls):
-                if position >= self._announced:
-                    self._announce(call)
+                if position >= self._started:
+                    self._emit_started(call)
                 if call.outcome is None:
                     call.cancel()
-                self._report(call)
+                self._finish(call)
 
-    def _announce(self, call: Call) -> None:
-        self._announced += 1
-        self._caller.emit(CallStarted(self._caller.id, call.meant))
+    def _emit_started(self, call: Call) -> None:
+        self._started += 1
+        self._caller.emit(CallStarted(self._caller.id, call.unwrapped))
 
-    def _report(self, call: Call) -> None:
+    def _finish(self, call: Call) -> None:
         if call in self._outcomes:
             return
         assert call.outcome
         self._outcomes[call] = outcome = call.outcome
         while self._applied < len(self._calls) and (next_call := self._calls[self._applied]) in self._outcomes:
             self._applied += 1
-            next_call.change_agent()
+            next_call.apply_loads_and_modes()
         if self._options.on_outcome:
             self._options.on_outcome(outcome)
         if isinstance(outcome, Pending):
             self._pending.append(call)
-            self._caller.emit(CallPaused(self._caller.id, call.meant, outcome.approvals))
+            self._caller.emit(CallPaused(self._caller.id, call.unwrapped, outcome.approvals))
         else:
             self._is_stopped |= outcome.stop is not None
-            self._caller.emit(CallFinished(self._caller.id, call.meant, outcome.result, outcome.decision))
+            self._caller.emit(CallFinished(self._caller.id, call.unwrapped, outcome.result, outcome.decision))
 
 
 class CallOrder:
@@ -146,19 +145,19 @@ class CallOrder:
 
     @asynccontextmanager
     async def take(self) -> AsyncIterator[Callable[[bool], Awaitable[None]]]:
-        """Gives a `RunOptions.await_turn`, since only a prepared call knows whether it is safe beside others."""
+        """Join the queue. Yields a `RunOptions.await_turn`, as only a prepared call knows which lock mode it needs."""
         ended = asyncio.Event()
 
         async def await_turn(concurrent: bool) -> None:
             if concurrent:
                 self._running.add(ended)
-                await place.aclose()
+                await queue_lock.aclose()
             else:
                 for other in list(self._running):
                     await other.wait()
 
-        async with AsyncExitStack() as place:
-            await place.enter_async_context(self._queue)
+        async with AsyncExitStack() as queue_lock:
+            await queue_lock.enter_async_context(self._queue)
             try:
                 yield await_turn
             finally:

@@ -1,4 +1,4 @@
-"""The life of one call: prepared, admitted, performed, and ended with exactly one outcome."""
+"""The life of one call: `prepare`, `authorise`, `run`, and exactly one outcome. `batch` drives these steps."""
 
 import asyncio
 import os
@@ -44,9 +44,10 @@ _HELD = ToolResult.error("The call did not run: an earlier one waits for approva
 class Call:
     """No step raises, short of cancellation. A step that cannot go on sets `outcome`, and no other step follows."""
 
-    def __init__(self, caller: Caller, graph: ToolGraph, given: ToolCall, options: RunOptions) -> None:
-        self.given = given
-        self.meant = unwrap(given, graph)
+    def __init__(self, caller: Caller, graph: ToolGraph, proposed: ToolCall, options: RunOptions) -> None:
+        self.proposed = proposed
+        self.unwrapped = unwrap(proposed, graph)
+        """The call inside a `CallTool`, or else `proposed` itself."""
         self.outcome: Outcome | None = None
         self.concurrent = True
         self._caller = caller
@@ -60,68 +61,68 @@ class Call:
         self._late_allows: dict[Action, Decision] = {}
 
     async def prepare(self) -> None:
-        """Read the input against the state of this moment. A call that had to wait is prepared again."""
+        """Prepare against the agent's current state. The batch calls this again if the call has had to queue."""
         try:
             view = self._caller.view(self._graph)
             try:
-                tool, prepared = prepare(self.given, view, may_block=False)
+                tool, prepared = prepare(self.proposed, view, may_block=False)
             except WouldBlock:
-                tool, prepared = await asyncio.to_thread(prepare, self.given, view)
-            context = CallContext(self._caller, tool, prepared, self._graph, self.given.id, self._options)
+                tool, prepared = await asyncio.to_thread(prepare, self.proposed, view)
+            context = CallContext(self._caller, tool, prepared, self._graph, self.proposed.id, self._options)
             self._auth = Authorisation(context, view.context)
             self.concurrent = tool.is_concurrent(prepared.arguments, prepared.actions)
         except Exception as error:
             if isinstance(error, Unavailable) and error.hidden:
                 self._try_to_audit("refused", error.decision, tool=error.hidden.name)
-                self.outcome = Refused(self.given, ToolResult.error(encodable(str(error))), error.decision)
+                self.outcome = Refused(self.proposed, ToolResult.error(encodable(str(error))), error.decision)
             else:
                 self._reject(error)
 
-    async def admit(self) -> None:
-        """Come to a verdict. An allowed call is left without an outcome, ready to be performed."""
+    async def authorise(self) -> None:
+        """Reach the final verdict. An allowed call is left without an outcome, ready to `run`."""
         assert self._auth
         auth, context = self._auth, self._auth.context
-        proposed = context.arguments
+        before_hooks = context.arguments
         try:
             decision = await auth.authorise()
-            if decision.verdict == "allow" and self._caller.history and not auth.is_under_way:
-                decision = await self._enter_in_history(context.prepared) or decision
+            if decision.verdict == "allow" and self._caller.history and not auth.resumes_subagent:
+                decision = await self._reserve(context.prepared) or decision
             context.decision = decision
-            if context.arguments is not proposed:
+            if context.arguments is not before_hooks:
                 self.concurrent = context.tool.is_concurrent(context.arguments, context.actions)
         except Exception as error:
             self._reject(error)
             return
         if auth.pending:
-            self._wait(auth, auth.pending, decision)
+            self._pause(auth, auth.pending, decision)
         elif decision.verdict != "allow":
             self._refuse(auth, decision)
 
     async def hold(self) -> None:
-        """Leave the call until an earlier one, which it must follow, has its approval."""
-        self.outcome = Pending(self.given, _HELD)
-        if (auth := self._auth) and not auth.is_under_way:
-            with suppress(CapgraphError):  # the call will report it in its turn
+        """End as `Pending`, because this call must follow an earlier call that waits for approval."""
+        self.outcome = Pending(self.proposed, _HELD)
+        if (auth := self._auth) and not auth.resumes_subagent:
+            with suppress(CapgraphError):  # the error will recur, and be reported, when the call is resumed
                 decision = await auth.request_approval()
                 if auth.pending:
-                    self._wait(auth, auth.pending, decision)
+                    self._pause(auth, auth.pending, decision)
 
-    async def perform(self) -> None:
+    async def run(self) -> None:
         assert self._auth
         assert self._auth.context.decision
         context, decision = self._auth.context, self._auth.context.decision
         try:
-            with self._caller.start_call(self.given.id):
+            with self._caller.start_call(self.proposed.id):
                 self._audit("allowed", decision)  # raises if the line cannot be written
-                result = await self._run(context, self._auth.agent)
+                result = await self._run_tool(context, self._auth.agent)
                 context.apply_effects()  # the agent's facts change before anyone sees the result
                 if history := self._caller.history:
                     with suppress(StoreDown):  # a value that goes unrecorded only makes a later call ask
                         await self._runtime.store.run(history.finish, context.prepared, self._caller.context, result)
                 self._try_to_audit("failed" if result.is_error else "succeeded")
-                self.outcome = Done(self.given, result, decision, context.stop)
+                self.outcome = Done(self.proposed, result, decision, context.stop)
         except Paused as paused:  # a subagent waits
-            self.outcome = Pending(self.given, ToolResult.error(str(paused)), decision, paused.approvals)
+            self.outcome = Pending(self.proposed, ToolResult.error(str(paused)), decision, paused.approvals)
         except CapgraphError as error:
             self._reject(error)
 
@@ -130,12 +131,12 @@ class Call:
         if self._has_started and self._auth and (decision := self._auth.context.decision):
             self._auth.context.apply_effects()
             result = ToolResult.error("The call was cancelled while it ran, so it may have had some effect.")
-            self.outcome = Done(self.given, result, decision)
+            self.outcome = Done(self.proposed, result, decision)
         else:
             self._release_quotas()
-            self.outcome = Refused(self.given, ToolResult.error("The call was cancelled before it ran."))
+            self.outcome = Refused(self.proposed, ToolResult.error("The call was cancelled before it ran."))
 
-    def change_agent(self) -> None:
+    def apply_loads_and_modes(self) -> None:
         """Load the tools and switch the mode as the call asked. The batch does this in call order (R46)."""
         if self.outcome and self.outcome.result.found:
             self._caller.load(self.outcome.result.found)
@@ -144,13 +145,13 @@ class Call:
 
     # Running
 
-    async def _run(self, context: CallContext, agent: AgentContext) -> ToolResult:
+    async def _run_tool(self, context: CallContext, agent: AgentContext) -> ToolResult:
         context.authoriser, self._has_started = self._authorise_late, True
         tool = context.tool.info
-        delegates = tool.name == "Agent"  # what runs inside it is our own loop
+        delegates = tool.name == "Agent"  # a subagent's loop is capgraph's own code, so `running_call` stays unset
         started, token = time.perf_counter(), running_call.set(None if delegates else context)
         try:
-            # The checkpoint includes the hooks, since one may reformat a file.
+            # The checkpoint covers the PostToolUse hooks too, since a hook may reformat a file.
             change = PlannedChange.of(context.prepared, agent)
             async with _checkpointed(context, change.in_turn(_undo_group.get())) if change else nullcontext():
                 result = await context.tool.run(context.arguments, context)
@@ -178,7 +179,7 @@ class Call:
         if decision.verdict != "allow":
             self._try_to_audit("refused", decision)
         elif action not in self._late_allows:
-            await self._enter_in_history(self._auth.prepared(action))
+            await self._reserve(self._auth.prepared(action))
             self._audit("allowed", decision)
             self._late_allows[action] = decision
         return decision
@@ -191,8 +192,8 @@ class Call:
 
     # Quotas and labels
 
-    async def _enter_in_history(self, call: PreparedCall) -> Decision | None:
-        """Reserve an allowed call's quotas and add its labels. Gives a denial if a quota has just been used up."""
+    async def _reserve(self, call: PreparedCall) -> Decision | None:
+        """Reserve an allowed call's quotas and add its labels. Returns a denial if a quota has just run out."""
         if history := self._caller.history:
             admitted = await self._runtime.store.run(history.admit, call, self._caller.context)
             if isinstance(admitted, Decision):
@@ -213,12 +214,12 @@ class Call:
         self._release_quotas()
         text = encodable(self._failure(error).text)
         self._try_to_audit("rejected", detail=text.partition(":")[0])  # what follows may quote a secret
-        self.outcome = Refused(self.given, ToolResult.error(text))
+        self.outcome = Refused(self.proposed, ToolResult.error(text))
 
-    def _wait(self, auth: Authorisation, approval: PendingApproval, decision: Decision) -> None:
+    def _pause(self, auth: Authorisation, approval: PendingApproval, decision: Decision) -> None:
         self._try_to_audit("pending", decision)
         result = ToolResult.error(encodable(waiting_notice(approval)))
-        self.outcome = Pending(self.given, result, decision, (approval,), auth.request)
+        self.outcome = Pending(self.proposed, result, decision, (approval,), auth.request)
 
     def _refuse(self, auth: Authorisation, decision: Decision) -> None:
         self._try_to_audit("unanswered" if auth.unanswered else "refused", decision)
@@ -230,12 +231,12 @@ class Call:
             lines.append(f"The user can permit it by allowing: {', '.join(map(str, rules))}")
         lines.append("Do not try to get the same effect another way. If the task needs it, say so.")
         result = _with_notes(ToolResult.error(encodable("\n".join(lines))), auth.context)
-        self.outcome = Refused(self.given, result, decision, auth.unanswered, auth.context.stop)
+        self.outcome = Refused(self.proposed, result, decision, auth.unanswered, auth.context.stop)
 
     def _failure(self, error: BaseException) -> ToolResult:
         if isinstance(error, CapgraphError):
             return ToolResult.error(str(error))
-        return ToolResult.error(f"{self.meant.name} failed: {report_failure(f'Tool {self.meant.name}', error)}")
+        return ToolResult.error(f"{self.unwrapped.name} failed: {report_failure(f'Tool {self.unwrapped.name}', error)}")
 
     # The audit log
 
@@ -251,7 +252,7 @@ class Call:
         if (audit := self._runtime.audit) is None:
             return
         auth = self._auth
-        arguments = auth.context.arguments if auth else self.meant.arguments
+        arguments = auth.context.arguments if auth else self.unwrapped.arguments
         try:
             audit.record(
                 outcome,
@@ -259,8 +260,8 @@ class Call:
                 session=self._runtime.id,
                 conversation=self._caller.conversation_id,
                 agent_id=self._caller.id,
-                call_id=self.given.id,
-                tool=tool or (auth.context.tool.info.name if auth else self.meant.name),
+                call_id=self.proposed.id,
+                tool=tool or (auth.context.tool.info.name if auth else self.unwrapped.name),
                 arguments=None if self._has_started and not decision else arguments,
                 decision=decision,
                 detail=detail,
@@ -278,7 +279,7 @@ def _with_notes(result: ToolResult, context: CallContext) -> ToolResult:
 
 
 def _is_cancelling() -> bool:
-    """Tells our own cancellation from a `CancelledError` that a tool let out by accident."""
+    """Whether the current task was cancelled, as opposed to a tool leaking a `CancelledError` of its own."""
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
 

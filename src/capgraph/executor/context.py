@@ -1,4 +1,4 @@
-"""What surrounds a running call: its session, its agent, its batch's options, and the context that its tool gets."""
+"""What a call needs of its session (`Services`), its agent (`Caller`) and its submitter, and what its tool is given."""
 
 import asyncio
 import threading
@@ -49,7 +49,7 @@ class Services(Protocol):
 
 
 class Caller(Protocol):
-    """The live agent. The executor reads it afresh for each decision, so a new mode or policy binds the next one."""
+    """The live agent. Each decision reads `context` afresh, so a new mode or policy applies at once."""
 
     id: str
     conversation_id: str
@@ -67,7 +67,7 @@ class Caller(Protocol):
 
     @property
     def sandbox(self) -> Sandbox | None:
-        """Raises `ToolError` when it is on and unavailable."""
+        """None when the sandbox is off. Raises `ToolError` when it is on and unavailable."""
 
     @property
     def tasks(self) -> BackgroundTasks: ...
@@ -101,9 +101,9 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     """How one batch of calls reaches whoever submitted it."""
 
     approver: Approver | None = None
-    """Takes the place of the session's."""
+    """Replaces the session's approver."""
     elicitor: Elicitor | None = None
-    """Takes the place of the session's."""
+    """Replaces the session's elicitor."""
     pause: bool = False
     """A call that asks is stored and ends as `Pending`. No approver is asked."""
     scope: str | None = None
@@ -111,9 +111,9 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     stable_ids: bool = False
     """A call that is submitted again keeps its id, so an approval is bound to the id too."""
     resumed: Mapping[str, bool] = {}
-    """The ids of the calls that waited before, and whether each was already allowed and under way."""
+    """The ids of the calls that paused earlier. True marks an Agent call that paused inside its subagent."""
     direct: bool = False
-    """A program or a person made the calls, and no model."""
+    """A program or a person made the calls, not a model."""
     reads_files: bool = False
     """Whoever made the calls has file tools of its own, and so can read a large result that was saved."""
     host: str | None = None
@@ -158,6 +158,7 @@ class CallContext:
         """Mode switches, which the batch applies in call order."""
         self.written: Collection[str] | None = None
         self.authoriser: Callable[[Action], Awaitable[Decision]] | None = None
+        """Judges late actions. Set only while the tool, or a background task that it started, is running."""
         self.has_task = False
         self._effects: list[Effects] | None = []
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
@@ -210,7 +211,7 @@ class CallContext:
 
     @property
     def elicitor(self) -> Elicitor | None:
-        """A server's question opens a dialog, so an agent that may open none gets only its batch's own elicitor."""
+        """The session's elicitor opens a dialog, so an agent that may not prompt gets only `options.elicitor`."""
         if self.options.elicitor or not (elicitor := self.caller.runtime.responders.elicitor):
             return self.options.elicitor
         launch = self.launch

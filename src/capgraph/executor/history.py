@@ -1,10 +1,10 @@
 """What one conversation has done, as far as the policy cares: its labels, its quota use and its vouched values.
 
-The store holds the truth, under the conversation's id. So every agent in the conversation shares it, and neither
-compaction, a resume nor a second process can shed any. A decision reads only the few entries that bear on its call,
-and so costs the same however long the conversation is.
+The history is in the store, under the conversation's id. So all the conversation's agents share it, and neither
+compaction, a resume nor a second process can lose a label. A decision reads only the few entries that bear on its
+call, and so costs the same however long the conversation is.
 
-A call's labels and quota use are recorded when it is admitted, before it runs. The next call of the same reply then
+A call's labels and quota use are recorded once it is allowed, before it runs. The next call of the same reply then
 sees them, and so does a resume after a crash.
 """
 
@@ -32,7 +32,7 @@ from capgraph.store.quotas import Charge, OverQuota, Reservation
 from capgraph.store.store import Store
 
 _WRITTEN = "Written: "
-"""Marks what the model wrote after untrusted text. No vouched value has a capital, so none can pass for a mark."""
+"""Prefixes an address that the model wrote after untrusted text. Vouched values are lower case, so none collides."""
 _TOUCH_SECONDS = 3600
 _HANDOVER_SECONDS = 3600
 """Long, because the host may ask its user between the hook and the call."""
@@ -48,7 +48,7 @@ class History:
         """What was last read from the store, or recorded in it."""
         self._unstored: dict[str, str] = {}
         self.submitted: set[str] = set()
-        """The ids of the calls in a program's own history that we have seen. Any other ran elsewhere, unlabelled."""
+        """For a program's own loop: the ids of the calls already labelled. Any other call ran outside capgraph."""
         self._observed: set[str] = set()
         self._touched = 0.0
 
@@ -58,7 +58,7 @@ class History:
         return replace(facts, labels={**facts.labels, **known.labels}, quota_use=known.quota_use, vouched=known.vouched)
 
     def recall(self, call: PreparedCall, context: AgentContext) -> AgentContext:
-        """Read what bears on this call. Another process may have added to it."""
+        """Read the labels, quota use and vouched values that bear on the call, and return the context with them."""
         policy, store = context.policy, self._store
         self.labels()
         if policy.quotas:
@@ -92,7 +92,7 @@ class History:
         return reservation
 
     def finish(self, call: PreparedCall, context: AgentContext, result: ToolResult) -> None:
-        """Record what a result vouches for, less any address that the model may have stored for it to find."""
+        """Record the values that a result vouches for, except addresses that the model may have planted in its data."""
         if context.policy.flow.enabled:
             vouched, values = self._store.vouched, values_vouched(call, result, context.policy)
             suspects = addresses_among(values) if UNTRUSTED in self.known.labels else ()
@@ -120,10 +120,10 @@ class History:
         self._store.vouched.add(self.conversation, values_in(text))
 
     def vouch_messages(self, messages: Iterable[str], *, has_unseen_part: bool = False) -> None:
-        """Take in the user's messages of a history that a program or a framework keeps.
+        """Vouch for the user's messages in a message list that a program or a framework keeps.
 
         A nested agent's prompt and a summary look like user messages, though a model wrote them, and both start a new
-        history. So once the conversation is untrusted, a history vouches only if we have seen its first message before.
+        list. So once the conversation is untrusted, a list vouches only if we have seen its first message before.
         """
         texts = list(messages)
         if self._observed.issuperset(texts):
@@ -142,7 +142,7 @@ class History:
             self.label(labels)
 
     def new_labels(self, call: PreparedCall, context: AgentContext) -> dict[str, str]:
-        """What the call would add, each with the call as its source."""
+        """The labels that the call would add, each mapped to a description of the call."""
         labels = set(labels_brought(call, context.policy)) - self.known.labels.keys()
         return dict.fromkeys(labels, _described(call, context)) if labels else {}
 

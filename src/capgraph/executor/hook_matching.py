@@ -33,7 +33,7 @@ def triggers(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
         return False
     if hook.condition is None:
         return True
-    decision = _under(_policy(hook.condition, granting=False), call, context)
+    decision = _decide_under(_policy(hook.condition, granting=False), call, context)
     return decision.verdict == "deny" or any(reason.rule for reason in decision.reasons)
 
 
@@ -41,7 +41,10 @@ def may_allow(hook: Hook, call: PreparedCall, context: AgentContext) -> bool:
     """A hook's `if` is read as an allow rule here, so `Edit(src/**)` does not reach `vendor/src/`."""
     if not _names_tool(hook.matcher, call.tool):
         return False
-    return hook.condition is None or _under(_policy(hook.condition, granting=True), call, context).verdict == "allow"
+    return (
+        hook.condition is None
+        or _decide_under(_policy(hook.condition, granting=True), call, context).verdict == "allow"
+    )
 
 
 def is_held(hook: Hook) -> bool:
@@ -63,8 +66,8 @@ def held_guards(call: PreparedCall, context: AgentContext) -> Iterator[Reason]:
             yield Reason(call.tool.readable_name, "ask", why, mandatory=True)
 
 
-def _under(policy: Policy, call: PreparedCall, context: AgentContext) -> Decision:
-    """The verdict if this were the only rule, with no mode and no sandbox to allow anything."""
+def _decide_under(policy: Policy, call: PreparedCall, context: AgentContext) -> Decision:
+    """The verdict under this policy alone, with no mode and no sandbox to allow anything."""
     actions = [action for action in call.actions if not isinstance(action, Sandboxed)]
     bare = AgentContext(policy=policy, workspace=context.workspace)
     return decide(PreparedCall(call.tool, call.arguments, actions), bare)
@@ -86,4 +89,4 @@ def _names_tool(matcher: str, tool: ToolInfo) -> bool:
     try:
         return any(re.search(matcher, name) for name in names)
     except re.error:
-        return True  # a guard with a broken matcher must not be a guard that never runs
+        return True  # fail closed: a guard with a broken matcher runs for every tool

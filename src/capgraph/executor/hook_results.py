@@ -1,4 +1,4 @@
-"""A result as a PostToolUse hook sees it, and back. A built-in's has the shape that Claude Code documents."""
+"""Converting a result to and from a PostToolUse hook's JSON. Built-ins use the shapes that Claude Code documents."""
 
 import re
 from typing import Any

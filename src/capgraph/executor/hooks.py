@@ -20,7 +20,7 @@ from capgraph.core.workspace import Workspace
 from capgraph.executor.context import CallContext
 from capgraph.executor.hook_matching import hooks_of, is_guard, is_held, may_allow, triggers
 from capgraph.executor.hook_results import as_response, with_output
-from capgraph.executor.prepare import describe
+from capgraph.executor.prepare import prepare_input
 from capgraph.system.processes import spawn
 from capgraph.system.programs import find_program
 
@@ -52,7 +52,7 @@ class HookReply(Struct, frozen=True):
     stop: str | None = None
     """Why the agent must stop altogether."""
     fault: str | None = None
-    """The hook crashed, timed out or printed nonsense. What follows depends on the event."""
+    """The hook crashed, timed out or printed nonsense. PreToolUse then denies, and PostToolUse may withhold."""
 
     @property
     def name(self) -> str:
@@ -88,11 +88,11 @@ class _Output(Struct, rename="camel"):
 async def before_call(context: CallContext) -> None:
     """Run the PreToolUse hooks, and add their verdicts and rewrites to `context.prepared`.
 
-    After a rewrite, every other hook sees the new input. Each hook may rewrite only once, so this ends.
+    After a rewrite, every other hook sees the new input. Each hook may rewrite only once, so the loop ends.
     """
     rewriters: list[Hook] = []
     while True:
-        replies = await _fire("PreToolUse", context, skip=rewriters[-1:])
+        replies = await _run_hooks("PreToolUse", context, skip=rewriters[-1:])
         rewriter = next((reply for reply in replies if _rewrites(reply, context) and reply.hook not in rewriters), None)
         if rewriter is None or any(reply.fault or reply.verdict == "deny" for reply in replies):
             break
@@ -108,7 +108,7 @@ async def before_asking(context: CallContext, suggested: Sequence[Rule]) -> None
     """Run the PermissionRequest hooks, which may answer in the user's place. If none does, the question stands."""
     rules = [{"toolName": rule.tool, "ruleContent": rule.argument} for rule in suggested]
     update = {"type": "addRules", "behavior": "allow", "destination": "localSettings", "rules": rules}
-    replies = await _fire("PermissionRequest", context, {"permission_suggestions": [update] if rules else []})
+    replies = await _run_hooks("PermissionRequest", context, {"permission_suggestions": [update] if rules else []})
     answers = [reply for reply in replies if reply.verdict in ("allow", "deny")]
     for reply in answers:
         _add_verdict(reply, context)
@@ -125,7 +125,7 @@ async def after_call(context: CallContext, result: ToolResult, seconds: float) -
     """
     tool = context.tool.info
     report = {"tool_response": as_response(result, tool, context.arguments), "duration_ms": int(seconds * 1e3)}
-    replies = await _fire("PostToolUse", context, report)
+    replies = await _run_hooks("PostToolUse", context, report)
     for reply in replies:
         if reply.output is not None:
             result = with_output(result, tool, reply.output)
@@ -145,7 +145,7 @@ def _rewrites(reply: HookReply, context: CallContext) -> bool:
 def _rewrite(rewriter: HookReply, context: CallContext) -> None:
     """Objections to the old input still stand, but an allow of the old input does not."""
     try:
-        rewritten = describe(context.tool, rewriter.rewrite or {}, context.caller.view(context.graph))
+        rewritten = prepare_input(context.tool, rewriter.rewrite or {}, context.caller.view(context.graph))
     except ToolError as error:
         raise ToolError(f"The input was rewritten by {rewriter.name}. {error}") from None
     context.prepared = replace(rewritten, objections=(*context.prepared.objections, *rewritten.objections))
@@ -167,14 +167,14 @@ def _add_verdict(reply: HookReply, context: CallContext) -> None:
     context.prepared = replace(prepared, objections=(*prepared.objections, objection))
 
 
-async def _fire(
+async def _run_hooks(
     event: str, context: CallContext, extra: Json | None = None, *, skip: Collection[Hook] = ()
 ) -> list[HookReply]:
     """Run the event's hooks side by side, and pass on their messages. A command that several files list runs once."""
     agent, call = context.caller.context, context.prepared
-    fired = [hook for hook in hooks_of(agent) if hook.event == event and triggers(hook, call, agent)]
+    triggered = [hook for hook in hooks_of(agent) if hook.event == event and triggers(hook, call, agent)]
     skipped = {hook.command for hook in skip}
-    hooks = {hook.command: hook for hook in fired if hook.command not in skipped and not is_held(hook)}
+    hooks = {hook.command: hook for hook in triggered if hook.command not in skipped and not is_held(hook)}
     if not hooks:
         return []
     stdin = json.encode(_payload(event, context) | (extra or {}))
@@ -182,7 +182,7 @@ async def _fire(
         runs = [group.create_task(_run(hook, stdin, agent.workspace, call.tool)) for hook in hooks.values()]
     replies = []
     for reply in (run.result() for run in runs):
-        entries = (hook for hook in fired if hook.command == reply.hook.command)
+        entries = (hook for hook in triggered if hook.command == reply.hook.command)
         oversteps = reply.verdict == "allow" and not any(may_allow(hook, call, agent) for hook in entries)
         replies.append(replace(reply, verdict=None) if oversteps else reply)
         if reply.context and reply.context not in context.notes:
@@ -250,8 +250,7 @@ def _reply_of(hook: Hook, tool: ToolInfo, status: int, stdout: str, stderr: str)
 
 
 def _parse_last_answer(hook: Hook, tool: ToolInfo, stdout: str) -> HookReply:
-    """For output that does not start with JSON. Stray logging must not void an objection or a redaction, so those
-    count, and nothing else does."""
+    """Parse the JSON that follows stray logging. Keep only an objection or a redaction, which must never be lost."""
     reply = _parse(hook, tool, stdout[stdout.rfind("\n{") + 1 :])
     objects = reply.verdict in ("deny", "ask")
     kept = HookReply(hook, reply.verdict, reply.reason, stop=reply.stop) if objects else HookReply(hook)

@@ -35,7 +35,7 @@ def compiled(schema: Any, *, linear: bool) -> "Validator":
 
 
 def faults(validator: "Validator", arguments: Any, *, partial: bool) -> list[str]:
-    """The first few. With `partial`, a required field may be missing."""
+    """The first few ways in which the input breaks the schema. With `partial`, a required field may be missing."""
     try:
         if validator.is_valid(arguments):
             return []

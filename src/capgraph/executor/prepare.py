@@ -38,7 +38,7 @@ class AgentView(Struct, frozen=True):
     history: "History | None" = None
 
     def context_for(self, call: PreparedCall) -> AgentContext:
-        """With what the store now holds of the conversation's labels and quota use."""
+        """The context, with the conversation's labels and quota use read afresh from the store."""
         return self.history.recall(call, self.context) if self.history else self.context
 
     @property
@@ -63,9 +63,9 @@ class AgentView(Struct, frozen=True):
 
 
 class Unavailable(ToolError):
-    """The name is not that of a tool which the agent can call.
+    """The agent has no callable tool of this name.
 
-    The text is for the model, and never tells a removed tool from one that does not exist. `decision` tells the user.
+    The message is for the model, so it is the same for a removed tool and an unknown name. `decision` is for the user.
     """
 
     def __init__(self, message: str, name: str, graph: ToolGraph) -> None:
@@ -74,7 +74,7 @@ class Unavailable(ToolError):
         step, why, rule = node.trail[-1], message, None
         if node.state == "removed":
             why = f"{step.reason}; {step.remedy}" if step.remedy else step.reason
-            if step.rule or (step.source and node.tool):  # it is configured, unlike the failure of a server
+            if step.rule or (step.source and node.tool):  # cite a setting, but not a server's failure
                 rule = Rule(step.rule or step.reason, name, source=step.source)
         self.decision = Decision("deny", (Reason(name, "deny", why, rule),))
         self.hidden = node.tool if node.state == "removed" else None
@@ -84,23 +84,23 @@ class Unavailable(ToolError):
 def prepare(
     call: ToolCall, view: AgentView, *, hypothetical: bool = False, may_block: bool = True
 ) -> tuple[Tool, PreparedCall]:
-    """Raises `ToolError` for a call that cannot be made. Without `may_block`, may raise `WouldBlock`.
+    """Find the call's tool, and prepare its input. Raises `ToolError`, or without `may_block` perhaps `WouldBlock`.
 
     A `hypothetical` call will not run, so its tool may still be deferred, and fields that do not bear on the verdict
     may be missing.
     """
     call = unwrap(call, view.graph)
-    tool = _resolve(call.name, view, deferred=hypothetical)
+    tool = _resolve(call.name, view, hypothetical=hypothetical)
     if call.malformed is not None or not isinstance(call.arguments, dict):
         sent = str(call.arguments if call.malformed is None else call.malformed)[:200]
         raise ToolError(f"The input for {call.name} must be one complete JSON object, not: {sent}")
-    return tool, describe(tool, call.arguments, view, partial=hypothetical, may_block=may_block)
+    return tool, prepare_input(tool, call.arguments, view, partial=hypothetical, may_block=may_block)
 
 
-def describe(
+def prepare_input(
     tool: Tool, arguments: Json, view: AgentView, *, partial: bool = False, may_block: bool = True
 ) -> PreparedCall:
-    """The second half of `prepare`, for input whose tool is already known."""
+    """Normalise the input, validate it, and ask the tool for its actions."""
     arguments = tool.normalise(arguments, view)
     validate(tool, arguments, partial=partial, may_block=may_block)
     try:
@@ -112,7 +112,7 @@ def describe(
 
 
 def check(view: AgentView, name: str, given: Json | str) -> Decision:
-    """The verdict that this call would get. Nothing runs, no hook either."""
+    """The verdict that this call would get. Nothing runs, not even a hook."""
     call = as_call(view, name, given)
     try:
         _, prepared = prepare(call, view, hypothetical=True)
@@ -126,7 +126,7 @@ def check(view: AgentView, name: str, given: Json | str) -> Decision:
 
 
 def as_call(view: AgentView, name: str, given: Json | str, call_id: str = "") -> ToolCall:
-    """A call as a person writes it: plain text stands for the tool's main field, or for the only one that it needs."""
+    """Make a call from a person's input, where plain text stands for the tool's main field or only required field."""
     if not isinstance(name, str):
         raise CapgraphError(f"Give the tool's name as text, and not {name!r}.")
     if isinstance(given, dict):
@@ -162,17 +162,17 @@ def unwrap(call: ToolCall, graph: ToolGraph) -> ToolCall:
     return call
 
 
-def _resolve(name: str, view: AgentView, *, deferred: bool) -> Tool:
+def _resolve(name: str, view: AgentView, *, hypothetical: bool) -> Tool:
     """A name resolves through the graph that the model was sent (R01)."""
     graph = view.graph
     node = graph.by_name.get(name)
-    if node is None and deferred and name in FETCHES:
+    if node is None and hypothetical and name in FETCHES:
         return FETCHES[name]
     if node is None or node.tool is None or node.state == "removed":
         why = _absence(name, graph)
     elif node.state == "deferred" and view.launch.role == "fork":  # R22
         why = f"{name} is not loaded, and a fork cannot load tools. Say in your report that you needed it."
-    elif node.state == "deferred" and not deferred:
+    elif node.state == "deferred" and not hypothetical:
         why = f'{name} is not loaded yet. Call {SEARCH_TOOL} with the query "select:{name}", then try again.'
     elif (
         (tool := view.resolve(name))

@@ -64,7 +64,7 @@ class QueuedRequest:
         return self.answer(Approval(False, message=message))
 
     def answer(self, approval: Approval) -> bool:
-        """False if it comes too late, and so changes nothing."""
+        """Returns False, and changes nothing, if the request is no longer open."""
         if was_open := self.open:
             self._answer.set_result(approval)
         return was_open

@@ -81,7 +81,7 @@ def _save(path: str, data: bytes) -> str:
 
 
 def _remove_old(folder: str) -> None:
-    """Keep the newest, within bounds on their age, number and size. Other processes may be doing the same."""
+    """Delete saved results beyond the limits on age, number and size. Other processes may be deleting them too."""
     saved = []
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:

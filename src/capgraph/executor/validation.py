@@ -55,7 +55,7 @@ def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: b
     except json_schema.UnusableSchema as error:
         fault = elided(str(error), _FAULT_WIDTH)
         raise ToolError(f"{name} cannot be called, because its schema is unusable: {fault}") from None
-    if faults:  # a message quotes the value first and says what is wrong last, so a long one loses its middle
+    if faults:  # a message starts with the value and ends with the problem, so shorten it in the middle
         raise ToolError(f"Invalid input for {name}: {'; '.join(elided(fault, _FAULT_WIDTH) for fault in faults)}")
 
 
