@@ -282,3 +282,18 @@ def test_call_asks_with_the_same_prompt(project, keys, status):
         terminal.press(*keys)
         terminal.wait(f"{ENDED} {status}, restored]")
     assert (project.root / "made").exists() == (status == 0)
+
+
+def test_an_undo_that_fails_in_part_is_not_called_done(project):
+    project.write("src/a.py", "x = 1\n")
+    project.permissions(allow=["Edit"])
+    edit = call("Edit", file_path="src/a.py", old_string="1", new_string="2")
+    with sitting(project, [edit, "Changed."]) as (terminal, _):
+        terminal.enter("change it")
+        terminal.wait("Changed.", IDLE)
+        (project.root / "src").rename(project.root / "lib")
+        (project.root / "src").symlink_to("lib")
+        terminal.enter("/undo")
+        terminal.wait("restore src/a.py", "y  yes")
+        terminal.enter("y")
+        assert "Done." not in terminal.wait("src/a.py could not be put back", IDLE)

@@ -204,9 +204,12 @@ async def undo(screen: Screen, actor: Actor, argument: str) -> None:
         return screen.print(remark("Nothing was changed."))
     await uninterrupted(performing := asyncio.ensure_future(asyncio.to_thread(perform, checkpoints, agreed)))
     paths = some(list(dict.fromkeys(repository_of(each.path) or each.path for each in agreed.changes)), 30)
-    actor.inbox.put_back(f"The user has changed the project with: {undo_text.headline(agreed)}. Affected: {paths}.")
-    done = "Done." if chosen.turn.is_undo else "Done. /undo redo takes it back."
-    return screen.print(*(failure(fault) for fault in performing.result()), remark(done))
+    news = f"The user has changed the project with: {undo_text.headline(agreed)}. Affected: {paths}."
+    if faults := performing.result():
+        actor.inbox.put_back(f"{news} It failed in part: {some(faults)}.")
+        return screen.print(*map(failure, faults))
+    actor.inbox.put_back(news)
+    return screen.print(remark("Done." if chosen.turn.is_undo else "Done. /undo redo takes it back."))
 
 
 async def _agreed(screen: Screen, chosen: UndoPlan) -> UndoPlan | None:
