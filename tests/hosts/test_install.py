@@ -331,6 +331,15 @@ def test_each_hosts_wiring_is_checked(team, home):
     assert (faults(team, home)["claude"], faults(team, home)["opencode"]) == ([], [])
 
 
+@pytest.mark.parametrize("host", ["codex", "gemini"])
+def test_the_rule_for_exec_is_checked(project, home, host):
+    run(project, "install", host)
+    [rule] = (home / f".{host}").glob("*/capgraph-*")
+    assert "capgraph exec" not in str(faults(project, home)[host])
+    rule.write_text(rule.read_text().replace("/capgraph", "/moved/capgraph"))
+    assert "capgraph exec" in faults(project, home)[host][0]
+
+
 def test_a_hook_that_codex_has_reviewed_is_known_by_its_hash(project, home):
     """The hash is the one that Codex 0.177 gave for this entry."""
     run(project, "install", "codex")

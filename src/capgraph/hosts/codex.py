@@ -19,7 +19,7 @@ from capgraph.core.diagnostics import CapgraphError, Diagnostic
 from capgraph.core.paths import within
 from capgraph.core.tools import Json
 from capgraph.hosts.host import HookAnswer, Host, HostEvent, Moment, TranslatedCall, as_tool, program
-from capgraph.hosts.settings import Fault, HookEntry, LaunchCommand, ListedHookSettings, SettingsPaths
+from capgraph.hosts.settings import Exemption, HookEntry, LaunchCommand, ListedHookSettings, SettingsPaths
 
 _NAMESPACE = "^(multi_agent_v1|collaboration|goals|clock)"
 """An event joins a tool's namespace to its name with nothing between."""
@@ -166,20 +166,12 @@ class CodexSettings(ListedHookSettings):
             if False in (document.get("features", "hooks"), document.get("features", "codex_hooks")):
                 yield Diagnostic("error", "it runs no hooks", document.file.at(None), "remove `hooks` from [features]")
 
-    def hook_faults(self) -> Iterator[Fault]:
-        yield from super().hook_faults()
-        path, text = self._exemption
-        if self.has_hook and self.plan[path].text != text:
-            yield "no rule lets `capgraph exec` out of its own sandbox, inside which capgraph's cannot start", None
-
-    def install(self, launch: LaunchCommand) -> None:
-        super().install(launch)
-        self.plan.put(*self._exemption)
-
-    @property
-    def _exemption(self) -> tuple[str, str]:
-        path = os.path.join(self._folders[0], "rules", f"{self.exemption_name}.rules")
-        return path, _EXEMPTION.format(pattern=json.dumps([program(), "exec"]))
+    def exemption(self, name: str) -> Exemption:
+        return Exemption(
+            os.path.join(self._folders[0], "rules", f"{name}.rules"),
+            _EXEMPTION.format(pattern=json.dumps([program(), "exec"])),
+            "no rule lets `capgraph exec` out of its own sandbox, inside which capgraph's cannot start",
+        )
 
     def _is_reviewed(self, event: str, hook: HookEntry) -> bool:
         """Codex keeps a hash of each hook that the user has reviewed, under the hook's file and position."""

@@ -31,7 +31,7 @@ from capgraph.hosts.host import (
     program,
     working_folder,
 )
-from capgraph.hosts.settings import Fault, LaunchCommand, ListedHookSettings, SettingsPaths
+from capgraph.hosts.settings import Exemption, Fault, LaunchCommand, ListedHookSettings, SettingsPaths
 
 _SHELL, _RESOURCE = "run_shell_command", "read_mcp_resource"
 _SEARCH = as_tool("Grep", pattern="pattern", path="dir_path")
@@ -194,11 +194,15 @@ class GeminiSettings(ListedHookSettings):
             if self.gateways and not translation.admits(GATEWAY):
                 yield "its list of servers under `mcp` keeps the gateway out", file.at(None)
 
+    def exemption(self, name: str) -> Exemption:
+        return Exemption(
+            os.path.join(self._folders[0], "policies", f"{name}.toml"),
+            _EXEMPTION.format(prefix=json.encode(f"{shlex.quote(program())} exec --call").decode()),
+            "no rule allows `capgraph exec`, so it asks again about each command that the hook has allowed",
+        )
+
     def install(self, launch: LaunchCommand) -> None:
         super().install(launch)
-        path = os.path.join(self._folders[0], "policies", f"{self.exemption_name}.toml")
-        prefix = json.encode(f"{shlex.quote(program())} exec --call").decode()
-        self.plan.put(path, _EXEMPTION.format(prefix=prefix))
         for file, translation in self.translations:
             if translation.allowed is not None:
                 self.plan.add(file.path, ("mcp", "allowed"), GATEWAY)

@@ -49,6 +49,15 @@ class LaunchCommand(Struct, frozen=True):
     """The environment variables that the gateway needs. Some hosts pass on only those that are named."""
 
 
+class Exemption(Struct, frozen=True):
+    """A file of the user's that lets the host run the `capgraph exec` to which the hook rewrites a command."""
+
+    path: str
+    text: str
+    if_absent: str
+    """What is wrong without it."""
+
+
 class HostSettings(ABC):
     """One host's files, for one project. This class wires in the gateway, and a subclass adds the hook."""
 
@@ -207,6 +216,10 @@ class ListedHookSettings(HostSettings):
     minute: ClassVar[int] = 60
     """In the unit of a hook's `timeout`."""
 
+    def exemption(self, name: str) -> Exemption | None:
+        """For a host that needs one. `name` is for the file, without its suffix."""
+        return None
+
     def hooks(self, event: str) -> Iterator[HookEntry]:
         for document in self.plan.documents(*self.paths.hooks):
             for at, group in enumerate(document.items("hooks", event)):
@@ -225,6 +238,8 @@ class ListedHookSettings(HostSettings):
         for event in self.events:
             if (hooks := list(self.hooks(event))) and all(map(self._fault_of, hooks)):
                 yield f"the hook cannot work: {self._fault_of(hooks[0])}", hooks[0].document.file.at(None)
+        if self.has_hook and (exemption := self._exemption) and self.plan[exemption.path].text != exemption.text:
+            yield exemption.if_absent, None
 
     def references_to(self, server: str, config: Config) -> Iterator[Fault]:
         for document in self.plan.documents(*self.paths.hooks):
@@ -241,6 +256,8 @@ class ListedHookSettings(HostSettings):
                 self._remove([hook for hook in hooks if hook.document.file.path == path], event)
                 self.plan.add(path, ("hooks", event), {"hooks": [entry]})
         super().install(launch)
+        if exemption := self._exemption:
+            self.plan.put(exemption.path, exemption.text)
 
     def uninstall(self) -> None:
         for event in self.events:
@@ -248,9 +265,9 @@ class ListedHookSettings(HostSettings):
         super().uninstall()
 
     @property
-    def exemption_name(self) -> str:
-        """Names the file that exempts `capgraph exec`. That holds a local path, so the user has a file per project."""
-        return f"capgraph-{sha256(os.fsencode(self.root)).hexdigest()[:12]}"
+    def _exemption(self) -> Exemption | None:
+        """It holds a local path, so the user has one for each project."""
+        return self.exemption(f"capgraph-{sha256(os.fsencode(self.root)).hexdigest()[:12]}")
 
     def _fault_of(self, hook: HookEntry) -> str | None:
         words, timeout = shell_words(hook.entry["command"].replace("--host=", "--host ")), hook.entry.get("timeout")
