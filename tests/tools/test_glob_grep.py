@@ -171,3 +171,11 @@ async def test_runaway_backtracking_is_stopped(bench, project, monkeypatch):
     monkeypatch.setattr("capgraph.tools.files.grep.TIME_LIMIT", 0.3)
     project.write("a", "a" * 100 + "!")
     assert "was stopped" in await bench.error("Grep", pattern="(a+)+$")
+
+
+async def test_grep_finds_accents_however_they_are_encoded(bench, project, engine):
+    project.write("nfc.txt", "un caf\u00e9 \ud55c\n"), project.write("nfd.txt", "un cafe\u0301 \u1112\u1161\u11ab\n")
+    project.write("plain.txt", "un cafe\n")
+    for pattern in ("caf\u00e9", "CAFE\u0301 ", "\ud55c$", "[u\u00fc]n (?<\u00e9>caf\u00e9+)", "(?<!\u00e0)caf\u00e9"):
+        found = await bench.text("Grep", pattern=pattern, **{"-i": True})
+        assert sorted(found.split()) == ["nfc.txt", "nfd.txt"], pattern

@@ -20,6 +20,16 @@ async def test_a_range_says_where_to_go_on(bench, project):
     assert "has 3 lines" in await bench.error("Read", file_path="a.txt", offset=4)
 
 
+async def test_lines_may_end_in_cr_alone(bench, project):
+    path = project.write("mac.txt", b"one\rtwo\rthree\r")
+    assert await bench.text("Read", file_path="mac.txt") == "     1\tone\n     2\ttwo\n     3\tthree"
+    assert "CR alone" in await bench.text("Grep", pattern="two", output_mode="content")
+    assert "line 2" in await bench.text("Edit", file_path="mac.txt", old_string="two\nthree", new_string="2\n3")
+    assert path.read_bytes() == b"one\r2\r3\r"
+    project.write("progress.log", b"1%\r99%\ndone\n")
+    assert (await bench.text("Read", file_path="progress.log")).endswith("     2\tdone")
+
+
 async def test_paging_covers_a_large_file_in_results_that_never_spill(bench, project):
     lines = [f"{number} " + "x" * (number % 90) for number in range(5_000)]
     project.write("big.txt", "\n".join(lines))
@@ -126,7 +136,8 @@ async def test_a_notebook_shows_cells_outputs_and_images(bench, project):
     assert isinstance(result.content[2], Image)
     assert "offset 2" in await bench.text("Read", file_path="n.ipynb", limit=1)
     project.write("n.ipynb", "{broken")
-    assert await bench.text("Read", file_path="n.ipynb") == "     1\t{broken"
+    shown = await bench.text("Read", file_path="n.ipynb")
+    assert shown.startswith("     1\t{broken\n[The notebook is not valid JSON") and "line 1 column 2" in shown
 
 
 async def test_a_pdf_is_read_by_pages(bench, project):

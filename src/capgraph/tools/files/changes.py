@@ -115,6 +115,8 @@ def saved_like(text: str, old: bytes, encoding: Encoding) -> bytes:
 
 def line_end(text: str) -> str:
     """The line end that most lines have."""
+    if "\n" not in text and "\r" in text:
+        return "\r"
     return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
 
 

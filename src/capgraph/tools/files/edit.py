@@ -95,8 +95,8 @@ def _exactly(data: bytes, encoding: Encoding) -> str:
 
 
 def _spans(text: str, old: str, *, every: bool) -> list[tuple[int, int]]:
-    """Where `old` stands. A model is shown no carriage returns, so a newline stands for either line end."""
-    plain = text if "\r" in old else text.replace("\r\n", "\n")
+    """Where `old` stands. A model is shown no carriage returns, so a newline stands for any line end."""
+    plain = text if "\r" in old else text.replace("\r\n" if "\n" in text else "\r", "\n")
     starts = list(_occurrences(plain, old))
     if not starts:
         raise ToolError(f"old_string is not in the file. {_hint(plain, old)}")
@@ -126,7 +126,7 @@ def _line_end_at(text: str, offset: int) -> str | None:
 
 
 def _line(text: str, offset: int) -> int:
-    return text.count("\n", 0, offset) + 1
+    return text.count("\n" if "\n" in text else "\r", 0, offset) + 1
 
 
 def _hint(text: str, old: str) -> str:

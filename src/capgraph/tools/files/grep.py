@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
+from unicodedata import normalize
 
 from capgraph.core.encoding import Encoding, encoding_of
 from capgraph.core.messages import ToolResult
@@ -40,6 +41,12 @@ _LABELS = {
     "utf_16_be": "utf-16be",
 }
 """Encodings, under a name that both ripgrep and Python know."""
+
+_PATTERN_PART = (
+    r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]])*+\]|\(\?P?<[^)>]*"
+    r"|(?P<letter>[^\W\d_][\u0300-\u036f\u1160-\u11ff\u3099\u309a]*)"
+)
+"""An escape, a class, a group's name or a look-behind, none of which may hold a choice. Else a letter and its marks."""
 
 _RIPGREP = (
     *("--no-config", "--no-messages", "--no-heading", "--no-context-separator", "--color=never", "--engine=auto"),
@@ -140,8 +147,14 @@ def _command(arguments: Json, encoding: str | None, ripgrep: str | None) -> list
     }
     fallback = [sys.executable, "-I", "-S", "-Xutf8", os.path.join(os.path.dirname(__file__), "grep_fallback.py")]
     engine = [ripgrep, *_RIPGREP] if ripgrep else fallback
-    pattern = arguments["pattern"].replace("\0", r"\x00")
+    pattern = re.sub(_PATTERN_PART, _in_any_form, arguments["pattern"]).replace("\0", r"\x00")
     return [*engine, *(option for option, wanted in options.items() if wanted), f"--regexp={pattern}", "--"]
+
+
+def _in_any_form(part: re.Match[str]) -> str:
+    """A letter with accents matches both composed and decomposed, since a model cannot see which a file has."""
+    forms = dict.fromkeys((part[0], normalize("NFC", part[0]), normalize("NFD", part[0])))
+    return f"(?:{'|'.join(forms)})" if part["letter"] and len(forms) > 1 else part[0]
 
 
 def _context(arguments: Json) -> tuple[int, int]:
@@ -258,6 +271,7 @@ class _Listing:
         number, mark, text = int(rest.removesuffix(marked) or 0), marked[:1], marked[1:]
         gap = self._separated and self._last not in (None, (path, number - 1))
         self._last = path, number
-        text = text if len(text) <= _WIDTH else f"{text[:_WIDTH]} [cut]"
+        note = " [lines that end in CR alone are searched as one]" * ("\r" in text)
+        text = (text if len(text) <= _WIDTH else f"{text[:_WIDTH]} [cut]") + note
         line = f"{name}{mark}{number}{mark}{text}" if self._numbered else f"{name}{mark}{text}"
         return ["--", line] if gap else [line]

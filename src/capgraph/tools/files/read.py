@@ -5,7 +5,6 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import BinaryIO
 
@@ -34,6 +33,7 @@ from capgraph.wire.images import MAX_BYTES, as_image
 
 _SMALL = 16 << 10
 """Reading a file of up to this size costs the event loop less than starting a thread would."""
+_SAMPLE = 64 << 10
 _LINE_WIDTH = 2_000
 _BUDGET = 45_000
 """Characters in one result. A longer result would be saved to a file, which would need a Read of its own."""
@@ -89,15 +89,20 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> tuple[ToolResu
     if not (encoding := encoding_of(head if len(head) == size else whole_characters(head))):
         problem = f"{file.name} is a binary file of {counted(size, 'byte')}, which cannot be shown as text."
         return ToolResult.error(problem), None
+    notes = []
     if file.name.lower().endswith(".ipynb"):
-        with suppress(ToolError):  # a broken notebook is shown as text, so that it can be mended
+        try:
             return _show_cells(notebooks.parse(read_whole(file))["cells"], first, limit)
-    file.seek(0)
-    with io.TextIOWrapper(file, encoding.name, "replace", newline="\n") as text:
-        shown, following = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+        except ToolError as error:
+            notes.append(f"[{str(error).removesuffix('.')}. So it is shown as text.]")
     if not encoding.is_unicode:
-        shown += f"\n[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]"
-    return ToolResult.of(shown), following
+        notes.append(f"[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]")
+    file.seek(0)
+    # A lone CR ends a line only in a file with no LF. Elsewhere it would put our numbers out of step with Grep's.
+    newline = "\n" if "\n" in encoding.decode(head[:_SAMPLE]) else None
+    with io.TextIOWrapper(file, encoding.name, "replace", newline=newline) as text:
+        shown, following = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
+    return ToolResult.of("\n".join([shown, *notes])), following
 
 
 def _lines(text: io.TextIOBase, width: int) -> Iterator[str]:
