@@ -120,3 +120,12 @@ def test_a_rule_for_every_disk_comes_with_its_remedy(day):
     assert "Read(**/*.key)" in day.project.cli("lint").stdout
     day.configure(deny=["Read(**/*.key)"])
     assert day.project.json("check", "Bash", "make")["verdict"] == "allow"
+
+
+async def test_bundler_keeps_its_mirror_and_loses_the_logins(box):
+    kept = 'BUNDLE_MIRROR__ALL: "https://gems.example.test/"\nBUNDLE_PATH: "vendor"\nBUNDLE_JOBS: "4"\n'
+    hosts = ("GEMS__EXAMPLE__TEST", "NEXUS", "MIRROR__EXAMPLE__TEST", "HTTPS://EXAMPLE__TEST/GEMS/")
+    logins = "".join(f'BUNDLE_{host}: "SECRET"\n' for host in hosts)
+    put(box.home / ".bundle/config", "---\n" + kept.replace("://", "://u:SECRET@") + logins)
+    shown = (await box.run('cat "$BUNDLE_USER_CONFIG" ~/.bundle/config')).output
+    assert shown.startswith(kept) and "SECRET" not in shown

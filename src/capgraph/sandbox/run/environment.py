@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -23,10 +24,18 @@ _CACHES = {
     "PRE_COMMIT_HOME": ".cache/pre-commit",
 }
 """Caches that their programs must write, each with the variable that moves it and its usual place in the home."""
-_NAMES_A_REGISTRY = ("INDEX", "REGISTRY", "FIND_LINKS", "GOPROXY")
+_NAMES_A_REGISTRY = ("INDEX", "REGISTRY", "FIND_LINKS", "GOPROXY", "MIRROR")
 _LOGIN = r"(?<=://)[^/\s]*@"
+_BUNDLER_SETTING = (
+    r"BUNDLE_(?:PATH|BIN|CACHE_PATH|GEMFILE|WITH|WITHOUT|ONLY|SSL_CA_CERT): .*"
+    r"|BUNDLE_LOCAL__\S+: \W?[/~].*"
+    r"|\S+: \W?(?:true|false|\d{1,3}|\w+://.*|--.*)\W?"
+)
+"""A line of Bundler's settings that is no login. A login has any host's name as its key, so the rest is left out."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _MOST_SKIPPED = 100
+
+_LineTest = Callable[[str], bool]
 
 _is_secret = lru_cache(1024)(is_secret)
 """Every command brings the same variables."""
@@ -41,13 +50,9 @@ def confined_environment(job: Job) -> dict[str, str]:
         cache = kept.get(name) or os.path.join(home, usual)
         if layout.zone(os.path.realpath(cache)).access != "write":
             kept[name] = os.path.join(temp, usual)
-    npmrc = kept.get("npm_config_userconfig") or kept.get("NPM_CONFIG_USERCONFIG") or os.path.join(home, ".npmrc")
-    if _is_hidden(npmrc, layout):
-        kept.pop("npm_config_userconfig", None)
-        kept["NPM_CONFIG_USERCONFIG"] = os.path.join(temp, session.provide("npmrc", _without_logins(npmrc)))
-    hidden = [path for name in PIP_SETTINGS if _is_hidden(path := os.path.join(home, name), layout)]
-    if hidden and not os.path.exists(kept.get("PIP_CONFIG_FILE", "")):  # pip reads that file in place of the user's
-        kept["PIP_CONFIG_FILE"] = os.path.join(temp, session.provide("pip.conf", _without_logins(hidden[-1])))
+    for name, path, is_kept in _registry_settings(kept, home, layout):
+        kept.pop(name.lower(), None)  # npm would prefer that spelling
+        kept[name] = os.path.join(temp, session.provide(name.lower(), _without_logins(path, is_kept)))
     if plan.git_ignores:
         count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
         kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
@@ -92,16 +97,36 @@ def _without_secrets(job: Job) -> dict[str, str]:
     return kept
 
 
+def _registry_settings(env: Mapping[str, str], home: str, layout: Layout) -> Iterator[tuple[str, str, _LineTest]]:
+    """The hidden settings of the package managers that would go on without them, and use the public registry.
+
+    Each comes with the variable that names a copy, and the test for the lines that the copy keeps.
+    """
+    npm = env.get("npm_config_userconfig") or env.get("NPM_CONFIG_USERCONFIG") or os.path.join(home, ".npmrc")
+    if _is_hidden(npm, layout):
+        yield "NPM_CONFIG_USERCONFIG", npm, _is_ini_setting
+    pip = [path for name in PIP_SETTINGS if _is_hidden(path := os.path.join(home, name), layout)]
+    if pip and not os.path.exists(env.get("PIP_CONFIG_FILE", "")):  # pip reads that file in place of the user's
+        yield "PIP_CONFIG_FILE", pip[-1], _is_ini_setting
+    bundler = env.get("BUNDLE_USER_CONFIG") or os.path.join(env.get("BUNDLE_USER_HOME") or f"{home}/.bundle", "config")
+    if _is_hidden(bundler, layout):
+        yield "BUNDLE_USER_CONFIG", bundler, _is_bundler_setting
+
+
 def _is_hidden(path: str, layout: Layout) -> bool:
-    return layout.zone(os.path.realpath(path)).access == "none" and os.path.exists(path)
+    return os.path.exists(path) and layout.zone(os.path.realpath(path)).access == "none"
 
 
-def _without_logins(settings: str) -> str:
-    """The text of npm's or pip's settings, so that each still finds its registry."""
-    kept = []
+def _without_logins(settings: str, is_kept: _LineTest) -> str:
     with suppress(OSError), open(settings, "rb") as file:
-        for line in re.sub(_LOGIN, "", decode(file.read())).splitlines():
-            key, _, value = map(str.strip, line.partition("="))
-            if not (key.startswith(("//", "_", "#", ";")) or key in ("key", "otp") or is_secret(key, value or line)):
-                kept.append(f"{line}\n")
-    return "".join(kept)
+        return "".join(f"{line}\n" for line in re.sub(_LOGIN, "", decode(file.read())).splitlines() if is_kept(line))
+    return ""
+
+
+def _is_ini_setting(line: str) -> bool:
+    key, _, value = map(str.strip, line.partition("="))
+    return not (key.startswith(("//", "_", "#", ";")) or key in ("key", "otp") or is_secret(key, value or line))
+
+
+def _is_bundler_setting(line: str) -> bool:
+    return bool(re.fullmatch(_BUNDLER_SETTING, line)) and not is_secret("", line.partition(": ")[2])
