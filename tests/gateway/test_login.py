@@ -19,12 +19,22 @@ def server(project):
         yield server
 
 
-async def login(project):
-    command = project.command("login", "tracker", "--no-browser")
+async def login(project, *, browser=False):
+    command = project.command("login", "tracker", *["--no-browser"] * (not browser))
     process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
     await browse(re.search(r"open: (\S+)", (await process.stderr.readline()).decode())[1])
     said = b"".join(await process.communicate()).decode()
     return process.returncode, said
+
+
+async def test_the_browser_is_not_taken_from_the_project(project, home, server, monkeypatch):
+    for folder in (project.root / "bin", home / "bin"):
+        folder.mkdir()
+        (folder / "a-browser").write_text(f"#!/bin/sh\necho {folder} > {home}/ran\n")
+        (folder / "a-browser").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project.root}/bin:{home}/bin"), monkeypatch.setenv("BROWSER", "a-browser")
+    assert (await login(project, browser=True))[0] == 0
+    assert (home / "ran").read_text() == f"{home}/bin\n"
 
 
 async def test_a_running_gateway_gains_the_server_and_refreshes_its_token(project, home, server):

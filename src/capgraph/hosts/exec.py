@@ -42,7 +42,7 @@ class _TicketedCommand:
                 handler.count_approved()
         sandbox = self._sandbox()
         step = begin_step(config.workspace, ticket.change)
-        with Bash().invoke(ticket.script) as bash:
+        with Bash().invoke(ticket.script, config.workspace) as bash:
             status, written = run_confined(
                 sandbox,
                 bash.argv,

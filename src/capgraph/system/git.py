@@ -22,27 +22,31 @@ Settings = Iterable[tuple[str, str]]
 
 def find_git(*outside: str) -> str | None:
     """The system's own git comes first, since PATH may hold folders that a sandboxed command can write to."""
-    return find_program("git", preferring=_SYSTEM_FOLDERS, outside=outside)
+    return find_program("git", preferring=_SYSTEM_FOLDERS, outside=[folder for folder in outside if folder != "/"])
+
+
+def run_git(git: str, folder: str, arguments: Sequence[str], env: Mapping[str, str], *, seconds: float | None) -> bytes:
+    """As `run_program`. Git starts no file monitor, takes no lock, and lets no partial clone fetch what it lacks."""
+    env = {**env, "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"}
+    return run_program([git, "-c", "core.fsmonitor=false", *arguments], env, cwd=folder, seconds=seconds)
 
 
 def git_output(
     git: str, folder: str, arguments: Sequence[str], env: Mapping[str, str], *, seconds: float, settings: Settings = ()
 ) -> str | None:
-    """None if git fails or is slow. It starts no file monitor, takes no lock, and lets no partial clone fetch."""
-    env = {**env, "GIT_ALLOW_PROTOCOL": "none", "GIT_OPTIONAL_LOCKS": "0"}
+    """None if git fails or is slow."""
+    env = dict(env)
     for at, (key, value) in enumerate(settings):
         env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
     with suppress(OSError):
-        return os.fsdecode(
-            run_program([git, "-c", "core.fsmonitor=false", *arguments], env, cwd=folder, seconds=seconds)
-        )
+        return os.fsdecode(run_git(git, folder, arguments, env, seconds=seconds))
     return None
 
 
 def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
     """`Files.git_names`: the files that a git command lists, or else all tracked files that it could list."""
     settings = [*_RUN_NOTHING, *_PLAIN_NAMES]
-    git = find_git()
+    git = find_git(folder)
 
     def listed(command: str, *rest: str) -> list[str] | None:
         text = git and git_output(

@@ -29,7 +29,13 @@ def find_program(*names: str, outside: Sequence[str] = (), preferring: Sequence[
     return None
 
 
-def run_program(argv: Sequence[str], env: Mapping[str, str], *, seconds: float, cwd: str | None = None) -> bytes:
+def path_outside(folders: Sequence[str]) -> str:
+    """PATH without its relative entries and those in `folders`, for a library that starts programs by name."""
+    outside, absolute = [*map(os.path.realpath, folders)], filter(os.path.isabs, os.get_exec_path())
+    return os.pathsep.join(at for at in absolute if not within_any(os.path.realpath(at), outside))
+
+
+def run_program(argv: Sequence[str], env: Mapping[str, str], *, seconds: float | None, cwd: str | None = None) -> bytes:
     """What the program prints. Raises `OSError`, with its complaint, if it cannot start, fails or runs out of time."""
     import subprocess
 

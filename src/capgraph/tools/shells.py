@@ -16,6 +16,7 @@ from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, InputContext, Sandbox, Tool, ToolError
 from capgraph.core.text import some
 from capgraph.core.tools import Json, ToolInfo, ToolSpec
+from capgraph.core.workspace import Workspace
 from capgraph.system.programs import find_program
 from capgraph.tools.inputs import boolean, fields, integer, string, without_nulls
 
@@ -82,7 +83,7 @@ class CommandTool(Tool):
     def analyse(self, command: str, context: InputContext) -> Sequence[Action]: ...
 
     @abstractmethod
-    def invoke(self, command: str) -> AbstractContextManager[ShellCommand]: ...
+    def invoke(self, command: str, workspace: Workspace) -> AbstractContextManager[ShellCommand]: ...
 
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return without_nulls(arguments)
@@ -121,7 +122,7 @@ class CommandTool(Tool):
 
         output, confined = Capture(), None
         async with AsyncExitStack() as stack:
-            shell = stack.enter_context(self.invoke(job.command))
+            shell = stack.enter_context(self.invoke(job.command, context.workspace))
             argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
             if job.sandbox:
                 prepared = job.sandbox.confine(
@@ -170,8 +171,9 @@ class Bash(CommandTool):
         return analyse(command, cwd=context.cwd, workspace=context.workspace, programs=self._programs)
 
     @contextmanager
-    def invoke(self, command: str) -> Iterator[ShellCommand]:
-        bash = find_program("bash")
+    def invoke(self, command: str, workspace: Workspace) -> Iterator[ShellCommand]:
+        # A command may leave the sandbox, so a shell that another has put in the project is only the last resort.
+        bash = find_program("bash", outside=workspace.folders) or find_program("bash")
         if bash is None:
             raise ToolError("bash is not on PATH.")
         env = {
@@ -205,7 +207,7 @@ class PowerShell(CommandTool):
         return analyse_powershell(command, cwd=context.cwd, workspace=context.workspace)
 
     @contextmanager
-    def invoke(self, command: str) -> Iterator[ShellCommand]:
+    def invoke(self, command: str, workspace: Workspace) -> Iterator[ShellCommand]:
         from pathlib import Path
         from tempfile import TemporaryDirectory
 

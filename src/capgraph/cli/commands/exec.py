@@ -118,7 +118,7 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
         checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
         step = _begin(checkpoints, f"exec {script}", paths_changed_by((*actions, call)) if workspace.unheld else ())
         is_attended = os.isatty(0) and os.isatty(2) and not os.environ.get(AGENT_VARIABLE)
-        bash = None if shell is None else stack.enter_context(Bash().invoke(shell))
+        bash = None if shell is None else stack.enter_context(Bash().invoke(shell, workspace))
         argv, env, inherited = (bash.argv, dict(bash.env), bash.pass_fds) if bash else (argv, dict(os.environ), ())
         ask = partial(_ask_about_host, workspace) if is_attended else None
         status, written = run_confined(

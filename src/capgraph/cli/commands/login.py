@@ -1,5 +1,6 @@
 """`capgraph login`."""
 
+import os
 import webbrowser
 
 import click
@@ -11,6 +12,7 @@ from capgraph.cli.parameters import mcp_config_option, pass_project
 from capgraph.config.load import Overrides
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.mcp import oauth
+from capgraph.system.programs import path_outside
 
 
 @click.command()
@@ -31,6 +33,8 @@ def login(project: Project, server: str, no_browser: bool, mcp_files: tuple[str,
     def open_url(url: str) -> None:
         eprint(f"To sign in, open: {url}")
         if not no_browser:
+            # The browser is found by name, and must not be one that a sandboxed command has put in the project.
+            os.environ["PATH"] = path_outside(config.workspace.folders)
             webbrowser.open(url)
 
     run_async(oauth.login(known[server], open_url=open_url))

@@ -5,12 +5,12 @@ Git is asked only for objects as they are stored. Those commands run no hook, fi
 
 import os
 import posixpath
-import subprocess
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.system.files import LocalFiles
+from capgraph.system.git import find_git, run_git
 
 Kind = Literal["file", "folder", "link", "submodule"]
 
@@ -18,13 +18,7 @@ _KINDS: dict[str, Kind] = {"040000": "folder", "120000": "link", "160000": "subm
 _MOST_LINKS = 40
 # A git hook has these set for the repository that it runs in, which need not be the project's.
 _CALLERS_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
-_INERT = {
-    "GIT_ALLOW_PROTOCOL": "none",  # a partial clone would fetch what it lacks, through any program that it names
-    "GIT_NO_LAZY_FETCH": "1",
-    "GIT_NO_REPLACE_OBJECTS": "1",
-    "GIT_OPTIONAL_LOCKS": "0",
-    "GIT_LITERAL_PATHSPECS": "1",
-}
+_AS_STORED = {"GIT_NO_REPLACE_OBJECTS": "1", "GIT_LITERAL_PATHSPECS": "1"}
 
 
 class FileTree(Protocol):
@@ -86,8 +80,11 @@ class Repository:
     """The working tree."""
 
     def __init__(self, root: str) -> None:
+        if not (program := find_git(root)):
+            raise CapgraphError("diff needs git. Install it outside the project, and put it on PATH.")
+        self._program, self.top = program, root
         try:
-            self.top = os.path.realpath(os.fsdecode(_git(root, "rev-parse", "--show-toplevel")).removesuffix("\n"))
+            self.top = os.path.realpath(os.fsdecode(self.git("rev-parse", "--show-toplevel")).removesuffix("\n"))
         except _GitError as error:
             raise CapgraphError(f"diff needs a git repository, and git finds none at {root}: {error}") from None
 
@@ -112,31 +109,38 @@ class Repository:
             return file.read()
 
     def ignores(self, path: str) -> bool:
-        return not _git(self.top, "ls-files", "--cached", "--others", "--exclude-standard", "--", path)
+        return not self.git("ls-files", "--cached", "--others", "--exclude-standard", "--", path)
 
     def commit(self, ref: str) -> "Commit":
         if not ref or ref.startswith("-"):
             raise CapgraphError(f"{ref!r} is not a git ref. Give a branch, a tag or a commit, such as HEAD or main.")
         try:
-            named = _git(self.top, "rev-parse", "--verify", "--quiet", ref).decode().strip()
-            return Commit(self.top, _git(self.top, "rev-parse", "--verify", f"{named}^{{commit}}").decode().strip())
+            named = self.git("rev-parse", "--verify", "--quiet", ref).decode().strip()
+            return Commit(self, self.git("rev-parse", "--verify", f"{named}^{{commit}}").decode().strip())
         except _GitError:
             raise CapgraphError(f"There is no commit {ref!r} in this repository. {self._remedy(ref)}") from None
+
+    def git(self, *arguments: str) -> bytes:
+        env = {name: value for name, value in os.environ.items() if name not in _CALLERS_REPOSITORY} | _AS_STORED
+        try:
+            return run_git(self._program, self.top, arguments, env, seconds=None)
+        except OSError as error:
+            raise _GitError(str(error).removeprefix("fatal: ")) from None
 
     def _submodule(self, path: str) -> bytes | None:
         """The staged commit, if the path is a submodule. A submodule that is not checked out is an empty folder."""
         full = os.path.join(self.top, path)
         if not (path and os.path.isdir(full)) or (os.listdir(full) and not os.path.lexists(os.path.join(full, ".git"))):
             return None
-        staged = _git(self.top, "ls-files", "--stage", "--", path).split()
+        staged = self.git("ls-files", "--stage", "--", path).split()
         return staged[1] if staged[:1] == [b"160000"] else None
 
     def _remedy(self, ref: str) -> str:
         if ".." in ref:
             return "Give one commit, not a range: the other side is the working tree."
-        if _git(self.top, "rev-parse", "--is-shallow-repository").strip() == b"true":
+        if self.git("rev-parse", "--is-shallow-repository").strip() == b"true":
             return "This is a shallow clone: run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
-        if not _git(self.top, "rev-list", "--all", "--max-count=1"):
+        if not self.git("rev-list", "--all", "--max-count=1"):
             return "It has no commits yet: make the first one."
         return "Check the spelling, or fetch it: a remote branch is named like origin/main."
 
@@ -144,8 +148,8 @@ class Repository:
 class Commit:
     """Folders are listed as they are needed, so the size of the repository does not matter."""
 
-    def __init__(self, top: str, commit_id: str) -> None:
-        self.top, self.id = top, commit_id
+    def __init__(self, repository: Repository, commit_id: str) -> None:
+        self.top, self._git, self.id = repository.top, repository.git, commit_id
         self._folders: dict[str, dict[str, tuple[Kind, str]]] = {}
 
     def kind(self, path: str) -> Kind | None:
@@ -178,7 +182,7 @@ class Commit:
 
     def _object(self, *command: str) -> bytes:
         try:
-            return _git(self.top, *command)
+            return self._git(*command)
         except _GitError:
             raise CapgraphError(
                 f"This clone lacks part of commit {self.id[:12]}, and diff fetches nothing. "
@@ -188,15 +192,3 @@ class Commit:
 
 class _GitError(CapgraphError):
     """A git command failed. The text is its error message."""
-
-
-def _git(folder: str, *arguments: str) -> bytes:
-    environment = {name: value for name, value in os.environ.items() if name not in _CALLERS_REPOSITORY} | _INERT
-    command = ("git", "-C", folder, "-c", "core.fsmonitor=false", *arguments)
-    try:
-        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    except FileNotFoundError:
-        raise CapgraphError("diff needs git. Install it, and put it on PATH.") from None
-    if done.returncode:
-        raise _GitError(done.stderr.decode(errors="replace").strip().removeprefix("fatal: "))
-    return done.stdout
