@@ -160,4 +160,4 @@ def test_the_installed_hook_loads_only_what_judges(project, arguments):
     assert json.loads(done.stdout)["hookSpecificOutput"]["permissionDecision"] == "allow"
     loaded = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
     assert "capgraph.policy.decide" in loaded
-    assert not loaded & {"click", "subprocess", "socket", "tomlkit", "capgraph.agents.runtime"}
+    assert not loaded & {"click", "inspect", "subprocess", "socket", "tomlkit", "capgraph.agents.runtime"}

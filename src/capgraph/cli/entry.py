@@ -29,7 +29,8 @@ def main() -> None:
     try:
         if _is_exec_call():
             os._exit(_exec_call())
-        elif call := _plain_check():
+        _import_msgspec()
+        if call := _plain_check():
             load("cli.check").main(*call)
         else:
             load("cli.main").main()
@@ -45,6 +46,7 @@ def main() -> None:
 
 def run_here() -> int:
     """Run the hook or `exec --call` in this process, and return its status. The resident process calls this too."""
+    _import_msgspec()
     if _is_exec_call():
         return int(load("hosts.exec").main(*sys.argv[3:]))
     if sys.stdout is None:
@@ -63,6 +65,15 @@ def run_here() -> int:
     except BaseException as error:
         return _block(f"{type(error).__name__}: {error}")
     return 0 if _flush() else _block("its reply could not be written")
+
+
+def _import_msgspec() -> None:
+    """msgspec imports `typing_extensions` if it can, for the sake of older Pythons. That is a fifteenth of a hook."""
+    if sys.modules.setdefault("typing_extensions", None) is None:  # type: ignore[arg-type]  # None fails an import
+        try:
+            import msgspec  # noqa: F401
+        finally:
+            del sys.modules["typing_extensions"]
 
 
 def _command() -> str | None:
