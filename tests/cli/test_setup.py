@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from capgraph import Approval, Session
 from capgraph.cli.main import COMMANDS
 from tests.support.components import need
@@ -72,3 +74,11 @@ def test_login_names_the_remote_servers(project):
     project.write(".mcp.json", {"mcpServers": {"tracker": {"type": "http", "url": "http://127.0.0.1:9/mcp"}}})
     done = project.cli("login", "traker")
     assert (done.returncode, "tracker" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("command", "needless"), [("serve", "uvicorn"), ("request", "rich"), ("lint", "tomlkit")])
+def test_a_command_starts_without_the_slow_imports_of_its_neighbours(command, needless):
+    argv = [sys.executable, "-X", "importtime", "-m", "capgraph", command, "--help"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
+    assert "capgraph.config.load" in loaded and needless not in loaded

@@ -16,9 +16,9 @@ COMMANDS = {
     "See": {
         "show": ("graph", "Every tool with its state, cost and reason."),
         "explain": ("graph", "One tool's way through the stages."),
-        "request": ("graph", "The tools[] array, exactly as it is sent."),
+        "request": ("request", "The tools[] array, exactly as it is sent."),
         "search": ("search", "What ToolSearch would find."),
-        "check": ("verdicts", "The verdict on a call. Runs nothing."),
+        "check": ("check", "The verdict on a call. Runs nothing."),
     },
     "Act": {
         "call": ("call", "Run one call through the executor."),
@@ -27,14 +27,14 @@ COMMANDS = {
         "undo": ("undo", "Take back the latest turn or call that changed the project."),
         "approvals": ("approvals", "List the calls that wait for approval, and answer them."),
         "serve": ("serve", "Be one MCP server in front of all the configured ones."),
-        "hook": ("verdicts", "Judge a call for Claude Code, Codex, Gemini CLI or OpenCode."),
+        "hook": ("hook", "Judge a call for Claude Code, Codex, Gemini CLI or OpenCode."),
     },
     "Review": {
-        "lint": ("review", "Find faults in the configuration."),
-        "test": ("review", "Check a file of policy expectations."),
+        "lint": ("lint", "Find faults in the configuration."),
+        "test": ("test", "Check a file of policy expectations."),
         "snapshot": ("snapshots", "Record the servers' tools, for use offline."),
         "diff": ("snapshots", "Capability changes since a git ref."),
-        "report": ("review", "Write the whole graph as an HTML page."),
+        "report": ("report", "Write the whole graph as an HTML page."),
         "log": ("log", "What was decided, and which rules would spare prompts."),
     },
     "Set up": {
@@ -43,11 +43,14 @@ COMMANDS = {
         "uninstall": ("setup", "Put their settings back."),
         "trust": ("trust", "Approve a project's servers, hooks and allow rules."),
         "login": ("login", "Sign in to a remote MCP server."),
-        "prune": ("log", "Delete old conversations and audit lines."),
+        "prune": ("prune", "Delete old conversations and audit lines."),
         "doctor": ("doctor", "Probe the configuration, servers, sandbox and hosts."),
     },
 }
-"""By the heading in `--help`: each command's module in `commands`, and its summary."""
+"""By the heading in `--help`: each command's module in `commands`, and its summary.
+
+Commands share a module only if they need the same imports, which are most of a command's time.
+"""
 _BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
 _QUOTED = {
     "check": "check Bash 'ls -la'",

@@ -22,7 +22,6 @@ from capgraph.config.load import Config
 from capgraph.config.settings_file import SETTINGS
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import ConfigError, Diagnostic, Source
-from capgraph.core.encoding import decode
 from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
 from capgraph.policy.comparison import Covering, TableChange, table_changes
@@ -34,6 +33,8 @@ _SETTLE_SECONDS = 0.05
 _LOOSER_SETTLE_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 3.0
 _RULE_LISTS = ("permissions.allow", "permissions.ask", "permissions.deny", "rules", "quotas", "tools")
+_BLANK = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+"""The bytes of white space and of a byte order mark, in any Unicode encoding."""
 _RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or restart"
 
 
@@ -216,7 +217,7 @@ def _has_content(path: str) -> bool:
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return bool(decode(file.read(4096)).strip(" \t\r\n\0"))
+                return bool(file.read(4096).strip(_BLANK))
     return False
 
 

@@ -1,31 +1,25 @@
-"""`show`, `explain` and `request`: three views of an agent's tool graph."""
+"""`show` and `explain`: an agent's tool graph, whole or for one tool."""
 
 import sys
 
 import click
-from msgspec.structs import replace
 
-from capgraph.assembly import deferral
 from capgraph.assembly.assemble import with_every_obstacle
 from capgraph.assembly.resources import explain_item
 from capgraph.assembly.stages import StageContext
 from capgraph.cli.inspection import inspect, listed
 from capgraph.cli.options import Options
-from capgraph.cli.output import FAILED, console, diagnostic_json, display, eprint, print_bytes, print_json
+from capgraph.cli.output import FAILED, console, diagnostic_json, display, eprint, print_json
 from capgraph.cli.parameters import json_option, with_agent_options
 from capgraph.cli.render.graph_json import agent_json, item_json, matrix_json, node_json
 from capgraph.cli.render.graph_text import agent_page, explanation, item_explanation
 from capgraph.cli.render.matrix_text import matrix_page
-from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.graph import ToolGraph, ToolNode
-from capgraph.core.settings import Format
 from capgraph.core.tools import ServerStatus
 from capgraph.policy.protections import BUILT_IN, summaries
 from capgraph.review.reach import Reach
 from capgraph.review.report.matrix import matrix_of
 from capgraph.review.report.mermaid import mermaid
-from capgraph.wire.models import HTTP_FORMATS
-from capgraph.wire.tool_list import tools_json
 
 
 @click.command()
@@ -102,23 +96,3 @@ def _server_of(node: ToolNode, graph: ToolGraph) -> ServerStatus | None:
     if node.tool is None:
         return graph.server_of(node.name)
     return next((server for server in graph.servers if server.name == node.tool.server), None)
-
-
-@click.command()
-@click.option("--format", type=click.Choice(HTTP_FORMATS), help="Default: the configured provider's.")
-@click.option("--load", metavar="TOOL", multiple=True, help="As if ToolSearch had found this tool.")
-@with_agent_options
-def request(options: Options, format: Format | None, load: tuple[str, ...]) -> None:
-    """Print the tools[] array of a request: exactly the bytes that are sent."""
-    setup, view = inspect(options)
-    context = view.context
-    if context.role == "fork":  # a fork sends its parent's tools
-        context = setup.main(context.definition, options.mode, principal=context.principal, facts=context.facts)
-    model = setup.models.named(context.model.id, format=format)
-    graph = setup.graph(replace(context, model=model))
-    names = [graph.wire_name(name) for name in load]
-    for name in names:
-        if graph.state(name) == "removed":
-            raise CapgraphError(f"Cannot load {name}, which is {graph.explain(name)}.")
-    graph = deferral.load(graph, names, model.abilities.max_tools)
-    print_bytes(tools_json(graph, model.format, basic=model.abilities.basic_schemas))

@@ -1,4 +1,4 @@
-"""`log` reads the audit log, and `prune` deletes its old lines along with old conversations."""
+"""`capgraph log`."""
 
 import re
 import shutil
@@ -15,7 +15,6 @@ from msgspec import json
 from msgspec.structs import asdict
 
 from capgraph.agents.setup import Setup
-from capgraph.cli.inspection import open_store
 from capgraph.cli.options import Project
 from capgraph.cli.output import one_line, print_json
 from capgraph.cli.parameters import json_option, pass_project
@@ -134,21 +133,3 @@ def _suggestion_text(found: Sequence[Suggestion]) -> Iterator[str]:
         rules = " ".join(f"{one_line(json.encode(rule).decode())}," for rule in each.rules)
         example = elided(one_line(each.example), 60)
         yield f"{rules}  # {counted(each.prompts, 'prompt')}, {each.approved} approved: {example}"
-
-
-@click.command()
-@click.option("--older-than", "days", metavar="DAYS", type=click.IntRange(min=0), required=True, help="What goes.")
-@pass_project
-def prune(project: Project, days: int) -> None:
-    """Delete old conversations, of every principal, and old lines of the audit log and the network log.
-
-    A conversation that is open, or that waits for an approval, stays.
-    """
-    before = time.time() - days * _UNITS["d"]
-    with closing(open_store(project.config())) as store:
-        conversations = store.prune(before)
-    lines = 0
-    for name in ("audit.jsonl", "network.jsonl"):
-        with closing(AuditLog(project_folder(project.root, name))) as audit:
-            lines += audit.prune(before)
-    print(f"Deleted {counted(len(conversations), 'conversation')} and {counted(lines, 'line')} of the logs.")

@@ -6,6 +6,7 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
+from capgraph.cli.entry import load
 from capgraph.cli.event_loop import run_async
 from capgraph.cli.live import new_runtime
 from capgraph.cli.options import Options
@@ -15,7 +16,6 @@ from capgraph.config.load import Config
 from capgraph.core.settings import SearchSettings
 from capgraph.gateway.access import Address
 from capgraph.gateway.gateway import Gateway
-from capgraph.gateway.http import serve_http
 from capgraph.gateway.stdio import serve_stdio
 from capgraph.mcp.stdio import started_us
 
@@ -48,7 +48,8 @@ def serve(options: Options, http: str | None, builtins: bool, dispatch: bool, ot
             runtime.listen(stack.enter_context(exporting()))
             make = partial(make, traced=continuing)
         gateway = make(dispatch=dispatch)
-        run_async(serve_http(gateway, address) if address else serve_stdio(gateway))
+        # Every host starts a gateway on stdio, which must not pay 25 ms and 5 MiB for the HTTP server.
+        run_async(load("gateway.http").serve_http(gateway, address) if address else serve_stdio(gateway))
 
 
 def _is_its_own_server(config: Config, agent: str | None) -> bool:

@@ -8,9 +8,6 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import Any
 
-import tomlkit
-from tomlkit.items import InlineTable
-
 from capgraph.config.syntax.jsonc import JsonMember, members_of
 
 Keys = Sequence[str | int]
@@ -19,6 +16,8 @@ Keys = Sequence[str | int]
 
 def edit_toml(text: str, keys: Keys, value: Any) -> str:
     """The text with the value at `keys` set, or removed if it is None. Missing tables are made."""
+    import tomlkit.items  # slow to import, and `lint` and `doctor` only read the files that `install` edits
+
     document = tomlkit.parse(text)
     holder: Any = document
     for depth, key in enumerate(keys[:-1]):
@@ -36,7 +35,7 @@ def edit_toml(text: str, keys: Keys, value: Any) -> str:
         del holder[keys[-1]]
     elif keys[-1] == len(holder):
         holder.append(value)
-    elif isinstance(holder, InlineTable) and isinstance(value, dict):
+    elif isinstance(holder, tomlkit.items.InlineTable) and isinstance(value, dict):
         holder[str(keys[-1])] = inline = tomlkit.inline_table()
         inline.update(value)
     else:
@@ -59,6 +58,8 @@ def _with_comments_of(old: str, new: str, marker: str) -> str:
 
 def _toml_item(value: Any) -> Any:
     if isinstance(value, list) and len(str(value)) > 80:
+        import tomlkit
+
         array = tomlkit.array()
         array.extend(value)
         return array.multiline(True)

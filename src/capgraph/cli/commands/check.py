@@ -1,24 +1,15 @@
-"""`check` and `hook` with options. Without any, the entry point skips click and this module."""
-
-import os
+"""`check` with options. Without any, the entry point skips click and this module."""
 
 import click
 
 from capgraph.cli.check import ProposedCall, answer, judge
-from capgraph.cli.hook import answer_event
 from capgraph.cli.inputs import read_lines
 from capgraph.cli.options import Options
 from capgraph.cli.output import print_json
 from capgraph.cli.parameters import (
-    allow_option,
-    deny_option,
     json_option,
-    settings_option,
     with_agent_options,
 )
-from capgraph.config.load import Overrides
-from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.rewrite import HookOptions
 
 
 @click.command()
@@ -40,18 +31,3 @@ def check(options: Options, tool: str | None, input: str, batch: str | None, as_
     if tool is None or batch is not None:
         raise click.UsageError("Give either TOOL and INPUT, or --batch FILE.")
     answer(options, tool, input, as_json=as_json)
-
-
-@click.command()
-@click.option("--host", type=click.Choice(tuple(HOSTS)), default="claude", help="Whose event it is. Default: claude.")
-@allow_option
-@deny_option
-@settings_option
-def hook(host: str, allow: tuple[str, ...], deny: tuple[str, ...], settings_files: tuple[str, ...]) -> None:
-    """Answer the event of a coding agent on stdin. `capgraph install` wires it in.
-
-    Exits 0 with the reply as JSON, and 2 on any error, which blocks the call.
-    """
-    chosen = click.get_current_context().find_root().params  # without -C, the event chooses the project
-    overrides = Overrides(allow=allow, deny=deny, settings_files=tuple(map(os.path.abspath, settings_files)))
-    answer_event(host, HookOptions(chosen["root"] and os.path.realpath(chosen["root"]), chosen["trust"], overrides))
