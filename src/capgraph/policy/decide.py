@@ -62,7 +62,7 @@ def apply_rules(check: CallCheck) -> Decision:
     declared = declared_paths(call, context) if policy.tools or tool.traits else ()
     reasons = [whole]
     for action in (*call.actions, *declared, *guessed_paths(call, context)):
-        reasons.append(_JUDGES[type(action)](check, action))
+        reasons.append(_JUDGES.get(type(action), services.judge_by_rules)(check, action))
     if policy.uses_history:
         reasons += (*judge_quotas(call, context), *judge_flow(call, context, policy))
     return decision_of([*filter(None, reasons)] or [Reason(tool.readable_name, "allow", "it does nothing")])
@@ -70,7 +70,7 @@ def apply_rules(check: CallCheck) -> Decision:
 
 def _judge_late(check: CallCheck, action: Action) -> Decision:
     """The decision on one action alone, such as a redirect that came up while the call ran."""
-    reason = _JUDGES[type(action)](check, action)
+    reason = _JUDGES.get(type(action), services.judge_by_rules)(check, action)
     flow = judge_flow(replace(check.call, late=action), check.context, check.policy)
     return decision_of(filter(None, (reason, *flow)))
 

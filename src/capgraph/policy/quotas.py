@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from capgraph.core.actions import Action, Connects, Fetches, Reads, Runs, Spawns, Unknown, Writes
+from capgraph.core.actions import Action, Connects, Reads, Runs, Unknown, Writes
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import Quota
@@ -101,11 +101,7 @@ def _matching(rules: RuleList, action: Action, workspace: Workspace) -> object:
             return rules.paths("edit", workspace).match(action.path) or (not action.guess and rules.every_path("edit"))
         case Connects():
             return rules.domains.match(action.host, action.port)
-        case Spawns():
-            return rules.agent(action.agent_type)
-        case Fetches():
-            return rules.fetch(action)
-    return None
+    return rules.match(action)
 
 
 def limit_of(quota: Quota) -> str:

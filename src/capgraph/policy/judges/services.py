@@ -1,11 +1,25 @@
 """Verdicts on what a call asks of others: a host on the network, an MCP server, or a new agent."""
 
-from capgraph.core.actions import Connects, Fetches, Spawns
+from capgraph.core.actions import Action, Connects, Fetches, Spawns
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tools import SHELL_TOOLS
 from capgraph.policy.judges.check import CallCheck, Steps
 from capgraph.policy.rules.index import RuleList
 from capgraph.policy.rules.names import any_tool_of, reaches_server
+from capgraph.policy.rules.parse import kinds_for
+
+
+def judge_by_rules(check: CallCheck, action: Action) -> Reason:
+    """The default judge: the usual steps, for an action that may change something."""
+    steps = Steps(check, str(action), lambda rules: rules.match(action))
+    return (
+        steps.denied()
+        or next(filter(None, map(steps.beyond_limits, kinds_for(type(action)))), None)
+        or steps.not_read_only()
+        or steps.asked()
+        or steps.allowed(check.blanket)
+        or steps.by_default()
+    )
 
 
 def judge_connect(check: CallCheck, connect: Connects) -> Reason:
@@ -33,7 +47,7 @@ def judge_fetch(check: CallCheck, fetch: Fetches) -> Reason:
     """A deny or ask on a whole server holds for its resources and prompts too. An allow speaks only of its tools."""
 
     def find(rules: RuleList) -> Rule | None:
-        return rules.fetch(fetch) or (None if rules.granting else rules.whole(any_tool_of(fetch.server)))
+        return rules.match(fetch) or (None if rules.granting else rules.whole(any_tool_of(fetch.server)))
 
     steps = Steps(check, str(fetch), find)
     return (
@@ -56,7 +70,7 @@ def _server_out_of_reach(steps: Steps, server: str) -> Reason | None:
 
 
 def judge_spawn(check: CallCheck, spawn: Spawns) -> Reason:
-    steps = Steps(check, f"start agent {spawn.agent_type}", lambda rules: rules.agent(spawn.agent_type))
+    steps = Steps(check, f"start agent {spawn.agent_type}", lambda rules: rules.match(spawn))
     if check.context.role == "fork":  # a fork keeps the Agent tool, so that its prefix stays its parent's (R23)
         return steps.deny("a fork cannot start agents")
     return (

@@ -5,5 +5,5 @@ says what a rule matches, whether one rule covers another, and which rule to sug
 `parameters`, `commands`, `paths`, `domains`, `agents` and `resources`. `index` files a list of rules by kind, so that
 the time of a decision does not grow with the policy.
 
-To add a kind, write its module, list it in `parse.MATCHERS`, and give its action a judge.
+To add a kind, write its module as `agents` is written, and list its matcher in `parse.MATCHERS`.
 """

@@ -4,19 +4,17 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
-from capgraph.core.actions import Fetches, Runs
+from capgraph.core.actions import Action, Runs
 from capgraph.core.rules import Rule
 from capgraph.core.tools import Json, ToolInfo
 from capgraph.core.workspace import Workspace
-from capgraph.policy.rules.agents import AgentMatcher
 from capgraph.policy.rules.commands import CommandRules
 from capgraph.policy.rules.domains import DomainRules
 from capgraph.policy.rules.matcher import Advice
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.parameters import ParameterMatcher, ParameterRules
-from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.parse import kind_of, kinds_for, matcher_of
 from capgraph.policy.rules.paths import PathRules
-from capgraph.policy.rules.resources import ResourceMatcher
 
 Access = Literal["read", "edit"]
 
@@ -92,10 +90,7 @@ class RuleList:
     def domains(self) -> DomainRules:
         return DomainRules(self.of_kind("domain"))
 
-    def agent(self, agent_type: str) -> Rule | None:
-        return next((rule for rule in self.of_kind("agent") if AgentMatcher.of(rule).matches(agent_type)), None)
-
-    def fetch(self, fetch: Fetches) -> Rule | None:
-        applies = ResourceMatcher.grants if self.granting else ResourceMatcher.restricts
-        rules = self.of_kind(fetch.kind)
-        return next((rule for rule in rules if applies(ResourceMatcher.of(rule), fetch.server, fetch.name)), None)
+    def match(self, action: Action) -> Rule | None:
+        """A rule on the action, among the kinds that have no index of their own."""
+        rules = (rule for kind in kinds_for(type(action)) for rule in self.of_kind(kind))
+        return next((rule for rule in rules if matcher_of(rule).applies_to(action, granting=self.granting)), None)

@@ -48,6 +48,8 @@ class Matcher:
     """A rule's argument, parsed. The defaults suit a kind whose argument is a wildcard pattern for some name."""
 
     kind: ClassVar[str]
+    action: ClassVar[type[Action] | None] = None
+    """The type of action on which `RuleList.match` tries each rule. None for a kind that has an index of its own."""
 
     def __init__(self, tool: str, argument: str) -> None:
         self.tool = tool
@@ -66,6 +68,10 @@ class Matcher:
     def matches(self, subject: Any) -> bool:
         """Whether the rule applies to one subject of its kind: a name, a host, a command's words."""
         return wildcard_matches(self.pattern, subject)
+
+    def applies_to(self, action: Any, *, granting: bool) -> bool:
+        """Whether the rule applies to an action of the type `action`. Read it narrowly when it is `granting`."""
+        raise NotImplementedError
 
     @classmethod
     def covers(cls, wide: Entry, narrow: Entry, workspace: Workspace) -> bool:

@@ -1,7 +1,7 @@
 """The text of a rule: parsing it, and finding the matcher for its argument."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from capgraph.core.diagnostics import Diagnostic, Source
 from capgraph.core.rules import Rule, Verdict
@@ -67,6 +67,12 @@ def matcher_of(rule: Rule) -> Matcher:
 
 def kind_of(rule: Rule) -> str:
     return _matcher(rule.tool, rule.argument).kind
+
+
+@cache
+def kinds_for(action: type) -> tuple[str, ...]:
+    """The kinds of rule whose matchers name this type as their `action`."""
+    return tuple(dict.fromkeys(matcher.kind for matcher in MATCHERS.values() if matcher.action is action))
 
 
 def pattern_of(rule: Rule) -> str:

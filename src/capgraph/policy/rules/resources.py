@@ -37,6 +37,7 @@ class ResourceMatcher(Matcher):
     """The subject is a server's name and a URI."""
 
     kind = "resource"
+    action = Fetches
 
     def __init__(self, tool: str, argument: str) -> None:
         super().__init__(tool, argument)
@@ -46,6 +47,9 @@ class ResourceMatcher(Matcher):
     def matches(self, subject: tuple[str, str]) -> bool:
         server, name = subject
         return self.is_for(server) and wildcard_matches(self.name, name)
+
+    def applies_to(self, action: Fetches, *, granting: bool) -> bool:
+        return action.kind == self.kind and (self.grants if granting else self.restricts)(action.server, action.name)
 
     def grants(self, server: str, name: str) -> bool:
         decoded = _decoded(name)
