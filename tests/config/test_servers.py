@@ -1,6 +1,7 @@
 import pytest
 
 from capgraph.core.settings import OAuthSettings
+from capgraph.wire.formats.registry import CODECS
 from tests.support.config import load, managed, only, reported, servers
 from tests.support.project import Project
 
@@ -22,6 +23,14 @@ def test_a_local_server(project, monkeypatch):
     assert (found.command, found.env) == (("run", "t", "x", "${NOPE}", "8"), {"A": "t", "B": "true"})
     assert (found.cwd, found.call_timeout, found.always_load) == (str(project.root), 90, False)
     assert str(found.source) == ".mcp.json:3" and "NOPE is not set" in only(config, "warning")
+
+
+def test_the_key_of_every_format_is_withheld_from_remote_servers(project, monkeypatch):
+    names = {f"{codec.API.variables}_API_KEY" for codec in CODECS.values() if codec.API.variables}
+    for name in names:
+        monkeypatch.setenv(name, "secret")
+    found, _ = server(project, {"url": "https://a.test/", "headers": {name: f"${{{name}}}" for name in names}})
+    assert names and found.headers == dict.fromkeys(names, "")
 
 
 def test_a_remote_server_is_never_sent_a_providers_key(project, monkeypatch):

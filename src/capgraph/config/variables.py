@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 
 from capgraph.config.files import ConfigFile, read_text
 from capgraph.config.syntax.nodes import Malformed
-
-PROVIDER_KEYS = frozenset({"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"})
+from capgraph.core.settings import PROVIDER_KEYS
 
 _PLACES = {"HOME|userHome|USERPROFILE": "~", "PWD|CLAUDE_PROJECT_DIR|workspaceFolder": "."}
 _PLACE_NAMES = (

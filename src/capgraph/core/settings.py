@@ -17,6 +17,8 @@ Seconds = Annotated[float, Meta(gt=0, le=365 * 24 * 3600)]
 
 ProviderName = Literal["anthropic", "openai", "openai-chat", "pydantic-ai"]
 Format = Literal["anthropic", "openai-responses", "openai-chat", "pydantic-ai"]
+PROVIDER_KEYS = frozenset({"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"})
+"""The variables that hold the providers' keys, which are never sent to a remote MCP server."""
 
 Deferral = Literal["reference", "client-search", "append", "dispatch", "none"]
 """How a found tool reaches the model: by a `tool_reference`, by a `tool_search_output`, by joining `tools[]`, by a

@@ -14,8 +14,8 @@ from msgspec import ValidationError, convert, structs, to_builtins
 from capgraph.core.diagnostics import CapgraphError, did_you_mean
 from capgraph.core.settings import Abilities, Deferral, Format, Model, ModelSettings, ProviderName, SearchSettings
 
-FORMATS: Mapping[ProviderName, Format] = dict(zip(get_args(ProviderName), get_args(Format), strict=True))
-"""By the provider's name."""
+FORMATS: dict[ProviderName, Format] = {name: name for name in get_args(ProviderName)} | {"openai": "openai-responses"}
+"""The format of each provider."""
 HTTP_FORMATS = tuple(format for format in FORMATS.values() if format != "pydantic-ai")
 """The formats that capgraph speaks itself, and that a caller's own loop can use."""
 _NATIVE_DEFERRAL: Mapping[Format, Deferral] = {"anthropic": "reference", "openai-responses": "client-search"}

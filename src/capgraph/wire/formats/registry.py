@@ -1,4 +1,4 @@
-"""The codec of each format. A new provider is a module beside this one, a row here, and a name in `core.settings`."""
+"""The codec of each format. A new provider is a module beside this one, a row here, and names in `core.settings`."""
 
 from collections.abc import Mapping
 
