@@ -25,9 +25,11 @@ from capgraph.config.variables import Variables, read_env_file
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import printable, some
 
-_AS_GIVEN = ("sandbox", "headers_helper", "oauth", "always_load", "trust_hints", "required", "lazy", "pinned")
-"""The keys of an entry that `ServerConfig` takes unchanged."""
-
+_AS_GIVEN = (set(ServerEntry.__struct_fields__) & set(ServerConfig.__struct_fields__)) - {
+    *("transport", "command", "env", "cwd", "url", "headers"),
+    *("connect_timeout", "call_timeout", "enabled_tools", "disabled_tools"),
+}
+"""The fields that `ServerConfig` copies from an entry: all that they share, less those that `_connection` converts."""
 
 Kind = Literal["name", "command", "url"]
 _KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
