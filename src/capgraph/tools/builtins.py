@@ -60,9 +60,6 @@ class _HandledTool(Tool):
     def __init__(self, info: ToolInfo) -> None:
         self.info = info
 
-    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
-        return not isinstance(self, _FileWriter)
-
     def preview(self, arguments: Json, context: Context) -> str | None:
         preview = self._handler().preview
         return preview(arguments, context) if preview else None
@@ -74,6 +71,11 @@ class _HandledTool(Tool):
         from capgraph.tools.handlers import HANDLERS  # they need asyncio, which would add half to the time of `check`
 
         return HANDLERS[self.info.name]
+
+
+class _ReadOnlyTool(_HandledTool):
+    def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
+        return True
 
 
 _READ = define(
@@ -92,7 +94,7 @@ _READ = define(
 )
 
 
-class _FileReader(_HandledTool):
+class _FileReader(_ReadOnlyTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_absolute(without_nulls(arguments), "file_path", context)
 
@@ -175,7 +177,7 @@ _GLOB = define(
 )
 
 
-class _Glob(_HandledTool):
+class _Glob(_ReadOnlyTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         if isinstance(pattern := arguments.get("pattern"), str):
             arguments = arguments | {"pattern": expand_home(pattern, context)}
@@ -213,7 +215,7 @@ _GREP = define(
 )
 
 
-class _Grep(_HandledTool):
+class _Grep(_ReadOnlyTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         return with_folder(arguments, context)
 
@@ -235,7 +237,7 @@ _WEB_FETCH = define(
 )
 
 
-class _WebFetch(_HandledTool):
+class _WebFetch(_ReadOnlyTool):
     def normalise(self, arguments: Json, context: InputContext) -> Json:
         arguments = without_nulls(arguments)
         url = arguments.get("url")
