@@ -1,12 +1,14 @@
 """The policy inside another product's agent, which we call a host: Claude Code, Codex, Gemini CLI or OpenCode.
 
-A host runs `capgraph hook` before and after each tool call, and runs the call itself. For one event:
+A host runs `capgraph hook` before and after each tool call, and runs the call itself. `hook.respond` answers one
+event:
 
 1. The host's module (`claude`, `codex`, ...) reads its JSON as a `HostEvent`, and translates its tool into ours.
-2. `judgement` prepares and decides that call like any other.
+2. `judgement` prepares and decides the translated call.
 3. `hook` does what the executor would: it settles an ask, counts quotas, takes a checkpoint and writes the audit line.
-4. `rewrite` replaces a shell command with `capgraph exec --call`, which the host then runs. `exec` confines it.
-5. The host's module words the `HookAnswer` in the terms that this host really honours.
+4. With the sandbox on, `rewrite` wraps a shell command in `capgraph exec --call`. When the host runs that, `exec`
+   confines the command.
+5. The host's module turns the `HookAnswer` into JSON that this host honours.
 
 `install` puts the hook and the gateway into the hosts' own files, which `settings` knows how to read and edit.
 `migration` moves their servers and rules into the policy. Every change goes through `edits`, and can be reverted.

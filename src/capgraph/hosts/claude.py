@@ -137,7 +137,7 @@ def _own_sandbox(event: HostEvent) -> OwnSandbox:
                 excluded += sandbox.excludedCommands
     if not is_on:
         return "off"
-    return "exempts exec" if any(pattern.startswith(f"{program()} exec") for pattern in excluded) else "holds exec"
+    return "exempts exec" if any(pattern.startswith(f"{program()} exec") for pattern in excluded) else "confines exec"
 
 
 def _skip_paths(given: Json, paths: Sequence[str]) -> Json:
@@ -163,7 +163,7 @@ def _split_glob(result: str) -> SearchMatches:
 
 
 def _monitor(given: Json) -> Sequence[TranslatedCall]:
-    """Monitor watches a command or a WebSocket. We have no tool like the latter, so that call is unknown."""
+    """Monitor watches a command or a WebSocket. We have no WebSocket tool, so that form translates to nothing."""
     return [TranslatedCall("Bash", {"command": given["command"]})] if "command" in given and not given.get("ws") else []
 
 
@@ -217,7 +217,9 @@ class ClaudeSettings(ListedHookSettings):
     def install(self, launch: LaunchCommand) -> None:
         super().install(launch)
         shared, local, _ = self.paths.hooks
-        if self.plan[self.paths.project[0]].get(self.servers_key, GATEWAY, "command"):  # the user approves a remote one
+        if self.plan[self.paths.project[0]].get(
+            self.servers_key, GATEWAY, "command"
+        ):  # a remote gateway needs approval
             self.plan.add(shared, _ENABLED_SERVERS, GATEWAY)
         if pattern := self._missing_exemption():
             self.plan.add(local, _EXCLUDED_COMMANDS, pattern)
@@ -227,7 +229,7 @@ class ClaudeSettings(ListedHookSettings):
         self.plan.discard(self.paths.hooks[0], _ENABLED_SERVERS, GATEWAY)
 
     def _missing_exemption(self) -> str | None:
-        """Our sandbox cannot start inside Claude Code's, so a rewritten command must be excluded from that one."""
+        """Our sandbox cannot start inside Claude Code's, so its `excludedCommands` must list `capgraph exec`."""
         documents, pattern = self.plan.documents(*self.paths.hooks), f"{program()} exec *"
         is_on = any(document.get("sandbox", "enabled") for document in documents)
         return pattern if is_on and all(pattern not in each.items(*_EXCLUDED_COMMANDS) for each in documents) else None

@@ -137,11 +137,11 @@ class EditPlan:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.host: str | None = None
-        """Whom the next edits are recorded for, so that one host can be uninstalled alone."""
+        """The host that the next edits are recorded for, so that each host can be uninstalled separately."""
         self.steps: list[InstallStep] = []
         self.notes: list[Diagnostic] = []
         self._spare_folders: list[str] = []
-        """Made by an install that is being reverted. Each is removed if it is left empty."""
+        """The folders that a reverted install had made. Each is removed if it is left empty."""
         self._documents: dict[str, Document] = {}
 
     def __getitem__(self, path: str) -> Document:
@@ -194,7 +194,7 @@ class EditPlan:
             self._apply(path, FileEdit((), self[path].text, text))
 
     def revert(self, step: InstallStep) -> None:
-        """A file that is as `install` left it gets its old bytes back. In any other, only our edits are reversed."""
+        """Restore the old bytes if the file is unchanged since `install`. Otherwise reverse only our own edits."""
         document = self[step.path]
         self._spare_folders += step.folders
         if document.data == step.after:
@@ -256,7 +256,7 @@ class EditPlan:
                 raise CapgraphError(f"{name} cannot be written. Make it writable.")
 
     def write(self) -> None:
-        """In the order of the steps, so a server is in its new place before it leaves the old one."""
+        """Write the files in step order, so that a server is added to its new file before it leaves its old file."""
         documents = self.documents(*dict.fromkeys(step.path for step in self.steps))
         for document in documents:
             if _bytes_of(document.file.path) != document.on_disk:

@@ -54,18 +54,17 @@ def respond(host: Host, data: Json, options: HookOptions) -> Json:
     if options.root is None and not os.path.isdir(event.project):
         raise CapgraphError(f"the project's folder {event.project} does not exist. Pass -C DIR.")
     options = replace(options, root=options.root or os.path.realpath(find_root(event.project)))
-    # The host starts agents itself, so their files matter only for a call that an agent makes.
     config = options.config(event)
     if data.get("host") == "capgraph":
-        return host.reply(event, _under_capgraph(host, event, config))
-    with closing(EventHandler(host, event, config, options)) as hook:
-        handle = {"prompt": hook.start_turn, "before": hook.before_call, "after": hook.after_call}[event.moment]
-        return host.reply(event, handle())
+        return host.reply(event, _answer_own_executor(host, event, config))
+    with closing(EventHandler(host, event, config, options)) as handler:
+        steps = {"prompt": handler.start_turn, "before": handler.before_call, "after": handler.after_call}
+        return host.reply(event, steps[event.moment]())
 
 
 def _read_event(host: Host, data: Json) -> HostEvent:
-    first = next(name for name, moment in host.events.items() if moment == "before")
-    name = data.get("hook_event_name", first)
+    default = next(name for name, moment in host.events.items() if moment == "before")
+    name = data.get("hook_event_name", default)
     if not isinstance(name, str) or name not in host.events:
         known = ", ".join(host.events)
         raise CapgraphError(f"{name} is no event that the hook answers for {host.title}: {known}. Check --host.")
@@ -82,17 +81,17 @@ def _read_event(host: Host, data: Json) -> HostEvent:
     return event
 
 
-def _under_capgraph(host: Host, event: HostEvent, config: Config) -> HookAnswer:
-    """capgraph's own executor runs the hooks in Claude Code's settings, including this one.
+def _answer_own_executor(host: Host, event: HostEvent, config: Config) -> HookAnswer:
+    """Answer an event from capgraph's own executor, which runs the hooks in Claude Code's settings, ours included.
 
-    The executor judges the call with more knowledge, so only a deny rule counts here, such as one from `hook --deny`.
+    The executor judges the call itself, and knows more. So answer only for a deny rule, which `hook --deny` may add.
     """
     if event.moment != "before":
         return HookAnswer()
     decision = judge(host, event, config, Facts(cwd=event.cwd or None), confines=False).decision
     cited = {reason.rule.text for reason in decision.deciding if reason.rule} if decision else set()
     if decision and decision.verdict == "deny" and any(rule.text in cited for rule in config.policy.deny):
-        return HookAnswer("deny", _worded(decision))
+        return HookAnswer("deny", _reason_text(decision))
     return HookAnswer()
 
 
@@ -100,11 +99,11 @@ class _StartedCall(Struct, frozen=True):
     step: str | None = None
     """The undo step that was begun for the call."""
     asked: Decision | None = None
-    """What the host was told to ask. If the call ends, someone approved it."""
+    """The ask that the host was given. If an after event arrives, the call ran, so the host's user approved it."""
 
 
 class EventHandler:
-    """One event, with the project's store and audit log. `exec` makes one too, from the event in a command's ticket."""
+    """One event, with the project's store and audit log. `exec` also uses this, for the event in its ticket."""
 
     def __init__(self, host: Host, event: HostEvent, config: Config, options: HookOptions) -> None:
         self._host, self._event, self._config, self._options = host, event, config, options
@@ -135,57 +134,62 @@ class EventHandler:
     def before_call(self) -> HookAnswer:
         if self._event.parent_id and self._started.get(self._key):  # the same call, announced a second time
             return HookAnswer()
-        judged = self._judged
-        if is_for_gateway(self._event) and not (judged.decision and judged.decision.verdict == "deny"):
+        judgement = self._judgement
+        if is_for_gateway(self._event) and not (judgement.decision and judgement.decision.verdict == "deny"):
             return self._pass_to_gateway()
-        if judged.decision is None:
-            refusal = self._admit(judged.call)
-            return HookAnswer("deny", _worded(refusal)) if refusal else HookAnswer()
+        if judgement.decision is None:
+            refusal = self._admit(judgement.call)
+            return HookAnswer("deny", _reason_text(refusal)) if refusal else HookAnswer()
 
-        decision, waits = self._settle(judged.call, judged.decision, can_ask=self._event.can_ask)
-        if waits:
-            return HookAnswer("deny", encodable(f"capgraph: {waiting_notice(waits)}"))
+        decision, pending = self._settle(judgement.call, judgement.decision, can_ask=self._event.can_ask)
+        if pending:
+            return HookAnswer("deny", encodable(f"capgraph: {waiting_notice(pending)}"))
         if decision.verdict == "deny":
-            return HookAnswer("deny", f"{_worded(decision)}. Do not try to get the same effect another way")
-        if change := PlannedChange.of(judged.call, judged.context):
+            return HookAnswer("deny", f"{_reason_text(decision)}. Do not try to get the same effect another way")
+        return self._let_through(decision)
+
+    def _let_through(self, decision: Decision) -> HookAnswer:
+        """The host may run the call, perhaps after asking. Rewrite its input, and take the checkpoint for undo."""
+        judgement = self._judgement
+        if change := PlannedChange.of(judgement.call, judgement.context):
             change = change.in_turn(self._turns.get(self._conversation))
-        changes = self._changed_input(change)
-        step = None if judged.sandboxed else begin_step(self._config.workspace, change)  # or else `exec` does
+        changes = self._input_changes(change)
+        step = None if judgement.sandboxed else begin_step(self._config.workspace, change)  # `exec` takes its own
         started = _StartedCall(step, decision if decision.verdict == "ask" else None)
         # Writing to the store is a fifth of the hook's work, so skip it when the next event will need nothing.
         if started != _StartedCall() or self._event.tool == "apply_patch":
             self._started.put(self._key, started, time.time() + _KEPT_SECONDS)
-        return HookAnswer(decision.verdict, _worded(decision) + self._shell.note(judged), changes)
+        return HookAnswer(decision.verdict, _reason_text(decision) + self._shell.note(judgement), changes)
 
     def after_call(self) -> HookAnswer:
         event = self._event
         started = self._started.get(self._key) and self._started.take(self._key)  # `get` takes no write lock
         end_step(self._config.workspace, started.step if started else None)
         with suppress(CapgraphError):  # the call has run, and blocking now would only hide its result
-            if not is_for_gateway(event) and (started or self._judged.decision):
+            if not is_for_gateway(event) and (started or self._judgement.decision):
                 self._record_end(started.asked if started else None)
-        # Only a search is judged again, since what any other call has changed may alter its verdict.
+        # Judge only a search again. Any other call may have changed the files that its verdict depended on.
         split = None if event.failed else self._host.result_splitters.get(event.tool)
-        if split and (search := SearchFilter(self._judged)).is_needed:
+        if split and (search := SearchFilter(self._judgement)).is_needed:
             return HookAnswer(found=search.screened(split(event.text)))
         return HookAnswer()
 
     # What `exec` needs while it runs a rewritten command
 
     def sandbox_policy(self) -> Policy:
-        return policy_for_sandbox(self._judged.context)
+        return policy_for_sandbox(self._judgement.context)
 
     def count_approved(self) -> None:
         """Count a command against the quotas, now that the host's user has approved it."""
-        if refusal := self._admit(self._judged.call):
+        if refusal := self._admit(self._judgement.call):
             raise CapgraphError(str(refusal))
 
     def decide_late(self, action: Action) -> Decision:
         """Allow or deny what a running command tries. No host can ask now, so an ask waits for the command's retry."""
-        call, context = replace(self._judged.call, late=action), self._judged.context
+        call, context = replace(self._judgement.call, late=action), self._judgement.context
         decision = decide(call, self._history.recall(call, context) if self._history else context)
-        decision, waits = self._settle(call, decision, can_ask=False)
-        return answered(decision, allowed=False, why=how_to_allow(waits)) if waits else decision
+        decision, pending = self._settle(call, decision, can_ask=False)
+        return answered(decision, allowed=False, why=how_to_allow(pending)) if pending else decision
 
     def label_fetch(self, hosts: Sequence[str]) -> None:
         """Mark the conversation untrusted: a script can connect to an allowed host without its command saying so."""
@@ -202,53 +206,53 @@ class EventHandler:
         self._record("failed" if event.failed else "succeeded")
         if self._history and event.tool.startswith("mcp__"):
             result = ToolResult((Text(event.text),), is_error=event.failed)
-            self._history.finish(self._judged.call, self._judged.context, result)
+            self._history.finish(self._judgement.call, self._judgement.context, result)
 
     def _pass_to_gateway(self) -> HookAnswer:
         if self._history:
             hand_over(self._store, self._conversation, self._event.tool.split("__", 2)[-1], self._event.input)
-        is_planning = self._judged.context.launch.refuses_writes  # which the gateway cannot know, so allow nothing
+        is_planning = self._judgement.context.launch.refuses_writes  # the gateway cannot know this, so give no allow
         return HookAnswer(None if is_planning else "allow", "capgraph: the gateway decides")
 
     def _settle(
         self, call: PreparedCall, decision: Decision, *, can_ask: bool
     ) -> tuple[Decision, PendingApproval | None]:
-        """The final decision, counted and logged, and the approval that it waits for if there is one."""
+        """Use the store for an ask that the host cannot show, then count and log. Also returns any pending approval."""
         answer = None
         if decision.verdict == "ask" and not can_ask:
             ask = self._ask(decision, call.late)
             settled = settle(self._store.approvals, ask, self._config.limits.approval_seconds)
             if isinstance(settled, PendingApproval):
-                self._record("pending", decision, waits=settled)
+                self._record("pending", decision, pending=settled)
                 return decision, settled
             answer, decision = settled, self._with_answer(decision, settled, call.late)
         # No event tells a declined call from an interrupted one, so an ask counts now unless `exec` will count it.
-        if decision.verdict == "allow" or (decision.verdict == "ask" and not self._judged.sandboxed):
+        if decision.verdict == "allow" or (decision.verdict == "ask" and not self._judgement.sandboxed):
             decision = self._admit(call) or decision
         self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
         return decision, None
 
-    def _changed_input(self, change: PlannedChange | None) -> Json:
-        judged, event = self._judged, self._event
-        if command := self._shell.rewritten(judged, self._options, change):
+    def _input_changes(self, change: PlannedChange | None) -> Json:
+        judgement, event, skip = self._judgement, self._event, self._host.skip_paths
+        if command := self._shell.rewritten(judgement, self._options, change):
             return {"command": command}
-        if self._host.skip_paths and judged.call.tool.name == "Grep" and (search := SearchFilter(judged)).is_needed:
-            return self._host.skip_paths(event.input, list(search.withheld()))
-        return judged.relocated
+        if skip and judgement.call.tool.name == "Grep" and (search := SearchFilter(judgement)).is_needed:
+            return skip(event.input, list(search.withheld()))
+        return judgement.relocated
 
     @cached_property
-    def _judged(self) -> Judgement:
+    def _judgement(self) -> Judgement:
         facts, confines = Facts(cwd=self._shell.cwd), self._shell.confines
         return judge(self._host, self._event, self._config, facts, confines=confines, history=self._history)
 
     def _admit(self, call: PreparedCall) -> Decision | None:
         """Reserve the call's quotas and add its labels. Gives the refusal if another call has just used up a quota."""
-        admitted = self._history.admit(call, self._judged.context) if self._history else None
+        admitted = self._history.admit(call, self._judgement.context) if self._history else None
         return admitted if isinstance(admitted, Decision) else None
 
     @property
     def _call_id(self) -> str:
-        """Codex announces a patch that was sent as a command twice, the second time as a part of the first."""
+        """Codex sends two events for a patch inside a command. The second names the first as its parent."""
         event = self._event
         return (event.parent_id if event.tool == "apply_patch" else "") or event.call_id
 
@@ -262,7 +266,7 @@ class EventHandler:
 
     def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
         """An approval is bound to the host's whole input but `description`, which a model rewords on a retry."""
-        call, event = self._judged.call, self._event
+        call, event = self._judgement.call, self._event
         is_described = not event.tool.startswith("mcp__")
 
         def bare(given: Json) -> Json:
@@ -270,11 +274,11 @@ class EventHandler:
 
         bound = _digest(event.tool, bare(event.input))
         shown = replace(call, arguments=bare(call.arguments), late=late)
-        return Ask(shown, decision, self._judged.context, self._conversation, bound)
+        return Ask(shown, decision, self._judgement.context, self._conversation, bound)
 
     def _with_answer(self, decision: Decision, answer: Approval, late: Action | None = None) -> Decision:
         if answer.allowed and answer.remember and not self._config.managed_rules_only:
-            rules = suggest_rules(CallCheck(self._judged.call, self._judged.context), late)
+            rules = suggest_rules(CallCheck(self._judgement.call, self._judgement.context), late)
             self._config.trust.remember(rules)
         why = ("approved" if answer.allowed else "not approved") + (f" by {answer.by}" if answer.by else "")
         return answered(decision, allowed=answer.allowed, why=why + (f": {answer.message}" if answer.message else ""))
@@ -284,23 +288,23 @@ class EventHandler:
         outcome: AuditOutcome,
         decision: Decision | None = None,
         *,
-        waits: PendingApproval | None = None,
+        pending: PendingApproval | None = None,
         answer: Approval | None = None,
     ) -> None:
         if not self._config.audit:
             return
-        call = self._judged.call
+        call = self._judgement.call
         try:
             self._audit.record(
                 outcome,
-                self._judged.context,
+                self._judgement.context,
                 session=self._event.session,
                 conversation=self._conversation,
                 call_id=self._call_id or self._key[:12],
                 tool=call.tool.name,
                 arguments=call.arguments if decision else None,
                 decision=decision,
-                approval=waits.id if waits else None,
+                approval=pending.id if pending else None,
                 answer=answer,
                 host=self._host.name,
             )
@@ -330,7 +334,7 @@ def end_step(workspace: Workspace, step: str | None, written: Collection[str] | 
             checkpoints.end(step, written)
 
 
-def _worded(decision: Decision) -> str:
+def _reason_text(decision: Decision) -> str:
     return encodable(flattened(f"capgraph: {decision}"))
 
 

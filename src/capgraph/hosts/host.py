@@ -13,8 +13,8 @@ from capgraph.core.tools import Json
 from capgraph.hosts.settings import HostSettings
 
 Moment = Literal["prompt", "before", "after"]
-OwnSandbox = Literal["off", "exempts exec", "holds exec"]
-"""Whether the host has a sandbox of its own, and lets `capgraph exec` out of it. Ours cannot start inside another."""
+OwnSandbox = Literal["off", "exempts exec", "confines exec"]
+"""How the host's own sandbox treats `capgraph exec`. Our sandbox cannot start inside another."""
 
 
 class HostEvent(Struct, frozen=True, kw_only=True):
@@ -29,7 +29,7 @@ class HostEvent(Struct, frozen=True, kw_only=True):
     session: str = ""
     call_id: str = ""
     parent_id: str = ""
-    """The call that this one is part of."""
+    """The id of the enclosing call, if the host reports a part of a call separately."""
     tool: str = ""
     """The host's own name for the tool, or `mcp__SERVER__TOOL`."""
     input: Json = {}
@@ -51,7 +51,7 @@ class HostEvent(Struct, frozen=True, kw_only=True):
 
 
 class TranslatedCall(Struct, frozen=True):
-    """A call of one of our tools that does what the host's call does, or one part of it."""
+    """A host's call, or a part of it such as one file of a patch, expressed as a call of our tool."""
 
     tool: str
     arguments: Json
@@ -79,7 +79,7 @@ SearchMatches = Sequence[tuple[str, str]]
 
 class Host(Struct, frozen=True, kw_only=True):
     name: str
-    """What `--host` takes, which is also the name of its program."""
+    """The value of `--host`, and the name of the host's program."""
     title: str
     settings: type[HostSettings]
     events: Mapping[str, Moment]
@@ -89,11 +89,11 @@ class Host(Struct, frozen=True, kw_only=True):
     tools: Mapping[str, ToolTranslator]
     """The tools that touch files, commands, the network or agents. A call that translates to nothing is unknown."""
     harmless: frozenset[str]
-    """The tools that touch none of those, and are left to the host unless a rule names them. Any other tool asks."""
+    """The tools that are left to the host unless a rule names them. A tool in neither list asks."""
     keeps_cwd: bool = False
     """A command's `cd` carries over to the next."""
     own_sandbox: Callable[[HostEvent], OwnSandbox] = lambda event: "off"
-    """For a host whose settings say so. With any other, `capgraph exec` finds out, and says what to change."""
+    """Read from the host's settings. Otherwise `capgraph exec` detects an outer sandbox, and gives the remedy."""
     result_splitters: Mapping[str, Callable[[str], SearchMatches]] = {}
     """For each search tool, a function that splits its result by file, so that denied files can be taken out."""
     skip_paths: Callable[[Json, Sequence[str]], Json] | None = None

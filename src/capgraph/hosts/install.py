@@ -107,7 +107,7 @@ class Installer:
                     yield host, [*map(_as_warning, error.diagnostics)]
 
     def bypasses(self) -> Iterator[Diagnostic]:
-        """The servers that stand beside the gateway in the project's own files."""
+        """Warn of each server in the project's own files that a host starts directly, bypassing the gateway."""
         for host in self._hosts.values():
             try:
                 if any(map(os.path.lexists, host.paths.project)) and host.gateways:
@@ -167,7 +167,7 @@ def _faults(host: HostSettings, launch: LaunchCommand, *, is_installed: bool) ->
     if is_installed or host.has_hook or host.gateways:
         faults = [Diagnostic("error", *fault, remedy) for fault in (*host.hook_faults(), *host.gateway_faults(launch))]
         faults += host.obstacles()
-        yield from faults if is_installed else map(_as_warning, faults)  # whoever wired it by hand may want only part
+        yield from faults if is_installed else map(_as_warning, faults)  # a manual setup may be partial on purpose
     else:
         what = "the hook and the gateway are" if host.events else "the gateway is"
         files = f" ({', '.join(map(host.plan.place.name, host.files))})" if host.files else ""

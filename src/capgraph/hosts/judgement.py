@@ -1,4 +1,4 @@
-"""The verdict on a host's call: translated into ours, then prepared and decided like any other. Nothing is changed.
+"""The verdict on a host's call, which is translated to our tools, prepared and decided. Nothing is stored here.
 
 A host's own search knows nothing of our rules, and asking would stop nearly every search of a project that has a
 `.env`. So a search is allowed, and `SearchFilter` finds the denied files, to skip them or drop them from the result.
@@ -46,10 +46,10 @@ _UNSANDBOXED = "# dangerouslyDisableSandbox"
 """Most hosts' shell tools have no such field, so a command asks to leave the sandbox by starting with this line."""
 
 _PLATFORMS: dict[str, Platform] = {"Bash": "linux", "PowerShell": "windows"}
-"""A host that calls one of these shells has it, whatever the platform."""
+"""The platform to assemble for, so that the shell which a host calls is in the graph on any system."""
 _ANY_MODEL = Model("anthropic", "")
 _LEFT_TO_HOSTS = ("WebSearch", "Skill")
-"""Tools that several hosts have and we lack. One rule names them in all."""
+"""Tools that several hosts have and we lack. Each host's name for them is translated, so one rule covers all hosts."""
 
 
 class Judgement(Struct, frozen=True):
@@ -61,7 +61,7 @@ class Judgement(Struct, frozen=True):
     backend: str = ""
     """The sandbox that a command was judged to run in."""
     relocated: Json = {}
-    """The fields of the host's input whose paths were judged at another place."""
+    """New values for the input's paths in /tmp, which were judged as paths in the sandbox's private /tmp."""
 
     @property
     def sandboxed(self) -> Sandboxed | None:
@@ -83,18 +83,18 @@ def judge(
 ) -> Judgement:
     """`confines` says that commands will run in our sandbox. Raises `CapgraphError` if the call cannot be judged."""
     calls = _translated(host, event, config)
-    name, as_host_names_it = calls[0].tool, _by_name(event.tool, event.input)
+    name = calls[0].tool
     view = _view(host, event, config, facts, name)
 
-    def recalling(view: AgentView, call: PreparedCall) -> AgentView:
+    def with_history(view: AgentView, call: PreparedCall) -> AgentView:
         return replace(view, context=history.recall(call, view.context)) if history else view
 
     if event.tool in host.harmless or name in _LEFT_TO_HOSTS or is_for_gateway(event):
-        call = _by_name(name, calls[0].arguments)
-        context = recalling(view, call).context
-        return Judgement(context, call, _by_rules_alone(context, call, as_host_names_it))
+        call = _name_only(name, calls[0].arguments)
+        context = with_history(view, call).context
+        return Judgement(context, call, _by_rules_alone(context, call, _name_only(event.tool, event.input)))
 
-    view = recalling(view, _by_name(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
+    view = with_history(view, _name_only(name, {}))  # labels bear on the sandbox, and so on how the call is prepared
     sandboxes = Sandboxes(config.workspace.root, event.conversation)
     open_sandbox = cache(partial(sandboxes.to_inspect, config, view.context, relocates=host.redirects_paths))
     if confines and name != "PowerShell":
@@ -102,31 +102,37 @@ def judge(
     try:
         parts = [prepare(ToolCall("", call.tool, call.arguments), view, hypothetical=True)[1] for call in calls]
     except Unavailable as error:
-        return Judgement(view.context, _by_name(name, event.input), error.decision)
+        return Judgement(view.context, _name_only(name, event.input), error.decision)
 
-    context = reduce(recalling, parts, view).context
-    decisions = [decide(part, context) for part in parts]
-    if fault := next((each for each in decisions if each.fault), None):
-        raise ToolError(fault.reasons[0].why)
-    if event.tool != name and (named := _by_rules_alone(context, as_host_names_it)) and named.verdict != "allow":
-        decisions.append(named)
-    call, decision = _joined(parts, event), decision_of(reason for each in decisions for reason in each.reasons)
+    context = reduce(with_history, parts, view).context
+    call, decision = _joined(parts, event), _decide_all(parts, context, event if event.tool != name else None)
     # An allow would skip the host's question about leaving its own sandbox.
-    leaves = decision.verdict == "allow" and not confines and event.input.get("dangerouslyDisableSandbox")
+    leaves_sandbox = decision.verdict == "allow" and not confines and event.input.get("dangerouslyDisableSandbox")
     return Judgement(
         context,
         call,
-        None if leaves or _is_only_in_scratch(event, call, decision) else decision,
+        None if leaves_sandbox or _is_only_in_scratch(event, call, decision) else decision,
         backend=open_sandbox().backend.name if confines and name == "Bash" else "",
         relocated=_relocated(event, call) if confines and host.redirects_paths and event.tool == name else {},
     )
+
+
+def _decide_all(parts: Sequence[PreparedCall], context: AgentContext, renamed: HostEvent | None) -> Decision:
+    """One decision for all the parts. If the tool was `renamed`, a deny or ask on the host's name counts too."""
+    decisions = [decide(part, context) for part in parts]
+    if fault := next((each for each in decisions if each.fault), None):
+        raise ToolError(fault.reasons[0].why)
+    named = _by_rules_alone(context, _name_only(renamed.tool, renamed.input)) if renamed else None
+    if named and named.verdict != "allow":
+        decisions.append(named)
+    return decision_of(reason for each in decisions for reason in each.reasons)
 
 
 def _translated(host: Host, event: HostEvent, config: Config) -> Sequence[TranslatedCall]:
     """Calls of our tools, or else the host's call under its own name."""
     translate = host.tools.get(event.tool)
     if not (calls := translate(event.input) if translate else ()):
-        return [TranslatedCall(_as_in_rules(event.tool, config), event.input)]
+        return [TranslatedCall(_spelt_as_in_rules(event.tool, config), event.input)]
     if calls[0].tool == "Bash" and str(calls[0].arguments.get("command")).startswith(_UNSANDBOXED):
         return [TranslatedCall("Bash", calls[0].arguments | {"dangerouslyDisableSandbox": True})]
     return calls
@@ -150,15 +156,13 @@ def _relocated(event: HostEvent, call: PreparedCall) -> Json:
 
 def is_for_gateway(event: HostEvent) -> bool:
     """The gateway judges, asks about, counts and logs these calls, so the hook must not."""
-    if not event.tool.startswith("mcp__"):
-        return (
-            "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY
-        )  # a tool that reads one of its resources
+    if not event.tool.startswith("mcp__"):  # a host reads MCP resources with a tool of its own
+        return "mcp" in event.tool.lower() and event.input.get("server") == GATEWAY
     return event.server == GATEWAY if event.server else event.tool.startswith(prefix_of(GATEWAY))
 
 
 def _view(host: Host, event: HostEvent, config: Config, facts: Facts, name: str) -> AgentView:
-    """The calling agent, with our tools. If none of those is the tool called, it has a stand-in of that name."""
+    """The calling agent's view, with our built-ins. A tool that we lack is added as a stand-in with just its name."""
     agent, mode = _agent(event, config, name), event.mode or config.mode
     servers = [*(server.name for server in config.servers), *agent.shared_servers, *filter(None, [event.server])]
     stand_in = _HostTool(tool_named(name, servers))
@@ -178,14 +182,14 @@ def _view(host: Host, event: HostEvent, config: Config, facts: Facts, name: str)
 
 
 def _agent(event: HostEvent, config: Config, name: str) -> AgentDefinition:
-    """The agent's own tool lists apply. The limits of its role, and an agent that we do not know, are the host's."""
+    """The calling agent's definition, for its tool lists. An unknown agent counts as the main thread."""
     agent = {**BUILTIN_AGENTS, **config.agents}.get(event.agent or "", MAIN)
     aliased = tuple(replace(rule, tool=name) for rule in agent.tools or () if rule.tool == event.tool != name)
     declared = (*agent.shared_servers, *(server.name for server in agent.inline_servers))
     return replace(agent, tools=agent.tools and (*agent.tools, *aliased), shared_servers=declared, inline_servers=())
 
 
-def _as_in_rules(name: str, config: Config) -> str:
+def _spelt_as_in_rules(name: str, config: Config) -> str:
     """Codex writes `_` for each `-` in the name of a server or its tool, and the rules do not."""
     policy = config.policy
     rules = (*policy.deny, *policy.ask, *policy.allow, *(each.rule for each in policy.rules))
@@ -199,14 +203,14 @@ def _as_in_rules(name: str, config: Config) -> str:
     return start + name[len(start) :] if is_whole else name
 
 
-def _by_name(name: str, arguments: Json) -> PreparedCall:
+def _name_only(name: str, arguments: Json) -> PreparedCall:
     """A call with no actions, which only a rule on its name can match. Only a web search brings untrusted text."""
     traits = None if name == "WebSearch" else ToolTraits(returns=())
     return PreparedCall(replace(tool_named(name), access="free", traits=traits), arguments)
 
 
 def _by_rules_alone(context: AgentContext, *calls: PreparedCall) -> Decision | None:
-    """What the rules that name the tool say. An allow does not count where writes are refused: it might write."""
+    """The decision of the rules that name the tool, if any. Where writes are refused, ignore an allow: it may write."""
     reasons = [reason for call in calls for reason in decide(call, context).reasons if reason.rule]
     decision = decision_of(reasons)
     return decision if reasons and not (decision.verdict == "allow" and context.launch.refuses_writes) else None
@@ -234,14 +238,14 @@ def _cites_users_rule(reason: Reason) -> bool:
 class SearchFilter:
     """The files that the policy withholds from one search."""
 
-    def __init__(self, judged: Judgement) -> None:
-        self._judged, self._top = judged, judged.call.arguments["path"]
-        self._filter = ReadFilter(CallCheck(judged.call, judged.context), judged.decision)
+    def __init__(self, judgement: Judgement) -> None:
+        self._judgement, self._top = judgement, judgement.call.arguments["path"]
+        self._filter = ReadFilter(CallCheck(judgement.call, judgement.context), judgement.decision)
 
     @property
     def is_needed(self) -> bool:
-        read_everything = replace(self._judged.call, actions=[Reads(self._top, recursive=True)])
-        return decide(read_everything, self._judged.context).verdict != "allow"
+        read_everything = replace(self._judgement.call, actions=[Reads(self._top, recursive=True)])
+        return decide(read_everything, self._judgement.context).verdict != "allow"
 
     def withheld(self) -> Iterator[str]:
         """The files and folders to skip, relative to the folder that is searched. Searches follow no links."""

@@ -1,7 +1,7 @@
 """Moving a host's servers and restrictions into the policy, for one project.
 
-What the project's files define moves to its `capgraph.toml`, but for secrets, which must not be committed. Those go to
-the user's private settings for the project, and leave a variable behind. What the user's own files define is copied to
+What the project's files define moves to its `capgraph.toml`. Secrets must not be committed, so each goes to the user's
+private settings for the project, and a variable takes its place. What the user's own files define is copied to
 the private settings, and switched off in the host for this project.
 """
 
@@ -118,7 +118,7 @@ class Migration:
         return name
 
     def _rename_rules(self, entry: ServerDraft, name: str) -> None:
-        """A new name must not free a server from the rules and quotas on its old one, so those are copied."""
+        """Copy the rules and quotas on a server's old name to its new name, so that renaming loosens nothing."""
         self._plan.note("note", f"server `{entry.name}` is now `{name}`, since another has its name", entry.source)
         for verdict, rules in (("deny", self._config.policy.deny), ("ask", self._config.policy.ask)):
             for rule in rules:

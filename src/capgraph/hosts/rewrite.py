@@ -27,7 +27,7 @@ from capgraph.hosts.judgement import Judgement
 from capgraph.system.folders import user_folder
 from capgraph.undo.checkpoints import PlannedChange
 
-_GOOD_SECONDS = 24 * 3600
+_VALID_SECONDS = 24 * 3600
 _MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"
 _REWRITTEN = r"(?s)(?:[^\s']|'[^']*')*capgraph'? exec --call [0-9a-f]{12} (.+?)( && cd -P (?:[^\s']+|'[^']*'))?"
 
@@ -40,7 +40,7 @@ class HookOptions(Struct, frozen=True):
     overrides: Overrides = Overrides()
 
     def config(self, event: HostEvent) -> Config:
-        """No agent file bears on a call of the main thread, and reading the first such file takes 12 ms."""
+        """The host starts agents itself, so read their files only for an agent's call. The first takes 12 ms."""
         return configure(self.root or ".", self.overrides, trust=self.trust, agent_files=bool(event.agent))
 
 
@@ -92,14 +92,14 @@ def redeem(id: str, script: str) -> Ticket:
             f"the command was started inside the host's own sandbox, where capgraph's cannot run ({error.strerror}). "
             "The user must run `capgraph install`, which exempts `capgraph exec` from it, and restart the host"
         ) from None
-    if ticket.version != 1 or ticket.script != script or made < time.time() - _GOOD_SECONDS:
+    if ticket.version != 1 or ticket.script != script or made < time.time() - _VALID_SECONDS:
         raise CapgraphError("this is not the command that was judged, or it has waited too long. Send it again")
     return ticket
 
 
 def original_command(command: str) -> str:
-    """The command inside a rewritten one. Hosts report the rewritten form, and a model that sees it copies it."""
-    if " exec --call " in command and (found := re.fullmatch(_REWRITTEN, command)):  # which takes 1 ms to compile
+    """Undo our rewrite of a command. Hosts report the rewritten form, and models copy it into later calls."""
+    if " exec --call " in command and (found := re.fullmatch(_REWRITTEN, command)):  # the regex takes 1 ms to compile
         with suppress(ValueError):
             [script] = shlex.split(found[1])
             if _quoted(script) == found[1]:
@@ -113,10 +113,10 @@ def _quoted(script: str) -> str:
 
 
 def _discard_old() -> None:
-    """Nothing else removes links, or the tickets of calls that a person declined."""
+    """Remove expired links and tickets. The ticket of a call that a person declined is never redeemed."""
     for entry in os.scandir(_path()):
         with suppress(FileNotFoundError):
-            if entry.stat(follow_symlinks=False).st_mtime < time.time() - _GOOD_SECONDS:
+            if entry.stat(follow_symlinks=False).st_mtime < time.time() - _VALID_SECONDS:
                 os.unlink(entry.path)
 
 
@@ -137,26 +137,26 @@ class HostShell:
 
     @property
     def confines(self) -> bool:
-        return self._config.sandbox.enabled and self._own_sandbox != "holds exec"
+        return self._config.sandbox.enabled and self._own_sandbox != "confines exec"
 
     @property
     def cwd(self) -> str | None:
         """Where the call's relative paths start."""
-        return self._followed or (os.path.realpath(self._event.cwd) if self._event.cwd else None)
+        return self._linked_folder or (os.path.realpath(self._event.cwd) if self._event.cwd else None)
 
-    def note(self, judged: Judgement) -> str:
+    def note(self, judgement: Judgement) -> str:
         """A sentence on confinement, to follow the verdict."""
-        if self._own_sandbox == "holds exec" and judged.call.tool.name == "Bash":
+        if self._own_sandbox == "confines exec" and judgement.call.tool.name == "Bash":
             return (
                 f". It is not confined until `capgraph install` has exempted `exec` from {self._host.title}'s sandbox"
             )
-        return ". It runs in capgraph's sandbox" if judged.sandboxed else ""
+        return ". It runs in capgraph's sandbox" if judgement.sandboxed else ""
 
-    def rewritten(self, judged: Judgement, options: HookOptions, change: PlannedChange | None) -> str | None:
+    def rewritten(self, judgement: Judgement, options: HookOptions, change: PlannedChange | None) -> str | None:
         """The command that the host is to run in place of the model's, if any."""
-        arguments, context = judged.call.arguments, judged.context
-        if judged.sandboxed is None:
-            return self._followed and f"cd {shlex.quote(self._followed)} || exit\n{arguments['command']}"
+        arguments, context = judgement.call.arguments, judgement.context
+        if judgement.sandboxed is None:
+            return self._linked_folder and f"cd {shlex.quote(self._linked_folder)} || exit\n{arguments['command']}"
         is_foreground = not arguments.get("run_in_background")
         may_move = self._host.keeps_cwd and is_foreground and re.search(_MAY_MOVE, arguments["command"])
         ticket = Ticket(
@@ -164,11 +164,11 @@ class HostShell:
             options=options,
             script=arguments["command"],
             cwd=context.cwd,
-            sandboxed=judged.sandboxed,
-            backend=judged.backend,
+            sandboxed=judgement.sandboxed,
+            backend=judgement.backend,
             disallowed=context.definition.disallowed,
             change=change,
-            is_asked=self._event.can_ask and judged.decision is not None and judged.decision.verdict == "ask",
+            is_asked=self._event.can_ask and judgement.decision is not None and judgement.decision.verdict == "ask",
             cwd_link=self._link if may_move else None,
         )
         host_follows = may_move and self._own_sandbox == "off"
@@ -185,8 +185,8 @@ class HostShell:
         return _path(f"{sha256(json.encode(owner)).hexdigest()[:24]}.cwd")
 
     @cached_property
-    def _followed(self) -> str | None:
-        """The link's folder, if it is the hook that follows the link. As in the host, it must be in the workspace."""
+    def _linked_folder(self) -> str | None:
+        """The link's target, when the hook must follow the link. A target outside the workspace is ignored."""
         is_command = "command" in self._event.input and self._event.tool in self._host.tools
         if not (is_command and self._own_sandbox == "exempts exec" and os.path.isdir(self._link)):
             return None
