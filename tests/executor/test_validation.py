@@ -69,3 +69,30 @@ async def test_plain_input_is_held_to_all_of_its_schema(bench, more, arguments, 
     fields = {"a": {"type": "string", "minLength": 1}, "n": {"type": "integer", "minimum": 1}}
     bench.add("plain", schema={"type": "object", "properties": fields, "required": ["a"]} | more)
     assert (await bench.call("plain", **arguments)).result.is_error is not fits
+
+
+EITHER = [{"required": ["a"]}, {"required": ["b"]}]
+
+
+@pytest.mark.parametrize(
+    ("more", "arguments", "verdict"),
+    [
+        ({"oneOf": EITHER}, {"a": "x", "b": "y"}, "deny"),
+        ({"maxProperties": 1}, {"a": "x", "b": "y"}, "deny"),
+        ({"not": {"required": ["a"]}, "required": ["a"]}, {"a": "x"}, "deny"),
+        ({"allOf": [{"properties": {"a": {"const": "y"}}}]}, {"a": "x"}, "deny"),
+        ({"anyOf": [{"properties": {"a": {"const": "y"}}, "required": ["b"]}]}, {"a": "x"}, "deny"),
+        ({}, {"inner": {}}, "deny"),
+        ({"oneOf": EITHER}, {}, "allow"),
+        ({"anyOf": [{"oneOf": EITHER}, {"type": "array"}]}, {"list": []}, "allow"),
+        ({"dependentRequired": {"a": ["b"]}}, {"a": "x"}, "allow"),
+        ({"minProperties": 2}, {"a": "x"}, "allow"),
+        ({"required": ["b"], "title": "t"}, {"a": "x"}, "allow"),
+    ],
+)
+async def test_check_overlooks_a_missing_field_and_no_other_fault(bench, more, arguments, verdict):
+    fields = {"a": {"type": "string"}, "b": {"type": "string"}, "list": {"type": "array"}, "inner": {"required": ["a"]}}
+    bench.add("plain", schema={"type": "object", "properties": fields} | more)
+    async with bench.agent() as agent:
+        assert agent.check("plain", arguments).verdict == verdict
+        assert "Invalid input for plain" in (await agent.call("plain", arguments)).text

@@ -39,14 +39,18 @@ def faults(validator: "Validator", arguments: Any, *, partial: bool) -> list[str
     try:
         if validator.is_valid(arguments):
             return []
-        found = (
-            _described(error)
-            for error in validator.iter_errors(arguments)
-            if not (partial and not error.instance_path and error.schema_path[-1:] == ["required"])
-        )
-        return list(islice(found, _FAULTS_SHOWN))
+        errors = (error for error in validator.iter_errors(arguments) if not (partial and _is_omission(error)))
+        return list(map(_described, islice(errors, _FAULTS_SHOWN)))
     except (ValueError, RecursionError) as error:  # not JSON at all
         return [str(error)]
+
+
+def _is_omission(error: Any) -> bool:
+    """Whether the input only lacks fields. `oneOf` also fails when several branches fit, and no field can mend that."""
+    if error.kind.name in ("anyOf", "oneOf"):
+        branches = error.kind.context
+        return not error.instance_path and all(branches) and any(all(map(_is_omission, each)) for each in branches)
+    return not error.instance_path and error.kind.name in ("required", "minProperties")
 
 
 def _described(error: Any) -> str:

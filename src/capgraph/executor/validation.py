@@ -61,13 +61,13 @@ def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: b
 
 def _is_plain_input(schema: Json, arguments: Json, partial: bool) -> bool:
     """Whether the input is valid beyond doubt. Most input is, and the validator takes 7 MB and 10 ms to load."""
-    fields, required = schema.get("properties", {}), [] if partial else schema.get("required", [])
-    # Keywords at the root, such as `oneOf`, mostly say which fields are required, so partial input is not held to them.
-    is_plain = partial or (schema.get("type") == "object" and schema.keys() <= _PLAIN_ROOT)
-    if not (is_plain and isinstance(fields, dict) and isinstance(required, list) and isinstance(arguments, dict)):
+    fields, required = schema.get("properties", {}), schema.get("required", [])
+    if not (isinstance(fields, dict) and isinstance(required, list) and isinstance(arguments, dict)):
         return False
-    has_required = all(isinstance(name, str) and name in arguments for name in required)
-    return has_required and all(map(_plainly_fits, arguments.values(), map(fields.get, arguments)))
+    is_whole = all(isinstance(name, str) and name in arguments for name in required)
+    # Keywords at the root, such as `oneOf`, are about the whole input, so they cannot judge a part of it.
+    root_fits = (schema.get("type") == "object" and schema.keys() <= _PLAIN_ROOT) if is_whole else partial
+    return root_fits and all(map(_plainly_fits, arguments.values(), map(fields.get, arguments)))
 
 
 def _plainly_fits(value: object, schema: object) -> bool:
