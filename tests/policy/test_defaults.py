@@ -258,11 +258,15 @@ def test_git_asks_before_printing_a_committed_folder_that_holds_a_denied_file(ro
         assert judge.bash(f"git {words}").verdict == "allow", words
 
 
-def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root):
+@pytest.mark.parametrize("held", [(), ("HEAD",), ("HEAD", "refs/heads/main"), ("objects/a", "refs/heads/main")])
+def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root, held):
     git(root, "init", "-q")
     git(root, "add", "secrets")
     git(root, "commit", "-qm", "one")
     (root / "src/.git").mkdir()
+    for path in (root / "src/.git" / name for name in held):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("ref: refs/heads/main\n")
     assert "secrets/key.txt" in git(root / "src", "show")
     judge = Judge(root, allow=["Bash(git *)"], deny=["Read(./secrets/**)"])
     assert judge.bash("git -C src show").verdict == "ask"

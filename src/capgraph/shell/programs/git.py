@@ -179,9 +179,13 @@ def _top(call: Invocation) -> str | None:
 
 
 def _is_repository(folder: str, files: Files) -> bool:
-    """In a worktree `.git` is a file. Git passes over a `.git` folder that has no HEAD, and goes on looking above."""
+    """In a worktree `.git` is a file. Git passes over a `.git` folder that lacks a part, and looks above it."""
     dot_git = join(folder, ".git")
-    return "HEAD" in files.names(dot_git) or files.kind(dot_git) == "file"
+
+    def has(name: str) -> bool:  # git needs no right to list the folder, and HEAD may be a dangling link
+        return bool(files.kind(join(dot_git, name))) or name in files.names(dot_git)
+
+    return files.kind(dot_git) == "file" or (has("HEAD") and ((has("objects") and has("refs")) or has("commondir")))
 
 
 def _output(call: Invocation, name: str, arguments: Arguments) -> str:
