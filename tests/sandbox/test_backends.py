@@ -69,6 +69,7 @@ def test_a_backend_that_fails_at_set_up_is_probed_once(weak, project, home, tmp_
             manager.sandbox(Policy())
     assert (tmp_path / "runs").read_text() == "\n"
     assert manager_of(project, home, accept_weaker=True).sandbox(Policy()).backend.name == "landlock"
+    assert "Only the Landlock sandbox works here" in InProcess(project.root).cli("init").stderr
     (level, state), *probes = doctor(project)
     assert level == "error" and "backend: landlock" in state and "Not so: The weaker backend is accepted" in str(probes)
 
