@@ -1,6 +1,8 @@
 """An edit binds the very next request, so nothing here waits for one to be noticed."""
 
 import asyncio
+import os
+from pathlib import Path
 
 from tests.support.components import need
 from tests.support.gateway import over_stdio, text_of
@@ -117,14 +119,23 @@ async def test_trust(project, tmp_path):
         await until(lambda: not log.alive)
 
 
+def inotify_instances(client):
+    descriptors = Path(f"/proc/{client.served.process.pid}/fd").iterdir()
+    return sum(os.path.realpath(link).endswith("anon_inode:inotify") for link in descriptors)
+
+
 async def test_the_sandbox(project):
     need("bwrap")
-    project.write("capgraph.toml", '[permissions]\nallow = ["Bash"]\n[sandbox]\nenabled = true\n')
+    project.write("capgraph.toml", 'undo.enabled = false\npermissions.allow = ["Bash"]\n[sandbox]\nenabled = true\n')
     (project.root / "out").mkdir()
     async with over_stdio(project, "--builtins") as client:
         await client.call("Bash", command="touch out/first")
+        await client.call("Bash", command="true")  # from its second command on, the sandbox watches the project
+        watchers = inotify_instances(client)
         project.write("capgraph.toml", (project.root / "capgraph.toml").read_text() + 'deny_write = ["./out"]\n')
         await client.call("Bash", command="touch out/second")
+        await client.call("Bash", command="true")
+        assert inotify_instances(client) == watchers > 0
     assert [path.name for path in (project.root / "out").iterdir()] == ["first"]
 
 

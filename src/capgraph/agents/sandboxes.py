@@ -30,7 +30,7 @@ class Sandboxes:
         """With a name, /tmp and the network are shared with the project's other processes that use that name."""
         self._session = SandboxSession(root, name)
         self._inspectors: list[SandboxInspector] = []
-        self._managers: list[SandboxManager] = []
+        self._manager: SandboxManager | None = None
 
     def to_inspect(self, config: Config, context: AgentContext, *, relocates: bool = True) -> SandboxInspector:
         """What an agent's sandbox would do with a call. Raises `ToolError` when no backend works."""
@@ -49,12 +49,15 @@ class Sandboxes:
         return inspector
 
     def to_run(self, config: Config, context: AgentContext) -> Sandbox:
-        """The sandbox that runs an agent's commands. Edited settings get a new manager, and the old stays open."""
+        """The sandbox that runs an agent's commands. Edited settings get a new manager."""
         from capgraph.sandbox.manager import SandboxManager  # it needs asyncio, which no check loads
 
-        manager = self._managers[-1] if self._managers else None  # older managers may still have commands running
+        manager = self._manager
         if manager is None or (manager.settings, manager.workspace) != (config.sandbox, config.workspace):
-            self._managers.append(manager := SandboxManager(config.sandbox, config.workspace, session=self._session))
+            index = manager.index if manager else None  # an index holds inotify watches, of which a user has few
+            self._manager = manager = SandboxManager(
+                config.sandbox, config.workspace, session=self._session, index=index
+            )
         return manager.sandbox(
             policy_for_sandbox(context),
             agent=context.definition,
@@ -70,8 +73,8 @@ class Sandboxes:
     def close(self) -> None:
         for inspector in self._inspectors:
             inspector.close()
-        for manager in self._managers:
-            manager.close()
+        if self._manager:
+            self._manager.close()
         self._session.close()
 
 

@@ -58,12 +58,17 @@ class SandboxManager:
     """Makes each agent's sandbox, and holds what they share: the backend, the session and the index of file names."""
 
     def __init__(
-        self, settings: SandboxSettings, workspace: Workspace, *, session: SandboxSession | str | None = None
+        self,
+        settings: SandboxSettings,
+        workspace: Workspace,
+        *,
+        session: SandboxSession | str | None = None,
+        index: NameIndex | None = None,
     ) -> None:
         """Managers with the same `session` share /tmp and a loopback, in this process or, by name, in several."""
         self.settings, self.workspace = settings, workspace
         self.session = session if isinstance(session, SandboxSession) else SandboxSession(workspace.root, session)
-        self._index = NameIndex()
+        self.index = index or NameIndex()
         self._sandboxes: dict[tuple[Policy, tuple[Rule, ...], bool, str | None], AgentSandbox] = {}
 
     def sandbox(
@@ -82,11 +87,11 @@ class SandboxManager:
         if key not in self._sandboxes:
             boundary = Boundary(self.settings, workspace or self.workspace, policy, agent.disallowed, read_only)
             session = self.session if principal is None else self.session.of(principal)
-            self._sandboxes[key] = AgentSandbox(boundary, backend, session, self._index)
+            self._sandboxes[key] = AgentSandbox(boundary, backend, session, self.index)
         return self._sandboxes[key]
 
     def close(self) -> None:
-        self._index.close()
+        self.index.close()
         self.session.close()
 
     @cached_property
