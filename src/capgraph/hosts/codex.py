@@ -26,7 +26,7 @@ _NAMESPACE = "^(multi_agent_v1|collaboration|goals|clock)"
 _PATCH_IN_SHELL = r"(?s)apply_patch <<'(\w+)'\n(\*\*\* Begin Patch\n.*\n\*\*\* End Patch)\n\1\s*"
 _PATCH_HEADER = r"(?s)\*\*\* (Add File|Update File|Delete File|Move to):(.*)"
 _FOLDER_VARIABLES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "CLAUDE_CONFIG_DIR")
-"""Without these the gateway would look for the user's policy in another place than the hook does."""
+"""Without these variables, the gateway and the hook would look for the user's policy in different places."""
 _EXEMPTION = """\
 # Written by `capgraph install`. The hook rewrites each command to run in capgraph's sandbox, which cannot start inside
 # Codex's. Every other command stays in Codex's sandbox.
@@ -91,7 +91,7 @@ def _reply(event: HostEvent, answer: HookAnswer) -> Json:
 def patch_calls(patch: object) -> Sequence[TranslatedCall]:
     """A call for each file that the patch creates, changes, deletes or moves to.
 
-    OpenCode takes the same format. Both accept a header with space around it, so any line that could be one counts.
+    OpenCode takes the same format. Both hosts accept space around a header, so strip each line before matching.
     """
     if not isinstance(patch, str):
         raise CapgraphError("the patch is missing, or is not text")

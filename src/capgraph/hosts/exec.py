@@ -21,7 +21,7 @@ _NOT_STARTED = 125
 
 
 def main(id: str, script: str) -> int:
-    """Returns the exit status. Then use `os._exit`: a fork of this process may be serving what was left running."""
+    """Returns the exit status, for `os._exit`. A normal exit would clean up what a forked process may still use."""
     try:
         status = _TicketedCommand(redeem(id, script)).run()
     except (CapgraphError, OSError) as error:
@@ -90,6 +90,6 @@ class _TicketedCommand:
             handler.label_fetch(hosts)
 
     def _handler(self) -> closing[EventHandler]:
-        """A new one for each use, so that no connection to the store is open when the sandbox forks."""
+        """Make a new handler for each use, so that no connection to the store is open when the sandbox forks."""
         ticket = self._ticket
         return closing(EventHandler(HOSTS[ticket.event.host], ticket.event, self._config, ticket.options))

@@ -90,7 +90,7 @@ def _read(data: Json, moment: Moment) -> HostEvent:
 def _require_literal_path(payload: _GeminiEvent) -> None:
     """Gemini CLI decodes `%2E`, drops a leading `@`, and searches the project for a file to edit that is not there.
 
-    Each would open another file than the one that was judged.
+    In each case it would open a different file from the file that was judged, so refuse such a path.
     """
     given = payload.tool_input
     path = str(given.get("file_path") or given.get("dir_path") or "")

@@ -93,7 +93,7 @@ class HostSettings(ABC):
         return ()
 
     def references_to(self, server: str, config: Config) -> Iterator[Fault]:
-        """The host's own settings that name a server's tools, and stop matching once the gateway renames those."""
+        """The host's own settings that name a server's tools, and will not match the gateway's names for them."""
         return iter(())
 
     def obstacles(self) -> Iterator[Diagnostic]:
@@ -117,7 +117,7 @@ class HostSettings(ABC):
 
     @property
     def is_found(self) -> bool:
-        """An editor counts only by its files: many have its program without using its agent."""
+        """An editor counts only if its files exist, since many people install the editor and never use its agent."""
         return bool(self.files or (self.events and self.plan.finds_program(self.name)))
 
     @cached_property
@@ -138,7 +138,7 @@ class HostSettings(ABC):
 
     @property
     def gateways(self) -> list[ServerDraft]:
-        """The entries named after the gateway, which may be a local one or the URL of a shared one."""
+        """The entries with the gateway's name. Each may be a local command or a shared gateway's URL."""
         return [entry for entry in self.entries if entry.name == GATEWAY and not entry.amends]
 
     def direct_entries(self) -> list[ServerDraft]:
