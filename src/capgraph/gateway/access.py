@@ -51,13 +51,13 @@ class Grant(Struct, frozen=True, dict=True):
     agent: str | None
     principal: Principal | None = None
     identity: str = ""
-    """The digest of a configured token, or the issuer and subject of a signed one."""
+    """The digest of a configured token, or the issuer and subject of a JWT."""
     jwt: str | None = None
     expires: float = math.inf
 
     @cached_property
     def owner(self) -> str:
-        """The prefix of its clients' keys. Refreshing a token keeps it, and another user or agent changes it."""
+        """The prefix of its clients' keys. The prefix survives a token refresh, and differs by user and agent."""
         return hashlib.sha256(ascii((self.identity, self.agent)).encode()).hexdigest()[:24]
 
 
@@ -73,9 +73,9 @@ class Access:
         """The grant of the user who started the gateway, for as long as no credentials are needed."""
         self.issuer = Issuer(config.gateway.oauth, report) if config.gateway.oauth.issuer is not None else None
         self._keys: list[Json] = []
-        self.follow(config)
+        self.reconfigure(config)
         if waiting := _untrusted_keys(config):
-            raise ConfigError(dict.fromkeys(waiting))  # a list has a claim for each entry, all with one message
+            raise ConfigError(dict.fromkeys(waiting))  # the entries of a list setting all give the same message
         if not (config.gateway.tokens or self.issuer) and (reason := self._why_credentials_are_needed()):
             raise CapgraphError(
                 f"{reason}, so every client needs a bearer token. Name an issuer under [gateway.oauth], or add a token "
@@ -89,8 +89,8 @@ class Access:
             return "`gateway.allowed_hosts` lets others in"
         return None if sys.platform == "linux" else "This system does not say which user is connecting"
 
-    def follow(self, config: Config) -> None:
-        """Take edited settings. Once tokens were needed they stay needed, so removing the last one shuts all out."""
+    def reconfigure(self, config: Config) -> None:
+        """Apply edited settings. Once required, tokens stay required: removing the last token shuts everyone out."""
         settings, untrusted = config.gateway, [claim.what for claim in config.trust.pending]
         if errors := [*_errors(config)]:
             raise ConfigError(errors)
@@ -153,7 +153,7 @@ class Access:
         chosen = (each.agent for each in settings.agents if not each.claim or each.value in _claim(claims, each.claim))
         if (name := next(chosen, None)) is None and settings.agents:
             raise AuthError(403, "No entry of gateway.oauth.agents matches this account")
-        if claims["sub"] in self._settings.tokens:  # it would get that token's approvals, quotas and rules
+        if claims["sub"] in self._settings.tokens:  # the account would get that token's approvals, quotas and rules
             raise AuthError(403, "This account's subject is also a name under [gateway.tokens]. Rename that token.")
         principal = Principal(claims["sub"], _claim(claims, settings.groups_claim), claims)
         agent = self._agent if name is None else _agent(name, self._config)

@@ -1,7 +1,7 @@
 """The approvals page, and the JSON routes behind it.
 
 The page's files are public and hold no data. Every route that reads or answers an approval takes a bearer token, which
-a browser never sends by itself, and refuses any other origin. So no other page can drive it, nor frame it.
+a browser never sends by itself, and refuses any other origin. So no other site can drive or frame the page.
 """
 
 from functools import cache

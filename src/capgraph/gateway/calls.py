@@ -1,4 +1,8 @@
-"""One `tools/call`, `resources/read` or `prompts/get`, from the request to the executor and back."""
+"""One `tools/call`, `resources/read` or `prompts/get`, from the request to the executor and back.
+
+A `ToolResult` has only what a model can read, and a client must get the server's whole answer. So while a call is the
+`current_call`, its client's actor resolves the tool to a `_RelayedTool`, which keeps that answer.
+"""
 
 import math
 import os
@@ -66,6 +70,13 @@ _KINDS: dict[str, ItemKind] = {"resources/read": "resource", "prompts/get": "pro
 _FETCH_GRAPH = ToolGraph(tuple(ToolNode(name, "loaded", (), fetch.info) for name, fetch in FETCHES.items()))
 
 
+class InputRequired(Exception):
+    """Ends a request early, with a result that asks the client to repeat the request with an answer."""
+
+    def __init__(self, result: Json) -> None:
+        self.result = result
+
+
 class ClientRequest(Struct, frozen=True):
     """A request, with all that it takes to answer it."""
 
@@ -74,7 +85,7 @@ class ClientRequest(Struct, frozen=True):
     principal: Principal | None
     message: ClientMessage
     stream: Send | None
-    """Takes what goes to the client before the response. None if the client accepts only a response."""
+    """Sends notifications and elicitations ahead of the response. None if the client accepts only a response."""
     arrived: float
     """On the clock of `perf_counter`."""
 
@@ -109,10 +120,10 @@ class ClientRequest(Struct, frozen=True):
 
 
 class ClientCall:
-    """A call that elicits by server-to-client requests, as protocol versions up to 2025-11-25 do."""
+    """One call of a client. It elicits by server-to-client requests, which `RoundTripCall` replaces for 2026-07-28."""
 
     server = ""
-    """The server that the call turns out to be for."""
+    """The name of the server, once the call's tool or item has been resolved."""
     upstream: UpstreamResult | None = None
     failure: ServerError | None = None
     _progress_reports = 0
@@ -135,7 +146,12 @@ class ClientCall:
         token = current_call.set(self)
         try:
             with self.gateway.traced(self.request.message.meta):
-                return await (self._call_tool() if self.method == "tools/call" else self._fetch(_KINDS[self.method]))
+                try:
+                    if self.method == "tools/call":
+                        return await self._call_tool()
+                    return await self._fetch(_KINDS[self.method])
+                except InputRequired as required:
+                    return required.result
         finally:
             current_call.reset(token)
             self.upstream = None  # a task that the call started may keep this object alive
@@ -144,16 +160,14 @@ class ClientCall:
         client, agent = self.client, self.client.agent
         if client.kind == "stdio":
             with suppress(StoreDown):  # the executor will report it
-                await agent.join_host(self.name, self.arguments)
+                await agent.join_host_conversation(self.name, self.arguments)
         graph = agent.offered
-        call = agent.meant_by(ToolCall(self._id, self.name, self.arguments), graph)
+        call = agent.unwrapped(ToolCall(self._id, self.name, self.arguments), graph)
         node = graph.by_name.get(call.name)
         if node and node.state == "deferred":
             async with client.searching:  # a search that was sent just before may be loading the tool
                 graph = agent.offered
-        outcome = await self._execute_approved(call, graph)
-        if isinstance(outcome, dict):
-            return outcome
+        outcome = await self._execute_with_approval(call, graph)
         if (node is None or node.state == "removed") and self.request.message.is_modern and self.name != DISPATCH_TOOL:
             raise RpcError(INVALID_PARAMS, outcome.result.text)
         if outcome.result.found:
@@ -163,7 +177,7 @@ class ClientCall:
         return self._tool_result(outcome.result, node.tool if node else None)
 
     def _tool_result(self, result: ToolResult, tool: ToolInfo | None) -> Json:
-        """Make up for what a hook or the size limit took from the server's result, as far as that is safe."""
+        """The MCP result. If the size limit removed structured content that the tool promises, put it back."""
         upstream = self.upstream
         intact = upstream if upstream and upstream.is_intact_in(result) else None
         if not intact and self.client.agent.spill_folder in result.text:
@@ -194,9 +208,7 @@ class ClientCall:
         arguments: Json = {"server": target.server, NAMED_BY[self.method]: target.name}
         if self.arguments:
             arguments["arguments"] = self.arguments
-        outcome = await self._execute_approved(ToolCall(self._id, kind.title(), arguments), _FETCH_GRAPH)
-        if isinstance(outcome, dict):
-            return outcome
+        outcome = await self._execute_with_approval(ToolCall(self._id, kind.title(), arguments), _FETCH_GRAPH)
         text = outcome.result.text
         if not isinstance(outcome, Done):
             raise not_found(kind, self.name, version) if is_hidden else RpcError(NOT_PERMITTED, text)
@@ -225,14 +237,13 @@ class ClientCall:
 
     # Through the executor
 
-    async def _execute_approved(self, call: ToolCall, graph: ToolGraph) -> Outcome | Json:
-        """The call's outcome once the client has answered any approval, or else a result that asks for the answer."""
+    async def _execute_with_approval(self, call: ToolCall, graph: ToolGraph) -> Outcome:
+        """While the call is `Pending`, ask the client to approve it, and submit it again."""
         while isinstance(outcome := await self._execute(call, graph), Pending):
             await self._limit_pending(id := outcome.approvals[0].id)
             if self._may_approve and outcome.request:
                 question = elicitation.question(outcome.request, may_remember=self.client.may_remember)
-                if input_required := await self.seek_approval(id, question):
-                    return input_required
+                await self.seek_approval(id, question)
             if not (self._may_approve and outcome.request):  # the client cannot be asked, or did not answer
                 notice = self.pending_notice(outcome.result.text, outcome.request.suggested if outcome.request else ())
                 outcome = replace(outcome, result=ToolResult.error(notice))
@@ -259,7 +270,7 @@ class ClientCall:
             async with client.searching:
                 [outcome] = await run_calls(client.agent, graph, [call], options)
         elif tool and tool.server is None and graph is not _FETCH_GRAPH:
-            async with client.turns.take() as await_turn:
+            async with client.call_order.take() as await_turn:
                 [outcome] = await run_calls(client.agent, graph, [call], replace(options, await_turn=await_turn))
         else:
             [outcome] = await run_calls(client.agent, graph, [call], options)
@@ -288,11 +299,10 @@ class ClientCall:
             if (stored := await store.run(store.approvals.get, oldest)) and stored.answer is None:
                 await store.run(store.approvals.withdraw, stored.key)
 
-    async def seek_approval(self, id: str, question: Json) -> Json | None:
-        """Have the client answer an approval. A subclass may instead return a result that asks the client for that."""
+    async def seek_approval(self, id: str, question: Json) -> None:
+        """Ask the client, and store its answer. `RoundTripCall` raises `InputRequired` instead."""
         await self.store_answer(id, await self.elicit(question))
         await self.gateway.reloader.current()  # the call is judged afresh, and the user may have taken a while
-        return None
 
     async def store_answer(self, id: str, answer: Json) -> None:
         """If no user answered, the approval goes on waiting, and the client is not asked again."""
@@ -317,7 +327,7 @@ class ClientCall:
         if not elicitation.supports(self.request.capabilities, params.get("mode", "form")):
             return DECLINE
         if params.get("mode") == "url" and not self.request.message.is_modern:
-            # A legacy client needs this id, and a modern server gives none.
+            # A legacy client needs this id, and a modern server does not send it.
             params = {"elicitationId": os.urandom(12).hex(), **params}
         return await self.elicit(params)
 
@@ -363,7 +373,7 @@ class _RelayedTool(Tool):
 
 
 class _RelayedFetch(Fetch):
-    """The same for a resource or a prompt."""
+    """Reads a resource or gets a prompt for one call, and keeps the server's whole result."""
 
     def __init__(self, kind: ItemKind, call: ClientCall) -> None:
         super().__init__(kind)
@@ -382,7 +392,7 @@ class _RelayedFetch(Fetch):
             call.failure = error
             raise
         blocks: list[object] = []
-        if call.is_hooked:  # no model reads this text, so only a hook has a use for it
+        if call.is_hooked:  # the client gets `raw`, so only a hook needs the content as text
             blocks += ({"type": "resource", "resource": each} for each in as_list(raw.get("contents")))
             blocks += (as_dict(each).get("content") for each in as_list(raw.get("messages")))
         call.upstream = UpstreamResult(raw, parsed := read_result({"content": blocks}))

@@ -37,17 +37,17 @@ from capgraph.policy.rules.parse import parse_rule
 from capgraph.store.backend import Row, Table
 
 ClientKind = Literal["stdio", "session", "token", "anonymous"]
-"""How a client is identified. The last two kinds have no session: they speak 2026-07-28 over HTTP."""
+"""How a client is identified. `token` and `anonymous` clients have no session: they speak 2026-07-28 over HTTP."""
 
 _HOSTS = {"claude-code": "claude", "codex-mcp-client": "codex", "gemini-cli-mcp-client": "gemini"}
-"""By the name that each gives in `clientInfo`."""
+"""Our name for each host, by the name that it gives in `clientInfo`."""
 _SEARCHING_HOSTS = ("claude", "codex")
-"""These defer an MCP server's tools themselves. They would defer our ToolSearch too, and then find nothing."""
+"""These hosts defer MCP tools themselves. They would defer our ToolSearch too, and then find nothing."""
 _MAX_LINKS = 1_000
 
 
 class CallScope(Protocol):
-    """What the call under way overrides in its client's agent."""
+    """The part of a `ClientCall` that its client's actor reads while the call runs."""
 
     client: "Client"
     principal: Principal | None
@@ -57,7 +57,7 @@ class CallScope(Protocol):
 
 
 current_call: ContextVar[CallScope | None] = ContextVar("current_call", default=None)
-"""A task that a call starts, such as a lazy server's, inherits this. So it counts only for that call's own client."""
+"""A task that a call starts, such as a lazy server's, inherits this value. So compare `client` before using it."""
 
 
 class NotificationStream(Protocol):
@@ -79,7 +79,7 @@ class ClientDefaults(Struct, frozen=True):
 
 
 class ClientState(Struct, frozen=True, kw_only=True):
-    """The part of a client that follows it between replicas."""
+    """The part of a client that replicas share through the store."""
 
     version: str = LEGACY[-1]
     capabilities: Json = {}
@@ -91,7 +91,7 @@ class ClientState(Struct, frozen=True, kw_only=True):
 
 
 class ClientActor(Actor):
-    """A main thread that knows tools by their offered names, and whose remembered approvals are its own."""
+    """A client's main thread. It resolves tools by their offered names, and keeps its remembered rules to itself."""
 
     def __init__(self, client: "Client", defaults: ClientDefaults, conversation: str) -> None:
         self._client, self._names, self._asked_mode, runtime = client, defaults.names, defaults.mode, defaults.runtime
@@ -100,7 +100,7 @@ class ClientActor(Actor):
         owned = Conversation(runtime, conversation, Owner(client.grant.principal))
         super().__init__(owned, chosen, self._configured_mode, _with_dispatch(runtime.setup.models.named(chosen.model)))
         self._merged: tuple[Policy, tuple[str, ...], Policy] = runtime.config.policy, (), runtime.config.policy
-        self._hosts_history: History | None = None
+        self._host_history: History | None = None
         self._offered: tuple[ToolGraph, ToolGraph] | None = None
 
     @property
@@ -114,18 +114,18 @@ class ClientActor(Actor):
 
     @property
     def history(self) -> History | None:
-        """The history of the host's conversation, once the hook has named one."""
+        """The host's history once its hook has named the conversation, and until then the client's own."""
         own = super().history if self.runtime.config.policy.uses_history else None  # the quicker test first
-        return own and (self._hosts_history or own)
+        return own and (self._host_history or own)
 
-    async def join_host(self, tool: str, arguments: Json) -> None:
-        """Share labels, quotas and the user's words with the host's conversation, if its hook has named one."""
+    async def join_host_conversation(self, tool: str, arguments: Json) -> None:
+        """If the host's hook saw this call first, share labels and quotas with the conversation that the hook named."""
         store, own = self.runtime.store, super().history
         joined = await store.run(take_over, store, tool, arguments) if own else None
-        if own and joined and not (self._hosts_history and self._hosts_history.conversation == joined):
-            earlier = {} if self._hosts_history else await store.run(own.labels)
-            self._hosts_history = History(store, joined)
-            self._hosts_history.assume(earlier)
+        if own and joined and not (self._host_history and self._host_history.conversation == joined):
+            earlier = {} if self._host_history else await store.run(own.labels)
+            self._host_history = History(store, joined)
+            self._host_history.assume(earlier)
 
     @property
     def principal(self) -> Principal | None:
@@ -141,7 +141,7 @@ class ClientActor(Actor):
 
     @property
     def offered(self) -> ToolGraph:
-        """The graph under offered names. Anonymous clients keep no state, so they need no search to call a tool."""
+        """The graph under the names that clients see. An anonymous client cannot load tools, so all count as loaded."""
         graph = self.graph
         if self._offered is None or self._offered[0] is not graph:
             is_anonymous = self._client.kind == "anonymous"
@@ -150,7 +150,7 @@ class ClientActor(Actor):
 
     @property
     def pools(self) -> list[ServerPool]:
-        """In the order in which they are searched for a name."""
+        """The agent's, the user's and the shared server pool, in the order in which a name is looked up."""
         user = self._client.user_servers
         return [pool for pool in (self.pool, user and user.pool, self.runtime.servers.pool) if pool]
 
@@ -163,7 +163,7 @@ class ClientActor(Actor):
         node = self.offered.by_name.get(name)
         return bool(node and node.state != "removed" and node.tool and node.tool.server)
 
-    def meant_by(self, call: ToolCall, graph: ToolGraph) -> ToolCall:
+    def unwrapped(self, call: ToolCall, graph: ToolGraph) -> ToolCall:
         """Unwrap a CallTool. Refusals quote a tool's usual name, so accept that as well as its offered name."""
         meant = unwrap(call, graph)
         if meant.name not in graph.by_name and (name := self._names.offered_name(meant.name)) in graph.by_name:
@@ -181,7 +181,7 @@ class ClientActor(Actor):
     def remember(self, rules: Sequence[Rule]) -> None:
         self._client.add(allowed=[rule.text for rule in rules])
 
-    def follow_config(self) -> None:
+    def reconfigure(self) -> None:
         """Take the agent's definition, model, mode and inline servers from the configuration now in force."""
         runtime = self.runtime
         self.definition = chosen = self._with_user_tokens(runtime.setup.definition(self._client.grant.agent))
@@ -223,7 +223,7 @@ class Client:
         user_servers: UserServers | None,
         states: Table[ClientState] | None,
     ) -> None:
-        """With `states`, `state` is this replica's copy of a row there. Otherwise there is no other copy."""
+        """`states` is the shared store's table, of which `state` caches one row. None keeps the state in memory."""
         self.key, self.kind, self.grant, self.user_servers = key, kind, grant, user_servers
         self._runtime, self._dispatch, self._states = defaults.runtime, defaults.dispatch, states
         self.state = ClientState()
@@ -233,20 +233,21 @@ class Client:
         self.host_searches = False
         """The host defers tools itself, so the client gets the plain list."""
         self.holders = key, grant.owner if grant.principal else None
-        """The client and the principal, against whose shares of a limit its requests count."""
-        self.turns = CallOrder()
+        """The keys under which a `Limit` counts this client's requests: the client's, and its principal's."""
+        self.call_order = CallOrder()
         """Orders its calls of built-ins, which share a working folder and files."""
         self.arrivals = asyncio.Lock()
-        """A FIFO lock, so that no call overtakes an earlier one while the servers start."""
+        """A FIFO lock that keeps calls in arrival order while they wait for the servers to start."""
         self.searching = asyncio.Lock()
+        """Held during a ToolSearch, so that a call sent right after the search finds its tool loaded."""
         self.requests: set[asyncio.Task[Any]] = set()
         self.streams: list[NotificationStream] = []
         self.approval_ids: dict[str, None] = {}
-        """Of its latest approvals, oldest first."""
+        """The ids of its latest approvals, oldest first."""
         self.links: dict[str, str] = {}
         """The server whose result linked to each URI."""
         self.known_lists: dict[str, bytes] = {}
-        """For each feature, a digest of its lists as they were when the client last fetched or was notified of them."""
+        """For tools, resources and prompts: a digest of the list that the client last fetched or was notified of."""
         self.last_used = self.renewed = time.monotonic()
         """`renewed` is when its conversation was last extended in the store."""
         self._unsaved = False
@@ -269,7 +270,7 @@ class Client:
 
     @property
     def approval_scope(self) -> str | None:
-        """A host starts a new gateway for each run, and an approval must hold for the retry in its next one."""
+        """A host starts a new gateway for each run, so an approval must outlive this process's conversation."""
         return f"stdio {self.agent.definition.name} {self.state.program}" if self.kind == "stdio" else None
 
     @property
@@ -308,7 +309,7 @@ class Client:
     # Its state
 
     def adopt(self, state: ClientState) -> None:
-        """Take a new state: one that this replica has made, or that another has saved."""
+        """Replace the state, whether this replica or another changed it. Unsaved additions are kept."""
         if state != self.state:
             self.state = _joined(state, self.state) if self._unsaved else state
             self.agent.load(state.loaded)
@@ -325,7 +326,7 @@ class Client:
             self._unsaved = True
 
     async def save(self, change: Callable[[ClientState], ClientState] | None = None) -> None:
-        """Store what was added, and make a change. The row is then kept for `idle_seconds` more."""
+        """Store the unsaved additions, and apply `change`. This also keeps the row for `idle_seconds` more."""
         if not (self._unsaved or change):
             return
         own, self._unsaved = self.state, False
@@ -357,7 +358,7 @@ class Client:
         return Raw(self._listing[1]), self._listing[2]
 
     def note_list(self, feature: str, digest: bytes) -> bool:
-        """Record a list as known to the client, and say whether it differs from the last that was."""
+        """Record that the client knows this version of a list. Returns whether it knew a different version."""
         known, self.known_lists[feature] = self.known_lists.get(feature, digest), digest
         return known != digest
 

@@ -19,9 +19,9 @@ def supports(capabilities: Json, mode: object = "form") -> bool:
 
 
 def question(request: ApprovalRequest, *, may_remember: bool) -> Json:
-    """The arguments come first, because Claude Code shows only two lines until the user asks for more.
+    """The approval form. The arguments come first, because Claude Code shows only two lines until expanded.
 
-    One field is required, because Codex in full access accepts a form without any by itself.
+    `allow` is a required field, because Codex in full access auto-accepts a form that requires nothing.
     """
     summary, is_whole = _summary(request.arguments)
     reasons = [
@@ -43,7 +43,7 @@ def question(request: ApprovalRequest, *, may_remember: bool) -> Json:
 
 
 def _summary(arguments: Json) -> tuple[str, bool]:
-    """One line, and whether it holds everything. Short values come first, so that a long one cannot push them out."""
+    """The arguments on one line, and whether all fit. Short values come first, so a long value cannot hide them."""
     parts = sorted((f"{escaped(name)}: {json.encode(value).decode()}" for name, value in arguments.items()), key=len)
     if len(whole := ", ".join(parts)) <= _SUMMARY_WIDTH:
         return whole, True

@@ -32,14 +32,14 @@ from capgraph.store.backend import Row, StoreDown
 
 _SWEEP_SECONDS = 30
 _GC_THRESHOLDS = 2_000, 5, 5
-"""A command starts with rare collections, for its imports' sake. Here that would let the cycles of closed connections
-pile up. A call makes no cycles, so it does not count towards a collection, and a low threshold costs it nothing."""
+"""The CLI raises the GC threshold to speed up imports, which here would let closed connections pile up as cycles.
+A low threshold costs calls nothing: a call makes no cycles, so it does not count towards a collection."""
 _UNLIMITED = 2**62
 _ADD_TOKEN = "add one under [gateway.tokens], and run `capgraph trust` if that is in a project's file"
 
 
 class Gateway:
-    """Making one checks the settings, and starts nothing."""
+    """The constructor only checks the settings. `running` starts the servers."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Gateway:
         dispatch: bool = False,
         traced: Callable[[Json], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`load` reads the configuration again, sound or not. Without an `address`, the gateway serves on stdio.
+        """`load` rereads the configuration, errors and all. Without an `address`, the gateway serves on stdio.
 
         Each call runs inside the context that `traced` makes of its `_meta`.
         """
@@ -134,10 +134,10 @@ class Gateway:
         shared = (server.name for server in graph.servers if not server.hidden)
         return {*shared, *(server.name for server in definition.inline_servers)}
 
-    # Clients. With a shared store, a client's state there is the true one, and `clients` holds this replica's copies.
+    # Clients. A shared store holds each client's state, and `clients` is then only this replica's cache.
 
     def admit(self, key: str, kind: ClientKind, grant: Grant, conversation: str | None = None) -> Client:
-        """A new client. At the limit an idle client makes way, and if none is idle this raises `AtCapacity`."""
+        """Add a client. At the limit, evict an idle client, or raise `AtCapacity` if none is idle."""
         if len(self.clients) >= (limit := self.settings.max_sessions):
             if not (idle := [client for client in self.clients.values() if not client.requests]):
                 raise AtCapacity(f"The gateway is at its limit of {limit} sessions (max_sessions).")
@@ -166,7 +166,7 @@ class Gateway:
                 self._dismiss(client)
             return None
         if kind != "session" and self.runtime.config.policy.uses_history:
-            client = await self._in_its_conversation(key, kind, grant)
+            client = await self._sessionless_client(key, kind, grant)
         client = client or self.admit(key, kind, grant)
         client.touch(grant)
         if state:
@@ -175,7 +175,7 @@ class Gateway:
                 await client.save(lambda state: state)  # so that the row does not expire
         return client
 
-    async def _in_its_conversation(self, key: str, kind: ClientKind, grant: Grant) -> Client:
+    async def _sessionless_client(self, key: str, kind: ClientKind, grant: Grant) -> Client:
         """A client without a session keeps its labels and quota use until it has been idle for `idle_seconds`."""
         client, now, idle_seconds = self.clients.get(key), time.monotonic(), self.settings.idle_seconds
         if client and now - client.renewed < idle_seconds / 100:
@@ -219,7 +219,7 @@ class Gateway:
         task.add_done_callback(self._background.discard)
 
     async def finish_parked(self) -> None:
-        """Wait for calls that no request holds open, if another replica can still bring their answers."""
+        """At shutdown, wait for the calls parked on an elicitation, if another replica can still relay the answers."""
         calls = [call for client in self.clients.values() for call in client.requests]
         if calls and self.runtime.store.shared:
             await asyncio.wait(calls)
@@ -288,12 +288,12 @@ class Gateway:
         self.runtime.reconfigure(config)
 
     def _apply(self, config: Config) -> None:
-        """Take an edited configuration. Whatever can fail comes before the first change."""
+        """Apply an edited configuration. Every check that can raise comes before the first change."""
         agents = {**BUILTIN_AGENTS, **config.agents}
         if self.agent is not None and self.agent not in agents:
             raise UnknownAgent(self.agent, agents)
         if self.access:
-            self.access.follow(config)
+            self.access.reconfigure(config)
             if self.access.admits_nobody:
                 self.report(
                     Diagnostic("warning", "no token is in force, so every request is refused", None, _ADD_TOKEN)
@@ -308,7 +308,7 @@ class Gateway:
                 self._dismiss(client)
             else:
                 client.choose_search()
-                client.agent.follow_config()
+                client.agent.reconfigure()
         if has_new_sandbox:
             own = (pool for client in self.clients.values() for pool in client.agent.pools)
             for pool in {self.runtime.servers.pool, *own}:

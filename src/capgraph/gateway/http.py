@@ -125,7 +125,7 @@ class _Routes:
     # Monitoring
 
     async def _health(self, request: HttpRequest) -> None:
-        """This needs no token, so it names nothing. A failed server leaves it at 200: another replica is no better."""
+        """Needs no token, so it names no server. A failed server still gives 200: another replica is no better."""
         gateway, limit = self._gateway, self._gateway.settings.max_requests
         servers = Counter(gateway.server_states().values())
         is_issuer_down = gateway.issuer and gateway.issuer.is_down
@@ -192,7 +192,7 @@ class _Routes:
         if not self._access.honours(grant):
             raise InvalidToken("The token was withdrawn while the body arrived")
         is_modern = message.is_modern or (headers.get(VERSION_HEADER) == MODERN and message.method != "initialize")
-        if not message.is_request:  # no limit holds these up, since they are what ends a waiting call
+        if not message.is_request:  # cancellations and answers end waiting calls, so no limit applies to them
             if not is_modern:
                 deliver(gateway, await self._session(request, grant), message)
             return request.reply(202)
@@ -210,13 +210,13 @@ class _Routes:
         settings, is_stream = gateway.settings, message.method == "subscriptions/listen"
         request.may_take_long(grace=0 if is_modern else settings.answer_seconds)  # a session outlives a disconnect
         stream = request.stream if request.takes_stream else None
-        asked = ClientRequest(gateway, client, grant.principal, message, stream, request.connection.read_at)
+        client_request = ClientRequest(gateway, client, grant.principal, message, stream, request.connection.read_at)
         if is_stream:
             with gateway.streams.acquire(settings.max_sessions, *client.holders), _until_expiry(grant):
-                reply = await answer(asked)
+                reply = await answer(client_request)
         else:
             with gateway.requests.acquire(settings.max_requests, *client.holders):
-                reply = await answer(asked)
+                reply = await answer(client_request)
         if reply is None and gateway.closing.is_set():
             reply = RpcError(INTERNAL_ERROR, _CUT_SHORT).response(message.id)
         if reply is None or request.is_streaming:
@@ -246,7 +246,7 @@ class _Routes:
         """A client with no session is identified by its token's owner and the name in its `clientInfo`."""
         _check_routing_headers(request, message)
         message.check_envelope()
-        if self._gateway.has_builtins and not grant.principal:  # a client of both generations then opens a session
+        if self._gateway.has_builtins and not grant.principal:  # a client that also speaks legacy will open a session
             raise unsupported_version(MODERN, _NEEDS_IDENTITY, LEGACY)
         key = f"{grant.owner}:named-{_digest(client_name(message.meta.get(CLIENT_KEY)))}"
         kind: ClientKind = "token" if grant.principal else "anonymous"
@@ -298,7 +298,7 @@ def _decoded(value: str | None) -> str | None:
 
 
 def _check_argument_headers(request: HttpRequest, message: ClientMessage, client: Client) -> None:
-    """Only for a tool in the list, since that is where a client learns which arguments to repeat as headers."""
+    """Check only listed tools, since `tools/list` is where a client learns which arguments to repeat as headers."""
     graph = client.agent.offered
     if (node := graph.by_name.get(str(message.params.get("name")))) and node.tool:
         mismatch = header_mismatch(node.tool.spec, as_dict(message.params.get("arguments")), request.headers)

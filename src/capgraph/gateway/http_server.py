@@ -1,6 +1,6 @@
 """The gateway's HTTP server: uvicorn, with the deadlines and bounds that it lacks, and a request over ASGI.
 
-One sweep enforces every deadline, so no request sets a timer for one.
+A periodic sweep enforces every deadline, which is cheaper than a timer for each request.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ HEAD_SECONDS = 10.0
 BODY_SECONDS = 30
 _WRITE_SECONDS = 60
 IDLE_SECONDS = 75
-"""Longer than a load balancer's, so that it never reuses a connection just as we close it."""
+"""Longer than a load balancer's idle timeout, so that the balancer never reuses a connection as we close it."""
 _KEEP_ALIVE_SECONDS = 15
 _MAX_HEAD_BYTES = 2**16
 _MAX_UNSENT_BYTES = 2**20
@@ -68,7 +68,7 @@ class HttpRequest:
         self.path: str = scope["path"]
         headers: dict[str, str] = {}
         self.headers = headers
-        """A repeated header has its values joined, so that it never passes a check that one of them would."""
+        """A repeated header has its values joined, so that one good value cannot carry a bad value past a check."""
         for raw_name, raw_value in scope["headers"]:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
@@ -335,6 +335,6 @@ def bind(address: Address) -> socket.socket:
         listener = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise CapgraphError(f"Cannot listen on {address}: {error.strerror}. Choose another, or port 0.") from None
-    # Connections inherit this. Without it, each event would wait for the ACK of the one before.
+    # Connections inherit TCP_NODELAY. Without it, each event would wait for the ACK of the previous event.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

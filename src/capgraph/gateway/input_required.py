@@ -17,7 +17,7 @@ from msgspec import json
 
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import as_pending, waiting_notice
-from capgraph.gateway.calls import NOT_PERMITTED, ClientCall
+from capgraph.gateway.calls import NOT_PERMITTED, ClientCall, InputRequired
 from capgraph.gateway.limits import AtCapacity
 from capgraph.gateway.messages import text_block
 from capgraph.mcp.jsonrpc import RpcError
@@ -30,7 +30,7 @@ _LOST = "The call was waiting on a replica that no longer answers. It may have h
 
 
 class RoundTripCall(ClientCall):
-    """One request of a multi-round-trip call. The first runs the call, and lives on while the call is parked."""
+    """One request of a multi-round-trip call. The first request runs the call, and lives on while it is parked."""
 
     _work: asyncio.Task[Json]
     """The call, in a task that can outlive this request. Only for a client that can elicit."""
@@ -85,8 +85,8 @@ class RoundTripCall(ClientCall):
         parts = self.client.key, state, self.method, self.name, self.arguments
         return hashlib.sha256(json.encode(parts, order="sorted")).hexdigest()
 
-    async def seek_approval(self, id: str, question: Json) -> Json:
-        return await self._input_required(question, id)
+    async def seek_approval(self, id: str, question: Json) -> None:
+        raise InputRequired(await self._input_required(question, id))
 
     # On the replica that runs the call
 
@@ -157,4 +157,4 @@ class RoundTripCall(ClientCall):
         except TimeoutError:
             raise RpcError(INTERNAL_ERROR, _LOST) from None
         finally:
-            pubsub.publish(f"{topic}:cancel", {})  # a call that has replied no longer listens for this
+            pubsub.publish(f"{topic}:cancel", {})  # harmless if the call has replied, as it has then unsubscribed

@@ -19,7 +19,7 @@ class AtCapacity(CapgraphError):
 class Limit:
     """A client may hold no more slots than are still free, and a principal three times that.
 
-    So one client gets at most half of them, the next half of the rest, and a newcomer still finds one. These are the
+    So one client gets at most half of the slots, the next half of the rest, and a newcomer finds a slot. These are the
     dynamic thresholds by which a network switch shares its buffer between ports.
     """
 

@@ -82,7 +82,7 @@ def parse(data: bytes | bytearray) -> ClientMessage:
     return ClientMessage(id, method, params, meta, is_modern)
 
 
-def client_name(client_info: Any) -> str | None:
+def client_name(client_info: object) -> str | None:
     return name[:100] if isinstance(name := as_dict(client_info).get("name"), str) else None
 
 
@@ -95,14 +95,14 @@ def unsupported_version(version: str, advice: str = "", supported: Sequence[str]
 
 
 def not_found(kind: str, name: str, version: str) -> RpcError:
-    """A denied resource or prompt gets the same error as one that does not exist."""
+    """A denied resource or prompt gets this error too, so that the client cannot tell that it exists."""
     if kind == "prompt":
         return RpcError(INVALID_PARAMS, f"There is no prompt named {name[:200]}")
     return RpcError(INVALID_PARAMS if version == MODERN else RESOURCE_NOT_FOUND, "Resource not found", {"uri": name})
 
 
 def upstream_error(server: str, error: ServerError, version: str) -> RpcError:
-    """A code that blames the request is passed on. The client would take any other to be about its own connection."""
+    """Pass on only an error code that blames the request. The client would read any other code as the gateway's."""
     code = INTERNAL_ERROR
     if isinstance(error, ErrorResponse) and error.code in (INVALID_PARAMS, RESOURCE_NOT_FOUND):
         code = INVALID_PARAMS if version == MODERN else error.code

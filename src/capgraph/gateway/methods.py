@@ -1,4 +1,4 @@
-"""The methods of MCP, for both generations and any transport. A transport calls `answer` or `deliver`."""
+"""The methods of MCP, legacy and modern, for any transport. A transport calls `answer` or `deliver`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -59,7 +59,8 @@ async def answer(request: ClientRequest) -> Json | None:
     if topic := client.has_session and client.topic("cancel", message.id):  # without a session, ids are not unique
         gateway.pubsub.subscribe(topic, lambda _: task.cancel())
     try:
-        return response(message.id, await (_modern if message.is_modern else _legacy)(request))
+        method = _modern if message.is_modern else _LEGACY.get(message.method, _unknown)
+        return response(message.id, await method(request))
     except asyncio.CancelledError:
         return None
     except RpcError as error:
@@ -76,15 +77,11 @@ async def answer(request: ClientRequest) -> Json | None:
 
 
 def deliver(gateway: Gateway, client: Client, message: ClientMessage) -> None:
-    """Hand a cancellation, or the answer to an elicitation, to its call. That may be on another replica."""
+    """Hand a cancellation, or the answer to an elicitation, to its call, which may be on another replica."""
     if message.method is None:
         gateway.pubsub.publish(client.topic("answer", message.id), message.params)
     elif message.method == CANCELLED:
         gateway.pubsub.publish(client.topic("cancel", message.params.get("requestId")), {})
-
-
-def _legacy(request: ClientRequest) -> Awaitable[Json]:
-    return _LEGACY.get(request.message.method, _unknown)(request)
 
 
 async def _modern(request: ClientRequest) -> Json:

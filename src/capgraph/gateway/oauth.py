@@ -1,4 +1,4 @@
-"""The company's OAuth issuer: checking the tokens that it signs, and asking it for others."""
+"""The company's OAuth issuer: verifying the tokens that it signs, and requesting tokens from it."""
 
 import asyncio
 import math
@@ -64,7 +64,7 @@ class Issuer:
     # Checking tokens
 
     async def current_keys(self) -> list[Json]:
-        """The same list until the issuer's keys change. Raises `AuthError` if there are none recent enough."""
+        """The issuer's keys, as the same list object until they change. Raises `AuthError` if they are too old."""
         if (age := time.monotonic() - self._fetched_at) > _KEYS_USABLE_SECONDS:
             await self._load()
         elif age > _KEYS_FRESH_SECONDS:

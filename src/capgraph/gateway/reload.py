@@ -39,7 +39,7 @@ _RESTORE = "restore it. To drop what it held, leave `{}` or a comment in it, or 
 
 
 class _FileStamps:
-    """The state of some files at one moment. Most are absent, and one check covers all in a missing folder."""
+    """A snapshot of some files' `stat`s. Most files are absent, so check only their highest missing folder."""
 
     def __init__(self, files: Iterable[str]) -> None:
         stamps = {path: _stamp(path) for path in files}
@@ -65,7 +65,7 @@ class Reloader:
         report: Callable[[Diagnostic], None],
         agent: str | None,
     ) -> None:
-        """`load` reads the configuration, sound or not. `apply` raises, and changes nothing, if it cannot take it."""
+        """`load` reads the configuration, errors and all. `apply` either succeeds, or raises and changes nothing."""
         self.stale = False
         """The files are broken, so an older configuration is in force."""
         self._config, self._load, self._apply, self._report = config, load, apply, report
@@ -146,7 +146,7 @@ class Reloader:
                 yield Diagnostic("error", f"the file is {state}", Source(path), _RESTORE)
 
     def _add_restrictions(self, edited: Config) -> None:
-        """New deny and ask rules bind even while the rest of an edit cannot."""
+        """Apply an edit's new deny and ask rules at once, even while the rest of the edit has to wait."""
         old = self._config.policy
         deny, ask = _missing(edited.policy.deny, old.deny), _missing(edited.policy.ask, old.ask)
         if deny or ask:
@@ -168,7 +168,7 @@ class Reloader:
 
 
 def _may_be_looser(before: Config, after: Config) -> bool:
-    """Whether the edit could be the first part of a save. Agents and servers have restrictions of their own."""
+    """Whether the edit could be a half-saved file. Any change to agents or servers counts, as both hold limits."""
     changes = (change for change in SETTINGS.changes(before, after) if change[0].key not in _RULE_LISTS)
     return (
         any(loosens(field.declared.looser, old, new) for field, old, new in changes)
@@ -188,7 +188,7 @@ def _missing(rules: Iterable[Rule], among: Iterable[Rule]) -> list[Rule]:
 
 
 def _dropped(before: Policy, after: Policy) -> tuple[list[Rule], list[Rule]]:
-    """The deny rules that are gone, and the ask rules that are now neither."""
+    """The deny rules that are gone, and the ask rules that are gone without becoming denies."""
     return _missing(before.deny, after.deny), _missing(before.ask, (*after.ask, *after.deny))
 
 
@@ -208,7 +208,7 @@ def _warnings(before: Config, after: Config) -> Iterator[str]:
 
 
 def _with_content(config: Config) -> list[str]:
-    """capgraph's own state is left out: it is saved atomically, and deleting it only withdraws trust and approvals."""
+    """The files that must not become empty. Our own state is exempt: saves are atomic, and a loss only tightens."""
     state = user_folder("state") + os.sep
     return [path for path in config.files if not path.startswith(state) and _has_content(path)]
 

@@ -1,7 +1,7 @@
 """Resources, templates and prompts as one client sees them.
 
-A URI stays as its server gave it, because tool results link to resources by it. Only when an earlier server lists the
-same one does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a tool is.
+A URI is not renamed, because tool results link to resources by URI. Only when an earlier server lists the same URI
+does it become `SERVER+URI`. A prompt is named `SERVER__NAME`, as a tool is.
 """
 
 import asyncio
@@ -48,7 +48,7 @@ class ItemRef(Struct, frozen=True):
 
 
 class ItemView:
-    """What one agent sees under one policy. Like clients share a view, since it may judge thousands of URIs."""
+    """The items that one agent may see. Identical clients share a view, as it may judge thousands of URIs."""
 
     def __init__(self, context: AgentContext, servers: tuple[ServerStatus, ...], unprefixed: str | None) -> None:
         self._context, self._servers, self._unprefixed = context, servers, unprefixed
@@ -150,7 +150,7 @@ class ItemView:
                 yield ItemRef(kind, server, item.name)
 
     def _unlisted_resource(self, uri: str, links: Mapping[str, str]) -> Iterator[ItemRef]:
-        """The servers that an unlisted URI may belong to. Only the best evidence counts, so no other learns of it."""
+        """The likely owners of an unlisted URI. Use only the best evidence, so the URI leaks to no other server."""
         servers = [server.name for server in self._servers if "resources" in server.offers]
         for server in servers:
             if uri.startswith(prefix := _prefix("resource", server)):

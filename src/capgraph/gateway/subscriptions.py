@@ -7,7 +7,6 @@ Up to 2025-11-25 a session has one stream, and its subscriptions are part of its
 import asyncio
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -127,7 +126,7 @@ class _ChangeStream:
                 await self._woken.wait()
         finally:
             client.streams.remove(self)
-            self._uris = tuple  # so that a `resubscribe` that is already scheduled subscribes to nothing
+            self._uris = lambda: ()  # so that a `resubscribe` that is already scheduled subscribes to nothing
             for (server, target), subscriber in self._subscribed.items():
                 server.unsubscribe(target.name, subscriber)
             self._subscribed = {}
@@ -156,7 +155,7 @@ class _ChangeStream:
             self._send(notification(RESOURCE_UPDATED, {"uri": subscribed.prefix + uri, **self._tag}))
 
 
-def _subscribable(client: Client, uri: Any) -> tuple[PooledServer, ItemRef] | None:
+def _subscribable(client: Client, uri: object) -> tuple[PooledServer, ItemRef] | None:
     """A notification holds only a URI, so whatever may be listed may be subscribed to."""
     items = ItemView.of(client)
     target = items.find("resource", uri, client.links) if isinstance(uri, str) else None

@@ -39,7 +39,7 @@ class UserServers:
         self.configure(servers)
 
     def configure(self, servers: Iterable[ServerConfig]) -> None:
-        """The shared servers are in the pool too, held back, so that its tools do not take their tools' names."""
+        """The pool also lists the shared servers, as blocked, so that a user's tools cannot take those tools' names."""
         own = [self.with_token(each) if each.oauth.exchange else replace(each, held="blocked") for each in servers]
         self._names = {each.name for each in own if each.oauth.exchange}
         self._runtime.servers.configure(self.pool, own)
@@ -51,7 +51,7 @@ class UserServers:
 
     @property
     def setup(self) -> Setup:
-        """The session's setup, with this user's servers in place of those that it holds back."""
+        """The session's setup, with this user's connections in place of the blocked shared entries."""
         shared, own = self._runtime.setup, self.pool.catalogue
         if self._setup is None or self._setup[0] is not shared or self._setup[1] is not own:
             served = shared.served
@@ -63,7 +63,7 @@ class UserServers:
         return self._setup[2]
 
     def update_grant(self, grant: Grant) -> None:
-        """A newer token is another chance with the servers that refused the last one."""
+        """When the user presents a newer token, retry the servers that refused the old token."""
         if grant.expires > self.grant.expires:
             self.grant = grant
             self.pool.retry_failed()

@@ -24,7 +24,7 @@ class OfferedGraph(ToolGraph, frozen=True):
 
 
 class OfferedNames:
-    """Maps `mcp__git__log` to `git__log` and back. A name is fixed, and short of a clash the same on every replica."""
+    """Maps `mcp__git__log` to `git__log` and back. Names never change, and match across replicas barring a clash."""
 
     def __init__(self, max_name: int, unprefixed: str | None) -> None:
         self._max_name, self._unprefixed = max_name, unprefixed
@@ -73,7 +73,7 @@ class OfferedNames:
         return known[1]
 
     def _unoffered_name(self, tool: ToolInfo) -> str:
-        """The name that a client would try, for a tool that has not been given one."""
+        """The name under which a removed tool would have been offered, and which a client may still try."""
         if known := self._offered.get(tool.name):
             return known[1].name
         return tool.raw_name if tool.raw_name and tool.server == self._unprefixed else tool.name.removeprefix(_PREFIX)
