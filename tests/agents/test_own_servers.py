@@ -110,3 +110,10 @@ async def test_trust_gates_an_inline_server_before_it_starts(project, log, trust
     assert log.starts == 0
     assert state in str(analyst.graph.explain(QUERY.name))
     assert state in run.results()[0].text
+
+
+def test_doctor_starts_the_inline_servers_of_the_chosen_agent(project):
+    project.agent("a", mcpServers=[{"good": entry(["echo"])}, {"bad": entry(exit=1, stderr="no-such-database")}])
+    findings = InProcess(project.root).json("doctor", "--agent", "a")["findings"]
+    said = {finding["level"]: finding["message"] for finding in findings if finding["area"] == "servers"}
+    assert said["ok"] == "good: connected, 1 tool" and "no-such-database" in said["error"]

@@ -84,7 +84,9 @@ async def _servers(options: Options, config: Config) -> list[Finding]:
             setup = await servers.listed([chosen])
         graph = setup.graph(options.context(setup))
         offered = Counter(node.tool.server for node in graph.nodes if node.tool)
-        findings = [_server(each, offered[each.name], servers.pool.output(each.name)) for each in graph.servers]
+        pools = servers.pool, *servers.inline.values()
+        stderr = {each.name: pool.output(each.name) for pool in pools for each in pool.catalogue.servers}
+        findings = [_server(each, offered[each.name], stderr[each.name]) for each in graph.servers]
     noticed = (found for found in setup.diagnostics if found not in config.diagnostics)
     return findings + [Finding("servers", found.level, found.message, found.remedy) for found in noticed]
 
