@@ -195,6 +195,21 @@ def test_a_yaml_anchor_may_be_defined_again(project):
     assert texts(load(project).agents["a"].tools) == ["Read"]
 
 
+@pytest.mark.parametrize(
+    ("header", "line", "said"),
+    [
+        ("tools: &a [Read, *a]", 2, "found undefined alias 'a'"),
+        ("b: &b\n  <<: *b\n<<: *b", 3, "found undefined alias 'b'"),
+        ("{tools: Read}\n--- {tools: Bash}", 3, "YAML: found another document"),
+    ],
+)
+def test_yaml_that_is_not_one_finite_value_is_refused_for_that_reason(project, header, line, said):
+    project.write(".claude/agents/a.md", f"---\n{header}\n---\n".encode())
+    config = load(project)
+    assert [found.source.line for found in config.diagnostics if said in found.message] == [line]
+    assert config.agents["a"].tools == ()
+
+
 def test_damaged_frontmatter_is_read_or_refused(project):
     rng = random.Random(5)
     hooks = 'hooks:\n  A:\n  - b: &x "c"\n    d: *x'

@@ -336,10 +336,14 @@ def _parse_yaml(text: str, first_line: int) -> Node:
 
     class Loader(yaml.BaseLoader):
         def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-            """YAML lets an anchor be defined again, which PyYAML would refuse."""
-            if not self.check_event(yaml.AliasEvent):
-                self.anchors.pop(self.peek_event().anchor, None)  # type: ignore[no-untyped-call]
-            return super().compose_node(parent, index)
+            """An anchor counts once its value has ended. So it may be defined again, and no value contains itself."""
+            event, anchor = self.peek_event(), None  # type: ignore[no-untyped-call]
+            if not isinstance(event, yaml.AliasEvent):
+                anchor, event.anchor = event.anchor, None
+            node = super().compose_node(parent, index)
+            if anchor:
+                self.anchors[anchor] = node
+            return node
 
     try:
         document = yaml.compose(text, Loader)
@@ -348,7 +352,8 @@ def _parse_yaml(text: str, first_line: int) -> Node:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "a bad character"
         remedy = "put it in quotes" if "undefined alias" in problem else "check the indentation and the quotes"
-        raise Malformed(f"not valid YAML: {problem}", first_line + (mark.line if mark else 0), remedy) from None
+        line = first_line + (mark.line if mark else 0)
+        raise Malformed(f"not valid YAML: {problem.removeprefix('but ')}", line, remedy) from None
     return convert(document, 0) if document else Node(None, first_line)
 
 
