@@ -261,6 +261,14 @@ def test_our_own_tables_hold_in_json_and_other_products_of_the_same_name_are_pas
     assert not reported(config, "error") and not reported(config, "warning")
 
 
+def test_abilities_take_comments_and_report_a_repeated_key_as_other_tables_do(project):
+    abilities = {"_comment": "Measured.", "context_window": 4096, "contextWindow": 8192}
+    project.write(".claude/settings.json", {"model": {"abilities": {"small": abilities}}})
+    config = load(project)
+    assert config.model.abilities == {"small": {"context_window": 8192}}
+    assert "`contextWindow` is given twice" in only(config, "warning")
+
+
 def test_a_repeated_key_loses_no_deny(project):
     project.write(SETTINGS, '{"permissions": {"deny": ["A"], "deny": []}, "permissions": {"Deny": "B"}}')
     config = load(project)

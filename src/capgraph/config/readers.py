@@ -13,7 +13,7 @@ from msgspec import ValidationError, convert
 
 from capgraph.config.files import ConfigFile
 from capgraph.config.rules import read_rule, report_misspelt
-from capgraph.config.spelling import fold, near_miss
+from capgraph.config.spelling import COMMENT_KEYS, fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.variables import spelt_as_place
 from capgraph.core.rules import MODES, Mode, Rule, Verdict
@@ -181,12 +181,14 @@ def abilities(node: Node, file: ConfigFile) -> dict[str, Any]:
     known = {fold(name): name for name in Abilities.__struct_fields__}
     given = {}
     for key, value in node.entries:
-        if fold(key) not in known:
+        if (name := known.get(fold(key))) in given:
+            file.report("warning", f"`{key}` is given twice; the last one counts", value.line, "join the two")
+        if name and value.value is not None:
+            given[name] = value.plain()
+        elif not (name or key.startswith(COMMENT_KEYS)):
             meant = near_miss(key, known.values())
             remedy = f"did you mean `{meant}`?" if meant else f"the keys here are {', '.join(known.values())}"
             file.report("warning", f"unknown key `{key}` is ignored", value.line, remedy)
-        elif value.value is not None:
-            given[known[fold(key)]] = value.plain()
     try:
         convert(given if node.is_table else node.plain(), Abilities)
     except ValidationError as error:

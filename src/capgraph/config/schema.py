@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from capgraph.config import readers
 from capgraph.config.files import ConfigFile
 from capgraph.config.readers import Reader
-from capgraph.config.spelling import fold, near_miss
+from capgraph.config.spelling import COMMENT_KEYS, fold, near_miss
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.core.diagnostics import Level, Source
 from capgraph.core.keys import Key
@@ -27,8 +27,6 @@ S = TypeVar("S", bound=Struct)
 
 MAX_UNKNOWN_KEYS = 200
 
-_COMMENT_KEYS = ("$", "_", "//", "#")
-"""How keys such as `$schema` and `_comment` start."""
 _TOOLS_BY_KEY = {"write": "Edit", "edit": "Edit", "read": "Read", "files": "Read", "bash": "Bash", "shell": "Bash"}
 
 FORBIDDING = (
@@ -219,7 +217,7 @@ class Schema:
                 yield from field.settings(path, node, file)
             elif is_section and node.value not in (None, []):
                 file.report("error", f"`{path}` must be a table", node.line, self.keys_beside(f"{path}."))
-            elif not (is_section or key.startswith(_COMMENT_KEYS) or folded in self._ignored):
+            elif not (is_section or key.startswith(COMMENT_KEYS) or folded in self._ignored):
                 unknown += 1
                 if unknown > MAX_UNKNOWN_KEYS:
                     file.report("error", f"over the limit of {MAX_UNKNOWN_KEYS} unknown keys", node.line, "remove them")

@@ -17,6 +17,9 @@ from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.resources import ResourceMatcher
 
+COMMENT_KEYS = ("$", "_", "//", "#")
+"""How keys such as `$schema` and `_comment` start."""
+
 _BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
 _OTHER_PRODUCTS = frozenset(
     """
