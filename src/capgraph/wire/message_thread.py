@@ -73,7 +73,7 @@ class Thread:
     ) -> None:
         self.model = model
         self.system = system
-        self._head, self._open_callsing = _head(model, system, max_tokens, extra_body)
+        self._head, self._opening = _head(model, system, max_tokens, extra_body)
         self._model_key = f"{model.format}/{model.id}"
         self._system_digest = digest([encode(system)])
         self._announce_tokens = announce_tokens
@@ -120,9 +120,7 @@ class Thread:
     @property
     def tokens(self) -> int:
         """An estimate of the context in use: the provider's last count, and a guess for what has come since."""
-        return (
-            self._counted or estimate_tokens(self._head + self._open_callsing + self._tools.tools)
-        ) + self._uncounted
+        return (self._counted or estimate_tokens(self._head + self._opening + self._tools.tools)) + self._uncounted
 
     @property
     def baseline(self) -> Baseline:
@@ -186,9 +184,7 @@ class Thread:
 
     def _body(self) -> bytes:
         tools = (b',"tools":', self._tools.tools) if len(self._tools.tools) > len(b"[]") else ()
-        return b"".join(
-            (self._head, *tools, self._open_callsing, *self._history.pieces(self._messages, self._tools), b"]}")
-        )
+        return b"".join((self._head, *tools, self._opening, *self._history.pieces(self._messages, self._tools), b"]}"))
 
     def _omit_images(self, keep: int) -> str:
         """Omit all but `keep` images. Keep well under the limit, or the next image would break the cache again."""
