@@ -59,3 +59,9 @@ def printable(text: str, limit: int = 600) -> str:
 def flattened(text: str, without: str = "") -> str:
     """Untrusted prose on one line, with a space for what cannot be seen and for the characters `without`."""
     return " ".join("".join(char if char.isprintable() and char not in without else " " for char in text).split())
+
+
+def shared_start(one: Sequence[str], other: Sequence[str]) -> int:
+    """How many characters, or lines, the two have in common at their start."""
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

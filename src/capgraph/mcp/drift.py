@@ -5,7 +5,7 @@ same form before it is compared, so a masked secret is no drift.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from capgraph.core.redaction import Redactor, entry_text
@@ -44,7 +44,7 @@ def differences(recorded: Json, live: Json) -> list[str]:
     return _changed(_TOOL_FIELDS, recorded, live) + ([] if flags_of(recorded) == flags_of(live) else ["_meta"])
 
 
-def item_differences(recorded: ServerItem, live: ServerItem) -> list[str]:
+def _item_differences(recorded: ServerItem, live: ServerItem) -> list[str]:
     return _changed(_ITEM_FIELDS, recorded.definition, live.definition)
 
 
@@ -52,14 +52,32 @@ def _changed(fields: Sequence[str], recorded: Json, live: Json) -> list[str]:
     return [field for field in fields if (recorded.get(field) or None) != (live.get(field) or None)]
 
 
-class RecordedServer:
-    """What the snapshot holds of one server."""
+class ServerRecord:
+    """One server's tools by name, and its resources and prompts by label, in the form that a snapshot holds."""
 
-    def __init__(self, server: ServerConfig, tools: Sequence[Json] | None, items: Sequence[ServerItem]) -> None:
-        self._server = server
+    def __init__(self, tools: Iterable[Json] | None, items: Iterable[ServerItem]) -> None:
         self.exists = tools is not None
         self.tools = by_name(tools or ())[0]
-        self.items = {(item.kind, item.name): item for item in items}
+        self.items = {item.label: item for item in items}
+
+    def beyond(self, other: "ServerRecord") -> tuple[str, ...]:
+        """The names and labels that the other record lacks."""
+        return tuple(name for name in (*self.tools, *self.items) if name not in other.tools and name not in other.items)
+
+    def changes(self, later: "ServerRecord") -> dict[str, list[str]]:
+        """The fields that differ, by name or label, in the definitions that both records have."""
+        tools, items = sorted(self.tools.keys() & later.tools.keys()), sorted(self.items.keys() & later.items.keys())
+        found = {name: differences(self.tools[name], later.tools[name]) for name in tools}
+        found |= {label: _item_differences(self.items[label], later.items[label]) for label in items}
+        return {name: fields for name, fields in found.items() if fields}
+
+
+class RecordedServer(ServerRecord):
+    """The record that a running server is held to."""
+
+    def __init__(self, server: ServerConfig, tools: Sequence[Json] | None, items: Sequence[ServerItem]) -> None:
+        super().__init__(tools, items)
+        self._server = server
 
     @cached_property
     def _recorder(self) -> Recorder:
@@ -76,25 +94,20 @@ class RecordedServer:
         return f"{pinned}, and this tool's {fields} changed since the snapshot" if fields else None
 
     def why_item_is_withheld(self, item: ServerItem) -> str | None:
-        if self._server.pinned and (change := self._change_in(item)):
-            return f"server {self._server.name} is pinned, and this {item.kind} is {change} since the snapshot"
-        return None
+        if not self._server.pinned:
+            return None
+        live = self._recorder.record_item(item)
+        if (recorded := self.items.get(live.label)) and not _item_differences(recorded, live):
+            return None
+        change = "changed" if recorded else "new"
+        return f"server {self._server.name} is pinned, and this {item.kind} is {change} since the snapshot"
 
     def drift(self, definitions: dict[str, Json], items: Sequence[ServerItem]) -> str:
         """Such as `new: a, b; gone: c`. Empty if the server is as it was recorded."""
-        recorded, live = self.tools, by_name(map(self._recorder.record, definitions.values()))[0]
-        changes = {
-            "new": [name for name in live if name not in recorded],
-            "changed": [name for name in live if name in recorded and differences(recorded[name], live[name])],
-            "gone": [name for name in recorded if name not in live],
-        }
-        for item in items:  # resources are data, which come and go without the server having changed
-            if item.kind != "resource" and (change := self._change_in(item)):
-                changes[change].append(item.label)
+        recorder = self._recorder
+        # Resources are data, which come and go without the server having changed.
+        lasting = (recorder.record_item(item) for item in items if item.kind != "resource")
+        live = ServerRecord(map(recorder.record, definitions.values()), lasting)
+        gone = [name for name in self.tools if name not in live.tools]
+        changes = {"new": live.beyond(self), "changed": [*self.changes(live)], "gone": gone}
         return "; ".join(f"{change}: {some(names)}" for change, names in changes.items() if names)
-
-    def _change_in(self, item: ServerItem) -> str | None:
-        live = self._recorder.record_item(item)
-        if (recorded := self.items.get((live.kind, live.name))) is None:
-            return "new"
-        return "changed" if item_differences(recorded, live) else None

@@ -1,7 +1,7 @@
 """Taking a snapshot: ask every server what it offers, and compare the answers with the last record."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from capgraph.core.diagnostics import Diagnostic
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json, ServerItem, ServerStatus
 from capgraph.mcp.definitions import by_name
-from capgraph.mcp.drift import Recorder, differences, item_differences
+from capgraph.mcp.drift import Recorder, ServerRecord, differences
 from capgraph.mcp.pool import ServerPool
 from capgraph.review.reach import Owner, servers_by_owner
 
@@ -41,32 +41,8 @@ class Recording(Struct, frozen=True):
     """Whether every server that is switched on answered."""
 
 
-class FieldChange(Struct, frozen=True):
-    name: str
-    """A tool's name, or the label of a resource or prompt, such as `prompt NAME`."""
-    is_tool: bool
-    field: str
-    before: Any
-    after: Any
-
-
-class SnapshotEntry:
-    """All that a snapshot holds of one server."""
-
-    def __init__(self, snapshot: Snapshot, owner: Owner, server: str) -> None:
-        self.exists = server in snapshot.of(owner)
-        self.tools = by_name(snapshot.of(owner).get(server, ()))[0]
-        self.items = {item.label: item for item in snapshot.items_of(owner).get(server, ())}
-
-    def changes(self, later: "SnapshotEntry") -> Iterator[FieldChange]:
-        """The fields that differ, in the definitions that both records have."""
-        for name in sorted(self.tools.keys() & later.tools.keys()):
-            old, new = self.tools[name], later.tools[name]
-            yield from (FieldChange(name, True, key, old.get(key), new.get(key)) for key in differences(old, new))
-        for label in sorted(self.items.keys() & later.items.keys()):
-            was, now = self.items[label], later.items[label]
-            for key in item_differences(was, now):
-                yield FieldChange(label, False, key, was.definition.get(key), now.definition.get(key))
+def record_in(snapshot: Snapshot, owner: Owner, server: str) -> ServerRecord:
+    return ServerRecord(snapshot.of(owner).get(server), snapshot.items_of(owner).get(server, ()))
 
 
 async def record(config: Config, last: Snapshot, *, personal: bool = False) -> Recording:
@@ -141,12 +117,8 @@ def _left_out(server: ServerConfig) -> Diagnostic:
 def _drift(before: Snapshot, after: Snapshot) -> Iterator[Drift]:
     for owner in (None, *sorted({*before.agents, *after.agents})):
         for server in sorted({*before.of(owner), *after.of(owner)}):
-            old, new = SnapshotEntry(before, owner, server), SnapshotEntry(after, owner, server)
-            changed: dict[str, list[str]] = {}
-            for change in old.changes(new):
-                changed.setdefault(change.name, []).append(change.field)
-            was, now = {**old.tools, **old.items}, {**new.tools, **new.items}
-            added, gone = tuple(name for name in now if name not in was), tuple(name for name in was if name not in now)
+            old, new = record_in(before, owner, server), record_in(after, owner, server)
+            added, changed, gone = new.beyond(old), old.changes(new), old.beyond(new)
             if changed or added or gone or old.exists != new.exists:
                 kind: DriftKind = "added" if not old.exists else "changed" if new.exists else "removed"
                 yield Drift(server, owner, kind, added, changed, gone)

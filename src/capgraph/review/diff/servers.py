@@ -12,10 +12,12 @@ from capgraph.config.variables import referenced
 from capgraph.core.keys import Key
 from capgraph.core.redaction import Redactor
 from capgraph.core.settings import ServerConfig
+from capgraph.core.text import shared_start
+from capgraph.mcp.drift import ServerRecord
 from capgraph.review.diff.changes import Change, Effect, declared, field_changes
 from capgraph.review.diff.sides import Side
 from capgraph.review.reach import Owner, servers_by_owner
-from capgraph.review.recording import SnapshotEntry
+from capgraph.review.recording import record_in
 
 _CONTEXT = 40
 
@@ -44,18 +46,21 @@ def server_changes(before: Side, after: Side, owner: Owner) -> Iterator[Change]:
                 yield Change("server", subject, _target(was), _target(now), "widens", now.source)
             fields = _fields(before, was, owner), _fields(after, now, owner)
             yield from field_changes(f"{subject}: ", *fields, _KEYS, kind="server", source=now.source)
-            yield from _record_changes(now, *(SnapshotEntry(side.snapshot, owner, name) for side in (before, after)))
+            yield from _record_changes(now, *(record_in(side.snapshot, owner, name) for side in (before, after)))
 
 
-def _record_changes(server: ServerConfig, old: SnapshotEntry, new: SnapshotEntry) -> Iterator[Change]:
+def _record_changes(server: ServerConfig, old: ServerRecord, new: ServerRecord) -> Iterator[Change]:
     """Tools that came or went are left out: they show among each agent's tools."""
     subject = f"server {server.name}"
-    for change in old.changes(new):
-        # New wording gives no power, unless the server is pinned: a definition with that wording was withheld.
-        wording = ("title", "description") if server.trust_hints else ("title", "description", "annotations")
-        effect: Effect = "widens" if server.pinned or (change.is_tool and change.field not in wording) else "neutral"
-        texts = _excerpts(_text(change.before), _text(change.after))
-        yield Change("definition", f"{subject}: {change.field} of {change.name}", *texts, effect)
+    # New wording gives no power, unless the server is pinned: a definition with that wording was withheld.
+    wording = ("title", "description") if server.trust_hints else ("title", "description", "annotations")
+    for name, fields in old.changes(new).items():
+        is_tool = name in old.tools and name in new.tools
+        was, now = (side.tools[name] if is_tool else side.items[name].definition for side in (old, new))
+        for field in fields:
+            effect: Effect = "widens" if server.pinned or (is_tool and field not in wording) else "neutral"
+            texts = _excerpts(_text(was.get(field)), _text(now.get(field)))
+            yield Change("definition", f"{subject}: {field} of {name}", *texts, effect)
     if old.exists and new.exists:
         yield from (
             Change("definition", subject, None, label, "widens") for label in new.items if label not in old.items
@@ -97,13 +102,8 @@ def _text(value: Any) -> str:
 
 def _excerpts(old: str, new: str) -> tuple[str, str]:
     """The part of each text that differs, with a little context on both sides."""
-    head = _shared_start(old, new)
-    tail = _shared_start(old[head:][::-1], new[head:][::-1])
+    head = shared_start(old, new)
+    tail = shared_start(old[head:][::-1], new[head:][::-1])
     start, cut = max(0, head - _CONTEXT), max(0, tail - _CONTEXT)
     before, after = ("…" * bool(start) + text[start : len(text) - cut] + "…" * bool(cut) for text in (old, new))
     return before, after
-
-
-def _shared_start(one: str, other: str) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

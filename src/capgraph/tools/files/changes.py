@@ -14,6 +14,7 @@ from capgraph.core.encoding import Encoding, decode
 from capgraph.core.facts import Effects
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, ToolError
+from capgraph.core.text import shared_start
 from capgraph.core.tools import Json
 from capgraph.system.files import locked, rewrite, write_atomic
 from capgraph.system.folders import user_folder
@@ -193,8 +194,8 @@ def _hunks(old: list[str], new: list[str]) -> list[str]:
     """Comparing is quadratic, so equal ends are set aside first, and a vast rest is shown as one replacement."""
     from difflib import SequenceMatcher  # only a preview needs it
 
-    start = max(_common(old, new) - _CONTEXT, 0)
-    end = max(_common(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)
+    start = max(shared_start(old, new) - _CONTEXT, 0)
+    end = max(shared_start(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     groups: list[Sequence[tuple[str, int, int, int, int]]] = [[("replace", 0, len(old), 0, len(new))]]
     if len(old) * len(new) <= _MAX_COMPARED:
@@ -209,11 +210,6 @@ def _hunks(old: list[str], new: list[str]) -> list[str]:
             lines += [(" " if kind == "equal" else "-") + line for line in old[old_from:old_to]]
             lines += ["+" + line for line in new[new_from:new_to] if kind != "equal"]
     return lines
-
-
-def _common(old: list[str], new: list[str]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(old), len(new)))
 
 
 def _span(start: int, length: int) -> str:
