@@ -17,6 +17,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.core.messages import Message, Notice
 from capgraph.executor.prepare import prepare_input
 from capgraph.policy.decide import decide
+from capgraph.system.reading import start_of
 
 _DEFAULT = """\
 You are a software engineer working in the user's project through tools. Read code before you change it, make the \
@@ -67,14 +68,9 @@ def _instructions(actor: Actor) -> str | None:
     for name in _INSTRUCTION_FILES:
         path = os.path.join(actor.context.workspace.root, name)
         reading = PreparedCall(actor.setup.tools["Read"].info, {}, (Reads(path),))
-        if not os.path.isfile(path) or decide(reading, actor.context).verdict != "allow":
-            continue
-        try:
-            with open(path, "rb") as file:
-                data = file.read(_INSTRUCTION_BYTES)
-        except OSError:
-            continue
-        return f"Instructions from {name}:\n\n{decode(data).strip()}"
+        is_readable = os.path.isfile(path) and decide(reading, actor.context).verdict == "allow"
+        if is_readable and (data := start_of(path, _INSTRUCTION_BYTES)) is not None:
+            return f"Instructions from {name}:\n\n{decode(data).strip()}"
     return None
 
 

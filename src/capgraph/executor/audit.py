@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from msgspec import DecodeError, Raw, json
 
-from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Reason
@@ -18,6 +17,7 @@ from capgraph.core.text import encodable
 from capgraph.core.tools import Json
 from capgraph.policy.context import AgentContext
 from capgraph.system.files import Journal, locked
+from capgraph.system.reading import versioned_lines
 
 VERSION = 1
 
@@ -86,19 +86,7 @@ class AuditLog:
 
     def entries(self) -> Iterator[Json]:
         """What has been logged, less any line that a crash tore."""
-        try:
-            file = open(self.path, "rb")  # noqa: SIM115
-        except FileNotFoundError:
-            return
-        with file:
-            for number, line in enumerate(file, 1):
-                try:
-                    entry = json.decode(line, type=Json)
-                except (DecodeError, UnicodeError):
-                    continue
-                if entry.get("version") != VERSION:
-                    raise CapgraphError(f"{self.path}:{number} was written by a newer capgraph; upgrade to read it")
-                yield entry
+        return versioned_lines(self.path, Json, VERSION)
 
     def prune(self, before: float) -> int:
         """Drop the lines older than that time, and return their number. Other processes may go on appending."""

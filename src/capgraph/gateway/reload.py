@@ -9,11 +9,9 @@ import asyncio
 import math
 import os
 import signal
-import stat
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from itertools import repeat
 
 from msgspec.structs import replace
@@ -27,6 +25,7 @@ from capgraph.core.rules import Rule
 from capgraph.policy.comparison import Covering, TableChange, table_changes
 from capgraph.policy.policy import Policy
 from capgraph.system.folders import user_folder
+from capgraph.system.reading import stamp_of, start_of
 
 _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 0.05
@@ -42,7 +41,7 @@ class _FileStamps:
     """A snapshot of some files' `stat`s. Most files are absent, so check only their highest missing folder."""
 
     def __init__(self, files: Iterable[str]) -> None:
-        stamps = {path: _stamp(path) for path in files}
+        stamps = {path: stamp_of(path) for path in files}
         self._present = [path for path, stamp in stamps.items() if stamp]
         self._stamps = [stamps[path] for path in self._present]
         self._absent = [path for path, stamp in stamps.items() if not stamp]
@@ -51,9 +50,9 @@ class _FileStamps:
     def has_changed(self) -> bool:
         if any(map(os.access, self._missing, repeat(os.F_OK))):  # unlike `stat`, it raises nothing
             self._missing = set(map(_first_missing, self._absent))
-            if any(map(_stamp, self._absent)):
+            if any(map(stamp_of, self._absent)):
                 return True
-        return [*map(_stamp, self._present)] != self._stamps
+        return [*map(stamp_of, self._present)] != self._stamps
 
 
 class Reloader:
@@ -214,11 +213,7 @@ def _with_content(config: Config) -> list[str]:
 
 
 def _has_content(path: str) -> bool:
-    with suppress(OSError):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            with open(path, "rb") as file:
-                return bool(file.read(4096).strip(_BLANK))
-    return False
+    return bool((start_of(path, 4096) or b"").strip(_BLANK))
 
 
 def _is_being_written(path: str) -> bool:
@@ -240,11 +235,3 @@ def _first_missing(path: str) -> str:
     """The path, or the highest of its folders that does not exist either."""
     folder = os.path.dirname(path)
     return path if folder == path or os.access(folder, os.F_OK) else _first_missing(folder)
-
-
-def _stamp(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)

@@ -18,6 +18,7 @@ from capgraph.mcp.errors import NeedsAuth, NotSent, ServerError, ServerExited, S
 from capgraph.mcp.protocol import FEATURES, ITEM_LISTS, TOOL_LIST, ListMethod
 from capgraph.mcp.stdio import ProcessOutput, open_stdio
 from capgraph.mcp.tokens import TokenFile
+from capgraph.system.reading import stamp_of
 
 Lists = Mapping[ListMethod, list[Any] | ServerError]
 """The entries of each list, unchecked. Only a list of resources, templates or prompts can be an error."""
@@ -127,7 +128,7 @@ class ServerConnection:
         return not self._closing and not (self._task and self._task.cancelling())
 
     def _latest_login(self) -> object:
-        return self.config.url and TokenFile(self.config.url).stamp()
+        return self.config.url and stamp_of(TokenFile(self.config.url).path)
 
     async def _run_once(self) -> None:
         """One connection, from its start to its end."""

@@ -1,6 +1,5 @@
 """One remote server's OAuth state, in a file that only the user can read and that processes may share."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,15 +10,13 @@ import msgspec
 from capgraph.mcp.errors import ServerError
 from capgraph.system.files import locked, write_atomic
 from capgraph.system.folders import user_folder
+from capgraph.system.reading import NewerFormat, read_versioned
 
 VERSION = 1
 
 
-class _Versioned(msgspec.Struct):
+class _Contents(msgspec.Struct):
     version: int = VERSION
-
-
-class _Contents(_Versioned):
     values: dict[str, tuple[str, float | None]] = {}
     """What the SDK stores, each with the time at which it expires."""
     wanted_scopes: list[str] = []
@@ -35,14 +32,6 @@ class TokenFile:
 
     def __init__(self, url: str) -> None:
         self.path = user_folder("state", "oauth", f"{sha256(url.encode()).hexdigest()[:32]}.json")
-
-    def stamp(self) -> tuple[int, int] | None:
-        """Changes with each write. None when nobody has logged in."""
-        try:
-            status = os.stat(self.path)
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns
 
     def want(self, scopes: Sequence[str]) -> None:
         with self._changing() as contents:
@@ -63,13 +52,11 @@ class TokenFile:
     def read(self) -> _Contents:
         """A damaged file reads as empty, so that a new login replaces it. A newer format raises `ServerError`."""
         try:
-            with open(self.path, "rb") as file:
-                data = file.read()
-            if msgspec.json.decode(data, type=_Versioned).version > VERSION:
-                remedy = "upgrade capgraph, or delete that file"
-                raise ServerError(f"has tokens from a newer capgraph in {self.path}", remedy)
-            return msgspec.json.decode(data, type=_Contents)
-        except (FileNotFoundError, UnicodeDecodeError, msgspec.DecodeError):
+            return read_versioned(self.path, _Contents, VERSION) or _Contents()
+        except NewerFormat:
+            remedy = "upgrade capgraph, or delete that file"
+            raise ServerError(f"has tokens from a newer capgraph in {self.path}", remedy) from None
+        except (UnicodeError, msgspec.DecodeError):
             return _Contents()
 
     @contextmanager

@@ -4,11 +4,11 @@ Git runs here with the user's full rights, and a repository's settings can name 
 """
 
 import os
-import stat
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from capgraph.system.programs import find_program, run_program
+from capgraph.system.reading import start_of
 
 _LARGEST_TEXT = 1 << 20
 _NAMES_SECONDS = 3
@@ -91,8 +91,5 @@ def pointed_to(file: str, prefix: str = "") -> str | None:
 
 def small_text(file: str) -> str | None:
     """None unless it is a small regular file: a command may have left a pipe or a huge file in its place."""
-    with suppress(OSError):
-        if stat.S_ISREG((state := os.stat(file)).st_mode) and state.st_size <= _LARGEST_TEXT:
-            with open(file, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as opened:
-                return os.fsdecode(opened.read(_LARGEST_TEXT))
-    return None
+    data = start_of(file, _LARGEST_TEXT + 1)
+    return None if data is None or len(data) > _LARGEST_TEXT else os.fsdecode(data)

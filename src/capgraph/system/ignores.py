@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 
 from capgraph.core.encoding import Encoding
 from capgraph.core.paths import within
 from capgraph.policy import globs
+from capgraph.system.reading import start_of
 
 _MAX_FILE = 4 << 20
 
@@ -100,11 +100,7 @@ def _personal_file(settings: str, home: str) -> str:
 
 def _text_of(path: str) -> str:
     """Empty unless it is a regular file that can be read. Git compares bytes, so no encoding is guessed."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return Encoding().decode(file.read(_MAX_FILE), "surrogateescape")
-    return ""
+    return Encoding().decode(start_of(path, _MAX_FILE) or b"", "surrogateescape")
 
 
 def _is_repository(folder: str) -> bool:

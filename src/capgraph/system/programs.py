@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from capgraph.core.paths import within_any
+from capgraph.system.reading import start_of
 
 SCRIPT_SUFFIXES = (
     ".py", ".sh", ".bash", ".zsh", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".bat", ".cmd",
@@ -49,22 +50,17 @@ def run_program(argv: Sequence[str], env: Mapping[str, str], *, seconds: float |
 
 
 def is_marked_as_script(path: str) -> bool:
-    return path.endswith(SCRIPT_SUFFIXES) or _start(path).startswith(b"#!")
+    return path.endswith(SCRIPT_SUFFIXES) or start_of(path, 2) == b"#!"
 
 
 def script_digest(path: str) -> str:
     """Empty if there is no script there. A compiled program is not a script, since it changes with each build."""
     from hashlib import file_digest
 
-    is_compiled = b"\0" in (start := _start(path)) or start.startswith(b"\x7fELF")
-    if os.path.isfile(path) and (not is_compiled or is_marked_as_script(path)):
+    if (start := start_of(path, 64)) is None:
+        return ""
+    is_compiled = b"\0" in start or start.startswith(b"\x7fELF")
+    if not is_compiled or is_marked_as_script(path):
         with suppress(OSError), open(path, "rb") as file:
             return file_digest(file, "sha256").hexdigest()
     return ""
-
-
-def _start(path: str) -> bytes:
-    if os.path.isfile(path):  # opening a pipe would wait for ever
-        with suppress(OSError), open(path, "rb") as file:
-            return file.read(64)
-    return b""

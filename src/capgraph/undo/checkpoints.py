@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from capgraph.core.actions import Writes
@@ -18,6 +18,7 @@ from capgraph.core.text import flattened
 from capgraph.policy.context import AgentContext
 from capgraph.policy.traits import declared_paths
 from capgraph.system.files import Journal, locked, write_atomic
+from capgraph.system.reading import NewerFormat, versioned_lines
 from capgraph.undo import daemon
 from capgraph.undo.coverage import ANY_PATH, NOT_HELD, Coverage, file_mode, paths_changed_by
 from capgraph.undo.scan import Scanner
@@ -149,15 +150,10 @@ class Checkpoints:
 
     def steps(self) -> list[UndoStep]:
         """Oldest first."""
-        steps: dict[str, UndoStep] = {}
-        with suppress(FileNotFoundError), open(self._journal.path, "rb") as file:
-            for line in file:
-                with suppress(DecodeError, UnicodeError):  # a line that a crash tore
-                    if json.decode(line, type=_LineVersion).version > VERSION:
-                        raise CheckpointError(f"{file.name} was written by a newer capgraph; upgrade to read it")
-                    step = json.decode(line, type=UndoStep)
-                    steps[step.id] = step
-        return list(steps.values())
+        try:
+            return list({step.id: step for step in versioned_lines(self._journal.path, UndoStep, VERSION)}.values())
+        except NewerFormat as error:
+            raise CheckpointError(str(error)) from None
 
     def prune(self) -> None:
         """Forget the steps that are old or changed nothing, and free the space that only they used."""
@@ -264,7 +260,3 @@ class Checkpoints:
 
     def _path(self, name: str) -> str:
         return os.path.join(self.coverage.folder, name)
-
-
-class _LineVersion(Struct):
-    version: int

@@ -2,10 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import closing
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct, json
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.document import Document
@@ -18,6 +17,7 @@ from prompt_toolkit.widgets import SearchToolbar
 from capgraph.cli.terminal.screen import entry, rows_of
 from capgraph.core.text import encodable
 from capgraph.system.files import Journal
+from capgraph.system.reading import NewerFormat, versioned_lines
 
 VERSION = 1
 _RECALLED = 2000
@@ -68,7 +68,7 @@ class Composer:
 
 class _HistoryLine(Struct, frozen=True):
     version: int
-    text: Any = None
+    text: str
 
 
 class StoredHistory(History):
@@ -81,18 +81,14 @@ class StoredHistory(History):
         self._usable = True
 
     def load_history_strings(self) -> Iterable[str]:
-        lines: list[_HistoryLine] = []
         try:
-            with suppress(FileNotFoundError), open(self._path, "rb") as file:
-                for raw in deque(file, _RECALLED):
-                    with suppress(DecodeError, UnicodeError):  # torn by a crash
-                        lines.append(json.decode(raw, type=_HistoryLine))
+            lines = deque(versioned_lines(self._path, _HistoryLine, VERSION), _RECALLED)
+            return [line.text for line in reversed(lines)]
         except OSError as error:
             self._give_up(f"cannot be read ({error.strerror})")
-        if any(line.version > VERSION for line in lines):
+        except NewerFormat:
             self._give_up("is from a newer capgraph. Upgrade, or delete it")
-            return []
-        return [line.text for line in reversed(lines) if isinstance(line.text, str)]
+        return []
 
     def store_string(self, string: str) -> None:
         if not self._usable or string.startswith(" "):

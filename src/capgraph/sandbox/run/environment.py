@@ -15,6 +15,7 @@ from capgraph.policy.protections import PIP_SETTINGS
 from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.sandbox.layout import TEMP, Layout
 from capgraph.sandbox.run.job import Job
+from capgraph.system.reading import start_of
 
 _CACHES = {
     "npm_config_cache": ".npm",
@@ -34,6 +35,7 @@ _BUNDLER_SETTING = (
 """A line of Bundler's settings that is no login. A login has any host's name as its key, so the rest is left out."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _MOST_SKIPPED = 100
+_LARGEST_SETTINGS = 1 << 20
 
 _LineTest = Callable[[str], bool]
 
@@ -118,9 +120,8 @@ def _is_hidden(path: str, layout: Layout) -> bool:
 
 
 def _without_logins(settings: str, is_kept: _LineTest) -> str:
-    with suppress(OSError), open(settings, "rb") as file:
-        return "".join(f"{line}\n" for line in re.sub(_LOGIN, "", decode(file.read())).splitlines() if is_kept(line))
-    return ""
+    text = re.sub(_LOGIN, "", decode(start_of(settings, _LARGEST_SETTINGS) or b""))
+    return "".join(f"{line}\n" for line in text.splitlines() if is_kept(line))
 
 
 def _is_ini_setting(line: str) -> bool:

@@ -19,6 +19,7 @@ from capgraph.core.tools import Json
 from capgraph.system.ignores import floating
 from capgraph.system.processes import spawn
 from capgraph.system.programs import find_program
+from capgraph.system.reading import start_of
 from capgraph.tools.files.disk import MAX_WHOLE, explained, open_regular, shown, whole_characters
 from capgraph.tools.files.glob import Walk
 
@@ -207,7 +208,7 @@ async def _commands(arguments: Json, files: Sequence[str], ripgrep: str | None) 
 def _by_encoding(files: Iterable[str], pattern: str) -> dict[str | None, list[str]]:
     groups: dict[str | None, list[str]] = {None: []}
     for path in files:
-        start = _start_of(path, _SAMPLE if pattern.isascii() else MAX_WHOLE)
+        start = _sample(path, _SAMPLE if pattern.isascii() else MAX_WHOLE)
         if b"\0" not in start and (pattern.isascii() or start.isascii()):  # the encoding cannot change what matches
             groups[None].append(path)
         elif found := encoding_of(start):
@@ -216,11 +217,11 @@ def _by_encoding(files: Iterable[str], pattern: str) -> dict[str | None, list[st
 
 
 def _encoding_of_file(path: str) -> Encoding:
-    return encoding_of(_start_of(path, MAX_WHOLE)) or Encoding()
+    return encoding_of(_sample(path, MAX_WHOLE)) or Encoding()
 
 
 def _is_binary(path: str) -> bool:
-    start = _start_of(path, _SAMPLE)
+    start = _sample(path, _SAMPLE)
     return b"\0" in start and encoding_of(start) is None
 
 
@@ -244,13 +245,9 @@ def _batches(files: Sequence[str]) -> Iterator[list[str]]:
         yield batch or [os.devnull]  # a bad pattern is reported even when no file is left to search
 
 
-def _start_of(path: str, size: int) -> bytes:
-    try:
-        with open_regular(path) as file:
-            start = file.read(size + 1)
-            return start if len(start) <= size else whole_characters(start)
-    except (OSError, ToolError):
-        return b""
+def _sample(path: str, size: int) -> bytes:
+    start = start_of(path, size + 1) or b""
+    return start if len(start) <= size else whole_characters(start)
 
 
 class _Listing:
