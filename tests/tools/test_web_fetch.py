@@ -150,7 +150,10 @@ async def test_the_certificate_is_checked_against_the_name(bench, tmp_path, monk
     monkeypatch.setenv("SSL_CERT_FILE", str(pem))
     async with serving({"/": reply(b"safe")}, tls) as (port, _):
         assert await bench.text("WebFetch", url=f"https://a.test:{port}") == "safe"
+        pem.unlink()  # the certificates are loaded once
         assert "mismatch" in await bench.error("WebFetch", url=f"https://b.test:{port}")
+        monkeypatch.delenv("SSL_CERT_FILE")
+        assert "self-signed" in await bench.error("WebFetch", url=f"https://a.test:{port}")
 
 
 async def test_html_reads_as_markdown(bench):

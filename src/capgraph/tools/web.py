@@ -1,12 +1,14 @@
 """WebFetch: a GET in which each hop is authorised and goes to the address that was checked. HTML becomes Markdown."""
 
 import asyncio
+import os
 import re
 import socket
 import time
 import warnings
 from collections.abc import Awaitable
 from contextlib import aclosing, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urljoin
 
@@ -24,6 +26,8 @@ from capgraph.tools.inputs import Url
 from capgraph.wire.images import as_image
 
 if TYPE_CHECKING:
+    from ssl import SSLContext
+
     import httpx2
 
 T = TypeVar("T")
@@ -114,7 +118,8 @@ async def _get(url: Url, addresses: list[str]) -> Page:
     """Try each address over a bare transport: no proxy, which would resolve the name again, and no cookies."""
     import httpx2  # slow to import, and every built-in's first call loads this module
 
-    tls = await asyncio.to_thread(httpx2.create_ssl_context) if url.scheme == "https" else None
+    trusted = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    tls = await asyncio.to_thread(_tls_context, *trusted) if url.scheme == "https" else None
     headers = _HEADERS | {"Host": url.authority}
     extensions = {"sni_hostname": url.host, "timeout": {"connect": _CONNECT_LIMIT}}
     for address in addresses:
@@ -130,6 +135,14 @@ async def _get(url: Url, addresses: list[str]) -> Page:
             if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
                 break
     raise ToolError(f"Cannot fetch {url}: {cause_of(failure)}")
+
+
+@lru_cache(maxsize=1)
+def _tls_context(cert_file: str | None, cert_dir: str | None) -> "SSLContext":
+    """Loading the certificates takes 25 ms, so it is repeated only when the variables that name them change."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
 
 
 async def _page(url: Url, response: "httpx2.Response") -> Page:
