@@ -190,9 +190,17 @@ def test_pruning_spares_what_is_open_waiting_or_new(store):
     ask(store, conversation="waiting")
     store.labels.add(conversations.key("old"), {"untrusted": "x"})
     assert store.prune(time.time() - 60) == []
-    assert store.prune(time.time() + 1) == ["old"]
+    assert store.prune(time.time() + 1) == [conversations.key("old")]
     assert (set(conversations.latest(9)), store.labels.of(conversations.key("old"))) == ({"waiting", "open"}, {})
     leases["open"].close()
+
+
+def test_prune_counts_conversations_of_two_principals_that_share_an_id(project):
+    with closing(Store(str(project.root))) as store:
+        for principal in ("ada", "bo"):
+            with closing(store.conversations(principal).open("chat")) as lease:
+                lease.append("main", b"1")
+    assert "Deleted 2 conversations " in InProcess(project.root).cli("prune", "--older-than", 0).stdout
 
 
 def test_pruning_takes_the_labels_and_quota_use_of_a_hosts_old_conversation(project, url, monkeypatch):

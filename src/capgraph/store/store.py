@@ -61,14 +61,14 @@ class Store:
         _last_used(self._backend).put(key, (key, time.time()))
 
     def prune(self, before: float) -> list[str]:
-        """Delete the conversations last used before that time, and return their ids.
+        """Delete the conversations last used before that time, and return their keys.
 
         A conversation that is open, or that has an approval still to use, stays. With Redis, this machine's files are
         pruned too, since a conversation that was left there would come back.
         """
         waiting = {approval.conversation for approval in self.approvals.all()}
         backends = dict.fromkeys((self._files, self._backend))
-        pruned = [id for backend in backends for id in _prune_transcripts(backend, before, waiting)]
+        pruned = [key for backend in backends for key in _prune_transcripts(backend, before, waiting)]
         kept = {key_of(owner, id) for each in backends for owner in each.owners() for id in each.conversations(owner)}
         for backend in backends:
             for key, used in _last_used(backend).all():
@@ -92,8 +92,8 @@ def _prune_transcripts(backend: StoreBackend, before: float, kept: Collection[st
                 with suppress(Busy), closing(backend.lease(owner, conversation)) as lease:
                     if backend.modified(owner, conversation) == modified:
                         lease.erase()
-                        _forget(backend, key_of(owner, conversation))
-                        yield conversation
+                        _forget(backend, key := key_of(owner, conversation))
+                        yield key
 
 
 def _forget(backend: StoreBackend, key: str) -> None:
