@@ -203,7 +203,7 @@ async def test_a_planted_file_is_known_however_it_was_named(box, plant):
 
 
 async def test_the_user_is_told_at_once_of_a_file_that_appears_while_a_server_is_writing(strong, project, caplog):
-    async with strong.start("while :; do : > log; sleep 0.02; done", lasting=True):
+    async with strong.start("while :; do : > log; sleep 0.02; done", long_running=True):
         await eventually((project.root / "log").exists)
         theirs = project.write(".mcp.json", "{}")
         await eventually(lambda: ".mcp.json appeared" in caplog.text)
@@ -223,14 +223,14 @@ async def test_with_no_supervisor_a_new_file_stays_and_is_held_out_of_force(day,
     assert cli(*check).returncode == 0
 
 
-@pytest.mark.parametrize("lasting", [True, False])
-async def test_a_file_that_an_editor_replaces_or_makes_is_still_closed(strong, project, lasting):
+@pytest.mark.parametrize("long_running", [True, False])
+async def test_a_file_that_an_editor_replaces_or_makes_is_still_closed(strong, project, long_running):
     project.write(".env", "old"), project.write("capgraph.toml", "old")
     strong.configure(deny=["Read(.env)"])
     covered = "until test -c .env -a -c new/.env; do sleep 0.02; done"
     tries = "cat .env; echo x > capgraph.toml"
-    script = f"echo ready; read line; {tries if lasting else ':'}; {covered}; {tries}; cat new/.env"
-    async with strong.start(script, lasting=lasting) as (process, _):
+    script = f"echo ready; read line; {tries if long_running else ':'}; {covered}; {tries}; cat new/.env"
+    async with strong.start(script, long_running=long_running) as (process, _):
         await process.stdout.readline()
         for name in (".env", "capgraph.toml"):
             project.write("draft", "SECRET").rename(project.root / name)

@@ -118,15 +118,15 @@ class Sandbox(SandboxInfo, Protocol):
         *,
         cwd: str,
         env: Mapping[str, str],
-        call: Sandboxed | None = None,
+        sandboxed: Sandboxed | None = None,
         authorise: Callable[[Action], Awaitable[Decision]] | None = None,
-        lasting: bool = False,
+        long_running: bool = False,
         passed: Collection[str] = (),
     ) -> AbstractAsyncContextManager[Confined]:
         """Prepare a command.
 
-        `call` is what `describe` gave, once it has been allowed. `authorise` is asked about hosts that no rule names.
-        A `lasting` command runs while the user works. `passed` names variables that it gets although they are secret.
+        `sandboxed` is the action from `describe` that was allowed. `authorise` is asked about hosts that no rule names.
+        A `long_running` command runs while the user works. `passed` names secret variables to pass to the command.
         """
 
 

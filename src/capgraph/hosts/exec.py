@@ -48,7 +48,7 @@ class _TicketedCommand:
                 bash.argv,
                 cwd=ticket.cwd,
                 env={**bash.env, "PWD": ticket.cwd},
-                call=ticket.sandboxed,
+                sandboxed=ticket.sandboxed,
                 authorise=self._authorise,
                 pass_fds=bash.pass_fds,
                 on_fetched=self._label_fetch if config.policy.uses_history else None,

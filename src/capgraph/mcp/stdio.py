@@ -74,7 +74,7 @@ async def open_stdio(
             if sandbox is None:
                 remedy = "enable the sandbox, or remove `sandbox`"
                 raise ServerError("must run in the sandbox, and there is none", remedy)
-            prepared = sandbox().confine(argv, cwd=cwd, env=env, lasting=True, passed=config.env)
+            prepared = sandbox().confine(argv, cwd=cwd, env=env, long_running=True, passed=config.env)
             confined = await stack.enter_async_context(prepared)
             argv, env = confined.argv, dict(confined.env)
         try:

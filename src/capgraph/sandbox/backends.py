@@ -72,7 +72,7 @@ def choose_backend(settings: SandboxSettings, workspace: Workspace) -> Backend:
     failures: list[BackendUnavailable] = []
     for name in names:
         try:
-            if (backend := _tried(name, [*workspace.folders, *settings.allow_write])).is_accepted(settings):
+            if (backend := _try_backend(name, [*workspace.folders, *settings.allow_write])).is_accepted(settings):
                 return backend
             raise BackendUnavailable("Landlock works, but is weaker", f"Or accept Landlock: set {ACCEPT_WEAKER}")
         except BackendUnavailable as failure:
@@ -80,7 +80,7 @@ def choose_backend(settings: SandboxSettings, workspace: Workspace) -> Backend:
     raise BackendUnavailable(". ".join(one.problem for one in failures), ". ".join(one.remedy for one in failures))
 
 
-def _tried(name: str, writable: list[str]) -> Backend:
+def _try_backend(name: str, writable: list[str]) -> Backend:
     if name == "seatbelt":
         if problem := _failure_of([SANDBOX_EXEC, "-p", "(version 1) (allow default)", "/usr/bin/true"]):
             remedy = "It needs macOS, outside any other sandbox"
@@ -103,9 +103,9 @@ def _tried(name: str, writable: list[str]) -> Backend:
 
 
 def _bubblewrap_failure(program: str) -> str | None:
-    """Every hook asks, so a success is remembered for a minute, for processes that are confined as this one is.
+    """Try bubblewrap. Every hook needs the answer, so cache a success for a minute, for processes confined alike.
 
-    A success that has gone stale only makes the next command fail to start.
+    A stale success is safe: the next command only fails to start.
     """
     identity = program, os.stat(program).st_ctime_ns, linux.confinement("self")
     marker = folders.user_folder("state", "trials", f"{crc32(ascii(identity).encode()):08x}")

@@ -76,7 +76,7 @@ class Boundary:
 
     @cached_property
     def lifted(self) -> "RulePaths":
-        """What the user has taken out of `hidden_by_default`, by a rule that names it."""
+        """The paths that the user's allow rules take out of `hidden_by_default`."""
         return RulePaths(self._defaults.lifting, self.workspace, granting=True)
 
     @cached_property
@@ -97,7 +97,7 @@ class Boundary:
 
     @property
     def unprotected(self) -> list[str]:
-        """The folders inside protected ones that hold no configuration, such as a host's worktrees."""
+        """The subfolders of protected folders that hold no configuration, such as a host's worktrees."""
         paths = (os.path.join(top, name) for top in self.working_dirs for name in defaults.OPEN_FOLDERS)
         return [path for path in paths if os.path.isdir(path) and os.path.realpath(path) == path]
 
@@ -141,7 +141,7 @@ class Boundary:
         return bool(self.protecting(path) or self.rule_closing(path))
 
     def protecting(self, path: str) -> str | None:
-        """The protected file or folder that is a real path or holds it, going by names."""
+        """The protected path that equals or contains this real path, going by names alone."""
         if not within_any(path, self.writable):
             return None
         for place in reversed([*ancestors(path)]):
@@ -249,11 +249,11 @@ class RulePaths:
 
     @cached_property
     def search_names(self) -> frozenset[str]:
-        """The names to search those folders for."""
+        """The names to look for below `search_roots`."""
         return frozenset(_widened(pattern.globs[-1]) for pattern in self.patterns if pattern.is_recursive)
 
     def paths(self, found: Iterable[str] = ()) -> Iterator[str]:
-        """The covered paths that exist, with links unresolved. `found` is the result of that search."""
+        """The covered paths that exist, with links unresolved. `found` is a search for `search_names`."""
         roots, has_exemptions = self.search_roots, len(self._positive) < len(self.rules)
         candidates = {path for path in found if within_any(path, roots)} if roots else set()
         candidates.update(

@@ -21,7 +21,7 @@ PathTest = Callable[[str], object]
 _CHECKS_OUT = {"switch", "checkout", "restore", "merge", "pull", "rebase", "cherry-pick", "revert", "reset", "stash"}
 CHANGES_FILES = frozenset(_CHECKS_OUT | {"clean", "worktree", "apply", "am", "read-tree", "bisect"})
 SHOWS_NO_FILES = frozenset(_CHECKS_OUT | {"clean", "status", "add", "commit", "diff", "branch", "fetch", "push"})
-"""These print nothing of an unchanged file that git's objects do not hold anyway."""
+"""Subcommands that reveal nothing of an unchanged file beyond what git's objects already hold."""
 _WRITES_HISTORY = (CHANGES_FILES - {"apply", "clean"}) | {"add", "commit", "mv", "rm", "fetch"}
 _WRITES_CONFIG = {
     "remote": ("add", "remove", "rm", "rename", "set-url", "set-branches"),
@@ -73,7 +73,7 @@ class GitCommand(Struct, frozen=True):
 
     @property
     def writes_config(self) -> bool:
-        """Whether it changes the repository's config in a way that could run a program."""
+        """Whether the command changes the repository's config in a way that could run a program."""
         if self.name != "config":
             return self.verb in _WRITES_CONFIG.get(self.name, ()) or (self.name == "submodule" and self.has("--init"))
         keys = self.operands[self.verb in ("set", "unset") :]
@@ -82,7 +82,7 @@ class GitCommand(Struct, frozen=True):
         return bool(keys) and changes and keys[0] != "get" and not elsewhere and not is_everyday_key(keys[0])
 
     def may_copy_objects(self, *, in_project: bool) -> bool:
-        """Whether it could put a file that git holds somewhere else, where no rule would cover it."""
+        """Whether the command could copy a committed file to a place that no rule covers."""
         if self.name in ("fetch", "pull", "push"):
             return not in_project or "/" in self.verb or self.verb.startswith(".")
         if self.name == "worktree":
@@ -148,15 +148,15 @@ class WorkTree:
     def unchanged(self, blobs: dict[str, str]) -> list[str]:
         """The names whose files have exactly the content of their blobs."""
         names = [name for name in blobs if os.path.isfile(os.path.join(self.top, name))]
-        ids = self._ask("hash-object", "--no-filters", "--", *names).split() if names else []
+        ids = self._git("hash-object", "--no-filters", "--", *names).split() if names else []
         return [name for name, found in zip(names, ids, strict=False) if blobs[name] == found]
 
     def git_path(self, name: str) -> str:
         """Where git keeps `config`, `hooks` or `objects`."""
-        return os.path.realpath(os.path.join(self.top, self._ask("rev-parse", "--git-path", name).rstrip("\n")))
+        return os.path.realpath(os.path.join(self.top, self._git("rev-parse", "--git-path", name).rstrip("\n")))
 
     def ignore_file(self) -> str:
-        return self._ask("config", "--path", "--get", "core.excludesFile").rstrip("\n")
+        return self._git("config", "--path", "--get", "core.excludesFile").rstrip("\n")
 
     def _changed_names(self, command: GitCommand, is_closed: PathTest) -> Iterator[str]:
         name, operands, first = command.name, command.operands, command.verb
@@ -181,7 +181,7 @@ class WorkTree:
             for other in operands or ["@{upstream}"]:
                 yield from self._between("HEAD", self._commit(other))
         elif name in ("cherry-pick", "revert"):
-            for commit in self._ask("rev-list", "--no-walk", "--max-count=100", "--end-of-options", *operands).split():
+            for commit in self._git("rev-list", "--no-walk", "--max-count=100", "--end-of-options", *operands).split():
                 yield from self._between(f"{commit}^", commit)
         elif name == "stash" and first in ("pop", "apply"):
             stash = operands[1] if operands[1:] else "stash"
@@ -197,7 +197,7 @@ class WorkTree:
             yield from self._edited(operands[-1], is_closed)
             yield from self._between("HEAD", self._commit(operands[-1]))
         elif name == "bisect" and first not in ("log", "terms", "visualize", "view", "help"):
-            marked = self._ask("for-each-ref", "--format=%(objectname)", "refs/bisect").split()
+            marked = self._git("for-each-ref", "--format=%(objectname)", "refs/bisect").split()
             for end in (*marked, *(() if first == "run" else operands[1:])):
                 yield from self._between("HEAD", self._commit(end))
 
@@ -213,7 +213,7 @@ class WorkTree:
         return [path for path in paths if not (ignoring and is_hidden(path))]
 
     def _new_worktree(self, command: GitCommand, is_closed: PathTest) -> list[str]:
-        """A copy of the project's own protected file may stay in a new worktree. Any other needs approval."""
+        """The protected files of a new worktree that would differ from the project's own. Exact copies are safe."""
         if not (place := command.new_worktree):
             return []
         commit = self._commit(command.operands[2] if command.operands[2:] else os.path.basename(place)) or "HEAD"
@@ -242,14 +242,14 @@ class WorkTree:
         return self._list("diff-tree", "-r", "--name-only", *options, "--end-of-options", old, new) if new else []
 
     def _commit(self, name: str) -> str | None:
-        """Resolve a name as `git switch` does, where a remote's branch will do if there is no local one."""
-        found = self._ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-        found = found or self._ask("for-each-ref", "--count=1", "--format=%(objectname)", f"refs/remotes/*/{name}")
+        """Resolve a name as `git switch` does, which falls back to a remote's branch."""
+        found = self._git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+        found = found or self._git("for-each-ref", "--count=1", "--format=%(objectname)", f"refs/remotes/*/{name}")
         return found.strip() or None
 
     def _list(self, name: str, *arguments: str) -> list[str]:
-        return self._ask(name, "-z", *arguments).split("\0")[:-1]
+        return self._git(name, "-z", *arguments).split("\0")[:-1]
 
-    def _ask(self, *arguments: str) -> str:
+    def _git(self, *arguments: str) -> str:
         env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
         return git_output(self._program, self.top, arguments, env | {"PATH": os.defpath}, seconds=_SECONDS) or ""

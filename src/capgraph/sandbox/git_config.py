@@ -49,7 +49,7 @@ _SETTING = r"([\w-]+) *= *([^\\]*)"
 def git_folders(dot_git: str) -> Iterator[tuple[str, str | None]]:
     """Every folder whose config and hooks git may use for this `.git`, its submodules and its worktrees.
 
-    Each comes with the first link or pointer file on the way to it, if there is one.
+    Each folder comes with the first link or pointer file on the way to it, or None.
     """
     seen: set[str] = set()
     pending: list[tuple[str, str | None]] = [(dot_git, None)]
@@ -112,7 +112,7 @@ def is_everyday_key(key: str) -> bool:
 def save_harmless_config(config: str) -> bool:
     """Finish the save that git began in `config.lock`, if it changes only everyday settings.
 
-    It writes in place: a new file would drop the mounts that protect the old one from every running command.
+    Write in place, since replacing the file would drop the mounts that protect it from running commands.
     """
     old, new = small_text(config), small_text(lock := f"{config}.lock")
     if old is None or new is None or os.path.islink(lock) or re.search(r"\\\r?$|\0", old + new, re.MULTILINE):

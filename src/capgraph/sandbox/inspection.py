@@ -139,8 +139,13 @@ class _CallNeeds:
         self._unknown = [action for action in actions if isinstance(action, Unknown)]
         self._git: list[tuple[GitCommand, WorkTree]] = []
         self._everyday_git: list[Runs] = []
+        """The git commands that cannot copy a committed file out of the repository."""
         self._runs_git = any(_program(run) == "git" for run in self._runs)
-        working = self._boundary.working_dirs
+        self._find_git_commands(cwd)
+
+    def _find_git_commands(self, cwd: str) -> None:
+        """Fill `_git` with the git commands and hook installers that run in the project, following each `cd`."""
+        sandbox, working = self._sandbox, self._boundary.working_dirs
         for run in self._runs:
             is_git = _program(run) == "git"
             if run.argv[:1] == ("cd",) and len(run.argv) == 2:

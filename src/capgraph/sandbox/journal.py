@@ -21,9 +21,9 @@ from capgraph.sandbox.supervisor.protocol import BUSY_SECONDS, record
 _TICK = 0.011
 """File times lag the clock by up to this."""
 _SIGHTING_SECONDS = 0.8
-"""The monitor sees a new file within this time. Until then, the command may have moved its change time on."""
+"""The monitor sees a new file within this time, during which further writes may advance the file's ctime."""
 _MAKING_SECONDS = 2
-"""A call is recorded before it runs, and has had its effect by this much later."""
+"""A system call is recorded before it runs, and takes effect within this time."""
 
 
 class CommandJournal:
@@ -43,7 +43,7 @@ class CommandJournal:
             record(file.fileno(), kind, subject)
 
     def subjects(self, kind: str) -> dict[str, float]:
-        """The subjects of one kind of entry, each with the time of its latest."""
+        """The subjects of one kind of entry, each with the time of its latest entry."""
         with self._lock, suppress(FileNotFoundError), open(self.path, "rb") as file:
             file.seek(self._offset)
             whole = file.read().rpartition(b"\0")[0]
@@ -56,7 +56,7 @@ class CommandJournal:
 
     @property
     def is_supervised(self) -> bool:
-        """Otherwise nothing is known of who made a file."""
+        """Without a supervisor, the journal cannot show who made a file."""
         return bool(self.subjects("supervised"))
 
     def made(self, path: str) -> bool:
@@ -79,6 +79,6 @@ class CommandJournal:
         return sorted(path for path in [*self.subjects("made")] if path.startswith(f"{folder}/") and self.made(path))
 
     def may_have_made(self, path: str) -> bool:
-        """Whether a path's absence from the journal proves nothing, since it appeared while the command was busy."""
+        """Whether the command may have made a path that is not in the journal, going by when the path appeared."""
         changed, moments = os.lstat(path).st_ctime, [*self.subjects("busy").values()]
         return not self.is_supervised or any(-_TICK < changed - at < BUSY_SECONDS + _SIGHTING_SECONDS for at in moments)

@@ -26,7 +26,7 @@ class Layout(Struct, frozen=True):
     pinned: tuple[str, ...] = ()
     """Writable folders that must not be renamed, since that would move a closed path from its rule. Deepest first."""
     shared_temp: tuple[str, ...] | None = None
-    """The entries of the real /tmp that appear in the command's own. None when the command has the real /tmp."""
+    """The entries of the real /tmp that are mounted in the private /tmp. None when the command has the real /tmp."""
 
     @property
     def every_zone(self) -> tuple[Zone, ...]:
@@ -54,8 +54,8 @@ def lay_out(
     """Settle the overlaps between these sets of paths, so that neither order nor nesting matters.
 
     Nothing below a `denied` path can be read, and nothing below a `read_only` one written. A `hidden` path cannot be
-    read except where a deeper one is `reopened`, and a `protected` path cannot be written except where a deeper one is
-    `unprotected`. capgraph's own `fixed` paths have the access given. The `pins` keep their names.
+    read, except for `reopened` paths below it. A `protected` path cannot be written, except for `unprotected` paths
+    below it. capgraph's own `fixed` paths have the access given. The `pins` keep their names.
     """
 
     def access(path: str) -> Access:

@@ -26,7 +26,7 @@ class AgentSandbox(SandboxInspector):
 
     @cached_property
     def _unreported(self) -> list[str]:
-        """The notes of cancelled commands, which had no result to carry them. The next command's result does."""
+        """The notes of cancelled commands, which had no result to carry them. They go into the next result."""
         return []
 
     @asynccontextmanager
@@ -36,12 +36,14 @@ class AgentSandbox(SandboxInspector):
         *,
         cwd: str,
         env: Mapping[str, str],
-        call: Sandboxed | None = None,
+        sandboxed: Sandboxed | None = None,
         authorise: Authorise | None = None,
-        lasting: bool = False,
+        long_running: bool = False,
         passed: Collection[str] = (),
     ) -> AsyncIterator[Command]:
-        job = await asyncio.to_thread(plan_job, self, argv, cwd, env, call, lasting=lasting, passed=passed)
+        job = await asyncio.to_thread(
+            plan_job, self, argv, cwd, env, sandboxed, long_running=long_running, passed=passed
+        )
         command = Command(job, self._unreported)
         serving = asyncio.create_task(serve(command, authorise))
         try:

@@ -16,7 +16,7 @@ from capgraph.sandbox.session import SandboxSession
 from capgraph.system.git import small_text
 from capgraph.system.name_index import Found, NameIndex
 
-UNKNOWN_CALL = Sandboxed(auto_allow=False)
+UNJUDGED = Sandboxed(auto_allow=False)
 """For a command that no rule has judged, such as a server: it may run anything, and nothing is opened for it."""
 
 _OWN_CODE = os.path.dirname(__file__)
@@ -34,7 +34,7 @@ class CommandPlan(Struct, frozen=True, kw_only=True):
     layout: Layout
     protected: ProtectedPaths
     read_only: frozenset[str]
-    """The paths that rules closed to writing, by which to tell later which ones are new."""
+    """The paths that rules closed to writing at the start, to compare with those that rules close at the end."""
     by_rules: Layout
     """For Landlock: the layout without the protected files, which would seal the top of every project."""
     sealed: tuple[str, ...]
@@ -46,7 +46,7 @@ class CommandPlan(Struct, frozen=True, kw_only=True):
 
 
 class _GitView(Struct):
-    """How a command's git must be shown the hidden files, going by which of them it tracks."""
+    """The adjustments that keep git working while files are hidden. They depend on which hidden files git tracks."""
 
     history: HiddenHistory | None = None
     shown: set[str] = set()
@@ -71,35 +71,35 @@ class Planner:
         roots.update(*(each.search_roots for each in rules))
         return self._index.find(outermost(roots), PROTECTED_AT_ANY_DEPTH.union(*(each.search_names for each in rules)))
 
-    def plan(self, call: Sandboxed = UNKNOWN_CALL, mentioned: Iterable[str] = ()) -> CommandPlan:
+    def plan(self, sandboxed: Sandboxed = UNJUDGED, mentioned: Iterable[str] = ()) -> CommandPlan:
         """`mentioned` are the paths in the real /tmp that the command is told of, and so should see."""
         boundary, found, is_weaker = self._boundary, self.search(), self._backend.is_weaker
         writable = [path for path in boundary.writable if os.path.exists(path) and os.path.realpath(path) == path]
-        protected = ProtectedPaths.take(boundary, writable, found, call.opened("write"), is_enforced=not is_weaker)
-        read_only, denied = self.read_only(found, call), self._denied(found)
-        hidden, reopened = self._hidden_and_reopened(found, call)
+        protected = ProtectedPaths.take(boundary, writable, found, sandboxed.opened("write"), is_enforced=not is_weaker)
+        read_only, denied = self.read_only(found, sandboxed), self._denied(found)
+        hidden, reopened = self._hidden_and_reopened(found, sandboxed)
         in_workspace = [path for path in (*denied, *hidden) if within_any(path, boundary.working_dirs)]
-        git = self._git_view(in_workspace, denied, call)
+        git = self._git_view(in_workspace, denied, sandboxed)
         denied = denied - git.shown | ({git.history.objects} if git.history else set())
         hidden = hidden - git.shown | {*boundary.private_folders}
         reopened.update(top for top in boundary.working_dirs if within_any(top, boundary.private_folders))
-        shared = self._shared_temp([*mentioned, *call.opened("read")])
+        shared = self._shared_temp([*mentioned, *sandboxed.opened("read")])
         fixed: dict[str, Access] = dict.fromkeys(_reachable(boundary.workspace.readable), "read")
 
         def layout(unwritable: Iterable[str] = (), pins: Sequence[str] = (), exposing: Sequence[str] = ()) -> Layout:
-            """Paths inside the `exposing` folders stay open, as do those that the session's /tmp replaces."""
+            """Close no path inside the `exposing` folders, nor any path that the session's own /tmp replaces."""
 
-            def applying(paths: Iterable[str]) -> set[str]:
+            def effective(paths: Iterable[str]) -> set[str]:
                 seen = (at for at in paths if shared is None or not within(at, TEMP) or within_any(at, shared))
                 return {at for at in seen if not within_any(os.path.dirname(at), exposing)}
 
             return lay_out(
                 writable=set(writable),
-                read_only=applying(_reachable(read_only)),
-                protected=applying(unwritable),
+                read_only=effective(_reachable(read_only)),
+                protected=effective(unwritable),
                 unprotected=boundary.unprotected,
-                denied=applying(denied),
-                hidden=applying(hidden),
+                denied=effective(denied),
+                hidden=effective(hidden),
                 reopened=reopened,
                 fixed=fixed | {self._session.temp: "write"},
                 pins=pins,
@@ -108,10 +108,10 @@ class Planner:
 
         named = (path for path in _reachable([*boundary.protected_paths, _OWN_CODE]) if not protected.is_opened(path))
         pins = [*protected.git_folders, *map(os.path.dirname, protected.links), *boundary.working_dirs]
-        whole = layout([*git.shown, *protected.present, *named], [at for at in pins if not protected.is_opened(at)])
-        by_rules = layout(exposing=writable if call.unsealed else ()) if is_weaker else whole
+        full = layout([*git.shown, *protected.present, *named], [at for at in pins if not protected.is_opened(at)])
+        by_rules = layout(exposing=writable if sandboxed.unsealed else ()) if is_weaker else full
         return CommandPlan(
-            layout=whole,
+            layout=full,
             protected=protected,
             read_only=read_only,
             by_rules=by_rules,
@@ -122,26 +122,26 @@ class Planner:
         )
 
     def history(self) -> HiddenHistory | None:
-        """The `history` in the plan of an unknown call, without the cost of the rest."""
+        """The same as `plan().history`, without the cost of the rest of the plan."""
         boundary = self._boundary
         if not boundary.read_denies.rules or not WorkTree.holding(boundary.working_dirs[0], boundary):
             return None
         denied = self._denied(self.search())
         in_workspace = [path for path in denied if within_any(path, boundary.working_dirs)]
-        return self._git_view(in_workspace, denied, UNKNOWN_CALL).history
+        return self._git_view(in_workspace, denied, UNJUDGED).history
 
-    def read_only(self, found: Found, call: Sandboxed) -> frozenset[str]:
+    def read_only(self, found: Found, sandboxed: Sandboxed) -> frozenset[str]:
         """What rules close to writing. Saving a file changes its folder, so an approved write opens that too."""
         if not self._boundary.writable:
             return frozenset()
-        opened, asked = call.opened("write"), self._boundary.write_asks.paths(found.paths)
+        opened, asked = sandboxed.opened("write"), self._boundary.write_asks.paths(found.paths)
         unapproved = (path for path in asked if not any(within(at, path) or within(path, at) for at in opened))
         return frozenset(filter(os.path.lexists, (*self._boundary.write_denies.paths(found.paths), *unapproved)))
 
-    def closed(self, found: Found, call: Sandboxed) -> dict[str, Access]:
-        """The paths that rules close now, for a command that is running already."""
-        hidden = {*self._denied(found), *self._hidden_and_reopened(found, call)[0]}
-        return {path: "none" if path in hidden else "read" for path in (*self.read_only(found, call), *hidden)}
+    def closed(self, found: Found, sandboxed: Sandboxed) -> dict[str, Access]:
+        """The paths that rules close now, which may be more than when a running command was planned."""
+        hidden = {*self._denied(found), *self._hidden_and_reopened(found, sandboxed)[0]}
+        return {path: "none" if path in hidden else "read" for path in (*self.read_only(found, sandboxed), *hidden)}
 
     def _denied(self, found: Found) -> set[str]:
         """The paths that nothing can reopen for reading."""
@@ -155,7 +155,7 @@ class Planner:
         unsearched = (folder for folder in found.unreadable if within_any(folder, roots))
         return set(_reachable([*covered - links, *self._link_targets, *unsearched]))
 
-    def _hidden_and_reopened(self, found: Found, call: Sandboxed) -> tuple[set[str], set[str]]:
+    def _hidden_and_reopened(self, found: Found, sandboxed: Sandboxed) -> tuple[set[str], set[str]]:
         boundary = self._boundary
         listed = set(_reachable(boundary.deny_read.paths(found.paths)))
         by_default = (
@@ -164,7 +164,7 @@ class Planner:
             for path in rules.paths(found.paths)
             if not boundary.lifted.match(path) and os.path.realpath(path) not in boundary.allow_read
         )
-        approved = [path for path in call.opened("read") if boundary.asks_to_read(path)]
+        approved = [path for path in sandboxed.opened("read") if boundary.asks_to_read(path)]
         unapproved = {
             path
             for path in _reachable([*by_default, *boundary.read_asks.paths(found.paths)])
@@ -175,17 +175,18 @@ class Planner:
         opened = (path for path in _reachable([*approved, *lifted]) if not within_any(path, stays_closed))
         return listed | unapproved, {*opened, *_reachable(boundary.allow_read)}
 
-    def _git_view(self, hidden: Sequence[str], denied: set[str], call: Sandboxed) -> _GitView:
+    def _git_view(self, hidden: Sequence[str], denied: set[str], sandboxed: Sandboxed) -> _GitView:
         view = _GitView()
-        may_run_git = call.programs != "utilities"
+        may_run_git = sandboxed.programs != "utilities"
         tree = WorkTree.holding(self._boundary.working_dirs[0], self._boundary) if hidden and may_run_git else None
         if not tree or not (inside := [path for path in hidden if within(path, tree.top)]):
             return view
         tracked, untracked = tree.tracked_and_untracked(inside)
         held = next((name for name in tracked if not denied.isdisjoint(_with_ancestors(tree.top, [name]))), None)
-        if held and call.programs == "any" and (objects := tree.git_path("objects")) not in call.opened("read"):
+        may_leak = sandboxed.programs == "any"
+        if held and may_leak and (objects := tree.git_path("objects")) not in sandboxed.opened("read"):
             view.history = HiddenHistory(objects, held)
-        if call.programs == "git":
+        if sandboxed.programs == "git":
             changed = {*tracked, *untracked}.difference(tree.unchanged(tracked))
             in_git = _with_ancestors(tree.top, tracked) - _with_ancestors(tree.top, changed)
             view.shown = {path for path in inside if path in in_git and _holds_only(path, tracked, tree.top)}
@@ -221,7 +222,7 @@ def _holds_only(path: str, tracked: Collection[str], top: str) -> bool:
 
 
 def _reachable(paths: Iterable[str]) -> Iterator[str]:
-    """The real path of each that exists. A path behind a folder that we may not enter gives that folder."""
+    """The real path of each path that exists. For a path behind a folder that we may not enter, that folder."""
     for path in paths:
         try:
             os.stat(path)

@@ -1,7 +1,7 @@
 """The files that decide what runs later, outside the sandbox: policy, agent definitions, git's hooks and config.
 
-A protected path that exists is made read-only. A missing one cannot be, short of leaving a stray file in its place. So
-`ProtectedPaths` notes that it was missing, and `quarantine` deals with whatever appears there.
+A protected path that exists is mounted read-only. A missing path cannot be, as the mount would leave a stray file
+behind. So `ProtectedPaths` notes that the path was missing, and `quarantine` deals with whatever appears there.
 """
 
 import os
@@ -97,7 +97,7 @@ class ProtectedPaths(Struct, kw_only=True):
         for dot_git in self._dot_gits(nested | self.nested):
             for folder, pointer in git_config.git_folders(dot_git):
                 if folder not in self.git_folders:
-                    # A link or pointer file may lead to the user's own files, so name the pointer and not those.
+                    # A link or pointer file may lead to the user's own files, so report the pointer, not its target.
                     dangers = (pointer or path for path in git_config.dangers(folder, os.path.dirname(dot_git)))
                     paths.update(path for path in dangers if within_any(path, self.writable))
         return sorted(path for path in paths if not self.is_opened(path))
@@ -136,7 +136,7 @@ class ProtectedPaths(Struct, kw_only=True):
                 self._add(os.path.join(top, name))
             elif not self.is_opened(path := os.path.join(top, name)):  # most are absent, and need no resolving
                 self.absent.add(path)
-        if ".git" in names and "head" not in names:  # with `.git` spoilt, a HEAD would make `top` a git folder
+        if ".git" in names and "head" not in names:  # if `.git` is broken, a HEAD makes `top` a git folder
             self.absent.add(os.path.join(top, "HEAD"))
 
     def _add_repository(self, dot_git: str) -> None:

@@ -82,7 +82,7 @@ class CommandRecord:
         self._report = os.path.join(self._folder, "report.txt")
 
     def publish(self, cleanup: ExitStack) -> None:
-        """The record takes its name only once it is whole and locked. The lock lasts until `cleanup` closes."""
+        """Write and lock a draft, then rename it, so no sweep sees half a record. `cleanup` releases the lock."""
         cleanup.enter_context(locked(draft := f"{self.file}.draft"))
         try:
             with open(draft, "w") as file:
@@ -98,7 +98,7 @@ class CommandRecord:
                 os.unlink(path)
 
     def report(self) -> list[str]:
-        """All that was done under this record, by whichever process."""
+        """The notes on what any process has done about this command's files."""
         with suppress(FileNotFoundError), open(self._report, errors="replace") as file:
             return file.read().splitlines()
         return []
@@ -130,12 +130,11 @@ class CommandRecord:
         return [note for inside in planted for note in self._quarantine(inside, why)] + self.disable_if_doubtful(path)
 
     def disable_if_doubtful(self, path: str) -> list[str]:
-        """Decide, once, about a path that has appeared and that the journal does not show the command making."""
+        """For a new path that is not in the journal: disable it if the command may have made it. Runs once per path."""
         with suppress(OSError):
             if path not in self.journal.subjects("seen") and not self.journal.made(path):
-                is_prevented = (
-                    sys.platform == "darwin" and path in self.protected.absent
-                )  # Seatbelt closes absent paths
+                # Seatbelt can close a path that does not exist, so there the command cannot have made it.
+                is_prevented = sys.platform == "darwin" and path in self.protected.absent
                 is_doubtful = not is_prevented and self.journal.may_have_made(path)
                 os.close(self.journal.open())  # a stored record need not have a journal
                 self.journal.add("seen", path)
@@ -143,7 +142,7 @@ class CommandRecord:
         return []
 
     def _disable_and_advise(self, path: str) -> str:
-        """capgraph itself waits for trust. Git and the hosts do not, so a file that they would run loses its mode."""
+        """capgraph itself waits for trust. Git and the hosts do not, so `chmod 0` any file that they would run."""
         advice = [f"{path} appeared while a sandboxed command ran. Who made it is not known, so it stays"]
         advice += ["The user should check it"]
         if is_configuration(path, Workspace(self.protected.root, "/", LocalFiles())):
@@ -203,7 +202,7 @@ def _search(protected: ProtectedPaths) -> list[str]:
 
 
 def _disable(path: str) -> list[str]:
-    """Take the mode off each file at or below the path that could start a program. Gives the commands that undo it."""
+    """`chmod 0` each file at or below the path that could start a program. Returns the commands that undo that."""
     remedies = []
     for file in (path, *policy_files(path)) if os.path.realpath(path) == path else ():
         with suppress(OSError, NotImplementedError):
@@ -246,7 +245,7 @@ def _open_parent(path: str, writable: Iterable[str], stack: ExitStack) -> tuple[
 
 
 def _unlock(name: str, parent: int | None) -> None:
-    """A command may have locked a folder behind itself."""
+    """Restore the owner's permissions on a folder, which a command may have removed to shield a planted file."""
     if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
         with suppress(OSError, ValueError, NotImplementedError):
             os.chmod(name, _mode(name, parent) & 0o7777 | 0o700, dir_fd=parent, follow_symlinks=False)

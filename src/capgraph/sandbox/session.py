@@ -1,8 +1,8 @@
 """What the commands of one session, or of one principal in it, share: a /tmp and a network namespace.
 
 A named session may span processes, as when a host runs each command through `capgraph exec`, and no daemon keeps it.
-Its folder is on disk. Each process holds the namespace open, and leaves a link to it for those that join later. When
-the last process has gone, nothing runs in the namespace any more, so a new namespace is as good.
+Its /tmp is a folder on disk. Each process holds the namespace open, and leaves a link by which later processes join.
+When the last process has gone, nothing runs in the namespace any more, so the next process can make a new namespace.
 """
 
 import os
@@ -21,7 +21,7 @@ _LARGEST_COPY = 64 << 20
 _KEPT_SECONDS = 3 * 24 * 3600
 """How long a named session outlasts its latest command."""
 _NAMED = "n"
-"""Starts the name of a named session's folder. The others are hexadecimal."""
+"""The prefix of a named session's folder. An unnamed session's folder has a hexadecimal name."""
 
 
 class SandboxSession:
@@ -42,7 +42,7 @@ class SandboxSession:
         self._network_users = 0
 
     def of(self, principal: str) -> "SandboxSession":
-        """One principal's own session, which ends with this one. It holds no descriptor between commands."""
+        """A principal's own child session, which ends with its parent and holds no descriptor between commands."""
         if principal not in self._principals:
             self._principals[principal] = SandboxSession(parent=self)
         return self._principals[principal]
@@ -83,7 +83,7 @@ class SandboxSession:
         return name
 
     def share(self, mounted: Collection[str], copied: Iterable[str]) -> None:
-        """Prepare for entries of the real /tmp: make way for the `mounted` ones, and copy the other regular files."""
+        """Share entries of the real /tmp: clear the way for `mounted` entries, and copy other regular files."""
         for mount_point in filter(os.path.islink, map(self.real_path, mounted)):
             os.unlink(mount_point)  # a command's link would send the mount elsewhere
         for path in {path for path in copied if os.path.dirname(path) == TEMP}.difference(mounted):

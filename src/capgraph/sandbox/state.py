@@ -1,4 +1,4 @@
-"""What the sandbox has left in the state folder. Every load of configuration asks, so this imports nothing heavy."""
+"""What the sandbox has left in the state folder. Every configuration load reads it, so imports stay light."""
 
 import os
 from contextlib import suppress

@@ -91,8 +91,8 @@ class CommandTool(Tool):
     def actions(self, arguments: Json, context: InputContext) -> Sequence[Action]:
         actions = self.analyse(arguments["command"], context)
         sandbox, leave = context.sandbox, arguments.get("dangerouslyDisableSandbox", False)
-        where = sandbox and sandbox.describe(actions, cwd=context.cwd, leave=leave)
-        return (*actions, where) if where else actions
+        confinement = sandbox and sandbox.describe(actions, cwd=context.cwd, leave=leave)
+        return (*actions, confinement) if confinement else actions
 
     def is_concurrent(self, arguments: Json, actions: Sequence[Action]) -> bool:
         # `cd` changes no file, but it changes what the calls beside it mean.
@@ -103,12 +103,12 @@ class CommandTool(Tool):
         command, background = arguments["command"], arguments.get("run_in_background", False)
         if "\0" in command:
             raise ToolError("A command cannot contain a NUL character.")
-        call = next((action for action in context.actions if isinstance(action, Sandboxed)), None)
-        sandbox = context.sandbox if call else None
-        if call and not sandbox:
+        sandboxed = next((action for action in context.actions if isinstance(action, Sandboxed)), None)
+        sandbox = context.sandbox if sandboxed else None
+        if sandboxed and not sandbox:
             raise ToolError("Not run: it was allowed inside the sandbox, which has since been turned off. Try again.")
         timeout = _seconds(arguments.get("timeout"), background)
-        job = _ShellJob(command, _working_folder(context, sandbox), timeout, sandbox, call, background)
+        job = _ShellJob(command, _working_folder(context, sandbox), timeout, sandbox, sandboxed, background)
         if not background:
             return await self._execute(job, lambda output: context.progress(_last_line(output)), context)
         task = context.start_task(
@@ -126,7 +126,12 @@ class CommandTool(Tool):
             argv, env, descriptors = shell.argv, {**shell.env, **_UNATTENDED, "PWD": job.cwd}, shell.pass_fds
             if job.sandbox:
                 prepared = job.sandbox.confine(
-                    argv, cwd=job.cwd, env=env, call=job.call, authorise=context.authorise, lasting=job.background
+                    argv,
+                    cwd=job.cwd,
+                    env=env,
+                    sandboxed=job.sandboxed,
+                    authorise=context.authorise,
+                    long_running=job.background,
                 )
                 with _returning_to_root(None if job.background else context):
                     confined = await stack.enter_async_context(prepared)
@@ -229,7 +234,7 @@ class _ShellJob(Struct, frozen=True):
     cwd: str
     timeout: float | None
     sandbox: Sandbox | None
-    call: Sandboxed | None
+    sandboxed: Sandboxed | None
     """The confinement that was authorised. Analysing again could give another answer, and lift the sandbox unasked."""
     background: bool
 

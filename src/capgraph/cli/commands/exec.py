@@ -113,21 +113,22 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
         return NOT_FOUND
     workspace, script = sandbox.boundary.workspace, shell or shlex.join(argv)
     actions = analyse(script, cwd=cwd, workspace=workspace)
-    call, withheld = _confinement(sandbox, actions, cwd, opens)
+    sandboxed, withheld = _confinement(sandbox, actions, cwd, opens)
     with ExitStack() as stack:
         checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
-        step = _begin(checkpoints, f"exec {script}", paths_changed_by((*actions, call)) if workspace.unheld else ())
+        changed = paths_changed_by((*actions, sandboxed)) if workspace.unheld else ()
+        step = _begin(checkpoints, f"exec {script}", changed)
         is_attended = os.isatty(0) and os.isatty(2) and not os.environ.get(AGENT_VARIABLE)
         bash = None if shell is None else stack.enter_context(Bash().invoke(shell, workspace))
         argv, env, inherited = (bash.argv, dict(bash.env), bash.pass_fds) if bash else (argv, dict(os.environ), ())
         ask = partial(_ask_about_host, workspace) if is_attended else None
         status, written = run_confined(
-            sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, call=call, authorise=ask, pass_fds=inherited
+            sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, sandboxed=sandboxed, authorise=ask, pass_fds=inherited
         )
         with suppress(CheckpointError):  # a step with no end can still be undone
             checkpoints.end(step, written)
     for each in withheld if status else ():
-        if each.path not in call.opened(each.access):
+        if each.path not in sandboxed.opened(each.access):
             eprint(f"capgraph: to approve that here, add --open {shlex.quote(f'{each.access}:{each.path}')}")
     return status
 
@@ -136,12 +137,13 @@ def _confinement(
     sandbox: SandboxInspector, actions: Sequence[Action], cwd: str, approved: Sequence[Opening]
 ) -> tuple[Sandboxed, list[Opening]]:
     """How the command is confined, and the paths that it wants and an agent would have had to ask for."""
-    call = sandbox.describe(actions, cwd=cwd, leave=False)
-    if not isinstance(call, Sandboxed):  # `exec` confines even a command that the settings exclude
-        call = Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
-    withheld = [each for each in call.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
-    call = replace(call, opens=(*approved, *(each for each in call.opens if each not in withheld)))
-    return replace(call, unsealed=call.unsealed and (call.programs != "any" or bool(call.opened("write")))), withheld
+    sandboxed = sandbox.describe(actions, cwd=cwd, leave=False)
+    if not isinstance(sandboxed, Sandboxed):  # `exec` confines even a command that the settings exclude
+        sandboxed = Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
+    withheld = [each for each in sandboxed.opens if each.why or sandbox.boundary.asks_to_read(each.path)]
+    sandboxed = replace(sandboxed, opens=(*approved, *(each for each in sandboxed.opens if each not in withheld)))
+    may_unseal = sandboxed.programs != "any" or bool(sandboxed.opened("write"))
+    return replace(sandboxed, unsealed=sandboxed.unsealed and may_unseal), withheld
 
 
 def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) -> UndoStep | None:

@@ -21,7 +21,7 @@ def wrap(job: Job, setup: CommandSetup, cleanup: ExitStack) -> Wrapped:
     program, session, layout = job.sandbox.backend.program, job.sandbox.session, job.plan.layout
     status_source, status_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, status_source), cleanup.callback(os.close, status_sink)
-    # These bans include `mount`, so bubblewrap installs them after its own work. The supervisor's come before that.
+    # These bans include `mount`, so bubblewrap installs them after its mounts. The supervisor's filters load earlier.
     bans = in_memory(seccomp.compile_filter(seccomp.ALWAYS, os.uname().machine), cleanup)
     network = [session.network(lambda: _new_network(program), cleanup)] if setup.proxy else []
     options = [*BUBBLEWRAP_ISOLATION, *([] if network else ["--unshare-net"]), *_mounts(layout, session.temp)]
@@ -92,7 +92,7 @@ def _mounts(layout: Layout, temp: str) -> Iterator[str]:
 def _pins(zone: Zone, layout: Layout) -> Iterator[str]:
     """Make each pinned folder of a zone a mount point, which cannot be renamed even when another mount covers it.
 
-    The zone's own mount then covers these, so the zone stays one file system that files can be renamed across.
+    The zone's own mount then covers the pins, so the zone stays one file system and renames within it still work.
     """
     if pins := [folder for folder in layout.pinned if layout.zone(folder) == zone and os.path.isdir(folder)]:
         yield from ("--ro-bind", zone.path, zone.path)

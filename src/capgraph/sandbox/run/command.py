@@ -12,7 +12,7 @@ from capgraph.core.ports import ToolError
 from capgraph.sandbox import quarantine
 from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.layout import TEMP
-from capgraph.sandbox.planner import UNKNOWN_CALL
+from capgraph.sandbox.planner import UNJUDGED
 from capgraph.sandbox.run import bubblewrap, landlock, seatbelt
 from capgraph.sandbox.run.environment import confined_environment, proxy_variables
 from capgraph.sandbox.run.explanations import explain_blocks
@@ -31,14 +31,14 @@ def plan_job(
     argv: Sequence[str],
     cwd: str,
     env: Mapping[str, str],
-    call: Sandboxed | None,
+    sandboxed: Sandboxed | None,
     *,
-    lasting: bool = False,
+    long_running: bool = False,
     lingers: bool = False,
     passed: Collection[str] = (),
 ) -> Job:
     """This may search the whole project, but leaves nothing to clean up, so it can run in a thread."""
-    boundary, call = sandbox.boundary, call or UNKNOWN_CALL
+    boundary, sandboxed = sandbox.boundary, sandboxed or UNJUDGED
     for folder in (*boundary.private_folders, *boundary.workspace.readable):  # only what exists can be hidden or shown
         with suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -48,28 +48,28 @@ def plan_job(
         sandbox.session.enter()
         quarantine.sweep()
         running_before = list(quarantine.records())
-        plan = sandbox.planner.plan(call, mentioned)
+        plan = sandbox.planner.plan(sandboxed, mentioned)
         for other in (*running_before, *quarantine.records()):
             plan.protected.exclude_since(other.protected)
         if plan.layout.shared_temp is not None:
-            readable = (path for path in (*mentioned, *call.opened("read")) if not boundary.hides(path))
+            readable = (path for path in (*mentioned, *sandboxed.opened("read")) if not boundary.hides(path))
             sandbox.session.share(plan.layout.shared_temp, readable)
     if plan.layout.zone(os.path.realpath(cwd)).access == "none":
         raise ToolError(
             f"The sandbox hides the working directory, {cwd}. Narrow the Read rule that denies it, or if"
             " sandbox.filesystem.denyRead does, add it to sandbox.filesystem.allowRead."
         )
-    return Job(sandbox, argv, cwd, env, call, plan, lasting, lingers, passed)
+    return Job(sandbox, argv, cwd, env, sandboxed, plan, long_running, lingers, passed)
 
 
 class Command:
     """The `Confined` port. The caller starts `argv`, and in the end calls `close`. Each step may raise `ToolError`."""
 
     def __init__(self, job: Job, unreported: list[str]) -> None:
-        """`unreported` holds the notes of earlier commands that were cancelled, and takes this one's if it is."""
+        """`unreported` is a shared list for the notes of cancelled commands, which the next `finish` returns."""
         self.job, self._unreported = job, unreported
         self.password = os.urandom(16).hex()
-        """For the proxy, whose address other programs can reach too."""
+        """The proxy's password, needed because other programs can reach the proxy's address too."""
         self._reported: list[str] = []
         self._has_ended = False
         with _setting_up(), ExitStack() as on_failure:
@@ -127,7 +127,7 @@ class SupervisorChannel:
         self.proxy: socket.socket | None = None
         """Where the command's proxy listens. In a network namespace, the supervisor makes it and sends it here."""
         self.status: int | None = None
-        """The command's exit status, if it has ended and what it left running goes on."""
+        """The command's exit status. Set only if the command has ended and left processes running."""
         self.is_over = False
 
     def has_request(self) -> bool:
@@ -136,7 +136,7 @@ class SupervisorChannel:
         return bool(data) and marshal.loads(data)[0] not in ("proxy", "status")
 
     def take(self) -> tuple[list[str], socket.socket] | None:
-        """Read one message. If it is a request, give it with the socket for its reply."""
+        """Read one message. Returns a request with the socket for its reply, or None for any other message."""
         message, descriptor = list[str](), None
         with suppress(OSError):
             message, descriptor = receive(self.ours)

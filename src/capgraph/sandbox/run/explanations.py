@@ -1,7 +1,7 @@
 """Telling the model what the sandbox blocked, and what would allow it.
 
 The supervisor's journal has most blocks, whether or not the program complained. The command's own output covers the
-rest, and everything where there is no supervisor. A path is blamed on the sandbox only if the layout bears that out.
+rest, and everything where there is no supervisor. A path is blamed on the sandbox only if the layout closes it.
 """
 
 import os
@@ -59,10 +59,10 @@ class _BlockExplainer:
                 f" {self._name(path)}, which is closed. Run it as a command of its own, which asks for approval."
             )
         # `ls -l` and `git status` look at every file, and say so themselves if that fails.
-        looked = journal.subjects("looked") if self._job.call.programs == "any" else ()
+        looked = journal.subjects("looked") if self._job.sandboxed.programs == "any" else ()
         for path in (*journal.subjects("read"), *looked):
             if any(other.startswith(f"{path}/") for other in self._explained):
-                continue  # the advice for one file opens less than that for its folder
+                continue  # a file inside was explained, and opening that file is the narrower remedy
             is_optional = os.path.dirname(path) == self._boundary.workspace.home and path.endswith(_OPTIONAL)
             if self._has_failed or not is_optional:
                 yield self._hidden(path)

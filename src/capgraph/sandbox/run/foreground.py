@@ -36,7 +36,7 @@ def run_confined(
     *,
     cwd: str,
     env: Mapping[str, str],
-    call: Sandboxed | None = None,
+    sandboxed: Sandboxed | None = None,
     authorise: Authorise | None = None,
     pass_fds: Sequence[int] = (),
     on_fetched: Callable[[Sequence[str]], None] | None = None,
@@ -47,7 +47,7 @@ def run_confined(
     process stays to serve them, so do not close the sandbox afterwards. `on_fetched` is told the hosts that the command
     connected to, if there are any.
     """
-    command = Command(plan_job(sandbox, argv, cwd, env, call, lingers=True), [])
+    command = Command(plan_job(sandbox, argv, cwd, env, sandboxed, lingers=True), [])
     try:
         pid, forwarded = _start(command, cwd, (*command.pass_fds, *pass_fds))
         wait = _waiter(command, pid)
@@ -143,7 +143,7 @@ def _serve(command: Command, authorise: Authorise | None, until: Callable[[], bo
 def _linger(command: Command) -> None:
     """Fork a process to serve what the command left running.
 
-    Later commands cannot see those processes to kill them, so removing a file in /tmp does that.
+    Later commands cannot see those processes, and so cannot kill them. Removing a marker file in /tmp ends them.
     """
     session = command.job.sandbox.session
     name = session.provide(f"running-{os.getpid()}", "")

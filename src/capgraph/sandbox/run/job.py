@@ -22,9 +22,9 @@ class Job(Struct, frozen=True):
     argv: Sequence[str]
     cwd: str
     env: Mapping[str, str]
-    call: Sandboxed
+    sandboxed: Sandboxed
     plan: CommandPlan
-    lasting: bool
+    long_running: bool
     """The command may run for hours, while the user edits files beside it."""
     lingers: bool
     """What the command leaves running may go on after the command has ended."""
@@ -38,7 +38,7 @@ class CommandSetup(Struct, frozen=True):
     env: Mapping[str, str]
     """The variables that the wrapper may have before it has confined itself."""
     late_env: Mapping[str, str]
-    """The variables that must wait until then. `LD_LIBRARY_PATH=./lib` would run a command's code unconfined."""
+    """Set only after confinement. Before it, `LD_LIBRARY_PATH=./lib` would run the project's code unconfined."""
     proxy: tuple[str, int] | None
     """None for a read-only command, which has no network."""
     channel: int
@@ -50,7 +50,7 @@ class Wrapped(Struct, frozen=True):
     argv: Sequence[str]
     pass_fds: Sequence[int] = ()
     failure: Callable[[int | None, str], str | None] = lambda status, output: None
-    """From the exit status and the output: why the command never started, if that is so."""
+    """Takes the exit status and the output. Returns why the command never started, or None if it did."""
 
 
 def in_memory(data: bytes, cleanup: ExitStack) -> int:

@@ -1,8 +1,8 @@
 """Landlock and seccomp: the weaker level, for where namespaces cannot be had.
 
-Landlock only grants, and a grant on a folder covers all that it holds. To close one path, we grant each of its
-neighbours, and those of each folder above it. Nothing can then be added to those folders or removed from them: they are
-*sealed*. A call that is known to need that runs unsealed, and the rules that it exposes make it ask.
+Landlock only grants, and a grant on a folder covers all that it holds. To close one path, we grant its siblings, and
+the siblings of each folder above it. No entry can then be added to those folders or removed: they are *sealed*. A call
+that is known to add or remove an entry there runs unsealed, which leaves some rules unenforced, so the call asks.
 
 Protected files are at the top of every project, so only the supervisor keeps a command from them.
 """

@@ -14,7 +14,7 @@ class FileMonitor:
     """Each method raises `ToolError` if a planted file cannot be moved. The record then stays, for the next sweep."""
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._plan, self._planner, self._call = job.plan, job.sandbox.planner, job.call
+        self._plan, self._planner, self._sandboxed = job.plan, job.sandbox.planner, job.sandboxed
         self._protected = job.plan.protected
         self._record = CommandRecord(self._protected, os.urandom(6).hex())
         self.journal = self._record.journal
@@ -27,7 +27,7 @@ class FileMonitor:
     def scan(self) -> tuple[list[str], dict[str, Access]]:
         """Move planted files before another program reads them. This runs in a thread, while the command does.
 
-        Gives notes, and the paths that the supervisor must now close because somebody else has made them.
+        Returns notes, and the new paths that the supervisor must close: those that the command did not make itself.
         """
         with self._lock:
             if self._has_ended:
@@ -38,11 +38,11 @@ class FileMonitor:
                 notes += self._record.disable_if_doubtful(path)
             new: dict[str, Access] = {
                 path: access
-                for path, access in self._planner.closed(found, self._call).items()
+                for path, access in self._planner.closed(found, self._sandboxed).items()
                 if path not in self._closed and self._plan.layout.zone(path).access not in (access, "none")
                 if journal.is_supervised and not journal.made(path)
             }
-            # A new protected file that was left in place is decided about only once, so the command must not change it.
+            # A new protected file that stays in place is never examined again, so close it to the command.
             stayed = {*self._protected.absent.intersection(journal.subjects("seen")), *journal.subjects("held")}
             new |= {path: "read" for path in stayed - self._closed if path not in new}
             self._closed.update(new)
@@ -52,14 +52,14 @@ class FileMonitor:
         self._stamps.pop(path, None)
 
     def settle(self) -> list[str]:
-        """Search the project, and give all that was done about this command's files, by whichever process."""
+        """Search the project, and return every note on this command's files, whichever process wrote it."""
         protected, record = self._protected, self._record
         if not protected.tops:
             return []
         with self._lock:
             found = protected.search_unlocking(self._planner.search)
             record.enforce(found.paths)
-            for path in sorted(self._planner.read_only(found, self._call) - self._plan.read_only):
+            for path in sorted(self._planner.read_only(found, self._sandboxed) - self._plan.read_only):
                 is_direct = os.path.realpath(folder := os.path.dirname(path)) == folder
                 if is_direct and within_any(path, protected.writable):
                     record.take_planted(path, "a rule closes to commands")

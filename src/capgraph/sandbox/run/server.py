@@ -94,7 +94,7 @@ async def _answer(command: Command, network: Network, request: list[str], reply:
 
 def _closed_to_git(job: Job, folder: str, argv: Sequence[str]) -> list[str]:
     """The closed paths that git is about to change. A call's text cannot show those of a script, or of a pull."""
-    boundary, opened = job.sandbox.boundary, [opening.path for opening in job.call.opens]
+    boundary, opened = job.sandbox.boundary, [opening.path for opening in job.sandboxed.opens]
     git = GitCommand.parse(argv, folder, job.sandbox.locate)
     tree = WorkTree.holding(git.folder, boundary)
     if tree is None or os.path.join(tree.top, ".git") not in job.plan.protected.nested:

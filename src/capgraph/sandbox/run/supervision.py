@@ -31,8 +31,8 @@ def supervised(
     any_socket = settings.allow_all_unix_sockets
     bans = (*bans, *(() if any_socket else seccomp.UNIX_DATAGRAMS))
     unsupervised_bans = (*bans, *unsupervised_bans, *(() if any_socket else seccomp.UNIX_SOCKETS))
-    # A mount goes when its file is replaced, and Landlock's refusals leave no trace, so then every open is trapped.
-    sees_reads = (job.lasting and job.plan.hides_in_workspace) or not namespaces
+    # Trap every open if an editor may replace a hidden file, which drops its mount, or if Landlock refuses silently.
+    sees_reads = (job.long_running and job.plan.hides_in_workspace) or not namespaces
     traps = (*traps, *seccomp.FILE_TRAPS, *(seccomp.READ_TRAPS if sees_reads else ()))
     if protected.links or not namespaces:  # no mount holds a link in place, and Landlock has no mounts
         traps += seccomp.TREE_REMOVAL_TRAP

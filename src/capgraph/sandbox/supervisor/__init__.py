@@ -5,7 +5,7 @@ Mounts and Landlock do the confining. The supervisor adds what they cannot, thro
     files    records which paths the command creates and which it is refused, so that capgraph knows who made a file
              and can explain a block that the program kept quiet about
     sockets  makes each connection on the command's behalf, which tells its own Unix sockets and ports from the host's
-    mounts   covers a hidden file again when an editor replaces it, and finds out which ones the command looked at
+    mounts   covers a hidden file again when an editor replaces it, and detects lookups of hidden files
 
 `sockets` connects to its own copy of the address, so the command cannot change the address after the check. `files`
 lets the kernel go on with the call, so a second thread could swap the path. For files, then, only the mounts are a

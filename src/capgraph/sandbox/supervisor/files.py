@@ -106,7 +106,7 @@ class FileCalls:
 
     def _rename(self, source: str, target: str, *, swaps: bool) -> int:
         if target in self._given.git_configs and source == f"{target}.lock":
-            # This is how git saves its config. capgraph applies the change itself, provided that it can run nothing.
+            # This is how git saves its config. capgraph applies the change itself, if the change can run no program.
             return 0 if request(self._channel, "git-config", target)[0] else errno.EROFS
         if not os.path.lexists(source):
             return CONTINUE

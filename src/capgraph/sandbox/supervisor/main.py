@@ -91,7 +91,7 @@ class Supervisor:
         self._poll.register(until, select.POLLIN)
         while until not in (ready := dict(self._poll.poll(wait))):
             if self._mounts and (not ready or self._mounts.table in ready):
-                # A mount goes just before its file is replaced, so look again in a moment.
+                # The kernel drops a mount just before its file is replaced, so look again in a moment.
                 wait = _UNSETTLED_MILLISECONDS if ready else min(wait * 4, _IDLE_MILLISECONDS)
                 self._mounts.restore()
             if self._channel.fileno() in ready:
@@ -132,7 +132,7 @@ class Supervisor:
         return False
 
     def _answer(self, call: TrappedCall) -> None:
-        """A call that cannot be examined fails."""
+        """Fail closed: a system call that cannot be examined gets an error."""
         result = errno.EPERM
         try:
             if call.name == "execve":

@@ -33,7 +33,7 @@ class Instructions:
     network: int = -1
     """The session's network namespace."""
     lingers: bool = False
-    """What the command leaves running may go on."""
+    """Processes that the command leaves running may outlive it."""
     ruleset: int = -1
     """A Landlock ruleset."""
 
