@@ -11,7 +11,6 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from hashlib import sha256
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
@@ -20,6 +19,7 @@ from capgraph.config.commands import evident_scripts, scripts_of
 from capgraph.config.files import MAX_BYTES, read_text
 from capgraph.config.syntax.nodes import Malformed
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source, Topic
+from capgraph.core.json_values import json_digest
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Rule
 from capgraph.core.settings import ServerConfig
@@ -104,9 +104,9 @@ class TrustGate:
         """`words` is the command that the claim would run in `cwd`, if any."""
         scripts = self._digests(words, cwd) if words else {}
         evident = self._evident(scripts, words, cwd) if scripts else []
-        digest = first = _hashed([ascii(what), content, [scripts[name] for name in evident]])
+        digest = first = json_digest(ascii(what), content, [scripts[name] for name in evident])
         if others := [scripts[name] for name in scripts if name not in evident]:
-            digest += f":{_hashed(others)}"
+            digest += f":{json_digest(*others)}"
         granted = self._approved is None or digest in self._approved or self._has_release_approval(first)
         self.claims.append(Claim(what, content, source, tuple(filter(scripts.get, scripts)), digest, granted))
         return granted
@@ -136,10 +136,6 @@ class TrustGate:
     def _digests(self, words: Sequence[str], cwd: str) -> dict[str, str]:
         names = scripts_of(self._root, words, cwd)
         return {name: script_digest(os.path.join(self._root, name)) for name in names}
-
-
-def _hashed(value: Any) -> str:
-    return sha256(json.encode(value, order="sorted")).hexdigest()
 
 
 class StoredSet:

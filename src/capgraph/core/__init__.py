@@ -8,5 +8,5 @@ Each line names the modules for one topic:
     what a tool is          `ports`
     a conversation          `messages`, `events`
     configuration           `settings` and `tables`, declared with `keys`, and `diagnostics` for its faults
-    text                    `text`, `encoding`, `paths`, and `secrets` with their `redaction`
+    text                    `text`, `encoding`, `paths`, `json_values`, and `secrets` with their `redaction`
 """

@@ -5,11 +5,10 @@ The digest covers what the person was shown: the reasons to ask, and the folder 
 refusal applies if the key matches. An allow applies only if the digest matches too, and is used once.
 """
 
-from hashlib import sha256
-
-from msgspec import Struct, json
+from msgspec import Struct
 
 from capgraph.core.calls import PendingApproval, PreparedCall
+from capgraph.core.json_values import json_digest
 from capgraph.core.ports import Approval
 from capgraph.core.rules import Decision
 from capgraph.policy.context import AgentContext
@@ -42,7 +41,7 @@ class Ask(Struct, frozen=True):
     @property
     def key(self) -> str:
         call = self.call
-        return _digest(
+        return json_digest(
             self.principal, self.scope or self.conversation, self.call_id, call.tool.name, call.arguments, call.late
         )
 
@@ -52,7 +51,7 @@ class Ask(Struct, frozen=True):
 
     @property
     def digest(self) -> str:
-        return _digest(self.reasons, self.context.cwd if self.call.tool.access == "actions" else None)
+        return json_digest(self.reasons, self.context.cwd if self.call.tool.access == "actions" else None)
 
 
 def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
@@ -107,7 +106,3 @@ def how_to_allow(approval: PendingApproval) -> str:
 
 def _covers(stored: StoredApproval, ask: Ask) -> bool:
     return stored.extra.get("digest") == ask.digest or (stored.answer is not None and not stored.answer.allowed)
-
-
-def _digest(*parts: object) -> str:
-    return sha256(json.encode(parts, order="sorted")).hexdigest()

@@ -11,13 +11,12 @@ sees them, and so does a resume after a crash.
 import re
 import time
 from collections.abc import Iterable, Mapping
-from hashlib import sha256
 
-from msgspec import json
 from msgspec.structs import replace
 
 from capgraph.core.calls import PreparedCall
 from capgraph.core.facts import Facts
+from capgraph.core.json_values import json_digest
 from capgraph.core.messages import ToolResult
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision
@@ -173,7 +172,7 @@ def take_over(store: Store, tool: str, arguments: Json) -> str | None:
 
 def _call_key(tool: str, arguments: Json) -> str:
     """Hosts change the punctuation in a tool's name, so the key has none."""
-    return sha256(json.encode([re.sub(r"[\W_]", "", tool), arguments], order="sorted")).hexdigest()
+    return json_digest(re.sub(r"[\W_]", "", tool), arguments)
 
 
 def _described(call: PreparedCall, context: AgentContext) -> str:

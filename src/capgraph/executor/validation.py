@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import json
 
+from capgraph.core.json_values import referent
 from capgraph.core.ports import Tool, ToolError
-from capgraph.core.text import elided, percent_decoded
+from capgraph.core.text import elided
 from capgraph.core.tools import Json
 from capgraph.executor import json_schema
 
@@ -162,7 +163,7 @@ def _fan_out(schema: bytes, depth: int) -> float:
     def count_once(key: int, depth: int) -> float:
         node = nodes[key]
         dependent = [*node.get("dependentSchemas", {}).values(), *node.get("dependencies", {}).values()]
-        same = [*map(node.get, _IN_PLACE), dependent, "$ref" in node and _target(root, node["$ref"])]
+        same = [*map(node.get, _IN_PLACE), dependent, "$ref" in node and referent(root, node["$ref"])]
         members = [*map(node.get, _ON_MEMBERS), *node.get("patternProperties", {}).values()]
         named = max((count(field, depth - 1) for field in node.get("properties", {}).values()), default=0)
         own = 1.0 + len(node.get("required", ())) + len(json.encode([*map(node.get, _LISTS)])) // 64
@@ -172,12 +173,3 @@ def _fan_out(schema: bytes, depth: int) -> float:
         return count(root, depth) or 1
     except (LookupError, AttributeError, TypeError, ValueError, RecursionError):
         return math.inf
-
-
-def _target(root: Any, reference: str) -> Any:
-    start, *steps = percent_decoded(reference).split("/")
-    if start != "#":
-        raise LookupError(reference)
-    for step in steps:
-        root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    return root

@@ -19,10 +19,10 @@ from capgraph.config.trust import REMEDY
 from capgraph.core.agents import MAIN
 from capgraph.core.diagnostics import CapgraphError, ConfigError, Diagnostic
 from capgraph.core.facts import Principal
+from capgraph.core.json_values import as_dict
 from capgraph.core.settings import IssuerSettings, Token
 from capgraph.core.tools import Json
 from capgraph.gateway.oauth import METADATA_PATH, AuthError, InvalidToken, Issuer
-from capgraph.mcp.protocol import as_dict
 
 _SHORTEST_TOKEN = 16
 _MAX_VERIFIED = 10_000

@@ -18,6 +18,7 @@ from capgraph.core.calls import Done, Outcome, Pending
 from capgraph.core.events import CallProgress
 from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph, ToolNode
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.messages import Text, ToolCall, ToolResult
 from capgraph.core.ports import Approval, ApprovalRequest, Context, Tool, ToolError
 from capgraph.core.rules import Rule
@@ -44,8 +45,6 @@ from capgraph.mcp.protocol import (
     MODERN,
     NAMED_BY,
     PROGRESS,
-    as_dict,
-    as_list,
     forwardable,
     list_changed,
 )

@@ -17,6 +17,7 @@ from capgraph.agents.setup import Setup
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.facts import Principal
 from capgraph.core.graph import ToolGraph
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.messages import ToolCall
 from capgraph.core.ports import Tool
 from capgraph.core.rules import Mode, Rule
@@ -30,7 +31,7 @@ from capgraph.gateway.token_exchange import UserServers, without_credentials
 from capgraph.gateway.tools import OfferedNames, list_entry
 from capgraph.mcp.jsonrpc import encode
 from capgraph.mcp.pool import ServerPool
-from capgraph.mcp.protocol import LEGACY, as_dict, as_list
+from capgraph.mcp.protocol import LEGACY
 from capgraph.mcp.server import PooledServer
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import parse_rule

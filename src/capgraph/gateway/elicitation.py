@@ -2,10 +2,10 @@
 
 from msgspec import json
 
+from capgraph.core.json_values import as_dict
 from capgraph.core.ports import Approval, ApprovalRequest
 from capgraph.core.text import elided, escaped
 from capgraph.core.tools import Json
-from capgraph.mcp.protocol import as_dict
 
 _MAX_MESSAGE = 8_000
 _SUMMARY_WIDTH = 200

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, MissingExtra
+from capgraph.core.json_values import as_dict
 from capgraph.gateway.access import Access, Address, Grant
 from capgraph.gateway.approvals_page import ApprovalsPage
 from capgraph.gateway.calls import ClientRequest
@@ -37,7 +38,6 @@ from capgraph.mcp.protocol import (
     SESSION_HEADER,
     VERSION_HEADER,
     VERSION_KEY,
-    as_dict,
 )
 from capgraph.store.backend import StoreDown
 

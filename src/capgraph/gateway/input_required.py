@@ -9,19 +9,17 @@ that gets the repeated request relays between the client and the parked call.
 """
 
 import asyncio
-import hashlib
 import os
 import time
 
-from msgspec import json
-
+from capgraph.core.json_values import as_dict, json_digest
 from capgraph.core.tools import Json
 from capgraph.executor.approvals import as_pending, waiting_notice
 from capgraph.gateway.calls import NOT_PERMITTED, ClientCall, InputRequired
 from capgraph.gateway.limits import AtCapacity
 from capgraph.gateway.messages import text_block
 from capgraph.mcp.jsonrpc import RpcError
-from capgraph.mcp.protocol import CANCEL, ELICIT, INTERNAL_ERROR, INVALID_PARAMS, as_dict
+from capgraph.mcp.protocol import CANCEL, ELICIT, INTERNAL_ERROR, INVALID_PARAMS
 
 _INPUT_KEY = "question"
 _PARKED = "parked:"
@@ -82,8 +80,7 @@ class RoundTripCall(ClientCall):
         return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
 
     def _state_key(self, state: object) -> str:
-        parts = self.client.key, state, self.method, self.name, self.arguments
-        return hashlib.sha256(json.encode(parts, order="sorted")).hexdigest()
+        return json_digest(self.client.key, state, self.method, self.name, self.arguments)
 
     async def seek_approval(self, id: str, question: Json) -> None:
         raise InputRequired(await self._input_required(question, id))

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct
 
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.messages import Content, Text, ToolResult
 from capgraph.core.tools import Json
 from capgraph.mcp.errors import ErrorResponse, ServerError
@@ -24,8 +25,6 @@ from capgraph.mcp.protocol import (
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
     VERSION_KEY,
-    as_dict,
-    as_list,
     forwardable,
 )
 from capgraph.mcp.results import text_in

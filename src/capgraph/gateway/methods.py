@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.tools import SEARCH_TOOL, ItemKind, Json
 from capgraph.gateway import subscriptions
 from capgraph.gateway.calls import ClientCall, ClientRequest
@@ -29,8 +30,6 @@ from capgraph.mcp.protocol import (
     MODERN,
     NAMED_BY,
     RESERVED,
-    as_dict,
-    as_list,
     forwardable,
 )
 

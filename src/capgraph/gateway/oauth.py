@@ -8,9 +8,9 @@ from collections.abc import Callable
 from urllib.parse import quote, urlsplit
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, cause_of
+from capgraph.core.json_values import as_dict
 from capgraph.core.settings import IssuerSettings, ServerConfig
 from capgraph.core.tools import Json
-from capgraph.mcp.protocol import as_dict
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 

@@ -14,12 +14,13 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from msgspec import Struct
 
 from capgraph.core.graph import plain_name
+from capgraph.core.json_values import as_dict
 from capgraph.core.rules import Decision, Verdict
 from capgraph.core.tools import ItemKind, Json, ServerItem, ServerStatus
 from capgraph.gateway.client import Client
 from capgraph.gateway.tools import well_formed
 from capgraph.mcp.jsonrpc import RpcError, encode
-from capgraph.mcp.protocol import INTERNAL_ERROR, ITEM_LISTS, as_dict, forwardable
+from capgraph.mcp.protocol import INTERNAL_ERROR, ITEM_LISTS, forwardable
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.globs import wildcard_matches

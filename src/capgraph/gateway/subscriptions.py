@@ -10,6 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from capgraph.core.json_values import as_dict
 from capgraph.core.tools import Json
 from capgraph.gateway.calls import ClientRequest
 from capgraph.gateway.client import Client
@@ -23,7 +24,6 @@ from capgraph.mcp.protocol import (
     RESOURCE_UPDATED,
     SUBSCRIBED,
     SUBSCRIPTION_KEY,
-    as_dict,
     list_changed,
 )
 from capgraph.mcp.server import PooledServer

@@ -9,9 +9,8 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
-from hashlib import sha256
 
-from msgspec import Struct, ValidationError, json
+from msgspec import Struct, ValidationError
 from msgspec.structs import replace
 
 from capgraph.config.load import Config
@@ -20,6 +19,7 @@ from capgraph.core.actions import Action
 from capgraph.core.calls import PendingApproval, PreparedCall
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.facts import Facts
+from capgraph.core.json_values import json_digest
 from capgraph.core.messages import Text, ToolResult
 from capgraph.core.ports import Approval
 from capgraph.core.redaction import Redactor
@@ -261,8 +261,8 @@ class EventHandler:
         """Pairs the events before and after a call. Gemini CLI gives no ids, and a script may hold several patches."""
         event = self._event
         if event.call_id and event.tool != "apply_patch":
-            return _digest(self._conversation, event.call_id)
-        return _digest(self._conversation, self._call_id, event.tool, event.input)
+            return json_digest(self._conversation, event.call_id)
+        return json_digest(self._conversation, self._call_id, event.tool, event.input)
 
     def _ask(self, decision: Decision, late: Action | None = None) -> Ask:
         """An approval is bound to the host's whole input but `description`, which a model rewords on a retry."""
@@ -272,7 +272,7 @@ class EventHandler:
         def bare(given: Json) -> Json:
             return {name: value for name, value in given.items() if not (is_described and name == "description")}
 
-        bound = _digest(event.tool, bare(event.input))
+        bound = json_digest(event.tool, bare(event.input))
         shown = replace(call, arguments=bare(call.arguments), late=late)
         return Ask(shown, decision, self._judgement.context, self._conversation, bound)
 
@@ -336,7 +336,3 @@ def end_step(workspace: Workspace, step: str | None, written: Collection[str] | 
 
 def _reason_text(decision: Decision) -> str:
     return encodable(flattened(f"capgraph: {decision}"))
-
-
-def _digest(*parts: object) -> str:
-    return sha256(json.encode(parts, order="sorted")).hexdigest()

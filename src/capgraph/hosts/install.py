@@ -24,6 +24,7 @@ from capgraph.hosts.registry import HOSTS
 from capgraph.hosts.settings import HostSettings, LaunchCommand
 from capgraph.system.files import write_atomic
 from capgraph.system.folders import private_folder
+from capgraph.system.reading import read_versioned
 
 VERSION = 1
 NAMES = (*HOSTS, *EDITORS)
@@ -126,15 +127,9 @@ class Installer:
 
     def _read_record(self) -> list[InstallStep]:
         path = self._record_path
-        if not os.path.exists(path):
-            return []
-        with open(path, "rb") as file:
-            data = file.read()
         try:
-            if json.decode(data, type=_RecordVersion).version > VERSION:
-                raise CapgraphError(f"A newer capgraph wrote {path}. Upgrade capgraph.")
-            return json.decode(data, type=_InstallRecord).steps
-        except DecodeError:
+            return (read_versioned(path, _InstallRecord, VERSION) or _InstallRecord(VERSION)).steps
+        except (DecodeError, UnicodeError):
             raise CapgraphError(f"{path} is damaged. Delete it; `uninstall` then cannot move servers back.") from None
 
     def _write_record(self, steps: list[InstallStep]) -> None:
@@ -145,11 +140,8 @@ class Installer:
             os.unlink(self._record_path)
 
 
-class _RecordVersion(Struct):
+class _InstallRecord(Struct):
     version: int
-
-
-class _InstallRecord(_RecordVersion):
     steps: list[InstallStep] = []
 
 

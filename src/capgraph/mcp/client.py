@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import Any
 
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.ports import Elicitor
 from capgraph.core.tools import Json
 from capgraph.mcp.errors import ErrorResponse, NoReply, NotSent, ServerError, ServerRejected, too_many_tools
@@ -33,8 +34,6 @@ from capgraph.mcp.protocol import (
     TOOL_LIST,
     VERSION_KEY,
     ListMethod,
-    as_dict,
-    as_list,
     list_changed,
 )
 

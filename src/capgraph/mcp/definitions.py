@@ -8,10 +8,11 @@ from typing import Any
 from msgspec import json
 
 from capgraph.core.graph import plain_name, prefix_of
+from capgraph.core.json_values import as_dict
 from capgraph.core.settings import ServerConfig
 from capgraph.core.text import counted, some
 from capgraph.core.tools import BUILTIN_NAMES, ItemKind, Json, Origin, ServerItem, ToolInfo, ToolSpec
-from capgraph.mcp.protocol import ITEM_LISTS, as_dict
+from capgraph.mcp.protocol import ITEM_LISTS
 from capgraph.policy.globs import wildcard_matches
 from capgraph.wire.schemas import Unfit, fit_schema
 

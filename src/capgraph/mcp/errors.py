@@ -3,7 +3,8 @@
 from typing import Any
 
 from capgraph.core.diagnostics import CapgraphError
-from capgraph.mcp.protocol import MAX_TOOLS, URL_ELICITATION_REQUIRED, as_dict, as_list
+from capgraph.core.json_values import as_dict, as_list
+from capgraph.mcp.protocol import MAX_TOOLS, URL_ELICITATION_REQUIRED
 
 
 class ServerError(CapgraphError):

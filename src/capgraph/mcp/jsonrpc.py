@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
+from capgraph.core.json_values import as_dict
 from capgraph.core.tools import Json
 from capgraph.mcp.errors import ErrorResponse, NotSent, ServerError
-from capgraph.mcp.protocol import CANCELLED, INTERNAL_ERROR, MAX_MESSAGE_BYTES, PARSE_ERROR, PROGRESS, as_dict
+from capgraph.mcp.protocol import CANCELLED, INTERNAL_ERROR, MAX_MESSAGE_BYTES, PARSE_ERROR, PROGRESS
 
 Send = Callable[[Json], None]
 """Queues a message without waiting."""

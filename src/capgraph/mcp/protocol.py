@@ -1,7 +1,7 @@
 """The versions, keys and codes of MCP, and our limits, for both the client and the gateway."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from capgraph.core.tools import ItemKind, Json
 from capgraph.core.version import __version__
@@ -83,12 +83,3 @@ def forwardable(meta: Json) -> Json:
     if not meta:
         return {}
     return {key: value for key, value in meta.items() if not (key.startswith(RESERVED) or _HOP_BY_HOP.match(key))}
-
-
-def as_dict(value: Any) -> Json:
-    """The other side may put anything where an object belongs."""
-    return value if isinstance(value, dict) else {}
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -26,6 +26,7 @@ from mcp.shared.message import ClientMessageMetadata, SessionMessage
 from mcp_types import JSONRPCError, jsonrpc_message_adapter
 
 from capgraph.core.diagnostics import cause_of
+from capgraph.core.json_values import as_dict
 from capgraph.core.secrets import secret_variables
 from capgraph.core.settings import ServerConfig
 from capgraph.core.tools import Json
@@ -43,7 +44,7 @@ from capgraph.mcp.errors import (
 )
 from capgraph.mcp.jsonrpc import decode
 from capgraph.mcp.oauth import login_remedy, stored_auth
-from capgraph.mcp.protocol import MAX_MESSAGE_BYTES, NAMED_BY, SESSION_HEADER, VERSION_HEADER, VERSION_KEY, as_dict
+from capgraph.mcp.protocol import MAX_MESSAGE_BYTES, NAMED_BY, SESSION_HEADER, VERSION_HEADER, VERSION_KEY
 from capgraph.mcp.tokens import TokenFile
 from capgraph.system.processes import spawn
 

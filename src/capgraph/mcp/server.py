@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from capgraph.core.diagnostics import Diagnostic, did_you_mean
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.messages import ToolResult
 from capgraph.core.ports import Context, Elicitor, Sandbox, Tool, ToolError
 from capgraph.core.settings import ServerConfig
@@ -19,7 +20,7 @@ from capgraph.mcp.definitions import UPDATE_SNAPSHOT, WireNames, by_name, descri
 from capgraph.mcp.drift import RecordedServer
 from capgraph.mcp.errors import NeedsAuth, NoReply, NotSent, ServerError, too_many_tools
 from capgraph.mcp.jsonrpc import Progress
-from capgraph.mcp.protocol import ITEM_LISTS, TOOL_LIST, as_dict, as_list
+from capgraph.mcp.protocol import ITEM_LISTS, TOOL_LIST
 from capgraph.mcp.results import read_result
 
 _MAX_PURPOSE = 2_000

@@ -8,11 +8,12 @@ that some providers refuse. `basic_schema` keeps only the few keywords that the 
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec import json
 
-from capgraph.core.text import percent_decoded
+from capgraph.core.json_values import referent
 from capgraph.core.tools import Json
 
 MAX_BYTES = 1 << 20
@@ -69,16 +70,11 @@ def _encoded(schema: Json) -> bytes:
 
 
 def _resolve(root: Json, reference: object) -> Any:
-    """The target of a `$ref` within this schema. None for every other reference: nothing is ever fetched."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    target: Any = root
-    for step in percent_decoded(reference).split("/")[1:]:
-        try:
-            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return target if isinstance(target, dict | bool) else None
+    """The schema that a `$ref` names within this one, or None."""
+    with suppress(LookupError):
+        if isinstance(reference, str) and isinstance(target := referent(root, reference), dict | bool):
+            return target
+    return None
 
 
 def _is_number(value: object) -> bool:

@@ -17,6 +17,7 @@ from capgraph.cli.terminal import markdown
 from capgraph.cli.terminal.paint import Verbatim, brief, hanging, remark, spelt_out
 from capgraph.cli.terminal.screen import Dialog, Dismissed, Screen
 from capgraph.core.diagnostics import CapgraphError
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.ports import Approval, ApprovalRequest, Question
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tools import EDIT_TOOLS, Json
@@ -209,10 +210,10 @@ class Forms:
             return {"action": "decline"}
         if by_url:
             return {"action": "accept"}
-        schema = _table(params.get("requestedSchema"))
+        schema = as_dict(params.get("requestedSchema"))
         content = {}
-        for name, field in _table(schema.get("properties")).items():
-            value = await self._value(name, _table(field), required=name in _list(schema.get("required")))
+        for name, field in as_dict(schema.get("properties")).items():
+            value = await self._value(name, as_dict(field), required=name in as_list(schema.get("required")))
             if value is not None:
                 content[name] = value
         return {"action": "accept", "content": content}
@@ -269,16 +270,8 @@ def _options(field: Json) -> list[tuple[Any, str]]:
     """Each value with its label, from any of the ways in which the protocol writes a choice."""
     if field.get("type") == "boolean":
         return [(True, "yes"), (False, "no")]
-    field = _table(field.get("items")) or field
-    if titled := [_table(option) for option in _list(field.get("oneOf") or field.get("anyOf"))]:
+    field = as_dict(field.get("items")) or field
+    if titled := [as_dict(option) for option in as_list(field.get("oneOf") or field.get("anyOf"))]:
         return [(option.get("const"), str(option.get("title", option.get("const")))) for option in titled]
-    values, names = _list(field.get("enum")), _list(field.get("enumNames"))
+    values, names = as_list(field.get("enum")), as_list(field.get("enumNames"))
     return list(zip(values, map(str, names if len(names) == len(values) else values), strict=True))
-
-
-def _table(value: object) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from capgraph.core.encoding import Encoding, decode, encoding_of
+from capgraph.core.json_values import as_dict, as_list
 from capgraph.core.messages import Content, Text
 from capgraph.core.ports import ToolError
 from capgraph.core.text import encodable
@@ -83,7 +84,7 @@ def parse(data: bytes) -> Json:
         notebook = json.loads(decode(data))
     except (ValueError, RecursionError) as error:
         raise ToolError(f"The notebook is not valid JSON: {error}") from None
-    cells = notebook.get("cells") if isinstance(notebook, dict) else None
+    cells = as_dict(notebook).get("cells")
     if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
         raise ToolError("This is not a notebook of format 4: it has no list of cells.")
     return dict(notebook)
@@ -96,14 +97,12 @@ def cell_id(cell: Json, index: int) -> str:
 
 def render(cell: Json, index: int) -> Iterator[Content]:
     yield Text(f"[{cell.get('cell_type')} cell, id {cell_id(cell, index)}]\n{_joined(cell.get('source'))}")
-    outputs = cell.get("outputs")
-    for output in outputs if isinstance(outputs, list) else ():
-        if isinstance(output, dict):
-            yield from _output(output)
+    for output in as_list(cell.get("outputs")):
+        yield from _output(as_dict(output))
 
 
 def _output(output: Json) -> Iterator[Content]:
-    data = output["data"] if isinstance(output.get("data"), dict) else {}
+    data = as_dict(output.get("data"))
     text = _joined(output.get("text") or data.get("text/plain")) or _joined(output.get("traceback"), "\n")
     if not text and "ename" in output:
         text = f"{output['ename']}: {output.get('evalue')}"
