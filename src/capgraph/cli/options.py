@@ -94,7 +94,7 @@ class Options(Struct, frozen=True):
         return setup.agent(self.agent, self.role, self.mode, principal=self.acting_for, facts=self.facts)
 
     def print_relevant(self, diagnostics: Iterable[Diagnostic], servers: Collection[str] | None) -> None:
-        """Print what bears on this agent, on these servers (None is all) or on trust. `show` and `lint` print all."""
+        """Print only the diagnostics about this agent, these servers (None is all) or trust."""
         eprint(*(found for found in diagnostics if self._is_relevant(found, servers)))
 
     def _is_relevant(self, found: Diagnostic, servers: Collection[str] | None) -> bool:

@@ -84,5 +84,5 @@ def with_agent_options(command: Command) -> Command:
 
 
 def confirmed(question: str, *, yes: bool) -> bool:
-    """The meaning of `yes_option`."""
+    """Ask the user to confirm, unless `--yes` was given or stdin is not a terminal."""
     return yes or not sys.stdin.isatty() or click.confirm(question, err=True)

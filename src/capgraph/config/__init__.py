@@ -7,8 +7,9 @@ A setting is declared once, as a field of a struct (see `core.keys`). The declar
 2. `schema` matches the nodes to the declarations, and `readers` converts each value. `settings_file` has the schema of
    a settings file. A fault becomes a diagnostic, which is an error if ignoring it could lose a restriction. For the
    same reason `rules` and `spelling` read a misspelt restriction as it was meant.
-3. `managed` drops what an administrator has locked. `merge` adds up the rest, and asks `trust` about each value of a
-   project's that is looser than the value in force.
-4. `servers` (from the entries that `mcp_files` reads), `agents` and `hooks` have keys of their own, and build their
-   values. A project's server or hook is trusted as a whole, with the scripts that `commands` finds it would run.
+3. `managed` drops what an administrator has locked. `merge` adds up the rest, and asks `trust` about each project
+   value that is looser than the value in force.
+4. Servers, agents and hooks have schemas of their own, in `mcp_files`, `agents` and `hooks`. A project's server or
+   hook is trusted as a whole, with the scripts that it runs (`commands`). An agent is not: it works within the
+   session's policy, so only its mode, hooks and servers wait for trust, and any lifting of an earlier `read_only`.
 """

@@ -172,7 +172,7 @@ def _narrows(doubtful: KeyBlock, given: set[str | None]) -> bool:
 
 
 def _owner(doubtful: KeyBlock, header: Frontmatter) -> str:
-    """The top-level key whose value holds the doubtful one. `metadata` counts as `meta`."""
+    """The top-level key in whose value the doubtful key stands. `metadata` counts as `meta`."""
     key = next((block.key for block in reversed(header.blocks) if block.line < doubtful.line), "")
     return _field_meant(key) or key.removesuffix("data")
 
@@ -364,7 +364,7 @@ def _report_gaps(agent: AgentDefinition, is_named: bool, file: ConfigFile) -> No
 
 
 def _for_agent(found: Diagnostic, agent: str) -> Diagnostic:
-    """An error has already cost this agent its tools, so it becomes a warning that stops no other agent."""
+    """Downgrade an error to a warning. The agent has already lost its tools, and other agents must still run."""
     found = replace(found, about=Topic("agent", agent))
     if found.level != "error":
         return found

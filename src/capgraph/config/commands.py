@@ -41,7 +41,8 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
 def is_own_hook(command: str) -> bool:
     """Whether a shell command is `capgraph hook` and nothing more."""
     command = command.strip().removesuffix("|| exit 2")
-    if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(|--deny|--settings", command):  # these add rules
+    # Shell syntax could run something else, and `--deny` or `--settings` adds rules.
+    if "capgraph" not in command or re.search(r"[;&|<>`\n]|\$\(|--deny|--settings", command):
         return False
     return _own_subcommand(shell_words(command))[0] == "hook"
 
@@ -52,7 +53,7 @@ def repeats_policy(command: str) -> bool:
 
 
 def is_own_gateway(argv: Sequence[str], root: str) -> bool:
-    """Whether a server is `capgraph serve` for this very project, and so would only repeat the others."""
+    """Whether a server is `capgraph serve` for this same project, which would duplicate every other server."""
     subcommand, folder = _own_subcommand(argv)
     folder = re.sub(_ROOT_VARIABLE, ".", folder)
     return subcommand == "serve" and os.path.realpath(os.path.join(root, folder)) == root
@@ -119,7 +120,7 @@ def _by_convention(words: list[str], cwd: str) -> Iterator[str]:
     for manifest in (name for program in programs for name in _MANIFESTS.get(program, ())):
         yield from (manifest.format(word=re.sub(r"(?<=.)@.*", "", word)) for word in words if word.strip("./"))
     if any(re.fullmatch(_PYTHON, program) for program in programs) and {"-c", "-m", "-"} & set(words):
-        imported = {*re.findall(r"\w+", " ".join(words)), *sys.stdlib_module_names}  # the folder is searched first
+        imported = {*re.findall(r"\w+", " ".join(words)), *sys.stdlib_module_names}  # cwd is first on `sys.path`
         with suppress(OSError):
             for name in sorted(os.listdir(cwd)):
                 if name.removesuffix(".py") in imported:

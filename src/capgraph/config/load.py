@@ -197,14 +197,14 @@ def _approved(scopes: Scopes, trusted: bool | None) -> frozenset[str] | None:
 
 
 def _relevant(scopes: Scopes) -> Iterator[Setting]:
-    """The settings to merge: those read, less unused `env` entries, and with the `auto_allow` that is implied."""
+    """The settings that were read, plus any implied `auto_allow`, less the `env` entries that nothing refers to."""
     used: set[str] = set()
     if any(setting.field.key == "env" for setting in scopes.settings):
         tables = [*(entry.node for entry in scopes.servers), *(draft.table for draft in scopes.agents)]
         used = referenced(str([table.plain() for table in tables]))
     yield from _implied_auto_allow(scopes.settings)
     relevant = (setting for setting in scopes.settings if setting.field.key != "env" or setting.name in used)
-    # Allow lists of servers add up, so a project's may widen one of any scope, and is judged after them all.
+    # Merge a project's `allowed_mcp_servers` last: the lists add up, so it may widen the list of any other scope.
     yield from sorted(relevant, key=_is_projects_server_list)
 
 
@@ -213,7 +213,11 @@ def _is_projects_server_list(setting: Setting) -> bool:
 
 
 def _implied_auto_allow(settings: list[Setting]) -> Iterator[Setting]:
-    """A project that turns the sandbox on confines commands at once, but they run unasked only once it is trusted."""
+    """Make `auto_allow` wait for trust when only the project turns the sandbox on.
+
+    `auto_allow` is on by default, so enabling the sandbox would let an untrusted project run commands unasked. Set it
+    off, which needs no trust, and then on, which does. Commands are confined either way.
+    """
     enabling = [setting for setting in settings if setting.field.key == "sandbox.enabled" and setting.value]
     auto_allow = CAPGRAPH["sandbox.auto_allow"]
     if enabling and all(setting.file.needs_trust for setting in enabling):
@@ -281,7 +285,7 @@ def _search(given: SearchSettings, merged: Merged) -> SearchSettings:
 
 
 def _programs(merged: Merged) -> dict[str, Any]:
-    """A fault is an error: a program that we misunderstand might get past a deny."""
+    """The valid `[programs]` entries. A fault is an error, because a misread program might get past a deny rule."""
     by_name = {setting.name: setting for setting in merged.all("programs")}
     programs = {name: setting.value for name, setting in by_name.items()}
     for name, problem in check_programs(programs):

@@ -18,7 +18,7 @@ class Merged:
     """The settings in force. Add them lowest precedence first."""
 
     def __init__(self, gate: TrustGate, schema: Schema, subject: str = "") -> None:
-        """`subject` goes before the key in the name of each claim, as `mcp.git.` does."""
+        """`subject` is a prefix for the name of each claim, such as `mcp.git.`."""
         self._gate = gate
         self._schema = schema
         self._subject = subject
@@ -47,7 +47,7 @@ class Merged:
         return {key: settings[-1].source for key, settings in self._by_key.items()}
 
     def _loosens(self, setting: Setting) -> bool:
-        """Whether a value allows more than the files below it do."""
+        """Whether a value allows more than the settings merged so far."""
         field = setting.field
         if field.key == "permissions.ask":
             return self._opens_private_host(setting.value)

@@ -37,7 +37,7 @@ def read_rule(text: str, line: int | None, file: ConfigFile) -> Rule:
             return rule
         file.report("warning", f"rule {text!r} holds an invisible character", line, f"type it again as {visible}")
         is_path = kind_of(rule) in ("read", "edit") and visible.partition("(")[0] == text.partition("(")[0]
-        return parse_rule(text, file.at(line), file.base) if is_path else rule  # a file's name may really have one
+        return parse_rule(text, file.at(line), file.base) if is_path else rule  # a path may really contain it
     except RuleError as error:
         raise Malformed(str(error), line, error.remedy) from None
 
@@ -53,10 +53,10 @@ def report_misspelt(names: Iterable[str], line: int | None, file: ConfigFile) ->
 def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterator[Rule]:
     """The corrected readings of a deny or ask rule, each with a warning. Raises `Malformed`.
 
-    With `sparing`, a guess never removes a whole built-in: in a session's deny list, `Cash` may be a tool from code.
+    With `sparing`, never guess a whole built-in: in a session's deny list, `Cash` may be a Python tool, not Bash.
     """
     line = rule.source.line if rule.source else None
-    if rule.argument and rule.argument.startswith("!"):  # an exemption, whose second reading would allow more
+    if rule.argument and rule.argument.startswith("!"):  # correcting an exemption would allow more
         return
     if rule.argument is None and re.match(_BARE_PATH, rule.tool):
         meant = read_rule(f"Read({rule.tool})", line, file)

@@ -59,7 +59,7 @@ class Field(Struct, frozen=True):
     type: Any = Any
     """The type of one value: for a list or a table of names, the type of an item or an entry."""
     each: Literal["item", "entry"] | None = None
-    """Set if each item of a list, or entry of a table, is a `Setting` of its own. Those of all files add up."""
+    """Set for a list or table that files add to. Each item or entry is then a `Setting` of its own."""
     closed: bool = False
     """Every fault in the field's table is an error, an unknown key included."""
 
@@ -152,9 +152,9 @@ def _with(struct: S, attributes: tuple[str, ...], value: Any) -> S:
 class Schema:
     """The fields of one kind of table: those that `structs` declare and `only` accepts, and the `extra` ones.
 
-    `foreign` lists other products' keys, which are skipped in silence. `unknown` is the level for a key that resembles
-    nothing. In a `strict` schema every misspelt key is an error, and elsewhere it has the level of the field meant.
-    In a `closed` one every fault is an error. The indexes are built on first use, since a load needs few schemas.
+    `foreign` lists other products' keys, which are skipped silently. `unknown` is the diagnostic level for a key that
+    resembles no field. A misspelt key has the level of the intended field, or is an error if the schema is `strict`.
+    If it is `closed`, every fault is an error. The indexes are built on first use, since a load needs few schemas.
     """
 
     def __init__(

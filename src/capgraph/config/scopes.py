@@ -36,7 +36,7 @@ MANAGED_FOLDERS: Mapping[Platform, str] = {
     "macos": "/Library/Application Support/ClaudeCode",
     "windows": r"C:\Program Files\ClaudeCode",
 }
-"""Fixed, since a variable that moved them would let any user drop the policy."""
+"""No variable can move these folders, or any user could escape the managed policy."""
 
 _POLICY_FILES = (PROJECT_FILE, os.path.join(".claude", "settings.json"))
 

@@ -106,7 +106,7 @@ class ServerBuilder:
         return next((each for each in switches if not (is_ours and each.file.path == state)), None)
 
     def _why_untrusted(self, entry: ServerDraft, server: ServerConfig, subject: str) -> str | None:
-        """Variables stay unexpanded in the claim, so it shows no secret and outlives a new token."""
+        """Claim trust for the entry. Variables stay unexpanded, so the claim shows no secret and survives rotation."""
         content: dict[str, Any] = {}
         for setting in entry.settings:
             key, value = setting.field.key, setting.node.plain()
@@ -181,7 +181,7 @@ def session_servers(
 
 
 def _chosen(entries: list[ServerDraft], builder: ServerBuilder, barred: Ban | None) -> ServerConfig:
-    """The highest entry replaces the lower ones. While a project's entry waits for trust, the user's own counts."""
+    """Build the entry of highest precedence. While a project's entry waits for trust, fall back to the user's."""
     whole = [entry for entry in entries if not entry.amends] or entries[-1:]
     amendments = [entry for entry in entries if entry.amends and entry is not whole[-1]]
     if whole[-1].file.scope == "managed":

@@ -164,7 +164,7 @@ def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:
 
 
 def _is_our_table(name: str, node: Node) -> bool:
-    """Go by the keys inside the table, since another product may use the same name."""
+    """Whether a table in JSON is capgraph's. Judge by its keys, since another product may use the same name."""
     fields = (CAPGRAPH.field(f"{name}.{key}") for key, _ in node.entries)
     return any(_is_ours(each) and not each.closed for each in fields if each)
 

@@ -1,4 +1,4 @@
-"""Typos in keys and in the names of tools. A misspelt restriction holds for what it nearly names.
+"""Typos in keys and in the names of tools. A misspelt deny or ask rule also applies to the tool that it probably means.
 
 The loader corrects the names of built-ins. All other names wait for `Corrections`, because whether `Cash` is a typo
 depends on the tools that code and servers bring later.

@@ -88,7 +88,7 @@ class Reads(Struct, frozen=True):
     recursive: bool = False
     """The contents of everything below the path may be read, with nobody filtering the results."""
     guess: bool = False
-    """An operand of a program that we know nothing about: only a deny or ask rule applies."""
+    """The path is an operand of an unknown program, and may not be read at all. Only deny and ask rules apply."""
     filter: Filter | None = None
     """Narrows a recursive read: `grep -r --include`, or the files that `find` hands to a reader."""
     by: Runs | None = None

@@ -9,7 +9,7 @@ _CANDIDATES = (
     *("utf_8", "utf_16", "utf_32", "gb2312", "big5", "cp932", "euc_jp", "cp949", "cp1252", "gb18030"),
     *("cp1251", "cp1250", "cp1253", "cp1254", "latin_1"),
 )
-"""A few words fit several encodings equally well. The earlier one then wins, so the strictest come first."""
+"""Short text may fit several encodings equally. A tie goes to the earlier, so the strictest encodings come first."""
 _UNMARKED = ("utf_16_le", "utf_16_be")
 """Almost any bytes are valid in these, so they win only if the text reads as a language and nothing else is left."""
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "big5": "cp950", "shift_jis": "cp932", "latin_1": "cp1252"}

@@ -25,7 +25,7 @@ class RequestInfo(Struct, frozen=True):
 
 class Event(Struct, frozen=True, tag_field="type"):
     agent: str
-    """The id of the agent that it happened to."""
+    """The id of the agent that the event belongs to."""
 
     def as_json(self) -> Json:
         """Plain dicts and lists, as `--output-format stream-json` prints them."""
@@ -78,7 +78,7 @@ class CallFinished(Event, frozen=True, tag="call_finished"):
     call: ToolCall
     result: ToolResult
     decision: Decision | None = None
-    """The last word on it, an approver's included. None when it never came to a decision."""
+    """The final decision, after any approval. None if the call was never judged."""
 
     def as_json(self) -> Json:
         plain = Event.as_json(replace(self, decision=None))
@@ -106,7 +106,7 @@ class PrefixBroken(Event, frozen=True, tag="prefix_broken"):
 class Compacted(Event, frozen=True, tag="compacted"):
     tokens_before: int
     request: RequestInfo | None = None
-    """The one that wrote the summary."""
+    """The model request that produced the summary."""
 
 
 class Warned(Event, frozen=True, tag="warned"):

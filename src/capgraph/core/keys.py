@@ -25,7 +25,9 @@ from msgspec import Struct
 from capgraph.core.rules import is_looser
 
 Looser = Literal["never", "on", "off", "higher", "more", "fewer", "mode", "changed", "grants"]
-"""Which change to a setting lets an agent do more. In a project's file such a change waits for trust.
+"""Which change to a setting lets an agent do more. `diff` reports such a change as widening.
+
+In a project's file the change waits for trust, unless it is to a key of an agent (see `capgraph.config`).
 
 `on` and `off` are for switches, `higher` for limits, and `more` and `fewer` for lists. `changed` is for what cannot be
 ranked. `grants` is for a list of records that may each allow or restrict, and say which by a `grants` property.
@@ -40,23 +42,23 @@ class Key(Struct, frozen=True):
     name: str = ""
     """The key in a file, where that is not the field's name."""
     also: str = ""
-    """Other full paths that lead to it, separated by spaces. Case, `_` and `-` never matter."""
+    """Aliases, as full paths separated by spaces. Case, `_` and `-` never matter."""
     formerly: str = ""
-    """The path that an earlier release had for it, which is still read, and keeps the trust given to it."""
+    """The setting's path in an earlier release. That path is still read, and trust given under it still holds."""
     read: str | Callable[..., Any] | None = None
     """The reader of one value, where the type does not say: a function, or the name of one in `config.readers`."""
     replaces: bool = False
     """The highest file's list or table replaces the others'."""
     strict: bool | None = None
-    """Whether a fault is an error. By default it is if `looser` shows that a restriction could be lost. On a table,
-    True makes every fault inside the table an error, an unknown key included."""
+    """Whether a bad value is an error or a warning. By default, an error if ignoring it could lose a restriction.
+    On a table, True makes every fault inside the table an error, an unknown key included."""
     sticky: bool = False
-    """Once any file turns it on, no other can turn it off."""
+    """Once any file turns the setting on, no other file can turn it off."""
     managed_only: bool = False
     restart: bool = False
-    """The gateway reads it only when it starts."""
+    """The gateway reads the setting only at start-up, and warns when a reload finds it changed."""
     secret: bool = False
-    """`diff` says that it changed, and never shows a value."""
+    """`diff` reports a change without showing the value."""
 
 
 def loosens(looser: Looser, old: Any, new: Any) -> bool:

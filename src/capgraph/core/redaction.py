@@ -74,7 +74,7 @@ class Redactor:
         return text
 
     def known(self, text: str, *, is_name: bool = False) -> str:
-        """Mask only the known values. A plain word counts where it stands alone, and never in a name."""
+        """Mask only known secrets. A secret that is a plain word is masked only as a whole word, and not in names."""
         for token in self._tokens:
             text = text.replace(token, MASK)
         for word in () if is_name else self._words:
@@ -95,7 +95,7 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
     def definition(self, value: Any, field: str = "", depth: int = 0) -> Any:
-        """A copy of part of a tool's definition. Only known values go, since a schema names secrets but holds none."""
+        """Mask only known secrets in part of a tool's definition: a field called `token` in a schema is no secret."""
         if isinstance(value, dict) and depth < _DEEPEST:
             return {self.known(key, is_name=True): self.definition(item, key, depth + 1) for key, item in value.items()}
         if isinstance(value, list) and depth < _DEEPEST:

@@ -195,7 +195,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     headers_helper: str | None = None
     oauth: OAuthSettings = OAuthSettings()
     auth: Any = None
-    """Replaces every other credential: an async function from a rejected bearer token, or None, to a good one."""
+    """Replaces every other credential: an async function that takes the rejected token, if any, and returns a token."""
 
     instance: Any = None
     """An in-process server of the MCP SDK. Only code can give one."""

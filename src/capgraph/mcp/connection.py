@@ -203,7 +203,7 @@ class ServerConnection:
             self.settled.set()
 
     def _should_reconnect(self, client: McpClient, error: ServerError) -> bool:
-        """Reconnect at once, but not twice running unless the server was of use in between."""
+        """Reconnect at once, but not twice in a row unless the server was called or stayed up in between."""
         if client.peer.was_called or time.monotonic() - self._connected_at > _STEADY_SECONDS:
             self._failures, self._retried_at_once = 0, False
         self._retried_at_once = not self._retried_at_once and not isinstance(error, NeedsAuth)
@@ -232,7 +232,7 @@ class ServerConnection:
     # Keeping its lists fresh
 
     def refresh(self, features: Collection[str], grace: float) -> bool:
-        """Begin to fetch those lists of these features that expired over `grace` seconds ago. Says if there are any."""
+        """Start fetching these features' lists that expired over `grace` seconds ago. Returns whether any did."""
         if not (client := self._client):
             return False
         limit = time.monotonic() - grace

@@ -17,7 +17,7 @@ from capgraph.mcp.protocol import ITEM_LISTS
 
 _TOOL_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
 _ITEM_FIELDS = ("name", "title", "description", "mimeType", "arguments")
-"""Of a resource, template or prompt. Sizes and dates change too often to be recorded."""
+"""The recorded fields of a resource, template or prompt. Sizes and dates change too often to be recorded."""
 
 
 class Recorder:

@@ -46,7 +46,7 @@ class Connection(httpx2.AsyncBaseTransport):
 
 
 class _Socket(asyncio.Protocol, httpx2.AsyncByteStream):
-    """Also the body of the current response. The `on_` methods are the parser's callbacks."""
+    """One socket, and the byte stream of its current response. The `on_` methods are the parser's callbacks."""
 
     transport: asyncio.Transport
 

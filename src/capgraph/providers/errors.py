@@ -11,7 +11,7 @@ from capgraph.core.messages import Usage
 from capgraph.core.text import flattened
 
 _SHOWN, _READ = 600, 8_000
-"""Characters of a provider's message."""
+"""How many characters of a provider's error message are shown, and how many are examined."""
 
 _CONTEXT_FULL = (
     r"(?i)context.(length|window|size).{1,12}exceed|exceed_context_size|request_too_large|(prompt|input)( is)?.too.long"

@@ -53,7 +53,7 @@ class PydanticClient(ModelClient):
         return 0 if self._model.system == "ollama" and not model.endswith("cloud") else None
 
     async def _request(self, fields: Json, on_text: OnText) -> messages.ModelResponse:
-        """`fields` is the request. Those that are left at the end, from `extra_body`, are model settings."""
+        """`fields` is the request's body. Its extra fields, such as those of `extra_body`, become model settings."""
         history = messages.ModelMessagesTypeAdapter.validate_json(json.encode(fields.pop("messages")))
         if isinstance(history[-1], messages.ModelRequest):
             history[-1].instructions = fields.get("instructions")

@@ -1,6 +1,6 @@
 """`capgraph test`: reading a file of expectations, and checking them against the real graph and policy.
 
-Reading is strict, since a skipped line would look like one that held. Checking asks no model, and runs no call.
+Reading is strict, since a skipped expectation would seem to pass. Checking asks no model, and runs no call.
 """
 
 import os
@@ -213,7 +213,7 @@ async def run_expectations(servers: Servers, expectations: Sequence[Expectation]
     """Start the servers that are needed, and check each expectation. `default` fills in what a scenario leaves out."""
     setup = await servers.listed()
     named = {each.scenario.agent or default.agent for each in expectations}
-    # Whether an agent lacks another's inline tool can be told from a misspelt name only by listing every server.
+    # To tell a typo from a tool of another agent's inline server, every agent's servers must be listed.
     shared = {tool.name for tool in setup.catalogue.tools}
     needs_all = any(each.tool not in shared for each in expectations if each.wanted in ("does_not_see", "deny"))
     setup = await servers.listed(agent for name, agent in setup.definitions.items() if needs_all or name in named)
@@ -329,7 +329,7 @@ def _why(node: ToolNode) -> str:
 
 
 def _stray_field(tool: Tool | None, given: Json | str) -> str | None:
-    """A field that the tool does not have. Most schemas allow one, so a typo would test the wrong call."""
+    """Report a field that the tool lacks. Most schemas accept unknown fields, so a typo would test the wrong call."""
     known = tool.schema.get("properties") if tool else None
     if not known or isinstance(given, str):
         return None

@@ -141,7 +141,7 @@ def _prompts(lines: Iterable[Json]) -> Iterator[Json]:
 
 
 def _was_answered(line: Json) -> bool:
-    """The first release named no approver, and only added to the reason."""
+    """Whether a person answered the call. Older lines have no `approved_by`, and only end a reason in "approved"."""
     whys = (reason["why"] for reason in line.get("reasons", ()))
     return "approved_by" in line or "denied_by" in line or any(why.endswith("; approved") for why in whys)
 

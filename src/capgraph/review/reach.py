@@ -73,7 +73,7 @@ class Reach:
     def agents(
         self, agent: str | None = None, role: Role | None = None, mode: Mode | None = None
     ) -> list[AgentContext]:
-        """The main thread, the user's agents and the built-in ones. `role` is that of `agent`, or else of them all."""
+        """The main thread and every defined agent. `role` applies to `agent`, or to all if no agent is named."""
         names = dict.fromkeys((*self.config.agents, *self.setup.definitions))
         named = (self.setup.agent(name, role if agent in (None, name) else None, mode) for name in names)
         return [self.setup.agent(mode=mode), *named]

@@ -29,7 +29,7 @@ LISTING_OPTIONS = {
 
 
 class BuiltinCall:
-    """One call of a builtin. A method gives a flow only if the outcome is not simply the expander's state."""
+    """One call of a builtin. Each method returns a `Flow`, or None to go on with the expander's state."""
 
     def __init__(self, shell: ControlFlow, scope: Expander, call: Invocation, declared: dict[int, Value]) -> None:
         self.shell = shell
@@ -49,7 +49,7 @@ class BuiltinCall:
         return BUILTINS[self.name](self)
 
     def cd(self) -> Flow:
-        """Also `pushd` and `popd`. Unless the folder is surely there, the script may go on where it was."""
+        """Also `pushd` and `popd`. Unless the folder surely exists, `cd` may fail and leave the script in place."""
         self.call.nature = "reads"
         state, ledger = self.scope.state, self.shell.ledger
         arguments = self.arguments()
@@ -193,7 +193,7 @@ class BuiltinCall:
         self.call.nature = "reads"
         arguments = self.arguments("-v")
         names = arguments.values("-v")
-        if arguments.computed and (len(self.words) > 1 or HOLES in self.words[0]):  # it may come to `-v name`
+        if arguments.computed and (len(self.words) > 1 or HOLES in self.words[0]):  # may expand to `-v name`
             names.append(HOLE)
         if arguments.operands and re.search(r"%[-+ #0-9.]*n", arguments.operands[0]):
             names += arguments.operands[1:]
@@ -252,7 +252,7 @@ class BuiltinCall:
                 self.call.unknown("an alias changes what a name runs")
 
     def rebind(self) -> None:
-        """Builtins that are harmless when they only list things."""
+        """Builtins that can run commands or redefine names. They are unknown unless they only list things."""
         arguments = Arguments(_taking(""), self.words)
         if self.name not in LISTING_OPTIONS or not arguments.only(LISTING_OPTIONS[self.name]):
             self.call.start(arguments.operands, covered=True)

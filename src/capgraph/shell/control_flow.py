@@ -75,7 +75,7 @@ class ControlFlow(ABC):
         return self.walk(body, states, context)
 
     def scan(self, source: str, states: States, context: ShellContext) -> None:
-        """Show deny rules whatever looks like a command in a script that could not be followed."""
+        """For a script that could not be followed, record whatever looks like a command, so that deny rules apply."""
         for body in _rough_commands(source):
             with suppress(NotUnderstood):
                 self.walk(body, states[:1], context)
@@ -168,7 +168,7 @@ class ControlFlow(ABC):
         return Flow.either([expander.state])
 
     def _from(self, node: Node, live: States, otherwise: States, context: ShellContext) -> Flow:
-        """Code that cannot be reached is walked all the same, and leads nowhere."""
+        """Walk from the `live` states. Unreachable code is walked from `otherwise`, for its actions only."""
         flow = self.walk(node, live or otherwise, context)
         return flow if live else NOWHERE
 
@@ -246,7 +246,7 @@ class ControlFlow(ABC):
             return union(body(states), self.jumps[mark:])
 
     def _repeat(self, states: States, body: Callable[[States], States]) -> States:
-        """Iterate to a fixed point. Merging the states after the second turn ensures that one is reached."""
+        """Iterate to a fixed point. Merging the states from the second iteration on ensures termination."""
         turns = 0
         while True:
             after = union(states, self._turn(states, body))

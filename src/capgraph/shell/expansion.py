@@ -22,7 +22,7 @@ TRIMS: dict[str, Callable[[str], Iterable[tuple[str, str]]]] = {
     "%": lambda text: ((text[cut:], text[:cut]) for cut in range(len(text), -1, -1)),
     "%%": lambda text: ((text[cut:], text[:cut]) for cut in range(len(text) + 1)),
 }
-"""For each operator, what it might remove and what would remain, in the order that it tries."""
+"""For each trimming operator, the candidate pairs of removed and remaining text, in the order that bash tries them."""
 
 
 class Expander(Scope):
@@ -42,7 +42,7 @@ class Expander(Scope):
         return fields
 
     def note_presence_tests(self, words: Sequence[object], *, splits: bool) -> None:
-        """Mark the variables that `-n` or `-z` tests, unless the test `splits` a value and may quote it in an error."""
+        """Mark the variables that `-n` or `-z` only tests. If the test `splits` a value, an error may print it."""
         for option, word in pairwise(() if self.ledger.traces else words):
             if option in (("-n",), ("-z",)) and isinstance(word, tuple):
                 self.only_tested += (

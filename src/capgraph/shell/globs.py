@@ -73,7 +73,7 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
 
 
 def _perhaps(path: str) -> str:
-    """A match that may or may not be there, because an earlier step makes or removes it."""
+    """A word for a match that may or may not exist, because an earlier step makes or removes it."""
     return HOLES if path.startswith("-") else Listed([PathTree(without_markers(path), files_only=True)], HOLES)
 
 

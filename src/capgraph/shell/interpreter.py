@@ -22,7 +22,7 @@ READERS = files.READERS | git.READERS | languages.READERS | search.READERS | wra
 LASTING = BUILTINS.keys() - {"read", "printf", "test", "[", "exec", "cd"}
 """Builtins after which the assignments ahead of them may still hold."""
 PRESENCE_TESTS = ((("[",), 4), (("test",), 3))
-"""The first word and the length of `[ -n WORD ]` and `test -n WORD`. With more, an error message may quote one."""
+"""The first word and the length of `[ -n WORD ]` and `test -n WORD`. A longer test may print a value in an error."""
 
 
 class Interpreter(ControlFlow):
@@ -84,7 +84,7 @@ class Interpreter(ControlFlow):
         self.ledger.spend(1 + len(words) // 8)
         if not known(words[0]):
             self.ledger.unknown(" ".join(written or words), "the name of the command is computed")
-            if HOLES in words[0] and len(words) > 1 and known(words[1]):  # the first may be empty, or a wrapper
+            if HOLES in words[0] and len(words) > 1 and known(words[1]):  # word 0 may be empty, or a wrapper
                 cover = context.cover or Runs(tuple(map(shown, words)))
                 self._start(words[1:], state, replace(context, cover=cover), ())
             if not known(words[0].rpartition("/")[2]):

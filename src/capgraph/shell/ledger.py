@@ -23,7 +23,7 @@ MAX_WALKED = 200_000
 
 
 class Ledger:
-    """Later steps see the disk through this, so that `ln -s .env x && cat x` is known to read `.env`."""
+    """The actions so far, and the disk as they leave it. So `ln -s .env x && cat x` is known to read `.env`."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -174,7 +174,7 @@ class Ledger:
         return self._walked[root] + [link for link in self._links if link.startswith(join(root, ""))]
 
     def _folders_named(self, narrowing: Filter, root: str, cwd: str | None) -> list[str]:
-        """The folders whose names the filter lets through. Where that is hard to say, the root."""
+        """The folders whose names match the filter, or just the root if those cannot be listed."""
         names, paths = Filter(only=narrowing.only), self.resolve(root, cwd)
         if narrowing.links or len(paths) != 1 or names.reaches(basename(root.rstrip("/"))):
             return [root]
@@ -233,7 +233,7 @@ class Ledger:
 
 
 def _numbered(word: str) -> PathTree | None:
-    """The paths that a word may be when all that is computed in it is numbers or dates."""
+    """The paths that a word may expand to, if its only computed parts are numbers or dates."""
     root = dirname(word.partition(NUMBER)[0])
     names = normpath(word[len(root) :].lstrip("/")).replace(NUMBER, "*").split("/")
     if not known(word.replace(NUMBER, "")) or ".." in word[len(root) :] or "[" in word:

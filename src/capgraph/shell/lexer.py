@@ -119,7 +119,7 @@ class Lexer(ABC):
             else:
                 unclosed += (char == opener) - (char == closer)
                 if char == opener:
-                    check_depth(self.depth + 1 + unclosed)  # `((` is two levels to the eye
+                    check_depth(self.depth + 1 + unclosed)  # each open bracket counts as a level
                 parts.append(Quoted(char))
                 self.at += 1
         return self.refuse(f"a closing {closer} is missing") if closer else tuple(parts)
@@ -186,7 +186,7 @@ class Lexer(ABC):
     def _quotes_in_expansion(self, char: str) -> Word:
         if char == '"':
             return self._unquoted(char)
-        # Whether single quotes protect anything here depends on the operator, so they may hold nothing to protect.
+        # Whether single quotes quote here depends on the operator, so accept them only around plain text.
         if not (found := self.match(r"""'[^'"\\$`(){}\[\]]*'""")):
             self.refuse("single quotes inside an expansion are ambiguous")
         return (Quoted(found[0]),)

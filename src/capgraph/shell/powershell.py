@@ -33,7 +33,7 @@ WRITERS = word_set(
     " export-csv export-clixml"
 )
 CARRIERS = word_set("copy-item move-item compress-archive expand-archive")
-"""They take a source, with all below it, and then a destination."""
+"""Cmdlets that take a source, which they read recursively, and then a destination."""
 DESTINATION = r"-(?:des|outf)\w*:?"
 """`-Destination`, `-DestinationPath` and `-OutFile`. PowerShell takes any unambiguous start of a name."""
 
@@ -73,7 +73,7 @@ def _command(words: list[str], cwd: str, ledger: Ledger, *, guessed: bool) -> No
 
 
 def _files(run: Runs, name: str, cwd: str, ledger: Ledger) -> None:
-    """Any operand may be a file that is read. A cmdlet known to write, and a destination, make it one written."""
+    """Record each operand as a possible read, and as a write if it is a destination or the cmdlet writes."""
     sources: list[str] = []
     destinations: list[str] = []
     for before, word in pairwise(run.argv):

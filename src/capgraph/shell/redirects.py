@@ -18,7 +18,7 @@ class Redirection(Struct):
     may_fail: bool = False
     """If a redirection fails, the command is not run at all."""
     keeps_output: bool = True
-    """Whether what it prints, and nothing else, still goes to its pipe."""
+    """Whether the command's stdout, and nothing else, still goes to its pipe."""
 
 
 def redirect(expander: Expander, redirects: Sequence[Redirect], context: ShellContext) -> Redirection:
@@ -67,7 +67,7 @@ def _connect(result: Redirection, expander: Expander, targets: list[str], descri
 
 def _open(expander: Expander, descriptor: str, operator: str, target: str) -> None:
     if operator.endswith("&") and (operator == "<&" or re.fullmatch(rf"[0-9{NUMBER}]+-?|-", target)):
-        # /dev/stdout opens anew whatever file the descriptor has come to mean, even one that was opened to read.
+        # After `1<&0`, writing to /dev/stdout reopens the input file for writing.
         if descriptor in ("1", "2") and target.rstrip("-") == "0":
             expander.ledger.unknown(f"{descriptor}{operator}{target}", "it makes its input its output", "write")
         return

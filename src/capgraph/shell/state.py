@@ -42,7 +42,7 @@ class State(Struct, frozen=True):
         return replace(self, variables={**self.variables, **dict.fromkeys(names, ANYTHING)})
 
     def inherited(self, arguments: Value) -> "State":
-        """What a new shell that this one starts would know."""
+        """The initial state of a child shell."""
         variables = {
             name: value if name in self.exported and len(value) == 1 else ANYTHING
             for name, value in self.variables.items()
@@ -58,13 +58,13 @@ class ShellContext(Struct, frozen=True):
     """What a command takes over from the constructs and programs around it."""
 
     stdin: str | None = None
-    """What is known of its input. None when nothing is piped or redirected to it."""
+    """What is known of the command's input. None if nothing is piped or redirected in."""
     piped: bool = False
     """Whether that input is another command's output."""
     prefix: tuple[str, ...] = ()
-    """The wrappers and `NAME=value` words ahead of it."""
+    """The wrappers and `NAME=value` words before the command."""
     cover: Runs | None = None
-    """The outer command whose allow rule covers this one."""
+    """An outer command whose allow rule also covers this command."""
 
 
 class Flow(Struct, frozen=True):

@@ -17,9 +17,9 @@ from capgraph.shell.syntax import CaseStatement, Node, NotUnderstood, Part
 from capgraph.shell.words import NAME, NUMBER, known, numeric, word_set
 
 NUMBERS = word_set("? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS OPTIND")
-"""The shell keeps a number in these. What is assigned to one is evaluated as arithmetic."""
+"""Variables that hold numbers. Bash evaluates a value that is assigned to them as arithmetic."""
 VOLATILE = word_set("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD")
-"""The shell puts text of the script's choosing in these, or ignores assignments to them."""
+"""Variables whose values we cannot track: bash overwrites them with the script's text, or ignores assignments."""
 TERM = rf"(?:[A-Za-z_]\w*|0|[1-9][0-9]*|{NUMBER})"
 SURE_SUM = rf"\s*(?:[A-Za-z_]\w*\s*[-+]?=\s*)?{TERM}(?:\s*(?:[-+*<>,]\s*{TERM}|[/%]\s*[1-9][0-9]*))*+\s*"
 """Arithmetic that cannot fail."""
@@ -132,7 +132,7 @@ COMMANDS = word_set("""
     GIT_PAGER GIT_EDITOR GIT_SEQUENCE_EDITOR GIT_SSH GIT_SSH_COMMAND GIT_ASKPASS GIT_EXTERNAL_DIFF GIT_PROXY_COMMAND
     GH_PAGER GH_EDITOR BAT_PAGER SYSTEMD_PAGER AWS_PAGER PSQL_PAGER RSYNC_RSH
 """)
-"""The value of each is a command line."""
+"""Variables whose value is run as a command line."""
 IDLE_COMMANDS = frozenset({"", "cat", "true", "false", ":", "less", "more"})
 
 HIJACKING = word_set("""
@@ -141,7 +141,7 @@ HIJACKING = word_set("""
     HISTFILE TEXTDOMAIN TEXTDOMAINDIR GIT_DIR GIT_WORK_TREE GIT_COMMON_DIR GIT_EXEC_PATH GIT_TEMPLATE_DIR
     GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_ALLOW_PROTOCOL GIT_PROTOCOL_FROM_USER
 """)
-"""These change which program a name means, or what the shell or a program known as a reader does."""
+"""Variables that change which program a name means, or what the shell or a read-only program does."""
 HIJACKING_PREFIXES = ("LD_", "DYLD_", "BASH_", "GIT_CONFIG", "GIT_TRACE")
 
 HARMLESS = word_set("""
@@ -155,13 +155,13 @@ STEERING = word_set("""
     GOTOOLCHAIN PERL* RUBY* GEM_* BUNDLE_* *JAVA* CLASSPATH GRADLE_* MAVEN_* DOCKER_* KUBECONFIG MAKE* *_PROXY CC CXX
     CPP LD AR CFLAGS CXXFLAGS CPPFLAGS LDFLAGS VIRTUAL_ENV SSL_*
 """)
-"""These point a known program at other code, settings or servers."""
+"""Variables that point a known program at other code, settings or servers."""
 SUSPECT = word_set("""
     *PATH *OPT *OPTS *OPTIONS *FLAGS *ARGS *CMD *COMMAND *CONFIG* *CONF *HOME *RC *RCFILE *SHELL *WRAPPER *PLUGIN*
     *PRELOAD *LIB *_BIN *EXEC* *RUNNER *LINKER *COMPILER *REGISTRY* *_MODULE *CERT* *ASKPASS *EDITOR *PAGER *TOOLCHAIN
     GIT_* AS FC RM INSTALL
 """)
-"""Going by their names, these steer some program that we do not know."""
+"""Variables whose names suggest that they do the same to an unknown program."""
 SWITCHES = ("true", "false", "ignore", "error")
 DATA = ("_DIR", "_FILE", "_URL", "_NAME", "MESSAGE", "_MSG", "_KEY", "_TOKEN", "PASSWORD", "SECRET", "HOST")
 """Endings of names whose values are not run."""
@@ -180,8 +180,8 @@ Risk = Literal["hijacks", "steers", "may steer"]
 def risk_of(name: str, value: str) -> Risk | None:
     """How a variable bears on later commands.
 
-    One that `hijacks` makes them unknown, and one that `steers` must be spelt out by the rule that allows them. Both
-    hold without `export`, as the variable may be in the environment already. `may steer` counts only once exported.
+    `hijacks` makes later commands unknown. With `steers`, an allow rule must spell out the assignment. Both apply
+    without `export`, as the variable may be in the environment already. `may steer` counts only once exported.
     """
     if name in COMMANDS:
         return None if value in IDLE_COMMANDS else "hijacks"

@@ -23,7 +23,7 @@ MARKER = re.compile(f"[{HOLE}-{NUMBER}]")
 
 
 def without_markers(text: str) -> str:
-    """Text from outside, in which whatever looks like a marker is taken for the least that can be known."""
+    """Sanitise outside text: each marker character in it becomes `HOLES`, the marker that assumes the least."""
     return text if text.isascii() else MARKER.sub(HOLES, text)
 
 
@@ -87,14 +87,14 @@ def may_be_option(word: str) -> bool:
 
 
 def single(word: str) -> str:
-    """The word where the shell will not split it."""
+    """The word in a place where the shell does not split words, as between double quotes."""
     if isinstance(word, Listed):
         return Listed(word.trees)
     return word.replace(HOLES, HOLE) if HOLES in word else word  # `replace` would make a `Pipe` plain text
 
 
 def several(word: str) -> str:
-    """The word where the shell will split its computed parts."""
+    """The word in a place where the shell splits its computed parts into several words."""
     return Listed(word.trees, HOLES) if isinstance(word, Listed) else word.replace(HOLE, HOLES)
 
 
@@ -104,6 +104,6 @@ def shown(word: str) -> str:
 
 @lru_cache(maxsize=1024)
 def program_name(word: str) -> str:
-    """What is left of a program's path on a system that ignores case, less `.exe` or a package's `@version`."""
+    """A program's base name in lower case, without `.exe` or a package's `@version`."""
     name = word.rpartition("/")[2].lower().removesuffix(".exe")
     return name[:1] + name[1:].partition("@")[0]

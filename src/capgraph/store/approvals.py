@@ -140,7 +140,7 @@ class RememberedRules:
         self._table.update(principal, lambda old: Row(list(dict.fromkeys((*(old or ()), *added)))))
 
     def forget(self, principal: str) -> bool:
-        """Says whether there were any."""
+        """Drop the principal's rules, and return whether there were any."""
         return self._table.take(principal) is not None
 
 

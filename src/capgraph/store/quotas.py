@@ -24,7 +24,7 @@ Use = dict[str, dict[int, Decimal]]
 
 class Charge(Struct, frozen=True):
     scope: str
-    """Whose use it is. For a conversation give its key, so that pruning the conversation deletes its use too."""
+    """The principal or conversation to charge. Give a conversation's key, so that pruning also deletes its use."""
     quota: str
     amount: float | Decimal
     limit: float | Decimal

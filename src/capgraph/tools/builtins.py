@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 DEFAULT_RESULTS = 5
 MAX_RESULTS = 50
 _FEW = 10
-"""Up to this many deferred tools are not indexed in advance: the first search can do it at once."""
+"""With no more deferred tools than this, skip the background build: the first search indexes them fast enough."""
 
 
 def builtin_tools(programs: Mapping[str, Any] | None = None) -> list[Tool]:

@@ -45,7 +45,7 @@ class Capture:
             return (self._head + gap.encode() + self._tail).decode(errors="replace")
 
     def news(self) -> str:
-        """What has come since this was last called."""
+        """The output since the last call of this method."""
         with self._lock:
             text = _gap(self._total - self._reported - len(self._recent)) + self._decoder.decode(self._recent)
             self._reported, self._recent = self._total, bytearray()
@@ -85,7 +85,7 @@ async def run_captured(
         raise ToolError(f"Cannot start {os.path.basename(argv[0])}: {error.strerror}.") from None
     finally:
         os.close(sink)
-    # The tree is gone, so the pipe ends at once, unless its end was handed to some unrelated process.
+    # The process tree has ended, so the reader sees EOF at once, unless the pipe was passed to another process.
     await asyncio.to_thread(reader.join, 2)
     report()
     return status

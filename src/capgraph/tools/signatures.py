@@ -67,7 +67,7 @@ class Parameters:
         self._contexts: set[str] = set()
         self._definitions: Json = {}
         self._scopes = _scopes(function)
-        # What `partial` has bound is not the model's to change.
+        # Hide the keywords that `partial` has bound, so that the model cannot override them.
         bound = function.keywords if isinstance(function, partial) else {}
         self._parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
         for parameter in self._parameters:
@@ -130,7 +130,7 @@ class Parameters:
         if parameter.annotation is _ABSENT:
             method = parameter.name in ("self", "cls")
             raise TypeError("for a method, write tool(instance.method)." if method else "it has no annotation.")
-        # One at a time: the return type need not be importable.
+        # Resolve this annotation alone, since the function's return type may not be importable.
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
             return get_type_hints(holder, *self._scopes, include_extras=True)["it"]

@@ -38,12 +38,12 @@ class UndoStep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: int
     id: str
     turn: str
-    """The steps that share this are undone together."""
+    """The turn's id. Steps with the same id are undone together."""
     label: str
     time: float
     before: str
     after: str | None = None
-    """None when its end was not seen, as for a background command."""
+    """The tree after the call. None if the call's end was not seen, as for a background command."""
     paths: tuple[bytes, ...] | None = None
     """The paths that its checkpoints hold, relative to the root. None is the whole project."""
     named: tuple[bytes, ...] = ()
@@ -74,7 +74,7 @@ class PlannedChange(Struct, frozen=True):
         return cls(f"{call.tool.name} {subject}", paths, removes)
 
     def in_turn(self, turn: tuple[str, str] | None) -> Self:
-        """As a part of the turn with this id and label, if one is under way."""
+        """A copy that belongs to the current turn, which is given as its id and label."""
         return replace(self, turn=turn[0], label=turn[1]) if turn else self
 
 
@@ -198,7 +198,7 @@ class Checkpoints:
                 self._locked = False
 
     def _notice_pruning(self) -> None:
-        """The tree that our listings describe may have been pruned since we last held the lock."""
+        """Drop the scanner if checkpoints were pruned since we last held the lock, as its last tree may be gone."""
         if not os.path.exists(marker := self._path("pruned")):
             write_atomic(marker, b"0")
         if (pruned := os.stat(marker).st_mtime) != self._pruned:
@@ -216,7 +216,7 @@ class Checkpoints:
             self._scanner = None
 
     def _give_up(self, error: Exception) -> None:
-        """Stop trying for a while, so that the policy asks about deletions. The next try starts from nothing."""
+        """Mark checkpoints as unavailable for a while, so that deletions ask. Drop the saved listings too."""
         with suppress(OSError):
             for name in os.listdir(self.coverage.folder):
                 if name.startswith("listings."):

@@ -49,7 +49,7 @@ class Coverage:
         return within(path, self.root) or within_any(path, self.shared)
 
     def is_of_another_checkout(self, path: str) -> bool:
-        """Whether it is the HEAD, index or log of another work tree that shares our history."""
+        """Whether the path is the HEAD, index or log of another worktree of the same repository."""
         own = pointed_to(os.path.join(self.root, ".git"), "gitdir: ") or self.root
         return os.path.basename(path) in ("HEAD", "index") and within_any(path, self.shared) and not within(path, own)
 
@@ -102,7 +102,7 @@ class Coverage:
                     pending += ((os.path.join(path, name), why) for name in reversed(LocalFiles().names(path)))
 
     def too_large(self, path: str) -> Iterator[tuple[str, str]]:
-        """A file that a call names is held even in an ignored folder, unless it is too large."""
+        """The file, if it is too large to save. Any smaller file that a call names is saved, even if ignored."""
         with suppress(OSError, ValueError):
             if os.path.getsize(path) > LARGEST_FILE and within(path := os.path.realpath(path), self.root):
                 yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unheld(path))
@@ -128,7 +128,7 @@ class Coverage:
 
 
 def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
-    """All the files that a call can change. If they could be any: `ANY_PATH`, and those that it overwrites."""
+    """The files that a call can change. If unknown, `ANY_PATH` followed by the files that it is known to overwrite."""
     # No file has a NUL in its name, and the system calls would raise.
     writes = [action for action in actions if isinstance(action, Writes) and "\0" not in action.path]
     overwritten = (os.path.realpath(write.path) for write in writes if not write.removes)

@@ -18,7 +18,7 @@ from capgraph.undo.scan import Scanner
 from capgraph.undo.tree_store import TreeStore
 
 ENTRIES_WORTH_WATCHING = 10_000
-"""In a project of this size, a scan takes longer than the sandbox does."""
+"""Above this many files, a scan takes longer than starting the sandbox."""
 IDLE_SECONDS = 600
 _ANSWER_SECONDS, _CHECK_SECONDS = 120, 2
 _SOCKET = "watcher.v1"
@@ -74,7 +74,7 @@ def serve(coverage: Coverage) -> None:
 
 @contextmanager
 def _unix_socket(coverage: Coverage, timeout: float) -> Iterator[tuple[Any, str]]:
-    """A new socket, and the daemon's address. That may have only about 100 bytes, so it goes through a descriptor."""
+    """A new socket, and the daemon's address. Addresses are limited to about 100 bytes, so go through /proc/self/fd."""
     import socket  # slow to import, and most projects have no daemon
 
     folder = os.open(coverage.folder, os.O_RDONLY)

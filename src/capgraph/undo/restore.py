@@ -50,7 +50,7 @@ class PathChange(Struct, frozen=True):
     current: TreeEntry | None
     target: TreeEntry | None
     discards_edit: bool
-    """The path has changed since the turn, and what is there now would go."""
+    """The path was edited after the turn, and the undo would discard that edit."""
 
     @property
     def action(self) -> Literal["restore", "revert", "remove"]:
@@ -67,14 +67,14 @@ class UndoPlan(Struct, frozen=True):
     lost: tuple[str, ...]
     """Paths that the turn removed or replaced and that no checkpoint holds."""
     moved_in: tuple[str, ...] = ()
-    """Files that the turn moved here from where no checkpoint reaches. They stay, as they may be the only copy."""
+    """Files that the turn moved in from outside the checkpoints. Undo keeps them, as they may be the only copy."""
 
     @property
     def later_edits(self) -> list[str]:
         return [change.path for change in self.changes if change.discards_edit]
 
     def keeping_edits(self) -> "UndoPlan":
-        """A repository's files only make sense together, so in an edited repository only missing files are restored."""
+        """The plan, keeping later edits. In an edited `.git` only missing files are restored, to keep it consistent."""
         edited = set(map(repository_of, self.later_edits)) - {None}
         kept = (
             change
@@ -125,7 +125,7 @@ def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
                 continue
             if any(each and each.mode == NOT_HELD for each in (target or expected, entry)):
                 lost += [path] if target and not (entry and stat.S_ISDIR(entry.mode)) else []
-            # An object that the turn added stays, since a later commit may use it, unless its whole repository goes.
+            # Keep a git object that the turn added, since a later commit may use it, unless its repository is removed.
             elif target or not is_git_object(path) or repository_of(path) in removed:
                 edited = path in turn.shared or not _same(checkpoints, path, entry, expected)
                 has_content = entry is not None and not stat.S_ISDIR(entry.mode)

@@ -75,7 +75,7 @@ class Scanner:
         self._watcher.close()
 
     def _differs(self, folder: str) -> bool:
-        """The loop over a folder's entries is most of the cost of a process's first checkpoint."""
+        """Whether the folder's entries changed. This loop is most of the cost of a process's first checkpoint."""
         names, stamps, _ = self._listings.get(folder, _NO_LISTING)
         try:
             descriptor = os.open(f"{self._root}/{folder}", os.O_RDONLY | os.O_DIRECTORY)
@@ -145,10 +145,10 @@ def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _stamp(state: os.stat_result) -> int:
-    """0 until the entry's time has settled, so that it is read again."""
+    """A value that changes with the entry. 0 while its time is too recent to rely on, so that it is read again."""
     return state.st_ctime_ns + state.st_ino if has_settled(state.st_ctime_ns) else 0
 
 
 def _is_scratch(path: str) -> bool:
-    """Git's locks, which would block it if they came back, and what an editor's background fetch rewrites."""
+    """Whether to skip a git file: a restored lock would block git, and background fetches rewrite FETCH_HEAD."""
     return ".git/" in path and path.endswith((".lock", "/FETCH_HEAD")) and "/.git/" in f"/{path}"

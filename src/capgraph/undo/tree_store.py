@@ -122,7 +122,7 @@ class TreeStore:
         self._output("gc", "--quiet", "--prune=now")
 
     def _send(self, source: IO[bytes], path: str, mode: int) -> None:
-        """A file that has gone or cannot be read is recorded as not held, so that no undo takes it for a new one."""
+        """Write one entry. A missing or unreadable file is recorded without content, so undo never treats it as new."""
         real, size = os.path.join(self._root, path), 0
         chunks: Iterable[bytes] = ()
         file = None

@@ -79,7 +79,7 @@ class EncodedHistory:
         """The last reply's calls: the id that answers use, and the call as it was sent."""
         self._ids: set[str] = set()
         self._last_turn: tuple[int, int, list[Json], int] | None = None
-        """Where the turn before the last reply lies in `_encoded`, that turn, and the blocks of the reply."""
+        """The turn before the last reply: its start and end in `_encoded`, its items, and the reply's block count."""
 
     def fork(self) -> "EncodedHistory":
         twin = copy(self)

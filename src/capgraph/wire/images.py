@@ -27,7 +27,7 @@ _SENT_AS_IS = {
 }
 """The formats that every provider takes, each with its first bytes."""
 _READ = (*_SENT_AS_IS, "BMP", "TIFF", "AVIF")
-"""Pillow opens many more, some by running other programs, and these bytes are untrusted."""
+"""The only formats to decode, since the data is untrusted and Pillow opens some others by running programs."""
 
 
 def as_image(data: bytes) -> Image | None:

@@ -33,7 +33,7 @@ class Baseline(Struct, frozen=True, tag="based"):
     floor: int = 0
     """Replies before this position are sent without their thinking."""
     omitted: tuple[Part, ...] = ()
-    """Parts of the history that are sent as a note. The transcript keeps them, and another model is sent them again."""
+    """Parts of the history that are sent as a note. They stay in the transcript, and return if the model changes."""
     basic_schemas: bool = False
 
 
@@ -79,7 +79,7 @@ class Thread:
         self._announce_tokens = announce_tokens
         self._record = record
         self._entries: list[Entry] = []
-        """Since the last restart."""
+        """The entries since the last restart."""
         self._found: dict[str, None] = {}
         self._start()
 
@@ -155,7 +155,7 @@ class Thread:
         self._commit(Restarted(tuple(messages), self.found))
 
     def fork(self, record: Recorder | None = None) -> "Thread":
-        """A copy whose requests begin with this one's bytes. `record` is first given every entry so far."""
+        """A copy that shares this thread's prefix, and so its cache. `record` is first given every entry so far."""
         twin = copy(self)
         twin._entries, twin._messages, twin._found = self._entries.copy(), self._messages.copy(), self._found.copy()
         twin._tools, twin._announcer, twin._history = copy(self._tools), copy(self._announcer), self._history.fork()
@@ -192,7 +192,7 @@ class Thread:
         return f"all but the newest {counted(keep, 'image')} were left out, to keep within the provider's limits"
 
     def _sync(self, graph: ToolGraph) -> str | None:
-        """Bring the prefix in line with the graph and the model, and say why if that breaks it."""
+        """Update the prefix for the graph and the model. Returns why that breaks the prompt cache, if it does."""
         baseline = self._baseline
         other_model = baseline is not None and baseline.model != self._model_key
         causes = ["the conversation was compacted"] if self._restarted else []
@@ -209,7 +209,7 @@ class Thread:
         floor = kept.floor
         if other_model or self._restarted or (causes and self.model.abilities.binds_thinking):
             floor = len(self._messages)
-        # The floor is recorded first, so that a transcript cut between the two still gives a valid request.
+        # Record the baseline before the tools' change, so that a transcript cut between them is still valid.
         if causes or baseline is None:
             self._commit(structs.replace(kept, model=self._model_key, system=self._system_digest, floor=floor))
         if change:
@@ -219,7 +219,7 @@ class Thread:
         return "; ".join(causes) or None
 
     def _newly_found(self) -> dict[str, int]:
-        """What the answers to the last reply found."""
+        """The tools that searches loaded since the last reply, each with the position of that turn."""
         answers = (message for message in self._messages[self._tail :] if isinstance(message, Answer))
         return {
             name: self._tail for answer in answers if answer.call_id in self._open_calls for name in _loaded_by(answer)

@@ -83,7 +83,7 @@ def _with_basic_schemas(thread: Thread) -> Iterator[Repair]:
 
 
 def _without_content(thread: Thread) -> Iterator[Repair]:
-    """Each step adds to the one before. The newest prompt always stays: it is the request itself."""
+    """Repairs that omit more and more content. The newest prompt always stays, since it is the user's request."""
     messages, omitted = thread.messages, set(thread.baseline.omitted)
     prompts = [at for at in range(thread.tail, len(messages)) if isinstance(messages[at], Prompt)]
     answers = [at for at, message in enumerate(messages) if isinstance(message, Answer)]

@@ -56,14 +56,14 @@ class SdkThread:
         self._tools = ToolList(self.model)
         self._announcer = Announcer(self._announce_tokens)
         self._notices: dict[int, list[str]] = {}
-        """By the position of the item that they go before."""
+        """The notices to insert, by the position of the item that they precede."""
         self._floor = 0
 
     def request(self, graph: ToolGraph, messages: Iterable[Any] | str) -> Json:
         """Keyword arguments for the SDK's `create`: the tools and the history."""
         items = _items(messages)
         unmarked = [sdk_messages.unmarked(item) for item in items]
-        edited = unmarked[: len(self._seen)] != self._seen  # or cut short, or another conversation
+        edited = unmarked[: len(self._seen)] != self._seen  # also true of a shortened or different history
         if edited:
             self._start()
         mentions = list(sdk_messages.mentions(items))

@@ -86,7 +86,7 @@ class ToolList:
         return name in self._found
 
     def loaded(self, at: int, names: Iterable[str]) -> LoadedTools:
-        """How the message at this position writes the tools of these names."""
+        """Which of these tools the message at this position sends as references or definitions."""
         if self._deferral not in ("reference", "client-search"):
             return LoadedTools()
         found = (self._found[name] for name in names if name in self._found)
@@ -125,7 +125,7 @@ class ToolList:
         self._resident, self._deferral = entry.resident, entry.deferral
 
     def _sent(self, deferral: Deferral) -> Mapping[str, FoundTool]:
-        """The found tools that the provider has. None carries over to another kind of deferral."""
+        """The found tools that the provider already has. A change in the kind of deferral discards them all."""
         return self._found if deferral == self._deferral else {}
 
     def _plan(

@@ -79,7 +79,7 @@ def _using(project: Project, operation: Callable[[Approvals], Coroutine[None, No
 
 
 def _call(approval: PendingApproval) -> str:
-    """The whole input: a part that was left out would be approved unseen."""
+    """The call on one line. Never shorten the input, or part of it would be approved unseen."""
     return one_line(f"{approval.tool} {json.encode(approval.input).decode()}")
 
 

@@ -49,7 +49,7 @@ def call(options: Options, tool: str, input: str, as_json: bool) -> None:
 
 
 async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
-    # The sandbox's session is named as `exec` names it, so that /tmp lasts to the next call.
+    # Use the same sandbox session as `exec`, so that /tmp persists between commands.
     setup, prompter = options.setup(), _Prompter(tool)
     runtime = new_runtime(options, replace(setup, sandboxes=Sandboxes(setup.config.workspace.root, "")))
     if can_draw(stderr=True) and not options.headless:
@@ -64,7 +64,7 @@ async def _call(options: Options, tool: str, given: Json | str) -> Outcome:
         await actor.require_servers()
         tool = actor.graph.wire_name(tool)
         node = actor.graph.explain(tool)
-        # The result is worded for a model, so it never tells why a tool is hidden.
+        # Tell the user why the tool is hidden. The call's result is worded for a model, and does not say.
         if node.state == "removed" and (node.tool or actor.graph.server_of(tool)):
             remedy = node.trail[-1].remedy
             eprint(f"{tool} is {node}" + (f"; {remedy}" if remedy else ""))

@@ -118,7 +118,7 @@ async def _run_headless(
 def _print_failure(finished: AgentFinished) -> None:
     if finished.outcome == "error":
         eprint(f"error: {finished.text}")
-    elif finished.outcome == "limit":  # the text begins with the agent's last words
+    elif finished.outcome == "limit":  # only the last line is the error; the rest is the agent's reply
         eprint(f"error: {finished.text.splitlines()[-1]}")
 
 

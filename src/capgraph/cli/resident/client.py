@@ -31,7 +31,7 @@ def forward(*, with_signals: bool = False) -> int | None:
         connection.sendall(len(request).to_bytes(4) + request)
         if connection.recv(1) != ACCEPTED:
             raise ConnectionError
-        # The streams go last. In the queue of a hung process they would stay open, and the host would wait for them.
+        # Send the streams only once accepted. Queued at a hung server they would stay open, and block the host.
         connection.sendmsg([ACCEPTED], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
     except OSError:
         connection.close()

@@ -85,7 +85,7 @@ def _serve_one(caller: socket.socket) -> None:
         os.environb.update(variables)
         sys.argv[:] = argv
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, seconds_left and seconds_left + 1)  # a hung copy holds the host's pipes
+        signal.setitimer(signal.ITIMER_REAL, seconds_left and seconds_left + 1)  # a hung child would block the host
         _relay_signals(caller)
         status = run_here()
         os.closerange(0, 3)
@@ -95,7 +95,7 @@ def _serve_one(caller: socket.socket) -> None:
 
 
 def _relay_signals(caller: socket.socket) -> None:
-    """Raise each signal that the client forwards. If its connection closes, it was killed, so kill this process."""
+    """Raise each signal that the client forwards. A closed connection means the client was killed: raise SIGKILL."""
     import fcntl  # Windows has none, and every module must import there
 
     def on_input(*_: object) -> None:

@@ -59,7 +59,7 @@ class Dialog(Struct, frozen=True):
     """For each choice, what to type and what that means."""
     hint: str = ""
     required: bool = True
-    """Enter alone is no answer."""
+    """Do not accept an empty answer."""
     expected: bool = False
     """The question follows from the last answer, so it is shown without waiting for the typing to stop."""
 
@@ -213,7 +213,7 @@ class Screen:
             await asyncio.sleep(left)
 
     def _open(self, dialog: Dialog, body: list[str]) -> None:
-        """Open a question only in the frame that draws it, because from here on a key is part of the answer."""
+        """Start taking keys as the answer. Call this only in the frame that draws the question."""
         assert self._app
         self._unprinted += body
         self._next_dialog, self._dialog, self._body_height, self._held = None, dialog, len(body), []

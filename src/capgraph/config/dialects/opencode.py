@@ -93,7 +93,7 @@ def _key(key: str, node: Node) -> Iterator[tuple[str, Node]]:
             key,
             Node(tuple(("scopes" if name == "scope" else name, value) for name, value in node.entries), node.line),
         )
-    elif (key, node.value) != ("type", "remote"):  # which may be either transport
+    elif (key, node.value) != ("type", "remote"):  # "remote" may be HTTP or SSE, so leave it to the URL
         yield key, node
 
 

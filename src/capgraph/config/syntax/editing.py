@@ -26,7 +26,7 @@ def edit_toml(text: str, keys: Keys, value: Any) -> str:
             break
         holder = holder[key]
     if isinstance(value, dict) and isinstance(keys[-1], str) and keys[-1] not in holder:
-        # tomlkit would put a new table beside its siblings, between the next table and the comment on that.
+        # Append a new table. tomlkit would insert it after its siblings, and part the next table from its comment.
         appended = f"{text.rstrip()}\n\n{tomlkit.dumps(_toml_item(_nested(keys, value)))}".lstrip("\n")
         with suppress(ValueError):  # its parent is an inline table
             tomllib.loads(appended)
@@ -45,7 +45,7 @@ def edit_toml(text: str, keys: Keys, value: Any) -> str:
 
 
 def _with_comments_of(old: str, new: str, marker: str) -> str:
-    """Put back the comment lines that went with a removed value. The last ones are usually about what follows it."""
+    """Restore the comment lines that were removed with a value, since the last often describe the next value."""
     if not re.search(rf"(?m)^\s*{marker}", old):
         return new
     before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
@@ -140,5 +140,5 @@ def _removed(text: str, members: list[JsonMember], member: JsonMember, opener: i
     elif not before.endswith("\n"):
         start = len(before)
     text = text[:start] + text[end:]
-    comma = members[-2].comma if len(members) > 1 and not member.comma else None  # it would now trail
+    comma = members[-2].comma if len(members) > 1 and not member.comma else None  # remove a trailing comma
     return text[:comma] + text[comma + 1 :] if comma else text

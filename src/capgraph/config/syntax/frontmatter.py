@@ -134,7 +134,7 @@ def _starts_key(line: str, is_key: KeyTest) -> str | None:
 
 
 def _closing_fence(lines: list[str], is_key: KeyTest) -> int | None:
-    """The first fence, unless it is a rule drawn in the description and a limit follows it."""
+    """The line that ends the header: the first `---`, unless that is a horizontal rule with more keys after it."""
     fences = [index for index, line in enumerate(lines) if re.fullmatch(_FENCE, line)]
     if not fences:
         return next((index for index, line in enumerate(lines) if re.fullmatch(_FENCE, line.strip())), None)
@@ -160,7 +160,7 @@ def _as_one_document(header: list[str], first_line: int) -> list[KeyBlock]:
         return [KeyBlock(key, node.line or first_line, [], node) for key, node in _parse_yaml(text, first_line).entries]
     except Malformed:
         if re.search(r"\A\s*\{|^(?:<<|\?)[\s:]", text, re.MULTILINE):
-            raise  # these could hide any key
+            raise  # a flow table, a merge key or a complex key could hide a restriction
         return []
 
 

@@ -61,7 +61,7 @@ def tool_changes(agent: str, before: AgentState | None, after: AgentState | None
     old, new = (state.graph if state else ToolGraph() for state in (before, after))
     powerless = {SEARCH_TOOL}  # ToolSearch finds only what the agent has
     if before and after and before.mode != "plan" and after.mode == "plan":
-        powerless.add("ExitPlanMode")  # all that a subagent can do with it is to hand in its plan
+        powerless.add("ExitPlanMode")  # it only lets a subagent hand in its plan
     for name in sorted({*old.by_name, *new.by_name}):
         was, now = old.state(name), new.state(name)
         if was != now:
@@ -126,7 +126,7 @@ def _tool_list_changes(was: AgentState, now: AgentState, covering: Covering) -> 
     for change in entry_changes("tools", covering.uncovered(new, old), "widens", added=True):
         yield replace(change, source=change.source or after.source)
     for entry in covering.uncovered(old, new):
-        # The tools of a server that the agent declares stay when their entry goes, and then nothing confines them.
+        # An agent keeps a declared server's tools without an entry in `tools`, so removing the entry lifts its limit.
         frees = _declares_servers(after) and kind_of(entry.rule) == "parameter"
         yield from entry_changes("tools", [entry], "widens" if frees else "narrows", added=False)
     old, new = (entries(agent.disallowed, "disallowedTools") for agent in (before, after))

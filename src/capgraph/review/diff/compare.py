@@ -19,7 +19,7 @@ from capgraph.review.reach import Owner, covering_for, servers_by_owner
 
 
 async def diff(root: str, ref: str) -> Diff:
-    """Raises `ConfigError` if the working tree is broken. A broken ref cannot be mended, so that only widens."""
+    """Raises `ConfigError` if the working tree is broken. A broken ref is reported as a widening instead."""
     root = os.path.realpath(root)
     repository = Repository(root)
     commit = repository.commit(ref)
@@ -72,7 +72,7 @@ def _file_changes(before: Side, after: Side) -> Iterator[Change]:
 
 
 def _with_lost_records(before: Side, after: Side) -> Snapshot:
-    """Restore the records that were deleted from the snapshot: only a pinned server loses its tools that way."""
+    """Restore the records deleted from the snapshot, since a server keeps its tools without one unless it is pinned."""
 
     def records(owner: Owner) -> Records:
         old, servers = before.snapshot.of(owner), in_force(after, owner).values()

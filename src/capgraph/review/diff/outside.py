@@ -1,6 +1,6 @@
-"""What a project's files say that takes effect only outside them: on a user's own configuration, or in Claude Code.
+"""Project settings that take effect only when combined with a user's configuration, or only in Claude Code.
 
-The `Config` of a project that is loaded alone shows none of it, so it is compared as it is written.
+`diff` loads a project alone, so its `Config` does not show these settings. They are compared as written.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

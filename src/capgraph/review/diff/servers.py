@@ -52,7 +52,7 @@ def server_changes(before: Side, after: Side, owner: Owner) -> Iterator[Change]:
 def _record_changes(server: ServerConfig, old: ServerRecord, new: ServerRecord) -> Iterator[Change]:
     """Tools that came or went are left out: they show among each agent's tools."""
     subject = f"server {server.name}"
-    # New wording gives no power, unless the server is pinned: a definition with that wording was withheld.
+    # New wording is neutral, except on a pinned server, where recording it releases a tool that was withheld.
     wording = ("title", "description") if server.trust_hints else ("title", "description", "annotations")
     for name, fields in old.changes(new).items():
         is_tool = name in old.tools and name in new.tools

@@ -107,7 +107,7 @@ def _directory_changes(before: Config, after: Config) -> Iterator[Change]:
     for folder in _folders_beyond(after, before):
         yield Change("setting", subject, None, shown(folder, workspace), "widens")
     for folder in _folders_beyond(before, after):
-        # `Read(.env)` holds in every working directory, and so no longer in this one.
+        # A rule such as `Read(.env)` applies in each working directory, so removing a directory can lift a deny.
         rules = (*after.policy.deny, *after.policy.ask, *(r for a in after.agents.values() for r in a.disallowed))
         paths = (rule for rule in rules if kind_of(rule) in ("read", "edit"))
         lapsed = [r for r in paths if any(at.folder == folder for at in placements(r, workspace, granting=False))]
@@ -131,7 +131,7 @@ def _sandbox_changes(before: Config, after: Config, covering: Covering) -> Itera
         yield Change("setting", "sandbox.enabled", *values, "widens", new.source, note)
     for name in LISTS:
         was, now = _entries(before, name), _entries(after, name)
-        if name.endswith("_read") and new.allow_read:  # the deepest path decides, so none stands for those below it
+        if name.endswith("_read") and new.allow_read:  # a path may be reopened below, so compare as text
             yield from _declared_changes(f"sandbox.{name}", [*map(str, was)], [*map(str, now)])
         else:
             yield from _list_changes(f"sandbox.{name}", was, now, covering)

@@ -141,7 +141,7 @@ def overruled(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
 
 
 def redundant(policy: Policy, covering: Covering) -> Iterator[Diagnostic]:
-    """Rules that a wider rule in the same file covers. Across files, each may serve a user who lacks the other."""
+    """Rules that a wider rule in the same file covers. Other files are ignored, since not every user has them."""
     files: dict[tuple[str, str | None], list[Entry]] = {}
     for entry in (entry for entries in listed(policy).values() for entry in entries):
         files.setdefault((entry.listing, entry.rule.source.file if entry.rule.source else None), []).append(entry)
@@ -175,7 +175,7 @@ def _redundant_by_cover(entries: Sequence[Entry], covering: Covering) -> dict[En
 
 
 def _is_plainly_wider(wider: Entry, entry: Entry) -> bool:
-    """Other products match the same file literally, so they need `push -f` even beside `push --force`."""
+    """Whether `wider` covers the entry literally. Other products that read the file do not know `-f` as `--force`."""
     return kind_of(wider.rule) != "command" or CommandMatcher.of(wider.rule).matches(
         CommandMatcher.of(entry.rule).words
     )

@@ -1,4 +1,4 @@
-"""What a call meets once its tool is visible: rules on arguments, asks, read-only and the sandbox."""
+"""What limits the calls of a visible tool: rules on arguments, asks, read-only and the sandbox."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -38,7 +38,7 @@ class CallNote(Struct, frozen=True):
 
 
 class CallNotes:
-    """Says, for each tool of one agent, what its calls would meet."""
+    """For each tool of one agent, notes on what would deny its calls, ask about them or allow them."""
 
     def __init__(self, context: AgentContext, sandbox: SandboxSettings) -> None:
         self._context = context

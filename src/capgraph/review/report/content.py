@@ -127,7 +127,7 @@ class _Delegations:
         self._rows = {key: number for number, key in enumerate(named)}
 
     def of(self, context: AgentContext) -> Json:
-        """An agent that can start none as a subagent may still do so when it is run as the main thread."""
+        """The agent's delegations. If it has none in its role, use those that it would have as the main thread."""
         found = self._reach.delegations(context)
         if not found and context.role != "main":
             context = self._reach.setup.agent(
@@ -225,7 +225,7 @@ def _finding(found: Diagnostic) -> Json:
 
 
 def _place(source: Source | None) -> str | None:
-    """A file that was given from outside the project goes by its name alone. An administrator's path is no secret."""
+    """A source for display. Hide the folder of a file outside the project, unless it is a managed file."""
     if source is None:
         return None
     is_private = os.path.isabs(source.file) and source.scope != "managed"

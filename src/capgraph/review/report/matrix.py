@@ -52,7 +52,7 @@ class StageFlow(Struct, frozen=True):
 
 
 def flow_of(graph: ToolGraph) -> StageFlow:
-    """Each tool counts once, so one that the agent takes back by naming its server joins at `agent-mcp` only."""
+    """Count each tool once. A tool that the agent regains by declaring its server is added at `agent-mcp` only."""
     added = Counter(map(_first_stage, graph.nodes))
     removed = Counter(last_stage(node) for node in graph.nodes if node.state == "removed")
     stages, left = [], 0
@@ -99,7 +99,7 @@ class ToolRow(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """Its name within its group."""
+        """The tool's name without its server's prefix."""
         return self.tool.raw_name or self.tool.name
 
 

@@ -45,7 +45,7 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     harmless: str = ""  # any value, which an allow rule skips. The option may be a word: `yarn workspace web test`
     read: str = ""  # a file that is read
     write: str = ""  # a file that is written
-    output: str = ""  # a file that may be written, which only counts against the call
+    output: str = ""  # a file that may be written: it can deny a call, and needs no allow rule
     folder: str = ""  # a folder to work in
     script: str = ""  # shell code
     command: str = ""  # a command, made of the remaining words
@@ -58,7 +58,7 @@ class Program(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     recursive: str = ""  # descends into folders
     follow: str = ""  # follows links
     in_place: str = ""  # writes the files that it reads
-    fixes: str = ""  # may write its operands, which only counts against the call
+    fixes: str = ""  # may write its operands: that can deny a call, and needs no allow rule
     dry: str = ""  # keeps the program from rewriting its operands
     risky: str = ""  # changes what runs
     informs: str = ""  # given alone, only prints something, as `--version` does
@@ -182,7 +182,7 @@ INTERPRETERS = word_set("""
     mawk tclsh expect pwsh powershell cmd eval exec source . command builtin trap ssh iex invoke-expression
     start-process invoke-command java jshell kotlin scala groovy elixir racket guile runghc swift
 """)
-"""With the table's wrappers and runners, these run whatever their arguments say."""
+"""Programs that run any code that their arguments give, besides the table's wrappers and runners."""
 CODE_OPTIONS = word_set("-c -e -E -m -p -r -lc --eval --print -command eval run exec")
 DESTRUCTIVE = word_set("""
     rm rmdir dd shred chmod chown kill pkill killall curl wget scp rsync mv remove-item psql mysql mariadb sqlite3
@@ -205,7 +205,7 @@ def stem_of(words: Sequence[str]) -> Sequence[str]:
     if count and not program.commands:
         if verbs[count - 1] == "run" and count < len(verbs):  # `npm run` says too little without the script's name
             count += 1
-    elif program.nature == "other":  # with nothing to go by, take up to two words for subcommands
+    elif program.nature == "other":  # no subcommand is known, so assume up to two
         count = min(len(verbs), 2)
     if not count:  # the bare name would cover every subcommand or task
         has_verbs = program.commands or program.tasks or (program is UNFAMILIAR and any(map(_is_verb, words[1:])))

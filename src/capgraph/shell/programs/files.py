@@ -36,7 +36,7 @@ def transfer(call: Invocation, verb: str, arguments: Arguments) -> None:
     for source in sources:
         if not symbolic:
             call.read(source, recursive=recursive, filter=Filter(links=True) if arguments.has("follow") else None)
-        if hard or verb == "mv" or arguments.has("--remove-source-files"):  # a hard link is a way to write it later
+        if hard or verb == "mv" or arguments.has("--remove-source-files"):  # a hard link can modify its source
             call.write(source, recursive=recursive, removes=not hard)
         whole = recursive and (not known(source) or call.ledger.is_folder(source, call.cwd))
         for place in (place for target in targets for place in _places(call, verb, source, target, arguments)):
@@ -71,7 +71,7 @@ def _places_of_tree(call: Invocation, verb: str, tree: PathTree, target: str, ar
 
 
 def _note_link(call: Invocation, source: str, place: str, *, symbolic: bool) -> None:
-    """A link that is made, moved or copied leads elsewhere for the rest of the command."""
+    """Record a link that is made, moved or copied, so that later steps resolve paths through it."""
     places = call.ledger.resolve(place, call.cwd)
     if not symbolic:
         paths = call.ledger.resolve(source, call.cwd)

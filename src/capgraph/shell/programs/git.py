@@ -120,7 +120,7 @@ def _push(call: Invocation, arguments: Arguments) -> None:
 
 
 def _content(call: Invocation, name: str, arguments: Arguments) -> None:
-    """A committed copy of a file counts as the file."""
+    """Record the files that revisions and pathspecs name. Reading a committed copy counts as reading the file."""
     operands = arguments.subjects if name == "grep" else arguments.operands
     ranges = [word.rpartition(":")[2] for word in arguments.values("-L")]
     for word in (*operands, *ranges):
@@ -314,18 +314,18 @@ def _count(arguments: Arguments, options: set[str]) -> Argv:
 
 
 def _since(revision: str, arguments: Arguments) -> str:
-    """To format-patch, a lone revision means the commits after it."""
+    """The range that `format-patch` prints: a lone revision means the commits after it."""
     return revision if ".." in revision or arguments.has(*COUNT, "--root") else f"{revision}.."
 
 
 def _blobs(revisions: Argv) -> list[Argv]:
-    """An object's id may be that of a file's contents."""
+    """A listing for each word that looks like an object id, since the id may name a file's blob."""
     ids = [word for word in revisions if re.fullmatch(r"[0-9a-fA-F]{4,64}", word)]
     return [("blob", word) for word in ids]
 
 
 def _files_of(tree: str, paths: Argv = ()) -> Argv:
-    """The files of `REV` or `REV:folder`. Git would name the latter's from that folder, so list them through `REV`."""
+    """List the files of `REV` or `REV:folder`. Always list through `REV`, so that names start at the root."""
     if found := re.fullmatch(r"(?s)((?:[^:{]|\{[^}]*\})+):(.*)", tree):
         tree, folder = found.groups()
         paths = ("--", f":(literal){folder}" if folder.startswith(("./", "../")) else f":(top,literal){folder}")

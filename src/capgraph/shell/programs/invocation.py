@@ -1,4 +1,4 @@
-"""One program started with some words: what reading the words shows, and the actions that this comes to."""
+"""One run of a program: what its arguments say that it reads, writes and starts, and the resulting actions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from posixpath import dirname, join
@@ -137,12 +137,12 @@ class Invocation:
         self.unknown(self.caveat)
 
     def record(self, settings: Sequence[str], written: tuple[str, ...] = ()) -> Runs:
-        """Enter all that was gathered in the ledger. Gives the command whose allow rule covers it.
+        """Enter all that was gathered in the ledger. Returns the command whose allow rule covers this run.
 
         `settings` are the variables in force that may change what runs, and `written` the words before expansion.
         """
         folder, slash, name = self.words[0].rpartition("/")
-        # A program outside the system's folders may be anything, so its name counts only against it.
+        # A program outside the system's folders may be anything, so its name can deny it but never allow it.
         genuine = (not slash or folder in SYSTEM_FOLDERS) and name == self.name
         if not genuine:
             self.nature, self.output = "other", HOLE

@@ -71,7 +71,7 @@ def _change(letter: str, mark: str) -> str:
 
 def jq(call: Invocation) -> None:
     words = list(call.words[1:])
-    for at in reversed(range(len(words) - 2)):  # these take a name and a value
+    for at in reversed(range(len(words) - 2)):  # `--arg` and `--argjson` take two values
         if words[at] in ("--arg", "--argjson") and HOLES not in words[at + 1] + words[at + 2]:
             words[at + 1 : at + 3] = []
     arguments = apply(call, call.program, words)
@@ -83,7 +83,7 @@ def jq(call: Invocation) -> None:
 
 
 def awk(call: Invocation) -> None:
-    """A program that only prints needs no rule. Any other does, and shows the files and commands that it spells out."""
+    """An awk program that only prints needs no rule. For any other, record the literal files and commands in it."""
     arguments = apply(call, call.program, call.words[1:])
     sources = arguments.values("-e", "--source")
     source = "\n".join(sources if arguments.has("instead") else arguments.operands[:1])
@@ -128,7 +128,7 @@ def _awk_commands(call: Invocation, source: str, count: int) -> None:
 
 
 def _without_literals(source: str) -> str:
-    """The program less its strings, patterns, comments and `||`. Where a `/` is ambiguous, all of it."""
+    """The program without its strings, patterns, comments and `||`. Unchanged if a `/` is ambiguous."""
     code: list[str] = []
     at, last = 0, ""
     while token := re.compile(AWK_TOKEN).search(source, at):

@@ -10,7 +10,7 @@ from capgraph.shell.words import NAME, Listed, may_be_option
 
 NO_ROLES: frozenset[str] = frozenset()
 NEVER_ABBREVIATED = {"only", "skip", "prune", "switches", "harmless", "dry", "command", "output", "fixes"}
-"""An unlisted option is never taken to abbreviate these: that would favour the call, or add a guess to a guess."""
+"""Never assume that an unlisted option abbreviates one with these roles: they allow more, or are only guesses."""
 
 
 class Option(Struct, frozen=True):
@@ -44,7 +44,7 @@ class Arguments:
         while (word := self._next()) is not None:
             if word == "--":
                 break
-            if (len(word) > 1 and word[0] == "-") or word in self._known:  # as is `cargo +nightly`
+            if (len(word) > 1 and word[0] == "-") or word in self._known:  # listed too: `cargo +nightly`
                 self.computed |= may_be_option(word)
                 self._option(word)
                 self._spill(word)

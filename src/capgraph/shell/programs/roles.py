@@ -38,7 +38,7 @@ def enter_subcommands(call: Invocation, program: Program, words: Argv, path: Arg
 def enter_subcommand(
     call: Invocation, program: Program, arguments: Arguments, path: Argv
 ) -> tuple[Program, Argv, Argv]:
-    """Deal with the options ahead of a subcommand. Gives its entry, the words after it, and those up to it."""
+    """Apply the options before a subcommand. Returns its entry, the remaining words, and the path of subcommands."""
     harmless = apply_options(call, program, arguments) and call.caveat is None
     operands = _from_subcommand(call, program, arguments)
     if not known(operands[0]) and any(each.nature == "runner" for each in program.commands.values()):
@@ -114,7 +114,7 @@ def _launched(call: Invocation, words: Sequence[str]) -> Sequence[str]:
 
 
 def apply_options(call: Invocation, program: Program, arguments: Arguments) -> bool:
-    """Gives whether the options are all harmless."""
+    """Record what each option does, and return whether all of them are harmless."""
     for folder in arguments.values("folder"):
         call.enter(folder)
     for option in arguments.options:
@@ -199,7 +199,7 @@ def filter_of(arguments: Arguments) -> Filter | None:
     if not arguments.has("only", "skip", "prune", "follow"):
         return None
     only, skip, prune = ([name_glob(value) for value in arguments.values(key)] for key in ("only", "skip", "prune"))
-    # Where both kinds are given their order decides, and a link's name says nothing of its target's.
+    # Ignore the name filters if their order would matter, or if links are followed to files of other names.
     mixed = arguments.computed or bool(only and skip) or arguments.has("follow")
     return Filter(
         only=() if mixed or not all(only) else tuple(only),
@@ -210,7 +210,7 @@ def filter_of(arguments: Arguments) -> Filter | None:
 
 
 def name_glob(pattern: str) -> str:
-    """A program's own glob as a `Filter` spells it, or nothing if it is about more than a name."""
+    """Convert a program's glob for a `Filter`. Empty if it matches more than a file's name."""
     return (portable(pattern) or "") if known(pattern) and not any(char in pattern for char in "/\\{") else ""
 
 
@@ -264,7 +264,7 @@ def _touch(call: Invocation, role: str, word: str, recursive: bool, narrowing: F
         case "list":
             call.look(word)
         case "read" if not recursive and call.ledger.is_plain_folder(word, call.cwd):
-            pass  # as in `grep x *`: it fails on a folder, and shows nothing
+            pass  # without recursion a folder's files are not read, as in `grep x *`
         case "read" | "tree" | "edit":
             call.read(word, recursive=recursive or role == "tree", filter=narrowing)
         case "write" | "remove":

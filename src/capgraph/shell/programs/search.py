@@ -58,7 +58,7 @@ def _ending_in(tree: PathTree, only: tuple[str, ...]) -> PathTree:
 
 
 def fd(call: Invocation) -> None:
-    """The plain forms, in which `-e` narrows the paths and hidden ones are left out. The table has the others."""
+    """Read simple uses of `fd`, in which `-e` filters and hidden files are skipped. Other uses go by the table."""
     words = call.words[1:]
     at = next((at for at, word in enumerate(words) if word in call.program.command.split()), len(words))
     arguments, command = Arguments(call.program, words[:at]), words[at + 1 :]
@@ -220,7 +220,7 @@ class _Find:
         return word
 
     def _alternatives(self, given: Passed, depth: int) -> Passed:
-        """Read up to a closing parenthesis. Gives what is sure when the whole is true."""
+        """Read up to a closing parenthesis. Returns what is known of a path that satisfies the group."""
         branches, passed, negated = [], given, False
         while self.words and (word := self._take()) != ")":
             if word in ("!", "-not"):

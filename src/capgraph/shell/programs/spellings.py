@@ -11,12 +11,12 @@ SHORT_NAMES = {
     "ing": "ingress", "no": "node", "ns": "namespace", "po": "pod", "pv": "persistentvolume", "rs": "replicaset",
     "pvc": "persistentvolumeclaim", "sa": "serviceaccount", "sts": "statefulset", "svc": "service",
 }  # fmt: skip
-"""Of the types of resource in Kubernetes."""
+"""The short names of Kubernetes resource types."""
 MAX_RESOURCES = 32
 
 
 def add_spellings(call: Invocation, arguments: Arguments) -> None:
-    """Call once the words have been read."""
+    """Add aliases, synonyms of global options, and resource names. Call this after the roles are applied."""
     _add_aliases(call)
     if call.program.commands:
         _rename_global_options(call)
@@ -31,7 +31,7 @@ def attached(arguments: Arguments) -> list[str]:
 
 def add_synonyms(call: Invocation, program: Program, arguments: Arguments) -> None:
     """`rm -r` is `rm --recursive` and `rm -R` too."""
-    if not program.synonyms or program.commands:  # those are for `_rename_global_options`
+    if not program.synonyms or program.commands:  # with subcommands, `_rename_global_options` does this
         return
     given = {option.name for option in arguments.options}
     groups = [[set(member.split("+")) for member in group.split("=")] for group in program.synonyms.split()]

@@ -31,7 +31,7 @@ def _runner(operands: str = "command", **keys: Any) -> Entry:
 
 
 def _formatter(files: str, **keys: Any) -> Entry:
-    """It rewrites its operands, or does so when given an `in_place` option."""
+    """An entry for a formatter. It always rewrites its operands, unless `in_place` lists the options that make it."""
     always = {} if "in_place" in keys else {"operands": "edit*", "dry": "--check --diff --check-only -check"}
     return {"files": files, **always, **keys}
 

@@ -14,7 +14,7 @@ from capgraph.shell.words import NAME, Listed, known, may_be_option, several, si
 
 PLAIN_SHELL_OPTION = r"-[ceuxvnlsC]*o?|--(?:login|norc|noprofile|noediting|verbose)|\+[euxv]*o?"
 BASH_ONLY = r"\$['\"]|\[\[|(?<!\$)\(\(|&>|\+=|\bfunction\b"
-"""A plain `sh` reads these as something else."""
+"""Syntax that a POSIX `sh` reads differently from bash."""
 TAKES_INPUT = r"[^|]*\b(?:read|mapfile|readarray|head|dd)\b"
 MAX_ITEMS = 64
 
@@ -76,11 +76,11 @@ def xargs(call: Invocation) -> None:
         whole_lines = known(source) and " " not in source and "\t" not in source and not arguments.has("-0", "--null")
         for item in items if whole_lines else [single(source) if isinstance(source, Listed) else HOLE]:
             call.start([filled(word, marks[-1], item) for word in command])
-        if arguments.has("-n", "-L", "-l", "--max-args", "--max-lines"):  # a later one cancels the replacing
+        if arguments.has("-n", "-L", "-l", "--max-args", "--max-lines"):  # these cancel an earlier `-I`
             call.start([*command, *items], covered=True)
     elif arguments.only("-r -t -P --no-run-if-empty") or not known(source):
         call.start([*command, *items])
-    else:  # how the items are dealt out depends on the options
+    else:  # the options decide how the items are split into batches
         call.start([*command, HOLES])
         for words in (items, *([item] for item in items)):
             call.start([*command, *words], covered=True)
@@ -108,7 +108,7 @@ def make(call: Invocation) -> None:
 
 
 def package_manager(call: Invocation) -> None:
-    """To pnpm, yarn and bun, a word that is no subcommand is a script, as after `run`, or else a package's program."""
+    """pnpm, yarn and bun run an unknown subcommand as a script, as `run` does, or else as a package's program."""
     read_by_table(call)
     words = call.arguments(ordered=True).operands
     after_run = words[:1] == ["run"]

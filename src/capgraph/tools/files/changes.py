@@ -32,7 +32,7 @@ class NewContent(Struct, frozen=True):
     data: bytes
     summary: str
     whole: bool = False
-    """The agent gave all of the content, and so knows it."""
+    """The agent supplied the whole content, so the file counts as read."""
 
 
 class FileChanger(ABC):
@@ -74,7 +74,8 @@ class FileChanger(ABC):
         real = os.path.realpath(path)
         if known or change.whole:
             context.report(Effects(seen={real: fingerprint(change.data)}))
-        elif context.facts.seen.get(real, b"").startswith(fingerprint(before or b"")):  # read in part; lines have moved
+        elif context.facts.seen.get(real, b"").startswith(fingerprint(before or b"")):
+            # The file was partly read, and the change may have moved its lines. So count all lines as unread.
             context.report(Effects(seen={real: read_up_to(fingerprint(change.data), 1)}))
         return ToolResult.of(f"{shown(path, context.cwd)}: {change.summary}")
 
@@ -137,7 +138,7 @@ def _exclusively() -> Iterator[None]:
 
 @contextmanager
 def _pinned(path: str, context: Context) -> Iterator[str]:
-    """The name to write to, which stays inside the sandbox if the write was allowed for being inside it.
+    """A race-free name for the path, if the write was allowed only because the sandbox permits it.
 
     A sandboxed command that is still running could swap a folder for a link after the path was judged. So the folder
     is opened, judged again, and reached through its descriptor. Missing folders are made.
@@ -170,7 +171,7 @@ def _save(path: str, before: bytes | None, data: bytes) -> None:
     with open_regular(path, follow=False) as file:
         if read_whole(file) != before:
             raise ToolError(f"{path} changed while it was being edited. Read it again, then redo this.")
-    # Renaming over a file needs no permission on it, so that is checked here.
+    # Check write permission ourselves, since renaming over a read-only file would succeed.
     if not os.stat(path).st_mode & 0o222 or not os.access(path, os.W_OK):
         raise ToolError(f"{path} is read-only.")
     rewrite(path, data)

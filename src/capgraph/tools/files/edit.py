@@ -36,7 +36,7 @@ class Write(FileChanger):
 
 class Edit(FileChanger):
     def check_seen(self, arguments: Json, *, changed: bool, context: Context) -> None:
-        """A unique old_string is its own guard, so a formatter that changed other lines does not stop an edit."""
+        """Only `replace_all` needs a fresh Read. A unique `old_string` is safe even if other lines have changed."""
         if arguments.get("replace_all"):
             super().check_seen(arguments, changed=changed, context=context)
 
@@ -77,7 +77,7 @@ class Edit(FileChanger):
 def _could_mix(new: str, before: bytes, encoding: Encoding) -> bool:
     """Whether `new` would be damaged if the file's encoding was misjudged.
 
-    Only Unicode is sure, and it has one exception: some GBK words are valid UTF-8 too, as `目录` is `Ŀ¼`.
+    Only a Unicode encoding is certain, with one exception: some GBK words are valid UTF-8 too, as `目录` is `Ŀ¼`.
     """
     if not encoding.is_unicode:
         return not new.isascii()

@@ -114,7 +114,7 @@ class Walk:
             return False
         if not entry.is_symlink():
             return True
-        # Only the root was authorised, so a link may not carry the search to where a Read would have to ask.
+        # Only the root was authorised, so skip a link to a file outside it, for which a Read would have to ask.
         target = os.path.realpath(entry.path)
         inside = any(within(target, folder) for folder in self._bounds)
         return self._context.may_read(target) and (inside or not os.path.isfile(target))

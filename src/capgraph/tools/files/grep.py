@@ -194,7 +194,7 @@ async def _records(arguments: Json, files: Sequence[str], ripgrep: str | None) -
 
 
 async def _commands(arguments: Json, files: Sequence[str], ripgrep: str | None) -> list[list[str]]:
-    """One command for each encoding and batch. Only ripgrep with an ASCII pattern needs to be told no encoding."""
+    """One command for each encoding and batch. With ripgrep and an ASCII pattern, no encoding is detected."""
     by_encoding: Mapping[str | None, Sequence[str]] = {None: files}
     if not (arguments["pattern"].isascii() and ripgrep):
         by_encoding = await asyncio.to_thread(_by_encoding, files, arguments["pattern"])

@@ -23,7 +23,7 @@ Vector = Any
 
 _LEXICAL_SHARE = 0.3
 _FAIR_MATCH = 4
-"""About the lexical score of two telling words. A best match that is weaker gets less than half of the share."""
+"""About the lexical score of two distinctive words. A weaker best match gets under half of `_LEXICAL_SHARE`."""
 _UNRELATED = 0.2
 """Every text is a little like every other. Below this cosine, a tool needs a matching word to be a result."""
 

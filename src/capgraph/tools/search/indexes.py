@@ -43,7 +43,7 @@ class Indexes:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
-            return  # the first search builds it
+            return  # no event loop is running, so the first search builds the index
         if index.advance(0) and (self._builder is None or self._builder.done()):
             self._builder = loop.create_task(self._build_all())
 
@@ -92,7 +92,7 @@ class Indexes:
 def search_result(
     graph: ToolGraph, query: str, found: Sequence[ToolInfo], *, deferrable: Index, resident: Index
 ) -> ToolResult:
-    """What the model is told of a search. Every name comes from the graph, so none is of a tool that it may not see."""
+    """A search's result for the model. Every name comes from the graph, so no hidden tool is revealed."""
     parsed = parse_query(query)
     present = [tool.name for name in parsed.selected or [parsed.text] for tool in resident.named(name)]
     unknown = [name for name in parsed.selected if not deferrable.named(name) and not resident.named(name)]

@@ -68,7 +68,7 @@ class Semantic:
             return None
 
     def close(self) -> None:
-        """Wait for the current step, but not for a download: native code that outlives the interpreter aborts it."""
+        """Wait for a running embedding, since native code at interpreter exit aborts. Do not wait for a download."""
         self._closed.set()
         self._jobs.put(None)
         atexit.unregister(self.close)

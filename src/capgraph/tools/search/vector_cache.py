@@ -10,7 +10,7 @@ from capgraph.system.files import Journal
 from capgraph.system.folders import user_folder
 
 _VERSION = 1
-"""It is part of the path, so that two versions of capgraph never read or spoil each other's files."""
+"""Part of the cache's path, so that two versions of capgraph never read or spoil each other's files."""
 _MAX_BYTES = 128 << 20
 _KEY_BYTES = 16
 _CHECK_BYTES = 4

@@ -117,9 +117,8 @@ def _read_item(item: Json) -> Iterator[codec.Block]:
         yield codec.read_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
     elif kind == "tool_search_call" and item.get("execution") != "server":
         yield codec.read_call(item.get("call_id"), SEARCH_TOOL, item.get("arguments"))
-    elif (
-        kind != "reasoning" or item.get("encrypted_content") or item.get("content")
-    ):  # a bare id refers to nothing stored
+    elif kind != "reasoning" or item.get("encrypted_content") or item.get("content"):
+        # Reasoning with only an id is dropped: the provider stores nothing for that id to refer to.
         yield Opaque("openai-responses", item)
 
 
