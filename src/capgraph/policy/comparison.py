@@ -1,7 +1,7 @@
 """Whether one policy is looser than another, for `diff`, `lint` and the gateway's reload.
 
-One rule covers another if it does all that the other does. A yes is certain, and a no may only mean that we cannot
-tell, so a change widens unless it is provably tighter. Two rules of one kind are compared by their `Matcher`. This
+A rule *covers* another if it matches all that the other does. The test is sound but incomplete, so a change counts as
+widening unless it is provably tighter. Two rules of the same kind are compared by their `Matcher`. This
 module compares across kinds and across tools' names, and then the tables `[[rules]]`, `[[quotas]]` and `[tools]`.
 """
 
@@ -26,8 +26,8 @@ from capgraph.policy.rules.matcher import Entry, Key, Listing
 from capgraph.policy.rules.parse import kind_of, matcher_of, pattern_of, why_not_granting
 from capgraph.policy.rules.paths import stays_in_project
 
-_CROWD = 32
-"""Up to this many rules under one key are simply all tried."""
+_LARGEST_UNINDEXED = 32
+"""A bucket with more rules than this is indexed by word. A smaller bucket is searched rule by rule."""
 _RESPELT = r"(?<!\S)-[A-Za-z-]+(?!\S)|\S*[\[\\]\S*"
 """Text that a covered rule may write another way: an option, or a word with a character class or an escape."""
 
@@ -118,7 +118,7 @@ class Covering:
     def _whole(self, wide: Entry, narrow: Entry) -> bool:
         """Whether a rule with no argument covers another rule.
 
-        Not always: the sandbox enforces rules on paths and domains but no bare name, and auto-allow skips a bare ask.
+        It may not: the sandbox enforces path and domain rules but no bare tool name, and auto-allow skips a bare ask.
         """
         name, rule, kind = wide.rule.tool, narrow.rule, kind_of(narrow.rule)
         of_agent = wide.listing in ("tools", "disallowedTools")
@@ -137,13 +137,15 @@ class Covering:
 
 
 class _Bucket:
-    """The entries under one key. In a crowd of similar rules, each is found by its rarest word.
+    """The entries under one key. In a large bucket, each rule is indexed by its rarest word.
 
-    A rule covers only text that holds its literal words, so the others need not be tried.
+    A rule covers only text that holds its literal words, so a rule whose word is absent need not be tried.
     """
 
     def __init__(self, entries: dict[int, Entry]) -> None:
-        words = {at: _literal_words(entry.rule) if len(entries) > _CROWD else [] for at, entry in entries.items()}
+        words = {
+            at: _literal_words(entry.rule) if len(entries) > _LARGEST_UNINDEXED else [] for at, entry in entries.items()
+        }
         counts = Counter(word for each in words.values() for word in each)
         self._by_word: dict[str, list[int]] = {}
         for at, each in words.items():

@@ -84,7 +84,7 @@ class _CompiledRule:
         self.kind = kind_of(rule)
 
     def applies(self, bindings: Bindings) -> bool:
-        """A condition that fails counts against the call."""
+        """Fail closed: a condition that cannot be evaluated holds for a deny or an ask, and not for an allow."""
         try:
             return self.when is None or self.when.holds(bindings)
         except Failed:
@@ -105,7 +105,7 @@ class _CompiledRule:
 
 
 class _CompiledRules:
-    """One policy's `[[rules]]`. The policy for each set of them that holds is kept, since indexing it is slow."""
+    """One policy's `[[rules]]`. Each set of active rules has its policy cached, since indexing is slow."""
 
     def __init__(self, policy: Policy) -> None:
         self.all = [_CompiledRule(each) for each in policy.rules]
@@ -134,7 +134,7 @@ _compiled_rules = lru_cache(maxsize=64)(_CompiledRules)
 
 
 def _binds_every_tool(conditional: _CompiledRule, tool: ToolInfo) -> bool:
-    """Rules on paths, hosts and agents do, and a bare `Read` or `Edit`. A rule on a server binds its resources."""
+    """Whether a rule applies to a tool that it does not name, as those on paths, hosts, agents and resources do."""
     if conditional.kind == "whole":
         is_wide = conditional.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
         return is_wide and "input" not in conditional.uses  # a condition on one tool's input says nothing of another's

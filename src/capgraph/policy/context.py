@@ -65,9 +65,9 @@ class AgentContext(Struct, frozen=True, kw_only=True):
         mode: Mode | None = None,
         detached: bool = False,
     ) -> AgentContext:
-        """The context of an agent below this one, which is never looser.
+        """The context of a child agent, which is never looser than its parent's.
 
-        `graph` is this agent's, for a child that repeats it or is confined to it. `mode` replaces the definition's.
+        `graph` is the parent's graph, for a fork or a confined child. `mode` replaces the definition's mode.
         """
         above = self.launch
         launch = Launch(

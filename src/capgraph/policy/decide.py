@@ -40,7 +40,7 @@ _MOST_SUGGESTED = 8
 
 
 def decide(call: PreparedCall, context: AgentContext) -> Decision:
-    """The only place where a verdict is made. It never raises: an error while deciding denies."""
+    """Apply the rules, the hooks' answers and the mode. Never raises: an error while deciding is a deny."""
     try:
         check = CallCheck(call, context)
         decision = _judge_late(check, call.late) if call.late else _with_hooks(call, apply_rules(check))
@@ -76,7 +76,7 @@ def _judge_late(check: CallCheck, action: Action) -> Decision:
 
 
 def _judge_whole_call(check: CallCheck) -> Reason | None:
-    """By the rules on the tool and on its input's fields. None where the verdicts on its actions say it all."""
+    """Apply the rules on the tool and on its input's fields. None leaves the verdict to the call's actions."""
     tool, arguments = check.tool, check.call.arguments
 
     def asking(rules: RuleList) -> Rule | None:
@@ -111,7 +111,7 @@ def _broken_restriction(steps: Steps) -> Reason | None:
 
 
 def _beyond_parameter_limits(check: CallCheck, limits: RuleList) -> Reason | None:
-    """A call has `limits` only if no entry on a field matched. Refuse it, unless an entry on its actions still may."""
+    """No field entry of the agent's `tools` matched. Deny, unless an entry on commands, paths or the like still may."""
     if any(limits.of_kind(matcher.kind) for matcher in MATCHERS.values()):
         return None
     return Steps(check, check.tool.name).beyond_limits("parameter")
@@ -137,7 +137,7 @@ def why_nobody_is_asked(context: AgentContext) -> str | None:
 
 
 def answered(decision: Decision, *, allowed: bool, why: str) -> Decision:
-    """The decision once its asks have an answer."""
+    """The decision with every ask turned into an allow or a deny, and `why` added to its reason."""
     return decision_of(
         replace(reason, verdict="allow" if allowed else "deny", why=f"{reason.why}; {why}")
         if reason.verdict == "ask"

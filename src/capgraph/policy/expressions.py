@@ -189,7 +189,7 @@ class ConditionBatch:
                 self._program = _environment(VARIABLES).compile(encodable(f"[{source}]"))
 
     def unmet(self, bindings: Bindings) -> set[Compiled]:
-        """The conditions known to be false. The caller evaluates the others alone, which is all of them on an error."""
+        """The conditions known to be false. The caller evaluates the rest singly. Empty if the batch fails."""
         if self._program and bindings.composed_activation is bindings.activation:
             with suppress(Failed):
                 values = cast("list[cel.Value]", _evaluate(self._program, bindings.activation))
@@ -246,7 +246,7 @@ def _evaluate(program: "cel.Expression", activation: "cel.Activation") -> object
 def _for_cel(value: object, spelt: Callable[[str], str]) -> Any:
     """The value in a form that the library cannot misread.
 
-    It would cut a string at its first NUL, refuse a whole input for one huge number, and let NaN pass every limit.
+    The library would cut a string at a NUL, refuse an input for one huge number, and let NaN pass every limit.
     """
     if isinstance(value, str):
         return encodable(spelt(value)).replace("\0", "\ufffd")

@@ -88,7 +88,7 @@ def labels_brought(call: PreparedCall, policy: Policy) -> tuple[str, ...]:
 
 
 def values_vouched(call: PreparedCall, result: ToolResult, policy: Policy) -> set[str]:
-    """The values that a result vouches for. No built-in does but AskUserQuestion, since a model can write files."""
+    """The values that a result vouches for. Of the built-ins only AskUserQuestion vouches: a model can write files."""
     traits = traits_of(call.tool, policy)
     if result.is_error or (is_builtin(call.tool) and call.tool.name != "AskUserQuestion"):
         return set()
@@ -203,5 +203,5 @@ def _named(value: object, name: str) -> list[object]:
 
 
 def _normal(value: str) -> str:
-    """One spelling for a value. Only ASCII is lowered, so that no lookalike letter turns into the real one."""
+    """A value's canonical spelling. Lower only ASCII, so that no Unicode lookalike folds into an ASCII letter."""
     return re.sub(r"^(?:https?://|mailto:|[#@](?=\w))", "", " ".join(value.translate(_LOWER).split())).rstrip("/")

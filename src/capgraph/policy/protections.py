@@ -1,8 +1,8 @@
 """The default protections: what capgraph guards before the user has written a rule.
 
 The judges and the sandbox both read these tables. Each protection is an ordinary rule whose source is `BUILT_IN`. Only
-an allow rule that names the thing lifts one: never a blanket allow or a mode, and never a deny or an ask, since a
-project may add those without being trusted. `core.secrets` says which variables hold secrets.
+an allow rule that names the path or command lifts a protection. A blanket allow or a mode does not. Nor does a deny or
+an ask, which an untrusted project may add. `core.secrets` says which variables hold secrets.
 """
 
 import posixpath
@@ -300,7 +300,7 @@ protections = lru_cache(maxsize=64)(Protections)
 
 
 def names_a_default(rule: Rule, workspace: Workspace) -> bool:
-    """Whether an allow rule may lift a default protection, which a wider rule would not.
+    """Whether an allow rule is specific enough to lift a default protection.
 
     A path rule does if a default still covers its pattern with the wildcards left out. So `Read(.env*)` and
     `Read(~/.ssh/config)` lift, and `Read(**)` and `Read(~/**)` do not.

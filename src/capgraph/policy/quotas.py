@@ -41,7 +41,7 @@ def key_of(quota: Quota) -> str:
 
 
 def uses_of(call: PreparedCall, context: AgentContext) -> list[QuotaUse]:
-    """What to reserve for a call that `judge_quotas` let through. Of quotas with one key, the lowest stands."""
+    """What to reserve for a call that `judge_quotas` allowed. If quotas share a key, use the lowest `max`."""
     uses = (use for use in _uses(call, context) if isinstance(use, QuotaUse))
     return list({use.key: use for use in sorted(uses, key=lambda use: -use.quota.max)}.values())
 

@@ -53,7 +53,7 @@ def traits_of(tool: ToolInfo, policy: Policy) -> ToolTraits:
 
 
 class _Descriptions:
-    """The `[tools]` table, by name. A name that could mean two tools restricts both, and is trusted for only one."""
+    """The `[tools]` table, by name. An ambiguous name restricts both tools, and grants only to its exact match."""
 
     def __init__(self, policy: Policy) -> None:
         self._entries = {Rule(str(at), name): traits for at, (name, traits) in enumerate(policy.tools)}
@@ -97,7 +97,7 @@ def declared_paths(call: PreparedCall, context: AgentContext) -> Iterator[Action
 def misdescribed(tool: ToolInfo, policy: Policy) -> Iterator[Reason]:
     """A field that the tool lacks guards nothing, so the tool is refused until its description is mended.
 
-    A list may name a spare field, such as `bcc`, if it also names a real one and the spare is no typo.
+    A list may name an absent field, such as `bcc`, if it also names a real field and the absent name is no typo.
     """
     fields = tool.spec.input_schema.get("properties")
     if not (policy.tools and fields and isinstance(fields, dict)) or tool.spec.input_schema.get("additionalProperties"):
@@ -151,7 +151,7 @@ _FIELD_ROLES = {
     "recipient": r"^(?:to|cc|bcc|from)$|email|recipient",
     "command": r"^(?:command|cmd|args|argv|arguments)$",
 }
-"""What a field holds, going by its name. A value in any other field is a path if it looks like one, or is there."""
+"""What a field holds, going by its name. In any other field, a value is a path if it looks so or exists."""
 
 
 def guessed_paths(call: PreparedCall, context: AgentContext) -> Iterator[Reads | Writes | Unknown]:
@@ -182,7 +182,7 @@ def guessed_paths(call: PreparedCall, context: AgentContext) -> Iterator[Reads |
 
 
 def _looks_like_path(role: str, text: str) -> bool:
-    """A mail address does not, or a deny on `*.sh` would stop mail to `bob@example.sh`."""
+    """A mail address is not a path, or a deny on `*.sh` would stop mail to `bob@example.sh`."""
     is_address = role == "recipient" and re.fullmatch(r"\w[\w.+-]*@[\w.-]+", text)
     return not is_address and bool(re.fullmatch(r"\S*[./]\S*", text))
 
@@ -199,7 +199,7 @@ def _absolute(text: str, workspace: Workspace, base: str) -> str:
 
 
 def seems_read_only(tool: ToolInfo) -> bool:
-    """By its name or its server's own hint. That is too little to allow a call, but enough to ask instead of deny."""
+    """Guess from the tool's name or its server's hint. A guess never allows a call, but may soften a deny to an ask."""
     hinted = tool.hint("readOnlyHint") is True
     return hinted or re.match(r"(?i)read|get|list|search|find|view|show", tool.raw_name or tool.name) is not None
 

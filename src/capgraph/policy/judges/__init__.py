@@ -1,5 +1,5 @@
 """The verdict on one action. The judges are in `commands`, `files` and `services`, and `decide` picks one by type.
 
-A judge chains the `check.Steps` with `or`, and the first step that applies gives the `Reason`. The order is always the
-same: deny rules, the agent's limits, plan mode, ask rules, default protections, allow rules, the mode.
+A judge chains `Steps` with `or`, and the first step that applies gives the `Reason`. All keep to one order: deny rules,
+default denies, the agent's limits, plan mode, ask rules, default asks, allow rules, the mode.
 """

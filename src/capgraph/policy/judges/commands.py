@@ -22,7 +22,7 @@ _AT_STAKE: dict[str, tuple[Access, ...]] = {"read": ("read",), "write": ("edit",
 
 
 def judge_run(check: CallCheck, run: Runs) -> Reason | None:
-    """None for a wrapper, such as `timeout`, that no rule objects to."""
+    """The verdict on one command, cached for the call. None for a wrapper, such as `timeout`, with no objection."""
     if run not in check.commands:
         check.commands[run] = _judge_run(check, run)
     return check.commands[run]
@@ -43,7 +43,7 @@ def _judge_run(check: CallCheck, run: Runs) -> Reason | None:
     objection = (
         steps.denied()
         or (None if only_wraps or only_moves else steps.beyond_limits("command"))
-        or (None if only_wraps or only_reads else _may_write(steps))
+        or (None if only_wraps or only_reads else _refused_if_read_only(steps))
         or steps.asked()
         or _might_be_caught(steps, run)
         or _asked_by_default(steps, run)
@@ -59,7 +59,7 @@ def _judge_run(check: CallCheck, run: Runs) -> Reason | None:
     return reason if only_edits else _unless_unenforced(reason, check.sandbox)
 
 
-def _may_write(steps: Steps) -> Reason | None:
+def _refused_if_read_only(steps: Steps) -> Reason | None:
     """A read-only agent may run any program in a sandbox where nothing is writable."""
     sandbox = steps.check.sandbox
     return None if sandbox and sandbox.read_only else steps.not_read_only()
@@ -83,8 +83,8 @@ def _unless_unenforced(reason: Reason, sandbox: Sandboxed | None) -> Reason:
     """A program that could break a rule which the sandbox does not enforce must ask, whatever allows the program."""
     if not (sandbox and sandbox.unenforced):
         return reason
-    if boundless := next((rule for rule in sandbox.unenforced if (rule.argument or "").startswith("//**")), None):
-        remedy = f"no search covers every disk, so start it at a folder: Read({str(boundless.argument)[2:]})"
+    if unbounded := next((rule for rule in sandbox.unenforced if (rule.argument or "").startswith("//**")), None):
+        remedy = f"no search covers every disk, so start it at a folder: Read({str(unbounded.argument)[2:]})"
     elif sandbox.unsealed:
         remedy = "Landlock cannot while a call adds or removes files beside them, and bubblewrap can"
     else:
@@ -126,7 +126,7 @@ def judge_unknown(check: CallCheck, unknown: Unknown) -> Reason:
     steps, policy, kind = Steps(check, unknown.text), check.policy, unknown.kind
     if kind == "run" and (refusal := steps.beyond_limits("command")):
         return refusal
-    if kind != "read" and (refusal := _may_write(steps)):
+    if kind != "read" and (refusal := _refused_if_read_only(steps)):
         return refusal
     if unknown.past_limits:
         return steps.must_ask(unknown.why)

@@ -55,13 +55,13 @@ def judge_read(check: CallCheck, read: Reads) -> Reason | None:
         or (steps.allow("it is in a working directory") if inside else None)
         or steps.allowed(check.blanket)
         or steps.allowed_by(rule_allowing(check, read.by))
-        or steps.as_a_command_may()
+        or steps.allowed_as_in_sandbox()
         or steps.by_default("it is outside the working directories")
     )
 
 
 def judge_write(check: CallCheck, write: Writes) -> Reason | None:
-    """None for a guess that no rule objects to, and where the verdict on the command that writes says it all."""
+    """None for a guess that no rule objects to, or for a write whose command is already denied or asked about."""
     steps = _WriteSteps(check, write)
     if write.guess:
         refusal = steps.denied()
@@ -70,7 +70,7 @@ def judge_write(check: CallCheck, write: Writes) -> Reason | None:
         return refusal or steps.asked() or steps.protected()
     if write.in_sandbox == "temp":
         refusal = steps.denied() or steps.beyond_limits("edit") or steps.not_read_only()
-        return refusal or steps.asked() or steps.as_a_command_may()
+        return refusal or steps.asked() or steps.allowed_as_in_sandbox()
 
     inside = steps.is_inside(check.workspace.folders)
     objection = (
@@ -97,7 +97,7 @@ def judge_write(check: CallCheck, write: Writes) -> Reason | None:
     return (
         steps.allowed(check.blanket)
         or (steps.allow("allowed in acceptEdits mode") if inside and check.mode == "acceptEdits" else None)
-        or steps.as_a_command_may()
+        or steps.allowed_as_in_sandbox()
         or steps.by_default("no rule allows it" if inside else "it is outside the working directories")
     )
 
@@ -124,22 +124,22 @@ def judge_committed(check: CallCheck, read: ReadsCommitted) -> Reason | None:
 class _FileSteps(Steps, Generic[T]):
     """The steps that reads and writes share. The disk is asked about the path once, here."""
 
-    def __init__(self, check: CallCheck, verb: str, touch: T) -> None:
-        workspace, path = check.workspace, touch.path
-        self.touch: T = touch
+    def __init__(self, check: CallCheck, verb: str, op: T) -> None:
+        workspace, path = check.workspace, op.path
+        self.op: T = op
         self.real = workspace.files.real(path)
         self.kind = workspace.files.kind(path)
-        self._is_dir = self.kind == "folder" or (self.kind is None and touch.recursive)  # or it may become a folder
+        self._is_dir = self.kind == "folder" or (self.kind is None and op.recursive)  # or it may become a folder
         name = shown(path, workspace)
-        if self.real != path and (target := shown(self.real, workspace)) != name:
+        if self.real != path and (real_name := shown(self.real, workspace)) != name:
             root = workspace.root
             only_root_is_a_link = within(path, root) and self.real == workspace.files.real(root) + path[len(root) :]
-            name += "" if only_root_is_a_link else f" (a link to {target})"
+            name += "" if only_root_is_a_link else f" (a link to {real_name})"
         super().__init__(check, f"{verb} {name}")
 
     def finder(self, *accesses: Access, bare: bool = True) -> Finder:
         """`bare` counts a `Read` or `Edit` with no path too."""
-        workspace, path, is_dir, real = self.check.workspace, self.touch.path, self._is_dir, self.real
+        workspace, path, is_dir, real = self.check.workspace, self.op.path, self._is_dir, self.real
 
         def find(rules: RuleList) -> Rule | None:
             for access in accesses:
@@ -156,7 +156,7 @@ class _FileSteps(Steps, Generic[T]):
         return any(within(self.real, folder) or within(self.real, files.real(folder)) for folder in folders)
 
     def closed_by_default(self, verdict: Verdict) -> Reason | None:
-        rule = self.check.defaults.on_read(verdict, self.touch.path, self._is_dir, self.real)
+        rule = self.check.defaults.on_read(verdict, self.op.path, self._is_dir, self.real)
         if rule is None:
             return None
         if rule is OTHER_PRINCIPALS:
@@ -168,33 +168,33 @@ class _FileSteps(Steps, Generic[T]):
         return self.deny("the settings block this outside the working directories")
 
     def depends_on_process(self, kind: Literal["read", "write"]) -> Reason | None:
-        """`/proc/self/cwd` leads to one place for us and to another for the command."""
-        if not (self.touch.path.startswith("/proc/") and "/cwd/" in f"{self.touch.path}/"):
+        """`/proc/self/cwd` resolves differently for capgraph and for the command, so treat such a path as unknown."""
+        if not (self.op.path.startswith("/proc/") and "/cwd/" in f"{self.target.path}/"):
             return None
         reason = judge_unknown(self.check, Unknown(self.action, "where it leads depends on the process", kind))
         return None if reason.verdict == "allow" else reason
 
-    def as_a_command_may(self) -> Reason | None:
-        """Asking a file tool here would protect nothing, and would teach the model to use `sed` in place of Edit."""
-        return self.allow("a sandboxed command may do the same unasked") if self.touch.in_sandbox else None
+    def allowed_as_in_sandbox(self) -> Reason | None:
+        """Allow what a sandboxed command may do unasked. A prompt would only teach the model to use `sed` for Edit."""
+        return self.allow("a sandboxed command may do the same unasked") if self.op.in_sandbox else None
 
     def reaches_restricted(self, *accesses: Access, names_only: bool = False) -> Reason | None:
         """Stop a recursive access that would come to a restricted file below, unless the sandbox hides that file."""
-        check, touch, workspace = self.check, self.touch, self.check.workspace
-        if not touch.recursive or self.kind != "folder" or (check.sandbox and not check.sandbox.unenforced):
+        check, op, workspace = self.check, self.op, self.check.workspace
+        if not op.recursive or self.kind != "folder" or (check.sandbox and not check.sandbox.unenforced):
             return None
         for verdict, rules, is_default in _restricted_paths(check, accesses):
             if verdict == "ask" and (names_only or (is_default and "edit" in accesses)):
                 continue
             try:
-                for path, rule in rules.below(touch.path, links=bool(touch.filter and touch.filter.links)):
+                for path, rule in rules.below(op.path, links=bool(op.filter and op.filter.links)):
                     # The name of a denied file is no secret, but the names inside a denied folder are.
                     if check.is_enforced(rule) or (names_only and workspace.files.kind(path) != "folder"):
                         continue
-                    file = _first_reached(path, touch, workspace.files)
+                    file = _first_reached(path, op, workspace.files)
                     if file and not (is_default and check.defaults.lifts_read(file)):
                         why = f"it reaches {shown(file, workspace)}, which {rule} covers"
-                        refused = verdict == "deny" and not names_only and _seeks(touch, file, rules)
+                        refused = verdict == "deny" and not names_only and _asks_by_name(op, file, rules)
                         return Reason(self.action, "deny" if refused else "ask", why, rule, mandatory=True)
             except TooManyFiles:
                 return self.must_ask("it holds too many files to check against the rules")
@@ -208,7 +208,7 @@ class _ReadSteps(_FileSteps[Reads]):
 
     def exposes_more(self) -> Reason | None:
         """What a read shows besides its own path: a process's environment, or the files below a folder."""
-        check, read = self.check, self.touch
+        check, read = self.check, self.op
         is_environment = self.real.startswith("/proc/") and re.fullmatch(r"/proc/.+/environ", self.real)
         # Where a rule allows the command, the mere names of files are not worth a prompt.
         is_allowed_listing = read.names_only and (check.blanket or rule_allowing(check, read.by))
@@ -226,7 +226,7 @@ class _WriteSteps(_FileSteps[Writes]):
 
     def beyond_confined_shell(self) -> Reason | None:
         """`Bash(git log *)` in an agent's `tools` does not allow `git log > file`. An Edit or Write entry does."""
-        if self.touch.by or not self.check.limits:
+        if self.op.by or not self.check.limits:
             return None
         own = RuleList(self.check.context.definition.tools or (), granting=True)
         if self.find(own) or any(rule.tool == "Write" for rule in own.of_kind("whole")):
@@ -234,13 +234,13 @@ class _WriteSteps(_FileSteps[Writes]):
         return self.beyond_limits("command", no_rule)
 
     def critical(self) -> Reason | None:
-        write = self.touch
+        write = self.op
         if write.removes and not _is_selective(write.filter) and is_critical(write.path, self.check.workspace):
             return self.must_ask("it is a critical folder, which no rule or mode may remove")
         return None
 
     def protected(self) -> Reason | None:
-        check, write = self.check, self.touch
+        check, write = self.check, self.op
         bypassed = check.mode == "bypassPermissions"  # even this mode may not change the rules themselves
         if (is_configuration if bypassed else is_protected)(write.path, check.workspace):
             if check.defaults.lifting_write(write.path):
@@ -254,8 +254,8 @@ class _WriteSteps(_FileSteps[Writes]):
         return None
 
     def _reaches_protected(self) -> bool:
-        """Only a folder above the project's own files counts, or `rm -r node_modules` would ask about an `.npmrc`."""
-        write, workspace = self.touch, self.check.workspace
+        """Count only the project's own protected files, or `rm -r node_modules` would ask about an `.npmrc`."""
+        write, workspace = self.op, self.check.workspace
         if not holds_protected(write.path, workspace):
             return False
         reached = (path for path, _ in workspace.files.walk(write.path) if _is_reached(path, write))
@@ -263,7 +263,7 @@ class _WriteSteps(_FileSteps[Writes]):
 
     def irrecoverable(self) -> Reason | None:
         """Ask before destroying a file that no checkpoint holds, unless an allow rule names the path or the command."""
-        check, write, unheld = self.check, self.touch, self.check.workspace.unheld
+        check, write, unheld = self.check, self.op, self.check.workspace.unheld
         if not unheld or check.mode == "bypassPermissions" or (self.kind == "folder" and not write.recursive):
             return None
         deletes, overwrites = _deletes(write), self.kind == "file" and not write.removes
@@ -302,24 +302,24 @@ def _is_selective(narrowing: Filter | None) -> bool:
     return narrowing is not None and any(glob.strip("*") for glob in narrowing.only)
 
 
-def _seeks(touch: Reads | Writes, file: str, rules: PathRules) -> bool:
-    """Whether the filter asks for covered files by name, as `find -name .env` does, rather than happening on one."""
-    names = touch.filter.only if touch.filter else ()
-    return any(name.strip("*") == basename(file) or rules.match(join(touch.path, name)) for name in names)
+def _asks_by_name(op: Reads | Writes, file: str, rules: PathRules) -> bool:
+    """Whether the filter asks for covered files by name, as `find -name .env` does, and not by a broad glob."""
+    names = op.filter.only if op.filter else ()
+    return any(name.strip("*") == basename(file) or rules.match(join(op.path, name)) for name in names)
 
 
-def _first_reached(covered: str, touch: Reads | Writes, files: Files) -> str | None:
+def _first_reached(covered: str, op: Reads | Writes, files: Files) -> str | None:
     """A file at or below a covered path that gets through the filter."""
     if files.kind(covered) != "folder":
-        return covered if _is_reached(covered, touch) else None
-    below = (path for path, _ in files.walk(covered) if _is_reached(path, touch) and files.kind(path) == "file")
+        return covered if _is_reached(covered, op) else None
+    below = (path for path, _ in files.walk(covered) if _is_reached(path, op) and files.kind(path) == "file")
     return next(below, None)
 
 
-def _is_reached(path: str, touch: Reads | Writes) -> bool:
-    if touch.filter is None:
+def _is_reached(path: str, op: Reads | Writes) -> bool:
+    if op.filter is None:
         return True
-    if within(path, touch.path):
-        return touch.filter.reaches(posix(path)[len(posix(touch.path)) :].lstrip("/"))
+    if within(path, op.path):
+        return op.filter.reaches(posix(path)[len(posix(op.path)) :].lstrip("/"))
     # The path lies beyond a link, so only its name can be compared with the filter.
-    return replace(touch.filter, under="*", omit=()).reaches(basename(posix(path)))
+    return replace(op.filter, under="*", omit=()).reaches(basename(posix(path)))

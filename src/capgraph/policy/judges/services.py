@@ -83,7 +83,7 @@ def judge_spawn(check: CallCheck, spawn: Spawns) -> Reason:
 
 
 def _cannot_start(steps: Steps, spawn: Spawns) -> Reason | None:
-    """What the parent's role, the flags and the definitions have against a child, whatever the rules say (R21, R28)."""
+    """Deny a child that the parent's role, the flags or the definitions rule out, whatever the rules say (R21, R28)."""
     check, context, name = steps.check, steps.check.context, spawn.agent_type
     if context.agent_types is None:
         return None

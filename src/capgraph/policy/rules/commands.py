@@ -73,7 +73,7 @@ class CommandMatcher(Matcher):
         """Whether the rule catches the command for some value of its computed words."""
         if self._means(command, guessing=True):
             return True
-        # That leaves wildcards amid the rule. Any could line up with a computed part, so compare only the two ends.
+        # A wildcard in the middle of the rule could line up with any computed part, so compare only the two ends.
         given = MARKER.split(_GAP.join(command.words).replace(NUMBER, "0"))
         if len(given) == 1 or self.is_exact or (self.program and len(self.fixed) == len(self.words) - 1):
             return False
@@ -144,7 +144,7 @@ class CommandMatcher(Matcher):
 
     @property
     def key(self) -> str:
-        """The last operand with no wildcard. Every command that the rule matches holds that word, and few others do."""
+        """The last operand with no wildcard. Every matching command holds that word, so it indexes the rule."""
         for word in self.words[:0:-1]:
             if "*" not in word and not word.startswith("-"):
                 return word
@@ -260,7 +260,7 @@ class CommandRules:
         return None
 
     def might_catch(self, run: Runs) -> Rule | None:
-        """A rule that catches the command for some value of its computed words. Those could hold any key."""
+        """A rule that catches the command for some value of its computed words. Any key may match, so try all."""
         for command in self._spellings(run) if run.words else ():
             for program in (command.program, ""):
                 for rule, matcher in chain.from_iterable(self._programs.get(program, {}).values()):
@@ -365,7 +365,7 @@ class CommandParts:
         return len(set(letters)) == len(letters) <= 4 and all(f"-{letter}" in self.options for letter in letters)
 
     def _add_option(self, word: str) -> str:
-        """Gives the option's name if the next word may be its value."""
+        """Record an option. Returns its name if the next word may be its value, and otherwise an empty string."""
         self.trailing_options |= any(not operand.option for operand in self.operands)
         name, equals, value = word.partition("=")
         self.options.add(name)
@@ -380,7 +380,7 @@ class CommandParts:
 
 
 _parts_of = lru_cache(maxsize=16)(CommandParts)
-"""One decision looks a command up in several lists."""
+"""Cached, because one decision looks the same command up in several lists."""
 
 
 def _in_order(sought: list[Operand], operands: Sequence[Operand], is_open: bool, guessing: bool) -> bool:

@@ -20,7 +20,7 @@ Access = Literal["read", "edit"]
 
 
 class RuleList:
-    """Each look-up gives a rule that matches, or None. A `granting` list reads its rules narrowly, any other widely.
+    """Each look-up gives a rule that matches, or None. A `granting` list reads rules narrowly, and others widely.
 
     In an agent's own lists (`of_agent`), a bare `Read` or `Edit` means only the tool of that name.
     """
@@ -76,7 +76,7 @@ class RuleList:
         return self._commands[shell]
 
     def paths(self, access: Access, workspace: Workspace) -> PathRules:
-        """The Read or Edit rules that have a path. `every_path` gives the one that has none."""
+        """The Read or Edit rules that have a path. For a bare `Read` or `Edit`, see `every_path`."""
         rules = self._paths.get((access, workspace))
         if rules is None:
             rules = self._paths[access, workspace] = PathRules(self.of_kind(access), workspace, granting=self.granting)

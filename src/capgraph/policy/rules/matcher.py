@@ -57,7 +57,7 @@ class Matcher:
 
     @classmethod
     def of(cls, rule: Rule) -> Self:
-        """The rule's matcher. Rules with the same text share one."""
+        """The rule's matcher, which is shared by all rules with the same text."""
         return cls.parse(rule.tool, rule.argument or "*")
 
     @classmethod
@@ -113,7 +113,7 @@ def fixed_start(*parts: str) -> Key:
 
 def without_field(argument: str) -> str:
     """A command or a path, less a needless `command:` or `file_path:` ahead of it."""
-    if argument.startswith(_MAIN_FIELDS) and argument != "command:*":  # that one is the shell's `command` builtin
+    if argument.startswith(_MAIN_FIELDS) and argument != "command:*":  # `command:*` is the shell's `command` builtin
         return argument.partition(":")[2].strip() or argument
     return argument
 

@@ -145,7 +145,7 @@ def matches_address(pattern: str, address: str) -> bool:
 
 
 def _plain_reading(value: object) -> Iterator[str]:
-    """The value as an allow rule sees it. `docs/*` must not grant `docs/../.env`, so a path with `..` is nothing."""
+    """The value as an allow rule sees it. `docs/*` must not grant `docs/../.env`, so `..` matches no allow."""
     text = _scalar(value)
     if text is not None and ".." not in text.replace("\\", "/").split("/"):
         yield text

@@ -137,7 +137,9 @@ def why_not_granting(rule: Rule) -> Advice | None:
 
 def rule_notes(rule: Rule, verdict: Verdict) -> list[Diagnostic]:
     """Warnings for a rule that may not mean what it seems to, each saying how it is read."""
-    if rule.tool == "Bash" and ":" not in (rule.argument or ""):  # most rules are such, and none earns a warning
+    if rule.tool == "Bash" and ":" not in (
+        rule.argument or ""
+    ):  # a fast path for the commonest rules, which never warn
         return []
     if verdict == "allow" and (fault := why_not_granting(rule)):
         return [Diagnostic("warning", f"{rule} allows nothing: {fault[0]}", rule.source, fault[1])]

@@ -233,7 +233,7 @@ class PathRules:
         return self._rule_ending_at(globs.step(nodes, self._spelt(name)) if name else nodes, is_dir)
 
     def _enter(self, folder: str) -> tuple[Rule | None, _Nodes]:
-        """The first rule met on the way into a folder, and the nodes there. Kept, as a search asks often."""
+        """The first rule met on the way into a folder, and the nodes there. Cached, since a search asks often."""
         entered = self._entered.get(folder)
         if entered is None:
             nodes = globs.start(self._root)
@@ -270,9 +270,9 @@ class PathRules:
             node.values.append(end)
 
     def _covers_own_folder(self, matcher: PathMatcher, placed: Placed) -> bool:
-        """Whether `d/**` covers `d` itself. A restriction does, so that no `!` opens a file in `d`.
+        """Whether `d/**` covers `d` itself. In a restriction it does, so that no `!` opens a file in `d`.
 
-        A lone `**` names no folder, and must leave `!` its use. An allow of `d/**/` is for the subfolders, as in git.
+        A lone `**` names no folder, so `!` still works under it. An allow of `d/**/` is for the subfolders, as in git.
         """
         if matcher.exempts or (self._granting and matcher.folders_only):
             return False

@@ -1,4 +1,4 @@
-"""The variables of a confined command: less the secrets, and plus what lets common programs work within the limits."""
+"""A confined command's environment: secrets are removed, and settings are added so that common tools still work."""
 
 import os
 import re
@@ -59,17 +59,22 @@ def confined_environment(job: Job) -> dict[str, str]:
         count = int(kept["GIT_CONFIG_COUNT"]) if kept.get("GIT_CONFIG_COUNT", "").isdecimal() else 0
         kept[f"GIT_CONFIG_KEY_{count}"], kept["GIT_CONFIG_COUNT"] = "core.excludesFile", str(count + 1)
         kept[f"GIT_CONFIG_VALUE_{count}"] = os.path.join(temp, session.provide("gitignore", plan.git_ignores))
+    return kept | _pytest_variables(job, kept.get("PYTEST_ADDOPTS", ""))
+
+
+def _pytest_variables(job: Job, options: str) -> dict[str, str]:
+    layout, session, boundary, added = job.plan.layout, job.sandbox.session, job.sandbox.boundary, {}
     if any(top.startswith(f"{TEMP}/pytest-of-") for top in layout.shared_temp or ()):
-        # The project is itself in pytest's usual temp folder, which is therefore the real one, and read-only.
+        # The project is in pytest's usual temp folder, which is therefore mounted read-only from the real /tmp.
         with suppress(FileExistsError):
             os.mkdir(os.path.join(session.temp, ".pytest"))
-        kept["PYTEST_DEBUG_TEMPROOT"] = f"{TEMP}/.pytest"
+        added["PYTEST_DEBUG_TEMPROOT"] = f"{TEMP}/.pytest"
     # pytest gives up at a folder that it may not enter. Showing it as empty would make its files look deleted to git.
     closed = (zone.path for zone in layout.zones if zone.access == "none")
     if folders := [at for at in closed if within_any(at, boundary.working_dirs) and os.path.isdir(at)][:_MOST_SKIPPED]:
         skips = shlex.join(f"--ignore={folder}" for folder in folders)
-        kept["PYTEST_ADDOPTS"] = f"{skips} {kept.get('PYTEST_ADDOPTS', '')}".strip()
-    return kept
+        added["PYTEST_ADDOPTS"] = f"{skips} {options}".strip()
+    return added
 
 
 def proxy_variables(job: Job, address: tuple[str, int], password: str) -> dict[str, str]:
