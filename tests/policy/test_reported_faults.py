@@ -6,7 +6,7 @@ import pytest
 
 from capgraph.core.calls import PreparedCall
 from capgraph.policy.decide import suggest_rules
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from tests.support.components import need
 from tests.support.judging import Judge, info
 

@@ -16,7 +16,7 @@ from capgraph.executor.hook_matching import hooks_of
 from capgraph.executor.responders import answer_of
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import answered, decide, suggest_rules
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.store.backend import StoreDown
 
 

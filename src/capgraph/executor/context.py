@@ -28,7 +28,7 @@ from capgraph.executor.prepare import AgentView
 from capgraph.executor.read_filter import ReadFilter
 from capgraph.executor.responders import ApproverLocks, Responders
 from capgraph.policy.context import AgentContext
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.store.store import Store
 from capgraph.undo.checkpoints import Checkpoints
 

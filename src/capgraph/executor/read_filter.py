@@ -4,7 +4,7 @@ import os
 import stat
 
 from capgraph.core.rules import Decision
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.policy.rules.index import RuleList
 
 

@@ -36,7 +36,7 @@ from capgraph.hosts.judgement import Judgement, SearchFilter, is_for_gateway, ju
 from capgraph.hosts.rewrite import HookOptions, HostShell, original_command
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.decide import answered, decide, suggest_rules
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.policy.policy import Policy
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder

@@ -35,7 +35,7 @@ from capgraph.executor.read_filter import ReadFilter
 from capgraph.hosts.host import Host, HostEvent, SearchMatches, TranslatedCall
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide, decision_of
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.rules.names import tool_named
 from capgraph.policy.rules.resources import FETCHES

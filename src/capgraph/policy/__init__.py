@@ -1,4 +1,4 @@
-"""May this call happen? `decide.decide` answers, from values alone. No other function applies the rules to a call.
+"""May this call happen? `decide.decide` answers, from values alone, for every way in.
 
 A tool describes its input as actions: it runs this, reads that, connects there. So the policy imports no tool, and one
 rule holds for them all. `decide` takes a call and an agent's `context`, which holds its `policy`, through four steps:

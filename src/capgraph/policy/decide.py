@@ -12,7 +12,7 @@ from capgraph.core.rules import Decision, Reason, Rule, strictest
 from capgraph.policy.context import AgentContext
 from capgraph.policy.flow import judge_flow
 from capgraph.policy.judges import commands, files, services
-from capgraph.policy.judges.check import CallCheck, Steps
+from capgraph.policy.judges.steps import CallCheck, Steps
 from capgraph.policy.policy import Policy
 from capgraph.policy.protections import BUILT_IN
 from capgraph.policy.quotas import judge_quotas

@@ -15,7 +15,7 @@ from capgraph.core.messages import ToolCall
 from capgraph.core.tools import Json
 from capgraph.executor.prepare import AgentView, prepare
 from capgraph.policy.decide import suggest_rules
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.policy.rules.names import tool_named
 from capgraph.policy.rules.resources import FETCHES
 

@@ -11,7 +11,7 @@ from capgraph.core.rules import Reason, Rule
 from capgraph.core.secrets import is_secret
 from capgraph.core.text import some
 from capgraph.policy.globs import wildcard_matches
-from capgraph.policy.judges.check import CallCheck, Steps
+from capgraph.policy.judges.steps import CallCheck, Steps
 from capgraph.policy.protections import ASKED_COMMANDS, BUILT_IN, names_the_environment
 from capgraph.policy.rules.commands import CommandRules
 from capgraph.policy.rules.index import Access

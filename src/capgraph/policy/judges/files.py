@@ -12,8 +12,8 @@ from capgraph.core.paths import posix, within
 from capgraph.core.rules import Reason, Rule, Verdict
 from capgraph.core.text import some
 from capgraph.core.workspace import Files
-from capgraph.policy.judges.check import CallCheck, Finder, Steps, no_rule
 from capgraph.policy.judges.commands import judge_run, judge_unknown, judge_variable, rule_allowing
+from capgraph.policy.judges.steps import CallCheck, Finder, Steps, no_rule
 from capgraph.policy.protections import (
     BUILT_IN,
     OTHER_PRINCIPALS,
@@ -169,7 +169,7 @@ class _FileSteps(Steps, Generic[T]):
 
     def depends_on_process(self, kind: Literal["read", "write"]) -> Reason | None:
         """`/proc/self/cwd` resolves differently for capgraph and for the command, so treat such a path as unknown."""
-        if not (self.op.path.startswith("/proc/") and "/cwd/" in f"{self.target.path}/"):
+        if not (self.op.path.startswith("/proc/") and "/cwd/" in f"{self.op.path}/"):
             return None
         reason = judge_unknown(self.check, Unknown(self.action, "where it leads depends on the process", kind))
         return None if reason.verdict == "allow" else reason

@@ -3,7 +3,7 @@
 from capgraph.core.actions import Action, Connects, Fetches, Spawns
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tools import SHELL_TOOLS
-from capgraph.policy.judges.check import CallCheck, Steps
+from capgraph.policy.judges.steps import CallCheck, Steps
 from capgraph.policy.rules.index import RuleList
 from capgraph.policy.rules.names import any_tool_of, reaches_server
 from capgraph.policy.rules.parse import kinds_for

@@ -17,7 +17,7 @@ from capgraph.core.settings import SandboxSettings
 from capgraph.core.tools import EDIT_TOOLS, SHELL_TOOLS, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import apply_rules, why_nobody_is_asked
-from capgraph.policy.judges.check import CallCheck
+from capgraph.policy.judges.steps import CallCheck
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.parse import kind_of
 
