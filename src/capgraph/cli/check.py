@@ -25,7 +25,7 @@ from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SHELL_TOOLS
 from capgraph.executor import prepare
 
 _START_NO_AGENT = frozenset({*SHELL_TOOLS, *EDIT_TOOLS, "Read", "Glob", "Grep", "WebFetch"})
-"""No agent file bears on the main thread's call of these tools, and reading the first such file takes 12 ms."""
+"""Tools that start no agent. Checking one on the main thread skips the agent files, which saves 12 ms."""
 
 
 class ProposedCall(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What the command of a hook or a server would run: which of a project's files, or capgraph itself.
 
-Trust hashes the scripts. A user's own entry waits for trust if it would use any of the project's files.
+Trust hashes the scripts. Even a hook or server that the user defined waits for trust if it would use project files.
 """
 
 import os
@@ -32,7 +32,7 @@ _MANIFESTS: Mapping[str, tuple[str, ...]] = {
     "pytest": ("conftest.py", "tests"),
     "pre-commit": (".pre-commit-config.yaml",),
 }
-"""The files in its working directory from which each program takes code, or where to fetch code.
+"""For each program, the files in the working directory that supply code, or say where to fetch it.
 
 `{word}` stands for each argument.
 """

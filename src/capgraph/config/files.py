@@ -75,7 +75,7 @@ class ConfigFile(Struct, frozen=True, kw_only=True):
         return Source(self.place.name(self.path), line, self.scope)
 
     def names_project(self, entry: object) -> bool:
-        """Whether the user wrote an entry for this very project: it spells out the root, or came by an option."""
+        """Whether the user meant an entry for this project: it names the project's root, or came from an option."""
         root, home = self.place.root, self.place.home
         if self.scope == "cli" or root == home:
             return True

@@ -15,7 +15,7 @@ _CUSTOMIZATION = "strictPluginOnlyCustomization"
 
 
 class Locks:
-    """Each lock is the reason to give for it, or None if it is not set."""
+    """The locks in force. Each attribute holds the reason to show when it blocks something, or None if unlocked."""
 
     def __init__(self, scopes: Scopes) -> None:
         self._set = {setting.field.key: setting for setting in scopes.settings if setting.value}
@@ -28,13 +28,13 @@ class Locks:
         if scopes.managed_servers:
             only_managed = f"managed settings list the only servers ({scopes.managed_servers.at(None)})"
         self.servers = Ban(only_managed, _ASK_ADMINISTRATOR) if only_managed else None
-        """If set, it bars every session server but the managed ones."""
+        """If set, only managed session servers may start."""
         strict = self._set.get("trust.strict") or self._set.get(_CUSTOMIZATION)
         self.agent_servers = only_managed or (f"strict trust is on ({strict.source})" if strict else None)
         """If set, the reason why only managed agents may define servers."""
 
     def admits(self, setting: Setting) -> bool:
-        """Other scopes' deny and ask rules always count: no lock is meant to allow more."""
+        """Whether no lock drops this setting. Deny and ask rules always pass, since a lock must never allow more."""
         key = setting.field.key
         reason = self._lock_on(setting)
         if not reason or setting.file.scope == "managed":

@@ -240,7 +240,7 @@ class Scopes:
             self.settings += (known if known.each else replace(known, closed=True)).settings(key, node, file)
 
     def _report_policy_above(self) -> None:
-        """Starting in a subfolder must not shed the project's denies in silence."""
+        """Warn if a folder above has a policy file, since starting in a subfolder would silently lose its denies."""
         if _policy_file(self.place.root):
             return
         for folder in reversed(_path_to(self.place.root, self.place.home)):

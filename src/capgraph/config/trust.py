@@ -2,7 +2,7 @@
 
 Each thing that a project's files would run or allow is a claim, approved by a hash of its content. So a pull that
 changes one server's command holds back that server and nothing else, and an edit that only tightens needs no new
-approval. One of the user's own entries is a claim too if it would run a file of the project's.
+approval. A server or hook that the user defined is a claim too if it would run a file from the project.
 
 The rules that the user answered "always allow" to are stored beside the claims.
 """
@@ -112,12 +112,12 @@ class TrustGate:
         return granted
 
     def _evident(self, scripts: Mapping[str, str], words: Sequence[str], cwd: str) -> list[str]:
-        """The scripts in the first half of a digest, which is all that the first release hashed."""
+        """The scripts that count in the first half of a digest. Older approvals stored only that half."""
         named = dict.fromkeys(evident_scripts(self._root, words, cwd))
         return [name for name in named if scripts[name] and is_marked_as_script(os.path.join(self._root, name))]
 
     def _has_release_approval(self, first: str) -> bool:
-        """An approval of only the first half of a digest holds until `upgrade` has stored the whole."""
+        """Whether only the digest's first half is stored. Such an approval holds until `upgrade` stores the whole."""
         approved = self._approved or ()
         return first in approved and not any(digest.startswith(f"{first}:") for digest in approved)
 

@@ -34,7 +34,7 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     preview: str | None = None
     """A unified diff, for a call that edits a file."""
     late: bool = False
-    """It is about an action that came up in a call that is already running."""
+    """The request is for an action, such as a redirect, that came up while the call was running."""
     principal: Principal | None = None
     conversation_id: str = ""
 
@@ -90,7 +90,7 @@ class Confined(Protocol):
         """Every real path that the command created or opened for writing. None where the backend cannot see that."""
 
     def finish(self, status: int | None, output: str) -> Sequence[str]:
-        """Call once it has ended. Gives notes on what was blocked or quarantined, each with its remedy.
+        """Call after the command has ended. Returns notes on what was blocked or quarantined, each with its remedy.
 
         Raises `ToolError` when it was the sandbox that failed, and not the command.
         """
@@ -100,13 +100,13 @@ class SandboxInfo(Protocol):
     """What one agent's sandbox would do with a call. It runs nothing, so `check` and the hook have it too."""
 
     def describe(self, actions: Sequence[Action], *, cwd: str, leave: bool) -> Sandboxed | LeavesSandbox | None:
-        """How a command with these actions would run. None is outside, because the settings exclude it."""
+        """How a command with these actions would run. None if the settings exclude it from the sandbox."""
 
     def permits(self, action: Reads | Writes) -> InSandbox:
         """Whether a command could do this without asking."""
 
     def locate(self, path: str) -> str:
-        """Where the file that a command knows by this path really is. They differ in the session's own /tmp."""
+        """Map a path inside the sandbox to the real path. The two differ under the session's private /tmp."""
 
 
 class Sandbox(SandboxInfo, Protocol):
@@ -187,7 +187,7 @@ class InputContext(Protocol):
 
     @property
     def sandbox(self) -> SandboxInfo | None:
-        """None when it is off. Raises `ToolError` when it is on and unavailable."""
+        """None if the sandbox is off. Raises `ToolError` if it is on but unavailable."""
 
 
 class Context(InputContext, Protocol):
@@ -218,7 +218,7 @@ class Context(InputContext, Protocol):
 
     @property
     def direct(self) -> bool:
-        """A program or a person made the call, and no model."""
+        """Whether a program or a person made the call, rather than a model."""
 
     @property
     def graph(self) -> ToolGraph: ...
@@ -257,7 +257,7 @@ class Context(InputContext, Protocol):
         """Change this agent's own mode once the call's turn comes. None leaves plan mode."""
 
     def report_written(self, paths: Collection[str] | None) -> None:
-        """The call wrote these paths and no others, so `undo` takes any other write for the user's."""
+        """The call wrote these paths and no others, so `undo` attributes any other write to the user."""
 
     def start_task(self, description: str, work: Work) -> str:
         """Run `work` in the background and give its task id. It may go on using `authorise` and `report`."""

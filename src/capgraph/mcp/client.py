@@ -106,7 +106,7 @@ class McpClient:
             if discovery.done() and self._adopt_modern(discovery.result()):
                 return
 
-            # A slow starter reads both requests together, and its answer to the handshake says which it took.
+            # A server that starts slowly reads both requests at once. Its reply to `initialize` shows its version.
             handshake = asyncio.create_task(self._try("initialize", _INITIALIZE))
             requests.callback(handshake.cancel)
             await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)

@@ -28,7 +28,7 @@ _PASSED_THROUGH = {"title": str, "annotations": dict, "outputSchema": dict, "ico
 
 
 def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
-    """The tool definitions that can be told apart, and what was wrong with the others."""
+    """The tool definitions by name, and a message about any that have no name or share one."""
     definitions: dict[str, Json] = {}
     repeated: dict[str, None] = {}
     nameless = 0
@@ -45,7 +45,7 @@ def by_name(listed: Any) -> tuple[dict[str, Json], list[str]]:
 
 
 def read_items(kind: ItemKind, listed: Iterable[Any]) -> Iterator[ServerItem]:
-    """The entries that can be told apart. Of two with the same URI or name, the first counts."""
+    """The entries that have a URI or a name. Of duplicates, the first counts."""
     seen: set[str] = set()
     for definition in listed:
         if isinstance(name := as_dict(definition).get(ITEM_LISTS[kind].identity), str) and name and name not in seen:

@@ -8,7 +8,7 @@ from capgraph.mcp.protocol import MAX_TOOLS, URL_ELICITATION_REQUIRED
 
 
 class ServerError(CapgraphError):
-    """The text reads on from the server's name: "exited with status 3"."""
+    """The message is worded to follow the server's name: "exited with status 3"."""
 
     def __init__(self, detail: str, remedy: str | None = None) -> None:
         super().__init__(f"{detail} ({remedy})" if remedy else detail)

@@ -166,13 +166,13 @@ class RpcPeer:
             self.stop_answering()
 
     def expire(self, error: ServerError) -> None:
-        """Close once no request is waiting, so that each learns from its own reply whether the server had begun it."""
+        """Close after the waiting requests end. Only a request's own reply shows whether it is safe to send again."""
         self._expired = error
         if not self._waiting:
             self.close(error)
 
     async def await_closing(self, symptom: ServerError) -> None:
-        """Give a failing transport a moment to name the cause. If it does not, close with the symptom."""
+        """Wait briefly for a failing transport to close with the real cause, and otherwise close with `symptom`."""
         await asyncio.wait([self.closed], timeout=1)
         self.close(symptom)
 

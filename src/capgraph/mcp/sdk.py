@@ -193,7 +193,7 @@ class _SdkBridge:
 
     def _fail(self, request: httpx2.Request, error: ServerError) -> None:
         with suppress(httpx2.RequestNotRead):
-            if "method" in (message := as_dict(decode(request.content))):  # a response of ours has the server's id
+            if "method" in (message := as_dict(decode(request.content))):  # our responses use the server's ids
                 self._peer.settle(message.get("id"), error)
 
 

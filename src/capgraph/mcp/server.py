@@ -73,7 +73,7 @@ class PooledServer:
         self.diagnostics: list[Diagnostic] = []
         self.status = self._first_status(offline)
         self.tools: dict[str, ServerTool] = {}
-        """By the server's own names for them. They count only while the status is `connected`."""
+        """The tools by the server's own names. They are offered only while the status is `connected`."""
         if self.status.recorded:
             self.tools = self._build(record.tools, names.assign(config, record.tools))
 
@@ -95,7 +95,7 @@ class PooledServer:
     ) -> ServerStatus:
         return ServerStatus(self.config.name, state, detail, remedy, self.config.source, **more)
 
-    # As its connection's owner
+    # The `ConnectionOwner` callbacks
 
     def on_failed(self, error: ServerError) -> None:
         state: ServerState = "needs-auth" if isinstance(error, NeedsAuth) else "failed"
@@ -175,7 +175,7 @@ class PooledServer:
             message = f"server {config.name} is lazy but not in the snapshot, so it was started to list its tools"
             yield Diagnostic("note", message, config.source, "run `capgraph snapshot`")
 
-    # Using it
+    # Requests and subscriptions
 
     async def subscribe(self, uri: str, subscriber: Callable[[str], None]) -> None:
         """The subscriber gets the URI of what changed, which may lie below the URI that it subscribed to."""
@@ -229,7 +229,7 @@ class PooledServer:
         return result
 
     def _check_unchanged(self, params: Json, judged: ServerTool | None) -> None:
-        """A request is judged before a lazy server starts or a dead one returns, and its lists may differ by then."""
+        """Refuse a request whose target changed after it was judged, as when a lazy server starts or one restarts."""
         if judged is None:
             wanted = ("prompt", params["name"]) if "name" in params else ("resource", params.get("uri"))
             for item in self.status.items if self.config.pinned else ():

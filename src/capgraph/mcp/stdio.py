@@ -50,7 +50,7 @@ class ProcessOutput:
         return Recorder(self._config).redactor.text(self._kept.decode(errors="replace")) if self._kept else ""
 
     def after(self, detail: str) -> str:
-        """`detail`, and then the last few lines."""
+        """The error's `detail`, followed by the last few lines of output."""
         lines = [line.strip() for line in str(self).splitlines() if line.strip()]
         return f"{detail}; it printed: {' | '.join(lines[-8:])[-600:]}" if lines else detail
 
@@ -100,7 +100,7 @@ def started_us(config: ServerConfig) -> bool:
 
 
 def _fingerprint(config: ServerConfig) -> str:
-    """The command is left out, because its variables may expand differently in a server's smaller environment."""
+    """Identifies a server's entry. Omit the command, whose variables may expand differently inside a server."""
     entry = config.name, config.cwd, config.source and config.source.file
     return f"{zlib.crc32(ascii(entry).encode()):08x}"
 
@@ -188,7 +188,7 @@ class _ServerProcess:
         tasks = (self._watcher, self._stdout, self._stderr, self._exit)
         try:
             self._watcher.cancel()
-            self._process.tree.members()  # learn who its children are while it is still their parent
+            self._process.tree.members()  # record the server's children now, before its exit orphans them
             self._flush()
             self._stdin.close()
             with suppress(TimeoutError):

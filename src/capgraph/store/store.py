@@ -23,7 +23,7 @@ class Store:
     """Safe across threads and processes. Every operation may raise `StoreDown`."""
 
     def __init__(self, root: str, url: str | None = None, prefix: str = "capgraph", lease_seconds: float = 15) -> None:
-        """With a Redis `url`, all who give the same `prefix` share it. A dead worker's lease lasts `lease_seconds`."""
+        """Stores with the same Redis `url` and `prefix` share state. A dead worker's lease lasts `lease_seconds`."""
         self.url, self.prefix = url, prefix
         self._files = EmbeddedBackend(project_folder(root))
         self._backend: StoreBackend = self._files
@@ -57,7 +57,7 @@ class Store:
         return await asyncio.to_thread(operation, *arguments, **options)
 
     def touch(self, key: str) -> None:
-        """Note that a conversation is in use. One that a host, a gateway or a framework holds has no other date."""
+        """Record a conversation's last use, for `prune`. Those of hosts, gateways and frameworks have no transcript."""
         _last_used(self._backend).put(key, (key, time.time()))
 
     def prune(self, before: float) -> list[str]:

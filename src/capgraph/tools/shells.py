@@ -46,7 +46,7 @@ _CHANGES_MEANING = frozenset(
 )
 """If inherited, these variables would run other code or make bash read the command differently from our analysis."""
 
-# The command is an argument, so that none of its text can join up with this script's, and its line numbers are right.
+# Pass the command as an argument, so that it cannot combine with this script's text, and keeps its line numbers.
 # A child that is killed just after its fork still runs the trap, so only the shell's own process reports.
 _BASH_SCRIPT = (
     "trap '{{ [[ ${{BASHPID:-$$}} != $$ ]] || builtin pwd -P >&{report}; }} 2>/dev/null' EXIT; "
@@ -267,7 +267,7 @@ def _working_folder(context: Context, sandbox: Sandbox | None) -> str:
 
 @contextmanager
 def _returning_to_root(context: Context | None) -> Iterator[None]:
-    """In a folder that the sandbox refuses, no command could run, not even the `cd` that would leave it."""
+    """On an error, reset the working directory. If the sandbox refuses that folder, not even `cd` could run."""
     try:
         yield
     except ToolError as error:

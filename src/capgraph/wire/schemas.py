@@ -175,7 +175,7 @@ class _Mender:
 
 
 def _describe(node: Json, constraints: Json) -> None:
-    """Put in words what the provider would refuse as keywords, so that the model can still obey it."""
+    """Move constraints that the provider refuses into the description, so that the model can still obey them."""
     told = (
         f"{keyword}: {each if isinstance(each, str) else json.encode(each).decode()}"
         for keyword, each in constraints.items()
@@ -247,7 +247,7 @@ class _RootProperties:
         return self._known[id(node)]
 
     def choice(self) -> str:
-        """In words, what a root union demands and plain properties cannot say."""
+        """A sentence for the description that lists the required fields of each branch of a root union."""
         branches = self._root.get("anyOf") or self._root.get("oneOf") or ()
         choices = list(dict.fromkeys(" and ".join(self.of(branch, 0)[1]) for branch in branches))
         return f"Give one of: {'; '.join(choices)}." if len(choices) > 1 and all(choices) else ""

@@ -79,7 +79,7 @@ def answered_calls(items: Sequence[Json]) -> Iterator[ToolCall]:
 
 
 def revised(item: Json, loaded: LoadedTools, *, thinking: bool) -> Json | None:
-    """The item without any tool that is no longer offered there. None when nothing is left of it."""
+    """The item without references to tools that are no longer loaded. None if that leaves the item empty."""
     kind = item.get("type")
     if kind in ("tool_search_call", "tool_search_output") and item.get("execution") != "server":
         return _search_item(item, loaded)

@@ -101,7 +101,7 @@ def _server(server: ServerStatus, tools: int, stderr: str) -> Finding:
 
 
 def _committed_secrets(config: Config) -> Iterator[Finding]:
-    """A deny cannot take a file out of git's history, where any program that reads `.git` finds it."""
+    """Warn of denied files that are in git's history, where any program that reads `.git` can still find them."""
     root, setup = config.workspace.root, Setup.of(replace(config, sandbox=replace(config.sandbox, enabled=False)))
     view = setup.view(setup.main())
     names = config.workspace.files.git_names(root, _EVERY_COMMIT) if config.policy.deny else ()

@@ -91,7 +91,7 @@ def exec(
 
 
 def _is_inside(config: Config) -> bool:
-    """A command that is typed inside the workspace runs in the current folder, and any other in the root."""
+    """Whether the current folder is in the workspace. If not, the command runs in the project's root."""
     return any(os.path.commonpath((os.getcwd(), folder)) == folder for folder in config.workspace.folders)
 
 
@@ -136,7 +136,7 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
 def _confinement(
     sandbox: SandboxInspector, actions: Sequence[Action], cwd: str, approved: Sequence[Opening]
 ) -> tuple[Sandboxed, list[Opening]]:
-    """How the command is confined, and the paths that it wants and an agent would have had to ask for."""
+    """The command's confinement, and the paths that stay closed because opening them needs approval."""
     sandboxed = sandbox.describe(actions, cwd=cwd, leave=False)
     if not isinstance(sandboxed, Sandboxed):  # `exec` confines even a command that the settings exclude
         sandboxed = Sandboxed(auto_allow=False, read_only=sandbox.boundary.read_only)
@@ -161,7 +161,7 @@ async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:
     assert isinstance(action, Connects)
     rules, place = DomainMatcher.suggest(action, workspace), printable(f"{action.host}:{action.port}")
     eprint(f"capgraph: let the command connect to {place}? y: yes, a: always, n: no")
-    termios.tcflush(0, termios.TCIFLUSH)  # what was typed for the command is no answer
+    termios.tcflush(0, termios.TCIFLUSH)  # discard type-ahead, which was meant for the command
     answer = ""
     with suppress(KeyboardInterrupt, EOFError):
         answer = click.getchar().strip().lower()

@@ -57,7 +57,7 @@ class Chat:
         self._left = asyncio.Event()
         self._reported: set[object] = set()
         self._wakes_on_report = False
-        """Whether a background report starts a turn. Not after a cancel or a failure: then the user speaks first."""
+        """Whether a background report starts a turn. False after a cancel or a failure, until the user's next turn."""
         history = StoredHistory(project_folder(actor.context.workspace.root, "history.jsonl"), self._warn)
         self._composer = Composer(history, CommandCompleter(actor), self._live_lines, self._status)
 
@@ -228,7 +228,7 @@ class Chat:
 
 
 async def _race(*work: Awaitable[object]) -> None:
-    """Wait for the first to end, and raise its error if it has one. The others are cancelled, and waited for."""
+    """Wait for the first job to end, and raise its error, if any. Cancel the other jobs, and wait for them."""
     jobs = [asyncio.ensure_future(each) for each in work]
     try:
         ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)

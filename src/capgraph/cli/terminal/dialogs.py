@@ -49,7 +49,7 @@ def heading(text: str, detail: str = "") -> list[RenderableType]:
 
 
 class Dialogs:
-    """The `Approver` and the `User`."""
+    """The terminal's `Approver` and `User`: approvals, plan reviews and the model's questions."""
 
     def __init__(self, screen: Screen, remember: Callable[[Sequence[Rule]], None] | None = None) -> None:
         """With `remember`, "always" on an edit can save a rule for the file's whole folder."""
@@ -184,7 +184,7 @@ def _why(reason: Reason, obvious: Sequence[str | None]) -> RenderableType:
 
 
 class Forms:
-    """The `Elicitor`."""
+    """The terminal's `Elicitor`: it shows an MCP server's request for input as a form."""
 
     def __init__(self, screen: Screen, askers: Callable[[], str]) -> None:
         """`askers` names the running calls that a request may belong to, since the protocol does not say."""
