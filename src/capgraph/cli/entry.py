@@ -14,7 +14,7 @@ from types import ModuleType
 
 _BLOCK, _INTERRUPTED = 2, 130
 DEADLINE_SECONDS = 50
-"""A host may let the call go on when its hook times out, which Gemini CLI's does after a minute. So we refuse first."""
+"""A host may run the call if the hook times out, as Gemini CLI does after a minute. So we refuse before then."""
 
 
 def load(name: str) -> ModuleType:

@@ -27,7 +27,7 @@ class Effects(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="effect
 
 
 class Facts(Struct, frozen=True, kw_only=True):
-    """What one agent's calls have established. `after` is the only way to change them, so replay restores them.
+    """What one agent's calls have established. They change through `after`, so replaying effects restores them.
 
     `labels`, `quota_use` and `vouched` belong to the whole conversation, and the executor fills them from the store.
     """
