@@ -54,6 +54,11 @@ class Runs(Struct, frozen=True, cache_hash=True):
     hosts: tuple[str, ...] = ()
     """The remote hosts that the command's words name."""
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the command itself is known to change nothing. Its `Writes` and inner commands are listed apart."""
+        return not self.caveat and (self.nature == "reads" or self.wrapper)
+
 
 class Filter(Struct, frozen=True):
     """Which of the paths below a folder a recursive read or write reaches."""

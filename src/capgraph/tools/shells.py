@@ -240,9 +240,7 @@ class _ShellJob(Struct, frozen=True):
 
 
 def _only_reads(action: Action) -> bool:
-    if isinstance(action, Runs):
-        return action.caveat is None and (action.nature == "reads" or action.wrapper)
-    return isinstance(action, Reads | Sandboxed)
+    return action.changes_nothing if isinstance(action, Runs) else isinstance(action, Reads | Sandboxed)
 
 
 def _seconds(milliseconds: float | None, background: bool) -> float | None:

@@ -135,7 +135,7 @@ def paths_changed_by(actions: Sequence[Action]) -> tuple[str, ...]:
     if any(isinstance(action, Sandboxed) and action.read_only for action in actions):
         return ()
     for action in actions:
-        only_reads = isinstance(action, Runs) and not action.caveat and (action.nature == "reads" or action.wrapper)
+        only_reads = isinstance(action, Runs) and action.changes_nothing
         if isinstance(action, Runs | Unknown) and (writes or not only_reads):
             return ANY_PATH, *overwritten
     if any(write.recursive or write.guess or os.path.isdir(write.path) for write in writes):
