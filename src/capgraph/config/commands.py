@@ -73,10 +73,10 @@ def scripts_of(root: str, words: Sequence[str], cwd: str = "") -> list[str]:
 
     `words` is an argument list, any word of which may itself be a shell command.
     """
-    return list(dict.fromkeys([*evident_scripts(root, words, cwd), *_inside(root, cwd, _implied_scripts(words))]))
+    return list(dict.fromkeys([*explicit_scripts(root, words, cwd), *_inside(root, cwd, _implied_scripts(words))]))
 
 
-def evident_scripts(root: str, words: Sequence[str], cwd: str) -> Iterator[str]:
+def explicit_scripts(root: str, words: Sequence[str], cwd: str) -> Iterator[str]:
     """The scripts that a command starts by their path, or that have a script's suffix."""
     line = " ".join(words)
     starts = {word for word in (*words[:1], *re.findall(r"(?:^|[;&|(])\s*([^\s;&|()]+)", line)) if "/" in word}

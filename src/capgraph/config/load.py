@@ -149,7 +149,7 @@ def load_config(
 
     gate, locks = TrustGate(scopes.place.root, _approved(scopes, trusted)), Locks(scopes)
     merged = Merged(gate, CAPGRAPH)
-    merged.add(filter(locks.admits, _relevant(scopes)))
+    merged.add(filter(locks.admits, _settings_to_merge(scopes)))
 
     builder = ServerBuilder(merged, gate, environment)
     servers = session_servers(scopes.servers, builder, locks.servers)
@@ -196,7 +196,7 @@ def _approved(scopes: Scopes, trusted: bool | None) -> frozenset[str] | None:
     return frozenset()
 
 
-def _relevant(scopes: Scopes) -> Iterator[Setting]:
+def _settings_to_merge(scopes: Scopes) -> Iterator[Setting]:
     """The settings that were read, plus any implied `auto_allow`, less the `env` entries that nothing refers to."""
     used: set[str] = set()
     if any(setting.field.key == "env" for setting in scopes.settings):

@@ -50,10 +50,10 @@ def report_misspelt(names: Iterable[str], line: int | None, file: ConfigFile) ->
     return list(typos.values())
 
 
-def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterator[Rule]:
+def also_meant(rule: Rule, file: ConfigFile, *, keep_builtins: bool = False) -> Iterator[Rule]:
     """The corrected readings of a deny or ask rule, each with a warning. Raises `Malformed`.
 
-    With `sparing`, never guess a whole built-in: in a session's deny list, `Cash` may be a Python tool, not Bash.
+    With `keep_builtins`, never guess a whole built-in: in a session's deny list, `Cash` may be a Python tool, not Bash.
     """
     line = rule.source.line if rule.source else None
     if rule.argument and rule.argument.startswith("!"):  # correcting an exemption would allow more
@@ -64,7 +64,7 @@ def also_meant(rule: Rule, file: ConfigFile, *, sparing: bool = False) -> Iterat
         yield meant
         return
     if tool := builtin_meant(rule.tool):
-        if sparing and rule.argument is None and fold(tool) != fold(rule.tool):
+        if keep_builtins and rule.argument is None and fold(tool) != fold(rule.tool):
             file.report("warning", f"{rule} matches no tool", line, f"did you mean {tool}?")
             return
         file.report("warning", f"{rule} names no built-in tool, and is read as {tool}", line, f"write {tool}")
@@ -84,7 +84,7 @@ def also_meant_in_code(rules: Iterable[Rule], tools: Collection[str], file: Conf
         if not is_accounted_for and (near := did_you_mean(rule.tool, tools)):
             file.report("warning", f"{rule} matches no tool", None, f"did you mean {near}?")
         with file.reporting("error"):
-            yield from also_meant(rule, file, sparing=True)
+            yield from also_meant(rule, file, keep_builtins=True)
 
 
 def _meant_path(rule: Rule) -> str | None:

@@ -154,7 +154,7 @@ def read_settings(table: Node, file: ConfigFile) -> Iterator[Setting]:
 
 def _corrected(rule: Rule, key: str, file: ConfigFile) -> Iterator[Rule]:
     with file.reporting("error", f"`{key}`"):
-        yield from also_meant(rule, file, sparing=True)
+        yield from also_meant(rule, file, keep_builtins=True)
 
 
 def _read_json(table: Node, file: ConfigFile) -> Iterator[Setting]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
-from capgraph.config.commands import evident_scripts, scripts_of
+from capgraph.config.commands import explicit_scripts, scripts_of
 from capgraph.config.files import MAX_BYTES, read_text
 from capgraph.config.syntax.nodes import Malformed
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, Source, Topic
@@ -103,20 +103,20 @@ class TrustGate:
     def admits(self, what: str, content: Any, source: Source, words: Sequence[str] = (), cwd: str = "") -> bool:
         """`words` is the command that the claim would run in `cwd`, if any."""
         scripts = self._digests(words, cwd) if words else {}
-        evident = self._evident(scripts, words, cwd) if scripts else []
-        digest = first = json_digest(ascii(what), content, [scripts[name] for name in evident])
-        if others := [scripts[name] for name in scripts if name not in evident]:
+        explicit = self._explicit(scripts, words, cwd) if scripts else []
+        digest = first = json_digest(ascii(what), content, [scripts[name] for name in explicit])
+        if others := [scripts[name] for name in scripts if name not in explicit]:
             digest += f":{json_digest(*others)}"
-        granted = self._approved is None or digest in self._approved or self._has_release_approval(first)
+        granted = self._approved is None or digest in self._approved or self._has_old_approval(first)
         self.claims.append(Claim(what, content, source, tuple(filter(scripts.get, scripts)), digest, granted))
         return granted
 
-    def _evident(self, scripts: Mapping[str, str], words: Sequence[str], cwd: str) -> list[str]:
+    def _explicit(self, scripts: Mapping[str, str], words: Sequence[str], cwd: str) -> list[str]:
         """The scripts that count in the first half of a digest. Older approvals stored only that half."""
-        named = dict.fromkeys(evident_scripts(self._root, words, cwd))
+        named = dict.fromkeys(explicit_scripts(self._root, words, cwd))
         return [name for name in named if scripts[name] and is_marked_as_script(os.path.join(self._root, name))]
 
-    def _has_release_approval(self, first: str) -> bool:
+    def _has_old_approval(self, first: str) -> bool:
         """Whether only the digest's first half is stored. Such an approval holds until `upgrade` stores the whole."""
         approved = self._approved or ()
         return first in approved and not any(digest.startswith(f"{first}:") for digest in approved)

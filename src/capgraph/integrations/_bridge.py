@@ -35,7 +35,7 @@ from capgraph.store.approvals import NotPending, StoredApproval
 from capgraph.store.backend import Row, StoreDown
 from capgraph.wire.announcements import announcement
 from capgraph.wire.formats.codec import sendable
-from capgraph.wire.sdk_thread import receipted
+from capgraph.wire.sdk_thread import with_receipt
 
 _BRIDGES: WeakKeyDictionary[Agent, Bridge] = WeakKeyDictionary()
 _ANSWERS_KEPT_SECONDS = 90 * 24 * 3600
@@ -151,7 +151,7 @@ class Bridge:
         result = outcome.result
         if result.has_images:  # the framework sends them on as they are
             result = replace(result, content=tuple(await asyncio.to_thread(sendable, result.content)))
-        return receipted(result)
+        return with_receipt(result)
 
     def _with_announcement(self, spec: ToolSpec) -> ToolSpec:
         """List the deferred tools in ToolSearch's description.

@@ -97,7 +97,7 @@ class McpClient:
     async def negotiate(self, *, probe: bool) -> None:
         """Agree on a version. With `probe`, `server/discover` goes before `initialize`. Raises `ServerError`."""
         if not probe:
-            await self._conclude(await self._try("initialize", _INITIALIZE), None)
+            await self._finish_negotiation(await self._try("initialize", _INITIALIZE), None)
             return
         with ExitStack() as requests:
             discovery = asyncio.create_task(self._try("server/discover", {}))
@@ -112,9 +112,11 @@ class McpClient:
             await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([handshake], timeout=PROBE_SECONDS)
             if handshake.done() or not self._adopt_modern(discovery.result()):
-                await self._conclude(await handshake, discovery)
+                await self._finish_negotiation(await handshake, discovery)
 
-    async def _conclude(self, handshake: Json | ServerError, discovery: Awaitable[Json | ServerError] | None) -> None:
+    async def _finish_negotiation(
+        self, handshake: Json | ServerError, discovery: Awaitable[Json | ServerError] | None
+    ) -> None:
         if not isinstance(handshake, ServerError):
             return self._adopt_legacy(handshake)
         if isinstance(handshake, ServerRejected):  # the server may speak only the newer generation

@@ -117,13 +117,13 @@ class ServerConnection:
     # Connecting and reconnecting
 
     async def _supervise(self) -> None:
-        while self._goes_on():
+        while self._should_continue():
             login = self._latest_login()
             await self._run_once()
-            if self._error and self._goes_on():
+            if self._error and self._should_continue():
                 await self._back_off(login)
 
-    def _goes_on(self) -> bool:
+    def _should_continue(self) -> bool:
         """A transport that fails during its exit swallows a cancellation, so ask the task whether there was one."""
         return not self._closing and not (self._task and self._task.cancelling())
 

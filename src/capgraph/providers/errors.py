@@ -10,7 +10,7 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.messages import Usage
 from capgraph.core.text import flattened
 
-_SHOWN, _READ = 600, 8_000
+_MAX_SHOWN, _MAX_READ = 600, 8_000
 """How many characters of a provider's error message are shown, and how many are examined."""
 
 _CONTEXT_FULL = (
@@ -90,7 +90,7 @@ def error_for(status: int | None, payload: Any, headers: Mapping[str, str], url:
     code = known or 500
     lead = [str(status or f"{known or 'an error'} in mid-stream"), *(each for each in codes if not each.isdigit())]
     reason = " ".join(lead) + (f": {words}" if words else "")
-    shown = f"the provider answered {reason[:_SHOWN]}"
+    shown = f"the provider answered {reason[:_MAX_SHOWN]}"
     if code == 402 or (code != 413 and re.search(_OUT_OF_CREDIT, reason)):
         return ProviderError(f"{shown} (check the account's credit)")
     if code == 413 or (_OVER_THE_RATE in reason if code == 429 else re.search(_CONTEXT_FULL, reason)):
@@ -118,7 +118,7 @@ def _described(payload: Any) -> tuple[list[str], str]:
     message = str(error.get("message") or error.get("Message") or error.get("detail", error.get("message", error)))
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
         message = f"{message}: {metadata['raw']}"
-    return codes, flattened(message[:_READ])
+    return codes, flattened(message[:_MAX_READ])
 
 
 def _status_of(codes: list[str]) -> int | None:

@@ -28,7 +28,7 @@ def analyse(command: str, *, cwd: str, workspace: Workspace, programs: Mapping[s
     return tuple(ledger.actions)
 
 
-def admit(command: str, ledger: Ledger) -> bool:
+def check_length(command: str, ledger: Ledger) -> bool:
     """Whether the command is short enough to be read. If not, it goes into the ledger as unknown."""
     if len(command) > MAX_LENGTH or len(command.encode(errors="replace")) > MAX_LENGTH:
         ledger.unknown(command, f"it is longer than the limit of {MAX_LENGTH // 1000} KB", past_limits=True)
@@ -38,13 +38,13 @@ def admit(command: str, ledger: Ledger) -> bool:
 
 def follow(command: str, cwd: str, ledger: Ledger, programs: ProgramTable) -> None:
     """`analyse` without its catch-all, so that a fuzzer sees a crash."""
-    if not admit(command, ledger):
+    if not check_length(command, ledger):
         return
     source = without_markers(command).replace("\0", "")
     if source != command:
         ledger.unknown(source, "it holds characters that have no place in text")
     try:
-        Interpreter(ledger, programs).whole(source, State(cwd))
+        Interpreter(ledger, programs).run(source, State(cwd))
     except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
         why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
         ledger.unknown(source, why, past_limits=isinstance(error, PastLimit | RecursionError))

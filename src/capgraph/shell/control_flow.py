@@ -50,7 +50,7 @@ class ControlFlow(ABC):
         self.input_replaced = False
         """Whether `exec` has replaced the shell's input."""
 
-    def whole(self, source: str, state: State) -> None:
+    def run(self, source: str, state: State) -> None:
         """The script, and then its traps and the functions that it never calls."""
         self.script(source, [state], ShellContext())
         while self.traps or self.uncalled:
@@ -167,7 +167,7 @@ class ControlFlow(ABC):
                 _test(node, expander)
         return Flow.either([expander.state])
 
-    def _from(self, node: Node, live: States, otherwise: States, context: ShellContext) -> Flow:
+    def _branch(self, node: Node, live: States, otherwise: States, context: ShellContext) -> Flow:
         """Walk from the `live` states. Unreachable code is walked from `otherwise`, for its actions only."""
         flow = self.walk(node, live or otherwise, context)
         return flow if live else NOWHERE
@@ -179,7 +179,7 @@ class ControlFlow(ABC):
             if isinstance(node, syntax.Lines):
                 live, mark = union(live, self.aborts[mark:]), len(self.aborts)
             states = live or states
-            flow = self._from(step, live, states, context)
+            flow = self._branch(step, live, states, context)
         return Flow(flow.succeeded, flow.failed)
 
     def _pipeline(self, node: syntax.Pipeline, states: States, context: ShellContext) -> Flow:
@@ -194,20 +194,20 @@ class ControlFlow(ABC):
         for operator, step in node.rest:
             states = flow.succeeded or flow.failed or states
             if operator == "&&":
-                after = self._from(step, flow.succeeded, states, context)
+                after = self._branch(step, flow.succeeded, states, context)
                 flow = Flow(after.succeeded, union(flow.failed, after.failed))
             else:
-                after = self._from(step, flow.failed, states, context)
+                after = self._branch(step, flow.failed, states, context)
                 flow = Flow(union(flow.succeeded, after.succeeded), after.failed)
         return flow
 
     def _if(self, node: syntax.If, states: States, context: ShellContext) -> Flow:
         ends, untaken = [], states
         for condition, body in node.branches:
-            flow = self._from(condition, untaken, states, context)
-            ends.append(self._from(body, flow.succeeded, states, context).states)
+            flow = self._branch(condition, untaken, states, context)
+            ends.append(self._branch(body, flow.succeeded, states, context).states)
             untaken = flow.failed
-        ends.append(self._from(node.otherwise, untaken, states, context).states if node.otherwise else untaken)
+        ends.append(self._branch(node.otherwise, untaken, states, context).states if node.otherwise else untaken)
         return Flow.either(union(*ends))
 
     def _case(self, node: syntax.CaseStatement, expander: Expander, context: ShellContext) -> Flow:
@@ -221,7 +221,7 @@ class ControlFlow(ABC):
 
     def _while(self, node: syntax.While, states: States, context: ShellContext) -> States:
         tested = self.walk(node.condition, states, context).states
-        return union(tested, self._from(node.body, tested, states, context).states)
+        return union(tested, self._branch(node.body, tested, states, context).states)
 
     def _for(self, node: syntax.For, items: list[str], state: State, context: ShellContext) -> Flow:
         def once(item: str, before: States) -> States:
@@ -233,14 +233,14 @@ class ControlFlow(ABC):
         mark = len(self.jumps)
         states: States = [state]
         if not items:
-            self._turn(states, partial(once, HOLE))
+            self._iterate(states, partial(once, HOLE))
         for item in items:
             value = HOLE if HOLES in item and not isinstance(item, Listed) else single(item)
-            loop = self._turn if known(item) else self._repeat
+            loop = self._iterate if known(item) else self._repeat
             states = loop(states, partial(once, value)) or states
         return Flow.either(union(states, self.jumps[mark:]))
 
-    def _turn(self, states: States, body: Callable[[States], States]) -> States:
+    def _iterate(self, states: States, body: Callable[[States], States]) -> States:
         mark = len(self.jumps)
         with self.deeper():
             return union(body(states), self.jumps[mark:])
@@ -249,7 +249,7 @@ class ControlFlow(ABC):
         """Iterate to a fixed point. Merging the states from the second iteration on ensures termination."""
         turns = 0
         while True:
-            after = union(states, self._turn(states, body))
+            after = union(states, self._iterate(states, body))
             turns += 1
             after = [merged(after)] if turns > 1 and after != list(states) else after
             if after == list(states):

@@ -64,15 +64,15 @@ def expand_glob(pattern: str, cwd: str | None, ledger: Ledger, options: Collecti
         paths = matches
     ledger.spend(seen // 20)
     paths = [path for path in paths if is_pattern(components[-1]) or ledger.exists(path, cwd)]
-    words = [_perhaps(path) if ledger.is_in_doubt(join(cwd or "/", path)) else without_markers(path) for path in paths]
+    words = [_optional(path) if ledger.is_in_doubt(join(cwd or "/", path)) else without_markers(path) for path in paths]
     if ledger.made_unknown_files:
-        return [HOLES, *(_perhaps(path) for path in paths), HOLES]
+        return [HOLES, *(_optional(path) for path in paths), HOLES]
     if all(isinstance(word, Listed) for word in words) and words:  # with no match at all, the pattern itself is left
-        words.append(_perhaps(pattern))
+        words.append(_optional(pattern))
     return words
 
 
-def _perhaps(path: str) -> str:
+def _optional(path: str) -> str:
     """A word for a match that may or may not exist, because an earlier step makes or removes it."""
     return HOLES if path.startswith("-") else Listed([PathTree(without_markers(path), files_only=True)], HOLES)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import Action, Reads, ReadsVariable, Runs, Unknown, Writes
 from capgraph.core.workspace import Workspace
-from capgraph.shell.analysis import admit, analyse
+from capgraph.shell.analysis import analyse, check_length
 from capgraph.shell.globs import expand_glob, is_pattern
 from capgraph.shell.ledger import Ledger
 from capgraph.shell.programs.entries import UNFAMILIAR, ProgramTable
@@ -32,7 +32,7 @@ WRITERS = word_set(
     "remove-item set-content add-content clear-content move-item rename-item new-item out-file tee-object"
     " export-csv export-clixml"
 )
-CARRIERS = word_set("copy-item move-item compress-archive expand-archive")
+COPIERS = word_set("copy-item move-item compress-archive expand-archive")
 """Cmdlets that take a source, which they read recursively, and then a destination."""
 DESTINATION = r"-(?:des|outf)\w*:?"
 """`-Destination`, `-DestinationPath` and `-OutFile`. PowerShell takes any unambiguous start of a name."""
@@ -41,7 +41,7 @@ DESTINATION = r"-(?:des|outf)\w*:?"
 def analyse_powershell(command: str, *, cwd: str, workspace: Workspace) -> tuple[Action, ...]:
     """Anything but one command with literal words is `Unknown`, beside whatever in it looks like a command."""
     ledger = Ledger(workspace)
-    if not admit(command, ledger):
+    if not check_length(command, ledger):
         return tuple(ledger.actions)
     for name in re.findall(r"(?i)(?<![\w-])env:[\\/]?([\w*?]*)", command):
         ledger.add(ReadsVariable(name.upper() if name.isidentifier() else None))
@@ -80,17 +80,17 @@ def _files(run: Runs, name: str, cwd: str, ledger: Ledger) -> None:
         option, value = re.split(r"(?<=:)", word, maxsplit=1) if re.match(r"-\w+:", word) else (before, word)
         if not value.startswith("-"):
             (destinations if re.fullmatch(DESTINATION, option.lower()) else sources).append(_as_path(value, ledger))
-    if name in CARRIERS and not destinations and len(sources) > 1:
+    if name in COPIERS and not destinations and len(sources) > 1:
         sources, destinations = sources[:1], sources[1:]
     sources = [path for word in sources for path in _expanded(word, cwd, ledger)]
     removes = name == "remove-item"
     for path in sources:
-        ledger.touch(Reads(path, recursive=name in CARRIERS, guess=True), cwd)
+        ledger.touch(Reads(path, recursive=name in COPIERS, guess=True), cwd)
         if name in WRITERS:
-            ledger.touch(Writes(path, recursive=removes or name in CARRIERS, removes=removes, by=run), cwd)
+            ledger.touch(Writes(path, recursive=removes or name in COPIERS, removes=removes, by=run), cwd)
     for path in (path for word in destinations for path in _expanded(word, cwd, ledger)):
         ledger.touch(Writes(path, recursive=name == "expand-archive", by=run), cwd)
-        for source in sources if name in CARRIERS and ledger.is_folder(path, cwd) else ():
+        for source in sources if name in COPIERS and ledger.is_folder(path, cwd) else ():
             ledger.touch(Writes(join(path, basename(source)), by=run), cwd)
 
 

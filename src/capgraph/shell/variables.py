@@ -21,7 +21,7 @@ NUMBERS = word_set("? $ ! # RANDOM SRANDOM SECONDS LINENO BASHPID PPID UID EUID 
 VOLATILE = word_set("_ REPLY OPTARG MAPFILE FUNCNAME DIRSTACK GROUPS HISTCMD EPOCHREALTIME PWD OLDPWD")
 """Variables whose values we cannot track: bash overwrites them with the script's text, or ignores assignments."""
 TERM = rf"(?:[A-Za-z_]\w*|0|[1-9][0-9]*|{NUMBER})"
-SURE_SUM = rf"\s*(?:[A-Za-z_]\w*\s*[-+]?=\s*)?{TERM}(?:\s*(?:[-+*<>,]\s*{TERM}|[/%]\s*[1-9][0-9]*))*+\s*"
+SAFE_MATH = rf"\s*(?:[A-Za-z_]\w*\s*[-+]?=\s*)?{TERM}(?:\s*(?:[-+*<>,]\s*{TERM}|[/%]\s*[1-9][0-9]*))*+\s*"
 """Arithmetic that cannot fail."""
 IDENTIFIER = r"(?<![\w#])[A-Za-z_]\w*"
 
@@ -105,7 +105,7 @@ class Scope:
         elif not all(map(numeric, values)) or any(name in VOLATILE or name.startswith("BASH_") for name in names):
             self.scan(" ".join(values))
             self.ledger.unknown(expression, "arithmetic on a variable that may not be a number can run commands")
-        if not re.fullmatch(SURE_SUM, expression) or not all(re.fullmatch(f"-?{TERM}|", value) for value in values):
+        if not re.fullmatch(SAFE_MATH, expression) or not all(re.fullmatch(f"-?{TERM}|", value) for value in values):
             self.aborts.append(self.state)
         if re.search(r"(?<![=!<>])=(?!=)|<<=|>>=|\+\+|--", expression):
             for name in set(names) - NUMBERS:
@@ -133,7 +133,7 @@ COMMANDS = word_set("""
     GH_PAGER GH_EDITOR BAT_PAGER SYSTEMD_PAGER AWS_PAGER PSQL_PAGER RSYNC_RSH
 """)
 """Variables whose value is run as a command line."""
-IDLE_COMMANDS = frozenset({"", "cat", "true", "false", ":", "less", "more"})
+HARMLESS_COMMANDS = frozenset({"", "cat", "true", "false", ":", "less", "more"})
 
 HIJACKING = word_set("""
     PATH HOME SHELL CDPATH GLOBIGNORE EXECIGNORE SHELLOPTS BASHOPTS POSIXLY_CORRECT PS0 PS1 PS2 PS4 ZDOTDIR
@@ -166,7 +166,7 @@ SWITCHES = ("true", "false", "ignore", "error")
 DATA = ("_DIR", "_FILE", "_URL", "_NAME", "MESSAGE", "_MSG", "_KEY", "_TOKEN", "PASSWORD", "SECRET", "HOST")
 """Endings of names whose values are not run."""
 PLAIN_VALUE = r"[\w.,:+@%][\w.,:+@%=-]*|[a-z+0-9]+://[^\s;&|`$]*"
-IDLE_OPTIONS = {
+HARMLESS_OPTIONS = {
     "NODE_OPTIONS": r"--(?:max.old.space.size=\d+|no-warnings|enable-source-maps|experimental-vm-modules)",
     "RUSTFLAGS": r"-[ADW] ?[\w:-]++",
     "GOFLAGS": r"-(?:mod|count|tags)=[\w,]+",
@@ -184,12 +184,12 @@ def risk_of(name: str, value: str) -> Risk | None:
     without `export`, as the variable may be in the environment already. `may steer` counts only once exported.
     """
     if name in COMMANDS:
-        return None if value in IDLE_COMMANDS else "hijacks"
+        return None if value in HARMLESS_COMMANDS else "hijacks"
     if name.startswith(("GIT_TRACE", "GIT_CONFIG_NOSYSTEM")) and numeric(value):
         return None
     if name in HIJACKING or name.startswith(HIJACKING_PREFIXES):
         return "hijacks"
-    if name in IDLE_OPTIONS and re.fullmatch(rf"(?:\s*{IDLE_OPTIONS[name]})+", value):
+    if name in HARMLESS_OPTIONS and re.fullmatch(rf"(?:\s*{HARMLESS_OPTIONS[name]})+", value):
         return None
     family = _family(name.upper())
     if family == "harmless" or ((value in SWITCHES or value.isdigit()) and not re.search("PATH|HOME|TLS|SSL", name)):

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 DEFAULT_RESULTS = 5
 MAX_RESULTS = 50
-_FEW = 10
+_MAX_UNINDEXED = 10
 """With no more deferred tools than this, skip the background build: the first search indexes them fast enough."""
 
 
@@ -303,7 +303,7 @@ class ToolSearch(Tool):
 
     def warm(self, graph: ToolGraph) -> None:
         """Have the graph's tools indexed in the background. Returns at once, and is cheap to repeat."""
-        if len(graph.deferrable) > _FEW or (graph.deferrable and self._settings.semantic):
+        if len(graph.deferrable) > _MAX_UNINDEXED or (graph.deferrable and self._settings.semantic):
             self._indexes.warm(graph.deferrable)
 
     async def ready(self, graph: ToolGraph) -> None:

@@ -44,7 +44,7 @@ class Capture:
             gap = _gap(self._total - len(self._head) - len(self._tail))
             return (self._head + gap.encode() + self._tail).decode(errors="replace")
 
-    def news(self) -> str:
+    def read_new(self) -> str:
         """The output since the last call of this method."""
         with self._lock:
             text = _gap(self._total - self._reported - len(self._recent)) + self._decoder.decode(self._recent)
@@ -65,7 +65,7 @@ async def run_captured(
     """The exit status, or None if time ran out. Both streams share one pipe, which keeps their order."""
 
     def report() -> None:
-        if on_output and (news := output.news()):
+        if on_output and (news := output.read_new()):
             on_output(news)
 
     source, sink = os.pipe()
@@ -77,7 +77,7 @@ async def run_captured(
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     while status is None:
-                        await _briefly(process)
+                        await _wait_briefly(process)
                         status = process.returncode
                         if status is None:
                             report()
@@ -91,7 +91,7 @@ async def run_captured(
     return status
 
 
-async def _briefly(process: asyncio.subprocess.Process) -> None:
+async def _wait_briefly(process: asyncio.subprocess.Process) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_REPORT_EVERY):
             await process.wait()

@@ -51,10 +51,10 @@ def fit_schema(schema: object, *, portable: bool = False) -> Json:
     if not isinstance(schema, dict):
         raise Unfit("its schema is not a JSON object")
     original = _encoded(schema)
-    fitted = _flat_root(_Mender(schema, portable).schema(schema, 0))
+    fitted = _flat_root(_Fitter(schema, portable).schema(schema, 0))
     if json.encode(fitted) == original:
         return schema
-    return _Mender(fitted, portable).schema(fitted, 0)  # a reference may have pointed at something that has moved
+    return _Fitter(fitted, portable).schema(fitted, 0)  # a reference may have pointed at something that has moved
 
 
 def _encoded(schema: Json) -> bytes:
@@ -123,7 +123,7 @@ _SCHEMA_LISTS = frozenset({*_UNIONS, "prefixItems"})
 _SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
 
 
-class _Mender:
+class _Fitter:
     """Copies a schema, mending or leaving out each keyword that draft 2020-12 would refuse."""
 
     def __init__(self, root: Json, portable: bool = False) -> None:
@@ -242,7 +242,7 @@ class _RootProperties:
             return {}, []
         if id(node) not in self._known:
             self._known[id(node)] = {}, []  # ends a cycle of references
-            self._known[id(node)] = self._gather(_Mender(self._root).schema(node, 0), node, depth + 1)
+            self._known[id(node)] = self._gather(_Fitter(self._root).schema(node, 0), node, depth + 1)
         self._spend(sum(map(len, self._known[id(node)])))
         return self._known[id(node)]
 
@@ -335,7 +335,7 @@ class _BasicSchema:
         self._room -= len(json.encode(target))
         if not isinstance(target, dict) or self._room <= 0:
             return None
-        return _Mender(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
+        return _Fitter(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
 
     def _typed(self, node: Json, followed: tuple[str, ...], depth: int) -> Json:
         """The node's one type, and what goes with it. A node that takes anything is shown as a string."""

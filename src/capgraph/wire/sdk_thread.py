@@ -93,7 +93,9 @@ class SdkThread:
         deferral = deferral_in(self.model.format, graph.deferral)
         answered = [(self._call_of(answer), answer.result) for answer in answers]
         if deferral not in ("reference", "client-search"):
-            return self._codec.write_turn([(call, receipted(result)) for call, result in answered], (), LoadedTools())
+            return self._codec.write_turn(
+                [(call, with_receipt(result)) for call, result in answered], (), LoadedTools()
+            )
         nodes = (graph.by_name.get(name) for _, result in answered for name in result.found)
         specs = {node.name: node.tool.spec for node in nodes if node and node.tool and node.state != "removed"}
         return self._codec.write_turn(answered, (), LoadedTools(specs, native_search=deferral == "client-search"))
@@ -145,7 +147,7 @@ def _items(messages: Iterable[Any] | str) -> list[Json]:
     return items
 
 
-def receipted(result: ToolResult) -> ToolResult:
+def with_receipt(result: ToolResult) -> ToolResult:
     """A search result with a first line that names the tools that it loaded."""
     if not result.found:
         return result

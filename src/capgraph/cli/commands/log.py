@@ -101,13 +101,13 @@ def _rows(lines: Sequence[Json]) -> Iterator[str]:
         start = "  ".join(map(str.ljust, row, widths))
         yield elided(f"{start}  {one_line(subject(line))}".rstrip(), width)
         if line["outcome"] != "allowed" or "approved_by" in line:
-            whys = dict.fromkeys(reason["why"] for reason in deciding(line) if _is_telling(reason, line))
+            whys = dict.fromkeys(reason["why"] for reason in deciding(line) if _is_worth_showing(reason, line))
             notes = [*whys, line.get("detail"), line.get("approval") and f"approval {line['approval']}"]
             if why := "; ".join(filter(None, notes)):
                 yield elided(" " * 16 + one_line(why), width)
 
 
-def _is_telling(reason: Json, line: Json) -> bool:
+def _is_worth_showing(reason: Json, line: Json) -> bool:
     return line["outcome"] != "allowed" or "approved" in reason["why"]
 
 

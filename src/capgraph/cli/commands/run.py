@@ -65,7 +65,7 @@ def run(
         async with aclosing(runtime):
             actor = _main_thread(options, runtime, resume)
             if attended:
-                return await _talk(actor, max_turns)
+                return await _run_interactive(actor, max_turns)
             await connect(runtime)
             await actor.open()
             eprint(*actor.setup.diagnostics)
@@ -122,7 +122,7 @@ def _print_failure(finished: AgentFinished) -> None:
         eprint(f"error: {finished.text.splitlines()[-1]}")
 
 
-async def _talk(actor: Actor, max_turns: int | None) -> int:
+async def _run_interactive(actor: Actor, max_turns: int | None) -> int:
     if not can_draw(stderr=False):
         raise click.UsageError("Give a PROMPT: talking needs stdout to be a terminal that can move its cursor.")
     from capgraph.cli.terminal.chat import Chat  # takes 150 ms to import, which a headless run must not pay

@@ -80,7 +80,7 @@ def install(project: Project, hosts: tuple[str, ...], yes: bool, dry_run: bool) 
     config = configure(project.root, Overrides())
     installer = Installer(project.root)
     titles = ", ".join(host.title for host in installer.install(hosts, config))
-    if _carry_out(installer, f"Already installed in {titles}.", yes=yes, dry_run=dry_run):
+    if _apply_plan(installer, f"Already installed in {titles}.", yes=yes, dry_run=dry_run):
         print(f"Installed in {titles}. Next:")
         if configure(project.root, Overrides()).trust.pending:
             print("  capgraph trust     approve what the project's files run and allow")
@@ -96,11 +96,11 @@ def uninstall(project: Project, hosts: tuple[str, ...], yes: bool, dry_run: bool
     """Undo `capgraph install`: by default, in every host. What you have changed since then stays."""
     installer = Installer(project.root)
     installer.uninstall(hosts)
-    if _carry_out(installer, "Nothing is installed here.", yes=yes, dry_run=dry_run):
+    if _apply_plan(installer, "Nothing is installed here.", yes=yes, dry_run=dry_run):
         print("Uninstalled.")
 
 
-def _carry_out(installer: Installer, if_nothing: str, *, yes: bool, dry_run: bool) -> bool:
+def _apply_plan(installer: Installer, if_nothing: str, *, yes: bool, dry_run: bool) -> bool:
     """Show the plan, ask, and write it. Returns whether any file was changed."""
     plan = installer.plan
     print("\n".join(_changes(plan)) if plan.changed else if_nothing, flush=True)

@@ -46,7 +46,7 @@ def matrix_page(matrix: Matrix, width: int, *, unfolded: bool = False) -> Iterat
         yield from _agents(matrix.columns[band], width)
         yield from _grid(lines, band, len(matrix.columns[band]), width)
         yield Text()
-    yield from _troubles(matrix.groups)
+    yield from _server_problems(matrix.groups)
     legend = [(*_MARKS[state], state) for state in ("loaded", "deferred", "removed")]
     legend.append((*_MARKS["refused"], "visible, always refused"))
     yield Text("  ").join(Text.assemble((mark, colour), f" {meaning}") for mark, colour, meaning in legend)
@@ -54,7 +54,7 @@ def matrix_page(matrix: Matrix, width: int, *, unfolded: bool = False) -> Iterat
     yield Text(f"Tokens are estimates. `explain TOOL` says why{more}.", "dim")
 
 
-def _troubles(groups: Sequence[Group]) -> Iterator[Text]:
+def _server_problems(groups: Sequence[Group]) -> Iterator[Text]:
     for group in groups:
         if (server := group.server) and server.state != "connected":
             remedy = f" ({server.remedy})" if server.remedy else ""

@@ -129,7 +129,7 @@ class Chat:
             cause = "Going on from the pause." if paused else "Background work has reported."
             self._screen.print(*(_echo(prompt) if prompt else ["", remark(cause, "cyan")]))
             paused = False
-            self._turn = turn = asyncio.ensure_future(self._converse(prompt))
+            self._turn = turn = asyncio.ensure_future(self._run_turn(prompt))
             try:
                 await asyncio.wait([turn])
             finally:
@@ -147,7 +147,7 @@ class Chat:
             await _race(self._submitted.wait(), *([inbox.wait()] if self._wakes_on_report else []))
         return self._queued.popleft() if self._queued else None
 
-    async def _converse(self, prompt: str | None) -> bool:
+    async def _run_turn(self, prompt: str | None) -> bool:
         """Run one turn. Returns whether it ended normally."""
         try:
             if prompt and is_command(prompt):

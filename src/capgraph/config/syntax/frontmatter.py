@@ -170,7 +170,7 @@ def _split_into_blocks(header: list[str], first_line: int, is_key: KeyTest, foun
     block = KeyBlock("", first_line, [""])
     for index, line in enumerate(header):
         number, key = first_line + index, re.fullmatch(_KEY, line)
-        if key and not key[1] and index not in quoted and not (prose and _is_speech(key[2], is_key)):
+        if key and not key[1] and index not in quoted and not (prose and _is_prose(key[2], is_key)):
             block = KeyBlock(key[2].lower() if key[2].lower() == _PROSE_KEY else key[2], number, [key[3]])
             prose = block if block.key == _PROSE_KEY else prose
             found.blocks.append(block)
@@ -191,7 +191,7 @@ def _split_into_blocks(header: list[str], first_line: int, is_key: KeyTest, foun
         block.lines.append(line)
 
 
-def _is_speech(key: str, is_key: KeyTest) -> bool:
+def _is_prose(key: str, is_key: KeyTest) -> bool:
     """Whether a word before a colon more likely continues the description than starts a field."""
     if key in _HEADINGS or key.lower() in _SPEAKERS:
         return True

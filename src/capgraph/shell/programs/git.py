@@ -10,7 +10,7 @@ from capgraph.shell.programs.files import transfer
 from capgraph.shell.programs.invocation import Invocation, Readers, Touch
 from capgraph.shell.programs.options import Arguments
 from capgraph.shell.programs.roles import apply, enter_subcommand, enter_subcommands, name_glob
-from capgraph.shell.variables import IDLE_COMMANDS
+from capgraph.shell.variables import HARMLESS_COMMANDS
 from capgraph.shell.words import NAME, NUMBER, Argv, Listed, PathTree, known, word_set
 
 HARMLESS_SETTING = (
@@ -91,7 +91,7 @@ def _is_harmless(call: Invocation, key: str, value: str, command: list[str]) -> 
         else:
             call.start(["git", *value.split(), *arguments], covered=True)
     elif re.fullmatch(COMMAND_SETTING, key):
-        if value in IDLE_COMMANDS and known(key):
+        if value in HARMLESS_COMMANDS and known(key):
             return True
         call.start_script(value.removeprefix("!"), covered=True)
     return known(key) and re.fullmatch(HARMLESS_SETTING, key) is not None

@@ -47,7 +47,7 @@ class Arguments:
             if (len(word) > 1 and word[0] == "-") or word in self._known:  # listed too: `cargo +nightly`
                 self.computed |= may_be_option(word)
                 self._option(word)
-                self._spill(word)
+                self._note_splitting(word)
                 if "command" in self.options[-1].roles:
                     break
                 continue
@@ -84,7 +84,7 @@ class Arguments:
         self._at += 1
         return self.words[self._at - 1] if self._at <= len(self.words) else None
 
-    def _spill(self, word: str) -> None:
+    def _note_splitting(self, word: str) -> None:
         """If an option or its value splits into several words, the later ones may be operands."""
         if HOLES in word:
             self.computed |= self._ordered or not isinstance(word, Listed)
@@ -124,7 +124,7 @@ class Arguments:
         if value is None and "attached" not in roles and not roles.isdisjoint(VALUE_ROLES):
             value = self._next()
             if value and HOLES in value:
-                self._spill(value)
+                self._note_splitting(value)
             elif value and value[0] == HOLE:
                 self.words[self._at - 1] = NAME + value[1:]
         self.options.append(Option(name, roles, value))

@@ -50,7 +50,7 @@ class Edit(FileChanger):
             raise ToolError("old_string and new_string are the same, so there is nothing to change.")
         if not (encoding := encoding_of(before)):
             raise ToolError(f"{arguments['file_path']} is a binary file.")
-        text = _exactly(before, encoding)
+        text = _decode_lossless(before, encoding)
         if not old and text.lstrip("\ufeff"):
             raise ToolError("old_string is empty, but the file is not. Give the text to replace.")
         spans = _spans(text, old, every=arguments.get("replace_all", False)) if old else [(len(text), len(text))]
@@ -85,7 +85,7 @@ def _could_mix(new: str, before: bytes, encoding: Encoding) -> bool:
     return may_be_gbk and bool(re.search("[\u4e00-\u9fff]", new))
 
 
-def _exactly(data: bytes, encoding: Encoding) -> str:
+def _decode_lossless(data: bytes, encoding: Encoding) -> str:
     """Text that accounts for every byte, stray ones included."""
     with suppress(UnicodeError):
         text = data.decode(encoding.name, "surrogateescape")
