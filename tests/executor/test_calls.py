@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from capgraph import Image, Policy, Server, Text, ToolContext, ToolResult, tool
+from capgraph import Image, Policy, Server, Session, Text, ToolContext, ToolResult, tool
 from capgraph.events import CallFinished, CallProgress, CallStarted
 from tests.support.judging import ROUNDS
-from tests.support.servers import command, until
+from tests.support.servers import command, definition, until
 
 
 @pytest.mark.spec("R01")
@@ -102,6 +102,15 @@ async def test_a_reference_outside_the_schema_is_never_fetched(bench, project):
             assert "schema is unusable" in (await bench.call("remote")).result.text
         await asyncio.sleep(0.01)
     assert not requests
+
+
+async def test_a_servers_tool_with_a_faulty_schema_is_refused_whichever_fields_are_given(project):
+    schema = {"type": "object", "properties": {"title": {"type": "string"}, "size": {"minimum": "one"}}}
+    server = Server("wiki", command([definition("add", schema=schema)]), always_load=True)
+    async with Session(project.root, servers=[server], policy=Policy(allow="mcp__wiki")) as session:
+        agent = await session.agent()
+        assert agent.check("mcp__wiki__add", {"title": "a"}).verdict == "deny"
+        assert "schema is unusable" in (await agent.call("mcp__wiki__add", {"title": "a"})).text
 
 
 async def test_an_unknown_dialect_still_validates(bench):

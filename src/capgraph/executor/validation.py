@@ -43,7 +43,8 @@ class WouldBlock(Exception):
 
 def validate(tool: Tool, arguments: Json, *, partial: bool = False, may_block: bool = True) -> None:
     """Raise `ToolError` unless the input fits. With `partial`, required fields may be missing."""
-    if _is_plain_input(tool.schema, arguments, partial):
+    # A server's schema is always compiled, since a fault anywhere in it must refuse the call.
+    if tool.info.server is None and _is_plain_input(tool.schema, arguments, partial):
         return
     name, schema = tool.info.name, json.encode(tool.schema)
     try:
