@@ -90,6 +90,5 @@ def _innermost(tool: str, given: object) -> str:
 def _print(decision: Decision) -> None:
     print(coloured(decision.verdict))
     for reason in decision.reasons:
-        source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""
         print(f"  {coloured(reason.verdict.ljust(5))}  {one_line(reason.action)}")
-        print(f"         {sanitize(reason.why + source)}")
+        print(f"         {sanitize(reason.cited)}")

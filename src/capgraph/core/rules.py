@@ -59,6 +59,19 @@ class Reason(Struct, frozen=True):
     mandatory: bool = False
     """An ask that only an approver can answer: no allow rule or hook does."""
 
+    @property
+    def source(self) -> Source | None:
+        return self.rule.source if self.rule else None
+
+    @property
+    def cited(self) -> str:
+        """`why`, with the file and line of its rule."""
+        return f"{self.why} ({self.source})" if self.source else self.why
+
+    def as_json(self) -> dict[str, str | None]:
+        rule, source = self.rule.text if self.rule else None, str(self.source) if self.source else None
+        return {"action": self.action, "verdict": self.verdict, "rule": rule, "source": source, "why": self.why}
+
 
 class Decision(Struct, frozen=True):
     """The verdict on a call, which is the strictest among its reasons."""
@@ -74,22 +87,7 @@ class Decision(Struct, frozen=True):
         return tuple(reason for reason in self.reasons if reason.verdict == self.verdict)
 
     def as_json(self) -> dict[str, Any]:
-        reasons = [
-            {
-                "action": reason.action,
-                "verdict": reason.verdict,
-                "rule": reason.rule.text if reason.rule else None,
-                "source": str(reason.rule.source) if reason.rule and reason.rule.source else None,
-                "why": reason.why,
-            }
-            for reason in self.reasons
-        ]
-        return {"verdict": self.verdict, "reasons": reasons}
+        return {"verdict": self.verdict, "reasons": [reason.as_json() for reason in self.reasons]}
 
     def __str__(self) -> str:
-        return f"{self.verdict}: " + "; ".join(map(_describe, self.deciding))
-
-
-def _describe(reason: Reason) -> str:
-    source = reason.rule.source if reason.rule else None
-    return f"{reason.action}: {reason.why}" + (f" ({source})" if source else "")
+        return f"{self.verdict}: " + "; ".join(f"{reason.action}: {reason.cited}" for reason in self.deciding)

@@ -46,6 +46,11 @@ def escaped(text: str, keep: str = "") -> str:
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
+def truncated(text: str, limit: int) -> str:
+    """Past the limit, the text loses its end."""
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
 def elided(text: str, limit: int) -> str:
     """Past the limit, the text loses its middle."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"

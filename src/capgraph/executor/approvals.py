@@ -58,7 +58,7 @@ def request(store: ApprovalTable, ask: Ask, seconds: float) -> StoredApproval:
     """Get or create the call's approval. An approval that was shown with other reasons is replaced."""
     if (stored := store.peek(ask.key)) and not _covers(stored, ask):
         store.withdraw(ask.key)
-    sources = [str(each.rule.source) if each.rule and each.rule.source else None for each in ask.decision.deciding]
+    sources = [str(each.source) if each.source else None for each in ask.decision.deciding]
     return store.request(
         ask.key,
         tool=ask.call.tool.name,

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import DecodeError, Raw, json
 
-from capgraph.core.ports import Approval
+from capgraph.core.ports import Approval, ToolError
 from capgraph.core.redaction import Redactor
 from capgraph.core.rules import Decision, Reason
 from capgraph.core.text import encodable
@@ -56,7 +56,7 @@ class AuditLog:
         answer: Approval | None = None,
         host: str | None = None,
     ) -> None:
-        """Raises `OSError` when the line cannot be written."""
+        """Raises `ToolError` when the line cannot be written, which must stop a call that has not run."""
         entry: Json = {
             "version": VERSION,
             "time": time.time_ns() // 1_000_000 / 1_000,
@@ -82,7 +82,11 @@ class AuditLog:
             entry["approved_by" if answer.allowed else "denied_by"] = encodable(by[:_LONGEST_NAME])
         if detail:
             entry["detail"] = self._text(detail)
-        self._journal.append(json.encode(entry))
+        try:
+            self._journal.append(json.encode(entry))
+        except OSError as error:
+            cause = f"the audit log {self.path} cannot be written: {error.strerror or error}"
+            raise ToolError(f"Refused, because {cause}. The user can move it with XDG_STATE_HOME.") from None
 
     def entries(self) -> Iterator[Json]:
         """What has been logged, less any line that a crash tore."""
@@ -111,15 +115,9 @@ class AuditLog:
         self._journal.close()
 
     def _redacted(self, reason: Reason) -> Raw:
-        rule, text = reason.rule, self._text
-        fields = {
-            "action": text(reason.action),
-            "verdict": reason.verdict,
-            "why": text(reason.why),
-            "rule": text(rule.text) if rule else None,
-            "source": str(rule.source) if rule and rule.source else None,
-        }
-        return Raw(json.encode(fields))
+        fields = reason.as_json()
+        masked = {name: self._text(text) for name in ("action", "why", "rule") if (text := fields[name])}
+        return Raw(json.encode(fields | masked))
 
     def _text(self, text: str) -> str:
         return self._redactor.text(_abridged(text))

@@ -33,7 +33,6 @@ from capgraph.store.quotas import Reservation
 from capgraph.system.cancellation import uninterrupted
 from capgraph.system.failures import report_failure
 from capgraph.undo.checkpoints import PlannedChange
-from capgraph.undo.tree_store import CheckpointError
 
 _REASONS_SHOWN = 10
 _ACTION_WIDTH = 500
@@ -225,8 +224,7 @@ class Call:
         self._try_to_audit("unanswered" if auth.unanswered else "refused", decision)
         lines = ["Permission denied. The call did not run."]
         for reason in decision.deciding[:_REASONS_SHOWN]:
-            source = reason.rule.source if reason.rule else None
-            lines.append(f"- {reason.action[:_ACTION_WIDTH]}: {reason.why}" + (f" ({source})" if source else ""))
+            lines.append(f"- {reason.action[:_ACTION_WIDTH]}: {reason.cited}")
         if auth.answer is None and not decision.fault and (rules := auth.suggested()):
             lines.append(f"The user can permit it by allowing: {', '.join(map(str, rules))}")
         lines.append("Do not try to get the same effect another way. If the task needs it, say so.")
@@ -253,25 +251,21 @@ class Call:
             return
         auth = self._auth
         arguments = auth.context.arguments if auth else self.unwrapped.arguments
-        try:
-            audit.record(
-                outcome,
-                auth.agent if auth else self._caller.context,
-                session=self._runtime.id,
-                conversation=self._caller.conversation_id,
-                agent_id=self._caller.id,
-                call_id=self.proposed.id,
-                tool=tool or (auth.context.tool.info.name if auth else self.unwrapped.name),
-                arguments=None if self._has_started and not decision else arguments,
-                decision=decision,
-                detail=detail,
-                approval=auth.pending.id if auth and auth.pending else None,
-                answer=auth.answer if auth and decision else None,
-                host=self._options.host,
-            )
-        except OSError as error:
-            cause = f"the audit log {audit.path} cannot be written: {error.strerror or error}"
-            raise ToolError(f"Refused, because {cause}. The user can move it with XDG_STATE_HOME.") from None
+        audit.record(
+            outcome,
+            auth.agent if auth else self._caller.context,
+            session=self._runtime.id,
+            conversation=self._caller.conversation_id,
+            agent_id=self._caller.id,
+            call_id=self.proposed.id,
+            tool=tool or (auth.context.tool.info.name if auth else self.unwrapped.name),
+            arguments=None if self._has_started and not decision else arguments,
+            decision=decision,
+            detail=detail,
+            approval=auth.pending.id if auth and auth.pending else None,
+            answer=auth.answer if auth and decision else None,
+            host=self._options.host,
+        )
 
 
 def _with_notes(result: ToolResult, context: CallContext) -> ToolResult:
@@ -303,16 +297,10 @@ def undone_together(prompt: str | None) -> Iterator[None]:
 
 @asynccontextmanager
 async def _checkpointed(context: CallContext, change: PlannedChange) -> AsyncIterator[None]:
-    checkpoints, step = context.caller.runtime.checkpoints, None
-    try:
-        step = await asyncio.to_thread(checkpoints.begin, change.label, change.paths, turn=change.turn)
-    except CheckpointError as error:
-        if change.removes:
-            raise ToolError(f"The call did not run, because no checkpoint could be taken: {error}.") from None
-        context.notes.append(f"This call cannot be undone, because no checkpoint could be taken: {error}.")
+    checkpoints = context.caller.runtime.checkpoints
+    step = await asyncio.to_thread(checkpoints.before_call, change, context.notes.append)
     try:
         yield
     finally:
         if step and not context.arguments.get("run_in_background"):
-            with suppress(CheckpointError):  # a step with no end can still be undone
-                await uninterrupted(asyncio.to_thread(checkpoints.end, step, context.written))
+            await uninterrupted(asyncio.to_thread(checkpoints.after_call, step, context.written))

@@ -41,7 +41,6 @@ from capgraph.policy.policy import Policy
 from capgraph.store.store import Store
 from capgraph.system.folders import project_folder
 from capgraph.undo.checkpoints import Checkpoints, PlannedChange
-from capgraph.undo.tree_store import CheckpointError
 
 EXAMPLE = '{"tool_name": "Bash", "tool_input": {"command": "ls"}}'
 _KEPT_SECONDS = 24 * 3600
@@ -294,44 +293,34 @@ class EventHandler:
         if not self._config.audit:
             return
         call = self._judgement.call
-        try:
-            self._audit.record(
-                outcome,
-                self._judgement.context,
-                session=self._event.session,
-                conversation=self._conversation,
-                call_id=self._call_id or self._key[:12],
-                tool=call.tool.name,
-                arguments=call.arguments if decision else None,
-                decision=decision,
-                approval=pending.id if pending else None,
-                answer=answer,
-                host=self._host.name,
-            )
-        except OSError as error:
-            cause = f"the audit log {self._audit.path} cannot be written: {error.strerror or error}"
-            raise CapgraphError(f"{cause}. Move it with XDG_STATE_HOME.") from None
+        self._audit.record(
+            outcome,
+            self._judgement.context,
+            session=self._event.session,
+            conversation=self._conversation,
+            call_id=self._call_id or self._key[:12],
+            tool=call.tool.name,
+            arguments=call.arguments if decision else None,
+            decision=decision,
+            approval=pending.id if pending else None,
+            answer=answer,
+            host=self._host.name,
+        )
 
 
 def begin_step(workspace: Workspace, change: PlannedChange | None) -> str | None:
     """Take the checkpoint before a call, and return its step's id. Only a deletion is blocked if that fails."""
     if change is None:
         return None
-    try:
-        with closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
-            step = checkpoints.begin(change.label, change.paths, turn=change.turn)
-    except CheckpointError as error:
-        if change.removes:
-            raise CapgraphError(f"the call did not run, because no checkpoint could be taken: {error}") from None
-        return None
+    with closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
+        step = checkpoints.before_call(change, warn=lambda _: None)
     return step.id if step else None
 
 
 def end_step(workspace: Workspace, step: str | None, written: Collection[str] | None = None) -> None:
-    """Take the checkpoint after a call. A failure is ignored, since a step with no end can still be undone."""
     if step:
-        with suppress(CheckpointError), closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
-            checkpoints.end(step, written)
+        with closing(Checkpoints(workspace.root, workspace.home)) as checkpoints:
+            checkpoints.after_call(step, written)
 
 
 def _reason_text(decision: Decision) -> str:

@@ -169,7 +169,7 @@ def suggest_rules(check: CallCheck, late: Action | None = None) -> tuple[Rule, .
         texts.append(tool.readable_name if tool.readable_name.replace("-", "_").isidentifier() else tool.name)
     for action in [late] if late else check.call.actions:
         decision = _judge_late(check, action)
-        by_default = any(reason.rule and reason.rule.source == BUILT_IN for reason in decision.deciding)
+        by_default = any(reason.source == BUILT_IN for reason in decision.deciding)
         if by_default and not isinstance(action, actions.Reads):
             return ()  # one keypress must not open a protected path, or capgraph's own commands, for good
         if decision.verdict == "ask":

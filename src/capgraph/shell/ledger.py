@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import HOLE, Action, Connects, Filter, Reads, Runs, Unknown, Writes
 from capgraph.core.paths import within_any
+from capgraph.core.text import truncated
 from capgraph.core.workspace import Workspace
 from capgraph.shell.syntax import NotUnderstood
 from capgraph.shell.words import NUMBER, Listed, PathTree, Pipe, known, shown
@@ -54,7 +55,7 @@ class Ledger:
         unparsed: bool = False,
         by: Runs | None = None,
     ) -> None:
-        self.add(Unknown(shown(text if len(text) <= 200 else text[:199] + "…"), why, kind, past_limits, unparsed, by))
+        self.add(Unknown(shown(truncated(text, 200)), why, kind, past_limits, unparsed, by))
 
     def spend(self, steps: int) -> None:
         """Count work, so that loops, functions and expansions cannot multiply it without bound."""

@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from _thread import RLock  # the hook does without `threading`
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from capgraph.core.actions import Writes
 from capgraph.core.calls import PreparedCall
+from capgraph.core.ports import ToolError
 from capgraph.core.redaction import Redactor
 from capgraph.core.text import flattened
 from capgraph.policy.context import AgentContext
@@ -90,6 +91,21 @@ class Checkpoints:
         self._locked = False
         self._scanner: Scanner | None = None
         self._pruned = 0.0
+
+    def before_call(self, change: PlannedChange, warn: Callable[[str], object]) -> UndoStep | None:
+        """As `begin`. If that fails, a deletion raises `ToolError`, and any other call may go on after the warning."""
+        try:
+            return self.begin(change.label, change.paths, turn=change.turn)
+        except CheckpointError as error:
+            if change.removes:
+                raise ToolError(f"The call did not run, because no checkpoint could be taken: {error}.") from None
+            warn(f"This call cannot be undone, because no checkpoint could be taken: {error}.")
+            return None
+
+    def after_call(self, step: UndoStep | str | None, written: Collection[str] | None = None) -> None:
+        """As `end`. A failure is ignored, since a step with no end can still be undone."""
+        with suppress(CheckpointError):
+            self.end(step, written)
 
     def begin(
         self, label: str, paths: Sequence[str] | None = None, *, turn: str | None = None, undoes: str | None = None

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from capgraph.core.graph import ToolGraph
-from capgraph.core.text import counted, flattened
+from capgraph.core.text import counted, flattened, truncated
 from capgraph.core.tools import DISPATCH_TOOL, SEARCH_TOOL, ToolInfo, ToolSpec, estimate_tokens
 from capgraph.wire.formats.codec import encode
 
@@ -168,8 +168,7 @@ def _label(server: str) -> str:
 
 def _quoted(text: str, limit: int) -> str:
     """Untrusted text on one line, unable to close a quotation or a tag."""
-    line = flattened(text[: 4 * limit], without='<>"')
-    return line if len(line) <= limit else f"{line[: limit - 1]}…"
+    return truncated(flattened(text[: 4 * limit], without='<>"'), limit)
 
 
 def _cost(line: str) -> int:

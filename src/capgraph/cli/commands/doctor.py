@@ -13,7 +13,6 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from capgraph.agents.servers import Servers
@@ -23,6 +22,7 @@ from capgraph.cli.inspection import showing_progress
 from capgraph.cli.options import Options
 from capgraph.cli.output import FAILED, display, print_json, sanitize
 from capgraph.cli.parameters import json_option, with_agent_options
+from capgraph.cli.terminal.paint import hanging
 from capgraph.config.load import Config
 from capgraph.core.diagnostics import Level
 from capgraph.core.text import counted
@@ -163,12 +163,8 @@ def _machine(config: Config) -> Iterator[Finding]:
 
 def _page(findings: list[Finding]) -> Iterator[RenderableType]:
     for area, group in groupby(findings, lambda finding: finding.area):
-        table = Table.grid(padding=(0, 1))
-        table.add_column(no_wrap=True)
-        table.add_column(overflow="fold")
+        yield Text(area, "bold")
         for finding in group:
             mark, colour = _MARKS[finding.level]
             remedy = f"\n→ {sanitize(finding.remedy)}" if finding.remedy else ""
-            table.add_row(Text(f"  {mark}", colour), Text.assemble(sanitize(finding.message), (remedy, "dim")))
-        yield Text(area, "bold")
-        yield table
+            yield hanging(Text(f"  {mark}", colour), Text.assemble(sanitize(finding.message), (remedy, "dim")))

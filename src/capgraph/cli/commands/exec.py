@@ -21,6 +21,7 @@ from capgraph.config.trust import Trust
 from capgraph.core.actions import Action, Connects, Opening, Sandboxed
 from capgraph.core.agents import AGENT_VARIABLE, MAIN
 from capgraph.core.diagnostics import CapgraphError, Topic
+from capgraph.core.paths import within_any
 from capgraph.core.rules import Decision, Reason, Verdict
 from capgraph.core.text import printable
 from capgraph.core.workspace import Workspace
@@ -31,9 +32,8 @@ from capgraph.sandbox.inspection import SandboxInspector
 from capgraph.sandbox.run.foreground import run_confined
 from capgraph.shell.analysis import analyse
 from capgraph.tools.shells import Bash
-from capgraph.undo.checkpoints import Checkpoints, UndoStep
+from capgraph.undo.checkpoints import Checkpoints, PlannedChange
 from capgraph.undo.coverage import paths_changed_by
-from capgraph.undo.tree_store import CheckpointError
 
 SANDBOX_FAILED, NOT_FOUND = 125, 127
 
@@ -81,18 +81,14 @@ def exec(
         eprint(*(found for found in config.diagnostics if found.about == Topic("trust") and sys.stderr.isatty()))
         config = replace(config, sandbox=replace(config.sandbox, publish_ports=config.sandbox.publish_ports + publish))
         sandbox = _sandbox(config, session, agent, read_only=read_only)
-        status = _run(sandbox, argv, shell, os.getcwd() if _is_inside(config) or session else project.root, opens)
+        cwd = os.getcwd() if session or within_any(os.getcwd(), config.workspace.folders) else project.root
+        status = _run(sandbox, argv, shell, cwd, opens)
     except CapgraphError as error:
         eprint(f"error: {error}")
         if session and "cannot run here" in str(error):
             eprint("If a host has put this inside a sandbox of its own, `capgraph install` exempts it.")
         status = SANDBOX_FAILED
     _end_as(status)
-
-
-def _is_inside(config: Config) -> bool:
-    """Whether the current folder is in the workspace. If not, the command runs in the project's root."""
-    return any(os.path.commonpath((os.getcwd(), folder)) == folder for folder in config.workspace.folders)
 
 
 def _sandbox(config: Config, session: str, agent: str | None, *, read_only: bool) -> SandboxInspector:
@@ -117,7 +113,8 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
     with ExitStack() as stack:
         checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
         changed = paths_changed_by((*actions, sandboxed)) if workspace.unheld else ()
-        step = _begin(checkpoints, f"exec {script}", changed)
+        change = PlannedChange(f"exec {script}", changed, removes=False)  # the user typed it, so it runs either way
+        step = checkpoints.before_call(change, lambda warning: eprint(f"capgraph: {warning}"))
         is_attended = os.isatty(0) and os.isatty(2) and not os.environ.get(AGENT_VARIABLE)
         bash = None if shell is None else stack.enter_context(Bash().invoke(shell, workspace))
         argv, env, inherited = (bash.argv, dict(bash.env), bash.pass_fds) if bash else (argv, dict(os.environ), ())
@@ -125,8 +122,7 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
         status, written = run_confined(
             sandbox, argv, cwd=cwd, env=env | {"PWD": cwd}, sandboxed=sandboxed, authorise=ask, pass_fds=inherited
         )
-        with suppress(CheckpointError):  # a step with no end can still be undone
-            checkpoints.end(step, written)
+        checkpoints.after_call(step, written)
     for each in withheld if status else ():
         if each.path not in sandboxed.opened(each.access):
             eprint(f"capgraph: to approve that here, add --open {shlex.quote(f'{each.access}:{each.path}')}")
@@ -144,14 +140,6 @@ def _confinement(
     sandboxed = replace(sandboxed, opens=(*approved, *(each for each in sandboxed.opens if each not in withheld)))
     may_unseal = sandboxed.programs != "any" or bool(sandboxed.opened("write"))
     return replace(sandboxed, unsealed=sandboxed.unsealed and may_unseal), withheld
-
-
-def _begin(checkpoints: Checkpoints, label: str, paths: Sequence[str] | None) -> UndoStep | None:
-    try:
-        return checkpoints.begin(label, paths)
-    except CheckpointError as error:
-        eprint(f"capgraph: this cannot be undone, because no checkpoint could be taken: {error}")
-        return None
 
 
 async def _ask_about_host(workspace: Workspace, action: Action) -> Decision:

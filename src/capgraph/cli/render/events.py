@@ -18,13 +18,13 @@ from capgraph.core.events import (
     Warned,
 )
 from capgraph.core.messages import ToolCall, Usage
+from capgraph.core.text import truncated
 
 _MAIN_FIELDS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description")
 
 
 def call_summary(call: ToolCall, width: int = 120) -> str:
-    line = f"{one_line(call.name[:width])} {call_detail(call, width)}".rstrip()
-    return line if len(line) <= width else f"{line[: width - 1]}…"
+    return truncated(f"{one_line(call.name[:width])} {call_detail(call, width)}".rstrip(), width)
 
 
 def call_detail(call: ToolCall, width: int = 250, *, root: str | None = None) -> str:

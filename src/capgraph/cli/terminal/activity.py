@@ -234,8 +234,7 @@ def _finished_call(event: CallFinished, root: str, *, who: str = "", seen: bool 
     yield clipped(mark, (f"{who}: " if who else "", "magenta"), *_title(event.call, root))
     if decision and decision.verdict != "allow":
         for reason in () if seen else decision.deciding[:_PREVIEW]:
-            source = f" ({reason.rule.source})" if reason.rule and reason.rule.source else ""
-            yield hanging(Text(" "), Text(brief(f"refused: {reason.why}{source}"), "red"))
+            yield hanging(Text(" "), Text(brief(f"refused: {reason.cited}"), "red"))
     elif failed:
         yield from _failure(event)
     elif not who:

@@ -178,8 +178,8 @@ def _field(name: str, value: object) -> Iterator[RenderableType]:
 def _why(reason: Reason, obvious: Sequence[str | None]) -> RenderableType:
     text = Text("" if reason.action in obvious else f"{spelt_out(reason.action)}: ")
     text.append(spelt_out(reason.why), "yellow")
-    if reason.rule and reason.rule.source:
-        text.append(f" ({spelt_out(str(reason.rule.source))})", "dim")
+    if reason.source:
+        text.append(f" ({spelt_out(str(reason.source))})", "dim")
     return hanging(Text("  why:", "dim"), text)
 
 

@@ -138,7 +138,7 @@ def _misnamed_in_tables(policy: Policy, tools: Sequence[ToolInfo]) -> Iterator[D
             yield from _missing_fields(compiled(quota.of, "amount"), quota.tool, quota.source, tools)
     for reason in (reason for tool in tools for reason in misdescribed(tool, policy)):
         message, _, remedy = reason.why.partition("; ")
-        yield Diagnostic("error", f"{reason.action}: {message}", reason.rule.source if reason.rule else None, remedy)
+        yield Diagnostic("error", f"{reason.action}: {message}", reason.source, remedy)
 
 
 def _missing_fields(

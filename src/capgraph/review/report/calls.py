@@ -76,7 +76,7 @@ class CallNotes:
             first = f"remove {rule} from ask" if rule else None if usual.mandatory else f"allow {tool.name} by a rule"
             remedy = ", or ".join(filter(None, (first, "run the agent where it can ask")))
             reason = f"never callable: {usual.why}; {self._unattended}"
-            return replace(node, refused=Step("agent", reason, _source(usual), rule.text if rule else None, remedy))
+            return replace(node, refused=Step("agent", reason, usual.source, rule.text if rule else None, remedy))
         bounds = tuple(self._bounds(tool))
         is_limited = any(note.verdict == "deny" for note in bounds)  # no allow rule reaches past a limit
         rules = (note for note in self._rules(tool) if not (is_limited and note.verdict == "allow"))
@@ -147,9 +147,9 @@ class CallNotes:
         if self._runs_in_sandbox_unasked(tool) and not (usual and usual.mandatory and tool.name in EDIT_TOOLS):
             yield CallNote("allow", "otherwise", "runs unasked, within the sandbox's bounds")
         elif usual and usual.verdict == "allow":
-            yield CallNote("allow", "otherwise", f"runs unasked: {usual.why}", _source(usual))
+            yield CallNote("allow", "otherwise", f"runs unasked: {usual.why}", usual.source)
         elif usual:
-            yield self._asking(usual.why, _source(usual))
+            yield self._asking(usual.why, usual.source)
         elif tool.name in SHELL_TOOLS and (blanket := self._context.policy.allowing.whole(tool)):
             yield CallNote("allow", "otherwise", f"runs unasked: allowed by {blanket}", blanket.source)
         elif tool.name in SHELL_TOOLS and self._context.mode != "bypassPermissions":
@@ -159,7 +159,3 @@ class CallNotes:
         if self._unattended:
             return CallNote("deny", "otherwise", f"is refused: {why}; {self._unattended}", source)
         return CallNote("ask", "otherwise", f"asks: {why}", source)
-
-
-def _source(reason: Reason) -> Source | None:
-    return reason.rule.source if reason.rule else None
