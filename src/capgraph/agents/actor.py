@@ -87,9 +87,11 @@ class Actor:
         self.refused: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         """Calls that this agent and its descendants were refused, to list in its report."""
         self.started_in: str | None = None
+        """The first working folder, which the system prompt names and must keep naming after a resume."""
         self._restored: Sequence[Entry] = ()
 
         self._setup: tuple[Setup, Catalogue, Setup] | None = None
+        """A cache: the shared setup, the inline servers' catalogue, and the setup made of both."""
         self._context: AgentContext | None = None
         self._context_inputs: tuple[object, ...] = ()
 
@@ -97,11 +99,11 @@ class Actor:
     def named(cls, conversation: Conversation, name: str | None, role: Role | None, mode: Mode | None) -> Actor:
         """The live counterpart of `Setup.agent`. For any role but `main`, a main thread is made as its parent."""
         setup, own_policy = conversation.runtime.setup, conversation.owner.policy
-        top, definition, role = setup.choose(name, role, mode)
-        mode = mode or top.mode or setup.config.mode
+        main_definition, definition, role = setup.choose(name, role, mode)
+        mode = mode or main_definition.mode or setup.config.mode
         if own_policy and own_policy.mode:
             mode = stricter_mode(mode, own_policy.mode)
-        main = cls(conversation, top, mode, conversation.models.named(top.model))
+        main = cls(conversation, main_definition, mode, conversation.models.named(main_definition.model))
         return main if role == "main" else main.child(definition, role)
 
     def child(
@@ -115,7 +117,7 @@ class Actor:
         call_id: str | None = None,
         detached: bool = False,
     ) -> Actor:
-        """An agent below this one, whose id begins with `label`, or else with the name of its definition.
+        """Make a child agent. Its id begins with `label`, or else with the name of its definition.
 
         `graph` is the graph of this agent's latest request, which a fork must repeat.
         """

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from pydantic_ai.models import Model as PydanticModel
 
 OnAsk = Literal["refuse", "pause"]
-"""What becomes of a call that needs approval: it goes to the approver and is refused if there is none, or it waits."""
+"""For a call that needs approval: `refuse` asks the approver and refuses if there is none, and `pause` waits."""
 
 
 class Agent:

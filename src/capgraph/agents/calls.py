@@ -1,4 +1,4 @@
-"""Submitting an actor's calls to the executor: one that a program makes, or all those of a model's reply.
+"""Submitting an actor's calls to the executor: a program's single call, or the calls of a model's reply.
 
 A reply's calls are a `Turn`, whose progress goes to the transcript as it happens. So a turn that paused can be finished
 by any process, and no call runs twice.
@@ -51,12 +51,8 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
             return
         turn.answer(answer := Answer(outcome.call.id, outcome.result))
         actor.transcript.write(answer)
-        # A parent's model reads the refusals, so they must not name a hidden tool.
-        is_visible = graph.state(unwrap(outcome.call, graph).name) != "removed"
-        if outcome.decision and outcome.decision.verdict != "allow" and is_visible:
-            for ancestor in actor.lineage():
-                whose = "" if ancestor is actor else f"{actor.definition.name}: "
-                ancestor.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
+        if outcome.decision and outcome.decision.verdict != "allow":
+            _note_refusal(actor, graph, outcome)
 
     options = RunOptions(
         pause=pause,
@@ -79,6 +75,14 @@ async def finish_turn(actor: Actor, graph: ToolGraph, *, pause: bool) -> str | N
     return next((outcome.stop for outcome in outcomes if not isinstance(outcome, Pending) and outcome.stop), None)
 
 
+def _note_refusal(actor: Actor, graph: ToolGraph, outcome: Outcome) -> None:
+    """List the call in the reports of this agent and its ancestors. A model reads those, so skip a removed tool."""
+    if graph.state(unwrap(outcome.call, graph).name) != "removed":
+        for ancestor in actor.lineage():
+            whose = "" if ancestor is actor else f"{actor.definition.name}: "
+            ancestor.refused.append(f"{whose}{outcome.call.name} ({outcome.decision})")
+
+
 def _record_waiting(actor: Actor, subagents: Mapping[str, str] | None = None) -> None:
     """Note which calls of the turn have not started, here and in each ancestor that waits for this agent."""
     turn, parent = actor.turn, actor.parent
@@ -92,7 +96,7 @@ def _record_waiting(actor: Actor, subagents: Mapping[str, str] | None = None) ->
 
 
 async def _withdraw(store: Store, approvals: Iterable[str]) -> None:
-    """Withdraw the approvals that calls ended without using, because they were cancelled or a new rule settled them."""
+    """Withdraw unused approvals. A call leaves its approval unused if it is cancelled, or a new rule settles it."""
     with suppress(StoreDown):  # they expire anyway
         for id in approvals:
             if stored := await store.run(store.approvals.get, id):

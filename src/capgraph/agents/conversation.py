@@ -52,6 +52,7 @@ class Conversation:
         self._added = owner.policy
         """The owner's rules, and the restrictions of the command lines that ran the conversation before."""
         self._merged: tuple[Policy, tuple[Rule, ...], Policy] | None = None
+        """A cache: the session's policy, the principal's remembered rules, and the merged policy."""
 
     @property
     def policy(self) -> Policy:

@@ -52,7 +52,7 @@ class Servers:
         self.configure(self.pool, config.servers)
 
     async def listed(self, inline: Iterable[AgentDefinition] = (), *, only: Collection[str] | None = None) -> Setup:
-        """The setup once the shared servers (or `only` those) and these agents' own have connected or failed."""
+        """Start the shared servers, or `only` some, and the `inline` agents' servers. Returns the listed setup."""
         self.pool.start(only)
         await self.pool.ready(only)
         for agent in inline:

@@ -74,7 +74,7 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
         interactive: bool = True,
         simple: bool = False,
     ) -> Self:
-        """A setup with no MCP tools yet. `Servers` adds those as it lists them."""
+        """A setup with no MCP tools yet. `Servers` adds each server's tools once it has connected."""
         by_name: dict[str, Tool] = {}
         standard = builtin_tools(config.programs) if builtins else []
         for tool in (ToolSearch(config.search), CallTool(), *standard, *tools):
@@ -159,8 +159,8 @@ class Setup(Struct, frozen=True, eq=False, dict=True):
 
         `mode` is that of the main thread, which is the agent itself or else its parent.
         """
-        top, definition, role = self.choose(name, role, mode)
-        main = self.main(top, mode, principal=principal, facts=facts)
+        main_definition, definition, role = self.choose(name, role, mode)
+        main = self.main(main_definition, mode, principal=principal, facts=facts)
         return main if role == "main" else self.child(main, definition, role)
 
     def choose(

@@ -173,7 +173,7 @@ def _is_json(line: bytes) -> bool:
 
 
 class Transcript:
-    """One agent's transcript. It records nothing until it is opened, since many agents never need one."""
+    """One agent's transcript. Writes are dropped until `open`, since many agents are never resumed."""
 
     def __init__(self, transcripts: Transcripts) -> None:
         self.has_begun = False
@@ -280,46 +280,50 @@ class Replay:
         self.has_unlabelled_calls = False
         self.turn = Turn()
         """The latest turn. While any of its calls waits, `entries` ends without its answers."""
-        steps: list[Entry | Turn] = []
+        self._steps: list[Entry | Turn] = []
+        """The messages, with a `Turn` in place of each reply's answers, which were recorded in any order."""
         for record in records:
-            match record:
-                case Header():
-                    self.header = record
-                case ModeSet(mode):
-                    self.mode = mode
-                case Effects():
-                    self.effects.append(record)
-                case TaskStarted(task_id, description):
-                    self.unfinished[task_id] = description
-                case SharedTask():
-                    self.shared_tasks[record.id] = record
-                case Posted(text, ended):
-                    self.undelivered.append(text)
-                    self.unfinished.pop(ended or "", None)
-                case Delivered():
-                    self.undelivered.clear()
-                case Waiting(calls):
-                    self.turn.waiting.update(calls)
-                case Asked(approvals):
-                    self.turn.approvals.update(approvals)
-                case Released(call_id):
-                    self.turn.waiting.pop(call_id, None)
-                case Answer():
-                    self.turn.answer(record)
-                    self.has_unlabelled_calls |= not (self.header and self.header.has_flow)
-                case Reply():
-                    self.turn = Turn(record.calls, is_restored=True)
-                    steps += [record, self.turn]
-                case _:
-                    steps.append(record)
-        for answer in self.turn.in_order():
+            self._apply(record)
+        for answer in self.turn.in_order():  # a call with no result that does not wait was cut off
             if answer.call_id not in self.turn.waiting:
                 self.turn.answer(answer)
         self.entries: list[Entry] = []
-        for step in steps:
+        for step in self._steps:
             if not isinstance(step, Turn):
                 self.entries.append(step)
             elif step is not self.turn or not step.waiting:
                 self.entries += step.in_order()
-        turns = (step for step in steps if isinstance(step, Turn))
+        turns = (step for step in self._steps if isinstance(step, Turn))
         self.found = [name for turn in turns for answer in turn.answers.values() for name in answer.result.found]
+
+    def _apply(self, record: Record) -> None:
+        match record:
+            case Header():
+                self.header = record
+            case ModeSet(mode):
+                self.mode = mode
+            case Effects():
+                self.effects.append(record)
+            case TaskStarted(task_id, description):
+                self.unfinished[task_id] = description
+            case SharedTask():
+                self.shared_tasks[record.id] = record
+            case Posted(text, ended):
+                self.undelivered.append(text)
+                self.unfinished.pop(ended or "", None)
+            case Delivered():
+                self.undelivered.clear()
+            case Waiting(calls):
+                self.turn.waiting.update(calls)
+            case Asked(approvals):
+                self.turn.approvals.update(approvals)
+            case Released(call_id):
+                self.turn.waiting.pop(call_id, None)
+            case Answer():
+                self.turn.answer(record)
+                self.has_unlabelled_calls |= not (self.header and self.header.has_flow)
+            case Reply():
+                self.turn = Turn(record.calls, is_restored=True)
+                self._steps += [record, self.turn]
+            case _:
+                self._steps.append(record)

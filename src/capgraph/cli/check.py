@@ -24,7 +24,7 @@ from capgraph.core.rules import Decision, Reason
 from capgraph.core.tools import DISPATCH_TOOL, EDIT_TOOLS, SHELL_TOOLS
 from capgraph.executor import prepare
 
-_START_NO_AGENT = frozenset({*SHELL_TOOLS, *EDIT_TOOLS, "Read", "Glob", "Grep", "WebFetch"})
+_NEED_NO_AGENT_FILES = frozenset({*SHELL_TOOLS, *EDIT_TOOLS, "Read", "Glob", "Grep", "WebFetch"})
 """Tools that start no agent. Checking one on the main thread skips the agent files, which saves 12 ms."""
 
 
@@ -52,36 +52,36 @@ def answer(options: Options, tool: str, text: str, *, as_json: bool = False) -> 
     sys.exit(STATUS_OF[decision.verdict])
 
 
-def judge(options: Options, questions: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
-    """With `lenient`, a question that cannot be read is denied, and does not end the command."""
-    named = [_innermost(question.tool, question.input) for question in questions]
-    concerns_agents = options.agent is not None or not _START_NO_AGENT.issuperset(named)
-    setup = options.setup(options.config(agent_files=concerns_agents))
+def judge(options: Options, calls: Sequence[ProposedCall], *, lenient: bool = False) -> list[Decision]:
+    """Load only the files and servers that the calls need, and check each. `lenient` denies a malformed call."""
+    tools = [_innermost(call.tool, call.input) for call in calls]
+    needs_agents = options.agent is not None or not _NEED_NO_AGENT_FILES.issuperset(tools)
+    setup = options.setup(options.config(agent_files=needs_agents))
 
-    def verdict(view: prepare.AgentView, question: ProposedCall) -> Decision:
-        given = {} if question.input is None else question.input
+    def check(view: prepare.AgentView, call: ProposedCall) -> Decision:
+        given = {} if call.input is None else call.input
         try:
-            return prepare.check(view, view.graph.wire_name(question.tool), given)
+            return prepare.check(view, view.graph.wire_name(call.tool), given)
         except CapgraphError as error:
             if not lenient:
                 raise
-            return Decision("deny", (Reason(question.tool, "deny", str(error)),))
+            return Decision("deny", (Reason(call.tool, "deny", str(error)),))
 
-    if not any(name.startswith("mcp__") for name in named):  # no server bears on a built-in's verdict
+    if not any(name.startswith("mcp__") for name in tools):  # no server bears on a built-in's verdict
         setup = setup.without_servers()
         if not (options.principal or setup.config.policy.quotas):
             options.print_relevant(setup.diagnostics, servers=())
             view = setup.view(options.context(setup))
-            return [verdict(view, question) for question in questions]
+            return [check(view, call) for call in calls]
 
     from capgraph.cli.inspection import inspected  # asyncio, MCP and the store would add half to a plain check
 
-    with inspected(options, setup, tools=named) as (_, view):
-        return [verdict(view, question) for question in questions]
+    with inspected(options, setup, tools=tools) as (_, view):
+        return [check(view, call) for call in calls]
 
 
 def _innermost(tool: str, given: object) -> str:
-    """The tool that a CallTool wraps, whose server has to be asked for its tools."""
+    """The tool inside any CallTool, to know which server to start. `prepare.unwrap` needs a graph, not yet built."""
     if tool == DISPATCH_TOOL and isinstance(given, dict) and isinstance(given.get("name"), str):
         return _innermost(given["name"], given.get("arguments"))
     return tool

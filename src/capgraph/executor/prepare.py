@@ -78,7 +78,7 @@ class Unavailable(ToolError):
                 rule = Rule(step.rule or step.reason, name, source=step.source)
         self.decision = Decision("deny", (Reason(name, "deny", why, rule),))
         self.hidden = node.tool if node.state == "removed" else None
-        """The tool, when it exists and the agent may not see it."""
+        """Set if the tool exists but is removed from this agent's graph."""
 
 
 def prepare(

@@ -46,7 +46,7 @@ class Address(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True, dict=True):
-    """What a request's credentials entitle it to. Without a principal it is the user who started the gateway."""
+    """The agent and principal that a request's credentials give. No principal means the gateway's own user."""
 
     agent: str | None
     principal: Principal | None = None

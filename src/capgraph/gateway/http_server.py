@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import httptools
 import uvicorn
@@ -235,7 +235,7 @@ class _HttpConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
-            self.cycle.transport = cast(asyncio.Transport, self.output)
+            self.cycle.transport = cast(asyncio.Transport, self.output)  # it has every method that uvicorn calls
             self.headers, self._head_bytes = [], 0  # trailers must not join the headers
             self.read_deadline = time.monotonic() + BODY_SECONDS
 
@@ -278,7 +278,7 @@ class HttpServer(uvicorn.Server):
         self._handle, self._most_connections = handle, _connections_possible()
         self._connections = cast(set[_HttpConnection], self.server_state.connections)
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Json, receive: _Receive, send: _Send) -> None:
         request = HttpRequest(scope, receive, send)
         if (connection := request.connection).transport.is_closing():
             return

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
 
 from msgspec import DecodeError, json
 
@@ -70,7 +69,7 @@ class RedisPubSub(PubSub):
         from redis.backoff import NoBackoff
 
         super().__init__()
-        self._redis: Any = Redis.from_url(url, retry=Retry(NoBackoff(), 1))  # the connection may have died while idle
+        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1))  # the connection may have died while idle
         self._errors = RedisError, OSError
         self._channel = f"{prefix}:bus:{FORMAT}"
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()

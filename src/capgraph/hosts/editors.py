@@ -1,4 +1,4 @@
-"""Cursor and VS Code. They get the gateway and no hook. Neither has been run with it: this follows their manuals."""
+"""Cursor and VS Code. They get the gateway and no hook. Untested: the entries follow the editors' manuals."""
 
 import os
 from collections.abc import Iterator

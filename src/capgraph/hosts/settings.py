@@ -217,7 +217,7 @@ class ListedHookSettings(HostSettings):
     """In the unit of a hook's `timeout`."""
 
     def exemption(self, name: str) -> Exemption | None:
-        """For a host that needs one. `name` is for the file, without its suffix."""
+        """The file that exempts `capgraph exec`, if the host needs that. `name` is its name without a suffix."""
         return None
 
     def hooks(self, event: str) -> Iterator[HookEntry]:

@@ -2,7 +2,7 @@
 
 `[tools]` and `@tool` may declare it: the fields that hold paths or destinations, and what the result brings. A declared
 path is judged as Read's or Write's would be. Any other value that seems to be a path is only a guess, like an unknown
-program's operand: a rule can refuse the call for it, but nothing is allowed by it.
+program's operand: a guess can make a rule refuse the call, but never allows anything.
 """
 
 import posixpath

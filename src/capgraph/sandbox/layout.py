@@ -98,7 +98,7 @@ def nearest_existing(path: str) -> str:
 
 
 def temp_entry(path: str) -> str | None:
-    """The entry of /tmp that is the path or holds it."""
+    """`/tmp/a` for `/tmp/a` or `/tmp/a/b`. None for a path outside /tmp."""
     return "/".join(path.split("/")[:3]) if path.startswith(f"{TEMP}/") else None
 
 

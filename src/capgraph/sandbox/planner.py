@@ -79,7 +79,7 @@ class Planner:
         read_only, denied = self.read_only(found, sandboxed), self._denied(found)
         hidden, reopened = self._hidden_and_reopened(found, sandboxed)
         in_workspace = [path for path in (*denied, *hidden) if within_any(path, boundary.working_dirs)]
-        git = self._git_view(in_workspace, denied, sandboxed)
+        git = self._git_view(in_workspace, denied, sandboxed)  # may uncover tracked files, or cover git's objects
         denied = denied - git.shown | ({git.history.objects} if git.history else set())
         hidden = hidden - git.shown | {*boundary.private_folders}
         reopened.update(top for top in boundary.working_dirs if within_any(top, boundary.private_folders))
@@ -106,6 +106,7 @@ class Planner:
                 shared_temp=shared,
             )
 
+        # `full` closes the protected paths too. Landlock gets `by_rules`, which leaves them to the supervisor.
         named = (path for path in _reachable([*boundary.protected_paths, _OWN_CODE]) if not protected.is_opened(path))
         pins = [*protected.git_folders, *map(os.path.dirname, protected.links), *boundary.working_dirs]
         full = layout([*git.shown, *protected.present, *named], [at for at in pins if not protected.is_opened(at)])

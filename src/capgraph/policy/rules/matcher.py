@@ -70,7 +70,7 @@ class Matcher:
         return wildcard_matches(self.pattern, subject)
 
     def applies_to(self, action: Any, *, granting: bool) -> bool:
-        """Whether the rule applies to an action of the type `action`. Read it narrowly when it is `granting`."""
+        """Whether the rule applies to an action of this kind's type. A `granting` rule is read narrowly."""
         raise NotImplementedError
 
     @classmethod

@@ -66,7 +66,7 @@ class ToolNames:
             return set(), {tool.name}
         raw = tool.raw_name or tool.name
         plain = plain_name(f"mcp__{tool.server}__{raw}")
-        # If the plain name is short enough and this tool did not get it, another tool has it.
+        # A tool that did not get its plain name, though that name fits, lost the name to another tool.
         taken = tool.name != plain and tool.name.startswith("mcp__") and len(plain) <= _LONGEST_WIRE_NAME
         if self._granting and taken:
             # If the tool's own name was already plain, it is the server's plain name that belongs to another server.

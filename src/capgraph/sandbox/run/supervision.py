@@ -40,7 +40,8 @@ def supervised(
         traps += seccomp.SOCKET_TRAPS
     else:
         bans = unsupervised_bans
-    sockets = [job.sandbox.session.temp, *map(os.path.realpath, settings.allow_unix_sockets)]
+
+    own_sockets = [job.sandbox.session.temp] if setup.proxy else []  # only a read-only command has no proxy
     shared_memory = {} if namespaces else {"/dev/shm": "read"}
     instructions |= {
         "namespaces": namespaces,
@@ -59,7 +60,7 @@ def supervised(
         "git_commands": list(CHANGES_FILES) if protected.git_folders else [],
         "proxy": setup.proxy,
         "published": settings.publish_ports if setup.proxy else (),
-        "sockets": ["/"] if any_socket else sockets if setup.proxy else sockets[1:],
+        "sockets": ["/"] if any_socket else [*own_sockets, *map(os.path.realpath, settings.allow_unix_sockets)],
     }
     given = in_memory(marshal.dumps(instructions), cleanup)
     python = [os.path.realpath(sys.executable), "-I", "-S"]  # nothing of a virtual environment is loaded
