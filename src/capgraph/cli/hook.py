@@ -10,8 +10,8 @@ from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.encoding import decode_document
 from capgraph.core.tools import Json
 from capgraph.hosts.hook import EXAMPLE, respond
+from capgraph.hosts.host import HookOptions
 from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.rewrite import HookOptions
 
 _LARGEST_EVENT = 64 * 1024 * 1024
 

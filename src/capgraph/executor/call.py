@@ -194,10 +194,10 @@ class Call:
     async def _reserve(self, call: PreparedCall) -> Decision | None:
         """Reserve an allowed call's quotas and add its labels. Returns a denial if a quota has just run out."""
         if history := self._caller.history:
-            admitted = await self._runtime.store.run(history.admit, call, self._caller.context)
-            if isinstance(admitted, Decision):
-                return admitted
-            self._reservation = admitted
+            reserved = await self._runtime.store.run(history.start, call, self._caller.context)
+            if isinstance(reserved, Decision):
+                return reserved
+            self._reservation = reserved
         return None
 
     def _release_quotas(self) -> None:
@@ -281,12 +281,12 @@ def _is_cancelling() -> bool:
 # Checkpoints, from which `undo` restores the workspace
 
 _undo_group: ContextVar[tuple[str, str] | None] = ContextVar("undo_group", default=None)
-"""The id and the label of the user's turn that is under way. The tasks of subagents inherit it."""
+"""The id and the label of the user's current turn. Subagents' tasks inherit the value."""
 
 
 @contextmanager
 def undone_together(prompt: str | None) -> Iterator[None]:
-    """The calls made inside are undone as one turn, with those of any turn that is already under way."""
+    """Group the calls made inside as one turn for `undo`. A nested use joins the outer turn."""
     outer = _undo_group.get()
     _undo_group.set(outer or (os.urandom(6).hex(), f'the turn "{prompt}"' if prompt else "a continued turn"))
     try:

@@ -70,7 +70,7 @@ class History:
             self.known = replace(self.known, vouched=self.known.vouched | vouched) if vouched else self.known
         return replace(context, facts=self.added_to(context.facts))
 
-    def admit(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
+    def start(self, call: PreparedCall, context: AgentContext) -> Reservation | Decision:
         """Record a call that is about to run. Gives a denial if another call has used up a quota meanwhile."""
         self._touch()
         uses = {use.key: use for use in ([] if call.late else uses_of(call, context))}

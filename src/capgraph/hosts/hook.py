@@ -31,9 +31,9 @@ from capgraph.core.workspace import Workspace
 from capgraph.executor.approvals import Ask, how_to_allow, settle, waiting_notice
 from capgraph.executor.audit import AuditLog, AuditOutcome
 from capgraph.executor.history import History, hand_over
-from capgraph.hosts.host import HookAnswer, Host, HostEvent
+from capgraph.hosts.host import HookAnswer, HookOptions, Host, HostEvent
 from capgraph.hosts.judgement import Judgement, SearchFilter, is_for_gateway, judge
-from capgraph.hosts.rewrite import HookOptions, HostShell, original_command
+from capgraph.hosts.rewrite import HostShell, original_command
 from capgraph.policy.conditional_rules import policy_for_sandbox
 from capgraph.policy.decide import answered, decide, suggest_rules
 from capgraph.policy.judges.steps import CallCheck
@@ -137,7 +137,7 @@ class EventHandler:
         if is_for_gateway(self._event) and not (judgement.decision and judgement.decision.verdict == "deny"):
             return self._pass_to_gateway()
         if judgement.decision is None:
-            refusal = self._admit(judgement.call)
+            refusal = self._reserve(judgement.call)
             return HookAnswer("deny", _reason_text(refusal)) if refusal else HookAnswer()
 
         decision, pending = self._settle(judgement.call, judgement.decision, can_ask=self._event.can_ask)
@@ -180,7 +180,7 @@ class EventHandler:
 
     def count_approved(self) -> None:
         """Count a command against the quotas, now that the host's user has approved it."""
-        if refusal := self._admit(self._judgement.call):
+        if refusal := self._reserve(self._judgement.call):
             raise CapgraphError(str(refusal))
 
     def decide_late(self, action: Action) -> Decision:
@@ -227,7 +227,7 @@ class EventHandler:
             answer, decision = settled, self._with_answer(decision, settled, call.late)
         # No event tells a declined call from an interrupted one, so an ask counts now unless `exec` will count it.
         if decision.verdict == "allow" or (decision.verdict == "ask" and not self._judgement.sandboxed):
-            decision = self._admit(call) or decision
+            decision = self._reserve(call) or decision
         self._record(_OUTCOMES[decision.verdict], decision, answer=answer)
         return decision, None
 
@@ -244,10 +244,10 @@ class EventHandler:
         facts, confines = Facts(cwd=self._shell.cwd), self._shell.confines
         return judge(self._host, self._event, self._config, facts, confines=confines, history=self._history)
 
-    def _admit(self, call: PreparedCall) -> Decision | None:
+    def _reserve(self, call: PreparedCall) -> Decision | None:
         """Reserve the call's quotas and add its labels. Gives the refusal if another call has just used up a quota."""
-        admitted = self._history.admit(call, self._judgement.context) if self._history else None
-        return admitted if isinstance(admitted, Decision) else None
+        reserved = self._history.start(call, self._judgement.context) if self._history else None
+        return reserved if isinstance(reserved, Decision) else None
 
     @property
     def _call_id(self) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from capgraph.config.load import Config, Overrides, configure
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.rules import Mode, Verdict
 from capgraph.core.tools import Json
@@ -48,6 +49,18 @@ class HostEvent(Struct, frozen=True, kw_only=True):
     @property
     def conversation(self) -> str:
         return f"{self.host}-{self.session}"
+
+
+class HookOptions(Struct, frozen=True):
+    """What the hook's command line adds to the event."""
+
+    root: str | None = None
+    trust: bool = False
+    overrides: Overrides = Overrides()
+
+    def config(self, event: HostEvent) -> Config:
+        """The host starts agents itself, so read their files only for an agent's call. The first takes 12 ms."""
+        return configure(self.root or ".", self.overrides, trust=self.trust, agent_files=bool(event.agent))
 
 
 class TranslatedCall(Struct, frozen=True):

@@ -17,12 +17,12 @@ from hashlib import sha256
 
 from msgspec import DecodeError, Struct, json
 
-from capgraph.config.load import Config, Overrides, configure
+from capgraph.config.load import Config
 from capgraph.core.actions import Sandboxed
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.core.paths import within_any
 from capgraph.core.rules import Rule
-from capgraph.hosts.host import Host, HostEvent, OwnSandbox, program
+from capgraph.hosts.host import HookOptions, Host, HostEvent, OwnSandbox, program
 from capgraph.hosts.judgement import Judgement
 from capgraph.system.folders import user_folder
 from capgraph.undo.checkpoints import PlannedChange
@@ -30,18 +30,6 @@ from capgraph.undo.checkpoints import PlannedChange
 _VALID_SECONDS = 24 * 3600
 _MAY_MOVE = r"\b(cd|pushd|popd|source|eval)\b|(^|[\s;&(])\.\s"
 _REWRITTEN = r"(?s)(?:[^\s']|'[^']*')*capgraph'? exec --call [0-9a-f]{12} (.+?)( && cd -P (?:[^\s']+|'[^']*'))?"
-
-
-class HookOptions(Struct, frozen=True):
-    """What the hook's command line adds to the event."""
-
-    root: str | None = None
-    trust: bool = False
-    overrides: Overrides = Overrides()
-
-    def config(self, event: HostEvent) -> Config:
-        """The host starts agents itself, so read their files only for an agent's call. The first takes 12 ms."""
-        return configure(self.root or ".", self.overrides, trust=self.trust, agent_files=bool(event.agent))
 
 
 class Ticket(Struct, frozen=True, kw_only=True):

@@ -11,8 +11,8 @@ from capgraph.cli.parameters import (
     settings_option,
 )
 from capgraph.config.load import Overrides
+from capgraph.hosts.host import HookOptions
 from capgraph.hosts.registry import HOSTS
-from capgraph.hosts.rewrite import HookOptions
 
 
 @click.command()
