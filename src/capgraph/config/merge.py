@@ -11,7 +11,7 @@ from capgraph.core.diagnostics import Source
 from capgraph.core.keys import loosens
 from capgraph.core.rules import Rule
 from capgraph.policy.rules.domains import DomainMatcher
-from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.parse import kind_of, may_open_private_host
 
 
 class Merged:
@@ -57,12 +57,12 @@ class Merged:
         return loosens(field.declared.looser, old, new)
 
     def _opens_private_host(self, ask: Rule) -> bool:
-        """A private host is denied until a rule names it, so an ask rule on one loosens the policy."""
-        if kind_of(ask) != "domain" or not (asked := DomainMatcher.of(ask)).may_be_private:
+        """Whether the rule is the first to name a host that really is private."""
+        if not may_open_private_host(ask):
             return False
         from capgraph.system.addresses import is_private  # socket and ipaddress take 4 ms, and few loads get here
 
-        in_force = (*self.get("permissions.allow"), *self.get("permissions.ask"))
+        asked, in_force = DomainMatcher.of(ask), (*self.get("permissions.allow"), *self.get("permissions.ask"))
         named = (DomainMatcher.of(rule) for rule in in_force if kind_of(rule) == "domain")
         return is_private(asked.host) and not any(each.host == asked.host for each in named)
 

@@ -21,9 +21,8 @@ from capgraph.policy.globs import wildcard_matches
 from capgraph.policy.policy import Policy
 from capgraph.policy.protections import names_a_default
 from capgraph.policy.quotas import key_of, limit_of
-from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.policy.rules.matcher import Entry, Key, Listing
-from capgraph.policy.rules.parse import kind_of, matcher_of, pattern_of, why_not_granting
+from capgraph.policy.rules.parse import kind_of, matcher_of, may_open_private_host, pattern_of, why_not_granting
 from capgraph.policy.rules.paths import stays_in_project
 
 _LARGEST_UNINDEXED = 32
@@ -215,7 +214,7 @@ def _rule_changes(before: Policy, after: Policy, covering: Covering) -> Iterator
     old, new = ({describe_rule(each): each for each in policy.rules} for policy in (before, after))
     for text, rule in new.items():
         if text not in old:
-            opens = kind_of(rule.rule) == "domain" and rule.ask and DomainMatcher.of(rule.rule).may_be_private
+            opens = rule.ask and may_open_private_host(rule.ask)
             widens = (rule.grants or opens) and not _is_covered(rule, before, covering)
             yield TableChange("rules", None, text, bool(widens), rule.source)
     for text, rule in old.items():

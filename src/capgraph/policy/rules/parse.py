@@ -75,6 +75,11 @@ def kinds_for(action: type) -> tuple[str, ...]:
     return tuple(dict.fromkeys(matcher.kind for matcher in MATCHERS.values() if matcher.action is action))
 
 
+def may_open_private_host(rule: Rule) -> bool:
+    """A private host is denied until a rule names it, so even an ask rule on one loosens the policy."""
+    return kind_of(rule) == "domain" and DomainMatcher.of(rule).may_be_private
+
+
 def pattern_of(rule: Rule) -> str:
     return _matcher(rule.tool, rule.argument).pattern
 

@@ -15,9 +15,8 @@ from capgraph.core.paths import within
 from capgraph.core.settings import Hook, SandboxSettings
 from capgraph.policy.comparison import Covering, listed, table_changes
 from capgraph.policy.policy import Policy
-from capgraph.policy.rules.domains import DomainMatcher
 from capgraph.policy.rules.matcher import Entry, Listing
-from capgraph.policy.rules.parse import kind_of
+from capgraph.policy.rules.parse import kind_of, may_open_private_host
 from capgraph.policy.rules.paths import placements, shown
 from capgraph.review.diff.changes import Change, Effect, field_changes, masked
 from capgraph.sandbox.boundary import LISTS, as_rules
@@ -57,7 +56,7 @@ def _rule_changes(before: Policy, after: Policy, covering: Covering) -> Iterator
         yield replace(change, note=_what_became_of(change.before, old["deny"], new)) if change.before else change
     yield from entry_changes("ask", covering.uncovered(old["ask"], new["ask"] + new["deny"]), "widens", added=False)
     for entry in covering.uncovered(new["ask"], old["ask"] + old["deny"]):
-        opens = kind_of(entry.rule) == "domain" and DomainMatcher.of(entry.rule).may_be_private
+        opens = may_open_private_host(entry.rule)
         for change in entry_changes("ask", [entry], "widens" if opens else "narrows", added=True):
             yield replace(change, note="a private address is refused until a rule names it") if opens else change
 
