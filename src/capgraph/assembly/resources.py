@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from capgraph.core.graph import Step, ToolGraph, ToolNode
 from capgraph.core.rules import Verdict
-from capgraph.core.tools import ItemKind, ServerItem, ServerStatus
+from capgraph.core.tools import ITEM_TOOLS, ItemKind, ServerItem, ServerStatus
 from capgraph.policy.context import AgentContext
 from capgraph.policy.decide import decide
 from capgraph.policy.rules.resources import fetching
@@ -30,7 +30,7 @@ def explain_item(written: str, graph: ToolGraph, context: AgentContext) -> ItemN
     tool, _, argument = written.removesuffix(")").partition("(")
     name, _, wanted = argument.partition(":")
     server = next((each for each in graph.servers if each.name == name), None)
-    if tool not in ("Resource", "Prompt") or server is None:
+    if tool not in ITEM_TOOLS or server is None:
         return None
     for item in server.items:
         if item.name == wanted and (item.kind == "prompt") == (tool == "Prompt"):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from capgraph.core.agents import AgentDefinition
 from capgraph.core.graph import plain_name
 from capgraph.core.rules import Rule
-from capgraph.core.tools import BUILTIN_NAMES, Catalogue
+from capgraph.core.tools import BUILTIN_NAMES, ITEM_TOOLS, Catalogue
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 from capgraph.policy.rules.resources import ResourceMatcher
@@ -20,7 +20,7 @@ from capgraph.policy.rules.resources import ResourceMatcher
 COMMENT_KEYS = ("$", "_", "//", "#")
 """How keys such as `$schema` and `_comment` start."""
 
-_BUILTINS = sorted({*BUILTIN_NAMES, "Resource", "Prompt"})
+_BUILTINS = sorted({*BUILTIN_NAMES, *ITEM_TOOLS})
 _OTHER_PRODUCTS = frozenset(
     """
     Artifact BashOutput EndConversation EnterWorktree ExitWorktree KillBash KillShell LS LSP ListMcpResourcesTool
@@ -120,7 +120,7 @@ class Corrections:
         )
 
     def _meant(self, rules: Sequence[Rule]) -> dict[Rule, Rule]:
-        items = {rule: self.item_meant(rule) for rule in rules if rule.tool in ("Resource", "Prompt") and rule.argument}
+        items = {rule: self.item_meant(rule) for rule in rules if rule.tool in ITEM_TOOLS and rule.argument}
         return self._tools_meant(rules) | {
             rule: replace(rule, text=f"{rule}, read as {rule.tool}({argument})", argument=argument)
             for rule, argument in items.items()

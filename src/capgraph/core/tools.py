@@ -23,6 +23,8 @@ DISPATCH_TOOL = "CallTool"
 
 SHELL_TOOLS = ("Bash", "PowerShell")
 EDIT_TOOLS = ("Edit", "Write", "NotebookEdit")
+ITEM_TOOLS = ("Resource", "Prompt")
+"""The names under which a request for an MCP resource or prompt is judged as a call."""
 
 BUILTIN_NAMES = frozenset(
     {

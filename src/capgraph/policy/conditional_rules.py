@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capgraph.core.calls import PreparedCall
 from capgraph.core.rules import VERDICTS, Reason, Rule
 from capgraph.core.tables import UNTRUSTED, ConditionalRule
-from capgraph.core.tools import Json, ToolInfo
+from capgraph.core.tools import ITEM_TOOLS, Json, ToolInfo
 from capgraph.policy.context import AgentContext
 from capgraph.policy.expressions import Bindings, Compiled, ConditionBatch, Failed, compiled
 from capgraph.policy.policy import Policy
@@ -136,7 +136,7 @@ _compiled_rules = lru_cache(maxsize=64)(_CompiledRules)
 def _binds_every_tool(conditional: _CompiledRule, tool: ToolInfo) -> bool:
     """Whether a rule applies to a tool that it does not name, as those on paths, hosts, agents and resources do."""
     if conditional.kind == "whole":
-        is_wide = conditional.rule.tool in ("Read", "Edit") or tool.name in ("Resource", "Prompt")
+        is_wide = conditional.rule.tool in ("Read", "Edit") or tool.name in ITEM_TOOLS
         return is_wide and "input" not in conditional.uses  # a condition on one tool's input says nothing of another's
     return conditional.kind not in ("command", "parameter")
 

@@ -20,13 +20,13 @@ from capgraph.core.paths import posix
 from capgraph.core.rules import Reason, Rule
 from capgraph.core.tables import UNTRUSTED, ToolTraits
 from capgraph.core.text import percent_decoded, some
-from capgraph.core.tools import BUILTIN_NAMES, ToolInfo
+from capgraph.core.tools import BUILTIN_NAMES, ITEM_TOOLS, ToolInfo
 from capgraph.core.workspace import Workspace
 from capgraph.policy.context import AgentContext
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.names import ToolNames
 
-_BUILTINS = BUILTIN_NAMES | {"Resource", "Prompt"}
+_BUILTINS = BUILTIN_NAMES.union(ITEM_TOOLS)
 _UNDESCRIBED = ToolTraits(trusted=False)
 
 
