@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from capgraph.cli.main import capgraph
-from capgraph.config.load import Config, load_config
+from capgraph.config.load import MANAGED_FOLDERS, Config, load_project_alone
 from capgraph.core.diagnostics import ConfigError
 from capgraph.core.settings import Limits, ModelSettings, Roles, SandboxSettings, SearchSettings, Token
 from capgraph.system.folders import project_folder, user_folder
@@ -406,9 +406,10 @@ def test_servers_alone_mark_a_project_but_never_hide_a_policy(project):
 def test_project_only_leaves_out_the_user_and_the_machine(project, home, monkeypatch):
     Project(home).permissions(deny=["User"])
     managed(project).write("managed-settings.json", {"permissions": {"deny": ["Managed"]}})
+    monkeypatch.setitem(MANAGED_FOLDERS, "linux", str(managed(project).root))
     monkeypatch.setenv("ENABLE_TOOL_SEARCH", "false")
     project.permissions(deny=["Project"])
-    config = load_config(project, project_only=True, managed_folder=str(managed(project).root))
+    config, _ = load_project_alone(project)
     assert (texts(config.policy.deny), config.search.mode) == (["Project"], "on")
 
 

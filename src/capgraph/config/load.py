@@ -126,24 +126,28 @@ def load_config(
     overrides: Overrides = _NO_OVERRIDES,
     *,
     trusted: bool | None = None,
-    project_only: bool = False,
     agent_files: bool = True,
-    environment: Mapping[str, str] = os.environ,
     managed_folder: str | None = None,
 ) -> Config:
     """Never raises for a bad file: see `Config.diagnostics` and `Config.require_sound`.
 
     `trusted` is True to trust the project for this load, False to trust nothing of it, and None to go by what the
-    user has approved. `project_only` reads no settings but those inside `root` and the overrides. Without
-    `agent_files` no agent's Markdown file is read: use that only to judge a call that concerns no agent.
-    `environment` fills in the variables of servers' entries.
+    user has approved. Without `agent_files` no agent's Markdown file is read: use that only to judge a call that
+    concerns no agent.
     """
     scopes = Scopes(Place.of(root), agent_files=agent_files)
-    if project_only:
-        scopes.read_project(upwards=False)
-        scopes.read_options(overrides)
-    else:
-        scopes.read_all(overrides, managed_folder or MANAGED_FOLDERS[this_platform()])
+    scopes.read_all(overrides, managed_folder or MANAGED_FOLDERS[this_platform()])
+    return _config_of(scopes, trusted, os.environ)
+
+
+def load_project_alone(root: str | os.PathLike[str]) -> tuple[Config, Scopes]:
+    """The files inside `root` and no others, as if trusted and with no variable set. Also gives them as written."""
+    scopes = Scopes(Place.of(root))
+    scopes.read_project(upwards=False)
+    return _config_of(scopes, True, {}), scopes
+
+
+def _config_of(scopes: Scopes, trusted: bool | None, environment: Mapping[str, str]) -> Config:
     snapshot = os.path.join(scopes.place.root, SNAPSHOT_FILE)
     scopes.consulted.append(snapshot)
 

@@ -80,7 +80,7 @@ class Scopes:
         self.read_private()
         self._read_approvals()
         self._read_variables()
-        self.read_options(overrides)
+        self._read_options(overrides)
         self._read_managed(managed_folder)
 
     def read_user(self) -> None:
@@ -131,7 +131,7 @@ class Scopes:
             if value := os.environ.get(name, "").strip():
                 self.settings += read_variable(name, Node(value), self.file(f"${name}", "cli"))
 
-    def read_options(self, overrides: Overrides) -> None:
+    def _read_options(self, overrides: Overrides) -> None:
         for file, table in self._named_files(overrides.settings_files, lists_servers=False):
             self._add_settings(table, replace(file, base=os.path.dirname(file.path)))
         for file, table in self._named_files(overrides.mcp_files, lists_servers=True):

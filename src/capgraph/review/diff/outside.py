@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from capgraph.config.files import Place
 from capgraph.config.hooks import EVENTS
 from capgraph.config.load import Config
 from capgraph.config.merge import Merged
@@ -31,12 +30,9 @@ _FOR_USERS = {
 _FOR_OTHER_PRODUCTS = {"bypassPermissions": Key("", "more"), "hooks": _NAMES_ONLY}
 
 
-def read_outside(config: Config) -> dict[str, Any]:
-    """A value for each name in the tables above. The files that `config` came from must still be there."""
-    root = config.workspace.root
-    scopes = Scopes(Place(root, config.workspace.home), agent_files=False)
-    scopes.read_project(upwards=False)
-    settings = Merged(TrustGate(root, None), CAPGRAPH)
+def read_outside(config: Config, scopes: Scopes) -> dict[str, Any]:
+    """A value for each name in the tables above. `scopes` is what `config` was made from."""
+    settings = Merged(TrustGate(config.workspace.root, None), CAPGRAPH)
     settings.add(scopes.settings, trusted=True)
     defined = {entry.name for entry in scopes.servers if not entry.amends}
     allowed = settings.all("allowed_mcp_servers")

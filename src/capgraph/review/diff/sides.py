@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from capgraph.config.commands import scripts_of
-from capgraph.config.load import Config, load_config
+from capgraph.config.load import Config, load_project_alone
 from capgraph.config.scopes import PROJECT_FILE, SNAPSHOT_FILE
 from capgraph.config.snapshot import Snapshot, read_snapshot
 from capgraph.config.syntax.nodes import MAX_DEPTH
@@ -65,9 +65,9 @@ def read_side(tree: FileTree, root: str, scratch: str) -> Side:
         if copy.is_shared(_LOCAL_FILE):
             copy.take(_LOCAL_FILE)
         is_empty = not (os.listdir(copy.folder) or copy.unread)
-        config = load_config(copy.folder, trusted=True, project_only=True, environment={})
+        config, scopes = load_project_alone(copy.folder)
         snapshot, faults = _snapshot(config)
-        outside = read_outside(config)
+        outside = read_outside(config, scopes)
     finally:
         shutil.rmtree(scratch)
     config = _moved(replace(config, snapshot=None), scratch, drive)
