@@ -99,7 +99,7 @@ def _meant_path(rule: Rule) -> str | None:
 
 def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
     """An agent's `tools`, or None for every tool. An unreadable entry grants nothing, and the others still hold."""
-    words = list(_tool_entries(node, file))
+    words = list(_tool_entries(node))
     for word, line in words:
         if re.search(_EXCEPTION, word.partition("(")[0]):
             raise Malformed(f"{word!r} reads like an exception", line, "list what to leave out in `disallowedTools`")
@@ -113,14 +113,14 @@ def allowed_tools(node: Node, file: ConfigFile) -> tuple[Rule, ...] | None:
 
 
 def disallowed_tools(node: Node, file: ConfigFile) -> Iterator[Rule]:
-    for word, line in _tool_entries(node, file):
+    for word, line in _tool_entries(node):
         rule = read_rule(word, line, file)
         file.diagnostics.extend(rule_notes(rule, "deny"))
         yield rule
         yield from also_meant(rule, file)
 
 
-def _tool_entries(node: Node, file: ConfigFile) -> Iterator[tuple[str, int | None]]:
+def _tool_entries(node: Node) -> Iterator[tuple[str, int | None]]:
     for item in node.items:
         if item.value is not None and not isinstance(item.value, str):
             raise item.mismatch("tool names", "list them like `Read, Grep`")

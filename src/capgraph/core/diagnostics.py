@@ -1,9 +1,11 @@
 """Where a value came from, and how we tell the user what is wrong with it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
+
+from capgraph.core.text import some
 
 Scope = Literal["managed", "cli", "code", "local", "project", "user", "builtin"]
 Level = Literal["error", "warning", "note"]
@@ -76,3 +78,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str | None:
         if not close.startswith(prefix) or SequenceMatcher(None, close[len(prefix) :], rest).ratio() >= 0.6:
             return by_folded[close]
     return None
+
+
+def suggestion(word: str, known: Collection[str], what: str) -> str:
+    """The remedy for an unknown word: the one that was meant, or else the choices. `what` is such as `its fields`."""
+    near = did_you_mean(word, known)
+    return f"did you mean {near}?" if near else f"{what} are {some([*known], 30)}"

@@ -27,6 +27,7 @@ from capgraph.mcp.protocol import (
     list_changed,
 )
 from capgraph.mcp.server import PooledServer
+from capgraph.system.cancellation import race
 
 _MAX_SUBSCRIPTIONS = 256
 
@@ -97,13 +98,7 @@ class _ChangeStream:
 
     async def run(self, gateway: Gateway) -> None:
         """Until cancelled, or until the gateway begins to close."""
-        tasks = asyncio.create_task(self._follow(gateway.connected)), asyncio.create_task(gateway.closing.wait())
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await race(self._follow(gateway.connected), gateway.closing.wait())
 
     async def _follow(self, connected: asyncio.Event) -> None:
         client = self._client

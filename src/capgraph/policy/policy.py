@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 from msgspec import Struct
 
-from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.diagnostics import CapgraphError, suggestion
 from capgraph.core.rules import MODES, Mode, Rule, stricter_mode
 from capgraph.core.tables import ConditionalRule, FlowSettings, Quota, ToolTraits
 from capgraph.core.tools import ToolInfo
@@ -207,9 +207,7 @@ def _record(cls: type[S], given: object, where: str) -> S:
 
 def _field(key: str, value: Any, keys: list[str]) -> object:
     if key not in keys:
-        near = did_you_mean(str(key), keys)
-        remedy = f"did you mean {near}?" if near else f"the keys are {', '.join(keys)}"
-        raise ValueError(f"unknown key {key!r}; {remedy}")
+        raise ValueError(f"unknown key {key!r}; {suggestion(str(key), keys, 'the keys')}")
     if key in (*_LISTS, "tool"):
         return value if isinstance(value, Rule) else parse_rule(value)
     if key in ("enabled", "irreversible") and not isinstance(value, bool):

@@ -20,7 +20,7 @@ from capgraph.config.readers import Reader
 from capgraph.config.syntax.nodes import Malformed, Node
 from capgraph.config.syntax.toml import parse_toml
 from capgraph.core.agents import ROLES, Role
-from capgraph.core.diagnostics import CapgraphError, ConfigError, Source, did_you_mean
+from capgraph.core.diagnostics import CapgraphError, ConfigError, Source, did_you_mean, suggestion
 from capgraph.core.facts import Facts, Principal
 from capgraph.core.graph import State, ToolGraph, ToolNode
 from capgraph.core.messages import ToolResult
@@ -335,6 +335,5 @@ def _stray_field(tool: Tool | None, given: Json | str) -> str | None:
         return None
     for field in given:
         if field not in known:
-            near = did_you_mean(field, known)
-            return f"has no field {field}; " + (f"did you mean {near}?" if near else f"it has {', '.join(known)}")
+            return f"has no field {field}; {suggestion(field, known, 'its fields')}"
     return None

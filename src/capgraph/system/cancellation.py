@@ -1,4 +1,4 @@
-"""Clean-ups that must reach their end."""
+"""Cancelling work so that its clean-up reaches its end."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -16,3 +16,15 @@ async def uninterrupted(work: Awaitable[object]) -> None:
     task.result()
     if cancelled:
         raise cancelled
+
+
+async def race(*work: Awaitable[object]) -> None:
+    """Wait for the first job to end, and raise its error, if any. Cancel the other jobs, and wait for them."""
+    jobs = [asyncio.ensure_future(each) for each in work]
+    try:
+        ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+    finally:
+        for job in jobs:
+            job.cancel()
+        await uninterrupted(asyncio.wait(jobs))

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from msgspec import ValidationError, convert, structs, to_builtins
 
-from capgraph.core.diagnostics import CapgraphError, did_you_mean
+from capgraph.core.diagnostics import CapgraphError, suggestion
 from capgraph.core.settings import Abilities, Deferral, Format, Model, ModelSettings, ProviderName, SearchSettings
 
 FORMATS: dict[ProviderName, Format] = {name: name for name in get_args(ProviderName)} | {"openai": "openai-responses"}
@@ -139,9 +139,7 @@ def _overridden(abilities: Abilities, glob: str, fields: Mapping[str, Any]) -> A
     where, known = f'[model.abilities."{glob}"]', Abilities.__struct_fields__
     for name in fields:
         if name not in known:
-            near = did_you_mean(name, known)
-            remedy = f"did you mean {near}?" if near else f"the abilities are {', '.join(known)}"
-            raise CapgraphError(f"{where} has an unknown key {name} ({remedy})")
+            raise CapgraphError(f"{where} has an unknown key {name} ({suggestion(name, known, 'the abilities')})")
     try:
         return convert({**to_builtins(abilities), **fields}, Abilities)
     except ValidationError as error:

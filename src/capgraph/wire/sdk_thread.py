@@ -39,15 +39,14 @@ def format_of(reply: object) -> Format:
 
 
 class SdkThread:
-    """One conversation. Without `cache`, Anthropic's cache markers are left to the caller."""
+    """One conversation. Anthropic's cache markers are added unless the caller's messages have their own."""
 
-    def __init__(self, model: Model, *, announce_tokens: int = DEFAULT_TOKENS, cache: bool = True) -> None:
+    def __init__(self, model: Model, *, announce_tokens: int = DEFAULT_TOKENS) -> None:
         self.model = model
         self.broke: str | None = None
         """Why the last request could not reuse all of the provider's cache of the one before."""
         self._codec = CODECS[model.format]
         self._announce_tokens = announce_tokens
-        self._cache = cache
         self._calls: dict[str, ToolCall] = {}
         self._start()
 
@@ -71,7 +70,7 @@ class SdkThread:
         self._seen = unmarked
 
         history = self._history(items, [name for _, name in mentions])
-        marked = self._cache and self.model.format == "anthropic" and unmarked == items
+        marked = self.model.format == "anthropic" and unmarked == items
         arguments: Json = {self._codec.HISTORY: sdk_messages.plain(history)}
         if tools := json.decode(self._tools.tools if marked else self._tools.unmarked_tools):
             arguments["tools"] = tools

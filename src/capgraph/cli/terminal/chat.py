@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 from rich.console import RenderableType
@@ -32,7 +32,7 @@ from capgraph.core.text import counted
 from capgraph.core.tools import ServerStatus
 from capgraph.core.version import __version__
 from capgraph.executor.responders import Responders
-from capgraph.system.cancellation import uninterrupted
+from capgraph.system.cancellation import race, uninterrupted
 from capgraph.system.folders import project_folder
 
 _TICK = 0.1
@@ -76,7 +76,7 @@ class Chat:
             runtime.servers.pool.start()
             self._report_servers()
             try:
-                await _race(self._take_turns(), self._animate(), self._left.wait())
+                await race(self._take_turns(), self._animate(), self._left.wait())
             finally:
                 runtime.servers.watchers.remove(self._report_servers)
                 await actor.aclose()
@@ -144,7 +144,7 @@ class Chat:
         inbox = self._actor.inbox
         while not self._queued and not (self._wakes_on_report and inbox):
             self._submitted.clear()
-            await _race(self._submitted.wait(), *([inbox.wait()] if self._wakes_on_report else []))
+            await race(self._submitted.wait(), *([inbox.wait()] if self._wakes_on_report else []))
         return self._queued.popleft() if self._queued else None
 
     async def _run_turn(self, prompt: str | None) -> bool:
@@ -225,18 +225,6 @@ class Chat:
         ]
         mode = f"  {actor.context.mode} mode", _MODE_STYLES.get(actor.context.mode, "dim")
         return self._screen.paint(clipped(mode, *((f" · {brief(fact)}", "dim") for fact in facts if fact)))
-
-
-async def _race(*work: Awaitable[object]) -> None:
-    """Wait for the first job to end, and raise its error, if any. Cancel the other jobs, and wait for them."""
-    jobs = [asyncio.ensure_future(each) for each in work]
-    try:
-        ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-        ended.pop().result()
-    finally:
-        for job in jobs:
-            job.cancel()
-        await uninterrupted(asyncio.wait(jobs))
 
 
 def _echo(text: str) -> list[RenderableType]:

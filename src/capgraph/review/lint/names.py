@@ -9,7 +9,7 @@ from capgraph.agents.setup import Setup
 from capgraph.assembly.servers import servers_named, unoffered
 from capgraph.config.spelling import Corrections, builtin_meant, is_known, near_miss
 from capgraph.core.agents import FORK, AgentDefinition
-from capgraph.core.diagnostics import Diagnostic, Level, Source, did_you_mean
+from capgraph.core.diagnostics import Diagnostic, Level, Source, suggestion
 from capgraph.core.facts import Principal
 from capgraph.core.rules import Rule
 from capgraph.core.text import some
@@ -107,8 +107,7 @@ def _misnamed_fields(rules: Sequence[Rule], granting: Collection[Rule], catalogu
                 fields.setdefault(rule, set()).update(tool.spec.input_schema.get("properties", ()))
     for rule, known in fields.items():
         if (field := ParameterMatcher.of(rule).field) and known and field not in known:
-            near = did_you_mean(field, known)
-            remedy = f"did you mean {near}?" if near else f"its fields are {some(sorted(known))}"
+            remedy = suggestion(field, sorted(known), "its fields")
             yield Diagnostic("warning", f"{rule} looks at a field that the tool does not have", rule.source, remedy)
 
 
@@ -157,9 +156,7 @@ def _missing_fields(
             field, choices = missing
             owner = rule.tool if variable == "input" else "a principal"
             message = f"`{expression.text}` reads {path}, which {owner} does not have, so it fails on every call"
-            near = did_you_mean(field, choices)
-            remedy = f"did you mean {near}?" if near else f"its fields are {some(choices, 12)}"
-            yield Diagnostic("warning", message, source, remedy)
+            yield Diagnostic("warning", message, source, suggestion(field, choices, "its fields"))
 
 
 def _first_missing(fields: Sequence[str], schemas: Sequence[object]) -> tuple[str, list[str]] | None:
