@@ -57,7 +57,7 @@ Elicitor = Callable[[Json], Awaitable[Json]]
 class Question(Struct, frozen=True):
     text: str
     options: tuple[tuple[str, str], ...] = ()
-    """Each a label and what it means."""
+    """The choices, as pairs of a label and its description."""
     multiple: bool = False
 
 
@@ -270,7 +270,7 @@ class Tool(ABC):
 
     @property
     def schema(self) -> Json:
-        """What input is validated against: the original, where the model was shown a fitted one."""
+        """The schema that input is validated against. This is the original, even if the model saw a fitted schema."""
         return self.info.spec.input_schema
 
     def normalise(self, arguments: Json, context: InputContext) -> Json:

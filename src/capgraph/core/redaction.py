@@ -29,7 +29,7 @@ _INERT = (
     r"|[\w-]+=[\w.%+=-]+(?:; [\w-]+=[\w.%+=-]+)+"
     r"|-----BEGIN [A-Z ]+-----(?:\s*[A-Za-z0-9+/]{40,}+)+\s*[A-Za-z0-9+/=]*\s*-----END [A-Z ]+-----\s*"
 )
-"""One word that is no path and runs nothing, a list of cookies, or a private key."""
+"""Text that is safe to mask in a review: a word that is no path and runs nothing, cookies, or a private key."""
 _OPAQUE = r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}"
 _ORDINARY = r"[a-zA-Z]{,12}|[\d.]{,11}|(?:[/~.]|[a-zA-Z]:\\).*|application/\S+"
 """A word, a number, a path or a media type."""

@@ -43,7 +43,7 @@ class Rule(Struct, frozen=True):
     base: str | None = None
     """The folder that a `/path` argument is anchored at. None is the project root."""
     why: str | None = None
-    """Its author's reason, under `[[rules]]`."""
+    """The author's explanation, from `why` in `[[rules]]`."""
 
     def __str__(self) -> str:
         return self.text

@@ -178,7 +178,7 @@ class McpClient:
         return math.inf if is_legacy_tool_list or self.declares(feature, "listChanged") else 0
 
     async def follow_lists(self) -> None:
-        """Keep a subscription to list changes open. A legacy server announces them without one."""
+        """Keep a subscription to list changes open. A legacy server announces changes without being asked."""
         wanted = {f"{feature}ListChanged": True for feature in FEATURES if self.declares(feature, "listChanged")}
         if wanted and self.version == MODERN:
             await self._listen(wanted)

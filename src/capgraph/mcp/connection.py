@@ -124,7 +124,7 @@ class ServerConnection:
                 await self._back_off(login)
 
     def _should_continue(self) -> bool:
-        """A transport that fails during its exit swallows a cancellation, so ask the task whether there was one."""
+        """False once closed or cancelled. Ask the task, since a transport that fails on exit swallows cancellation."""
         return not self._closing and not (self._task and self._task.cancelling())
 
     def _latest_login(self) -> object:

@@ -125,7 +125,7 @@ class HttpClient(ModelClient):
                 await transport.aclose()
 
     async def _read(self, response: httpx2.Response, on_text: OnText) -> Reply:
-        """The start of the body tells a stream from one JSON answer, because servers label each as the other."""
+        """Read a stream or a JSON answer. Go by the body's start, since servers send the wrong content type."""
         response.encoding = "utf-8-sig"  # JSON and event streams are UTF-8, whatever the header says
         rest, start = response.aiter_text(), ""
         while len(start) < len("event:") and (text := await anext(rest, None)) is not None:

@@ -31,7 +31,7 @@ class Delegation(Struct, frozen=True):
     """An agent that another can start, directly or through other agents."""
 
     path: tuple[str, ...]
-    """The agents started, in order. The last is this one."""
+    """The chain of agents that are started, ending with the agent reached."""
     context: AgentContext
     gains: tuple[ToolInfo, ...]
     """The tools that this agent has and the starting agent lacks, or has only within narrower limits."""

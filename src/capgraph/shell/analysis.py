@@ -48,5 +48,5 @@ def follow(command: str, cwd: str, ledger: Ledger, programs: ProgramTable) -> No
     except (NotUnderstood, RecursionError) as error:  # nesting within the limit can still multiply through functions
         why = str(error) if isinstance(error, NotUnderstood) else "its functions nest too deeply"
         ledger.unknown(source, why, past_limits=isinstance(error, PastLimit | RecursionError))
-        ledger.renew()
+        ledger.extend_budget()
         Interpreter(ledger, programs).scan(source, [State(cwd)], ShellContext())

@@ -102,7 +102,7 @@ class ControlFlow(ABC):
         return output
 
     def new_shell(self, source: str, states: States, context: ShellContext) -> None:
-        """A script that a shell of its own runs, outside every loop and function of this one."""
+        """Walk a script that a child shell runs, outside the current loops and functions."""
         jumps, aborts = len(self.jumps), len(self.aborts)
         outer_locals, self.locals = self.locals, []
         self.script(source, states, context)

@@ -153,7 +153,7 @@ class Expander(Scope):
         index = None if parameter.index is None else self.text(parameter.index)
         selector = name if name in ("@", "*") else index
         values = self._select(name, selector)
-        shows_value = not parameter.prefix and operator not in ("+", ":+")  # those show a length, or whether it is set
+        shows_value = not parameter.prefix and operator not in ("+", ":+")  # not just its length or presence
         if shows_value and not any(parameter is tested for tested in self.only_tested):
             self.note_read(name)
         operand = self.text(parameter.operand)

@@ -63,7 +63,7 @@ class Ledger:
         if self._steps > MAX_STEPS:
             raise NotUnderstood(f"following it takes more than the limit of {MAX_STEPS:,} steps")
 
-    def renew(self) -> None:
+    def extend_budget(self) -> None:
         """Allow a little more work, for a last look at a command that went past the limit."""
         self._steps = MAX_STEPS * 3 // 4
 

@@ -68,7 +68,7 @@ class _HandledTool(Tool):
         return await self._handler().run(arguments, context)
 
     def _handler(self) -> "Handler":
-        from capgraph.tools.handlers import HANDLERS  # they need asyncio, which would add half to the time of `check`
+        from capgraph.tools.handlers import HANDLERS  # imports asyncio, which would add half to the time of `check`
 
         return HANDLERS[self.info.name]
 

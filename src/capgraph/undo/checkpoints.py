@@ -21,7 +21,7 @@ from capgraph.policy.traits import declared_paths
 from capgraph.system.files import Journal, locked, write_atomic
 from capgraph.system.reading import NewerFormat, versioned_lines
 from capgraph.undo import daemon
-from capgraph.undo.coverage import ANY_PATH, NOT_HELD, Coverage, file_mode, paths_changed_by
+from capgraph.undo.coverage import ANY_PATH, NOT_SAVED, Coverage, file_mode, paths_changed_by
 from capgraph.undo.scan import Scanner
 from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
@@ -245,9 +245,9 @@ class Checkpoints:
 
     def _foreign(self, step: UndoStep, after: str, written: Collection[str] | None) -> Iterator[str]:
         """The changed files that the call did not write. Without `written`, only other worktrees' files are known."""
-        if step.paths is None and (written is not None or self.coverage.shared):
+        if step.paths is None and (written is not None or self.coverage.main_git):
             for path, (old, new) in self.repository.differences(step.before, after).items():
-                if new and new.mode != NOT_HELD and not (old and old.blob == new.blob):
+                if new and new.mode != NOT_SAVED and not (old and old.blob == new.blob):
                     real = os.path.normpath(os.path.join(self.coverage.root, path))
                     if self.coverage.is_of_another_checkout(real) if written is None else real not in written:
                         yield path

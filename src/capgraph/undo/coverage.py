@@ -17,7 +17,7 @@ from capgraph.system.git import find_git, main_git_folder, pointed_to
 from capgraph.system.ignores import Ignores
 
 ANY_PATH = ""
-NOT_HELD = 0
+NOT_SAVED = 0
 """The mode recorded for an entry whose content a checkpoint does not hold."""
 LARGEST_FILE = 100 << 20
 
@@ -41,17 +41,17 @@ class Coverage:
         self._home = home
 
     @cached_property
-    def shared(self) -> list[str]:
+    def main_git(self) -> list[str]:
         """The main repository's `.git`, which holds the history if the project is a linked worktree."""
         return [path for path in main_git_folder(self.root) if os.path.basename(path) == ".git"]
 
     def reaches(self, path: str) -> bool:
-        return within(path, self.root) or within_any(path, self.shared)
+        return within(path, self.root) or within_any(path, self.main_git)
 
     def is_of_another_checkout(self, path: str) -> bool:
         """Whether the path is the HEAD, index or log of another worktree of the same repository."""
         own = pointed_to(os.path.join(self.root, ".git"), "gitdir: ") or self.root
-        return os.path.basename(path) in ("HEAD", "index") and within_any(path, self.shared) and not within(path, own)
+        return os.path.basename(path) in ("HEAD", "index") and within_any(path, self.main_git) and not within(path, own)
 
     def ignored_among(self, paths: Iterable[str]) -> Iterator[str]:
         """The files in ignored folders at or below these real paths, up to `LARGEST_FILE` bytes in all."""
@@ -82,7 +82,7 @@ class Coverage:
         return None
 
     def unheld(self, path: str) -> Iterator[tuple[str, str]]:
-        """The files at or below the path that no checkpoint would hold, each with why. Build folders do not count."""
+        """The files at or below the path that no checkpoint would save, with the reason. Skips build folders."""
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         why = self.why_unavailable() if self.reaches(path) else "it is outside the project's own folder"
         is_left_out = self.folder_filter()
@@ -95,7 +95,7 @@ class Coverage:
             path, why = pending.pop()
             with suppress(OSError):
                 state = os.lstat(path)
-                if stat.S_ISREG(state.st_mode) and (why or file_mode(path, state) == NOT_HELD):
+                if stat.S_ISREG(state.st_mode) and (why or file_mode(path, state) == NOT_SAVED):
                     yield path, why or f"it is over {LARGEST_FILE >> 20} MB"
                 elif stat.S_ISDIR(state.st_mode) and not (is_left_out(path) and _is_build_folder(path)):
                     why = why or ("git ignores its folder" if is_left_out(path) else None)
@@ -147,7 +147,7 @@ def file_mode(path: str, state: os.stat_result) -> int:
     """The mode under which a checkpoint records what is not a folder."""
     if stat.S_ISREG(state.st_mode) and (state.st_size <= LARGEST_FILE or is_git_object(path)):
         return state.st_mode
-    return state.st_mode if stat.S_ISLNK(state.st_mode) else NOT_HELD
+    return state.st_mode if stat.S_ISLNK(state.st_mode) else NOT_SAVED
 
 
 def is_git_object(path: str) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from capgraph.system.files import birth_time, rewrite
 from capgraph.undo.checkpoints import Checkpoints, UndoStep
-from capgraph.undo.coverage import NOT_HELD, is_git_object
+from capgraph.undo.coverage import NOT_SAVED, is_git_object
 from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, Difference, TreeEntry
 
 
@@ -123,7 +123,7 @@ def plan(checkpoints: Checkpoints, turn: UndoTurn) -> UndoPlan:
             entry = current.get(path)
             if _same(checkpoints, path, entry, target):
                 continue
-            if any(each and each.mode == NOT_HELD for each in (target or expected, entry)):
+            if any(each and each.mode == NOT_SAVED for each in (target or expected, entry)):
                 lost += [path] if target and not (entry and stat.S_ISDIR(entry.mode)) else []
             # Keep a git object that the turn added, since a later commit may use it, unless its repository is removed.
             elif target or not is_git_object(path) or repository_of(path) in removed:
@@ -207,7 +207,7 @@ def _net_changes(
         later = (other.before for other in steps[position + 1 :] if other.paths == step.paths)
         after = step.after or next(later, None) or checkpoints.take(step.paths)
         differences = checkpoints.repository.differences(step.before, after)
-        unknown = tuple(f"{path}/" for path, (old, _) in differences.items() if old and old.mode == NOT_HELD)
+        unknown = tuple(f"{path}/" for path, (old, _) in differences.items() if old and old.mode == NOT_SAVED)
         others = set(map(os.fsdecode, step.foreign))
         for path, (old, new) in differences.items():
             if not old and path.startswith(unknown):  # its folder was ignored before, so it only looks new
@@ -225,7 +225,7 @@ def _net_changes(
 
 def _is_notable(path: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
     """A turn that only filled a cache or added to git's objects has nothing to undo."""
-    held = [entry for entry in (old, new) if entry and entry.mode != NOT_HELD]
+    held = [entry for entry in (old, new) if entry and entry.mode != NOT_SAVED]
     return bool(held) and (old is not None or not is_git_object(path))
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from capgraph.system.files import write_atomic
 from capgraph.system.folder_watcher import FolderWatcher, has_settled
-from capgraph.undo.coverage import NOT_HELD, Coverage, file_mode
+from capgraph.undo.coverage import NOT_SAVED, Coverage, file_mode
 from capgraph.undo.tree_store import EMPTY_TREE, CheckpointError, TreeStore, Update
 
 MOST_ENTRIES = 1_000_000
@@ -37,7 +37,7 @@ class Scanner:
         self._left_out: set[str] = set()
         with suppress(OSError, EOFError, ValueError, TypeError), open(self._file, "rb") as file:
             self.tree, self._listings, self._left_out = marshal.loads(file.read())
-        for top in ("", *(os.path.relpath(folder, self._root) for folder in coverage.shared)):
+        for top in ("", *(os.path.relpath(folder, self._root) for folder in coverage.main_git)):
             self._listings.setdefault(top, _NO_LISTING)
 
     def checkpoint(self) -> str:
@@ -100,16 +100,16 @@ class Scanner:
             if name != ".":
                 self._left_out.discard(path)
                 if not stat.S_ISDIR(mode):
-                    mode = NOT_HELD if _is_scratch(path) else file_mode(real, state)
+                    mode = NOT_SAVED if _is_scratch(path) else file_mode(real, state)
                 elif is_left_out(real) or not os.access(real, os.R_OK | os.X_OK):
-                    mode = NOT_HELD
+                    mode = NOT_SAVED
                     self._left_out.add(path)
                 if not stat.S_ISDIR(mode):
                     self._forget(path)
                 elif changed or mode != old_mode:
                     self._listings.setdefault(path, _NO_LISTING)
                     pending.append(path)
-                if mode != old_mode or (changed and mode != NOT_HELD and not stat.S_ISDIR(mode)):
+                if mode != old_mode or (changed and mode != NOT_SAVED and not stat.S_ISDIR(mode)):
                     self._count(state.st_size if stat.S_ISREG(mode) else 0)
                     yield Update(path, old_mode, mode)
             names.append(name)

@@ -16,7 +16,7 @@ from msgspec.structs import astuple
 
 from capgraph.core.diagnostics import CapgraphError
 from capgraph.system.git import find_git
-from capgraph.undo.coverage import NOT_HELD, Coverage
+from capgraph.undo.coverage import NOT_SAVED, Coverage
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 
@@ -65,7 +65,7 @@ class TreeStore:
                 source.write(b'M 040000 %s ""\n' % base.encode())
             for path, old, new in map(astuple, updates):
                 if old is not None:
-                    source.write(b"D %s\nD %s\n" % (_name(path, f"{old:o}"), _name(path, f"{NOT_HELD:o}")))
+                    source.write(b"D %s\nD %s\n" % (_name(path, f"{old:o}"), _name(path, f"{NOT_SAVED:o}")))
                     if stat.S_ISDIR(old) and not stat.S_ISDIR(new or 0):
                         source.write(b"D %s\n" % _name(path, "in"))
                 if new is not None:
@@ -134,7 +134,7 @@ class TreeStore:
                 file = open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
                 chunks = _chunks(file, size := os.fstat(file.fileno()).st_size)
         except OSError:
-            mode = NOT_HELD
+            mode = NOT_SAVED
         try:
             source.write(b"M 100644 inline %s\ndata %d\n" % (_name(path, f"{mode:o}"), size))
             source.writelines(chunks)

@@ -38,7 +38,7 @@ class Baseline(Struct, frozen=True, tag="based"):
 
 
 class Restarted(Struct, frozen=True, tag="restarted"):
-    """These messages take the place of all before them."""
+    """A transcript entry: these messages replace the whole history, as after compaction."""
 
     messages: tuple[Message, ...]
     found: tuple[str, ...] = ()

@@ -335,7 +335,7 @@ class _BasicSchema:
         self._room -= len(json.encode(target))
         if not isinstance(target, dict) or self._room <= 0:
             return None
-        return _Fitter(self._root, portable=True).schema(target, 0)  # it may lie under a keyword that was not fitted
+        return _Fitter(self._root, portable=True).schema(target, 0)  # the target may not have been fitted yet
 
     def _typed(self, node: Json, followed: tuple[str, ...], depth: int) -> Json:
         """The node's one type, and what goes with it. A node that takes anything is shown as a string."""

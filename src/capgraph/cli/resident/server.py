@@ -122,7 +122,7 @@ def _warm_up() -> None:
 
 
 def _loaded_files() -> list[str]:
-    """Our own modules, and the folders that an installer changes when it replaces any other."""
+    """The paths to watch for an upgrade: our own modules, and the folders that hold the other packages."""
     ours = (module for name, module in sys.modules.items() if name.startswith("capgraph"))
     return [__file__, *filter(None, (module.__file__ for module in ours)), *filter(os.path.isdir, sys.path)]
 

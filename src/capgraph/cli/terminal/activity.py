@@ -189,14 +189,14 @@ class Activity:
                 if live.progress and detailed:
                     yield clipped((f"{'  ' * depth}  {live.progress}", "dim"))
         if agent and not depth and not agent.calls:
-            yield clipped(mark, (self._doing() + _age(agent.since), "dim"))
+            yield clipped(mark, (self._status_text() + _age(agent.since), "dim"))
         for child_id, child in self.agents.items():
             if child.parent == agent_id:
                 facts = f" · {counted(child.calls_made, 'call')}{_age(child.since)}"
                 yield clipped(mark, (child.name, "bold magenta"), f" {child.job}", (facts, "dim"))
                 yield from self._rows(child_id, depth + 1, detailed=detailed)
 
-    def _doing(self) -> str:
+    def _status_text(self) -> str:
         runtime = self._main.runtime
         pending = {server.name for server in runtime.setup.catalogue.servers if server.state == "pending"}
         if awaited := [server.name for server in runtime.config.servers if server.required and server.name in pending]:

@@ -23,7 +23,7 @@ from capgraph.review.reach import every_server
 
 _STYLES = ("base.css", "matrix.css")
 _SCRIPTS = ("model.js", "flow.js", "filters.js", "grid.js", "inspector.js", "documents.js", "address.js", "main.js")
-"""They become one module, in this order, and so share its scope."""
+"""The scripts are joined into one module, in this order, and so share a scope."""
 
 _LONGEST = 2_000
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from capgraph.shell.words import known, shown, word_set
 
 CLIENTS = word_set("curl wget http https httpie xh aria2c lynx links w3m")
-"""The operands of these are URLs, with or without a scheme."""
+"""Programs whose operands are URLs, with or without a scheme."""
 REMOTE_SHELLS = word_set("ssh sftp ftp telnet nc ncat netcat socat dig nslookup host ping")
-"""One operand of these is a host."""
+"""Programs that take a host as an operand."""
 COPIERS = word_set("scp rsync git")
-"""An operand of these may be `host:path`."""
+"""Programs that take `host:path` as an operand."""
 FETCHING = {
     "git": word_set("clone fetch pull ls-remote"),
     **dict.fromkeys(("gh", "glab"), word_set("api issue pr mr gist release search repo run")),
@@ -23,7 +23,7 @@ FILE_OPTIONS = word_set("""
     -o --output -O --output-document -d --data --data-raw --data-binary --data-urlencode -F --form -H --header -T -u
     --upload-file -X --request -A --user-agent -w --write-out -m --max-time -K --config -c -b -i -p -l -P --json --retry
 """)
-"""The word after one of these is no host, unless it is a whole URL."""
+"""Options whose value is not a host, unless it is a whole URL."""
 SWITCHES = {"curl": word_set("-O -i -l -p"), "wget": word_set("-c -b -d -m -p -F -H"), "nc": word_set("-l -u -d")}
 
 

@@ -87,7 +87,7 @@ _READERS = {
     "date": _reader(
         "text*", strict=True, text="-d --date -r", read="-f --file", attached="-I --iso-8601", switches="-u --utc -R"
     ),
-    "arch": _reader("command"),  # on macOS it starts one
+    "arch": _reader("command"),  # on macOS, `arch` runs a command
     "hostname": _reader("", strict=True, switches="-f -s -i -I"),
     "ps": {"operands": "text*"},
     "sort": _reader(

@@ -221,7 +221,7 @@ _REASONS: Mapping[Stop, str] = {
     "spii prohibited_content schema_enforcement_failed",
 }
 _STOPS = {reason: stop for stop, reasons in _REASONS.items() for reason in reasons.split()}
-"""One table for all formats, because proxies pass the words of one through another."""
+"""Stop reasons of all formats together, because a proxy may pass one provider's reason through another's format."""
 
 
 def read_stop(reason: object, usage: Usage) -> Stop:
