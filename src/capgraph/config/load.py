@@ -343,10 +343,10 @@ def _workspace(place: Place, settings: Settings, protected: Sequence[str] = ()) 
         protected=tuple(dict.fromkeys([*ours, *protected, *folders])),
         readable=(project_folder(place.root, "results"),),
         passed_env=settings.sandbox.pass_env,
-        unheld=partial(_unheld, place) if settings.undo else None,
+        unsaved=partial(_unsaved, place) if settings.undo else None,
     )
 
 
-def _unheld(place: Place, path: str, removed: bool) -> Iterator[tuple[str, str]]:
+def _unsaved(place: Place, path: str, removed: bool) -> Iterator[tuple[str, str]]:
     coverage = Coverage(place.root, place.home)
-    return coverage.unheld(path) if removed else coverage.too_large(path)
+    return coverage.unsaved(path) if removed else coverage.too_large(path)

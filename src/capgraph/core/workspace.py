@@ -47,7 +47,7 @@ class Workspace(Struct, frozen=True):
     """Where this principal's /tmp really is."""
     passed_env: tuple[str, ...] = ()
     """The variables that the user has opened to commands, by name or by glob."""
-    unheld: Callable[[str, bool], Iterator[tuple[str, str]]] | None = None
+    unsaved: Callable[[str, bool], Iterator[tuple[str, str]]] | None = None
     """Lists the files at or below a path that `undo` could not bring back, each with the reason. The flag says whether
     the path is removed, and not only written. None when undo is off."""
 

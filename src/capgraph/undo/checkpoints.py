@@ -68,7 +68,7 @@ class PlannedChange(Struct, frozen=True):
     def of(cls, call: PreparedCall, context: AgentContext) -> Self | None:
         """None if the call needs no checkpoint."""
         actions, workspace = (*call.actions, *declared_paths(call, context)), context.workspace
-        if not (actions and workspace.unheld and (paths := paths_changed_by(actions))):
+        if not (actions and workspace.unsaved and (paths := paths_changed_by(actions))):
             return None
         subject = str(call.arguments.get(call.tool.main_field or "", "")).removeprefix(workspace.root + os.sep)
         removes = any(isinstance(action, Writes) and action.removes for action in actions)

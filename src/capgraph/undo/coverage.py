@@ -57,7 +57,7 @@ class Coverage:
         """The files in ignored folders at or below these real paths, up to `LARGEST_FILE` bytes in all."""
         is_left_out, size = self.folder_filter(), 0
         ignored = (path for path in paths if any(map(is_left_out, self._folders_to(path))))
-        for file, _ in islice((found for path in ignored for found in self.unheld(path)), _MOST_NAMED):
+        for file, _ in islice((found for path in ignored for found in self.unsaved(path)), _MOST_NAMED):
             with suppress(OSError):
                 if (size := size + os.lstat(file).st_size) > LARGEST_FILE:
                     return
@@ -81,7 +81,7 @@ class Coverage:
                 return file.read()
         return None
 
-    def unheld(self, path: str) -> Iterator[tuple[str, str]]:
+    def unsaved(self, path: str) -> Iterator[tuple[str, str]]:
         """The files at or below the path that no checkpoint would save, with the reason. Skips build folders."""
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         why = self.why_unavailable() if self.reaches(path) else "it is outside the project's own folder"
@@ -105,7 +105,7 @@ class Coverage:
         """The file, if it is too large to save. Any smaller file that a call names is saved, even if ignored."""
         with suppress(OSError, ValueError):
             if os.path.getsize(path) > LARGEST_FILE and within(path := os.path.realpath(path), self.root):
-                yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unheld(path))
+                yield from ((file, f"it is over {LARGEST_FILE >> 20} MB") for file, _ in self.unsaved(path))
 
     def folder_filter(self) -> Callable[[str], bool]:
         """A test for the folders that checkpoints leave out. It caches ignore files, so make one for each scan."""

@@ -112,7 +112,7 @@ def _run(sandbox: SandboxInspector, argv: Sequence[str], shell: str | None, cwd:
     sandboxed, withheld = _confinement(sandbox, actions, cwd, opens)
     with ExitStack() as stack:
         checkpoints = stack.enter_context(closing(Checkpoints(workspace.root)))
-        changed = paths_changed_by((*actions, sandboxed)) if workspace.unheld else ()
+        changed = paths_changed_by((*actions, sandboxed)) if workspace.unsaved else ()
         change = PlannedChange(f"exec {script}", changed, removes=False)  # the user typed it, so it runs either way
         step = checkpoints.before_call(change, lambda warning: eprint(f"capgraph: {warning}"))
         is_attended = os.isatty(0) and os.isatty(2) and not os.environ.get(AGENT_VARIABLE)

@@ -263,8 +263,8 @@ class _WriteSteps(_FileSteps[Writes]):
 
     def irrecoverable(self) -> Reason | None:
         """Ask before destroying a file that no checkpoint holds, unless an allow rule names the path or the command."""
-        check, write, unheld = self.check, self.op, self.check.workspace.unheld
-        if not unheld or check.mode == "bypassPermissions" or (self.kind == "folder" and not write.recursive):
+        check, write, unsaved = self.check, self.op, self.check.workspace.unsaved
+        if not unsaved or check.mode == "bypassPermissions" or (self.kind == "folder" and not write.recursive):
             return None
         deletes, overwrites = _deletes(write), self.kind == "file" and not write.removes
         if not (deletes or overwrites):
@@ -273,7 +273,7 @@ class _WriteSteps(_FileSteps[Writes]):
         if any(rule and rule.argument for rule in naming):
             return None
         real = replace(write, path=self.real)
-        for file, why in unheld(write.path, deletes):
+        for file, why in unsaved(write.path, deletes):
             if _is_reached(file, real):
                 return self.ask(f"undo could not bring back {shown(file, check.workspace)}: {why}")
         return None
