@@ -75,10 +75,9 @@ class Lexicon:
         terms = weighted_terms(query, self._corrections)
         matches = sorted(starmap(self._matches, terms.items()), key=len)
         total = matches.pop().copy() if matches else {}  # copying the longest is far quicker than adding it up
-        so_far = total.get
         for each in matches:
             for place, score in each.items():
-                total[place] = so_far(place, 0.0) + score
+                total[place] = total[place] + score if place in total else score
         return total
 
     def having(self, word: str) -> set[int]:
@@ -125,11 +124,10 @@ class Lexicon:
         readings.sort(key=lambda reading: len(reading[0]))
         found, factor = readings.pop() if readings else ({}, 0)
         best = {place: factor * each for place, each in found.items()}
-        so_far = best.get
         for found, factor in readings:
             for place, each in found.items():
-                if (score := factor * each) > so_far(place, 0.0):
-                    best[place] = score
+                if place not in best or factor * each > best[place]:
+                    best[place] = factor * each
         return best
 
     def _frequencies(self, term: str) -> Scores:
