@@ -11,6 +11,7 @@ import psutil
 from benchmarks.drivers import job
 from benchmarks.measure import Row, new_folder
 from capgraph import Session, events, tool
+from capgraph.providers.catalog import look_up
 from tests.support.models import MODELS, MockModel, call
 from tests.support.project import Project
 from tests.support.runs import delegate
@@ -37,6 +38,7 @@ def serve(pipe):
         return "Seen." if request.turn else call("Read", file_path="a.txt")
 
     with MockModel(answer) as model:
+        look_up(MODELS["anthropic"], model.url())  # only a day's first run loads the table of models, of 13 MiB
         pipe.send(model.url())
         pipe.recv()
 
