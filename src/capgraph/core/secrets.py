@@ -89,10 +89,10 @@ def is_secret_name(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an environment variable holds a secret: by its name, or by a shape or a label in its value."""
-    if not value or re.fullmatch(NO_SECRET, value):
-        return False
     may_have_label = any(mark in value for mark in '= "')
-    return is_secret_name(name) or any(each.search(value) for each in secret_patterns(value, labels=may_have_label))
+    patterns = secret_patterns(value, labels=may_have_label)
+    is_suspect = is_secret_name(name) or any(each.search(value) for each in patterns)
+    return is_suspect and bool(value) and not re.fullmatch(NO_SECRET, value)
 
 
 def secret_variables(environment: Mapping[str, str]) -> tuple[str, ...]:

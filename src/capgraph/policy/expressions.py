@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, cast
 from unicodedata import is_normalized
@@ -168,6 +167,8 @@ class _PythonFunction(Compiled):
             raise RuleError(f"{self.text} cannot be used in a policy: {remedy}", remedy)
 
     def value(self, bindings: Bindings) -> object:
+        from copy import deepcopy  # slow to import, and no file can hold a function
+
         given = {name: getattr(bindings, name) for name in self.uses}
         if "input" in given:
             given["input"] = deepcopy(given["input"])  # the value that is judged must be the value that runs

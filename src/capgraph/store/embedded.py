@@ -6,8 +6,8 @@ A lease is a file lock, which the kernel drops when its process dies. A live pro
 from __future__ import annotations
 
 import os
-import threading
 import time
+from _thread import allocate_lock  # the hook does without `threading`
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -33,7 +33,7 @@ COMMIT;
 class EmbeddedBackend:
     def __init__(self, folder: str) -> None:
         self._folder, self._file = folder, os.path.join(folder, "store.sqlite")
-        self._lock = threading.Lock()
+        self._lock = allocate_lock()
         self._connections: dict[int, Connection] = {}
         """By process id. A forked child may neither use nor close its parent's connection."""
 

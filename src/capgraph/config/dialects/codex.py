@@ -1,6 +1,5 @@
 """Codex's `config.toml`, and its `.rules` files."""
 
-import ast
 from collections.abc import Iterator
 from itertools import product
 from math import prod
@@ -56,6 +55,8 @@ def _key(key: str, node: Node) -> Iterator[tuple[str, Node]]:
 
 def translate_rules(text: str) -> Translation:
     """The file is Starlark, whose calls Python can parse. Nothing in it is run."""
+    import ast  # slow to import, and few projects have such a file
+
     found = Translation()
     try:
         statements = ast.parse(text).body
