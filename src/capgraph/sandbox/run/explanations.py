@@ -24,13 +24,14 @@ _REFUSAL = re.compile(
     r"|(?P<absent>no such file|ENOENT)",
     re.IGNORECASE,
 )
-_OFFLINE = re.compile(
-    r"could ?n.t (?:resolve|connect)|name resolution|network is unreachable|failed to (?:connect|establish)|unable to"
-    r" connect|connection refused|name or service not known|nodename nor servname|EAI_AGAIN|ENOTFOUND|ENETUNREACH",
-    re.IGNORECASE,
+# These stay text until a command needs them, since compiling them would slow every `exec`.
+_OFFLINE = (
+    r"(?i)could ?n.t (?:resolve|connect)|name resolution|network is unreachable|failed to (?:connect|establish)"
+    r"|unable to connect|connection refused|name or service not known|nodename nor servname|EAI_AGAIN|ENOTFOUND"
+    r"|ENETUNREACH"
 )
-_QUOTED = re.compile(r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]""")
-_BEFORE_COLON = re.compile(r"([^\s:'\"‘’`]+): ")
+_QUOTED = r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]"""
+_BEFORE_COLON = r"([^\s:'\"‘’`]+): "
 _OPTIONAL = (".netrc", ".npmrc", ".git-credentials")
 """Programs look for these each time that they run, so they are worth a note only when the command failed."""
 _NO_FILES = ("/dev", "/proc", "/sys")
@@ -103,7 +104,7 @@ class _BlockExplainer:
                 " Start the server in the background, as a command of its own, and give it time."
             )
             notes.append(self._offline() if self._boundary.read_only else nobody)
-        if not notes and not self._journal.is_supervised and has_failed and _OFFLINE.search(output):
+        if not notes and not self._journal.is_supervised and has_failed and re.search(_OFFLINE, output):
             is_local = not self._job.sandbox.backend.has_namespaces and re.search(r"localhost|127\.0\.0\.1", output)
             notes.append(self._no_listening() if is_local and not self._boundary.read_only else self._offline())
         return notes
@@ -197,7 +198,7 @@ class _BlockExplainer:
 
 def _paths_in(line: str, cwd: str) -> Iterator[str]:
     """In an error message a path is quoted, or else stands before a colon, as the program's name does first."""
-    bare = [found[1] for found in _BEFORE_COLON.finditer(line) if found.start()]
-    for word in _QUOTED.findall(line) or bare:
+    bare = [found[1] for found in re.finditer(_BEFORE_COLON, line) if found.start()]
+    for word in re.findall(_QUOTED, line) or bare:
         if "\0" not in word:
             yield os.path.realpath(os.path.join(cwd, word))
