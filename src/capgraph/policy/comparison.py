@@ -79,7 +79,7 @@ class Covering:
 
         def wider(narrow: Entry) -> Iterator[Entry]:
             matcher = matcher_of(narrow.rule)
-            probes = [*matcher.probes(narrow, self._workspace), (matcher.tool,), (matcher.kind.title(),)]
+            probes = [*matcher.probes(narrow, self._workspace), (narrow.rule.tool,), (matcher.kind.title(),)]
             prefixes = {probe[:end] for probe in probes for end in range(len(probe) + 1)}
             text = " ".join((narrow.rule.text, *(part for probe in probes for part in probe))).casefold()
             candidates = sorted({at for key in prefixes & buckets.keys() for at in buckets[key].candidates(text)})

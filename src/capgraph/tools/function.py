@@ -48,7 +48,8 @@ class FunctionTool(Tool, Generic[P, R]):
         while isinstance(named, partial) and not hasattr(named, "__name__"):
             named = named.func
         name = _checked_name(options.get("name", getattr(named, "__name__", "")))
-        summary, notes = parse_docstring(function)
+        is_spelt_out = "schema" in options and "description" in options  # as tools made by the thousand are
+        summary, notes = ("", {}) if is_spelt_out else parse_docstring(function)
         self._parameters = None if "schema" in options else Parameters(function, name, notes)
         schema = self._parameters.schema if self._parameters else _checked_schema(name, options["schema"])
         read_only = options.get("read_only", False)

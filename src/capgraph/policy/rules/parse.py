@@ -41,6 +41,8 @@ _FIELDS = {
     "Agent": "description prompt subagent_type model run_in_background name isolation",
 }
 
+_EVERY_CALL = WholeToolMatcher("*", "*")
+
 _NAME = re.compile(r"[\w*./@-]+")
 _MCP_NAME = re.compile(r"mcp__(?!.*\smcp__)(?!.*:\*$)[^(),\x00-\x1f]+")  # servers and tools are named freely
 
@@ -62,11 +64,11 @@ def parse_rule(text: str, source: Source | None = None, base: str | None = None)
 
 
 def matcher_of(rule: Rule) -> Matcher:
-    return _matcher(rule.tool, rule.argument)
+    return _EVERY_CALL if rule.argument is None else _matcher(rule.tool, rule.argument)
 
 
 def kind_of(rule: Rule) -> str:
-    return _matcher(rule.tool, rule.argument).kind
+    return matcher_of(rule).kind
 
 
 @cache
@@ -81,13 +83,11 @@ def may_open_private_host(rule: Rule) -> bool:
 
 
 def pattern_of(rule: Rule) -> str:
-    return _matcher(rule.tool, rule.argument).pattern
+    return matcher_of(rule).pattern
 
 
 @lru_cache(maxsize=100_000)  # loading a policy asks about each of its rules five times
-def _matcher(tool: str, argument: str | None) -> Matcher:
-    if argument is None:
-        return WholeToolMatcher.parse(tool, "*")
+def _matcher(tool: str, argument: str) -> Matcher:
     usual = MATCHERS.get(tool, ParameterMatcher)
     field, colon, value = argument.partition(":")
     is_timeout = usual is CommandMatcher and field == "timeout" and value.strip().isdecimal()  # not `timeout:*`
