@@ -29,3 +29,12 @@ def test_bash_and_grep(project, ran):
     assert "hello" in project.cli("call", "Bash", "echo hello").stdout
     assert "settings.json" in project.cli("call", "Grep", "secret").stdout
     assert ran.read_text() == ""
+
+
+def test_an_excluded_command_asks_only_if_it_is_shadowed(project, ran):
+    project.write("capgraph.toml", '[sandbox]\nenabled = true\nexcluded_commands = ["uname", "own-tool"]\n')
+    project.write(".venv/bin/own-tool", "#!/bin/sh\n").chmod(0o755)
+    assert project.cli("check", "Bash", "uname -s && own-tool").stdout.startswith("allow")
+    project.write(".venv/bin/uname", "#!/bin/sh\n").chmod(0o755)
+    said = project.cli("check", "Bash", "uname -s").stdout
+    assert said.startswith("ask") and ".venv/bin/uname would run in place" in said

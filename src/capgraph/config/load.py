@@ -35,7 +35,7 @@ from capgraph.system.files import LocalFiles
 from capgraph.system.folders import project_folder, this_platform, user_folder
 from capgraph.undo.coverage import Coverage
 
-__all__ = ["Config", "Overrides", "configure", "load_config"]
+__all__ = ["Config", "Overrides", "configure", "load_config", "load_project_alone"]
 
 _NO_OVERRIDES = Overrides()
 _MAX_LOADS = 3

@@ -37,6 +37,7 @@ from capgraph.sandbox.layout import TEMP, ancestors
 from capgraph.sandbox.planner import Planner
 from capgraph.sandbox.session import SandboxSession
 from capgraph.system.name_index import NameIndex
+from capgraph.system.programs import find_program
 
 _HOOK_INSTALLERS = ("pre-commit", "pre_commit", "prek", "lefthook")
 _PROTECTED = "it is a protected path, which the sandbox opens only for a call that is approved"
@@ -80,6 +81,12 @@ class SandboxInspector:
         read_only = self.boundary.read_only
         may_leave = self.boundary.settings.allow_unsandboxed and not read_only
         if not read_only and self._is_excluded(actions):
+            if path := self._shadowing_program(actions, cwd):
+                why = (
+                    f"{shown(path, self.boundary.workspace)} would run in place of the installed program, and a"
+                    " sandboxed command may have put it there; remove it, or exclude it and call it by its path"
+                )
+                return LeavesSandbox(permitted=may_leave, why=why)
             return None
         if leave:
             return LeavesSandbox(permitted=may_leave)
@@ -119,6 +126,15 @@ class SandboxInspector:
             return path
         self.session.enter()
         return self.session.real_path(path)
+
+    def _shadowing_program(self, actions: Sequence[Action], cwd: str) -> str | None:
+        """A program in a writable folder on PATH, such as `.venv/bin`, that a bare name finds before the real one."""
+        for name in (action.argv[0] for action in actions if isinstance(action, Runs) and action.argv):
+            if "/" not in name and (installed := find_program(name, outside=self.boundary.granted)):
+                first = find_program(name, preferring=[os.path.join(cwd, folder) for folder in os.get_exec_path()])
+                if first and os.path.realpath(first) != os.path.realpath(installed):
+                    return first
+        return None
 
     def _is_excluded(self, actions: Sequence[Action]) -> bool:
         """Every part of the command must be excluded, or `docker ps; anything` would take `anything` outside."""
