@@ -68,7 +68,10 @@ def run_here() -> int:
 
 
 def _import_msgspec() -> None:
-    """msgspec imports `typing_extensions` if it can, for the sake of older Pythons. That is a fifteenth of a hook."""
+    """Import msgspec as if `typing_extensions` were not installed.
+
+    msgspec prefers that optional package for the sake of older Pythons, and importing it adds 8 ms to every command.
+    """
     if sys.modules.setdefault("typing_extensions", None) is None:  # type: ignore[arg-type]  # None fails an import
         try:
             import msgspec  # noqa: F401

@@ -6,7 +6,6 @@ from functools import partial
 import click
 from msgspec.structs import replace
 
-from capgraph.cli.entry import load
 from capgraph.cli.event_loop import run_async
 from capgraph.cli.live import new_runtime
 from capgraph.cli.options import Options
@@ -48,8 +47,12 @@ def serve(options: Options, http: str | None, builtins: bool, dispatch: bool, ot
             runtime.listen(stack.enter_context(exporting()))
             make = partial(make, traced=continuing)
         gateway = make(dispatch=dispatch)
-        # Every host starts a gateway on stdio, which must not pay 25 ms and 5 MiB for the HTTP server.
-        run_async(load("gateway.http").serve_http(gateway, address) if address else serve_stdio(gateway))
+        if address:
+            from capgraph.gateway.http import serve_http  # 25 ms and 5 MiB, which a gateway on stdio must not pay
+
+            run_async(serve_http(gateway, address))
+        else:
+            run_async(serve_stdio(gateway))
 
 
 def _is_its_own_server(config: Config, agent: str | None) -> bool:
