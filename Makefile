@@ -1,8 +1,10 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# The tests start hundreds of processes, which take twice as long if each has to compile the source.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo reference test lint test-day test-deployment test-hosts test-install test-live bench
+.PHONY: demo reference test lint test-slow test-day test-deployment test-hosts test-install test-live bench
 
 demo: .venv/demo
 	@sh examples/demo.sh
@@ -18,6 +20,9 @@ lint: .venv/dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+test-slow: .venv/dev
+	.venv/bin/pytest --quiet --numprocesses 3 --dist worksteal -m slow
 
 test-day: .venv/dev
 	.venv/bin/pytest --quiet -m day tests/sandbox

@@ -19,7 +19,7 @@ from tests.support.models import FORMATS, Cut, Fault, MockModel, call
 from tests.support.runs import Run
 from tests.support.servers import entry
 
-pytestmark = pytest.mark.timeout(3600 if "CHAOS_CALLS" in os.environ else 120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600 if "CHAOS_CALLS" in os.environ else 120)]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from tests.support.components import need
 from tests.support.models import MockModel, call
 from tests.support.servers import ServerLog, entry, is_alive, until
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 ITEMS = int(os.environ.get("FUZZ_ROUNDS", 8))
 

@@ -15,6 +15,8 @@ from tests.support.components import REPOSITORY, need
 from tests.support.project import Project
 from tests.support.servers import ServerLog, entry
 
+pytestmark = pytest.mark.slow
+
 SIZE = 2 << 20
 NO_SPACE = "No space left on device"
 

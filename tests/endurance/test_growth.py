@@ -4,11 +4,14 @@ import os
 import time
 
 import psutil
+import pytest
 
 from capgraph import Policy, Session, tool
 from tests.endurance.stored import audited, state
 from tests.support.gateway import over_stdio
 from tests.support.servers import entry
+
+pytestmark = pytest.mark.slow
 
 
 @tool

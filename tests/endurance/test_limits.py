@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.servers import definition, entry
 
+pytestmark = pytest.mark.slow
+
 MEGABYTE = 2**20
 
 

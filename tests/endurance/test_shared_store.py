@@ -18,7 +18,7 @@ from tests.support.gateway import LEGACY, MODERN, Posting, audit_lines, over_htt
 from tests.support.redis import running_redis
 from tests.support.servers import ServerLog, command
 
-pytestmark = pytest.mark.timeout(3600 if "CHAOS_CALLS" in os.environ else 120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600 if "CHAOS_CALLS" in os.environ else 120)]
 
 TOKENS = {name: f"{name}-0123456789abcdef" for name in ("ada", "bo", "lead")}
 SETTINGS = """

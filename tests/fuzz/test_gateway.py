@@ -6,10 +6,13 @@ import re
 from contextlib import suppress
 
 import httpx2
+import pytest
 
 from tests.fuzz.damage import PIECES, damaged, damaged_text, rounds
 from tests.support.gateway import LEGACY, MODERN, Posting, envelope, greeting, over_http
 from tests.support.servers import ServerLog, entry
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "a-token-of-some-length"
 REQUESTS = [

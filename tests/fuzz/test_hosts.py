@@ -13,6 +13,8 @@ from tests.hosts.events import NAMES
 from tests.support.config import load
 from tests.support.project import InProcess
 
+pytestmark = pytest.mark.slow
+
 PATCH = "*** Begin Patch\n*** Update File: a.py\n*** Move to: b.py\n@@\n-a\n+b\n*** Add File: c\n+c\n*** End Patch"
 FIELDS = {
     **dict.fromkeys(("file_path", "filePath", "notebook_path"), "src/a.py"),

@@ -14,6 +14,8 @@ from capgraph.policy.rules.resources import fetching
 from tests.fuzz.damage import PIECES, damaged, damaged_text, rounds
 from tests.support.judging import Judge, mcp_info, rules
 
+pytestmark = pytest.mark.slow
+
 RULES = ["Resource(wiki:docs://a/*)", "Prompt(*:gr*)", "mcp__a__b(to:*@a.test)", "Bash(timeout:5)", "Grep(-i:true)"]
 URIS = ["docs://a/b?c#d", "file://host/a/%2e%2e/b", "greet"]
 EXPRESSIONS = [

@@ -7,9 +7,13 @@ import sys
 from pathlib import Path
 from subprocess import PIPE
 
+import pytest
+
 from tests.support.components import need
 from tests.support.gateway import over_http, text_of
 from tests.support.servers import entry
+
+pytestmark = pytest.mark.slow
 
 SERVER = str(Path(__file__).with_name("conformance_server.py"))
 PASSING = {

@@ -87,6 +87,7 @@ def test_the_everything_server_over_http_and_sse():
     assert (done.stdout, done.stderr) == ("Echo: http\nEcho: sse\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS.split())
 def test_conformance(scenario):
     client = shlex.join([sys.executable, "-m", "tests.support.conformance_client"])

@@ -10,6 +10,8 @@ from tests.support.components import need
 from tests.support.project import Project
 from tests.support.servers import definition, entry
 
+pytestmark = pytest.mark.slow
+
 ACTIVE = "document.getElementById(document.activeElement.getAttribute('aria-activedescendant'))"
 
 

@@ -147,9 +147,8 @@ def test_checking_a_command_imports_nothing_that_runs_one(strong, project):
 
 
 @linux
-@pytest.mark.parametrize(
-    "names", ["files protected network processes", pytest.param("secrets session git exec", marks=pytest.mark.day)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("names", ["files protected network processes", "secrets session git exec"])
 def test_it_all_holds_for_an_ordinary_user(strong, names):
     """Root runs this folder's behavioural tests again as nobody. Anyone else has just run them as one."""
     if os.geteuid():
