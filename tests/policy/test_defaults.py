@@ -258,19 +258,37 @@ def test_git_asks_before_printing_a_committed_folder_that_holds_a_denied_file(ro
         assert judge.bash(f"git {words}").verdict == "allow", words
 
 
-@pytest.mark.parametrize("held", [(), ("HEAD",), ("HEAD", "refs/heads/main"), ("objects/a", "refs/heads/main")])
-def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root, held):
+@pytest.mark.parametrize(
+    ("held", "head"),
+    [
+        *((held, "ref: refs/heads/main\n") for held in ("", "HEAD", "HEAD refs/main", "objects/a refs/main")),
+        *(("HEAD objects/a refs/main", head) for head in ("", "damaged\n")),
+    ],
+)
+def test_a_folder_named_git_is_a_repository_only_if_git_takes_it_for_one(root, held, head):
     git(root, "init", "-q")
     git(root, "add", "secrets")
     git(root, "commit", "-qm", "one")
     (root / "src/.git").mkdir()
-    for path in (root / "src/.git" / name for name in held):
+    for path in (root / "src/.git" / name for name in held.split()):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("ref: refs/heads/main\n")
+        path.write_text(head)
     assert "secrets/key.txt" in git(root / "src", "show")
     judge = Judge(root, allow=["Bash(git *)"], deny=["Read(./secrets/**)"])
     assert judge.bash("git -C src show").verdict == "ask"
     assert judge.bash("git -C src show HEAD:secrets/key.txt").verdict == "deny"
+
+
+def test_a_nested_repository_has_its_own_root(root):
+    git(root, "init", "-q")
+    for name in ("secrets/notes.txt", "private.txt"):
+        (root / "src" / name).parent.mkdir(exist_ok=True)
+        (root / "src" / name).write_text("text\n")
+    for words in ("init -q", "add secrets private.txt", "commit -qm one"):
+        git(root / "src", *words.split())
+    for denied, verdict in (("./secrets/**", "allow"), ("./src/private.txt", "ask")):
+        judge = Judge(root, allow=["Bash(git *)"], deny=[f"Read({denied})"])
+        assert judge.bash("git -C src show").verdict == verdict
 
 
 def test_asking_git_runs_nothing_that_the_repository_sets(root):

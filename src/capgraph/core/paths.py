@@ -1,7 +1,7 @@
 """Comparing absolute paths as text. Links are the caller's to resolve."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _DRIVE = re.compile(r"([A-Za-z]):[\\/]")
 
@@ -21,6 +21,14 @@ def within(path: str, folder: str) -> bool:
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
     return any(within(path, folder) for folder in folders)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """An absolute path itself, and then each folder above it."""
+    while path != "/":
+        yield path
+        path = path.rpartition("/")[0] or "/"
+    yield path
 
 
 def _with_slashes(path: str) -> str:

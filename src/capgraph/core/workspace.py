@@ -21,6 +21,9 @@ class Files(Protocol):
     def walk(self, folder: str) -> Iterator[tuple[str, bool]]:
         """Every path below a folder and whether it is a link, without following links."""
 
+    def git_top(self, folder: str) -> str | None:
+        """The root of the repository that git would use in a folder."""
+
     def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
         """The files that a git command lists, from the repository's root. If it fails, all that git tracks.
 

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 from msgspec import Struct
 
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import ancestors, within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
@@ -18,7 +18,7 @@ from capgraph.policy import protections as defaults
 from capgraph.policy.policy import Policy
 from capgraph.policy.rules.parse import kind_of
 from capgraph.policy.rules.paths import PathMatcher, PathRules, placements
-from capgraph.sandbox.layout import TEMP, ancestors, links_on, outermost, temp_entry
+from capgraph.sandbox.layout import TEMP, links_on, outermost, temp_entry
 from capgraph.system.folders import user_folder
 from capgraph.system.git import main_git_folder
 

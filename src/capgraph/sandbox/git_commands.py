@@ -12,8 +12,7 @@ from msgspec import Struct
 
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.git_config import is_everyday_key
-from capgraph.sandbox.layout import ancestors
-from capgraph.system.git import git_output
+from capgraph.system.git import git_output, git_top
 from capgraph.system.programs import find_program
 
 PathTest = Callable[[str], object]
@@ -101,17 +100,13 @@ class GitCommand(Struct, frozen=True):
         return any(option in named or (len(option) == 2 and option[1] in letters) for option in options)
 
 
-def work_tree_top(folder: str) -> str | None:
-    return next((at for at in ancestors(folder) if os.path.lexists(f"{at}/.git")), None)
-
-
 class WorkTree:
     def __init__(self, top: str, program: str) -> None:
         self.top, self._program = top, program
 
     @classmethod
     def holding(cls, folder: str, boundary: Boundary) -> Self | None:
-        top = work_tree_top(os.path.realpath(folder))
+        top = git_top(os.path.realpath(folder))
         program = top and find_program("git", outside=boundary.granted)
         return cls(top, os.path.realpath(program)) if top and program else None
 

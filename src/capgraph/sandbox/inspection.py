@@ -23,7 +23,7 @@ from capgraph.core.actions import (
     Writes,
 )
 from capgraph.core.agents import MAIN, AgentDefinition
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import ancestors, within, within_any
 from capgraph.core.rules import Rule
 from capgraph.core.settings import SandboxSettings
 from capgraph.core.workspace import Workspace
@@ -33,7 +33,7 @@ from capgraph.policy.rules.paths import shown
 from capgraph.sandbox.backends import Backend, choose_backend
 from capgraph.sandbox.boundary import Boundary
 from capgraph.sandbox.git_commands import CHANGES_FILES, SHOWS_NO_FILES, GitCommand, WorkTree
-from capgraph.sandbox.layout import TEMP, ancestors
+from capgraph.sandbox.layout import TEMP
 from capgraph.sandbox.planner import Planner
 from capgraph.sandbox.session import SandboxSession
 from capgraph.system.name_index import NameIndex

@@ -15,7 +15,7 @@ import threading
 import time
 from contextlib import suppress
 
-from capgraph.sandbox.layout import ancestors
+from capgraph.core.paths import ancestors
 from capgraph.sandbox.supervisor.protocol import BUSY_SECONDS, record
 
 _TICK = 0.011

@@ -1,12 +1,12 @@
 """The file system as one command may use it: real paths, with no rule or glob left in them."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-from capgraph.core.paths import within
+from capgraph.core.paths import ancestors, within
 
 Access = Literal["write", "read", "none"]
 
@@ -83,14 +83,6 @@ def lay_out(
 
     ordered = tuple(Zone(path, zones[path]) for path in sorted(zones, key=order))
     return Layout(ordered, tuple(sorted(pinned, reverse=True)), shared_temp)
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """An absolute path itself, and then each folder above it."""
-    while path != "/":
-        yield path
-        path = path.rpartition("/")[0] or "/"
-    yield path
 
 
 def nearest_existing(path: str) -> str:

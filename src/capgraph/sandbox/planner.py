@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from capgraph.core.actions import Sandboxed
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import ancestors, within, within_any
 from capgraph.sandbox.backends import Backend
 from capgraph.sandbox.boundary import PROTECTED_AT_ANY_DEPTH, Boundary
 from capgraph.sandbox.git_commands import WorkTree
-from capgraph.sandbox.layout import TEMP, Access, Layout, ancestors, lay_out, nearest_existing, outermost, temp_entry
+from capgraph.sandbox.layout import TEMP, Access, Layout, lay_out, nearest_existing, outermost, temp_entry
 from capgraph.sandbox.protected import ProtectedPaths
 from capgraph.sandbox.session import SandboxSession
 from capgraph.system.git import small_text

@@ -14,9 +14,9 @@ from msgspec import Struct, field
 from capgraph.core.paths import within, within_any
 from capgraph.sandbox import git_config
 from capgraph.sandbox.boundary import PACKAGE_FOLDERS, PROTECTED_AT_ANY_DEPTH, PROTECTED_AT_THE_TOP, Boundary
-from capgraph.sandbox.git_commands import work_tree_top
 from capgraph.sandbox.layout import links_on, nearest_existing, outermost
 from capgraph.system.files import LocalFiles
+from capgraph.system.git import work_trees
 from capgraph.system.name_index import Found
 
 _POLICY_FOLDERS = (".claude", "hooks")
@@ -163,7 +163,7 @@ class ProtectedPaths(Struct, kw_only=True):
 
     def _is_copy(self, path: str) -> bool:
         """Whether the path is in another checkout, and holds only what the project has in the same place."""
-        top = work_tree_top(os.path.dirname(path))
+        top = next(work_trees(os.path.dirname(path)), None)
         if top is None or top in self.searched:
             return False
         files = policy_files(path) if _is_folder(path) else [path]

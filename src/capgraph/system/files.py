@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Literal
 
-from capgraph.system.git import git_names
+from capgraph.system.git import git_names, git_top
 
 _WRITE_SECONDS = 0.002
 
@@ -43,6 +43,9 @@ class LocalFiles:
                     yield entry.path, entry.is_symlink()
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
+
+    def git_top(self, folder: str) -> str | None:
+        return git_top(folder)
 
     def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
         return git_names(folder, arguments)

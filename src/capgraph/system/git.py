@@ -4,9 +4,10 @@ Git runs here with the user's full rights, and a repository's settings can name 
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from capgraph.core.paths import ancestors
 from capgraph.system.programs import find_program, run_program
 from capgraph.system.reading import start_of
 
@@ -41,6 +42,20 @@ def git_output(
     with suppress(OSError):
         return os.fsdecode(run_git(git, folder, arguments, env, seconds=seconds))
     return None
+
+
+def work_trees(folder: str) -> Iterator[str]:
+    """The folders at and above this one that hold a `.git`, nearest first."""
+    return (top for top in ancestors(folder) if os.path.lexists(os.path.join(top, ".git")))
+
+
+def git_top(folder: str) -> str | None:
+    """`Files.git_top`. Git passes over a damaged `.git` folder and looks above it, so among several we ask git."""
+    tops = list(work_trees(folder))
+    if len(tops) > 1 and not os.path.isfile(os.path.join(tops[0], ".git")) and (git := find_git(*tops)):
+        up = git_output(git, tops[0], ("rev-parse", "--show-cdup"), os.environ, seconds=_NAMES_SECONDS)
+        return os.path.normpath(os.path.join(tops[0], (up or "").rstrip("\n")))
+    return tops[0] if tops else None
 
 
 def git_names(folder: str, arguments: Sequence[str]) -> list[str]:

@@ -10,12 +10,12 @@ import shlex
 from collections.abc import Iterator
 from itertools import islice
 
-from capgraph.core.paths import within, within_any
+from capgraph.core.paths import ancestors, within, within_any
 from capgraph.policy.protections import BUILT_IN, is_protected
 from capgraph.policy.rules.paths import shown
 from capgraph.sandbox.boundary import cite
 from capgraph.sandbox.journal import CommandJournal
-from capgraph.sandbox.layout import TEMP, ancestors, nearest_existing
+from capgraph.sandbox.layout import TEMP, nearest_existing
 from capgraph.sandbox.run.job import Job
 
 _REFUSAL = re.compile(

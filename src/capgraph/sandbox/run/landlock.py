@@ -13,7 +13,8 @@ import struct
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 
-from capgraph.sandbox.layout import Layout, Zone, ancestors
+from capgraph.core.paths import ancestors
+from capgraph.sandbox.layout import Layout, Zone
 from capgraph.sandbox.run import seccomp
 from capgraph.sandbox.run.job import CommandSetup, Job, Wrapped
 from capgraph.sandbox.run.supervision import supervised

@@ -4,7 +4,6 @@ import re
 from posixpath import basename, dirname, join, relpath
 
 from capgraph.core.actions import HOLE, Filter, Reads, ReadsCommitted
-from capgraph.core.workspace import Files
 from capgraph.shell.globs import is_pattern
 from capgraph.shell.programs.files import transfer
 from capgraph.shell.programs.invocation import Invocation, Readers, Touch
@@ -72,8 +71,7 @@ def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> 
     if not (staged or listed):
         return
     folder = call.cwd or call.ledger.workspace.root
-    top = _top(call) or folder
-    if not _is_repository(top, call.ledger.workspace.files):
+    if not (top := call.ledger.workspace.files.git_top(folder)):
         return
     if staged:
         call.ledger.staged.append((folder, staged))
@@ -170,22 +168,8 @@ def _pathspec(word: str) -> PathTree:
 
 def _top(call: Invocation) -> str | None:
     """The root of the repository, or the workspace's where there is none."""
-    folder = call.cwd
-    while folder and not _is_repository(folder, call.ledger.workspace.files):
-        if folder == dirname(folder):
-            return call.ledger.workspace.root
-        folder = dirname(folder)
-    return folder
-
-
-def _is_repository(folder: str, files: Files) -> bool:
-    """In a worktree `.git` is a file. Git passes over a `.git` folder that lacks a part, and looks above it."""
-    dot_git = join(folder, ".git")
-
-    def has(name: str) -> bool:  # git needs no right to list the folder, and HEAD may be a dangling link
-        return bool(files.kind(join(dot_git, name))) or name in files.names(dot_git)
-
-    return files.kind(dot_git) == "file" or (has("HEAD") and ((has("objects") and has("refs")) or has("commondir")))
+    workspace = call.ledger.workspace
+    return call.cwd and (workspace.files.git_top(call.cwd) or workspace.root)
 
 
 def _output(call: Invocation, name: str, arguments: Arguments) -> str:
