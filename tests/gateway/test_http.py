@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from tests.support.gateway import ACCEPT, ASKABLE, LEGACY, MODERN, Posting, audit_lines, events, over_http, text_of
+from tests.support.http_servers import GuardedServer
 from tests.support.servers import ServerLog, definition, entry, until
 
 PLAIN = ("--tool-search", "off")
@@ -83,6 +84,22 @@ async def test_the_rules_off_loopback(project, log):
         assert await status_of(stranger) == 401
         await alice.call("wiki__echo")
     assert {line["principal"] for line in audit_lines(project)} == {"alice"}
+
+
+@pytest.mark.parametrize("variable", [("SSL_CERT_FILE", "missing.pem"), ("HTTPS_PROXY", "nonsense://127.0.0.1")])
+async def test_tokens_are_served_while_the_environment_keeps_the_issuer_out_of_reach(project, log, variable):
+    patch = f"import os; os.environ.update([{variable}])"
+    with GuardedServer() as issuer:
+        oauth = f'[gateway.oauth]\nissuer = "{issuer.origin}"\nresource = "https://tools.example/mcp"'
+        project.write("capgraph.toml", oauth + TOKENS)
+        async with (
+            over_http(project, *PLAIN, patch=patch) as served,
+            Posting(served.url, token=ALICE) as alice,
+            Posting(served.url, token="signed.by.issuer") as signed_in,
+        ):
+            assert [await status_of(alice), await status_of(signed_in)] == [200, 503]
+            await served.says(f"cannot get the keys of {issuer.origin}")
+    assert served.process.returncode == 0
 
 
 def test_a_port_in_use(project):

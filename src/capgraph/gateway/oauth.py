@@ -5,12 +5,16 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from capgraph.core.diagnostics import CapgraphError, Diagnostic, cause_of
 from capgraph.core.json_values import as_dict
 from capgraph.core.settings import IssuerSettings, ServerConfig
 from capgraph.core.tools import Json
+
+if TYPE_CHECKING:
+    import httpx2
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
@@ -46,20 +50,27 @@ class Issuer:
     """Nothing is fetched before it is needed, so the gateway starts while its issuer is down."""
 
     def __init__(self, settings: IssuerSettings, report: Callable[[Diagnostic], None]) -> None:
-        import httpx2  # like PyJWT it is slow to import, and most gateways have no issuer
-
         self.settings, self._report = settings, report
         self.is_down = False
-        self._http = httpx2.AsyncClient(timeout=5)
+        self._client: httpx2.AsyncClient | None = None
         self._metadata: Json = {}
         self._keys: list[Json] = []
         self._fetched_at = self._tried_at = -math.inf
         self._fetching: asyncio.Task[None] | None = None
 
+    @property
+    def _http(self) -> "httpx2.AsyncClient":
+        """Made by the first request, so that a bad proxy or certificate setting fails only requests to the issuer."""
+        import httpx2  # like PyJWT it is slow to import, and most gateways have no issuer
+
+        self._client = self._client or httpx2.AsyncClient(timeout=5)
+        return self._client
+
     async def aclose(self) -> None:
         if self._fetching:
             self._fetching.cancel()
-        await self._http.aclose()
+        if self._client:
+            await self._client.aclose()
 
     # Checking tokens
 
