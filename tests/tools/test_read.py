@@ -26,8 +26,9 @@ async def test_lines_may_end_in_cr_alone(bench, project):
     assert "CR alone" in await bench.text("Grep", pattern="two", output_mode="content")
     assert "line 2" in await bench.text("Edit", file_path="mac.txt", old_string="two\nthree", new_string="2\n3")
     assert path.read_bytes() == b"one\r2\r3\r"
-    project.write("progress.log", b"1%\r99%\ndone\n")
-    assert (await bench.text("Read", file_path="progress.log")).endswith("     2\tdone")
+    for updates in (1, 40_000):
+        project.write("progress.log", b"1%\r" * updates + b"99%\ndone\n")
+        assert (await bench.text("Read", file_path="progress.log")).endswith("     2\tdone")
 
 
 async def test_paging_covers_a_large_file_in_results_that_never_spill(bench, project):

@@ -33,7 +33,7 @@ from capgraph.wire.images import MAX_BYTES, as_image
 
 _SMALL = 16 << 10
 """Reading a file of up to this size costs the event loop less than starting a thread would."""
-_SAMPLE = 64 << 10
+_PIECE = 64 << 10
 _LINE_WIDTH = 2_000
 _BUDGET = 45_000
 """Characters in one result. A longer result would be saved to a file, which would need a Read of its own."""
@@ -99,7 +99,8 @@ def _show(file: BinaryIO, head: bytes, first: int, limit: int) -> tuple[ToolResu
         notes.append(f"[The file is not UTF-8, and was read as {encoding.name}. If it looks garbled, that is wrong.]")
     file.seek(0)
     # A lone CR ends a line only in a file with no LF. Elsewhere it would put our numbers out of step with Grep's.
-    newline = "\n" if "\n" in encoding.decode(head[:_SAMPLE]) else None
+    pieces = (encoding.decode(head[at : at + _PIECE]) for at in range(0, len(head), _PIECE))
+    newline = "\n" if any("\n" in piece for piece in pieces) else None
     with io.TextIOWrapper(file, encoding.name, "replace", newline=newline) as text:
         shown, following = _numbered(_lines(text, _BUDGET if limit == 1 else _LINE_WIDTH), first, limit)
     return ToolResult.of("\n".join([shown, *notes])), following
