@@ -320,7 +320,9 @@ def test_no_real_settings_file_breaks_it(project):
         assert all(each["remedy"] for each in diagnostics(project, "--offline", trust=False)), path.name
 
 
-@pytest.mark.parametrize("rule", ["mcp__store_drop_table", "mcp_store", "MCP__store__*", "mcp__stoer__drop_tabel"])
+@pytest.mark.parametrize(
+    "rule", ["mcp__store_drop_table", "mcp_store", "MCP__store__*", "mcp__stoer__drop_tabel", "mcp__store__DROP_TABLE_"]
+)
 def test_a_deny_holds_for_the_name_that_lint_suggests(project, rule):
     project.write(".mcp.json", {"mcpServers": {"store": {"command": "never-started"}}})
     tools = [definition("drop_table")]
